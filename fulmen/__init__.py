@@ -1,0 +1,65 @@
+"""Fulmen: release each feature alone, run them all as one plan."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fulmen.errors import (
+    ConfigError,
+    DefinitionError,
+    FulmenError,
+    InputError,
+    NotFoundError,
+    NotReadyError,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from fulmen.platform.authoring.features import feature
+    from fulmen.platform.authoring.functions import atan2, now, when
+    from fulmen.platform.authoring.sources import events, request, table
+    from fulmen.project import Project
+
+# Loaded on first use, so that a definition file pays for neither the stores nor the engine.
+_HOMES = {
+    "Project": "fulmen.project",
+    "atan2": "fulmen.platform.authoring.functions",
+    "events": "fulmen.platform.authoring.sources",
+    "feature": "fulmen.platform.authoring.features",
+    "now": "fulmen.platform.authoring.functions",
+    "request": "fulmen.platform.authoring.sources",
+    "table": "fulmen.platform.authoring.sources",
+    "when": "fulmen.platform.authoring.functions",
+}
+
+__all__ = [
+    "ConfigError",
+    "DefinitionError",
+    "FulmenError",
+    "InputError",
+    "NotFoundError",
+    "NotReadyError",
+    "Project",
+    "StorageError",
+    "atan2",
+    "events",
+    "feature",
+    "now",
+    "request",
+    "table",
+    "when",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            from fulmen.errors import suggestion
+
+            raise AttributeError(f'fulmen has no "{name}".{suggestion(name, __all__)}')
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return value

@@ -1,0 +1,45 @@
+"""Every error that Fulmen raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_NAMES_LISTED = 12
+
+
+class FulmenError(Exception):
+    """The base of all Fulmen errors. Its text names the cause and is fit to show without a traceback."""
+
+
+class DefinitionError(FulmenError):
+    """A source, request or feature is declared wrongly."""
+
+
+class ConfigError(FulmenError):
+    """A compiled feature cannot be loaded."""
+
+
+class InputError(FulmenError):
+    """A request, a file, a setting or an argument is not what it has to be."""
+
+
+class NotFoundError(FulmenError):
+    """No feature, source or version has that name."""
+
+
+class NotReadyError(FulmenError):
+    """A value that had to be computed could not be."""
+
+
+class StorageError(FulmenError):
+    """A store cannot be opened, read or written."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error: the nearest known name, else all of them if they are few."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    if nearest:
+        return f' Did you mean "{nearest[0]}"?'
+    if 0 < len(names) <= _MOST_NAMES_LISTED:
+        return f" Choose from: {', '.join(names)}."
+    return ""

@@ -1,0 +1,1 @@
+"""From graphs to configs, from configs to one plan, and running that plan. No I/O."""

@@ -1,0 +1,1 @@
+"""Authoring, settings, the stores, and the engine that joins a plan to them."""
