@@ -1,0 +1,106 @@
+"""A project's settings: the defaults, then fulmen.toml, then FULMEN_* variables."""
+
+import difflib
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from fulmen.errors import InputError, suggestion
+
+SETTINGS_FILE = "fulmen.toml"
+_PREFIX = "FULMEN_"
+
+
+class Settings(BaseSettings):
+    """All that a process needs to find a project's stores and serve them. Make one with `load_settings`."""
+
+    model_config = SettingsConfigDict(frozen=True, extra="forbid")
+
+    #: The project's folder, absolute.
+    root: Path
+    #: Holds the registry, the event log and the online store. Absolute once loaded.
+    data_dir: Path = Path(".fulmen")
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    replicas: int = Field(1, ge=1)
+    #: A Ray cluster to join. With none, `fulmen serve` starts a local one.
+    ray_address: str | None = Field(None, min_length=1)
+    #: The seconds that one definition file may take to run.
+    load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
+
+    @field_validator("port", "replicas", "load_timeout", mode="before")
+    @classmethod
+    def _refuse_bool(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("it has to be a number")
+        return value
+
+    @field_validator("data_dir")
+    @classmethod
+    def _under_root(cls, path: Path, info: ValidationInfo) -> Path:
+        root: Path = info.data["root"]
+        return root / os.path.expanduser(path)  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load_settings` passes the variables in itself, so that an error can say where a value came from.
+        return (init_settings,)
+
+
+_NAMES = [name for name in Settings.model_fields if name != "root"]
+
+
+def load_settings(root: Path) -> Settings:
+    """The settings of the project in `root`. Creates nothing."""
+    root = root.resolve()
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Create a project there with `fulmen init`.")
+    from_file = _read_file(root / SETTINGS_FILE)
+    from_environment = _read_environment()
+    try:
+        return Settings(root=root, **(from_file | from_environment))
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            name = str(fault["loc"][0])
+            place = _PREFIX + name.upper() if name in from_environment else f"{root / SETTINGS_FILE}: {name}"
+            faults.append(f"{place} cannot be {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}.")
+        raise InputError("\n".join(faults)) from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+    for name in values:
+        if name not in _NAMES:
+            raise InputError(f'{path}: there is no setting "{name}".{suggestion(name, _NAMES)}')
+    return values
+
+
+def _read_environment() -> dict[str, Any]:
+    values = {}
+    for variable, value in os.environ.items():
+        if not variable.startswith(_PREFIX) or not value:
+            continue
+        name = variable.removeprefix(_PREFIX).lower()
+        if name in _NAMES:
+            values[name] = value
+        # Only a near miss is refused: others use the prefix too (Kubernetes sets FULMEN_SERVICE_HOST).
+        elif meant := difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.75):
+            raise InputError(f"There is no setting {variable}. Did you mean {_PREFIX}{meant[0].upper()}?")
+    return values

@@ -1,0 +1,59 @@
+"""A project's stores, opened from its settings alone: a replica has no definition files."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from fulmen.errors import InputError
+from fulmen.platform.registry import Registry
+from fulmen.platform.settings import SETTINGS_FILE, Settings
+
+if TYPE_CHECKING:
+    from fulmen.planner.plan import Plan
+    from fulmen.platform.engine import Engine
+    from fulmen.platform.eventlog import EventLog
+    from fulmen.platform.online import OnlineStore
+
+
+class Stores:
+    """Each store is imported and opened on first use, so that a command pays only for those that it touches."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.registry = Registry(settings.data_dir / "registry.sqlite")
+        root = settings.root
+        if not (self.registry.exists() or (root / "features").is_dir() or (root / SETTINGS_FILE).is_file()):
+            raise InputError(
+                f"{root} is not a Fulmen project: it has no features folder and no {SETTINGS_FILE}. "
+                "Name one with --project, or create one with `fulmen init DIR`."
+            )
+
+    @cached_property
+    def log(self) -> "EventLog":
+        from fulmen.platform.eventlog import EventLog
+
+        return EventLog(self.settings.data_dir / "log")
+
+    @cached_property
+    def online(self) -> "OnlineStore":
+        from fulmen.platform.online import OnlineStore
+
+        return OnlineStore(self.settings.data_dir / "online")
+
+    def plan(self) -> "Plan":
+        """The live features, merged."""
+        from fulmen.planner.plan import build_plan
+
+        with self.registry.read() as registry:
+            configs = registry.live_configs()
+        return build_plan(configs)
+
+    def engine(self) -> "Engine":
+        """The live plan over an online store that has caught up with the log. Its kernels are not yet warm."""
+        from fulmen.platform.engine import Engine
+
+        plan = self.plan()
+        # Sources only grow, so those read after the plan hold all that it needs.
+        with self.registry.read() as registry:
+            sources = registry.sources()
+        self.online.catch_up(self.log, sources.values())
+        return Engine(plan, self.online)
