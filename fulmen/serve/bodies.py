@@ -1,0 +1,67 @@
+"""The JSON bodies of the HTTP API. They are both its OpenAPI schema and the check on what callers send."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.exceptions import HTTPException
+
+from fulmen.errors import InputError, suggestion
+
+_MOST_FAULTS_LISTED = 5
+
+
+class Query(BaseModel):
+    """Which features to compute, for what and as of when. An optional field that is null or empty is left out."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"request": {}}]})
+
+    request: dict[str, Any] = Field(description="The request's fields, by name.")
+    candidates: list[dict[str, Any]] | None = Field(None, description="Each candidate's fields, by name.")
+    features: list[str] | None = Field(None, description="Names or globs. By default, every live feature.")
+    model: str | None = Field(None, description="The model whose features to compute.")
+    at: str | None = Field(None, description="An ISO time, UTC unless it has an offset. By default, now.")
+
+
+class Answer(BaseModel):
+    plan: str = Field(description="The ID of the plan that computed every value here.")
+    at: datetime
+    features: dict[str, Any]
+    errors: dict[str, str] = Field(description="The cause for each feature that is null because it is not ready.")
+
+
+class LivePlan(BaseModel):
+    plan: str
+    features: int
+    nodes_before_merge: int
+    nodes: int
+    steps: list[dict[str, Any]]
+    skipped: dict[str, str] = Field(description="The cause for each live feature whose config could not be loaded.")
+    types: dict[str, str] = Field(description="The type of each feature.")
+    request: dict[str, str] = Field(description="The type of each request field that a feature reads.")
+
+
+class Health(BaseModel):
+    status: str
+    plan: str
+
+
+class Fault(BaseModel):
+    detail: str
+
+
+def parse_query(body: bytes) -> Query:
+    try:
+        return Query.model_validate_json(body)
+    except ValidationError as error:
+        faults = error.errors()
+    if faults[0]["type"] == "json_invalid":
+        raise HTTPException(400, f"The body is not JSON: {faults[0]['ctx']['error']}.")
+    sentences = []
+    for fault in faults[:_MOST_FAULTS_LISTED]:
+        place = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            sentences.append(f'The body has an unknown field "{place}".{suggestion(place, Query.model_fields)}')
+        else:
+            sentences.append(f"{place or 'The body'}: {fault['msg']}.")
+    raise InputError(" ".join(sentences))

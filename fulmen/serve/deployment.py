@@ -1,0 +1,81 @@
+"""The Ray Serve application. Importing this imports Ray, so only the driver does."""
+
+import logging
+import pkgutil
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.schema import LoggingConfig
+
+from fulmen.errors import FulmenError, InputError
+from fulmen.platform.settings import Settings
+
+APPLICATION = "fulmen"
+_DEPLOYMENT = "replica"
+
+# A replica that reserved a whole CPU would leave none for tasks on a small machine.
+_REPLICA_CPUS = 0.25
+_MOST_ONGOING_REQUESTS = 256
+
+
+class Actor:
+    """Holds one replica. Its methods are what a deployment handle can call."""
+
+    def __init__(self, settings: Settings, replica: str) -> None:
+        name = serve.get_replica_context().replica_id.unique_id
+        self._replica = pkgutil.resolve_name(replica)(settings, name)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._replica.app
+
+
+def join(settings: Settings) -> None:
+    try:
+        ray.init(address=settings.ray_address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        raise InputError(f"Cannot join the Ray at {settings.ray_address}: {error}") from None
+    if APPLICATION in serve.status().applications:
+        raise InputError(f'The Ray at {settings.ray_address} already serves an application named "{APPLICATION}".')
+
+
+def deploy(settings: Settings, replica: str) -> None:
+    """Returns once every replica takes requests."""
+    quiet = LoggingConfig(log_level="ERROR", enable_access_log=False)
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+    deployment = serve.deployment(
+        serve.ingress()(Actor),
+        name=_DEPLOYMENT,
+        num_replicas=settings.replicas,
+        max_ongoing_requests=_MOST_ONGOING_REQUESTS,
+        ray_actor_options={"num_cpus": _replica_cpus(settings)},
+        # A local Ray's own logs go with its temporary folder.
+        logging_config=quiet.model_copy(update={"logs_dir": str(settings.data_dir / "logs")}),
+    )
+    try:
+        serve.run(deployment.bind(settings, replica), name=APPLICATION)
+    except RuntimeError as error:
+        raise FulmenError(f"A replica could not start: {_cause_of_failure() or error}") from None
+
+
+def _cause_of_failure() -> str | None:
+    application = serve.status().applications.get(APPLICATION)
+    if application is None or _DEPLOYMENT not in application.deployments:
+        return None
+    # The message ends in a traceback, whose last unindented line names the exception.
+    lines = application.deployments[_DEPLOYMENT].message.splitlines()
+    return next((line for line in reversed(lines) if line[:1].strip()), None)
+
+
+def remove() -> None:
+    """Lets the requests in flight finish, and leaves the rest of the cluster alone."""
+    serve.delete(APPLICATION)
+
+
+def _replica_cpus(settings: Settings) -> float:
+    if settings.ray_address is not None:
+        return _REPLICA_CPUS
+    # A local Ray cannot grow, so all the replicas have to fit in half of it.
+    cpus: float = ray.cluster_resources()["CPU"]  # type: ignore[no-untyped-call]
+    return min(_REPLICA_CPUS, round(cpus / 2 / settings.replicas, 3))

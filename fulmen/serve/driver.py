@@ -1,0 +1,113 @@
+"""The process that starts or joins Ray and deploys the replicas. `server.serving` runs it under a keeper.
+
+It receives the settings, and answers with the URL once the replicas serve, or with the error that ended it.
+"""
+
+import os
+import random
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from fulmen.errors import FulmenError
+from fulmen.platform.local_ray import start_local_ray
+from fulmen.platform.settings import Settings
+from fulmen.serve.ports import LOOPBACK, free_address, url_of
+
+# Below the ports that Linux hands to outgoing connections.
+_REPLICA_PORTS = range(20_000, 32_000, 1000)
+
+
+def _fast_http_environment(folder: Path) -> dict[str, str]:
+    """HAProxy straight to the replicas, with no file or port shared with another server on this machine."""
+    first_replica_port = random.choice(_REPLICA_PORTS) + random.randrange(500)
+    return {
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first_replica_port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first_replica_port + _REPLICA_PORTS.step),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_address()[1]),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_address()[1]),
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "state"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "export"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(folder / "metrics"),
+        "RAY_SERVE_HAPROXY_LOG_TARGET": str(folder / "syslog"),
+    }
+
+
+def _serve_locally(settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> list[psutil.Process]:
+    # Replicas bind the same host as HAProxy, which looks for them on loopback.
+    if sys.platform == "linux" and settings.host in (LOOPBACK, "0.0.0.0"):
+        os.environ.update(_fast_http_environment(folder))
+    else:
+        print(f"HAProxy needs Linux and host {LOOPBACK} or 0.0.0.0: using Serve's slower proxy.", file=sys.stderr)
+    vital = start_local_ray(folder)
+    from fulmen.serve import deployment
+
+    deployment.deploy(settings, replica)
+    on_stop.callback(deployment.remove)
+    return vital
+
+
+def _serve_on_cluster(settings: Settings, replica: str, on_stop: ExitStack) -> None:
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    from fulmen.serve import deployment
+
+    deployment.join(settings)
+    # The cluster outlives this process, so even a deployment that is half started has to go.
+    on_stop.callback(deployment.remove)
+    deployment.deploy(settings, replica)
+
+
+def _run(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
+    vital = []
+    if settings.ray_address is None:
+        vital = _serve_locally(settings, replica, folder, on_stop)
+    else:
+        _serve_on_cluster(settings, replica, on_stop)
+    command.send(url_of(settings.host, settings.port))
+    while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in vital):
+        time.sleep(0.5)
+    on_stop.pop_all()
+    raise FulmenError("Ray stopped unexpectedly.")
+
+
+def _stop_with(command: Connection, on_stop: ExitStack) -> NoReturn:
+    """Runs in a thread of its own, since the main one may be deep in a call to Ray that cannot be interrupted."""
+    try:
+        command.poll(None)
+        on_stop.close()
+    finally:
+        os._exit(0)
+
+
+def _main(command: Connection, folder: Path) -> None:
+    try:
+        settings, replica = command.recv()
+    except EOFError:
+        return
+    on_stop = ExitStack()
+    stopper = threading.Thread(target=_stop_with, args=(command, on_stop))
+    stopper.start()
+    try:
+        _run(command, settings, replica, folder, on_stop)
+    except Exception as error:
+        with suppress(OSError):
+            command.send(error if isinstance(error, FulmenError) else FulmenError(f"Ray could not serve: {error}"))
+    stopper.join()
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    _main(Connection(int(sys.argv[1])), Path(sys.argv[2]))

@@ -1,0 +1,64 @@
+"""Starting and stopping a server, on Ray Serve or in this process. The calling process never imports Ray."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from fulmen.errors import FulmenError
+from fulmen.platform.local_ray_keeper import kept
+from fulmen.platform.settings import Settings
+from fulmen.serve.ports import free_address, listen, url_of
+
+_REPLICA = "fulmen.serve.replica:Replica"
+
+
+@dataclass(frozen=True)
+class Server:
+    """A deployment that is answering."""
+
+    url: str
+    _driver: Connection
+
+    def wait(self) -> NoReturn:
+        """Blocks until interrupted, or raises if Ray fails."""
+        while True:
+            _receive(self._driver)
+
+
+@contextmanager
+def serving(settings: Settings, replica: str = _REPLICA) -> Iterator[Server]:
+    """Serves on Ray for the length of the block, which is entered once every replica answers.
+
+    `replica` names the class to deploy. Each actor calls it with the settings and its own name, and serves its `app`.
+    """
+    if settings.ray_address is None:
+        host, port = free_address(settings.host, settings.port)
+        settings = settings.model_copy(update={"host": host, "port": port})
+    with kept("fulmen.serve.driver") as driver:
+        driver.send((settings, replica))
+        yield Server(_receive(driver), driver)
+
+
+def _receive(driver: Connection) -> str:
+    message: str | FulmenError = FulmenError("Ray stopped unexpectedly.")
+    with suppress(EOFError, ConnectionError):
+        message = driver.recv()
+    if isinstance(message, FulmenError):
+        raise message
+    return message
+
+
+def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> None:
+    """Serves the same app in this process until SIGINT or SIGTERM. `on_ready` gets the URL."""
+    import uvicorn
+
+    from fulmen.serve.replica import Replica
+
+    with listen(settings.host, settings.port) as listener:
+        replica = Replica(settings, f"process-{os.getpid()}")
+        server = uvicorn.Server(uvicorn.Config(replica.app, log_level="warning", access_log=False))
+        on_ready(url_of(*listener.getsockname()[:2]))
+        server.run([listener])
