@@ -1,0 +1,5 @@
+"""`python -m fulmen`."""
+
+from fulmen.cli import main
+
+main()

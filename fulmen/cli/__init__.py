@@ -1,0 +1,15 @@
+"""The command line. A command imports what it needs when it runs, so that `fulmen --help` stays quick."""
+
+import sys
+
+from fulmen.errors import FulmenError
+
+
+def main() -> None:
+    from fulmen.cli.app import app
+
+    try:
+        app(prog_name="fulmen")
+    except FulmenError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

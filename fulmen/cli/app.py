@@ -1,0 +1,30 @@
+"""The commands, in the order that `fulmen --help` lists them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fulmen.cli.backfill import backfill
+from fulmen.cli.demo import demo
+from fulmen.cli.explain import explain
+from fulmen.cli.get import get
+from fulmen.cli.ingest import ingest
+from fulmen.cli.init import init
+from fulmen.cli.release import check, release
+from fulmen.cli.serve import serve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _choose_project(
+    ctx: typer.Context,
+    project: Annotated[Path, typer.Option(metavar="DIR", help="The project's folder.")] = Path(),
+) -> None:
+    """Release each feature alone, run them all as one plan."""
+    ctx.obj = project
+
+
+for command in (demo, init, ingest, check, release, explain, get, serve, backfill):
+    app.command()(command)

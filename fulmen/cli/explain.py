@@ -1,0 +1,50 @@
+"""`fulmen explain`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from fulmen.cli.options import AsJson, open_project
+from fulmen.cli.output import count, say, say_json, say_table
+
+
+def explain(
+    ctx: typer.Context,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A live feature. Default: the plan.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the live plan, or one feature's graph."""
+    report = open_project(ctx).explain(name)
+    if as_json:
+        say_json(report)
+    elif name is None:
+        _describe_plan(report)
+    else:
+        _describe_feature(report)
+
+
+def _describe_plan(plan: dict[str, Any]) -> None:
+    say(f"Plan {plan['plan']}", "bold")
+    say(
+        f"{count(plan['features'], 'feature')}: {count(plan['nodes_before_merge'], 'node')} before merging, "
+        f"{plan['nodes']:,} after, in {count(len(plan['steps']), 'step')}."
+    )
+    if plan["steps"]:
+        say()
+        say_table([("step", "nodes"), *((step["step"], f"{step['nodes']:,}") for step in plan["steps"])])
+    for name, cause in plan["skipped"].items():
+        say(f"Left out {name}: {cause}", "red")
+
+
+def _describe_feature(feature: dict[str, Any]) -> None:
+    say(f"{feature['name']}: {feature['type']}", "bold")
+    if feature["description"]:
+        say(feature["description"])
+    say()
+    short = {node["id"]: f"#{number}" for number, node in enumerate(feature["graph"], 1)}
+    rows = [("node", "what", "inputs", "type", "shared with")]
+    for node in feature["graph"]:
+        inputs = " ".join(short[source] for source in node["inputs"])
+        shared = count(node["shared"], "feature") if node["shared"] else ""
+        rows.append((short[node["id"]], node["label"], inputs, node["type"], shared))
+    say_table(rows)

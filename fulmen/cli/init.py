@@ -1,0 +1,43 @@
+"""`fulmen init`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fulmen.cli.options import AsJson
+from fulmen.cli.output import say, say_json, working
+
+_FIRST_REQUEST = {
+    "ads": "user_id=7 ad_id=3",
+    "flights": "tailnum=N14228 carrier=UA origin=EWR dest=IAH --at 2013-07-01T12:00Z",
+}
+
+
+def init(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to create the project in.")],
+    example: Annotated[str, typer.Option(metavar="flights|ads", help="Real flights, or generated ad clicks.")] = "ads",
+    as_json: AsJson = False,
+) -> None:
+    """Create a working project, with definitions and data."""
+    from fulmen.platform.examples import TRAINING_ROWS, create_project
+
+    with working("Writing the example"):
+        data = create_project(directory, example)
+    files = {source: [str(path.relative_to(directory)) for path in paths] for source, paths in data.items()}
+    commands = [
+        ["cd", str(directory)],
+        *(["fulmen", "ingest", source, *paths] for source, paths in files.items()),
+        ["fulmen", "release"],
+        ["fulmen", "get", *_FIRST_REQUEST[example].split()],
+        ["fulmen", "backfill", str(TRAINING_ROWS), "--time", "ts", "--out", "training.parquet"],
+        ["fulmen", "serve"],
+    ]
+    lines = [shlex.join(command) for command in commands]
+    if as_json:
+        say_json({"project": str(directory), "example": example, "sources": files, "next": lines})
+        return
+    say(f"Created the {example} example in {directory}. Next:\n")
+    for line in lines:
+        say(f"  {line}")

@@ -1,0 +1,74 @@
+"""`fulmen check` and `fulmen release`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+
+from fulmen.cli.options import AsJson, open_project
+from fulmen.cli.output import say, say_json, some, working
+from fulmen.jobs.release.report import ReleaseReport
+
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[GLOB or FILE]...", help="Feature names, globs, or files in the project. Default: all."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Release held definitions too.")]
+
+#: More features than this with one fault at one line are told of once.
+_MOST_REPEATS = 3
+
+
+def check(ctx: typer.Context, targets: Targets = None, force: Force = False, as_json: AsJson = False) -> None:
+    """Show what a release would do, and store nothing. Exits 1 if any feature would be rejected."""
+    with working("Checking"):
+        report = open_project(ctx).check(*targets or (), force=force)
+    _finish(report, "to release", as_json)
+
+
+def release(ctx: typer.Context, targets: Targets = None, force: Force = False, as_json: AsJson = False) -> None:
+    """Make each good feature live. Exits 1 if any is rejected; the rest ship all the same."""
+    with working("Releasing"):
+        report = open_project(ctx).release(*targets or (), force=force)
+    _finish(report, "released", as_json)
+
+
+def _finish(report: ReleaseReport, released: str, as_json: bool) -> None:
+    if as_json:
+        say_json(report.to_json())
+    else:
+        _describe(report, released)
+    if report.rejected:
+        raise typer.Exit(1)
+
+
+def _describe(report: ReleaseReport, released: str) -> None:
+    if report.released:
+        say(f"{released.capitalize()}: {some(report.released)}", "green")
+    if report.sources:
+        say(f"New or extended sources: {some(report.sources)}")
+    if report.held:
+        say(f"Held: {some(report.held)}", "yellow")
+        say("  Each equals a version that has since been replaced. To bring one back, release it with --force.")
+    if report.rejected:
+        say("Rejected:", "red")
+        _describe_rejections(report.rejected)
+    totals = (
+        f"{len(report.released):,} {released}, {len(report.unchanged):,} unchanged, "
+        f"{len(report.held):,} held, {len(report.rejected):,} rejected."
+    )
+    say(totals if report.release is None else f"{totals} Release {report.release} is live.", "bold")
+
+
+def _describe_rejections(rejected: Mapping[str, str]) -> None:
+    # One slip in a loop rejects thousands of features, and must not bury the other faults.
+    by_fault: dict[str, list[str]] = defaultdict(list)
+    for name, reason in rejected.items():
+        by_fault[reason.replace(f"  {name}: ", "  ", 1)].append(name)
+    for names in by_fault.values():
+        shown = names if len(names) <= _MOST_REPEATS else names[:1]
+        for name in shown:
+            say("  " + rejected[name].replace("\n", "\n  "))
+        if others := names[len(shown) :]:
+            say(f"    The same for {some(others)}.")

@@ -1,0 +1,178 @@
+"""Starts the child that runs definition files, watches it, and starts another when a file takes it down."""
+
+import json
+import os
+import signal
+import site
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import fulmen
+from fulmen.errors import DefinitionError
+from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
+from fulmen.jobs.release.loading.files import definition_files
+from fulmen.operators.types import DType
+from fulmen.platform.registry.records import Place
+from fulmen.platform.settings import Settings
+from fulmen.platform.source import Source
+
+#: A file earns its time limit again for this many declarations, up to a cap that ends a loop declaring for ever.
+_DECLARATIONS_PER_LIMIT = 10_000
+_MOST_LIMITS = 25
+_SECONDS_TO_START = 120
+_SECONDS_BETWEEN_CHECKS = 0.1
+_STDERR = 2
+
+_Child = subprocess.Popen[bytes]
+
+
+@dataclass
+class _Run:
+    """One file, as far as it has run. Its seconds leave out those of the files that it imports."""
+
+    file: str
+    line: int | None = None
+    seconds: float = 0
+    declared: int = 0
+    found: Definitions = field(default_factory=Definitions)
+
+    def limit(self, timeout: float) -> float:
+        return timeout * min(1 + self.declared / _DECLARATIONS_PER_LIMIT, _MOST_LIMITS)
+
+
+def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features: bool = True) -> Definitions:
+    """Runs the wanted files and those that they import."""
+    definitions = Definitions()
+    request = {"root": str(settings.root), "files": definition_files(settings.root), "with_features": with_features}
+    while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
+        settled = len(definitions.files) + len(definitions.failures)
+        with _start_child() as (child, connection):
+            with suppress(ConnectionError):
+                message = request | {"wanted": remaining, "failures": definitions.failures}
+                connection.send_bytes(json.dumps(message).encode())
+            _watch(child, connection, definitions, settings.load_timeout)
+        if len(definitions.files) + len(definitions.failures) == settled:
+            raise DefinitionError(f"The process that loads definitions {_ending(child)} before it ran {remaining[0]}.")
+    return definitions
+
+
+@contextmanager
+def _start_child() -> Iterator[tuple[_Child, Connection]]:
+    ours, theirs = socket.socketpair()
+    with Connection(ours.detach()) as connection:
+        with theirs:
+            # -P keeps the working folder off the path. What files print goes to stderr: stdout may be carrying JSON.
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", f"{__package__}.child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,
+                pass_fds=[theirs.fileno()],
+                env=_environment(),
+                start_new_session=True,
+            )
+        try:
+            yield child, connection
+        finally:
+            # The whole group, so that nothing that a file started is left behind.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+def _environment() -> dict[str, str]:
+    """Lets the child import this very Fulmen, even one that is not installed."""
+    home = str(Path(fulmen.__file__).parents[1])
+    if home in site.getsitepackages():
+        return dict(os.environ)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))}
+
+
+def _watch(child: _Child, connection: Connection, definitions: Definitions, timeout: float) -> None:
+    """Adds each file to `definitions` as it ends. If the child dies or overruns, the innermost file takes the blame."""
+    stack: list[_Run] = []
+    idle = 0.0
+    while True:
+        started = time.monotonic()
+        try:
+            message = _receive(child, connection)
+        except (EOFError, OSError):
+            # The socket closes a moment before the exit status can be had.
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(timeout)
+            if stack:
+                definitions.failures[stack[-1].file] = f"{stack[-1].file}  its process {_ending(child)}."
+            return
+        waited = time.monotonic() - started
+        if stack:
+            stack[-1].seconds += waited
+        else:
+            idle += waited
+        if message:
+            _apply(message, stack, definitions)
+        if stack and (run := stack[-1]).seconds > run.limit(timeout):
+            definitions.failures[run.file] = (
+                f"{Place(run.file, run.line)}  still running after {run.limit(timeout):.3g} seconds. "
+                "If it needs longer, raise the load_timeout setting."
+            )
+            return
+        if idle > _SECONDS_TO_START:
+            return
+
+
+def _receive(child: _Child, connection: Connection) -> list[Any] | None:
+    # The end of the socket is not enough to go by: a process that a file forked may hold it open.
+    ended = child.poll() is not None
+    if connection.poll(0 if ended else _SECONDS_BETWEEN_CHECKS):
+        message: list[Any] = json.loads(connection.recv_bytes())
+        return message
+    if ended:
+        raise EOFError
+    return None
+
+
+def _apply(message: list[Any], stack: list[_Run], definitions: Definitions) -> None:
+    match message:
+        case ["enter", file]:
+            stack.append(_Run(file))
+        case ["tick", file, line, declared] if stack and stack[-1].file == file:
+            stack[-1].line, stack[-1].declared = line, declared
+        case ["declared", file, batch]:
+            _decode(file, batch, stack[-1].found)
+        case ["leave", file, reason]:
+            found = stack.pop().found
+            if reason:
+                definitions.failures[file] = reason
+            # After a crash, a file that had already ended runs again if the remaining ones import it.
+            elif file not in definitions.files:
+                definitions.files.add(file)
+                definitions.sources += found.sources
+                definitions.fields += found.fields
+                definitions.features += found.features
+
+
+def _decode(file: str, batch: dict[str, list[Any]], found: Definitions) -> None:
+    for source, place in batch["sources"]:
+        found.sources.append(SourceDefinition(Source.from_json(source), file, Place(*place)))
+    for name, dtype, place in batch["fields"]:
+        found.fields.append(FieldDefinition(name, DType(dtype), file, Place(*place)))
+    read = [Source.from_json(source) for source in batch["read"]]
+    for name, place, positions, config, output_id, fault in batch["features"]:
+        sources = tuple(read[position] for position in positions)
+        found.features.append(FeatureDefinition(name, file, Place(*place), config, output_id, sources, fault))
+
+
+def _ending(child: _Child) -> str:
+    code = child.returncode
+    if code is None:
+        return "stopped answering"
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"

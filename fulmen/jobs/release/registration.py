@@ -1,0 +1,75 @@
+"""Finding the source that an ingest names, and registering it on first use."""
+
+from collections.abc import Callable, Sequence
+
+from fulmen.errors import DefinitionError, NotFoundError, suggestion
+from fulmen.jobs.release.loading.definitions import Definitions, SourceDefinition
+from fulmen.jobs.release.loading.files import definition_files, file_text
+from fulmen.jobs.release.loading.loader import load_definitions
+from fulmen.jobs.release.selection import unloaded_note
+from fulmen.jobs.release.sources import settle_source
+from fulmen.platform.source import Source
+from fulmen.platform.stores import Stores
+
+
+class SourceFinder:
+    """Remembers what it has loaded for as long as no definition file changes."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+        self._texts: dict[str, str] = {}
+        self._loaded: dict[tuple[str, ...], Definitions] = {}
+
+    def find(self, name: str) -> tuple[Source, Callable[[], None]]:
+        """The source as declared and registered, and a function that registers what is new in it. Stores nothing."""
+        definitions = self._load(name)
+        declarations = _declarations(name, definitions)
+        with self._stores.registry.read() as registry:
+            registered = registry.sources()
+        source = _settled(declarations, registered.get(name))
+        if source is None:
+            # A file may have failed for a reason outside it, such as a missing module, so the next call tries again.
+            self._loaded = {}
+            known = {*registered, *(definition.source.name for definition in definitions.sources)}
+            raise NotFoundError(f'There is no source "{name}".{suggestion(name, known)}{unloaded_note(definitions)}')
+
+        def register() -> None:
+            if source == registered.get(name):
+                return
+            with self._stores.registry.write() as writing:
+                # Settled again, since another process may have registered something else in the meantime.
+                newest = writing.sources().get(name)
+                settled = _settled([declarations[0]._replace(source=source)], newest)
+                if settled is not None and settled != newest:
+                    writing.add_sources([settled])
+
+        return source, register
+
+    def _load(self, name: str) -> Definitions:
+        """Tries the files that quote the name before all of them: the rest may hold thousands of features, or hang."""
+        root = self._stores.settings.root
+        texts = {file: file_text(root, file) for file in definition_files(root)}
+        if texts != self._texts:
+            self._texts, self._loaded = texts, {}
+        quoting = tuple(file for file, text in texts.items() if f'"{name}"' in text or f"'{name}'" in text)
+        definitions = self._load_files(quoting)
+        return definitions if _declarations(name, definitions) else self._load_files(tuple(texts))
+
+    def _load_files(self, files: tuple[str, ...]) -> Definitions:
+        loaded = self._loaded
+        if files not in loaded:
+            loaded[files] = load_definitions(self._stores.settings, files, with_features=False)
+        return loaded[files]
+
+
+def _declarations(name: str, definitions: Definitions) -> list[SourceDefinition]:
+    return [definition for definition in definitions.sources if definition.source.name == name]
+
+
+def _settled(declarations: Sequence[SourceDefinition], registered: Source | None) -> Source | None:
+    """Rows are stored only by a declaration that is wholly accepted: otherwise some column would be lost or misread."""
+    settlement = settle_source(declarations, registered)
+    disputed = [dispute.definition.source for dispute in settlement.disputes]
+    if disputed and all(declaration.source in disputed for declaration in declarations):
+        raise DefinitionError(settlement.disputes[0].cause)
+    return settlement.source

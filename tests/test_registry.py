@@ -1,0 +1,107 @@
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import NullPool, create_engine
+
+import fulmen as fm
+from fulmen.platform.registry import NewVersion, Place, Registry, schema
+
+
+@pytest.fixture
+def registry(tmp_path):
+    return Registry(tmp_path / "odd ?#% folder" / "registry.sqlite")
+
+
+def release(registry, **configs):
+    features = [NewVersion(name, config, f"id of {config}", Place("f.py", 1)) for name, config in configs.items()]
+    with registry.write() as writing:
+        return writing.add_release(features, author="ada", forced=False)
+
+
+def sql(registry, statement):
+    with closing(sqlite3.connect(registry.path)) as connection, connection:
+        return connection.execute(statement).fetchall()
+
+
+def test_reading_creates_nothing(registry):
+    with registry.read() as reading:
+        assert (reading.live_release(), reading.live_configs(), reading.sources()) == (0, {}, {})
+    assert not registry.path.parent.exists()
+
+
+def test_each_release_records_what_it_changed_and_old_versions_stay(registry):
+    assert release(registry, a="a1", b="b1") == 1
+    assert release(registry, a="a2", c="c1") == 2
+    with registry.read() as reading:
+        assert reading.live_release() == 2
+        assert reading.live_configs() == {"a": "a2", "b": "b1", "c": "c1"}
+        assert [(version.number, version.live) for version in reading.versions(["a"])["a"]] == [(1, False), (2, True)]
+    assert sql(registry, "SELECT * FROM changes WHERE release = 2 ORDER BY name") == [(2, "a", 1, 2), (2, "c", None, 1)]
+    assert sql(registry, "SELECT config FROM feature_versions WHERE name = 'a' AND version = 1") == [("a1",)]
+
+
+def test_a_release_larger_than_a_statement(registry):
+    configs = {f"f{number}": str(number) for number in range(40_000)}
+    release(registry, **configs)
+    with registry.read() as reading:
+        assert reading.live_configs() == configs
+        assert reading.versions(list(configs)).keys() == configs.keys()
+
+
+def test_a_reader_keeps_its_view_while_another_writes(registry):
+    release(registry, a="a1")
+    with registry.read() as reading:
+        release(registry, a="a2")
+        assert (reading.live_release(), reading.live_configs()) == (1, {"a": "a1"})
+
+
+def test_a_failed_write_leaves_nothing(registry):
+    def fail():
+        with registry.write() as writing:
+            writing.add_release([NewVersion("a", "a1", "id", Place("f.py"))], author="ada", forced=False)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fail()
+    with registry.read() as reading:
+        assert (reading.live_release(), reading.versions(["a"])) == (0, {})
+
+
+def test_the_migrations_build_the_schema_and_stamp_its_format(registry):
+    release(registry, a="a1")
+    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(registry.path), poolclass=NullPool)
+    with engine.connect() as connection:
+        context = MigrationContext.configure(connection)
+        assert compare_metadata(context, schema.metadata) == []
+        assert context.get_current_revision() == str(schema.FORMAT)
+
+
+def test_a_current_registry_opens_without_alembic(registry):
+    release(registry, a="a1")
+    script = """
+import pathlib, sys
+from fulmen.platform.registry import Registry
+with Registry(pathlib.Path(sys.argv[1])).write() as writing:
+    print(writing.live_release(), "alembic" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, registry.path], text=True) == "1 False\n"
+
+
+def test_a_newer_format_is_refused_and_left_alone(registry):
+    release(registry, a="a1")
+    sql(registry, "UPDATE alembic_version SET version_num = '99'")
+    with pytest.raises(fm.StorageError, match=r"format 99.*upgrade"):
+        release(registry, a="a2")
+    assert sql(registry, "SELECT config FROM feature_versions") == [("a1",)]
+
+
+def test_a_damaged_file_is_a_storage_error(registry):
+    registry.path.parent.mkdir()
+    registry.path.write_text("not a database, " * 100)
+    with pytest.raises(fm.StorageError, match=r"registry\.sqlite cannot be used"), registry.read():
+        pass
