@@ -1,0 +1,68 @@
+"""Puts log rows in the order that chunks need, and cuts them up. The online store and backfill share this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.planner.chunks import TIME
+from fulmen.planner.keys import encode_keys
+
+CHUNK_ROWS = 1024
+
+_RANK_BITS = 32
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows of key `k` are `order[bounds[k]:bounds[k + 1]]`, by (time, sequence). A null key is in no group."""
+
+    keys: pa.LargeBinaryArray
+    order: NDArray[np.int64]
+    bounds: NDArray[np.int64]
+
+
+def time_order(rows: pa.Table) -> NDArray[np.int64]:
+    """The positions of rows by time. Rows of one time keep their order."""
+    return np.argsort(rows[TIME].to_numpy(), kind="stable")
+
+
+def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64]) -> Groups:
+    """`by_time` is `time_order(rows)`, which all keys of a source share."""
+    encoded = encode_keys([rows[name] for name in key]).dictionary_encode()
+    codes = pc.fill_null(encoded.indices, -1).to_numpy()
+    # Null keys have the lowest code, so they come first.
+    order = regroup(codes, by_time)[encoded.null_count :]
+    sizes = np.bincount(codes + 1, minlength=len(encoded.dictionary) + 1)[1:]
+    return Groups(encoded.dictionary, order, bounds_of(sizes))
+
+
+def regroup(codes: NDArray[np.int64], order: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`order`, sorted stably by the code of each row."""
+    # Sorting (code, rank) as one integer uses NumPy's vectorised sort, several times as fast as a stable argsort.
+    packed = codes[order].astype(np.int64) << _RANK_BITS
+    packed |= np.arange(len(order))
+    packed.sort()
+    packed &= (1 << _RANK_BITS) - 1
+    return order[packed]
+
+
+def bounds_of(sizes: NDArray[np.int64] | Sequence[int]) -> NDArray[np.int64]:
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
+
+
+def cut(bounds: NDArray[np.int64], steps: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Cuts each run of rows into chunks of its step.
+
+    Returns the chunks' bounds among the rows, and the runs' bounds among the chunks.
+    """
+    counts = -(-np.diff(bounds) // steps)
+    run_bounds = bounds_of(counts)
+    runs = np.repeat(np.arange(len(counts)), counts)
+    starts = bounds[runs] + (np.arange(len(runs)) - run_bounds[runs]) * steps[runs]
+    return np.append(starts, bounds[-1]), run_bounds

@@ -1,0 +1,142 @@
+"""One LMDB environment per store and process, with a map that grows while threads read."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import lmdb
+
+from fulmen.errors import StorageError
+from fulmen.platform.online.layout import FORMAT_KEY, ONLINE_FORMAT
+
+#: Address space, not memory or disk. Large, because growing it makes a write start again.
+INITIAL_MAP_SIZE = 16 * 2**30
+
+_GROWTH = 4
+_MOST_READERS = 4096
+_RESIZE_WAIT_SECONDS = 30
+
+_FileId = tuple[int, int]
+
+
+class Environment:
+    def __init__(self, path: Path, map_size: int) -> None:
+        self._path = path
+        # The log is the truth, so a power cut may cost the last commit (metasync) but not the store's integrity.
+        self._lmdb = lmdb.open(
+            str(path), map_size=map_size, max_readers=_MOST_READERS, metasync=False, readahead=False, mode=0o755
+        )
+        self._page_size = self._lmdb.stat()["psize"]
+        self._readers: set[object] = set()
+        self._resizing = False
+        # Held to write and to resize.
+        self._lock = threading.Lock()
+        self._check_format()
+
+    def begin_read(self, reader: object) -> lmdb.Transaction:
+        """The map stays where it is until `end_read(reader)`."""
+        while True:
+            # A reader announces itself and then looks for a resize, and a resize does the reverse, so one of them
+            # always sees the other and reading takes no lock.
+            self._readers.add(reader)
+            try:
+                if not self._resizing:
+                    return self._lmdb.begin(buffers=True)
+            except lmdb.MapResizedError:
+                pass
+            except lmdb.ReadersFullError:
+                if not self._lmdb.reader_check():
+                    self._readers.discard(reader)
+                    raise
+            except BaseException:
+                self._readers.discard(reader)
+                raise
+            self._readers.discard(reader)
+            with self._lock:
+                self._adopt_size()
+
+    def end_read(self, reader: object, transaction: lmdb.Transaction) -> None:
+        transaction.abort()
+        self._readers.discard(reader)
+
+    def write(self, change: Callable[[lmdb.Transaction], object]) -> None:
+        """Runs `change` in one transaction, and again from the start if the map had to grow."""
+        with self._lock:
+            # The slot of a killed reader would keep old pages from being used again.
+            self._lmdb.reader_check()
+            while True:
+                try:
+                    with self._lmdb.begin(write=True) as transaction:
+                        change(transaction)
+                    return
+                except lmdb.MapResizedError:
+                    self._adopt_size()
+                except lmdb.MapFullError:
+                    self._resize(self._lmdb.info()["map_size"] * _GROWTH)
+
+    def _adopt_size(self) -> None:
+        """Follows another process that has written past the end of this one's map."""
+        used = (self._lmdb.info()["last_pgno"] + 1) * self._page_size
+        if used > self._lmdb.info()["map_size"]:
+            self._resize(used * _GROWTH)
+
+    def _resize(self, size: int) -> None:
+        self._resizing = True
+        try:
+            deadline = time.monotonic() + _RESIZE_WAIT_SECONDS
+            while self._readers:
+                if time.monotonic() > deadline:
+                    raise StorageError(f"The online store at {self._path} cannot grow while a snapshot stays open.")
+                time.sleep(0.001)
+            self._lmdb.set_mapsize(size)
+        finally:
+            self._resizing = False
+
+    def _check_format(self) -> None:
+        transaction = self.begin_read(self)
+        try:
+            stamp = bytes(transaction.get(FORMAT_KEY, b""))
+        finally:
+            self.end_read(self, transaction)
+        if not stamp:
+            self.write(lambda writing: writing.put(FORMAT_KEY, b"%d" % ONLINE_FORMAT, overwrite=False))
+        elif stamp != b"%d" % ONLINE_FORMAT:
+            raise StorageError(
+                f"The online store at {self._path} has format {stamp.decode(errors='replace')}, and this Fulmen reads "
+                f"{ONLINE_FORMAT}. Upgrade Fulmen, or delete that folder to have it rebuilt from the event log."
+            )
+
+
+# By file and not by path: LMDB's locks belong to the file, and a path may come to name a new one.
+_open: weakref.WeakValueDictionary[_FileId | None, Environment] = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_environment(path: Path, map_size: int, *, create: bool) -> Environment:
+    with _opening:
+        file_id = _file_id(path)
+        if file_id is None and not create:
+            raise StorageError(f"The online store at {path} has been deleted.")
+        with suppress(KeyError):
+            return _open[file_id]
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            environment = Environment(path, map_size)
+        except (lmdb.Error, OSError) as error:
+            raise StorageError(
+                f"Cannot open the online store at {path}: {error}. "
+                "If it is damaged, delete that folder to have it rebuilt from the event log."
+            ) from error
+        _open[_file_id(path)] = environment
+        return environment
+
+
+def _file_id(path: Path) -> _FileId | None:
+    try:
+        status = (path / "data.mdb").stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

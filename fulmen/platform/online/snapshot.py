@@ -1,0 +1,104 @@
+"""The read path: one consistent view of the store, for one request."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import lmdb
+import numpy as np
+
+from fulmen.errors import StorageError
+from fulmen.planner.reader import Fetch, History, Unavailable
+from fulmen.platform.online.environment import Environment
+from fulmen.platform.online.layout import (
+    CHUNK_ID,
+    ENTRY_WORDS,
+    FIRST_TIME,
+    ID,
+    LAST_TIME,
+    TAIL_ID,
+    WORD,
+    head_key,
+    index_keys,
+)
+
+_REMEDY = "The next ingest, release or engine start builds it from the event log."
+_UINT8 = np.dtype(np.uint8)
+_INT64 = np.dtype(np.int64)
+
+
+class Snapshot:
+    """A Reader inside a `with` block. A store that cannot be read gives Unavailable, not an exception."""
+
+    __slots__ = ("_environment", "_failure", "_find_environment", "_transaction")
+
+    def __init__(self, find_environment: Callable[[], Environment]) -> None:
+        self._find_environment = find_environment
+        self._transaction: lmdb.Transaction | None = None
+        self._failure = "its snapshot is closed"
+
+    def __enter__(self) -> Self:
+        try:
+            self._environment = self._find_environment()
+            self._transaction = self._environment.begin_read(self)
+        except (lmdb.Error, StorageError) as error:
+            self._failure = str(error)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._transaction is not None:
+            self._environment.end_read(self, self._transaction)
+            self._transaction = None
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        failure = self._failure
+        if self._transaction is not None:
+            try:
+                return [_answer(self._transaction, fetch) for fetch in fetches]
+            except lmdb.Error as error:
+                failure = str(error)
+        return [Unavailable(f"the online store cannot be read: {failure}")] * len(fetches)
+
+
+def _answer(transaction: lmdb.Transaction, fetch: Fetch) -> History | Unavailable:
+    index, keys, since, until, with_previous = fetch
+    watermark_key, built_key, heads, chunks = index_keys(index)
+    get = transaction.get
+    watermark = get(watermark_key)
+    if watermark is None:
+        return Unavailable(f"the online store does not hold {index.source}. {_REMEDY}")
+    if get(built_key) is None:
+        return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {_REMEDY}")
+
+    pieces = []
+    spans = []
+    size = 0
+    for number, key in enumerate(keys):
+        start = size
+        head = get(head_key(heads, key))
+        if head is not None:
+            words = head.cast("q")
+            end = 1 + words[0] * ENTRY_WORDS
+            for entry in range(
+                1 + _first_entry(words, end, since[number], with_previous) * ENTRY_WORDS, end, ENTRY_WORDS
+            ):
+                if words[entry + FIRST_TIME] >= until[number]:
+                    break
+                chunk_id = words[entry + ID]
+                piece = head[end * WORD.size :] if chunk_id == TAIL_ID else get(chunks + CHUNK_ID.pack(chunk_id))
+                if piece is None:
+                    return Unavailable(f"the online store has lost a chunk of {index.source}. Delete it to rebuild it.")
+                pieces.append(piece)
+                size += len(piece)
+        spans.append((start, size))
+    # The copy aligns the chunks, and frees the answer from the map, which may move once the snapshot ends.
+    data = np.frombuffer(b"".join(pieces), _UINT8)
+    return History(data, np.array(spans, _INT64).reshape(-1, 2), WORD.unpack_from(watermark)[0])
+
+
+def _first_entry(words: memoryview, end: int, since: int, with_previous: bool) -> int:
+    if with_previous:
+        return max(0, bisect_left(words[1 + FIRST_TIME : end : ENTRY_WORDS], since) - 1)
+    if words[1 + LAST_TIME] >= since:
+        return 0
+    return bisect_left(words[1 + LAST_TIME : end : ENTRY_WORDS], since)
