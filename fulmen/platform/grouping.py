@@ -47,7 +47,7 @@ def regroup(codes: NDArray[np.int64], order: NDArray[np.int64]) -> NDArray[np.in
     packed |= np.arange(len(order))
     packed.sort()
     packed &= (1 << _RANK_BITS) - 1
-    return order[packed]
+    return order.take(packed)
 
 
 def bounds_of(sizes: NDArray[np.int64] | Sequence[int]) -> NDArray[np.int64]:

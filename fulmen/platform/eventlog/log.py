@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, compress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,7 +16,7 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME
-from fulmen.platform.eventlog.manifest import ROWS_FOLDER, Batch, Contents, LogFile, Manifest
+from fulmen.platform.eventlog.manifest import ROWS_FOLDER, Batch, Contents, LogFile, Manifest, Transaction
 from fulmen.platform.eventlog.parquet import sync_folder, write_parquet
 from fulmen.platform.source import Source
 
@@ -73,18 +74,11 @@ class EventLog:
                 for rows in _split(part.rows):
                     files.append(self._write(source, rows))
             with self._manifest.transaction(write=True) as manifest:
-                counted: list[bool] = []
-                batch: list[LogFile] = []
-                receipts: dict[str, None] = {}
-                for part, files in zip(parts, written, strict=True):
-                    receipt = part.receipt
-                    known = receipt is not None and (receipt in receipts or manifest.has_receipt(source.name, receipt))
-                    counted.append(not known)
-                    if not known and files:
-                        batch += files
-                        receipts |= {} if receipt is None else {receipt: None}
+                counted = _count_once(manifest, source.name, parts)
+                batch = list(chain.from_iterable(compress(written, counted)))
                 if batch:
-                    manifest.add_batch(source, batch, list(receipts))
+                    receipts = [part.receipt for part in compress(parts, counted) if part.receipt is not None]
+                    manifest.add_batch(source, batch, receipts)
                 # Kept from here on, since a commit that is interrupted may have happened all the same.
                 listed = batch
             return counted
@@ -123,8 +117,11 @@ class EventLog:
         folder = f"source={quote(source.name, safe='')}"[:_LONGEST_FOLDER_NAME]
         path = f"{ROWS_FOLDER}/{folder}/{uuid.uuid4().hex}.parquet"
         texts = [name for name, dtype in source.columns.items() if dtype is DType.STR]
+        timed = [] if source.time is None else [source.time]
         try:
-            write_parquet(rows, self.path / path, use_dictionary=texts, write_page_checksum=True)
+            write_parquet(
+                rows, self.path / path, use_dictionary=texts, write_statistics=timed, write_page_checksum=True
+            )
             sync_folder(self.path / ROWS_FOLDER)
         except OSError as error:
             raise StorageError(f"Cannot write to the event log at {self.path}: {error}") from error
@@ -132,6 +129,16 @@ class EventLog:
             return LogFile(path, rows.num_rows, rows.nbytes, None, None)
         times = pc.min_max(rows[source.time].cast(pa.int64())).as_py()
         return LogFile(path, rows.num_rows, rows.nbytes, times["min"], times["max"])
+
+
+def _count_once(manifest: Transaction, source: str, parts: Sequence[Part]) -> list[bool]:
+    seen = set()
+    counted = []
+    for part in parts:
+        receipt = part.receipt
+        counted.append(receipt is None or not (receipt in seen or manifest.has_receipt(source, receipt)))
+        seen.add(receipt)
+    return counted
 
 
 def _split(rows: pa.Table) -> list[pa.Table]:

@@ -4,6 +4,7 @@ Arrow converts the columns whose every value is plain. Any other goes through `v
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +14,7 @@ from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.values import EXACT_INTEGER_LIMITS, TIME_RANGE_REASON, Refused, convert, show
 
 #: A column as it came: Arrow data, or Python objects.
-RawColumn = pa.ChunkedArray | list[object]
+RawColumn: TypeAlias = pa.ChunkedArray | list[object]
 
 _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.large_string()}
 _UNIT_MICROS = {"s": SECOND, "ms": 1000, "us": 1}
@@ -140,6 +141,8 @@ def _parse_ints(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _parse_floats(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pc.any(pc.ends_with(column, ")")).as_py():
+        raise pa.ArrowInvalid("Arrow would read nan(anything)")
     return _finite(column.cast(pa.float64()))
 
 
@@ -196,10 +199,17 @@ def _convert_distinct(column: pa.ChunkedArray, dtype: DType) -> pa.ChunkedArray:
     if not (is_number or _is_text(kind) or _is_binary(kind) or pa.types.is_boolean(kind)):
         row = first_true(column.is_valid())
         raise BadValue(row, f"a value of the Arrow type {kind} cannot be read as {dtype}")
+    # Arrow cannot hash its narrowest floats and decimals.
+    if pa.types.is_floating(kind):
+        column = column.cast(pa.float64())
+    elif pa.types.is_decimal(kind):
+        column = column.cast(pa.decimal256(kind.precision, kind.scale))
     distinct = pc.unique(column).drop_null()
     positions = pc.index_in(column, distinct)
     # NumPy's floats keep their width, which says up to where they are exact.
-    values = list(distinct.to_numpy()) if pa.types.is_floating(kind) else distinct.to_pylist()
+    values = (
+        list(distinct.to_numpy().astype(f"f{kind.byte_width}")) if pa.types.is_floating(kind) else distinct.to_pylist()
+    )
     try:
         return _convert_each(values, dtype).take(positions)
     except BadValue as bad:

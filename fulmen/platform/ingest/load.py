@@ -1,6 +1,6 @@
 """Loads rows into the event log, and from there into the online store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ class IngestReport:
     rows: int
     #: In the input, but not declared.
     ignored_columns: list[str]
-    #: Declared, but in no dict or JSON object of an input, and so stored as null.
+    #: Lacking in an input that may leave them out, and so stored as null.
     absent_columns: list[str]
     #: Their content had been loaded before.
     skipped_files: list[str]
@@ -41,10 +41,18 @@ class _Input:
 
 
 def ingest(
-    source: Source, data: object, log: EventLog, store: OnlineStore, before_commit: Callable[[], None] | None = None
+    source: Source,
+    data: object,
+    log: EventLog,
+    store: OnlineStore,
+    before_commit: Callable[[], None] | None = None,
+    optional: Collection[str] = (),
 ) -> IngestReport:
-    """Stores all of `data` as one batch, or none of it. `before_commit` runs once the input has proved good."""
-    inputs, skipped = _read_inputs(source, data, log)
+    """Stores all of `data` as one batch, or none of it.
+
+    `before_commit` runs once the input has proved good. Any input may lack the `optional` columns.
+    """
+    inputs, skipped = _read_inputs(source, data, log, optional)
     contents = log.contents(source.name)
     if contents is not None:
         contents.check(source)
@@ -72,10 +80,12 @@ def ingest(
     return report
 
 
-def _read_inputs(source: Source, data: object, log: EventLog) -> tuple[list[_Input], list[str]]:
+def _read_inputs(
+    source: Source, data: object, log: EventLog, optional: Collection[str]
+) -> tuple[list[_Input], list[str]]:
     paths = paths_in(data)
     if paths is None:
-        return [_read(source, from_memory(data), receipt=None)], []
+        return [_read(source, from_memory(data), optional, receipt=None)], []
     inputs, skipped = [], []
     for path in paths:
         file = open_file(path)
@@ -83,7 +93,7 @@ def _read_inputs(source: Source, data: object, log: EventLog) -> tuple[list[_Inp
         if log.has_receipt(source.name, receipt):
             skipped.append(str(path))
         else:
-            inputs.append(_read(source, read_file(file, _declared(source), keep_others=False), receipt))
+            inputs.append(_read(source, read_file(file, _declared(source), keep_others=False), optional, receipt))
     return inputs, skipped
 
 
@@ -91,13 +101,13 @@ def _declared(source: Source) -> dict[str, DType]:
     return source.columns | ({} if source.time is None else {source.time: DType.DATETIME})
 
 
-def _read(source: Source, raw: RawRows, receipt: str | None) -> _Input:
+def _read(source: Source, raw: RawRows, optional: Collection[str], receipt: str | None) -> _Input:
     declared = _declared(source)
-    required = list(declared)
+    required = [name for name in declared if name not in optional]
     if raw.form == "records":
         # Records may leave a field out. But a row is useless without its time and keys, and a near miss is a typo.
         essential = {source.time, *(name for key in source.keys for name in key)}
-        required = [name for name in declared if name in essential or raw.misspelling_of(name, declared)]
+        required = [name for name in required if name in essential or raw.misspelling_of(name, declared)]
     raw.require(required, f"by {source.name}", known=declared)
     columns = {
         name: raw.read_time(name) if name == source.time else raw.read(name, dtype) for name, dtype in declared.items()

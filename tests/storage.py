@@ -1,0 +1,68 @@
+"""What the tests of the event log, the online store and ingest share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pyarrow as pa
+
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
+from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.planner.chunks import decode_chunks
+from fulmen.planner.keys import encode_keys
+from fulmen.planner.reader import Fetch, Index
+from fulmen.platform.eventlog import EventLog
+from fulmen.platform.ingest import ingest
+from fulmen.platform.online import OnlineStore
+from fulmen.platform.source import Source
+
+EVENTS = Source("events", "events", {"user": DType.STR, "value": DType.INT}, "ts", (("user",),))
+
+
+def events(users, times, values):
+    """Rows of EVENTS, with times in microseconds."""
+    return pa.table(
+        {
+            "user": pa.array(users, pa.string()),
+            "value": pa.array(values, pa.int64()),
+            "ts": pa.array(times, ARROW_TYPES[DType.DATETIME]),
+        }
+    )
+
+
+def fetch(*keys, column="user", since=TIME_MIN, until=TIME_MAX, with_previous=False):
+    encoded = encode_keys([pa.array(keys)]).to_pylist()
+    return Fetch(Index("events", (column,)), encoded, [since] * len(keys), [until] * len(keys), with_previous)
+
+
+def rows_of(history, number=0, columns=EVENTS.columns):
+    start, stop = history.spans[number]
+    return decode_chunks(history.data[start:stop].tobytes(), columns)
+
+
+class Storage:
+    def __init__(self, path, **options):
+        self.path = Path(path)
+        self.log = EventLog(self.path / "log")
+        self.store = OnlineStore(self.path / "online", **options)
+
+    def ingest(self, data, source=EVENTS, **options):
+        return ingest(source, data, self.log, self.store, **options)
+
+    def read(self, *keys, **options):
+        with self.store.snapshot() as reader:
+            return reader.read([fetch(*keys, **options)])[0]
+
+    def served(self, key, **options):
+        return rows_of(self.read(key, **options))["value"].to_pylist()
+
+    def logged(self, source=EVENTS):
+        files = self.log.files(source.name, position=self.log.position())
+        return self.log.read(self.log.contents(source.name), files, source.columns)
+
+    def start(self, script):
+        """Another process, with this storage open as `storage`."""
+        opening = f"from tests.storage import *\nstorage = Storage({str(self.path)!r}, map_size=2**16)\n"
+        command = [sys.executable, "-c", opening + textwrap.dedent(script)]
+        return subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
