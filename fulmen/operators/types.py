@@ -25,6 +25,9 @@ class DType(StrEnum):
     EVENTS = "events"
 
 
+#: The types of values, each before those that it widens to.
+VALUE_TYPES = (DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME)
+
 #: One value outside the engine. A datetime is its UTC microseconds, and None is null.
 Scalar = int | float | bool | str | None
 

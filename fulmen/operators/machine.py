@@ -1,0 +1,53 @@
+"""Single machine instructions that Numba has no spelling for.
+
+The bodies here say what each means. In a kernel, `native.py` puts the instruction in their place.
+"""
+
+import struct
+
+_ALL_BITS = 2**64 - 1
+
+
+def _wrap(exact: int) -> tuple[int, bool]:
+    wrapped = ((exact + 2**63) & _ALL_BITS) - 2**63
+    return wrapped, wrapped != exact
+
+
+def add_checked(a: int, b: int) -> tuple[int, bool]:
+    """The sum wrapped to 64 bits, and whether it overflowed. Plain `+` is undefined there once compiled."""
+    return _wrap(a + b)
+
+
+def subtract_checked(a: int, b: int) -> tuple[int, bool]:
+    return _wrap(a - b)
+
+
+def multiply_checked(a: int, b: int) -> tuple[int, bool]:
+    return _wrap(a * b)
+
+
+def shift_right(word: int, places: int) -> int:
+    """Shifts zeros in, where `>>` would copy the sign."""
+    return _wrap((word & _ALL_BITS) >> places)[0]
+
+
+def unsigned_remainder(word: int, divisor: int) -> int:
+    return (word & _ALL_BITS) % divisor
+
+
+def count_ones(word: int) -> int:
+    return (word & _ALL_BITS).bit_count()
+
+
+def trailing_zeros(word: int) -> int:
+    return (word & -word).bit_length() - 1 if word else 64
+
+
+def float_from_cell(cell: int) -> float:
+    value: float = struct.unpack("=d", struct.pack("=q", cell))[0]
+    return value
+
+
+def cell_from_float(value: float) -> int:
+    cell: int = struct.unpack("=q", struct.pack("=d", value))[0]
+    return cell

@@ -1,0 +1,67 @@
+"""The one module that imports Numba: it compiles kernels and maps `machine.py` to instructions."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, get_type_hints
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, register_jitable, type_callable
+
+from fulmen.operators import machine
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Without the runtime a kernel cannot allocate, and pays for no reference counts on the arrays that it passes around.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def register(function: Callable[..., Any]) -> None:
+    # Numba lets only a function with the runtime return a view. A kernel's arrays carry no count for it to change.
+    returns_view = hasattr(function.__annotations__.get("return"), "__metadata__")
+    options = {**_OPTIONS, "_nrt": returns_view}
+    register_jitable(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+
+
+def compile_kernel(function: F) -> F:
+    return cast(F, numba.njit(_argument_types(function), cache=True, nogil=True, **_OPTIONS)(function))
+
+
+def _argument_types(annotated: Any) -> tuple[Any, ...]:
+    hints = get_type_hints(annotated, include_extras=True)
+    return tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
+
+
+def _numba_type(hint: Any) -> Any:
+    if hint is int:
+        return types.int64
+    if hint is bool:
+        return types.boolean
+    if hasattr(hint, "_fields"):
+        return types.BaseTuple.from_types(_argument_types(hint), hint)
+    dtype, dimensions, writable = hint.__metadata__
+    return types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C", readonly=not writable)
+
+
+def _instruction(function: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
+    def typer(context: Any) -> Callable[..., Any]:
+        return (lambda a: signature) if len(signature.args) == 1 else (lambda a, b: signature)
+
+    type_callable(function)(typer)
+    lower_builtin(function, *signature.args)(lambda context, builder, _, arguments: emit(builder, *arguments))
+
+
+_WORD = types.int64
+_CHECKED = types.Tuple((_WORD, types.boolean))(_WORD, _WORD)
+_ZERO_IS_DEFINED = ir.Constant(ir.IntType(1), 0)
+
+_instruction(machine.add_checked, _CHECKED, ir.IRBuilder.sadd_with_overflow)
+_instruction(machine.subtract_checked, _CHECKED, ir.IRBuilder.ssub_with_overflow)
+_instruction(machine.multiply_checked, _CHECKED, ir.IRBuilder.smul_with_overflow)
+_instruction(machine.shift_right, _WORD(_WORD, _WORD), ir.IRBuilder.lshr)
+_instruction(machine.unsigned_remainder, _WORD(_WORD, _WORD), ir.IRBuilder.urem)
+_instruction(machine.count_ones, _WORD(_WORD), ir.IRBuilder.ctpop)
+_instruction(machine.trailing_zeros, _WORD(_WORD), lambda builder, word: builder.cttz(word, _ZERO_IS_DEFINED))
+_instruction(machine.float_from_cell, types.float64(_WORD), lambda builder, a: builder.bitcast(a, ir.DoubleType()))
+_instruction(machine.cell_from_float, _WORD(types.float64), lambda builder, a: builder.bitcast(a, ir.IntType(64)))

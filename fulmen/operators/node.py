@@ -1,0 +1,102 @@
+"""The node, the one shape that every operator has, and its stable ID."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fulmen.errors import DefinitionError
+from fulmen.operators.types import DType
+
+Params = Mapping[str, Any]
+
+_ID_DIGITS = 32
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Operator:
+    """A kind of node. Subclasses add the type rule and what the planner needs to run it."""
+
+    name: str
+    #: Part of every ID. A change of meaning is a new version, so that old and new nodes never merge.
+    version: int = 1
+    #: Each parameter's name and its Python type, or types.
+    params: Mapping[str, type | tuple[type, ...]] = field(default_factory=dict)
+
+    def result_type(self, inputs: tuple["Node", ...], params: Params, declared: DType | None) -> DType:
+        """The type rule: raises DefinitionError for inputs that do not fit. Only leaves heed `declared`."""
+        raise NotImplementedError
+
+    def row_source(self, inputs: tuple["Node", ...], params: Params) -> str | None:
+        """The source over whose rows the result varies, if it has a value for each stored row."""
+        return None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """One operator applied to its inputs. Nodes with one ID have one meaning. Made by `make_node`."""
+
+    id: str
+    op: Operator
+    type: DType
+    inputs: tuple["Node", ...]
+    params: Params
+    #: See `Operator.row_source`. None for a node that has one value for each request.
+    row_source: str | None
+
+    def __repr__(self) -> str:
+        return f"Node({self.op.name}, {self.type}, {self.id})"
+
+
+def make_node(op: Operator, inputs: Iterable[Node] = (), declared: DType | None = None, /, **params: Any) -> Node:
+    """Checks the types and derives the ID."""
+    inputs = tuple(inputs)
+    if params.keys() != op.params.keys() or not all(isinstance(params[name], op.params[name]) for name in params):
+        raise DefinitionError(f"{op.name} does not take the parameters {params}")
+    dtype = op.result_type(inputs, params, declared)
+    head = _encode(op.name) + _encode(op.version) + _encode(dtype.value) + _encode(params)
+    digest = hashlib.sha256(head + "".join([node.id for node in inputs]).encode())
+    return Node(digest.hexdigest()[:_ID_DIGITS], op, dtype, inputs, params, op.row_source(inputs, params))
+
+
+def _encode(value: object) -> bytes:
+    """Tagged and length-prefixed, so that no two values share an encoding: 1, 1.0, True and "1" all differ."""
+    if isinstance(value, str):
+        text = value.encode()
+        return b"s%d:%b" % (len(text), text)
+    if isinstance(value, bool):
+        return b"T" if value else b"F"
+    if isinstance(value, int):
+        return b"i%d;" % value
+    if isinstance(value, dict):
+        return b"m%d:%b" % (len(value), b"".join([_encode(key) + _encode(value[key]) for key in sorted(value)]))
+    if isinstance(value, float):
+        return b"f" + struct.pack(">d", value)
+    if isinstance(value, list):
+        return b"l%d:%b" % (len(value), b"".join([_encode(item) for item in value]))
+    if value is None:
+        return b"N"
+    raise DefinitionError(f"a {type(value).__name__} cannot be the parameter of a node")
+
+
+def in_order(outputs: Iterable[Node], descend: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that the outputs need, once, each after its inputs. No recursion: a graph may be very deep.
+
+    A node for which `descend` is false is listed without its inputs.
+    """
+    ordered: dict[str, Node] = {}
+    for output in outputs:
+        stack = [(output, False)]
+        while stack:
+            node, inputs_done = stack.pop()
+            if node.id in ordered:
+                continue
+            if inputs_done or (descend is not None and not descend(node)):
+                ordered[node.id] = node
+                continue
+            stack.append((node, True))
+            for source in reversed(node.inputs):
+                if source.id not in ordered:
+                    stack.append((source, False))
+    return list(ordered.values())

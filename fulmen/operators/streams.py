@@ -1,0 +1,89 @@
+"""Sets of events. Their one canonical form is `within(where(lookup))`, so the author's order does not matter."""
+
+from dataclasses import dataclass
+from types import NoneType
+from typing import NamedTuple
+
+from fulmen.errors import DefinitionError
+from fulmen.operators.node import Node, Operator, Params
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
+
+#: The age of the far edge of a stream with no window: older than any row, yet safe to subtract from any time.
+ALL_HISTORY = 2**62
+LONGEST_WINDOW = TIME_MAX - TIME_MIN
+
+
+class StreamParts(NamedTuple):
+    lookup: Node
+    #: The `where` node, or the lookup again if there is no filter.
+    filtered: Node
+    #: The window, as the ages of its edges in microseconds: [t - oldest, t - newest).
+    newest: int
+    oldest: int
+
+    @property
+    def predicates(self) -> tuple[Node, ...]:
+        return () if self.filtered is self.lookup else self.filtered.inputs[1:]
+
+
+def parts_of(stream: Node) -> StreamParts:
+    newest, oldest = 0, ALL_HISTORY
+    if stream.op is WITHIN:
+        newest = stream.params["offset"]
+        oldest = newest + stream.params["window"]
+        stream = stream.inputs[0]
+    return StreamParts(stream.inputs[0] if stream.op is WHERE else stream, stream, newest, oldest)
+
+
+def check_row_expression(expression: Node, lookup: Node) -> None:
+    source = lookup.params["source"]
+    if expression.type is DType.EVENTS:
+        raise DefinitionError("a set of events is not a value: aggregate it first, as in .count()")
+    if expression.row_source not in (None, source):
+        raise DefinitionError(f"these are rows of {source}, so they have no column of {expression.row_source}")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Lookup(Operator):
+    """The rows of one key. Its inputs are the key's values, in the order of the key's columns."""
+
+    def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
+        key = params["key"]
+        if params["kind"] not in ("events", "table") or len(inputs) != len(key) or key != sorted(map(str, key)):
+            raise DefinitionError("a lookup reads events or a table, with one value for each sorted key column")
+        for column, value in zip(key, inputs, strict=True):
+            if value.row_source or value.type is DType.EVENTS:
+                raise DefinitionError(
+                    f'the key "{column}" needs one value for the request, not one for each row. '
+                    "Use a request field, or an aggregate such as .last(...)"
+                )
+        return DType.EVENTS
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Where(Operator):
+    """The rows of a lookup for which all the other inputs are true."""
+
+    def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
+        if len(inputs) < 2 or inputs[0].op is not LOOKUP:
+            raise DefinitionError("where takes a lookup and at least one condition")
+        for predicate in inputs[1:]:
+            check_row_expression(predicate, inputs[0])
+            if predicate.type is not DType.BOOL:
+                raise DefinitionError(f"where takes conditions, not {predicate.type}: compare it, as in x > 0")
+        return DType.EVENTS
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Within(Operator):
+    def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
+        if len(inputs) != 1 or inputs[0].op not in (LOOKUP, WHERE):
+            raise DefinitionError("within takes a lookup, filtered or not")
+        if not all(0 <= length <= LONGEST_WINDOW for length in params.values()):
+            raise DefinitionError("a window and its offset are between 0 and 9,999 years long")
+        return DType.EVENTS
+
+
+LOOKUP = Lookup(name="lookup", params={"source": str, "kind": str, "time": (str, NoneType), "key": list})
+WHERE = Where(name="where")
+WITHIN = Within(name="within", params={"window": int, "offset": int})

@@ -1,0 +1,56 @@
+"""A time zone as a table of integers that a kernel can search."""
+
+from datetime import UTC, datetime
+from functools import cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from fulmen.errors import DefinitionError, suggestion
+from fulmen.operators.comparison import count_below
+from fulmen.operators.jit import Ints, inline
+from fulmen.operators.types import DAY, INT_MIN, SECOND, from_micros, to_micros
+
+# No zone changed before the first of these. From 2100 on each follows a yearly rule, and so repeats with the calendar.
+_FIRST = to_micros(datetime(1840, 1, 1, tzinfo=UTC))
+_CALENDAR_CYCLE = 146_097 * DAY
+_LAST = to_micros(datetime(2100, 1, 1, tzinfo=UTC)) + _CALENDAR_CYCLE
+# Shorter than the time between any two changes of one zone.
+_PROBE_EVERY = 3 * DAY
+
+
+def find_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise DefinitionError(f'there is no time zone "{name}".{suggestion(name, available_timezones())}') from None
+
+
+@cache
+def zone_table(name: str) -> tuple[int, ...]:
+    """The instants at which the zone's offset changes, then the offset from each on. zoneinfo lists none: we probe."""
+    if name == "UTC":
+        return INT_MIN, 0
+    zone = find_zone(name)
+
+    def offset_at(micros: int) -> int:
+        offset = from_micros(micros).astimezone(zone).utcoffset()
+        return round(offset.total_seconds() * SECOND) if offset else 0
+
+    starts, offsets = [INT_MIN], [offset_at(_FIRST)]
+    for probe in range(_FIRST, _LAST + _PROBE_EVERY, _PROBE_EVERY):
+        if offset_at(probe) != offsets[-1]:
+            before, after = (probe - _PROBE_EVERY) // SECOND, probe // SECOND
+            while after - before > 1:
+                middle = (before + after) // 2
+                before, after = (middle, after) if offset_at(middle * SECOND) == offsets[-1] else (before, middle)
+            starts.append(after * SECOND)
+            offsets.append(offset_at(probe))
+    return (*starts, *offsets)
+
+
+@inline
+def utc_offset(micros: int, zone: Ints) -> int:
+    if micros >= _LAST:
+        micros = _LAST - _CALENDAR_CYCLE + (micros - _LAST) % _CALENDAR_CYCLE
+    changes = len(zone) // 2
+    offset: int = zone[changes + count_below(zone[:changes], micros + 1) - 1]
+    return offset

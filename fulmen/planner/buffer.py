@@ -1,0 +1,90 @@
+"""The memory of one run. It is pooled, so a request allocates only its result."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fulmen.operators.status import CAUSES, LAST_STATUS
+from fulmen.planner.strings import Strings
+
+T = TypeVar("T", bound=np.generic)
+
+
+class Space(Generic[T]):
+    """An array that takes any shape and keeps its memory. Its contents are lost when the shape changes."""
+
+    __slots__ = ("_shape", "_view", "memory")
+
+    def __init__(self, dtype: type[T]) -> None:
+        self.memory: NDArray[T] = np.empty(0, dtype)
+        self._view = self.memory
+        self._shape: tuple[int, ...] = (0,)
+
+    def shaped(self, *shape: int) -> NDArray[T]:
+        if shape != self._shape:
+            size = shape[0] if len(shape) == 1 else shape[0] * shape[1]
+            self._view, self._shape = self.at_least(size)[:size].reshape(shape), shape
+        return self._view
+
+    def at_least(self, size: int) -> NDArray[T]:
+        if size > len(self.memory):
+            self.memory = np.empty(size + size // 2, self.memory.dtype)
+            self._view, self._shape = self.memory, self.memory.shape
+        return self.memory
+
+
+class Frame:
+    """A column for each slot: 64-bit cells as Arrow lays them out, and a status beside each."""
+
+    __slots__ = ("_cells", "_status", "cells", "status")
+
+    def __init__(self, slots: int = 0, rows: int = 0) -> None:
+        self._cells, self._status = Space(np.int64), Space(np.uint8)
+        self.resize(slots, rows)
+
+    def resize(self, slots: int, rows: int) -> None:
+        self.cells = self._cells.shaped(slots, rows)
+        self.status = self._status.shaped(slots, rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self._cells.memory.nbytes + self._status.memory.nbytes
+
+
+class Buffer:
+    """Everything that a program writes while it runs on one batch."""
+
+    def __init__(self, constants: Iterable[str]) -> None:
+        #: A row for each request of the batch, and a row for each event of the scan in progress.
+        self.requests, self.events = Frame(), Frame()
+        #: The program's own texts come first, so that their codes are known when it is built.
+        self.strings = Strings()
+        for text in constants:
+            self.strings.code_of(text.encode())
+        self._constant_count = len(self.strings)
+        self.keys = Strings()
+        self.masks, self.scratch = Space(np.int64), Space(np.int64)
+        self.selected, self.ranks = Space(np.uint32), Space(np.uint32)
+        #: What each lookup fetched, by its slot.
+        self.histories: dict[int, Any] = {}
+        #: Why a value is not ready, by its status.
+        self.causes = CAUSES
+
+    def status_for(self, cause: str) -> int:
+        if cause not in self.causes:
+            if len(self.causes) > LAST_STATUS:
+                self.causes = (*self.causes[:-1], f"{self.causes[-1]}, or {cause}")
+                return LAST_STATUS
+            self.causes = (*self.causes, cause)
+        return self.causes.index(cause)
+
+    def reset(self) -> None:
+        self.strings.forget_after(self._constant_count)
+        self.histories.clear()
+        self.causes = CAUSES
+
+    @property
+    def nbytes(self) -> int:
+        return self.requests.nbytes + self.events.nbytes + self.selected.memory.nbytes + self.strings.pool.heap.nbytes

@@ -1,0 +1,138 @@
+"""A config: one feature compiled alone, as JSON that holds all its nodes in order and borrows nothing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from fulmen.errors import ConfigError, DefinitionError
+from fulmen.operators.catalog import OPERATORS
+from fulmen.operators.leaves import COLUMN, FIELD
+from fulmen.operators.node import Node, in_order, make_node
+from fulmen.operators.streams import LOOKUP, parts_of
+from fulmen.operators.types import DType
+from fulmen.operators.windows import Aggregate
+from fulmen.planner.reader import Index
+
+CONFIG_FORMAT = 1
+
+
+class Needs(NamedTuple):
+    """What some features read."""
+
+    fields: dict[str, DType]
+    #: The columns read through each index: its key's too, but never the time column.
+    lookups: dict[Index, dict[str, DType]]
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    name: str
+    output: Node
+    description: str = ""
+    owner: str | None = None
+    tags: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        """Equal definitions give equal text, wherever and whenever they are compiled."""
+        document = {
+            "format": CONFIG_FORMAT,
+            "name": self.name,
+            "description": self.description,
+            "owner": self.owner,
+            "tags": self.tags,
+            "output": self.output.id,
+            "nodes": [_node_to_json(node) for node in in_order([self.output])],
+        }
+        return orjson.dumps(document, option=orjson.OPT_SORT_KEYS).decode()
+
+    def needs(self) -> Needs:
+        return needs_of(in_order([self.output]))
+
+
+def _node_to_json(node: Node) -> dict[str, Any]:
+    entry: dict[str, Any] = {"id": node.id, "op": node.op.name, "type": node.type.value}
+    if node.inputs:
+        entry["inputs"] = [source.id for source in node.inputs]
+    if node.params:
+        entry["params"] = node.params
+    return entry
+
+
+def index_of(lookup: Node) -> Index:
+    return Index(lookup.params["source"], tuple(lookup.params["key"]))
+
+
+def needs_of(nodes: Iterable[Node]) -> Needs:
+    """`nodes` is a whole graph, each node after its inputs."""
+    needs = Needs({}, {})
+    seen: set[tuple[str, str]] = set()
+    for node in nodes:
+        if node.op is FIELD:
+            needs.fields[node.params["name"]] = node.type
+        elif node.op is LOOKUP:
+            columns = needs.lookups.setdefault(index_of(node), {})
+            columns.update(zip(node.params["key"], (value.type for value in node.inputs), strict=True))
+        elif isinstance(node.op, Aggregate):
+            stream = parts_of(node.inputs[0])
+            for expression in (*stream.predicates, *node.inputs[1:]):
+                if expression.row_source and (stream.lookup.id, expression.id) not in seen:
+                    seen.add((stream.lookup.id, expression.id))
+                    parts = in_order([expression], lambda part: part.row_source is not None)
+                    columns = needs.lookups[index_of(stream.lookup)]
+                    columns.update({part.params["name"]: part.type for part in parts if part.op is COLUMN})
+    return needs
+
+
+class ConfigLoader:
+    """Loads configs into one graph. A node's type and ID are checked when it is first met, and it is built once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[Node, dict[str, Any]]] = {}
+
+    def load(self, text: str | bytes) -> tuple[Config, int]:
+        """The config, and how many nodes it holds."""
+        try:
+            return self._load(orjson.loads(text))
+        except orjson.JSONDecodeError as error:
+            raise ConfigError(f"the config is not JSON: {error}") from None
+        except DefinitionError as error:
+            raise ConfigError(f"the config holds a node that is not valid: {error}") from None
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ConfigError(f"the config is malformed ({type(error).__name__}: {error})") from None
+
+    def _load(self, document: dict[str, Any]) -> tuple[Config, int]:
+        if document["format"] != CONFIG_FORMAT:
+            raise ConfigError(
+                f"the config has format {document['format']}, and this Fulmen reads format {CONFIG_FORMAT}: upgrade it"
+            )
+        own: dict[str, Node] = {}
+        for entry in document["nodes"]:
+            for source in entry.get("inputs", ()):
+                if source not in own:
+                    raise ConfigError(f"node {entry['id']} reads node {source}, which does not come before it")
+            known = self._known.get(entry["id"])
+            if known is None or known[1] != entry:
+                known = self._known[entry["id"]] = _node_from_json(entry, own), entry
+            own[entry["id"]] = known[0]
+        output = own.get(document["output"])
+        if output is None or output.row_source or output.type is DType.EVENTS:
+            raise ConfigError("the config's output is not one of its nodes that has one value for each request")
+        config = Config(document["name"], output, document["description"], document["owner"], tuple(document["tags"]))
+        return config, len(own)
+
+
+def _node_from_json(entry: dict[str, Any], earlier: dict[str, Node]) -> Node:
+    op = OPERATORS.get(entry["op"])
+    if op is None:
+        raise ConfigError(f'this Fulmen has no operator "{entry["op"]}": the config may come from a newer one')
+    inputs = [earlier[source] for source in entry.get("inputs", ())]
+    node = make_node(op, inputs, DType(entry["type"]), **entry.get("params", {}))
+    if node.id != entry["id"] or node.type != entry["type"]:
+        raise ConfigError(f"node {entry['id']} ({op.name}) does not match its ID: the config was altered")
+    return node
+
+
+def load_config(text: str | bytes) -> Config:
+    return ConfigLoader().load(text)[0]

@@ -1,0 +1,93 @@
+"""Owns the memory of a text pool, which kernels fill but cannot grow."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from fulmen.operators.jit import Blob, FrozenInts, Ints, Kernel
+from fulmen.operators.text import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
+
+T = TypeVar("T")
+
+_FIRST_CAPACITY = 64
+_FIRST_HEAP_BYTES = 1024
+_GROWTH = 4
+
+
+@Kernel
+def _intern_one(pool: Pool, text: Blob) -> int:
+    return intern(pool, text)
+
+
+@Kernel
+def _intern_many(pool: Pool, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
+    for place in range(len(codes)):
+        codes[place] = intern(pool, data[offsets[place] : offsets[place + 1]])
+
+
+@Kernel
+def _forget_after(pool: Pool, keep: int) -> None:
+    # Newest first, which leaves the buckets just as they were before each was added.
+    for code in range(pool.counters[SIZE] - 1, keep - 1, -1):
+        pool.buckets[find_bucket(pool, text_of(pool, code))] = NO_CODE
+    pool.counters[SIZE] = keep
+
+
+@Kernel
+def _fill_buckets(pool: Pool) -> None:
+    for code in range(pool.counters[SIZE]):
+        pool.buckets[find_bucket(pool, text_of(pool, code))] = code
+
+
+KERNELS = (_intern_one, _intern_many, _forget_after, _fill_buckets)
+
+
+def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
+    offsets = np.zeros(capacity + 1, np.int64)
+    return Pool(offsets, np.empty(heap_bytes, np.uint8), np.full(2 * capacity, NO_CODE), np.zeros(2, np.int64))
+
+
+class Strings:
+    """Distinct byte strings, numbered from zero in the order they were added."""
+
+    def __init__(self) -> None:
+        self.pool = _empty_pool(_FIRST_CAPACITY, _FIRST_HEAP_BYTES)
+
+    def __len__(self) -> int:
+        return int(self.pool.counters[SIZE])
+
+    def fill(self, kernel: Callable[..., T], *arguments: object) -> T:
+        """Runs `kernel(pool, *arguments)`, and again with more room for as long as it finds the pool full."""
+        while True:
+            result = kernel(self.pool, *arguments)
+            if not self.pool.counters[FULL]:
+                return result
+            self._grow()
+
+    def code_of(self, text: bytes) -> int:
+        return self.fill(_intern_one.run, np.frombuffer(text, np.uint8))
+
+    def add_all(self, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
+        """Writes to `codes` the code of each string of an Arrow large-binary array."""
+        self.fill(_intern_many.run, offsets, data, codes)
+
+    def forget_after(self, keep: int) -> None:
+        _forget_after.run(self.pool, keep)
+
+    def to_list(self) -> list[bytes]:
+        offsets = self.pool.offsets[: len(self) + 1].tolist()
+        heap = self.pool.heap[: offsets[-1]].tobytes()
+        return list(map(heap.__getitem__, map(slice, offsets, offsets[1:])))
+
+    def _grow(self) -> None:
+        old, size = self.pool, len(self)
+        capacity = len(old.offsets) - 1
+        if size == capacity:
+            new = _empty_pool(capacity * _GROWTH, len(old.heap))
+        else:
+            new = _empty_pool(capacity, len(old.heap) * _GROWTH)
+        used = old.offsets[size]
+        new.offsets[: size + 1], new.heap[:used], new.counters[SIZE] = old.offsets[: size + 1], old.heap[:used], size
+        _fill_buckets.run(new)
+        self.pool = new

@@ -1,0 +1,30 @@
+import itertools
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import fulmen as fm
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def make_project(tmp_path):
+    """Makes a project from the text of one definition file, or from {file name: text}."""
+    numbers = itertools.count()
+
+    def make(definitions):
+        root = tmp_path / f"project{next(numbers)}"
+        files = {"features.py": definitions} if isinstance(definitions, str) else definitions
+        (root / "features").mkdir(parents=True)
+        for name, text in files.items():
+            path = root / "features" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return fm.Project(root)
+
+    return make
