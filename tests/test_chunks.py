@@ -11,13 +11,15 @@ from fulmen.planner.keys import encode_keys
 COLUMNS = {dtype.value: dtype for dtype in ARROW_TYPES}
 WIDTHS = st.sampled_from([0, 1, 255, 256, 65535, 65536, 2**32 - 1, 2**32, 2**63 - 1, -(2**63), -1])
 ROWS = st.lists(
-    st.fixed_dictionaries({
-        "int": st.none() | WIDTHS,
-        "float": st.none() | st.floats(allow_nan=False, allow_infinity=False),
-        "bool": st.none() | st.booleans(),
-        "str": st.none() | st.text(max_size=12),
-        "datetime": st.none() | st.integers(-(10**15), 10**15),
-    }),
+    st.fixed_dictionaries(
+        {
+            "int": st.none() | WIDTHS,
+            "float": st.none() | st.floats(allow_nan=False, allow_infinity=False),
+            "bool": st.none() | st.booleans(),
+            "str": st.none() | st.text(max_size=12),
+            "datetime": st.none() | st.integers(-(10**15), 10**15),
+        }
+    ),
     max_size=12,
 )
 

@@ -75,9 +75,7 @@ MULTIPLY = _numeric(
 DIVIDE = _numeric("divide", "/", 2, lambda a, b: (a / b, VALID))
 
 # On floats these two are Polars' formulas, which round differently from Python's: 1.0 // 0.1 is 10.0.
-FLOOR_DIVIDE = _numeric(
-    "floor_divide", "//", 2, lambda a, b: (np.floor(a / b), VALID), _floor_divide
-)
+FLOOR_DIVIDE = _numeric("floor_divide", "//", 2, lambda a, b: (np.floor(a / b), VALID), _floor_divide)
 REMAINDER = _numeric("remainder", "%", 2, lambda a, b: (a - b * np.floor(a / b), VALID), _remainder)
 
 POWER = _numeric("power", "**", 2, lambda a, b: (a**b, VALID), _power)

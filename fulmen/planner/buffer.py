@@ -1,15 +1,22 @@
 """The memory of one run. It is pooled, so a request allocates only its result."""
 
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.operators.status import CAUSES, LAST_STATUS
+from fulmen.planner.reader import History, Reader
 from fulmen.planner.strings import Strings
 
 T = TypeVar("T", bound=np.generic)
+
+#: Requests that read the same events: those of the chunks in `data[start:stop]` with a time in [since, until).
+#: `first_event` and `first_position` count the events and the requests of the groups before. A list of groups ends
+#: with one more record, which holds only those two totals.
+GROUP = np.dtype([(name, np.int64) for name in ("start", "stop", "since", "until", "first_event", "first_position")])
+Groups = Annotated[NDArray[np.void], GROUP, 1, True]
 
 
 class Space(Generic[T]):
@@ -17,7 +24,7 @@ class Space(Generic[T]):
 
     __slots__ = ("_shape", "_view", "memory")
 
-    def __init__(self, dtype: type[T]) -> None:
+    def __init__(self, dtype: type[T] | np.dtype[T]) -> None:
         self.memory: NDArray[T] = np.empty(0, dtype)
         self._view = self.memory
         self._shape: tuple[int, ...] = (0,)
@@ -56,6 +63,9 @@ class Frame:
 class Buffer:
     """Everything that a program writes while it runs on one batch."""
 
+    #: Set for the length of a run.
+    reader: Reader
+
     def __init__(self, constants: Iterable[str]) -> None:
         #: A row for each request of the batch, and a row for each event of the scan in progress.
         self.requests, self.events = Frame(), Frame()
@@ -67,8 +77,9 @@ class Buffer:
         self.keys = Strings()
         self.masks, self.scratch = Space(np.int64), Space(np.int64)
         self.selected, self.ranks = Space(np.uint32), Space(np.uint32)
+        self.groups = Space(GROUP)
         #: What each lookup fetched, by its slot.
-        self.histories: dict[int, Any] = {}
+        self.histories: dict[int, History] = {}
         #: Why a value is not ready, by its status.
         self.causes = CAUSES
 
@@ -83,6 +94,7 @@ class Buffer:
     def reset(self) -> None:
         self.strings.forget_after(self._constant_count)
         self.histories.clear()
+        del self.reader
         self.causes = CAUSES
 
     @property

@@ -1,7 +1,6 @@
 """Reads chunks into a frame of events: only the columns, the times and the visible rows asked for."""
 
 from collections.abc import Mapping
-from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +13,10 @@ from fulmen.operators.text import FULL, Pool, intern
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.arrow import ARROW_TYPES, pool_to_arrow, to_array
-from fulmen.planner.buffer import Frame
+from fulmen.planner.buffer import GROUP, Frame, Groups
 from fulmen.planner.chunks import layout
 from fulmen.planner.chunks.layout import ENTRY_WORDS, HEADER_WORDS, WORD_BYTES, StoredColumns
 from fulmen.planner.strings import Strings
-
-#: Requests that read the same events: those of the chunks in `data[start:stop]` with a time in [since, until).
-#: `first_event` and `first_position` count the events and the requests of the groups before. A list of groups ends
-#: with one more record, which holds only those two totals.
-GROUP = np.dtype([(name, np.int64) for name in ("start", "stop", "since", "until", "first_event", "first_position")])
-Groups = Annotated[NDArray[np.void], GROUP, 1, True]
 
 
 @inline

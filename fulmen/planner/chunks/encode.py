@@ -131,7 +131,9 @@ def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
     texts = [rows[name] for name, dtype in zip(names, types, strict=True) if dtype is DType.STR]
     text_bytes = sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
     # At worst a cell, a null flag and a dictionary offset for each value, and four words of slack for each column.
-    most = 3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))
+    most = (
+        3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))
+    )
     words = np.zeros(most, np.int64)
     columns = layout.stored_columns(zip(names, types, strict=True), TIME_SLOT + 1)
     scratch = np.full(len(strings), NO_CODE), np.empty(len(strings), np.int64)

@@ -1,0 +1,80 @@
+"""A plan, or one feature's graph, as plain data for people to read."""
+
+from collections import Counter
+from typing import Any
+
+import orjson
+
+from fulmen.operators.leaves import COLUMN, FIELD, LITERAL, ROW_TIME
+from fulmen.operators.node import Node, in_order
+from fulmen.operators.streams import LOOKUP, WITHIN
+from fulmen.operators.types import DAY, HOUR, SECOND, DType, from_micros
+from fulmen.planner.plan import Plan
+
+_UNITS = (("d", DAY), ("h", HOUR), ("m", 60 * SECOND))
+
+
+def explain_plan(plan: Plan) -> dict[str, Any]:
+    program = plan.select()
+    return {
+        "plan": plan.id,
+        "features": len(plan.names),
+        "nodes_before_merge": plan.nodes_before_merge,
+        "nodes": program.node_count,
+        "steps": [{"step": label, "nodes": count} for step in program.steps for label, count in step.describe()],
+        "skipped": plan.skipped,
+    }
+
+
+def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
+    """Each node's `shared` counts the other features that use it."""
+    config = plan.config(name)
+    nodes = in_order([config.output])
+    users = Counter(node.id for other in plan.configs.values() for node in in_order([other.output]))
+    graph = [
+        {
+            "id": node.id,
+            "op": node.op.name,
+            "type": node.type.value,
+            "inputs": [source.id for source in node.inputs],
+            "label": _label(node),
+            "shared": users[node.id] - 1,
+        }
+        for node in nodes
+    ]
+    return {
+        "plan": plan.id,
+        "name": name,
+        "type": config.output.type.value,
+        "description": config.description,
+        "features": 1,
+        "nodes_before_merge": len(nodes),
+        "nodes": len(nodes),
+        "graph": graph,
+    }
+
+
+def _label(node: Node) -> str:
+    params = node.params
+    if node.op is LITERAL:
+        is_time = node.type is DType.DATETIME and params["value"] is not None
+        return orjson.dumps(from_micros(params["value"]) if is_time else params["value"]).decode()
+    if node.op is FIELD:
+        return f"request.{params['name']}"
+    if node.op is COLUMN:
+        return f"{params['source']}.{params['name']}"
+    if node.op is ROW_TIME:
+        return f"time of {params['source']}"
+    if node.op is LOOKUP:
+        return f"lookup {params['source']} by {', '.join(params['key'])}"
+    if node.op is WITHIN:
+        offset = f", offset {_duration(params['offset'])}" if params["offset"] else ""
+        return f"within {_duration(params['window'])}{offset}"
+    return " ".join([node.op.name, *(f"{name}={orjson.dumps(value).decode()}" for name, value in params.items())])
+
+
+def _duration(micros: int) -> str:
+    for unit, length in _UNITS:
+        if micros % length == 0:
+            return f"{micros // length}{unit}"
+    return f"{micros / SECOND:.15g}s"

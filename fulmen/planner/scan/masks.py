@@ -1,0 +1,110 @@
+"""Turns each condition of a scan into a bitmap over its events."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fulmen.operators.comparison import EQUAL, count_below
+from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.leaves import COLUMN, LITERAL
+from fulmen.operators.node import Node
+from fulmen.operators.status import NULL, VALID
+from fulmen.operators.types import DType
+from fulmen.planner.buffer import Buffer
+from fulmen.planner.steps import Constants, SlotMap
+
+#: A word of a bitmap covers 2 ** WORD_SHIFT events.
+WORD_SHIFT = 6
+WORD_BITS = 1 << WORD_SHIFT
+
+#: Takes the bits of the events that match no constant, which is cheaper than a branch.
+_SPARE_MASK = 0
+_MOST_UNUSED_ENTRIES = 1024
+
+#: A column, and the constants that it is compared with: `constants[start:stop]`, sorted, with their masks in `targets`.
+#: Where `dense`, they are consecutive, so a subtraction finds the entry.
+_MATCHED = np.dtype([("slot", np.uint32), ("start", np.uint32), ("stop", np.uint32), ("dense", np.uint32)])
+_Matched = Annotated[NDArray[np.void], _MATCHED, 1, True]
+
+
+@Kernel
+def write_masks(
+    cells: Cells, status: Statuses, matched: _Matched, constants: Ints, targets: Slots, computed: Slots, masks: Cells
+) -> bool:
+    """Returns whether a condition failed for some event. Such an event is kept, so that its windows can tell."""
+    events = cells.shape[1]
+    for mask in range(len(masks)):
+        for word in range(masks.shape[1]):
+            masks[mask, word] = 0
+    for column in matched:
+        values, states = cells[column["slot"]], status[column["slot"]]
+        wanted, target = constants[column["start"] : column["stop"]], targets[column["start"] : column["stop"]]
+        low, high = wanted[0], wanted[-1]
+        for event in range(events):
+            value = min(max(values[event], low), high)
+            entry = np.uint32(value - low if column["dense"] else count_below(wanted, value))
+            found = (wanted[entry] == values[event]) & (states[event] == VALID)
+            masks[target[entry], event >> WORD_SHIFT] |= np.int64(found) << (event & (WORD_BITS - 1))
+    worst = VALID
+    for number in range(len(computed)):
+        values, states = cells[computed[number]], status[computed[number]]
+        for word in range(masks.shape[1]):
+            some_values, some_states, bits = values[word * WORD_BITS :], states[word * WORD_BITS :], 0
+            for bit in range(min(WORD_BITS, len(some_values))):
+                worst = max(worst, some_states[bit])
+                bits |= (some_values[bit] | (some_states[bit] > NULL)) << bit
+            masks[len(masks) - len(computed) + number, word] = bits
+    return worst > NULL
+
+
+def column_equality(condition: Node) -> tuple[Node, Node] | None:
+    """The column and the constant, if the condition only compares those two."""
+    if condition.op is not EQUAL:
+        return None
+    column, constant = condition.inputs if condition.inputs[0].op is COLUMN else condition.inputs[::-1]
+    if column.op is not COLUMN or constant.op is not LITERAL or constant.params["value"] is None:
+        return None
+    return (column, constant) if column.type is constant.type is not DType.FLOAT else None
+
+
+class Masks:
+    """All equalities on one column share one pass over it. Any other condition is computed in a slot of its own."""
+
+    def __init__(self, conditions: Iterable[Node], slots: SlotMap, constants: Constants) -> None:
+        #: Each condition's mask, by ID.
+        self.numbers: dict[str, int] = {}
+        by_column: dict[int, dict[int, int]] = defaultdict(dict)
+        others = []
+        self._count = _SPARE_MASK + 1
+        for condition in conditions:
+            if pair := column_equality(condition):
+                cell = constants.to_cell(pair[1].params["value"], pair[1].type)
+                self.numbers[condition.id] = by_column[slots[pair[0].id]].setdefault(cell, self._count)
+                self._count += 1
+            else:
+                others.append(condition)
+        self.numbers.update((condition.id, mask) for mask, condition in enumerate(others, self._count))
+        self._count += len(others)
+        self._computed = np.array([slots[condition.id] for condition in others], np.uint32)
+
+        matched, entries = [], list[tuple[int, int]]()
+        for slot, masks in by_column.items():
+            dense = max(masks) - min(masks) < len(masks) + _MOST_UNUSED_ENTRIES
+            cells = range(min(masks), max(masks) + 1) if dense else sorted(masks)
+            matched.append((slot, len(entries), len(entries) + len(cells), dense))
+            entries += [(cell, masks.get(cell, _SPARE_MASK)) for cell in cells]
+        self._matched = np.array(matched, _MATCHED)
+        self._constants = np.array([cell for cell, _ in entries], np.int64)
+        self._targets = np.array([mask for _, mask in entries], np.uint32)
+
+    def write(self, buffer: Buffer, events: int) -> tuple[Cells, bool]:
+        """The bitmaps, with room for one bit past the last event, and whether a condition failed."""
+        masks = buffer.masks.shaped(self._count, (events >> WORD_SHIFT) + 1)
+        frame = buffer.events
+        failed = write_masks.run(
+            frame.cells, frame.status, self._matched, self._constants, self._targets, self._computed, masks
+        )
+        return masks, failed

@@ -1,0 +1,125 @@
+"""Lists the events that pass each filter, once, and finds where every window's edges fall in those lists."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fulmen.operators.comparison import count_below
+from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, inline
+from fulmen.operators.machine import count_ones, subtract_checked, trailing_zeros
+from fulmen.operators.streams import StreamParts
+from fulmen.operators.windows import TIME_SLOT
+from fulmen.planner.buffer import Buffer, Groups
+from fulmen.planner.scan.masks import WORD_BITS, WORD_SHIFT
+
+#: A filter is the AND of `filter_masks[first_mask:stop_mask]`, and is cut at `cut_edges[first_cut:stop_cut]`.
+_FILTER = np.dtype([(name, np.uint32) for name in ("first_mask", "stop_mask", "first_cut", "stop_cut")])
+_Filters = Annotated[NDArray[np.void], _FILTER, 1, True]
+
+# Events are written in bursts, needed or not: most filters are sparse, and a wrong branch costs more than the writes.
+_BURST = 4
+
+
+@inline
+def _bits_below(bit: int) -> int:
+    return ~(-1 << bit)
+
+
+@inline
+def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, ages: Ints, edges: Ints) -> None:
+    """For each position and age, the first event that is not older."""
+    base = groups[0]
+    for number in range(len(groups) - 1):
+        group, following = groups[number], groups[number + 1]
+        start = group["first_event"] - base["first_event"]
+        own = times[start : following["first_event"] - base["first_event"]]
+        for absolute in range(group["first_position"], following["first_position"]):
+            position = absolute - base["first_position"]
+            for edge in range(len(ages)):
+                edges[position * len(ages) + edge] = start + count_below(own, at[rows[position]] - ages[edge])
+
+
+@Kernel
+def select_events(
+    cells: Cells,
+    at: Ints,
+    rows: Ints,
+    groups: Groups,
+    ages: Ints,
+    masks: Cells,
+    filters: _Filters,
+    filter_masks: Slots,
+    cut_edges: Slots,
+    selected: Slots,
+    ranks: Ranks,
+    scratch: Ints,
+) -> bool:
+    """Returns false if `selected` is too short."""
+    events, words = cells.shape[1], masks.shape[1]
+    kept, before, edges = scratch[:words], scratch[words : 2 * words], scratch[2 * words :]
+    _find_edges(cells[TIME_SLOT], at, rows, groups, ages, edges)
+    count = 0
+    for own in filters:
+        if count + events + _BURST > len(selected):
+            return False
+        for word in range(words):
+            kept[word] = -1
+        kept[words - 1] = _bits_below(events & (WORD_BITS - 1))
+        for mask in filter_masks[own["first_mask"] : own["stop_mask"]]:
+            for word in range(words):
+                kept[word] &= masks[mask, word]
+        for word in range(words):
+            bits, end = kept[word], count
+            before[word] = count
+            count += count_ones(bits)
+            while True:
+                for offset in range(_BURST):
+                    selected[np.uint32(end + offset)] = (word << WORD_SHIFT) + trailing_zeros(bits)
+                    bits &= subtract_checked(bits, 1)[0]
+                end += _BURST
+                if not bits:
+                    break
+        for position in range(len(rows)):
+            own_edges = edges[position * len(ages) :]
+            for cut in range(own["first_cut"], own["stop_cut"]):
+                event = own_edges[cut_edges[np.uint32(cut)]]
+                place = np.uint32(event >> WORD_SHIFT)
+                below = count_ones(kept[place] & _bits_below(event & (WORD_BITS - 1)))
+                ranks[position, np.uint32(cut)] = before[place] + below
+    return True
+
+
+class Selection:
+    def __init__(self, streams: Sequence[StreamParts], mask_numbers: Mapping[str, int]) -> None:
+        ages = sorted({age for stream in streams for age in (stream.newest, stream.oldest)})
+        edge_of = {age: edge for edge, age in enumerate(ages)}
+        by_filter: dict[str, tuple[StreamParts, set[int]]] = {}
+        for stream in streams:
+            by_filter.setdefault(stream.filtered.id, (stream, set()))[1].update((stream.newest, stream.oldest))
+
+        #: The number of each cut, by the filter's ID and the edge's age.
+        self.cuts: dict[tuple[str, int], int] = {}
+        filters, filter_masks = [], list[int]()
+        for filter_id, (stream, own_ages) in by_filter.items():
+            first_mask, first_cut = len(filter_masks), len(self.cuts)
+            filter_masks += [mask_numbers[condition.id] for condition in stream.predicates]
+            self.cuts.update(((filter_id, age), cut) for cut, age in enumerate(sorted(own_ages), first_cut))
+            filters.append((first_mask, len(filter_masks), first_cut, len(self.cuts)))
+        self.ages = np.array(ages, np.int64)
+        self.filter_count = len(filters)
+        self._tables = (
+            np.array(filters, _FILTER),
+            np.array(filter_masks, np.uint32),
+            np.array([edge_of[age] for _, age in self.cuts], np.uint32),
+        )
+
+    def run(self, buffer: Buffer, at: Ints, rows: Ints, groups: Groups, masks: Cells) -> tuple[Slots, Ranks]:
+        cells = buffer.events.cells
+        ranks = buffer.ranks.shaped(len(rows), len(self.cuts))
+        scratch = buffer.scratch.at_least(2 * masks.shape[1] + len(rows) * len(self.ages))
+        selected = buffer.selected.at_least(2 * cells.shape[1] + _BURST)
+        while not select_events.run(cells, at, rows, groups, self.ages, masks, *self._tables, selected, ranks, scratch):
+            selected = buffer.selected.at_least(2 * len(selected))
+        return selected, ranks

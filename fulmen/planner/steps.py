@@ -1,0 +1,167 @@
+"""Steps that work within one frame, and the slots that they work on."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from fulmen.operators.elementwise import CALL, ArrowOverload, Elementwise, kernel_for
+from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Statuses
+from fulmen.operators.leaves import LITERAL
+from fulmen.operators.machine import cell_from_float
+from fulmen.operators.node import Node
+from fulmen.operators.status import BAD_CAST, NULL, VALID
+from fulmen.operators.types import DType, Scalar
+from fulmen.planner.arrow import load_column, pool_to_arrow, to_array
+from fulmen.planner.buffer import Buffer, Frame
+
+
+class Step(Protocol):
+    """One call that computes many nodes, for all rows of a frame."""
+
+    def run(self, frame: Frame, buffer: Buffer) -> None: ...
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        """Every kernel that `run` may call."""
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        """What it does, and to how many nodes."""
+
+
+class Constants:
+    """Turns a program's constants into cells. Its texts get the first codes of every buffer's pool."""
+
+    def __init__(self) -> None:
+        # Code 0 is what a cell that is not valid holds, so it has to exist.
+        self.texts = {"": 0}
+
+    def to_cell(self, value: Scalar, dtype: DType) -> int:
+        """The cell by which a constant is matched, so -0.0 is 0.0."""
+        if isinstance(value, str):
+            return self.texts.setdefault(value, len(self.texts))
+        return cell_from_float(value + 0.0) if isinstance(value, float) else int(value or 0)
+
+
+class SlotMap(dict[str, int]):
+    """Each node's slot in one frame, by ID. The first slot is the time: the request's, or the event's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.size = 1
+
+    def add(self, nodes: Sequence[Node]) -> int:
+        """Gives the nodes consecutive slots, and returns the first."""
+        first = self.size
+        self.size += len(nodes)
+        self.update(zip([node.id for node in nodes], range(first, self.size), strict=True))
+        return first
+
+
+@Kernel
+def _fill(cells: Cells, status: Statuses, first_slot: int, values: Ints, states: Bytes) -> None:
+    for number in range(len(values)):
+        for row in range(cells.shape[1]):
+            cells[first_slot + number, row], status[first_slot + number, row] = values[number], states[number]
+
+
+class Fill:
+    """Writes the constants."""
+
+    def __init__(self, literals: Sequence[Node], slots: SlotMap, constants: Constants) -> None:
+        self._first_slot = slots.add(literals)
+        values = [node.params["value"] for node in literals]
+        cells = [
+            cell_from_float(value) if isinstance(value, float) else constants.to_cell(value, node.type)
+            for node, value in zip(literals, values, strict=True)
+        ]
+        self._values = np.array(cells, np.int64)
+        self._states = np.array([NULL if value is None else VALID for value in values], np.uint8)
+
+    def run(self, frame: Frame, buffer: Buffer) -> None:
+        _fill.run(frame.cells, frame.status, self._first_slot, self._values, self._states)
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return [_fill]
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        return [("constants", len(self._values))]
+
+
+class Apply:
+    """Runs one operator's kernel over all its nodes at one depth."""
+
+    def __init__(self, op: Elementwise, nodes: Sequence[Node], slots: SlotMap, constants: Constants) -> None:
+        given = tuple(source.type for source in nodes[0].inputs)
+        self._label = f"{op.name}({', '.join(given)})"
+        self._kernel = kernel_for(op, given)
+        calls, tables = [], list[int]()
+        starts: dict[tuple[int, ...], int] = {}
+        for node in nodes:
+            table = tuple(op.table(node, constants.to_cell)) if op.table else ()
+            if table not in starts:
+                starts[table] = len(tables)
+                tables += table
+            inputs = [slots[source.id] for source in node.inputs] + [0, 0]
+            calls.append((*inputs[:3], starts[table], starts[table] + len(table)))
+        self._calls, self._tables = np.array(calls, CALL), np.array(tables, np.int64)
+        self._first_slot = slots.add(nodes)
+
+    def run(self, frame: Frame, buffer: Buffer) -> None:
+        self._kernel.run(frame.cells, frame.status, self._first_slot, self._calls, self._tables, buffer.strings.pool)
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return [self._kernel]
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        return [(self._label, len(self._calls))]
+
+
+class Convert:
+    """Passes the inputs of all its nodes to Arrow as one array."""
+
+    def __init__(self, overload: ArrowOverload, nodes: Sequence[Node], slots: SlotMap) -> None:
+        self._overload = overload
+        self._label = f"{nodes[0].op.name}({overload.takes[0]})"
+        self._inputs = np.array([slots[node.inputs[0].id] for node in nodes])
+        first_slot = slots.add(nodes)
+        self._outputs = slice(first_slot, first_slot + len(nodes))
+
+    def run(self, frame: Frame, buffer: Buffer) -> None:
+        given = frame.status[self._inputs].ravel()
+        texts = pool_to_arrow(buffer.strings, pa.large_string())
+        values = to_array(self._overload.takes[0], frame.cells[self._inputs].ravel(), given, texts)
+        converted = self._overload.convert(values)
+        cells, status = frame.cells[self._outputs].reshape(-1), frame.status[self._outputs].reshape(-1)
+        load_column(converted, cells, status, buffer.strings)
+        status[converted.is_null().to_numpy(zero_copy_only=False)] = BAD_CAST
+        skipped = given != VALID
+        cells[skipped], status[skipped] = 0, given[skipped]
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return []
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        return [(self._label, len(self._inputs))]
+
+
+def constant_steps(read: Iterable[Node], slots: SlotMap, constants: Constants) -> list[Step]:
+    """A step for the constants among the nodes that a frame's other steps read."""
+    literals = list({node.id: node for node in read if node.op is LITERAL}.values())
+    return [Fill(literals, slots, constants)] if literals else []
+
+
+def elementwise_steps(nodes: Iterable[Node], slots: SlotMap, constants: Constants) -> list[Step]:
+    """The steps for nodes of one depth: one for each operator and its input types."""
+    alike: dict[tuple[Any, ...], list[Node]] = defaultdict(list)
+    for node in nodes:
+        alike[node.op, *[source.type for source in node.inputs]].append(node)
+    steps: list[Step] = []
+    for (op, *given), group in alike.items():
+        overload = op.overload_for(tuple(given))
+        if isinstance(overload, ArrowOverload):
+            steps.append(Convert(overload, group, slots))
+        else:
+            steps.append(Apply(op, group, slots, constants))
+    return steps

@@ -1,0 +1,99 @@
+"""Reads the plain Python values in a definition: constants, types and lengths of time."""
+
+import math
+import re
+from datetime import date, datetime, time, timedelta
+from fractions import Fraction
+
+import numpy as np
+
+from fulmen.errors import DefinitionError
+from fulmen.operators.leaves import LITERAL
+from fulmen.operators.node import Node, make_node
+from fulmen.operators.types import DAY, HOUR, INT_MAX, INT_MIN, SECOND, DType, Scalar, to_micros
+
+_TYPES: dict[object, DType] = {
+    int: DType.INT,
+    float: DType.FLOAT,
+    bool: DType.BOOL,
+    str: DType.STR,
+    datetime: DType.DATETIME,
+}
+_UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
+
+
+def read_type(given: object, what: str) -> DType:
+    if isinstance(given, type) and given in _TYPES:
+        return _TYPES[given]
+    raise DefinitionError(
+        f"{what} is {given!r}, which is not a type here. Use int, float, bool, str or datetime "
+        "(from datetime import datetime), without quotes"
+    )
+
+
+def read_duration(given: object, what: str, allow_zero: bool = False) -> int:
+    """Microseconds, from "90s", "15m", "6h", "7d", "2w", a run of those such as "1d12h", or a timedelta."""
+    if isinstance(given, timedelta):
+        micros = given // timedelta(microseconds=1)
+    elif isinstance(given, str) and re.fullmatch(f"(?:{_DURATION_PART})+", given, re.ASCII):
+        micros = int(sum(Fraction(count) * _UNITS[unit] for count, unit in re.findall(_DURATION_PART, given)))
+    else:
+        raise DefinitionError(f'{what} is {given!r}. Write it as "90s", "15m", "6h", "7d", "2w" or a timedelta')
+    if micros < 0 or (micros == 0 and not allow_zero):
+        raise DefinitionError(f"{what} has to be longer than zero, and is {given!r}")
+    return micros
+
+
+def read_constant(given: object) -> tuple[Scalar, DType | None]:
+    """The value and its own type. None has no type until it meets another value."""
+    if isinstance(given, np.datetime64):
+        given = given.astype("M8[us]")
+    if isinstance(given, np.generic):
+        given = given.item()
+    match given:
+        case None:
+            return None, None
+        case bool():
+            return given, DType.BOOL
+        case int():
+            return int(given), DType.INT
+        case float():
+            return float(given) if math.isfinite(given) else None, DType.FLOAT
+        case str():
+            return str.__str__(given), DType.STR
+        case datetime():
+            return to_micros(given), DType.DATETIME
+        case date():
+            return to_micros(datetime.combine(given, time())), DType.DATETIME
+    advice = getattr(type(given), "_not_a_value", "Use a number, text, a bool, a datetime or an expression")
+    raise DefinitionError(f"{_describe(given)} is not a value. {advice}")
+
+
+def _describe(given: object) -> str:
+    return repr(given) if hasattr(type(given), "_not_a_value") else f"a {type(given).__name__}"
+
+
+def fit_constant(value: Scalar, own: DType | None, beside: DType) -> tuple[Scalar, DType]:
+    """The constant as the type that it stands beside, where that changes no result: so `x > 1` is `x > 1.0`."""
+    if value is None:
+        return None, beside if own is None else own
+    if own in (DType.BOOL, DType.INT) and beside is DType.FLOAT:
+        return float(value), beside
+    if own is DType.BOOL and beside is DType.INT:
+        return int(value), beside
+    if isinstance(value, str) and beside is DType.DATETIME:
+        try:
+            return to_micros(datetime.fromisoformat(value)), beside
+        except ValueError:
+            raise DefinitionError(f'"{value}" is not a time. Write it as "2026-01-31T12:00:00Z"') from None
+    return value, own or beside
+
+
+def as_whole_number(value: Scalar) -> int | None:
+    """The 64-bit int that equals a float, if there is one."""
+    return int(value) if isinstance(value, float) and value.is_integer() and INT_MIN <= value <= INT_MAX else None
+
+
+def literal(value: Scalar, dtype: DType) -> Node:
+    return make_node(LITERAL, (), dtype, value=value)

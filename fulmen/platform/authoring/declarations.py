@@ -1,0 +1,101 @@
+"""What definition files declare, where they declare it, and who is listening."""
+
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+from fulmen.errors import FulmenError
+from fulmen.operators.types import DType
+from fulmen.planner.config import Config
+from fulmen.platform.source import Source
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Declared:
+    location: Location
+    #: The file whose top level was running. It differs from the location's when a helper function declares.
+    module_file: str
+
+
+@dataclass(frozen=True)
+class SourceDeclared(Declared):
+    source: Source
+
+
+@dataclass(frozen=True)
+class FieldsDeclared(Declared):
+    fields: dict[str, DType]
+
+
+@dataclass(frozen=True)
+class FeatureDeclared(Declared):
+    """Has either a config or an error."""
+
+    name: str
+    config: Config | None
+    #: Those that it reads, as they were declared.
+    sources: tuple[Source, ...]
+    error: str | None
+    error_location: Location | None
+
+
+_listeners: list[list[Declared]] = []
+
+
+@contextmanager
+def collecting() -> Iterator[list[Declared]]:
+    """Yields a list that receives everything declared inside the block, in order."""
+    _listeners.append([])
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
+
+
+def announce(declared: Declared) -> None:
+    if _listeners:
+        _listeners[-1].append(declared)
+
+
+@cache
+def _is_authors(file: str) -> bool:
+    libraries = [Path(__file__).parents[2], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    return not file.startswith("<frozen") and not any(Path(file).is_relative_to(folder) for folder in libraries)
+
+
+def call_site() -> tuple[Location, str]:
+    """The author's line that is running, and the file whose top level led to it."""
+    location = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if _is_authors(file):
+            location = location or Location(file, frame.f_lineno)
+            if frame.f_code.co_name == "<module>" and not file.startswith("<"):
+                return location, file
+        frame = frame.f_back
+    location = location or Location("<unknown>", 0)
+    return location, location.file
+
+
+def describe_exception(error: BaseException) -> tuple[Location | None, str]:
+    """The author's line that an exception came from, and its cause."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return Location(error.filename, error.lineno), f"{type(error).__name__}: {error.msg}"
+    places = [Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    location = next((place for place in reversed(places) if _is_authors(place.file)), None)
+    if isinstance(error, FulmenError):
+        return location, str(error)
+    return location, f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,308 @@
+"""The fluent expression that authors touch. Each method checks its types and wraps a new node."""
+
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+from fulmen.errors import DefinitionError, suggestion
+from fulmen.operators import arithmetic, buckets, comparison, logic, temporal
+from fulmen.operators.casts import CASTS
+from fulmen.operators.elementwise import Elementwise
+from fulmen.operators.leaves import LITERAL
+from fulmen.operators.node import Node, make_node
+from fulmen.operators.types import DType, Scalar
+from fulmen.platform.authoring.constants import (
+    as_whole_number,
+    fit_constant,
+    literal,
+    read_constant,
+    read_duration,
+    read_type,
+)
+from fulmen.platform.source import Source
+
+Sources = tuple[Source, ...]
+
+
+def merge_sources(*groups: Sources) -> Sources:
+    merged = groups[0] if groups else ()
+    for group in groups[1:]:
+        merged += tuple(source for source in group if source not in merged)
+    return merged
+
+
+def as_expression(value: object, beside: DType = DType.FLOAT) -> "Expression":
+    """An expression as it is, or a constant of its own type. `beside` types a null."""
+    if isinstance(value, Expression):
+        return value
+    constant, own = read_constant(value)
+    return Expression(literal(constant, own or beside))
+
+
+def apply(op: Elementwise, *operands: object, skip: int = 0, **params: Any) -> "Expression":
+    """Constants take the type of the other operands, leaving out the first `skip`."""
+    read = [None if isinstance(operand, Expression) else read_constant(operand) for operand in operands]
+    types = [constant[1] if constant else _type_of(operand) for operand, constant in zip(operands, read, strict=True)]
+    shared = [dtype for dtype in types[skip:] if dtype]
+    widest = (DType.DATETIME, DType.FLOAT, DType.INT, DType.STR, DType.BOOL)
+    beside = next((dtype for dtype in widest if dtype in shared), DType.FLOAT)
+    if all(overload.takes[-1] is DType.FLOAT for overload in op.overloads):
+        beside = DType.FLOAT
+    inputs, sources = [], []
+    for place, (operand, constant) in enumerate(zip(operands, read, strict=True)):
+        if isinstance(operand, Expression):
+            inputs.append(operand._node)
+            sources.append(operand._sources)
+        elif constant:
+            inputs.append(literal(*fit_constant(*constant, beside if place >= skip else DType.BOOL)))
+    # Checked in the author's order first, so that an error lists the types as they were written.
+    op.overload_for(tuple(node.type for node in inputs))
+    if op.commutative:
+        inputs.sort(key=lambda node: node.id)
+    return Expression(make_node(op, inputs, **params), merge_sources(*sources))
+
+
+def _type_of(operand: object) -> DType | None:
+    return operand._node.type if isinstance(operand, Expression) else None
+
+
+def _compare(op: Elementwise, left: object, right: object) -> "Expression":
+    if left is None or right is None:
+        raise DefinitionError("a comparison with None is always null. Use .is_null(), or ~x.is_null()")
+    return apply(op, left, right)
+
+
+def _constants(values: object, what: str, dtype: DType) -> list[tuple[Scalar, DType]]:
+    if isinstance(values, str | bytes | Expression) or not isinstance(values, Iterable):
+        raise DefinitionError(f"{what} takes a list of constants, not {values!r}")
+    return [fit_constant(*read_constant(value), dtype) for value in values]
+
+
+class Expression:
+    """A value for each request or, if it reads a source's column, for each stored row."""
+
+    __slots__ = ("_node", "_sources")
+    _not_a_value = "A constant is needed here"
+    # Makes a NumPy number on the left hand the operation over to this class.
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node, sources: Sources = ()) -> None:
+        self._node = node
+        self._sources = sources
+
+    def __add__(self, other: object) -> "Expression":
+        if isinstance(other, timedelta):
+            return apply(temporal.SHIFT, self, by=other // timedelta(microseconds=1))
+        return apply(arithmetic.ADD, self, other)
+
+    def __sub__(self, other: object) -> "Expression":
+        """A datetime minus a datetime is float seconds."""
+        return self + -other if isinstance(other, timedelta) else apply(arithmetic.SUBTRACT, self, other)
+
+    def __mul__(self, other: object) -> "Expression":
+        return apply(arithmetic.MULTIPLY, self, other)
+
+    def __truediv__(self, other: object) -> "Expression":
+        """Always a float. Null on zero."""
+        return apply(arithmetic.DIVIDE, self, other)
+
+    def __floordiv__(self, other: object) -> "Expression":
+        """Rounds towards minus infinity. Null on zero."""
+        return apply(arithmetic.FLOOR_DIVIDE, self, other)
+
+    def __mod__(self, other: object) -> "Expression":
+        """Has the sign of the divisor. Null on zero."""
+        return apply(arithmetic.REMAINDER, self, other)
+
+    def __pow__(self, other: object) -> "Expression":
+        power = apply(arithmetic.POWER, self, other)
+        exponent = power._node.inputs[1]
+        if power._node.type is DType.INT and exponent.op is LITERAL and (exponent.params["value"] or 0) < 0:
+            raise DefinitionError(f"an int to a negative power is no int. Write the power as a float: ** {other}.0")
+        return power
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: object) -> "Expression":
+        return apply(arithmetic.SUBTRACT, other, self)
+
+    def __rtruediv__(self, other: object) -> "Expression":
+        return apply(arithmetic.DIVIDE, other, self)
+
+    def __rfloordiv__(self, other: object) -> "Expression":
+        return apply(arithmetic.FLOOR_DIVIDE, other, self)
+
+    def __rmod__(self, other: object) -> "Expression":
+        return apply(arithmetic.REMAINDER, other, self)
+
+    def __rpow__(self, other: object) -> "Expression":
+        return apply(arithmetic.POWER, other, self)
+
+    def __neg__(self) -> "Expression":
+        return apply(arithmetic.NEGATE, self)
+
+    def __eq__(self, other: object) -> "Expression":  # type: ignore[override]
+        return _compare(comparison.EQUAL, self, other)
+
+    def __ne__(self, other: object) -> "Expression":  # type: ignore[override]
+        return _compare(comparison.NOT_EQUAL, self, other)
+
+    def __lt__(self, other: object) -> "Expression":
+        return _compare(comparison.LESS, self, other)
+
+    def __le__(self, other: object) -> "Expression":
+        return _compare(comparison.LESS_EQUAL, self, other)
+
+    def __gt__(self, other: object) -> "Expression":
+        return _compare(comparison.LESS, other, self)
+
+    def __ge__(self, other: object) -> "Expression":
+        return _compare(comparison.LESS_EQUAL, other, self)
+
+    def __and__(self, other: object) -> "Expression":
+        """As in SQL: false & null is false."""
+        return apply(logic.AND, self, other)
+
+    def __or__(self, other: object) -> "Expression":
+        """As in SQL: true | null is true."""
+        return apply(logic.OR, self, other)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __invert__(self) -> "Expression":
+        return apply(logic.NOT, self)
+
+    def is_null(self) -> "Expression":
+        return apply(logic.IS_NULL, self)
+
+    def fill_null(self, value: object) -> "Expression":
+        """Replaces null. A value that is not ready stays not ready."""
+        return apply(logic.FILL_NULL, self, value)
+
+    def is_in(self, values: Iterable[object]) -> "Expression":
+        """Null for null. A None among the values matches nothing."""
+        dtype, members = self._node.type, set[Any]()
+        for value, own in _constants(values, "is_in()", dtype):
+            if own is DType.FLOAT and dtype is DType.INT:
+                value = as_whole_number(value)
+            elif own is not dtype and value is not None:
+                raise DefinitionError(f"is_in() on {dtype} takes values of that type, not {value!r}")
+            members.add(value + 0.0 if isinstance(value, float) else value)
+        return apply(comparison.IS_IN, self, values=sorted(members - {None}))
+
+    def cast(self, to: type) -> "Expression":
+        """A float loses its fraction, and a datetime is microseconds. A value that does not convert is not ready."""
+        dtype = read_type(to, "the argument of cast()")
+        return self if dtype is self._node.type else apply(CASTS[dtype], self)
+
+    def abs(self) -> "Expression":
+        return apply(arithmetic.ABS, self)
+
+    __abs__ = abs
+
+    def log1p(self) -> "Expression":
+        """Null at -1 and below."""
+        return apply(arithmetic.LOG1P, self)
+
+    def sqrt(self) -> "Expression":
+        """Null below 0."""
+        return apply(arithmetic.SQRT, self)
+
+    def exp(self) -> "Expression":
+        return apply(arithmetic.EXP, self)
+
+    def sin(self) -> "Expression":
+        return apply(arithmetic.SIN, self)
+
+    def cos(self) -> "Expression":
+        return apply(arithmetic.COS, self)
+
+    def clip(self, lo: object = None, hi: object = None) -> "Expression":
+        """A bound that is None or null does not bind."""
+        if isinstance(lo, int | float) and isinstance(hi, int | float) and lo > hi:
+            raise DefinitionError(f"clip() takes the lower bound first, and {lo} is above {hi}")
+        return apply(logic.CLIP, self, lo, hi)
+
+    def bucketize(self, edges: Sequence[object]) -> "Expression":
+        """How many of the ascending edges are at or below the value: from 0 to len(edges)."""
+        value = self.cast(int) if self._node.type is DType.BOOL else self
+        read = _constants(edges, "bucketize()", value._node.type)
+        if value._node.type is DType.INT and any(own is DType.FLOAT for _, own in read):
+            value, read = value.cast(float), [fit_constant(edge, own, DType.FLOAT) for edge, own in read]
+        if any(edge is None for edge, _ in read):
+            raise DefinitionError("bucketize() takes finite edges: the first and last buckets are open-ended already")
+        return apply(buckets.BUCKETIZE, value, edges=[edge for edge, _ in read])
+
+    def hash_bucket(self, n: int) -> "Expression":
+        """An int from 0 to n - 1 that is the same on every machine and in every release. Null for null."""
+        count, own = read_constant(n)
+        if own is not DType.INT:
+            raise DefinitionError(f"hash_bucket() takes a whole number of buckets, not {n!r}")
+        return apply(buckets.HASH_BUCKET, self, buckets=count)
+
+    def normalize(self, mean: object, std: object) -> "Expression":
+        """(x - mean) / std, as a float."""
+        is_number = self._node.type in (DType.BOOL, DType.INT)
+        return ((self.cast(float) if is_number else self) - mean) / std
+
+    @property
+    def dt(self) -> "DatetimeMethods":
+        return DatetimeMethods(self)
+
+    def __bool__(self) -> NoReturn:
+        raise DefinitionError(
+            "an expression has no value yet, so if, and, or, not, in and a < x < b cannot test it. "
+            "Use &, |, ~, .is_in() or fm.when(...).then(...).otherwise(...)"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise DefinitionError("an expression has no value yet. Use its own methods, such as .log1p() or .cast(float)")
+
+    __int__ = __float__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        methods = [method for method in dir(Expression) if not method.startswith("_")]
+        raise no_such_method(f"a value of type {self._node.type}", name, methods)
+
+    def __repr__(self) -> str:
+        return f"<{self._node.type} expression: {self._node.op.name}>"
+
+
+class UnknownNameError(DefinitionError, AttributeError):
+    """An AttributeError too, so that hasattr() and notebooks keep working."""
+
+
+def no_such_method(owner: str, name: str, methods: Iterable[str]) -> UnknownNameError:
+    return UnknownNameError(f'{owner} has no method "{name}".{suggestion(name, methods)}')
+
+
+class DatetimeMethods:
+    """Each reads the clock of the zone `tz`, such as "America/New_York". The default is UTC."""
+
+    def __init__(self, time: Expression) -> None:
+        self._time = time
+
+    def hour(self, tz: str | None = None) -> Expression:
+        """From 0 to 23."""
+        return apply(temporal.HOUR_OF_DAY, self._time, tz=_zone_name(tz))
+
+    def weekday(self, tz: str | None = None) -> Expression:
+        """From 1 for Monday to 7 for Sunday."""
+        return apply(temporal.WEEKDAY, self._time, tz=_zone_name(tz))
+
+    def floor(self, every: str | timedelta, tz: str | None = None) -> Expression:
+        """The start of the period. Periods count from 1970, but those written in weeks start on a Monday."""
+        origin = temporal.FIRST_MONDAY if isinstance(every, str) and every.endswith("w") else 0
+        length = read_duration(every, "the period")
+        return apply(temporal.FLOOR, self._time, every=length, origin=origin, tz=_zone_name(tz))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise no_such_method(".dt", name, ["floor", "hour", "weekday"])
+
+
+def _zone_name(tz: object) -> str:
+    return "UTC" if tz is None else str(tz)

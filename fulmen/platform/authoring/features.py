@@ -1,0 +1,118 @@
+"""`fm.feature`: runs a definition once and compiles it alone."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import NoReturn, overload
+
+from fulmen.errors import DefinitionError
+from fulmen.planner.config import Config
+from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
+from fulmen.platform.authoring.expression import Expression, UnknownNameError, as_expression
+
+Definition = Callable[[], object]
+
+# Leaves out what globs, routes and "name@version" give a meaning to.
+_FEATURE_NAME = re.compile(r"\w[\w.:\-]{0,254}")
+
+
+class Feature:
+    """Calling it gives its expression. The caller copies the nodes, and so does not depend on its release."""
+
+    _not_a_value = "Call it, with () after its name"
+
+    def __init__(self, name: str, expression: Expression | None, error: str | None) -> None:
+        self.name = name
+        self._expression, self._error = expression, error
+
+    def __call__(self) -> Expression:
+        if self._expression is None:
+            raise DefinitionError(f"it uses {self.name}, which is broken: {self._error}")
+        return self._expression
+
+    def _not_called(self, *operands: object) -> NoReturn:
+        raise UnknownNameError(f"{self.name} is a feature, not yet a value. Call it: {self.name}()")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = _not_called
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _not_called
+    __and__ = __or__ = __invert__ = __getattr__ = _not_called
+
+    def __repr__(self) -> str:
+        return f"the feature {self.name}"
+
+
+def _evaluate(function: Definition) -> Expression:
+    if not callable(function):
+        raise DefinitionError("fm.feature takes a function without arguments: put lambda: before the expression")
+    value = function()
+    if value is None:
+        raise DefinitionError("its function returns nothing: is a return missing?")
+    expression = as_expression(value)
+    if source := expression._node.row_source:
+        raise DefinitionError(
+            f"this has a value for each row of {source}, and a feature needs one for the request. "
+            "Look the source up, then aggregate or take a column"
+        )
+    return expression
+
+
+def _compile(name: str, output: Expression, description: object, owner: object, tags: object) -> Config:
+    if not _FEATURE_NAME.fullmatch(name):
+        raise DefinitionError('give it a name= of up to 255 letters, digits, "_", ".", ":" and "-"')
+    listed = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+    if not (isinstance(description, str) and isinstance(owner, str | None) and all(isinstance(t, str) for t in listed)):
+        raise DefinitionError("its description and owner are text, and its tags are a list of texts")
+    "".join([description, owner or "", *listed]).encode()
+    return Config(name, output._node, inspect.cleandoc(description), owner, tuple(sorted(set(listed))))
+
+
+@overload
+def feature(
+    function: Definition,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    owner: str | None = None,
+    tags: Iterable[str] = (),
+) -> Feature: ...
+
+
+@overload
+def feature(
+    *, name: str | None = None, description: str | None = None, owner: str | None = None, tags: Iterable[str] = ()
+) -> Callable[[Definition], Feature]: ...
+
+
+def feature(
+    function: Definition | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    owner: str | None = None,
+    tags: Iterable[str] = (),
+) -> Feature | Callable[[Definition], Feature]:
+    """Declares a feature, named and described by its function unless told otherwise.
+
+    The function runs once, here. An exception in it rejects this feature and those that call it, and no other.
+    """
+    if function is None:
+        return lambda later: feature(later, name=name, description=description, owner=owner, tags=tags)
+    if isinstance(function, str):
+        raise DefinitionError(f'a feature is named by keyword: fm.feature(name="{function}")')
+    if isinstance(function, Feature):
+        name = name or function.name
+    name = str(getattr(function, "__name__", "<unnamed>") if name is None else name)
+    location, module_file = call_site()
+    if description is None:
+        description = (function.__doc__ if inspect.isfunction(function) else None) or ""
+    try:
+        output = _evaluate(function)
+        config = _compile(name, output, description, owner, tags)
+    except (Exception, SystemExit) as error:
+        place, cause = describe_exception(error)
+        announce(FeatureDeclared(location, module_file, name, None, (), cause, place or location))
+        return Feature(name, None, cause)
+    announce(FeatureDeclared(location, module_file, name, config, output._sources, None, None))
+    return Feature(name, output, None)

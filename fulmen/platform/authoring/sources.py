@@ -1,0 +1,198 @@
+"""Declares what features read: events, tables and the request."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from fulmen.errors import DefinitionError, suggestion
+from fulmen.operators.aggregates import LAST
+from fulmen.operators.leaves import FIELD
+from fulmen.operators.node import make_node
+from fulmen.operators.streams import LOOKUP
+from fulmen.operators.types import DType
+from fulmen.platform.authoring.constants import fit_constant, literal, read_constant, read_type
+from fulmen.platform.authoring.declarations import FieldsDeclared, SourceDeclared, announce, call_site
+from fulmen.platform.authoring.expression import Expression, UnknownNameError, merge_sources
+from fulmen.platform.authoring.streams import Stream, column_of
+from fulmen.platform.source import Source
+
+Key = str | Iterable[str]
+
+_SOURCE_NAME = re.compile(r"\w[\w.\-]{0,127}")
+
+
+class Named:
+    """Gives its expressions as `x.name` and `x["name"]`. It has almost no attribute that a name could clash with."""
+
+    __slots__ = ()
+
+    def __getitem__(self, name: str) -> Expression:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Expression:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self[name]
+
+    __iter__ = None
+
+
+class Request(Named):
+    __slots__ = ("__fields",)
+    _not_a_value = "Take one of its fields, as in request.user_id"
+
+    def __init__(self, fields: Mapping[str, DType]) -> None:
+        self.__fields = fields
+
+    def __getitem__(self, name: str) -> Expression:
+        if name not in self.__fields:
+            raise UnknownNameError(f'the request has no field "{name}".{suggestion(str(name), self.__fields)}')
+        return Expression(make_node(FIELD, (), self.__fields[name], name=name))
+
+    def __repr__(self) -> str:
+        return "the request"
+
+
+class Row(Named):
+    """A table's latest row before the request's time. Every column is null if there is none."""
+
+    __slots__ = ("__rows",)
+    _not_a_value = "Take one of its columns, as in .lookup(...).column"
+
+    def __init__(self, rows: Stream) -> None:
+        self.__rows = rows
+
+    def __getitem__(self, name: str) -> Expression:
+        return self.__rows._aggregate(LAST, name)
+
+    def __repr__(self) -> str:
+        return f"a row of {self.__rows._source.name}"
+
+
+class _Stored(Named):
+    __slots__ = ("__source",)
+    _not_a_value = "Look it up first, as in .lookup(key=request.key)"
+
+    def __init__(self, source: Source) -> None:
+        self.__source = source
+
+    def __getitem__(self, name: str) -> Expression:
+        if name not in self.__source.columns and name != self.__source.time and hasattr(Stream, str(name)):
+            key = ", ".join(f"{column}=..." for column in self.__source.keys[0])
+            raise UnknownNameError(f"look {self.__source.name} up before .{name}(), as in .lookup({key})")
+        return column_of(self.__source, name)
+
+    def _rows(self, given: Mapping[str, object]) -> Stream:
+        source, key = self.__source, tuple(sorted(given))
+        if key not in source.keys:
+            declared = " or ".join(f"({', '.join(known)})" for known in source.keys)
+            fix = (
+                " Add the key to its keys=."
+                if source.kind == "events" and key and set(key) <= set(source.columns)
+                else ""
+            )
+            raise DefinitionError(f"{source.name} is looked up by {declared}, not by ({', '.join(key)}).{fix}")
+        values = [_key_value(source, column, given[column]) for column in key]
+        node = make_node(
+            LOOKUP,
+            [value._node for value in values],
+            source=source.name,
+            kind=source.kind,
+            time=source.time,
+            key=[*key],
+        )
+        return Stream(node, source, merge_sources((source,), *(value._sources for value in values)))
+
+    def __repr__(self) -> str:
+        return f"the source {self.__source.name}"
+
+
+def _key_value(source: Source, column: str, given: object) -> Expression:
+    dtype = source.columns[column]
+    value = given if isinstance(given, Expression) else Expression(literal(*fit_constant(*read_constant(given), dtype)))
+    if dtype is DType.FLOAT and value._node.type is DType.INT:
+        return value.cast(float)
+    if value._node.type is not dtype:
+        raise DefinitionError(
+            f"{source.name}.{column} is {dtype}, and is looked up with {value._node.type}. "
+            f"Declare both alike, or use .cast({dtype})"
+        )
+    return value
+
+
+class Events(_Stored):
+    __slots__ = ()
+
+    def lookup(self, /, **key: object) -> Stream:
+        """The events of one key. An unknown or null key has none."""
+        return self._rows(key)
+
+
+class Table(_Stored):
+    __slots__ = ()
+
+    def lookup(self, /, **key: object) -> Row:
+        """The key's latest row before the request's time."""
+        return Row(self._rows(key))
+
+
+def _read_types(columns: object, owner: str) -> dict[str, DType]:
+    if not isinstance(columns, Mapping):
+        raise DefinitionError(f'{owner} takes names and types, as in {{"user_id": int}}, not {columns!r}')
+    for name in columns:
+        _check_column_name(name, owner)
+    return {name: read_type(dtype, f'the type of "{name}" in {owner}') for name, dtype in columns.items()}
+
+
+def _check_column_name(name: object, owner: str) -> None:
+    if not isinstance(name, str) or not name or name.startswith("__") or not name.isprintable():
+        raise DefinitionError(f'{owner} cannot have the name {name!r}: a name is text that does not start with "__"')
+
+
+def _read_key(key: Any, columns: Mapping[str, DType], owner: str) -> tuple[str, ...]:
+    names = list(key) if isinstance(key, tuple | list) else [key]
+    for name in names:
+        if not isinstance(name, str) or name not in columns:
+            raise DefinitionError(
+                f"a key of {owner} is made of its columns other than the time, and {name!r} is not one."
+                f"{suggestion(str(name), columns)}"
+            )
+    if not names or len(set(names)) < len(names):
+        raise DefinitionError(f"a key of {owner} names one or more columns, each once, not {key!r}")
+    return tuple(sorted(names))
+
+
+def _declare(
+    name: object, kind: Literal["events", "table"], columns: object, time: str | None, keys: Iterable[Key]
+) -> Source:
+    if not isinstance(name, str) or not _SOURCE_NAME.fullmatch(name):
+        raise DefinitionError(f'a source is named with up to 128 letters, digits, "_", "." and "-", not {name!r}')
+    types = _read_types(columns, name)
+    if time is not None or kind == "events":
+        _check_column_name(time, f"the time column of {name}")
+        if types.pop(str(time), DType.DATETIME) is not DType.DATETIME:
+            raise DefinitionError(f'"{time}" is the time of {name}, so its type is datetime. It need not be listed')
+    read_keys = sorted({_read_key(key, types, name) for key in keys})
+    if not read_keys:
+        raise DefinitionError(f'{name} needs something to be looked up by, as in keys=["user_id"]')
+    source = Source(name, kind, types, time, tuple(read_keys))
+    announce(SourceDeclared(*call_site(), source))
+    return source
+
+
+def events(name: str, columns: Mapping[str, type], time: str, keys: str | Iterable[Key]) -> Events:
+    """Things that happened, each at its `time`. Each of `keys` is a column, or a tuple of columns, to look up by."""
+    listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    return Events(_declare(name, "events", columns, time, listed))
+
+
+def table(name: str, columns: Mapping[str, type], key: Key, time: str | None = None) -> Table:
+    """One current row for each key. With `time` its history is kept; without, the row ingested last always holds."""
+    return Table(_declare(name, "table", columns, time, [key]))
+
+
+def request(fields: Mapping[str, type]) -> Request:
+    """What the caller sends: one value of each field for a request, or for a row of a backfill."""
+    types = _read_types(fields, "the request")
+    announce(FieldsDeclared(*call_site(), types))
+    return Request(types)

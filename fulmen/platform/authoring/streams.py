@@ -1,0 +1,139 @@
+"""The events of one key: filtered, windowed, then aggregated."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import NoReturn
+
+from fulmen.errors import DefinitionError, suggestion
+from fulmen.operators import aggregates
+from fulmen.operators.leaves import COLUMN, ROW_TIME
+from fulmen.operators.logic import AND
+from fulmen.operators.node import Node, make_node
+from fulmen.operators.streams import ALL_HISTORY, WHERE, WITHIN, parts_of
+from fulmen.operators.types import DType
+from fulmen.operators.windows import Aggregate
+from fulmen.platform.authoring.constants import read_duration
+from fulmen.platform.authoring.expression import (
+    Expression,
+    Sources,
+    UnknownNameError,
+    as_expression,
+    merge_sources,
+    no_such_method,
+)
+from fulmen.platform.source import Source
+
+
+def column_of(source: Source, name: str) -> Expression:
+    if name in source.columns:
+        return Expression(make_node(COLUMN, (), source.columns[name], source=source.name, name=name), (source,))
+    if name == source.time and name is not None:
+        return Expression(make_node(ROW_TIME, source=source.name), (source,))
+    known = [*source.columns, *filter(None, [source.time])]
+    raise UnknownNameError(f'{source.name} has no column "{name}".{suggestion(str(name), known)}')
+
+
+def _conjuncts(condition: Node) -> Iterator[Node]:
+    pending = [condition]
+    while pending:
+        node = pending.pop()
+        if node.op is AND:
+            pending += node.inputs
+        else:
+            yield node
+
+
+class Stream:
+    """Events before the request's time. Aggregates take `x`: a column's name, or an expression over columns."""
+
+    __slots__ = ("_node", "_source", "_sources")
+    _not_a_value = 'Aggregate the events first, as in .count() or .last("column")'
+
+    def __init__(self, node: Node, source: Source, sources: Sources) -> None:
+        self._node, self._source, self._sources = node, source, sources
+
+    def where(self, /, *predicates: object, **equalities: object) -> "Stream":
+        """Keeps the events for which every condition is true, and so drops those for which one is null."""
+        conditions = [as_expression(predicate, DType.BOOL) for predicate in predicates]
+        conditions += [column_of(self._source, name) == value for name, value in equalities.items()]
+        if not conditions:
+            return self
+        parts = parts_of(self._node)
+        by_id = {node.id: node for node in parts.predicates}
+        by_id.update((node.id, node) for condition in conditions for node in _conjuncts(condition._node))
+        filtered = make_node(WHERE, [parts.lookup, *(by_id[key] for key in sorted(by_id))])
+        sources = merge_sources(self._sources, *(condition._sources for condition in conditions))
+        return self._windowed(filtered, parts.newest, parts.oldest, sources)
+
+    def within(self, window: str | timedelta, offset: str | timedelta | None = None) -> "Stream":
+        """Keeps [t - offset - window, t - offset). Of two windows, what lies in both is kept."""
+        newest = 0 if offset is None else read_duration(offset, "the offset", allow_zero=True)
+        oldest = newest + read_duration(window, "the window")
+        parts = parts_of(self._node)
+        newest, oldest = max(newest, parts.newest), min(oldest, parts.oldest)
+        return self._windowed(parts.filtered, newest, max(newest, oldest), self._sources)
+
+    def _windowed(self, filtered: Node, newest: int, oldest: int, sources: Sources) -> "Stream":
+        if (newest, oldest) == (0, ALL_HISTORY):
+            return Stream(filtered, self._source, sources)
+        return Stream(make_node(WITHIN, [filtered], window=oldest - newest, offset=newest), self._source, sources)
+
+    def _aggregate(self, op: Aggregate, x: object) -> Expression:
+        value = column_of(self._source, x) if isinstance(x, str) else as_expression(x)
+        return Expression(make_node(op, [self._node, value._node]), merge_sources(self._sources, value._sources))
+
+    def count(self) -> Expression:
+        return Expression(make_node(aggregates.COUNT, [self._node]), self._sources)
+
+    def sum(self, x: object) -> Expression:
+        """0 over nothing. A sum of ints is exact, and not ready if it does not fit 64 bits."""
+        return self._aggregate(aggregates.SUM, x)
+
+    def mean(self, x: object) -> Expression:
+        return self._aggregate(aggregates.MEAN, x)
+
+    def min(self, x: object) -> Expression:
+        return self._aggregate(aggregates.MIN, x)
+
+    def max(self, x: object) -> Expression:
+        return self._aggregate(aggregates.MAX, x)
+
+    def std(self, x: object) -> Expression:
+        """The sample form: null for fewer than two values."""
+        return self._aggregate(aggregates.STD, x)
+
+    def var(self, x: object) -> Expression:
+        """The sample form: null for fewer than two values."""
+        return self._aggregate(aggregates.VAR, x)
+
+    def n_unique(self, x: object) -> Expression:
+        """Exact. Null is not counted."""
+        return self._aggregate(aggregates.N_UNIQUE, x)
+
+    def first(self, x: object) -> Expression:
+        """The oldest event's value, even if it is null."""
+        return self._aggregate(aggregates.FIRST, x)
+
+    def last(self, x: object) -> Expression:
+        """The newest event's value, even if it is null. Of events with one time, the one ingested later."""
+        return self._aggregate(aggregates.LAST, x)
+
+    def seconds_since_last(self) -> Expression:
+        """From the newest event to the request's time, as a float. Null over nothing."""
+        return Expression(make_node(aggregates.SECONDS_SINCE_LAST, [self._node]), self._sources)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in self._source.columns or name == self._source.time:
+            raise UnknownNameError(
+                f'these are many events, so "{name}" has no one value. Aggregate it, as in .last("{name}"), '
+                "or take the column from the source itself to write a condition"
+            )
+        raise no_such_method("a set of events", name, [method for method in dir(Stream) if method[0] != "_"])
+
+    def __bool__(self) -> NoReturn:
+        raise DefinitionError("a set of events has no value yet. Use fm.when(events.count() > 0)")
+
+    def __repr__(self) -> str:
+        return f"<events of {self._source.name}>"

@@ -1,0 +1,50 @@
+"""A plan joined to the online store: what a replica holds."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from fulmen.errors import InputError, NotFoundError
+from fulmen.operators.types import DType
+from fulmen.planner.plan import Plan
+from fulmen.planner.result import Result
+from fulmen.platform.online import OnlineStore
+from fulmen.platform.values import read_value
+
+
+class Engine:
+    """Thread-safe. It sees rows ingested later, and keeps the plan that it was built with."""
+
+    def __init__(self, plan: Plan, store: OnlineStore) -> None:
+        self.plan = plan
+        self._store = store
+
+    def get(
+        self,
+        request: Mapping[str, object],
+        candidates: Sequence[Mapping[str, object]] | None = None,
+        at: datetime | str | None = None,
+        features: Sequence[str] | None = None,
+        model: str | None = None,
+    ) -> Result:
+        """Computes the features (names or globs, or else all) from the rows before `at`, which defaults to now.
+
+        A field that is left out makes the features that read it not ready. Fields that they do not read are ignored.
+        """
+        if model is not None:
+            raise NotFoundError(f'there is no model "{model}"')
+        if candidates is not None and len(candidates):
+            raise InputError("no live feature reads a candidate, so a request cannot have candidates")
+        if not isinstance(request, Mapping):
+            raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
+        program = self.plan.select(features)
+        values = {
+            field: read_value(request[field.name], field.type, f'the request field "{field.name}"')
+            for field in program.fields
+            if field.name in request
+        }
+        micros = time.time_ns() // 1000 if at is None else read_value(at, DType.DATETIME, '"at"')
+        if not isinstance(micros, int):
+            raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
+        with self._store.snapshot() as reader:
+            return program.run_one(values, micros, reader)
