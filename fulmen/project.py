@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,11 +46,13 @@ class Project:
         """
         if not isinstance(source, str):
             raise InputError(f"ingest takes the name of a source first, as text, not a {type(source).__name__}.")
-        found, register = self._sources.find(source)
+        found = self._sources.find(source)
 
         from fulmen.platform.ingest import ingest
 
-        return ingest(found, data, self._stores.log, self._stores.online, before_commit=register)
+        stores = self._stores
+        register = partial(found.register, stores.registry)
+        return ingest(found.source, data, stores.log, stores.online, register, optional=found.undeclared_columns)
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False) -> ReleaseReport:
         """What `release` would report. Stores nothing."""

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import fulmen as fm
+from fulmen.platform.engine import Engine
 from fulmen.platform.stores import Stores
 
 ROWS = [
@@ -192,8 +193,6 @@ def test_a_new_key_and_column_reach_rows_already_stored(make_project):
     assert project.release().sources == ["events"]
 
     # Not through Project.engine, which would index the key itself.
-    from fulmen.platform.engine import Engine
-
     stores = Stores(project.settings)
     result = Engine(stores.plan(), stores.online).get({"user": 1, "ad": 5})
     assert (result.to_dict(), result.errors) == ({"by_ad": 5.0, "count": 1, "dwell": None}, {})
@@ -206,6 +205,12 @@ def test_a_narrower_declaration_takes_nothing_from_live_features(make_project):
     assert project.release().released == ["count"]
     project.ingest("events", ROWS)
     assert values(project) == {"count": 1, "spend": 5.0}
+
+    # What is no longer declared is no longer required either.
+    path = project.settings.root / "narrow.csv"
+    path.write_text("user,ts\n1,2024-01-03\n")
+    assert project.ingest("events", path).absent_columns == ["ad", "price"]
+    assert values(project) == {"count": 2, "spend": 5.0}
 
 
 def test_a_request_field_keeps_its_type(make_project):

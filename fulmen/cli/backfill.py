@@ -1,5 +1,6 @@
 """`fulmen backfill`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -19,9 +20,12 @@ def backfill(
     as_json: AsJson = False,
 ) -> None:
     """Write training data: each row, with every feature as it stood at the row's time."""
+    from fulmen.jobs.backfill import NOT_READY_KEY
+
     with working("Backfilling"):
         table = open_project(ctx).backfill(rows, time=time, features=split_features(features), out=out, strict=strict)
     if as_json:
-        say_json({"out": str(out), "rows": table.num_rows, "columns": table.column_names})
+        not_ready = {} if strict else json.loads(table.schema.metadata[NOT_READY_KEY])
+        say_json({"out": str(out), "rows": table.num_rows, "columns": table.column_names, "not_ready": not_ready})
         return
     say(f"Wrote {count(table.num_rows, 'row')} and {count(table.num_columns, 'column')} to {out}.")

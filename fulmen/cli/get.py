@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fulmen.cli.options import AsJson, Features, open_project, split_features
-from fulmen.cli.output import say, say_json, say_table, some, time_text, working
+from fulmen.cli.output import say, say_json, say_table, some, working
 from fulmen.errors import InputError
 
 
@@ -49,7 +49,7 @@ def _read_request(fields: list[str]) -> dict[str, str]:
 
 
 def _value_text(value: object) -> str:
-    return time_text(value) if isinstance(value, datetime) else json.dumps(value, ensure_ascii=False)
+    return value.isoformat() if isinstance(value, datetime) else json.dumps(value, ensure_ascii=False)
 
 
 def _describe_errors(errors: Mapping[str, str]) -> None:

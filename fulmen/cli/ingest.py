@@ -26,3 +26,5 @@ def ingest(
         say(f"Skipped {file}: it is already loaded.")
     if report.ignored_columns:
         say(f"Ignored columns that {report.source} does not declare: {', '.join(report.ignored_columns)}", "yellow")
+    if report.absent_columns:
+        say(f"Stored as null, since the input lacks them: {', '.join(report.absent_columns)}", "yellow")

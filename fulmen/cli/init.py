@@ -11,7 +11,7 @@ from fulmen.cli.output import say, say_json, working
 
 _FIRST_REQUEST = {
     "ads": "user_id=7 ad_id=3",
-    "flights": "tailnum=N14228 carrier=UA origin=EWR dest=IAH --at 2013-07-01T12:00Z",
+    "flights": "tailnum=N14228 carrier=UA origin=EWR dest=IAH --at 2013-07-01T18:00Z",
 }
 
 

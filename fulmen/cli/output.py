@@ -19,7 +19,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def say_json(report: object) -> None:
-    print(json.dumps(report, allow_nan=False, default=time_text))
+    print(json.dumps(report, allow_nan=False, default=datetime.isoformat))
 
 
 def say_table(rows: Iterable[Sequence[str]]) -> None:
@@ -43,7 +43,3 @@ def count(number: int, noun: str) -> str:
 def some(names: Sequence[str]) -> str:
     shown = ", ".join(names[:_MOST_NAMES_SHOWN])
     return shown if len(names) <= _MOST_NAMES_SHOWN else f"{shown} and {len(names) - _MOST_NAMES_SHOWN:,} more"
-
-
-def time_text(time: datetime) -> str:
-    return time.isoformat().replace("+00:00", "Z")

@@ -1,6 +1,7 @@
 """Finding the source that an ingest names, and registering it on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fulmen.errors import DefinitionError, NotFoundError, suggestion
 from fulmen.jobs.release.loading.definitions import Definitions, SourceDefinition
@@ -8,8 +9,34 @@ from fulmen.jobs.release.loading.files import definition_files, file_text
 from fulmen.jobs.release.loading.loader import load_definitions
 from fulmen.jobs.release.selection import unloaded_note
 from fulmen.jobs.release.sources import settle_source
+from fulmen.platform.registry import Registry
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
+
+
+@dataclass(frozen=True)
+class FoundSource:
+    #: What is registered, and what the declarations add to it.
+    source: Source
+    declarations: Sequence[SourceDefinition]
+    is_registered: bool
+
+    @property
+    def undeclared_columns(self) -> set[str]:
+        """Registered, but since left out of the definitions. They are still stored, and no longer required."""
+        if not self.declarations:
+            return set()
+        return set(self.source.columns).difference(*(one.source.columns for one in self.declarations))
+
+    def register(self, registry: Registry) -> None:
+        if self.is_registered:
+            return
+        with registry.write() as writing:
+            # Settled again, since another process may have registered something else in the meantime.
+            registered = writing.sources().get(self.source.name)
+            settled = _settled([self.declarations[0]._replace(source=self.source)], registered)
+            if settled is not None and settled != registered:
+                writing.add_sources([settled])
 
 
 class SourceFinder:
@@ -20,8 +47,8 @@ class SourceFinder:
         self._texts: dict[str, str] = {}
         self._loaded: dict[tuple[str, ...], Definitions] = {}
 
-    def find(self, name: str) -> tuple[Source, Callable[[], None]]:
-        """The source as declared and registered, and a function that registers what is new in it. Stores nothing."""
+    def find(self, name: str) -> FoundSource:
+        """Looks in the definitions and in the registry. Stores nothing."""
         definitions = self._load(name)
         declarations = _declarations(name, definitions)
         with self._stores.registry.read() as registry:
@@ -32,18 +59,7 @@ class SourceFinder:
             self._loaded = {}
             known = {*registered, *(definition.source.name for definition in definitions.sources)}
             raise NotFoundError(f'There is no source "{name}".{suggestion(name, known)}{unloaded_note(definitions)}')
-
-        def register() -> None:
-            if source == registered.get(name):
-                return
-            with self._stores.registry.write() as writing:
-                # Settled again, since another process may have registered something else in the meantime.
-                newest = writing.sources().get(name)
-                settled = _settled([declarations[0]._replace(source=source)], newest)
-                if settled is not None and settled != newest:
-                    writing.add_sources([settled])
-
-        return source, register
+        return FoundSource(source, declarations, is_registered=source == registered.get(name))
 
     def _load(self, name: str) -> Definitions:
         """Tries the files that quote the name before all of them: the rest may hold thousands of features, or hang."""

@@ -7,7 +7,7 @@ from fulmen.errors import ConfigError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
 from fulmen.jobs.release.sources import settle_source
 from fulmen.operators.types import DType
-from fulmen.planner.config import load_config
+from fulmen.planner.config import ConfigLoader
 from fulmen.planner.reader import Index
 from fulmen.platform.registry import RequestField
 from fulmen.platform.source import Source
@@ -24,6 +24,7 @@ class Validator:
             by_name[definition.source.name].append(definition)
         self.settlements = {name: settle_source(group, sources.get(name)) for name, group in by_name.items()}
 
+        self._loader = ConfigLoader()
         self._field_definitions = definitions.fields
         self._fields = dict(fields)
         # A registered type wins, and else the first declared. Any other is a newcomer.
@@ -35,9 +36,10 @@ class Validator:
     def fault(self, feature: FeatureDefinition) -> str | None:
         """Why the feature cannot ship, if it cannot. It is judged as a replica will see it: loaded from its config."""
         try:
-            needs = load_config(feature.config).needs()
+            config, _ = self._loader.load(feature.config)
         except ConfigError as error:
             return f"its config does not load: {error}"
+        needs = config.needs()
         for index, columns in needs.lookups.items():
             if cause := self._lookup_fault(feature, index, columns):
                 return cause

@@ -77,7 +77,8 @@ class Importer:
             return self._import_own(importer.parents[level - 1], parts, fromlist)
         for folder in (_TOP, importer.parent):
             path = folder / parts[0]
-            if not self._exists(path) or importer == PurePosixPath(f"{path}.py"):
+            # A file does not mean itself, and "fulmen" is always Fulmen.
+            if not self._exists(path) or importer == PurePosixPath(f"{path}.py") or parts[0] == "fulmen":
                 continue
             if not _is_installed(parts[0]):
                 return self._import_own(folder, parts, fromlist)
