@@ -33,17 +33,19 @@ def time_order(rows: pa.Table) -> NDArray[np.int64]:
 def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64]) -> Groups:
     """`by_time` is `time_order(rows)`, which all keys of a source share."""
     encoded = encode_keys([rows[name] for name in key]).dictionary_encode()
-    codes = pc.fill_null(encoded.indices, -1).to_numpy()
-    # Null keys have the lowest code, so they come first.
-    order = regroup(codes, by_time)[encoded.null_count :]
-    sizes = np.bincount(codes + 1, minlength=len(encoded.dictionary) + 1)[1:]
-    return Groups(encoded.dictionary, order, bounds_of(sizes))
+    key_order = pc.sort_indices(encoded.dictionary).to_numpy()
+    # Keys are numbered from 1 in sorted order, which a B-tree takes fastest. Null keys are 0, and so come first.
+    numbers = np.empty(len(key_order), np.int64)
+    numbers[key_order] = np.arange(1, len(key_order) + 1)
+    codes = pa.array(numbers).take(encoded.indices).fill_null(0).to_numpy()
+    sizes = np.bincount(codes, minlength=len(numbers) + 1)
+    return Groups(encoded.dictionary.take(key_order), regroup(codes, by_time)[sizes[0] :], bounds_of(sizes[1:]))
 
 
 def regroup(codes: NDArray[np.int64], order: NDArray[np.int64]) -> NDArray[np.int64]:
     """`order`, sorted stably by the code of each row."""
     # Sorting (code, rank) as one integer uses NumPy's vectorised sort, several times as fast as a stable argsort.
-    packed = codes[order].astype(np.int64) << _RANK_BITS
+    packed = codes[order] << _RANK_BITS
     packed |= np.arange(len(order))
     packed.sort()
     packed &= (1 << _RANK_BITS) - 1

@@ -14,7 +14,7 @@ from fulmen.errors import InputError, NotReadyError, StorageError
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.rows import Rows, read_rows
 from fulmen.planner.arrow import ARROW_TYPES
-from fulmen.planner.plan import Program
+from fulmen.planner.program import Program
 from fulmen.planner.reader import Reader
 from fulmen.planner.result import Result
 from fulmen.platform.eventlog import EventLog

@@ -15,6 +15,7 @@ from fulmen.platform.online.layout import FORMAT_KEY, ONLINE_FORMAT
 #: Address space, not memory or disk. Large, because growing it makes a write start again.
 INITIAL_MAP_SIZE = 16 * 2**30
 
+_DATA_FILE = "data.mdb"
 _GROWTH = 4
 _MOST_READERS = 4096
 _RESIZE_WAIT_SECONDS = 30
@@ -29,7 +30,13 @@ class Environment:
         self._lmdb = lmdb.open(
             str(path), map_size=map_size, max_readers=_MOST_READERS, metasync=False, readahead=False, mode=0o755
         )
-        self._page_size = self._lmdb.stat()["psize"]
+        pages = self._lmdb.stat()
+        self._page_size = pages["psize"]
+        # Reading a mapped page past the end of its file would kill the process.
+        in_use = pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"]
+        if (path / _DATA_FILE).stat().st_size < in_use * self._page_size:
+            self._lmdb.close()
+            raise lmdb.CorruptedError("its file is cut short")
         self._readers: set[object] = set()
         self._resizing = False
         # Held to write and to resize.
@@ -136,7 +143,7 @@ def open_environment(path: Path, map_size: int, *, create: bool) -> Environment:
 
 def _file_id(path: Path) -> _FileId | None:
     try:
-        status = (path / "data.mdb").stat()
+        status = (path / _DATA_FILE).stat()
     except OSError:
         return None
     return status.st_dev, status.st_ino

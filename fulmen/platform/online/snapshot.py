@@ -25,6 +25,7 @@ from fulmen.platform.online.layout import (
 _REMEDY = "The next ingest, release or engine start builds it from the event log."
 _UINT8 = np.dtype(np.uint8)
 _INT64 = np.dtype(np.int64)
+_NO_SPANS = np.empty((0, 2), _INT64)
 
 
 class Snapshot:
@@ -79,9 +80,8 @@ def _answer(transaction: lmdb.Transaction, fetch: Fetch) -> History | Unavailabl
         if head is not None:
             words = head.cast("q")
             end = 1 + words[0] * ENTRY_WORDS
-            for entry in range(
-                1 + _first_entry(words, end, since[number], with_previous) * ENTRY_WORDS, end, ENTRY_WORDS
-            ):
+            start_at = 1 + _first_entry(words, end, since[number], with_previous) * ENTRY_WORDS
+            for entry in range(start_at, end, ENTRY_WORDS):
                 if words[entry + FIRST_TIME] >= until[number]:
                     break
                 chunk_id = words[entry + ID]
@@ -93,7 +93,7 @@ def _answer(transaction: lmdb.Transaction, fetch: Fetch) -> History | Unavailabl
         spans.append((start, size))
     # The copy aligns the chunks, and frees the answer from the map, which may move once the snapshot ends.
     data = np.frombuffer(b"".join(pieces), _UINT8)
-    return History(data, np.array(spans, _INT64).reshape(-1, 2), WORD.unpack_from(watermark)[0])
+    return History(data, np.array(spans, _INT64) if spans else _NO_SPANS, WORD.unpack_from(watermark)[0])
 
 
 def _first_entry(words: memoryview, end: int, since: int, with_previous: bool) -> int:

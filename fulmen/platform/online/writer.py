@@ -1,11 +1,11 @@
 """Merges new rows into the chunks of their keys. Python runs per key; the rows move in bulk."""
 
 import secrets
+from array import array
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import lmdb
 import numpy as np
@@ -37,22 +37,11 @@ _ENTRY_BYTES = ENTRY_WORDS * WORD.size
 _SLAB_ROWS = 2**19
 _SLAB_KEYS = 2**12
 
-
-class _Run(NamedTuple):
-    """Neighbouring entries of one key that are written again, with the new rows that belong among them."""
-
-    start: int
-    stop: int
-    old_rows: int
-    new_rows: int
-    #: A key's last run, and no other, reaches the end of its history.
-    is_last: bool
-
-
-class _Key(NamedTuple):
-    record: bytes
-    entries: bytes
-    runs: list[_Run]
+#: A run is some neighbouring entries of one key that are written again, with the new rows that belong among them.
+#: A key's last run, and no other, reaches the end of its history. Runs are gathered as plain words, because an object
+#: for each of a million keys would keep the garbage collector busier than the merge.
+_RUN = np.dtype([(name, np.int64) for name in ("start", "stop", "old_rows", "new_rows", "is_last")])
+_Run = tuple[int, int, int, int, bool]
 
 
 @dataclass(frozen=True)
@@ -62,7 +51,11 @@ class _Chunks:
     run_bounds: list[int]
     entries: bytes
     ids: list[int]
-    blobs: list[memoryview]
+    data: bytes
+    offsets: list[int]
+
+    def blob(self, number: int) -> bytes:
+        return self.data[self.offsets[number] : self.offsets[number + 1]]
 
 
 def add_rows(
@@ -89,26 +82,34 @@ def _add_slab(
     bounds: list[int],
 ) -> None:
     times = rows[TIME].to_numpy()
-    keys = []
+    directories = []
+    run_words = array("q")
     reopened: list[bytes] = []
-    for record, (start, stop) in zip(records, pairwise(bounds), strict=True):
+    for record, (first_row, end_row) in zip(records, pairwise(bounds), strict=True):
         head = transaction.get(record)
         if head is None:
-            keys.append(_Key(record, b"", [_Run(0, 0, 0, stop - start, is_last=True)]))
+            directories.append(b"")
+            run_words.extend((0, 0, 0, end_row - first_row, True))
             continue
         tail_at = WORD.size + WORD.unpack_from(head)[0] * _ENTRY_BYTES
-        entries = head[WORD.size : tail_at]
-        words = memoryview(entries).cast("q")
-        runs = _find_runs(words, times[start:stop])
-        keys.append(_Key(record, entries, runs))
-        for run in runs:
-            for chunk_id in words[ID::ENTRY_WORDS][run.start : run.stop]:
+        directories.append(head[WORD.size : tail_at])
+        words = memoryview(directories[-1]).cast("q")
+        for run in _find_runs(words, times[first_row:end_row]):
+            run_words.extend(run)
+            start, stop = run[:2]
+            for chunk_id in words[ID::ENTRY_WORDS][start:stop]:
                 reopened.append(head[tail_at:] if chunk_id == TAIL_ID else _pop_chunk(transaction, index, chunk_id))
 
-    runs = [run for key in keys for run in key.runs]
+    runs = np.frombuffer(run_words, _RUN)
     if reopened:
         rows = _interleave(decode_chunks(b"".join(reopened), columns), rows, runs)
-    _store(transaction, index, keys, _encode(transaction, rows, runs))
+    chunks = _encode(transaction, rows, runs)
+    prefix = index_keys(index).chunks
+    for number, chunk_id in enumerate(chunks.ids):
+        if chunk_id != TAIL_ID:
+            transaction.put(prefix + CHUNK_ID.pack(chunk_id), chunks.blob(number))
+    for record, head in zip(records, _heads(directories, runs, chunks), strict=True):
+        transaction.put(record, head)
 
 
 def _find_runs(words: memoryview, times: NDArray[np.int64]) -> list[_Run]:
@@ -127,9 +128,9 @@ def _find_runs(words: memoryview, times: NDArray[np.int64]) -> list[_Run]:
         # A late row goes after the rows of its own time, so into the first chunk that ends later.
         entry = bisect_right(last_times, int(times[placed]))
         end = int(times.searchsorted(last_times[entry]))
-        runs.append(_Run(entry, entry + 1, sizes[entry], end - placed, is_last=False))
+        runs.append((entry, entry + 1, sizes[entry], end - placed, False))
         placed = end
-    runs.append(_Run(closed, count, sum(sizes[closed:]), len(times) - placed, is_last=True))
+    runs.append((closed, count, sum(sizes[closed:]), len(times) - placed, True))
     return runs
 
 
@@ -142,18 +143,18 @@ def _pop_chunk(transaction: lmdb.Transaction, index: Index, chunk_id: int) -> by
     return chunk
 
 
-def _interleave(old: pa.Table, new: pa.Table, runs: list[_Run]) -> pa.Table:
+def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void]) -> pa.Table:
     numbers = np.arange(len(runs))
-    old_runs = np.repeat(numbers, [run.old_rows for run in runs])
-    new_runs = np.repeat(numbers, [run.new_rows for run in runs])
+    old_runs = np.repeat(numbers, runs["old_rows"])
+    new_runs = np.repeat(numbers, runs["new_rows"])
     # Old rows stand first, so stable sorts keep equal times in sequence order.
     rows = pa.concat_tables([old.select(new.column_names), new])
     return rows.take(regroup(np.concatenate([old_runs, new_runs]), time_order(rows)))
 
 
-def _encode(transaction: lmdb.Transaction, rows: pa.Table, runs: list[_Run]) -> _Chunks:
-    sizes = np.array([run.old_rows + run.new_rows for run in runs], np.int64)
-    is_last = np.array([run.is_last for run in runs])
+def _encode(transaction: lmdb.Transaction, rows: pa.Table, runs: NDArray[np.void]) -> _Chunks:
+    sizes = runs["old_rows"] + runs["new_rows"]
+    is_last = runs["is_last"] != 0
     # An old chunk that overflows splits evenly, or each further late row would chip a tiny chunk off it.
     even_steps = np.ceil(sizes / np.maximum(1, np.ceil(sizes / CHUNK_ROWS))).astype(np.int64)
     bounds, run_bounds = cut(bounds_of(sizes), np.where(is_last, CHUNK_ROWS, even_steps))
@@ -166,9 +167,7 @@ def _encode(transaction: lmdb.Transaction, rows: pa.Table, runs: list[_Run]) -> 
     times = rows[TIME].to_numpy()
     entries = np.column_stack([times[bounds[:-1]], times[bounds[1:] - 1], chunk_rows, ids])
     data, offsets = encode_chunks(rows, bounds)
-    view = data.data
-    blobs = [view[start:stop] for start, stop in pairwise(offsets.tolist())]
-    return _Chunks(run_bounds.tolist(), entries.tobytes(), ids.tolist(), blobs)
+    return _Chunks(run_bounds.tolist(), entries.tobytes(), ids.tolist(), data.tobytes(), offsets.tolist())
 
 
 def _new_ids(transaction: lmdb.Transaction, count: int) -> NDArray[np.int64]:
@@ -179,22 +178,18 @@ def _new_ids(transaction: lmdb.Transaction, count: int) -> NDArray[np.int64]:
     return np.arange(count, dtype=np.int64) + first
 
 
-def _store(transaction: lmdb.Transaction, index: Index, keys: list[_Key], chunks: _Chunks) -> None:
-    prefix = index_keys(index).chunks
-    for chunk_id, blob in zip(chunks.ids, chunks.blobs, strict=True):
-        if chunk_id != TAIL_ID:
-            transaction.put(prefix + CHUNK_ID.pack(chunk_id), blob)
-
-    chunks_of_runs = pairwise(chunks.run_bounds)
-    for key in keys:
-        pieces = []
-        kept_from = 0
-        for run in key.runs:
-            first, end = next(chunks_of_runs)
-            pieces.append(key.entries[kept_from * _ENTRY_BYTES : run.start * _ENTRY_BYTES])
-            pieces.append(chunks.entries[first * _ENTRY_BYTES : end * _ENTRY_BYTES])
-            kept_from = run.stop
-        entries = b"".join(pieces)
+def _heads(directories: list[bytes], runs: NDArray[np.void], chunks: _Chunks) -> Iterator[bytes]:
+    """Each key's head: its old entries, with those of each run replaced by the run's new chunks."""
+    spans = zip(
+        *(runs[name].tolist() for name in ("start", "stop", "is_last")), pairwise(chunks.run_bounds), strict=True
+    )
+    for old in directories:
+        entries = bytearray()
+        kept_from, is_last = 0, False
+        while not is_last:
+            start, stop, is_last, (first, end) = next(spans)
+            entries += old[kept_from * _ENTRY_BYTES : start * _ENTRY_BYTES]
+            entries += chunks.entries[first * _ENTRY_BYTES : end * _ENTRY_BYTES]
+            kept_from = stop
         has_tail = end > first and chunks.ids[end - 1] == TAIL_ID
-        tail = chunks.blobs[end - 1] if has_tail else b""
-        transaction.put(key.record, WORD.pack(len(entries) // _ENTRY_BYTES) + entries + tail)
+        yield WORD.pack(len(entries) // _ENTRY_BYTES) + entries + (chunks.blob(end - 1) if has_tail else b"")

@@ -1,0 +1,274 @@
+import os
+import shutil
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fulmen as fm
+from fulmen.jobs.backfill.reader import LogReader
+from fulmen.operators.types import DType
+from fulmen.planner.chunks import SEQUENCE, TIME
+from fulmen.planner.reader import Unavailable
+from fulmen.platform.eventlog import EventLog, Part
+from fulmen.platform.grouping import CHUNK_ROWS
+from fulmen.platform.online import OnlineStore
+from fulmen.platform.online.environment import INITIAL_MAP_SIZE, open_environment
+from fulmen.platform.online.layout import FORMAT_KEY, TAIL_ROWS, source_keys
+from tests.storage import EVENTS, Storage, events, fetch, rows_of
+
+BY_VALUE_TOO = replace(EVENTS, keys=(("user",), ("value",)))
+
+
+@pytest.fixture
+def storage(tmp_path):
+    return Storage(tmp_path)
+
+
+def history(times, user="a"):
+    return events([user] * len(times), times, times)
+
+
+def edit(storage, change):
+    open_environment(storage.store.path, INITIAL_MAP_SIZE, create=False).write(change)
+
+
+def chunks(storage):
+    """{record key: chunk}, tails aside."""
+    records = {}
+    edit(storage, lambda transaction: records.update(iter(transaction.cursor())))
+    return {key: value for key, value in records.items() if key.startswith(source_keys("events").chunks)}
+
+
+SIZES = st.sampled_from([1, 3, TAIL_ROWS, TAIL_ROWS + 1, CHUNK_ROWS, CHUNK_ROWS + 1, 3 * CHUNK_ROWS])
+BATCHES = st.tuples(SIZES, st.integers(-50, 50), st.sampled_from([1, 3, 60]), st.sampled_from([1, 4]))
+
+
+@settings(max_examples=40)
+@given(st.lists(BATCHES, min_size=1, max_size=6), st.integers(-55, 55), st.integers(0, 40))
+def test_both_readers_hold_every_row_in_order(batches, since, length):
+    random = np.random.default_rng(0)
+    names = ["a", "b", "", None]
+    every_row = []
+    with tempfile.TemporaryDirectory() as folder:
+        storage = Storage(folder)
+        for size, start, spread, user_count in batches:
+            users = [names[number] for number in random.integers(0, user_count, size)]
+            times = (start + random.integers(0, spread, size)).tolist()
+            sequences = range(len(every_row) + 1, len(every_row) + 1 + size)
+            storage.ingest(events(users, times, sequences))
+            every_row += zip(users, times, sequences, sequences, strict=True)
+
+        offline = LogReader(storage.log, {"events": EVENTS}, {EVENTS.indexes[0]: EVENTS.columns})
+        keys = ["b", "unknown", "a", ""]
+        window = {"since": since, "until": since + length}
+        fetches = [fetch(*keys), fetch(*keys, **window), fetch(*keys, **window, with_previous=True)]
+        with storage.store.snapshot() as online:
+            answers = [reader.read(fetches) for reader in (online, offline)]
+
+    for number, key in enumerate(keys):
+        expected = sorted(row for row in every_row if row[0] == key)
+        inside = [row for row in expected if since <= row[1] < since + length]
+        previous = [row for row in expected if row[1] < since][-1:]
+        for answer in answers:
+            tables = [rows_of(each, number).select(["user", TIME, SEQUENCE, "value"]) for each in answer]
+            whole, windowed, with_previous = (list(zip(*table.to_pydict().values(), strict=True)) for table in tables)
+            assert whole == expected
+            assert set(inside) <= set(windowed)
+            assert set(previous + inside) <= set(with_previous)
+            assert answer[0].watermark == len(every_row)
+
+
+def test_thousands_of_keys_survive_a_second_batch(storage):
+    users = [str(number) for number in range(10_000)]
+    storage.ingest(events(users, [2] * len(users), range(len(users))))
+    storage.ingest(events(users[::-1], [1] * len(users), range(len(users))))
+    for number in (0, 4095, 4096, 9999):
+        assert storage.served(str(number)) == [9999 - number, number]
+
+
+def test_only_the_chunks_that_overlap_are_fetched(storage):
+    storage.ingest(history(range(10 * CHUNK_ROWS + 5)))
+    third = list(range(2 * CHUNK_ROWS, 3 * CHUNK_ROWS))
+    assert storage.served("a", since=third[0], until=third[-1] + 1) == third
+    assert storage.served("a", since=third[-1] + 1, until=third[-1] + 1, with_previous=True) == third
+    assert storage.served("a", since=10**9) == storage.served("a", until=0) == []
+
+
+def test_appending_leaves_old_chunks_alone_and_a_late_row_replaces_one(storage):
+    end = 10 * CHUNK_ROWS
+    storage.ingest(history(range(end)))
+    before = chunks(storage)
+    assert len(before) == 10
+
+    storage.ingest(history([end]))
+    assert chunks(storage) == before
+
+    storage.ingest(history([3 * CHUNK_ROWS + 7]))
+    after = chunks(storage)
+    assert len(before.keys() - after.keys()) == 1
+    assert all(after[key] == before[key] for key in before.keys() & after.keys())
+    assert storage.served("a") == sorted([*range(end + 1), 3 * CHUNK_ROWS + 7])
+
+
+def test_a_trickle_of_rows_fills_whole_chunks(storage):
+    for start in range(0, 2 * CHUNK_ROWS, 64):
+        storage.ingest(history(range(start, start + 64)))
+    assert len(chunks(storage)) == 2
+    assert storage.served("a") == list(range(2 * CHUNK_ROWS))
+
+
+def test_a_snapshot_does_not_see_later_ingests(storage):
+    storage.ingest(history([1]))
+    with storage.store.snapshot() as reader:
+        storage.ingest(history([2]))
+        [answer] = reader.read([fetch("a")])
+    assert rows_of(answer)["value"].to_pylist() == [1]
+    assert not answer.data.flags.writeable
+    assert answer.data.ctypes.data % 8 == 0
+    assert storage.served("a") == [1, 2]
+
+
+def test_it_catches_up_once_after_a_crash(storage):
+    storage.ingest(history([1]))
+    storage.log.append(EVENTS, [Part(history([2]))])
+    assert storage.served("a") == [1]
+    for _ in range(2):
+        storage.store.catch_up(storage.log, [EVENTS])
+        assert storage.served("a") == [1, 2]
+
+
+def test_a_source_without_rows_is_unavailable_until_it_is_known_to_be_empty(storage):
+    assert isinstance(storage.read("a"), Unavailable)
+    storage.store.catch_up(storage.log, [EVENTS])
+    assert storage.served("a") == []
+
+
+def test_a_lost_watermark_is_unavailable_until_the_rebuild(storage):
+    storage.ingest(history(range(2000)))
+    old_chunks = chunks(storage)
+    edit(storage, lambda transaction: transaction.delete(source_keys("events").watermark))
+    assert "does not hold events" in storage.read("a").cause
+    storage.store.catch_up(storage.log, [EVENTS])
+    assert storage.served("a") == list(range(2000))
+    assert not old_chunks.keys() & chunks(storage).keys()
+
+
+def test_a_new_key_is_indexed_from_the_log(storage):
+    storage.ingest(events(["a", "b"], [1, 2], [7, 7]))
+    storage.log.append(EVENTS, [Part(events(["c"], [3], [7]))])
+    assert "no index of events by value" in storage.read(7, column="value").cause
+    storage.store.catch_up(storage.log, [BY_VALUE_TOO])
+    assert rows_of(storage.read(7, column="value"))["user"].to_pylist() == ["a", "b", "c"]
+    assert storage.served("a") == [7]
+
+
+def test_a_writer_with_an_older_declaration_keeps_newer_keys_and_columns(storage):
+    newer = replace(BY_VALUE_TOO, columns=EVENTS.columns | {"price": DType.FLOAT})
+    storage.ingest(events(["a"], [1], [7]).append_column("price", pa.array([2.5])), newer)
+    storage.ingest(events(["a"], [2], [7]), EVENTS)
+    for answer in (storage.read("a"), storage.read(7, column="value")):
+        assert rows_of(answer, columns=newer.columns)["price"].to_pylist() == [2.5, None]
+
+
+def test_the_rows_of_another_log_are_dropped(storage, tmp_path):
+    storage.ingest(history([1]))
+    other = EventLog(tmp_path / "other")
+    other.append(EVENTS, [Part(history([2])), Part(history([3]))])
+    storage.store.catch_up(other, [EVENTS])
+    assert storage.served("a") == [2, 3]
+
+
+def test_long_keys_that_differ_only_at_the_end_stay_apart(storage):
+    users = ["x" * length + end for length in (250, 251, 600, 70_000) for end in "ab"]
+    storage.ingest(events(users, [1] * len(users), range(len(users))))
+    assert [storage.served(user) for user in users] == [[number] for number in range(len(users))]
+
+
+def test_a_newer_format_is_refused(storage, tmp_path):
+    edit(storage, lambda transaction: transaction.put(FORMAT_KEY, b"99"))
+    shutil.copytree(storage.store.path, tmp_path / "copy")
+    with pytest.raises(fm.StorageError, match=r"has format 99.*Upgrade Fulmen"):
+        OnlineStore(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"not a database" * 1000, lambda data: data[: len(data) // 2]])
+def test_a_damaged_store_says_how_to_rebuild_it(storage, tmp_path, damage):
+    storage.ingest(history(range(100 * CHUNK_ROWS)))
+    (tmp_path / "data.mdb").write_bytes(damage((storage.store.path / "data.mdb").read_bytes()))
+    with pytest.raises(fm.StorageError, match="delete that folder"):
+        OnlineStore(tmp_path)
+
+
+def test_one_folder_opens_many_times_and_again_after_it_is_deleted(tmp_path):
+    first = Storage(tmp_path / "data")
+    first.ingest(history([1]))
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    assert Storage(tmp_path / "link").served("a") == [1]
+
+    shutil.rmtree(tmp_path / "data")
+    second = Storage(tmp_path / "data")
+    second.ingest(history([2]))
+    assert second.served("a") == [2]
+    deadline = time.monotonic() + 30
+    while first.served("a") != [2]:
+        assert time.monotonic() < deadline, "the first store never noticed the new files"
+        time.sleep(0.05)
+
+
+def test_threads_read_whole_batches_while_two_processes_grow_the_map(tmp_path):
+    storage = Storage(tmp_path, map_size=2**16)
+    size, batches = 3000, 8
+    storage.ingest(history(range(size)))
+    writer = storage.start(f"""
+        for _ in range({batches}):
+            storage.ingest(events(["a"] * {size}, range({size}), range({size})))
+    """)
+    total = size * (batches + 3)
+
+    def read_until_complete():
+        seen = 0
+        while seen < total and not writer.poll():
+            answer = storage.read("a")
+            assert len(rows_of(answer)) == answer.watermark >= seen
+            assert answer.watermark % size == 0
+            seen = answer.watermark
+            time.sleep(0.01)
+
+    with writer, ThreadPoolExecutor(8) as pool:
+        readers = [pool.submit(read_until_complete) for _ in range(8)]
+        for _ in range(2):
+            storage.ingest(history(range(size)))
+        for reader in readers:
+            reader.result()
+    assert writer.returncode == 0
+    assert len(storage.served("a")) == total
+
+
+def test_hundreds_of_snapshots_may_be_open_at_once(storage):
+    storage.ingest(history([1]))
+    with ExitStack() as stack:
+        readers = [stack.enter_context(storage.store.snapshot()) for _ in range(500)]
+        assert {reader.read([fetch("a")])[0].watermark for reader in readers} == {1}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_reads_and_ingests(storage):
+    with storage.start("""
+        import os
+        storage.ingest(events(["a"], [1], [1]))
+        if os.fork() == 0:
+            storage.ingest(events(["a"], [2], [2]))
+            print(storage.served("a"), flush=True)
+            os._exit(0)
+        os.wait()
+        print(storage.served("a"))
+    """) as process:
+        assert process.stdout.read().splitlines() == ["[1, 2]", "[1, 2]"]
