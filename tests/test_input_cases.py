@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
+from tests.servers import fulmen_serve
 
 DEFINITIONS = """
     import fulmen as fm
@@ -188,6 +189,11 @@ def test_a_null_in_a_key(load):
 def test_zero_over_zero(load):
     project = load([event(0, 1, "clicked")])
     assert on_both_paths(project, "ctr", [row(1), row(1, "clicked")]) == [None, None]
+    with fulmen_serve(project.settings.root, "--no-ray") as server:
+        response = server.client.post("/v1/features", json={"request": {"key": "a"}, "features": ["ctr"]})
+    assert response.status_code == 200
+    answer = json.loads(response.text, parse_constant=pytest.fail)
+    assert (answer["features"], answer["errors"]) == ({"ctr": None}, {})
 
 
 def test_two_files_that_declare_one_name_differently(make_project):
