@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench install feast
 
 demo: $(INSTALLED)
 	$(BIN)/fulmen demo
@@ -25,10 +25,15 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
 		echo "Fulmen needs Python 3.11 or newer, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)" >&2; \
-		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
+		echo "Name another one, as in: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12" >&2; \
 		exit 1; }
 	@echo "Installing Fulmen and its dependencies into .venv. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --compile -c constraints.txt -e '.[dev]'
 	$(BIN)/python -m compileall -q fulmen
 	touch $@
+
+# Feast pins an older pandas, so the benchmarks run it from an environment of its own.
+feast:
+	$(PYTHON) -m venv .venv-feast
+	.venv-feast/bin/python -m pip install --quiet --disable-pip-version-check 'feast[redis]==0.68.*'

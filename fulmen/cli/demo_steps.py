@@ -92,7 +92,7 @@ def _release(project: Project, folder: Path) -> None:
 
 
 def _ask(client: httpx.Client, flights: list[Values]) -> tuple[list[Values], list[Values]]:
-    with _step(f"4/6  Ask over HTTP about {len(flights)} flights, each as of its scheduled departure"):
+    with _step(f"4/6  Ask over HTTP about {len(flights)} flights, each as of an hour before it was due to leave"):
         as_json, as_arrow, waits = [], [], []
         layout = None
         for flight in flights:
@@ -142,7 +142,7 @@ def _agree(served: object, backfilled: object) -> bool:
 
 
 def _show(flight: Values, served: Values, backfilled: Values) -> None:
-    _say("{carrier} from {origin} to {dest}, plane {tailnum}, due at {ts:%Y-%m-%d %H:%M} UTC:".format(**flight))
+    _say("{carrier} from {origin} to {dest}, plane {tailnum}, as of {ts:%Y-%m-%d %H:%M} UTC:".format(**flight))
     table = Table("", "feature", "served", "backfilled", box=None)
     for name, value in served.items():
         table.add_row(" ", name, _brief(value), _brief(backfilled[name]))

@@ -78,11 +78,11 @@ def _keep(driver: str, descriptor: int) -> None:
                     child.wait(_GRACE_SECONDS)
                 break
     finally:
-        _end_descendants()
-        shutil.rmtree(folder, ignore_errors=True)
+        clean_up(Path(folder))
 
 
-def _end_descendants() -> None:
+def clean_up(folder: Path) -> None:
+    """Ends every process below this one, and removes the folder."""
     # Again and again, since a process may start another before it is reached.
     while processes := _descendants():
         for process in processes:
@@ -92,6 +92,7 @@ def _end_descendants() -> None:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _descendants() -> set[psutil.Process]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from fulmen.errors import InputError
 
 if TYPE_CHECKING:
-    from fulmen.planner.plan import Program
+    from fulmen.planner.program import Program
     from fulmen.planner.result import Result
 
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
@@ -54,7 +54,7 @@ def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
     """An IPC stream of one batch. With `describe`, the program behind the result, it carries names and types."""
     metadata = {
         "plan": result.plan,
-        "at": result.at.isoformat(),
+        "at": result.at.isoformat().replace("+00:00", "Z"),
         "layout": result.layout,
         "errors": orjson.dumps(result.errors),
     }

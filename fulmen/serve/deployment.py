@@ -2,21 +2,24 @@
 
 import logging
 import pkgutil
+import socket
 from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
 from fulmen.platform.settings import Settings
+from fulmen.serve.ports import port_in_use, url_of
 
 APPLICATION = "fulmen"
-_DEPLOYMENT = "replica"
 
 # A replica that reserved a whole CPU would leave none for tasks on a small machine.
 _REPLICA_CPUS = 0.25
 _MOST_ONGOING_REQUESTS = 256
+_CONNECT_SECONDS = 10
 
 
 class Actor:
@@ -31,7 +34,11 @@ class Actor:
 
 
 def join(settings: Settings) -> None:
+    host, _, port = str(settings.ray_address).removeprefix("ray://").rpartition(":")
     try:
+        if port.isdigit():
+            # Ray itself would keep trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address=settings.ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         raise InputError(f"Cannot join the Ray at {settings.ray_address}: {error}") from None
@@ -39,14 +46,19 @@ def join(settings: Settings) -> None:
         raise InputError(f'The Ray at {settings.ray_address} already serves an application named "{APPLICATION}".')
 
 
-def deploy(settings: Settings, replica: str) -> None:
-    """Returns once every replica takes requests."""
+def deploy(settings: Settings, replica: str) -> str:
+    """Returns the URL, once every replica takes requests."""
     quiet = LoggingConfig(log_level="ERROR", enable_access_log=False)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+    try:
+        serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+    except Exception as error:
+        if "already in use" in str(error) and f":{settings.port}" in str(error):
+            raise port_in_use(settings.host, settings.port) from None
+        raise FulmenError(f"Ray Serve could not start: {_last_cause(str(error))}") from None
     deployment = serve.deployment(
         serve.ingress()(Actor),
-        name=_DEPLOYMENT,
+        name="replica",
         num_replicas=settings.replicas,
         max_ongoing_requests=_MOST_ONGOING_REQUESTS,
         ray_actor_options={"num_cpus": _replica_cpus(settings)},
@@ -56,16 +68,17 @@ def deploy(settings: Settings, replica: str) -> None:
     try:
         serve.run(deployment.bind(settings, replica), name=APPLICATION)
     except RuntimeError as error:
-        raise FulmenError(f"A replica could not start: {_cause_of_failure() or error}") from None
+        application = serve.status().applications.get(APPLICATION)
+        reports = [status.message for status in application.deployments.values()] if application else []
+        raise FulmenError(f"A replica could not start: {_last_cause(''.join(reports) or str(error))}") from None
+    # Where Serve was already running it keeps its own host and port, and only its client can tell which.
+    client: Any = _get_global_client()
+    return url_of(client.http_config.host or settings.host, client.http_config.port)
 
 
-def _cause_of_failure() -> str | None:
-    application = serve.status().applications.get(APPLICATION)
-    if application is None or _DEPLOYMENT not in application.deployments:
-        return None
-    # The message ends in a traceback, whose last unindented line names the exception.
-    lines = application.deployments[_DEPLOYMENT].message.splitlines()
-    return next((line for line in reversed(lines) if line[:1].strip()), None)
+def _last_cause(report: str) -> str:
+    """Ray's reports end in a traceback, whose last unindented line names the exception."""
+    return next((line for line in reversed(report.splitlines()) if line[:1].strip()), report)
 
 
 def remove() -> None:
@@ -77,5 +90,5 @@ def _replica_cpus(settings: Settings) -> float:
     if settings.ray_address is not None:
         return _REPLICA_CPUS
     # A local Ray cannot grow, so all the replicas have to fit in half of it.
-    cpus: float = ray.cluster_resources()["CPU"]  # type: ignore[no-untyped-call]
+    cpus: float = ray.cluster_resources()["CPU"]
     return min(_REPLICA_CPUS, round(cpus / 2 / settings.replicas, 3))

@@ -17,8 +17,9 @@ import psutil
 
 from fulmen.errors import FulmenError
 from fulmen.platform.local_ray import start_local_ray
+from fulmen.platform.local_ray_keeper import clean_up
 from fulmen.platform.settings import Settings
-from fulmen.serve.ports import LOOPBACK, free_address, url_of
+from fulmen.serve.ports import LOOPBACK, free_address
 
 # Below the ports that Linux hands to outgoing connections.
 _REPLICA_PORTS = range(20_000, 32_000, 1000)
@@ -35,7 +36,7 @@ def _fast_http_environment(folder: Path) -> dict[str, str]:
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first_replica_port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first_replica_port + _REPLICA_PORTS.step),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_address()[1]),
-        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_address()[1]),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": "0",
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
         "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "state"),
@@ -46,49 +47,46 @@ def _fast_http_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _serve_locally(settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> list[psutil.Process]:
+def _serve_locally(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
     # Replicas bind the same host as HAProxy, which looks for them on loopback.
     if sys.platform == "linux" and settings.host in (LOOPBACK, "0.0.0.0"):
         os.environ.update(_fast_http_environment(folder))
     else:
         print(f"HAProxy needs Linux and host {LOOPBACK} or 0.0.0.0: using Serve's slower proxy.", file=sys.stderr)
+    # Serve kills a proxy that is slow to start, which on a busy machine they all are.
+    os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
     vital = start_local_ray(folder)
     from fulmen.serve import deployment
 
-    deployment.deploy(settings, replica)
+    url = deployment.deploy(settings, replica)
     on_stop.callback(deployment.remove)
-    return vital
+    command.send(url)
+    with suppress(psutil.NoSuchProcess):
+        while all(process.status() != psutil.STATUS_ZOMBIE for process in vital):
+            time.sleep(0.5)
+    on_stop.pop_all()
+    raise FulmenError("Ray stopped unexpectedly.")
 
 
-def _serve_on_cluster(settings: Settings, replica: str, on_stop: ExitStack) -> None:
+def _serve_on_cluster(command: Connection, settings: Settings, replica: str, on_stop: ExitStack) -> None:
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from fulmen.serve import deployment
 
     deployment.join(settings)
     # The cluster outlives this process, so even a deployment that is half started has to go.
     on_stop.callback(deployment.remove)
-    deployment.deploy(settings, replica)
+    command.send(deployment.deploy(settings, replica))
 
 
-def _run(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
-    vital = []
-    if settings.ray_address is None:
-        vital = _serve_locally(settings, replica, folder, on_stop)
-    else:
-        _serve_on_cluster(settings, replica, on_stop)
-    command.send(url_of(settings.host, settings.port))
-    while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in vital):
-        time.sleep(0.5)
-    on_stop.pop_all()
-    raise FulmenError("Ray stopped unexpectedly.")
-
-
-def _stop_with(command: Connection, on_stop: ExitStack) -> NoReturn:
+def _stop_with(command: Connection, folder: Path, on_stop: ExitStack) -> NoReturn:
     """Runs in a thread of its own, since the main one may be deep in a call to Ray that cannot be interrupted."""
+    keeper = os.getppid()
     try:
         command.poll(None)
         on_stop.close()
     finally:
+        if os.getppid() != keeper:
+            clean_up(folder)
         os._exit(0)
 
 
@@ -98,10 +96,13 @@ def _main(command: Connection, folder: Path) -> None:
     except EOFError:
         return
     on_stop = ExitStack()
-    stopper = threading.Thread(target=_stop_with, args=(command, on_stop))
+    stopper = threading.Thread(target=_stop_with, args=(command, folder, on_stop))
     stopper.start()
     try:
-        _run(command, settings, replica, folder, on_stop)
+        if settings.ray_address is None:
+            _serve_locally(command, settings, replica, folder, on_stop)
+        else:
+            _serve_on_cluster(command, settings, replica, on_stop)
     except Exception as error:
         with suppress(OSError):
             command.send(error if isinstance(error, FulmenError) else FulmenError(f"Ray could not serve: {error}"))

@@ -11,8 +11,6 @@ from fulmen.platform.engine import Engine
 from fulmen.serve.bodies import Query
 from fulmen.serve.dense import ARROW_STREAM, encode_dense
 
-_MOST_SELECTIONS_REMEMBERED = 16
-
 
 class Live:
     """A plan with its kernels warm. Constructing one is long work."""
@@ -20,20 +18,12 @@ class Live:
     def __init__(self, engine: Engine) -> None:
         engine.plan.select().warm()
         self.engine = engine
-        self._recent_selections: dict[tuple[str, ...], None] = {(): None}
 
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
         """On the event loop if the selection is built, which saves a hop to a thread and back."""
-        selection = tuple(query.features or ())
-        if selection in self._recent_selections:
-            response = self._answer(query, dense, known_layout)
-        else:
-            response = await run_in_threadpool(self._answer, query, dense, known_layout)
-        self._recent_selections.pop(selection, None)
-        self._recent_selections[selection] = None
-        if len(self._recent_selections) > _MOST_SELECTIONS_REMEMBERED:
-            del self._recent_selections[next(iter(self._recent_selections))]
-        return response
+        if self.engine.plan.cached(query.features or None) is None:
+            return await run_in_threadpool(self._answer, query, dense, known_layout)
+        return self._answer(query, dense, known_layout)
 
     def _answer(self, query: Query, dense: bool, known_layout: str | None) -> Response:
         features = query.features or None
@@ -44,7 +34,7 @@ class Live:
             describe = None if known_layout in (None, result.layout) else self.engine.plan.select(features)
             return Response(encode_dense(result, describe), media_type=ARROW_STREAM)
         answer = {"plan": result.plan, "at": result.at, "features": result.to_dict(), "errors": result.errors}
-        return Response(orjson.dumps(answer), media_type="application/json")
+        return Response(orjson.dumps(answer, option=orjson.OPT_UTC_Z), media_type="application/json")
 
     @cached_property
     def description(self) -> bytes:

@@ -1,11 +1,17 @@
 """Choosing and checking the ports to listen on."""
 
 import errno
+import random
 import socket
+from contextlib import suppress
 
 from fulmen.errors import InputError
 
 LOOPBACK = "127.0.0.1"
+
+# Below the ports that the system hands out, dozens of which Ray takes between our choosing one and binding it.
+_QUIET_PORTS = range(12_000, 20_000)
+_ATTEMPTS = 20
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -14,12 +20,20 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise InputError(f"Port {port} on {host} is already in use. Choose another with --port.") from None
+            raise port_in_use(host, port) from None
         raise InputError(f'Cannot listen on host "{host}", port {port}: {error}') from None
 
 
+def port_in_use(host: str, port: int) -> InputError:
+    return InputError(f"Port {port} on {host} is already in use. Choose another with --port.")
+
+
 def free_address(host: str = LOOPBACK, port: int = 0) -> tuple[str, int]:
-    """The numeric host and the port that `listen` would take, for another process to bind."""
+    """The numeric host and a port that is free on it, for another process to bind."""
+    if port == 0:
+        for candidate in random.sample(_QUIET_PORTS, _ATTEMPTS):
+            with suppress(InputError):
+                return free_address(host, candidate)
     with listen(host, port) as probe:
         host, port = probe.getsockname()[:2]
     return host, port

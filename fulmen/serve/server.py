@@ -34,7 +34,8 @@ def serving(settings: Settings, replica: str = _REPLICA) -> Iterator[Server]:
 
     `replica` names the class to deploy. Each actor calls it with the settings and its own name, and serves its `app`.
     """
-    if settings.ray_address is None:
+    # A joined cluster may rightly hold the port already.
+    if settings.ray_address is None or settings.port == 0:
         host, port = free_address(settings.host, settings.port)
         settings = settings.model_copy(update={"host": host, "port": port})
     with kept("fulmen.serve.driver") as driver:

@@ -12,6 +12,8 @@ _CARIBBEAN_ZONES = dict.fromkeys(("BQN", "PSE", "SJU", "STT"), "America/Puerto_R
 _CANCELLATION_KNOWN_AFTER = pd.Timedelta(days=1)
 # A weather row is stamped with the start of the hour during which it was observed.
 _WEATHER_KNOWN_AFTER = pd.Timedelta(hours=1)
+# Over half the flights left early, by up to 43 minutes. Any later, and a flight would see its own departure.
+_PREDICTED_AHEAD = pd.Timedelta(hours=1)
 
 
 def tables() -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
@@ -28,7 +30,7 @@ def tables() -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
         "weather": _weather(),
         "planes": _read("planes.csv")[["tailnum", "year", "manufacturer", "seats"]],
     }
-    return sources, flight.assign(ts=scheduled, arrival_delay=flights.arr_delay)
+    return sources, flight.assign(ts=scheduled - _PREDICTED_AHEAD, arrival_delay=flights.arr_delay)
 
 
 def _scheduled_arrival(flights: pd.DataFrame, scheduled_departure: pd.Series) -> pd.Series:

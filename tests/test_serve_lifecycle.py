@@ -1,0 +1,69 @@
+"""Starting, joining and stopping Ray."""
+
+import signal
+import socket
+
+import pytest
+
+from fulmen.platform.local_ray_keeper import kept
+from tests.servers import PATIENCE, fulmen_serve, wait_until
+
+
+@pytest.fixture
+def root(make_project):
+    project = make_project("import fulmen as fm; fm.feature(lambda: fm.request({'x': int}).x + 1, name='next')")
+    assert project.release().released == ["next"]
+    return project.settings.root
+
+
+def refusal(root, *options, **variables):
+    with fulmen_serve(root, *options, **variables) as command:
+        output = command.process.communicate(timeout=PATIENCE)[0]
+    assert command.process.returncode == 1
+    assert "Traceback" not in output
+    return output
+
+
+@pytest.mark.parametrize("options", [(), ("--no-ray",)])
+def test_a_port_in_use_is_named(root, options):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} on 127.0.0.1 is already in use" in refusal(root, "--port", str(port), *options)
+
+
+def test_replicas_need_ray(root):
+    assert "--replicas" in refusal(root, "--no-ray", "--replicas", "2")
+
+
+def test_a_folder_that_is_no_project_is_refused(tmp_path):
+    assert "not a Fulmen project" in refusal(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_address_with_no_ray_is_named(root):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert f"Cannot join the Ray at {address}" in refusal(root, FULMEN_RAY_ADDRESS=address)
+
+
+def test_an_interrupt_during_start_up_leaves_nothing(root):
+    with fulmen_serve(root) as command:
+        wait_until(lambda: "raylet" in command.processes().values())
+        assert command.stop(signal.SIGINT) == 0
+        assert command.leftovers() == []
+
+
+def test_a_ray_in_the_settings_is_joined_and_left_running(root):
+    with kept("tests.bare_ray") as cluster:
+        address, token = cluster.recv()
+        variables = {"RAY_AUTH_TOKEN_PATH": token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with fulmen_serve(root, FULMEN_RAY_ADDRESS=address, **variables) as command:
+            assert command.client.post("/v1/features", json={"request": {"x": 1}}).json()["features"] == {"next": 2}
+            assert "raylet" not in command.processes().values()
+            cluster.send("applications")
+            assert cluster.recv() == ["fulmen"]
+            assert command.stop(signal.SIGTERM) == 0
+            assert command.leftovers() == []
+        cluster.send("applications")
+        assert cluster.recv() == []
