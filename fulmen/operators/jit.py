@@ -6,9 +6,10 @@ kernel is called.
 
 import hashlib
 import threading
-from collections.abc import Callable
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
@@ -41,10 +42,8 @@ class Kernel(Generic[F]):
     """A function that runs as machine code, without the GIL, and allocates nothing."""
 
     def __init__(self, function: F, variant: str = "") -> None:
-        # Numba names a cache file after the function and checks only that function's own source file. The name
-        # therefore tells the variants of one template apart, and changes with any code that might be inlined.
-        function.__qualname__ = f"{function.__name__}_{variant}_{_source_fingerprint()}"
         self._function = function
+        self.name = f"{function.__name__}_{variant}".strip("_")
 
     @cached_property
     def run(self) -> F:
@@ -53,6 +52,11 @@ class Kernel(Generic[F]):
         with _compiling:
             while _unregistered:
                 native.register(_unregistered.pop())
+            # Numba names a cache file after the function, and checks only that function's own source file. This name
+            # tells the variants of one template apart, and changes with whatever is compiled into the kernel.
+            digest = hashlib.sha256(Path(native.__file__).read_bytes())
+            digest.update("\0".join(_describe(self._function, set())).encode())
+            self._function.__qualname__ = f"{self.name}_{digest.hexdigest()[:12]}"
             return native.compile_kernel(self._function)
 
     def load(self) -> None:
@@ -60,12 +64,19 @@ class Kernel(Generic[F]):
         _ = self.run
 
 
-@cache
-def _source_fingerprint() -> str:
-    package = Path(__file__).parent.parent
-    digest = hashlib.sha256()
-    for path in sorted([*package.glob("operators/*.py"), *package.glob("planner/*.py")]):
-        source = path.read_bytes()
-        if b"operators.jit" in source or path.parent.name == "operators":
-            digest.update(source)
-    return digest.hexdigest()[:10]
+def _describe(value: object, seen: set[FunctionType]) -> Iterator[str]:
+    """The code of a function and of all that it calls, with the constants that they name."""
+    if isinstance(value, FunctionType):
+        yield value.__name__
+        if value not in seen:
+            seen.add(value)
+            named = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+            enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+            yield from _describe((value.__code__, *named, *enclosed), seen)
+    elif isinstance(value, CodeType):
+        yield from _describe((value.co_code, value.co_names, value.co_consts), seen)
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _describe(item, seen)
+    elif isinstance(value, int | float | str | bytes):
+        yield repr(value)

@@ -4,6 +4,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from fulmen.errors import DefinitionError
@@ -52,12 +53,21 @@ class Node:
 def make_node(op: Operator, inputs: Iterable[Node] = (), declared: DType | None = None, /, **params: Any) -> Node:
     """Checks the types and derives the ID."""
     inputs = tuple(inputs)
-    if params.keys() != op.params.keys() or not all(isinstance(params[name], op.params[name]) for name in params):
+    if (params or op.params) and not _takes(op, params):
         raise DefinitionError(f"{op.name} does not take the parameters {params}")
     dtype = op.result_type(inputs, params, declared)
-    head = _encode(op.name) + _encode(op.version) + _encode(dtype.value) + _encode(params)
+    head = _encode_kind(op, dtype) + (_encode(params) if params else _NO_PARAMS)
     digest = hashlib.sha256(head + "".join([node.id for node in inputs]).encode())
     return Node(digest.hexdigest()[:_ID_DIGITS], op, dtype, inputs, params, op.row_source(inputs, params))
+
+
+def _takes(op: Operator, params: Params) -> bool:
+    return params.keys() == op.params.keys() and all(isinstance(params[name], op.params[name]) for name in params)
+
+
+@cache
+def _encode_kind(op: Operator, dtype: DType) -> bytes:
+    return _encode(op.name) + _encode(op.version) + _encode(dtype.value)
 
 
 def _encode(value: object) -> bytes:
@@ -78,6 +88,9 @@ def _encode(value: object) -> bytes:
     if value is None:
         return b"N"
     raise DefinitionError(f"a {type(value).__name__} cannot be the parameter of a node")
+
+
+_NO_PARAMS = _encode({})
 
 
 def in_order(outputs: Iterable[Node], descend: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -10,7 +10,7 @@ BAD_CAST = 3
 NEGATIVE_POWER = 4
 
 #: The cause of each status that kernels set. A run numbers its other causes, such as a missing field, after these.
-CAUSES = (
+CAUSES: tuple[str, ...] = (
     "",
     "",
     "overflow: the result does not fit its type",

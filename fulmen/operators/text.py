@@ -91,4 +91,4 @@ def intern(pool: Pool, text: Blob) -> int:
     pool.offsets[code + 1] = start + len(text)
     pool.buckets[bucket] = code
     pool.counters[SIZE] = code + 1
-    return code
+    return int(code)

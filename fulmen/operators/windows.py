@@ -7,6 +7,7 @@ aggregate that share a filter, a value and their newest edge. They nest, so one 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -68,26 +69,28 @@ class Aggregate(Operator):
     #: By the type taken. The first that fits is used.
     forms: Mapping[DType | None, Form]
 
-    def _taken(self, given: DType | None) -> DType | None:
-        for taken in self.forms:
-            if taken is given or (taken and given and widens([given], [taken])):
-                return taken
-        advice = " It works on numbers: convert with .cast(), or count values with n_unique()." if given else ""
-        raise DefinitionError(f"{self.name}() does not take {given or 'nothing'}.{advice}")
-
     def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
         if len(inputs) not in (1, 2) or inputs[0].type is not DType.EVENTS:
             raise DefinitionError(f"{self.name}() takes a set of events and at most one value")
         if len(inputs) == 1:
-            return self.forms[self._taken(None)].gives
+            return self.forms[_taken(self, None)].gives
         check_row_expression(inputs[1], parts_of(inputs[0]).lookup)
-        return self.forms[self._taken(inputs[1].type)].gives
+        return self.forms[_taken(self, inputs[1].type)].gives
 
     def build_kernel(self, given: DType | None) -> AggregateKernel:
-        taken = self._taken(given)
+        taken = _taken(self, given)
         form = self.forms[taken]
         function = form.build(given or DType.DATETIME, form, taken or DType.DATETIME)
         return Kernel(function, f"{self.name}_{self.version}_{given}")
+
+
+@cache
+def _taken(op: Aggregate, given: DType | None) -> DType | None:
+    for taken in op.forms:
+        if taken is given or (taken and given and widens([given], [taken])):
+            return taken
+    advice = " It works on numbers: convert with .cast(), or count values with n_unique()." if given else ""
+    raise DefinitionError(f"{op.name}() does not take {given or 'nothing'}.{advice}")
 
 
 def fold(gives: DType, empty: Any, update: Callable[..., Any], finish: Callable[..., tuple[Any, int]]) -> Form:

@@ -1,7 +1,9 @@
 """A config: one feature compiled alone, as JSON that holds all its nodes in order and borrows nothing."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import orjson
@@ -16,6 +18,9 @@ from fulmen.operators.windows import Aggregate
 from fulmen.planner.reader import Index
 
 CONFIG_FORMAT = 1
+
+_ID_OF = operator.itemgetter("id")
+_TYPES = {dtype.value: dtype for dtype in DType}
 
 
 class Needs(NamedTuple):
@@ -89,7 +94,9 @@ class ConfigLoader:
     """Loads configs into one graph. A node's type and ID are checked when it is first met, and it is built once."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[Node, dict[str, Any]]] = {}
+        self._nodes: dict[str, Node] = {}
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._inputs: dict[str, list[str]] = {}
 
     def load(self, text: str | bytes) -> tuple[Config, int]:
         """The config, and how many nodes it holds."""
@@ -107,16 +114,17 @@ class ConfigLoader:
             raise ConfigError(
                 f"the config has format {document['format']}, and this Fulmen reads format {CONFIG_FORMAT}: upgrade it"
             )
-        own: dict[str, Node] = {}
-        for entry in document["nodes"]:
-            for source in entry.get("inputs", ()):
-                if source not in own:
-                    raise ConfigError(f"node {entry['id']} reads node {source}, which does not come before it")
-            known = self._known.get(entry["id"])
-            if known is None or known[1] != entry:
-                known = self._known[entry["id"]] = _node_from_json(entry, own), entry
-            own[entry["id"]] = known[0]
-        output = own.get(document["output"])
+        # Most entries are known from other configs, so the work for each is left to loops in C.
+        entries = document["nodes"]
+        ids = list(map(_ID_OF, entries))
+        for entry in compress(entries, map(operator.ne, map(self._entries.get, ids), entries)):
+            node = _node_from_json(entry, self._nodes)
+            self._nodes[node.id], self._entries[node.id] = node, entry
+            self._inputs[node.id] = entry.get("inputs", ())
+        own = set(ids)
+        if not own.issuperset(chain.from_iterable(map(self._inputs.__getitem__, ids))):
+            raise ConfigError("the config reads a node that it does not hold")
+        output = self._nodes[document["output"]] if document["output"] in own else None
         if output is None or output.row_source or output.type is DType.EVENTS:
             raise ConfigError("the config's output is not one of its nodes that has one value for each request")
         config = Config(document["name"], output, document["description"], document["owner"], tuple(document["tags"]))
@@ -127,8 +135,11 @@ def _node_from_json(entry: dict[str, Any], earlier: dict[str, Node]) -> Node:
     op = OPERATORS.get(entry["op"])
     if op is None:
         raise ConfigError(f'this Fulmen has no operator "{entry["op"]}": the config may come from a newer one')
-    inputs = [earlier[source] for source in entry.get("inputs", ())]
-    node = make_node(op, inputs, DType(entry["type"]), **entry.get("params", {}))
+    try:
+        inputs = [earlier[source] for source in entry.get("inputs", ())]
+    except KeyError as error:
+        raise ConfigError(f"node {entry['id']} reads node {error}, which does not come before it") from None
+    node = make_node(op, inputs, _TYPES[entry["type"]], **entry.get("params", {}))
     if node.id != entry["id"] or node.type != entry["type"]:
         raise ConfigError(f"node {entry['id']} ({op.name}) does not match its ID: the config was altered")
     return node

@@ -21,7 +21,7 @@ NO_HISTORY = History(np.frombuffer(b"", np.uint8), np.zeros((0, 2), np.int64), 0
 
 
 class _Lookup(NamedTuple):
-    index: Index
+    by: Index
     parts: KeyParts
     #: Receives the number of each row's key among the keys fetched.
     slot: int
@@ -80,5 +80,5 @@ class FetchStep:
         return [number_keys, _time_ranges]
 
     def describe(self) -> Iterable[tuple[str, int]]:
-        indexes = sorted({lookup.index for lookup in self._lookups})
+        indexes = sorted({lookup.by for lookup in self._lookups})
         return [("fetch " + ", ".join(f"{source}[{', '.join(key)}]" for source, key in indexes), len(self._lookups))]

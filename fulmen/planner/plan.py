@@ -1,11 +1,13 @@
 """The plan: every live config merged by node ID, from which programs are selected."""
 
 import fnmatch
+import gc
 import hashlib
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
@@ -18,6 +20,18 @@ _GLOB_CHARACTERS = frozenset("*?[")
 # Callers choose the selections, so the cache is bounded. The program for all features is kept apart from it.
 _MOST_CACHED_PROGRAMS = 256
 _MOST_CACHED_NODES = 200_000
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Building makes many objects and no cycles, so each collection would walk the whole heap for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Plan:
@@ -79,6 +93,7 @@ class Plan:
         hint = suggestion(name, self.names) if self.names else " No feature is live yet: release some first."
         raise NotFoundError(f'there is no live feature "{name}".{hint}')
 
+    @_collector_paused()
     def _program_for(self, names: Sequence[str]) -> Program:
         return Program(self.id, {name: self.configs[name].output for name in names})
 
@@ -113,6 +128,7 @@ def _as_patterns(features: Iterable[str]) -> tuple[str, ...]:
     return (features,) if isinstance(features, str) else tuple(features)
 
 
+@_collector_paused()
 def build_plan(configs: Mapping[str, str | bytes]) -> Plan:
     """Merges configs, given as JSON by feature name. One that cannot be loaded is left out, and the rest serve."""
     loader, loaded, skipped, total = ConfigLoader(), {}, {}, 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -75,7 +76,8 @@ class Program:
 
     def warm(self) -> None:
         """Compiles or loads every kernel that a run may call."""
-        for kernel in (*strings.KERNELS, _gather, *RESULT_KERNELS, *(k for step in self.steps for k in step.kernels())):
+        kernels: list[Kernel[Any]] = [*strings.KERNELS, _gather, *RESULT_KERNELS]
+        for kernel in kernels + [kernel for step in self.steps for kernel in step.kernels()]:
             kernel.load()
 
     def run_one(self, values: Mapping[Field, Scalar], at: int, reader: Reader) -> Result:

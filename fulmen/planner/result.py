@@ -110,13 +110,12 @@ class Result:
         for dtype, places in self._columns.places.items():
             values[places] = self._python_values(dtype, self._cells[places])
         values[self._status != VALID] = None
-        listed = values[:, 0].tolist() if values.shape[1] == 1 else values.tolist()
+        listed = values[:, 0].tolist() if self._cells.shape[1] == 1 else values.tolist()
         return dict(zip(self._columns.names, listed, strict=True))
 
-    def _python_values(self, dtype: DType, cells: Cells) -> NDArray[Any]:
+    def _python_values(self, dtype: DType, cells: Cells) -> Any:
         if dtype is DType.STR and self._texts is not None:
-            texts: NDArray[Any] = self._texts.to_numpy(zero_copy_only=False)
-            return texts.reshape(cells.shape)
+            return self._texts.to_numpy(zero_copy_only=False).reshape(cells.shape)
         if dtype is DType.DATETIME:
             return np.add(np.array(from_micros(0), object), cells.view("m8[us]").astype(object))
         if dtype is DType.BOOL:

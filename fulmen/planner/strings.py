@@ -1,7 +1,7 @@
 """Owns the memory of a text pool, which kernels fill but cannot grow."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def _fill_buckets(pool: Pool) -> None:
         pool.buckets[find_bucket(pool, text_of(pool, code))] = code
 
 
-KERNELS = (_intern_one, _intern_many, _forget_after, _fill_buckets)
+KERNELS: tuple[Kernel[Any], ...] = (_intern_one, _intern_many, _forget_after, _fill_buckets)
 
 
 def _empty_pool(capacity: int, heap_bytes: int) -> Pool:

@@ -4,6 +4,7 @@ import math
 import re
 from datetime import date, datetime, time, timedelta
 from fractions import Fraction
+from typing import ClassVar, NoReturn
 
 import numpy as np
 
@@ -21,6 +22,27 @@ _TYPES: dict[object, DType] = {
 }
 _UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
+
+
+class NotAValue:
+    """What an author holds on the way to a value. Used as one, it raises: by default Python would compare it by
+    identity and call it true, and a constant would ship."""
+
+    __slots__ = ()
+    #: How to get a value from it.
+    _advice: ClassVar[str]
+
+    def _refuse(self, *operands: object) -> NoReturn:
+        raise DefinitionError(f"{self!r} is not a value. {self._advice}")
+
+    def _operate(self, *operands: object) -> NoReturn:
+        self._refuse()
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _operate
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = _operate
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _operate
+    __and__ = __or__ = __rand__ = __ror__ = __invert__ = _operate
+    __hash__ = object.__hash__
 
 
 def read_type(given: object, what: str) -> DType:
@@ -66,12 +88,9 @@ def read_constant(given: object) -> tuple[Scalar, DType | None]:
             return to_micros(given), DType.DATETIME
         case date():
             return to_micros(datetime.combine(given, time())), DType.DATETIME
-    advice = getattr(type(given), "_not_a_value", "Use a number, text, a bool, a datetime or an expression")
-    raise DefinitionError(f"{_describe(given)} is not a value. {advice}")
-
-
-def _describe(given: object) -> str:
-    return repr(given) if hasattr(type(given), "_not_a_value") else f"a {type(given).__name__}"
+        case NotAValue():
+            given._refuse()
+    raise DefinitionError(f"{given!r:.60} is not a constant. Use a number, text, a bool or a datetime")
 
 
 def fit_constant(value: Scalar, own: DType | None, beside: DType) -> tuple[Scalar, DType]:

@@ -71,7 +71,7 @@ def announce(declared: Declared) -> None:
 
 @cache
 def _is_authors(file: str) -> bool:
-    libraries = [Path(__file__).parents[2], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    libraries = [str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     return not file.startswith("<frozen") and not any(Path(file).is_relative_to(folder) for folder in libraries)
 
 

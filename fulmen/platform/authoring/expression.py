@@ -69,6 +69,9 @@ def _type_of(operand: object) -> DType | None:
 def _compare(op: Elementwise, left: object, right: object) -> "Expression":
     if left is None or right is None:
         raise DefinitionError("a comparison with None is always null. Use .is_null(), or ~x.is_null()")
+    for side in (left, right):
+        if not isinstance(side, Expression) and read_constant(side)[0] is None:
+            raise DefinitionError(f"{side} is null here, so a comparison with it is always null. Leave that bound out")
     return apply(op, left, right)
 
 
@@ -82,7 +85,6 @@ class Expression:
     """A value for each request or, if it reads a source's column, for each stored row."""
 
     __slots__ = ("_node", "_sources")
-    _not_a_value = "A constant is needed here"
     # Makes a NumPy number on the left hand the operation over to this class.
     __array_ufunc__ = None
 

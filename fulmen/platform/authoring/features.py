@@ -3,10 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import NoReturn, overload
+from typing import Any, NoReturn, overload
 
 from fulmen.errors import DefinitionError
 from fulmen.planner.config import Config
+from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
 from fulmen.platform.authoring.expression import Expression, UnknownNameError, as_expression
 
@@ -16,10 +17,8 @@ Definition = Callable[[], object]
 _FEATURE_NAME = re.compile(r"\w[\w.:\-]{0,254}")
 
 
-class Feature:
+class Feature(NotAValue):
     """Calling it gives its expression. The caller copies the nodes, and so does not depend on its release."""
-
-    _not_a_value = "Call it, with () after its name"
 
     def __init__(self, name: str, expression: Expression | None, error: str | None) -> None:
         self.name = name
@@ -30,12 +29,10 @@ class Feature:
             raise DefinitionError(f"it uses {self.name}, which is broken: {self._error}")
         return self._expression
 
-    def _not_called(self, *operands: object) -> NoReturn:
+    def _refuse(self, *operands: object) -> NoReturn:
         raise UnknownNameError(f"{self.name} is a feature, not yet a value. Call it: {self.name}()")
 
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = _not_called
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _not_called
-    __and__ = __or__ = __invert__ = __getattr__ = _not_called
+    __getattr__ = _refuse
 
     def __repr__(self) -> str:
         return f"the feature {self.name}"
@@ -59,9 +56,10 @@ def _evaluate(function: Definition) -> Expression:
 def _compile(name: str, output: Expression, description: object, owner: object, tags: object) -> Config:
     if not _FEATURE_NAME.fullmatch(name):
         raise DefinitionError('give it a name= of up to 255 letters, digits, "_", ".", ":" and "-"')
-    listed = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+    listed: list[Any] = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
     if not (isinstance(description, str) and isinstance(owner, str | None) and all(isinstance(t, str) for t in listed)):
         raise DefinitionError("its description and owner are text, and its tags are a list of texts")
+    # A lone surrogate fails here, for this feature alone, and not when its config is written.
     "".join([description, owner or "", *listed]).encode()
     return Config(name, output._node, inspect.cleandoc(description), owner, tuple(sorted(set(listed))))
 

@@ -3,6 +3,7 @@
 from fulmen.operators import arithmetic, logic
 from fulmen.operators.leaves import NOW
 from fulmen.operators.node import make_node
+from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.expression import Expression, apply
 
 Branches = tuple[tuple[object, object], ...]
@@ -22,9 +23,9 @@ def when(condition: object) -> "When":
     return When((), condition)
 
 
-class When:
+class When(NotAValue):
     __slots__ = ("_condition", "_earlier")
-    _not_a_value = "Finish it with .then(value).otherwise(value)"
+    _advice = "Finish it with .then(value).otherwise(value)"
 
     def __init__(self, earlier: Branches, condition: object) -> None:
         self._earlier, self._condition = earlier, condition

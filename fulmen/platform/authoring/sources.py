@@ -10,7 +10,7 @@ from fulmen.operators.leaves import FIELD
 from fulmen.operators.node import make_node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType
-from fulmen.platform.authoring.constants import fit_constant, literal, read_constant, read_type
+from fulmen.platform.authoring.constants import NotAValue, fit_constant, literal, read_constant, read_type
 from fulmen.platform.authoring.declarations import FieldsDeclared, SourceDeclared, announce, call_site
 from fulmen.platform.authoring.expression import Expression, UnknownNameError, merge_sources
 from fulmen.platform.authoring.streams import Stream, column_of
@@ -21,7 +21,7 @@ Key = str | Iterable[str]
 _SOURCE_NAME = re.compile(r"\w[\w.\-]{0,127}")
 
 
-class Named:
+class Named(NotAValue):
     """Gives its expressions as `x.name` and `x["name"]`. It has almost no attribute that a name could clash with."""
 
     __slots__ = ()
@@ -39,7 +39,7 @@ class Named:
 
 class Request(Named):
     __slots__ = ("__fields",)
-    _not_a_value = "Take one of its fields, as in request.user_id"
+    _advice = "Take one of its fields, as in request.user_id"
 
     def __init__(self, fields: Mapping[str, DType]) -> None:
         self.__fields = fields
@@ -57,13 +57,13 @@ class Row(Named):
     """A table's latest row before the request's time. Every column is null if there is none."""
 
     __slots__ = ("__rows",)
-    _not_a_value = "Take one of its columns, as in .lookup(...).column"
+    _advice = "Take one of its columns, as in .lookup(...).column"
 
     def __init__(self, rows: Stream) -> None:
         self.__rows = rows
 
     def __getitem__(self, name: str) -> Expression:
-        return self.__rows._aggregate(LAST, name)
+        return self.__rows._aggregate(LAST, column_of(self.__rows._source, name))
 
     def __repr__(self) -> str:
         return f"a row of {self.__rows._source.name}"
@@ -71,7 +71,7 @@ class Row(Named):
 
 class _Stored(Named):
     __slots__ = ("__source",)
-    _not_a_value = "Look it up first, as in .lookup(key=request.key)"
+    _advice = "Look it up first, as in .lookup(key=request.key)"
 
     def __init__(self, source: Source) -> None:
         self.__source = source

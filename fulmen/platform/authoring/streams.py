@@ -1,18 +1,17 @@
 """The events of one key: filtered, windowed, then aggregated."""
 
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import NoReturn
 
-from fulmen.errors import DefinitionError, suggestion
+from fulmen.errors import suggestion
 from fulmen.operators import aggregates
 from fulmen.operators.leaves import COLUMN, ROW_TIME
 from fulmen.operators.logic import AND
-from fulmen.operators.node import Node, make_node
+from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import ALL_HISTORY, WHERE, WITHIN, parts_of
 from fulmen.operators.types import DType
 from fulmen.operators.windows import Aggregate
-from fulmen.platform.authoring.constants import read_duration
+from fulmen.platform.authoring.constants import NotAValue, read_duration
 from fulmen.platform.authoring.expression import (
     Expression,
     Sources,
@@ -33,21 +32,15 @@ def column_of(source: Source, name: str) -> Expression:
     raise UnknownNameError(f'{source.name} has no column "{name}".{suggestion(str(name), known)}')
 
 
-def _conjuncts(condition: Node) -> Iterator[Node]:
-    pending = [condition]
-    while pending:
-        node = pending.pop()
-        if node.op is AND:
-            pending += node.inputs
-        else:
-            yield node
+def _conjuncts(condition: Node) -> list[Node]:
+    return [node for node in in_order([condition], lambda node: node.op is AND) if node.op is not AND]
 
 
-class Stream:
+class Stream(NotAValue):
     """Events before the request's time. Aggregates take `x`: a column's name, or an expression over columns."""
 
     __slots__ = ("_node", "_source", "_sources")
-    _not_a_value = 'Aggregate the events first, as in .count() or .last("column")'
+    _advice = 'Aggregate the events first, as in .count() or .last("column")'
 
     def __init__(self, node: Node, source: Source, sources: Sources) -> None:
         self._node, self._source, self._sources = node, source, sources
@@ -131,9 +124,6 @@ class Stream:
                 "or take the column from the source itself to write a condition"
             )
         raise no_such_method("a set of events", name, [method for method in dir(Stream) if method[0] != "_"])
-
-    def __bool__(self) -> NoReturn:
-        raise DefinitionError("a set of events has no value yet. Use fm.when(events.count() > 0)")
 
     def __repr__(self) -> str:
         return f"<events of {self._source.name}>"
