@@ -1,0 +1,27 @@
+"""usage: python -m benchmarks [NAME ...]"""
+
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.workload import Workload
+
+NAMES = ("request", "independence", "build", "memory", "over_http")
+
+
+def main(names):
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"No such benchmark: {', '.join(sorted(unknown))}. Choose from: {', '.join(NAMES)}.")
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    with tempfile.TemporaryDirectory(prefix="fulmen-bench-") as folder:
+        workload = Workload(Path(folder))
+        for name in names or NAMES:
+            module = importlib.import_module(f"benchmarks.{name}")
+            print(f"\n{name}: {module.__doc__.splitlines()[0]}", flush=True)
+            module.run(workload)
+
+
+main(sys.argv[1:])

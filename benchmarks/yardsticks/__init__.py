@@ -1,0 +1,1 @@
+"""The ads-20k workload and the baselines that Fulmen is measured against."""
