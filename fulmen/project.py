@@ -91,6 +91,8 @@ class Project:
         if model is not None:
             raise NotFoundError(f'There is no model "{model}".')
         program = self._stores.plan().select(features)
+        if features is None and not program.names:
+            raise NotFoundError("No feature is live, so there is nothing to backfill. Release some first.")
         with self._stores.registry.read() as registry:
             sources = registry.sources()
 

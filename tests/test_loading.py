@@ -76,6 +76,11 @@ def test_each_kind_of_broken_file_is_rejected_alone_with_those_that_import_it(ma
         assert report.rejected[importer].startswith(f"{importer}:3  imports features/{name}.py")
 
 
+def test_a_file_that_releases_its_own_project_is_rejected(make_project):
+    report = make_project({"a.py": declaring("a", "fm.Project().release()")}).check()
+    assert "cannot ingest, check or release" in report.rejected["features/a.py"]
+
+
 def test_a_file_that_fails_after_declaring_ships_nothing_and_its_live_features_stay(make_project):
     project = make_project({"a.py": declaring("a")})
     project.release()
@@ -146,7 +151,7 @@ def test_a_glob_reports_only_the_broken_files_that_may_hold_a_match(make_project
 
 
 @pytest.mark.parametrize(
-    ("target", "hint"), [("clikcs", '"clicks"'), ("features/clicks2.py", '"features/clicks.py"'), ("z*", "clicks")]
+    ("target", "hint"), [("clikcs", '"clicks"'), ("clicks.py", '"features/clicks.py"'), ("z*", "clicks")]
 )
 def test_a_target_that_matches_nothing_is_an_error_and_nothing_ships(make_project, target, hint):
     project = make_project({"clicks.py": declaring("clicks")})

@@ -1,8 +1,10 @@
 """Each feature gets its own verdict, against the registry's versions, sources and request fields."""
 
 import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -76,7 +78,18 @@ def test_breaking_or_deleting_a_definition_leaves_it_live(make_project):
     write(project, "a.py", definitions(broken="request.nope", new="request.user + 3"))
     report = project.release()
     assert (report.released, list(report.rejected)) == (["new"], ["broken"])
+    (project.settings.root / "features/a.py").unlink()
+    assert project.release().rejected == {}
     assert values(project) == {"broken": 2, "deleted": 3, "new": 4}
+
+
+def test_a_live_config_that_does_not_load_is_left_out_with_a_warning(make_project, caplog):
+    project = make_project({"a.py": definitions(damaged="request.user + 1", sound="request.user + 2")})
+    project.release()
+    with closing(sqlite3.connect(project.settings.data_dir / "registry.sqlite")) as connection, connection:
+        connection.execute("UPDATE feature_versions SET config = '{' WHERE name = 'damaged'")
+    assert values(project) == {"sound": 3}
+    assert "damaged is left out" in caplog.text
 
 
 def test_a_replaced_definition_is_held_unless_forced(make_project):
@@ -281,6 +294,9 @@ def test_a_folder_that_is_no_project_is_refused_and_left_empty(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_there_are_no_models(make_project):
+def test_a_backfill_of_nothing_is_an_error(make_project):
+    project = make_project(definitions())
     with pytest.raises(fm.NotFoundError, match="ranker"):
-        make_project(definitions()).backfill(ROWS, time="ts", model="ranker")
+        project.backfill(ROWS, time="ts", model="ranker")
+    with pytest.raises(fm.NotFoundError, match="No feature is live"):
+        project.backfill(ROWS, time="ts")

@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs when it runs, so that `fulmen --help` stays quick."""
 
+import io
 import sys
 
 from fulmen.errors import FulmenError
@@ -8,6 +9,9 @@ from fulmen.errors import FulmenError
 def main() -> None:
     from fulmen.cli.app import app
 
+    # A name that the terminal's encoding lacks must not end a report half way.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fulmen")
     except FulmenError as error:

@@ -12,7 +12,7 @@ from fulmen.cli.output import count, say, say_json, working
 
 def backfill(
     ctx: typer.Context,
-    rows: Annotated[list[Path], typer.Argument(metavar="ROWS...", help="Files with request fields and a time.")],
+    rows: Annotated[list[Path], typer.Argument(metavar="ROWS", help="Files with request fields and a time.")],
     time: Annotated[str, typer.Option(metavar="COL", help="The column that holds each row's time.")],
     out: Annotated[Path, typer.Option(metavar="PATH", help="The Parquet file to write.")],
     features: Features = None,

@@ -10,7 +10,7 @@ from fulmen.cli.output import count, say, say_json, say_table
 
 def explain(
     ctx: typer.Context,
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A live feature. Default: the plan.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A live feature. Default: the plan.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the live plan, or one feature's graph."""

@@ -15,7 +15,7 @@ from fulmen.errors import InputError
 
 def get(
     ctx: typer.Context,
-    fields: Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE...", help="The request.")] = None,
+    fields: Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE", help="The request.")] = None,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="An ISO time; UTC if no zone. Default: now.")] = None,
     features: Features = None,
     as_json: AsJson = False,

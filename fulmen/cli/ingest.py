@@ -12,7 +12,7 @@ from fulmen.cli.output import count, say, say_json, working
 def ingest(
     ctx: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.")],
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="CSV, Parquet, JSON Lines or Arrow files.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="CSV, Parquet, JSON Lines or Arrow files.")],
     as_json: AsJson = False,
 ) -> None:
     """Load rows into a source, all or none. The same file twice counts once."""

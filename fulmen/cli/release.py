@@ -12,7 +12,7 @@ from fulmen.jobs.release.report import ReleaseReport
 
 Targets = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[GLOB or FILE]...", help="Feature names, globs, or files in the project. Default: all."),
+    typer.Argument(metavar="GLOB or FILE", help="Feature names, globs, or files in the project. Default: all."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Release held definitions too.")]
 

@@ -1,5 +1,6 @@
 """A project's stores, opened from its settings alone: a replica has no definition files."""
 
+import logging
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from fulmen.platform.engine import Engine
     from fulmen.platform.eventlog import EventLog
     from fulmen.platform.online import OnlineStore
+
+_logger = logging.getLogger("fulmen.plan")
 
 
 class Stores:
@@ -45,7 +48,12 @@ class Stores:
 
         with self.registry.read() as registry:
             configs = registry.live_configs()
-        return build_plan(configs)
+        plan = build_plan(configs)
+        if plan.skipped:
+            name, cause = next(iter(plan.skipped.items()))
+            others = f" (and {len(plan.skipped) - 1} more: see `fulmen explain`)" if len(plan.skipped) > 1 else ""
+            _logger.warning("The live feature %s is left out of the plan%s: %s", name, others, cause)
+        return plan
 
     def engine(self) -> "Engine":
         """The live plan over an online store that has caught up with the log. Its kernels are not yet warm."""

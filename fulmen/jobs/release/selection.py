@@ -29,8 +29,6 @@ def load_selection(settings: Settings, targets: Sequence[Target]) -> Selection:
     """Loads no more than the targets need. No target means everything."""
     root = settings.root
     files = definition_files(root)
-    if not files:
-        raise InputError(f"There is nothing to release: {root / FOLDER} holds no .py file.")
     chosen: set[str] = set() if targets else set(files)
     globs = []
     for target in targets:
@@ -64,16 +62,15 @@ def unloaded_note(definitions: Definitions) -> str:
 def _files_of(target: Target, root: Path, files: Sequence[str]) -> list[str]:
     """The definition files that a file, a folder or a glob of files names."""
     path = root / target
-    # As it is written, for a file that is a link to elsewhere; resolved, for a project that is reached through one.
-    for spelling in (os.path.normpath(path), os.path.realpath(path)):
+    # As written, for a file that is a link to elsewhere; resolved, for a project that is reached through one;
+    # and last from the working folder, as a shell completes it.
+    for spelling in (os.path.normpath(path), os.path.realpath(path), os.path.realpath(target)):
         inside = PurePath(os.path.relpath(spelling, root)).as_posix()
         found = [file for file in files if file == inside or file.startswith(f"{inside}/") or inside == "."]
         if found := found or matching(files, inside):
             return found
-    raise NotFoundError(
-        f'"{os.fspath(target)}" is no definition file of {root}: those are {FOLDER}/**/*.py, named from that folder.'
-        + suggestion(os.fspath(target), files)
-    )
+    hint = suggestion(f"{FOLDER}/{os.fspath(target).removeprefix(f'{FOLDER}/')}", files)
+    raise NotFoundError(f'"{os.fspath(target)}" is not among the definitions, {root / FOLDER}/**/*.py.{hint}')
 
 
 def _broken_files_that_mention(glob: str, root: Path, failures: Collection[str]) -> list[str]:
@@ -82,5 +79,6 @@ def _broken_files_that_mention(glob: str, root: Path, failures: Collection[str])
 
 
 def _nothing_matches(glob: str, names: Collection[str], files: Sequence[str], definitions: Definitions) -> str:
-    hint = suggestion(glob, names) or suggestion(glob, files)
+    file = f"{FOLDER}/{glob}.py"
+    hint = f' Did you mean "{file}"?' if file in files else suggestion(glob, names)
     return f'No feature matches "{glob}".{hint}{unloaded_note(definitions)}'

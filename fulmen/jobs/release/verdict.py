@@ -40,11 +40,12 @@ def judge(selection: Selection, registry: Reading, *, force: bool, files: Collec
     definitions = selection.definitions
     sources, fields = registry.sources(), registry.request_fields()
     validator = Validator(definitions, sources, fields)
-    history = registry.versions(sorted(selection.features))
     unloaded = set(files) - definitions.files
     by_name: dict[str, list[FeatureDefinition]] = defaultdict(list)
     for feature in definitions.features:
         by_name[feature.name].append(feature)
+    # The name of a feature that did not compile may be no text that a database takes.
+    history = registry.versions(sorted(name for name in selection.features if not by_name[name][0].fault))
 
     verdict = Verdict(registry.edits())
     sources_read: set[str] = set()

@@ -53,6 +53,8 @@ class Importer:
         path = module.__file__ = str(self._root / file)
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": partial(self._import, PurePosixPath(file))}
         with self._running(file):
+            if not file.isprintable():
+                raise DefinitionError("its name is not printable text. Rename it.")
             exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
     def _new_module(self, path: str) -> ModuleType:

@@ -15,21 +15,22 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import fulmen
 from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
-from fulmen.jobs.release.loading.files import definition_files
+from fulmen.jobs.release.loading.files import FOLDER, definition_files
 from fulmen.operators.types import DType
 from fulmen.platform.registry.records import Place
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 
-#: A file earns its time limit again for this many declarations, up to a cap that ends a loop declaring for ever.
-_DECLARATIONS_PER_LIMIT = 10_000
-_MOST_LIMITS = 25
+#: A file earns its time limit again for this many declarations.
+_DECLARATIONS_PER_LIMIT = 25_000
+#: So a loop that declares for ever has to be ended by count, and before it fills the memory.
+_MOST_DECLARATIONS = 500_000
 _SECONDS_TO_START = 120
 _SECONDS_BETWEEN_CHECKS = 0.1
 _STDERR = 2
+_CHILD = f"{__package__}.child"
 
 _Child = subprocess.Popen[bytes]
 
@@ -44,12 +45,19 @@ class _Run:
     declared: int = 0
     found: Definitions = field(default_factory=Definitions)
 
-    def limit(self, timeout: float) -> float:
-        return timeout * min(1 + self.declared / _DECLARATIONS_PER_LIMIT, _MOST_LIMITS)
+    def overrun(self, timeout: float) -> str | None:
+        if self.declared > _MOST_DECLARATIONS:
+            return f"declares more than {_MOST_DECLARATIONS:,} features. End the loop, or split the file."
+        limit = timeout * (1 + self.declared / _DECLARATIONS_PER_LIMIT)
+        if self.seconds > limit:
+            return f"still running after {limit:.3g} seconds. If it needs longer, raise the load_timeout setting."
+        return None
 
 
 def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features: bool = True) -> Definitions:
     """Runs the wanted files and those that they import."""
+    if _CHILD in sys.orig_argv:
+        raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
     definitions = Definitions()
     request = {"root": str(settings.root), "files": definition_files(settings.root), "with_features": with_features}
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
@@ -71,7 +79,7 @@ def _start_child() -> Iterator[tuple[_Child, Connection]]:
         with theirs:
             # -P keeps the working folder off the path. What files print goes to stderr: stdout may be carrying JSON.
             child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", f"{__package__}.child", str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-m", _CHILD, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 pass_fds=[theirs.fileno()],
@@ -89,7 +97,7 @@ def _start_child() -> Iterator[tuple[_Child, Connection]]:
 
 def _environment() -> dict[str, str]:
     """Lets the child import this very Fulmen, even one that is not installed."""
-    home = str(Path(fulmen.__file__).parents[1])
+    home = str(Path(__file__).parents[__name__.count(".")])
     if home in site.getsitepackages():
         return dict(os.environ)
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))}
@@ -117,11 +125,9 @@ def _watch(child: _Child, connection: Connection, definitions: Definitions, time
             idle += waited
         if message:
             _apply(message, stack, definitions)
-        if stack and (run := stack[-1]).seconds > run.limit(timeout):
-            definitions.failures[run.file] = (
-                f"{Place(run.file, run.line)}  still running after {run.limit(timeout):.3g} seconds. "
-                "If it needs longer, raise the load_timeout setting."
-            )
+        if stack and (cause := stack[-1].overrun(timeout)):
+            run = stack[-1]
+            definitions.failures[run.file] = f"{Place(run.file, run.line)}  {cause}"
             return
         if idle > _SECONDS_TO_START:
             return
