@@ -10,7 +10,7 @@ from fulmen.operators.node import Node, Params
 from fulmen.operators.status import VALID
 from fulmen.operators.streams import LONGEST_WINDOW
 from fulmen.operators.types import DAY, HOUR, DType
-from fulmen.operators.zones import find_zone, utc_offset, zone_table
+from fulmen.operators.zones import find_zone, last_change, utc_offset, zone_table
 
 #: 5 January 1970, from which weeks are counted.
 FIRST_MONDAY = 4 * DAY
@@ -46,8 +46,10 @@ def _floor(time: int, table: Ints) -> tuple[int, int]:
     offset = utc_offset(time, zone)
     local = time + offset
     local -= (local - origin) % every
-    # The clocks may have changed since that local time. If they skipped it, this lands just after the gap.
-    return checked_time(min(time, local - utc_offset(local - offset, zone)))
+    # The clocks may have changed since that local time, or skipped it: then the period starts with the change.
+    earlier_offset = utc_offset(local - offset, zone)
+    start = local - earlier_offset
+    return checked_time(start if utc_offset(start, zone) == earlier_offset else last_change(start, zone))
 
 
 def _temporal(

@@ -48,9 +48,18 @@ def zone_table(name: str) -> tuple[int, ...]:
 
 
 @inline
+def _find_change(micros: int, zone: Ints) -> tuple[int, int]:
+    """The number of the last change at or before an instant, and how far the calendar was wound back to find it."""
+    wound = max(0, (micros - _LAST) // _CALENDAR_CYCLE + 1) * _CALENDAR_CYCLE
+    return count_below(zone[: len(zone) // 2], micros - wound + 1) - 1, wound
+
+
+@inline
 def utc_offset(micros: int, zone: Ints) -> int:
-    if micros >= _LAST:
-        micros = _LAST - _CALENDAR_CYCLE + (micros - _LAST) % _CALENDAR_CYCLE
-    changes = len(zone) // 2
-    offset: int = zone[changes + count_below(zone[:changes], micros + 1) - 1]
-    return offset
+    return int(zone[len(zone) // 2 + _find_change(micros, zone)[0]])
+
+
+@inline
+def last_change(micros: int, zone: Ints) -> int:
+    change, wound = _find_change(micros, zone)
+    return int(zone[change] + wound)

@@ -21,6 +21,7 @@ _TYPES: dict[object, DType] = {
     datetime: DType.DATETIME,
 }
 _UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_PRINTED_EXPRESSION = re.compile(r"<\S+ expression: \w+>")
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
 
 
@@ -71,7 +72,7 @@ def read_constant(given: object) -> tuple[Scalar, DType | None]:
     """The value and its own type. None has no type until it meets another value."""
     if isinstance(given, np.datetime64):
         given = given.astype("M8[us]")
-    if isinstance(given, np.generic):
+    if isinstance(given, np.generic) and not isinstance(given, np.timedelta64):
         given = given.item()
     match given:
         case None:
@@ -82,6 +83,11 @@ def read_constant(given: object) -> tuple[Scalar, DType | None]:
             return int(given), DType.INT
         case float():
             return float(given) if math.isfinite(given) else None, DType.FLOAT
+        case str() if _PRINTED_EXPRESSION.search(given):
+            raise DefinitionError(
+                f"{given!r} was made by printing an expression, which has no value yet. "
+                "Use .cast(str), or a key of several columns"
+            )
         case str():
             return str.__str__(given), DType.STR
         case datetime():

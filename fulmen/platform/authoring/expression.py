@@ -31,12 +31,12 @@ def merge_sources(*groups: Sources) -> Sources:
     return merged
 
 
-def as_expression(value: object, beside: DType = DType.FLOAT) -> "Expression":
-    """An expression as it is, or a constant of its own type. `beside` types a null."""
+def as_expression(value: object) -> "Expression":
+    """An expression as it is, or a constant of its own type. None is a float."""
     if isinstance(value, Expression):
         return value
     constant, own = read_constant(value)
-    return Expression(literal(constant, own or beside))
+    return Expression(literal(constant, own or DType.FLOAT))
 
 
 def apply(op: Elementwise, *operands: object, skip: int = 0, **params: Any) -> "Expression":

@@ -9,7 +9,6 @@ from fulmen.operators.leaves import COLUMN, ROW_TIME
 from fulmen.operators.logic import AND
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import ALL_HISTORY, WHERE, WITHIN, parts_of
-from fulmen.operators.types import DType
 from fulmen.operators.windows import Aggregate
 from fulmen.platform.authoring.constants import NotAValue, read_duration
 from fulmen.platform.authoring.expression import (
@@ -47,7 +46,10 @@ class Stream(NotAValue):
 
     def where(self, /, *predicates: object, **equalities: object) -> "Stream":
         """Keeps the events for which every condition is true, and so drops those for which one is null."""
-        conditions = [as_expression(predicate, DType.BOOL) for predicate in predicates]
+        for predicate in predicates:
+            if predicate is None or isinstance(predicate, bool):
+                raise DefinitionError(f"this condition is always {predicate}. For `x is None`, write x.is_null()")
+        conditions = [as_expression(predicate) for predicate in predicates]
         conditions += [column_of(self._source, name) == value for name, value in equalities.items()]
         if not conditions:
             return self
