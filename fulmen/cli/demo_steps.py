@@ -50,6 +50,10 @@ def run_demo(folder: Path, *, keep: bool) -> None:
     flights = rows.take(sample).to_pylist()
     with ExitStack() as running:
         with _step(f"3/6  Serve on a local Ray, with {_REPLICAS} replicas"):
+            # Here once, rather than in each replica at the same time.
+            _say("loading the kernels, which the first run has to compile")
+            project.engine().plan.select().warm()
+            _say("starting Ray")
             settings = project.settings.model_copy(update={"port": 0, "replicas": _REPLICAS})
             server = running.enter_context(serving(settings))
             client = running.enter_context(httpx.Client(base_url=server.url, trust_env=False, timeout=60))
