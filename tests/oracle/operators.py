@@ -1,0 +1,192 @@
+"""How each operator on values is written, and what it means.
+
+Every signature listed costs a compilation, so mixed types are listed for only a few operators.
+"""
+
+import math
+import operator
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+from tests.oracle.values import BOOL, DAY, FAILED, FLOAT, INT, INT_MAX, INT_MIN, SECOND, STR, TIME, TYPES, to_datetime
+
+WORD = 2**64
+
+
+@dataclass(frozen=True)
+class Operator:
+    #: Python source, with {0}, {1} and {2} for the operands.
+    spelling: str
+    takes: tuple[str, ...]
+    gives: str
+    #: Gets the operands, each widened to a float if any is one.
+    meaning: Callable
+    sees_nulls: bool = False
+
+
+def real(function):
+    """Null where Python refuses a result that is not a finite real number."""
+
+    def guarded(*values):
+        try:
+            return function(*values)
+        except (ZeroDivisionError, OverflowError, ValueError):
+            return None
+
+    return guarded
+
+
+def floor_of_quotient(a, b):
+    return math.copysign(math.floor(a / b), a / b)
+
+
+def int_power(base, exponent):
+    if exponent < 0 or (abs(base) > 1 and exponent > 64):
+        return FAILED
+    return base**exponent
+
+
+def sql_and(a, b):
+    return False if False in (a, b) else None if None in (a, b) else True
+
+
+def sql_or(a, b):
+    return True if True in (a, b) else None if None in (a, b) else False
+
+
+def clip(value, low, high):
+    if value is None:
+        return None
+    if low is not None and value < low:
+        return low
+    return high if high is not None and value > high else value
+
+
+def parse_int(text):
+    return int(text) if re.fullmatch(r"[+-]?[0-9]+", text) else FAILED
+
+
+def parse_float(text):
+    if not text.isascii() or "_" in text or text != text.strip():
+        return FAILED
+    try:
+        return float(text)
+    except ValueError:
+        return FAILED
+
+
+def spell_float(value):
+    """As Polars: the shortest digits, with no exponent from 1e-5 up to 1e16."""
+    text = repr(value)
+    return f"{Decimal(text):f}" if text.endswith("e-05") else text.replace("e-0", "e-")
+
+
+def hash_bucket(value, buckets):
+    if isinstance(value, str):
+        data = value.encode()
+    else:
+        data = struct.pack("<d", value or 0.0) if isinstance(value, float) else struct.pack("<q", value)
+    word = 0xCBF29CE484222325
+    for byte in data:
+        word = (word ^ byte) * 0x100000001B3 % WORD
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % WORD
+    word = (word ^ word >> 27) * 0x94D049BB133111EB % WORD
+    return (word ^ word >> 31) % buckets
+
+
+def clock(micros, zone):
+    """Python holds no local time outside the years 1 to 9999, but the calendar repeats every 400 years."""
+    time = to_datetime(micros)
+    cycles = (time.year == 1) - (time.year == 9999)
+    return (time + cycles * timedelta(days=146_097)).astimezone(ZoneInfo(zone))
+
+
+def floor_time(every, origin=0):
+    return lambda time: (time - origin) // every * every + origin
+
+
+def _arithmetic():
+    for symbol, function in {"+": operator.add, "-": operator.sub, "*": operator.mul}.items():
+        yield from (Operator(f"({{0}} {symbol} {{1}})", (dtype, dtype), dtype, function) for dtype in (INT, FLOAT))
+    yield Operator("({0} - {1})", (INT, FLOAT), FLOAT, operator.sub)
+    yield Operator("({0} - {1})", (BOOL, INT), INT, operator.sub)
+    for takes in ((INT, INT), (INT, FLOAT), (FLOAT, FLOAT)):
+        yield Operator("({0} / {1})", takes, FLOAT, real(lambda a, b: float(a) / float(b)))
+    yield Operator("({0} // {1})", (INT, INT), INT, real(operator.floordiv))
+    yield Operator("({0} % {1})", (INT, INT), INT, real(operator.mod))
+    yield Operator("({0} // {1})", (FLOAT, FLOAT), FLOAT, real(floor_of_quotient))
+    yield Operator("({0} % {1})", (FLOAT, FLOAT), FLOAT, real(lambda a, b: a - b * floor_of_quotient(a, b)))
+    yield Operator("({0} ** {1})", (INT, INT), INT, int_power)
+    yield Operator("({0} ** {1})", (FLOAT, FLOAT), FLOAT, real(math.pow))
+    for dtype in (INT, FLOAT):
+        yield Operator("(-{0})", (dtype,), dtype, operator.neg)
+        yield Operator("{0}.abs()", (dtype,), dtype, abs)
+        yield Operator("{0}.normalize(2, 4)", (dtype,), FLOAT, lambda value: (float(value) - 2) / 4)
+    for name in ("log1p", "sqrt", "exp", "sin", "cos"):
+        yield Operator(f"{{0}}.{name}()", (FLOAT,), FLOAT, real(getattr(math, name)))
+    yield Operator("{0}.log1p()", (INT,), FLOAT, real(lambda value: math.log1p(float(value))))
+    yield Operator("fm.atan2({0}, {1})", (FLOAT, FLOAT), FLOAT, math.atan2)
+
+
+def _conditions():
+    equalities = {"==": operator.eq, "!=": operator.ne}
+    orders = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+    for symbol, function in (equalities | orders).items():
+        for dtype in {"==": TYPES, "<": (INT, FLOAT, STR, TIME)}.get(symbol, (INT, FLOAT, STR)):
+            yield Operator(f"({{0}} {symbol} {{1}})", (dtype, dtype), BOOL, function)
+    yield Operator("({0} < {1})", (INT, FLOAT), BOOL, operator.lt)
+    yield Operator("(~{0})", (BOOL,), BOOL, operator.not_)
+    members = {INT: [-1, 0, 2, INT_MAX, INT_MIN, None], FLOAT: [-2.5, -0.0, 1, 0.5], STR: ["é", "", "a", "zz"]}
+    for dtype, values in members.items():
+        yield Operator(f"{{0}}.is_in({values})", (dtype,), BOOL, values.__contains__)
+
+
+def _null_handling():
+    yield AND
+    yield Operator("({0} | {1})", (BOOL, BOOL), BOOL, sql_or, sees_nulls=True)
+    for dtype in (INT, FLOAT, STR):
+        yield Operator("{0}.is_null()", (dtype,), BOOL, lambda value: value is None, sees_nulls=True)
+        yield Operator("fm.when({0}).then({1})", (BOOL, dtype), dtype, lambda p, a: a if p else None, sees_nulls=True)
+    for *takes, gives in (*[(dtype,) * 3 for dtype in (BOOL, INT, FLOAT, STR)], (INT, FLOAT, FLOAT)):
+        yield Operator("{0}.fill_null({1})", (*takes,), gives, lambda a, b: b if a is None else a, sees_nulls=True)
+        spelling = "fm.when({0}).then({1}).otherwise({2})"
+        yield Operator(spelling, (BOOL, *takes), gives, lambda p, a, b: a if p else b, sees_nulls=True)
+    for dtype in (INT, FLOAT):
+        yield Operator("{0}.clip({1}, {2})", (dtype,) * 3, dtype, clip, sees_nulls=True)
+
+
+def _conversions():
+    numeric = [(BOOL, INT), (FLOAT, INT), (TIME, INT), (INT, FLOAT), (INT, BOOL), (FLOAT, BOOL), (INT, TIME)]
+    for given, wanted in numeric:
+        yield Operator(f"{{0}}.cast({wanted})", (given,), wanted, lambda value: value)
+    yield Operator("{0}.cast(int)", (STR,), INT, parse_int)
+    yield Operator("{0}.cast(float)", (STR,), FLOAT, parse_float)
+    yield Operator("{0}.cast(str)", (BOOL,), STR, lambda value: str(value).lower())
+    yield Operator("{0}.cast(str)", (INT,), STR, str)
+    yield Operator("{0}.cast(str)", (FLOAT,), STR, spell_float)
+    yield Operator("{0}.cast(str)", (TIME,), STR, lambda time: to_datetime(time).isoformat(" ", "microseconds"))
+    for dtype, edges in ((INT, [-1, 1, 2, INT_MAX]), (INT, [0.5, 2.0]), (FLOAT, [-2.5, 0.0, 1.0])):
+        yield Operator(f"{{0}}.bucketize({edges})", (dtype,), INT, lambda x, edges=edges: sum(e <= x for e in edges))
+    for dtype, count in ((INT, 3), (FLOAT, 1000), (STR, 3), (STR, INT_MAX), (TIME, 7)):
+        yield Operator(f"{{0}}.hash_bucket({count})", (dtype,), INT, lambda x, count=count: hash_bucket(x, count))
+
+
+def _times():
+    yield Operator("({0} - {1})", (TIME, TIME), FLOAT, lambda a, b: float(a - b) / SECOND)
+    yield Operator("({0} + timedelta(seconds=5))", (TIME,), TIME, lambda time: time + 5 * SECOND)
+    yield Operator("({0} - timedelta(days=1))", (TIME,), TIME, lambda time: time - DAY)
+    for zone in ("UTC", "America/New_York"):
+        yield Operator(f"{{0}}.dt.hour({zone!r})", (TIME,), INT, lambda t, zone=zone: clock(t, zone).hour)
+        yield Operator(f"{{0}}.dt.weekday({zone!r})", (TIME,), INT, lambda t, zone=zone: clock(t, zone).isoweekday())
+    yield Operator("{0}.dt.floor('7s')", (TIME,), TIME, floor_time(7 * SECOND))
+    yield Operator("{0}.dt.floor('1w')", (TIME,), TIME, floor_time(7 * DAY, origin=4 * DAY))
+    yield Operator("{0}.dt.floor('1d', tz='Etc/GMT+6')", (TIME,), TIME, floor_time(DAY, origin=DAY // 4))
+
+
+AND = Operator("({0} & {1})", (BOOL, BOOL), BOOL, sql_and, sees_nulls=True)
+OPERATORS = [*_arithmetic(), *_conditions(), *_null_handling(), *_conversions(), *_times()]

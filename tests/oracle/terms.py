@@ -1,0 +1,200 @@
+"""The parts of a feature. Each prints as the Python that an author would write, and evaluates itself."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tests.oracle.aggregates import About, Aggregator
+from tests.oracle.operators import AND, Operator
+from tests.oracle.values import FAILED, FLOAT, TIME, as_type, to_datetime
+
+term = dataclass(frozen=True, eq=False, repr=False)
+
+
+@dataclass
+class Request:
+    #: Lacks the fields that were left out.
+    fields: dict
+    at: int
+    #: Each source's rows, in the order they were ingested. A row's time is "ts", which a static table lacks.
+    stored: dict
+    #: The values of the terms evaluated so far.
+    known: dict = field(default_factory=dict)
+
+
+class Term:
+    operands = ()
+
+    @cached_property
+    def reads_events(self):
+        return any(operand.reads_events for operand in self.operands)
+
+    def value(self, request, event=None):
+        if self.reads_events:
+            return self.compute(request, event)
+        if self not in request.known:
+            request.known[self] = self.compute(request, None)
+        return request.known[self]
+
+    def request_parts(self):
+        """The largest parts that have one value for the request."""
+        if not self.reads_events:
+            return [self]
+        return [part for operand in self.operands for part in operand.request_parts()]
+
+    def conjuncts(self):
+        return [self]
+
+
+@term
+class Constant(Term):
+    type: str
+    constant: object
+
+    def compute(self, request, event):
+        return self.constant
+
+    def __repr__(self):
+        if self.type == TIME:
+            return f"datetime.fromisoformat('{to_datetime(self.constant)}')"
+        return f"({self.constant!r})"
+
+
+@term
+class Field(Term):
+    type: str
+    name: str
+
+    def compute(self, request, event):
+        return as_type(request.fields.get(self.name, FAILED), self.type)
+
+    def __repr__(self):
+        return f"request.{self.name}"
+
+
+class Now(Term):
+    type = TIME
+
+    def compute(self, request, event):
+        return request.at
+
+    def __repr__(self):
+        return "fm.now()"
+
+
+@term
+class Column(Term):
+    type: str
+    source: str
+    name: str
+    reads_events = True
+
+    def compute(self, request, event):
+        return as_type(event[self.name], self.type)
+
+    def __repr__(self):
+        return f"{self.source}.{self.name}"
+
+
+@term
+class Call(Term):
+    operator: Operator
+    operands: tuple
+
+    @property
+    def type(self):
+        return self.operator.gives
+
+    def compute(self, request, event):
+        values = [operand.value(request, event) for operand in self.operands]
+        if FAILED in values:
+            return FAILED
+        if None in values and not self.operator.sees_nulls:
+            return None
+        if FLOAT in self.operator.takes:
+            values = [as_type(value, FLOAT) for value in values]
+        return as_type(self.operator.meaning(*values), self.type)
+
+    def conjuncts(self):
+        return [part for operand in self.operands for part in operand.conjuncts()] if self.operator is AND else [self]
+
+    def __repr__(self):
+        return self.operator.spelling.format(*self.operands)
+
+
+@term
+class Lookup(Term):
+    """Its value is the key's rows before the request's time, oldest first."""
+
+    source: str
+    key: dict
+
+    def compute(self, request, event):
+        wanted = {column: part.value(request) for column, part in self.key.items()}
+        if FAILED in wanted.values():
+            return FAILED
+        if None in wanted.values():
+            return []
+        rows = [row for row in request.stored[self.source] if wanted.items() <= row.items()]
+        rows = [row for row in rows if "ts" not in row or row["ts"] < request.at]
+        return sorted(rows, key=lambda row: row.get("ts", 0))
+
+    def __repr__(self):
+        return f"{self.source}.lookup({', '.join(f'{column}={part}' for column, part in self.key.items())})"
+
+
+@term
+class TableValue(Term):
+    lookup: Lookup
+    column: Column
+
+    @property
+    def type(self):
+        return self.column.type
+
+    def compute(self, request, event):
+        rows = self.lookup.value(request)
+        if rows is FAILED:
+            return FAILED
+        return self.column.value(request, rows[-1]) if rows else None
+
+    def __repr__(self):
+        return f"{self.lookup}.{self.column.name}"
+
+
+@term
+class Aggregate(Term):
+    aggregator: Aggregator
+    lookup: Lookup
+    conditions: tuple
+    #: Pairs of a length and an offset, in microseconds.
+    windows: tuple
+    argument: Term | None
+
+    @property
+    def type(self):
+        return self.aggregator.gives
+
+    def compute(self, request, event):
+        rows = self.lookup.value(request)
+        conditions = [part for condition in self.conditions for part in condition.conjuncts()]
+        read = [part for whole in filter(None, [*conditions, self.argument]) for part in whole.request_parts()]
+        if rows is FAILED or any(part.value(request) is FAILED for part in read):
+            return FAILED
+        values = []
+        for row in rows:
+            age = request.at - row["ts"]
+            if all(offset < age <= offset + length for length, offset in self.windows):
+                verdicts = [condition.value(request, row) for condition in conditions]
+                if False in verdicts or None in verdicts:
+                    continue
+                if FAILED in verdicts:
+                    return FAILED
+                values.append(self.argument.value(request, row) if self.argument else age)
+        result = self.aggregator.meaning(values)
+        return result if isinstance(result, About) else as_type(result, self.type)
+
+    def __repr__(self):
+        filters = [f".where({condition})" for condition in self.conditions]
+        windows = [".within(timedelta(0, 0, {}), timedelta(0, 0, {}))".format(*window) for window in self.windows]
+        steps = "".join(filters[:1] + windows + filters[1:])
+        return f"{self.lookup}{steps}.{self.aggregator.name}({self.argument or ''})"

@@ -1,0 +1,133 @@
+"""Merged equals alone equals brute force, and served equals backfilled, on random features and rows."""
+
+import json
+import tempfile
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from hypothesis import Phase, given, settings
+
+import fulmen as fm
+from fulmen.jobs.backfill import NOT_READY_KEY
+from fulmen.operators.catalog import OPERATORS
+from fulmen.operators.node import in_order
+from fulmen.planner.plan import build_plan
+from fulmen.platform.engine import Engine
+from tests.harness import Workbench, configs_of, exactly, outcomes, run_batch
+from tests.oracle.aggregates import About
+from tests.oracle.strategies import COLUMNS, EVENT_KEYS, STATIC, TABLE_KEYS, cases, every_signature
+from tests.oracle.terms import Request
+from tests.oracle.values import BOOL, FAILED, FLOAT, INT, STR, TIME, to_datetime, to_micros
+
+PYTHON_TYPES = {BOOL: bool, INT: int, FLOAT: float, STR: str, TIME: datetime}
+ARROW_TYPES = {BOOL: pa.bool_(), INT: pa.int64(), FLOAT: pa.float64(), STR: pa.string(), TIME: pa.timestamp("us")}
+
+# A failure names its one feature and request, and each step of shrinking would cost several ingests.
+WITHOUT_SHRINKING = settings(phases=[Phase.generate])
+
+
+def compile_terms(bench, terms):
+    types = {name: PYTHON_TYPES[dtype] for name, dtype in COLUMNS.items()}
+    scope = {"fm": fm, "datetime": datetime, "timedelta": timedelta, "request": fm.request(types)}
+    for name, keys in EVENT_KEYS.items():
+        scope[name] = bench.declare(fm.events, name, types, "ts", keys)
+    for name, (key,) in TABLE_KEYS.items():
+        scope[name] = bench.declare(fm.table, name, types, key, None if name == STATIC else "ts")
+    return configs_of({name: eval(repr(term), scope) for name, term in terms.items()})
+
+
+def named(terms):
+    return {f"f{number:03}": term for number, term in enumerate(terms)}
+
+
+def as_table(rows):
+    types = COLUMNS | {"ts": TIME, "at": TIME}
+    return pa.Table.from_pylist(rows, pa.schema({name: ARROW_TYPES[types[name]] for name in rows[0]}))
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Compiles every kernel first, so that one which does not compile is not taken for a failing example."""
+    plan = build_plan(compile_terms(Workbench(tmp_path_factory.mktemp("oracle")), named(every_signature())))
+    plan.select().warm()
+    return plan
+
+
+def check_against_brute_force(terms, served, request):
+    for name, term in terms.items():
+        found = to_micros(served[name]) if isinstance(served[name], datetime) else served[name]
+        expected = term.value(request)
+        agrees = expected.admits(found) if isinstance(expected, About) else repr(found) == repr(expected)
+        assert agrees, f"{term} is {found!r}, not {expected!r}, for {request.fields} at {request.at}"
+        # What is built on a rounded value goes on from the engine's rounding, and so has to agree exactly.
+        request.known[term] = found
+
+
+def serve(engine, fields, at):
+    request = {
+        name: to_datetime(value) if COLUMNS[name] == TIME and value is not None else value
+        for name, value in fields.items()
+    }
+    return outcomes(engine.get(request, at=to_datetime(at)))[0]
+
+
+def check_backfill(bench, plan, case, served):
+    fields, times = zip(*case.requests, strict=True)
+    program = plan.select()
+    assert exactly(outcomes(run_batch(program, fields, times, bench.log_reader(program)))) == exactly(served)
+
+    # A backfill refuses rows that lack a field.
+    names = [name for name, config in plan.configs.items() if config.needs().fields.keys() <= fields[0].keys()]
+    rows = as_table([own | {"at": at} for own, at in case.requests])
+    table = bench.backfill(plan.select(names), rows, strict=False)
+    failures = {name: sum(row[name] is FAILED for row in served) for name in names}
+    assert json.loads(table.schema.metadata[NOT_READY_KEY]) == {name: n for name, n in failures.items() if n}
+    for name in names:
+        assert exactly(table[name].to_pylist()) == exactly([None if r[name] is FAILED else r[name] for r in served])
+
+
+def check(case):
+    terms = named(case.features)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Workbench(Path(folder))
+        configs = compile_terms(bench, terms)
+        engine = Engine(build_plan(configs), bench.store)
+        assert engine.plan.select().types == tuple(term.type for term in terms.values())
+        stored = {source: [] for source in bench.sources}
+        for source, rows in case.batches:
+            bench.ingest(source, as_table(rows))
+            stored[source] += rows
+
+        served = [serve(engine, fields, at) for fields, at in case.requests]
+        for (fields, at), values in zip(case.requests, served, strict=True):
+            check_against_brute_force(terms, values, Request(fields, at, stored))
+
+        fields, times = zip(*case.requests, strict=True)
+        for name, config in configs.items():
+            with bench.store.snapshot() as reader:
+                alone = outcomes(run_batch(build_plan({name: config}).select(), fields, times, reader))
+            assert exactly(alone) == exactly([{name: values[name]} for values in served]), terms[name]
+
+        check_backfill(bench, engine.plan, case, served)
+
+
+def test_the_oracle_knows_every_operator(compiled):
+    used = {node.op.name for node in in_order(config.output for config in compiled.configs.values())}
+    # The strategies add the windows themselves.
+    assert used | {"within"} == set(OPERATORS)
+
+
+@pytest.mark.usefixtures("compiled")
+@settings(WITHOUT_SHRINKING, max_examples=20)
+@given(cases(batch_sizes=[30, 1, 4, 60], feature_count=150, most_requests=16))
+def test_short_histories(case):
+    check(case)
+
+
+@pytest.mark.usefixtures("compiled")
+@settings(WITHOUT_SHRINKING, max_examples=5)
+@given(cases(batch_sizes=[1800, 110, 3, 900], feature_count=40, most_requests=8))
+def test_histories_of_many_words_and_chunks(case):
+    check(case)
