@@ -59,6 +59,7 @@ def declare(text):
         ("max(count, 1)", "no value yet"),
         ("count > 1 & count < 5", "(a > 1) & (b < 2)"),
         ("count == None", ".is_null()"),
+        ("history.where(events.price is None).count()", ".is_null()"),
         ("history.where(events.price < math.inf).count()", "always null"),
         ("count != math.nan", "always null"),
         ('history.where(tag=f"user_{request.user}").count()', ".cast(str)"),
