@@ -1,7 +1,9 @@
 """The types of values, and how a time is held."""
 
+import re
 from datetime import UTC, datetime, timedelta
-from enum import StrEnum
+from enum import Enum, StrEnum
+from typing import Any
 
 INT_MIN = -(2**63)
 INT_MAX = 2**63 - 1
@@ -14,8 +16,30 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
+MOST_VECTOR_WIDTH = 65_536
+_COMPOSITE = re.compile(r"(list|map|vector)\[(.+)\]")
+
+
+class Kind(Enum):
+    PLAIN = "plain"
+    LIST = "list"
+    MAP = "map"
+    VECTOR = "vector"
+
+
 class DType(StrEnum):
-    """What a node yields. The spellings are part of configs and IDs."""
+    """What a node yields. The spellings are part of configs and IDs.
+
+    `list[T]`, `map[T]` (from T to a count) and `vector[n]` are members too, each made once, when first spelled.
+    """
+
+    kind: Kind
+    #: Its cell is the code of a byte string in the pool.
+    is_pooled: bool
+    #: Only of a list, a map or a vector: the type of its items, keys or numbers.
+    element: "DType"
+    #: Only of a vector.
+    width: int
 
     INT = "int"
     FLOAT = "float"
@@ -24,8 +48,42 @@ class DType(StrEnum):
     DATETIME = "datetime"
     EVENTS = "events"
 
+    def __init__(self, spelling: str) -> None:
+        self.kind, self.is_pooled = Kind.PLAIN, spelling == "str"
 
-#: The types of values, each before those that it widens to.
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        parts = _COMPOSITE.fullmatch(value) if isinstance(value, str) else None
+        if parts is None:
+            return None
+        member = str.__new__(cls, parts[0])
+        member._name_ = member._value_ = parts[0]
+        member.kind, member.is_pooled = Kind(parts[1]), True
+        if member.kind is Kind.VECTOR:
+            member.element, member.width = cls.FLOAT, int(parts[2])
+            is_sound = str(member.width) == parts[2] and 1 <= member.width <= MOST_VECTOR_WIDTH
+        else:
+            member.element = cls(parts[2])
+            is_sound = member.element in VALUE_TYPES or (member.kind is Kind.LIST and member.element.is_pooled)
+        return cls._value2member_map_.setdefault(parts[0], member) if is_sound else None
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return DType, (self.value,)
+
+
+def list_of(element: DType) -> DType:
+    return DType(f"list[{element}]")
+
+
+def map_of(key: DType) -> DType:
+    return DType(f"map[{key}]")
+
+
+def vector_of(width: int) -> DType:
+    return DType(f"vector[{width}]")
+
+
+#: The plain types of values, each before those that it widens to.
 VALUE_TYPES = (DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME)
 
 #: One value outside the engine. A datetime is its UTC microseconds, and None is null.

@@ -2,52 +2,70 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from fulmen.operators.jit import Bytes, Ints
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import DType
+from fulmen.operators.types import DType, list_of, map_of, vector_of
 from fulmen.planner.buffer import Frame
+from fulmen.planner.packing import (
+    ARROW_TYPES,
+    arrow_type,
+    from_words,
+    is_valid,
+    pack,
+    parts_of_binary,
+    unpack,
+    words_of,
+)
 from fulmen.planner.strings import Strings
 
-ARROW_TYPES = {
-    DType.INT: pa.int64(),
-    DType.FLOAT: pa.float64(),
-    DType.BOOL: pa.bool_(),
-    DType.STR: pa.string(),
-    DType.DATETIME: pa.timestamp("us", "UTC"),
-}
-_DTYPES = {**{arrow_type: dtype for dtype, arrow_type in ARROW_TYPES.items()}, pa.large_string(): DType.STR}
+__all__ = [
+    "ARROW_TYPES",
+    "arrow_type",
+    "dtype_of",
+    "load_column",
+    "load_frame",
+    "pool_to_arrow",
+    "take_pooled",
+    "to_array",
+]
+
+_DTYPES = {**{known: dtype for dtype, known in ARROW_TYPES.items()}, pa.large_string(): DType.STR}
 
 
 def dtype_of(column: pa.Array | pa.ChunkedArray) -> DType:
-    return _DTYPES[column.type]
+    """The reverse of `arrow_type`, for which large strings and large lists count too. Raises KeyError for any other."""
+    return _dtype_for(column.type)
+
+
+def _dtype_for(given: pa.DataType) -> DType:
+    if pa.types.is_list(given) or pa.types.is_large_list(given):
+        return list_of(_dtype_for(given.value_type))
+    if pa.types.is_map(given) and given.item_type == pa.int64():
+        return map_of(_DTYPES[given.key_type])
+    if pa.types.is_fixed_size_list(given) and given.value_type == pa.float64():
+        return vector_of(given.list_size)
+    return _DTYPES[given]
 
 
 def load_column(column: pa.Array | pa.ChunkedArray, cells: Ints, status: Bytes, strings: Strings) -> None:
-    """Copies a column of one of `ARROW_TYPES` into a slot."""
+    """Copies a column of a type that `dtype_of` knows into a slot. NaN is null, and so is a vector with one in it."""
     if not len(cells):
         return
     dtype = dtype_of(column)
     if dtype is DType.STR:
         column = column.cast(pa.large_string())
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    start, stop = array.offset, array.offset + len(array)
-    if dtype is DType.STR:
-        _, offsets, data = array.buffers()
-        strings.add_all(np.frombuffer(offsets, np.int64, stop + 1)[start:], np.frombuffer(data or b"", np.uint8), cells)
-    elif dtype is DType.BOOL:
-        cells[:] = array.fill_null(False).to_numpy(zero_copy_only=False)
+    if dtype.is_pooled:
+        array = pack(dtype, array)
+        strings.add_all(*parts_of_binary(array), cells)
+        valid = is_valid(array) if array.null_count else None
     else:
-        cells[:] = np.frombuffer(array.buffers()[1], np.int64, stop)[start:]
+        cells[:], valid = words_of(array)
     status[:] = VALID
-    if array.null_count or dtype is DType.FLOAT:
-        null = array.is_null().to_numpy(zero_copy_only=False)
-        if dtype is DType.FLOAT:
-            null = null | ~np.isfinite(cells.view(np.float64))
-        cells[null], status[null] = 0, NULL
+    if valid is not None and not valid.all():
+        cells[~valid], status[~valid] = 0, NULL
 
 
 def load_frame(columns: Sequence[pa.Array | pa.ChunkedArray], rows: int, strings: Strings) -> Frame:
@@ -57,22 +75,22 @@ def load_frame(columns: Sequence[pa.Array | pa.ChunkedArray], rows: int, strings
     return frame
 
 
-def pool_to_arrow(strings: Strings, arrow_type: pa.DataType) -> pa.Array:
-    """The pool as a large-string or large-binary array, by code. It shares the pool's memory: take from it at once."""
+def pool_to_arrow(strings: Strings, kind: pa.DataType) -> pa.Array:
+    """The pool as a large-binary or large-string array, by code. It shares the pool's memory: take from it at once."""
     buffers = [None, pa.py_buffer(strings.pool.offsets), pa.py_buffer(strings.pool.heap)]
-    return pa.Array.from_buffers(arrow_type, len(strings), buffers)
+    return pa.Array.from_buffers(kind, len(strings), buffers)
 
 
-def to_array(dtype: DType, cells: Ints, status: Bytes, texts: pa.Array | None = None) -> pa.Array:
-    """Cells as an Arrow array, null where not valid. Numbers and times are not copied. Text cells index `texts`."""
-    validity = _bits(status == VALID)
-    if dtype is DType.BOOL:
-        return pa.Array.from_buffers(pa.bool_(), len(cells), [validity, _bits(cells != 0)])
-    if texts is not None and dtype is DType.STR:
-        codes = pa.Array.from_buffers(pa.int64(), len(cells), [validity, pa.py_buffer(cells)])
-        return texts.take(codes)
-    return pa.Array.from_buffers(ARROW_TYPES[dtype], len(cells), [validity, pa.py_buffer(cells)])
+def take_pooled(cells: Ints, status: Bytes, pool: pa.Array) -> pa.Array:
+    """A copy of the byte strings that the cells stand for."""
+    return pool.take(from_words(DType.INT, cells, status == VALID))
 
 
-def _bits(mask: NDArray[np.bool_]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(mask, bitorder="little"))
+def to_array(dtype: DType, cells: Ints, status: Bytes, pool: pa.Array | None = None) -> pa.Array:
+    """Cells as an array of `arrow_type(dtype)`, null where not valid.
+
+    Numbers and times share the cells' memory. Pooled values are copied out of `pool`, which is from `pool_to_arrow`.
+    """
+    if dtype.is_pooled:
+        return unpack(dtype, take_pooled(cells, status, pool))
+    return from_words(dtype, cells, status == VALID)

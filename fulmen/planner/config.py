@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from fulmen.planner.reader import Index
 CONFIG_FORMAT = 1
 
 _ID_OF = operator.itemgetter("id")
-_TYPES = {dtype.value: dtype for dtype in DType}
+_read_type = cache(DType)
 
 
 class Needs(NamedTuple):
@@ -139,7 +140,7 @@ def _node_from_json(entry: dict[str, Any], earlier: dict[str, Node]) -> Node:
         inputs = [earlier[source] for source in entry.get("inputs", ())]
     except KeyError as error:
         raise ConfigError(f"node {entry['id']} reads node {error}, which does not come before it") from None
-    node = make_node(op, inputs, _TYPES[entry["type"]], **entry.get("params", {}))
+    node = make_node(op, inputs, _read_type(entry["type"]), **entry.get("params", {}))
     if node.id != entry["id"] or node.type != entry["type"]:
         raise ConfigError(f"node {entry['id']} ({op.name}) does not match its ID: the config was altered")
     return node

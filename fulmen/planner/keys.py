@@ -16,7 +16,7 @@ from fulmen.operators.machine import float_from_cell
 from fulmen.operators.status import VALID
 from fulmen.operators.text import FULL, SIZE, Pool, intern, text_of
 from fulmen.operators.types import DType
-from fulmen.planner.arrow import dtype_of, load_frame, pool_to_arrow, to_array
+from fulmen.planner.arrow import dtype_of, load_frame, pool_to_arrow, take_pooled
 from fulmen.planner.strings import Strings
 
 KEY_PART = np.dtype([("slot", np.uint32), ("is_text", np.bool_), ("is_float", np.bool_)], align=True)
@@ -78,4 +78,4 @@ def encode_keys(columns: Sequence[pa.Array | pa.ChunkedArray]) -> pa.LargeBinary
     frame = load_frame([*columns, pa.nulls(len(columns[0]), pa.int64())], len(columns[0]), strings)
     parts = key_parts(range(len(columns)), [dtype_of(column) for column in columns])
     keys.fill(number_keys.run, strings.pool, frame.cells, frame.status, parts, len(columns))
-    return to_array(DType.STR, frame.cells[-1], frame.status[-1], pool_to_arrow(keys, pa.large_binary()))
+    return take_pooled(frame.cells[-1], frame.status[-1], pool_to_arrow(keys, pa.large_binary()))

@@ -12,7 +12,7 @@ from fulmen.operators.status import NULL, VALID
 from fulmen.operators.text import FULL, Pool, intern
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.operators.windows import TIME_SLOT
-from fulmen.planner.arrow import ARROW_TYPES, pool_to_arrow, to_array
+from fulmen.planner.arrow import pool_to_arrow, to_array
 from fulmen.planner.buffer import GROUP, Frame, Groups
 from fulmen.planner.chunks import layout
 from fulmen.planner.chunks.layout import ENTRY_WORDS, HEADER_WORDS, WORD_BYTES, StoredColumns
@@ -176,9 +176,9 @@ def decode_chunks(data: bytes, columns: Mapping[str, DType]) -> pa.Table:
     frame, strings = Frame(len(stored) + 1, _count_events.run(blob, groups, INT_MAX, scratch)), Strings()
     wanted = layout.stored_columns(stored.items(), TIME_SLOT + 1)
     strings.fill(read_events.run, blob, groups, INT_MAX, wanted, frame.cells, frame.status, scratch)
-    texts = pool_to_arrow(strings, pa.large_string())
+    texts = pool_to_arrow(strings, pa.large_binary())
     arrays = {
-        name: to_array(dtype, frame.cells[slot], frame.status[slot], texts).cast(ARROW_TYPES[dtype])
+        name: to_array(dtype, frame.cells[slot], frame.status[slot], texts)
         for slot, (name, dtype) in enumerate({layout.TIME: DType.INT, **stored}.items())
     }
     return pa.table({name: arrays[name] for name in (*columns, layout.TIME, layout.SEQUENCE)})

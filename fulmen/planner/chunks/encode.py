@@ -9,7 +9,7 @@ from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Statuses, inline
 from fulmen.operators.machine import subtract_checked
 from fulmen.operators.status import VALID
 from fulmen.operators.text import NO_CODE, Pool, text_of
-from fulmen.operators.types import INT_MAX, INT_MIN, DType
+from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.arrow import dtype_of, load_frame
 from fulmen.planner.chunks import layout
@@ -115,7 +115,7 @@ def _write_chunks(
         for column in columns:
             values, states = cells[column["slot"]][start:stop], status[column["slot"]][start:stop]
             entry[layout.TAG] = column["tag"]
-            if column["is_text"]:
+            if column["is_pooled"]:
                 end = _write_dictionary(chunk, entry, end, values, states, pool, renumbered, texts)
             end = _write_values(chunk, entry, end, values, states)
             entry = entry[ENTRY_WORDS:]
@@ -130,6 +130,7 @@ def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
     frame = load_frame([rows[layout.TIME], *(rows[name] for name in names)], len(rows), strings)
     texts = [rows[name] for name, dtype in zip(names, types, strict=True) if dtype is DType.STR]
     text_bytes = sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
+    text_bytes += sum(dtype.width * WORD_BYTES * len(rows) for dtype in types if dtype.kind is Kind.VECTOR)
     # At worst a cell, a null flag and a dictionary offset for each value, and four words of slack for each column.
     most = (
         3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))

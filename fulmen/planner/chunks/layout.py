@@ -2,7 +2,7 @@
 
 A chunk is little-endian 64-bit words: a header, the rows' times, an entry for each column, then the columns' bodies.
 Places count words from the start of the chunk, so chunks can be laid end to end. A column's values are its base plus
-an unsigned number of 0, 1, 2 or 4 bytes, or else whole cells. Text values number the chunk's own dictionary.
+an unsigned number of 0, 1, 2 or 4 bytes, or else whole cells. Text and vectors number the chunk's own dictionary.
 """
 
 import hashlib
@@ -33,7 +33,7 @@ TAG, WIDTH, BASE, VALUES, NULLS, DICTIONARY, TEXT_COUNT = range(7)
 ENTRY_WORDS = 7
 
 #: A column of chunks, and its slot in a frame.
-STORED_COLUMN = np.dtype([("tag", np.int64), ("slot", np.uint32), ("is_text", np.bool_)], align=True)
+STORED_COLUMN = np.dtype([("tag", np.int64), ("slot", np.uint32), ("is_pooled", np.bool_)], align=True)
 StoredColumns = Annotated[NDArray[np.void], STORED_COLUMN, 1, True]
 
 
@@ -42,5 +42,5 @@ def stored_columns(columns: Iterable[tuple[str, DType]], first_slot: int) -> Sto
     described = []
     for slot, (name, dtype) in enumerate(columns, first_slot):
         digest = hashlib.sha256(f"{dtype.value}:{name}".encode()).digest()
-        described.append((int.from_bytes(digest[:WORD_BYTES], "little", signed=True), slot, dtype is DType.STR))
+        described.append((int.from_bytes(digest[:WORD_BYTES], "little", signed=True), slot, dtype.is_pooled))
     return np.array(described, STORED_COLUMN)
