@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import NoReturn
 
-from fulmen.errors import suggestion
+from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators import aggregates
 from fulmen.operators.leaves import COLUMN, ROW_TIME
 from fulmen.operators.logic import AND
