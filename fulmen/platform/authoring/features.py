@@ -10,6 +10,7 @@ from fulmen.planner.config import Config
 from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
 from fulmen.platform.authoring.expression import Expression, UnknownNameError, as_expression
+from fulmen.platform.authoring.udf import check_udfs
 
 Definition = Callable[[], object]
 
@@ -45,6 +46,7 @@ def _evaluate(function: Definition) -> Expression:
     if value is None:
         raise DefinitionError("its function returns nothing: is a return missing?")
     expression = as_expression(value)
+    check_udfs(expression._node)
     if source := expression._node.row_source:
         raise DefinitionError(
             f"this has a value for each row of {source}, and a feature needs one for the request. "

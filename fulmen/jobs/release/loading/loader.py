@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -12,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
 from fulmen.jobs.release.loading.files import FOLDER, definition_files
 from fulmen.operators.types import DType
+from fulmen.platform.children import child_environment
 from fulmen.platform.registry.records import Place
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
@@ -83,7 +82,7 @@ def _start_child() -> Iterator[tuple[_Child, Connection]]:
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 pass_fds=[theirs.fileno()],
-                env=_environment(),
+                env=child_environment(),
                 start_new_session=True,
             )
         try:
@@ -93,14 +92,6 @@ def _start_child() -> Iterator[tuple[_Child, Connection]]:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
-
-
-def _environment() -> dict[str, str]:
-    """Lets the child import this very Fulmen, even one that is not installed."""
-    home = str(Path(__file__).parents[__name__.count(".")])
-    if home in site.getsitepackages():
-        return dict(os.environ)
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))}
 
 
 def _watch(child: _Child, connection: Connection, definitions: Definitions, timeout: float) -> None:
