@@ -14,20 +14,26 @@ from fulmen.errors import (
 )
 
 if TYPE_CHECKING:
+    from fulmen.platform.authoring.constants import vector
     from fulmen.platform.authoring.features import feature
-    from fulmen.platform.authoring.functions import atan2, now, when
-    from fulmen.platform.authoring.sources import events, request, table
+    from fulmen.platform.authoring.functions import atan2, hash, now, when
+    from fulmen.platform.authoring.sources import candidate, events, request, table
+    from fulmen.platform.authoring.udf import udf
     from fulmen.project import Project
 
 # Loaded on first use, so that a definition file pays for neither the stores nor the engine.
 _HOMES = {
     "Project": "fulmen.project",
     "atan2": "fulmen.platform.authoring.functions",
+    "candidate": "fulmen.platform.authoring.sources",
     "events": "fulmen.platform.authoring.sources",
     "feature": "fulmen.platform.authoring.features",
+    "hash": "fulmen.platform.authoring.functions",
     "now": "fulmen.platform.authoring.functions",
     "request": "fulmen.platform.authoring.sources",
     "table": "fulmen.platform.authoring.sources",
+    "udf": "fulmen.platform.authoring.udf",
+    "vector": "fulmen.platform.authoring.constants",
     "when": "fulmen.platform.authoring.functions",
 }
 
@@ -41,11 +47,15 @@ __all__ = [
     "Project",
     "StorageError",
     "atan2",
+    "candidate",
     "events",
     "feature",
+    "hash",
     "now",
     "request",
     "table",
+    "udf",
+    "vector",
     "when",
 ]
 

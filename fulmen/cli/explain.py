@@ -31,7 +31,10 @@ def _describe_plan(plan: dict[str, Any]) -> None:
     )
     if plan["steps"]:
         say()
-        say_table([("step", "nodes"), *((step["step"], f"{step['nodes']:,}") for step in plan["steps"])])
+        runs = {False: "once", True: "for each candidate"}
+        rows = [(step["step"], f"{step['nodes']:,}", runs[step["per_candidate"]]) for step in plan["steps"]]
+        say_table([("step", "nodes", "runs"), *rows])
+        say(f"Estimated cost: {_cost(plan['cost'])}, at 1,000 events a key.")
     for name, cause in plan["skipped"].items():
         say(f"Left out {name}: {cause}", "red")
 
@@ -48,3 +51,14 @@ def _describe_feature(feature: dict[str, Any]) -> None:
         shared = count(node["shared"], "feature") if node["shared"] else ""
         rows.append((short[node["id"]], node["label"], inputs, node["type"], shared))
     say_table(rows)
+    each = " for each candidate" if feature["per_candidate"] else ""
+    say(
+        f"Estimated cost{each}, at 1,000 events a key: {_cost(feature['cost'])} alone. "
+        f"It adds {_cost(feature['added_cost'])} to the plan."
+    )
+    for reason in feature["must_scan"]:
+        say(f"It must scan its whole window, however long: {reason}.", "yellow")
+
+
+def _cost(nanoseconds: int) -> str:
+    return f"{nanoseconds / 1000:,.2f} µs"

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fulmen.operators.cells import canonical_float
+from fulmen.operators.folds import by_edges, fold
 from fulmen.operators.jit import Slots, inline
-from fulmen.operators.machine import add_checked, float_from_cell
+from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell
 from fulmen.operators.status import NULL, OVERFLOW, VALID
 from fulmen.operators.text import Pool, compare, mix, text_of
 from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, VALUE_TYPES, DType
-from fulmen.operators.windows import TIME_SLOT, Aggregate, Chains, Form, Scanned, by_edges, fold
+from fulmen.operators.windows import TIME_SLOT, Aggregate, Chains, Form, Scanned, Summary
 
 BOOL, INT, FLOAT, STR, DATETIME = DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
 
@@ -42,10 +44,44 @@ def _last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int
     return _first(scan, row, value, max(far, near - 1), near)
 
 
-COUNT = Aggregate(name="count", forms={None: by_edges(INT, _count)})
-SECONDS_SINCE_LAST = Aggregate(name="seconds_since_last", forms={None: by_edges(FLOAT, _seconds_since_last)})
-FIRST = Aggregate(name="first", forms={dtype: by_edges(dtype, _first) for dtype in VALUE_TYPES})
-LAST = Aggregate(name="last", forms={dtype: by_edges(dtype, _last) for dtype in VALUE_TYPES})
+_keep_newer = inline(lambda a, b, count, older_a, older_b, older_count, param, pool: (a, b))
+_keep_older = inline(lambda a, b, count, older_a, older_b, older_count, param, pool: (older_a, older_b))
+
+
+def _one_event(rule: Callable[..., tuple[int, int]], merge: Callable[..., tuple[int, int]], pooled: bool) -> Summary:
+    """A summary that holds one event's cell and status."""
+
+    @inline
+    def of_events(scan: Scanned, chain: Any, far: int, near: int) -> tuple[int, int, int, int]:
+        cell, status = rule(scan, 0, chain["value"], far, near)
+        return near - far, VALID, cell, status
+
+    finish = inline(lambda cell, status, count, at, param, pool: (cell, status) if count else (0, NULL))
+    return Summary(of_events, merge, finish, pooled)
+
+
+@inline
+def _seconds_since(time: int, status: int, count: int, at: int, param: int, pool: Pool) -> tuple[int, int]:
+    return (cell_from_float((at - time) / SECOND), VALID) if count else (0, NULL)
+
+
+# An aggregate without a value has the events' times in its place.
+_NEWEST_TIME = _one_event(_last, _keep_newer, pooled=False)
+_COUNTED = replace(_NEWEST_TIME, finish=inline(lambda a, b, count, at, param, pool: (count, VALID)))
+
+COUNT = Aggregate(name="count", forms={None: by_edges(INT, _count, _COUNTED)})
+SECONDS_SINCE_LAST = Aggregate(
+    name="seconds_since_last",
+    forms={None: by_edges(FLOAT, _seconds_since_last, replace(_NEWEST_TIME, finish=_seconds_since))},
+)
+FIRST = Aggregate(
+    name="first",
+    forms={dtype: by_edges(dtype, _first, _one_event(_first, _keep_older, dtype.is_pooled)) for dtype in VALUE_TYPES},
+)
+LAST = Aggregate(
+    name="last",
+    forms={dtype: by_edges(dtype, _last, _one_event(_last, _keep_newer, dtype.is_pooled)) for dtype in VALUE_TYPES},
+)
 
 
 @inline
@@ -56,6 +92,13 @@ def _add_exactly(state: tuple[int, int], value: int, count: int, pool: Pool) -> 
     if overflowed:
         carries += 1 if value > 0 else -1
     return total, carries
+
+
+@inline
+def _merge_exactly(
+    state: tuple[int, int], count: int, older: tuple[int, int], more: int, pool: Pool
+) -> tuple[int, int]:
+    return _add_exactly((state[0], state[1] + older[1]), older[0], count, pool)
 
 
 @inline
@@ -71,19 +114,20 @@ def _exact_mean(state: tuple[int, int], count: int) -> tuple[float, int]:
 
 
 _add = inline(lambda total, value, count, pool: total + value)
+_merge_totals = inline(lambda total, count, older, older_count, pool: total + older)
 
 SUM = Aggregate(
     name="sum",
     forms={
-        INT: fold(INT, (0, 0), _add_exactly, _exact_sum),
-        FLOAT: fold(FLOAT, 0.0, _add, inline(lambda total, count: (total, VALID))),
+        INT: fold(INT, (0, 0), _add_exactly, _merge_exactly, _exact_sum),
+        FLOAT: fold(FLOAT, 0.0, _add, _merge_totals, inline(lambda total, count: (total, VALID))),
     },
 )
 MEAN = Aggregate(
     name="mean",
     forms={
-        INT: fold(FLOAT, (0, 0), _add_exactly, _exact_mean),
-        FLOAT: fold(FLOAT, 0.0, _add, inline(lambda total, count: (total / count, VALID))),
+        INT: fold(FLOAT, (0, 0), _add_exactly, _merge_exactly, _exact_mean),
+        FLOAT: fold(FLOAT, 0.0, _add, _merge_totals, inline(lambda total, count: (total / count, VALID))),
     },
 )
 
@@ -99,6 +143,15 @@ def _add_to_moments(state: tuple[float, float], value: float, count: int, pool: 
 
 
 @inline
+def _merge_moments(
+    state: tuple[float, float], count: int, older: tuple[float, float], older_count: int, pool: Pool
+) -> tuple[float, float]:
+    """Chan's formula for the moments of two sets together."""
+    gap, share = older[0] - state[0], older_count / (count + older_count)
+    return state[0] + gap * share, state[1] + older[1] + gap * gap * count * share
+
+
+@inline
 def _variance(state: tuple[float, float], count: int) -> tuple[float, int]:
     return state[1] / (count - 1), VALID if count > 1 else NULL
 
@@ -109,8 +162,8 @@ def _deviation(state: tuple[float, float], count: int) -> tuple[float, int]:
     return math.sqrt(variance), status
 
 
-VAR = Aggregate(name="var", forms={FLOAT: fold(FLOAT, (0.0, 0.0), _add_to_moments, _variance)})
-STD = Aggregate(name="std", forms={FLOAT: fold(FLOAT, (0.0, 0.0), _add_to_moments, _deviation)})
+VAR = Aggregate(name="var", forms={FLOAT: fold(FLOAT, (0.0, 0.0), _add_to_moments, _merge_moments, _variance)})
+STD = Aggregate(name="std", forms={FLOAT: fold(FLOAT, (0.0, 0.0), _add_to_moments, _merge_moments, _deviation)})
 
 
 @inline
@@ -123,13 +176,17 @@ def _extreme(name: str, sign: int, worst_word: int, better: Callable[..., Any]) 
     def better_text(best: int, code: int, count: int, pool: Pool) -> int:
         return code if count == 1 or compare(text_of(pool, code), text_of(pool, best)) * sign > 0 else best
 
+    def form(dtype: DType, worst: float, update: Callable[..., Any]) -> Form:
+        merge = inline(lambda best, count, older, older_count, pool: update(best, older, count + 1, pool))
+        return fold(dtype, worst, update, merge, _if_any)
+
     inline(better)
     return Aggregate(
         name=name,
         forms={
-            **{dtype: fold(dtype, worst_word, better, _if_any) for dtype in (BOOL, INT, DATETIME)},
-            FLOAT: fold(FLOAT, -sign * math.inf, better, _if_any),
-            STR: fold(STR, 0, better_text, _if_any),
+            **{dtype: form(dtype, worst_word, better) for dtype in (BOOL, INT, DATETIME)},
+            FLOAT: form(FLOAT, -sign * math.inf, better),
+            STR: form(STR, 0, better_text),
         },
     )
 

@@ -1,4 +1,4 @@
-"""The nodes without inputs: constants, request fields, the request's time and stored columns."""
+"""The nodes without inputs: constants, request and candidate fields, the request's time and stored columns."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from types import NoneType
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.node import Node, Operator, Params
-from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, Scalar
+from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, Kind, Scalar
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,8 +25,14 @@ class Leaf(Operator):
         return params.get("source")
 
 
-def check_constant(value: Scalar, dtype: DType) -> None:
+def check_constant(value: Scalar | list[Scalar], dtype: DType) -> None:
     match dtype:
+        case _ if dtype.kind is not Kind.PLAIN:
+            items = value if isinstance(value, list) else []
+            is_whole_vector = dtype.kind is Kind.VECTOR and len(items) == dtype.width and None not in items
+            fits = items is value and (dtype.kind is Kind.LIST or is_whole_vector)
+            for item in items:
+                check_constant(item, dtype.element)
         case DType.INT:
             fits = type(value) is int and INT_MIN <= value <= INT_MAX
         case DType.DATETIME:
@@ -36,11 +42,12 @@ def check_constant(value: Scalar, dtype: DType) -> None:
         case _:
             fits = type(value) is (bool if dtype is DType.BOOL else str)
     if not fits and value is not None:
-        raise DefinitionError(f"{value!r} does not fit {'a 64-bit int' if dtype is DType.INT else dtype}")
+        raise DefinitionError(f"{value!r:.200} does not fit {'a 64-bit int' if dtype is DType.INT else dtype}")
 
 
-LITERAL = Leaf(name="literal", params={"value": (int, float, str, NoneType)})
+LITERAL = Leaf(name="literal", params={"value": (int, float, str, list, NoneType)})
 FIELD = Leaf(name="field", params={"name": str})
+CANDIDATE = Leaf(name="candidate", params={"name": str}, reads_candidate=True)
 NOW = Leaf(name="now", only_type=DType.DATETIME)
 COLUMN = Leaf(name="column", params={"source": str, "name": str})
 ROW_TIME = Leaf(name="row_time", params={"source": str}, only_type=DType.DATETIME)

@@ -24,6 +24,8 @@ class Operator:
     version: int = 1
     #: Each parameter's name and its Python type, or types.
     params: Mapping[str, type | tuple[type, ...]] = field(default_factory=dict)
+    #: Whether its nodes vary by candidate even though no input does.
+    reads_candidate: bool = False
 
     def result_type(self, inputs: tuple["Node", ...], params: Params, declared: DType | None) -> DType:
         """The type rule: raises DefinitionError for inputs that do not fit. Only leaves heed `declared`."""
@@ -45,6 +47,7 @@ class Node:
     params: Params
     #: See `Operator.row_source`. None for a node that has one value for each request.
     row_source: str | None
+    per_candidate: bool
 
     def __repr__(self) -> str:
         return f"Node({self.op.name}, {self.type}, {self.id})"
@@ -58,7 +61,10 @@ def make_node(op: Operator, inputs: Iterable[Node] = (), declared: DType | None 
     dtype = op.result_type(inputs, params, declared)
     head = _encode_kind(op, dtype) + (_encode(params) if params else _NO_PARAMS)
     digest = hashlib.sha256(head + "".join([node.id for node in inputs]).encode())
-    return Node(digest.hexdigest()[:_ID_DIGITS], op, dtype, inputs, params, op.row_source(inputs, params))
+    per_candidate = op.reads_candidate or True in [node.per_candidate for node in inputs]
+    return Node(
+        digest.hexdigest()[:_ID_DIGITS], op, dtype, inputs, params, op.row_source(inputs, params), per_candidate
+    )
 
 
 def _takes(op: Operator, params: Params) -> bool:

@@ -67,19 +67,19 @@ class Buffer:
     reader: Reader
 
     def __init__(self, constants: Iterable[str]) -> None:
-        #: A row for each request of the batch, and a row for each event of the scan in progress.
-        self.requests, self.events = Frame(), Frame()
+        #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
+        self.requests, self.candidates, self.events = Frame(), Frame(), Frame()
         #: The program's own texts come first, so that their codes are known when it is built.
         self.strings = Strings()
         for text in constants:
             self.strings.code_of(text.encode())
         self._constant_count = len(self.strings)
         self.keys = Strings()
-        self.masks, self.scratch = Space(np.int64), Space(np.int64)
+        self.masks, self.scratch, self.matches = Space(np.int64), Space(np.int64), Space(np.int64)
         self.selected, self.ranks = Space(np.uint32), Space(np.uint32)
         self.groups = Space(GROUP)
-        #: What each lookup fetched, by its slot.
-        self.histories: dict[int, History] = {}
+        #: What each lookup fetched, by its ID.
+        self.histories: dict[str, History] = {}
         #: Why a value is not ready, by its status.
         self.causes = CAUSES
 
@@ -99,4 +99,5 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return self.requests.nbytes + self.events.nbytes + self.selected.memory.nbytes + self.strings.pool.heap.nbytes
+        frames = self.requests.nbytes + self.candidates.nbytes + self.events.nbytes
+        return frames + self.selected.memory.nbytes + self.strings.pool.heap.nbytes

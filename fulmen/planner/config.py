@@ -11,7 +11,7 @@ import orjson
 
 from fulmen.errors import ConfigError, DefinitionError
 from fulmen.operators.catalog import OPERATORS
-from fulmen.operators.leaves import COLUMN, FIELD
+from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import DType
@@ -27,9 +27,12 @@ _read_type = cache(DType)
 class Needs(NamedTuple):
     """What some features read."""
 
+    #: Of the request and of its candidates alike.
     fields: dict[str, DType]
     #: The columns read through each index: its key's too, but never the time column.
     lookups: dict[Index, dict[str, DType]]
+    #: The fields that are the candidates'.
+    per_candidate: set[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +75,13 @@ def index_of(lookup: Node) -> Index:
 
 def needs_of(nodes: Iterable[Node]) -> Needs:
     """`nodes` is a whole graph, each node after its inputs."""
-    needs = Needs({}, {})
+    needs = Needs({}, {}, set())
     seen: set[tuple[str, str]] = set()
     for node in nodes:
-        if node.op is FIELD:
+        if node.op is FIELD or node.op is CANDIDATE:
             needs.fields[node.params["name"]] = node.type
+            if node.per_candidate:
+                needs.per_candidate.add(node.params["name"])
         elif node.op is LOOKUP:
             columns = needs.lookups.setdefault(index_of(node), {})
             columns.update(zip(node.params["key"], (value.type for value in node.inputs), strict=True))

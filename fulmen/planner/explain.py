@@ -5,10 +5,12 @@ from typing import Any
 
 import orjson
 
-from fulmen.operators.leaves import COLUMN, FIELD, LITERAL, ROW_TIME
+from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import LOOKUP, WITHIN
 from fulmen.operators.types import DAY, HOUR, SECOND, DType, from_micros
+from fulmen.operators.windows import Aggregate
+from fulmen.planner.cost import cost_of, why_it_scans
 from fulmen.planner.plan import Plan
 
 _UNITS = (("d", DAY), ("h", HOUR), ("m", 60 * SECOND))
@@ -21,13 +23,18 @@ def explain_plan(plan: Plan) -> dict[str, Any]:
         "features": len(plan.names),
         "nodes_before_merge": plan.nodes_before_merge,
         "nodes": program.node_count,
-        "steps": [{"step": label, "nodes": count} for step in program.steps for label, count in step.describe()],
+        "steps": [
+            {"step": label, "nodes": count, "per_candidate": per_candidate}
+            for step, per_candidate in program.steps
+            for label, count in step.describe()
+        ],
+        "cost": cost_of(program.nodes),
         "skipped": plan.skipped,
     }
 
 
 def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
-    """Each node's `shared` counts the other features that use it."""
+    """Each node's `shared` counts the other features that use it. `added_cost` is that of the nodes with none."""
     config = plan.config(name)
     nodes = in_order([config.output])
     users = Counter(node.id for other in plan.configs.values() for node in in_order([other.output]))
@@ -50,6 +57,10 @@ def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
         "features": 1,
         "nodes_before_merge": len(nodes),
         "nodes": len(nodes),
+        "per_candidate": config.output.per_candidate,
+        "cost": cost_of(nodes),
+        "added_cost": cost_of(node for node in nodes if users[node.id] == 1),
+        "must_scan": [why for node in nodes if isinstance(node.op, Aggregate) and (why := why_it_scans(node))],
         "graph": graph,
     }
 
@@ -61,6 +72,8 @@ def _label(node: Node) -> str:
         return orjson.dumps(from_micros(params["value"]) if is_time else params["value"]).decode()
     if node.op is FIELD:
         return f"request.{params['name']}"
+    if node.op is CANDIDATE:
+        return f"candidate.{params['name']}"
     if node.op is COLUMN:
         return f"{params['source']}.{params['name']}"
     if node.op is ROW_TIME:

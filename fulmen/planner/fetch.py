@@ -1,6 +1,7 @@
 """The step that reads: all lookups of one depth go to the reader in one call, each distinct key once."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +21,24 @@ from fulmen.planner.steps import SlotMap
 NO_HISTORY = History(np.frombuffer(b"", np.uint8), np.zeros((0, 2), np.int64), 0)
 
 
+@dataclass
+class Reach:
+    """How far back the windows of a lookup go."""
+
+    longest: int = 0
+    #: The longest of those that need the rows themselves, and cannot work from summaries.
+    by_rows: int = 0
+
+
 class _Lookup(NamedTuple):
+    id: str
     by: Index
     parts: KeyParts
     #: Receives the number of each row's key among the keys fetched.
     slot: int
-    #: How far back its longest window reaches.
-    reach: int
+    reach: Reach
     is_table: bool
+    per_candidate: bool
 
 
 @Kernel
@@ -43,38 +54,38 @@ def _time_ranges(cells: Cells, status: Statuses, slot: int, reach: int, key_coun
 
 
 class FetchStep:
-    def __init__(self, lookups: Sequence[Node], reach: Mapping[str, int], slots: SlotMap) -> None:
+    """Works on the frame of the requests and that of the candidates at once. `slots` is by `Node.per_candidate`."""
+
+    def __init__(self, lookups: Sequence[Node], reach: Mapping[str, Reach], slots: Sequence[SlotMap]) -> None:
         self._lookups = []
-        for slot, node in enumerate(lookups, slots.add(lookups)):
-            parts = key_parts([slots[part.id] for part in node.inputs], [part.type for part in node.inputs])
-            is_table = node.params["kind"] == "table"
-            self._lookups.append(_Lookup(index_of(node), parts, slot, 0 if is_table else reach[node.id], is_table))
+        for node in lookups:
+            own, is_table = slots[node.per_candidate], node.params["kind"] == "table"
+            parts = key_parts([own[part.id] for part in node.inputs], [part.type for part in node.inputs])
+            own_reach = Reach() if is_table else reach[node.id]
+            self._lookups.append(
+                _Lookup(node.id, index_of(node), parts, own.add([node]), own_reach, is_table, node.per_candidate)
+            )
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
-        fetches, slots = [], []
-        for index, parts, slot, reach, is_table in self._lookups:
-            buffer.keys.forget_after(0)
-            buffer.keys.fill(number_keys.run, buffer.strings.pool, frame.cells, frame.status, parts, slot)
-            keys = buffer.keys.to_list()
-            buffer.histories[slot] = NO_HISTORY
-            if keys:
-                count = len(keys)
-                scratch = buffer.scratch.at_least(2 * count)
-                _time_ranges.run(frame.cells, frame.status, slot, reach, count, scratch)
-                ranges = scratch[: 2 * count].tolist()
-                fetches.append(Fetch(index, keys, ranges[:count], ranges[count:], is_table))
-                slots.append(slot)
+        fetches, asked = [], []
+        for lookup in self._lookups:
+            frame = buffer.candidates if lookup.per_candidate else buffer.requests
+            buffer.histories[lookup.id] = NO_HISTORY
+            if fetch := _fetch_for(lookup, frame, buffer):
+                fetches.append(fetch)
+                asked.append((lookup, frame))
         if not fetches:
             return
         try:
             answers = buffer.reader.read(fetches)
         except StorageError as error:
             answers = [Unavailable(str(error))] * len(fetches)
-        for slot, answer in zip(slots, answers, strict=True):
+        for (lookup, frame), answer in zip(asked, answers, strict=True):
             if isinstance(answer, Unavailable):
-                frame.status[slot, frame.status[slot] == VALID] = buffer.status_for(answer.cause)
+                status = frame.status[lookup.slot]
+                status[status == VALID] = buffer.status_for(answer.cause)
             else:
-                buffer.histories[slot] = answer
+                buffer.histories[lookup.id] = answer
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [number_keys, _time_ranges]
@@ -82,3 +93,19 @@ class FetchStep:
     def describe(self) -> Iterable[tuple[str, int]]:
         indexes = sorted({lookup.by for lookup in self._lookups})
         return [("fetch " + ", ".join(f"{source}[{', '.join(key)}]" for source, key in indexes), len(self._lookups))]
+
+
+def _fetch_for(lookup: _Lookup, frame: Frame, buffer: Buffer) -> Fetch | None:
+    buffer.keys.forget_after(0)
+    buffer.keys.fill(number_keys.run, buffer.strings.pool, frame.cells, frame.status, lookup.parts, lookup.slot)
+    keys, reach = buffer.keys.to_list(), lookup.reach
+    if not keys:
+        return None
+    count = len(keys)
+    scratch = buffer.scratch.at_least(2 * count)
+    _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, count, scratch)
+    ranges = scratch[: 2 * count].tolist()
+    # Summaries are cut at one request's edges, so a batch of many times reads the rows.
+    summarised = reach.by_rows < reach.longest and buffer.requests.cells.shape[1] == 1
+    rows_since = ranges[count] - reach.by_rows if summarised else None
+    return Fetch(lookup.by, keys, ranges[:count], ranges[count:], lookup.is_table, rows_since)

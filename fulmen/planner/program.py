@@ -2,27 +2,27 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Cells, Kernel, Slots, Statuses
-from fulmen.operators.leaves import FIELD
+from fulmen.operators.jit import Kernel
+from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import DType, Scalar
+from fulmen.operators.types import Scalar
 from fulmen.operators.windows import TIME_SLOT
-from fulmen.planner import strings
-from fulmen.planner.arrow import dtype_of, load_column, pool_to_arrow, to_array
+from fulmen.planner import outputs, strings
+from fulmen.planner.arrow import dtype_of, load_column
 from fulmen.planner.buffer import Buffer
 from fulmen.planner.config import Needs, needs_of
 from fulmen.planner.reader import Reader
-from fulmen.planner.result import RESULT_KERNELS, Columns, Result
+from fulmen.planner.result import Columns, Result
 from fulmen.planner.scan.step import Scan
-from fulmen.planner.schedule import Field, schedule
+from fulmen.planner.schedule import Field, Schedule
 
 _CELLS_IN_A_BATCH = 1 << 22
 _MOST_ROWS_IN_A_BATCH = 100_000
@@ -30,111 +30,124 @@ _MOST_ROWS_IN_A_BATCH = 100_000
 _MOST_POOLED_BYTES = 64 << 20
 
 
-@Kernel
-def _gather(cells: Cells, status: Statuses, slots: Slots, own_cells: Cells, own_status: Statuses) -> None:
-    if cells.shape[1] == 1:
-        # The loop over rows would cost more than its one turn.
-        for column in range(len(slots)):
-            own_cells[column, 0], own_status[column, 0] = cells[slots[column], 0], status[slots[column], 0]
-        return
-    for column in range(len(slots)):
-        for row in range(cells.shape[1]):
-            own_cells[column, row], own_status[column, row] = cells[slots[column], row], status[slots[column], row]
+class Candidates(NamedTuple):
+    size: int
+    #: The fields that any candidate has, each already of its type.
+    columns: Mapping[Field, pa.Array]
+    #: For a field that only some have, which candidates lack it.
+    lacking: Mapping[Field, NDArray[np.bool_]]
 
 
 class Program:
     """Thread-safe: every run takes a buffer of its own from the pool."""
 
-    def __init__(self, plan_id: str, outputs: Mapping[str, Node]) -> None:
-        self._outputs = outputs
-        self._nodes = in_order(outputs.values())
-        self.fields, self.steps, slots, constants = schedule(self._nodes, list(outputs.values()))
-        self._texts = list(constants.texts)
-        self._slot_count = slots.size
-        self._output_slots = np.array([slots[node.id] for node in outputs.values()], np.uint32)
-        self._columns = Columns(plan_id, tuple(outputs), tuple(node.type for node in outputs.values()))
+    def __init__(self, plan_id: str, features: Mapping[str, Node]) -> None:
+        self._features = features
+        self.nodes = in_order(features.values())
+        schedule = Schedule(self.nodes, list(features.values()))
+        self.fields, self.steps = schedule.fields, schedule.steps
+        self._texts = list(schedule.constants.texts)
+        self._slot_counts = [slots.size for slots in schedule.slots]
+        self._outputs = []
+        for per_candidate, slots in enumerate(schedule.slots):
+            own = [(place, node) for place, node in enumerate(features.values()) if node.per_candidate == per_candidate]
+            positions, types = [place for place, _ in own], [node.type for _, node in own]
+            self._outputs.append(outputs.Outputs(positions, types, [slots[node.id] for _, node in own]))
+        self.names, self.types = tuple(features), tuple(node.type for node in features.values())
+        #: The features that vary by candidate.
+        self.per_candidate = tuple(name for name, node in features.items() if node.per_candidate)
+        self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
+        self.layout, self.node_count = self._columns.layout, len(self.nodes)
         self._buffers: list[Buffer] = []
-        self.names, self.types, self.layout = self._columns.names, self._columns.types, self._columns.layout
-        self.node_count = len(self._nodes)
 
     @cached_property
     def needs(self) -> Needs:
-        return needs_of(self._nodes)
+        return needs_of(self.nodes)
 
     @cached_property
     def passthrough(self) -> frozenset[str]:
-        """The features that are just the request field of their own name."""
-        return frozenset(
-            name for name, node in self._outputs.items() if node.op is FIELD and node.params["name"] == name
-        )
+        """The features that are just the field of their own name."""
+        fields = ((name, node) for name, node in self._features.items() if node.op in (FIELD, CANDIDATE))
+        return frozenset(name for name, node in fields if node.params["name"] == name)
 
     @property
     def batch_rows(self) -> int:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
-        cuts = max((step.cut_count for step in self.steps if isinstance(step, Scan)), default=0)
-        return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (self._slot_count + cuts)) | 1
+        cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
+        return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts)) | 1
 
     def warm(self) -> None:
         """Compiles or loads every kernel that a run may call."""
-        kernels: list[Kernel[Any]] = [*strings.KERNELS, _gather, *RESULT_KERNELS]
-        for kernel in kernels + [kernel for step in self.steps for kernel in step.kernels()]:
+        kernels: list[Kernel[Any]] = [*strings.KERNELS, *outputs.KERNELS]
+        for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
             kernel.load()
 
-    def run_one(self, values: Mapping[Field, Scalar], at: int, reader: Reader) -> Result:
-        """Runs one request. `values` has the fields that were given, each already of its type."""
-        buffer = self._take_buffer(1, reader)
-        cells, status = buffer.requests.cells, buffer.requests.status
-        cells[TIME_SLOT, 0], status[TIME_SLOT, 0] = at, VALID
+    def run_one(
+        self, values: Mapping[Field, Scalar | bytes], at: int, reader: Reader, candidates: Candidates | None = None
+    ) -> Result:
+        """Runs one request. `values` has the fields that were given, each already of its type.
+
+        Without `candidates` it also holds the fields of the one candidate.
+        """
+        buffer = self._take_buffer(1, candidates.size if candidates else 1, at, reader)
         for field in self.fields:
+            if field.per_candidate and candidates:
+                _load_field(buffer, field, candidates.columns.get(field), candidates.lacking.get(field))
+                continue
             value = values.get(field)
             if value is None:
                 cell, state = 0, NULL if field in values else buffer.status_for(_missing(field))
-            elif isinstance(value, str):
-                cell, state = buffer.strings.code_of(value.encode()), VALID
+            elif isinstance(value, str | bytes):
+                cell, state = buffer.strings.code_of(value.encode() if isinstance(value, str) else value), VALID
             else:
                 cell, state = cell_from_float(value) if isinstance(value, float) else value, VALID
-            cells[field.slot, 0], status[field.slot, 0] = cell, state
-        return self._run(buffer, at)
+            frame = buffer.candidates if field.per_candidate else buffer.requests
+            frame.cells[field.slot, 0], frame.status[field.slot, 0] = cell, state
+        return self._run(buffer, at, candidates.size if candidates else None)
 
     def run_batch(self, fields: Mapping[str, pa.Array], times: NDArray[np.int64], reader: Reader) -> Result:
-        """Runs a request for each time, with its fields in columns of `ARROW_TYPES`."""
-        buffer = self._take_buffer(len(times), reader)
-        cells, status = buffer.requests.cells, buffer.requests.status
-        cells[TIME_SLOT], status[TIME_SLOT] = times, VALID
+        """Runs a request with one candidate for each time. The fields are columns of their own Arrow types."""
+        buffer = self._take_buffer(len(times), len(times), times, reader)
         for field in self.fields:
-            column = fields.get(field.name)
-            if column is None or dtype_of(column) is not field.type:
-                cells[field.slot], status[field.slot] = 0, buffer.status_for(_missing(field))
-            else:
-                load_column(column, cells[field.slot], status[field.slot], buffer.strings)
-        return self._run(buffer, int(times.max()) if len(times) else 0)
+            _load_field(buffer, field, fields.get(field.name), None)
+        return self._run(buffer, int(times.max()) if len(times) else 0, None)
 
-    def _take_buffer(self, rows: int, reader: Reader) -> Buffer:
+    def _take_buffer(self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader) -> Buffer:
         try:
             buffer = self._buffers.pop()
         except IndexError:
             buffer = Buffer(self._texts)
-        buffer.requests.resize(self._slot_count, rows)
         buffer.reader = reader
+        buffer.requests.resize(self._slot_counts[False], rows)
+        buffer.requests.cells[TIME_SLOT], buffer.requests.status[TIME_SLOT] = times, VALID
+        if self.per_candidate:
+            buffer.candidates.resize(self._slot_counts[True], candidate_rows)
+            buffer.candidates.cells[TIME_SLOT], buffer.candidates.status[TIME_SLOT] = times, VALID
         return buffer
 
-    def _run(self, buffer: Buffer, at: int) -> Result:
-        frame = buffer.requests
-        for step in self.steps:
-            step.run(frame, buffer)
-        shape = len(self._output_slots), frame.cells.shape[1]
-        cells, status = np.empty(shape, np.int64), np.empty(shape, np.uint8)
-        _gather.run(frame.cells, frame.status, self._output_slots, cells, status)
-        texts = None
-        if (places := self._columns.places.get(DType.STR)) is not None:
-            pool = pool_to_arrow(buffer.strings, pa.large_string())
-            texts = to_array(DType.STR, cells[places].ravel(), status[places].ravel(), pool)
-        result = Result(self._columns, cells, status, texts, buffer.causes, at)
+    def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> Result:
+        frames = buffer.requests, buffer.candidates
+        for step, per_candidate in self.steps:
+            step.run(frames[per_candidate], buffer)
+        once = self._outputs[False].gather(buffer.requests, buffer.strings)
+        each = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
+        result = Result(self._columns, once, each, buffer.causes, at, candidate_count)
         buffer.reset()
         if buffer.nbytes <= _MOST_POOLED_BYTES:
             self._buffers.append(buffer)
         return result
 
 
+def _load_field(buffer: Buffer, field: Field, column: pa.Array | None, lacking: NDArray[np.bool_] | None) -> None:
+    frame = buffer.candidates if field.per_candidate else buffer.requests
+    cells, status = frame.cells[field.slot], frame.status[field.slot]
+    if column is None or dtype_of(column) is not field.type:
+        cells[:], status[:] = 0, buffer.status_for(_missing(field))
+        return
+    load_column(column, cells, status, buffer.strings)
+    if lacking is not None:
+        status[lacking] = buffer.status_for(_missing(field))
+
+
 def _missing(field: Field) -> str:
-    return f'the request has no {field.type} field "{field.name}"'
+    return f'{"a candidate" if field.per_candidate else "the request"} has no {field.type} field "{field.name}"'

@@ -1,10 +1,13 @@
 """What a plan asks of whatever holds the rows: the online store, or a part of the event log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fulmen.planner.cache import SummaryCache
 
 
 class Index(NamedTuple):
@@ -23,6 +26,23 @@ class Fetch(NamedTuple):
     until: list[int]
     #: A table also needs the last row before `since`, however old.
     with_previous: bool
+    #: If set, a key with a long history may be answered with an outline, and with its rows only from this time on.
+    rows_since: int | None = None
+
+
+class Outline(NamedTuple):
+    """The chunks of a long history, in time order, without their rows."""
+
+    first_times: NDArray[np.int64]
+    last_times: NDArray[np.int64]
+    #: No other rows ever get the ID of a closed chunk.
+    ids: NDArray[np.int64]
+    #: How many chunks, from the first, are closed: unchanging, and wholly before the watermark.
+    closed: int
+    #: The chunks at some positions. May raise StorageError.
+    read: Callable[[Iterable[int]], list[bytes]]
+    #: Where summaries of these chunks are kept.
+    cache: SummaryCache
 
 
 class History(NamedTuple):
@@ -36,6 +56,8 @@ class History(NamedTuple):
     data: NDArray[np.uint8]
     spans: NDArray[np.int64]
     watermark: int
+    #: By the key's place in the fetch.
+    outlines: Mapping[int, Outline] = MappingProxyType({})
 
 
 class Unavailable(NamedTuple):

@@ -1,6 +1,7 @@
 """The values of one run, and their forms for Python, NumPy, Arrow and the wire."""
 
 import hashlib
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.errors import InputError
-from fulmen.operators.jit import Bytes, Cells, Floats, Kernel, Statuses
-from fulmen.operators.machine import float_from_cell
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import SECOND, DType, from_micros
-from fulmen.planner.arrow import ARROW_TYPES, to_array
+from fulmen.operators.types import DType, from_micros
+from fulmen.planner.outputs import CANDIDATES_PREFIX, Values
 
 _LAYOUT_DIGITS = 16
 
@@ -23,39 +22,36 @@ _LAYOUT_DIGITS = 16
 class Columns:
     """What all results of one program have in common."""
 
-    def __init__(self, plan_id: str, names: tuple[str, ...], types: tuple[DType, ...]) -> None:
+    def __init__(
+        self, plan_id: str, names: tuple[str, ...], types: tuple[DType, ...], per_candidate: Sequence[str]
+    ) -> None:
         self.plan_id, self.names, self.types = plan_id, names, types
-        self.layout = hashlib.sha256(orjson.dumps([names, types])).hexdigest()[:_LAYOUT_DIGITS]
+        self.layout = hashlib.sha256(orjson.dumps([names, types, per_candidate])).hexdigest()[:_LAYOUT_DIGITS]
         self.name_array = np.array(names, object)
-        kinds = np.array(types, object)
-        #: Where the features of each type stand.
-        self.places = {dtype: np.flatnonzero(kinds == dtype) for dtype in ARROW_TYPES if dtype in types}
-        self.is_float = (kinds == DType.FLOAT).astype(np.uint8)
-
-
-@Kernel
-def _to_floats(cells: Cells, status: Statuses, is_float: Bytes, matrix: Floats) -> None:
-    for row in range(cells.shape[1]):
-        for column in range(len(is_float)):
-            cell = cells[column, row]
-            number = float_from_cell(cell) if is_float[column] else float(cell)
-            matrix[row, column] = number if status[column, row] == VALID else np.nan
-
-
-RESULT_KERNELS = (_to_floats,)
+        self.first_pooled = next((place for place, dtype in enumerate(types) if dtype.is_pooled), None)
 
 
 class Result:
     """The features of one request. It owns its memory: later calls do not change it."""
 
     def __init__(
-        self, columns: Columns, cells: Cells, status: Statuses, texts: pa.Array | None, causes: tuple[str, ...], at: int
+        self,
+        columns: Columns,
+        once: Values,
+        each: Values | None,
+        causes: tuple[str, ...],
+        at: int,
+        candidate_count: int | None,
     ) -> None:
         self._columns = columns
-        # Indexed [feature, row]. `texts` holds the values of the text features in that order too.
-        self._cells, self._status, self._texts = cells, status, texts
+        # The values of the request are held once, however many candidates there are.
+        self._once, self._each = once, each
+        self._parts = (once,) if each is None else (once, each)
         self._causes = causes
         self._at = at
+        #: None if the request had no list of candidates.
+        self.candidate_count = candidate_count
+        self._rows = once.rows if candidate_count is None else candidate_count
 
     @property
     def names(self) -> list[str]:
@@ -78,77 +74,75 @@ class Result:
     @property
     def ready(self) -> NDArray[np.bool_]:
         """Shaped like `to_numpy()`: false where a value could not be computed. A null that was computed is ready."""
-        return self._status.T <= NULL
+        return self._side_by_side([part.status.T <= NULL for part in self._parts])
 
     @cached_property
     def errors(self) -> dict[str, str]:
-        """The cause for each feature that is not ready."""
-        if self._status.max(initial=VALID) <= NULL:
+        """The cause for each feature that is not ready, for one candidate or more."""
+        if all(part.status.max(initial=VALID) <= NULL for part in self._parts):
             return {}
-        worst = self._status.max(axis=1)
+        worst = np.empty(len(self._columns.names), np.uint8)
+        for part in self._parts:
+            worst[part.outputs.positions] = part.status.max(axis=1, initial=VALID)
         failed = worst > NULL
         return dict(zip(self._columns.name_array[failed], np.array(self._causes, object)[worst[failed]], strict=True))
 
+    def _side_by_side(self, matrices: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        if self._each is None and len(matrices[0]) == self._rows:
+            return matrices[0]
+        if not matrices[0].shape[-1] and self._each is not None:
+            return matrices[1]
+        whole = np.empty((self._rows, len(self._columns.names)), matrices[0].dtype)
+        for part, matrix in zip(self._parts, matrices, strict=True):
+            whole[:, part.outputs.positions] = matrix
+        return whole
+
     def to_numpy(self) -> NDArray[np.float64]:
-        """A row for the request and a column for each feature. Null is NaN, and a datetime is seconds since 1970."""
-        columns = self._columns
-        if DType.STR in columns.places:
-            name = columns.names[columns.places[DType.STR][0]]
+        """A row for each candidate, or one row. Null is NaN, and a datetime is seconds since 1970."""
+        if (place := self._columns.first_pooled) is not None:
+            name, dtype = self._columns.names[place], self._columns.types[place]
+            what, fix = ("text", ".hash_bucket(n)") if dtype is DType.STR else (dtype, ".len() or .get(...)")
             raise InputError(
-                f'to_numpy() cannot hold text, and "{name}" is text: use to_dict() or to_arrow(), '
-                "leave it out with features=, or define it with .hash_bucket(n)"
+                f'to_numpy() holds only numbers, and "{name}" is {what}: use to_dict() or to_arrow(), '
+                f"leave it out with features=, or define it with {fix}"
             )
-        matrix = np.empty(self._cells.shape[::-1])
-        _to_floats.run(self._cells, self._status, columns.is_float, matrix)
-        if DType.DATETIME in columns.places:
-            matrix[:, columns.places[DType.DATETIME]] /= SECOND
-        return matrix
+        return self._side_by_side([part.to_floats() for part in self._parts])
 
     def to_dict(self) -> dict[str, Any]:
-        """Each feature's value, with None for null. The result of a batch has a list for each."""
-        values = np.empty(self._cells.shape, object)
-        for dtype, places in self._columns.places.items():
-            values[places] = self._python_values(dtype, self._cells[places])
-        values[self._status != VALID] = None
-        listed = values[:, 0].tolist() if self._cells.shape[1] == 1 else values.tolist()
-        return dict(zip(self._columns.names, listed, strict=True))
-
-    def _python_values(self, dtype: DType, cells: Cells) -> Any:
-        if dtype is DType.STR and self._texts is not None:
-            return self._texts.to_numpy(zero_copy_only=False).reshape(cells.shape)
-        if dtype is DType.DATETIME:
-            return np.add(np.array(from_micros(0), object), cells.view("m8[us]").astype(object))
-        if dtype is DType.BOOL:
-            return cells != 0
-        return cells.view(np.float64) if dtype is DType.FLOAT else cells
-
-    def _typed(self, dtype: DType, order: Any) -> pa.Array:
-        """All values of one type: feature after feature in "C" order, row after row in "F" order."""
-        places = self._columns.places[dtype]
-        if dtype is DType.STR and self._texts is not None:
-            positions = np.arange(len(self._texts)).reshape(len(places), self._cells.shape[1])
-            return self._texts.take(positions.ravel(order)).cast(ARROW_TYPES[dtype])
-        cells, status = self._cells, self._status
-        if len(places) < len(cells):
-            cells, status = cells.take(places, axis=0), status.take(places, axis=0)
-        return to_array(dtype, cells.ravel(order), status.ravel(order))
+        """Each feature's value, with None for null, or a list of values where it varies by candidate."""
+        listed = np.empty(len(self._columns.names), object)
+        for part in self._parts:
+            objects = part.to_objects()
+            is_single = part.rows == 1 and (part is self._once or self.candidate_count is None)
+            listed[part.outputs.positions] = objects[:, 0] if is_single else np.fromiter(objects.tolist(), object)
+        return dict(zip(self._columns.names, listed.tolist(), strict=True))
 
     def to_arrow(self) -> pa.Table:
-        """A column for each feature."""
-        rows = self._cells.shape[1]
-        arrays = [None] * len(self._cells)
-        for dtype, places in self._columns.places.items():
-            values = self._typed(dtype, "C")
-            for number, place in enumerate(places.tolist()):
-                arrays[place] = values.slice(number * rows, rows)
+        """A column for each feature, and a row for each candidate or else one row."""
+        rows, arrays = self._rows, [None] * len(self._columns.names)
+        for part in self._parts:
+            for dtype, places in part.outputs.places.items():
+                values = part.of_type(dtype, "C")
+                if part.rows != rows:
+                    values = values.take(np.arange(len(places)).repeat(rows))
+                for number, position in enumerate(part.outputs.positions[places].tolist()):
+                    arrays[position] = values.slice(number * rows, rows)
         return pa.Table.from_arrays(arrays, names=self.names)
 
     def to_dense(self) -> pa.RecordBatch:
-        """One fixed-size list for each type, named after it, with that type's features in the order of `names`."""
-        lists = {
-            dtype.value: pa.FixedSizeListArray.from_arrays(self._typed(dtype, "F"), len(places))
-            for dtype, places in self._columns.places.items()
-        }
+        """A row for the request, with one fixed-size list for each type, its features in the order of `names`.
+
+        Features that vary by candidate stand apart, in a list that holds such a list for each candidate.
+        """
+        lists = {}
+        for part in self._parts:
+            for dtype, places in part.outputs.places.items():
+                values = pa.FixedSizeListArray.from_arrays(part.of_type(dtype, "F"), len(places))
+                if part is self._once:
+                    lists[dtype.value] = values
+                else:
+                    offsets = np.arange(self._once.rows + 1, dtype=np.int32) * (part.rows // max(self._once.rows, 1))
+                    lists[CANDIDATES_PREFIX + dtype] = pa.ListArray.from_arrays(offsets, values)
         return pa.RecordBatch.from_arrays(list(lists.values()), names=list(lists))
 
     def __repr__(self) -> str:

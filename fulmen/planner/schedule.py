@@ -1,92 +1,115 @@
 """Lays a graph out as a flat list of steps over dense slots.
 
 A node's place is (stage, level). A lookup starts a new stage, one past its key's, so that all lookups of one depth
-are fetched together. Within a stage, a node stands one level past its inputs.
+are fetched together. Within a stage, a node stands one level past its inputs. Nodes that vary by candidate have a
+frame of their own, and all others run once for the request. Pairs here are indexed by `Node.per_candidate`.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fulmen.operators.elementwise import Elementwise
-from fulmen.operators.leaves import FIELD, LITERAL, NOW
+from fulmen.operators.leaves import CANDIDATE, FIELD, NOW
 from fulmen.operators.node import Node
-from fulmen.operators.streams import LOOKUP, parts_of
+from fulmen.operators.streams import LOOKUP
+from fulmen.operators.summaries import summary_kernels
 from fulmen.operators.types import DType
-from fulmen.operators.windows import TIME_SLOT, Aggregate
-from fulmen.planner.fetch import FetchStep
+from fulmen.operators.windows import TIME_SLOT, Aggregate, value_type
+from fulmen.planner.broadcast import Broadcast
+from fulmen.planner.fetch import FetchStep, Reach
+from fulmen.planner.scan.request import Inputs, RequestInputs
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.steps import Constants, SlotMap, Step, constant_steps, elementwise_steps
 
 Place = tuple[int, int]
-
-_NOTHING = frozenset[str]()
 
 
 class Field(NamedTuple):
     name: str
     type: DType
     slot: int
+    per_candidate: bool
 
 
-class Schedule(NamedTuple):
-    fields: list[Field]
-    steps: list[Step]
-    slots: SlotMap
-    constants: Constants
+@dataclass
+class _Work:
+    """The nodes at one place in one frame."""
+
+    lookups: list[Node] = field(default_factory=list)
+    elementwise: list[Node] = field(default_factory=list)
+    #: Aggregates that read no value of the request scan apart: more rows can share their events, and summaries serve.
+    scans: dict[tuple[str, bool, str], list[tuple[Node, Inputs]]] = field(default_factory=lambda: defaultdict(list))
+
+    def operands(self) -> Iterable[Node]:
+        """What its steps read from their frame, but for the scans, which keep constants in a frame of their own."""
+        return (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
+
+    def scanned(self) -> Iterable[Node]:
+        for aggregates in self.scans.values():
+            for _, inputs in aggregates:
+                yield from (inputs.stream.lookup, *inputs.values, *([inputs.match.value] if inputs.match else []))
 
 
-def _request_values(nodes: Sequence[Node]) -> dict[str, frozenset[str]]:
-    """For each row expression, stream and aggregate: the values of the request that its work on events reads."""
-    values: dict[str, frozenset[str]] = {}
-    for node in nodes:
-        if node.op is LOOKUP:
-            values[node.id] = _NOTHING
-        elif node.row_source or node.type is DType.EVENTS or isinstance(node.op, Aggregate):
-            own = _NOTHING
-            for source in node.inputs:
-                if source.row_source or source.type is DType.EVENTS:
-                    own = own | values[source.id] if own else values[source.id]
-                elif source.op is not LITERAL:
-                    own |= {source.id}
-            values[node.id] = own
-    return values
+class Schedule:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+        """`nodes` is all that the outputs need, each node after its inputs."""
+        self.slots, self.constants = (SlotMap(), SlotMap()), Constants()
+        #: Each with whether it runs on the frame of the candidates.
+        self.steps: list[tuple[Step, bool]] = []
+        self.fields: list[Field] = []
+        for node in nodes:
+            if node.op is NOW:
+                self.slots[False][node.id] = self.slots[True][node.id] = TIME_SLOT
+            elif node.op is FIELD or node.op is CANDIDATE:
+                slot = self.slots[node.per_candidate].add([node])
+                self.fields.append(Field(node.params["name"], node.type, slot, node.per_candidate))
+
+        work, reach = _place(nodes)
+        for per_candidate in (False, True):
+            read = [node for both in work.values() for node in both[per_candidate].operands()]
+            read += [] if per_candidate else outputs
+            self._add(constant_steps(read, self.slots[per_candidate], self.constants), per_candidate)
+        for _, (once, each) in sorted(work.items()):
+            self._broadcast([*each.operands(), *each.scanned()])
+            if once.lookups or each.lookups:
+                self._add([FetchStep(once.lookups + each.lookups, reach, self.slots)], False)
+            for per_candidate, own in ((False, once), (True, each)):
+                slots = self.slots[per_candidate]
+                self._add([Scan(aggregates, slots, self.constants) for aggregates in own.scans.values()], per_candidate)
+                self._add(elementwise_steps(own.elementwise, slots, self.constants), per_candidate)
+
+    def _add(self, steps: Iterable[Step], per_candidate: bool) -> None:
+        self.steps += [(step, per_candidate) for step in steps]
+
+    def _broadcast(self, read: Iterable[Node]) -> None:
+        request_slots, slots = self.slots
+        if absent := {node.id: node for node in read if node.id not in slots}:
+            self._add([Broadcast(list(absent.values()), request_slots, slots)], True)
 
 
-def schedule(nodes: Sequence[Node], outputs: Sequence[Node]) -> Schedule:
-    """`nodes` is all that the outputs need, each node after its inputs."""
-    request_values = _request_values(nodes)
+def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dict[str, Reach]]:
     places: dict[str, Place] = {}
-    reach: dict[str, int] = defaultdict(int)
-    lookups: dict[Place, list[Node]] = defaultdict(list)
-    elementwise: dict[Place, list[Node]] = defaultdict(list)
-    # Aggregates that read no value of the request scan apart, since more requests can share their events.
-    scans: dict[Place, dict[tuple[str, bool], list[Node]]] = defaultdict(lambda: defaultdict(list))
-    read_in_frame = list(outputs)
+    work: dict[Place, tuple[_Work, _Work]] = defaultdict(lambda: (_Work(), _Work()))
+    reach: dict[str, Reach] = defaultdict(Reach)
+    request_inputs = RequestInputs()
     for node in nodes:
         stage, level = place = max([places[source.id] for source in node.inputs], default=(0, 0))
         if node.op is LOOKUP:
             place = stage + 1, 0
-            lookups[place].append(node)
-            read_in_frame += node.inputs
+            work[place][node.per_candidate].lookups.append(node)
         elif isinstance(node.op, Aggregate):
             place = stage, level + 1
-            stream = parts_of(node.inputs[0])
-            reach[stream.lookup.id] = max(reach[stream.lookup.id], stream.oldest)
-            scans[place][stream.lookup.id, bool(request_values[node.id])].append(node)
+            stream, match, values = inputs = request_inputs.of(node)
+            own = reach[stream.lookup.id]
+            own.longest = max(own.longest, stream.oldest)
+            if match or values or summary_kernels(node.op, value_type(node)) is None:
+                own.by_rows = max(own.by_rows, stream.oldest)
+            scan = stream.lookup.id, bool(values), match.condition.id if match else ""
+            work[place][node.per_candidate].scans[scan].append((node, inputs))
         elif isinstance(node.op, Elementwise) and node.row_source is None:
             place = stage, level + 1
-            elementwise[place].append(node)
-            read_in_frame += node.inputs
+            work[place][node.per_candidate].elementwise.append(node)
         places[node.id] = place
-
-    slots, constants = SlotMap(), Constants()
-    slots.update((node.id, TIME_SLOT) for node in nodes if node.op is NOW)
-    fields = [Field(node.params["name"], node.type, slots.add([node])) for node in nodes if node.op is FIELD]
-    steps = constant_steps(read_in_frame, slots, constants)
-    for place in sorted({*lookups, *elementwise, *scans}):
-        if place in lookups:
-            steps.append(FetchStep(lookups[place], reach, slots))
-        steps += [Scan(aggregates, request_values, slots, constants) for aggregates in scans[place].values()]
-        steps += elementwise_steps(elementwise[place], slots, constants)
-    return Schedule(fields, steps, slots, constants)
+    return work, reach

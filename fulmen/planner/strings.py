@@ -61,9 +61,15 @@ class Strings:
         """Runs `kernel(pool, *arguments)`, and again with more room for as long as it finds the pool full."""
         while True:
             result = kernel(self.pool, *arguments)
-            if not self.pool.counters[FULL]:
+            if not self.grow_if_full():
                 return result
-            self._grow()
+
+    def grow_if_full(self) -> bool:
+        """Whether a kernel found the pool full, and so has to run again with the new one."""
+        if not self.pool.counters[FULL]:
+            return False
+        self._grow()
+        return True
 
     def code_of(self, text: bytes) -> int:
         return self.fill(_intern_one.run, np.frombuffer(text, np.uint8))

@@ -28,7 +28,7 @@ class Live:
     def _answer(self, query: Query, dense: bool, known_layout: str | None) -> Response:
         features = query.features or None
         result = self.engine.get(
-            query.request, query.candidates or None, at=query.at or None, features=features, model=query.model or None
+            query.request, query.candidates, at=query.at or None, features=features, model=query.model or None
         )
         if dense:
             describe = None if known_layout in (None, result.layout) else self.engine.plan.select(features)

@@ -129,7 +129,7 @@ def count_events(data: Blob, groups: Groups, watermark: int, scratch: Ints) -> i
 
 
 @Kernel
-def _count_events(data: Blob, groups: Groups, watermark: int, scratch: Ints) -> int:
+def measure_groups(data: Blob, groups: Groups, watermark: int, scratch: Ints) -> int:
     return count_events(data, groups, watermark, scratch)
 
 
@@ -173,7 +173,7 @@ def decode_chunks(data: bytes, columns: Mapping[str, DType]) -> pa.Table:
     blob, scratch = np.frombuffer(data, np.uint8), np.empty(layout.MAX_CHUNK_ROWS, np.int64)
     groups = np.array([(0, len(blob), INT_MIN, INT_MAX, 0, 0)] * 2, GROUP)
     stored = {layout.SEQUENCE: DType.INT, **columns}
-    frame, strings = Frame(len(stored) + 1, _count_events.run(blob, groups, INT_MAX, scratch)), Strings()
+    frame, strings = Frame(len(stored) + 1, measure_groups.run(blob, groups, INT_MAX, scratch)), Strings()
     wanted = layout.stored_columns(stored.items(), TIME_SLOT + 1)
     strings.fill(read_events.run, blob, groups, INT_MAX, wanted, frame.cells, frame.status, scratch)
     texts = pool_to_arrow(strings, pa.large_binary())

@@ -38,3 +38,14 @@ def spread_event_failures(scan: Scanned, filtered: Filtered) -> None:
                 if states[event] > NULL:
                     scan.results[slot, row] = 0
                     scan.result_status[slot, row] = max(scan.result_status[slot, row], states[event])
+
+
+@Kernel
+def spread_event_failures_to_summaries(scan: Scanned, filtered: Filtered) -> None:
+    """The same for summaries, where `slot` is the word of a part's row that holds the worst failure."""
+    for chain in filtered:
+        word, states = chain["slot"], scan.status[chain["condition"]]
+        for part in range(len(scan.rows)):
+            for event in scan.selected[scan.ranks[part, chain["far_cut"]] : scan.ranks[part, chain["near_cut"]]]:
+                if states[event] > NULL:
+                    scan.results[part, word] = max(scan.results[part, word], states[event])

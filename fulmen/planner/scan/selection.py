@@ -28,17 +28,19 @@ def _bits_below(bit: int) -> int:
 
 
 @inline
-def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, ages: Ints, edges: Ints) -> None:
-    """For each position and age, the first event that is not older."""
+def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, matches: Ints, ages: Ints, edges: Ints) -> None:
+    """For each position and age, the first event that is not older: among its matches, or else in its group."""
     base = groups[0]
     for number in range(len(groups) - 1):
         group, following = groups[number], groups[number + 1]
-        start = group["first_event"] - base["first_event"]
-        own = times[start : following["first_event"] - base["first_event"]]
+        start, stop = group["first_event"] - base["first_event"], following["first_event"] - base["first_event"]
         for absolute in range(group["first_position"], following["first_position"]):
             position = absolute - base["first_position"]
+            if len(matches):
+                start, stop = matches[2 * position], matches[2 * position + 1]
             for edge in range(len(ages)):
-                edges[position * len(ages) + edge] = start + count_below(own, at[rows[position]] - ages[edge])
+                older = count_below(times[start:stop], at[rows[position]] - ages[edge])
+                edges[position * len(ages) + edge] = start + older
 
 
 @Kernel
@@ -47,6 +49,7 @@ def select_events(
     at: Ints,
     rows: Ints,
     groups: Groups,
+    matches: Ints,
     ages: Ints,
     masks: Cells,
     filters: _Filters,
@@ -59,7 +62,7 @@ def select_events(
     """Returns false if `selected` is too short."""
     events, words = cells.shape[1], masks.shape[1]
     kept, before, edges = scratch[:words], scratch[words : 2 * words], scratch[2 * words :]
-    _find_edges(cells[TIME_SLOT], at, rows, groups, ages, edges)
+    _find_edges(cells[TIME_SLOT], at, rows, groups, matches, ages, edges)
     count = 0
     for own in filters:
         if count + events + _BURST > len(selected):
@@ -104,22 +107,25 @@ class Selection:
         filters, filter_masks = [], list[int]()
         for filter_id, (stream, own_ages) in by_filter.items():
             first_mask, first_cut = len(filter_masks), len(self.cuts)
-            filter_masks += [mask_numbers[condition.id] for condition in stream.predicates]
+            # The condition that a scan matches on has no mask.
+            filter_masks += [mask_numbers[node.id] for node in stream.predicates if node.id in mask_numbers]
             self.cuts.update(((filter_id, age), cut) for cut, age in enumerate(sorted(own_ages), first_cut))
             filters.append((first_mask, len(filter_masks), first_cut, len(self.cuts)))
         self.ages = np.array(ages, np.int64)
         self.filter_count = len(filters)
-        self._tables = (
-            np.array(filters, _FILTER),
-            np.array(filter_masks, np.uint32),
-            np.array([edge_of[age] for _, age in self.cuts], np.uint32),
-        )
+        #: Each cut's place in `ages`.
+        self.cut_edges = np.array([edge_of[age] for _, age in self.cuts], np.uint32)
+        self._tables = np.array(filters, _FILTER), np.array(filter_masks, np.uint32), self.cut_edges
 
-    def run(self, buffer: Buffer, at: Ints, rows: Ints, groups: Groups, masks: Cells) -> tuple[Slots, Ranks]:
+    def run(
+        self, buffer: Buffer, at: Ints, rows: Ints, groups: Groups, matches: Ints, masks: Cells
+    ) -> tuple[Slots, Ranks]:
         cells = buffer.events.cells
         ranks = buffer.ranks.shaped(len(rows), len(self.cuts))
         scratch = buffer.scratch.at_least(2 * masks.shape[1] + len(rows) * len(self.ages))
         selected = buffer.selected.at_least(2 * cells.shape[1] + _BURST)
-        while not select_events.run(cells, at, rows, groups, self.ages, masks, *self._tables, selected, ranks, scratch):
+        while not select_events.run(
+            cells, at, rows, groups, matches, self.ages, masks, *self._tables, selected, ranks, scratch
+        ):
             selected = buffer.selected.at_least(2 * len(selected))
         return selected, ranks

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import FrameType
+from typing import Literal
 
 from fulmen.errors import FulmenError
 from fulmen.operators.types import DType
 from fulmen.planner.config import Config
 from fulmen.platform.source import Source
+
+Scope = Literal["request", "candidate"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class SourceDeclared(Declared):
 @dataclass(frozen=True)
 class FieldsDeclared(Declared):
     fields: dict[str, DType]
+    scope: Scope
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators.aggregates import LAST
-from fulmen.operators.leaves import FIELD
+from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.node import make_node
 from fulmen.operators.streams import LOOKUP
-from fulmen.operators.types import DType
+from fulmen.operators.types import DType, Kind
 from fulmen.platform.authoring.constants import NotAValue, fit_constant, literal, read_constant, read_type
-from fulmen.platform.authoring.declarations import FieldsDeclared, SourceDeclared, announce, call_site
+from fulmen.platform.authoring.declarations import FieldsDeclared, Scope, SourceDeclared, announce, call_site
 from fulmen.platform.authoring.expression import Expression, UnknownNameError, merge_sources
 from fulmen.platform.authoring.streams import Stream, column_of
 from fulmen.platform.source import Source
@@ -37,20 +37,23 @@ class Named(NotAValue):
     __iter__ = None
 
 
-class Request(Named):
-    __slots__ = ("__fields",)
+class Fields(Named):
+    """The fields of the request, or of a candidate."""
+
+    __slots__ = ("__fields", "__scope")
     _advice = "Take one of its fields, as in request.user_id"
 
-    def __init__(self, fields: Mapping[str, DType]) -> None:
-        self.__fields = fields
+    def __init__(self, fields: Mapping[str, DType], scope: Scope) -> None:
+        self.__fields, self.__scope = fields, scope
 
     def __getitem__(self, name: str) -> Expression:
         if name not in self.__fields:
-            raise UnknownNameError(f'the request has no field "{name}".{suggestion(str(name), self.__fields)}')
-        return Expression(make_node(FIELD, (), self.__fields[name], name=name))
+            raise UnknownNameError(f'{self!r} has no field "{name}".{suggestion(str(name), self.__fields)}')
+        op = CANDIDATE if self.__scope == "candidate" else FIELD
+        return Expression(make_node(op, (), self.__fields[name], name=name))
 
     def __repr__(self) -> str:
-        return "the request"
+        return f"the {self.__scope}"
 
 
 class Row(Named):
@@ -77,7 +80,13 @@ class _Stored(Named):
         self.__source = source
 
     def __getitem__(self, name: str) -> Expression:
-        if name not in self.__source.columns and name != self.__source.time and hasattr(Stream, str(name)):
+        is_column = name in self.__source.columns or name == self.__source.time
+        if not is_column and name == "all" and self.__source.kind == "table":
+            raise UnknownNameError(
+                f"{self.__source.name} is a table, which is read one key at a time. "
+                "To aggregate all its rows, declare them with fm.events"
+            )
+        if not is_column and hasattr(Stream, str(name)):
             key = ", ".join(f"{column}=..." for column in self.__source.keys[0])
             raise UnknownNameError(f"look {self.__source.name} up before .{name}(), as in .lookup({key})")
         return column_of(self.__source, name)
@@ -86,13 +95,14 @@ class _Stored(Named):
         source, key = self.__source, tuple(sorted(given))
         if key not in source.keys:
             declared = " or ".join(f"({', '.join(known)})" for known in source.keys)
-            fix = (
-                " Add the key to its keys=."
-                if source.kind == "events" and key and set(key) <= set(source.columns)
-                else ""
-            )
+            fix = ""
+            if source.kind == "events" and set(key) <= set(source.columns):
+                fix = " Add the key to its keys=." if key else " For every event, use .all()."
             raise DefinitionError(f"{source.name} is looked up by {declared}, not by ({', '.join(key)}).{fix}")
-        values = [_key_value(source, column, given[column]) for column in key]
+        return self._stream(key, [_key_value(source, column, given[column]) for column in key])
+
+    def _stream(self, key: tuple[str, ...], values: list[Expression]) -> Stream:
+        source = self.__source
         node = make_node(
             LOOKUP,
             [value._node for value in values],
@@ -127,6 +137,10 @@ class Events(_Stored):
         """The events of one key. An unknown or null key has none."""
         return self._rows(key)
 
+    def all(self) -> Stream:
+        """Every event, whatever its keys and even if they are null: for a global prior."""
+        return self._stream((), [])
+
 
 class Table(_Stored):
     __slots__ = ()
@@ -157,6 +171,8 @@ def _read_key(key: Any, columns: Mapping[str, DType], owner: str) -> tuple[str, 
                 f"a key of {owner} is made of its columns other than the time, and {name!r} is not one."
                 f"{suggestion(str(name), columns)}"
             )
+        if columns[name].kind is Kind.VECTOR:
+            raise DefinitionError(f'"{name}" is a vector, so it cannot be part of a key of {owner}')
     if not names or len(set(names)) < len(names):
         raise DefinitionError(f"a key of {owner} names one or more columns, each once, not {key!r}")
     return tuple(sorted(names))
@@ -180,19 +196,28 @@ def _declare(
     return source
 
 
-def events(name: str, columns: Mapping[str, type], time: str, keys: str | Iterable[Key]) -> Events:
+def events(name: str, columns: Mapping[str, type | DType], time: str, keys: str | Iterable[Key]) -> Events:
     """Things that happened, each at its `time`. Each of `keys` is a column, or a tuple of columns, to look up by."""
     listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
     return Events(_declare(name, "events", columns, time, listed))
 
 
-def table(name: str, columns: Mapping[str, type], key: Key, time: str | None = None) -> Table:
+def table(name: str, columns: Mapping[str, type | DType], key: Key, time: str | None = None) -> Table:
     """One current row for each key. With `time` its history is kept; without, the row ingested last always holds."""
     return Table(_declare(name, "table", columns, time, [key]))
 
 
-def request(fields: Mapping[str, type]) -> Request:
+def _declare_fields(fields: object, scope: Scope) -> Fields:
+    types = _read_types(fields, f"the {scope}")
+    announce(FieldsDeclared(*call_site(), types, scope))
+    return Fields(types, scope)
+
+
+def request(fields: Mapping[str, type | DType]) -> Fields:
     """What the caller sends: one value of each field for a request, or for a row of a backfill."""
-    types = _read_types(fields, "the request")
-    announce(FieldsDeclared(*call_site(), types))
-    return Request(types)
+    return _declare_fields(fields, "request")
+
+
+def candidate(fields: Mapping[str, type | DType]) -> Fields:
+    """What the caller sends for each of the things to rank. A feature that reads one has a value for each."""
+    return _declare_fields(fields, "candidate")

@@ -10,6 +10,7 @@ from pathlib import Path
 import lmdb
 
 from fulmen.errors import StorageError
+from fulmen.planner.cache import SummaryCache
 from fulmen.planner.reader import Index, Reader
 from fulmen.platform.eventlog import Batch, Contents, EventLog, LogFile
 from fulmen.platform.grouping import group_by_key, time_order
@@ -30,14 +31,16 @@ _FILE_CHECK_SECONDS = 1.0
 class OnlineStore:
     """Safe to share among threads, and to open any number of times in any number of processes."""
 
-    def __init__(self, path: Path, map_size: int = INITIAL_MAP_SIZE) -> None:
+    def __init__(self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20) -> None:
+        #: Summaries of long histories. They are keyed by chunk ID, so none is ever out of date.
+        self.cache = SummaryCache(cache_bytes)
         self.path = path.absolute()
         self._map_size = map_size
         self._reopen(create=True)
 
     def snapshot(self) -> AbstractContextManager[Reader]:
         """The store as it is now, whatever is ingested while the block runs."""
-        return Snapshot(self._current_environment)
+        return Snapshot(self._current_environment, self.cache)
 
     def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
         """Applies the batches that the store lacks and builds missing indexes, in one transaction per source."""

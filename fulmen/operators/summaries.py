@@ -1,0 +1,98 @@
+"""The three kernels that compute an aggregate over a long history from summaries of its parts.
+
+A row of `states` sums up one part for every chain of a scan, in four words for each. Parts stand newest first.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.status import NULL, VALID
+from fulmen.operators.text import Pool
+from fulmen.operators.types import DType
+from fulmen.operators.windows import Aggregate, Chains, Scanned
+
+COUNT, WORST, A, B = range(4)
+STATE_WORDS = 4
+
+State = tuple[int, int, int, int]
+
+
+class SummaryKernels(NamedTuple):
+    summarise: Kernel[Callable[..., None]]
+    combine: Kernel[Callable[..., None]]
+    finish: Kernel[Callable[..., None]]
+    pooled: bool
+
+
+@inline
+def _store(words: Ints, start: int, state: State) -> None:
+    words[start + COUNT], words[start + WORST], words[start + A], words[start + B] = state
+
+
+@cache
+def summary_kernels(op: Aggregate, given: DType | None) -> SummaryKernels | None:
+    """None for an aggregate that has to read every event."""
+    summary = op.build_summary(given)
+    if summary is None:
+        return None
+    of_events, merge, finish_state = summary.of_events, summary.merge, summary.finish
+
+    @inline
+    def join(state: State, older: Ints, start: int, param: int, pool: Pool) -> State:
+        count, worst, a, b = state
+        if count and older[start + COUNT]:
+            a, b = merge(a, b, count, older[start + A], older[start + B], older[start + COUNT], param, pool)
+        elif older[start + COUNT]:
+            a, b = older[start + A], older[start + B]
+        return count + older[start + COUNT], max(worst, older[start + WORST]), a, b
+
+    def summarise(scan: Scanned, first_word: int, chains: Chains) -> None:
+        """Each position is a part, whose events lie between a chain's `near_cut` and the cut after it."""
+        for part in range(len(scan.rows)):
+            for number in range(len(chains)):
+                chain = chains[number]
+                near, far = scan.ranks[part, chain["near_cut"]], scan.ranks[part, chain["near_cut"] + 1]
+                count, worst, a, b = of_events(scan, chain, np.int64(far), np.int64(near))
+                state = (count, np.int64(worst), a if count else 0, np.int64(b))
+                _store(scan.results[scan.rows[part]], first_word + number * STATE_WORDS, state)
+
+    def combine(pool: Pool, states: Cells, first_word: int, chains: Chains, merged: Ints) -> None:
+        for number in range(len(chains)):
+            start, state = first_word + number * STATE_WORDS, (0, VALID, 0, 0)
+            for part in range(len(states)):
+                state = join(state, states[part], start, chains[number]["param"], pool)
+            _store(merged, start, state)
+
+    def finish(
+        pool: Pool,
+        states: Cells,
+        first_word: int,
+        chains: Chains,
+        far_cuts: Slots,
+        newer_parts: Ints,
+        at: int,
+        rows: Ints,
+        first_slot: int,
+        cells: Cells,
+        status: Statuses,
+    ) -> None:
+        """`newer_parts[cut]` counts the parts that are newer than a cut. Every one of `rows` gets the same values."""
+        for number in range(len(chains)):
+            chain = chains[number]
+            part, state = newer_parts[chain["near_cut"]], (0, VALID, 0, 0)
+            for window in range(chain["start"], chain["stop"]):
+                while part < newer_parts[far_cuts[window]]:
+                    state = join(state, states[part], first_word + number * STATE_WORDS, chain["param"], pool)
+                    part += 1
+                count, worst, a, b = state
+                cell, outcome = finish_state(a, b, count, at, chain["param"], pool)
+                for row in rows:
+                    cells[first_slot + window, row] = cell if worst <= NULL else 0
+                    status[first_slot + window, row] = max(outcome, worst)
+
+    variant = f"{op.name}_{op.version}_{given}"
+    return SummaryKernels(Kernel(summarise, variant), Kernel(combine, variant), Kernel(finish, variant), summary.pooled)

@@ -1,0 +1,120 @@
+"""Sums up parts of a history for all the chains of one scan, and merges such summaries."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fulmen.operators.jit import Cells, Ints
+from fulmen.operators.streams import ALL_HISTORY, parts_of
+from fulmen.operators.summaries import STATE_WORDS, WORST, A, SummaryKernels
+from fulmen.operators.text import text_of
+from fulmen.operators.types import TIME_MAX
+from fulmen.operators.windows import Chains, Scanned
+from fulmen.planner.buffer import GROUP, Buffer
+from fulmen.planner.cache import Cached
+from fulmen.planner.chunks.decode import measure_groups
+from fulmen.planner.scan.chains import Aggregation
+from fulmen.planner.scan.events import Events
+from fulmen.planner.scan.failures import FILTERED, spread_event_failures_to_summaries
+from fulmen.planner.scan.selection import Selection
+
+_NO_STATUSES = np.empty((0, 0), np.uint8)
+
+
+class Part(NamedTuple):
+    """The events in `data[start:stop]` with a time in [since, until)."""
+
+    start: int
+    stop: int
+    since: int
+    until: int
+
+
+class Summarised(NamedTuple):
+    aggregation: Aggregation
+    kernels: SummaryKernels
+    first_word: int
+    #: The aggregation's chains, cut at the ends of a part.
+    whole_chains: Chains
+
+
+class Summariser:
+    def __init__(self, events: Events, aggregations: Sequence[tuple[Aggregation, SummaryKernels]]) -> None:
+        self._events = events
+        streams = [[parts_of(node.inputs[0]) for node in aggregation.heads] for aggregation, _ in aggregations]
+        whole = [stream._replace(newest=0, oldest=ALL_HISTORY) for own in streams for stream in own]
+        self._selection = Selection(whole, events.masks.numbers)
+
+        self.aggregations: list[Summarised] = []
+        self.words, pooled, filtered, meaning = 0, [], [], hashlib.sha256()
+        for (aggregation, kernels), own in zip(aggregations, streams, strict=True):
+            chains = aggregation.chains.copy()
+            chains["near_cut"] = [self._selection.cuts[stream.filtered.id, 0] for stream in own]
+            self.aggregations.append(Summarised(aggregation, kernels, self.words, chains))
+            for node, stream, chain in zip(aggregation.heads, own, chains, strict=True):
+                value_id = node.inputs[1].id if aggregation.given else ""
+                meaning.update(
+                    f"{node.op.name} {node.op.version} {chain['param']} {stream.filtered.id} {value_id},".encode()
+                )
+                if kernels.pooled:
+                    pooled.append(self.words + A)
+                window = chain["near_cut"], chain["near_cut"] + 1
+                computed = [condition.id for condition in stream.predicates if condition.id in events.computed]
+                filtered += [(self.words + WORST, *window, events.slots[condition]) for condition in computed]
+                self.words += STATE_WORDS
+        #: Equal for scans whose summaries are interchangeable, in any program of any plan.
+        self.id = meaning.digest()
+        self._pooled, self._filtered = np.array(pooled, np.intp), np.array(filtered, FILTERED)
+
+    def summarise(self, buffer: Buffer, data: bytes, watermark: int, parts: Sequence[Part]) -> Cells:
+        """A row of words for each part."""
+        blob, rows = np.frombuffer(data, np.uint8), np.arange(len(parts))
+        groups = np.array([(*part, 0, number) for number, part in enumerate([*parts, Part(0, 0, 0, 0)])], GROUP)
+        count = measure_groups.run(blob, groups, watermark, buffer.scratch.at_least(1))
+        masks, failed, matches, scratch = self._events.load(
+            buffer, blob, watermark, groups, count, buffer.requests, rows
+        )
+        after_all = np.full(len(parts), TIME_MAX + 1)
+        selected, ranks = self._selection.run(buffer, after_all, rows, groups, matches, masks)
+        states, own = np.empty((len(parts), self.words), np.int64), buffer.events
+        while True:
+            scanned = Scanned(
+                states,
+                _NO_STATUSES,
+                rows,
+                after_all,
+                own.cells,
+                own.status,
+                selected,
+                ranks,
+                scratch,
+                buffer.strings.pool,
+            )
+            for _, kernels, first_word, chains in self.aggregations:
+                kernels.summarise.run(scanned, first_word, chains)
+            if not buffer.strings.grow_if_full():
+                break
+        if failed:
+            spread_event_failures_to_summaries.run(scanned, self._filtered)
+        return states
+
+    def combine(self, buffer: Buffer, newest_first: Sequence[Ints]) -> Ints:
+        states, merged = np.array(newest_first), np.empty(self.words, np.int64)
+        for _, kernels, first_word, chains in self.aggregations:
+            buffer.strings.fill(kernels.combine.run, states, first_word, chains, merged)
+        return merged
+
+    def to_cached(self, buffer: Buffer, words: Ints) -> Cached:
+        pool = buffer.strings.pool
+        return Cached(words, [text_of(pool, code).tobytes() for code in words[self._pooled].tolist()])
+
+    def from_cached(self, buffer: Buffer, cached: Cached) -> Ints:
+        if not cached.texts:
+            return cached.words
+        words, codes = cached.words.copy(), np.empty(len(cached.texts), np.int64)
+        offsets = np.cumsum([0, *map(len, cached.texts)])
+        buffer.strings.add_all(offsets, np.frombuffer(b"".join(cached.texts), np.uint8), codes)
+        words[self._pooled] = codes
+        return words
