@@ -8,7 +8,7 @@ import pyarrow as pa
 import fulmen as fm
 from fulmen.jobs.backfill import backfill
 from fulmen.jobs.backfill.reader import LogReader
-from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.plan import build_plan
 from fulmen.platform.authoring.declarations import FeatureDeclared, SourceDeclared, collecting
 from fulmen.platform.engine import Engine
@@ -65,7 +65,7 @@ def exactly(value):
 
 def run_batch(program, requests, times, reader):
     """All requests leave out the same fields. A datetime may be given as microseconds, as may the times."""
-    types = {name: ARROW_TYPES[dtype] for name, dtype in program.needs.fields.items() if name in requests[0]}
+    types = {name: arrow_type(dtype) for name, dtype in program.needs.fields.items() if name in requests[0]}
     fields = {name: pa.array([request[name] for request in requests], dtype) for name, dtype in types.items()}
     micros = pa.array(times, pa.timestamp("us", "UTC")).cast(pa.int64()).to_numpy()
     return program.run_batch(fields, micros, reader)

@@ -3,17 +3,16 @@
 from itertools import pairwise
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.cells import canonical_float
 from fulmen.operators.elementwise import Elementwise, Overload
-from fulmen.operators.jit import Bytes, Ints, inline
+from fulmen.operators.hashes import HASHES
+from fulmen.operators.jit import Ints, inline
 from fulmen.operators.leaves import check_constant
 from fulmen.operators.machine import float_from_cell, unsigned_remainder
 from fulmen.operators.node import Params
 from fulmen.operators.status import VALID
-from fulmen.operators.text import FNV_OFFSET, absorb, hash_bytes, mix
 from fulmen.operators.types import INT_MAX, DType
 
-INT, FLOAT, STR, DATETIME = DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
+INT, FLOAT, DATETIME = DType.INT, DType.FLOAT, DType.DATETIME
 
 
 def _check_edges(params: Params, dtype: DType) -> None:
@@ -60,17 +59,10 @@ def _check_bucket_count(params: Params, dtype: DType) -> None:
         raise DefinitionError(f"hash_bucket() needs a positive number of buckets, not {params['buckets']}")
 
 
-@inline
-def _hash_word(word: int, buckets: Ints) -> tuple[int, int]:
-    state = FNV_OFFSET
-    for shift in range(0, 64, 8):
-        state = absorb(state, (word >> shift) & 0xFF)
-    return unsigned_remainder(mix(state), buckets[0]), VALID
-
-
-@inline
-def _hash_text(text: Bytes, buckets: Ints) -> tuple[int, int]:
-    return unsigned_remainder(hash_bytes(text), buckets[0]), VALID
+def _hash_to_bucket(dtype: DType) -> Overload:
+    hash_value = HASHES[dtype]
+    rule = inline(lambda value, buckets: (unsigned_remainder(hash_value(value), buckets[0]), VALID))
+    return Overload((dtype,), INT, rule, reads_bytes=True)
 
 
 HASH_BUCKET = Elementwise(
@@ -79,10 +71,5 @@ HASH_BUCKET = Elementwise(
     params={"buckets": int},
     check_params=_check_bucket_count,
     table=lambda node, to_cell: [node.params["buckets"]],
-    overloads=[
-        Overload((INT,), INT, _hash_word),
-        Overload((DATETIME,), INT, _hash_word),
-        Overload((FLOAT,), INT, inline(lambda value, buckets: _hash_word(canonical_float(value), buckets))),
-        Overload((STR,), INT, _hash_text, reads_text=True),
-    ],
+    overloads=[_hash_to_bucket(dtype) for dtype in HASHES],
 )

@@ -99,7 +99,7 @@ TO_INT = _cast(
     Overload((INT,), INT, _same),
     Overload((DATETIME,), INT, _same),
     Overload((FLOAT,), INT, _truncate),
-    Overload((STR,), INT, _parse_int, reads_text=True),
+    Overload((STR,), INT, _parse_int, reads_bytes=True),
 )
 TO_FLOAT = _cast(
     FLOAT,

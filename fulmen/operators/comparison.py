@@ -22,7 +22,7 @@ def _comparison(
     inline(rule)
     overloads = [Overload((dtype, dtype), DType.BOOL, rule) for dtype in VALUE_TYPES]
     if on_bytes:
-        overloads.insert(0, Overload((DType.STR, DType.STR), DType.BOOL, inline(on_bytes), reads_text=True))
+        overloads.insert(0, Overload((DType.STR, DType.STR), DType.BOOL, inline(on_bytes), reads_bytes=True))
     return Elementwise(
         name=name, spelling=spelling, overloads=overloads, advice=_NEEDS_ONE_TYPE, commutative=on_bytes is None
     )

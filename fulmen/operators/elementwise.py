@@ -30,14 +30,18 @@ Calls = Annotated[NDArray[np.void], CALL, 1, True]
 #: Turns a constant of a type into its cell.
 ToCell = Callable[[Scalar, DType], int]
 
+_Argument = Callable[..., tuple[Any, ...]]
+
 
 @dataclass(frozen=True)
 class Overload:
     takes: tuple[DType, ...]
     gives: DType
     rule: Callable[..., Any]
-    #: The rule gets a text's bytes instead of its code.
-    reads_text: bool = False
+    #: The rule gets the bytes of each pooled value instead of its code.
+    reads_bytes: bool = False
+    #: The rule gets the pool as its last argument, and gives a code.
+    writes_bytes: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,16 @@ class ArrowOverload:
 
     takes: tuple[DType]
     gives: DType
-    convert: Callable[["pa.Array"], "pa.Array"]
+    #: Gets the array, and the node's parameters by name.
+    convert: Callable[..., "pa.Array"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Elementwise(Operator):
     #: The first that fits is used.
-    overloads: Sequence[Overload | ArrowOverload]
+    overloads: Sequence[Overload | ArrowOverload] = ()
+    #: Makes the overload for types that cannot all be listed, such as vectors of any width.
+    generic: Callable[[tuple[DType, ...]], Overload | None] | None = None
     #: How an author writes it, for errors.
     spelling: str
     #: What to try when no overload fits.
@@ -82,18 +89,21 @@ class Elementwise(Operator):
 
 @cache
 def _overload_for(op: Elementwise, given: tuple[DType, ...]) -> Overload | ArrowOverload:
-    for overload in op.overloads:
-        if widens(given, overload.takes):
+    made = op.generic(given) if op.generic and given else None
+    for overload in (*op.overloads, made):
+        if overload and widens(given, overload.takes):
             return overload
     raise DefinitionError(f"{op.spelling} does not take {' and '.join(given)}. {op.advice}".strip())
 
 
-def _argument(given: DType, taken: DType, op: Elementwise, overload: Overload) -> Callable[..., tuple[Any, ...]]:
+@cache
+def _argument(read: Callable[[int], Any], as_bytes: bool, sees_nulls: bool) -> _Argument:
     """What one input adds to the arguments of the rule."""
-    read = reader_for(given, taken)
-    if overload.reads_text:
+    if as_bytes and sees_nulls:
+        return inline(lambda cell, status, pool: (text_of(pool, cell), status == VALID))
+    if as_bytes:
         return inline(lambda cell, status, pool: (text_of(pool, cell),))
-    if op.sees_nulls:
+    if sees_nulls:
         return inline(lambda cell, status, pool: (read(cell), status == VALID))
     return inline(lambda cell, status, pool: (read(cell),))
 
@@ -108,18 +118,38 @@ def _table_argument(tables: Ints, start: int, stop: int) -> tuple[Ints]:
     return (tables[start:stop],)
 
 
+@inline
+def _pool_argument(pool: Pool, second: object, third: object) -> tuple[Pool]:
+    return (pool,)
+
+
 @cache
 def kernel_for(op: Elementwise, given: tuple[DType, ...]) -> Kernel[Callable[..., None]]:
     """The kernel that computes any number of nodes of this operator, on consecutive slots, for all rows."""
     overload = op.overload_for(given)
     assert isinstance(overload, Overload)
-    arguments = [_argument(a, b, op, overload) for a, b in zip(given, overload.takes, strict=True)]
-    argument_a, argument_b, argument_c = [*arguments, _no_argument, _no_argument][:3]
-    argument_table: Callable[..., tuple[Any, ...]] = _table_argument if op.table else _no_argument
-    rule, write, arity = overload.rule, writer_for(overload.gives), len(given)
-    tolerated = NULL if op.sees_nulls else VALID
+    arguments = tuple(
+        _argument(reader_for(own, taken), overload.reads_bytes and own.is_pooled, op.sees_nulls)
+        for own, taken in zip(given, overload.takes, strict=True)
+    )
+    return _kernel(op, overload.rule, arguments, writer_for(overload.gives), overload.writes_bytes)
 
-    def apply(cells: Cells, status: Statuses, first_slot: int, calls: Calls, tables: Ints, pool: Pool) -> None:
+
+@cache
+def _kernel(
+    op: Elementwise,
+    rule: Callable[..., Any],
+    arguments: tuple[_Argument, ...],
+    write: Callable[[Any, int], tuple[int, int]],
+    writes_bytes: bool,
+) -> Kernel[Callable[..., None]]:
+    """Types that are handled alike, such as vectors of any width, share one kernel."""
+    argument_a, argument_b, argument_c = [*arguments, _no_argument, _no_argument][:3]
+    argument_table: _Argument = _table_argument if op.table else _no_argument
+    argument_pool: _Argument = _pool_argument if writes_bytes else _no_argument
+    arity, tolerated = len(arguments), NULL if op.sees_nulls else VALID
+
+    def apply(pool: Pool, cells: Cells, status: Statuses, first_slot: int, calls: Calls, tables: Ints) -> None:
         for number in range(len(calls)):
             call = calls[number]
             slot = np.uint32(first_slot + number)
@@ -134,7 +164,7 @@ def kernel_for(op: Elementwise, given: tuple[DType, ...]) -> Kernel[Callable[...
                     continue
                 values = argument_a(cells[a, row], status[a, row], pool)
                 more = argument_b(cells[b, row], status[b, row], pool) + argument_c(cells[c, row], status[c, row], pool)
-                value, outcome = rule(*(values + more + table))
+                value, outcome = rule(*(values + more + table + argument_pool(pool, 0, 0)))
                 cells[slot, row], status[slot, row] = write(value, outcome)
 
-    return Kernel(apply, "_".join((op.name, str(op.version), *given)))
+    return Kernel(apply, f"{op.name}_{op.version}")

@@ -1,5 +1,6 @@
 """SQL's three-valued logic, and the other operators that can turn a null into a value."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fulmen.operators.elementwise import Elementwise, Overload
@@ -53,6 +54,16 @@ def _clip(value: Any, valid: bool, low: Any, low_valid: bool, high: Any, high_va
     return value, VALID if valid else NULL
 
 
+def _for_any_pooled(signature: Callable[[DType], tuple[DType, ...]], rule: Any) -> Any:
+    """Lists, maps and vectors are passed on by their codes. `signature` gives the types taken, then the one given."""
+
+    def overload(given: tuple[DType, ...]) -> Overload | None:
+        *takes, gives = signature(given[-1])
+        return Overload(tuple(takes), gives, rule) if given[-1].is_pooled else None
+
+    return overload
+
+
 def _connective(name: str, spelling: str, rule: Any) -> Elementwise:
     overloads = [Overload((BOOL, BOOL), BOOL, rule)]
     return Elementwise(
@@ -73,6 +84,7 @@ IS_NULL = Elementwise(
     spelling="is_null()",
     sees_nulls=True,
     overloads=[Overload((dtype,), BOOL, _is_null) for dtype in VALUE_TYPES],
+    generic=_for_any_pooled(lambda dtype: (dtype, BOOL), _is_null),
 )
 FILL_NULL = Elementwise(
     name="fill_null",
@@ -80,6 +92,7 @@ FILL_NULL = Elementwise(
     advice=_NEEDS_ONE_TYPE,
     sees_nulls=True,
     overloads=[Overload((dtype, dtype), dtype, _fill_null) for dtype in VALUE_TYPES],
+    generic=_for_any_pooled(lambda dtype: (dtype, dtype, dtype), _fill_null),
 )
 WHEN = Elementwise(
     name="when",
@@ -87,6 +100,7 @@ WHEN = Elementwise(
     advice=f"It starts with a condition. {_NEEDS_ONE_TYPE}",
     sees_nulls=True,
     overloads=[Overload((BOOL, dtype, dtype), dtype, _when) for dtype in VALUE_TYPES],
+    generic=_for_any_pooled(lambda dtype: (BOOL, dtype, dtype, dtype), _when),
 )
 CLIP = Elementwise(
     name="clip",

@@ -5,6 +5,9 @@ The bodies here say what each means. In a kernel, `native.py` puts the instructi
 
 import struct
 
+import numpy as np
+from numpy.typing import NDArray
+
 _ALL_BITS = 2**64 - 1
 
 
@@ -41,6 +44,16 @@ def count_ones(word: int) -> int:
 
 def trailing_zeros(word: int) -> int:
     return (word & -word).bit_length() - 1 if word else 64
+
+
+def load_word(data: NDArray[np.uint8], place: int) -> int:
+    """The eight bytes from `place` on, which need not be aligned."""
+    word: int = struct.unpack_from("=q", data.data, place)[0]
+    return word
+
+
+def store_word(data: NDArray[np.uint8], place: int, word: int) -> None:
+    struct.pack_into("=q", data.data, place, word)
 
 
 def float_from_cell(cell: int) -> float:

@@ -65,3 +65,25 @@ _instruction(machine.count_ones, _WORD(_WORD), ir.IRBuilder.ctpop)
 _instruction(machine.trailing_zeros, _WORD(_WORD), lambda builder, word: builder.cttz(word, _ZERO_IS_DEFINED))
 _instruction(machine.float_from_cell, types.float64(_WORD), lambda builder, a: builder.bitcast(a, ir.DoubleType()))
 _instruction(machine.cell_from_float, _WORD(types.float64), lambda builder, a: builder.bitcast(a, ir.IntType(64)))
+
+
+def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    place = context.cast(builder, arguments[1], signature.args[1], _WORD)
+    return builder.bitcast(builder.gep(data, [place]), ir.IntType(64).as_pointer())
+
+
+def _load_word(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.load(_word_pointer(context, builder, signature, arguments), align=1)
+
+
+def _store_word(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    word = context.cast(builder, arguments[2], signature.args[2], _WORD)
+    builder.store(word, _word_pointer(context, builder, signature, arguments), align=1)
+    return context.get_dummy_value()
+
+
+type_callable(machine.load_word)(lambda context: lambda data, place: _WORD)
+type_callable(machine.store_word)(lambda context: lambda data, place, word: types.none)
+lower_builtin(machine.load_word, types.Array, types.Integer)(_load_word)
+lower_builtin(machine.store_word, types.Array, types.Integer, types.Integer)(_store_word)

@@ -45,7 +45,7 @@ def check_row_expression(expression: Node, lookup: Node) -> None:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Lookup(Operator):
-    """The rows of one key. Its inputs are the key's values, in the order of the key's columns."""
+    """The rows of one key. Its inputs are the key's values, in the order of the key's columns. `all()` has none."""
 
     def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
         key = params["key"]

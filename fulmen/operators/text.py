@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fulmen.operators.jit import Blob, Bytes, Ints, inline
-from fulmen.operators.machine import multiply_checked, shift_right
+from fulmen.operators.machine import load_word, multiply_checked, shift_right
 
 # The places in `Pool.counters`.
 SIZE = 0
@@ -12,7 +12,7 @@ FULL = 1
 NO_CODE = -1
 
 FNV_OFFSET = 0xCBF29CE484222325 - 2**64
-_FNV_PRIME = 0x100000001B3
+FNV_PRIME = 0x100000001B3
 _MIX_FIRST = 0xBF58476D1CE4E5B9 - 2**64
 _MIX_SECOND = 0x94D049BB133111EB - 2**64
 
@@ -35,7 +35,7 @@ def text_of(pool: Pool, code: int) -> Bytes:
 @inline
 def absorb(state: int, byte: int) -> int:
     """One round of FNV-1a."""
-    return multiply_checked(state ^ byte, _FNV_PRIME)[0]
+    return multiply_checked(state ^ byte, FNV_PRIME)[0]
 
 
 @inline
@@ -65,13 +65,52 @@ def compare(left: Blob, right: Blob) -> int:
 
 
 @inline
+def same_bytes(left: Blob, right: Blob) -> bool:
+    if len(left) != len(right):
+        return False
+    place = 0
+    while place + 8 <= len(left) and load_word(left, place) == load_word(right, place):
+        place += 8
+    while place < len(left) and left[place] == right[place]:
+        place += 1
+    return place == len(left)
+
+
+@inline
+def copy_bytes(source: Blob, target: Bytes) -> None:
+    for place in range(len(source)):
+        target[place] = source[place]
+
+
+@inline
+def _hash_for_pool(text: Blob) -> int:
+    """A word at a time, since a vector or a list is long. Nothing stored or served depends on it."""
+    state, place = len(text), 0
+    while place + 8 <= len(text):
+        state = multiply_checked(state ^ load_word(text, place), _MIX_FIRST)[0]
+        state, place = state ^ shift_right(state, 32), place + 8
+    while place < len(text):
+        state, place = absorb(state, text[place]), place + 1
+    return mix(state)
+
+
+@inline
 def find_bucket(pool: Pool, text: Blob) -> int:
     """The bucket that holds the text's code, or else the empty one where it belongs."""
     last = len(pool.buckets) - 1
-    bucket = hash_bytes(text) & last
-    while pool.buckets[bucket] != NO_CODE and compare(text_of(pool, pool.buckets[bucket]), text) != 0:
+    bucket = _hash_for_pool(text) & last
+    while pool.buckets[bucket] != NO_CODE and not same_bytes(text_of(pool, pool.buckets[bucket]), text):
         bucket = (bucket + 1) & last
     return bucket
+
+
+@inline
+def reserve(pool: Pool, size: int) -> Bytes:
+    """Free space in which to draft one value for `intern`. If it is shorter than asked for, the pool is full."""
+    start = pool.offsets[pool.counters[SIZE]]
+    if start + size > len(pool.heap):
+        pool.counters[FULL] = 1
+    return pool.heap[start : start + size]
 
 
 @inline
@@ -86,8 +125,7 @@ def intern(pool: Pool, text: Blob) -> int:
     if code + 1 >= len(pool.offsets) or start + len(text) > len(pool.heap):
         pool.counters[FULL] = 1
         return 0
-    for place in range(len(text)):
-        pool.heap[start + place] = text[place]
+    copy_bytes(text, pool.heap[start:])
     pool.offsets[code + 1] = start + len(text)
     pool.buckets[bucket] = code
     pool.counters[SIZE] = code + 1

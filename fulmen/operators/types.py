@@ -86,8 +86,8 @@ def vector_of(width: int) -> DType:
 #: The plain types of values, each before those that it widens to.
 VALUE_TYPES = (DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME)
 
-#: One value outside the engine. A datetime is its UTC microseconds, and None is null.
-Scalar = int | float | bool | str | None
+#: One value outside the engine. A datetime is its UTC microseconds, a vector is its floats' bytes, and None is null.
+Scalar = int | float | bool | str | bytes | None
 
 
 def to_micros(time: datetime) -> int:

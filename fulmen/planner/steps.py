@@ -14,8 +14,11 @@ from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node
 from fulmen.operators.status import BAD_CAST, NULL, VALID
 from fulmen.operators.types import DType, Scalar
-from fulmen.planner.arrow import load_column, pool_to_arrow, to_array
+from fulmen.operators.udf import UDF
+from fulmen.planner.arrow import arrow_type, load_column, pool_to_arrow, to_array
 from fulmen.planner.buffer import Buffer, Frame
+from fulmen.planner.packing import pack, parts_of_binary
+from fulmen.planner.udf import udf_steps
 
 
 class Step(Protocol):
@@ -72,15 +75,26 @@ class Fill:
     def __init__(self, literals: Sequence[Node], slots: SlotMap, constants: Constants) -> None:
         self._first_slot = slots.add(literals)
         values = [node.params["value"] for node in literals]
-        cells = [
-            cell_from_float(value) if isinstance(value, float) else constants.to_cell(value, node.type)
-            for node, value in zip(literals, values, strict=True)
-        ]
+        cells, places, packed = [], [], []
+        for place, (node, value) in enumerate(zip(literals, values, strict=True)):
+            if isinstance(value, list):
+                places.append(place)
+                packed.append(pack(node.type, pa.array([value], arrow_type(node.type))))
+                value = None
+            cells.append(cell_from_float(value) if isinstance(value, float) else constants.to_cell(value, node.type))
+        #: The lists and vectors among them, which get their codes in each run.
+        self._packed_places = np.array(places, np.int64)
+        self._packed = parts_of_binary(pa.concat_arrays(packed)) if packed else None
         self._values = np.array(cells, np.int64)
         self._states = np.array([NULL if value is None else VALID for value in values], np.uint8)
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
-        _fill.run(frame.cells, frame.status, self._first_slot, self._values, self._states)
+        values = self._values
+        if self._packed is not None:
+            values, codes = values.copy(), np.empty_like(self._packed_places)
+            buffer.strings.add_all(*self._packed, codes)
+            values[self._packed_places] = codes
+        _fill.run(frame.cells, frame.status, self._first_slot, values, self._states)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [_fill]
@@ -96,6 +110,7 @@ class Apply:
         given = tuple(source.type for source in nodes[0].inputs)
         self._label = f"{op.name}({', '.join(given)})"
         self._kernel = kernel_for(op, given)
+        self._may_fill_pool = nodes[0].type.is_pooled
         calls, tables = [], list[int]()
         starts: dict[tuple[int, ...], int] = {}
         for node in nodes:
@@ -109,7 +124,11 @@ class Apply:
         self._first_slot = slots.add(nodes)
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
-        self._kernel.run(frame.cells, frame.status, self._first_slot, self._calls, self._tables, buffer.strings.pool)
+        kernel, strings = self._kernel.run, buffer.strings
+        if self._may_fill_pool:
+            strings.fill(kernel, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
+        else:
+            kernel(strings.pool, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [self._kernel]
@@ -122,7 +141,7 @@ class Convert:
     """Passes the inputs of all its nodes to Arrow as one array."""
 
     def __init__(self, overload: ArrowOverload, nodes: Sequence[Node], slots: SlotMap) -> None:
-        self._overload = overload
+        self._overload, self._params = overload, nodes[0].params
         self._label = f"{nodes[0].op.name}({overload.takes[0]})"
         self._inputs = np.array([slots[node.inputs[0].id] for node in nodes])
         first_slot = slots.add(nodes)
@@ -130,9 +149,9 @@ class Convert:
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         given = frame.status[self._inputs].ravel()
-        texts = pool_to_arrow(buffer.strings, pa.large_string())
+        texts = pool_to_arrow(buffer.strings, pa.large_binary())
         values = to_array(self._overload.takes[0], frame.cells[self._inputs].ravel(), given, texts)
-        converted = self._overload.convert(values)
+        converted = self._overload.convert(values, **self._params)
         cells, status = frame.cells[self._outputs].reshape(-1), frame.status[self._outputs].reshape(-1)
         load_column(converted, cells, status, buffer.strings)
         status[converted.is_null().to_numpy(zero_copy_only=False)] = BAD_CAST
@@ -159,9 +178,15 @@ def elementwise_steps(nodes: Iterable[Node], slots: SlotMap, constants: Constant
         alike[node.op, *[source.type for source in node.inputs]].append(node)
     steps: list[Step] = []
     for (op, *given), group in alike.items():
+        if op is UDF:
+            steps += udf_steps(group, slots)
+            continue
         overload = op.overload_for(tuple(given))
         if isinstance(overload, ArrowOverload):
-            steps.append(Convert(overload, group, slots))
+            by_params: dict[tuple[Any, ...], list[Node]] = defaultdict(list)
+            for node in group:
+                by_params[tuple(node.params.values())].append(node)
+            steps += [Convert(overload, same, slots) for same in by_params.values()]
         else:
             steps.append(Apply(op, group, slots, constants))
     return steps

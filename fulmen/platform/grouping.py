@@ -32,6 +32,10 @@ def time_order(rows: pa.Table) -> NDArray[np.int64]:
 
 def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64]) -> Groups:
     """`by_time` is `time_order(rows)`, which all keys of a source share."""
+    if not key:
+        # `all()`: every row has the empty key.
+        keys = pa.array([b""][: len(rows)], pa.large_binary())
+        return Groups(keys, by_time, bounds_of([len(rows)] * len(keys)))
     encoded = encode_keys([rows[name] for name in key]).dictionary_encode()
     key_order = pc.sort_indices(encoded.dictionary).to_numpy()
     # Keys are numbered from 1 in sorted order, which a B-tree takes fastest. Null keys are 0, and so come first.

@@ -1,6 +1,6 @@
 """A source as it is declared, registered and stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from fulmen.operators.types import DType
@@ -17,12 +17,16 @@ class Source:
     columns: dict[str, DType]
     #: None for a static table.
     time: str | None
-    #: Sorted, and so are the columns of each key.
+    #: Sorted, and so are the columns of each key. The empty key is never declared: see `with_all`.
     keys: tuple[tuple[str, ...], ...]
 
     @property
     def indexes(self) -> list[Index]:
         return [Index(self.name, key) for key in self.keys]
+
+    def with_all(self) -> Self:
+        """With the index that `all()` reads. It copies every row, so it waits until a release needs it."""
+        return replace(self, keys=tuple(sorted({*self.keys, ()})))
 
     def to_json(self) -> dict[str, Any]:
         return {

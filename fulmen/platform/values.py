@@ -1,5 +1,6 @@
 """Reads one value as its declared type. Requests and columns both follow these rules."""
 
+import json
 import math
 import re
 import reprlib
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fulmen.errors import InputError
-from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, Scalar, to_micros
+from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, Kind, Scalar, to_micros
 
 #: From these on, floats of that many bytes skip whole numbers, so one of them may be a rounded ID.
 EXACT_INTEGER_LIMITS = {2: 2**11, 4: 2**24, 8: 2**53}
@@ -50,7 +51,7 @@ def convert(value: object, dtype: DType) -> Scalar:
         return None
     if type(value) not in (int, str) and _is_missing(value):
         return None
-    return _READERS[dtype](value)
+    return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value)
 
 
 def show(value: object) -> str:
@@ -128,6 +129,33 @@ def _read_str(value: Any) -> str:
     except UnicodeError:
         raise Refused("is not valid Unicode text") from None
     raise Refused("is not a str")
+
+
+def _read_vector(value: Any, width: int) -> bytes | None:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise Refused("is not a vector. Write it as a JSON list, like [0.5, 1.0]") from None
+        if value is None:
+            return None
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "mM":
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        raise Refused(f"is not a vector: give a list of {width} numbers")
+    if len(value) != width:
+        raise Refused(f"has length {len(value)}, and the vector is declared with {width}")
+    if set(map(type, value)) != {float}:
+        value = [_read_element(element) for element in value]
+    numbers = np.array(value, np.float64)
+    return numbers.tobytes() if np.isfinite(numbers).all() else None
+
+
+def _read_element(element: object) -> Scalar:
+    try:
+        return convert(element, DType.FLOAT)
+    except Refused:
+        raise Refused(f"is not a vector: {show(element)} is not a float") from None
 
 
 def _read_datetime(value: Any) -> int:

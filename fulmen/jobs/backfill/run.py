@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError, NotReadyError, StorageError
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.rows import Rows, read_rows
-from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Reader
 from fulmen.planner.result import Result
@@ -49,7 +49,7 @@ def backfill(
     if len(given.times):
         features, not_ready = _compute(program, given, LogReader(log, sources, program.needs.lookups), strict)
     else:
-        features, not_ready = [pa.array([], ARROW_TYPES[dtype]) for dtype in program.types], {}
+        features, not_ready = [pa.array([], arrow_type(dtype)) for dtype in program.types], {}
 
     # A feature that is just a request field takes the place of that column.
     columns = dict(zip(given.table.column_names, given.table.columns, strict=True))

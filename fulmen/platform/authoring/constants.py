@@ -4,14 +4,28 @@ import math
 import re
 from datetime import date, datetime, time, timedelta
 from fractions import Fraction
-from typing import ClassVar, NoReturn
+from typing import ClassVar, NoReturn, get_args, get_origin
 
 import numpy as np
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.leaves import LITERAL
 from fulmen.operators.node import Node, make_node
-from fulmen.operators.types import DAY, HOUR, INT_MAX, INT_MIN, SECOND, DType, Scalar, to_micros
+from fulmen.operators.types import (
+    DAY,
+    HOUR,
+    INT_MAX,
+    INT_MIN,
+    MOST_VECTOR_WIDTH,
+    SECOND,
+    DType,
+    Kind,
+    Scalar,
+    list_of,
+    map_of,
+    to_micros,
+    vector_of,
+)
 
 _TYPES: dict[object, DType] = {
     int: DType.INT,
@@ -47,12 +61,38 @@ class NotAValue:
 
 
 def read_type(given: object, what: str) -> DType:
+    """A type that a column or a field may have."""
     if isinstance(given, type) and given in _TYPES:
         return _TYPES[given]
+    if isinstance(given, DType) and given.kind is Kind.VECTOR:
+        return given
     raise DefinitionError(
         f"{what} is {given!r}, which is not a type here. Use int, float, bool, str or datetime "
-        "(from datetime import datetime), without quotes"
+        "(from datetime import datetime), without quotes, or fm.vector(n)"
     )
+
+
+def read_result_type(given: object, what: str) -> DType:
+    """As `read_type`, and also `list[T]`, or `dict[T, int]` for a map."""
+    origin, arguments = get_origin(given), get_args(given)
+    if origin is list and len(arguments) == 1:
+        return list_of(read_result_type(arguments[0], f"the type of the items in {what}"))
+    if origin is dict and len(arguments) == 2:
+        if arguments[0] not in _TYPES or arguments[1] is not int:
+            raise DefinitionError(f"{what} is {given!r}, but a map is from a plain type to int, as in dict[str, int]")
+        return map_of(_TYPES[arguments[0]])
+    return read_type(given, what)
+
+
+def read_count(given: object, what: str, most: int) -> int:
+    if isinstance(given, bool) or not isinstance(given, int | np.integer) or not 1 <= given <= most:
+        raise DefinitionError(f"{what} is a whole number from 1 to {most:,}, not {given!r}")
+    return int(given)
+
+
+def vector(n: int) -> DType:
+    """The type of a column or field that holds `n` floats. A vector with a null or NaN in it is null."""
+    return vector_of(read_count(n, "the length of a vector", MOST_VECTOR_WIDTH))
 
 
 def read_duration(given: object, what: str, allow_zero: bool = False) -> int:
@@ -120,5 +160,13 @@ def as_whole_number(value: Scalar) -> int | None:
     return int(value) if isinstance(value, float) and value.is_integer() and INT_MIN <= value <= INT_MAX else None
 
 
-def literal(value: Scalar, dtype: DType) -> Node:
+def sequence_literal(given: object, dtype: DType) -> Node:
+    """A Python list, a tuple or an array as a constant of a list or vector type."""
+    items = given.tolist() if isinstance(given, np.ndarray) else given
+    if not isinstance(items, list | tuple):
+        raise DefinitionError(f"{given!r:.60} is not a {dtype}")
+    return literal([fit_constant(*read_constant(item), dtype.element)[0] for item in items], dtype)
+
+
+def literal(value: Scalar | list[Scalar], dtype: DType) -> Node:
     return make_node(LITERAL, (), dtype, value=value)

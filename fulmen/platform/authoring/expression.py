@@ -2,24 +2,29 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
 
 from fulmen.errors import DefinitionError, suggestion
-from fulmen.operators import arithmetic, buckets, comparison, logic, temporal
+from fulmen.operators import arithmetic, buckets, comparison, containers, logic, temporal, vectors
 from fulmen.operators.casts import CASTS
 from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.leaves import LITERAL
 from fulmen.operators.node import Node, make_node
-from fulmen.operators.types import DType, Scalar
+from fulmen.operators.types import DType, Kind, Scalar
 from fulmen.platform.authoring.constants import (
     as_whole_number,
     fit_constant,
     literal,
     read_constant,
-    read_duration,
     read_type,
+    sequence_literal,
 )
 from fulmen.platform.source import Source
+
+if TYPE_CHECKING:
+    from fulmen.platform.authoring.namespaces import DatetimeMethods, TextMethods
 
 Sources = tuple[Source, ...]
 
@@ -41,12 +46,13 @@ def as_expression(value: object) -> "Expression":
 
 def apply(op: Elementwise, *operands: object, skip: int = 0, **params: Any) -> "Expression":
     """Constants take the type of the other operands, leaving out the first `skip`."""
+    operands = (*operands[:skip], *_with_sequences(operands[skip:], op))
     read = [None if isinstance(operand, Expression) else read_constant(operand) for operand in operands]
     types = [constant[1] if constant else _type_of(operand) for operand, constant in zip(operands, read, strict=True)]
     shared = [dtype for dtype in types[skip:] if dtype]
     widest = (DType.DATETIME, DType.FLOAT, DType.INT, DType.STR, DType.BOOL)
     beside = next((dtype for dtype in widest if dtype in shared), DType.FLOAT)
-    if all(overload.takes[-1] is DType.FLOAT for overload in op.overloads):
+    if op.overloads and all(overload.takes[-1] is DType.FLOAT for overload in op.overloads):
         beside = DType.FLOAT
     inputs, sources = [], []
     for place, (operand, constant) in enumerate(zip(operands, read, strict=True)):
@@ -60,6 +66,25 @@ def apply(op: Elementwise, *operands: object, skip: int = 0, **params: Any) -> "
     if op.commutative:
         inputs.sort(key=lambda node: node.id)
     return Expression(make_node(op, inputs, **params), merge_sources(*sources))
+
+
+def _with_sequences(operands: Sequence[object], op: Elementwise) -> Sequence[object]:
+    """Beside a list, a map or a vector, None and Python's own lists are constants of that type."""
+    dtype = next((own for own in map(_type_of, operands) if own and own.kind is not Kind.PLAIN), None)
+    if dtype is None or op.generic is None:
+        return operands
+
+    def fit(operand: object) -> object:
+        if isinstance(operand, list | tuple | np.ndarray):
+            return Expression(sequence_literal(operand, dtype))
+        return Expression(literal(None, dtype)) if operand is None else operand
+
+    return [fit(operand) for operand in operands]
+
+
+def as_operand(value: object, dtype: DType) -> "Expression":
+    """An expression as it is, or a constant as `dtype` if it fits that."""
+    return value if isinstance(value, Expression) else Expression(literal(*fit_constant(*read_constant(value), dtype)))
 
 
 def _type_of(operand: object) -> DType | None:
@@ -185,6 +210,8 @@ class Expression:
 
     def is_in(self, values: Iterable[object]) -> "Expression":
         """Null for null. A None among the values matches nothing."""
+        if isinstance(values, Expression) and values._node.type.kind is Kind.LIST:
+            return values.contains(self)
         dtype, members = self._node.type, set[Any]()
         for value, own in _constants(values, "is_in()", dtype):
             if own is DType.FLOAT and dtype is DType.INT:
@@ -197,7 +224,11 @@ class Expression:
     def cast(self, to: type) -> "Expression":
         """A float loses its fraction, and a datetime is microseconds. A value that does not convert is not ready."""
         dtype = read_type(to, "the argument of cast()")
-        return self if dtype is self._node.type else apply(CASTS[dtype], self)
+        if dtype is self._node.type:
+            return self
+        if dtype not in CASTS:
+            raise DefinitionError(f"nothing casts to {dtype}: declare the column or field as that type")
+        return apply(CASTS[dtype], self)
 
     def abs(self) -> "Expression":
         return apply(arithmetic.ABS, self)
@@ -249,8 +280,31 @@ class Expression:
         is_number = self._node.type in (DType.BOOL, DType.INT)
         return ((self.cast(float) if is_number else self) - mean) / std
 
+    def len(self) -> "Expression":
+        """The items of a list, nulls included, or the keys of a map."""
+        return apply(containers.LEN, self)
+
+    def contains(self, value: object) -> "Expression":
+        """Whether a list has the item, or a map the key. Null for a null value."""
+        return apply(containers.CONTAINS, self, as_operand(value, getattr(self._node.type, "element", DType.STR)))
+
+    def get(self, key: object) -> "Expression":
+        """A map's count for a key, or the item at an index, where -1 is the last. Null if there is none."""
+        dtype = self._node.type
+        return apply(containers.GET, self, as_operand(key, dtype.element if dtype.kind is Kind.MAP else DType.INT))
+
+    def dot(self, other: object) -> "Expression":
+        """`other` is a vector of the same length, or a list of numbers."""
+        return apply(vectors.DOT, self, other)
+
+    def cosine(self, other: object) -> "Expression":
+        """From -1 to 1. Null if either vector is all zeros."""
+        return apply(vectors.COSINE, self, other)
+
     @property
     def dt(self) -> "DatetimeMethods":
+        from fulmen.platform.authoring.namespaces import DatetimeMethods
+
         return DatetimeMethods(self)
 
     def __bool__(self) -> NoReturn:
@@ -273,6 +327,13 @@ class Expression:
     def __repr__(self) -> str:
         return f"<{self._node.type} expression: {self._node.op.name}>"
 
+    # Last, since from here on the class would take `str` to mean this property.
+    @property
+    def str(self) -> "TextMethods":
+        from fulmen.platform.authoring.namespaces import TextMethods
+
+        return TextMethods(self)
+
 
 class UnknownNameError(DefinitionError, AttributeError):
     """An AttributeError too, so that hasattr() and notebooks keep working."""
@@ -280,31 +341,3 @@ class UnknownNameError(DefinitionError, AttributeError):
 
 def no_such_method(owner: str, name: str, methods: Iterable[str]) -> UnknownNameError:
     return UnknownNameError(f'{owner} has no method "{name}".{suggestion(name, methods)}')
-
-
-class DatetimeMethods:
-    """Each reads the clock of the zone `tz`, such as "America/New_York". The default is UTC."""
-
-    def __init__(self, time: Expression) -> None:
-        self._time = time
-
-    def hour(self, tz: str | None = None) -> Expression:
-        """From 0 to 23."""
-        return apply(temporal.HOUR_OF_DAY, self._time, tz=_zone_name(tz))
-
-    def weekday(self, tz: str | None = None) -> Expression:
-        """From 1 for Monday to 7 for Sunday."""
-        return apply(temporal.WEEKDAY, self._time, tz=_zone_name(tz))
-
-    def floor(self, every: str | timedelta, tz: str | None = None) -> Expression:
-        """The start of the period. Periods count from 1970, but those written in weeks start on a Monday."""
-        origin = temporal.FIRST_MONDAY if isinstance(every, str) and every.endswith("w") else 0
-        length = read_duration(every, "the period")
-        return apply(temporal.FLOOR, self._time, every=length, origin=origin, tz=_zone_name(tz))
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise no_such_method(".dt", name, ["floor", "hour", "weekday"])
-
-
-def _zone_name(tz: object) -> str:
-    return "UTC" if tz is None else str(tz)

@@ -1,10 +1,11 @@
-"""Expressions that do not start from another: `fm.now`, `fm.when` and `fm.atan2`."""
+"""Expressions that do not start from another: `fm.now`, `fm.when`, `fm.hash` and `fm.atan2`."""
 
-from fulmen.operators import arithmetic, logic
+from fulmen.errors import DefinitionError
+from fulmen.operators import arithmetic, hashes, logic
 from fulmen.operators.leaves import NOW
 from fulmen.operators.node import make_node
 from fulmen.platform.authoring.constants import NotAValue
-from fulmen.platform.authoring.expression import Expression, apply
+from fulmen.platform.authoring.expression import Expression, apply, as_expression
 
 Branches = tuple[tuple[object, object], ...]
 
@@ -16,6 +17,16 @@ def now() -> Expression:
 
 def atan2(y: object, x: object) -> Expression:
     return apply(arithmetic.ATAN2, y, x)
+
+
+def hash(*values: object) -> Expression:
+    """A 64-bit int for a cross of values, the same on every machine. Their order counts. Null if any is null."""
+    if not values:
+        raise DefinitionError("fm.hash() takes one or more values")
+    state = apply(hashes.HASH, as_expression(values[0]))
+    for value in values[1:]:
+        state = apply(hashes.HASH_NEXT, state, as_expression(value))
+    return state
 
 
 def when(condition: object) -> "When":

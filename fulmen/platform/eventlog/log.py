@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import DType
-from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.manifest import ROWS_FOLDER, Batch, Contents, LogFile, Manifest, Transaction
 from fulmen.platform.eventlog.parquet import sync_folder, write_parquet
@@ -93,7 +93,7 @@ class EventLog:
                 raise StorageError(
                     f'Column "{name}" of {contents.source} is stored as {contents.columns[name]}, not as {dtype}.'
                 )
-        types = {name: ARROW_TYPES[dtype] for name, dtype in columns.items()}
+        types = {name: arrow_type(dtype) for name, dtype in columns.items()}
         schema = pa.schema(types | {TIME: pa.int64(), SEQUENCE: pa.int64()})
         tables = [self._read_file(file, types, contents.time) for file in files]
         return pa.concat_tables(tables or [schema.empty_table()])

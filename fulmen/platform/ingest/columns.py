@@ -9,8 +9,9 @@ from typing import TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, DType, Scalar
-from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, DType, Kind, Scalar
+from fulmen.planner.arrow import ARROW_TYPES, arrow_type
+from fulmen.platform.ingest.vectors import read_plain_vectors, vectors_from_bytes
 from fulmen.platform.values import EXACT_INTEGER_LIMITS, TIME_RANGE_REASON, Refused, convert, show
 
 #: A column as it came: Arrow data, or Python objects.
@@ -32,6 +33,8 @@ class BadValue(Exception):
 
 def read_column(column: RawColumn, dtype: DType) -> pa.ChunkedArray:
     """The column in the canonical Arrow type of `dtype`. Raises BadValue."""
+    if dtype.kind is Kind.VECTOR:
+        return _read_vectors(column if isinstance(column, list) else _unwrap(column), dtype)
     if isinstance(column, list):
         typed = _from_uniform_objects(column)
         if typed is None:
@@ -51,6 +54,20 @@ def read_column(column: RawColumn, dtype: DType) -> pa.ChunkedArray:
 
 def first_true(mask: pa.ChunkedArray) -> int:
     return int(pc.index(mask, True).as_py())
+
+
+def _read_vectors(column: RawColumn, dtype: DType) -> pa.ChunkedArray:
+    if not isinstance(column, list) and column.null_count == len(column):
+        return pa.chunked_array([pa.nulls(len(column), arrow_type(dtype))])
+    vectors = read_plain_vectors(column, dtype)
+    if vectors is not None:
+        return vectors
+    try:
+        return _convert_each(column if isinstance(column, list) else column.to_pylist(), dtype)
+    except (ValueError, OverflowError):
+        raise BadValue(
+            0, f"a value of the Arrow type {getattr(column, 'type', '')} cannot be read as {dtype}"
+        ) from None
 
 
 def _from_uniform_objects(values: list[object]) -> pa.ChunkedArray | None:
@@ -224,5 +241,6 @@ def _convert_each(values: Sequence[object], dtype: DType) -> pa.ChunkedArray:
     except Refused as reason:
         row = len(converted)
         raise BadValue(row, f"{show(values[row])} {reason}") from None
-    array = pa.array(converted, ARROW_TYPES[dtype])
+    is_vector = dtype.kind is Kind.VECTOR
+    array = vectors_from_bytes(converted, dtype) if is_vector else pa.array(converted, ARROW_TYPES[dtype])
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from fulmen.errors import InputError
-from fulmen.operators.types import DType
+from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.ingest.rows import RawRows, from_records
 
@@ -35,9 +35,7 @@ def _parse_plain(text: bytes, types: Mapping[str, DType], keep_others: bool) -> 
     """Arrow's parser, for files in which every field has just the declared type."""
     if not _OBJECT_LINES.fullmatch(text):
         return None
-    schema = pa.schema(
-        {name: pa.string() if dtype is DType.DATETIME else ARROW_TYPES[dtype] for name, dtype in types.items()}
-    )
+    schema = pa.schema({name: _spelled_as(dtype) for name, dtype in types.items()})
     # The types that Arrow infers for other fields are guesses, good only for their names.
     options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error" if keep_others else "infer")
     try:
@@ -58,6 +56,12 @@ def _parse_plain(text: bytes, types: Mapping[str, DType], keep_others: bool) -> 
         return table.select(list(json.loads(first_line) | dict(types)))
     except ValueError:
         return None
+
+
+def _spelled_as(dtype: DType) -> pa.DataType:
+    if dtype.kind is Kind.VECTOR:
+        return pa.list_(pa.float64())
+    return pa.string() if dtype is DType.DATETIME else ARROW_TYPES[dtype]
 
 
 def _lines(text: bytes) -> list[tuple[int, bytes]]:
