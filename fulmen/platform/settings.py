@@ -29,6 +29,16 @@ class Settings(BaseSettings):
     replicas: int = Field(1, ge=1)
     #: A Ray cluster to join. With none, `fulmen serve` starts a local one.
     ray_address: str | None = Field(None, min_length=1)
+    #: A release that has to run more definition files than this is a Ray job of its own, and not a warm actor's work.
+    warm_release_files: int = Field(20, ge=0)
+    #: How long a replica keeps a release that is not committed, once its coordinator has gone silent.
+    lease_seconds: float = Field(10, ge=1, le=3600)
+    #: How long each replica serves a new plan before the gate looks again, and the next replica swaps.
+    gate_seconds: float = Field(0, ge=0, le=3600)
+    #: The share of the gate's requests that a changed feature may fail.
+    gate_error_rate: float = Field(0.1, ge=0, le=1)
+    #: What a release may add to the time of a request, beyond half as much again.
+    gate_latency_ms: float = Field(25, ge=0, allow_inf_nan=False)
     #: The seconds that one definition file may take to run.
     load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
     #: The seconds that one call of a UDF may take on a small batch.
