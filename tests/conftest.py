@@ -5,6 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fulmen as fm
+from fulmen.operators.jit import Kernel
+
+Kernel.check_arguments = True
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -41,6 +41,10 @@ def inline(function: F) -> F:
 class Kernel(Generic[F]):
     """A function that runs as machine code, without the GIL, and allocates nothing."""
 
+    #: Working out the types of the arguments takes ten times as long as a small kernel runs. They all come from
+    #: Fulmen's own code, so only the tests have them checked against the annotations.
+    check_arguments = False
+
     def __init__(self, function: F, variant: str = "") -> None:
         self._function = function
         self.name = f"{function.__name__}_{variant}".strip("_")
@@ -57,7 +61,8 @@ class Kernel(Generic[F]):
             digest = hashlib.sha256(Path(native.__file__).read_bytes())
             digest.update("\0".join(_describe(self._function, set())).encode())
             self._function.__qualname__ = f"{self.name}_{digest.hexdigest()[:12]}"
-            return native.compile_kernel(self._function)
+            self._checked = native.compile_kernel(self._function)
+            return self._checked if Kernel.check_arguments else native.unchecked(self._checked)
 
     def load(self) -> None:
         """Compiles now, or loads from the disk cache, so that no request has to."""

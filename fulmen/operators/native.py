@@ -28,6 +28,12 @@ def compile_kernel(function: F) -> F:
     return cast(F, numba.njit(_argument_types(function), cache=True, nogil=True, **_OPTIONS)(function))
 
 
+def unchecked(compiled: F) -> F:
+    """The same machine code, entered without Numba's dispatch on the types of the arguments."""
+    (overload,) = cast(Any, compiled).overloads.values()
+    return cast(F, overload.entry_point)
+
+
 def _argument_types(annotated: Any) -> tuple[Any, ...]:
     hints = get_type_hints(annotated, include_extras=True)
     return tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")

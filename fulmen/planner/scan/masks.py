@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.operators.comparison import EQUAL, count_below
-from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.leaves import COLUMN, LITERAL
 from fulmen.operators.node import Node
 from fulmen.operators.status import NULL, VALID
@@ -24,10 +24,32 @@ WORD_BITS = 1 << WORD_SHIFT
 _SPARE_MASK = 0
 _MOST_UNUSED_ENTRIES = 1024
 
+#: With so few constants, a vectorised pass for each beats one pass that looks each event up.
+_FEW_CONSTANTS = 4
+
 #: A column, and the constants that it is compared with: `constants[start:stop]`, sorted, with their masks in `targets`.
 #: Where `dense`, they are consecutive, so a subtraction finds the entry.
 _MATCHED = np.dtype([("slot", np.uint32), ("start", np.uint32), ("stop", np.uint32), ("dense", np.uint32)])
 _Matched = Annotated[NDArray[np.void], _MATCHED, 1, True]
+
+
+@inline
+def _mask_equal(values: Ints, states: Bytes, constant: int, mask: Ints) -> None:
+    for word in range(len(mask)):
+        some_values, some_states, bits = values[word * WORD_BITS :], states[word * WORD_BITS :], 0
+        for bit in range(min(WORD_BITS, len(some_values))):
+            bits |= np.int64((some_values[bit] == constant) & (some_states[bit] == VALID)) << bit
+        mask[word] = bits
+
+
+@inline
+def _mask_each(values: Ints, states: Bytes, wanted: Ints, dense: int, targets: Slots, masks: Cells) -> None:
+    low, high = wanted[0], wanted[-1]
+    for event in range(len(values)):
+        value = min(max(values[event], low), high)
+        entry = np.uint32(value - low if dense else count_below(wanted, value))
+        found = (wanted[entry] == values[event]) & (states[event] == VALID)
+        masks[targets[entry], event >> WORD_SHIFT] |= np.int64(found) << (event & (WORD_BITS - 1))
 
 
 @Kernel
@@ -35,19 +57,17 @@ def write_masks(
     cells: Cells, status: Statuses, matched: _Matched, constants: Ints, targets: Slots, computed: Slots, masks: Cells
 ) -> bool:
     """Returns whether a condition failed for some event. Such an event is kept, so that its windows can tell."""
-    events = cells.shape[1]
     for mask in range(len(masks)):
         for word in range(masks.shape[1]):
             masks[mask, word] = 0
     for column in matched:
         values, states = cells[column["slot"]], status[column["slot"]]
         wanted, target = constants[column["start"] : column["stop"]], targets[column["start"] : column["stop"]]
-        low, high = wanted[0], wanted[-1]
-        for event in range(events):
-            value = min(max(values[event], low), high)
-            entry = np.uint32(value - low if column["dense"] else count_below(wanted, value))
-            found = (wanted[entry] == values[event]) & (states[event] == VALID)
-            masks[target[entry], event >> WORD_SHIFT] |= np.int64(found) << (event & (WORD_BITS - 1))
+        if len(wanted) > _FEW_CONSTANTS:
+            _mask_each(values, states, wanted, column["dense"], target, masks)
+        else:
+            for entry in range(len(wanted)):
+                _mask_equal(values, states, wanted[entry], masks[target[entry]])
     worst = VALID
     for number in range(len(computed)):
         values, states = cells[computed[number]], status[computed[number]]
@@ -92,7 +112,7 @@ class Masks:
 
         matched, entries = [], list[tuple[int, int]]()
         for slot, masks in by_column.items():
-            dense = max(masks) - min(masks) < len(masks) + _MOST_UNUSED_ENTRIES
+            dense = len(masks) > _FEW_CONSTANTS and max(masks) - min(masks) < len(masks) + _MOST_UNUSED_ENTRIES
             cells = range(min(masks), max(masks) + 1) if dense else sorted(masks)
             matched.append((slot, len(entries), len(entries) + len(cells), dense))
             entries += [(cell, masks.get(cell, _SPARE_MASK)) for cell in cells]
