@@ -40,15 +40,23 @@ class Workload:
             runpy.run_path(str(DEFINITIONS))
         return {entry.name: entry.config for entry in declared if isinstance(entry, FeatureDeclared)}
 
-    @cached_property
-    def project(self):
-        root = self.folder / "ads-20k"
+    def make_project(self, name, events, **more_files):
+        """A project with ads-20k and any further definition files, all released."""
+        root = self.folder / name
         (root / "features").mkdir(parents=True)
         shutil.copy(DEFINITIONS, root / "features")
+        for file, text in more_files.items():
+            (root / "features" / f"{file}.py").write_text(text)
         project = fm.Project(root)
-        assert len(project.release().released) == 20_000
-        project.ingest("ad_events", self.events)
+        report = project.release()
+        assert len(report.released) >= 20_000
+        assert not report.rejected
+        project.ingest("ad_events", events)
         return project
+
+    @cached_property
+    def project(self):
+        return self.make_project("ads-20k", self.events)
 
     @cached_property
     def engine(self):
@@ -59,6 +67,9 @@ class Workload:
     def check(self, number, names, values):
         """Compares the answer to `request(number)` with the hand-written pass."""
         fields, at = request(number)
-        expected = dict(zip(self.declared, limit_for(self.events, fields["user_id"], to_micros(at))(), strict=True))
+        self.compare(self.events, fields["user_id"], at, names, values)
+
+    def compare(self, events, user, at, names, values):
+        expected = dict(zip(self.declared, limit_for(events, user, to_micros(at))(), strict=True))
         # The hand-written pass takes variance from a sum of squares, so it is the less accurate side.
         np.testing.assert_allclose(np.array(values, float), [expected[name] for name in names], rtol=1e-7, atol=1e-7)

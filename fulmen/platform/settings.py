@@ -39,6 +39,8 @@ class Settings(BaseSettings):
     gate_error_rate: float = Field(0.1, ge=0, le=1)
     #: What a release may add to the time of a request, beyond half as much again.
     gate_latency_ms: float = Field(25, ge=0, allow_inf_nan=False)
+    #: The most memory, in each process, for summaries of long histories.
+    cache_megabytes: int = Field(256, ge=0)
     #: The seconds that one definition file may take to run.
     load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
     #: The seconds that one call of a UDF may take on a small batch.
