@@ -98,7 +98,16 @@ class Project:
 
         from fulmen.jobs.backfill import backfill
 
-        return backfill(program, sources, self._stores.log, rows, time=time, out=out, strict=strict)
+        return backfill(
+            program,
+            sources,
+            self._stores.log,
+            rows,
+            time=time,
+            out=out,
+            strict=strict,
+            udf_timeout=self.settings.udf_timeout,
+        )
 
     def explain(self, name: str | None = None) -> dict[str, Any]:
         """The live plan's size and steps, or one live feature's graph."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fulmen.operators.status import CAUSES, LAST_STATUS
 from fulmen.planner.reader import History, Reader
+from fulmen.planner.runner import Runner
 from fulmen.planner.strings import Strings
 
 T = TypeVar("T", bound=np.generic)
@@ -65,6 +66,7 @@ class Buffer:
 
     #: Set for the length of a run.
     reader: Reader
+    runner: Runner | None
 
     def __init__(self, constants: Iterable[str]) -> None:
         #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
@@ -94,7 +96,7 @@ class Buffer:
     def reset(self) -> None:
         self.strings.forget_after(self._constant_count)
         self.histories.clear()
-        del self.reader
+        del self.reader, self.runner
         self.causes = CAUSES
 
     @property

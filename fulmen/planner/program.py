@@ -14,6 +14,7 @@ from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.types import Scalar
+from fulmen.operators.udf import UDF, Code, code_of
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner import outputs, strings
 from fulmen.planner.arrow import dtype_of, load_column
@@ -21,6 +22,7 @@ from fulmen.planner.buffer import Buffer
 from fulmen.planner.config import Needs, needs_of
 from fulmen.planner.reader import Reader
 from fulmen.planner.result import Columns, Result
+from fulmen.planner.runner import Runner
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.schedule import Field, Schedule
 
@@ -65,6 +67,11 @@ class Program:
         return needs_of(self.nodes)
 
     @cached_property
+    def udfs(self) -> tuple[Code, ...]:
+        """If there are any, a run waits on other processes and does not belong on an event loop."""
+        return tuple(dict.fromkeys(code_of(node) for node in self.nodes if node.op is UDF))
+
+    @cached_property
     def passthrough(self) -> frozenset[str]:
         """The features that are just the field of their own name."""
         fields = ((name, node) for name, node in self._features.items() if node.op in (FIELD, CANDIDATE))
@@ -76,20 +83,27 @@ class Program:
         cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
         return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts)) | 1
 
-    def warm(self) -> None:
-        """Compiles or loads every kernel that a run may call."""
+    def warm(self, runner: Runner | None = None) -> None:
+        """Compiles or loads every kernel that a run may call, and readies its UDFs."""
+        if self.udfs and runner:
+            runner.warm(self.udfs)
         kernels: list[Kernel[Any]] = [*strings.KERNELS, *outputs.KERNELS]
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
             kernel.load()
 
     def run_one(
-        self, values: Mapping[Field, Scalar | bytes], at: int, reader: Reader, candidates: Candidates | None = None
+        self,
+        values: Mapping[Field, Scalar | bytes],
+        at: int,
+        reader: Reader,
+        candidates: Candidates | None = None,
+        runner: Runner | None = None,
     ) -> Result:
         """Runs one request. `values` has the fields that were given, each already of its type.
 
         Without `candidates` it also holds the fields of the one candidate.
         """
-        buffer = self._take_buffer(1, candidates.size if candidates else 1, at, reader)
+        buffer = self._take_buffer(1, candidates.size if candidates else 1, at, reader, runner)
         for field in self.fields:
             if field.per_candidate and candidates:
                 _load_field(buffer, field, candidates.columns.get(field), candidates.lacking.get(field))
@@ -105,19 +119,23 @@ class Program:
             frame.cells[field.slot, 0], frame.status[field.slot, 0] = cell, state
         return self._run(buffer, at, candidates.size if candidates else None)
 
-    def run_batch(self, fields: Mapping[str, pa.Array], times: NDArray[np.int64], reader: Reader) -> Result:
+    def run_batch(
+        self, fields: Mapping[str, pa.Array], times: NDArray[np.int64], reader: Reader, runner: Runner | None = None
+    ) -> Result:
         """Runs a request with one candidate for each time. The fields are columns of their own Arrow types."""
-        buffer = self._take_buffer(len(times), len(times), times, reader)
+        buffer = self._take_buffer(len(times), len(times), times, reader, runner)
         for field in self.fields:
             _load_field(buffer, field, fields.get(field.name), None)
         return self._run(buffer, int(times.max()) if len(times) else 0, None)
 
-    def _take_buffer(self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader) -> Buffer:
+    def _take_buffer(
+        self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: Runner | None
+    ) -> Buffer:
         try:
             buffer = self._buffers.pop()
         except IndexError:
             buffer = Buffer(self._texts)
-        buffer.reader = reader
+        buffer.reader, buffer.runner = reader, runner
         buffer.requests.resize(self._slot_counts[False], rows)
         buffer.requests.cells[TIME_SLOT], buffer.requests.status[TIME_SLOT] = times, VALID
         if self.per_candidate:

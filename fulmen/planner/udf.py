@@ -10,7 +10,7 @@ import pyarrow as pa
 from fulmen.operators.jit import Kernel
 from fulmen.operators.node import Node
 from fulmen.operators.status import NULL
-from fulmen.operators.udf import code_of
+from fulmen.operators.udf import Code, code_of
 from fulmen.planner.arrow import load_column, pool_to_arrow, to_array
 from fulmen.planner.buffer import Buffer, Frame
 from fulmen.planner.runner import all_failed

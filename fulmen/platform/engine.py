@@ -12,15 +12,17 @@ from fulmen.planner.plan import Plan
 from fulmen.planner.result import Result
 from fulmen.platform.candidates import read_candidates
 from fulmen.platform.online import OnlineStore
+from fulmen.platform.udf.runner import UdfRunner
 from fulmen.platform.values import read_value
 
 
 class Engine:
     """Thread-safe. It sees rows ingested later, and keeps the plan that it was built with."""
 
-    def __init__(self, plan: Plan, store: OnlineStore) -> None:
+    def __init__(self, plan: Plan, store: OnlineStore, udfs: UdfRunner | None = None) -> None:
         self.plan = plan
         self._store = store
+        self.udfs = udfs or UdfRunner()
 
     def get(
         self,
@@ -56,4 +58,4 @@ class Engine:
         if not isinstance(micros, int):
             raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
         with self._store.snapshot() as reader:
-            return program.run_one(values, micros, reader, listed)
+            return program.run_one(values, micros, reader, listed, self.udfs)

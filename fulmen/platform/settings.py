@@ -45,7 +45,7 @@ class Settings(BaseSettings):
     load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
     #: The seconds that one call of a UDF may take on a small batch.
     udf_timeout: float = Field(2, gt=0, le=3600)
-    #: The most processes that run UDFs for one replica or one backfill.
+    #: The most processes that run UDFs for one replica.
     udf_workers: int = Field(4, ge=2)
 
     @field_validator("port", "replicas", "load_timeout", "udf_timeout", "udf_workers", mode="before")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fulmen.platform.engine import Engine
     from fulmen.platform.eventlog import EventLog
     from fulmen.platform.online import OnlineStore
+    from fulmen.platform.udf.runner import UdfRunner
 
 _logger = logging.getLogger("fulmen.plan")
 
@@ -40,7 +41,14 @@ class Stores:
     def online(self) -> "OnlineStore":
         from fulmen.platform.online import OnlineStore
 
-        return OnlineStore(self.settings.data_dir / "online")
+        return OnlineStore(self.settings.data_dir / "online", cache_bytes=self.settings.cache_megabytes << 20)
+
+    @cached_property
+    def udfs(self) -> "UdfRunner":
+        """Shared by all engines, so that a release starts no workers anew and switches no UDF back on."""
+        from fulmen.platform.udf.runner import UdfRunner
+
+        return UdfRunner(self.settings.udf_timeout, self.settings.udf_workers)
 
     def plan(self) -> "Plan":
         """The live features, merged."""
@@ -64,4 +72,4 @@ class Stores:
         with self.registry.read() as registry:
             sources = registry.sources()
         self.online.catch_up(self.log, sources.values())
-        return Engine(plan, self.online)
+        return Engine(plan, self.online, self.udfs)

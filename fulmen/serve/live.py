@@ -16,12 +16,13 @@ class Live:
     """A plan with its kernels warm. Constructing one is long work."""
 
     def __init__(self, engine: Engine) -> None:
-        engine.plan.select().warm()
+        engine.plan.select().warm(engine.udfs)
         self.engine = engine
 
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
-        """On the event loop if the selection is built, which saves a hop to a thread and back."""
-        if self.engine.plan.cached(query.features or None) is None:
+        """On the event loop if the selection is built and waits on no UDF, which saves a hop to a thread and back."""
+        program = self.engine.plan.cached(query.features or None)
+        if program is None or program.udfs:
             return await run_in_threadpool(self._answer, query, dense, known_layout)
         return self._answer(query, dense, known_layout)
 

@@ -17,9 +17,11 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Reader
 from fulmen.planner.result import Result
+from fulmen.planner.runner import Runner
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.eventlog.parquet import write_parquet
 from fulmen.platform.source import Source
+from fulmen.platform.udf.runner import DEFAULT_TIMEOUT, UdfRunner
 
 #: In the result's schema metadata when `strict=False`: {feature: values that were not ready}, as JSON.
 NOT_READY_KEY = b"fulmen.not_ready"
@@ -38,6 +40,7 @@ def backfill(
     time: str,
     out: str | os.PathLike[str] | None = None,
     strict: bool = True,
+    udf_timeout: float = DEFAULT_TIMEOUT,
 ) -> pa.Table:
     """Every row in its order, with its own columns and then one per feature. Also written to `out`, if given."""
     if not isinstance(time, str):
@@ -47,7 +50,10 @@ def backfill(
     _refuse_clashes(program, given.table.column_names)
 
     if len(given.times):
-        features, not_ready = _compute(program, given, LogReader(log, sources, program.needs.lookups), strict)
+        reader = LogReader(log, sources, program.needs.lookups)
+        # Workers of its own, so that a bad row here switches nothing off for an engine in this process.
+        with UdfRunner(udf_timeout, for_backfill=True) as runner:
+            features, not_ready = _compute(program, given, reader, runner, strict)
     else:
         features, not_ready = [pa.array([], arrow_type(dtype)) for dtype in program.types], {}
 
@@ -93,7 +99,7 @@ def _refuse_clashes(program: Program, columns: list[str]) -> None:
 
 
 def _compute(
-    program: Program, rows: Rows, reader: Reader, strict: bool
+    program: Program, rows: Rows, reader: Reader, runner: Runner, strict: bool
 ) -> tuple[list[pa.ChunkedArray], dict[str, int]]:
     # Rows that are close in time need few of their keys' chunks.
     order = np.argsort(rows.times, kind="stable")
@@ -102,7 +108,7 @@ def _compute(
     for start in range(0, len(order), program.batch_rows):
         batch = order[start : start + program.batch_rows]
         fields = {name: column.take(batch) for name, column in rows.fields.items()}
-        result = program.run_batch(fields, rows.times[batch], reader)
+        result = program.run_batch(fields, rows.times[batch], reader, runner)
         if result.errors:
             if strict:
                 raise _not_ready(result, batch)

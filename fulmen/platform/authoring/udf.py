@@ -11,7 +11,7 @@ from typing import Any, overload
 from fulmen.errors import DefinitionError
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.udf import UDF
-from fulmen.platform.authoring.constants import NotAValue, read_type
+from fulmen.platform.authoring.constants import NotAValue, read_result_type
 from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources
 from fulmen.platform.authoring.udf_source import Origin, standalone_source
 
@@ -46,7 +46,7 @@ class UserFunction(NotAValue):
     def __call__(self, *arguments: object, **named: object) -> Expression:
         if self._returns is None:
             raise DefinitionError(f"{self!r} needs the type of its result, as in @fm.udf(returns=float)")
-        returns = read_type(self._returns, f"the return type of {self._name}")
+        returns = read_result_type(self._returns, f"the return type of {self._name}")
         values = [as_expression(argument) for argument in self._in_order(arguments, named)]
         code = self._source if self._fault is None else f"raise ValueError({self._fault!r})\n"
         node = make_node(UDF, [value._node for value in values], returns, name=self._name, code=code)

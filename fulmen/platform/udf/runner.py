@@ -12,9 +12,13 @@ import pyarrow as pa
 
 from fulmen.operators.udf import Code
 from fulmen.planner.runner import Outcome, all_failed
+from fulmen.platform.settings import Settings
 from fulmen.platform.udf.pool import NoWorkerError, Pool
 from fulmen.platform.udf.wire import encode
 from fulmen.platform.udf.worker import Worker, WorkerLostError
+
+DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
+_DEFAULT_WORKERS = Settings.model_fields["udf_workers"].default
 
 #: The deadline grows by one timeout for this many rows. Nobody waits on a backfill's single call.
 _ROWS_PER_TIMEOUT = 100_000
@@ -49,7 +53,9 @@ class _SwitchedOffError(Exception):
 class UdfRunner:
     """Thread-safe. It starts no process until a UDF is warmed or called."""
 
-    def __init__(self, timeout: float = 2, workers: int = 4, *, for_backfill: bool = False) -> None:
+    def __init__(
+        self, timeout: float = DEFAULT_TIMEOUT, workers: int = _DEFAULT_WORKERS, *, for_backfill: bool = False
+    ) -> None:
         self._timeout, self._size = timeout, workers
         self._rows_per_timeout = _ROWS_PER_TIMEOUT_IN_BACKFILL if for_backfill else _ROWS_PER_TIMEOUT
         self._begin()

@@ -75,7 +75,7 @@ class Worker:
         values, failures = decode(answer.body)
         return Outcome(values, failures.to_numpy(), [f"the UDF {code.name} {why}" for why in answer.header["causes"]])
 
-    def _exchange(self, seconds: float, body: pa.Buffer | bytes = b"", **header: object) -> Message:
+    def _exchange(self, seconds: float, body: pa.Buffer | bytes = b"", /, **header: object) -> Message:
         """Sends the message, if there is one, and waits for the answer. Each first import restarts the clock."""
         imports_end = time.monotonic() + _SECONDS_TO_START
         try:
