@@ -58,7 +58,7 @@ def exactly(value):
     """For comparisons in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     if isinstance(value, dict):
         return {name: exactly(each) for name, each in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [exactly(each) for each in value]
     return repr(value.astimezone(UTC) if isinstance(value, datetime) else value)
 
@@ -85,14 +85,15 @@ class Workbench:
         self.log, self.store = EventLog(path / "log"), OnlineStore(path / "online")
         self.sources = {}
 
-    def declare(self, kind, *arguments, **options):
+    def declare(self, kind, *arguments, with_all=False, **options):
         """Calls `fm.events` or `fm.table`, and gives the source its place in the online store."""
         with collecting() as declared:
             handle = kind(*arguments, **options)
         (declaration,) = declared
         assert isinstance(declaration, SourceDeclared)
-        self.sources[declaration.source.name] = declaration.source
-        self.store.catch_up(self.log, [declaration.source])
+        source = declaration.source.with_all() if with_all else declaration.source
+        self.sources[source.name] = source
+        self.store.catch_up(self.log, [source])
         return handle
 
     def ingest(self, source, rows):

@@ -16,13 +16,26 @@ from fulmen.operators.node import in_order
 from fulmen.planner.plan import build_plan
 from fulmen.platform.engine import Engine
 from tests.harness import Workbench, configs_of, exactly, outcomes, run_batch
-from tests.oracle.aggregates import About
 from tests.oracle.strategies import COLUMNS, EVENT_KEYS, STATIC, TABLE_KEYS, cases, every_signature
 from tests.oracle.terms import Request
-from tests.oracle.values import BOOL, FAILED, FLOAT, INT, STR, TIME, to_datetime, to_micros
+from tests.oracle.values import (
+    BOOL,
+    FAILED,
+    FLOAT,
+    INT,
+    STR,
+    TIME,
+    VECTOR,
+    WIDTH,
+    About,
+    AboutEach,
+    to_datetime,
+    to_micros,
+)
 
-PYTHON_TYPES = {BOOL: bool, INT: int, FLOAT: float, STR: str, TIME: datetime}
+PYTHON_TYPES = {BOOL: bool, INT: int, FLOAT: float, STR: str, TIME: datetime, VECTOR: fm.vector(WIDTH)}
 ARROW_TYPES = {BOOL: pa.bool_(), INT: pa.int64(), FLOAT: pa.float64(), STR: pa.string(), TIME: pa.timestamp("us")}
+ARROW_TYPES[VECTOR] = pa.list_(pa.float64())
 
 # A failure names its one feature and request, and each step of shrinking would cost several ingests.
 WITHOUT_SHRINKING = settings(phases=[Phase.generate])
@@ -32,7 +45,7 @@ def compile_terms(bench, terms):
     types = {name: PYTHON_TYPES[dtype] for name, dtype in COLUMNS.items()}
     scope = {"fm": fm, "datetime": datetime, "timedelta": timedelta, "request": fm.request(types)}
     for name, keys in EVENT_KEYS.items():
-        scope[name] = bench.declare(fm.events, name, types, "ts", keys)
+        scope[name] = bench.declare(fm.events, name, types, "ts", filter(None, keys), with_all=() in keys)
     for name, (key,) in TABLE_KEYS.items():
         scope[name] = bench.declare(fm.table, name, types, key, None if name == STATIC else "ts")
     return configs_of({name: eval(repr(term), scope) for name, term in terms.items()})
@@ -55,11 +68,17 @@ def compiled(tmp_path_factory):
     return plan
 
 
+def with_micros(value):
+    if isinstance(value, list | tuple):
+        return type(value)(map(with_micros, value))
+    return to_micros(value) if isinstance(value, datetime) else value
+
+
 def check_against_brute_force(terms, served, request):
     for name, term in terms.items():
-        found = to_micros(served[name]) if isinstance(served[name], datetime) else served[name]
+        found = with_micros(served[name])
         expected = term.value(request)
-        agrees = expected.admits(found) if isinstance(expected, About) else repr(found) == repr(expected)
+        agrees = expected.admits(found) if isinstance(expected, About | AboutEach) else repr(found) == repr(expected)
         assert agrees, f"{term} is {found!r}, not {expected!r}, for {request.fields} at {request.at}"
         # What is built on a rounded value goes on from the engine's rounding, and so has to agree exactly.
         request.known[term] = found

@@ -14,6 +14,7 @@ from fulmen.operators.machine import add_checked, cell_from_float, float_from_ce
 from fulmen.operators.status import NULL, OVERFLOW, VALID
 from fulmen.operators.text import Pool, compare, mix, text_of
 from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, VALUE_TYPES, DType
+from fulmen.operators.vectors import mean_of_vectors
 from fulmen.operators.windows import TIME_SLOT, Aggregate, Chains, Form, Scanned, Summary
 
 BOOL, INT, FLOAT, STR, DATETIME = DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
@@ -76,11 +77,11 @@ SECONDS_SINCE_LAST = Aggregate(
 )
 FIRST = Aggregate(
     name="first",
-    forms={dtype: by_edges(dtype, _first, _one_event(_first, _keep_older, dtype.is_pooled)) for dtype in VALUE_TYPES},
+    generic=lambda dtype: by_edges(dtype, _first, _one_event(_first, _keep_older, dtype.is_pooled)),
 )
 LAST = Aggregate(
     name="last",
-    forms={dtype: by_edges(dtype, _last, _one_event(_last, _keep_newer, dtype.is_pooled)) for dtype in VALUE_TYPES},
+    generic=lambda dtype: by_edges(dtype, _last, _one_event(_last, _keep_newer, dtype.is_pooled)),
 )
 
 
@@ -125,6 +126,7 @@ SUM = Aggregate(
 )
 MEAN = Aggregate(
     name="mean",
+    generic=mean_of_vectors,
     forms={
         INT: fold(FLOAT, (0, 0), _add_exactly, _merge_exactly, _exact_mean),
         FLOAT: fold(FLOAT, 0.0, _add, _merge_totals, inline(lambda total, count: (total / count, VALID))),

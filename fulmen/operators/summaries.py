@@ -94,5 +94,5 @@ def summary_kernels(op: Aggregate, given: DType | None) -> SummaryKernels | None
                     cells[first_slot + window, row] = cell if worst <= NULL else 0
                     status[first_slot + window, row] = max(outcome, worst)
 
-    variant = f"{op.name}_{op.version}_{given}"
+    variant = f"{op.name}_{op.version}"
     return SummaryKernels(Kernel(summarise, variant), Kernel(combine, variant), Kernel(finish, variant), summary.pooled)

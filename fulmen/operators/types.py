@@ -16,7 +16,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-MOST_VECTOR_WIDTH = 65_536
+MOST_VECTOR_WIDTH = 32_768
 _COMPOSITE = re.compile(r"(list|map|vector)\[(.+)\]")
 
 

@@ -6,7 +6,7 @@ aggregate that share a filter, a value and their newest edge. They nest, so one 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, NamedTuple
 
@@ -19,7 +19,7 @@ from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
 from fulmen.operators.node import Node, Operator, Params
 from fulmen.operators.streams import check_row_expression, parts_of
 from fulmen.operators.text import Pool
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MAX, DType, Kind
 
 #: The slot of the events' times in a frame of events.
 TIME_SLOT = 0
@@ -44,7 +44,7 @@ class Scanned(NamedTuple):
     status: Statuses
     selected: Slots
     ranks: Ranks
-    #: Working space: at least eight words for each event.
+    #: Working space: eight words for each event, and as many more as the longest vector has floats.
     scratch: Ints
     #: A kernel may add to it. If that leaves it full, the pool is grown and the kernel runs again.
     pool: Pool
@@ -84,25 +84,29 @@ class Aggregate(Operator):
     """Its inputs are a stream and, unless its only form is under None, a value for each event."""
 
     #: By the type taken. The first that fits is used.
-    forms: Mapping[DType | None, Form]
-    #: Packs a node's parameters into the one word that its kernel finds in the chain.
-    param: Callable[[Node], int] | None = None
+    forms: Mapping[DType | None, Form] = field(default_factory=dict)
+    #: Makes the form for types that cannot all be listed, such as vectors of any width.
+    generic: Callable[[DType], Form | None] | None = None
+    #: Checks a node's parameters, and packs them into the one word that its kernel finds in the chain.
+    param: Callable[[Params], int] | None = None
 
     def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
         if len(inputs) not in (1, 2) or inputs[0].type is not DType.EVENTS:
             raise DefinitionError(f"{self.name}() takes a set of events and at most one value")
+        if self.param:
+            self.param(params)
         if len(inputs) == 1:
-            return self.forms[_taken(self, None)].gives
+            return _form_for(self, None)[0].gives
         check_row_expression(inputs[1], parts_of(inputs[0]).lookup)
-        return self.forms[_taken(self, inputs[1].type)].gives
+        return _form_for(self, inputs[1].type)[0].gives
 
     def _bound(self, given: DType | None) -> tuple[DType, Form, DType]:
-        taken = _taken(self, given)
-        return given or DType.DATETIME, self.forms[taken], taken or DType.DATETIME
+        form, taken = _form_for(self, given)
+        return given or DType.DATETIME, form, taken or DType.DATETIME
 
     def build_kernel(self, given: DType | None) -> AggregateKernel:
         bound = self._bound(given)
-        return Kernel(bound[1].build(*bound), f"{self.name}_{self.version}_{given}")
+        return Kernel(bound[1].build(*bound), f"{self.name}_{self.version}")
 
     def build_summary(self, given: DType | None) -> Summary | None:
         bound = self._bound(given)
@@ -113,10 +117,23 @@ def value_type(aggregate: Node) -> DType | None:
     return aggregate.inputs[1].type if len(aggregate.inputs) > 1 else None
 
 
+def count_param(params: Params) -> int:
+    """For an aggregate whose one parameter says how many values it gives."""
+    ((name, count),) = params.items()
+    if isinstance(count, bool) or not 1 <= count <= INT_MAX:
+        raise DefinitionError(f"{name} is a positive whole number, not {count}")
+    return int(count)
+
+
 @cache
-def _taken(op: Aggregate, given: DType | None) -> DType | None:
-    for taken in op.forms:
+def _form_for(op: Aggregate, given: DType | None) -> tuple[Form, DType | None]:
+    """The form that fits, and the type that it takes."""
+    for taken, form in op.forms.items():
         if taken is given or (taken and given and widens([given], [taken])):
-            return taken
+            return form, taken
+    if given and op.generic and (made := op.generic(given)):
+        return made, given
     advice = " It works on numbers: convert with .cast(), or count values with n_unique()." if given else ""
+    if given and given.kind is not Kind.PLAIN:
+        advice = " Take one value from it first, as in .get(0)."
     raise DefinitionError(f"{op.name}() does not take {given or 'nothing'}.{advice}")

@@ -13,7 +13,24 @@ from datetime import timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
-from tests.oracle.values import BOOL, DAY, FAILED, FLOAT, INT, INT_MAX, INT_MIN, SECOND, STR, TIME, TYPES, to_datetime
+from tests.oracle.values import (
+    BOOL,
+    DAY,
+    FAILED,
+    FLOAT,
+    INT,
+    INT_MAX,
+    INT_MIN,
+    SECOND,
+    STR,
+    TIME,
+    TYPES,
+    VECTOR,
+    About,
+    list_of,
+    map_of,
+    to_datetime,
+)
 
 WORD = 2**64
 
@@ -27,6 +44,8 @@ class Operator:
     #: Gets the operands, each widened to a float if any is one.
     meaning: Callable
     sees_nulls: bool = False
+    #: It gives an About, so it is drawn only as a whole feature.
+    is_rounded: bool = False
 
 
 def real(function):
@@ -86,7 +105,13 @@ def spell_float(value):
     return f"{Decimal(text):f}" if text.endswith("e-05") else text.replace("e-0", "e-")
 
 
-def hash_bucket(value, buckets):
+def split_mix(word):
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % WORD
+    word = (word ^ word >> 27) * 0x94D049BB133111EB % WORD
+    return word ^ word >> 31
+
+
+def hash_of(value):
     if isinstance(value, str):
         data = value.encode()
     else:
@@ -94,9 +119,46 @@ def hash_bucket(value, buckets):
     word = 0xCBF29CE484222325
     for byte in data:
         word = (word ^ byte) * 0x100000001B3 % WORD
-    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % WORD
-    word = (word ^ word >> 27) * 0x94D049BB133111EB % WORD
-    return (word ^ word >> 31) % buckets
+    return split_mix(word)
+
+
+def hash_bucket(value, buckets):
+    return hash_of(value) % buckets
+
+
+def cross(first, *others):
+    word = hash_of(first)
+    for value in others:
+        word = split_mix((word * 0x100000001B3 + hash_of(value)) % WORD)
+    return word - WORD if word > INT_MAX else word
+
+
+def slice_text(text, offset, length=None):
+    if text is None or offset is None:
+        return None
+    if length is not None and length < 0:
+        return FAILED
+    start = offset + len(text) if offset < 0 else offset
+    return text[max(start, 0) : None if length is None else max(start + length, 0)]
+
+
+def item_at(items, index):
+    return items[index] if -len(items) <= index < len(items) else None
+
+
+def dot(left, right):
+    total = 0.0
+    for a, b in zip(left, right, strict=True):
+        total += a * b
+    return total
+
+
+def cosine(left, right):
+    def exact_dot(these, those):
+        return sum(Decimal(a) * Decimal(b) for a, b in zip(these, those, strict=True))
+
+    lengths = (exact_dot(left, left) * exact_dot(right, right)).sqrt()
+    return About(float(exact_dot(left, right) / lengths), 1e-12) if lengths else None
 
 
 def clock(micros, zone):
@@ -188,5 +250,48 @@ def _times():
     yield Operator("{0}.dt.floor('1d', tz='Etc/GMT+6')", (TIME,), TIME, floor_time(DAY, origin=DAY // 4))
 
 
+def _text():
+    yield Operator("{0}.str.lower()", (STR,), STR, str.lower)
+    yield Operator("{0}.str.slice({1}, {2})", (STR, INT, INT), STR, slice_text, sees_nulls=True)
+    yield Operator("{0}.str.slice(-2)", (STR,), STR, lambda text: text[-2:])
+    yield Operator("{0}.str.split({1})", (STR, STR), list_of(STR), lambda text, by: text.split(by) if by else [*text])
+    yield Operator("{0}.str.split()", (STR,), list_of(STR), lambda text: text.split(" "))
+    yield Operator("{0}.str.contains({1})", (STR, STR), BOOL, operator.contains)
+    for pattern in ("^-?[0-9]", "a|e."):
+        found = re.compile(pattern).search
+        spelling = f"{{0}}.str.contains('{pattern}', literal=False)"
+        yield Operator(spelling, (STR,), BOOL, lambda text, found=found: bool(found(text)))
+    yield Operator("fm.hash({0})", (STR,), INT, cross)
+    yield Operator("fm.hash({0}, {1}, {2})", (BOOL, STR, TIME), INT, cross)
+    yield Operator("fm.hash({0}, 'a', {1}, 7)", (FLOAT, FLOAT), INT, lambda a, b: cross(a, "a", b, 7))
+
+
+def _lists_maps_and_vectors():
+    for dtype in TYPES:
+        items, counts = list_of(dtype), map_of(dtype)
+        yield from (Operator("{0}.len()", (whole,), INT, len) for whole in (items, counts))
+        yield Operator("{0}.contains({1})", (items, dtype), BOOL, operator.contains)
+        yield Operator("{0}.contains({1})", (counts, dtype), BOOL, lambda pairs, key: key in dict(pairs))
+        yield Operator("{0}.get({1})", (items, INT), dtype, item_at)
+        yield Operator("{0}.get({1})", (counts, dtype), INT, lambda pairs, key: dict(pairs).get(key))
+    yield Operator("{0}.get(1)", (map_of(FLOAT),), INT, lambda pairs: dict(pairs).get(1.0))
+    yield Operator("{0}.get({1})", (list_of(VECTOR), INT), VECTOR, item_at)
+    yield Operator("{0}.get({1})", (VECTOR, INT), FLOAT, item_at)
+    yield Operator("{0}.dot({1})", (VECTOR, VECTOR), FLOAT, dot)
+    yield Operator("{0}.cosine({1})", (VECTOR, VECTOR), FLOAT, cosine, is_rounded=True)
+    for dtype in (VECTOR, list_of(STR)):
+        yield Operator("{0}.is_null()", (dtype,), BOOL, lambda value: value is None, sees_nulls=True)
+        yield Operator("fm.when({0}).then({1})", (BOOL, dtype), dtype, lambda p, a: a if p else None, sees_nulls=True)
+        yield Operator("{0}.fill_null({1})", (dtype, dtype), dtype, lambda a, b: b if a is None else a, sees_nulls=True)
+
+
 AND = Operator("({0} & {1})", (BOOL, BOOL), BOOL, sql_and, sees_nulls=True)
-OPERATORS = [*_arithmetic(), *_conditions(), *_null_handling(), *_conversions(), *_times()]
+OPERATORS = [
+    *_arithmetic(),
+    *_conditions(),
+    *_null_handling(),
+    *_conversions(),
+    *_times(),
+    *_text(),
+    *_lists_maps_and_vectors(),
+]

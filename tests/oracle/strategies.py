@@ -9,10 +9,26 @@ from hypothesis import strategies as st
 from tests.oracle.aggregates import AGGREGATORS
 from tests.oracle.operators import OPERATORS
 from tests.oracle.terms import Aggregate, Call, Column, Constant, Field, Lookup, Now, TableValue
-from tests.oracle.values import BOOL, DAY, FLOAT, INT, INT_MAX, INT_MIN, SECOND, STR, TIME, TIME_MAX, TIME_MIN, TYPES
+from tests.oracle.values import (
+    BOOL,
+    DAY,
+    FLOAT,
+    INT,
+    INT_MAX,
+    INT_MIN,
+    SECOND,
+    STR,
+    TIME,
+    TIME_MAX,
+    TIME_MIN,
+    TYPES,
+    VECTOR,
+    list_of,
+)
 
-COLUMNS = {"user": INT, "tag": STR, "n": INT, "x": FLOAT, "word": STR, "flag": BOOL, "due": TIME}
-EVENT_KEYS = {"clicks": [("user",), ("tag",), ("user", "tag"), ("x", "flag")], "sales": [("user",), ("due",)]}
+COLUMNS = {"user": INT, "tag": STR, "n": INT, "x": FLOAT, "word": STR, "flag": BOOL, "due": TIME, "taste": VECTOR}
+#: The empty key is `all()`.
+EVENT_KEYS = {"clicks": [("user",), ("tag",), ("user", "tag"), ("x", "flag")], "sales": [("user",), ("due",), ()]}
 TABLE_KEYS = {"profiles": [("user",)], "labels": [("tag", "flag")]}
 STATIC = "labels"
 
@@ -22,13 +38,32 @@ _COMMON = {
     FLOAT: [1.0, 0.5, 0.0, -2.5, 0.1],
     STR: ["a", "", "1", "-2"],
     TIME: [0, 5 * SECOND, -1],
+    VECTOR: [[1.0, 0.0, 0.5], [0.1, -2.5, 3.0], [0.0, 0.0, 0.0], [-1.0, 1.0, 1.0]],
+    list_of(STR): [[], ["a", None, ""]],
 }
 _RARE = {
     BOOL: [False],
     INT: [INT_MAX, INT_MIN, INT_MAX - 1, -INT_MAX, 2**53 + 1, 2**62, 2**32, 3_037_000_500, 63, 255, 256, -65_536],
     FLOAT: [-0.0, 1e308, -1e308, 5e-324, 2.0**63, -(2.0**63), 1e9 + 0.25, 1e16, 1.5e-5, 1e-7, -1.0, 710.0],
-    STR: ["é", "ab", "a\0", "\U0001f600", "\uffff", "1.5", "1e3", "+7", " 1", "nan", str(INT_MAX + 1), "z" * 300],
+    STR: [
+        "é",
+        "ab",
+        "a\0",
+        "\U0001f600",
+        "\uffff",
+        "1.5",
+        "1e3",
+        "+7",
+        " 1",
+        "nan",
+        str(INT_MAX + 1),
+        "z" * 300,
+        "A b  É",
+        "ΟΔΟΣ İ",
+    ],
     TIME: [TIME_MIN, TIME_MAX, 1_615_705_200 * SECOND, 1_636_264_800 * SECOND - 1],
+    VECTOR: [[1e308, -1e308, 1.0], [5e-324, -0.0, 1e-200], [1e160, 1e160, 1e9 + 0.25]],
+    list_of(STR): [["é"]],
 }
 #: Rows and requests fall within SPAN of one of these. The second is just before New York's clocks went back.
 _EPOCHS = [-10 * SECOND, 1_636_264_790 * SECOND, TIME_MIN, TIME_MAX - 21 * SECOND]
@@ -36,6 +71,7 @@ _SPAN = 20
 _BUSY = {"user": 0.7, "tag": 0.7, "x": 0.3, "due": 0.4}
 _LENGTHS = [length * SECOND for length in (1, 2, 5, 5, 10, 10, 15, 15)] + [1, 5 * SECOND + 1, 3_000_000 * DAY]
 _OFFSETS = [0, 0, 0, 0, SECOND, 5 * SECOND, 1]
+_SPLIT = next(each for each in OPERATORS if each.spelling == "{0}.str.split()")
 
 
 @dataclass(repr=False)
@@ -61,8 +97,10 @@ def every_signature():
     fields = {dtype: Field(dtype, name) for name, dtype in COLUMNS.items()} | {TIME: Now()}
     columns = {column.type: column for column in columns_of("clicks")}
     history = Lookup("clicks", {"user": fields[INT]})
-    calls = [Call(operator, tuple(fields[dtype] for dtype in operator.takes)) for operator in OPERATORS]
-    return calls + [Aggregate(each, history, (fields[BOOL],), (), columns.get(each.takes)) for each in AGGREGATORS]
+    columns[list_of(STR)] = Call(_SPLIT, (columns[STR],))
+    aggregates = [Aggregate(each, history, (fields[BOOL],), (), columns.get(each.takes)) for each in AGGREGATORS]
+    values = {aggregate.type: aggregate for aggregate in aggregates} | fields
+    return aggregates + [Call(operator, tuple(values[dtype] for dtype in operator.takes)) for operator in OPERATORS]
 
 
 class _Author:
@@ -83,21 +121,34 @@ class _Author:
         return self.chance.choice([each for each in terms if each.type == dtype])
 
     def request_value(self, dtype):
-        return self.pick(self.fields if self.often(0.5) else self.values, dtype)
+        return self.pick(self.fields if self.often(0.5) and dtype in COLUMNS.values() else self.values, dtype)
+
+    def operators(self):
+        """Those for which there are operands: a list or a map has to come from an earlier feature."""
+        known = {value.type for value in self.values} | {list_of(STR)}
+        return [each for each in OPERATORS if known.issuperset(each.takes)]
 
     def constant(self, dtype):
         return Constant(dtype, self.chance.choice((_RARE if self.often(0.15) else _COMMON)[dtype]))
 
     def expression(self, dtype, depth, source=None):
-        if depth == 0:
-            return self.pick(columns_of(source), dtype) if source and self.often(0.8) else self.request_value(dtype)
-        operator = self.chance.choice([each for each in OPERATORS if each.gives == dtype])
+        giving = [each for each in self.operators() if each.gives == dtype and not each.is_rounded] if depth else []
+        if giving:
+            return self.call(self.chance.choice(giving), depth, source)
+        if dtype == list_of(STR) and (self.often(0.3) or all(value.type != dtype for value in self.values)):
+            return self.call(_SPLIT, 1, source)
+        if source and self.often(0.8) and dtype in COLUMNS.values():
+            return self.pick(columns_of(source), dtype)
+        return self.request_value(dtype)
+
+    def call(self, operator, depth, source=None):
         operands = [self.expression(taken, self.chance.randrange(depth), source) for taken in operator.takes]
         # One constant at most, and never where Python would need a method of it.
         place = self.chance.randrange(not operator.spelling.startswith("("), len(operands) + 1)
         if len(operands) > 1 and place < len(operands) and len(set(operator.takes[-2:])) == 1:
             constant = self.constant(operator.takes[place])
-            if not ("**" in operator.spelling and dtype == INT and constant.constant < 0):
+            refuses_negative = "**" in operator.spelling or ("slice" in operator.spelling and place == 2)
+            if not (refuses_negative and constant.type == INT and constant.constant < 0):
                 operands[place] = constant
         return Call(operator, tuple(operands))
 
@@ -121,7 +172,7 @@ class _Author:
         if earlier and self.often(0.4):
             return self.chance.choice(earlier)
         if self.often(0.4):
-            column = self.chance.choice(columns_of(source))
+            column = self.pick(columns_of(source), self.chance.choice([INT, STR, *TYPES]))
             equal = next(each for each in OPERATORS if "==" in each.spelling and each.takes[0] == column.type)
             earlier.append(Call(equal, (column, self.constant(column.type))))
         else:
@@ -147,6 +198,8 @@ class _Author:
         elif self.often(0.3):
             lookup = self.lookup(TABLE_KEYS)
             new = [TableValue(lookup, self.chance.choice(columns_of(lookup.source)))]
+        elif self.often(0.5):
+            new = [self.call(self.chance.choice(self.operators()), 1)]
         else:
             new = [self.expression(self.chance.choice([INT, FLOAT, *TYPES]), self.chance.randint(1, 2))]
         self.features += new
@@ -157,6 +210,8 @@ class _Author:
 
 def _row(chance, rare):
     def value(dtype):
+        if dtype == VECTOR and chance.random() < 0.05:
+            return [1.0, chance.choice([None, math.nan, math.inf]), 2.0]
         if chance.random() < 0.08:
             return chance.choice([None, math.nan, -math.inf]) if dtype == FLOAT else None
         return chance.choice((_RARE if chance.random() < rare else _COMMON)[dtype])

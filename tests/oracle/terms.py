@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tests.oracle.aggregates import About, Aggregator
+from tests.oracle.aggregates import Aggregator
 from tests.oracle.operators import AND, Operator
 from tests.oracle.values import FAILED, FLOAT, TIME, as_type, to_datetime
 
@@ -111,7 +111,7 @@ class Call(Term):
         if None in values and not self.operator.sees_nulls:
             return None
         if FLOAT in self.operator.takes:
-            values = [as_type(value, FLOAT) for value in values]
+            values = [as_type(value, FLOAT) if isinstance(value, int) else value for value in values]
         return as_type(self.operator.meaning(*values), self.type)
 
     def conjuncts(self):
@@ -139,6 +139,8 @@ class Lookup(Term):
         return sorted(rows, key=lambda row: row.get("ts", 0))
 
     def __repr__(self):
+        if not self.key:
+            return f"{self.source}.all()"
         return f"{self.source}.lookup({', '.join(f'{column}={part}' for column, part in self.key.items())})"
 
 
@@ -180,7 +182,7 @@ class Aggregate(Term):
         read = [part for whole in filter(None, [*conditions, self.argument]) for part in whole.request_parts()]
         if rows is FAILED or any(part.value(request) is FAILED for part in read):
             return FAILED
-        values = []
+        values, ages = [], []
         for row in rows:
             age = request.at - row["ts"]
             if all(offset < age <= offset + length for length, offset in self.windows):
@@ -190,11 +192,12 @@ class Aggregate(Term):
                 if FAILED in verdicts:
                     return FAILED
                 values.append(self.argument.value(request, row) if self.argument else age)
-        result = self.aggregator.meaning(values)
-        return result if isinstance(result, About) else as_type(result, self.type)
+                ages.append(age)
+        meaning = self.aggregator.meaning
+        return as_type(meaning(values, ages) if self.aggregator.sees_ages else meaning(values), self.type)
 
     def __repr__(self):
         filters = [f".where({condition})" for condition in self.conditions]
         windows = [".within(timedelta(0, 0, {}), timedelta(0, 0, {}))".format(*window) for window in self.windows]
         steps = "".join(filters[:1] + windows + filters[1:])
-        return f"{self.lookup}{steps}.{self.aggregator.name}({self.argument or ''})"
+        return f"{self.lookup}{steps}.{self.aggregator.name}({self.argument or ''}{self.aggregator.arguments})"

@@ -44,7 +44,7 @@ def chain_up(
         op, given, stream = node.op, value_type(node), streams[node.inputs[0].id]
         assert isinstance(op, Aggregate)
         value = event_slots[node.inputs[1].id] if given else TIME_SLOT
-        chain = cuts[stream.filtered.id, stream.newest], value, op.param(node) if op.param else 0
+        chain = cuts[stream.filtered.id, stream.newest], value, op.param(node.params) if op.param else 0
         alike[op, given][chain].append((cuts[stream.filtered.id, stream.oldest], node))
 
     aggregations = []

@@ -86,7 +86,8 @@ def read_result_type(given: object, what: str) -> DType:
 
 def read_count(given: object, what: str, most: int) -> int:
     if isinstance(given, bool) or not isinstance(given, int | np.integer) or not 1 <= given <= most:
-        raise DefinitionError(f"{what} is a whole number from 1 to {most:,}, not {given!r}")
+        limit = "up" if most == INT_MAX else f"to {most:,}"
+        raise DefinitionError(f"{what} is a whole number from 1 {limit}, not {given!r}")
     return int(given)
 
 

@@ -4,13 +4,14 @@ from datetime import timedelta
 from typing import NoReturn
 
 from fulmen.errors import DefinitionError, suggestion
-from fulmen.operators import aggregates
+from fulmen.operators import aggregates, distinct, frequencies, quantiles, recency
 from fulmen.operators.leaves import COLUMN, ROW_TIME
 from fulmen.operators.logic import AND
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import ALL_HISTORY, WHERE, WITHIN, parts_of
+from fulmen.operators.types import INT_MAX
 from fulmen.operators.windows import Aggregate
-from fulmen.platform.authoring.constants import NotAValue, read_duration
+from fulmen.platform.authoring.constants import NotAValue, read_constant, read_count, read_duration
 from fulmen.platform.authoring.expression import (
     Expression,
     Sources,
@@ -33,6 +34,13 @@ def column_of(source: Source, name: str) -> Expression:
 
 def _conjuncts(condition: Node) -> list[Node]:
     return [node for node in in_order([condition], lambda node: node.op is AND) if node.op is not AND]
+
+
+def _read_share(given: object) -> float:
+    value = None if isinstance(given, Expression) else read_constant(given)[0]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise DefinitionError(f"a quantile is a constant from 0 to 1, such as 0.95, not {given!r}")
+    return value + 0.0
 
 
 class Stream(NotAValue):
@@ -73,9 +81,10 @@ class Stream(NotAValue):
             return Stream(filtered, self._source, sources)
         return Stream(make_node(WITHIN, [filtered], window=oldest - newest, offset=newest), self._source, sources)
 
-    def _aggregate(self, op: Aggregate, x: object) -> Expression:
+    def _aggregate(self, op: Aggregate, x: object, **params: object) -> Expression:
         value = column_of(self._source, x) if isinstance(x, str) else as_expression(x)
-        return Expression(make_node(op, [self._node, value._node]), merge_sources(self._sources, value._sources))
+        node = make_node(op, [self._node, value._node], **params)
+        return Expression(node, merge_sources(self._sources, value._sources))
 
     def count(self) -> Expression:
         return Expression(make_node(aggregates.COUNT, [self._node]), self._sources)
@@ -85,6 +94,7 @@ class Stream(NotAValue):
         return self._aggregate(aggregates.SUM, x)
 
     def mean(self, x: object) -> Expression:
+        """Of numbers, or of vectors place by place."""
         return self._aggregate(aggregates.MEAN, x)
 
     def min(self, x: object) -> Expression:
@@ -112,6 +122,34 @@ class Stream(NotAValue):
     def last(self, x: object) -> Expression:
         """The newest event's value, even if it is null. Of events with one time, the one ingested later."""
         return self._aggregate(aggregates.LAST, x)
+
+    def quantile(self, x: object, q: float) -> Expression:
+        """Exact, and linear between the two nearest values. `q` is from 0 to 1. Null over nothing."""
+        return self._aggregate(quantiles.QUANTILE, x, q=_read_share(q))
+
+    def approx_quantile(self, x: object, q: float) -> Expression:
+        """The quantile of values that are each rounded by at most 0.8%. It stays quick on a long history."""
+        return self._aggregate(quantiles.APPROX_QUANTILE, x, q=_read_share(q))
+
+    def approx_n_unique(self, x: object) -> Expression:
+        """With a standard error of 1.6%. It stays quick on a long history. Null is not counted."""
+        return self._aggregate(distinct.APPROX_N_UNIQUE, x)
+
+    def decayed_sum(self, x: object, half_life: str | timedelta) -> Expression:
+        """The sum of x * 0.5 ** (age / half_life), where an event's age is taken at the request's time."""
+        return self._aggregate(recency.DECAYED_SUM, x, half_life=read_duration(half_life, "the half-life"))
+
+    def last_n(self, x: object, n: int) -> Expression:
+        """A list of the newest `n` events' values, newest first, nulls included."""
+        return self._aggregate(recency.LAST_N, x, n=read_count(n, "the n of last_n()", INT_MAX))
+
+    def top_k(self, x: object, k: int) -> Expression:
+        """A list of the `k` most frequent values, most frequent first. Of equally frequent ones, the least is first."""
+        return self._aggregate(frequencies.TOP_K, x, k=read_count(k, "the k of top_k()", INT_MAX))
+
+    def counts_by(self, x: object) -> Expression:
+        """A map from each value to its number of events. Null is not counted."""
+        return self._aggregate(frequencies.COUNTS_BY, x)
 
     def seconds_since_last(self) -> Expression:
         """From the newest event to the request's time, as a float. Null over nothing."""
