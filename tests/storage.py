@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fulmen.operators.machine import words_at
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.planner.chunks import decode_chunks
+from fulmen.planner.chunks.memory import locate
 from fulmen.planner.keys import encode_keys
-from fulmen.planner.reader import Fetch, Index
+from fulmen.planner.reader import Fetch, History, Index
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.ingest import ingest
 from fulmen.platform.online import OnlineStore
@@ -36,9 +38,15 @@ def fetch(*keys, column="user", since=TIME_MIN, until=TIME_MAX, with_previous=Fa
     return Fetch(Index("events", (column,)), encoded, [since] * len(keys), [until] * len(keys), with_previous)
 
 
+def chunks_of(history):
+    addresses = history.chunks.addresses.tolist()
+    assert all(address % 8 == 0 for address in addresses)
+    return [words_at(address, words_at(address, 1)[0]).tobytes() for address in addresses]
+
+
 def rows_of(history, number=0, columns=EVENTS.columns):
     start, stop = history.spans[number]
-    return decode_chunks(history.data[start:stop].tobytes(), columns)
+    return decode_chunks(b"".join(chunks_of(history)[start:stop]), columns)
 
 
 class Storage:
@@ -52,7 +60,9 @@ class Storage:
 
     def read(self, *keys, **options):
         with self.store.snapshot() as reader:
-            return reader.read([fetch(*keys, **options)])[0]
+            (answer,) = reader.read([fetch(*keys, **options)])
+            # An answer points into the store, and holds only while the snapshot is open.
+            return answer._replace(chunks=locate(chunks_of(answer))) if isinstance(answer, History) else answer
 
     def served(self, key, **options):
         return rows_of(self.read(key, **options))["value"].to_pylist()

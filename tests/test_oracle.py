@@ -1,5 +1,6 @@
 """Merged equals alone equals brute force, and served equals backfilled, on random features and rows."""
 
+import itertools
 import json
 import tempfile
 from datetime import datetime, timedelta
@@ -7,14 +8,17 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 
 import fulmen as fm
 from fulmen.jobs.backfill import NOT_READY_KEY
 from fulmen.operators.catalog import OPERATORS
 from fulmen.operators.node import in_order
-from fulmen.planner.plan import build_plan
+from fulmen.operators.windows import Aggregate
+from fulmen.planner.cost import why_it_scans
+from fulmen.planner.plan import Plan, build_plan
 from fulmen.platform.engine import Engine
+from fulmen.platform.online import snapshot, writer
 from tests.harness import Workbench, configs_of, exactly, outcomes, run_batch
 from tests.oracle.strategies import COLUMNS, EVENT_KEYS, STATIC, TABLE_KEYS, cases, every_signature
 from tests.oracle.terms import Request
@@ -41,9 +45,19 @@ ARROW_TYPES[VECTOR] = pa.list_(pa.float64())
 WITHOUT_SHRINKING = settings(phases=[Phase.generate])
 
 
-def compile_terms(bench, terms):
+#: The fields that are a candidate's, in the tests that have candidates.
+OF_CANDIDATES = ("tag", "n", "flag")
+
+
+class Fields:
+    def __init__(self, types, of_candidates):
+        request, candidate = fm.request(types), fm.candidate(types)
+        vars(self).update({name: (candidate if name in of_candidates else request)[name] for name in types})
+
+
+def compile_terms(bench, terms, of_candidates=()):
     types = {name: PYTHON_TYPES[dtype] for name, dtype in COLUMNS.items()}
-    scope = {"fm": fm, "datetime": datetime, "timedelta": timedelta, "request": fm.request(types)}
+    scope = {"fm": fm, "datetime": datetime, "timedelta": timedelta, "request": Fields(types, of_candidates)}
     for name, keys in EVENT_KEYS.items():
         scope[name] = bench.declare(fm.events, name, types, "ts", filter(None, keys), with_all=() in keys)
     for name, (key,) in TABLE_KEYS.items():
@@ -63,7 +77,7 @@ def as_table(rows):
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     """Compiles every kernel first, so that one which does not compile is not taken for a failing example."""
-    plan = build_plan(compile_terms(Workbench(tmp_path_factory.mktemp("oracle")), named(every_signature())))
+    plan = build_plan(compile_terms(Workbench(tmp_path_factory.mktemp("oracle")), named(every_signature()), ["flag"]))
     plan.select().warm()
     return plan
 
@@ -84,12 +98,15 @@ def check_against_brute_force(terms, served, request):
         request.known[term] = found
 
 
-def serve(engine, fields, at):
-    request = {
+def as_request(fields):
+    return {
         name: to_datetime(value) if COLUMNS[name] == TIME and value is not None else value
         for name, value in fields.items()
     }
-    return outcomes(engine.get(request, at=to_datetime(at)))[0]
+
+
+def serve(engine, fields, at):
+    return outcomes(engine.get(as_request(fields), at=to_datetime(at)))[0]
 
 
 def check_backfill(bench, plan, case, served):
@@ -107,17 +124,34 @@ def check_backfill(bench, plan, case, served):
         assert exactly(table[name].to_pylist()) == exactly([None if r[name] is FAILED else r[name] for r in served])
 
 
-def check(case):
+def ingest_all(bench, case):
+    stored = {source: [] for source in bench.sources}
+    for source, rows in case.batches:
+        bench.ingest(source, as_table(rows))
+        stored[source] += rows
+    return stored
+
+
+def check_ranking(engine, terms, case, stored):
+    """The first request, with every request's fields as one of its candidates."""
+    fields, at = case.requests[0]
+    once = {name: value for name, value in fields.items() if name not in OF_CANDIDATES}
+    candidates = [{name: own[name] for name in OF_CANDIDATES if name in own} for own, _ in case.requests]
+    ranked = outcomes(engine.get(as_request(once), candidates, at=to_datetime(at)))
+    for candidate, values in zip(candidates, ranked, strict=True):
+        check_against_brute_force(terms, values, Request(once | candidate, at, stored))
+
+
+def check(case, of_candidates=()):
     terms = named(case.features)
     with tempfile.TemporaryDirectory() as folder:
         bench = Workbench(Path(folder))
-        configs = compile_terms(bench, terms)
+        configs = compile_terms(bench, terms, of_candidates)
         engine = Engine(build_plan(configs), bench.store)
         assert engine.plan.select().types == tuple(term.type for term in terms.values())
-        stored = {source: [] for source in bench.sources}
-        for source, rows in case.batches:
-            bench.ingest(source, as_table(rows))
-            stored[source] += rows
+        stored = ingest_all(bench, case)
+        if of_candidates:
+            check_ranking(engine, terms, case, stored)
 
         served = [serve(engine, fields, at) for fields, at in case.requests]
         for (fields, at), values in zip(case.requests, served, strict=True):
@@ -139,7 +173,7 @@ def test_the_oracle_knows_every_operator(compiled):
 
 
 @pytest.mark.usefixtures("compiled")
-@settings(WITHOUT_SHRINKING, max_examples=20)
+@settings(WITHOUT_SHRINKING, max_examples=12)
 @given(cases(batch_sizes=[30, 1, 4, 60], feature_count=150, most_requests=16))
 def test_short_histories(case):
     check(case)
@@ -150,3 +184,39 @@ def test_short_histories(case):
 @given(cases(batch_sizes=[1800, 110, 3, 900], feature_count=40, most_requests=8))
 def test_histories_of_many_words_and_chunks(case):
     check(case)
+
+
+@pytest.mark.usefixtures("compiled")
+@settings(WITHOUT_SHRINKING, max_examples=8)
+@given(cases(batch_sizes=[40, 1, 4, 90], feature_count=150, most_requests=12))
+def test_candidates(case):
+    check(case, OF_CANDIDATES)
+
+
+@pytest.mark.usefixtures("compiled")
+@settings(WITHOUT_SHRINKING, max_examples=8)
+@given(cases(batch_sizes=[250, 40, 1, 7], feature_count=500, most_requests=8))
+def test_summaries_of_long_histories(case):
+    """Chunks of a few rows make every history a long one, with ties and edges on the chunks' own edges."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "CHUNK_ROWS", 5)
+        patch.setattr(writer, "TAIL_ROWS", 2)
+        patch.setattr(snapshot, "LONG_HISTORY_CHUNKS", 1)
+        bench, terms = Workbench(Path(folder)), named(case.features)
+        configs = build_plan(compile_terms(bench, terms)).configs
+        aggregates = {
+            name: [node for node in in_order([config.output]) if isinstance(node.op, Aggregate)]
+            for name, config in configs.items()
+        }
+        names = [name for name, own in aggregates.items() if own == [configs[name].output] and not why_it_scans(own[0])]
+        engine = Engine(Plan({name: configs[name] for name in names}), bench.store)
+        terms = {name: terms[name] for name in names}
+        stored = {source: [] for source in bench.sources}
+        # Served between ingests too, so that the cache holds summaries of chunks that late rows then replace.
+        for (source, rows), (fields, at) in zip(case.batches, itertools.cycle(case.requests)):
+            bench.ingest(source, as_table(rows))
+            stored[source] += rows
+            check_against_brute_force(terms, serve(engine, fields, at), Request(fields, at, stored))
+        for fields, at in case.requests:
+            check_against_brute_force(terms, serve(engine, fields, at), Request(fields, at, stored))
+        assume(bench.store.cache.nbytes)

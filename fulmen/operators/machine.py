@@ -3,6 +3,7 @@
 The bodies here say what each means. In a kernel, `native.py` puts the instruction in their place.
 """
 
+import ctypes
 import struct
 
 import numpy as np
@@ -64,3 +65,8 @@ def float_from_cell(cell: int) -> float:
 def cell_from_float(value: float) -> int:
     cell: int = struct.unpack("=q", struct.pack("=d", value))[0]
     return cell
+
+
+def words_at(address: int, count: int) -> NDArray[np.int64]:
+    """The memory at an address as an array. Whoever gave the address keeps that memory alive."""
+    return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))

@@ -93,3 +93,18 @@ type_callable(machine.load_word)(lambda context: lambda data, place: _WORD)
 type_callable(machine.store_word)(lambda context: lambda data, place, word: types.none)
 lower_builtin(machine.load_word, types.Array, types.Integer)(_load_word)
 lower_builtin(machine.store_word, types.Array, types.Integer, types.Integer)(_store_word)
+
+
+_WORDS = types.Array(_WORD, 1, "C", readonly=True)
+
+
+@lower_builtin(machine.words_at, _WORD, _WORD)
+def _words_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    address, count = arguments
+    array, size = context.make_array(_WORDS)(context, builder), context.get_constant(_WORD, 8)
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None)
+    return array._getvalue()
+
+
+type_callable(machine.words_at)(lambda context: lambda address, count: _WORDS(_WORD, _WORD))

@@ -13,7 +13,7 @@ from fulmen.planner.strings import Strings
 
 T = TypeVar("T", bound=np.generic)
 
-#: Requests that read the same events: those of the chunks in `data[start:stop]` with a time in [since, until).
+#: Requests that read the same events: those of the chunks in `chunks[start:stop]` with a time in [since, until).
 #: `first_event` and `first_position` count the events and the requests of the groups before. A list of groups ends
 #: with one more record, which holds only those two totals.
 GROUP = np.dtype([(name, np.int64) for name in ("start", "stop", "since", "until", "first_event", "first_position")])

@@ -13,12 +13,13 @@ from fulmen.operators.status import VALID
 from fulmen.operators.types import INT_MAX, INT_MIN
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Buffer, Frame
+from fulmen.planner.chunks.memory import locate
 from fulmen.planner.config import index_of
 from fulmen.planner.keys import KeyParts, key_parts, number_keys
 from fulmen.planner.reader import Fetch, History, Index, Unavailable
 from fulmen.planner.steps import SlotMap
 
-NO_HISTORY = History(np.frombuffer(b"", np.uint8), np.zeros((0, 2), np.int64), 0)
+NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
 
 @dataclass

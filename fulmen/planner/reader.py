@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.planner.cache import SummaryCache
+
+if TYPE_CHECKING:
+    from fulmen.planner.chunks.memory import Located
 
 
 class Index(NamedTuple):
@@ -48,12 +51,11 @@ class Outline(NamedTuple):
 class History(NamedTuple):
     """The answer to a fetch. It may hold more rows than were asked for, never fewer.
 
-    `data[spans[k, 0]:spans[k, 1]]` is the chunks of key `k`, end to end and in order. The span of an unknown key is
-    empty. Rows whose sequence number is past `watermark` are invisible.
+    Key `k` has the chunks from `spans[k, 0]` up to `spans[k, 1]`, in order, and an unknown key has none. Rows whose
+    sequence number is past `watermark` are invisible. It holds for as long as its reader is open.
     """
 
-    #: Read-only and 8-byte aligned, as `np.frombuffer(some_bytes, np.uint8)` is.
-    data: NDArray[np.uint8]
+    chunks: "Located"
     spans: NDArray[np.int64]
     watermark: int
     #: By the key's place in the fetch.

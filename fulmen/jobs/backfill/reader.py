@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import TIME, encode_chunks
+from fulmen.planner.chunks.memory import Located, locate
 from fulmen.planner.reader import Fetch, History, Index, Unavailable
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
@@ -24,8 +25,7 @@ class _Chunked:
     key_bounds: NDArray[np.int64]
     first_times: NDArray[np.int64]
     last_times: NDArray[np.int64]
-    offsets: NDArray[np.int64]
-    data: NDArray[np.uint8]
+    chunks: Located
 
     def spans(self, fetch: Fetch) -> NDArray[np.int64]:
         numbers = np.fromiter(map(self.numbers.get, fetch.keys, repeat(len(self.numbers))), np.int64, len(fetch.keys))
@@ -36,7 +36,7 @@ class _Chunked:
         else:
             start = _search(self.last_times, since, low, high)
         stop = _search(self.first_times, np.array(fetch.until, np.int64), start, high)
-        return np.column_stack([self.offsets[start], self.offsets[stop]])
+        return np.column_stack([start, stop])
 
 
 class LogReader:
@@ -59,7 +59,7 @@ class LogReader:
         chunked = self._indexes.get(fetch.lookup)
         if chunked is None:
             return Unavailable(f"the source {fetch.lookup.source} is not registered")
-        return History(chunked.data, chunked.spans(fetch), self.position)
+        return History(chunked.chunks, chunked.spans(fetch), self.position)
 
 
 def _load(log: EventLog, position: int, source: Source, index: Index, columns: Mapping[str, DType]) -> _Chunked:
@@ -74,21 +74,19 @@ def _load(log: EventLog, position: int, source: Source, index: Index, columns: M
     rows = rows.take(groups.order)
     bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
     data, offsets = encode_chunks(rows, bounds)
-    data.flags.writeable = False
     times = rows[TIME].to_numpy()
     return _Chunked(
         numbers={key: number for number, key in enumerate(groups.keys.to_pylist())},
         key_bounds=np.append(key_bounds, key_bounds[-1]),
         first_times=times[bounds[:-1]],
         last_times=times[bounds[1:] - 1],
-        offsets=offsets,
-        data=data,
+        chunks=Located(data.ctypes.data + offsets[:-1], data),
     )
 
 
 def _no_rows() -> _Chunked:
     no_times = np.zeros(0, np.int64)
-    return _Chunked({}, np.zeros(2, np.int64), no_times, no_times, np.zeros(1, np.int64), np.frombuffer(b"", np.uint8))
+    return _Chunked({}, np.zeros(2, np.int64), no_times, no_times, locate([]))
 
 
 def _search(

@@ -7,7 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.operators.comparison import count_below
-from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Statuses, inline
+from fulmen.operators.jit import Bytes, Cells, FrozenInts, Ints, Kernel, Statuses, inline
+from fulmen.operators.machine import words_at
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.text import FULL, Pool, intern
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
@@ -15,7 +16,8 @@ from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.arrow import pool_to_arrow, to_array
 from fulmen.planner.buffer import GROUP, Frame, Groups
 from fulmen.planner.chunks import layout
-from fulmen.planner.chunks.layout import ENTRY_WORDS, HEADER_WORDS, WORD_BYTES, StoredColumns
+from fulmen.planner.chunks.layout import ENTRY_WORDS, HEADER_WORDS, StoredColumns
+from fulmen.planner.chunks.memory import locate, split
 from fulmen.planner.strings import Strings
 
 
@@ -39,6 +41,11 @@ def _read_values(chunk: FrozenInts, entry: FrozenInts, start: int, cells: Ints) 
     else:
         for row in range(len(cells)):
             cells[row] = base
+
+
+@inline
+def _chunk_at(address: int) -> FrozenInts:
+    return words_at(address, words_at(address, HEADER_WORDS)[layout.CHUNK_WORDS])
 
 
 @inline
@@ -112,31 +119,30 @@ def _read_column(
 
 
 @inline
-def count_events(data: Blob, groups: Groups, watermark: int, scratch: Ints) -> int:
+def count_events(chunks: Ints, groups: Groups, watermark: int, scratch: Ints) -> int:
     """Sets every group's `first_event`, and returns the total."""
     total = 0
     for group in groups[:-1]:
         group["first_event"] = total
-        chunk = data[group["start"] : group["stop"]].view(np.int64)
-        while len(chunk):
+        for address in chunks[group["start"] : group["stop"]]:
+            chunk = _chunk_at(address)
             start, stop = _rows_between(chunk, group["since"], group["until"])
             while start < stop:
                 first, start = _next_visible(chunk, start, stop, watermark, scratch)
                 total += start - first
-            chunk = chunk[max(chunk[layout.CHUNK_WORDS], 1) :]
     groups[-1]["first_event"] = total
     return total
 
 
 @Kernel
-def measure_groups(data: Blob, groups: Groups, watermark: int, scratch: Ints) -> int:
-    return count_events(data, groups, watermark, scratch)
+def measure_groups(chunks: Ints, groups: Groups, watermark: int, scratch: Ints) -> int:
+    return count_events(chunks, groups, watermark, scratch)
 
 
 @Kernel
 def read_events(
     pool: Pool,
-    data: Blob,
+    chunks: Ints,
     groups: Groups,
     watermark: int,
     columns: StoredColumns,
@@ -147,8 +153,10 @@ def read_events(
     """Fills the time slot and the columns' slots, group after group. `scratch` has a word for each row of a chunk."""
     event = 0
     for group in groups[:-1]:
-        chunk = data[group["start"] : group["stop"]].view(np.int64)
-        while len(chunk) and not pool.counters[FULL]:
+        for address in chunks[group["start"] : group["stop"]]:
+            if pool.counters[FULL]:
+                return
+            chunk = _chunk_at(address)
             start, stop = _rows_between(chunk, group["since"], group["until"])
             while start < stop:
                 first, start = _next_visible(chunk, start, stop, watermark, scratch)
@@ -163,19 +171,16 @@ def read_events(
                         pool, chunk, column["tag"], first, cells[slot][event:end], status[slot][event:end], scratch
                     )
                 event = end
-            chunk = chunk[max(chunk[layout.CHUNK_WORDS], 1) :]
 
 
 def decode_chunks(data: bytes, columns: Mapping[str, DType]) -> pa.Table:
     """The rows of some chunks laid end to end: the columns named, then TIME and SEQUENCE."""
-    if len(data) % WORD_BYTES:
-        raise ValueError("chunks are whole words")
-    blob, scratch = np.frombuffer(data, np.uint8), np.empty(layout.MAX_CHUNK_ROWS, np.int64)
-    groups = np.array([(0, len(blob), INT_MIN, INT_MAX, 0, 0)] * 2, GROUP)
+    located, scratch = locate(split(data)), np.empty(layout.MAX_CHUNK_ROWS, np.int64)
+    groups = np.array([(0, len(located.addresses), INT_MIN, INT_MAX, 0, 0)] * 2, GROUP)
     stored = {layout.SEQUENCE: DType.INT, **columns}
-    frame, strings = Frame(len(stored) + 1, measure_groups.run(blob, groups, INT_MAX, scratch)), Strings()
+    frame, strings = Frame(len(stored) + 1, measure_groups.run(located.addresses, groups, INT_MAX, scratch)), Strings()
     wanted = layout.stored_columns(stored.items(), TIME_SLOT + 1)
-    strings.fill(read_events.run, blob, groups, INT_MAX, wanted, frame.cells, frame.status, scratch)
+    strings.fill(read_events.run, located.addresses, groups, INT_MAX, wanted, frame.cells, frame.status, scratch)
     texts = pool_to_arrow(strings, pa.large_binary())
     arrays = {
         name: to_array(dtype, frame.cells[slot], frame.status[slot], texts)

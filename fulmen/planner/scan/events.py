@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fulmen.operators.elementwise import Elementwise
-from fulmen.operators.jit import Blob, Cells, Ints, Kernel
+from fulmen.operators.jit import Cells, Ints, Kernel
 from fulmen.operators.leaves import COLUMN, LITERAL, ROW_TIME
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.windows import TIME_SLOT
@@ -74,14 +74,14 @@ class Events:
         self.masks = Masks(conditions, self.slots, constants)
 
     def load(
-        self, buffer: Buffer, data: Blob, watermark: int, groups: Groups, events: int, requests: Frame, rows: Ints
+        self, buffer: Buffer, chunks: Ints, watermark: int, groups: Groups, events: int, requests: Frame, rows: Ints
     ) -> Loaded:
         frame = buffer.events
         frame.resize(self.slots.size, events)
         cells, status = frame.cells, frame.status
         per_position = matching.SCRATCH_PER_POSITION if self._match else 0
         scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS + _SCRATCH_PER_EVENT * events + per_position * len(rows))
-        buffer.strings.fill(read_events.run, data, groups, watermark, self._columns, cells, status, scratch)
+        buffer.strings.fill(read_events.run, chunks, groups, watermark, self._columns, cells, status, scratch)
         matches = _NO_MATCHES
         if self._match:
             column, value = self._match

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fulmen.operators.jit import Blob, Cells, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Frame, Groups
@@ -39,7 +39,7 @@ def form_groups(
     rows: Ints,
     shared: Slots,
     ages: Ints,
-    data: Blob,
+    chunks: Ints,
     spans: Cells,
     watermark: int,
     groups: Groups,
@@ -69,7 +69,7 @@ def form_groups(
                 failed |= status[slot, row] > NULL
         groups[count - 1]["until"] = cells[TIME_SLOT, row] - ages[0]
     groups[count]["first_position"] = len(rows)
-    return count, count_events(data, groups[: count + 1], watermark, scratch), failed
+    return count, count_events(chunks, groups[: count + 1], watermark, scratch), failed
 
 
 def slices(groups: Groups, most_events: int) -> Iterator[tuple[Groups, int, Sequence[int]]]:

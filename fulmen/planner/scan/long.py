@@ -6,19 +6,20 @@ cached, and the rows in the chunks that its two edges fall in, which are read ev
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.operators.jit import Cells, Ints, Kernel
-from fulmen.operators.status import VALID
-from fulmen.operators.summaries import summary_kernels
+from fulmen.operators.status import CAUSES, VALID
+from fulmen.operators.summaries import STATE_WORDS, WORST, summary_kernels
 from fulmen.operators.types import INT_MAX, INT_MIN
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Buffer, Frame
 from fulmen.planner.chunks.decode import measure_groups
+from fulmen.planner.chunks.memory import locate
 from fulmen.planner.reader import History, Outline
 from fulmen.planner.scan.chains import Aggregation
 from fulmen.planner.scan.events import Events
@@ -97,14 +98,13 @@ class LongHistories:
 
     def _read(self, buffer: Buffer, outline: Outline, watermark: int, parts: Sequence[tuple[range, int, int]]) -> Cells:
         positions = sorted({position for chunks, _, _ in parts for position in chunks})
-        chunks = outline.read(positions)
-        offsets = [0, *accumulate(map(len, chunks))]
+        located = locate(outline.read(positions))
         number = {position: number for number, position in enumerate(positions)}
         spans = [
-            Part(offsets[number[own[0]]], offsets[number[own[-1]] + 1], since, until) if own else Part(0, 0, 0, 0)
+            Part(number[own[0]], number[own[-1]] + 1, since, until) if own else Part(0, 0, 0, 0)
             for own, since, until in parts
         ]
-        return self._summariser.summarise(buffer, b"".join(chunks), watermark, spans)
+        return self._summariser.summarise(buffer, located.addresses, watermark, spans)
 
     def _whole_chunks(self, buffer: Buffer, outline: Outline, watermark: int, start: int, stop: int) -> Ints:
         summariser, ids = self._summariser, outline.ids[start:stop]
@@ -118,7 +118,9 @@ class LongHistories:
             words = summariser.combine(
                 buffer, [self._whole_chunks(buffer, outline, watermark, *run) for run in runs[::-1]]
             )
-        outline.cache.put(key, summariser.to_cached(buffer, words))
+        # A UDF's failure may pass, and its status has a meaning only in this run.
+        if words[WORST::STATE_WORDS].max() < len(CAUSES):
+            outline.cache.put(key, summariser.to_cached(buffer, words))
         return words
 
     def kernels(self) -> Iterable[Kernel[Any]]:

@@ -68,12 +68,21 @@ class Scan:
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         history = buffer.histories[self._lookup_id]
-        data, spans, watermark, outlines = history
+        (chunks, _), spans, watermark, outlines = history
         rows = sort_rows(frame, self._shared)
         groups = buffer.groups.at_least(len(rows) + 1)
         scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS)
         count, events, failed = form_groups.run(
-            frame.cells, frame.status, rows, self._shared, self._selection.ages, data, spans, watermark, groups, scratch
+            frame.cells,
+            frame.status,
+            rows,
+            self._shared,
+            self._selection.ages,
+            chunks,
+            spans,
+            watermark,
+            groups,
+            scratch,
         )
         if count == 1 or events <= self._slice_events:
             self._run_slice(frame, buffer, history, groups[: count + 1], events, rows)
@@ -89,7 +98,7 @@ class Scan:
         self, frame: Frame, buffer: Buffer, history: History, groups: Groups, events: int, rows: Ints
     ) -> None:
         masks, failed, matches, scratch = self.events.load(
-            buffer, history.data, history.watermark, groups, events, frame, rows
+            buffer, history.chunks.addresses, history.watermark, groups, events, frame, rows
         )
         at, own = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)

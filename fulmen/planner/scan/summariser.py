@@ -24,7 +24,7 @@ _NO_STATUSES = np.empty((0, 0), np.uint8)
 
 
 class Part(NamedTuple):
-    """The events in `data[start:stop]` with a time in [since, until)."""
+    """The events in `chunks[start:stop]` with a time in [since, until)."""
 
     start: int
     stop: int
@@ -68,13 +68,13 @@ class Summariser:
         self.id = meaning.digest()
         self._pooled, self._filtered = np.array(pooled, np.intp), np.array(filtered, FILTERED)
 
-    def summarise(self, buffer: Buffer, data: bytes, watermark: int, parts: Sequence[Part]) -> Cells:
+    def summarise(self, buffer: Buffer, chunks: Ints, watermark: int, parts: Sequence[Part]) -> Cells:
         """A row of words for each part."""
-        blob, rows = np.frombuffer(data, np.uint8), np.arange(len(parts))
+        rows = np.arange(len(parts))
         groups = np.array([(*part, 0, number) for number, part in enumerate([*parts, Part(0, 0, 0, 0)])], GROUP)
-        count = measure_groups.run(blob, groups, watermark, buffer.scratch.at_least(1))
+        count = measure_groups.run(chunks, groups, watermark, buffer.scratch.at_least(1))
         masks, failed, matches, scratch = self._events.load(
-            buffer, blob, watermark, groups, count, buffer.requests, rows
+            buffer, chunks, watermark, groups, count, buffer.requests, rows
         )
         after_all = np.full(len(parts), TIME_MAX + 1)
         selected, ranks = self._selection.run(buffer, after_all, rows, groups, matches, masks)

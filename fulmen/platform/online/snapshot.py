@@ -9,6 +9,7 @@ import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
+from fulmen.planner.chunks.memory import locate
 from fulmen.planner.reader import Fetch, History, Index, Outline, Unavailable
 from fulmen.platform.online.environment import Environment
 from fulmen.platform.online.layout import (
@@ -27,7 +28,6 @@ _REMEDY = "The next ingest, release or engine start builds it from the event log
 #: Up to this many chunks, reading them all costs no more than working from summaries.
 LONG_HISTORY_CHUNKS = 24
 
-_UINT8 = np.dtype(np.uint8)
 _INT64 = np.dtype(np.int64)
 _NO_SPANS = np.empty((0, 2), _INT64)
 
@@ -76,12 +76,11 @@ def _answer(transaction: lmdb.Transaction, fetch: Fetch, cache: SummaryCache) ->
     if get(built_key) is None:
         return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {_REMEDY}")
 
-    pieces = []
+    pieces: list[memoryview] = []
     spans = []
     outlines = {}
-    size = 0
     for number, key in enumerate(keys):
-        start = size
+        start = len(pieces)
         head = get(head_key(heads, key))
         if head is not None:
             words = head.cast("q")
@@ -98,11 +97,10 @@ def _answer(transaction: lmdb.Transaction, fetch: Fetch, cache: SummaryCache) ->
                 if piece is None:
                     return Unavailable(_lost_chunk(index))
                 pieces.append(piece)
-                size += len(piece)
-        spans.append((start, size))
-    # The copy aligns the chunks, and frees the answer from the map, which may move once the snapshot ends.
-    data = np.frombuffer(b"".join(pieces), _UINT8)
-    return History(data, np.array(spans, _INT64) if spans else _NO_SPANS, WORD.unpack_from(watermark)[0], outlines)
+        spans.append((start, len(pieces)))
+    return History(
+        locate(pieces), np.array(spans, _INT64) if spans else _NO_SPANS, WORD.unpack_from(watermark)[0], outlines
+    )
 
 
 def _lost_chunk(index: Index) -> str:
