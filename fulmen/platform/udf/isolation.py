@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.platform.udf.results import WrongResultError, conform
+from fulmen.platform.udf.results import WrongLengthError, WrongResultError, conform
 
 # A run has few statuses to give out, and a message may quote each row's own value.
 _MOST_MESSAGES = 16
@@ -54,10 +54,11 @@ class Evaluation:
             return error.with_traceback(None)
 
     def _fails_for_any_row(self, error: BaseException, columns: Sequence[pa.Array]) -> bool:
-        if isinstance(error, ImportError | NameError):
-            return repr(self._attempt([column[:0] for column in columns])) == repr(error)
-        # A result of the wrong length may be right by chance for some smaller batch.
-        return isinstance(error, WrongResultError)
+        if isinstance(error, WrongLengthError):
+            return True
+        # Only for these: a function that checks its values may well refuse an empty batch in the same words.
+        suspect = isinstance(error, ImportError | NameError | WrongResultError)
+        return suspect and repr(self._attempt([column[:0] for column in columns])) == repr(error)
 
     def _halve(self, columns: Sequence[pa.Array], first_error: BaseException) -> tuple[pa.Array, NDArray[np.uint8]]:
         """Last rows first: of events those are the newest, which most windows hold."""
@@ -69,7 +70,7 @@ class Evaluation:
             outcome = self._attempt([column[start:stop] for column in columns]) if in_time else error
             if not isinstance(outcome, BaseException):
                 parts.append(outcome)
-            elif in_time and stop - start > 1 and not isinstance(outcome, WrongResultError):
+            elif in_time and stop - start > 1 and not isinstance(outcome, WrongLengthError):
                 middle = (start + stop) // 2
                 pending += [(start, middle, outcome), (middle, stop, outcome)]
             else:

@@ -8,14 +8,17 @@ from fulmen.operators.types import TIME_MAX, TIME_MIN
 
 
 class WrongResultError(Exception):
-    """The function is at fault, not a row. Its text follows the UDF's name."""
+    """Its text follows the UDF's name."""
+
+
+class WrongLengthError(WrongResultError):
+    """No row is to blame. Smaller batches are not tried, since for some the length may be right by chance."""
 
 
 def conform(result: object, wanted: pa.DataType, rows: int) -> pa.Array:
-    """Raises another exception than WrongResultError for a single value that does not fit."""
     array = _as_array(result)
     if len(array) != rows:
-        raise WrongResultError(f"returned the wrong length: {len(array)} values for {rows} rows")
+        raise WrongLengthError(f"returned the wrong length: {len(array)} values for {rows} rows")
     if not _fits(array.type, wanted):
         raise WrongResultError(f"returned the wrong type: {array.type}, where {wanted} is declared")
     if array.null_count == rows:

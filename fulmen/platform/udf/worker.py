@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 from contextlib import suppress
+from io import FileIO
 
 import pyarrow as pa
 
@@ -40,7 +41,8 @@ class Worker:
 
     def _start(self) -> None:
         self._channel, their_channel = socket.socketpair()
-        lifeline, their_lifeline = socket.socketpair()
+        reading, writing = os.pipe()
+        their_lifeline, lifeline = FileIO(reading), FileIO(writing, "w")
         with their_channel, their_lifeline:
             descriptors = [their_channel.fileno(), their_lifeline.fileno()]
             # Prints go to stderr, since stdout may hold a command's JSON. In a session of its own, Ctrl-C spares it.
@@ -104,7 +106,7 @@ def _how_it_ended(status: int) -> str:
     return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
 
 
-def _end(process: "subprocess.Popen[bytes]", parent: int, *channels: socket.socket) -> None:
+def _end(process: "subprocess.Popen[bytes]", parent: int, *channels: socket.socket | FileIO) -> None:
     # A forked copy of the parent only lets go.
     if os.getpid() == parent:
         if process.returncode is None:
