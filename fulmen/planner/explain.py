@@ -9,6 +9,7 @@ from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import LOOKUP, WITHIN
 from fulmen.operators.types import DAY, HOUR, SECOND, DType, from_micros
+from fulmen.operators.udf import UDF
 from fulmen.operators.windows import Aggregate
 from fulmen.planner.cost import cost_of, why_it_scans
 from fulmen.planner.plan import Plan
@@ -80,6 +81,8 @@ def _label(node: Node) -> str:
         return f"time of {params['source']}"
     if node.op is LOOKUP:
         return f"lookup {params['source']} by {', '.join(params['key'])}"
+    if node.op is UDF:
+        return f"udf {params['name']}"
     if node.op is WITHIN:
         offset = f", offset {_duration(params['offset'])}" if params["offset"] else ""
         return f"within {_duration(params['window'])}{offset}"
