@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fulmen.platform.authoring.constants import vector
     from fulmen.platform.authoring.features import feature
     from fulmen.platform.authoring.functions import atan2, hash, now, when
+    from fulmen.platform.authoring.models import model
     from fulmen.platform.authoring.sources import candidate, events, request, table
     from fulmen.platform.authoring.udf import udf
     from fulmen.project import Project
@@ -29,6 +30,7 @@ _HOMES = {
     "events": "fulmen.platform.authoring.sources",
     "feature": "fulmen.platform.authoring.features",
     "hash": "fulmen.platform.authoring.functions",
+    "model": "fulmen.platform.authoring.models",
     "now": "fulmen.platform.authoring.functions",
     "request": "fulmen.platform.authoring.sources",
     "table": "fulmen.platform.authoring.sources",
@@ -51,6 +53,7 @@ __all__ = [
     "events",
     "feature",
     "hash",
+    "model",
     "now",
     "request",
     "table",

@@ -1,14 +1,15 @@
 """The Python door to a project."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fulmen.errors import InputError, NotFoundError
 from fulmen.jobs.release.registration import SourceFinder
-from fulmen.jobs.release.report import ReleaseReport
+from fulmen.jobs.release.report import Options, ReleaseReport, Ticket, current_user
 from fulmen.platform.settings import load_settings
 from fulmen.platform.stores import Stores
 
@@ -54,21 +55,69 @@ class Project:
         register = partial(found.register, stores.registry)
         return ingest(found.source, data, stores.log, stores.online, register, optional=found.undeclared_columns)
 
-    def check(self, *targets: str | os.PathLike[str], force: bool = False) -> ReleaseReport:
-        """What `release` would report. Stores nothing."""
-        from fulmen.jobs.release.run import release
+    def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
+        """What `release` would report, after the same validation and model checks. Stores nothing."""
+        from fulmen.jobs.release.run import check
+        from fulmen.jobs.release.workers import LocalWorkers
 
-        return release(self._stores, targets, force=force, dry_run=True)
+        return check(self._stores, LocalWorkers(), targets, Options(force=force, accept=accept))
 
-    def release(self, *targets: str | os.PathLike[str], force: bool = False) -> ReleaseReport:
-        """Makes each good feature live, whatever becomes of the others.
+    def release(
+        self,
+        *targets: str | os.PathLike[str],
+        priority: int = 0,
+        force: bool = False,
+        accept: bool = False,
+        wait: bool = True,
+    ) -> ReleaseReport:
+        """Makes each good feature and model live on every replica, whatever becomes of the others.
 
-        A target is a feature's name, a glob of names, or a file relative to the project; none means everything.
-        A definition equal to a replaced version is held unless `force` is given.
+        A target is a name, a glob of names, or a file relative to the project; none means everything. `force`
+        releases held definitions, and `accept` passes a shift in a feature that a model reads. With `wait=False`
+        it returns once the changes are queued.
         """
-        from fulmen.jobs.release.run import release
+        from fulmen.jobs.release.run import submit_release
 
-        return release(self._stores, targets, force=force, dry_run=False)
+        options = Options(priority=priority, force=force, accept=accept)
+        return self._carry_out(partial(submit_release, targets=targets, options=options), wait=wait)
+
+    def rollback(self, name: str | None = None, to: int | None = None, *, release: int | None = None) -> ReleaseReport:
+        """Makes a feature's or model's previous version live, or version `to`; or reverts all of a `release`."""
+        from fulmen.jobs.release.run import submit_rollback
+
+        return self._carry_out(partial(submit_rollback, name=name, to=to, release=release, author=current_user()))
+
+    def retire(self, name: str) -> ReleaseReport:
+        """Stops serving a feature or model. A feature that a live model reads is refused."""
+        from fulmen.jobs.release.run import submit_retirement
+
+        return self._carry_out(partial(submit_retirement, name=name, author=current_user()))
+
+    def _carry_out(self, submit: Callable[..., Ticket], *, wait: bool = True) -> ReleaseReport:
+        from fulmen.jobs.release.background import leave_to_background
+        from fulmen.jobs.release.cluster.fleet import ServerFleet
+        from fulmen.jobs.release.run import finish, report_of
+        from fulmen.jobs.release.workers import LocalWorkers
+
+        stores, workers = self._stores, LocalWorkers()
+        ticket = submit(stores, workers)
+        report = finish(stores, ServerFleet(self.settings), workers, ticket) if wait else report_of(stores, ticket)
+        leave_to_background(stores, even_if_fresh=not wait)
+        return report
+
+    def history(self, name: str) -> dict[str, Any]:
+        """A feature's or model's versions, and every change to it that was asked for."""
+        from fulmen.platform.descriptions import describe_history
+
+        return describe_history(self._stores.registry, name)
+
+    def status(self) -> dict[str, Any]:
+        """The live release, the queue in its order, what ended last, and each replica's plan."""
+        from fulmen.jobs.release.cluster.fleet import ServerFleet
+        from fulmen.platform.descriptions import describe_releases
+
+        releases = describe_releases(self._stores.registry)
+        return releases | {"replicas": [asdict(replica) for replica in ServerFleet(self.settings).replicas()]}
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""
@@ -83,14 +132,12 @@ class Project:
         out: str | os.PathLike[str] | None = None,
         strict: bool = True,
     ) -> "pa.Table":
-        """Every row, in its order, and then each live feature as it stood at the row's `time`.
+        """Every row, in its order, and then each feature (a model's, some, or all) as it stood at the row's `time`.
 
         `rows` is anything that `ingest` takes, and `out` a Parquet file to write. A value that is not ready is an
         error, or null with `strict=False`.
         """
-        if model is not None:
-            raise NotFoundError(f'There is no model "{model}".')
-        program = self._stores.plan().select(features)
+        program = self._stores.plan().select(features, model)
         if features is None and not program.names:
             raise NotFoundError("No feature is live, so there is nothing to backfill. Release some first.")
         with self._stores.registry.read() as registry:

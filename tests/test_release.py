@@ -87,7 +87,7 @@ def test_a_live_config_that_does_not_load_is_left_out_with_a_warning(make_projec
     project = make_project({"a.py": definitions(damaged="request.user + 1", sound="request.user + 2")})
     project.release()
     with closing(sqlite3.connect(project.settings.data_dir / "registry.sqlite")) as connection, connection:
-        connection.execute("UPDATE feature_versions SET config = '{' WHERE name = 'damaged'")
+        connection.execute("UPDATE versions SET config = '{' WHERE name = 'damaged'")
     assert values(project) == {"sound": 3}
     assert "damaged is left out" in caplog.text
 

@@ -9,9 +9,11 @@ from fulmen.cli.backfill import backfill
 from fulmen.cli.demo import demo
 from fulmen.cli.explain import explain
 from fulmen.cli.get import get
+from fulmen.cli.history import history, status
 from fulmen.cli.ingest import ingest
 from fulmen.cli.init import init
 from fulmen.cli.release import check, release
+from fulmen.cli.rollback import retire, rollback
 from fulmen.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -26,5 +28,5 @@ def _choose_project(
     ctx.obj = project
 
 
-for command in (demo, init, ingest, check, release, explain, get, serve, backfill):
+for command in (demo, init, ingest, check, release, rollback, retire, history, status, explain, get, serve, backfill):
     app.command()(command)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fulmen.cli.options import AsJson, Features, open_project, split_features
+from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
 from fulmen.cli.output import count, say, say_json, working
 
 
@@ -16,6 +16,7 @@ def backfill(
     time: Annotated[str, typer.Option(metavar="COL", help="The column that holds each row's time.")],
     out: Annotated[Path, typer.Option(metavar="PATH", help="The Parquet file to write.")],
     features: Features = None,
+    model: Model = None,
     strict: Annotated[bool, typer.Option(help="Fail on a value that is not ready, rather than write null.")] = True,
     as_json: AsJson = False,
 ) -> None:
@@ -23,7 +24,9 @@ def backfill(
     from fulmen.jobs.backfill import NOT_READY_KEY
 
     with working("Backfilling"):
-        table = open_project(ctx).backfill(rows, time=time, features=split_features(features), out=out, strict=strict)
+        table = open_project(ctx).backfill(
+            rows, time=time, features=split_features(features), model=model, out=out, strict=strict
+        )
     if as_json:
         not_ready = {} if strict else json.loads(table.schema.metadata[NOT_READY_KEY])
         say_json({"out": str(out), "rows": table.num_rows, "columns": table.column_names, "not_ready": not_ready})

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fulmen.cli.options import AsJson, Features, open_project, split_features
+from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
 from fulmen.cli.output import say, say_json, say_table, some, working
 from fulmen.errors import InputError
 
@@ -18,12 +18,13 @@ def get(
     fields: Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE", help="The request.")] = None,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="An ISO time; UTC if no zone. Default: now.")] = None,
     features: Features = None,
+    model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer one request, with no server."""
     request = _read_request(fields or [])
     with working("Computing"):
-        result = open_project(ctx).engine().get(request, at=at, features=split_features(features))
+        result = open_project(ctx).engine().get(request, at=at, features=split_features(features), model=model)
     values = result.to_dict()
     if as_json:
         say_json({"plan": result.plan, "at": result.at, "features": values, "errors": result.errors})

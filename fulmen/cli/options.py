@@ -12,6 +12,7 @@ Features = Annotated[
     list[str] | None,
     typer.Option("--features", "-f", metavar="GLOB", help="Names or globs, repeated or with commas. Default: all."),
 ]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="A model, or a version of one, as in ranker@4.")]
 
 
 def open_project(ctx: typer.Context) -> "Project":

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fulmen.cli.options import AsJson, open_project
-from fulmen.cli.output import say, say_json, some, working
+from fulmen.cli.output import count, say, say_json, some, working
 from fulmen.jobs.release.report import ReleaseReport
 
 Targets = Annotated[
@@ -15,22 +15,33 @@ Targets = Annotated[
     typer.Argument(metavar="GLOB or FILE", help="Feature names, globs, or files in the project. Default: all."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Release held definitions too.")]
+Accept = Annotated[bool, typer.Option("--accept", help="Pass an intended shift in a model's feature, on record.")]
 
 #: More features than this with one fault at one line are told of once.
 _MOST_REPEATS = 3
 
 
-def check(ctx: typer.Context, targets: Targets = None, force: Force = False, as_json: AsJson = False) -> None:
+def check(
+    ctx: typer.Context, targets: Targets = None, force: Force = False, accept: Accept = False, as_json: AsJson = False
+) -> None:
     """Show what a release would do, and store nothing. Exits 1 if any feature would be rejected."""
     with working("Checking"):
-        report = open_project(ctx).check(*targets or (), force=force)
+        report = open_project(ctx).check(*targets or (), force=force, accept=accept)
     _finish(report, "to release", as_json)
 
 
-def release(ctx: typer.Context, targets: Targets = None, force: Force = False, as_json: AsJson = False) -> None:
-    """Make each good feature live. Exits 1 if any is rejected; the rest ship all the same."""
+def release(
+    ctx: typer.Context,
+    targets: Targets = None,
+    priority: Annotated[int, typer.Option(metavar="N", help="Higher goes first in the queue.")] = 0,
+    force: Force = False,
+    accept: Accept = False,
+    wait: Annotated[bool, typer.Option(help="Return when each change is live, or as soon as it is queued.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Make each good feature and model live. Exits 1 if any is rejected; the rest ship all the same."""
     with working("Releasing"):
-        report = open_project(ctx).release(*targets or (), force=force)
+        report = open_project(ctx).release(*targets or (), priority=priority, force=force, accept=accept, wait=wait)
     _finish(report, "released", as_json)
 
 
@@ -46,22 +57,32 @@ def _finish(report: ReleaseReport, released: str, as_json: bool) -> None:
 def _describe(report: ReleaseReport, released: str) -> None:
     if report.released:
         say(f"{released.capitalize()}: {some(report.released)}", "green")
+    if report.queued:
+        say(f"Queued: {some(report.queued)}", "green")
+        say("  `fulmen status` shows how they fare.")
+    if any(report.nodes.values()):
+        say(f"{count(report.nodes['new'], 'new node')}, and {report.nodes['shared']:,} shared with the live plan.")
+    for model, features in report.models.items():
+        say(f"Touches the model {model}: {some(features)}")
+    for name, shift in report.accepted.items():
+        say(f"Accepted for {name}: {shift}", "yellow")
     if report.sources:
         say(f"New or extended sources: {some(report.sources)}")
     if report.held:
         say(f"Held: {some(report.held)}", "yellow")
-        say("  Each equals a version that has since been replaced. To bring one back, release it with --force.")
-    if report.rejected:
-        say("Rejected:", "red")
-        _describe_rejections(report.rejected)
+        say("  Each equals a version that was replaced, rolled back or retired. --force brings one back.")
+    describe_rejections(report.rejected)
+    queued = f"{len(report.queued):,} queued, " if report.queued else ""
     totals = (
-        f"{len(report.released):,} {released}, {len(report.unchanged):,} unchanged, "
+        f"{queued}{len(report.released):,} {released}, {len(report.unchanged):,} unchanged, "
         f"{len(report.held):,} held, {len(report.rejected):,} rejected."
     )
     say(totals if report.release is None else f"{totals} Release {report.release} is live.", "bold")
 
 
-def _describe_rejections(rejected: Mapping[str, str]) -> None:
+def describe_rejections(rejected: Mapping[str, str]) -> None:
+    if rejected:
+        say("Rejected:", "red")
     # One slip in a loop rejects thousands of features, and must not bury the other faults.
     by_fault: dict[str, list[str]] = defaultdict(list)
     for name, reason in rejected.items():

@@ -104,6 +104,16 @@ class ConfigLoader:
         self._entries: dict[str, dict[str, Any]] = {}
         self._inputs: dict[str, list[str]] = {}
 
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def keep_only(self, nodes: Iterable[Node]) -> None:
+        """Forgets all others. `nodes` is a whole graph."""
+        ids = self._nodes.keys() & {node.id for node in nodes}
+        self._nodes = {id: self._nodes[id] for id in ids}
+        self._entries = {id: self._entries[id] for id in ids}
+        self._inputs = {id: self._inputs[id] for id in ids}
+
     def load(self, text: str | bytes) -> tuple[Config, int]:
         """The config, and how many nodes it holds."""
         try:

@@ -1,29 +1,28 @@
 """The plan: every live config merged by node ID, from which programs are selected."""
 
-import fnmatch
 import gc
 import hashlib
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Protocol
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader
+from fulmen.planner.labels import is_glob, matching, split_label
 from fulmen.planner.program import Program
 
 _ID_DIGITS = 16
-_GLOB_CHARACTERS = frozenset("*?[")
-# Callers choose the selections, so the cache is bounded. The program for all features is kept apart from it.
+# Callers choose the selections, so the cache is bounded. Those of all features and of live models are kept apart.
 _MOST_CACHED_PROGRAMS = 256
 _MOST_CACHED_NODES = 200_000
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Building makes many objects and no cycles, so each collection would walk the whole heap for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -34,17 +33,38 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class Archive(Protocol):
+    """Holds the versions that are not live. Raises NotFoundError for one that it lacks."""
+
+    def feature(self, name: str, version: int) -> Config: ...
+
+    def model(self, name: str, version: int) -> Mapping[str, Config]: ...
+
+
 class Plan:
     """Immutable and thread-safe."""
 
-    def __init__(self, configs: Mapping[str, Config], skipped: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        configs: Mapping[str, Config],
+        skipped: Mapping[str, str] | None = None,
+        models: Mapping[str, Mapping[str, Config]] | None = None,
+        archive: Archive | None = None,
+    ) -> None:
         self.names = tuple(sorted(configs))
         self.configs = {name: configs[name] for name in self.names}
-        #: Why each config that was left out could not be loaded.
+        #: Why each feature or model that was left out could not be loaded.
         self.skipped = dict(skipped or {})
-        outputs = "\n".join([f"{name} {config.output.id}" for name, config in self.configs.items()])
-        self.id = hashlib.sha256(outputs.encode()).hexdigest()[:_ID_DIGITS]
-        self._programs: OrderedDict[tuple[str, ...], Program] = OrderedDict()
+        #: Each model's columns, in order.
+        self.models = dict(sorted((models or {}).items()))
+        self.archive = archive
+        outputs = [f"{name} {config.output.id}" for name, config in self.configs.items()]
+        for model, columns in self.models.items():
+            outputs += [f"{model} {label} {config.output.id}" for label, config in columns.items()]
+        self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
+        #: By the features asked for, or by the name of a model's version.
+        self._programs: OrderedDict[tuple[str, ...] | str, Program] = OrderedDict()
+        self._model_programs: dict[str, Program] = {}
         self._lock = threading.Lock()
 
     @cached_property
@@ -57,64 +77,84 @@ class Plan:
 
     @cached_property
     def _everything(self) -> Program:
-        return self._program_for(self.names)
+        return self._program_for(self.configs)
 
-    def select(self, features: Sequence[str] | None = None) -> Program:
-        """The program for some names or globs, in their order, or else for all features by name."""
+    def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
+        """The program for a model; or for some names, globs and `name@3`, in their order; or for all, by name."""
+        if model is not None:
+            return self.cached(features, model) or self._select_model(model)
         if features is None:
             return self._everything
         patterns = _as_patterns(features)
         program = self.cached(patterns)
         if program is None:
-            names = self._expand(patterns)
-            program = self._everything if names == self.names else self._program_for(names)
+            configs = self._expand(patterns)
+            program = self._everything if tuple(configs) == self.names else self._program_for(configs)
             self._remember(patterns, program)
         return program
 
-    def cached(self, features: Sequence[str] | None) -> Program | None:
+    def cached(self, features: Sequence[str] | None, model: str | None = None) -> Program | None:
         """The program, if `select` would return it without building it."""
-        if features is None:
-            return self.__dict__.get("_everything")
-        patterns = _as_patterns(features)
-        with self._lock:
-            try:
-                program = self._programs.get(patterns)
-            except TypeError:
-                return None
-            if program is not None:
-                self._programs.move_to_end(patterns)
+        if model is not None:
+            if features is not None:
+                raise InputError("a model has its own features: ask for a model or for features, not both")
+            if not isinstance(model, str):
+                raise InputError(f'a model is asked for by name, as in "ranker" or "ranker@4", not by {model!r}')
+            return self._model_programs.get(model) or self._recall(model)
+        return self.__dict__.get("_everything") if features is None else self._recall(_as_patterns(features))
+
+    def config(self, label: str) -> Config:
+        """Of a live feature, or of `name@3`."""
+        if label in self.configs:
+            return self.configs[label]
+        if label in self.skipped:
+            raise NotFoundError(f'the feature "{label}" was left out of the plan: {self.skipped[label]}')
+        name, version = split_label(label)
+        if version is not None and self.archive is not None:
+            return self.archive.feature(name, version)
+        hint = suggestion(label, self.names) if self.names else " No feature is live yet: release some first."
+        raise NotFoundError(f'there is no live feature "{label}".{hint}')
+
+    def _select_model(self, label: str) -> Program:
+        if label in self.models:
+            return self._model_programs.setdefault(label, self._program_for(self.models[label]))
+        if label in self.skipped:
+            raise NotFoundError(f'the model "{label}" was left out of the plan: {self.skipped[label]}')
+        name, version = split_label(label)
+        if version is None or self.archive is None:
+            raise NotFoundError(f'there is no model "{label}".{suggestion(label, self.models)}')
+        program = self._program_for(self.archive.model(name, version))
+        self._remember(label, program)
         return program
 
-    def config(self, name: str) -> Config:
-        if name in self.configs:
-            return self.configs[name]
-        if name in self.skipped:
-            raise NotFoundError(f'the feature "{name}" was left out of the plan: {self.skipped[name]}')
-        hint = suggestion(name, self.names) if self.names else " No feature is live yet: release some first."
-        raise NotFoundError(f'there is no live feature "{name}".{hint}')
+    @collector_paused()
+    def _program_for(self, configs: Mapping[str, Config]) -> Program:
+        return Program(self.id, {label: config.output for label, config in configs.items()})
 
-    @_collector_paused()
-    def _program_for(self, names: Sequence[str]) -> Program:
-        return Program(self.id, {name: self.configs[name].output for name in names})
-
-    def _expand(self, patterns: Sequence[str]) -> tuple[str, ...]:
-        names: list[str] = []
+    def _expand(self, patterns: Sequence[str]) -> dict[str, Config]:
+        configs: dict[str, Config] = {}
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise InputError(f"features are names or globs, not {pattern!r}")
-            if _GLOB_CHARACTERS.isdisjoint(pattern):
-                self.config(pattern)
-                names.append(pattern)
-                continue
-            matches = list(filter(re.compile(fnmatch.translate(pattern)).match, self.names))
-            if not matches:
+            labels = matching(pattern, self.names) if is_glob(pattern) else [pattern]
+            if not labels:
                 raise NotFoundError(f'no live feature matches "{pattern}".{suggestion(pattern, self.names)}')
-            names += matches
-        return tuple(dict.fromkeys(names))
+            configs |= {label: self.config(label) for label in labels if label not in configs}
+        return configs
 
-    def _remember(self, patterns: tuple[str, ...], program: Program) -> None:
+    def _recall(self, key: tuple[str, ...] | str) -> Program | None:
         with self._lock:
-            self._programs[patterns] = program
+            try:
+                program = self._programs.get(key)
+            except TypeError:
+                return None
+            if program is not None:
+                self._programs.move_to_end(key)
+        return program
+
+    def _remember(self, key: tuple[str, ...] | str, program: Program) -> None:
+        with self._lock:
+            self._programs[key] = program
             nodes = sum(cached.node_count for cached in self._programs.values())
             while len(self._programs) > 1 and (
                 len(self._programs) > _MOST_CACHED_PROGRAMS or nodes > _MOST_CACHED_NODES
@@ -128,7 +168,7 @@ def _as_patterns(features: Iterable[str]) -> tuple[str, ...]:
     return (features,) if isinstance(features, str) else tuple(features)
 
 
-@_collector_paused()
+@collector_paused()
 def build_plan(configs: Mapping[str, str | bytes]) -> Plan:
     """Merges configs, given as JSON by feature name. One that cannot be loaded is left out, and the rest serve."""
     loader, loaded, skipped, total = ConfigLoader(), {}, {}, 0

@@ -6,9 +6,10 @@ from datetime import datetime
 
 import pyarrow as pa
 
-from fulmen.errors import InputError, NotFoundError
+from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.planner.plan import Plan
+from fulmen.planner.program import Program
 from fulmen.planner.result import Result
 from fulmen.platform.candidates import read_candidates
 from fulmen.platform.online import OnlineStore
@@ -19,10 +20,23 @@ from fulmen.platform.values import read_value
 class Engine:
     """Thread-safe. It sees rows ingested later, and keeps the plan that it was built with."""
 
-    def __init__(self, plan: Plan, store: OnlineStore, udfs: UdfRunner | None = None) -> None:
+    def __init__(self, plan: Plan, store: OnlineStore, udfs: UdfRunner | None = None, release: int = 0) -> None:
         self.plan = plan
+        self.release = release
         self._store = store
         self.udfs = udfs or UdfRunner()
+
+    def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
+        return self.plan.select(features, model)
+
+    def cached(self, features: Sequence[str] | None = None, model: str | None = None) -> Program | None:
+        """The program, if `select` would return it without building it."""
+        return self.plan.cached(features, model)
+
+    def warm(self) -> None:
+        """Builds the programs for all features and for each live model, and loads their kernels."""
+        for model in (None, *self.plan.models):
+            self.select(model=model).warm(self.udfs)
 
     def get(
         self,
@@ -32,16 +46,14 @@ class Engine:
         features: Sequence[str] | None = None,
         model: str | None = None,
     ) -> Result:
-        """Computes the features (names or globs, or else all) from the rows before `at`, which defaults to now.
+        """Computes a model's features, or some by name, glob or `name@3`, or all, from the rows before `at` (now).
 
         `candidates` is a list of dicts or an Arrow table. Without any, one candidate's fields may stand in the request.
         A field that is left out makes the features that read it not ready. Fields that they do not read are ignored.
         """
-        if model is not None:
-            raise NotFoundError(f'there is no model "{model}"')
         if not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
-        program = self.plan.select(features)
+        program = self.plan.select(features, model)
         listed = None if candidates is None else read_candidates(candidates, program.fields)
         if (
             listed

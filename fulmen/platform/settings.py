@@ -43,17 +43,40 @@ class Settings(BaseSettings):
     cache_megabytes: int = Field(256, ge=0)
     #: The seconds that one definition file may take to run.
     load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
+    #: The models that an engine or server keeps its plan to, each a name or `name@4`. None means everything.
+    models: tuple[str, ...] = ()
+    #: How many requests are made from stored rows to try a change on. 0 tries none.
+    sample_size: int = Field(256, ge=0, le=1_000_000)
+    #: The most that one changed feature may add to the plan's cost, as `fulmen explain` counts it.
+    cost_budget: int = Field(2_000_000, ge=0)
+    #: The seconds that one call of a model's check may take.
+    check_timeout: float = Field(600, gt=0, allow_inf_nan=False)
     #: The seconds that one call of a UDF may take on a small batch.
     udf_timeout: float = Field(2, gt=0, le=3600)
     #: The most processes that run UDFs for one replica.
     udf_workers: int = Field(4, ge=2)
 
-    @field_validator("port", "replicas", "load_timeout", "udf_timeout", "udf_workers", mode="before")
+    @field_validator(
+        "port",
+        "replicas",
+        "load_timeout",
+        "sample_size",
+        "cost_budget",
+        "check_timeout",
+        "udf_timeout",
+        "udf_workers",
+        mode="before",
+    )
     @classmethod
     def _refuse_bool(cls, value: object) -> object:
         if isinstance(value, bool):
             raise ValueError("it has to be a number")
         return value
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: object) -> object:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("data_dir")
     @classmethod

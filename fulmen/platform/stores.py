@@ -50,26 +50,35 @@ class Stores:
 
         return UdfRunner(self.settings.udf_timeout, self.settings.udf_workers)
 
+    def has_rows(self) -> bool:
+        """Creates nothing."""
+        return (self.settings.data_dir / "log").exists() and self.log.position() > 0
+
     def plan(self) -> "Plan":
-        """The live features, merged."""
-        from fulmen.planner.plan import build_plan
+        """All live features and models, merged."""
+        return self._load_plan(None, None, ())[0]
 
-        with self.registry.read() as registry:
-            configs = registry.live_configs()
-        plan = build_plan(configs)
-        if plan.skipped:
-            name, cause = next(iter(plan.skipped.items()))
-            others = f" (and {len(plan.skipped) - 1} more: see `fulmen explain`)" if len(plan.skipped) > 1 else ""
-            _logger.warning("The live feature %s is left out of the plan%s: %s", name, others, cause)
-        return plan
+    def engine(self, release: int | None = None, previous: "Engine | None" = None) -> "Engine":
+        """The plan of the committed release, or of a proposed one, over an online store that has caught up.
 
-    def engine(self) -> "Engine":
-        """The live plan over an online store that has caught up with the log. Its kernels are not yet warm."""
+        Only what differs from `previous` is loaded. The `models` setting keeps the plan to those models. Its kernels
+        are not yet warm.
+        """
         from fulmen.platform.engine import Engine
 
-        plan = self.plan()
+        plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
         # Sources only grow, so those read after the plan hold all that it needs.
         with self.registry.read() as registry:
             sources = registry.sources()
         self.online.catch_up(self.log, sources.values())
-        return Engine(plan, self.online, self.udfs)
+        return Engine(plan, self.online, self.udfs, release)
+
+    def _load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:
+        from fulmen.platform.plans import load_plan
+
+        plan, release = load_plan(self.registry, release, previous, only)
+        if plan.skipped:
+            name, cause = next(iter(plan.skipped.items()))
+            others = f" (and {len(plan.skipped) - 1} more: see `fulmen explain`)" if len(plan.skipped) > 1 else ""
+            _logger.warning("%s is left out of the plan%s: %s", name, others, cause)
+        return plan, release

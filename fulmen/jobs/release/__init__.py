@@ -1,1 +1,1 @@
-"""Releasing: load the definitions, judge each feature alone, and make the good ones live."""
+"""Releasing: load the definitions, queue each change, judge it alone, and roll the good ones out."""

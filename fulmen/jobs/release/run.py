@@ -1,47 +1,171 @@
-"""A release from end to end."""
+"""The ways into the queue. Arguments and results pickle, so each step may run in another process than the last."""
 
-import getpass
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from fulmen.jobs.release.cases import HELD
+from fulmen.jobs.release.dry_run import foresee
+from fulmen.jobs.release.loading.definitions import SourceDefinition
 from fulmen.jobs.release.loading.files import definition_files
-from fulmen.jobs.release.report import ReleaseReport
+from fulmen.jobs.release.report import Options, ReleaseReport, Ticket
+from fulmen.jobs.release.reverts import Plan, plan_retirement, plan_rollback
+from fulmen.jobs.release.runner import Runner, needs_a_runner
 from fulmen.jobs.release.selection import Target, load_selection
+from fulmen.jobs.release.sources import settle_source
+from fulmen.jobs.release.tasks import warm_up
 from fulmen.jobs.release.verdict import Verdict, judge
-from fulmen.platform.registry import Writing
+from fulmen.platform.fleet import Fleet, Workers
+from fulmen.platform.registry import Change, Place, Reading, State, Submission
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
+__all__ = [
+    "Options",
+    "Ticket",
+    "check",
+    "finish",
+    "report_of",
+    "resume",
+    "submit_release",
+    "submit_retirement",
+    "submit_rollback",
+    "warm_up",
+]
 
-def release(stores: Stores, targets: Sequence[Target], *, force: bool, dry_run: bool) -> ReleaseReport:
-    """Makes every good feature among the targets live, in one transaction. A dry run stores nothing."""
-    selection = load_selection(stores.settings, targets)
-    files = definition_files(stores.settings.root)
+
+def check(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> ReleaseReport:
+    """What a release would report. Stores nothing."""
+    verdict = _judge(stores, workers, targets, options)
+    return _report(
+        verdict.report, foresee(stores, workers, verdict), {source.name for source in verdict.sources_at_once}
+    )
+
+
+def submit_release(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> Ticket:
+    """Loads the targets, and queues each change that is sound as far as its definition can show."""
+    verdict = _judge(stores, workers, targets, options)
+    _register(stores, verdict.sources_at_once)
     with stores.registry.read() as reading:
-        verdict = judge(selection, reading, force=force, files=files)
-
-    indexed: list[Source] = []
-    while not dry_run and (verdict.shipping or verdict.sources):
-        # A new key is indexed before a feature can ask for it. That can take long, so the registry is not held.
-        if verdict.sources:
-            stores.online.catch_up(stores.log, verdict.sources)
-            indexed += verdict.sources
-        with stores.registry.write() as writing:
-            if writing.edits() != verdict.edits:
-                # Someone else wrote in the meantime. Judging again under the lock means never losing that race twice.
-                verdict = judge(selection, writing, force=force, files=files)
-            if all(source in indexed for source in verdict.sources):
-                return verdict.report(_store(verdict, writing, force))
-    return verdict.report()
+        # The next run of the same broken file adds nothing to the history.
+        last = {change.name: change.reason for change in reading.queue.changes_to(one.name for one in verdict.refused)}
+    now = time.time()
+    refused = [change._replace(finished_at=now) for change in verdict.refused if last.get(change.name) != change.reason]
+    if not (verdict.changes or refused):
+        return Ticket(None, verdict.report)
+    with stores.registry.write() as registry:
+        return Ticket(
+            registry.queue.add(verdict.submission, verdict.changes + refused, verdict.configs), verdict.report
+        )
 
 
-def _store(verdict: Verdict, registry: Writing, force: bool) -> int | None:
-    registry.add_sources(verdict.sources)
-    registry.add_request_fields(verdict.fields)
-    return registry.add_release(verdict.shipping, author=_author(), forced=force) if verdict.shipping else None
+def submit_rollback(
+    stores: Stores, workers: Workers, name: str | None, to: int | None, release: int | None, author: str
+) -> Ticket:
+    with stores.registry.read() as registry:
+        plan = plan_rollback(registry, name, to, release)
+    return _submit_reverts(stores, plan, author)
 
 
-def _author() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"
+def submit_retirement(stores: Stores, workers: Workers, name: str, author: str) -> Ticket:
+    with stores.registry.read() as registry:
+        plan = plan_retirement(registry, name)
+    return _submit_reverts(stores, plan, author)
+
+
+def finish(stores: Stores, fleet: Fleet, workers: Workers, ticket: Ticket) -> ReleaseReport:
+    """Returns once each of the ticket's changes is rejected, or live on every replica. Safe to call again."""
+    if ticket.submission is not None:
+        Runner(stores, fleet, workers).run(ticket.submission)
+    return report_of(stores, ticket)
+
+
+def resume(stores: Stores, fleet: Fleet, workers: Workers) -> None:
+    """Takes over whatever nobody attends to, and sees it through. Cheap if there is nothing."""
+    if not stores.registry.exists():
+        return
+    with stores.registry.read() as registry:
+        if not needs_a_runner(registry, grace=0):
+            return
+    Runner(stores, fleet, workers).run()
+
+
+def report_of(stores: Stores, ticket: Ticket) -> ReleaseReport:
+    """How the ticket's changes stand now."""
+    if ticket.submission is None:
+        return ticket.report
+    with stores.registry.read() as registry:
+        changes = registry.queue.changes_of(ticket.submission)
+        report = _report(ticket.report, changes, _registered(registry, ticket.submission, ticket.report.sources))
+        return replace(report, release=registry.releases.last_of(ticket.submission))
+
+
+def _judge(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> Verdict:
+    settings = stores.settings
+    selection = load_selection(settings, targets, workers)
+    with stores.registry.read() as registry:
+        return judge(selection, registry, options, files=definition_files(settings.root), settings=settings)
+
+
+def _register(stores: Stores, sources: Sequence[Source]) -> None:
+    if not sources:
+        return
+    stores.online.catch_up(stores.log, sources)
+    with stores.registry.write() as registry:
+        registered = registry.sources()
+        for source in sources:
+            # Settled again, since another process may have registered something else in the meantime.
+            settled = settle_source([SourceDefinition(source, "", Place(""))], registered.get(source.name)).source
+            if settled is not None and settled != registered.get(source.name):
+                registry.add_sources([settled])
+
+
+def _registered(registry: Reading, submission: int, names: Collection[str]) -> set[str]:
+    """Those among the sources that have all that the submission declared."""
+    declared, registered = registry.queue.submissions([submission])[submission].sources, registry.sources()
+    return {name for name in names if name in registered and _holds(registered[name], declared.get(name))}
+
+
+def _holds(registered: Source, declared: Source | None) -> bool:
+    if declared is None:
+        return True
+    return declared.columns.items() <= registered.columns.items() and set(declared.keys) <= set(registered.keys)
+
+
+def _submit_reverts(stores: Stores, plan: Plan, author: str) -> Ticket:
+    changes, report = plan
+    if not changes:
+        return Ticket(None, report)
+    with stores.registry.write() as registry:
+        return Ticket(registry.queue.add(Submission(author), changes, {}), report)
+
+
+def _report(first: ReleaseReport, changes: Sequence[Change], registered: Collection[str]) -> ReleaseReport:
+    """Adds what came of the changes to what was decided before they were queued."""
+    unchanged, held, rejected = list(first.unchanged), list(first.held), dict(first.rejected)
+    shipped: dict[str, Change] = {}
+    queued = []
+    for change in changes:
+        if change.is_open:
+            queued.append(change.name)
+        elif change.reason == change.because(HELD):
+            held.append(change.name)
+        elif change.state == State.REJECTED:
+            rejected.setdefault(change.name, change.reason or "")
+        elif change.reason is not None:
+            unchanged.append(change.name)
+        else:
+            shipped[change.name] = change
+    shipped = dict(sorted(shipped.items()))
+    read = {name for change in shipped.values() for name in change.reads.sources}
+    return replace(
+        first,
+        released=list(shipped),
+        unchanged=sorted(unchanged),
+        held=sorted(held),
+        rejected=dict(sorted(rejected.items())),
+        queued=sorted(queued),
+        versions={name: change.version for name, change in shipped.items()},
+        accepted={name: change.accepted for name, change in shipped.items() if change.accepted},
+        sources=[name for name in first.sources if name in read or name in registered],
+    )

@@ -10,7 +10,8 @@ from pathlib import Path, PurePath
 from fulmen.errors import InputError, NotFoundError, suggestion
 from fulmen.jobs.release.loading.definitions import Definitions
 from fulmen.jobs.release.loading.files import FOLDER, definition_files, file_text
-from fulmen.jobs.release.loading.loader import load_definitions
+from fulmen.jobs.release.loading.loader import load_in_parallel
+from fulmen.platform.fleet import Workers
 from fulmen.platform.settings import Settings
 
 Target = str | os.PathLike[str]
@@ -20,12 +21,13 @@ Target = str | os.PathLike[str]
 class Selection:
     #: All that was loaded: what is not selected can still clash with what is.
     definitions: Definitions
+    #: And models.
     features: set[str]
     #: The files whose own faults are reported.
     files: set[str]
 
 
-def load_selection(settings: Settings, targets: Sequence[Target]) -> Selection:
+def load_selection(settings: Settings, targets: Sequence[Target], workers: Workers) -> Selection:
     """Loads no more than the targets need. No target means everything."""
     root = settings.root
     files = definition_files(root)
@@ -39,7 +41,7 @@ def load_selection(settings: Settings, targets: Sequence[Target]) -> Selection:
         else:
             chosen.update(_files_of(target, root, files))
 
-    definitions = load_definitions(settings, files if globs else sorted(chosen))
+    definitions = load_in_parallel(settings, files if globs else sorted(chosen), workers)
     features = {feature.name for feature in definitions.features if feature.file in chosen}
     names = {feature.name for feature in definitions.features}
     for glob in globs:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fulmen.jobs.release.loading.definitions import SourceDefinition
+from fulmen.platform.registry import RequestField
 from fulmen.platform.source import Source
 
 
@@ -48,6 +49,21 @@ def settle_source(definitions: Sequence[SourceDefinition], registered: Source | 
         columns |= {name: dtype for name, dtype in definition.source.columns.items() if name not in refused}
         keys |= {key for key in definition.source.keys if refused.isdisjoint(key)}
     return Settlement(replace(base, columns=columns, keys=tuple(sorted(keys))), disputes)
+
+
+def field_conflict(name: str, newcomer: RequestField, settled: RequestField) -> str | None:
+    """Request and candidate fields merge by name, and a name keeps its type and its scope."""
+    if newcomer.scope != settled.scope:
+        return (
+            f'"{name}" is declared as a {newcomer.scope} field at {newcomer.place}, but it is already a '
+            f"{settled.scope} field, from {settled.place}. Declare it with fm.{settled.scope}, or give it a new name."
+        )
+    if newcomer.type != settled.type:
+        return (
+            f'{newcomer.scope} field "{name}" is declared as {newcomer.type} at {newcomer.place}, but it is already '
+            f"{settled.type}, from {settled.place}. Keep {settled.type} and use cast(), or give the field a new name."
+        )
+    return None
 
 
 def _shape(source: Source) -> str:

@@ -1,20 +1,30 @@
-"""Whether one compiled feature fits the project's sources and request fields."""
+"""The checks that need no data: a config loads, and reads only sources and fields that stand."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from fulmen.errors import ConfigError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
-from fulmen.jobs.release.sources import settle_source
+from fulmen.jobs.release.sources import field_conflict, settle_source
+from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
-from fulmen.planner.config import ConfigLoader
+from fulmen.planner.config import ConfigLoader, needs_of
 from fulmen.planner.reader import Index
-from fulmen.platform.registry import RequestField
+from fulmen.platform.registry import ChangeNeeds, RequestField
 from fulmen.platform.source import Source
 
 
+class Sound(NamedTuple):
+    """A feature that passed."""
+
+    #: Its output comes last.
+    nodes: list[Node]
+    needs: ChangeNeeds
+
+
 class Validator:
-    """Holds the sources and request fields as settled, and judges each feature against them alone."""
+    """Holds the sources and fields as settled, and judges each feature against them alone."""
 
     def __init__(
         self, definitions: Definitions, sources: Mapping[str, Source], fields: Mapping[str, RequestField]
@@ -26,36 +36,37 @@ class Validator:
 
         self._loader = ConfigLoader()
         self._field_definitions = definitions.fields
-        self._fields = dict(fields)
-        # A registered type wins, and else the first declared. Any other is a newcomer.
-        for field in definitions.fields:
-            self._fields.setdefault(field.name, RequestField(field.type, field.place))
-        #: The fields that the features which passed read.
-        self.fields_read: dict[str, RequestField] = {}
+        self.fields = dict(fields)
+        # What is registered wins, and else the first declared. Any other is a newcomer.
+        for definition in definitions.fields:
+            self.fields.setdefault(definition.name, definition.field)
 
-    def fault(self, feature: FeatureDefinition) -> str | None:
-        """Why the feature cannot ship, if it cannot. It is judged as a replica will see it: loaded from its config."""
+    def inspect(self, feature: FeatureDefinition) -> Sound | str:
+        """Or why the feature cannot ship. It is judged as a replica will see it: loaded from its config."""
         try:
             config, _ = self._loader.load(feature.config)
         except ConfigError as error:
             return f"its config does not load: {error}"
-        needs = config.needs()
+        nodes = in_order([config.output])
+        needs = needs_of(nodes)
         for index, columns in needs.lookups.items():
             if cause := self._lookup_fault(feature, index, columns):
                 return cause
         for name, dtype in needs.fields.items():
-            if self._fields.setdefault(name, RequestField(dtype, feature.place)).type != dtype:
-                return self._field_fault(self._definition_of(name, dtype, feature))
-        self.fields_read.update((name, self._fields[name]) for name in needs.fields)
-        return None
+            read = RequestField(dtype, "candidate" if name in needs.per_candidate else "request", feature.place)
+            if field_conflict(name, read, self.fields.setdefault(name, read)):
+                return str(field_conflict(name, self._as_declared(name, read, feature), self.fields[name]))
+        sources = sorted({index.source for index in needs.lookups})
+        whole = sorted(index.source for index in needs.lookups if not index.key)
+        return Sound(nodes, ChangeNeeds(tuple(sources), tuple(whole), tuple(sorted(needs.fields))))
 
     def declaration_faults(self) -> Iterator[tuple[SourceDefinition | FieldDefinition, str]]:
         """Every refused declaration and its cause, whether or not a feature reads it."""
         for settlement in self.settlements.values():
             yield from ((dispute.definition, dispute.cause) for dispute in settlement.disputes)
-        for field in self._field_definitions:
-            if self._fields[field.name].type != field.type:
-                yield field, self._field_fault(field)
+        for definition in self._field_definitions:
+            if cause := field_conflict(definition.name, definition.field, self.fields[definition.name]):
+                yield definition, cause
 
     def _lookup_fault(self, feature: FeatureDefinition, index: Index, columns: Mapping[str, DType]) -> str | None:
         settlement = self.settlements.get(index.source)
@@ -65,19 +76,14 @@ class Validator:
                 if is_read and dispute.definition.source in feature.sources:
                     return dispute.cause
             source = settlement.source
-            if source and index.key in source.keys and columns.items() <= source.columns.items():
+            if source and (not index.key or index.key in source.keys) and columns.items() <= source.columns.items():
                 return None
         return f"it reads {index.source} as declared in a file that is rejected."
 
-    def _definition_of(self, name: str, dtype: DType, feature: FeatureDefinition) -> FieldDefinition:
+    def _as_declared(self, name: str, read: RequestField, feature: FeatureDefinition) -> RequestField:
         """Where the feature most likely got the field from: a config does not say."""
-        found = [field for field in self._field_definitions if (field.name, field.type) == (name, dtype)]
-        own = [field for field in found if field.file == feature.file]
-        return next(iter(own or found), FieldDefinition(name, dtype, feature.file, feature.place))
-
-    def _field_fault(self, field: FieldDefinition) -> str:
-        settled = self._fields[field.name]
-        return (
-            f'request field "{field.name}" is declared as {field.type} at {field.place}, but it is already '
-            f"{settled.type}, from {settled.place}. Keep {settled.type} and use cast(), or give the field a new name."
-        )
+        found = [
+            one for one in self._field_definitions if one.name == name and not field_conflict(name, one.field, read)
+        ]
+        own = [one for one in found if one.file == feature.file]
+        return next((one.field for one in own or found), read)

@@ -1,88 +1,222 @@
-"""Deciding, for each selected feature alone, whether it ships. Nothing here writes."""
+"""Deciding, for each selected definition alone, whether it joins the queue. Nothing here writes or reads rows."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
 
+from fulmen.jobs.release.columns import columns_of
 from fulmen.jobs.release.loading.definitions import FeatureDefinition
-from fulmen.jobs.release.report import ReleaseReport
+from fulmen.jobs.release.report import Options, ReleaseReport
 from fulmen.jobs.release.selection import Selection
-from fulmen.jobs.release.validation import Validator
-from fulmen.platform.registry import NewVersion, Place, Reading, RequestField, Version
+from fulmen.jobs.release.validation import Sound, Validator
+from fulmen.planner.cost import cost_of
+from fulmen.platform.models import ModelSpec
+from fulmen.platform.registry import Action, Change, ChangeNeeds, ItemKind, Place, Reading, State, Submission, Version
+from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
+
+
+class Standing(Enum):
+    CHANGED = auto()
+    UNCHANGED = auto()
+    HELD = auto()
+
+
+def standing_of(output_id: str | None, digest: str | None, versions: Sequence[Version], force: bool) -> Standing:
+    live = live_one(versions)
+    if live and live.digest == digest:
+        return Standing.UNCHANGED
+    if live and live.output_id == output_id:
+        # Only the description, owner, tags or the body of a check change, and those may be stale too.
+        was_replaced = any(version.digest == digest for version in versions)
+    else:
+        was_replaced = any(version.output_id == output_id for version in versions)
+    return Standing.HELD if was_replaced and not force else Standing.CHANGED
+
+
+def live_one(versions: Sequence[Version]) -> Version | None:
+    return next((version for version in versions if version.live), None)
 
 
 @dataclass
 class Verdict:
-    #: The registry's count of edits when this was decided. The verdict holds for as long as the count does.
-    edits: int
-    shipping: list[NewVersion] = field(default_factory=list)
-    unchanged: list[str] = field(default_factory=list)
+    submission: Submission
+    changes: list[Change]
+    configs: dict[str, str]
+    #: Rejected already. They are stored for the history.
+    refused: list[Change]
+    #: Extended, and read by a feature that is live as it is. So they wait for no change.
+    sources_at_once: list[Source]
+    report: ReleaseReport
+
+
+@dataclass
+class _Sorted:
+    """The selected definitions, by what becomes of them."""
+
+    changed: dict[str, FeatureDefinition] = field(default_factory=dict)
+    unchanged: dict[str, FeatureDefinition] = field(default_factory=dict)
     held: list[str] = field(default_factory=list)
     rejected: dict[str, str] = field(default_factory=dict)
-    #: The sources and request fields to register along with the features.
-    sources: list[Source] = field(default_factory=list)
-    fields: dict[str, RequestField] = field(default_factory=dict)
+    causes: set[str] = field(default_factory=set)
 
-    def report(self, release: int | None = None) -> ReleaseReport:
-        return ReleaseReport(
-            released=[feature.name for feature in self.shipping],
-            unchanged=self.unchanged,
-            held=self.held,
-            rejected=dict(sorted(self.rejected.items())),
-            sources=[source.name for source in self.sources],
-            release=release,
-        )
+    def reject(self, definition: FeatureDefinition, cause: str) -> None:
+        self.rejected[definition.name] = definition.reason(cause)
+        self.causes.add(cause)
 
 
-def judge(selection: Selection, registry: Reading, *, force: bool, files: Collection[str]) -> Verdict:
+def judge(
+    selection: Selection, registry: Reading, options: Options, *, files: Collection[str], settings: Settings
+) -> Verdict:
     """`files` is every definition file of the project, loaded or not."""
-    definitions = selection.definitions
-    sources, fields = registry.sources(), registry.request_fields()
-    validator = Validator(definitions, sources, fields)
-    unloaded = set(files) - definitions.files
     by_name: dict[str, list[FeatureDefinition]] = defaultdict(list)
-    for feature in definitions.features:
-        by_name[feature.name].append(feature)
+    for definition in selection.definitions.features:
+        by_name[definition.name].append(definition)
+    selected = {name: by_name[name] for name in sorted(selection.features)}
     # The name of a feature that did not compile may be no text that a database takes.
-    history = registry.versions(sorted(name for name in selection.features if not by_name[name][0].fault))
+    history = registry.versions(name for name in selected if name.isprintable())
+    found = _sort(selected, history, options.force, set(files) - selection.definitions.files)
 
-    verdict = Verdict(registry.edits())
-    sources_read: set[str] = set()
-    causes_told: set[str] = set()
-    for name in sorted(selection.features):
-        feature, *others = by_name[name]
-        if reason := _clash(feature, others) or feature.fault:
-            verdict.rejected[name] = reason
-            continue
-        new = NewVersion(name, feature.config, feature.output_id, _home(feature))
-        versions = history.get(name, [])
-        live = next((version for version in versions if version.live), None)
-        if live and live.digest == new.digest:
-            verdict.unchanged.append(name)
-        elif not force and _was_replaced(new, versions, live):
-            verdict.held.append(name)
-            continue
-        elif cause := (None if force else _takeover(live, unloaded)) or validator.fault(feature):
-            verdict.rejected[name] = feature.reason(cause)
-            causes_told.add(cause)
-            continue
-        else:
-            verdict.shipping.append(new)
-        sources_read.update(source.name for source in feature.sources)
+    registered = registry.sources()
+    validator = Validator(selection.definitions, registered, registry.request_fields())
+    changes, nodes = _feature_changes(found, validator, registry, settings.cost_budget)
+    _refuse_missing_holdouts(found, settings.root)
+    changes += _model_changes(found, selected, [change.name for change in changes], history, registry)
+    for number, change in enumerate(changes):
+        if live := live_one(history.get(change.name, ())):
+            changes[number] = change._replace(base=live.number)
 
     # Only what a good feature reads is registered: a type is for ever, and a wrong one may be why the rest failed.
-    for name, settlement in sorted(validator.settlements.items()):
-        if name in sources_read and settlement.source and settlement.source != sources.get(name):
-            verdict.sources.append(settlement.source)
-    verdict.fields = {name: read for name, read in validator.fields_read.items() if name not in fields}
-    verdict.rejected |= _file_faults(selection, validator, causes_told)
-    return verdict
+    settled = {name: settlement.source for name, settlement in validator.settlements.items() if settlement.source}
+    needs = {change.reads for change in changes}
+    sources = {name: settled[name] for one in needs for name in one.sources}
+    fields = {name: validator.fields[name] for one in needs for name in one.fields}
+    read_as_live = {source.name for definition in found.unchanged.values() for source in definition.sources}
+    at_once = [settled[name] for name in sorted(read_as_live & settled.keys()) if settled[name] != registered.get(name)]
+    extended = {name for name, source in sources.items() if source != registered.get(name)}
+
+    models: dict[str, list[str]] = defaultdict(list)
+    for feature, readers in sorted(registry.readers([change.name for change in changes]).items()):
+        for model in readers:
+            models[model].append(feature)
+    report = ReleaseReport(
+        unchanged=list(found.unchanged),
+        held=found.held,
+        rejected=found.rejected | _file_faults(selection, validator, found.causes),
+        models=dict(sorted(models.items())),
+        nodes=nodes,
+        sources=sorted(extended.union(source.name for source in at_once)),
+    )
+    refused = [
+        _change(selected[name][0], state=State.REJECTED, reason=reason.encode(errors="backslashreplace").decode())
+        for name, reason in found.rejected.items()
+        if name.isprintable()
+    ]
+    submission = Submission(options.author, options.priority, options.force, options.accept, sources, fields)
+    configs = {change.name: found.changed[change.name].config for change in changes}
+    return Verdict(submission, changes, configs, refused, at_once, report)
 
 
-def _home(feature: FeatureDefinition) -> Place:
-    """The file that has to be released to change the feature, even if a helper in another one declares it."""
-    return feature.place if feature.place.file == feature.file else Place(feature.file)
+def _sort(
+    selected: dict[str, list[FeatureDefinition]], history: dict[str, list[Version]], force: bool, unloaded: set[str]
+) -> _Sorted:
+    found = _Sorted()
+    for name, (definition, *others) in selected.items():
+        versions = history.get(name, [])
+        if reason := _clash(definition, others) or definition.fault:
+            found.rejected[name] = reason
+        elif cause := kind_conflict(definition.kind, versions):
+            found.reject(definition, cause)
+        elif (standing := standing_of(definition.output_id, definition.digest, versions, force)) is Standing.UNCHANGED:
+            found.unchanged[name] = definition
+        elif standing is Standing.HELD:
+            found.held.append(name)
+        elif not force and (cause := _takeover(live_one(versions), unloaded)):
+            found.reject(definition, cause)
+        else:
+            found.changed[name] = definition
+    return found
+
+
+def _feature_changes(
+    found: _Sorted, validator: Validator, registry: Reading, budget: int
+) -> tuple[list[Change], dict[str, int]]:
+    """The features that pass, and how many of their nodes are new and shared."""
+    sound: dict[str, Sound] = {}
+    for name, definition in found.changed.items():
+        if definition.kind == ItemKind.FEATURE:
+            outcome = validator.inspect(definition)
+            if isinstance(outcome, str):
+                found.reject(definition, outcome)
+            else:
+                sound[name] = outcome
+    live = registry.live_nodes({node.id for feature in sound.values() for node in feature.nodes})
+    as_json = cache(ChangeNeeds.to_json)
+    changes, used = [], set[str]()
+    for name, (nodes, needs) in sound.items():
+        cost = cost_of(node for node in nodes if node.id not in live)
+        if cost > budget:
+            cause = f"it adds a cost of {cost:,} to the plan, and the budget for one change is {budget:,}."
+            found.reject(found.changed[name], f"{cause} Simplify it, or raise the cost_budget setting.")
+        else:
+            changes.append(_change(found.changed[name], cost=cost, type=nodes[-1].type.value, needs=as_json(needs)))
+            used.update(node.id for node in nodes)
+    return changes, {"new": len(used - live), "shared": len(used & live)}
+
+
+def _refuse_missing_holdouts(found: _Sorted, root: Path) -> None:
+    """Such a model would reject every change to its features."""
+    for model in [definition for definition in found.changed.values() if definition.kind == ItemKind.MODEL]:
+        holdout = ModelSpec.from_json(model.config).holdout
+        if holdout is not None and not os.path.exists(root / holdout):  # noqa: PTH110  (Path.exists raises on some)
+            found.reject(found.changed.pop(model.name), f"its holdout, {root / holdout}, does not exist.")
+
+
+def _model_changes(
+    found: _Sorted,
+    selected: dict[str, list[FeatureDefinition]],
+    coming: Sequence[str],
+    history: dict[str, list[Version]],
+    registry: Reading,
+) -> list[Change]:
+    models = [definition for definition in found.changed.values() if definition.kind == ItemKind.MODEL]
+    if not models:
+        return []
+    queued = [one for one in registry.queue.open_changes() if one.action == Action.RELEASE]
+    known = {*registry.live_versions(ItemKind.FEATURE), *coming}
+    known.update(change.name for change in queued if change.kind == ItemKind.FEATURE)
+    broken = {name for name in found.rejected if selected[name][0].kind == ItemKind.FEATURE} - known
+    changes = []
+    for model in models:
+        live = live_one(history.get(model.name, ()))
+        if live and live.output_id == model.output_id:
+            labels: list[str] | str = [column.label for column in registry.model_columns(model.name, live.number)]
+        else:
+            labels = columns_of(ModelSpec.from_json(model.config), known, broken)
+        if isinstance(labels, str):
+            found.reject(model, labels)
+        else:
+            changes.append(_change(model, needs=ChangeNeeds(labels=tuple(labels)).to_json()))
+    return changes
+
+
+def _change(definition: FeatureDefinition, **values: object) -> Change:
+    # The file that has to be released to change it, even if a helper in another one declares it.
+    home = definition.place if definition.place.file == definition.file else Place(definition.file)
+    return Change(
+        definition.name,
+        definition.kind,
+        Action.RELEASE,
+        output_id=definition.output_id,
+        digest=definition.digest,
+        file=home.file,
+        line=home.line,
+        **values,  # type: ignore[arg-type]
+    )
 
 
 def _clash(feature: FeatureDefinition, others: Sequence[FeatureDefinition]) -> str | None:
@@ -90,17 +224,16 @@ def _clash(feature: FeatureDefinition, others: Sequence[FeatureDefinition]) -> s
         return str(one.place) if one.place.file == one.file else f"{one.place} (for {one.file})"
 
     for other in others:
-        if other.config != feature.config:
+        if other.digest != feature.digest:
             places = f"at {where(feature)} and at {where(other)}"
             return feature.reason(f"it is declared twice, differently: {places}. Rename or remove one.")
     return None
 
 
-def _was_replaced(new: NewVersion, versions: Sequence[Version], live: Version | None) -> bool:
-    if live and live.output_id == new.output_id:
-        # Only the description, owner or tags change, and those may be stale too.
-        return any(version.digest == new.digest for version in versions)
-    return any(version.output_id == new.output_id for version in versions)
+def kind_conflict(kind: str, versions: Sequence[Version]) -> str | None:
+    if versions and versions[-1].kind != kind:
+        return f"that is the name of a {versions[-1].kind}, from {versions[-1].place}. Give the {kind} another."
+    return None
 
 
 def _takeover(live: Version | None, unloaded: Collection[str]) -> str | None:

@@ -74,7 +74,7 @@ def announce(declared: Declared) -> None:
 
 
 @cache
-def _is_authors(file: str) -> bool:
+def is_authors(file: str) -> bool:
     libraries = [str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     return not file.startswith("<frozen") and not any(Path(file).is_relative_to(folder) for folder in libraries)
 
@@ -85,7 +85,7 @@ def call_site() -> tuple[Location, str]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if _is_authors(file):
+        if is_authors(file):
             location = location or Location(file, frame.f_lineno)
             if frame.f_code.co_name == "<module>" and not file.startswith("<"):
                 return location, file
@@ -99,7 +99,7 @@ def describe_exception(error: BaseException) -> tuple[Location | None, str]:
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return Location(error.filename, error.lineno), f"{type(error).__name__}: {error.msg}"
     places = [Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    location = next((place for place in reversed(places) if _is_authors(place.file)), None)
+    location = next((place for place in reversed(places) if is_authors(place.file)), None)
     if isinstance(error, FulmenError):
         return location, str(error)
     return location, f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,7 +1,34 @@
-"""The registry: every version of every feature and source, the releases, and which one is live."""
+"""The registry: every version of every feature, model and source, the queue of changes, and what is live."""
 
 from fulmen.platform.registry.database import Registry
-from fulmen.platform.registry.records import NewVersion, Place, RequestField, Version
+from fulmen.platform.registry.records import (
+    Action,
+    Change,
+    ChangeNeeds,
+    ItemKind,
+    ModelColumn,
+    Move,
+    Place,
+    RequestField,
+    State,
+    Submission,
+    Version,
+)
 from fulmen.platform.registry.transactions import Reading, Writing
 
-__all__ = ["NewVersion", "Place", "Reading", "Registry", "RequestField", "Version", "Writing"]
+__all__ = [
+    "Action",
+    "Change",
+    "ChangeNeeds",
+    "ItemKind",
+    "ModelColumn",
+    "Move",
+    "Place",
+    "Reading",
+    "Registry",
+    "RequestField",
+    "State",
+    "Submission",
+    "Version",
+    "Writing",
+]

@@ -33,20 +33,21 @@ class Registry:
         if not self.exists():
             with _sqlite(":memory:").connect() as connection:
                 schema.metadata.create_all(connection)
-                connection.execute(schema.head.insert().values(id=1, release=0, edits=0))
+                connection.execute(schema.head.insert().values(id=1, release=0, settled=0, edits=0))
                 yield Reading(connection)
             return
         with self._transaction("BEGIN") as connection:
             yield Reading(connection)
 
     @contextmanager
-    def write(self) -> Iterator[Writing]:
-        """One transaction, all or nothing. Writers take turns."""
+    def write(self, *, is_news: bool = True) -> Iterator[Writing]:
+        """One transaction, all or nothing. Writers take turns. Only news wakes those who watch `edits`."""
         if not self.exists():
             self._create()
         with self._transaction("BEGIN IMMEDIATE") as connection:
             yield Writing(connection)
-            connection.execute(update(schema.head).values(edits=schema.head.c.edits + 1))
+            if is_news:
+                connection.execute(update(schema.head).values(edits=schema.head.c.edits + 1))
             connection.commit()
 
     @contextmanager

@@ -1,9 +1,39 @@
 """What goes into the registry and comes out of it."""
 
-import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from fulmen.operators.types import DType
+from fulmen.platform.source import Source
+
+
+class ItemKind(StrEnum):
+    FEATURE = "feature"
+    MODEL = "model"
+
+
+class Action(StrEnum):
+    RELEASE = "release"
+    ROLLBACK = "rollback"
+    RETIRE = "retire"
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    VALIDATING = "validating"
+    MODEL_CHECKS = "model checks"
+    #: From when it has passed its checks, so also while it waits for a rollout.
+    ROLLING_OUT = "rolling out"
+    LIVE = "live"
+    REJECTED = "rejected"
+    ROLLED_BACK = "rolled back"
+
+
+OPEN_STATES = (State.QUEUED, State.VALIDATING, State.MODEL_CHECKS, State.ROLLING_OUT)
 
 
 class Place(NamedTuple):
@@ -16,30 +46,126 @@ class Place(NamedTuple):
         return self.file if self.line is None else f"{self.file}:{self.line}"
 
 
-class NewVersion(NamedTuple):
-    """A compiled feature that has no number yet."""
-
-    name: str
-    config: str
-    #: The ID of the output node: what the feature computes, whatever its description, owner and tags.
-    output_id: str
-    place: Place
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.config.encode()).hexdigest()[:32]
-
-
 class Version(NamedTuple):
-    """A stored version of a feature, without its config."""
+    """A stored version of a feature or model, without its config."""
 
     number: int
+    kind: str
+    #: The release that brought it.
+    release: int
+    #: What a feature computes, or what a model lists, whatever else is said of it.
     output_id: str
     digest: str
+    type: str | None
     place: Place
     live: bool
 
 
 class RequestField(NamedTuple):
     type: DType
+    #: "request" or "candidate".
+    scope: str
     place: Place
+
+
+class ModelColumn(NamedTuple):
+    #: Its name in a result: "ctr", or "ctr@3".
+    label: str
+    feature: str
+    #: None while it follows the feature's releases.
+    pin: int | None
+
+
+class Move(NamedTuple):
+    """What a release does to one name. None stands for not being live."""
+
+    release: int
+    name: str
+    kind: str
+    change: int
+    old_version: int | None
+    new_version: int | None
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One command's request for changes."""
+
+    author: str
+    priority: int = 0
+    force: bool = False
+    accept: bool = False
+    #: What its features read. Each is registered with the first of them to ship.
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    fields: Mapping[str, RequestField] = field(default_factory=dict)
+    id: int = 0
+    created_at: float = 0
+    owner: str | None = None
+
+
+class ChangeNeeds(NamedTuple):
+    sources: tuple[str, ...] = ()
+    #: Those among them that it reads with `all()`.
+    whole: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+    #: Of a model: its columns.
+    labels: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(self)
+
+
+class Change(NamedTuple):
+    """One feature's or model's way through the queue."""
+
+    name: str
+    kind: str
+    action: str
+    state: str = State.QUEUED
+    reason: str | None = None
+    #: The shifts that `--accept` passed.
+    accepted: str | None = None
+    #: The version that was live when it was submitted.
+    base: int | None = None
+    #: The version that it makes live. A new one is numbered when it is proposed.
+    version: int | None = None
+    release: int | None = None
+    #: The release that was live when its validation began.
+    judged_at: int | None = None
+    #: The same for changes whose model checks built on each other.
+    trial: int | None = None
+    #: How often it had to be judged again.
+    attempts: int = 0
+    #: How often its rollout broke off for a cause that was no feature's.
+    faults: int = 0
+    #: What it adds to the plan.
+    cost: float = 0
+    output_id: str | None = None
+    digest: str | None = None
+    type: str | None = None
+    file: str | None = None
+    line: int | None = None
+    #: ChangeNeeds, as JSON.
+    needs: str = ChangeNeeds().to_json()
+    started_at: float | None = None
+    ready_at: float | None = None
+    finished_at: float | None = None
+    id: int = 0
+    submission: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in OPEN_STATES
+
+    @property
+    def reads(self) -> ChangeNeeds:
+        return _read_needs(self.needs)
+
+    def because(self, cause: str) -> str:
+        """A whole reason, as a report shows it."""
+        return f"{Place(self.file, self.line)}  {self.name}: {cause}" if self.file else f"{self.name}: {cause}"
+
+
+@lru_cache(maxsize=256)
+def _read_needs(text: str) -> ChangeNeeds:
+    return ChangeNeeds(*map(tuple, json.loads(text)))

@@ -1,60 +1,180 @@
-"""The registry's tables. Only `head` and `live_features` are ever updated; the rest are only added to."""
+"""The registry's tables. Features and models share one set of names. The queue's times are seconds since 1970."""
 
-from sqlalchemy import Boolean, Column, DateTime, ForeignKey, ForeignKeyConstraint, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
 
 #: The newest revision in migrations/versions. Alembic's stamp is the registry's format version.
 FORMAT = 1
 
 metadata = MetaData()
 
-#: One row. A reader that holds release N needs only the `changes` after N, up to this row's release.
+#: One row.
 head = Table(
     "head",
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
+    # The committed release.
     Column("release", Integer, nullable=False),
-    # Counts write transactions, so that a writer can tell whether what it read earlier still holds.
+    # The last release that every replica is known to have reached.
+    Column("settled", Integer, nullable=False),
+    # Counts write transactions, so that a reader can tell whether what it read earlier still holds.
     Column("edits", Integer, nullable=False),
+    # The runner that may propose and commit releases.
+    Column("coordinator", Text),
 )
 
+#: Whoever is working on the queue, and until when that may be believed.
+runners = Table(
+    "runners",
+    metadata,
+    Column("token", Text, primary_key=True),
+    Column("machine", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+#: One for each command that asked for changes.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("created_at", Double, nullable=False),
+    Column("author", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("force", Boolean, nullable=False),
+    Column("accept", Boolean, nullable=False),
+    # The sources and request fields that its features read, as JSON.
+    Column("declarations", Text, nullable=False),
+    # The runner that validates and checks its changes.
+    Column("owner", Text),
+)
+
+#: The queue, and its history. `Change` explains the columns.
+changes = Table(
+    "changes",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("submission", Integer, ForeignKey("submissions.id"), nullable=False),
+    Column("name", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("reason", Text),
+    Column("accepted", Text),
+    Column("base", Integer),
+    Column("version", Integer),
+    Column("release", Integer),
+    Column("judged_at", Integer),
+    Column("trial", Integer),
+    Column("attempts", Integer, nullable=False),
+    Column("faults", Integer, nullable=False),
+    Column("cost", Double, nullable=False),
+    Column("output_id", Text),
+    Column("digest", Text),
+    Column("type", Text),
+    Column("file", Text),
+    Column("line", Integer),
+    Column("needs", Text, nullable=False),
+    Column("started_at", Double),
+    Column("ready_at", Double),
+    Column("finished_at", Double),
+    Index("changes_by_name", "name"),
+    Index("changes_by_state", "state"),
+    Index("changes_by_submission", "submission"),
+)
+
+#: Apart from `changes`, whose rows are rewritten at every step. A config leaves when its change ends.
+queued_configs = Table(
+    "queued_configs",
+    metadata,
+    Column("change", Integer, ForeignKey("changes.id"), primary_key=True, autoincrement=False),
+    Column("config", Text, nullable=False),
+)
+
+#: The changes of one submission that rolled out together. A number is never used again.
 releases = Table(
     "releases",
     metadata,
     Column("number", Integer, primary_key=True, autoincrement=False),
-    Column("created_at", DateTime(timezone=True), nullable=False),
-    Column("author", Text, nullable=False),
-    Column("forced", Boolean, nullable=False),
+    Column("submission", Integer, ForeignKey("submissions.id"), nullable=False),
+    # "proposed", "committed" or "abandoned".
+    Column("state", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("size", Integer, nullable=False),
 )
 
-feature_versions = Table(
-    "feature_versions",
+#: What each release does to each name. A null version means that the name was, or is, not live.
+moves = Table(
+    "moves",
+    metadata,
+    Column("release", Integer, ForeignKey("releases.number"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("change", Integer, ForeignKey("changes.id"), nullable=False),
+    Column("old_version", Integer),
+    Column("new_version", Integer),
+    Index("moves_by_name", "name"),
+)
+
+#: Never changed. Those of a proposed release are deleted if it is abandoned.
+versions = Table(
+    "versions",
     metadata,
     Column("name", Text, primary_key=True),
     Column("version", Integer, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("release", Integer, ForeignKey("releases.number"), nullable=False),
     Column("output_id", Text, nullable=False),
     Column("digest", Text, nullable=False),
+    Column("type", Text),
     Column("file", Text, nullable=False),
     Column("line", Integer),
     Column("config", Text, nullable=False),
 )
 
-#: What each release did to each feature. A null version means that the feature was, or is, not live.
-changes = Table(
-    "changes",
-    metadata,
-    Column("release", Integer, ForeignKey("releases.number"), primary_key=True),
-    Column("name", Text, primary_key=True),
-    Column("old_version", Integer),
-    Column("new_version", Integer),
-)
-
-#: The sum of all changes up to the head's release.
-live_features = Table(
-    "live_features",
+#: The sum of the committed moves.
+live = Table(
+    "live",
     metadata,
     Column("name", Text, primary_key=True),
     Column("version", Integer, nullable=False),
-    ForeignKeyConstraint(["name", "version"], ["feature_versions.name", "feature_versions.version"]),
+    Column("kind", Text, nullable=False),
+    ForeignKeyConstraint(["name", "version"], ["versions.name", "versions.version"]),
+    Index("live_by_kind", "kind"),
+)
+
+#: How many live features hold each node, so that a change is priced without loading the plan.
+live_nodes = Table(
+    "live_nodes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("uses", Integer, nullable=False),
+)
+
+model_columns = Table(
+    "model_columns",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("label", Text, nullable=False),
+    Column("feature", Text, nullable=False),
+    # The feature's version; null while the column follows its releases.
+    Column("pin", Integer),
+    # Set if the pin is not the author's: the release that changed the feature without this model's checks.
+    Column("pinned_in", Integer),
+    Index("model_columns_by_feature", "feature"),
 )
 
 source_versions = Table(
@@ -71,6 +191,7 @@ request_fields = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("type", Text, nullable=False),
+    Column("scope", Text, nullable=False),
     Column("file", Text, nullable=False),
     Column("line", Integer),
 )

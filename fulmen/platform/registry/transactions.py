@@ -1,63 +1,136 @@
 """What can be read and written in one transaction. Plain SQLAlchemy Core: nothing here is particular to SQLite."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
-from typing import TypeVar
 
-from sqlalchemy import Connection, and_, delete, func, insert, select, update
+from sqlalchemy import Connection, and_, func, insert, select
 
+from fulmen.errors import NotFoundError
 from fulmen.operators.types import DType
-from fulmen.platform.registry.records import NewVersion, Place, RequestField, Version
+from fulmen.platform.registry.bulk import rows_among
+from fulmen.platform.registry.queue import Queue
+from fulmen.platform.registry.records import ItemKind, ModelColumn, Place, RequestField, Version
+from fulmen.platform.registry.releases import ABANDONED, Releases
+from fulmen.platform.registry.runners import Runners
 from fulmen.platform.registry.schema import (
-    changes,
-    feature_versions,
     head,
-    live_features,
-    releases,
+    live,
+    live_nodes,
+    model_columns,
     request_fields,
     source_versions,
+    versions,
 )
 from fulmen.platform.source import Source
 
-#: Keeps a statement below every database's limit on parameters, and a bulk write's memory small.
-_BATCH = 5_000
-_IS_LIVE = and_(live_features.c.name == feature_versions.c.name, live_features.c.version == feature_versions.c.version)
-
-T = TypeVar("T")
+_IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
+_OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
 
 
 class Reading:
+    """What is live is what is committed: a proposed release shows only where its number is asked for."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.queue = Queue(connection)
+        self.releases = Releases(connection)
+        self.runners = Runners(connection)
 
     def live_release(self) -> int:
-        """The number of the live release; 0 before the first."""
+        """The number of the committed release; 0 before the first."""
         return int(self._connection.execute(select(head.c.release)).scalar_one())
 
     def edits(self) -> int:
         """Differs between two transactions if anything was written between them."""
         return int(self._connection.execute(select(head.c.edits)).scalar_one())
 
+    def live_versions(
+        self, kind: ItemKind, names: Collection[str] | None = None, release: int | None = None
+    ) -> dict[str, int]:
+        """The version of each, in the committed release or in another, which may be an earlier or a proposed one."""
+        query = select(live.c.name, live.c.version)
+        if names is None:
+            rows = rows_among(self._connection, query.where(live.c.kind == kind), live.c.name, None)
+            found = {row[0]: row[1] for row in rows}
+        else:
+            # Asked by name alone, lest the database go through every live feature.
+            rows = rows_among(self._connection, query.add_columns(live.c.kind), live.c.name, names)
+            found = {name: number for name, number, its_kind in rows if its_kind == kind}
+        if release is None or release == (committed := self.live_release()):
+            return found
+        if release and self.releases.state(release) in (None, ABANDONED):
+            raise NotFoundError(f"There is no release {release}: it was never proposed, or it was abandoned.")
+        moves = self.releases.moves(min(release, committed), max(release, committed))
+        wanted = None if names is None else set(names)
+        for move in moves if release > committed else reversed(moves):
+            if move.kind == kind and (wanted is None or move.name in wanted):
+                found.pop(move.name, None)
+                if (number := move.new_version if release > committed else move.old_version) is not None:
+                    found[move.name] = number
+        return found
+
     def live_configs(self) -> dict[str, str]:
-        query = select(live_features.c.name, feature_versions.c.config).join(feature_versions, _IS_LIVE)
+        """Of features."""
+        query = select(live.c.name, versions.c.config).join(versions, _IS_LIVE).where(live.c.kind == ItemKind.FEATURE)
         return {row[0]: row[1] for row in self._connection.execute(query).all()}
 
-    def versions(self, names: Sequence[str]) -> dict[str, list[Version]]:
-        """Every version of these features, oldest first. A name that was never released is left out."""
-        stored = feature_versions.c
+    def configs(self, wanted: Mapping[str, int]) -> dict[str, str]:
+        """The config of one version of each name, if it has that version."""
+        by_number: dict[int, list[str]] = {}
+        for name, number in wanted.items():
+            by_number.setdefault(number, []).append(name)
+        found: dict[str, str] = {}
+        for number, names in by_number.items():
+            query = select(versions.c.name, versions.c.config).where(versions.c.version == number)
+            found.update((name, text) for name, text in rows_among(self._connection, query, versions.c.name, names))
+        return found
+
+    def versions(self, names: Iterable[str], release: int | None = None) -> dict[str, list[Version]]:
+        """Every version up to a release, oldest first. A name that was never released is left out."""
+        stored = versions.c
         query = (
-            select(stored.name, stored.version, stored.output_id, stored.digest, stored.file, stored.line)
-            .add_columns(live_features.c.name.is_not(None))
-            .outerjoin(live_features, _IS_LIVE)
+            select(stored.name, stored.version, stored.kind, stored.release, stored.output_id, stored.digest)
+            .add_columns(stored.type, stored.file, stored.line, live.c.name.is_not(None))
+            .outerjoin(live, _IS_LIVE)
+            .where(stored.release <= (self.live_release() if release is None else release))
             .order_by(stored.name, stored.version)
         )
         found: dict[str, list[Version]] = {}
-        for batch in _batches(names):
-            rows = self._connection.execute(query.where(stored.name.in_(batch))).all()
-            for name, number, output_id, digest, file, line, live in rows:
-                found.setdefault(name, []).append(Version(number, output_id, digest, Place(file, line), bool(live)))
+        for row in rows_among(self._connection, query, stored.name, names):
+            name, number, kind, brought_by, output_id, digest, dtype, file, line, is_live = row
+            version = Version(number, kind, brought_by, output_id, digest, dtype, Place(file, line), bool(is_live))
+            found.setdefault(name, []).append(version)
         return found
+
+    def names(self) -> list[str]:
+        """Of all that was ever released."""
+        return list(self._connection.scalars(select(versions.c.name).distinct()))
+
+    def model_columns(self, model: str, version: int, release: int | None = None) -> list[ModelColumn]:
+        column = model_columns.c
+        query = select(column.label, column.feature, column.pin, column.pinned_in).order_by(column.position)
+        rows = self._connection.execute(query.where(column.model == model, column.version == version)).all()
+        release = self.live_release() if release is None else release
+        return [
+            ModelColumn(label, feature, None if pinned_in and pinned_in > release else pin)
+            for label, feature, pin, pinned_in in rows
+        ]
+
+    def readers(self, features: Collection[str], *, pinned_too: bool = False) -> dict[str, list[str]]:
+        """The live models that follow each feature, sorted. A feature with none is left out."""
+        column = model_columns.c
+        query = select(column.feature, column.model).join(live, _OF_A_LIVE_MODEL).distinct().order_by(column.model)
+        if not pinned_too:
+            query = query.where(column.pin.is_(None))
+        found: dict[str, list[str]] = {}
+        for feature, model in rows_among(self._connection, query, column.feature, features):
+            found.setdefault(feature, []).append(model)
+        return found
+
+    def live_nodes(self, ids: Iterable[str]) -> set[str]:
+        """Those among the IDs that the live plan holds."""
+        return {row[0] for row in rows_among(self._connection, select(live_nodes.c.id), live_nodes.c.id, ids)}
 
     def sources(self) -> dict[str, Source]:
         """The newest version of each source."""
@@ -67,7 +140,7 @@ class Reading:
 
     def request_fields(self) -> dict[str, RequestField]:
         rows = self._connection.execute(select(request_fields))
-        return {row.name: RequestField(DType(row.type), Place(row.file, row.line)) for row in rows}
+        return {row.name: RequestField(DType(row.type), row.scope, Place(row.file, row.line)) for row in rows}
 
 
 class Writing(Reading):
@@ -86,49 +159,6 @@ class Writing(Reading):
             self._connection.execute(insert(source_versions), row)
 
     def add_request_fields(self, fields: Mapping[str, RequestField]) -> None:
-        rows = [{"name": name, "type": field.type.value, **field.place._asdict()} for name, field in fields.items()]
-        if rows:
-            self._connection.execute(insert(request_fields), rows)
-
-    def add_release(self, features: Sequence[NewVersion], *, author: str, forced: bool) -> int:
-        """Stores each feature as its next version, makes them live together, and returns the release's number."""
-        number = (self._connection.scalar(select(func.max(releases.c.number))) or 0) + 1
-        row = {"number": number, "created_at": datetime.now(UTC), "author": author, "forced": forced}
-        self._connection.execute(insert(releases), row)
-        for batch in _batches(features):
-            self._add_versions(number, batch)
-        self._make_live(number)
-        return number
-
-    def _add_versions(self, release: int, features: Sequence[NewVersion]) -> None:
-        history = self.versions([feature.name for feature in features])
-        version_rows, change_rows = [], []
-        for feature in features:
-            earlier = history.get(feature.name, [])
-            old = next((version.number for version in earlier if version.live), None)
-            new = earlier[-1].number + 1 if earlier else 1
-            version_rows.append(
-                {
-                    "name": feature.name,
-                    "version": new,
-                    "output_id": feature.output_id,
-                    "digest": feature.digest,
-                    "file": feature.place.file,
-                    "line": feature.place.line,
-                    "config": feature.config,
-                }
-            )
-            change_rows.append({"release": release, "name": feature.name, "old_version": old, "new_version": new})
-        self._connection.execute(insert(feature_versions), version_rows)
-        self._connection.execute(insert(changes), change_rows)
-
-    def _make_live(self, release: int) -> None:
-        changed = select(changes.c.name).where(changes.c.release == release)
-        arriving = changed.add_columns(changes.c.new_version).where(changes.c.new_version.is_not(None))
-        self._connection.execute(delete(live_features).where(live_features.c.name.in_(changed)))
-        self._connection.execute(insert(live_features).from_select(["name", "version"], arriving))
-        self._connection.execute(update(head).values(release=release))
-
-
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+        for name, field in fields.items():
+            row = {"name": name, "type": field.type.value, "scope": field.scope, **field.place._asdict()}
+            self._connection.execute(insert(request_fields), row)

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -32,6 +32,7 @@ from fulmen.platform.authoring.declarations import (
     collecting,
     describe_exception,
 )
+from fulmen.platform.authoring.models import ModelDeclared
 
 _SECONDS_BETWEEN_TICKS = 0.1
 _BATCH = 2_000
@@ -51,6 +52,7 @@ class _Reporter:
     def __init__(self, connection: Connection, request: dict[str, Any], declared: list[Declared]) -> None:
         self.failures: dict[str, str] = request["failures"]
         self._root = Path(request["root"])
+        self.importer = Importer(self._root, request["files"], self.failures, self.running)
         self._with_features: bool = request["with_features"]
         self._connection = connection
         self._sending = threading.Lock()
@@ -68,7 +70,7 @@ class _Reporter:
             yield
             self._claim()
             for start in range(0, len(run.declared), _BATCH):
-                self._send("declared", file, self._encode(run.declared[start : start + _BATCH]))
+                self._send("declared", file, self._encode(file, run.declared[start : start + _BATCH]))
         except BaseException as error:  # sys.exit() too
             self._claim()
             self.failures[file] = self._reason(file, error)
@@ -115,8 +117,8 @@ class _Reporter:
         where, line = self._place(location)
         return f"{where}:{line}  {cause}" if where == file else f"{where}:{line}  {cause} (while running {file})"
 
-    def _encode(self, declarations: Sequence[Declared]) -> dict[str, list[Any]]:
-        batch: dict[str, list[Any]] = {"sources": [], "fields": [], "features": [], "read": []}
+    def _encode(self, file: str, declarations: Sequence[Declared]) -> dict[str, list[Any]]:
+        batch: dict[str, list[Any]] = {"sources": [], "fields": [], "features": [], "models": [], "read": []}
         # Thousands of features read the same few sources, so each is sent once and referred to by position.
         positions: dict[int, int] = {}
         for declared in declarations:
@@ -124,7 +126,9 @@ class _Reporter:
             if isinstance(declared, SourceDeclared):
                 batch["sources"].append([declared.source.to_json(), place])
             elif isinstance(declared, FieldsDeclared):
-                batch["fields"] += [[name, dtype.value, place] for name, dtype in declared.fields.items()]
+                batch["fields"] += [
+                    [name, dtype.value, declared.scope, place] for name, dtype in declared.fields.items()
+                ]
             elif isinstance(declared, FeatureDeclared) and self._with_features:
                 for source in declared.sources:
                     if id(source) not in positions:
@@ -132,7 +136,16 @@ class _Reporter:
                         batch["read"].append(source.to_json())
                 read = [positions[id(source)] for source in declared.sources]
                 batch["features"].append([declared.name, place, read, *self._outcome(declared)])
+            elif isinstance(declared, ModelDeclared) and self._with_features:
+                batch["models"].append([declared.name, place, *self._model_outcome(file, declared)])
         return batch
+
+    def _model_outcome(self, file: str, model: ModelDeclared) -> tuple[str, str | None]:
+        if model.spec is None:
+            where, line = self._place(model.location)
+            return "", f"{where}:{line}  {model.name}: {model.error}"
+        spec = replace(model.spec, file=file, texts=self.importer.texts_for(file)) if model.check else model.spec
+        return spec.to_json(), None
 
     def _outcome(self, feature: FeatureDeclared) -> tuple[str, str, str | None]:
         if feature.config is not None:
@@ -158,9 +171,8 @@ def main() -> None:
     with collecting() as declared:
         reporter = _Reporter(connection, request, declared)
         threading.Thread(target=reporter.tick_for_ever, daemon=True).start()
-        importer = Importer(Path(request["root"]), request["files"], reporter.failures, reporter.running)
         for file in request["wanted"]:
-            importer.run(file)
+            reporter.importer.run(file)
         # Waits for no thread that a file may have started.
         os._exit(0)
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fulmen.operators.types import DType
-from fulmen.platform.registry.records import Place
+from fulmen.platform.registry.records import ItemKind, Place, RequestField
 from fulmen.platform.source import Source
 
 
@@ -17,18 +16,25 @@ class SourceDefinition(NamedTuple):
 
 class FieldDefinition(NamedTuple):
     name: str
-    type: DType
+    field: RequestField
     file: str
-    place: Place
+
+    @property
+    def place(self) -> Place:
+        return self.field.place
 
 
 class FeatureDefinition(NamedTuple):
+    """A feature, or a model, whose config is its ModelSpec."""
+
     name: str
+    kind: ItemKind
     file: str
     place: Place
-    #: The config and the ID of its output are empty when there is a fault.
+    #: These three are empty when there is a fault.
     config: str
     output_id: str
+    digest: str
     #: The sources that it reads, as its file declared or imported them.
     sources: tuple[Source, ...]
     #: Why it did not compile, as a whole reason.
@@ -48,3 +54,12 @@ class Definitions:
     features: list[FeatureDefinition] = field(default_factory=list)
     #: The other files, each with its reason.
     failures: dict[str, str] = field(default_factory=dict)
+
+    def add(self, other: "Definitions") -> None:
+        """Takes the files that it does not have yet. Another process may have run a file that both import."""
+        new = other.files - self.files - self.failures.keys()
+        self.files |= new
+        self.sources += [one for one in other.sources if one.file in new]
+        self.fields += [one for one in other.fields if one.file in new]
+        self.features += [one for one in other.features if one.file in new]
+        self.failures |= {file: reason for file, reason in other.failures.items() if file not in self.files}

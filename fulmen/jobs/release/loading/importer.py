@@ -8,6 +8,7 @@ definition files see other definition files, through an `__import__` of their ow
 import builtins
 import symtable
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -30,6 +31,7 @@ class Importer:
     """Runs each file at most once.
 
     `running(file)` surrounds each run. It swallows what the file raises and records the reason in `failures`.
+    `texts`, as `texts_for` gives them, stand in for the files on disk.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Importer:
         files: Sequence[str],
         failures: Mapping[str, str],
         running: Callable[[str], AbstractContextManager[None]],
+        texts: Mapping[str, str] | None = None,
     ) -> None:
         self._root = root
         self._files = set(files)
@@ -45,6 +48,9 @@ class Importer:
         self._failures = failures
         self._running = running
         self._modules: dict[str, ModuleType] = {}
+        self._texts = {file: text.encode("latin-1") for file, text in (texts or {}).items()}
+        self._stack: list[str] = []
+        self._imports: dict[str, set[str]] = defaultdict(set)
 
     def run(self, file: str) -> None:
         if file in self._modules or file in self._failures:
@@ -52,10 +58,23 @@ class Importer:
         module = self._new_module(file)
         path = module.__file__ = str(self._root / file)
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": partial(self._import, PurePosixPath(file))}
+        self._stack.append(file)
         with self._running(file):
             if not file.isprintable():
                 raise DefinitionError("its name is not printable text. Rename it.")
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+            if file not in self._texts:
+                self._texts[file] = Path(path).read_bytes()
+            exec(compile(self._texts[file], path, "exec", dont_inherit=True), vars(module))
+        self._stack.pop()
+
+    def texts_for(self, file: str) -> dict[str, str]:
+        """The file and all that it has imported, as they were run. Each byte is one character."""
+        needed, pending = {file}, [file]
+        while pending:
+            new = self._imports[pending.pop()] - needed
+            needed |= new
+            pending += new
+        return {name: self._texts[name].decode("latin-1") for name in sorted(needed & self._texts.keys())}
 
     def _new_module(self, path: str) -> ModuleType:
         name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
@@ -114,6 +133,8 @@ class Importer:
 
     def _module(self, path: PurePosixPath) -> ModuleType:
         if file := self._file_of(path):
+            if self._stack:
+                self._imports[self._stack[-1]].add(file)
             self.run(file)
             if file in self._failures:
                 raise RejectedImportError(f"imports {file}, which is rejected: {self._failures[file]}")
@@ -122,13 +143,18 @@ class Importer:
             raise ModuleNotFoundError(f"there is no {path}.py")
         return self._modules.get(str(path)) or self._new_module(str(path))
 
+    def _text(self, file: str) -> str:
+        if file in self._texts:
+            return self._texts[file].decode(errors="surrogateescape")
+        return file_text(self._root, file)
+
     def _both(self, path: PurePosixPath) -> ModuleType:
         """A file or folder named like an installed module: what it defines comes from it, the rest from the module.
 
         So features/time.py can be imported from, and yet does not break, or get run by, every `time.time()`.
         """
         file = self._file_of(path)
-        defined = _names_defined(file_text(self._root, file)) if file else set()
+        defined = _names_defined(self._text(file)) if file else set()
 
         def attribute(name: str) -> Any:
             if self._exists(path / name):

@@ -1,14 +1,13 @@
 """Starts the child that runs definition files, watches it, and starts another when a file takes it down."""
 
+import hashlib
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,9 +15,11 @@ from typing import Any
 from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
 from fulmen.jobs.release.loading.files import FOLDER, definition_files
+from fulmen.jobs.release.loading.process import Child, describe_ending, receive, start_child
 from fulmen.operators.types import DType
-from fulmen.platform.children import child_environment
-from fulmen.platform.registry.records import Place
+from fulmen.platform.fleet import Workers
+from fulmen.platform.models import ModelSpec
+from fulmen.platform.registry.records import ItemKind, Place, RequestField
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 
@@ -27,11 +28,9 @@ _DECLARATIONS_PER_LIMIT = 25_000
 #: So a loop that declares for ever has to be ended by count, and before it fills the memory.
 _MOST_DECLARATIONS = 500_000
 _SECONDS_TO_START = 120
-_SECONDS_BETWEEN_CHECKS = 0.1
-_STDERR = 2
+_FILES_WORTH_A_LOADER = 16
+_MOST_LOADERS = 8
 _CHILD = f"{__package__}.child"
-
-_Child = subprocess.Popen[bytes]
 
 
 @dataclass
@@ -55,59 +54,53 @@ class _Run:
 
 def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features: bool = True) -> Definitions:
     """Runs the wanted files and those that they import."""
-    if _CHILD in sys.orig_argv:
-        raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
+    _refuse_nesting()
     definitions = Definitions()
     request = {"root": str(settings.root), "files": definition_files(settings.root), "with_features": with_features}
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
         settled = len(definitions.files) + len(definitions.failures)
-        with _start_child() as (child, connection):
+        with start_child(_CHILD) as (child, connection):
             with suppress(ConnectionError):
                 message = request | {"wanted": remaining, "failures": definitions.failures}
                 connection.send_bytes(json.dumps(message).encode())
             _watch(child, connection, definitions, settings.load_timeout)
         if len(definitions.files) + len(definitions.failures) == settled:
-            raise DefinitionError(f"The process that loads definitions {_ending(child)} before it ran {remaining[0]}.")
+            raise DefinitionError(
+                f"The process that loads definitions {describe_ending(child)} before it ran {remaining[0]}."
+            )
     return definitions
 
 
-@contextmanager
-def _start_child() -> Iterator[tuple[_Child, Connection]]:
-    ours, theirs = socket.socketpair()
-    with Connection(ours.detach()) as connection:
-        with theirs:
-            # -P keeps the working folder off the path. What files print goes to stderr: stdout may be carrying JSON.
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", _CHILD, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                pass_fds=[theirs.fileno()],
-                env=child_environment(),
-                start_new_session=True,
-            )
-        try:
-            yield child, connection
-        finally:
-            # The whole group, so that nothing that a file started is left behind.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: Workers) -> Definitions:
+    """Many files are shared out in runs, so that declarations keep their order."""
+    _refuse_nesting()
+    parts = max(1, min(_MOST_LOADERS, os.cpu_count() or 1, len(wanted) // _FILES_WORTH_A_LOADER))
+    shares = [wanted[len(wanted) * part // parts : len(wanted) * (part + 1) // parts] for part in range(parts)]
+    definitions = Definitions()
+    for future in [workers.submit(load_definitions, settings, share) for share in shares]:
+        definitions.add(future.result())
+    return definitions
 
 
-def _watch(child: _Child, connection: Connection, definitions: Definitions, timeout: float) -> None:
+def _refuse_nesting() -> None:
+    if any(argument.startswith("fulmen.jobs.release.") and argument.endswith(".child") for argument in sys.orig_argv):
+        raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
+
+
+def _watch(child: Child, connection: Connection, definitions: Definitions, timeout: float) -> None:
     """Adds each file to `definitions` as it ends. If the child dies or overruns, the innermost file takes the blame."""
     stack: list[_Run] = []
     idle = 0.0
     while True:
         started = time.monotonic()
         try:
-            message = _receive(child, connection)
+            message = receive(child, connection)
         except (EOFError, OSError):
             # The socket closes a moment before the exit status can be had.
             with suppress(subprocess.TimeoutExpired):
                 child.wait(timeout)
             if stack:
-                definitions.failures[stack[-1].file] = f"{stack[-1].file}  its process {_ending(child)}."
+                definitions.failures[stack[-1].file] = f"{stack[-1].file}  its process {describe_ending(child)}."
             return
         waited = time.monotonic() - started
         if stack:
@@ -122,17 +115,6 @@ def _watch(child: _Child, connection: Connection, definitions: Definitions, time
             return
         if idle > _SECONDS_TO_START:
             return
-
-
-def _receive(child: _Child, connection: Connection) -> list[Any] | None:
-    # The end of the socket is not enough to go by: a process that a file forked may hold it open.
-    ended = child.poll() is not None
-    if connection.poll(0 if ended else _SECONDS_BETWEEN_CHECKS):
-        message: list[Any] = json.loads(connection.recv_bytes())
-        return message
-    if ended:
-        raise EOFError
-    return None
 
 
 def _apply(message: list[Any], stack: list[_Run], definitions: Definitions) -> None:
@@ -158,18 +140,14 @@ def _apply(message: list[Any], stack: list[_Run], definitions: Definitions) -> N
 def _decode(file: str, batch: dict[str, list[Any]], found: Definitions) -> None:
     for source, place in batch["sources"]:
         found.sources.append(SourceDefinition(Source.from_json(source), file, Place(*place)))
-    for name, dtype, place in batch["fields"]:
-        found.fields.append(FieldDefinition(name, DType(dtype), file, Place(*place)))
+    for name, dtype, scope, place in batch["fields"]:
+        found.fields.append(FieldDefinition(name, RequestField(DType(dtype), scope, Place(*place)), file))
     read = [Source.from_json(source) for source in batch["read"]]
     for name, place, positions, config, output_id, fault in batch["features"]:
         sources = tuple(read[position] for position in positions)
-        found.features.append(FeatureDefinition(name, file, Place(*place), config, output_id, sources, fault))
-
-
-def _ending(child: _Child) -> str:
-    code = child.returncode
-    if code is None:
-        return "stopped answering"
-    if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    return f"exited with status {code}"
+        compiled = config, output_id, hashlib.sha256(config.encode()).hexdigest()[:32]
+        found.features.append(FeatureDefinition(name, ItemKind.FEATURE, file, Place(*place), *compiled, sources, fault))
+    for name, place, config, fault in batch["models"]:
+        spec = None if fault else ModelSpec.from_json(config)
+        compiled = (config, spec.declaration_id, spec.digest) if spec else ("", "", "")
+        found.features.append(FeatureDefinition(name, ItemKind.MODEL, file, Place(*place), *compiled, (), fault))

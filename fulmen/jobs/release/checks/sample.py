@@ -1,0 +1,127 @@
+"""Requests made from stored rows: a row's keys and columns become the fields, and the moment after it the time."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fulmen.operators.leaves import CANDIDATE, FIELD
+from fulmen.operators.node import Node, in_order
+from fulmen.operators.streams import LOOKUP
+from fulmen.operators.types import TIME_MAX, DType, from_micros
+from fulmen.planner.chunks import TIME
+from fulmen.platform.eventlog import EventLog, LogFile
+from fulmen.platform.fleet import Probe
+from fulmen.platform.source import Source
+
+#: The newest files are read, until they hold this many rows for each request.
+_ROWS_FOR_A_REQUEST = 100
+_MOST_FILES = 32
+_PROBES = 8
+
+
+class Origin(NamedTuple):
+    field: str
+    source: str
+    column: str
+
+
+class Recipe(NamedTuple):
+    """Where a feature's requests come from. It depends on that feature alone, and so does its verdict."""
+
+    #: Gives the times.
+    anchor: str
+    origins: tuple[Origin, ...]
+
+
+class Requests(NamedTuple):
+    fields: dict[str, pa.Array]
+    times: NDArray[np.int64]
+
+
+class Sampler:
+    """The same log gives the same sample."""
+
+    def __init__(self, log: EventLog, sources: Mapping[str, Source], size: int) -> None:
+        self._log, self._sources, self._size = log, sources, size
+        stored = {name: log.contents(name) for name in sorted(sources)}
+        self._stored = {name: contents for name, contents in stored.items() if contents is not None}
+        self._columns: dict[tuple[str, str], pa.Array] = {}
+
+    def recipe(self, nodes: Sequence[Node]) -> Recipe | None:
+        """None if some field has no stored column to come from, or there are no rows at all."""
+        fields = {node.params["name"]: node.type for node in nodes if _is_field(node)}
+        lookups = [node for node in nodes if node.op is LOOKUP and node.params["source"] in self._stored]
+        keys = [
+            Origin(part.params["name"], lookup.params["source"], column)
+            for lookup in lookups
+            for column, part in zip(lookup.params["key"], lookup.inputs, strict=True)
+            if _is_field(part)
+        ]
+        read = [*(origin.source for origin in keys), *(lookup.params["source"] for lookup in lookups)]
+        namesakes = [Origin(name, source, name) for source in (*read, *self._stored) for name in fields]
+        fitting = [one for one in (*keys, *namesakes) if self._has(one, fields[one.field])]
+        anchors = read or [origin.source for origin in fitting]
+        anchor = next((name for name in anchors if self._sources[name].time), next(iter(anchors), None))
+        if anchor is None:
+            return None
+        origins: dict[str, Origin] = {}
+        # Fields of one row go together as they did in life.
+        for origin in sorted(fitting, key=lambda origin: origin.source != anchor):
+            origins.setdefault(origin.field, origin)
+        return Recipe(anchor, tuple(sorted(origins.values()))) if len(origins) == len(fields) else None
+
+    def requests(self, recipe: Recipe) -> Requests:
+        self._read(recipe.anchor, [TIME, *(one.column for one in recipe.origins if one.source == recipe.anchor)])
+        times = np.minimum(self._columns[recipe.anchor, TIME].to_numpy() + 1, TIME_MAX)
+        if self._sources[recipe.anchor].time is None:
+            times = np.full(len(times), time.time_ns() // 1000)
+        fields = {}
+        for field, source, column in recipe.origins:
+            self._read(source, [column])
+            values = self._columns[source, column]
+            fields[field] = values.take(np.arange(len(times)) % len(values))
+        return Requests(fields, times)
+
+    def _has(self, origin: Origin, dtype: DType) -> bool:
+        return self._stored[origin.source].columns.get(origin.column) == dtype
+
+    def _read(self, source: str, columns: Sequence[str]) -> None:
+        lacking = [column for column in columns if (source, column) not in self._columns]
+        if not lacking:
+            return
+        contents = self._stored[source]
+        types = {column: contents.columns[column] for column in lacking if column != TIME}
+        rows = self._log.read(contents, self._newest_files(source), types)
+        chosen = np.random.default_rng(0).choice(rows.num_rows, min(self._size, rows.num_rows), replace=False)
+        for column in lacking:
+            self._columns[source, column] = rows[column].take(chosen).combine_chunks()
+
+    def _newest_files(self, source: str) -> list[LogFile]:
+        files: list[LogFile] = []
+        for file in reversed(self._log.files(source, position=self._stored[source].latest.last_sequence)):
+            files.append(file)
+            if len(files) == _MOST_FILES or sum(one.rows for one in files) >= self._size * _ROWS_FOR_A_REQUEST:
+                break
+        return files
+
+
+def _is_field(node: Node) -> bool:
+    return node.op is FIELD or node.op is CANDIDATE
+
+
+def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[Node]) -> list[Probe]:
+    """A few requests for each way in which the features' fields are sampled."""
+    sampler = Sampler(log, sources, _PROBES)
+    probes = []
+    for recipe in dict.fromkeys(sampler.recipe(in_order([output])) for output in outputs):
+        if recipe is not None:
+            fields, times = sampler.requests(recipe)
+            for row, micros in enumerate(times.tolist()):
+                probes.append(
+                    Probe({name: values[row].as_py() for name, values in fields.items()}, from_micros(micros))
+                )
+    return probes

@@ -1,0 +1,59 @@
+"""What would become of changes, found by the queue's own checks but with nothing queued or stored."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fulmen.jobs.release.cases import models_under_check, open_docket, sources_as_proposed
+from fulmen.jobs.release.fit import lacking_columns
+from fulmen.jobs.release.tasks import check_models, validate
+from fulmen.jobs.release.verdict import Verdict
+from fulmen.platform.fleet import Workers
+from fulmen.platform.registry import Change, ItemKind, Reading, State
+from fulmen.platform.stores import Stores
+
+
+def foresee(stores: Stores, workers: Workers, verdict: Verdict) -> list[Change]:
+    """The verdict's changes, as they would end. Only a rollout's gate cannot be foreseen."""
+    changes = [change._replace(id=number) for number, change in enumerate(verdict.changes, 1)]
+    configs = {change.id: verdict.configs[change.name] for change in changes}
+    settings, submission = stores.settings, verdict.submission
+    with stores.registry.read() as registry:
+        docket = open_docket(registry, submission, changes, configs, _readers_left(registry, changes))
+        sources = sources_as_proposed(registry, submission, changes)
+        models = {names: models_under_check(registry, names) for names in set(docket.checked_by.values())}
+        history = registry.versions(change.name for change in changes)
+
+    faults, accepted = docket.faults, {}
+    if docket.cases:
+        found, accepted = workers.submit(validate, settings, sources, docket.cases, submission.accept, True).result()
+        faults |= found
+    groups: dict[tuple[str, ...], dict[int, str]] = defaultdict(dict)
+    for change in sorted(changes, key=lambda change: change.cost):
+        if change.id in docket.checked_by and change.id not in faults:
+            groups[docket.checked_by[change.id]][change.id] = configs[change.id]
+    for future in [
+        workers.submit(check_models, settings, sources, models[names], own) for names, own in groups.items()
+    ]:
+        faults |= future.result().faults
+    with stores.registry.read() as registry:
+        faults |= lacking_columns(registry, [change for change in changes if change.id not in faults])
+
+    return [
+        change._replace(state=State.REJECTED, reason=change.because(faults[change.id]))
+        if change.id in faults
+        else change._replace(
+            state=State.LIVE, version=len(history.get(change.name, ())) + 1, accepted=accepted.get(change.id)
+        )
+        for change in changes
+    ]
+
+
+def _readers_left(registry: Reading, changes: Sequence[Change]) -> dict[str, list[str]]:
+    """A model that drops or pins a feature is released before it, and then has no say."""
+    following = {change.name: set(change.reads.labels) for change in changes if change.kind == ItemKind.MODEL}
+    readers = registry.readers([change.name for change in changes])
+    return {
+        name: left
+        for name, models in readers.items()
+        if (left := [model for model in models if model not in following or name in following[model]])
+    }

@@ -1,0 +1,216 @@
+"""Takes submissions through the queue.
+
+Any number of runners work at once. Each validates and checks the changes of the submissions that it owns, so one's
+slow check keeps no other waiting. Any of them may be the coordinator, which rolls out everyone's ready changes.
+"""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from fulmen.jobs.release.cases import Findings, models_under_check, open_docket, sources_as_proposed
+from fulmen.jobs.release.coordinator import Coordinator, next_batch
+from fulmen.jobs.release.lease import Lease
+from fulmen.jobs.release.tasks import check_models, validate
+from fulmen.platform.fleet import Fleet, Workers
+from fulmen.platform.queue_order import OpenQueue
+from fulmen.platform.registry import Change, Reading, State, Writing
+from fulmen.platform.stores import Stores
+
+_SECONDS_BETWEEN_LOOKS = 0.02
+#: A runner's death and a change's age show in no edit of the registry.
+_SECONDS_BETWEEN_FULL_LOOKS = 0.5
+#: For this long a submission is left to the command that made it.
+_SECONDS_OF_GRACE = 5
+_CHANGES_IN_A_TASK = 5_000
+_MOST_VALIDATIONS = 4
+_MOST_MODEL_CHECKS = 8
+
+
+@dataclass
+class _Task:
+    stage: State
+    changes: Sequence[Change]
+    start: Callable[[], Future[Findings]]
+    future: Future[Findings] | None = None
+    was_lost: bool = False
+
+
+def unattended(registry: Reading, grace: float = 0) -> list[int]:
+    """The submissions with open changes and no runner."""
+    owners = registry.queue.open_submissions()
+    alive = registry.runners.alive() if owners else set()
+    orphans = registry.queue.submissions(id for id, owner in owners.items() if owner not in alive)
+    return [id for id, one in sorted(orphans.items()) if one.owner or one.created_at <= time.time() - grace]
+
+
+def needs_a_runner(registry: Reading, grace: float = _SECONDS_OF_GRACE) -> bool:
+    return bool(unattended(registry, grace)) or not (registry.releases.is_settled() or _has_coordinator(registry))
+
+
+def _has_coordinator(registry: Reading) -> bool:
+    token = registry.runners.coordinator()
+    return token is not None and token in registry.runners.alive()
+
+
+class Runner:
+    def __init__(self, stores: Stores, fleet: Fleet, workers: Workers) -> None:
+        self._stores, self._workers = stores, workers
+        self._lease = Lease(stores.registry, stores.settings.lease_seconds)
+        self._coordinator = Coordinator(stores, fleet, self._lease)
+        self._tasks: list[_Task] = []
+        #: The models with a check, for each change that has yet to go before them.
+        self._checked_by: dict[int, tuple[str, ...]] = {}
+        self._woken = threading.Event()
+
+    def run(self, submission: int | None = None) -> None:
+        """Until the submission is live on every replica or rejected. With none, until all that it took over is."""
+        seen, look_at = None, 0.0
+        with self._lease:
+            while True:
+                self._woken.clear()
+                self._collect()
+                with self._stores.registry.read() as registry:
+                    edits = registry.edits()
+                    is_due = edits != seen or time.monotonic() > look_at
+                    if is_due and self._is_done(registry, submission):
+                        return
+                    step = self._next_step(registry, submission) if is_due else None
+                if is_due:
+                    seen, look_at = edits, time.monotonic() + _SECONDS_BETWEEN_FULL_LOOKS
+                if step is None:
+                    self._woken.wait(_SECONDS_BETWEEN_LOOKS)
+                else:
+                    step()
+
+    def _is_done(self, registry: Reading, submission: int | None) -> bool:
+        owners = registry.queue.open_submissions()
+        if submission is None:
+            return self._lease.token not in owners.values() and not needs_a_runner(registry, grace=0)
+        return submission not in owners and (registry.releases.last_of(submission) or 0) <= registry.releases.settled()
+
+    def _next_step(self, registry: Reading, submission: int | None) -> Callable[[], None] | None:
+        if self._to_take_over(registry, submission):
+            return partial(self._take_over, submission)
+        queue = OpenQueue.read(registry, time.time())
+        ordered = queue.in_order()
+        own = [change for change in ordered if queue.submissions[change.submission].owner == self._lease.token]
+        waits = queue.waits()
+        startable = [change for change in own if change.state == State.QUEUED and change.id not in waits]
+        if startable and self._has_room(State.VALIDATING, _MOST_VALIDATIONS):
+            together = [change for change in startable if change.submission == startable[0].submission]
+            return partial(self._validate, together[:_CHANGES_IN_A_TASK])
+        unchecked = [change for change in own if change.state == State.MODEL_CHECKS and change.trial is None]
+        if unchecked and self._has_room(State.MODEL_CHECKS, _MOST_MODEL_CHECKS):
+            peers = unchecked[0].submission, self._checked_by[unchecked[0].id]
+            return partial(
+                self._check, [one for one in unchecked if (one.submission, self._checked_by[one.id]) == peers]
+            )
+        if _has_coordinator(registry):
+            return None
+        batch = next_batch(queue, ordered)
+        return partial(self._coordinator.ship, batch) if batch or not registry.releases.is_settled() else None
+
+    def _has_room(self, stage: State, most: int) -> bool:
+        return sum(task.stage is stage for task in self._tasks) < most
+
+    def _to_take_over(self, registry: Reading, submission: int | None) -> list[int]:
+        orphans = unattended(registry)
+        if submission is None or not orphans:
+            return orphans
+        ripe = unattended(registry, _SECONDS_OF_GRACE)
+        return [id for id in orphans if id == submission or id in ripe]
+
+    def _take_over(self, submission: int | None) -> None:
+        with self._lease.write() as registry:
+            owners = registry.queue.open_submissions()
+            for id in self._to_take_over(registry, submission):
+                # Its own lease may have lapsed while the process was suspended. The write renews it.
+                if owners[id] != self._lease.token:
+                    registry.queue.take_over(id, self._lease.token)
+                    self._tasks = [task for task in self._tasks if task.changes[0].submission != id]
+
+    def _owns(self, registry: Writing, changes: Sequence[Change]) -> bool:
+        id = changes[0].submission
+        return registry.queue.submissions([id])[id].owner == self._lease.token
+
+    def _validate(self, changes: Sequence[Change]) -> None:
+        with self._stores.registry.read() as reading:
+            submission = reading.queue.submissions([changes[0].submission])[changes[0].submission]
+            configs = reading.queue.configs(change.id for change in changes)
+            docket = open_docket(reading, submission, changes, configs, reading.readers([one.name for one in changes]))
+            sources = sources_as_proposed(reading, submission, changes)
+            judged_at = reading.live_release()
+        with self._lease.write() as registry:
+            if not self._owns(registry, changes):
+                return
+            ids = [change.id for change in changes]
+            registry.queue.update(ids, state=State.VALIDATING, judged_at=judged_at, started_at=time.time())
+            _reject(registry, changes, docket.faults)
+            registry.queue.update(docket.redundant, reason="the same definition had gone live meanwhile")
+            registry.queue.finish(docket.redundant, State.LIVE)
+            _make_ready(registry, docket.passed)
+        if docket.cases:
+            running = {case.id for case in docket.cases}
+            self._checked_by = {id: models for id, models in self._checked_by.items() if id not in running}
+            self._checked_by |= docket.checked_by
+            arguments = self._stores.settings, sources, docket.cases, submission.accept, False
+            start = partial(self._workers.submit, validate, *arguments)
+            self._start(_Task(State.VALIDATING, [change for change in changes if change.id in running], start))
+
+    def _check(self, changes: Sequence[Change]) -> None:
+        ids = [change.id for change in changes]
+        with self._lease.write() as registry:
+            if not self._owns(registry, changes):
+                return
+            registry.queue.update(ids, trial=ids[0])
+            submission = registry.queue.submissions([changes[0].submission])[changes[0].submission]
+            sources = sources_as_proposed(registry, submission, changes)
+            models = models_under_check(registry, self._checked_by[ids[0]])
+            configs = registry.queue.configs(ids)
+        arguments = self._stores.settings, sources, models, {id: configs[id] for id in ids}
+        self._start(_Task(State.MODEL_CHECKS, changes, partial(self._workers.submit, check_models, *arguments)))
+
+    def _start(self, task: _Task) -> None:
+        task.future = task.start()
+        task.future.add_done_callback(lambda _: self._woken.set())
+        self._tasks.append(task)
+
+    def _collect(self) -> None:
+        for task in [task for task in self._tasks if task.future and task.future.done()]:
+            assert task.future is not None
+            self._tasks.remove(task)
+            error = task.future.exception()
+            if error is None:
+                self._record(task, task.future.result())
+            elif not task.was_lost:
+                task.was_lost = True
+                self._start(task)
+            else:
+                # Left in the queue, it would fail every runner that took it over.
+                cause = f"it could not be judged, which may be no fault of its own: {error}"
+                self._record(task, Findings({change.id: cause for change in task.changes}, {}))
+
+    def _record(self, task: _Task, findings: Findings) -> None:
+        passed: dict[bool, list[int]] = defaultdict(list)
+        for change in task.changes:
+            if change.id not in findings.faults:
+                passed[task.stage is State.VALIDATING and change.id in self._checked_by].append(change.id)
+        with self._lease.write() as registry:
+            if self._owns(registry, task.changes):
+                _reject(registry, task.changes, findings.faults)
+                registry.queue.update_each("accepted", findings.accepted)
+                registry.queue.update(passed[True], state=State.MODEL_CHECKS)
+                _make_ready(registry, passed[False])
+
+
+def _reject(registry: Writing, changes: Sequence[Change], causes: dict[int, str]) -> None:
+    registry.queue.reject({change.id: change.because(causes[change.id]) for change in changes if change.id in causes})
+
+
+def _make_ready(registry: Writing, ids: Sequence[int]) -> None:
+    registry.queue.update(ids, state=State.ROLLING_OUT, ready_at=time.time())

@@ -1,0 +1,91 @@
+"""The order of the queue, and which changes have to wait for which."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from fulmen.planner.labels import split_label
+from fulmen.platform.registry import Action, Change, ItemKind, Reading, Submission
+
+#: A change gains one point of priority for each, so that nothing starves.
+AGEING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class OpenQueue:
+    """The open changes at one moment."""
+
+    #: Oldest first.
+    changes: Sequence[Change]
+    submissions: Mapping[int, Submission]
+    #: The live models that follow each feature.
+    readers: Mapping[str, Sequence[str]]
+    now: float
+
+    @classmethod
+    def read(cls, registry: Reading, now: float) -> Self:
+        changes = registry.queue.open_changes()
+        submissions = registry.queue.submissions(change.submission for change in changes)
+        return cls(changes, submissions, registry.readers({change.name for change in changes}), now)
+
+    def priority(self, change: Change) -> int:
+        submission = self.submissions[change.submission]
+        return submission.priority + int(max(0, self.now - submission.created_at) // AGEING_SECONDS)
+
+    def in_order(self) -> list[Change]:
+        """Rollbacks, then priority, then more models waiting, then fewer models reading, then less cost."""
+        waiting = Counter(feature for model in self._models() for feature in _features_of(model))
+
+        def rank(change: Change) -> tuple[float, ...]:
+            risk = len(self.readers.get(change.name, ())), change.cost
+            return change.action != Action.ROLLBACK, -self.priority(change), -waiting[change.name], *risk, change.id
+
+        return sorted(self.changes, key=rank)
+
+    def waits(self) -> dict[int, str]:
+        """The changes that cannot be judged yet, each with the name of one that it waits for."""
+        by_name: dict[str, list[Change]] = defaultdict(list)
+        for change in self.changes:
+            by_name[change.name].append(change)
+        # Changes to one name take turns, so that each is judged against what the one before left.
+        waits = {later.id: name for name, own in by_name.items() for later in own[1:] if later.action == Action.RELEASE}
+
+        # A model goes after the features that came with it, or before it.
+        awaited: dict[int, list[Change]] = {}
+        for model in self._models():
+            needed = (change for name in _features_of(model) for change in by_name.get(name, ()))
+            pins = {split_label(label) for label in model.reads.labels}
+            awaited[model.id] = [
+                change for change in needed if change.submission <= model.submission and _is_needed(change, pins)
+            ]
+            if awaited[model.id]:
+                waits[model.id] = awaited[model.id][0].name
+
+        # But a feature that the model drops or pins goes after it, and is thereby free of its checks.
+        dropped: dict[int, Change] = {}
+        for model in self._models():
+            followed = set(model.reads.labels)
+            for change in self.changes:
+                is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
+                if is_dropped and change.submission == model.submission:
+                    dropped[change.id] = model
+        for id, model in dropped.items():
+            # Else two models that swap features would wait for each other.
+            if not any(change.id in dropped for change in awaited[model.id]):
+                waits.setdefault(id, model.name)
+        return waits
+
+    def _models(self) -> list[Change]:
+        return [one for one in self.changes if one.kind == ItemKind.MODEL and one.action == Action.RELEASE]
+
+
+def _features_of(model: Change) -> set[str]:
+    return {split_label(label)[0] for label in model.reads.labels}
+
+
+def _is_needed(change: Change, pins: set[tuple[str, int | None]]) -> bool:
+    """A pin needs the change only if it names a version that is yet to come."""
+    if (change.name, None) in pins:
+        return True
+    return any(name == change.name and pin is not None and pin > (change.base or 0) for name, pin in pins)

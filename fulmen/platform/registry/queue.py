@@ -1,0 +1,122 @@
+"""The queue's rows: submissions, their changes, and the configs that wait with them."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+
+from fulmen.operators.types import DType
+from fulmen.platform.registry.bulk import batches, execute_for_each, rows_among
+from fulmen.platform.registry.records import OPEN_STATES, Change, Place, RequestField, State, Submission
+from fulmen.platform.registry.schema import changes, queued_configs, submissions
+from fulmen.platform.source import Source
+
+_CHANGES = select(*(changes.c[name] for name in Change._fields))
+_IS_OPEN = changes.c.state.in_(OPEN_STATES)
+
+
+class Queue:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def open_changes(self) -> list[Change]:
+        """Oldest first."""
+        rows = self._connection.execute(_CHANGES.where(_IS_OPEN)).all()
+        return sorted(map(Change._make, rows), key=lambda change: change.id)
+
+    def open_submissions(self) -> dict[int, str | None]:
+        """The owner of each submission that has an open change."""
+        ids = select(changes.c.submission).where(_IS_OPEN)
+        query = select(submissions.c.id, submissions.c.owner).where(submissions.c.id.in_(ids))
+        return {row[0]: row[1] for row in self._connection.execute(query).all()}
+
+    def changes_of(self, submission: int) -> list[Change]:
+        query = _CHANGES.where(changes.c.submission == submission).order_by(changes.c.id)
+        return list(map(Change._make, self._connection.execute(query).all()))
+
+    def changes_to(self, names: Iterable[str]) -> list[Change]:
+        """Each name's, oldest first."""
+        rows = rows_among(self._connection, _CHANGES.order_by(changes.c.id), changes.c.name, names)
+        return list(map(Change._make, rows))
+
+    def changes(self, ids: Iterable[int]) -> list[Change]:
+        return list(map(Change._make, rows_among(self._connection, _CHANGES, changes.c.id, ids)))
+
+    def last_finished(self, count: int) -> list[Change]:
+        query = _CHANGES.where(~_IS_OPEN).order_by(changes.c.id.desc()).limit(count)
+        return list(map(Change._make, self._connection.execute(query).all()))
+
+    def configs(self, ids: Iterable[int]) -> dict[int, str]:
+        rows = rows_among(self._connection, select(queued_configs), queued_configs.c.change, ids)
+        return {row[0]: row[1] for row in rows}
+
+    def submissions(self, ids: Iterable[int]) -> dict[int, Submission]:
+        found = {}
+        for row in rows_among(self._connection, select(submissions), submissions.c.id, set(ids)):
+            values = row._asdict()
+            sources, fields = json.loads(values.pop("declarations"))
+            found[row.id] = Submission(
+                sources={source["name"]: Source.from_json(source) for source in sources},
+                fields={name: RequestField(DType(dtype), scope, Place(*place)) for name, dtype, scope, place in fields},
+                **values,
+            )
+        return found
+
+    def add(self, submission: Submission, new: Sequence[Change], configs: Mapping[str, str]) -> int:
+        """Queues the changes, with the configs of those that bring one by name, and returns the submission's ID."""
+        number = (self._connection.scalar(select(func.max(submissions.c.id))) or 0) + 1
+        sources = [source.to_json() for source in submission.sources.values()]
+        fields = [[name, *field] for name, field in submission.fields.items()]
+        row = {
+            "id": number,
+            "created_at": time.time(),
+            "author": submission.author,
+            "priority": submission.priority,
+            "force": submission.force,
+            "accept": submission.accept,
+            "declarations": json.dumps([sources, fields]),
+        }
+        self._connection.execute(insert(submissions), row)
+        first = (self._connection.scalar(select(func.max(changes.c.id))) or 0) + 1
+        ids = range(first, first + len(new))
+        rows = (change._asdict() | {"id": id, "submission": number} for id, change in zip(ids, new, strict=True))
+        execute_for_each(self._connection, insert(changes), rows)
+        waiting = (
+            {"change": id, "config": configs[change.name]}
+            for id, change in zip(ids, new, strict=True)
+            if change.name in configs
+        )
+        execute_for_each(self._connection, insert(queued_configs), waiting)
+        return number
+
+    def update(self, ids: Iterable[int], **values: Any) -> None:
+        for batch in batches(ids):
+            self._connection.execute(update(changes).where(changes.c.id.in_(batch)).values(**values))
+
+    def update_each(self, column: str, values: Mapping[int, object]) -> None:
+        statement = update(changes).where(changes.c.id == bindparam("change")).values({column: bindparam("value")})
+        execute_for_each(self._connection, statement, ({"change": id, "value": value} for id, value in values.items()))
+
+    def finish(self, ids: Iterable[int], state: State) -> None:
+        for batch in batches(ids):
+            self.update(batch, state=state, finished_at=time.time())
+            self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(batch)))
+
+    def reject(self, reasons: Mapping[int, str]) -> None:
+        self.update_each("reason", reasons)
+        self.finish(reasons, State.REJECTED)
+
+    def judge_again(self, ids: Iterable[int], reason: str) -> None:
+        cleared = {"accepted": None, "trial": None, "ready_at": None}
+        self.update(ids, state=State.QUEUED, reason=reason, attempts=changes.c.attempts + 1, **cleared)
+
+    def put_off(self, ids: Iterable[int], reason: str, until: float) -> None:
+        self.update(ids, reason=reason, ready_at=until, faults=changes.c.faults + 1)
+
+    def take_over(self, submission: int, owner: str) -> None:
+        """The validation and checks that the last owner left unfinished start again."""
+        self._connection.execute(update(submissions).where(submissions.c.id == submission).values(owner=owner))
+        unfinished = changes.c.state.in_([State.VALIDATING, State.MODEL_CHECKS]), changes.c.submission == submission
+        self._connection.execute(update(changes).where(*unfinished).values(state=State.QUEUED, trial=None))

@@ -1,0 +1,210 @@
+"""Proposing a release, and then committing or abandoning it. Replicas can load it from the moment it is proposed."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+
+from fulmen.planner.labels import split_label
+from fulmen.platform.registry.bulk import batches, execute_for_each, rows_among
+from fulmen.platform.registry.records import Action, Change, ItemKind, Move, State
+from fulmen.platform.registry.schema import (
+    changes,
+    head,
+    live,
+    live_nodes,
+    model_columns,
+    moves,
+    queued_configs,
+    releases,
+    versions,
+)
+
+PROPOSED, COMMITTED, ABANDONED = "proposed", "committed", "abandoned"
+
+_MOVES = select(moves).join(releases).order_by(moves.c.release)
+
+
+class Release(NamedTuple):
+    number: int
+    submission: int
+    state: str
+    created_at: float
+    size: int
+
+
+class Releases:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def get(self, number: int) -> Release | None:
+        row = self._connection.execute(select(releases).where(releases.c.number == number)).first()
+        return None if row is None else Release(*row)
+
+    def state(self, number: int) -> str | None:
+        return release.state if (release := self.get(number)) else None
+
+    def latest(self, count: int) -> list[Release]:
+        query = select(releases).order_by(releases.c.number.desc()).limit(count)
+        return [Release(*row) for row in self._connection.execute(query).all()]
+
+    def last_of(self, submission: int) -> int | None:
+        """The last release that was committed for it."""
+        own = releases.c.submission == submission, releases.c.state == COMMITTED
+        return self._connection.scalar(select(func.max(releases.c.number)).where(*own))
+
+    def moves(self, after: int, until: int) -> list[Move]:
+        """In order, leaving out those of abandoned releases."""
+        query = _MOVES.where(moves.c.release > after, moves.c.release <= until, releases.c.state != ABANDONED)
+        return list(map(Move._make, self._connection.execute(query).all()))
+
+    def moves_of(self, submission: int) -> list[Move]:
+        """The committed ones."""
+        query = _MOVES.where(releases.c.submission == submission, releases.c.state == COMMITTED)
+        return list(map(Move._make, self._connection.execute(query).all()))
+
+    def moves_to(self, name: str) -> list[Move]:
+        """The committed ones, in order."""
+        query = _MOVES.where(moves.c.name == name, releases.c.state == COMMITTED)
+        return list(map(Move._make, self._connection.execute(query).all()))
+
+    def touched(self, after: int, until: int) -> set[str]:
+        """The names that these releases move, abandoned ones too."""
+        query = select(moves.c.name).where(moves.c.release > after, moves.c.release <= until)
+        return set(self._connection.scalars(query).all())
+
+    def is_settled(self) -> bool:
+        """Whether no rollout is under way or was left half done."""
+        committed, settled = self._connection.execute(select(head.c.release, head.c.settled)).one()
+        return bool(committed == settled) and not self._proposed()
+
+    def settled(self) -> int:
+        return int(self._connection.execute(select(head.c.settled)).scalar_one())
+
+    def mark_settled(self, number: int) -> None:
+        self._connection.execute(update(head).values(settled=number))
+
+    def propose(self, batch: Sequence[Change]) -> int:
+        """Makes a release for each submission, so that no one's is reverted with another's. Returns the last."""
+        by_submission: dict[int, list[Change]] = {}
+        for change in batch:
+            by_submission.setdefault(change.submission, []).append(change)
+        first = number = self._connection.scalar(select(func.max(releases.c.number))) or 0
+        for submission, own in by_submission.items():
+            number += 1
+            release = Release(number, submission, PROPOSED, time.time(), len(own))
+            self._connection.execute(insert(releases), release._asdict())
+            self._add_moves(number, own)
+        self._pin_unchecked_columns(self.moves(first, number))
+        return number
+
+    def _add_moves(self, release: int, own: Sequence[Change]) -> None:
+        names = [change.name for change in own]
+        old = self._numbers(rows_among(self._connection, select(live.c.name, live.c.version), live.c.name, names))
+        query = select(versions.c.name, func.max(versions.c.version)).group_by(versions.c.name)
+        last = self._numbers(rows_among(self._connection, query, versions.c.name, names))
+        new = {change.id: last.get(change.name, 0) + 1 for change in own if change.action == Action.RELEASE}
+        rows = (
+            Move(release, one.name, one.kind, one.id, old.get(one.name), new.get(one.id, one.version))._asdict()
+            for one in own
+        )
+        execute_for_each(self._connection, insert(moves), rows)
+
+        copied = [changes.c[name] for name in ("name", "kind", "output_id", "digest", "type", "file", "line")]
+        arriving = (
+            select(moves.c.new_version, moves.c.release, *copied, queued_configs.c.config)
+            .select_from(moves.join(changes).join(queued_configs))
+            .where(moves.c.release == release)
+        )
+        columns = ["version", "release", *(column.name for column in copied), "config"]
+        self._connection.execute(insert(versions).from_select(columns, arriving))
+        for model in own:
+            if model.kind == ItemKind.MODEL and model.id in new:
+                self._add_columns(model.name, new[model.id], model.reads.labels)
+
+    def _add_columns(self, model: str, version: int, labels: Sequence[str]) -> None:
+        rows = []
+        for position, label in enumerate(labels):
+            feature, pin = split_label(label)
+            rows.append(
+                {
+                    "model": model,
+                    "version": version,
+                    "position": position,
+                    "label": label,
+                    "feature": feature,
+                    "pin": pin,
+                }
+            )
+        execute_for_each(self._connection, insert(model_columns), rows)
+
+    def _pin_unchecked_columns(self, proposed: Sequence[Move]) -> None:
+        """Only a model's live version has checks. Its others follow a feature for just as long as that one does."""
+        features = {move.name: move for move in proposed if move.kind == ItemKind.FEATURE}
+        column = model_columns.c
+        query = select(column.model, column.version, column.position, column.feature).where(column.pin.is_(None))
+        following = rows_among(self._connection, query, column.feature, features)
+        models = select(live.c.name, live.c.version).where(live.c.kind == ItemKind.MODEL)
+        serving: dict[str, int | None] = {**self._numbers(self._connection.execute(models).all())}
+        serving |= {move.name: move.new_version for move in proposed if move.kind == ItemKind.MODEL}
+        checked = {(row.model, row.feature) for row in following if serving.get(row.model) == row.version}
+        for model, version, position, feature in following:
+            if (model, feature) not in checked:
+                move = features[feature]
+                place = column.model == model, column.version == version, column.position == position
+                pinning = update(model_columns).where(*place).values(pin=move.old_version, pinned_in=move.release)
+                self._connection.execute(pinning)
+
+    def commit(self, node_uses: Mapping[str, int]) -> None:
+        """Makes the proposed releases live. `node_uses` is how many more features, or fewer, then hold each node."""
+        now = time.time()
+        for number in self._proposed():
+            own = moves.c.release == number
+            arriving = select(moves.c.name, moves.c.new_version, moves.c.kind).where(own, moves.c.new_version > 0)
+            self._connection.execute(delete(live).where(live.c.name.in_(select(moves.c.name).where(own))))
+            self._connection.execute(insert(live).from_select(["name", "version", "kind"], arriving))
+            ids = select(moves.c.change).where(own)
+            version = select(moves.c.new_version).where(own, moves.c.name == changes.c.name).scalar_subquery()
+            ending = {"state": State.LIVE, "reason": None, "release": number, "version": version, "finished_at": now}
+            self._connection.execute(update(changes).where(changes.c.id.in_(ids)).values(**ending))
+            self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(ids)))
+            self._connection.execute(update(releases).where(releases.c.number == number).values(state=COMMITTED))
+            self._connection.execute(update(head).values(release=number))
+        self._count_nodes(node_uses)
+
+    def _count_nodes(self, differences: Mapping[str, int]) -> None:
+        for ids in batches(differences):
+            among = live_nodes.c.id.in_(ids)
+            before = self._numbers(self._connection.execute(select(live_nodes).where(among)).all())
+            self._connection.execute(delete(live_nodes).where(among))
+            rows = [{"id": id, "uses": uses} for id in ids if (uses := before.get(id, 0) + differences[id]) > 0]
+            execute_for_each(self._connection, insert(live_nodes), rows)
+
+    def abandon(self) -> None:
+        """Withdraws the proposed releases. Their changes are left as they were, ready for another rollout."""
+        for number in self._proposed():
+            column = model_columns.c
+            unpinning = update(model_columns).where(column.pinned_in == number).values(pin=None, pinned_in=None)
+            self._connection.execute(unpinning)
+            own = (
+                versions.c.name.in_(select(moves.c.name).where(moves.c.release == number)),
+                versions.c.release == number,
+            )
+            models = select(versions.c.name, versions.c.version).where(*own, versions.c.kind == ItemKind.MODEL)
+            dropping = delete(model_columns).where(
+                column.model == bindparam("name"), column.version == bindparam("number")
+            )
+            rows = [{"name": name, "number": version} for name, version in self._connection.execute(models).all()]
+            execute_for_each(self._connection, dropping, rows)
+            self._connection.execute(delete(versions).where(*own))
+            self._connection.execute(update(releases).where(releases.c.number == number).values(state=ABANDONED))
+
+    def _proposed(self) -> list[int]:
+        later = releases.c.number > select(head.c.release).scalar_subquery()
+        query = select(releases.c.number).where(later, releases.c.state == PROPOSED).order_by(releases.c.number)
+        return list(self._connection.scalars(query))
+
+    @staticmethod
+    def _numbers(rows: Iterable[Sequence[object]]) -> dict[str, int]:
+        return dict(rows)  # type: ignore[arg-type]
