@@ -1,0 +1,177 @@
+"""How a command reaches the running servers of its project.
+
+Each server listens on a Unix socket in a private folder, and leaves a record in the project that only its user can
+read. Both ends prove that they hold the record's key before anything is unpickled. A record whose socket takes no
+connection was left by a server that was killed.
+"""
+
+import json
+import logging
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
+from pathlib import Path
+from typing import Any
+
+from fulmen.errors import FulmenError, StorageError
+from fulmen.platform.settings import Settings
+
+_FOLDER = "servers"
+_SECONDS_TO_GREET = 60
+
+_logger = logging.getLogger("fulmen.servers")
+
+
+class LostError(FulmenError):
+    """The process at the other end went away before it answered."""
+
+
+@dataclass(frozen=True)
+class RayAccess:
+    address: str
+    #: The variables with which to join it. They name the token's file, and may hold the token.
+    environment: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    socket: str
+    key: str = field(repr=False)
+    pid: int
+    #: Tells a copy of the project's folder from the one that is served.
+    data_dir: str
+    python: str
+    ray: RayAccess | None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Raises what the method raised, or LostError."""
+        try:
+            with Client(self.socket, "AF_UNIX") as connection:
+                if not connection.poll(_SECONDS_TO_GREET):
+                    raise FulmenError(f"This project's server, process {self.pid}, does not answer. Is it suspended?")
+                answer_challenge(connection, self.key.encode())
+                deliver_challenge(connection, self.key.encode())
+                connection.send((method, arguments))
+                outcome = connection.recv()
+        except (OSError, EOFError, AuthenticationError):
+            raise LostError(f"This project's server, process {self.pid}, has stopped.") from None
+        return outcome.result()
+
+    def is_listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            try:
+                probe.connect(self.socket)
+            except BlockingIOError:
+                return True
+            except OSError:
+                return False
+        return True
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A call's value or exception, in a form that crosses to another process as it is."""
+
+    value: Any = None
+    error: Exception | None = None
+
+    @staticmethod
+    def of(function: Callable[..., object], *arguments: object) -> "Outcome":
+        try:
+            return Outcome(function(*arguments))
+        except FulmenError as error:
+            return Outcome(error=error)
+        except Exception as error:
+            _logger.exception("A call from another process failed.")
+            # Not every exception survives pickling, and the caller may not have loaded its library.
+            return Outcome(error=FulmenError(f"{type(error).__name__} in process {os.getpid()}: {error}"))
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def running_servers(settings: Settings) -> list[RunningServer]:
+    return [server for _, server in _records(settings) if server and server.is_listening()]
+
+
+def _records(settings: Settings) -> Iterator[tuple[Path, RunningServer | None]]:
+    """Every record of this user's, and its server unless the record is damaged or came with a copied folder."""
+    for path in sorted((settings.data_dir / _FOLDER).glob("*.json")):
+        try:
+            if path.stat().st_uid != os.getuid():
+                _warn_of_stranger(path)
+                continue
+            fields = json.loads(path.read_bytes())
+            server = RunningServer(**fields | {"ray": fields["ray"] and RayAccess(**fields["ray"])})
+            yield path, server if server.data_dir == str(settings.data_dir.resolve()) else None
+        except (OSError, ValueError, TypeError, KeyError):
+            yield path, None
+
+
+_strangers: set[Path] = set()
+
+
+def _warn_of_stranger(path: Path) -> None:
+    if path not in _strangers:
+        _strangers.add(path)
+        _logger.warning("%s is another user's. If that server is running, it follows releases without a gate.", path)
+
+
+@contextmanager
+def listening(
+    settings: Settings, methods: Mapping[str, Callable[..., object]], folder: Path, ray: RayAccess | None = None
+) -> Iterator[None]:
+    """Answers calls to `methods` for the length of the block, each in a thread. `folder` is private to this user."""
+    address = str(folder / "control")
+    data_dir = str(settings.data_dir.resolve())
+    server = RunningServer(address, secrets.token_hex(32), os.getpid(), data_dir, sys.executable, ray)
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:  # type: ignore[arg-type]
+        threading.Thread(target=_accept, args=(listener, server.key.encode(), methods), daemon=True).start()
+        record = _publish(settings, server)
+        try:
+            yield
+        finally:
+            record.unlink(missing_ok=True)
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+
+
+def _publish(settings: Settings, server: RunningServer) -> Path:
+    folder = settings.data_dir / _FOLDER
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, other in _records(settings):
+            if other is None or not other.is_listening():
+                path.unlink(missing_ok=True)
+        # A temporary file is readable by its owner alone.
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix="", delete=False) as draft:
+            json.dump(asdict(server), draft)
+        return Path(draft.name).rename(f"{draft.name}.json")
+    except OSError as error:
+        raise StorageError(f"The server cannot leave its record in {folder}: {error}") from None
+
+
+def _accept(listener: socket.socket, key: bytes, methods: Mapping[str, Callable[..., object]]) -> None:
+    with suppress(OSError):
+        while True:
+            connection = Connection(listener.accept()[0].detach())
+            threading.Thread(target=_answer, args=(connection, key, methods), daemon=True).start()
+
+
+def _answer(connection: Connection, key: bytes, methods: Mapping[str, Callable[..., object]]) -> None:
+    with connection, suppress(OSError, EOFError, AuthenticationError):
+        deliver_challenge(connection, key)
+        answer_challenge(connection, key)
+        method, arguments = connection.recv()
+        connection.send(Outcome.of(methods[method], *arguments))
