@@ -15,6 +15,13 @@ request = fm.request({"n": int, "x": float, "word": str, "flag": bool})
 n, x, word, flag, now = request.n, request.x, request.word, request.flag, fm.now()
 events = fm.events("events", {"user": int, "tag": str, "price": float}, "ts", ["user", ("user", "tag")])
 history = events.lookup(user=n)
+taste = fm.request({"taste": fm.vector(2)}).taste
+
+
+@fm.udf(returns=float)
+def same(values):
+    return values
+
 
 EXPRESSIONS = {
     "int": 1,
@@ -67,12 +74,34 @@ EXPRESSIONS = {
     "composite_key": events.lookup(user=n, tag=word).count(),
     "table": fm.table("ads", {"ad": int, "owner": str}, "ad", "updated").lookup(ad=n).owner,
     "static_table": fm.table("ads", {"ad": int, "owner": str}, "ad").lookup(ad=n).owner,
+    "all": events.all().count(),
+    "candidate": fm.candidate({"ad": int}).ad,
+    "udf": same(x),
+    **{name: getattr(history, name)("price", 0.5) for name in ("quantile", "approx_quantile")},
+    **{name: getattr(history, name)("tag", 3) for name in ("last_n", "top_k")},
+    **{name: getattr(history, name)("tag") for name in ("approx_n_unique", "counts_by")},
+    "decayed_sum": history.decayed_sum("price", "1d"),
+    "hash": fm.hash(word),
+    "hash_next": fm.hash(word, n),
+    "lower": word.str.lower(),
+    "slice": word.str.slice(1),
+    "split": word.str.split(","),
+    "has_part": word.str.contains("a"),
+    "len": history.counts_by("tag").len(),
+    "contains": history.last_n("tag", 3).contains(word),
+    "get": history.last_n("tag", 3).get(0),
+    "vector_field": taste,
+    "dot": taste.dot([1, 0.5]),
+    "cosine": taste.cosine([1, 0.5]),
+    "list_constant": word.str.split().fill_null(["a"]),
 }
 
 
-def configs():
+def configs(with_patterns=True):
+    """A regular expression is checked by Arrow, which no other definition loads."""
+    patterns = {"matches": word.str.contains("a+", literal=False)} if with_patterns else {}
     with collecting() as declared:
-        for name, expression in EXPRESSIONS.items():
+        for name, expression in (EXPRESSIONS | patterns).items():
             fm.feature(lambda: expression, name=name)
     return {feature.name: feature.config for feature in declared}
 

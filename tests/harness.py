@@ -63,12 +63,12 @@ def exactly(value):
     return repr(value.astimezone(UTC) if isinstance(value, datetime) else value)
 
 
-def run_batch(program, requests, times, reader):
+def run_batch(program, requests, times, reader, runner=None):
     """All requests leave out the same fields. A datetime may be given as microseconds, as may the times."""
     types = {name: arrow_type(dtype) for name, dtype in program.needs.fields.items() if name in requests[0]}
     fields = {name: pa.array([request[name] for request in requests], dtype) for name, dtype in types.items()}
     micros = pa.array(times, pa.timestamp("us", "UTC")).cast(pa.int64()).to_numpy()
-    return program.run_batch(fields, micros, reader)
+    return program.run_batch(fields, micros, reader, runner)
 
 
 def compute(function, types, rows):

@@ -19,7 +19,7 @@ from datetime import datetime, timedelta
 import fulmen as fm
 events = fm.events("events", {"user": int, "tag": str, "price": float}, time="ts", keys=["user"])
 ads = fm.table("ads", {"ad": int, "owner": str}, key="ad")
-request = fm.request({"user": int, "word": str})
+request = fm.request({"user": int, "word": str, "taste": fm.vector(2), "wide": fm.vector(3)})
 history = events.lookup(user=request.user)
 count = history.count()
 total = fm.feature(lambda: history.sum("price"), name="total")
@@ -102,6 +102,38 @@ def declare(text):
         ("history.where(ads.lookup(ad=1) == 'a').count()", "one of its columns"),
         ("fm.when(history.where(tag='a') != 0).then(1).otherwise(0)", "Aggregate the events first"),
         ("1 if ads.lookup(ad=request.user) else 0", "one of its columns"),
+        ('history.quantile("price", 95)', "from 0 to 1"),
+        ('history.approx_quantile("price", math.nan)', "from 0 to 1"),
+        ('history.quantile("price", count)', "a constant from 0 to 1"),
+        ('history.quantile("tag", 0.5)', "quantile() does not take str"),
+        ('history.last_n("tag", 0)', "a whole number from 1 up"),
+        ('history.top_k("tag", 2.5)', "a whole number from 1 up"),
+        ('history.decayed_sum("price", 7)', '"7d"'),
+        ('history.decayed_sum("price", "999999w")', "9,999 years"),
+        ("history.sum(request.taste)", "sum() does not take vector[2]"),
+        ("history.counts_by(events.tag.str.split())", ".get(0)"),
+        ("events.lookup().count()", ".all()"),
+        ("ads.all().count()", "declare them with fm.events"),
+        ("count.str.lower()", ".cast(str)"),
+        ("request.word.str.lowr()", 'Did you mean "lower"?'),
+        ("request.word.str.slice(0, -1)", "a length cannot be -1"),
+        ("request.word.str.slice(0.5)", "ints for the offset"),
+        ('request.word.str.contains("(", literal=False)', "RE2"),
+        ("request.word.str.contains(request.word, literal=False)", "constant text"),
+        ('request.word.contains("a")', ".str.contains()"),
+        ("request.word.len()", "lists and maps"),
+        ('history.last_n("tag", 2).get("a")', "takes an int"),
+        ('history.counts_by("tag").get(1)', "a key of its own type"),
+        ('history.last_n("tag", 2) + 1', "+ does not take list[str] and int"),
+        ('history.last_n("tag", 2) == "a"', "does not take list[str]"),
+        ('history.last_n("tag", 2).fill_null([1])', "1 does not fit str"),
+        ("request.taste.dot(request.wide)", "two vectors of one length"),
+        ("request.taste.cosine([1, 2, 3])", "does not fit vector[2]"),
+        ("request.taste.dot([1, math.nan])", "does not fit vector[2]"),
+        ("count.dot(count)", "two vectors"),
+        ("count.cast(fm.vector(2))", "nothing casts to vector[2]"),
+        ("fm.hash()", "one or more values"),
+        ("fm.hash(1, request.taste)", "numbers, text, bools and datetimes"),
         ("None", "is a return missing?"),
         ("1 / 0", "ZeroDivisionError"),
     ],
@@ -143,6 +175,9 @@ def test_a_name_holds_nothing_that_globs_or_routes_would_read(name):
         ('fm.events("../e", {"a": int}, "ts", ["a"])', "a source is named with"),
         ('fm.table("t", {"__time": int}, "__time")', 'does not start with "__"'),
         ('fm.table("t", {"a": int}, ("a", "a"))', "each once"),
+        ('fm.request({"a": fm.vector(0)})', "the length of a vector"),
+        ('fm.request({"a": list[int]})', "fm.vector(n)"),
+        ('fm.table("t", {"a": fm.vector(2)}, "a")', "cannot be part of a key"),
         ('fm.request(["a"])', "takes names and types"),
     ],
 )
@@ -159,7 +194,9 @@ def test_a_rejection_gives_file_line_feature_and_fix(make_project):
 
 def test_authoring_loads_no_heavy_library():
     script = (
-        "import sys, tests.golden_ids as golden\n[c.to_json() for c in golden.configs().values()]\nprint(*sys.modules)"
+        "import sys, tests.golden_ids as golden\n"
+        "[config.to_json() for config in golden.configs(with_patterns=False).values()]\n"
+        "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert "fulmen.platform.authoring.streams" in loaded

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import Phase, assume, given, settings
 
@@ -19,6 +20,7 @@ from fulmen.planner.cost import why_it_scans
 from fulmen.planner.plan import Plan, build_plan
 from fulmen.platform.engine import Engine
 from fulmen.platform.online import snapshot, writer
+from fulmen.platform.udf.runner import UdfRunner
 from tests.harness import Workbench, configs_of, exactly, outcomes, run_batch
 from tests.oracle.strategies import COLUMNS, EVENT_KEYS, STATIC, TABLE_KEYS, cases, every_signature
 from tests.oracle.terms import Request
@@ -46,7 +48,27 @@ WITHOUT_SHRINKING = settings(phases=[Phase.generate])
 
 
 #: The fields that are a candidate's, in the tests that have candidates.
-OF_CANDIDATES = ("tag", "n", "flag")
+OF_CANDIDATES = ("tag", "n", "flag", "taste")
+
+
+@fm.udf(returns=float)
+def halved(numbers):
+    return pc.divide(numbers, 2.0)
+
+
+@fm.udf(returns=str)
+def reversed_or(texts, others):
+    return pc.coalesce(pc.utf8_reverse(texts), others)
+
+
+@fm.udf(returns=list[str])
+def first_two(lists):
+    return pc.list_slice(lists, 0, 2)
+
+
+@fm.udf(returns=fm.vector(WIDTH))
+def unchanged(vectors):
+    return vectors
 
 
 class Fields:
@@ -58,6 +80,7 @@ class Fields:
 def compile_terms(bench, terms, of_candidates=()):
     types = {name: PYTHON_TYPES[dtype] for name, dtype in COLUMNS.items()}
     scope = {"fm": fm, "datetime": datetime, "timedelta": timedelta, "request": Fields(types, of_candidates)}
+    scope |= {"halved": halved, "reversed_or": reversed_or, "first_two": first_two, "unchanged": unchanged}
     for name, keys in EVENT_KEYS.items():
         scope[name] = bench.declare(fm.events, name, types, "ts", filter(None, keys), with_all=() in keys)
     for name, (key,) in TABLE_KEYS.items():
@@ -109,10 +132,10 @@ def serve(engine, fields, at):
     return outcomes(engine.get(as_request(fields), at=to_datetime(at)))[0]
 
 
-def check_backfill(bench, plan, case, served):
+def check_backfill(bench, plan, case, served, runner):
     fields, times = zip(*case.requests, strict=True)
     program = plan.select()
-    assert exactly(outcomes(run_batch(program, fields, times, bench.log_reader(program)))) == exactly(served)
+    assert exactly(outcomes(run_batch(program, fields, times, bench.log_reader(program), runner))) == exactly(served)
 
     # A backfill refuses rows that lack a field.
     names = [name for name, config in plan.configs.items() if config.needs().fields.keys() <= fields[0].keys()]
@@ -142,12 +165,12 @@ def check_ranking(engine, terms, case, stored):
         check_against_brute_force(terms, values, Request(once | candidate, at, stored))
 
 
-def check(case, of_candidates=()):
+def check(case, of_candidates=(), runner=None):
     terms = named(case.features)
     with tempfile.TemporaryDirectory() as folder:
         bench = Workbench(Path(folder))
         configs = compile_terms(bench, terms, of_candidates)
-        engine = Engine(build_plan(configs), bench.store)
+        engine = Engine(build_plan(configs), bench.store, runner)
         assert engine.plan.select().types == tuple(term.type for term in terms.values())
         stored = ingest_all(bench, case)
         if of_candidates:
@@ -160,10 +183,10 @@ def check(case, of_candidates=()):
         fields, times = zip(*case.requests, strict=True)
         for name, config in configs.items():
             with bench.store.snapshot() as reader:
-                alone = outcomes(run_batch(build_plan({name: config}).select(), fields, times, reader))
+                alone = outcomes(run_batch(build_plan({name: config}).select(), fields, times, reader, runner))
             assert exactly(alone) == exactly([{name: values[name]} for values in served]), terms[name]
 
-        check_backfill(bench, engine.plan, case, served)
+        check_backfill(bench, engine.plan, case, served, runner)
 
 
 def test_the_oracle_knows_every_operator(compiled):
@@ -191,6 +214,14 @@ def test_histories_of_many_words_and_chunks(case):
 @given(cases(batch_sizes=[40, 1, 4, 90], feature_count=150, most_requests=12))
 def test_candidates(case):
     check(case, OF_CANDIDATES)
+
+
+@pytest.mark.usefixtures("compiled")
+@settings(WITHOUT_SHRINKING, max_examples=2)
+@given(cases(batch_sizes=[30, 4], feature_count=100, most_requests=6, with_udfs=True))
+def test_udfs_among_the_operators(case):
+    with UdfRunner(timeout=60) as runner:
+        check(case, OF_CANDIDATES, runner)
 
 
 @pytest.mark.usefixtures("compiled")

@@ -109,7 +109,7 @@ def _last_n(dtype: DType) -> Form:
     is_pooled = dtype.is_pooled
 
     @inline
-    def of_events(scan: Scanned, chain: Any, far: int, near: int) -> tuple[int, int, int, int]:
+    def of_events(scan: Scanned, chain: Any, far: Any, near: Any) -> tuple[int, int, int, int]:
         size = min(near - far, chain["param"])
         cells, counts = scan.scratch[:size], scan.scratch[size : 2 * size]
         for entry in range(size):

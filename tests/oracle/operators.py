@@ -295,3 +295,11 @@ OPERATORS = [
     *_text(),
     *_lists_maps_and_vectors(),
 ]
+
+#: What the UDFs of test_oracle.py mean. They need worker processes, so only some cases draw them.
+UDFS = [
+    Operator("halved({0})", (FLOAT,), FLOAT, lambda value: value / 2),
+    Operator("reversed_or({0}, {1})", (STR, STR), STR, lambda a, b: b if a is None else a[::-1], sees_nulls=True),
+    Operator("first_two({0})", (list_of(STR),), list_of(STR), lambda items: items[:2]),
+    Operator("unchanged({0})", (VECTOR,), VECTOR, lambda vector: vector),
+]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 
 from tests.oracle.aggregates import AGGREGATORS
-from tests.oracle.operators import OPERATORS
+from tests.oracle.operators import OPERATORS, UDFS
 from tests.oracle.terms import Aggregate, Call, Column, Constant, Field, Lookup, Now, TableValue
 from tests.oracle.values import (
     BOOL,
@@ -100,14 +100,16 @@ def every_signature():
     columns[list_of(STR)] = Call(_SPLIT, (columns[STR],))
     aggregates = [Aggregate(each, history, (fields[BOOL],), (), columns.get(each.takes)) for each in AGGREGATORS]
     values = {aggregate.type: aggregate for aggregate in aggregates} | fields
-    return aggregates + [Call(operator, tuple(values[dtype] for dtype in operator.takes)) for operator in OPERATORS]
+    return aggregates + [
+        Call(operator, tuple(values[dtype] for dtype in operator.takes)) for operator in OPERATORS + UDFS
+    ]
 
 
 class _Author:
     """Writes features that share lookups, conditions and windows, as those of a real project do."""
 
-    def __init__(self, chance):
-        self.chance = chance
+    def __init__(self, chance, operators):
+        self.chance, self.all_operators = chance, operators
         self.features = []
         self.fields = [Now(), *(Field(dtype, name) for name, dtype in COLUMNS.items())]
         self.values = [*self.fields]
@@ -126,7 +128,7 @@ class _Author:
     def operators(self):
         """Those for which there are operands: a list or a map has to come from an earlier feature."""
         known = {value.type for value in self.values} | {list_of(STR)}
-        return [each for each in OPERATORS if known.issuperset(each.takes)]
+        return [each for each in self.all_operators if known.issuperset(each.takes)]
 
     def constant(self, dtype):
         return Constant(dtype, self.chance.choice((_RARE if self.often(0.15) else _COMMON)[dtype]))
@@ -226,7 +228,7 @@ def _time(chance, epoch, earliest=0):
 
 
 @st.composite
-def cases(draw, batch_sizes, feature_count, most_requests):
+def cases(draw, batch_sizes, feature_count, most_requests, with_udfs=False):
     """Hypothesis draws a case's shape, and a seed for its details: they are far more draws than it allows."""
     epoch, rare = draw(st.sampled_from(_EPOCHS)), draw(st.sampled_from([0.1, 0.01, 0.5]))
     batch_lists = st.lists(st.sampled_from(batch_sizes), max_size=2)
@@ -234,7 +236,7 @@ def cases(draw, batch_sizes, feature_count, most_requests):
     # Hypothesis often repeats a seed under another shape, which would repeat the features.
     chance = random.Random(f"{draw(st.integers())} {epoch} {rare} {sizes}")
 
-    author = _Author(chance)
+    author = _Author(chance, OPERATORS + UDFS * 10 if with_udfs else OPERATORS)
     while len(author.features) < feature_count:
         author.add()
 
