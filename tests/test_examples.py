@@ -1,7 +1,9 @@
 """Creating the examples, the ads example, and the demo."""
 
 import os
+import re
 import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -9,24 +11,56 @@ import pytest
 import fulmen as fm
 from fulmen.cli.demo_steps import require_agreement
 from fulmen.platform.examples import TRAINING_ROWS, create_project
-from tests.servers import FULMEN, PATIENCE
+from tests.servers import FULMEN, PATIENCE, fulmen_serve
 
 
-def test_the_ads_example_releases_cleanly_and_counts_right(tmp_path):
-    files = create_project(tmp_path, "ads")
-    project = fm.Project(tmp_path)
+@pytest.fixture(scope="module")
+def ads_project(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ads")
+    files = create_project(root, "ads")
+    project = fm.Project(root)
     for source, paths in files.items():
         project.ingest(source, paths)
     assert project.release().rejected == {}
-    events = pd.read_parquet(files["ad_events"][0])
-    for row in project.backfill(pd.read_parquet(tmp_path / TRAINING_ROWS).tail(20), time="ts").to_pylist():
-        before = events[(events.user_id == row["user_id"]) & (events.ts < row["ts"])]
-        week = list(before[before.ts >= row["ts"] - pd.Timedelta(days=7)].action)
-        category = list(before[before.category == row["category"]].action)
+    return project
+
+
+def smoothed_ctr(events):
+    return pytest.approx((sum(events.action == "click") + 1) / (sum(events.action == "impression") + 20))
+
+
+def test_the_ads_example_counts_right(ads_project):
+    root = ads_project.settings.root
+    events, ads, advertisers, users = (
+        pd.read_parquet(root / "data" / f"{name}.parquet") for name in ("ad_events", "ads", "advertisers", "users")
+    )
+    for row in ads_project.backfill(pd.read_parquet(root / TRAINING_ROWS).tail(20), time="ts").to_pylist():
+        ad = ads.set_index("ad_id").loc[row["ad_id"]]
+        company = advertisers.set_index("advertiser").loc[ad.advertiser]
+        age = (row["ts"] - events.ts) / pd.Timedelta(days=1)
+        own = (events.user_id == row["user_id"]) & (age > 0)
+        week = list(events[own & (age <= 7)].action)
         assert row["ctr_7d"] == pytest.approx(week.count("click") / week.count("impression"))
-        assert row["category_ctr_30d"] == pytest.approx(
-            (category.count("click") + 1) / (category.count("impression") + 20)
-        )
+        assert row["category_ctr_30d"] == smoothed_ctr(events[own & (events.category == ad.category)])
+        day = events[(age > 0) & (age <= 1)]
+        assert row["advertiser_ctr_1d"] == smoothed_ctr(day[day.advertiser == ad.advertiser])
+        assert row["same_country"] == (company.country == users.set_index("user_id").country[row["user_id"]])
+
+
+def test_the_ads_example_trains_a_model_and_ranks_through_the_server(ads_project):
+    root = ads_project.settings.root
+    with fulmen_serve(root, "--no-ray") as server:
+        command = [sys.executable, root / "rank.py", "--url", str(server.client.base_url)]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (run.returncode, run.stderr) == (0, "")
+    assert float(re.search(r"AUC on the 40,000 later ones: (\S+)", run.stdout)[1]) > 0.7
+    header, *lines = [line.split() for line in run.stdout.partition("200 ads for user 7:\n")[2].splitlines()]
+    best = [dict(zip(header, line, strict=True)) for line in lines]
+    chances = [float(ad["chance"]) for ad in best]
+    assert len(chances) == 5
+    assert chances == sorted(chances, reverse=True)
+    served = ads_project.engine().get({"user_id": 7}, [{"ad_id": ad["ad_id"]} for ad in best]).to_dict()
+    assert [float(ad["advertiser_rating"]) for ad in best] == served["advertiser_rating"]
 
 
 def test_an_example_overwrites_nothing(tmp_path):

@@ -1,6 +1,8 @@
 """`fulmen init`."""
 
 import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +19,9 @@ _FIRST_REQUEST = {
 
 def init(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to create the project in.")],
-    example: Annotated[str, typer.Option(metavar="flights|ads", help="Real flights, or generated ad clicks.")] = "ads",
+    example: Annotated[
+        str, typer.Option(metavar="flights|ads", help="Real flights, or generated ads to rank.")
+    ] = "ads",
     as_json: AsJson = False,
 ) -> None:
     """Create a working project, with definitions and data."""
@@ -35,9 +39,19 @@ def init(
         ["fulmen", "serve"],
     ]
     lines = [shlex.join(command) for command in commands]
+    while_serving = [shlex.join([_python(), "rank.py"])] if example == "ads" else []
     if as_json:
-        say_json({"project": str(directory), "example": example, "sources": files, "next": lines})
+        created = {"project": str(directory), "example": example, "sources": files}
+        say_json(created | {"next": lines, "while_serving": while_serving})
         return
     say(f"Created the {example} example in {directory}. Next:\n")
     for line in lines:
         say(f"  {line}")
+    for line in while_serving:
+        say(f"\nWhile it serves, train a model and rank ads from a second terminal in that folder:\n\n  {line}")
+
+
+def _python() -> str:
+    """The interpreter that has Fulmen, which after an install with pipx is not the one on the PATH."""
+    found = shutil.which("python")
+    return "python" if found and Path(found).parent == Path(sys.executable).parent else sys.executable

@@ -1,10 +1,11 @@
-"""The ad, and how it suits this user."""
+"""The candidate ad and its advertiser: one lookup gives the key of the next."""
 
 import fulmen as fm
 
-from sources import ad_events, ads, request
+from sources import ad_events, ads, advertisers, candidate
 
-ad = ads.lookup(ad_id=request.ad_id)
+ad = ads.lookup(ad_id=candidate.ad_id)
+company = advertisers.lookup(advertiser=ad.advertiser)
 
 
 def smoothed_ctr(events):
@@ -18,13 +19,19 @@ def advertiser():
     return ad.advertiser
 
 
+@fm.feature
+def advertiser_rating():
+    """From 1 to 5."""
+    return company.rating
+
+
 @fm.feature(owner="ranking", tags=["ctr"])
 def ad_ctr_7d():
     """How all users responded to this ad in the last week."""
-    return smoothed_ctr(ad_events.lookup(ad_id=request.ad_id).within("7d"))
+    return smoothed_ctr(ad_events.lookup(ad_id=candidate.ad_id).within("7d"))
 
 
 @fm.feature(owner="ranking", tags=["ctr"])
-def category_ctr_30d():
-    """How this user responded to ads of the same category: one lookup gives the key of the next."""
-    return smoothed_ctr(ad_events.lookup(user_id=request.user_id, category=ad.category).within("30d"))
+def advertiser_ctr_1d():
+    """How all users responded to any ad of this advertiser in the last day."""
+    return smoothed_ctr(ad_events.lookup(advertiser=ad.advertiser).within("1d"))

@@ -10,41 +10,68 @@ _IMPRESSIONS = 200_000
 _HISTORY = pd.Timedelta(days=30)
 _LONGEST_CLICK_SECONDS = 60
 _CATEGORIES = np.array(["books", "cars", "fashion", "food", "games", "travel"])
-_FAVOURITE_LIFT = 3
+_COUNTRIES = np.array(["BR", "DE", "JP", "US"])
+
+# What multiplies the chance of a click.
+_FAVOURITE_CATEGORY = 3
+_SAME_COUNTRY = 1.5
+_EACH_STAR = 1.2
+_EACH_EARLIER_SHOWING = 0.7
 
 
 def tables() -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
     """Each source's rows, and the training rows. Always the same draw, laid over the 30 days up to now."""
     random = np.random.default_rng(0)
     start = pd.Timestamp.now("UTC").floor("min") - _HISTORY
+    users = pd.DataFrame({"user_id": np.arange(_USERS), "country": random.choice(_COUNTRIES, _USERS)})
+    advertisers = pd.DataFrame(
+        {
+            "advertiser": [f"advertiser_{number}" for number in range(_ADVERTISERS)],
+            "country": random.choice(_COUNTRIES, _ADVERTISERS),
+            "rating": random.uniform(1, 5, _ADVERTISERS).round(1),
+        }
+    )
     ads = pd.DataFrame(
         {
             "ad_id": np.arange(_ADS),
-            "advertiser": [f"advertiser_{number}" for number in random.integers(_ADVERTISERS, size=_ADS)],
+            "advertiser": random.choice(advertisers.advertiser.to_numpy(), _ADS),
             "category": random.choice(_CATEGORIES, _ADS),
             "updated_at": start,
         }
     )
-    user = random.integers(_USERS, size=_IMPRESSIONS)
-    ad = random.integers(_ADS, size=_IMPRESSIONS)
     seconds = np.sort(random.integers(1, int(_HISTORY.total_seconds()) - _LONGEST_CLICK_SECONDS, size=_IMPRESSIONS))
     shown = pd.DataFrame(
         {
-            "user_id": user,
-            "ad_id": ad,
-            "category": ads.category.to_numpy()[ad],
+            "user_id": random.integers(_USERS, size=_IMPRESSIONS),
+            "ad_id": random.integers(_ADS, size=_IMPRESSIONS),
             "ts": start + pd.to_timedelta(seconds, unit="s"),
         }
     )
-
-    # Some users click more, some ads draw more, and each user has a favourite category: something for a model to find.
-    chance = random.beta(2, 40, _USERS)[user] * random.uniform(0.5, 1.5, _ADS)[ad]
-    chance[shown.category == random.choice(_CATEGORIES, _USERS)[user]] *= _FAVOURITE_LIFT
-    clicked = random.random(_IMPRESSIONS) < chance
-    clicks = shown.assign(
+    impressions = shown.join(ads[["advertiser", "category"]], on="ad_id").assign(action="impression")
+    clicked = random.random(_IMPRESSIONS) < _chance_of_click(impressions, users, advertisers, random)
+    clicks = impressions.assign(
         action="click",
         ts=shown.ts + pd.to_timedelta(random.integers(1, _LONGEST_CLICK_SECONDS, size=_IMPRESSIONS), unit="s"),
         price=random.lognormal(-0.5, 0.6, _IMPRESSIONS).round(2),
     )
-    events = pd.concat([shown.assign(action="impression"), clicks[clicked]]).sort_values("ts", kind="stable")
-    return {"ad_events": events, "ads": ads}, shown.assign(clicked=clicked)
+    events = pd.concat([impressions, clicks[clicked]]).sort_values("ts", kind="stable")
+    return {"ad_events": events, "ads": ads, "advertisers": advertisers, "users": users}, shown.assign(clicked=clicked)
+
+
+def _chance_of_click(
+    shown: pd.DataFrame, users: pd.DataFrame, advertisers: pd.DataFrame, random: np.random.Generator
+) -> pd.Series:
+    """The signal for a model to find. A user's eagerness and favourite, and an ad's appeal, show only in the clicks."""
+    user, ad = shown.user_id.to_numpy(), shown.ad_id.to_numpy()
+    company = advertisers.set_index("advertiser").loc[shown.advertiser]
+    eagerness, appeal = random.beta(2, 40, _USERS)[user], random.uniform(0.5, 1.5, _ADS)[ad]
+    is_favourite = shown.category.to_numpy() == random.choice(_CATEGORIES, _USERS)[user]
+    is_local = company.country.to_numpy() == users.country.to_numpy()[user]
+    return (
+        eagerness
+        * appeal
+        * _FAVOURITE_CATEGORY**is_favourite
+        * _SAME_COUNTRY**is_local
+        * _EACH_STAR ** (company.rating.to_numpy() - 3)
+        * _EACH_EARLIER_SHOWING ** shown.groupby(["user_id", "ad_id"]).cumcount()
+    )
