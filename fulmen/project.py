@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.errors import InputError, NotFoundError
 from fulmen.jobs.release.registration import SourceFinder
 from fulmen.jobs.release.report import Options, ReleaseReport, Ticket, current_user
+from fulmen.jobs.release.selection import resolve_targets
 from fulmen.platform.settings import load_settings
 from fulmen.platform.stores import Stores
 
@@ -57,10 +58,13 @@ class Project:
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
+        from fulmen.jobs.release.cluster.dispatch import run_step
         from fulmen.jobs.release.run import check
-        from fulmen.jobs.release.workers import LocalWorkers
 
-        return check(self._stores, LocalWorkers(), targets, Options(force=force, accept=accept))
+        resolved, files = resolve_targets(self.settings.root, targets)
+        step = partial(check, targets=resolved, options=Options(force=force, accept=accept))
+        report: ReleaseReport = run_step(self._stores, step, files=files)
+        return report
 
     def release(
         self,
@@ -79,7 +83,8 @@ class Project:
         from fulmen.jobs.release.run import submit_release
 
         options = Options(priority=priority, force=force, accept=accept)
-        return self._carry_out(partial(submit_release, targets=targets, options=options), wait=wait)
+        resolved, files = resolve_targets(self.settings.root, targets)
+        return self._carry_out(partial(submit_release, targets=resolved, options=options), files=files, wait=wait)
 
     def rollback(self, name: str | None = None, to: int | None = None, *, release: int | None = None) -> ReleaseReport:
         """Makes a feature's or model's previous version live, or version `to`; or reverts all of a `release`."""
@@ -93,17 +98,10 @@ class Project:
 
         return self._carry_out(partial(submit_retirement, name=name, author=current_user()))
 
-    def _carry_out(self, submit: Callable[..., Ticket], *, wait: bool = True) -> ReleaseReport:
-        from fulmen.jobs.release.background import leave_to_background
-        from fulmen.jobs.release.cluster.fleet import ServerFleet
-        from fulmen.jobs.release.run import finish, report_of
-        from fulmen.jobs.release.workers import LocalWorkers
+    def _carry_out(self, submit: Callable[..., Ticket], *, files: int = 0, wait: bool = True) -> ReleaseReport:
+        from fulmen.jobs.release.cluster.dispatch import carry_out
 
-        stores, workers = self._stores, LocalWorkers()
-        ticket = submit(stores, workers)
-        report = finish(stores, ServerFleet(self.settings), workers, ticket) if wait else report_of(stores, ticket)
-        leave_to_background(stores, even_if_fresh=not wait)
-        return report
+        return carry_out(self._stores, submit, files=files, wait=wait)
 
     def history(self, name: str) -> dict[str, Any]:
         """A feature's or model's versions, and every change to it that was asked for."""

@@ -1,6 +1,7 @@
 """The HTTP API, on the same app without Ray."""
 
 import json
+import re
 import signal
 import sqlite3
 from datetime import UTC, datetime
@@ -59,7 +60,7 @@ def project(tmp_path_factory):
     )
     assert not project.release().rejected
     with sqlite3.connect(project.settings.data_dir / "registry.sqlite") as registry:
-        registry.execute("UPDATE feature_versions SET config = '{' WHERE name = 'unloadable'")
+        registry.execute("UPDATE versions SET config = '{' WHERE name = 'unloadable'")
     return project
 
 
@@ -209,7 +210,21 @@ def test_the_plan_lists_what_serves_and_what_was_skipped(client):
 def test_the_api_describes_itself(client):
     schema = client.get("/openapi.json").json()
     body = schema["paths"]["/v1/features"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert set(schema["paths"]) == {"/v1/features", "/v1/plan", "/healthz"}
+    assert set(schema["paths"]) == {
+        "/v1/features",
+        "/v1/features/{name}",
+        "/v1/models/{name}",
+        "/v1/releases",
+        "/v1/plan",
+        "/healthz",
+    }
     assert body["required"] == ["request"]
     assert set(schema["components"]["schemas"]["LivePlan"]["properties"]) == set(client.get("/v1/plan").json())
-    assert "/openapi.json" in client.get("/docs").text
+
+
+def test_the_reference_loads_nothing_from_another_host(client):
+    page = client.get("/docs").text
+    assert "/openapi.json" in page
+    assert "://" not in page
+    files = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert [client.get(file).status_code for file in files] == [200] * 3

@@ -17,6 +17,10 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 picks a free one.", show_default="8000")] = None,
     replicas: Annotated[int | None, typer.Option(min=1, help="How many replicas to run.", show_default="1")] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="Serve only this model's features. May be repeated.", show_default="every feature"),
+    ] = None,
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Serve from this one process, without Ray.")] = False,
 ) -> None:
     """Serve the live features over HTTP, until SIGINT or SIGTERM."""
@@ -25,17 +29,21 @@ def serve(
     if host == "":
         raise InputError("--host is empty. To listen on every interface, give 0.0.0.0.")
     with suppress(KeyboardInterrupt), interruptible():
+        from fulmen.platform.descriptions import describe_model
         from fulmen.platform.settings import load_settings
         from fulmen.platform.stores import Stores
         from fulmen.serve.server import serve_without_ray, serving
 
-        options = {"host": host, "port": port, "replicas": replicas}
+        options = {"host": host, "port": port, "replicas": replicas, "models": tuple(model) if model else None}
         given = {name: value for name, value in options.items() if value is not None}
         settings = load_settings(ctx.obj).model_copy(update=given)
-        # Read here so that a wrong folder or a damaged registry is reported before Ray starts.
-        with Stores(settings).registry.read() as registry:
+        # Read here so that a wrong folder, a damaged registry or an unknown model is reported before Ray starts.
+        stores = Stores(settings)
+        with stores.registry.read() as registry:
             if not registry.live_configs():
                 typer.echo("No feature is live yet. Release some with `fulmen release`.", err=True)
+        for name in settings.models:
+            describe_model(stores.registry, name)
         if no_ray:
             serve_without_ray(settings, _announce)
             return

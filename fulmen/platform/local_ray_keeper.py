@@ -54,6 +54,12 @@ def kept(driver: str) -> "Iterator[Connection]":
         keeper.communicate()
 
 
+def temp_root() -> str:
+    """Where to make a temporary folder that is to hold Unix sockets, whose paths have to be short."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) <= _LONGEST_TEMP_ROOT else "/tmp"
+
+
 def _keep(driver: str, descriptor: int) -> None:
     signals: list[int] = []
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
@@ -61,8 +67,7 @@ def _keep(driver: str, descriptor: int) -> None:
     if sys.platform == "linux":
         # Orphans are then handed to this process rather than to init, even those that left its session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    temp_root = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="fulmen-", dir=temp_root if len(temp_root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    folder = tempfile.mkdtemp(prefix="fulmen-", dir=temp_root())
     try:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", driver, str(descriptor), folder],

@@ -1,18 +1,21 @@
 """The HTTP routes."""
 
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi_offline import FastAPIOffline
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fulmen.errors import FulmenError, InputError, NotFoundError
+from fulmen.platform.descriptions import describe_feature, describe_model, describe_releases
 from fulmen.serve.bodies import Answer, Fault, Health, LivePlan, Query, parse_query
 from fulmen.serve.dense import ARROW_STREAM, LAYOUT_HEADER
-from fulmen.serve.live import Live
+
+if TYPE_CHECKING:
+    from fulmen.serve.replica import Replica
 
 _FEATURES_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"model": Answer, "content": {ARROW_STREAM: {"schema": {"type": "string", "format": "binary"}}}},
@@ -20,6 +23,7 @@ _FEATURES_RESPONSES: dict[int | str, dict[str, Any]] = {
     404: {"model": Fault, "description": "There is no such feature or model."},
     422: {"model": Fault, "description": "A field is missing, unknown or of the wrong type."},
 }
+_NOT_FOUND: dict[int | str, dict[str, Any]] = {404: {"model": Fault, "description": "Nothing has that name."}}
 # Declared here and read by hand, because FastAPI's handling of parameters costs as much as computing the features.
 _FEATURES_REQUEST = {
     "requestBody": {"required": True, "content": {"application/json": {"schema": Query.model_json_schema()}}},
@@ -34,10 +38,11 @@ _FEATURES_REQUEST = {
 }
 
 
-def create_app(replica: str, live: Callable[[], Live]) -> FastAPI:
-    """`live` gives the plan to answer from, and is called once a request."""
-    app = FastAPI(title="Fulmen", version=version("fulmen"), redoc_url=None)
-    app.add_middleware(_NameReplica, replica)
+def create_app(replica: "Replica") -> FastAPI:
+    """Every route only reads. Plans are changed through `Replica.control`, which HTTP does not reach."""
+    # The plain FastAPI's /docs would load its scripts from another host.
+    app = FastAPIOffline(title="Fulmen", version=version("fulmen"), redoc_url=None, static_url="/docs/static")
+    app.add_middleware(_NameReplica, replica.name)
     app.add_exception_handler(FulmenError, _report_fault)
 
     @app.post("/v1/features", responses=_FEATURES_RESPONSES, openapi_extra=_FEATURES_REQUEST)
@@ -49,17 +54,32 @@ def create_app(replica: str, live: Callable[[], Live]) -> FastAPI:
             return Response(status_code=400)
         headers = request.headers
         dense = _prefers_arrow(headers.get("accept", ""))
-        return await live().answer(query, dense=dense, known_layout=headers.get(LAYOUT_HEADER))
+        return await replica.answer(query, dense=dense, known_layout=headers.get(LAYOUT_HEADER))
 
     @app.get("/v1/plan", responses={200: {"model": LivePlan}})
     def plan() -> Response:
         """The plan that this replica serves, and the live features that it had to leave out."""
-        return Response(live().description, media_type="application/json")
+        return Response(replica.live.description, media_type="application/json")
+
+    @app.get("/v1/releases")
+    def releases() -> dict[str, Any]:
+        """The live release, the latest ones, and the queue."""
+        return describe_releases(replica.stores.registry)
+
+    @app.get("/v1/features/{name}", responses=_NOT_FOUND)
+    def feature(name: str) -> dict[str, Any]:
+        """A feature's live version, its other versions, and the models that read it."""
+        return describe_feature(replica.stores.registry, name)
+
+    @app.get("/v1/models/{name}", responses=_NOT_FOUND)
+    def model(name: str) -> dict[str, Any]:
+        """A model's columns, in their order, and its versions."""
+        return describe_model(replica.stores.registry, name)
 
     @app.get("/healthz")
     async def health() -> Health:
         """Answers only once the plan is built and warm."""
-        return Health(status="ok", plan=live().engine.plan.id)
+        return Health(status="ok", plan=replica.live.engine.plan.id)
 
     return app
 

@@ -18,8 +18,10 @@ class Query(BaseModel):
 
     request: dict[str, Any] = Field(description="The request's fields, by name.")
     candidates: list[dict[str, Any]] | None = Field(None, description="Each candidate's fields, by name.")
-    features: list[str] | None = Field(None, description="Names or globs. By default, every live feature.")
-    model: str | None = Field(None, description="The model whose features to compute.")
+    features: list[str] | None = Field(
+        None, description='Names, globs or versions ("name@3"). By default, every live feature.'
+    )
+    model: str | None = Field(None, description='The model whose features to compute: "ranker" or "ranker@4".')
     at: str | None = Field(None, description="An ISO time, UTC unless it has an offset. By default, now.")
 
 
@@ -32,6 +34,7 @@ class Answer(BaseModel):
 
 class LivePlan(BaseModel):
     plan: str
+    release: int
     features: int
     nodes_before_merge: int
     nodes: int

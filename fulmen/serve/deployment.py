@@ -1,16 +1,20 @@
 """The Ray Serve application. Importing this imports Ray, so only the driver does."""
 
+import asyncio
 import logging
 import pkgutil
-import socket
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve.context import _get_global_client
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
+from fulmen.jobs.release.cluster import on_ray
+from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
 from fulmen.serve.ports import port_in_use, url_of
 
@@ -19,7 +23,8 @@ APPLICATION = "fulmen"
 # A replica that reserved a whole CPU would leave none for tasks on a small machine.
 _REPLICA_CPUS = 0.25
 _MOST_ONGOING_REQUESTS = 256
-_CONNECT_SECONDS = 10
+# Long enough to compile every kernel on a busy machine.
+_SECONDS_FOR_A_CALL = 600
 
 
 class Actor:
@@ -32,16 +37,13 @@ class Actor:
     def __serve_build_asgi_app__(self) -> Any:
         return self._replica.app
 
+    async def control(self, only: str | None, method: str, arguments: Sequence[object]) -> Any:
+        # This loop is the one that answers requests.
+        return await asyncio.to_thread(self._replica.control, only, method, arguments)
+
 
 def join(settings: Settings) -> None:
-    host, _, port = str(settings.ray_address).removeprefix("ray://").rpartition(":")
-    try:
-        if port.isdigit():
-            # Ray itself would keep trying for many minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        ray.init(address=settings.ray_address, logging_level=logging.ERROR, log_to_driver=False)
-    except Exception as error:
-        raise InputError(f"Cannot join the Ray at {settings.ray_address}: {error}") from None
+    on_ray.join(str(settings.ray_address))
     if APPLICATION in serve.status().applications:
         raise InputError(f'The Ray at {settings.ray_address} already serves an application named "{APPLICATION}".')
 
@@ -74,6 +76,21 @@ def deploy(settings: Settings, replica: str) -> str:
     # Where Serve was already running it keeps its own host and port, and only its client can tell which.
     client: Any = _get_global_client()
     return url_of(client.http_config.host or settings.host, client.http_config.port)
+
+
+def control_of_replicas() -> Callable[[str | None, str, Sequence[object]], dict[str, Outcome]]:
+    """`Replica.control` on every running replica at once. One that dies gives no answer."""
+    handle = serve.get_app_handle(APPLICATION)
+
+    def control(only: str | None, method: str, arguments: Sequence[object]) -> dict[str, Outcome]:
+        try:
+            call = handle.broadcast("control", only, method, arguments)
+            answers = call.results(timeout_s=_SECONDS_FOR_A_CALL, return_exceptions=True)
+        except DeploymentUnavailableError:
+            return {}
+        return {name: outcome for answer in answers if isinstance(answer, dict) for name, outcome in answer.items()}
+
+    return control
 
 
 def _last_cause(report: str) -> str:

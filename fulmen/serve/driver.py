@@ -18,8 +18,10 @@ import psutil
 from fulmen.errors import FulmenError
 from fulmen.platform.local_ray import start_local_ray
 from fulmen.platform.local_ray_keeper import clean_up
+from fulmen.platform.servers import RayAccess, listening
 from fulmen.platform.settings import Settings
 from fulmen.serve.ports import LOOPBACK, free_address
+from fulmen.serve.server import REPLICA
 
 # Below the ports that Linux hands to outgoing connections.
 _REPLICA_PORTS = range(20_000, 32_000, 1000)
@@ -60,6 +62,7 @@ def _serve_locally(command: Connection, settings: Settings, replica: str, folder
 
     url = deployment.deploy(settings, replica)
     on_stop.callback(deployment.remove)
+    _take_releases(settings, replica, folder, on_stop)
     command.send(url)
     with suppress(psutil.NoSuchProcess):
         while all(process.status() != psutil.STATUS_ZOMBIE for process in vital):
@@ -68,14 +71,35 @@ def _serve_locally(command: Connection, settings: Settings, replica: str, folder
     raise FulmenError("Ray stopped unexpectedly.")
 
 
-def _serve_on_cluster(command: Connection, settings: Settings, replica: str, on_stop: ExitStack) -> None:
+def _serve_on_cluster(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> None:
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from fulmen.serve import deployment
 
     deployment.join(settings)
     # The cluster outlives this process, so even a deployment that is half started has to go.
     on_stop.callback(deployment.remove)
-    command.send(deployment.deploy(settings, replica))
+    url = deployment.deploy(settings, replica)
+    _take_releases(settings, replica, folder, on_stop)
+    command.send(url)
+
+
+def _take_releases(settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> None:
+    """Lets the project's commands reach the replicas, the warm coordinator and Ray."""
+    if replica != REPLICA:
+        return
+    import ray
+
+    from fulmen.jobs.release.cluster.on_ray import WarmCoordinator
+    from fulmen.serve import deployment
+
+    control = deployment.control_of_replicas()
+    variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    access = RayAccess(settings.ray_address or ray.get_runtime_context().gcs_address, variables)
+    coordinator = WarmCoordinator(settings)
+    methods = {"replicas": control, "run": coordinator.run, "leave": coordinator.leave}
+    on_stop.enter_context(listening(settings, methods, folder, access))
+    # A release that was committed during the start had no way to wait for these replicas.
+    control(None, "follow", ())
 
 
 def _stop_with(command: Connection, folder: Path, on_stop: ExitStack) -> NoReturn:
@@ -102,7 +126,7 @@ def _main(command: Connection, folder: Path) -> None:
         if settings.ray_address is None:
             _serve_locally(command, settings, replica, folder, on_stop)
         else:
-            _serve_on_cluster(command, settings, replica, on_stop)
+            _serve_on_cluster(command, settings, replica, folder, on_stop)
     except Exception as error:
         with suppress(OSError):
             command.send(error if isinstance(error, FulmenError) else FulmenError(f"Ray could not serve: {error}"))

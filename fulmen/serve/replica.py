@@ -1,17 +1,197 @@
-"""What one serving process holds, under Ray Serve or without it."""
+"""What one serving process holds, under Ray Serve or without it, and how it goes from one release to the next."""
 
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from starlette.responses import Response
+
+from fulmen.errors import FulmenError, NotFoundError
+from fulmen.platform.fleet import GateFailure, Probe, ReplicaState
+from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
+from fulmen.serve.bodies import Query
+from fulmen.serve.gate import judge
 from fulmen.serve.live import Live
+from fulmen.serve.traffic import Traffic
+
+_SECONDS_BETWEEN_POLLS = 0.5
+_SECONDS_AFTER_A_FAILED_POLL = 2
+_SWITCH_SECONDS_WHILE_BUILDING = 0.0002
+
+_logger = logging.getLogger("fulmen.replica")
+
+
+@dataclass
+class _Trial:
+    """A proposed release, held until `expires` unless its coordinator renews the lease."""
+
+    live: Live
+    lease_seconds: float
+    expires: float = 0
+    swapped_at: float | None = None
+
+    def renew(self) -> None:
+        self.expires = time.monotonic() + self.lease_seconds
 
 
 class Replica:
-    """Built from the settings alone, and warm by the time that it is constructed."""
+    """Built from the settings alone, and warm on the committed release by the time that it is constructed."""
 
     def __init__(self, settings: Settings, name: str) -> None:
         self.name = name
         self.stores = Stores(settings)
-        # A request reads this once, so that assigning it changes the plan between requests.
-        self.live = Live(self.stores.engine())
-        self.app = create_app(name, lambda: self.live)
+        self._traffic = Traffic()
+        #: Held for a whole build, so that there is one at a time. Taken before `_swapping`.
+        self._building = threading.Lock()
+        self._swapping = threading.Lock()
+        self._trial: _Trial | None = None
+        self._committed = Live(self.stores.engine())
+        #: A request reads this once, so that assigning it changes the plan between requests.
+        self.live = self._committed
+        # The first build is long, and may have missed a release.
+        self.follow()
+        self.app = create_app(self)
+        threading.Thread(target=self._poll, daemon=True).start()
+        threading.Thread(target=self._expire, daemon=True).start()
+
+    async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
+        live, committed = self.live, self._committed
+        try:
+            response = await live.answer(query, dense=dense, known_layout=known_layout)
+        except Exception as error:
+            if live.release <= committed.release or isinstance(error, NotFoundError):
+                raise
+            # A plan on trial fails no request that the committed one can answer. The gate will see this one.
+            try:
+                response = await committed.answer(query, dense=dense, known_layout=known_layout)
+            except FulmenError:
+                raise error from None
+        self._traffic.note(query)
+        return response
+
+    def control(self, only: str | None, method: str, arguments: Sequence[object]) -> dict[str, Outcome]:
+        """The fleet's way in to the methods below. A call reaches every replica, and `only` may name the one to act."""
+        return {self.name: Outcome.of(getattr(self, method), *arguments)} if only in (None, self.name) else {}
+
+    def state(self) -> ReplicaState:
+        live = self.live
+        return ReplicaState(self.name, live.release, live.engine.plan.id)
+
+    def prepare(self, release: int, settings: Settings) -> None:
+        """Builds and warms a proposed release beside the plan that serves."""
+        self._prepared(release, settings)
+
+    def activate(
+        self, release: int, settings: Settings, probes: Sequence[Probe], changed: Sequence[str]
+    ) -> GateFailure | None:
+        """Swaps to a proposed release if it passes the gate, or if nothing in it is to be gated."""
+        trial = self._prepared(release, settings)
+        made_up = [Query(request=dict(probe.request), at=probe.at.isoformat()) for probe in probes]
+        # In turns, so that both kinds are tried even if the gate runs out of time.
+        queries = list(filter(None, chain.from_iterable(zip_longest(self._traffic.queries(), made_up))))
+        if changed and (failure := judge(self._committed.engine, trial.live.engine, queries, changed, settings)):
+            return failure
+        with self._swapping:
+            if self._trial is not trial:
+                raise FulmenError(f"release {release} was withdrawn, or its lease ran out, during the gate.")
+            trial.swapped_at = time.monotonic()
+            self.live = trial.live
+        return None
+
+    def review(self, release: int, settings: Settings, changed: Sequence[str]) -> GateFailure | None:
+        """The gate once more, if requests have come in since the swap."""
+        trial = self._trial
+        if trial is None or trial.live.release != release or trial.swapped_at is None:
+            raise FulmenError(f"release {release} was withdrawn, or its lease ran out, during the gate.")
+        if not self._traffic.queries(since=trial.swapped_at):
+            return None
+        return judge(self._committed.engine, trial.live.engine, self._traffic.queries(), changed, settings)
+
+    def renew(self, release: int) -> None:
+        trial = self._trial
+        if trial is not None and trial.live.release == release:
+            trial.renew()
+
+    def put_back(self, release: int) -> None:
+        with self._swapping:
+            if self._trial is not None and self._trial.live.release == release:
+                self._trial, self.live = None, self._committed
+
+    def follow(self) -> None:
+        """Returns once this replica has the committed release."""
+        while (release := self._committed_release()) > self._committed.release:
+            with self._building:
+                if release <= self._committed.release:
+                    continue
+                trial = self._trial
+                live = trial.live if trial is not None and trial.live.release == release else self._build(None)
+                with self._swapping:
+                    self._committed = live
+                    if self._trial is not None and self._trial.live.release <= live.release:
+                        self._trial = None
+                    if self._trial is None or self._trial.swapped_at is None:
+                        self.live = live
+
+    def _committed_release(self) -> int:
+        with self.stores.registry.read() as registry:
+            return registry.live_release()
+
+    def _prepared(self, release: int, settings: Settings) -> _Trial:
+        self.follow()
+        with self._building:
+            trial = self._trial
+            if trial is not None and trial.live.release == release:
+                trial.renew()
+                return trial
+            if release <= self._committed.release or (trial is not None and release < trial.live.release):
+                raise FulmenError(f"a later release has overtaken release {release}.")
+            trial = _Trial(self._build(release), settings.lease_seconds)
+            trial.renew()
+            with self._swapping:
+                self._trial, self.live = trial, self._committed
+        return trial
+
+    def _build(self, release: int | None) -> Live:
+        with _giving_way():
+            engine = self.stores.engine(release, self._committed.engine)
+            return Live(engine, self._traffic.selections())
+
+    def _poll(self) -> None:
+        """Catches the releases that no coordinator told this replica about."""
+        reported = None
+        while True:
+            time.sleep(_SECONDS_AFTER_A_FAILED_POLL if reported else _SECONDS_BETWEEN_POLLS)
+            try:
+                self.follow()
+                reported = None
+            except Exception as error:
+                if str(error) != reported:
+                    _logger.error("Replica %s stays on release %s: %s", self.name, self.live.release, error)
+                reported = str(error)
+
+    def _expire(self) -> None:
+        """Apart from `_poll`, so that a lease runs out on time even while the registry cannot be read."""
+        while True:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+            trial = self._trial
+            if trial is not None and time.monotonic() > trial.expires:
+                self.put_back(trial.live.release)
+
+
+@contextmanager
+def _giving_way() -> Iterator[None]:
+    """A request lets go of the GIL at each of its steps, and would wait 5 ms each time to win it back from a build."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS_WHILE_BUILDING)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

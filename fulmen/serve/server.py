@@ -1,18 +1,22 @@
 """Starting and stopping a server, on Ray Serve or in this process. The calling process never imports Ray."""
 
 import os
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 from fulmen.errors import FulmenError
-from fulmen.platform.local_ray_keeper import kept
+from fulmen.platform.local_ray_keeper import kept, temp_root
+from fulmen.platform.servers import listening
 from fulmen.platform.settings import Settings
 from fulmen.serve.ports import free_address, listen, url_of
 
-_REPLICA = "fulmen.serve.replica:Replica"
+REPLICA = "fulmen.serve.replica:Replica"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Server:
 
 
 @contextmanager
-def serving(settings: Settings, replica: str = _REPLICA) -> Iterator[Server]:
+def serving(settings: Settings, replica: str = REPLICA) -> Iterator[Server]:
     """Serves on Ray for the length of the block, which is entered once every replica answers.
 
     `replica` names the class to deploy. Each actor calls it with the settings and its own name, and serves its `app`.
@@ -56,10 +60,18 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     """Serves the same app in this process until SIGINT or SIGTERM. `on_ready` gets the URL."""
     import uvicorn
 
+    from fulmen.jobs.release.cluster.steps import keep_resuming
+    from fulmen.jobs.release.workers import LocalWorkers
     from fulmen.serve.replica import Replica
 
-    with listen(settings.host, settings.port) as listener:
+    with (
+        listen(settings.host, settings.port) as listener,
+        tempfile.TemporaryDirectory(prefix="fulmen-", dir=temp_root()) as folder,
+    ):
         replica = Replica(settings, f"process-{os.getpid()}")
         server = uvicorn.Server(uvicorn.Config(replica.app, log_level="warning", access_log=False))
-        on_ready(url_of(*listener.getsockname()[:2]))
-        server.run([listener])
+        with listening(settings, {"replicas": replica.control}, Path(folder)):
+            replica.follow()
+            threading.Thread(target=keep_resuming, args=(settings, LocalWorkers()), daemon=True).start()
+            on_ready(url_of(*listener.getsockname()[:2]))
+            server.run([listener])

@@ -27,10 +27,15 @@ class Selection:
     files: set[str]
 
 
-def load_selection(settings: Settings, targets: Sequence[Target], workers: Workers) -> Selection:
-    """Loads no more than the targets need. No target means everything."""
-    root = settings.root
+def resolve_targets(root: Path, targets: Sequence[Target]) -> tuple[list[str], int]:
+    """The same targets, for a process in any working folder, and how many files they need loaded."""
     files = definition_files(root)
+    chosen, globs = _split(targets, root, files)
+    return [*sorted(chosen), *globs] if targets else [], len(files if globs else chosen)
+
+
+def _split(targets: Sequence[Target], root: Path, files: Sequence[str]) -> tuple[set[str], list[str]]:
+    """The files, and the names or globs."""
     chosen: set[str] = set() if targets else set(files)
     globs = []
     for target in targets:
@@ -40,7 +45,14 @@ def load_selection(settings: Settings, targets: Sequence[Target], workers: Worke
             globs.append(target)
         else:
             chosen.update(_files_of(target, root, files))
+    return chosen, globs
 
+
+def load_selection(settings: Settings, targets: Sequence[Target], workers: Workers) -> Selection:
+    """Loads no more than the targets need. No target means everything."""
+    root = settings.root
+    files = definition_files(root)
+    chosen, globs = _split(targets, root, files)
     definitions = load_in_parallel(settings, files if globs else sorted(chosen), workers)
     features = {feature.name for feature in definitions.features if feature.file in chosen}
     names = {feature.name for feature in definitions.features}

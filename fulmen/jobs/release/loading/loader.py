@@ -54,7 +54,7 @@ class _Run:
 
 def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features: bool = True) -> Definitions:
     """Runs the wanted files and those that they import."""
-    _refuse_nesting()
+    refuse_nesting()
     definitions = Definitions()
     request = {"root": str(settings.root), "files": definition_files(settings.root), "with_features": with_features}
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
@@ -73,7 +73,7 @@ def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features
 
 def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: Workers) -> Definitions:
     """Many files are shared out in runs, so that declarations keep their order."""
-    _refuse_nesting()
+    refuse_nesting()
     parts = max(1, min(_MOST_LOADERS, os.cpu_count() or 1, len(wanted) // _FILES_WORTH_A_LOADER))
     shares = [wanted[len(wanted) * part // parts : len(wanted) * (part + 1) // parts] for part in range(parts)]
     definitions = Definitions()
@@ -82,7 +82,7 @@ def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: Workers
     return definitions
 
 
-def _refuse_nesting() -> None:
+def refuse_nesting() -> None:
     if any(argument.startswith("fulmen.jobs.release.") and argument.endswith(".child") for argument in sys.orig_argv):
         raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
 

@@ -1,0 +1,150 @@
+"""Where a command's release work runs: a server's warm actor, a Ray job of its own, or this process."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Protocol
+
+from fulmen.jobs.release.background import leave_to_background
+from fulmen.jobs.release.cluster.steps import Step, Surroundings, finish_on_servers
+from fulmen.jobs.release.loading.loader import refuse_nesting
+from fulmen.jobs.release.report import ReleaseReport
+from fulmen.jobs.release.run import report_of
+from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.platform.children import child_environment
+from fulmen.platform.servers import LostError, RayAccess, RunningServer, running_servers
+from fulmen.platform.settings import Settings
+from fulmen.platform.stores import Stores
+
+_JOB = f"{__package__}.job"
+_STDERR = 2
+
+
+def carry_out(stores: Stores, submit: Step, *, files: int = 0, wait: bool = True) -> ReleaseReport:
+    """Queues some changes and sees them through. `submit` gives a ticket, and has to run `files` definition files."""
+    with _runner(stores, files) as runner:
+        ticket = runner.run(submit)
+        finish = partial(finish_on_servers, ticket=ticket)
+        try:
+            _see_through(runner, finish, wait)
+        except LostError:
+            # The changes are in the queue, so this process can take them over, or wait for the one that does.
+            _see_through(_Here(stores), finish, wait)
+    if wait and not running_servers(stores.settings):
+        leave_to_background(stores, even_if_fresh=False)
+    return report_of(stores, ticket)
+
+
+def _see_through(runner: "_Runner", finish: Step, wait: bool) -> None:
+    if wait:
+        runner.run(finish)
+    else:
+        runner.leave(finish)
+
+
+def run_step(stores: Stores, step: Step, *, files: int = 0) -> Any:
+    with _runner(stores, files) as runner:
+        return runner.run(step)
+
+
+class _Runner(Protocol):
+    def run(self, step: Step) -> Any: ...
+
+    def leave(self, finish: Step) -> None:
+        """Starts the step where it can go on after the command has ended."""
+
+
+@contextmanager
+def _runner(stores: Stores, files: int) -> Iterator[_Runner]:
+    refuse_nesting()
+    settings = stores.settings
+    servers = running_servers(settings)
+    # Another Python may hold another Fulmen, and may lack what the definitions import.
+    server = next((server for server in servers if server.ray and _same_python(server.python)), None)
+    if server is not None and files <= settings.warm_release_files:
+        yield _WarmActor(settings, server)
+    elif server is not None and server.ray is not None:
+        with _job(settings, server.ray) as job:
+            yield job
+    elif settings.ray_address is not None and not servers:
+        with _job(settings, RayAccess(settings.ray_address, {})) as job:
+            yield job
+    else:
+        yield _Here(stores)
+
+
+def _same_python(executable: str) -> bool:
+    # By folder, since `python` and `python3` there are one environment, and links lead out of it.
+    return Path(executable).parent == Path(sys.executable).parent
+
+
+class _Here:
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+
+    def run(self, step: Step) -> Any:
+        return step(self._stores, LocalWorkers())
+
+    def leave(self, finish: Step) -> None:
+        leave_to_background(self._stores, even_if_fresh=True)
+
+
+class _WarmActor:
+    def __init__(self, settings: Settings, server: RunningServer) -> None:
+        self._settings, self._server = settings, server
+
+    def run(self, step: Step) -> Any:
+        return self._server.call("run", self._settings, Surroundings(), step)
+
+    def leave(self, finish: Step) -> None:
+        self._server.call("leave", self._settings, Surroundings(), finish)
+
+
+class _Job:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def run(self, step: Step) -> Any:
+        return self.ask((step, True))
+
+    def leave(self, finish: Step) -> None:
+        self.ask((finish, False))
+
+    def ask(self, message: object) -> Any:
+        try:
+            self._connection.send(message)
+            outcome = self._connection.recv()
+        except (EOFError, OSError):
+            raise LostError("The release's Ray job ended before it answered.") from None
+        return outcome.result()
+
+
+@contextmanager
+def _job(settings: Settings, ray: RayAccess) -> Iterator[_Job]:
+    ours, theirs = Pipe()
+    with ours:
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", _JOB, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,
+                pass_fds=[theirs.fileno()],
+                env={"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **child_environment(), **ray.environment},
+                # Ray signals a driver's whole process group when the driver ends.
+                start_new_session=True,
+            )
+        try:
+            job = _Job(ours)
+            job.ask((settings, ray.address))
+            yield job
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            # Leaving Ray takes a moment, for which the command need not wait.
+            threading.Thread(target=process.wait, daemon=True).start()

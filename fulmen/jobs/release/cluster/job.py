@@ -1,0 +1,48 @@
+"""A release as a Ray job of its own: it joins the cluster, and runs the steps that its command sends. Imports Ray."""
+
+import os
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ray.job_config import JobConfig
+
+from fulmen.jobs.release.cluster.on_ray import RayWorkers, join
+from fulmen.jobs.release.cluster.steps import Surroundings
+from fulmen.platform.servers import Outcome
+from fulmen.platform.stores import Stores
+
+
+def _main(command: Connection) -> None:
+    settings, address = command.recv()
+    job_config = JobConfig(metadata={"fulmen": "release"})
+    # A local Ray's workers would otherwise start in its private home.
+    runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+    joined = Outcome.of(lambda: join(address, job_config=job_config, runtime_env=runtime_env))
+    command.send(joined)
+    if joined.error:
+        return
+    stores, workers = Stores(settings), RayWorkers(Surroundings())
+    while True:
+        step, is_awaited = command.recv()
+        if not is_awaited:
+            break
+        command.send(Outcome.of(step, stores, workers))
+    command.send(Outcome())
+    _let_go_of_output()
+    step(stores, workers)
+
+
+def _let_go_of_output() -> None:
+    """Whoever reads the command's output must not have to wait for this process too."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(nowhere, stream.fileno())
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    with suppress(EOFError, ConnectionError):
+        _main(Connection(int(sys.argv[1])))
+    _let_go_of_output()

@@ -1,0 +1,116 @@
+"""Release work on Ray: tasks as workers, and an actor that stays warm for small releases. Imports Ray."""
+
+import importlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import chdir, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError
+
+from fulmen.errors import FulmenError, InputError
+from fulmen.jobs.release.cluster.steps import Step, Surroundings, keep_resuming
+from fulmen.jobs.release.tasks import warm_up
+from fulmen.platform.servers import LostError, Outcome
+from fulmen.platform.settings import Settings
+from fulmen.platform.stores import Stores
+
+# Most of a task's time is spent waiting for a child process, and a slow model check must leave room for the rest.
+_TASK_CPUS = 0.05
+_MOST_STEPS_AT_ONCE = 256
+_SETTINGS_KEPT = 8
+_CONNECT_SECONDS = 10
+
+
+def join(address: str, **options: Any) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if port.isdigit():
+            # Ray itself would keep trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except Exception as error:
+        raise InputError(f"Cannot join the Ray at {address}: {error}") from None
+
+
+class RayWorkers:
+    """A Ray task for each call, in the surroundings of the command that it works for."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def finish(task: Future[Outcome]) -> None:
+            try:
+                future.set_result(task.result().result())
+            except RayError as error:
+                future.set_exception(LostError(f"A Ray task was lost: {error}"))
+            except Exception as error:
+                future.set_exception(error)
+
+        _task.remote(self._surroundings, function, arguments).future().add_done_callback(finish)  # type: ignore[attr-defined]
+        return future
+
+
+@ray.remote(num_cpus=_TASK_CPUS, max_retries=1)
+def _task(surroundings: Surroundings, function: Callable[..., Any], arguments: Sequence[Any]) -> Outcome:
+    # A worker runs one task at a time, so the process's variables and folder are this task's to change.
+    before = dict(os.environ)
+    rays_own = {name: value for name, value in before.items() if name.startswith("RAY_")}
+    _replace_environment(surroundings.environment | rays_own)
+    try:
+        # A command that did not wait may have left a folder that is gone by now.
+        with chdir(surroundings.folder) if os.access(surroundings.folder, os.X_OK) else nullcontext():
+            return Outcome.of(function, *arguments)
+    finally:
+        _replace_environment(before)
+
+
+def _replace_environment(environment: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
+
+
+class _Coordinator:
+    """Ray restarts it if it dies. All that it was doing is in the registry, where the next one finds it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._stores = lru_cache(_SETTINGS_KEPT)(Stores)
+        workers = RayWorkers(Surroundings())
+        workers.submit(warm_up, settings)
+        threading.Thread(target=keep_resuming, args=(settings, workers), daemon=True).start()
+        # What it takes to make the gate's probes.
+        importlib.import_module("fulmen.jobs.release.checks.sample")
+
+    def run(self, settings: Settings, surroundings: Surroundings, step: Step) -> Outcome:
+        return Outcome.of(lambda: step(self._stores(settings), RayWorkers(surroundings)))
+
+
+class WarmCoordinator:
+    """An actor that runs the steps of many commands at once, each with its own settings. It lasts as long as this."""
+
+    def __init__(self, settings: Settings) -> None:
+        remote: Any = ray.remote
+        actor = remote(num_cpus=0, max_restarts=-1, max_concurrency=_MOST_STEPS_AT_ONCE)(_Coordinator)
+        self._actor = actor.remote(settings)
+
+    def run(self, settings: Settings, surroundings: Surroundings, step: Step) -> Any:
+        try:
+            return ray.get(self._actor.run.remote(settings, surroundings, step)).result()
+        except RayActorError:
+            raise LostError("The process that coordinates releases died, and is being restarted.") from None
+        except RayError as error:
+            raise FulmenError(f"Ray could not run the release: {error}") from None
+
+    def leave(self, settings: Settings, surroundings: Surroundings, step: Step) -> None:
+        self._actor.run.remote(settings, surroundings, step)
