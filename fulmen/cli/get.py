@@ -25,7 +25,7 @@ def get(
     request = _read_request(fields or [])
     with working("Computing"):
         result = open_project(ctx).engine().get(request, at=at, features=split_features(features), model=model)
-    values = result.to_dict()
+    values = _with_json_keys(result.to_dict())
     if as_json:
         say_json({"plan": result.plan, "at": result.at, "features": values, "errors": result.errors})
         return
@@ -49,8 +49,21 @@ def _read_request(fields: list[str]) -> dict[str, str]:
     return request
 
 
+def _with_json_keys(values: dict[str, object]) -> dict[str, object]:
+    """Spells the datetime keys of maps, for which the json module has no hook."""
+
+    def fit(value: object) -> object:
+        if isinstance(value, dict):
+            return {key.isoformat() if isinstance(key, datetime) else key: count for key, count in value.items()}
+        return [fit(item) for item in value] if isinstance(value, list) else value
+
+    return {name: fit(value) for name, value in values.items()}
+
+
 def _value_text(value: object) -> str:
-    return value.isoformat() if isinstance(value, datetime) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return json.dumps(value, ensure_ascii=False, default=datetime.isoformat)
 
 
 def _describe_errors(errors: Mapping[str, str]) -> None:

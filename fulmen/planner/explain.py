@@ -80,7 +80,8 @@ def _label(node: Node) -> str:
     if node.op is ROW_TIME:
         return f"time of {params['source']}"
     if node.op is LOOKUP:
-        return f"lookup {params['source']} by {', '.join(params['key'])}"
+        source, key = params["source"], params["key"]
+        return f"lookup {source} by {', '.join(key)}" if key else f"all of {source}"
     if node.op is UDF:
         return f"udf {params['name']}"
     if node.op is WITHIN:

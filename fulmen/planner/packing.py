@@ -1,12 +1,15 @@
 """Turns columns of lists, maps and vectors into the byte strings of `operators/packed.py`, and back."""
 
+from functools import cache
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Bytes, Ints
-from fulmen.operators.packed import ENTRY_BYTES, LENGTH_BITS, LENGTH_MASK, WORD_BYTES
+from fulmen.operators.jit import Blob, Bytes, FrozenInts, Ints, Kernel
+from fulmen.operators.packed import ENTRY_BYTES, LENGTH_BITS, WORD_BYTES, bytes_at, count_at, entry_count, item_at
+from fulmen.operators.text import copy_bytes
 from fulmen.operators.types import DType, Kind
 
 Mask = NDArray[np.bool_]
@@ -21,6 +24,7 @@ ARROW_TYPES = {
 }
 
 
+@cache
 def arrow_type(dtype: DType) -> pa.DataType:
     match dtype.kind:
         case Kind.LIST:
@@ -80,12 +84,6 @@ def _word_at_each_byte(data: Bytes) -> Ints:
     return np.ndarray(max(len(data) - WORD_BYTES + 1, 0), np.int64, data, strides=(1,))
 
 
-def _entry_places(starts: Ints, firsts: Ints) -> tuple[Ints, Ints]:
-    """For each entry of some packed values: which value it belongs to, and the place of its first byte."""
-    owners = np.repeat(np.arange(len(starts)), np.diff(firsts))
-    return owners, (starts + WORD_BYTES - firsts[:-1] * ENTRY_BYTES)[owners] + np.arange(len(owners)) * ENTRY_BYTES
-
-
 def pack(dtype: DType, array: pa.Array) -> pa.Array:
     """The values of a pooled type as large binary, null where they are null."""
     if dtype is DType.STR:
@@ -126,7 +124,8 @@ def _pack_entries(element: DType, lengths: Ints, items: pa.Array, counts: Ints |
         (words, present), tails = words_of(items), np.zeros_like(heads)
     offsets = _offsets(heads + tails)
     data = np.empty(offsets[-1], np.uint8)
-    owners, places = _entry_places(offsets[:-1], firsts)
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    places = offsets[owners] + WORD_BYTES + (np.arange(len(owners)) - firsts[owners]) * ENTRY_BYTES
     if element.is_pooled:
         shifts = heads - bounds[firsts[:-1]]
         spelled = np.arange(bounds[0], bounds[-1])
@@ -140,35 +139,47 @@ def _pack_entries(element: DType, lengths: Ints, items: pa.Array, counts: Ints |
     return _binary(offsets, data, valid)
 
 
+@Kernel
+def read_entries(
+    offsets: FrozenInts, data: Blob, is_pooled: bool, firsts: Ints, words: Ints, counts: Ints, heap: Bytes
+) -> None:
+    """Pooled items are copied to `heap`, and `words` then holds their offsets in it."""
+    firsts[0] = words[0] = total = 0
+    for value in range(len(offsets) - 1):
+        packed = data[offsets[value] : offsets[value + 1]]
+        for entry in range(entry_count(packed)):
+            counts[total] = count_at(packed, entry)
+            if is_pooled:
+                item = bytes_at(packed, entry)
+                copy_bytes(item, heap[words[total] :])
+                words[total + 1] = words[total] + len(item)
+            else:
+                words[total] = item_at(packed, entry)
+            total += 1
+        firsts[value + 1] = total
+
+
 def unpack(dtype: DType, binary: pa.Array) -> pa.Array:
     """The reverse of `pack`, for an array whose nulls are empty, as those of a `take` are."""
     if dtype is DType.STR:
         return binary.view(pa.large_string()).cast(pa.string())
-    (offsets, data), valid = parts_of_binary(binary), is_valid(binary)
-    starts, filled = offsets[:-1], np.diff(offsets) > 0
+    kind, (offsets, data) = arrow_type(dtype), parts_of_binary(binary)
+    validity = bits(is_valid(binary)) if binary.null_count else None
     if dtype.kind is Kind.VECTOR:
-        numbers = np.zeros((len(binary), dtype.width))
+        numbers, filled = np.zeros((len(binary), dtype.width)), offsets[1:] > offsets[:-1]
         numbers[filled] = data[offsets[0] : offsets[-1]].view(np.float64).reshape(-1, dtype.width)
-        children = [pa.array(numbers.ravel())]
-        return pa.Array.from_buffers(arrow_type(dtype), len(binary), [bits(valid)], children=children)
-    source, lengths = _word_at_each_byte(data), np.zeros(len(binary), np.int64)
-    lengths[filled] = source[starts[filled]]
-    firsts = _offsets(lengths)
-    owners, places = _entry_places(starts, firsts)
-    words, counts = source[places], source[places + WORD_BYTES]
+        return pa.Array.from_buffers(kind, len(binary), [validity], children=[pa.array(numbers.ravel())])
+
+    element, most = dtype.element, len(data) // ENTRY_BYTES
+    firsts, words, counts = np.empty(len(offsets), np.int64), np.empty(most + 1, np.int64), np.empty(most, np.int64)
+    heap = np.empty(len(data) if element.is_pooled else 0, np.uint8)
+    read_entries.run(offsets, data, element.is_pooled, firsts, words, counts, heap)
+    counts = counts[: firsts[-1]]
     present = counts != 0 if dtype.kind is Kind.LIST else np.ones(len(counts), np.bool_)
-    if dtype.element.is_pooled:
-        # Every second string of this array is an item, and those between are whatever lies between items.
-        bounds = np.full(2 * len(words) + 1, offsets[-1])
-        bounds[:-1:2] = starts[owners] + (words >> LENGTH_BITS)
-        bounds[1::2] = bounds[:-1:2] + (words & LENGTH_MASK)
-        items = unpack(
-            dtype.element, _binary(bounds, data).take(from_words(DType.INT, 2 * np.arange(len(words)), present))
-        )
+    if element.is_pooled:
+        items = unpack(element, _binary(words[: len(counts) + 1], heap, present))
     else:
-        items = from_words(dtype.element, words, present)
+        items = from_words(element, words[: len(counts)], present)
     if dtype.kind is Kind.MAP:
-        fields = [arrow_type(dtype).key_field, arrow_type(dtype).item_field]
-        items = pa.StructArray.from_arrays([items, pa.array(counts)], fields=fields)
-    buffers = [bits(valid), pa.array(firsts, pa.int32()).buffers()[1]]
-    return pa.Array.from_buffers(arrow_type(dtype), len(binary), buffers, children=[items])
+        items = pa.StructArray.from_arrays([items, pa.array(counts)], fields=[kind.key_field, kind.item_field])
+    return pa.Array.from_buffers(kind, len(binary), [validity, pa.py_buffer(firsts.astype(np.int32))], children=[items])

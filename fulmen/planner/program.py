@@ -13,13 +13,14 @@ from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import Scalar
+from fulmen.operators.types import Kind, Scalar
 from fulmen.operators.udf import UDF, Code, code_of
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner import outputs, strings
 from fulmen.planner.arrow import dtype_of, load_column
 from fulmen.planner.buffer import Buffer
 from fulmen.planner.config import Needs, needs_of
+from fulmen.planner.packing import read_entries
 from fulmen.planner.reader import Reader
 from fulmen.planner.result import Columns, Result
 from fulmen.planner.runner import Runner
@@ -27,6 +28,8 @@ from fulmen.planner.scan.step import Scan
 from fulmen.planner.schedule import Field, Schedule
 
 _CELLS_IN_A_BATCH = 1 << 22
+# A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
+_CELLS_OF_A_PACKED_VALUE = 512
 _MOST_ROWS_IN_A_BATCH = 100_000
 # A buffer that a large batch or a long history has stretched past this is dropped after use.
 _MOST_POOLED_BYTES = 64 << 20
@@ -81,13 +84,16 @@ class Program:
     def batch_rows(self) -> int:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
         cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
-        return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts)) | 1
+        packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_OF_A_PACKED_VALUE
+        return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
 
     def warm(self, runner: Runner | None = None) -> None:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
         if self.udfs and runner:
             runner.warm(self.udfs)
         kernels: list[Kernel[Any]] = [*strings.KERNELS, *outputs.KERNELS]
+        if any(node.type.kind in (Kind.LIST, Kind.MAP) for node in self.nodes):
+            kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
             kernel.load()
 
