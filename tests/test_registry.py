@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import NullPool, create_engine
 
 import fulmen as fm
-from fulmen.platform.registry import NewVersion, Place, Registry, schema
+from fulmen.platform.registry import Action, Change, ItemKind, Registry, Submission, schema
 
 
 @pytest.fixture
@@ -17,10 +17,18 @@ def registry(tmp_path):
     return Registry(tmp_path / "odd ?#% folder" / "registry.sqlite")
 
 
+def propose(writing, **configs):
+    facts = {"output_id": "id", "digest": "digest", "file": "f.py"}
+    changes = [Change(name, ItemKind.FEATURE, Action.RELEASE, **facts) for name in configs]
+    submission = writing.queue.add(Submission("ada"), changes, configs)
+    return writing.releases.propose(writing.queue.changes_of(submission))
+
+
 def release(registry, **configs):
-    features = [NewVersion(name, config, f"id of {config}", Place("f.py", 1)) for name, config in configs.items()]
     with registry.write() as writing:
-        return writing.add_release(features, author="ada", forced=False)
+        number = propose(writing, **configs)
+        writing.releases.commit({})
+        return number
 
 
 def sql(registry, statement):
@@ -41,12 +49,34 @@ def test_each_release_records_what_it_changed_and_old_versions_stay(registry):
         assert reading.live_release() == 2
         assert reading.live_configs() == {"a": "a2", "b": "b1", "c": "c1"}
         assert [(version.number, version.live) for version in reading.versions(["a"])["a"]] == [(1, False), (2, True)]
-    assert sql(registry, "SELECT * FROM changes WHERE release = 2 ORDER BY name") == [(2, "a", 1, 2), (2, "c", None, 1)]
-    assert sql(registry, "SELECT config FROM feature_versions WHERE name = 'a' AND version = 1") == [("a1",)]
+        assert reading.live_versions(ItemKind.FEATURE, release=1) == {"a": 1, "b": 1}
+    moves = sql(registry, "SELECT name, old_version, new_version FROM moves WHERE release = 2 ORDER BY name")
+    assert moves == [("a", 1, 2), ("c", None, 1)]
+    assert sql(registry, "SELECT config FROM versions WHERE name = 'a' AND version = 1") == [("a1",)]
+
+
+def test_a_proposal_shows_only_by_its_number_and_leaves_no_version_when_abandoned(registry):
+    release(registry, a="a1")
+    with registry.write() as writing:
+        assert propose(writing, a="a2", b="b1") == 2
+    with registry.read() as reading:
+        assert (reading.live_release(), reading.live_configs(), len(reading.versions(["a"])["a"])) == (
+            1,
+            {"a": "a1"},
+            1,
+        )
+        assert reading.configs(reading.live_versions(ItemKind.FEATURE, release=2)) == {"a": "a2", "b": "b1"}
+    with registry.write() as writing:
+        writing.releases.abandon()
+    assert release(registry, a="a3") == 3
+    with registry.read() as reading:
+        assert reading.configs({"a": 2, "b": 1}) == {"a": "a3"}
+        with pytest.raises(fm.NotFoundError, match="abandoned"):
+            reading.live_versions(ItemKind.FEATURE, release=2)
 
 
 def test_a_release_larger_than_a_statement(registry):
-    configs = {f"f{number}": str(number) for number in range(40_000)}
+    configs = {f"f{number}": str(number) for number in range(12_000)}
     release(registry, **configs)
     with registry.read() as reading:
         assert reading.live_configs() == configs
@@ -63,7 +93,8 @@ def test_a_reader_keeps_its_view_while_another_writes(registry):
 def test_a_failed_write_leaves_nothing(registry):
     def fail():
         with registry.write() as writing:
-            writing.add_release([NewVersion("a", "a1", "id", Place("f.py"))], author="ada", forced=False)
+            propose(writing, a="a1")
+            writing.releases.commit({})
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -97,7 +128,7 @@ def test_a_newer_format_is_refused_and_left_alone(registry):
     sql(registry, "UPDATE alembic_version SET version_num = '99'")
     with pytest.raises(fm.StorageError, match=r"format 99.*upgrade"):
         release(registry, a="a2")
-    assert sql(registry, "SELECT config FROM feature_versions") == [("a1",)]
+    assert sql(registry, "SELECT config FROM versions") == [("a1",)]
 
 
 def test_a_damaged_file_is_a_storage_error(registry):

@@ -23,7 +23,8 @@ def foresee(stores: Stores, workers: Workers, verdict: Verdict) -> list[Change]:
         models = {names: models_under_check(registry, names) for names in set(docket.checked_by.values())}
         history = registry.versions(change.name for change in changes)
 
-    faults, accepted = docket.faults, {}
+    faults = docket.faults
+    accepted: dict[int, str] = {}
     if docket.cases:
         found, accepted = workers.submit(validate, settings, sources, docket.cases, submission.accept, True).result()
         faults |= found

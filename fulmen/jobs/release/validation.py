@@ -38,8 +38,8 @@ class Validator:
         self._field_definitions = definitions.fields
         self.fields = dict(fields)
         # What is registered wins, and else the first declared. Any other is a newcomer.
-        for definition in definitions.fields:
-            self.fields.setdefault(definition.name, definition.field)
+        for declared in definitions.fields:
+            self.fields.setdefault(declared.name, declared.field)
 
     def inspect(self, feature: FeatureDefinition) -> Sound | str:
         """Or why the feature cannot ship. It is judged as a replica will see it: loaded from its config."""

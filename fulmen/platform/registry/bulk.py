@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Executable, Row, Select
+from sqlalchemy import ColumnElement, Connection, Executable, Select
 
 #: Keeps a statement below every database's limit on parameters, and a bulk write's memory small.
 _BATCH = 5_000
@@ -19,8 +19,8 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def rows_among(
-    connection: Connection, query: Select[Any], column: ColumnElement[Any], values: Iterable[Any] | None
-) -> list[Row[Any]]:
+    connection: Connection, query: "Select[*tuple[Any, ...]]", column: ColumnElement[Any], values: Iterable[Any] | None
+) -> list[Any]:
     """The rows whose `column` is among `values`; all of them for None."""
     if values is None:
         return list(connection.execute(query).all())

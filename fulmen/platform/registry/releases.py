@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
@@ -52,7 +52,8 @@ class Releases:
     def last_of(self, submission: int) -> int | None:
         """The last release that was committed for it."""
         own = releases.c.submission == submission, releases.c.state == COMMITTED
-        return self._connection.scalar(select(func.max(releases.c.number)).where(*own))
+        last: int | None = self._connection.scalar(select(func.max(releases.c.number)).where(*own))
+        return last
 
     def moves(self, after: int, until: int) -> list[Move]:
         """In order, leaving out those of abandoned releases."""
@@ -101,9 +102,9 @@ class Releases:
 
     def _add_moves(self, release: int, own: Sequence[Change]) -> None:
         names = [change.name for change in own]
-        old = self._numbers(rows_among(self._connection, select(live.c.name, live.c.version), live.c.name, names))
+        old = _numbers(rows_among(self._connection, select(live.c.name, live.c.version), live.c.name, names))
         query = select(versions.c.name, func.max(versions.c.version)).group_by(versions.c.name)
-        last = self._numbers(rows_among(self._connection, query, versions.c.name, names))
+        last = _numbers(rows_among(self._connection, query, versions.c.name, names))
         new = {change.id: last.get(change.name, 0) + 1 for change in own if change.action == Action.RELEASE}
         rows = (
             Move(release, one.name, one.kind, one.id, old.get(one.name), new.get(one.id, one.version))._asdict()
@@ -146,7 +147,7 @@ class Releases:
         query = select(column.model, column.version, column.position, column.feature).where(column.pin.is_(None))
         following = rows_among(self._connection, query, column.feature, features)
         models = select(live.c.name, live.c.version).where(live.c.kind == ItemKind.MODEL)
-        serving: dict[str, int | None] = {**self._numbers(self._connection.execute(models).all())}
+        serving: dict[str, int | None] = {**_numbers(self._connection.execute(models).all())}
         serving |= {move.name: move.new_version for move in proposed if move.kind == ItemKind.MODEL}
         checked = {(row.model, row.feature) for row in following if serving.get(row.model) == row.version}
         for model, version, position, feature in following:
@@ -176,7 +177,7 @@ class Releases:
     def _count_nodes(self, differences: Mapping[str, int]) -> None:
         for ids in batches(differences):
             among = live_nodes.c.id.in_(ids)
-            before = self._numbers(self._connection.execute(select(live_nodes).where(among)).all())
+            before = _numbers(self._connection.execute(select(live_nodes).where(among)).all())
             self._connection.execute(delete(live_nodes).where(among))
             rows = [{"id": id, "uses": uses} for id in ids if (uses := before.get(id, 0) + differences[id]) > 0]
             execute_for_each(self._connection, insert(live_nodes), rows)
@@ -205,6 +206,6 @@ class Releases:
         query = select(releases.c.number).where(later, releases.c.state == PROPOSED).order_by(releases.c.number)
         return list(self._connection.scalars(query))
 
-    @staticmethod
-    def _numbers(rows: Iterable[Sequence[object]]) -> dict[str, int]:
-        return dict(rows)  # type: ignore[arg-type]
+
+def _numbers(rows: Iterable[Any]) -> dict[str, int]:
+    return dict(rows)

@@ -149,5 +149,5 @@ def _decode(file: str, batch: dict[str, list[Any]], found: Definitions) -> None:
         found.features.append(FeatureDefinition(name, ItemKind.FEATURE, file, Place(*place), *compiled, sources, fault))
     for name, place, config, fault in batch["models"]:
         spec = None if fault else ModelSpec.from_json(config)
-        compiled = (config, spec.declaration_id, spec.digest) if spec else ("", "", "")
+        compiled = config, spec.declaration_id if spec else "", spec.digest if spec else ""
         found.features.append(FeatureDefinition(name, ItemKind.MODEL, file, Place(*place), *compiled, (), fault))
