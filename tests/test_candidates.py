@@ -1,10 +1,13 @@
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
 import fulmen as fm
 from fulmen.platform.candidates import read_candidates
+from fulmen.serve.bodies import Query
 from fulmen.serve.dense import decode_dense, encode_dense
+from fulmen.serve.live import compute
 from tests.harness import FAILED, Workbench, outcomes, run_batch, second
 
 AT = second(100)
@@ -56,7 +59,9 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("candidates", [ADS, pa.Table.from_pylist(ADS)], ids=["dicts", "arrow"])
+@pytest.mark.parametrize(
+    "candidates", [ADS, pa.Table.from_pylist(ADS), pd.DataFrame(ADS)], ids=["dicts", "arrow", "pandas"]
+)
 def test_a_feature_has_a_value_for_each_candidate_only_if_it_varies(shop, candidates):
     result = shop.engine.get({"user": 7}, candidates, at=AT)
     assert result.to_dict() == EXPECTED
@@ -75,12 +80,13 @@ def test_numpy_has_a_row_for_each_candidate(shop):
 def test_one_candidate_may_stand_in_the_request(shop):
     alone = {name: values[1] if isinstance(values, list) else values for name, values in EXPECTED.items()}
     assert shop.engine.get({"user": 7, **ADS[1]}, at=AT).to_dict() == alone
-    assert shop.engine.get({"user": 7, **ADS[1]}, [], at=AT).to_dict() == alone
+    query = Query(request={"user": 7, **ADS[1]}, candidates=[], at=AT.isoformat())
+    assert compute(shop.engine, query).to_dict() == alone
     assert shop.engine.get({"user": 7}, ADS[1:2], at=AT).to_dict()["dearer"] == [2]
 
 
 def test_no_candidates_give_no_rows(shop):
-    result = shop.engine.get({"user": 7}, [], at=AT)
+    result = shop.engine.get({"user": 7, "category": "cars"}, [], at=AT)
     assert result.to_dict() == {name: [] for name in EXPECTED} | {"user_clicks": 4}
     assert result.to_arrow().shape == result.ready.shape == (0, 6)
 

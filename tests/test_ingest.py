@@ -153,9 +153,9 @@ def test_one_bad_file_stops_the_whole_call(storage, write):
     good, bad = write("good.csv", CSV), write("bad.csv", HEADER + "a,x,2024-01-01")
     commits = []
     with pytest.raises(fm.InputError, match=r"bad\.csv"):
-        storage.ingest([good, bad], before_commit=lambda: commits.append(1))
+        storage.ingest([good, bad], before_commit=lambda ignored: commits.append(1))
     assert (commits, storage.log.position(), list(storage.log.path.glob("rows/*"))) == ([], 0, [])
-    assert storage.ingest([good], before_commit=lambda: commits.append(1)).rows == 3
+    assert storage.ingest([good], before_commit=lambda ignored: commits.append(1)).rows == 3
     assert commits == [1]
 
 

@@ -1,5 +1,6 @@
 """Keys with so many chunks that they are served from cached summaries."""
 
+import tracemalloc
 from datetime import timedelta
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import fulmen as fm
 from fulmen.planner.explain import explain_feature
 from fulmen.platform.online import OnlineStore
-from tests.harness import FAILED, Workbench, outcomes, plan_of, second
+from tests.harness import FAILED, Workbench, outcomes, plan_of, run_batch, second
 
 EVENTS = 100_000
 WINDOWS = [1, 1023, 1024, 1025, 50_000, 99_999]
@@ -145,3 +146,40 @@ def test_long_and_short_histories_among_the_candidates(tmp_path):
     engine = hot.bench.engine({"sum": hot.events.lookup(ad=candidate.other).sum("n")})
     result = engine.get({}, [{"other": ad} for ad in (2, 1, None, 3, 1)], at=second(EVENTS))
     assert [row["sum"] for row in outcomes(result)] == [30, sum(range(EVENTS)), 0, 0, sum(range(EVENTS))]
+
+
+def test_a_backfill_of_many_long_windows_agrees_with_serving(hot):
+    risky = (hot.events.n == 40_000).cast(int) * 2**62 * 2
+    odd = hot.history.where(hot.events.n % 2 == 1)
+    engine = hot.bench.engine(
+        {
+            f"{name}_{number}": aggregate(own)
+            for number, own in enumerate([odd, odd.within("4097s"), odd.within("20000s", offset="17s"), hot.history])
+            for name, aggregate in {
+                "sum": lambda own: own.sum("n"),
+                "min": lambda own: own.min("n"),
+                "std": lambda own: own.std("n"),
+                "decayed": lambda own: own.decayed_sum("n", "1h"),
+                "risky": lambda own: own.sum(risky),
+            }.items()
+        }
+    )
+    program, times = engine.plan.select(), [second(at) for at in (0, 16, 256, 65_536, *range(1, 110_000, 997))]
+    backfilled = outcomes(run_batch(program, [{"ad": 1}] * len(times), times, hot.bench.log_reader(program)))
+    assert backfilled[-1]["sum_3"] == sum(range(EVENTS))
+    for at, row in zip(times, backfilled, strict=True):
+        for name, served in outcomes(engine.get({"ad": 1}, at=at))[0].items():
+            assert row[name] == (pytest.approx(served, rel=1e-11) if isinstance(served, float) else served), (name, at)
+
+
+def test_selections_share_their_working_memory(hot):
+    engine = hot.bench.engine({f"distinct_{n}": hot.history.within(f"{90_000 + n}s").n_unique("n") for n in range(8)})
+    tracemalloc.start()
+    try:
+        held = []
+        for name in engine.plan.names:
+            engine.get({"ad": 1}, at=second(EVENTS), features=[name])
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert held[-1] - held[0] < 2**20

@@ -115,4 +115,4 @@ def by_edges(gives: DType, rule: Callable[..., tuple[Any, int]], summary: Summar
 
         return read_edges
 
-    return Form(gives, build, lambda given, form, taken: summary)
+    return Form(gives, build, lambda given, form, taken: summary, walks=False)

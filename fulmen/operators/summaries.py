@@ -5,7 +5,7 @@ A row of `states` sums up one part for every chain of a scan, in four words for 
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.text import Pool
 from fulmen.operators.types import DType
-from fulmen.operators.windows import Aggregate, Chains, Scanned
+from fulmen.operators.windows import Aggregate, Chains, Scanned, Summary
 
 COUNT, WORST, A, B = range(4)
 STATE_WORDS = 4
@@ -29,8 +29,30 @@ class SummaryKernels(NamedTuple):
 
 
 @inline
-def _store(words: Ints, start: int, state: State) -> None:
+def store(words: Ints, start: int, state: tuple[Any, ...]) -> None:
     words[start + COUNT], words[start + WORST], words[start + A], words[start + B] = state
+
+
+@inline
+def load(words: Ints, start: int) -> State:
+    return words[start + COUNT], words[start + WORST], words[start + A], words[start + B]
+
+
+def joiner(summary: Summary) -> Callable[[State, State, int, Pool], State]:
+    """Joins a state and an older one, either of which may be empty."""
+    merge = summary.merge
+
+    @inline
+    def join(state: State, older: State, param: int, pool: Pool) -> State:
+        count, worst, a, b = state
+        older_count, older_worst, older_a, older_b = older
+        if count and older_count:
+            a, b = merge(a, b, count, older_a, older_b, older_count, param, pool)
+        elif older_count:
+            a, b = older_a, older_b
+        return count + older_count, max(worst, older_worst), a, b
+
+    return join
 
 
 @cache
@@ -39,16 +61,7 @@ def summary_kernels(op: Aggregate, given: DType | None) -> SummaryKernels | None
     summary = op.build_summary(given)
     if summary is None:
         return None
-    of_events, merge, finish_state = summary.of_events, summary.merge, summary.finish
-
-    @inline
-    def join(state: State, older: Ints, start: int, param: int, pool: Pool) -> State:
-        count, worst, a, b = state
-        if count and older[start + COUNT]:
-            a, b = merge(a, b, count, older[start + A], older[start + B], older[start + COUNT], param, pool)
-        elif older[start + COUNT]:
-            a, b = older[start + A], older[start + B]
-        return count + older[start + COUNT], max(worst, older[start + WORST]), a, b
+    of_events, join, finish_state = summary.of_events, joiner(summary), summary.finish
 
     def summarise(scan: Scanned, first_word: int, chains: Chains) -> None:
         """Each position is a part, whose events lie between a chain's `near_cut` and the cut after it."""
@@ -58,14 +71,14 @@ def summary_kernels(op: Aggregate, given: DType | None) -> SummaryKernels | None
                 near, far = scan.ranks[part, chain["near_cut"]], scan.ranks[part, chain["near_cut"] + 1]
                 count, worst, a, b = of_events(scan, chain, np.int64(far), np.int64(near))
                 state = (count, np.int64(worst), a if count else 0, np.int64(b))
-                _store(scan.results[scan.rows[part]], first_word + number * STATE_WORDS, state)
+                store(scan.results[scan.rows[part]], first_word + number * STATE_WORDS, state)
 
     def combine(pool: Pool, states: Cells, first_word: int, chains: Chains, merged: Ints) -> None:
         for number in range(len(chains)):
             start, state = first_word + number * STATE_WORDS, (0, VALID, 0, 0)
             for part in range(len(states)):
-                state = join(state, states[part], start, chains[number]["param"], pool)
-            _store(merged, start, state)
+                state = join(state, load(states[part], start), chains[number]["param"], pool)
+            store(merged, start, state)
 
     def finish(
         pool: Pool,
@@ -86,7 +99,7 @@ def summary_kernels(op: Aggregate, given: DType | None) -> SummaryKernels | None
             part, state = newer_parts[chain["near_cut"]], (0, VALID, 0, 0)
             for window in range(chain["start"], chain["stop"]):
                 while part < newer_parts[far_cuts[window]]:
-                    state = join(state, states[part], first_word + number * STATE_WORDS, chain["param"], pool)
+                    state = join(state, load(states[part], first_word + number * STATE_WORDS), chain["param"], pool)
                     part += 1
                 count, worst, a, b = state
                 cell, outcome = finish_state(a, b, count, at, chain["param"], pool)

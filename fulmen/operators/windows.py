@@ -77,6 +77,8 @@ class Form:
     build: Callable[[DType, "Form", DType], Callable[[Scanned, int, Chains, Slots], None]]
     #: Takes the same. An aggregate without one reads every event of its window, however long the history.
     summary: Callable[[DType, "Form", DType], Summary] | None = None
+    #: Whether its kernel visits every event of a window, and not just the edges.
+    walks: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -107,6 +109,9 @@ class Aggregate(Operator):
     def build_kernel(self, given: DType | None) -> AggregateKernel:
         bound = self._bound(given)
         return Kernel(bound[1].build(*bound), f"{self.name}_{self.version}")
+
+    def walks(self, given: DType | None) -> bool:
+        return self._bound(given)[1].walks
 
     def build_summary(self, given: DType | None) -> Summary | None:
         bound = self._bound(given)

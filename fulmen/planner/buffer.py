@@ -1,6 +1,6 @@
 """The memory of one run. It is pooled, so a request allocates only its result."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated, Generic, TypeVar
 
 import numpy as np
@@ -68,14 +68,12 @@ class Buffer:
     reader: Reader
     runner: Runner | None
 
-    def __init__(self, constants: Iterable[str]) -> None:
+    def __init__(self) -> None:
         #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
         self.requests, self.candidates, self.events = Frame(), Frame(), Frame()
         #: The program's own texts come first, so that their codes are known when it is built.
         self.strings = Strings()
-        for text in constants:
-            self.strings.code_of(text.encode())
-        self._constant_count = len(self.strings)
+        self.constants: Sequence[bytes] = ()
         self.keys = Strings()
         self.masks, self.scratch, self.matches = Space(np.int64), Space(np.int64), Space(np.int64)
         self.selected, self.ranks = Space(np.uint32), Space(np.uint32)
@@ -93,13 +91,36 @@ class Buffer:
             self.causes = (*self.causes, cause)
         return self.causes.index(cause)
 
-    def reset(self) -> None:
-        self.strings.forget_after(self._constant_count)
-        self.histories.clear()
-        del self.reader, self.runner
-        self.causes = CAUSES
-
     @property
     def nbytes(self) -> int:
         frames = self.requests.nbytes + self.candidates.nbytes + self.events.nbytes
-        return frames + self.selected.memory.nbytes + self.strings.pool.heap.nbytes
+        spaces = self.masks, self.scratch, self.matches, self.selected, self.ranks, self.groups
+        return frames + sum([space.memory.nbytes for space in spaces]) + self.strings.nbytes + self.keys.nbytes
+
+
+# One pool for all programs: callers choose how many of those there are, but not how many runs overlap.
+_idle: list[Buffer] = []
+_MOST_IDLE = 4
+# A buffer that a large batch or a long history has stretched past this is dropped after use.
+_MOST_POOLED_BYTES = 32 << 20
+
+
+def take_buffer(constants: Sequence[bytes]) -> Buffer:
+    try:
+        buffer = _idle.pop()
+    except IndexError:
+        buffer = Buffer()
+    if buffer.constants is not constants:
+        buffer.strings.forget_after(0)
+        buffer.strings.add_list(constants)
+        buffer.constants = constants
+    return buffer
+
+
+def give_back(buffer: Buffer) -> None:
+    if len(_idle) < _MOST_IDLE and buffer.nbytes <= _MOST_POOLED_BYTES:
+        buffer.strings.forget_after(len(buffer.constants))
+        buffer.histories.clear()
+        del buffer.reader, buffer.runner
+        buffer.causes = CAUSES
+        _idle.append(buffer)

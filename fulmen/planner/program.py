@@ -18,7 +18,7 @@ from fulmen.operators.udf import UDF, Code, code_of
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner import outputs, strings
 from fulmen.planner.arrow import dtype_of, load_column
-from fulmen.planner.buffer import Buffer
+from fulmen.planner.buffer import Buffer, give_back, take_buffer
 from fulmen.planner.config import Needs, needs_of
 from fulmen.planner.packing import read_entries
 from fulmen.planner.reader import Reader
@@ -31,8 +31,6 @@ _CELLS_IN_A_BATCH = 1 << 22
 # A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
 _CELLS_OF_A_PACKED_VALUE = 512
 _MOST_ROWS_IN_A_BATCH = 100_000
-# A buffer that a large batch or a long history has stretched past this is dropped after use.
-_MOST_POOLED_BYTES = 64 << 20
 
 
 class Candidates(NamedTuple):
@@ -51,7 +49,7 @@ class Program:
         self.nodes = in_order(features.values())
         schedule = Schedule(self.nodes, list(features.values()))
         self.fields, self.steps = schedule.fields, schedule.steps
-        self._texts = list(schedule.constants.texts)
+        self._texts = [text.encode() for text in schedule.constants.texts]
         self._slot_counts = [slots.size for slots in schedule.slots]
         self._outputs = []
         for per_candidate, slots in enumerate(schedule.slots):
@@ -63,7 +61,6 @@ class Program:
         self.per_candidate = tuple(name for name, node in features.items() if node.per_candidate)
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
-        self._buffers: list[Buffer] = []
 
     @cached_property
     def needs(self) -> Needs:
@@ -137,10 +134,7 @@ class Program:
     def _take_buffer(
         self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: Runner | None
     ) -> Buffer:
-        try:
-            buffer = self._buffers.pop()
-        except IndexError:
-            buffer = Buffer(self._texts)
+        buffer = take_buffer(self._texts)
         buffer.reader, buffer.runner = reader, runner
         buffer.requests.resize(self._slot_counts[False], rows)
         buffer.requests.cells[TIME_SLOT], buffer.requests.status[TIME_SLOT] = times, VALID
@@ -156,9 +150,7 @@ class Program:
         once = self._outputs[False].gather(buffer.requests, buffer.strings)
         each = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         result = Result(self._columns, once, each, buffer.causes, at, candidate_count)
-        buffer.reset()
-        if buffer.nbytes <= _MOST_POOLED_BYTES:
-            self._buffers.append(buffer)
+        give_back(buffer)
         return result
 
 

@@ -1,6 +1,6 @@
 """Owns the memory of a text pool, which kernels fill but cannot grow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,6 +77,15 @@ class Strings:
     def add_all(self, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
         """Writes to `codes` the code of each string of an Arrow large-binary array."""
         self.fill(_intern_many.run, offsets, data, codes)
+
+    def add_list(self, texts: Sequence[bytes]) -> Ints:
+        codes = np.empty(len(texts), np.int64)
+        self.add_all(np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8), codes)
+        return codes
+
+    @property
+    def nbytes(self) -> int:
+        return self.pool.offsets.nbytes + self.pool.heap.nbytes + self.pool.buckets.nbytes
 
     def forget_after(self, keep: int) -> None:
         _forget_after.run(self.pool, keep)

@@ -12,21 +12,18 @@ from fulmen.errors import InputError
 from fulmen.planner.program import Candidates
 from fulmen.planner.schedule import Field
 from fulmen.platform.ingest.columns import BadValue, RawColumn, read_column
+from fulmen.platform.ingest.inputs import from_memory
 
 
 def read_candidates(given: Any, fields: Iterable[Field]) -> Candidates:
-    """From a list of dicts or an Arrow table. Only the fields that features read are looked at."""
+    """From a list of dicts or a table. Only the fields that features read are looked at."""
     wanted = [field for field in fields if field.per_candidate]
-    if isinstance(given, pa.RecordBatch):
-        given = pa.table(given)
-    if isinstance(given, pa.Table):
-        for field in wanted:
-            if given.column_names.count(field.name) > 1:
-                raise InputError(f'the candidates have more than one column "{field.name}"')
-        present = [field for field in wanted if field.name in given.column_names]
-        return Candidates(len(given), {field: _read(given[field.name], field) for field in present}, {})
+    if hasattr(given, "__arrow_c_stream__"):
+        table = from_memory(given)
+        present = [field for field in wanted if field.name in table.columns]
+        return Candidates(table.count, {field: _read(table.columns[field.name], field) for field in present}, {})
     if not isinstance(given, list | tuple) or not all(issubclass(kind, Mapping) for kind in set(map(type, given))):
-        raise InputError('candidates is a list of dicts, as in [{"ad_id": 1}, {"ad_id": 2}], or an Arrow table')
+        raise InputError('candidates is a list of dicts, as in [{"ad_id": 1}, {"ad_id": 2}], or a table')
     columns, lacking = {}, {}
     for field in wanted:
         columns[field] = _read(list(map(methodcaller("get", field.name), given)), field)

@@ -48,19 +48,13 @@ class Engine:
     ) -> Result:
         """Computes a model's features, or some by name, glob or `name@3`, or all, from the rows before `at` (now).
 
-        `candidates` is a list of dicts or an Arrow table. Without any, one candidate's fields may stand in the request.
+        `candidates` is a list of dicts or an Arrow table. Without it, one candidate's fields may stand in the request.
         A field that is left out makes the features that read it not ready. Fields that they do not read are ignored.
         """
         if not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
         program = self.plan.select(features, model)
         listed = None if candidates is None else read_candidates(candidates, program.fields)
-        if (
-            listed
-            and not listed.size
-            and any(field.per_candidate and field.name in request for field in program.fields)
-        ):
-            listed = None
         values = {
             field: read_value(request[field.name], field.type, f'the request field "{field.name}"')
             for field in program.fields

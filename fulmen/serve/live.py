@@ -1,5 +1,6 @@
 """Answering queries from one plan."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -16,15 +17,17 @@ from fulmen.serve.bodies import Query
 from fulmen.serve.dense import ARROW_STREAM, encode_dense
 from fulmen.serve.traffic import Selection
 
+_SLOW_SECONDS = 0.05
+_THREADED_SECONDS = 10
+
 
 def compute(engine: Engine, query: Query) -> Result:
-    return engine.get(
-        query.request,
-        query.candidates,
-        at=query.at or None,
-        features=query.features or None,
-        model=query.model or None,
-    )
+    features, model, candidates = query.features or None, query.model or None, query.candidates
+    if candidates == []:
+        # Like any empty field it may mean "left out", which it must if the request holds a candidate's fields itself.
+        fields = engine.select(features, model).fields
+        candidates = None if any(field.per_candidate and field.name in query.request for field in fields) else []
+    return engine.get(query.request, candidates, at=query.at or None, features=features, model=model)
 
 
 class Live:
@@ -38,13 +41,20 @@ class Live:
                 engine.select(*selection).warm(engine.udfs)
         self.engine = engine
         self.release = engine.release
+        self._threaded_until = 0.0
 
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
-        """On the event loop if the selection is built and waits on no UDF, which saves a hop to a thread and back."""
+        """Quick work runs on the event loop, which saves a hop to a thread and back. The rest must not block it."""
         program = self.engine.cached(query.features or None, query.model or None)
-        if program is None or program.udfs:
-            return await run_in_threadpool(self._answer, query, dense, known_layout)
-        return self._answer(query, dense, known_layout)
+        start = time.monotonic()
+        if program is None or program.udfs or query.candidates or start < self._threaded_until:
+            response = await run_in_threadpool(self._answer, query, dense, known_layout)
+        else:
+            response = self._answer(query, dense, known_layout)
+            # Nothing in a request tells that its key has a long history to scan, but more such requests tend to follow.
+            if time.monotonic() - start > _SLOW_SECONDS:
+                self._threaded_until = start + _THREADED_SECONDS
+        return response
 
     def _answer(self, query: Query, dense: bool, known_layout: str | None) -> Response:
         result = compute(self.engine, query)

@@ -1,5 +1,6 @@
 """Reads the rows to backfill: the columns that features need, and the ones that only pass through."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -77,6 +78,7 @@ def _shown(raw: RawRows, declared: Mapping[str, pa.ChunkedArray]) -> pa.Table:
 
 
 def _from_objects(raw: RawRows, name: str, values: list[object]) -> pa.Array:
+    values = [None if isinstance(value, float) and math.isnan(value) else value for value in values]
     kinds = {type(value) for value in values} - {type(None)}
     try:
         if {date, datetime} <= kinds or {bool, float} <= kinds:

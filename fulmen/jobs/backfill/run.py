@@ -45,7 +45,7 @@ def backfill(
     """Every row in its order, with its own columns and then one per feature. Also written to `out`, if given."""
     if not isinstance(time, str):
         raise InputError(f"time= names the column that holds each row's time. It cannot be {type(time).__name__}.")
-    destination = None if out is None else _check_destination(out)
+    destination = None if out is None else _check_destination(out, log)
     given = read_rows(rows, time, program.needs.fields)
     _refuse_clashes(program, given.table.column_names)
 
@@ -72,12 +72,14 @@ def backfill(
     return table
 
 
-def _check_destination(out: object) -> Path:
+def _check_destination(out: object, log: EventLog) -> Path:
     if not isinstance(out, str | os.PathLike):
         raise InputError(f"out= is the path of a Parquet file. It cannot be {type(out).__name__}.")
     try:
         # Through links, because the file is replaced and not written into.
         path = Path(out).resolve()
+        if path.is_relative_to(log.path.resolve()):
+            raise InputError(f"Cannot write {out}: that folder is the event log's.")
         if path.exists() and not path.is_file():
             raise InputError(f"Cannot write {out}: it is a folder or a device. Name a Parquet file.")
         folder = next(parent for parent in path.parents if parent.exists())

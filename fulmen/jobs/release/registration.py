@@ -1,6 +1,7 @@
 """Finding the source that an ingest names, and registering it on first use."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fulmen.errors import DefinitionError, NotFoundError, suggestion
@@ -20,6 +21,8 @@ class FoundSource:
     source: Source
     declarations: Sequence[SourceDefinition]
     is_registered: bool
+    #: The text of each file that names the source and did not load, or whose declaration of it is refused.
+    doubtful: Mapping[str, str]
 
     @property
     def undeclared_columns(self) -> set[str]:
@@ -28,7 +31,14 @@ class FoundSource:
             return set()
         return set(self.source.columns).difference(*(one.source.columns for one in self.declarations))
 
-    def register(self, registry: Registry) -> None:
+    def register(self, registry: Registry, ignored: Collection[str]) -> None:
+        """Refuses to drop a column that a broken declaration may want: the same file is never loaded again."""
+        for (file, text), column in itertools.product(self.doubtful.items(), sorted(ignored)):
+            if _quotes(text, column):
+                raise DefinitionError(
+                    f'Nothing was loaded, since the column "{column}" would be lost: {file} seems to declare it for '
+                    f"{self.source.name}, and is rejected. `fulmen check {file}` says why."
+                )
         if self.is_registered:
             return
         with registry.write() as writing:
@@ -59,7 +69,10 @@ class SourceFinder:
             self._loaded = {}
             known = {*registered, *(definition.source.name for definition in definitions.sources)}
             raise NotFoundError(f'There is no source "{name}".{suggestion(name, known)}{unloaded_note(definitions)}')
-        return FoundSource(source, declarations, is_registered=source == registered.get(name))
+        disputed = [dispute.definition.file for dispute in settle_source(declarations, registered.get(name)).disputes]
+        doubtful = {file: self._texts.get(file, "") for file in (*definitions.failures, *disputed)}
+        doubtful = {file: text for file, text in doubtful.items() if _quotes(text, name)}
+        return FoundSource(source, declarations, source == registered.get(name), doubtful)
 
     def _load(self, name: str) -> Definitions:
         """Tries the files that quote the name before all of them: the rest may hold thousands of features, or hang."""
@@ -67,7 +80,7 @@ class SourceFinder:
         texts = {file: file_text(root, file) for file in definition_files(root)}
         if texts != self._texts:
             self._texts, self._loaded = texts, {}
-        quoting = tuple(file for file, text in texts.items() if f'"{name}"' in text or f"'{name}'" in text)
+        quoting = tuple(file for file, text in texts.items() if _quotes(text, name))
         definitions = self._load_files(quoting)
         return definitions if _declarations(name, definitions) else self._load_files(tuple(texts))
 
@@ -76,6 +89,10 @@ class SourceFinder:
         if files not in loaded:
             loaded[files] = load_definitions(self._stores.settings, files, with_features=False)
         return loaded[files]
+
+
+def _quotes(text: str, name: str) -> bool:
+    return f'"{name}"' in text or f"'{name}'" in text
 
 
 def _declarations(name: str, definitions: Definitions) -> list[SourceDefinition]:

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fulmen.operators.jit import Slots
+from fulmen.operators.blocks import block_kernel
+from fulmen.operators.jit import Ranks, Slots
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import DType
 from fulmen.operators.windows import CHAIN, TIME_SLOT, Aggregate, AggregateKernel, Chains, value_type
 from fulmen.planner.steps import SlotMap
+
+_EVENTS_WORTH_BLOCKS = 4096
+# About what putting one window together from blocks costs, in events walked.
+_EVENTS_WORTH_A_WINDOW = 200
 
 _kernel_for = cache(Aggregate.build_kernel)
 
@@ -28,6 +33,16 @@ class Aggregation(NamedTuple):
     far_cuts: Slots
     #: One node of each chain.
     heads: list[Node]
+
+    def kernel_for_batch(self, ranks: Ranks, events: int) -> AggregateKernel:
+        """Summaries of blocks, if walking every window would visit the same events again and again."""
+        by_blocks = block_kernel(self.op, self.given)
+        if by_blocks is None or events < _EVENTS_WORTH_BLOCKS:
+            return self.kernel
+        totals = ranks.sum(axis=0, dtype=np.int64)
+        walked = totals[self.chains["near_cut"]].sum() - totals[self.far_cuts[self.chains["stop"] - 1]].sum()
+        cost_of_blocks = 2 * events * len(self.chains) + _EVENTS_WORTH_A_WINDOW * len(ranks) * len(self.far_cuts)
+        return by_blocks if walked > cost_of_blocks else self.kernel
 
 
 def chain_up(

@@ -38,7 +38,7 @@ def _mask_equal(values: Ints, states: Bytes, constant: int, mask: Ints) -> None:
     for word in range(len(mask)):
         some_values, some_states, bits = values[word * WORD_BITS :], states[word * WORD_BITS :], 0
         for bit in range(min(WORD_BITS, len(some_values))):
-            bits |= np.int64((some_values[bit] == constant) & (some_states[bit] == VALID)) << bit
+            bits |= int((some_values[bit] == constant) & (some_states[bit] == VALID)) << bit
         mask[word] = bits
 
 

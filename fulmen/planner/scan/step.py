@@ -102,6 +102,7 @@ class Scan:
         )
         at, own = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
+        is_batch = buffer.requests.cells.shape[1] > 1
         while True:
             scanned = Scanned(
                 frame.cells,
@@ -115,15 +116,17 @@ class Scan:
                 scratch,
                 buffer.strings.pool,
             )
-            for _, _, kernel, first_slot, chains, far_cuts, _ in self._aggregations:
-                kernel.run(scanned, first_slot, chains, far_cuts)
+            for each in self._aggregations:
+                kernel = each.kernel_for_batch(ranks, events) if is_batch else each.kernel
+                kernel.run(scanned, each.first_slot, each.chains, each.far_cuts)
             if not buffer.strings.grow_if_full():
                 break
         if failed:
             spread_event_failures.run(scanned, self._filtered)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        yield from (form_groups, select_events, spread_request_failures, *self.events.kernels())
+        yield from (form_groups, select_events, spread_request_failures)
+        yield from self.events.kernels()
         if len(self._filtered):
             yield spread_event_failures
         yield from (aggregation.kernel for aggregation in self._aggregations)

@@ -113,8 +113,6 @@ class Summariser:
     def from_cached(self, buffer: Buffer, cached: Cached) -> Ints:
         if not cached.texts:
             return cached.words
-        words, codes = cached.words.copy(), np.empty(len(cached.texts), np.int64)
-        offsets = np.cumsum([0, *map(len, cached.texts)])
-        buffer.strings.add_all(offsets, np.frombuffer(b"".join(cached.texts), np.uint8), codes)
-        words[self._pooled] = codes
+        words = cached.words.copy()
+        words[self._pooled] = buffer.strings.add_list(cached.texts)
         return words

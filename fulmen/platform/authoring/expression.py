@@ -94,6 +94,8 @@ def _type_of(operand: object) -> DType | None:
 def _compare(op: Elementwise, left: object, right: object) -> "Expression":
     if left is None or right is None:
         raise DefinitionError("a comparison with None is always null. Use .is_null(), or ~x.is_null()")
+    # A datetime minus a datetime is seconds.
+    left, right = (side.total_seconds() if isinstance(side, timedelta) else side for side in (left, right))
     for side in (left, right):
         if not isinstance(side, Expression) and read_constant(side)[0] is None:
             raise DefinitionError(f"{side} is null here, so a comparison with it is always null. Leave that bound out")

@@ -131,6 +131,11 @@ def _finite(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _read_text(column: pa.ChunkedArray, dtype: DType) -> pa.ChunkedArray | None:
     if dtype is DType.STR:
+        try:
+            # Arrow does not check the bytes of a table that was made in memory.
+            column.validate(full=True)
+        except pa.ArrowInvalid:
+            return _convert_each(column.cast(pa.large_binary()).to_pylist(), dtype)
         return _as_string(column)
     parse, surplus = _TEXT_PARSERS[dtype]
     try:

@@ -45,19 +45,20 @@ def ingest(
     data: object,
     log: EventLog,
     store: OnlineStore,
-    before_commit: Callable[[], None] | None = None,
+    before_commit: Callable[[Collection[str]], None] | None = None,
     optional: Collection[str] = (),
 ) -> IngestReport:
     """Stores all of `data` as one batch, or none of it.
 
-    `before_commit` runs once the input has proved good. Any input may lack the `optional` columns.
+    `before_commit` runs once the input has proved good, and gets the columns that will be ignored. Any input may lack
+    the `optional` columns.
     """
     inputs, skipped = _read_inputs(source, data, log, optional)
     contents = log.contents(source.name)
     if contents is not None:
         contents.check(source)
     if before_commit is not None:
-        before_commit()
+        before_commit({name for each in inputs for name in each.ignored})
     counted = log.append(source, [each.part for each in inputs])
     # The log has the last word: a file may be named twice, or have been loaded by another process meanwhile.
     skipped += [each.name for each, is_new in zip(inputs, counted, strict=True) if not is_new]
