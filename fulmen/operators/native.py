@@ -14,14 +14,14 @@ from fulmen.operators import machine
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Without the runtime a kernel cannot allocate, and pays for no reference counts on the arrays that it passes around.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def register(function: Callable[..., Any]) -> None:
     # Numba lets only a function with the runtime return a view. A kernel's arrays carry no count for it to change.
     returns_view = hasattr(function.__annotations__.get("return"), "__metadata__")
     options = {**_OPTIONS, "_nrt": returns_view}
-    register_jitable(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+    register_jitable(forceinline=True, no_cpython_wrapper=True, **options)(function)
 
 
 def compile_kernel(function: F) -> F:
@@ -98,7 +98,6 @@ lower_builtin(machine.store_word, types.Array, types.Integer, types.Integer)(_st
 _WORDS = types.Array(_WORD, 1, "C", readonly=True)
 
 
-@lower_builtin(machine.words_at, _WORD, _WORD)
 def _words_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     address, count = arguments
     array, size = context.make_array(_WORDS)(context, builder), context.get_constant(_WORD, 8)
@@ -108,3 +107,4 @@ def _words_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
 
 
 type_callable(machine.words_at)(lambda context: lambda address, count: _WORDS(_WORD, _WORD))
+lower_builtin(machine.words_at, _WORD, _WORD)(_words_at)
