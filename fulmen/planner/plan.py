@@ -1,16 +1,15 @@
 """The plan: every live config merged by node ID, from which programs are selected."""
 
-import gc
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Protocol
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
+from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import Config, ConfigLoader
 from fulmen.planner.labels import is_glob, matching, split_label
 from fulmen.planner.program import Program
@@ -19,18 +18,6 @@ _ID_DIGITS = 16
 # Callers choose the selections, so the cache is bounded. Those of all features and of live models are kept apart.
 _MOST_CACHED_PROGRAMS = 256
 _MOST_CACHED_NODES = 200_000
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Building makes many objects and no cycles, so each collection would walk the whole heap for nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Archive(Protocol):

@@ -1,15 +1,17 @@
 """What a plan asks of whatever holds the rows: the online store, or a part of the event log."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fulmen.planner.cache import SummaryCache
-
+# Every command needs Index, and most need no NumPy.
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from fulmen.planner.cache import SummaryCache
     from fulmen.planner.chunks.memory import Located
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from fulmen.errors import ConfigError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
+from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import Config, ConfigLoader
 from fulmen.planner.labels import split_label
-from fulmen.planner.plan import Plan, collector_paused
+from fulmen.planner.plan import Plan
 from fulmen.platform.registry import ItemKind, ModelColumn, Reading, Registry
 from fulmen.platform.registry.releases import COMMITTED
 

@@ -10,8 +10,8 @@ import threading
 
 from fulmen.errors import StorageError
 from fulmen.jobs.release.cluster.fleet import ServerFleet
+from fulmen.jobs.release.lease import needs_a_runner
 from fulmen.jobs.release.run import resume
-from fulmen.jobs.release.runner import needs_a_runner
 from fulmen.jobs.release.workers import LocalWorkers
 from fulmen.platform.children import child_environment
 from fulmen.platform.settings import Settings

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fulmen.jobs.release.fit import declaration_conflicts, settle_sources, type_conflict
+from fulmen.jobs.release.report import HELD
 from fulmen.jobs.release.verdict import Standing, kind_conflict, live_one, standing_of
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry import Change, ItemKind, Reading, Submission, Version
 from fulmen.platform.source import Source
-
-HELD = "while it waited, the same definition was released and then replaced. Use --force to bring it back."
 
 
 class Limits(NamedTuple):

@@ -15,6 +15,7 @@ import orjson
 from fulmen.errors import FulmenError, StorageError
 from fulmen.jobs.release.lease import Lease
 from fulmen.jobs.release.screening import screen
+from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import ConfigLoader
 from fulmen.platform.fleet import Fleet, GateFailure, Probe
 from fulmen.platform.queue_order import OpenQueue
@@ -170,6 +171,7 @@ class Coordinator:
             registry.runners.set_coordinator(None)
 
 
+@collector_paused()
 def _commit(registry: Writing, batch: Sequence[Change], release: int) -> None:
     moves = [one for one in registry.releases.moves(registry.live_release(), release) if one.kind == ItemKind.FEATURE]
     uses = _node_uses(registry.configs({move.name: move.new_version for move in moves if move.new_version}))

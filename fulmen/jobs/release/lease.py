@@ -1,15 +1,35 @@
 """A runner's lease in the registry. Whoever finds it lapsed takes over the runner's work."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 from uuid import uuid4
 
 from fulmen.errors import StorageError
-from fulmen.platform.registry import Registry, Writing
+from fulmen.platform.registry import Reading, Registry, Writing
 
+#: For this long a submission is left to the command that made it.
+SECONDS_OF_GRACE = 5
 _RENEWALS_IN_A_LEASE = 4
+
+
+def unattended(registry: Reading, grace: float = 0) -> list[int]:
+    """The submissions with open changes and no runner."""
+    owners = registry.queue.open_submissions()
+    alive = registry.runners.alive() if owners else set()
+    orphans = registry.queue.submissions(id for id, owner in owners.items() if owner not in alive)
+    return [id for id, one in sorted(orphans.items()) if one.owner or one.created_at <= time.time() - grace]
+
+
+def needs_a_runner(registry: Reading, grace: float = SECONDS_OF_GRACE) -> bool:
+    return bool(unattended(registry, grace)) or not (registry.releases.is_settled() or has_coordinator(registry))
+
+
+def has_coordinator(registry: Reading) -> bool:
+    token = registry.runners.coordinator()
+    return token is not None and token in registry.runners.alive()
 
 
 class Lease:

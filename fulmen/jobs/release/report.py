@@ -6,6 +6,7 @@ from typing import Any
 
 from fulmen.errors import InputError
 
+HELD = "while it waited, the same definition was released and then replaced. Use --force to bring it back."
 _MOST_PRIORITY = 1_000_000
 
 

@@ -3,22 +3,24 @@
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from fulmen.jobs.release.cases import HELD
-from fulmen.jobs.release.dry_run import foresee
+from fulmen.jobs.release.lease import needs_a_runner
 from fulmen.jobs.release.loading.definitions import SourceDefinition
 from fulmen.jobs.release.loading.files import definition_files
-from fulmen.jobs.release.report import Options, ReleaseReport, Ticket
-from fulmen.jobs.release.reverts import Plan, plan_retirement, plan_rollback
-from fulmen.jobs.release.runner import Runner, needs_a_runner
+from fulmen.jobs.release.report import HELD, Options, ReleaseReport, Ticket
 from fulmen.jobs.release.selection import Target, load_selection
 from fulmen.jobs.release.sources import settle_source
-from fulmen.jobs.release.tasks import warm_up
-from fulmen.jobs.release.verdict import Verdict, judge
 from fulmen.platform.fleet import Fleet, Workers
 from fulmen.platform.registry import Change, Place, Reading, State, Submission
+from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
+
+# Each step imports the operators itself: a command that hands its steps to a server starts sooner without them.
+if TYPE_CHECKING:
+    from fulmen.jobs.release.verdict import Verdict
 
 __all__ = [
     "Options",
@@ -36,6 +38,8 @@ __all__ = [
 
 def check(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> ReleaseReport:
     """What a release would report. Stores nothing."""
+    from fulmen.jobs.release.dry_run import foresee
+
     verdict = _judge(stores, workers, targets, options)
     return _report(
         verdict.report, foresee(stores, workers, verdict), {source.name for source in verdict.sources_at_once}
@@ -62,12 +66,16 @@ def submit_release(stores: Stores, workers: Workers, targets: Sequence[Target], 
 def submit_rollback(
     stores: Stores, workers: Workers, name: str | None, to: int | None, release: int | None, author: str
 ) -> Ticket:
+    from fulmen.jobs.release.reverts import plan_rollback
+
     with stores.registry.read() as registry:
         plan = plan_rollback(registry, name, to, release)
     return _submit_reverts(stores, plan, author)
 
 
 def submit_retirement(stores: Stores, workers: Workers, name: str, author: str) -> Ticket:
+    from fulmen.jobs.release.reverts import plan_retirement
+
     with stores.registry.read() as registry:
         plan = plan_retirement(registry, name)
     return _submit_reverts(stores, plan, author)
@@ -75,6 +83,8 @@ def submit_retirement(stores: Stores, workers: Workers, name: str, author: str) 
 
 def finish(stores: Stores, fleet: Fleet, workers: Workers, ticket: Ticket) -> ReleaseReport:
     """Returns once each of the ticket's changes is rejected, or live on every replica. Safe to call again."""
+    from fulmen.jobs.release.runner import Runner
+
     if ticket.submission is not None:
         Runner(stores, fleet, workers).run(ticket.submission)
     return report_of(stores, ticket)
@@ -87,6 +97,8 @@ def resume(stores: Stores, fleet: Fleet, workers: Workers) -> None:
     with stores.registry.read() as registry:
         if not needs_a_runner(registry, grace=0):
             return
+    from fulmen.jobs.release.runner import Runner
+
     Runner(stores, fleet, workers).run()
 
 
@@ -100,7 +112,18 @@ def report_of(stores: Stores, ticket: Ticket) -> ReleaseReport:
         return replace(report, release=registry.releases.last_of(ticket.submission))
 
 
-def _judge(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> Verdict:
+def warm_up(settings: Settings) -> None:
+    """Imports every step and loads the live features' kernels, so that this process's first release is no slower."""
+    from fulmen.jobs.release.checks.trial import warm_kernels
+
+    for module in ("dry_run", "reverts", "runner"):
+        import_module(f"{__package__}.{module}")
+    warm_kernels(Stores(settings))
+
+
+def _judge(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> "Verdict":
+    from fulmen.jobs.release.verdict import judge
+
     settings = stores.settings
     selection = load_selection(settings, targets, workers)
     with stores.registry.read() as registry:
@@ -132,7 +155,7 @@ def _holds(registered: Source, declared: Source | None) -> bool:
     return declared.columns.items() <= registered.columns.items() and set(declared.keys) <= set(registered.keys)
 
 
-def _submit_reverts(stores: Stores, plan: Plan, author: str) -> Ticket:
+def _submit_reverts(stores: Stores, plan: tuple[list[Change], ReleaseReport], author: str) -> Ticket:
     changes, report = plan
     if not changes:
         return Ticket(None, report)

@@ -9,13 +9,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fulmen.jobs.release.cases import Findings, models_under_check, open_docket, sources_as_proposed
 from fulmen.jobs.release.coordinator import Coordinator, next_batch
-from fulmen.jobs.release.lease import Lease
+from fulmen.jobs.release.lease import SECONDS_OF_GRACE, Lease, has_coordinator, needs_a_runner, unattended
 from fulmen.jobs.release.tasks import check_models, validate
+from fulmen.planner.collector import collector_paused
 from fulmen.platform.fleet import Fleet, Workers
 from fulmen.platform.queue_order import OpenQueue
 from fulmen.platform.registry import Change, Reading, State, Writing
@@ -24,8 +25,6 @@ from fulmen.platform.stores import Stores
 _SECONDS_BETWEEN_LOOKS = 0.02
 #: A runner's death and a change's age show in no edit of the registry.
 _SECONDS_BETWEEN_FULL_LOOKS = 0.5
-#: For this long a submission is left to the command that made it.
-_SECONDS_OF_GRACE = 5
 _CHANGES_IN_A_TASK = 5_000
 _MOST_VALIDATIONS = 4
 _MOST_MODEL_CHECKS = 8
@@ -40,23 +39,6 @@ class _Task:
     was_lost: bool = False
 
 
-def unattended(registry: Reading, grace: float = 0) -> list[int]:
-    """The submissions with open changes and no runner."""
-    owners = registry.queue.open_submissions()
-    alive = registry.runners.alive() if owners else set()
-    orphans = registry.queue.submissions(id for id, owner in owners.items() if owner not in alive)
-    return [id for id, one in sorted(orphans.items()) if one.owner or one.created_at <= time.time() - grace]
-
-
-def needs_a_runner(registry: Reading, grace: float = _SECONDS_OF_GRACE) -> bool:
-    return bool(unattended(registry, grace)) or not (registry.releases.is_settled() or _has_coordinator(registry))
-
-
-def _has_coordinator(registry: Reading) -> bool:
-    token = registry.runners.coordinator()
-    return token is not None and token in registry.runners.alive()
-
-
 class Runner:
     def __init__(self, stores: Stores, fleet: Fleet, workers: Workers) -> None:
         self._stores, self._workers = stores, workers
@@ -65,6 +47,8 @@ class Runner:
         self._tasks: list[_Task] = []
         #: The models with a check, for each change that has yet to go before them.
         self._checked_by: dict[int, tuple[str, ...]] = {}
+        #: The queue, and the registry's count of edits when it was read.
+        self._last_read: tuple[int, OpenQueue] | None = None
         self._woken = threading.Event()
 
     def run(self, submission: int | None = None) -> None:
@@ -93,10 +77,11 @@ class Runner:
             return self._lease.token not in owners.values() and not needs_a_runner(registry, grace=0)
         return submission not in owners and (registry.releases.last_of(submission) or 0) <= registry.releases.settled()
 
+    @collector_paused()
     def _next_step(self, registry: Reading, submission: int | None) -> Callable[[], None] | None:
         if self._to_take_over(registry, submission):
             return partial(self._take_over, submission)
-        queue = OpenQueue.read(registry, time.time())
+        queue = self._open_queue(registry)
         ordered = queue.in_order()
         own = [change for change in ordered if queue.submissions[change.submission].owner == self._lease.token]
         waits = queue.waits()
@@ -110,10 +95,16 @@ class Runner:
             return partial(
                 self._check, [one for one in unchecked if (one.submission, self._checked_by[one.id]) == peers]
             )
-        if _has_coordinator(registry):
+        if has_coordinator(registry):
             return None
         batch = next_batch(queue, ordered)
         return partial(self._coordinator.ship, batch) if batch or not registry.releases.is_settled() else None
+
+    def _open_queue(self, registry: Reading) -> OpenQueue:
+        edits = registry.edits()
+        if self._last_read is None or self._last_read[0] != edits:
+            self._last_read = edits, OpenQueue.read(registry, time.time())
+        return replace(self._last_read[1], now=time.time())
 
     def _has_room(self, stage: State, most: int) -> bool:
         return sum(task.stage is stage for task in self._tasks) < most
@@ -122,7 +113,7 @@ class Runner:
         orphans = unattended(registry)
         if submission is None or not orphans:
             return orphans
-        ripe = unattended(registry, _SECONDS_OF_GRACE)
+        ripe = unattended(registry, SECONDS_OF_GRACE)
         return [id for id in orphans if id == submission or id in ripe]
 
     def _take_over(self, submission: int | None) -> None:
@@ -138,6 +129,7 @@ class Runner:
         id = changes[0].submission
         return registry.queue.submissions([id])[id].owner == self._lease.token
 
+    @collector_paused()
     def _validate(self, changes: Sequence[Change]) -> None:
         with self._stores.registry.read() as reading:
             submission = reading.queue.submissions([changes[0].submission])[changes[0].submission]

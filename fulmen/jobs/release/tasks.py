@@ -30,10 +30,3 @@ def check_models(
     from fulmen.jobs.release.checks.holdout import run_checks
 
     return Findings(run_checks(Stores(settings), sources, models, configs), {})
-
-
-def warm_up(settings: Settings) -> None:
-    """Loads the engine and the live features' kernels, so that this process's first release is no slower."""
-    from fulmen.jobs.release.checks.trial import warm_kernels
-
-    warm_kernels(Stores(settings))

@@ -13,6 +13,7 @@ from fulmen.jobs.release.loading.definitions import FeatureDefinition
 from fulmen.jobs.release.report import Options, ReleaseReport
 from fulmen.jobs.release.selection import Selection
 from fulmen.jobs.release.validation import Sound, Validator
+from fulmen.planner.collector import collector_paused
 from fulmen.planner.cost import cost_of
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry import Action, Change, ChangeNeeds, ItemKind, Place, Reading, State, Submission, Version
@@ -69,6 +70,7 @@ class _Sorted:
         self.causes.add(cause)
 
 
+@collector_paused()
 def judge(
     selection: Selection, registry: Reading, options: Options, *, files: Collection[str], settings: Settings
 ) -> Verdict:

@@ -24,6 +24,7 @@ from fulmen.platform.registry.schema import (
 )
 from fulmen.platform.source import Source
 
+_FEW_NAMES = 1_000
 _IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
 _OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
 
@@ -124,8 +125,12 @@ class Reading:
         if not pinned_too:
             query = query.where(column.pin.is_(None))
         found: dict[str, list[str]] = {}
-        for feature, model in rows_among(self._connection, query, column.feature, features):
-            found.setdefault(feature, []).append(model)
+        wanted = set(features)
+        # A long list of names costs more to send than all columns do to read.
+        among = wanted if len(wanted) <= _FEW_NAMES else None
+        for feature, model in rows_among(self._connection, query, column.feature, among):
+            if feature in wanted:
+                found.setdefault(feature, []).append(model)
         return found
 
     def live_nodes(self, ids: Iterable[str]) -> set[str]:

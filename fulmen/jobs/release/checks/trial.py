@@ -15,8 +15,9 @@ from fulmen.jobs.release.checks.sample import Recipe, Requests, Sampler
 from fulmen.jobs.release.checks.shift import shifts
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import from_micros
+from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import ConfigLoader
-from fulmen.planner.plan import build_plan, collector_paused
+from fulmen.planner.plan import build_plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
 from fulmen.planner.result import Result
@@ -79,7 +80,8 @@ class _Trial:
         return pa.concat_tables([result.to_arrow() for _, result, _ in batches])
 
     def _results(self, outputs: Mapping[str, Node], requests: Requests) -> Iterator[tuple[int, Result, set[str]]]:
-        program = Program("sample", outputs)
+        with collector_paused():
+            program = Program("sample", outputs)
         with self._reader(program) as reader:
             for start in range(0, len(requests.times), program.batch_rows):
                 rows = slice(start, start + program.batch_rows)

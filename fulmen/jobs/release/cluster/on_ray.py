@@ -16,7 +16,7 @@ from ray.exceptions import RayActorError, RayError
 
 from fulmen.errors import FulmenError, InputError
 from fulmen.jobs.release.cluster.steps import Step, Surroundings, keep_resuming
-from fulmen.jobs.release.tasks import warm_up
+from fulmen.jobs.release.run import warm_up
 from fulmen.platform.servers import LostError, Outcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from fulmen.errors import FulmenError
 from fulmen.jobs.release.cluster.fleet import ServerFleet
+from fulmen.jobs.release.lease import needs_a_runner
 from fulmen.jobs.release.report import ReleaseReport, Ticket
 from fulmen.jobs.release.run import finish, resume
-from fulmen.jobs.release.runner import needs_a_runner
 from fulmen.platform.fleet import Workers
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
