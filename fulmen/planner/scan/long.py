@@ -13,8 +13,8 @@ import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.operators.jit import Cells, Ints, Kernel
-from fulmen.operators.status import CAUSES, VALID
-from fulmen.operators.summaries import STATE_WORDS, WORST, summary_kernels
+from fulmen.operators.status import VALID
+from fulmen.operators.summaries import summary_kernels
 from fulmen.operators.types import INT_MAX, INT_MIN
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Buffer, Frame
@@ -118,8 +118,7 @@ class LongHistories:
             words = summariser.combine(
                 buffer, [self._whole_chunks(buffer, outline, watermark, *run) for run in runs[::-1]]
             )
-        # A UDF's failure may pass, and its status has a meaning only in this run.
-        if words[WORST::STATE_WORDS].max() < len(CAUSES):
+        if summariser.outlasts_the_run(buffer, words):
             outline.cache.put(key, summariser.to_cached(buffer, words))
         return words
 

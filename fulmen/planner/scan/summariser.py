@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fulmen.operators.jit import Cells, Ints
+from fulmen.operators.status import CAUSES
 from fulmen.operators.streams import ALL_HISTORY, parts_of
 from fulmen.operators.summaries import STATE_WORDS, WORST, A, SummaryKernels
 from fulmen.operators.text import text_of
 from fulmen.operators.types import TIME_MAX
-from fulmen.operators.windows import Chains, Scanned
+from fulmen.operators.windows import CHAIN, Chains, Scanned
 from fulmen.planner.buffer import GROUP, Buffer
 from fulmen.planner.cache import Cached
 from fulmen.planner.chunks.decode import measure_groups
@@ -105,6 +106,22 @@ class Summariser:
         for _, kernels, first_word, chains in self.aggregations:
             buffer.strings.fill(kernels.combine.run, states, first_word, chains, merged)
         return merged
+
+    def outlasts_the_run(self, buffer: Buffer, words: Ints) -> bool:
+        """Not if it holds a UDF's failure, which may pass, and whose status has a meaning only in this run."""
+        if len(buffer.causes) == len(CAUSES):
+            return True
+        # `first`, `last` and `last_n` keep a failure with its value, so only finishing a summary shows them all.
+        cells, status, rows = np.empty((1, 1), np.int64), np.empty((1, 1), np.uint8), np.zeros(1, np.int64)
+        whole, far_cuts, newer_parts = np.array([(0, 0, 0, 1, 0)], CHAIN), np.ones(1, np.uint32), np.arange(2)
+        for _, kernels, first_word, chains in self.aggregations:
+            for number, param in enumerate(chains["param"]):
+                whole["param"] = param
+                summary = words[np.newaxis], first_word + number * STATE_WORDS, whole, far_cuts, newer_parts
+                buffer.strings.fill(kernels.finish.run, *summary, TIME_MAX, rows, 0, cells, status)
+                if status[0, 0] >= len(CAUSES):
+                    return False
+        return True
 
     def to_cached(self, buffer: Buffer, words: Ints) -> Cached:
         pool = buffer.strings.pool
