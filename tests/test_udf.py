@@ -81,6 +81,40 @@ def test_all_nodes_of_one_depth_share_a_call_without_the_rows_that_are_not_ready
     assert result.errors["a"].startswith("overflow")
 
 
+def test_a_constant_is_the_same_in_every_row_of_a_call(engine):
+    @fm.udf(returns=str)
+    def without(text, pattern):
+        return pc.replace_substring_regex(text, pattern[0].as_py(), "")
+
+    served = engine(no_a=without(request.text, "a"), no_b=without(request.text, "b"))
+    assert served.get({"text": "ab"}).to_dict() == {"no_a": "b", "no_b": "a"}
+
+
+def test_a_failure_that_has_passed_is_not_kept_in_a_long_history(bench, engine, tmp_path):
+    @fm.udf(returns=int)
+    def flaky(n, outage):
+        from pathlib import Path
+
+        if Path(outage[0].as_py()).exists() and 20_000 in n.to_pylist():
+            raise ValueError("down")
+        return n
+
+    count, outage = 60_000, tmp_path / "outage"
+    events = bench.declare(fm.events, "events", {"user": int, "n": int}, time="ts", keys=["user"])
+    times = pa.array(np.arange(count) * 1_000_000, pa.timestamp("us", "UTC"))
+    bench.ingest("events", pa.table({"user": [1] * count, "n": np.arange(count), "ts": times}))
+    one, value = events.lookup(user=request.user).where(events.n == 20_000), flaky(events.n, str(outage))
+    for feature in (one.first(value), one.last(value), one.last_n(value, 2).get(0)):
+        served = engine(value=feature)
+        outage.touch()
+        for _ in range(2):
+            assert served.get({"user": 1}, at=second(count)).errors == {
+                "value": "the UDF flaky raised ValueError: down"
+            }
+        outage.unlink()
+        assert served.get({"user": 1}, at=second(count)).to_dict() == {"value": 20_000}
+
+
 def test_a_bad_value_fails_only_its_own_candidate(engine):
     words = [str(number) if number % 7 else f"bad{number % 300}" for number in range(500)]
     result = engine(value=parsed(item.word).fill_null(0), other=item.word).get({}, [{"word": word} for word in words])

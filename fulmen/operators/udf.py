@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.elementwise import Elementwise
+from fulmen.operators.leaves import LITERAL
 from fulmen.operators.node import Node, Params
 from fulmen.operators.types import DType
 
@@ -32,3 +33,8 @@ UDF = Udf(name="udf", params={"name": str, "code": str}, spelling="a UDF")
 
 def code_of(node: Node) -> Code:
     return Code(node.params["name"], node.params["code"], node.type)
+
+
+def call_of(node: Node) -> tuple[Code, tuple[str | None, ...]]:
+    """Equal for nodes that may share a call. Their constants are the same, so a function may read one from any row."""
+    return code_of(node), tuple(source.id if source.op is LITERAL else None for source in node.inputs)

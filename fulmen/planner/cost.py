@@ -6,14 +6,14 @@ from fulmen.operators.leaves import LITERAL
 from fulmen.operators.node import Node
 from fulmen.operators.streams import LOOKUP, WHERE, WITHIN, parts_of
 from fulmen.operators.summaries import summary_kernels
-from fulmen.operators.udf import UDF, code_of
+from fulmen.operators.udf import UDF, call_of
 from fulmen.operators.windows import Aggregate, value_type
 from fulmen.planner.scan.request import RequestInputs
 
 _VALUE = 5
 _LOOKUP = 50_000
 _FILTER = 200
-# The trip to a worker, which all nodes of a UDF share. What the function itself takes cannot be known.
+# The trip to a worker, which a UDF's nodes share if their constants do. What the function takes cannot be known.
 _UDF = 200_000
 _FOR_EVERY_EVENT = 1_000
 # Windows of one aggregate share a walk, and most filters keep few events.
@@ -24,8 +24,8 @@ _SCANNING_AGGREGATE = 500
 def cost_of(nodes: Iterable[Node]) -> int:
     """A node that varies by candidate is counted for one candidate."""
     nodes = list(nodes)
-    udfs = {code_of(node) for node in nodes if node.op is UDF}
-    return sum(map(_node_cost, nodes)) + _UDF * len(udfs)
+    calls = {call_of(node) for node in nodes if node.op is UDF}
+    return sum(map(_node_cost, nodes)) + _UDF * len(calls)
 
 
 def _node_cost(node: Node) -> int:

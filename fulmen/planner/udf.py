@@ -10,7 +10,7 @@ import pyarrow as pa
 from fulmen.operators.jit import Kernel
 from fulmen.operators.node import Node
 from fulmen.operators.status import NULL
-from fulmen.operators.udf import Code, code_of
+from fulmen.operators.udf import call_of, code_of
 from fulmen.planner.arrow import load_column, pool_to_arrow, to_array
 from fulmen.planner.buffer import Buffer, Frame
 from fulmen.planner.runner import all_failed
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class CallUdf:
-    """Passes the inputs of all nodes of one UDF at one depth in one call, end to end, but for rows not ready."""
+    """Passes the inputs of nodes of one UDF at one depth in one call, end to end, but for rows not ready."""
 
     def __init__(self, nodes: Sequence[Node], slots: "SlotMap") -> None:
         self._code = code_of(nodes[0])
@@ -60,8 +60,8 @@ class CallUdf:
 
 
 def udf_steps(nodes: Iterable[Node], slots: "SlotMap") -> list[CallUdf]:
-    """A step for each UDF among nodes of one depth and one list of input types."""
-    by_code: dict[Code, list[Node]] = defaultdict(list)
+    """A step for each UDF and its constants, among nodes of one depth and one list of input types."""
+    by_call: dict[object, list[Node]] = defaultdict(list)
     for node in nodes:
-        by_code[code_of(node)].append(node)
-    return [CallUdf(same, slots) for same in by_code.values()]
+        by_call[call_of(node)].append(node)
+    return [CallUdf(same, slots) for same in by_call.values()]
