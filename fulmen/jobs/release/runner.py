@@ -22,9 +22,10 @@ from fulmen.platform.queue_order import OpenQueue
 from fulmen.platform.registry import Change, Reading, State, Writing
 from fulmen.platform.stores import Stores
 
-_SECONDS_BETWEEN_LOOKS = 0.02
+_SHORTEST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.2
 #: A runner's death and a change's age show in no edit of the registry.
-_SECONDS_BETWEEN_FULL_LOOKS = 0.5
+_SECONDS_BETWEEN_FULL_LOOKS = 1
 _CHANGES_IN_A_TASK = 5_000
 _MOST_VALIDATIONS = 4
 _MOST_MODEL_CHECKS = 8
@@ -49,11 +50,12 @@ class Runner:
         self._checked_by: dict[int, tuple[str, ...]] = {}
         #: The queue, and the registry's count of edits when it was read.
         self._last_read: tuple[int, OpenQueue] | None = None
+        self._has_ready_changes = False
         self._woken = threading.Event()
 
     def run(self, submission: int | None = None) -> None:
         """Until the submission is live on every replica or rejected. With none, until all that it took over is."""
-        seen, look_at = None, 0.0
+        seen, look_at, stepped_at = None, 0.0, time.monotonic()
         with self._lease:
             while True:
                 self._woken.clear()
@@ -67,9 +69,17 @@ class Runner:
                 if is_due:
                     seen, look_at = edits, time.monotonic() + _SECONDS_BETWEEN_FULL_LOOKS
                 if step is None:
-                    self._woken.wait(_SECONDS_BETWEEN_LOOKS)
+                    self._woken.wait(self._pause(time.monotonic() - stepped_at))
                 else:
                     step()
+                    stepped_at = time.monotonic()
+
+    def _pause(self, idle: float) -> float:
+        """Many runners may wait at once, and their looking must not slow the ones that work."""
+        if self._tasks and not self._has_ready_changes:
+            # The end of a task wakes it.
+            return _SECONDS_BETWEEN_FULL_LOOKS
+        return min(_LONGEST_PAUSE, _SHORTEST_PAUSE + idle / 10)
 
     def _is_done(self, registry: Reading, submission: int | None) -> bool:
         owners = registry.queue.open_submissions()
@@ -84,6 +94,7 @@ class Runner:
         queue = self._open_queue(registry)
         ordered = queue.in_order()
         own = [change for change in ordered if queue.submissions[change.submission].owner == self._lease.token]
+        self._has_ready_changes = any(change.state == State.ROLLING_OUT for change in own)
         waits = queue.waits()
         startable = [change for change in own if change.state == State.QUEUED and change.id not in waits]
         if startable and self._has_room(State.VALIDATING, _MOST_VALIDATIONS):
