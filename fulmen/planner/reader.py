@@ -57,7 +57,7 @@ class History(NamedTuple):
     sequence number is past `watermark` are invisible. It holds for as long as its reader is open.
     """
 
-    chunks: "Located"
+    chunks: Located
     spans: NDArray[np.int64]
     watermark: int
     #: By the key's place in the fetch.
