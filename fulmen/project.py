@@ -1,25 +1,27 @@
 """The Python door to a project."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fulmen.errors import InputError, NotFoundError
-from fulmen.jobs.release.registration import SourceFinder
-from fulmen.jobs.release.report import Options, ReleaseReport, Ticket, current_user
-from fulmen.jobs.release.selection import resolve_targets
+from fulmen.jobs.release.cluster.dispatch import carry_out, run_step
+from fulmen.jobs.release.cluster.steps import Step
+from fulmen.jobs.release.report import Options, ReleaseReport, current_user
+from fulmen.jobs.release.targets import resolve_targets
 from fulmen.platform.settings import load_settings
-from fulmen.platform.stores import Stores
 
 # Each method imports what only it needs, so that a command starts without loading the others' libraries.
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from fulmen.jobs.release.registration import SourceFinder
     from fulmen.platform.engine import Engine
     from fulmen.platform.ingest import IngestReport
+    from fulmen.platform.stores import Stores
 
 
 class Project:
@@ -34,11 +36,15 @@ class Project:
         return f"Project({str(self.settings.root)!r})"
 
     @cached_property
-    def _stores(self) -> Stores:
+    def _stores(self) -> "Stores":
+        from fulmen.platform.stores import Stores
+
         return Stores(self.settings)
 
     @cached_property
-    def _sources(self) -> SourceFinder:
+    def _sources(self) -> "SourceFinder":
+        from fulmen.jobs.release.registration import SourceFinder
+
         return SourceFinder(self._stores)
 
     def ingest(self, source: str, data: object) -> "IngestReport":
@@ -58,12 +64,9 @@ class Project:
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
-        from fulmen.jobs.release.cluster.dispatch import run_step
-        from fulmen.jobs.release.run import check
-
         resolved, files = resolve_targets(self.settings.root, targets)
-        step = partial(check, targets=resolved, options=Options(force=force, accept=accept))
-        report: ReleaseReport = run_step(self._stores, step, files=files)
+        step = Step("check", (resolved, Options(force=force, accept=accept)))
+        report: ReleaseReport = run_step(self.settings, step, files=files)
         return report
 
     def release(
@@ -80,28 +83,17 @@ class Project:
         releases held definitions, and `accept` passes a shift in a feature that a model reads. With `wait=False`
         it returns once the changes are queued.
         """
-        from fulmen.jobs.release.run import submit_release
-
         options = Options(priority=priority, force=force, accept=accept)
         resolved, files = resolve_targets(self.settings.root, targets)
-        return self._carry_out(partial(submit_release, targets=resolved, options=options), files=files, wait=wait)
+        return carry_out(self.settings, Step("submit_release", (resolved, options)), files=files, wait=wait)
 
     def rollback(self, name: str | None = None, to: int | None = None, *, release: int | None = None) -> ReleaseReport:
         """Makes a feature's or model's previous version live, or version `to`; or reverts all of a `release`."""
-        from fulmen.jobs.release.run import submit_rollback
-
-        return self._carry_out(partial(submit_rollback, name=name, to=to, release=release, author=current_user()))
+        return carry_out(self.settings, Step("submit_rollback", (name, to, release, current_user())))
 
     def retire(self, name: str) -> ReleaseReport:
         """Stops serving a feature or model. A feature that a live model reads is refused."""
-        from fulmen.jobs.release.run import submit_retirement
-
-        return self._carry_out(partial(submit_retirement, name=name, author=current_user()))
-
-    def _carry_out(self, submit: Callable[..., Ticket], *, files: int = 0, wait: bool = True) -> ReleaseReport:
-        from fulmen.jobs.release.cluster.dispatch import carry_out
-
-        return carry_out(self._stores, submit, files=files, wait=wait)
+        return carry_out(self.settings, Step("submit_retirement", (name, current_user())))
 
     def history(self, name: str) -> dict[str, Any]:
         """A feature's or model's versions, and every change to it that was asked for."""

@@ -83,6 +83,7 @@ def test_the_demo_runs_through_and_keeps_out_of_the_users_stores(tmp_path):
     assert 'Did you mean "delay"?' in demo.stdout
     assert "336,776 flights by 24 features" in demo.stdout
     assert "agree on all 4,800 values" in demo.stdout
+    assert "rolled back: " in demo.stdout
     assert list(tmp_path.iterdir()) == []
 
 

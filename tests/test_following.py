@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import socket
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -144,6 +145,12 @@ def test_an_unknown_model_is_refused_before_ray_starts(root):
         output = server.process.communicate(timeout=PATIENCE)[0]
     assert output.startswith("error:")
     assert 'Did you mean "ranker"' in output
+
+
+def test_a_command_that_a_server_may_work_for_loads_no_heavy_library():
+    loaded = "import sys, fulmen.cli.app, fulmen.project; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
+    assert {"ray", "sqlalchemy", "numpy", "pyarrow"}.isdisjoint(modules)
 
 
 def test_a_copy_of_the_project_does_not_reach_the_server(project, root, client, tmp_path):

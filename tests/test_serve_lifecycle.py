@@ -5,7 +5,9 @@ import socket
 
 import pytest
 
+import fulmen as fm
 from fulmen.platform.local_ray_keeper import kept
+from tests.rollouts import command as run_command
 from tests.servers import PATIENCE, fulmen_serve, wait_until
 
 
@@ -67,3 +69,11 @@ def test_a_ray_in_the_settings_is_joined_and_left_running(root):
             assert command.leftovers() == []
         cluster.send("applications")
         assert cluster.recv() == []
+
+        # With no server, a release is still a job on that Ray, which goes on after a command that does not wait.
+        (root / "features" / "job.py").write_text(
+            "import os, fulmen as fm; fm.feature(lambda: os.environ['RAY_JOB_ID'], name='ray_job')"
+        )
+        report = run_command(root, "release", "--no-wait", FULMEN_RAY_ADDRESS=address, **variables)
+        assert report["queued"] == ["ray_job"]
+        wait_until(lambda: fm.Project(root).history("ray_job")["live"])

@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
 from pathlib import Path
@@ -23,6 +24,8 @@ from typing import Any
 
 from fulmen.errors import FulmenError, StorageError
 from fulmen.platform.settings import Settings
+
+Methods = Mapping[str, Callable[..., object]]
 
 _FOLDER = "servers"
 _SECONDS_TO_GREET = 60
@@ -119,24 +122,19 @@ def _records(settings: Settings) -> Iterator[tuple[Path, RunningServer | None]]:
             yield path, None
 
 
-_strangers: set[Path] = set()
-
-
+@cache
 def _warn_of_stranger(path: Path) -> None:
-    if path not in _strangers:
-        _strangers.add(path)
-        _logger.warning("%s is another user's. If that server is running, it follows releases without a gate.", path)
+    """Once for each record."""
+    _logger.warning("%s is another user's. If that server is running, it follows releases without a gate.", path)
 
 
 @contextmanager
-def listening(
-    settings: Settings, methods: Mapping[str, Callable[..., object]], folder: Path, ray: RayAccess | None = None
-) -> Iterator[None]:
+def listening(settings: Settings, methods: Methods, folder: Path, ray: RayAccess | None = None) -> Iterator[None]:
     """Answers calls to `methods` for the length of the block, each in a thread. `folder` is private to this user."""
     address = str(folder / "control")
     data_dir = str(settings.data_dir.resolve())
     server = RunningServer(address, secrets.token_hex(32), os.getpid(), data_dir, sys.executable, ray)
-    with socket.create_server(address, family=socket.AF_UNIX) as listener:  # type: ignore[arg-type]
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
         threading.Thread(target=_accept, args=(listener, server.key.encode(), methods), daemon=True).start()
         record = _publish(settings, server)
         try:
@@ -162,14 +160,14 @@ def _publish(settings: Settings, server: RunningServer) -> Path:
         raise StorageError(f"The server cannot leave its record in {folder}: {error}") from None
 
 
-def _accept(listener: socket.socket, key: bytes, methods: Mapping[str, Callable[..., object]]) -> None:
+def _accept(listener: socket.socket, key: bytes, methods: Methods) -> None:
     with suppress(OSError):
         while True:
             connection = Connection(listener.accept()[0].detach())
             threading.Thread(target=_answer, args=(connection, key, methods), daemon=True).start()
 
 
-def _answer(connection: Connection, key: bytes, methods: Mapping[str, Callable[..., object]]) -> None:
+def _answer(connection: Connection, key: bytes, methods: Methods) -> None:
     with connection, suppress(OSError, EOFError, AuthenticationError):
         deliver_challenge(connection, key)
         answer_challenge(connection, key)

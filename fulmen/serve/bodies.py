@@ -17,12 +17,12 @@ class Query(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"request": {}}]})
 
     request: dict[str, Any] = Field(description="The request's fields, by name.")
-    candidates: list[dict[str, Any]] | None = Field(None, description="Each candidate's fields, by name.")
+    candidates: list[dict[str, Any]] | None = Field(default=None, description="Each candidate's fields, by name.")
     features: list[str] | None = Field(
-        None, description='Names, globs or versions ("name@3"). By default, every live feature.'
+        default=None, description='Names, globs or versions ("name@3"). By default, every live feature.'
     )
-    model: str | None = Field(None, description='The model whose features to compute: "ranker" or "ranker@4".')
-    at: str | None = Field(None, description="An ISO time, UTC unless it has an offset. By default, now.")
+    model: str | None = Field(default=None, description='The model whose features to compute: "ranker" or "ranker@4".')
+    at: str | None = Field(default=None, description="An ISO time, UTC unless it has an offset. By default, now.")
 
 
 class Answer(BaseModel):

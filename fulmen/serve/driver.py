@@ -18,7 +18,7 @@ import psutil
 from fulmen.errors import FulmenError
 from fulmen.platform.local_ray import start_local_ray
 from fulmen.platform.local_ray_keeper import clean_up
-from fulmen.platform.servers import RayAccess, listening
+from fulmen.platform.servers import Methods, RayAccess, listening
 from fulmen.platform.settings import Settings
 from fulmen.serve.ports import LOOPBACK, free_address
 from fulmen.serve.server import REPLICA
@@ -96,7 +96,7 @@ def _take_releases(settings: Settings, replica: str, folder: Path, on_stop: Exit
     variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
     access = RayAccess(settings.ray_address or ray.get_runtime_context().gcs_address, variables)
     coordinator = WarmCoordinator(settings)
-    methods = {"replicas": control, "run": coordinator.run, "leave": coordinator.leave}
+    methods: Methods = {"replicas": control, "run": coordinator.run, "leave": coordinator.leave}
     on_stop.enter_context(listening(settings, methods, folder, access))
     # A release that was committed during the start had no way to wait for these replicas.
     control(None, "follow", ())

@@ -1,5 +1,6 @@
 """What one serving process holds, under Ray Serve or without it, and how it goes from one release to the next."""
 
+import gc
 import logging
 import sys
 import threading
@@ -59,6 +60,9 @@ class Replica:
         # The first build is long, and may have missed a release.
         self.follow()
         self.app = create_app(self)
+        # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
+        gc.collect()
+        gc.freeze()
         threading.Thread(target=self._poll, daemon=True).start()
         threading.Thread(target=self._expire, daemon=True).start()
 

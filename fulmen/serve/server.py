@@ -60,7 +60,7 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     """Serves the same app in this process until SIGINT or SIGTERM. `on_ready` gets the URL."""
     import uvicorn
 
-    from fulmen.jobs.release.cluster.steps import keep_resuming
+    from fulmen.jobs.release.cluster.resuming import keep_resuming
     from fulmen.jobs.release.workers import LocalWorkers
     from fulmen.serve.replica import Replica
 

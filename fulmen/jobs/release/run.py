@@ -10,8 +10,9 @@ from fulmen.jobs.release.lease import needs_a_runner
 from fulmen.jobs.release.loading.definitions import SourceDefinition
 from fulmen.jobs.release.loading.files import definition_files
 from fulmen.jobs.release.report import HELD, Options, ReleaseReport, Ticket
-from fulmen.jobs.release.selection import Target, load_selection
+from fulmen.jobs.release.selection import load_selection
 from fulmen.jobs.release.sources import settle_source
+from fulmen.jobs.release.targets import Target
 from fulmen.platform.fleet import Fleet, Workers
 from fulmen.platform.registry import Change, Place, Reading, State, Submission
 from fulmen.platform.settings import Settings

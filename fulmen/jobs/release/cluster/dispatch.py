@@ -4,51 +4,42 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Protocol
 
-from fulmen.jobs.release.background import leave_to_background
-from fulmen.jobs.release.cluster.steps import Step, Surroundings, finish_on_servers
-from fulmen.jobs.release.loading.loader import refuse_nesting
-from fulmen.jobs.release.report import ReleaseReport
-from fulmen.jobs.release.run import report_of
-from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.jobs.release.cluster.steps import Step, Surroundings
+from fulmen.jobs.release.loading.nesting import refuse_nesting
+from fulmen.jobs.release.report import ReleaseReport, Ticket
 from fulmen.platform.children import child_environment
 from fulmen.platform.servers import LostError, RayAccess, RunningServer, running_servers
 from fulmen.platform.settings import Settings
-from fulmen.platform.stores import Stores
 
 _JOB = f"{__package__}.job"
 _STDERR = 2
 
 
-def carry_out(stores: Stores, submit: Step, *, files: int = 0, wait: bool = True) -> ReleaseReport:
+def carry_out(settings: Settings, submit: Step, *, files: int = 0, wait: bool = True) -> ReleaseReport:
     """Queues some changes and sees them through. `submit` gives a ticket, and has to run `files` definition files."""
-    with _runner(stores, files) as runner:
+    with _runner(settings, files) as runner:
         ticket = runner.run(submit)
-        finish = partial(finish_on_servers, ticket=ticket)
-        try:
-            _see_through(runner, finish, wait)
-        except LostError:
-            # The changes are in the queue, so this process can take them over, or wait for the one that does.
-            _see_through(_Here(stores), finish, wait)
-    if wait and not running_servers(stores.settings):
-        leave_to_background(stores, even_if_fresh=False)
-    return report_of(stores, ticket)
+        with suppress(LostError):
+            return _see_through(runner, ticket, wait)
+    # The changes are in the queue, so this process can take them over, or wait for the one that does.
+    return _see_through(_Here(settings), ticket, wait)
 
 
-def _see_through(runner: "_Runner", finish: Step, wait: bool) -> None:
-    if wait:
-        runner.run(finish)
-    else:
+def _see_through(runner: "_Runner", ticket: Ticket, wait: bool) -> ReleaseReport:
+    finish = Step("finish", (ticket,))
+    report: ReleaseReport = runner.run(finish if wait else Step("report_of", (ticket,)))
+    if not wait:
         runner.leave(finish)
+    return report
 
 
-def run_step(stores: Stores, step: Step, *, files: int = 0) -> Any:
-    with _runner(stores, files) as runner:
+def run_step(settings: Settings, step: Step, *, files: int = 0) -> Any:
+    with _runner(settings, files) as runner:
         return runner.run(step)
 
 
@@ -60,9 +51,8 @@ class _Runner(Protocol):
 
 
 @contextmanager
-def _runner(stores: Stores, files: int) -> Iterator[_Runner]:
+def _runner(settings: Settings, files: int) -> Iterator[_Runner]:
     refuse_nesting()
-    settings = stores.settings
     servers = running_servers(settings)
     # Another Python may hold another Fulmen, and may lack what the definitions import.
     server = next((server for server in servers if server.ray and _same_python(server.python)), None)
@@ -75,7 +65,7 @@ def _runner(stores: Stores, files: int) -> Iterator[_Runner]:
         with _job(settings, RayAccess(settings.ray_address, {})) as job:
             yield job
     else:
-        yield _Here(stores)
+        yield _Here(settings)
 
 
 def _same_python(executable: str) -> bool:
@@ -84,13 +74,26 @@ def _same_python(executable: str) -> bool:
 
 
 class _Here:
-    def __init__(self, stores: Stores) -> None:
-        self._stores = stores
+    """Imports the queue only once it is chosen: that is most of what a command costs when a server does the work."""
+
+    def __init__(self, settings: Settings) -> None:
+        from fulmen.platform.stores import Stores
+
+        self._stores = Stores(settings)
 
     def run(self, step: Step) -> Any:
-        return step(self._stores, LocalWorkers())
+        from fulmen.jobs.release.background import leave_to_background
+        from fulmen.jobs.release.workers import LocalWorkers
+
+        result = step.run(self._stores, LocalWorkers())
+        if step.function == "finish" and not running_servers(self._stores.settings):
+            # It may have taken over the work of others, which nobody would resume.
+            leave_to_background(self._stores, even_if_fresh=False)
+        return result
 
     def leave(self, finish: Step) -> None:
+        from fulmen.jobs.release.background import leave_to_background
+
         leave_to_background(self._stores, even_if_fresh=True)
 
 

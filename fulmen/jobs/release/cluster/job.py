@@ -28,10 +28,10 @@ def _main(command: Connection) -> None:
         step, is_awaited = command.recv()
         if not is_awaited:
             break
-        command.send(Outcome.of(step, stores, workers))
+        command.send(Outcome.of(step.run, stores, workers))
     command.send(Outcome())
     _let_go_of_output()
-    step(stores, workers)
+    step.run(stores, workers)
 
 
 def _let_go_of_output() -> None:

@@ -15,7 +15,8 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from fulmen.errors import FulmenError, InputError
-from fulmen.jobs.release.cluster.steps import Step, Surroundings, keep_resuming
+from fulmen.jobs.release.cluster.resuming import keep_resuming
+from fulmen.jobs.release.cluster.steps import Step, Surroundings
 from fulmen.jobs.release.run import warm_up
 from fulmen.platform.servers import LostError, Outcome
 from fulmen.platform.settings import Settings
@@ -57,7 +58,7 @@ class RayWorkers:
             except Exception as error:
                 future.set_exception(error)
 
-        _task.remote(self._surroundings, function, arguments).future().add_done_callback(finish)  # type: ignore[attr-defined]
+        _task.remote(self._surroundings, function, arguments).future().add_done_callback(finish)
         return future
 
 
@@ -81,19 +82,30 @@ def _replace_environment(environment: Mapping[str, str]) -> None:
     os.environ.update(environment)
 
 
+def _import_ahead() -> None:
+    """The queue imports these as it needs them, and Arrow imports pandas. The first release would wait for that."""
+    for module in ("dry_run", "reverts", "runner", "checks.sample"):
+        importlib.import_module(f"fulmen.jobs.release.{module}")
+    importlib.import_module("pandas")
+
+
+def _warm_worker(settings: Settings) -> None:
+    _import_ahead()
+    warm_up(settings)
+
+
 class _Coordinator:
     """Ray restarts it if it dies. All that it was doing is in the registry, where the next one finds it."""
 
     def __init__(self, settings: Settings) -> None:
         self._stores = lru_cache(_SETTINGS_KEPT)(Stores)
         workers = RayWorkers(Surroundings())
-        workers.submit(warm_up, settings)
+        workers.submit(_warm_worker, settings)
         threading.Thread(target=keep_resuming, args=(settings, workers), daemon=True).start()
-        # What it takes to make the gate's probes.
-        importlib.import_module("fulmen.jobs.release.checks.sample")
+        _import_ahead()
 
     def run(self, settings: Settings, surroundings: Surroundings, step: Step) -> Outcome:
-        return Outcome.of(lambda: step(self._stores(settings), RayWorkers(surroundings)))
+        return Outcome.of(lambda: step.run(self._stores(settings), RayWorkers(surroundings)))
 
 
 class WarmCoordinator:

@@ -1,29 +1,27 @@
-"""The parts of a command's work that can be sent to another process, and what such a process does between them."""
+"""The parts of a command's work, in a form that it can send away without importing what does them."""
 
-import logging
 import os
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal
 
-from fulmen.errors import FulmenError
-from fulmen.jobs.release.cluster.fleet import ServerFleet
-from fulmen.jobs.release.lease import needs_a_runner
-from fulmen.jobs.release.report import ReleaseReport, Ticket
-from fulmen.jobs.release.run import finish, resume
-from fulmen.platform.fleet import Workers
-from fulmen.platform.settings import Settings
-from fulmen.platform.stores import Stores
+if TYPE_CHECKING:
+    from fulmen.platform.fleet import Workers
+    from fulmen.platform.stores import Stores
 
-#: It has to pickle: a module-level function, or a `partial` of one.
-Step = Callable[[Stores, Workers], Any]
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+@dataclass(frozen=True)
+class Step:
+    """A call of one of the ways into the queue, lacking only what belongs to the process that makes it."""
 
-_logger = logging.getLogger("fulmen.release")
+    function: Literal["check", "submit_release", "submit_rollback", "submit_retirement", "finish", "report_of"]
+    arguments: tuple[object, ...]
+
+    def run(self, stores: "Stores", workers: "Workers") -> Any:
+        from fulmen.jobs.release import run
+        from fulmen.jobs.release.cluster.fleet import ServerFleet
+
+        own = {"finish": (stores, ServerFleet(stores.settings), workers), "report_of": (stores,)}
+        return getattr(run, self.function)(*own.get(self.function, (stores, workers)), *self.arguments)
 
 
 @dataclass(frozen=True)
@@ -32,34 +30,3 @@ class Surroundings:
 
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     folder: str = field(default_factory=os.getcwd)
-
-
-def finish_on_servers(stores: Stores, workers: Workers, ticket: Ticket) -> ReleaseReport:
-    return finish(stores, ServerFleet(stores.settings), workers, ticket)
-
-
-def keep_resuming(settings: Settings, workers: Workers) -> NoReturn:
-    """Takes over whatever nobody attends to, such as the work of a coordinator that died."""
-    # The queue is the whole project's, whichever models this server is kept to.
-    stores = Stores(settings.model_copy(update={"models": ()}))
-    reported: set[str] = set()
-
-    @contextmanager
-    def reporting() -> Iterator[None]:
-        try:
-            yield
-        except FulmenError as error:
-            if str(error) not in reported:
-                reported.add(str(error))
-                _logger.error("The release queue cannot go on: %s", error)
-
-    @reporting()
-    def take_over() -> None:
-        resume(stores, ServerFleet(stores.settings), workers)
-
-    while True:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-        with reporting(), stores.registry.read() as registry:
-            if needs_a_runner(registry):
-                # In a new thread, since what the last one took over may be a slow model check.
-                threading.Thread(target=take_over, daemon=True).start()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +13,8 @@ from typing import Any
 
 from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
-from fulmen.jobs.release.loading.files import FOLDER, definition_files
+from fulmen.jobs.release.loading.files import definition_files
+from fulmen.jobs.release.loading.nesting import refuse_nesting
 from fulmen.jobs.release.loading.process import Child, describe_ending, receive, start_child
 from fulmen.operators.types import DType
 from fulmen.platform.fleet import Workers
@@ -80,11 +80,6 @@ def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: Workers
     for future in [workers.submit(load_definitions, settings, share) for share in shares]:
         definitions.add(future.result())
     return definitions
-
-
-def refuse_nesting() -> None:
-    if any(argument.startswith("fulmen.jobs.release.") and argument.endswith(".child") for argument in sys.orig_argv):
-        raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
 
 
 def _watch(child: Child, connection: Connection, definitions: Definitions, timeout: float) -> None:

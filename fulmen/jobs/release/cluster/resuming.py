@@ -1,0 +1,47 @@
+"""A running server sees to it that the queue never stands still."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from fulmen.errors import FulmenError
+from fulmen.jobs.release.cluster.fleet import ServerFleet
+from fulmen.jobs.release.lease import needs_a_runner
+from fulmen.jobs.release.run import resume
+from fulmen.platform.fleet import Workers
+from fulmen.platform.settings import Settings
+from fulmen.platform.stores import Stores
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+_logger = logging.getLogger("fulmen.release")
+
+
+def keep_resuming(settings: Settings, workers: Workers) -> NoReturn:
+    """Takes over whatever nobody attends to, such as the work of a coordinator that died."""
+    # The queue is the whole project's, whichever models this server is kept to.
+    stores = Stores(settings.model_copy(update={"models": ()}))
+    reported: set[str] = set()
+
+    @contextmanager
+    def reporting() -> Iterator[None]:
+        try:
+            yield
+        except FulmenError as error:
+            if str(error) not in reported:
+                reported.add(str(error))
+                _logger.error("The release queue cannot go on: %s", error)
+
+    @reporting()
+    def take_over() -> None:
+        resume(stores, ServerFleet(stores.settings), workers)
+
+    while True:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        with reporting(), stores.registry.read() as registry:
+            if needs_a_runner(registry):
+                # In a new thread, since what the last one took over may be a slow model check.
+                threading.Thread(target=take_over, daemon=True).start()
