@@ -45,36 +45,47 @@ class OpenQueue:
 
     def waits(self) -> dict[int, str]:
         """The changes that cannot be judged yet, each with the name of one that it waits for."""
-        by_name: dict[str, list[Change]] = defaultdict(list)
-        for change in self.changes:
-            by_name[change.name].append(change)
+        by_name = self._by_name()
         # Changes to one name take turns, so that each is judged against what the one before left.
         waits = {later.id: name for name, own in by_name.items() for later in own[1:] if later.action == Action.RELEASE}
 
-        # A model goes after the features that came with it, or before it.
-        awaited: dict[int, list[Change]] = {}
+        awaited = self._awaited(by_name)
+        waits |= {id: changes[0].name for id, changes in awaited.items() if changes}
+        return {id: models[0] for id, models in self._going_first(awaited).items()} | waits
+
+    def models_going_first(self) -> dict[int, list[str]]:
+        """For each change, the models that drop or pin its feature before it is judged, and so do not check it."""
+        return self._going_first(self._awaited(self._by_name()))
+
+    def _by_name(self) -> dict[str, list[Change]]:
+        by_name: dict[str, list[Change]] = defaultdict(list)
+        for change in self.changes:
+            by_name[change.name].append(change)
+        return by_name
+
+    def _awaited(self, by_name: Mapping[str, Sequence[Change]]) -> dict[int, list[Change]]:
+        """A model goes after the features that came with it, or before it."""
+        awaited = {}
         for model in self._models():
             needed = (change for name in _features_of(model) for change in by_name.get(name, ()))
             pins = {split_label(label) for label in model.reads.labels}
             awaited[model.id] = [
                 change for change in needed if change.submission <= model.submission and _is_needed(change, pins)
             ]
-            if awaited[model.id]:
-                waits[model.id] = awaited[model.id][0].name
+        return awaited
 
-        # But a feature that the model drops or pins goes after it, and is thereby free of its checks.
-        dropped: dict[int, Change] = {}
+    def _going_first(self, awaited: Mapping[int, Sequence[Change]]) -> dict[int, list[str]]:
+        dropping: dict[int, list[Change]] = defaultdict(list)
         for model in self._models():
             followed = set(model.reads.labels)
             for change in self.changes:
                 is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
                 if is_dropped and change.submission == model.submission:
-                    dropped[change.id] = model
-        for id, model in dropped.items():
-            # Else two models that swap features would wait for each other.
-            if not any(change.id in dropped for change in awaited[model.id]):
-                waits.setdefault(id, model.name)
-        return waits
+                    dropping[change.id].append(model)
+        # Else two models that swap features would wait for each other.
+        stuck = {id for id, changes in awaited.items() if any(change.id in dropping for change in changes)}
+        first = {id: [model.name for model in models if model.id not in stuck] for id, models in dropping.items()}
+        return {id: names for id, names in first.items() if names}
 
     def _models(self) -> list[Change]:
         return [one for one in self.changes if one.kind == ItemKind.MODEL and one.action == Action.RELEASE]

@@ -8,7 +8,8 @@ from fulmen.jobs.release.fit import lacking_columns
 from fulmen.jobs.release.tasks import check_models, validate
 from fulmen.jobs.release.verdict import Verdict
 from fulmen.platform.fleet import Workers
-from fulmen.platform.registry import Change, ItemKind, Reading, State
+from fulmen.platform.queue_order import OpenQueue
+from fulmen.platform.registry import Change, Reading, State
 from fulmen.platform.stores import Stores
 
 
@@ -51,10 +52,10 @@ def foresee(stores: Stores, workers: Workers, verdict: Verdict) -> list[Change]:
 
 def _readers_left(registry: Reading, changes: Sequence[Change]) -> dict[str, list[str]]:
     """A model that drops or pins a feature is released before it, and then has no say."""
-    following = {change.name: set(change.reads.labels) for change in changes if change.kind == ItemKind.MODEL}
     readers = registry.readers([change.name for change in changes])
+    first = OpenQueue(changes, {}, readers, now=0).models_going_first()
     return {
-        name: left
-        for name, models in readers.items()
-        if (left := [model for model in models if model not in following or name in following[model]])
+        change.name: left
+        for change in changes
+        if (left := [model for model in readers.get(change.name, ()) if model not in first.get(change.id, ())])
     }
