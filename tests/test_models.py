@@ -146,6 +146,45 @@ def test_a_models_features_keep_their_type_nulls_and_distribution(released):
     assert (values(project, model="ranker"), values(project, model="ranker@1")["typed"]) == ({"typed@1": 2.0}, 2.0)
 
 
+def test_a_models_list_or_map_may_not_turn_empty(released):
+    bodies = {"latest": '{}.last_n("price", 3)', "tags": '{}.counts_by("tag")'}
+    before, after = (
+        features(**{name: body.format(rows) for name, body in bodies.items()})
+        for rows in ("mine()", 'mine().where(tag="typo")')
+    )
+    report = ship(released(a=before, m=model("ranker", list(bodies))), a=after)
+    assert all("empty values goes from 0% to 100%" in report.rejected[name] for name in bodies)
+
+
+CRASHING_UDF = """
+@fm.udf(returns=float)
+def fragile(values):
+    import os
+    if max(values.to_pylist()) > 1000: os._exit(3)
+    return values
+"""
+
+
+def test_a_feature_that_crashes_a_udf_decides_nothing_for_the_others_that_call_it(released):
+    def calling(**bodies):
+        return features() + CRASHING_UDF + features(**bodies).removeprefix(features())
+
+    project = released(a=calling(read=f"fragile({SPEND})"), m=model("ranker", ["read"]))
+    changed = calling(bad=f"fragile({SPEND} * 1000)", good=f"fragile(fragile({SPEND}))", read=f"fragile({SPEND}) * 9")
+    report = ship(project, a=changed)
+    assert report.released == ["good"]
+    assert "crashed" in report.rejected["bad"]
+    assert "distribution" in report.rejected["read"]
+
+
+def test_a_model_that_pins_the_coming_version_still_checks_the_change(released):
+    project = released(a=features(spend=SPEND), m=model("ranker", ["spend"]))
+    write(project, a=features(spend=f"{SPEND} * 1000"), m=model("ranker", ["spend@2"]))
+    checked, report = project.check(), project.release()
+    assert (checked.rejected, list(report.rejected)) == (report.rejected, ["ranker", "spend"])
+    assert project.check(accept=True).released == project.release(accept=True).released == ["ranker", "spend"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "has_shifted"),
     [
@@ -158,6 +197,8 @@ def test_a_models_features_keep_their_type_nulls_and_distribution(released):
         (["a", "b"], ["b", "a"], False),
         (["a", "b"], ["A", "B"], True),
         ([[1.0, 2.0], []], [[100.0], [200.0]], True),
+        ([[1.0], [2.0]], [[], []], True),
+        ([[1.0], [2.0], []], [[], [2.0], [1.0]], False),
     ],
 )
 def test_what_counts_as_a_shift(old, new, has_shifted):

@@ -19,6 +19,8 @@ from fulmen.platform.udf.worker import Worker, WorkerLostError
 
 DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
 _DEFAULT_WORKERS = Settings.model_fields["udf_workers"].default
+#: In the cause of every call that an outage fails, whichever call brought it about.
+SWITCHED_OFF = "is switched off until it recovers"
 
 #: The deadline grows by one timeout for this many rows. Nobody waits on a backfill's single call.
 _ROWS_PER_TIMEOUT = 100_000
@@ -110,7 +112,7 @@ class UdfRunner:
                 raise _SwitchedOffError(outage.cause)
 
     def _switch_off(self, code: Code, why: str, call: _Call | None) -> str:
-        cause = f"{why}, and is switched off until it recovers"
+        cause = f"{why}, and {SWITCHED_OFF}"
         with self._lock:
             if code not in self._outages:
                 _logger.warning("The UDF %s %s.", code.name, cause)

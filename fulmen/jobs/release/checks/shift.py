@@ -13,6 +13,7 @@ def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[s
     """What exceeds each model's thresholds."""
     before, after = old.null_count / len(old), new.null_count / len(new)
     distance, unit = _distance(_plain(old), _plain(new))
+    empty_before, empty_after = _count_empty(old), _count_empty(new)
     for model, max_null_change, max_shift in limits:
         requests = f"on {len(old):,} sampled requests"
         if abs(new.null_count - old.null_count) > max_null_change * len(old):
@@ -20,11 +21,21 @@ def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[s
                 f"its null rate goes from {before:.0%} to {after:.0%} {requests}, "
                 f"and the model {model} allows a change of {max_null_change:.0%}."
             )
+        if abs(empty_after - empty_before) > max_null_change * len(old):
+            yield (
+                f"its share of empty values goes from {empty_before / len(old):.0%} to {empty_after / len(new):.0%} "
+                f"{requests}, and the model {model} allows a change of {max_null_change:.0%}."
+            )
         if distance > max_shift:
             yield (
                 f"its distribution shifts by {distance:.3g} {unit} {requests}, "
                 f"and the model {model} allows {max_shift:g}."
             )
+
+
+def _count_empty(values: pa.Array) -> int:
+    """Over no rows a list or a map is empty, where another value is null. It then has no items that could shift."""
+    return values.to_pylist().count([]) if pa.types.is_nested(values.type) else 0
 
 
 def _plain(values: pa.Array) -> pa.Array:
@@ -37,7 +48,7 @@ def _plain(values: pa.Array) -> pa.Array:
 
 def _distance(old: pa.Array, new: pa.Array) -> tuple[float, str]:
     if len(old) == 0 or len(new) == 0:
-        # Nulls have a threshold of their own.
+        # Nulls and empty values have a threshold of their own.
         return 0.0, ""
     if pa.types.is_string(old.type) or pa.types.is_large_string(old.type):
         before, after = Counter(old.to_pylist()), Counter(new.to_pylist())

@@ -24,9 +24,11 @@ from fulmen.planner.result import Result
 from fulmen.platform.registry import ItemKind
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
-from fulmen.platform.udf.runner import UdfRunner
+from fulmen.platform.udf.runner import SWITCHED_OFF, UdfRunner
 
 _FEATURES_WARMED = 200
+#: Each costs a process, or a UDF's whole timeout, and thousands of features may share one bad UDF.
+_MOST_OUTAGES_TRACED = 8
 
 
 class _Watched:
@@ -46,8 +48,9 @@ class _Watched:
 
 
 class _Trial:
-    def __init__(self, stores: Stores, sources: Mapping[str, Source], is_indexed: bool, udfs: UdfRunner) -> None:
-        self._stores, self._sources, self._is_indexed, self._udfs = stores, sources, is_indexed, udfs
+    def __init__(self, stores: Stores, sources: Mapping[str, Source], is_indexed: bool) -> None:
+        self._stores, self._sources, self._is_indexed = stores, sources, is_indexed
+        self._outages_traced = 0
         self.sampler = Sampler(stores.log, sources, stores.settings.sample_size)
         self.faults: dict[int, str] = {}
 
@@ -68,9 +71,19 @@ class _Trial:
             if len(outputs) == 1:
                 self.faults[next(iter(outputs))] = f"it cannot be run: {type(error).__name__}: {error}"
                 return
-            items = list(outputs.items())
-            self.run(dict(items[: len(items) // 2]), recipe)
-            self.run(dict(items[len(items) // 2 :]), recipe)
+            self._run_halves(outputs, recipe)
+            return
+        # One feature's arguments may have switched off a UDF that the others only share.
+        suspects = {id: node for id, node in outputs.items() if SWITCHED_OFF in self.faults.get(id, "")}
+        if len(suspects) > 1 and self._outages_traced < _MOST_OUTAGES_TRACED:
+            self._outages_traced += 1
+            self.faults = {id: cause for id, cause in self.faults.items() if id not in suspects}
+            self._run_halves(suspects, recipe)
+
+    def _run_halves(self, outputs: Mapping[int, Node], recipe: Recipe) -> None:
+        items = list(outputs.items())
+        self.run(dict(items[: len(items) // 2]), recipe)
+        self.run(dict(items[len(items) // 2 :]), recipe)
 
     def values(self, outputs: Mapping[str, Node], recipe: Recipe) -> pa.Table | None:
         """None if the store could not answer."""
@@ -82,12 +95,13 @@ class _Trial:
     def _results(self, outputs: Mapping[str, Node], requests: Requests) -> Iterator[tuple[int, Result, set[str]]]:
         with collector_paused():
             program = Program("sample", outputs)
-        with self._reader(program) as reader:
+        # A runner for each run, so that none meets a UDF that an earlier one switched off.
+        with self._reader(program) as reader, UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
             for start in range(0, len(requests.times), program.batch_rows):
                 rows = slice(start, start + program.batch_rows)
                 fields = {name: values[rows] for name, values in requests.fields.items()}
                 watched = _Watched(reader)
-                yield start, program.run_batch(fields, requests.times[rows], watched, self._udfs), watched.excuses
+                yield start, program.run_batch(fields, requests.times[rows], watched, udfs), watched.excuses
 
     def _reader(self, program: Program) -> AbstractContextManager[Reader]:
         """A dry run may not index a new key, and reads the log instead."""
@@ -106,12 +120,7 @@ class _Trial:
 def try_on_sample(
     stores: Stores, sources: Mapping[str, Source], cases: Sequence[Case], *, accept: bool, is_indexed: bool
 ) -> Findings:
-    with UdfRunner(stores.settings.udf_timeout, for_backfill=True) as udfs:
-        return _try(_Trial(stores, sources, is_indexed, udfs), cases, accept)
-
-
-def _try(trial: _Trial, cases: Sequence[Case], accept: bool) -> Findings:
-    loader = ConfigLoader()
+    trial, loader = _Trial(stores, sources, is_indexed), ConfigLoader()
     groups: dict[Recipe, dict[int, Node]] = defaultdict(dict)
     with collector_paused():
         outputs = {case.id: loader.load(case.config)[0].output for case in cases}
