@@ -5,12 +5,15 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import fulmen as fm
-from fulmen.platform.servers import LostError, running_servers
+from fulmen.platform.local_ray_keeper import temp_root
+from fulmen.platform.servers import LostError, listening, running_servers
 from fulmen.serve.bodies import Query
 from fulmen.serve.replica import Replica
 from tests.rollouts import SOURCES, command, define, releases_held
@@ -108,7 +111,7 @@ def test_a_feature_that_slows_requests_is_found_and_rejected(project, root, clie
     assert "gate_latency_ms" in report.rejected["slow"]
 
 
-def test_a_lease_runs_out_when_the_command_that_coordinates_is_killed(root, client):
+def test_the_server_resumes_the_queue_when_the_command_that_coordinates_is_killed(root, client):
     file = define(root, "orphan", orphan="history.count() + 10")
     with subprocess.Popen(["env", "FULMEN_GATE_SECONDS=600", *FULMEN, "--project", root, "release", file]) as releasing:
         wait_until(lambda: "orphan" in client.get("/v1/plan").json()["types"] or releasing.poll() is not None)
@@ -177,3 +180,29 @@ def test_a_replica_that_no_command_reaches_catches_up_with_its_selections_warm(t
     wait_until(lambda: replica.state().release == report.release)
     assert replica.live.engine.cached(["c*"], None).names == ("count", "count_twice")
     assert replica.live.engine.cached(["t*"], None) is None
+
+
+def test_a_replica_goes_back_when_its_lease_runs_out_and_not_before(tmp_path):
+    project = start_project(tmp_path)
+    replica, renewals = Replica(project.settings, "alone"), []
+    committed = replica.state()
+
+    def control(only, method, arguments):
+        if method == "renew":
+            renewals.append(replica.state())
+        return replica.control(only, method, arguments)
+
+    release = [*FULMEN, "--project", tmp_path, "release", define(tmp_path, "orphan", orphan="history.count() + 10")]
+    with (
+        tempfile.TemporaryDirectory(dir=temp_root()) as folder,
+        listening(project.settings, {"replicas": control}, Path(folder)),
+        subprocess.Popen(["env", "FULMEN_GATE_SECONDS=600", *release]) as releasing,
+    ):
+        try:
+            # More than a lease's worth.
+            wait_until(lambda: sum(state != committed for state in renewals) > 7 or releasing.poll() is not None)
+            assert replica.state().release > committed.release
+        finally:
+            releasing.kill()
+    wait_until(lambda: replica.state() == committed)
+    assert project.status()["release"] == committed.release

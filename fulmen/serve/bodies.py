@@ -38,6 +38,7 @@ class LivePlan(BaseModel):
     features: int
     nodes_before_merge: int
     nodes: int
+    cost: int = Field(description="An estimate of the work of one request for every feature.")
     steps: list[dict[str, Any]]
     skipped: dict[str, str] = Field(description="The cause for each live feature whose config could not be loaded.")
     types: dict[str, str] = Field(description="The type of each feature.")
