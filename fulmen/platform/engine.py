@@ -38,6 +38,9 @@ class Engine:
         for model in (None, *self.plan.models):
             self.select(model=model).warm(self.udfs)
 
+    def with_udfs(self, udfs: UdfRunner) -> "Engine":
+        return Engine(self.plan, self._store, udfs, self.release)
+
     def get(
         self,
         request: Mapping[str, object],

@@ -8,10 +8,14 @@ from functools import cache
 from statistics import median
 
 from fulmen.errors import NotFoundError
+from fulmen.operators.node import in_order
+from fulmen.operators.udf import Udf
+from fulmen.planner.config import Config
 from fulmen.planner.result import Result
 from fulmen.platform.engine import Engine
 from fulmen.platform.fleet import GateFailure
 from fulmen.platform.settings import Settings
+from fulmen.platform.udf.runner import SWITCHED_OFF
 from fulmen.serve.bodies import Query
 from fulmen.serve.live import compute
 from fulmen.serve.traffic import Selection
@@ -33,6 +37,22 @@ def judge(
     changed = frozenset(changed)
     if unloadable := {name: cause for name, cause in new.plan.skipped.items() if name in changed}:
         return GateFailure(f"its config does not load there: {next(iter(unloadable.values()))}", tuple(unloadable))
+    calling = [name for name in sorted(changed & new.plan.configs.keys()) if _calls_a_udf(new.plan.configs[name])]
+    if not calling:
+        return _compare(old, new, queries, changed, settings)
+    # A UDF that a changed feature crashes must stay on for the live ones that call it, and for the old plan here.
+    with new.udfs.another() as udfs:
+        new.select(calling).warm(udfs)
+        return _compare(old, new.with_udfs(udfs), queries, changed, settings)
+
+
+def _calls_a_udf(config: Config) -> bool:
+    return any(isinstance(node.op, Udf) for node in in_order([config.output]))
+
+
+def _compare(
+    old: Engine, new: Engine, queries: Sequence[Query], changed: frozenset[str], settings: Settings
+) -> GateFailure | None:
     comparison = _Comparison(old, new, changed)
     deadline = time.monotonic() + _SECONDS_FOR_ERRORS
     for query in queries:
@@ -100,6 +120,9 @@ class _Comparison:
             return GateFailure(f"the new plan refuses {share} that the old one answers: {self._causes[worst]}")
         # Features that fail in another way are found by the next attempt, and get their own cause.
         guilty = tuple(name for name in failed if name is not None and self._causes[name] == self._causes[worst])
+        if len(guilty) > 1 and SWITCHED_OFF in self._causes[worst]:
+            # One may have switched off a UDF that the others only share. Bisection tells which.
+            guilty = ()
         return GateFailure(f"not ready in {share}: {self._causes[worst]}", guilty)
 
 

@@ -75,6 +75,10 @@ class UdfRunner:
         self._closed.set()
         self._pool.close()
 
+    def another(self) -> "UdfRunner":
+        """For serving, with the same limits, but with workers and outages of its own."""
+        return UdfRunner(self._timeout, self._size)
+
     def warm(self, codes: Iterable[Code]) -> None:
         """Starts workers and has each import what the UDFs need. It calls none of them."""
         for code in codes:
