@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from fulmen.platform.authoring.models import model
     from fulmen.platform.authoring.sources import candidate, events, request, table
     from fulmen.platform.authoring.udf import udf
+    from fulmen.platform.source import INGESTED
     from fulmen.project import Project
 
 # Loaded on first use, so that a definition file pays for neither the stores nor the engine.
 _HOMES = {
+    "INGESTED": "fulmen.platform.source",
     "Project": "fulmen.project",
     "atan2": "fulmen.platform.authoring.functions",
     "candidate": "fulmen.platform.authoring.sources",
@@ -40,6 +42,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "INGESTED",
     "ConfigError",
     "DefinitionError",
     "FulmenError",

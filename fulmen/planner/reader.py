@@ -62,6 +62,10 @@ class History(NamedTuple):
     watermark: int
     #: By the key's place in the fetch.
     outlines: Mapping[int, Outline] = MappingProxyType({})
+    #: Rows before this time may have been purged, so a window that reaches them is not ready. None: none were.
+    purged_before: int | None = None
+    #: The time of the source's newest row. A label is null until this has passed the end of its window.
+    newest: int | None = None
 
 
 class Unavailable(NamedTuple):

@@ -24,6 +24,12 @@ class Settings(BaseSettings):
     root: Path
     #: Holds the registry, the event log and the online store. Absolute once loaded.
     data_dir: Path = Path(".fulmen")
+    #: postgresql://USER@HOST/DATABASE, for the registry and the event log's manifest. None: SQLite in `data_dir`.
+    registry_url: str | None = Field(None, min_length=1)
+    #: s3://BUCKET/PREFIX, or file:///FOLDER on a shared disk, for the event log's files. None: in `data_dir`.
+    log_url: str | None = Field(None, min_length=1)
+    #: redis://HOST, rediss://HOST or redis+cluster://HOST, for the online store. None: LMDB in `data_dir`.
+    online_url: str | None = Field(None, min_length=1)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     replicas: int = Field(1, ge=1)

@@ -6,6 +6,9 @@ from typing import Any, Literal, Self
 from fulmen.operators.types import DType
 from fulmen.planner.reader import Index
 
+#: As `available_at`, the time at which the event log took the row. It is stored in a column of this name.
+INGESTED = "__ingested"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -13,16 +16,30 @@ class Source:
 
     name: str
     kind: Literal["events", "table"]
-    #: Every column but the time column.
+    #: Every column but the time column. INGESTED is among them if it is `available_at`.
     columns: dict[str, DType]
     #: None for a static table.
     time: str | None
     #: Sorted, and so are the columns of each key. The empty key is never declared: see `with_all`.
     keys: tuple[tuple[str, ...], ...]
+    #: The column of whose repeated values only the first row counts.
+    id: str | None = None
+    #: The column that says from when on a request could see the row.
+    available_at: str | None = None
+    #: In microseconds. Rows older than this may be purged.
+    retention: int | None = None
+    #: The user's own Parquet, which backfill reads in place of the event log. A URL, or relative to the project.
+    path: str | None = None
 
     @property
     def indexes(self) -> list[Index]:
         return [Index(self.name, key) for key in self.keys]
+
+    @property
+    def input_columns(self) -> dict[str, DType]:
+        """What a row has when it arrives, its time included."""
+        given = {name: dtype for name, dtype in self.columns.items() if name != INGESTED}
+        return given | ({} if self.time is None else {self.time: DType.DATETIME})
 
     def with_all(self) -> Self:
         """With the index that `all()` reads. It copies every row, so it waits until a release needs it."""
@@ -35,9 +52,13 @@ class Source:
             "columns": {name: dtype.value for name, dtype in self.columns.items()},
             "time": self.time,
             "keys": [list(key) for key in self.keys],
+            "id": self.id,
+            "available_at": self.available_at,
+            "retention": self.retention,
+            "path": self.path,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         columns = {name: DType(dtype) for name, dtype in data["columns"].items()}
-        return cls(data["name"], data["kind"], columns, data["time"], tuple(tuple(key) for key in data["keys"]))
+        return cls(**data | {"columns": columns, "keys": tuple(tuple(key) for key in data["keys"])})

@@ -1,7 +1,10 @@
 """Declares what features read: events, tables and the request."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
 from typing import Any, Literal
 
 from fulmen.errors import DefinitionError, suggestion
@@ -10,11 +13,18 @@ from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.node import make_node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
-from fulmen.platform.authoring.constants import NotAValue, fit_constant, literal, read_constant, read_type
+from fulmen.platform.authoring.constants import (
+    NotAValue,
+    fit_constant,
+    literal,
+    read_constant,
+    read_duration,
+    read_type,
+)
 from fulmen.platform.authoring.declarations import FieldsDeclared, Scope, SourceDeclared, announce, call_site
 from fulmen.platform.authoring.expression import Expression, UnknownNameError, merge_sources
 from fulmen.platform.authoring.streams import Stream, column_of
-from fulmen.platform.source import Source
+from fulmen.platform.source import INGESTED, Source
 
 Key = str | Iterable[str]
 
@@ -178,7 +188,7 @@ def _read_key(key: Any, columns: Mapping[str, DType], owner: str) -> tuple[str, 
     return tuple(sorted(names))
 
 
-def _declare(
+def _describe(
     name: object, kind: Literal["events", "table"], columns: object, time: str | None, keys: Iterable[Key]
 ) -> Source:
     if not isinstance(name, str) or not _SOURCE_NAME.fullmatch(name):
@@ -191,20 +201,86 @@ def _declare(
     read_keys = sorted({_read_key(key, types, name) for key in keys})
     if not read_keys:
         raise DefinitionError(f'{name} needs something to be looked up by, as in keys=["user_id"]')
-    source = Source(name, kind, types, time, tuple(read_keys))
+    return Source(name, kind, types, time, tuple(read_keys))
+
+
+def _with_id(source: Source, id: object) -> Source:
+    if id is None:
+        return source
+    if not isinstance(id, str) or source.columns.get(id) not in (DType.INT, DType.STR):
+        fitting = [name for name, dtype in source.columns.items() if dtype in (DType.INT, DType.STR)]
+        raise DefinitionError(
+            f"the id of {source.name} is one of its int or str columns, and {id!r} is not."
+            f"{suggestion(str(id), fitting)}"
+        )
+    return replace(source, id=id)
+
+
+def _with_availability(source: Source, column: object) -> Source:
+    if column is None or column == source.time:
+        return source
+    if column != INGESTED:
+        _check_column_name(column, f"the available_at column of {source.name}")
+    if source.columns.get(str(column), DType.DATETIME) is not DType.DATETIME:
+        raise DefinitionError(
+            f'"{column}" says when a row of {source.name} became available, so its type is datetime. '
+            "It need not be listed"
+        )
+    return replace(source, columns=source.columns | {str(column): DType.DATETIME}, available_at=str(column))
+
+
+def _with_path(source: Source, path: object) -> Source:
+    if path is None:
+        return source
+    if not isinstance(path, str | os.PathLike) or not str(path):
+        raise DefinitionError(f"the path of {source.name} names a Parquet file, a folder or a URL, not {path!r}")
+    if source.available_at == INGESTED:
+        raise DefinitionError(
+            f"{source.name} is read in place from its path, where no row has a time of ingest. "
+            "Give available_at the name of a column"
+        )
+    return replace(source, path=str(path))
+
+
+def _declare(source: Source) -> Source:
     announce(SourceDeclared(*call_site(), source))
     return source
 
 
-def events(name: str, columns: Mapping[str, type | DType], time: str, keys: str | Iterable[Key]) -> Events:
-    """Things that happened, each at its `time`. Each of `keys` is a column, or a tuple of columns, to look up by."""
+def events(
+    name: str,
+    columns: Mapping[str, type | DType],
+    time: str,
+    keys: str | Iterable[Key],
+    *,
+    id: str | None = None,
+    available_at: str | None = None,
+    retention: str | timedelta | None = None,
+    path: str | os.PathLike[str] | None = None,
+) -> Events:
+    """Things that happened, each at its `time`. Each of `keys` is a column, or a tuple of columns, to look up by.
+
+    Of the rows with one `id`, the first counts. A request sees a row only once its `available_at` (a column, or
+    `fm.INGESTED`) has passed too. No window is longer than `retention`, and older rows may be purged. With `path`,
+    backfill reads that Parquet in place.
+    """
     listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-    return Events(_declare(name, "events", columns, time, listed))
+    source = _with_availability(_with_id(_describe(name, "events", columns, time, listed), id), available_at)
+    if retention is not None:
+        source = replace(source, retention=read_duration(retention, "the retention"))
+    return Events(_declare(_with_path(source, path)))
 
 
-def table(name: str, columns: Mapping[str, type | DType], key: Key, time: str | None = None) -> Table:
+def table(
+    name: str,
+    columns: Mapping[str, type | DType],
+    key: Key,
+    time: str | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+) -> Table:
     """One current row for each key. With `time` its history is kept; without, the row ingested last always holds."""
-    return Table(_declare(name, "table", columns, time, [key]))
+    return Table(_declare(_with_path(_describe(name, "table", columns, time, [key]), path)))
 
 
 def _declare_fields(fields: object, scope: Scope) -> Fields:
