@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from fulmen.masking import masked
+
 _MOST_NAMES_LISTED = 12
 
 
 class FulmenError(Exception):
     """The base of all Fulmen errors. Its text names the cause and is fit to show without a traceback."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(masked(one) if isinstance(one, str) else one for one in args))
 
 
 class DefinitionError(FulmenError):

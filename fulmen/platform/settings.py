@@ -3,6 +3,7 @@
 import difflib
 import os
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from fulmen.errors import InputError, suggestion
+from fulmen.masking import masked_url
 
 SETTINGS_FILE = "fulmen.toml"
 _PREFIX = "FULMEN_"
@@ -18,7 +20,7 @@ _PREFIX = "FULMEN_"
 class Settings(BaseSettings):
     """All that a process needs to find a project's stores and serve them. Make one with `load_settings`."""
 
-    model_config = SettingsConfigDict(frozen=True, extra="forbid")
+    model_config = SettingsConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     #: The project's folder, absolute.
     root: Path
@@ -90,6 +92,9 @@ class Settings(BaseSettings):
         root: Path = info.data["root"]
         return root / os.path.expanduser(path)  # noqa: PTH111  (Path.expanduser raises on an unknown user)
 
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        return ((name, _shown(name, value)) for name, value in super().__repr_args__())
+
     @classmethod
     def settings_customise_sources(
         cls,
@@ -106,6 +111,13 @@ class Settings(BaseSettings):
 _NAMES = [name for name in Settings.model_fields if name != "root"]
 
 
+def _shown(name: str | None, value: object) -> object:
+    if name == "tokens" and value:
+        # A token itself is easily put where its hash belongs.
+        return "***"
+    return masked_url(value) if isinstance(value, str) and str(name).endswith(("_url", "_address")) else value
+
+
 def load_settings(root: Path) -> Settings:
     """The settings of the project in `root`. Creates nothing."""
     root = root.resolve()
@@ -120,7 +132,8 @@ def load_settings(root: Path) -> Settings:
         for fault in error.errors():
             name = str(fault["loc"][0])
             place = _PREFIX + name.upper() if name in from_environment else f"{root / SETTINGS_FILE}: {name}"
-            faults.append(f"{place} cannot be {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}.")
+            shown = _shown(name, fault["input"])
+            faults.append(f"{place} cannot be {shown!r}: {fault['msg'].removeprefix('Value error, ')}.")
         raise InputError("\n".join(faults)) from None
 
 

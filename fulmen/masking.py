@@ -1,0 +1,44 @@
+"""Hiding the secrets of URLs in text that is shown. It stands below `errors`, so that no error can carry one."""
+
+import re
+
+HIDDEN = "***"
+
+_URL = re.compile(r"://\S+")
+_PORT_AND_PATH = re.compile(r"\d{1,5}/")
+_SECRET_NAME = r"[\w.-]{0,40}(?:pass|pwd|secret|token|key|signature|sig|credential|auth)[\w.-]{0,40}"
+_QUERY_VALUE = re.compile(rf"[?&;]{_SECRET_NAME}=([^&]+?)(?=[\"'),.:]{{0,3}}$|&)", re.IGNORECASE)
+# As in libpq's "host=db password='two words'".
+_KEYWORD_VALUE = re.compile(r"((?<![?&;\w])(?:ssl)?password=)(?:'[^']*'|\S+)")
+
+
+def masked(text: str) -> str:
+    """`text`, with the passwords and the secret query values of all URLs in it hidden."""
+    if "://" in text:
+        text = _URL.sub(lambda url: _mask(text[max(url.start() - 5, 0) : url.start()], url[0]), text)
+    return _KEYWORD_VALUE.sub(rf"\1{HIDDEN}", text) if "password=" in text else text
+
+
+def masked_url(url: str) -> str:
+    """For text that is meant as one URL. It may be malformed: without a scheme, or with a space in its password."""
+    scheme, separator, rest = url.partition("://")
+    if separator:
+        return masked(scheme + _mask(scheme, separator + rest))
+    return masked(_mask("", "://" + url).removeprefix("://"))
+
+
+def _mask(scheme: str, rest: str) -> str:
+    """`rest` starts with "://". Where it can be read in two ways, what is secret in either is hidden."""
+    spans = [value.span(1) for value in _QUERY_VALUE.finditer(rest)]
+    # Up to the last "@", because people leave an "@", "/" or "?" in a password unescaped.
+    start, end = rest.find(":", 1) + 1, rest.rfind("@")
+    if 0 < start < end and "/" not in rest[3:start]:
+        is_port = scheme.lower().endswith(("http", "https")) and _PORT_AND_PATH.match(rest, start)
+        if not is_port:
+            spans.append((start, end))
+    pieces, shown_from = [], 0
+    for start, end in sorted(spans):
+        if start > shown_from:
+            pieces += [rest[shown_from:start], HIDDEN]
+        shown_from = max(shown_from, end)
+    return "".join(pieces) + rest[shown_from:]
