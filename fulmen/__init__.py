@@ -15,7 +15,7 @@ from fulmen.errors import (
 
 if TYPE_CHECKING:
     from fulmen.platform.authoring.constants import vector
-    from fulmen.platform.authoring.features import feature
+    from fulmen.platform.authoring.features import feature, label
     from fulmen.platform.authoring.functions import atan2, hash, now, when
     from fulmen.platform.authoring.models import model
     from fulmen.platform.authoring.sources import candidate, events, request, table
@@ -32,6 +32,7 @@ _HOMES = {
     "events": "fulmen.platform.authoring.sources",
     "feature": "fulmen.platform.authoring.features",
     "hash": "fulmen.platform.authoring.functions",
+    "label": "fulmen.platform.authoring.features",
     "model": "fulmen.platform.authoring.models",
     "now": "fulmen.platform.authoring.functions",
     "request": "fulmen.platform.authoring.sources",
@@ -56,6 +57,7 @@ __all__ = [
     "events",
     "feature",
     "hash",
+    "label",
     "model",
     "now",
     "request",

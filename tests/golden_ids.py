@@ -74,6 +74,11 @@ EXPRESSIONS = {
     "composite_key": events.lookup(user=n, tag=word).count(),
     "table": fm.table("ads", {"ad": int, "owner": str}, "ad", "updated").lookup(ad=n).owner,
     "static_table": fm.table("ads", {"ad": int, "owner": str}, "ad").lookup(ad=n).owner,
+    "guarded": fm.events(
+        "orders", {"user": int, "order": str}, "ts", "user", id="order", available_at="seen", retention="30d"
+    )
+    .lookup(user=n)
+    .count(),
     "all": events.all().count(),
     "candidate": fm.candidate({"ad": int}).ad,
     "udf": same(x),
@@ -103,6 +108,7 @@ def configs(with_patterns=True):
     with collecting() as declared:
         for name, expression in (EXPRESSIONS | patterns).items():
             fm.feature(lambda: expression, name=name)
+        fm.label(lambda: history.after("1h").count(), name="after")
     return {feature.name: feature.config for feature in declared}
 
 

@@ -24,6 +24,8 @@ class Operator:
     version: int = 1
     #: Each parameter's name and its Python type, or types.
     params: Mapping[str, type | tuple[type, ...]] = field(default_factory=dict)
+    #: The same for those that a node may lack. One that it lacks is no part of its ID.
+    optional: Mapping[str, type | tuple[type, ...]] = field(default_factory=dict)
     #: Whether its nodes vary by candidate even though no input does.
     reads_candidate: bool = False
 
@@ -68,7 +70,8 @@ def make_node(op: Operator, inputs: Iterable[Node] = (), declared: DType | None 
 
 
 def _takes(op: Operator, params: Params) -> bool:
-    return params.keys() == op.params.keys() and all(isinstance(params[name], op.params[name]) for name in params)
+    types = {**op.optional, **op.params} if op.optional else op.params
+    return op.params.keys() <= params.keys() and all(isinstance(params[name], types.get(name, ())) for name in params)
 
 
 @cache

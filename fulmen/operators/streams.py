@@ -17,7 +17,7 @@ class StreamParts(NamedTuple):
     lookup: Node
     #: The `where` node, or the lookup again if there is no filter.
     filtered: Node
-    #: The window, as the ages of its edges in microseconds: [t - oldest, t - newest).
+    #: The window, as the ages of its edges in microseconds: [t - oldest, t - newest). A label's are negative.
     newest: int
     oldest: int
 
@@ -31,6 +31,9 @@ def parts_of(stream: Node) -> StreamParts:
     if stream.op is WITHIN:
         newest = stream.params["offset"]
         oldest = newest + stream.params["window"]
+        stream = stream.inputs[0]
+    elif stream.op is AFTER:
+        newest, oldest = -stream.params["window"], 0
         stream = stream.inputs[0]
     return StreamParts(stream.inputs[0] if stream.op is WHERE else stream, stream, newest, oldest)
 
@@ -75,15 +78,21 @@ class Where(Operator):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Within(Operator):
+class Window(Operator):
     def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
         if len(inputs) != 1 or inputs[0].op not in (LOOKUP, WHERE):
-            raise DefinitionError("within takes a lookup, filtered or not")
+            raise DefinitionError(f"{self.name} takes a lookup, filtered or not")
         if not all(0 <= length <= LONGEST_WINDOW for length in params.values()):
             raise DefinitionError("a window and its offset are between 0 and 9,999 years long")
         return DType.EVENTS
 
 
-LOOKUP = Lookup(name="lookup", params={"source": str, "kind": str, "time": (str, NoneType), "key": list})
+LOOKUP = Lookup(
+    name="lookup",
+    params={"source": str, "kind": str, "time": (str, NoneType), "key": list},
+    optional={"id": str, "available_at": str},
+)
 WHERE = Where(name="where")
-WITHIN = Within(name="within", params={"window": int, "offset": int})
+WITHIN = Window(name="within", params={"window": int, "offset": int})
+#: [t, t + window). Only a label may hold one.
+AFTER = Window(name="after", params={"window": int})

@@ -104,3 +104,11 @@ def from_micros(micros: int) -> datetime:
 #: Every datetime lies in the years 1 to 9999, so that Python can hold it and sums with windows cannot overflow.
 TIME_MIN = to_micros(datetime.min.replace(tzinfo=UTC))
 TIME_MAX = to_micros(datetime.max.replace(tzinfo=UTC))
+
+
+def spell_duration(micros: int) -> str:
+    """As an author would write it: "7d"."""
+    for unit, length in (("d", DAY), ("h", HOUR), ("m", 60 * SECOND)):
+        if micros % length == 0:
+            return f"{micros // length}{unit}"
+    return f"{micros / SECOND:.15g}s"

@@ -13,7 +13,7 @@ from fulmen.errors import ConfigError, DefinitionError
 from fulmen.operators.catalog import OPERATORS
 from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD
 from fulmen.operators.node import Node, in_order, make_node
-from fulmen.operators.streams import LOOKUP, parts_of
+from fulmen.operators.streams import AFTER, LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.operators.windows import Aggregate
 from fulmen.planner.reader import Index
@@ -42,6 +42,8 @@ class Config:
     description: str = ""
     owner: str | None = None
     tags: tuple[str, ...] = ()
+    #: A label may read what happens after the request, and so is never served.
+    is_label: bool = False
 
     def to_json(self) -> str:
         """Equal definitions give equal text, wherever and whenever they are compiled."""
@@ -54,6 +56,8 @@ class Config:
             "output": self.output.id,
             "nodes": [_node_to_json(node) for node in in_order([self.output])],
         }
+        if self.is_label:
+            document["label"] = True
         return orjson.dumps(document, option=orjson.OPT_SORT_KEYS).decode()
 
     def needs(self) -> Needs:
@@ -103,6 +107,7 @@ class ConfigLoader:
         self._nodes: dict[str, Node] = {}
         self._entries: dict[str, dict[str, Any]] = {}
         self._inputs: dict[str, list[str]] = {}
+        self._looking_ahead: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -113,6 +118,7 @@ class ConfigLoader:
         self._nodes = {id: self._nodes[id] for id in ids}
         self._entries = {id: self._entries[id] for id in ids}
         self._inputs = {id: self._inputs[id] for id in ids}
+        self._looking_ahead &= ids
 
     def load(self, text: str | bytes) -> tuple[Config, int]:
         """The config, and how many nodes it holds."""
@@ -137,14 +143,18 @@ class ConfigLoader:
             node = _node_from_json(entry, self._nodes)
             self._nodes[node.id], self._entries[node.id] = node, entry
             self._inputs[node.id] = entry.get("inputs", ())
-        own = set(ids)
+            if node.op is AFTER:
+                self._looking_ahead.add(node.id)
+        own, is_label = set(ids), document.get("label") is True
+        if not is_label and not own.isdisjoint(self._looking_ahead):
+            raise ConfigError("the config reads rows from after the request, and is no label")
         if not own.issuperset(chain.from_iterable(map(self._inputs.__getitem__, ids))):
             raise ConfigError("the config reads a node that it does not hold")
         output = self._nodes[document["output"]] if document["output"] in own else None
         if output is None or output.row_source or output.type is DType.EVENTS:
             raise ConfigError("the config's output is not one of its nodes that has one value for each request")
-        config = Config(document["name"], output, document["description"], document["owner"], tuple(document["tags"]))
-        return config, len(own)
+        about = document["description"], document["owner"], tuple(document["tags"])
+        return Config(document["name"], output, *about, is_label), len(own)
 
 
 def _node_from_json(entry: dict[str, Any], earlier: dict[str, Node]) -> Node:

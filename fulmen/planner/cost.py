@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fulmen.operators.leaves import LITERAL
 from fulmen.operators.node import Node
-from fulmen.operators.streams import LOOKUP, WHERE, WITHIN, parts_of
+from fulmen.operators.streams import AFTER, LOOKUP, WHERE, WITHIN, parts_of
 from fulmen.operators.summaries import summary_kernels
 from fulmen.operators.udf import UDF, call_of
 from fulmen.operators.windows import Aggregate, value_type
@@ -33,14 +33,17 @@ def _node_cost(node: Node) -> int:
         return _AGGREGATE if summary_kernels(node.op, value_type(node)) else _SCANNING_AGGREGATE
     if node.row_source:
         return _FOR_EVERY_EVENT
-    return {LOOKUP: _LOOKUP, WHERE: _FILTER, WITHIN: 0, LITERAL: 0}.get(node.op, _VALUE)
+    return {LOOKUP: _LOOKUP, WHERE: _FILTER, WITHIN: 0, AFTER: 0, LITERAL: 0}.get(node.op, _VALUE)
 
 
 def why_it_scans(aggregate: Node) -> str | None:
     """Why an aggregate reads every event of its window even on a long history, if it does."""
     assert isinstance(aggregate.op, Aggregate)
-    if parts_of(aggregate.inputs[0]).lookup.params["kind"] == "table":
+    source = parts_of(aggregate.inputs[0]).lookup.params
+    if source["kind"] == "table" or aggregate.inputs[0].op is AFTER:
         return None
+    if "available_at" in source:
+        return f"{source['source']} has available_at, so each request sees other rows and no summary can be kept"
     if summary_kernels(aggregate.op, value_type(aggregate)) is None:
         cheaper = {"n_unique": "approx_n_unique", "quantile": "approx_quantile"}.get(aggregate.op.name)
         return f"{aggregate.op.name}() is exact and has no summary" + (f"; {cheaper}() has one" if cheaper else "")

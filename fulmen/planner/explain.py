@@ -7,14 +7,12 @@ import orjson
 
 from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME
 from fulmen.operators.node import Node, in_order
-from fulmen.operators.streams import LOOKUP, WITHIN
-from fulmen.operators.types import DAY, HOUR, SECOND, DType, from_micros
+from fulmen.operators.streams import AFTER, LOOKUP, WITHIN
+from fulmen.operators.types import DType, from_micros, spell_duration
 from fulmen.operators.udf import UDF
 from fulmen.operators.windows import Aggregate
 from fulmen.planner.cost import cost_of, why_it_scans
 from fulmen.planner.plan import Plan
-
-_UNITS = (("d", DAY), ("h", HOUR), ("m", 60 * SECOND))
 
 
 def explain_plan(plan: Plan) -> dict[str, Any]:
@@ -22,6 +20,7 @@ def explain_plan(plan: Plan) -> dict[str, Any]:
     return {
         "plan": plan.id,
         "features": len(plan.names),
+        "labels": list(plan.labels),
         "nodes_before_merge": plan.nodes_before_merge,
         "nodes": program.node_count,
         "steps": [
@@ -38,7 +37,7 @@ def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
     """Each node's `shared` counts the other features that use it. `added_cost` is that of the nodes with none."""
     config = plan.config(name)
     nodes = in_order([config.output])
-    users = Counter(node.id for other in plan.configs.values() for node in in_order([other.output]))
+    users = Counter(node.id for other in (plan.configs | plan.labels).values() for node in in_order([other.output]))
     graph = [
         {
             "id": node.id,
@@ -84,14 +83,9 @@ def _label(node: Node) -> str:
         return f"lookup {source} by {', '.join(key)}" if key else f"all of {source}"
     if node.op is UDF:
         return f"udf {params['name']}"
+    if node.op is AFTER:
+        return f"after {spell_duration(params['window'])}"
     if node.op is WITHIN:
-        offset = f", offset {_duration(params['offset'])}" if params["offset"] else ""
-        return f"within {_duration(params['window'])}{offset}"
+        offset = f", offset {spell_duration(params['offset'])}" if params["offset"] else ""
+        return f"within {spell_duration(params['window'])}{offset}"
     return " ".join([node.op.name, *(f"{name}={orjson.dumps(value).decode()}" for name, value in params.items())])
-
-
-def _duration(micros: int) -> str:
-    for unit, length in _UNITS:
-        if micros % length == 0:
-            return f"{micros // length}{unit}"
-    return f"{micros / SECOND:.15g}s"

@@ -24,11 +24,13 @@ NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
 @dataclass
 class Reach:
-    """How far back the windows of a lookup go."""
+    """How far the windows of a lookup go from the request's time, in microseconds."""
 
     longest: int = 0
     #: The longest of those that need the rows themselves, and cannot work from summaries.
     by_rows: int = 0
+    #: Only a label's go ahead.
+    ahead: int = 0
 
 
 class _Lookup(NamedTuple):
@@ -43,15 +45,17 @@ class _Lookup(NamedTuple):
 
 
 @Kernel
-def _time_ranges(cells: Cells, status: Statuses, slot: int, reach: int, key_count: int, ranges: Ints) -> None:
+def _time_ranges(
+    cells: Cells, status: Statuses, slot: int, back: int, ahead: int, key_count: int, ranges: Ints
+) -> None:
     """Writes every key's `since`, then every key's `until`."""
     for key in range(key_count):
         ranges[key], ranges[key_count + key] = INT_MAX, INT_MIN
     for row in range(cells.shape[1]):
         if status[slot, row] == VALID:
             key, time = cells[slot, row], cells[TIME_SLOT, row]
-            ranges[key] = min(ranges[key], time - reach)
-            ranges[key_count + key] = max(ranges[key_count + key], time)
+            ranges[key] = min(ranges[key], time - back)
+            ranges[key_count + key] = max(ranges[key_count + key], time + ahead)
 
 
 class FetchStep:
@@ -100,13 +104,14 @@ def _fetch_for(lookup: _Lookup, frame: Frame, buffer: Buffer) -> Fetch | None:
     buffer.keys.forget_after(0)
     buffer.keys.fill(number_keys.run, buffer.strings.pool, frame.cells, frame.status, lookup.parts, lookup.slot)
     keys, reach = buffer.keys.to_list(), lookup.reach
-    if not keys:
+    # Even with no key, a label has to know how far the source has come.
+    if not keys and not reach.ahead:
         return None
     count = len(keys)
     scratch = buffer.scratch.at_least(2 * count)
-    _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, count, scratch)
+    _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, reach.ahead, count, scratch)
     ranges = scratch[: 2 * count].tolist()
     # Summaries are cut at one request's edges, so a batch of many times reads the rows.
-    summarised = reach.by_rows < reach.longest and buffer.requests.cells.shape[1] == 1
+    summarised = reach.by_rows < reach.longest and not reach.ahead and buffer.requests.cells.shape[1] == 1
     rows_since = ranges[count] - reach.by_rows if summarised else None
     return Fetch(lookup.by, keys, ranges[:count], ranges[count:], lookup.is_table, rows_since)

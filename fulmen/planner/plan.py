@@ -38,8 +38,10 @@ class Plan:
         models: Mapping[str, Mapping[str, Config]] | None = None,
         archive: Archive | None = None,
     ) -> None:
-        self.names = tuple(sorted(configs))
-        self.configs = {name: configs[name] for name in self.names}
+        self.configs = {name: configs[name] for name in sorted(configs)}
+        #: What only a backfill computes. They are no part of `configs`, `names` or the plan's ID.
+        self.labels = {name: self.configs.pop(name) for name, config in list(self.configs.items()) if config.is_label}
+        self.names = tuple(self.configs)
         #: Why each feature or model that was left out could not be loaded.
         self.skipped = dict(skipped or {})
         #: Each model's columns, in order.
@@ -75,7 +77,7 @@ class Plan:
         patterns = _as_patterns(features)
         program = self.cached(patterns)
         if program is None:
-            configs = self._expand(patterns)
+            configs = self._expand(patterns, self.names)
             program = self._everything if tuple(configs) == self.names else self._program_for(configs)
             self._remember(patterns, program)
         return program
@@ -83,10 +85,7 @@ class Plan:
     def cached(self, features: Sequence[str] | None, model: str | None = None) -> Program | None:
         """The program, if `select` would return it without building it."""
         if model is not None:
-            if features is not None:
-                raise InputError("a model has its own features: ask for a model or for features, not both")
-            if not isinstance(model, str):
-                raise InputError(f'a model is asked for by name, as in "ranker" or "ranker@4", not by {model!r}')
+            _check_model(features, model)
             return self._model_programs.get(model) or self._recall(model)
         return self.__dict__.get("_everything") if features is None else self._recall(_as_patterns(features))
 
@@ -94,6 +93,8 @@ class Plan:
         """Of a live feature, or of `name@3`."""
         if label in self.configs:
             return self.configs[label]
+        if label in self.labels:
+            return self.labels[label]
         if label in self.skipped:
             raise NotFoundError(f'the feature "{label}" was left out of the plan: {self.skipped[label]}')
         name, version = split_label(label)
@@ -102,30 +103,54 @@ class Plan:
         hint = suggestion(label, self.names) if self.names else " No feature is live yet: release some first."
         raise NotFoundError(f'there is no live feature "{label}".{hint}')
 
+    def for_training(
+        self, features: Sequence[str] | None = None, model: str | None = None, labels: Sequence[str] | None = None
+    ) -> dict[str, Config]:
+        """The columns of a backfill: what `select` would give, in which labels may stand too, and then `labels`."""
+        names = sorted((*self.names, *self.labels))
+        if model is not None:
+            _check_model(features, model)
+            columns = dict(self._columns_of(model))
+        elif features is not None:
+            columns = self._expand(_as_patterns(features), names)
+        else:
+            columns = {name: self.config(name) for name in (names if labels is None else self.names)}
+        added = self._expand(_as_patterns(() if labels is None else labels), tuple(self.labels))
+        if other := next((name for name, config in added.items() if not config.is_label), None):
+            raise InputError(f'"{other}" is a feature, not a label: list it under features')
+        return columns | added
+
     def _select_model(self, label: str) -> Program:
+        program = self._program_for(self._columns_of(label))
         if label in self.models:
-            return self._model_programs.setdefault(label, self._program_for(self.models[label]))
+            return self._model_programs.setdefault(label, program)
+        self._remember(label, program)
+        return program
+
+    def _columns_of(self, label: str) -> Mapping[str, Config]:
+        if label in self.models:
+            return self.models[label]
         if label in self.skipped:
             raise NotFoundError(f'the model "{label}" was left out of the plan: {self.skipped[label]}')
         name, version = split_label(label)
         if version is None or self.archive is None:
             raise NotFoundError(f'there is no model "{label}".{suggestion(label, self.models)}')
-        program = self._program_for(self.archive.model(name, version))
-        self._remember(label, program)
-        return program
+        return self.archive.model(name, version)
 
     @collector_paused()
     def _program_for(self, configs: Mapping[str, Config]) -> Program:
+        if label := next((name for name, config in configs.items() if config.is_label), None):
+            raise InputError(f'"{label}" is a label: it tells what happens next, so only a backfill computes it')
         return Program(self.id, {label: config.output for label, config in configs.items()})
 
-    def _expand(self, patterns: Sequence[str]) -> dict[str, Config]:
+    def _expand(self, patterns: Sequence[str], names: Sequence[str]) -> dict[str, Config]:
         configs: dict[str, Config] = {}
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise InputError(f"features are names or globs, not {pattern!r}")
-            labels = matching(pattern, self.names) if is_glob(pattern) else [pattern]
+            labels = matching(pattern, names) if is_glob(pattern) else [pattern]
             if not labels:
-                raise NotFoundError(f'no live feature matches "{pattern}".{suggestion(pattern, self.names)}')
+                raise NotFoundError(f'no live feature matches "{pattern}".{suggestion(pattern, names)}')
             configs |= {label: self.config(label) for label in labels if label not in configs}
         return configs
 
@@ -149,6 +174,13 @@ class Plan:
                 nodes -= self._programs.popitem(last=False)[1].node_count
 
 
+def _check_model(features: Sequence[str] | None, model: object) -> None:
+    if features is not None:
+        raise InputError("a model has its own features: ask for a model or for features, not both")
+    if not isinstance(model, str):
+        raise InputError(f'a model is asked for by name, as in "ranker" or "ranker@4", not by {model!r}')
+
+
 def _as_patterns(features: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(features, Iterable):
         raise InputError(f"features is a list of names or globs, not {features!r}")
@@ -162,7 +194,7 @@ def build_plan(configs: Mapping[str, str | bytes]) -> Plan:
     for name, text in configs.items():
         try:
             loaded[name], size = loader.load(text)
-            total += size
+            total += 0 if loaded[name].is_label else size
         except ConfigError as error:
             skipped[name] = str(error)
     plan = Plan(loaded, skipped)

@@ -13,15 +13,16 @@ from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.status import NULL, VALID
+from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import Kind, Scalar
 from fulmen.operators.udf import UDF, Code, code_of
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner import outputs, strings
 from fulmen.planner.arrow import dtype_of, load_column
 from fulmen.planner.buffer import Buffer, give_back, take_buffer
-from fulmen.planner.config import Needs, needs_of
+from fulmen.planner.config import Needs, index_of, needs_of
 from fulmen.planner.packing import read_entries
-from fulmen.planner.reader import Reader
+from fulmen.planner.reader import Index, Reader
 from fulmen.planner.result import Columns, Result
 from fulmen.planner.runner import Runner
 from fulmen.planner.scan.step import Scan
@@ -48,7 +49,7 @@ class Program:
         self._features = features
         self.nodes = in_order(features.values())
         schedule = Schedule(self.nodes, list(features.values()))
-        self.fields, self.steps = schedule.fields, schedule.steps
+        self.fields, self.steps, self._reach = schedule.fields, schedule.steps, schedule.reach
         self._texts = [text.encode() for text in schedule.constants.texts]
         self._slot_counts = [slots.size for slots in schedule.slots]
         self._outputs = []
@@ -65,6 +66,16 @@ class Program:
     @cached_property
     def needs(self) -> Needs:
         return needs_of(self.nodes)
+
+    @cached_property
+    def reach(self) -> dict[Index, tuple[int, int]]:
+        """How far back and ahead of a request each index is read, in microseconds. A table goes all the way back."""
+        reach: dict[Index, tuple[int, int]] = {}
+        for node in self.nodes:
+            if node.op is LOOKUP:
+                own, (back, ahead) = self._reach[node.id], reach.get(index_of(node), (0, 0))
+                reach[index_of(node)] = max(back, own.longest), max(ahead, own.ahead)
+        return reach
 
     @cached_property
     def udfs(self) -> tuple[Code, ...]:
@@ -149,7 +160,8 @@ class Program:
             step.run(frames[per_candidate], buffer)
         once = self._outputs[False].gather(buffer.requests, buffer.strings)
         each = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
-        result = Result(self._columns, once, each, buffer.causes, at, candidate_count)
+        watermarks = {lookup: history.watermark for lookup, history in buffer.histories.items()}
+        result = Result(self._columns, once, each, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result
 

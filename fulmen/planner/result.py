@@ -1,7 +1,7 @@
 """The values of one run, and their forms for Python, NumPy, Arrow and the wire."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -42,6 +42,7 @@ class Result:
         causes: tuple[str, ...],
         at: int,
         candidate_count: int | None,
+        watermarks: Mapping[str, int],
     ) -> None:
         self._columns = columns
         # The values of the request are held once, however many candidates there are.
@@ -51,6 +52,8 @@ class Result:
         self._at = at
         #: None if the request had no list of candidates.
         self.candidate_count = candidate_count
+        #: How far into the event log each lookup could see, by its node's ID.
+        self.watermarks = watermarks
         self._rows = once.rows if candidate_count is None else candidate_count
 
     @property
@@ -144,6 +147,14 @@ class Result:
                     offsets = np.arange(self._once.rows + 1, dtype=np.int32) * (part.rows // max(self._once.rows, 1))
                     lists[CANDIDATES_PREFIX + dtype] = pa.ListArray.from_arrays(offsets, values)
         return pa.RecordBatch.from_arrays(list(lists.values()), names=list(lists))
+
+    def dense_ready(self) -> dict[str, NDArray[np.bool_]]:
+        """For each list of `to_dense`, which of its values are ready, in their order."""
+        return {
+            ("" if part is self._once else CANDIDATES_PREFIX) + dtype: part.status[places].ravel("F") <= NULL
+            for part in self._parts
+            for dtype, places in part.outputs.places.items()
+        }
 
     def __repr__(self) -> str:
         return f"Result({len(self._columns.names)} features at {self.at.isoformat()}, {len(self.errors)} not ready)"

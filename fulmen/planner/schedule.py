@@ -67,6 +67,8 @@ class Schedule:
                 self.fields.append(Field(node.params["name"], node.type, slot, node.per_candidate))
 
         work, reach = _place(nodes)
+        #: By the ID of each lookup.
+        self.reach = reach
         for per_candidate in (False, True):
             read = [node for both in work.values() for node in both[per_candidate].operands()]
             read += [] if per_candidate else outputs
@@ -103,7 +105,7 @@ def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dic
             place = stage, level + 1
             stream, match, values = inputs = request_inputs.of(node)
             own = reach[stream.lookup.id]
-            own.longest = max(own.longest, stream.oldest)
+            own.longest, own.ahead = max(own.longest, stream.oldest), max(own.ahead, -stream.newest)
             if match or values or summary_kernels(node.op, value_type(node)) is None:
                 own.by_rows = max(own.by_rows, stream.oldest)
             scan = stream.lookup.id, bool(values), match.condition.id if match else ""

@@ -93,6 +93,8 @@ class ReleaseArchive:
                 key = f"{feature}@{pin}"
                 loaded = pinned[key] = self.pinned.get(key) or self.load(registry, {feature: pin})[feature]
             configs[label] = _usable(label, loaded)
+            if configs[label].is_label:
+                raise NotFoundError(f'its column "{label}" is a label')
         return configs
 
     def load(self, registry: Reading, versions: Mapping[str, int]) -> dict[str, _Loaded]:
@@ -145,7 +147,7 @@ def load_plan(
             skipped[name] = loaded.config
         else:
             configs[name] = loaded.config
-            size += loaded.size
+            size += 0 if loaded.config.is_label else loaded.size
     nodes.trim(config for group in (configs, *models.values()) for config in group.values())
     plan = Plan(configs, skipped, models, archive)
     plan.nodes_before_merge = size

@@ -14,6 +14,9 @@ from fulmen.planner.reader import Index
 from fulmen.platform.registry import ChangeNeeds, RequestField
 from fulmen.platform.source import Source
 
+#: Ends a label's type in the registry, so that a model is kept from labels as it is from a change of type.
+LABEL_SUFFIX = " label"
+
 
 class Sound(NamedTuple):
     """A feature that passed."""
@@ -21,6 +24,8 @@ class Sound(NamedTuple):
     #: Its output comes last.
     nodes: list[Node]
     needs: ChangeNeeds
+    #: As the registry records it.
+    type: str
 
 
 class Validator:
@@ -58,7 +63,8 @@ class Validator:
                 return str(field_conflict(name, self._as_declared(name, read, feature), self.fields[name]))
         sources = sorted({index.source for index in needs.lookups})
         whole = sorted(index.source for index in needs.lookups if not index.key)
-        return Sound(nodes, ChangeNeeds(tuple(sources), tuple(whole), tuple(sorted(needs.fields))))
+        recorded = config.output.type.value + (LABEL_SUFFIX if config.is_label else "")
+        return Sound(nodes, ChangeNeeds(tuple(sources), tuple(whole), tuple(sorted(needs.fields))), recorded)
 
     def declaration_faults(self) -> Iterator[tuple[SourceDefinition | FieldDefinition, str]]:
         """Every refused declaration and its cause, whether or not a feature reads it."""

@@ -12,7 +12,7 @@ from fulmen.jobs.release.columns import columns_of
 from fulmen.jobs.release.loading.definitions import FeatureDefinition
 from fulmen.jobs.release.report import Options, ReleaseReport
 from fulmen.jobs.release.selection import Selection
-from fulmen.jobs.release.validation import Sound, Validator
+from fulmen.jobs.release.validation import LABEL_SUFFIX, Sound, Validator
 from fulmen.planner.collector import collector_paused
 from fulmen.planner.cost import cost_of
 from fulmen.platform.models import ModelSpec
@@ -87,7 +87,7 @@ def judge(
     validator = Validator(selection.definitions, registered, registry.request_fields())
     changes, nodes = _feature_changes(found, validator, registry, settings.cost_budget)
     _refuse_missing_holdouts(found, settings.root)
-    changes += _model_changes(found, selected, [change.name for change in changes], history, registry)
+    changes += _model_changes(found, selected, changes, history, registry)
     for number, change in enumerate(changes):
         if live := live_one(history.get(change.name, ())):
             changes[number] = change._replace(base=live.number)
@@ -159,13 +159,13 @@ def _feature_changes(
     live = registry.live_nodes({node.id for feature in sound.values() for node in feature.nodes})
     as_json = cache(ChangeNeeds.to_json)
     changes, used = [], set[str]()
-    for name, (nodes, needs) in sound.items():
+    for name, (nodes, needs, recorded_type) in sound.items():
         cost = cost_of(node for node in nodes if node.id not in live)
         if cost > budget:
             cause = f"it adds a cost of {cost:,} to the plan, and the budget for one change is {budget:,}."
             found.reject(found.changed[name], f"{cause} Simplify it, or raise the cost_budget setting.")
         else:
-            changes.append(_change(found.changed[name], cost=cost, type=nodes[-1].type.value, needs=as_json(needs)))
+            changes.append(_change(found.changed[name], cost=cost, type=recorded_type, needs=as_json(needs)))
             used.update(node.id for node in nodes)
     return changes, {"new": len(used - live), "shared": len(used & live)}
 
@@ -181,7 +181,7 @@ def _refuse_missing_holdouts(found: _Sorted, root: Path) -> None:
 def _model_changes(
     found: _Sorted,
     selected: dict[str, list[FeatureDefinition]],
-    coming: Sequence[str],
+    coming: Sequence[Change],
     history: dict[str, list[Version]],
     registry: Reading,
 ) -> list[Change]:
@@ -189,8 +189,11 @@ def _model_changes(
     if not models:
         return []
     queued = [one for one in registry.queue.open_changes() if one.action == Action.RELEASE]
-    known = {*registry.live_versions(ItemKind.FEATURE), *coming}
-    known.update(change.name for change in queued if change.kind == ItemKind.FEATURE)
+    live_features = registry.versions(registry.live_versions(ItemKind.FEATURE))
+    types = {name: one.type for name, versions in live_features.items() for one in versions if one.live}
+    types |= {change.name: change.type for change in (*queued, *coming) if change.kind == ItemKind.FEATURE}
+    known = set(types)
+    training_labels = {name for name, recorded in types.items() if str(recorded).endswith(LABEL_SUFFIX)}
     broken = {name for name in found.rejected if selected[name][0].kind == ItemKind.FEATURE} - known
     changes = []
     for model in models:
@@ -198,7 +201,7 @@ def _model_changes(
         if live and live.output_id == model.output_id:
             labels: list[str] | str = [column.label for column in registry.model_columns(model.name, live.number)]
         else:
-            labels = columns_of(ModelSpec.from_json(model.config), known, broken)
+            labels = columns_of(ModelSpec.from_json(model.config), known, broken, training_labels)
         if isinstance(labels, str):
             found.reject(model, labels)
         else:

@@ -16,6 +16,7 @@ from fulmen.planner.scan.chains import chain_up
 from fulmen.planner.scan.events import Events
 from fulmen.planner.scan.failures import DEPENDENCY, FILTERED, spread_event_failures, spread_request_failures
 from fulmen.planner.scan.groups import form_groups, slices, sort_rows
+from fulmen.planner.scan.limits import Limits
 from fulmen.planner.scan.long import LongHistories
 from fulmen.planner.scan.request import Inputs
 from fulmen.planner.scan.selection import Selection, select_events
@@ -51,6 +52,9 @@ class Scan:
         if not first.any and lookup.params["kind"] == "events":
             self._long = LongHistories(events, self._selection, self._aggregations)
 
+        windows = [(slots[node.id], inputs.stream) for node, inputs in aggregates]
+        self._limits = Limits(self._source, self._lookup_slot, windows)
+
         dependencies, filtered = [], []
         always = [lookup, match.value] if match else [lookup]
         for node, inputs in aggregates:
@@ -68,7 +72,7 @@ class Scan:
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         history = buffer.histories[self._lookup_id]
-        (chunks, _), spans, watermark, outlines = history
+        (chunks, _), spans, watermark, outlines, purged_before, newest = history
         rows = sort_rows(frame, self._shared)
         groups = buffer.groups.at_least(len(rows) + 1)
         scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS)
@@ -91,6 +95,10 @@ class Scan:
                 self._run_slice(frame, buffer, history, some, own_events, rows[start:stop])
         if outlines and self._long:
             failed |= self._long.run(frame, buffer, self._lookup_slot, history)
+        if self._limits.looks_ahead:
+            self._limits.blank_unfinished(frame, newest)
+        if purged_before is not None:
+            self._limits.fail_purged(frame, buffer, purged_before)
         if failed or (self._match_slot is not None and frame.status[self._match_slot].max(initial=0) > NULL):
             spread_request_failures.run(frame.cells, frame.status, self._dependencies)
 

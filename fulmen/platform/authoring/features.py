@@ -1,4 +1,4 @@
-"""`fm.feature`: runs a definition once and compiles it alone."""
+"""`fm.feature` and `fm.label`: runs a definition once and compiles it alone."""
 
 import inspect
 import re
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, overload
 
 from fulmen.errors import DefinitionError
+from fulmen.operators.node import in_order
+from fulmen.operators.streams import AFTER
 from fulmen.planner.config import Config
 from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
@@ -39,7 +41,7 @@ class Feature(NotAValue):
         return f"the feature {self.name}"
 
 
-def _evaluate(function: Definition) -> Expression:
+def _evaluate(function: Definition, is_label: bool) -> Expression:
     if not callable(function):
         raise DefinitionError("fm.feature takes a function without arguments: put lambda: before the expression")
     value = function()
@@ -52,10 +54,15 @@ def _evaluate(function: Definition) -> Expression:
             f"this has a value for each row of {source}, and a feature needs one for the request. "
             "Look the source up, then aggregate or take a column"
         )
+    if not is_label and any(node.op is AFTER for node in in_order([expression._node])):
+        raise DefinitionError(
+            "it reads events from after the request, which no server can know. "
+            "Declare it with fm.label, or use within()"
+        )
     return expression
 
 
-def _compile(name: str, output: Expression, description: object, owner: object, tags: object) -> Config:
+def _compile(name: str, output: Expression, description: object, owner: object, tags: object, is_label: bool) -> Config:
     if not _FEATURE_NAME.fullmatch(name):
         raise DefinitionError('give it a name= of up to 255 letters, digits, "_", ".", ":" and "-"')
     listed: list[Any] = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
@@ -63,7 +70,7 @@ def _compile(name: str, output: Expression, description: object, owner: object, 
         raise DefinitionError("its description and owner are text, and its tags are a list of texts")
     # A lone surrogate fails here, for this feature alone, and not when its config is written.
     "".join([description, owner or "", *listed]).encode()
-    return Config(name, output._node, inspect.cleandoc(description), owner, tuple(sorted(set(listed))))
+    return Config(name, output._node, inspect.cleandoc(description), owner, tuple(sorted(set(listed))), is_label)
 
 
 @overload
@@ -97,10 +104,53 @@ def feature(
 
     The function runs once, here. An exception in it rejects this feature and those that call it, and no other.
     """
+    return _declare(function, name, description, owner, tags, is_label=False)
+
+
+@overload
+def label(
+    function: Definition,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    owner: str | None = None,
+    tags: Iterable[str] = (),
+) -> Feature: ...
+
+
+@overload
+def label(
+    *, name: str | None = None, description: str | None = None, owner: str | None = None, tags: Iterable[str] = ()
+) -> Callable[[Definition], Feature]: ...
+
+
+def label(
+    function: Definition | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    owner: str | None = None,
+    tags: Iterable[str] = (),
+) -> Feature | Callable[[Definition], Feature]:
+    """Declares what a model learns to predict. It may use `after`, ships like a feature, and is never served."""
+    return _declare(function, name, description, owner, tags, is_label=True)
+
+
+def _declare(
+    function: Definition | None,
+    name: str | None,
+    description: str | None,
+    owner: str | None,
+    tags: Iterable[str],
+    is_label: bool,
+) -> Any:
     if function is None:
-        return lambda later: feature(later, name=name, description=description, owner=owner, tags=tags)
+        return lambda later: _declare(later, name, description, owner, tags, is_label)
     if isinstance(function, str):
-        raise DefinitionError(f'a feature is named by keyword: fm.feature(name="{function}")')
+        kind = "label" if is_label else "feature"
+        raise DefinitionError(f'a {kind} is named by keyword: fm.{kind}(name="{function}")')
     if isinstance(function, Feature):
         name = name or function.name
     name = str(getattr(function, "__name__", "<unnamed>") if name is None else name)
@@ -108,8 +158,8 @@ def feature(
     if description is None:
         description = (function.__doc__ if inspect.isfunction(function) else None) or ""
     try:
-        output = _evaluate(function)
-        config = _compile(name, output, description, owner, tags)
+        output = _evaluate(function, is_label)
+        config = _compile(name, output, description, owner, tags, is_label)
     except (Exception, SystemExit) as error:
         place, cause = describe_exception(error)
         announce(FeatureDeclared(location, module_file, name, None, (), cause, place or location))

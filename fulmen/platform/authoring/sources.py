@@ -113,6 +113,7 @@ class _Stored(Named):
 
     def _stream(self, key: tuple[str, ...], values: list[Expression]) -> Stream:
         source = self.__source
+        optional = {"id": source.id, "available_at": source.available_at}
         node = make_node(
             LOOKUP,
             [value._node for value in values],
@@ -120,6 +121,7 @@ class _Stored(Named):
             kind=source.kind,
             time=source.time,
             key=[*key],
+            **{name: column for name, column in optional.items() if column is not None},
         )
         return Stream(node, source, merge_sources((source,), *(value._sources for value in values)))
 

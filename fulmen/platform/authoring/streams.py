@@ -5,11 +5,11 @@ from typing import NoReturn
 
 from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators import aggregates, distinct, frequencies, quantiles, recency
-from fulmen.operators.leaves import COLUMN, ROW_TIME
+from fulmen.operators.leaves import COLUMN, NOW, ROW_TIME
 from fulmen.operators.logic import AND
 from fulmen.operators.node import Node, in_order, make_node
-from fulmen.operators.streams import ALL_HISTORY, WHERE, WITHIN, parts_of
-from fulmen.operators.types import INT_MAX
+from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
+from fulmen.operators.types import INT_MAX, spell_duration
 from fulmen.operators.windows import Aggregate
 from fulmen.platform.authoring.constants import NotAValue, read_constant, read_count, read_duration
 from fulmen.platform.authoring.expression import (
@@ -21,6 +21,8 @@ from fulmen.platform.authoring.expression import (
     no_such_method,
 )
 from fulmen.platform.source import Source
+
+_BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
 
 
 def column_of(source: Source, name: str) -> Expression:
@@ -72,22 +74,51 @@ class Stream(NotAValue):
         """Keeps [t - offset - window, t - offset). Of two windows, what lies in both is kept."""
         newest = 0 if offset is None else read_duration(offset, "the offset", allow_zero=True)
         oldest = newest + read_duration(window, "the window")
+        if self._node.op is AFTER:
+            raise DefinitionError(_BOTH_WAYS)
         parts = parts_of(self._node)
         newest, oldest = max(newest, parts.newest), min(oldest, parts.oldest)
         return self._windowed(parts.filtered, newest, max(newest, oldest), self._sources)
 
+    def after(self, window: str | timedelta) -> "Stream":
+        """For an `fm.label`: keeps [t, t + window). Its aggregates are null until the source has passed that end."""
+        ahead, parts = read_duration(window, "the window"), parts_of(self._node)
+        if self._node.op is WITHIN:
+            raise DefinitionError(_BOTH_WAYS)
+        shortest = min(ahead, -parts.newest) if self._node.op is AFTER else ahead
+        return self._windowed(parts.filtered, -shortest, 0, self._sources)
+
     def _windowed(self, filtered: Node, newest: int, oldest: int, sources: Sources) -> "Stream":
         if (newest, oldest) == (0, ALL_HISTORY):
             return Stream(filtered, self._source, sources)
+        if newest < 0:
+            return Stream(make_node(AFTER, [filtered], window=-newest), self._source, sources)
         return Stream(make_node(WITHIN, [filtered], window=oldest - newest, offset=newest), self._source, sources)
+
+    def _visible(self) -> Node:
+        """These events under their source's own rules: no older than its retention, and available in time."""
+        source, stream = self._source, self
+        if source.retention is not None:
+            _, filtered, newest, oldest = parts_of(self._node)
+            if oldest == ALL_HISTORY:
+                stream = self._windowed(filtered, 0, source.retention, self._sources)
+            elif (span := max(oldest, -newest)) > source.retention:
+                raise DefinitionError(
+                    f"this window reaches {spell_duration(span)}, and {source.name} keeps its rows for only "
+                    f"{spell_duration(source.retention)}. Shorten the window, or lengthen the retention"
+                )
+        # A label tells what happened, whenever that came to be known.
+        if source.available_at is not None and self._node.op is not AFTER:
+            stream = stream.where(column_of(source, source.available_at) < Expression(make_node(NOW)))
+        return stream._node
 
     def _aggregate(self, op: Aggregate, x: object, **params: object) -> Expression:
         value = column_of(self._source, x) if isinstance(x, str) else as_expression(x)
-        node = make_node(op, [self._node, value._node], **params)
+        node = make_node(op, [self._visible(), value._node], **params)
         return Expression(node, merge_sources(self._sources, value._sources))
 
     def count(self) -> Expression:
-        return Expression(make_node(aggregates.COUNT, [self._node]), self._sources)
+        return Expression(make_node(aggregates.COUNT, [self._visible()]), self._sources)
 
     def sum(self, x: object) -> Expression:
         """0 over nothing. A sum of ints is exact, and not ready if it does not fit 64 bits."""
@@ -153,7 +184,7 @@ class Stream(NotAValue):
 
     def seconds_since_last(self) -> Expression:
         """From the newest event to the request's time, as a float. Null over nothing."""
-        return Expression(make_node(aggregates.SECONDS_SINCE_LAST, [self._node]), self._sources)
+        return Expression(make_node(aggregates.SECONDS_SINCE_LAST, [self._visible()]), self._sources)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
