@@ -1,7 +1,7 @@
 """Reads the rows to backfill: the columns that features need, and the ones that only pass through."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -15,6 +15,7 @@ from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.files import open_file, read_file
 from fulmen.platform.ingest.inputs import from_memory, paths_in
+from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.rows import RawRows
 
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
@@ -34,6 +35,34 @@ class Rows:
     #: The request fields, in their canonical types.
     fields: dict[str, pa.Array]
     times: NDArray[np.int64]
+
+
+class RowStream:
+    def __init__(self, rows: Rows, batch_bytes: int) -> None:
+        self._rows = rows
+        self._size = max(1, batch_bytes * len(rows.times) // max(1, rows.table.nbytes))
+        self.schema: pa.Schema = rows.table.schema
+        self.count: int | None = len(rows.times)
+        self.rejected = 0
+        self.notes: list[str] = []
+
+    def __iter__(self) -> Iterator[Rows]:
+        rows = self._rows
+        for start in range(0, len(rows.times), self._size):
+            part = slice(start, start + self._size)
+            yield Rows(rows.table[part], {name: column[part] for name, column in rows.fields.items()}, rows.times[part])
+
+
+def stream_rows(
+    data: object,
+    time: str,
+    fields: Mapping[str, DType],
+    options: ReadOptions | None = None,
+    batch_bytes: int = 64 * 2**20,
+    *,
+    rejects: object = None,
+) -> RowStream:
+    return RowStream(read_rows(data, time, fields), batch_bytes)
 
 
 def read_rows(data: object, time: str, fields: Mapping[str, DType]) -> Rows:
