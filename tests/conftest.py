@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 import fulmen as fm
 from fulmen.operators.jit import Kernel
 
+pytest_plugins = ["tests.backends"]
+
 Kernel.check_arguments = True
 
 settings.register_profile(
