@@ -47,7 +47,8 @@ class Program:
 
     def __init__(self, plan_id: str, features: Mapping[str, Node]) -> None:
         self._features = features
-        self.nodes = in_order(features.values())
+        self.outputs = tuple(features.values())
+        self.nodes = in_order(self.outputs)
         schedule = Schedule(self.nodes, list(features.values()))
         self.fields, self.steps, self._reach = schedule.fields, schedule.steps, schedule.reach
         self._texts = [text.encode() for text in schedule.constants.texts]

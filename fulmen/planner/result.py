@@ -75,6 +75,11 @@ class Result:
         return from_micros(self._at)
 
     @property
+    def nbytes(self) -> int:
+        pooled = [values.nbytes for part in self._parts for values in part.pooled.values()]
+        return int(sum([part.cells.nbytes + part.status.nbytes for part in self._parts]) + sum(pooled))
+
+    @property
     def ready(self) -> NDArray[np.bool_]:
         """Shaped like `to_numpy()`: false where a value could not be computed. A null that was computed is ready."""
         return self._side_by_side([part.status.T <= NULL for part in self._parts])

@@ -12,7 +12,7 @@ from fulmen.jobs.release.cases import Limits
 def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[str]:
     """What exceeds each model's thresholds."""
     before, after = old.null_count / len(old), new.null_count / len(new)
-    distance, unit = _distance(_plain(old), _plain(new))
+    shift, unit = distance(old, new)
     empty_before, empty_after = _count_empty(old), _count_empty(new)
     for model, max_null_change, max_shift in limits:
         requests = f"on {len(old):,} sampled requests"
@@ -26,9 +26,9 @@ def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[s
                 f"its share of empty values goes from {empty_before / len(old):.0%} to {empty_after / len(new):.0%} "
                 f"{requests}, and the model {model} allows a change of {max_null_change:.0%}."
             )
-        if distance > max_shift:
+        if shift > max_shift:
             yield (
-                f"its distribution shifts by {distance:.3g} {unit} {requests}, "
+                f"its distribution shifts by {shift:.3g} {unit} {requests}, "
                 f"and the model {model} allows {max_shift:g}."
             )
 
@@ -46,7 +46,9 @@ def _plain(values: pa.Array) -> pa.Array:
     return _plain(values.flatten()) if pa.types.is_nested(values.type) else values
 
 
-def _distance(old: pa.Array, new: pa.Array) -> tuple[float, str]:
+def distance(old: pa.Array, new: pa.Array) -> tuple[float, str]:
+    """How far apart two samples of a feature are, and in what unit."""
+    old, new = _plain(old), _plain(new)
     if len(old) == 0 or len(new) == 0:
         # Nulls and empty values have a threshold of their own.
         return 0.0, ""
