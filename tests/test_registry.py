@@ -2,6 +2,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -32,14 +33,14 @@ def release(registry, **configs):
 
 
 def sql(registry, statement):
-    with closing(sqlite3.connect(registry.path)) as connection, connection:
+    with closing(sqlite3.connect(registry.name)) as connection, connection:
         return connection.execute(statement).fetchall()
 
 
 def test_reading_creates_nothing(registry):
     with registry.read() as reading:
         assert (reading.live_release(), reading.live_configs(), reading.sources()) == (0, {}, {})
-    assert not registry.path.parent.exists()
+    assert not Path(registry.name).parent.exists()
 
 
 def test_each_release_records_what_it_changed_and_old_versions_stay(registry):
@@ -105,7 +106,7 @@ def test_a_failed_write_leaves_nothing(registry):
 
 def test_the_migrations_build_the_schema_and_stamp_its_format(registry):
     release(registry, a="a1")
-    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(registry.path), poolclass=NullPool)
+    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(registry.name), poolclass=NullPool)
     with engine.connect() as connection:
         context = MigrationContext.configure(connection)
         assert compare_metadata(context, schema.metadata) == []
@@ -120,7 +121,7 @@ from fulmen.platform.registry import Registry
 with Registry(pathlib.Path(sys.argv[1])).write() as writing:
     print(writing.live_release(), "alembic" in sys.modules)
 """
-    assert subprocess.check_output([sys.executable, "-c", script, registry.path], text=True) == "1 False\n"
+    assert subprocess.check_output([sys.executable, "-c", script, registry.name], text=True) == "1 False\n"
 
 
 def test_a_newer_format_is_refused_and_left_alone(registry):
@@ -132,7 +133,7 @@ def test_a_newer_format_is_refused_and_left_alone(registry):
 
 
 def test_a_damaged_file_is_a_storage_error(registry):
-    registry.path.parent.mkdir()
-    registry.path.write_text("not a database, " * 100)
+    Path(registry.name).parent.mkdir()
+    Path(registry.name).write_text("not a database, " * 100)
     with pytest.raises(fm.StorageError, match=r"registry\.sqlite cannot be used"), registry.read():
         pass

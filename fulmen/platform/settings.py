@@ -32,6 +32,14 @@ class Settings(BaseSettings):
     log_url: str | None = Field(None, min_length=1)
     #: redis://HOST, rediss://HOST or redis+cluster://HOST, for the online store. None: LMDB in `data_dir`.
     online_url: str | None = Field(None, min_length=1)
+    #: The seconds that PostgreSQL may take to accept a connection, or stay silent before it is asked for another.
+    registry_timeout: float = Field(3, gt=0, le=3600)
+    #: The seconds that one request may wait for Redis, over all its lookups.
+    online_timeout: float = Field(0.5, gt=0, le=3600)
+    #: The seconds that whoever writes to Redis waits for one answer.
+    online_write_timeout: float = Field(10, gt=0, le=3600)
+    #: How often an engine compares Redis with the event log, and rebuilds what it has lost. 0: only when it starts.
+    online_repair_seconds: float = Field(5, ge=0, le=3600)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     replicas: int = Field(1, ge=1)
@@ -49,6 +57,12 @@ class Settings(BaseSettings):
     gate_latency_ms: float = Field(25, ge=0, allow_inf_nan=False)
     #: The most memory, in each process, for summaries of long histories.
     cache_megabytes: int = Field(256, ge=0)
+    #: The share of its requests that a replica logs, with their answers, for `fulmen verify`.
+    request_log_share: float = Field(0.01, ge=0, le=1)
+    #: How often it writes them.
+    request_log_seconds: float = Field(10, ge=0.05, le=3600)
+    #: The oldest logged requests are deleted beyond this size.
+    request_log_megabytes: float = Field(1024, gt=0, allow_inf_nan=False)
     #: The seconds that one definition file may take to run.
     load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
     #: The models that an engine or server keeps its plan to, each a name or `name@4`. None means everything.
@@ -63,6 +77,34 @@ class Settings(BaseSettings):
     udf_timeout: float = Field(2, gt=0, le=3600)
     #: The most processes that run UDFs for one replica.
     udf_workers: int = Field(4, ge=2)
+    #: Tokens beside those in the registry, each NAME:SCOPES:SHA256 as `fulmen token create --for-settings` prints it.
+    token_hashes: tuple[str, ...] = ()
+    #: Lets a server that has no token answer on a host that is not loopback.
+    insecure: bool = False
+    #: The largest body of a request, and the most that an Arrow body may unpack to.
+    max_body_megabytes: int = Field(32, ge=1)
+    #: How deep the lists and objects of a JSON body may stand in one another.
+    max_nesting: int = Field(32, ge=4, le=200)
+    max_candidates: int = Field(20_000, ge=1)
+    #: The most values in a body, and in an answer: features times candidates.
+    max_values: int = Field(10_000_000, ge=1)
+    #: The most rows in one batch over HTTP.
+    max_rows: int = Field(1_000_000, ge=1)
+    #: The most requests, and the most of their bodies, that one replica holds before it answers 503.
+    max_pending_requests: int = Field(512, ge=1)
+    max_pending_megabytes: int = Field(256, ge=1)
+    #: The most nodes in the graph of one feature.
+    max_feature_nodes: int = Field(100_000, ge=1)
+    #: The most changes that may wait in the release queue. Rollbacks and retirements are always taken.
+    max_queued_changes: int = Field(200_000, ge=1)
+    #: The seconds that a request may take, from its first byte to its answer.
+    request_timeout: float = Field(30, gt=0, le=3600)
+    #: The same, for a batch of rows.
+    ingest_timeout: float = Field(120, gt=0, le=3600)
+    #: A server logs JSON objects, one to a line, instead of text.
+    json_logs: bool = False
+    #: A server logs every request, and not only those that it fails.
+    access_log: bool = False
 
     @field_validator(
         "port",
@@ -81,7 +123,7 @@ class Settings(BaseSettings):
             raise ValueError("it has to be a number")
         return value
 
-    @field_validator("models", mode="before")
+    @field_validator("models", "token_hashes", mode="before")
     @classmethod
     def _split_at_commas(cls, value: object) -> object:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
@@ -112,7 +154,7 @@ _NAMES = [name for name in Settings.model_fields if name != "root"]
 
 
 def _shown(name: str | None, value: object) -> object:
-    if name == "tokens" and value:
+    if name == "token_hashes" and value:
         # A token itself is easily put where its hash belongs.
         return "***"
     return masked_url(value) if isinstance(value, str) and str(name).endswith(("_url", "_address")) else value

@@ -23,7 +23,9 @@ class Stores:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.registry = Registry(settings.data_dir / "registry.sqlite")
+        self.registry = Registry(
+            settings.registry_url or settings.data_dir / "registry.sqlite", settings.registry_timeout
+        )
         root = settings.root
         if not (self.registry.exists() or (root / "features").is_dir() or (root / SETTINGS_FILE).is_file()):
             raise InputError(

@@ -29,6 +29,7 @@ def leave_to_background(stores: Stores, *, even_if_fresh: bool) -> None:
             return
     settings = stores.settings
     try:
+        settings.data_dir.mkdir(parents=True, exist_ok=True)
         with (settings.data_dir / LOG_FILE).open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.background"],

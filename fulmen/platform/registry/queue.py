@@ -42,7 +42,8 @@ class Queue:
         return list(map(Change._make, rows))
 
     def changes(self, ids: Iterable[int]) -> list[Change]:
-        return list(map(Change._make, rows_among(self._connection, _CHANGES, changes.c.id, ids)))
+        rows = rows_among(self._connection, _CHANGES.order_by(changes.c.id), changes.c.id, ids)
+        return list(map(Change._make, rows))
 
     def last_finished(self, count: int) -> list[Change]:
         query = _CHANGES.where(~_IS_OPEN).order_by(changes.c.id.desc()).limit(count)

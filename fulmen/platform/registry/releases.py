@@ -23,7 +23,7 @@ from fulmen.platform.registry.schema import (
 
 PROPOSED, COMMITTED, ABANDONED = "proposed", "committed", "abandoned"
 
-_MOVES = select(moves).join(releases).order_by(moves.c.release)
+_MOVES = select(moves).join(releases).order_by(moves.c.release, moves.c.name)
 
 
 class Release(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, insert, select, text, update
 
 from fulmen.platform.registry.schema import head, runners
 
@@ -18,11 +18,11 @@ class Runners:
 
     def alive(self) -> set[str]:
         """A runner on this machine is missed as soon as its process is gone, any other when its lease runs out."""
-        rows = self._connection.execute(select(runners).where(runners.c.expires_at > time.time())).all()
+        rows = self._connection.execute(select(runners).where(runners.c.expires_at > self._now())).all()
         return {row.token for row in rows if row.machine != _machine() or _is_running(row.pid)}
 
     def renew(self, token: str, seconds: float) -> None:
-        now = time.time()
+        now = self._now()
         self._connection.execute(delete(runners).where((runners.c.token == token) | (runners.c.expires_at < now)))
         row = {"token": token, "machine": _machine(), "pid": os.getpid(), "expires_at": now + seconds}
         self._connection.execute(insert(runners), row)
@@ -38,12 +38,19 @@ class Runners:
     def set_coordinator(self, token: str | None) -> None:
         self._connection.execute(update(head).values(coordinator=token))
 
+    def _now(self) -> float:
+        """The clocks of several machines differ, so a lease goes by that of the database."""
+        if self._connection.dialect.name == "sqlite":
+            return time.time()
+        return float(self._connection.execute(text("SELECT extract(epoch FROM clock_timestamp())")).scalar_one())
+
 
 @cache
 def _machine() -> str:
-    """The same for processes that see each other's IDs. Containers may share a host name and still not do so."""
+    """The same for processes that see each other's IDs. Machines and containers may share a host name."""
     with suppress(OSError):
-        return f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
     return socket.gethostname()
 
 

@@ -1,18 +1,8 @@
 """The registry's tables. Features and models share one set of names. The queue's times are seconds since 1970."""
 
-from sqlalchemy import (
-    Boolean,
-    Column,
-    DateTime,
-    Double,
-    ForeignKey,
-    ForeignKeyConstraint,
-    Index,
-    Integer,
-    MetaData,
-    Table,
-    Text,
-)
+from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKeyConstraint, Index, MetaData, Table
+
+from fulmen.platform.registry.column_types import Integer, Text
 
 #: The newest revision in migrations/versions. Alembic's stamp is the registry's format version.
 FORMAT = 1
@@ -184,6 +174,17 @@ source_versions = Table(
     Column("version", Integer, primary_key=True),
     Column("created_at", DateTime(timezone=True), nullable=False),
     Column("definition", Text, nullable=False),
+)
+
+#: `TokenRecord` explains the columns.
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("scopes", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
 )
 
 request_fields = Table(

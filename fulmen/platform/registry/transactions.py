@@ -22,6 +22,7 @@ from fulmen.platform.registry.schema import (
     source_versions,
     versions,
 )
+from fulmen.platform.registry.tokens import Tokens
 from fulmen.platform.source import Source
 
 _FEW_NAMES = 1_000
@@ -37,6 +38,7 @@ class Reading:
         self.queue = Queue(connection)
         self.releases = Releases(connection)
         self.runners = Runners(connection)
+        self.tokens = Tokens(connection)
 
     def live_release(self) -> int:
         """The number of the committed release; 0 before the first."""

@@ -1,7 +1,9 @@
 """Features, models, the queue, releases, sources and request fields."""
 
 from alembic import op
-from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKeyConstraint, Index, Integer, Text
+from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKeyConstraint, Index
+
+from fulmen.platform.registry.column_types import Integer, Text
 
 revision = "1"
 down_revision = None
@@ -139,5 +141,13 @@ def upgrade() -> None:
         Column("scope", Text, nullable=False),
         Column("file", Text, nullable=False),
         Column("line", Integer),
+    )
+    op.create_table(
+        "tokens",
+        Column("digest", Text, primary_key=True),
+        Column("name", Text, nullable=False),
+        Column("scopes", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("revoked_at", Double),
     )
     op.bulk_insert(head, [{"id": 1, "release": 0, "settled": 0, "edits": 0}])
