@@ -1,9 +1,12 @@
-"""Hiding the secrets of URLs in text that is shown. It stands below `errors`, so that no error can carry one."""
+"""Hiding secrets in text that is shown. It stands below `errors`, so that no error can carry one."""
 
 import re
 
 HIDDEN = "***"
+#: Starts every bearer token, so that one can be told wherever it strays.
+TOKEN_PREFIX = "fulmen_"
 
+_TOKEN = re.compile(TOKEN_PREFIX + "[0-9a-f]{64}")
 _URL = re.compile(r"://\S+")
 _PORT_AND_PATH = re.compile(r"\d{1,5}/")
 _SECRET_NAME = r"[\w.-]{0,40}(?:pass|pwd|secret|token|key|signature|sig|credential|auth)[\w.-]{0,40}"
@@ -13,7 +16,8 @@ _KEYWORD_VALUE = re.compile(r"((?<![?&;\w])(?:ssl)?password=)(?:'[^']*'|\S+)")
 
 
 def masked(text: str) -> str:
-    """`text`, with the passwords and the secret query values of all URLs in it hidden."""
+    """`text`, with the passwords and the secret query values of all URLs in it hidden, and bearer tokens too."""
+    text = _TOKEN.sub(TOKEN_PREFIX + HIDDEN, text)
     if "://" in text:
         text = _URL.sub(lambda url: _mask(text[max(url.start() - 5, 0) : url.start()], url[0]), text)
     return _KEYWORD_VALUE.sub(rf"\1{HIDDEN}", text) if "password=" in text else text

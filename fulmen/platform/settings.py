@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from fulmen.masking import masked_url
 
 SETTINGS_FILE = "fulmen.toml"
 _PREFIX = "FULMEN_"
+_TOKEN_HASH = re.compile(r"[\w.-]+:(read|ingest|admin)(\+(read|ingest|admin))*:[0-9a-f]{64}")
 
 
 class Settings(BaseSettings):
@@ -127,6 +129,13 @@ class Settings(BaseSettings):
     @classmethod
     def _split_at_commas(cls, value: object) -> object:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("token_hashes")
+    @classmethod
+    def _check_token_hashes(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(map(_TOKEN_HASH.fullmatch, entries)):
+            raise ValueError("each is NAME:SCOPES:SHA256, as `fulmen token create --for-settings` prints it")
+        return entries
 
     @field_validator("data_dir")
     @classmethod
