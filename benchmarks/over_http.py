@@ -32,6 +32,9 @@ class Empty:
         async def health():
             return Response()
 
+    def close(self):
+        """It holds nothing."""
+
 
 def _body(number):
     fields, at = request(number)

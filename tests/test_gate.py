@@ -1,5 +1,6 @@
 """The gate, on a replica's engines and without a server."""
 
+from fulmen.platform.fleet import GateRules
 from fulmen.platform.stores import Stores
 from fulmen.serve.bodies import Query
 from fulmen.serve.gate import judge
@@ -27,8 +28,8 @@ def test_a_feature_that_crashes_a_live_udf_fails_the_gate_and_harms_no_other(mak
     ship(project, b=calling(bad="fragile(amount * 1000)", good="fragile(fragile(amount))"))
     new, queries = stores.engine(None, old), [Query(request={"amount": 5.0})] * 5
 
-    failure = judge(old, new, queries, ["bad"], project.settings)
+    failure = judge(old, new, queries, ["bad"], GateRules.of(project.settings))
     assert failure.guilty == ("bad",)
     assert "crashed" in failure.cause
-    assert "good" not in judge(old, new, queries, ["bad", "good"], project.settings).guilty
+    assert "good" not in judge(old, new, queries, ["bad", "good"], GateRules.of(project.settings)).guilty
     assert old.get({"amount": 5.0}).to_dict() == {"live": 5.0}

@@ -16,7 +16,10 @@ def serve(
     ctx: typer.Context,
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 picks a free one.", show_default="8000")] = None,
-    replicas: Annotated[int | None, typer.Option(min=1, help="How many replicas to run.", show_default="1")] = None,
+    replicas: Annotated[
+        str | None,
+        typer.Option(metavar="N or MIN:MAX", help="How many replicas; a range follows the load.", show_default="1"),
+    ] = None,
     model: Annotated[
         list[str] | None,
         typer.Option(help="Serve only this model's features. May be repeated.", show_default="every feature"),
@@ -24,7 +27,7 @@ def serve(
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Serve from this one process, without Ray.")] = False,
 ) -> None:
     """Serve the live features over HTTP, until SIGINT or SIGTERM."""
-    if no_ray and replicas not in (None, 1):
+    if no_ray and replicas not in (None, "1"):
         raise InputError("--no-ray serves from one process, so it cannot have --replicas.")
     if host == "":
         raise InputError("--host is empty. To listen on every interface, give 0.0.0.0.")
@@ -34,7 +37,8 @@ def serve(
         from fulmen.platform.stores import Stores
         from fulmen.serve.server import serve_without_ray, serving
 
-        options = {"host": host, "port": port, "replicas": replicas, "models": tuple(model) if model else None}
+        count = None if replicas is None else _read_replicas(replicas)
+        options = {"host": host, "port": port, "replicas": count, "models": tuple(model) if model else None}
         given = {name: value for name, value in options.items() if value is not None}
         settings = load_settings(ctx.obj).model_copy(update=given)
         # Read here so that a wrong folder, a damaged registry or an unknown model is reported before Ray starts.
@@ -51,6 +55,15 @@ def serve(
         with serving(settings) as server:
             _announce(server.url)
             server.wait()
+
+
+def _read_replicas(text: str) -> int | tuple[int, int]:
+    from fulmen.platform.settings import read_replicas
+
+    try:
+        return read_replicas(text)
+    except ValueError as error:
+        raise InputError(f"--replicas cannot be {text!r}: {error}.") from None
 
 
 def _announce(url: str) -> None:

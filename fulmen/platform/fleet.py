@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol, TypeVar
 
+from fulmen.platform.settings import Settings
+
 T = TypeVar("T")
+
+#: Long enough for a replica to compile every kernel on a busy machine.
+SECONDS_FOR_A_CALL = 600
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,19 @@ class Probe:
 
     request: Mapping[str, object]
     at: datetime
+
+
+@dataclass(frozen=True)
+class GateRules:
+    """Those of a command's settings that its rollout holds the replicas to."""
+
+    lease_seconds: float
+    error_rate: float
+    latency_ms: float
+
+    @staticmethod
+    def of(settings: Settings) -> "GateRules":
+        return GateRules(settings.lease_seconds, settings.gate_error_rate, settings.gate_latency_ms)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,19 @@ class Settings(BaseSettings):
     online_repair_seconds: float = Field(5, ge=0, le=3600)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
-    replicas: int = Field(1, ge=1)
+    #: How many replicas serve; or the fewest and the most, written "MIN:MAX", between which they follow the load.
+    replicas: int | tuple[int, int] = 1
+    #: The CPUs that a replica reserves on a cluster, which is what makes Ray's autoscaler add nodes.
+    replica_cpus: float = Field(1, gt=0, le=1024)
+    #: The share of one core that autoscaling keeps each replica to.
+    target_cpu: float = Field(0.6, gt=0, le=1024)
+    #: How long the load has to ask for more replicas, or for fewer, before it gets them.
+    upscale_seconds: float = Field(20, ge=1, le=86_400)
+    downscale_seconds: float = Field(300, ge=0, le=86_400)
     #: A Ray cluster to join. With none, `fulmen serve` starts a local one.
     ray_address: str | None = Field(None, min_length=1)
+    #: http://HEAD:8265. Releases are then validated and rolled out by a job that is sent through Ray's Jobs API.
+    ray_dashboard_url: str | None = Field(None, min_length=1)
     #: A release that has to run more definition files than this is a Ray job of its own, and not a warm actor's work.
     warm_release_files: int = Field(20, ge=0)
     #: How long a replica keeps a release that is not committed, once its coordinator has gone silent.
@@ -110,7 +120,8 @@ class Settings(BaseSettings):
 
     @field_validator(
         "port",
-        "replicas",
+        "replica_cpus",
+        "target_cpu",
         "load_timeout",
         "sample_size",
         "cost_budget",
@@ -136,6 +147,29 @@ class Settings(BaseSettings):
         if not all(map(_TOKEN_HASH.fullmatch, entries)):
             raise ValueError("each is NAME:SCOPES:SHA256, as `fulmen token create --for-settings` prints it")
         return entries
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _read_replicas(cls, value: object) -> object:
+        return read_replicas(value)
+
+    @field_validator("ray_address")
+    @classmethod
+    def _refuse_url(cls, address: str | None) -> str | None:
+        if address is not None and "://" in address:
+            raise ValueError("it is HOST:PORT or auto, for a command on a node. From elsewhere, set ray_dashboard_url")
+        return address
+
+    @field_validator("ray_dashboard_url")
+    @classmethod
+    def _require_http(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise ValueError("it has to start with http:// or https://")
+        return url
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        return (self.replicas, self.replicas) if isinstance(self.replicas, int) else self.replicas
 
     @field_validator("data_dir")
     @classmethod
@@ -169,20 +203,35 @@ def _shown(name: str | None, value: object) -> object:
     return masked_url(value) if isinstance(value, str) and str(name).endswith(("_url", "_address")) else value
 
 
-def load_settings(root: Path) -> Settings:
-    """The settings of the project in `root`. Creates nothing."""
+def read_replicas(value: object) -> int | tuple[int, int]:
+    """A number, "MIN:MAX" or a pair. Raises ValueError."""
+    parts = [str(part).strip() for part in (value if isinstance(value, list | tuple) else str(value).split(":"))]
+    if len(parts) not in (1, 2) or not all(part.isascii() and part.isdecimal() and len(part) < 7 for part in parts):
+        raise ValueError("it has to be a whole number, or MIN:MAX as in 2:8")
+    fewest, most = int(parts[0]), int(parts[-1])
+    if not 1 <= fewest <= most:
+        raise ValueError("there has to be at least one, and MIN cannot be above MAX")
+    return fewest if fewest == most else (fewest, most)
+
+
+def load_settings(root: Path, given: Mapping[str, Any] | None = None) -> Settings:
+    """The settings of the project in `root`. What is `given` stands above the file and below the variables."""
     root = root.resolve()
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Create a project there with `fulmen init`.")
     from_file = _read_file(root / SETTINGS_FILE)
+    given = dict(given or {})
+    for name in given.keys() - _NAMES:
+        raise InputError(f'There is no setting "{name}".{suggestion(name, _NAMES)}')
     from_environment = _read_environment()
     try:
-        return Settings(root=root, **(from_file | from_environment))
+        return Settings(root=root, **(from_file | given | from_environment))
     except ValidationError as error:
         faults = []
         for fault in error.errors():
             name = str(fault["loc"][0])
-            place = _PREFIX + name.upper() if name in from_environment else f"{root / SETTINGS_FILE}: {name}"
+            place = name if name in given else f"{root / SETTINGS_FILE}: {name}"
+            place = _PREFIX + name.upper() if name in from_environment else place
             shown = _shown(name, fault["input"])
             faults.append(f"{place} cannot be {shown!r}: {fault['msg'].removeprefix('Value error, ')}.")
         raise InputError("\n".join(faults)) from None

@@ -1,4 +1,4 @@
-"""The Ray Serve application. Importing this imports Ray, so only the driver does."""
+"""The Ray Serve application. Importing this imports Ray, so no command does."""
 
 import asyncio
 import logging
@@ -8,31 +8,35 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
-from fulmen.jobs.release.cluster import on_ray
+from fulmen.platform import cluster
+from fulmen.platform.fleet import SECONDS_FOR_A_CALL
+from fulmen.platform.placement import embedded, on_this_node
 from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
+from fulmen.serve.access import is_loopback, refuse_open_host
 from fulmen.serve.ports import port_in_use, url_of
+from fulmen.serve.scaling import LoadMeter, cpus_on_one_machine, replica_count, require_room
 
 APPLICATION = "fulmen"
 
-# A replica that reserved a whole CPU would leave none for tasks on a small machine.
-_REPLICA_CPUS = 0.25
-_MOST_ONGOING_REQUESTS = 256
-# Long enough to compile every kernel on a busy machine.
-_SECONDS_FOR_A_CALL = 600
+_SECONDS_BETWEEN_HEALTH_CHECKS = 2
+_QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
 
 
 class Actor:
-    """Holds one replica. Its methods are what a deployment handle can call."""
+    """Holds one replica, which Serve sends no request until it is constructed. A handle can call these methods."""
 
-    def __init__(self, settings: Settings, replica: str) -> None:
+    def __init__(self, settings: Settings, replica: str, *_companions: object) -> None:
+        """A deployment belongs to the application by being among the arguments of this one."""
         name = serve.get_replica_context().replica_id.unique_id
-        self._replica = pkgutil.resolve_name(replica)(settings, name)
+        self._replica = pkgutil.resolve_name(replica)(on_this_node(settings), name)
+        self._meter = LoadMeter(settings.target_cpu)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._replica.app
@@ -41,41 +45,72 @@ class Actor:
         # This loop is the one that answers requests.
         return await asyncio.to_thread(self._replica.control, only, method, arguments)
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._meter.read()
+
+    def __del__(self) -> None:
+        """Serve calls it once the last request is answered."""
+        if hasattr(self, "_replica"):
+            self._replica.close()
+
+
+def replicas(settings: Settings, placement: dict[str, Any], logs: LoggingConfig = _QUIET) -> serve.Deployment:
+    """Bind it to the settings and the name of the class to serve."""
+    deployment: serve.Deployment = serve.deployment(
+        serve.ingress()(Actor),
+        name="replica",
+        # Above the app's own limit, whose refusal says when to try again.
+        max_ongoing_requests=2 * settings.max_pending_requests,
+        health_check_period_s=_SECONDS_BETWEEN_HEALTH_CHECKS,
+        ray_actor_options=placement,
+        logging_config=logs,
+        **replica_count(settings),
+    )
+    return deployment
+
 
 def join(settings: Settings) -> None:
-    on_ray.join(str(settings.ray_address))
+    cluster.join(str(settings.ray_address))
+    cluster.refuse_embedded(settings)
+    if not embedded(settings):
+        require_room(settings)
     if APPLICATION in serve.status().applications:
         raise InputError(f'The Ray at {settings.ray_address} already serves an application named "{APPLICATION}".')
+    if RAY_SERVE_ENABLE_HA_PROXY and is_loopback(settings.host) and not is_loopback(ray.util.get_node_ip_address()):
+        raise InputError(
+            f"HAProxy looks for replicas at their nodes' addresses, not {settings.host}. Use --host 0.0.0.0."
+        )
 
 
 def deploy(settings: Settings, replica: str) -> str:
     """Returns the URL, once every replica takes requests."""
-    quiet = LoggingConfig(log_level="ERROR", enable_access_log=False)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     try:
-        serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+        serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_QUIET)
     except Exception as error:
         if "already in use" in str(error) and f":{settings.port}" in str(error):
             raise port_in_use(settings.host, settings.port) from None
         raise FulmenError(f"Ray Serve could not start: {_last_cause(str(error))}") from None
-    deployment = serve.deployment(
-        serve.ingress()(Actor),
-        name="replica",
-        num_replicas=settings.replicas,
-        max_ongoing_requests=_MOST_ONGOING_REQUESTS,
-        ray_actor_options={"num_cpus": _replica_cpus(settings)},
-        # A local Ray's own logs go with its temporary folder.
-        logging_config=quiet.model_copy(update={"logs_dir": str(settings.data_dir / "logs")}),
-    )
+    # Where Serve was already running it keeps its own host and port, and only its client can tell which.
+    client: Any = _get_global_client()
+    settings = settings.model_copy(update={"host": client.http_config.host or settings.host})
+    refuse_open_host(settings)
     try:
-        serve.run(deployment.bind(settings, replica), name=APPLICATION)
+        serve.run(_placed(settings).bind(settings, replica), name=APPLICATION)
     except RuntimeError as error:
         application = serve.status().applications.get(APPLICATION)
         reports = [status.message for status in application.deployments.values()] if application else []
         raise FulmenError(f"A replica could not start: {_last_cause(''.join(reports) or str(error))}") from None
-    # Where Serve was already running it keeps its own host and port, and only its client can tell which.
-    client: Any = _get_global_client()
-    return url_of(client.http_config.host or settings.host, client.http_config.port)
+    return url_of(settings.host, client.http_config.port)
+
+
+def _placed(settings: Settings) -> serve.Deployment:
+    if settings.ray_address is not None and not embedded(settings):
+        return replicas(settings, {"num_cpus": settings.replica_cpus})
+    # Held to this node, since one that joins later would not have the stores.
+    placement = {"num_cpus": cpus_on_one_machine(settings), "label_selector": cluster.this_node()}
+    # A local Ray's own logs go with its temporary folder.
+    return replicas(settings, placement, _QUIET.model_copy(update={"logs_dir": str(settings.data_dir / "logs")}))
 
 
 def control_of_replicas() -> Callable[[str | None, str, Sequence[object]], dict[str, Outcome]]:
@@ -85,7 +120,7 @@ def control_of_replicas() -> Callable[[str | None, str, Sequence[object]], dict[
     def control(only: str | None, method: str, arguments: Sequence[object]) -> dict[str, Outcome]:
         try:
             call = handle.broadcast("control", only, method, arguments)
-            answers = call.results(timeout_s=_SECONDS_FOR_A_CALL, return_exceptions=True)
+            answers = call.results(timeout_s=SECONDS_FOR_A_CALL, return_exceptions=True)
         except DeploymentUnavailableError:
             return {}
         return {name: outcome for answer in answers if isinstance(answer, dict) for name, outcome in answer.items()}
@@ -101,11 +136,3 @@ def _last_cause(report: str) -> str:
 def remove() -> None:
     """Lets the requests in flight finish, and leaves the rest of the cluster alone."""
     serve.delete(APPLICATION)
-
-
-def _replica_cpus(settings: Settings) -> float:
-    if settings.ray_address is not None:
-        return _REPLICA_CPUS
-    # A local Ray cannot grow, so all the replicas have to fit in half of it.
-    cpus: float = ray.cluster_resources()["CPU"]
-    return min(_REPLICA_CPUS, round(cpus / 2 / settings.replicas, 3))

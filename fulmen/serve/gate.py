@@ -13,8 +13,7 @@ from fulmen.operators.udf import Udf
 from fulmen.planner.config import Config
 from fulmen.planner.result import Result
 from fulmen.platform.engine import Engine
-from fulmen.platform.fleet import GateFailure
-from fulmen.platform.settings import Settings
+from fulmen.platform.fleet import GateFailure, GateRules
 from fulmen.platform.udf.runner import SWITCHED_OFF
 from fulmen.serve.bodies import Query
 from fulmen.serve.live import compute
@@ -32,18 +31,18 @@ _SLOWDOWN_ALLOWED = 1.5
 
 
 def judge(
-    old: Engine, new: Engine, queries: Sequence[Query], changed: Collection[str], settings: Settings
+    old: Engine, new: Engine, queries: Sequence[Query], changed: Collection[str], rules: GateRules
 ) -> GateFailure | None:
     changed = frozenset(changed)
     if unloadable := {name: cause for name, cause in new.plan.skipped.items() if name in changed}:
         return GateFailure(f"its config does not load there: {next(iter(unloadable.values()))}", tuple(unloadable))
     calling = [name for name in sorted(changed & new.plan.configs.keys()) if _calls_a_udf(new.plan.configs[name])]
     if not calling:
-        return _compare(old, new, queries, changed, settings)
+        return _compare(old, new, queries, changed, rules)
     # A UDF that a changed feature crashes must stay on for the live ones that call it, and for the old plan here.
     with new.udfs.another() as udfs:
         new.select(calling).warm(udfs)
-        return _compare(old, new.with_udfs(udfs), queries, changed, settings)
+        return _compare(old, new.with_udfs(udfs), queries, changed, rules)
 
 
 def _calls_a_udf(config: Config) -> bool:
@@ -51,7 +50,7 @@ def _calls_a_udf(config: Config) -> bool:
 
 
 def _compare(
-    old: Engine, new: Engine, queries: Sequence[Query], changed: frozenset[str], settings: Settings
+    old: Engine, new: Engine, queries: Sequence[Query], changed: frozenset[str], rules: GateRules
 ) -> GateFailure | None:
     comparison = _Comparison(old, new, changed)
     deadline = time.monotonic() + _SECONDS_FOR_ERRORS
@@ -59,7 +58,7 @@ def _compare(
         comparison.add(query)
         if comparison.tried >= _FEWEST_FAILURES and time.monotonic() > deadline:
             break
-    return comparison.failure(settings.gate_error_rate) or _slowdown(old, new, comparison.answered, settings)
+    return comparison.failure(rules.error_rate) or _slowdown(old, new, comparison.answered, rules)
 
 
 class _Comparison:
@@ -133,13 +132,13 @@ def _attempt(engine: Engine, query: Query) -> Result | Exception:
         return error
 
 
-def _slowdown(old: Engine, new: Engine, queries: Sequence[Query], settings: Settings) -> GateFailure | None:
+def _slowdown(old: Engine, new: Engine, queries: Sequence[Query], rules: GateRules) -> GateFailure | None:
     """Each kind of request is judged apart, so that many quick ones cannot hide a kind that has become slow."""
     kinds: dict[tuple[Selection, bool], list[Query]] = defaultdict(list)
     for query in queries:
         kinds[Selection.of(query), bool(query.candidates)].append(query)
     for alike in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_TIMED]:
-        if failure := _time(old, new, alike[:_QUERIES_TIMED], settings.gate_latency_ms):
+        if failure := _time(old, new, alike[:_QUERIES_TIMED], rules.latency_ms):
             return failure
     return None
 

@@ -6,14 +6,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError, NotFoundError
-from fulmen.platform.fleet import GateFailure, Probe, ReplicaState
+from fulmen.platform.fleet import GateFailure, GateRules, Probe, ReplicaState
 from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
@@ -57,14 +57,27 @@ class Replica:
         self._committed = Live(self.stores.engine())
         #: A request reads this once, so that assigning it changes the plan between requests.
         self.live = self._committed
-        # The first build is long, and may have missed a release.
-        self.follow()
         self.app = create_app(self)
+        self._leaving = ExitStack()
+        if settings.registry_url is not None:
+            self._join(settings)
+        # The first build is long, and may have missed a release. Later ones wait for this replica.
+        self.follow()
         # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
         gc.collect()
         gc.freeze()
         threading.Thread(target=self._poll, daemon=True).start()
         threading.Thread(target=self._expire, daemon=True).start()
+
+    def _join(self, settings: Settings) -> None:
+        from fulmen.serve.member import Member
+
+        methods = self.prepare, self.activate, self.review, self.renew, self.put_back, self.follow
+        self._leaving.callback(Member(settings, self.state, {method.__name__: method for method in methods}).leave)
+
+    def close(self) -> None:
+        """Takes its leave, so that no rollout waits for it."""
+        self._leaving.close()
 
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
         live, committed = self.live, self._committed
@@ -89,19 +102,19 @@ class Replica:
         live = self.live
         return ReplicaState(self.name, live.release, live.engine.plan.id)
 
-    def prepare(self, release: int, settings: Settings) -> None:
+    def prepare(self, release: int, rules: GateRules) -> None:
         """Builds and warms a proposed release beside the plan that serves."""
-        self._prepared(release, settings)
+        self._prepared(release, rules)
 
     def activate(
-        self, release: int, settings: Settings, probes: Sequence[Probe], changed: Sequence[str]
+        self, release: int, rules: GateRules, probes: Sequence[Probe], changed: Sequence[str]
     ) -> GateFailure | None:
         """Swaps to a proposed release if it passes the gate, or if nothing in it is to be gated."""
-        trial = self._prepared(release, settings)
+        trial = self._prepared(release, rules)
         made_up = [Query(request=dict(probe.request), at=probe.at.isoformat()) for probe in probes]
         # In turns, so that both kinds are tried even if the gate runs out of time.
         queries = list(filter(None, chain.from_iterable(zip_longest(self._traffic.queries(), made_up))))
-        if changed and (failure := judge(self._committed.engine, trial.live.engine, queries, changed, settings)):
+        if changed and (failure := judge(self._committed.engine, trial.live.engine, queries, changed, rules)):
             return failure
         with self._swapping:
             if self._trial is not trial:
@@ -110,14 +123,14 @@ class Replica:
             self.live = trial.live
         return None
 
-    def review(self, release: int, settings: Settings, changed: Sequence[str]) -> GateFailure | None:
+    def review(self, release: int, rules: GateRules, changed: Sequence[str]) -> GateFailure | None:
         """The gate once more, if requests have come in since the swap."""
         trial = self._trial
         if trial is None or trial.live.release != release or trial.swapped_at is None:
             raise FulmenError(f"release {release} was withdrawn, or its lease ran out, during the gate.")
         if not self._traffic.queries(since=trial.swapped_at):
             return None
-        return judge(self._committed.engine, trial.live.engine, self._traffic.queries(), changed, settings)
+        return judge(self._committed.engine, trial.live.engine, self._traffic.queries(), changed, rules)
 
     def renew(self, release: int) -> None:
         trial = self._trial
@@ -148,7 +161,7 @@ class Replica:
         with self.stores.registry.read() as registry:
             return registry.live_release()
 
-    def _prepared(self, release: int, settings: Settings) -> _Trial:
+    def _prepared(self, release: int, rules: GateRules) -> _Trial:
         self.follow()
         with self._building:
             trial = self._trial
@@ -157,7 +170,7 @@ class Replica:
                 return trial
             if release <= self._committed.release or (trial is not None and release < trial.live.release):
                 raise FulmenError(f"a later release has overtaken release {release}.")
-            trial = _Trial(self._build(release), settings.lease_seconds)
+            trial = _Trial(self._build(release), rules.lease_seconds)
             trial.renew()
             with self._swapping:
                 self._trial, self.live = trial, self._committed

@@ -1,10 +1,11 @@
 """Starting and stopping a server, on Ray Serve or in this process. The calling process never imports Ray."""
 
 import os
+import secrets
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -68,9 +69,10 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
         listen(settings.host, settings.port) as listener,
         tempfile.TemporaryDirectory(prefix="fulmen-", dir=temp_root()) as folder,
     ):
-        replica = Replica(settings, f"process-{os.getpid()}")
+        # Containers that share a registry may have the same process ID.
+        replica = Replica(settings, f"process-{os.getpid()}-{secrets.token_hex(3)}")
         server = uvicorn.Server(uvicorn.Config(replica.app, log_level="warning", access_log=False))
-        with listening(settings, {"replicas": replica.control}, Path(folder)):
+        with closing(replica), listening(settings, {"replicas": replica.control}, Path(folder)):
             replica.follow()
             threading.Thread(target=keep_resuming, args=(settings, LocalWorkers()), daemon=True).start()
             on_ready(url_of(*listener.getsockname()[:2]))

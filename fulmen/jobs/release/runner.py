@@ -53,6 +53,11 @@ class Runner:
         self._has_ready_changes = False
         self._woken = threading.Event()
 
+    def adopt(self, submission: int) -> None:
+        """Before `run`, for a submission that was held for this runner."""
+        with self._lease.write() as registry:
+            registry.queue.take_over(submission, self._lease.token)
+
     def run(self, submission: int | None = None) -> None:
         """Until the submission is live on every replica or rejected. With none, until all that it took over is."""
         seen, look_at, stepped_at = None, 0.0, time.monotonic()

@@ -1,1 +1,1 @@
-"""Releasing to running servers, and on Ray. Only `job` and `on_ray` import Ray, and a command imports neither."""
+"""Releasing to running servers, and on Ray. A command imports Ray only to reach a dashboard."""

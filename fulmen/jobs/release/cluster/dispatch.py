@@ -1,10 +1,11 @@
 """Where a command's release work runs: a server's warm actor, a Ray job of its own, or this process."""
 
+import logging
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,19 +14,25 @@ from fulmen.jobs.release.cluster.steps import Step, Surroundings
 from fulmen.jobs.release.loading.nesting import refuse_nesting
 from fulmen.jobs.release.report import ReleaseReport, Ticket
 from fulmen.platform.children import child_environment
+from fulmen.platform.placement import require_shared
 from fulmen.platform.servers import LostError, RayAccess, RunningServer, running_servers
 from fulmen.platform.settings import Settings
 
 _JOB = f"{__package__}.job"
 _STDERR = 2
+_REVERTS = ("submit_rollback", "submit_retirement")
+
+_logger = logging.getLogger("fulmen.release")
 
 
 def carry_out(settings: Settings, submit: Step, *, files: int = 0, wait: bool = True) -> ReleaseReport:
     """Queues some changes and sees them through. `submit` gives a ticket, and has to run `files` definition files."""
-    with _runner(settings, files) as runner:
+    with _runner(settings, submit, files) as runner:
         ticket = runner.run(submit)
-        with suppress(LostError):
+        try:
             return _see_through(runner, ticket, wait)
+        except LostError as error:
+            _logger.warning("%s This command goes on with the release.", error)
     # The changes are in the queue, so this process can take them over, or wait for the one that does.
     return _see_through(_Here(settings), ticket, wait)
 
@@ -39,7 +46,7 @@ def _see_through(runner: "_Runner", ticket: Ticket, wait: bool) -> ReleaseReport
 
 
 def run_step(settings: Settings, step: Step, *, files: int = 0) -> Any:
-    with _runner(settings, files) as runner:
+    with _runner(settings, step, files) as runner:
         return runner.run(step)
 
 
@@ -51,7 +58,7 @@ class _Runner(Protocol):
 
 
 @contextmanager
-def _runner(settings: Settings, files: int) -> Iterator[_Runner]:
+def _runner(settings: Settings, first: Step, files: int) -> Iterator[_Runner]:
     refuse_nesting()
     servers = running_servers(settings)
     # Another Python may hold another Fulmen, and may lack what the definitions import.
@@ -61,6 +68,11 @@ def _runner(settings: Settings, files: int) -> Iterator[_Runner]:
     elif server is not None and server.ray is not None:
         with _job(settings, server.ray) as job:
             yield job
+    elif first.function in _REVERTS and settings.registry_url is not None:
+        # It has no task to run, and has to work when the cluster's head does not.
+        yield _Here(settings)
+    elif settings.ray_dashboard_url is not None and first.function != "check":
+        yield _JobsApi(settings)
     elif settings.ray_address is not None and not servers:
         with _job(settings, RayAccess(settings.ray_address, {})) as job:
             yield job
@@ -95,6 +107,32 @@ class _Here:
         from fulmen.jobs.release.background import leave_to_background
 
         leave_to_background(self._stores, even_if_fresh=True)
+
+
+class _JobsApi(_Here):
+    """Definitions run here, where their files are. The cluster gets what they compile to, through the registry."""
+
+    def __init__(self, settings: Settings) -> None:
+        require_shared(settings, "The cluster at ray_dashboard_url has to reach this project's stores")
+        from fulmen.jobs.release.cluster.dashboard import Dashboard
+
+        super().__init__(settings)
+        self._dashboard = Dashboard(self._stores)
+
+    def run(self, step: Step) -> Any:
+        if step.function == "finish":
+            self._send(step, wait=True)
+            step = Step("report_of", step.arguments)
+        return super().run(step)
+
+    def leave(self, finish: Step) -> None:
+        self._send(finish, wait=False)
+
+    def _send(self, finish: Step, *, wait: bool) -> None:
+        (ticket,) = finish.arguments
+        assert isinstance(ticket, Ticket)
+        if ticket.submission is not None:
+            self._dashboard.finish(ticket.submission, wait=wait)
 
 
 class _WarmActor:

@@ -8,18 +8,24 @@ from pathlib import Path
 
 from ray.job_config import JobConfig
 
-from fulmen.jobs.release.cluster.on_ray import RayWorkers, join
+from fulmen.jobs.release.cluster.on_ray import RayWorkers
 from fulmen.jobs.release.cluster.steps import Surroundings
+from fulmen.platform.cluster import join, refuse_embedded
 from fulmen.platform.servers import Outcome
+from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
+
+
+def _join(settings: Settings, address: str) -> None:
+    # A local Ray's workers would otherwise start in its private home.
+    runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+    join(address, job_config=JobConfig(metadata={"fulmen": "release"}), runtime_env=runtime_env)
+    refuse_embedded(settings)
 
 
 def _main(command: Connection) -> None:
     settings, address = command.recv()
-    job_config = JobConfig(metadata={"fulmen": "release"})
-    # A local Ray's workers would otherwise start in its private home.
-    runtime_env = {"env_vars": {"HOME": str(Path.home())}}
-    joined = Outcome.of(lambda: join(address, job_config=job_config, runtime_env=runtime_env))
+    joined = Outcome.of(_join, settings, address)
     command.send(joined)
     if joined.error:
         return

@@ -1,9 +1,7 @@
 """Release work on Ray: tasks as workers, and an actor that stays warm for small releases. Imports Ray."""
 
 import importlib
-import logging
 import os
-import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,37 +12,27 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from fulmen.errors import FulmenError, InputError
+from fulmen.errors import FulmenError
 from fulmen.jobs.release.cluster.resuming import keep_resuming
 from fulmen.jobs.release.cluster.steps import Step, Surroundings
 from fulmen.jobs.release.run import warm_up
+from fulmen.platform.cluster import this_node
+from fulmen.platform.placement import on_this_node
 from fulmen.platform.servers import LostError, Outcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
-# Most of a task's time is spent waiting for a child process, and a slow model check must leave room for the rest.
-_TASK_CPUS = 0.05
 _MOST_STEPS_AT_ONCE = 256
 _SETTINGS_KEPT = 8
-_CONNECT_SECONDS = 10
-
-
-def join(address: str, **options: Any) -> None:
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    try:
-        if port.isdigit():
-            # Ray itself would keep trying for many minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    except Exception as error:
-        raise InputError(f"Cannot join the Ray at {address}: {error}") from None
 
 
 class RayWorkers:
-    """A Ray task for each call, in the surroundings of the command that it works for."""
+    """A Ray task for each call: on this node and in the surroundings of a command, or with None on any node."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, surroundings: Surroundings | None) -> None:
         self._surroundings = surroundings
+        # Only the command's node is sure to have its definition files and holdouts.
+        self._task = _task if surroundings is None else _task.options(label_selector=this_node())
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -58,12 +46,15 @@ class RayWorkers:
             except Exception as error:
                 future.set_exception(error)
 
-        _task.remote(self._surroundings, function, arguments).future().add_done_callback(finish)
+        self._task.remote(self._surroundings, function, arguments).future().add_done_callback(finish)
         return future
 
 
-@ray.remote(num_cpus=_TASK_CPUS, max_retries=1)
-def _task(surroundings: Surroundings, function: Callable[..., Any], arguments: Sequence[Any]) -> Outcome:
+# Replicas may hold every CPU of a cluster, and a release must not wait for one. The queue bounds how many tasks run.
+@ray.remote(num_cpus=0, max_retries=1)
+def _task(surroundings: Surroundings | None, function: Callable[..., Any], arguments: Sequence[Any]) -> Outcome:
+    if surroundings is None:
+        return Outcome.of(function, *(on_this_node(one) if isinstance(one, Settings) else one for one in arguments))
     # A worker runs one task at a time, so the process's variables and folder are this task's to change.
     before = dict(os.environ)
     rays_own = {name: value for name, value in before.items() if name.startswith("RAY_")}
@@ -114,7 +105,7 @@ class WarmCoordinator:
     def __init__(self, settings: Settings) -> None:
         remote: Any = ray.remote
         actor = remote(num_cpus=0, max_restarts=-1, max_concurrency=_MOST_STEPS_AT_ONCE)(_Coordinator)
-        self._actor = actor.remote(settings)
+        self._actor = actor.options(label_selector=this_node()).remote(settings)
 
     def run(self, settings: Settings, surroundings: Surroundings, step: Step) -> Any:
         try:

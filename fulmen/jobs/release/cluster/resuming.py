@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from fulmen.errors import FulmenError
 from fulmen.jobs.release.cluster.fleet import ServerFleet
 from fulmen.jobs.release.lease import needs_a_runner
 from fulmen.jobs.release.run import resume
@@ -30,7 +29,8 @@ def keep_resuming(settings: Settings, workers: Workers) -> NoReturn:
     def reporting() -> Iterator[None]:
         try:
             yield
-        except FulmenError as error:
+        except Exception as error:
+            # Whatever it is, this loop is the last that would take the queue up again.
             if str(error) not in reported:
                 reported.add(str(error))
                 _logger.error("The release queue cannot go on: %s", error)

@@ -1,0 +1,118 @@
+"""Handing queued changes to a cluster through Ray's Jobs API, from any machine. Imports Ray."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from fulmen.errors import InputError
+from fulmen.jobs.release.cases import live_specs
+from fulmen.jobs.release.cluster.submitted import SETTINGS_FILE
+from fulmen.platform.models import ModelSpec
+from fulmen.platform.registry import ItemKind
+from fulmen.platform.servers import LostError
+from fulmen.platform.stores import Stores
+
+_SECONDS_TO_START = 120
+_SECONDS_BETWEEN_LOOKS = 0.25
+_LAST_LINES = 3
+
+
+class Dashboard:
+    """Constructing one shows that the dashboard answers."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores, url = stores, str(stores.settings.ray_dashboard_url)
+        try:
+            # Else RAY_ADDRESS would win over the argument, and may name another cluster.
+            with _variable("RAY_API_SERVER_ADDRESS", url):
+                self._client = JobSubmissionClient(url)
+        except Exception as error:
+            raise InputError(f"Cannot use the Ray dashboard at {url}: {error}") from None
+
+    def finish(self, submission: int, *, wait: bool) -> None:
+        """Raises LostError if the job fails. The changes are then free for another runner."""
+        registry, token = self._stores.registry, uuid4().hex
+        # Held for the job, or a server would take the changes over while it starts, without their holdouts.
+        with registry.write() as writing:
+            writing.runners.renew(token, _SECONDS_TO_START)
+            writing.queue.take_over(submission, token)
+        is_left_to_the_job = False
+        try:
+            job = self._submit(submission)
+            if wait:
+                self._wait_for(job)
+            is_left_to_the_job = not wait
+        except (OSError, RuntimeError, ValueError) as error:
+            raise LostError(f"The release's Ray job failed: {error}") from None
+        finally:
+            if not is_left_to_the_job:
+                with registry.write() as writing:
+                    writing.runners.leave(token)
+
+    def _submit(self, submission: int) -> str:
+        settings = self._stores.settings
+        with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
+            # In a file, since the dashboard shows a job's command and variables, and URLs hold passwords.
+            Path(folder, SETTINGS_FILE).write_text(settings.model_dump_json())
+            for holdout in self._holdouts(submission):
+                _copy(settings.root, holdout, Path(folder))
+            return self._client.submit_job(
+                entrypoint=f"python -P -m {__package__}.submitted {submission}",
+                runtime_env={"working_dir": folder},
+                metadata={"fulmen": "release"},
+            )
+
+    def _holdouts(self, submission: int) -> set[str]:
+        """Of the models that may have a say: those that read a changed feature, and those that come with it."""
+        with self._stores.registry.read() as registry:
+            changes = [change for change in registry.queue.changes_of(submission) if change.is_open]
+            readers = registry.readers([change.name for change in changes])
+            specs = list(
+                live_specs(registry, sorted({model for models in readers.values() for model in models})).values()
+            )
+            coming = registry.queue.configs(change.id for change in changes if change.kind == ItemKind.MODEL)
+        specs += map(ModelSpec.from_json, coming.values())
+        return {spec.holdout for spec in specs if spec.holdout is not None and spec.check}
+
+    def _wait_for(self, job: str) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while not (info := self._client.get_job_info(job)).status.is_terminal():
+            if info.status == JobStatus.PENDING and time.monotonic() > deadline:
+                self._client.stop_job(job)
+                raise RuntimeError(f"{job} did not start within {_SECONDS_TO_START} seconds.")
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        if info.status != JobStatus.SUCCEEDED:
+            ending = " ".join((info.message or "").splitlines()[-_LAST_LINES:])
+            raise RuntimeError(f"{job} is {info.status}. {ending}")
+
+
+def _copy(root: Path, holdout: str, folder: Path) -> None:
+    """A holdout outside the project is not sent: the cluster has to have it at the same path."""
+    target = Path(os.path.normpath(folder / holdout))
+    if target.is_relative_to(folder):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The model's check reports one that is missing.
+        with suppress(FileNotFoundError):
+            if (root / holdout).is_dir():
+                shutil.copytree(root / holdout, target, dirs_exist_ok=True)
+            else:
+                shutil.copyfile(root / holdout, target)
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before

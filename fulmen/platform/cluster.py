@@ -1,0 +1,46 @@
+"""Joining a Ray cluster, and what kind of cluster it is. Imports Ray."""
+
+import logging
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from fulmen.errors import InputError
+from fulmen.platform.placement import ALL_STORES, require_shared
+from fulmen.platform.settings import Settings
+
+_CONNECT_SECONDS = 10
+
+
+def join(address: str, **options: Any) -> None:
+    """As a driver, which has to run on one of the cluster's nodes."""
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit():
+            # Ray itself would keep trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except Exception as error:
+        raise InputError(f"Cannot join the Ray at {address}: {error}") from None
+
+
+def refuse_embedded(settings: Settings, needed: Sequence[str] = ALL_STORES) -> None:
+    """Raises if the joined cluster has, or may come to have, a node that cannot reach one of the `needed` stores."""
+    if (nodes := sum(node["Alive"] for node in ray.nodes())) > 1:
+        require_shared(settings, f"This Ray cluster has {nodes} nodes", needed)
+    elif can_grow():
+        require_shared(settings, "This Ray cluster has an autoscaler that may add nodes", needed)
+
+
+def can_grow() -> bool:
+    """Ray's autoscaler and KubeRay give each node that they manage the ID of its instance."""
+    client: Any = internal_kv_get_gcs_client()  # type: ignore[no-untyped-call]
+    return any(node.instance_id for node in client.get_all_node_info().values())
+
+
+def this_node() -> dict[str, str]:
+    """A `label_selector` for work that needs this machine's files."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}

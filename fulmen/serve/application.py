@@ -1,0 +1,37 @@
+"""The application that a Serve config names as `fulmen.serve.application:build`. Imports Ray."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from fulmen.platform.placement import on_this_node, require_shared
+from fulmen.platform.settings import Settings, load_settings
+from fulmen.serve.access import refuse_open_host
+from fulmen.serve.deployment import replicas
+from fulmen.serve.server import REPLICA
+
+# So that it keeps no worker node from being removed.
+_ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+
+
+class QueueKeeper:
+    """Takes over the queued changes that nobody attends to. In a process of its own, to disturb no request."""
+
+    def __init__(self, settings: Settings) -> None:
+        from fulmen.jobs.release.cluster.resuming import keep_resuming
+        from fulmen.jobs.release.workers import LocalWorkers
+
+        threading.Thread(target=keep_resuming, args=(on_this_node(settings), LocalWorkers()), daemon=True).start()
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` are settings. They override a fulmen.toml in the working folder, and FULMEN_* variables override them."""
+    settings = load_settings(Path.cwd(), args)
+    require_shared(settings, "Replicas that a Serve config deploys may run on any node")
+    # The host is the Serve config's, which may change without a new build. So it counts as open.
+    settings = settings.model_copy(update={"host": "0.0.0.0"})
+    refuse_open_host(settings)
+    keeper = serve.deployment(QueueKeeper, name="queue", ray_actor_options=_ON_THE_HEAD).bind(settings)
+    return replicas(settings, {"num_cpus": settings.replica_cpus}).bind(settings, REPLICA, keeper)
