@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.cells import canonical_float
-from fulmen.operators.folds import by_edges, fold
+from fulmen.operators.folds import by_edges, fold, walk
 from fulmen.operators.jit import Slots, inline
 from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell
 from fulmen.operators.status import NULL, OVERFLOW, VALID
@@ -154,18 +154,39 @@ def _merge_moments(
 
 
 @inline
-def _variance(state: tuple[float, float], count: int) -> tuple[float, int]:
-    return state[1] / (count - 1), VALID if count > 1 else NULL
+def _add_to_spread(state: tuple[float, float, float], value: float, count: int, pool: Pool) -> tuple[float, ...]:
+    """Youngs and Cramer's update. It is as stable as Welford's, and each value waits for only one addition.
+
+    Values are taken from the first, so that equal ones give exactly zero.
+    """
+    origin, total, squares = state
+    origin = value if count == 1 else origin
+    size = float(count)
+    total += value - origin
+    gap = (value - origin) * size - total
+    return origin, total, squares + gap * (gap / max(size * (size - 1.0), 1.0))
 
 
 @inline
-def _deviation(state: tuple[float, float], count: int) -> tuple[float, int]:
-    variance, status = _variance(state, count)
+def _variance(squares: float, count: int) -> tuple[float, int]:
+    return squares / (count - 1), VALID if count > 1 else NULL
+
+
+@inline
+def _deviation(squares: float, count: int) -> tuple[float, int]:
+    variance, status = _variance(squares, count)
     return math.sqrt(variance), status
 
 
-VAR = Aggregate(name="var", forms={FLOAT: fold(FLOAT, (0.0, 0.0), _add_to_moments, _merge_moments, _variance)})
-STD = Aggregate(name="std", forms={FLOAT: fold(FLOAT, (0.0, 0.0), _add_to_moments, _merge_moments, _deviation)})
+def _spread(name: str, finish: Callable[[float, int], tuple[float, int]]) -> Aggregate:
+    """A summary has room for two numbers, so it keeps Welford's moments."""
+    of_moments = inline(lambda moments, count: finish(moments[1], count))
+    summed_up = fold(FLOAT, (0.0, 0.0), _add_to_moments, _merge_moments, of_moments)
+    build = walk((0.0, 0.0, 0.0), _add_to_spread, finish, kept=inline(lambda state: state[2]))
+    return Aggregate(name=name, forms={FLOAT: replace(summed_up, build=build)})
+
+
+VAR, STD = _spread("var", _variance), _spread("std", _deviation)
 
 
 @inline

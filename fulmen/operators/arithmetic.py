@@ -57,13 +57,19 @@ def _numeric(
     commutative: bool = False,
 ) -> Elementwise:
     exact = [Overload((INT,) * arity, INT, inline(on_ints))] if on_ints else []
-    overloads = (*exact, Overload((FLOAT,) * arity, FLOAT, inline(on_floats)), *others)
+    overloads = (*exact, *others, Overload((FLOAT,) * arity, FLOAT, inline(on_floats)))
     return Elementwise(
         name=name, spelling=spelling, overloads=overloads, advice=_NEEDS_NUMBERS, commutative=commutative
     )
 
 
 _SECONDS_BETWEEN = Overload((DATETIME, DATETIME), FLOAT, inline(lambda a, b: ((a - b) / SECOND, VALID)))
+
+# Most logarithms are of small counts, and looking one up takes a tenth as long.
+_SMALL_LOGS = np.array([math.log1p(count) for count in range(1024)])
+_LOG_OF_A_COUNT = Overload(
+    (INT,), FLOAT, inline(lambda a: (_SMALL_LOGS[a] if 0 <= a < len(_SMALL_LOGS) else math.log1p(float(a)), VALID))
+)
 
 ADD = _numeric("add", "+", 2, lambda a, b: (a + b, VALID), lambda a, b: _exact(add_checked(a, b)), commutative=True)
 SUBTRACT = _numeric(
@@ -83,7 +89,7 @@ NEGATE = _numeric("negate", "negation", 1, lambda a: (-a, VALID), lambda a: _exa
 ABS = _numeric(
     "abs", "abs()", 1, lambda a: (abs(a), VALID), lambda a: _exact(subtract_checked(0, a)) if a < 0 else (a, VALID)
 )
-LOG1P = _numeric("log1p", "log1p()", 1, lambda a: (math.log1p(a), VALID))
+LOG1P = _numeric("log1p", "log1p()", 1, lambda a: (math.log1p(a), VALID), None, _LOG_OF_A_COUNT)
 SQRT = _numeric("sqrt", "sqrt()", 1, lambda a: (math.sqrt(a), VALID))
 EXP = _numeric("exp", "exp()", 1, lambda a: (math.exp(a), VALID))
 SIN = _numeric("sin", "sin()", 1, lambda a: (math.sin(a), VALID))

@@ -6,12 +6,18 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.cells import reader_for, writer_for
-from fulmen.operators.jit import Slots, inline
+from fulmen.operators.jit import Bytes, Ints, Slots, inline
 from fulmen.operators.machine import cell_from_float, float_from_cell
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.text import Pool
 from fulmen.operators.types import DType
 from fulmen.operators.windows import Chains, Form, Scanned, Summary
+
+_FEW_EVENTS_A_WINDOW = 8
+_STATUS_BITS = 8
+_STATUS_MASK = (1 << _STATUS_BITS) - 1
+
+_whole = inline(lambda state: state)
 
 
 def fold(
@@ -27,32 +33,6 @@ def fold(
     where `count` includes the value. `merge(state, count, older, older_count, pool)` joins two states, neither
     empty. `finish(state, count)` gives (value, status).
     """
-
-    def build(given: DType, form: Form, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
-        read, write = reader_for(given, taken), writer_for(form.gives)
-
-        def fold_windows(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
-            for position in range(len(scan.rows)):
-                row = np.uint32(scan.rows[position])
-                for chain in chains:
-                    cells, status = scan.cells[chain["value"]], scan.status[chain["value"]]
-                    rank = np.int64(scan.ranks[position, chain["near_cut"]])
-                    state, count, worst = empty, 0, VALID
-                    for window in range(chain["start"], chain["stop"]):
-                        far = np.int64(scan.ranks[position, far_cuts[np.uint32(window)]])
-                        while rank > far:
-                            rank -= 1
-                            event = scan.selected[np.uint32(rank)]
-                            if status[event] == VALID:
-                                count += 1
-                                state = update(state, read(cells[event]), count, scan.pool)
-                            elif status[event] > NULL:
-                                worst = max(worst, status[event])
-                        value, outcome = finish(state, count)
-                        slot = np.uint32(first_slot + window)
-                        scan.results[slot, row], scan.result_status[slot, row] = write(value, max(outcome, worst))
-
-        return fold_windows
 
     def summary(given: DType, form: Form, taken: DType) -> Summary:
         read, write = reader_for(given, taken), writer_for(form.gives)
@@ -83,7 +63,77 @@ def fold(
 
         return Summary(of_events, merge_words, finish_words, pooled=gives.is_pooled)
 
-    return Form(gives, build, summary)
+    return Form(gives, walk(empty, update, finish), summary)
+
+
+def walk(
+    empty: Any,
+    update: Callable[..., Any],
+    finish: Callable[..., tuple[Any, int]],
+    kept: Callable[..., Any] | None = None,
+) -> Callable[[DType, Form, DType], Callable[[Scanned, int, Chains, Slots], None]]:
+    """The kernel of a fold. `kept(state)` is the part of a larger state that `finish` takes.
+
+    It notes states on its way back, and each window then picks its own. Stopping at a window's edge costs a
+    mispredicted branch, so where the events are few it notes the state after each of them instead.
+    """
+    keep = kept or _whole
+    pack, unpack = _packing(keep(empty))
+    is_pair = isinstance(keep(empty), tuple)
+
+    def build(given: DType, form: Form, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
+        read, write = reader_for(given, taken), writer_for(form.gives)
+
+        @inline
+        def note(notes: Ints, place: int, state: Any, count: int, worst: int) -> None:
+            a, b = pack(keep(state))
+            notes[np.uint64(place)], notes[np.uint64(place + 1)] = count << _STATUS_BITS | worst, a
+            if is_pair:
+                notes[np.uint64(place + 2)] = b
+
+        @inline
+        def take(scan: Scanned, cells: Ints, status: Bytes, rank: int, state: Any, count: int, worst: int) -> Any:
+            event = scan.selected[np.uint64(rank)]
+            if status[event] == VALID:
+                return update(state, read(cells[event]), count + 1, scan.pool), count + 1, worst
+            return state, count, max(worst, np.int64(status[event]) if status[event] > NULL else 0)
+
+        def fold_windows(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
+            notes, words = scan.scratch, 3 if is_pair else 2
+            note(notes, 0, empty, 0, VALID)
+            for position in range(len(scan.rows)):
+                row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
+                for chain in chains:
+                    cells, status = scan.cells[chain["value"]], scan.status[chain["value"]]
+                    near, own_cuts = np.int64(ranks[chain["near_cut"]]), far_cuts[chain["start"] : chain["stop"]]
+                    state, count, worst, rank = empty, 0, 0, near
+                    oldest = np.int64(ranks[own_cuts[-1]])
+                    if near - oldest <= _FEW_EVENTS_A_WINDOW * len(own_cuts):
+                        while rank > oldest:
+                            rank -= 1
+                            state, count, worst = take(scan, cells, status, rank, state, count, worst)
+                            note(notes, (near - rank) * words, state, count, worst)
+                    else:
+                        for cut in own_cuts:
+                            far = np.int64(ranks[cut])
+                            while rank > far:
+                                rank -= 1
+                                state, count, worst = take(scan, cells, status, rank, state, count, worst)
+                            note(notes, (near - rank) * words, state, count, worst)
+                    slot = first_slot + np.int64(chain["start"])
+                    for window in range(len(own_cuts)):
+                        place = (near - np.int64(ranks[own_cuts[window]])) * words
+                        tally, a, b = notes[np.uint64(place)], notes[np.uint64(place + 1)], notes[np.uint64(place + 2)]
+                        value, outcome = finish(unpack(a, b), tally >> _STATUS_BITS)
+                        result = write(value, max(outcome, tally & _STATUS_MASK))
+                        (
+                            scan.results[np.uint64(slot + window), row],
+                            scan.result_status[np.uint64(slot + window), row],
+                        ) = result
+
+        return fold_windows
+
+    return build
 
 
 def _packing(state: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:

@@ -1,58 +1,106 @@
 """A run's outputs, gathered from one frame into memory of their own."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Bytes, Cells, Floats, Kernel, Slots, Statuses
-from fulmen.operators.machine import float_from_cell
-from fulmen.operators.status import VALID
+from fulmen.operators.jit import Bytes, Cells, Floats, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.machine import float_from_cell, load_word, multiply_checked, shift_right, store_word
+from fulmen.operators.status import NULL, VALID
 from fulmen.operators.types import SECOND, VALUE_TYPES, DType, from_micros
-from fulmen.planner.arrow import pool_to_arrow, to_array
+from fulmen.planner.arrow import arrow_type, pool_to_arrow, to_array
 from fulmen.planner.buffer import Frame
 from fulmen.planner.strings import Strings
 
-#: In the dense form, starts the name of a list of features that vary by candidate.
-CANDIDATES_PREFIX = "candidates."
+Places = NDArray[np.intp]
 
+#: Multiplying by this gathers the lowest bit of each of a word's bytes in its highest byte.
+_BYTES_TO_BITS = 0x0102040810204080
 _TYPE_ORDER = {dtype: place for place, dtype in enumerate(VALUE_TYPES)}
 
 
 @Kernel
 def _gather(cells: Cells, status: Statuses, slots: Slots, own_cells: Cells, own_status: Statuses) -> None:
-    if cells.shape[1] == 1:
-        # Flat, since the loop over rows would cost more than its one turn.
-        source, source_status = cells.reshape(len(cells)), status.reshape(len(status))
-        target, target_status = own_cells.reshape(len(slots)), own_status.reshape(len(slots))
-        for column in range(len(slots)):
-            slot = slots[column]
-            target[column], target_status[column] = source[slot], source_status[slot]
-        return
     for column in range(len(slots)):
         slot = slots[column]
         for row in range(cells.shape[1]):
             own_cells[column, row], own_status[column, row] = cells[slot, row], status[slot, row]
 
 
+@inline
+def _as_float(cell: int, status: int, is_float: int) -> float:
+    number = float_from_cell(cell) if is_float else float(cell)
+    return number if status == VALID else np.nan
+
+
 @Kernel
-def _to_floats(cells: Cells, status: Statuses, is_float: Bytes, matrix: Floats) -> None:
+def _to_floats(cells: Cells, status: Statuses, slots: Slots, is_float: Bytes, matrix: Floats) -> None:
     for row in range(cells.shape[1]):
-        for column in range(len(is_float)):
-            cell = cells[column, row]
-            number = float_from_cell(cell) if is_float[column] else float(cell)
-            matrix[row, column] = number if status[column, row] == VALID else np.nan
+        for column in range(len(slots)):
+            slot = slots[column]
+            matrix[row, column] = _as_float(cells[slot, row], status[slot, row], is_float[slot])
 
 
-KERNELS: tuple[Kernel[Any], ...] = (_gather, _to_floats)
+@Kernel
+def _one_row_to_floats(
+    cells: Cells, status: Statuses, slots: Slots, runs: Slots, floats: Floats, matrix: Floats
+) -> None:
+    """Converts in the order of the slots, where no branch depends on a value, and only then puts them in order.
+
+    `runs` are the bounds of runs of slots that hold, in turn, words and floats.
+    """
+    words, states = cells.reshape(len(cells)), status.reshape(len(status))
+    for run in range(len(runs) - 1):
+        start, stop = runs[run], runs[run + 1]
+        source, source_states, target = words[start:stop], states[start:stop], floats[0][start:stop]
+        for slot in range(len(target)):
+            target[slot] = _as_float(source[slot], source_states[slot], run & 1)
+    converted, row = floats[0], matrix[0]
+    for column in range(len(slots)):
+        row[column] = converted[slots[column]]
+
+
+@Kernel
+def _row_by_row(cells: Cells, status: Statuses, slots: Slots, values: Ints, validity: Bytes) -> None:
+    """Lays some slots out as Arrow does a fixed-size list for each row. `validity` has a byte for each, and more."""
+    rows = cells.shape[1]
+    words, states = cells.reshape(cells.size), status.reshape(status.size)
+    for row in range(rows):
+        own_values, flags = values[row * len(slots) :], validity[row * len(slots) :]
+        for place in range(len(slots)):
+            source = np.uint64(slots[place] * rows + row)
+            own_values[place], flags[place] = words[source], states[source] == VALID
+    store_word(validity, len(values), 0)
+    for byte in range((len(values) + 7) >> 3):
+        validity[byte] = shift_right(multiply_checked(load_word(validity, 8 * byte), _BYTES_TO_BITS)[0], 56)
+
+
+KERNELS: tuple[Kernel[Any], ...] = (_gather, _to_floats, _one_row_to_floats, _row_by_row)
+
+
+class _Arrangement:
+    """Where the features stand in a block of cells."""
+
+    def __init__(self, slots: Slots, is_float: NDArray[np.bool_], places: Mapping[DType, Places], size: int) -> None:
+        self.slots = slots
+        self.of_type = {dtype: slots[own] for dtype, own in places.items()}
+        self.is_float = np.zeros(size, np.uint8)
+        self.is_float[slots] = is_float
+        used = np.unique(slots)
+        changes = used[np.flatnonzero(np.diff(self.is_float[used], prepend=0))]
+        self.runs = np.array([0, *changes, size], np.uint32)
 
 
 class Outputs:
     """The features of a program that one frame holds."""
 
-    def __init__(self, positions: Sequence[int], types: Sequence[DType], slots: Sequence[int]) -> None:
+    def __init__(
+        self, positions: Sequence[int], types: Sequence[DType], slots: Sequence[int], frame_slots: int
+    ) -> None:
         #: Where they stand among all the program's features.
         self.positions = np.array(positions, np.intp)
         kinds = np.array(types, object)
@@ -62,38 +110,70 @@ class Outputs:
             for dtype in sorted(set(types), key=lambda dtype: (_TYPE_ORDER.get(dtype, len(_TYPE_ORDER)), dtype))
         }
         self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
-        self.is_float = (kinds == DType.FLOAT).astype(np.uint8)
-        self._slots = np.array(slots, np.uint32)
+        self.times = self.places.get(DType.DATETIME)
+        is_float = kinds == DType.FLOAT
+        self._in_frame = _Arrangement(np.array(slots, np.uint32), is_float, self.places, frame_slots)
+        self.in_order = _Arrangement(np.arange(len(slots), dtype=np.uint32), is_float, self.places, len(slots))
 
     def gather(self, frame: Frame, strings: Strings) -> "Values":
-        shape = len(self._slots), frame.cells.shape[1]
-        cells, status = np.empty(shape, np.int64), np.empty(shape, np.uint8)
-        _gather.run(frame.cells, frame.status, self._slots, cells, status)
         pooled = {}
         for dtype in self.pooled:
-            places, pool = self.places[dtype], pool_to_arrow(strings, pa.large_binary())
-            pooled[dtype] = to_array(dtype, cells[places].ravel(), status[places].ravel(), pool)
-        return Values(self, cells, status, pooled)
+            slots, pool = self._in_frame.of_type[dtype], pool_to_arrow(strings, pa.large_binary())
+            pooled[dtype] = to_array(dtype, frame.cells[slots].ravel(), frame.status[slots].ravel(), pool)
+        # One row is copied whole, which is far quicker than picking from it. Its one gather then suits its use.
+        if frame.cells.shape[1] == 1:
+            return Values(self, self._in_frame, frame.cells.copy(), frame.status.copy(), pooled)
+        return Values(self, self.in_order, *_picked(frame.cells, frame.status, self._in_frame.slots), pooled)
 
 
-class Values(NamedTuple):
-    outputs: Outputs
-    #: Indexed [feature, row].
-    cells: Cells
-    status: Statuses
-    #: Text, lists, maps and vectors: for each such type, its features' values in that order too.
-    pooled: dict[DType, pa.Array]
+def _picked(cells: Cells, status: Statuses, slots: Slots) -> tuple[Cells, Statuses]:
+    shape = len(slots), cells.shape[1]
+    own_cells, own_status = np.empty(shape, np.int64), np.empty(shape, np.uint8)
+    _gather.run(cells, status, slots, own_cells, own_status)
+    return own_cells, own_status
+
+
+class Values:
+    def __init__(
+        self, outputs: Outputs, arrangement: _Arrangement, cells: Cells, status: Statuses, pooled: dict[DType, pa.Array]
+    ) -> None:
+        self.outputs, self._arrangement, self._cells, self._status = outputs, arrangement, cells, status
+        #: Text, lists, maps and vectors: for each such type, its features' values one after another.
+        self.pooled = pooled
+        self.rows: int = cells.shape[1]
+
+    @cached_property
+    def _in_order(self) -> tuple[Cells, Statuses]:
+        if self._arrangement is self.outputs.in_order:
+            return self._cells, self._status
+        return _picked(self._cells, self._status, self._arrangement.slots)
 
     @property
-    def rows(self) -> int:
-        return int(self.cells.shape[1])
+    def cells(self) -> Cells:
+        """Indexed [feature, row], as `status` is."""
+        return self._in_order[0]
+
+    @property
+    def status(self) -> Statuses:
+        return self._in_order[1]
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._cells.nbytes + self._status.nbytes + sum([values.nbytes for values in self.pooled.values()]))
+
+    def may_have_failed(self) -> bool:
+        return bool(self._status.max(initial=VALID) > NULL)
 
     def to_floats(self) -> Floats:
         """Indexed [row, feature]."""
-        matrix = np.empty(self.cells.shape[::-1])
-        _to_floats.run(self.cells, self.status, self.outputs.is_float, matrix)
-        if DType.DATETIME in self.outputs.places:
-            matrix[:, self.outputs.places[DType.DATETIME]] /= SECOND
+        cells, own = self._cells, self._arrangement
+        matrix = np.empty((self.rows, len(own.slots)))
+        if self.rows == 1:
+            _one_row_to_floats.run(cells, self._status, own.slots, own.runs, np.empty((1, len(cells))), matrix)
+        else:
+            _to_floats.run(cells, self._status, own.slots, own.is_float, matrix)
+        if self.outputs.times is not None:
+            matrix[:, self.outputs.times] /= SECOND
         return matrix
 
     def to_objects(self) -> NDArray[np.object_]:
@@ -124,7 +204,18 @@ class Values(NamedTuple):
             return (
                 values if in_order else values.take(np.arange(len(values)).reshape(len(places), self.rows).ravel("F"))
             )
+        if order == "F" and dtype is not DType.BOOL:
+            values, validity = self.dense_buffers(dtype)
+            return pa.Array.from_buffers(arrow_type(dtype), len(values), [pa.py_buffer(validity), pa.py_buffer(values)])
         cells, status = self.cells, self.status
         if len(places) < len(cells):
             cells, status = cells.take(places, axis=0), status.take(places, axis=0)
         return to_array(dtype, cells.ravel(order), status.ravel(order))
+
+    def dense_buffers(self, dtype: DType) -> tuple[Ints, Bytes]:
+        """The cells of one type row after row, and their validity bits."""
+        slots = self._arrangement.of_type[dtype]
+        size = len(slots) * self.rows
+        values, validity = np.empty(size, np.int64), np.empty(size + 8, np.uint8)
+        _row_by_row.run(self._cells, self._status, slots, values, validity)
+        return values, validity[: (size + 7) // 8]

@@ -57,7 +57,7 @@ class Program:
         for per_candidate, slots in enumerate(schedule.slots):
             own = [(place, node) for place, node in enumerate(features.values()) if node.per_candidate == per_candidate]
             positions, types = [place for place, _ in own], [node.type for _, node in own]
-            self._outputs.append(outputs.Outputs(positions, types, [slots[node.id] for _, node in own]))
+            self._outputs.append(outputs.Outputs(positions, types, [slots[node.id] for _, node in own], slots.size))
         self.names, self.types = tuple(features), tuple(node.type for node in features.values())
         #: The features that vary by candidate.
         self.per_candidate = tuple(name for name, node in features.items() if node.per_candidate)

@@ -11,10 +11,10 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import InputError
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.types import DType, from_micros
-from fulmen.planner.outputs import CANDIDATES_PREFIX, Values
+from fulmen.planner.forms import CANDIDATES_PREFIX, not_a_number
+from fulmen.planner.outputs import Values
 
 _LAYOUT_DIGITS = 16
 
@@ -76,8 +76,7 @@ class Result:
 
     @property
     def nbytes(self) -> int:
-        pooled = [values.nbytes for part in self._parts for values in part.pooled.values()]
-        return int(sum([part.cells.nbytes + part.status.nbytes for part in self._parts]) + sum(pooled))
+        return sum([part.nbytes for part in self._parts])
 
     @property
     def ready(self) -> NDArray[np.bool_]:
@@ -87,7 +86,7 @@ class Result:
     @cached_property
     def errors(self) -> dict[str, str]:
         """The cause for each feature that is not ready, for one candidate or more."""
-        if all(part.status.max(initial=VALID) <= NULL for part in self._parts):
+        if not (self._once.may_have_failed() or (self._each is not None and self._each.may_have_failed())):
             return {}
         worst = np.empty(len(self._columns.names), np.uint8)
         for part in self._parts:
@@ -108,12 +107,7 @@ class Result:
     def to_numpy(self) -> NDArray[np.float64]:
         """A row for each candidate, or one row. Null is NaN, and a datetime is seconds since 1970."""
         if (place := self._columns.first_pooled) is not None:
-            name, dtype = self._columns.names[place], self._columns.types[place]
-            what, fix = ("text", ".hash_bucket(n)") if dtype is DType.STR else (dtype, ".len() or .get(...)")
-            raise InputError(
-                f'to_numpy() holds only numbers, and "{name}" is {what}: use to_dict() or to_arrow(), '
-                f"leave it out with features=, or define it with {fix}"
-            )
+            raise not_a_number(self._columns.names[place], self._columns.types[place])
         return self._side_by_side([part.to_floats() for part in self._parts])
 
     def to_dict(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from fulmen.planner.scan.selection import Selection, select_events
 from fulmen.planner.steps import Constants, SlotMap
 
 # Groups are worked through in slices whose events fit the processor's cache.
-_CELLS_IN_A_SLICE = 1 << 16
+_CELLS_IN_A_SLICE = 1 << 17
 _FEWEST_EVENTS_IN_A_SLICE = 1 << 11
 
 
