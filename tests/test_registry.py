@@ -1,20 +1,24 @@
-import sqlite3
+"""What the registry promises, in SQLite and in PostgreSQL."""
+
 import subprocess
 import sys
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import NullPool, create_engine
 
 import fulmen as fm
 from fulmen.platform.registry import Action, Change, ItemKind, Registry, Submission, schema
 
+only_sqlite = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
 
-@pytest.fixture
-def registry(tmp_path):
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def registry(request, tmp_path):
+    if request.param == "postgres":
+        return Registry(request.getfixturevalue("postgres_url"), timeout=60)
     return Registry(tmp_path / "odd ?#% folder" / "registry.sqlite")
 
 
@@ -33,14 +37,16 @@ def release(registry, **configs):
 
 
 def sql(registry, statement):
-    with closing(sqlite3.connect(registry.name)) as connection, connection:
-        return connection.execute(statement).fetchall()
+    with registry._database.engine.begin() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
 
 
-def test_reading_creates_nothing(registry):
+def test_reading_creates_nothing(registry, tmp_path):
     with registry.read() as reading:
         assert (reading.live_release(), reading.live_configs(), reading.sources()) == (0, {}, {})
-    assert not Path(registry.name).parent.exists()
+    assert not registry._database.is_created()
+    assert not any(tmp_path.iterdir())
 
 
 def test_each_release_records_what_it_changed_and_old_versions_stay(registry):
@@ -91,6 +97,27 @@ def test_a_reader_keeps_its_view_while_another_writes(registry):
         assert (reading.live_release(), reading.live_configs()) == (1, {"a": "a1"})
 
 
+def test_writers_take_turns_from_the_first_write_on(registry):
+    with ThreadPoolExecutor(6) as threads:
+        numbers = list(threads.map(lambda n: release(registry, a=f"a{n}"), range(12)))
+    assert sorted(numbers) == list(range(1, 13))
+    with registry.read() as reading:
+        assert [version.number for version in reading.versions(["a"])["a"]] == sorted(numbers)
+        assert reading.live_configs() == {"a": f"a{numbers.index(12)}"}
+
+
+def test_odd_text_and_large_numbers_are_taken(registry):
+    release(registry, a="a1")
+    with registry.write() as writing:
+        number = writing.queue.add(Submission("Ada's 100% \N{SNOWMAN}", 2**40), [Change("b", "feature", "release")], {})
+        writing.queue.reject({2: "it printed \0 and %s"})
+    with registry.read() as reading:
+        submission = reading.queue.submissions([number])[number]
+        assert (submission.author, submission.priority) == ("Ada's 100% \N{SNOWMAN}", 2**40)
+        assert reading.queue.changes([2])[0].reason.endswith("and %s")
+        assert (reading.versions(["a\0"]), reading.releases.get(2**40), reading.configs({"a": 2**40})) == ({}, None, {})
+
+
 def test_a_failed_write_leaves_nothing(registry):
     def fail():
         with registry.write() as writing:
@@ -106,13 +133,13 @@ def test_a_failed_write_leaves_nothing(registry):
 
 def test_the_migrations_build_the_schema_and_stamp_its_format(registry):
     release(registry, a="a1")
-    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(registry.name), poolclass=NullPool)
-    with engine.connect() as connection:
+    with registry._database.engine.connect() as connection:
         context = MigrationContext.configure(connection)
         assert compare_metadata(context, schema.metadata) == []
         assert context.get_current_revision() == str(schema.FORMAT)
 
 
+@only_sqlite
 def test_a_current_registry_opens_without_alembic(registry):
     release(registry, a="a1")
     script = """
@@ -132,6 +159,7 @@ def test_a_newer_format_is_refused_and_left_alone(registry):
     assert sql(registry, "SELECT config FROM versions") == [("a1",)]
 
 
+@only_sqlite
 def test_a_damaged_file_is_a_storage_error(registry):
     Path(registry.name).parent.mkdir()
     Path(registry.name).write_text("not a database, " * 100)
