@@ -122,7 +122,7 @@ def test_a_selection_runs_only_its_own_steps_and_reads_once_for_each_depth(bench
         return relay.calls
 
     def steps(program):
-        return [line for step in program.steps for line in step.describe()]
+        return [line for step, _ in program.steps for line in step.describe()]
 
     assert reads(None) == [["events", "staff"], ["events"]]
     assert reads(["own"]) == [["events"]]
