@@ -19,7 +19,7 @@ from fulmen.operators.windows import Aggregate
 from fulmen.planner.cost import why_it_scans
 from fulmen.planner.plan import Plan, build_plan
 from fulmen.platform.engine import Engine
-from fulmen.platform.online import snapshot, writer
+from fulmen.platform.online import heads, writer
 from fulmen.platform.udf.runner import UdfRunner
 from tests.harness import Workbench, configs_of, exactly, outcomes, run_batch
 from tests.oracle.strategies import COLUMNS, EVENT_KEYS, STATIC, TABLE_KEYS, cases, every_signature
@@ -191,8 +191,8 @@ def check(case, of_candidates=(), runner=None):
 
 def test_the_oracle_knows_every_operator(compiled):
     used = {node.op.name for node in in_order(config.output for config in compiled.configs.values())}
-    # The strategies add the windows themselves.
-    assert used | {"within"} == set(OPERATORS)
+    # The strategies add the windows themselves, and test_labels.py has a brute force of its own for labels.
+    assert used | {"within", "after"} == set(OPERATORS)
 
 
 @pytest.mark.usefixtures("compiled")
@@ -232,7 +232,7 @@ def test_summaries_of_long_histories(case):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(writer, "CHUNK_ROWS", 5)
         patch.setattr(writer, "TAIL_ROWS", 2)
-        patch.setattr(snapshot, "LONG_HISTORY_CHUNKS", 1)
+        patch.setattr(heads, "LONG_HISTORY_CHUNKS", 1)
         bench, terms = Workbench(Path(folder)), named(case.features)
         configs = build_plan(compile_terms(bench, terms)).configs
         aggregates = {
