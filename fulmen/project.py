@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fulmen.errors import InputError, NotFoundError
 from fulmen.jobs.release.cluster.dispatch import carry_out, run_step
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from fulmen.jobs.release.registration import SourceFinder
+    from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.engine import Engine
-    from fulmen.platform.ingest import IngestReport
+    from fulmen.platform.ingest import IngestReport, Progress, ReadArguments
     from fulmen.platform.stores import Stores
 
 
@@ -47,20 +49,42 @@ class Project:
 
         return SourceFinder(self._stores)
 
-    def ingest(self, source: str, data: object) -> "IngestReport":
+    def ingest(
+        self,
+        source: str,
+        data: object,
+        *,
+        rejects: str | os.PathLike[str] | None = None,
+        idempotency_key: str | None = None,
+        progress: "Progress | None" = None,
+        **reading: "Unpack[ReadArguments]",
+    ) -> "IngestReport":
         """Stores all of `data` or none: a path, a list of paths, an Arrow table, a DataFrame or a list of dicts.
 
-        The source is registered on first use. The same file twice counts once.
+        The source is registered on first use. The same file twice counts once, and so does one `idempotency_key`. A
+        bad row stops the call, unless `rejects` names a file to set it aside in. `time_format`, `timezone`,
+        `epoch_unit`, `decimal_mark` and `encoding` settle what the input leaves unclear.
         """
         if not isinstance(source, str):
             raise InputError(f"ingest takes the name of a source first, as text, not a {type(source).__name__}.")
         found = self._sources.find(source)
 
-        from fulmen.platform.ingest import ingest
+        from fulmen.platform.ingest import ReadOptions, ingest
 
         stores = self._stores
         register = partial(found.register, stores.registry)
-        return ingest(found.source, data, stores.log, stores.online, register, optional=found.undeclared_columns)
+        return ingest(
+            found.source,
+            data,
+            stores.log,
+            stores.online,
+            register,
+            optional=found.undeclared_columns,
+            options=ReadOptions(**reading),
+            rejects=rejects,
+            idempotency_key=idempotency_key,
+            progress=progress,
+        )
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
@@ -144,6 +168,27 @@ class Project:
             out=out,
             strict=strict,
             udf_timeout=self.settings.udf_timeout,
+        )
+
+    def verify(
+        self,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        features: Sequence[str] | None = None,
+        *,
+        baseline_since: datetime | str | None = None,
+        baseline_until: datetime | str | None = None,
+    ) -> "VerifyReport":
+        """Replays logged requests through backfill, and measures their drift against a baseline period, if given.
+
+        A time may also be a length before now, such as "7d".
+        """
+        from fulmen.jobs.verify import Period, verify
+
+        has_baseline = baseline_since is not None or baseline_until is not None
+        baseline = Period.read(baseline_since, baseline_until) if has_baseline else None
+        return verify(
+            self._stores, Period.read(since, until), baseline, [features] if isinstance(features, str) else features
         )
 
     def explain(self, name: str | None = None) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from fulmen.cli.init import init
 from fulmen.cli.release import check, release
 from fulmen.cli.rollback import retire, rollback
 from fulmen.cli.serve import serve
+from fulmen.cli.token import token
+from fulmen.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -28,5 +30,21 @@ def _choose_project(
     ctx.obj = project
 
 
-for command in (demo, init, ingest, check, release, rollback, retire, history, status, explain, get, serve, backfill):
+for command in (
+    demo,
+    init,
+    ingest,
+    check,
+    release,
+    rollback,
+    retire,
+    history,
+    status,
+    explain,
+    get,
+    serve,
+    backfill,
+    verify,
+):
     app.command()(command)
+app.add_typer(token)
