@@ -14,7 +14,7 @@ from fulmen.platform.authoring.declarations import FeatureDeclared, SourceDeclar
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.ingest import ingest
-from fulmen.platform.online import OnlineStore
+from fulmen.platform.online import LmdbStore
 
 #: Stands for a value that is not ready.
 FAILED = Ellipsis
@@ -82,7 +82,7 @@ def compute(function, types, rows):
 
 class Workbench:
     def __init__(self, path):
-        self.log, self.store = EventLog(path / "log"), OnlineStore(path / "online")
+        self.log, self.store = EventLog(path / "log"), LmdbStore(path / "online")
         self.sources = {}
 
     def declare(self, kind, *arguments, with_all=False, **options):

@@ -16,7 +16,7 @@ from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Fetch, History, Index
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.ingest import ingest
-from fulmen.platform.online import OnlineStore
+from fulmen.platform.online import LmdbStore
 from fulmen.platform.source import Source
 
 EVENTS = Source("events", "events", {"user": DType.STR, "value": DType.INT}, "ts", (("user",),))
@@ -53,7 +53,7 @@ class Storage:
     def __init__(self, path, **options):
         self.path = Path(path)
         self.log = EventLog(self.path / "log")
-        self.store = OnlineStore(self.path / "online", **options)
+        self.store = LmdbStore(self.path / "online", **options)
 
     def ingest(self, data, source=EVENTS, **options):
         return ingest(source, data, self.log, self.store, **options)

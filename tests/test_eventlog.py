@@ -10,7 +10,7 @@ import pytest
 import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, TIME
-from fulmen.platform.eventlog import LOG_FORMAT, EventLog, Part
+from fulmen.platform.eventlog import LOG_FORMAT, EventLog, Part, PartOutcome
 from tests.storage import EVENTS, Storage, events
 
 
@@ -31,16 +31,17 @@ def test_rows_are_numbered_in_commit_order_across_sources(storage):
         TIME: [9, 3, 5, 1],
         SEQUENCE: [1, 2, 3, 5],
     }
-    assert [file.rows for file in log.files("events", position=4)] == [2, 1]
+    assert [file.rows for file in log.files("events", position=4)] == [3]
     assert [file.first_sequence for file in log.files("events", after=3, position=5)] == [5]
-    assert len(list(log.path.glob("rows/*/*.parquet"))) == 4
+    assert len(list(log.path.glob("rows/*/*.parquet"))) == 3
 
 
 def test_a_receipt_counts_once_for_each_source_and_leaves_no_second_file(storage):
     part = Part(events(["a"], [1], [1]), "receipt")
-    assert storage.log.append(EVENTS, [part, part]) == [True, False]
-    assert storage.log.append(EVENTS, [part]) == [False]
-    assert storage.log.append(replace(EVENTS, name="other"), [part]) == [True]
+    first, again = PartOutcome(True, rows=1, first_rows=1), PartOutcome(False, first_rows=1)
+    assert storage.log.append(EVENTS, [part, part]).parts == [first, again]
+    assert storage.log.append(EVENTS, [part]).parts == [again]
+    assert storage.log.append(replace(EVENTS, name="other"), [part]).parts == [first]
     assert storage.log.position() == len(list(storage.log.path.glob("rows/*/*"))) == 2
 
 

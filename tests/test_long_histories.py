@@ -9,7 +9,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.planner.explain import explain_feature
-from fulmen.platform.online import OnlineStore
+from fulmen.platform.online import LmdbStore
 from tests.harness import FAILED, Workbench, outcomes, plan_of, run_batch, second
 
 EVENTS = 100_000
@@ -28,7 +28,7 @@ class Hot:
 
     def __init__(self, path, **store_options):
         self.bench = bench = Workbench(path)
-        bench.store = OnlineStore(path / "online", **store_options)
+        bench.store = LmdbStore(path / "online", **store_options)
         self.events = bench.declare(fm.events, "events", {"ad": int, "n": int, "word": str}, "ts", ["ad"])
         bench.ingest("events", rows(range(EVENTS), np.arange(EVENTS)))
         self.history = self.events.lookup(ad=request.ad)

@@ -19,9 +19,9 @@ from fulmen.planner.chunks import SEQUENCE, TIME
 from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog import EventLog, Part
 from fulmen.platform.grouping import CHUNK_ROWS
-from fulmen.platform.online import OnlineStore
-from fulmen.platform.online.environment import INITIAL_MAP_SIZE, open_environment
-from fulmen.platform.online.layout import FORMAT_KEY, TAIL_ROWS, source_keys
+from fulmen.platform.online import LmdbStore
+from fulmen.platform.online.heads import TAIL_ROWS
+from fulmen.platform.online.layout import FORMAT_KEY, index_keys, state_key
 from tests.storage import EVENTS, Storage, events, fetch, rows_of
 
 BY_VALUE_TOO = replace(EVENTS, keys=(("user",), ("value",)))
@@ -37,14 +37,15 @@ def history(times, user="a"):
 
 
 def edit(storage, change):
-    open_environment(storage.store.path, INITIAL_MAP_SIZE, create=False).write(change)
+    storage.store.files.current()[0].write(change)
 
 
 def chunks(storage):
-    """{record key: chunk}, tails aside."""
+    """{chunk ID: chunk}, tails aside."""
     records = {}
     edit(storage, lambda transaction: records.update(iter(transaction.cursor())))
-    return {key: value for key, value in records.items() if key.startswith(source_keys("events").chunks)}
+    prefix = index_keys(storage.store.state("events").space, EVENTS.indexes[0]).chunks
+    return {key.removeprefix(prefix): value for key, value in records.items() if key.startswith(prefix)}
 
 
 SIZES = st.sampled_from([1, 3, TAIL_ROWS, TAIL_ROWS + 1, CHUNK_ROWS, CHUNK_ROWS + 1, 3 * CHUNK_ROWS])
@@ -152,7 +153,7 @@ def test_a_source_without_rows_is_unavailable_until_it_is_known_to_be_empty(stor
 def test_a_lost_watermark_is_unavailable_until_the_rebuild(storage):
     storage.ingest(history(range(2000)))
     old_chunks = chunks(storage)
-    edit(storage, lambda transaction: transaction.delete(source_keys("events").watermark))
+    edit(storage, lambda transaction: transaction.delete(state_key("events")))
     assert "does not hold events" in storage.read("a").cause
     storage.store.catch_up(storage.log, [EVENTS])
     assert storage.served("a") == list(range(2000))
@@ -191,18 +192,26 @@ def test_long_keys_that_differ_only_at_the_end_stay_apart(storage):
 
 
 def test_a_newer_format_is_refused(storage, tmp_path):
+    storage.ingest(history([1]))
     edit(storage, lambda transaction: transaction.put(FORMAT_KEY, b"99"))
     shutil.copytree(storage.store.path, tmp_path / "copy")
     with pytest.raises(fm.StorageError, match=r"has format 99.*Upgrade Fulmen"):
-        OnlineStore(tmp_path / "copy")
+        LmdbStore(tmp_path / "copy").catch_up(storage.log, [EVENTS])
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"not a database" * 1000, lambda data: data[: len(data) // 2]])
-def test_a_damaged_store_says_how_to_rebuild_it(storage, tmp_path, damage):
+def test_a_damaged_store_says_how_to_rebuild_it_and_can_be(storage, tmp_path, damage):
     storage.ingest(history(range(100 * CHUNK_ROWS)))
-    (tmp_path / "data.mdb").write_bytes(damage((storage.store.path / "data.mdb").read_bytes()))
-    with pytest.raises(fm.StorageError, match="delete that folder"):
-        OnlineStore(tmp_path)
+    shutil.copytree(storage.store.path, tmp_path / "copy")
+    [file] = tmp_path.glob("copy/*/data.mdb")
+    file.write_bytes(damage(file.read_bytes()))
+    storage.store = LmdbStore(tmp_path / "copy")
+    assert "fulmen doctor --rebuild" in storage.read("a").cause
+    with pytest.raises(fm.StorageError, match="fulmen doctor --rebuild"):
+        storage.store.catch_up(storage.log, [EVENTS])
+    storage.store.rebuild(storage.log, [EVENTS])
+    assert storage.served("a") == list(range(100 * CHUNK_ROWS))
+    assert not file.exists()
 
 
 def test_one_folder_opens_many_times_and_again_after_it_is_deleted(tmp_path):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fulmen.platform.engine import Engine
     from fulmen.platform.eventlog import EventLog
     from fulmen.platform.online import OnlineStore
+    from fulmen.platform.online.redis import RedisStore
     from fulmen.platform.udf.runner import UdfRunner
 
 _logger = logging.getLogger("fulmen.plan")
@@ -37,13 +38,24 @@ class Stores:
     def log(self) -> "EventLog":
         from fulmen.platform.eventlog import EventLog
 
-        return EventLog(self.settings.data_dir / "log")
+        settings = self.settings
+        return EventLog(settings.data_dir / "log", settings.log_url, settings.registry_url, settings.registry_timeout)
 
     @cached_property
     def online(self) -> "OnlineStore":
-        from fulmen.platform.online import OnlineStore
+        if self._redis is not None:
+            return self._redis
+        from fulmen.platform.online import LmdbStore
 
-        return OnlineStore(self.settings.data_dir / "online", cache_bytes=self.settings.cache_megabytes << 20)
+        return LmdbStore(self.settings.data_dir / "online", cache_bytes=self.settings.cache_megabytes << 20)
+
+    @cached_property
+    def _redis(self) -> "RedisStore | None":
+        if self.settings.online_url is None:
+            return None
+        from fulmen.platform.online.redis import RedisStore
+
+        return RedisStore(self.settings.online_url, self.settings)
 
     @cached_property
     def udfs(self) -> "UdfRunner":
@@ -53,8 +65,9 @@ class Stores:
         return UdfRunner(self.settings.udf_timeout, self.settings.udf_workers)
 
     def has_rows(self) -> bool:
-        """Creates nothing."""
-        return (self.settings.data_dir / "log").exists() and self.log.position() > 0
+        """Creates no file."""
+        has_manifest = self.settings.registry_url is not None or (self.settings.data_dir / "log").exists()
+        return has_manifest and self.log.position() > 0
 
     def plan(self) -> "Plan":
         """All live features and models, merged."""
@@ -72,7 +85,9 @@ class Stores:
         # Sources only grow, so those read after the plan hold all that it needs.
         with self.registry.read() as registry:
             sources = registry.sources()
-        self.online.catch_up(self.log, sources.values())
+        # An engine starts while Redis is down, and its features become ready when Redis is back.
+        level = self.online.catch_up if self._redis is None else self._redis.follow
+        level(self.log, sources.values())
         return Engine(plan, self.online, self.udfs, release)
 
     def _load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:

@@ -1,148 +1,198 @@
 """Appends batches to the log and reads them back."""
 
-import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, compress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME
-from fulmen.platform.eventlog.manifest import ROWS_FOLDER, Batch, Contents, LogFile, Manifest, Transaction
-from fulmen.platform.eventlog.parquet import sync_folder, write_parquet
+from fulmen.platform.eventlog.appending import append
+from fulmen.platform.eventlog.database import PostgresDatabase, SqliteDatabase
+from fulmen.platform.eventlog.folder import Folder
+from fulmen.platform.eventlog.manifest import Manifest
+from fulmen.platform.eventlog.records import Appended, Batch, Contents, LogFile, Part
 from fulmen.platform.source import Source
-
-_FILE_BYTES = 256 * 2**20
-_LONGEST_FOLDER_NAME = 100
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some rows of a batch: the source's columns and its time column, in their canonical types."""
-
-    rows: pa.Table
-    #: A source takes the rows of one receipt once. None: they always count.
-    receipt: str | None = None
 
 
 class EventLog:
-    """Safe to share among threads, and to open in several processes at once."""
+    """Safe to share among threads, to pickle, and to open in several processes at once.
 
-    def __init__(self, path: Path) -> None:
+    Its files are at `files_url` and its manifest in the PostgreSQL at `database_url`. Either is in `path` by default.
+    """
+
+    def __init__(
+        self, path: Path, files_url: str | None = None, database_url: str | None = None, timeout: float = 5
+    ) -> None:
         self.path = path.absolute()
-        self._manifest = Manifest(self.path)
-        # Creates the log, or refuses a newer format, before anyone depends on it.
+        self._arguments = self.path, files_url, database_url, timeout
+        self.folder = folder = Folder(self.path, files_url)
+        database = SqliteDatabase(self.path) if database_url is None else PostgresDatabase(database_url, timeout)
+        self.manifest = Manifest(database, lambda: bool(folder.listing()), folder.name)
+        # Refuses a newer format before anyone depends on it.
         self.position()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EventLog, self._arguments
 
     def position(self) -> int:
         """The sequence number of the last row committed to any source; 0 for an empty log."""
-        with self._manifest.transaction() as manifest:
-            return manifest.position()
+        with self.manifest.transaction() as manifest:
+            return int(manifest.head.position)
+
+    def erasures(self) -> int:
+        """Grows with every erase, whether or not that finds a row."""
+        with self.manifest.transaction() as manifest:
+            return int(manifest.head.erasures)
 
     def contents(self, source: str) -> Contents | None:
-        """None for a source with no rows."""
-        with self._manifest.transaction() as manifest:
+        """None for a source that has never had a row."""
+        with self.manifest.transaction() as manifest:
             return manifest.contents(source)
 
+    def all_contents(self) -> dict[str, Contents]:
+        with self.manifest.transaction() as manifest:
+            return manifest.all_contents()
+
     def has_batch(self, source: str, batch: Batch) -> bool:
-        with self._manifest.transaction() as manifest:
+        """False also for one so old that it has been forgotten."""
+        with self.manifest.transaction() as manifest:
             return manifest.has_batch(source, batch)
 
     def has_receipt(self, source: str, receipt: str) -> bool:
-        with self._manifest.transaction() as manifest:
-            return manifest.has_receipt(source, receipt)
+        with self.manifest.transaction() as manifest:
+            return manifest.receipt(source, receipt) is not None
 
     def files(self, source: str, *, after: int = 0, position: int) -> list[LogFile]:
-        """The files of the batches committed between two log positions, in order."""
-        with self._manifest.transaction() as manifest:
+        """The files with the rows committed between two log positions, in order, and clipped to those rows."""
+        with self.manifest.transaction() as manifest:
             return manifest.files(source, after, position)
 
-    def append(self, source: Source, parts: Sequence[Part]) -> list[bool]:
-        """Commits the parts as one batch. Tells of each whether it counted, which a known receipt does not."""
-        written: list[list[LogFile]] = [[] for _ in parts]
-        listed: list[LogFile] = []
-        try:
-            for part, files in zip(parts, written, strict=True):
-                for rows in _split(part.rows):
-                    files.append(self._write(source, rows))
-            with self._manifest.transaction(write=True) as manifest:
-                counted = _count_once(manifest, source.name, parts)
-                batch = list(chain.from_iterable(compress(written, counted)))
-                if batch:
-                    receipts = [part.receipt for part in compress(parts, counted) if part.receipt is not None]
-                    manifest.add_batch(source, batch, receipts)
-                # Kept from here on, since a commit that is interrupted may have happened all the same.
-                listed = batch
-            return counted
-        finally:
-            for unused in {file for files in written for file in files} - set(listed):
-                (self.path / unused.path).unlink(missing_ok=True)
+    def newest(self, source: str, position: int) -> int | None:
+        """The time of the newest row that had been committed at a position."""
+        with self.manifest.transaction() as manifest:
+            contents = manifest.contents(source)
+            if contents is None or contents.time is None:
+                return None
+            if position >= contents.latest.last_sequence:
+                return contents.newest
+            files = manifest.files(source, 0, position)
+        times = [file.max_time for file in files if file.clip is None]
+        times.append(pc.max(self.read(contents, [file for file in files if file.clip], {})[TIME]).as_py())
+        return max((moment for moment in times if moment is not None), default=None)
+
+    def append(
+        self, source: Source, parts: Sequence[Part], before_commit: Callable[[], object] | None = None
+    ) -> Appended:
+        """Commits the parts as one batch, or nothing. They are read in order, but for those whose receipt is known.
+
+        `before_commit` runs once all have been written.
+        """
+        return append(self.manifest, self.folder, source, parts, before_commit)
+
+    def scan(
+        self,
+        source: Source,
+        columns: Mapping[str, DType],
+        *,
+        position: int,
+        after: int = 0,
+        since: int | None = None,
+        until: int | None = None,
+    ) -> Iterator[pa.Table]:
+        """What `read` gives, a file at a time, of the rows whose time is from `since` up to but excluding `until`."""
+        with self.manifest.transaction() as manifest:
+            contents = manifest.contents(source.name)
+            files = manifest.files(source.name, after, position)
+        if contents is not None:
+            contents.check(source)
+            times = INT_MIN if since is None else since, INT_MAX if until is None else until
+            yield from self.tables(contents, files, columns, times)
 
     def read(self, contents: Contents, files: Sequence[LogFile], columns: Mapping[str, DType]) -> pa.Table:
         """The files' rows in sequence order: `columns`, TIME and SEQUENCE. A column that a file lacks is null."""
+        tables = list(self.tables(contents, files, columns))
+        return pa.concat_tables(tables or [_schema(columns).empty_table()])
+
+    def tables(
+        self,
+        contents: Contents,
+        files: Iterable[LogFile],
+        columns: Mapping[str, DType],
+        times: tuple[int, int] = (INT_MIN, INT_MAX),
+    ) -> Iterator[pa.Table]:
+        """None is empty. A file that has been replaced since it was listed is read from whichever now has its rows."""
         for name, dtype in columns.items():
             if contents.columns.get(name, dtype) != dtype:
                 raise StorageError(
                     f'Column "{name}" of {contents.source} is stored as {contents.columns[name]}, not as {dtype}.'
                 )
-        types = {name: arrow_type(dtype) for name, dtype in columns.items()}
-        schema = pa.schema(types | {TIME: pa.int64(), SEQUENCE: pa.int64()})
-        tables = [self._read_file(file, types, contents.time) for file in files]
-        return pa.concat_tables(tables or [schema.empty_table()])
+        since, until = times
+        waiting = deque(files)
+        # One merged file takes the place of many, and is not read again for each.
+        read = lru_cache(maxsize=1)(partial(self._read_file, columns=columns, time=contents.time))
+        while waiting:
+            file = waiting.popleft()
+            first, last = _times(file)
+            if last < since or first >= until:
+                continue
+            try:
+                rows = _clipped(read(replace(file, clip=None)), file)
+            except StorageError:
+                if not self._follow(contents, file, waiting, since):
+                    raise
+                continue
+            if first < since or last >= until:
+                moments = rows[TIME].to_numpy()
+                rows = rows.filter((moments >= since) & (moments < until))
+            if rows.num_rows:
+                yield rows
 
-    def _read_file(self, file: LogFile, types: Mapping[str, pa.DataType], time: str | None) -> pa.Table:
-        try:
-            with pq.ParquetFile(self.path / file.path, page_checksum_verification=True) as parquet:
-                present = [name for name in parquet.schema_arrow.names if name in types or name == time]
-                stored = parquet.read(columns=present)
-        except (OSError, pa.ArrowException) as error:
-            raise StorageError(f"Cannot read {self.path / file.path} of the event log: {error}") from error
-        if present and stored.num_rows != file.rows:
-            raise StorageError(f"{self.path / file.path} has {stored.num_rows} rows, but {file.rows} were committed.")
-        columns = {name: stored[name] if name in present else pa.nulls(file.rows, kind) for name, kind in types.items()}
-        columns[TIME] = np.full(file.rows, STATIC_TIME) if time is None else stored[time].cast(pa.int64())
-        columns[SEQUENCE] = np.arange(file.first_sequence, file.first_sequence + file.rows, dtype=np.int64)
-        return pa.table(columns)
+    def _follow(self, contents: Contents, file: LogFile, waiting: deque[LogFile], since: int) -> bool:
+        """Puts first in `waiting` the files that have taken the place of one. False if it is still listed."""
+        first, last = file.span
+        with self.manifest.transaction() as manifest:
+            now, successors = manifest.contents(contents.source), manifest.files(contents.source, first - 1, last)
+            if now is None or any(other.path == file.path for other in successors):
+                return False
+        waiting.extendleft(reversed(successors))
+        known = max(since, INT_MIN if contents.purged_before is None else contents.purged_before)
+        if not (now.time == contents.time and (now.dropped_before is None or now.dropped_before <= known)):
+            raise StorageError(f"Rows of {contents.source} were purged or retimed while they were read. Try again.")
+        return True
 
-    def _write(self, source: Source, rows: pa.Table) -> LogFile:
-        # The folder is for people: only the manifest says whose a file is.
-        folder = f"source={quote(source.name, safe='')}"[:_LONGEST_FOLDER_NAME]
-        path = f"{ROWS_FOLDER}/{folder}/{uuid.uuid4().hex}.parquet"
-        texts = [name for name, dtype in source.columns.items() if dtype is DType.STR]
-        timed = [] if source.time is None else [source.time]
-        try:
-            write_parquet(
-                rows, self.path / path, use_dictionary=texts, write_statistics=timed, write_page_checksum=True
-            )
-            sync_folder(self.path / ROWS_FOLDER)
-        except OSError as error:
-            raise StorageError(f"Cannot write to the event log at {self.path}: {error}") from error
-        if source.time is None:
-            return LogFile(path, rows.num_rows, rows.nbytes, None, None)
-        times = pc.min_max(rows[source.time].cast(pa.int64())).as_py()
-        return LogFile(path, rows.num_rows, rows.nbytes, times["min"], times["max"])
-
-
-def _count_once(manifest: Transaction, source: str, parts: Sequence[Part]) -> list[bool]:
-    seen = set()
-    counted = []
-    for part in parts:
-        receipt = part.receipt
-        counted.append(receipt is None or not (receipt in seen or manifest.has_receipt(source, receipt)))
-        seen.add(receipt)
-    return counted
+    def _read_file(self, file: LogFile, columns: Mapping[str, DType], time: str | None) -> pa.Table:
+        stored = self.folder.read(file, {*columns} if time is None else {*columns, time})
+        count, present = stored.num_rows, set(stored.column_names)
+        arrays = [
+            stored[name] if name in present else pa.nulls(count, arrow_type(dtype)) for name, dtype in columns.items()
+        ]
+        arrays += [np.full(count, STATIC_TIME) if time is None else stored[time].cast(pa.int64()), stored[SEQUENCE]]
+        return pa.Table.from_arrays(arrays, schema=_schema(columns))
 
 
-def _split(rows: pa.Table) -> list[pa.Table]:
-    if rows.num_rows == 0:
-        return []
-    size = max(1, rows.num_rows * _FILE_BYTES // max(1, rows.nbytes))
-    return [rows.slice(start, size) for start in range(0, rows.num_rows, size)]
+def _clipped(rows: pa.Table, file: LogFile) -> pa.Table:
+    if file.clip is None:
+        return rows
+    start, stop = rows[SEQUENCE].to_numpy().searchsorted([file.clip[0], file.clip[1] + 1])
+    return rows.slice(start, stop - start)
+
+
+def _schema(columns: Mapping[str, DType]) -> pa.Schema:
+    return pa.schema(
+        {name: arrow_type(dtype) for name, dtype in columns.items()} | {TIME: pa.int64(), SEQUENCE: pa.int64()}
+    )
+
+
+def _times(file: LogFile) -> tuple[int, int]:
+    return (
+        (STATIC_TIME, STATIC_TIME) if file.min_time is None or file.max_time is None else (file.min_time, file.max_time)
+    )

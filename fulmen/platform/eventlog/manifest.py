@@ -1,227 +1,181 @@
-"""The manifest's tables. A Parquet file is part of the log only once a transaction here has listed it."""
+"""The manifest's transactions. A Parquet file is part of the log only while it is listed here."""
 
-import uuid
-from collections.abc import Iterator, Sequence
+import hashlib
+import secrets
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
-from pathlib import Path
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from fulmen.errors import InputError, StorageError
-from fulmen.operators.types import DType, to_micros
-from fulmen.platform.source import Source
+from fulmen.errors import StorageError
+from fulmen.operators.types import INT_MAX, DType
+from fulmen.platform.eventlog import schema
+from fulmen.platform.eventlog.database import Database
+from fulmen.platform.eventlog.records import Batch, Contents, LogFile
 
-LOG_FORMAT = 1
-ROWS_FOLDER = "rows"
+_HASH_BYTES = 16
 
-_LOCK_WAIT_SECONDS = 120
+_files, _batches, _receipts = schema.files.c, schema.batches.c, schema.receipts.c
+_NAME = sa.bindparam("name", type_=sa.Text)
 
-_tables = sa.MetaData()
-_log = sa.Table(
-    "log",
-    _tables,
-    sa.Column("format", sa.Integer, nullable=False),
-    sa.Column("position", sa.BigInteger, nullable=False),
+# Those of an append are built once, since building a statement costs more than running it.
+_HEAD = sa.select(schema.head)
+_SET_HEAD = schema.head.update()
+_CONTENTS = sa.select(schema.sources).where(schema.sources.c.source == _NAME)
+_SET_CONTENTS = schema.sources.update().where(schema.sources.c.source == _NAME)
+_ADD_BATCH, _ADD_FILES, _ADD_RECEIPTS = schema.batches.insert(), schema.files.insert(), schema.receipts.insert()
+_BATCH = sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
+_RECEIPT = sa.select(_receipts.digest, _receipts.rows).where(
+    _receipts.source == _NAME, _receipts.receipt == sa.bindparam("hash")
 )
-_sources = sa.Table(
-    "log_sources",
-    _tables,
-    sa.Column("name", sa.Text, primary_key=True),
-    sa.Column("time", sa.Text),
-    sa.Column("columns", sa.JSON, nullable=False),
-)
-_batches = sa.Table(
-    "log_batches",
-    _tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
-    sa.Column("first_sequence", sa.BigInteger, nullable=False),
-    sa.Column("id", sa.Text, nullable=False),
-    sa.Column("committed_at", sa.BigInteger, nullable=False),
-)
-_files = sa.Table(
-    "log_files",
-    _tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("first_sequence", sa.BigInteger, primary_key=True),
-    sa.Column("path", sa.Text, nullable=False),
-    sa.Column("rows", sa.BigInteger, nullable=False),
-    sa.Column("memory_bytes", sa.BigInteger, nullable=False),
-    sa.Column("min_time", sa.BigInteger),
-    sa.Column("max_time", sa.BigInteger),
-)
-_receipts = sa.Table(
-    "log_receipts",
-    _tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("receipt", sa.Text, primary_key=True),
-    sa.Column("batch", sa.Text, nullable=False),
+_FILES = (
+    sa.select(*(column for column in _files if column is not _files.source))
+    .where(_files.source == _NAME, _files.last_sequence > sa.bindparam("after"))
+    .where(_files.first_sequence <= sa.bindparam("position"))
+    .order_by(_files.last_sequence)
 )
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One commit. Its random ID tells it from a batch that another log has at the same position."""
-
-    id: str
-    last_sequence: int
-
-
-@dataclass(frozen=True)
-class LogFile:
-    #: Relative to the log, with forward slashes.
-    path: str
+class Receipt(NamedTuple):
+    digest: bytes | None
     rows: int
-    memory_bytes: int
-    min_time: int | None
-    max_time: int | None
-    #: Row `i` has the sequence number `first_sequence + i`. Zero until the file is committed.
-    first_sequence: int = 0
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What the log holds of one source."""
+def hashed(text: str) -> bytes:
+    """A key that a caller has chosen may name a person, and may hold any character."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:_HASH_BYTES]
 
-    source: str
-    time: str | None
-    #: Every column that any batch has had, but the time column.
-    columns: dict[str, DType]
-    latest: Batch
 
-    def check(self, source: Source) -> None:
-        """Refuses a declaration under which the stored rows would mean something else."""
-        advice = "Restore the declaration, or declare a source under a new name and ingest into that."
-        if source.time != self.time:
-            raise InputError(
-                f"{source.name} is stored with time={self.time!r} but declared with time={source.time!r}. {advice}"
-            )
-        for name, dtype in source.columns.items():
-            if self.columns.get(name, dtype) != dtype:
-                raise InputError(
-                    f'Column "{name}" of {source.name} is stored as {self.columns[name]} but declared as {dtype}. '
-                    + advice
-                )
+def new_generation() -> int:
+    """Random, so that a log restored from a backup does not come to the same number by another way."""
+    return 1 + secrets.randbits(62)
 
 
 class Transaction:
     def __init__(self, connection: sa.Connection) -> None:
-        self._connection = connection
+        self.connection = connection
+        #: As it was when the transaction began.
+        self.head = connection.execute(_HEAD).one()
 
-    def position(self) -> int:
-        return int(self._connection.execute(sa.select(_log.c.position)).scalar_one())
+    def set_head(self, **values: int) -> None:
+        self.connection.execute(_SET_HEAD, values)
 
     def contents(self, source: str) -> Contents | None:
-        stored = self._connection.execute(sa.select(_sources).where(_sources.c.name == source)).first()
-        if stored is None:
-            return None
-        batches = sa.select(_batches.c.id, _batches.c.last_sequence).where(_batches.c.source == source)
-        latest = self._connection.execute(batches.order_by(_batches.c.last_sequence.desc()).limit(1)).one()
-        columns = {name: DType(dtype) for name, dtype in stored.columns.items()}
-        return Contents(source, stored.time, columns, Batch(*latest))
+        stored = self.connection.execute(_CONTENTS, {"name": source}).first()
+        return None if stored is None else _contents(stored._asdict())
+
+    def all_contents(self) -> dict[str, Contents]:
+        return {row.source: _contents(row._asdict()) for row in self.connection.execute(sa.select(schema.sources))}
+
+    def put_contents(self, contents: Contents) -> None:
+        values = vars(contents) | {"batch": contents.latest.id, "last_sequence": contents.latest.last_sequence}
+        del values["latest"]
+        if not self.connection.execute(_SET_CONTENTS, values | {"name": contents.source}).rowcount:
+            self.connection.execute(schema.sources.insert(), values)
 
     def has_batch(self, source: str, batch: Batch) -> bool:
-        query = sa.select(_batches.c.id).filter_by(source=source, last_sequence=batch.last_sequence)
-        return self._connection.execute(query).scalar() == batch.id
+        return bool(self.connection.scalar(_BATCH, {"name": source, "last": batch.last_sequence}) == batch.id)
 
-    def has_receipt(self, source: str, receipt: str) -> bool:
-        query = sa.select(_receipts.c.batch).filter_by(source=source, receipt=receipt)
-        return self._connection.execute(query).first() is not None
+    def add_batch(self, source: str, batch: Batch) -> None:
+        self.connection.execute(_ADD_BATCH, {"source": source, "last_sequence": batch.last_sequence, "id": batch.id})
+        self.set_head(position=batch.last_sequence)
 
-    def files(self, source: str, after: int, position: int) -> list[LogFile]:
-        query = (
-            sa.select(*(column for column in _files.c if column is not _files.c.source))
-            .where(_files.c.source == source, _files.c.first_sequence > after, _files.c.first_sequence <= position)
-            .order_by(_files.c.first_sequence)
+    def forget_batches(self, source: str, keep: int) -> None:
+        newest_first = (
+            sa.select(_batches.last_sequence).filter_by(source=source).order_by(_batches.last_sequence.desc())
         )
-        return [LogFile(**row._asdict()) for row in self._connection.execute(query)]
+        last = self.connection.scalar(newest_first.offset(keep).limit(1))
+        if last is not None:
+            old = schema.batches.delete().where(_batches.source == source, _batches.last_sequence <= last)
+            self.connection.execute(old)
 
-    def add_batch(self, source: Source, files: Sequence[LogFile], receipts: Sequence[str]) -> None:
-        """Numbers the files' rows on from the log's position."""
-        self._widen(source)
-        batch_id = uuid.uuid4().hex
-        position = self.position()
-        first_sequence = position + 1
-        for file in files:
-            values = asdict(file) | {"source": source.name, "first_sequence": position + 1}
-            self._connection.execute(_files.insert(), values)
-            position += file.rows
-        for receipt in receipts:
-            self._connection.execute(_receipts.insert(), {"source": source.name, "receipt": receipt, "batch": batch_id})
-        self._connection.execute(
-            _batches.insert().values(
-                source=source.name,
-                first_sequence=first_sequence,
-                last_sequence=position,
-                id=batch_id,
-                committed_at=to_micros(datetime.now(UTC)),
-            )
-        )
-        self._connection.execute(_log.update().values(position=position))
+    def receipt(self, source: str, receipt: str) -> Receipt | None:
+        row = self.connection.execute(_RECEIPT, {"name": source, "hash": hashed(receipt)}).first()
+        return None if row is None else Receipt(*row)
 
-    def _widen(self, source: Source) -> None:
-        stored = self.contents(source.name)
-        if stored is None:
-            self._connection.execute(
-                _sources.insert().values(name=source.name, time=source.time, columns=source.columns)
-            )
-            return
-        stored.check(source)
-        columns = stored.columns | source.columns
-        self._connection.execute(_sources.update().where(_sources.c.name == source.name).values(columns=columns))
+    def add_receipts(self, source: str, receipts: dict[str, Receipt]) -> None:
+        if receipts:
+            rows = [{"source": source, "receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
+            self.connection.execute(_ADD_RECEIPTS, rows)
+
+    def files(self, source: str, after: int = 0, position: int = INT_MAX) -> list[LogFile]:
+        files = []
+        for row in self.connection.execute(_FILES, {"name": source, "after": after, "position": position}):
+            file = LogFile(**row._asdict())
+            span = max(after + 1, file.first_sequence), min(position, file.last_sequence)
+            if span[0] <= span[1]:
+                files.append(file if span == file.span else replace(file, clip=span))
+        return files
+
+    def paths(self) -> set[str]:
+        return set(self.connection.scalars(sa.select(_files.path)))
+
+    def add_files(self, source: str, files: Sequence[LogFile]) -> None:
+        if files:
+            rows = [{name: value for name, value in vars(file).items() if name in _files} for file in files]
+            self.connection.execute(_ADD_FILES, [row | {"source": source} for row in rows])
+
+    def replace_files(self, source: str, old: Sequence[LogFile], new: Sequence[LogFile]) -> None:
+        """The old files are neighbours, and all are listed."""
+        span = _files.last_sequence.between(old[0].last_sequence, old[-1].last_sequence)
+        self.connection.execute(schema.files.delete().where(_files.source == source, span))
+        self.add_files(source, new)
+
+
+def _contents(row: dict[str, Any]) -> Contents:
+    latest = Batch(row.pop("batch"), row.pop("last_sequence"))
+    return Contents(**row | {"latest": latest, "columns": {name: DType(kind) for name, kind in row["columns"].items()}})
 
 
 class Manifest:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        # No pool: a kept connection would outlive a fork, or the deletion of its file.
-        self._engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(folder / "manifest.sqlite")),
-            poolclass=sa.NullPool,
-            connect_args={"timeout": _LOCK_WAIT_SECONDS, "isolation_level": None},
-        )
+    def __init__(self, database: Database, has_files: Callable[[], bool], place: str) -> None:
+        """Creates the tables, unless there are files that a lost manifest must have listed."""
+        self._database, self._place = database, place
+        with self._connection(write=False) as connection:
+            if _exists(connection):
+                return
+        with self._connection(write=True) as connection:
+            # Another process may have created it while this one waited for the lock.
+            if _exists(connection):
+                return
+            if has_files():
+                raise StorageError(
+                    f"The event log at {place} has data files but has lost its manifest, which should be in "
+                    f"{database.name}. Restore that or the setting that named it, or move the files away and ingest "
+                    "again."
+                )
+            schema.tables.create_all(connection)
+            counters = dict.fromkeys(("position", "sweeps", "erasures", "claimed_until"), 0)
+            connection.execute(
+                schema.head.insert(), counters | {"id": secrets.token_hex(4), "format": schema.LOG_FORMAT}
+            )
+            connection.commit()
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Transaction]:
         """Commits when the block ends without an error. Writers take turns, across processes too."""
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with self._engine.connect() as connection:
-                # FULL would leave the journal's removal, which is the commit, unsynced.
-                connection.exec_driver_sql("PRAGMA synchronous = EXTRA")
-                self._check_format(connection)
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield Transaction(connection)
-                connection.commit()
-        except (sa.exc.SQLAlchemyError, OSError) as error:
-            cause = getattr(error, "orig", error)
-            raise StorageError(f"Cannot use the event log at {self._folder}: {cause}") from error
-
-    def _check_format(self, connection: sa.Connection) -> None:
-        if not _exists(connection):
-            self._create(connection)
-        found = connection.execute(sa.select(_log.c.format)).scalar_one()
-        if found > LOG_FORMAT:
-            raise StorageError(
-                f"The event log at {self._folder} has format {found}, and this Fulmen reads up to {LOG_FORMAT}. "
-                "Upgrade Fulmen."
-            )
-
-    def _create(self, connection: sa.Connection) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-        # Another process may have created it while this one waited for the lock.
-        if not _exists(connection):
-            if any((self._folder / ROWS_FOLDER).glob("*/*.parquet")):
+        with self._connection(write=write) as connection:
+            transaction = Transaction(connection)
+            if transaction.head.format > schema.LOG_FORMAT:
                 raise StorageError(
-                    f"The event log at {self._folder} has data files but has lost its manifest. "
-                    "Restore manifest.sqlite, or move the folder away and ingest again."
+                    f"The event log at {self._place} has format {transaction.head.format}, and this Fulmen reads up "
+                    f"to {schema.LOG_FORMAT}. Upgrade Fulmen."
                 )
-            _tables.create_all(connection)
-            connection.execute(_log.insert().values(format=LOG_FORMAT, position=0))
-        connection.commit()
+            yield transaction
+            connection.commit()
+
+    @contextmanager
+    def _connection(self, *, write: bool) -> Iterator[sa.Connection]:
+        try:
+            with self._database.begin(write=write) as connection:
+                yield connection
+        except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise StorageError(f"Cannot use the event log's manifest in {self._database.name}: {cause}") from error
 
 
 def _exists(connection: sa.Connection) -> bool:
-    return connection.dialect.has_table(connection, _log.name)
+    return connection.dialect.has_table(connection, schema.head.name)

@@ -3,8 +3,8 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import lmdb
@@ -25,10 +25,16 @@ _FileId = tuple[int, int]
 
 class Environment:
     def __init__(self, path: Path, map_size: int) -> None:
-        self._path = path
+        self.path = path
         # The log is the truth, so a power cut may cost the last commit (metasync) but not the store's integrity.
         self._lmdb = lmdb.open(
-            str(path), map_size=map_size, max_readers=_MOST_READERS, metasync=False, readahead=False, mode=0o755
+            str(path),
+            map_size=map_size,
+            max_readers=_MOST_READERS,
+            metasync=False,
+            readahead=False,
+            create=False,
+            mode=0o755,
         )
         pages = self._lmdb.stat()
         self._page_size = pages["psize"]
@@ -69,6 +75,18 @@ class Environment:
         transaction.abort()
         self._readers.discard(reader)
 
+    @contextmanager
+    def reading(self) -> Iterator[lmdb.Transaction]:
+        reader = object()
+        transaction = self.begin_read(reader)
+        try:
+            yield transaction
+        finally:
+            self.end_read(reader, transaction)
+
+    def sync(self) -> None:
+        self._lmdb.sync(True)
+
     def write(self, change: Callable[[lmdb.Transaction], object]) -> None:
         """Runs `change` in one transaction, and again from the start if the map had to grow."""
         with self._lock:
@@ -96,24 +114,21 @@ class Environment:
             deadline = time.monotonic() + _RESIZE_WAIT_SECONDS
             while self._readers:
                 if time.monotonic() > deadline:
-                    raise StorageError(f"The online store at {self._path} cannot grow while a snapshot stays open.")
+                    raise StorageError(f"The online store at {self.path} cannot grow while a snapshot stays open.")
                 time.sleep(0.001)
             self._lmdb.set_mapsize(size)
         finally:
             self._resizing = False
 
     def _check_format(self) -> None:
-        transaction = self.begin_read(self)
-        try:
+        with self.reading() as transaction:
             stamp = bytes(transaction.get(FORMAT_KEY, b""))
-        finally:
-            self.end_read(self, transaction)
         if not stamp:
             self.write(lambda writing: writing.put(FORMAT_KEY, b"%d" % ONLINE_FORMAT, overwrite=False))
         elif stamp != b"%d" % ONLINE_FORMAT:
             raise StorageError(
-                f"The online store at {self._path} has format {stamp.decode(errors='replace')}, and this Fulmen reads "
-                f"{ONLINE_FORMAT}. Upgrade Fulmen, or delete that folder to have it rebuilt from the event log."
+                f"The online store at {self.path} has format {stamp.decode(errors='replace')}, and this Fulmen reads "
+                f"{ONLINE_FORMAT}. Upgrade Fulmen, or build it anew with `fulmen doctor --rebuild`."
             )
 
 
@@ -122,20 +137,19 @@ _open: weakref.WeakValueDictionary[_FileId | None, Environment] = weakref.WeakVa
 _opening = threading.Lock()
 
 
-def open_environment(path: Path, map_size: int, *, create: bool) -> Environment:
+def open_environment(path: Path, map_size: int, *, create: bool = False) -> Environment:
     with _opening:
         file_id = _file_id(path)
         if file_id is None and not create:
-            raise StorageError(f"The online store at {path} has been deleted.")
+            raise StorageError(f"The online store at {path} has lost its file. Run `fulmen doctor --rebuild`.")
         with suppress(KeyError):
             return _open[file_id]
         try:
-            path.mkdir(parents=True, exist_ok=True)
             environment = Environment(path, map_size)
         except (lmdb.Error, OSError) as error:
             raise StorageError(
                 f"Cannot open the online store at {path}: {error}. "
-                "If it is damaged, delete that folder to have it rebuilt from the event log."
+                "If it is damaged, `fulmen doctor --rebuild` builds it anew from the event log."
             ) from error
         _open[_file_id(path)] = environment
         return environment

@@ -1,0 +1,89 @@
+"""Merges small files. Rows keep their sequence numbers, so any position can still be read exactly."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import pyarrow as pa
+
+from fulmen.errors import StorageError
+from fulmen.platform.eventlog.draft import drafting, sweep, unlisted_files
+from fulmen.platform.eventlog.folder import FILE_BYTES
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.records import LogFile
+
+#: How many small neighbours make a merge worth its while.
+FILES_TO_MERGE = 16
+
+_MOST_FILES = 1024
+#: An online store that is further behind than this is rebuilt.
+_BATCHES_KEPT = 100_000
+#: No writer is expected to take longer from its first file to its commit.
+_ORPHAN_SECONDS = 24 * 3600
+
+
+def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
+    """Returns how many files fewer there are. Any number of processes may be at it at once."""
+    saved = 0
+    while True:
+        with log.manifest.transaction() as begun:
+            contents, files = begun.contents(source), begun.files(source)
+        group = next(_groups(files, fully), None)
+        if contents is None or group is None:
+            return saved
+        with drafting(log.folder, source, begun) as draft:
+            try:
+                rows = pa.concat_tables(map(log.folder.read, group), promote_options="default").combine_chunks()
+            except StorageError:
+                with log.manifest.transaction() as manifest:
+                    if manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) == group:
+                        raise
+                return saved
+            merged = draft.write(rows, contents.time)
+            with log.manifest.transaction(write=True) as manifest:
+                if manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) != group:
+                    return saved
+                manifest.replace_files(source, group, [merged])
+                manifest.forget_batches(source, _BATCHES_KEPT)
+                draft.keep(manifest, [merged])
+        # A reader that still has one on its list finds the rows again by their sequence numbers.
+        log.folder.discard(file.path for file in group)
+        saved += len(group) - 1
+        # Writers may add files as fast as they are merged.
+        if group[-1] == files[-1]:
+            return saved
+
+
+def _groups(files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:
+    for is_small, neighbours in groupby(files, lambda file: file.memory_bytes < FILE_BYTES // 2):
+        run = list(neighbours) if is_small else []
+        # A file joins only what is at least as large as itself, so a row is written again only a few times in all.
+        rest = sum(file.memory_bytes for file in run)
+        while run and not fully and 2 * run[0].memory_bytes > rest:
+            rest -= run.pop(0).memory_bytes
+        if len(run) >= (2 if fully else FILES_TO_MERGE):
+            group, size = [], 0
+            for file in run[:_MOST_FILES]:
+                if (size := size + file.memory_bytes) <= FILE_BYTES:
+                    group.append(file)
+            yield group
+
+
+def remove_orphans(log: EventLog) -> int:
+    """Deletes what killed writers have left, and returns how many files that was."""
+    oldest = time.time() - _ORPHAN_SECONDS
+    unlisted = unlisted_files(log.manifest, log.folder)
+    return sweep(log.manifest, log.folder, [path for path, written in unlisted.items() if written < oldest])
+
+
+def claim_maintenance(log: EventLog, seconds: float) -> bool:
+    """True for one caller in so many seconds. It only saves work: nothing depends on it for safety."""
+    now, length = time.time_ns() // 1000, int(seconds * 1e6)
+    for write in (False, True):
+        with log.manifest.transaction(write=write) as manifest:
+            # A claim far ahead is that of a clock that was wrong.
+            if now < manifest.head.claimed_until <= now + 2 * length:
+                return False
+            if write:
+                manifest.set_head(claimed_until=now + length)
+    return True

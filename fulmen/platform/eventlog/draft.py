@@ -1,0 +1,69 @@
+"""Files that are written but not yet listed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from fulmen.errors import StorageError
+from fulmen.platform.eventlog.folder import Folder
+from fulmen.platform.eventlog.manifest import Manifest, Transaction
+from fulmen.platform.eventlog.records import LogFile
+
+
+class Draft:
+    def __init__(self, folder: Folder, source: str, log_id: str, sweeps: int) -> None:
+        self.folder, self.source = folder, source
+        self._log_id, self._sweeps = log_id, sweeps
+        self.unlisted: set[str] = set()
+
+    def write(self, rows: pa.Table, time: str | None) -> LogFile:
+        file = self.folder.write(self._log_id, self.source, rows, time)
+        self.unlisted.add(file.path)
+        return file
+
+    def keep(self, manifest: Transaction, files: Iterable[LogFile]) -> None:
+        """The last step of the transaction that lists them. They then stay, since a commit that fails may have held."""
+        paths = {file.path for file in files}
+        # A sweep counts itself before it deletes, and deletes under the lock that is held here.
+        if manifest.head.sweeps != self._sweeps and not all(map(self.folder.exists, paths)):
+            raise StorageError(
+                f"Nothing of {self.source} was changed: its new files were cleared away before the commit, by an erase "
+                "that met them or because they had waited for a day. Try again."
+            )
+        self.unlisted -= paths
+
+
+@contextmanager
+def drafting(folder: Folder, source: str, begun: Transaction) -> Iterator[Draft]:
+    """`begun` is any transaction from before the first file. What is not kept by the end is deleted."""
+    draft = Draft(folder, source, begun.head.id, begun.head.sweeps)
+    try:
+        yield draft
+    finally:
+        folder.discard(draft.unlisted)
+
+
+def unlisted_files(manifest: Manifest, folder: Folder) -> dict[str, float]:
+    """When each was last written. They were replaced, or their writers were killed or are still at work."""
+    found = folder.listing()
+    with manifest.transaction() as reading:
+        listed, mark = reading.paths(), f"{reading.head.id}-"
+    return {
+        path: (one.mtime_ns or 0) / 1e9
+        for path, one in found.items()
+        if path not in listed and one.base_name.startswith(mark)
+    }
+
+
+def sweep(manifest: Manifest, folder: Folder, paths: Iterable[str]) -> int:
+    """Deletes those of some files that are still not listed. A writer that wanted one fails, and commits nothing."""
+    doomed = set(paths)
+    if not doomed:
+        return 0
+    with manifest.transaction(write=True) as writing:
+        writing.set_head(sweeps=writing.head.sweeps + 1)
+    with manifest.transaction(write=True) as writing:
+        doomed -= writing.paths()
+        folder.delete(doomed)
+    return len(doomed)

@@ -1,0 +1,172 @@
+"""Takes rows out of the log: those past their retention, and those of an entity that is erased."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulmen.errors import StorageError
+from fulmen.platform.eventlog.draft import Draft, drafting, sweep, unlisted_files
+from fulmen.platform.eventlog.folder import folder_of
+from fulmen.platform.eventlog.ids import BatchIds, IdIndex
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.manifest import Transaction, new_generation
+from fulmen.platform.eventlog.records import Contents, LogFile
+from fulmen.platform.source import Source
+
+_DAY = 86_400_000_000
+#: From announcing a purge to removing its rows, so that a backfill under way can finish.
+PURGE_DELAY = 3_600_000_000
+_WRITE_SECONDS = 2
+
+#: Which of some rows go, as a mask. None if that is none of them.
+_Test = Callable[[pa.Table], pa.ChunkedArray | None]
+
+
+def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
+    """Moves `purged_before` on if retention allows, and removes rows that it passed `delay` ago. Returns how many."""
+    now = time.time_ns() // 1000
+    with log.manifest.transaction() as manifest:
+        contents, files = manifest.contents(source.name), manifest.files(source.name)
+    if contents is None or contents.time is None or not files or not contents.has_shape_of(source):
+        return 0
+    oldest = min(file.min_time for file in files if file.min_time is not None)
+    if source.retention is not None and contents.newest is not None:
+        # From the newest row, so that history loaded long afterwards is not all past its time.
+        horizon = (min(now, contents.newest) - source.retention - _DAY) // _DAY * _DAY
+        if oldest < horizon and (contents.purged_before is None or contents.purged_before < horizon):
+            contents = _announce(log, contents, horizon, now)
+    before, column = contents.purged_before, contents.time
+    if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
+        return 0
+
+    def finish(latest: Contents) -> Contents:
+        is_further = latest.dropped_before is None or latest.dropped_before < before
+        return replace(latest, dropped_before=before) if is_further else latest
+
+    def test(rows: pa.Table) -> pa.ChunkedArray:
+        return pc.less(rows[column].cast(pa.int64()), before)
+
+    return _remove(log, contents, lambda file: file.min_time is not None and file.min_time < before, test, finish)
+
+
+def _announce(log: EventLog, seen: Contents, horizon: int, now: int) -> Contents:
+    with log.manifest.transaction(write=True) as manifest:
+        contents = _still(manifest, seen)
+        if contents.purged_before is None or contents.purged_before < horizon:
+            contents = replace(contents, purged_before=horizon, purged_at=now)
+            manifest.put_contents(contents)
+    return contents
+
+
+def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
+    """Removes, all at once, the rows that have all these values, and returns how many. `end_erasure` must follow."""
+
+    def test(rows: pa.Table) -> pa.ChunkedArray | None:
+        if not set(entity) <= set(rows.column_names):
+            return None
+        return reduce(pc.and_, [pc.equal(rows[name], value).fill_null(False) for name, value in entity.items()])
+
+    def finish(latest: Contents) -> Contents:
+        # Even if no row was found: the online store may hold some that the log has already purged.
+        return replace(latest, generation=new_generation())
+
+    with log.manifest.transaction(write=True) as manifest:
+        manifest.set_head(erasures=manifest.head.erasures + 1)
+        contents = manifest.contents(source)
+        if contents is not None:
+            manifest.put_contents(replace(contents, erasing=", ".join(entity)))
+    erased = 0 if contents is None else _remove(log, contents, _holding(log, entity, test), test, finish)
+    _sweep_entity(log, source, entity, test)
+    return erased
+
+
+def end_erasure(log: EventLog, source: str) -> None:
+    """Records that the other stores have followed."""
+    with log.manifest.transaction(write=True) as manifest:
+        if (contents := manifest.contents(source)) is not None:
+            manifest.put_contents(replace(contents, erasing=None))
+
+
+def _holding(log: EventLog, entity: Mapping[str, pa.Scalar], test: _Test) -> Callable[[LogFile], bool]:
+    return lambda file: _any(test(log.folder.read(file, entity)))
+
+
+def _any(mask: pa.ChunkedArray | None) -> bool:
+    return mask is not None and bool(pc.any(mask).as_py())
+
+
+def _sweep_entity(log: EventLog, source: str, entity: Mapping[str, pa.Scalar], test: _Test) -> None:
+    """Deletes the source's unlisted files that have the entity, and those that were cut short, which may have it."""
+    doomed = []
+    for path, written in unlisted_files(log.manifest, log.folder).items():
+        if not path.startswith(folder_of(source)):
+            continue
+        # A writer may be in the middle of it.
+        for is_last in (False, True):
+            try:
+                doomed += [path] if _any(test(log.folder.read_stored(path, entity))) else []
+                break
+            except (StorageError, pa.ArrowNotImplementedError):
+                if is_last:
+                    doomed.append(path)
+                elif log.folder.exists(path):
+                    time.sleep(min(_WRITE_SECONDS, max(0, written + _WRITE_SECONDS - time.time())))
+    sweep(log.manifest, log.folder, doomed)
+
+
+def _remove(
+    log: EventLog,
+    seen: Contents,
+    concerns: Callable[[LogFile], bool],
+    test: _Test,
+    finish: Callable[[Contents], Contents],
+) -> int:
+    """Files are written again while others go on writing, and only those that came meanwhile under the lock."""
+    source = seen.source
+    with log.manifest.transaction() as begun:
+        _still(begun, seen)
+        files = begun.files(source)
+    with drafting(log.folder, source, begun) as draft, BatchIds(seen.id) as ids:
+        done: dict[LogFile, list[LogFile]] = {}
+        for file in files:
+            # If it has been merged away, its successor is met below. If it is damaged, that is raised there.
+            with suppress(StorageError):
+                done[file] = _filtered(draft, seen, file, test, ids) if concerns(file) else [file]
+        with log.manifest.transaction(write=True) as manifest:
+            contents = _still(manifest, seen)
+            changes = {}
+            for file in manifest.files(source):
+                if file not in done:
+                    done[file] = _filtered(draft, seen, file, test, ids) if concerns(file) else [file]
+                if done[file] != [file]:
+                    changes[file] = done[file]
+                    manifest.replace_files(source, [file], done[file])
+            kept = [file for files in changes.values() for file in files]
+            removed = sum(file.rows for file in changes) - sum(file.rows for file in kept)
+            IdIndex(manifest.connection, source).remove(ids)
+            manifest.put_contents(finish(replace(contents, rows=contents.rows - removed)))
+            draft.keep(manifest, kept)
+    log.folder.delete(file.path for file in changes)
+    return removed
+
+
+def _filtered(draft: Draft, contents: Contents, file: LogFile, test: _Test, ids: BatchIds) -> list[LogFile]:
+    rows = draft.folder.read(file)
+    going = test(rows)
+    if not _any(going):
+        return [file]
+    ids.add(rows.filter(going))
+    rows = rows.filter(pc.invert(going))
+    return [draft.write(rows, contents.time)] if rows.num_rows else []
+
+
+def _still(manifest: Transaction, seen: Contents) -> Contents:
+    contents = manifest.contents(seen.source)
+    if contents is None or (contents.time, contents.id) != (seen.time, seen.id):
+        raise StorageError(f"The time or id of {seen.source} was changed meanwhile. Try again.")
+    return contents

@@ -1,0 +1,75 @@
+"""The manifest's tables. They hold no value of any row but times: ids and receipts are hashed."""
+
+import sqlalchemy as sa
+
+LOG_FORMAT = 1
+
+tables = sa.MetaData()
+
+head = sa.Table(
+    "log",
+    tables,
+    # Random. It starts the name of every file, so that no log ever deletes another's.
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("format", sa.Integer, nullable=False),
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("sweeps", sa.BigInteger, nullable=False),
+    sa.Column("erasures", sa.BigInteger, nullable=False),
+    # Until when some process has taken maintenance upon itself.
+    sa.Column("claimed_until", sa.BigInteger, nullable=False),
+)
+sources = sa.Table(
+    "log_sources",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("time", sa.Text),
+    sa.Column("id", sa.Text),
+    sa.Column("columns", sa.JSON, nullable=False),
+    sa.Column("batch", sa.Text, nullable=False),
+    sa.Column("last_sequence", sa.BigInteger, nullable=False),
+    sa.Column("rows", sa.BigInteger, nullable=False),
+    sa.Column("newest", sa.BigInteger),
+    sa.Column("generation", sa.BigInteger, nullable=False),
+    sa.Column("purged_before", sa.BigInteger),
+    sa.Column("purged_at", sa.BigInteger),
+    sa.Column("dropped_before", sa.BigInteger),
+    sa.Column("erasing", sa.Text),
+)
+batches = sa.Table(
+    "log_batches",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
+)
+files = sa.Table(
+    "log_files",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
+    sa.Column("first_sequence", sa.BigInteger, nullable=False),
+    sa.Column("path", sa.Text, nullable=False),
+    sa.Column("rows", sa.BigInteger, nullable=False),
+    sa.Column("memory_bytes", sa.BigInteger, nullable=False),
+    sa.Column("min_time", sa.BigInteger),
+    sa.Column("max_time", sa.BigInteger),
+    sa.Column("ingested_at", sa.BigInteger),
+)
+receipts = sa.Table(
+    "log_receipts",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("receipt", sa.LargeBinary, primary_key=True),
+    sa.Column("digest", sa.LargeBinary),
+    sa.Column("rows", sa.BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+ids = sa.Table(
+    "log_ids",
+    tables,
+    sa.Column("piece", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("bucket", sa.Integer, nullable=False),
+    sa.Column("entries", sa.LargeBinary, nullable=False),
+    sa.Index("log_ids_by_bucket", "source", "bucket"),
+)
