@@ -14,6 +14,7 @@ import pytest
 import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import STATIC_TIME, TIME
+from fulmen.platform.ingest import IngestReport
 from tests.storage import EVENTS, Storage, events
 
 BIG = 2**63 - 1
@@ -136,13 +137,7 @@ def test_quotes_keep_csv_text_from_being_null(storage, write):
 
 def test_a_file_counts_once_by_its_content(storage, write):
     first, copy = write("first.csv", CSV), write("copy.csv.gz", gzip.compress(CSV.encode()))
-    assert storage.ingest([first, copy]).to_json() == {
-        "source": "events",
-        "rows": 3,
-        "ignored_columns": [],
-        "absent_columns": [],
-        "skipped_files": [str(copy)],
-    }
+    assert storage.ingest([first, copy]) == IngestReport("events", 3, [], [], skipped_files=[str(copy)])
     report = storage.ingest(str(first))
     assert (report.rows, report.skipped_files) == (0, [str(first)])
     assert storage.ingest(write("first.csv", HEADER + "007,1,2024-01-01")).rows == 1
@@ -163,18 +158,14 @@ ROW = '{"user": "a", "value": 1, "ts": "2024-01-01"}\n'
 BAD_FILES = {
     "value.csv": (HEADER + '\n"a\nb",1,2024-01-01\n,,\na,7.5,2024-01-01', """line 6, column "value": '7.5' is not"""),
     "no-time.csv": (HEADER + "a,1,2024-01-01\na,1,NA", 'line 3, column "ts": the time is missing'),
-    "day-first.csv": (HEADER + "a,1,03/04/2025", """line 2, column "ts": '03/04/2025' is not a datetime"""),
     "short.csv": (HEADER + "a,1,2024-01-01\na,1", "line 3: 2 values, but the header has 3"),
     "long.csv": (HEADER + "a,1,000,2024-01-01", "line 2: 4 values"),
     "open-quote.csv": ('ts,value,user\n2024-01-01,1,"a\n2024-01-02,2,b\n', "line 2: a quote is not closed"),
     "two-open-quotes.csv": ('ts,value,user\n2024-01-01,1,"a\n2024-01-02,2,"b\n', "line 2: a quote is not closed"),
     "missing.csv": ("user,ts\na,2024-01-01", 'lacks the column "value", needed by events. It has "user", "ts"'),
-    "case.csv": ("user,Value,ts\na,1,2024-01-01", 'Did you mean "Value"?'),
+    "typo.csv": ("user,Values,ts\na,1,2024-01-01", 'Did you mean "Values"?'),
     "twice.csv": ("user,value,value,ts\na,1,2,2024-01-01", 'two columns named "value"'),
     "headless.csv": ("a,1,2024-01-01", "names none of the columns"),
-    "thousands.csv": ("user;value;ts\na;1.000;2024-01-01", "may mark thousands or decimals"),
-    "latin.csv": ((HEADER + "é,1,2024-01-01").encode("latin-1"), "line 2: this is not UTF-8"),
-    "bare-utf16.csv": (HEADER.encode("utf-16-le"), "is not UTF-8 text"),
     "value.jsonl": (ROW + "\n" + ROW.replace("1,", "true,"), 'line 3, column "value": True is not an int'),
     "time.jsonl": (ROW + "\n" + ROW.replace("01-01", "13-01"), 'line 3, column "ts"'),
     "huge.jsonl": (ROW.replace("1,", f"{BIG + 1},"), f"{BIG + 1} does not fit"),

@@ -120,10 +120,12 @@ def test_the_future(load):
     assert on_both_paths(project, "last", [row(2.5)]) == [5]
 
 
-def test_late_rows(load):
-    project = load([event(0, 10), event(8, 40)])
-    project.ingest("events", [event(1, 20)])
-    assert on_both_paths(project, "sum", [row(5)]) == [30]
+@pytest.mark.parametrize(("option", "sums"), [("", [30, 70, 70]), (', available_at="seen"', [10, 50, 70])])
+def test_late_rows(load, option, sums):
+    definitions = DEFINITIONS.replace('keys=["key"]', f'keys=["key"]{option}')
+    project = load([event(0, 10) | {"seen": at(0)}, event(8, 40) | {"seen": at(8)}], definitions)
+    project.ingest("events", [event(1, 20) | {"seen": at(9)}])
+    assert on_both_paths(project, "sum", [row(5), row(9), row(10)]) == sums
 
 
 @pytest.fixture(params=["UTC", "America/Los_Angeles", "Asia/Kolkata"])

@@ -12,14 +12,14 @@ from fulmen.errors import InputError
 from fulmen.planner.program import Candidates
 from fulmen.planner.schedule import Field
 from fulmen.platform.ingest.columns import BadValue, RawColumn, read_column
-from fulmen.platform.ingest.inputs import from_memory
+from fulmen.platform.ingest.inputs import whole_table
 
 
 def read_candidates(given: Any, fields: Iterable[Field]) -> Candidates:
     """From a list of dicts or a table. Only the fields that features read are looked at."""
     wanted = [field for field in fields if field.per_candidate]
     if hasattr(given, "__arrow_c_stream__"):
-        table = from_memory(given)
+        table = whole_table(given)
         present = [field for field in wanted if field.name in table.columns]
         return Candidates(table.count, {field: _read(table.columns[field.name], field) for field in present}, {})
     if not isinstance(given, list | tuple) or not all(issubclass(kind, Mapping) for kind in set(map(type, given))):

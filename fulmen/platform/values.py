@@ -2,39 +2,26 @@
 
 import json
 import math
-import re
 import reprlib
 from collections.abc import Callable
-from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import numpy as np
 
 from fulmen.errors import InputError
-from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, Kind, Scalar, to_micros
+from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind, Scalar
+from fulmen.platform.spelling import IN_REQUEST, NULL_WORDS, Refused, Spelling, plain_number
+from fulmen.platform.time_values import read_time, read_time_number
 
 #: From these on, floats of that many bytes skip whole numbers, so one of them may be a rounded ID.
 EXACT_INTEGER_LIMITS = {2: 2**11, 4: 2**24, 8: 2**53}
 
-TIME_RANGE_REASON = "is outside the years 1 to 9999"
-
-# Python's own parsers take more than these: "1_000" as a number, and some epoch numbers as dates.
-_NUMBER = re.compile(r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
-_TIME = re.compile(
-    r"(?P<day>\d{4}-\d\d-\d\d)"
-    r"(?:[T ](?P<clock>\d\d(?::\d\d(?::\d\d(?:[.,]\d+)?)?)?)"
-    r" ?(?:Z|UTC|(?P<offset>[+-]\d\d(?::?[0-5]\d)?))?)?",
-    re.ASCII | re.IGNORECASE,
-)
 _BOOLS = {"true": True, "false": False, "1": True, "0": False}
+_BOOLS_IN_ROWS = _BOOLS | dict.fromkeys(["t", "yes", "y", "1.0"], True) | dict.fromkeys(["f", "no", "n", "0.0"], False)
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
-
-
-class Refused(Exception):
-    """A value is not of the declared type. The text continues a sentence that starts with the value."""
 
 
 def read_value(value: object, dtype: DType, what: str) -> Scalar:
@@ -45,13 +32,17 @@ def read_value(value: object, dtype: DType, what: str) -> Scalar:
         raise InputError(f"{what}: {show(value)} {reason}") from None
 
 
-def convert(value: object, dtype: DType) -> Scalar:
+def convert(value: object, dtype: DType, spelling: Spelling = IN_REQUEST) -> Scalar:
     """`read_value` for callers that name the place themselves. Raises Refused."""
     if value is None:
         return None
     if type(value) not in (int, str) and _is_missing(value):
         return None
-    return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value)
+    if dtype is DType.STR:
+        return _read_str(value)
+    if spelling.in_rows and isinstance(value, str) and value.strip().lower() in NULL_WORDS:
+        return None
+    return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value, spelling)
 
 
 def show(value: object) -> str:
@@ -77,12 +68,12 @@ def _is_number(value: object) -> bool:
     return is_numeric and not isinstance(value, bool | np.timedelta64)
 
 
-def _read_int(value: Any) -> int | None:
+def _read_int(value: Any, spelling: Spelling) -> int | None:
     if type(value) is int and INT_MIN <= value <= INT_MAX:
         return value
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+    if isinstance(value, str) and (text := plain_number(value, spelling)):
         try:
-            value = Decimal(value.strip())
+            value = Decimal(text)
         except InvalidOperation:
             raise Refused("does not fit in a 64-bit int") from None
         if not value.is_finite():
@@ -99,9 +90,9 @@ def _read_int(value: Any) -> int | None:
     return int(value)
 
 
-def _read_float(value: Any) -> float | None:
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = value.strip()
+def _read_float(value: Any, spelling: Spelling) -> float | None:
+    if isinstance(value, str) and (text := plain_number(value, spelling)):
+        value = text
     elif not _is_number(value):
         raise Refused("is not a float")
     try:
@@ -111,11 +102,12 @@ def _read_float(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _read_bool(value: Any) -> bool:
+def _read_bool(value: Any, spelling: Spelling) -> bool:
     if isinstance(value, bool | np.bool_) or (_is_number(value) and value in (0, 1)):
         return bool(value)
-    if isinstance(value, str) and value.strip().lower() in _BOOLS:
-        return _BOOLS[value.strip().lower()]
+    words = _BOOLS_IN_ROWS if spelling.in_rows else _BOOLS
+    if isinstance(value, str) and value.strip().lower() in words:
+        return words[value.strip().lower()]
     raise Refused("is not a bool (true, false, 1 or 0)")
 
 
@@ -158,55 +150,13 @@ def _read_element(element: object) -> Scalar:
         raise Refused(f"is not a vector: {show(element)} is not a float") from None
 
 
-def _read_datetime(value: Any) -> int:
-    if isinstance(value, str):
-        micros = to_micros(_parse_time(value))
-    elif isinstance(value, datetime):
-        micros = to_micros(_plain_datetime(value))
-    elif isinstance(value, date):
-        micros = to_micros(datetime.combine(value, time()))
-    elif isinstance(value, np.datetime64):
-        micros = _numpy_micros(value)
-    elif _is_number(value):
-        raise Refused("is not a datetime: a number has no unit. Give a datetime, or ISO text like 2024-05-17T09:30:00Z")
-    else:
-        raise Refused("is not a datetime")
-    if not TIME_MIN <= micros <= TIME_MAX:
-        raise Refused(TIME_RANGE_REASON)
-    return micros
+def _read_datetime(value: Any, spelling: Spelling) -> int:
+    return read_time_number(value, spelling) if _is_number(value) else read_time(value, spelling)
 
 
-def _parse_time(text: str) -> datetime:
-    parts = _TIME.fullmatch(text.strip())
-    if parts is None:
-        raise Refused("is not a datetime. Write it in ISO form, like 2024-05-17 or 2024-05-17T09:30:00Z")
-    try:
-        return datetime.fromisoformat(f"{parts['day']}T{parts['clock'] or '00'}{parts['offset'] or 'Z'}")
-    except ValueError as error:
-        raise Refused(f"is not a datetime: {error}") from None
-
-
-def _plain_datetime(value: Any) -> datetime:
-    """Drops the nanoseconds of a pandas Timestamp, whose own arithmetic overflows far from 1970."""
-    try:
-        plain: datetime = value.to_pydatetime(warn=False) if hasattr(value, "to_pydatetime") else value
-    except (ValueError, OverflowError):
-        raise Refused(TIME_RANGE_REASON) from None
-    return plain
-
-
-def _numpy_micros(value: np.datetime64) -> int:
-    # NumPy wraps around when a distant time is cast to a finer unit, so the year is checked first.
-    is_finer = np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
-    if not is_finer and not 1 <= int(value.astype("datetime64[Y]").astype(np.int64)) + 1970 <= 9999:
-        raise Refused(TIME_RANGE_REASON)
-    return int(value.astype("datetime64[us]").astype(np.int64))
-
-
-_READERS: dict[DType, Callable[[Any], Scalar]] = {
+_READERS: dict[DType, Callable[[Any, Spelling], Scalar]] = {
     DType.INT: _read_int,
     DType.FLOAT: _read_float,
     DType.BOOL: _read_bool,
-    DType.STR: _read_str,
     DType.DATETIME: _read_datetime,
 }

@@ -1,31 +1,22 @@
 """Reads the rows to backfill: the columns that features need, and the ones that only pass through."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date, datetime
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.errors import InputError
+from fulmen.jobs.backfill.shown import ShownColumns
 from fulmen.operators.types import DType
-from fulmen.platform.ingest.files import open_file, read_file
+from fulmen.platform.ingest.files import File
 from fulmen.platform.ingest.inputs import from_memory, paths_in
 from fulmen.platform.ingest.options import ReadOptions
-from fulmen.platform.ingest.rows import RawRows
-
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
-
-#: CSV text becomes the first of these types that every value spells plainly, so `007` and long IDs stay text.
-_PLAIN_SPELLINGS = {
-    pa.int64(): r"^(0|-?[1-9]\d*)$",
-    pa.float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]\d\d?)?$",
-    pa.bool_(): r"^(true|false|True|False|TRUE|FALSE)$",
-}
+from fulmen.platform.ingest.reading import Block, read_blocks
+from fulmen.platform.ingest.rejects import Rejects
+from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
 
 
 @dataclass(frozen=True)
@@ -38,19 +29,90 @@ class Rows:
 
 
 class RowStream:
-    def __init__(self, rows: Rows, batch_bytes: int) -> None:
-        self._rows = rows
-        self._size = max(1, batch_bytes * len(rows.times) // max(1, rows.table.nbytes))
-        self.schema: pa.Schema = rows.table.schema
-        self.count: int | None = len(rows.times)
-        self.rejected = 0
-        self.notes: list[str] = []
+    """Batches of rows in their order, none empty. Iterate once: a bad row raises InputError when it is reached."""
+
+    def __init__(
+        self,
+        inputs: list[Input],
+        time: str,
+        fields: Mapping[str, DType],
+        wanted: Wanted,
+        options: ReadOptions,
+        aside: Rejects | None,
+    ) -> None:
+        self._inputs, self._time, self._fields = inputs, time, fields
+        self._wanted, self._options, self._aside = wanted, options, aside
+        self._shown = ShownColumns(wanted.types, options)
+        #: What is left of an only input that has been begun. It may be a stream, which cannot start again.
+        self._begun: Iterator[RawRows] | None = None
+        counts = [self._survey(each) for each in inputs]
+        self.schema: pa.Schema = self._shown.schema(", ".join(each.name for each in inputs))
+        #: Of all rows, bad ones too. None if only reading them would tell.
+        self.count = None if None in counts else sum(filter(None, counts))
+        if aside is not None:
+            aside.columns = self.schema.names
+
+    @property
+    def rejected(self) -> int:
+        return 0 if self._aside is None else self._aside.count
+
+    @property
+    def notes(self) -> list[str]:
+        return [*(note for each in self._inputs for note in each.notes), *(self._aside.notes if self._aside else ())]
 
     def __iter__(self) -> Iterator[Rows]:
-        rows = self._rows
-        for start in range(0, len(rows.times), self._size):
-            part = slice(start, start + self._size)
-            yield Rows(rows.table[part], {name: column[part] for name, column in rows.fields.items()}, rows.times[part])
+        aside = self._aside
+        try:
+            for each in self._inputs:
+                blocks = self._begun or each.blocks()
+                for block in read_blocks(
+                    each, blocks, self._wanted.types, [self._time], self._options, aside.add if aside else None
+                ):
+                    yield from self._batches(each.name, block)
+            if aside is not None:
+                aside.publish()
+        finally:
+            if aside is not None:
+                aside.close()
+
+    def _survey(self, source: Input) -> int | None:
+        """Learns an input's columns and their types, and returns its count of rows if that became known."""
+        blocks = source.blocks()
+        first = next(blocks)
+        if first.form != "records":
+            self._require(source.name, first)
+        if not self._shown.needs_all_rows(first):
+            self._shown.add(source.name, first)
+            if len(self._inputs) == 1:
+                self._begun = chain([first], blocks)
+            return first.total
+        names: dict[str, None] = {}
+        count = broken = 0
+        for block in chain([first], blocks):
+            self._shown.add(source.name, block)
+            names |= dict.fromkeys(block.names)
+            count, broken = count + block.count, broken + len(block.broken)
+        self._require(source.name, RawRows(list(names), {}, count))
+        return count + broken
+
+    def _require(self, name: str, rows: RawRows) -> None:
+        if not (rows.names or rows.count):
+            return
+        for needed, reason in (([self._time], "as the time of each row"), (self._fields, "by the features")):
+            if missing := [column for column in needed if column not in rows.names]:
+                raise lacks_columns(name, missing, reason, rows.names, self._wanted.types)
+
+    def _batches(self, name: str, block: Block) -> Iterator[Rows]:
+        try:
+            shown = self._shown.table(block, self.schema)
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+            raise InputError(f"The columns of {name} do not fit one type each: {error}") from error
+        read = block.good(pa.table(block.columns))
+        step = max(1, self._wanted.block_bytes * len(read) // max(1, shown.nbytes))
+        for start in range(0, len(read), step):
+            part = read.slice(start, step)
+            fields = {field: part[field].combine_chunks() for field in self._fields}
+            yield Rows(shown.slice(start, step), fields, part[self._time].cast(pa.int64()).to_numpy())
 
 
 def stream_rows(
@@ -62,86 +124,22 @@ def stream_rows(
     *,
     rejects: object = None,
 ) -> RowStream:
-    return RowStream(read_rows(data, time, fields), batch_bytes)
+    """Raises at once if a column is missing. With `rejects`, bad rows go to that file when the last row is read."""
+    options = options or ReadOptions()
+    wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
+    paths = paths_in(data)
+    aside = None if rejects is None else Rejects(rejects, paths or (), options)
+    inputs = (
+        [from_memory(data, wanted)] if paths is None else [File(path).input(wanted, options.encoding) for path in paths]
+    )
+    return RowStream(inputs, time, fields, wanted, options, aside)
 
 
 def read_rows(data: object, time: str, fields: Mapping[str, DType]) -> Rows:
-    types = {**fields, time: DType.DATETIME}
-    paths = paths_in(data)
-    if paths is None:
-        inputs = [from_memory(data)]
-    else:
-        inputs = [read_file(open_file(path), types, keep_others=True) for path in paths]
-    for raw in inputs:
-        raw.require([time], "as the time of each row", known=fields)
-        raw.require(list(fields), "by the features", known=[time])
-    inputs = [raw for raw in inputs if raw.columns] or inputs[:1]
-
-    times = [raw.read_time(time) for raw in inputs]
-    read = [{name: raw.read(name, dtype) for name, dtype in fields.items()} for raw in inputs]
-    shown = [_shown(raw, columns | {time: when}) for raw, columns, when in zip(inputs, read, times, strict=True)]
+    stream = stream_rows(data, time, fields)
+    batches = list(stream)
     return Rows(
-        _concatenate(inputs, shown, declared=list(types)),
-        {name: _joined([columns[name] for columns in read]) for name in fields},
-        _joined(times).cast(pa.int64()).to_numpy(),
+        pa.concat_tables([rows.table for rows in batches] or [stream.schema.empty_table()]),
+        {name: pa.concat_arrays([rows.fields[name] for rows in batches] or [pa.nulls(0)]) for name in fields},
+        np.concatenate([rows.times for rows in batches] or [np.zeros(0, np.int64)]),
     )
-
-
-def _joined(columns: Sequence[pa.ChunkedArray]) -> pa.Array:
-    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type).combine_chunks()
-
-
-def _shown(raw: RawRows, declared: Mapping[str, pa.ChunkedArray]) -> pa.Table:
-    """Typed columns stay as they came. Text and Python objects take their declared type, where they have one."""
-    if not raw.columns:
-        return pa.table(declared)
-    columns = {}
-    for name, column in raw.columns.items():
-        if name in declared and (raw.form != "table" or isinstance(column, list)):
-            columns[name] = declared[name]
-        elif isinstance(column, list):
-            columns[name] = _from_objects(raw, name, column)
-        else:
-            columns[name] = column
-    return pa.table(columns)
-
-
-def _from_objects(raw: RawRows, name: str, values: list[object]) -> pa.Array:
-    values = [None if isinstance(value, float) and math.isnan(value) else value for value in values]
-    kinds = {type(value) for value in values} - {type(None)}
-    try:
-        if {date, datetime} <= kinds or {bool, float} <= kinds:
-            raise TypeError("Arrow would blend them")
-        return pa.array(values)
-    except _CONVERSION_ERRORS as error:
-        held = " and ".join(sorted(kind.__name__ for kind in kinds))
-        raise InputError(
-            f'{raw.name}, column "{name}": its values ({held}) do not fit one column type: {error}'
-        ) from error
-
-
-def _concatenate(inputs: Sequence[RawRows], tables: list[pa.Table], declared: Sequence[str]) -> pa.Table:
-    # Files of CSV alone are typed together, so that a column is not a number in one and text in the next.
-    all_csv = all(raw.form == "csv" for raw in inputs)
-    if not all_csv:
-        tables = [
-            _typed(table, declared) if raw.form == "csv" else table for raw, table in zip(inputs, tables, strict=True)
-        ]
-    try:
-        table = pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InputError(f"The columns of {', '.join(raw.name for raw in inputs)} do not match: {error}") from error
-    return _typed(table, declared) if all_csv else table
-
-
-def _typed(table: pa.Table, declared: Sequence[str]) -> pa.Table:
-    names = table.column_names
-    return pa.table({name: table[name] if name in declared else _plainly_typed(table[name]) for name in names})
-
-
-def _plainly_typed(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    for kind, spelling in _PLAIN_SPELLINGS.items():
-        if pc.all(pc.match_substring_regex(text, spelling)).as_py():
-            with suppress(pa.ArrowInvalid):
-                return text.cast(kind)
-    return text

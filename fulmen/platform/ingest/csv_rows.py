@@ -1,184 +1,161 @@
-"""Splits CSV into columns of text. No type is guessed, so `007` stays `007`."""
+"""Splits CSV into columns of text, a block at a time. No type is guessed, so `007` stays `007`.
 
-import csv
-import io
+Arrow parses the cells. It knows no line numbers and lets an open quote swallow lines, so records are found here.
+"""
+
 import re
-from collections.abc import Iterator, Mapping
-from functools import partial, reduce
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from numpy.typing import NDArray
 
 from fulmen.errors import InputError
-from fulmen.operators.types import DType
-from fulmen.platform.ingest.columns import RawColumn, first_true
-from fulmen.platform.ingest.rows import RawRows, refuse_repeats
+from fulmen.platform.ingest.csv_header import Header, find_header
+from fulmen.platform.ingest.rows import BrokenRow, RawRows, Wanted
+from fulmen.platform.ingest.text import Lines, count_lines
 
 #: Null in every column, unless quoted.
-_NULLS = ["", "NA", "null", "NULL"]
-#: Null in a column that is not text, quoted or not.
-_NON_TEXT_NULLS = [*_NULLS, "N/A", "n/a", "None"]
+CSV_NULLS = ["", "NA", "null", "NULL"]
 
-_SEPARATORS = ",;\t|"
-_BLOCK_BYTES = 4 * 2**20
-_LONGEST_CELL = 2**31 - 1
-_HEADER = re.compile(rb'(?:[ \t]*(?:\r\n|\r|\n))*+((?:"[^"]*"|[^\r\n])*+)')
-_MAYBE_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
+#: A quote that is still open after this much is taken to have no end.
+_LONGEST_RECORD = 64 * 2**20
+_LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
+_OPEN_QUOTE = rb'"[^"]*+(?>(?:""[^"]*+)*)'
 
 
-def read_csv(name: str, text: bytes, types: Mapping[str, DType]) -> RawRows:
-    header = _HEADER.match(text)
-    assert header is not None, "the pattern matches empty text"
-    if not header[1].strip():
-        return RawRows(name, {}, 0)
-    separator, titles = _split_header(name, header[1].decode(), types)
-    body = text[header.end() :]
-    if len(titles) > 1 and all(title.startswith(" ") for title in titles[1:]):
-        # Written as "a, b, c": the spaces are part of the separator.
-        padding = re.compile(rb'("[^"]*")|(%s) +' % re.escape(separator.encode()))
-        text, body = padding.sub(rb"\1\2", text), padding.sub(rb"\1\2", body)
-        titles = next(csv.reader([header[1].decode()], delimiter=separator, skipinitialspace=True))
+class _Grammar:
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.separator = header.separator.encode()
+        mark, pad = re.escape(self.separator), rb" *+" if header.is_padded else b""
+        quoted, bare = _OPEN_QUOTE + b'"', rb'(?!")[^%s\r\n]*+' % mark
+        cell = rb"%s(?>%s *+|%s)" % (pad, quoted, bare)
+        leading = rb"(?>(?:%s%s)*)" % (cell, mark)
+        self.record = re.compile(leading + cell + rb"(?>\r\n|\r|\n)")
+        self.records = re.compile(rb"(?>(?:%s)*)" % self.record.pattern)
+        self.unfinished = re.compile(leading + pad + _OPEN_QUOTE + rb"\Z")
+        self.cell = re.compile(rb"%s(?:(%s) *|(%s))(%s|\r\n|\r|\n)" % (pad, quoted, bare, mark))
+        self.spaces_after_quote = re.compile(rb'" +[%s\r\n]' % mark)
 
-    cells, kept = _drop_blank_rows(_parse(name, text, body, separator, len(titles)))
-    named = [
-        (title.strip() or f"column {number}", column)
-        for number, (title, column) in enumerate(zip(titles, cells.columns, strict=True), start=1)
-        # A separator at the end of each line makes a column with no name and no values.
-        if title.strip() or column.null_count < len(column)
-    ]
-    refuse_repeats(name, [title for title, _ in named])
-    columns: dict[str, RawColumn] = {
-        title: column if types.get(title, DType.STR) is DType.STR else _with_non_text_nulls(column)
-        for title, column in named
-    }
-    rows = RawRows(name, columns, cells.num_rows, "csv", partial(_line_of, name, text, separator, kept))
-    if separator == ";":
-        _refuse_thousands(rows, types)
-    return rows
+    def numbered(self, lines: Lines) -> Iterator[tuple[int, bytes]]:
+        """Each record that Arrow gives, with the line where it starts."""
+        line = lines.first
+        for record in self.record.findall(lines.text):
+            if record.strip(b"\r\n"):
+                yield line, record
+            line += count_lines(record)
+
+    def width(self, record: bytes) -> int:
+        return len(self.cell.findall(record)) if b'"' in record else record.count(self.separator) + 1
 
 
-def _split_header(name: str, header: str, types: Mapping[str, DType]) -> tuple[str, list[str]]:
-    """Chooses the separator that reveals the most declared columns."""
+def read_csv(name: str, blocks: Iterator[Lines], wanted: Wanted, notes: dict[str, None]) -> Iterator[RawRows]:
+    header, blocks = find_header(name, blocks, wanted, notes)
+    if header is None:
+        yield RawRows([], {}, 0)
+        return
+    titles = wanted.named(name, [title or f"column {number}" for number, title in enumerate(header.titles, start=1)])
+    grammar = _Grammar(header)
+    for lines, broken in _whole_records(blocks, grammar):
+        try:
+            yield _read_block(lines, broken, grammar, titles, wanted)
+        except pa.ArrowException as error:
+            raise InputError(f"{name}, from line {lines.first} on, is not readable as CSV: {error}") from error
+
+
+def _whole_records(blocks: Iterator[Lines], grammar: _Grammar) -> Iterator[tuple[Lines, list[BrokenRow]]]:
+    """Moves the end of each block out of any quotes, and blanks the lines whose quotes are wrong."""
+    carried = Lines(0, b"")
+    for block in chain(blocks, [None]):
+        first = carried.first if carried.text or block is None else block.first
+        text, carried = carried.text + (b"" if block is None else block.text), Lines(0, b"")
+        if b'"' not in text:
+            if block is not None:
+                yield Lines(first, text), []
+            continue
+        pieces, broken = [], []
+        start, line = 0, first
+        while good := grammar.records.match(text, start):
+            pieces.append(good[0])
+            line += count_lines(good[0])
+            bad = _LINE.match(text, good.end())
+            if bad is None:
+                break
+            may_go_on = block is not None and len(text) - good.end() < _LONGEST_RECORD
+            if may_go_on and grammar.unfinished.match(text, good.end()):
+                carried = Lines(line, text[good.end() :])
+                break
+            broken.append(BrokenRow(line, "a quote is not closed, or text follows it", bad[1].decode()))
+            pieces.append(b"\r\n")
+            start, line = bad.end(), line + 1
+        yield Lines(first, b"".join(pieces)), broken
+
+
+def _read_block(
+    lines: Lines, broken: list[BrokenRow], grammar: _Grammar, titles: Sequence[str], wanted: Wanted
+) -> RawRows:
+    numbered = cache(lambda: list(grammar.numbered(lines)))
     try:
-        splits = {mark: next(csv.reader(io.StringIO(header, newline=""), delimiter=mark)) for mark in _SEPARATORS}
-    except csv.Error as error:
-        raise InputError(f"{name}: the first line is not a CSV header: {error}") from None
+        cells = _parse(lines.text, grammar)
+    except pa.ArrowInvalid:
+        whole = []
+        for line, record in numbered():
+            if (width := grammar.width(record)) == len(titles):
+                whole.append((line, record))
+            elif record.strip(grammar.separator + b" \t\r\n\x1a"):
+                problem = f"{width} value{'s' * (width != 1)}, but the header has {len(titles)} columns"
+                broken.append(BrokenRow(line, problem, record.decode().rstrip("\r\n")))
+        numbered()[:] = whole
+        cells = _parse(b"".join(record for _, record in whole), grammar)
+    cells, kept = _drop_blank_rows(cells)
+    # A separator at the end of each line makes a column with no name and no values.
+    columns = {
+        title: column
+        for title, written, column in zip(titles, grammar.header.titles, cells.columns, strict=True)
+        if written or column.null_count < len(column)
+    }
+    return RawRows(
+        list(columns),
+        {title: column for title, column in columns.items() if wanted.keeps(title)},
+        cells.num_rows,
+        lambda row: numbered()[row if kept is None else kept[row].as_py()][0],
+        "line",
+        "csv",
+        grammar.header.separator,
+        not all(grammar.header.titles),
+        broken,
+    )
 
-    def fit(separator: str) -> tuple[int, int]:
-        return sum(title.strip(' "') in types for title in splits[separator]), len(splits[separator])
 
-    separator = max(splits, key=fit)
-    if fit(separator)[0] == 0:
-        raise InputError(
-            f"{name}: the first line, {header[:80]!r}, names none of the columns {', '.join(types)}. "
-            "A CSV file starts with a header that spells them as they are declared."
-        )
-    return separator, splits[separator]
-
-
-def _parse(name: str, text: bytes, body: bytes, separator: str, width: int) -> pa.Table:
-    names = [str(number) for number in range(width)]
-    parse = partial(
-        pyarrow.csv.read_csv,
-        convert_options=pyarrow.csv.ConvertOptions(
+def _parse(text: bytes, grammar: _Grammar) -> pa.Table:
+    if grammar.header.is_padded or (b'"' in text and grammar.spaces_after_quote.search(text)):
+        text = b"".join(chain.from_iterable(grammar.cell.findall(text)))
+    names = [str(number) for number in range(len(grammar.header.titles))]
+    return pyarrow.csv.read_csv(
+        # Arrow refuses empty text, and would drop a byte-order mark at the start of a block.
+        pa.BufferReader(b"\n" + text),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=min(len(text) + 2, 2**31 - 1), use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=grammar.header.separator, newlines_in_values=b'"' in text),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
             column_types=dict.fromkeys(names, pa.string()),
-            null_values=_NULLS,
+            null_values=CSV_NULLS,
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
         ),
     )
-    layout = partial(pyarrow.csv.ParseOptions, delimiter=separator, newlines_in_values=b'"' in body)
-    body = body or b"\n"
-    try:
-        table = parse(
-            pa.BufferReader(body), pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES), layout()
-        )
-    except pa.ArrowInvalid:
-        _check_strictly(name, text, separator, width)
-        # What is left is lines of spaces, which are skipped, or a cell longer than a block.
-        whole = pyarrow.csv.ReadOptions(
-            column_names=names, block_size=min(len(body) + 1, _LONGEST_CELL), use_threads=False
-        )
-        try:
-            return parse(pa.BufferReader(body), whole, layout(invalid_row_handler=_skip_if_blank))
-        except pa.ArrowInvalid as error:
-            raise InputError(f"{name} is not readable as CSV: {error}") from error
-    # Arrow lets a quote that is never closed swallow the lines after it.
-    if b'"' in body and (body.count(b'"') % 2 or any(_has_line_break(column) for column in table.columns)):
-        _check_strictly(name, text, separator, width)
-    return table
 
 
-def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
-    return "error" if row.text.strip() else "skip"
-
-
-def _has_line_break(column: pa.ChunkedArray) -> bool:
-    return any(pc.any(pc.match_substring(column, mark)).as_py() for mark in "\r\n")
-
-
-def _check_strictly(name: str, text: bytes, separator: str, width: int) -> None:
-    for line, cells in _records(name, text, separator):
-        if len(cells) != width:
-            raise InputError(f"{name}, line {line}: {len(cells)} values, but the header has {width} columns.")
-
-
-def _records(name: str, text: bytes, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The header and the rows that Arrow gives, each with the line where it starts. Slow, so only for trouble."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), _LONGEST_CELL)))
-    reader = csv.reader(io.TextIOWrapper(io.BytesIO(text), "utf-8", newline=""), delimiter=separator, strict=True)
-    line = 1
-    width = 0
-    try:
-        for cells in reader:
-            is_spaces = len(cells) == 1 and not cells[0].strip()
-            if cells and (width == 1 or not is_spaces):
-                width = width or len(cells)
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{name}, line {line}: a quote is not closed, or text follows it ({error}).") from None
-
-
-def _line_of(name: str, text: bytes, separator: str, kept: NDArray[np.int64] | None, row: int) -> str:
-    record = 1 + (row if kept is None else int(kept[row]))
-    for line, _ in islice(_records(name, text, separator), record, None):
-        return f"line {line}"
-    return f"row {record}"
-
-
-def _drop_blank_rows(cells: pa.Table) -> tuple[pa.Table, NDArray[np.int64] | None]:
-    """Drops rows such as ",,,". Also returns the positions of the rest, if any was dropped."""
+def _drop_blank_rows(cells: pa.Table) -> tuple[pa.Table, pa.Array | None]:
+    """Drops rows such as ",,,". Also returns the positions of the rest, if any may have been dropped."""
     if not pc.any(_is_blank(cells.column(0))).as_py():
         return cells, None
     kept = pc.invert(reduce(pc.and_, map(_is_blank, cells.columns)))
-    return cells.filter(kept), np.flatnonzero(kept.to_numpy())
+    return cells.filter(kept), pc.indices_nonzero(kept)
 
 
 def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.fill_null(pc.equal(pc.utf8_trim_whitespace(column), ""), True)
-
-
-def _with_non_text_nulls(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    is_null = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(_NON_TEXT_NULLS))
-    return pc.if_else(is_null, None, column) if pc.any(is_null).as_py() else column
-
-
-def _refuse_thousands(rows: RawRows, types: Mapping[str, DType]) -> None:
-    """Where semicolons separate cells, 1.234 often means 1234. Only another use of the point settles that."""
-    for name, column in rows.columns.items():
-        if types.get(name) not in (DType.INT, DType.FLOAT):
-            continue
-        unclear = pc.match_substring_regex(column, _MAYBE_THOUSANDS)
-        if pc.any(unclear).as_py() and pc.all(pc.equal(unclear, pc.match_substring(column, "."))).as_py():
-            row = first_true(unclear)
-            raise rows.error_at(
-                row,
-                name,
-                f"the point in '{column[row]}' may mark thousands or decimals. "
-                "Save the file with commas between cells and no thousands marks",
-            )

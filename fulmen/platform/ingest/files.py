@@ -1,133 +1,163 @@
-"""Opens a user's file: its compression, its format and its text encoding."""
+"""Opens a user's file: its compression and its format."""
 
-import codecs
+import bz2
 import gzip
 import hashlib
-import io
+import lzma
+import os
 import re
+import shutil
+import stat
+import tempfile
+import weakref
 import zipfile
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fulmen.errors import InputError
-from fulmen.operators.types import DType
+from fulmen.platform.ingest.arrow_rows import ARROW_FILE, ARROW_STREAM, PARQUET, read_ipc, read_parquet
 from fulmen.platform.ingest.csv_rows import read_csv
 from fulmen.platform.ingest.json_rows import read_json
-from fulmen.platform.ingest.rows import RawRows, from_table
+from fulmen.platform.ingest.rows import Input, RawRows, Wanted
+from fulmen.platform.ingest.text import FORMATS, Lines, read_lines
 
-_FORMATS = "CSV, JSON Lines, Parquet or Arrow"
-_GZIP = b"\x1f\x8b"
+GZIP = b"\x1f\x8b"
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+
 _ZIP = b"PK\x03\x04"
-_PARQUET = b"PAR1"
-_ARROW_FILE = b"ARROW1"
-_ARROW_STREAM = b"\xff\xff\xff\xff"
-_JSON_START = re.compile(rb"\s*[\[{]")
-_NUL_IN_FIRST_LINE = re.compile(rb"[^\r\n\0]*\0")
-# UTF-32 first: its little-endian mark starts with that of UTF-16.
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_XZ = b"\xfd7zXZ\0"
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+_BZIP2 = re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)")
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_START_BYTES = 16
+_JSON_START = re.compile(rb"\s*(?:\{|\[\s*(?:[\[{\]]|\Z))")
+#: Parsed text takes several times its size, and Python objects far more.
+_TEXT_SHARE = 8
+_UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
-@dataclass(frozen=True)
 class File:
-    """Read once, so that what is hashed is what is parsed, and a pipe works."""
+    """Can be read any number of times, and is open only meanwhile. It refuses to go on if it has changed."""
 
-    path: Path
-    #: Decompressed.
-    content: bytes
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        #: The share of it that the latest reading has passed.
+        self.done = 0.0
+        try:
+            status = path.stat()
+            if stat.S_ISDIR(status.st_mode):
+                raise InputError(f"{path} is a folder. Name the files in it.")
+            self._stored = path if stat.S_ISREG(status.st_mode) else self._copy_of_pipe()
+            self._version = self._current_version()
+        except (OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+        self.size = self._version[0]
 
-    def receipt(self) -> str:
-        return f"sha256:{hashlib.sha256(self.content).hexdigest()}"
+    def digest(self) -> str:
+        """The same for the same content, however it is compressed."""
+        digest = hashlib.sha256()
+        with self._open() as (_, content):
+            while chunk := content.read(2**20):
+                digest.update(chunk)
+        return digest.hexdigest()
 
+    def input(self, wanted: Wanted, encoding: str | None) -> Input:
+        notes: dict[str, None] = {}
+        return Input(str(self.path), lambda: self._blocks(wanted, encoding, notes), notes)
 
-def open_file(path: Path) -> File:
-    try:
-        content = path.read_bytes()
-        if content.startswith(_GZIP):
-            content = gzip.decompress(content)
-        elif content.startswith(_ZIP):
-            content = _only_member(path, content)
-    except IsADirectoryError:
-        raise InputError(f"{path} is a folder. Name the files in it.") from None
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    return File(path, content)
+    def _blocks(self, wanted: Wanted, encoding: str | None, notes: dict[str, None]) -> Iterator[RawRows]:
+        name = str(self.path)
+        with self._open() as (_, content):
+            start = content.read(_START_BYTES)
+        if start.startswith(_OLD_OFFICE):
+            raise InputError(f"{name} is an Office document. Save it as {FORMATS}.")
+        with self._open() as (stored, content), ExitStack() as stack:
+            if start.startswith(PARQUET) or (start and self.path.suffix.lower() == ".parquet"):
+                yield from read_parquet(name, self._seekable(stored, content, stack), wanted, self._tell)
+                return
+            if start.startswith((ARROW_FILE, ARROW_STREAM)):
+                stored = self._seekable(stored, content, stack)
+                size, blocks = stored.size(), read_ipc(name, stored, start.startswith(ARROW_FILE), wanted)
+            else:
+                lines = read_lines(name, content, encoding, max(1, wanted.block_bytes // _TEXT_SHARE), notes)
+                size, blocks = self.size, self._from_text(lines, wanted, notes)
+            for block in blocks:
+                self._tell(stored.tell() / max(1, size))
+                yield block
 
+    def _from_text(self, lines: Iterator[Lines], wanted: Wanted, notes: dict[str, None]) -> Iterator[RawRows]:
+        start = []
+        for block in lines:
+            start.append(block)
+            if block.text.strip():
+                break
+        suffixes = {suffix.lower() for suffix in self.path.suffixes[-2:]}
+        looks_like_json = suffixes & JSON_SUFFIXES or (start and _JSON_START.match(start[-1].text))
+        if looks_like_json and not suffixes & {".csv", ".tsv"}:
+            return read_json(str(self.path), chain(start, lines), wanted)
+        return read_csv(str(self.path), chain(start, lines), wanted, notes)
 
-def read_file(file: File, types: Mapping[str, DType], *, keep_others: bool) -> RawRows:
-    """`types` are the columns that will be read. Without `keep_others`, the others have only their names right."""
-    name, content = str(file.path), file.content
-    suffixes = {suffix.lower() for suffix in file.path.suffixes[-2:]}
-    if not content:
-        return RawRows(name, {}, 0)
-    if content.startswith((_ARROW_FILE, _ARROW_STREAM)):
-        return _read_arrow(name, content)
-    if content.startswith(_PARQUET) or file.path.suffix.lower() == ".parquet":
-        return _read_parquet(name, content, None if keep_others else types)
-    text = _as_utf8(name, content)
-    if suffixes & {".csv", ".tsv"} or not (suffixes & {".json", ".jsonl", ".ndjson"} or _JSON_START.match(text)):
-        return read_csv(name, text, types)
-    return read_json(name, text, types, keep_others=keep_others)
+    def _tell(self, done: float) -> None:
+        self.done = done
 
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Any, IO[bytes]]]:
+        """The file as it is stored, and its content."""
+        try:
+            with self._stored.open("rb") as stored, ExitStack() as stack:
+                yield stored, stack.enter_context(self._decompressed(stored, stack))
+            has_changed = self._current_version() != self._version
+        except _UNREADABLE as error:
+            raise self._unreadable(error) from error
+        if has_changed:
+            raise InputError(f"{self.path} changed while it was being read. Try again once it is complete.")
 
-def _only_member(path: Path, content: bytes) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
-        if "[Content_Types].xml" in names:
-            raise InputError(f"{path} is an Office document. Save it as {_FORMATS}.")
+    def _decompressed(self, stored: IO[bytes], stack: ExitStack) -> Any:
+        start = stored.read(_START_BYTES)
+        stored.seek(0)
+        if start.startswith(GZIP):
+            return gzip.open(stored)
+        if start.startswith(_XZ):
+            return lzma.open(stored)
+        if _BZIP2.match(start):
+            return bz2.open(stored)
+        if start.startswith(_ZSTANDARD):
+            return pa.CompressedInputStream(stored, "zstd")
+        if not start.startswith(_ZIP):
+            return stored
+        archive = stack.enter_context(zipfile.ZipFile(stored))
+        names = [name for name in archive.namelist() if not name.endswith(("/", ".DS_Store"))]
+        names = [name for name in names if not name.startswith("__MACOSX/")]
+        if "[Content_Types].xml" in names or "META-INF/manifest.xml" in names:
+            raise InputError(f"{self.path} is an Office document. Save it as {FORMATS}.")
         if len(names) != 1:
-            raise InputError(f"{path} holds {len(names)} files. Unpack it and name the ones to read.")
-        return archive.read(names[0])
+            raise InputError(f"{self.path} holds {len(names)} files. Unpack it and name the ones to read.")
+        return archive.open(names[0])
 
+    def _seekable(self, stored: IO[bytes], content: IO[bytes], stack: ExitStack) -> pa.NativeFile:
+        path = self._stored
+        if content is not stored:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fulmen-"))) / "unpacked"
+            with path.open("wb") as copy:
+                shutil.copyfileobj(content, copy)
+        return stack.enter_context(pa.OSFile(os.fsencode(path)))
 
-def _read_arrow(name: str, content: bytes) -> RawRows:
-    try:
-        reader = pa.ipc.open_file(content) if content.startswith(_ARROW_FILE) else pa.ipc.open_stream(content)
-        table = reader.read_all()
-        table.validate(full=True)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{name} is not a readable Arrow file: {error}") from error
-    return from_table(name, table)
+    def _copy_of_pipe(self) -> Path:
+        descriptor, name = tempfile.mkstemp(prefix="fulmen-")
+        weakref.finalize(self, Path(name).unlink, missing_ok=True)
+        with os.fdopen(descriptor, "wb") as copy, self.path.open("rb") as pipe:
+            shutil.copyfileobj(pipe, copy)
+        return Path(name)
 
+    def _current_version(self) -> tuple[int, int, int]:
+        status = self._stored.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ino
 
-def _read_parquet(name: str, content: bytes, wanted: Mapping[str, DType] | None) -> RawRows:
-    try:
-        # Spark's 96-bit times wrap around outside 1677 to 2262 when they are read as nanoseconds.
-        parquet = pq.ParquetFile(
-            pa.BufferReader(content), coerce_int96_timestamp_unit="us", page_checksum_verification=True
-        )
-        names = parquet.schema_arrow.names
-        table = parquet.read(columns=None if wanted is None else [column for column in names if column in wanted])
-        # Parquet does not check that text is UTF-8.
-        for column in table.columns:
-            if not pa.types.is_primitive(column.type):
-                column.validate(full=True)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{name} is not a readable Parquet file: {error}") from error
-    count = parquet.metadata.num_rows
-    read = from_table(name, table).columns
-    unread = pa.chunked_array([pa.nulls(count)])
-    return RawRows(name, {column: read.get(column, unread) for column in names}, count)
-
-
-def _as_utf8(name: str, content: bytes) -> bytes:
-    encoding = next((encoding for mark, encoding in _WIDE_ENCODINGS.items() if content.startswith(mark)), "utf-8")
-    try:
-        text = content if content.isascii() else content.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{name}, line {line}: this is not {encoding.upper()} text. Save it as {_FORMATS}, with text in UTF-8."
-        ) from None
-    if _NUL_IN_FIRST_LINE.match(text):
-        raise InputError(f"{name} is not UTF-8 text. Save it as {_FORMATS}, with text in UTF-8.")
-    return text.removeprefix(codecs.BOM_UTF8)
+    def _unreadable(self, error: Exception) -> InputError:
+        return InputError(f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}")

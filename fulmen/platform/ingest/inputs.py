@@ -2,15 +2,22 @@
 
 import os
 import sys
-from collections.abc import Mapping
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from fulmen.errors import InputError
-from fulmen.platform.ingest.columns import RawColumn
-from fulmen.platform.ingest.rows import RawRows, from_records, from_table, refuse_repeats
+from fulmen.operators.types import DType
+from fulmen.platform.ingest.arrow_rows import DAMAGE, read_batches, read_ipc
+from fulmen.platform.ingest.columns import RawColumn, is_number
+from fulmen.platform.ingest.rows import Input, RawRows, Wanted, from_records, from_table
+
+_TABLE = "the table"
 
 
 def paths_in(data: object) -> list[Path] | None:
@@ -22,18 +29,16 @@ def paths_in(data: object) -> list[Path] | None:
     return None
 
 
-def from_memory(data: object) -> RawRows:
+def from_memory(data: object, wanted: Wanted) -> Input:
     if isinstance(data, list | tuple):
-        return from_records("the list", data)
-    # Whoever holds a DataFrame has imported pandas. Others should not pay for that.
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(data, pandas.DataFrame):
-        return _from_pandas(data)
+        return _whole("the list", from_records("the list", data, wanted, range(1, len(data) + 1)))
+    if _is_pandas(data):
+        return _whole("the DataFrame", _from_pandas(data, wanted))
+    if isinstance(data, pa.RecordBatchReader):
+        return _from_stream(data, wanted)
     if hasattr(data, "__arrow_c_stream__"):
-        try:
-            return from_table("the table", data if isinstance(data, pa.Table) else pa.table(data))
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise InputError(f"Cannot read the {type(data).__name__} as a table: {error}") from error
+        table = _as_table(data)
+        return Input(_TABLE, lambda: _slices(table, wanted), {})
     hint = " Put one row in a list, or columns in pyarrow.table()." if isinstance(data, Mapping) else ""
     raise InputError(
         "Rows must be a path, a list of paths, an Arrow table, a DataFrame or a list of dicts, "
@@ -41,14 +46,78 @@ def from_memory(data: object) -> RawRows:
     )
 
 
-def _from_pandas(frame: Any) -> RawRows:
-    name = "the DataFrame"
+def whole_table(data: object) -> RawRows:
+    """A table's or a DataFrame's columns, under their exact names."""
+    every = Wanted({}, keep_others=True)
+    return _from_pandas(data, every) if _is_pandas(data) else from_table(_TABLE, _as_table(data), every)
+
+
+def _is_pandas(data: object) -> bool:
+    # Whoever holds a DataFrame has imported pandas. Others should not pay for that.
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(data, pandas.DataFrame)
+
+
+def _as_table(data: object) -> pa.Table:
+    try:
+        return data if isinstance(data, pa.Table) else pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read the {type(data).__name__} as a table: {error}") from error
+
+
+def _from_pandas(frame: Any, wanted: Wanted) -> RawRows:
     # A named index is data, as after `set_index("ts")`.
     levels = [level for level in frame.index.names if level is not None and level not in frame.columns]
     series = [(str(level), frame.index.get_level_values(level)) for level in levels]
     series += [(str(label), values) for label, values in frame.items()]
-    refuse_repeats(name, [label for label, _ in series])
-    return RawRows(name, {label: _from_series(values) for label, values in series}, len(frame))
+    names = wanted.named("the DataFrame", [label for label, _ in series])
+    columns = {
+        name: _from_series(values) for name, (_, values) in zip(names, series, strict=True) if wanted.keeps(name)
+    }
+    return RawRows(names, columns, len(frame))
+
+
+def _whole(name: str, rows: RawRows) -> Input:
+    return Input(name, [replace(rows, total=rows.count + len(rows.broken))].__iter__, {})
+
+
+def _slices(table: pa.Table, wanted: Wanted) -> Iterator[RawRows]:
+    for block in read_batches(_TABLE, table.schema, table.to_batches(), wanted):
+        yield replace(block, total=table.num_rows)
+
+
+def _from_stream(reader: pa.RecordBatchReader, wanted: Wanted) -> Input:
+    """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
+    kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
+    if all(_needs_no_clues(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
+        return Input(_TABLE, lambda: read_batches(_TABLE, reader.schema, _batches(reader), wanted), {})
+
+    def blocks() -> Iterator[RawRows]:
+        with pa.OSFile(path) as file:
+            yield from read_ipc(_TABLE, file, False, wanted)
+
+    descriptor, path = tempfile.mkstemp(prefix="fulmen-")
+    weakref.finalize(blocks, Path(path).unlink, missing_ok=True)
+    try:
+        with os.fdopen(descriptor, "wb") as file, pa.ipc.new_stream(file, reader.schema) as writer:
+            for batch in _batches(reader):
+                writer.write_batch(batch)
+    except DAMAGE as error:
+        raise InputError(f"Cannot copy the stream of rows to {path}: {error}") from error
+    return Input(_TABLE, blocks, {})
+
+
+def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from reader
+    except DAMAGE as error:
+        raise InputError(f"Cannot read the stream of rows: {error}") from error
+
+
+def _needs_no_clues(kind: pa.DataType, dtype: DType) -> bool:
+    if dtype is DType.DATETIME:
+        return bool(pa.types.is_temporal(kind) or pa.types.is_null(kind))
+    return dtype not in (DType.INT, DType.FLOAT) or is_number(kind) or pa.types.is_null(kind)
 
 
 def _from_series(series: Any) -> RawColumn:

@@ -1,7 +1,22 @@
 """What a user says about input that does not explain itself."""
 
+import re
 from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from functools import cached_property
 from typing import TypedDict
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from fulmen.errors import InputError, suggestion
+from fulmen.platform.spelling import OTHER_MARK, Spelling
+from fulmen.platform.time_text import DAY_FIRST, MONTH_FIRST, parse_offset
+from fulmen.platform.time_values import EXCEL, NANOSECONDS
+
+#: Directives that `date` and C know, and Python's strptime does not.
+_SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y", "%e": "%d"}
+_DIRECTIVE = re.compile(r"%-?(.)")
+_EPOCH_SECONDS = "%s"
+_SAMPLE = datetime(2024, 5, 17, 9, 30, tzinfo=UTC)
 
 
 class ReadArguments(TypedDict, total=False):
@@ -25,3 +40,60 @@ class ReadOptions:
     #: "." or ",".
     decimal_mark: str | None = None
     encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str | None):
+                raise InputError(f"{name} is text, not {type(value).__name__}.")
+        if self.epoch_unit not in (None, *NANOSECONDS, EXCEL):
+            raise InputError(f"--epoch-unit is s, ms, us, ns or excel, not {self.epoch_unit!r}.")
+        if self.decimal_mark not in (None, *OTHER_MARK):
+            raise InputError(f"--decimal-mark is '.' or ',', not {self.decimal_mark!r}.")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding: there is no text encoding {self.encoding!r}. Try utf-8 or cp1252.") from None
+        # Refuses a bad format or zone before any file is read.
+        _ = self.spelling
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        given = self.time_format
+        order = given if given in (DAY_FIRST, MONTH_FIRST) else None
+        return Spelling(
+            in_rows=True,
+            decimal_mark=self.decimal_mark or ".",
+            date_order=order,
+            time_pattern=None if given is None or given in (order, _EPOCH_SECONDS) else _pattern(given),
+            time_numbers=self.epoch_unit or ("s" if given == _EPOCH_SECONDS else None),
+            zone=UTC if self.timezone is None else _zone(self.timezone),
+        )
+
+
+def _pattern(given: str) -> str:
+    pattern = _DIRECTIVE.sub(lambda found: _SHORTHANDS.get(f"%{found[1]}", f"%{found[1]}"), given)
+    directives = set(_DIRECTIVE.findall(pattern))
+    try:
+        if "Z" in directives:
+            raise ValueError("%Z would drop the zone, so use %z, or its letters and --timezone")
+        if "I" in directives and "p" not in directives:
+            raise ValueError("%I needs %p")
+        if not directives & set("YyG"):
+            raise ValueError("it has no year")
+        if directives & set("d") and not directives & set("mbB"):
+            raise ValueError("it has no month, which is %m")
+        datetime.strptime(_SAMPLE.strftime(pattern), pattern)  # noqa: DTZ007
+    except (ValueError, re.error) as error:
+        raise InputError(
+            f"--time-format {given!r} cannot be used: {error}. "
+            "Give day-first, month-first or a pattern such as '%d/%m/%Y %H:%M'. For numbers, use --epoch-unit."
+        ) from None
+    return pattern
+
+
+def _zone(name: str) -> tzinfo:
+    try:
+        return parse_offset(name) or ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        nearest = suggestion(name, available_timezones())
+        raise InputError(f"--timezone {name!r} is neither a zone, like Europe/Paris, nor an offset.{nearest}") from None

@@ -1,98 +1,166 @@
 """Rows as they came from one file or table, before any column has been read as a type."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Literal
+from functools import cached_property
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
-from fulmen.platform.ingest.columns import BadValue, RawColumn, first_true, read_column
+from fulmen.platform.ingest.columns import RawColumn
+from fulmen.platform.values import show
 
+#: Says in a file of rejects what was wrong with each row. It is never data.
+PROBLEM_COLUMN = "fulmen_problem"
+
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])|[\s\ufeff]+")
 _NEARLY_THE_SAME = 0.8
 _MOST_NAMES = 20
+_MOST_NAMES_COMPARED = 1000
 _LONGEST_NAME = 60
 
 
-def row_number(row: int) -> str:
-    return f"row {row + 1}"
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader is asked for."""
+
+    types: Mapping[str, DType]
+    #: Otherwise only the names of the other columns are read.
+    keep_others: bool = False
+    #: About how much is read at once.
+    block_bytes: int = 32 * 2**20
+
+    @cached_property
+    def _by_loose_name(self) -> dict[str, str]:
+        counts = Counter(map(_loosely, self.types))
+        return {_loosely(name): name for name in self.types if counts[_loosely(name)] == 1}
+
+    def meant_by(self, title: str) -> str | None:
+        """The declared column that a title spells, in any case and with or without spaces."""
+        return title if title in self.types else self._by_loose_name.get(_loosely(title))
+
+    def named(self, input_name: str, titles: Sequence[str]) -> list[str]:
+        """The titles, with each declared column under its own name. An exact title goes before one that is not."""
+        exact = set(titles)
+        names: dict[str, str] = {}
+        for title in titles:
+            meant = self.meant_by(title)
+            name = title if meant is None or meant in exact else meant
+            if name in names:
+                spelled = "" if names[name] == title else f': "{names[name]}" and "{title}"'
+                raise InputError(f'{input_name} has two columns named "{name[:_LONGEST_NAME]}"{spelled}.')
+            names[name] = title
+        return list(names)
+
+    def keeps(self, name: str) -> bool:
+        return name in self.types or (self.keep_others and name != PROBLEM_COLUMN)
+
+
+class BrokenRow(NamedTuple):
+    """A row that cannot be split into columns."""
+
+    number: int
+    problem: str
+    text: str
 
 
 @dataclass(frozen=True)
 class RawRows:
-    #: What errors call the input.
-    name: str
+    """One block of an input."""
+
+    #: Of all its columns, in order.
+    names: Sequence[str]
+    #: Those that are wanted.
     columns: dict[str, RawColumn]
     count: int
+    #: A row's line or number in the input, from 1. It may be slow: only errors ask.
+    number: Callable[[int], int] = (1).__add__
+    unit: Literal["line", "row"] = "row"
     #: A table has typed columns. CSV has only text. Records (dicts, JSON) may each leave fields out.
     form: Literal["table", "csv", "records"] = "table"
-    #: Where a row stands in the input, such as "line 12". It may be slow: only errors ask.
-    place: Callable[[int], str] = row_number
-
-    def require(self, names: Collection[str], needed_by: str, known: Collection[str] = ()) -> None:
-        """Refuses input that lacks any of these columns. `known` columns are not offered as misspellings."""
-        missing = [name for name in names if name not in self.columns]
-        if not missing or not (self.columns or self.count):
-            return
-        alike = self.misspelling_of(missing[0], known=[*names, *known])
-        hint = f'Did you mean "{alike}"?' if alike else f"It has {_listed(list(self.columns)) or 'no columns'}."
-        noun = "column" if len(missing) == 1 else "columns"
-        raise InputError(f"{self.name} lacks the {noun} {_listed(missing)}, needed {needed_by}. {hint}")
-
-    def misspelling_of(self, name: str, known: Collection[str]) -> str | None:
-        """The column, other than the `known` ones, whose name is nearly this one."""
-        others = {_loosely(other): other for other in self.columns if other not in known}
-        nearest = get_close_matches(_loosely(name), others, n=1, cutoff=_NEARLY_THE_SAME)
-        return others[nearest[0]] if nearest else None
-
-    def read(self, name: str, dtype: DType) -> pa.ChunkedArray:
-        """One column in its canonical type; all null if it is absent."""
-        column = self.columns[name] if name in self.columns else pa.chunked_array([pa.nulls(self.count)])
-        try:
-            return read_column(column, dtype)
-        except BadValue as bad:
-            raise self.error_at(bad.row, name, str(bad)) from None
-
-    def read_time(self, name: str) -> pa.ChunkedArray:
-        times = self.read(name, DType.DATETIME)
-        if times.null_count:
-            raise self.error_at(first_true(times.is_null()), name, "the time is missing, and every row needs one")
-        return times
-
-    def error_at(self, row: int, column: str, text: str) -> InputError:
-        return InputError(f'{self.name}, {self.place(row)}, column "{column}": {text}')
+    #: Between the cells of CSV.
+    separator: str = ""
+    #: CSV has a column with no title. It counts only in the blocks where it has a value.
+    has_untitled: bool = False
+    #: Not among `count`.
+    broken: Sequence[BrokenRow] = ()
+    #: The rows in the whole input, if they are known without reading it.
+    total: int | None = None
 
 
-def from_table(name: str, table: pa.Table) -> RawRows:
-    refuse_repeats(name, table.column_names)
-    return RawRows(name, dict(zip(table.column_names, table.columns, strict=True)), table.num_rows)
+@dataclass(frozen=True)
+class Input:
+    """A file, a table or a request's body."""
+
+    #: What errors call it.
+    name: str
+    #: Reads it from the start, each time that it is called. There is at least one block, which may be empty.
+    blocks: Callable[[], Iterator[RawRows]]
+    #: What a reader found out that the user should hear of. Readers add to it.
+    notes: dict[str, None]
 
 
-def from_records(name: str, records: Sequence[object], place: Callable[[int], str] = row_number) -> RawRows:
-    rows: list[Mapping[object, object]] = []
-    fields: dict[object, object] = {}
-    for record in records:
-        if not isinstance(record, Mapping):
-            raise InputError(f"{name}, {place(len(rows))}: a row must be a dict of fields, not {type(record).__name__}")
-        rows.append(record)
-        fields.update(record)
-    refuse_repeats(name, [str(field) for field in fields])
-    columns: dict[str, RawColumn] = {str(field): [row.get(field) for row in rows] for field in fields}
-    return RawRows(name, columns, len(rows), "records", place)
+def from_table(name: str, table: pa.Table, wanted: Wanted, first: int = 1) -> RawRows:
+    names = wanted.named(name, table.column_names)
+    columns = {title: table.column(index) for index, title in enumerate(names) if wanted.keeps(title)}
+    return RawRows(names, columns, table.num_rows, first.__add__)
 
 
-def refuse_repeats(name: str, columns: Sequence[str]) -> None:
-    seen = set()
-    for column in columns:
-        if column in seen:
-            raise InputError(f'{name} has two columns named "{column}".')
-        seen.add(column)
+def from_records(
+    name: str,
+    records: Sequence[Any],
+    wanted: Wanted,
+    numbers: Sequence[int],
+    unit: Literal["line", "row"] = "row",
+    broken: Sequence[BrokenRow] = (),
+) -> RawRows:
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, records))):
+        numbered = list(zip(numbers, records, strict=True))
+        broken = [*broken, *(_not_a_record(*each) for each in numbered if not isinstance(each[1], Mapping))]
+        numbers = [number for number, record in numbered if isinstance(record, Mapping)]
+        records = [record for record in records if isinstance(record, Mapping)]
+    fields = dict.fromkeys(chain.from_iterable(records))
+    if not all(isinstance(field, str) and wanted.meant_by(field) in (None, field) for field in fields):
+        # Record by record, so that what one spells does not depend on its neighbours.
+        renamed = {titles: wanted.named(name, list(map(str, titles))) for titles in set(map(tuple, records))}
+        records = [dict(zip(renamed[tuple(record)], record.values(), strict=True)) for record in records]
+        fields = dict.fromkeys(chain.from_iterable(records))
+    columns: dict[str, RawColumn] = {
+        field: [row.get(field) for row in records] for field in fields if wanted.keeps(field)
+    }
+    return RawRows(list(fields), columns, len(records), numbers.__getitem__, unit, "records", broken=broken)
+
+
+def lacks_columns(
+    name: str, missing: Sequence[str], needed_by: str, names: Collection[str], known: Collection[str]
+) -> InputError:
+    alike = misspelling_of(missing[0], names, known)
+    hint = f'Did you mean "{alike}"?' if alike else f"It has {_listed(list(names)) or 'no columns'}."
+    noun = "column" if len(missing) == 1 else "columns"
+    return InputError(f"{name} lacks the {noun} {_listed(missing)}, needed {needed_by}. {hint}")
+
+
+def misspelling_of(name: str, names: Collection[str], known: Collection[str]) -> str | None:
+    """The one of `names`, other than the `known` ones, that is nearly this name."""
+    others = {_loosely(other): other for other in list(names)[:_MOST_NAMES_COMPARED] if other not in known}
+    nearest = get_close_matches(_loosely(name), others, n=1, cutoff=_NEARLY_THE_SAME)
+    return others[nearest[0]] if nearest else None
+
+
+def _not_a_record(number: int, value: object) -> BrokenRow:
+    return BrokenRow(number, f"a row must be a dict of fields, not {type(value).__name__}", show(value))
 
 
 def _loosely(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
+    # Marks at the ends stay, since `_id` is not `id`.
+    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", name[: 4 * _LONGEST_NAME]).casefold())
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -26,6 +26,17 @@ def read_plain_vectors(column: pa.ChunkedArray | list[object], dtype: DType) -> 
         return None
 
 
+def holds_flat_lists(kind: pa.DataType) -> bool:
+    """Whether the type is a list of what might be numbers, so that its values are worth reading one by one."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        kind = kind.storage_type if len(kind.shape) == 1 else kind
+    if not isinstance(kind, _LIST_TYPES):
+        return False
+    item = kind.value_type
+    is_number = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_decimal(item)
+    return bool(is_number or item in (pa.null(), pa.bool_(), pa.string(), pa.large_string()))
+
+
 def vectors_from_bytes(values: Sequence[object], dtype: DType) -> pa.Array:
     """From what `values.convert` gives."""
     return unpack(dtype, pa.array(values, pa.large_binary()))

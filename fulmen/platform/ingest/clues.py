@@ -1,0 +1,156 @@
+"""Finds the values in a column that show how it is spelled, and those that can be read only once that is known."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from types import NoneType
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulmen.platform.ingest.columns import RawColumn, decoded, is_number, is_text, is_utf8, unwrap
+from fulmen.platform.spelling import GROUP_MARKS, MINUS, OTHER_MARK
+from fulmen.platform.time_text import DAY_FIRST, DIGITS, MONTH_FIRST, WEEKDAY
+from fulmen.platform.time_values import AS_DIGITS, COUNT, NANOSECONDS
+
+#: Kinds of clue that answer nothing. The first two need an answer, and the last says that times are also written out.
+UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time"
+
+#: Each kind of clue, which is otherwise an answer, with a mask of the rows that give it.
+Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
+
+_NUMBERS = (int, float, Decimal, np.integer, np.floating)
+_SIGN = f"[+{MINUS}-]?"
+_HEAD = r"[1-9]\d{0,2}"
+_DAY_AND_MONTH = rf"(?i)^{WEEKDAY}(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.]\d{{4}}(?:\D|$)"
+#: A number is taken for a count since 1970 only in the unit that puts it between these, and at most one does.
+_PLAUSIBLE_SECONDS = [datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1980, 2100)]
+#: Like 2024051709, which is also a count of seconds.
+_DATE_AND_HOUR = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])(?:[01]\d|2[0-3])"
+
+
+@dataclass(frozen=True)
+class Question:
+    #: The field of Spelling that its answer sets.
+    setting: str
+    clues: Callable[[pa.ChunkedArray], Clues]
+    #: Continues a sentence that starts with an unclear value.
+    doubt: str
+    advice: str
+    #: Each answer, as what a value has.
+    answers: dict[str, str]
+
+
+def examined(column: RawColumn, with_numbers: bool) -> pa.ChunkedArray | None:
+    """The column's trimmed text, or its numbers. None if it has nothing that could be a clue."""
+    if isinstance(column, list):
+        kinds = set(map(type, column)) - {NoneType}
+        if not any(issubclass(kind, (str, *_NUMBERS) if with_numbers else str) for kind in kinds):
+            return None
+        column = pa.chunked_array([pa.array([_as_text(value, with_numbers) for value in column], pa.large_string())])
+    column = unwrap(column)
+    if is_text(column.type):
+        return pc.utf8_trim_whitespace(column) if is_utf8(column) else examined(decoded(column), with_numbers)
+    return column if with_numbers and is_number(column.type) else None
+
+
+def _as_text(value: object, with_numbers: bool) -> str | None:
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if not with_numbers or not isinstance(value, _NUMBERS) or isinstance(value, bool | np.timedelta64):
+        return None
+    try:
+        return f"{float(value):.0f}" if float(value).is_integer() else f"{float(value):f}"
+    except (OverflowError, ValueError):
+        return None
+
+
+def _matches(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(text, f"^(?:{pattern})$")
+
+
+def _decimal_marks(text: pa.ChunkedArray) -> Clues:
+    if not pc.any(pc.match_substring_regex(text, "[.,]")).as_py():
+        return
+    unclear = _matches(text, rf"{_SIGN}{_HEAD}[.,]\d{{3}}")
+    for mark, other in OTHER_MARK.items():
+        decimals = rf"(?:\d+[{mark}]\d*|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+        grouped = rf"{_HEAD}(?:[{other}{GROUP_MARKS}]\d{{3}})+[{mark}]\d*|{_HEAD}(?:[{other}]\d{{3}})+"
+        yield mark, pc.and_not(_matches(text, f"{_SIGN}(?:{decimals}|{grouped})"), unclear)
+    yield UNCLEAR, unclear
+    yield UNCLEAR_COMMA, pc.and_(unclear, pc.match_substring(text, ","))
+
+
+def _date_orders(text: pa.ChunkedArray) -> Clues:
+    if not is_text(text.type) or not pc.any(pc.match_substring_regex(text, _DAY_AND_MONTH)).as_py():
+        return
+    parts = pc.extract_regex(text, _DAY_AND_MONTH)
+    first, second = (pc.struct_field(parts, name).cast(pa.int8()) for name in ("first", "second"))
+    yield DAY_FIRST, pc.and_(_between(first, 13, 32), _between(second, 1, 13))
+    yield MONTH_FIRST, pc.and_(_between(first, 1, 13), _between(second, 13, 32))
+    yield UNCLEAR, pc.and_(pc.and_(_between(first, 1, 13), _between(second, 1, 13)), pc.not_equal(first, second))
+
+
+def _time_numbers(column: pa.ChunkedArray) -> Clues:
+    if is_text(column.type):
+        is_count = _matches(column, COUNT)
+        yield WRITTEN_TIME, pc.match_substring_regex(column, r"\d[-/: ]\w")
+        if not pc.any(is_count).as_py():
+            return
+        column = pc.replace_substring(pc.if_else(is_count, column, None), ",", ".")
+    numbers = column.cast(pa.float64(), safe=False)
+    is_left = pc.is_finite(numbers)
+    # Only numbers that start with 19 or 20 can be dates, and few counts do.
+    may_be_date = pc.or_(
+        pc.or_(_between(numbers, 19e6, 21e6), _between(numbers, 19e8, 21e8)),
+        pc.or_(_between(numbers, 19e10, 21e10), _between(numbers, 19e12, 21e12)),
+    )
+    is_open = is_left
+    if pc.any(may_be_date).as_py():
+        digits = pc.floor(pc.if_else(may_be_date, numbers, 0)).cast(pa.int64()).cast(pa.string())
+        is_date = _matches(digits, DIGITS)
+        yield AS_DIGITS, is_date
+        is_left = pc.and_not(is_left, is_date)
+        is_open = pc.and_not(is_left, _matches(digits, _DATE_AND_HOUR))
+    for unit, nanoseconds in NANOSECONDS.items():
+        low, high = (seconds * 1e9 / nanoseconds for seconds in _PLAUSIBLE_SECONDS)
+        is_plausible = pc.and_(is_open, _between(numbers, low, high))
+        yield unit, is_plausible
+        is_left = pc.and_not(is_left, is_plausible)
+    yield UNCLEAR, is_left
+
+
+def _between(numbers: pa.ChunkedArray, low: float, high: float) -> pa.ChunkedArray:
+    return pc.and_(pc.greater_equal(numbers, low), pc.less(numbers, high))
+
+
+DECIMAL_MARK = Question(
+    "decimal_mark",
+    _decimal_marks,
+    "has a mark that may stand for thousands or decimals",
+    "Say which with --decimal-mark '.' or --decimal-mark ','",
+    {".": "a decimal point", ",": "a decimal comma"},
+)
+DATE_ORDER = Question(
+    "date_order",
+    _date_orders,
+    "is ambiguous: the day or the month may come first",
+    "Say which with --time-format day-first or month-first, or with a pattern such as '%d/%m/%Y'",
+    {DAY_FIRST: "the day first", MONTH_FIRST: "the month first"},
+)
+TIME_NUMBERS = Question(
+    "time_numbers",
+    _time_numbers,
+    "is a number whose unit as a time is unclear",
+    "Give it with --epoch-unit s, ms, us, ns or excel, or describe the digits with --time-format",
+    {
+        "s": "seconds since 1970",
+        "ms": "milliseconds since 1970",
+        "us": "microseconds since 1970",
+        "ns": "nanoseconds since 1970",
+        AS_DIGITS: "the digits of a date",
+    },
+)

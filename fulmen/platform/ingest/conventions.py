@@ -1,0 +1,132 @@
+"""Settles how each column of one input spells its numbers or times, from the whole column.
+
+A block is read by the clues seen so far. A later clue that disagrees is an error, and a value that needs a clue when
+there is none yet makes it read ahead to the end. So no value depends on where a block ends.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow.compute as pc
+
+from fulmen.errors import InputError
+from fulmen.operators.types import DType
+from fulmen.platform.ingest.clues import (
+    DATE_ORDER,
+    DECIMAL_MARK,
+    TIME_NUMBERS,
+    UNCLEAR,
+    UNCLEAR_COMMA,
+    WRITTEN_TIME,
+    Question,
+    examined,
+)
+from fulmen.platform.ingest.options import ReadOptions
+from fulmen.platform.ingest.rows import Input, RawRows
+from fulmen.platform.spelling import Spelling
+from fulmen.platform.values import show
+
+
+@dataclass(frozen=True)
+class _Clue:
+    value: object
+    place: Callable[[], str]
+
+
+class Conventions:
+    def __init__(self, source: Input, types: Mapping[str, DType], options: ReadOptions) -> None:
+        self._input = source
+        self._types = types
+        self._given = options.spelling
+        self._questions = {name: _open_questions(dtype, options) for name, dtype in types.items()}
+        #: By column and setting, the first clue of each kind.
+        self._clues: dict[tuple[str, str], dict[str, _Clue]] = defaultdict(dict)
+        self._has_read_ahead = False
+
+    def spelling(self, block: RawRows, column: str) -> Spelling:
+        """How to read a column of the next block. Raises InputError if the input does not say."""
+        if not self._has_read_ahead:
+            self._gather(block, column)
+        answers: dict[str, Any] = {}
+        for question in self._questions[column]:
+            if answer := self._settle(column, question, block.separator):
+                answers[question.setting] = answer
+        return replace(self._given, **answers) if answers else self._given
+
+    def _gather(self, block: RawRows, column: str) -> None:
+        questions = self._questions[column]
+        if not questions or not block.count or column not in block.columns:
+            return
+        values = examined(block.columns[column], with_numbers=TIME_NUMBERS in questions)
+        if values is None:
+            return
+        for question in questions:
+            clues = self._clues[column, question.setting]
+            for kind, mask in question.clues(values):
+                if kind not in clues and pc.any(mask).as_py():
+                    row = pc.index(mask, True).as_py()
+                    given = block.columns[column]
+                    value = given[row] if isinstance(given, list) else values[row].as_py()
+                    clues[kind] = _Clue(value, _place(block.unit, block.number, row))
+
+    def _settle(self, column: str, question: Question, separator: str) -> str | None:
+        clues = self._clues[column, question.setting]
+        answer = self._shown_by(column, question)
+        if answer is not None or UNCLEAR not in clues:
+            return answer
+        if not self._has_read_ahead:
+            self._has_read_ahead = True
+            for block in self._input.blocks():
+                for name in self._types:
+                    self._gather(block, name)
+            return self._settle(column, question, separator)
+        if question is TIME_NUMBERS and WRITTEN_TIME in clues:
+            # A stray number among times that are written out is a bad row.
+            return None
+        if question is DECIMAL_MARK and (answer := self._usual_mark(column, separator)):
+            return answer
+        clue = clues.get(UNCLEAR_COMMA, clues[UNCLEAR])
+        raise self._error(column, clue, f"{question.doubt}, and no other value in the column tells. {question.advice}")
+
+    def _shown_by(self, column: str, question: Question) -> str | None:
+        clues = self._clues[column, question.setting]
+        answers = [answer for answer in question.answers if answer in clues]
+        if len(answers) > 1:
+            one, other = answers[:2]
+            raise self._error(
+                column,
+                clues[other],
+                f"has {question.answers[other]}, but {show(clues[one].value)} ({clues[one].place()}) has "
+                f"{question.answers[one]}. {question.advice}, and the other kind are bad rows",
+            )
+        return answers[0] if answers else None
+
+    def _usual_mark(self, column: str, separator: str) -> str | None:
+        """For a column whose only marks are as in 1.234 or 1,234."""
+        if separator not in ("", ","):
+            # One program wrote the whole file, so its other numbers count.
+            others = {self._shown_by(name, DECIMAL_MARK) for name in self._types} - {None}
+            if others:
+                return others.pop() if len(others) == 1 else None
+        has_comma = UNCLEAR_COMMA in self._clues[column, DECIMAL_MARK.setting]
+        if has_comma:
+            return "." if separator == "," and self._types[column] is DType.INT else None
+        # Semicolons are the separator of the countries that write 1.234 for 1234.
+        return None if separator == ";" else "."
+
+    def _error(self, column: str, clue: _Clue, text: str) -> InputError:
+        return InputError(f'{self._input.name}, {clue.place()}, column "{column}": {show(clue.value)} {text}.')
+
+
+def _open_questions(dtype: DType, options: ReadOptions) -> list[Question]:
+    if dtype in (DType.INT, DType.FLOAT):
+        return [DECIMAL_MARK] if options.decimal_mark is None else []
+    if dtype is not DType.DATETIME or options.spelling.time_pattern is not None:
+        return []
+    return [question for question in (DATE_ORDER, TIME_NUMBERS) if getattr(options.spelling, question.setting) is None]
+
+
+def _place(unit: str, number: Callable[[int], int], row: int) -> Callable[[], str]:
+    return lambda: f"{unit} {number(row)}"

@@ -1,0 +1,311 @@
+"""Files as people save and type them give the clean file's rows, or an error that names the cause and the option."""
+
+import bz2
+import gzip
+import json
+import lzma
+import os
+import threading
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fulmen as fm
+from fulmen.jobs.backfill.rows import stream_rows
+from fulmen.operators.types import DType, to_micros
+from fulmen.platform.ingest import ReadOptions
+from fulmen.platform.ingest.files import File
+from fulmen.platform.ingest.rows import Wanted
+from fulmen.platform.values import read_value
+from tests.reading import COLUMNS, as_ingest, read, refusal, utc, written
+
+HEADER = "user_id,count,price,ts\n"
+BODY = 'Zoë,17850,1.125,2025-04-03 09:30:00\n"a\n""b""",,1234.5,2025-04-17 21:05:00\n'
+CSV = HEADER + BODY
+ROWS = [
+    {"user_id": "Zoë", "count": 17850, "price": 1.125, "ts": utc(2025, 4, 3, 9, 30)},
+    {"user_id": 'a\n"b"', "count": None, "price": 1234.5, "ts": utc(2025, 4, 17, 21, 5)},
+]
+RECORDS = [row | {"ts": row["ts"].isoformat()} for row in ROWS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+SEMICOLONS = CSV.replace(",", ";")
+
+SAVED = {
+    "windows-1252.csv": CSV.encode("cp1252"),
+    "utf-16-be.csv": ("\ufeff" + CSV).encode("utf-16-be"),
+    "unmarked-utf-16.csv": CSV.encode("utf-16-le"),
+    "excel-unicode.txt": CSV.replace(",", "\t").encode("utf-16"),
+    "title.csv": 'Sales of 5" disks,,,\n[draft]\nExported,2025-05-01\n\n' + CSV,
+    "bracketed-title": "[draft]\n" + CSV,
+    "title-that-names-a-column.csv": "Price\n" + CSV,
+    "sep-line.csv": "sep=;\n" + SEMICOLONS,
+    "header-case.csv": " User ID ,COUNT,Price,TS\n" + BODY,
+    "header-over-two-lines.csv": '"User\nID",count,price,ts\n' + BODY,
+    "decimal-commas.csv": SEMICOLONS.replace(".", ","),
+    "thousands-points.csv": SEMICOLONS.replace(".", ",").replace("1234", "1.234").replace("17850", "17.850"),
+    "thousands-spaces.csv": SEMICOLONS.replace(".", ",").replace("1234", "1\u00a0234").replace("17850", "17 850"),
+    "thousands-commas.csv": CSV.replace("1234.5", '"1,234.5"').replace("17850", '"17,850"'),
+    "null-words.csv": CSV.replace(",,", ", #N/A ,").replace("17850", "17850.0"),
+    "spaces-after-quotes.csv": CSV.replace('""",', '"""  ,'),
+    "rows.csv.bz2": bz2.compress(CSV.encode()),
+    "rows.csv.xz": lzma.compress(CSV.encode(), preset=0),
+    "rows.csv.zst": pa.compress(CSV.encode(), "zstd", asbytes=True),
+    "rows.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
+    "field-case.jsonl": LINES.replace("user_id", "userId", 1).replace('"price"', '"Price"'),
+    "text-numbers.jsonl": LINES.replace("17850", '"17850"').replace("null", '"NA"'),
+    "jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_it_is_saved_gives_the_clean_rows(tmp_path, name):
+    assert read(written(tmp_path, SAVED[name], name)) == ROWS
+
+
+def column(folder, name, cells):
+    """A file that varies one column."""
+    rows = [{"user_id": "a", "count": "1", "price": "1", "ts": "2025-01-01"} | {name: f'"{cell}"'} for cell in cells]
+    return written(folder, "".join(",".join(cells) + "\n" for cells in [rows[0], *map(dict.values, rows)]))
+
+
+TIMES = [
+    "2025-04-17T21:05:00.000Z",
+    "20250417T210500Z",
+    "20250417T2305+0200",
+    "20250417210500",
+    "2025/4/17 21:05",
+    "2025-W16-4T21:05",
+    "17.04.2025 21:05:00",
+    "4/17/2025, 9:05\u202fPM",
+    "17-Apr-2025 21:05",
+    "April 17th, 2025 at 9:05 p.m.",
+    "Thu, 17 Apr 2025 21:05:00 GMT",
+    "Thu Apr 17 21:05:00 UTC 2025",
+    "17/Apr/2025:16:05:00 -0500",
+    "2025-04-17 21:05:00 +0000 UTC",
+    "2025-04-17T23:05+02:00[Europe/Paris]",
+    "Thu Apr 17 2025 23:05:00 GMT+0200 (Central European Summer Time)",
+]
+
+
+def test_the_usual_spellings_of_a_time_in_files_and_requests(tmp_path):
+    for text in TIMES:
+        assert read_value(text, DType.DATETIME, "at") == to_micros(ROWS[1]["ts"]), text
+        assert as_ingest(column(tmp_path, "ts", [text]), 2**20, ReadOptions())[0]["ts"] == ROWS[1]["ts"], text
+    for text in ("03/04/2025", "17/04/25", "2025-04-17 21:05 CST", "17 Avril 2025", "4/17/2025 13:05 PM"):
+        with pytest.raises(fm.InputError, match=r"is not a (clear )?datetime"):
+            read_value(text, DType.DATETIME, "at")
+
+
+APRIL_3, MARCH_4 = utc(2025, 4, 3), utc(2025, 3, 4)
+PARIS = {"timezone": "Europe/Paris"}
+SETTLED = [
+    ("ts", ["03/04/2025", "03/04/2025", "13/04/2025"], {}, [APRIL_3, APRIL_3, utc(2025, 4, 13)]),
+    ("ts", ["3/4/2025", "2025-04-03", "4/13/2025"], {}, [MARCH_4, APRIL_3, utc(2025, 4, 13)]),
+    ("ts", ["04/04/2025"], {}, [utc(2025, 4, 4)]),
+    ("ts", ["03/04/2025"], {"time_format": "day-first"}, [APRIL_3]),
+    ("ts", ["03/04/2025"], {"time_format": "month-first"}, [MARCH_4]),
+    ("ts", ["03/04/25", "2025-03-04T00:00:00Z"], {"time_format": "%d/%m/%y"}, [APRIL_3, MARCH_4]),
+    ("ts", ["2025-03-04"], {"time_format": "%Y-%d-%m"}, [APRIL_3]),
+    ("ts", ["0", "1743638400.25"], PARIS, [utc(1970, 1, 1), utc(2025, 4, 3, 0, 0, 0, 250_000)]),
+    ("ts", ["1743638400000", "2025-03-04"], {}, [APRIL_3, MARCH_4]),
+    ("ts", ["1743638400000001"], {}, [utc(2025, 4, 3, 0, 0, 0, 1)]),
+    ("ts", ["1743638400000001999"], {}, [utc(2025, 4, 3, 0, 0, 0, 1)]),
+    ("ts", ["20250403"], {}, [APRIL_3]),
+    (
+        "ts",
+        ["5", "-0.0005"],
+        {"epoch_unit": "ms"},
+        [utc(1970, 1, 1, 0, 0, 0, 5000), utc(1969, 12, 31, 23, 59, 59, 999_999)],
+    ),
+    ("ts", ["45750.3958333333"], {"epoch_unit": "excel"} | PARIS, [utc(2025, 4, 3, 7, 30)]),
+    ("ts", ["2025-04-03 02:00", "2025-04-03 00:00Z"], {"timezone": "+02:00"}, [APRIL_3, APRIL_3]),
+    ("ts", ["2025-03-30 01:59", "2025-03-30 03:00"], PARIS, [utc(2025, 3, 30, 0, 59), utc(2025, 3, 30, 1)]),
+    ("ts", ["2025-10-26 02:30+01:00", "2090-07-01"], PARIS, [utc(2025, 10, 26, 1, 30), utc(2090, 6, 30, 22)]),
+    ("price", ["1.234", "7"], {}, [1.234, 7]),
+    ("price", ["1.234", "7", "2,5"], {}, [1234, 7, 2.5]),
+    ("price", ["1,234", "7", "\u22122.5"], {}, [1234, 7, -2.5]),
+    ("price", ["1,234", "0,125"], {}, [1.234, 0.125]),
+    ("price", ["1,234"], {"decimal_mark": ","}, [1.234]),
+    ("price", ["1.234"], {"decimal_mark": ","}, [1234]),
+    ("count", ["1.000", "1.000.000"], {}, [1000, 10**6]),
+]
+
+
+@pytest.mark.parametrize(("name", "cells", "options", "values"), SETTLED)
+def test_the_whole_column_or_an_option_settles_a_spelling(tmp_path, name, cells, options, values):
+    assert [row[name] for row in read(column(tmp_path, name, cells), **options)] == values
+
+
+UNSETTLED = [
+    ("ts", ["2025-01-01", "03/04/2025", "05/04/2025"], {}, 3, "--time-format"),
+    ("ts", ["13/04/2025", "03/04/2025", "04/13/2025"], {}, 4, "'13/04/2025' (line 2) has the day first"),
+    ("ts", ["13/04/2025"], {"time_format": "month-first"}, 2, "month must be in"),
+    ("ts", ["13/04/2025"], {"time_format": "%m/%d/%Y"}, 2, "--time-format '%m/%d/%Y'"),
+    ("ts", ["31/02/2025"], {}, 2, "is not a datetime"),
+    ("ts", ["13/04/25"], {}, 2, "--time-format"),
+    ("ts", ["86400", "45750"], {}, 2, "--epoch-unit"),
+    ("ts", ["100000000000"], {}, 2, "--epoch-unit"),
+    ("ts", ["2025040309"], {}, 2, "--time-format"),
+    ("ts", ["1743638400", "1743638400000"], {}, 3, "(line 2) has seconds"),
+    ("ts", ["1743638400000"], {"epoch_unit": "s"}, 2, "outside the years"),
+    ("ts", ["1.74364E+12"], {}, 2, "is not a datetime"),
+    ("ts", ["2025-03-30 01:00", "2025-03-30 02:30"], PARIS, 3, "does not exist in Europe/Paris"),
+    ("ts", ["26.10.2025 02:30"], PARIS, 2, "occurs twice in Europe/Paris"),
+    ("ts", ["2025-04-03 09:00 IST"], {}, 2, "--timezone"),
+    ("price", ["7", "1,234"], {}, 3, "--decimal-mark"),
+    ("price", ["1.5", "1.234", "2,5"], {}, 4, "--decimal-mark"),
+    ("price", ["1.5"], {"decimal_mark": ","}, 2, "is not a float"),
+    ("price", ["1,23,4"], {}, 2, "is not a float"),
+    ("count", ["1", "7.125"], {}, 3, "has a fraction"),
+]
+
+
+@pytest.mark.parametrize(("name", "cells", "options", "line", "cause"), UNSETTLED)
+def test_what_is_unclear_is_not_guessed(tmp_path, name, cells, options, line, cause):
+    text = refusal(column(tmp_path, name, cells), **options)
+    assert f'line {line}, column "{name}": {cells[line - 2]!r}' in text
+    assert cause in text
+
+
+ROW = "a,1,1,2025-01-01\n"
+UNREADABLE = [
+    ("Title\r\n\r\n" + CSV.replace("\n", "\r\n") + ",,,\r\n \r\nb,x,1,2025-01-01", """line 9, column "count": 'x'"""),
+    (CSV.replace("\n", "\r") + "b,1\r", "line 5: 2 values"),
+    (CSV + '"b"c,1,1,2025-01-01\n' + ROW, "line 5: a quote is not closed, or text follows it"),
+    (HEADER + "a,1,x,2025-01-01\n" + "a,x,1,2025-01-01\n", 'line 2, column "price"'),
+    ("user_id;count;price;ts\na;1;1.234;2025-01-01", "--decimal-mark"),
+    (ROW + CSV, "line 1: this looks like a row, but the header is on line 2"),
+    ("User_ID,user id,count,price,ts\n", '"User_ID" and "user id"'),
+    (CSV.encode() + "é,1,1,2025-01-01".encode("cp1252"), "line 5: this is not UTF-8 text, though line 2"),
+    ((HEADER + ROW + "Москва" + ROW).encode("cp1251"), "line 3: this is neither UTF-8"),
+    (("\ufeff" + HEADER + ROW).encode() + b"\xe9" + ROW.encode(), "line 3: this is not UTF-8"),
+    (b"\x89PNG\0\0\0", "is not text"),
+]
+
+
+@pytest.mark.parametrize(("content", "cause"), UNREADABLE, ids=range(len(UNREADABLE)))
+def test_an_error_has_the_real_line(tmp_path, content, cause):
+    assert cause in refusal(written(tmp_path, content))
+
+
+def test_an_encoding_can_be_named(tmp_path):
+    path = written(tmp_path, (HEADER + "Москва" + ROW[1:]).encode("cp1251"))
+    assert read(path, encoding="cp1251")[0]["user_id"] == "Москва"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"timezone": "Paris"},
+        {"timezone": "../x"},
+        {"timezone": 2},
+        {"time_format": "dd/mm/yyyy"},
+        {"time_format": "%d/%M/%Y"},
+        {"time_format": "%Y %Q"},
+        {"time_format": "%F %T %Z"},
+        {"epoch_unit": "days"},
+        {"decimal_mark": ";"},
+        {"encoding": "base64"},
+    ],
+)
+def test_a_bad_option_is_named(options):
+    (name,) = options
+    with pytest.raises(fm.InputError, match=name.replace("_", "-")):
+        ReadOptions(**options)
+
+
+def test_typed_times_take_the_zone_and_the_unit(tmp_path):
+    def parquet(times):
+        pq.write_table(pa.Table.from_pylist([ROWS[0] | {"ts": time} for time in times]), tmp_path / "rows.parquet")
+        return tmp_path / "rows.parquet"
+
+    naive = [utc(2025, 4, 3, 2).replace(tzinfo=None), utc(2025, 10, 26, 2, 30).replace(tzinfo=None)]
+    assert read(parquet(naive[:1]), **PARIS)[0]["ts"] == APRIL_3
+    assert read(parquet([APRIL_3]), **PARIS)[0]["ts"] == APRIL_3
+    assert """row 2, column "ts": '2025-10-26 02:30:00' occurs twice""" in refusal(parquet(naive), **PARIS)
+    assert [row["ts"] for row in read(parquet([0, 1743638400000]))] == [utc(1970, 1, 1), APRIL_3]
+    assert read(parquet([1743638400.123]))[0]["ts"] == utc(2025, 4, 3, 0, 0, 0, 123_000)
+    assert "--epoch-unit" in refusal(parquet([5]))
+
+
+def test_json_lines_read_the_same_through_either_parser(tmp_path):
+    plain = {"User ID": "a", "price": 1, "ts": 1743638400, "tags": ["x"]}
+    for last, changes in [
+        ({}, {}),
+        ({"count": 2.0}, {"count": 2}),
+        ({"count": 3, "ts": "2025-03-04"}, {"count": 3, "ts": MARCH_4}),
+    ]:
+        text = "\n".join(map(json.dumps, [plain] * 60 + [plain | {"count": None} | last]))
+        row = {"user_id": "a", "count": None, "price": 1.0, "ts": APRIL_3}
+        path = written(tmp_path, text, "rows.jsonl")
+        assert (
+            as_ingest(path, 2**20, ReadOptions())
+            == as_ingest(path, 4000, ReadOptions())
+            == [row] * 60 + [row | changes]
+        )
+    path = written(tmp_path, "\n\n".join(map(json.dumps, [plain] * 60 + [plain | {"ts": None}])), "rows.jsonl")
+    with pytest.raises(fm.InputError, match='line 121, column "ts": the time is missing'):
+        as_ingest(path, 2**20, ReadOptions())
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.text('a,;"\r\n \ufeffé', max_size=5), min_size=1, max_size=5),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 400),
+)
+def test_quoted_text_survives_any_block_end(tmp_path_factory, texts, line_end, block_bytes):
+    lines = [HEADER.strip(), *('"{}",1,1,2025-01-01'.format(text.replace('"', '""')) for text in texts)]
+    path = written(tmp_path_factory.getbasetemp(), line_end.join(lines), "quoted.csv")
+    assert [row["user_id"] for row in as_ingest(path, block_bytes, ReadOptions())] == texts
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 2**20])
+def test_other_columns_of_backfill_rows_get_one_type_from_all_their_values(tmp_path, batch_bytes):
+    def shown(*files):
+        paths = [written(tmp_path, text, name) for name, text in files]
+        stream = stream_rows(paths, "ts", {}, None, batch_bytes)
+        table = pa.concat_tables(rows.table for rows in stream)
+        assert (table.schema, len(table)) == (stream.schema, stream.count)
+        return table.drop_columns("ts").to_pydict()
+
+    text = "TS;label;score;zip;unclear;\n2025-01-01;;1;12;1.234;\n2025-01-01;1;0,5;012;2;\n"
+    assert shown(("a.csv", text)) == {
+        "label": [None, 1],
+        "score": [1, 0.5],
+        "zip": ["12", "012"],
+        "unclear": ["1.234", "2"],
+    }
+    lines = '{"ts": "2025-01-01", "label": 1}\n{"ts": "2025-01-01", "label": 0.5, "late": {"a": 1}}\n'
+    assert shown(("a.jsonl", lines), ("b.csv", "ts,label\n2025-01-01,2")) == {
+        "label": [1, 0.5, 2],
+        "late": [None, {"a": 1}, None],
+    }
+
+
+def test_a_stream_of_batches_is_settled_over_all_of_them():
+    for times in (["03/04/2025", "13/04/2025"], [APRIL_3, utc(2025, 4, 13)]):
+        table = pa.table({"ts": times})
+        stream = stream_rows(table.to_reader(max_chunksize=1), "ts", {}, None, 1)
+        assert [rows.times.tolist() for rows in stream] == [[to_micros(APRIL_3)], [to_micros(utc(2025, 4, 13))]]
+
+
+def test_a_pipe_can_be_read_ahead(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    text = HEADER + "a,1,1,03/04/2025\na,1,1,13/04/2025\n"
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=[text], daemon=True).start()
+    assert as_ingest(tmp_path / "pipe", 1, ReadOptions())[0]["ts"] == APRIL_3
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path):
+    path = written(tmp_path, HEADER + ROW * 300)
+    blocks = File(path).input(Wanted(COLUMNS, block_bytes=8000), None).blocks()
+    next(blocks)
+    with path.open("a") as file:
+        file.write(ROW)
+    with pytest.raises(fm.InputError, match="changed while it was being read"):
+        list(blocks)
