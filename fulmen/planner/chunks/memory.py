@@ -1,7 +1,8 @@
 """Chunks are read where they lie, in the store's map or in a reader's buffer, so kernels take their addresses."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from functools import reduce
+from operator import attrgetter, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +24,10 @@ def locate(chunks: Sequence[bytes | memoryview]) -> Located:
     """Only a chunk that is not aligned to a word is copied."""
     buffers = list(map(pa.py_buffer, chunks))
     addresses = list(map(_ADDRESS_OF, buffers))
-    for number in [number for number, address in enumerate(addresses) if address % WORD_BYTES]:
-        buffers[number] = pa.py_buffer(np.frombuffer(chunks[number], np.int64).copy())
-        addresses[number] = buffers[number].address
+    if reduce(or_, addresses, 0) % WORD_BYTES:
+        for number in [number for number, address in enumerate(addresses) if address % WORD_BYTES]:
+            buffers[number] = pa.py_buffer(np.frombuffer(chunks[number], np.int64).copy())
+            addresses[number] = buffers[number].address
     return Located(np.array(addresses, np.int64), buffers)
 
 
