@@ -9,7 +9,18 @@ from pathlib import Path
 
 from benchmarks.workload import Workload
 
-NAMES = ("request", "independence", "build", "memory", "over_http", "rollout", "queue_trace", "ranking", "hot_keys")
+NAMES = (
+    "request",
+    "independence",
+    "build",
+    "memory",
+    "over_http",
+    "rollout",
+    "queue_trace",
+    "ranking",
+    "hot_keys",
+    "from_redis",
+)
 
 
 def main(names):

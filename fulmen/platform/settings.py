@@ -40,8 +40,6 @@ class Settings(BaseSettings):
     online_timeout: float = Field(0.5, gt=0, le=3600)
     #: The seconds that whoever writes to Redis waits for one answer.
     online_write_timeout: float = Field(10, gt=0, le=3600)
-    #: How often an engine compares Redis with the event log, and rebuilds what it has lost. 0: only when it starts.
-    online_repair_seconds: float = Field(5, ge=0, le=3600)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     #: How many replicas serve; or the fewest and the most, written "MIN:MAX", between which they follow the load.
@@ -75,6 +73,12 @@ class Settings(BaseSettings):
     request_log_seconds: float = Field(10, ge=0.05, le=3600)
     #: The oldest logged requests are deleted beyond this size.
     request_log_megabytes: float = Field(1024, gt=0, allow_inf_nan=False)
+    #: The memory for a backfill's data, on one machine. None: 2,048, or 256 for each core if that is more.
+    backfill_megabytes: float | None = Field(None, ge=0.01, allow_inf_nan=False)
+    #: A backfill of more values than this, an event counting as ten, goes to the project's Ray if there is one.
+    backfill_local_values: int = Field(500_000_000, ge=0)
+    #: A bucket or a shared folder for a backfill's unfinished work. None: under `log_url`, or beside the output.
+    scratch_url: str | None = Field(None, min_length=1)
     #: The seconds that one definition file may take to run.
     load_timeout: float = Field(30, gt=0, allow_inf_nan=False)
     #: The models that an engine or server keeps its plan to, each a name or `name@4`. None means everything.
@@ -93,7 +97,7 @@ class Settings(BaseSettings):
     token_hashes: tuple[str, ...] = ()
     #: Lets a server that has no token answer on a host that is not loopback.
     insecure: bool = False
-    #: The largest body of a request, and the most that an Arrow body may unpack to.
+    #: The largest body of a request, and the most that gzip may unpack to.
     max_body_megabytes: int = Field(32, ge=1)
     #: How deep the lists and objects of a JSON body may stand in one another.
     max_nesting: int = Field(32, ge=4, le=200)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fulmen.errors import InputError
+from fulmen.platform.extras import require_extra
 from fulmen.platform.registry import Registry
 from fulmen.platform.settings import SETTINGS_FILE, Settings
 
@@ -53,6 +54,8 @@ class Stores:
     def _redis(self) -> "RedisStore | None":
         if self.settings.online_url is None:
             return None
+        for module in ("redis", "hiredis"):
+            require_extra(module, "redis", "online_url")
         from fulmen.platform.online.redis import RedisStore
 
         return RedisStore(self.settings.online_url, self.settings)

@@ -1,0 +1,201 @@
+"""The Lua that runs in Redis. Each script works on one shard at one instant.
+
+KEYS[1] is the shard's marker, and ARGV[1] the server's life. The names of all other keys extend the marker's.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+from fulmen.platform.online import heads
+from fulmen.platform.online.layout import ONLINE_FORMAT
+
+FORMAT = b"%d" % ONLINE_FORMAT
+#: The error of a writer whose claim is gone.
+DEPOSED = "DEPOSED"
+
+
+class Script(NamedTuple):
+    text: bytes
+    digest: bytes
+
+
+def _script(flags: str, *parts: str) -> Script:
+    text = "\n".join([f"#!lua flags={flags}" if flags else "#!lua", "local marker = KEYS[1]", *parts]).encode()
+    return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
+
+
+# ARGV[2] is the writer's token. The life is part of the fence, since a snapshot may bring an old claim back.
+_FENCED = f"""
+local held = redis.call('HMGET', marker, 'fence', 'life', 'space')
+if held[1] ~= ARGV[2] or held[2] ~= ARGV[1] then return redis.error_reply('{DEPOSED} writer') end
+local live_space = held[3]
+"""
+
+_MARKER = "redis.call('HMGET', marker, 'format', 'state', 'vouched', 'serial', 'log')"
+
+SURVEY = _script("no-writes", f"return {_MARKER}")
+
+# The marker, then each key's head with the chunks that `heads.choose` will most likely want, after their IDs.
+# Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
+READ = _script(
+    "no-writes",
+    f"""
+local index, with_previous = ARGV[2], ARGV[3] == '1'
+local since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+local tail_id = struct.pack('<i8', {heads.TAIL_ID})
+
+local function place(entry, word) return 1 + 8 * (1 + {heads.ENTRY_WORDS} * entry + word) end
+local function time(head, entry, word) return (struct.unpack('<i8', head, place(entry, word))) end
+local function entries_before(head, count, word, limit)
+  local low, high = 0, count
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    if time(head, middle, word) < limit then low = middle + 1 else high = middle end
+  end
+  return low
+end
+
+local function history(name)
+  local head = redis.call('HGET', name, 'head')
+  if not head then return false end
+  local count = struct.unpack('<i8', head)
+  local first
+  if with_previous then
+    first = math.max(0, entries_before(head, count, {heads.FIRST_TIME}, since) - 1)
+  else
+    first = entries_before(head, count, {heads.LAST_TIME}, since)
+  end
+  if rows_since and count - first > {heads.LONG_HISTORY_CHUNKS} then
+    first = rows_since < before and entries_before(head, count, {heads.LAST_TIME}, rows_since) or count
+  end
+  local found = {{head}}
+  for entry = first, count - 1 do
+    if time(head, entry, {heads.FIRST_TIME}) > before then break end
+    local at = place(entry, {heads.ID})
+    local id = string.sub(head, at, at + 7)
+    if id ~= tail_id then
+      found[#found + 1] = id
+      found[#found + 1] = redis.call('HGET', name, id)
+    end
+  end
+  return found
+end
+
+local answer, space = {{{_MARKER}}}, redis.call('HGET', marker, 'space')
+if space and answer[1][1] == '{FORMAT.decode()}' then
+  local start = marker .. ':' .. space .. ':' .. index .. ':'
+  for number = 7, #ARGV do answer[number - 5] = history(start .. ARGV[number]) end
+end
+return answer
+""",
+)
+
+READ_CHUNKS = _script(
+    "no-writes",
+    """
+local space = marker .. ':' .. ARGV[2] .. ':'
+local name, chunks = space .. ARGV[3] .. ':' .. ARGV[4], {}
+for number = 5, #ARGV do
+  local id = ARGV[number]
+  chunks[number - 4] = redis.call('HGET', name, id) or redis.call('GET', space .. 'retired:' .. id)
+end
+return chunks
+""",
+)
+
+# Takes or renews the lock for ARGV[3] milliseconds, or gives it up with 0.
+LOCK = _script(
+    "allow-oom",
+    """
+local lock = marker .. ':lock'
+local holder = redis.call('GET', lock)
+if holder and holder ~= ARGV[2] then return 0 end
+if ARGV[3] == '0' then redis.call('DEL', lock) else redis.call('SET', lock, ARGV[2], 'PX', ARGV[3]) end
+return 1
+""",
+)
+
+CLAIM = _script(
+    "allow-oom",
+    f"""
+redis.call('HSETNX', marker, 'format', '{FORMAT.decode()}')
+local format, life = unpack(redis.call('HMGET', marker, 'format', 'life'))
+if format == '{FORMAT.decode()}' then
+  -- The same run with another count of evictions: nothing says which keys are gone.
+  if life and life ~= ARGV[1] and string.match(life, '%S+') == string.match(ARGV[1], '%S+') then
+    redis.call('HDEL', marker, 'state', 'space', 'vouched')
+  end
+  redis.call('HSET', marker, 'fence', ARGV[2], 'life', ARGV[1])
+end
+return {_MARKER}
+""",
+)
+
+# Naming a key that does not exist fails while the slot moves, when a scan may have missed some of its keys.
+CONFIRM = _script("no-writes", _FENCED, "return redis.call('EXISTS', marker .. ':none')")
+
+PUT_STATE = _script(
+    "allow-oom",
+    _FENCED,
+    """
+if ARGV[6] ~= '' then redis.call('HSET', marker, 'log', ARGV[6]) end
+return redis.call('HSET', marker, 'state', ARGV[3], 'space', ARGV[4], 'serial', ARGV[5], 'vouched', ARGV[1])
+""",
+)
+
+# After the space and the index come pairs of a key and a field.
+GET = _script(
+    "no-writes",
+    _FENCED,
+    """
+local start, values = marker .. ':' .. ARGV[3] .. ':' .. ARGV[4] .. ':', {}
+for at = 5, #ARGV, 2 do values[#values + 1] = redis.call('HGET', start .. ARGV[at], ARGV[at + 1]) end
+return values
+""",
+)
+
+# For each key: the key, its head or nothing, how many chunks go and come, the IDs that go, each new ID and chunk.
+WRITE = _script(
+    "",
+    _FENCED,
+    """
+local space = marker .. ':' .. ARGV[3] .. ':'
+local at = 6
+while at <= #ARGV do
+  local name, head = space .. ARGV[4] .. ':' .. ARGV[at], ARGV[at + 1]
+  local going = at + 4
+  local coming = going + tonumber(ARGV[at + 2])
+  at = coming + 2 * tonumber(ARGV[going - 1])
+  -- First, because a slot that moves refuses a new key, and then this one must be left as it was.
+  if live_space == ARGV[3] then
+    for number = going, coming - 1 do
+      local chunk = redis.call('HGET', name, ARGV[number])
+      if chunk then redis.call('SET', space .. 'retired:' .. ARGV[number], chunk, 'PX', ARGV[5]) end
+    end
+  end
+  if head == '' then
+    redis.call('UNLINK', name)
+  else
+    redis.call('HSET', name, 'head', head)
+    for number = going, coming - 1 do redis.call('HDEL', name, ARGV[number]) end
+    for number = coming, at - 1, 2 do redis.call('HSET', name, ARGV[number], ARGV[number + 1]) end
+  end
+end
+return 1
+""",
+)
+
+# Whatever the writer believes, the rows that this shard serves stay.
+DELETE = _script(
+    "allow-oom",
+    _FENCED,
+    """
+for number = 3, #ARGV do
+  local space, index = string.match(ARGV[number], '^:([^:]+):([^:]+):')
+  if space ~= live_space or index == 'retired' then redis.call('UNLINK', marker .. ARGV[number]) end
+end
+return 1
+""",
+)
+
+SCRIPTS = (SURVEY, READ, READ_CHUNKS, LOCK, CLAIM, CONFIRM, PUT_STATE, GET, WRITE, DELETE)

@@ -1,0 +1,394 @@
+"""What goes wrong with Redis: lost data, outages, and writers that die or stall. None may give a wrong value."""
+
+import itertools
+import multiprocessing
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+
+import fulmen as fm
+from fulmen.platform.deadline import reading_until
+from fulmen.platform.eventlog.removal import erase
+from fulmen.platform.online.checking import check
+from fulmen.platform.online.heads import TAIL_ROWS
+from fulmen.platform.online.redis import scripts
+from fulmen.platform.online.redis.address import read_address
+from fulmen.platform.online.redis.link import Link
+from tests.backends import HOST, PASSWORD, Redis, free_port, installed
+from tests.harness import config_of
+from tests.queues import in_background, wait_until
+from tests.remote import USERS, Deployment, batch, history, stored_bytes
+from tests.storage import EVENTS, events, fetch
+from tests.test_registry import release
+
+
+@pytest.fixture(params=["redis_server", "redis_cluster_server"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def redis(server, tmp_path):
+    return Deployment(tmp_path, online_url=server.new_url())
+
+
+@pytest.fixture
+def single(redis_url, tmp_path):
+    return Deployment(tmp_path, online_url=redis_url)
+
+
+@pytest.fixture
+def cluster(redis_cluster_url, tmp_path):
+    return Deployment(tmp_path, online_url=redis_cluster_url)
+
+
+class Killed(BaseException):
+    pass
+
+
+def before_each_round_trip(deployment, hook):
+    """Calls `hook(calls, send)` before each of a writer's round trips."""
+    send = deployment.store.client.run
+
+    def run(calls):
+        hook(calls, send)
+        return send(calls)
+
+    deployment.store.client.run = run
+
+
+def dies_in_round_trip(deployment, number):
+    """Catches up as a process that is killed when half of that round trip has arrived. False if it got through."""
+    writer, trips = deployment.another_process(lease_seconds=0.01), itertools.count()
+
+    def die(calls, send):
+        trip = -1 if calls[0].script is scripts.LOCK else next(trips)
+        if trip == number:
+            send(calls[::2])
+            raise Killed
+
+    before_each_round_trip(writer, die)
+    try:
+        writer.catch_up()
+    except Killed:
+        return True
+    return False
+
+
+@contextmanager
+def configured(node, **values):
+    before = {name: node.client.config_get(name)[name] for name in values}
+    for name, value in values.items():
+        node.client.config_set(name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            node.client.config_set(name, value)
+
+
+def restart(server, node):
+    node.restart()
+    (node.folder / "dump.rdb").unlink(missing_ok=True)
+    if server is not node:
+        server.wait_until_whole()
+
+
+def test_a_writer_killed_at_any_point_neither_shows_half_a_batch_nor_doubles_a_row(redis):
+    # So that the next row of each key replaces a chunk.
+    redis.ingest(pa.concat_tables([batch(100)] * (TAIL_ROWS + 1)))
+    before = redis.batches()
+    for number in itertools.count():
+        redis.append(batch(number))
+        was_killed, after = dies_in_round_trip(redis, number), sorted([*before, number])
+        assert redis.batches() in (before, after)
+        redis.catch_up()
+        assert redis.batches() == after
+        before = after
+        if not was_killed:
+            break
+    assert number > 5
+    assert check(redis.store, redis.log, EVENTS) == []
+
+
+def test_an_erasure_killed_at_any_point_stays_ready_and_ends_with_nothing_left(redis_cluster_server, cluster):
+    cluster = cluster.another_process(online_timeout=0.001)
+    reader = cluster.another_process(online_timeout=60)
+    cluster.ingest(batch(1))
+    for number in itertools.count(2):
+        cluster.ingest(history([1], "forgotten"))
+        erase(cluster.log, "events", {"user": pa.scalar("forgotten")})
+        was_killed = dies_in_round_trip(cluster, number)
+        assert reader.batches() == [1]
+        cluster.catch_up()
+        cluster.store.scrub()
+        assert b"forgotten" not in stored_bytes(redis_cluster_server, cluster.settings.online_url)
+        if not was_killed:
+            break
+    assert number > 4
+
+
+def test_a_writer_that_stalls_and_loses_its_lock_harms_nothing(redis):
+    redis.ingest(batch(1))
+    slow, stalled, awake = redis.another_process(lease_seconds=0.05), threading.Event(), threading.Event()
+
+    def stall(calls, _):
+        if calls[0].script is scripts.WRITE:
+            stalled.set()
+        if stalled.is_set():
+            awake.wait()
+
+    before_each_round_trip(slow, stall)
+    done = in_background(slow.ingest, batch(2))
+    wait_until(stalled.is_set)
+    redis.ingest(batch(3))
+    awake.set()
+    done.result()
+    assert redis.batches() == [1, 2, 3]
+
+
+def test_an_emptied_node_is_not_ready_until_the_end_of_its_rebuild(server, redis):
+    redis.ingest(batch(1))
+    server.nodes[-1].client.flushall()
+    assert "does not hold events" in redis.served(*USERS)
+
+    writer, seen = redis.another_process(), []
+
+    def watch(calls, _):
+        seen.append(redis.batches())
+        if calls[0].script is scripts.PUT_STATE and seen.count("emptied again") == 0:
+            server.nodes[-1].client.flushall()
+            seen.append("emptied again")
+
+    before_each_round_trip(writer, watch)
+    writer.ingest(batch(2))
+    assert [state for state, _ in itertools.groupby(seen)] == [None, "emptied again", None, [1, 2]]
+
+
+def test_a_node_restored_from_an_older_snapshot_is_not_ready_until_it_has_caught_up(server, redis):
+    redis.ingest(batch(1))
+    space, node = redis.store.state("events").space, server.nodes[-1]
+    node.client.save()
+    redis.ingest(batch(2))
+    restart(server, node)
+    assert node.client.dbsize() > 0
+    assert redis.batches() is redis.another_process().batches() is None
+
+    writer, seen = redis.another_process(), []
+    before_each_round_trip(writer, lambda *_: seen.append([redis.served(user) for user in USERS[:8]]))
+    writer.catch_up()
+    assert all(served == [[1, 2]] or "does not hold" in served for each in seen for served in each)
+    assert (redis.batches(), redis.store.state("events").space) == ([1, 2], space)
+
+
+def test_a_snapshot_does_not_bring_a_writers_claim_back(redis_server, single):
+    single.ingest(batch(1))
+    writer, steps = single.another_process(lease_seconds=0.05), []
+
+    def lose_the_rows(calls, _):
+        if calls[0].script is scripts.WRITE and not steps:
+            steps.append(redis_server.client.save())
+        elif calls[0].script is scripts.PUT_STATE and len(steps) == 1:
+            steps.append(restart(redis_server, redis_server))
+
+    before_each_round_trip(writer, lose_the_rows)
+    writer.ingest(batch(2))
+    assert (len(steps), single.batches()) == (2, [1, 2])
+
+
+def test_an_evicting_policy_is_refused_and_evicted_keys_are_not_zeros(redis_server, single):
+    redis_server.client.flushall()
+    users = [str(number) for number in range(2000)]
+    single.ingest(events(users, [1] * len(users), [1] * len(users)))
+    redis_server.client.config_set("maxmemory-policy", "allkeys-lru")
+    with configured(redis_server, maxmemory=redis_server.client.info("memory")["used_memory"] - 100_000):
+        wait_until(lambda: redis_server.client.info("stats")["evicted_keys"])
+        assert isinstance(single.served(*users), str)
+    with configured(redis_server, maxmemory="1gb"), pytest.raises(fm.StorageError, match=r"allkeys-lru.*noeviction"):
+        single.catch_up()
+    # The restart that sets the policy right also forgets the evictions.
+    redis_server.client.save()
+    restart(redis_server, redis_server)
+    single.catch_up()
+    assert single.served(*users) == [[1]] * len(users)
+
+
+def test_a_full_server_takes_no_batch_and_goes_on_serving(redis_server, single):
+    single.ingest(batch(1))
+    with configured(redis_server, maxmemory=1):
+        with pytest.raises(fm.StorageError, match="raise its maxmemory"):
+            single.ingest(batch(2))
+        assert single.batches() == [1]
+    single.catch_up()
+    assert single.batches() == [1, 2]
+
+
+def test_a_slot_that_moves_is_not_ready_and_then_found_at_its_new_node(redis_cluster_server, cluster):
+    cluster.ingest(batch(1))
+    clients = {node.client: node for node in redis_cluster_server.nodes}
+    old, new = list(clients)[:2]
+    key = next(key for key in old.keys(cluster.store.client.address.prefix + ":*") if b"user" in key)
+    slot = old.cluster("KEYSLOT", key)
+    names = {client: client.execute_command("CLUSTER", "MYID") for client in (old, new)}
+    new.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", names[old])
+    old.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", names[new])
+    old.migrate(HOST, clients[new].port, [key], 0, 60_000, auth=PASSWORD)
+    during = cluster.served(*USERS)
+    rest = old.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 10**6)
+    old.migrate(HOST, clients[new].port, rest, 0, 60_000, auth=PASSWORD)
+    for client in (new, old, list(clients)[2]):
+        client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", names[new])
+    assert "a slot is moving" in during
+    cluster.ingest(batch(2))
+    assert cluster.batches() == [1, 2]
+
+
+def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_cluster_server, cluster, monkeypatch):
+    users = [str(number) for number in range(900)]
+    cluster.ingest(pa.concat_tables([events(users, [1] * 900, [1] * 900), history(range(5000))]))
+    pattern = cluster.store.client.address.prefix + ":*"
+    assert all(250 < len(node.client.keys(pattern)) < 400 for node in redis_cluster_server.nodes)
+
+    steps = []
+    for name in ("send", "receive"):
+        method = getattr(Link, name)
+        monkeypatch.setattr(Link, name, lambda *call, name=name, method=method: steps.append(name) or method(*call))
+    with cluster.store.snapshot() as reader:
+        answers = reader.read([fetch(*users), fetch("a")])
+    assert [len(answer.chunks.addresses) for answer in answers] == [900, 5]
+    assert steps == ["send"] * 3 + ["receive"] * 3
+
+
+def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis):
+    redis.ingest(batch(1))
+    hasty = redis.another_process(online_timeout=0.3)
+    wait_until(hasty.batches)
+    with server.nodes[0].paused():
+        with hasty.store.snapshot() as reader:
+            first, second = (reader.read([fetch(*USERS)])[0].cause for _ in range(2))
+        assert ("no answer in time" in first, "no time left" in second) == (True, True)
+        # With this time-out, a request that waited for the node would outlast the test.
+        hasty.store.client.read_timeout = 3600
+        served = [hasty.served(user) for user in USERS]
+        assert any(isinstance(one, str) for one in served)
+        assert ([[1]] in served) == (len(server.nodes) > 1)
+        with reading_until(time.monotonic() + 0.01):
+            assert isinstance(redis.served(*USERS), str)
+    wait_until(hasty.batches)
+    wait_until(redis.batches)
+
+
+def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single):
+    single.append(batch(1))
+    source = fm.events("events", {"user": str, "value": int}, "ts", ["user"])
+    user = fm.request({"user": str}).user
+    features = {"count": source.lookup(user=user).count(), "known": user == USERS[0]}
+    release(single.stores.registry, **{name: config_of(value, name).to_json() for name, value in features.items()})
+    with single.stores.registry.write() as registry:
+        registry.add_sources([EVENTS])
+
+    def get():
+        return engine.get({"user": USERS[0]})
+
+    with redis_server.stopped():
+        engine = single.stores.engine()
+        assert (get().to_dict(), list(get().errors)) == ({"count": None, "known": True}, ["count"])
+        assert PASSWORD not in get().errors["count"] + repr(single.store) + repr(single.store.client.address)
+    for _ in range(2):
+        wait_until(lambda: get().to_dict()["count"] is not None)
+        assert get().to_dict()["count"] == 1
+        redis_server.client.flushall()
+
+
+def test_dropped_connections_flushed_scripts_and_a_fork_go_unnoticed(redis_server, single):
+    single.ingest(batch(1))
+    redis_server.client.client_kill_filter(_type="normal", skipme=True)
+    assert single.batches() == [1]
+    redis_server.client.script_flush()
+    assert single.batches() == [1]
+    child = multiprocessing.get_context("fork").Process(target=single.ingest, args=[batch(2)])
+    child.start()
+    while child.is_alive():
+        assert single.batches() in ([1], [1, 2])
+    assert (child.exitcode, single.batches()) == (0, [1, 2])
+
+
+def test_projects_share_a_server_by_prefixes_and_are_refused_each_others(redis_server, single, tmp_path):
+    single.ingest(batch(1))
+    neighbour = Deployment(tmp_path / "neighbour", online_url=redis_server.new_url())
+    neighbour.ingest(batch(2))
+    neighbour.store.scrub()
+    stray = Deployment(tmp_path / "stray", online_url=single.settings.online_url)
+    with pytest.raises(fm.StorageError, match="prefix"):
+        stray.ingest(batch(3))
+    assert "another event log" in stray.served("a")
+    assert (single.batches(), neighbour.batches()) == ([1], [2])
+    stray.store.rebuild(stray.log, [EVENTS])
+    assert (single.batches(), stray.batches()) == (None, [3])
+
+
+def test_a_newer_format_is_refused_and_left_alone(redis_server, single):
+    single.ingest(batch(1))
+    redis_server.client.hset(single.store.keyspace("events").markers[0], "format", 99)
+    before = stored_bytes(redis_server, single.settings.online_url)
+    assert "format 99" in single.served("a")
+    with pytest.raises(fm.StorageError, match=r"format 99.*Upgrade"):
+        single.store.rebuild(single.log, [replace(EVENTS, keys=())])
+    assert sorted(stored_bytes(redis_server, single.settings.online_url).split()) == sorted(before.split())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (PASSWORD, f"not-{PASSWORD}", "invalid username-password"),
+        (f":{PASSWORD}@", "", "Authentication required"),
+        (PASSWORD, f"a@{PASSWORD}", "%40"),
+        ("redis:", "redis+cluster:", "is no cluster"),
+        ("redis:", "http:", "redis://"),
+        ("?", "/99?", "out of range"),
+        ("?", "/x?", "a database is a number"),
+        ("?", "x?", "HOST:PORT"),
+        ("prefix=", "prefix={", "a prefix is"),
+        ("prefix=", "timeout=", "options can only be prefix"),
+    ],
+)
+def test_a_bad_url_is_explained_without_its_password(redis_url, tmp_path, old, new, cause):
+    with pytest.raises(fm.FulmenError, match=cause) as raised:
+        Deployment(tmp_path, online_url=redis_url.replace(old, new)).catch_up()
+    assert PASSWORD not in str(raised.value)
+
+
+def test_a_url_names_users_seeds_and_tls():
+    address = read_address("rediss+cluster://ada:a%40b@127.0.0.1:7000,[::1]?ssl_ca_certs=/ca.pem")
+    assert (address.user, address.password, address.prefix) == ("ada", "a@b", "fulmen")
+    assert (address.endpoints, address.tls) == ((("127.0.0.1", 7000), ("::1", 6379)), {"ssl_ca_certs": "/ca.pem"})
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_tls_checks_the_certificate(tmp_path):
+    certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", "-addext"]
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run(["openssl", *request, f"subjectAltName=IP:{HOST}", *files], check=True, capture_output=True)
+    options = ["--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key]
+    with installed(lambda: Redis(*options, "--tls-auth-clients", "no")):
+        url = f"rediss://:{PASSWORD}@{HOST}:{port}"
+        trusting = Deployment(tmp_path, online_url=f"{url}?ssl_ca_certs={certificate}")
+        trusting.ingest(batch(1))
+        assert trusting.batches() == [1]
+        assert "certificate verify failed" in trusting.another_process(online_url=url).served("a")
+        assert "No such file" in trusting.another_process(online_url=f"{url}?ssl_ca_certs=/absent").served("a")
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr("fulmen.platform.extras.find_spec", lambda name: None)
+    with pytest.raises(fm.StorageError, match=r"registry_url needs the package psycopg.*fulmen\[postgres\]"):
+        Deployment(tmp_path, registry_url=f"postgresql://{HOST}/never")
+    with pytest.raises(fm.StorageError, match=r"online_url needs the package redis.*fulmen\[redis\]"):
+        Deployment(tmp_path, online_url=f"redis://{HOST}")
