@@ -9,8 +9,9 @@ import httpx
 
 from tests.servers import PATIENCE, wait_until
 
-_THREADS = 3
-_PAUSE = 0.02
+THREADS = 3
+_MOST_REQUESTS = 30_000
+_PAUSE = 0.05
 
 
 class Seen(NamedTuple):
@@ -23,13 +24,14 @@ class Seen(NamedTuple):
 class Load:
     def __init__(self, query):
         self.query = query
+        self.pause = _PAUSE
         self.seen = []
 
     def answers(self, since=0):
         return [seen for seen in list(self.seen) if seen.status == 200 and seen.sent > since]
 
     def failures(self):
-        return [seen for seen in self.seen if seen.status != 200 or seen.body["errors"]]
+        return [seen for seen in list(self.seen) if seen.status != 200 or seen.body["errors"]]
 
     def next_answers(self, replicas, each=1):
         """The answers to requests sent from now on, once that many replicas have given `each`."""
@@ -47,13 +49,13 @@ class Load:
 
 
 @contextmanager
-def under_load(url, query):
+def under_load(url, query, headers=None):
     load, finished = Load(query), threading.Event()
 
     def send():
-        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as client:
-            for _ in range(int(PATIENCE / _PAUSE)):
-                if finished.wait(_PAUSE):
+        with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=PATIENCE) as client:
+            for _ in range(_MOST_REQUESTS):
+                if finished.wait(load.pause):
                     return
                 sent = time.monotonic()
                 try:
@@ -62,9 +64,10 @@ def under_load(url, query):
                     load.seen.append(Seen(sent, 0, None, {"detail": repr(error)}))
                     continue
                 body = response.json() if response.is_success else {"detail": response.text}
-                load.seen.append(Seen(sent, response.status_code, response.headers.get("Fulmen-Replica"), body))
+                replica = response.headers.get("Fulmen-Replica")
+                load.seen.append(Seen(sent, response.status_code, replica, body))
 
-    threads = [threading.Thread(target=send) for _ in range(_THREADS)]
+    threads = [threading.Thread(target=send) for _ in range(THREADS)]
     for thread in threads:
         thread.start()
     try:

@@ -16,11 +16,11 @@ FULMEN = [sys.executable, "-m", "fulmen"]
 PATIENCE = 300
 
 
-def wait_until(condition):
+def wait_until(condition, pause=0.05):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def is_alive(process):

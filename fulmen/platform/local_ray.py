@@ -19,7 +19,7 @@ def start_local_ray(folder: Path) -> list[psutil.Process]:
     """Starts a head node with all its files in `folder`, connects, and returns the processes that it cannot lose."""
     real_home = str(Path.home())
     os.environ.pop("RAY_AUTH_TOKEN", None)
-    os.environ.update(_local_environment(folder))
+    os.environ.update(local_environment(folder))
     import ray
 
     # Not `ray start`: a head started that way posts to Ray's usage server even when usage reports are off.
@@ -35,7 +35,8 @@ def start_local_ray(folder: Path) -> list[psutil.Process]:
     return [child for child in psutil.Process().children() if child.name() in _VITAL_PROCESSES]
 
 
-def _local_environment(folder: Path) -> dict[str, str]:
+def local_environment(folder: Path) -> dict[str, str]:
+    """The variables that keep a Ray on this machine. Writes the files that they name."""
     # Ray asks cloud metadata addresses which cloud it is on, unless this file is in its home.
     home = folder / "home"
     home.mkdir()
@@ -53,4 +54,6 @@ def _local_environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Else replicas give way to every other program on the machine.
+        "RAY_worker_niceness": "0",
     }

@@ -139,7 +139,7 @@ class Mailbox:
             with self._engine.begin() as connection:
                 yield connection
         except SQLAlchemyError as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error
+            cause = str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
             raise StorageError(f"The list of replicas in {self._url} cannot be used: {cause}") from None
 
 

@@ -27,7 +27,7 @@ from fulmen.serve.server import REPLICA
 _REPLICA_PORTS = range(20_000, 32_000, 1000)
 
 
-def _fast_http_environment(folder: Path) -> dict[str, str]:
+def fast_http_environment(folder: Path) -> dict[str, str]:
     """HAProxy straight to the replicas, with no file or port shared with another server on this machine."""
     first_replica_port = random.choice(_REPLICA_PORTS) + random.randrange(500)
     return {
@@ -52,7 +52,7 @@ def _fast_http_environment(folder: Path) -> dict[str, str]:
 def _serve_locally(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
     # Replicas bind the same host as HAProxy, which looks for them on loopback.
     if sys.platform == "linux" and settings.host in (LOOPBACK, "0.0.0.0"):
-        os.environ.update(_fast_http_environment(folder))
+        os.environ.update(fast_http_environment(folder))
     else:
         print(f"HAProxy needs Linux and host {LOOPBACK} or 0.0.0.0: using Serve's slower proxy.", file=sys.stderr)
     # Serve kills a proxy that is slow to start, which on a busy machine they all are.
