@@ -15,10 +15,12 @@ NAMES = (
     "build",
     "memory",
     "over_http",
+    "live_ingest",
     "rollout",
     "queue_trace",
     "ranking",
     "hot_keys",
+    "ingest",
     "from_redis",
 )
 

@@ -4,13 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fulmen.errors import (
+    AccessError,
     ConfigError,
+    ConflictError,
     DefinitionError,
     FulmenError,
     InputError,
     NotFoundError,
     NotReadyError,
     StorageError,
+    UnavailableError,
 )
 
 if TYPE_CHECKING:
@@ -22,9 +25,12 @@ if TYPE_CHECKING:
     from fulmen.platform.authoring.udf import udf
     from fulmen.platform.source import INGESTED
     from fulmen.project import Project
+    from fulmen.serve.client import AsyncClient, Client
 
 # Loaded on first use, so that a definition file pays for neither the stores nor the engine.
 _HOMES = {
+    "AsyncClient": "fulmen.serve.client",
+    "Client": "fulmen.serve.client",
     "INGESTED": "fulmen.platform.source",
     "Project": "fulmen.project",
     "atan2": "fulmen.platform.authoring.functions",
@@ -44,7 +50,11 @@ _HOMES = {
 
 __all__ = [
     "INGESTED",
+    "AccessError",
+    "AsyncClient",
+    "Client",
     "ConfigError",
+    "ConflictError",
     "DefinitionError",
     "FulmenError",
     "InputError",
@@ -52,6 +62,7 @@ __all__ = [
     "NotReadyError",
     "Project",
     "StorageError",
+    "UnavailableError",
     "atan2",
     "candidate",
     "events",

@@ -39,6 +39,18 @@ class StorageError(FulmenError):
     """A store cannot be opened, read or written."""
 
 
+class ConflictError(FulmenError):
+    """An idempotency key was used before, for other rows."""
+
+
+class AccessError(FulmenError):
+    """A server refused a client's token, or its lack of one."""
+
+
+class UnavailableError(FulmenError):
+    """A server could not be reached, or did not answer in time."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error: the nearest known name, else all of them if they are few."""
     names = sorted(known)

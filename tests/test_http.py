@@ -167,7 +167,7 @@ def test_empty_optional_fields_are_left_out(client):
         (b'{"request": {', 400, "not JSON"),
         (b"\xff\xfe{}", 400, "not JSON"),
         (b'{"request": {"device": "\\ud800"}}', 400, "not JSON"),
-        pytest.param(b'{"request": {"device": ' + b"[" * 100_000, 400, "not JSON", id="deep"),
+        pytest.param(b'{"request": {"device": ' + b"[" * 100_000, 413, "max_nesting", id="deep"),
         (b"[]", 422, "object"),
         (b"{}", 422, "request"),
         (b'{"request": []}', 422, "request"),
@@ -217,6 +217,10 @@ def test_the_api_describes_itself(client):
         "/v1/models/{name}",
         "/v1/releases",
         "/v1/plan",
+        "/v1/sources/{name}/rows",
+        "/v1/tokens",
+        "/v1/tokens/{name}",
+        "/metrics",
         "/healthz",
     }
     assert body["required"] == ["request"]

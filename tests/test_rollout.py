@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import fulmen as fm
+from tests.api import samples
 from tests.load import under_load
 from tests.rollouts import SOURCES, command, define, releases_held
 from tests.servers import fulmen_serve, wait_until
@@ -153,3 +154,18 @@ def test_a_replica_killed_in_mid_rollout_comes_back_on_the_committed_release(roo
     wait_until(lambda: releases_held(root) == [report["release"]] * REPLICAS)
     assert values_everywhere(load, "phoenix") == {1}
     assert len({seen.replica for seen in load.answers()}) == REPLICAS + 1
+
+
+def test_one_scrape_reports_every_replica(server, load):
+    names = {seen.replica for seen in load.next_answers(REPLICAS)}
+    answered = samples(server.client, "fulmen_requests_total", route="features", status="200")
+    assert {sample.labels["replica"] for sample in answered} == names
+    assert all(sample.value >= 3 for sample in answered)
+
+
+def test_rows_sent_to_one_replica_are_seen_by_all(server):
+    rows = [{"user_id": 8, "amount": 1, "ts": "2024-01-01"}]
+    server.client.post("/v1/sources/events/rows", json=rows).raise_for_status()
+    with under_load(server.client.base_url, {"request": {"user_id": 8}, "features": ["count"]}) as load:
+        load.next_answers(REPLICAS)
+    assert {seen.body["features"]["count"] for seen in load.seen} == {1}

@@ -1,9 +1,11 @@
 """The command line. A command imports what it needs when it runs, so that `fulmen --help` stays quick."""
 
 import io
+import logging
 import sys
 
 from fulmen.errors import FulmenError
+from fulmen.platform.secrets import MaskingFormatter
 
 
 def main() -> None:
@@ -12,6 +14,8 @@ def main() -> None:
     # A name that the terminal's encoding lacks must not end a report half way.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort is not None:
+        logging.lastResort.setFormatter(MaskingFormatter())
     try:
         app(prog_name="fulmen")
     except FulmenError as error:

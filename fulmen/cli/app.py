@@ -15,6 +15,7 @@ from fulmen.cli.init import init
 from fulmen.cli.release import check, release
 from fulmen.cli.rollback import retire, rollback
 from fulmen.cli.serve import serve
+from fulmen.cli.storage import compact, doctor, erase
 from fulmen.cli.token import token
 from fulmen.cli.verify import verify
 
@@ -45,6 +46,9 @@ for command in (
     serve,
     backfill,
     verify,
+    doctor,
+    compact,
+    erase,
 ):
     app.command()(command)
 app.add_typer(token)

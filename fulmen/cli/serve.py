@@ -25,6 +25,9 @@ def serve(
         typer.Option(help="Serve only this model's features. May be repeated.", show_default="every feature"),
     ] = None,
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Serve from this one process, without Ray.")] = False,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Serve other machines without requiring a token.")
+    ] = False,
 ) -> None:
     """Serve the live features over HTTP, until SIGINT or SIGTERM."""
     if no_ray and replicas not in (None, "1"):
@@ -35,14 +38,17 @@ def serve(
         from fulmen.platform.descriptions import describe_model
         from fulmen.platform.settings import load_settings
         from fulmen.platform.stores import Stores
+        from fulmen.serve.access import refuse_open_host
         from fulmen.serve.server import serve_without_ray, serving
 
         count = None if replicas is None else _read_replicas(replicas)
         options = {"host": host, "port": port, "replicas": count, "models": tuple(model) if model else None}
+        options["insecure"] = insecure or None
         given = {name: value for name, value in options.items() if value is not None}
         settings = load_settings(ctx.obj).model_copy(update=given)
         # Read here so that a wrong folder, a damaged registry or an unknown model is reported before Ray starts.
         stores = Stores(settings)
+        refuse_open_host(settings)
         with stores.registry.read() as registry:
             if not registry.live_configs():
                 typer.echo("No feature is live yet. Release some with `fulmen release`.", err=True)

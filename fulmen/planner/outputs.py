@@ -112,7 +112,8 @@ class Outputs:
         self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
         self.times = self.places.get(DType.DATETIME)
         is_float = kinds == DType.FLOAT
-        self._in_frame = _Arrangement(np.array(slots, np.uint32), is_float, self.places, frame_slots)
+        self.slots = np.array(slots, np.uint32)
+        self._in_frame = _Arrangement(self.slots, is_float, self.places, frame_slots)
         self.in_order = _Arrangement(np.arange(len(slots), dtype=np.uint32), is_float, self.places, len(slots))
 
     def gather(self, frame: Frame, strings: Strings) -> "Values":

@@ -1,119 +1,130 @@
-"""The HTTP routes."""
+"""The HTTP routes. `Front` has checked the token and read the body before any of them runs."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from fastapi_offline import FastAPIOffline
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from fulmen.errors import FulmenError, InputError, NotFoundError
+from fulmen.errors import InputError
 from fulmen.platform.descriptions import describe_feature, describe_model, describe_releases
-from fulmen.serve.bodies import Answer, Fault, Health, LivePlan, Query, parse_query
-from fulmen.serve.dense import ARROW_STREAM, LAYOUT_HEADER
+from fulmen.platform.tokens import describe_tokens, revoke_token
+from fulmen.serve import schema
+from fulmen.serve.access import Access
+from fulmen.serve.bodies import Health, LivePlan, Token
+from fulmen.serve.call import CALL, Call
+from fulmen.serve.features import answer_features
+from fulmen.serve.front import Front
+from fulmen.serve.refusals import Refusal
+from fulmen.serve.rows.writer import UNSURE, Batch
+from fulmen.serve.schema import KEY_HEADER, MOST_CHARACTERS_OF_A_KEY, guarded
+from fulmen.serve.scrape import Scraper
 
 if TYPE_CHECKING:
     from fulmen.serve.replica import Replica
 
-_FEATURES_RESPONSES: dict[int | str, dict[str, Any]] = {
-    200: {"model": Answer, "content": {ARROW_STREAM: {"schema": {"type": "string", "format": "binary"}}}},
-    400: {"model": Fault, "description": "The body is not JSON."},
-    404: {"model": Fault, "description": "There is no such feature or model."},
-    422: {"model": Fault, "description": "A field is missing, unknown or of the wrong type."},
-}
-_NOT_FOUND: dict[int | str, dict[str, Any]] = {404: {"model": Fault, "description": "Nothing has that name."}}
-# Declared here and read by hand, because FastAPI's handling of parameters costs as much as computing the features.
-_FEATURES_REQUEST = {
-    "requestBody": {"required": True, "content": {"application/json": {"schema": Query.model_json_schema()}}},
-    "parameters": [
-        {
-            "name": LAYOUT_HEADER,
-            "in": "header",
-            "schema": {"type": "string"},
-            "description": 'The layout that you hold, or "none". A dense answer in any other carries its names.',
-        }
-    ],
-}
 
-
-def create_app(replica: "Replica") -> FastAPI:
-    """Every route only reads. Plans are changed through `Replica.control`, which HTTP does not reach."""
+def create_app(replica: "Replica") -> Front:
+    """No route runs code or changes a plan. That takes `Replica.control`, which HTTP does not reach."""
     # The plain FastAPI's /docs would load its scripts from another host.
     app = FastAPIOffline(title="Fulmen", version=version("fulmen"), redoc_url=None, static_url="/docs/static")
-    app.add_middleware(_NameReplica, replica.name)
-    app.add_exception_handler(FulmenError, _report_fault)
+    access = Access(replica.service.settings, replica.stores.registry)
+    app.add_exception_handler(Exception, _leave_to_the_front)
+    _add_data_routes(app, replica)
+    _add_descriptions(app, replica)
+    _add_operations(app, replica, access)
+    plain_schema = app.openapi
 
-    @app.post("/v1/features", responses=_FEATURES_RESPONSES, openapi_extra=_FEATURES_REQUEST)
+    def openapi() -> dict[str, Any]:
+        described = plain_schema()
+        described["components"]["securitySchemes"] = schema.SECURITY_SCHEMES
+        return described
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    return Front(app, partial(answer_features, replica), replica.service, access)
+
+
+async def _leave_to_the_front(_: Request, error: Exception) -> Response:
+    """Starlette would answer with a 500 of its own first."""
+    raise error
+
+
+def _add_data_routes(app: FastAPI, replica: "Replica") -> None:
+    service = replica.service
+
+    # `Front` takes a short cut to the same function.
+    @app.post("/v1/features", **schema.FEATURES)
     async def features(request: Request) -> Response:
         """Computes features, as JSON or, on `Accept: application/vnd.apache.arrow.stream`, in the dense Arrow form."""
-        try:
-            query = parse_query(await request.body())
-        except ClientDisconnect:
-            return Response(status_code=400)
-        headers = request.headers
-        dense = _prefers_arrow(headers.get("accept", ""))
-        return await replica.answer(query, dense=dense, known_layout=headers.get(LAYOUT_HEADER))
+        return await answer_features(replica, request.scope[CALL])
 
-    @app.get("/v1/plan", responses={200: {"model": LivePlan}})
+    @app.post("/v1/sources/{name}/rows", **schema.ROWS)
+    async def rows(name: str, request: Request) -> Response:
+        """Stores a JSON list of rows, JSON Lines or Arrow: all of the batch or none. Needs the ingest scope."""
+        call: Call = request.scope[CALL]
+        _refuse_other_sites(call)
+        key = call.header(KEY_HEADER)
+        if key is not None and not 0 < len(key) <= MOST_CHARACTERS_OF_A_KEY:
+            raise InputError(f"{KEY_HEADER} has {len(key):,} characters, and may have 1 to {MOST_CHARACTERS_OF_A_KEY}.")
+        call.if_late = UNSURE
+        stored = await service.rows.write(Batch(name, call.body or b"", call.header("Content-Type") or "", key))
+        if not stored.replayed:
+            service.metrics.rows.labels(name).inc(stored.rows)
+        return Response(stored.model_dump_json(), 200 if stored.served else 202, media_type="application/json")
+
+
+def _add_descriptions(app: FastAPI, replica: "Replica") -> None:
+    @app.get("/v1/plan", **guarded(answers={200: {"model": LivePlan}}))
     def plan() -> Response:
         """The plan that this replica serves, and the live features that it had to leave out."""
         return Response(replica.live.description, media_type="application/json")
 
-    @app.get("/v1/releases")
+    @app.get("/v1/releases", **guarded())
     def releases() -> dict[str, Any]:
         """The live release, the latest ones, and the queue."""
         return describe_releases(replica.stores.registry)
 
-    @app.get("/v1/features/{name}", responses=_NOT_FOUND)
+    @app.get("/v1/features/{name}", **guarded(404, 422))
     def feature(name: str) -> dict[str, Any]:
         """A feature's live version, its other versions, and the models that read it."""
         return describe_feature(replica.stores.registry, name)
 
-    @app.get("/v1/models/{name}", responses=_NOT_FOUND)
+    @app.get("/v1/models/{name}", **guarded(404, 422))
     def model(name: str) -> dict[str, Any]:
         """A model's columns, in their order, and its versions."""
         return describe_model(replica.stores.registry, name)
+
+
+def _add_operations(app: FastAPI, replica: "Replica", access: Access) -> None:
+    stores = replica.stores
+    scraper = Scraper(stores, replica.metrics, replica.service.peers)
 
     @app.get("/healthz")
     async def health() -> Health:
         """Answers only once the plan is built and warm."""
         return Health(status="ok", plan=replica.live.engine.plan.id)
 
-    return app
+    @app.get("/metrics", response_class=Response, **guarded(answers={200: {"content": {"text/plain": {}}}}))
+    async def metrics() -> Response:
+        """Prometheus metrics of all replicas, whichever answers, and of the queue and the sources."""
+        return Response(await scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/v1/tokens", **guarded())
+    def tokens() -> list[Token]:
+        """Each token's name and scopes. Needs the admin scope."""
+        return [Token(**token) for token in describe_tokens(stores.registry, stores.settings)]
+
+    @app.delete("/v1/tokens/{name}", status_code=204, **guarded(404, 422))
+    def revoke(name: str) -> None:
+        """Has every replica refuse a token within a second. Needs the admin scope."""
+        revoke_token(stores.registry, stores.settings, name)
+        access.refresh()
 
 
-def _prefers_arrow(accept: str) -> bool:
-    if accept == ARROW_STREAM:
-        return True
-    weights = {}
-    for offer in accept.lower().replace(" ", "").split(","):
-        media_type, _, weight = offer.partition(";q=")
-        try:
-            weights[media_type] = float(weight or 1)
-        except ValueError:
-            continue
-    arrow = weights.get(ARROW_STREAM, 0)
-    return arrow > 0 and arrow >= weights.get("application/json", 0)
-
-
-async def _report_fault(_: Request, error: Exception) -> Response:
-    status = 404 if isinstance(error, NotFoundError) else 422 if isinstance(error, InputError) else 503
-    return JSONResponse({"detail": str(error)}, status)
-
-
-class _NameReplica:
-    """Adds the Fulmen-Replica header. Plain ASGI, since Starlette's middleware base class starts a task per request."""
-
-    def __init__(self, app: ASGIApp, replica: str) -> None:
-        self._app = app
-        self._header = (b"fulmen-replica", replica.encode())
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_named(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), self._header]
-            await send(message)
-
-        await self._app(scope, receive, send_named)
+def _refuse_other_sites(call: Call) -> None:
+    """Any page in a browser may post to a server on loopback, and would need no token where none is required."""
+    origin = call.header("Origin")
+    if call.holder is None and origin is not None and origin.partition("://")[2] != call.header("Host"):
+        raise Refusal(403, "A server that has no tokens takes no rows from another site's page.")

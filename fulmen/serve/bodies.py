@@ -4,11 +4,12 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.exceptions import HTTPException
 
 from fulmen.errors import InputError, suggestion
+from fulmen.serve.refusals import Refusal
 
 _MOST_FAULTS_LISTED = 5
+_MOST_CHARACTERS_OF_A_PLACE = 200
 
 
 class Query(BaseModel):
@@ -17,9 +18,11 @@ class Query(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"request": {}}]})
 
     request: dict[str, Any] = Field(description="The request's fields, by name.")
-    candidates: list[dict[str, Any]] | None = Field(default=None, description="Each candidate's fields, by name.")
+    candidates: list[dict[str, Any]] | None = Field(
+        default=None, description="Each candidate's fields, by name.", fail_fast=True
+    )
     features: list[str] | None = Field(
-        default=None, description='Names, globs or versions ("name@3"). By default, every live feature.'
+        default=None, description='Names, globs or versions ("name@3"). By default, every live feature.', fail_fast=True
     )
     model: str | None = Field(default=None, description='The model whose features to compute: "ranker" or "ranker@4".')
     at: str | None = Field(default=None, description="An ISO time, UTC unless it has an offset. By default, now.")
@@ -40,9 +43,29 @@ class LivePlan(BaseModel):
     nodes: int
     cost: int = Field(description="An estimate of the work of one request for every feature.")
     steps: list[dict[str, Any]]
+    labels: list[str] = Field(description="The live labels, which only backfill computes.")
     skipped: dict[str, str] = Field(description="The cause for each live feature whose config could not be loaded.")
     types: dict[str, str] = Field(description="The type of each feature.")
     request: dict[str, str] = Field(description="The type of each request field that a feature reads.")
+
+
+class Stored(BaseModel):
+    source: str
+    rows: int = Field(description="How many the batch added, at its first arrival.")
+    replayed: bool = Field(description="It had arrived before, under the same key, and was not stored again.")
+    served: bool = Field(description="False if the rows are durable, but the online store has yet to take them.")
+    ignored_columns: list[str] = Field(description="In the batch, but not declared.")
+    absent_columns: list[str] = Field(description="Declared, but not in the batch, and so stored as null.")
+    repeated_ids: int = Field(description="Rows left out because their id was stored already.")
+    differing_ids: int = Field(description="Those among them that differ from the stored row.")
+
+
+class Token(BaseModel):
+    name: str
+    scopes: list[str]
+    kept_in: str = Field(description='"registry" or "settings".')
+    created_at: str | None
+    revoked_at: str | None
 
 
 class Health(BaseModel):
@@ -60,10 +83,10 @@ def parse_query(body: bytes) -> Query:
     except ValidationError as error:
         faults = error.errors()
     if faults[0]["type"] == "json_invalid":
-        raise HTTPException(400, f"The body is not JSON: {faults[0]['ctx']['error']}.")
+        raise Refusal(400, f"The body is not JSON: {faults[0]['ctx']['error']}.")
     sentences = []
     for fault in faults[:_MOST_FAULTS_LISTED]:
-        place = ".".join(map(str, fault["loc"]))
+        place = ".".join(map(str, fault["loc"]))[:_MOST_CHARACTERS_OF_A_PLACE]
         if fault["type"] == "extra_forbidden":
             sentences.append(f'The body has an unknown field "{place}".{suggestion(place, Query.model_fields)}')
         else:

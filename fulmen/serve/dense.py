@@ -1,15 +1,18 @@
 """The dense Arrow form of an answer: one fixed-size list per type, and names only for a caller that lacks them."""
 
-from collections.abc import Iterator
+import base64
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fulmen.errors import InputError
-from fulmen.planner.outputs import CANDIDATES_PREFIX
+from fulmen.planner.forms import CANDIDATES_PREFIX
 
 if TYPE_CHECKING:
     from fulmen.planner.program import Program
@@ -32,6 +35,14 @@ class Layout:
     #: The features that vary by candidate. Their lists are named "candidates.<type>", and hold one for each.
     per_candidate: frozenset[str] = frozenset()
 
+    @cached_property
+    def places(self) -> dict[str, NDArray[np.intp]]:
+        """For each list, where its features stand in the answer."""
+        places: dict[str, list[int]] = {}
+        for place, (name, dtype) in enumerate(self.types.items()):
+            places.setdefault(CANDIDATES_PREFIX + dtype if name in self.per_candidate else dtype, []).append(place)
+        return {name: np.array(own, np.intp) for name, own in places.items()}
+
 
 @dataclass(frozen=True)
 class DenseAnswer:
@@ -42,20 +53,23 @@ class DenseAnswer:
     lists: pa.RecordBatch
     #: How many the request had. None if it had no list of them.
     candidates: int | None
+    #: For each list of candidates' values that has one that is not ready: a bit for each value, in Base64.
+    ready_bits: dict[str, str]
+
+    def values(self, name: str) -> pa.Array:
+        """Those of one list, candidate after candidate."""
+        values = self.lists[name].flatten()
+        return values.flatten() if name.startswith(CANDIDATES_PREFIX) else values
 
     def to_dict(self) -> dict[str, Any]:
         """As `Result.to_dict`."""
-        values: dict[str, Iterator[Any]] = {}
-        for name in self.lists.schema.names:
-            listed = self.lists[name].to_pylist(maps_as_pydicts="strict")[0]
-            if name.startswith(CANDIDATES_PREFIX) and self.candidates is None:
-                listed = listed[0]
-            elif name.startswith(CANDIDATES_PREFIX):
-                width = self.lists[name].type.value_type.list_size
-                listed = [[row[place] for row in listed] for place in range(width)]
-            values[name] = iter(listed)
-        prefixes = dict.fromkeys(self.layout.per_candidate, CANDIDATES_PREFIX)
-        return {name: next(values[prefixes.get(name, "") + dtype]) for name, dtype in self.layout.types.items()}
+        listed = np.empty(len(self.layout.types), object)
+        for name, places in self.layout.places.items():
+            objects = np.fromiter(self.values(name).to_pylist(maps_as_pydicts="strict"), object)
+            if name.startswith(CANDIDATES_PREFIX) and self.candidates is not None:
+                objects = np.fromiter(objects.reshape(-1, len(places)).T.tolist(), object)
+            listed[places] = objects
+        return dict(zip(self.layout.types, listed.tolist(), strict=True))
 
 
 def dense_headers(known: Layout | None = None) -> dict[str, str]:
@@ -72,6 +86,8 @@ def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
         "errors": orjson.dumps(result.errors),
         "candidates": orjson.dumps(result.candidate_count),
     }
+    if result.errors and result.candidate_count:
+        metadata["ready"] = orjson.dumps(_ready_bits(result))
     if describe is not None:
         metadata["names"] = orjson.dumps(describe.names)
         metadata["types"] = orjson.dumps(describe.types)
@@ -79,6 +95,15 @@ def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
     lists = result.to_dense()
     # The same bytes as a stream writer gives, without its growing buffer.
     return b"".join((lists.schema.with_metadata(metadata).serialize(), lists.serialize(), _END_OF_STREAM))
+
+
+def _ready_bits(result: "Result") -> dict[str, str]:
+    """`errors` cannot say for which candidates a feature failed."""
+    return {
+        name: base64.b64encode(np.packbits(ready).tobytes()).decode()
+        for name, ready in result.dense_ready().items()
+        if name.startswith(CANDIDATES_PREFIX) and not ready.all()
+    }
 
 
 def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
@@ -95,4 +120,5 @@ def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
         raise InputError(f"The answer has layout {layout_id} and no names. Ask with the {LAYOUT_HEADER} header.")
     at = datetime.fromisoformat(metadata[b"at"].decode())
     errors, candidates = orjson.loads(metadata[b"errors"]), orjson.loads(metadata[b"candidates"])
-    return DenseAnswer(metadata[b"plan"].decode(), at, errors, known, lists, candidates)
+    ready_bits = orjson.loads(metadata.get(b"ready", b"{}"))
+    return DenseAnswer(metadata[b"plan"].decode(), at, errors, known, lists, candidates, ready_bits)

@@ -3,22 +3,28 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import orjson
-from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError
 from fulmen.planner.explain import explain_plan
+from fulmen.planner.program import Program
 from fulmen.planner.result import Result
+from fulmen.platform.deadline import reading_until
 from fulmen.platform.engine import Engine
 from fulmen.serve.bodies import Query
 from fulmen.serve.dense import ARROW_STREAM, encode_dense
+from fulmen.serve.limits import check_answer, check_selection
+from fulmen.serve.service import Service
 from fulmen.serve.traffic import Selection
 
 _SLOW_SECONDS = 0.05
 _THREADED_SECONDS = 10
+_VALUES_OF_A_LARGE_ANSWER = 1_000_000
+#: The rest is for answering with the features that do not need the store.
+_SHARE_OF_THE_DEADLINE_FOR_A_STORE = 0.8
 
 
 def compute(engine: Engine, query: Query) -> Result:
@@ -33,7 +39,7 @@ def compute(engine: Engine, query: Query) -> Result:
 class Live:
     """A plan with its kernels warm. Constructing one is long work."""
 
-    def __init__(self, engine: Engine, in_use: Iterable[Selection] = ()) -> None:
+    def __init__(self, engine: Engine, service: Service, in_use: Iterable[Selection] = ()) -> None:
         engine.warm()
         for selection in in_use:
             # The release may have retired what it names.
@@ -41,29 +47,52 @@ class Live:
                 engine.select(*selection).warm(engine.udfs)
         self.engine = engine
         self.release = engine.release
-        self._threaded_until = 0.0
+        self._service = service
+        # A store across the network makes every request wait.
+        self._threaded_until = 0.0 if service.settings.online_url is None else float("inf")
 
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
         """Quick work runs on the event loop, which saves a hop to a thread and back. The rest must not block it."""
-        program = self.engine.cached(query.features or None, query.model or None)
-        start = time.monotonic()
-        if program is None or program.udfs or query.candidates or start < self._threaded_until:
-            response = await run_in_threadpool(self._answer, query, dense, known_layout)
-        else:
-            response = self._answer(query, dense, known_layout)
-            # Nothing in a request tells that its key has a long history to scan, but more such requests tend to follow.
-            if time.monotonic() - start > _SLOW_SECONDS:
-                self._threaded_until = start + _THREADED_SECONDS
+        start, service = time.monotonic(), self._service
+        cached = self.engine.cached(query.features or None, query.model or None)
+        program = cached or await service.in_thread(partial(self._select, query))
+        values = check_answer(
+            len(program.names), len(program.per_candidate), len(query.candidates or ()), service.settings
+        )
+        describe = program if dense and known_layout not in (None, program.layout) else None
+        if cached is None or program.udfs or query.candidates or start < self._threaded_until:
+            work = partial(self._answer_in_thread, query, dense, describe, start)
+            return await service.in_thread(work, is_large=values > _VALUES_OF_A_LARGE_ANSWER)
+        response = self._answer(query, dense, describe)
+        # Nothing in a request tells that its key has a long history to scan, but more such requests tend to follow.
+        if time.monotonic() - start > _SLOW_SECONDS:
+            self._threaded_until = start + _THREADED_SECONDS
         return response
 
-    def _answer(self, query: Query, dense: bool, known_layout: str | None) -> Response:
+    def _select(self, query: Query) -> Program:
+        check_selection(query, len(self.engine.plan.names), self._service.settings)
+        return self.engine.select(query.features or None, query.model or None)
+
+    def _answer_in_thread(self, query: Query, dense: bool, describe: Program | None, start: float) -> Response:
+        self._service.metrics.wait.observe(time.monotonic() - start)
+        with reading_until(start + self._service.settings.request_timeout * _SHARE_OF_THE_DEADLINE_FOR_A_STORE):
+            return self._answer(query, dense, describe)
+
+    def _answer(self, query: Query, dense: bool, describe: Program | None) -> Response:
+        start, metrics = time.perf_counter(), self._service.metrics
         result = compute(self.engine, query)
+        computed = time.perf_counter()
         if dense:
-            is_known = known_layout in (None, result.layout)
-            describe = None if is_known else self.engine.select(query.features or None, query.model or None)
-            return Response(encode_dense(result, describe), media_type=ARROW_STREAM)
-        answer = {"plan": result.plan, "at": result.at, "features": result.to_dict(), "errors": result.errors}
-        return Response(_to_json(answer), media_type="application/json")
+            response = Response(encode_dense(result, describe), media_type=ARROW_STREAM)
+        else:
+            answer = {"plan": result.plan, "at": result.at, "features": result.to_dict(), "errors": result.errors}
+            response = Response(_to_json(answer), media_type="application/json")
+        metrics.encode.observe(time.perf_counter() - computed)
+        metrics.compute.observe(computed - start)
+        self._service.sampler.note(self.engine, query, result)
+        if result.errors:
+            metrics.note_not_ready(len(result.errors))
+        return response
 
     @cached_property
     def description(self) -> bytes:

@@ -8,12 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
 
+from prometheus_client import Metric
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError, NotFoundError
 from fulmen.platform.fleet import GateFailure, GateRules, Probe, ReplicaState
+from fulmen.platform.maintenance import keep_level
 from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
@@ -21,6 +24,7 @@ from fulmen.serve.app import create_app
 from fulmen.serve.bodies import Query
 from fulmen.serve.gate import judge
 from fulmen.serve.live import Live
+from fulmen.serve.service import Service
 from fulmen.serve.traffic import Traffic
 
 _SECONDS_BETWEEN_POLLS = 0.5
@@ -49,16 +53,18 @@ class Replica:
     def __init__(self, settings: Settings, name: str) -> None:
         self.name = name
         self.stores = Stores(settings)
+        self.service = Service(self.stores, name)
         self._traffic = Traffic()
         #: Held for a whole build, so that there is one at a time. Taken before `_swapping`.
         self._building = threading.Lock()
         self._swapping = threading.Lock()
         self._trial: _Trial | None = None
-        self._committed = Live(self.stores.engine())
+        self._committed = Live(self.stores.engine(), self.service)
         #: A request reads this once, so that assigning it changes the plan between requests.
         self.live = self._committed
         self.app = create_app(self)
         self._leaving = ExitStack()
+        self._leaving.callback(self.service.close)
         if settings.registry_url is not None:
             self._join(settings)
         # The first build is long, and may have missed a release. Later ones wait for this replica.
@@ -66,8 +72,10 @@ class Replica:
         # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
         gc.collect()
         gc.freeze()
-        threading.Thread(target=self._poll, daemon=True).start()
-        threading.Thread(target=self._expire, daemon=True).start()
+        self._closed = threading.Event()
+        self._leaving.callback(self._closed.set)
+        for duty in (self._poll, self._expire, partial(keep_level, self.stores, self._closed)):
+            threading.Thread(target=duty, daemon=True).start()
 
     def _join(self, settings: Settings) -> None:
         from fulmen.serve.member import Member
@@ -101,6 +109,9 @@ class Replica:
     def state(self) -> ReplicaState:
         live = self.live
         return ReplicaState(self.name, live.release, live.engine.plan.id)
+
+    def metrics(self) -> list[Metric]:
+        return self.service.metrics.families(self.state())
 
     def prepare(self, release: int, rules: GateRules) -> None:
         """Builds and warms a proposed release beside the plan that serves."""
@@ -179,13 +190,12 @@ class Replica:
     def _build(self, release: int | None) -> Live:
         with _giving_way():
             engine = self.stores.engine(release, self._committed.engine)
-            return Live(engine, self._traffic.selections())
+            return Live(engine, self.service, self._traffic.selections())
 
     def _poll(self) -> None:
         """Catches the releases that no coordinator told this replica about."""
         reported = None
-        while True:
-            time.sleep(_SECONDS_AFTER_A_FAILED_POLL if reported else _SECONDS_BETWEEN_POLLS)
+        while not self._closed.wait(_SECONDS_AFTER_A_FAILED_POLL if reported else _SECONDS_BETWEEN_POLLS):
             try:
                 self.follow()
                 reported = None
@@ -196,8 +206,7 @@ class Replica:
 
     def _expire(self) -> None:
         """Apart from `_poll`, so that a lease runs out on time even while the registry cannot be read."""
-        while True:
-            time.sleep(_SECONDS_BETWEEN_POLLS)
+        while not self._closed.wait(_SECONDS_BETWEEN_POLLS):
             trial = self._trial
             if trial is not None and time.monotonic() > trial.expires:
                 self.put_back(trial.live.release)

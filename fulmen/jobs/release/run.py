@@ -1,20 +1,20 @@
 """The ways into the queue. Arguments and results pickle, so each step may run in another process than the last."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fulmen.errors import InputError
 from fulmen.jobs.release.lease import needs_a_runner
-from fulmen.jobs.release.loading.definitions import SourceDefinition
 from fulmen.jobs.release.loading.files import definition_files
 from fulmen.jobs.release.report import HELD, Options, ReleaseReport, Ticket
 from fulmen.jobs.release.selection import load_selection
-from fulmen.jobs.release.sources import settle_source
+from fulmen.jobs.release.sources import settle_again
 from fulmen.jobs.release.targets import Target
 from fulmen.platform.fleet import Fleet, Workers
-from fulmen.platform.registry import Change, Place, Reading, State, Submission
+from fulmen.platform.registry import Change, Reading, State, Submission
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -50,7 +50,7 @@ def check(stores: Stores, workers: Workers, targets: Sequence[Target], options: 
 def submit_release(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> Ticket:
     """Loads the targets, and queues each change that is sound as far as its definition can show."""
     verdict = _judge(stores, workers, targets, options)
-    _register(stores, verdict.sources_at_once)
+    _register(stores, verdict.sources_at_once, verdict.redefined)
     with stores.registry.read() as reading:
         # The next run of the same broken file adds nothing to the history.
         last = {change.name: change.reason for change in reading.queue.changes_to(one.name for one in verdict.refused)}
@@ -59,6 +59,7 @@ def submit_release(stores: Stores, workers: Workers, targets: Sequence[Target], 
     if not (verdict.changes or refused):
         return Ticket(None, verdict.report)
     with stores.registry.write() as registry:
+        _require_room(registry, len(verdict.changes), stores.settings.max_queued_changes)
         return Ticket(
             registry.queue.add(verdict.submission, verdict.changes + refused, verdict.configs), verdict.report
         )
@@ -131,17 +132,32 @@ def _judge(stores: Stores, workers: Workers, targets: Sequence[Target], options:
         return judge(selection, registry, options, files=definition_files(settings.root), settings=settings)
 
 
-def _register(stores: Stores, sources: Sequence[Source]) -> None:
+def _require_room(registry: Reading, new: int, most: int) -> None:
+    if new and (waiting := registry.queue.depth()) + new > most:
+        raise InputError(
+            f"Nothing was queued: {new:,} changes and the {waiting:,} that are waiting pass the max_queued_changes "
+            f"setting of {most:,}. Release fewer at a time, or wait for the queue, which `fulmen status` shows."
+        )
+
+
+def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> None:
     if not sources:
         return
+    from fulmen.platform.maintenance import conform
+
     stores.online.catch_up(stores.log, sources)
     with stores.registry.write() as registry:
         registered = registry.sources()
         for source in sources:
-            # Settled again, since another process may have registered something else in the meantime.
-            settled = settle_source([SourceDefinition(source, "", Place(""))], registered.get(source.name)).source
-            if settled is not None and settled != registered.get(source.name):
+            now = registered.get(source.name)
+            if source.name in redefined and now != redefined[source.name]:
+                raise InputError(f"Nothing was released, since {source.name} was changed meanwhile. Run it again.")
+            settled = source if source.name in redefined else settle_again(source, now).source
+            if settled is not None and settled != now:
                 registry.add_sources([settled])
+    forced = [source for source in sources if source.name in redefined]
+    conform(stores, forced)
+    stores.online.catch_up(stores.log, forced)
 
 
 def _registered(registry: Reading, submission: int, names: Collection[str]) -> set[str]:
@@ -191,5 +207,5 @@ def _report(first: ReleaseReport, changes: Sequence[Change], registered: Collect
         queued=sorted(queued),
         versions={name: change.version for name, change in shipped.items()},
         accepted={name: change.accepted for name, change in shipped.items() if change.accepted},
-        sources=[name for name in first.sources if name in read or name in registered],
+        sources=[name for name in first.sources if name in read or name in registered or name in first.redefined],
     )

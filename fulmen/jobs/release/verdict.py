@@ -10,12 +10,15 @@ from pathlib import Path
 
 from fulmen.jobs.release.columns import columns_of
 from fulmen.jobs.release.loading.definitions import FeatureDefinition
+from fulmen.jobs.release.redefinition import describe, is_redefined
 from fulmen.jobs.release.report import Options, ReleaseReport
 from fulmen.jobs.release.selection import Selection
+from fulmen.jobs.release.unread import unread_sources
 from fulmen.jobs.release.validation import LABEL_SUFFIX, Sound, Validator
 from fulmen.planner.collector import collector_paused
 from fulmen.planner.cost import cost_of
 from fulmen.platform.models import ModelSpec
+from fulmen.platform.readers import touched_by
 from fulmen.platform.registry import Action, Change, ChangeNeeds, ItemKind, Place, Reading, State, Submission, Version
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
@@ -50,8 +53,10 @@ class Verdict:
     configs: dict[str, str]
     #: Rejected already. They are stored for the history.
     refused: list[Change]
-    #: Extended, and read by a feature that is live as it is. So they wait for no change.
+    #: Extended, and read by a feature that is live as it is, or by none. So they wait for no change.
     sources_at_once: list[Source]
+    #: Those among them that are forced to another meaning, as they were registered.
+    redefined: dict[str, Source]
     report: ReleaseReport
 
 
@@ -84,21 +89,34 @@ def judge(
     found = _sort(selected, history, options.force, set(files) - selection.definitions.files)
 
     registered = registry.sources()
-    validator = Validator(selection.definitions, registered, registry.request_fields())
-    changes, nodes = _feature_changes(found, validator, registry, settings.cost_budget)
+    touched: dict[str, list[str]] = {}
+
+    def touch(old: Source, new: Source) -> list[str]:
+        touched[old.name] = touched_by(registry, old, new)
+        return touched[old.name]
+
+    validator = Validator(selection.definitions, registered, registry.request_fields(), options.force, touch)
+    changes, nodes = _feature_changes(found, validator, registry, settings)
     _refuse_missing_holdouts(found, settings.root)
     changes += _model_changes(found, selected, changes, history, registry)
     for number, change in enumerate(changes):
         if live := live_one(history.get(change.name, ())):
             changes[number] = change._replace(base=live.number)
 
-    # Only what a good feature reads is registered: a type is for ever, and a wrong one may be why the rest failed.
+    # What only failed features read is not registered: a type is for ever, and a wrong one may be why they failed.
     settled = {name: settlement.source for name, settlement in validator.settlements.items() if settlement.source}
     needs = {change.reads for change in changes}
     sources = {name: settled[name] for one in needs for name in one.sources}
     fields = {name: validator.fields[name] for one in needs for name in one.fields}
     read_as_live = {source.name for definition in found.unchanged.values() for source in definition.sources}
-    at_once = [settled[name] for name in sorted(read_as_live & settled.keys()) if settled[name] != registered.get(name)]
+    unread = {name for name in unread_sources(selection, settings.root) if not validator.settlements[name].disputes}
+    # Stored rows cannot have two meanings, so a forced one comes first and the changes are judged under it.
+    wanted = (read_as_live | unread | sources.keys()) & settled.keys() & registered.keys()
+    redefined = {name: registered[name] for name in sorted(wanted) if is_redefined(registered[name], settled[name])}
+    for name, old in redefined.items():
+        touch(old, settled[name])
+    due = sorted((read_as_live | unread | redefined.keys()) & settled.keys())
+    at_once = [settled[name] for name in due if settled[name] != registered.get(name)]
     extended = {name for name, source in sources.items() if source != registered.get(name)}
 
     models: dict[str, list[str]] = defaultdict(list)
@@ -112,6 +130,8 @@ def judge(
         models=dict(sorted(models.items())),
         nodes=nodes,
         sources=sorted(extended.union(source.name for source in at_once)),
+        redefined={name: describe(old, settled[name]) for name, old in redefined.items()},
+        touched=touched,
     )
     refused = [
         _change(selected[name][0], state=State.REJECTED, reason=reason.encode(errors="backslashreplace").decode())
@@ -120,7 +140,7 @@ def judge(
     ]
     submission = Submission(options.author, options.priority, options.force, options.accept, sources, fields)
     configs = {change.name: found.changed[change.name].config for change in changes}
-    return Verdict(submission, changes, configs, refused, at_once, report)
+    return Verdict(submission, changes, configs, refused, at_once, redefined, report)
 
 
 def _sort(
@@ -145,7 +165,7 @@ def _sort(
 
 
 def _feature_changes(
-    found: _Sorted, validator: Validator, registry: Reading, budget: int
+    found: _Sorted, validator: Validator, registry: Reading, settings: Settings
 ) -> tuple[list[Change], dict[str, int]]:
     """The features that pass, and how many of their nodes are new and shared."""
     sound: dict[str, Sound] = {}
@@ -154,11 +174,16 @@ def _feature_changes(
             outcome = validator.inspect(definition)
             if isinstance(outcome, str):
                 found.reject(definition, outcome)
+            elif len(outcome.nodes) > settings.max_feature_nodes:
+                size = f"its graph has {len(outcome.nodes):,} nodes"
+                found.reject(
+                    definition, f"{size}, and the max_feature_nodes setting allows {settings.max_feature_nodes:,}."
+                )
             else:
                 sound[name] = outcome
     live = registry.live_nodes({node.id for feature in sound.values() for node in feature.nodes})
     as_json = cache(ChangeNeeds.to_json)
-    changes, used = [], set[str]()
+    changes, used, budget = [], set[str](), settings.cost_budget
     for name, (nodes, needs, recorded_type) in sound.items():
         cost = cost_of(node for node in nodes if node.id not in live)
         if cost > budget:

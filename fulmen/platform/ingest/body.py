@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fulmen.errors import InputError
@@ -13,7 +13,7 @@ from fulmen.platform.ingest.csv_rows import read_csv
 from fulmen.platform.ingest.files import GZIP
 from fulmen.platform.ingest.json_rows import read_json
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted
-from fulmen.platform.ingest.text import read_lines
+from fulmen.platform.ingest.text import Lines, read_lines
 from fulmen.platform.ingest.untrusted_arrow import Allowance, read_untrusted
 
 _NAME = "the body"
@@ -41,10 +41,9 @@ def read_body(body: Body, wanted: Wanted, encoding: str | None) -> Input:
         except DAMAGE as error:
             raise InputError(f"{_NAME} is not readable as Arrow: {error}") from error
     elif form == "csv":
-        lines = read_lines(_NAME, io.BytesIO(content), encoding, _TEXT_BLOCK_BYTES, notes)
-        found = read_csv(_NAME, lines, wanted, notes)
+        found = read_csv(_NAME, lambda: _lines(content, encoding, notes), wanted, notes)
     else:
-        lines = read_lines(_NAME, io.BytesIO(content), encoding or "utf-8", _TEXT_BLOCK_BYTES, notes)
+        lines = _lines(content, encoding or "utf-8", notes)
         found = read_json(_NAME, lines, Wanted(wanted.types, block_bytes=_TEXT_BLOCK_BYTES))
     # Even `{}` takes a cell in every declared column.
     row_bytes = sum(8 * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype in wanted.types.values())
@@ -55,6 +54,10 @@ def read_body(body: Body, wanted: Wanted, encoding: str | None) -> Input:
         if block.broken:
             break
     return Input(_NAME, blocks.__iter__, notes)
+
+
+def _lines(content: bytes, encoding: str | None, notes: dict[str, None]) -> Iterator[Lines]:
+    return read_lines(_NAME, io.BytesIO(content), encoding, _TEXT_BLOCK_BYTES, notes)
 
 
 def is_json(body: Body) -> bool:

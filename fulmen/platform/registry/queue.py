@@ -26,6 +26,9 @@ class Queue:
         rows = self._connection.execute(_CHANGES.where(_IS_OPEN)).all()
         return sorted(map(Change._make, rows), key=lambda change: change.id)
 
+    def depth(self) -> int:
+        return int(self._connection.execute(select(func.count()).select_from(changes).where(_IS_OPEN)).scalar_one())
+
     def open_submissions(self) -> dict[int, str | None]:
         """The owner of each submission that has an open change."""
         ids = select(changes.c.submission).where(_IS_OPEN)

@@ -1,0 +1,74 @@
+"""The limits on what a request may hold and ask for, each checked before the memory for it is spent."""
+
+from fulmen.errors import InputError
+from fulmen.planner.labels import is_glob
+from fulmen.platform.settings import Settings
+from fulmen.serve.bodies import Query, parse_query
+from fulmen.serve.json_size import JsonSize, measure_json
+from fulmen.serve.refusals import over_limit
+
+# Far more than a query has, so that a misspelt field still gets its suggestion.
+_MOST_FIELDS_OF_A_QUERY = 100
+_MOST_CHARACTERS_OF_A_NAME = 1_000
+#: A body this short costs less to parse than to measure.
+_SHORT_BYTES = 2_048
+
+
+def read_query(body: bytes, settings: Settings) -> Query:
+    is_plainly_small = len(body) <= min(_SHORT_BYTES, settings.max_values)
+    if not is_plainly_small or body.count(b"{") + body.count(b"[") > settings.max_nesting:
+        size = _checked_json(body, settings)
+        if size.outer_commas >= _MOST_FIELDS_OF_A_QUERY:
+            raise InputError(f"The body has to be one object, with no fields but {', '.join(Query.model_fields)}.")
+        # The request's own fields may hold objects too, which no feature can read.
+        _check_candidates(size.objects[2], settings)
+    query = parse_query(body)
+    _check_candidates(len(query.candidates or ()), settings)
+    return query
+
+
+def check_selection(query: Query, live_features: int, settings: Settings) -> None:
+    """Before the names are matched against the plan."""
+    names = query.features or [query.model or ""]
+    if (longest := max(map(len, names))) > _MOST_CHARACTERS_OF_A_NAME:
+        raise InputError(f"A name has {longest:,} characters, and may have {_MOST_CHARACTERS_OF_A_NAME:,}.")
+    globs = sum(map(is_glob, names))
+    if globs * live_features > settings.max_values:
+        excess = f"{globs:,} globs over {live_features:,} features make {globs * live_features:,} names to match"
+        raise over_limit(excess, "max_values", settings.max_values)
+
+
+def check_answer(features: int, per_candidate: int, candidates: int, settings: Settings) -> int:
+    """The number of values in the answer. A feature that does not vary by candidate is held once."""
+    values = features + per_candidate * (max(candidates, 1) - 1)
+    if values > settings.max_values:
+        asked = f"{per_candidate:,} features times {candidates:,} candidates" if candidates else "The features"
+        raise over_limit(f"{asked} make an answer of {values:,} values", "max_values", settings.max_values)
+    return values
+
+
+def check_json_rows(body: bytes, settings: Settings) -> None:
+    """A list of objects, or one on each line."""
+    on_lines, in_a_list, _ = _checked_json(body, settings).objects
+    check_row_count(on_lines or in_a_list, settings)
+
+
+def check_row_count(rows: int, settings: Settings) -> None:
+    if rows > settings.max_rows:
+        raise over_limit(f"The batch has {rows:,} rows", "max_rows", settings.max_rows)
+
+
+def _checked_json(body: bytes, settings: Settings) -> JsonSize:
+    size = measure_json(body)
+    if size.nesting > settings.max_nesting:
+        raise over_limit(
+            f"The body's lists and objects nest {size.nesting:,} deep", "max_nesting", settings.max_nesting
+        )
+    if size.values > settings.max_values:
+        raise over_limit(f"The body has {size.values:,} values", "max_values", settings.max_values)
+    return size
+
+
+def _check_candidates(candidates: int, settings: Settings) -> None:
+    if candidates > settings.max_candidates:
+        raise over_limit(f"The request has {candidates:,} candidates", "max_candidates", settings.max_candidates)

@@ -1,0 +1,31 @@
+"""The process that stores a replica's batches. It gets the settings, and then answers each group until it is let go."""
+
+import os
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import pyarrow as pa
+
+from fulmen.platform.stores import Stores
+from fulmen.serve.logs import start_logging
+from fulmen.serve.rows.storing import store_batches
+
+# Not the lowest, since it holds locks that other writers wait for.
+_NICENESS = 10
+
+
+def _main(replica: Connection) -> None:
+    # Serving comes first.
+    os.nice(_NICENESS)
+    pa.set_cpu_count(1)
+    settings, name = replica.recv()
+    start_logging(settings, name, to_file=False)
+    stores = Stores(settings)
+    while True:
+        replica.send(store_batches(stores, replica.recv()))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _main(Connection(int(sys.argv[1])))

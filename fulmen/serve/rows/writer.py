@@ -1,0 +1,117 @@
+"""A replica's side of the process that stores its batches.
+
+In a thread, reading and storing a batch would hold the GIL, which a feature request lets go at each of its steps.
+"""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
+from queue import SimpleQueue
+
+from fulmen.errors import FulmenError
+from fulmen.platform.children import child_environment
+from fulmen.platform.settings import Settings
+from fulmen.serve.bodies import Stored
+from fulmen.serve.refusals import Refusal
+
+UNSURE = " The rows may be stored or not. Sent again with the same Idempotency-Key, they count once."
+
+_BYTES_IN_A_GROUP = 4 << 20
+#: The first start on a machine compiles kernels, and is worth finishing even when its caller has given up.
+_SECONDS_OF_GRACE = 300
+
+
+@dataclass(frozen=True)
+class Batch:
+    source: str
+    body: bytes = field(repr=False)
+    media_type: str
+    idempotency_key: str | None
+
+
+class RowWriter:
+    """The batches that arrive during one commit go into the next together. The process starts with the first."""
+
+    def __init__(self, settings: Settings, replica: str) -> None:
+        self._settings, self._replica = settings, replica
+        self._waiting: SimpleQueue[tuple[Batch, Future[Stored]]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._child: _Child | None = None
+
+    async def write(self, batch: Batch) -> Stored:
+        if self._thread.ident is None:
+            self._thread.start()
+        future = Future[Stored]()
+        self._waiting.put((batch, future))
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.end()
+
+    def _keep_writing(self) -> None:
+        while True:
+            self._write_group()
+
+    def _write_group(self) -> None:
+        batches: list[Batch] = []
+        futures, size = [], 0
+        while not batches or (size < _BYTES_IN_A_GROUP and not self._waiting.empty()):
+            batch, future = self._waiting.get()
+            # One whose deadline has passed is dropped.
+            if future.set_running_or_notify_cancel():
+                batches.append(batch)
+                futures.append(future)
+                size += len(batch.body)
+        for future, outcome in zip(futures, self._store(batches), strict=True):
+            if isinstance(outcome, Stored):
+                future.set_result(outcome)
+            else:
+                future.set_exception(outcome)
+
+    def _store(self, batches: list[Batch]) -> list[Stored | FulmenError]:
+        try:
+            if self._child is None or not self._child.is_alive():
+                self.close()
+                self._child = _Child(self._settings, self._replica)
+            return self._child.store(batches, self._settings.ingest_timeout + _SECONDS_OF_GRACE)
+        except Exception as error:
+            # Whatever it was, the thread must go on, and no later group may get this one's answer.
+            self.close()
+            cause = "it ended" if isinstance(error, EOFError) else str(error)
+            return [Refusal(503, f"The process that stores rows failed: {cause}.{UNSURE}") for _ in batches]
+
+
+class _Child:
+    """It ends by itself when the replica does, and a kill at any instant tears no batch."""
+
+    def __init__(self, settings: Settings, replica: str) -> None:
+        self._channel, theirs = Pipe()
+        with theirs:
+            # In a session of its own, so that Ctrl-C lets the batches in flight finish.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fulmen.serve.rows.child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=child_environment(),
+                start_new_session=True,
+            )
+        self._channel.send((settings, replica))
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def store(self, batches: list[Batch], seconds: float) -> list[Stored | FulmenError]:
+        self._channel.send(batches)
+        if not self._channel.poll(seconds):
+            raise TimeoutError(f"it gave no answer in {seconds:g} s")
+        outcomes: list[Stored | FulmenError] = self._channel.recv()
+        return outcomes
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()

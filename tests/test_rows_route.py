@@ -1,0 +1,165 @@
+"""POST /v1/sources/{name}/rows."""
+
+import gzip
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pyarrow as pa
+import pytest
+
+from fulmen.platform.stores import Stores
+from fulmen.serve.dense import ARROW_STREAM
+from fulmen.serve.rows.storing import store_batches
+from fulmen.serve.rows.writer import Batch
+from tests.api import new_project, row, samples, served
+from tests.servers import is_alive, wait_until
+
+USERS = itertools.count(1)
+ARROW = {"Content-Type": ARROW_STREAM}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return new_project(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def client(project):
+    with served(project, max_body_megabytes=1, max_rows=1_000, max_values=10_000) as client:
+        yield client
+
+
+def send(client, rows, headers=None, source="events"):
+    body = rows if isinstance(rows, bytes) else json.dumps(rows)
+    return client.post(f"/v1/sources/{source}/rows", content=body, headers=headers)
+
+
+def total(client, user):
+    answer = client.post("/v1/features", json={"request": {"user_id": user}, "features": ["total"]}).json()
+    return answer["features"]["total"]
+
+
+def as_arrow(table, compression=None):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+FORMS = {
+    "list": (lambda rows: json.dumps(rows).encode(), {"Content-Type": "application/json"}),
+    "curl": (lambda rows: json.dumps(rows).encode(), {"Content-Type": "application/x-www-form-urlencoded"}),
+    "lines": (lambda rows: "\n".join(map(json.dumps, rows)).encode(), {"Content-Type": "application/x-ndjson"}),
+    "gzip": (lambda rows: gzip.compress(json.dumps(rows).encode()), {"Content-Encoding": "gzip"}),
+    "arrow": (lambda rows: as_arrow(pa.Table.from_pylist(rows)), ARROW),
+    "zstd": (lambda rows: as_arrow(pa.Table.from_pylist(rows), "zstd"), ARROW),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_next_request_sees_the_rows_and_equal_rows_are_separate(client, form):
+    user, (encode, headers) = next(USERS), FORMS[form]
+    for sent in (1, 2):
+        answer = send(client, encode([row(user, amount=2**60) | {"extra": 1}, row(user) | {"extra": 2}]), headers)
+        assert (answer.status_code, answer.json()["rows"], answer.json()["ignored_columns"]) == (200, 2, ["extra"])
+        assert total(client, user) == sent * (2**60 + 1)
+
+
+def test_a_key_counts_once_and_refuses_another_body(client):
+    user, key = next(USERS), {"Idempotency-Key": "'; one ../ key"}
+    before = sum(sample.value for sample in samples(client, "fulmen_ingested_rows_total", source="events"))
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(lambda _: send(client, [row(user)], key).json(), range(4)))
+    assert sorted((answer["replayed"], answer["rows"]) for answer in answers) == [(False, 1)] + [(True, 1)] * 3
+    assert send(client, [row(user, amount=5)], key).status_code == 409
+    assert total(client, user) == 1
+    assert samples(client, "fulmen_ingested_rows_total", source="events")[0].value == before + 1
+    assert samples(client, "fulmen_source_age_seconds", source="events")[0].value > 86_400
+
+
+def test_a_source_that_no_feature_reads_takes_rows_and_drops_repeated_ids(client):
+    orders = [{"user_id": user, "order_id": "a", "ts": "2024-01-01"} for user in (1, 1, 2)]
+    answer = send(client, orders, source="orders").json()
+    assert (answer["rows"], answer["repeated_ids"], answer["differing_ids"]) == (1, 2, 1)
+
+
+def test_a_column_may_be_left_out_but_not_misspelt(client):
+    rows = [{"user_id": next(USERS), "ts": "2024-01-01", "action": "view"}]
+    assert send(client, as_arrow(pa.Table.from_pylist(rows)), ARROW).json()["absent_columns"] == ["amount"]
+    refusal = send(client, [rows[0] | {"amuont": 1}])
+    assert (refusal.status_code, "amuont" in refusal.text) == (422, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status", "named"),
+    [
+        ([row(0), row(0, amount="many")], {}, 422, "amount"),
+        ([row(0), {"user_id": 0}], {}, 422, "ts"),
+        ([row(0), 7], {}, 422, "row 2"),
+        (json.dumps(row(0)).encode() + b"\n{", {}, 422, "line 2"),
+        (b"no arrow", ARROW, 422, "Arrow"),
+        (as_arrow(pa.Table.from_pylist([row(0)]))[:-20], ARROW, 422, "Arrow"),
+        (gzip.compress(json.dumps([row(0)]).encode())[:-9], {}, 422, "gzip"),
+        ([row(0)], {"Idempotency-Key": "k" * 256}, 422, "Idempotency-Key"),
+        ([row(0)], {"Content-Encoding": "br"}, 415, "gzip"),
+        ([row(0)], {"Origin": "https://other.example"}, 403, "site"),
+        ([row(0)] * 1_001, {}, 413, "max_rows"),
+        (b"[" * 1_000, {}, 413, "max_nesting"),
+        (gzip.compress(b"[" * 1_000), {}, 413, "max_nesting"),
+        (gzip.compress(b" " * 2**21), {}, 413, "max_body_megabytes"),
+        (as_arrow(pa.table({"action": ["x" * 2**24]}), "zstd"), ARROW, 413, "max_body_megabytes"),
+        (as_arrow(pa.table({"user_id": pa.nulls(2**22)})), ARROW, 413, "max_body_megabytes"),
+        (as_arrow(pa.Table.from_pylist([row(0)] * 1_001)), ARROW, 413, "max_rows"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_batch_names_the_cause_and_stores_nothing(client, body, headers, status, named):
+    refusal = send(client, body, headers)
+    assert (refusal.status_code, named in refusal.json()["detail"]) == (status, True), refusal.text
+    assert total(client, 0) == 0
+
+
+def test_an_unknown_source_gets_a_suggestion(client):
+    refusal = send(client, [row(0)], source="evnts")
+    assert (refusal.status_code, 'Did you mean "events"' in refusal.json()["detail"]) == (404, True)
+
+
+def test_batches_that_share_a_commit_fail_alone(client, project):
+    def batch(amount, key=None, source="events"):
+        return Batch(source, json.dumps([row(user, amount=amount)]).encode(), "", key)
+
+    user, stores = next(USERS), Stores(project.settings)
+    files = len(stores.log.files("events", position=stores.log.position()))
+    outcomes = store_batches(stores, [batch(1, "a"), batch("bad"), batch(10), batch(1, "a"), batch(5, source="x")])
+    assert [type(one).__name__ for one in outcomes] == ["Stored", "InputError", "Stored", "Stored", "NotFoundError"]
+    assert len(stores.log.files("events", position=stores.log.position())) == files + 1
+    outcomes = store_batches(stores, [batch(100), batch(2, "a"), batch(1000, "b"), batch(3, "b")])
+    assert [type(one).__name__ for one in outcomes] == ["Stored", "ConflictError", "Stored", "ConflictError"]
+    assert total(client, user) == 1111
+
+
+def test_rows_are_durable_while_the_online_store_is_down(tmp_path_factory, redis_server):
+    settings = new_project(tmp_path_factory).settings.model_copy(update={"online_url": redis_server.new_url()})
+    stores = Stores(settings)
+    with redis_server.stopped():
+        (stored,) = store_batches(stores, [Batch("events", json.dumps([row(1)]).encode(), "", None)])
+    assert (stored.rows, stored.served) == (1, False)
+    assert Stores(settings).engine().get({"user_id": 1}, features=["count"]).to_dict() == {"count": 1}
+
+
+def test_a_killed_writer_is_replaced_and_a_retry_counts_once(client):
+    user, key = next(USERS), {"Idempotency-Key": "killed"}
+    send(client, [])
+    writer = psutil.Process(client.replica.service.rows._child._process.pid)
+    writer.suspend()
+    with ThreadPoolExecutor(1) as thread:
+        sending = thread.submit(send, client, [row(user)], key)
+        wait_until(lambda: samples(client, "fulmen_pending_requests")[0].value == 1)
+        assert total(client, user) == 0
+        writer.kill()
+    assert (sending.result().status_code, "same Idempotency-Key" in sending.result().text) == (503, True)
+    assert not is_alive(writer)
+    assert send(client, [row(user)], key).status_code == 200
+    assert total(client, user) == 1
