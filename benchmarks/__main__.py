@@ -15,12 +15,16 @@ NAMES = (
     "build",
     "memory",
     "over_http",
+    "throughput",
+    "soak",
     "live_ingest",
     "rollout",
     "queue_trace",
     "ranking",
     "hot_keys",
+    "irregular",
     "ingest",
+    "backfill",
     "from_redis",
 )
 

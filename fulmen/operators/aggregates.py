@@ -10,9 +10,9 @@ import numpy as np
 from fulmen.operators.cells import canonical_float
 from fulmen.operators.folds import by_edges, fold, walk
 from fulmen.operators.jit import Slots, inline
-from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell
+from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell, multiply_checked, shift_right
 from fulmen.operators.status import NULL, OVERFLOW, VALID
-from fulmen.operators.text import Pool, compare, mix, text_of
+from fulmen.operators.text import Pool, compare, text_of
 from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, VALUE_TYPES, DType
 from fulmen.operators.vectors import mean_of_vectors
 from fulmen.operators.windows import TIME_SLOT, Aggregate, Chains, Form, Scanned, Summary
@@ -29,7 +29,7 @@ def _count(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[in
 def _seconds_since_last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[float, int]:
     if near == far:
         return 0.0, NULL
-    return (scan.at[row] - scan.cells[TIME_SLOT, scan.selected[near - 1]]) / SECOND, VALID
+    return (scan.at[row] - scan.cells[TIME_SLOT, scan.selected[np.uint64(near - 1)]]) / SECOND, VALID
 
 
 @inline
@@ -218,37 +218,44 @@ MIN = _extreme("min", -1, INT_MAX, lambda best, value, count, pool: value if val
 MAX = _extreme("max", 1, INT_MIN, lambda best, value, count, pool: value if value > best else best)
 
 
+#: 2**64 over the golden ratio. Multiplying by it spreads neighbouring cells evenly.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FEWEST_BUCKET_BITS = 8
+
+
 def _build_n_unique(given: DType, form: Form, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
     is_float = given is FLOAT
 
     def count_distinct(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
+        # A bucket is a cell and the number of the walk that put it there, so no walk has to empty the table.
+        buckets, cleared, walks = scan.scratch, 0, 0
         for position in range(len(scan.rows)):
-            row = scan.rows[position]
+            row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
             for chain in chains:
                 cells, status = scan.cells[chain["value"]], scan.status[chain["value"]]
-                rank = np.int64(scan.ranks[position, chain["near_cut"]])
-                size = 2
-                while size < 2 * (rank - scan.ranks[position, far_cuts[chain["stop"] - 1]]):
-                    size *= 2
-                members, occupied = scan.scratch[:size], scan.scratch[size : 2 * size]
-                for bucket in range(size):
-                    occupied[bucket] = 0
-                count, worst = 0, VALID
+                rank, bits = np.int64(ranks[chain["near_cut"]]), _FEWEST_BUCKET_BITS
+                while 1 << bits < 2 * (rank - ranks[far_cuts[chain["stop"] - 1]]):
+                    bits += 1
+                while cleared < 1 << bits:
+                    buckets[2 * cleared + 1] = 0
+                    cleared += 1
+                count, worst, walks = 0, 0, walks + 1
                 for window in range(chain["start"], chain["stop"]):
-                    while rank > scan.ranks[position, far_cuts[window]]:
+                    far = np.int64(ranks[far_cuts[np.uint32(window)]])
+                    while rank > far:
                         rank -= 1
-                        event = scan.selected[rank]
+                        event = scan.selected[np.uint64(rank)]
                         if status[event] != VALID:
-                            worst = max(worst, status[event] if status[event] > NULL else VALID)
+                            worst = max(worst, np.int64(status[event]) if status[event] > NULL else 0)
                             continue
                         cell = canonical_float(float_from_cell(cells[event])) if is_float else cells[event]
-                        bucket = mix(cell) & (size - 1)
-                        while occupied[bucket] and members[bucket] != cell:
-                            bucket = (bucket + 1) & (size - 1)
-                        count += 1 - occupied[bucket]
-                        members[bucket], occupied[bucket] = cell, 1
-                    scan.results[first_slot + window, row] = count if worst == VALID else 0
-                    scan.result_status[first_slot + window, row] = worst
+                        place = 2 * shift_right(multiply_checked(cell ^ shift_right(cell, 32), _GOLDEN)[0], 64 - bits)
+                        while (buckets[np.uint64(place + 1)] == walks) & (buckets[np.uint64(place)] != cell):
+                            place = (place + 2) & ((2 << bits) - 1)
+                        count += buckets[np.uint64(place + 1)] != walks
+                        buckets[np.uint64(place)], buckets[np.uint64(place + 1)] = cell, walks
+                    slot = np.uint32(first_slot + window)
+                    scan.results[slot, row], scan.result_status[slot, row] = count if worst == VALID else 0, worst
 
     return count_distinct
 

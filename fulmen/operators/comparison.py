@@ -3,14 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fulmen.operators.cells import canonical_float
 from fulmen.operators.elementwise import Elementwise, Overload, ToCell
 from fulmen.operators.jit import Ints, inline
 from fulmen.operators.leaves import check_constant
+from fulmen.operators.machine import subtract_checked
 from fulmen.operators.node import Node, Params
 from fulmen.operators.status import VALID
 from fulmen.operators.text import compare
 from fulmen.operators.types import VALUE_TYPES, DType
+
+# The table of an `is_in`. Its body is a bit for each cell of the span, or with a span of 0 the members in order.
+_SPAN, _LOWEST, _BODY = range(3)
+_BITS_FOR_A_MEMBER = 256
 
 _NEEDS_ONE_TYPE = "Both sides need one type: write the constant as that type, or use .cast()."
 
@@ -39,18 +46,22 @@ LESS_EQUAL = _comparison(
 @inline
 def count_below(ordered: Ints, value: int) -> int:
     """How many of the sorted integers are less than the value."""
-    low, high = 0, len(ordered)
-    while low < high:
-        middle = (low + high) >> 1
-        if ordered[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
+    low, size = 0, len(ordered)
+    while size:
+        half = size >> 1
+        # Arithmetic, since a branch here would be mispredicted every other time.
+        low += (size - half) * (ordered[np.uint64(low + half)] < value)
+        size = half
     return low
 
 
 @inline
-def _is_in(cell: int, members: Ints) -> tuple[bool, int]:
+def _is_in(cell: int, table: Ints) -> tuple[bool, int]:
+    if table[_SPAN]:
+        # A cell outside the span, even one that wraps around, lands on the spare bit past its end.
+        place = np.int64(min(np.uint64(subtract_checked(cell, table[_LOWEST])[0]), np.uint64(table[_SPAN])))
+        return (table[np.uint64(_BODY + (place >> 6))] >> (place & 63)) & 1 == 1, VALID
+    members = table[_BODY:]
     place = count_below(members, cell)
     return place < len(members) and members[place] == cell, VALID
 
@@ -61,7 +72,13 @@ def _check_members(params: Params, dtype: DType) -> None:
 
 
 def _members(node: Node, to_cell: ToCell) -> list[int]:
-    return sorted(to_cell(value, node.inputs[0].type) for value in node.params["values"] if value is not None)
+    cells = sorted({to_cell(value, node.inputs[0].type) for value in node.params["values"] if value is not None})
+    span = cells[-1] - cells[0] + 1 if cells else 0
+    if not 0 < span <= _BITS_FOR_A_MEMBER * len(cells):
+        return [0, 0, *cells]
+    flags = np.zeros((span // 64 + 1) * 64, np.bool_)
+    flags[[cell - cells[0] for cell in cells]] = True
+    return [span, cells[0], *np.packbits(flags, bitorder="little").view(np.int64).tolist()]
 
 
 _is_float_in = inline(lambda value, members: _is_in(canonical_float(value), members))

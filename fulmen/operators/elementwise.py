@@ -132,7 +132,8 @@ def kernel_for(op: Elementwise, given: tuple[DType, ...]) -> Kernel[Callable[...
         _argument(reader_for(own, taken), overload.reads_bytes and own.is_pooled, op.sees_nulls)
         for own, taken in zip(given, overload.takes, strict=True)
     )
-    return _kernel(op, overload.rule, arguments, writer_for(overload.gives), overload.writes_bytes)
+    is_pooled = any(dtype.is_pooled for dtype in (*given, overload.gives))
+    return _kernel(op, overload.rule, arguments, writer_for(overload.gives), overload.writes_bytes, is_pooled)
 
 
 @cache
@@ -142,6 +143,7 @@ def _kernel(
     arguments: tuple[_Argument, ...],
     write: Callable[[Any, int], tuple[int, int]],
     writes_bytes: bool,
+    is_pooled: bool,
 ) -> Kernel[Callable[..., None]]:
     """Types that are handled alike, such as vectors of any width, share one kernel."""
     argument_a, argument_b, argument_c = [*arguments, _no_argument, _no_argument][:3]
@@ -149,22 +151,36 @@ def _kernel(
     argument_pool: _Argument = _pool_argument if writes_bytes else _no_argument
     arity, tolerated = len(arguments), NULL if op.sees_nulls else VALID
 
+    @inline
+    def compute(pool: Pool, cells: Cells, status: Statuses, inputs: Any, table: Any, slot: int, row: int) -> None:
+        a, b, c = inputs
+        worst = max(status[a, row], status[b, row], status[c, row])
+        # A rule on numbers is safe to run on the zero that stands for a null, and then the loop vectorises.
+        if is_pooled and worst > tolerated:
+            cells[slot, row], status[slot, row] = 0, worst
+            return
+        values = argument_a(cells[a, row], status[a, row], pool)
+        more = argument_b(cells[b, row], status[b, row], pool) + argument_c(cells[c, row], status[c, row], pool)
+        value, outcome = rule(*(values + more + table + argument_pool(pool, 0, 0)))
+        cells[slot, row], status[slot, row] = write(value, worst if worst > tolerated else outcome)
+
+    @inline
+    def inputs_of(call: Any) -> Any:
+        return call["a"], call["b"] if arity > 1 else call["a"], call["c"] if arity > 2 else call["a"]
+
     def apply(pool: Pool, cells: Cells, status: Statuses, first_slot: int, calls: Calls, tables: Ints) -> None:
+        if not is_pooled and cells.shape[1] == 1:
+            # Setting up a loop over the rows would cost more than its one turn.
+            for number in range(len(calls)):
+                table = argument_table(tables, calls[number]["table_start"], calls[number]["table_stop"])
+                compute(
+                    pool, cells, status, inputs_of(calls[number]), table, np.uint32(first_slot + number), np.int64(0)
+                )
+            return
         for number in range(len(calls)):
             call = calls[number]
-            slot = np.uint32(first_slot + number)
-            a = call["a"]
-            b = call["b"] if arity > 1 else a
-            c = call["c"] if arity > 2 else a
-            table = argument_table(tables, call["table_start"], call["table_stop"])
+            inputs, table = inputs_of(call), argument_table(tables, call["table_start"], call["table_stop"])
             for row in range(cells.shape[1]):
-                worst = max(status[a, row], status[b, row], status[c, row])
-                if worst > tolerated:
-                    cells[slot, row], status[slot, row] = 0, worst
-                    continue
-                values = argument_a(cells[a, row], status[a, row], pool)
-                more = argument_b(cells[b, row], status[b, row], pool) + argument_c(cells[c, row], status[c, row], pool)
-                value, outcome = rule(*(values + more + table + argument_pool(pool, 0, 0)))
-                cells[slot, row], status[slot, row] = write(value, outcome)
+                compute(pool, cells, status, inputs, table, np.uint32(first_slot + number), row)
 
     return Kernel(apply, f"{op.name}_{op.version}")

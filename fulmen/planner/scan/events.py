@@ -16,7 +16,7 @@ from fulmen.planner.chunks.decode import read_events
 from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS, stored_columns
 from fulmen.planner.scan import matching
 from fulmen.planner.scan.groups import spread_values
-from fulmen.planner.scan.masks import Masks, column_equality, write_masks
+from fulmen.planner.scan.masks import Masks, compared_column
 from fulmen.planner.scan.request import Match
 from fulmen.planner.steps import Constants, SlotMap, constant_steps, elementwise_steps
 
@@ -42,7 +42,7 @@ class Events:
         request_slots: SlotMap,
         constants: Constants,
     ) -> None:
-        compared = {node.id: pair[0] for node in conditions if (pair := column_equality(node))}
+        compared = {node.id: column for node in conditions if (column := compared_column(node))}
         #: The conditions that have a slot of their own. Only those can fail.
         self.computed = {node.id for node in conditions if node.id not in compared}
         expressions = [
@@ -96,7 +96,7 @@ class Events:
         return Loaded(*self.masks.write(buffer, events), matches, scratch)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        yield from (read_events, write_masks)
+        yield from (read_events, *self.masks.kernels())
         if self._match:
             yield matching.group_by_match
         if len(self.spread_from):

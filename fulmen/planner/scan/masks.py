@@ -1,18 +1,20 @@
 """Turns each condition of a scan into a bitmap over its events."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen.operators.comparison import EQUAL, count_below
+from fulmen.operators.comparison import EQUAL, LESS, LESS_EQUAL, count_below
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.leaves import COLUMN, LITERAL
+from fulmen.operators.machine import cell_from_float, float_from_cell
 from fulmen.operators.node import Node
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MAX, DType
 from fulmen.planner.buffer import Buffer
 from fulmen.planner.steps import Constants, SlotMap
 
@@ -31,6 +33,10 @@ _FEW_CONSTANTS = 4
 #: Where `dense`, they are consecutive, so a subtraction finds the entry.
 _MATCHED = np.dtype([("slot", np.uint32), ("start", np.uint32), ("stop", np.uint32), ("dense", np.uint32)])
 _Matched = Annotated[NDArray[np.void], _MATCHED, 1, True]
+
+#: A column that is compared with a constant: the mask is `value < bound`, or its opposite, where the value is valid.
+_BOUNDED = np.dtype([(name, np.int64) for name in ("slot", "mask", "bound", "is_float", "opposite")])
+_Bounded = Annotated[NDArray[np.void], _BOUNDED, 1, True]
 
 
 @inline
@@ -80,7 +86,41 @@ def write_masks(
     return worst > NULL
 
 
-def column_equality(condition: Node) -> tuple[Node, Node] | None:
+@Kernel
+def write_bounded_masks(cells: Cells, status: Statuses, bounded: _Bounded, masks: Cells) -> None:
+    for test in bounded:
+        values, states, mask = cells[test["slot"]], status[test["slot"]], masks[test["mask"]]
+        bound, is_float, opposite = test["bound"], test["is_float"] != 0, test["opposite"] != 0
+        for word in range(len(mask)):
+            some_values, some_states, bits = values[word * WORD_BITS :], states[word * WORD_BITS :], 0
+            for bit in range(min(WORD_BITS, len(some_values))):
+                cell = some_values[bit]
+                below = float_from_cell(cell) < float_from_cell(bound) if is_float else cell < bound
+                bits |= int((below != opposite) & (some_states[bit] == VALID)) << bit
+            mask[word] = bits
+
+
+def compared_column(condition: Node) -> Node | None:
+    """The column, if the condition only compares it with a constant. Such a condition needs no slot."""
+    found = _column_equality(condition) or _column_bound(condition)
+    return found[0] if found else None
+
+
+def _column_bound(condition: Node) -> tuple[Node, int, bool] | None:
+    """The column, and the `bound` and `opposite` of its test."""
+    if condition.op is not LESS and condition.op is not LESS_EQUAL:
+        return None
+    opposite = condition.inputs[0].op is LITERAL
+    column, constant = condition.inputs[::-1] if opposite else condition.inputs
+    if column.op is not COLUMN or constant.op is not LITERAL or column.type is not constant.type:
+        return None
+    value, counts_as_below = constant.params["value"], (condition.op is LESS_EQUAL) != opposite
+    if isinstance(value, float):
+        return column, cell_from_float(math.nextafter(value, math.inf) if counts_as_below else value), opposite
+    return (column, value + counts_as_below, opposite) if isinstance(value, int) and value < INT_MAX else None
+
+
+def _column_equality(condition: Node) -> tuple[Node, Node] | None:
     """The column and the constant, if the condition only compares those two."""
     if condition.op is not EQUAL:
         return None
@@ -91,16 +131,23 @@ def column_equality(condition: Node) -> tuple[Node, Node] | None:
 
 
 class Masks:
-    """All equalities on one column share one pass over it. Any other condition is computed in a slot of its own."""
+    """All equalities on one column share one pass over it, and a bound on a column goes straight to its bitmap.
+
+    Any other condition is computed in a slot of its own.
+    """
 
     def __init__(self, conditions: Iterable[Node], slots: SlotMap, constants: Constants) -> None:
         #: Each condition's mask, by ID.
         self.numbers: dict[str, int] = {}
         by_column: dict[int, dict[int, int]] = defaultdict(dict)
-        others = []
+        others, bounded = [], []
         self._count = _SPARE_MASK + 1
         for condition in conditions:
-            if pair := column_equality(condition):
+            if bound := _column_bound(condition):
+                self.numbers[condition.id] = self._count
+                bounded.append((slots[bound[0].id], self._count, bound[1], bound[0].type is DType.FLOAT, bound[2]))
+                self._count += 1
+            elif pair := _column_equality(condition):
                 cell = constants.to_cell(pair[1].params["value"], pair[1].type)
                 self.numbers[condition.id] = by_column[slots[pair[0].id]].setdefault(cell, self._count)
                 self._count += 1
@@ -108,6 +155,7 @@ class Masks:
                 others.append(condition)
         self.numbers.update((condition.id, mask) for mask, condition in enumerate(others, self._count))
         self._count += len(others)
+        self._bounded = np.array(bounded, _BOUNDED)
         self._computed = np.array([slots[condition.id] for condition in others], np.uint32)
 
         matched, entries = [], list[tuple[int, int]]()
@@ -127,4 +175,9 @@ class Masks:
         failed = write_masks.run(
             frame.cells, frame.status, self._matched, self._constants, self._targets, self._computed, masks
         )
+        if len(self._bounded):
+            write_bounded_masks.run(frame.cells, frame.status, self._bounded, masks)
         return masks, failed
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return [write_masks, write_bounded_masks] if len(self._bounded) else [write_masks]
