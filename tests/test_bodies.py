@@ -100,6 +100,7 @@ def test_wide_vectors_count_even_when_they_are_left_out():
         (LIST.replace(b"u00e9", b"ud800"), JSON, "not valid Unicode"),
         (LIST.replace(b"2025", b"\\ud800"), JSON, 'column "ts"'),
         (b'[{"user_id": "\xff"}]', JSON, "not UTF-8"),
+        (b"ts," * 60_000, "text/csv", "needs a header"),
         (b"[1]", JSON, "a row must be a dict"),
         (gzip.compress(LIST)[:-9], JSON, "gzip"),
         (LIST, ARROW, "not readable as Arrow"),

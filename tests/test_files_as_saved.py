@@ -152,6 +152,7 @@ UNSETTLED = [
     ("ts", ["2025040309"], {}, 2, "--time-format"),
     ("ts", ["1743638400", "1743638400000"], {}, 3, "(line 2) has seconds"),
     ("ts", ["1743638400000"], {"epoch_unit": "s"}, 2, "outside the years"),
+    ("ts", ["2025-01-01", "42"], {}, 3, "a number has no unit"),
     ("ts", ["1.74364E+12"], {}, 2, "is not a datetime"),
     ("ts", ["2025-03-30 01:00", "2025-03-30 02:30"], PARIS, 3, "does not exist in Europe/Paris"),
     ("ts", ["26.10.2025 02:30"], PARIS, 2, "occurs twice in Europe/Paris"),
@@ -190,6 +191,11 @@ UNREADABLE = [
 @pytest.mark.parametrize(("content", "cause"), UNREADABLE, ids=range(len(UNREADABLE)))
 def test_an_error_has_the_real_line(tmp_path, content, cause):
     assert cause in refusal(written(tmp_path, content))
+
+
+@pytest.mark.parametrize(("last", "user"), [('"a","1","1","2025-01-01"', None), (',"1","1","2025-01-01"', "")])
+def test_empty_quotes_are_null_only_if_the_file_has_no_other_way(tmp_path, last, user):
+    assert read(written(tmp_path, HEADER + '"","1","","2025-01-01"\n\n' + last))[0]["user_id"] == user
 
 
 def test_an_encoding_can_be_named(tmp_path):

@@ -1,5 +1,6 @@
 """One value and a whole column follow the same rules."""
 
+import random
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
@@ -13,8 +14,9 @@ from hypothesis import strategies as st
 import fulmen as fm
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 from fulmen.planner.arrow import ARROW_TYPES
-from fulmen.platform.ingest.columns import BadValue, read_column
-from fulmen.platform.values import read_value
+from fulmen.platform.ingest.columns import FEW_VALUES, BadValue, read_column
+from fulmen.platform.spelling import Refused, Spelling
+from fulmen.platform.values import convert, read_value
 
 INT, FLOAT, BOOL, STR, DATETIME = DType.INT, DType.FLOAT, DType.BOOL, DType.STR, DType.DATETIME
 NOON = 1_715_947_200_000_000  # 2024-05-17T12:00:00Z
@@ -89,7 +91,7 @@ REJECTED = [
 def test_a_value_is_read_as_its_declared_type(dtype, value, expected):
     read = read_value(value, dtype, "x")
     assert (read, type(read)) == (expected, type(expected))
-    assert in_column([None, value], dtype) == [None, expected]
+    assert in_column([None, value] * FEW_VALUES, dtype) == [None, expected] * FEW_VALUES
 
 
 @pytest.mark.parametrize(("dtype", "value"), REJECTED)
@@ -97,7 +99,7 @@ def test_a_value_of_another_type_is_refused(dtype, value):
     with pytest.raises(fm.InputError, match=r"^the field: "):
         read_value(value, dtype, "the field")
     with pytest.raises(BadValue) as caught:
-        in_column([None, None, value, value], dtype)
+        in_column([None, None, value, value] * FEW_VALUES, dtype)
     assert caught.value.row == 2
 
 
@@ -130,6 +132,33 @@ def test_arrow_parses_numbers_as_the_rules_do(texts, dtype):
 @given(st.lists(TIME_TEXTS, min_size=1, max_size=2))
 def test_arrow_parses_times_as_the_rules_do(texts):
     check_column_agrees(texts, pa.array(texts), DATETIME)
+
+
+def spelled(draw):
+    mark, small = draw.choice("/.-"), ["0", "1", "01", "02", "12", "12", "13", "31"]
+    clock = " " + draw.choice([*small, "24"]) + draw.choice([":00", ":59:60", ":30:15.5"])
+    clocks = ["", clock, f"{clock} AM", f",{clock}PM", f"{clock}Z"]
+    time = [small, [mark], small, [mark, mark, "/"], ["2024", "2023", "2024", "0000"], clocks]
+    number = [["", "-"], ["", "0", "1", "1234"], ["", ".", ",", " "], ["", "0", "000"], ["", ".", ","], ["", "5", "e3"]]
+    dtype, choices = draw.choice([(DATETIME, time), (INT, number), (FLOAT, number)])
+    return dtype, "".join(map(draw.choice, choices))
+
+
+def test_arrow_parses_what_files_spell_as_the_rules_do():
+    draw, accepted = random.Random(0), 0
+    for _ in range(1500):
+        dtype, text = spelled(draw)
+        spelling = Spelling(True, draw.choice(".,"), draw.choice(["day-first", "month-first"]))
+        try:
+            expected = convert(text, dtype, spelling)
+        except Refused:
+            expected = REFUSED
+        problems = {}
+        read = read_column(pa.chunked_array([[text]]), dtype, spelling, problems)
+        value = (read.cast(pa.int64()) if dtype is DATETIME else read)[0].as_py()
+        assert (REFUSED if problems else value) == expected, (text, spelling)
+        accepted += dtype is DATETIME and not problems
+    assert accepted > 50
 
 
 @given(
@@ -189,7 +218,7 @@ def test_every_layout_of_text_is_text(kind, encoded):
 
 
 def test_mixed_objects_are_not_blended():
-    assert in_column([2**53 + 1, 1.0, "3"], INT) == [2**53 + 1, 1, 3]
-    assert in_column([date(2024, 5, 17), datetime(2024, 5, 17, 12, tzinfo=UTC)], DATETIME)[1] == NOON
+    assert in_column([2**53 + 1, 1.0, "3"] * FEW_VALUES, INT) == [2**53 + 1, 1, 3] * FEW_VALUES
+    assert in_column([date(2024, 5, 17), datetime(2024, 5, 17, 12, tzinfo=UTC)] * FEW_VALUES, DATETIME)[1] == NOON
     with pytest.raises(BadValue, match="True is not a float"):
-        in_column([1.5, True], FLOAT)
+        in_column([1.5, True] * FEW_VALUES, FLOAT)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from fulmen.cli import completion
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import count, say, say_json
 from fulmen.cli.read_options import DecimalMark, Encoding, EpochUnit, Rejects, TimeFormat, Timezone
@@ -21,7 +22,9 @@ _SECONDS_BETWEEN_LINES = 5
 
 def ingest(
     ctx: typer.Context,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=completion.sources)
+    ],
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="CSV, Parquet, JSON Lines or Arrow files.")],
     time_format: TimeFormat = None,
     timezone: Timezone = None,

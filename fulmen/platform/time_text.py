@@ -15,7 +15,7 @@ _LONGEST = 200
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {name[:length]: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for length in (3, 4, 9)}
 
-_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:[0-5]\d)?)?", re.ASCII)
+ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:[0-5]\d)?)?", re.ASCII)
 _DIGITS = re.compile(DIGITS, re.ASCII)
 _WEEK_DATE = re.compile(r"\d{4}-W\d\d-\d|\d{4}W\d{3}", re.ASCII)
 _DATES = [
@@ -49,7 +49,7 @@ def parse_time(text: str, spelling: Spelling) -> datetime:
     try:
         if spelling.time_pattern is not None:
             return _by_pattern(text, spelling.time_pattern)
-        return datetime.fromisoformat(text) if _ISO.fullmatch(text) else _parse_usual(text, spelling)
+        return datetime.fromisoformat(text) if ISO.fullmatch(text) else _parse_usual(text, spelling)
     except ValueError as error:
         raise Refused(f"is not a datetime: {error}") from None
 
@@ -83,7 +83,7 @@ def _by_pattern(text: str, pattern: str) -> datetime:
         return datetime.strptime(text, pattern)  # noqa: DTZ007 (`in_zone` comes next)
     except ValueError:
         # One pattern serves all of a file's columns, and others may be in ISO form.
-        if _ISO.fullmatch(text) and (text.endswith("Z") or not _YEAR_DAY_MONTH.search(pattern)):
+        if ISO.fullmatch(text) and (text.endswith("Z") or not _YEAR_DAY_MONTH.search(pattern)):
             return datetime.fromisoformat(text)
         raise Refused(f"is not a datetime in the --time-format {pattern!r}") from None
 

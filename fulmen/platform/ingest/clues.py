@@ -1,6 +1,6 @@
 """Finds the values in a column that show how it is spelled, and those that can be read only once that is known."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -25,7 +25,6 @@ Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
 _NUMBERS = (int, float, Decimal, np.integer, np.floating)
 _SIGN = f"[+{MINUS}-]?"
 _HEAD = r"[1-9]\d{0,2}"
-_DAY_AND_MONTH = rf"(?i)^{WEEKDAY}(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.]\d{{4}}(?:\D|$)"
 #: A number is taken for a count since 1970 only in the unit that puts it between these, and at most one does.
 _PLAUSIBLE_SECONDS = [datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1980, 2100)]
 #: Like 2024051709, which is also a count of seconds.
@@ -36,7 +35,8 @@ _DATE_AND_HOUR = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])(?:[01]\
 class Question:
     #: The field of Spelling that its answer sets.
     setting: str
-    clues: Callable[[pa.ChunkedArray], Clues]
+    #: Gets the kinds of clue that the column has given already, and need not look for those.
+    clues: Callable[[pa.ChunkedArray, Container[str]], Clues]
     #: Continues a sentence that starts with an unclear value.
     doubt: str
     advice: str
@@ -72,9 +72,23 @@ def _matches(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
-def _decimal_marks(text: pa.ChunkedArray) -> Clues:
-    if not pc.any(pc.match_substring_regex(text, "[.,]")).as_py():
+def _bytes_of(text: pa.ChunkedArray) -> bytes:
+    """At least those of all its values. Searching them takes a fraction of the time of any kernel."""
+    return b"".join(chunk.buffers()[2] or b"" for chunk in text.chunks)
+
+
+def _is_iso(text: pa.ChunkedArray) -> bool:
+    """Whether each value has its first dash where ISO has. No count does, nor any valid date that ends in its year."""
+    return bool(pc.all(pc.equal(pc.find_substring(text, "-"), len("2025"))).as_py())
+
+
+def _decimal_marks(text: pa.ChunkedArray, known: Container[str]) -> Clues:
+    content = _bytes_of(text)
+    if b"." not in content and b"," not in content:
         return
+    for mark, other in OTHER_MARK.items():
+        if mark in known and other.encode() not in content and pc.max(pc.count_substring(text, mark)).as_py() in (0, 1):
+            return
     unclear = _matches(text, rf"{_SIGN}{_HEAD}[.,]\d{{3}}")
     for mark, other in OTHER_MARK.items():
         decimals = rf"(?:\d+[{mark}]\d*|[{mark}]\d+)(?:[eE][+-]?\d+)?"
@@ -84,20 +98,28 @@ def _decimal_marks(text: pa.ChunkedArray) -> Clues:
     yield UNCLEAR_COMMA, pc.and_(unclear, pc.match_substring(text, ","))
 
 
-def _date_orders(text: pa.ChunkedArray) -> Clues:
-    if not is_text(text.type) or not pc.any(pc.match_substring_regex(text, _DAY_AND_MONTH)).as_py():
+def _date_orders(text: pa.ChunkedArray, known: Container[str]) -> Clues:
+    if not is_text(text.type) or _is_iso(text):
         return
-    parts = pc.extract_regex(text, _DAY_AND_MONTH)
-    first, second = (pc.struct_field(parts, name).cast(pa.int8()) for name in ("first", "second"))
-    yield DAY_FIRST, pc.and_(_between(first, 13, 32), _between(second, 1, 13))
-    yield MONTH_FIRST, pc.and_(_between(first, 1, 13), _between(second, 13, 32))
-    yield UNCLEAR, pc.and_(pc.and_(_between(first, 1, 13), _between(second, 1, 13)), pc.not_equal(first, second))
+    small, large = r"(?:0?[1-9]|1[0-2])", r"(?:1[3-9]|2\d|3[01])"
+    yield DAY_FIRST, _dates(text, f"{large}[-/.]{small}")
+    yield MONTH_FIRST, _dates(text, f"{small}[-/.]{large}")
+    if DAY_FIRST not in known and MONTH_FIRST not in known:
+        same = "|".join(f"0?{number}[-/.]0?{number}" for number in range(1, 13))
+        yield UNCLEAR, pc.and_not(_dates(text, f"{small}[-/.]{small}"), _dates(text, same))
 
 
-def _time_numbers(column: pa.ChunkedArray) -> Clues:
+def _dates(text: pa.ChunkedArray, day_and_month: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(text, rf"(?i)^{WEEKDAY}(?:{day_and_month})[-/.]\d{{4}}(?:\D|$)")
+
+
+def _time_numbers(column: pa.ChunkedArray, known: Container[str]) -> Clues:
     if is_text(column.type):
+        if WRITTEN_TIME not in known:
+            yield WRITTEN_TIME, pc.match_substring_regex(column, r"\d[-/: ]\w")
+        if _is_iso(column):
+            return
         is_count = _matches(column, COUNT)
-        yield WRITTEN_TIME, pc.match_substring_regex(column, r"\d[-/: ]\w")
         if not pc.any(is_count).as_py():
             return
         column = pc.replace_substring(pc.if_else(is_count, column, None), ",", ".")

@@ -18,10 +18,13 @@ from fulmen.platform.ingest.vectors import holds_flat_lists, read_plain_vectors,
 from fulmen.platform.spelling import IN_REQUEST, Refused, Spelling
 from fulmen.platform.values import EXACT_INTEGER_LIMITS, convert, show
 
-__all__ = ["BadValue", "RawColumn", "decoded", "is_number", "is_text", "is_utf8", "read_column", "unwrap"]
+__all__ = ["FEW_VALUES", "BadValue", "RawColumn", "decoded", "is_number", "is_text", "is_utf8", "read_column", "unwrap"]
 
 #: A column as it came: Arrow data, or Python objects.
 RawColumn: TypeAlias = pa.ChunkedArray | list[object]
+
+#: Python reads this many values in less time than it takes to start Arrow's kernels.
+FEW_VALUES = 16
 
 _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.large_string()}
 _TEXT_CHUNK_ROWS = 2**16
@@ -32,6 +35,8 @@ def read_column(
 ) -> pa.ChunkedArray:
     """The column in the canonical Arrow type of `dtype`. A bad value raises BadValue, or is null and in `problems`."""
     if isinstance(column, list):
+        if len(column) <= FEW_VALUES:
+            return _convert_each(column, dtype, spelling, problems)
         is_vector = dtype.kind is Kind.VECTOR
         typed = read_plain_vectors(column, dtype) if is_vector else _from_uniform_objects(column)
         if typed is None:

@@ -23,9 +23,11 @@ from fulmen.platform.ingest.clues import (
     Question,
     examined,
 )
+from fulmen.platform.ingest.columns import FEW_VALUES
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.rows import Input, RawRows
 from fulmen.platform.spelling import Spelling
+from fulmen.platform.time_text import ISO
 from fulmen.platform.values import show
 
 
@@ -47,7 +49,7 @@ class Conventions:
 
     def spelling(self, block: RawRows, column: str) -> Spelling:
         """How to read a column of the next block. Raises InputError if the input does not say."""
-        if not self._has_read_ahead:
+        if not (self._has_read_ahead or _is_a_few_iso_times(block.columns.get(column))):
             self._gather(block, column)
         answers: dict[str, Any] = {}
         for question in self._questions[column]:
@@ -64,7 +66,7 @@ class Conventions:
             return
         for question in questions:
             clues = self._clues[column, question.setting]
-            for kind, mask in question.clues(values):
+            for kind, mask in question.clues(values, clues):
                 if kind not in clues and pc.any(mask).as_py():
                     row = pc.index(mask, True).as_py()
                     given = block.columns[column]
@@ -126,6 +128,13 @@ def _open_questions(dtype: DType, options: ReadOptions) -> list[Question]:
     if dtype is not DType.DATETIME or options.spelling.time_pattern is not None:
         return []
     return [question for question in (DATE_ORDER, TIME_NUMBERS) if getattr(options.spelling, question.setting) is None]
+
+
+def _is_a_few_iso_times(column: object) -> bool:
+    """As in most requests' bodies, which would spend most of their time looking for clues."""
+    if not isinstance(column, list) or len(column) > FEW_VALUES:
+        return False
+    return all(type(value) is str and ISO.fullmatch(value) for value in column)
 
 
 def _place(unit: str, number: Callable[[int], int], row: int) -> Callable[[], str]:

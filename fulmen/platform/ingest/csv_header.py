@@ -14,6 +14,8 @@ from fulmen.platform.spelling import NULL_WORDS
 
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 100
+_BYTES_SEARCHED = 2**20
+_MOST_COLUMNS = 50_000
 _FIRST_LINES = re.compile(rb"\s*(?:[^\r\n]*(?:\r\n|\r|\n)){0,%d}" % _LINES_SEARCHED)
 _STARTS_AS_NUMBER = re.compile(r"[+-]?\.?\d")
 
@@ -36,9 +38,9 @@ def find_header(
     text = b""
     for block in blocks:
         text += block.text
-        if count_lines(text.lstrip()) > _LINES_SEARCHED:
+        if len(text) > _BYTES_SEARCHED or count_lines(text.lstrip()) > _LINES_SEARCHED:
             break
-    head = _FIRST_LINES.match(text)
+    head = _FIRST_LINES.match(text, 0, _BYTES_SEARCHED)
     assert head is not None, "the pattern matches empty text"
     encoded = head[0].splitlines(keepends=True)
     lines = [line.decode() for line in encoded]
@@ -55,7 +57,7 @@ def find_header(
         if most == len(wanted.types):
             break
     if header is None:
-        first = lines[filled[0] if filled else 0].strip()[:80]
+        first = (lines[filled[0]] if filled else text[:80].decode(errors="ignore")).strip()[:80]
         raise InputError(
             f"{name}: the first line, {first!r}, names none of the columns {', '.join(wanted.types)}, and nor do the "
             "next ones. A CSV file needs a header, with commas, semicolons, tabs or bars between the names."
@@ -75,6 +77,8 @@ def _read(lines: Sequence[str], start: int, separator: str) -> Header | None:
         reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
         titles = [title.strip() for title in next(reader)]
     except csv.Error:
+        return None
+    if len(titles) > _MOST_COLUMNS:
         return None
     spaces = lines[start].count(f"{separator} ")
     is_padded = spaces > 0 and spaces >= len(titles) - 1 - (titles[-1] == "")

@@ -4,7 +4,8 @@ Arrow parses the cells. It knows no line numbers and lets an open quote swallow 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, reduce
 from itertools import chain
 
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fulmen.errors import InputError
+from fulmen.operators.types import DType
 from fulmen.platform.ingest.csv_header import Header, find_header
 from fulmen.platform.ingest.rows import BrokenRow, RawRows, Wanted
 from fulmen.platform.ingest.text import Lines, count_lines
@@ -38,6 +40,9 @@ class _Grammar:
         self.records = re.compile(rb"(?>(?:%s)*)" % self.record.pattern)
         self.unfinished = re.compile(leading + pad + _OPEN_QUOTE + rb"\Z")
         self.cell = re.compile(rb"%s(?:(%s) *|(%s))(%s|\r\n|\r|\n)" % (pad, quoted, bare, mark))
+        spaced = rb" *+%s *+" % quoted
+        full = rb"%s(?>(?:%s%s)*)%s" % (spaced, mark, spaced, b"" if header.titles[-1] else mark + b"?")
+        self.all_quoted = re.compile(rb"(?>(?:(?>%s|[ %s]*+)[\r\n])*)" % (full, mark))
         self.spaces_after_quote = re.compile(rb'" +[%s\r\n]' % mark)
 
     def numbered(self, lines: Lines) -> Iterator[tuple[int, bytes]]:
@@ -52,18 +57,32 @@ class _Grammar:
         return len(self.cell.findall(record)) if b'"' in record else record.count(self.separator) + 1
 
 
-def read_csv(name: str, blocks: Iterator[Lines], wanted: Wanted, notes: dict[str, None]) -> Iterator[RawRows]:
-    header, blocks = find_header(name, blocks, wanted, notes)
+def read_csv(
+    name: str, from_start: Callable[[], Iterator[Lines]], wanted: Wanted, notes: dict[str, None]
+) -> Iterator[RawRows]:
+    header, blocks = find_header(name, from_start(), wanted, notes)
     if header is None:
         yield RawRows([], {}, 0)
         return
     titles = wanted.named(name, [title or f"column {number}" for number, title in enumerate(header.titles, start=1)])
     grammar = _Grammar(header)
+
+    @cache
+    def quotes_everything() -> bool:
+        """A program that quotes even numbers and times has no way to write null but as `""`."""
+        if all(wanted.types.get(title, DType.STR) is DType.STR for title in titles):
+            return False
+        again = _whole_records(find_header(name, from_start(), wanted, {})[1], grammar)
+        return all(grammar.all_quoted.fullmatch(lines.text) for lines, _ in again)
+
     for lines, broken in _whole_records(blocks, grammar):
         try:
-            yield _read_block(lines, broken, grammar, titles, wanted)
+            block = _read_block(lines, broken, grammar, titles, wanted)
         except pa.ArrowException as error:
             raise InputError(f"{name}, from line {lines.first} on, is not readable as CSV: {error}") from error
+        if b'""' in lines.text and quotes_everything():
+            block = replace(block, columns={title: _empty_as_null(cells) for title, cells in block.columns.items()})
+        yield block
 
 
 def _whole_records(blocks: Iterator[Lines], grammar: _Grammar) -> Iterator[tuple[Lines, list[BrokenRow]]]:
@@ -155,6 +174,10 @@ def _drop_blank_rows(cells: pa.Table) -> tuple[pa.Table, pa.Array | None]:
         return cells, None
     kept = pc.invert(reduce(pc.and_, map(_is_blank, cells.columns)))
     return cells.filter(kept), pc.indices_nonzero(kept)
+
+
+def _empty_as_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(pc.equal(column, ""), None, column)
 
 
 def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -14,7 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,36 +72,35 @@ class File:
         return Input(str(self.path), lambda: self._blocks(wanted, encoding, notes), notes)
 
     def _blocks(self, wanted: Wanted, encoding: str | None, notes: dict[str, None]) -> Iterator[RawRows]:
-        name = str(self.path)
         with self._open() as (_, content):
             start = content.read(_START_BYTES)
         if start.startswith(_OLD_OFFICE):
-            raise InputError(f"{name} is an Office document. Save it as {FORMATS}.")
+            raise InputError(f"{self.path} is an Office document. Save it as {FORMATS}.")
+        if start.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)) or (start and self.path.suffix.lower() == ".parquet"):
+            return self._typed_blocks(start, wanted)
+        lines = partial(self._lines, encoding, max(1, wanted.block_bytes // _TEXT_SHARE), notes)
+        suffixes = {suffix.lower() for suffix in self.path.suffixes[-2:]}
+        if not suffixes & {".csv", ".tsv"} and (suffixes & JSON_SUFFIXES or _starts_as_json(lines())):
+            return read_json(str(self.path), lines(), wanted)
+        return read_csv(str(self.path), lines, wanted, notes)
+
+    def _typed_blocks(self, start: bytes, wanted: Wanted) -> Iterator[RawRows]:
         with self._open() as (stored, content), ExitStack() as stack:
-            if start.startswith(PARQUET) or (start and self.path.suffix.lower() == ".parquet"):
-                yield from read_parquet(name, self._seekable(stored, content, stack), wanted, self._tell)
+            file = self._seekable(stored, content, stack)
+            if not start.startswith((ARROW_FILE, ARROW_STREAM)):
+                yield from read_parquet(str(self.path), file, wanted, self._tell)
                 return
-            if start.startswith((ARROW_FILE, ARROW_STREAM)):
-                stored = self._seekable(stored, content, stack)
-                size, blocks = stored.size(), read_ipc(name, stored, start.startswith(ARROW_FILE), wanted)
-            else:
-                lines = read_lines(name, content, encoding, max(1, wanted.block_bytes // _TEXT_SHARE), notes)
-                size, blocks = self.size, self._from_text(lines, wanted, notes)
-            for block in blocks:
-                self._tell(stored.tell() / max(1, size))
+            size = 0
+            for block in read_ipc(str(self.path), file, start.startswith(ARROW_FILE), wanted):
+                size += sum(column.nbytes for column in block.columns.values() if not isinstance(column, list))
+                self._tell(min(1.0, size / file.size()))
                 yield block
 
-    def _from_text(self, lines: Iterator[Lines], wanted: Wanted, notes: dict[str, None]) -> Iterator[RawRows]:
-        start = []
-        for block in lines:
-            start.append(block)
-            if block.text.strip():
-                break
-        suffixes = {suffix.lower() for suffix in self.path.suffixes[-2:]}
-        looks_like_json = suffixes & JSON_SUFFIXES or (start and _JSON_START.match(start[-1].text))
-        if looks_like_json and not suffixes & {".csv", ".tsv"}:
-            return read_json(str(self.path), chain(start, lines), wanted)
-        return read_csv(str(self.path), chain(start, lines), wanted, notes)
+    def _lines(self, encoding: str | None, block_bytes: int, notes: dict[str, None]) -> Iterator[Lines]:
+        with self._open() as (stored, content):
+            for lines in read_lines(str(self.path), content, encoding, block_bytes, notes):
+                self._tell(stored.tell() / max(1, self.size))
+                yield lines
 
     def _tell(self, done: float) -> None:
         self.done = done
@@ -161,3 +160,7 @@ class File:
 
     def _unreadable(self, error: Exception) -> InputError:
         return InputError(f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}")
+
+
+def _starts_as_json(blocks: Iterator[Lines]) -> bool:
+    return bool(_JSON_START.match(next((lines.text for lines in blocks if lines.text.strip()), b"")))

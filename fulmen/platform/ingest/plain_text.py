@@ -12,7 +12,10 @@ from fulmen.platform.time_text import DAY_FIRST
 from fulmen.platform.time_values import NANOSECONDS
 
 _TRIAL_ROWS = 100
-_DAY_AND_MONTH = r"^(?:(\d\d)/(\d\d)/(\d{4})|(\d\d)\.(\d\d)\.(\d{4}))\b"
+_YEAR_LAST = (
+    r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P<again>[-/.])(?P<year>\d{4})"
+    r"(?:,? (?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d{1,6})?)?)(?: ?(?P<half>[AP])M)?)?$"
+)
 
 
 def parse_plain(column: pa.ChunkedArray, dtype: DType, spelling: Spelling) -> pa.ChunkedArray:
@@ -39,10 +42,25 @@ def _tidied(column: pa.ChunkedArray, dtype: DType, spelling: Spelling) -> pa.Chu
         return pc.replace_substring_regex(column, rf"^(-?\d+)[{spelling.decimal_mark}]0*$", r"\1")
     if dtype is DType.DATETIME:
         if spelling.date_order is not None:
-            as_iso = r"\3\6-\2\5-\1\4" if spelling.date_order == DAY_FIRST else r"\3\6-\1\4-\2\5"
-            column = pc.replace_substring_regex(column, _DAY_AND_MONTH, as_iso)
+            parts = pc.extract_regex(column.cast(pa.string()), _YEAR_LAST)
+            if parts.null_count == column.null_count:
+                return _as_iso(parts, spelling.date_order)
         return pc.replace_substring_regex(column, r"(\.\d{6})\d+", r"\1")
     return column
+
+
+def _as_iso(parts: pa.ChunkedArray, order: str) -> pa.ChunkedArray:
+    first, mark, second, again, year, hour, rest, half = parts.flatten()
+    hours = pc.utf8_lpad(hour, 1, "0").cast(pa.int64())
+    has_half = pc.not_equal(half, "")
+    is_no_hour = pc.and_(has_half, pc.or_(pc.less(hours, 1), pc.greater(hours, 12)))
+    if pc.any(pc.or_(is_no_hour, pc.not_equal(mark, again))).as_py():
+        raise pa.ArrowInvalid("not a plain date and clock")
+    hours = pc.if_else(pc.and_(has_half, pc.equal(hours, 12)), 0, hours)
+    hours = pc.if_else(pc.equal(half, "P"), pc.add(hours, 12), hours)
+    day, month = (first, second) if order == DAY_FIRST else (second, first)
+    day, month, hour = (pc.utf8_lpad(digits, 2, "0") for digits in (day, month, hours.cast(pa.string())))
+    return pc.binary_join_element_wise(year, "-", month, "-", day, "T", hour, rest, "")
 
 
 def _ints(column: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
