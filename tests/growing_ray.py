@@ -100,7 +100,7 @@ def _main(test, folder):
         RAY_FAKE_CLUSTER="1",
         RAY_enable_autoscaler_v2="1",
         RAY_CLOUD_INSTANCE_ID=HEAD,
-        AUTOSCALER_UPDATE_INTERVAL_S="1",
+        AUTOSCALER_UPDATE_INTERVAL_S="2",
         AUTOSCALER_METRIC_PORT=str(free_address()[1]),
         DASHBOARD_METRIC_PORT=str(free_address()[1]),
         RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="60",

@@ -17,6 +17,7 @@ from fulmen.jobs.release.cluster.submitted import SETTINGS_FILE
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry import ItemKind
 from fulmen.platform.servers import LostError
+from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
 _SECONDS_TO_START = 120
@@ -24,17 +25,20 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 _LAST_LINES = 3
 
 
-class Dashboard:
-    """Constructing one shows that the dashboard answers."""
+def job_client(settings: Settings) -> JobSubmissionClient:
+    """Raises unless the dashboard answers."""
+    url = str(settings.ray_dashboard_url)
+    try:
+        # Else RAY_ADDRESS would win over the argument, and may name another cluster.
+        with _variable("RAY_API_SERVER_ADDRESS", url):
+            return JobSubmissionClient(url)
+    except Exception as error:
+        raise InputError(f"Cannot use the Ray dashboard at {url}: {error}") from None
 
+
+class Dashboard:
     def __init__(self, stores: Stores) -> None:
-        self._stores, url = stores, str(stores.settings.ray_dashboard_url)
-        try:
-            # Else RAY_ADDRESS would win over the argument, and may name another cluster.
-            with _variable("RAY_API_SERVER_ADDRESS", url):
-                self._client = JobSubmissionClient(url)
-        except Exception as error:
-            raise InputError(f"Cannot use the Ray dashboard at {url}: {error}") from None
+        self._stores, self._client = stores, job_client(stores.settings)
 
     def finish(self, submission: int, *, wait: bool) -> None:
         """Raises LostError if the job fails. The changes are then free for another runner."""
