@@ -1,7 +1,7 @@
 """The Python door to a project."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from functools import cached_property, partial
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.engine import Engine
     from fulmen.platform.ingest import IngestReport, Progress, ReadArguments
+    from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
     from fulmen.platform.stores import Stores
 
 
@@ -70,10 +71,12 @@ class Project:
         found = self._sources.find(source)
 
         from fulmen.platform.ingest import ReadOptions, ingest
+        from fulmen.platform.maintenance import compact_if_due, conform
 
         stores = self._stores
+        conform(stores, [found.source])
         register = partial(found.register, stores.registry)
-        return ingest(
+        report = ingest(
             found.source,
             data,
             stores.log,
@@ -85,6 +88,28 @@ class Project:
             idempotency_key=idempotency_key,
             progress=progress,
         )
+        compact_if_due(stores, source)
+        return report
+
+    def erase(self, source: str, entity: Mapping[str, object] | None = None, /, **values: object) -> "EraseReport":
+        """Removes the rows that have all these values from every store, as in `erase("clicks", user_id=7)`."""
+        from fulmen.platform.maintenance import erase
+
+        if not isinstance(source, str) or not isinstance(entity, Mapping | None):
+            raise InputError('erase takes the name of a source and some values, as in erase("clicks", user_id=7).')
+        return erase(self._stores, source, {**(entity or {}), **values})
+
+    def compact(self) -> "CompactReport":
+        """Merges the event log's small files, and purges the rows that are past their retention."""
+        from fulmen.platform.maintenance import compact
+
+        return compact(self._stores)
+
+    def doctor(self, *, rebuild: bool = False) -> "DoctorReport":
+        """Checks the three stores against each other, after building the online one anew if asked to."""
+        from fulmen.platform.maintenance import doctor
+
+        return doctor(self._stores, rebuild=rebuild)
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
@@ -135,7 +160,11 @@ class Project:
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""
-        return self._stores.engine()
+        from fulmen.platform.maintenance import keep_level_for
+
+        engine = self._stores.engine()
+        keep_level_for(engine, self._stores)
+        return engine
 
     def backfill(
         self,

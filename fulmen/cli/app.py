@@ -19,7 +19,7 @@ from fulmen.cli.storage import compact, doctor, erase
 from fulmen.cli.token import token
 from fulmen.cli.verify import verify
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback()

@@ -22,7 +22,7 @@ def get(
     as_json: AsJson = False,
 ) -> None:
     """Answer one request, with no server."""
-    request = _read_request(fields or [])
+    request = read_fields(fields or [])
     with working("Computing"):
         result = open_project(ctx).engine().get(request, at=at, features=split_features(features), model=model)
     values = _with_json_keys(result.to_dict())
@@ -36,7 +36,7 @@ def get(
     _describe_errors(errors)
 
 
-def _read_request(fields: list[str]) -> dict[str, str]:
+def read_fields(fields: list[str]) -> dict[str, str]:
     """The values stay text: the engine reads each by its field's declared type."""
     request: dict[str, str] = {}
     for field in fields:

@@ -14,7 +14,7 @@ Targets = Annotated[
     list[str] | None,
     typer.Argument(metavar="GLOB or FILE", help="Feature names, globs, or files in the project. Default: all."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Release held definitions too.")]
+Force = Annotated[bool, typer.Option("--force", help="Release held definitions, and redefined sources, too.")]
 Accept = Annotated[bool, typer.Option("--accept", help="Pass an intended shift in a model's feature, on record.")]
 
 #: More features than this with one fault at one line are told of once.
@@ -68,6 +68,9 @@ def _describe(report: ReleaseReport, released: str) -> None:
         say(f"Accepted for {name}: {shift}", "yellow")
     if report.sources:
         say(f"New or extended sources: {some(report.sources)}")
+    for source, how in report.redefined.items():
+        say(f"{source} is redefined. {how}", "yellow")
+        say(f"  Touches: {', '.join(report.touched[source]) or 'no live feature'}")
     if report.held:
         say(f"Held: {some(report.held)}", "yellow")
         say("  Each equals a version that was replaced, rolled back or retired. --force brings one back.")

@@ -83,13 +83,15 @@ class Stores:
         are not yet warm.
         """
         from fulmen.platform.engine import Engine
+        from fulmen.platform.maintenance import conform
 
         plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
         # Sources only grow, so those read after the plan hold all that it needs.
         with self.registry.read() as registry:
             sources = registry.sources()
+        conform(self, sources.values())
         # An engine starts while Redis is down, and its features become ready when Redis is back.
-        level = self.online.catch_up if self._redis is None else self._redis.follow
+        level = self.online.catch_up if self._redis is None else self._redis.try_catch_up
         level(self.log, sources.values())
         return Engine(plan, self.online, self.udfs, release)
 

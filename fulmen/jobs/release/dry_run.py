@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fulmen.jobs.release.cases import models_under_check, open_docket, sources_as_proposed
 from fulmen.jobs.release.fit import lacking_columns
+from fulmen.jobs.release.redefinition import with_meaning_of
 from fulmen.jobs.release.tasks import check_models, validate
 from fulmen.jobs.release.verdict import Verdict
 from fulmen.platform.fleet import Workers
@@ -17,7 +19,12 @@ def foresee(stores: Stores, workers: Workers, verdict: Verdict) -> list[Change]:
     """The verdict's changes, as they would end. Only a rollout's gate cannot be foreseen."""
     changes = [change._replace(id=number) for number, change in enumerate(verdict.changes, 1)]
     configs = {change.id: verdict.configs[change.name] for change in changes}
-    settings, submission = stores.settings, verdict.submission
+    # The stored rows keep their meaning in a dry run, so a forced source is tried as they have it.
+    as_stored = {
+        name: with_meaning_of(source, verdict.redefined.get(name, source))
+        for name, source in verdict.submission.sources.items()
+    }
+    settings, submission = stores.settings, replace(verdict.submission, sources=as_stored)
     with stores.registry.read() as registry:
         docket = open_docket(registry, submission, changes, configs, _readers_left(registry, changes))
         sources = sources_as_proposed(registry, submission, changes)

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from fulmen.jobs.release.loading.definitions import SourceDefinition
-from fulmen.jobs.release.sources import Settlement, field_conflict, settle_source
+from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again
 from fulmen.jobs.release.verdict import live_one
-from fulmen.planner.config import load_config
+from fulmen.planner.config import ConfigLoader, load_config
 from fulmen.planner.labels import split_label
-from fulmen.platform.registry import Action, Change, ItemKind, ModelColumn, Place, Reading, Submission, Version
+from fulmen.platform.readers import lookups_in, states_otherwise
+from fulmen.platform.registry import Action, Change, ItemKind, ModelColumn, Reading, Submission, Version
 from fulmen.platform.source import Source
 
 
@@ -21,8 +21,7 @@ def settle_sources(
     settlements = {}
     for name, change in readers.items():
         source = submission.sources[name].with_all() if name in whole else submission.sources[name]
-        definition = SourceDefinition(source, change.file or "", Place(change.file or ""))
-        settlements[name] = settle_source([definition], registered.get(name))
+        settlements[name] = settle_again(source, registered.get(name), change.file or "")
     return settlements
 
 
@@ -46,6 +45,18 @@ def declaration_conflicts(
 def _reads(config: str, source: str, column: str | None) -> bool:
     lookups = load_config(config).needs().lookups
     return column is None or any(index.source == source and column in read for index, read in lookups.items())
+
+
+def outdated_reverts(registry: Reading, reverts: Sequence[Change]) -> dict[int, str]:
+    """The rollbacks to a version that would now read its source in another way than its config says."""
+    features = [change for change in reverts if change.kind == ItemKind.FEATURE]
+    configs = registry.configs({change.name: change.version for change in features if change.version is not None})
+    sources, loader, causes = registry.sources(), ConfigLoader(), {}
+    for change in features:
+        for lookup, _ in lookups_in(loader, configs[change.name]) if change.name in configs else ():
+            if cause := states_otherwise(lookup, sources[lookup.params["source"]]):
+                causes[change.id] = f"version {change.version} was {cause}. Put its definition back and release that."
+    return causes
 
 
 def misfits(registry: Reading, batch: Sequence[Change]) -> dict[int, str]:

@@ -9,7 +9,7 @@ from fulmen.jobs.release.loading.definitions import Definitions, SourceDefinitio
 from fulmen.jobs.release.loading.files import definition_files, file_text
 from fulmen.jobs.release.loading.loader import load_definitions
 from fulmen.jobs.release.selection import unloaded_note
-from fulmen.jobs.release.sources import settle_source
+from fulmen.jobs.release.sources import settle_again, settle_source
 from fulmen.platform.registry import Registry
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -44,9 +44,11 @@ class FoundSource:
         with registry.write() as writing:
             # Settled again, since another process may have registered something else in the meantime.
             registered = writing.sources().get(self.source.name)
-            settled = _settled([self.declarations[0]._replace(source=self.source)], registered)
-            if settled is not None and settled != registered:
-                writing.add_sources([settled])
+            settled = settle_again(self.source, registered, self.declarations[0].file)
+            if settled.disputes:
+                raise DefinitionError(settled.disputes[0].cause)
+            if settled.source is not None and settled.source != registered:
+                writing.add_sources([settled.source])
 
 
 class SourceFinder:

@@ -53,6 +53,10 @@ class ReleaseReport:
     nodes: dict[str, int] = field(default_factory=dict)
     #: The sources that got a new version.
     sources: list[str] = field(default_factory=list)
+    #: Those among them whose time, id or availability was changed, or retention shortened, by force: how.
+    redefined: dict[str, str] = field(default_factory=dict)
+    #: By source, the live features that such a change touches, whether it was forced or refused.
+    touched: dict[str, list[str]] = field(default_factory=dict)
     #: The last release that was made; None after a check, or if nothing changed.
     release: int | None = None
     #: After a rollback: what else is still live of the release that brought the version, and that release.

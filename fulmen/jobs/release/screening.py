@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fulmen.jobs.release.cases import live_specs
-from fulmen.jobs.release.fit import declaration_conflicts, misfits, settle_sources
+from fulmen.jobs.release.fit import declaration_conflicts, misfits, outdated_reverts, settle_sources
 from fulmen.jobs.release.sources import field_conflict
 from fulmen.platform.registry import Action, Change, ItemKind, Move, RequestField, State, Writing
 
@@ -50,7 +50,8 @@ def _current_reverts(registry: Writing, reverts: Sequence[Change]) -> list[Chang
     registry.queue.finish(done, State.LIVE)
     cause = "it was changed again while this waited. See its history, and ask again."
     moved = {one.id: cause for one in reverts if one.id not in done and live.get(one.name) != one.base}
-    return _without(registry, [change for change in reverts if change.id not in done], moved)
+    outdated = outdated_reverts(registry, reverts)
+    return _without(registry, [change for change in reverts if change.id not in done], outdated | moved)
 
 
 def _still_judged(registry: Writing, batch: Sequence[Change]) -> list[Change]:

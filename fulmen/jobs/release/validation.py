@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fulmen.errors import ConfigError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
-from fulmen.jobs.release.sources import field_conflict, settle_source
+from fulmen.jobs.release.sources import Touched, field_conflict, settle_source
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.config import ConfigLoader, needs_of
@@ -32,12 +32,20 @@ class Validator:
     """Holds the sources and fields as settled, and judges each feature against them alone."""
 
     def __init__(
-        self, definitions: Definitions, sources: Mapping[str, Source], fields: Mapping[str, RequestField]
+        self,
+        definitions: Definitions,
+        sources: Mapping[str, Source],
+        fields: Mapping[str, RequestField],
+        force: bool,
+        touched: Touched,
     ) -> None:
         by_name: dict[str, list[SourceDefinition]] = defaultdict(list)
         for definition in definitions.sources:
             by_name[definition.source.name].append(definition)
-        self.settlements = {name: settle_source(group, sources.get(name)) for name, group in by_name.items()}
+        self.settlements = {
+            name: settle_source(group, sources.get(name), force=force, touched=touched)
+            for name, group in by_name.items()
+        }
 
         self._loader = ConfigLoader()
         self._field_definitions = definitions.fields

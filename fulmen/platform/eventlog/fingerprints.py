@@ -15,7 +15,7 @@ Hashes = NDArray[np.uint64]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ALL_BITS = np.uint64(2**64 - 1)
 #: Bounds the arrays that a column passes through, and keeps them in the processor's cache.
-_BYTES_AT_ONCE = 2**19
+_BYTES_AT_ONCE = 2**17
 
 
 def hash_values(column: pa.ChunkedArray, seed: str) -> Hashes:
@@ -37,6 +37,14 @@ def hash_rows(rows: pa.Table, names: Iterable[str]) -> Hashes:
 
 
 def _hash_array(array: pa.Array, seed: np.uint64) -> Hashes:
+    if not pa.types.is_string(array.type):
+        return _hash_each(array, seed)
+    # Most text columns have few values.
+    encoded = array.dictionary_encode(null_encoding="encode")
+    return _hash_each(encoded.dictionary, seed).take(encoded.indices.to_numpy())
+
+
+def _hash_each(array: pa.Array, seed: np.uint64) -> Hashes:
     dtype = dtype_of(array)
     if dtype.is_pooled:
         binary = pack(dtype, array)

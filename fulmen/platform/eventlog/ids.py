@@ -119,19 +119,19 @@ class IdIndex:
     def remove(self, batch: BatchIds) -> None:
         for entries in batch.in_shares():
             stored, _ = self._read(entries)
-            self._delete(np.unique(_buckets(entries)))
+            self._delete(_distinct_buckets(entries))
             kept, _, is_other = _match(entries[:, :ROW], stored)
             self._insert(kept[is_other])
 
-    def count_missing(self, batch: BatchIds) -> int:
-        return sum(int(_match(self._read(entries)[0], entries)[2].sum()) for entries in batch.in_shares())
+    def count_missing(self, entries: Entries) -> int:
+        return int(_match(self._read(entries)[0], entries)[2].sum())
 
     def clear(self) -> None:
         self._connection.execute(schema.ids.delete().where(_ids.source == self._source))
 
     def _read(self, entries: Entries) -> tuple[Entries, NDArray[np.int64]]:
         """What the entries' buckets hold, and which of them are in too many pieces."""
-        wanted = {"name": self._source, "buckets": np.unique(_buckets(entries)).tolist()}
+        wanted = {"name": self._source, "buckets": _distinct_buckets(entries).tolist()}
         pieces = self._connection.execute(_PIECES, wanted).all()
         buckets, counts = np.unique(np.array([piece[0] for piece in pieces], np.int64), return_counts=True)
         stored = np.frombuffer(b"".join([piece[1] for piece in pieces]), _WORD).reshape(-1, ROW)
@@ -143,8 +143,10 @@ class IdIndex:
     def _insert(self, entries: Entries) -> None:
         if not len(entries):
             return
-        entries = entries[np.argsort(entries[:, HIGH], kind="stable")]
-        buckets, starts = np.unique(_buckets(entries), return_index=True)
+        entries = entries.take(np.argsort(entries[:, HIGH]), axis=0)
+        every = _buckets(entries)
+        starts = np.flatnonzero(np.diff(every, prepend=-1))
+        buckets = every[starts]
         data, size = entries.astype(_WORD).tobytes(), ROW * _WORD.itemsize
         spans = pairwise([*(starts * size).tolist(), len(data)])
         pieces = [
@@ -158,16 +160,21 @@ def _buckets(entries: Entries) -> NDArray[np.int64]:
     return (entries[:, HIGH] >> np.uint64(64 - _BUCKET_BITS)).astype(np.int64)
 
 
+def _distinct_buckets(entries: Entries) -> NDArray[np.int64]:
+    return np.flatnonzero(np.bincount(_buckets(entries)))
+
+
 def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArray[np.bool_]]:
     """The entries in another order, the content of the first row with each one's id, and whether it is that row."""
     # Most stored entries share only a bucket with a new one.
     rough = np.zeros(2**20, np.bool_)
-    rough[entries[:, LOW] % len(rough)] = True
-    earlier = earlier[rough[earlier[:, LOW] % len(rough)]]
+    rough[entries[:, LOW] & np.uint64(len(rough) - 1)] = True
+    earlier = earlier[rough[earlier[:, LOW] & np.uint64(len(rough) - 1)]]
     both = np.concatenate([earlier[:, :ROW], entries[:, :ROW]])
-    order = np.argsort(both[:, HIGH], kind="stable")
+    order = np.argsort(both[:, HIGH])
     high, low = both[order, HIGH], both[order, LOW]
-    if ((high[1:] == high[:-1]) & (low[1:] != low[:-1])).any():
+    if (high[1:] == high[:-1]).any():
+        # Far slower, but it keeps the rows of one id in their order.
         order = np.lexsort((both[:, LOW], both[:, HIGH]))
         high, low = both[order, HIGH], both[order, LOW]
     is_first = np.ones(len(order), np.bool_)

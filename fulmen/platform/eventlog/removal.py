@@ -76,13 +76,17 @@ def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
         return replace(latest, generation=new_generation())
 
     with log.manifest.transaction(write=True) as manifest:
-        manifest.set_head(erasures=manifest.head.erasures + 1)
         contents = manifest.contents(source)
         if contents is not None:
             manifest.put_contents(replace(contents, erasing=", ".join(entity)))
     erased = 0 if contents is None else _remove(log, contents, _holding(log, entity, test), test, finish)
     _sweep_entity(log, source, entity, test)
     return erased
+
+
+def count_erasure(log: EventLog) -> None:
+    with log.manifest.transaction(write=True) as manifest:
+        manifest.set_head(erasures=manifest.head.erasures + 1)
 
 
 def end_erasure(log: EventLog, source: str) -> None:

@@ -25,12 +25,12 @@ def lags_behind(contents: Contents | None, source: Source) -> bool:
     return not contents.has_shape_of(source) or (INGESTED in source.columns and INGESTED not in contents.columns)
 
 
-def reshape(log: EventLog, name: str, registered: Callable[[], Source]) -> None:
+def reshape(log: EventLog, name: str, registered: Callable[[], Source | None]) -> None:
     """All or nothing, and writers wait. The source is asked for under the lock, so no stale one can turn it back."""
     replaced: list[LogFile] = []
     with ExitStack() as cleaning, log.manifest.transaction(write=True) as manifest:
         source, contents = registered(), manifest.contents(name)
-        if contents is None or not lags_behind(contents, source):
+        if source is None or contents is None or not lags_behind(contents, source):
             return
         if not contents.has_shape_of(source):
             replace(contents, time=source.time, id=source.id).check(source)

@@ -48,7 +48,7 @@ class Sampler:
     def __init__(self, log: EventLog, sources: Mapping[str, Source], size: int) -> None:
         self._log, self._sources, self._size = log, sources, size
         stored = {name: log.contents(name) for name in sorted(sources)}
-        self._stored = {name: contents for name, contents in stored.items() if contents is not None}
+        self._stored = {name: contents for name, contents in stored.items() if contents and contents.rows}
         self._columns: dict[tuple[str, str], pa.Array] = {}
 
     def recipe(self, nodes: Sequence[Node]) -> Recipe | None:

@@ -1,0 +1,116 @@
+"""Checks the registry, the event log and the online store, each by itself and against the others."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from fulmen.errors import FulmenError
+from fulmen.platform.eventlog import Contents
+from fulmen.platform.eventlog.checking import check_files
+from fulmen.platform.eventlog.draft import unlisted_files
+from fulmen.platform.eventlog.reshaping import lags_behind
+from fulmen.platform.maintenance.tidying import conform, registered_sources
+from fulmen.platform.online.checking import check
+from fulmen.platform.readers import served_lookups, states_otherwise
+from fulmen.platform.source import Source
+
+if TYPE_CHECKING:
+    from fulmen.platform.stores import Stores
+
+_REBUILD = "`fulmen doctor --rebuild` builds it anew from the event log."
+
+
+@dataclass(frozen=True)
+class DoctorReport:
+    problems: list[str]
+    #: Worth knowing, but no fault.
+    notes: list[str]
+    #: In the event log, by source.
+    rows: dict[str, int]
+    rebuilt: bool
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok} | asdict(self)
+
+
+def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
+    """Reads every row of every store. A store that cannot be read is a problem in the report, not an exception."""
+    problems: list[str] = []
+    notes: list[str] = []
+    rows: dict[str, int] = {}
+    rebuilt = False
+
+    @contextmanager
+    def reporting() -> Iterator[None]:
+        try:
+            yield
+        except FulmenError as error:
+            if str(error) not in problems:
+                problems.append(str(error))
+
+    with reporting():
+        sources = registered_sources(stores)
+        with reporting():
+            problems += _registry_faults(stores, sources)
+        log = stores.log
+        if rebuild:
+            with reporting():
+                conform(stores, sources.values())
+                stores.online.rebuild(log, sources.values())
+                rebuilt = True
+        stored = log.all_contents()
+        for name in sorted(sources.keys() | stored.keys()):
+            source, contents = sources.get(name), stored.get(name)
+            rows[name] = 0 if contents is None else contents.rows
+            with reporting():
+                damage = [] if contents is None else check_files(log, name)
+                problems += damage + _disagreements(source, contents)
+                if source is not None and not damage:
+                    problems += [f"{fault} {_REBUILD}" for fault in check(stores.online, log, source)]
+        if unlisted := len(unlisted_files(log.manifest, log.folder)):
+            notes.append(
+                f"Files in the event log's folder that are not part of it: {unlisted:,}. Their writers are at work or "
+                "were killed. They are never read, and are deleted after a day."
+            )
+    return DoctorReport(problems, notes, rows, rebuilt)
+
+
+def _registry_faults(stores: "Stores", sources: Mapping[str, Source]) -> list[str]:
+    faults = [f"{name} is live but left out of the plan: {cause}" for name, cause in stores.plan().skipped.items()]
+    causes: dict[str, list[str]] = {}
+    with stores.registry.read() as registry:
+        for feature, lookup, _ in served_lookups(registry):
+            name, key = lookup.params["source"], tuple(lookup.params["key"])
+            if name not in sources or key not in sources[name].keys:
+                cause: str | None = f"{name} is not registered with the key ({', '.join(key)})"
+            else:
+                cause = states_otherwise(lookup, sources[name])
+            if cause is not None and feature not in causes.setdefault(cause, [])[-1:]:
+                causes[cause].append(feature)
+    return faults + [f"Release or retire {', '.join(features)}: {cause}." for cause, features in causes.items()]
+
+
+def _disagreements(source: Source | None, contents: Contents | None) -> list[str]:
+    if contents is None:
+        return []
+    name = contents.source
+    faults = []
+    if contents.erasing is not None:
+        faults.append(f"An erase of {name} by {contents.erasing} has not finished. Run the same `fulmen erase` again.")
+    if source is None:
+        return [*faults, f"The event log has rows of {name}, which is not registered. Declare it, and release."]
+    if lags_behind(contents, source):
+        return [
+            *faults,
+            f"The rows of {name} are not yet under its new time, id or available_at. Run `fulmen compact`.",
+        ]
+    return faults + [
+        f'Column "{column}" of {name} is stored as {contents.columns[column]} but registered as {dtype}.'
+        for column, dtype in source.columns.items()
+        if contents.columns.get(column, dtype) != dtype
+    ]

@@ -1,0 +1,87 @@
+"""Removes an entity from every store. Each step is safe to take again, so running it again finishes it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from fulmen.errors import InputError, NotFoundError, suggestion
+from fulmen.masking import masked
+from fulmen.operators.types import Kind
+from fulmen.planner.arrow import arrow_type
+from fulmen.platform.eventlog import removal
+from fulmen.platform.maintenance.tidying import conform, registered_sources
+from fulmen.platform.source import Source
+from fulmen.platform.values import read_value
+
+if TYPE_CHECKING:
+    from fulmen.platform.stores import Stores
+
+
+@dataclass(frozen=True)
+class EraseReport:
+    source: str
+    #: Removed by this call.
+    rows: int
+    logged_requests: int
+    #: Where the entity may still be.
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseReport:
+    from fulmen.platform import request_log
+
+    sources = registered_sources(stores)
+    if name not in sources:
+        raise NotFoundError(f'There is no registered source "{name}".{suggestion(name, sources)}')
+    source, log, online = sources[name], stores.log, stores.online
+    values = _read_entity(source, entity)
+
+    conform(stores, [source])
+    rows = removal.erase(log, name, values)
+    online.catch_up(log, [source])
+    with online.writing(name) as writer:
+        # A rebuild that was killed may have left a space behind.
+        state = writer.state()
+        writer.keep_only(None if state is None else state.space)
+        writer.flush()
+    online.scrub()
+    # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
+    removal.count_erasure(log)
+    requests = sum(request_log.erase(stores, column, value.as_py()) for column, value in values.items())
+    removal.end_erasure(log, name)
+    return EraseReport(name, rows, requests, _notes(source, sources, set(values)))
+
+
+def _read_entity(source: Source, entity: Mapping[str, object]) -> dict[str, pa.Scalar]:
+    columns = {name: dtype for name, dtype in source.input_columns.items() if dtype.kind is not Kind.VECTOR}
+    if not entity:
+        example = next((key[0] for key in source.keys if key), "KEY")
+        raise InputError(f"Say whose rows of {source.name} to erase, as in {example}=VALUE.")
+    values = {}
+    for name, given in entity.items():
+        if name not in columns:
+            raise InputError(f'{source.name} has no column "{name}" to erase by.{suggestion(str(name), columns)}')
+        value = read_value(given, columns[name], f'the value of "{name}"')
+        if value is None:
+            raise InputError(f'The value of "{name}" is null, which names no entity.')
+        values[name] = pa.scalar(value, arrow_type(columns[name]))
+    return values
+
+
+def _notes(source: Source, sources: Mapping[str, Source], columns: set[str]) -> list[str]:
+    notes = []
+    if source.path is not None:
+        notes.append(
+            f"The files at {masked(source.path)} are yours and were not touched. Backfill reads {source.name} from "
+            "them, so remove the rows there too."
+        )
+    if others := sorted(name for name, other in sources.items() if other != source and columns <= set(other.columns)):
+        notes.append(
+            f"Other sources have {' and '.join(sorted(columns))} too, and were not erased: {', '.join(others)}."
+        )
+    return notes
