@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from fulmen.errors import InputError, NotFoundError
+from fulmen.errors import InputError
 from fulmen.jobs.release.cluster.dispatch import carry_out, run_step
 from fulmen.jobs.release.cluster.steps import Step
 from fulmen.jobs.release.report import Options, ReleaseReport, current_user
@@ -19,6 +19,8 @@ from fulmen.platform.settings import load_settings
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from fulmen.jobs.backfill import BackfillReport
+    from fulmen.jobs.backfill.doors import BackfillArguments
     from fulmen.jobs.release.registration import SourceFinder
     from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.engine import Engine
@@ -174,30 +176,38 @@ class Project:
         model: str | None = None,
         out: str | os.PathLike[str] | None = None,
         strict: bool = True,
+        *,
+        dataset: bool | None = None,
+        **more: "Unpack[BackfillArguments]",
     ) -> "pa.Table":
         """Every row, in its order, and then each feature (a model's, some, or all) as it stood at the row's `time`.
 
-        `rows` is anything that `ingest` takes, and `out` a Parquet file to write. A value that is not ready is an
-        error, or null with `strict=False`.
+        `rows` is anything that `ingest` takes, or a Ray Dataset, for which one is returned unless `dataset=False`.
+        `out` is a Parquet file to write as well. A value that is not ready is an error, or null with `strict=False`.
+        `labels` adds labels, `draft` uses the definition files, and `repeat` takes all from an earlier result. What
+        does not fit in memory is returned mapped from temporary files.
         """
-        program = self._stores.plan().select(features, model)
-        if features is None and not program.names:
-            raise NotFoundError("No feature is live, so there is nothing to backfill. Release some first.")
-        with self._stores.registry.read() as registry:
-            sources = registry.sources()
+        from fulmen.jobs.backfill.doors import Asked, for_result
 
-        from fulmen.jobs.backfill import backfill
+        return for_result(self._stores, Asked(rows, time, features, model, out, strict, more), dataset=dataset)
 
-        return backfill(
-            program,
-            sources,
-            self._stores.log,
-            rows,
-            time=time,
-            out=out,
-            strict=strict,
-            udf_timeout=self.settings.udf_timeout,
-        )
+    def write_backfill(
+        self,
+        rows: object,
+        out: str | os.PathLike[str],
+        time: str = "ts",
+        features: Sequence[str] | None = None,
+        model: str | None = None,
+        strict: bool = True,
+        *,
+        submit: bool = False,
+        wait: bool = True,
+        **more: "Unpack[BackfillArguments]",
+    ) -> "BackfillReport":
+        """`backfill` to a file alone, with a report in place of the table. `submit` runs it as a Ray job."""
+        from fulmen.jobs.backfill.doors import Asked, for_report
+
+        return for_report(self._stores, Asked(rows, time, features, model, out, strict, more), submit=submit, wait=wait)
 
     def verify(
         self,

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 import fulmen as fm
-from fulmen.jobs.backfill import backfill
+from fulmen.jobs.backfill import Options, Selection, backfill
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.plan import build_plan
@@ -15,6 +15,7 @@ from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.ingest import ingest
 from fulmen.platform.online import LmdbStore
+from fulmen.platform.settings import Settings
 
 #: Stands for a value that is not ready.
 FAILED = Ellipsis
@@ -83,7 +84,7 @@ def compute(function, types, rows):
 class Workbench:
     def __init__(self, path):
         self.log, self.store = EventLog(path / "log"), LmdbStore(path / "online")
-        self.sources = {}
+        self.settings, self.sources = Settings(root=path, data_dir=path), {}
 
     def declare(self, kind, *arguments, with_all=False, **options):
         """Calls `fm.events` or `fm.table`, and gives the source its place in the online store."""
@@ -105,8 +106,10 @@ class Workbench:
     def log_reader(self, program):
         return LogReader(self.log, self.sources, program.needs.lookups)
 
-    def backfill(self, program, rows, **options):
-        return backfill(program, self.sources, self.log, rows, time="at", **options)
+    def backfill(self, program, rows, megabytes=None, **options):
+        selection = Selection(dict(zip(program.names, program.outputs, strict=True)), self.sources)
+        settings = self.settings.model_copy(update={"backfill_megabytes": megabytes})
+        return backfill(settings, self.log, selection, rows, Options("at", **options))
 
     def values(self, features, request, at):
         """The features as they are served, having checked that a backfill computes the same."""

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.backfill import NOT_READY_KEY, backfill
+from fulmen.jobs.backfill import NOT_READY_KEY, Options, Selection, backfill
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.platform.stores import Stores
 from tests.storage import EVENTS, Storage, events, fetch, rows_of
@@ -134,7 +134,7 @@ def test_bad_rows_are_refused_and_write_nothing(project, tmp_path, rows, cause):
 def test_a_value_that_is_not_ready_fails_or_is_counted(project, tmp_path, caplog):
     rows = [{"user": "007", "factor": factor, "ts": at(9 - row)} for row, factor in enumerate([2, 2**62, None, 2**61])]
     out = tmp_path / "out" / "rows.parquet"
-    options = {"time": "ts", "features": ["scaled", "orders"], "out": out}
+    options = {"time": "ts", "features": ["scaled", "orders"], "out": out, "overwrite": True}
     project.backfill(rows[:1], **options)
 
     with pytest.raises(fm.NotReadyError, match=r"scaled is not ready for row 2: .*overflow"):
@@ -156,7 +156,7 @@ def test_an_unusable_output_is_refused_and_a_failed_write_leaves_the_old_file(pr
     for unusable in (tmp_path, out / "inside.parquet"):
         with pytest.raises(fm.InputError, match="Cannot write"):
             project.backfill(rows, time="ts", features=["orders"], out=unusable)
-    with pytest.raises(fm.StorageError, match="Cannot write"):
+    with pytest.raises(fm.InputError, match="Parquet cannot hold a column"):
         project.backfill([rows[0] | {"parquet has no empty struct": {}}], time="ts", features=["orders"], out=out)
     assert pq.read_table(out) == before
     assert list(out.parent.iterdir()) == [out]
@@ -164,8 +164,9 @@ def test_an_unusable_output_is_refused_and_a_failed_write_leaves_the_old_file(pr
 
 def test_an_unregistered_source_is_not_ready(project):
     stores = Stores(project.settings)
+    selection = Selection({"orders": stores.plan().config("orders").output}, sources={})
     with pytest.raises(fm.NotReadyError, match="orders is not registered"):
-        backfill(stores.plan().select(["orders"]), {}, stores.log, [{"user": "a", "ts": at(0)}], time="ts")
+        backfill(project.settings, stores.log, selection, [{"user": "a", "ts": at(0)}], Options())
 
 
 def test_the_reader_stays_at_one_log_position(tmp_path):

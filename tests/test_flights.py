@@ -127,6 +127,10 @@ def features_of(row):
 
 
 def test_every_feature_equals_sql_over_the_raw_files(backfilled, tmp_path):
+    assert_equals_sql(backfilled, tmp_path)
+
+
+def assert_equals_sql(backfilled, tmp_path):
     assert backfilled.column_names[-len(SQL) :] == list(SQL)
     assert backfilled.num_columns == len(SQL) + len([*FIELDS, "ts", "arrival_delay"])
     database = duckdb.connect(config={"autoinstall_known_extensions": False})
@@ -160,6 +164,20 @@ def test_served_equals_backfilled_in_both_forms(server, backfilled):
         assert answer["features"] == features_of(row)
         assert dense.to_dict() == features_of(row)
         assert answer["errors"] == dense.errors == {}
+
+
+def test_a_backfill_runs_on_the_servers_ray_while_it_answers(project, server, backfilled):
+    def ask(progress):
+        answers.append(server.client.post("/v1/features", json=query(backfilled.to_pylist()[0])).status_code)
+        own.update(
+            child.name() for child in psutil.Process().children(recursive=True) if child not in server.processes()
+        )
+
+    answers, own, names = [], set(), ["plane_seats"]
+    table = project.backfill(backfilled.select([*FIELDS, "ts"]), features=names, ray=True, progress=ask)
+    assert table.select(names) == backfilled.select(names)
+    assert set(answers) == {200}
+    assert "raylet" not in own
 
 
 def test_both_replicas_answer_from_the_same_plan(project, server):

@@ -1,34 +1,131 @@
 """`fulmen backfill`."""
 
-import json
+import time as clock
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
 from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
-from fulmen.cli.output import count, say, say_json, working
+from fulmen.cli.output import count, say, say_json
+from fulmen.cli.read_options import DecimalMark, Encoding, EpochUnit, Rejects, TimeFormat, Timezone
+from fulmen.errors import InputError
+
+if TYPE_CHECKING:
+    from fulmen.jobs.backfill.options import BackfillReport
+    from fulmen.jobs.backfill.progress import Progress, Watcher
+
+_SECONDS_BETWEEN_LINES = 5
+
+_Labels = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Labels to add after the features.")]
+_Repeat = Annotated[
+    str | None, typer.Option(metavar="PATH", help="An earlier result: use its features, versions and log position.")
+]
+_Position = Annotated[int | None, typer.Option(metavar="N", help="Read the event log as it stood at this position.")]
+_Ray = Annotated[
+    bool | None, typer.Option("--ray/--no-ray", help="Run on Ray, or in this process. Default: by the job's size.")
+]
 
 
 def backfill(
     ctx: typer.Context,
     rows: Annotated[list[Path], typer.Argument(metavar="ROWS", help="Files with request fields and a time.")],
-    time: Annotated[str, typer.Option(metavar="COL", help="The column that holds each row's time.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The Parquet file to write.")],
+    out: Annotated[str, typer.Option(metavar="PATH", help="The Parquet file to write, on a disk or in S3.")],
+    time: Annotated[str | None, typer.Option(metavar="COL", help="The column that holds each row's time.")] = None,
     features: Features = None,
     model: Model = None,
+    labels: _Labels = None,
+    draft: Annotated[bool, typer.Option("--draft", help="Use the definition files, released or not.")] = False,
     strict: Annotated[bool, typer.Option(help="Fail on a value that is not ready, rather than write null.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace whatever is at --out.")] = False,
+    repeat: _Repeat = None,
+    position: _Position = None,
+    ray: _Ray = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Run as a Ray job, which outlives the command.")] = False,
+    wait: Annotated[bool, typer.Option(help="With --submit, follow the job to its end.")] = True,
+    time_format: TimeFormat = None,
+    timezone: Timezone = None,
+    epoch_unit: EpochUnit = None,
+    decimal_mark: DecimalMark = None,
+    encoding: Encoding = None,
+    rejects: Rejects = None,
     as_json: AsJson = False,
 ) -> None:
     """Write training data: each row, with every feature as it stood at the row's time."""
-    from fulmen.jobs.backfill import NOT_READY_KEY
-
-    with working("Backfilling"):
-        table = open_project(ctx).backfill(
-            rows, time=time, features=split_features(features), model=model, out=out, strict=strict
+    if time is None and repeat is None:
+        raise InputError("Name the column that holds each row's time, as in --time ts.")
+    with _showing_progress() as progress:
+        report = open_project(ctx).write_backfill(
+            rows,
+            out,
+            time=time or "",
+            features=split_features(features),
+            model=model,
+            strict=strict,
+            submit=submit,
+            wait=wait,
+            labels=split_features(labels),
+            draft=draft,
+            repeat=repeat,
+            overwrite=overwrite,
+            position=position,
+            ray=ray,
+            progress=progress,
+            rejects=rejects,
+            time_format=time_format,
+            timezone=timezone,
+            epoch_unit=epoch_unit,
+            decimal_mark=decimal_mark,
+            encoding=encoding,
         )
+    shown = report.out if "://" in out else out
     if as_json:
-        not_ready = {} if strict else json.loads(table.schema.metadata[NOT_READY_KEY])
-        say_json({"out": str(out), "rows": table.num_rows, "columns": table.column_names, "not_ready": not_ready})
-        return
-    say(f"Wrote {count(table.num_rows, 'row')} and {count(table.num_columns, 'column')} to {out}.")
+        say_json(asdict(report) | {"out": shown})
+    elif wait:
+        _say_report(report, shown, rejects)
+    else:
+        say(f"Submitted. The job ({report.job}) will write {count(report.rows, 'row')} to {shown}.")
+
+
+def _say_report(report: "BackfillReport", out: str | None, rejects: Path | None) -> None:
+    size = f"{count(report.rows, 'row')} and {count(len(report.columns), 'column')}"
+    say(f"Wrote {size} to {out}, as of log position {report.position:,}.")
+    if report.kept:
+        say(f"Computed {count(len(report.computed), 'feature')}, and kept {len(report.kept):,} that the file had.")
+    if report.resumed_tasks:
+        say(f"Resumed an earlier run, which had finished {count(report.resumed_tasks, 'task')}.")
+    if report.rejected_rows:
+        say(f"Set {count(report.rejected_rows, 'bad row')} aside in {rejects}.", "yellow")
+    for note in report.notes:
+        say(note, "yellow")
+
+
+def describe_progress(progress: "Progress") -> str:
+    if progress.total is None:
+        return f"Read {count(progress.rows, 'row')}"
+    text = f"{progress.rows:,} of {count(progress.total, 'row')}"
+    if progress.rows_per_second is not None and progress.seconds_left is not None:
+        text += f", {progress.rows_per_second:,.0f} rows/s, {timedelta(seconds=round(progress.seconds_left))} left"
+    return f"{text} ({progress.activity})"
+
+
+@contextmanager
+def _showing_progress() -> Iterator["Watcher"]:
+    """On stderr: a line that changes on a terminal, and elsewhere a new one every few seconds."""
+    console, last_said = Console(stderr=True), clock.monotonic()
+
+    def show(progress: "Progress") -> None:
+        nonlocal last_said
+        status.update(Text(text := describe_progress(progress)))
+        if not console.is_terminal and clock.monotonic() - last_said >= _SECONDS_BETWEEN_LINES:
+            last_said = clock.monotonic()
+            console.out(text, highlight=False)
+
+    with console.status("Backfilling") as status:
+        yield show

@@ -111,7 +111,8 @@ def _fetch_for(lookup: _Lookup, frame: Frame, buffer: Buffer) -> Fetch | None:
     scratch = buffer.scratch.at_least(2 * count)
     _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, reach.ahead, count, scratch)
     ranges = scratch[: 2 * count].tolist()
-    # Summaries are cut at one request's edges, so a batch of many times reads the rows.
+    # A batch of many times is quicker to compute from the rows.
     summarised = reach.by_rows < reach.longest and not reach.ahead and buffer.requests.cells.shape[1] == 1
     rows_since = ranges[count] - reach.by_rows if summarised else None
-    return Fetch(lookup.by, keys, ranges[:count], ranges[count:], lookup.is_table, rows_since)
+    span = reach.longest - reach.by_rows
+    return Fetch(lookup.by, keys, ranges[:count], ranges[count:], lookup.is_table, rows_since, span)

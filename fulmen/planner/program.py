@@ -1,6 +1,7 @@
 """A program: the steps that compute one list of features, and nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -142,6 +143,19 @@ class Program:
         for field in self.fields:
             _load_field(buffer, field, fields.get(field.name), None)
         return self._run(buffer, int(times.max()) if len(times) else 0, None)
+
+    @contextmanager
+    def batch(self, times: NDArray[np.int64], reader: Reader, runner: Runner | None) -> Iterator[Buffer]:
+        """For a program with no candidates: the caller fills the slots of `fields`, and then calls `run_steps`."""
+        buffer = self._take_buffer(len(times), 0, times, reader, runner)
+        yield buffer
+        give_back(buffer)
+
+    def run_steps(self, buffer: Buffer) -> NDArray[np.uint32]:
+        """Returns the slot of each feature in the frame of the requests."""
+        for step, _ in self.steps:
+            step.run(buffer.requests, buffer)
+        return self._outputs[False].slots
 
     def _take_buffer(
         self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: Runner | None

@@ -33,6 +33,8 @@ class Fetch(NamedTuple):
     with_previous: bool
     #: If set, a key with a long history may be answered with an outline, and with its rows only from this time on.
     rows_since: int | None = None
+    #: The same for a batch of many times, as the time from each key's `since` on. It pays only to save memory.
+    summarised_span: int = 0
 
 
 class Outline(NamedTuple):

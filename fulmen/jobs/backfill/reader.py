@@ -1,31 +1,60 @@
-"""A Reader over the event log as it stood at one position."""
+"""Readers over events that are held in memory: one partition of a backfill, or the whole of a small log."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MAX, DType
 from fulmen.planner.chunks import TIME, encode_chunks
-from fulmen.planner.chunks.memory import Located, locate
-from fulmen.planner.reader import Fetch, History, Index, Unavailable
+from fulmen.planner.chunks.memory import Located
+from fulmen.planner.reader import Fetch, History, Index, Outline, Unavailable
 from fulmen.platform.eventlog import EventLog
-from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
+from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key
 from fulmen.platform.source import Source
 
 
 @dataclass(frozen=True)
-class _Chunked:
-    """Every chunk of one index, in one buffer."""
+class Facts:
+    """What a plan needs to know of a source, beside its rows."""
+
+    purged_before: int | None = None
+    newest: int | None = None
+    #: Why it cannot be read at all.
+    unavailable: str | None = None
+
+    def answer(
+        self, chunks: Located, spans: NDArray[np.int64], outlines: Mapping[int, Outline]
+    ) -> History | Unavailable:
+        if self.unavailable is not None:
+            return Unavailable(self.unavailable)
+        # Rows past the log's position were never loaded.
+        return History(chunks, spans, INT_MAX, outlines, self.purged_before, self.newest)
+
+
+def unregistered(source: str) -> Facts:
+    return Facts(unavailable=f"the source {source} is not registered")
+
+
+@dataclass(frozen=True)
+class Directory:
+    """Which chunks each key has, and their times."""
 
     numbers: dict[bytes, int]
     #: Key `k` has the chunks from `key_bounds[k]` up to `key_bounds[k + 1]`. One more key, with none, is the unknown.
     key_bounds: NDArray[np.int64]
     first_times: NDArray[np.int64]
     last_times: NDArray[np.int64]
-    chunks: Located
+    #: The events before each chunk, and then all of them.
+    event_bounds: NDArray[np.int64]
+
+    @staticmethod
+    def of(keys: pa.Array, key_bounds: NDArray[np.int64], *chunks: NDArray[np.int64]) -> "Directory":
+        numbers = {key: number for number, key in enumerate(keys.to_pylist())}
+        return Directory(numbers, np.append(key_bounds, key_bounds[-1]), *chunks)
 
     def spans(self, fetch: Fetch) -> NDArray[np.int64]:
         numbers = np.fromiter(map(self.numbers.get, fetch.keys, repeat(len(self.numbers))), np.int64, len(fetch.keys))
@@ -39,6 +68,53 @@ class _Chunked:
         return np.column_stack([start, stop])
 
 
+@dataclass(frozen=True)
+class Chunked:
+    """Every chunk of some events, in one buffer."""
+
+    directory: Directory
+    data: NDArray[np.uint8]
+    offsets: NDArray[np.int64]
+
+    @staticmethod
+    def of(tables: Sequence[pa.Table], key: Sequence[str]) -> "Chunked":
+        """`tables` are in sequence order."""
+        if not sum(map(len, tables)):
+            none, zero = np.zeros(0, np.int64), np.zeros(1, np.int64)
+            return Chunked(Directory.of(pa.array([]), zero, none, none, zero), none.view(np.uint8), zero)
+        events = pa.concat_tables(tables).combine_chunks()
+        groups = group_by_key(events, key, _time_order(events[TIME].to_numpy()))
+        events = events.take(groups.order)
+        bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
+        times = events[TIME].to_numpy()
+        directory = Directory.of(groups.keys, key_bounds, times[bounds[:-1]], times[bounds[1:] - 1], bounds)
+        return Chunked(directory, *encode_chunks(events, bounds))
+
+
+def _time_order(times: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Stable. Sorting (time, place) as one integer is several times as fast as an argsort, where the two fit."""
+    first, bits = int(times.min()), len(times).bit_length()
+    if (int(times.max()) - first).bit_length() + bits > 64:
+        order = np.argsort(times)
+        in_order = times[order]
+        if (in_order[1:] != in_order[:-1]).all():
+            return order
+        times, first = np.empty_like(times), 0
+        times[order] = np.cumsum(np.diff(in_order, prepend=in_order[0]) != 0)
+    packed = (times - first).view(np.uint64) << np.uint64(bits) | np.arange(len(times), dtype=np.uint64)
+    packed.sort()
+    return packed.view(np.int64) & ((1 << bits) - 1)
+
+
+class PartitionReader:
+    def __init__(self, chunked: Chunked, facts: Facts) -> None:
+        self._directory, self._facts = chunked.directory, facts
+        self._chunks = Located(chunked.data.ctypes.data + chunked.offsets[:-1], chunked.data)
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        return [self._facts.answer(self._chunks, self._directory.spans(fetch), {}) for fetch in fetches]
+
+
 class LogReader:
     """Holds in memory the columns that `lookups` name. What is ingested after it is made stays invisible."""
 
@@ -46,47 +122,21 @@ class LogReader:
         self, log: EventLog, sources: Mapping[str, Source], lookups: Mapping[Index, Mapping[str, DType]]
     ) -> None:
         self.position = log.position()
-        self._indexes = {
-            index: _load(log, self.position, sources[index.source], index, columns)
-            for index, columns in lookups.items()
-            if index.source in sources
-        }
+        self._readers = {index: self._load(log, sources, index, columns) for index, columns in lookups.items()}
 
     def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
-        return [self._answer(fetch) for fetch in fetches]
+        return [self._readers[fetch.lookup].read([fetch])[0] for fetch in fetches]
 
-    def _answer(self, fetch: Fetch) -> History | Unavailable:
-        chunked = self._indexes.get(fetch.lookup)
-        if chunked is None:
-            return Unavailable(f"the source {fetch.lookup.source} is not registered")
-        return History(chunked.chunks, chunked.spans(fetch), self.position)
-
-
-def _load(log: EventLog, position: int, source: Source, index: Index, columns: Mapping[str, DType]) -> _Chunked:
-    contents = log.contents(source.name)
-    if contents is None:
-        return _no_rows()
-    contents.check(source)
-    rows = log.read(contents, log.files(source.name, position=position), columns)
-    groups = group_by_key(rows, index.key, time_order(rows))
-    if len(groups.keys) == 0:
-        return _no_rows()
-    rows = rows.take(groups.order)
-    bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
-    data, offsets = encode_chunks(rows, bounds)
-    times = rows[TIME].to_numpy()
-    return _Chunked(
-        numbers={key: number for number, key in enumerate(groups.keys.to_pylist())},
-        key_bounds=np.append(key_bounds, key_bounds[-1]),
-        first_times=times[bounds[:-1]],
-        last_times=times[bounds[1:] - 1],
-        chunks=Located(data.ctypes.data + offsets[:-1], data),
-    )
-
-
-def _no_rows() -> _Chunked:
-    no_times = np.zeros(0, np.int64)
-    return _Chunked({}, np.zeros(2, np.int64), no_times, no_times, locate([]))
+    def _load(
+        self, log: EventLog, sources: Mapping[str, Source], index: Index, columns: Mapping[str, DType]
+    ) -> PartitionReader:
+        source, tables = sources.get(index.source), []
+        facts = Facts() if source else unregistered(index.source)
+        if source and (contents := log.contents(source.name)):
+            contents.check(source)
+            tables = list(log.scan(source, columns, position=self.position))
+            facts = Facts(contents.purged_before, log.newest(source.name, self.position))
+        return PartitionReader(Chunked.of(tables, index.key), facts)
 
 
 def _search(

@@ -133,13 +133,3 @@ def stream_rows(
         [from_memory(data, wanted)] if paths is None else [File(path).input(wanted, options.encoding) for path in paths]
     )
     return RowStream(inputs, time, fields, wanted, options, aside)
-
-
-def read_rows(data: object, time: str, fields: Mapping[str, DType]) -> Rows:
-    stream = stream_rows(data, time, fields)
-    batches = list(stream)
-    return Rows(
-        pa.concat_tables([rows.table for rows in batches] or [stream.schema.empty_table()]),
-        {name: pa.concat_arrays([rows.fields[name] for rows in batches] or [pa.nulls(0)]) for name in fields},
-        np.concatenate([rows.times for rows in batches] or [np.zeros(0, np.int64)]),
-    )

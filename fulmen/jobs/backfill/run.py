@@ -1,143 +1,79 @@
-"""Runs a backfill in this process."""
+"""The ways to run a backfill: for a table, for a file alone, or to replay requests."""
 
-import json
 import logging
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import InputError, NotReadyError, StorageError
-from fulmen.jobs.backfill.reader import LogReader
-from fulmen.jobs.backfill.rows import Rows, read_rows
+from fulmen.jobs.backfill.cluster.access import workers_for
+from fulmen.jobs.backfill.job import Job, Run
+from fulmen.jobs.backfill.options import BackfillReport, Options, Selection
+from fulmen.jobs.backfill.planning import planned
+from fulmen.jobs.backfill.progress import Watcher
+from fulmen.jobs.backfill.space.scratch import private_shelf, scratch_of
+from fulmen.jobs.backfill.space.site import Site
+from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
-from fulmen.planner.program import Program
-from fulmen.planner.reader import Reader
-from fulmen.planner.result import Result
-from fulmen.planner.runner import Runner
+from fulmen.planner.config import Config
 from fulmen.platform.eventlog import EventLog
-from fulmen.platform.eventlog.parquet import write_parquet
-from fulmen.platform.source import Source
-from fulmen.platform.udf.runner import DEFAULT_TIMEOUT, UdfRunner
+from fulmen.platform.settings import Settings
+from fulmen.platform.stores import Stores
 
-#: In the result's schema metadata when `strict=False`: {feature: values that were not ready}, as JSON.
-NOT_READY_KEY = b"fulmen.not_ready"
-
-_MOST_FEATURES_LISTED = 5
+_REPLAYED_AT = "__at"
 
 _logger = logging.getLogger("fulmen.backfill")
 
 
-def backfill(
-    program: Program,
-    sources: Mapping[str, Source],
-    log: EventLog,
-    rows: object,
-    *,
-    time: str,
-    out: str | os.PathLike[str] | None = None,
-    strict: bool = True,
-    udf_timeout: float = DEFAULT_TIMEOUT,
-) -> pa.Table:
+def backfill(settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options) -> pa.Table:
     """Every row in its order, with its own columns and then one per feature. Also written to `out`, if given."""
-    if not isinstance(time, str):
-        raise InputError(f"time= names the column that holds each row's time. It cannot be {type(time).__name__}.")
-    destination = None if out is None else _check_destination(out, log)
-    given = read_rows(rows, time, program.needs.fields)
-    _refuse_clashes(program, given.table.column_names)
-
-    if len(given.times):
-        reader = LogReader(log, sources, program.needs.lookups)
-        # Workers of its own, so that a bad row here switches nothing off for an engine in this process.
-        with UdfRunner(udf_timeout, for_backfill=True) as runner:
-            features, not_ready = _compute(program, given, reader, runner, strict)
-    else:
-        features, not_ready = [pa.array([], arrow_type(dtype)) for dtype in program.types], {}
-
-    # A feature that is just a request field takes the place of that column.
-    columns = dict(zip(given.table.column_names, given.table.columns, strict=True))
-    columns.update(zip(program.names, features, strict=True))
-    table = pa.table(columns, metadata=None if strict else {NOT_READY_KEY: json.dumps(not_ready)})
-    if not_ready:
-        counts = _listed([f"{name} ({count} of {table.num_rows} rows)" for name, count in not_ready.items()])
-        _logger.warning("Values that were not ready are null: %s.", counts)
-    if destination is not None:
-        try:
-            write_parquet(table, destination)
-        except (OSError, pa.ArrowException) as error:
-            raise StorageError(f"Cannot write {destination}: {error}") from error
-    return table
+    with planned(settings, log, selection, rows, options) as (job, site):
+        run = computed(job, site, options.progress)
+        for note in run.report.notes:
+            _logger.warning(note)
+        return _table_of(run, site)
 
 
-def _check_destination(out: object, log: EventLog) -> Path:
-    if not isinstance(out, str | os.PathLike):
-        raise InputError(f"out= is the path of a Parquet file. It cannot be {type(out).__name__}.")
-    try:
-        # Through links, because the file is replaced and not written into.
-        path = Path(out).resolve()
-        if path.is_relative_to(log.path.resolve()):
-            raise InputError(f"Cannot write {out}: that folder is the event log's.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"Cannot write {out}: it is a folder or a device. Name a Parquet file.")
-        folder = next(parent for parent in path.parents if parent.exists())
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot write {out}: {error}") from error
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot write {out}: {folder} is not a writable folder.")
-    return path
+def write_backfill(
+    settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options
+) -> BackfillReport:
+    with planned(settings, log, selection, rows, options) as (job, site):
+        run = computed(job, site, options.progress)
+        run.write(None)
+    return run.report
 
 
-def _refuse_clashes(program: Program, columns: list[str]) -> None:
-    features = set(program.names) - program.passthrough
-    clashes = [f'"{name}"' for name in columns if name in features]
-    if clashes:
-        raise InputError(
-            f"The rows have a column with the name of a feature: {_listed(clashes)}. "
-            "Rename or drop the column, or leave the feature out."
-        )
+def computed(job: Job, site: Site, watcher: Watcher | None) -> Run:
+    run = Run(job, site, watcher)
+    with workers_for(site, on_ray=job.report.on_ray) as workers:
+        run.compute(workers)
+    return run
 
 
-def _compute(
-    program: Program, rows: Rows, reader: Reader, runner: Runner, strict: bool
-) -> tuple[list[pa.ChunkedArray], dict[str, int]]:
-    # Rows that are close in time need few of their keys' chunks.
-    order = np.argsort(rows.times, kind="stable")
-    batches = []
-    counts = np.zeros(len(program.names), np.int64)
-    for start in range(0, len(order), program.batch_rows):
-        batch = order[start : start + program.batch_rows]
-        fields = {name: column.take(batch) for name, column in rows.fields.items()}
-        result = program.run_batch(fields, rows.times[batch], reader, runner)
-        if result.errors:
-            if strict:
-                raise _not_ready(result, batch)
-            counts += np.count_nonzero(~result.ready, axis=0)
-        batches.append(result.to_arrow())
+def _table_of(run: Run, site: Site) -> pa.Table:
+    """The blocks that do not fit in memory are mapped from files, which the system drops with the table."""
+    with private_shelf(scratch_of(site.settings), site.budget.result_bytes) as shelf:
 
-    restored = np.empty_like(order)
-    restored[order] = np.arange(len(order))
-    columns = pa.concat_tables(batches).columns
-    batches.clear()
-    # One column at a time, so that the whole result is never in memory twice.
-    for number, column in enumerate(columns):
-        columns[number] = column.take(restored)
-    return columns, {name: count for name, count in zip(program.names, counts.tolist(), strict=True) if count}
+        def keep(block: pa.Table) -> pa.Table:
+            ((_, part),) = shelf.put("result", block).parts()
+            return shelf.get(part, mapped=True)
+
+        blocks, schema = run.write(keep), run.schema()
+    return pa.concat_tables(blocks).replace_schema_metadata(schema.metadata) if blocks else schema.empty_table()
 
 
-def _not_ready(result: Result, batch: NDArray[np.int64]) -> NotReadyError:
-    name, cause = next(iter(result.errors.items()))
-    row = batch[~result.ready[:, list(result.names).index(name)]].min() + 1
-    others = [other for other in result.errors if other != name]
-    also = f" Also not ready: {_listed(others)}." if others else ""
-    return NotReadyError(
-        f"{name} is not ready for row {row}: {cause.rstrip('.')}.{also} "
-        "A backfill that is not strict stores such values as null."
-    )
-
-
-def _listed(items: list[str]) -> str:
-    more = len(items) - _MOST_FEATURES_LISTED
-    return ", ".join(items[:_MOST_FEATURES_LISTED]) + (f" and {more} more" if more > 0 else "")
+def replay(
+    stores: Stores, configs: Mapping[str, Config], rows: pa.Table, times: NDArray[np.int64], position: int | None = None
+) -> tuple[pa.Table, NDArray[np.bool_]]:
+    """The values for some requests, computed in this process, and which are ready, indexed [row, feature]."""
+    with stores.registry.read() as registry:
+        # Under names of their own, since a feature may have that of a field.
+        outputs = {f"__{number}": config.output for number, config in enumerate(configs.values())}
+        selection = Selection(outputs, registry.sources())
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    timed = pa.table(columns | {_REPLAYED_AT: pa.array(times, arrow_type(DType.DATETIME))})
+    options = Options(_REPLAYED_AT, strict=False, position=position, ray=False)
+    with planned(stores.settings, stores.log, selection, timed, options) as (job, site):
+        run = computed(job, site, None)
+        return _table_of(run, site).select(list(outputs)).rename_columns(list(configs)), run.ready()

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fulmen.operators.blocks import block_kernel
 from fulmen.operators.jit import Ranks, Slots
 from fulmen.operators.node import Node
+from fulmen.operators.sliding import sliding_kernel
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import DType
 from fulmen.operators.windows import CHAIN, TIME_SLOT, Aggregate, AggregateKernel, Chains, value_type
 from fulmen.planner.steps import SlotMap
 
-_EVENTS_WORTH_BLOCKS = 4096
-# About what putting one window together from blocks costs, in events walked.
-_EVENTS_WORTH_A_WINDOW = 200
+EVENTS_WORTH_SLIDING = 4096
+# About what putting one window together from its halves costs, in events walked.
+_EVENTS_WORTH_A_WINDOW = 12
 
 _kernel_for = cache(Aggregate.build_kernel)
 
@@ -35,14 +35,18 @@ class Aggregation(NamedTuple):
     heads: list[Node]
 
     def kernel_for_batch(self, ranks: Ranks, events: int) -> AggregateKernel:
-        """Summaries of blocks, if walking every window would visit the same events again and again."""
-        by_blocks = block_kernel(self.op, self.given)
-        if by_blocks is None or events < _EVENTS_WORTH_BLOCKS:
+        """The sliding one, if walking every window would visit the same events again and again."""
+        sliding = sliding_kernel(self.op, self.given)
+        if sliding is None or events < EVENTS_WORTH_SLIDING:
             return self.kernel
-        totals = ranks.sum(axis=0, dtype=np.int64)
-        walked = totals[self.chains["near_cut"]].sum() - totals[self.far_cuts[self.chains["stop"] - 1]].sum()
-        cost_of_blocks = 2 * events * len(self.chains) + _EVENTS_WORTH_A_WINDOW * len(ranks) * len(self.far_cuts)
-        return by_blocks if walked > cost_of_blocks else self.kernel
+        totals, chains = ranks.sum(axis=0, dtype=np.int64), self.chains
+        windows, longest = chains["stop"] - chains["start"], chains["stop"] - 1
+        walks = np.repeat(totals[chains["near_cut"]], windows) - totals[self.far_cuts]
+        spanned = ranks[-1, chains["near_cut"]].astype(np.int64) - ranks[0, self.far_cuts[longest]]
+        slid = np.minimum(walks, 2 * np.repeat(spanned, windows)).sum()
+        return (
+            sliding if walks[longest].sum() > slid + _EVENTS_WORTH_A_WINDOW * len(ranks) * len(walks) else self.kernel
+        )
 
 
 def chain_up(

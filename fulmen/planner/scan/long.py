@@ -4,6 +4,7 @@ The edges of a scan's windows cut the history into stretches. A stretch is the w
 cached, and the rows in the chunks that its two edges fall in, which are read every time.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -13,12 +14,14 @@ import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.operators.jit import Cells, Ints, Kernel
+from fulmen.operators.sliding import kernel_over_parts
 from fulmen.operators.status import VALID
-from fulmen.operators.summaries import summary_kernels
+from fulmen.operators.summaries import STATE_WORDS, summary_kernels
 from fulmen.operators.types import INT_MAX, INT_MIN
-from fulmen.operators.windows import TIME_SLOT
+from fulmen.operators.windows import TIME_SLOT, Scanned
 from fulmen.planner.buffer import Buffer, Frame
 from fulmen.planner.chunks.decode import measure_groups
+from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS
 from fulmen.planner.chunks.memory import locate
 from fulmen.planner.reader import History, Outline
 from fulmen.planner.scan.chains import Aggregation
@@ -29,6 +32,9 @@ from fulmen.planner.scan.summariser import Part, Summariser
 
 #: A run of at most this many chunks is read. A longer one is merged from about as many shorter runs.
 _FAN_OUT = 8
+#: Of a batch: how many words of summaries it holds at once, and about how many chunks.
+_MOST_WORDS = 1 << 20
+_CHUNKS_READ_AT_ONCE = 32
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -54,11 +60,14 @@ class LongHistories:
         return Summariser(self._events, self._aggregations)
 
     def run(self, frame: Frame, buffer: Buffer, lookup_slot: int, history: History) -> bool:
-        """All rows of the frame have one time. Returns whether a lookup has failed on the way."""
+        """Returns whether a lookup has failed on the way."""
         at, failed = int(frame.cells[TIME_SLOT, 0]), False
         for key, outline in history.outlines.items():
             rows = np.flatnonzero((frame.cells[lookup_slot] == key) & (frame.status[lookup_slot] == VALID))
             try:
+                if buffer.requests.cells.shape[1] > 1:
+                    self._run_batch(frame, buffer, rows, outline, history.watermark)
+                    continue
                 states, newer_parts = self._stretches(buffer, outline, history.watermark, at - self._selection.ages)
             except StorageError as error:
                 frame.status[lookup_slot, rows], failed = buffer.status_for(str(error)), True
@@ -69,6 +78,44 @@ class LongHistories:
                 outputs = rows, aggregation.first_slot, frame.cells, frame.status
                 buffer.strings.fill(kernels.finish.run, states, first_word, *windows, at, *outputs)
         return failed
+
+    def _run_batch(self, frame: Frame, buffer: Buffer, rows: Ints, outline: Outline, watermark: int) -> None:
+        """The edges of all rows' windows cut the history into parts, along whose summaries the windows slide."""
+        at, ages, cut_edges = frame.cells[TIME_SLOT], self._selection.ages, self._selection.cut_edges
+        rows, size = rows[np.argsort(at[rows])], max(1, _MOST_WORDS // (len(ages) * self._summariser.words))
+        for some in (rows[start : start + size] for start in range(0, len(rows), size)):
+            edges, places = np.unique(at[some][:, None] - ages, return_inverse=True)
+            opened, closed = (np.bincount(places[:, edge], minlength=len(edges)) for edge in (-1, 0))
+            states = self._parts(buffer, outline, watermark, edges, np.flatnonzero(np.cumsum(opened - closed)))
+            ranks, scratch = places[:, cut_edges].astype(np.uint32, order="C"), buffer.scratch.at_least(MAX_CHUNK_ROWS)
+            while True:
+                results, pool = (frame.cells, frame.status, some, at), buffer.strings.pool
+                scanned = Scanned(*results, states, frame.status, cut_edges, ranks, scratch, pool)
+                for aggregation, _, first_word, _ in self._summariser.aggregations:
+                    chains = aggregation.chains.copy()
+                    chains["value"] = first_word + STATE_WORDS * np.arange(len(chains))
+                    kernel = kernel_over_parts(aggregation.op, aggregation.given)
+                    kernel.run(scanned, aggregation.first_slot, chains, aggregation.far_cuts)
+                if not buffer.strings.grow_if_full():
+                    break
+
+    def _parts(self, buffer: Buffer, outline: Outline, watermark: int, edges: Ints, needed: Ints) -> Cells:
+        """The summaries of what lies from each edge to the next, oldest first. Those not `needed` are left empty."""
+        ended, begun = outline.last_times.searchsorted(edges).tolist(), outline.first_times.searchsorted(edges).tolist()
+        times, states = edges.tolist(), np.zeros((len(edges), self._summariser.words), np.int64)
+        short: dict[int, dict[int, tuple[range, int, int]]] = defaultdict(dict)
+        for part in needed.tolist():
+            chunks, span = range(ended[part], begun[part + 1]), (times[part], times[part + 1])
+            if len(chunks) > _FAN_OUT and (start := begun[part]) < (stop := min(ended[part + 1], outline.closed)):
+                ends = [(range(stop, chunks.stop), *span), (range(chunks.start, start), *span)]
+                newer, older = self._read(buffer, outline, watermark, ends)
+                whole = self._whole_chunks(buffer, outline, watermark, start, stop)
+                states[part] = self._summariser.combine(buffer, [newer, whole, older])
+            elif chunks:
+                short[chunks.start // _CHUNKS_READ_AT_ONCE][part] = (chunks, *span)
+        for parts in short.values():
+            states[list(parts)] = self._read(buffer, outline, watermark, list(parts.values()))
+        return states
 
     def _stretches(self, buffer: Buffer, outline: Outline, watermark: int, edges: Ints) -> tuple[Cells, Ints]:
         """The summaries of the parts between the edges, newest first, and how many are newer than each edge."""

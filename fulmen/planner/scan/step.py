@@ -12,7 +12,7 @@ from fulmen.operators.windows import TIME_SLOT, Scanned
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
-from fulmen.planner.scan.chains import chain_up
+from fulmen.planner.scan.chains import EVENTS_WORTH_SLIDING, chain_up
 from fulmen.planner.scan.events import Events
 from fulmen.planner.scan.failures import DEPENDENCY, FILTERED, spread_event_failures, spread_request_failures
 from fulmen.planner.scan.groups import form_groups, slices, sort_rows
@@ -111,6 +111,10 @@ class Scan:
         at, own = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
         is_batch = buffer.requests.cells.shape[1] > 1
+        if is_batch and len(matches) and events >= EVENTS_WORTH_SLIDING:
+            # Windows slide only along the events of one value.
+            order = np.argsort(matches[::2], kind="stable")
+            rows, ranks = rows[order], ranks[order]
         while True:
             scanned = Scanned(
                 frame.cells,

@@ -79,6 +79,11 @@ class Transaction:
     def has_batch(self, source: str, batch: Batch) -> bool:
         return bool(self.connection.scalar(_BATCH, {"name": source, "last": batch.last_sequence}) == batch.id)
 
+    def has_forgotten(self, source: str, batch: Batch) -> bool:
+        """Whether it is older than all that are remembered."""
+        oldest = self.connection.scalar(sa.select(sa.func.min(_batches.last_sequence)).filter_by(source=source))
+        return oldest is not None and batch.last_sequence < oldest
+
     def add_batch(self, source: str, batch: Batch) -> None:
         self.connection.execute(_ADD_BATCH, {"source": source, "last_sequence": batch.last_sequence, "id": batch.id})
         self.set_head(position=batch.last_sequence)

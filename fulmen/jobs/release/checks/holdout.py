@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pyarrow as pa
 
 from fulmen.errors import FulmenError
-from fulmen.jobs.backfill import NOT_READY_KEY, backfill
+from fulmen.jobs.backfill import NOT_READY_KEY, Options, Selection, backfill
 from fulmen.jobs.release.cases import ModelUnderCheck
 from fulmen.jobs.release.checks.caller import CheckProcess
 from fulmen.jobs.release.checks.sample import Sampler
@@ -15,7 +15,6 @@ from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import ConfigLoader, needs_of
-from fulmen.planner.program import Program
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
@@ -100,11 +99,8 @@ class _Holdout:
                 self._faults[name] = f"it is not ready in {count:,} rows of the holdout of the model {model}."
 
     def _backfill(self, outputs: Mapping[str, Node]) -> tuple[pa.Table, dict[str, int]]:
-        program = Program("holdout", outputs)
-        log, timeout = self._stores.log, self._stores.settings.udf_timeout
-        table = backfill(
-            program, self._sources, log, self._rows, time=self._spec.time, strict=False, udf_timeout=timeout
-        )
+        selection, options = Selection(outputs, self._sources), Options(self._spec.time, strict=False, ray=False)
+        table = backfill(self._stores.settings, self._stores.log, selection, self._rows, options)
         return table.replace_schema_metadata(), json.loads(table.schema.metadata[NOT_READY_KEY])
 
     def _rows_for(self, outputs: Sequence[Node]) -> object:

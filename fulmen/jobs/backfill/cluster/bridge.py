@@ -1,0 +1,49 @@
+"""The driver of a backfill's Ray job: it joins or starts a Ray, and passes tasks and receipts on."""
+
+import os
+import sys
+from contextlib import closing, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from fulmen.platform.local_ray import start_local_ray
+from fulmen.platform.servers import Outcome, RayAccess
+
+
+def _connect(access: RayAccess | None, folder: Path) -> None:
+    if access is None:
+        start_local_ray(folder)
+        return
+    os.environ.update({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **access.environment})
+    from ray.job_config import JobConfig
+
+    from fulmen.platform.cluster import join
+
+    # The workers of a server's own Ray would otherwise start in its private home.
+    runtime_env = {"env_vars": {"HOME": str(Path.home())}} if access.environment else None
+    join(access.address, job_config=JobConfig(metadata={"fulmen": "backfill"}), runtime_env=runtime_env)
+
+
+def _main(command: Connection, folder: Path) -> None:
+    access, address = command.recv()
+    command.send(connected := Outcome.of(_connect, access, folder))
+    if connected.error:
+        return
+    from fulmen.jobs.backfill.cluster.on_ray import RayTasks
+
+    # The command says nothing while tasks run, so anything to read is the end of the connection.
+    tasks = RayTasks(address, is_abandoned=command.poll)
+    while True:
+        group, calls = command.recv()
+        with closing(tasks.run(group, calls)) as finished:
+            for _ in calls:
+                command.send(outcome := Outcome.of(partial(next, finished)))
+                if outcome.error:
+                    return
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    with suppress(EOFError, ConnectionError):
+        _main(Connection(int(sys.argv[1])), Path(sys.argv[2]))

@@ -1,0 +1,140 @@
+"""Sends a backfill off as a job that outlives the command, once its rows have been checked and laid out."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from fulmen import errors
+from fulmen.errors import FulmenError, InputError, StorageError
+from fulmen.jobs.backfill.cluster import submitted
+from fulmen.jobs.backfill.cluster.access import is_connected
+from fulmen.jobs.backfill.cluster.submitted import PREFIX, Order
+from fulmen.jobs.backfill.options import BackfillReport, Options, Selection
+from fulmen.jobs.backfill.planning import planned
+from fulmen.jobs.backfill.progress import Progress, Watcher
+from fulmen.platform.children import child_environment
+from fulmen.platform.eventlog import EventLog
+from fulmen.platform.servers import LostError
+from fulmen.platform.settings import Settings
+
+_ORDER_FILE = "backfill.order"
+_SECONDS_BETWEEN_LOOKS = 0.5
+_LAST_LINES = 3
+
+
+class _Submitted(Protocol):
+    #: Its ID, or where its log is.
+    name: str
+
+    def has_ended(self) -> bool: ...
+
+    def log(self) -> str: ...
+
+
+def submit_backfill(
+    settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options, *, wait: bool
+) -> BackfillReport:
+    """Without `wait`, the report tells only what the job is going to do."""
+    if options.ray is False:
+        raise InputError("A backfill that is submitted runs on Ray. Leave out --no-ray (ray=False).")
+    cluster = None if settings.ray_dashboard_url is None else _JobsApi(settings)
+    with planned(settings, log, selection, rows, replace(options, ray=True)) as (job, site):
+        site.mark()
+        address = site.address()
+    if cluster is None and is_connected():
+        own_ray = {"ray_address": sys.modules["ray"].get_runtime_context().gcs_address}
+        address = replace(address, settings=settings.model_copy(update=own_ray))
+    order = Order(job, address, is_on_cluster=cluster is not None)
+    started: _Submitted = cluster.submit(order) if cluster else _Detached(settings, order)
+    return replace(_follow(started, options.progress) if wait else job.report, job=started.name)
+
+
+def _follow(job: _Submitted, watcher: Watcher | None) -> BackfillReport:
+    while True:
+        has_ended, lines = job.has_ended(), job.log().split("\n")[:-1]
+        said = next((json.loads(line[len(PREFIX) :]) for line in reversed(lines) if line.startswith(PREFIX)), {})
+        if "report" in said:
+            return BackfillReport(**said["report"])
+        if "error" in said:
+            raise getattr(errors, said["error"][0], FulmenError)(said["error"][1])
+        if has_ended:
+            ending = " ".join(line for line in lines[-_LAST_LINES:] if not line.startswith(PREFIX))
+            raise LostError(f"The backfill's job ({job.name}) ended early. Submitting it again resumes it. {ending}")
+        if watcher and "progress" in said:
+            watcher(Progress(**said["progress"]))
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+class _JobsApi:
+    """Constructing one shows that the dashboard answers."""
+
+    def __init__(self, settings: Settings) -> None:
+        from fulmen.jobs.release.cluster.dashboard import job_client
+
+        self._client, self.name = job_client(settings), ""
+
+    def submit(self, order: Order) -> "_JobsApi":
+        with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
+            # In a file, since the dashboard shows a job's command and variables, and URLs hold passwords.
+            Path(folder, _ORDER_FILE).write_bytes(pickle.dumps(order))
+            try:
+                self.name = self._client.submit_job(
+                    entrypoint=f"python -P -m {submitted.__name__} {_ORDER_FILE}",
+                    runtime_env={"working_dir": folder},
+                    metadata={"fulmen": "backfill"},
+                )
+            except (OSError, RuntimeError, ValueError) as error:
+                raise LostError(f"The cluster did not take the backfill: {error}") from None
+        return self
+
+    def has_ended(self) -> bool:
+        try:
+            return self._client.get_job_status(self.name).is_terminal()
+        except (OSError, RuntimeError) as error:
+            raise self._unreachable(error) from None
+
+    def log(self) -> str:
+        try:
+            return self._client.get_job_logs(self.name)
+        except (OSError, RuntimeError) as error:
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: Exception) -> LostError:
+        return LostError(f"The Ray dashboard no longer answers. The job {self.name} may still be running. {error}")
+
+
+class _Detached:
+    """Without a dashboard, the job's driver is a process on this machine, in a session of its own."""
+
+    def __init__(self, settings: Settings, order: Order) -> None:
+        self._log = settings.data_dir / "jobs" / f"backfill-{uuid.uuid4().hex[:12]}.log"
+        self.name, path = str(self._log), self._log.with_suffix(".order")
+        try:
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+            with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                pickle.dump(order, file)
+            with self._log.open("wb") as output:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", submitted.__name__, path],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    env=child_environment(),
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise StorageError(f"Cannot start the backfill's job in {self._log.parent}: {error}") from None
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")

@@ -1,0 +1,141 @@
+"""The Parquet file that a backfill writes. It appears in one step, whole, or not at all."""
+
+import os
+import uuid
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+from pyarrow import fs
+
+from fulmen.errors import InputError, StorageError
+from fulmen.jobs.backfill.blocks import in_runs_of
+from fulmen.jobs.backfill.output.manifest import SEAL_KEY, Manifest, manifest_of, open_parquet, read_manifest
+from fulmen.jobs.backfill.space.locations import Location
+from fulmen.jobs.backfill.space.scratch import private_folder
+from fulmen.jobs.backfill.space.shelf import Shelf
+from fulmen.jobs.backfill.sweeps.graphs import digest_of
+from fulmen.platform.eventlog.parquet import sync_folder
+from fulmen.platform.settings import Settings
+
+_LONGEST_NAME = 50
+#: S3 copies no larger object in one step.
+_MOST_BYTES_MOVED = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class Destination:
+    place: Location
+
+    @staticmethod
+    def of(out: object, settings: Settings, read_in_place: Sequence[str]) -> "Destination":
+        if not isinstance(out, str | os.PathLike):
+            raise InputError(f"out= is the path of a Parquet file. It cannot be {type(out).__name__}.")
+        place = Location.of(out, Path.cwd())
+        for other in (settings.log_url or settings.data_dir / "log", *read_in_place):
+            if place.is_within(Location.of(other, settings.root)):
+                whose = "a source's" if other in read_in_place else "the event log's"
+                raise InputError(f"Cannot write {place}: that place is {whose}.")
+        if place.url is not None:
+            if place.info().type == fs.FileType.Directory:
+                raise InputError(f"Cannot write {place}: it is a folder. Name a Parquet file.")
+            return Destination(place)
+        try:
+            path = Path(place.path)
+            if path.exists() and not path.is_file():
+                raise InputError(f"Cannot write {place}: it is a folder or a device. Name a Parquet file.")
+            folder = next(parent for parent in path.parents if parent.exists())
+        except OSError as error:
+            raise InputError(f"Cannot write {place}: {error}") from error
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"Cannot write {place}: {folder} is not a writable folder.")
+        return Destination(place)
+
+    @property
+    def work(self) -> Shelf:
+        """Hidden, so that no reader of the folder around it takes it for data."""
+        name = self.place.name if len(self.place.name) <= _LONGEST_NAME else digest_of(self.place.name)
+        return Shelf(self.place.parent / f".{name}.partial", lasts=True)
+
+    def earlier(self) -> Manifest | None:
+        """Of the result that is there already. Raises if there is any other file."""
+        if not self.place.info().size:
+            return None
+        if manifest := read_manifest(self.place):
+            return manifest
+        raise self.refusal("no backfill wrote it, or it has been changed since")
+
+    def refusal(self, why: str) -> InputError:
+        return InputError(
+            f"{self.place} exists and is another job's: {why}. "
+            "Name another file, or replace it with --overwrite (overwrite=True)."
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """A bucket has no locks. Two runs there do not mix their values, but the slower one may fail."""
+        with ExitStack() as stack:
+            if self.place.url is None:
+                try:
+                    stack.enter_context(FileLock(Path(self.work.folder.path, "lock"), blocking=False))
+                except Timeout:
+                    raise InputError(f"Another backfill is writing {self.place}.") from None
+                except OSError as error:
+                    raise InputError(f"Cannot write {self.place}: {error}") from None
+            yield
+
+    def blocks_of(self, names: Sequence[str], size: int, manifest_id: str) -> Generator[pa.Table, None, None]:
+        """Some columns of the result that is there already."""
+        with self.place.blamed("read"), self.place.filesystem.open_input_file(self.place.path) as file:
+            parquet = open_parquet(file)
+            if (manifest := manifest_of(parquet)) is None or manifest.id != manifest_id:
+                raise StorageError(f"{self.place} was replaced while a backfill was adding to it. Run that again.")
+            batches = parquet.iter_batches(size, columns=list(names))
+            yield from in_runs_of(size, (pa.Table.from_batches([batch]).select(names) for batch in batches))
+
+    @contextmanager
+    def writing(self, schema: pa.Schema, own: Sequence[str], scratch: Path) -> Iterator[Callable[[pa.Table], None]]:
+        """Each table becomes a row group. `own` are the rows' own columns."""
+        with ExitStack() as stack, self.place.blamed("write"):
+            is_local = self.place.url is None
+            folder = Path(self.work.folder.path) if is_local else stack.enter_context(private_folder(scratch))
+            draft = folder / "result.tmp"
+            stack.callback(draft.unlink, missing_ok=True)
+            with _writer(str(draft), schema, own) as writer:
+                yield lambda table: writer.write_table(table, row_group_size=len(table))
+                writer.add_key_value_metadata({SEAL_KEY: b"true"})
+            if is_local:
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
+                sync_folder(draft.replace(self.place.path).parent)
+            else:
+                self._upload(draft)
+
+    def _upload(self, draft: Path) -> None:
+        # Arrow completes an upload that breaks off, so where it can, this one goes under another name first.
+        is_moved = draft.stat().st_size <= _MOST_BYTES_MOVED
+        target, system = self.work.folder / f"{uuid.uuid4().hex}.tmp" if is_moved else self.place, self.place.filesystem
+        fs.copy_files(str(draft), target.path, source_filesystem=fs.LocalFileSystem(), destination_filesystem=system)
+        if is_moved:
+            system.move(target.path, self.place.path)
+
+    def refuse_unwritable(self, own: pa.Schema) -> None:
+        try:
+            with _writer(pa.BufferOutputStream(), own, own.names) as writer:
+                writer.write_table(own.empty_table())
+        except pa.ArrowException as error:
+            raise InputError(f"Cannot write {self.place}: Parquet cannot hold a column of the rows: {error}") from None
+
+
+def _writer(where: str | pa.NativeFile, schema: pa.Schema, own: Sequence[str]) -> pq.ParquetWriter:
+    # Dictionaries of numbers cost more time than all else, and statistics of thousands of features swell the footer.
+    texts = [
+        field.name
+        for field in schema
+        if field.type in (pa.string(), pa.large_string()) or pa.types.is_dictionary(field.type)
+    ]
+    return pq.ParquetWriter(where, schema, use_dictionary=texts, write_statistics=list(own))

@@ -1,0 +1,167 @@
+"""Which features a backfill computes: released ones, drafts from the definition files, or those of an earlier run."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pyarrow import fs
+
+from fulmen.errors import DefinitionError, InputError, NotFoundError
+from fulmen.jobs.backfill.options import Selection
+from fulmen.jobs.backfill.output.manifest import read_manifest
+from fulmen.jobs.backfill.space.locations import Location
+from fulmen.jobs.release.columns import columns_of
+from fulmen.jobs.release.loading.definitions import Definitions, SourceDefinition
+from fulmen.jobs.release.loading.files import definition_files
+from fulmen.jobs.release.loading.loader import load_definitions
+from fulmen.jobs.release.selection import unloaded_note
+from fulmen.jobs.release.sources import settle_source
+from fulmen.operators.node import in_order
+from fulmen.planner.config import Config, ConfigLoader, needs_of
+from fulmen.planner.labels import split_label
+from fulmen.planner.plan import Plan
+from fulmen.platform.models import ModelSpec
+from fulmen.platform.registry import ItemKind, Version
+from fulmen.platform.source import Source
+from fulmen.platform.stores import Stores
+
+Names = Sequence[str] | None
+
+_logger = logging.getLogger("fulmen.backfill")
+
+
+def select(
+    stores: Stores,
+    features: Names = None,
+    model: str | None = None,
+    labels: Names = None,
+    *,
+    draft: bool = False,
+    repeat: str | os.PathLike[str] | None = None,
+) -> Selection:
+    if repeat is not None:
+        if draft or (features, model, labels) != (None, None, None):
+            raise InputError(
+                "A run that is repeated has its own features: leave out features, model, labels and draft."
+            )
+        return _repeated(stores, repeat)
+    drafts = _Drafts(stores) if draft else None
+    configs = drafts.choose(features, model, labels) if drafts else stores.plan().for_training(features, model, labels)
+    if features is None and not configs:
+        what = "is defined" if draft else "is live"
+        raise NotFoundError(
+            f"No feature {what}, so there is nothing to backfill.{'' if draft else ' Release some first.'}"
+        )
+    with stores.registry.read() as registry:
+        sources, history = registry.sources(), registry.versions({split_label(label)[0] for label in configs})
+    if drafts:
+        drafts.refuse_unloaded(configs, history)
+        sources |= drafts.sources(configs, sources)
+    versions = {label: _version(label, config.output.id, history) for label, config in configs.items()}
+    outputs = {label: config.output for label, config in configs.items()}
+    return Selection(outputs, sources, {label: number for label, number in versions.items() if number is not None})
+
+
+def _version(label: str, id: str, history: Mapping[str, Sequence[Version]]) -> int | None:
+    name, pin = split_label(label)
+    same = [(version.live, version.number) for version in history.get(name, ()) if version.output_id == id]
+    return pin or (max(same)[1] if same else None)
+
+
+def _repeated(stores: Stores, earlier: object) -> Selection:
+    """A manifest names its features and holds none, since a config can hold code."""
+    if not isinstance(earlier, str | os.PathLike):
+        raise InputError(f"repeat= is the path of an earlier result. It cannot be {type(earlier).__name__}.")
+    place = Location.of(earlier, Path.cwd())
+    if place.info().type != fs.FileType.File or (manifest := read_manifest(place)) is None:
+        raise InputError(f"{place} is no result of a backfill, so there is no run to repeat.")
+    loader, configs = ConfigLoader(), dict[str, Config]()
+    with stores.registry.read() as registry:
+        sources, history = registry.sources(), registry.versions({split_label(label)[0] for label in manifest.features})
+        versions = {
+            label: number for label, made in manifest.features.items() if (number := _version(label, made.id, history))
+        }
+        texts = registry.configs({label: number for label, number in versions.items() if "@" not in label})
+        for label in (label for label in versions if "@" in label):
+            name = split_label(label)[0]
+            if text := registry.configs({name: versions[label]}).get(name):
+                texts[label] = text
+    configs = {label: loader.load(text)[0] for label, text in texts.items()}
+    if unreleased := [label for label in manifest.features if label not in configs]:
+        drafts = _Drafts(stores)
+        found = {label: drafts.configs[label] for label in unreleased if label in drafts.configs}
+        configs, sources = configs | found, sources | drafts.sources(found, sources)
+    for label, made in manifest.features.items():
+        if label not in configs or configs[label].output.id != made.id:
+            raise NotFoundError(f'{place} was made with a "{label}" that is neither in the registry nor defined now.')
+    versions |= {label: made.version for label, made in manifest.features.items() if made.version}
+    return Selection({label: configs[label].output for label in manifest.features}, sources, versions, manifest)
+
+
+class _Drafts:
+    """The definition files as they are. A live feature that they do not define stays as it was released."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores, loader = stores, ConfigLoader()
+        self._found: Definitions = load_definitions(stores.settings, definition_files(stores.settings.root))
+        self.configs: dict[str, Config] = {}
+        self._models: dict[str, ModelSpec] = {}
+        self._faults: dict[str, str] = {}
+        for one in self._found.features:
+            if one.fault:
+                self._faults[one.name] = one.fault
+            elif one.kind == ItemKind.MODEL:
+                self._models[one.name] = ModelSpec.from_json(one.config)
+            elif self.configs.setdefault(one.name, loader.load(one.config)[0]).output.id != one.output_id:
+                self._faults[one.name] = one.reason("it is defined twice, in different ways.")
+
+    def choose(self, features: Names, model: str | None, labels: Names) -> dict[str, Config]:
+        live, faults = self._stores.plan(), self._faults
+        configs = {name: one for name, one in (live.configs | live.labels | self.configs).items() if name not in faults}
+        plan, models = Plan(configs, live.skipped | faults, archive=live.archive), {}
+        try:
+            if isinstance(model, str) and model not in faults:
+                models[model] = self._columns(model, plan, live)
+            chosen = Plan(configs, plan.skipped, models, live.archive).for_training(features, model, labels)
+        except NotFoundError as error:
+            raise NotFoundError(f"{error}{unloaded_note(self._found)}") from None
+        for reason in (*self._found.failures.values(), *faults.values()):
+            _logger.warning("Left out of the draft: %s", reason)
+        return chosen
+
+    def _columns(self, model: str, plan: Plan, live: Plan) -> dict[str, Config]:
+        if model in self._models:
+            labels = columns_of(self._models[model], plan.names, self._faults, plan.labels)
+            if isinstance(labels, str):
+                raise DefinitionError(f"The model {model} cannot be backfilled: {labels}")
+            return {label: plan.config(label) for label in labels}
+        released = live.for_training(model=model)
+        return {
+            label: plan.config(label)
+            if label in live.configs and live.configs[label].output.id == config.output.id
+            else config
+            for label, config in released.items()
+        }
+
+    def refuse_unloaded(self, configs: Mapping[str, Config], history: Mapping[str, Sequence[Version]]) -> None:
+        """Or its live version would silently stand in for the draft."""
+        for name in configs.keys() - self.configs.keys():
+            for version in history.get(name, ()):
+                if version.live and (reason := self._found.failures.get(version.place.file)):
+                    raise DefinitionError(f"The draft of {name} cannot be loaded: {reason}")
+
+    def sources(self, configs: Mapping[str, Config], registered: Mapping[str, Source]) -> dict[str, Source]:
+        """Those that the features read, as a release would leave them."""
+        declared: dict[str, list[SourceDefinition]] = defaultdict(list)
+        for definition in self._found.sources:
+            declared[definition.source.name].append(definition)
+        settled = {}
+        for index, columns in needs_of(in_order(config.output for config in configs.values())).lookups.items():
+            settlement = settle_source(declared[index.source], registered.get(index.source))
+            if disputes := [one for one in settlement.disputes if one.column is None or one.column in columns]:
+                raise DefinitionError(disputes[0].cause)
+            if settlement.source:
+                settled[index.source] = settlement.source
+        return settled

@@ -1,0 +1,1 @@
+"""Where a backfill's work lies, and how much of it may be in memory."""

@@ -1,0 +1,1 @@
+"""Computing the values: stages, partitions, the records between them, and the tasks."""
