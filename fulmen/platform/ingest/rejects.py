@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DType
+from fulmen.platform.eventlog.parquet import sync_folder
 from fulmen.platform.ingest.columns import RawColumn, decoded, is_text, read_column, unwrap
 from fulmen.platform.ingest.csv_rows import CSV_NULLS
 from fulmen.platform.ingest.files import JSON_SUFFIXES
@@ -78,6 +79,7 @@ class Rejects:
                 earlier = self.path.rename(next(name for name in names if not name.exists()))
                 self.notes.append(f"The rows that {self.path} held before are now in {earlier}.")
             self._partial.replace(self.path)
+            sync_folder(self.path.parent)
         except OSError as error:
             raise StorageError(f"Cannot write {self.path}: {error}") from error
 
