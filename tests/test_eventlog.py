@@ -1,16 +1,22 @@
-import random
+import os
+import pickle
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, TIME
-from fulmen.platform.eventlog import LOG_FORMAT, EventLog, Part, PartOutcome
+from fulmen.platform.eventlog import LOG_FORMAT, EventLog, Part, PartOutcome, appending, compaction, ids
+from fulmen.platform.eventlog.draft import sweep, unlisted_files
+from fulmen.platform.eventlog.fingerprints import hash_values
+from fulmen.platform.source import INGESTED
 from tests.storage import EVENTS, Storage, events
 
 
@@ -87,36 +93,164 @@ def test_a_damaged_file_is_named(storage):
         storage.logged()
 
 
-def test_writers_killed_at_random_lose_double_and_tear_nothing(storage):
-    size = 50
-    storage.ingest(events(["a"] * size, range(size), [0] * size))
-    writers = [
-        storage.start(f"""
-            for batch in range({number} * 10**6, {number + 1} * 10**6):
-                storage.ingest(events(["a"] * {size}, range({size}), [batch] * {size}))
-                print(batch, flush=True)
-        """)
-        for number in (1, 2, 3)
-    ]
-    acknowledged = {0}
-    delays = random.Random(0)
-    try:
-        for writer in writers:
-            acknowledged |= {int(writer.stdout.readline()) for _ in range(3)}
-        for writer in writers:
-            time.sleep(delays.uniform(0, 0.1))
-            writer.kill()
-    finally:
-        for writer in writers:
-            writer.kill()
-            with writer:
-                acknowledged |= {int(line) for line in writer.stdout}
+def values(log, source=EVENTS, **options):
+    tables = log.scan(source, source.columns, **{"position": log.position()} | options)
+    return [value for table in tables for value in table["value"].to_pylist()]
 
-    storage.store.catch_up(storage.log, [EVENTS])
-    logged = storage.logged()
-    batches = logged["value"].to_pylist()[::size]
-    assert logged["value"].to_pylist() == [batch for batch in batches for _ in range(size)]
-    assert logged[SEQUENCE].to_pylist() == list(range(1, len(logged) + 1))
-    assert len(set(batches)) == len(batches)
-    assert acknowledged <= set(batches)
-    assert storage.served("a") == batches * size
+
+def test_a_receipt_with_other_content_is_a_conflict_and_stores_nothing(storage):
+    log = storage.log
+    log.append(EVENTS, [Part(events([], [], []), "key", "nothing")])
+    with pytest.raises(fm.ConflictError, match="new key"):
+        log.append(EVENTS, [Part(events(["a"], [1], [1])), Part(events(["a"], [2], [2]), "key", "a row")])
+    assert (log.position(), log.contents("events")) == (0, None)
+
+
+def test_a_stream_that_fails_leaves_nothing(storage, monkeypatch):
+    monkeypatch.setattr(appending, "FILE_BYTES", 100)
+
+    def tables():
+        yield events(["a"] * 20, range(20), range(20))
+        assert list(storage.log.path.glob("rows/*/*"))
+        raise fm.InputError("a bad row")
+
+    with pytest.raises(fm.InputError, match="a bad row"):
+        storage.log.append(EVENTS, [Part(tables(), "file")])
+    assert (storage.log.has_receipt("events", "file"), list(storage.log.path.glob("rows/*/*"))) == (False, [])
+
+
+def test_a_part_whose_receipt_another_writer_brings_meanwhile_is_left_out_with_its_ids(storage):
+    log, source = storage.log, replace(EVENTS, id="value")
+    parts = [Part(events(["a"], [number], [number]), f"key {number}") for number in range(3)]
+    appended = log.append(source, parts, lambda: log.append(source, [Part(events(["a"], [9], [9]), "key 1")]))
+    assert [part.counted for part in appended.parts] == [True, False, True]
+    assert log.append(source, [Part(parts[1].rows)]).rows == 1
+    assert values(log, source) == [9, 0, 2, 1]
+
+
+def test_of_each_id_the_first_row_wins_as_in_a_dict(storage, monkeypatch):
+    # Few buckets, so that they are merged; small files and shares, so that a batch has several of each.
+    for module, name, value in [(ids, "_BUCKET_BITS", 8), (ids, "_IDS_AT_ONCE", 50), (appending, "FILE_BYTES", 4000)]:
+        monkeypatch.setattr(module, name, value)
+    source, random = replace(EVENTS, id="user"), np.random.default_rng(0)
+    names = [None, "", "\0", *(f"{number}" * (number % 12 + 1) for number in range(5000))]
+    first, expected = {}, []
+    for size in [1, 300, 5, *[200] * 20]:
+        users = [names[number] for number in random.integers(0, random.choice([6, len(names)]), size)]
+        numbers = random.choice([None, 0, 1], size).tolist()
+        repeats, before = [], len(expected)
+        for user, number in zip(users, numbers, strict=True):
+            if user is not None and user in first:
+                repeats.append((user, first[user] != number))
+            else:
+                first[user] = number
+                expected.append({"user": user, "value": number})
+        rows = events(users, [0] * size, numbers)
+        appended = storage.log.append(source, [Part(rows[: size // 2]), Part([rows[size // 2 :]])])
+        differing = [user for user, differs in repeats if differs]
+        assert (appended.rows, appended.repeated_ids) == (len(expected) - before, len(repeats))
+        assert (appended.differing_ids, appended.differing_examples) == (len(differing), differing[:10])
+    assert storage.logged().select(["user", "value"]).to_pylist() == expected
+    assert storage.log.contents("events").rows == len(expected)
+
+
+def test_a_repeat_does_not_differ_by_a_new_column_that_it_leaves_null(storage):
+    source = replace(EVENTS, id="value")
+    storage.log.append(source, [Part(events(["a", "a"], [1, 1], [1, 2]))])
+    rows = events(["a", "a"], [1, 1], [1, 2]).append_column("price", pa.array([None, 2.5]))
+    appended = storage.log.append(replace(source, columns=source.columns | {"price": DType.FLOAT}), [Part(rows)])
+    assert (appended.rows, appended.repeated_ids, appended.differing_examples) == (0, 2, [2])
+
+
+def test_values_that_nearly_agree_have_different_hashes():
+    texts = [start + "\0" * zeros + end for start in ("", "a" * 8, "b" * 8) for zeros in range(18) for end in ("", "a")]
+    texts = sorted({*texts, "a" * 8 + "b" * 8, "b" * 8 + "a" * 8})
+    hashes = hash_values(pa.chunked_array([texts]), "seed").tolist()
+    assert len(set(hashes)) == len(texts)
+    assert [hash_values(pa.chunked_array([[text]]), "seed")[0] for text in texts] == hashes
+
+
+def test_writers_at_once_store_each_id_once(storage):
+    source = replace(EVENTS, id="value")
+
+    def write(number):
+        log = EventLog(storage.log.path)
+        batches = [range(start, start + 20) for start in range(number, 100, 10)]
+        return sum(log.append(source, [Part(events(["a"] * 20, batch, batch))]).rows for batch in batches)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(write, range(4))) == 113
+    assert sorted(values(storage.log, source)) == list(range(113))
+
+
+def test_the_time_of_the_commit_is_a_column_that_compaction_keeps(storage):
+    source = replace(EVENTS, columns=EVENTS.columns | {INGESTED: DType.DATETIME}, available_at=INGESTED)
+    moments = [time.time_ns() // 1000]
+    for _ in range(2):
+        storage.log.append(source, [Part(events(["a"], [1], [1]))])
+        moments.append(time.time_ns() // 1000)
+    stamps = storage.logged(source)[INGESTED]
+    first, second = stamps.cast(pa.int64()).to_pylist()
+    assert moments[0] <= first <= moments[1] <= second <= moments[2]
+    assert compaction.compact(storage.log, "events", fully=True) == 1
+    assert storage.logged(source)[INGESTED] == stamps
+
+
+def test_compaction_keeps_every_position_and_disturbs_no_reader(storage):
+    log, positions = storage.log, []
+    for number in range(compaction.FILES_TO_MERGE):
+        assert compaction.compact(log, "events") == 0
+        log.append(EVENTS, [Part(events(["a", "b"], [number, -number], [2 * number, 2 * number + 1]))])
+        log.append(replace(EVENTS, name="other"), [Part(events(["a"], [0], [0]))])
+        positions.append(log.position())
+    before, contents, listed = storage.logged(), log.contents("events"), log.files("events", position=positions[5])
+    under_way = log.scan(EVENTS, EVENTS.columns, position=log.position())
+    tables = [next(under_way)]
+
+    assert compaction.compact(log, "events") == compaction.FILES_TO_MERGE - 1
+    assert len(list(log.path.glob("rows/source=events/*"))) == 1
+    assert storage.logged() == pa.concat_tables([*tables, *under_way]) == before
+    assert pickle.loads(pickle.dumps(log)).read(contents, listed[::2], EVENTS.columns) == before.take(
+        [0, 1, 4, 5, 8, 9]
+    )
+    for number, position in enumerate(positions):
+        assert values(log, position=position) == list(range(2 * number + 2))
+        assert values(log, after=position) == list(range(2 * number + 2, len(before)))
+        assert log.newest("events", position) == number
+    assert values(log, since=-1, until=2) == [0, 1, 2, 3]
+
+
+def test_a_trickle_of_batches_keeps_few_files_and_leaves_a_large_one_alone(storage):
+    log = storage.log
+    log.append(EVENTS, [Part(events(["a"] * 5000, range(5000), range(5000)))])
+    [large] = log.files("events", position=log.position())
+    for number in range(5000, 5050):
+        log.append(EVENTS, [Part(events(["a"], [number], [number]))])
+        compaction.compact(log, "events")
+    files = log.files("events", position=log.position())
+    assert files[0] == large
+    assert len(files) <= compaction.FILES_TO_MERGE + 2
+    assert values(log) == list(range(5050))
+
+
+def test_only_this_logs_old_orphans_are_deleted(storage):
+    storage.log.append(EVENTS, [Part(events(["a"], [1], [1]))])
+    [listed] = storage.log.path.glob("rows/*/*")
+    old, new, foreign = (listed.with_stem(stem) for stem in (f"{listed.stem}a", f"{listed.stem}b", "another-log"))
+    for path in (old, new, foreign):
+        path.write_bytes(b"half a file")
+    for path in (listed, old, foreign):
+        os.utime(path, (0, 0))
+    assert compaction.remove_orphans(storage.log) == 1
+    assert set(listed.parent.iterdir()) == {listed, new, foreign}
+
+
+def test_a_writer_whose_file_was_swept_commits_nothing(storage):
+    log = storage.log
+    with pytest.raises(fm.StorageError, match="cleared away before the commit"):
+        log.append(
+            EVENTS,
+            [Part(events(["a"], [1], [1]), "key")],
+            lambda: sweep(log.manifest, log.folder, unlisted_files(log.manifest, log.folder)),
+        )
+    assert (log.position(), log.has_receipt("events", "key")) == (0, False)

@@ -16,10 +16,11 @@ import fulmen as fm
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, TIME
+from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog import EventLog, Part
-from fulmen.platform.grouping import CHUNK_ROWS
-from fulmen.platform.online import LmdbStore
+from fulmen.platform.grouping import CHUNK_ROWS, group_by_key, time_order
+from fulmen.platform.online import LmdbStore, levelling, records, writer
 from fulmen.platform.online.heads import TAIL_ROWS
 from fulmen.platform.online.layout import FORMAT_KEY, index_keys, state_key
 from tests.storage import EVENTS, Storage, events, fetch, rows_of
@@ -144,6 +145,45 @@ def test_it_catches_up_once_after_a_crash(storage):
         assert storage.served("a") == [1, 2]
 
 
+@pytest.mark.parametrize("spread", [3, 2**40, 2**58])
+def test_rows_are_grouped_by_key_then_time_then_place(spread):
+    random, count = np.random.default_rng(0), 6000
+    times = random.integers(-spread, spread, 40)[random.integers(0, 40, count)] + random.integers(0, 3, count)
+    names, numbers = random.choice(["a", "", None], count), random.choice([0.0, -0.0, 1.5, None], count)
+    rows = pa.table({"name": names.tolist(), "number": numbers.tolist(), TIME: times})
+    groups = group_by_key(pa.concat_tables([rows[:7], rows[7:]]), ["name", "number"], time_order(rows))
+    keys = encode_keys([rows["name"], rows["number"]]).to_pylist()
+    expected = sorted((key, moment, row) for row, (key, moment) in enumerate(zip(keys, times, strict=True)) if key)
+    assert groups.order.tolist() == [row for *_, row in expected]
+    assert groups.keys.take(np.repeat(range(4), np.diff(groups.bounds))).to_pylist() == [key for key, *_ in expected]
+
+
+def test_a_batch_that_is_half_written_is_invisible_and_then_counts_once(storage, monkeypatch):
+    storage.ingest(history(range(0, 4000, 2)))
+    for module, name in ((records, "TRANSACTION_BYTES"), (writer, "_SLAB_KEYS"), (levelling, "STEP_BYTES")):
+        monkeypatch.setattr(module, name, 1)
+    for rows in (history(range(1, 4000, 2)), history([1], "b"), history([4000])):
+        storage.log.append(EVENTS, [Part(rows)])
+    last = storage.log.path / storage.log.files("events", position=storage.log.position())[-1].path
+    aside = last.rename(last.with_suffix(".aside"))
+    with pytest.raises(fm.StorageError, match=last.name):
+        storage.store.catch_up(storage.log, [EVENTS])
+    answer = storage.read("a")
+    assert (answer.watermark, len(rows_of(answer))) == (2000, 4000)
+
+    aside.rename(last)
+    storage.store.catch_up(storage.log, [EVENTS])
+    assert (storage.served("a"), storage.served("b")) == (list(range(4001)), [1])
+
+
+def test_a_source_with_a_path_is_unavailable_until_something_is_ingested(storage):
+    source = replace(EVENTS, path="events.parquet")
+    storage.store.catch_up(storage.log, [source])
+    assert "only backfill reads" in storage.read("a").cause
+    storage.ingest(history([1]), source)
+    assert storage.served("a") == [1]
+
+
 def test_a_source_without_rows_is_unavailable_until_it_is_known_to_be_empty(storage):
     assert isinstance(storage.read("a"), Unavailable)
     storage.store.catch_up(storage.log, [EVENTS])
@@ -234,7 +274,7 @@ def test_threads_read_whole_batches_while_two_processes_grow_the_map(tmp_path):
     storage = Storage(tmp_path, map_size=2**16)
     size, batches = 3000, 8
     storage.ingest(history(range(size)))
-    writer = storage.start(f"""
+    other = storage.start(f"""
         for _ in range({batches}):
             storage.ingest(events(["a"] * {size}, range({size}), range({size})))
     """)
@@ -242,20 +282,20 @@ def test_threads_read_whole_batches_while_two_processes_grow_the_map(tmp_path):
 
     def read_until_complete():
         seen = 0
-        while seen < total and not writer.poll():
+        while seen < total and not other.poll():
             answer = storage.read("a")
             assert len(rows_of(answer)) == answer.watermark >= seen
             assert answer.watermark % size == 0
             seen = answer.watermark
             time.sleep(0.01)
 
-    with writer, ThreadPoolExecutor(8) as pool:
+    with other, ThreadPoolExecutor(8) as pool:
         readers = [pool.submit(read_until_complete) for _ in range(8)]
         for _ in range(2):
             storage.ingest(history(range(size)))
         for reader in readers:
             reader.result()
-    assert writer.returncode == 0
+    assert other.returncode == 0
     assert len(storage.served("a")) == total
 
 

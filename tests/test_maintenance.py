@@ -1,0 +1,309 @@
+import gc
+import json
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+import fulmen as fm
+from fulmen.cli.app import app
+from fulmen.planner.cache import Cached
+from fulmen.planner.chunks import TIME
+from fulmen.platform import request_log
+from fulmen.platform.eventlog import Part, compaction, removal, schema
+from fulmen.platform.maintenance import keep_level, upkeep
+from fulmen.platform.maintenance.tidying import tidy
+from fulmen.platform.online import LmdbStore, levelling
+from fulmen.platform.online.files import Files
+from fulmen.platform.online.layout import index_keys
+from fulmen.platform.stores import Stores
+from tests.storage import EVENTS, Storage, events, rows_of
+
+DAY = 86_400_000_000
+SECRET = "forget-me-7f3a"
+BOTH_KEYS = replace(EVENTS, keys=((), ("user",), ("value",)), id="value")
+
+
+class Registered(Storage):
+    """A project with one registered source and no definitions."""
+
+    def __init__(self, root, source=EVENTS):
+        (root / "features").mkdir()
+        self.project, self.source = fm.Project(root), source
+        self.stores = Stores(self.project.settings)
+        self.path, self.log, self.store = self.project.settings.data_dir, self.stores.log, self.stores.online
+        with self.stores.registry.write() as registry:
+            registry.add_sources([source])
+
+    def add(self, users, times, values):
+        return self.ingest(events(users, times, values), self.source)
+
+    def command(self, *words):
+        return CliRunner().invoke(app, ["--project", str(self.project.settings.root), *words])
+
+    def holding(self, text):
+        """The files that have it, in their bytes or once they are unpacked."""
+        files = [path for path in self.path.rglob("*") if path.is_file() and path.name != "lock.mdb"]
+        return [
+            path
+            for path in files
+            if text.encode() in path.read_bytes()
+            or (path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict()))
+        ]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def kept_level(stores):
+    stop = threading.Event()
+    thread = threading.Thread(target=keep_level, args=(stores, stop))
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    monkeypatch.setattr(upkeep, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(upkeep, "TIDY_SECONDS", 0.05)
+
+
+def is_served(storage, key, values):
+    answer = storage.read(key)
+    return not hasattr(answer, "cause") and rows_of(answer)["value"].to_pylist() == values
+
+
+def test_servers_catch_up_rebuild_compact_and_outlast_an_outage(tmp_path, quickly, caplog):
+    stored = Registered(tmp_path)
+    stored.add(["a"], [0], [0])
+    count = compaction.FILES_TO_MERGE + 1
+    with kept_level(stored.stores), kept_level(Stores(stored.project.settings)):
+        for number in range(1, count):
+            stored.log.append(EVENTS, [Part(events(["a"], [number], [number]))])
+        wait_until(lambda: is_served(stored, "a", list(range(count))))
+        wait_until(lambda: len(stored.log.files("events", position=count)) < 3)
+
+        with upkeep._looking:
+            rows = (stored.log.path / "rows").rename(tmp_path / "unmounted")
+            shutil.rmtree(stored.store.path)
+        wait_until(lambda: "cannot be kept level" in caplog.text)
+        wait_until(lambda: hasattr(stored.read("a"), "cause"))
+        rows.rename(stored.log.path / "rows")
+        wait_until(lambda: is_served(stored, "a", list(range(count))))
+    assert stored.project.doctor().problems == []
+
+
+def test_an_engine_catches_up_by_itself_for_as_long_as_it_lives(tmp_path, quickly):
+    stored, before = Registered(tmp_path), set(threading.enumerate())
+    engine = stored.project.engine()
+    stored.log.append(EVENTS, [Part(events(["a"], [1], [1]))])
+    wait_until(lambda: is_served(stored, "a", [1]))
+    [thread] = set(threading.enumerate()) - before
+    del engine
+    gc.collect()
+    wait_until(lambda: not thread.is_alive())
+
+
+def test_a_purge_counts_back_from_the_newest_row_and_is_announced_before_rows_go(tmp_path):
+    stored = Registered(tmp_path, replace(BOTH_KEYS, retention=10 * DAY))
+    times = np.random.default_rng(0).integers(0, 30 * DAY, 9000).tolist()
+    users = [["hot", "hot", f"user {number % 500}"][number % 3] for number in range(len(times))]
+    stored.add(["gone", "hot"], [0, 10 * DAY], [-1, -2])
+    assert (stored.project.compact().purged_rows, stored.read("hot").purged_before) == ({}, None)
+
+    stored.add([*users, "hot"], [*times, 30 * DAY], range(len(times) + 1))
+    assert tidy(stored.stores, stored.source, fully=False) == 0
+    contents = stored.log.contents("events")
+    assert (contents.rows, contents.purged_before, stored.read("hot").purged_before) == (9003, 19 * DAY, 19 * DAY)
+
+    kept = [moment for moment in [*times, 30 * DAY] if moment >= 19 * DAY]
+    assert json.loads(stored.command("compact", "--json").stdout)["purged_rows"] == {"events": 9003 - len(kept)}
+    assert stored.logged()[TIME].to_pylist() == kept
+    names = sorted({*users, "gone"})
+    answer = stored.read(*names)
+    assert sorted(moment for key in range(len(names)) for moment in rows_of(answer, key)[TIME].to_pylist()) == sorted(
+        kept
+    )
+    assert stored.add(["hot", "hot"], [25 * DAY] * 2, [-1, len(times)]).repeated_ids == 1
+    assert stored.project.doctor().problems == []
+
+
+def test_a_row_from_the_future_purges_nothing_of_the_present(tmp_path):
+    stored, now = Registered(tmp_path, replace(EVENTS, retention=DAY)), time.time_ns() // 1000
+    stored.add(["a"] * 3, [now - 4 * DAY, now - DAY, now + 900 * DAY], [1, 2, 3])
+    assert stored.project.compact().purged_rows == {"events": 1}
+    assert stored.served("a") == [2, 3]
+
+
+def test_a_reader_that_a_purge_overtakes_fails_and_does_not_miss_rows(tmp_path):
+    stored = Registered(tmp_path, replace(EVENTS, retention=DAY))
+    for day in (0, 1, 9):
+        stored.add(["a"], [day * DAY], [day])
+    reading = stored.log.scan(stored.source, EVENTS.columns, position=3)
+    next(reading)
+    stored.project.compact()
+    with pytest.raises(fm.StorageError, match="purged"):
+        next(reading)
+
+
+def with_secret(root):
+    stored = Registered(root, BOTH_KEYS)
+    users = [SECRET if number % 3 == 0 else "other" for number in range(3000)]
+    stored.add(users, range(3000), range(3000))
+    stored.log.append(BOTH_KEYS, [Part(events([SECRET], [5], [3000]), f"key of {SECRET}")])
+    stored.store.catch_up(stored.log, [BOTH_KEYS])
+    return stored
+
+
+def assert_erased(stored):
+    assert stored.holding(SECRET) == []
+    assert (stored.served(SECRET), stored.served("other")) == ([], [number for number in range(3000) if number % 3])
+    assert len(rows_of(stored.read(3, column="value"))) == 0
+    assert stored.project.doctor().problems == []
+
+
+def test_an_erase_leaves_no_byte_behind_while_readers_and_writers_go_on(tmp_path):
+    stored = with_secret(tmp_path)
+    [listed, _] = sorted(stored.log.path.glob("rows/*/*"), key=lambda path: -path.stat().st_size)
+    shutil.copy(listed, listed.with_stem(f"{listed.stem}orphan"))
+    assert {path.suffix for path in stored.holding(SECRET)} == {".parquet", ".mdb"}
+    listed.with_stem(f"{listed.stem}torn").write_bytes(SECRET.encode())
+    server = Storage(stored.path)
+    server.store.cache.put((b"", b""), Cached(np.zeros(1, np.int64), [SECRET.encode()]))
+    done = threading.Event()
+
+    def serve():
+        number = 0
+        while not (number and done.is_set()):
+            assert len(server.served(SECRET)) in (0, 1001)
+            number += 1
+            stored.add(["newcomer"], [number], [-number])
+            assert len(server.served("newcomer")) == number
+            done.wait(0.05)
+
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(serve)
+        try:
+            answer = stored.command("erase", "events", f"user={SECRET}")
+        finally:
+            done.set()
+        serving.result()
+    assert answer.stdout == "Erased 1,001 rows of events, and 0 logged requests.\n"
+    assert_erased(stored)
+    assert (server.served(SECRET), server.store.cache.nbytes) == ([], 0)
+    # Its ids are forgotten, and those of others are not.
+    assert stored.add([SECRET, "other"], [0, 1], [0, 1]).rows == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [
+        (removal, "_filtered"),
+        (removal, "_sweep_entity"),
+        (levelling, "_feed"),
+        (Files, "_point_to"),
+        (request_log, "erase"),
+    ],
+)
+def test_an_erase_that_is_cut_short_is_reported_and_can_be_finished(tmp_path, monkeypatch, owner, step):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    stored = with_secret(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, step, die)
+        with pytest.raises(KeyboardInterrupt):
+            stored.project.erase("events", user=SECRET)
+    assert len(stored.served(SECRET)) in (0, 1001)
+    assert "An erase of events by user has not finished" in stored.project.doctor().problems[0]
+    stored.project.erase("events", {"user": SECRET})
+    assert_erased(stored)
+
+
+def test_an_erase_names_what_is_wrong_and_what_it_leaves(tmp_path):
+    stored = Registered(tmp_path, replace(EVENTS, path="own/events.parquet"))
+    stored.add(["a", "a", "b"], [1, 2, 3], [1, 2, 1])
+    for source, entity, cause in [
+        ("event", {"user": "a"}, 'Did you mean "events"'),
+        ("events", {}, "as in user=VALUE"),
+        ("events", {"users": "a"}, 'Did you mean "user"'),
+        ("events", {"user": None}, "names no entity"),
+        ("events", {"value": "x"}, "not an int"),
+    ]:
+        with pytest.raises(fm.FulmenError, match=cause):
+            stored.project.erase(source, entity)
+    report = stored.project.erase("events", user="a", value="1")
+    assert (report.rows, stored.served("a"), stored.served("b")) == (1, [2], [1])
+    assert "own/events.parquet are yours and were not touched" in report.notes[0]
+
+
+def _edit_online(stored, kind, change):
+    prefix = getattr(index_keys(stored.store.state("events").space, EVENTS.indexes[0]), kind)
+
+    def edit(transaction):
+        cursor = transaction.cursor()
+        cursor.set_range(prefix)
+        change(transaction, cursor.key(), cursor.value())
+
+    stored.store.files.current()[0].write(edit)
+
+
+def _change_a_value(transaction, key, chunk):
+    transaction.put(key, chunk[:-9] + bytes([chunk[-9] ^ 1]) + chunk[-8:])
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda stored: stored.log.append(EVENTS, [Part(events(["b"], [1], [1]))]), "is behind the event log"),
+        (lambda stored: shutil.rmtree(stored.store.path), "does not hold events"),
+        (lambda stored: _edit_online(stored, "heads", lambda writing, key, _: writing.delete(key)), "has 0 rows where"),
+        (lambda stored: _edit_online(stored, "chunks", lambda writing, key, _: writing.delete(key)), "lost a chunk"),
+        (lambda stored: _edit_online(stored, "chunks", _change_a_value), "with other values"),
+    ],
+)
+def test_the_doctor_finds_a_faulty_online_store_and_rebuilds_it(tmp_path, damage, said):
+    stored = Registered(tmp_path)
+    stored.add(["a"] * 2048, range(2048), range(2048))
+    assert stored.command("doctor").stdout == "events  2,048 rows\nThe stores agree.\n"
+    damage(stored)
+    answer = stored.command("doctor", "--json")
+    [problem] = json.loads(answer.stdout)["problems"]
+    assert (answer.exit_code, said in problem, "fulmen doctor --rebuild" in problem) == (1, True, True)
+    assert stored.command("doctor", "--rebuild").exit_code == 0
+    stored.store = LmdbStore(stored.store.path)
+    assert stored.served("a") == list(range(2048))
+
+
+def test_the_doctor_finds_a_faulty_log_and_keeps_the_online_store_that_it_cannot_rebuild(tmp_path):
+    stored = Registered(tmp_path, BOTH_KEYS)
+    stored.add(["a"], [1], [1])
+    stored.log.append(replace(EVENTS, name="stray"), [Part(events(["a"], [1], [1]))])
+    with stored.log.manifest.transaction(write=True) as manifest:
+        manifest.connection.execute(schema.ids.delete())
+    ids, stray = stored.project.doctor().problems
+    assert ("lacks 1 of the ids of events" in ids, "stray, which is not registered" in stray) == (True, True)
+
+    [file] = stored.log.path.glob("rows/source=events/*")
+    pq.write_table(events(["a"], [2], [1]).cast(pa.schema(pq.read_schema(file))), file)
+    assert f"{file.name} of the event log has other rows" in stored.project.doctor().problems[0]
+    file.unlink()
+    report = stored.project.doctor(rebuild=True)
+    assert (report.rebuilt, file.name in report.problems[0], stored.served("a")) == (False, True, [1])
