@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/fulmen demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
