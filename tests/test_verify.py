@@ -119,7 +119,7 @@ def test_late_rows_are_told_from_a_wrong_value_in_the_same_feature(server):
     count = json.loads(done.stdout)["features"]["count"]
     assert (count["late"], count["mismatches"]) == (1, 1)
     assert count["examples"] == [
-        {"fields": {"viewer": 2}, "at": second(50).isoformat(), "release": 1, "served": 8, "backfilled": 2}
+        {"fields": {"viewer": 2}, "at": second(50).isoformat(), "release": 2, "served": 8, "backfilled": 2}
     ]
     assert "Mismatch in count: viewer=2" in command(project).stdout
 
