@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from benchmarks.feast_runner import feast_seconds
+from benchmarks.feast_runner import feast_modes
 from benchmarks.measure import duration, show, show_target, show_times, side_by_side
 from benchmarks.workload import request
 from fulmen.platform.stores import Stores
@@ -46,8 +46,10 @@ def run(workload):
         for engine in engines.values():
             for number in range(0, len(requests), CALLS):
                 workload.check(number, engine.plan.names, get(engine, number)[0])
-        seconds = side_by_side({name: partial(get, engine) for name, engine in engines.items()}, ROUNDS, CALLS)
+        contenders = {name: partial(get, engine) for name, engine in engines.items()}
+        with feast_modes(views=100, rows=1) as feast:
+            seconds = side_by_side(contenders | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
-    if feast := feast_seconds(views=100, rows=1):
-        show_times(feast)
-        show_target("from Redis, as fast as Feast's faster mode", min(feast.values()) / seconds[REDIS], at_least=150)
+    if feast:
+        faster = min(map(seconds.get, feast))
+        show_target("from Redis, as fast as Feast's faster mode", faster / seconds[REDIS], at_least=150)

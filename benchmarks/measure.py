@@ -4,15 +4,15 @@ import statistics
 import time
 
 
-def side_by_side(contenders, rounds, calls, clock=time.perf_counter):
+def side_by_side(contenders, rounds, calls, clock=time.perf_counter, slow=()):
     """The median seconds of one call of each function. They take turns, so that drift touches all alike.
 
-    Each call gets a number that no other call of that function gets.
+    Each call gets a number that no other call of that function gets. The `slow` ones are called once a round.
     """
     samples = {name: [] for name in contenders}
     for turn in range(rounds):
         for name, function in contenders.items():
-            for number in range(turn * calls, (turn + 1) * calls):
+            for number in range(turn * calls, (turn + 1) * calls, calls if name in slow else 1):
                 start = clock()
                 function(number)
                 samples[name].append(clock() - start)

@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 
-from benchmarks.feast_runner import feast_seconds
+from benchmarks.feast_runner import feast_modes
 from benchmarks.measure import show_target, show_times, side_by_side
 from benchmarks.workload import request
 from benchmarks.yardsticks.ads_limit import ADS, generate
@@ -21,7 +21,7 @@ for window in WINDOWS:
     declare("ad", ad_events.lookup(ad_id=ad.ad_id), window)
 """
 USERS = 500
-ROUNDS, CALLS = 10, 20
+ROUNDS, CALLS = 20, 10
 ADS_ALONE, USER_ALONE, BOTH = "500 candidates x 200 features", "20,000 user-side features", "both in one request"
 
 
@@ -51,13 +51,12 @@ def run(workload):
             as_declared = [name.replace("ad_", "any_any_", 1) for name in names[is_ad]]
             workload.compare(by_ad, orders[1][row], at, as_declared, matrix[row, is_ad])
 
-    seconds = side_by_side(
-        {label: lambda number, get=get: get(number).to_dense() for label, get in getters.items()}, ROUNDS, CALLS
-    )
+    contenders = {label: lambda number, get=get: get(number).to_dense() for label, get in getters.items()}
+    with feast_modes(views=1, rows=ADS) as feast:
+        seconds = side_by_side(contenders | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
     show_target(
         "both against the sum of the two", seconds[BOTH] / (seconds[ADS_ALONE] + seconds[USER_ALONE]), at_most=1.2
     )
-    if feast := feast_seconds(views=1, rows=ADS):
-        show_times(feast)
-        show_target("as fast as Feast's faster mode", min(feast.values()) / seconds[ADS_ALONE], at_least=30)
+    if feast:
+        show_target("as fast as Feast's faster mode", min(map(seconds.get, feast)) / seconds[ADS_ALONE], at_least=30)

@@ -1,6 +1,6 @@
 """One request for 20,000 features over 1,000 events, store read included."""
 
-from benchmarks.feast_runner import feast_seconds
+from benchmarks.feast_runner import feast_modes
 from benchmarks.measure import show, show_target, show_times, side_by_side
 from benchmarks.workload import request
 from benchmarks.yardsticks.ads_limit import limit_for
@@ -19,9 +19,9 @@ def run(workload):
 
     for number in range(0, len(requests), CALLS):
         workload.check(number, engine.plan.names, get(number)[0])
-    seconds = side_by_side({FULMEN: get, LIMIT: lambda _: limit()}, ROUNDS, CALLS)
+    with feast_modes(views=100, rows=1) as feast:
+        seconds = side_by_side({FULMEN: get, LIMIT: lambda _: limit()} | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
-    show_target("against the limit", seconds[FULMEN] / seconds[LIMIT], at_most=15)
-    if feast := feast_seconds(views=100, rows=1):
-        show_times(feast)
-        show("as fast as Feast's faster mode", f"{min(feast.values()) / seconds[FULMEN]:,.0f}x")
+    show_target("against the limit", seconds[FULMEN] / seconds[LIMIT], at_most=6)
+    if feast:
+        show("as fast as Feast's faster mode", f"{min(map(seconds.get, feast)) / seconds[FULMEN]:,.0f}x")

@@ -1,17 +1,18 @@
-"""Times Feast on Redis looking up precomputed floats: less work than computing them.
+"""Feast on Redis, looking up precomputed floats: less work than computing them.
 
 usage: PYTHON feast_lookup.py VIEWS ROWS
-Looks up VIEWS x 200 features for ROWS keys, and prints each mode's median seconds as JSON. PYTHON has feast[redis], in
-an environment of its own (it pins pandas 2); redis-server is on PATH.
+Prepares to look up VIEWS x 200 features for ROWS keys, and prints its modes as JSON. Then, for each mode that is named
+on standard input, it looks them up once and prints "done". PYTHON has feast[redis], in an environment of its own (it
+pins pandas 2); redis-server is on PATH.
 """
 
 import json
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, redirect_stdout
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -28,7 +29,7 @@ entity_key_serialization_version: 3
 """
 
 
-def measure(root, port, view_count, row_count, precompute):
+def prepare(root, port, view_count, row_count, precompute):
     (root / "feature_store.yaml").write_text(SETTINGS.replace("PORT", port))
     entity = Entity(name="entity", join_keys=["id"], value_type=ValueType.INT64)
     views, frames = [], []
@@ -50,13 +51,9 @@ def measure(root, port, view_count, row_count, precompute):
         store.write_to_online_store(view.name, frame)
         if precompute and view is views[-1]:
             store.precompute_feature_service("all")
-    service, rows, times = store.get_feature_service("all"), [{"id": n} for n in range(row_count)], []
-    for _ in range(9):
-        start = time.perf_counter()
-        response = store.get_online_features(service, rows)
-        times.append(time.perf_counter() - start)
-    assert response.to_dict()["f0_5"] == frames[0]["f0_5"].tolist()
-    return statistics.median(times)
+    service, rows = store.get_feature_service("all"), [{"id": n} for n in range(row_count)]
+    assert store.get_online_features(service, rows).to_dict()["f0_5"] == frames[0]["f0_5"].tolist()
+    return lambda: store.get_online_features(service, rows)
 
 
 def free_port():
@@ -64,14 +61,16 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-seconds = {}
-for mode, precompute in (("default", False), ("precomputed vector", True)):
-    port = free_port()
-    command = ["redis-server", "--port", port, "--bind", "127.0.0.1", "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server, tempfile.TemporaryDirectory() as folder:
-        try:
-            time.sleep(1)
-            seconds[mode] = measure(Path(folder), port, int(sys.argv[1]), int(sys.argv[2]), precompute)
-        finally:
-            server.terminate()
-print(json.dumps(seconds))
+answers, lookups = sys.stdout, {}
+with ExitStack() as stack, redirect_stdout(sys.stderr):
+    for mode, precompute in (("default", False), ("precomputed vector", True)):
+        port = free_port()
+        command = ["redis-server", "--port", port, "--bind", "127.0.0.1", "--save", ""]
+        stack.callback(stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL)).terminate)
+        time.sleep(1)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        lookups[mode] = prepare(folder, port, int(sys.argv[1]), int(sys.argv[2]), precompute)
+    print(json.dumps(list(lookups)), file=answers, flush=True)
+    for line in sys.stdin:
+        lookups[line.strip()]()
+        print("done", file=answers, flush=True)
