@@ -4,13 +4,17 @@ from typing import Annotated, Any
 
 import typer
 
+from fulmen.cli import completion
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import count, say, say_json, say_table
 
 
 def explain(
     ctx: typer.Context,
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A live feature. Default: the plan.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="NAME", help="A live feature. Default: the plan.", autocompletion=completion.features),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the live plan, or one feature's graph."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fulmen.cli import completion
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import count, say, say_json, say_table
 
@@ -13,7 +14,9 @@ _MOST_RECENT_SHOWN = 5
 
 def history(
     ctx: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A feature or a model.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=completion.features_and_models)
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Show every change to a feature or model: who asked for it, when, and what came of it."""

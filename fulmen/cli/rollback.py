@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from fulmen.cli import completion
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import say, say_json, some, working
 from fulmen.cli.release import describe_rejections
@@ -12,7 +13,10 @@ from fulmen.jobs.release.report import ReleaseReport
 
 def rollback(
     ctx: typer.Context,
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A feature or a model.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=completion.features_and_models),
+    ] = None,
     to: Annotated[int | None, typer.Option(metavar="V", help="Default: the version before the live one.")] = None,
     release: Annotated[int | None, typer.Option(metavar="ID", help="Revert all that came with a release.")] = None,
     as_json: AsJson = False,
@@ -25,7 +29,9 @@ def rollback(
 
 def retire(
     ctx: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A feature or a model.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=completion.features_and_models)
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Stop serving a feature or model. A feature that a model reads is refused."""
