@@ -17,6 +17,7 @@ from fulmen.errors import (
 )
 
 if TYPE_CHECKING:
+    from fulmen import testing
     from fulmen.platform.authoring.constants import vector
     from fulmen.platform.authoring.features import feature, label
     from fulmen.platform.authoring.functions import atan2, hash, now, when
@@ -73,6 +74,7 @@ __all__ = [
     "now",
     "request",
     "table",
+    "testing",
     "udf",
     "vector",
     "when",
@@ -86,6 +88,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return import_module("fulmen.testing")
         if name not in _HOMES:
             from fulmen.errors import suggestion
 

@@ -15,6 +15,7 @@ from fulmen.operators.status import NULL, VALID
 from fulmen.operators.types import DType, from_micros
 from fulmen.planner.forms import CANDIDATES_PREFIX, not_a_number
 from fulmen.planner.outputs import Values
+from fulmen.planner.printing import Places, as_html, as_text
 
 _LAYOUT_DIGITS = 16
 
@@ -155,5 +156,15 @@ class Result:
             for dtype, places in part.outputs.places.items()
         }
 
+    def _dense_places(self) -> Places:
+        return {
+            ("" if part is self._once else CANDIDATES_PREFIX) + dtype: part.outputs.positions[places]
+            for part in self._parts
+            for dtype, places in part.outputs.places.items()
+        }
+
     def __repr__(self) -> str:
-        return f"Result({len(self._columns.names)} features at {self.at.isoformat()}, {len(self.errors)} not ready)"
+        return as_text(self, self._dense_places())
+
+    def _repr_html_(self) -> str:
+        return as_html(self, self._dense_places())

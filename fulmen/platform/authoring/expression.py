@@ -13,6 +13,8 @@ from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.leaves import LITERAL
 from fulmen.operators.node import Node, make_node
 from fulmen.operators.types import DType, Kind, Scalar
+from fulmen.planner.spelling import spell
+from fulmen.platform.authoring.cards import card
 from fulmen.platform.authoring.constants import (
     as_whole_number,
     fit_constant,
@@ -327,7 +329,10 @@ class Expression:
         raise no_such_method(f"a value of type {self._node.type}", name, methods)
 
     def __repr__(self) -> str:
-        return f"<{self._node.type} expression: {self._node.op.name}>"
+        return f"<{self._node.type} expression: {spell(self._node)}>"
+
+    def _repr_html_(self) -> str:
+        return card("expression", self._node)
 
     # Last, since from here on the class would take `str` to mean this property.
     @property

@@ -9,9 +9,11 @@ from fulmen.errors import DefinitionError
 from fulmen.operators.node import in_order
 from fulmen.operators.streams import AFTER
 from fulmen.planner.config import Config
+from fulmen.planner.spelling import spell
+from fulmen.platform.authoring.cards import card, kind_of
 from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
-from fulmen.platform.authoring.expression import Expression, UnknownNameError, as_expression
+from fulmen.platform.authoring.expression import Expression, Sources, UnknownNameError, as_expression
 from fulmen.platform.authoring.udf import check_udfs
 
 Definition = Callable[[], object]
@@ -23,14 +25,14 @@ _FEATURE_NAME = re.compile(r"\w[\w.:\-]{0,254}")
 class Feature(NotAValue):
     """Calling it gives its expression. The caller copies the nodes, and so does not depend on its release."""
 
-    def __init__(self, name: str, expression: Expression | None, error: str | None) -> None:
+    def __init__(self, name: str, config: Config | None, sources: Sources, error: str | None) -> None:
         self.name = name
-        self._expression, self._error = expression, error
+        self._config, self._sources, self._error = config, sources, error
 
     def __call__(self) -> Expression:
-        if self._expression is None:
+        if self._config is None:
             raise DefinitionError(f"it uses {self.name}, which is broken: {self._error}")
-        return self._expression
+        return Expression(self._config.output, self._sources)
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise UnknownNameError(f"{self.name} is a feature, not yet a value. Call it: {self.name}()")
@@ -38,10 +40,20 @@ class Feature(NotAValue):
     __getattr__ = _refuse
 
     def __repr__(self) -> str:
-        return f"the feature {self.name}"
+        if self._config is None:
+            return f"<broken feature {self.name}: {self._error}>"
+        kind, output = "label" if self._config.is_label else "feature", self._config.output
+        return f"<{kind} {self.name}: {kind_of(output)} = {spell(output)}>"
+
+    def _repr_html_(self) -> str:
+        if (config := self._config) is None:
+            return card(self.name, None, f"Broken: {self._error}")
+        about = {"Owner": config.owner, "Tags": ", ".join(config.tags)}
+        facts = " ".join(f"{heading}: {text}." for heading, text in about.items() if text)
+        return card(f"{self.name}, a label" if config.is_label else self.name, config.output, config.description, facts)
 
 
-def _evaluate(function: Definition, is_label: bool) -> Expression:
+def evaluate(function: Definition, is_label: bool) -> Expression:
     if not callable(function):
         raise DefinitionError("fm.feature takes a function without arguments: put lambda: before the expression")
     value = function()
@@ -158,11 +170,11 @@ def _declare(
     if description is None:
         description = (function.__doc__ if inspect.isfunction(function) else None) or ""
     try:
-        output = _evaluate(function, is_label)
+        output = evaluate(function, is_label)
         config = _compile(name, output, description, owner, tags, is_label)
     except (Exception, SystemExit) as error:
         place, cause = describe_exception(error)
         announce(FeatureDeclared(location, module_file, name, None, (), cause, place or location))
-        return Feature(name, None, cause)
+        return Feature(name, None, (), cause)
     announce(FeatureDeclared(location, module_file, name, config, output._sources, None, None))
-    return Feature(name, output, None)
+    return Feature(name, config, output._sources, None)

@@ -129,6 +129,15 @@ class _Stored(Named):
         return f"the source {self.__source.name}"
 
 
+def source_of(handle: object) -> Source:
+    """What `fm.events` or `fm.table` declared."""
+    if not isinstance(handle, _Stored):
+        raise DefinitionError(f"{handle!r:.60} is not a source. Use what fm.events or fm.table returned, or its name")
+    # By its mangled name: an attribute of its own would hide a column of that name.
+    source: Source = handle._Stored__source  # type: ignore[assignment]
+    return source
+
+
 def _key_value(source: Source, column: str, given: object) -> Expression:
     dtype = source.columns[column]
     value = given if isinstance(given, Expression) else Expression(literal(*fit_constant(*read_constant(given), dtype)))

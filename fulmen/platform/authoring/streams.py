@@ -11,6 +11,8 @@ from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
 from fulmen.operators.types import INT_MAX, spell_duration
 from fulmen.operators.windows import Aggregate
+from fulmen.planner.spelling import spell
+from fulmen.platform.authoring.cards import card
 from fulmen.platform.authoring.constants import NotAValue, read_constant, read_count, read_duration
 from fulmen.platform.authoring.expression import (
     Expression,
@@ -197,4 +199,8 @@ class Stream(NotAValue):
         raise no_such_method("a set of events", name, [method for method in dir(Stream) if method[0] != "_"])
 
     def __repr__(self) -> str:
-        return f"<events of {self._source.name}>"
+        return f"<events of {spell(self._node)}>"
+
+    def _repr_html_(self) -> str:
+        columns = ", ".join(f"{name}: {dtype}" for name, dtype in self._source.input_columns.items())
+        return card(self._source.name, self._node, columns)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fulmen.operators.types import SECOND, DType
 from fulmen.planner.forms import CANDIDATES_PREFIX, not_a_number
+from fulmen.planner.printing import as_html, as_text
 from fulmen.serve.dense import DenseAnswer
 
 
@@ -84,4 +85,7 @@ class RemoteResult:
             yield DType(name.removeprefix(CANDIDATES_PREFIX)), places, self._answer.values(name)
 
     def __repr__(self) -> str:
-        return f"Result({self._shape[1]} features at {self.at.isoformat()}, {len(self.errors)} not ready)"
+        return as_text(self, self._answer.layout.places)
+
+    def _repr_html_(self) -> str:
+        return as_html(self, self._answer.layout.places)

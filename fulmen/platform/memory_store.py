@@ -1,0 +1,80 @@
+"""Rows held in memory and read as a store's are, for `fm.testing`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulmen.errors import InputError, suggestion
+from fulmen.operators.types import DType
+from fulmen.planner.arrow import arrow_type
+from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME, encode_chunks
+from fulmen.planner.chunks.memory import Located, locate
+from fulmen.planner.reader import Fetch, History, Reader
+from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
+from fulmen.platform.ingest import prepare
+from fulmen.platform.source import INGESTED, Source
+
+
+class MemoryStore:
+    """Has the reading side of an online store. The rows are checked as `ingest` checks them."""
+
+    def __init__(self, sources: Mapping[str, Source], rows: Mapping[str, object]) -> None:
+        self._sources = sources
+        self._rows = {name: _stored(source, rows[name]) for name, source in sources.items()}
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        return nullcontext(self)
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History]:
+        return [self._history(fetch) for fetch in fetches]
+
+    def _history(self, fetch: Fetch) -> History:
+        rows = self._rows[fetch.lookup.source]
+        newest = pc.max(rows[TIME]).as_py() if self._sources[fetch.lookup.source].time else None
+        groups = group_by_key(rows, fetch.lookup.key, time_order(rows)) if len(rows) else None
+        if groups is None or not len(groups.keys):
+            return History(locate([]), np.zeros((len(fetch.keys), 2), np.int64), len(rows), newest=newest)
+        bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
+        data, offsets = encode_chunks(rows.take(groups.order), bounds)
+        known = {key: key_bounds[number : number + 2] for number, key in enumerate(groups.keys.to_pylist())}
+        spans = np.array([known.get(key, (0, 0)) for key in fetch.keys], np.int64).reshape(-1, 2)
+        return History(Located(data.ctypes.data + offsets[:-1], data), spans, len(rows), newest=newest)
+
+
+@dataclass(frozen=True)
+class _WithArrival(Source):
+    """Its rows may say when they were ingested."""
+
+    @property
+    def input_columns(self) -> dict[str, DType]:
+        return super().input_columns | {INGESTED: DType.DATETIME}
+
+
+def _stored(source: Source, given: object) -> pa.Table:
+    """The rows as the event log would give them back."""
+    has_arrival = source.available_at == INGESTED
+    read_as = _WithArrival(**vars(source) | {"available_at": None}) if has_arrival else source
+    prepared = prepare(read_as, given, optional=[INGESTED])
+    if prepared.ignored and isinstance(given, list | tuple):
+        stray = prepared.ignored[0]
+        raise InputError(f'{source.name} has no column "{stray}".{suggestion(stray, source.input_columns)}')
+    rows = prepared.part.rows
+    if not isinstance(rows, pa.Table):
+        rows = pa.schema({name: arrow_type(dtype) for name, dtype in read_as.input_columns.items()}).empty_table()
+    if source.id is not None:
+        rows = rows.take(pa.array(_first_of_each(rows[source.id].to_pylist()), pa.int64()))
+    columns = {name: rows[name] for name in source.columns}
+    if has_arrival:
+        columns[INGESTED] = pc.coalesce(rows[INGESTED], rows[source.time])
+    times = np.full(len(rows), STATIC_TIME) if source.time is None else rows[source.time].cast(pa.int64())
+    return pa.table(columns | {TIME: times, SEQUENCE: np.arange(1, len(rows) + 1)})
+
+
+def _first_of_each(ids: Sequence[object]) -> list[int]:
+    """A row with no id repeats none."""
+    firsts: dict[object, int] = {}
+    return [row for row, id in enumerate(ids) if id is None or firsts.setdefault(id, row) == row]

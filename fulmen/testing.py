@@ -1,0 +1,162 @@
+"""Tests a feature on a few literal rows, through the real plan and kernels, with no project and nothing on disk."""
+
+import os
+import runpy
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from fulmen.errors import DefinitionError, InputError, NotFoundError, NotReadyError, suggestion
+from fulmen.operators.leaves import NOW
+from fulmen.operators.node import in_order
+from fulmen.planner.config import Config
+from fulmen.planner.plan import Plan
+from fulmen.platform.authoring.declarations import FeatureDeclared, collecting
+from fulmen.platform.authoring.expression import Expression
+from fulmen.platform.authoring.features import Feature, evaluate
+from fulmen.platform.authoring.sources import source_of
+from fulmen.platform.engine import Engine
+from fulmen.platform.memory_store import MemoryStore
+from fulmen.platform.source import Source
+from fulmen.platform.udf.runner import UdfRunner
+
+if TYPE_CHECKING:
+    from fulmen.platform.online import OnlineStore
+
+__all__ = ["load", "value", "values"]
+
+# A server's deadline would make a test fail on a busy machine.
+_SECONDS_FOR_A_UDF = 30
+_MOST_CAUSES_LISTED = 5
+
+
+def value(
+    feature: Feature | Expression,
+    request: Mapping[str, object] | None = None,
+    *,
+    rows: Mapping[Any, object] | None = None,
+    at: datetime | str | None = None,
+    candidates: Sequence[Mapping[str, object]] | None = None,
+) -> Any:
+    """What a feature, label or expression gives at the time `at`: a list, if it varies over `candidates`.
+
+    `rows` has each source that it reads, or that source's name, with a list of dicts or a table. Null is None, and a
+    value that is not ready raises `fm.NotReadyError`.
+    """
+    name = feature.name if isinstance(feature, Feature) else "the expression"
+    return values({name: feature}, request, rows=rows, at=at, candidates=candidates)[name]
+
+
+def values(
+    features: Iterable[Feature] | Mapping[str, Feature | Expression],
+    request: Mapping[str, object] | None = None,
+    *,
+    rows: Mapping[Any, object] | None = None,
+    at: datetime | str | None = None,
+    candidates: Sequence[Mapping[str, object]] | None = None,
+) -> dict[str, Any]:
+    """As `value`, by name, for a list of features or a dict of features and expressions. They run as one plan."""
+    outputs = {name: _expression(given) for name, given in _named(features).items()}
+    sources = _merged(source for output in outputs.values() for source in output._sources)
+    store = MemoryStore(sources, _rows_by_name({} if rows is None else rows, sources))
+    reads_now = any(node.op is NOW for node in in_order(output._node for output in outputs.values()))
+    if at is None and (reads_now or any(source.time for source in sources.values())):
+        raise InputError('The result depends on the time of the request. Give one, as in at="2026-01-31T12:00Z".')
+    # None is marked as a label, so that the plan computes those too.
+    plan = Plan({name: Config(name, output._node) for name, output in outputs.items()})
+    with UdfRunner(_SECONDS_FOR_A_UDF) as udfs:
+        result = Engine(plan, cast("OnlineStore", store), udfs).get({} if request is None else request, candidates, at)
+    if result.errors:
+        causes = [f"{name} is not ready: {cause}" for name, cause in result.errors.items()]
+        raise NotReadyError("\n".join(causes[:_MOST_CAUSES_LISTED]))
+    computed = result.to_dict()
+    return {name: computed[name] for name in outputs}
+
+
+class _Features(dict[str, Feature]):
+    def __missing__(self, name: str) -> Feature:
+        raise NotFoundError(f'The file declares no feature "{name}".{suggestion(str(name), self)}')
+
+
+def load(file: str | os.PathLike[str]) -> dict[str, Feature]:
+    """Runs a definition file, and returns its features and labels by name: also those that a loop declares.
+
+    It imports its neighbours as it does in a release, from the nearest folder named `features`, or else its own.
+    """
+    path = Path(file).absolute()
+    if not path.is_file():
+        raise InputError(f"There is no definition file {path}.")
+    folder = next((parent for parent in path.parents if parent.name == "features"), path.parent)
+    known = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        with collecting() as declared:
+            runpy.run_path(str(path))
+    finally:
+        # Another project's file may have the same name.
+        for name in [name for name in sys.modules.keys() - known if _is_from(sys.modules[name], folder)]:
+            del sys.modules[name]
+        sys.path.remove(str(folder))
+    features = _Features()
+    for one in declared:
+        if isinstance(one, FeatureDeclared) and one.module_file == str(path):
+            if one.name in features:
+                raise DefinitionError(f'{path.name} declares "{one.name}" twice.')
+            features[one.name] = Feature(one.name, one.config, one.sources, one.error)
+    return features
+
+
+def _is_from(module: object, folder: Path) -> bool:
+    places = [getattr(module, "__dict__", {}).get("__file__"), *getattr(module, "__dict__", {}).get("__path__", ())]
+    name = getattr(module, "__name__", "").partition(".")[0]
+    # By its name too, since a virtual environment may lie in the same folder.
+    return any(Path(one).is_relative_to(folder / name) or one == str(folder / f"{name}.py") for one in places if one)
+
+
+def _named(features: object) -> dict[str, object]:
+    if isinstance(features, Mapping) and all(isinstance(name, str) for name in features):
+        return dict(features)
+    listed = list(features) if isinstance(features, Iterable) else [None]
+    if not all(isinstance(one, Feature) for one in listed):
+        raise InputError("values() takes a list of features, or a dict from names to features and expressions.")
+    named: dict[str, object] = {}
+    for one in listed:
+        if named.setdefault(one.name, one) is not one:
+            raise InputError(f'Two of the features are named "{one.name}". Pass a dict that names them apart.')
+    return named
+
+
+def _expression(given: object) -> Expression:
+    if isinstance(given, Feature) and given._config is None:
+        raise DefinitionError(f"{given.name}: {given._error}")
+    if isinstance(given, str):
+        raise InputError(f'Pass the feature itself, not its name. fm.testing.load(FILE)["{given}"] finds it.')
+    return evaluate(given if callable(given) else lambda: given, is_label=True)
+
+
+def _merged(declared: Iterable[Source]) -> dict[str, Source]:
+    """As in a release, declarations of one source may differ in the columns and keys that they list."""
+    sources: dict[str, Source] = {}
+    for source in declared:
+        known = sources.setdefault(source.name, source)
+        columns = source.columns | known.columns
+        has_same_shape = all(vars(source)[part] == vars(known)[part] for part in ("kind", "time", "id", "available_at"))
+        if not has_same_shape or columns != known.columns | source.columns:
+            raise DefinitionError(f"The source {source.name} is declared twice, in ways that contradict each other.")
+        sources[source.name] = replace(known, columns=columns, keys=tuple(sorted({*known.keys, *source.keys})))
+    return sources
+
+
+def _rows_by_name(rows: object, sources: Mapping[str, Source]) -> dict[str, object]:
+    if not isinstance(rows, Mapping):
+        raise InputError('rows= is a dict from each source to its rows, as in {ad_events: [{"user_id": 7, ...}]}.')
+    by_name = {key if isinstance(key, str) else source_of(key).name: given for key, given in rows.items()}
+    if len(by_name) < len(rows):
+        raise InputError("rows= has a source twice. Put its rows in one list.")
+    # Taking a source that is left out for empty would let a misspelt name pass.
+    if lacking := [name for name in sources if name not in by_name]:
+        raise InputError(f'rows= lacks the source "{lacking[0]}". Give it its rows, or [] for none.')
+    return by_name
