@@ -49,15 +49,17 @@ class Registered(Storage):
     def command(self, *words):
         return CliRunner().invoke(app, ["--project", str(self.project.settings.root), *words])
 
-    def holding(self, text):
-        """The files that have it, in their bytes or once they are unpacked."""
-        files = [path for path in self.path.rglob("*") if path.is_file() and path.name != "lock.mdb"]
-        return [
-            path
-            for path in files
-            if text.encode() in path.read_bytes()
-            or (path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict()))
-        ]
+
+def holding(folder, text):
+    """The files that have it, in their bytes or once they are unpacked."""
+    # Closing LMDB's lock file here would drop this process's locks on it.
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "lock.mdb"]
+    return [
+        path
+        for path in files
+        if text.encode() in path.read_bytes()
+        or (path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict()))
+    ]
 
 
 def wait_until(condition):
@@ -173,7 +175,7 @@ def with_secret(root):
 
 
 def assert_erased(stored):
-    assert stored.holding(SECRET) == []
+    assert holding(stored.path, SECRET) == []
     assert (stored.served(SECRET), stored.served("other")) == ([], [number for number in range(3000) if number % 3])
     assert len(rows_of(stored.read(3, column="value"))) == 0
     assert stored.project.doctor().problems == []
@@ -183,7 +185,7 @@ def test_an_erase_leaves_no_byte_behind_while_readers_and_writers_go_on(tmp_path
     stored = with_secret(tmp_path)
     [listed, _] = sorted(stored.log.path.glob("rows/*/*"), key=lambda path: -path.stat().st_size)
     shutil.copy(listed, listed.with_stem(f"{listed.stem}orphan"))
-    assert {path.suffix for path in stored.holding(SECRET)} == {".parquet", ".mdb"}
+    assert {path.suffix for path in holding(stored.path, SECRET)} == {".parquet", ".mdb"}
     listed.with_stem(f"{listed.stem}torn").write_bytes(SECRET.encode())
     server = Storage(stored.path)
     server.store.cache.put((b"", b""), Cached(np.zeros(1, np.int64), [SECRET.encode()]))
@@ -235,6 +237,20 @@ def test_an_erase_that_is_cut_short_is_reported_and_can_be_finished(tmp_path, mo
     assert "An erase of events by user has not finished" in stored.project.doctor().problems[0]
     stored.project.erase("events", {"user": SECRET})
     assert_erased(stored)
+
+
+def test_an_erase_strikes_the_entity_out_of_a_rejection(make_project):
+    project = make_project("""
+        import fulmen as fm
+        events = fm.events("events", {"user": str, "value": int}, time="ts", keys=["user"])
+        request = fm.request({"user": str})
+        fm.feature(lambda: events.lookup(user=request.user).sum("value") * 2**62, name="overflows")
+    """)
+    project.ingest("events", events([SECRET], [1], [4]))
+    assert SECRET in project.release().rejected["overflows"]
+    project.erase("events", user=SECRET)
+    assert "(user=(erased) at 1970" in str(project.history("overflows"))
+    assert holding(project.settings.data_dir, SECRET) == []
 
 
 def test_an_erase_names_what_is_wrong_and_what_it_leaves(tmp_path):

@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 from fulmen.errors import StorageError
 from fulmen.masking import masked_url
 from fulmen.planner.chunks import SEQUENCE
-from fulmen.platform.eventlog.parquet import sync_folder
 from fulmen.platform.eventlog.records import LogFile
 from fulmen.platform.source import INGESTED
+from fulmen.platform.syncing import sync_folder
 from fulmen.platform.urls import bad_url, check_url
 
 #: Of rows in memory. A file is read whole, so this bounds every reader.

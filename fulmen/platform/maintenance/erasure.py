@@ -53,6 +53,11 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
     # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
     removal.count_erasure(log)
     requests = sum(request_log.erase(stores, column, value.as_py()) for column, value in values.items())
+    with stores.registry.write(is_news=False) as registry:
+        for value in values.values():
+            # As a rejection spells the stored row that a feature failed on.
+            registry.queue.redact(f"={value.as_py()!r:.60} ", "=(erased) ")
+    stores.registry.scrub()
     removal.end_erasure(log, name)
     return EraseReport(name, rows, requests, _notes(source, sources, set(values)))
 

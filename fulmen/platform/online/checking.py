@@ -1,5 +1,6 @@
 """Compares an online store with the event log, row for row, by sums of their hashes."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -23,6 +24,7 @@ from fulmen.platform.online.writer import read_chunks
 from fulmen.platform.source import Source
 
 _CHUNKS_AT_ONCE = 512
+_TURN_SECONDS = 1
 
 
 def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
@@ -52,15 +54,19 @@ def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
         for key, tally in found.items()
         if (tally["rows"], tally["hash"] % 2**64) != (logged[key]["rows"], logged[key]["hash"] % 2**64)
     ]
-    # A writer may have been between the log and the store, and has had its turn by now.
-    with store.writing(name) as writer:
-        later = writer.state()
-    if not is_level(state, contents, source) and later == state:
+    if not is_level(state, contents, source) and not _moves_on(store, name, state):
         faults.append(f"The online store is behind the event log for {name}, or lacks one of its indexes.")
     now = log.contents(name)
     if now is None or (now.generation, now.purged_before) != (contents.generation, contents.purged_before):
         raise StorageError(f"Rows of {name} were erased or purged while it was checked. Check again.")
     return faults
+
+
+def _moves_on(store: OnlineStore, source: str, state: State) -> bool:
+    """A live writer may have been between the log and the store, or waiting for this check."""
+    time.sleep(_TURN_SECONDS)
+    with store.writing(source) as writer:
+        return writer.state() != state
 
 
 def _since(contents: Contents) -> int:
@@ -104,8 +110,9 @@ def _rows(records: Records, index: Index, columns: Mapping[str, DType], keys: li
     if any((one[1:, FIRST_TIME] < one[:-1, LAST_TIME]).any() for one in listed if len(one) > 1):
         raise ValueError("a key's chunks are out of order")
     owners = [key for key, one in zip(heads, listed, strict=True) for _ in range(len(one))]
+    every = np.concatenate(listed) if listed else np.empty(0, np.int64)
     for start in range(0, len(owners), _CHUNKS_AT_ONCE):
-        part = np.concatenate(listed)[start : start + _CHUNKS_AT_ONCE]
+        part = every[start : start + _CHUNKS_AT_ONCE]
         chunks = list(zip(owners[start : start + len(part)], part[:, ID].tolist(), strict=True))
         stored = iter(read_chunks(records, index, [chunk for chunk in chunks if chunk[1] != TAIL_ID]))
         pieces = [tail(heads[key]) if chunk_id == TAIL_ID else next(stored) for key, chunk_id in chunks]

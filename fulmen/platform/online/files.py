@@ -17,9 +17,9 @@ import lmdb
 
 from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
-from fulmen.platform.eventlog.parquet import sync_folder
 from fulmen.platform.online.environment import Environment, open_environment
 from fulmen.platform.online.layout import MOVING_KEY
+from fulmen.platform.syncing import sync_folder
 
 _POINTER = "current"
 #: Sources share this many locks, so that there is a known set to take when all must wait.

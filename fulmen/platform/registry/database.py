@@ -53,6 +53,13 @@ class Registry:
                     connection.execute(update(schema.head).values(edits=schema.head.c.edits + 1))
                 connection.commit()
 
+    def scrub(self) -> None:
+        """Leaves no overwritten text in a SQLite file or in its write-ahead log. PostgreSQL's files are its own."""
+        if isinstance(self._database, SqliteDatabase):
+            with self._explaining(), self._database.engine.connect() as connection:
+                connection.exec_driver_sql("VACUUM")
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:

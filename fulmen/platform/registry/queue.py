@@ -112,6 +112,10 @@ class Queue:
         self.update_each("reason", reasons)
         self.finish(reasons, State.REJECTED)
 
+    def redact(self, text: str, replacement: str) -> None:
+        quoting = changes.update().where(changes.c.reason.contains(text, autoescape=True))
+        self._connection.execute(quoting.values(reason=func.replace(changes.c.reason, text, replacement)))
+
     def judge_again(self, ids: Iterable[int], reason: str) -> None:
         cleared = {"accepted": None, "trial": None, "ready_at": None}
         self.update(ids, state=State.QUEUED, reason=reason, attempts=changes.c.attempts + 1, **cleared)

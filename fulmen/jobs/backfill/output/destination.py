@@ -19,8 +19,8 @@ from fulmen.jobs.backfill.space.locations import Location
 from fulmen.jobs.backfill.space.scratch import private_folder
 from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.jobs.backfill.sweeps.graphs import digest_of
-from fulmen.platform.eventlog.parquet import sync_folder
 from fulmen.platform.settings import Settings
+from fulmen.platform.syncing import sync_folder
 
 _LONGEST_NAME = 50
 #: S3 copies no larger object in one step.

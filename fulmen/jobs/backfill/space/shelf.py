@@ -18,7 +18,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
 from fulmen.jobs.backfill.space.locations import Location
-from fulmen.platform.eventlog.parquet import sync_folder
+from fulmen.platform.syncing import sync_folder
 
 T = TypeVar("T")
 
