@@ -130,7 +130,10 @@ def test_a_run_that_is_interrupted_within_a_stage_redoes_only_the_rest(project, 
 
     with pytest.raises(KeyboardInterrupt):
         project.write_backfill(ROWS, out, features=["orders"], progress=interrupt)
-    report = project.write_backfill(ROWS, out, features=["orders"])
+    project.ingest("orders", [order(-1)])
+    with pytest.raises(KeyboardInterrupt):
+        project.write_backfill(ROWS, out, features=["orders"], progress=interrupt)
+    report = project.write_backfill(ROWS, out, features=["orders"], position=whole.position)
     assert 0 < report.tasks < report.resumed_tasks
     assert report.tasks + report.resumed_tasks == whole.tasks
     assert pq.read_table(out)["orders"].to_pylist() == ORDERS

@@ -4,6 +4,7 @@ Run as a module under a keeper, it is connected to that cluster, and calls the f
 """
 
 import os
+import socket
 import sys
 import traceback
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from fulmen.platform.local_ray import local_environment
 from fulmen.platform.local_ray_keeper import kept
 from fulmen.serve.ports import LOOPBACK, free_address
 
-_NODE = {"num_cpus": 1, "object_store_memory": 100 << 20}
+_NODE = {"num_cpus": 1, "node_ip_address": LOOPBACK, "dashboard_agent_listen_port": 0, "include_log_monitor": False}
 
 
 class TwoNodes:
@@ -38,22 +39,30 @@ def two_nodes():
 
 
 def _main(test, folder):
-    os.environ.pop("RAY_AUTH_TOKEN", None)
-    os.environ.update(variables := local_environment(folder))
-    # The Jobs API runs `python`.
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    for name in [name for name in os.environ if name.startswith(("RAY_", "FULMEN_"))]:
+        del os.environ[name]
+    # Such a cluster reports its usage even when told not to. It gets a port of ours that takes no connection.
+    closed = socket.socket()
+    closed.bind((LOOPBACK, 0))
+    variables = local_environment(folder)
+    os.environ.update(
+        variables,
+        RAY_USAGE_STATS_REPORT_URL=f"http://{LOOPBACK}:{closed.getsockname()[1]}",
+        # The Jobs API runs `python`.
+        PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        DASHBOARD_METRIC_PORT=str(free_address()[1]),
+        # These only make the tests cheaper.
+        RAY_enable_worker_prestart="0",
+        RAY_prestart_worker_first_driver="0",
+        RAY_enable_metrics_collection="0",
+    )
     import ray
     from ray.cluster_utils import Cluster
 
-    port = free_address(LOOPBACK, 0)[1]
-    head = {
-        "include_dashboard": True,
-        "dashboard_port": port,
-        "dashboard_agent_listen_port": 0,
-        "temp_dir": str(folder),
-    }
+    port = free_address()[1]
+    head = {"include_dashboard": True, "dashboard_host": LOOPBACK, "dashboard_port": port, "no_monitor": True}
     cluster = Cluster(initialize_head=True, head_node_args=_NODE | head)
-    cluster.add_node(**_NODE, dashboard_agent_listen_port=0)
+    cluster.add_node(**_NODE)
     ray.init(address=cluster.address, log_to_driver=False)
     test.send((cluster.address, f"http://{LOOPBACK}:{port}", variables))
     while True:
@@ -65,6 +74,7 @@ def _main(test, folder):
 
 
 if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
     with suppress(EOFError):
         _main(Connection(int(sys.argv[1])), Path(sys.argv[2]))
     # The keeper ends the nodes, sooner than Ray's own hooks would.

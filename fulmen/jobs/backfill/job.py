@@ -1,10 +1,9 @@
 """A backfill that has been checked and planned, and carrying it out. That may happen in another process."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -149,20 +148,13 @@ class Run:
             return table, keep and keep(table)
 
         self._meter.begin("writing")
-        results = []
+        results, write = [], None
         with ExitStack() as stack:
-            write = None
-            earlier: Iterator[pa.Table | None] = repeat(None)
             if job.destination:
-                scratch = scratch_of(site.settings)
-                write = stack.enter_context(job.destination.writing(self.schema(), job.own_columns, scratch))
-                if job.report.kept:
-                    earlier = stack.enter_context(
-                        closing(job.destination.blocks_of(job.report.kept, blocks.size, job.earlier_id))
-                    )
-            for table, kept in stack.enter_context(
-                closing(ahead(site.budget.threads, make, zip(range(len(blocks.own)), earlier, strict=False)))
-            ):
+                writing = job.destination.writing(self.schema(), job.own_columns, scratch_of(site.settings))
+                write = stack.enter_context(writing)
+            items = enumerate(stack.enter_context(closing(self._kept_columns())))
+            for table, kept in stack.enter_context(closing(ahead(site.budget.threads, make, items))):
                 if write:
                     write(table)
                 results += [] if kept is None else [kept]
@@ -171,6 +163,14 @@ class Run:
             site.shelf.folder.remove_folder()
             job.destination.work.folder.remove_folder()
         return results
+
+    def _kept_columns(self) -> Generator[pa.Table | None, None, None]:
+        """For each block."""
+        job = self._job
+        if job.destination and job.report.kept:
+            yield from job.destination.blocks_of(job.report.kept, job.blocks.size, job.earlier_id)
+        else:
+            yield from [None] * len(job.blocks.own)
 
 
 def _of_each(pieces: Sequence[Piece]) -> list[list[Part]]:

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fulmen.jobs.backfill.output.manifest import Manifest
 from fulmen.jobs.backfill.progress import Watcher
-from fulmen.operators.node import Node
+from fulmen.operators.node import Node, in_order
 from fulmen.platform.ingest import ReadOptions
 from fulmen.platform.source import Source
 
@@ -21,6 +22,10 @@ class Selection:
     versions: Mapping[str, int] = field(default_factory=dict)
     #: Of the run that this one is to repeat.
     repeated: Manifest | None = None
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return in_order(self.outputs.values())
 
 
 @dataclass(frozen=True)
