@@ -23,6 +23,8 @@ ROUTES = {
     ("GET", "/v1/features/{name}"): "read",
     ("GET", "/v1/models/{name}"): "read",
     ("GET", "/metrics"): "read",
+    **{("GET", f"/v1/console/{part}"): "read" for part in ("catalog", "status", "form", "models/{name}")},
+    **{("GET", f"/v1/console/features/{part}"): "read" for part in ("{name}", "{name}/values")},
     ("POST", "/v1/sources/{name}/rows"): "ingest",
     ("GET", "/v1/tokens"): "admin",
     ("DELETE", "/v1/tokens/{name}"): "admin",
@@ -74,9 +76,7 @@ def test_each_route_needs_its_scope_and_no_token_is_kept_or_logged(project, capf
         assert status(client, tokens["read"]) == 401
     log = capfd.readouterr().err
     records = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
-    assert {"token_name": "read-er", "path": "/v1/plan", "status": 200}.items() <= next(
-        record for record in records if record.get("token_name") == "read-er" and record["path"] == "/v1/plan"
-    ).items()
+    assert ("read-er", "/v1/plan", 200) in [(one.get("token_name"), one["path"], one["status"]) for one in records]
     stored = b"".join(path.read_bytes() for path in project.settings.data_dir.glob("registry.sqlite*"))
     for token in tokens.values():
         assert token not in log + mistaken.text + listed.text + fulmen(project, "token", "list").stdout

@@ -211,7 +211,7 @@ def test_the_plan_lists_what_serves_and_what_was_skipped(client):
 def test_the_api_describes_itself(client):
     schema = client.get("/openapi.json").json()
     body = schema["paths"]["/v1/features"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert set(schema["paths"]) == {
+    assert {path for path in schema["paths"] if not path.startswith("/v1/console/")} == {
         "/v1/features",
         "/v1/features/{name}",
         "/v1/models/{name}",

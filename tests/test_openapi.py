@@ -46,7 +46,7 @@ def test_every_operation(client, mode):
             tried.add(case.operation.label)
 
         check()
-    assert len(tried) == (2 if mode is GenerationMode.NEGATIVE else 10)
+    assert len(tried) == (2 if mode is GenerationMode.NEGATIVE else 16)
 
 
 @settings(max_examples=30)

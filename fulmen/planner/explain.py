@@ -1,6 +1,7 @@
 """A plan, or one feature's graph, as plain data for people to read."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -33,11 +34,24 @@ def explain_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
+def users_of(plan: Plan) -> dict[str, list[str]]:
+    """For each node's ID, the features and labels that use it."""
+    users = defaultdict(list)
+    for name, config in (plan.configs | plan.labels).items():
+        for node in in_order([config.output]):
+            users[node.id].append(name)
+    return dict(users)
+
+
+def explain_feature(plan: Plan, name: str, users: Mapping[str, Sequence[str]] | None = None) -> dict[str, Any]:
     """Each node's `shared` counts the other features that use it. `added_cost` is that of the nodes with none."""
     config = plan.config(name)
     nodes = in_order([config.output])
-    users = Counter(node.id for other in (plan.configs | plan.labels).values() for node in in_order([other.output]))
+    users = users_of(plan) if users is None else users
+    # An earlier version is no other feature than the live one.
+    live = plan.configs.get(config.name) or plan.labels.get(config.name) or plan.configs.get(name)
+    own = {node.id for node in in_order([live.output])} if live else set()
+    shared = {node.id: len(users.get(node.id, ())) - (node.id in own) for node in nodes}
     graph = [
         {
             "id": node.id,
@@ -45,7 +59,7 @@ def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
             "type": node.type.value,
             "inputs": [source.id for source in node.inputs],
             "label": _label(node),
-            "shared": users[node.id] - 1,
+            "shared": shared[node.id],
         }
         for node in nodes
     ]
@@ -59,7 +73,7 @@ def explain_feature(plan: Plan, name: str) -> dict[str, Any]:
         "nodes": len(nodes),
         "per_candidate": config.output.per_candidate,
         "cost": cost_of(nodes),
-        "added_cost": cost_of(node for node in nodes if users[node.id] == 1),
+        "added_cost": cost_of(node for node in nodes if not shared[node.id]),
         "must_scan": [why for node in nodes if isinstance(node.op, Aggregate) and (why := why_it_scans(node))],
         "graph": graph,
     }

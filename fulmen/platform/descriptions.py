@@ -16,11 +16,11 @@ _MOST_QUEUED_LISTED = 1_000
 _RECENT = 20
 
 
-def describe_releases(registry: Registry) -> dict[str, Any]:
+def describe_releases(registry: Registry, most_listed: int = _MOST_QUEUED_LISTED) -> dict[str, Any]:
     """The committed release, the queue in its order, and what ended last."""
     with registry.read() as reading:
         queue = OpenQueue.read(reading, time.time())
-        listed, waits = queue.in_order()[:_MOST_QUEUED_LISTED], queue.waits()
+        listed, waits = queue.in_order()[:most_listed], queue.waits()
         alive = reading.runners.alive()
         described = _describe_changes(reading, listed)
         for change, entry in zip(listed, described, strict=True):

@@ -12,9 +12,9 @@ from fulmen.errors import InputError
 from fulmen.platform.descriptions import describe_feature, describe_model, describe_releases
 from fulmen.platform.tokens import describe_tokens, revoke_token
 from fulmen.serve import schema
-from fulmen.serve.access import Access
 from fulmen.serve.bodies import Health, LivePlan, Token
 from fulmen.serve.call import CALL, Call
+from fulmen.serve.console.routes import console_routes
 from fulmen.serve.features import answer_features
 from fulmen.serve.front import Front
 from fulmen.serve.refusals import Refusal
@@ -30,11 +30,11 @@ def create_app(replica: "Replica") -> Front:
     """No route runs code or changes a plan. That takes `Replica.control`, which HTTP does not reach."""
     # The plain FastAPI's /docs would load its scripts from another host.
     app = FastAPIOffline(title="Fulmen", version=version("fulmen"), redoc_url=None, static_url="/docs/static")
-    access = Access(replica.service.settings, replica.stores.registry)
     app.add_exception_handler(Exception, _leave_to_the_front)
     _add_data_routes(app, replica)
     _add_descriptions(app, replica)
-    _add_operations(app, replica, access)
+    _add_operations(app, replica)
+    app.include_router(console_routes(replica))
     plain_schema = app.openapi
 
     def openapi() -> dict[str, Any]:
@@ -43,7 +43,7 @@ def create_app(replica: "Replica") -> Front:
         return described
 
     app.openapi = openapi  # type: ignore[method-assign]
-    return Front(app, partial(answer_features, replica), replica.service, access)
+    return Front(app, partial(answer_features, replica), replica.service)
 
 
 async def _leave_to_the_front(_: Request, error: Exception) -> Response:
@@ -97,7 +97,7 @@ def _add_descriptions(app: FastAPI, replica: "Replica") -> None:
         return describe_model(replica.stores.registry, name)
 
 
-def _add_operations(app: FastAPI, replica: "Replica", access: Access) -> None:
+def _add_operations(app: FastAPI, replica: "Replica") -> None:
     stores = replica.stores
     scraper = Scraper(stores, replica.metrics, replica.service.peers)
 
@@ -120,7 +120,7 @@ def _add_operations(app: FastAPI, replica: "Replica", access: Access) -> None:
     def revoke(name: str) -> None:
         """Has every replica refuse a token within a second. Needs the admin scope."""
         revoke_token(stores.registry, stores.settings, name)
-        access.refresh()
+        replica.service.access.refresh()
 
 
 def _refuse_other_sites(call: Call) -> None:

@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fulmen.errors import FulmenError
 from fulmen.platform.tokens import ADMIN, INGEST, READ
-from fulmen.serve.access import Access
 from fulmen.serve.admission import Admission
 from fulmen.serve.call import CALL, Call
 from fulmen.serve.metrics import FEATURES, OTHER, ROWS
@@ -42,6 +41,7 @@ _DOORS = {
     "/v1/features": _FEATURES,
     "/healthz": _Door(OTHER, None, is_vital=True),
     "/metrics": _Door(OTHER, READ, is_vital=True),
+    "/": _DOCS,
     "/docs": _DOCS,
     "/openapi.json": _DOCS,
 }
@@ -50,10 +50,8 @@ _DOORS = {
 class Front:
     """The ASGI app of a replica. It passes all but `POST /v1/features` on to `routes`."""
 
-    def __init__(
-        self, routes: ASGIApp, features: Callable[[Call], Awaitable[Response]], service: Service, access: Access
-    ) -> None:
-        self._routes, self._features, self._access = routes, features, access
+    def __init__(self, routes: ASGIApp, features: Callable[[Call], Awaitable[Response]], service: Service) -> None:
+        self._routes, self._features, self._access = routes, features, service.access
         self._settings, self._metrics = service.settings, service.metrics
         self._admission = Admission(service.settings)
         self._metrics.pending.set_function(lambda: self._admission.requests)
@@ -174,7 +172,7 @@ def _door_of(scope: Scope) -> _Door:
         return _ROWS
     if path.startswith("/v1/tokens"):
         return _TOKENS
-    return _DOCS if path.startswith("/docs/static/") else _OTHER
+    return _DOCS if path.startswith(("/docs/static/", "/console/")) else _OTHER
 
 
 def _log(scope: Scope, call: Call, status: int, seconds: float, fault: FulmenError | None) -> None:

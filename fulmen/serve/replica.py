@@ -2,11 +2,10 @@
 
 import gc
 import logging
-import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
@@ -23,13 +22,13 @@ from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
 from fulmen.serve.bodies import Query
 from fulmen.serve.gate import judge
+from fulmen.serve.giving_way import giving_way
 from fulmen.serve.live import Live
 from fulmen.serve.service import Service
 from fulmen.serve.traffic import Traffic
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _SECONDS_AFTER_A_FAILED_POLL = 2
-_SWITCH_SECONDS_WHILE_BUILDING = 0.0002
 
 _logger = logging.getLogger("fulmen.replica")
 
@@ -74,7 +73,9 @@ class Replica:
         gc.freeze()
         self._closed = threading.Event()
         self._leaving.callback(self._closed.set)
-        for duty in (self._poll, self._expire, partial(keep_level, self.stores, self._closed)):
+        # The process that stores rows, once there is one, compacts them too, away from the requests.
+        upkeep = partial(keep_level, self.stores, self._closed, tidies=lambda: not self.service.rows.has_process())
+        for duty in (self._poll, self._expire, upkeep):
             threading.Thread(target=duty, daemon=True).start()
 
     def _join(self, settings: Settings) -> None:
@@ -188,7 +189,7 @@ class Replica:
         return trial
 
     def _build(self, release: int | None) -> Live:
-        with _giving_way():
+        with giving_way():
             engine = self.stores.engine(release, self._committed.engine)
             return Live(engine, self.service, self._traffic.selections())
 
@@ -210,14 +211,3 @@ class Replica:
             trial = self._trial
             if trial is not None and time.monotonic() > trial.expires:
                 self.put_back(trial.live.release)
-
-
-@contextmanager
-def _giving_way() -> Iterator[None]:
-    """A request lets go of the GIL at each of its steps, and would wait 5 ms each time to win it back from a build."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS_WHILE_BUILDING)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(before)

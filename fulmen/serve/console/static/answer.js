@@ -1,0 +1,43 @@
+// The answer to a request that was tried.
+
+import { token } from "./api.js";
+import { html } from "./dom.js";
+import { counted, exact, moment, number } from "./format.js";
+import { badge, card, link, narrowed, note, pagedTable } from "./parts.js";
+
+const MOST_CHARACTERS = 2000;
+
+function shown(value, isFailed) {
+  if (value === null) return isFailed ? badge("not ready", "bad") : html("span.null", null, "null");
+  const text = exact(value);
+  return text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text;
+}
+
+function cell({ value, cause, mayVary }, count) {
+  // JSON does not tell a list of candidates' values from a value that is a list. The catalog does.
+  if (!mayVary || !Array.isArray(value) || value.length !== count) return shown(value, cause !== undefined);
+  // Nor does it tell for which candidates a feature failed, unless only one is null.
+  const isSure = value.filter((one) => one === null).length === 1;
+  const each = (one) => (one === null && cause !== undefined && !isSure ? badge("null or not ready", "bad") : shown(one, cause !== undefined));
+  return html("ol.each", { start: 0 }, value.map((one) => html("li", null, each(one))));
+}
+
+function command(body) {
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const header = token.get() ? ' -H "Authorization: Bearer $FULMEN_TOKEN"' : "";
+  return `curl ${quoted(new URL("v1/features", location.href).href)}${header} -d ${quoted(JSON.stringify(body))}`;
+}
+
+export function answerCard({ plan, at, features, errors }, body, milliseconds, catalog) {
+  const causes = new Map(Object.entries(errors));
+  const varying = new Set(catalog.features.filter((one) => one.per_candidate).map((one) => one.name));
+  const rows = Object.entries(features).map(([name, value]) => ({ name, value, cause: causes.get(name), mayVary: varying.has(name) }));
+  const columns = [
+    ["Feature", (row) => [link("feature", row.name), html("div.reason", null, row.cause)]],
+    ["Value", (row) => cell(row, body.candidates?.length), "code value"],
+  ];
+  const [filter, list] = narrowed(rows, (kept) => pagedTable(columns, kept));
+  const failed = causes.size > 0 && [", ", badge(`${number(causes.size)} not ready`, "bad")];
+  const about = note(counted(rows.length, "feature"), failed, ` as of ${moment(at)} UTC, from plan `, html("code", null, plan), `, in ${Math.ceil(milliseconds)} ms there and back.`);
+  return card("Answer", filter, about, list, html("pre.definition", null, command(body)));
+}

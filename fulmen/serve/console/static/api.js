@@ -1,0 +1,57 @@
+// Calls to the server, with the token, and with 64-bit integers kept exact.
+
+const TOKEN = "fulmen.token";
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+
+/** Fires "refused" when the server wants another token. */
+export const access = new EventTarget();
+
+// For this tab alone, and until it closes.
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN),
+  set: (secret) => sessionStorage.setItem(TOKEN, secret),
+  forget: () => sessionStorage.removeItem(TOKEN),
+};
+
+/** JSON.parse, but an integer that a Number would round becomes a BigInt. */
+export function parseExactly(text) {
+  if (!/[:,[]-?\d{16}/.test(text)) return JSON.parse(text);
+  // Random, so that no user's text can pass for a marked integer.
+  const mark = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const marked = text.replace(STRING_OR_NUMBER, (part) =>
+    /^-?\d+$/.test(part) && !Number.isSafeInteger(Number(part)) ? `"${mark}${part}"` : part,
+  );
+  return JSON.parse(marked, (_, value) =>
+    typeof value === "string" && value.startsWith(mark) ? BigInt(value.slice(mark.length)) : value,
+  );
+}
+
+/** A GET, or a POST of `body`. Paths are relative, so that the console also works under a proxy's prefix. */
+export async function call(path, { body, signal } = {}) {
+  const secret = token.get();
+  const headers = { Accept: "application/json", ...(secret && { Authorization: `Bearer ${secret}` }) };
+  const post = body && { method: "POST", body: JSON.stringify(body) };
+  let response, text;
+  try {
+    response = await fetch(`v1/${path}`, { headers, signal, ...post });
+    text = await response.text();
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+  }
+  if (response.ok) return parseExactly(text);
+  const cause = causeIn(text) ?? `The server answered ${response.status}.`;
+  if ([401, 403].includes(response.status) && secret === token.get()) {
+    access.dispatchEvent(new CustomEvent("refused", { detail: secret && cause }));
+  }
+  throw new Error(cause);
+}
+
+function causeIn(text) {
+  try {
+    const { detail } = JSON.parse(text);
+    return typeof detail === "string" ? detail : null;
+  } catch {
+    // A proxy's own page.
+    return null;
+  }
+}

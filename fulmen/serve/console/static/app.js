@@ -1,0 +1,98 @@
+// Chooses the page from the address, and keeps the bar up to date.
+
+import { access, token } from "./api.js";
+import { fill, html } from "./dom.js";
+import { featurePage } from "./feature.js";
+import { counted } from "./format.js";
+import { modelPage, modelsPage } from "./models.js";
+import { fault, note } from "./parts.js";
+import { releasesPage } from "./releases.js";
+import { requestPage } from "./request.js";
+import { searchPage } from "./search.js";
+import { listen, start, stop } from "./state.js";
+
+const LISTS = new Map([["features", searchPage], ["models", modelsPage], ["releases", releasesPage], ["try", requestPage]]);
+const ITEMS = new Map([["features", featurePage], ["models", modelPage]]);
+
+const main = document.querySelector("main");
+const pulse = document.querySelector("#pulse");
+const signOut = document.querySelector("#sign-out");
+let visit = new AbortController();
+let isSigningIn = false;
+
+async function showPage() {
+  if (isSigningIn) return;
+  visit.abort();
+  const { signal } = (visit = new AbortController());
+  const [, given, name, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/);
+  const section = given || "features";
+  for (const entry of document.querySelectorAll("nav a")) {
+    entry.ariaCurrent = entry.hash === `#/${section}` ? "page" : null;
+  }
+  main.ariaBusy = "true";
+  let content;
+  try {
+    const page = (name ? ITEMS : LISTS).get(section);
+    if (!page) throw new Error("The console has no such page.");
+    content = await page({ name: decodeURIComponent(name), query: new URLSearchParams(query), signal });
+  } catch (error) {
+    content = [fault(error.message), html("button", { type: "button", onclick: showPage }, "Try again")];
+  }
+  if (signal.aborted) return;
+  fill(main, content).ariaBusy = "false";
+  document.title = [main.querySelector("h1")?.firstChild.textContent, "Fulmen"].filter(Boolean).join(" · ");
+  scrollTo(0, 0);
+  main.querySelector("#search")?.focus();
+}
+
+function begin() {
+  isSigningIn = false;
+  signOut.hidden = !token.get();
+  start();
+  showPage();
+}
+
+function askForToken(cause) {
+  if (isSigningIn) return;
+  isSigningIn = true;
+  visit.abort();
+  stop();
+  token.forget();
+  pulse.hidden = signOut.hidden = true;
+  // A header takes no other characters.
+  const input = html("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    token.set(input.value.trim());
+    begin();
+  };
+  const advice = note("Create one with ", html("code", null, "fulmen token create NAME"), ". It is kept until this tab closes.");
+  const form = [html("label.field", null, "Token", input), cause && fault(cause), html("button.primary", null, "Sign in")];
+  fill(main, html("form.card.sign-in", { onsubmit }, html("h1", null, "This server needs a token"), advice, form));
+  main.ariaBusy = "false";
+  input.focus();
+}
+
+function showPulse(tone, text) {
+  Object.assign(pulse, { hidden: false, className: tone, textContent: text });
+}
+
+listen("catalog", ({ project }) => fill(document.querySelector("#project"), project));
+listen("lost", () => showPulse("bad", "No connection"));
+listen("status", ({ answered_by, releases, replicas }) => {
+  const queued = releases.value?.queued;
+  const facts = [`Release ${(releases.value ?? answered_by).release}`, replicas.value && counted(replicas.value.length, "replica")];
+  const tone = releases.error || replicas.error ? "bad" : queued ? "busy" : "good";
+  showPulse(tone, [...facts, queued && `${queued.toLocaleString("en-US")} queued`].filter(Boolean).join(" · "));
+});
+access.addEventListener("refused", (event) => askForToken(event.detail));
+signOut.addEventListener("click", () => askForToken());
+addEventListener("hashchange", showPage);
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input, textarea, select")) return;
+  event.preventDefault();
+  const search = main.querySelector("#search");
+  if (search) search.focus();
+  else location.hash = "#/features";
+});
+begin();

@@ -1,0 +1,77 @@
+// The distribution of a feature's values.
+
+import { call } from "./api.js";
+import { fill, html } from "./dom.js";
+import { brief, counted, exact, moment, number, percent } from "./format.js";
+import { card, empty, fault, note } from "./parts.js";
+
+const ORIGINS = {
+  served: {
+    title: "Served",
+    source: "from the request log, as this plan served them",
+    none: "The request log holds no value of it from this plan yet.",
+  },
+  stored: {
+    title: "Stored rows",
+    source: "computed for requests sampled from the newest stored rows",
+    none: "No request can be sampled for it: there are no rows, or it reads a field that no stored column is named like.",
+  },
+};
+const MEASURES = { length: " The chart shows their lengths.", element: " The chart shows the numbers in them." };
+
+const tile = ([label, value]) => html("div", null, html("dt", null, label), html("dd", null, value));
+
+function histogram({ bins }) {
+  const most = Math.max(...bins.map((bin) => bin.count));
+  const bar = ({ low, high, count }) => {
+    const title = `${low === high ? brief(low) : `${brief(low)} to ${brief(high)}`}: ${number(count)}`;
+    return html("div", { title }, count > 0 && html("div", { style: { height: `${(100 * count) / most}%` } }));
+  };
+  const [low, high] = [bins[0].low, bins.at(-1).high];
+  const ticks = bins.every((bin) => bin.low === bin.high && brief(bin.low).length < 5) ? bins.map((bin) => bin.low) : null;
+  const ends = low === high ? [low] : bins.length % 2 ? [low, high] : [low, bins[bins.length / 2].low, high];
+  const axis = html(ticks || low === high ? "div.axis.each" : "div.axis", null, (ticks ?? ends).map((at) => html("span", null, brief(at))));
+  return html("div.chart", null, html("div.histogram", { role: "img", "aria-label": "Histogram" }, bins.map(bar)), axis);
+}
+
+function ranking({ categories, count }) {
+  const line = (one) => [
+    html("code", { title: exact(one.value) }, exact(one.value)),
+    html("div.track", null, html("div", { style: { width: `${(100 * one.count) / categories[0].count}%` } })),
+    html("span", null, percent(one.count, count)),
+  ];
+  return html("div.ranking", null, categories.map(line));
+}
+
+function drawn({ origin, summary }) {
+  if (!summary) return empty(ORIGINS[origin].none);
+  const { count, nulls, not_ready, quantiles = {}, distinct } = summary;
+  const shares = [["null", percent(nulls, count)], ["not ready", percent(not_ready, count)]];
+  const facts = [...Object.entries(quantiles).map(([name, value]) => [name, brief(value)]), ...(distinct ? [["distinct", number(distinct)]] : [])];
+  const period = `${moment(summary.since)} to ${moment(summary.until)} UTC`;
+  return [
+    summary.bins ? histogram(summary) : summary.categories ? ranking(summary) : empty("There is no value to chart."),
+    html("dl.facts", null, [...facts, ...shares].map(tile)),
+    summary.causes.map((cause) => fault(`Not ready: ${cause}`)),
+    note(`${counted(count, "value")} ${ORIGINS[origin].source}, ${period}.`, MEASURES[summary.measure]),
+  ];
+}
+
+/** It loads by itself, so that the rest of the page does not wait for it. */
+export function valuesCard(name, signal) {
+  const body = html("div.values", null, empty("Sampling…"));
+  const buttons = new Map(
+    Object.entries(ORIGINS).map(([origin, { title }]) => [origin, html("button", { type: "button", onclick: () => load(origin) }, title)]),
+  );
+  let latest;
+  async function load(origin) {
+    const asked = (latest = call(`console/features/${encodeURIComponent(name)}/values?origin=${origin}`, { signal }));
+    body.ariaBusy = "true";
+    const found = await asked.catch((error) => ({ origin, error }));
+    if (asked !== latest) return;
+    for (const [own, button] of buttons) button.ariaPressed = String(own === found.origin);
+    fill(body, found.error ? fault(found.error.message) : drawn(found)).ariaBusy = "false";
+  }
+  load("");
+  return card("Values", html("div.switch", null, [...buttons.values()]), body);
+}

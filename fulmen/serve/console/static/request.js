@@ -1,0 +1,133 @@
+// A form that sends a request. Values go as text, which the server reads by their types, so none is rounded here.
+
+import { answerCard } from "./answer.js";
+import { call } from "./api.js";
+import { fill, html } from "./dom.js";
+import { card, empty, fault, heading, note, table, typeOf } from "./parts.js";
+import { getCatalog } from "./state.js";
+
+const SAMPLED_CANDIDATES = 3;
+const QUOTED = /^"(.*)"$/s;
+
+/** An empty box leaves its field out. Quotes make text of what would mean something else. */
+function valuesOf(fields, texts) {
+  const given = fields.map(({ name }) => [name, texts.get(name) ?? ""]).filter(([, text]) => text !== "");
+  return Object.fromEntries(given.map(([name, text]) => [name, text === "null" ? null : text.replace(QUOTED, "$1")]));
+}
+
+function textsOf({ fields }) {
+  const spelt = (value) => (value === null ? "null" : ["", "null"].includes(value) || QUOTED.test(value) ? `"${value}"` : value);
+  return new Map(Object.entries(fields).map(([name, value]) => [name, spelt(value)]));
+}
+
+function box(texts, name, label = name) {
+  const oninput = ({ target }) => texts.set(name, target.value);
+  return html("input.code", { value: texts.get(name), "aria-label": label, autocomplete: "off", spellcheck: "false", oninput });
+}
+
+const button = (text, onclick, label) => html("button", { type: "button", onclick, "aria-label": label }, text);
+
+class Form {
+  request = new Map();
+  candidates = [new Map()];
+  fields = [];
+  examples = [];
+  turn = 0;
+  at = html("input.code", { placeholder: "now", autocomplete: "off" });
+  element = html("div.stack");
+
+  own(perCandidate) {
+    return this.fields.filter((field) => field.per_candidate === perCandidate);
+  }
+
+  draw() {
+    const field = ({ name, type }) => html("label.field", null, html("span", null, name, typeOf(type)), box(this.request, name));
+    const at = html("label.field", null, html("span", null, "As of", typeOf("ISO time")), this.at);
+    fill(this.element, this.own(false).map(field), at, this.own(true).length > 0 && this.drawCandidates());
+  }
+
+  drawCandidates() {
+    const change = (candidates) => {
+      this.candidates = candidates;
+      this.draw();
+    };
+    const columns = [
+      ["Candidate", ([place]) => place, "tight"],
+      ...this.own(true).map(({ name, type }) => [[name, typeOf(type)], ([place, texts]) => box(texts, name, `${name} of candidate ${place}`)]),
+      ["", ([place]) => button("×", () => change(this.candidates.toSpliced(place, 1)), `Remove candidate ${place}`), "tight"],
+    ];
+    const add = button("Add a candidate", () => change([...this.candidates, new Map()]));
+    return html("div.candidates", null, table(columns, [...this.candidates.entries()]), add);
+  }
+
+  fillFromRow() {
+    const example = (ahead) => this.examples[(this.turn + ahead) % this.examples.length];
+    this.request = textsOf(example(0));
+    this.candidates = Array.from({ length: SAMPLED_CANDIDATES }, (_, ahead) => textsOf(example(ahead)));
+    this.at.value = example(0).at;
+    this.turn++;
+    this.draw();
+  }
+
+  body() {
+    const candidates = this.own(true).length ? this.candidates.map((texts) => valuesOf(this.own(true), texts)) : undefined;
+    return { request: valuesOf(this.own(false), this.request), candidates, at: this.at.value.trim() || undefined };
+  }
+}
+
+export async function requestPage({ query, signal }) {
+  const catalog = await getCatalog();
+  const form = new Form();
+  const problem = html("div.stack");
+  const answer = html("div", null, card("Answer", null, empty("Send a request to see its features here.")));
+  const models = new Set([...catalog.models.map(({ name }) => name), ...query.getAll("model")]);
+  const option = (name) => html("option", { value: name, selected: name === query.get("model") }, name);
+  const model = html("select", { onchange: choose }, html("option", { value: "" }, "None"), [...models].map(option));
+  const features = html("input.code", { value: query.get("features"), placeholder: "all, or names and globs", onchange: choose });
+  const sample = button("Fill from a stored row", () => form.fillFromRow());
+  const selection = () => (model.value ? { model: model.value } : { features: features.value.match(/[^\s,]+/g) ?? undefined });
+  let latest;
+
+  async function choose() {
+    features.disabled = model.value !== "";
+    const pairs = Object.entries(selection()).flatMap(([name, given = []]) => [given].flat().map((one) => [name, one]));
+    const asked = (latest = call(`console/form?${new URLSearchParams(pairs)}`, { signal }));
+    const { fields = form.fields, examples = [], error } = await asked.catch((error) => ({ error }));
+    if (asked !== latest) return;
+    const isSame = JSON.stringify(fields) === JSON.stringify(form.fields) && form.element.hasChildNodes();
+    Object.assign(form, { fields, examples });
+    // The reader may be typing in it by now.
+    if (!isSame) form.draw();
+    sample.disabled = examples.length === 0;
+    fill(problem, error && fault(error.message));
+  }
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    const body = { ...form.body(), ...selection() };
+    const started = performance.now();
+    submit.disabled = true;
+    try {
+      const answered = await call("features", { body, signal });
+      fill(answer, answerCard(answered, body, performance.now() - started, await getCatalog()));
+    } catch (error) {
+      fill(answer, card("Answer", null, fault(error.message)));
+    }
+    submit.disabled = false;
+  }
+
+  const submit = html("button.primary", null, "Send");
+  await choose();
+  const inputs = html(
+    "form.stack.request",
+    { onsubmit },
+    html("label.field", { hidden: models.size === 0 }, "Model", model),
+    html("label.field", null, "Features", features),
+    problem,
+    form.element,
+    note("An empty box leaves its field out. Write ", html("code", null, "null"), " for null, and ", html("code", null, '""'), " for empty text."),
+    html("div.actions", null, submit, sample),
+  );
+  const about = note("It goes to ", html("code", null, "POST /v1/features"), ", as a model's would.");
+  return [heading("Try a request", about), html("div.pair.form", null, card("Request", null, inputs), answer)];
+}

@@ -1,0 +1,108 @@
+// The list of features, searched in the browser.
+
+import { fill, html } from "./dom.js";
+import { cost, counted, number, percent } from "./format.js";
+import { address, badge, card, empty, figures, heading, link, note, pageOf, pagedTable, typeOf } from "./parts.js";
+import { getCatalog, listen } from "./state.js";
+
+const FACETS = new Map([
+  ["owner", (feature) => [feature.owner ?? ""]],
+  ["tag", (feature) => feature.tags],
+  ["source", (feature) => feature.sources],
+  ["type", (feature) => [feature.type]],
+]);
+
+function matchesGlob(name, [first, ...pieces]) {
+  const last = pieces.pop();
+  let place = name.startsWith(first) ? first.length : -1;
+  for (const piece of pieces) {
+    const found = place < 0 ? -1 : name.indexOf(piece, place);
+    place = found < 0 ? -1 : found + piece.length;
+  }
+  return place >= 0 && name.endsWith(last) && name.length - last.length >= place;
+}
+
+function testFor(term) {
+  const [, facet, value] = term.match(/^(\w+):(.+)$/) ?? [];
+  if (FACETS.has(facet)) return (feature) => FACETS.get(facet)(feature).some((own) => own.toLowerCase() === value);
+  const pieces = term.split("*");
+  return pieces.length > 1 ? (feature) => matchesGlob(feature.lowerName, pieces) : (feature) => feature.words.includes(term);
+}
+
+/** Every term has to match. An exact name comes first, and then those that have all terms in their name. */
+function search(features, text) {
+  const terms = (text.toLowerCase().match(/(?:"[^"]*"|[^\s"])+/g) ?? []).map((term) => term.replaceAll('"', ""));
+  const tests = terms.map(testFor);
+  const ranks = [[], [], []];
+  for (const feature of features.filter((one) => tests.every((test) => test(one)))) {
+    const name = feature.lowerName;
+    ranks[name === terms[0] ? 0 : terms.every((term) => name.includes(term)) ? 1 : 2].push(feature);
+  }
+  return ranks.flat();
+}
+
+export function facetLink(facet, value) {
+  const q = `${facet}:${/\s/.test(value) ? `"${value}"` : value}`;
+  return html("a.chip", { href: address("features", { q }), title: `All with this ${facet}` }, facet === "tag" ? `#${value}` : value);
+}
+
+const COLUMNS = [
+  ["Feature", (one) => [link("feature", one.name), one.is_label && badge("label", "busy"), html("div.summary", null, one.summary)], "wide"],
+  ["Type", (one) => [typeOf(one.type), one.per_candidate && html("div.summary", null, "per candidate")], "tight"],
+  ["Sources", (one) => one.sources.map((source) => facetLink("source", source))],
+  ["Owner and tags", (one) => [one.owner && facetLink("owner", one.owner), one.tags.map((tag) => facetLink("tag", tag))]],
+  ["Version", (one) => one.version, "right"],
+];
+
+function overview(catalog) {
+  const labels = catalog.features.filter((one) => one.is_label).length;
+  const before = catalog.nodes_before_merge;
+  const skipped = Object.entries(catalog.skipped);
+  return [
+    figures(
+      ["Live features", number(catalog.features.length - labels), labels > 0 && `and ${counted(labels, "label")}`],
+      ["Nodes in the plan", number(catalog.nodes), `merged from ${number(before)}`],
+      ["Nodes saved by sharing", before ? percent(before - catalog.nodes, before) : "0%"],
+      ["Estimated cost", cost(catalog.cost), "for all features"],
+    ),
+    skipped.length > 0 && card("Left out of the plan", null, pagedTable([["Name", ([name]) => name, "code"], ["Cause", ([, cause]) => cause]], skipped, 5)),
+  ];
+}
+
+export async function searchPage({ query, signal }) {
+  let catalog = await getCatalog();
+  let found = [];
+  const [top, list, tally] = [html("div.stack"), html("div"), html("span.tally", { role: "status" })];
+  const input = html("input", {
+    id: "search",
+    type: "search",
+    value: query.get("q"),
+    placeholder: "Search names and descriptions, or try  *_7d   source:orders   owner:ranking   tag:ctr",
+    "aria-label": "Search features",
+    autocomplete: "off",
+    spellcheck: "false",
+    oninput() {
+      show();
+      history.replaceState(null, "", address("features", input.value && { q: input.value }));
+    },
+    onkeydown(event) {
+      if (event.key === "Enter" && found.length) location.hash = pageOf("feature", found[0].name);
+    },
+  });
+  const isOwned = () => catalog.features.some((one) => one.owner || one.tags.length);
+  function show() {
+    found = search(catalog.features, input.value);
+    const none = catalog.features.length ? "No feature matches." : ["No feature is live yet. Run ", html("code", null, "fulmen release"), "."];
+    fill(list, found.length ? pagedTable(isOwned() ? COLUMNS : COLUMNS.toSpliced(3, 1), found) : empty(none));
+    fill(tally, `${number(found.length)} of ${number(catalog.features.length)}`);
+  }
+  function showAll(newest) {
+    catalog = newest;
+    const about = note(`Release ${catalog.release}, served as plan `, html("code", null, catalog.plan));
+    fill(top, heading("Features", about), overview(catalog));
+    show();
+  }
+  showAll(catalog);
+  listen("catalog", showAll, signal);
+  return [top, html("section.card", null, html("div.search", null, input, tally), list)];
+}
