@@ -130,6 +130,14 @@ def test_deadlines(project):
         wait_until(lambda: client.post("/v1/features", json=QUERY).status_code == 200)
 
 
+def test_a_large_request_is_answered_and_not_kept(project):
+    with served(project) as client:
+        for unread in (1, [1] * 200_000):
+            answer = client.post("/v1/features", json=QUERY | {"request": {"user_id": 1, "unread": unread}})
+            assert answer.json()["features"] == {"count": 0}
+        assert [query.request["unread"] for query in client.replica._traffic.queries()] == [1]
+
+
 def test_a_release_keeps_to_the_size_of_a_graph_and_of_the_queue(make_project, monkeypatch):
     monkeypatch.setenv("FULMEN_MAX_FEATURE_NODES", "10")
     monkeypatch.setenv("FULMEN_MAX_QUEUED_CHANGES", "1")

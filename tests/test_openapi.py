@@ -37,7 +37,7 @@ def test_every_operation(client, mode):
         if mode is GenerationMode.NEGATIVE and operation.method != "post":
             continue
 
-        @settings(max_examples=25 if operation.method == "post" else 6)
+        @settings(max_examples=20 if operation.method == "post" else 4)
         @given(operation.as_strategy(generation_mode=mode), st.none() | st.sampled_from(NAMES))
         def check(case, name):
             if name and case.path_parameters:

@@ -3,8 +3,6 @@
 import hmac
 import logging
 import threading
-import time
-import weakref
 from typing import NamedTuple
 
 from fulmen.errors import InputError
@@ -50,7 +48,17 @@ class Access:
         self._registered: list[TokenRecord] = []
         self._reading = threading.Lock()
         self.refresh()
-        threading.Thread(target=_keep_refreshing, args=(weakref.ref(self),), daemon=True).start()
+
+    def keep_refreshing(self, stop: threading.Event) -> None:
+        is_reported = False
+        while not stop.wait(_SECONDS_BETWEEN_POLLS):
+            try:
+                self.refresh()
+                is_reported = False
+            except Exception as error:
+                if not is_reported:
+                    _logger.error("The tokens stay as they were last read: %s", error)
+                is_reported = True
 
     def refresh(self) -> None:
         with self._reading:
@@ -80,19 +88,3 @@ class Access:
             challenge = {"WWW-Authenticate": f'Bearer error="insufficient_scope", scope="{scope}"'}
             raise Refusal(403, f'The token "{holder.name}" lacks the {scope} scope.', challenge)
         return holder.name
-
-
-def _keep_refreshing(reference: "weakref.ref[Access]") -> None:
-    is_reported = False
-    while True:
-        time.sleep(_SECONDS_BETWEEN_POLLS)
-        if (access := reference()) is None:
-            return
-        try:
-            access.refresh()
-            is_reported = False
-        except Exception as error:
-            if not is_reported:
-                _logger.error("The tokens stay as they were last read: %s", error)
-            is_reported = True
-        del access

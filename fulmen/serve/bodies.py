@@ -28,6 +28,10 @@ class Query(BaseModel):
     at: str | None = Field(default=None, description="An ISO time, UTC unless it has an offset. By default, now.")
 
 
+class LargeQuery(Query):
+    """One that takes too much memory to be kept once it is answered."""
+
+
 class Answer(BaseModel):
     plan: str = Field(description="The ID of the plan that computed every value here.")
     at: datetime
@@ -77,9 +81,9 @@ class Fault(BaseModel):
     detail: str
 
 
-def parse_query(body: bytes) -> Query:
+def parse_query(body: bytes, kind: type[Query] = Query) -> Query:
     try:
-        return Query.model_validate_json(body)
+        return kind.model_validate_json(body)
     except ValidationError as error:
         faults = error.errors()
     if faults[0]["type"] == "json_invalid":

@@ -3,7 +3,7 @@
 from fulmen.errors import InputError
 from fulmen.planner.labels import is_glob
 from fulmen.platform.settings import Settings
-from fulmen.serve.bodies import Query, parse_query
+from fulmen.serve.bodies import LargeQuery, Query, parse_query
 from fulmen.serve.json_size import JsonSize, measure_json
 from fulmen.serve.refusals import over_limit
 
@@ -12,9 +12,12 @@ _MOST_FIELDS_OF_A_QUERY = 100
 _MOST_CHARACTERS_OF_A_NAME = 1_000
 #: A body this short costs less to parse than to measure.
 _SHORT_BYTES = 2_048
+_MOST_KEPT_BYTES = 8 << 20
+_BYTES_OF_A_PARSED_VALUE = 48
 
 
 def read_query(body: bytes, settings: Settings) -> Query:
+    kind = Query
     is_plainly_small = len(body) <= min(_SHORT_BYTES, settings.max_values)
     if not is_plainly_small or body.count(b"{") + body.count(b"[") > settings.max_nesting:
         size = _checked_json(body, settings)
@@ -22,7 +25,9 @@ def read_query(body: bytes, settings: Settings) -> Query:
             raise InputError(f"The body has to be one object, with no fields but {', '.join(Query.model_fields)}.")
         # The request's own fields may hold objects too, which no feature can read.
         _check_candidates(size.objects[2], settings)
-    query = parse_query(body)
+        if len(body) + size.values * _BYTES_OF_A_PARSED_VALUE > _MOST_KEPT_BYTES:
+            kind = LargeQuery
+    query = parse_query(body, kind)
     _check_candidates(len(query.candidates or ()), settings)
     return query
 

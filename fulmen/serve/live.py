@@ -14,7 +14,7 @@ from fulmen.planner.program import Program
 from fulmen.planner.result import Result
 from fulmen.platform.deadline import reading_until
 from fulmen.platform.engine import Engine
-from fulmen.serve.bodies import Query
+from fulmen.serve.bodies import LargeQuery, Query
 from fulmen.serve.dense import ARROW_STREAM, encode_dense
 from fulmen.serve.limits import check_answer, check_selection
 from fulmen.serve.service import Service
@@ -89,7 +89,8 @@ class Live:
             response = Response(_to_json(answer), media_type="application/json")
         metrics.encode.observe(time.perf_counter() - computed)
         metrics.compute.observe(computed - start)
-        self._service.sampler.note(self.engine, query, result)
+        if type(query) is not LargeQuery:
+            self._service.sampler.note(self.engine, query, result)
         if result.errors:
             metrics.note_not_ready(len(result.errors))
         return response

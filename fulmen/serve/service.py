@@ -1,11 +1,13 @@
 """What a replica's routes and plans share for as long as it runs."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fulmen.platform.stores import Stores
+from fulmen.serve.access import Access
 from fulmen.serve.logs import start_logging
 from fulmen.serve.metrics import Metrics
 from fulmen.serve.peers import peers_of_this_process
@@ -27,6 +29,9 @@ class Service:
         self.peers = peers_of_this_process()
         # Ray keeps a replica's stderr in a temporary folder.
         start_logging(settings, name, to_file=self.peers is not None)
+        self._closed = threading.Event()
+        self.access = Access(settings, stores.registry)
+        threading.Thread(target=self.access.keep_refreshing, args=(self._closed,), daemon=True).start()
         self.metrics = Metrics()
         self.sampler = RequestSampler(stores, name)
         self.rows = RowWriter(settings, name)
@@ -40,5 +45,6 @@ class Service:
         )
 
     def close(self) -> None:
+        self._closed.set()
         self.rows.close()
         self.sampler.close()

@@ -4,10 +4,9 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from fulmen.serve.bodies import Query
+from fulmen.serve.bodies import LargeQuery, Query
 
 _QUERIES_KEPT = 32
-_CANDIDATES_KEPT = 1_000
 _SECONDS_A_QUERY_IS_KEPT = 60
 _SELECTIONS_WARMED = 32
 _SELECTIONS_KEPT = 256
@@ -33,9 +32,8 @@ class Traffic:
     def note(self, query: Query) -> None:
         """Call it for a query that was answered."""
         now = time.monotonic()
-        if query.candidates and len(query.candidates) > _CANDIDATES_KEPT:
-            query = query.model_copy(update={"candidates": query.candidates[:_CANDIDATES_KEPT]})
-        self._queries.append((now, query))
+        if type(query) is not LargeQuery:
+            self._queries.append((now, query))
         self._last_used[Selection.of(query)] = now
         if len(self._last_used) > _SELECTIONS_KEPT:
             self._last_used = {selection: self._last_used[selection] for selection in self.selections()}

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Self, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import httpx
 import pyarrow as pa
@@ -15,7 +15,7 @@ from fulmen.serve.client.calls import Call, Calls, Ingested
 from fulmen.serve.client.result import RemoteResult
 
 _Value = TypeVar("_Value")
-_Candidates = Sequence[Mapping[str, object]] | pa.Table
+_Candidates: TypeAlias = Sequence[Mapping[str, object]] | pa.Table
 
 # Longer than a server's own deadlines by default, whose errors say more.
 _GET_SECONDS = 35

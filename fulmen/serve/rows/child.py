@@ -2,17 +2,19 @@
 
 import os
 import sys
+import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import pyarrow as pa
 
+from fulmen.platform.maintenance import keep_level
 from fulmen.platform.stores import Stores
 from fulmen.serve.logs import start_logging
 from fulmen.serve.rows.storing import store_batches
 
 # Not the lowest, since it holds locks that other writers wait for.
-_NICENESS = 10
+_NICENESS = 5
 
 
 def _main(replica: Connection) -> None:
@@ -22,6 +24,7 @@ def _main(replica: Connection) -> None:
     settings, name = replica.recv()
     start_logging(settings, name, to_file=False)
     stores = Stores(settings)
+    threading.Thread(target=keep_level, args=(stores, threading.Event()), daemon=True).start()
     while True:
         replica.send(store_batches(stores, replica.recv()))
 

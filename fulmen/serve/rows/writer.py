@@ -49,6 +49,9 @@ class RowWriter:
         self._waiting.put((batch, future))
         return await asyncio.wrap_future(future)
 
+    def has_process(self) -> bool:
+        return self._child is not None and self._child.is_alive()
+
     def close(self) -> None:
         if self._child is not None:
             self._child.end()
