@@ -15,12 +15,13 @@ import pytest
 import fulmen as fm
 from fulmen.platform.deadline import reading_until
 from fulmen.platform.eventlog.removal import erase
+from fulmen.platform.maintenance import keep_level_for
 from fulmen.platform.online.checking import check
 from fulmen.platform.online.heads import TAIL_ROWS
 from fulmen.platform.online.redis import scripts
 from fulmen.platform.online.redis.address import read_address
 from fulmen.platform.online.redis.link import Link
-from tests.backends import HOST, PASSWORD, Redis, free_port, installed
+from tests.backends import HOST, PASSWORD, Redis, RedisCluster, free_port, installed
 from tests.harness import config_of
 from tests.queues import in_background, wait_until
 from tests.remote import USERS, Deployment, batch, history, stored_bytes
@@ -249,6 +250,31 @@ def test_a_slot_that_moves_is_not_ready_and_then_found_at_its_new_node(redis_clu
     assert cluster.batches() == [1, 2]
 
 
+def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
+    servers, spare = installed(RedisCluster), installed(RedisCluster).nodes[0]
+    with servers, spare:
+        first = servers.nodes[0]
+        for node in (first, spare):
+            node.client.config_set("repl-diskless-sync-delay", 0)
+        spare.client.execute_command("CLUSTER", "MEET", HOST, first.port, first.options[-1])
+        name = first.client.execute_command("CLUSTER", "MYID")
+        wait_until(lambda: all(one.client.cluster("INFO")["cluster_known_nodes"] == "4" for one in servers.nodes))
+        wait_until(lambda: name in spare.client.execute_command("CLUSTER", "NODES"))
+        spare.client.execute_command("CLUSTER", "REPLICATE", name)
+        cluster = Deployment(tmp_path, online_url=servers.new_url())
+        cluster.ingest(batch(1))
+        wait_until(lambda: spare.client.info("replication").get("master_link_status") == "up")
+        spare.client.config_set("masterauth", "so that it falls behind")
+        first.client.client_kill_filter(_type="replica")
+        cluster.ingest(batch(2))
+
+        first.stop()
+        spare.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+        wait_until(lambda: "does not hold" in cluster.served(*USERS))
+        cluster.catch_up()
+        assert cluster.batches() == [1, 2]
+
+
 def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_cluster_server, cluster, monkeypatch):
     users = [str(number) for number in range(900)]
     cluster.ingest(pa.concat_tables([events(users, [1] * 900, [1] * 900), history(range(5000))]))
@@ -265,7 +291,9 @@ def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_clust
     assert steps == ["send"] * 3 + ["receive"] * 3
 
 
-def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis):
+def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, monkeypatch):
+    for name in ("_SECONDS_OF_SLACK", "_SECONDS_OF_INTEREST"):
+        monkeypatch.setattr(f"fulmen.platform.online.redis.node.{name}", 600)
     redis.ingest(batch(1))
     hasty = redis.another_process(online_timeout=0.3)
     wait_until(hasty.batches)
@@ -275,16 +303,26 @@ def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis):
         assert ("no answer in time" in first, "no time left" in second) == (True, True)
         # With this time-out, a request that waited for the node would outlast the test.
         hasty.store.client.read_timeout = 3600
-        served = [hasty.served(user) for user in USERS]
-        assert any(isinstance(one, str) for one in served)
-        assert ([[1]] in served) == (len(server.nodes) > 1)
+        assert hasty.batches() is None
+        if len(server.nodes) > 1:
+            wait_until(lambda: any(hasty.served(user) == [[1]] for user in USERS))
         with reading_until(time.monotonic() + 0.01):
             assert isinstance(redis.served(*USERS), str)
     wait_until(hasty.batches)
     wait_until(redis.batches)
 
 
-def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single):
+def test_probes_add_no_connections(redis_server, single):
+    single.catch_up()
+    (node,) = single.store.client.primaries()
+    for _ in range(5):
+        node.suspect(None)
+        wait_until(lambda: not node._probing.locked())
+    assert len(list(iter(node.take_idle, None))) == 1
+
+
+def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single, monkeypatch):
+    monkeypatch.setattr("fulmen.platform.maintenance.upkeep.LOOK_SECONDS", 0.1)
     single.append(batch(1))
     source = fm.events("events", {"user": str, "value": int}, "ts", ["user"])
     user = fm.request({"user": str}).user
@@ -298,12 +336,15 @@ def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single)
 
     with redis_server.stopped():
         engine = single.stores.engine()
+        keep_level_for(engine, single.stores)
         assert (get().to_dict(), list(get().errors)) == ({"count": None, "known": True}, ["count"])
         assert PASSWORD not in get().errors["count"] + repr(single.store) + repr(single.store.client.address)
     for _ in range(2):
         wait_until(lambda: get().to_dict()["count"] is not None)
         assert get().to_dict()["count"] == 1
         redis_server.client.flushall()
+    # Ends its upkeep.
+    engine = None
 
 
 def test_dropped_connections_flushed_scripts_and_a_fork_go_unnoticed(redis_server, single):

@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import fulmen as fm
-from fulmen.platform.registry import Action, Change, ItemKind, Registry, Submission, schema
+from fulmen.platform.registry import Action, Change, ItemKind, Registry, Submission, bulk, schema
 
 only_sqlite = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
 
@@ -82,8 +82,10 @@ def test_a_proposal_shows_only_by_its_number_and_leaves_no_version_when_abandone
             reading.live_versions(ItemKind.FEATURE, release=2)
 
 
-def test_a_release_larger_than_a_statement(registry):
-    configs = {f"f{number}": str(number) for number in range(12_000)}
+@pytest.mark.parametrize(("registry", "size"), [("sqlite", 12_000), ("postgres", 300)], indirect=["registry"])
+def test_a_release_larger_than_a_statement(registry, size, monkeypatch):
+    monkeypatch.setattr(bulk, "_BATCH", min(bulk._BATCH, size // 2 - 1))
+    configs = {f"f{number}": str(number) for number in range(size)}
     release(registry, **configs)
     with registry.read() as reading:
         assert reading.live_configs() == configs

@@ -131,6 +131,9 @@ class Client:
                 again.update(dict.fromkeys(by_node[node], node))
             else:
                 node.suspect(cause if had_time or not is_late else None)
+                # Its calls now go to the others, which the same fault may have cut off.
+                for other in self._nodes.copy().values():
+                    other.suspect(None)
 
         for node, numbers in by_node.items():
             idle = node.take_idle()

@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import hiredis
 from redis import Connection, RedisError, ResponseError, SSLConnection
@@ -16,7 +16,9 @@ Command = tuple[bytes | str | int, ...]
 #: Past the deadline, what has already arrived is still taken.
 _LEAST_WAIT = 0.005
 _OLDEST_VERSION = 7
-_STATS = hiredis.pack_command(("INFO", "stats"))
+# Its stub allows one argument only.
+_pack = cast(Callable[[Command], bytes], hiredis.pack_command)
+_STATS = _pack(("INFO", "stats"))
 _EVICTIONS = re.compile(rb"\nevicted_keys:(\d+)")
 
 
@@ -30,9 +32,9 @@ class Link:
     def __init__(self, address: Address, endpoint: Endpoint, deadline: float) -> None:
         options: dict[str, Any] = {"protocol": 2, "driver_info": None, "socket_keepalive": True, **(address.tls or {})}
         options["socket_connect_timeout"] = _left(deadline)
-        kind = Connection if address.tls is None else SSLConnection
+        kind: Any = Connection if address.tls is None else SSLConnection
         host, port = endpoint
-        self._connection: Any = kind(host=host, port=port, socket_timeout=_left(deadline), **options)
+        self._connection = kind(host=host, port=port, socket_timeout=_left(deadline), **options)
         self._run_id = b""
         #: The server's run ID and how many keys it has evicted, as of the last answer. Whatever makes a server lose
         #: some writes and keep others changes it: a restart from a snapshot, a failover, an eviction.
@@ -46,7 +48,7 @@ class Link:
 
     def send(self, commands: Sequence[Command], deadline: float) -> None:
         self._connection.update_current_socket_timeout(_left(deadline))
-        packed = b"".join([*map(hiredis.pack_command, commands), _STATS])
+        packed = b"".join([*map(_pack, commands), _STATS])
         self._connection.send_packed_command([packed], check_health=False)
 
     def receive(self, count: int, deadline: float) -> list[Any]:

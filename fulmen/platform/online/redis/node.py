@@ -68,7 +68,11 @@ class Node:
         try:
             while time.monotonic() < self._asked_at + _SECONDS_OF_INTEREST:
                 try:
-                    self.give_back(self.connect(time.monotonic() + self._timeout))
+                    link = self.connect(time.monotonic() + self._timeout)
+                    # In place of another, or probes would add connections without end.
+                    if replaced := self.take_idle():
+                        replaced.close()
+                    self.give_back(link)
                     return
                 except RedisError as error:
                     self._mark_down(self.describe(error))

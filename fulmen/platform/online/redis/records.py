@@ -55,7 +55,7 @@ class RedisRecords:
         def items() -> Iterator[tuple[int, Sequence[Argument], int]]:
             for key, head in changes.heads:
                 old, new = going.get(key, ()), coming.get(key, ())
-                arguments = key, head or b"", len(old), len(new) // 2, *old, *new
+                arguments: list[Argument] = [key, head or b"", len(old), len(new) // 2, *old, *new]
                 yield self._claim.keys.shard_of(key), arguments, len(head or b"") + sum(map(len, new))
 
         self._claim.run_for_each(WRITE, (*self._place, RETIRED_MILLISECONDS), items())

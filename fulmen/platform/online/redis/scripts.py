@@ -45,6 +45,7 @@ local since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber
 local tail_id = struct.pack('<i8', {heads.TAIL_ID})
 
 local function place(entry, word) return 1 + 8 * (1 + {heads.ENTRY_WORDS} * entry + word) end
+local first_id = place(0, {heads.ID})
 local function time(head, entry, word) return (struct.unpack('<i8', head, place(entry, word))) end
 local function entries_before(head, count, word, limit)
   local low, high = 0, count
@@ -57,7 +58,7 @@ end
 
 local function history(name)
   local head = redis.call('HGET', name, 'head')
-  if not head then return false end
+  if not head or string.sub(head, first_id, first_id + 7) == tail_id then return head end
   local count = struct.unpack('<i8', head)
   local first
   if with_previous then

@@ -18,9 +18,11 @@ from fulmen.platform.online.redis.client import Call, Client, Reply
 from fulmen.platform.online.redis.keyspace import Keyspace, name_hash
 from fulmen.platform.online.redis.markers import FOREIGN, read_marker
 from fulmen.platform.online.redis.scripts import READ, READ_CHUNKS
-from fulmen.platform.online.state import State, refusal
+from fulmen.platform.online.state import State, lost_chunk, refusal
 
 _CANNOT = "the online store cannot be read: {}"
+#: Where the tail starts in a head with no other entry.
+_ONLY_TAIL = heads.WORD.size + heads.ENTRY_BYTES
 
 
 class Store(Protocol):
@@ -28,8 +30,6 @@ class Store(Protocol):
     cache: SummaryCache
     #: The ID of the event log that it is to hold, once that is known.
     log_id: bytes | None
-    #: Told of a source that the store does not hold in full.
-    report_loss: Callable[[str], None]
 
     def keyspace(self, source: str) -> Keyspace: ...
 
@@ -40,7 +40,7 @@ class _Part(NamedTuple):
     state: State
     #: The places of its keys in the fetch.
     numbers: list[int]
-    #: For each key: None, or its head and then the ID and bytes of some chunks.
+    #: For each key: None, a head that holds all its rows, or a list of its head and the ID and bytes of some chunks.
     found: list[Any]
 
 
@@ -104,8 +104,6 @@ class Snapshot:
                 return Unavailable(_CANNOT.format(FOREIGN.format(index.source)))
             state = marker.state if marker.is_vouched else None
             if refused := refusal(state, index):
-                if state is None or not state.is_elsewhere:
-                    self._store.report_loss(index.source)
                 return refused
             assert state is not None
             parts.append(_Part(state, numbers, outcome.value[1:]))
@@ -132,7 +130,12 @@ class Snapshot:
             for number, own in zip(numbers, found, strict=True):
                 if own is None:
                     continue
-                head, start = own[0], len(pieces)
+                start = len(pieces)
+                if isinstance(own, bytes):
+                    pieces.append(own[_ONLY_TAIL:])
+                    spans[number] = start, start + 1
+                    continue
+                head = own[0]
                 read = partial(self._chunks, fetch.lookup, state.space, keys[number])
                 ids, outlined = heads.choose(head, fetch, number, watermark)
                 try:
@@ -150,12 +153,13 @@ class Snapshot:
     def _chunks(self, index: Index, space: str, key: bytes, ids: list[int]) -> list[bytes]:
         """A chunk never changes, so whichever server has one of that ID has the right one."""
         keyspace = self._store.keyspace(index.source)
-        shard, arguments = keyspace.shard_of(key), (space, name_hash(*index.key), key, *map(heads.WORD.pack, ids))
+        shard = keyspace.shard_of(key)
+        arguments = space.encode(), name_hash(*index.key), key, *map(heads.WORD.pack, ids)
         (outcome,) = self._ask([Call(shard, READ_CHUNKS, keyspace.markers[shard], arguments)])
         if isinstance(outcome, str):
             raise StorageError(_CANNOT.format(outcome))
         if None in outcome.value:
-            raise StorageError(_CANNOT.format(f"a chunk of {index.source} is gone"))
+            raise StorageError(f"rows were rebuilt or purged under the request, or else {lost_chunk(index)}")
         return list(outcome.value)
 
 

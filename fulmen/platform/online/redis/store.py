@@ -1,10 +1,11 @@
 """The online store in Redis: opening it, and who may write to it when."""
 
+import logging
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
 
+from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
 from fulmen.planner.reader import Reader
 from fulmen.platform.eventlog import EventLog
@@ -16,7 +17,6 @@ from fulmen.platform.online.redis.client import Call, Client
 from fulmen.platform.online.redis.keyspace import ANY_NAME, Keyspace, name_hash
 from fulmen.platform.online.redis.lock import BusyError, locked
 from fulmen.platform.online.redis.markers import FOREIGN, Marker, are_sound, read_marker
-from fulmen.platform.online.redis.repair import Repairs
 from fulmen.platform.online.redis.scripts import SURVEY
 from fulmen.platform.online.redis.snapshot import Snapshot
 from fulmen.platform.online.redis.writer import RedisWriter
@@ -28,6 +28,8 @@ _RESTARTS = 2
 #: The longest that deleting waits for requests under way.
 _LINGER_SECONDS = 0.5
 
+_logger = logging.getLogger("fulmen.storage")
+
 
 class RedisStore:
     """An OnlineStore. Nothing connects before its first use."""
@@ -36,7 +38,6 @@ class RedisStore:
         self.client = Client(read_address(url), settings.online_timeout, settings.online_write_timeout)
         self.cache = SummaryCache(settings.cache_megabytes << 20)
         self.log_id: bytes | None = None
-        self.report_loss: Callable[[str], None] = lambda source: None
         self._lease = settings.lease_seconds
         self._keyspaces: dict[str, Keyspace] = {}
         self._spaces: dict[str, str] = {}
@@ -64,14 +65,17 @@ class RedisStore:
         for source in sources:
             self._catch_up(log, source, hurry=False)
 
-    def follow(self, log: EventLog, sources: Iterable[Source]) -> None:
-        """For an engine. Catches up if that needs no waiting, and from now on whenever a request finds rows lost."""
+    def try_catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
+        """For an engine, which has to start whatever ails the server. It waits for no other writer."""
         self._join(log)
-        by_name = {source.name: source for source in sources}
-        repairs = Repairs(by_name, partial(self._catch_up, log, hurry=True))
-        for source in by_name.values():
-            repairs.attempt(source)
-        self.report_loss = repairs.report_loss
+        causes: dict[str, None] = {}
+        for source in sources:
+            try:
+                self._catch_up(log, source, hurry=True)
+            except StorageError as error:
+                causes[str(error)] = None
+        for cause in causes:
+            _logger.warning("Features that read the online store may not be ready. %s", cause)
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """It also replaces the rows of another event log."""
