@@ -108,8 +108,6 @@ def _main(test, folder):
         # These only make the tests quicker and cheaper.
         RAY_SERVE_CONTROL_LOOP_INTERVAL_S="0.4",
         RAY_health_check_period_ms="500",
-        RAY_enable_worker_prestart="0",
-        RAY_prestart_worker_first_driver="0",
         RAY_enable_metrics_collection="0",
     )
     from ray._private.node import Node

@@ -11,11 +11,15 @@ from tests.rollouts import command as run_command
 from tests.servers import PATIENCE, fulmen_serve, wait_until
 
 
-@pytest.fixture
-def root(make_project):
-    project = make_project("import fulmen as fm; fm.feature(lambda: fm.request({'x': int}).x + 1, name='next')")
-    assert project.release().released == ["next"]
-    return project.settings.root
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lifecycle")
+    (root / "features").mkdir()
+    (root / "features" / "next.py").write_text(
+        "import fulmen as fm; fm.feature(lambda: fm.request({'x': int}).x + 1, name='next')"
+    )
+    assert fm.Project(root).release().released == ["next"]
+    return root
 
 
 def refusal(root, *options, **variables):
@@ -35,6 +39,10 @@ def test_a_port_in_use_is_named(root, options):
 
 def test_replicas_need_ray(root):
     assert "--replicas" in refusal(root, "--no-ray", "--replicas", "2")
+
+
+def test_a_range_of_replicas_has_to_rise(root):
+    assert "--replicas cannot be '3:2'" in refusal(root, "--replicas", "3:2")
 
 
 def test_a_folder_that_is_no_project_is_refused(tmp_path):
@@ -60,7 +68,7 @@ def test_a_ray_in_the_settings_is_joined_and_left_running(root):
     with kept("tests.bare_ray") as cluster:
         address, token = cluster.recv()
         variables = {"RAY_AUTH_TOKEN_PATH": token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        with fulmen_serve(root, FULMEN_RAY_ADDRESS=address, **variables) as command:
+        with fulmen_serve(root, "--replicas", "1:2", FULMEN_RAY_ADDRESS=address, **variables) as command:
             assert command.client.post("/v1/features", json={"request": {"x": 1}}).json()["features"] == {"next": 2}
             assert "raylet" not in command.processes().values()
             cluster.send("applications")

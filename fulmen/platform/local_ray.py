@@ -54,6 +54,9 @@ def local_environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Ray would start a worker for each core, which no job with variables of its own can use.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         # Else replicas give way to every other program on the machine.
         "RAY_worker_niceness": "0",
     }

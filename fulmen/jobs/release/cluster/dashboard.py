@@ -45,6 +45,8 @@ class Dashboard:
         registry, token = self._stores.registry, uuid4().hex
         # Held for the job, or a server would take the changes over while it starts, without their holdouts.
         with registry.write() as writing:
+            if submission not in writing.queue.open_submissions():
+                return
             writing.runners.renew(token, _SECONDS_TO_START)
             writing.queue.take_over(submission, token)
         is_left_to_the_job = False
