@@ -119,7 +119,7 @@ def _is_from(module: object, folder: Path) -> bool:
 def _named(features: object) -> dict[str, object]:
     if isinstance(features, Mapping) and all(isinstance(name, str) for name in features):
         return dict(features)
-    listed = list(features) if isinstance(features, Iterable) else [None]
+    listed: list[Any] = list(features) if isinstance(features, Iterable) else [None]
     if not all(isinstance(one, Feature) for one in listed):
         raise InputError("values() takes a list of features, or a dict from names to features and expressions.")
     named: dict[str, object] = {}

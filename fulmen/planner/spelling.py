@@ -140,7 +140,7 @@ def spell_method(node: Node, arguments: Sequence[str] = ()) -> str:
 
 
 def _settings(node: Node, params: Mapping[str, Any]) -> list[str]:
-    settings = []
+    settings: list[str] = []
     for name, value in params.items():
         match name:
             case "every" if params["origin"]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -57,7 +57,7 @@ class _WithArrival(Source):
 def _stored(source: Source, given: object) -> pa.Table:
     """The rows as the event log would give them back."""
     has_arrival = source.available_at == INGESTED
-    read_as = _WithArrival(**vars(source) | {"available_at": None}) if has_arrival else source
+    read_as = _WithArrival(**vars(replace(source, available_at=None))) if has_arrival else source
     prepared = prepare(read_as, given, optional=[INGESTED])
     if prepared.ignored and isinstance(given, list | tuple):
         stray = prepared.ignored[0]

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, overload
+from typing import Any, NoReturn, cast, overload
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.node import in_order
@@ -157,9 +157,9 @@ def _declare(
     owner: str | None,
     tags: Iterable[str],
     is_label: bool,
-) -> Any:
+) -> Feature | Callable[[Definition], Feature]:
     if function is None:
-        return lambda later: _declare(later, name, description, owner, tags, is_label)
+        return lambda later: cast(Feature, _declare(later, name, description, owner, tags, is_label))
     if isinstance(function, str):
         kind = "label" if is_label else "feature"
         raise DefinitionError(f'a {kind} is named by keyword: fm.{kind}(name="{function}")')

@@ -1,11 +1,13 @@
 """What a feature's page shows, but for its values."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.node import Node, in_order
+from fulmen.operators.streams import WHERE
 from fulmen.planner.explain import explain_feature
 from fulmen.planner.labels import split_label
 from fulmen.planner.plan import Plan
@@ -34,6 +36,7 @@ def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[s
         | {
             "label": _caption(node, texts[node.id]),
             "text": texts[node.id],
+            "is_ordered": not (node.op is WHERE or (isinstance(node.op, Elementwise) and node.op.commutative)),
             "inputs": [source for source in entry["inputs"] if source in drawn],
             "sharers": list(islice(_others(users.get(node.id, ()), name), _MOST_SHARERS_NAMED)),
         }
@@ -49,8 +52,8 @@ def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[s
     }
 
 
-def _others(names: Sequence[str], own: str) -> "filter[str]":
-    return filter(lambda name: split_label(name)[0] != own, names)
+def _others(names: Sequence[str], own: str) -> Iterator[str]:
+    return (name for name in names if split_label(name)[0] != own)
 
 
 def _nearest(output: Node) -> set[str]:

@@ -7,8 +7,12 @@ import { badge, card, link, narrowed, note, pagedTable } from "./parts.js";
 
 const MOST_CHARACTERS = 2000;
 
-function shown(value, isFailed) {
+/** Candidates' values stand side by side, so a fraction among them shows six digits, and all on hovering. */
+function shown(value, isFailed, isRounded = false) {
   if (value === null) return isFailed ? badge("not ready", "bad") : html("span.null", null, "null");
+  if (isRounded && typeof value === "number" && !Number.isInteger(value)) {
+    return html("span", { title: value }, Number(value.toPrecision(6)));
+  }
   const text = exact(value);
   return text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text;
 }
@@ -18,8 +22,8 @@ function cell({ value, cause, mayVary }, count) {
   if (!mayVary || !Array.isArray(value) || value.length !== count) return shown(value, cause !== undefined);
   // Nor does it tell for which candidates a feature failed, unless only one is null.
   const isSure = value.filter((one) => one === null).length === 1;
-  const each = (one) => (one === null && cause !== undefined && !isSure ? badge("null or not ready", "bad") : shown(one, cause !== undefined));
-  return html("ol.each", { start: 0 }, value.map((one) => html("li", null, each(one))));
+  const each = (one) => (one === null && cause !== undefined && !isSure ? badge("null or not ready", "bad") : shown(one, cause !== undefined, true));
+  return html("ol.each", null, value.map((one) => html("li", null, each(one))));
 }
 
 function command(body) {

@@ -59,6 +59,7 @@ function askForToken(cause) {
   stop();
   token.forget();
   pulse.hidden = signOut.hidden = true;
+  fill(document.querySelector("#project"));
   // A header takes no other characters.
   const input = html("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
   const onsubmit = (event) => {

@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 import { fill, html } from "./dom.js";
-import { brief, counted, exact, moment, number, percent } from "./format.js";
+import { brief, counted, exact, number, percent, span } from "./format.js";
 import { card, empty, fault, note } from "./parts.js";
 
 const ORIGINS = {
@@ -48,7 +48,7 @@ function drawn({ origin, summary }) {
   const { count, nulls, not_ready, quantiles = {}, distinct } = summary;
   const shares = [["null", percent(nulls, count)], ["not ready", percent(not_ready, count)]];
   const facts = [...Object.entries(quantiles).map(([name, value]) => [name, brief(value)]), ...(distinct ? [["distinct", number(distinct)]] : [])];
-  const period = `${moment(summary.since)} to ${moment(summary.until)} UTC`;
+  const period = span(summary.since, summary.until);
   return [
     summary.bins ? histogram(summary) : summary.categories ? ranking(summary) : empty("There is no value to chart."),
     html("dl.facts", null, [...facts, ...shares].map(tile)),

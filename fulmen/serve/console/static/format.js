@@ -4,6 +4,12 @@ export const number = (value) => value.toLocaleString("en-US");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const moment = (iso) => `${iso.slice(0, 10)} ${iso.slice(11, 19)}`;
 
+/** As days, or as times if it lies within one. */
+export function span(since, until) {
+  const [first, last] = [since.slice(0, 10), until.slice(0, 10)];
+  return first === last ? `${first}, ${since.slice(11, 16)} to ${until.slice(11, 16)} UTC` : `${first} to ${last}`;
+}
+
 export function percent(part, whole) {
   const share = (100 * part) / whole;
   if (share > 0 && share < 0.1) return "<0.1%";

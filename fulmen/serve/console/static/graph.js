@@ -13,6 +13,7 @@ const SMALL_LETTER_WIDTH = 6.4;
 const MOST_LETTERS = 26;
 const MARGIN = 8;
 const LEAST_SCALE = 0.75;
+const MOST_SCALE = 1.15;
 
 const captionOf = ({ label }) => (label.length > MOST_LETTERS ? `${label.slice(0, MOST_LETTERS - 1)}…` : label);
 const sharingOf = ({ shared }) => (shared ? `+${number(shared)}` : "");
@@ -76,7 +77,7 @@ export function graphCard(feature) {
     }),
   );
   const whole = width + 2 * MARGIN;
-  const style = { maxWidth: `${whole}px`, minWidth: `${whole * LEAST_SCALE}px` };
+  const style = { maxWidth: `${whole * MOST_SCALE}px`, minWidth: `${whole * LEAST_SCALE}px` };
   const drawing = svg("svg", { viewBox: `${-MARGIN} ${-MARGIN} ${whole} ${height + 2 * MARGIN}`, style }, shapes, lines);
   const legend = html(
     "div.legend",
@@ -85,5 +86,9 @@ export function graphCard(feature) {
     html("span.shared", null, `${number(feature.shared_nodes)} shared with other features`),
   );
   const cut = boxes.length < feature.nodes && note(`These are the ${boxes.length} nodes nearest the output, of ${number(feature.nodes)}.`);
-  return card("Graph", legend, html("div.graph", null, drawing), cut, detail, html("pre.definition", null, feature.definition));
+  const frame = html("div.graph", null, drawing);
+  // A graph that does not fit opens at its output.
+  const middle = (boxes.at(-1).y + MARGIN) / (height + 2 * MARGIN);
+  requestAnimationFrame(() => frame.scrollTo(frame.scrollWidth, middle * frame.scrollHeight - frame.clientHeight / 2));
+  return card("Graph", legend, frame, cut, detail, html("pre.definition", null, feature.definition));
 }

@@ -7,7 +7,7 @@ const SWEEPS = 8;
 const mean = (numbers) => numbers.reduce((sum, one) => sum + one, 0) / numbers.length;
 
 /**
- * `nodes` have an id, inputs, a width and a height. Each comes after its inputs, so the output is the last.
+ * `nodes` have an id, inputs, is_ordered, a width and a height. Each comes after its inputs, so the output is the last.
  * Returns a box for each, and for each edge the boxes that it runs through. A box's y is its middle.
  */
 export function layOut(nodes) {
@@ -28,6 +28,11 @@ export function layOut(nodes) {
     const width = Math.max(...column.map((box) => box.width));
     for (const box of column) Object.assign(box, { x, width, y: box.y - top });
     x += width + COLUMN_GAP;
+  }
+  // Where the order of operands means nothing, the edges enter as they come, and so do not cross.
+  for (const [reader, own] of Map.groupBy(edges, ({ path }) => path.at(-1))) {
+    if (reader.is_ordered) continue;
+    own.sort((one, other) => one.path.at(-2).y - other.path.at(-2).y).forEach((edge, port) => (edge.port = port));
   }
   const height = all.reduce((most, box) => Math.max(most, box.y + box.height / 2), 0);
   return { boxes: [...boxes.values()], edges, width: x - COLUMN_GAP, height };

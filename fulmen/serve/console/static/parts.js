@@ -74,8 +74,7 @@ export function history(item) {
     [
       ["Version", (one) => link(item.kind, `${item.name}@${one.version}`, `@${one.version}`)],
       ["State", (one) => (one.live ? badge("live", "good") : badge("not live"))],
-      ["Release", (one) => one.release],
-      ["Declared at", (one) => one.place, "code"],
+      ["Declared at", (one) => one.place, "code loose"],
     ],
     item.versions.toReversed(),
   );
@@ -84,13 +83,14 @@ export function history(item) {
     [
       ["Change", (one) => [one.action, one.version && ` @${one.version}`, html("div.reason", null, remark(one))]],
       ["Outcome", (one) => stateBadge(one.state === "live" && one.release < last ? "replaced" : one.state)],
+      ["Release", (one) => one.release],
       ["By", (one) => one.author],
       ["When", (one) => when(one.queued_at)],
     ],
     item.changes.toReversed(),
     10,
   );
-  return html("div.pair", null, card("Versions", null, versions), card("Changes", null, changes));
+  return html("div.pair.uneven", null, card("Changes", null, changes), card("Versions", null, versions));
 }
 
 export function versionBadge(item) {

@@ -38,7 +38,7 @@ function search(features, text) {
     const name = feature.lowerName;
     ranks[name === terms[0] ? 0 : terms.every((term) => name.includes(term)) ? 1 : 2].push(feature);
   }
-  return ranks.flat();
+  return [].concat(...ranks);
 }
 
 export function facetLink(facet, value) {
@@ -71,7 +71,7 @@ function overview(catalog) {
 
 export async function searchPage({ query, signal }) {
   let catalog = await getCatalog();
-  let found = [];
+  let found, columns;
   const [top, list, tally] = [html("div.stack"), html("div"), html("span.tally", { role: "status" })];
   const input = html("input", {
     id: "search",
@@ -89,15 +89,15 @@ export async function searchPage({ query, signal }) {
       if (event.key === "Enter" && found.length) location.hash = pageOf("feature", found[0].name);
     },
   });
-  const isOwned = () => catalog.features.some((one) => one.owner || one.tags.length);
   function show() {
     found = search(catalog.features, input.value);
     const none = catalog.features.length ? "No feature matches." : ["No feature is live yet. Run ", html("code", null, "fulmen release"), "."];
-    fill(list, found.length ? pagedTable(isOwned() ? COLUMNS : COLUMNS.toSpliced(3, 1), found) : empty(none));
+    fill(list, found.length ? pagedTable(columns, found) : empty(none));
     fill(tally, `${number(found.length)} of ${number(catalog.features.length)}`);
   }
   function showAll(newest) {
     catalog = newest;
+    columns = catalog.features.some((one) => one.owner || one.tags.length) ? COLUMNS : COLUMNS.toSpliced(3, 1);
     const about = note(`Release ${catalog.release}, served as plan `, html("code", null, catalog.plan));
     fill(top, heading("Features", about), overview(catalog));
     show();

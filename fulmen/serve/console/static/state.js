@@ -36,8 +36,8 @@ async function readCatalog() {
     for (const [property, values] of columns) feature[property] = values[place];
     feature.lowerName = feature.name.toLowerCase();
     const kinds = [feature.is_label ? "label" : "", feature.per_candidate ? "candidate" : ""];
-    const words = [feature.name, feature.summary, feature.owner, feature.type, feature.tags, feature.sources, kinds];
-    feature.words = words.flat().join("\n").toLowerCase();
+    const words = [feature.name, feature.summary, feature.owner, feature.type, ...feature.tags, ...feature.sources, ...kinds];
+    feature.words = words.join("\n").toLowerCase();
     return feature;
   });
   tell("catalog", read);
