@@ -62,7 +62,8 @@ def _write_rows(path, count, users):
 
 
 def _with_pyarrow(path, key):
-    rows = pq.read_table(path).sort_by([(key, "ascending"), ("ts", "ascending")])
+    # Arrow sorts one piece faster than many.
+    rows = pq.read_table(path).combine_chunks().sort_by([(key, "ascending"), ("ts", "ascending")])
     pq.write_table(rows, Path(path).with_name("sorted.parquet"))
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
+import sqlalchemy as sa
 
 import fulmen as fm
 from fulmen.operators.types import DType
@@ -243,6 +244,21 @@ def test_only_this_logs_old_orphans_are_deleted(storage):
         os.utime(path, (0, 0))
     assert compaction.remove_orphans(storage.log) == 1
     assert set(listed.parent.iterdir()) == {listed, new, foreign}
+
+
+@pytest.mark.parametrize("holds", [False, True])
+def test_a_commit_that_fails_keeps_its_file_only_if_it_held(storage, monkeypatch, holds):
+    def fail_once(connection):
+        monkeypatch.undo()
+        if holds:
+            connection.commit()
+        raise OSError("no answer")
+
+    with pytest.raises(fm.StorageError, match="no answer"):
+        storage.log.append(
+            EVENTS, [Part(events(["a"], [1], [1]))], lambda: monkeypatch.setattr(sa.Connection, "commit", fail_once)
+        )
+    assert len(values(storage.log)) == len(list(storage.log.path.glob("rows/*/*"))) == holds
 
 
 def test_a_writer_whose_file_was_swept_commits_nothing(storage):

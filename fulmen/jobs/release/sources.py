@@ -141,7 +141,8 @@ def _shape_fault(
             "back, or declare a source with a new name and ingest into that."
         )
     if others and (registered is None or _shape(registered) != shape):
-        return f"{said}, and as {_shape(others[0].source)} at {others[0].place}. Make them agree."
+        other = f"{_shape(others[0].source)} at {others[0].place}"
+        return f"{said}, and as {other}. Make them agree, or give one a new name."
     if registered is None:
         return None
     if source.time is not None and registered.columns.get(source.time, DType.DATETIME) is not DType.DATETIME:

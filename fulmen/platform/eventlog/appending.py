@@ -31,7 +31,7 @@ def append(
     with manifest.transaction() as begun:
         _checked_contents(begun, source)
         known = _known_parts(begun, source.name, parts)
-    with drafting(folder, source.name, begun) as draft, BatchIds(source.id) as ids:
+    with drafting(manifest, folder, source.name, begun) as draft, BatchIds(source.id) as ids:
         #: Part `p` has the batch's rows from `bounds[p]` up to `bounds[p + 1]`.
         bounds = [0]
         files = []

@@ -31,7 +31,7 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
         group = next(_groups(files, fully), None)
         if contents is None or group is None:
             return saved
-        with drafting(log.folder, source, begun) as draft:
+        with drafting(log.manifest, log.folder, source, begun) as draft:
             try:
                 rows = pa.concat_tables(map(log.folder.read, group), promote_options="default").combine_chunks()
             except StorageError:

@@ -1,7 +1,7 @@
 """Files that are written but not yet listed."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ class Draft:
         self.folder, self.source = folder, source
         self._log_id, self._sweeps = log_id, sweeps
         self.unlisted: set[str] = set()
+        self.kept: set[str] = set()
 
     def write(self, rows: pa.Table, time: str | None) -> LogFile:
         file = self.folder.write(self._log_id, self.source, rows, time)
@@ -23,7 +24,7 @@ class Draft:
         return file
 
     def keep(self, manifest: Transaction, files: Iterable[LogFile]) -> None:
-        """The last step of the transaction that lists them. They then stay, since a commit that fails may have held."""
+        """The last step of the transaction that lists them."""
         paths = {file.path for file in files}
         # A sweep counts itself before it deletes, and deletes under the lock that is held here.
         if manifest.head.sweeps != self._sweeps and not all(map(self.folder.exists, paths)):
@@ -32,14 +33,22 @@ class Draft:
                 "that met them or because they had waited for a day. Try again."
             )
         self.unlisted -= paths
+        self.kept |= paths
 
 
 @contextmanager
-def drafting(folder: Folder, source: str, begun: Transaction) -> Iterator[Draft]:
+def drafting(manifest: Manifest, folder: Folder, source: str, begun: Transaction) -> Iterator[Draft]:
     """`begun` is any transaction from before the first file. What is not kept by the end is deleted."""
     draft = Draft(folder, source, begun.head.id, begun.head.sweeps)
     try:
         yield draft
+    except StorageError:
+        # A commit that fails may have held all the same, and only the next writer can be sure. Without this look,
+        # each retry on a nearly full disk would fill it further.
+        if draft.kept:
+            with suppress(StorageError), manifest.transaction(write=True) as writing:
+                draft.unlisted |= draft.kept - writing.paths()
+        raise
     finally:
         folder.discard(draft.unlisted)
 

@@ -41,7 +41,8 @@ def _hash_array(array: pa.Array, seed: np.uint64) -> Hashes:
         return _hash_each(array, seed)
     # Most text columns have few values.
     encoded = array.dictionary_encode(null_encoding="encode")
-    return _hash_each(encoded.dictionary, seed).take(encoded.indices.to_numpy())
+    hashes: Hashes = _hash_each(encoded.dictionary, seed).take(encoded.indices.to_numpy())
+    return hashes
 
 
 def _hash_each(array: pa.Array, seed: np.uint64) -> Hashes:

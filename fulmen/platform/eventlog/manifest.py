@@ -132,7 +132,8 @@ class Transaction:
 
 def _contents(row: dict[str, Any]) -> Contents:
     latest = Batch(row.pop("batch"), row.pop("last_sequence"))
-    return Contents(**row | {"latest": latest, "columns": {name: DType(kind) for name, kind in row["columns"].items()}})
+    columns = {name: DType(kind) for name, kind in row.pop("columns").items()}
+    return Contents(latest=latest, columns=columns, **row)
 
 
 class Manifest:

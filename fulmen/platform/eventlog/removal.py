@@ -135,7 +135,7 @@ def _remove(
     with log.manifest.transaction() as begun:
         _still(begun, seen)
         files = begun.files(source)
-    with drafting(log.folder, source, begun) as draft, BatchIds(seen.id) as ids:
+    with drafting(log.manifest, log.folder, source, begun) as draft, BatchIds(seen.id) as ids:
         done: dict[LogFile, list[LogFile]] = {}
         for file in files:
             # If it has been merged away, its successor is met below. If it is damaged, that is raised there.

@@ -35,7 +35,7 @@ def reshape(log: EventLog, name: str, registered: Callable[[], Source | None]) -
         if not contents.has_shape_of(source):
             replace(contents, time=source.time, id=source.id).check(source)
             replaced = manifest.files(name)
-            draft = cleaning.enter_context(drafting(log.folder, name, manifest))
+            draft = cleaning.enter_context(drafting(log.manifest, log.folder, name, manifest))
             contents = _rewrite(manifest, draft, contents, source, replaced)
         manifest.put_contents(widened(contents, source))
     log.folder.discard(file.path for file in replaced)

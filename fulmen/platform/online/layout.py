@@ -26,7 +26,7 @@ MOVING_KEY = b"moving"
 CHUNK_ID = struct.Struct(">q")
 
 #: LMDB takes 511 bytes, prefixes included.
-_LONGEST_PLAIN_KEY = 256
+LONGEST_PLAIN_KEY = 256
 _NAME_BYTES = 7
 
 
@@ -54,10 +54,10 @@ def index_keys(space: str, index: Index) -> IndexKeys:
 
 
 def stored_key(key: bytes) -> bytes:
-    if len(key) <= _LONGEST_PLAIN_KEY:
+    if len(key) <= LONGEST_PLAIN_KEY:
         return key
     # The result is longer than any plain key, so none can be mistaken for it.
-    return key[:_LONGEST_PLAIN_KEY] + hashlib.sha256(key).digest()
+    return key[:LONGEST_PLAIN_KEY] + hashlib.sha256(key).digest()
 
 
 def _name_hash(*names: str) -> bytes:

@@ -11,6 +11,7 @@ from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
 from fulmen.planner.chunks.memory import locate
 from fulmen.planner.reader import Fetch, History, Index, Unavailable
+from fulmen.platform.online.bulk import FEWEST_KEYS, read_in_bulk
 from fulmen.platform.online.files import Files
 from fulmen.platform.online.heads import ENTRY_BYTES, ID, TAIL_ID, WORD, choose, outline, tail
 from fulmen.platform.online.layout import CHUNK_ID, MOVING_KEY, index_keys, state_key, stored_key
@@ -67,8 +68,10 @@ def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: SummaryCache) -> H
     if refused is not None:
         return refused
     assert state is not None
-    _, heads, chunks = index_keys(state.space, index)
+    _, heads, chunks = prefixes = index_keys(state.space, index)
     watermark = state.applied.last_sequence
+    if len(fetch.keys) >= FEWEST_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
+        return History(*bulk, watermark, {}, state.purged_before, state.newest)
 
     pieces: list[memoryview] = []
     spans = []

@@ -1,5 +1,6 @@
 """The embedded online store."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ from fulmen.platform.online.records import TRANSACTION_BYTES, LmdbWriter, stored
 from fulmen.platform.online.snapshot import Snapshot
 from fulmen.platform.online.state import State
 from fulmen.platform.source import Source
+
+_NO_ROOM_BYTES = 2**20
 
 
 class LmdbStore:
@@ -65,7 +68,10 @@ class LmdbStore:
         try:
             yield
         except (lmdb.Error, OSError) as error:
-            raise StorageError(f"Cannot {action} the online store at {self.path}: {error}") from error
+            # LMDB calls a write that is cut short an input/output error.
+            is_full = self.path.is_dir() and shutil.disk_usage(self.path).free < _NO_ROOM_BYTES
+            cause = f"{error}. Its disk is full." if is_full else error
+            raise StorageError(f"Cannot {action} the online store at {self.path}: {cause}") from error
 
 
 def _copy(old: Environment, new: Environment) -> None:
