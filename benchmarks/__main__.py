@@ -26,6 +26,7 @@ NAMES = (
     "ingest",
     "backfill",
     "from_redis",
+    "console",
 )
 
 

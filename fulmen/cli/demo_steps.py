@@ -70,7 +70,7 @@ def run_demo(folder: Path, *, keep: bool) -> None:
             _say(f"Served and backfilled agree on all {len(flights) * len(as_json[0]):,} values, in both wire forms.")
         _change_live(project, client, flights[0])
         if keep:
-            _console.print(f"\nThe project is in {folder}, until Ctrl-C. Open {server.url}/docs, or try:")
+            _console.print(f"\nThe project is in {folder}, until Ctrl-C. Open {server.url}, or try:")
             _say(f"curl {server.url}/v1/features -d {shlex.quote(json.dumps(_query(flights[0])))}")
             with suppress(KeyboardInterrupt):
                 server.wait()

@@ -73,7 +73,7 @@ def _read_replicas(text: str) -> int | tuple[int, int]:
 
 
 def _announce(url: str) -> None:
-    typer.echo(f"Serving at {url} (API reference: {url}/docs). Ctrl-C stops it.")
+    typer.echo(f"Serving at {url} (the console; API reference: {url}/docs). Ctrl-C stops it.")
 
 
 @contextmanager
