@@ -7,10 +7,12 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import pyarrow.parquet as pq
 import pytest
 import yaml
 
@@ -87,7 +89,7 @@ class Service:
         config |= {"proxy_location": "HeadOnly", "http_options": {"host": LOOPBACK, "port": httpx.URL(self.url).port}}
         (application,) = config["applications"]
         application["args"] |= {"replicas": "1:2", "target_cpu": 0.2, "upscale_seconds": 2, "downscale_seconds": 2}
-        application["args"] |= {"lease_seconds": 5}
+        application["args"] |= {"lease_seconds": 5, "online_timeout": 4}
         application["deployments"] = [{"name": "replica", **overrides}]
         self._dashboard.put("/api/serve/applications/", json=config).raise_for_status()
 
@@ -128,7 +130,7 @@ def load(service):
     service.deploy(**HELD_AT_TWO)
     service.wait_for(2)
     with under_load(service.url, QUERY, service.headers) as load:
-        load.pause = 0.1
+        load.pause = 0.2
         load.next_answers(2)
         yield load
 
@@ -166,11 +168,20 @@ def test_load_adds_a_replica_on_a_new_node_which_answers_only_once_it_is_ready(r
         load.pause = 0
         wait_until(ray.workers, pause=0.2)
         service.deploy(**HELD_AT_TWO)
-        load.pause = 0.1
+        load.pause = 0.2
         load.next_answers(2, each=3)
     assert load.failures() == []
     assert_all_right(load.answers())
     assert len({replica["node_id"] for replica in service.replicas()}) == 2
+
+
+def test_a_release_with_embedded_stores_is_refused_on_several_nodes(ray, load, make_project):
+    release = [*FULMEN, "--project", make_project("").settings.root, "release"]
+    variables = os.environ | ray.variables | {"FULMEN_RAY_ADDRESS": ray.address}
+    done = subprocess.run(release, env=variables, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 1
+    assert "has 2 nodes" in done.stderr
+    assert "set registry_url" in done.stderr
 
 
 def test_a_release_through_the_jobs_api_passes_the_model_checks_and_the_gates(ray, service, project, root, load):
@@ -292,3 +303,19 @@ def test_without_load_the_replica_and_then_its_node_go(ray, service, root):
         load.next_answers(1)
     assert len(releases_held(root)) == 1
     assert load.failures() == []
+
+
+def test_a_submitted_backfill_gets_a_node_of_its_own_while_the_replica_holds_every_cpu(ray, service, root):
+    out, variables = root / "out.parquet", ray.variables | {"FULMEN_RAY_DASHBOARD_URL": ray.dashboard}
+    arguments = "backfill", root / "holdout.csv", "--time", "ts", "-f", "count", "--out", out, "--submit"
+    wait_until(lambda: not ray.workers(), pause=0.5)
+    with ThreadPoolExecutor() as threads:
+        backfilling = threads.submit(command, root, *arguments, **variables)
+        wait_until(lambda: ray.workers() or backfilling.done(), pause=0.2)
+        assert ray.workers(), backfilling.result()
+        report = backfilling.result()
+    assert pq.read_table(out)["count"].to_pylist() == [RIGHT["count"]]
+    assert [job["submission_id"] for job in service.jobs() if job["metadata"]["fulmen"] == "backfill"] == [
+        report["job"]
+    ]
+    wait_until(lambda: not ray.workers(), pause=0.5)
