@@ -315,3 +315,43 @@ def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path):
         file.write(ROW)
     with pytest.raises(fm.InputError, match="changed while it was being read"):
         list(blocks)
+
+
+@pytest.mark.parametrize("count", ["1.23457E+11", "-1.2345678901234568e+17", "1E+15"])
+def test_an_int_that_was_saved_without_its_last_digits_is_refused(tmp_path, count):
+    text = "user_id,count,price,ts\na,1e+05,1,2024-05-17\na,1.23456789012E+11,1,2024-05-17\n"
+    assert [row["count"] for row in read(written(tmp_path, text))] == [100_000, 123_456_789_012]
+    assert "lost its last digits" in refusal(written(tmp_path, f"{text}a,{count},1,2024-05-17\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ('user_id,count,price,ts\na,17.000,"2,5",2024-05-17\n', (17_000, 2.5)),
+        ('user_id,count,price,ts\na,"17,000","2,5",2024-05-17\n', (17, 2.5)),
+        ("user_id;count;price;ts\na;17850.0;1,250;2024-05-17\n", None),
+    ],
+)
+def test_a_mark_is_not_taken_for_thousands_or_decimals_against_the_signs(tmp_path, text, values):
+    path = written(tmp_path, text)
+    assert "--decimal-mark" in refusal(path)
+    if values:
+        assert [(row["count"], row["price"]) for row in read(path, decimal_mark=",")] == [values]
+
+
+@pytest.mark.parametrize(("count", "user"), [("NA", None), ("NULL", "NA"), ("", "NA")])
+def test_a_file_that_quotes_everything_shows_its_null_under_its_numbers(tmp_path, count, user):
+    text = f'"user_id","count","price","ts"\n"NA","1","1","2024-05-17"\n"b","{count}","1","2024-05-17"\n'
+    assert [(row["user_id"], row["count"]) for row in read(written(tmp_path, text))] == [(user, 1), ("b", None)]
+
+
+def test_western_punctuation_is_not_taken_for_utf8(tmp_path):
+    users = ["«\u00a0été\u00a0»", "„Spaß“", "CAFÉ®"]
+    text = "user_id,count,price,ts\n" + "".join(f"{user},1,1,2024-05-17\n" for user in users)
+    assert [row["user_id"] for row in read(written(tmp_path, text.encode("cp1252")))] == users
+    assert "--encoding" in refusal(written(tmp_path, text.encode("cp1252") + "é,1,1,2024-05-17\n".encode()))
+
+
+def test_columns_that_are_ignored_may_share_a_name(tmp_path):
+    path = written(tmp_path, "note,user_id,note,count,price,ts\nx,a,y,1,2.5,2024-05-17\n")
+    assert as_ingest(path, 2**20, ReadOptions()) == [{"user_id": "a", "count": 1, "price": 2.5, "ts": utc(2024, 5, 17)}]

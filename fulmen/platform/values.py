@@ -16,6 +16,8 @@ from fulmen.platform.time_values import read_time, read_time_number
 
 #: From these on, floats of that many bytes skip whole numbers, so one of them may be a rounded ID.
 EXACT_INTEGER_LIMITS = {2: 2**11, 4: 2**24, 8: 2**53}
+#: From here on, a spreadsheet saves a whole number as 1.23457E+11.
+_SHORTENED_FROM = 10**11
 
 _BOOLS = {"true": True, "false": False, "1": True, "0": False}
 _BOOLS_IN_ROWS = _BOOLS | dict.fromkeys(["t", "yes", "y", "1.0"], True) | dict.fromkeys(["f", "no", "n", "0.0"], False)
@@ -78,6 +80,8 @@ def _read_int(value: Any, spelling: Spelling) -> int | None:
             raise Refused("does not fit in a 64-bit int") from None
         if not value.is_finite():
             return None
+        if spelling.in_rows and INT_MIN <= value <= INT_MAX and _lacks_digits(value):
+            raise Refused("has lost its last digits, as long numbers do in a spreadsheet. Export it in full")
     if not _is_number(value):
         raise Refused("is not an int")
     is_float = isinstance(value, float | np.floating)
@@ -88,6 +92,10 @@ def _read_int(value: Any, spelling: Spelling) -> int | None:
     if int(value) != value:
         raise Refused("is not an int: it has a fraction")
     return int(value)
+
+
+def _lacks_digits(number: Decimal) -> bool:
+    return int(number.as_tuple().exponent) > 0 and abs(number) >= _SHORTENED_FROM
 
 
 def _read_float(value: Any, spelling: Spelling) -> float | None:

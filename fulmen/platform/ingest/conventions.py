@@ -107,16 +107,23 @@ class Conventions:
 
     def _usual_mark(self, column: str, separator: str) -> str | None:
         """For a column whose only marks are as in 1.234 or 1,234."""
-        if separator not in ("", ","):
-            # One program wrote the whole file, so its other numbers count.
-            others = {self._shown_by(name, DECIMAL_MARK) for name in self._types} - {None}
-            if others:
-                return others.pop() if len(others) == 1 else None
         has_comma = UNCLEAR_COMMA in self._clues[column, DECIMAL_MARK.setting]
+        witnesses = [name for name in self._types if not (has_comma and self._has_ints_as_floats(name))]
+        others = {self._shown_by(name, DECIMAL_MARK) for name in witnesses} - {None}
+        if others and separator not in ("", ","):
+            # One program wrote the whole file, so its other numbers count.
+            return others.pop() if len(others) == 1 else None
+        if "," in others:
+            return None
         if has_comma:
             return "." if separator == "," and self._types[column] is DType.INT else None
         # Semicolons are the separator of the countries that write 1.234 for 1234.
         return None if separator == ";" else "."
+
+    def _has_ints_as_floats(self, column: str) -> bool:
+        """An ID such as 17850.0 is often text from an earlier program, and stands beside decimal commas too."""
+        clue = self._clues[column, DECIMAL_MARK.setting].get(".")
+        return self._types[column] is DType.INT and clue is not None and "," not in str(clue.value)
 
     def _error(self, column: str, clue: _Clue, text: str) -> InputError:
         return InputError(f'{self._input.name}, {clue.place()}, column "{column}": {show(clue.value)} {text}.')

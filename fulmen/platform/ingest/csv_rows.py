@@ -66,22 +66,33 @@ def read_csv(
         return
     titles = wanted.named(name, [title or f"column {number}" for number, title in enumerate(header.titles, start=1)])
     grammar = _Grammar(header)
+    typed = [title for title in titles if wanted.types.get(title, DType.STR) is not DType.STR]
+
+    def again() -> Iterator[tuple[Lines, list[BrokenRow]]]:
+        return _whole_records(find_header(name, from_start(), wanted, {})[1], grammar)
 
     @cache
     def quotes_everything() -> bool:
-        """A program that quotes even numbers and times has no way to write null but as `""`."""
-        if all(wanted.types.get(title, DType.STR) is DType.STR for title in titles):
-            return False
-        again = _whole_records(find_header(name, from_start(), wanted, {})[1], grammar)
-        return all(grammar.all_quoted.fullmatch(lines.text) for lines, _ in again)
+        """A program that quotes even numbers and times has no way to write null but in quotes."""
+        return bool(typed) and all(grammar.all_quoted.fullmatch(lines.text) for lines, _ in again())
 
-    for lines, broken in _whole_records(blocks, grammar):
+    def read(lines: Lines, broken: list[BrokenRow]) -> RawRows:
         try:
-            block = _read_block(lines, broken, grammar, titles, wanted)
+            return _read_block(lines, broken, grammar, titles, wanted)
         except pa.ArrowException as error:
             raise InputError(f"{name}, from line {lines.first} on, is not readable as CSV: {error}") from error
-        if b'""' in lines.text and quotes_everything():
-            block = replace(block, columns={title: _empty_as_null(cells) for title, cells in block.columns.items()})
+
+    @cache
+    def writes_null_as(word: str) -> bool:
+        """Whether the word stands for a number or a time anywhere. Otherwise "NA" may well be Namibia."""
+        blocks = (read(*each) for each in again() if f'"{word}"'.encode() in each[0].text)
+        return any(pc.any(pc.equal(block.columns[title], word)).as_py() for block in blocks for title in typed)
+
+    for lines, broken in _whole_records(blocks, grammar):
+        block = read(lines, broken)
+        for word in CSV_NULLS if b'"' in lines.text else ():
+            if f'"{word}"'.encode() in lines.text and quotes_everything() and (not word or writes_null_as(word)):
+                block = replace(block, columns={title: _as_null(cells, word) for title, cells in block.columns.items()})
         yield block
 
 
@@ -176,8 +187,8 @@ def _drop_blank_rows(cells: pa.Table) -> tuple[pa.Table, pa.Array | None]:
     return cells.filter(kept), pc.indices_nonzero(kept)
 
 
-def _empty_as_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(pc.equal(column, ""), None, column)
+def _as_null(column: pa.ChunkedArray, word: str) -> pa.ChunkedArray:
+    return pc.if_else(pc.equal(column, word), None, column)
 
 
 def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -49,15 +49,17 @@ class Wanted:
     def named(self, input_name: str, titles: Sequence[str]) -> list[str]:
         """The titles, with each declared column under its own name. An exact title goes before one that is not."""
         exact = set(titles)
-        names: dict[str, str] = {}
+        names = []
+        earlier: dict[str, str] = {}
         for title in titles:
             meant = self.meant_by(title)
             name = title if meant is None or meant in exact else meant
-            if name in names:
-                spelled = "" if names[name] == title else f': "{names[name]}" and "{title}"'
+            if name in earlier and self.keeps(name):
+                spelled = "" if earlier[name] == title else f': "{earlier[name]}" and "{title}"'
                 raise InputError(f'{input_name} has two columns named "{name[:_LONGEST_NAME]}"{spelled}.')
-            names[name] = title
-        return list(names)
+            earlier[name] = title
+            names.append(name)
+        return names
 
     def keeps(self, name: str) -> bool:
         return name in self.types or (self.keep_others and name != PROBLEM_COLUMN)

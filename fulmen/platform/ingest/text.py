@@ -25,6 +25,10 @@ _NUL_IN_FIRST_LINE = re.compile(rb"[^\r\n\0]*\0")
 #: Western words have an accent here and there. Those of other scripts are all such bytes.
 _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 _WIDE_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+_PUNCTUATION = rb"[\x85\x91-\x94\x96\x97\x99\xa0\xab\xae\xbb]"
+#: In Windows-1252, a word's last letter and the punctuation after it can spell one by chance, as in « été ».
+_END_OF_A_WORD = rb"[\xc9\xd3\xdf]%s|[\xe0\xe1\xe8\xe9\xec\xed]%s{2}" % (_PUNCTUATION, _PUNCTUATION)
+_SURELY_WIDE = re.compile(rb"(?!%s)(?:%s)" % (_END_OF_A_WORD, _WIDE_CHARACTER.pattern))
 
 
 class Lines(NamedTuple):
@@ -98,12 +102,12 @@ def _utf8_or_western(name: str, blocks: Iterable[Lines], notes: dict[str, None])
         if text.isascii():
             yield Lines(first, text)
             continue
-        if not utf8_line and (wide := _WIDE_CHARACTER.search(text)):
-            utf8_line = first + count_lines(text[: wide.start()])
         try:
             text.decode()
         except UnicodeDecodeError as error:
             western_line = western_line or first + count_lines(text[: error.start])
+        if not utf8_line and (wide := (_SURELY_WIDE if western_line else _WIDE_CHARACTER).search(text)):
+            utf8_line = first + count_lines(text[: wide.start()])
         if western_line and utf8_line:
             raise InputError(
                 f"{name}, line {western_line}: this is not UTF-8 text, though line {utf8_line} seems to be. "
