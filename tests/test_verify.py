@@ -1,6 +1,7 @@
 """The request log, and its replay through backfill."""
 
 import json
+import threading
 
 import pyarrow.parquet as pq
 import pytest
@@ -179,3 +180,20 @@ def test_the_log_keeps_to_its_size_and_its_share(server):
         other.sampler.close()
     (file,) = RequestLog(project.settings).files()
     assert pq.read_table(file.path)["request.viewer"].to_pylist() == [2]
+
+
+def test_a_server_that_stops_waits_for_the_write_under_way(server, monkeypatch):
+    begun, may_go_on, write = threading.Event(), threading.Event(), RequestLog.write
+
+    def slow_write(*arguments):
+        begun.set()
+        may_go_on.wait()
+        return write(*arguments)
+
+    monkeypatch.setattr(RequestLog, "write", slow_write)
+    server.ask(50, viewer=1)
+    threading.Thread(target=server.sampler.flush, daemon=True).start()
+    assert begun.wait(60)
+    threading.Timer(0.1, may_go_on.set).start()
+    server.sampler.close()
+    assert len(RequestLog(server.project.settings).files()) == 1

@@ -63,6 +63,9 @@ class RequestSampler:
         self._closed.set()
         if self._waiting:
             self.flush()
+        # The thread may be in the middle of a write, and would die with the process.
+        with self._writing:
+            pass
 
     def flush(self) -> None:
         """Writes what is waiting. A sample is not worth an outage, so what cannot be written is dropped."""
