@@ -94,7 +94,7 @@ def at_ten_times(workload, small):
             events = shuffled(generate(USERS, EVENTS_PER_USER, seed), seed)
             events = events.set_column(0, "user_id", pc.add(events["user_id"], seed * USERS))
             checked.append(events.filter(events["user_id"].to_numpy() % CHECKED_USERS == 0))
-            rows.append(rows_from(events).take(np.arange(len(events) // EVENTS_FOR_A_ROW)))
+            rows.append(shuffled(rows_from(events)))
             yield events
 
     large = make_project(workload.folder / "large", batches())
@@ -124,7 +124,7 @@ def _checked_groups(path):
 
 def _measure_under_the_cap(*roots):
     resource.setrlimit(resource.RLIMIT_DATA, (CAP_MEGABYTES << 20, CAP_MEGABYTES << 20))
-    small, large = projects = [fm.Project(root) for root in roots]
+    small, large = [fm.Project(root) for root in roots]
 
     def to_table(project):
         return project.backfill(project.settings.root / "rows.parquet", features=NAMES)
@@ -136,8 +136,8 @@ def _measure_under_the_cap(*roots):
     to_table(small)
     readings = {}
     for form, function in {"to a table": to_table, "to Parquet": to_parquet}.items():
-        contenders = {project: lambda _, project=project: function(project) for project in projects}
-        readings[form] = list(side_by_side(contenders, ROUNDS, 1).values())
+        once = side_by_side({"small": lambda _: function(small)}, ROUNDS, 1)["small"]
+        readings[form] = once, side_by_side({"large": lambda _: function(large)}, 1, 1)["large"]
     readings["megabytes"] = _peak_megabytes()
     pq.write_table(_of_checked_users(to_table(large)), large.settings.root / "checked.parquet")
     print(json.dumps(readings))
@@ -165,7 +165,10 @@ def all_features(workload):
     out.unlink()
     for row in (*table[:3].to_pylist(), *written[-3:].to_pylist()):
         user, at = row.pop("user_id"), row.pop("ts")
-        workload.compare(workload.events, user, at, list(row), list(row.values()))
+        # The hand-written pass takes every event that it is given.
+        workload.compare(
+            workload.events.filter(pc.less(workload.events["ts"], at)), user, at, list(row), list(row.values())
+        )
     for form, taken in zip(("a table", "Parquet"), seconds, strict=True):
         show(f"{table.num_columns - 2:,} features for {len(rows):,} rows, to {form}", duration(taken))
 

@@ -12,7 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
+from fulmen.platform.eventlog import Part
 from fulmen.platform.examples import TRAINING_ROWS, create_project
+from fulmen.platform.ingest.columns import read_column
+from fulmen.platform.stores import Stores
 from tests.servers import FULMEN, wait_until
 from tests.test_flights import assert_equals_sql
 from tests.two_nodes import two_nodes
@@ -35,9 +38,15 @@ FEATURE = "plane_departures_7d"
 def project(tmp_path_factory):
     root = tmp_path_factory.mktemp("flights")
     files, project = create_project(root, "flights"), fm.Project(root)
-    for source, paths in files.items():
-        project.ingest(source, paths)
     assert project.release().rejected == {}
+    # Into the log alone: a backfill reads no online store, and filling one takes most of the time.
+    stores = Stores(project.settings)
+    with stores.registry.read() as registry:
+        sources = registry.sources()
+    for name, paths in files.items():
+        given, types = pq.read_table(paths), sources[name].input_columns
+        typed = pa.table({column: read_column(given[column], dtype) for column, dtype in types.items()})
+        stores.log.append(sources[name], [Part(typed)])
     (root / "features" / "draft.py").write_text(WITH_A_UDF)
     return project
 

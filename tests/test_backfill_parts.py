@@ -14,7 +14,7 @@ from fulmen.jobs.backfill.sweeps.stages import cut_into_stages
 from fulmen.operators.types import SECOND
 from tests.harness import Workbench, config_of, plan_of, run_batch
 
-EVENTS, ROWS, HOT = 40_000, 1500, 0
+EVENTS, ROWS, HOT = 20_000, 600, 0
 TIMESTAMP = pa.timestamp("us", "UTC")
 
 

@@ -60,5 +60,5 @@ def with_duckdb(events, rows):
             SELECT user_id, ts, price, dwell, ts AS seen FROM events WHERE action = ? UNION ALL BY NAME FROM asked
         ) WINDOW {windows} QUALIFY n IS NOT NULL ORDER BY n
     """
-    tables = [database.execute(query, [action]).to_arrow_table() for action in ACTIONS]
+    tables = [database.sql(query, params=[action]).to_arrow_table() for action in ACTIONS]
     return pa.table([column for table in tables for column in table.columns], NAMES)

@@ -17,7 +17,7 @@ from fulmen.operators.types import DType
 from fulmen.operators.windows import Aggregate, AggregateKernel, Chains, Scanned, Summary
 
 
-def _slider(summary: Summary, between: Callable[[Scanned, np.void, int, int], State], name: str) -> AggregateKernel:
+def _slider(summary: Summary, between: Callable[..., State], name: str) -> AggregateKernel:
     """`between(scan, chain, far, near)` sums up what lies between two ranks."""
     join, finish = joiner(summary), summary.finish
 
@@ -38,13 +38,13 @@ def _slider(summary: Summary, between: Callable[[Scanned, np.void, int, int], St
                 far = np.int64(ranks[np.uint32(position), far_cut])
                 if far < edge:
                     older, edge = join(older, between(scan, chain, far, edge), param, pool), far
-                store(halves, np.uint32((position - start) * STATE_WORDS), older)
+                store(halves, (position - start) * STATE_WORDS, older)
             newer, edge = (0, VALID, 0, 0), pivot
             for position in range(start, stop):
                 near, row = np.int64(ranks[np.uint32(position), near_cut]), np.uint32(scan.rows[np.uint32(position)])
                 if near > edge:
                     newer, edge = join(between(scan, chain, edge, near), newer, param, pool), near
-                count, worst, a, b = join(newer, load(halves, np.uint32((position - start) * STATE_WORDS)), param, pool)
+                count, worst, a, b = join(newer, load(halves, (position - start) * STATE_WORDS), param, pool)
                 cell, outcome = finish(a, b, count, scan.at[row], param, pool)
                 cells[row], status[row] = cell if worst <= NULL else 0, max(outcome, worst)
             start = stop

@@ -90,7 +90,7 @@ def forget_input(shelf: Shelf) -> None:
 
 
 def in_runs_of(size: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    waiting, count = [], 0
+    waiting, count = list[pa.Table](), 0
     for table in tables:
         start = 0
         while count + len(table) - start >= size:

@@ -57,7 +57,7 @@ def _table_of(run: Run, site: Site) -> pa.Table:
 
         def keep(block: pa.Table) -> pa.Table:
             ((_, part),) = shelf.put("result", block).parts()
-            return shelf.get(part, mapped=True)
+            return shelf.get(part)
 
         blocks, schema = run.write(keep), run.schema()
     return pa.concat_tables(blocks).replace_schema_metadata(schema.metadata) if blocks else schema.empty_table()

@@ -25,7 +25,7 @@ _RETRIES = 3
 #: Submitted at once, for each CPU of the cluster, and at the least.
 _TASKS_FOR_A_CPU = 3
 _FEWEST_TASKS = 8
-_SECONDS_UNTIL_STARVED = 5
+_SECONDS_UNTIL_STARVED = 10
 _SECONDS_BETWEEN_LOOKS = 0.25
 _NICENESS = 5
 
@@ -55,7 +55,7 @@ class RayTasks:
         last_finished = time.monotonic()
         try:
             while waiting or running:
-                room = max(_FEWEST_TASKS, _TASKS_FOR_A_CPU * int(ray.cluster_resources().get("CPU", 0)))  # type: ignore[no-untyped-call]
+                room = max(_FEWEST_TASKS, _TASKS_FOR_A_CPU * int(ray.cluster_resources().get("CPU", 0)))
                 while waiting and len(running) < room:
                     number = waiting.popleft()
                     running[self._submit(group, calls[number], cpus=1)] = number

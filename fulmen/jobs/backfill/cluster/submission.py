@@ -10,7 +10,7 @@ import time
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fulmen import errors
 from fulmen.errors import FulmenError, InputError, StorageError
@@ -60,7 +60,9 @@ def submit_backfill(
 def _follow(job: _Submitted, watcher: Watcher | None) -> BackfillReport:
     while True:
         has_ended, lines = job.has_ended(), job.log().split("\n")[:-1]
-        said = next((json.loads(line[len(PREFIX) :]) for line in reversed(lines) if line.startswith(PREFIX)), {})
+        said: dict[str, Any] = next(
+            (json.loads(line[len(PREFIX) :]) for line in reversed(lines) if line.startswith(PREFIX)), {}
+        )
         if "report" in said:
             return BackfillReport(**said["report"])
         if "error" in said:

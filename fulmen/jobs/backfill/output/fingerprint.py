@@ -71,8 +71,8 @@ def _feed(streams: "dict[str, hashlib._Hash]", path: str, array: pa.Array) -> No
     array = array.drop_null() if array.null_count else array
     if kind == pa.large_binary():
         offsets, data = parts_of_binary(array)
-        streams[f"{path}/lengths"].update(np.diff(offsets))
-        streams[path].update(data[offsets[0] : offsets[-1]])
+        streams[f"{path}/lengths"].update(np.diff(offsets).data)
+        streams[path].update(data[offsets[0] : offsets[-1]].data)
     elif pa.types.is_struct(kind):
         for number, child in enumerate(array.flatten()):
             _feed(streams, f"{path}/{number}", child)

@@ -50,6 +50,10 @@ class _PrivateShelf(Shelf):
         super().__init__(Location(str(parent / uuid.uuid4().hex)), memory_bytes)
         self._parent, self._stack, self._making, self._is_made = parent, stack, threading.Lock(), False
 
+    def _open(self, place: Location) -> pa.NativeFile:
+        """Mapped, which saves a copy. A table that is read from it keeps the file's content, deleted or not."""
+        return pa.memory_map(place.path)
+
     @contextmanager
     def _writing(self, name: str) -> Iterator[pa.NativeFile]:
         with self._making:

@@ -22,7 +22,12 @@ from fulmen.platform.syncing import sync_folder
 
 T = TypeVar("T")
 
-adapter_for: Callable[[type[T]], TypeAdapter[T]] = cache(TypeAdapter)
+_adapter: Callable[..., Any] = cache(TypeAdapter)
+
+
+def adapter_for(kind: type[T]) -> TypeAdapter[T]:
+    adapter: TypeAdapter[T] = _adapter(kind)
+    return adapter
 
 
 class Part(NamedTuple):
@@ -80,14 +85,16 @@ class Shelf:
                     writer.write_batch(batch)
         return piece
 
-    def get(self, part: Part, *, mapped: bool = False) -> pa.Table:
-        """If `mapped`, the table lies in its local file, which lasts as long as the table, deleted or not."""
+    def get(self, part: Part) -> pa.Table:
         if held := self._held.get(part.name):
             return held[0][part.number]
         place = self.folder / part.name
-        with place.blamed("read"), (pa.memory_map if mapped else place.filesystem.open_input_file)(place.path) as file:
+        with place.blamed("read"), self._open(place) as file:
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             return pa.Table.from_batches([reader.get_batch(part.number)])
+
+    def _open(self, place: Location) -> pa.NativeFile:
+        return place.filesystem.open_input_file(place.path)
 
     def whole(self, piece: Piece) -> list[pa.Table]:
         return [self.get(part) for _, part in piece.parts()]

@@ -118,8 +118,9 @@ class Division:
 
     def assign(self, items: Items) -> Ints:
         numbers = np.empty(len(items.hashes), np.int64)
-        tables = [np.array(table, np.int64) for table in (self.hot, self.firsts, self.cut_times, self.cut_ties)]
-        _assign.run(np.array(items, order="C"), self.cold, *tables, numbers)
+        hot, firsts = np.array(self.hot, np.int64), np.array(self.firsts, np.int64)
+        times, ties = np.array(self.cut_times, np.int64), np.array(self.cut_ties, np.int64)
+        _assign.run(np.array(items, order="C"), self.cold, hot, firsts, times, ties, numbers)
         return numbers
 
 

@@ -41,7 +41,7 @@ class Carried(NamedTuple):
 
 class Sweep(NamedTuple):
     graph: Graph
-    index: Index
+    by: Index
     facts: Facts
     #: Of the records that rows bring along.
     form: Form
@@ -128,7 +128,7 @@ def order_stretch(site: Site, group: str, key: Sequence[str], events: Sequence[P
 
 
 def sweep_partition(site: Site, group: str, sweep: Sweep, rows: Sequence[Part], events: Sequence[Part]) -> Receipt:
-    reader = PartitionReader(Chunked.of([site.shelf.get(part) for part in events], sweep.index.key), sweep.facts)
+    reader = PartitionReader(Chunked.of([site.shelf.get(part) for part in events], sweep.by.key), sweep.facts)
     lineup, size = _in_key_order(site, sweep, rows), min(_COLD_BATCH_ROWS, sweep.graph.program.batch_rows)
     return _sweep(site, group, sweep, lineup, reader, [*range(0, len(lineup), size), len(lineup)])
 
@@ -144,7 +144,7 @@ def sweep_hot_key(
     if reader.most_held <= 2 * most_events:
         return receipt
     warning = (
-        f"A key of {sweep.index.source} has windows that hold more events than backfill_megabytes leaves room for, "
+        f"A key of {sweep.by.source} has windows that hold more events than backfill_megabytes leaves room for, "
         "under an aggregate or a condition that needs them all at once. The backfill took more memory."
     )
     return Receipt(receipt.pieces, receipt.failures, (warning,))
