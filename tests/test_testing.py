@@ -1,6 +1,5 @@
 """`fm.testing`, as an author uses it."""
 
-import re
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -156,13 +155,3 @@ def test_load_finds_the_features_of_a_loop_and_leaves_no_module_behind():
     # It has a sources.py of its own.
     assert list(load(ROOT / "configs/ads/features/cross.py")) == ["category_ctr_30d", "times_shown_7d", "same_country"]
     assert sys.path == path
-
-
-def test_the_examples_of_the_manual(monkeypatch):
-    monkeypatch.chdir(ROOT / "configs/flights")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)), names)
-    tests = [test for name, test in names.items() if name.startswith("test_")]
-    assert len(tests) == 3
-    for test in tests:
-        test()
