@@ -102,6 +102,16 @@ class Environment:
                 except lmdb.MapFullError:
                     self._resize(self._lmdb.info()["map_size"] * _GROWTH)
 
+    def release_pages(self) -> None:
+        """Maps the file anew, unless someone is reading, so that the pages read so far leave this process's memory."""
+        with self._lock:
+            self._resizing = True
+            try:
+                if not self._readers:
+                    self._lmdb.set_mapsize(self._lmdb.info()["map_size"])
+            finally:
+                self._resizing = False
+
     def _adopt_size(self) -> None:
         """Follows another process that has written past the end of this one's map."""
         used = (self._lmdb.info()["last_pgno"] + 1) * self._page_size

@@ -110,6 +110,7 @@ class LmdbRecords:
         writer.pending_bytes += sum(map(len, filter(None, records.values())))
         if writer.pending_bytes > TRANSACTION_BYTES:
             writer.flush()
+            writer.environment.release_pages()
 
     def _chunk_key(self, chunk_id: int) -> bytes:
         return self._prefixes.chunks + CHUNK_ID.pack(chunk_id)
