@@ -29,7 +29,7 @@ def join(address: str, **options: Any) -> None:
 
 def refuse_embedded(settings: Settings, needed: Sequence[str] = ALL_STORES) -> None:
     """Raises if the joined cluster has, or may come to have, a node that cannot reach one of the `needed` stores."""
-    if (nodes := sum(node["Alive"] for node in ray.nodes())) > 1:
+    if (nodes := sum(node["Alive"] for node in ray.nodes())) > 1:  # type: ignore[no-untyped-call]
         require_shared(settings, f"This Ray cluster has {nodes} nodes", needed)
     elif can_grow():
         require_shared(settings, "This Ray cluster has an autoscaler that may add nodes", needed)

@@ -19,7 +19,8 @@ from fulmen.platform.fleet import SECONDS_FOR_A_CALL
 from fulmen.platform.placement import embedded, on_this_node
 from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
-from fulmen.serve.access import is_loopback, refuse_open_host
+from fulmen.serve.access import refuse_open_host
+from fulmen.serve.hosts import is_loopback
 from fulmen.serve.ports import port_in_use, url_of
 from fulmen.serve.scaling import LoadMeter, cpus_on_one_machine, replica_count, require_room
 
@@ -76,7 +77,8 @@ def join(settings: Settings) -> None:
         require_room(settings)
     if APPLICATION in serve.status().applications:
         raise InputError(f'The Ray at {settings.ray_address} already serves an application named "{APPLICATION}".')
-    if RAY_SERVE_ENABLE_HA_PROXY and is_loopback(settings.host) and not is_loopback(ray.util.get_node_ip_address()):
+    node_address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    if RAY_SERVE_ENABLE_HA_PROXY and is_loopback(settings.host) and not is_loopback(node_address):
         raise InputError(
             f"HAProxy looks for replicas at their nodes' addresses, not {settings.host}. Use --host 0.0.0.0."
         )

@@ -61,7 +61,7 @@ def replica_count(settings: Settings) -> dict[str, Any]:
             # Shorter than the delay, so that the building of one release adds no replica.
             look_back_period_s=settings.upscale_seconds / 2,
             metrics_interval_s=settings.upscale_seconds / 4,
-            policy=AutoscalingPolicy(policy_function=replicas_wanted),
+            policy=AutoscalingPolicy(policy_function=replicas_wanted),  # type: ignore[no-untyped-call]
         )
     return {"autoscaling_config": config}
 
