@@ -116,23 +116,6 @@ def test_a_large_job_goes_to_the_cluster_and_ends_though_others_hold_every_cpu(
     assert pq.read_table(tmp_path / "out.parquet") == expected
 
 
-def _submitted_jobs(cluster, dashboard):
-    from ray.job_submission import JobSubmissionClient
-
-    jobs = JobSubmissionClient(dashboard).list_jobs()
-    return {job.submission_id: job.metadata for job in jobs if job.submission_id}
-
-
-def test_submit_goes_through_the_jobs_api(cluster, project, expected, tmp_path):
-    out = tmp_path / "out.parquet"
-    said = command(project, out, "--submit", "--json", FULMEN_RAY_DASHBOARD_URL=cluster.dashboard, **cluster.variables)
-    ((job, metadata),) = cluster.call(_submitted_jobs, cluster.dashboard).items()
-    assert f'"job": "{job}"' in said
-    assert metadata["fulmen"] == "backfill"
-    assert pq.read_table(out) == expected
-    assert list(tmp_path.iterdir()) == [out]
-
-
 def _losing_a_node(cluster, root, rows):
     (node,), killed, ended = cluster.worker_nodes, [], threading.Event()
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)

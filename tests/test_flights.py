@@ -5,6 +5,7 @@ import signal
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
@@ -169,15 +170,15 @@ def test_served_equals_backfilled_in_both_forms(server, backfilled):
 def test_a_backfill_runs_on_the_servers_ray_while_it_answers(project, server, backfilled):
     def ask(progress):
         answers.append(server.client.post("/v1/features", json=query(backfilled.to_pylist()[0])).status_code)
-        own.update(
-            child.name() for child in psutil.Process().children(recursive=True) if child not in server.processes()
-        )
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                raylets.update([child] if child.name() == "raylet" else [])
 
-    answers, own, names = [], set(), ["plane_seats"]
+    answers, raylets, names = [], set(), ["plane_seats"]
     table = project.backfill(backfilled.select([*FIELDS, "ts"]), features=names, ray=True, progress=ask)
     assert table.select(names) == backfilled.select(names)
     assert set(answers) == {200}
-    assert "raylet" not in own
+    assert len(raylets) == 1
 
 
 def test_both_replicas_answer_from_the_same_plan(project, server):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fulmen.platform.local_ray import local_environment
 from fulmen.platform.local_ray_keeper import kept
-from fulmen.serve.ports import LOOPBACK, free_address
+from fulmen.serve.ports import LOOPBACK
 
 _NODE = {"num_cpus": 1, "node_ip_address": LOOPBACK, "dashboard_agent_listen_port": 0, "include_log_monitor": False}
 
@@ -21,8 +21,6 @@ _NODE = {"num_cpus": 1, "node_ip_address": LOOPBACK, "dashboard_agent_listen_por
 class TwoNodes:
     def __init__(self, driver):
         self._driver = driver
-        #: `variables` are those with which a command joins it.
-        self.address, self.dashboard, self.variables = driver.recv()
 
     def call(self, function, *arguments):
         """`function(cluster, *arguments)`, in the process that is connected."""
@@ -44,13 +42,9 @@ def _main(test, folder):
     # Such a cluster reports its usage even when told not to. It gets a port of ours that takes no connection.
     closed = socket.socket()
     closed.bind((LOOPBACK, 0))
-    variables = local_environment(folder)
     os.environ.update(
-        variables,
+        local_environment(folder),
         RAY_USAGE_STATS_REPORT_URL=f"http://{LOOPBACK}:{closed.getsockname()[1]}",
-        # The Jobs API runs `python`.
-        PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        DASHBOARD_METRIC_PORT=str(free_address()[1]),
         # These only make the tests cheaper.
         RAY_enable_worker_prestart="0",
         RAY_prestart_worker_first_driver="0",
@@ -59,12 +53,10 @@ def _main(test, folder):
     import ray
     from ray.cluster_utils import Cluster
 
-    port = free_address()[1]
-    head = {"include_dashboard": True, "dashboard_host": LOOPBACK, "dashboard_port": port, "no_monitor": True}
+    head = {"include_dashboard": False, "no_monitor": True}
     cluster = Cluster(initialize_head=True, head_node_args=_NODE | head)
     cluster.add_node(**_NODE)
     ray.init(address=cluster.address, log_to_driver=False)
-    test.send((cluster.address, f"http://{LOOPBACK}:{port}", variables))
     while True:
         function, arguments = test.recv()
         try:

@@ -90,7 +90,7 @@ class Program:
         fields = ((name, node) for name, node in self._features.items() if node.op in (FIELD, CANDIDATE))
         return frozenset(name for name, node in fields if node.params["name"] == name)
 
-    @property
+    @cached_property
     def batch_rows(self) -> int:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
         cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)

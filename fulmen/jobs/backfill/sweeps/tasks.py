@@ -23,8 +23,9 @@ from fulmen.operators.windows import Aggregate, value_type
 from fulmen.planner.chunks import SEQUENCE, TIME
 from fulmen.planner.reader import Index, Reader
 
-#: The frame of a batch of ordinary keys then stays in the processor's cache. Odd, like `Program.batch_rows`.
+#: A batch of ordinary keys is smaller than `Program.batch_rows`, so that its frame stays in the processor's cache.
 _COLD_BATCH_ROWS = 2047
+_COLD_BATCH_SHARE = 8
 #: Each merge of two lists or sketches leaves another in the pool until the batch ends.
 _BATCH_ROWS_WITH_SKETCHES = 31
 
@@ -129,7 +130,8 @@ def order_stretch(site: Site, group: str, key: Sequence[str], events: Sequence[P
 
 def sweep_partition(site: Site, group: str, sweep: Sweep, rows: Sequence[Part], events: Sequence[Part]) -> Receipt:
     reader = PartitionReader(Chunked.of([site.shelf.get(part) for part in events], sweep.by.key), sweep.facts)
-    lineup, size = _in_key_order(site, sweep, rows), min(_COLD_BATCH_ROWS, sweep.graph.program.batch_rows)
+    lineup = _in_key_order(site, sweep, rows)
+    size = min(_COLD_BATCH_ROWS, sweep.graph.program.batch_rows // _COLD_BATCH_SHARE | 1)
     return _sweep(site, group, sweep, lineup, reader, [*range(0, len(lineup), size), len(lineup)])
 
 
