@@ -9,6 +9,7 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.release.run import finish
 from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.platform.postgres import begin_writing, postgres_engine
 from fulmen.platform.registry import Registry, runners
 from fulmen.platform.stores import Stores
 from tests.backends import PASSWORD
@@ -121,3 +122,18 @@ def test_a_bad_url_is_explained_without_its_password(postgres_url, old, new, cau
     with pytest.raises(fm.FulmenError, match=cause) as raised:
         live_release(Registry(postgres_url.replace(old, new), timeout=60))
     assert PASSWORD not in str(raised.value)
+
+
+def test_a_commit_waits_for_the_disk_whatever_the_servers_default(postgres_url):
+    with postgres_engine(postgres_url + "?options=-csynchronous_commit%3Doff", 60).connect() as connection:
+        assert connection.exec_driver_sql("SHOW synchronous_commit").scalar() == "off"
+        connection.rollback()
+        begin_writing(connection, 1, 60)
+        assert connection.exec_driver_sql("SHOW synchronous_commit").scalar() == "on"
+
+
+def test_another_applications_database_is_named_as_such(postgres_url):
+    with postgres_engine(postgres_url, 60).begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE alembic_version AS SELECT 'ae1027a6acf' AS version_num")
+    with pytest.raises(fm.StorageError, match="another application's tables"):
+        live_release(Registry(postgres_url, timeout=60))

@@ -12,6 +12,7 @@ from typing import Protocol
 import sqlalchemy as sa
 
 from fulmen.masking import masked_url
+from fulmen.platform.postgres import begin_reading, begin_writing, postgres_engine
 
 MANIFEST_FILE = "manifest.sqlite"
 
@@ -76,8 +77,6 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
 
 class PostgresDatabase:
     def __init__(self, url: str, timeout: float) -> None:
-        from fulmen.platform.postgres import postgres_engine
-
         self.name = masked_url(url)
         self._engine = postgres_engine(url, timeout)
 
@@ -85,12 +84,7 @@ class PostgresDatabase:
     def begin(self, *, write: bool) -> Iterator[sa.Connection]:
         with self._engine.connect() as connection:
             if write:
-                # Under a stricter level the view would date from before the wait for the lock.
-                connection.exec_driver_sql(
-                    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-                    f"SET LOCAL idle_in_transaction_session_timeout = '{_LOCK_WAIT_SECONDS}s'; "
-                    f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
-                )
+                begin_writing(connection, _WRITERS_LOCK, _LOCK_WAIT_SECONDS)
             else:
-                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+                begin_reading(connection)
             yield connection

@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from sqlalchemy import Engine, create_engine
+from sqlalchemy import Connection, Engine, create_engine
 
 from fulmen.platform.extras import require_extra
 from fulmen.platform.urls import check_url
@@ -27,3 +27,19 @@ def postgres_engine(url: str, timeout: float) -> Engine:
     )
     os.register_at_fork(after_in_child=lambda: engine.dispose(close=False))
     return engine
+
+
+def begin_reading(connection: Connection) -> None:
+    connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+
+
+def begin_writing(connection: Connection, lock: int, silent_seconds: int) -> None:
+    """Waits for an advisory lock. The server ends the transaction if this process is silent for that long."""
+    connection.exec_driver_sql(
+        # Under a stricter level the view would date from before the wait for the lock.
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        f"SET LOCAL idle_in_transaction_session_timeout = '{silent_seconds}s'; "
+        # A server that is tuned for speed would acknowledge commits that its crash can still undo.
+        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; "
+        f"SELECT pg_advisory_xact_lock({lock})"
+    )

@@ -81,7 +81,12 @@ class Registry:
 
     def _format(self, connection: Connection) -> int:
         stamp = str(connection.scalar(text("SELECT version_num FROM alembic_version")))
-        if not stamp.isdecimal() or int(stamp) > schema.FORMAT:
+        if not stamp.isdecimal():
+            raise StorageError(
+                f"{self.name} holds another application's tables, at Alembic revision {stamp}. "
+                "Give the registry a database or a schema of its own."
+            )
+        if int(stamp) > schema.FORMAT:
             raise StorageError(
                 f"The registry {self.name} has format {stamp}, and this Fulmen reads formats up to {schema.FORMAT}. "
                 "A newer Fulmen wrote it: upgrade this one."

@@ -3,7 +3,7 @@
 from sqlalchemy import Connection, text
 
 from fulmen.masking import masked_url
-from fulmen.platform.postgres import postgres_engine
+from fulmen.platform.postgres import begin_reading, begin_writing, postgres_engine
 
 #: The advisory lock by which writers take turns.
 _WRITERS_LOCK = int.from_bytes(b"fulmen:r")
@@ -25,15 +25,10 @@ class PostgresDatabase:
         return self._was_seen
 
     def begin(self, connection: Connection, *, writing: bool) -> None:
-        if not writing:
-            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            return
-        # Under a stricter level the view would date from before the wait for the lock.
-        connection.exec_driver_sql(
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-            f"SET LOCAL idle_in_transaction_session_timeout = '{_SILENT_WRITER_SECONDS}s'; "
-            f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
-        )
+        if writing:
+            begin_writing(connection, _WRITERS_LOCK, _SILENT_WRITER_SECONDS)
+        else:
+            begin_reading(connection)
 
     def create(self) -> None:
         from fulmen.platform.registry.migrations import upgrade
