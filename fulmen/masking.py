@@ -8,6 +8,7 @@ TOKEN_PREFIX = "fulmen_"
 
 _TOKEN = re.compile(TOKEN_PREFIX + "[0-9a-f]{64}")
 _URL = re.compile(r"://\S+")
+_LONGEST_SCHEME = len("rediss+cluster")
 _PORT_AND_PATH = re.compile(r"\d{1,5}/")
 _SECRET_NAME = r"[\w.-]{0,40}(?:pass|pwd|secret|token|key|signature|sig|credential|auth)[\w.-]{0,40}"
 _QUERY_VALUE = re.compile(rf"[?&;]{_SECRET_NAME}=([^&]+?)(?=[\"'),.:]{{0,3}}$|&)", re.IGNORECASE)
@@ -19,7 +20,7 @@ def masked(text: str) -> str:
     """`text`, with the passwords and the secret query values of all URLs in it hidden, and bearer tokens too."""
     text = _TOKEN.sub(TOKEN_PREFIX + HIDDEN, text)
     if "://" in text:
-        text = _URL.sub(lambda url: _mask(text[max(url.start() - 5, 0) : url.start()], url[0]), text)
+        text = _URL.sub(lambda url: _mask(text[max(url.start() - _LONGEST_SCHEME, 0) : url.start()], url[0]), text)
     return _KEYWORD_VALUE.sub(rf"\1{HIDDEN}", text) if "password=" in text else text
 
 
@@ -40,6 +41,9 @@ def _mask(scheme: str, rest: str) -> str:
         is_port = scheme.lower().endswith(("http", "https")) and _PORT_AND_PATH.match(rest, start)
         if not is_port:
             spans.append((start, end))
+    elif end > 0 and scheme.lower().removesuffix("+cluster").endswith(("redis", "rediss")):
+        # To redis-cli, a lone word before the "@" is the password.
+        spans.append((len("://"), end))
     pieces, shown_from = [], 0
     for start, end in sorted(spans):
         if start > shown_from:

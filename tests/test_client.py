@@ -53,7 +53,7 @@ def client(server):
     [
         ({"user_id": 1, "device": "phone", "taste": np.array([0.1, 2], np.float32)}, None),
         ({"user_id": np.int64(1), "action": "ü", "price": 4, "device": pd.NA}, None),
-        ({"user_id": "1"}, ITEMS),
+        ({"user_id": "1", "device": b"phone"}, ITEMS),
         ({"user_id": 2}, pa.Table.from_pylist(ITEMS)),
         ({"user_id": float("nan")}, pd.DataFrame({"action": ["click", None], "price": [1, np.nan]})),
         ({"user_id": 1}, ITEMS[:1]),
@@ -95,6 +95,9 @@ def test_times(client, at):
         (lambda client: client.get({"user_id": "x"}), fm.InputError, "user_id"),
         (lambda client: client.get({"user_id": 2**64}), fm.InputError, "64-bit"),
         (lambda client: client.get({"user_id": object()}), fm.InputError, "object"),
+        (lambda client: client.get({}, at=pd.NaT), fm.InputError, "NaT"),
+        (lambda client: client.get({}, at=float("nan")), fm.InputError, "nan"),
+        (lambda client: client.get({"device": b"\xff"}), fm.InputError, "bytes"),
         (lambda client: client.get([]), fm.InputError, "dict"),
         (lambda client: client.get({}, features=[]), fm.InputError, "empty"),
         (lambda client: client.get({}, features=[["a"]]), fm.InputError, "names"),

@@ -23,6 +23,7 @@ from fulmen.serve.logs import Lines
         ("s3://bucket/log?Secret_Key=a/b+c&region=x", "s3://bucket/log?Secret_Key=***&region=x"),
         ("redis://cache:1/0?password=hun@ter2&db=1", "redis://cache:***&db=1"),
         ("redis://a:x@one and rediss://b:y@two", "redis://a:***@one and rediss://b:***@two"),
+        ("redis://hunter2@a:1 or rediss+cluster://hunter2@b", "redis://***@a:1 or rediss+cluster://***@b"),
         ("host=db password='hunter 2' user=me", "host=db password=*** user=me"),
         ("sent fulmen_" + "a1" * 32, "sent fulmen_***"),
     ],

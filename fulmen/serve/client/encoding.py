@@ -29,6 +29,9 @@ def encode_query(
     for name, value in (("features", features), ("model", model), ("at", at)):
         if isinstance(value, str | tuple) and not value:
             raise InputError(f"{name} is empty. Give it a value, or leave it out.")
+    # NaT and NaN are sent as null, which would mean now.
+    if at is not None and _to_json(at) == b"null":
+        raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
     if hasattr(candidates, "__arrow_c_stream__"):
         candidates = _table(candidates).to_pylist()
     return _to_json({"request": request, "candidates": candidates, "at": at, "features": features, "model": model})
@@ -80,6 +83,8 @@ def _plain(value: object) -> object:
         return value.as_py()
     if isinstance(value, Decimal):
         return str(value)
+    if isinstance(value, bytes):
+        return value.decode()
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError
