@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulmen as fm
-from fulmen.serve import json_size
+from fulmen.serve import json_size, limits
 from tests.api import new_project, samples, served
 from tests.servers import PATIENCE, wait_until
 
@@ -21,6 +21,7 @@ LIMITS = {
     "max_body_megabytes": 1,
     "max_nesting": 6,
     "max_candidates": 400,
+    "max_parsed_megabytes": 1,
     "max_values": 1_000,
     "max_pending_requests": 4,
     "max_pending_megabytes": 1,
@@ -40,10 +41,10 @@ def client(project):
 
 
 @contextmanager
-def unfinished(client, length, sent=b""):
+def unfinished(client, length, sent=b"", path=b"/v1/features"):
     """A request whose body has not all been sent."""
     with socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE) as connection:
-        connection.sendall(b"POST /v1/features HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (length, sent))
+        connection.sendall(b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (path, length, sent))
         yield connection
 
 
@@ -58,7 +59,9 @@ def pending(client):
         ("max_candidates", 400, lambda size: {"candidates": [{}] * size}),
         ("max_values", 250, lambda size: {"candidates": [{}] * size, "features": ["*item*"]}),
         ("max_values", 71, lambda size: {"features": ["c*"] * size}),
-        ("max_values", 996, lambda size: {"request": {"x": [10] * size}}),
+        ("max_parsed_megabytes", 16_371, lambda size: {"request": {"x": [10] * size}}),
+        ("max_parsed_megabytes", 8_185, lambda size: {"request": {"x": [[]] * size}}),
+        ("max_parsed_megabytes", 5_954, lambda size: {"request": dict.fromkeys(range(size))}),
     ],
 )
 def test_a_limit_is_exact_and_names_its_setting(client, setting, most, query):
@@ -96,6 +99,36 @@ def test_overload_gets_503_and_passes(client):
     with unfinished(client, 2**20, b" " * (2**20 - 1)):
         wait_until(lambda: "max_pending_megabytes" in client.post("/v1/features", json=QUERY).text)
     wait_until(lambda: client.post("/v1/features", json=QUERY).status_code == 200)
+
+
+def test_parsed_values_count_as_load(client):
+    heavy = QUERY | {"request": {"x": [0] * 10_000}}
+    with unfinished(client, 2**20, b" " * 2**19):
+        wait_until(lambda: client.post("/v1/features", json=heavy).status_code == 503)
+        assert client.post("/v1/features", json=QUERY).status_code == 200
+    wait_until(lambda: client.post("/v1/features", json=heavy).status_code == 200)
+
+
+def test_a_route_that_needs_no_token_reads_no_body(client):
+    with unfinished(client, 2**20, path=b"/docs") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 405"
+
+
+def test_the_defaults_are_above_real_use(project):
+    settings = project.settings
+    assert limits.check_answer(30_000, 30_000, 600, settings) == 18_000_000
+    names = [f"clicks_in_category_{number}_7d" for number in range(20_000)]
+    body = json.dumps({"request": {}, "features": names, "candidates": [{"taste": [0.5] * 1_536}] * 500}).encode()
+    query = limits.read_query(body, limits.weigh_query(body, settings), settings)
+    limits.check_selection(query, 20_000, settings)
+    assert (query.features, len(query.candidates)) == (names, 500)
+
+
+def test_long_lists_of_names_do_not_pile_up(client):
+    plan, lists = client.replica.live.engine.plan, [["count"] * size for size in (100_001, 100_002)]
+    for names in lists:
+        plan.select(names)
+    assert [plan.cached(names) is not None for names in lists] == [False, True]
 
 
 def test_requests_that_wait_in_the_event_loop_count_as_load(client, monkeypatch):
@@ -136,6 +169,8 @@ def test_a_large_request_is_answered_and_not_kept(project):
             answer = client.post("/v1/features", json=QUERY | {"request": {"user_id": 1, "unread": unread}})
             assert answer.json()["features"] == {"count": 0}
         assert [query.request["unread"] for query in client.replica._traffic.queries()] == [1]
+        large = json.dumps({"request": {"unread": [float("nan"), 2**70] * 100_000}, "features": 7})
+        assert [client.post("/v1/features", content=body).status_code for body in (large, large[:-1])] == [422, 400]
 
 
 def test_a_release_keeps_to_the_size_of_a_graph_and_of_the_queue(make_project, monkeypatch):
@@ -157,7 +192,7 @@ def test_a_release_keeps_to_the_size_of_a_graph_and_of_the_queue(make_project, m
     assert "max_feature_nodes" in report.rejected["a_large"]
 
 
-_TEXT = st.text('"\\[]{},a', max_size=4)
+_TEXT = st.text('"\\[]{},:a', max_size=4)
 _JSON = st.recursive(_TEXT | st.none(), lambda inner: st.lists(inner) | st.dictionaries(_TEXT, inner), max_leaves=12)
 
 
@@ -175,6 +210,8 @@ def test_json_is_measured_whatever_its_text_holds(value, block):
         size = json_size.measure_json(json.dumps(value).encode())
     assert size.nesting == max((depth for _, depth in found), default=0)
     assert size.values == sum(max(len(one), 1) for one, _ in found)
+    assert size.fields == sum(len(one) for one, _ in found if isinstance(one, dict))
+    assert size.deep_objects == sum(isinstance(one, dict) and depth > 3 for one, depth in found)
     assert list(size.objects) == [
         sum(isinstance(one, dict) and at == depth for one, at in found) for depth in (1, 2, 3)
     ]

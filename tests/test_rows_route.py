@@ -27,7 +27,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(project):
-    with served(project, max_body_megabytes=1, max_rows=1_000, max_values=10_000) as client:
+    with served(project, max_body_megabytes=1, max_rows=1_000, max_parsed_megabytes=1) as client:
         yield client
 
 
@@ -106,6 +106,7 @@ def test_a_column_may_be_left_out_but_not_misspelt(client):
         ([row(0)], {"Content-Encoding": "br"}, 415, "gzip"),
         ([row(0)], {"Origin": "https://other.example"}, 403, "site"),
         ([row(0)] * 1_001, {}, 413, "max_rows"),
+        ([row(0, amount=[{}] * 5_000)], {}, 413, "max_parsed_megabytes"),
         (b"[" * 1_000, {}, 413, "max_nesting"),
         (gzip.compress(b"[" * 1_000), {}, 413, "max_nesting"),
         (gzip.compress(b" " * 2**21), {}, 413, "max_body_megabytes"),

@@ -167,11 +167,17 @@ class Plan:
     def _remember(self, key: tuple[str, ...] | str, program: Program) -> None:
         with self._lock:
             self._programs[key] = program
-            nodes = sum(cached.node_count for cached in self._programs.values())
+            nodes = sum(map(_weight, self._programs.items()))
             while len(self._programs) > 1 and (
                 len(self._programs) > _MOST_CACHED_PROGRAMS or nodes > _MOST_CACHED_NODES
             ):
-                nodes -= self._programs.popitem(last=False)[1].node_count
+                nodes -= _weight(self._programs.popitem(last=False))
+
+
+def _weight(cached: tuple[tuple[str, ...] | str, Program]) -> int:
+    """A list that repeats its names is far larger than its program."""
+    key, program = cached
+    return max(program.node_count, len(key))
 
 
 def _check_model(features: Sequence[str] | None, model: object) -> None:

@@ -102,11 +102,13 @@ class Settings(BaseSettings):
     #: How deep the lists and objects of a JSON body may stand in one another.
     max_nesting: int = Field(32, ge=4, le=200)
     max_candidates: int = Field(20_000, ge=1)
-    #: The most values in a body, and in an answer: features times candidates.
-    max_values: int = Field(10_000_000, ge=1)
+    #: The most memory that the values of a JSON body may take, as estimated before it is parsed.
+    max_parsed_megabytes: int = Field(192, ge=1)
+    #: The most values in an answer: features times candidates.
+    max_values: int = Field(20_000_000, ge=1)
     #: The most rows in one batch over HTTP.
     max_rows: int = Field(1_000_000, ge=1)
-    #: The most requests, and the most of their bodies, that one replica holds before it answers 503.
+    #: The most requests, and the most of their bodies, raw and parsed, that one replica holds before it answers 503.
     max_pending_requests: int = Field(512, ge=1)
     max_pending_megabytes: int = Field(256, ge=1)
     #: The most nodes in the graph of one feature.

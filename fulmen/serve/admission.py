@@ -3,6 +3,7 @@
 import time
 
 from fulmen.platform.settings import Settings
+from fulmen.serve.call import Call
 from fulmen.serve.refusals import Refusal
 
 _BACK_TO_BACK_SECONDS = 0.0001
@@ -15,8 +16,7 @@ class Admission:
         self.requests = 0
         self._bytes = 0
         self._most_requests = settings.max_pending_requests
-        # One body of the largest size always fits.
-        self._most_bytes = max(settings.max_pending_megabytes, settings.max_body_megabytes) << 20
+        self._most_bytes = settings.max_pending_megabytes << 20
         self._last_left = 0.0
 
     def enter(self) -> bool:
@@ -26,10 +26,12 @@ class Admission:
         self.requests += 1
         return self.requests > 1 or time.perf_counter() - self._last_left < _BACK_TO_BACK_SECONDS
 
-    def hold(self, size: int) -> None:
-        if self._bytes + size > self._most_bytes:
+    def hold(self, call: Call, size: int) -> None:
+        # One that is alone always fits, or it would be told to try again for ever.
+        if self._bytes + size > self._most_bytes and self._bytes > call.held_bytes:
             raise _overloaded(f"{self._bytes >> 20:,} MB of bodies", "max_pending_megabytes")
         self._bytes += size
+        call.held_bytes += size
 
     def leave(self, held: int) -> None:
         self.requests -= 1

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 
 from fulmen.errors import InputError, suggestion
 from fulmen.serve.refusals import Refusal
@@ -83,9 +84,12 @@ class Fault(BaseModel):
 
 def parse_query(body: bytes, kind: type[Query] = Query) -> Query:
     try:
-        return kind.model_validate_json(body)
+        # Pydantic's own way builds a second tree of the values first.
+        return kind.model_validate(from_json(body)) if kind is LargeQuery else kind.model_validate_json(body)
     except ValidationError as error:
         faults = error.errors()
+    except ValueError as error:
+        raise Refusal(400, f"The body is not JSON: {error}.") from None
     if faults[0]["type"] == "json_invalid":
         raise Refusal(400, f"The body is not JSON: {faults[0]['ctx']['error']}.")
     sentences = []

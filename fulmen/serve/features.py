@@ -9,7 +9,7 @@ from starlette.responses import Response
 from fulmen.serve.bodies import Query
 from fulmen.serve.call import Call
 from fulmen.serve.dense import ARROW_STREAM, LAYOUT_HEADER
-from fulmen.serve.limits import read_query
+from fulmen.serve.limits import read_query, weigh_query
 from fulmen.serve.service import Service
 
 if TYPE_CHECKING:
@@ -23,17 +23,21 @@ _LAYOUT = LAYOUT_HEADER.lower().encode()
 async def answer_features(replica: "Replica", call: Call) -> Response:
     body, service = call.body or b"", replica.service
     if len(body) <= _BYTES_PARSED_ON_THE_LOOP:
-        query = _parse(body, service)
+        if weight := weigh_query(body, service.settings):
+            service.admission.hold(call, weight)
+        query = _parse(body, weight, service)
     else:
-        query = await service.in_thread(partial(_parse, body, service), is_large=True)
+        weight = await service.in_thread(partial(weigh_query, body, service.settings), is_large=True)
+        service.admission.hold(call, weight)
+        query = await service.in_thread(partial(_parse, body, weight, service), is_large=True)
     accept, layout = call.headers.get(b"accept", b""), call.headers.get(_LAYOUT)
     dense = accept == _ARROW or _prefers_arrow(accept.decode("latin-1"))
     return await replica.answer(query, dense=dense, known_layout=None if layout is None else layout.decode("latin-1"))
 
 
-def _parse(body: bytes, service: Service) -> Query:
+def _parse(body: bytes, weight: int, service: Service) -> Query:
     start = time.perf_counter()
-    query = read_query(body, service.settings)
+    query = read_query(body, weight, service.settings)
     service.metrics.parse.observe(time.perf_counter() - start)
     return query
 

@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fulmen.errors import FulmenError
 from fulmen.platform.tokens import ADMIN, INGEST, READ
-from fulmen.serve.admission import Admission
 from fulmen.serve.call import CALL, Call
 from fulmen.serve.metrics import FEATURES, OTHER, ROWS
 from fulmen.serve.refusals import Refusal, over_limit, response_for
@@ -53,7 +52,7 @@ class Front:
     def __init__(self, routes: ASGIApp, features: Callable[[Call], Awaitable[Response]], service: Service) -> None:
         self._routes, self._features, self._access = routes, features, service.access
         self._settings, self._metrics = service.settings, service.metrics
-        self._admission = Admission(service.settings)
+        self._admission = service.admission
         self._metrics.pending.set_function(lambda: self._admission.requests)
         self._name = (b"fulmen-replica", service.name.encode())
         self._last_logged: dict[int, float] = {}
@@ -95,7 +94,8 @@ class Front:
         try:
             if should_give_way:
                 await asyncio.sleep(0)
-            is_post = scope["method"] == "POST"
+            # No open route takes a body, and a caller without a token must not fill the replica with them.
+            is_post = scope["method"] == "POST" and door.scope is not None
             call.body = await self._read_body(door, call, receive) if is_post else b""
             if is_post and door is _FEATURES:
                 await self._respond(call, await self._features(call), send)
@@ -145,8 +145,7 @@ class Front:
             piece = message.get("body", b"")
             if call.held_bytes + len(piece) > megabytes << 20:
                 raise over_limit(f"The body has over {megabytes:,} MB", "max_body_megabytes", megabytes)
-            self._admission.hold(len(piece))
-            call.held_bytes += len(piece)
+            self._admission.hold(call, len(piece))
             pieces.append(piece)
             if not message.get("more_body"):
                 return b"".join(pieces)

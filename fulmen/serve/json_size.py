@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_STRUCTURE = b'"[]{},'
+_STRUCTURE = b'"[]{},:'
 _THE_REST = bytes(set(range(256)) - set(_STRUCTURE))
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
@@ -22,6 +22,10 @@ class JsonSize:
     outer_commas: int
     #: How many objects stand inside none, one and two lists or objects.
     objects: tuple[int, int, int]
+    #: How many stand deeper.
+    deep_objects: int
+    #: Those of all objects.
+    fields: int
 
 
 def measure_json(text: bytes) -> JsonSize:
@@ -29,14 +33,16 @@ def measure_json(text: bytes) -> JsonSize:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     # Two quotes in a row change nothing about what is inside a string, and most strings leave just those.
     marks = np.frombuffer(text.translate(None, _THE_REST).replace(b'""', b""), np.uint8)
-    depth = nesting = values = outer_commas = 0
+    depth = nesting = values = outer_commas = fields = 0
     objects, is_in_string = np.zeros(5, np.int64), False
     for start in range(0, len(marks), _MARKS_IN_A_BLOCK):
         block = marks[start : start + _MARKS_IN_A_BLOCK]
         is_quote = block == ord('"')
         is_text = np.logical_xor.accumulate(is_quote) ^ is_in_string
         is_in_string = bool(is_text[-1])
-        block = block[~(is_text | is_quote)]
+        is_colon = block == ord(":")
+        fields += int(np.count_nonzero(is_colon & ~is_text))
+        block = block[~(is_text | is_quote | is_colon)]
         if not len(block):
             continue
         steps = _STEPS[block]
@@ -45,4 +51,5 @@ def measure_json(text: bytes) -> JsonSize:
         values += int(np.count_nonzero(steps >= 0))
         outer_commas += int(np.count_nonzero((steps == 0) & (depths == 1)))
         objects += np.bincount(depths[block == ord("{")].clip(0, 4), minlength=5)
-    return JsonSize(nesting, values, outer_commas, (int(objects[1]), int(objects[2]), int(objects[3])))
+    _, first, second, third, deeper = objects.tolist()
+    return JsonSize(nesting, values, outer_commas, (first, second, third), deeper, fields)

@@ -13,21 +13,26 @@ _MOST_CHARACTERS_OF_A_NAME = 1_000
 #: A body this short costs less to parse than to measure.
 _SHORT_BYTES = 2_048
 _MOST_KEPT_BYTES = 8 << 20
-_BYTES_OF_A_PARSED_VALUE = 48
+_BYTES_OF_A_PARSED_VALUE = 64
+#: Of an object, or of a field's name and place, beyond that of the values.
+_BYTES_OF_A_PARSED_PART = 112
 
 
-def read_query(body: bytes, settings: Settings) -> Query:
-    kind = Query
-    is_plainly_small = len(body) <= min(_SHORT_BYTES, settings.max_values)
-    if not is_plainly_small or body.count(b"{") + body.count(b"[") > settings.max_nesting:
-        size = _checked_json(body, settings)
-        if size.outer_commas >= _MOST_FIELDS_OF_A_QUERY:
-            raise InputError(f"The body has to be one object, with no fields but {', '.join(Query.model_fields)}.")
-        # The request's own fields may hold objects too, which no feature can read.
-        _check_candidates(size.objects[2], settings)
-        if len(body) + size.values * _BYTES_OF_A_PARSED_VALUE > _MOST_KEPT_BYTES:
-            kind = LargeQuery
-    query = parse_query(body, kind)
+def weigh_query(body: bytes, settings: Settings) -> int:
+    """About how many bytes it will take once parsed. 0 for one too short to matter."""
+    if len(body) <= _SHORT_BYTES and body.count(b"{") + body.count(b"[") <= settings.max_nesting:
+        return 0
+    size = _checked_json(body, settings)
+    if size.outer_commas >= _MOST_FIELDS_OF_A_QUERY:
+        raise InputError(f"The body has to be one object, with no fields but {', '.join(Query.model_fields)}.")
+    # The request's own fields may hold objects too, which no feature can read.
+    _check_candidates(size.objects[2], settings)
+    return len(body) + _parsed_bytes(size.values, sum(size.objects) + size.deep_objects + size.fields, settings)
+
+
+def read_query(body: bytes, weight: int, settings: Settings) -> Query:
+    """Of a body that has been weighed."""
+    query = parse_query(body, LargeQuery if weight > _MOST_KEPT_BYTES else Query)
     _check_candidates(len(query.candidates or ()), settings)
     return query
 
@@ -54,8 +59,11 @@ def check_answer(features: int, per_candidate: int, candidates: int, settings: S
 
 def check_json_rows(body: bytes, settings: Settings) -> None:
     """A list of objects, or one on each line."""
-    on_lines, in_a_list, _ = _checked_json(body, settings).objects
-    check_row_count(on_lines or in_a_list, settings)
+    size = _checked_json(body, settings)
+    rows = size.objects[0] or size.objects[1]
+    check_row_count(rows, settings)
+    # The rows' own objects and fields are let go block by block.
+    _parsed_bytes(size.values, sum(size.objects) + size.deep_objects - rows, settings)
 
 
 def check_row_count(rows: int, settings: Settings) -> None:
@@ -69,8 +77,14 @@ def _checked_json(body: bytes, settings: Settings) -> JsonSize:
         raise over_limit(
             f"The body's lists and objects nest {size.nesting:,} deep", "max_nesting", settings.max_nesting
         )
-    if size.values > settings.max_values:
-        raise over_limit(f"The body has {size.values:,} values", "max_values", settings.max_values)
+    return size
+
+
+def _parsed_bytes(values: int, parts: int, settings: Settings) -> int:
+    size = values * _BYTES_OF_A_PARSED_VALUE + parts * _BYTES_OF_A_PARSED_PART
+    if size > settings.max_parsed_megabytes << 20:
+        excess = f"The body's {values:,} values would take about {size / 2**20:,.1f} MB once parsed"
+        raise over_limit(excess, "max_parsed_megabytes", settings.max_parsed_megabytes)
     return size
 
 

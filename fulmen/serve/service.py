@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from fulmen.platform.stores import Stores
 from fulmen.serve.access import Access
+from fulmen.serve.admission import Admission
 from fulmen.serve.logs import start_logging
 from fulmen.serve.metrics import Metrics
 from fulmen.serve.peers import peers_of_this_process
@@ -32,6 +33,7 @@ class Service:
         self._closed = threading.Event()
         self.access = Access(settings, stores.registry)
         threading.Thread(target=self.access.keep_refreshing, args=(self._closed,), daemon=True).start()
+        self.admission = Admission(settings)
         self.metrics = Metrics()
         self.sampler = RequestSampler(stores, name)
         self.rows = RowWriter(settings, name)
