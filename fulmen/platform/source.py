@@ -61,4 +61,4 @@ class Source:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         columns = {name: DType(dtype) for name, dtype in data["columns"].items()}
-        return cls(**data | {"columns": columns, "keys": tuple(tuple(key) for key in data["keys"])})
+        return replace(cls(**data), columns=columns, keys=tuple(tuple(key) for key in data["keys"]))

@@ -14,7 +14,7 @@ def differing(served: pa.Array, replayed: pa.Array, scale: float) -> NDArray[np.
         return np.zeros(len(served), np.bool_)
     if pa.types.is_floating(served.type):
         a, b = served.to_numpy(zero_copy_only=False), replayed.to_numpy(zero_copy_only=False)
-        return ~np.isclose(a, b, rtol=TOLERANCE, atol=TOLERANCE * scale, equal_nan=True)
+        return np.asarray(~np.isclose(a, b, rtol=TOLERANCE, atol=TOLERANCE * scale, equal_nan=True))
     pairs = zip(served.to_pylist(), replayed.to_pylist(), strict=True)
     return np.array([not _agree(a, b, scale) for a, b in pairs], np.bool_)
 

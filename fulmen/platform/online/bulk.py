@@ -27,7 +27,7 @@ def read_in_bulk(
     if max(map(len, fetch.keys)) > LONGEST_PLAIN_KEY:
         return None
     found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
-    directories = list(map(getitem, found, repeat(_DIRECTORY)))
+    directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
     words = np.frombuffer(b"".join(directories), np.int64)
     sizes = np.fromiter(map(len, directories), np.int64, len(found)) // heads.WORD.size
     starts = sizes.cumsum() - sizes
