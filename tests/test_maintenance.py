@@ -147,6 +147,21 @@ def test_a_purge_counts_back_from_the_newest_row_and_is_announced_before_rows_go
     assert stored.project.doctor().problems == []
 
 
+@pytest.mark.parametrize(("retention", "cut", "kept"), [(None, None, [0, 5, 9]), (5 * DAY, 3 * DAY, [5, 9])])
+def test_a_longer_retention_calls_off_a_purge_whose_rows_are_still_there(tmp_path, retention, cut, kept):
+    stored = Registered(tmp_path, replace(EVENTS, retention=DAY))
+    stored.add(["a"] * 3, [0, 5 * DAY, 9 * DAY], [0, 5, 9])
+    tidy(stored.stores, stored.source, fully=False)
+    assert stored.read("a").purged_before == 7 * DAY
+    tidy(stored.stores, replace(EVENTS, retention=retention), fully=True)
+    assert (stored.read("a").purged_before, stored.served("a")) == (cut, kept)
+    assert stored.logged()["value"].to_pylist() == kept
+
+    # What is gone stays gone, and readers go on knowing it.
+    tidy(stored.stores, EVENTS, fully=True)
+    assert stored.read("a").purged_before == cut
+
+
 def test_a_row_from_the_future_purges_nothing_of_the_present(tmp_path):
     stored, now = Registered(tmp_path, replace(EVENTS, retention=DAY)), time.time_ns() // 1000
     stored.add(["a"] * 3, [now - 4 * DAY, now - DAY, now + 900 * DAY], [1, 2, 3])
@@ -163,6 +178,19 @@ def test_a_reader_that_a_purge_overtakes_fails_and_does_not_miss_rows(tmp_path):
     stored.project.compact()
     with pytest.raises(fm.StorageError, match="purged"):
         next(reading)
+
+
+def test_an_id_that_stored_rows_share_is_known_until_the_last_of_them_goes(tmp_path):
+    stored = Registered(tmp_path)
+    stored.add(["a", "b", "b", "c"], [0, 9 * DAY, 9 * DAY, 9 * DAY], [5] * 4)
+    stored.source = replace(EVENTS, id="value", retention=DAY)
+    with stored.stores.registry.write() as registry:
+        registry.add_sources([stored.source])
+    assert stored.project.compact().purged_rows == {"events": 1}
+    for user, rows in (("b", 2), ("c", 1)):
+        assert (stored.add(["d"], [9 * DAY], [5]).rows, stored.project.doctor().problems) == (0, [])
+        assert stored.project.erase("events", user=user).rows == rows
+    assert stored.add(["d"], [9 * DAY], [5]).rows == 1
 
 
 def with_secret(root):
@@ -187,6 +215,8 @@ def test_an_erase_leaves_no_byte_behind_while_readers_and_writers_go_on(tmp_path
     shutil.copy(listed, listed.with_stem(f"{listed.stem}orphan"))
     assert {path.suffix for path in holding(stored.path, SECRET)} == {".parquet", ".mdb"}
     listed.with_stem(f"{listed.stem}torn").write_bytes(SECRET.encode())
+    (stored.path / "scratch" / "of-a-killed-backfill").mkdir(parents=True)
+    (stored.path / "scratch" / "of-a-killed-backfill" / "events").write_text(SECRET)
     server = Storage(stored.path)
     server.store.cache.put((b"", b""), Cached(np.zeros(1, np.int64), [SECRET.encode()]))
     done = threading.Event()
@@ -288,7 +318,6 @@ def _change_a_value(transaction, key, chunk):
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
-        (lambda stored: stored.log.append(EVENTS, [Part(events(["b"], [1], [1]))]), "is behind the event log"),
         (lambda stored: shutil.rmtree(stored.store.path), "does not hold events"),
         (lambda stored: _edit_online(stored, "heads", lambda writing, key, _: writing.delete(key)), "has 0 rows where"),
         (lambda stored: _edit_online(stored, "chunks", lambda writing, key, _: writing.delete(key)), "lost a chunk"),
@@ -306,6 +335,14 @@ def test_the_doctor_finds_a_faulty_online_store_and_rebuilds_it(tmp_path, damage
     assert stored.command("doctor", "--rebuild").exit_code == 0
     stored.store = LmdbStore(stored.store.path)
     assert stored.served("a") == list(range(2048))
+
+
+def test_the_doctor_finishes_what_a_killed_writer_left_and_calls_it_no_problem(tmp_path):
+    stored = Registered(tmp_path)
+    stored.add(["a"], [1], [1])
+    stored.log.append(EVENTS, [Part(events(["a"], [2], [2]))])
+    answer = stored.command("doctor")
+    assert (answer.exit_code, "has caught up" in answer.stdout, stored.served("a")) == (0, True, [1, 2])
 
 
 def test_the_doctor_finds_a_faulty_log_and_keeps_the_online_store_that_it_cannot_rebuild(tmp_path):

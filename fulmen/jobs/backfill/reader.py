@@ -135,6 +135,8 @@ class LogReader:
         if source and (contents := log.contents(source.name)):
             contents.check(source)
             tables = list(log.scan(source, columns, position=self.position))
+            # Asked again, since a purge may have come just before the scan.
+            contents = log.contents(source.name) or contents
             facts = Facts(contents.purged_before, log.newest(source.name, self.position))
         return PartitionReader(Chunked.of(tables, index.key), facts)
 

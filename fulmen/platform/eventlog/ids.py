@@ -116,18 +116,22 @@ class IdIndex:
         order = np.argsort(np.concatenate(rows))
         return Repeats(np.concatenate(rows)[order], np.concatenate(differs)[order])
 
+    def refill(self, batch: BatchIds) -> None:
+        """For rows that were stored before their column became the id. Those that share one have an entry each."""
+        self._connection.execute(schema.ids.delete().where(_ids.source == self._source))
+        for entries in batch.in_shares():
+            self._insert(entries[:, :ROW])
+
     def remove(self, batch: BatchIds) -> None:
+        """By id and content, so an id stays for as long as any row has it. Equal rows always go together."""
         for entries in batch.in_shares():
             stored, _ = self._read(entries)
             self._delete(_distinct_buckets(entries))
-            kept, _, is_other = _match(entries[:, :ROW], stored)
-            self._insert(kept[is_other])
+            kept, _, is_other = _match(_toggle_content(entries), _toggle_content(stored))
+            self._insert(_toggle_content(kept[is_other]))
 
     def count_missing(self, entries: Entries) -> int:
         return int(_match(self._read(entries)[0], entries)[2].sum())
-
-    def clear(self) -> None:
-        self._connection.execute(schema.ids.delete().where(_ids.source == self._source))
 
     def _read(self, entries: Entries) -> tuple[Entries, NDArray[np.int64]]:
         """What the entries' buckets hold, and which of them are in too many pieces."""
@@ -162,6 +166,13 @@ def _buckets(entries: Entries) -> NDArray[np.int64]:
 
 def _distinct_buckets(entries: Entries) -> NDArray[np.int64]:
     return np.flatnonzero(np.bincount(_buckets(entries)))
+
+
+def _toggle_content(entries: Entries) -> Entries:
+    """Mixes each row's content into its id, or takes it out again."""
+    mixed = entries[:, :ROW].copy()
+    mixed[:, LOW] ^= mixed[:, CONTENT]
+    return mixed
 
 
 def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArray[np.bool_]]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
+from fulmen.operators.types import INT_MIN
 from fulmen.platform.eventlog.draft import Draft, drafting, sweep, unlisted_files
 from fulmen.platform.eventlog.folder import folder_of
 from fulmen.platform.eventlog.ids import BatchIds, IdIndex
@@ -35,16 +36,21 @@ def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
     if contents is None or contents.time is None or not files or not contents.has_shape_of(source):
         return 0
     oldest = min(file.min_time for file in files if file.min_time is not None)
+    horizon = INT_MIN
     if source.retention is not None and contents.newest is not None:
         # From the newest row, so that history loaded long afterwards is not all past its time.
         horizon = (min(now, contents.newest) - source.retention - _DAY) // _DAY * _DAY
-        if oldest < horizon and (contents.purged_before is None or contents.purged_before < horizon):
-            contents = _announce(log, contents, horizon, now)
+    if contents.purged_before not in (None, contents.dropped_before) and horizon < _cut(contents):
+        contents = _call_off(log, contents)
+    if oldest < horizon and _cut(contents) < horizon:
+        contents = _announce(log, contents, horizon, now)
     before, column = contents.purged_before, contents.time
     if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
         return 0
 
     def finish(latest: Contents) -> Contents:
+        if _cut(latest) < before:
+            raise StorageError(f"The retention of {source.name} was lengthened during a purge. Nothing was removed.")
         is_further = latest.dropped_before is None or latest.dropped_before < before
         return replace(latest, dropped_before=before) if is_further else latest
 
@@ -54,10 +60,23 @@ def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
     return _remove(log, contents, lambda file: file.min_time is not None and file.min_time < before, test, finish)
 
 
+def _cut(contents: Contents) -> int:
+    return INT_MIN if contents.purged_before is None else contents.purged_before
+
+
+def _call_off(log: EventLog, seen: Contents) -> Contents:
+    """The retention has been lengthened since a purge was announced, and the rows are still there."""
+    with log.manifest.transaction(write=True) as manifest:
+        contents = _still(manifest, seen)
+        contents = replace(contents, purged_before=contents.dropped_before)
+        manifest.put_contents(contents)
+    return contents
+
+
 def _announce(log: EventLog, seen: Contents, horizon: int, now: int) -> Contents:
     with log.manifest.transaction(write=True) as manifest:
         contents = _still(manifest, seen)
-        if contents.purged_before is None or contents.purged_before < horizon:
+        if _cut(contents) < horizon:
             contents = replace(contents, purged_before=horizon, purged_at=now)
             manifest.put_contents(contents)
     return contents

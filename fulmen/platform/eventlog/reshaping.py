@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -46,12 +45,10 @@ def _rewrite(manifest: Transaction, draft: Draft, contents: Contents, source: So
     with BatchIds(source.id) as ids:
         for file in files:
             rows = _retimed(draft.folder.read(file), contents.time, source.time)
-            ids.add(rows.select([name for name in rows.column_names if name in source.input_columns]))
+            ids.add(rows)
             written.append(draft.write(rows, source.time))
             manifest.replace_files(source.name, [file], written[-1:])
-        index = IdIndex(manifest.connection, source.name)
-        index.clear()
-        index.add(ids, np.empty(0, np.int64))
+        IdIndex(manifest.connection, source.name).refill(ids)
     draft.keep(manifest, written)
     contents = replace(contents, id=source.id, generation=new_generation())
     if source.time == contents.time:

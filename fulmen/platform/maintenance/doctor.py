@@ -12,6 +12,8 @@ from fulmen.platform.eventlog.draft import unlisted_files
 from fulmen.platform.eventlog.reshaping import lags_behind
 from fulmen.platform.maintenance.tidying import conform, registered_sources
 from fulmen.platform.online.checking import check
+from fulmen.platform.online.levelling import is_level
+from fulmen.platform.online.state import NO_BATCH
 from fulmen.platform.readers import served_lookups, states_otherwise
 from fulmen.platform.source import Source
 
@@ -71,6 +73,9 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
                 damage = [] if contents is None else check_files(log, name)
                 problems += damage + _disagreements(source, contents)
                 if source is not None and not damage:
+                    if _merely_lags(stores, source, contents):
+                        stores.online.catch_up(log, [source])
+                        notes.append(f"The online store was behind the event log for {name}, and has caught up.")
                     problems += [f"{fault} {_REBUILD}" for fault in check(stores.online, log, source)]
         if unlisted := len(unlisted_files(log.manifest, log.folder)):
             notes.append(
@@ -78,6 +83,16 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
                 "were killed. They are never read, and are deleted after a day."
             )
     return DoctorReport(problems, notes, rows, rebuilt)
+
+
+def _merely_lags(stores: "Stores", source: Source, contents: Contents | None) -> bool:
+    """As a killed writer leaves it. That is no fault: whatever serves next would catch up by itself."""
+    state = stores.online.state(source.name)
+    if state is None or is_level(state, contents, source):
+        return False
+    return state.generation == (0 if contents is None else contents.generation) and (
+        state.begun == NO_BATCH or stores.log.has_batch(source.name, state.begun)
+    )
 
 
 def _registry_faults(stores: "Stores", sources: Mapping[str, Source]) -> list[str]:

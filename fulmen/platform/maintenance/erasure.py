@@ -33,7 +33,7 @@ class EraseReport:
 
 
 def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseReport:
-    from fulmen.platform import request_log
+    from fulmen.platform import request_log, scratch
 
     sources = registered_sources(stores)
     if name not in sources:
@@ -58,6 +58,8 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
             # As a rejection spells the stored row that a feature failed on.
             registry.queue.redact(f"={value.as_py()!r:.60} ", "=(erased) ")
     stores.registry.scrub()
+    # A backfill that is still at work will fail on meeting the erasure, and then removes its own.
+    scratch.remove_abandoned(stores.settings.data_dir / scratch.SCRATCH_FOLDER)
     removal.end_erasure(log, name)
     return EraseReport(name, rows, requests, _notes(source, sources, set(values)))
 

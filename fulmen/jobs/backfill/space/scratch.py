@@ -3,9 +3,8 @@
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from shutil import rmtree
 
 import pyarrow as pa
 from filelock import FileLock
@@ -13,11 +12,12 @@ from filelock import FileLock
 from fulmen.errors import StorageError
 from fulmen.jobs.backfill.space.locations import Location
 from fulmen.jobs.backfill.space.shelf import Shelf
+from fulmen.platform.scratch import SCRATCH_FOLDER, remove_abandoned, remove_folder
 from fulmen.platform.settings import Settings
 
 
 def scratch_of(settings: Settings) -> Path:
-    return settings.data_dir / "scratch"
+    return settings.data_dir / SCRATCH_FOLDER
 
 
 @contextmanager
@@ -29,20 +29,12 @@ def private_folder(parent: Path, name: str | None = None) -> Iterator[Path]:
         folder.mkdir()
     except OSError as error:
         raise StorageError(f"Cannot write to {parent}: {error}") from error
-    for other in parent.iterdir():
-        if other.is_dir():
-            with suppress(OSError), FileLock(other.with_suffix(".lock"), blocking=False):
-                _remove(other)
+    remove_abandoned(parent)
     try:
         yield folder
     finally:
-        _remove(folder)
+        remove_folder(folder)
         lock.release()
-
-
-def _remove(folder: Path) -> None:
-    rmtree(folder, ignore_errors=True)
-    folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
 class _PrivateShelf(Shelf):
