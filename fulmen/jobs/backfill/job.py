@@ -16,7 +16,7 @@ from fulmen.jobs.backfill.output.assembly import Column, ahead, assemble, by_col
 from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.manifest import MANIFEST_KEY, NOT_READY_KEY, Manifest
 from fulmen.jobs.backfill.progress import Meter, Watcher
-from fulmen.jobs.backfill.sources.pins import check_not_erased
+from fulmen.jobs.backfill.sources.pins import check_still_there
 from fulmen.jobs.backfill.space.scratch import scratch_of
 from fulmen.jobs.backfill.space.shelf import Part, Piece, by_section
 from fulmen.jobs.backfill.space.site import Site
@@ -88,7 +88,7 @@ class Run:
             self._failures |= done.failures
         for reading in job.readings:
             if reading.events:
-                check_not_erased(reading.pin, reading.events.source, self._site.log)
+                check_still_there(reading.pin, reading.events.source, self._site.log, reading.events.since)
         not_ready = {name: self._failures[id].count for name, id, _ in job.columns if id in self._failures}
         notes = [*self.report.notes, *foreman.warnings]
         if not_ready:

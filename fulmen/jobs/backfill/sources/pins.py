@@ -85,8 +85,13 @@ def pin_again(old: Pin, source: Source, log: EventLog, root: Path) -> Pin:
     return replace(old, purged_before=now.purged_before)
 
 
-def check_not_erased(pin: Pin, source: Source, log: EventLog) -> None:
-    """At the end of a run, whose tasks may have read some files before an erasure and some after."""
-    contents = None if pin.batch is None else log.contents(source.name)
-    if pin.batch is not None and (contents is None or contents.generation != pin.generation):
+def check_still_there(pin: Pin, source: Source, log: EventLog, since: int | None) -> None:
+    """At the end of a run, whose tasks may have read some files before an erasure or a purge and some after."""
+    if pin.batch is None:
+        return
+    contents = log.contents(source.name)
+    if contents is None or contents.generation != pin.generation:
         raise StorageError(f"Rows of {source.name} were erased while the backfill read them. Run it again.")
+    dropped = contents.dropped_before
+    if dropped is not None and all(edge is None or edge < dropped for edge in (pin.purged_before, since)):
+        raise StorageError(f"Rows of {source.name} were purged while the backfill read them. Run it again.")

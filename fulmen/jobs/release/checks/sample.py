@@ -1,7 +1,7 @@
 """Requests made from stored rows: a row's keys and columns become the fields, and the moment after it the time."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.node import Node, in_order
-from fulmen.operators.streams import LOOKUP
-from fulmen.operators.types import TIME_MAX, DType, from_micros
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
+from fulmen.operators.windows import Aggregate
 from fulmen.planner.chunks import TIME
 from fulmen.platform.eventlog import EventLog, LogFile
 from fulmen.platform.fleet import Probe
@@ -35,6 +36,8 @@ class Recipe(NamedTuple):
     #: Gives the times.
     anchor: str
     origins: tuple[Origin, ...]
+    #: No request is made before this, since its windows would reach purged rows, which is no fault of the feature's.
+    earliest: int
 
 
 class Requests(NamedTuple):
@@ -50,6 +53,7 @@ class Sampler:
         stored = {name: log.contents(name) for name in sorted(sources)}
         self._stored = {name: contents for name, contents in stored.items() if contents and contents.rows}
         self._columns: dict[tuple[str, str], pa.Array] = {}
+        self._now = time.time_ns() // 1000
 
     def recipe(self, nodes: Sequence[Node]) -> Recipe | None:
         """None if some field has no stored column to come from, or there are no rows at all."""
@@ -72,13 +76,22 @@ class Sampler:
         # Fields of one row go together as they did in life.
         for origin in sorted(fitting, key=lambda origin: origin.source != anchor):
             origins.setdefault(origin.field, origin)
-        return Recipe(anchor, tuple(sorted(origins.values()))) if len(origins) == len(fields) else None
+        if len(origins) != len(fields):
+            return None
+        streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate))
+        earliest = self.past_purges((stream.lookup.params["source"], stream.oldest) for stream in streams)
+        return Recipe(anchor, tuple(sorted(origins.values())), earliest)
+
+    def past_purges(self, windows: Iterable[tuple[str, int]]) -> int:
+        """The first time at which no window (a source and a length) reaches purged rows, or now if they still do."""
+        purges = {name: one.purged_before for name, one in self._stored.items() if one.purged_before is not None}
+        return min(self._now, max((purges[name] + back for name, back in windows if name in purges), default=TIME_MIN))
 
     def requests(self, recipe: Recipe) -> Requests:
         self._read(recipe.anchor, [TIME, *(one.column for one in recipe.origins if one.source == recipe.anchor)])
-        times = np.minimum(self._columns[recipe.anchor, TIME].to_numpy() + 1, TIME_MAX)
+        times = np.clip(self._columns[recipe.anchor, TIME].to_numpy() + 1, recipe.earliest, TIME_MAX)
         if self._sources[recipe.anchor].time is None:
-            times = np.full(len(times), time.time_ns() // 1000)
+            times = np.full(len(times), self._now)
         fields = {}
         for field, source, column in recipe.origins:
             self._read(source, [column])
@@ -116,12 +129,12 @@ def _is_field(node: Node) -> bool:
 def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[Node]) -> list[Probe]:
     """A few requests for each way in which the features' fields are sampled."""
     sampler = Sampler(log, sources, _PROBES)
-    probes = []
-    for recipe in dict.fromkeys(sampler.recipe(in_order([output])) for output in outputs):
-        if recipe is not None:
-            fields, times = sampler.requests(recipe)
-            for row, micros in enumerate(times.tolist()):
-                probes.append(
-                    Probe({name: values[row].as_py() for name, values in fields.items()}, from_micros(micros))
-                )
+    # Every changed feature answers every probe, so they allow for the longest window that there can be.
+    read = {node.params["source"] for node in in_order(outputs) if node.op is LOOKUP}
+    earliest = sampler.past_purges((name, sources[name].retention or ALL_HISTORY) for name in read & sources.keys())
+    recipes, probes = (sampler.recipe(in_order([output])) for output in outputs), []
+    for recipe in dict.fromkeys(one._replace(earliest=earliest) for one in recipes if one is not None):
+        fields, times = sampler.requests(recipe)
+        for row, micros in enumerate(times.tolist()):
+            probes.append(Probe({name: values[row].as_py() for name, values in fields.items()}, from_micros(micros)))
     return probes

@@ -1,0 +1,67 @@
+"""Releases and backfills over a source whose oldest rows have been purged."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import fulmen as fm
+from fulmen.errors import StorageError
+from fulmen.jobs.release.checks.sample import make_probes
+from fulmen.platform.stores import Stores
+
+DEFINITIONS = """
+import fulmen as fm
+
+orders = fm.events("orders", {"user": int}, time="ts", keys=["user"], retention="10d")
+history = orders.lookup(user=fm.request({"user": int}).user)
+
+fm.feature(lambda: history.within("1d").count(), name="daily")
+fm.feature(lambda: history.count(), name="kept")
+"""
+TODAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+
+
+def days_ago(days):
+    return TODAY - timedelta(days=days)
+
+
+@pytest.fixture
+def project(make_project):
+    project = make_project(DEFINITIONS)
+    project.ingest("orders", [{"user": 1, "ts": days_ago(days)} for days in range(1, 31)])
+    return project
+
+
+def test_only_a_window_that_still_reaches_purged_rows_is_rejected(project):
+    project.compact()
+    longer = DEFINITIONS.replace("10d", "20d").replace("history.count()", 'history.within("10d").count()')
+    longer += 'fm.feature(lambda: history.count(), name="longer")\n'
+    (project.settings.root / "features" / "features.py").write_text(longer)
+
+    report = project.release(force=True)
+
+    assert report.released == ["daily", "kept"]
+    assert "were purged" in report.rejected["longer"]
+
+
+def test_the_gates_probes_reach_no_purged_rows(project):
+    project.compact()
+    assert project.release().released == ["daily", "kept"]
+    stores = Stores(project.settings)
+    with stores.registry.read() as registry:
+        probes = make_probes(stores.log, registry.sources(), [stores.plan().config("daily").output])
+
+    engine = project.engine()
+    assert {engine.get(probe.request, at=probe.at).to_dict()["kept"] for probe in probes} == {10}
+
+
+def test_a_purge_during_a_backfill_gives_no_value_from_what_is_left(project):
+    def purge(progress):
+        if progress.activity == "orders by user":
+            project.compact()
+
+    rows = [{"user": 1, "ts": days_ago(15)}]
+    with pytest.raises(StorageError, match="purged while the backfill read them"):
+        project.backfill(rows, features=["kept"], draft=True, progress=purge)
+    with pytest.raises(fm.NotReadyError, match="were purged"):
+        project.backfill(rows, features=["kept"], draft=True)
