@@ -80,6 +80,18 @@ def test_typed_columns_pass_through_unchanged(project):
     assert table == rows.append_column("recent", [[5, 0]]).append_column("orders", [[1, 0]])
 
 
+@pytest.mark.parametrize(("count", "indices"), [(60, pa.int8()), (100, pa.int32())])
+def test_categories_get_wider_indices_only_if_they_need_them(project, tmp_path, count, indices):
+    days = [[f"{day}{number}" for number in range(count)] for day in "ab"]
+    kind = pa.dictionary(pa.int8(), pa.string())
+    parts = [pa.table({"user": ["a"] * count, "ts": [at(0)] * count, "x": pa.array(day, kind)}) for day in days]
+
+    table = project.backfill(pa.concat_tables(parts), features=["orders"], out=tmp_path / "out.parquet")
+
+    assert table["x"].type.index_type == indices
+    assert table["x"].to_pylist() == pq.read_table(tmp_path / "out.parquet")["x"].to_pylist() == days[0] + days[1]
+
+
 def test_csv_columns_become_numbers_only_if_plainly_spelled(project, tmp_path):
     header = "label,user,zip,score,id,ok,ts\n"
     (tmp_path / "a.csv").write_text(header + "1,007,1234,2,1,true,2024-01-02\n")
@@ -129,6 +141,11 @@ def test_bad_rows_are_refused_and_write_nothing(project, tmp_path, rows, cause):
     with pytest.raises(fm.InputError, match=cause):
         project.backfill(rows, time="ts", features=["orders"], out=tmp_path / "new" / "out.parquet")
     assert not (tmp_path / "new").exists()
+
+
+def test_a_time_column_that_features_read_as_another_type_is_refused(project):
+    with pytest.raises(fm.InputError, match='"factor" cannot be the time of each row, since features read it as int'):
+        project.backfill([{"user": "a", "factor": 1704067200}], time="factor", features=["scaled"], epoch_unit="s")
 
 
 def test_a_value_that_is_not_ready_fails_or_is_counted(project, tmp_path, caplog):

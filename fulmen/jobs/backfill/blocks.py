@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from fulmen.jobs.backfill.categories import Categories, with_indices_of
 from fulmen.jobs.backfill.output.fingerprint import ColumnDigests, Fingerprint
 from fulmen.jobs.backfill.progress import Progress, Watcher
 from fulmen.jobs.backfill.rows import Rows, RowStream
@@ -51,11 +52,11 @@ class Blocks:
 def read_input(
     stream: RowStream, time: str, fields: Sequence[Node], shelf: Shelf, watcher: Watcher | None, *, fingerprinted: bool
 ) -> Input:
-    form, names = Form.of(fields), [node.params["name"] for node in fields]
+    form, names, categories = Form.of(fields), [node.params["name"] for node in fields], Categories(stream.schema)
     digests, pieces, count, own_bytes, earliest, latest = ColumnDigests(), [], 0, 0, TIME_MAX, TIME_MIN
     for rows in stream:
         records = _records_of(rows, form, names, count)
-        pieces.append((shelf.put(_AS_READ, rows.table), shelf.put(_AS_READ, records.to_table())))
+        pieces.append((shelf.put(_AS_READ, categories.widen(rows.table)), shelf.put(_AS_READ, records.to_table())))
         count, own_bytes = count + len(rows.times), own_bytes + rows.table.nbytes
         earliest, latest = min(earliest, int(rows.times.min())), max(latest, int(rows.times.max()))
         if watcher:
@@ -65,7 +66,7 @@ def read_input(
             digests.add(own | rows.fields | {time: pa.array(rows.times)})
     columns = {name: digests.digest(name) for name in stream.schema.names}
     fingerprint = Fingerprint(count, time, columns, tuple(sorted({*names} - {time}))) if fingerprinted else None
-    return Input(stream.schema, form, pieces, count, own_bytes, earliest, latest, fingerprint)
+    return Input(categories.schema, form, pieces, count, own_bytes, earliest, latest, fingerprint)
 
 
 def _records_of(rows: Rows, form: Form, names: Sequence[str], first: int) -> Records:
@@ -78,11 +79,11 @@ def _records_of(rows: Rows, form: Form, names: Sequence[str], first: int) -> Rec
 
 
 def cut_into_blocks(given: Input, size: int, source: Shelf, target: Shelf, group: str) -> Blocks:
-    def cut(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
-        tables = (table for piece in pieces for table in source.whole(piece))
+    def cut(tables: Iterable[pa.Table]) -> tuple[Piece, ...]:
         return tuple(target.put(group, block) for block in in_runs_of(size, tables))
 
-    return Blocks(given.count, size, cut(own for own, _ in given.pieces), cut(fields for _, fields in given.pieces))
+    own = cut(with_indices_of(given.schema, table) for piece, _ in given.pieces for table in source.whole(piece))
+    return Blocks(given.count, size, own, cut(table for _, piece in given.pieces for table in source.whole(piece)))
 
 
 def forget_input(shelf: Shelf) -> None:

@@ -16,6 +16,7 @@ from fulmen.jobs.backfill.space.budget import Budget
 from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.jobs.backfill.sweeps.graphs import is_field
 from fulmen.operators.node import Node
+from fulmen.operators.types import DType
 from fulmen.planner.config import needs_of
 from fulmen.platform.eventlog import EventLog
 from fulmen.platform.settings import Settings
@@ -81,6 +82,11 @@ def _read(
         name = other.params["name"]
         raise DefinitionError(
             f'Some of these features read the field "{name}" as {other.type}, and some as {types[name]}.'
+        )
+    if types.get(time, DType.DATETIME) is not DType.DATETIME:
+        raise InputError(
+            f'The column "{time}" cannot be the time of each row, since features read it as {types[time]}. '
+            "Give the rows a copy of it under another name, and use that as the time."
         )
     batch_bytes = budget.task_bytes // _BATCHES_IN_A_TASK
     stream = stream_rows(rows, time, types, options.reading, batch_bytes, rejects=options.rejects)
