@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -103,7 +104,8 @@ class Transaction:
 
     def add_receipts(self, source: str, receipts: dict[str, Receipt]) -> None:
         if receipts:
-            rows = [{"source": source, "receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
+            shared = {"source": source, "taken_at": time.time_ns() // 1000}
+            rows = [shared | {"receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
             self.connection.execute(_ADD_RECEIPTS, rows)
 
     def files(self, source: str, after: int = 0, position: int = INT_MAX) -> list[LogFile]:

@@ -61,6 +61,7 @@ receipts = sa.Table(
     sa.Column("source", sa.Text, primary_key=True),
     sa.Column("receipt", sa.LargeBinary, primary_key=True),
     sa.Column("digest", sa.LargeBinary),
+    sa.Column("taken_at", sa.BigInteger, nullable=False),
     sa.Column("rows", sa.BigInteger, nullable=False),
     sqlite_with_rowid=False,
 )
