@@ -246,7 +246,7 @@ def _build_n_unique(given: DType, form: Form, taken: DType) -> Callable[[Scanned
                         rank -= 1
                         event = scan.selected[np.uint64(rank)]
                         if status[event] != VALID:
-                            worst = max(worst, np.int64(status[event]) if status[event] > NULL else 0)
+                            worst = max(worst, status[event] if status[event] > NULL else VALID)
                             continue
                         cell = canonical_float(float_from_cell(cells[event])) if is_float else cells[event]
                         place = 2 * shift_right(multiply_checked(cell ^ shift_right(cell, 32), _GOLDEN)[0], 64 - bits)

@@ -59,8 +59,8 @@ def count_below(ordered: Ints, value: int) -> int:
 def _is_in(cell: int, table: Ints) -> tuple[bool, int]:
     if table[_SPAN]:
         # A cell outside the span, even one that wraps around, lands on the spare bit past its end.
-        place = np.int64(min(np.uint64(subtract_checked(cell, table[_LOWEST])[0]), np.uint64(table[_SPAN])))
-        return (table[np.uint64(_BODY + (place >> 6))] >> (place & 63)) & 1 == 1, VALID
+        bit = np.int64(min(np.uint64(subtract_checked(cell, table[_LOWEST])[0]), np.uint64(table[_SPAN])))
+        return (table[np.uint64(_BODY + (bit >> 6))] >> (bit & 63)) & 1 == 1, VALID
     members = table[_BODY:]
     place = count_below(members, cell)
     return place < len(members) and members[place] == cell, VALID

@@ -152,7 +152,7 @@ def _kernel(
     arity, tolerated = len(arguments), NULL if op.sees_nulls else VALID
 
     @inline
-    def compute(pool: Pool, cells: Cells, status: Statuses, inputs: Any, table: Any, slot: int, row: int) -> None:
+    def compute(pool: Pool, cells: Cells, status: Statuses, inputs: Any, table: Any, slot: Any, row: Any) -> None:
         a, b, c = inputs
         worst = max(status[a, row], status[b, row], status[c, row])
         # A rule on numbers is safe to run on the zero that stands for a null, and then the loop vectorises.

@@ -77,7 +77,7 @@ def walk(
     It notes states on its way back, and each window then picks its own. Stopping at a window's edge costs a
     mispredicted branch, so where the events are few it notes the state after each of them instead.
     """
-    keep = kept or _whole
+    keep: Callable[..., Any] = kept or _whole
     pack, unpack = _packing(keep(empty))
     is_pair = isinstance(keep(empty), tuple)
 
@@ -85,14 +85,14 @@ def walk(
         read, write = reader_for(given, taken), writer_for(form.gives)
 
         @inline
-        def note(notes: Ints, place: int, state: Any, count: int, worst: int) -> None:
+        def note(notes: Ints, place: Any, state: Any, count: int, worst: int) -> None:
             a, b = pack(keep(state))
             notes[np.uint64(place)], notes[np.uint64(place + 1)] = count << _STATUS_BITS | worst, a
             if is_pair:
                 notes[np.uint64(place + 2)] = b
 
         @inline
-        def take(scan: Scanned, cells: Ints, status: Bytes, rank: int, state: Any, count: int, worst: int) -> Any:
+        def take(scan: Scanned, cells: Ints, status: Bytes, rank: Any, state: Any, count: int, worst: int) -> Any:
             event = scan.selected[np.uint64(rank)]
             if status[event] == VALID:
                 return update(state, read(cells[event]), count + 1, scan.pool), count + 1, worst
