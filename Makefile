@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench install feast
+.PHONY: demo test test-ray lint bench install feast
 
 demo: $(INSTALLED)
 	$(BIN)/fulmen demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not ray'
+
+# One at a time, since each Ray keeps two cores busy.
+test-ray: $(INSTALLED)
+	$(BIN)/python -m pytest -m ray
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -27,7 +27,8 @@ def masked(text: str) -> str:
 def masked_url(url: str) -> str:
     """For text that is meant as one URL. It may be malformed: without a scheme, or with a space in its password."""
     scheme, separator, rest = url.partition("://")
-    if separator:
+    # With a ":" before it, the "://" is part of a password.
+    if separator and ":" not in scheme:
         return masked(scheme + _mask(scheme, separator + rest))
     return masked(_mask("", "://" + url).removeprefix("://"))
 

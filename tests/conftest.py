@@ -3,6 +3,7 @@ import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import fulmen as fm
 from fulmen.operators.jit import Kernel
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws on the constants of whatever modules are loaded, and so on which tests ran before.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture

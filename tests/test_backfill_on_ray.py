@@ -20,6 +20,8 @@ from tests.servers import FULMEN, wait_until
 from tests.test_flights import assert_equals_sql
 from tests.two_nodes import two_nodes
 
+pytestmark = pytest.mark.ray
+
 WITH_A_UDF = """
 import fulmen as fm
 from sources import departures, flight

@@ -25,7 +25,7 @@ from tests.load import THREADS, under_load
 from tests.rollouts import SOURCES, command, define, releases_held
 from tests.servers import FULMEN, PATIENCE, fulmen_serve, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="HAProxy ships with Ray on Linux only")
+pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy on Linux only")]
 
 SERVE_CONFIG = Path(__file__).parents[1] / "configs" / "cluster" / "serve.yaml"
 QUERY = {"request": {"user_id": 7, "bid": 2**40}}

@@ -75,6 +75,7 @@ def test_an_unknown_example_gets_a_suggestion(tmp_path):
         create_project(tmp_path, "flight")
 
 
+@pytest.mark.ray
 def test_the_demo_runs_through_and_keeps_out_of_the_users_stores(tmp_path):
     environment = os.environ | {"FULMEN_DATA_DIR": str(tmp_path / "mine"), "TMPDIR": str(tmp_path)}
     demo = subprocess.run([*FULMEN, "demo"], capture_output=True, text=True, timeout=2 * PATIENCE, env=environment)

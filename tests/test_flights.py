@@ -155,6 +155,7 @@ def test_no_training_row_is_timed_after_its_own_departure(project):
     assert (rows.ts < departed).all()
 
 
+@pytest.mark.ray
 def test_served_equals_backfilled_in_both_forms(server, backfilled):
     layout = None
     for row in backfilled.to_pylist():
@@ -167,6 +168,7 @@ def test_served_equals_backfilled_in_both_forms(server, backfilled):
         assert answer["errors"] == dense.errors == {}
 
 
+@pytest.mark.ray
 def test_a_backfill_runs_on_the_servers_ray_while_it_answers(project, server, backfilled):
     def ask(progress):
         answers.append(server.client.post("/v1/features", json=query(backfilled.to_pylist()[0])).status_code)
@@ -181,6 +183,7 @@ def test_a_backfill_runs_on_the_servers_ray_while_it_answers(project, server, ba
     assert len(raylets) == 1
 
 
+@pytest.mark.ray
 def test_both_replicas_answer_from_the_same_plan(project, server):
     with ThreadPoolExecutor(4) as pool:
         responses = list(pool.map(server.client.get, ["/v1/plan"] * 100))
@@ -196,6 +199,7 @@ def test_both_replicas_answer_from_the_same_plan(project, server):
         (b'{"request": {}, "features": ["plane_seat"]}', 404, '"plane_seats"'),
     ],
 )
+@pytest.mark.ray
 def test_errors_come_through_ray(server, body, status, named):
     response = server.client.post("/v1/features", content=body)
     assert response.status_code == status
@@ -203,6 +207,7 @@ def test_errors_come_through_ray(server, body, status, named):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="HAProxy ships with Ray on Linux only")
+@pytest.mark.ray
 def test_ray_stays_on_this_machine(server):
     processes = server.processes()
     assert "haproxy" in processes.values()
@@ -221,6 +226,7 @@ def test_ray_stays_on_this_machine(server):
     assert (Path(environment["HOME"]) / "ray_bootstrap_config.yaml").read_text().strip() == "{}"
 
 
+@pytest.mark.ray
 def test_a_second_project_serves_beside_it_and_leaves_nothing_when_killed(server, make_project):
     other = make_project("import fulmen as fm; fm.feature(lambda: fm.request({'x': int}).x + 1, name='next')")
     other.release()

@@ -85,7 +85,7 @@ def test_both_readers_hold_every_row_in_order(batches, since, length):
             assert whole == expected
             assert set(inside) <= set(windowed)
             assert set(previous + inside) <= set(with_previous)
-            assert answer[0].watermark == len(every_row)
+    assert answers[0][0].watermark == offline.position == len(every_row)
 
 
 def test_thousands_of_keys_survive_a_second_batch(storage):

@@ -13,6 +13,8 @@ from tests.load import under_load
 from tests.rollouts import SOURCES, command, define, releases_held
 from tests.servers import fulmen_serve, wait_until
 
+pytestmark = pytest.mark.ray
+
 REPLICAS = 3
 QUERY = {"request": {"user_id": 7, "bid": 2**40, "device": "phone"}}
 

@@ -4,7 +4,7 @@ import pickle
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fulmen as fm
@@ -40,6 +40,7 @@ def test_other_urls_stay_as_they_are(text):
 
 
 @given(st.text(":@/?#&=%'\" a1", max_size=8), st.text(":@/?#&=%'\" a1", max_size=8), st.sampled_from(["redis://", ""]))
+@example("", "://", "")
 def test_no_spelling_of_a_password_shows(before, after, scheme):
     assert "SECRET" not in masked_url(f"{scheme}me:x{before}SECRET{after}@host:1/0")
 

@@ -50,6 +50,7 @@ def test_a_folder_that_is_no_project_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.ray
 def test_an_address_with_no_ray_is_named(root):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -57,6 +58,7 @@ def test_an_address_with_no_ray_is_named(root):
         assert f"Cannot join the Ray at {address}" in refusal(root, FULMEN_RAY_ADDRESS=address)
 
 
+@pytest.mark.ray
 def test_an_interrupt_during_start_up_leaves_nothing(root):
     with fulmen_serve(root) as command:
         wait_until(lambda: "raylet" in command.processes().values())
@@ -64,6 +66,7 @@ def test_an_interrupt_during_start_up_leaves_nothing(root):
         assert command.leftovers() == []
 
 
+@pytest.mark.ray
 def test_a_ray_in_the_settings_is_joined_and_left_running(root):
     with kept("tests.bare_ray") as cluster:
         address, token = cluster.recv()
