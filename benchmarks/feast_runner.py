@@ -1,11 +1,9 @@
 """Runs the Feast yardstick in its own environment, which `make feast` creates."""
 
-import json
 import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import show
@@ -21,20 +19,25 @@ def feast_modes(views, rows):
         show("Feast", "not measured: run `make feast`, and put redis-server on PATH")
         yield {}
         return
-    command, pipe = [_PYTHON, _SCRIPT, str(views), str(rows)], subprocess.PIPE
+    # A process for each mode: two stores in one make each other ten times as slow.
+    with _feast(views, rows) as default, _feast(views, rows, "--precompute") as precomputed:
+        for look_up in (default, precomputed):
+            look_up(0)
+        yield {"Feast on Redis, default": default, "Feast on Redis, precomputed vector": precomputed}
+
+
+@contextmanager
+def _feast(*arguments):
+    command, pipe = [_PYTHON, _SCRIPT, *map(str, arguments)], subprocess.PIPE
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True) as feast,
     ):
 
-        def answer():
-            if not (line := feast.stdout.readline()):
+        def look_up(_):
+            print(file=feast.stdin, flush=True)
+            if not feast.stdout.readline():
                 log.seek(0)
                 raise RuntimeError(f"The Feast yardstick failed:\n{log.read()}")
-            return line
 
-        def look_up(mode, _):
-            print(mode, file=feast.stdin, flush=True)
-            answer()
-
-        yield {f"Feast on Redis, {mode}": partial(look_up, mode) for mode in json.loads(answer())}
+        yield look_up

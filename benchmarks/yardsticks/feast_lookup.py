@@ -1,18 +1,16 @@
 """Feast on Redis, looking up precomputed floats: less work than computing them.
 
-usage: PYTHON feast_lookup.py VIEWS ROWS
-Prepares to look up VIEWS x 200 features for ROWS keys, and prints its modes as JSON. Then, for each mode that is named
-on standard input, it looks them up once and prints "done". PYTHON has feast[redis], in an environment of its own (it
-pins pandas 2); redis-server is on PATH.
+usage: PYTHON feast_lookup.py VIEWS ROWS [--precompute]
+Prepares to look up VIEWS x 200 features for ROWS keys. Then, for each line on standard input, it looks them up once and
+prints "done". PYTHON has feast[redis], in an environment of its own (it pins pandas 2); redis-server is on PATH.
 """
 
-import json
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -61,16 +59,18 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-answers, lookups = sys.stdout, {}
-with ExitStack() as stack, redirect_stdout(sys.stderr):
-    for mode, precompute in (("default", False), ("precomputed vector", True)):
-        port = free_port()
-        command = ["redis-server", "--port", port, "--bind", "127.0.0.1", "--save", ""]
-        stack.callback(stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL)).terminate)
+answers, port = sys.stdout, free_port()
+command = ["redis-server", "--port", port, "--bind", "127.0.0.1", "--save", ""]
+with (
+    redirect_stdout(sys.stderr),
+    subprocess.Popen(command, stdout=subprocess.DEVNULL) as server,
+    tempfile.TemporaryDirectory() as folder,
+):
+    try:
         time.sleep(1)
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lookups[mode] = prepare(folder, port, int(sys.argv[1]), int(sys.argv[2]), precompute)
-    print(json.dumps(list(lookups)), file=answers, flush=True)
-    for line in sys.stdin:
-        lookups[line.strip()]()
-        print("done", file=answers, flush=True)
+        look_up = prepare(Path(folder), port, int(sys.argv[1]), int(sys.argv[2]), "--precompute" in sys.argv)
+        for _ in sys.stdin:
+            look_up()
+            print("done", file=answers, flush=True)
+    finally:
+        server.terminate()
