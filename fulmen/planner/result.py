@@ -148,6 +148,13 @@ class Result:
                     lists[CANDIDATES_PREFIX + dtype] = pa.ListArray.from_arrays(offsets, values)
         return pa.RecordBatch.from_arrays(list(lists.values()), names=list(lists))
 
+    def dense_buffers(self) -> list[tuple[NDArray[np.int64], NDArray[np.uint8]]] | None:
+        """The values and validity bits of each list of `to_dense`, if those hold one request's numbers and times."""
+        once = self._once
+        if self._each is not None or once.rows != 1 or once.pooled or DType.BOOL in once.outputs.places:
+            return None
+        return list(map(once.dense_buffers, once.outputs.places))
+
     def dense_ready(self) -> dict[str, NDArray[np.bool_]]:
         """For each list of `to_dense`, which of its values are ready, in their order."""
         return {

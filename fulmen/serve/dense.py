@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fulmen.errors import InputError
 from fulmen.planner.forms import CANDIDATES_PREFIX
+from fulmen.serve.stencil import Stencil
 
 if TYPE_CHECKING:
     from fulmen.planner.program import Program
@@ -23,6 +24,8 @@ ARROW_STREAM = "application/vnd.apache.arrow.stream"
 LAYOUT_HEADER = "Fulmen-Layout"
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_MOST_STENCILS = 1024
+_stencils: dict[tuple[object, ...], Stencil] = {}
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,24 @@ def dense_headers(known: Layout | None = None) -> dict[str, str]:
 
 def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
     """An IPC stream of one batch. With `describe`, the program behind the result, it carries names and types."""
-    metadata = {
+    at = result.at.isoformat().replace("+00:00", "Z").encode()
+    if describe is None and not result.errors and (buffers := result.dense_buffers()):
+        key = result.plan, result.layout, result.candidate_count, len(at)
+        if (stencil := _stencils.get(key)) is None:
+            if len(_stencils) >= _MOST_STENCILS:
+                _stencils.clear()
+            stencil = _stencils[key] = Stencil.cut(result.to_dense().schema.with_metadata(_metadata(result, at, None)))
+        return b"".join((*stencil.fill(at, buffers), _END_OF_STREAM))
+    lists = result.to_dense()
+    schema = lists.schema.with_metadata(_metadata(result, at, describe))
+    # The same bytes as a stream writer gives, without its growing buffer.
+    return b"".join((schema.serialize(), lists.serialize(), _END_OF_STREAM))
+
+
+def _metadata(result: "Result", at: bytes, describe: "Program | None") -> dict[str, str | bytes]:
+    metadata: dict[str, str | bytes] = {
         "plan": result.plan,
-        "at": result.at.isoformat().replace("+00:00", "Z"),
+        "at": at,
         "layout": result.layout,
         "errors": orjson.dumps(result.errors),
         "candidates": orjson.dumps(result.candidate_count),
@@ -92,9 +110,7 @@ def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
         metadata["names"] = orjson.dumps(describe.names)
         metadata["types"] = orjson.dumps(describe.types)
         metadata["per_candidate"] = orjson.dumps(describe.per_candidate)
-    lists = result.to_dense()
-    # The same bytes as a stream writer gives, without its growing buffer.
-    return b"".join((lists.schema.with_metadata(metadata).serialize(), lists.serialize(), _END_OF_STREAM))
+    return metadata
 
 
 def _ready_bits(result: "Result") -> dict[str, str]:
