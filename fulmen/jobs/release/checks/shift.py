@@ -28,8 +28,7 @@ def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[s
             )
         if shift > max_shift:
             yield (
-                f"its distribution shifts by {shift:.3g} {unit} {requests}, "
-                f"and the model {model} allows {max_shift:g}."
+                f"its distribution shifts by {shift:.3g} {unit} {requests}, and the model {model} allows {max_shift:g}."
             )
 
 
