@@ -63,7 +63,7 @@ def test_of_seven_features_with_two_broken_five_ship_and_both_faults_are_told(ma
     assert report.rejected.keys() == {"typo", "crash"}
     assert report.rejected["typo"] == 'features/ctr.py:5  typo: events has no column "pric". Did you mean "price"?'
     assert report.rejected["crash"].startswith("features/ctr.py:11  crash: ZeroDivisionError")
-    assert checked.to_json() == report.to_json() | {"release": None}
+    assert checked.to_dict() == report.to_dict() | {"release": None}
     assert values(project) == {name: number for number, name in enumerate(good)}
 
     before = stored(project)

@@ -48,7 +48,7 @@ def ingest(
             encoding=encoding,
         )
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
     else:
         _say_report(report, rejects)
 

@@ -47,7 +47,7 @@ def release(
 
 def _finish(report: ReleaseReport, released: str, as_json: bool) -> None:
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
     else:
         _describe(report, released)
     if report.rejected:

@@ -42,7 +42,7 @@ def retire(
 
 def _finish(report: ReleaseReport, as_json: bool) -> None:
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
     else:
         _describe(report)
     if report.rejected:

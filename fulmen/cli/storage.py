@@ -18,7 +18,7 @@ def doctor(
     with working("Checking the stores"):
         report = open_project(ctx).doctor(rebuild=rebuild)
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
     else:
         if report.rebuilt:
             say("The online store was rebuilt from the event log.", "green")
@@ -37,7 +37,7 @@ def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
     with working("Compacting"):
         report = open_project(ctx).compact()
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
         return
     for name, rows in report.purged_rows.items():
         say(f"Purged {count(rows, 'row')} of {name}.")
@@ -57,7 +57,7 @@ def erase(
     with working("Erasing"):
         report = open_project(ctx).erase(source, values)
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
         return
     requests = count(report.logged_requests, "logged request")
     say(f"Erased {count(report.rows, 'row')} of {report.source}, and {requests}.", "bold")

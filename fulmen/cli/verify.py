@@ -33,7 +33,7 @@ def verify(
             since, until, split_features(features), baseline_since=baseline_since, baseline_until=baseline_until
         )
     if as_json:
-        say_json(report.to_json())
+        say_json(report.to_dict())
     else:
         _describe(report)
     raise typer.Exit(1 if report.mismatched else 0)

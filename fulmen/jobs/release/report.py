@@ -63,7 +63,7 @@ class ReleaseReport:
     same_change: list[str] = field(default_factory=list)
     same_change_release: int | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self)}
 
 

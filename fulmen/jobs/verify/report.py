@@ -59,7 +59,7 @@ class VerifyReport:
     def mismatched(self) -> list[str]:
         return [name for name, feature in self.features.items() if feature.mismatches]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         features = {name: asdict(feature) for name, feature in self.features.items()}
         return vars(self) | {"features": features, "mismatched": self.mismatched}
 

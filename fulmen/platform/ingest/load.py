@@ -46,7 +46,7 @@ class IngestReport:
     #: How the input was read, where that is not plain.
     notes: list[str] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 

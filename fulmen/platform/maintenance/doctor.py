@@ -36,7 +36,7 @@ class DoctorReport:
     def ok(self) -> bool:
         return not self.problems
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok} | asdict(self)
 
 

@@ -28,7 +28,7 @@ class EraseReport:
     #: Where the entity may still be.
     notes: list[str]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 

@@ -27,7 +27,7 @@ class CompactReport:
     #: Left by writers that were killed.
     orphans_deleted: int
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
