@@ -15,7 +15,7 @@ import fulmen as fm
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.ingest.columns import FEW_VALUES, BadValue, read_column
-from fulmen.platform.spelling import Refused, Spelling
+from fulmen.platform.input_spelling import Refused, Spelling
 from fulmen.platform.values import convert, read_value
 
 INT, FLOAT, BOOL, STR, DATETIME = DType.INT, DType.FLOAT, DType.BOOL, DType.STR, DType.DATETIME

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 
-from fulmen.platform.spelling import Refused, Spelling
+from fulmen.platform.input_spelling import Refused, Spelling
 
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"

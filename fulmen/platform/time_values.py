@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, to_micros
-from fulmen.platform.spelling import Refused, Spelling
+from fulmen.platform.input_spelling import Refused, Spelling
 from fulmen.platform.time_text import DIGITS, in_zone, parse_time
 
 TIME_RANGE_REASON = "is outside the years 1 to 9999"

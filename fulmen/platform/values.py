@@ -11,7 +11,7 @@ import numpy as np
 
 from fulmen.errors import InputError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind, Scalar
-from fulmen.platform.spelling import IN_REQUEST, NULL_WORDS, Refused, Spelling, plain_number
+from fulmen.platform.input_spelling import IN_REQUEST, NULL_WORDS, Refused, Spelling, plain_number
 from fulmen.platform.time_values import read_time, read_time_number
 
 #: From these on, floats of that many bytes skip whole numbers, so one of them may be a rounded ID.

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.platform.ingest.columns import RawColumn, decoded, is_number, is_text, is_utf8, unwrap
-from fulmen.platform.spelling import GROUP_MARKS, MINUS, OTHER_MARK
+from fulmen.platform.input_spelling import GROUP_MARKS, MINUS, OTHER_MARK
 from fulmen.platform.time_text import DAY_FIRST, DIGITS, MONTH_FIRST, WEEKDAY
 from fulmen.platform.time_values import AS_DIGITS, COUNT, NANOSECONDS
 

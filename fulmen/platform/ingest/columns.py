@@ -15,7 +15,7 @@ from fulmen.platform.ingest.plain_text import finite, parse_plain
 from fulmen.platform.ingest.problems import BadValue, Problems, flag
 from fulmen.platform.ingest.time_columns import from_epoch, from_temporal
 from fulmen.platform.ingest.vectors import holds_flat_lists, read_plain_vectors, vectors_from_bytes
-from fulmen.platform.spelling import IN_REQUEST, Refused, Spelling
+from fulmen.platform.input_spelling import IN_REQUEST, Refused, Spelling
 from fulmen.platform.values import EXACT_INTEGER_LIMITS, convert, show
 
 __all__ = ["FEW_VALUES", "BadValue", "RawColumn", "decoded", "is_number", "is_text", "is_utf8", "read_column", "unwrap"]

@@ -26,7 +26,7 @@ from fulmen.platform.ingest.clues import (
 from fulmen.platform.ingest.columns import FEW_VALUES
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.rows import Input, RawRows
-from fulmen.platform.spelling import Spelling
+from fulmen.platform.input_spelling import Spelling
 from fulmen.platform.time_text import ISO
 from fulmen.platform.values import show
 

@@ -10,7 +10,7 @@ from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.rows import Wanted
 from fulmen.platform.ingest.text import Lines, count_lines
-from fulmen.platform.spelling import NULL_WORDS
+from fulmen.platform.input_spelling import NULL_WORDS
 
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 100

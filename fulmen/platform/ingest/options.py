@@ -8,7 +8,7 @@ from typing import TypedDict
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from fulmen.errors import InputError, suggestion
-from fulmen.platform.spelling import OTHER_MARK, Spelling
+from fulmen.platform.input_spelling import OTHER_MARK, Spelling
 from fulmen.platform.time_text import DAY_FIRST, MONTH_FIRST, parse_offset
 from fulmen.platform.time_values import EXCEL, NANOSECONDS
 

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.time_columns import from_epoch, from_temporal
-from fulmen.platform.spelling import NULL_WORDS, Spelling
+from fulmen.platform.input_spelling import NULL_WORDS, Spelling
 from fulmen.platform.time_text import DAY_FIRST
 from fulmen.platform.time_values import NANOSECONDS
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, DType, from_micros, to_micros
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.ingest.problems import Problems, flag
-from fulmen.platform.spelling import Refused, Spelling
+from fulmen.platform.input_spelling import Refused, Spelling
 from fulmen.platform.time_text import in_zone
 from fulmen.platform.time_values import NANOSECONDS, TIME_RANGE_REASON
 
