@@ -17,7 +17,7 @@ from fulmen.planner.plan import Plan
 from fulmen.platform.authoring.declarations import FeatureDeclared, collecting
 from fulmen.platform.authoring.expression import Expression
 from fulmen.platform.authoring.features import Feature, evaluate
-from fulmen.platform.authoring.sources import source_of
+from fulmen.platform.authoring.handles import source_of
 from fulmen.platform.engine import Engine
 from fulmen.platform.memory_store import MemoryStore
 from fulmen.platform.source import Source

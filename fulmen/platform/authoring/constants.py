@@ -4,7 +4,7 @@ import math
 import re
 from datetime import date, datetime, time, timedelta
 from fractions import Fraction
-from typing import ClassVar, NoReturn, get_args, get_origin
+from typing import get_args, get_origin
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from fulmen.operators.types import (
     to_micros,
     vector_of,
 )
+from fulmen.platform.authoring.mistakes import NotAValue
 
 _TYPES: dict[object, DType] = {
     int: DType.INT,
@@ -37,27 +38,6 @@ _TYPES: dict[object, DType] = {
 _UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _PRINTED_EXPRESSION = re.compile(r"<\S+ expression: .+>")
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
-
-
-class NotAValue:
-    """What an author holds on the way to a value. Used as one, it raises: by default Python would compare it by
-    identity and call it true, and a constant would ship."""
-
-    __slots__ = ()
-    #: How to get a value from it.
-    _advice: ClassVar[str]
-
-    def _refuse(self, *operands: object) -> NoReturn:
-        raise DefinitionError(f"{self!r} is not a value. {self._advice}")
-
-    def _operate(self, *operands: object) -> NoReturn:
-        self._refuse()
-
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _operate
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = _operate
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _operate
-    __and__ = __or__ = __rand__ = __ror__ = __invert__ = _operate
-    __hash__ = object.__hash__
 
 
 def read_type(given: object, what: str) -> DType:

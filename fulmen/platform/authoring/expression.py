@@ -4,25 +4,18 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
-from fulmen.errors import DefinitionError, suggestion
+from fulmen.errors import DefinitionError
 from fulmen.operators import arithmetic, buckets, comparison, containers, logic, temporal, vectors
 from fulmen.operators.casts import CASTS
 from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.leaves import LITERAL
-from fulmen.operators.node import Node, make_node
+from fulmen.operators.node import Node
 from fulmen.operators.types import DType, Kind, Scalar
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.cards import card
-from fulmen.platform.authoring.constants import (
-    as_whole_number,
-    fit_constant,
-    literal,
-    read_constant,
-    read_type,
-    sequence_literal,
-)
+from fulmen.platform.authoring.constants import as_whole_number, fit_constant, literal, read_constant, read_type
+from fulmen.platform.authoring.mistakes import no_such_method
+from fulmen.platform.authoring.operands import as_node, node_for
 from fulmen.platform.source import Source
 
 if TYPE_CHECKING:
@@ -46,51 +39,16 @@ def as_expression(value: object) -> "Expression":
     return Expression(literal(constant, own or DType.FLOAT))
 
 
-def apply(op: Elementwise, *operands: object, skip: int = 0, **params: Any) -> "Expression":
-    """Constants take the type of the other operands, leaving out the first `skip`."""
-    operands = (*operands[:skip], *_with_sequences(operands[skip:], op))
-    read = [None if isinstance(operand, Expression) else read_constant(operand) for operand in operands]
-    types = [constant[1] if constant else _type_of(operand) for operand, constant in zip(operands, read, strict=True)]
-    shared = [dtype for dtype in types[skip:] if dtype]
-    widest = (DType.DATETIME, DType.FLOAT, DType.INT, DType.STR, DType.BOOL)
-    beside = next((dtype for dtype in widest if dtype in shared), DType.FLOAT)
-    if op.overloads and all(overload.takes[-1] is DType.FLOAT for overload in op.overloads):
-        beside = DType.FLOAT
-    inputs, sources = [], []
-    for place, (operand, constant) in enumerate(zip(operands, read, strict=True)):
-        if isinstance(operand, Expression):
-            inputs.append(operand._node)
-            sources.append(operand._sources)
-        elif constant:
-            inputs.append(literal(*fit_constant(*constant, beside if place >= skip else DType.BOOL)))
-    # Checked in the author's order first, so that an error lists the types as they were written.
-    op.overload_for(tuple(node.type for node in inputs))
-    if op.commutative:
-        inputs.sort(key=lambda node: node.id)
-    return Expression(make_node(op, inputs, **params), merge_sources(*sources))
-
-
-def _with_sequences(operands: Sequence[object], op: Elementwise) -> Sequence[object]:
-    """Beside a list, a map or a vector, None and Python's own lists are constants of that type."""
-    dtype = next((own for own in map(_type_of, operands) if own and own.kind is not Kind.PLAIN), None)
-    if dtype is None or op.generic is None:
-        return operands
-
-    def fit(operand: object) -> object:
-        if isinstance(operand, list | tuple | np.ndarray):
-            return Expression(sequence_literal(operand, dtype))
-        return Expression(literal(None, dtype)) if operand is None else operand
-
-    return [fit(operand) for operand in operands]
-
-
 def as_operand(value: object, dtype: DType) -> "Expression":
     """An expression as it is, or a constant as `dtype` if it fits that."""
-    return value if isinstance(value, Expression) else Expression(literal(*fit_constant(*read_constant(value), dtype)))
+    return value if isinstance(value, Expression) else Expression(as_node(value, dtype))
 
 
-def _type_of(operand: object) -> DType | None:
-    return operand._node.type if isinstance(operand, Expression) else None
+def apply(op: Elementwise, *operands: object, conditions: int = 0, **params: Any) -> "Expression":
+    """Constants take the type of the other operands, leaving out the first `conditions`."""
+    nodes = [operand._node if isinstance(operand, Expression) else operand for operand in operands]
+    sources = merge_sources(*(operand._sources for operand in operands if isinstance(operand, Expression)))
+    return Expression(node_for(op, nodes, conditions, params), sources)
 
 
 def _compare(op: Elementwise, left: object, right: object) -> "Expression":
@@ -225,9 +183,9 @@ class Expression:
             members.add(value + 0.0 if isinstance(value, float) else value)
         return apply(comparison.IS_IN, self, values=sorted(members - {None}))
 
-    def cast(self, to: type) -> "Expression":
+    def cast(self, type: type) -> "Expression":
         """A float loses its fraction, and a datetime is microseconds. A value that does not convert is not ready."""
-        dtype = read_type(to, "the argument of cast()")
+        dtype = read_type(type, "the argument of cast()")
         if dtype is self._node.type:
             return self
         if dtype not in CASTS:
@@ -325,8 +283,7 @@ class Expression:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        methods = [method for method in dir(Expression) if not method.startswith("_")]
-        raise no_such_method(f"a value of type {self._node.type}", name, methods)
+        raise no_such_method(f"a value of type {self._node.type}", Expression, name)
 
     def __repr__(self) -> str:
         return f"<{self._node.type} expression: {spell(self._node)}>"
@@ -340,11 +297,3 @@ class Expression:
         from fulmen.platform.authoring.namespaces import TextMethods
 
         return TextMethods(self)
-
-
-class UnknownNameError(DefinitionError, AttributeError):
-    """An AttributeError too, so that hasattr() and notebooks keep working."""
-
-
-def no_such_method(owner: str, name: str, methods: Iterable[str]) -> UnknownNameError:
-    return UnknownNameError(f'{owner} has no method "{name}".{suggestion(name, methods)}')

@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, cast, overload
+from functools import partial
+from typing import Any, Literal, NoReturn, Protocol, cast, overload
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.node import in_order
@@ -11,15 +12,15 @@ from fulmen.operators.streams import AFTER
 from fulmen.planner.config import Config
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.cards import card, kind_of
-from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
-from fulmen.platform.authoring.expression import Expression, Sources, UnknownNameError, as_expression
+from fulmen.platform.authoring.expression import Expression, Sources, as_expression
+from fulmen.platform.authoring.mistakes import NotAValue, UnknownNameError
 from fulmen.platform.authoring.udf import check_udfs
 
 Definition = Callable[[], object]
 
-# Leaves out what globs, routes and "name@version" give a meaning to.
-_FEATURE_NAME = re.compile(r"\w[\w.:\-]{0,254}")
+#: Of a feature or a model. It leaves out what globs, routes and "name@version" give a meaning to.
+NAME = re.compile(r"\w[\w.:\-]{0,254}")
 
 
 class Feature(NotAValue):
@@ -37,7 +38,10 @@ class Feature(NotAValue):
     def _refuse(self, *operands: object) -> NoReturn:
         raise UnknownNameError(f"{self.name} is a feature, not yet a value. Call it: {self.name}()")
 
-    __getattr__ = _refuse
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
 
     def __repr__(self) -> str:
         if self._config is None:
@@ -75,7 +79,7 @@ def evaluate(function: Definition, is_label: bool) -> Expression:
 
 
 def _compile(name: str, output: Expression, description: object, owner: object, tags: object, is_label: bool) -> Config:
-    if not _FEATURE_NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise DefinitionError('give it a name= of up to 255 letters, digits, "_", ".", ":" and "-"')
     listed: list[Any] = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
     if not (isinstance(description, str) and isinstance(owner, str | None) and all(isinstance(t, str) for t in listed)):
@@ -85,96 +89,76 @@ def _compile(name: str, output: Expression, description: object, owner: object, 
     return Config(name, output._node, inspect.cleandoc(description), owner, tuple(sorted(set(listed))), is_label)
 
 
-@overload
-def feature(
-    function: Definition,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    owner: str | None = None,
-    tags: Iterable[str] = (),
-) -> Feature: ...
+class _Declarer(Protocol):
+    """Takes the function, or else gives a decorator."""
+
+    @overload
+    def __call__(
+        self,
+        function: Definition,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        owner: str | None = None,
+        tags: Iterable[str] = (),
+    ) -> Feature: ...
+
+    @overload
+    def __call__(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        owner: str | None = None,
+        tags: Iterable[str] = (),
+    ) -> Callable[[Definition], Feature]: ...
 
 
-@overload
-def feature(
-    *, name: str | None = None, description: str | None = None, owner: str | None = None, tags: Iterable[str] = ()
-) -> Callable[[Definition], Feature]: ...
+def _declarer(kind: Literal["feature", "label"], doc: str) -> _Declarer:
+    is_label = kind == "label"
+
+    def declare(
+        function: Definition | None = None,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        owner: str | None = None,
+        tags: Iterable[str] = (),
+    ) -> object:
+        if function is None:
+            return partial(declare, name=name, description=description, owner=owner, tags=tags)
+        if isinstance(function, str):
+            raise DefinitionError(f'a {kind} is named by keyword: fm.{kind}(name="{function}")')
+        if name is None:
+            name = function.name if isinstance(function, Feature) else getattr(function, "__name__", "<unnamed>")
+        name = str(name)
+        if description is None:
+            description = (function.__doc__ if inspect.isfunction(function) else None) or ""
+        location, module_file = call_site()
+        try:
+            output = evaluate(function, is_label)
+            config = _compile(name, output, description, owner, tags, is_label)
+        except (Exception, SystemExit) as error:
+            place, cause = describe_exception(error)
+            announce(FeatureDeclared(location, module_file, name, None, (), cause, place or location))
+            return Feature(name, None, (), cause)
+        announce(FeatureDeclared(location, module_file, name, config, output._sources, None, None))
+        return Feature(name, config, output._sources, None)
+
+    declare.__name__ = declare.__qualname__ = kind
+    declare.__doc__ = doc
+    return cast(_Declarer, declare)
 
 
-def feature(
-    function: Definition | None = None,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    owner: str | None = None,
-    tags: Iterable[str] = (),
-) -> Feature | Callable[[Definition], Feature]:
+feature = _declarer(
+    "feature",
     """Declares a feature, named and described by its function unless told otherwise.
 
     The function runs once, here. An exception in it rejects this feature and those that call it, and no other.
-    """
-    return _declare(function, name, description, owner, tags, is_label=False)
-
-
-@overload
-def label(
-    function: Definition,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    owner: str | None = None,
-    tags: Iterable[str] = (),
-) -> Feature: ...
-
-
-@overload
-def label(
-    *, name: str | None = None, description: str | None = None, owner: str | None = None, tags: Iterable[str] = ()
-) -> Callable[[Definition], Feature]: ...
-
-
-def label(
-    function: Definition | None = None,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    owner: str | None = None,
-    tags: Iterable[str] = (),
-) -> Feature | Callable[[Definition], Feature]:
-    """Declares what a model learns to predict. It may use `after`, ships like a feature, and is never served."""
-    return _declare(function, name, description, owner, tags, is_label=True)
-
-
-def _declare(
-    function: Definition | None,
-    name: str | None,
-    description: str | None,
-    owner: str | None,
-    tags: Iterable[str],
-    is_label: bool,
-) -> Feature | Callable[[Definition], Feature]:
-    if function is None:
-        return lambda later: cast(Feature, _declare(later, name, description, owner, tags, is_label))
-    if isinstance(function, str):
-        kind = "label" if is_label else "feature"
-        raise DefinitionError(f'a {kind} is named by keyword: fm.{kind}(name="{function}")')
-    if isinstance(function, Feature):
-        name = name or function.name
-    name = str(getattr(function, "__name__", "<unnamed>") if name is None else name)
-    location, module_file = call_site()
-    if description is None:
-        description = (function.__doc__ if inspect.isfunction(function) else None) or ""
-    try:
-        output = evaluate(function, is_label)
-        config = _compile(name, output, description, owner, tags, is_label)
-    except (Exception, SystemExit) as error:
-        place, cause = describe_exception(error)
-        announce(FeatureDeclared(location, module_file, name, None, (), cause, place or location))
-        return Feature(name, None, (), cause)
-    announce(FeatureDeclared(location, module_file, name, config, output._sources, None, None))
-    return Feature(name, config, output._sources, None)
+    """,
+)
+label = _declarer(
+    "label", "Declares what a model learns to predict. It may use `after`, ships like a feature, and is never served."
+)

@@ -3,10 +3,15 @@
 import hashlib
 import inspect
 from collections.abc import Iterator
+from datetime import date, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from functools import partial
-from types import CodeType, FunctionType, ModuleType, NoneType
+from types import CodeType, FunctionType, ModuleType
 
 from fulmen.platform.authoring.declarations import is_authors
+
+_Plain = str | bytes | int | float | Decimal | Fraction | date | time | timedelta | None
 
 
 def fingerprint(function: object) -> str:
@@ -15,7 +20,7 @@ def fingerprint(function: object) -> str:
 
 
 def _parts(value: object, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, str | bytes | int | float | NoneType):
+    if isinstance(value, _Plain):
         yield repr(value)
         return
     if id(value) in seen:

@@ -4,8 +4,8 @@ from fulmen.errors import DefinitionError
 from fulmen.operators import arithmetic, hashes, logic
 from fulmen.operators.leaves import NOW
 from fulmen.operators.node import make_node
-from fulmen.platform.authoring.constants import NotAValue
 from fulmen.platform.authoring.expression import Expression, apply, as_expression
+from fulmen.platform.authoring.mistakes import NotAValue
 
 Branches = tuple[tuple[object, object], ...]
 
@@ -64,11 +64,10 @@ class Then(Expression):
     def otherwise(self, value: object) -> Expression:
         branches = list(self._branches)
         # A null takes its type from another branch, even from one that is tested earlier.
-        if value is None and branches[-1][1] is None:
-            while len(branches) > 1 and branches[-1][1] is None:
-                branches.pop()
+        while value is None and len(branches) > 1 and branches[-1][1] is None:
+            branches.pop()
         condition, last = branches.pop()
-        chosen = apply(logic.WHEN, condition, last, value, skip=1)
+        chosen = apply(logic.WHEN, condition, last, value, conditions=1)
         for condition, earlier in reversed(branches):
-            chosen = apply(logic.WHEN, condition, earlier, chosen, skip=1)
+            chosen = apply(logic.WHEN, condition, earlier, chosen, conditions=1)
         return chosen

@@ -3,7 +3,6 @@
 import inspect
 import math
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
@@ -12,13 +11,11 @@ from typing import Any
 from fulmen.errors import DefinitionError
 from fulmen.planner.labels import split_label
 from fulmen.platform.authoring.declarations import Declared, announce, call_site, describe_exception
-from fulmen.platform.authoring.features import Feature
+from fulmen.platform.authoring.features import NAME, Feature
 from fulmen.platform.authoring.fingerprint import fingerprint
 from fulmen.platform.models import ModelSpec
 
 Check = Callable[[Any, Any], object]
-
-_MODEL_NAME = re.compile(r"\w[\w.:\-]{0,254}")
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ def model(
     """
     location, module_file = call_site()
     try:
-        if not (isinstance(name, str) and _MODEL_NAME.fullmatch(name)):
+        if not (isinstance(name, str) and NAME.fullmatch(name)):
             raise DefinitionError('a model\'s name is up to 255 letters, digits, "_", ".", ":" and "-"')
         if not (isinstance(time, str) and time):
             raise DefinitionError("time= names the holdout's column that holds each row's time")

@@ -13,15 +13,9 @@ from fulmen.operators.types import INT_MAX, spell_duration
 from fulmen.operators.windows import Aggregate
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.cards import card
-from fulmen.platform.authoring.constants import NotAValue, read_constant, read_count, read_duration
-from fulmen.platform.authoring.expression import (
-    Expression,
-    Sources,
-    UnknownNameError,
-    as_expression,
-    merge_sources,
-    no_such_method,
-)
+from fulmen.platform.authoring.constants import read_constant, read_count, read_duration
+from fulmen.platform.authoring.expression import Expression, Sources, as_expression, merge_sources
+from fulmen.platform.authoring.mistakes import NotAValue, UnknownNameError, no_such_method
 from fulmen.platform.source import Source
 
 _BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
@@ -196,7 +190,7 @@ class Stream(NotAValue):
                 f'these are many events, so "{name}" has no one value. Aggregate it, as in .last("{name}"), '
                 "or take the column from the source itself to write a condition"
             )
-        raise no_such_method("a set of events", name, [method for method in dir(Stream) if method[0] != "_"])
+        raise no_such_method("a set of events", Stream, name)
 
     def __repr__(self) -> str:
         return f"<events of {spell(self._node)}>"

@@ -11,8 +11,9 @@ from typing import Any, overload
 from fulmen.errors import DefinitionError
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.udf import UDF
-from fulmen.platform.authoring.constants import NotAValue, read_result_type
+from fulmen.platform.authoring.constants import read_result_type
 from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources
+from fulmen.platform.authoring.mistakes import NotAValue
 from fulmen.platform.authoring.udf_source import Origin, standalone_source
 
 Function = Callable[..., Any]
