@@ -24,7 +24,7 @@ def engine_on(server, workload):
     used = sum(node.client.info("memory")["used_memory_dataset"] for node in server.nodes)
     rows = len(workload.events)
     show(f"{type(server).__name__}: {rows:,} rows from the log", f"{duration(seconds)}, {used / rows:.1f} bytes a row")
-    engine = stores.engine(previous=workload.engine)
+    engine = stores.engine(previous=workload.engine._inner)
     engine.warm()
     return engine
 
@@ -45,7 +45,7 @@ def run(workload):
         engines = {REDIS: engine_on(single, workload), CLUSTER: engine_on(cluster, workload), LMDB: workload.engine}
         for engine in engines.values():
             for number in range(0, len(requests), CALLS):
-                workload.check(number, engine.plan.names, get(engine, number)[0])
+                workload.check(number, sorted(workload.declared), get(engine, number)[0])
         contenders = {name: partial(get, engine) for name, engine in engines.items()}
         with feast_modes(views=100, rows=1) as feast:
             seconds = side_by_side(contenders | feast, ROUNDS, CALLS, slow=feast)

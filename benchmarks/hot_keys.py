@@ -20,13 +20,13 @@ def run(workload):
     hot = generate(1, 1_000_000, seed=1)
     events = pa.concat_tables([generate(1, 1000), hot.set_column(0, "user_id", pa.array(np.full(len(hot), HOT)))])
     engine = workload.make_project("hot-keys", events).engine()
-    engine.plan.select().warm()
+    engine.warm()
     mergeable = [name for name in workload.declared if not name.endswith("ads_clicked")]
     for title, names in (("ads-200", mergeable[:192]), ("ads-20k", mergeable)):
         # Globs, since a list of thousands of names would cost more to look up than the short history to compute.
         globs = sorted({name.split("_", 3)[3] for name in names})
         globs = [f"{'any_any_' if title == 'ads-200' else ''}*[hd]_{ending}" for ending in globs]
-        assert sorted(engine.plan.select(globs).names) == sorted(names)
+        assert sorted(engine._inner.select(globs).names) == sorted(names)
 
         def get(user, number):
             return engine.get({"user_id": user}, at=NOW + timedelta(seconds=10 * number), features=globs)

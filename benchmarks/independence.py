@@ -28,7 +28,7 @@ def _getter(engines):
 
 def run(workload):
     store = Stores(workload.project.settings).online
-    merged = workload.engine
+    merged = workload.engine._inner
     # Straight from authoring: these graphs were never cut into configs.
     together = Engine(Plan(workload.declared), store)
     assert _node_ids(merged.plan) == _node_ids(together.plan)

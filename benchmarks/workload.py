@@ -61,7 +61,7 @@ class Workload:
     @cached_property
     def engine(self):
         engine = self.project.engine()
-        engine.plan.select().warm()
+        engine.warm()
         return engine
 
     def check(self, number, names, values):

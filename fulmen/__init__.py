@@ -1,7 +1,7 @@
 """Fulmen: release each feature alone, run them all as one plan."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fulmen.errors import (
     AccessError,
@@ -18,52 +18,85 @@ from fulmen.errors import (
 
 if TYPE_CHECKING:
     from fulmen import testing
+    from fulmen.jobs.backfill import BackfillReport
+    from fulmen.jobs.release.report import ReleaseReport
+    from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.authoring.constants import vector
-    from fulmen.platform.authoring.features import feature, label
+    from fulmen.platform.authoring.expression import Expression
+    from fulmen.platform.authoring.features import Feature, feature, label
     from fulmen.platform.authoring.functions import atan2, hash, now, when
+    from fulmen.platform.authoring.handles import Events, Fields, Row, Table
     from fulmen.platform.authoring.models import model
     from fulmen.platform.authoring.sources import candidate, events, request, table
-    from fulmen.platform.authoring.udf import udf
+    from fulmen.platform.authoring.streams import Stream
+    from fulmen.platform.authoring.udf import UserFunction, udf
+    from fulmen.platform.facades import Engine, Result
+    from fulmen.platform.ingest import IngestReport
+    from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
+    from fulmen.platform.settings import Settings
     from fulmen.platform.source import INGESTED
     from fulmen.project import Project
-    from fulmen.serve.client import AsyncClient, Client
+    from fulmen.serve.client import AsyncClient, BatchReport, Client
+
+__version__ = "0.1.0"
 
 # Loaded on first use, so that a definition file pays for neither the stores nor the engine.
 _HOMES = {
-    "AsyncClient": "fulmen.serve.client",
-    "Client": "fulmen.serve.client",
-    "INGESTED": "fulmen.platform.source",
-    "Project": "fulmen.project",
-    "atan2": "fulmen.platform.authoring.functions",
-    "candidate": "fulmen.platform.authoring.sources",
-    "events": "fulmen.platform.authoring.sources",
-    "feature": "fulmen.platform.authoring.features",
-    "hash": "fulmen.platform.authoring.functions",
-    "label": "fulmen.platform.authoring.features",
-    "model": "fulmen.platform.authoring.models",
-    "now": "fulmen.platform.authoring.functions",
-    "request": "fulmen.platform.authoring.sources",
-    "table": "fulmen.platform.authoring.sources",
-    "udf": "fulmen.platform.authoring.udf",
-    "vector": "fulmen.platform.authoring.constants",
-    "when": "fulmen.platform.authoring.functions",
+    "fulmen.jobs.backfill": ["BackfillReport"],
+    "fulmen.jobs.release.report": ["ReleaseReport"],
+    "fulmen.jobs.verify": ["VerifyReport"],
+    "fulmen.platform.authoring.constants": ["vector"],
+    "fulmen.platform.authoring.expression": ["Expression"],
+    "fulmen.platform.authoring.features": ["Feature", "feature", "label"],
+    "fulmen.platform.authoring.functions": ["atan2", "hash", "now", "when"],
+    "fulmen.platform.authoring.handles": ["Events", "Fields", "Row", "Table"],
+    "fulmen.platform.authoring.models": ["model"],
+    "fulmen.platform.authoring.sources": ["candidate", "events", "request", "table"],
+    "fulmen.platform.authoring.streams": ["Stream"],
+    "fulmen.platform.authoring.udf": ["UserFunction", "udf"],
+    "fulmen.platform.facades": ["Engine", "Result"],
+    "fulmen.platform.ingest": ["IngestReport"],
+    "fulmen.platform.maintenance": ["CompactReport", "DoctorReport", "EraseReport"],
+    "fulmen.platform.settings": ["Settings"],
+    "fulmen.platform.source": ["INGESTED"],
+    "fulmen.project": ["Project"],
+    "fulmen.serve.client": ["AsyncClient", "BatchReport", "Client"],
 }
 
 __all__ = [
     "INGESTED",
     "AccessError",
     "AsyncClient",
+    "BackfillReport",
+    "BatchReport",
     "Client",
+    "CompactReport",
     "ConfigError",
     "ConflictError",
     "DefinitionError",
+    "DoctorReport",
+    "Engine",
+    "EraseReport",
+    "Events",
+    "Expression",
+    "Feature",
+    "Fields",
     "FulmenError",
+    "IngestReport",
     "InputError",
     "NotFoundError",
     "NotReadyError",
     "Project",
+    "ReleaseReport",
+    "Result",
+    "Row",
+    "Settings",
     "StorageError",
+    "Stream",
+    "Table",
     "UnavailableError",
+    "UserFunction",
+    "VerifyReport",
     "atan2",
     "candidate",
     "events",
@@ -87,12 +120,13 @@ def __dir__() -> list[str]:
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name == "testing":
             return import_module("fulmen.testing")
-        if name not in _HOMES:
-            from fulmen.errors import suggestion
+        for module, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(module), name)
+                return value
+        from fulmen.errors import suggestion
 
-            raise AttributeError(f'fulmen has no "{name}".{suggestion(name, __all__)}')
-        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
-        return value
+        raise AttributeError(f'fulmen has no "{name}".{suggestion(name, __all__)}')

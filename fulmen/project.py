@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.backfill.doors import BackfillArguments
     from fulmen.jobs.release.registration import SourceFinder
     from fulmen.jobs.verify import VerifyReport
-    from fulmen.platform.engine import Engine
+    from fulmen.platform.facades import Engine
     from fulmen.platform.ingest import IngestReport, Progress, ReadArguments
     from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
     from fulmen.platform.stores import Stores
@@ -162,11 +162,12 @@ class Project:
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""
+        from fulmen.platform.facades import Engine
         from fulmen.platform.maintenance import keep_level_for
 
         engine = self._stores.engine()
         keep_level_for(engine, self._stores)
-        return engine
+        return Engine(engine)
 
     def backfill(
         self,

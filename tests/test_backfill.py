@@ -50,7 +50,7 @@ def test_many_batches_match_a_direct_count_and_serving(project):
     project.ingest("tiers", [{"user": "a", "tier": second, "since": at(second)} for second in changes])
     project.ingest("shops", [{"shop": 0, "city": "Oslo"}, {"shop": 1, "city": "Bonn"}, {"shop": 1, "city": "Rome"}])
     features = ["orders", "recent", "city", "tier"]
-    count = 2 * project.engine().plan.select(features).batch_rows + 1
+    count = 2 * project.engine()._inner.plan.select(features).batch_rows + 1
     asked = random.integers(11, 5000, count).tolist()
     rows = pa.table({"user": ["a"] * count, "ts": [at(second) for second in asked]})
 

@@ -61,11 +61,17 @@ def client(server):
     ],
 )
 def test_the_result_is_the_engines(server, client, request_, candidates, features):
-    ours, theirs = (one.get(request_, candidates, AT, features) for one in (client, server.replica.live.engine))
-    for name in ("names", "errors", "at", "plan", "layout", "candidate_count"):
+    ours, theirs = (
+        one.get(request_, candidates, AT, features) for one in (client, fm.Engine(server.replica.live.engine))
+    )
+    assert (type(ours), ours.replica, theirs.replica) == (fm.Result, server.replica.name, None)
+    for name in ("names", "errors", "at", "plan"):
         assert getattr(ours, name) == getattr(theirs, name)
+    for name in ("layout", "candidate_count"):
+        assert getattr(ours._inner, name) == getattr(theirs._inner, name)
     assert list(ours.to_dict().items()) == list(theirs.to_dict().items())
-    assert (ours.to_arrow(), ours.to_dense(), repr(ours)) == (theirs.to_arrow(), theirs.to_dense(), repr(theirs))
+    assert (ours.to_arrow(), repr(ours)) == (theirs.to_arrow(), repr(theirs))
+    assert ours._inner.to_dense() == theirs._inner.to_dense()
     np.testing.assert_array_equal(ours.ready, theirs.ready, strict=True)
     if features is not None:
         np.testing.assert_array_equal(ours.to_numpy(), theirs.to_numpy(), strict=True)
@@ -140,7 +146,7 @@ def test_a_retry_after_a_lost_answer_doubles_nothing_and_connections_are_kept(se
         report = proxied.ingest("events", [row(7)])
         results = [proxied.get({"user_id": 7}, features="count") for _ in range(2)]
     assert (report.rows, report.replayed, results[1].to_dict()) == (1, True, {"count": 1})
-    assert [layout for _, layout in seen[2:]] == [b"none", results[0].layout.encode()]
+    assert [layout for _, layout in seen[2:]] == [b"none", results[0]._inner.layout.encode()]
     assert len({connection for connection, _ in seen[1:]}) == 1
 
 

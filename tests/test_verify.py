@@ -44,7 +44,7 @@ class Server:
     """Answers and logs as a replica does."""
 
     def __init__(self, project):
-        self.project, self.engine = project, project.engine()
+        self.project, self.engine = project, project.engine()._inner
         self.sampler = RequestSampler(project._stores, "replica")
 
     def ask(self, at, candidates=None, features=None, model=None, **request):
@@ -80,7 +80,7 @@ def test_what_was_served_is_what_backfill_gives_at_the_versions_that_served_it(s
     file = project.settings.root / "features" / "features.py"
     file.write_text(file.read_text().replace('own.sum("price")', 'own.max("price")'))
     assert project.release().released == ["spend"]
-    server.engine = project.engine()
+    server.engine = project.engine()._inner
     server.ask(70, ADS[:2], viewer=1)
     server.sampler.flush()
 

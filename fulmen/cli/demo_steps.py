@@ -54,7 +54,7 @@ def run_demo(folder: Path, *, keep: bool) -> None:
         with _step(f"3/7  Serve on a local Ray, with {_REPLICAS} replicas"):
             # Here once, rather than in each replica at the same time.
             _say("loading the kernels, which the first run has to compile")
-            project.engine().plan.select().warm()
+            project.engine().warm()
             _say("starting Ray")
             settings = project.settings.model_copy(update={"port": 0, "replicas": _REPLICAS})
             server = running.enter_context(serving(settings))

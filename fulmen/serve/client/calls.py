@@ -5,7 +5,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
@@ -14,6 +14,7 @@ import orjson
 import pyarrow as pa
 
 from fulmen.errors import InputError, UnavailableError
+from fulmen.platform.facades import Result
 from fulmen.serve.client.attempts import Attempts
 from fulmen.serve.client.encoding import JSON, encode_query, encode_rows
 from fulmen.serve.client.result import RemoteResult
@@ -31,7 +32,7 @@ _Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
-class Ingested:
+class BatchReport:
     source: str
     #: What the batch added, at its first arrival.
     rows: int
@@ -46,6 +47,9 @@ class Ingested:
     #: Rows left out because their id was stored already, and how many of those differed from the stored row.
     repeated_ids: int
     differing_ids: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -91,22 +95,22 @@ class Calls:
 
     def get(
         self, request: object, candidates: object, at: object, features: object, model: object, timeout: float | None
-    ) -> Call[RemoteResult]:
+    ) -> Call[Result]:
         names = _as_names(features)
         body = encode_query(request, candidates, at, names, model)
         selection = names, str(model)
         known = self._layouts.get(selection)
 
-        def read(response: httpx.Response) -> RemoteResult:
+        def read(response: httpx.Response) -> Result:
             answer = decode_dense(response.content, known)
             if answer.layout is not known:
                 self._remember(selection, answer.layout)
-            return RemoteResult(answer, response.headers.get("Fulmen-Replica"))
+            return Result(RemoteResult(answer), response.headers.get("Fulmen-Replica"))
 
         headers = dense_headers(known) | {"Content-Type": JSON}
         return Call(self._features_url, headers, body, self._attempts(timeout), read)
 
-    def ingest(self, source: object, data: object, idempotency_key: str | None, timeout: float) -> Call[Ingested]:
+    def ingest(self, source: object, data: object, idempotency_key: str | None, timeout: float) -> Call[BatchReport]:
         if not (isinstance(source, str) and source.isprintable() and source.strip(".")):
             raise InputError(f"ingest takes the name of a source first, as text, not {source!r:.60}.")
         body, media_type = encode_rows(data)
@@ -115,7 +119,7 @@ class Calls:
         advice = f' The rows may be stored or not: send them again with idempotency_key="{key}", and they count once.'
         url = httpx.URL(f"{self.url}/v1/sources/{quote(source, safe='')}/rows")
         headers = {"Content-Type": media_type, "Idempotency-Key": key}
-        return Call(url, headers, body, self._attempts(timeout, advice), _read_ingested)
+        return Call(url, headers, body, self._attempts(timeout, advice), _read_report)
 
     def _attempts(self, timeout: float | None, advice: str = "") -> Attempts:
         return Attempts(
@@ -129,9 +133,9 @@ class Calls:
                 del self._layouts[next(iter(self._layouts))]
 
 
-def _read_ingested(response: httpx.Response) -> Ingested:
+def _read_report(response: httpx.Response) -> BatchReport:
     report = orjson.loads(response.content)
-    return Ingested(**{field.name: report[field.name] for field in fields(Ingested)})
+    return BatchReport(**{field.name: report[field.name] for field in fields(BatchReport)})
 
 
 def _as_names(features: object) -> tuple[str, ...] | None:

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from fulmen.errors import InputError
 from fulmen.masking import masked
-from fulmen.serve.client.calls import Call, Calls, Ingested
-from fulmen.serve.client.result import RemoteResult
+from fulmen.platform.facades import Result
+from fulmen.serve.client.calls import BatchReport, Call, Calls
 
 _Value = TypeVar("_Value")
 _Candidates: TypeAlias = Sequence[Mapping[str, object]] | pa.Table
@@ -42,13 +42,13 @@ class Client:
         model: str | None = None,
         *,
         timeout: float | None = None,
-    ) -> RemoteResult:
+    ) -> Result:
         """A model's features, or some by name, glob or `name@3`, or all, from the rows before `at` (now)."""
         return self._make(self._calls.get(request, candidates, at, features, model, timeout))
 
     def ingest(
         self, source: str, data: object, *, idempotency_key: str | None = None, timeout: float = _INGEST_SECONDS
-    ) -> Ingested:
+    ) -> BatchReport:
         """Stores all of a list of dicts, an Arrow table or a DataFrame, or none of it. A retry never doubles a row."""
         return self._make(self._calls.ingest(source, data, idempotency_key, timeout))
 
@@ -94,13 +94,13 @@ class AsyncClient:
         model: str | None = None,
         *,
         timeout: float | None = None,
-    ) -> RemoteResult:
+    ) -> Result:
         """As `Client.get`."""
         return await self._make(self._calls.get(request, candidates, at, features, model, timeout))
 
     async def ingest(
         self, source: str, data: object, *, idempotency_key: str | None = None, timeout: float = _INGEST_SECONDS
-    ) -> Ingested:
+    ) -> BatchReport:
         """As `Client.ingest`."""
         return await self._make(self._calls.ingest(source, data, idempotency_key, timeout))
 

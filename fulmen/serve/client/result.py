@@ -18,7 +18,7 @@ from fulmen.serve.dense import DenseAnswer
 class RemoteResult:
     """The features of one request. It owns its memory: later calls do not change it."""
 
-    def __init__(self, answer: DenseAnswer, replica: str | None) -> None:
+    def __init__(self, answer: DenseAnswer) -> None:
         self._answer = answer
         #: The ID of the plan that computed it.
         self.plan: str = answer.plan
@@ -29,8 +29,6 @@ class RemoteResult:
         self.layout: str = answer.layout.id
         #: None if the request had no list of candidates.
         self.candidate_count: int | None = answer.candidates
-        #: The name of the replica that answered.
-        self.replica = replica
         self._shape = 1 if answer.candidates is None else answer.candidates, len(answer.layout.types)
 
     @property
