@@ -18,10 +18,15 @@ def test_a_variable_overrides_the_file(tmp_path, monkeypatch):
     (tmp_path / "fulmen.toml").write_text('port = 9000\nreplicas = 3\ndata_dir = "state"')
     monkeypatch.setenv("FULMEN_PORT", "9001")
     monkeypatch.setenv("HOST", "not-ours")
-    monkeypatch.setenv("FULMEN_SERVICE_HOST", "set-by-kubernetes")
     settings = load_settings(tmp_path)
     assert (settings.port, settings.replicas, settings.host) == (9001, 3, "127.0.0.1")
     assert settings.data_dir == tmp_path / "state"
+
+
+def test_what_kubernetes_sets_for_a_service_named_fulmen_is_ignored(tmp_path, monkeypatch):
+    for name in ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT", "PORT_8000_TCP", "PORT_80_TCP_PORT"):
+        monkeypatch.setenv(f"FULMEN_{name}", "tcp://127.0.0.1:80")
+    assert load_settings(tmp_path).port == 8000
 
 
 @pytest.mark.parametrize(
@@ -32,6 +37,7 @@ def test_a_variable_overrides_the_file(tmp_path, monkeypatch):
         ('port = "eighty"', "fulmen.toml: port cannot be 'eighty'"),
         ("port = 70000", "port cannot be 70000"),
         ("replicas = true", "replicas cannot be True"),
+        ("max_rows = true", "max_rows cannot be True"),
         ("load_timeout = 0", "load_timeout cannot be 0"),
         ("port = ", "fulmen.toml cannot be read.*line 1|fulmen.toml cannot be read.*end of document"),
     ],

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from fulmen.errors import InputError, suggestion
 from fulmen.masking import masked_url
@@ -19,10 +18,10 @@ _PREFIX = "FULMEN_"
 _TOKEN_HASH = re.compile(r"[\w.-]+:(read|ingest|admin)(\+(read|ingest|admin))*:[0-9a-f]{64}")
 
 
-class Settings(BaseSettings):
+class Settings(BaseModel):
     """All that a process needs to find a project's stores and serve them. Make one with `load_settings`."""
 
-    model_config = SettingsConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True)
 
     #: The project's folder, absolute.
     root: Path
@@ -92,7 +91,7 @@ class Settings(BaseSettings):
     #: The seconds that one call of a UDF may take on a small batch.
     udf_timeout: float = Field(2, gt=0, le=3600)
     #: The most processes that run UDFs for one replica.
-    udf_workers: int = Field(4, ge=2)
+    udf_workers: int = Field(4, ge=1)
     #: Tokens beside those in the registry, each NAME:SCOPES:SHA256 as `fulmen token create --for-settings` prints it.
     token_hashes: tuple[str, ...] = ()
     #: Lets a server that has no token answer on a host that is not loopback.
@@ -124,22 +123,12 @@ class Settings(BaseSettings):
     #: A server logs every request, and not only those that it fails.
     access_log: bool = False
 
-    @field_validator(
-        "port",
-        "replica_cpus",
-        "target_cpu",
-        "load_timeout",
-        "sample_size",
-        "cost_budget",
-        "check_timeout",
-        "udf_timeout",
-        "udf_workers",
-        mode="before",
-    )
+    @field_validator("*", mode="before")
     @classmethod
-    def _refuse_bool(cls, value: object) -> object:
-        if isinstance(value, bool):
-            raise ValueError("it has to be a number")
+    def _refuse_bool(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would take it for the number 1 or 0."""
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this setting is no switch")
         return value
 
     @field_validator("models", "token_hashes", mode="before")
@@ -186,18 +175,6 @@ class Settings(BaseSettings):
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         return ((name, _shown(name, value)) for name, value in super().__repr_args__())
 
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # `load_settings` passes the variables in itself, so that an error can say where a value came from.
-        return (init_settings,)
-
 
 _NAMES = [name for name in Settings.model_fields if name != "root"]
 
@@ -227,8 +204,8 @@ def load_settings(root: Path, given: Mapping[str, Any] | None = None) -> Setting
         raise InputError(f"{root} is not a folder. Create a project there with `fulmen init`.")
     from_file = _read_file(root / SETTINGS_FILE)
     given = dict(given or {})
-    for name in given.keys() - _NAMES:
-        raise InputError(f'There is no setting "{name}".{suggestion(name, _NAMES)}')
+    if unknown := sorted(given.keys() - _NAMES):
+        raise InputError(f'There is no setting "{unknown[0]}".{suggestion(unknown[0], _NAMES)}')
     from_environment = _read_environment()
     try:
         return Settings(root=root, **(from_file | given | from_environment))
@@ -259,12 +236,13 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _read_environment() -> dict[str, Any]:
     values = {}
     for variable, value in os.environ.items():
-        if not variable.startswith(_PREFIX) or not value:
+        # Kubernetes sets FULMEN_PORT=tcp://..., FULMEN_SERVICE_HOST and more, for any service that is named fulmen.
+        if not variable.startswith(_PREFIX) or not value or (variable == "FULMEN_PORT" and "://" in value):
             continue
         name = variable.removeprefix(_PREFIX).lower()
         if name in _NAMES:
             values[name] = value
-        # Only a near miss is refused: others use the prefix too (Kubernetes sets FULMEN_SERVICE_HOST).
+        # Only a near miss is refused: others use the prefix too.
         elif meant := difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.75):
             raise InputError(f"There is no setting {variable}. Did you mean {_PREFIX}{meant[0].upper()}?")
     return values
