@@ -28,6 +28,15 @@ FIRST, SECOND = Code("obey", OBEY, DType.INT), Code("obey", OBEY + "\n", DType.I
 SPIN = "re.match('(a*)*b', 'a' * 99)"
 
 
+@pytest.fixture(autouse=True)
+def quick_workers(tmp_path_factory, monkeypatch):
+    """Most of a worker's start is Arrow's import of pandas, which none of these UDFs needs."""
+    folder = tmp_path_factory.mktemp("without_pandas")
+    (folder / "pandas.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setattr("fulmen.platform.udf.runner._FIRST_PAUSE", 0.1)
+
+
 def ask(runner, code, order=""):
     """The worker's process ID, or else the cause of the failure."""
     outcome = runner.run(code, [pa.array([order])])
@@ -70,6 +79,12 @@ def test_many_calls_that_wait_on_one_udf_leave_workers_for_the_others(tmp_path):
         workers = {call.result() for call in waiting}
         assert all(psutil.pid_exists(worker) for worker in workers)
     assert not any(psutil.pid_exists(worker) for worker in workers)
+
+
+def test_a_single_worker_serves_every_udf():
+    with UdfRunner(timeout=PATIENCE, workers=1) as runner:
+        runner.warm([FIRST, SECOND])
+        assert psutil.Process(ask(runner, FIRST)).pid == ask(runner, SECOND)
 
 
 def test_first_imports_do_not_count_against_the_deadline(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self._size = size
+        self._most_for_one = max(1, size // 2)
         self._changed = threading.Condition()
         self._workers: list[Worker] = []
         self._idle: list[Worker] = []
@@ -38,7 +39,7 @@ class Pool:
             while True:
                 check()
                 self._drop_dead()
-                if self._busy[code] < self._size // 2:
+                if self._busy[code] < self._most_for_one:
                     if self._idle:
                         break
                     if self._closed or self._failed_starts > failed_starts:
@@ -59,7 +60,7 @@ class Pool:
     def each(self) -> Iterator[Worker]:
         """Starts the warm workers, and lends every worker in turn while the others serve."""
         with self._changed:
-            self._fewest = _WARM_WORKERS
+            self._fewest = min(_WARM_WORKERS, self._size)
             self._drop_dead()
             self._top_up()
             self._changed.wait_for(lambda: not self._starting)

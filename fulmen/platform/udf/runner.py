@@ -17,7 +17,7 @@ from fulmen.platform.udf.pool import NoWorkerError, Pool
 from fulmen.platform.udf.wire import encode
 from fulmen.platform.udf.worker import Worker, WorkerLostError
 
-DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
+_DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
 _DEFAULT_WORKERS = Settings.model_fields["udf_workers"].default
 #: In the cause of every call that an outage fails, whichever call brought it about.
 SWITCHED_OFF = "is switched off until it recovers"
@@ -56,7 +56,7 @@ class UdfRunner:
     """Thread-safe. It starts no process until a UDF is warmed or called."""
 
     def __init__(
-        self, timeout: float = DEFAULT_TIMEOUT, workers: int = _DEFAULT_WORKERS, *, for_backfill: bool = False
+        self, timeout: float = _DEFAULT_TIMEOUT, workers: int = _DEFAULT_WORKERS, *, for_backfill: bool = False
     ) -> None:
         self._timeout, self._size = timeout, workers
         self._rows_per_timeout = _ROWS_PER_TIMEOUT_IN_BACKFILL if for_backfill else _ROWS_PER_TIMEOUT
