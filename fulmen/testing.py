@@ -1,15 +1,18 @@
 """Tests a feature on a few literal rows, through the real plan and kernels, with no project and nothing on disk."""
 
 import os
-import runpy
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError, NotReadyError, suggestion
+from fulmen.jobs.release.loading.files import FOLDER, definition_files
+from fulmen.jobs.release.loading.importer import Importer
 from fulmen.operators.leaves import NOW
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config
@@ -65,7 +68,7 @@ def values(
     reads_now = any(node.op is NOW for node in in_order(output._node for output in outputs.values()))
     if at is None and (reads_now or any(source.time for source in sources.values())):
         raise InputError('The result depends on the time of the request. Give one, as in at="2026-01-31T12:00Z".')
-    # None is marked as a label, so that the plan computes those too.
+    # No config is marked as a label, so that the plan computes those too.
     plan = Plan({name: Config(name, output._node) for name, output in outputs.items()})
     with UdfRunner(_SECONDS_FOR_A_UDF) as udfs:
         result = Engine(plan, cast("OnlineStore", store), udfs).get({} if request is None else request, candidates, at)
@@ -82,24 +85,14 @@ class _Features(dict[str, Feature]):
 
 
 def load(file: str | os.PathLike[str]) -> dict[str, Feature]:
-    """Runs a definition file, and returns its features and labels by name: also those that a loop declares.
-
-    It imports its neighbours as it does in a release, from the nearest folder named `features`, or else its own.
-    """
-    path = Path(file).absolute()
-    if not path.is_file():
-        raise InputError(f"There is no definition file {path}.")
-    folder = next((parent for parent in path.parents if parent.name == "features"), path.parent)
-    known = set(sys.modules)
-    sys.path.insert(0, str(folder))
-    try:
-        with collecting() as declared:
-            runpy.run_path(str(path))
-    finally:
-        # Another project's file may have the same name.
-        for name in [name for name in sys.modules.keys() - known if _is_from(sys.modules[name], folder)]:
-            del sys.modules[name]
-        sys.path.remove(str(folder))
+    """Runs a file under a `features` folder as a release does, and gives its features and labels by name."""
+    path = Path(os.path.abspath(file))  # noqa: PTH100  (Path.resolve would follow a link out of the folder)
+    root = next((folder.parent for folder in path.parents if folder.name == FOLDER), None)
+    if root is None or not path.is_file():
+        raise InputError(f"There is no definition file {path}. Those lie under a folder named {FOLDER}.")
+    importer = Importer(root, definition_files(root), failures={}, running=lambda _: nullcontext())
+    with _apart_from_other_projects(), collecting() as declared:
+        importer.run(path.relative_to(root).as_posix())
     features = _Features()
     for one in declared:
         if isinstance(one, FeatureDeclared) and one.module_file == str(path):
@@ -109,11 +102,19 @@ def load(file: str | os.PathLike[str]) -> dict[str, Feature]:
     return features
 
 
-def _is_from(module: object, folder: Path) -> bool:
-    places = [getattr(module, "__dict__", {}).get("__file__"), *getattr(module, "__dict__", {}).get("__path__", ())]
-    name = getattr(module, "__name__", "").partition(".")[0]
-    # By its name too, since a virtual environment may lie in the same folder.
-    return any(Path(one).is_relative_to(folder / name) or one == str(folder / f"{name}.py") for one in places if one)
+@contextmanager
+def _apart_from_other_projects() -> Iterator[None]:
+    """The importer lists each file in `sys.modules`, under a name that the caller's own module may have."""
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == FOLDER}
+
+    earlier = take_out()
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(earlier)
 
 
 def _named(features: object) -> dict[str, object]:

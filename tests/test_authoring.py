@@ -1,15 +1,19 @@
 """What an author is told about a mistake, and what writing definitions costs."""
 
+import copy
 import re
 import subprocess
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
 
 import fulmen as fm
 from fulmen.platform.authoring.declarations import FeatureDeclared, Location, collecting
+from fulmen.platform.authoring.fingerprint import fingerprint
 
 ROOT = Path(__file__).parents[1]
 
@@ -184,6 +188,26 @@ def test_a_name_holds_nothing_that_globs_or_routes_would_read(name):
 def test_a_wrong_declaration_raises(declaration, cause):
     with pytest.raises(fm.DefinitionError, match=re.escape(cause)):
         declare(declaration)
+
+
+def test_no_attribute_hides_a_column():
+    columns = dict.fromkeys(["name", "source", "time", "keys", "count", "last", "_id", "_rows", "_stream"], int)
+    events, table = fm.events("e", columns, "ts", ["name"]), fm.table("t", columns, "name")
+    for holder in (events, table, table.lookup(name=1), fm.request(columns), fm.candidate(columns)):
+        assert {type(getattr(holder, name)) for name in columns} == {fm.Expression}
+        assert set(columns) <= set(dir(holder)) <= {*columns, "ts", "lookup", "all"}
+
+
+def test_a_feature_can_be_copied():
+    assert copy.copy(fm.feature(lambda: 1, name="one")).name == "one"
+
+
+@pytest.mark.parametrize("kind", [timedelta, Decimal, Fraction, lambda day: date(2025, 1, day)])
+def test_a_checks_fingerprint_follows_the_plain_values_that_it_names(kind):
+    def check_with(limit):
+        return fingerprint(lambda old, new: limit)
+
+    assert check_with(kind(1)) == check_with(kind(1)) != check_with(kind(2))
 
 
 def test_a_rejection_gives_file_line_feature_and_fix(make_project):

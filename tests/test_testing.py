@@ -155,3 +155,20 @@ def test_load_finds_the_features_of_a_loop_and_leaves_no_module_behind():
     # It has a sources.py of its own.
     assert list(load(ROOT / "configs/ads/features/cross.py")) == ["category_ctr_30d", "times_shown_7d", "same_country"]
     assert sys.path == path
+
+
+def test_load_imports_as_a_release_does(make_project):
+    definitions = """
+    import fulmen as fm
+    from features.top import one
+    from .near import two
+    from near import two as again
+    from time import three
+
+    fm.feature(lambda: one + two + again + three, name="total")
+    """
+    files = {"top.py": "one = 1", "time.py": "three = 3", "team/near.py": "two = 2", "team/own.py": definitions}
+    assert value(load(make_project(files).settings.root / "features/team/own.py")["total"]) == 8
+    assert not [name for name in sys.modules if name.partition(".")[0] == "features"]
+    with pytest.raises(fm.InputError, match="a folder named features"):
+        load(__file__)
