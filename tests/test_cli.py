@@ -2,11 +2,15 @@ import json
 import shlex
 import subprocess
 import sys
+import textwrap
+from importlib.metadata import version
 
 import pyarrow.parquet as pq
 import pytest
 
+import fulmen as fm
 from fulmen.cli import main
+from tests.manual.scenes import few_ads
 
 DEFINITIONS = """
     import fulmen as fm
@@ -38,11 +42,23 @@ def fulmen(monkeypatch, capfd):
     return run
 
 
-@pytest.fixture
-def root(make_project, monkeypatch):
-    root = make_project(DEFINITIONS).settings.root
+def write_project(root):
+    (root / "features").mkdir()
+    (root / "features/features.py").write_text(textwrap.dedent(DEFINITIONS))
     (root / "rows.csv").write_text("user,note,extra,ts\n7,[red]a[/],1,2024-01-01\n7,b,1,2024-01-03\n")
-    monkeypatch.chdir(root)
+    return root
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    root = write_project(tmp_path_factory.mktemp("released"))
+    assert fm.Project(root).release().released == ["note", "seen"]
     return root
 
 
@@ -67,7 +83,7 @@ def test_every_command_reports_pure_json(fulmen, root):
 
     answer = report(fulmen("get", "user=7", "--at", "2024-01-02", "-f", "seen,no*", "--json"))
     assert list(answer["features"].items()) == [("seen", 1), ("note", "[red]a[/]")]
-    assert (answer["plan"], answer["errors"]) == (plan["plan"], {})
+    assert (answer["plan"], answer["at"], answer["errors"]) == (plan["plan"], "2024-01-02T00:00:00Z", {})
 
     (root / "ask.csv").write_text("user,at\n7,2024-01-04\n8,2024-01-04\n")
     written = report(fulmen("backfill", "ask.csv", "--time", "at", "--out", "out.parquet", "-f", "seen", "--json"))
@@ -120,14 +136,15 @@ def test_rejections_exit_1_and_a_repeated_fault_is_told_once(fulmen, root):
         ("--project features get user=7", "not a Fulmen project"),
     ],
 )
-def test_bad_input_gets_one_message_and_exit_1(fulmen, root, command, cause):
-    fulmen("release")
+def test_bad_input_gets_one_message_and_exit_1(fulmen, released, monkeypatch, command, cause):
+    monkeypatch.chdir(released)
     status, out, err = fulmen(*command.split())
     assert (status, out) == (1, "")
     assert cause in err.partition("error: ")[2]
 
 
 def test_the_commands_that_init_prints_work(fulmen, tmp_path, monkeypatch):
+    few_ads(monkeypatch)
     commands = [shlex.split(line) for line in report(fulmen("init", tmp_path / "new one", "--json"))["next"]]
     (_, directory), *steps, serve = commands
     assert serve == ["fulmen", "serve"]
@@ -136,6 +153,10 @@ def test_the_commands_that_init_prints_work(fulmen, tmp_path, monkeypatch):
         outcome = report(fulmen(*arguments, "--json"))
         assert not outcome.get("errors")
     assert outcome["rows"] == pq.read_metadata("data/training_rows.parquet").num_rows
+
+
+def test_the_version_is_the_installed_one(fulmen):
+    assert fulmen("--version") == (0, f"fulmen {version('fulmen')}\n", "")
 
 
 def test_help_loads_nothing_heavy():

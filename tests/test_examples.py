@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -11,7 +12,8 @@ import pytest
 import fulmen as fm
 from fulmen.cli.demo_steps import require_agreement
 from fulmen.platform.examples import TRAINING_ROWS, create_project
-from tests.servers import FULMEN, PATIENCE, fulmen_serve
+from tests.api import served
+from tests.servers import FULMEN, PATIENCE
 
 
 @pytest.fixture(scope="module")
@@ -47,20 +49,20 @@ def test_the_ads_example_counts_right(ads_project):
         assert row["same_country"] == (company.country == users.set_index("user_id").country[row["user_id"]])
 
 
-def test_the_ads_example_trains_a_model_and_ranks_through_the_server(ads_project):
-    root = ads_project.settings.root
-    with fulmen_serve(root, "--no-ray") as server:
-        command = [sys.executable, root / "rank.py", "--url", str(server.client.base_url)]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (run.returncode, run.stderr) == (0, "")
-    assert float(re.search(r"AUC on the 40,000 later ones: (\S+)", run.stdout)[1]) > 0.7
-    header, *lines = [line.split() for line in run.stdout.partition("200 ads for user 7:\n")[2].splitlines()]
+def test_the_ads_example_trains_a_model_and_ranks_through_the_server(ads_project, monkeypatch, capfd):
+    with served(ads_project) as server:
+        monkeypatch.setattr(sys, "argv", ["rank.py", "--url", server.url])
+        runpy.run_path(str(ads_project.settings.root / "rank.py"), run_name="__main__")
+    out, err = capfd.readouterr()
+    assert err == ""
+    assert float(re.search(r"AUC on the 40,000 later ones: (\S+)", out)[1]) > 0.7
+    header, *lines = [line.split() for line in out.partition("200 ads for user 7:\n")[2].splitlines()]
     best = [dict(zip(header, line, strict=True)) for line in lines]
     chances = [float(ad["chance"]) for ad in best]
     assert len(chances) == 5
     assert chances == sorted(chances, reverse=True)
-    served = ads_project.engine().get({"user_id": 7}, [{"ad_id": ad["ad_id"]} for ad in best]).to_dict()
-    assert [float(ad["advertiser_rating"]) for ad in best] == served["advertiser_rating"]
+    values = ads_project.engine().get({"user_id": 7}, [{"ad_id": ad["ad_id"]} for ad in best]).to_dict()
+    assert [float(ad["advertiser_rating"]) for ad in best] == values["advertiser_rating"]
 
 
 def test_an_example_overwrites_nothing(tmp_path):

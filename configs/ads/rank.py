@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import fulmen as fm
-import httpx
 import numpy as np
 import pandas as pd
 
@@ -59,12 +58,11 @@ def train(project):
 
 def rank(model, url, user_id):
     ad_ids = pd.read_parquet(HERE / "data" / "ads.parquet").ad_id.tolist()
-    query = {"request": {"user_id": user_id}, "candidates": [{"ad_id": ad_id} for ad_id in ad_ids], "model": MODEL}
-    response = httpx.post(f"{url}/v1/features", json=query, timeout=60, trust_env=False)
-    if response.is_error or response.json()["errors"]:
-        sys.exit(f"The server could not compute every feature: {response.text:.500}")
-    # The user's features come once and the others as a list, so pandas repeats the first for each candidate.
-    features = pd.DataFrame(response.json()["features"], index=pd.Index(ad_ids, name="ad_id"))
+    with fm.Client(url) as client:
+        result = client.get({"user_id": user_id}, candidates=[{"ad_id": ad_id} for ad_id in ad_ids], model=MODEL)
+    if result.errors:
+        sys.exit(f"The server could not compute every feature: {result.errors}")
+    features = result.to_arrow().to_pandas().set_index(pd.Index(ad_ids, name="ad_id"))
     best = features.assign(chance=model.predict(features)).nlargest(5, "chance")
     print(f"\nThe best of {len(ad_ids)} ads for user {user_id}:")
     print(best.reset_index().to_string(index=False, float_format="{:.3f}".format))
@@ -79,7 +77,7 @@ if __name__ == "__main__":
         project = fm.Project(HERE)
         url = options.url or f"http://{project.settings.host}:{project.settings.port}"
         rank(train(project), url, options.user)
+    except fm.UnavailableError as error:
+        sys.exit(f"{error}\nIs `fulmen serve` running?")
     except fm.FulmenError as error:
         sys.exit(str(error))
-    except httpx.TransportError as error:
-        sys.exit(f"No server answers at {url} ({error}). Start one with `fulmen serve`.")

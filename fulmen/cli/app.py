@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fulmen import __version__
 from fulmen.cli.backfill import backfill
 from fulmen.cli.demo import demo
 from fulmen.cli.explain import explain
@@ -22,10 +23,19 @@ from fulmen.cli.verify import verify
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fulmen {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
 def _choose_project(
     ctx: typer.Context,
     project: Annotated[Path, typer.Option(metavar="DIR", help="The project's folder.")] = Path(),
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
 ) -> None:
     """Release each feature alone, run them all as one plan."""
     ctx.obj = project

@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from rich.table import Table
 from fulmen.errors import FulmenError
 from fulmen.platform.examples import TRAINING_ROWS, create_project
 from fulmen.project import Project
-from fulmen.serve.dense import decode_dense, dense_headers
+from fulmen.serve.client import Client
 from fulmen.serve.server import serving
 
 Values = dict[str, Any]
@@ -58,17 +57,17 @@ def run_demo(folder: Path, *, keep: bool) -> None:
             _say("starting Ray")
             settings = project.settings.model_copy(update={"port": 0, "replicas": _REPLICAS})
             server = running.enter_context(serving(settings))
-            client = running.enter_context(httpx.Client(base_url=server.url, trust_env=False, timeout=60))
-            plan = client.get("/v1/plan").json()
+            http = running.enter_context(httpx.Client(base_url=server.url, trust_env=False, timeout=60))
+            plan = http.get("/v1/plan").json()
             _say(f"{server.url}: each replica merged {plan['nodes_before_merge']} nodes into a plan of {plan['nodes']}")
-        as_json, as_arrow = _ask(client, flights)
+        as_json, as_arrow = _ask(http, flights)
         backfilled = _backfill(project, rows).select(list(plan["types"])).take(sample).to_pylist()
         with _step("6/7  Compare"):
             _show(flights[0], as_json[0], backfilled[0])
             require_agreement(as_json, backfilled)
             require_agreement(as_arrow, backfilled)
             _say(f"Served and backfilled agree on all {len(flights) * len(as_json[0]):,} values, in both wire forms.")
-        _change_live(project, client, flights[0])
+        _change_live(project, http, flights[0])
         if keep:
             _console.print(f"\nThe project is in {folder}, until Ctrl-C. Open {server.url}, or try:")
             _say(f"curl {server.url}/v1/features -d {shlex.quote(json.dumps(_query(flights[0])))}")
@@ -98,24 +97,23 @@ def _release(project: Project, folder: Path) -> None:
             raise FulmenError(f"The release should have rejected {_BROKEN_NAME}, and nothing else.")
 
 
-def _ask(client: httpx.Client, flights: list[Values]) -> tuple[list[Values], list[Values]]:
-    with _step(f"4/7  Ask over HTTP about {len(flights)} flights, each as of an hour before it was due to leave"):
-        as_json, as_arrow, waits = [], [], []
-        layout = None
+def _ask(http: httpx.Client, flights: list[Values]) -> tuple[list[Values], list[Values]]:
+    title = f"4/7  Ask over HTTP about {len(flights)} flights, each as of an hour before it was due to leave"
+    as_json, as_arrow, waits = [], [], []
+    with _step(title), Client(str(http.base_url)) as client:
         for flight in flights:
-            as_json.append(_post(client, flight, {}).json()["features"])
-            response = _post(client, flight, dense_headers(layout))
-            answer = decode_dense(response.content, layout)
-            layout = answer.layout
-            as_arrow.append(answer.to_dict())
-            waits.append(response.elapsed / timedelta(milliseconds=1))
-        _say(f"in JSON and in dense Arrow, which took {statistics.median(waits):.1f} ms a request at the median")
+            as_json.append(_as_json(http, flight))
+            started = time.perf_counter()
+            result = client.get(**_query(flight))
+            waits.append(1000 * (time.perf_counter() - started))
+            as_arrow.append(result.to_dict())
+        _say(f"in JSON, and in Arrow with fm.Client, which took {statistics.median(waits):.1f} ms at the median")
     return as_json, as_arrow
 
 
-def _change_live(project: Project, client: httpx.Client, flight: Values) -> None:
+def _change_live(project: Project, http: httpx.Client, flight: Values) -> None:
     def served(moment: str) -> object:
-        value = _post(client, flight, {}).json()["features"][_CHANGED_NAME]
+        value = _as_json(http, flight)[_CHANGED_NAME]
         _say(f"{moment}: {_brief(value)}")
         return value
 
@@ -132,11 +130,11 @@ def _change_live(project: Project, client: httpx.Client, flight: Values) -> None
             raise FulmenError(f"The replicas should have followed the release of {_CHANGED_NAME}, and its rollback.")
 
 
-def _post(client: httpx.Client, flight: Values, headers: dict[str, str]) -> httpx.Response:
-    response = client.post("/v1/features", json=_query(flight), headers=headers)
+def _as_json(http: httpx.Client, flight: Values) -> Values:
+    response = http.post("/v1/features", json=_query(flight))
     if response.is_error:
         raise FulmenError(f"The server answered {response.status_code}: {response.text}")
-    return response
+    return dict(response.json()["features"])
 
 
 def _query(flight: Values) -> Values:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
-from fulmen.cli.output import say, say_json, say_table, some, working
+from fulmen.cli.output import say, say_json, say_table, some, time_text, working
 from fulmen.errors import InputError
 
 
@@ -54,7 +54,7 @@ def _with_json_keys(values: dict[str, object]) -> dict[str, object]:
 
     def fit(value: object) -> object:
         if isinstance(value, dict):
-            return {key.isoformat() if isinstance(key, datetime) else key: count for key, count in value.items()}
+            return {time_text(key) if isinstance(key, datetime) else key: count for key, count in value.items()}
         return [fit(item) for item in value] if isinstance(value, list) else value
 
     return {name: fit(value) for name, value in values.items()}
@@ -62,8 +62,8 @@ def _with_json_keys(values: dict[str, object]) -> dict[str, object]:
 
 def _value_text(value: object) -> str:
     if isinstance(value, datetime):
-        return value.isoformat()
-    return json.dumps(value, ensure_ascii=False, default=datetime.isoformat)
+        return time_text(value)
+    return json.dumps(value, ensure_ascii=False, default=time_text)
 
 
 def _describe_errors(errors: Mapping[str, str]) -> None:

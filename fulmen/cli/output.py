@@ -19,7 +19,12 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def say_json(report: object) -> None:
-    print(json.dumps(report, allow_nan=False, default=datetime.isoformat))
+    print(json.dumps(report, allow_nan=False, default=time_text))
+
+
+def time_text(time: datetime) -> str:
+    """As the HTTP API spells it."""
+    return time.isoformat().replace("+00:00", "Z")
 
 
 def say_table(rows: Iterable[Sequence[str]]) -> None:

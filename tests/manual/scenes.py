@@ -58,9 +58,9 @@ def _backfill(reader):
     _rows().to_parquet("rows.parquet")
 
 
-def _few_ads(reader):
-    reader.monkeypatch.setattr("fulmen.platform.examples.ads._IMPRESSIONS", 2000)
-    reader.monkeypatch.setattr("fulmen.platform.examples.ads._USERS", 20)
+def few_ads(monkeypatch):
+    monkeypatch.setattr("fulmen.platform.examples.ads._IMPRESSIONS", 2000)
+    monkeypatch.setattr("fulmen.platform.examples.ads._USERS", 20)
 
 
 def _from_feast(reader):
@@ -110,7 +110,7 @@ _SCENES = {
     "README": _readme,
     "backfill": _backfill,
     "client": _serving,
-    "examples": _few_ads,
+    "examples": lambda reader: few_ads(reader.monkeypatch),
     "from-feast": _from_feast,
     "input": _input,
     "models": _models,
