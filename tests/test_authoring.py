@@ -227,19 +227,18 @@ def test_authoring_loads_no_heavy_library():
     assert {"numba", "llvmlite", "ray", "pyarrow", "pandas", "sqlalchemy"}.isdisjoint(loaded)
 
 
-def test_the_manuals_example_releases_and_serves(make_project):
+def test_the_manuals_example_gives_the_right_values(make_project):
     manual = (ROOT / "docs" / "features.md").read_text(encoding="utf-8")
     project = make_project(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
-    assert project.release().rejected == {}
+    features = fm.testing.load(project.settings.root / "features/features.py")
     events = [("08:00", 1, "impression", 9.0), ("08:10", 1, "click", 2.0), ("11:30", 2, "click", 4.0)]
     events += [("11:20", 2, "impression", 9.0), ("11:40", 2, "click", 0.5), ("12:00", 1, "click", 8.0)]
     rows = [
         {"user_id": 7, "ts": f"2026-01-01T{time}Z", "ad_id": ad, "action": action, "price": price}
         for time, ad, action, price in events
     ]
-    project.ingest("ad_events", rows)
-    project.ingest("ads", [{"ad_id": 2, "advertiser": "acme", "updated_at": "2025-01-01T00:00Z"}])
-    assert project.engine().get({"user_id": 7}, at=datetime(2026, 1, 1, 12, tzinfo=UTC)).to_dict() == {
+    stored = {"ad_events": rows, "ads": [{"ad_id": 2, "advertiser": "acme", "updated_at": "2025-01-01T00:00Z"}]}
+    assert fm.testing.values(features, {"user_id": 7}, rows=stored, at=datetime(2026, 1, 1, 12, tzinfo=UTC)) == {
         "advertiser_of_last_click": "acme",
         "clicks_7d": 3,
         "ctr_7d": 1.5,

@@ -85,7 +85,7 @@ def test_what_is_not_run_is_still_well_formed(page):
     text = page.read_text(encoding="utf-8")
     variables = {f"FULMEN_{name.upper()}" for name in Settings.model_fields} | {"FULMEN_TOKEN"}
     assert set(re.findall(r"FULMEN_[A-Z_]+", text)) <= variables
-    assert set(re.findall(r"\bfm\.(\w+)", text)) <= set(fm.__all__)
+    assert set(re.findall(r"\bfm\.(\w+)", text)) <= {*fm.__all__, "__version__"}
 
 
 @each_of(PAGES)
