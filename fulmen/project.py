@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from fulmen.errors import InputError
+from fulmen.errors import InputError, suggestion
 from fulmen.jobs.release.cluster.dispatch import carry_out, run_step
 from fulmen.jobs.release.cluster.steps import Step
 from fulmen.jobs.release.report import Options, ReleaseReport, current_user
@@ -39,6 +39,10 @@ class Project:
 
     def __repr__(self) -> str:
         return f"Project({str(self.settings.root)!r})"
+
+    def __getstate__(self) -> dict[str, object]:
+        # Another process opens the stores for itself.
+        return {"settings": self.settings}
 
     @cached_property
     def _stores(self) -> "Stores":
@@ -72,9 +76,12 @@ class Project:
             raise InputError(f"ingest takes the name of a source first, as text, not a {type(source).__name__}.")
         found = self._sources.find(source)
 
-        from fulmen.platform.ingest import ReadOptions, ingest
+        from fulmen.platform.ingest import ReadArguments, ReadOptions, ingest
         from fulmen.platform.maintenance import compact_if_due, conform
 
+        if unknown := sorted(reading.keys() - ReadArguments.__optional_keys__):
+            known = [*ReadArguments.__optional_keys__, "rejects", "idempotency_key", "progress"]
+            raise InputError(f'ingest has no argument "{unknown[0]}".{suggestion(unknown[0], known)}')
         stores = self._stores
         conform(stores, [found.source])
         register = partial(found.register, stores.registry)
@@ -234,6 +241,7 @@ class Project:
     def explain(self, name: str | None = None) -> dict[str, Any]:
         """The live plan's size and steps, or one live feature's graph."""
         from fulmen.planner.explain import explain_feature, explain_plan
+        from fulmen.platform.descriptions import checked_name
 
         plan = self._stores.plan()
-        return explain_plan(plan) if name is None else explain_feature(plan, name)
+        return explain_plan(plan) if name is None else explain_feature(plan, checked_name(name))
