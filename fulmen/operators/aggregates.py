@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.cells import canonical_float
-from fulmen.operators.folds import by_edges, fold, walk
+from fulmen.operators.edges import by_edges
+from fulmen.operators.folds import fold
 from fulmen.operators.jit import Slots, inline
 from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell, multiply_checked, shift_right
 from fulmen.operators.status import NULL, OVERFLOW, VALID
 from fulmen.operators.text import Pool, compare, text_of
 from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, VALUE_TYPES, DType
 from fulmen.operators.vectors import mean_of_vectors
-from fulmen.operators.windows import TIME_SLOT, Aggregate, Chains, Form, Scanned, Summary
+from fulmen.operators.windows import TIME_SLOT, Aggregate, Chains, Fold, Form, Running, Scanned, Summary
 
 BOOL, INT, FLOAT, STR, DATETIME = DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
+
+_NULL = 0, NULL
 
 
 @inline
@@ -27,8 +30,6 @@ def _count(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[in
 
 @inline
 def _seconds_since_last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[float, int]:
-    if near == far:
-        return 0.0, NULL
     return (scan.at[row] - scan.cells[TIME_SLOT, scan.selected[np.uint64(near - 1)]]) / SECOND, VALID
 
 
@@ -70,18 +71,18 @@ def _seconds_since(time: int, status: int, count: int, at: int, param: int, pool
 _NEWEST_TIME = _one_event(_last, _keep_newer, pooled=False)
 _COUNTED = replace(_NEWEST_TIME, finish=inline(lambda a, b, count, at, param, pool: (count, VALID)))
 
-COUNT = Aggregate(name="count", forms={None: by_edges(INT, _count, _COUNTED)})
+COUNT = Aggregate(name="count", forms={None: by_edges(INT, _count, (0, VALID), _COUNTED)})
 SECONDS_SINCE_LAST = Aggregate(
     name="seconds_since_last",
-    forms={None: by_edges(FLOAT, _seconds_since_last, replace(_NEWEST_TIME, finish=_seconds_since))},
+    forms={None: by_edges(FLOAT, _seconds_since_last, _NULL, replace(_NEWEST_TIME, finish=_seconds_since))},
 )
 FIRST = Aggregate(
     name="first",
-    generic=lambda dtype: by_edges(dtype, _first, _one_event(_first, _keep_older, dtype.is_pooled)),
+    generic=lambda dtype: by_edges(dtype, _first, _NULL, _one_event(_first, _keep_older, dtype.is_pooled)),
 )
 LAST = Aggregate(
     name="last",
-    generic=lambda dtype: by_edges(dtype, _last, _one_event(_last, _keep_newer, dtype.is_pooled)),
+    generic=lambda dtype: by_edges(dtype, _last, _NULL, _one_event(_last, _keep_newer, dtype.is_pooled)),
 )
 
 
@@ -114,22 +115,23 @@ def _exact_mean(state: tuple[int, int], count: int) -> tuple[float, int]:
     return (total + carries * 2.0**64) / count, VALID
 
 
-_add = inline(lambda total, value, count, pool: total + value)
+_EXACT_TOTAL = Running((0, 0), _add_exactly)
+_TOTAL = Running(0.0, inline(lambda total, value, count, pool: total + value))
 _merge_totals = inline(lambda total, count, older, older_count, pool: total + older)
 
 SUM = Aggregate(
     name="sum",
     forms={
-        INT: fold(INT, (0, 0), _add_exactly, _merge_exactly, _exact_sum),
-        FLOAT: fold(FLOAT, 0.0, _add, _merge_totals, inline(lambda total, count: (total, VALID))),
+        INT: fold(INT, _EXACT_TOTAL, _merge_exactly, _exact_sum),
+        FLOAT: fold(FLOAT, _TOTAL, _merge_totals, inline(lambda total, count: (total, VALID))),
     },
 )
 MEAN = Aggregate(
     name="mean",
     generic=mean_of_vectors,
     forms={
-        INT: fold(FLOAT, (0, 0), _add_exactly, _merge_exactly, _exact_mean),
-        FLOAT: fold(FLOAT, 0.0, _add, _merge_totals, inline(lambda total, count: (total / count, VALID))),
+        INT: fold(FLOAT, _EXACT_TOTAL, _merge_exactly, _exact_mean),
+        FLOAT: fold(FLOAT, _TOTAL, _merge_totals, inline(lambda total, count: (total / count, VALID))),
     },
 )
 
@@ -178,12 +180,15 @@ def _deviation(squares: float, count: int) -> tuple[float, int]:
     return math.sqrt(variance), status
 
 
+_MOMENTS = Running((0.0, 0.0), _add_to_moments)
+_SPREAD = Running((0.0, 0.0, 0.0), _add_to_spread, kept=inline(lambda state: state[2]), costly=True)
+
+
 def _spread(name: str, finish: Callable[[float, int], tuple[float, int]]) -> Aggregate:
     """A summary has room for two numbers, so it keeps Welford's moments."""
     of_moments = inline(lambda moments, count: finish(moments[1], count))
-    summed_up = fold(FLOAT, (0.0, 0.0), _add_to_moments, _merge_moments, of_moments)
-    build = walk((0.0, 0.0, 0.0), _add_to_spread, finish, kept=inline(lambda state: state[2]))
-    return Aggregate(name=name, forms={FLOAT: replace(summed_up, build=build)})
+    summed_up = fold(FLOAT, _MOMENTS, _merge_moments, of_moments)
+    return Aggregate(name=name, forms={FLOAT: replace(summed_up, build=Fold(_SPREAD, finish))})
 
 
 VAR, STD = _spread("var", _variance), _spread("std", _deviation)
@@ -201,7 +206,7 @@ def _extreme(name: str, sign: int, worst_word: int, better: Callable[..., Any]) 
 
     def form(dtype: DType, worst: float, update: Callable[..., Any]) -> Form:
         merge = inline(lambda best, count, older, older_count, pool: update(best, older, count + 1, pool))
-        return fold(dtype, worst, update, merge, _if_any)
+        return fold(dtype, Running(worst, update, costly=dtype is STR), merge, _if_any)
 
     inline(better)
     return Aggregate(

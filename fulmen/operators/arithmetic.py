@@ -65,7 +65,7 @@ def _numeric(
 
 _SECONDS_BETWEEN = Overload((DATETIME, DATETIME), FLOAT, inline(lambda a, b: ((a - b) / SECOND, VALID)))
 
-# Most logarithms are of small counts, and looking one up takes a tenth as long.
+# Most logarithms are of small counts, or of the sum of nothing. Looking one up takes a tenth as long.
 _SMALL_LOGS = np.array([math.log1p(count) for count in range(1024)])
 _LOG_OF_A_COUNT = Overload(
     (INT,), FLOAT, inline(lambda a: (_SMALL_LOGS[a] if 0 <= a < len(_SMALL_LOGS) else math.log1p(float(a)), VALID))
@@ -89,7 +89,7 @@ NEGATE = _numeric("negate", "negation", 1, lambda a: (-a, VALID), lambda a: _exa
 ABS = _numeric(
     "abs", "abs()", 1, lambda a: (abs(a), VALID), lambda a: _exact(subtract_checked(0, a)) if a < 0 else (a, VALID)
 )
-LOG1P = _numeric("log1p", "log1p()", 1, lambda a: (math.log1p(a), VALID), None, _LOG_OF_A_COUNT)
+LOG1P = _numeric("log1p", "log1p()", 1, lambda a: (math.log1p(a) if a else a, VALID), None, _LOG_OF_A_COUNT)
 SQRT = _numeric("sqrt", "sqrt()", 1, lambda a: (math.sqrt(a), VALID))
 EXP = _numeric("exp", "exp()", 1, lambda a: (math.exp(a), VALID))
 SIN = _numeric("sin", "sin()", 1, lambda a: (math.sin(a), VALID))

@@ -61,7 +61,7 @@ def _slider(summary: Summary, between: Callable[..., State], name: str) -> Aggre
 def sliding_kernel(op: Aggregate, given: DType | None) -> AggregateKernel | None:
     """None where the edges alone tell the value, or where each merge would leave another value in the pool."""
     summary = op.build_summary(given)
-    if summary is None or summary.pooled or not op.walks(given):
+    if summary is None or summary.pooled or not op.form_for(given)[0].walks:
         return None
     summarise = summary.of_events
 

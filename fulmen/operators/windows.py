@@ -8,14 +8,14 @@ aggregate that share a filter, a value and their newest edge. They nest, so one 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.cells import widens
-from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
+from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.node import Node, Operator, Params
 from fulmen.operators.streams import check_row_expression, parts_of
 from fulmen.operators.text import Pool
@@ -50,6 +50,23 @@ class Scanned(NamedTuple):
     pool: Pool
 
 
+@inline
+def fill_results(scan: Scanned, start: int, stop: int, result: tuple[int, int]) -> None:
+    """Gives one cell and status to some slots, for all rows of the slice."""
+    cells, status = scan.results[start:stop], scan.result_status[start:stop]
+    # As one stretch of memory, it is written many cells at a time.
+    if len(scan.rows) == cells.shape[1]:
+        flat_cells, flat_status = cells.reshape(cells.size), status.reshape(status.size)
+        for place in range(len(flat_cells)):
+            flat_cells[place] = result[0]
+        for place in range(len(flat_status)):
+            flat_status[place] = result[1]
+        return
+    for slot in range(len(cells)):
+        for row in scan.rows:
+            cells[slot, np.uint64(row)], status[slot, np.uint64(row)] = result
+
+
 #: Window `w` of the step writes to slot `first_slot + w`.
 AggregateKernel = Kernel[Callable[[Scanned, int, Chains, Slots], None]]
 
@@ -68,14 +85,36 @@ class Summary:
     pooled: bool = False
 
 
+_whole = inline(lambda state: state)
+
+
+@dataclass(frozen=True, eq=False)
+class Running:
+    """What is kept of the values so far. Folds that name the same one share it."""
+
+    empty: Any
+    #: `(state, value, count, pool)` gives the next state. `count` includes the value.
+    update: Callable[..., Any]
+    #: The part of the state that a fold finishes from: a number, or a pair of ints or of floats.
+    kept: Callable[..., Any] = _whole
+    #: Whether the update costs more than asking if anyone wants it.
+    costly: bool = False
+
+
+class Fold(NamedTuple):
+    running: Running
+    #: `(state, count)` gives (value, status).
+    finish: Callable[..., tuple[Any, int]]
+
+
 @dataclass(frozen=True)
 class Form:
     """An aggregate over one type of value."""
 
     gives: DType
-    #: Makes the kernel, given the type of the values and the type that this form takes.
-    build: Callable[[DType, "Form", DType], Callable[[Scanned, int, Chains, Slots], None]]
-    #: Takes the same. An aggregate without one reads every event of its window, however long the history.
+    #: Makes the kernel, given the type of the values and the type that this form takes. Folds share a kernel.
+    build: Callable[[DType, "Form", DType], Callable[[Scanned, int, Chains, Slots], None]] | Fold
+    #: Takes those types too. An aggregate without one reads every event of its window, however long the history.
     summary: Callable[[DType, "Form", DType], Summary] | None = None
     #: Whether its kernel visits every event of a window, and not just the edges.
     walks: bool = True
@@ -98,24 +137,32 @@ class Aggregate(Operator):
         if self.param:
             self.param(params)
         if len(inputs) == 1:
-            return _form_for(self, None)[0].gives
+            return self.form_for(None)[0].gives
         check_row_expression(inputs[1], parts_of(inputs[0]).lookup)
-        return _form_for(self, inputs[1].type)[0].gives
+        return self.form_for(inputs[1].type)[0].gives
 
-    def _bound(self, given: DType | None) -> tuple[DType, Form, DType]:
-        form, taken = _form_for(self, given)
-        return given or DType.DATETIME, form, taken or DType.DATETIME
+    def takes(self, given: DType) -> bool:
+        return _find_form(self, given) is not None
 
-    def build_kernel(self, given: DType | None) -> AggregateKernel:
-        bound = self._bound(given)
-        return Kernel(bound[1].build(*bound), f"{self.name}_{self.version}")
+    def form_for(self, given: DType | None) -> tuple[Form, DType]:
+        """The form that fits, and the type that it takes. Without a value, that is the events' times."""
+        if found := _find_form(self, given):
+            return found
+        advice = " It works on numbers: convert with .cast(), or count values with n_unique()." if given else ""
+        if given and given.kind is not Kind.PLAIN:
+            advice = " Take one value from it first, as in .get(0)."
+        raise DefinitionError(f"{self.name}() does not take {given or 'nothing'}.{advice}")
 
-    def walks(self, given: DType | None) -> bool:
-        return self._bound(given)[1].walks
+    def build_kernel(self, given: DType | None) -> AggregateKernel | None:
+        """None for a fold."""
+        form, taken = self.form_for(given)
+        if isinstance(form.build, Fold):
+            return None
+        return Kernel(form.build(given or taken, form, taken), f"{self.name}_{self.version}")
 
     def build_summary(self, given: DType | None) -> Summary | None:
-        bound = self._bound(given)
-        return bound[1].summary(*bound) if bound[1].summary else None
+        form, taken = self.form_for(given)
+        return form.summary(given or taken, form, taken) if form.summary else None
 
 
 def value_type(aggregate: Node) -> DType | None:
@@ -131,14 +178,8 @@ def count_param(params: Params) -> int:
 
 
 @cache
-def _form_for(op: Aggregate, given: DType | None) -> tuple[Form, DType | None]:
-    """The form that fits, and the type that it takes."""
+def _find_form(op: Aggregate, given: DType | None) -> tuple[Form, DType] | None:
     for taken, form in op.forms.items():
         if taken is given or (taken and given and widens([given], [taken])):
-            return form, taken
-    if given and op.generic and (made := op.generic(given)):
-        return made, given
-    advice = " It works on numbers: convert with .cast(), or count values with n_unique()." if given else ""
-    if given and given.kind is not Kind.PLAIN:
-        advice = " Take one value from it first, as in .get(0)."
-    raise DefinitionError(f"{op.name}() does not take {given or 'nothing'}.{advice}")
+            return form, taken or DType.DATETIME
+    return (made, given) if given and op.generic and (made := op.generic(given)) else None

@@ -1,6 +1,7 @@
 """A time zone as a table of integers that a kernel can search."""
 
-from datetime import UTC, datetime
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -15,9 +16,15 @@ _CALENDAR_CYCLE = 146_097 * DAY
 _LAST = to_micros(datetime(2100, 1, 1, tzinfo=UTC)) + _CALENDAR_CYCLE
 # Shorter than the time between any two changes of one zone.
 _PROBE_EVERY = 3 * DAY
+_OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):([0-5][0-9])")
 
 
-def find_zone(name: str) -> ZoneInfo:
+def find_zone(name: str) -> tzinfo:
+    """By its name in the IANA database, or as an offset like "+02:00"."""
+    if offset := _OFFSET.fullmatch(name):
+        return timezone(timedelta(hours=int(offset[2]), minutes=int(offset[3])) * (-1 if offset[1] == "-" else 1))
+    if name == "localtime":
+        raise DefinitionError('"localtime" differs from machine to machine: name the zone, as in "Europe/Paris"')
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):

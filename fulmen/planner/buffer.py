@@ -6,7 +6,9 @@ from typing import Annotated, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen.operators.status import CAUSES, LAST_STATUS
+from fulmen.operators.jit import Cells, Ints, Statuses
+from fulmen.operators.status import CAUSES, LAST_STATUS, VALID
+from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.reader import History, Reader
 from fulmen.planner.runner import Runner
 from fulmen.planner.strings import Strings
@@ -19,15 +21,18 @@ T = TypeVar("T", bound=np.generic)
 GROUP = np.dtype([(name, np.int64) for name in ("start", "stop", "since", "until", "first_event", "first_position")])
 Groups = Annotated[NDArray[np.void], GROUP, 1, True]
 
+_CELL, _STATUS = np.dtype(np.int64), np.dtype(np.uint8)
+_NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
+
 
 class Space(Generic[T]):
     """An array that takes any shape and keeps its memory. Its contents are lost when the shape changes."""
 
-    __slots__ = ("_shape", "_view", "memory")
+    __slots__ = ("_memory", "_shape", "_view", "nbytes")
 
     def __init__(self, dtype: type[T] | np.dtype[T]) -> None:
-        self.memory: NDArray[T] = np.empty(0, dtype)
-        self._view = self.memory
+        self._memory: NDArray[T] = np.empty(0, dtype)
+        self._view, self.nbytes = self._memory, 0
         self._shape: tuple[int, ...] = (0,)
 
     def shaped(self, *shape: int) -> NDArray[T]:
@@ -37,10 +42,10 @@ class Space(Generic[T]):
         return self._view
 
     def at_least(self, size: int) -> NDArray[T]:
-        if size > len(self.memory):
-            self.memory = np.empty(size + size // 2, self.memory.dtype)
-            self._view, self._shape = self.memory, self.memory.shape
-        return self.memory
+        if size > len(self._memory):
+            self._memory = np.empty(size + size // 2, self._memory.dtype)
+            self._view, self._shape, self.nbytes = self._memory, self._memory.shape, self._memory.nbytes
+        return self._memory
 
 
 class Frame:
@@ -49,16 +54,31 @@ class Frame:
     __slots__ = ("_cells", "_status", "cells", "status")
 
     def __init__(self, slots: int = 0, rows: int = 0) -> None:
-        self._cells, self._status = Space(np.int64), Space(np.uint8)
+        self._cells, self._status = Space(_CELL), Space(_STATUS)
         self.resize(slots, rows)
 
     def resize(self, slots: int, rows: int) -> None:
         self.cells = self._cells.shaped(slots, rows)
         self.status = self._status.shaped(slots, rows)
 
+    def prepare(self, slots: int, rows: int, times: int | Ints) -> None:
+        """For a run. One row gets new memory, which `give_away` passes on: that is quicker than copying from it."""
+        if rows == 1:
+            self.cells, self.status = np.empty((slots, 1), _CELL), np.empty((slots, 1), _STATUS)
+            self.cells[TIME_SLOT, 0] = times if isinstance(times, int) else times[0]
+            self.status[TIME_SLOT, 0] = VALID
+        else:
+            self.resize(slots, rows)
+            self.cells[TIME_SLOT], self.status[TIME_SLOT] = times, VALID
+
+    def give_away(self) -> tuple[Cells, Statuses]:
+        own = self.cells, self.status
+        self.cells, self.status = _NO_CELLS, _NO_STATUSES
+        return own
+
     @property
     def nbytes(self) -> int:
-        return self._cells.memory.nbytes + self._status.memory.nbytes
+        return self._cells.nbytes + self._status.nbytes
 
 
 class Buffer:
@@ -67,6 +87,8 @@ class Buffer:
     #: Set for the length of a run.
     reader: Reader
     runner: Runner | None
+    #: The time of the one request. None for a batch.
+    at: int | None
 
     def __init__(self) -> None:
         #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
@@ -94,8 +116,8 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         frames = self.requests.nbytes + self.candidates.nbytes + self.events.nbytes
-        spaces = self.masks, self.scratch, self.matches, self.selected, self.ranks, self.groups
-        return frames + sum([space.memory.nbytes for space in spaces]) + self.strings.nbytes + self.keys.nbytes
+        lists = self.masks.nbytes + self.matches.nbytes + self.selected.nbytes + self.ranks.nbytes + self.groups.nbytes
+        return frames + lists + self.scratch.nbytes + self.strings.nbytes + self.keys.nbytes
 
 
 # One pool for all programs: callers choose how many of those there are, but not how many runs overlap.

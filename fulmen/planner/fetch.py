@@ -107,12 +107,13 @@ def _fetch_for(lookup: _Lookup, frame: Frame, buffer: Buffer) -> Fetch | None:
     # Even with no key, a label has to know how far the source has come.
     if not keys and not reach.ahead:
         return None
-    count = len(keys)
-    scratch = buffer.scratch.at_least(2 * count)
-    _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, reach.ahead, count, scratch)
-    ranges = scratch[: 2 * count].tolist()
+    count, at, span = len(keys), buffer.at, reach.longest - reach.by_rows
+    if at is None:
+        ranges = buffer.scratch.at_least(2 * count)
+        _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, reach.ahead, count, ranges)
+        since, until = ranges[:count].tolist(), ranges[count : 2 * count].tolist()
+    else:
+        since, until = [at - reach.longest] * count, [at + reach.ahead] * count
     # A batch of many times is quicker to compute from the rows.
-    summarised = reach.by_rows < reach.longest and not reach.ahead and buffer.requests.cells.shape[1] == 1
-    rows_since = ranges[count] - reach.by_rows if summarised else None
-    span = reach.longest - reach.by_rows
-    return Fetch(lookup.by, keys, ranges[:count], ranges[count:], lookup.is_table, rows_since, span)
+    summarised = span > 0 and not reach.ahead and buffer.requests.cells.shape[1] == 1
+    return Fetch(lookup.by, keys, since, until, lookup.is_table, until[0] - reach.by_rows if summarised else None, span)

@@ -121,9 +121,9 @@ class Outputs:
         for dtype in self.pooled:
             slots, pool = self._in_frame.of_type[dtype], pool_to_arrow(strings, pa.large_binary())
             pooled[dtype] = to_array(dtype, frame.cells[slots].ravel(), frame.status[slots].ravel(), pool)
-        # One row is copied whole, which is far quicker than picking from it. Its one gather then suits its use.
+        # One row is kept whole, and put in order only for the form that is asked for.
         if frame.cells.shape[1] == 1:
-            return Values(self, self._in_frame, frame.cells.copy(), frame.status.copy(), pooled)
+            return Values(self, self._in_frame, *frame.give_away(), pooled)
         return Values(self, self.in_order, *_picked(frame.cells, frame.status, self._in_frame.slots), pooled)
 
 

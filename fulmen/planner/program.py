@@ -17,7 +17,6 @@ from fulmen.operators.status import NULL, VALID
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import Kind, Scalar
 from fulmen.operators.udf import UDF, Code, code_of
-from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner import outputs, strings
 from fulmen.planner.arrow import dtype_of, load_column
 from fulmen.planner.buffer import Buffer, give_back, take_buffer
@@ -127,10 +126,12 @@ class Program:
             value = values.get(field)
             if value is None:
                 cell, state = 0, NULL if field in values else buffer.status_for(_missing(field))
-            elif isinstance(value, str | bytes):
-                cell, state = buffer.strings.code_of(value.encode() if isinstance(value, str) else value), VALID
+            elif isinstance(value, int):
+                cell, state = value, VALID
+            elif isinstance(value, float):
+                cell, state = cell_from_float(value), VALID
             else:
-                cell, state = cell_from_float(value) if isinstance(value, float) else value, VALID
+                cell, state = buffer.strings.code_of(value.encode() if isinstance(value, str) else value), VALID
             frame = buffer.candidates if field.per_candidate else buffer.requests
             frame.cells[field.slot, 0], frame.status[field.slot, 0] = cell, state
         return self._run(buffer, at, candidates.size if candidates else None)
@@ -161,12 +162,10 @@ class Program:
         self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: Runner | None
     ) -> Buffer:
         buffer = take_buffer(self._texts)
-        buffer.reader, buffer.runner = reader, runner
-        buffer.requests.resize(self._slot_counts[False], rows)
-        buffer.requests.cells[TIME_SLOT], buffer.requests.status[TIME_SLOT] = times, VALID
+        buffer.reader, buffer.runner, buffer.at = reader, runner, times if isinstance(times, int) else None
+        buffer.requests.prepare(self._slot_counts[False], rows, times)
         if self.per_candidate:
-            buffer.candidates.resize(self._slot_counts[True], candidate_rows)
-            buffer.candidates.cells[TIME_SLOT], buffer.candidates.status[TIME_SLOT] = times, VALID
+            buffer.candidates.prepare(self._slot_counts[True], candidate_rows, times)
         return buffer
 
     def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> Result:

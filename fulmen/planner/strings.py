@@ -52,21 +52,27 @@ class Strings:
     """Distinct byte strings, numbered from zero in the order they were added."""
 
     def __init__(self) -> None:
-        self.pool = _empty_pool(_FIRST_CAPACITY, _FIRST_HEAP_BYTES)
+        self._use(_empty_pool(_FIRST_CAPACITY, _FIRST_HEAP_BYTES))
+
+    def _use(self, pool: Pool) -> None:
+        self.pool, self.nbytes = pool, pool.offsets.nbytes + pool.heap.nbytes + pool.buckets.nbytes
+        # Python reads single values from these several times as fast as from the arrays.
+        self._offsets, self._heap, self._counters = pool.offsets.data, pool.heap.data, pool.counters.data
 
     def __len__(self) -> int:
-        return int(self.pool.counters[SIZE])
+        return self._counters[SIZE]
 
     def fill(self, kernel: Callable[..., T], *arguments: object) -> T:
         """Runs `kernel(pool, *arguments)`, and again with more room for as long as it finds the pool full."""
         while True:
             result = kernel(self.pool, *arguments)
-            if not self.grow_if_full():
+            if not self._counters[FULL]:
                 return result
+            self._grow()
 
     def grow_if_full(self) -> bool:
         """Whether a kernel found the pool full, and so has to run again with the new one."""
-        if not self.pool.counters[FULL]:
+        if not self._counters[FULL]:
             return False
         self._grow()
         return True
@@ -83,16 +89,15 @@ class Strings:
         self.add_all(np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8), codes)
         return codes
 
-    @property
-    def nbytes(self) -> int:
-        return self.pool.offsets.nbytes + self.pool.heap.nbytes + self.pool.buckets.nbytes
-
     def forget_after(self, keep: int) -> None:
         _forget_after.run(self.pool, keep)
 
     def to_list(self) -> list[bytes]:
-        offsets = self.pool.offsets[: len(self) + 1].tolist()
-        heap = self.pool.heap[: offsets[-1]].tobytes()
+        size = self._counters[SIZE]
+        heap = self._heap[: self._offsets[size]].tobytes()
+        if size == 1:
+            return [heap]
+        offsets = self._offsets[: size + 1].tolist()
         return list(map(heap.__getitem__, map(slice, offsets, offsets[1:])))
 
     def _grow(self) -> None:
@@ -105,4 +110,4 @@ class Strings:
         used = old.offsets[size]
         new.offsets[: size + 1], new.heap[:used], new.counters[SIZE] = old.offsets[: size + 1], old.heap[:used], size
         _fill_buckets.run(new)
-        self.pool = new
+        self._use(new)

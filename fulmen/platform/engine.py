@@ -7,7 +7,7 @@ from datetime import datetime
 import pyarrow as pa
 
 from fulmen.errors import InputError
-from fulmen.operators.types import DType
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
 from fulmen.planner.result import Result
@@ -54,17 +54,25 @@ class Engine:
         `candidates` is a list of dicts or an Arrow table. Without it, one candidate's fields may stand in the request.
         A field that is left out makes the features that read it not ready. Fields that they do not read are ignored.
         """
-        if not isinstance(request, Mapping):
+        if type(request) is not dict and not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
         program = self.plan.select(features, model)
         listed = None if candidates is None else read_candidates(candidates, program.fields)
-        values = {
-            field: read_value(request[field.name], field.type, f'the request field "{field.name}"')
-            for field in program.fields
-            if field.name in request and not (listed and field.per_candidate)
-        }
-        micros = time.time_ns() // 1000 if at is None else read_value(at, DType.DATETIME, '"at"')
-        if not isinstance(micros, int):
-            raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
+        values = {}
+        for field in program.fields:
+            if field.name in request and not (listed and field.per_candidate):
+                values[field] = read_value(request[field.name], field.type, f'the request field "{field.name}"')
+        micros = _read_at(at)
         with self._store.snapshot() as reader:
             return program.run_one(values, micros, reader, listed, self.udfs)
+
+
+def _read_at(at: object) -> int:
+    if at is None:
+        return time.time_ns() // 1000
+    if type(at) is datetime and TIME_MIN <= (plain := to_micros(at)) <= TIME_MAX:
+        return plain
+    micros = read_value(at, DType.DATETIME, '"at"')
+    if not isinstance(micros, int):
+        raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
+    return micros

@@ -2,24 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fulmen.operators.jit import Ranks, Slots
+from fulmen.operators.jit import Slots
 from fulmen.operators.node import Node
-from fulmen.operators.sliding import sliding_kernel
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import DType
-from fulmen.operators.windows import CHAIN, TIME_SLOT, Aggregate, AggregateKernel, Chains, value_type
+from fulmen.operators.windows import CHAIN, TIME_SLOT, Aggregate, Chains, value_type
 from fulmen.planner.steps import SlotMap
-
-EVENTS_WORTH_SLIDING = 4096
-# About what putting one window together from its halves costs, in events walked.
-_EVENTS_WORTH_A_WINDOW = 12
-
-_kernel_for = cache(Aggregate.build_kernel)
 
 
 class Aggregation(NamedTuple):
@@ -27,26 +19,11 @@ class Aggregation(NamedTuple):
 
     op: Aggregate
     given: DType | None
-    kernel: AggregateKernel
     first_slot: int
     chains: Chains
     far_cuts: Slots
     #: One node of each chain.
     heads: list[Node]
-
-    def kernel_for_batch(self, ranks: Ranks, events: int) -> AggregateKernel:
-        """The sliding one, if walking every window would visit the same events again and again."""
-        sliding = sliding_kernel(self.op, self.given)
-        if sliding is None or events < EVENTS_WORTH_SLIDING:
-            return self.kernel
-        totals, chains = ranks.sum(axis=0, dtype=np.int64), self.chains
-        windows, longest = chains["stop"] - chains["start"], chains["stop"] - 1
-        walks = np.repeat(totals[chains["near_cut"]], windows) - totals[self.far_cuts]
-        spanned = ranks[-1, chains["near_cut"]].astype(np.int64) - ranks[0, self.far_cuts[longest]]
-        slid = np.minimum(walks, 2 * np.repeat(spanned, windows)).sum()
-        return (
-            sliding if walks[longest].sum() > slid + _EVENTS_WORTH_A_WINDOW * len(ranks) * len(walks) else self.kernel
-        )
 
 
 def chain_up(
@@ -75,7 +52,5 @@ def chain_up(
             windows += sorted(own, key=lambda window: window[0])
         far_cuts = np.array([cut for cut, _ in windows], np.uint32)
         first_slot = slots.add([node for _, node in windows])
-        aggregations.append(
-            Aggregation(op, given, _kernel_for(op, given), first_slot, np.array(chains, CHAIN), far_cuts, heads)
-        )
+        aggregations.append(Aggregation(op, given, first_slot, np.array(chains, CHAIN), far_cuts, heads))
     return aggregations

@@ -22,8 +22,8 @@ from fulmen.planner.steps import Constants, SlotMap
 WORD_SHIFT = 6
 WORD_BITS = 1 << WORD_SHIFT
 
-#: Takes the bits of the events that match no constant, which is cheaper than a branch.
-_SPARE_MASK = 0
+#: The mask that keeps every event. It also takes the bits of those that match no constant, which spares a branch.
+EVERY_EVENT = 0
 _MOST_UNUSED_ENTRIES = 1024
 
 #: With so few constants, a vectorised pass for each beats one pass that looks each event up.
@@ -37,6 +37,12 @@ _Matched = Annotated[NDArray[np.void], _MATCHED, 1, True]
 #: A column that is compared with a constant: the mask is `value < bound`, or its opposite, where the value is valid.
 _BOUNDED = np.dtype([(name, np.int64) for name in ("slot", "mask", "bound", "is_float", "opposite")])
 _Bounded = Annotated[NDArray[np.void], _BOUNDED, 1, True]
+
+
+@inline
+def bits_below(event: int) -> int:
+    """The bits of the events that come before this one in its word."""
+    return ~(-1 << (event & (WORD_BITS - 1)))
 
 
 @inline
@@ -65,7 +71,8 @@ def write_masks(
     """Returns whether a condition failed for some event. Such an event is kept, so that its windows can tell."""
     for mask in range(len(masks)):
         for word in range(masks.shape[1]):
-            masks[mask, word] = 0
+            masks[mask, word] = -1 if mask == EVERY_EVENT else 0
+    masks[EVERY_EVENT, masks.shape[1] - 1] = bits_below(cells.shape[1])
     for column in matched:
         values, states = cells[column["slot"]], status[column["slot"]]
         wanted, target = constants[column["start"] : column["stop"]], targets[column["start"] : column["stop"]]
@@ -141,7 +148,7 @@ class Masks:
         self.numbers: dict[str, int] = {}
         by_column: dict[int, dict[int, int]] = defaultdict(dict)
         others, bounded = [], []
-        self._count = _SPARE_MASK + 1
+        self._count = EVERY_EVENT + 1
         for condition in conditions:
             if bound := _column_bound(condition):
                 self.numbers[condition.id] = self._count
@@ -163,7 +170,7 @@ class Masks:
             dense = len(masks) > _FEW_CONSTANTS and max(masks) - min(masks) < len(masks) + _MOST_UNUSED_ENTRIES
             cells = range(min(masks), max(masks) + 1) if dense else sorted(masks)
             matched.append((slot, len(entries), len(entries) + len(cells), dense))
-            entries += [(cell, masks.get(cell, _SPARE_MASK)) for cell in cells]
+            entries += [(cell, masks.get(cell, EVERY_EVENT)) for cell in cells]
         self._matched = np.array(matched, _MATCHED)
         self._constants = np.array([cell for cell, _ in entries], np.int64)
         self._targets = np.array([mask for _, mask in entries], np.uint32)

@@ -12,7 +12,7 @@ from fulmen.operators.machine import count_ones, subtract_checked, trailing_zero
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Buffer, Groups
-from fulmen.planner.scan.masks import WORD_BITS, WORD_SHIFT
+from fulmen.planner.scan.masks import EVERY_EVENT, WORD_SHIFT, bits_below
 
 #: A filter is the AND of `filter_masks[first_mask:stop_mask]`, and is cut at `cut_edges[first_cut:stop_cut]`.
 _FILTER = np.dtype([(name, np.uint32) for name in ("first_mask", "stop_mask", "first_cut", "stop_cut")])
@@ -20,11 +20,8 @@ _Filters = Annotated[NDArray[np.void], _FILTER, 1, True]
 
 # Events are written in bursts, needed or not: most filters are sparse, and a wrong branch costs more than the writes.
 _BURST = 4
-
-
-@inline
-def _bits_below(bit: int) -> int:
-    return ~(-1 << bit)
+# One loop joins this many masks, so a filter with fewer is filled up with the one that keeps every event.
+_MASKS_AT_ONCE = 3
 
 
 @inline
@@ -41,6 +38,28 @@ def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, matches: Ints
             for edge in range(len(ages)):
                 older = count_below(times[start:stop], at[rows[position]] - ages[edge])
                 edges[position * len(ages) + edge] = start + older
+
+
+@inline
+def _three_masks(masks: Cells, numbers: Slots, spare: Ints) -> tuple[Ints, Ints, Ints]:
+    """Masks whose AND is that of all the numbered ones."""
+    first = masks[numbers[0]]
+    for place in range(_MASKS_AT_ONCE, len(numbers)):
+        for word in range(len(spare)):
+            spare[word] = first[word] & masks[numbers[place], word]
+        first = spare
+    return first, masks[numbers[1]], masks[numbers[2]]
+
+
+@inline
+def _list_events(bits: int, first_event: int, selected: Slots, end: int) -> None:
+    while True:
+        for offset in range(_BURST):
+            selected[np.uint64(end + offset)] = first_event + trailing_zeros(bits)
+            bits &= subtract_checked(bits, 1)[0]
+        end += _BURST
+        if not bits:
+            break
 
 
 @Kernel
@@ -61,36 +80,29 @@ def select_events(
 ) -> bool:
     """Returns false if `selected` is too short."""
     events, words = cells.shape[1], masks.shape[1]
-    kept, before, edges = scratch[:words], scratch[words : 2 * words], scratch[2 * words :]
+    kept, before, filled = scratch[:words], scratch[words : 2 * words], scratch[2 * words : 3 * words]
+    edges, count = scratch[3 * words :], 0
     _find_edges(cells[TIME_SLOT], at, rows, groups, matches, ages, edges)
-    count = 0
     for own in filters:
         if count + events + _BURST > len(selected):
             return False
+        first, second, third = _three_masks(masks, filter_masks[own["first_mask"] : own["stop_mask"]], kept)
+        found = 0
         for word in range(words):
-            kept[word] = -1
-        kept[words - 1] = _bits_below(events & (WORD_BITS - 1))
-        for mask in filter_masks[own["first_mask"] : own["stop_mask"]]:
-            for word in range(words):
-                kept[word] &= masks[mask, word]
-        for word in range(words):
-            bits, end = kept[word], count
-            before[word] = count
+            bits = first[word] & second[word] & third[word]
+            kept[word], before[word], filled[np.uint64(found)] = bits, count, word
             count += count_ones(bits)
-            while True:
-                for offset in range(_BURST):
-                    selected[np.uint32(end + offset)] = (word << WORD_SHIFT) + trailing_zeros(bits)
-                    bits &= subtract_checked(bits, 1)[0]
-                end += _BURST
-                if not bits:
-                    break
+            found += bits != 0
+        for place in range(found):
+            word = filled[place]
+            _list_events(kept[np.uint64(word)], word << WORD_SHIFT, selected, before[np.uint64(word)])
+        own_edges = cut_edges[own["first_cut"] : own["stop_cut"]]
         for position in range(len(rows)):
-            own_edges = edges[position * len(ages) :]
-            for cut in range(own["first_cut"], own["stop_cut"]):
-                event = own_edges[cut_edges[np.uint32(cut)]]
-                place = np.uint32(event >> WORD_SHIFT)
-                below = count_ones(kept[place] & _bits_below(event & (WORD_BITS - 1)))
-                ranks[position, np.uint32(cut)] = before[place] + below
+            for cut in range(len(own_edges)):
+                event = edges[np.uint64(position * len(ages) + own_edges[cut])]
+                holder = np.uint64(event >> WORD_SHIFT)
+                rank = before[holder] + count_ones(kept[holder] & bits_below(event))
+                ranks[position, np.uint64(own["first_cut"] + cut)] = rank
     return True
 
 
@@ -109,6 +121,7 @@ class Selection:
             first_mask, first_cut = len(filter_masks), len(self.cuts)
             # The condition that a scan matches on has no mask.
             filter_masks += [mask_numbers[node.id] for node in stream.predicates if node.id in mask_numbers]
+            filter_masks += [EVERY_EVENT] * (first_mask + _MASKS_AT_ONCE - len(filter_masks))
             self.cuts.update(((filter_id, age), cut) for cut, age in enumerate(sorted(own_ages), first_cut))
             filters.append((first_mask, len(filter_masks), first_cut, len(self.cuts)))
         self.ages = np.array(ages, np.int64)
@@ -122,7 +135,7 @@ class Selection:
     ) -> tuple[Slots, Ranks]:
         cells = buffer.events.cells
         ranks = buffer.ranks.shaped(len(rows), len(self.cuts))
-        scratch = buffer.scratch.at_least(2 * masks.shape[1] + len(rows) * len(self.ages))
+        scratch = buffer.scratch.at_least(3 * masks.shape[1] + len(rows) * len(self.ages))
         selected = buffer.selected.at_least(2 * cells.shape[1] + _BURST)
         while not select_events.run(
             cells, at, rows, groups, matches, self.ages, masks, *self._tables, selected, ranks, scratch

@@ -12,12 +12,13 @@ from fulmen.operators.windows import TIME_SLOT, Scanned
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
-from fulmen.planner.scan.chains import EVENTS_WORTH_SLIDING, chain_up
+from fulmen.planner.scan.chains import chain_up
 from fulmen.planner.scan.events import Events
 from fulmen.planner.scan.failures import DEPENDENCY, FILTERED, spread_event_failures, spread_request_failures
 from fulmen.planner.scan.groups import form_groups, slices, sort_rows
 from fulmen.planner.scan.limits import Limits
 from fulmen.planner.scan.long import LongHistories
+from fulmen.planner.scan.passes import EVENTS_WORTH_SLIDING, passes_for, sliding_where_quicker
 from fulmen.planner.scan.request import Inputs
 from fulmen.planner.scan.selection import Selection, select_events
 from fulmen.planner.steps import Constants, SlotMap
@@ -48,6 +49,7 @@ class Scan:
         self._slice_events = max(_FEWEST_EVENTS_IN_A_SLICE, _CELLS_IN_A_SLICE // events.slots.size)
         cuts = self._selection.cuts
         self._aggregations = chain_up(nodes, streams, cuts, events.slots, slots)
+        self._passes = passes_for(self._aggregations)
         self._long = None
         if not first.any and lookup.params["kind"] == "events":
             self._long = LongHistories(events, self._selection, self._aggregations)
@@ -110,11 +112,13 @@ class Scan:
         )
         at, own = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
-        is_batch = buffer.requests.cells.shape[1] > 1
-        if is_batch and len(matches) and events >= EVENTS_WORTH_SLIDING:
-            # Windows slide only along the events of one value.
-            order = np.argsort(matches[::2], kind="stable")
-            rows, ranks = rows[order], ranks[order]
+        passes = self._passes
+        if events >= EVENTS_WORTH_SLIDING and buffer.requests.cells.shape[1] > 1:
+            if len(matches):
+                # Windows slide only along the events of one value.
+                order = np.argsort(matches[::2], kind="stable")
+                rows, ranks = rows[order], ranks[order]
+            passes = sliding_where_quicker(passes, ranks)
         while True:
             scanned = Scanned(
                 frame.cells,
@@ -128,9 +132,8 @@ class Scan:
                 scratch,
                 buffer.strings.pool,
             )
-            for each in self._aggregations:
-                kernel = each.kernel_for_batch(ranks, events) if is_batch else each.kernel
-                kernel.run(scanned, each.first_slot, each.chains, each.far_cuts)
+            for kernel, tables, _ in passes:
+                kernel.run(scanned, *tables)
             if not buffer.strings.grow_if_full():
                 break
         if failed:
@@ -141,7 +144,7 @@ class Scan:
         yield from self.events.kernels()
         if len(self._filtered):
             yield spread_event_failures
-        yield from (aggregation.kernel for aggregation in self._aggregations)
+        yield from (each.kernel for each in self._passes)
         if self._long:
             yield from self._long.kernels()
 
