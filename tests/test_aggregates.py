@@ -1,5 +1,7 @@
 """Lookups, windows and aggregates at their edges. Every value is both served and computed from the event log."""
 
+import random
+import statistics
 from datetime import timedelta
 
 import pytest
@@ -49,6 +51,26 @@ def test_nothing_and_nulls(bench, name, over_nothing, over_nulls, over_one, over
     streams = [history.within("1ms"), history.within("2s"), history.within("3s"), history]
     features = [getattr(each, name)("x") for each in streams]
     check(bench, 6, *zip(features, [over_nothing, over_nulls, over_one, over_all], strict=True))
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_folds_that_share_a_walk_each_keep_their_own_windows(bench, dtype):
+    """Under none to five conditions, so over many events and over few."""
+    chance = random.Random(0)
+    values = [None if chance.random() < 0.2 else dtype(chance.randrange(-50, 50)) for _ in range(300)]
+    events, history = stream(bench, dtype, values)
+    folds = {"sum": (sum, 0), "min": (min, 1), "max": (max, 1), "mean": (statistics.fmean, 1)}
+    folds |= {"var": (statistics.variance, 2), "std": (statistics.stdev, 2)}
+    features, expected = {}, {}
+    for number in range(200):
+        name, window, offset = chance.choice(list(folds)), chance.choice([1, 3, 20, 90, 400]), chance.choice([0, 0, 7])
+        bounds = [30, 0, -20, -30, -40][: chance.randrange(6)]
+        kept = history.where(*(events.x < bound for bound in bounds)) if bounds else history
+        features[f"f{number}"] = getattr(kept.within(f"{window}s", offset=timedelta(seconds=offset)), name)("x")
+        inside = values[max(0, 305 - offset - window) : 305 - offset]
+        inside, (fold, fewest) = [x for x in inside if x is not None and x < min(bounds, default=50)], folds[name]
+        expected[f"f{number}"] = fold(inside) if len(inside) >= fewest else None
+    assert bench.values(features, {"user": 1}, second(305)) == pytest.approx(expected)
 
 
 def test_a_window_holds_its_old_edge_and_not_its_new_one(bench):

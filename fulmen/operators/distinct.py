@@ -1,104 +1,56 @@
-"""`approx_n_unique`: HyperLogLog over the documented hash, so the estimate depends on the set of values alone."""
+"""`n_unique`: the exact number of distinct values, by a hash table."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from fulmen.operators.accumulators import Accumulator, Mergeable, accumulate
-from fulmen.operators.hashes import HASHES
-from fulmen.operators.jit import inline
-from fulmen.operators.machine import shift_right, trailing_zeros
-from fulmen.operators.packed import WORD_BYTES
-from fulmen.operators.status import VALID
-from fulmen.operators.text import Pool, intern, reserve, text_of
-from fulmen.operators.types import DType
-from fulmen.operators.windows import Aggregate, Form, Scanned
+from fulmen.operators.cells import canonical_float
+from fulmen.operators.jit import Slots
+from fulmen.operators.machine import float_from_cell, multiply_checked, shift_right
+from fulmen.operators.status import NULL, VALID
+from fulmen.operators.types import VALUE_TYPES, DType
+from fulmen.operators.windows import Aggregate, Chains, Form, Scanned
 
-_INDEX_BITS = 12
-#: A byte each, at the start of the working space.
-_REGISTERS = 1 << _INDEX_BITS
-_MOST_ZEROS = 48
-#: Sums of 2 ** -register are kept as whole multiples of 1 / _ONE. They are then exact, in whatever order they are made.
-_ONE = 1 << (_MOST_ZEROS + 2)
-#: 1 / (2 ln 2)
-_ALPHA = 0.7213475204444817
-
-#: How many registers are not zero, and that sum over those.
-Totals = tuple[int, int]
+#: 2**64 over the golden ratio. Multiplying by it spreads neighbouring cells evenly.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FEWEST_BUCKET_BITS = 8
 
 
-@inline
-def _begin(scan: Scanned, most: int) -> Totals:
-    for word in range(_REGISTERS // WORD_BYTES if most else 0):
-        scan.scratch[word] = 0
-    return 0, 0
+def _build_n_unique(given: DType, form: Form, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
+    is_float = given is DType.FLOAT
+
+    def count_distinct(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
+        # A bucket is a cell and the number of the walk that put it there, so no walk has to empty the table.
+        buckets, cleared, walks = scan.scratch, 0, 0
+        for position in range(len(scan.rows)):
+            row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
+            for chain in chains:
+                cells, status = scan.cells[chain["value"]], scan.status[chain["value"]]
+                rank, bits = np.int64(ranks[chain["near_cut"]]), _FEWEST_BUCKET_BITS
+                while 1 << bits < 2 * (rank - ranks[far_cuts[chain["stop"] - 1]]):
+                    bits += 1
+                while cleared < 1 << bits:
+                    buckets[2 * cleared + 1] = 0
+                    cleared += 1
+                count, worst, walks = 0, 0, walks + 1
+                for window in range(chain["start"], chain["stop"]):
+                    far = np.int64(ranks[far_cuts[np.uint32(window)]])
+                    while rank > far:
+                        rank -= 1
+                        event = scan.selected[np.uint64(rank)]
+                        if status[event] != VALID:
+                            worst = max(worst, status[event] if status[event] > NULL else VALID)
+                            continue
+                        cell = canonical_float(float_from_cell(cells[event])) if is_float else cells[event]
+                        place = 2 * shift_right(multiply_checked(cell ^ shift_right(cell, 32), _GOLDEN)[0], 64 - bits)
+                        while (buckets[np.uint64(place + 1)] == walks) & (buckets[np.uint64(place)] != cell):
+                            place = (place + 2) & ((2 << bits) - 1)
+                        count += buckets[np.uint64(place + 1)] != walks
+                        buckets[np.uint64(place)], buckets[np.uint64(place + 1)] = cell, walks
+                    slot = np.uint32(first_slot + window)
+                    scan.results[slot, row], scan.result_status[slot, row] = count if worst == VALID else 0, worst
+
+    return count_distinct
 
 
-@inline
-def _weight(register: int) -> int:
-    return _ONE >> register if register else 0
-
-
-@inline
-def _add_hash(scan: Scanned, totals: Totals, hashed: int) -> Totals:
-    registers, place = scan.scratch.view(np.uint8), hashed & (_REGISTERS - 1)
-    old, new = int(registers[place]), 1 + min(trailing_zeros(shift_right(hashed, _INDEX_BITS)), _MOST_ZEROS)
-    if new <= old:
-        return totals
-    registers[place] = new
-    return totals[0] + (old == 0), totals[1] + _weight(new) - _weight(old)
-
-
-@inline
-def _estimate(totals: Totals) -> tuple[int, int]:
-    """Ertl's improved estimator, which needs no table of corrections for small counts."""
-    filled, weights = totals
-    if filled == 0:
-        return 0, VALID
-    sigma = power = 1 - filled / _REGISTERS
-    factor, previous = 1.0, -1.0
-    while sigma != previous:
-        power *= power
-        previous, sigma, factor = sigma, sigma + power * factor, 2 * factor
-    return int(_ALPHA * _REGISTERS * _REGISTERS / (_REGISTERS * sigma + weights / _ONE) + 0.5), VALID
-
-
-@inline
-def _save(scan: Scanned, totals: Totals) -> tuple[int, int]:
-    return intern(scan.pool, scan.scratch.view(np.uint8)[:_REGISTERS]), 0
-
-
-@inline
-def _merge(a: int, b: int, count: int, c: int, d: int, older: int, param: int, pool: Pool) -> tuple[int, int]:
-    left, right, draft = text_of(pool, a), text_of(pool, c), reserve(pool, _REGISTERS)
-    if min(len(left), len(right), len(draft)) < _REGISTERS:
-        return 0, 0
-    for place in range(_REGISTERS):
-        draft[place] = max(left[place], right[place])
-    return intern(pool, draft), 0
-
-
-@inline
-def _estimate_saved(code: int, b: int, count: int, at: int, param: int, pool: Pool) -> tuple[int, int]:
-    registers, filled, weights = text_of(pool, code if count else 0), 0, 0
-    for place in range(len(registers)):
-        filled, weights = filled + (registers[place] != 0), weights + _weight(int(registers[place]))
-    return _estimate((filled, weights))
-
-
-_finish = inline(lambda scan, totals, count, at, param: _estimate(totals))
-
-
-def _form(dtype: DType, hash_value: Callable[[Any], int]) -> Form:
-    read = text_of if dtype.is_pooled else inline(lambda pool, value: value)
-
-    @inline
-    def take(scan: Scanned, totals: Totals, value: Any, event: int, count: int, param: int) -> Totals:
-        return _add_hash(scan, totals, hash_value(read(scan.pool, value)))
-
-    mergeable = Mergeable(_save, _merge, _estimate_saved, pooled=True)
-    return accumulate(DType.INT, Accumulator(_begin, take, _finish), mergeable)
-
-
-APPROX_N_UNIQUE = Aggregate(name="approx_n_unique", forms={dtype: _form(dtype, HASHES[dtype]) for dtype in HASHES})
+N_UNIQUE = Aggregate(name="n_unique", forms=dict.fromkeys(VALUE_TYPES, Form(DType.INT, _build_n_unique)))

@@ -23,6 +23,8 @@ from fulmen.operators.types import INT_MAX, DType, Kind
 
 #: The slot of the events' times in a frame of events.
 TIME_SLOT = 0
+#: The words of working space that an aggregate has for each event.
+SCRATCH_PER_EVENT = 8
 
 #: `value` is a slot of the events. The chain's windows are `far_cuts[start:stop]`, shortest first.
 #: `param` is the aggregate's own parameter, as `Aggregate.param` packed it.
@@ -44,7 +46,7 @@ class Scanned(NamedTuple):
     status: Statuses
     selected: Slots
     ranks: Ranks
-    #: Working space: eight words for each event, and as many more as the longest vector has floats.
+    #: Working space: SCRATCH_PER_EVENT words for each event, and as many more as the longest vector has floats.
     scratch: Ints
     #: A kernel may add to it. If that leaves it full, the pool is grown and the kernel runs again.
     pool: Pool

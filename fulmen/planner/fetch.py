@@ -10,6 +10,7 @@ from fulmen.errors import StorageError
 from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.status import VALID
+from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, INT_MIN
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Buffer, Frame
@@ -31,6 +32,14 @@ class Reach:
     by_rows: int = 0
     #: Only a label's go ahead.
     ahead: int = 0
+
+    def cover(self, stream: StreamParts, by_rows: bool) -> None:
+        if stream.oldest > self.longest:
+            self.longest = stream.oldest
+        if by_rows and stream.oldest > self.by_rows:
+            self.by_rows = stream.oldest
+        if -stream.newest > self.ahead:
+            self.ahead = -stream.newest
 
 
 class _Lookup(NamedTuple):

@@ -97,21 +97,22 @@ def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dic
     reach: dict[str, Reach] = defaultdict(Reach)
     request_inputs = RequestInputs()
     for node in nodes:
-        stage, level = place = max([places[source.id] for source in node.inputs], default=(0, 0))
-        if node.op is LOOKUP:
-            place = stage + 1, 0
-            work[place][node.per_candidate].lookups.append(node)
-        elif isinstance(node.op, Aggregate):
-            place = stage, level + 1
+        place = 0, 0
+        for source in node.inputs:
+            if places[source.id] > place:
+                place = places[source.id]
+        if isinstance(node.op, Aggregate):
+            place = place[0], place[1] + 1
             stream, match, values = inputs = request_inputs.of(node)
-            own = reach[stream.lookup.id]
-            own.longest, own.ahead = max(own.longest, stream.oldest), max(own.ahead, -stream.newest)
-            if match or values or summary_kernels(node.op, value_type(node)) is None:
-                own.by_rows = max(own.by_rows, stream.oldest)
+            by_rows = bool(match or values) or summary_kernels(node.op, value_type(node)) is None
+            reach[stream.lookup.id].cover(stream, by_rows)
             scan = stream.lookup.id, bool(values), match.condition.id if match else ""
             work[place][node.per_candidate].scans[scan].append((node, inputs))
         elif isinstance(node.op, Elementwise) and node.row_source is None:
-            place = stage, level + 1
+            place = place[0], place[1] + 1
             work[place][node.per_candidate].elementwise.append(node)
+        elif node.op is LOOKUP:
+            place = place[0] + 1, 0
+            work[place][node.per_candidate].lookups.append(node)
         places[node.id] = place
     return work, reach

@@ -10,7 +10,7 @@ from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.jit import Cells, Ints, Kernel
 from fulmen.operators.leaves import COLUMN, LITERAL, ROW_TIME
 from fulmen.operators.node import Node, in_order
-from fulmen.operators.windows import TIME_SLOT
+from fulmen.operators.windows import SCRATCH_PER_EVENT, TIME_SLOT
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.chunks.decode import read_events
 from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS, stored_columns
@@ -20,7 +20,6 @@ from fulmen.planner.scan.masks import Masks, compared_column
 from fulmen.planner.scan.request import Match
 from fulmen.planner.steps import Constants, SlotMap, constant_steps, elementwise_steps
 
-_SCRATCH_PER_EVENT = 8
 _NO_MATCHES = np.empty(0, np.int64)
 
 
@@ -80,7 +79,7 @@ class Events:
         frame.resize(self.slots.size, events)
         cells, status = frame.cells, frame.status
         per_position = matching.SCRATCH_PER_POSITION if self._match else 0
-        scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS + _SCRATCH_PER_EVENT * events + per_position * len(rows))
+        scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS + SCRATCH_PER_EVENT * events + per_position * len(rows))
         buffer.strings.fill(read_events.run, chunks, groups, watermark, self._columns, cells, status, scratch)
         matches = _NO_MATCHES
         if self._match:

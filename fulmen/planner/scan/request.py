@@ -47,16 +47,20 @@ class RequestInputs:
     def __init__(self) -> None:
         self._of_expression: dict[str, tuple[Node, ...]] = {}
         self._of_stream: dict[str, Inputs] = {}
+        self._of_filter: dict[str, Inputs] = {}
 
     def of(self, aggregate: Node) -> Inputs:
         stream = aggregate.inputs[0]
         inputs = self._of_stream.get(stream.id)
         if inputs is None:
-            inputs = self._of_stream[stream.id] = self._read_stream(parts_of(stream))
+            parts = parts_of(stream)
+            if parts.filtered.id not in self._of_filter:
+                self._of_filter[parts.filtered.id] = self._read_filter(parts)
+            inputs = self._of_stream[stream.id] = Inputs(parts, *self._of_filter[parts.filtered.id][1:])
         more = self._values(aggregate.inputs[1]) if len(aggregate.inputs) > 1 else ()
         return inputs._replace(values=inputs.values + more) if more else inputs
 
-    def _read_stream(self, stream: StreamParts) -> Inputs:
+    def _read_filter(self, stream: StreamParts) -> Inputs:
         matches = filter(None, map(_as_match, stream.predicates))
         # A candidate's value differs from row to row, and so gains the most.
         inputs = Inputs(stream, max(matches, key=lambda match: match.value.per_candidate, default=None), ())

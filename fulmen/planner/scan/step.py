@@ -119,19 +119,9 @@ class Scan:
                 order = np.argsort(matches[::2], kind="stable")
                 rows, ranks = rows[order], ranks[order]
             passes = sliding_where_quicker(passes, ranks)
+        given = frame.cells, frame.status, rows, at, own.cells, own.status, selected, ranks, scratch
         while True:
-            scanned = Scanned(
-                frame.cells,
-                frame.status,
-                rows,
-                at,
-                own.cells,
-                own.status,
-                selected,
-                ranks,
-                scratch,
-                buffer.strings.pool,
-            )
+            scanned = Scanned(*given, buffer.strings.pool)
             for kernel, tables, _ in passes:
                 kernel.run(scanned, *tables)
             if not buffer.strings.grow_if_full():

@@ -80,19 +80,9 @@ class Summariser:
         after_all = np.full(len(parts), TIME_MAX + 1)
         selected, ranks = self._selection.run(buffer, after_all, rows, groups, matches, masks)
         states, own = np.empty((len(parts), self.words), np.int64), buffer.events
+        given = states, _NO_STATUSES, rows, after_all, own.cells, own.status, selected, ranks, scratch
         while True:
-            scanned = Scanned(
-                states,
-                _NO_STATUSES,
-                rows,
-                after_all,
-                own.cells,
-                own.status,
-                selected,
-                ranks,
-                scratch,
-                buffer.strings.pool,
-            )
+            scanned = Scanned(*given, buffer.strings.pool)
             for _, kernels, first_word, chains in self.aggregations:
                 kernels.summarise.run(scanned, first_word, chains)
             if not buffer.strings.grow_if_full():

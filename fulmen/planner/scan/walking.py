@@ -18,7 +18,7 @@ from fulmen.operators.jit import Bytes, Ints, Kernel, Ranks, Slots, inline
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.text import Pool
 from fulmen.operators.types import DType
-from fulmen.operators.windows import Aggregate, Fold, Form, Running, Scanned, fill_results
+from fulmen.operators.windows import SCRATCH_PER_EVENT, Aggregate, Fold, Form, Running, Scanned, fill_results
 
 #: `value` is a slot of the events. The windows of all its folds are `far_cuts[start:stop]`, shortest first.
 #: `wanted` has the bits, from `Walker.bits`, of those folds.
@@ -89,6 +89,7 @@ def walker_for(given: DType) -> Walker:
         results = _with_result(results, len(folds), fold, writer_for(form.gives), word)
         folds[op] = len(folds)
         bits.append(bit)
+    assert states.words <= SCRATCH_PER_EVENT
     return Walker(Kernel(_build(states, results)), folds, bits)
 
 
@@ -146,7 +147,7 @@ def _build(states: _States, results: _Results) -> Callable[[Scanned, Walks, Slot
     blank, write = results
 
     @inline
-    def take(scan: Scanned, cells: Ints, status: Bytes, wanted: int, rank: int, so_far: Any) -> Any:
+    def take(scan: Scanned, cells: Ints, status: Bytes, wanted: Any, rank: int, so_far: Any) -> Any:
         event, (state, count, worst) = scan.selected[np.uint64(rank)], so_far
         if status[event] == VALID:
             return update(state, cells[event], count + 1, wanted, scan.pool), count + 1, worst
@@ -159,7 +160,7 @@ def _build(states: _States, results: _Results) -> Callable[[Scanned, Walks, Slot
         note_states(notes, place, state)
 
     @inline
-    def go_back(scan: Scanned, walk: Any, ranks: Slots, own_cuts: Slots, near: int, oldest: int) -> None:
+    def go_back(scan: Scanned, walk: Any, ranks: Slots, own_cuts: Slots, near: Any, oldest: Any) -> None:
         cells, status, wanted = scan.cells[walk["value"]], scan.status[walk["value"]], np.int64(walk["wanted"])
         so_far, rank = (empty, np.int64(0), np.int64(VALID)), near
         if near - oldest <= _FEW_EVENTS_A_WINDOW * len(own_cuts):

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import NoReturn
 
 from fulmen.errors import DefinitionError, suggestion
-from fulmen.operators import aggregates, distinct, frequencies, quantiles, recency
+from fulmen.operators import aggregates, distinct, edges, frequencies, hyperloglog, quantiles, recency
 from fulmen.operators.leaves import COLUMN, NOW, ROW_TIME
 from fulmen.operators.logic import AND
 from fulmen.operators.node import Node, in_order, make_node
@@ -114,7 +114,7 @@ class Stream(NotAValue):
         return Expression(node, merge_sources(self._sources, value._sources))
 
     def count(self) -> Expression:
-        return Expression(make_node(aggregates.COUNT, [self._visible()]), self._sources)
+        return Expression(make_node(edges.COUNT, [self._visible()]), self._sources)
 
     def sum(self, x: object) -> Expression:
         """0 over nothing. A sum of ints is exact, and not ready if it does not fit 64 bits."""
@@ -140,15 +140,15 @@ class Stream(NotAValue):
 
     def n_unique(self, x: object) -> Expression:
         """Exact. Null is not counted."""
-        return self._aggregate(aggregates.N_UNIQUE, x)
+        return self._aggregate(distinct.N_UNIQUE, x)
 
     def first(self, x: object) -> Expression:
         """The oldest event's value, even if it is null."""
-        return self._aggregate(aggregates.FIRST, x)
+        return self._aggregate(edges.FIRST, x)
 
     def last(self, x: object) -> Expression:
         """The newest event's value, even if it is null. Of events with one time, the one ingested later."""
-        return self._aggregate(aggregates.LAST, x)
+        return self._aggregate(edges.LAST, x)
 
     def quantile(self, x: object, q: float) -> Expression:
         """Exact, and linear between the two nearest values. `q` is from 0 to 1. Null over nothing."""
@@ -160,7 +160,7 @@ class Stream(NotAValue):
 
     def approx_n_unique(self, x: object) -> Expression:
         """With a standard error of 1.6%. It stays quick on a long history. Null is not counted."""
-        return self._aggregate(distinct.APPROX_N_UNIQUE, x)
+        return self._aggregate(hyperloglog.APPROX_N_UNIQUE, x)
 
     def decayed_sum(self, x: object, half_life: str | timedelta) -> Expression:
         """The sum of x * 0.5 ** (age / half_life), where an event's age is taken at the request's time."""
@@ -180,7 +180,7 @@ class Stream(NotAValue):
 
     def seconds_since_last(self) -> Expression:
         """From the newest event to the request's time, as a float. Null over nothing."""
-        return Expression(make_node(aggregates.SECONDS_SINCE_LAST, [self._visible()]), self._sources)
+        return Expression(make_node(edges.SECONDS_SINCE_LAST, [self._visible()]), self._sources)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

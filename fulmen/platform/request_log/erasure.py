@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.operators.aggregates import FIRST, LAST, MAX, MIN
+from fulmen.operators.aggregates import MAX, MIN
+from fulmen.operators.edges import FIRST, LAST
 from fulmen.operators.frequencies import COUNTS_BY, TOP_K
 from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD
 from fulmen.operators.node import Node
