@@ -1,6 +1,6 @@
 """The parts of a datetime, against zoneinfo and Polars, around the changes of awkward clocks."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 from functools import cache
 from zoneinfo import ZoneInfo
 
@@ -78,6 +78,12 @@ def test_floor_is_like_polars(zone, year, every):
         ("2026-01-07T12:00Z", "7d", None, "2026-01-01T00:00Z"),
         ("1969-12-31T23:59:59.999999Z", "1h", None, "1969-12-31T23:00Z"),
         ("2026-01-01T12:00Z", "1h", "Asia/Kathmandu", "2026-01-01T11:15Z"),
+        ("2026-07-01T23:00Z", "1d", "+02:00", "2026-07-02T00:00+02:00"),
+        ("2026-07-01T03:00Z", "1d", "-0330", "2026-06-30T00:00-03:30"),
+        ("2026-07-01T12:00Z", "1d", ZoneInfo("CET"), "2026-07-01T00:00+02:00"),
+        # Whatever its name, this one has no summer time.
+        ("2026-07-01T12:00Z", "1d", timezone(timedelta(hours=1), "CET"), "2026-07-01T00:00+01:00"),
+        ("2026-07-01T12:00Z", "1d", "+00:00", "2026-07-01T00:00Z"),
         # 02:00 was skipped, so the period starts when the clock reaches 03:00.
         ("2021-03-14T03:30-04:00", "2h", "America/New_York", "2021-03-14T03:00-04:00"),
         # Here 02:45 became 03:45, so the hour that would have started at 03:00 starts then.

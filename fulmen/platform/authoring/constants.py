@@ -36,7 +36,7 @@ _TYPES: dict[object, DType] = {
     datetime: DType.DATETIME,
 }
 _UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
-_PRINTED_EXPRESSION = re.compile(r"<\S+ expression: .+>")
+_PRINTED_EXPRESSION = re.compile(r"<(\S+ expression|feature \S+): .+>")
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
 
 
