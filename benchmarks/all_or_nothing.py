@@ -24,7 +24,8 @@ def release_together(stores, files):
     settings, workers = stores.settings, LocalWorkers()
     selection = load_selection(settings, files, workers)
     with stores.registry.read() as registry:
-        verdict = judge(selection, registry, Options(), files=definition_files(settings.root), settings=settings)
+        every = definition_files(settings.root)
+        verdict = judge(selection, registry, Options(), files=every, settings=settings, is_purged=stores.is_purged)
     if failed := set(verdict.report.rejected) or _failed_on_data(stores, workers, verdict):
         return failed
     with stores.registry.write() as registry:

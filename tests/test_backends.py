@@ -16,7 +16,7 @@ from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog import Part
 from fulmen.platform.eventlog.compaction import compact
-from fulmen.platform.eventlog.removal import end_erasure, erase, purge
+from fulmen.platform.eventlog.removal import erase, purge
 from fulmen.platform.grouping import CHUNK_ROWS
 from fulmen.platform.online.checking import check
 from fulmen.platform.online.heads import LONG_HISTORY_CHUNKS, TAIL_ROWS
@@ -190,7 +190,6 @@ def test_erased_and_purged_rows_leave_no_bytes_in_a_store(request, online):
 
     erase(online.log, "events", {"user": pa.scalar("forgotten")})
     online.catch_up(source)
-    end_erasure(online.log, "events")
     purge(online.log, source, delay=0)
     online.catch_up(source)
     trim(online.store, online.log, "events")

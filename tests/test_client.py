@@ -181,7 +181,7 @@ def test_metrics_count_requests_and_name_no_feature(server, client):
     wait_until(lambda: [value(name, **labels) - 1 for name, labels in counted] == before)
     assert value("fulmen_plan_info", plan=result.plan, replica="tested") == value("fulmen_live_release") == 1
     assert value("fulmen_queue_stage_seconds", stage="total") > 0
-    assert value("fulmen_scrape_up") == 2
+    assert value("fulmen_scrape_up") == 3
     assert "on_phone" not in server.get("/metrics").text
 
 

@@ -7,7 +7,7 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.release.loading.definitions import SourceDefinition
 from fulmen.jobs.release.sources import settle_again, settle_source
-from fulmen.operators.types import TIME_MIN, DType
+from fulmen.operators.types import DAY, TIME_MIN, DType
 from fulmen.planner.chunks import TIME
 from fulmen.platform.eventlog.reshaping import reshape
 from fulmen.platform.registry import Place
@@ -92,13 +92,30 @@ def test_a_shortened_retention_needs_force_and_then_holds_on_both_paths(project)
     assert both_paths(project, day(10), strict=False) == {"recent": 1, "all_year": None, "unrelated": 2}
     assert "were purged" in project.engine().get({"user": "a"}, at=day(2)).errors["recent"]
 
+    # The first row, which is gone, was paid on day 9.
+    define(project, 'time="paid", keys=["user"], retention="3d"', long="3d")
+    assert 'rows were purged by "ts"' in project.release(force=True).rejected["recent"]
+    define(project, 'time="renamed", keys=["user"], retention="3d"', long="3d")
+    assert project.release("recent", force=True).released == ["recent"]
+    assert project.engine().get({"user": "a"}, at=day(10), features=["recent"]).to_dict() == {"recent": 1}
+
+
+def test_an_ingest_keeps_the_retention_and_path_that_its_checkout_leaves_out(make_project):
+    project = make_project("")
+    for options in ('keys=["user"], retention="3d", path="own"', 'keys=["user", "shop"]'):
+        define(project, f'time="ts", {options}')
+        project.ingest("orders", [{"user": "a", "shop": 1, "order": 1, "ts": day(0), "paid": None}])
+    with project._stores.registry.read() as registry:
+        source = registry.sources()["orders"]
+    assert (source.retention, source.path, source.keys) == (3 * DAY, "own", (("shop",), ("user",)))
+
 
 def settle(registered, *sources, **options):
     definitions = [SourceDefinition(one, "f.py", Place("f.py", line)) for line, one in enumerate(sources, 1)]
     return settle_source(definitions, registered, **options)
 
 
-WEEK = replace(EVENTS, retention=7 * 86_400_000_000)
+WEEK = replace(EVENTS, retention=7 * DAY)
 SEEN = replace(EVENTS, columns=EVENTS.columns | {INGESTED: DType.DATETIME}, available_at=INGESTED)
 
 

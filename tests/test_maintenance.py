@@ -1,11 +1,13 @@
 import gc
 import json
+import shlex
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -15,19 +17,21 @@ from typer.testing import CliRunner
 
 import fulmen as fm
 from fulmen.cli.app import app
+from fulmen.operators.types import DAY, DType
 from fulmen.planner.cache import Cached
 from fulmen.planner.chunks import TIME
 from fulmen.platform import request_log
-from fulmen.platform.eventlog import Part, compaction, removal, schema
-from fulmen.platform.maintenance import keep_level, upkeep
+from fulmen.platform.eventlog import Part, appending, compaction, removal, schema
+from fulmen.platform.ingest import Body, prepare
+from fulmen.platform.maintenance import erasure, keep_level, upkeep
 from fulmen.platform.maintenance.tidying import tidy
 from fulmen.platform.online import LmdbStore, levelling
 from fulmen.platform.online.files import Files
 from fulmen.platform.online.layout import index_keys
 from fulmen.platform.stores import Stores
+from tests.servers import wait_until
 from tests.storage import EVENTS, Storage, events, rows_of
 
-DAY = 86_400_000_000
 SECRET = "forget-me-7f3a"
 BOTH_KEYS = replace(EVENTS, keys=((), ("user",), ("value",)), id="value")
 
@@ -60,13 +64,6 @@ def holding(folder, text):
         if text.encode() in path.read_bytes()
         or (path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict()))
     ]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @contextmanager
@@ -244,9 +241,14 @@ def test_an_erase_leaves_no_byte_behind_while_readers_and_writers_go_on(tmp_path
     assert stored.add([SECRET, "other"], [0, 1], [0, 1]).rows == 1
 
 
+def die(*_):
+    raise KeyboardInterrupt
+
+
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
+        (erasure, "conform"),
         (removal, "_filtered"),
         (removal, "_sweep_entity"),
         (levelling, "_feed"),
@@ -255,18 +257,63 @@ def test_an_erase_leaves_no_byte_behind_while_readers_and_writers_go_on(tmp_path
     ],
 )
 def test_an_erase_that_is_cut_short_is_reported_and_can_be_finished(tmp_path, monkeypatch, owner, step):
-    def die(*_):
-        raise KeyboardInterrupt
-
     stored = with_secret(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(owner, step, die)
         with pytest.raises(KeyboardInterrupt):
             stored.project.erase("events", user=SECRET)
     assert len(stored.served(SECRET)) in (0, 1001)
-    assert "An erase of events by user has not finished" in stored.project.doctor().problems[0]
+    unfinished = f"An erase has not finished. Run `fulmen erase events user={SECRET}` again."
+    assert stored.project.doctor().problems[0] == unfinished
+    stored.project.erase("events", user="another")
+    assert stored.project.doctor().problems == [unfinished]
     stored.project.erase("events", {"user": SECRET})
     assert_erased(stored)
+
+
+def test_the_commands_that_the_doctor_names_finish_erasures_of_any_value_from_a_source_without_rows(
+    tmp_path, monkeypatch
+):
+    stored = Registered(tmp_path, replace(EVENTS, columns=EVENTS.columns | {"new": DType.BOOL, "price": DType.FLOAT}))
+    with monkeypatch.context() as patch:
+        patch.setattr(request_log, "erase", die)
+        for entity in ({"user": "it's a=b"}, {"value": -7, "new": True, "price": 0.1, "ts": "2025-01-01T01:00+01:00"}):
+            with pytest.raises(KeyboardInterrupt):
+                stored.project.erase("events", entity)
+    for left in (2, 1):
+        problems = stored.project.doctor().problems
+        assert len(problems) == left
+        assert stored.command(*shlex.split(problems[0].split("`")[1])[1:]).exit_code == 0
+    assert stored.project.doctor().problems == []
+
+
+def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(tmp_path, monkeypatch, quickly):
+    stored, rows = Registered(tmp_path), events(["a"], [1], [1])
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    monkeypatch.setattr(compaction, "_RECEIPTS_AT_ONCE", 1)
+
+    def post(key, days_ago=0):
+        body = Body(b'[{"user": "a", "value": 1, "ts": "2025-01-01"}]', "application/json", 1000)
+        with days_back(days_ago):
+            return stored.log.append(EVENTS, [prepare(EVENTS, body, idempotency_key=key).part]).rows
+
+    @contextmanager
+    def days_back(days):
+        with monkeypatch.context() as patch:
+            patch.setattr(appending, "time", SimpleNamespace(time_ns=lambda: time.time_ns() - int(days * DAY * 1000)))
+            yield
+
+    def load():
+        return stored.ingest(rows, idempotency_key="own").rows + stored.ingest(tmp_path / "rows.parquet").rows
+
+    with days_back(1000):
+        assert load() == 2
+    assert post("older", 8) + post("old", 7.1) + post("recent", 6.9) == 3
+    stored.project.compact()
+    assert (load(), post("recent"), post("old"), post("older", 8)) == (0, 0, 1, 1)
+    with kept_level(stored.stores):
+        wait_until(lambda: not stored.log.has_receipt("events", "key:older"))
+    assert post("old") == 0
 
 
 def test_an_erase_strikes_the_entity_out_of_a_rejection(make_project):

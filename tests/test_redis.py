@@ -18,6 +18,7 @@ from fulmen.platform.eventlog.removal import erase
 from fulmen.platform.maintenance import keep_level_for
 from fulmen.platform.online.checking import check
 from fulmen.platform.online.heads import TAIL_ROWS
+from fulmen.platform.online.levelling import lag_seconds
 from fulmen.platform.online.redis import scripts
 from fulmen.platform.online.redis.address import read_address
 from fulmen.platform.online.redis.link import Link
@@ -220,14 +221,22 @@ def test_an_evicting_policy_is_refused_and_evicted_keys_are_not_zeros(redis_serv
     assert single.served(*users) == [[1]] * len(users)
 
 
-def test_a_full_server_takes_no_batch_and_goes_on_serving(redis_server, single):
+def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_server, single, monkeypatch):
+    monkeypatch.setattr("fulmen.platform.maintenance.upkeep.LOOK_SECONDS", 0.02)
+    with single.stores.registry.write() as registry:
+        registry.add_sources([EVENTS])
     single.ingest(batch(1))
+    assert lag_seconds(single.store, single.log, "events") == 0
+    started = time.time()
     with configured(redis_server, maxmemory=1):
         with pytest.raises(fm.StorageError, match="raise its maxmemory"):
             single.ingest(batch(2))
+        owner = threading.Event()
+        keep_level_for(owner, single.stores)
         assert single.batches() == [1]
-    single.catch_up()
-    assert single.batches() == [1, 2]
+        assert 0 < lag_seconds(single.store, single.log, "events") <= time.time() - started
+    wait_until(lambda: single.batches() == [1, 2])
+    assert lag_seconds(single.store, single.log, "events") == 0
 
 
 def test_a_slot_that_moves_is_not_ready_and_then_found_at_its_new_node(redis_cluster_server, cluster):

@@ -77,6 +77,7 @@ def test_a_key_counts_once_and_refuses_another_body(client):
     assert total(client, user) == 1
     assert samples(client, "fulmen_ingested_rows_total", source="events")[0].value == before + 1
     assert samples(client, "fulmen_source_age_seconds", source="events")[0].value > 86_400
+    assert samples(client, "fulmen_source_lag_seconds", source="events")[0].value == 0
 
 
 def test_a_source_that_no_feature_reads_takes_rows_and_drops_repeated_ids(client):

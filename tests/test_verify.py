@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import fulmen as fm
 from fulmen.cli.app import app
+from fulmen.platform import request_log
 from fulmen.platform.request_log import RequestLog
 from fulmen.serve.bodies import Query
 from fulmen.serve.request_log import RequestSampler
@@ -166,6 +167,24 @@ def test_an_erased_entity_leaves_the_log_written_or_not(server):
     kept = [row for file in RequestLog(project.settings).files() for row in pq.read_table(file.path).to_pylist()]
     assert sorted(str(row.get("request.viewer") or row["values.candidates.int"]) for row in kept) == ["1", "[3]"]
     assert project.verify().mismatched == []
+
+
+def test_two_erasures_that_meet_at_a_file_both_hold(server, monkeypatch):
+    for viewer in (1, 2, 3):
+        server.ask(50, features=["count"], viewer=viewer)
+    server.sampler.flush()
+    stores, read = server.project._stores, RequestLog.read
+
+    def read_and_be_overtaken(log, file):
+        monkeypatch.setattr(RequestLog, "read", read)
+        found = read(log, file)
+        assert request_log.erase(stores, "user", 2) == 1
+        return found
+
+    monkeypatch.setattr(RequestLog, "read", read_and_be_overtaken)
+    assert request_log.erase(stores, "user", 1) == 1
+    (file,) = RequestLog(stores.settings).files()
+    assert pq.read_table(file.path)["request.viewer"].to_pylist() == [3]
 
 
 def test_the_log_keeps_to_its_size_and_its_share(server):

@@ -2,7 +2,8 @@
 
 Whoever can commit a release can therefore see every replica, however it was deployed, and no port is opened for it.
 The tables hold nothing that lasts. They stand outside the registry's schema, so that no replica waits for its writers.
-All times are the database's.
+Its format number covers them all the same, since every replica and command checks that first: to change them, raise it
+and drop them in the migration. All times are the database's.
 """
 
 from collections.abc import Collection, Iterator, Mapping

@@ -72,6 +72,11 @@ class Stores:
         has_manifest = self.settings.registry_url is not None or (self.settings.data_dir / "log").exists()
         return has_manifest and self.log.position() > 0
 
+    def is_purged(self, source: str) -> bool:
+        """Whether some of its rows have been purged, or are about to be."""
+        contents = self.log.contents(source) if self.has_rows() else None
+        return contents is not None and contents.purged_before is not None
+
     def plan(self) -> "Plan":
         """All live features and models, merged."""
         return self._load_plan(None, None, ())[0]

@@ -13,6 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from fulmen.operators.types import SECOND
+from fulmen.platform.online.levelling import lag_seconds
 from fulmen.platform.registry.records import OPEN_STATES
 from fulmen.platform.stores import Stores
 from fulmen.serve.peers import Peers
@@ -30,7 +31,11 @@ class Scraper:
 
     def __init__(self, stores: Stores, own: Callable[[], list[Metric]], peers: Peers | None) -> None:
         self._own = own
-        self._readers = {"queue": partial(_queue, stores), "sources": partial(_sources, stores)}
+        self._readers = {
+            "queue": partial(_queue, stores),
+            "sources": partial(_sources, stores),
+            "online": partial(_online, stores),
+        }
         if peers is not None:
             self._readers["replicas"] = partial(_replicas, peers)
         self._threads = ThreadPoolExecutor(len(self._readers), "fulmen-metrics")
@@ -114,6 +119,11 @@ def _sources(stores: Stores) -> list[Metric]:
         if contents is not None and contents.newest is not None:
             ages[name] = now - contents.newest / SECOND
     return [_gauge("fulmen_source_age_seconds", "How old the source's newest row is, by its time.", "source", ages)]
+
+
+def _online(stores: Stores) -> list[Metric]:
+    lags = {name: lag_seconds(stores.online, stores.log, name) for name in stores.log.all_contents()}
+    return [_gauge("fulmen_source_lag_seconds", "How long stored rows have waited to be served.", "source", lags)]
 
 
 def _gauge(name: str, documentation: str, label: str, values: Mapping[str, float]) -> Metric:

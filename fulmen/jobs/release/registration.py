@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fulmen.errors import DefinitionError, NotFoundError, suggestion
 from fulmen.jobs.release.loading.definitions import Definitions, SourceDefinition
@@ -47,8 +47,9 @@ class FoundSource:
             settled = settle_again(self.source, registered, self.declarations[0].file)
             if settled.disputes:
                 raise DefinitionError(settled.disputes[0].cause)
-            if settled.source is not None and settled.source != registered:
-                writing.add_sources([settled.source])
+            source = _taking_nothing(settled.source, registered)
+            if source is not None and source != registered:
+                writing.add_sources([source])
 
 
 class SourceFinder:
@@ -107,4 +108,12 @@ def _settled(declarations: Sequence[SourceDefinition], registered: Source | None
     disputed = [dispute.definition.source for dispute in settlement.disputes]
     if disputed and all(declaration.source in disputed for declaration in declarations):
         raise DefinitionError(settlement.disputes[0].cause)
-    return settlement.source
+    return _taking_nothing(settlement.source, registered)
+
+
+def _taking_nothing(source: Source | None, registered: Source | None) -> Source | None:
+    """Only a release takes away a retention or a path: an ingest may come from a checkout that never had them."""
+    if source is None or registered is None:
+        return source
+    retention = registered.retention if source.retention is None else source.retention
+    return replace(source, retention=retention, path=source.path or registered.path)

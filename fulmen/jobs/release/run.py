@@ -129,7 +129,8 @@ def _judge(stores: Stores, workers: Workers, targets: Sequence[Target], options:
     settings = stores.settings
     selection = load_selection(settings, targets, workers)
     with stores.registry.read() as registry:
-        return judge(selection, registry, options, files=definition_files(settings.root), settings=settings)
+        files = definition_files(settings.root)
+        return judge(selection, registry, options, files=files, settings=settings, is_purged=stores.is_purged)
 
 
 def _require_room(registry: Reading, new: int, most: int) -> None:

@@ -50,6 +50,7 @@ def settle_source(
     *,
     force: bool = False,
     touched: Touched | None = None,
+    is_purged: Callable[[str], bool] = lambda name: False,
 ) -> Settlement:
     """What is registered wins, unless forced. Between two declarations neither does: rows would make a guess final."""
     distinct: list[SourceDefinition] = []
@@ -57,7 +58,7 @@ def settle_source(
         if all(definition.source != other.source for other in distinct):
             distinct.append(definition)
 
-    disputes = list(_shape_disputes(distinct, registered, force, touched))
+    disputes = list(_shape_disputes(distinct, registered, force, touched, is_purged))
     fitting = [one for one in distinct if all(dispute.definition is not one for dispute in disputes)]
     if not fitting:
         return Settlement(registered, disputes)
@@ -115,13 +116,34 @@ def _shape(source: Source) -> str:
 
 
 def _shape_disputes(
-    definitions: Sequence[SourceDefinition], registered: Source | None, force: bool, touched: Touched | None
+    definitions: Sequence[SourceDefinition],
+    registered: Source | None,
+    force: bool,
+    touched: Touched | None,
+    is_purged: Callable[[str], bool],
 ) -> Iterator[Dispute]:
     for definition in definitions:
-        if cause := _shape_fault(definition, definitions, registered, force, touched) or _path_fault(
-            definition, definitions
-        ):
+        cause = (
+            _retiming_fault(definition, registered, is_purged)
+            or _shape_fault(definition, definitions, registered, force, touched)
+            or _path_fault(definition, definitions)
+        )
+        if cause:
             yield Dispute(definition, None, cause)
+
+
+def _retiming_fault(
+    definition: SourceDefinition, registered: Source | None, is_purged: Callable[[str], bool]
+) -> str | None:
+    """A column that no row has had is safe: every row, purged or not, keeps its time."""
+    source = definition.source
+    if registered is None or source.time not in registered.columns or not is_purged(source.name):
+        return None
+    return (
+        f'{source.name} is declared with time="{source.time}" at {definition.place}, but rows were purged by '
+        f'"{registered.time}", and any window over "{source.time}" might lack some of them. Put the time back, or '
+        "declare a source with a new name and ingest into that."
+    )
 
 
 def _shape_fault(

@@ -1,7 +1,7 @@
 """The checks that need no data: a config loads, and reads only sources and fields that stand."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from fulmen.errors import ConfigError
@@ -38,12 +38,13 @@ class Validator:
         fields: Mapping[str, RequestField],
         force: bool,
         touched: Touched,
+        is_purged: Callable[[str], bool],
     ) -> None:
         by_name: dict[str, list[SourceDefinition]] = defaultdict(list)
         for definition in definitions.sources:
             by_name[definition.source.name].append(definition)
         self.settlements = {
-            name: settle_source(group, sources.get(name), force=force, touched=touched)
+            name: settle_source(group, sources.get(name), force=force, touched=touched, is_purged=is_purged)
             for name, group in by_name.items()
         }
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -77,7 +77,13 @@ class _Sorted:
 
 @collector_paused()
 def judge(
-    selection: Selection, registry: Reading, options: Options, *, files: Collection[str], settings: Settings
+    selection: Selection,
+    registry: Reading,
+    options: Options,
+    *,
+    files: Collection[str],
+    settings: Settings,
+    is_purged: Callable[[str], bool],
 ) -> Verdict:
     """`files` is every definition file of the project, loaded or not."""
     by_name: dict[str, list[FeatureDefinition]] = defaultdict(list)
@@ -95,7 +101,7 @@ def judge(
         touched[old.name] = touched_by(registry, old, new)
         return touched[old.name]
 
-    validator = Validator(selection.definitions, registered, registry.request_fields(), options.force, touch)
+    validator = Validator(selection.definitions, registered, registry.request_fields(), options.force, touch, is_purged)
     changes, nodes = _feature_changes(found, validator, registry, settings)
     _refuse_missing_holdouts(found, settings.root)
     changes += _model_changes(found, selected, changes, history, registry)

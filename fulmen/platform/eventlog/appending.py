@@ -64,6 +64,7 @@ def _commit(
     values = _ids_at(draft.folder, source, files, [row for rows in examples for row in rows])
     files = _without(draft, source, files, skipped, repeats)
 
+    now = time.time_ns() // 1000
     outcomes, receipts = [], dict[str, Receipt]()
     for part, was, span, shown in zip(parts, known, spans, examples, strict=True):
         if was is not None:
@@ -73,10 +74,11 @@ def _commit(
         rows, differ = span[1] - span[0] - (end - first), int(repeats.differs[first:end].sum())
         outcomes.append(PartOutcome(True, rows, end - first, differ, [values[row] for row in shown], rows))
         if part.receipt is not None:
-            receipts[part.receipt] = Receipt(_digest(part), rows)
+            expires_at = None if part.receipt_lifetime is None else now + part.receipt_lifetime
+            receipts[part.receipt] = Receipt(_digest(part), rows, expires_at)
     manifest.add_receipts(source.name, receipts)
     if files:
-        _list(manifest, source, contents, files)
+        _list(manifest, source, contents, files, now)
     draft.keep(manifest, files)
     return Appended(outcomes)
 
@@ -176,16 +178,16 @@ def _without(
     return kept_files
 
 
-def _list(manifest: Transaction, source: Source, contents: Contents | None, files: list[LogFile]) -> None:
+def _list(manifest: Transaction, source: Source, contents: Contents | None, files: list[LogFile], now: int) -> None:
     """Numbers the files' rows on from the log's position."""
-    now, first = time.time_ns() // 1000, manifest.head.position + 1
+    first = manifest.head.position + 1
     numbered = [
         replace(file, first_sequence=first + start, last_sequence=first + start + file.rows - 1, ingested_at=now)
         for start, file in _placed(files)
     ]
     batch = Batch(uuid.uuid4().hex, numbered[-1].last_sequence)
     manifest.add_files(source.name, numbered)
-    manifest.add_batch(source.name, batch)
+    manifest.add_batch(source.name, batch, now)
     contents = widened(contents or Contents(source.name, source.time, source.columns, batch, source.id), source)
     times = [moment for moment in (contents.newest, *(file.max_time for file in files)) if moment is not None]
     rows = contents.rows + sum(file.rows for file in files)

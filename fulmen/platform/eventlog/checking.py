@@ -38,14 +38,15 @@ def check_files(log: EventLog, source: str) -> list[str]:
         for entries in ids.in_shares():
             with log.manifest.transaction() as manifest:
                 now = manifest.contents(source)
-                if now is not None and (now.generation, now.dropped_before) == (
-                    contents.generation,
-                    contents.dropped_before,
-                ):
+                if now is not None and _has_lost_no_rows(contents, now):
                     missing += IdIndex(manifest.connection, source).count_missing(entries)
     if missing:
         faults.append(f"The manifest lacks {missing:,} of the ids of {source}, so their repeats would count again.")
     return faults
+
+
+def _has_lost_no_rows(before: Contents, now: Contents) -> bool:
+    return (now.generation, now.dropped_before) == (before.generation, before.dropped_before)
 
 
 def _compare(file: LogFile, rows: pa.Table, contents: Contents) -> None:

@@ -1,4 +1,4 @@
-"""Merges small files. Rows keep their sequence numbers, so any position can still be read exactly."""
+"""Keeps the log small: merges files, and clears out orphans and expired receipts. Every position reads as before."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ _MOST_FILES = 1024
 _BATCHES_KEPT = 100_000
 #: No writer is expected to take longer from its first file to its commit.
 _ORPHAN_SECONDS = 24 * 3600
+#: Writers wait while this many are deleted.
+_RECEIPTS_AT_ONCE = 5000
 
 
 def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
@@ -74,6 +76,17 @@ def remove_orphans(log: EventLog) -> int:
     oldest = time.time() - _ORPHAN_SECONDS
     unlisted = unlisted_files(log.manifest, log.folder)
     return sweep(log.manifest, log.folder, [path for path, written in unlisted.items() if written < oldest])
+
+
+def forget_expired_receipts(log: EventLog) -> None:
+    now = time.time_ns() // 1000
+    while True:
+        with log.manifest.transaction() as manifest:
+            last = manifest.last_expiry(now, _RECEIPTS_AT_ONCE)
+        if last is None:
+            return
+        with log.manifest.transaction(write=True) as manifest:
+            manifest.forget_receipts(last)
 
 
 def claim_maintenance(log: EventLog, seconds: float) -> bool:

@@ -164,7 +164,7 @@ class EventLog:
             if now is None or any(other.path == file.path for other in successors):
                 return False
         waiting.extendleft(reversed(successors))
-        known = max(since, INT_MIN if contents.purged_before is None else contents.purged_before)
+        known = max(since, contents.whole_since)
         if not (now.time == contents.time and (now.dropped_before is None or now.dropped_before <= known)):
             raise StorageError(f"Rows of {contents.source} were purged or retimed while they were read. Try again.")
         return True
@@ -193,6 +193,6 @@ def _schema(columns: Mapping[str, DType]) -> pa.Schema:
 
 
 def _times(file: LogFile) -> tuple[int, int]:
-    return (
-        (STATIC_TIME, STATIC_TIME) if file.min_time is None or file.max_time is None else (file.min_time, file.max_time)
-    )
+    if file.min_time is None or file.max_time is None:
+        return STATIC_TIME, STATIC_TIME
+    return file.min_time, file.max_time

@@ -1,9 +1,9 @@
 """The manifest's transactions. A Parquet file is part of the log only while it is listed here."""
 
 import hashlib
+import json
 import secrets
 import sqlite3
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,11 +15,11 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, DType
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.database import Database
-from fulmen.platform.eventlog.records import Batch, Contents, LogFile
+from fulmen.platform.eventlog.records import Batch, Contents, Erasure, LogFile
 
 _HASH_BYTES = 16
 
-_files, _batches, _receipts = schema.files.c, schema.batches.c, schema.receipts.c
+_files, _batches, _receipts, _erasures = schema.files.c, schema.batches.c, schema.receipts.c, schema.erasures.c
 _NAME = sa.bindparam("name", type_=sa.Text)
 
 # Those of an append are built once, since building a statement costs more than running it.
@@ -29,7 +29,7 @@ _CONTENTS = sa.select(schema.sources).where(schema.sources.c.source == _NAME)
 _SET_CONTENTS = schema.sources.update().where(schema.sources.c.source == _NAME)
 _ADD_BATCH, _ADD_FILES, _ADD_RECEIPTS = schema.batches.insert(), schema.files.insert(), schema.receipts.insert()
 _BATCH = sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
-_RECEIPT = sa.select(_receipts.digest, _receipts.rows).where(
+_RECEIPT = sa.select(_receipts.digest, _receipts.rows, _receipts.expires_at).where(
     _receipts.source == _NAME, _receipts.receipt == sa.bindparam("hash")
 )
 _FILES = (
@@ -43,6 +43,7 @@ _FILES = (
 class Receipt(NamedTuple):
     digest: bytes | None
     rows: int
+    expires_at: int | None = None
 
 
 def hashed(text: str) -> bytes:
@@ -85,8 +86,14 @@ class Transaction:
         oldest = self.connection.scalar(sa.select(sa.func.min(_batches.last_sequence)).filter_by(source=source))
         return oldest is not None and batch.last_sequence < oldest
 
-    def add_batch(self, source: str, batch: Batch) -> None:
-        self.connection.execute(_ADD_BATCH, {"source": source, "last_sequence": batch.last_sequence, "id": batch.id})
+    def next_commit_time(self, source: str, position: int) -> int | None:
+        """When the source's first batch after a position was committed. None if there is none."""
+        later = sa.select(_batches.committed_at).where(_batches.source == source, _batches.last_sequence > position)
+        moment: int | None = self.connection.scalar(later.order_by(_batches.last_sequence).limit(1))
+        return moment
+
+    def add_batch(self, source: str, batch: Batch, now: int) -> None:
+        self.connection.execute(_ADD_BATCH, vars(batch) | {"source": source, "committed_at": now})
         self.set_head(position=batch.last_sequence)
 
     def forget_batches(self, source: str, keep: int) -> None:
@@ -104,9 +111,30 @@ class Transaction:
 
     def add_receipts(self, source: str, receipts: dict[str, Receipt]) -> None:
         if receipts:
-            shared = {"source": source, "taken_at": time.time_ns() // 1000}
-            rows = [shared | {"receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
+            rows = [{"source": source, "receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
             self.connection.execute(_ADD_RECEIPTS, rows)
+
+    def last_expiry(self, now: int, most: int) -> int | None:
+        """The latest expiry among the `most` receipts that expired first. None if none has."""
+        expired = sa.select(_receipts.expires_at).where(_receipts.expires_at <= now)
+        oldest = expired.order_by(_receipts.expires_at).limit(most).subquery()
+        last: int | None = self.connection.scalar(sa.select(sa.func.max(oldest.c.expires_at)))
+        return last
+
+    def forget_receipts(self, expired_by: int) -> None:
+        self.connection.execute(schema.receipts.delete().where(_receipts.expires_at <= expired_by))
+
+    def unfinished_erasures(self) -> list[Erasure]:
+        stored = sa.select(_erasures.source, _erasures.entity).order_by(_erasures.source, _erasures.entity)
+        return [Erasure(source, json.loads(entity)) for source, entity in self.connection.execute(stored)]
+
+    def add_erasure(self, erasure: Erasure) -> None:
+        # The same one may have been begun before.
+        self.drop_erasure(erasure)
+        self.connection.execute(schema.erasures.insert(), _erasure_row(erasure))
+
+    def drop_erasure(self, erasure: Erasure) -> None:
+        self.connection.execute(schema.erasures.delete().where(_erasures.id == _erasure_row(erasure)["id"]))
 
     def files(self, source: str, after: int = 0, position: int = INT_MAX) -> list[LogFile]:
         files = []
@@ -136,6 +164,11 @@ def _contents(row: dict[str, Any]) -> Contents:
     latest = Batch(row.pop("batch"), row.pop("last_sequence"))
     columns = {name: DType(kind) for name, kind in row.pop("columns").items()}
     return Contents(latest=latest, columns=columns, **row)
+
+
+def _erasure_row(erasure: Erasure) -> dict[str, Any]:
+    entity = json.dumps(erasure.entity, sort_keys=True)
+    return {"id": hashed(json.dumps([erasure.source, entity])), "source": erasure.source, "entity": entity}
 
 
 class Manifest:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from fulmen.errors import InputError
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MIN, DType
 from fulmen.platform.source import Source
 
 MOST_EXAMPLES = 10
@@ -23,6 +23,8 @@ class Part:
     receipt: str | None = None
     #: Of the content. A known receipt with another digest is a conflict.
     digest: str | None = None
+    #: In microseconds, for how long at least the receipt is remembered. None is for ever.
+    receipt_lifetime: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,13 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Erasure:
+    source: str
+    #: By column, each value as it would be written on the command line.
+    entity: dict[str, str]
+
+
+@dataclass(frozen=True)
 class LogFile:
     #: Relative to the log, with forward slashes.
     path: str
@@ -112,8 +121,11 @@ class Contents:
     purged_at: int | None = None
     #: What `purged_before` was when rows were last removed.
     dropped_before: int | None = None
-    #: The column of an erasure that has begun and not ended.
-    erasing: str | None = None
+
+    @property
+    def whole_since(self) -> int:
+        """`purged_before`, in a form that can be compared with any time."""
+        return INT_MIN if self.purged_before is None else self.purged_before
 
     def has_shape_of(self, source: Source) -> bool:
         return (self.time, self.id) == (source.time, source.id)

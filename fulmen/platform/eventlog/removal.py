@@ -1,8 +1,8 @@
 """Takes rows out of the log: those past their retention, and those of an entity that is erased."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
 
@@ -10,18 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import INT_MIN
+from fulmen.operators.types import DAY, HOUR, INT_MIN
 from fulmen.platform.eventlog.draft import Draft, drafting, sweep, unlisted_files
 from fulmen.platform.eventlog.folder import folder_of
 from fulmen.platform.eventlog.ids import BatchIds, IdIndex
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Transaction, new_generation
-from fulmen.platform.eventlog.records import Contents, LogFile
+from fulmen.platform.eventlog.records import Contents, Erasure, LogFile
 from fulmen.platform.source import Source
 
-_DAY = 86_400_000_000
 #: From announcing a purge to removing its rows, so that a backfill under way can finish.
-PURGE_DELAY = 3_600_000_000
+PURGE_DELAY = HOUR
 _WRITE_SECONDS = 2
 
 #: Which of some rows go, as a mask. None if that is none of them.
@@ -39,17 +38,17 @@ def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
     horizon = INT_MIN
     if source.retention is not None and contents.newest is not None:
         # From the newest row, so that history loaded long afterwards is not all past its time.
-        horizon = (min(now, contents.newest) - source.retention - _DAY) // _DAY * _DAY
-    if contents.purged_before not in (None, contents.dropped_before) and horizon < _cut(contents):
+        horizon = (min(now, contents.newest) - source.retention - DAY) // DAY * DAY
+    if contents.purged_before not in (None, contents.dropped_before) and horizon < contents.whole_since:
         contents = _call_off(log, contents)
-    if oldest < horizon and _cut(contents) < horizon:
+    if oldest < horizon and contents.whole_since < horizon:
         contents = _announce(log, contents, horizon, now)
     before, column = contents.purged_before, contents.time
     if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
         return 0
 
     def finish(latest: Contents) -> Contents:
-        if _cut(latest) < before:
+        if latest.whole_since < before:
             raise StorageError(f"The retention of {source.name} was lengthened during a purge. Nothing was removed.")
         is_further = latest.dropped_before is None or latest.dropped_before < before
         return replace(latest, dropped_before=before) if is_further else latest
@@ -58,10 +57,6 @@ def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
         return pc.less(rows[column].cast(pa.int64()), before)
 
     return _remove(log, contents, lambda file: file.min_time is not None and file.min_time < before, test, finish)
-
-
-def _cut(contents: Contents) -> int:
-    return INT_MIN if contents.purged_before is None else contents.purged_before
 
 
 def _call_off(log: EventLog, seen: Contents) -> Contents:
@@ -76,14 +71,25 @@ def _call_off(log: EventLog, seen: Contents) -> Contents:
 def _announce(log: EventLog, seen: Contents, horizon: int, now: int) -> Contents:
     with log.manifest.transaction(write=True) as manifest:
         contents = _still(manifest, seen)
-        if _cut(contents) < horizon:
+        if contents.whole_since < horizon:
             contents = replace(contents, purged_before=horizon, purged_at=now)
             manifest.put_contents(contents)
     return contents
 
 
+@contextmanager
+def erasing(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> Iterator[None]:
+    """The manifest lists the erasure as unfinished until a block for the same source and entity has ended well."""
+    erasure = Erasure(source, {name: str(value.as_py()) for name, value in entity.items()})
+    with log.manifest.transaction(write=True) as manifest:
+        manifest.add_erasure(erasure)
+    yield
+    with log.manifest.transaction(write=True) as manifest:
+        manifest.drop_erasure(erasure)
+
+
 def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
-    """Removes, all at once, the rows that have all these values, and returns how many. `end_erasure` must follow."""
+    """Removes, all at once, the rows that have all these values, and returns how many."""
 
     def test(rows: pa.Table) -> pa.ChunkedArray | None:
         if not set(entity) <= set(rows.column_names):
@@ -94,10 +100,7 @@ def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
         # Even if no row was found: the online store may hold some that the log has already purged.
         return replace(latest, generation=new_generation())
 
-    with log.manifest.transaction(write=True) as manifest:
-        contents = manifest.contents(source)
-        if contents is not None:
-            manifest.put_contents(replace(contents, erasing=", ".join(entity)))
+    contents = log.contents(source)
     erased = 0 if contents is None else _remove(log, contents, _holding(log, entity, test), test, finish)
     _sweep_entity(log, source, entity, test)
     return erased
@@ -106,13 +109,6 @@ def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
 def count_erasure(log: EventLog) -> None:
     with log.manifest.transaction(write=True) as manifest:
         manifest.set_head(erasures=manifest.head.erasures + 1)
-
-
-def end_erasure(log: EventLog, source: str) -> None:
-    """Records that the other stores have followed."""
-    with log.manifest.transaction(write=True) as manifest:
-        if (contents := manifest.contents(source)) is not None:
-            manifest.put_contents(replace(contents, erasing=None))
 
 
 def _holding(log: EventLog, entity: Mapping[str, pa.Scalar], test: _Test) -> Callable[[LogFile], bool]:

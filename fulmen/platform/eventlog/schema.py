@@ -1,4 +1,8 @@
-"""The manifest's tables. They hold no value of any row but times: ids and receipts are hashed."""
+"""The manifest's tables. Ids and receipts are hashed, so it holds no row's values but times and unfinished erasures.
+
+Every transaction reads the table `log` and refuses a newer `format`, so a migration also stops the older processes that
+are running. A later format has to keep that table's columns, or they would fail with a worse message.
+"""
 
 import sqlalchemy as sa
 
@@ -33,7 +37,16 @@ sources = sa.Table(
     sa.Column("purged_before", sa.BigInteger),
     sa.Column("purged_at", sa.BigInteger),
     sa.Column("dropped_before", sa.BigInteger),
-    sa.Column("erasing", sa.Text),
+)
+# Those that have begun and not ended.
+erasures = sa.Table(
+    "log_erasures",
+    tables,
+    # A hash of the two other columns, since a value may be too long for an index.
+    sa.Column("id", sa.LargeBinary, primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    # A JSON object of columns and their values as text.
+    sa.Column("entity", sa.Text, nullable=False),
 )
 batches = sa.Table(
     "log_batches",
@@ -41,6 +54,7 @@ batches = sa.Table(
     sa.Column("source", sa.Text, primary_key=True),
     sa.Column("last_sequence", sa.BigInteger, primary_key=True),
     sa.Column("id", sa.Text, nullable=False),
+    sa.Column("committed_at", sa.BigInteger, nullable=False),
 )
 files = sa.Table(
     "log_files",
@@ -61,8 +75,10 @@ receipts = sa.Table(
     sa.Column("source", sa.Text, primary_key=True),
     sa.Column("receipt", sa.LargeBinary, primary_key=True),
     sa.Column("digest", sa.LargeBinary),
-    sa.Column("taken_at", sa.BigInteger, nullable=False),
     sa.Column("rows", sa.BigInteger, nullable=False),
+    # Null for one that is kept for ever.
+    sa.Column("expires_at", sa.BigInteger),
+    sa.Index("log_receipts_by_expiry", "expires_at"),
     sqlite_with_rowid=False,
 )
 ids = sa.Table(

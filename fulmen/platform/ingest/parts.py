@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import InputError
+from fulmen.operators.types import DAY
 from fulmen.platform.eventlog import Part
 from fulmen.platform.ingest.body import Body, read_body
 from fulmen.platform.ingest.inputs import from_memory
@@ -21,6 +22,8 @@ from fulmen.platform.source import Source
 SetAside = Callable[[list[Reject]], None] | None
 
 _NO_OPTIONS = ReadOptions()
+#: Senders make a key for every batch, so these cannot be kept for ever.
+_HTTP_KEY_LIFETIME = 7 * DAY
 
 
 class SourceRows:
@@ -83,7 +86,8 @@ def prepare(
     part = Part(pa.concat_tables(tables) if tables else [])
     if idempotency_key is not None:
         digest = hashlib.sha256(data.content).hexdigest() if isinstance(data, Body) else _digest(tables)
-        part = Part(part.rows, key_receipt(idempotency_key), digest)
+        lifetime = _HTTP_KEY_LIFETIME if isinstance(data, Body) else None
+        part = Part(part.rows, key_receipt(idempotency_key), digest, lifetime)
     return Prepared(part, rows.ignored, rows.absent, list(rows.input.notes))
 
 

@@ -1,12 +1,13 @@
 """Checks the registry, the event log and the online store, each by itself and against the others."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from fulmen.errors import FulmenError
-from fulmen.platform.eventlog import Contents
+from fulmen.platform.eventlog import Contents, EventLog
 from fulmen.platform.eventlog.checking import check_files
 from fulmen.platform.eventlog.draft import unlisted_files
 from fulmen.platform.eventlog.reshaping import lags_behind
@@ -60,6 +61,7 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
         with reporting():
             problems += _registry_faults(stores, sources)
         log = stores.log
+        problems += _unfinished_erasures(log)
         if rebuild:
             with reporting():
                 conform(stores, sources.values())
@@ -83,6 +85,14 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
                 "were killed. They are never read, and are deleted after a day."
             )
     return DoctorReport(problems, notes, rows, rebuilt)
+
+
+def _unfinished_erasures(log: EventLog) -> Iterator[str]:
+    with log.manifest.transaction() as manifest:
+        erasures = manifest.unfinished_erasures()
+    for erasure in erasures:
+        words = shlex.join([erasure.source, *(f"{column}={value}" for column, value in erasure.entity.items())])
+        yield f"An erase has not finished. Run `fulmen erase {words}` again."
 
 
 def _merely_lags(stores: "Stores", source: Source, contents: Contents | None) -> bool:
@@ -114,17 +124,11 @@ def _disagreements(source: Source | None, contents: Contents | None) -> list[str
     if contents is None:
         return []
     name = contents.source
-    faults = []
-    if contents.erasing is not None:
-        faults.append(f"An erase of {name} by {contents.erasing} has not finished. Run the same `fulmen erase` again.")
     if source is None:
-        return [*faults, f"The event log has rows of {name}, which is not registered. Declare it, and release."]
+        return [f"The event log has rows of {name}, which is not registered. Declare it, and release."]
     if lags_behind(contents, source):
-        return [
-            *faults,
-            f"The rows of {name} are not yet under its new time, id or available_at. Run `fulmen compact`.",
-        ]
-    return faults + [
+        return [f"The rows of {name} are not yet under its new time, id or available_at. Run `fulmen compact`."]
+    return [
         f'Column "{column}" of {name} is stored as {contents.columns[column]} but registered as {dtype}.'
         for column, dtype in source.columns.items()
         if contents.columns.get(column, dtype) != dtype

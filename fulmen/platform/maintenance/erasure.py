@@ -33,14 +33,19 @@ class EraseReport:
 
 
 def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseReport:
-    from fulmen.platform import request_log, scratch
-
     sources = registered_sources(stores)
     if name not in sources:
         raise NotFoundError(f'There is no registered source "{name}".{suggestion(name, sources)}')
-    source, log, online = sources[name], stores.log, stores.online
+    source = sources[name]
     values = _read_entity(source, entity)
+    with removal.erasing(stores.log, name, values):
+        rows = _erase_rows(stores, source, values)
+        requests = _erase_traces(stores, values)
+    return EraseReport(name, rows, requests, _notes(source, sources, set(values)))
 
+
+def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> int:
+    log, online, name = stores.log, stores.online, source.name
     conform(stores, [source])
     rows = removal.erase(log, name, values)
     online.catch_up(log, [source])
@@ -50,8 +55,15 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
         writer.keep_only(None if state is None else state.space)
         writer.flush()
     online.scrub()
+    return rows
+
+
+def _erase_traces(stores: "Stores", values: Mapping[str, pa.Scalar]) -> int:
+    """From the places that quote rows or requests. Returns how many logged requests went."""
+    from fulmen.platform import request_log, scratch
+
     # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
-    removal.count_erasure(log)
+    removal.count_erasure(stores.log)
     requests = sum(request_log.erase(stores, column, value.as_py()) for column, value in values.items())
     with stores.registry.write(is_news=False) as registry:
         for value in values.values():
@@ -60,8 +72,7 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
     stores.registry.scrub()
     # A backfill that is still at work will fail on meeting the erasure, and then removes its own.
     scratch.remove_abandoned(stores.settings.data_dir / scratch.SCRATCH_FOLDER)
-    removal.end_erasure(log, name)
-    return EraseReport(name, rows, requests, _notes(source, sources, set(values)))
+    return requests
 
 
 def _read_entity(source: Source, entity: Mapping[str, object]) -> dict[str, pa.Scalar]:

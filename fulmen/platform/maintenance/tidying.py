@@ -71,6 +71,7 @@ def compact(stores: "Stores") -> CompactReport:
     conform(stores, sources.values())
     before = _count_files(stores)
     purged = {name: rows for name, source in sources.items() if (rows := tidy(stores, source, fully=True))}
+    compaction.forget_expired_receipts(stores.log)
     if purged:
         stores.online.scrub()
     return CompactReport(before, _count_files(stores), purged, compaction.remove_orphans(stores.log))

@@ -120,6 +120,7 @@ class _Keeper:
             with self._surviving():
                 # Read again, since rows are about to go by its retention.
                 tidy(self._stores, registered_sources(self._stores)[name], fully=False)
+        compaction.forget_expired_receipts(log)
         if now - self._swept_at > _SWEEP_SECONDS:
             self._swept_at = now
             compaction.remove_orphans(log)

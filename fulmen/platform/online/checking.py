@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import INT_MAX, INT_MIN, DType
+from fulmen.operators.types import INT_MAX, DType
 from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks
 from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Index
@@ -69,11 +69,6 @@ def _moves_on(store: OnlineStore, source: str, state: State) -> bool:
         return writer.state() != state
 
 
-def _since(contents: Contents) -> int:
-    """The two stores remove purged rows at different moments."""
-    return INT_MIN if contents.purged_before is None else contents.purged_before
-
-
 def _tally(hashes: np.ndarray) -> dict[str, int]:
     return {"rows": len(hashes), "hash": int(hashes.sum())}
 
@@ -81,7 +76,7 @@ def _tally(hashes: np.ndarray) -> dict[str, int]:
 def _logged(log: EventLog, contents: Contents, state: State) -> dict[tuple[str, ...], Counter[str]]:
     tallies = {key: Counter[str]() for key in state.keys}
     files = log.files(contents.source, position=state.applied.last_sequence)
-    for rows in log.tables(contents, files, contents.columns, (_since(contents), INT_MAX)):
+    for rows in log.tables(contents, files, contents.columns, (contents.whole_since, INT_MAX)):
         hashes = hash_rows(rows, rows.column_names)
         for key, tally in tallies.items():
             if set(key) <= set(contents.columns):
@@ -96,9 +91,9 @@ def _served(records: Records, key: tuple[str, ...], state: State, contents: Cont
     tally = Counter[str]()
     for keys in records.keys():  # noqa: SIM118
         for rows in _rows(records, Index(contents.source, key), contents.columns, keys):
-            counts = (rows[SEQUENCE].to_numpy() <= state.applied.last_sequence) & (
-                rows[TIME].to_numpy() >= _since(contents)
-            )
+            is_visible = rows[SEQUENCE].to_numpy() <= state.applied.last_sequence
+            # The two stores remove purged rows at different moments.
+            counts = is_visible & (rows[TIME].to_numpy() >= contents.whole_since)
             tally.update(_tally(hash_rows(rows, rows.column_names)[counts]))
     return tally
 

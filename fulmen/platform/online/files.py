@@ -19,6 +19,7 @@ from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
 from fulmen.platform.online.environment import Environment, open_environment
 from fulmen.platform.online.layout import MOVING_KEY
+from fulmen.platform.online.state import REMEDY
 from fulmen.platform.syncing import sync_folder
 
 _POINTER = "current"
@@ -86,10 +87,7 @@ class Files:
         name = self._name()
         while True:
             if name is None:
-                raise StorageError(
-                    f"There is no online store at {self.path}. A running server, or the next ingest, release or engine "
-                    "start, builds it from the event log."
-                )
+                raise StorageError(f"There is no online store at {self.path}. {REMEDY}")
             try:
                 return open_environment(self.path / name, self._map_size)
             except StorageError:

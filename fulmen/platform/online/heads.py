@@ -22,6 +22,8 @@ ENTRY_WORDS = 5
 ENTRY_BYTES = ENTRY_WORDS * WORD.size
 TAIL_ID = 0
 TAIL_ROWS = 128
+#: Where the tail starts in a head that has no other entry.
+ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
 
 #: Up to this many chunks, reading them all costs no more than working from summaries.
 LONG_HISTORY_CHUNKS = 24

@@ -1,11 +1,13 @@
 """Brings an online store level with the event log. Each step can be cut short by a kill and taken again."""
 
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
+from fulmen.operators.types import SECOND
 from fulmen.planner.reader import Index
 from fulmen.platform.eventlog import Contents, EventLog, LogFile
 from fulmen.platform.grouping import group_by_key, time_order
@@ -24,6 +26,14 @@ _Keys = tuple[tuple[str, ...], ...]
 
 def is_level(state: State | None, contents: Contents | None, source: Source) -> bool:
     return state is not None and state == _levelled(state, contents, source)
+
+
+def lag_seconds(store: OnlineStore, log: EventLog, source: str) -> float:
+    """How long the oldest batch that is in the log and is not served has waited. 0 if there is none."""
+    state = store.state(source)
+    with log.manifest.transaction() as manifest:
+        committed_at = manifest.next_commit_time(source, 0 if state is None else state.applied.last_sequence)
+    return 0 if committed_at is None else max(0, time.time() - committed_at / SECOND)
 
 
 def catch_up(store: OnlineStore, log: EventLog, sources: Iterable[Source]) -> None:

@@ -13,13 +13,12 @@ from fulmen.planner.chunks.memory import locate
 from fulmen.planner.reader import Fetch, History, Index, Unavailable
 from fulmen.platform.online.bulk import FEWEST_KEYS, read_in_bulk
 from fulmen.platform.online.files import Files
-from fulmen.platform.online.heads import ENTRY_BYTES, ID, TAIL_ID, WORD, choose, outline, tail
+from fulmen.platform.online.heads import ID, ONLY_TAIL_AT, TAIL_ID, choose, outline, tail
 from fulmen.platform.online.layout import CHUNK_ID, MOVING_KEY, index_keys, state_key, stored_key
 from fulmen.platform.online.state import lost_chunk, read_state, refusal
 
 _INT64 = np.dtype(np.int64)
 _NO_SPANS = np.empty((0, 2), _INT64)
-_ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
 
 
 class Snapshot:
@@ -83,7 +82,7 @@ def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: SummaryCache) -> H
             pass
         elif head.cast("q")[1 + ID] == TAIL_ID:
             # Most keys have only a tail, and the kernel that reads it cuts it by time anyway.
-            pieces.append(head[_ONLY_TAIL_AT:])
+            pieces.append(head[ONLY_TAIL_AT:])
         else:
             ids, first = choose(head, fetch, number, watermark)
             if first is not None:

@@ -10,7 +10,7 @@ from fulmen.platform.eventlog import Batch
 #: The watermark of a source that has no rows.
 NO_BATCH = Batch("", 0)
 
-_REMEDY = "A running server, or the next ingest, release or engine start, builds it from the event log."
+REMEDY = "A running server, or the next ingest, release or engine start, builds it from the event log."
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ def read_state(record: bytes) -> State:
 def refusal(state: State | None, index: Index) -> Unavailable | None:
     """Why a fetch from the index cannot be answered, if it cannot."""
     if state is None:
-        return Unavailable(f"the online store does not hold {index.source}. {_REMEDY}")
+        return Unavailable(f"the online store does not hold {index.source}. {REMEDY}")
     if state.is_elsewhere:
         return Unavailable(
             f"{index.source} has its rows at its path=, which only backfill reads. "
             f"To serve it, run `fulmen ingest {index.source} FILE...`."
         )
     if index.key not in state.keys:
-        return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {_REMEDY}")
+        return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {REMEDY}")
     return None
 
 

@@ -21,6 +21,7 @@ from fulmen.platform.online.heads import (
     ID,
     LAST_SEQUENCE,
     LAST_TIME,
+    ONLY_TAIL_AT,
     ROWS,
     TAIL_ID,
     TAIL_ROWS,
@@ -101,7 +102,7 @@ def _add_slab(
         words = memoryview(directory).cast("q")
         if words[ID] == TAIL_ID:
             run_words.extend((0, 1, words[ROWS], end_row - first_row, True))
-            reopened.append(head[WORD.size + ENTRY_BYTES :])
+            reopened.append(head[ONLY_TAIL_AT:])
             continue
         for run in _find_runs(words, times[first_row:end_row]):
             run_words.extend(run)

@@ -1,6 +1,7 @@
 """Finding an entity in the request log, and taking it out."""
 
 from collections import defaultdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,20 +65,35 @@ def carriers_in(program: Program) -> dict[str, list[str]]:
 def erase(stores: "Stores", column: str, value: object) -> int:
     """Removes the requests that name this value of a column, or whose answers may quote it. Returns how many."""
     log, removed = RequestLog(stores.settings), 0
-    log.delete_drafts()
-    for file in log.files():
-        if (found := log.read(file)) is None:
+    # Erasures take turns at a file: two that rewrote it at once would each keep a copy of the other's entity.
+    turn = partial(stores.log.manifest.transaction, write=True)
+    with turn():
+        log.delete_drafts()
+        waiting = log.files()
+    while waiting:
+        file = waiting.pop()
+        found = log.read(file)
+        if found is not None and not _concerns(*found, column, value).any():
             continue
-        session, rows = found
-        holds = np.zeros(len(rows), np.bool_)
-        for name in session.carriers.get(column, ()):
-            holds |= _holds(rows[name].combine_chunks(), value)
-        if holds.any():
-            if not holds.all():
-                log.write(session, rows.filter(~holds), file.written_at)
+        with turn():
+            if (found := log.read(file)) is None:
+                # What another erasure has written in its place has the same time.
+                waiting += [one for one in log.files() if one.written_at == file.written_at and one != file]
+                continue
+            session, rows = found
+            going = _concerns(session, rows, column, value)
+            if not going.all():
+                log.write(session, rows.filter(~going), file.written_at)
             log.delete(file)
-            removed += int(holds.sum())
+        removed += int(going.sum())
     return removed
+
+
+def _concerns(session: records.Session, rows: pa.Table, column: str, value: object) -> NDArray[np.bool_]:
+    found = np.zeros(len(rows), np.bool_)
+    for name in session.carriers.get(column, ()):
+        found |= _holds(rows[name].combine_chunks(), value)
+    return found
 
 
 def _holds(values: pa.Array, wanted: Any) -> NDArray[np.bool_]:

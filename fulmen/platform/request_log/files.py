@@ -67,7 +67,9 @@ class RequestLog:
                     rows = pq.ParquetFile(source, page_checksum_verification=True).read()
                 return Session.from_metadata(rows.schema.metadata), rows
             except (StorageError, pa.ArrowException) as error:
-                raise StorageError(f"Cannot read {file.path}: {error}. Delete it to go on.") from error
+                raise StorageError(
+                    f"Cannot read {file.path}: {error}. Delete it, or upgrade Fulmen if it is newer."
+                ) from error
         return None
 
     def write(self, session: Session, rows: pa.Table, written_at: int | None = None) -> File:

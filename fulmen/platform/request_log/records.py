@@ -55,7 +55,7 @@ class Session:
             raise StorageError("it is not a file of the request log")
         fields = orjson.loads((metadata or {})[_SESSION_KEY])
         if (found := fields.pop("format")) > REQUEST_LOG_FORMAT:
-            raise StorageError(f"it has format {found}, and this Fulmen reads up to {REQUEST_LOG_FORMAT}. Upgrade it")
+            raise StorageError(f"it has format {found}, and this Fulmen reads up to {REQUEST_LOG_FORMAT}")
         features = None if fields["features"] is None else tuple(fields["features"])
         return cls(**fields | {"only": tuple(fields["only"]), "features": features})
 

@@ -21,8 +21,6 @@ from fulmen.platform.online.redis.scripts import READ, READ_CHUNKS
 from fulmen.platform.online.state import State, lost_chunk, refusal
 
 _CANNOT = "the online store cannot be read: {}"
-#: Where the tail starts in a head with no other entry.
-_ONLY_TAIL = heads.WORD.size + heads.ENTRY_BYTES
 
 
 class Store(Protocol):
@@ -132,7 +130,7 @@ class Snapshot:
                     continue
                 start = len(pieces)
                 if isinstance(own, bytes):
-                    pieces.append(own[_ONLY_TAIL:])
+                    pieces.append(own[heads.ONLY_TAIL_AT :])
                     spans[number] = start, start + 1
                     continue
                 head = own[0]
