@@ -315,6 +315,13 @@ def s3_server():
 
 
 @pytest.fixture
+def short_linger(monkeypatch):
+    """For tests with no request under way while old keys are deleted."""
+    if importlib.util.find_spec("hiredis") and importlib.util.find_spec("redis"):
+        monkeypatch.setattr("fulmen.platform.online.redis.store._LINGER_SECONDS", 0.01)
+
+
+@pytest.fixture
 def redis_url(redis_server):
     return redis_server.new_url()
 

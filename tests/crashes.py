@@ -1,4 +1,4 @@
-"""Kills writers, or fills their disk. It forks, so it has a process to itself: python -m tests.crashes KIND DIR."""
+"""Forks writers, kills them and fills their disk, and so has a process to itself: python -m tests.crashes DIR."""
 
 import itertools
 import json
@@ -7,10 +7,13 @@ import random
 import resource
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -20,6 +23,7 @@ from fulmen.platform.eventlog import Part, appending, compaction
 from fulmen.platform.eventlog.checking import check_files
 from fulmen.platform.online import records, writer
 from fulmen.platform.online.checking import check
+from tests.remote import history
 from tests.storage import EVENTS, Storage, events, rows_of
 
 WRITERS = 3
@@ -27,6 +31,21 @@ USERS = ["a", "b", "c", "d"]
 ROWS = 40
 #: One counts a retry once by its receipt, and the other by its ids.
 SOURCES = [EVENTS, replace(EVENTS, name="with_ids", id="value")]
+
+
+def fork(work):
+    if (child := os.fork()) == 0:
+        try:
+            work()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    return child
+
+
+def exit_code(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def send(storage, batch, rows=ROWS):
@@ -75,7 +94,8 @@ def write_until_killed(storage, batches, pipe, seed):
             compaction.compact(storage.log, SOURCES[batch % 2].name)
 
 
-def kill_writers(storage, kills=100):
+def kill_writers(folder, kills=100):
+    storage = Storage(folder)
     # A batch takes several files, and several of the online store's transactions.
     appending.FILE_BYTES, records.TRANSACTION_BYTES, writer._SLAB_KEYS, compaction.FILES_TO_MERGE = 600, 1, 2, 4
     acknowledged, running = {0, 1}, {}
@@ -85,12 +105,7 @@ def kill_writers(storage, kills=100):
 
     def start(first, seed):
         reading, writing = os.pipe()
-        if (child := os.fork()) == 0:
-            try:
-                write_until_killed(storage, itertools.count(first, WRITERS), writing, seed)
-            except BaseException:
-                traceback.print_exc()
-            os._exit(1)
+        child = fork(lambda: write_until_killed(storage, itertools.count(first, WRITERS), writing, seed))
         os.close(writing)
         running[child] = reading
 
@@ -112,9 +127,9 @@ def kill_writers(storage, kills=100):
     return {"kills": kills, "acknowledged": len(acknowledged)}
 
 
-def fill_disk(storage):
+def fill_disk(folder):
     """No file may grow past a limit, which rises until the batch fits: first the log fails, then the online store."""
-    rows, failures = 4000, Counter()
+    storage, rows, failures = Storage(folder), 4000, Counter()
     for batch in (0, 1):
         send(storage, batch, rows)
     for batch in (2, 3):
@@ -134,5 +149,57 @@ def fill_disk(storage):
     return failures
 
 
+def ingest_in_a_child(folder):
+    storage = Storage(folder, map_size=2**16)
+    storage.ingest(history([1]))
+
+    def ingest_and_read():
+        storage.ingest(history([2]))
+        assert storage.served("a") == [1, 2]
+
+    assert exit_code(fork(ingest_and_read)) == 0
+    return storage.served("a")
+
+
+def grow_the_map(folder, size=3000):
+    def write(batches):
+        own = Storage(folder, map_size=2**16)
+        for _ in range(batches):
+            own.ingest(history(range(size)))
+
+    def read_until_written():
+        seen, is_last = 0, False
+        while not is_last:
+            is_last = written.wait(0.01)
+            answer = storage.read("a")
+            assert len(rows_of(answer)) == answer.watermark >= seen
+            assert answer.watermark % size == 0
+            seen = answer.watermark
+        return seen // size
+
+    def write_when_told():
+        os.read(waiting, 1)
+        write(8)
+
+    # Forked before the store is opened, so that the two share only its files.
+    waiting, telling = os.pipe()
+    other, written = fork(write_when_told), threading.Event()
+    storage = Storage(folder, map_size=2**16)
+    with ThreadPoolExecutor(8) as pool:
+        try:
+            storage.ingest(history(range(size)))
+            readers = [pool.submit(read_until_written) for _ in range(8)]
+        finally:
+            os.write(telling, b"!")
+        try:
+            write(2)
+            assert exit_code(other) == 0
+        finally:
+            written.set()
+    return [reader.result() for reader in readers]
+
+
 if __name__ == "__main__":
-    print(json.dumps({"kills": kill_writers, "full": fill_disk}[sys.argv[1]](Storage(sys.argv[2]))))
+    # The last changes constants for good.
+    for scene in (ingest_in_a_child, grow_the_map, fill_disk, kill_writers):
+        print(json.dumps({scene.__name__: scene(Path(sys.argv[1], scene.__name__))}), flush=True)

@@ -1,8 +1,5 @@
 """What the tests of the event log, the online store and ingest share."""
 
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import pyarrow as pa
@@ -70,9 +67,3 @@ class Storage:
     def logged(self, source=EVENTS):
         files = self.log.files(source.name, position=self.log.position())
         return self.log.read(self.log.contents(source.name), files, source.columns)
-
-    def start(self, script):
-        """Another process, with this storage open as `storage`."""
-        opening = f"from tests.storage import *\nstorage = Storage({str(self.path)!r}, map_size=2**16)\n"
-        command = [sys.executable, "-c", opening + textwrap.dedent(script)]
-        return subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)

@@ -11,15 +11,16 @@ import pytest
 
 import fulmen as fm
 from fulmen.errors import ConflictError
-from fulmen.operators.types import TIME_MAX, TIME_MIN
+from fulmen.operators.types import DAY, TIME_MAX, TIME_MIN
 from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog import Part
-from fulmen.platform.eventlog.compaction import compact
-from fulmen.platform.eventlog.removal import erase, purge
+from fulmen.platform.eventlog.compaction import compact, forget_expired_receipts
+from fulmen.platform.eventlog.removal import erase, erasing, purge
 from fulmen.platform.grouping import CHUNK_ROWS
 from fulmen.platform.online.checking import check
 from fulmen.platform.online.heads import LONG_HISTORY_CHUNKS, TAIL_ROWS
+from fulmen.platform.online.levelling import lag_seconds
 from fulmen.platform.online.trimming import trim
 from tests.harness import Workbench, plan_of, second
 from tests.remote import USERS, Deployment, batch, history, stored_bytes, visible
@@ -74,6 +75,24 @@ def test_a_log_keeps_order_positions_and_receipts_through_compaction(logged):
     assert logged.served("a") == [[10, 20, 30]]
 
 
+def test_a_log_forgets_expired_receipts_and_ended_erasures_and_knows_its_lag(logged):
+    log = logged.log
+    log.append(EVENTS, [Part(history([1]), str(lifetime), receipt_lifetime=lifetime) for lifetime in (None, -DAY, DAY)])
+    forget_expired_receipts(log)
+    assert [log.has_receipt("events", str(lifetime)) for lifetime in (None, -DAY, DAY)] == [True, False, True]
+    assert lag_seconds(logged.store, log, "events") > 0
+
+    def unfinished():
+        with log.manifest.transaction() as manifest:
+            return [erasure.entity["user"] for erasure in manifest.unfinished_erasures()]
+
+    with erasing(log, "events", {"user": pa.scalar("a\0" * 5000)}):
+        with erasing(log, "events", {"user": pa.scalar("b")}):
+            assert len(unfinished()) == 2
+        assert unfinished() == ["a\0" * 5000]
+    assert unfinished() == []
+
+
 def test_a_batch_that_fails_leaves_nothing_in_the_log(logged):
     def tables():
         yield history([2])
@@ -93,6 +112,7 @@ def test_concurrent_writers_of_a_log_count_each_id_once(logged):
     assert sorted(rows["value"].to_pylist()) == list(range(5))
 
 
+@pytest.mark.usefixtures("short_linger")
 def test_erased_rows_leave_the_files_of_a_log(logged):
     logged.ingest(events(["a", "forgotten", "a"], [1, 2, 3], [1, 2, 3]))
     (before,) = logged.log.folder.listing()
@@ -181,6 +201,7 @@ def test_readers_see_whole_batches_of_concurrent_writers(online):
     assert online.batches() == list(range(7))
 
 
+@pytest.mark.usefixtures("short_linger")
 def test_erased_and_purged_rows_leave_no_bytes_in_a_store(request, online):
     day, now = 86_400 * 10**6, time.time_ns() // 1000
     source = replace(EVENTS, retention=day)
@@ -201,6 +222,7 @@ def test_erased_and_purged_rows_leave_no_bytes_in_a_store(request, online):
     assert check(online.store, online.log, source) == []
 
 
+@pytest.mark.usefixtures("short_linger")
 def test_a_rebuild_serves_the_same_rows(online):
     online.ingest(batch(1))
     online.store.rebuild(online.log, [EVENTS])

@@ -1,18 +1,35 @@
+"""What the scenes of tests/crashes.py come to."""
+
 import json
+import os
 import subprocess
 import sys
+from collections import ChainMap
 from pathlib import Path
 
+import pytest
 
-def run(kind, folder):
-    command = [sys.executable, "-m", "tests.crashes", kind, folder]
-    return json.loads(subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True).stdout)
-
-
-def test_a_hundred_kills_among_three_writers_lose_double_and_tear_nothing(tmp_path):
-    outcome = run("kills", tmp_path)
-    assert outcome["acknowledged"] > outcome["kills"] == 100
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
-def test_a_full_disk_loses_doubles_and_tears_nothing_wherever_it_strikes(tmp_path):
-    assert run("full", tmp_path).keys() == {"event log", "manifest", "online store"}
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    command = [sys.executable, "-m", "tests.crashes", tmp_path_factory.mktemp("crashes")]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True)
+    return ChainMap(*map(json.loads, done.stdout.splitlines()))
+
+
+def test_a_forked_child_reads_and_ingests(outcomes):
+    assert outcomes["ingest_in_a_child"] == [1, 2]
+
+
+def test_threads_read_whole_batches_while_two_processes_grow_the_map(outcomes):
+    assert outcomes["grow_the_map"] == [11] * 8
+
+
+def test_a_full_disk_loses_doubles_and_tears_nothing_wherever_it_strikes(outcomes):
+    assert outcomes["fill_disk"].keys() == {"event log", "manifest", "online store"}
+
+
+def test_a_hundred_kills_among_three_writers_lose_double_and_tear_nothing(outcomes):
+    assert outcomes["kill_writers"]["acknowledged"] > outcomes["kill_writers"]["kills"] == 100

@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import shlex
 import shutil
 import threading
@@ -211,7 +212,10 @@ def test_an_erase_leaves_no_byte_behind_while_readers_and_writers_go_on(tmp_path
     [listed, _] = sorted(stored.log.path.glob("rows/*/*"), key=lambda path: -path.stat().st_size)
     shutil.copy(listed, listed.with_stem(f"{listed.stem}orphan"))
     assert {path.suffix for path in holding(stored.path, SECRET)} == {".parquet", ".mdb"}
-    listed.with_stem(f"{listed.stem}torn").write_bytes(SECRET.encode())
+    torn = listed.with_stem(f"{listed.stem}torn")
+    torn.write_bytes(SECRET.encode())
+    # So old that the erase does not wait for its writer.
+    os.utime(torn, (time.time() - 60,) * 2)
     (stored.path / "scratch" / "of-a-killed-backfill").mkdir(parents=True)
     (stored.path / "scratch" / "of-a-killed-backfill" / "events").write_text(SECRET)
     server = Storage(stored.path)

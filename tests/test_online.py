@@ -1,8 +1,5 @@
-import os
 import shutil
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -20,9 +17,11 @@ from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog import EventLog, Part
 from fulmen.platform.grouping import CHUNK_ROWS, group_by_key, time_order
-from fulmen.platform.online import LmdbStore, levelling, records, writer
+from fulmen.platform.online import LmdbStore, files, levelling, records, writer
 from fulmen.platform.online.heads import TAIL_ROWS
 from fulmen.platform.online.layout import FORMAT_KEY, index_keys, state_key
+from tests.remote import history
+from tests.servers import wait_until
 from tests.storage import EVENTS, Storage, events, fetch, rows_of
 
 BY_VALUE_TOO = replace(EVENTS, keys=(("user",), ("value",)))
@@ -31,10 +30,6 @@ BY_VALUE_TOO = replace(EVENTS, keys=(("user",), ("value",)))
 @pytest.fixture
 def storage(tmp_path):
     return Storage(tmp_path)
-
-
-def history(times, user="a"):
-    return events([user] * len(times), times, times)
 
 
 def edit(storage, change):
@@ -254,7 +249,8 @@ def test_a_damaged_store_says_how_to_rebuild_it_and_can_be(storage, tmp_path, da
     assert not file.exists()
 
 
-def test_one_folder_opens_many_times_and_again_after_it_is_deleted(tmp_path):
+def test_one_folder_opens_many_times_and_again_after_it_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_FILE_CHECK_SECONDS", 0.05)
     first = Storage(tmp_path / "data")
     first.ingest(history([1]))
     (tmp_path / "link").symlink_to(tmp_path / "data")
@@ -264,39 +260,7 @@ def test_one_folder_opens_many_times_and_again_after_it_is_deleted(tmp_path):
     second = Storage(tmp_path / "data")
     second.ingest(history([2]))
     assert second.served("a") == [2]
-    deadline = time.monotonic() + 30
-    while first.served("a") != [2]:
-        assert time.monotonic() < deadline, "the first store never noticed the new files"
-        time.sleep(0.05)
-
-
-def test_threads_read_whole_batches_while_two_processes_grow_the_map(tmp_path):
-    storage = Storage(tmp_path, map_size=2**16)
-    size, batches = 3000, 8
-    storage.ingest(history(range(size)))
-    other = storage.start(f"""
-        for _ in range({batches}):
-            storage.ingest(events(["a"] * {size}, range({size}), range({size})))
-    """)
-    total = size * (batches + 3)
-
-    def read_until_complete():
-        seen = 0
-        while seen < total and not other.poll():
-            answer = storage.read("a")
-            assert len(rows_of(answer)) == answer.watermark >= seen
-            assert answer.watermark % size == 0
-            seen = answer.watermark
-            time.sleep(0.01)
-
-    with other, ThreadPoolExecutor(8) as pool:
-        readers = [pool.submit(read_until_complete) for _ in range(8)]
-        for _ in range(2):
-            storage.ingest(history(range(size)))
-        for reader in readers:
-            reader.result()
-    assert other.returncode == 0
-    assert len(storage.served("a")) == total
+    wait_until(lambda: first.served("a") == [2])
 
 
 def test_hundreds_of_snapshots_may_be_open_at_once(storage):
@@ -304,18 +268,3 @@ def test_hundreds_of_snapshots_may_be_open_at_once(storage):
     with ExitStack() as stack:
         readers = [stack.enter_context(storage.store.snapshot()) for _ in range(500)]
         assert {reader.read([fetch("a")])[0].watermark for reader in readers} == {1}
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_reads_and_ingests(storage):
-    with storage.start("""
-        import os
-        storage.ingest(events(["a"], [1], [1]))
-        if os.fork() == 0:
-            storage.ingest(events(["a"], [2], [2]))
-            print(storage.served("a"), flush=True)
-            os._exit(0)
-        os.wait()
-        print(storage.served("a"))
-    """) as process:
-        assert process.stdout.read().splitlines() == ["[1, 2]", "[1, 2]"]

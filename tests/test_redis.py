@@ -29,6 +29,8 @@ from tests.remote import USERS, Deployment, batch, history, stored_bytes
 from tests.storage import EVENTS, events, fetch
 from tests.test_registry import release
 
+pytestmark = pytest.mark.usefixtures("short_linger")
+
 
 @pytest.fixture(params=["redis_server", "redis_cluster_server"])
 def server(request):
