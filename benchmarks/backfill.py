@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import fulmen as fm
-from benchmarks.measure import duration, show, show_target, show_times, side_by_side
+from benchmarks.measure import duration, peak_bytes, show, show_target, show_times, side_by_side
 from benchmarks.workload import DEFINITIONS, EVENTS_PER_USER, USERS
 from benchmarks.yardsticks.ads_limit import generate
 from benchmarks.yardsticks.ads_windows import NAMES, with_duckdb, with_polars
@@ -138,17 +138,9 @@ def _measure_under_the_cap(*roots):
     for form, function in {"to a table": to_table, "to Parquet": to_parquet}.items():
         once = side_by_side({"small": lambda _: function(small)}, ROUNDS, 1)["small"]
         readings[form] = once, side_by_side({"large": lambda _: function(large)}, 1, 1)["large"]
-    readings["megabytes"] = _peak_megabytes()
+    readings["megabytes"] = peak_bytes() / 2**20
     pq.write_table(_of_checked_users(to_table(large)), large.settings.root / "checked.parquet")
     print(json.dumps(readings))
-
-
-def _peak_megabytes():
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    # There, getrusage would count the peak of the process that started this one.
-    with open("/proc/self/status") as status:  # noqa: PTH123
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
 def all_features(workload):

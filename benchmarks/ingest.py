@@ -4,7 +4,6 @@ usage: python -m benchmarks.ingest [ROWS [USERS]]
 """
 
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import fulmen as fm
-from benchmarks.measure import duration, show, show_target
+from benchmarks.measure import duration, peak_bytes, show, show_target
 
 ROWS = 10_000_000
 USERS = 100_000
@@ -80,15 +79,7 @@ def _in_a_process(*arguments):
 def _measure_here(contender, *arguments):
     start, cpu = time.perf_counter(), time.process_time()
     {"pyarrow": _with_pyarrow, "fulmen": _with_fulmen}[contender](*arguments)
-    print(json.dumps({"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu, "peak": _peak_bytes()}))
-
-
-def _peak_bytes():
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux getrusage starts from the parent's peak.
-    return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    print(json.dumps({"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu, "peak": peak_bytes()}))
 
 
 def _check(project, path, keys):

@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import fulmen as fm
-from benchmarks.measure import duration, show
+from benchmarks.measure import duration, post, show
 from benchmarks.workload import USERS, request
 from benchmarks.yardsticks.ads_limit import NOW, generate
+from fulmen.serve.api.dense import decode_dense, dense_headers
 from fulmen.serve.client.encoding import encode_rows
-from fulmen.serve.dense import decode_dense, dense_headers
 from fulmen.serve.server import serving
 
 SECONDS = 5
@@ -58,7 +58,7 @@ class Feed:
                 while not sent or not stop.is_set():
                     table, body, media_type = batches[(first + len(sent)) % len(batches)]
                     headers = {"Content-Type": media_type, "Idempotency-Key": uuid.uuid4().hex}
-                    answer = _post(connection, "/v1/sources/ad_events/rows", body, headers)
+                    answer = post(connection, "/v1/sources/ad_events/rows", body, headers)
                     assert orjson.loads(answer)["rows"] == len(table)
                     sent.append(table)
             return sent
@@ -70,14 +70,6 @@ class Feed:
         return sum(map(len, sent)) / (time.perf_counter() - start)
 
 
-def _post(connection, path, body, headers):
-    connection.request("POST", path, body, headers)
-    response = connection.getresponse()
-    answer = response.read()
-    assert response.status == 200, answer
-    return answer
-
-
 def _after(seconds):
     stop = threading.Event()
     threading.Timer(seconds, stop.set).start()
@@ -87,11 +79,11 @@ def _after(seconds):
 def _latencies(workload, address, turn):
     bodies = [orjson.dumps(dict(zip(("request", "at"), request(turn * CALLS + n), strict=True))) for n in range(CALLS)]
     with closing(HTTPConnection(address)) as connection:
-        layout = decode_dense(_post(connection, "/v1/features", bodies[0], dense_headers())).layout
+        layout = decode_dense(post(connection, "/v1/features", bodies[0], dense_headers())).layout
         headers, seconds = dense_headers(layout), []
         for body in bodies:
             start = time.perf_counter()
-            answer = _post(connection, "/v1/features", body, headers)
+            answer = post(connection, "/v1/features", body, headers)
             seconds.append(time.perf_counter() - start)
     values = decode_dense(answer, layout).to_dict()
     workload.check((turn + 1) * CALLS - 1, values, list(values.values()))

@@ -1,7 +1,9 @@
 """Timing and reporting."""
 
+import resource
 import statistics
 import time
+from pathlib import Path
 
 
 def side_by_side(contenders, rounds, calls, clock=time.perf_counter, slow=()):
@@ -17,6 +19,23 @@ def side_by_side(contenders, rounds, calls, clock=time.perf_counter, slow=()):
                 function(number)
                 samples[name].append(clock() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes():
+    """The most memory that this process has held."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux getrusage starts from the parent's peak.
+    return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def post(connection, path, body, headers):
+    connection.request("POST", path, body, headers)
+    response = connection.getresponse()
+    answer = response.read()
+    assert response.status == 200, answer
+    return answer
 
 
 def duration(seconds):

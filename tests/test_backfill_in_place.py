@@ -51,6 +51,20 @@ def test_hive_partitions_are_columns_and_ties_follow_file_name_then_row(bench, t
     assert values(bench, history.last_n("shop", 4), [7]) == [[None, "b c", "b c", "007"]]
 
 
+def test_epoch_numbers_and_text_are_read_as_ingest_reads_them(bench, tmp_path):
+    def save(times):
+        table = pa.table({"user": [1, 1, 1], "value": ["1.234", "N/A", "1.000.000"], "ts": times})
+        pq.write_table(table, tmp_path / "events", row_group_size=1)
+
+    save([5_000, 6_000, 1743638400_000])
+    total = declare(bench).sum("value")
+    assert values(bench, total, [5, 6, 1743638401]) == [0, 1234, 1001234]
+    for times, cause in [([5, 6, 7], "unit as a time is unclear"), ([1743638400, 5, 1743638400_000], "has seconds")]:
+        save(times)
+        with pytest.raises(fm.InputError, match=f"{cause}.*path= source"):
+            values(bench, total, [9])
+
+
 def test_only_the_columns_and_the_row_groups_that_are_needed_are_read(bench, tmp_path):
     path = tmp_path / "events.parquet"
     write(path, range(300), range(300), row_group_size=100)

@@ -115,6 +115,9 @@ SETTLED = [
     ("ts", ["1743638400000001"], {}, [utc(2025, 4, 3, 0, 0, 0, 1)]),
     ("ts", ["1743638400000001999"], {}, [utc(2025, 4, 3, 0, 0, 0, 1)]),
     ("ts", ["20250403"], {}, [APRIL_3]),
+    ("ts", ["2504030000"], {"time_format": "%y%m%d%H%M"}, [APRIL_3]),
+    ("ts", ["1704030000"], {"epoch_unit": "s"}, [utc(2023, 12, 31, 13, 40)]),
+    ("ts", ["1704030000"] * 101 + ["1743638400"], {}, [utc(2023, 12, 31, 13, 40)] * 101 + [APRIL_3]),
     (
         "ts",
         ["5", "-0.0005"],
@@ -150,6 +153,10 @@ UNSETTLED = [
     ("ts", ["86400", "45750"], {}, 2, "--epoch-unit"),
     ("ts", ["100000000000"], {}, 2, "--epoch-unit"),
     ("ts", ["2025040309"], {}, 2, "--time-format"),
+    ("ts", ["2504030930", "2512312359"], {}, 2, "or the digits of a date"),
+    ("ts", ["1704250930"], {}, 2, "or the digits of a date"),
+    ("ts", ["417250930"], {}, 2, "or the digits of a date"),
+    ("ts", ["990403093000"], {}, 2, "or the digits of a date"),
     ("ts", ["1743638400", "1743638400000"], {}, 3, "(line 2) has seconds"),
     ("ts", ["1743638400000"], {"epoch_unit": "s"}, 2, "outside the years"),
     ("ts", ["2025-01-01", "42"], {}, 3, "a number has no unit"),
@@ -222,6 +229,12 @@ def test_a_bad_option_is_named(options):
     (name,) = options
     with pytest.raises(fm.InputError, match=name.replace("_", "-")):
         ReadOptions(**options)
+
+
+def test_the_present_second_is_a_count_even_if_it_looks_like_a_date(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1801010930.0)
+    assert read(column(tmp_path, "ts", ["1801010900"]))[0]["ts"].timestamp() == 1801010900
+    assert "line 3" in refusal(column(tmp_path, "ts", ["1801010900", "1901010900"]))
 
 
 def test_typed_times_take_the_zone_and_the_unit(tmp_path):

@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
+from fulmen.jobs.backfill.rows import stream_rows
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import STATIC_TIME, TIME
-from fulmen.platform.ingest import IngestReport
+from fulmen.platform.ingest import Body, IngestReport
 from tests.storage import EVENTS, Storage, events
 
 BIG = 2**63 - 1
@@ -197,7 +198,7 @@ def test_a_bad_file_is_named_with_its_cause_and_stores_nothing(storage, write, n
     ("data", "cause"),
     [
         ("nowhere.csv", "Cannot read nowhere.csv: No such file"),
-        (".", "is a folder"),
+        ("", "is empty"),
         (None, "not NoneType"),
         (RECORDS[0], "Put one row in a list"),
         ([RECORDS[0], 5], "row 2: a row must be a dict"),
@@ -210,6 +211,42 @@ def test_bad_data_is_refused(storage, data, cause):
     with pytest.raises(fm.InputError, match=cause):
         storage.ingest(data)
     assert storage.log.position() == 0
+
+
+def test_a_folder_of_parquet_is_one_table_with_the_columns_of_its_folders(storage, tmp_path):
+    folder = tmp_path / "rows"
+    for name in ("user=007/split=a", "user=b%20c/split=b"):
+        (folder / name).mkdir(parents=True)
+        pq.write_table(TABLE.drop_columns("user")[2:], folder / name / "0.parquet")
+    (folder / "_SUCCESS").touch()
+    assert storage.ingest(folder).rows == 2
+    assert storage.logged()["user"].to_pylist() == ["007", "b c"]
+    assert len(storage.ingest(folder).skipped_files) == 2
+    shown = pa.concat_tables(rows.table for rows in stream_rows(folder, "ts", EVENTS.columns))
+    assert shown.select(["user", "split"]).to_pydict() == {"user": ["007", "b c"], "split": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("_SUCCESS", "no Parquet file"), ("a.csv", "a.csv is not Parquet"), ("_delta_log/0.json", "Delta Lake")],
+)
+def test_a_folder_of_anything_else_is_refused(storage, tmp_path, name, cause):
+    (path := tmp_path / "rows" / name).parent.mkdir(parents=True)
+    path.write_text(CSV)
+    with pytest.raises(fm.InputError, match=cause):
+        storage.ingest(tmp_path / "rows")
+
+
+def test_a_retry_is_known_by_its_values_or_by_its_bytes(storage):
+    def send(text, source=EVENTS, media_type=""):
+        return storage.ingest(Body(text.encode(), media_type), source, idempotency_key="one")
+
+    body = '{"user": "a", "value": 1, "ts": "2024-01-01", "shop": "x"}'
+    assert send(body).rows == 1
+    assert send("ts,value,user\n2024-01-01T01:00+01:00,1.0,a\n", media_type="text/csv").replayed
+    assert send(body, replace(EVENTS, columns={**EVENTS.columns, "shop": DType.STR})).replayed
+    with pytest.raises(fm.ConflictError):
+        send(body.replace('"a"', '"b"'))
 
 
 def test_empty_input_ingests_nothing(storage, write):

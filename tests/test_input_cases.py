@@ -1,6 +1,7 @@
 """Inputs that have broken other feature platforms, each both served and backfilled. Bare times are seconds."""
 
 import json
+import shutil
 import time
 from datetime import UTC, date, datetime, timedelta
 
@@ -9,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
-from tests.servers import fulmen_serve
+from tests.api import served
 
 DEFINITIONS = """
     import fulmen as fm
@@ -44,11 +45,20 @@ def row(seconds, key="a", **others):
     return {"key": key, "ts": at(seconds), **others}
 
 
+@pytest.fixture(scope="module")
+def released():
+    """By their definitions, the folders of projects that are released and have no rows."""
+    return {}
+
+
 @pytest.fixture
-def load(make_project):
+def load(make_project, released, tmp_path_factory):
     def load(events, definitions=DEFINITIONS):
-        project = make_project(definitions)
-        assert project.release().rejected == {}
+        if definitions not in released:
+            project = make_project(definitions)
+            assert project.release().rejected == {}
+            released[definitions] = project.settings.root
+        project = fm.Project(shutil.copytree(released[definitions], tmp_path_factory.mktemp("case") / "project"))
         project.ingest("events", events)
         return project
 
@@ -59,14 +69,14 @@ def on_both_paths(project, feature, rows):
     """The feature's value for each row, on which serving and backfill agree."""
     backfilled = project.backfill(rows, time="ts", features=[feature])[feature].to_pylist()
     engine = project.engine()
-    served = []
+    online = []
     for fields in rows.to_pylist() if isinstance(rows, pa.Table) else rows:
         request = {name: value for name, value in fields.items() if name not in ("ts", "label")}
         result = engine.get(request, at=fields["ts"], features=[feature])
         assert result.errors == {}
-        served.append(result.to_dict()[feature])
-    assert served == backfilled
-    return served
+        online.append(result.to_dict()[feature])
+    assert online == backfilled
+    return online
 
 
 def test_repeated_rows(load):
@@ -191,8 +201,8 @@ def test_a_null_in_a_key(load):
 def test_zero_over_zero(load):
     project = load([event(0, 1, "clicked")])
     assert on_both_paths(project, "ctr", [row(1), row(1, "clicked")]) == [None, None]
-    with fulmen_serve(project.settings.root, "--no-ray") as server:
-        response = server.client.post("/v1/features", json={"request": {"key": "a"}, "features": ["ctr"]})
+    with served(project) as client:
+        response = client.post("/v1/features", json={"request": {"key": "a"}, "features": ["ctr"]})
     assert response.status_code == 200
     answer = json.loads(response.text, parse_constant=pytest.fail)
     assert (answer["features"], answer["errors"]) == ({"ctr": None}, {})

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from fulmen.platform.stores import Stores
-from fulmen.serve.dense import ARROW_STREAM
+from fulmen.serve.api.dense import ARROW_STREAM
 from fulmen.serve.rows.storing import store_batches
 from fulmen.serve.rows.writer import Batch
 from tests.api import new_project, row, samples, served
@@ -67,12 +67,13 @@ def test_the_next_request_sees_the_rows_and_equal_rows_are_separate(client, form
         assert total(client, user) == sent * (2**60 + 1)
 
 
-def test_a_key_counts_once_and_refuses_another_body(client):
+def test_a_key_counts_once_and_refuses_other_rows(client):
     user, key = next(USERS), {"Idempotency-Key": "'; one ../ key"}
     before = sum(sample.value for sample in samples(client, "fulmen_ingested_rows_total", source="events"))
     with ThreadPoolExecutor(4) as threads:
         answers = list(threads.map(lambda _: send(client, [row(user)], key).json(), range(4)))
     assert sorted((answer["replayed"], answer["rows"]) for answer in answers) == [(False, 1)] + [(True, 1)] * 3
+    assert send(client, as_arrow(pa.Table.from_pylist([row(user)])), key | ARROW).json()["replayed"]
     assert send(client, [row(user, amount=5)], key).status_code == 409
     assert total(client, user) == 1
     assert samples(client, "fulmen_ingested_rows_total", source="events")[0].value == before + 1
@@ -135,10 +136,16 @@ def test_batches_that_share_a_commit_fail_alone(client, project):
     user, stores = next(USERS), Stores(project.settings)
     files = len(stores.log.files("events", position=stores.log.position()))
     outcomes = store_batches(stores, [batch(1, "a"), batch("bad"), batch(10), batch(1, "a"), batch(5, source="x")])
-    assert [type(one).__name__ for one in outcomes] == ["Stored", "InputError", "Stored", "Stored", "NotFoundError"]
+    assert [type(one).__name__ for one in outcomes] == [
+        "BatchReport",
+        "InputError",
+        "BatchReport",
+        "BatchReport",
+        "NotFoundError",
+    ]
     assert len(stores.log.files("events", position=stores.log.position())) == files + 1
     outcomes = store_batches(stores, [batch(100), batch(2, "a"), batch(1000, "b"), batch(3, "b")])
-    assert [type(one).__name__ for one in outcomes] == ["Stored", "ConflictError", "Stored", "ConflictError"]
+    assert [type(one).__name__ for one in outcomes] == ["BatchReport", "ConflictError", "BatchReport", "ConflictError"]
     assert total(client, user) == 1111
 
 

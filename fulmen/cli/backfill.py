@@ -1,27 +1,21 @@
 """`fulmen backfill`."""
 
-import time as clock
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
 from fulmen.cli.output import count, say, say_json
 from fulmen.cli.read_options import DecimalMark, Encoding, EpochUnit, Rejects, TimeFormat, Timezone
+from fulmen.cli.status_line import status_line
 from fulmen.errors import InputError
 
 if TYPE_CHECKING:
     from fulmen.jobs.backfill.options import BackfillReport
-    from fulmen.jobs.backfill.progress import Progress, Watcher
-
-_SECONDS_BETWEEN_LINES = 5
+    from fulmen.jobs.backfill.progress import Progress
 
 _Labels = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Labels to add after the features.")]
 _Repeat = Annotated[
@@ -60,7 +54,7 @@ def backfill(
     """Write training data: each row, with every feature as it stood at the row's time."""
     if time is None and repeat is None:
         raise InputError("Name the column that holds each row's time, as in --time ts.")
-    with _showing_progress() as progress:
+    with status_line("Backfilling") as show:
         report = open_project(ctx).write_backfill(
             rows,
             out,
@@ -76,7 +70,7 @@ def backfill(
             overwrite=overwrite,
             position=position,
             ray=ray,
-            progress=progress,
+            progress=lambda progress: show(describe_progress(progress)),
             rejects=rejects,
             time_format=time_format,
             timezone=timezone,
@@ -113,19 +107,3 @@ def describe_progress(progress: "Progress") -> str:
     if progress.rows_per_second is not None and progress.seconds_left is not None:
         text += f", {progress.rows_per_second:,.0f} rows/s, {timedelta(seconds=round(progress.seconds_left))} left"
     return f"{text} ({progress.activity})"
-
-
-@contextmanager
-def _showing_progress() -> Iterator["Watcher"]:
-    """On stderr: a line that changes on a terminal, and elsewhere a new one every few seconds."""
-    console, last_said = Console(stderr=True), clock.monotonic()
-
-    def show(progress: "Progress") -> None:
-        nonlocal last_said
-        status.update(Text(text := describe_progress(progress)))
-        if not console.is_terminal and clock.monotonic() - last_said >= _SECONDS_BETWEEN_LINES:
-            last_said = clock.monotonic()
-            console.out(text, highlight=False)
-
-    with console.status("Backfilling") as status:
-        yield show

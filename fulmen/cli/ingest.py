@@ -1,23 +1,18 @@
 """`fulmen ingest`."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 
 from fulmen.cli import completion
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import count, say, say_json
 from fulmen.cli.read_options import DecimalMark, Encoding, EpochUnit, Rejects, TimeFormat, Timezone
+from fulmen.cli.status_line import status_line
 
 if TYPE_CHECKING:
-    from fulmen.platform.ingest import IngestReport, Progress
-
-_SECONDS_BETWEEN_LINES = 5
+    from fulmen.platform.ingest import IngestReport
 
 
 def ingest(
@@ -25,7 +20,9 @@ def ingest(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=completion.sources)
     ],
-    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="CSV, Parquet, JSON Lines or Arrow files.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE", help="CSV, JSON Lines, Arrow or Parquet, or a folder of Parquet.")
+    ],
     time_format: TimeFormat = None,
     timezone: Timezone = None,
     epoch_unit: EpochUnit = None,
@@ -35,12 +32,12 @@ def ingest(
     as_json: AsJson = False,
 ) -> None:
     """Load rows into a source, all or none. The same file twice counts once."""
-    with _showing_progress() as progress:
+    with status_line("Ingesting") as show:
         report = open_project(ctx).ingest(
             source,
             files,
             rejects=rejects,
-            progress=progress,
+            progress=lambda rows, share: show(_describe_progress(rows, share)),
             time_format=time_format,
             timezone=timezone,
             epoch_unit=epoch_unit,
@@ -53,24 +50,8 @@ def ingest(
         _say_report(report, rejects)
 
 
-@contextmanager
-def _showing_progress() -> Iterator["Progress"]:
-    """On stderr: a line that changes on a terminal, and elsewhere a new one every few seconds."""
-    console = Console(stderr=True)
-    last_said = time.monotonic()
-
-    def show(rows: int, share: float) -> None:
-        nonlocal last_said
-        text = (
-            f"Storing and indexing {count(rows, 'row')}" if share == 1 else f"Read {count(rows, 'row')} ({share:.0%})"
-        )
-        status.update(text)
-        if not console.is_terminal and time.monotonic() - last_said >= _SECONDS_BETWEEN_LINES:
-            last_said = time.monotonic()
-            console.out(text, highlight=False)
-
-    with console.status("Ingesting") as status:
-        yield show
+def _describe_progress(rows: int, share: float) -> str:
+    return f"Storing and indexing {count(rows, 'row')}" if share == 1 else f"Read {count(rows, 'row')} ({share:.0%})"
 
 
 def _say_report(report: "IngestReport", rejects: Path | None) -> None:

@@ -16,7 +16,7 @@ _MONTH_NAMES = "january february march april may june july august september octo
 _MONTHS = {name[:length]: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for length in (3, 4, 9)}
 
 ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:[0-5]\d)?)?", re.ASCII)
-_DIGITS = re.compile(DIGITS, re.ASCII)
+DATE_DIGITS = re.compile(DIGITS, re.ASCII)
 _WEEK_DATE = re.compile(r"\d{4}-W\d\d-\d|\d{4}W\d{3}", re.ASCII)
 _DATES = [
     re.compile(WEEKDAY + pattern + r"(?!\d)", _FLAGS)
@@ -93,7 +93,7 @@ def _parse_usual(text: str, spelling: Spelling) -> datetime:
         raise Refused(_NOT_A_TIME)
     # Recent browsers and phones put a narrow space before AM and PM.
     text = text.replace("\u202f", " ").replace("\u00a0", " ")
-    if _DIGITS.fullmatch(text):
+    if DATE_DIGITS.fullmatch(text):
         text = f"{text[:8]}T{text[8:] or '00'}"
     elif year_last := _YEAR_LAST.fullmatch(text):
         text = year_last.expand(r"\1 \3 \2")

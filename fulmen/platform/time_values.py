@@ -10,7 +10,7 @@ import numpy as np
 
 from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, to_micros
 from fulmen.platform.input_spelling import Refused, Spelling
-from fulmen.platform.time_text import DIGITS, in_zone, parse_time
+from fulmen.platform.time_text import DATE_DIGITS, in_zone, parse_time
 
 TIME_RANGE_REASON = "is outside the years 1 to 9999"
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
@@ -19,7 +19,6 @@ EXCEL, AS_DIGITS = "excel", "digits"
 COUNT = r"-?\d+(?:\.\d*|,\d{1,2}|,\d{4,})?|-?\d{4,},\d{3}"
 
 _COUNT = re.compile(COUNT, re.ASCII)
-_DIGITS = re.compile(DIGITS, re.ASCII)
 _EXCEL_START = datetime.fromisoformat("1899-12-30")
 #: Excel counts a 29 February 1900, so its days before this one are off by one.
 _FIRST_EXCEL_DAY = 61
@@ -58,7 +57,7 @@ def _from_text(text: str, spelling: Spelling) -> datetime | int:
     number = _COUNT.fullmatch(text.strip()) if spelling.in_rows else None
     if number is not None and spelling.time_numbers not in (None, AS_DIGITS):
         return _counted(_EXACT.create_decimal(number[0].replace(",", ".")), spelling)
-    if number is not None and spelling.time_pattern is None and not _DIGITS.fullmatch(number[0]):
+    if number is not None and spelling.time_pattern is None and not DATE_DIGITS.fullmatch(number[0]):
         raise Refused("is not a datetime: a number has no unit. Give that with --epoch-unit")
     return parse_time(text, spelling)
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.shown import ShownColumns
 from fulmen.operators.types import DType
-from fulmen.platform.ingest.files import File
-from fulmen.platform.ingest.inputs import from_memory, paths_in
+from fulmen.platform.ingest.inputs import files_in, from_memory
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.reading import Block, read_blocks
 from fulmen.platform.ingest.rejects import Rejects
@@ -127,9 +126,7 @@ def stream_rows(
     """Raises at once if a column is missing. With `rejects`, bad rows go to that file when the last row is read."""
     options = options or ReadOptions()
     wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
-    paths = paths_in(data)
-    aside = None if rejects is None else Rejects(rejects, paths or (), options)
-    inputs = (
-        [from_memory(data, wanted)] if paths is None else [File(path).input(wanted, options.encoding) for path in paths]
-    )
+    files = files_in(data)
+    aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
+    inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options.encoding) for file in files]
     return RowStream(inputs, time, fields, wanted, options, aside)

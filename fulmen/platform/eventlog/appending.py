@@ -91,7 +91,15 @@ def _checked_contents(manifest: Transaction, source: Source) -> Contents | None:
 
 
 def _digest(part: Part) -> bytes | None:
-    return None if part.digest is None else hashed(part.digest)
+    return b"".join(_hashes(part)) or None
+
+
+def _hashes(part: Part) -> list[bytes]:
+    return [hashed(digest) for digest in (part.digest, part.bytes_digest) if digest is not None]
+
+
+def _is_repeat(part: Part, was: Receipt) -> bool:
+    return was.digest == _digest(part) or any(one in (was.digest or b"") for one in _hashes(part))
 
 
 def _known_parts(manifest: Transaction, source: str, parts: Sequence[Part]) -> list[Receipt | None]:
@@ -102,7 +110,7 @@ def _known_parts(manifest: Transaction, source: str, parts: Sequence[Part]) -> l
         if part.receipt is not None:
             was = seen.get(part.receipt) or manifest.receipt(source, part.receipt)
             seen[part.receipt] = was or Receipt(_digest(part), 0)
-        if was is not None and was.digest != _digest(part):
+        if was is not None and not _is_repeat(part, was):
             raise ConflictError(
                 f"{source} has already taken other rows under this idempotency key, so these were not stored. "
                 "Send new rows under a new key."

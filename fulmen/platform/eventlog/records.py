@@ -25,6 +25,8 @@ class Part:
     digest: str | None = None
     #: In microseconds, for how long at least the receipt is remembered. None is for ever.
     receipt_lifetime: int | None = None
+    #: Of the bytes that the rows were read from. If that is the known receipt's, `digest` may differ.
+    bytes_digest: str | None = None
 
 
 @dataclass(frozen=True)

@@ -20,18 +20,22 @@ _MOST_BLOCK_ROWS = 2**20
 _READ_BUFFER_BYTES = 2**20
 
 
+def open_parquet(source: pa.NativeFile) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        # Spark's 96-bit times wrap around outside 1677 to 2262 when they are read as nanoseconds.
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+        # Otherwise a row group is held whole, and it may be the whole file.
+        buffer_size=_READ_BUFFER_BYTES,
+        pre_buffer=False,
+    )
+
+
 def read_parquet(name: str, source: pa.NativeFile, wanted: Wanted, tell: Callable[[float], None]) -> Iterator[RawRows]:
     """`tell` hears what share of the file has been read."""
     try:
-        parquet = pq.ParquetFile(
-            source,
-            # Spark's 96-bit times wrap around outside 1677 to 2262 when they are read as nanoseconds.
-            coerce_int96_timestamp_unit="us",
-            page_checksum_verification=True,
-            # Otherwise a row group is held whole, and it may be the whole file.
-            buffer_size=_READ_BUFFER_BYTES,
-            pre_buffer=False,
-        )
+        parquet = open_parquet(source)
         schema = parquet.schema_arrow
         head = replace(from_table(name, _empty(schema), wanted), total=parquet.metadata.num_rows)
         yield head

@@ -1,5 +1,6 @@
 """Finds the values in a column that show how it is spelled, and those that can be read only once that is known."""
 
+import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -18,6 +19,8 @@ from fulmen.platform.time_values import AS_DIGITS, COUNT, NANOSECONDS
 
 #: Kinds of clue that answer nothing. The first two need an answer, and the last says that times are also written out.
 UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time"
+#: A count since 1970 whose digits also spell a date and a clock, and one whose digits do not.
+COUNT_OR_DATE, SURE_COUNT = "count or date", "sure count"
 
 #: Each kind of clue, which is otherwise an answer, with a mask of the rows that give it.
 Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
@@ -27,8 +30,13 @@ _SIGN = f"[+{MINUS}-]?"
 _HEAD = r"[1-9]\d{0,2}"
 #: A number is taken for a count since 1970 only in the unit that puts it between these, and at most one does.
 _PLAUSIBLE_SECONDS = [datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1980, 2100)]
-#: Like 2024051709, which is also a count of seconds.
-_DATE_AND_HOUR = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])(?:[01]\d|2[0-3])"
+_DAY, _MONTH, _HOUR, _SIXTY = r"(?:0[1-9]|[12]\d|3[01])", r"(?:0[1-9]|1[0-2])", r"(?:[01]\d|2[0-3])", r"[0-5]\d"
+_SHORT_DATE = rf"(?:\d\d{_MONTH}{_DAY}|{_DAY}{_MONTH}\d\d|{_MONTH}{_DAY}\d\d)"
+#: Like 2024051709, 2405170930 and 990517093000, which are also plausible counts.
+_DATE_AND_CLOCK = rf"(?:19|20)\d\d{_MONTH}{_DAY}{_HOUR}|{_SHORT_DATE}{_HOUR}{_SIXTY}(?:{_SIXTY})?"
+#: Live senders give a few rows at a time, and must not be refused whenever the present second looks like a date.
+_RECENT_SECONDS = 30 * 86_400
+_TRIAL_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -127,22 +135,36 @@ def _time_numbers(column: pa.ChunkedArray, known: Container[str]) -> Clues:
     is_left = pc.is_finite(numbers)
     # Only numbers that start with 19 or 20 can be dates, and few counts do.
     may_be_date = pc.or_(
-        pc.or_(_between(numbers, 19e6, 21e6), _between(numbers, 19e8, 21e8)),
-        pc.or_(_between(numbers, 19e10, 21e10), _between(numbers, 19e12, 21e12)),
+        _between(numbers, 19e6, 21e6), pc.or_(_between(numbers, 19e10, 21e10), _between(numbers, 19e12, 21e12))
     )
-    is_open = is_left
     if pc.any(may_be_date).as_py():
-        digits = pc.floor(pc.if_else(may_be_date, numbers, 0)).cast(pa.int64()).cast(pa.string())
-        is_date = _matches(digits, DIGITS)
+        is_date = _matches(_digits(numbers, may_be_date), DIGITS)
         yield AS_DIGITS, is_date
         is_left = pc.and_not(is_left, is_date)
-        is_open = pc.and_not(is_left, _matches(digits, _DATE_AND_HOUR))
     for unit, nanoseconds in NANOSECONDS.items():
         low, high = (seconds * 1e9 / nanoseconds for seconds in _PLAUSIBLE_SECONDS)
-        is_plausible = pc.and_(is_open, _between(numbers, low, high))
-        yield unit, is_plausible
-        is_left = pc.and_not(is_left, is_plausible)
+        is_plausible = _between(numbers, low, high)
+        if pc.any(is_plausible).as_py():
+            yield unit, is_plausible
+            # The first few rows nearly always tell.
+            for rows in (_TRIAL_ROWS, len(numbers)):
+                if SURE_COUNT not in known:
+                    yield from _counts_or_dates(numbers[:rows], is_plausible[:rows])
+            is_left = pc.and_not(is_left, is_plausible)
     yield UNCLEAR, is_left
+
+
+def _counts_or_dates(numbers: pa.ChunkedArray, is_count: pa.ChunkedArray) -> Clues:
+    is_short_and_whole = pc.and_(_between(numbers, 0, 1e12), pc.equal(pc.floor(numbers), numbers))
+    # A date that was kept as a number has lost its leading zero.
+    is_date = _matches(pc.utf8_lpad(_digits(numbers, is_short_and_whole), 10, "0"), _DATE_AND_CLOCK)
+    is_recent = _between(numbers, time.time() - _RECENT_SECONDS, time.time() + _RECENT_SECONDS)
+    yield SURE_COUNT, pc.and_not(is_count, is_date)
+    yield COUNT_OR_DATE, pc.and_not(pc.and_(is_count, is_date), is_recent)
+
+
+def _digits(numbers: pa.ChunkedArray, is_wanted: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.floor(pc.if_else(is_wanted, numbers, 0)).cast(pa.int64()).cast(pa.string())
 
 
 def _between(numbers: pa.ChunkedArray, low: float, high: float) -> pa.ChunkedArray:

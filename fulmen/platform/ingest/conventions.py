@@ -9,13 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.clues import (
+    COUNT_OR_DATE,
     DATE_ORDER,
     DECIMAL_MARK,
+    SURE_COUNT,
     TIME_NUMBERS,
     UNCLEAR,
     UNCLEAR_COMMA,
@@ -23,12 +26,17 @@ from fulmen.platform.ingest.clues import (
     Question,
     examined,
 )
-from fulmen.platform.ingest.columns import FEW_VALUES
+from fulmen.platform.ingest.columns import FEW_VALUES, is_number
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.rows import Input, RawRows
 from fulmen.platform.input_spelling import Spelling
 from fulmen.platform.time_text import ISO
 from fulmen.platform.values import show
+
+_COUNT_OR_DATE = (
+    "may be a count since 1970 or the digits of a date, and no other value in the column tells. Say which with "
+    "--epoch-unit or with a --time-format such as '%y%m%d%H%M', or write the times in ISO form"
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,13 @@ class Conventions:
                 answers[question.setting] = answer
         return replace(self._given, **answers) if answers else self._given
 
+    def read_ahead(self) -> None:
+        """Gathers the clues of the whole input."""
+        self._has_read_ahead = True
+        for block in self._input.blocks():
+            for name in self._types:
+                self._gather(block, name)
+
     def _gather(self, block: RawRows, column: str) -> None:
         questions = self._questions[column]
         if not questions or not block.count or column not in block.columns:
@@ -76,14 +91,14 @@ class Conventions:
     def _settle(self, column: str, question: Question, separator: str) -> str | None:
         clues = self._clues[column, question.setting]
         answer = self._shown_by(column, question)
-        if answer is not None or UNCLEAR not in clues:
+        may_be_dates = COUNT_OR_DATE in clues and SURE_COUNT not in clues
+        if not may_be_dates and (answer is not None or UNCLEAR not in clues):
             return answer
         if not self._has_read_ahead:
-            self._has_read_ahead = True
-            for block in self._input.blocks():
-                for name in self._types:
-                    self._gather(block, name)
+            self.read_ahead()
             return self._settle(column, question, separator)
+        if may_be_dates:
+            raise self._error(column, clues[COUNT_OR_DATE], _COUNT_OR_DATE)
         if question is TIME_NUMBERS and WRITTEN_TIME in clues:
             # A stray number among times that are written out is a bad row.
             return None
@@ -127,6 +142,15 @@ class Conventions:
 
     def _error(self, column: str, clue: _Clue, text: str) -> InputError:
         return InputError(f'{self._input.name}, {clue.place()}, column "{column}": {show(clue.value)} {text}.')
+
+
+def needs_clues(kind: pa.DataType, dtype: DType) -> bool:
+    """Whether a value in a column of this Arrow type may depend on the others."""
+    if pa.types.is_null(kind):
+        return False
+    if dtype is DType.DATETIME:
+        return not pa.types.is_temporal(kind)
+    return dtype in (DType.INT, DType.FLOAT) and not is_number(kind)
 
 
 def _open_questions(dtype: DType, options: ReadOptions) -> list[Question]:

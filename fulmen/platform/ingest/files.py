@@ -12,8 +12,9 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -22,7 +23,9 @@ import pyarrow as pa
 
 from fulmen.errors import InputError
 from fulmen.platform.ingest.arrow_rows import ARROW_FILE, ARROW_STREAM, PARQUET, read_ipc, read_parquet
+from fulmen.platform.ingest.columns import RawColumn
 from fulmen.platform.ingest.csv_rows import read_csv
+from fulmen.platform.ingest.folders import data_files, folder_columns
 from fulmen.platform.ingest.json_rows import read_json
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted
 from fulmen.platform.ingest.text import FORMATS, Lines, read_lines
@@ -45,26 +48,29 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipf
 class File:
     """Can be read any number of times, and is open only meanwhile. It refuses to go on if it has changed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, from_folders: Mapping[str, str | None] | None = None) -> None:
+        """`from_folders` is given for a file that was found in a folder: the columns that its path gives."""
         self.path = path
+        self._from_folders = from_folders
         #: The share of it that the latest reading has passed.
         self.done = 0.0
         try:
             status = path.stat()
-            if stat.S_ISDIR(status.st_mode):
-                raise InputError(f"{path} is a folder. Name the files in it.")
             self._stored = path if stat.S_ISREG(status.st_mode) else self._copy_of_pipe()
             self._version = self._current_version()
         except (OSError, ValueError) as error:
             raise self._unreadable(error) from error
         self.size = self._version[0]
 
-    def digest(self) -> str:
+    def digest(self, wanted: Wanted) -> str:
         """The same for the same content, however it is compressed."""
         digest = hashlib.sha256()
         with self._open() as (_, content):
             while chunk := content.read(2**20):
                 digest.update(chunk)
+        # Equal files under shop=a and shop=b hold different rows.
+        if self._from_folders and (added := self._added(wanted, next(self._own_blocks(wanted, None, {})))):
+            digest.update(repr(sorted(added.items())).encode())
         return digest.hexdigest()
 
     def input(self, wanted: Wanted, encoding: str | None) -> Input:
@@ -72,8 +78,28 @@ class File:
         return Input(str(self.path), lambda: self._blocks(wanted, encoding, notes), notes)
 
     def _blocks(self, wanted: Wanted, encoding: str | None, notes: dict[str, None]) -> Iterator[RawRows]:
+        blocks = self._own_blocks(wanted, encoding, notes)
+        return map(partial(self._with_folder_columns, wanted), blocks) if self._from_folders else blocks
+
+    def _added(self, wanted: Wanted, block: RawRows) -> dict[str, str | None]:
+        """The wanted columns that only the folders give."""
+        given = self._from_folders or {}
+        named = zip(wanted.named(str(self.path), list(given)), given.values(), strict=True)
+        return {name: value for name, value in named if name not in block.names and wanted.keeps(name)}
+
+    def _with_folder_columns(self, wanted: Wanted, block: RawRows) -> RawRows:
+        added: dict[str, RawColumn] = {}
+        for name, value in self._added(wanted, block).items():
+            # As Python objects, they take their declared type in a backfill's result too.
+            values: list[object] = [value] * block.count
+            added[name] = values if name in wanted.types else pa.chunked_array([values], pa.string())
+        return replace(block, names=[*block.names, *added], columns=block.columns | added)
+
+    def _own_blocks(self, wanted: Wanted, encoding: str | None, notes: dict[str, None]) -> Iterator[RawRows]:
         with self._open() as (_, content):
             start = content.read(_START_BYTES)
+        if self._from_folders is not None and not start.startswith(PARQUET):
+            raise InputError(f"{self.path} is not Parquet, as each file in a folder must be. Name the files to read.")
         if start.startswith(_OLD_OFFICE):
             raise InputError(f"{self.path} is an Office document. Save it as {FORMATS}.")
         if start.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)) or (start and self.path.suffix.lower() == ".parquet"):
@@ -160,6 +186,21 @@ class File:
 
     def _unreadable(self, error: Exception) -> InputError:
         return InputError(f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}")
+
+
+def files_at(path: Path) -> list[File]:
+    """The file, or the files below the folder."""
+    if not os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and File says what is wrong)
+        return [File(path)]
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}") from error
+
+    found = os.walk(path, onerror=refuse, followlinks=True)
+    below = [Path(folder, name).relative_to(path).as_posix() for folder, _, names in found for name in names]
+    if not (names := data_files(path, below)):
+        raise InputError(f"{path} is a folder with no Parquet file in it.")
+    return [File(path / name, folder_columns(name)) for name in names]
 
 
 def _starts_as_json(blocks: Iterator[Lines]) -> bool:

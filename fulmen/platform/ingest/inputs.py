@@ -12,21 +12,23 @@ from typing import Any
 import pyarrow as pa
 
 from fulmen.errors import InputError
-from fulmen.operators.types import DType
 from fulmen.platform.ingest.arrow_rows import DAMAGE, read_batches, read_ipc
-from fulmen.platform.ingest.columns import RawColumn, is_number
+from fulmen.platform.ingest.columns import RawColumn
+from fulmen.platform.ingest.conventions import needs_clues
+from fulmen.platform.ingest.files import File, files_at
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted, from_records, from_table
 
 _TABLE = "the table"
 
 
-def paths_in(data: object) -> list[Path] | None:
+def files_in(data: object) -> list[File] | None:
     """The files that `data` names, or None if it holds the rows itself."""
-    if isinstance(data, str | os.PathLike):
-        return [Path(data)]
-    if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        return [Path(item) for item in data]
-    return None
+    paths: Any = data if isinstance(data, list | tuple) else [data]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        return None
+    if "" in paths:
+        raise InputError("The path of the rows is empty.")
+    return [file for path in paths for file in files_at(Path(path))]
 
 
 def from_memory(data: object, wanted: Wanted) -> Input:
@@ -89,7 +91,7 @@ def _slices(table: pa.Table, wanted: Wanted) -> Iterator[RawRows]:
 def _from_stream(reader: pa.RecordBatchReader, wanted: Wanted) -> Input:
     """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
     kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
-    if all(_needs_no_clues(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
+    if not any(needs_clues(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
         return Input(_TABLE, lambda: read_batches(_TABLE, reader.schema, _batches(reader), wanted), {})
 
     def blocks() -> Iterator[RawRows]:
@@ -112,12 +114,6 @@ def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         yield from reader
     except DAMAGE as error:
         raise InputError(f"Cannot read the stream of rows: {error}") from error
-
-
-def _needs_no_clues(kind: pa.DataType, dtype: DType) -> bool:
-    if dtype is DType.DATETIME:
-        return bool(pa.types.is_temporal(kind) or pa.types.is_null(kind))
-    return dtype not in (DType.INT, DType.FLOAT) or is_number(kind) or pa.types.is_null(kind)
 
 
 def _from_series(series: Any) -> RawColumn:

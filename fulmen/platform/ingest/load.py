@@ -11,7 +11,7 @@ import pyarrow as pa
 from fulmen.errors import StorageError
 from fulmen.platform.eventlog import EventLog, Part
 from fulmen.platform.ingest.files import File
-from fulmen.platform.ingest.inputs import paths_in
+from fulmen.platform.ingest.inputs import files_in
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.parts import SourceRows, key_receipt, open_in_memory, prepare
 from fulmen.platform.ingest.rejects import Rejects
@@ -69,8 +69,8 @@ def ingest(
     the `optional` columns.
     """
     options = options or ReadOptions()
-    paths = paths_in(data)
-    aside = None if rejects is None else Rejects(rejects, paths or (), options)
+    files = files_in(data)
+    aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     batch = _Batch(source, optional, options, aside, progress)
 
     def finish_reading() -> None:
@@ -83,7 +83,7 @@ def ingest(
             progress(batch.rows_read, 1.0)
 
     try:
-        parts = batch.of_memory(data, idempotency_key) if paths is None else batch.of_files(paths, idempotency_key, log)
+        parts = batch.of_memory(data, idempotency_key) if files is None else batch.of_files(files, idempotency_key, log)
         appended = log.append(source, [part for _, part in parts], before_commit=finish_reading)
     finally:
         if aside is not None:
@@ -145,11 +145,11 @@ class _Batch:
         self.rows_read = ready.part.rows.num_rows if isinstance(ready.part.rows, pa.Table) else 0
         return [(None, ready.part)]
 
-    def of_files(self, paths: Sequence[Path], key: str | None, log: EventLog) -> list[tuple[Path | None, Part]]:
+    def of_files(self, files: Sequence[File], key: str | None, log: EventLog) -> list[tuple[Path | None, Part]]:
         parts: list[tuple[Path | None, Part]] = []
         receipts: dict[str, None] = {}
-        for file in [File(path) for path in paths]:
-            receipt = f"file:{file.digest()}"
+        for file in files:
+            receipt = f"file:{file.digest(Wanted(self._source.input_columns))}"
             if receipt in receipts or log.has_receipt(self._source.name, receipt):
                 self.skipped.append(file.path)
             else:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import pyarrow as pa
@@ -45,7 +45,7 @@ class SourceRows:
         names = names_in(self.input, first, required)
         if first.form == "records":
             # Records may leave a field out. But a row is useless without these, and a near miss is a typo.
-            essential = {source.time, source.id, source.available_at, *chain.from_iterable(source.keys)}
+            essential = essential_columns(source)
             lacking = [name for name in required if name not in (names or ())]
             required = [name for name in lacking if name in essential or misspelling_of(name, names or (), declared)]
         if names is not None and (missing := [name for name in required if name not in names]):
@@ -60,6 +60,10 @@ class SourceRows:
             self.absent = [name for name in declared if name not in seen]
             yield block.good(pa.table(block.columns))
         self.ignored = [name for name in seen if name not in declared and name != PROBLEM_COLUMN]
+
+
+def essential_columns(source: Source) -> set[str]:
+    return set(filter(None, [source.time, source.id, source.available_at, *chain.from_iterable(source.keys)]))
 
 
 @dataclass(frozen=True)
@@ -85,9 +89,11 @@ def prepare(
     tables = list(rows)
     part = Part(pa.concat_tables(tables) if tables else [])
     if idempotency_key is not None:
-        digest = hashlib.sha256(data.content).hexdigest() if isinstance(data, Body) else _digest(tables)
-        lifetime = _HTTP_KEY_LIFETIME if isinstance(data, Body) else None
-        part = Part(part.rows, key_receipt(idempotency_key), digest, lifetime)
+        part = Part(part.rows, key_receipt(idempotency_key), _digest(tables))
+        if isinstance(data, Body):
+            # The same bytes give other values once a column that they hold has been released.
+            bytes_digest = hashlib.sha256(data.content).hexdigest()
+            part = replace(part, receipt_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
     return Prepared(part, rows.ignored, rows.absent, list(rows.input.notes))
 
 

@@ -1,16 +1,16 @@
 """The process that stores a replica's batches. It gets the settings, and then answers each group until it is let go."""
 
 import os
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import pyarrow as pa
 
+from fulmen.platform.children import connection_to_parent
 from fulmen.platform.maintenance import keep_level
 from fulmen.platform.stores import Stores
-from fulmen.serve.logs import start_logging
+from fulmen.serve.monitoring.logs import start_logging
 from fulmen.serve.rows.storing import store_batches
 
 # Not the lowest, since it holds locks that other writers wait for.
@@ -31,4 +31,4 @@ def _main(replica: Connection) -> None:
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
-        _main(Connection(int(sys.argv[1])))
+        _main(connection_to_parent())

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import chain
 
 import pyarrow as pa
 
@@ -11,13 +10,14 @@ from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError,
 from fulmen.platform.ingest import Body, Prepared, TooLargeError, prepare
 from fulmen.platform.ingest.body import is_json, unpacked
 from fulmen.platform.ingest.files import GZIP
+from fulmen.platform.ingest.parts import essential_columns
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
-from fulmen.serve.bodies import Stored
-from fulmen.serve.limits import check_json_rows, check_row_count
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.api.bodies import BatchReport
+from fulmen.serve.api.limits import check_json_rows, check_row_count
+from fulmen.serve.api.refusals import Refusal
 from fulmen.serve.rows.writer import UNSURE, Batch
 
 #: How much larger than the largest body its rows may be once decoded: "0," becomes eight bytes, and a null as many.
@@ -26,14 +26,14 @@ _GROWTH = 8
 _logger = logging.getLogger("fulmen.rows")
 
 
-def store_batches(stores: Stores, batches: Sequence[Batch]) -> list[Stored | FulmenError]:
+def store_batches(stores: Stores, batches: Sequence[Batch]) -> list[BatchReport | FulmenError]:
     try:
         # Read each time, since a column that was released a moment ago must not be dropped.
         with stores.registry.read() as registry:
             sources = registry.sources()
     except StorageError as error:
         return [error] * len(batches)
-    outcomes: dict[int, Stored | FulmenError] = {}
+    outcomes: dict[int, BatchReport | FulmenError] = {}
     ready: dict[str, dict[int, Prepared]] = defaultdict(dict)
     for number, batch in enumerate(batches):
         try:
@@ -56,7 +56,7 @@ def _source(name: str, sources: Mapping[str, Source]) -> Source:
 
 def _read(batch: Batch, source: Source, settings: Settings) -> Prepared:
     most_bytes, declared = settings.max_body_megabytes << 20, source.input_columns
-    essential = {source.time, source.id, source.available_at, *chain.from_iterable(source.keys)}
+    optional = declared.keys() - essential_columns(source)
     try:
         body = Body(unpacked(Body(batch.body, batch.media_type, most_bytes)), batch.media_type, most_bytes * _GROWTH)
         if body.content.startswith(GZIP):
@@ -64,7 +64,7 @@ def _read(batch: Batch, source: Source, settings: Settings) -> Prepared:
         if is_json(body):
             check_json_rows(body.content, settings)
         # The registry keeps every column that was ever declared, and a sender may be older or newer than any of them.
-        prepared = prepare(source, body, optional=declared.keys() - essential, idempotency_key=batch.idempotency_key)
+        prepared = prepare(source, body, optional=optional, idempotency_key=batch.idempotency_key)
     except TooLargeError as error:
         raise Refusal(413, f"{error} The limit follows from the server's max_body_megabytes setting.") from None
     if misspelt := [name for name in prepared.absent if misspelling_of(name, prepared.ignored, declared)]:
@@ -74,7 +74,7 @@ def _read(batch: Batch, source: Source, settings: Settings) -> Prepared:
     return prepared
 
 
-def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list[Stored | FulmenError]:
+def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list[BatchReport | FulmenError]:
     try:
         appended = stores.log.append(source, [batch.part for batch in batches])
     except StorageError as error:
@@ -88,7 +88,7 @@ def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list
         return [_as_outcome(error)] * len(batches)
     is_served = _catch_up(stores, source)
     return [
-        Stored(
+        BatchReport(
             source=source.name,
             rows=part.rows if part.counted else part.first_rows,
             replayed=not part.counted,

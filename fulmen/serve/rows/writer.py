@@ -4,19 +4,16 @@ In a thread, reading and storing a batch would hold the GIL, which a feature req
 """
 
 import asyncio
-import subprocess
-import sys
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from multiprocessing import Pipe
 from queue import SimpleQueue
 
 from fulmen.errors import FulmenError
-from fulmen.platform.children import child_environment
+from fulmen.platform.children import start_connected
 from fulmen.platform.settings import Settings
-from fulmen.serve.bodies import Stored
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.api.bodies import BatchReport
+from fulmen.serve.api.refusals import Refusal
 
 UNSURE = " The rows may be stored or not. Sent again with the same Idempotency-Key, they count once."
 
@@ -38,14 +35,14 @@ class RowWriter:
 
     def __init__(self, settings: Settings, replica: str) -> None:
         self._settings, self._replica = settings, replica
-        self._waiting: SimpleQueue[tuple[Batch, Future[Stored]]] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[Batch, Future[BatchReport]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._child: _Child | None = None
 
-    async def write(self, batch: Batch) -> Stored:
+    async def write(self, batch: Batch) -> BatchReport:
         if self._thread.ident is None:
             self._thread.start()
-        future = Future[Stored]()
+        future = Future[BatchReport]()
         self._waiting.put((batch, future))
         return await asyncio.wrap_future(future)
 
@@ -71,12 +68,12 @@ class RowWriter:
                 futures.append(future)
                 size += len(batch.body)
         for future, outcome in zip(futures, self._store(batches), strict=True):
-            if isinstance(outcome, Stored):
+            if isinstance(outcome, BatchReport):
                 future.set_result(outcome)
             else:
                 future.set_exception(outcome)
 
-    def _store(self, batches: list[Batch]) -> list[Stored | FulmenError]:
+    def _store(self, batches: list[Batch]) -> list[BatchReport | FulmenError]:
         try:
             if self._child is None or not self._child.is_alive():
                 self.close()
@@ -93,26 +90,17 @@ class _Child:
     """It ends by itself when the replica does, and a kill at any instant tears no batch."""
 
     def __init__(self, settings: Settings, replica: str) -> None:
-        self._channel, theirs = Pipe()
-        with theirs:
-            # In a session of its own, so that Ctrl-C lets the batches in flight finish.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fulmen.serve.rows.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=child_environment(),
-                start_new_session=True,
-            )
+        self._process, self._channel = start_connected("fulmen.serve.rows.child")
         self._channel.send((settings, replica))
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def store(self, batches: list[Batch], seconds: float) -> list[Stored | FulmenError]:
+    def store(self, batches: list[Batch], seconds: float) -> list[BatchReport | FulmenError]:
         self._channel.send(batches)
         if not self._channel.poll(seconds):
             raise TimeoutError(f"it gave no answer in {seconds:g} s")
-        outcomes: list[Stored | FulmenError] = self._channel.recv()
+        outcomes: list[BatchReport | FulmenError] = self._channel.recv()
         return outcomes
 
     def end(self) -> None:

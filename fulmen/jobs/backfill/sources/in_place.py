@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from urllib.parse import unquote
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +16,17 @@ from fulmen.errors import InputError, suggestion
 from fulmen.jobs.backfill.space.locations import Location
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME
-from fulmen.platform.ingest.columns import BadValue, read_column
+from fulmen.platform.ingest.arrow_rows import open_parquet
+from fulmen.platform.ingest.columns import read_column
+from fulmen.platform.ingest.conventions import Conventions, needs_clues
+from fulmen.platform.ingest.folders import data_files, folder_columns
+from fulmen.platform.ingest.options import ReadOptions
+from fulmen.platform.ingest.problems import BadValue
+from fulmen.platform.ingest.rows import Input, RawRows
 from fulmen.platform.source import Source
 
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _FILES_OPENED_AT_ONCE = 16
 _BATCH_ROWS = 1 << 16
-_READ_BUFFER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,13 @@ def list_files(source: Source, root: Location, columns: Mapping[str, DType]) -> 
         with root.blamed("list"):
             infos = root.filesystem.get_file_info(fs.FileSelector(root.path, recursive=True))
     named = {one.path[len(root.path) + 1 :]: one for one in infos if one.type == fs.FileType.File}
-    # Writers keep their markers and unfinished files under such names.
-    names = sorted(name for name in named if not any(part.startswith(("_", ".")) for part in name.split("/")))
+    names = data_files(root, named)
     with ThreadPoolExecutor(_FILES_OPENED_AT_ONCE) as threads:
         return tuple(threads.map(partial(_pin, source, root, columns), names, map(named.get, names)))
 
 
 def _pin(source: Source, root: Location, columns: Mapping[str, DType], name: str, info: fs.FileInfo) -> PinnedFile:
-    with _open(source, root, name) as file:
+    with _open(source, root, name, {}) as file:
         file.require([*columns, *filter(None, [source.time, source.id])])
         spans = [file.span(group) for group in range(file.parquet.num_row_groups)]
         times = [time for span in spans if span for time in span]
@@ -92,14 +94,14 @@ def read_file(
     until: int | None,
 ) -> Iterator[pa.Table]:
     """The events of [since, until) in the row groups that begin within `rows`."""
-    with _open(source, root, pinned.name) as file:
+    with _open(source, root, pinned.name, columns) as file:
         check_unchanged(source, root, pinned)
         stop = 0
         for group in range(file.parquet.num_row_groups):
             start, stop = stop, stop + file.parquet.metadata.row_group(group).num_rows
             span = file.stated_span(group) if start in rows and start < stop else None
             if start in rows and start < stop and (span is None or _meets(*span, since, until)):
-                for table in file.read(group, columns):
+                for table in file.read(group):
                     sequences = np.arange(len(table)) + first_sequence + start
                     start += len(table)
                     yield _between(table.append_column(SEQUENCE, pa.array(sequences)), since, until)
@@ -119,23 +121,24 @@ def _place(root: Location, name: str) -> Location:
 
 
 @contextmanager
-def _open(source: Source, root: Location, name: str) -> Iterator["_File"]:
+def _open(source: Source, root: Location, name: str, columns: Mapping[str, DType]) -> Iterator["_File"]:
     place = _place(root, name)
     try:
         with place.filesystem.open_input_file(place.path) as stream:
-            parquet = pq.ParquetFile(stream, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
-            yield _File(source, f"{place} of the source {source.name}", name, parquet)
+            parquet = open_parquet(stream)
+            yield _File(source, f"{place} of the source {source.name}", name, parquet, columns)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {place} of the source {source.name} as Parquet: {error}") from error
 
 
 class _File:
-    def __init__(self, source: Source, label: str, name: str, parquet: pq.ParquetFile) -> None:
+    def __init__(
+        self, source: Source, label: str, name: str, parquet: pq.ParquetFile, columns: Mapping[str, DType]
+    ) -> None:
         self.parquet, self._time, self._label, self._schema = parquet, source.time, label, parquet.schema_arrow
-        folders = [folder.partition("=") for folder in name.split("/")[:-1]]
-        hive = {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, sign, value in folders if sign}
-        #: The columns that its folders' names give, as in day=2024-01-01.
-        self._constants = {key: value for key, value in hive.items() if key not in self._schema.names}
+        self._types = {**columns, **({source.time: DType.DATETIME} if source.time else {})}
+        self._constants = {key: value for key, value in folder_columns(name).items() if key not in self._schema.names}
+        self._stored = [name for name in self._types if name not in self._constants]
 
     def require(self, columns: list[str]) -> None:
         known = [*self._schema.names, *self._constants]
@@ -148,7 +151,7 @@ class _File:
             return None
         if stated := self.stated_span(group):
             return stated
-        spans = [pc.min_max(table[TIME]).as_py() for table in self.read(group, {})]
+        spans = [pc.min_max(table[TIME]).as_py() for table in self.read(group)]
         return min(span["min"] for span in spans), max(span["max"] for span in spans)
 
     def stated_span(self, group: int) -> tuple[int, int] | None:
@@ -169,25 +172,44 @@ class _File:
             return None
         return first, last
 
-    def read(self, group: int, columns: Mapping[str, DType]) -> Iterator[pa.Table]:
-        types = {**columns, **({self._time: DType.DATETIME} if self._time else {})}
-        stored = [name for name in types if name not in self._constants]
-        first = sum(self.parquet.metadata.row_group(earlier).num_rows for earlier in range(group))
-        for batch in self.parquet.iter_batches(_BATCH_ROWS, [group], stored, use_threads=False):
-            typed = {name: self._typed(batch, name, dtype, first) for name, dtype in types.items()}
-            times = typed.pop(self._time).cast(pa.int64()) if self._time else np.full(len(batch), STATIC_TIME)
+    def read(self, group: int) -> Iterator[pa.Table]:
+        for block in self._blocks(group):
+            typed = {name: self._typed(block, name) for name in self._types}
+            times = typed.pop(self._time).cast(pa.int64()) if self._time else np.full(block.count, STATIC_TIME)
             yield pa.table(typed | {TIME: times})
+
+    def _blocks(self, group: int) -> Iterator[RawRows]:
+        first = 1 + sum(self.parquet.metadata.row_group(earlier).num_rows for earlier in range(group))
+        for batch in self.parquet.iter_batches(_BATCH_ROWS, [group], self._stored, use_threads=False):
+            columns = {name: pa.chunked_array([self._column(batch, name)]) for name in self._types}
+            yield RawRows(list(columns), columns, len(batch), first.__add__)
             first += len(batch)
 
-    def _typed(self, batch: pa.RecordBatch, name: str, dtype: DType, first: int) -> pa.ChunkedArray:
+    def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        if name in self._constants:
+            return pa.repeat(pa.scalar(self._constants[name], pa.string()), len(batch))
+        return batch[name]
+
+    @cached_property
+    def _conventions(self) -> Conventions:
+        def blocks() -> Iterator[RawRows]:
+            for group in range(self.parquet.num_row_groups):
+                yield from self._blocks(group)
+
+        conventions = Conventions(Input(self._label, blocks, {}), self._types, ReadOptions())
+        # A task reads a part of the file, and a spelling is settled by all of it. The time was judged when pinned.
+        others = [name for name in self._stored if name != self._time]
+        if any(needs_clues(self._schema.field(name).type, self._types[name]) for name in others):
+            conventions.read_ahead()
+        return conventions
+
+    def _typed(self, block: RawRows, name: str) -> pa.ChunkedArray:
         try:
-            if name in self._constants:
-                constant = read_column(pa.chunked_array([[self._constants[name]]], pa.string()), dtype)
-                column = constant.take(np.zeros(len(batch), np.int32))
-            else:
-                column = read_column(pa.chunked_array([batch[name]]), dtype)
+            column = read_column(block.columns[name], self._types[name], self._conventions.spelling(block, name))
             if name == self._time and column.null_count:
                 raise BadValue(pc.index(column.is_null(), True).as_py(), "the time is missing, and every row needs one")
         except BadValue as bad:
-            raise InputError(f'{self._label}, row {first + bad.row + 1}, column "{name}": {bad}') from None
+            raise InputError(f'{self._label}, row {block.number(bad.row)}, column "{name}": {bad}') from None
+        except InputError as error:
+            raise InputError(f"{error} Those options do not reach a path= source: ingest it instead.") from None
         return column
