@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measure import duration, show
 from benchmarks.workload import request
-from fulmen.serve.dense import decode_dense, dense_headers
+from fulmen.serve.api.dense import decode_dense, dense_headers
 from tests.browser import chromium
 from tests.servers import PATIENCE, fulmen_serve
 

@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.measure import duration, show
 from benchmarks.workload import request
-from fulmen.serve.dense import decode_dense, dense_headers
+from fulmen.serve.api.dense import decode_dense, dense_headers
 from fulmen.serve.server import serving
 from tests.backends import MissingServerError, Redis
 

@@ -1,5 +1,6 @@
 """Hiding secrets in text that is shown. It stands below `errors`, so that no error can carry one."""
 
+import logging
 import re
 
 HIDDEN = "***"
@@ -31,6 +32,13 @@ def masked_url(url: str) -> str:
     if separator and ":" not in scheme:
         return masked(scheme + _mask(scheme, separator + rest))
     return masked(_mask("", "://" + url).removeprefix("://"))
+
+
+class MaskingFormatter(logging.Formatter):
+    """Masks the whole line, since a driver's own exception in a traceback may quote a URL."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
 
 
 def _mask(scheme: str, rest: str) -> str:

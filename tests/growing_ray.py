@@ -15,8 +15,8 @@ import psutil
 
 from fulmen.platform.local_ray import local_environment
 from fulmen.platform.local_ray_keeper import kept
+from fulmen.serve.addresses import LOOPBACK, free_address
 from fulmen.serve.driver import fast_http_environment
-from fulmen.serve.ports import LOOPBACK, free_address
 
 HEAD = "f" * 51 + "00000"
 _OBJECT_STORE_BYTES = 100 << 20

@@ -9,8 +9,8 @@ import fulmen as fm
 from fulmen.cli.app import app
 from fulmen.platform.stores import Stores
 from fulmen.platform.tokens import create_token
-from fulmen.serve.access import Access, refuse_open_host
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.api.access import Access, refuse_open_host
+from fulmen.serve.api.refusals import Refusal
 from tests.api import new_project, served
 from tests.servers import wait_until
 

@@ -5,8 +5,8 @@ import pytest
 
 import fulmen as fm
 from fulmen.platform.candidates import read_candidates
-from fulmen.serve.bodies import Query
-from fulmen.serve.dense import decode_dense, encode_dense
+from fulmen.serve.api.bodies import Query
+from fulmen.serve.api.dense import decode_dense, encode_dense
 from fulmen.serve.live import compute
 from tests.harness import FAILED, Workbench, outcomes, run_batch, second
 

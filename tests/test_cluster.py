@@ -19,7 +19,7 @@ import yaml
 import fulmen as fm
 from fulmen.platform.stores import Stores
 from fulmen.platform.tokens import create_token
-from fulmen.serve.ports import LOOPBACK, free_address
+from fulmen.serve.addresses import LOOPBACK, free_address
 from tests.growing_ray import growing_ray
 from tests.load import THREADS, under_load
 from tests.rollouts import SOURCES, command, define, releases_held

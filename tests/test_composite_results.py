@@ -9,7 +9,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.platform.stores import Stores
-from fulmen.serve.dense import decode_dense, dense_headers
+from fulmen.serve.api.dense import decode_dense, dense_headers
 from tests.servers import fulmen_serve
 
 SOURCES = """

@@ -20,7 +20,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.platform.examples import TRAINING_ROWS, create_project
-from fulmen.serve.dense import decode_dense, dense_headers
+from fulmen.serve.api.dense import decode_dense, dense_headers
 from tests.servers import fulmen_serve, wait_until
 
 FIELDS = ("tailnum", "carrier", "origin", "dest")

@@ -1,6 +1,7 @@
 """Servers without Ray follow releases through the same gate, and commands find them."""
 
 import asyncio
+import json
 import shutil
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import fulmen as fm
 from fulmen.platform.local_ray_keeper import temp_root
 from fulmen.platform.servers import LostError, listening, running_servers
-from fulmen.serve.bodies import Query
+from fulmen.serve.api.bodies import Query
 from fulmen.serve.replica import Replica
 from tests.rollouts import SOURCES, command, define, releases_held
 from tests.servers import FULMEN, PATIENCE, fulmen_serve, wait_until
@@ -160,6 +161,16 @@ def test_a_copy_of_the_project_does_not_reach_the_server(project, root, client, 
     shutil.copytree(root, tmp_path / "copy")
     assert running_servers(fm.Project(tmp_path / "copy").settings) == []
     assert len(running_servers(project.settings)) == 1
+
+
+def test_a_server_of_another_version_is_refused_and_not_taken_for_dead(tmp_path):
+    (tmp_path / "features").mkdir()
+    project = fm.Project(tmp_path)
+    with tempfile.TemporaryDirectory(dir=temp_root()) as folder, listening(project.settings, {}, Path(folder)):
+        (record,) = (tmp_path / ".fulmen" / "servers").iterdir()
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"protocol": 2, "added_later": True}))
+        with pytest.raises(fm.FulmenError, match="runs another version of Fulmen"):
+            project.status()
 
 
 def test_only_the_holder_of_the_key_is_answered(project, root, client):

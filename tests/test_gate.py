@@ -2,7 +2,7 @@
 
 from fulmen.platform.fleet import GateRules
 from fulmen.platform.stores import Stores
-from fulmen.serve.bodies import Query
+from fulmen.serve.api.bodies import Query
 from fulmen.serve.gate import judge
 from tests.queues import features, ship
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.serve.dense import ARROW_STREAM, decode_dense, dense_headers
+from fulmen.serve.api.dense import ARROW_STREAM, decode_dense, dense_headers
 from tests.servers import PATIENCE, fulmen_serve
 
 BIG = 2**63 - 1

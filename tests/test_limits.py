@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulmen as fm
-from fulmen.serve import json_size, limits
+from fulmen.serve.api import json_size, limits
 from tests.api import new_project, samples, served
 from tests.servers import PATIENCE, wait_until
 
@@ -132,7 +132,7 @@ def test_long_lists_of_names_do_not_pile_up(client):
 
 
 def test_requests_that_wait_in_the_event_loop_count_as_load(client, monkeypatch):
-    monkeypatch.setattr("fulmen.serve.admission._BACK_TO_BACK_SECONDS", PATIENCE)
+    monkeypatch.setattr("fulmen.serve.api.admission._BACK_TO_BACK_SECONDS", PATIENCE)
     client.post("/v1/features", json=QUERY)
     wait_until(lambda: pending(client) == 0)
 

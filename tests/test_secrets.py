@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fulmen as fm
 from fulmen.masking import masked, masked_url
 from fulmen.platform.settings import load_settings
-from fulmen.serve.logs import Lines
+from fulmen.serve.monitoring.logs import Lines
 
 
 @pytest.mark.parametrize(

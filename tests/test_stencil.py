@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.serve.dense import encode_dense
+from fulmen.serve.api.dense import encode_dense
 from tests.harness import Workbench, second
 
 

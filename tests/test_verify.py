@@ -11,7 +11,7 @@ import fulmen as fm
 from fulmen.cli.app import app
 from fulmen.platform import request_log
 from fulmen.platform.request_log import RequestLog
-from fulmen.serve.bodies import Query
+from fulmen.serve.api.bodies import Query
 from fulmen.serve.request_log import RequestSampler
 from tests.harness import second
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fulmen.platform.local_ray import local_environment
 from fulmen.platform.local_ray_keeper import kept
-from fulmen.serve.ports import LOOPBACK
+from fulmen.serve.addresses import LOOPBACK
 
 _NODE = {"num_cpus": 1, "node_ip_address": LOOPBACK, "dashboard_agent_listen_port": 0, "include_log_monitor": False}
 

@@ -5,7 +5,7 @@ import logging
 import sys
 
 from fulmen.errors import FulmenError
-from fulmen.platform.secrets import MaskingFormatter
+from fulmen.masking import MaskingFormatter
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ def serve(
         from fulmen.platform.descriptions import describe_model
         from fulmen.platform.settings import load_settings
         from fulmen.platform.stores import Stores
-        from fulmen.serve.access import refuse_open_host
+        from fulmen.serve.api.access import refuse_open_host
         from fulmen.serve.server import serve_without_ray, serving
 
         count = None if replicas is None else _read_replicas(replicas)

@@ -8,7 +8,7 @@ from ray import serve
 
 from fulmen.platform.placement import on_this_node, require_shared
 from fulmen.platform.settings import Settings, load_settings
-from fulmen.serve.access import refuse_open_host
+from fulmen.serve.api.access import refuse_open_host
 from fulmen.serve.deployment import replicas
 from fulmen.serve.server import REPLICA
 
@@ -21,7 +21,7 @@ class QueueKeeper:
 
     def __init__(self, settings: Settings) -> None:
         from fulmen.jobs.release.cluster.resuming import keep_resuming
-        from fulmen.jobs.release.workers import LocalWorkers
+        from fulmen.jobs.release.local_workers import LocalWorkers
 
         threading.Thread(target=keep_resuming, args=(on_this_node(settings), LocalWorkers()), daemon=True).start()
 

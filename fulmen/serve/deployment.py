@@ -19,9 +19,8 @@ from fulmen.platform.fleet import SECONDS_FOR_A_CALL
 from fulmen.platform.placement import embedded, on_this_node
 from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
-from fulmen.serve.access import refuse_open_host
-from fulmen.serve.hosts import is_loopback
-from fulmen.serve.ports import port_in_use, url_of
+from fulmen.serve.addresses import is_loopback, port_in_use, url_of
+from fulmen.serve.api.access import refuse_open_host
 from fulmen.serve.scaling import LoadMeter, cpus_on_one_machine, replica_count, require_room
 
 APPLICATION = "fulmen"

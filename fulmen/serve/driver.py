@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
@@ -20,8 +20,11 @@ from fulmen.platform.local_ray import start_local_ray
 from fulmen.platform.local_ray_keeper import clean_up
 from fulmen.platform.servers import Methods, RayAccess, listening
 from fulmen.platform.settings import Settings
-from fulmen.serve.ports import LOOPBACK, free_address
+from fulmen.serve.addresses import LOOPBACK, free_address
 from fulmen.serve.server import REPLICA
+
+if TYPE_CHECKING:
+    from fulmen.jobs.release.cluster.on_ray import WarmActor
 
 # Below the ports that Linux hands to outgoing connections.
 _REPLICA_PORTS = range(20_000, 32_000, 1000)
@@ -58,11 +61,12 @@ def _serve_locally(command: Connection, settings: Settings, replica: str, folder
     # Serve kills a proxy that is slow to start, which on a busy machine they all are.
     os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
     vital = start_local_ray(folder)
+    actor = _start_release_actor(settings, replica)
     from fulmen.serve import deployment
 
     url = deployment.deploy(settings, replica)
     on_stop.callback(deployment.remove)
-    _take_releases(settings, replica, folder, on_stop)
+    _take_releases(settings, actor, folder, on_stop)
     command.send(url)
     with suppress(psutil.NoSuchProcess):
         while all(process.status() != psutil.STATUS_ZOMBIE for process in vital):
@@ -78,25 +82,33 @@ def _serve_on_cluster(command: Connection, settings: Settings, replica: str, fol
     deployment.join(settings)
     # The cluster outlives this process, so even a deployment that is half started has to go.
     on_stop.callback(deployment.remove)
+    actor = _start_release_actor(settings, replica)
     url = deployment.deploy(settings, replica)
-    _take_releases(settings, replica, folder, on_stop)
+    _take_releases(settings, actor, folder, on_stop)
     command.send(url)
 
 
-def _take_releases(settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> None:
-    """Lets the project's commands reach the replicas, the warm coordinator and Ray."""
+def _start_release_actor(settings: Settings, replica: str) -> "WarmActor | None":
+    """Another class of replica, such as a benchmark's empty one, takes no releases."""
     if replica != REPLICA:
+        return None
+    from fulmen.jobs.release.cluster.on_ray import WarmActor
+
+    return WarmActor(settings)
+
+
+def _take_releases(settings: Settings, actor: "WarmActor | None", folder: Path, on_stop: ExitStack) -> None:
+    """Lets the project's commands reach the replicas, the warm actor and Ray."""
+    if actor is None:
         return
     import ray
 
-    from fulmen.jobs.release.cluster.on_ray import WarmCoordinator
     from fulmen.serve import deployment
 
     control = deployment.control_of_replicas()
     variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
     access = RayAccess(settings.ray_address or ray.get_runtime_context().gcs_address, variables)
-    coordinator = WarmCoordinator(settings)
-    methods: Methods = {"replicas": control, "run": coordinator.run, "leave": coordinator.leave}
+    methods: Methods = {"replicas": control, "run": actor.run, "leave": actor.leave}
     on_stop.enter_context(listening(settings, methods, folder, access))
     # A release that was committed during the start had no way to wait for these replicas.
     control(None, "follow", ())

@@ -15,7 +15,7 @@ from fulmen.planner.result import Result
 from fulmen.platform.engine import Engine
 from fulmen.platform.fleet import GateFailure, GateRules
 from fulmen.platform.udf.runner import SWITCHED_OFF
-from fulmen.serve.bodies import Query
+from fulmen.serve.api.bodies import Query
 from fulmen.serve.live import compute
 from fulmen.serve.traffic import Selection
 

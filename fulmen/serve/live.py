@@ -14,9 +14,9 @@ from fulmen.planner.program import Program
 from fulmen.planner.result import Result
 from fulmen.platform.deadline import reading_until
 from fulmen.platform.engine import Engine
-from fulmen.serve.bodies import LargeQuery, Query
-from fulmen.serve.dense import ARROW_STREAM, encode_dense
-from fulmen.serve.limits import check_answer, check_selection
+from fulmen.serve.api.bodies import LargeQuery, Query
+from fulmen.serve.api.dense import ARROW_STREAM, encode_dense
+from fulmen.serve.api.limits import check_answer, check_selection
 from fulmen.serve.service import Service
 from fulmen.serve.traffic import Selection
 

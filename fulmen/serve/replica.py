@@ -19,8 +19,8 @@ from fulmen.platform.maintenance import keep_level
 from fulmen.platform.servers import Outcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
-from fulmen.serve.app import create_app
-from fulmen.serve.bodies import Query
+from fulmen.serve.api.app import create_app
+from fulmen.serve.api.bodies import Query
 from fulmen.serve.gate import judge
 from fulmen.serve.giving_way import giving_way
 from fulmen.serve.live import Live

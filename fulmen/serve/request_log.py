@@ -15,7 +15,7 @@ from fulmen.platform.request_log import RequestLog, Served, Session
 from fulmen.platform.request_log.erasure import carriers_in
 from fulmen.platform.request_log.records import to_rows
 from fulmen.platform.stores import Stores
-from fulmen.serve.bodies import Query
+from fulmen.serve.api.bodies import Query
 
 #: Beyond this, requests go unlogged until the next write, so that a slow disk costs no memory.
 _MOST_WAITING_BYTES = 32 << 20

@@ -15,7 +15,7 @@ from fulmen.errors import FulmenError
 from fulmen.platform.local_ray_keeper import kept, temp_root
 from fulmen.platform.servers import listening
 from fulmen.platform.settings import Settings
-from fulmen.serve.ports import free_address, listen, url_of
+from fulmen.serve.addresses import free_address, listen, url_of
 
 REPLICA = "fulmen.serve.replica:Replica"
 
@@ -62,7 +62,7 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     import uvicorn
 
     from fulmen.jobs.release.cluster.resuming import keep_resuming
-    from fulmen.jobs.release.workers import LocalWorkers
+    from fulmen.jobs.release.local_workers import LocalWorkers
     from fulmen.serve.replica import Replica
 
     with (

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fulmen.platform.stores import Stores
-from fulmen.serve.access import Access
-from fulmen.serve.admission import Admission
-from fulmen.serve.logs import start_logging
-from fulmen.serve.metrics import Metrics
-from fulmen.serve.peers import peers_of_this_process
+from fulmen.serve.api.access import Access
+from fulmen.serve.api.admission import Admission
+from fulmen.serve.monitoring.logs import start_logging
+from fulmen.serve.monitoring.metrics import Metrics
+from fulmen.serve.monitoring.peers import peers_of_this_process
 from fulmen.serve.request_log import RequestSampler
 from fulmen.serve.rows.writer import RowWriter
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from fulmen.serve.bodies import LargeQuery, Query
+from fulmen.serve.api.bodies import LargeQuery, Query
 
 _QUERIES_KEPT = 32
 _SECONDS_A_QUERY_IS_KEPT = 60

@@ -15,11 +15,11 @@ import pyarrow as pa
 
 from fulmen.errors import InputError, UnavailableError
 from fulmen.platform.facades import Result
+from fulmen.serve.addresses import is_loopback
+from fulmen.serve.api.dense import Layout, decode_dense, dense_headers
 from fulmen.serve.client.attempts import Attempts
 from fulmen.serve.client.encoding import JSON, encode_query, encode_rows
 from fulmen.serve.client.result import RemoteResult
-from fulmen.serve.dense import Layout, decode_dense, dense_headers
-from fulmen.serve.hosts import is_loopback
 
 TOKEN_VARIABLE = "FULMEN_TOKEN"
 

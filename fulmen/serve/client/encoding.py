@@ -12,7 +12,7 @@ import orjson
 import pyarrow as pa
 
 from fulmen.errors import InputError
-from fulmen.serve.dense import ARROW_STREAM
+from fulmen.serve.api.dense import ARROW_STREAM
 
 JSON = "application/json"
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fulmen.operators.types import SECOND, DType
 from fulmen.planner.forms import CANDIDATES_PREFIX, not_a_number
 from fulmen.planner.printing import as_html, as_text
-from fulmen.serve.dense import DenseAnswer
+from fulmen.serve.api.dense import DenseAnswer
 
 
 class RemoteResult:

@@ -14,7 +14,9 @@ from fulmen.operators.node import Node, in_order
 from fulmen.platform.descriptions import checked_name, describe_model
 from fulmen.platform.engine import Engine
 from fulmen.platform.request_log import RequestLog
-from fulmen.serve.bodies import Query as FeatureQuery
+from fulmen.serve.api.bodies import Query as FeatureQuery
+from fulmen.serve.api.limits import check_selection
+from fulmen.serve.api.schema import guarded
 from fulmen.serve.console.catalog import Catalog, fields_of
 from fulmen.serve.console.distribution import summarise
 from fulmen.serve.console.feature import describe_page
@@ -23,8 +25,6 @@ from fulmen.serve.console.served import served_values
 from fulmen.serve.console.status import Status
 from fulmen.serve.console.stored import example_requests, stored_values
 from fulmen.serve.giving_way import giving_way
-from fulmen.serve.limits import check_selection
-from fulmen.serve.schema import guarded
 
 if TYPE_CHECKING:
     from fulmen.serve.replica import Replica

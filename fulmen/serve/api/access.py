@@ -11,8 +11,8 @@ from fulmen.platform.registry.tokens import TokenRecord
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.platform.tokens import digest_of, in_registry, in_settings, scopes_of
-from fulmen.serve.hosts import is_loopback
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.addresses import is_loopback
+from fulmen.serve.api.refusals import Refusal
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _INDEX_BYTES = 8

@@ -1,6 +1,7 @@
-"""Choosing and checking the ports to listen on."""
+"""The hosts and ports that a server listens on."""
 
 import errno
+import ipaddress
 import random
 import socket
 from contextlib import suppress
@@ -12,6 +13,14 @@ LOOPBACK = "127.0.0.1"
 # Below the ports that the system hands out, dozens of which Ray takes between our choosing one and binding it.
 _QUIET_PORTS = range(12_000, 20_000)
 _ATTEMPTS = 20
+
+
+def is_loopback(host: str) -> bool:
+    """No name but "localhost" counts, since what another resolves to may change."""
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
 
 
 def listen(host: str, port: int) -> socket.socket:

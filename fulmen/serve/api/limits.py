@@ -3,9 +3,9 @@
 from fulmen.errors import InputError
 from fulmen.planner.labels import is_glob
 from fulmen.platform.settings import Settings
-from fulmen.serve.bodies import LargeQuery, Query, parse_query
-from fulmen.serve.json_size import JsonSize, measure_json
-from fulmen.serve.refusals import over_limit
+from fulmen.serve.api.bodies import LargeQuery, Query, parse_query
+from fulmen.serve.api.json_size import JsonSize, measure_json
+from fulmen.serve.api.refusals import over_limit
 
 # Far more than a query has, so that a misspelt field still gets its suggestion.
 _MOST_FIELDS_OF_A_QUERY = 100

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from fulmen.errors import InputError, suggestion
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.api.refusals import Refusal
 
 _MOST_FAULTS_LISTED = 5
 _MOST_CHARACTERS_OF_A_PLACE = 200
@@ -54,7 +54,7 @@ class LivePlan(BaseModel):
     request: dict[str, str] = Field(description="The type of each request field that a feature reads.")
 
 
-class Stored(BaseModel):
+class BatchReport(BaseModel):
     source: str
     rows: int = Field(description="How many the batch added, at its first arrival.")
     replayed: bool = Field(description="It had arrived before, under the same key, and was not stored again.")

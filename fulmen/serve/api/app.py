@@ -11,16 +11,16 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from fulmen.errors import InputError
 from fulmen.platform.descriptions import describe_feature, describe_model, describe_releases
 from fulmen.platform.tokens import describe_tokens, revoke_token
-from fulmen.serve import schema
-from fulmen.serve.bodies import Health, LivePlan, Token
-from fulmen.serve.call import CALL, Call
+from fulmen.serve.api import schema
+from fulmen.serve.api.bodies import Health, LivePlan, Token
+from fulmen.serve.api.call import CALL, Call
+from fulmen.serve.api.features import answer_features
+from fulmen.serve.api.front import Front
+from fulmen.serve.api.refusals import Refusal
+from fulmen.serve.api.schema import KEY_HEADER, MOST_CHARACTERS_OF_A_KEY, guarded
 from fulmen.serve.console.routes import console_routes
-from fulmen.serve.features import answer_features
-from fulmen.serve.front import Front
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.monitoring.scrape import Scraper
 from fulmen.serve.rows.writer import UNSURE, Batch
-from fulmen.serve.schema import KEY_HEADER, MOST_CHARACTERS_OF_A_KEY, guarded
-from fulmen.serve.scrape import Scraper
 
 if TYPE_CHECKING:
     from fulmen.serve.replica import Replica

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fulmen.errors import InputError
 from fulmen.planner.forms import CANDIDATES_PREFIX
-from fulmen.serve.stencil import Stencil
+from fulmen.serve.api.stencil import Stencil
 
 if TYPE_CHECKING:
     from fulmen.planner.program import Program

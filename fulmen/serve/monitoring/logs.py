@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 
-from fulmen.platform.secrets import masked
+from fulmen.masking import masked
 from fulmen.platform.settings import Settings
 
 _HANDLER = "fulmen.serve"

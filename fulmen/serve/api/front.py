@@ -13,9 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fulmen.errors import FulmenError
 from fulmen.platform.tokens import ADMIN, INGEST, READ
-from fulmen.serve.call import CALL, Call
-from fulmen.serve.metrics import FEATURES, OTHER, ROWS
-from fulmen.serve.refusals import Refusal, over_limit, response_for
+from fulmen.serve.api.call import CALL, Call
+from fulmen.serve.api.refusals import Refusal, over_limit, response_for
+from fulmen.serve.monitoring.metrics import FEATURES, OTHER, ROWS
 from fulmen.serve.service import Service
 
 # What nginx made usual for a caller that hung up. It is counted, and never sent.

@@ -3,8 +3,8 @@
 import time
 
 from fulmen.platform.settings import Settings
-from fulmen.serve.call import Call
-from fulmen.serve.refusals import Refusal
+from fulmen.serve.api.call import Call
+from fulmen.serve.api.refusals import Refusal
 
 _BACK_TO_BACK_SECONDS = 0.0001
 

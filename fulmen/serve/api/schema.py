@@ -6,8 +6,8 @@ computing the features.
 
 from typing import Any
 
-from fulmen.serve.bodies import Answer, Fault, Query, Stored
-from fulmen.serve.dense import ARROW_STREAM, LAYOUT_HEADER
+from fulmen.serve.api.bodies import Answer, BatchReport, Fault, Query
+from fulmen.serve.api.dense import ARROW_STREAM, LAYOUT_HEADER
 
 KEY_HEADER = "Idempotency-Key"
 MOST_CHARACTERS_OF_A_KEY = 255
@@ -52,8 +52,11 @@ FEATURES = guarded(
 ROWS = guarded(
     *(404, 408, 409, 413, 415, 422),
     answers={
-        200: {"model": Stored, "description": "The rows are durable, and every replica sees them."},
-        202: {"model": Stored, "description": "The rows are durable, and will be seen once the online store is back."},
+        200: {"model": BatchReport, "description": "The rows are durable, and every replica sees them."},
+        202: {
+            "model": BatchReport,
+            "description": "The rows are durable, and will be seen once the online store is back.",
+        },
     },
     requestBody={
         "required": True,

@@ -16,7 +16,7 @@ from fulmen.operators.types import SECOND
 from fulmen.platform.online.levelling import lag_seconds
 from fulmen.platform.registry.records import OPEN_STATES
 from fulmen.platform.stores import Stores
-from fulmen.serve.peers import Peers
+from fulmen.serve.monitoring.peers import Peers
 
 # Prometheus waits ten by default.
 _SECONDS_FOR_A_PART = 4

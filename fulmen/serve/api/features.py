@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 
-from fulmen.serve.bodies import Query
-from fulmen.serve.call import Call
-from fulmen.serve.dense import ARROW_STREAM, LAYOUT_HEADER
-from fulmen.serve.limits import read_query, weigh_query
+from fulmen.serve.api.bodies import Query
+from fulmen.serve.api.call import Call
+from fulmen.serve.api.dense import ARROW_STREAM, LAYOUT_HEADER
+from fulmen.serve.api.limits import read_query, weigh_query
 from fulmen.serve.service import Service
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""A server's metrics and logs."""
