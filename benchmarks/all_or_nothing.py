@@ -7,15 +7,15 @@ once. It starts again the moment it is free, and the changes that broke it are w
 
 import time
 
-from fulmen.jobs.release.cases import models_under_check, open_docket, sources_as_proposed
+from fulmen.jobs.release.checks.worker_tasks import check_models, validate
 from fulmen.jobs.release.cluster.fleet import ServerFleet
+from fulmen.jobs.release.commands import finish
+from fulmen.jobs.release.docket import models_under_check, open_docket, sources_as_proposed
 from fulmen.jobs.release.loading.files import definition_files
+from fulmen.jobs.release.local_workers import LocalWorkers
 from fulmen.jobs.release.report import Options, Ticket
-from fulmen.jobs.release.run import finish
 from fulmen.jobs.release.selection import load_selection
-from fulmen.jobs.release.tasks import check_models, validate
 from fulmen.jobs.release.verdict import judge
-from fulmen.jobs.release.workers import LocalWorkers
 from fulmen.platform.registry import State
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fulmen.errors import InputError, suggestion
+from fulmen.jobs.release.cluster.command_step import Step
 from fulmen.jobs.release.cluster.dispatch import carry_out, run_step
-from fulmen.jobs.release.cluster.steps import Step
 from fulmen.jobs.release.report import Options, ReleaseReport, current_user
 from fulmen.jobs.release.targets import resolve_targets
 from fulmen.platform.settings import load_settings

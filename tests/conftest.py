@@ -1,4 +1,5 @@
 import itertools
+import sys
 import textwrap
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import fulmen as fm
+from fulmen.cli import main
 from fulmen.operators.jit import Kernel
 
 pytest_plugins = ["tests.backends"]
@@ -18,6 +20,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis also draws on the constants of whatever modules are loaded, and so on which tests ran before.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+@pytest.fixture
+def fulmen(monkeypatch, capfd):
+    """Runs a command in this process, and gives its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fulmen", *map(str, arguments)])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capfd.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fulmen.jobs.release.run import Options, submit_release
-from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.jobs.release.commands import submit_release
+from fulmen.jobs.release.local_workers import LocalWorkers
+from fulmen.jobs.release.report import Options
 from fulmen.platform.stores import Stores
 
 HEADER = """\

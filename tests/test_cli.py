@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
-from fulmen.cli import main
 from tests.manual.scenes import few_ads
 
 DEFINITIONS = """
@@ -26,20 +25,6 @@ DEFINITIONS = """
 
     fm.feature(lambda: mine.last("note"), name="note")
 """
-
-
-@pytest.fixture
-def fulmen(monkeypatch, capfd):
-    """Runs a command in this process, and gives its exit status, stdout and stderr."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fulmen", *map(str, arguments)])
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capfd.readouterr()
-
-    return run
 
 
 def write_project(root):

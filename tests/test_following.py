@@ -64,7 +64,7 @@ def test_a_release_is_live_when_the_command_returns(project, root, client):
         assert ask(client, features=["shifted"])["features"] == {"shifted": 1 + number}
         assert client.get("/v1/plan").json()["release"] == report.release
     assert ask(client, features=["shifted@1", "shifted"])["features"] == {"shifted@1": 2, "shifted": 3}
-    (replica,) = command(root, "status")["replicas"]
+    (replica,) = project.status()["replicas"]
     assert (replica["release"], replica["plan"]) == (report.release, client.get("/healthz").json()["plan"])
 
 

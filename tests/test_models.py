@@ -4,8 +4,8 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release.cases import Limits
 from fulmen.jobs.release.checks.shift import shifts
+from fulmen.jobs.release.docket import Limits
 from fulmen.platform.descriptions import describe_feature, describe_model
 from fulmen.platform.stores import Stores
 from tests.queues import (

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release.run import finish
-from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.jobs.release.commands import finish
+from fulmen.jobs.release.local_workers import LocalWorkers
 from fulmen.platform.postgres import begin_writing, postgres_engine
 from fulmen.platform.registry import Registry, runners
 from fulmen.platform.stores import Stores

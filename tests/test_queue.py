@@ -9,13 +9,16 @@ import sys
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release.run import Options, finish, report_of, resume
-from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.jobs.release.commands import finish, resume
+from fulmen.jobs.release.local_workers import LocalWorkers
+from fulmen.jobs.release.outcome import report_of
+from fulmen.jobs.release.report import Options
 from fulmen.platform.fleet import GateFailure, ReplicaState
 from fulmen.platform.queue_order import AGEING_SECONDS, OpenQueue
 from fulmen.platform.registry import Action, Change, ChangeNeeds, ItemKind, Submission
 from fulmen.platform.stores import Stores
 from tests.queues import HEADER, ROWS, SPEND, features, in_background, ship, states, submit, values, wait_until, write
+from tests.servers import FULMEN
 
 
 class EngineFleet:
@@ -42,11 +45,6 @@ class EngineFleet:
 
     def finish(self, ticket):
         return finish(self.stores, self, LocalWorkers(), ticket)
-
-
-def command(project, *arguments):
-    line = [sys.executable, "-m", "fulmen", "--project", project.settings.root, *arguments]
-    return subprocess.run(line, capture_output=True, text=True, timeout=240)
 
 
 def test_the_order_of_the_queue():
@@ -144,7 +142,8 @@ def test_a_fleet_that_keeps_failing_does_not_jam_the_queue(make_project, monkeyp
         if "a" in changed:
             raise fm.StorageError("the store is down")
 
-    monkeypatch.setattr("fulmen.jobs.release.coordinator._SECONDS_AFTER_A_FAULT", 0.01)
+    monkeypatch.setattr("fulmen.jobs.release.rollout._SECONDS_AFTER_A_FAULT", 0.01)
+    monkeypatch.setattr("fulmen.jobs.release.queue_runner._SECONDS_BETWEEN_FULL_LOOKS", 0.05)
     project = make_project({"a.py": HEADER})
     fleet = EngineFleet(project, gate)
     assert "the store is down" in fleet.finish(submit(project, a=features(a="request.user"))).rejected["a"]
@@ -181,9 +180,9 @@ def test_a_field_or_column_registered_meanwhile_rejects_only_what_reads_it(make_
 KILLED = """
 import os, sys
 import fulmen as fm
-from fulmen.jobs.release.run import resume
+from fulmen.jobs.release.commands import resume
 from fulmen.platform.stores import Stores
-from fulmen.jobs.release.workers import LocalWorkers
+from fulmen.jobs.release.local_workers import LocalWorkers
 
 def die_at(step):
     if step == sys.argv[2]:
@@ -230,15 +229,17 @@ def test_a_coordinator_that_outlasts_its_lease_commits_nothing(make_project):
     assert [release["state"] for release in project.status()["releases"]] == ["committed", "abandoned"]
 
 
-def test_no_wait_returns_at_once_and_the_change_still_ships(make_project):
+def test_no_wait_returns_at_once_and_the_change_still_ships(make_project, fulmen):
     project = make_project({"a.py": features(a="request.user + 1", broken="request.nope")})
-    done = command(project, "release", "--no-wait", "--priority", "2", "--json")
+    # In a process of its own, since the change has to ship after its command has ended.
+    line = [*FULMEN, "--project", project.settings.root, "release", "--no-wait", "--priority", "2", "--json"]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=240)
     report = json.loads(done.stdout)
     assert (done.returncode, report["queued"], list(report["rejected"])) == (1, ["a"], ["broken"])
     wait_until(lambda: states(project, "a") == ["live"])
     assert project.history("a")["changes"][0]["priority"] == 2
     assert project.history("broken")["changes"][0]["reason"] == report["rejected"]["broken"]
-    assert "Release 1 is live" in command(project, "status").stdout
+    assert "Release 1 is live" in fulmen("--project", project.settings.root, "status")[1]
 
 
 def test_the_sample_rejects_what_fails_on_stored_rows_and_nothing_for_lack_of_them(make_project):

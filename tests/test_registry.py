@@ -112,7 +112,7 @@ def test_odd_text_and_large_numbers_are_taken(registry):
     release(registry, a="a1")
     with registry.write() as writing:
         number = writing.queue.add(Submission("Ada's 100% \N{SNOWMAN}", 2**40), [Change("b", "feature", "release")], {})
-        writing.queue.reject({2: "it printed \0 and %s"})
+        writing.queue.reject(writing.queue.changes([2]), {2: "it printed \0 and %s"})
     with registry.read() as reading:
         submission = reading.queue.submissions([number])[number]
         assert (submission.author, submission.priority) == ("Ada's 100% \N{SNOWMAN}", 2**40)

@@ -1,8 +1,6 @@
 """Rolling back and retiring, and plans that follow releases without being built anew."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -106,18 +104,17 @@ def test_an_engine_loads_only_what_differs_and_forgets_what_has_left(make_projec
     assert stores.engine(first, engine).plan.id == oldest.plan.id
 
 
-def test_the_commands(make_project):
+def test_the_commands(make_project, fulmen):
     project = make_project({"a.py": features(a=plus(1), b=plus(1)), "m.py": model("ranker", ["b", "a"])})
     project.release()
     write(project, a=features(a=plus(2), b=plus(2)))
 
     def run(*arguments, status=0):
-        line = [sys.executable, "-m", "fulmen", "--project", project.settings.root, *arguments]
-        done = subprocess.run(line, capture_output=True, text=True, timeout=240)
-        assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
-        return done.stdout + done.stderr
+        ended, stdout, stderr = fulmen("--project", project.settings.root, *arguments)
+        assert (ended, "Traceback" in stderr) == (status, False), stderr
+        return stdout + stderr
 
-    checked = run("check")
+    checked = run("check", "--priority", "1")
     assert "2 new nodes, and 1 shared" in checked
     assert "Touches the model ranker: a, b" in checked
     number = project.release().release

@@ -129,7 +129,7 @@ def test_definitions_run_in_a_ray_task_with_the_variables_of_the_command(root, l
 
 
 def test_the_queue_resumes_when_the_coordinator_is_killed_in_mid_rollout(root, server, load):
-    (coordinator,) = processes(server, "ray::_Coordinator")
+    (coordinator,) = processes(server, "ray::_ReleaseActor")
     before = max(releases_held(root))
     file = define(root, "survivor", survivor="history.max('amount')")
     # It does not wait, so no command is there to take over. The long gate holds the rollout at its first replica.

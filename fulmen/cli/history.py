@@ -1,5 +1,6 @@
 """`fulmen history` and `fulmen status`."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -84,4 +85,4 @@ def _remark(change: dict[str, Any]) -> str:
 
 
 def _when(time: str) -> str:
-    return time.partition(".")[0] + "Z"
+    return f"{datetime.fromisoformat(time):%Y-%m-%dT%H:%M:%SZ}"

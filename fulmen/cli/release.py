@@ -8,7 +8,7 @@ import typer
 
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import count, say, say_json, some, working
-from fulmen.jobs.release.report import ReleaseReport
+from fulmen.jobs.release.report import Options, ReleaseReport
 
 Targets = Annotated[
     list[str] | None,
@@ -22,9 +22,16 @@ _MOST_REPEATS = 3
 
 
 def check(
-    ctx: typer.Context, targets: Targets = None, force: Force = False, accept: Accept = False, as_json: AsJson = False
+    ctx: typer.Context,
+    targets: Targets = None,
+    priority: Annotated[int, typer.Option(metavar="N", help="Has no effect: nothing is queued.")] = 0,
+    force: Force = False,
+    accept: Accept = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what a release would do, and store nothing. Exits 1 if any feature would be rejected."""
+    # Refused as a release would refuse it.
+    Options(priority=priority)
     with working("Checking"):
         report = open_project(ctx).check(*targets or (), force=force, accept=accept)
     _finish(report, "to release", as_json)

@@ -55,7 +55,7 @@ def _describe(report: ReleaseReport) -> None:
     if gone := [name for name, version in report.versions.items() if version is None]:
         say(f"No longer live: {some(gone)}", "green")
     if report.unchanged:
-        say(f"So already: {some(report.unchanged)}")
+        say(f"Nothing to change for {some(report.unchanged)}")
     describe_rejections(report.rejected)
     if report.same_change:
         say(f"These came with the same change, and still have it: {some(report.same_change)}", "yellow")

@@ -3,13 +3,16 @@
 import logging
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.job_config import JobConfig
 
 from fulmen.errors import InputError
 from fulmen.platform.placement import ALL_STORES, require_shared
+from fulmen.platform.servers import RayAccess
 from fulmen.platform.settings import Settings
 
 _CONNECT_SECONDS = 10
@@ -25,6 +28,13 @@ def join(address: str, **options: Any) -> None:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:
         raise InputError(f"Cannot join the Ray at {address}: {error}") from None
+
+
+def join_as_job(access: RayAccess, kind: str) -> None:
+    """For a process that imported Ray with `access.variables()` set."""
+    # The workers of a server's own Ray would otherwise start in its private home.
+    runtime_env = {"env_vars": {"HOME": str(Path.home())}} if access.environment else None
+    join(access.address, job_config=JobConfig(metadata={"fulmen": kind}), runtime_env=runtime_env)
 
 
 def refuse_embedded(settings: Settings, needed: Sequence[str] = ALL_STORES) -> None:

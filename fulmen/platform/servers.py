@@ -13,9 +13,9 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
@@ -27,6 +27,8 @@ from fulmen.platform.settings import Settings
 
 Methods = Mapping[str, Callable[..., object]]
 
+#: Raise it when a call, or a class that one pickles, changes. A record may gain fields, but never loses one.
+_PROTOCOL = 1
 _FOLDER = "servers"
 _SECONDS_TO_GREET = 60
 
@@ -43,6 +45,10 @@ class RayAccess:
     #: The variables with which to join it. They name the token's file, and may hold the token.
     environment: dict[str, str] = field(repr=False)
 
+    def variables(self) -> dict[str, str]:
+        """What a process has to have before it imports Ray. Under `uv run`, Ray would upload the working folder."""
+        return {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **self.environment}
+
 
 @dataclass(frozen=True)
 class RunningServer:
@@ -53,9 +59,15 @@ class RunningServer:
     data_dir: str
     python: str
     ray: RayAccess | None
+    protocol: int = _PROTOCOL
 
     def call(self, method: str, *arguments: object) -> Any:
         """Raises what the method raised, or LostError."""
+        if self.protocol != _PROTOCOL:
+            raise FulmenError(
+                f"This project's server, process {self.pid}, runs another version of Fulmen than this command. "
+                "Restart it with this version, or run the command with the server's."
+            )
         try:
             with Client(self.socket, "AF_UNIX") as connection:
                 if not connection.poll(_SECONDS_TO_GREET):
@@ -108,6 +120,13 @@ def running_servers(settings: Settings) -> list[RunningServer]:
     return [server for _, server in _records(settings) if server and server.is_listening()]
 
 
+def server_with_ray(servers: Iterable[RunningServer]) -> RunningServer | None:
+    """One that can work for this process: another Python may hold another Fulmen, or lack what definitions import."""
+    # By folder, since `python` and `python3` there are one environment, and links lead out of it.
+    ours = Path(sys.executable).parent
+    return next((server for server in servers if server.ray and Path(server.python).parent == ours), None)
+
+
 def _records(settings: Settings) -> Iterator[tuple[Path, RunningServer | None]]:
     """Every record of this user's, and its server unless the record is damaged or came with a copied folder."""
     for path in sorted((settings.data_dir / _FOLDER).glob("*.json")):
@@ -115,11 +134,18 @@ def _records(settings: Settings) -> Iterator[tuple[Path, RunningServer | None]]:
             if path.stat().st_uid != os.getuid():
                 _warn_of_stranger(path)
                 continue
-            fields = json.loads(path.read_bytes())
-            server = RunningServer(**fields | {"ray": fields["ray"] and RayAccess(**fields["ray"])})
+            server = _from_record(json.loads(path.read_bytes()))
             yield path, server if server.data_dir == str(settings.data_dir.resolve()) else None
         except (OSError, ValueError, TypeError, KeyError):
             yield path, None
+
+
+def _from_record(record: dict[str, Any]) -> RunningServer:
+    """Passes over what a later version has added, lest its server be taken for dead and miss the gate."""
+    known = {one.name: record[one.name] for one in fields(RunningServer)}
+    if ray := known["ray"]:
+        known["ray"] = RayAccess(ray["address"], ray["environment"])
+    return RunningServer(**known)
 
 
 @cache

@@ -10,10 +10,10 @@ import threading
 
 from fulmen.errors import StorageError
 from fulmen.jobs.release.cluster.fleet import ServerFleet
+from fulmen.jobs.release.commands import resume
 from fulmen.jobs.release.lease import needs_a_runner
-from fulmen.jobs.release.run import resume
-from fulmen.jobs.release.workers import LocalWorkers
-from fulmen.platform.children import child_environment
+from fulmen.jobs.release.local_workers import LocalWorkers
+from fulmen.platform.children import start_module
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
@@ -31,14 +31,7 @@ def leave_to_background(stores: Stores, *, even_if_fresh: bool) -> None:
     try:
         settings.data_dir.mkdir(parents=True, exist_ok=True)
         with (settings.data_dir / LOG_FILE).open("ab") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.background"],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=child_environment(),
-                start_new_session=True,
-            )
+            process = start_module(f"{__package__}.background", stdin=subprocess.PIPE, log=log)
         assert process.stdin is not None
         with process.stdin:
             process.stdin.write(settings.model_dump_json().encode())

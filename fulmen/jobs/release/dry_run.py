@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fulmen.jobs.release.cases import models_under_check, open_docket, sources_as_proposed
-from fulmen.jobs.release.fit import lacking_columns
+from fulmen.jobs.release.checks.worker_tasks import check_models, validate
+from fulmen.jobs.release.conflicts import lacking_columns
+from fulmen.jobs.release.docket import models_under_check, open_docket, sources_as_proposed
 from fulmen.jobs.release.redefinition import with_meaning_of
-from fulmen.jobs.release.tasks import check_models, validate
 from fulmen.jobs.release.verdict import Verdict
 from fulmen.platform.fleet import Workers
 from fulmen.platform.queue_order import OpenQueue

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 
 from fulmen.errors import InputError, NotFoundError
-from fulmen.jobs.release.fit import misfits
+from fulmen.jobs.release.conflicts import misfits
 from fulmen.jobs.release.report import ReleaseReport
-from fulmen.jobs.release.verdict import live_one
+from fulmen.jobs.release.standing import live_one
 from fulmen.platform.descriptions import checked_name, unknown_name
 from fulmen.platform.registry import Action, Change, Move, Reading, State, Version
 from fulmen.platform.registry.releases import COMMITTED

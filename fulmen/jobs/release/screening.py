@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fulmen.jobs.release.cases import live_specs
-from fulmen.jobs.release.fit import declaration_conflicts, misfits, outdated_reverts, settle_sources
+from fulmen.jobs.release.conflicts import declaration_conflicts, misfits, outdated_reverts, settle_sources
+from fulmen.jobs.release.docket import specs_of_readers
 from fulmen.jobs.release.sources import field_conflict
 from fulmen.platform.registry import Action, Change, ItemKind, Move, RequestField, State, Writing
 
@@ -38,7 +38,7 @@ def screen(registry: Writing, batch: Sequence[Change]) -> list[Change]:
 
 
 def _without(registry: Writing, batch: Sequence[Change], causes: dict[int, str]) -> list[Change]:
-    registry.queue.reject({change.id: change.because(causes[change.id]) for change in batch if change.id in causes})
+    registry.queue.reject(batch, causes)
     return [change for change in batch if change.id not in causes]
 
 
@@ -59,7 +59,7 @@ def _still_judged(registry: Writing, batch: Sequence[Change]) -> list[Change]:
     since = min(change.judged_at or 0 for change in batch)
     moves: dict[str, Move] = {move.name: move for move in registry.releases.moves(since, registry.live_release())}
     readers = registry.readers([change.name for change in batch])
-    specs = live_specs(registry, sorted({model for own in readers.values() for model in own}))
+    specs = specs_of_readers(registry, readers)
     checked = {name for name, spec in specs.items() if spec.check}
     # For each model with a check: the releases that changed its columns, and the trials that those came from.
     siblings: dict[str, list[tuple[int, int | None]]] = defaultdict(list)

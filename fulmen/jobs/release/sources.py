@@ -66,13 +66,11 @@ def settle_source(
     base = replace(first, columns={}, keys=()) if registered is None else with_meaning_of(registered, first)
     disputes += _type_disputes(fitting, None if registered is None else base)
 
+    is_newly_meant = registered is None or meaning(registered) != meaning(first)
     columns, keys = dict(base.columns), set(base.keys)
     for definition in fitting:
         refused = {dispute.column for dispute in disputes if dispute.definition is definition}
-        if (registered is None or meaning(registered) != meaning(first)) and refused & {
-            first.id,
-            first.available_at,
-        } - {None}:
+        if is_newly_meant and not refused.isdisjoint({first.id, first.available_at} - {None}):
             # The source cannot be had without that column, so all that reads it is in dispute.
             cause = next(one.cause for one in disputes if one.column in (first.id, first.available_at))
             return Settlement(registered, [*disputes, *(Dispute(one, None, cause) for one in fitting)])

@@ -108,7 +108,9 @@ class Queue:
             self.update(batch, state=state, finished_at=time.time())
             self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(batch)))
 
-    def reject(self, reasons: Mapping[int, str]) -> None:
+    def reject(self, among: Iterable[Change], causes: Mapping[int, str]) -> None:
+        """Those changes that have a cause, by their ID."""
+        reasons = {change.id: change.because(causes[change.id]) for change in among if change.id in causes}
         self.update_each("reason", reasons)
         self.finish(reasons, State.REJECTED)
 

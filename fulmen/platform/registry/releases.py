@@ -128,16 +128,8 @@ class Releases:
         rows = []
         for position, label in enumerate(labels):
             feature, pin = split_label(label)
-            rows.append(
-                {
-                    "model": model,
-                    "version": version,
-                    "position": position,
-                    "label": label,
-                    "feature": feature,
-                    "pin": pin,
-                }
-            )
+            place = {"model": model, "version": version, "position": position}
+            rows.append(place | {"label": label, "feature": feature, "pin": pin})
         execute_for_each(self._connection, insert(model_columns), rows)
 
     def _pin_unchecked_columns(self, proposed: Sequence[Move]) -> None:

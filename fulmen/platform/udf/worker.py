@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 import weakref
 from contextlib import suppress
@@ -15,13 +14,12 @@ import pyarrow as pa
 from fulmen.operators.udf import Code
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.runner import Outcome
-from fulmen.platform.children import child_environment
+from fulmen.platform.children import Child, end_group, start_module
 from fulmen.platform.udf.wire import Message, decode, receive, send
 
 #: For the process to start, and for the first imports of one function.
 _SECONDS_TO_START = 60
 _SECONDS_TO_EXIT = 1
-_STDERR = 2
 
 
 class WorkerLostError(Exception):
@@ -45,15 +43,7 @@ class Worker:
         their_lifeline, lifeline = FileIO(reading), FileIO(writing, "w")
         with their_channel, their_lifeline:
             descriptors = [their_channel.fileno(), their_lifeline.fileno()]
-            # Prints go to stderr, since stdout may hold a command's JSON. In a session of its own, Ctrl-C spares it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "fulmen.platform.udf.child", *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                pass_fds=descriptors,
-                env=child_environment(),
-                start_new_session=True,
-            )
+            self._process = start_module("fulmen.platform.udf.child", descriptors=descriptors)
         self.end = weakref.finalize(self, _end, self._process, os.getpid(), self._channel, lifeline)
 
     @property
@@ -106,13 +96,9 @@ def _how_it_ended(status: int) -> str:
     return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
 
 
-def _end(process: "subprocess.Popen[bytes]", parent: int, *channels: socket.socket | FileIO) -> None:
+def _end(process: Child, parent: int, *channels: socket.socket | FileIO) -> None:
     # A forked copy of the parent only lets go.
-    if os.getpid() == parent:
-        if process.returncode is None:
-            # The whole group, so that nothing that a function started is left behind.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    if os.getpid() == parent and process.returncode is None:
+        end_group(process)
     for channel in channels:
         channel.close()

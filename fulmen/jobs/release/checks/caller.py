@@ -1,6 +1,5 @@
 """Calls a model's check in a child process, so that one that hangs, exits or crashes costs only its own verdict."""
 
-import json
 import subprocess
 import time
 from contextlib import ExitStack, suppress
@@ -9,7 +8,8 @@ from typing import Self
 import pyarrow as pa
 
 from fulmen.jobs.release.loading.files import definition_files
-from fulmen.jobs.release.loading.process import describe_ending, receive, start_child
+from fulmen.jobs.release.loading.process import receive, start_child
+from fulmen.platform.children import describe_ending
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.settings import Settings
 
@@ -48,11 +48,9 @@ class CheckProcess:
 
     def _start(self) -> None:
         root = self._settings.root
-        self._child, self._connection = self._stack.enter_context(start_child(f"{__package__}.child"))
-        self._is_running, self._is_loaded = True, False
         request = {"root": str(root), "files": definition_files(root), "spec": self._spec.to_json()}
-        with suppress(OSError):
-            self._connection.send_bytes(json.dumps(request).encode())
+        self._child, self._connection = self._stack.enter_context(start_child(f"{__package__}.child", request))
+        self._is_running, self._is_loaded = True, False
 
     def _answer(self, seconds: float) -> str | None:
         deadline = time.monotonic() + seconds

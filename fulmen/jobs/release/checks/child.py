@@ -6,12 +6,10 @@ holds what went wrong, or null.
 
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loading.importer import Importer
 from fulmen.platform.authoring.declarations import collecting, describe_exception
 from fulmen.platform.authoring.models import Check, ModelDeclared
+from fulmen.platform.children import connection_to_parent
 from fulmen.platform.models import ModelSpec
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -74,9 +73,7 @@ def _end_with(parent: int) -> None:
 
 
 def main() -> None:
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
+    connection = connection_to_parent()
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
 
     def answer(cause: str | None) -> None:

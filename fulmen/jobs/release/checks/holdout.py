@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from fulmen.errors import FulmenError
 from fulmen.jobs.backfill import NOT_READY_KEY, Options, Selection, backfill
-from fulmen.jobs.release.cases import ModelUnderCheck
 from fulmen.jobs.release.checks.caller import CheckProcess
 from fulmen.jobs.release.checks.sample import Sampler
+from fulmen.jobs.release.docket import ModelUnderCheck
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type

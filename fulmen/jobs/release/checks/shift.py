@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from fulmen.jobs.release.cases import Limits
+from fulmen.jobs.release.docket import Limits
 
 
 def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[str]:

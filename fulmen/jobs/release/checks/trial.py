@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from fulmen.errors import ConfigError, StorageError
 from fulmen.jobs.backfill.reader import LogReader
-from fulmen.jobs.release.cases import Case, Findings
 from fulmen.jobs.release.checks.sample import Recipe, Requests, Sampler
 from fulmen.jobs.release.checks.shift import shifts
+from fulmen.jobs.release.docket import Case, Findings
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import from_micros
 from fulmen.planner.collector import collector_paused

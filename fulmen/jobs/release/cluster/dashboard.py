@@ -4,20 +4,18 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
-from ray.job_submission import JobStatus, JobSubmissionClient
+from ray.job_submission import JobStatus
 
-from fulmen.errors import InputError
-from fulmen.jobs.release.cases import live_specs
 from fulmen.jobs.release.cluster.submitted import SETTINGS_FILE
+from fulmen.jobs.release.docket import specs_of_readers
 from fulmen.platform.models import ModelSpec
+from fulmen.platform.ray_jobs import JobsApi
 from fulmen.platform.registry import ItemKind
 from fulmen.platform.servers import LostError
-from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
 _SECONDS_TO_START = 120
@@ -25,20 +23,9 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 _LAST_LINES = 3
 
 
-def job_client(settings: Settings) -> JobSubmissionClient:
-    """Raises unless the dashboard answers."""
-    url = str(settings.ray_dashboard_url)
-    try:
-        # Else RAY_ADDRESS would win over the argument, and may name another cluster.
-        with _variable("RAY_API_SERVER_ADDRESS", url):
-            return JobSubmissionClient(url)
-    except Exception as error:
-        raise InputError(f"Cannot use the Ray dashboard at {url}: {error}") from None
-
-
 class Dashboard:
     def __init__(self, stores: Stores) -> None:
-        self._stores, self._client = stores, job_client(stores.settings)
+        self._stores, self._jobs = stores, JobsApi(stores.settings)
 
     def finish(self, submission: int, *, wait: bool) -> None:
         """Raises LostError if the job fails. The changes are then free for another runner."""
@@ -65,33 +52,26 @@ class Dashboard:
     def _submit(self, submission: int) -> str:
         settings = self._stores.settings
         with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
-            # In a file, since the dashboard shows a job's command and variables, and URLs hold passwords.
             Path(folder, SETTINGS_FILE).write_text(settings.model_dump_json())
             for holdout in self._holdouts(submission):
                 _copy(settings.root, holdout, Path(folder))
-            return self._client.submit_job(
-                entrypoint=f"python -P -m {__package__}.submitted {submission}",
-                runtime_env={"working_dir": folder},
-                metadata={"fulmen": "release"},
-            )
+            return self._jobs.submit(f"{__package__}.submitted", submission, Path(folder), kind="release")
 
     def _holdouts(self, submission: int) -> set[str]:
         """Of the models that may have a say: those that read a changed feature, and those that come with it."""
         with self._stores.registry.read() as registry:
             changes = [change for change in registry.queue.changes_of(submission) if change.is_open]
             readers = registry.readers([change.name for change in changes])
-            specs = list(
-                live_specs(registry, sorted({model for models in readers.values() for model in models})).values()
-            )
+            specs = list(specs_of_readers(registry, readers).values())
             coming = registry.queue.configs(change.id for change in changes if change.kind == ItemKind.MODEL)
         specs += map(ModelSpec.from_json, coming.values())
         return {spec.holdout for spec in specs if spec.holdout is not None and spec.check}
 
     def _wait_for(self, job: str) -> None:
         deadline = time.monotonic() + _SECONDS_TO_START
-        while not (info := self._client.get_job_info(job)).status.is_terminal():
+        while not (info := self._jobs.client.get_job_info(job)).status.is_terminal():
             if info.status == JobStatus.PENDING and time.monotonic() > deadline:
-                self._client.stop_job(job)
+                self._jobs.client.stop_job(job)
                 raise RuntimeError(f"{job} did not start within {_SECONDS_TO_START} seconds.")
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         if info.status != JobStatus.SUCCEEDED:
@@ -110,15 +90,3 @@ def _copy(root: Path, holdout: str, folder: Path) -> None:
                 shutil.copytree(root / holdout, target, dirs_exist_ok=True)
             else:
                 shutil.copyfile(root / holdout, target)
-
-
-@contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before

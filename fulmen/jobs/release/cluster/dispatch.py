@@ -1,25 +1,21 @@
 """Where a command's release work runs: a server's warm actor, a Ray job of its own, or this process."""
 
 import logging
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from fulmen.jobs.release.cluster.steps import Step, Surroundings
-from fulmen.jobs.release.loading.nesting import refuse_nesting
+from fulmen.jobs.release.cluster.command_step import Step, Surroundings
+from fulmen.jobs.release.loading.process import refuse_nesting
 from fulmen.jobs.release.report import ReleaseReport, Ticket
-from fulmen.platform.children import child_environment
+from fulmen.platform.children import start_connected
 from fulmen.platform.placement import require_shared
-from fulmen.platform.servers import LostError, RayAccess, RunningServer, running_servers
+from fulmen.platform.servers import LostError, RayAccess, RunningServer, running_servers, server_with_ray
 from fulmen.platform.settings import Settings
 
 _JOB = f"{__package__}.job"
-_STDERR = 2
 _REVERTS = ("submit_rollback", "submit_retirement")
 
 _logger = logging.getLogger("fulmen.release")
@@ -27,30 +23,32 @@ _logger = logging.getLogger("fulmen.release")
 
 def carry_out(settings: Settings, submit: Step, *, files: int = 0, wait: bool = True) -> ReleaseReport:
     """Queues some changes and sees them through. `submit` gives a ticket, and has to run `files` definition files."""
-    with _runner(settings, submit, files) as runner:
-        ticket = runner.run(submit)
+    with _venue_for(settings, submit, files) as venue:
+        ticket = venue.run(submit)
         try:
-            return _see_through(runner, ticket, wait)
+            return _see_through(venue, ticket, wait)
         except LostError as error:
             _logger.warning("%s This command goes on with the release.", error)
     # The changes are in the queue, so this process can take them over, or wait for the one that does.
     return _see_through(_Here(settings), ticket, wait)
 
 
-def _see_through(runner: "_Runner", ticket: Ticket, wait: bool) -> ReleaseReport:
+def _see_through(venue: "_Venue", ticket: Ticket, wait: bool) -> ReleaseReport:
     finish = Step("finish", (ticket,))
-    report: ReleaseReport = runner.run(finish if wait else Step("report_of", (ticket,)))
+    report: ReleaseReport = venue.run(finish if wait else Step("report_of", (ticket,)))
     if not wait:
-        runner.leave(finish)
+        venue.leave(finish)
     return report
 
 
 def run_step(settings: Settings, step: Step, *, files: int = 0) -> Any:
-    with _runner(settings, step, files) as runner:
-        return runner.run(step)
+    with _venue_for(settings, step, files) as venue:
+        return venue.run(step)
 
 
-class _Runner(Protocol):
+class _Venue(Protocol):
+    """Where steps run."""
+
     def run(self, step: Step) -> Any: ...
 
     def leave(self, finish: Step) -> None:
@@ -58,13 +56,12 @@ class _Runner(Protocol):
 
 
 @contextmanager
-def _runner(settings: Settings, first: Step, files: int) -> Iterator[_Runner]:
+def _venue_for(settings: Settings, first: Step, files: int) -> Iterator[_Venue]:
     refuse_nesting()
     servers = running_servers(settings)
-    # Another Python may hold another Fulmen, and may lack what the definitions import.
-    server = next((server for server in servers if server.ray and _same_python(server.python)), None)
+    server = server_with_ray(servers)
     if server is not None and files <= settings.warm_release_files:
-        yield _WarmActor(settings, server)
+        yield _OnServer(settings, server)
     elif server is not None and server.ray is not None:
         with _job(settings, server.ray) as job:
             yield job
@@ -80,11 +77,6 @@ def _runner(settings: Settings, first: Step, files: int) -> Iterator[_Runner]:
         yield _Here(settings)
 
 
-def _same_python(executable: str) -> bool:
-    # By folder, since `python` and `python3` there are one environment, and links lead out of it.
-    return Path(executable).parent == Path(sys.executable).parent
-
-
 class _Here:
     """Imports the queue only once it is chosen: that is most of what a command costs when a server does the work."""
 
@@ -95,7 +87,7 @@ class _Here:
 
     def run(self, step: Step) -> Any:
         from fulmen.jobs.release.background import leave_to_background
-        from fulmen.jobs.release.workers import LocalWorkers
+        from fulmen.jobs.release.local_workers import LocalWorkers
 
         result = step.run(self._stores, LocalWorkers())
         if step.function == "finish" and not running_servers(self._stores.settings):
@@ -135,7 +127,7 @@ class _JobsApi(_Here):
             self._dashboard.finish(ticket.submission, wait=wait)
 
 
-class _WarmActor:
+class _OnServer:
     def __init__(self, settings: Settings, server: RunningServer) -> None:
         self._settings, self._server = settings, server
 
@@ -167,21 +159,11 @@ class _Job:
 
 @contextmanager
 def _job(settings: Settings, ray: RayAccess) -> Iterator[_Job]:
-    ours, theirs = Pipe()
-    with ours:
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _JOB, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                pass_fds=[theirs.fileno()],
-                env={"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **child_environment(), **ray.environment},
-                # Ray signals a driver's whole process group when the driver ends.
-                start_new_session=True,
-            )
+    process, connection = start_connected(_JOB, ray.variables())
+    with connection:
         try:
-            job = _Job(ours)
-            job.ask((settings, ray.address))
+            job = _Job(connection)
+            job.ask((settings, ray))
             yield job
         except BaseException:
             process.kill()

@@ -4,28 +4,24 @@ import os
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from ray.job_config import JobConfig
-
+from fulmen.jobs.release.cluster.command_step import Surroundings
 from fulmen.jobs.release.cluster.on_ray import RayWorkers
-from fulmen.jobs.release.cluster.steps import Surroundings
-from fulmen.platform.cluster import join, refuse_embedded
-from fulmen.platform.servers import Outcome
+from fulmen.platform.children import connection_to_parent
+from fulmen.platform.cluster import join_as_job, refuse_embedded
+from fulmen.platform.servers import Outcome, RayAccess
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
 
-def _join(settings: Settings, address: str) -> None:
-    # A local Ray's workers would otherwise start in its private home.
-    runtime_env = {"env_vars": {"HOME": str(Path.home())}}
-    join(address, job_config=JobConfig(metadata={"fulmen": "release"}), runtime_env=runtime_env)
+def _join(settings: Settings, access: RayAccess) -> None:
+    join_as_job(access, "release")
     refuse_embedded(settings)
 
 
 def _main(command: Connection) -> None:
-    settings, address = command.recv()
-    joined = Outcome.of(_join, settings, address)
+    settings, access = command.recv()
+    joined = Outcome.of(_join, settings, access)
     command.send(joined)
     if joined.error:
         return
@@ -48,7 +44,6 @@ def _let_go_of_output() -> None:
 
 
 if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
     with suppress(EOFError, ConnectionError):
-        _main(Connection(int(sys.argv[1])))
+        _main(connection_to_parent())
     _let_go_of_output()

@@ -3,6 +3,7 @@
 import importlib
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import chdir, nullcontext
@@ -13,17 +14,17 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from fulmen.errors import FulmenError
+from fulmen.jobs.release.cluster.command_step import Step, Surroundings
 from fulmen.jobs.release.cluster.resuming import keep_resuming
-from fulmen.jobs.release.cluster.steps import Step, Surroundings
-from fulmen.jobs.release.run import warm_up
 from fulmen.platform.cluster import this_node
 from fulmen.platform.placement import on_this_node
-from fulmen.platform.servers import LostError, Outcome
+from fulmen.platform.servers import LostError, Outcome, running_servers
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
 _MOST_STEPS_AT_ONCE = 256
 _SETTINGS_KEPT = 8
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class RayWorkers:
@@ -75,37 +76,55 @@ def _replace_environment(environment: Mapping[str, str]) -> None:
 
 def _import_ahead() -> None:
     """The queue imports these as it needs them, and Arrow imports pandas. The first release would wait for that."""
-    for module in ("dry_run", "reverts", "runner", "checks.sample"):
+    for module in ("dry_run", "reverts", "queue_runner", "checks.sample"):
         importlib.import_module(f"fulmen.jobs.release.{module}")
     importlib.import_module("pandas")
 
 
-def _warm_worker(settings: Settings) -> None:
+def _wait_for_server(settings: Settings, pid: int) -> None:
+    while not any(server.pid == pid for server in running_servers(settings)):
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _warm_worker(settings: Settings, server_pid: int) -> None:
+    from fulmen.jobs.release.checks.trial import warm_kernels
+
     _import_ahead()
-    warm_up(settings)
+    warm_kernels(Stores(settings))
+    # An idle worker would be taken for one of Serve's actors, and the first release would wait for a new one.
+    _wait_for_server(settings, server_pid)
 
 
-class _Coordinator:
+def _resume_once_served(settings: Settings, server_pid: int, workers: RayWorkers) -> None:
+    """Any sooner, a rollout would find no replica whose gate it has to pass."""
+    _wait_for_server(settings, server_pid)
+    keep_resuming(settings, workers)
+
+
+class _ReleaseActor:
     """Ray restarts it if it dies. All that it was doing is in the registry, where the next one finds it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, server_pid: int) -> None:
         self._stores = lru_cache(_SETTINGS_KEPT)(Stores)
         workers = RayWorkers(Surroundings())
-        workers.submit(_warm_worker, settings)
-        threading.Thread(target=keep_resuming, args=(settings, workers), daemon=True).start()
+        workers.submit(_warm_worker, settings, server_pid)
         _import_ahead()
+        threading.Thread(target=_resume_once_served, args=(settings, server_pid, workers), daemon=True).start()
 
     def run(self, settings: Settings, surroundings: Surroundings, step: Step) -> Outcome:
         return Outcome.of(lambda: step.run(self._stores(settings), RayWorkers(surroundings)))
 
 
-class WarmCoordinator:
-    """An actor that runs the steps of many commands at once, each with its own settings. It lasts as long as this."""
+class WarmActor:
+    """Runs the steps of many commands at once, each with its own settings. The actor lasts as long as this.
+
+    Make it in the process that is going to listen for commands, and before the replicas: it warms up while they start.
+    """
 
     def __init__(self, settings: Settings) -> None:
         remote: Any = ray.remote
-        actor = remote(num_cpus=0, max_restarts=-1, max_concurrency=_MOST_STEPS_AT_ONCE)(_Coordinator)
-        self._actor = actor.options(label_selector=this_node()).remote(settings)
+        actor = remote(num_cpus=0, max_restarts=-1, max_concurrency=_MOST_STEPS_AT_ONCE)(_ReleaseActor)
+        self._actor = actor.options(label_selector=this_node()).remote(settings, os.getpid())
 
     def run(self, settings: Settings, surroundings: Surroundings, step: Step) -> Any:
         try:

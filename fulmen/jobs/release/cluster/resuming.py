@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from fulmen.jobs.release.cluster.fleet import ServerFleet
+from fulmen.jobs.release.commands import resume
 from fulmen.jobs.release.lease import needs_a_runner
-from fulmen.jobs.release.run import resume
 from fulmen.platform.fleet import Workers
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores

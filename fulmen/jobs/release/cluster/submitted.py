@@ -18,7 +18,7 @@ SETTINGS_FILE = ".fulmen-settings.json"
 def _main(submission: int) -> None:
     from fulmen.jobs.release.cluster.fleet import ServerFleet
     from fulmen.jobs.release.cluster.on_ray import RayWorkers
-    from fulmen.jobs.release.runner import Runner
+    from fulmen.jobs.release.queue_runner import Runner
     from fulmen.platform.stores import Stores
 
     settings = in_working_folder(Settings(**json.loads(Path(SETTINGS_FILE).read_text())))

@@ -33,6 +33,7 @@ from fulmen.platform.authoring.declarations import (
     describe_exception,
 )
 from fulmen.platform.authoring.models import ModelDeclared
+from fulmen.platform.children import connection_to_parent
 
 _SECONDS_BETWEEN_TICKS = 0.1
 _BATCH = 2_000
@@ -161,9 +162,7 @@ def _shorten(file: str, root: Path) -> str:
 
 
 def main() -> None:
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
+    connection = connection_to_parent()
     request = json.loads(connection.recv_bytes())
     os.chdir(request["root"])
     # Compiling makes millions of objects that all stay alive, which the default threshold would scan over and over.

@@ -1,7 +1,6 @@
 """Starts the child that runs definition files, watches it, and starts another when a file takes it down."""
 
 import hashlib
-import json
 import os
 import subprocess
 import time
@@ -14,9 +13,9 @@ from typing import Any
 from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loading.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
 from fulmen.jobs.release.loading.files import definition_files
-from fulmen.jobs.release.loading.nesting import refuse_nesting
-from fulmen.jobs.release.loading.process import Child, describe_ending, receive, start_child
+from fulmen.jobs.release.loading.process import receive, refuse_nesting, start_child
 from fulmen.operators.types import DType
+from fulmen.platform.children import Child, describe_ending
 from fulmen.platform.fleet import Workers
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry.records import ItemKind, Place, RequestField
@@ -59,10 +58,8 @@ def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features
     request = {"root": str(settings.root), "files": definition_files(settings.root), "with_features": with_features}
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
         settled = len(definitions.files) + len(definitions.failures)
-        with start_child(_CHILD) as (child, connection):
-            with suppress(ConnectionError):
-                message = request | {"wanted": remaining, "failures": definitions.failures}
-                connection.send_bytes(json.dumps(message).encode())
+        progress = {"wanted": remaining, "failures": definitions.failures}
+        with start_child(_CHILD, request | progress) as (child, connection):
             _watch(child, connection, definitions, settings.load_timeout)
         if len(definitions.files) + len(definitions.failures) == settled:
             raise DefinitionError(

@@ -1,45 +1,37 @@
 """A child process that runs users' code, and the socket to it."""
 
 import json
-import os
-import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from fulmen.platform.children import child_environment
+from fulmen.errors import DefinitionError
+from fulmen.jobs.release.loading.files import FOLDER
+from fulmen.platform.children import Child, end_group, start_connected
 
 _SECONDS_BETWEEN_CHECKS = 0.1
-_STDERR = 2
 
-Child = subprocess.Popen[bytes]
+
+def refuse_nesting() -> None:
+    """Keeps a definition file from starting the very work that runs it, over and over."""
+    if any(argument.startswith("fulmen.jobs.release.") and argument.endswith(".child") for argument in sys.orig_argv):
+        raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
 
 
 @contextmanager
-def start_child(module: str) -> Iterator[tuple[Child, Connection]]:
-    ours, theirs = socket.socketpair()
-    with Connection(ours.detach()) as connection:
-        with theirs:
-            # -P keeps the working folder off the path. What files print goes to stderr: stdout may be carrying JSON.
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                pass_fds=[theirs.fileno()],
-                env=child_environment(),
-                start_new_session=True,
-            )
+def start_child(module: str, request: Mapping[str, object]) -> Iterator[tuple[Child, Connection]]:
+    """Sends it the request as JSON. When the block ends, so does the child, with all that a file has started."""
+    child, connection = start_connected(module)
+    with connection:
         try:
+            # If it has died already, `receive` says so.
+            with suppress(OSError):
+                connection.send_bytes(json.dumps(request).encode())
             yield child, connection
         finally:
-            # The whole group, so that nothing that a file started is left behind.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            end_group(child)
 
 
 def receive(child: Child, connection: Connection) -> list[Any] | None:
@@ -52,12 +44,3 @@ def receive(child: Child, connection: Connection) -> list[Any] | None:
     if ended:
         raise EOFError
     return None
-
-
-def describe_ending(child: Child) -> str:
-    code = child.returncode
-    if code is None:
-        return "stopped answering"
-    if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    return f"exited with status {code}"

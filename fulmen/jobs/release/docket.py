@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fulmen.jobs.release.fit import declaration_conflicts, settle_sources, type_conflict
+from fulmen.jobs.release.conflicts import declaration_conflicts, settle_sources, type_conflict
 from fulmen.jobs.release.report import HELD
-from fulmen.jobs.release.verdict import Standing, kind_conflict, live_one, standing_of
+from fulmen.jobs.release.standing import Standing, kind_conflict, live_one, standing_of
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry import Change, ItemKind, Reading, Submission, Version
 from fulmen.platform.source import Source
@@ -81,7 +81,7 @@ def open_docket(
     decided = {*docket.faults, *docket.redundant}
     rest = [change for change in changes if change.id not in decided]
 
-    specs = live_specs(registry, sorted({model for own in readers.values() for model in own}))
+    specs = specs_of_readers(registry, readers)
     live_configs = registry.configs(registry.live_versions(ItemKind.FEATURE, readers))
     for change in rest:
         live = live_one(history.get(change.name, ()))
@@ -111,14 +111,18 @@ def sources_as_proposed(registry: Reading, submission: Submission, changes: Sequ
     return registered | {name: settlement.source for name, settlement in settlements.items() if settlement.source}
 
 
-def live_specs(registry: Reading, models: Sequence[str]) -> dict[str, ModelSpec]:
+def specs_of_readers(registry: Reading, readers: Mapping[str, Sequence[str]]) -> dict[str, ModelSpec]:
+    return _live_specs(registry, sorted({model for models in readers.values() for model in models}))
+
+
+def _live_specs(registry: Reading, models: Sequence[str]) -> dict[str, ModelSpec]:
     configs = registry.configs(registry.live_versions(ItemKind.MODEL, models))
     return {name: ModelSpec.from_json(text) for name, text in configs.items()}
 
 
 def models_under_check(registry: Reading, names: Sequence[str]) -> list[ModelUnderCheck]:
     """Those that are still live, and still have a check."""
-    specs = live_specs(registry, names)
+    specs = _live_specs(registry, names)
     models = []
     for name, version in sorted(registry.live_versions(ItemKind.MODEL, names).items()):
         columns = registry.model_columns(name, version)

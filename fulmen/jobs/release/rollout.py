@@ -106,7 +106,7 @@ class Coordinator:
             if guilty:
                 cause = f"it failed the rollout's gate, and every replica was put back: {failure.cause}"
                 with self._write() as registry:
-                    registry.queue.reject({change.id: change.because(cause) for change in guilty})
+                    registry.queue.reject(guilty, {change.id: cause for change in guilty})
                 groups.append([change.id for change in tried])
             else:
                 failed_halves += 1
@@ -142,7 +142,7 @@ class Coordinator:
             until = time.time() + _SECONDS_AFTER_A_FAULT * 2 ** batch[0].faults
             registry.queue.put_off([change.id for change in batch], f"its rollout broke off: {error}", until)
             cause = f"its rollout broke off {_MOST_FAULTS + 1} times, which may be no fault of its own: {error}"
-            registry.queue.reject({one.id: one.because(cause) for one in batch if one.faults >= _MOST_FAULTS})
+            registry.queue.reject(batch, {one.id: cause for one in batch if one.faults >= _MOST_FAULTS})
 
     def _probes(self, features: Sequence[Change]) -> list[Probe]:
         stores = self._stores

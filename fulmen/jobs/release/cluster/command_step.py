@@ -11,17 +11,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Step:
-    """A call of one of the ways into the queue, lacking only what belongs to the process that makes it."""
+    """A call of a function of `release.commands`, lacking only what belongs to the process that makes it."""
 
     function: Literal["check", "submit_release", "submit_rollback", "submit_retirement", "finish", "report_of"]
     arguments: tuple[object, ...]
 
     def run(self, stores: "Stores", workers: "Workers") -> Any:
-        from fulmen.jobs.release import run
+        from fulmen.jobs.release import commands
         from fulmen.jobs.release.cluster.fleet import ServerFleet
 
-        own = {"finish": (stores, ServerFleet(stores.settings), workers), "report_of": (stores,)}
-        return getattr(run, self.function)(*own.get(self.function, (stores, workers)), *self.arguments)
+        function = getattr(commands, self.function)
+        if self.function == "finish":
+            return function(stores, ServerFleet(stores.settings), workers, *self.arguments)
+        if self.function in ("check", "submit_release"):
+            return function(stores, workers, *self.arguments)
+        return function(stores, *self.arguments)
 
 
 @dataclass(frozen=True)

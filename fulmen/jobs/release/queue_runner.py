@@ -6,16 +6,15 @@ slow check keeps no other waiting. Any of them may be the coordinator, which rol
 
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fulmen.jobs.release.cases import Findings, models_under_check, open_docket, sources_as_proposed
-from fulmen.jobs.release.coordinator import Coordinator, next_batch
+from fulmen.jobs.release.checks.worker_tasks import check_models, validate
+from fulmen.jobs.release.docket import Findings, models_under_check, open_docket, sources_as_proposed
 from fulmen.jobs.release.lease import SECONDS_OF_GRACE, Lease, has_coordinator, needs_a_runner, unattended
-from fulmen.jobs.release.tasks import check_models, validate
+from fulmen.jobs.release.rollout import Coordinator, next_batch
 from fulmen.planner.collector import collector_paused
 from fulmen.platform.fleet import Fleet, Workers
 from fulmen.platform.queue_order import OpenQueue
@@ -158,7 +157,7 @@ class Runner:
                 return
             ids = [change.id for change in changes]
             registry.queue.update(ids, state=State.VALIDATING, judged_at=judged_at, started_at=time.time())
-            _reject(registry, changes, docket.faults)
+            registry.queue.reject(changes, docket.faults)
             registry.queue.update(docket.redundant, reason="the same definition had gone live meanwhile")
             registry.queue.finish(docket.redundant, State.LIVE)
             _make_ready(registry, docket.passed)
@@ -204,21 +203,15 @@ class Runner:
                 self._record(task, Findings({change.id: cause for change in task.changes}, {}))
 
     def _record(self, task: _Task, findings: Findings) -> None:
-        passed: dict[bool, list[int]] = defaultdict(list)
-        for change in task.changes:
-            if change.id not in findings.faults:
-                passed[task.stage is State.VALIDATING and change.id in self._checked_by].append(change.id)
+        passed = {change.id for change in task.changes} - findings.faults.keys()
+        to_check = passed & self._checked_by.keys() if task.stage is State.VALIDATING else set()
         with self._lease.write() as registry:
             if self._owns(registry, task.changes):
-                _reject(registry, task.changes, findings.faults)
+                registry.queue.reject(task.changes, findings.faults)
                 registry.queue.update_each("accepted", findings.accepted)
-                registry.queue.update(passed[True], state=State.MODEL_CHECKS)
-                _make_ready(registry, passed[False])
+                registry.queue.update(to_check, state=State.MODEL_CHECKS)
+                _make_ready(registry, passed - to_check)
 
 
-def _reject(registry: Writing, changes: Sequence[Change], causes: dict[int, str]) -> None:
-    registry.queue.reject({change.id: change.because(causes[change.id]) for change in changes if change.id in causes})
-
-
-def _make_ready(registry: Writing, ids: Sequence[int]) -> None:
+def _make_ready(registry: Writing, ids: Iterable[int]) -> None:
     registry.queue.update(ids, state=State.ROLLING_OUT, ready_at=time.time())

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again
-from fulmen.jobs.release.verdict import live_one
+from fulmen.jobs.release.standing import live_one
 from fulmen.planner.config import ConfigLoader, load_config
 from fulmen.planner.labels import split_label
 from fulmen.platform.readers import lookups_in, states_otherwise

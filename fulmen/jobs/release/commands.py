@@ -1,21 +1,22 @@
-"""The ways into the queue. Arguments and results pickle, so each step may run in another process than the last."""
+"""The steps of `check`, `release`, `rollback` and `retire`.
+
+Arguments and results pickle, so each step may run in another process than the last.
+"""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from importlib import import_module
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fulmen.errors import InputError
 from fulmen.jobs.release.lease import needs_a_runner
 from fulmen.jobs.release.loading.files import definition_files
-from fulmen.jobs.release.report import HELD, Options, ReleaseReport, Ticket
+from fulmen.jobs.release.outcome import completed, report_of
+from fulmen.jobs.release.report import Options, ReleaseReport, Ticket
 from fulmen.jobs.release.selection import load_selection
 from fulmen.jobs.release.sources import settle_again
 from fulmen.jobs.release.targets import Target
 from fulmen.platform.fleet import Fleet, Workers
-from fulmen.platform.registry import Change, Reading, State, Submission
-from fulmen.platform.settings import Settings
+from fulmen.platform.registry import Change, Reading, Submission
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
@@ -23,28 +24,14 @@ from fulmen.platform.stores import Stores
 if TYPE_CHECKING:
     from fulmen.jobs.release.verdict import Verdict
 
-__all__ = [
-    "Options",
-    "Ticket",
-    "check",
-    "finish",
-    "report_of",
-    "resume",
-    "submit_release",
-    "submit_retirement",
-    "submit_rollback",
-    "warm_up",
-]
-
 
 def check(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> ReleaseReport:
     """What a release would report. Stores nothing."""
     from fulmen.jobs.release.dry_run import foresee
 
     verdict = _judge(stores, workers, targets, options)
-    return _report(
-        verdict.report, foresee(stores, workers, verdict), {source.name for source in verdict.sources_at_once}
-    )
+    registered = {source.name for source in verdict.sources_at_once}
+    return completed(verdict.report, foresee(stores, workers, verdict), registered)
 
 
 def submit_release(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> Ticket:
@@ -65,9 +52,7 @@ def submit_release(stores: Stores, workers: Workers, targets: Sequence[Target], 
         )
 
 
-def submit_rollback(
-    stores: Stores, workers: Workers, name: str | None, to: int | None, release: int | None, author: str
-) -> Ticket:
+def submit_rollback(stores: Stores, name: str | None, to: int | None, release: int | None, author: str) -> Ticket:
     from fulmen.jobs.release.reverts import plan_rollback
 
     with stores.registry.read() as registry:
@@ -75,7 +60,7 @@ def submit_rollback(
     return _submit_reverts(stores, plan, author)
 
 
-def submit_retirement(stores: Stores, workers: Workers, name: str, author: str) -> Ticket:
+def submit_retirement(stores: Stores, name: str, author: str) -> Ticket:
     from fulmen.jobs.release.reverts import plan_retirement
 
     with stores.registry.read() as registry:
@@ -85,7 +70,7 @@ def submit_retirement(stores: Stores, workers: Workers, name: str, author: str) 
 
 def finish(stores: Stores, fleet: Fleet, workers: Workers, ticket: Ticket) -> ReleaseReport:
     """Returns once each of the ticket's changes is rejected, or live on every replica. Safe to call again."""
-    from fulmen.jobs.release.runner import Runner
+    from fulmen.jobs.release.queue_runner import Runner
 
     if ticket.submission is not None:
         Runner(stores, fleet, workers).run(ticket.submission)
@@ -99,28 +84,9 @@ def resume(stores: Stores, fleet: Fleet, workers: Workers) -> None:
     with stores.registry.read() as registry:
         if not needs_a_runner(registry, grace=0):
             return
-    from fulmen.jobs.release.runner import Runner
+    from fulmen.jobs.release.queue_runner import Runner
 
     Runner(stores, fleet, workers).run()
-
-
-def report_of(stores: Stores, ticket: Ticket) -> ReleaseReport:
-    """How the ticket's changes stand now."""
-    if ticket.submission is None:
-        return ticket.report
-    with stores.registry.read() as registry:
-        changes = registry.queue.changes_of(ticket.submission)
-        report = _report(ticket.report, changes, _registered(registry, ticket.submission, ticket.report.sources))
-        return replace(report, release=registry.releases.last_of(ticket.submission))
-
-
-def warm_up(settings: Settings) -> None:
-    """Imports every step and loads the live features' kernels, so that this process's first release is no slower."""
-    from fulmen.jobs.release.checks.trial import warm_kernels
-
-    for module in ("dry_run", "reverts", "runner"):
-        import_module(f"{__package__}.{module}")
-    warm_kernels(Stores(settings))
 
 
 def _judge(stores: Stores, workers: Workers, targets: Sequence[Target], options: Options) -> "Verdict":
@@ -161,52 +127,9 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
     stores.online.catch_up(stores.log, forced)
 
 
-def _registered(registry: Reading, submission: int, names: Collection[str]) -> set[str]:
-    """Those among the sources that have all that the submission declared."""
-    declared, registered = registry.queue.submissions([submission])[submission].sources, registry.sources()
-    return {name for name in names if name in registered and _holds(registered[name], declared.get(name))}
-
-
-def _holds(registered: Source, declared: Source | None) -> bool:
-    if declared is None:
-        return True
-    return declared.columns.items() <= registered.columns.items() and set(declared.keys) <= set(registered.keys)
-
-
 def _submit_reverts(stores: Stores, plan: tuple[list[Change], ReleaseReport], author: str) -> Ticket:
     changes, report = plan
     if not changes:
         return Ticket(None, report)
     with stores.registry.write() as registry:
         return Ticket(registry.queue.add(Submission(author), changes, {}), report)
-
-
-def _report(first: ReleaseReport, changes: Sequence[Change], registered: Collection[str]) -> ReleaseReport:
-    """Adds what came of the changes to what was decided before they were queued."""
-    unchanged, held, rejected = list(first.unchanged), list(first.held), dict(first.rejected)
-    shipped: dict[str, Change] = {}
-    queued = []
-    for change in changes:
-        if change.is_open:
-            queued.append(change.name)
-        elif change.reason == change.because(HELD):
-            held.append(change.name)
-        elif change.state == State.REJECTED:
-            rejected.setdefault(change.name, change.reason or "")
-        elif change.reason is not None:
-            unchanged.append(change.name)
-        else:
-            shipped[change.name] = change
-    shipped = dict(sorted(shipped.items()))
-    read = {name for change in shipped.values() for name in change.reads.sources}
-    return replace(
-        first,
-        released=list(shipped),
-        unchanged=sorted(unchanged),
-        held=sorted(held),
-        rejected=dict(sorted(rejected.items())),
-        queued=sorted(queued),
-        versions={name: change.version for name, change in shipped.items()},
-        accepted={name: change.accepted for name, change in shipped.items() if change.accepted},
-        sources=[name for name in first.sources if name in read or name in registered or name in first.redefined],
-    )

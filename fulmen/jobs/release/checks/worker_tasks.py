@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fulmen.jobs.release.cases import Case, Findings, ModelUnderCheck
+from fulmen.jobs.release.docket import Case, Findings, ModelUnderCheck
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
