@@ -131,6 +131,18 @@ def test_search(visit):
     expect(card(page, "Values").locator(".ranking code")).to_have_text([json.dumps(MARKUP), '"click"'])
 
 
+def test_a_narrow_screen_cuts_no_table_off(visit, tab):
+    wide = tab.viewport_size
+    tab.set_viewport_size({"width": 375, "height": 700})
+    try:
+        for address, title in (("features", "Features"), ("models/ranker", "ranker"), ("releases", "Releases")):
+            expect(visit(address).locator("h1")).to_contain_text(title)
+            overflows = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.innerText)"
+            assert tab.locator("html, nav, .scroll").evaluate_all(overflows) == []
+    finally:
+        tab.set_viewport_size(wide)
+
+
 def test_a_features_graph_marks_what_is_shared(visit):
     page = visit("features/share_of_clicks")
     expect(page.locator(".node.own text:first-of-type")).to_have_text(["count", "a / b"])
@@ -151,6 +163,7 @@ def test_a_deep_graph_is_cut_and_an_unknown_name_is_explained(visit):
     page = visit("features/deep")
     expect(card(page, "Graph")).to_contain_text("the 200 nodes nearest the output, of 309")
     expect(visit("features/clikcs").get_by_role("alert")).to_contain_text('Did you mean "clicks"?')
+    expect(visit("features/%E0").get_by_role("alert")).to_have_text("The console has no such page.")
 
 
 def test_values_say_where_they_come_from(visit, server):
@@ -210,8 +223,26 @@ def test_a_request_with_candidates_keeps_every_digit(visit):
     page.get_by_label("user", exact=True).fill("null")
     page.get_by_role("button", name="Send").click()
     expect(page.locator("td.value")).to_have_text(["not ready", "null"])
+    page.get_by_role("button", name="1 not ready").click()
+    expect(page.locator("td.value")).to_have_text(["not ready"])
     page.get_by_role("button", name="Fill from a stored row").click()
     assert int(page.get_by_label("user", exact=True).input_value()) in (BIG, 2, 3)
+
+
+def test_the_keyboard_keeps_its_place(visit):
+    page = visit("features")
+    names, search = page.locator("tbody .name"), page.get_by_label("Search features")
+    expect(search).to_be_focused()
+    for key, reached in (("Down", names.nth(0)), ("Down", names.nth(1)), ("Up", names.nth(0)), ("Up", search)):
+        page.keyboard.press(f"Arrow{key}")
+        expect(reached).to_be_focused()
+    page.get_by_role("button", name="Next").press("Enter")
+    expect(page.get_by_role("button", name="Previous")).to_be_focused()
+    visit("try?model=ranker")
+    for name in ("Add a candidate", "Remove candidate 0", "Send"):
+        page.get_by_role("button", name=name).press("Enter")
+        expect(page.get_by_role("button", name=name)).to_be_focused()
+    expect(page.locator("td.value")).to_have_count(3)
 
 
 def test_the_browser_refuses_markup_and_other_origins(visit, server):

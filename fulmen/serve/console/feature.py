@@ -1,4 +1,4 @@
-"""What a feature's page shows, but for its values."""
+"""What a feature's page shows, apart from its values."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[s
     graph = [
         entry
         | {
-            "label": _caption(node, texts[node.id]),
+            "caption": _caption(node, texts[node.id]),
             "text": texts[node.id],
             "is_ordered": not (node.op is WHERE or (isinstance(node.op, Elementwise) and node.op.commutative)),
             "inputs": [source for source in entry["inputs"] if source in drawn],

@@ -41,7 +41,12 @@ export function answerCard({ plan, at, features, errors }, body, milliseconds, c
     ["Value", (row) => cell(row, body.candidates?.length), "code value"],
   ];
   const [filter, list] = narrowed(rows, (kept) => pagedTable(columns, kept));
-  const failed = causes.size > 0 && [", ", badge(`${number(causes.size)} not ready`, "bad")];
+  const showFailed = () => {
+    filter.value = "not ready";
+    filter.dispatchEvent(new Event("input"));
+  };
+  const properties = { type: "button", title: "Show only these", onclick: showFailed };
+  const failed = causes.size > 0 && [", ", html("button.badge.bad", properties, `${number(causes.size)} not ready`)];
   const about = note(counted(rows.length, "feature"), failed, ` as of ${moment(at)} UTC, from plan `, html("code", null, plan), `, in ${Math.ceil(milliseconds)} ms there and back.`);
   return card("Answer", filter, about, list, html("pre.definition", null, command(body)));
 }

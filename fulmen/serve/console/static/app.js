@@ -5,7 +5,7 @@ import { fill, html } from "./dom.js";
 import { featurePage } from "./feature.js";
 import { counted } from "./format.js";
 import { modelPage, modelsPage } from "./models.js";
-import { fault, note } from "./parts.js";
+import { fault, heading, note } from "./parts.js";
 import { releasesPage } from "./releases.js";
 import { requestPage } from "./request.js";
 import { searchPage } from "./search.js";
@@ -13,6 +13,7 @@ import { listen, start, stop } from "./state.js";
 
 const LISTS = new Map([["features", searchPage], ["models", modelsPage], ["releases", releasesPage], ["try", requestPage]]);
 const ITEMS = new Map([["features", featurePage], ["models", modelPage]]);
+const NO_SUCH_PAGE = "The console has no such page.";
 
 const main = document.querySelector("main");
 const pulse = document.querySelector("#pulse");
@@ -33,16 +34,22 @@ async function showPage() {
   let content;
   try {
     const page = (name ? ITEMS : LISTS).get(section);
-    if (!page) throw new Error("The console has no such page.");
+    if (!page) throw new Error(NO_SUCH_PAGE);
     content = await page({ name: decodeURIComponent(name), query: new URLSearchParams(query), signal });
   } catch (error) {
-    content = [fault(error.message), html("button", { type: "button", onclick: showPage }, "Try again")];
+    content = errorPage(error instanceof URIError ? NO_SUCH_PAGE : error.message);
   }
   if (signal.aborted) return;
   fill(main, content).ariaBusy = "false";
   document.title = [main.querySelector("h1")?.firstChild.textContent, "Fulmen"].filter(Boolean).join(" · ");
   scrollTo(0, 0);
-  main.querySelector("#search")?.focus();
+  // So that Tab goes on from the new page, and a screen reader starts there.
+  (main.querySelector("#search") ?? main).focus({ preventScroll: true });
+}
+
+function errorPage(cause) {
+  const ways = [html("a.button", { href: "#/features" }, "All features"), html("button", { type: "button", onclick: showPage }, "Try again")];
+  return [heading("This page cannot be shown"), fault(cause), html("div.actions", null, ways)];
 }
 
 function begin() {
@@ -82,7 +89,8 @@ listen("catalog", ({ project }) => fill(document.querySelector("#project"), proj
 listen("lost", () => showPulse("bad", "No connection"));
 listen("status", ({ answered_by, releases, replicas }) => {
   const queued = releases.value?.queued;
-  const facts = [`Release ${(releases.value ?? answered_by).release}`, replicas.value && counted(replicas.value.length, "replica")];
+  const { release } = releases.value ?? answered_by;
+  const facts = [release ? `Release ${release}` : "No release yet", replicas.value && counted(replicas.value.length, "replica")];
   const tone = releases.error || replicas.error ? "bad" : queued ? "busy" : "good";
   showPulse(tone, [...facts, queued && `${queued.toLocaleString("en-US")} queued`].filter(Boolean).join(" · "));
 });

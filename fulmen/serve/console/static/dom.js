@@ -26,3 +26,13 @@ export function html(spec, properties, ...children) {
 export function svg(tag, properties, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), properties, children);
 }
+
+/** Runs `redraw`, and gives the focus to what now stands in place of the control that had it, or else to one nearby. */
+export function keepingFocus(element, redraw) {
+  const controls = () => [...element.querySelectorAll("a, button:enabled, input")];
+  const nameOf = (control) => control.ariaLabel ?? control.textContent;
+  const before = document.activeElement;
+  const hadFocus = element.contains(before);
+  redraw();
+  if (hadFocus) (controls().find((control) => nameOf(control) === nameOf(before)) ?? controls().at(-1))?.focus({ preventScroll: true });
+}

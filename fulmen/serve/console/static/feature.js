@@ -5,7 +5,7 @@ import { valuesCard } from "./chart.js";
 import { html } from "./dom.js";
 import { cost } from "./format.js";
 import { graphCard } from "./graph.js";
-import { address, badge, card, heading, history, link, note, typeOf, versionBadge } from "./parts.js";
+import { address, badge, card, heading, history, link, note, typeOf, versionBadge, wrappable } from "./parts.js";
 import { facetLink } from "./search.js";
 
 function costCard(feature) {
@@ -33,7 +33,7 @@ export async function featurePage({ name, signal }) {
   const feature = await call(`console/features/${encodeURIComponent(name)}`, { signal });
   const label = feature.version === feature.live ? feature.name : `${feature.name}@${feature.version}`;
   const title = [
-    html("span.code", null, feature.name),
+    html("span.code", null, wrappable(feature.name)),
     typeOf(feature.type),
     feature.per_candidate && badge("per candidate"),
     feature.is_label && badge("label", "busy"),

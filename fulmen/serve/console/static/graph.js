@@ -15,7 +15,7 @@ const MARGIN = 8;
 const LEAST_SCALE = 0.75;
 const MOST_SCALE = 1.15;
 
-const captionOf = ({ label }) => (label.length > MOST_LETTERS ? `${label.slice(0, MOST_LETTERS - 1)}…` : label);
+const captionOf = ({ caption }) => (caption.length > MOST_LETTERS ? `${caption.slice(0, MOST_LETTERS - 1)}…` : caption);
 const sharingOf = ({ shared }) => (shared ? `+${number(shared)}` : "");
 
 function sized(node) {
@@ -81,7 +81,7 @@ export function graphCard(feature) {
   const drawing = svg("svg", { viewBox: `${-MARGIN} ${-MARGIN} ${whole} ${height + 2 * MARGIN}`, style }, shapes, lines);
   const legend = html(
     "div.legend",
-    null,
+    { title: "Choose a node to see which features share it" },
     html("span.own", null, `${number(feature.nodes - feature.shared_nodes)} of its own`),
     html("span.shared", null, `${number(feature.shared_nodes)} shared with other features`),
   );

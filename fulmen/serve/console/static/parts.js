@@ -1,6 +1,6 @@
 // The pieces that several pages are made of.
 
-import { fill, html } from "./dom.js";
+import { fill, html, keepingFocus } from "./dom.js";
 import { ago, moment, number } from "./format.js";
 
 const PAGE_ROWS = 50;
@@ -8,7 +8,9 @@ const TONES = { live: "good", committed: "good", rejected: "bad", abandoned: "ba
 
 export const address = (page, query) => `#/${page}${query ? `?${new URLSearchParams(query)}` : ""}`;
 export const pageOf = (kind, name) => `#/${kind}s/${encodeURIComponent(name)}`;
-export const link = (kind, name, text = name) => html("a.name", { href: pageOf(kind, name) }, text);
+/** A long name wraps after an underscore, and not inside a word. */
+export const wrappable = (name) => name.split(/(?<=_)/).map((part, place) => [place > 0 && html("wbr"), part]);
+export const link = (kind, name, text = name) => html("a.name", { href: pageOf(kind, name) }, wrappable(text));
 export const badge = (text, tone = "quiet") => html(`span.badge.${tone}`, null, text);
 export const stateBadge = (state) => badge(state, TONES[state] ?? "busy");
 export const typeOf = (type) => html("span.type", null, type);
@@ -32,7 +34,7 @@ export function figures(...listed) {
   return html("dl.figures", null, listed.map(tile));
 }
 
-/** Each column is [heading, row => cell, class]. */
+/** Each column is [heading, row => cell, class]. A narrow screen goes without those of the class "extra". */
 export function table(columns, rows) {
   const line = (row) => html("tr", null, columns.map(([, cell, look]) => html("td", { class: look }, cell(row))));
   const head = html("tr", null, columns.map(([title, , look]) => html("th", { class: look, scope: "col" }, title)));
@@ -44,20 +46,25 @@ export function pagedTable(columns, rows, size = PAGE_ROWS) {
   const element = html("div");
   const show = (first) => {
     const end = Math.min(rows.length, first + size);
-    const turn = (text, to, disabled) => html("button", { type: "button", disabled, onclick: () => show(to) }, text);
+    const turn = (text, to, disabled) => html("button", { type: "button", disabled, onclick: () => turnTo(to) }, text);
     const place = html("span", null, `${number(first + 1)}–${number(end)} of ${number(rows.length)}`);
     const turns = [turn("Previous", first - size, first === 0), turn("Next", end, end === rows.length)];
     fill(element, table(columns, rows.slice(first, end)), rows.length > size && html("div.pager", null, place, turns));
+  };
+  const turnTo = (first) => {
+    keepingFocus(element, () => show(first));
+    if (element.getBoundingClientRect().top < 0) element.scrollIntoView();
   };
   show(0);
   return element;
 }
 
-/** A box that narrows `rows` by their names, and the element that `draw` fills with those left. */
+/** A box that narrows `rows` by their names or causes, and the element that `draw` fills with those left. */
 export function narrowed(rows, draw) {
   const shown = html("div", null, draw(rows));
   const oninput = ({ target }) => {
-    const kept = rows.filter((row) => row.name.toLowerCase().includes(target.value.trim().toLowerCase()));
+    const wanted = target.value.trim().toLowerCase();
+    const kept = rows.filter(({ name, cause }) => (cause ? `${name} not ready ${cause}` : name).toLowerCase().includes(wanted));
     fill(shown, kept.length ? draw(kept) : empty("No name has that in it."));
   };
   return [html("input.narrow", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", oninput }), shown];
@@ -83,8 +90,8 @@ export function history(item) {
     [
       ["Change", (one) => [one.action, one.version && ` @${one.version}`, html("div.reason", null, remark(one))]],
       ["Outcome", (one) => stateBadge(one.state === "live" && one.release < last ? "replaced" : one.state)],
-      ["Release", (one) => one.release],
-      ["By", (one) => one.author],
+      ["Release", (one) => one.release, "extra"],
+      ["By", (one) => one.author, "extra"],
       ["When", (one) => when(one.queued_at)],
     ],
     item.changes.toReversed(),

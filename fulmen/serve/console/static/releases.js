@@ -1,7 +1,7 @@
 // The release queue and each replica's plan, as they change.
 
 import { call } from "./api.js";
-import { fill, html } from "./dom.js";
+import { fill, html, keepingFocus } from "./dom.js";
 import { counted, number } from "./format.js";
 import { badge, card, empty, fault, figures, heading, link, note, remark, stateBadge, table, when } from "./parts.js";
 import { latestStatus, listen } from "./state.js";
@@ -16,23 +16,23 @@ function nameOf(change) {
 const action = (one) => [one.action, one.force && " --force", one.accept && " --accept"];
 const QUEUE = [
   ["Name", nameOf, "wide"],
-  ["Action", action, "tight"],
+  ["Action", action, "tight extra"],
   ["State", (one) => [stateBadge(one.state), !one.attended && badge("unattended", "warm")], "tight"],
-  ["Priority", (one) => one.priority, "right"],
-  ["By", (one) => one.author],
-  ["Queued", (one) => when(one.queued_at)],
+  ["Priority", (one) => one.priority, "right extra"],
+  ["By", (one) => one.author, "extra"],
+  ["Queued", (one) => when(one.queued_at), "extra"],
 ];
 const RECENT = [
   ["Name", nameOf, "wide"],
-  ["Action", action, "tight"],
+  ["Action", action, "tight extra"],
   ["Outcome", (one) => stateBadge(one.state)],
-  ["Ended", (one) => when(one.finished_at ?? one.queued_at)],
+  ["Ended", (one) => when(one.finished_at ?? one.queued_at), "extra"],
 ];
 const RELEASES = [
   ["Release", (one) => one.release],
   ["State", (one) => stateBadge(one.state)],
   ["Changes", (one) => number(one.changes), "right"],
-  ["By", (one) => one.author],
+  ["By", (one) => one.author, "extra"],
   ["When", (one) => when(one.at)],
 ];
 
@@ -42,7 +42,7 @@ function replicasCard({ value, error }, committed) {
   const columns = [
     ["Replica", (one) => one.name, "code wide"],
     ["Plan", (one) => one.plan, "code tight"],
-    ["Release", (one) => one.release, "right"],
+    ["Release", (one) => one.release, "right extra"],
     ["State", (one) => committed !== undefined && standing(one)],
   ];
   return card("Replicas", null, error ? fault(error) : table(columns, value));
@@ -77,7 +77,7 @@ export async function releasesPage({ signal }) {
   function show(status) {
     const fresh = html("div", null, drawn(status));
     // Drawing the same again would drop what the reader has selected.
-    if (fresh.textContent !== body.textContent) fill(body, [...fresh.children]);
+    if (fresh.textContent !== body.textContent) keepingFocus(body, () => fill(body, [...fresh.children]));
     fill(warning);
   }
   show(latestStatus() ?? (await call("console/status", { signal })));

@@ -2,7 +2,7 @@
 
 import { answerCard } from "./answer.js";
 import { call } from "./api.js";
-import { fill, html } from "./dom.js";
+import { fill, html, keepingFocus } from "./dom.js";
 import { card, empty, fault, heading, note, table, typeOf } from "./parts.js";
 import { getCatalog } from "./state.js";
 
@@ -49,7 +49,7 @@ class Form {
   drawCandidates() {
     const change = (candidates) => {
       this.candidates = candidates;
-      this.draw();
+      keepingFocus(this.element, () => this.draw());
     };
     const columns = [
       ["Candidate", ([place]) => place, "tight"],
@@ -97,23 +97,27 @@ export async function requestPage({ query, signal }) {
     const isSame = JSON.stringify(fields) === JSON.stringify(form.fields) && form.element.hasChildNodes();
     Object.assign(form, { fields, examples });
     // The reader may be typing in it by now.
-    if (!isSame) form.draw();
+    if (!isSame) keepingFocus(form.element, () => form.draw());
     sample.disabled = examples.length === 0;
     fill(problem, error && fault(error.message));
   }
 
   async function onsubmit(event) {
     event.preventDefault();
+    if (submit.ariaBusy === "true") return;
     const body = { ...form.body(), ...selection() };
     const started = performance.now();
-    submit.disabled = true;
+    // Disabling it would drop the focus.
+    submit.ariaBusy = "true";
     try {
       const answered = await call("features", { body, signal });
       fill(answer, answerCard(answered, body, performance.now() - started, await getCatalog()));
     } catch (error) {
       fill(answer, card("Answer", null, fault(error.message)));
     }
-    submit.disabled = false;
+    submit.ariaBusy = "false";
+    // On a narrow screen it stands below the form.
+    if (answer.getBoundingClientRect().top > innerHeight / 2) answer.scrollIntoView();
   }
 
   const submit = html("button.primary", null, "Send");
@@ -128,6 +132,6 @@ export async function requestPage({ query, signal }) {
     note("An empty box leaves its field out. Write ", html("code", null, "null"), " for null, and ", html("code", null, '""'), " for empty text."),
     html("div.actions", null, submit, sample),
   );
-  const about = note("It goes to ", html("code", null, "POST /v1/features"), ", as a model's would.");
+  const about = note("It is a real request to ", html("code", null, "POST /v1/features"), ".");
   return [heading("Try a request", about), html("div.pair.form", null, card("Request", null, inputs), answer)];
 }

@@ -49,9 +49,9 @@ export function facetLink(facet, value) {
 const COLUMNS = [
   ["Feature", (one) => [link("feature", one.name), one.is_label && badge("label", "busy"), html("div.summary", null, one.summary)], "wide"],
   ["Type", (one) => [typeOf(one.type), one.per_candidate && html("div.summary", null, "per candidate")], "tight"],
-  ["Sources", (one) => one.sources.map((source) => facetLink("source", source))],
-  ["Owner and tags", (one) => [one.owner && facetLink("owner", one.owner), one.tags.map((tag) => facetLink("tag", tag))]],
-  ["Version", (one) => one.version, "right"],
+  ["Sources", (one) => one.sources.map((source) => facetLink("source", source)), "extra"],
+  ["Owner and tags", (one) => [one.owner && facetLink("owner", one.owner), one.tags.map((tag) => facetLink("tag", tag))], "extra"],
+  ["Version", (one) => one.version, "right extra"],
 ];
 
 function overview(catalog) {
@@ -67,6 +67,11 @@ function overview(catalog) {
     ),
     skipped.length > 0 && card("Left out of the plan", null, pagedTable([["Name", ([name]) => name, "code"], ["Cause", ([, cause]) => cause]], skipped, 5)),
   ];
+}
+
+function moveTo(event, element) {
+  event.preventDefault();
+  element?.focus();
 }
 
 export async function searchPage({ query, signal }) {
@@ -87,7 +92,13 @@ export async function searchPage({ query, signal }) {
     },
     onkeydown(event) {
       if (event.key === "Enter" && found.length) location.hash = pageOf("feature", found[0].name);
+      if (event.key === "ArrowDown") moveTo(event, list.querySelector(".name"));
     },
+  });
+  list.addEventListener("keydown", (event) => {
+    const row = event.target.closest("tbody tr");
+    if (row && event.key === "ArrowDown") moveTo(event, row.nextElementSibling?.querySelector(".name"));
+    if (row && event.key === "ArrowUp") moveTo(event, row.previousElementSibling?.querySelector(".name") ?? input);
   });
   function show() {
     found = search(catalog.features, input.value);
@@ -99,7 +110,7 @@ export async function searchPage({ query, signal }) {
     catalog = newest;
     columns = catalog.features.some((one) => one.owner || one.tags.length) ? COLUMNS : COLUMNS.toSpliced(3, 1);
     const about = note(`Release ${catalog.release}, served as plan `, html("code", null, catalog.plan));
-    fill(top, heading("Features", about), overview(catalog));
+    fill(top, heading("Features", catalog.release > 0 && about), catalog.release > 0 && overview(catalog));
     show();
   }
   showAll(catalog);
