@@ -129,7 +129,7 @@ def _run_on(workload, store, replicas, **more):
             label = f"{name} from {store}, replicas: {replicas}, connections: {connections}"
             _measure(workload, label, server.url, features, connections)
         sizes = [process.memory_info() for part, process in _parts() if part == "replica"]
-        show("  a replica's memory, but for mapped files", f"{max(one.rss - one.shared for one in sizes) / 1e6:.0f} MB")
+        show("  a replica's memory, without mapped files", f"{max(one.rss - one.shared for one in sizes) / 1e6:.0f} MB")
 
 
 def run(workload):

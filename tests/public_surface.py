@@ -96,8 +96,7 @@ def http():
     # Those of the process exist only on Linux.
     yield from (f"metric {name}" for name in re.findall(r"# TYPE (fulmen_(?!process_)\w+)", metrics))
     for path, operations in reference["paths"].items():
-        if not path.startswith("/v1/console/"):
-            yield from (f"{method.upper()} {path}" for method in operations)
+        yield from (f"{method.upper()} {path} ({one['operationId']})" for method, one in operations.items())
     query = reference["paths"]["/v1/features"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     yield from (f"POST /v1/features: {field}" for field in query["properties"])
     for name, schema in reference["components"]["schemas"].items():

@@ -11,6 +11,7 @@ from fulmen.platform.stores import Stores
 from fulmen.platform.tokens import create_token
 from fulmen.serve.api.access import Access, refuse_open_host
 from fulmen.serve.api.refusals import Refusal
+from fulmen.serve.console.routes import data_routes
 from tests.api import new_project, served
 from tests.servers import wait_until
 
@@ -56,6 +57,7 @@ def test_each_route_needs_its_scope_and_no_token_is_kept_or_logged(project, capf
     tokens = {scope: create(project, f"{scope}-er", "--scope", scope) for scope in ("read", "ingest", "admin")}
     with served(project, access_log=True, json_logs=True) as client:
         paths = client.get("/openapi.json").json()["paths"]
+        paths |= {route.path: route.methods for route in data_routes(client.replica).routes}
         assert {(method.upper(), path) for path in paths for method in paths[path]} == {*ROUTES, ("GET", "/healthz")}
         assert [client.get(path).status_code for path in ("/healthz", "/docs", "/nowhere")] == [200, 200, 401]
         for (method, path), needed in ROUTES.items():

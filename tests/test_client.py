@@ -47,7 +47,7 @@ def client(server):
         yield client
 
 
-@pytest.mark.parametrize("features", [None, NUMBERS, ["total"], "item_*"])
+@pytest.mark.parametrize("features", [None, NUMBERS, ["total"], "item_*", []])
 @pytest.mark.parametrize(
     ("request_", "candidates"),
     [
@@ -58,6 +58,7 @@ def client(server):
         ({"user_id": float("nan")}, pd.DataFrame({"action": ["click", None], "price": [1, np.nan]})),
         ({"user_id": 1}, ITEMS[:1]),
         ({}, []),
+        ({"user_id": 1, "action": "click", "price": 4}, []),
     ],
 )
 def test_the_result_is_the_engines(server, client, request_, candidates, features):
@@ -105,7 +106,8 @@ def test_times(client, at):
         (lambda client: client.get({}, at=float("nan")), fm.InputError, "nan"),
         (lambda client: client.get({"device": b"\xff"}), fm.InputError, "bytes"),
         (lambda client: client.get([]), fm.InputError, "dict"),
-        (lambda client: client.get({}, features=[]), fm.InputError, "empty"),
+        (lambda client: client.get({}, model=""), fm.InputError, "empty"),
+        (lambda client: client.get({}, features=[], model="m"), fm.InputError, "not both"),
         (lambda client: client.get({}, features=[["a"]]), fm.InputError, "names"),
         (lambda client: client.get({}, features=["totl"]), fm.NotFoundError, 'Did you mean "total"'),
         (lambda client: client.get({}, [{}] * 20_001), fm.InputError, "max_candidates"),
@@ -164,11 +166,41 @@ def test_a_server_that_is_down_silent_or_overloaded():
     overloaded = Response('{"detail": "overloaded"}', 503, {"Retry-After": str(PATIENCE)})
     with listening(overloaded) as url, pytest.raises(fm.UnavailableError, match="1 try: 503: overloaded"):
         fm.Client(url).get({})
+    with listening(Response("Broken", 500)) as url, pytest.raises(fm.UnavailableError, match='idempotency_key="k"'):
+        fm.Client(url).ingest("events", [], idempotency_key="k")
+
+
+def test_a_later_server_may_add_columns_metadata_and_types():
+    def get(**metadata):
+        lists = pa.table({"duration": pa.array([[3]], pa.list_(pa.int32(), 1)), "more": [1]})
+        known = {"plan": "p", "at": "2024-01-02T00:00:00Z", "layout": "l", "errors": "{}", "candidates": "null"}
+        described = {"names": '["wait"]', "types": '["duration"]', "per_candidate": "[]"}
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, lists.schema.with_metadata(known | described | metadata)) as writer:
+            writer.write_table(lists)
+        with listening(Response(sink.getvalue().to_pybytes())) as url, fm.Client(url) as client:
+            return client.get({})
+
+    result = get(format="1", more="yes")
+    assert [result.to_dict()] == result.to_arrow().to_pylist() == [{"wait": 3}]
+    with pytest.raises(fm.InputError, match='"duration" is newer'):
+        result.to_numpy()
+    with pytest.raises(fm.UnavailableError, match="format 2"):
+        get(format="2")
+
+
+def test_the_plan_says_what_belongs_to_a_candidate(server):
+    plan = server.get("/v1/plan").json()
+    assert plan["candidate_fields"] == ["action", "price"]
+    assert plan["per_candidate"] == ["item_count", "item_double", "item_half", "text_item"]
 
 
 def test_metrics_count_requests_and_name_no_feature(server, client):
     def value(name, **labels):
         return sum(sample.value for sample in samples(server, name, **labels))
+
+    assert [sample.value for sample in samples(server, "fulmen_plan_skipped")] == [0]
+    assert value("fulmen_queue_recent_changes", state="live") == value("fulmen_queue_recent_changes") == 14
 
     counted = [
         ("fulmen_requests_total", {"route": "features", "status": "200"}),

@@ -100,7 +100,7 @@ def test_dense_holds_the_same(client):
 def test_dense_is_a_plain_arrow_stream_of_one_list_per_type(client):
     table = pa.ipc.open_stream(ask(client, {"Accept": ARROW_STREAM}, features=["total", "count"]).content).read_all()
     assert table.to_pylist() == [{"int": [BIG, 2]}]
-    assert set(table.schema.metadata) == {b"plan", b"at", b"layout", b"errors", b"candidates"}
+    assert set(table.schema.metadata) == {b"format", b"plan", b"at", b"layout", b"errors", b"candidates"}
 
 
 def test_names_travel_only_when_the_layout_is_new_to_the_caller(client):
@@ -153,7 +153,13 @@ def test_a_key_may_be_spelt_in_several_ways_and_later_rows_are_seen(project, cli
     assert ask(client, **query).json()["features"]["count"] == before + 1
 
 
+def test_health_answers_head_and_times_end_in_z(client):
+    assert client.head("/healthz").status_code == 200
+    assert client.get("/v1/releases").json()["releases"][0]["at"].endswith("Z")
+
+
 def test_empty_optional_fields_are_left_out(client):
+    assert ask(client, features=[], keep_empty=True).json()["features"] == {}
     before = datetime.now(UTC)
     answer = ask(client, candidates=[], features=[], model="", at="").json()
     assert list(answer["features"]) == list(EXPECTED)

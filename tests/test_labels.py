@@ -50,7 +50,7 @@ def test_a_label_is_never_served(project):
     for name in ("buys_next", "buys_next@1"):
         with pytest.raises(fm.InputError, match=f'"{name}" is a label'):
             engine.get({"user": 1}, features=[name])
-    assert "after 10s" in [node["label"] for node in project.explain("buys_next")["graph"]]
+    assert "after 10s" in [node["text"] for node in project.explain("buys_next")["graph"]]
 
 
 def test_no_feature_or_model_can_read_the_future(project):

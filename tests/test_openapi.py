@@ -4,6 +4,7 @@ import json
 
 import pytest
 import schemathesis
+from fastapi.openapi.utils import get_openapi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
@@ -14,6 +15,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from fulmen.serve.console.routes import data_routes
 from tests.api import new_project, row, served
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
@@ -31,8 +33,12 @@ def client(tmp_path_factory):
 
 @pytest.mark.parametrize("mode", GenerationMode)
 def test_every_operation(client, mode):
-    tried = set()
-    for found in schemathesis.openapi.from_dict(client.get("/openapi.json").json()).get_all_operations():
+    tried, public = set(), client.get("/openapi.json").json()
+    assert not any("console" in path for path in public["paths"])
+    console = get_openapi(title="Console", version="", routes=data_routes(client.replica).routes)
+    public["paths"] |= console["paths"]
+    public["components"]["schemas"] |= console["components"]["schemas"]
+    for found in schemathesis.openapi.from_dict(public).get_all_operations():
         operation = found.ok()
         if mode is GenerationMode.NEGATIVE and operation.method != "post":
             continue

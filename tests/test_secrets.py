@@ -68,7 +68,7 @@ def test_logs_hide_them_in_tracebacks_and_fields_too(as_json):
     try:
         raise OSError(url)
     except OSError:
-        record = logging.LogRecord("fulmen.x", logging.ERROR, "", 0, "%s is down", (url,), sys.exc_info())
+        record = logging.LogRecord("fulmen.x", logging.ERROR, "", 0, "%s is down\nforged", (url,), sys.exc_info())
     record.fields = {"cause": url + "\nforged"}
     line = Lines("one", as_json=as_json).format(record)
     assert line.count("redis://:***@cache") == 3

@@ -53,7 +53,7 @@ def _describe_feature(feature: dict[str, Any]) -> None:
     for node in feature["graph"]:
         inputs = " ".join(short[source] for source in node["inputs"])
         shared = count(node["shared"], "feature") if node["shared"] else ""
-        rows.append((short[node["id"]], node["label"], inputs, node["type"], shared))
+        rows.append((short[node["id"]], node["text"], inputs, node["type"], shared))
     say_table(rows)
     each = " for each candidate" if feature["per_candidate"] else ""
     say(

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
-from fulmen.cli.output import say, say_json, say_table, some, time_text, working
+from fulmen.cli.output import say, say_json, say_table, some, working
 from fulmen.errors import InputError
+from fulmen.platform.utc_text import utc_text
 
 
 def get(
@@ -54,7 +55,7 @@ def _with_json_keys(values: dict[str, object]) -> dict[str, object]:
 
     def fit(value: object) -> object:
         if isinstance(value, dict):
-            return {time_text(key) if isinstance(key, datetime) else key: count for key, count in value.items()}
+            return {utc_text(key) if isinstance(key, datetime) else key: count for key, count in value.items()}
         return [fit(item) for item in value] if isinstance(value, list) else value
 
     return {name: fit(value) for name, value in values.items()}
@@ -62,8 +63,8 @@ def _with_json_keys(values: dict[str, object]) -> dict[str, object]:
 
 def _value_text(value: object) -> str:
     if isinstance(value, datetime):
-        return time_text(value)
-    return json.dumps(value, ensure_ascii=False, default=time_text)
+        return utc_text(value)
+    return json.dumps(value, ensure_ascii=False, default=utc_text)
 
 
 def _describe_errors(errors: Mapping[str, str]) -> None:

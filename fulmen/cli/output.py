@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 
 from rich.console import Console
+
+from fulmen.errors import listed
+from fulmen.platform.utc_text import utc_text
 
 _MOST_NAMES_SHOWN = 10
 
@@ -19,12 +21,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def say_json(report: object) -> None:
-    print(json.dumps(report, allow_nan=False, default=time_text))
-
-
-def time_text(time: datetime) -> str:
-    """As the HTTP API spells it."""
-    return time.isoformat().replace("+00:00", "Z")
+    print(json.dumps(report, allow_nan=False, default=utc_text))
 
 
 def say_table(rows: Iterable[Sequence[str]]) -> None:
@@ -46,5 +43,4 @@ def count(number: int, noun: str) -> str:
 
 
 def some(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES_SHOWN])
-    return shown if len(names) <= _MOST_NAMES_SHOWN else f"{shown} and {len(names) - _MOST_NAMES_SHOWN:,} more"
+    return listed(names, _MOST_NAMES_SHOWN)

@@ -6,6 +6,7 @@ import typer
 
 from fulmen.cli.options import AsJson, Features, open_project, split_features
 from fulmen.cli.output import count, say, say_json, say_table, working
+from fulmen.platform.utc_text import utc_text
 
 if TYPE_CHECKING:
     from fulmen.jobs.verify import VerifyReport
@@ -74,4 +75,4 @@ def _rate(rate: float, baseline: float | None) -> str:
 def _spelled(example: "Example") -> str:
     fields = " ".join(f"{name}={value!r:.60}" for name, value in example.fields.items())
     both = f"served {example.served!r:.200}, backfilled {example.backfilled!r:.200}"
-    return f"{fields} at {example.at.isoformat()}, release {example.release}: {both}".lstrip()
+    return f"{fields} at {utc_text(example.at)}, release {example.release}: {both}".lstrip()

@@ -58,7 +58,7 @@ def explain_feature(plan: Plan, name: str, users: Mapping[str, Sequence[str]] | 
             "op": node.op.name,
             "type": node.type.value,
             "inputs": [source.id for source in node.inputs],
-            "label": _label(node),
+            "text": _text(node),
             "shared": shared[node.id],
         }
         for node in nodes
@@ -79,7 +79,7 @@ def explain_feature(plan: Plan, name: str, users: Mapping[str, Sequence[str]] | 
     }
 
 
-def _label(node: Node) -> str:
+def _text(node: Node) -> str:
     params = node.params
     if node.op is LITERAL:
         is_time = node.type is DType.DATETIME and params["value"] is not None

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 from fulmen.errors import InputError, NotFoundError, suggestion
@@ -11,6 +10,7 @@ from fulmen.planner.labels import split_label
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.queue_order import OpenQueue
 from fulmen.platform.registry import Change, ItemKind, Reading, Registry, State, Version
+from fulmen.platform.utc_text import epoch_text
 
 _MOST_QUEUED_LISTED = 1_000
 _RECENT = 20
@@ -40,7 +40,7 @@ def describe_releases(registry: Registry, most_listed: int = _MOST_QUEUED_LISTED
                     "state": release.state,
                     "changes": release.size,
                     "author": submissions[release.submission].author,
-                    "at": _time(release.created_at),
+                    "at": epoch_text(release.created_at),
                 }
                 for release in releases
             ],
@@ -144,14 +144,10 @@ def _describe_changes(registry: Reading, changes: Sequence[Change]) -> list[dict
             "force": submission.force,
             "accept": submission.accept,
             "cost": change.cost,
-            "queued_at": _time(submission.created_at),
-            "started_at": _time(change.started_at),
-            "ready_at": _time(change.ready_at),
-            "finished_at": _time(change.finished_at),
+            "queued_at": epoch_text(submission.created_at),
+            "started_at": epoch_text(change.started_at),
+            "ready_at": epoch_text(change.ready_at),
+            "finished_at": epoch_text(change.finished_at),
         }
         for change in changes
     ]
-
-
-def _time(seconds: float | None) -> str | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")

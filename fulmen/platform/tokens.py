@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import Any
 
 from fulmen.errors import InputError, NotFoundError, suggestion
@@ -13,6 +12,7 @@ from fulmen.masking import TOKEN_PREFIX
 from fulmen.platform.registry import Registry
 from fulmen.platform.registry.tokens import TokenRecord
 from fulmen.platform.settings import Settings
+from fulmen.platform.utc_text import epoch_text
 
 READ, INGEST, ADMIN = SCOPES = ("read", "ingest", "admin")
 
@@ -94,13 +94,9 @@ def describe_tokens(registry: Registry, settings: Settings) -> list[dict[str, An
             "name": record.name,
             "scopes": record.scopes.split("+"),
             "kept_in": place,
-            "created_at": _time(record.created_at),
-            "revoked_at": _time(record.revoked_at),
+            "created_at": epoch_text(record.created_at, "seconds"),
+            "revoked_at": epoch_text(record.revoked_at, "seconds"),
         }
         for place, records in (("settings", in_settings(settings)), ("registry", in_registry(registry)))
         for record in records
     ]
-
-
-def _time(seconds: float | None) -> str | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

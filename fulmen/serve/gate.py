@@ -15,9 +15,8 @@ from fulmen.planner.result import Result
 from fulmen.platform.engine import Engine
 from fulmen.platform.fleet import GateFailure, GateRules
 from fulmen.platform.udf.runner import SWITCHED_OFF
-from fulmen.serve.api.bodies import Query
+from fulmen.serve.api.bodies import Query, Selection
 from fulmen.serve.live import compute
-from fulmen.serve.traffic import Selection
 
 #: A stray request or two rejects nothing, unless there were no others.
 _FEWEST_FAILURES = 3
@@ -136,7 +135,7 @@ def _slowdown(old: Engine, new: Engine, queries: Sequence[Query], rules: GateRul
     """Each kind of request is judged apart, so that many quick ones cannot hide a kind that has become slow."""
     kinds: dict[tuple[Selection, bool], list[Query]] = defaultdict(list)
     for query in queries:
-        kinds[Selection.of(query), bool(query.candidates)].append(query)
+        kinds[query.selection, bool(query.candidates)].append(query)
     for alike in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_TIMED]:
         if failure := _time(old, new, alike[:_QUERIES_TIMED], rules.latency_ms):
             return failure

@@ -14,11 +14,10 @@ from fulmen.planner.program import Program
 from fulmen.planner.result import Result
 from fulmen.platform.deadline import reading_until
 from fulmen.platform.engine import Engine
-from fulmen.serve.api.bodies import LargeQuery, Query
+from fulmen.serve.api.bodies import LargeQuery, Query, Selection
 from fulmen.serve.api.dense import ARROW_STREAM, encode_dense
 from fulmen.serve.api.limits import check_answer, check_selection
 from fulmen.serve.service import Service
-from fulmen.serve.traffic import Selection
 
 _SLOW_SECONDS = 0.05
 _THREADED_SECONDS = 10
@@ -28,8 +27,8 @@ _SHARE_OF_THE_DEADLINE_FOR_A_STORE = 0.8
 
 
 def compute(engine: Engine, query: Query) -> Result:
-    features, model, candidates = query.features or None, query.model or None, query.candidates
-    if candidates == []:
+    (features, model), candidates = query.selection, query.candidates
+    if candidates == [] and not query.keep_empty:
         # Like any empty field it may mean "left out", which it must if the request holds a candidate's fields itself.
         fields = engine.select(features, model).fields
         candidates = None if any(field.per_candidate and field.name in query.request for field in fields) else []
@@ -54,7 +53,7 @@ class Live:
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
         """Quick work runs on the event loop, which saves a hop to a thread and back. The rest must not block it."""
         start, service = time.monotonic(), self._service
-        cached = self.engine.cached(query.features or None, query.model or None)
+        cached = self.engine.cached(*query.selection)
         program = cached or await service.in_thread(partial(self._select, query))
         values = check_answer(
             len(program.names), len(program.per_candidate), len(query.candidates or ()), service.settings
@@ -71,7 +70,7 @@ class Live:
 
     def _select(self, query: Query) -> Program:
         check_selection(query, len(self.engine.plan.names), self._service.settings)
-        return self.engine.select(query.features or None, query.model or None)
+        return self.engine.select(*query.selection)
 
     def _answer_in_thread(self, query: Query, dense: bool, describe: Program | None, start: float) -> Response:
         self._service.metrics.wait.observe(time.monotonic() - start)
@@ -100,7 +99,13 @@ class Live:
         """The body of /v1/plan."""
         program = self.engine.select()
         types = dict(zip(program.names, program.types, strict=True))
-        served = {"release": self.release, "types": types, "request": dict(program.needs.fields)}
+        served = {
+            "release": self.release,
+            "types": types,
+            "per_candidate": program.per_candidate,
+            "request": program.needs.fields,
+            "candidate_fields": sorted(program.needs.per_candidate),
+        }
         return orjson.dumps(explain_plan(self.engine.plan) | served)
 
 

@@ -15,7 +15,7 @@ from fulmen.platform.request_log import RequestLog, Served, Session
 from fulmen.platform.request_log.erasure import carriers_in
 from fulmen.platform.request_log.records import to_rows
 from fulmen.platform.stores import Stores
-from fulmen.serve.api.bodies import Query
+from fulmen.serve.api.bodies import Query, Selection
 
 #: Beyond this, requests go unlogged until the next write, so that a slow disk costs no memory.
 _MOST_WAITING_BYTES = 32 << 20
@@ -23,12 +23,6 @@ _BYTES_OF_A_REQUEST = 2048
 _BYTES_OF_A_CANDIDATE = 256
 
 _logger = logging.getLogger("fulmen.request_log")
-
-
-class _Selection(NamedTuple):
-    engine: Engine
-    features: tuple[str, ...] | None
-    model: str | None
 
 
 class _Epoch(NamedTuple):
@@ -53,7 +47,9 @@ class RequestSampler:
             threading.Thread(target=self._keep_writing, daemon=True).start()
 
     def note(self, engine: Engine, query: Query, result: Result) -> None:
-        if random.random() < self._share and self._waiting_bytes < _MOST_WAITING_BYTES:
+        if random.random() >= self._share or query.selection.features == ():
+            return
+        if self._waiting_bytes < _MOST_WAITING_BYTES:
             size = result.nbytes + _BYTES_OF_A_REQUEST + _BYTES_OF_A_CANDIDATE * (result.candidate_count or 0)
             with self._adding:
                 self._waiting.append((engine, query, result))
@@ -93,22 +89,21 @@ class RequestSampler:
         # These requests may name an entity that has just been erased.
         if before is None or before.erasures != now.erasures:
             return
-        groups: dict[_Selection, list[Served]] = defaultdict(list)
+        groups: dict[tuple[Engine, Selection], list[Served]] = defaultdict(list)
         for engine, query, result in waiting:
-            selection = _Selection(engine, tuple(query.features) if query.features else None, query.model or None)
-            groups[selection].append(Served(query.request, query.candidates, result))
+            groups[engine, query.selection].append(Served(query.request, query.candidates, result))
         written = []
-        for selection, served in groups.items():
-            program = selection.engine.select(selection.features, selection.model)
-            session = self._session(selection, program, now.generations | before.generations)
+        for (engine, selection), served in groups.items():
+            program = engine.select(*selection)
+            session = self._session(engine, selection, program, now.generations | before.generations)
             written.append(self._log.write(session, to_rows(program, served, self._replica)))
         if written and self._stores.log.erasures() != now.erasures:
             for file in written:
                 self._log.delete(file)
         self._log.trim()
 
-    def _session(self, selection: _Selection, program: Program, generations: dict[str, Any]) -> Session:
-        engine, features, model = selection
+    def _session(self, engine: Engine, selection: Selection, program: Program, generations: dict[str, Any]) -> Session:
+        features, model = selection
         read = {index.source: generations.get(index.source) for index in program.reach}
         only = self._stores.settings.models
         return Session(

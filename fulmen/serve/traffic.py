@@ -2,24 +2,14 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
 
-from fulmen.serve.api.bodies import LargeQuery, Query
+from fulmen.serve.api.bodies import LargeQuery, Query, Selection
 
 _QUERIES_KEPT = 32
 _SECONDS_A_QUERY_IS_KEPT = 60
 _SELECTIONS_WARMED = 32
 _SELECTIONS_KEPT = 256
 _SECONDS_A_SELECTION_IS_IN_USE = 900
-
-
-class Selection(NamedTuple):
-    features: tuple[str, ...] | None
-    model: str | None
-
-    @staticmethod
-    def of(query: Query) -> "Selection":
-        return Selection(tuple(query.features) if query.features else None, query.model or None)
 
 
 class Traffic:
@@ -34,7 +24,7 @@ class Traffic:
         now = time.monotonic()
         if type(query) is not LargeQuery:
             self._queries.append((now, query))
-        self._last_used[Selection.of(query)] = now
+        self._last_used[query.selection] = now
         if len(self._last_used) > _SELECTIONS_KEPT:
             self._last_used = {selection: self._last_used[selection] for selection in self.selections()}
 

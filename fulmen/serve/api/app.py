@@ -29,7 +29,14 @@ if TYPE_CHECKING:
 def create_app(replica: "Replica") -> Front:
     """No route runs code or changes a plan. That takes `Replica.control`, which HTTP does not reach."""
     # The plain FastAPI's /docs would load its scripts from another host.
-    app = FastAPIOffline(title="Fulmen", version=version("fulmen"), redoc_url=None, static_url="/docs/static")
+    app = FastAPIOffline(
+        title="Fulmen",
+        version=version("fulmen"),
+        redoc_url=None,
+        static_url="/docs/static",
+        # Generated clients name their methods after these.
+        generate_unique_id_function=lambda route: route.name,
+    )
     app.add_exception_handler(Exception, _leave_to_the_front)
     _add_data_routes(app, replica)
     _add_descriptions(app, replica)
@@ -56,12 +63,12 @@ def _add_data_routes(app: FastAPI, replica: "Replica") -> None:
 
     # `Front` takes a short cut to the same function.
     @app.post("/v1/features", **schema.FEATURES)
-    async def features(request: Request) -> Response:
+    async def compute_features(request: Request) -> Response:
         """Computes features, as JSON or, on `Accept: application/vnd.apache.arrow.stream`, in the dense Arrow form."""
         return await answer_features(replica, request.scope[CALL])
 
     @app.post("/v1/sources/{name}/rows", **schema.ROWS)
-    async def rows(name: str, request: Request) -> Response:
+    async def send_rows(name: str, request: Request) -> Response:
         """Stores a JSON list of rows, JSON Lines or Arrow: all of the batch or none. Needs the ingest scope."""
         call: Call = request.scope[CALL]
         _refuse_other_sites(call)
@@ -77,22 +84,22 @@ def _add_data_routes(app: FastAPI, replica: "Replica") -> None:
 
 def _add_descriptions(app: FastAPI, replica: "Replica") -> None:
     @app.get("/v1/plan", **guarded(answers={200: {"model": LivePlan}}))
-    def plan() -> Response:
+    def get_plan() -> Response:
         """The plan that this replica serves, and the live features that it had to leave out."""
         return Response(replica.live.description, media_type="application/json")
 
     @app.get("/v1/releases", **guarded())
-    def releases() -> dict[str, Any]:
+    def get_releases() -> dict[str, Any]:
         """The live release, the latest ones, and the queue."""
         return describe_releases(replica.stores.registry)
 
     @app.get("/v1/features/{name}", **guarded(404, 422))
-    def feature(name: str) -> dict[str, Any]:
+    def get_feature(name: str) -> dict[str, Any]:
         """A feature's live version, its other versions, and the models that read it."""
         return describe_feature(replica.stores.registry, name)
 
     @app.get("/v1/models/{name}", **guarded(404, 422))
-    def model(name: str) -> dict[str, Any]:
+    def get_model(name: str) -> dict[str, Any]:
         """A model's columns, in their order, and its versions."""
         return describe_model(replica.stores.registry, name)
 
@@ -100,24 +107,26 @@ def _add_descriptions(app: FastAPI, replica: "Replica") -> None:
 def _add_operations(app: FastAPI, replica: "Replica") -> None:
     stores = replica.stores
     scraper = Scraper(stores, replica.metrics, replica.service.peers)
+    replica.service.metrics.skipped.set_function(lambda: len(replica.live.engine.plan.skipped))
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz")
-    async def health() -> Health:
+    async def get_health() -> Health:
         """Answers only once the plan is built and warm."""
         return Health(status="ok", plan=replica.live.engine.plan.id)
 
     @app.get("/metrics", response_class=Response, **guarded(answers={200: {"content": {"text/plain": {}}}}))
-    async def metrics() -> Response:
+    async def get_metrics() -> Response:
         """Prometheus metrics of all replicas, whichever answers, and of the queue and the sources."""
         return Response(await scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/tokens", **guarded())
-    def tokens() -> list[Token]:
+    def list_tokens() -> list[Token]:
         """Each token's name and scopes. Needs the admin scope."""
         return [Token(**token) for token in describe_tokens(stores.registry, stores.settings)]
 
     @app.delete("/v1/tokens/{name}", status_code=204, **guarded(404, 422))
-    def revoke(name: str) -> None:
+    def delete_token(name: str) -> None:
         """Has every replica refuse a token within a second. Needs the admin scope."""
         revoke_token(stores.registry, stores.settings, name)
         replica.service.access.refresh()

@@ -1,7 +1,7 @@
 """The JSON bodies of the HTTP API. They are both its OpenAPI schema and the check on what callers send."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
@@ -11,6 +11,13 @@ from fulmen.serve.api.refusals import Refusal
 
 _MOST_FAULTS_LISTED = 5
 _MOST_CHARACTERS_OF_A_PLACE = 200
+
+
+class Selection(NamedTuple):
+    """Which features a query asks for, as the engine takes them."""
+
+    features: tuple[str, ...] | None
+    model: str | None
 
 
 class Query(BaseModel):
@@ -27,6 +34,14 @@ class Query(BaseModel):
     )
     model: str | None = Field(default=None, description='The model whose features to compute: "ranker" or "ranker@4".')
     at: str | None = Field(default=None, description="An ISO time, UTC unless it has an offset. By default, now.")
+    keep_empty: bool | None = Field(
+        default=None, description="If true, an empty list of features or of candidates means none, and is not left out."
+    )
+
+    @property
+    def selection(self) -> Selection:
+        features = self.features if self.keep_empty else self.features or None
+        return Selection(None if features is None else tuple(features), self.model or None)
 
 
 class LargeQuery(Query):
@@ -46,12 +61,14 @@ class LivePlan(BaseModel):
     features: int
     nodes_before_merge: int
     nodes: int
-    cost: int = Field(description="An estimate of the work of one request for every feature.")
-    steps: list[dict[str, Any]]
+    cost: int = Field(description="An estimate, in nanoseconds, of one request for every feature.")
+    steps: list[dict[str, Any]] = Field(description="For people to read: they change as the engine does.")
     labels: list[str] = Field(description="The live labels, which only backfill computes.")
     skipped: dict[str, str] = Field(description="The cause for each live feature whose config could not be loaded.")
     types: dict[str, str] = Field(description="The type of each feature.")
-    request: dict[str, str] = Field(description="The type of each request field that a feature reads.")
+    per_candidate: list[str] = Field(description="The features that vary by candidate.")
+    request: dict[str, str] = Field(description="The type of each field that a feature reads.")
+    candidate_fields: list[str] = Field(description="Those of the fields that belong to a candidate.")
 
 
 class BatchReport(BaseModel):

@@ -11,8 +11,9 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import InputError
+from fulmen.errors import InputError, UnavailableError
 from fulmen.planner.forms import CANDIDATES_PREFIX
+from fulmen.platform.utc_text import utc_text
 from fulmen.serve.api.stencil import Stencil
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ ARROW_STREAM = "application/vnd.apache.arrow.stream"
 #: The request header that names the layout that the caller holds. An answer in any other layout describes itself.
 LAYOUT_HEADER = "Fulmen-Layout"
 
+#: New columns and metadata leave it as it is. A reader of this format must never be sent another unasked.
+_FORMAT = b"1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 _MOST_STENCILS = 1024
 _stencils: dict[tuple[object, ...], Stencil] = {}
@@ -82,7 +85,7 @@ def dense_headers(known: Layout | None = None) -> dict[str, str]:
 
 def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
     """An IPC stream of one batch. With `describe`, the program behind the result, it carries names and types."""
-    at = result.at.isoformat().replace("+00:00", "Z").encode()
+    at = utc_text(result.at).encode()
     if describe is None and not result.errors and (buffers := result.dense_buffers()):
         key = result.plan, result.layout, result.candidate_count, len(at)
         if (stencil := _stencils.get(key)) is None:
@@ -98,6 +101,7 @@ def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
 
 def _metadata(result: "Result", at: bytes, describe: "Program | None") -> dict[str, str | bytes]:
     metadata: dict[str, str | bytes] = {
+        "format": _FORMAT,
         "plan": result.plan,
         "at": at,
         "layout": result.layout,
@@ -126,6 +130,8 @@ def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
     """Reads the answer to a request that was sent with `dense_headers(known)`."""
     lists = pa.ipc.open_stream(body).read_next_batch()
     metadata = lists.schema.metadata
+    if metadata[b"format"] != _FORMAT:
+        raise UnavailableError(f"The answer has format {metadata[b'format'].decode()}. Upgrade Fulmen to read it.")
     layout_id = metadata[b"layout"].decode()
     if b"names" in metadata:
         names, types = orjson.loads(metadata[b"names"]), orjson.loads(metadata[b"types"])

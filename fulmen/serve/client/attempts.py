@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 import orjson
 
-from fulmen.errors import AccessError, ConflictError, FulmenError, InputError, NotFoundError, UnavailableError
+from fulmen.errors import AccessError, ConflictError, InputError, NotFoundError, UnavailableError
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2
@@ -38,8 +38,10 @@ class Attempts:
             cause = f"{outcome.status_code}: {_detail(outcome)}"
             with suppress(ValueError):
                 asked_for = int(outcome.headers.get("Retry-After", 0))
+        elif outcome.is_client_error:
+            raise _ERRORS.get(outcome.status_code, InputError)(_detail(outcome))
         else:
-            raise _final_error(outcome)
+            raise UnavailableError(_detail(outcome) + self._advice)
         # At random, so that the callers that one overload refused do not all come back together.
         pause = max(asked_for, min(_FIRST_PAUSE * 4**self._failures, _LONGEST_PAUSE)) * random.uniform(1, 1.5)
         self._failures += 1
@@ -49,11 +51,6 @@ class Attempts:
                 f"{self._url} did not answer in {tries}: {cause.rstrip('.')}.{self._advice}"
             ) from None
         return pause
-
-
-def _final_error(response: httpx.Response) -> FulmenError:
-    usual = InputError if response.is_client_error else UnavailableError
-    return _ERRORS.get(response.status_code, usual)(_detail(response))
 
 
 def _detail(response: httpx.Response) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Self, TypeAlias, TypeVar
+from typing import Generic, Self, TypeAlias, TypeVar
 
 import httpx
 import pyarrow as pa
@@ -15,6 +15,7 @@ from fulmen.platform.facades import Result
 from fulmen.serve.client.calls import BatchReport, Call, Calls
 
 _Value = TypeVar("_Value")
+_Http = TypeVar("_Http", httpx.Client, httpx.AsyncClient)
 _Candidates: TypeAlias = Sequence[Mapping[str, object]] | pa.Table
 
 # Longer than a server's own deadlines by default, whose errors say more.
@@ -23,15 +24,28 @@ _INGEST_SECONDS = 150
 _RETRIES = 3
 
 
-class Client:
+class _Connected(Generic[_Http]):
+    _http_type: type[_Http]
+
+    def __init__(self, url: str, token: str | None = None, *, timeout: float = _GET_SECONDS, retries: int = _RETRIES):
+        self._calls = Calls(url, token, timeout, retries)
+        self._http: _Http = self._http_type(**self._calls.options)
+
+    def _refuse_closed(self) -> None:
+        if self._http.is_closed:
+            raise InputError("This client has been closed. Make a new one.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({masked(self._calls.url)!r})"
+
+
+class Client(_Connected[httpx.Client]):
     """A server's features, as an engine gives them. It is thread-safe and keeps its connections: make one and share it.
 
     `token` defaults to the variable FULMEN_TOKEN. `timeout` is the seconds for one `get`, with all of its `retries`.
     """
 
-    def __init__(self, url: str, token: str | None = None, *, timeout: float = _GET_SECONDS, retries: int = _RETRIES):
-        self._calls = Calls(url, token, timeout, retries)
-        self._http = httpx.Client(**self._calls.options)
+    _http_type = httpx.Client
 
     def get(
         self,
@@ -53,7 +67,7 @@ class Client:
         return self._make(self._calls.ingest(source, data, idempotency_key, timeout))
 
     def _make(self, call: Call[_Value]) -> _Value:
-        _refuse_closed(self._http)
+        self._refuse_closed()
         while True:
             try:
                 seconds = call.attempts.seconds_left
@@ -74,16 +88,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
-        return f"Client({masked(self._calls.url)!r})"
 
-
-class AsyncClient:
+class AsyncClient(_Connected[httpx.AsyncClient]):
     """`Client`, for the tasks of one asyncio event loop."""
 
-    def __init__(self, url: str, token: str | None = None, *, timeout: float = _GET_SECONDS, retries: int = _RETRIES):
-        self._calls = Calls(url, token, timeout, retries)
-        self._http = httpx.AsyncClient(**self._calls.options)
+    _http_type = httpx.AsyncClient
 
     async def get(
         self,
@@ -105,7 +114,7 @@ class AsyncClient:
         return await self._make(self._calls.ingest(source, data, idempotency_key, timeout))
 
     async def _make(self, call: Call[_Value]) -> _Value:
-        _refuse_closed(self._http)
+        self._refuse_closed()
         while True:
             try:
                 async with asyncio.timeout(call.attempts.seconds_left):
@@ -125,11 +134,3 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    def __repr__(self) -> str:
-        return f"AsyncClient({masked(self._calls.url)!r})"
-
-
-def _refuse_closed(http: httpx.Client | httpx.AsyncClient) -> None:
-    if http.is_closed:
-        raise InputError("This client has been closed. Make a new one.")

@@ -26,15 +26,16 @@ def encode_query(
     if not isinstance(request, Mapping):
         raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
     # The server would take these for "left out", and answer with every feature, or as of now.
-    for name, value in (("features", features), ("model", model), ("at", at)):
-        if isinstance(value, str | tuple) and not value:
+    for name, value in (("model", model), ("at", at)):
+        if isinstance(value, str) and not value:
             raise InputError(f"{name} is empty. Give it a value, or leave it out.")
     # NaT and NaN are sent as null, which would mean now.
     if at is not None and _to_json(at) == b"null":
         raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
     if hasattr(candidates, "__arrow_c_stream__"):
         candidates = _table(candidates).to_pylist()
-    return _to_json({"request": request, "candidates": candidates, "at": at, "features": features, "model": model})
+    query = {"request": request, "candidates": candidates, "at": at, "features": features, "model": model}
+    return _to_json(query | {"keep_empty": True})
 
 
 def encode_rows(data: object) -> tuple[bytes, str]:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fulmen.errors import InputError
 from fulmen.operators.types import SECOND, DType
 from fulmen.planner.forms import CANDIDATES_PREFIX, not_a_number
 from fulmen.planner.printing import as_html, as_text
@@ -53,7 +54,7 @@ class RemoteResult:
 
     def to_numpy(self) -> NDArray[np.float64]:
         """A row for each candidate, or one row. Null is NaN, and a datetime is seconds since 1970."""
-        lists = list(self._lists())
+        lists = [(_known_type(name), places, values) for name, places, values in self._lists()]
         if pooled := [(places[0], dtype) for dtype, places, _ in lists if dtype.is_pooled]:
             place, dtype = min(pooled)
             raise not_a_number(self.names[place], dtype)
@@ -78,12 +79,22 @@ class RemoteResult:
         """As it came: one fixed-size list for each type, its features in the order of `names`."""
         return self._answer.lists.replace_schema_metadata()
 
-    def _lists(self) -> Iterator[tuple[DType, NDArray[np.intp], pa.Array]]:
+    def _lists(self) -> Iterator[tuple[str, NDArray[np.intp], pa.Array]]:
         for name, places in self._answer.layout.places.items():
-            yield DType(name.removeprefix(CANDIDATES_PREFIX)), places, self._answer.values(name)
+            yield name, places, self._answer.values(name)
 
     def __repr__(self) -> str:
         return as_text(self, self._answer.layout.places)
 
     def _repr_html_(self) -> str:
         return as_html(self, self._answer.layout.places)
+
+
+def _known_type(list_name: str) -> DType:
+    spelling = list_name.removeprefix(CANDIDATES_PREFIX)
+    try:
+        return DType(spelling)
+    except ValueError:
+        raise InputError(
+            f'The type "{spelling}" is newer than this client. Use to_dict() or to_arrow(), or upgrade Fulmen.'
+        ) from None

@@ -28,7 +28,7 @@ _HEADERS = {
 
 def file_routes() -> APIRouter:
     """The files are read here, once, so no path from a request reaches the disk."""
-    router = APIRouter(include_in_schema=False)
+    router = APIRouter()
     contents = {path.name: path.read_bytes() for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
     tags = {name: f'"{hashlib.sha256(content).hexdigest()[:16]}"' for name, content in contents.items()}
 

@@ -35,14 +35,15 @@ _NOT_STORED = {"Cache-Control": "no-store"}
 
 
 def console_routes(replica: "Replica") -> APIRouter:
-    router = APIRouter()
+    """They may change with the page, so the API's reference leaves them out."""
+    router = APIRouter(include_in_schema=False)
     router.include_router(file_routes())
-    router.include_router(_data_routes(replica), prefix="/v1/console", tags=["console: may change with its page"])
+    router.include_router(data_routes(replica))
     return router
 
 
-def _data_routes(replica: "Replica") -> APIRouter:
-    router, stores = APIRouter(), replica.stores
+def data_routes(replica: "Replica") -> APIRouter:
+    router, stores = APIRouter(prefix="/v1/console"), replica.stores
     state = Status(stores, replica.state)
     # One thread each, apart from those of requests: the console can neither crowd them out nor multiply its memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
@@ -98,7 +99,7 @@ async def _answer(thread: ThreadPoolExecutor, work: Callable[[], object]) -> Res
     def encoded() -> bytes:
         with giving_way():
             answer = work()
-            return answer if isinstance(answer, bytes) else orjson.dumps(answer)
+            return answer if isinstance(answer, bytes) else orjson.dumps(answer, option=orjson.OPT_UTC_Z)
 
     body = await asyncio.get_running_loop().run_in_executor(thread, encoded)
     return Response(body, media_type="application/json", headers=_NOT_STORED)

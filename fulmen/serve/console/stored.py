@@ -16,6 +16,7 @@ from fulmen.operators.types import from_micros
 from fulmen.planner.program import Program
 from fulmen.platform.engine import Engine
 from fulmen.platform.stores import Stores
+from fulmen.platform.utc_text import utc_text
 from fulmen.serve.console.distribution import Sample
 
 _REQUESTS = 1000
@@ -76,4 +77,4 @@ def _sampler(stores: Stores, size: int) -> Sampler | None:
 def _as_text(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
-    return value.isoformat() if isinstance(value, datetime) else orjson.dumps(value).decode()
+    return utc_text(value) if isinstance(value, datetime) else orjson.dumps(value).decode()

@@ -3,15 +3,16 @@
 import json
 import logging
 import sys
-from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 
 from fulmen.masking import masked
 from fulmen.platform.settings import Settings
+from fulmen.platform.utc_text import epoch_text
 
 _HANDLER = "fulmen.serve"
 _BYTES_IN_A_FILE = 50 << 20
 _OLD_FILES = 3
+_LINE_BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r"})
 
 
 class Lines(logging.Formatter):
@@ -23,9 +24,7 @@ class Lines(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         head = {
-            "time": datetime.fromtimestamp(record.created, UTC)
-            .isoformat(timespec="milliseconds")
-            .replace("+00:00", "Z"),
+            "time": epoch_text(record.created, "milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "replica": self._replica,
@@ -36,10 +35,9 @@ class Lines(logging.Formatter):
         trace = masked(self.formatException(record.exc_info)) if record.exc_info else None
         if self._as_json:
             return json.dumps(head | fields | ({"exception": trace} if trace else {}), default=str)
-        # Quoted, so that a caller's text cannot pass for a line of its own.
-        line = " ".join(
-            [*head.values(), *(f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())]
-        )
+        # Escaped, so that a caller's text cannot pass for a line of its own.
+        words = [str(part).translate(_LINE_BREAKS) for part in head.values()]
+        line = " ".join([*words, *(f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())])
         return f"{line}\n{trace}" if trace else line
 
 

@@ -49,6 +49,7 @@ class Metrics:
         self._unready_features = Counter("fulmen_not_ready_features", "Features answered as not ready.", registry=own)
         self.rows = Counter("fulmen_ingested_rows", "Rows stored over HTTP.", ["source"], registry=own)
         self.pending = Gauge("fulmen_pending_requests", "Requests that the replica holds.", registry=own)
+        self.skipped = Gauge("fulmen_plan_skipped", "Live features and models that the plan left out.", registry=own)
 
     def note_request(self, route: str, status: int, seconds: float) -> None:
         """Called on the event loop alone."""

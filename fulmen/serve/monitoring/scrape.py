@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from statistics import fmean
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -14,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from fulmen.operators.types import SECOND
 from fulmen.platform.online.levelling import lag_seconds
-from fulmen.platform.registry.records import OPEN_STATES
+from fulmen.platform.registry.records import OPEN_STATES, Change, State
 from fulmen.platform.stores import Stores
 from fulmen.serve.monitoring.peers import Peers
 
@@ -90,24 +91,36 @@ def _replicas(peers: Peers) -> list[Metric]:
 def _queue(stores: Stores) -> list[Metric]:
     with stores.registry.read() as registry:
         release, waiting = registry.live_release(), registry.queue.open_changes()
-        ended = [change for change in registry.queue.last_finished(_RECENT_CHANGES) if change.release is not None]
+        ended = registry.queue.last_finished(_RECENT_CHANGES)
         submissions = registry.queue.submissions(change.submission for change in (*waiting, *ended))
-    now, states = time.time(), Counter(change.state for change in waiting)
-    oldest = max((now - submissions[change.submission].created_at for change in waiting), default=0)
-    times = [(submissions[one.submission].created_at, one.started_at, one.ready_at, one.finished_at) for one in ended]
-    means = {}
-    for stage, first, last in (("waiting", 0, 1), ("checking", 1, 2), ("rolling out", 2, 3), ("total", 0, 3)):
-        spans = [end - start for one in times if (start := one[first]) and (end := one[last])]
-        if spans:
-            means[stage] = sum(spans) / len(spans)
+    queued_at = {number: submission.created_at for number, submission in submissions.items()}
+    oldest = max((time.time() - queued_at[change.submission] for change in waiting), default=0)
+    states = Counter(change.state for change in (*waiting, *ended))
+    open_counts = {state.value: states[state] for state in OPEN_STATES}
+    outcomes = {state.value: states[state] for state in State if state not in OPEN_STATES}
+    means = _mean_stages([change for change in ended if change.release is not None], queued_at)
     return [
         GaugeMetricFamily("fulmen_live_release", "The committed release.", release),
-        _gauge(
-            "fulmen_queue_changes", "Changes in the queue.", "state", {one.value: states[one] for one in OPEN_STATES}
-        ),
+        _gauge("fulmen_queue_changes", "Changes in the queue.", "state", open_counts),
+        _gauge("fulmen_queue_recent_changes", "How the latest changes ended.", "state", outcomes),
         GaugeMetricFamily("fulmen_queue_oldest_seconds", "How long the oldest change has been queued.", oldest),
         _gauge("fulmen_queue_stage_seconds", "The mean time of each stage, over the latest changes.", "stage", means),
     ]
+
+
+def _mean_stages(shipped: Iterable[Change], queued_at: Mapping[int, float]) -> dict[str, float]:
+    seconds = defaultdict(list)
+    for change in shipped:
+        stages = {
+            "waiting": (queued_at[change.submission], change.started_at),
+            "checking": (change.started_at, change.ready_at),
+            "rolling out": (change.ready_at, change.finished_at),
+            "total": (queued_at[change.submission], change.finished_at),
+        }
+        for stage, (start, end) in stages.items():
+            if start and end:
+                seconds[stage].append(end - start)
+    return {stage: fmean(spans) for stage, spans in seconds.items()}
 
 
 def _sources(stores: Stores) -> list[Metric]:
