@@ -4,8 +4,10 @@ import signal
 import socket
 
 import pytest
+from typer.testing import CliRunner
 
 import fulmen as fm
+from fulmen.cli.app import app
 from fulmen.platform.local_ray_keeper import kept
 from tests.rollouts import command as run_command
 from tests.servers import PATIENCE, fulmen_serve, wait_until
@@ -37,16 +39,23 @@ def test_a_port_in_use_is_named(root, options):
         assert f"Port {port} on 127.0.0.1 is already in use" in refusal(root, "--port", str(port), *options)
 
 
+def early_refusal(root, *options):
+    """One that comes before anything is started, and so needs no process of its own."""
+    with pytest.raises(fm.FulmenError) as raised:
+        CliRunner().invoke(app, ["--project", str(root), "serve", *options], catch_exceptions=False)
+    return str(raised.value)
+
+
 def test_replicas_need_ray(root):
-    assert "--replicas" in refusal(root, "--no-ray", "--replicas", "2")
+    assert "--replicas" in early_refusal(root, "--no-ray", "--replicas", "2")
 
 
 def test_a_range_of_replicas_has_to_rise(root):
-    assert "--replicas cannot be '3:2'" in refusal(root, "--replicas", "3:2")
+    assert "--replicas cannot be '3:2'" in early_refusal(root, "--replicas", "3:2")
 
 
 def test_a_folder_that_is_no_project_is_refused(tmp_path):
-    assert "not a Fulmen project" in refusal(tmp_path)
+    assert "not a Fulmen project" in early_refusal(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
