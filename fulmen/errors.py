@@ -1,7 +1,7 @@
 """Every error that Fulmen raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fulmen.masking import masked
 
@@ -60,3 +60,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if 0 < len(names) <= _MOST_NAMES_LISTED:
         return f" Choose from: {', '.join(names)}."
     return ""
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """The first few, and how many more there are."""
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

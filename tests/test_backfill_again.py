@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import fs
 
 import fulmen as fm
 from fulmen.cli.backfill import describe_progress
@@ -137,6 +138,52 @@ def test_a_run_that_is_interrupted_within_a_stage_redoes_only_the_rest(project, 
     assert 0 < report.tasks < report.resumed_tasks
     assert report.tasks + report.resumed_tasks == whole.tasks
     assert pq.read_table(out)["orders"].to_pylist() == ORDERS
+
+
+def interrupt_writing(progress):
+    if progress.activity == "writing":
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("in_a_bucket", [False, True])
+def test_an_erasure_deletes_the_unfinished_work_that_read_its_source(project, out, monkeypatch, request, in_a_bucket):
+    if in_a_bucket:
+        monkeypatch.setenv("FULMEN_SCRATCH_URL", url := request.getfixturevalue("s3_url").replace("/log?", "/work?"))
+        system, folder = fs.FileSystem.from_uri(url)
+    project, other = fm.Project(project.settings.root), out.with_name("visits.parquet")
+    for path, feature in {out: "orders", other: "visits"}.items():
+        with pytest.raises(KeyboardInterrupt):
+            project.write_backfill(ROWS, path, features=[feature], progress=interrupt_writing)
+
+    assert not [note for note in project.erase("orders", user=3).notes if "backfill" in note]
+
+    assert [path.name for path in out.parent.iterdir()] == [".visits.parquet.partial"]
+    if in_a_bucket:
+        assert len(system.get_file_info(fs.FileSelector(folder))) == 1
+    assert project.write_backfill(ROWS, other, features=["visits"]).tasks == 0
+    assert project.write_backfill(ROWS, out, features=["orders"]).resumed_tasks == 0
+    assert not list((project.settings.data_dir / "scratch").iterdir())
+
+
+def test_an_erasure_names_the_work_of_a_running_backfill_and_deletes_it_afterwards(project, out):
+    notes = []
+
+    def erase(progress):
+        if progress.total and progress.rows and not notes:
+            notes.extend(project.erase("orders", user=3).notes)
+
+    with pytest.raises(fm.StorageError, match="erased"):
+        project.write_backfill(ROWS, out, features=["orders"], progress=erase)
+    assert ".training.parquet.partial. Erase again" in notes[-1]
+    project.erase("orders", user=3)
+    assert not list(out.parent.iterdir())
+
+
+def test_the_work_of_another_version_is_not_taken_over(project, out, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        project.write_backfill(ROWS, out, features=["orders"], progress=interrupt_writing)
+    monkeypatch.setattr("fulmen.jobs.backfill.planning.version", lambda _: "99.0")
+    assert project.write_backfill(ROWS, out, features=["orders"]).resumed_tasks == 0
 
 
 def test_progress_shows_rows_rate_and_time_left():

@@ -11,7 +11,7 @@ from pyarrow import fs
 import fulmen as fm
 from fulmen.jobs.backfill import Options, Selection, write_backfill
 from fulmen.jobs.backfill.output.manifest import read_manifest
-from fulmen.jobs.backfill.space.locations import Location
+from fulmen.platform.locations import Location
 from tests.harness import Workbench, config_of, plan_of, second
 
 REQUEST = fm.request({"user": int})

@@ -9,6 +9,8 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.backfill import NOT_READY_KEY
 from fulmen.jobs.backfill.output.fingerprint import ColumnDigests
+from fulmen.jobs.backfill.space.private_shelf import private_shelf
+from fulmen.jobs.backfill.space.shelf import by_section
 from fulmen.jobs.backfill.sweeps.partitions import Items, divide, stride_for
 from fulmen.jobs.backfill.sweeps.stages import cut_into_stages
 from fulmen.operators.types import SECOND
@@ -158,3 +160,21 @@ def test_a_fingerprint_follows_the_values_and_not_their_batches(values, other, k
 
     array = pa.array(values, kind)
     assert digest(array) == digest(array[:1], array[1:]) != digest(pa.array(other, kind))
+
+
+def test_a_section_that_is_taken_gives_back_its_memory_and_its_file(tmp_path):
+    def files():
+        return len(list(tmp_path.glob("*/*")))
+
+    with private_shelf(tmp_path, memory_bytes=1700) as shelf:
+        pieces = [shelf.put("group", pa.table({"n": np.arange(200) + 200 * n}), [100, 0, 100]) for n in range(3)]
+        first, _, last = by_section(pieces, 3)
+        assert files() == 2
+        taken = [shelf.take(part) for part in first]
+        assert files() == 1
+        shelf.put("other", pa.table({"n": np.arange(100)}))
+        assert files() == 1
+        assert [shelf.get(part)["n"][0].as_py() for part in last] == [100, 300, 500]
+        shelf.clear("group")
+        assert files() == 0
+    assert pa.concat_tables(taken)["n"].to_pylist() == [*range(100), *range(200, 300), *range(400, 500)]

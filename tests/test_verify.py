@@ -1,6 +1,8 @@
 """The request log, and its replay through backfill."""
 
 import json
+import shutil
+import textwrap
 import threading
 
 import pyarrow.parquet as pq
@@ -53,13 +55,23 @@ class Server:
         self.sampler.note(self.engine, query, self.engine.get(request, candidates, second(at), features, model))
 
 
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    root = tmp_path_factory.mktemp("released")
+    (root / "features").mkdir()
+    (root / "features" / "features.py").write_text(textwrap.dedent(DEFINITIONS))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FULMEN_SAMPLE_SIZE", "0")
+        assert fm.Project(root).release().rejected == {}
+    return root
+
+
 @pytest.fixture
-def server(make_project, monkeypatch):
+def server(released, tmp_path, monkeypatch):
     monkeypatch.setenv("FULMEN_REQUEST_LOG_SHARE", "1")
     monkeypatch.setenv("FULMEN_REQUEST_LOG_SECONDS", "3600")
     monkeypatch.setenv("FULMEN_SAMPLE_SIZE", "0")
-    project = make_project(DEFINITIONS)
-    assert project.release().rejected == {}
+    project = fm.Project(shutil.copytree(released, tmp_path / "project", ignore=shutil.ignore_patterns("online")))
     project.ingest("events", [event(1, 10), event(1, 20, "b"), event(2, 30), event(3, 35, "c")])
     project.ingest("ads", [{"ad": "a", "bid": 5, "ts": second(0)}])
     server = Server(project)
@@ -121,7 +133,13 @@ def test_late_rows_are_told_from_a_wrong_value_in_the_same_feature(server):
     count = json.loads(done.stdout)["features"]["count"]
     assert (count["late"], count["mismatches"]) == (1, 1)
     assert count["examples"] == [
-        {"fields": {"viewer": 2}, "at": second(50).isoformat(), "release": 2, "served": 8, "backfilled": 2}
+        {
+            "fields": {"viewer": 2},
+            "at": second(50).isoformat().replace("+00:00", "Z"),
+            "release": 2,
+            "served": 8,
+            "backfilled": 2,
+        }
     ]
     assert "Mismatch in count: viewer=2" in command(project).stdout
 

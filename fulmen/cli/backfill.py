@@ -1,6 +1,5 @@
 """`fulmen backfill`."""
 
-from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -80,7 +79,7 @@ def backfill(
         )
     shown = report.out if "://" in out else out
     if as_json:
-        say_json(asdict(report) | {"out": shown})
+        say_json(report.to_dict() | {"out": shown})
     elif wait:
         _say_report(report, shown, rejects)
     else:

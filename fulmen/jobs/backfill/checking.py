@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fulmen.errors import DefinitionError, InputError
+from fulmen.errors import DefinitionError, InputError, listed
 from fulmen.jobs.backfill.blocks import Input, read_input
-from fulmen.jobs.backfill.job import listed
 from fulmen.jobs.backfill.options import Options, Selection
 from fulmen.jobs.backfill.output import reuse
 from fulmen.jobs.backfill.output.destination import Destination

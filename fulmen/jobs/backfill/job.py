@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import NotReadyError
+from fulmen.errors import NotReadyError, listed
 from fulmen.jobs.backfill.blocks import Blocks
 from fulmen.jobs.backfill.options import BackfillReport
 from fulmen.jobs.backfill.output.assembly import Column, ahead, assemble, by_column
@@ -17,7 +17,6 @@ from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.manifest import MANIFEST_KEY, NOT_READY_KEY, Manifest
 from fulmen.jobs.backfill.progress import Meter, Watcher
 from fulmen.jobs.backfill.sources.pins import check_still_there
-from fulmen.jobs.backfill.space.scratch import scratch_of
 from fulmen.jobs.backfill.space.shelf import Part, Piece, by_section
 from fulmen.jobs.backfill.space.site import Site
 from fulmen.jobs.backfill.sweeps.graphs import Graph
@@ -28,8 +27,8 @@ from fulmen.jobs.backfill.sweeps.sweeping import Reading, StageRun, work_of
 from fulmen.jobs.backfill.sweeps.tasks import Carried, compute_block
 from fulmen.jobs.backfill.sweeps.workers import Call, Foreman, Workers
 from fulmen.operators.status import NULL
+from fulmen.platform.scratch import scratch_of
 
-_MOST_NAMES_LISTED = 5
 #: Of writing a value, in the unit of `work_of`.
 _WORK_IN_MEMORY, _WORK_TO_PARQUET = 0.25, 1.0
 
@@ -51,11 +50,6 @@ class Job:
     #: Both lack what only the run can tell.
     manifest: Manifest
     report: BackfillReport
-
-
-def listed(items: Sequence[str]) -> str:
-    more = len(items) - _MOST_NAMES_LISTED
-    return ", ".join(items[:_MOST_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 class Run:
@@ -114,15 +108,15 @@ class Run:
                 f"A backfill that is not strict stores such values as null.{kept}"
             )
 
-    def _values_of(self, block: int) -> Iterator[Lineup]:
-        return (Carried(form, parts[block]).by_row(self._site) for form, parts in self._values)
+    def _values_of(self, block: int, read: Callable[[Part], pa.Table]) -> Iterator[Lineup]:
+        return (Lineup.of(form, map(read, parts[block])).by_row() for form, parts in self._values)
 
     def ready(self) -> NDArray[np.bool_]:
-        """Indexed [row, computed column]."""
+        """Indexed [row, computed column]. To be asked before `write`, which uses the values up."""
         job = self._job
         ready = np.ones((job.blocks.count, len(job.columns)), np.bool_)
         for block in range(len(job.blocks.own)) if self._failures else ():
-            for rows in self._values_of(block):
+            for rows in self._values_of(block, self._site.shelf.get):
                 own = [number for number, column in enumerate(job.columns) if column.id in rows.form.places]
                 status = by_column(rows, [job.columns[number] for number in own])[1]
                 ready[block * job.blocks.size :][: len(rows), own] = status.T <= NULL
@@ -144,7 +138,7 @@ class Run:
         def make(item: tuple[int, pa.Table | None]) -> tuple[pa.Table, pa.Table | None]:
             block, earlier = item
             given = [site.shelf.get(blocks.own_part(block)), *([] if earlier is None else [earlier])]
-            table = assemble(job.schema, job.columns, self._values_of(block), *given)
+            table = assemble(job.schema, job.columns, self._values_of(block, site.shelf.take), *given)
             return table, keep and keep(table)
 
         self._meter.begin("writing")

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 from fulmen.jobs.backfill.output.manifest import Manifest
 from fulmen.jobs.backfill.progress import Watcher
@@ -63,3 +64,6 @@ class BackfillReport:
     notes: list[str] = field(default_factory=list)
     #: The ID of the job, if it was submitted.
     job: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,14 +1,17 @@
 """Lays a backfill out as a job: what it keeps, its stages, where it runs, and its rows in blocks."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from importlib.metadata import version
+from typing import NamedTuple
 
+from fulmen.errors import listed
 from fulmen.jobs.backfill.blocks import Blocks, Input, cut_into_blocks, forget_input
 from fulmen.jobs.backfill.checking import Checked, check
 from fulmen.jobs.backfill.cluster.access import wants_ray
-from fulmen.jobs.backfill.job import Job, listed
+from fulmen.jobs.backfill.job import Job
 from fulmen.jobs.backfill.options import BackfillReport, Options, Selection
 from fulmen.jobs.backfill.output import reuse
 from fulmen.jobs.backfill.output.assembly import Column, schema_of
@@ -17,8 +20,7 @@ from fulmen.jobs.backfill.output.manifest import Made, Manifest
 from fulmen.jobs.backfill.sources.events import Events
 from fulmen.jobs.backfill.sources.pins import Pin
 from fulmen.jobs.backfill.space.budget import Budget
-from fulmen.jobs.backfill.space.locations import Location
-from fulmen.jobs.backfill.space.scratch import private_shelf, scratch_of
+from fulmen.jobs.backfill.space.private_shelf import private_shelf
 from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.jobs.backfill.space.site import Site
 from fulmen.jobs.backfill.sweeps.graphs import digest_of
@@ -27,13 +29,23 @@ from fulmen.jobs.backfill.sweeps.stages import Stage, Stages, cut_into_stages
 from fulmen.jobs.backfill.sweeps.sweeping import Reading, work_of
 from fulmen.operators.streams import ALL_HISTORY
 from fulmen.platform.eventlog import EventLog
+from fulmen.platform.locations import Location
+from fulmen.platform.scratch import private_folder, scratch_of
 from fulmen.platform.settings import Settings
+from fulmen.platform.unfinished import recorded
+
+
+class Planned(NamedTuple):
+    job: Job
+    site: Site
+    #: This process's own. It is the site's shelf too, unless the run can resume or uses Ray.
+    private: Shelf
 
 
 @contextmanager
 def planned(
     settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options
-) -> Iterator[tuple[Job, Site]]:
+) -> Iterator[Planned]:
     budget, outputs = Budget.of(settings), selection.outputs
     with ExitStack() as stack:
         private = stack.enter_context(private_shelf(scratch_of(settings), budget.shelf_bytes))
@@ -50,7 +62,7 @@ def planned(
         work = work_of(sum(run.rows for own in runs for run in own), given.count * len(columns))
         on_ray = bool(columns and given.count) and wants_ray(settings, options.ray, work)
 
-        shelf = _shelf_for(stack, settings, checked.destination, on_ray) or private
+        shelf = _shelf_for(stack, settings, checked.destination, on_ray, pins) or private
         site = stack.enter_context(closing(Site(settings, budget, shelf, log)))
         readings = [
             Reading.plan(site, events, pins[events.source.name], own) if events else Reading(None, Pin())
@@ -84,7 +96,7 @@ def planned(
             manifest=Manifest(checked.position, given.fingerprint, made, pins),
             report=report,
         )
-        yield job, site
+        yield Planned(job, site, private)
 
 
 def _taking_over(
@@ -120,7 +132,9 @@ def _events_of(stage: Stage, settings: Settings, selection: Selection, given: In
     return Events(source, place, program.needs.lookups[stage.index], since, given.latest + ahead)
 
 
-def _shelf_for(stack: ExitStack, settings: Settings, destination: Destination | None, on_ray: bool) -> Shelf | None:
+def _shelf_for(
+    stack: ExitStack, settings: Settings, destination: Destination | None, on_ray: bool, sources: Collection[str]
+) -> Shelf | None:
     """None if the private one will do."""
     shared = None
     if settings.scratch_url is not None:
@@ -128,20 +142,24 @@ def _shelf_for(stack: ExitStack, settings: Settings, destination: Destination | 
     elif on_ray and settings.log_url is not None:
         shared = Location.of(settings.log_url, settings.root) / "scratch"
     if destination:
-        return (
-            Shelf(shared / f"backfill-{digest_of(str(destination.place))}", lasts=True) if shared else destination.work
-        )
+        folder = shared / f"backfill-{digest_of(str(destination.place))}" if shared else destination.work.folder
+        for one in {folder, destination.work.folder}:
+            stack.enter_context(recorded(settings, one, sources))
+        return Shelf(folder, lasts=True)
     if not on_ray:
         return None
     if shared is None:
-        return stack.enter_context(private_shelf(scratch_of(settings), 0))
-    shelf = Shelf(shared / f"backfill-{uuid.uuid4().hex}")
-    stack.callback(shelf.folder.remove_folder)
-    return shelf
+        return Shelf(Location(str(stack.enter_context(private_folder(scratch_of(settings))))))
+    folder = shared / f"backfill-{uuid.uuid4().hex}"
+    stack.enter_context(recorded(settings, folder, sources))
+    stack.callback(folder.remove_folder)
+    return Shelf(folder)
 
 
 def _blocks(given: Input, size: int, private: Shelf, shelf: Shelf) -> Blocks:
-    name = f"rows-{digest_of(given.fingerprint, given.schema.serialize().to_pybytes().hex(), given.form, size)}"
+    # All later work is named after the blocks, so none is taken over from another Fulmen, whose records may differ.
+    schema = given.schema.serialize().to_pybytes().hex()
+    name = f"rows-{digest_of(version('fulmen'), given.fingerprint, schema, given.form, size)}"
     blocks = shelf.recall(name, Blocks) if shelf.lasts else None
     if blocks is None:
         blocks = cut_into_blocks(given, size, private, shelf, name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import pairwise, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from fulmen.planner.chunks import TIME, encode_chunks
 from fulmen.planner.chunks.memory import Located
 from fulmen.planner.reader import Fetch, History, Index, Outline, Unavailable
 from fulmen.platform.eventlog import EventLog
-from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key
+from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import Source
 
 
@@ -83,27 +83,17 @@ class Chunked:
             none, zero = np.zeros(0, np.int64), np.zeros(1, np.int64)
             return Chunked(Directory.of(pa.array([]), zero, none, none, zero), none.view(np.uint8), zero)
         events = pa.concat_tables(tables).combine_chunks()
-        groups = group_by_key(events, key, _time_order(events[TIME].to_numpy()))
+        groups = group_by_key(events, key, time_order(events))
         events = events.take(groups.order)
         bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
         times = events[TIME].to_numpy()
         directory = Directory.of(groups.keys, key_bounds, times[bounds[:-1]], times[bounds[1:] - 1], bounds)
         return Chunked(directory, *encode_chunks(events, bounds))
 
-
-def _time_order(times: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Stable. Sorting (time, place) as one integer is several times as fast as an argsort, where the two fit."""
-    first, bits = int(times.min()), len(times).bit_length()
-    if (int(times.max()) - first).bit_length() + bits > 64:
-        order = np.argsort(times)
-        in_order = times[order]
-        if (in_order[1:] != in_order[:-1]).all():
-            return order
-        times, first = np.empty_like(times), 0
-        times[order] = np.cumsum(np.diff(in_order, prepend=in_order[0]) != 0)
-    packed = (times - first).view(np.uint64) << np.uint64(bits) | np.arange(len(times), dtype=np.uint64)
-    packed.sort()
-    return packed.view(np.int64) & ((1 << bits) - 1)
+    def by_key(self) -> dict[bytes, list[memoryview]]:
+        chunks = [self.data.data[start:stop] for start, stop in pairwise(self.offsets)]
+        bounds = self.directory.key_bounds
+        return {key: chunks[bounds[number] : bounds[number + 1]] for key, number in self.directory.numbers.items()}
 
 
 class PartitionReader:

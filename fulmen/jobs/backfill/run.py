@@ -12,7 +12,7 @@ from fulmen.jobs.backfill.job import Job, Run
 from fulmen.jobs.backfill.options import BackfillReport, Options, Selection
 from fulmen.jobs.backfill.planning import planned
 from fulmen.jobs.backfill.progress import Watcher
-from fulmen.jobs.backfill.space.scratch import private_shelf, scratch_of
+from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.jobs.backfill.space.site import Site
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
@@ -28,17 +28,17 @@ _logger = logging.getLogger("fulmen.backfill")
 
 def backfill(settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options) -> pa.Table:
     """Every row in its order, with its own columns and then one per feature. Also written to `out`, if given."""
-    with planned(settings, log, selection, rows, options) as (job, site):
+    with planned(settings, log, selection, rows, options) as (job, site, private):
         run = computed(job, site, options.progress)
         for note in run.report.notes:
             _logger.warning(note)
-        return _table_of(run, site)
+        return _table_of(run, private)
 
 
 def write_backfill(
     settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options
 ) -> BackfillReport:
-    with planned(settings, log, selection, rows, options) as (job, site):
+    with planned(settings, log, selection, rows, options) as (job, site, _):
         run = computed(job, site, options.progress)
         run.write(None)
     return run.report
@@ -51,15 +51,14 @@ def computed(job: Job, site: Site, watcher: Watcher | None) -> Run:
     return run
 
 
-def _table_of(run: Run, site: Site) -> pa.Table:
+def _table_of(run: Run, private: Shelf) -> pa.Table:
     """The blocks that do not fit in memory are mapped from files, which the system drops with the table."""
-    with private_shelf(scratch_of(site.settings), site.budget.result_bytes) as shelf:
 
-        def keep(block: pa.Table) -> pa.Table:
-            ((_, part),) = shelf.put("result", block).parts()
-            return shelf.get(part)
+    def keep(block: pa.Table) -> pa.Table:
+        (kept,) = private.whole(private.put("result", block))
+        return kept
 
-        blocks, schema = run.write(keep), run.schema()
+    blocks, schema = run.write(keep), run.schema()
     return pa.concat_tables(blocks).replace_schema_metadata(schema.metadata) if blocks else schema.empty_table()
 
 
@@ -74,6 +73,7 @@ def replay(
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     timed = pa.table(columns | {_REPLAYED_AT: pa.array(times, arrow_type(DType.DATETIME))})
     options = Options(_REPLAYED_AT, strict=False, position=position, ray=False)
-    with planned(stores.settings, stores.log, selection, timed, options) as (job, site):
+    with planned(stores.settings, stores.log, selection, timed, options) as (job, site, private):
         run = computed(job, site, None)
-        return _table_of(run, site).select(list(outputs)).rename_columns(list(configs)), run.ready()
+        ready = run.ready()
+        return _table_of(run, private).select(list(outputs)).rename_columns(list(configs)), ready

@@ -11,7 +11,6 @@ from pyarrow import fs
 from fulmen.errors import DefinitionError, InputError, NotFoundError
 from fulmen.jobs.backfill.options import Selection
 from fulmen.jobs.backfill.output.manifest import read_manifest
-from fulmen.jobs.backfill.space.locations import Location
 from fulmen.jobs.release.columns import columns_of
 from fulmen.jobs.release.loading.definitions import Definitions, SourceDefinition
 from fulmen.jobs.release.loading.files import definition_files
@@ -22,6 +21,7 @@ from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, needs_of
 from fulmen.planner.labels import split_label
 from fulmen.planner.plan import Plan
+from fulmen.platform.locations import Location
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry import ItemKind, Version
 from fulmen.platform.source import Source

@@ -2,19 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fulmen.jobs.backfill.reader import Chunked
 from fulmen.operators.types import DType
-from fulmen.planner.chunks import encode_chunks
 from fulmen.planner.chunks.memory import locate
 from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Fetch, History, Index
 from fulmen.platform.eventlog import EventLog
-from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import Source
 
 
@@ -51,14 +49,4 @@ class Hindsight:
             parts.append(
                 rows.filter(pc.is_in(encode_keys([rows[name] for name in index.key]), wanted)) if index.key else rows
             )
-        if not sum(map(len, parts)):
-            return {}
-        rows = pa.concat_tables(parts)
-        groups = group_by_key(rows, index.key, time_order(rows))
-        bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
-        data, offsets = encode_chunks(rows.take(groups.order), bounds)
-        chunks = [data.data[start:stop] for start, stop in pairwise(offsets)]
-        return {
-            key: chunks[key_bounds[number] : key_bounds[number + 1]]
-            for number, key in enumerate(groups.keys.to_pylist())
-        }
+        return Chunked.of(parts, index.key).by_key()

@@ -35,5 +35,8 @@ class Period(NamedTuple):
 def _moment(given: object, now: int, default: int) -> int:
     with suppress(DefinitionError):
         return now - read_duration(given, "the length")
-    moment = read_value(given, DType.DATETIME, "an end of the period, unless it is a length such as 7d,")
+    try:
+        moment = read_value(given, DType.DATETIME, "An end of the period")
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. Give a time, or a length before now such as 7d.") from None
     return moment if isinstance(moment, int) else default

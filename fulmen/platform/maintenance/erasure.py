@@ -41,7 +41,8 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
     with removal.erasing(stores.log, name, values):
         rows = _erase_rows(stores, source, values)
         requests = _erase_traces(stores, values)
-    return EraseReport(name, rows, requests, _notes(source, sources, set(values)))
+        left = _erase_backfill_work(stores, name)
+    return EraseReport(name, rows, requests, [*_notes(source, sources, set(values)), *left])
 
 
 def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> int:
@@ -60,7 +61,7 @@ def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar
 
 def _erase_traces(stores: "Stores", values: Mapping[str, pa.Scalar]) -> int:
     """From the places that quote rows or requests. Returns how many logged requests went."""
-    from fulmen.platform import request_log, scratch
+    from fulmen.platform import request_log
 
     # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
     removal.count_erasure(stores.log)
@@ -70,9 +71,16 @@ def _erase_traces(stores: "Stores", values: Mapping[str, pa.Scalar]) -> int:
             # As a rejection spells the stored row that a feature failed on.
             registry.queue.redact(f"={value.as_py()!r:.60} ", "=(erased) ")
     stores.registry.scrub()
-    # A backfill that is still at work will fail on meeting the erasure, and then removes its own.
-    scratch.remove_abandoned(stores.settings.data_dir / scratch.SCRATCH_FOLDER)
     return requests
+
+
+def _erase_backfill_work(stores: "Stores", source: str) -> list[str]:
+    """Returns notes on what had to stay."""
+    from fulmen.platform import scratch, unfinished
+
+    # A backfill that is still at work there will fail on meeting the erasure, and then removes its own.
+    scratch.remove_abandoned(scratch.scratch_of(stores.settings))
+    return unfinished.remove_unfinished(stores.settings, source)
 
 
 def _read_entity(source: Source, entity: Mapping[str, object]) -> dict[str, pa.Scalar]:

@@ -4,14 +4,13 @@ import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.space.site import Site
 from fulmen.jobs.backfill.sweeps.receipts import Receipt
 from fulmen.jobs.backfill.sweeps.workers import Call, Threads, Workers
 from fulmen.platform.local_ray_keeper import kept
-from fulmen.platform.servers import LostError, RayAccess, running_servers
+from fulmen.platform.servers import LostError, RayAccess, running_servers, server_with_ray
 from fulmen.platform.settings import Settings
 
 
@@ -22,10 +21,8 @@ def is_connected() -> bool:
 
 def ray_of(settings: Settings) -> RayAccess | None:
     """That of the project's server on this machine, or else the one that its settings name."""
-    for server in running_servers(settings):
-        # Another Python may hold another Fulmen.
-        if server.ray and Path(server.python).parent == Path(sys.executable).parent:
-            return server.ray
+    if server := server_with_ray(running_servers(settings)):
+        return server.ray
     return None if settings.ray_address is None else RayAccess(settings.ray_address, {})
 
 

@@ -15,14 +15,10 @@ def _connect(access: RayAccess | None, folder: Path) -> None:
     if access is None:
         start_local_ray(folder)
         return
-    os.environ.update({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **access.environment})
-    from ray.job_config import JobConfig
+    os.environ.update(access.variables())
+    from fulmen.platform.cluster import join_as_job
 
-    from fulmen.platform.cluster import join
-
-    # The workers of a server's own Ray would otherwise start in its private home.
-    runtime_env = {"env_vars": {"HOME": str(Path.home())}} if access.environment else None
-    join(access.address, job_config=JobConfig(metadata={"fulmen": "backfill"}), runtime_env=runtime_env)
+    join_as_job(access, "backfill")
 
 
 def _main(command: Connection, folder: Path) -> None:

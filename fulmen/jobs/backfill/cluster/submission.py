@@ -45,8 +45,8 @@ def submit_backfill(
     """Without `wait`, the report tells only what the job is going to do."""
     if options.ray is False:
         raise InputError("A backfill that is submitted runs on Ray. Leave out --no-ray (ray=False).")
-    cluster = None if settings.ray_dashboard_url is None else _JobsApi(settings)
-    with planned(settings, log, selection, rows, replace(options, ray=True)) as (job, site):
+    cluster = None if settings.ray_dashboard_url is None else _OnCluster(settings)
+    with planned(settings, log, selection, rows, replace(options, ray=True)) as (job, site, _):
         site.mark()
         address = site.address()
     if cluster is None and is_connected():
@@ -75,37 +75,32 @@ def _follow(job: _Submitted, watcher: Watcher | None) -> BackfillReport:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-class _JobsApi:
+class _OnCluster:
     """Constructing one shows that the dashboard answers."""
 
     def __init__(self, settings: Settings) -> None:
-        from fulmen.jobs.release.cluster.dashboard import job_client
+        from fulmen.platform.ray_jobs import JobsApi
 
-        self._client, self.name = job_client(settings), ""
+        self._api, self.name = JobsApi(settings), ""
 
-    def submit(self, order: Order) -> "_JobsApi":
+    def submit(self, order: Order) -> "_OnCluster":
         with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
-            # In a file, since the dashboard shows a job's command and variables, and URLs hold passwords.
             Path(folder, _ORDER_FILE).write_bytes(pickle.dumps(order))
             try:
-                self.name = self._client.submit_job(
-                    entrypoint=f"python -P -m {submitted.__name__} {_ORDER_FILE}",
-                    runtime_env={"working_dir": folder},
-                    metadata={"fulmen": "backfill"},
-                )
+                self.name = self._api.submit(submitted.__name__, _ORDER_FILE, Path(folder), kind="backfill")
             except (OSError, RuntimeError, ValueError) as error:
                 raise LostError(f"The cluster did not take the backfill: {error}") from None
         return self
 
     def has_ended(self) -> bool:
         try:
-            return self._client.get_job_status(self.name).is_terminal()
+            return self._api.client.get_job_status(self.name).is_terminal()
         except (OSError, RuntimeError) as error:
             raise self._unreachable(error) from None
 
     def log(self) -> str:
         try:
-            return self._client.get_job_logs(self.name)
+            return self._api.client.get_job_logs(self.name)
         except (OSError, RuntimeError) as error:
             raise self._unreachable(error) from None
 

@@ -7,7 +7,7 @@ import json
 import pickle
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from fulmen.jobs.backfill.output.reuse import was_planned_here
 from fulmen.jobs.backfill.progress import Progress
 from fulmen.jobs.backfill.run import computed
 from fulmen.jobs.backfill.space.site import Address
+from fulmen.platform.unfinished import recorded
 
 PREFIX = "fulmen backfill: "
 
@@ -48,7 +49,9 @@ def _carry_out(order: Order) -> BackfillReport:
 
     if not was_planned_here(destination):
         raise InputError(f"The cluster does not see {destination.place}. Write to a bucket, or to a shared folder.")
-    with destination.claimed(), closing(order.address.open()) as site:
+    with destination.claimed(), closing(order.address.open()) as site, ExitStack() as stack:
+        for folder in {site.shelf.folder, destination.work.folder}:
+            stack.enter_context(recorded(site.settings, folder, order.job.manifest.sources))
         if order.is_on_cluster:
             from fulmen.platform.cluster import join
 
@@ -63,7 +66,7 @@ def _main(path: Path) -> int:
     if not order.is_on_cluster:
         path.unlink()
     try:
-        _say("report", asdict(_carry_out(order)))
+        _say("report", _carry_out(order).to_dict())
     except FulmenError as error:
         _say("error", [type(error).__name__, str(error)])
         return 1

@@ -15,10 +15,10 @@ from pyarrow import fs
 from fulmen.errors import InputError, StorageError
 from fulmen.jobs.backfill.blocks import in_runs_of
 from fulmen.jobs.backfill.output.manifest import SEAL_KEY, Manifest, manifest_of, open_parquet, read_manifest
-from fulmen.jobs.backfill.space.locations import Location
-from fulmen.jobs.backfill.space.scratch import private_folder
 from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.jobs.backfill.sweeps.graphs import digest_of
+from fulmen.platform.locations import Location
+from fulmen.platform.scratch import private_folder
 from fulmen.platform.settings import Settings
 from fulmen.platform.syncing import sync_folder
 
@@ -41,7 +41,7 @@ class Destination:
                 whose = "a source's" if other in read_in_place else "the event log's"
                 raise InputError(f"Cannot write {place}: that place is {whose}.")
         if place.url is not None:
-            if place.info().type == fs.FileType.Directory:
+            if place.is_folder():
                 raise InputError(f"Cannot write {place}: it is a folder. Name a Parquet file.")
             return Destination(place)
         try:

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.output.fingerprint import Fingerprint
 from fulmen.jobs.backfill.sources.pins import Pin
-from fulmen.jobs.backfill.space.locations import Location
 from fulmen.jobs.backfill.space.shelf import adapter_for
+from fulmen.platform.locations import Location
 
 MANIFEST_FORMAT = 1
 MANIFEST_KEY = b"fulmen.manifest"

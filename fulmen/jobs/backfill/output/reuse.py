@@ -7,8 +7,7 @@ that these rows could see has changed since.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fulmen.errors import InputError
-from fulmen.jobs.backfill.job import listed
+from fulmen.errors import InputError, listed
 from fulmen.jobs.backfill.options import Selection
 from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.fingerprint import Fingerprint

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from fulmen.jobs.backfill.sources.in_place import PinnedFile, read_file
 from fulmen.jobs.backfill.sources.pins import Pin
-from fulmen.jobs.backfill.space.locations import Location
 from fulmen.jobs.backfill.space.shelf import Part
 from fulmen.jobs.backfill.space.site import Site
 from fulmen.jobs.backfill.sweeps.records import WORD_BYTES
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE
 from fulmen.platform.eventlog import EventLog
+from fulmen.platform.locations import Location
 from fulmen.platform.source import Source
 
 _FEW_ROWS = 1024

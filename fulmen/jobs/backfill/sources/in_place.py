@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from fulmen.errors import InputError, suggestion
-from fulmen.jobs.backfill.space.locations import Location
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.ingest.arrow_rows import open_parquet
@@ -23,6 +22,7 @@ from fulmen.platform.ingest.folders import data_files, folder_columns
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.problems import BadValue
 from fulmen.platform.ingest.rows import Input, RawRows
+from fulmen.platform.locations import Location
 from fulmen.platform.source import Source
 
 _FILES_OPENED_AT_ONCE = 16

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fulmen.errors import InputError, StorageError
 from fulmen.jobs.backfill.sources.in_place import PinnedFile, check_unchanged, list_files
-from fulmen.jobs.backfill.space.locations import Location
 from fulmen.operators.types import DType
 from fulmen.platform.eventlog import Batch, EventLog
+from fulmen.platform.locations import Location
 from fulmen.platform.source import Source
 
 

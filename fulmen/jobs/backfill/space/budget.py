@@ -1,6 +1,6 @@
 """Turns the memory setting into the sizes of the pieces of work.
 
-Half of it is for the tasks that run at once, a quarter for what waits between them, and a quarter for the result.
+Half of it is for the tasks that run at once, and half for what waits between them and for the result.
 """
 
 import os
@@ -39,14 +39,13 @@ class Budget:
     threads: int
     task_bytes: int
     shelf_bytes: int
-    result_bytes: int
 
     @staticmethod
     def of(settings: Settings) -> "Budget":
         megabytes = settings.backfill_megabytes or max(_DEFAULT_MEGABYTES, _MEGABYTES_FOR_A_CORE * cores())
         threads = max(1, min(cores(), int(megabytes // _FEWEST_MEGABYTES_FOR_A_THREAD)))
         total = int(megabytes * _MEGABYTE)
-        return Budget(threads, min(total // 2 // threads, _MOST_TASK_BYTES), total // 4, total // 4)
+        return Budget(threads, min(total // 2 // threads, _MOST_TASK_BYTES), total // 2)
 
     def block_rows(self, rows: int, row_bytes: int) -> int:
         most = self.task_bytes // (_COPIES_OF_A_ROW * row_bytes)

@@ -1,11 +1,10 @@
-"""Where a backfill's tasks leave tables for each other: in memory for as long as they fit, and then in files.
+"""Where a backfill's tasks leave tables for each other.
 
 Each piece gets a new name, so a task that runs twice disturbs nothing, and whatever was computed from the first run's
 piece is not taken for the second's. A piece counts once a note lists it.
 """
 
 import os
-import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
-from fulmen.jobs.backfill.space.locations import Location
+from fulmen.platform.locations import Location
 from fulmen.platform.syncing import sync_folder
 
 T = TypeVar("T")
@@ -60,49 +59,42 @@ def by_section(pieces: Iterable[Piece], count: int) -> list[list[Part]]:
 
 
 class Shelf:
-    """Thread-safe. With `memory_bytes=0` other processes can open the same one; if `lasts`, it outlives a crash."""
+    """A folder with a file for each piece, which any thread or process can use. If `lasts`, it outlives a crash."""
 
-    def __init__(self, folder: Location, memory_bytes: int = 0, *, lasts: bool = False) -> None:
+    def __init__(self, folder: Location, *, lasts: bool = False) -> None:
         self.folder, self.lasts = folder, lasts
-        self._room, self._lock = memory_bytes, threading.Lock()
-        self._held: dict[str, tuple[list[pa.Table], int]] = {}
 
     def put(self, group: str, table: pa.Table, sizes: Sequence[int] | None = None) -> Piece:
         """Stores a table that is cut into sections of so many rows, each of which can be read alone."""
         piece = Piece(f"{group}/{uuid.uuid4().hex}.arrow", tuple(map(int, [len(table)] if sizes is None else sizes)))
         table, sections, start = table.combine_chunks(), [], 0
         for _, part in piece.parts():
-            sections.append(table.slice(start, part.rows))
+            (batch,) = table.slice(start, part.rows).to_batches()
+            sections.append(batch)
             start += part.rows
-        with self._lock:
-            if (size := table.nbytes) < self._room:
-                self._held[piece.name], self._room = (sections, size), self._room - size
-                return piece
         if sections:
-            with self._writing(piece.name) as stream, pa.ipc.new_file(stream, table.schema) as writer:
-                for section in sections:
-                    (batch,) = section.to_batches()
-                    writer.write_batch(batch)
+            self._store(piece, sections)
         return piece
 
+    def _store(self, piece: Piece, sections: Sequence[pa.RecordBatch]) -> None:
+        with self._writing(piece.name) as stream, pa.ipc.new_file(stream, sections[0].schema) as writer:
+            for section in sections:
+                writer.write_batch(section)
+
     def get(self, part: Part) -> pa.Table:
-        if held := self._held.get(part.name):
-            return held[0][part.number]
         place = self.folder / part.name
-        with place.blamed("read"), self._open(place) as file:
+        with place.blamed("read"), place.filesystem.open_input_file(place.path) as file:
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             return pa.Table.from_batches([reader.get_batch(part.number)])
 
-    def _open(self, place: Location) -> pa.NativeFile:
-        return place.filesystem.open_input_file(place.path)
+    def take(self, part: Part) -> pa.Table:
+        """Reads a part that no other task needs. It stays all the same where a task may have to run again."""
+        return self.get(part)
 
     def whole(self, piece: Piece) -> list[pa.Table]:
         return [self.get(part) for _, part in piece.parts()]
 
     def clear(self, group: str) -> None:
-        with self._lock:
-            for name in [name for name in self._held if name.startswith(f"{group}/")]:
-                self._room += self._held.pop(name)[1]
         (self.folder / group).remove_folder()
 
     def note(self, name: str, value: Any) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.space.budget import Budget
-from fulmen.jobs.backfill.space.locations import Location
 from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.planner.cache import SummaryCache
 from fulmen.platform.eventlog import EventLog
+from fulmen.platform.locations import Location
 from fulmen.platform.placement import on_this_node, require_shared
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores

@@ -125,11 +125,11 @@ def route_events(
 
 
 def order_stretch(site: Site, group: str, key: Sequence[str], events: Sequence[Part]) -> Receipt:
-    return Receipt(put_stretch(site.shelf, group, Chunked.of([site.shelf.get(part) for part in events], key)))
+    return Receipt(put_stretch(site.shelf, group, Chunked.of([site.shelf.take(part) for part in events], key)))
 
 
 def sweep_partition(site: Site, group: str, sweep: Sweep, rows: Sequence[Part], events: Sequence[Part]) -> Receipt:
-    reader = PartitionReader(Chunked.of([site.shelf.get(part) for part in events], sweep.by.key), sweep.facts)
+    reader = PartitionReader(Chunked.of([site.shelf.take(part) for part in events], sweep.by.key), sweep.facts)
     lineup = _in_key_order(site, sweep, rows)
     size = min(_COLD_BATCH_ROWS, sweep.graph.program.batch_rows // _COLD_BATCH_SHARE | 1)
     return _sweep(site, group, sweep, lineup, reader, [*range(0, len(lineup), size), len(lineup)])
@@ -161,7 +161,7 @@ def _merges_sketches(graph: Graph) -> bool:
 
 
 def _in_key_order(site: Site, sweep: Sweep, rows: Sequence[Part]) -> Lineup:
-    lineup = Lineup.of(sweep.form, map(site.shelf.get, rows))
+    lineup = Lineup.of(sweep.form, map(site.shelf.take, rows))
     return lineup[np.lexsort((lineup.headers[:, AT], lineup.headers[:, HASH]))]
 
 

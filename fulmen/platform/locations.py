@@ -65,8 +65,11 @@ class Location:
         with self.blamed("read"):
             return self.filesystem.get_file_info(self.path)
 
+    def is_folder(self) -> bool:
+        return bool(self.info().type == fs.FileType.Directory)
+
     def remove_folder(self) -> None:
-        if self.info().type == fs.FileType.Directory:
+        if self.is_folder():
             with self.blamed("remove"):
                 self.filesystem.delete_dir(self.path)
 
