@@ -291,6 +291,24 @@ def test_the_commands_that_the_doctor_names_finish_erasures_of_any_value_from_a_
     assert stored.project.doctor().problems == []
 
 
+def test_an_erase_finds_the_copy_of_a_request_log_file_that_a_killed_erase_left_meanwhile(tmp_path, monkeypatch):
+    stores, read = Registered(tmp_path).project._stores, request_log.RequestLog.read
+    log = request_log.RequestLog(stores.settings)
+    session = request_log.Session(1, "", "", (), None, None, {}, {"user": ["request.user"]})
+    log.write(session, pa.table({"at": [0, 0, 0], "request.user": [1, 2, 3]}))
+
+    def read_and_be_overtaken(own, file):
+        monkeypatch.undo()
+        _, rows = found = read(own, file)
+        # An erase of user 3 that is killed before it deletes the old file.
+        log.write(session, rows.slice(0, 2), file.written_at)
+        return found
+
+    monkeypatch.setattr(request_log.RequestLog, "read", read_and_be_overtaken)
+    request_log.erase(stores, "user", 1)
+    assert sorted(log.read(file)[1]["request.user"].to_pylist() for file in log.files()) == [[2], [2, 3]]
+
+
 def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(tmp_path, monkeypatch, quickly):
     stored, rows = Registered(tmp_path), events(["a"], [1], [1])
     pq.write_table(rows, tmp_path / "rows.parquet")

@@ -70,22 +70,24 @@ def erase(stores: "Stores", column: str, value: object) -> int:
     with turn():
         log.delete_drafts()
         waiting = log.files()
+    times, seen = {file.written_at for file in waiting}, set(waiting)
     while waiting:
-        file = waiting.pop()
-        found = log.read(file)
-        if found is not None and not _concerns(*found, column, value).any():
-            continue
-        with turn():
-            if (found := log.read(file)) is None:
-                # What another erasure has written in its place has the same time.
-                waiting += [one for one in log.files() if one.written_at == file.written_at and one != file]
+        for file in waiting:
+            if (found := log.read(file)) is None or not _concerns(*found, column, value).any():
                 continue
-            session, rows = found
-            going = _concerns(session, rows, column, value)
-            if not going.all():
-                log.write(session, rows.filter(~going), file.written_at)
-            log.delete(file)
-        removed += int(going.sum())
+            with turn():
+                if (found := log.read(file)) is None:
+                    continue
+                session, rows = found
+                going = _concerns(session, rows, column, value)
+                if not going.all():
+                    seen.add(log.write(session, rows.filter(~going), file.written_at))
+                log.delete(file)
+            removed += int(going.sum())
+        # Another erasure's copy of a file has the same time, and stands beside that file if it was killed.
+        with turn():
+            waiting = [file for file in log.files() if file.written_at in times and file not in seen]
+        seen.update(waiting)
     return removed
 
 
