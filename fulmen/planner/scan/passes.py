@@ -46,7 +46,8 @@ def sliding_where_quicker(passes: Sequence[Pass], ranks: Ranks) -> list[Pass]:
     chosen, totals = [], ranks.sum(axis=0, dtype=np.int64)
     for walking in passes:
         sliding = [_alone(own, each) for each in walking.aggregations if (own := sliding_kernel(each.op, each.given))]
-        slides = sliding and any(_gains_by_sliding(each, ranks, totals) for each in walking.aggregations)
+        all_can = len(sliding) == len(walking.aggregations)
+        slides = all_can and any(_gains_by_sliding(each, ranks, totals) for each in walking.aggregations)
         chosen += sliding if slides else [walking]
     return chosen
 
