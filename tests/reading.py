@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.backfill.rows import stream_rows
+from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.operators.types import DType
 from fulmen.platform.ingest import ReadOptions
 from fulmen.platform.ingest.files import File

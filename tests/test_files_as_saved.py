@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fulmen as fm
-from fulmen.jobs.backfill.rows import stream_rows
+from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.operators.types import DType, to_micros
 from fulmen.platform.ingest import ReadOptions
 from fulmen.platform.ingest.files import File
@@ -154,6 +154,7 @@ UNSETTLED = [
     ("ts", ["100000000000"], {}, 2, "--epoch-unit"),
     ("ts", ["2025040309"], {}, 2, "--time-format"),
     ("ts", ["2504030930", "2512312359"], {}, 2, "or the digits of a date"),
+    ("ts", ["2025040323", "2025040324"], {}, 2, "or the digits of a date"),
     ("ts", ["1704250930"], {}, 2, "or the digits of a date"),
     ("ts", ["417250930"], {}, 2, "or the digits of a date"),
     ("ts", ["990403093000"], {}, 2, "or the digits of a date"),

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.backfill.rows import stream_rows
+from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import STATIC_TIME, TIME
 from fulmen.platform.ingest import Body, IngestReport
@@ -224,6 +224,18 @@ def test_a_folder_of_parquet_is_one_table_with_the_columns_of_its_folders(storag
     assert len(storage.ingest(folder).skipped_files) == 2
     shown = pa.concat_tables(rows.table for rows in stream_rows(folder, "ts", EVENTS.columns))
     assert shown.select(["user", "split"]).to_pydict() == {"user": ["007", "b c"], "split": ["a", "b"]}
+
+
+def test_a_folder_counts_once_though_the_columns_of_its_folders_are_declared_later(storage, tmp_path):
+    (path := tmp_path / "rows/shop=a/split=b/0.parquet").parent.mkdir(parents=True)
+    pq.write_table(TABLE, path)
+    with_split = replace(EVENTS, columns={**EVENTS.columns, "split": DType.STR})
+    with_both = replace(EVENTS, columns={**with_split.columns, "shop": DType.STR})
+    assert storage.ingest(tmp_path / "rows").rows == len(TABLE)
+    assert storage.ingest(tmp_path / "rows", with_split).skipped_files == [str(path)]
+    pq.write_table(TABLE[:1], path)
+    assert storage.ingest(tmp_path / "rows", with_split).rows == 1
+    assert storage.ingest(tmp_path / "rows", with_both).skipped_files == [str(path)]
 
 
 @pytest.mark.parametrize(

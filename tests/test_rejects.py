@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import fulmen as fm
 from fulmen.cli.app import app
 from fulmen.errors import ConflictError
-from fulmen.jobs.backfill.rows import stream_rows
+from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.operators.types import DType, to_micros, vector_of
 from fulmen.planner.chunks import TIME
 from fulmen.platform.ingest import Body, ReadOptions

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fulmen.errors import DefinitionError, InputError, listed
-from fulmen.jobs.backfill.blocks import Input, read_input
 from fulmen.jobs.backfill.options import Options, Selection
 from fulmen.jobs.backfill.output import reuse
 from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.manifest import Manifest
-from fulmen.jobs.backfill.rows import RowStream, stream_rows
+from fulmen.jobs.backfill.rows.blocks import Input, read_input
+from fulmen.jobs.backfill.rows.stream import RowStream, stream_rows
 from fulmen.jobs.backfill.sources.pins import Pin
 from fulmen.jobs.backfill.space.budget import Budget
 from fulmen.jobs.backfill.space.shelf import Shelf

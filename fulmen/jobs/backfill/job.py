@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.errors import NotReadyError, listed
-from fulmen.jobs.backfill.blocks import Blocks
 from fulmen.jobs.backfill.options import BackfillReport
 from fulmen.jobs.backfill.output.assembly import Column, ahead, assemble, by_column
 from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.manifest import MANIFEST_KEY, NOT_READY_KEY, Manifest
 from fulmen.jobs.backfill.progress import Meter, Watcher
+from fulmen.jobs.backfill.rows.blocks import Blocks
 from fulmen.jobs.backfill.sources.pins import check_still_there
 from fulmen.jobs.backfill.space.shelf import Part, Piece, by_section
 from fulmen.jobs.backfill.space.site import Site

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from fulmen.errors import listed
-from fulmen.jobs.backfill.blocks import Blocks, Input, cut_into_blocks, forget_input
 from fulmen.jobs.backfill.checking import Checked, check
 from fulmen.jobs.backfill.cluster.access import wants_ray
 from fulmen.jobs.backfill.job import Job
@@ -17,6 +16,7 @@ from fulmen.jobs.backfill.output import reuse
 from fulmen.jobs.backfill.output.assembly import Column, schema_of
 from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.manifest import Made, Manifest
+from fulmen.jobs.backfill.rows.blocks import Blocks, Input, cut_into_blocks, forget_input
 from fulmen.jobs.backfill.sources.events import Events
 from fulmen.jobs.backfill.sources.pins import Pin
 from fulmen.jobs.backfill.space.budget import Budget

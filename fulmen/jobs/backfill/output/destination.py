@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from pyarrow import fs
 
 from fulmen.errors import InputError, StorageError
-from fulmen.jobs.backfill.blocks import in_runs_of
 from fulmen.jobs.backfill.output.manifest import SEAL_KEY, Manifest, manifest_of, open_parquet, read_manifest
+from fulmen.jobs.backfill.rows.blocks import in_runs_of
 from fulmen.jobs.backfill.space.shelf import Shelf
 from fulmen.jobs.backfill.sweeps.graphs import digest_of
 from fulmen.platform.locations import Location

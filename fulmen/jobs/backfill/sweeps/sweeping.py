@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fulmen.jobs.backfill.blocks import Blocks
 from fulmen.jobs.backfill.reader import Facts, unregistered
+from fulmen.jobs.backfill.rows.blocks import Blocks
 from fulmen.jobs.backfill.sources.events import Events, Share, share_out
 from fulmen.jobs.backfill.sources.pins import Pin
 from fulmen.jobs.backfill.sources.repeats import without_repeats

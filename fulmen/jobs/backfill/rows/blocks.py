@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from fulmen.jobs.backfill.categories import Categories, with_indices_of
 from fulmen.jobs.backfill.output.fingerprint import ColumnDigests, Fingerprint
 from fulmen.jobs.backfill.progress import Progress, Watcher
-from fulmen.jobs.backfill.rows import Rows, RowStream
+from fulmen.jobs.backfill.rows.categories import Categories, with_indices_of
+from fulmen.jobs.backfill.rows.stream import Rows, RowStream
 from fulmen.jobs.backfill.space.shelf import Part, Piece, Shelf, by_section
 from fulmen.jobs.backfill.sweeps.frames import to_records
 from fulmen.jobs.backfill.sweeps.records import AT, HASH, ROW, Form, Records

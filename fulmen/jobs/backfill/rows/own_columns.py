@@ -26,7 +26,7 @@ _PLAIN_SPELLINGS = {
 _MAYBE_THOUSANDS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-class ShownColumns:
+class OwnColumns:
     """Typed columns stay as they came. Text and Python objects take their declared type, where they have one."""
 
     def __init__(self, declared: Mapping[str, DType], options: ReadOptions) -> None:

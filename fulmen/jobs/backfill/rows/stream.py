@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.errors import InputError
-from fulmen.jobs.backfill.shown import ShownColumns
+from fulmen.jobs.backfill.rows.own_columns import OwnColumns
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.inputs import files_in, from_memory
 from fulmen.platform.ingest.options import ReadOptions
@@ -41,11 +41,11 @@ class RowStream:
     ) -> None:
         self._inputs, self._time, self._fields = inputs, time, fields
         self._wanted, self._options, self._aside = wanted, options, aside
-        self._shown = ShownColumns(wanted.types, options)
+        self._own = OwnColumns(wanted.types, options)
         #: What is left of an only input that has been begun. It may be a stream, which cannot start again.
         self._begun: Iterator[RawRows] | None = None
         counts = [self._survey(each) for each in inputs]
-        self.schema: pa.Schema = self._shown.schema(", ".join(each.name for each in inputs))
+        self.schema: pa.Schema = self._own.schema(", ".join(each.name for each in inputs))
         #: Of all rows, bad ones too. None if only reading them would tell.
         self.count = None if None in counts else sum(filter(None, counts))
         if aside is not None:
@@ -80,15 +80,15 @@ class RowStream:
         first = next(blocks)
         if first.form != "records":
             self._require(source.name, first)
-        if not self._shown.needs_all_rows(first):
-            self._shown.add(source.name, first)
+        if not self._own.needs_all_rows(first):
+            self._own.add(source.name, first)
             if len(self._inputs) == 1:
                 self._begun = chain([first], blocks)
             return first.total
         names: dict[str, None] = {}
         count = broken = 0
         for block in chain([first], blocks):
-            self._shown.add(source.name, block)
+            self._own.add(source.name, block)
             names |= dict.fromkeys(block.names)
             count, broken = count + block.count, broken + len(block.broken)
         self._require(source.name, RawRows(list(names), {}, count))
@@ -103,15 +103,15 @@ class RowStream:
 
     def _batches(self, name: str, block: Block) -> Iterator[Rows]:
         try:
-            shown = self._shown.table(block, self.schema)
+            own = self._own.table(block, self.schema)
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"The columns of {name} do not fit one type each: {error}") from error
         read = block.good(pa.table(block.columns))
-        step = max(1, self._wanted.block_bytes * len(read) // max(1, shown.nbytes))
+        step = max(1, self._wanted.block_bytes * len(read) // max(1, own.nbytes))
         for start in range(0, len(read), step):
             part = read.slice(start, step)
             fields = {field: part[field].combine_chunks() for field in self._fields}
-            yield Rows(shown.slice(start, step), fields, part[self._time].cast(pa.int64()).to_numpy())
+            yield Rows(own.slice(start, step), fields, part[self._time].cast(pa.int64()).to_numpy())
 
 
 def stream_rows(
