@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import IO, Any
 
@@ -62,16 +63,24 @@ class File:
             raise self._unreadable(error) from error
         self.size = self._version[0]
 
-    def digest(self, wanted: Wanted) -> str:
-        """The same for the same content, however it is compressed."""
+    def digests(self, wanted: Wanted) -> list[str]:
+        """The first is the same for the same content, however it is compressed.
+
+        The others are what it was before some of the columns that its folders give were declared.
+        """
         digest = hashlib.sha256()
         with self._open() as (_, content):
             while chunk := content.read(2**20):
                 digest.update(chunk)
         # Equal files under shop=a and shop=b hold different rows.
-        if self._from_folders and (added := self._added(wanted, next(self._own_blocks(wanted, None, {})))):
-            digest.update(repr(sorted(added.items())).encode())
-        return digest.hexdigest()
+        added = self._added(wanted, next(self._own_blocks(wanted, None, {}))) if self._from_folders else {}
+        digests = []
+        for count in range(len(added), 0, -1):
+            for columns in combinations(sorted(added.items()), count):
+                with_columns = digest.copy()
+                with_columns.update(repr(list(columns)).encode())
+                digests.append(with_columns.hexdigest())
+        return [*digests, digest.hexdigest()]
 
     def input(self, wanted: Wanted, encoding: str | None) -> Input:
         notes: dict[str, None] = {}

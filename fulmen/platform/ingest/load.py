@@ -149,8 +149,8 @@ class _Batch:
         parts: list[tuple[Path | None, Part]] = []
         receipts: dict[str, None] = {}
         for file in files:
-            receipt = f"file:{file.digest(Wanted(self._source.input_columns))}"
-            if receipt in receipts or log.has_receipt(self._source.name, receipt):
+            receipt, *earlier = (f"file:{digest}" for digest in file.digests(Wanted(self._source.input_columns)))
+            if receipt in receipts or any(log.has_receipt(self._source.name, one) for one in (receipt, *earlier)):
                 self.skipped.append(file.path)
             else:
                 self._bytes += file.size
