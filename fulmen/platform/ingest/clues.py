@@ -30,7 +30,9 @@ _SIGN = f"[+{MINUS}-]?"
 _HEAD = r"[1-9]\d{0,2}"
 #: A number is taken for a count since 1970 only in the unit that puts it between these, and at most one does.
 _PLAUSIBLE_SECONDS = [datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1980, 2100)]
-_DAY, _MONTH, _HOUR, _SIXTY = r"(?:0[1-9]|[12]\d|3[01])", r"(?:0[1-9]|1[0-2])", r"(?:[01]\d|2[0-3])", r"[0-5]\d"
+_DAY, _MONTH, _SIXTY = r"(?:0[1-9]|[12]\d|3[01])", r"(?:0[1-9]|1[0-2])", r"[0-5]\d"
+#: Meters and weather stations count hours from 1 to 24. One such hour must not pass for proof that all are counts.
+_HOUR = r"(?:[01]\d|2[0-4])"
 _SHORT_DATE = rf"(?:\d\d{_MONTH}{_DAY}|{_DAY}{_MONTH}\d\d|{_MONTH}{_DAY}\d\d)"
 #: Like 2024051709, 2405170930 and 990517093000, which are also plausible counts.
 _DATE_AND_CLOCK = rf"(?:19|20)\d\d{_MONTH}{_DAY}{_HOUR}|{_SHORT_DATE}{_HOUR}{_SIXTY}(?:{_SIXTY})?"
