@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import shlex
+import tomllib
 from importlib.metadata import distribution, version
 from pathlib import Path
 
@@ -122,3 +123,10 @@ def test_a_dashboard_needs_shared_stores(make_project, monkeypatch):
     monkeypatch.setenv("FULMEN_RAY_DASHBOARD_URL", "http://127.0.0.1:1")
     with pytest.raises(fm.InputError, match="set registry_url"):
         make_project("").release()
+
+
+def test_the_image_gets_every_file_that_the_package_is_built_from():
+    project = tomllib.loads((CONFIGS.parents[1] / "pyproject.toml").read_text())["project"]
+    lines = (CONFIGS / "Dockerfile").read_text().splitlines()
+    copied = {word for line in lines if line.startswith("COPY ") for word in line.split()[1:-1]}
+    assert {project["readme"], *project["license-files"]} <= copied

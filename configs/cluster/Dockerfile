@@ -10,7 +10,7 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 fulmen
 
 # Ray's autoscaler reaches AWS through boto3. Add what your UDFs and model checks import.
-COPY pyproject.toml constraints.txt README.md /source/
+COPY pyproject.toml constraints.txt LICENSE README.md /source/
 COPY fulmen /source/fulmen
 COPY configs /source/configs
 # hadolint ignore=DL3013

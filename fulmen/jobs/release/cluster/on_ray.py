@@ -25,6 +25,7 @@ from fulmen.platform.stores import Stores
 _MOST_STEPS_AT_ONCE = 256
 _SETTINGS_KEPT = 8
 _SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_FOR_A_SERVER_TO_START = 300
 
 
 class RayWorkers:
@@ -82,7 +83,9 @@ def _import_ahead() -> None:
 
 
 def _wait_for_server(settings: Settings, pid: int) -> None:
-    while not any(server.pid == pid for server in running_servers(settings)):
+    """Not for ever: a Ray that runs as another user than the server cannot read its record."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_SERVER_TO_START
+    while time.monotonic() < deadline and not any(server.pid == pid for server in running_servers(settings)):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
