@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from filelock import FileLock
 from pyarrow import fs
 
 import fulmen as fm
@@ -175,6 +176,8 @@ def test_an_erasure_names_the_work_of_a_running_backfill_and_deletes_it_afterwar
     with pytest.raises(fm.StorageError, match="erased"):
         project.write_backfill(ROWS, out, features=["orders"], progress=erase)
     assert ".training.parquet.partial. Erase again" in notes[-1]
+    with FileLock(out.with_name(".training.parquet.partial") / "lock"):
+        assert "Erase again" in project.erase("orders", user=3).notes[-1]
     project.erase("orders", user=3)
     assert not list(out.parent.iterdir())
 

@@ -56,7 +56,7 @@ def test_the_order_of_the_queue():
         change(2, "dear", cost=9),
         change(3, "cheap", cost=1),
         change(4, "awaited", cost=99),
-        change(5, "model", kind=ItemKind.MODEL, cost=5, needs=ChangeNeeds(labels=("awaited",)).to_json()),
+        change(5, "model", kind=ItemKind.MODEL, cost=5, needs=ChangeNeeds(columns=("awaited",)).to_json()),
         change(6, "urgent", submission=2),
         change(7, "undone", submission=3, action=Action.ROLLBACK),
     ]

@@ -11,8 +11,8 @@ from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
 from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import Config, ConfigLoader
-from fulmen.planner.labels import is_glob, matching, split_label
 from fulmen.planner.program import Program
+from fulmen.planner.references import is_glob, matching, split_reference
 
 _ID_DIGITS = 16
 # Callers choose the selections, so the cache is bounded. Those of all features and of live models are kept apart.
@@ -49,7 +49,7 @@ class Plan:
         self.archive = archive
         outputs = [f"{name} {config.output.id}" for name, config in self.configs.items()]
         for model, columns in self.models.items():
-            outputs += [f"{model} {label} {config.output.id}" for label, config in columns.items()]
+            outputs += [f"{model} {reference} {config.output.id}" for reference, config in columns.items()]
         self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
         #: By the features asked for, or by the name of a model's version.
         self._programs: OrderedDict[tuple[str, ...] | str, Program] = OrderedDict()
@@ -89,19 +89,19 @@ class Plan:
             return self._model_programs.get(model) or self._recall(model)
         return self.__dict__.get("_everything") if features is None else self._recall(_as_patterns(features))
 
-    def config(self, label: str) -> Config:
+    def config(self, reference: str) -> Config:
         """Of a live feature, or of `name@3`."""
-        if label in self.configs:
-            return self.configs[label]
-        if label in self.labels:
-            return self.labels[label]
-        if label in self.skipped:
-            raise NotFoundError(f'the feature "{label}" was left out of the plan: {self.skipped[label]}')
-        name, version = split_label(label)
+        if reference in self.configs:
+            return self.configs[reference]
+        if reference in self.labels:
+            return self.labels[reference]
+        if reference in self.skipped:
+            raise NotFoundError(f'the feature "{reference}" was left out of the plan: {self.skipped[reference]}')
+        name, version = split_reference(reference)
         if version is not None and self.archive is not None:
             return self.archive.feature(name, version)
-        hint = suggestion(label, self.names) if self.names else " No feature is live yet: release some first."
-        raise NotFoundError(f'there is no live feature "{label}".{hint}')
+        hint = suggestion(reference, self.names) if self.names else " No feature is live yet: release some first."
+        raise NotFoundError(f'there is no live feature "{reference}".{hint}')
 
     def for_training(
         self, features: Sequence[str] | None = None, model: str | None = None, labels: Sequence[str] | None = None
@@ -120,38 +120,38 @@ class Plan:
             raise InputError(f'"{other}" is a feature, not a label: list it under features')
         return columns | added
 
-    def _select_model(self, label: str) -> Program:
-        program = self._program_for(self._columns_of(label))
-        if label in self.models:
-            return self._model_programs.setdefault(label, program)
-        self._remember(label, program)
+    def _select_model(self, reference: str) -> Program:
+        program = self._program_for(self._columns_of(reference))
+        if reference in self.models:
+            return self._model_programs.setdefault(reference, program)
+        self._remember(reference, program)
         return program
 
-    def _columns_of(self, label: str) -> Mapping[str, Config]:
-        if label in self.models:
-            return self.models[label]
-        if label in self.skipped:
-            raise NotFoundError(f'the model "{label}" was left out of the plan: {self.skipped[label]}')
-        name, version = split_label(label)
+    def _columns_of(self, reference: str) -> Mapping[str, Config]:
+        if reference in self.models:
+            return self.models[reference]
+        if reference in self.skipped:
+            raise NotFoundError(f'the model "{reference}" was left out of the plan: {self.skipped[reference]}')
+        name, version = split_reference(reference)
         if version is None or self.archive is None:
-            raise NotFoundError(f'there is no model "{label}".{suggestion(label, self.models)}')
+            raise NotFoundError(f'there is no model "{reference}".{suggestion(reference, self.models)}')
         return self.archive.model(name, version)
 
     @collector_paused()
     def _program_for(self, configs: Mapping[str, Config]) -> Program:
         if label := next((name for name, config in configs.items() if config.is_label), None):
             raise InputError(f'"{label}" is a label: it tells what happens next, so only a backfill computes it')
-        return Program(self.id, {label: config.output for label, config in configs.items()})
+        return Program(self.id, {reference: config.output for reference, config in configs.items()})
 
     def _expand(self, patterns: Sequence[str], names: Sequence[str]) -> dict[str, Config]:
         configs: dict[str, Config] = {}
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise InputError(f"features are names or globs, not {pattern!r}")
-            labels = matching(pattern, names) if is_glob(pattern) else [pattern]
-            if not labels:
+            found = matching(pattern, names) if is_glob(pattern) else [pattern]
+            if not found:
                 raise NotFoundError(f'no live feature matches "{pattern}".{suggestion(pattern, names)}')
-            configs |= {label: self.config(label) for label in labels if label not in configs}
+            configs |= {reference: self.config(reference) for reference in found if reference not in configs}
         return configs
 
     def _recall(self, key: tuple[str, ...] | str) -> Program | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,18 +50,20 @@ class Program:
         self._features = features
         self.outputs = tuple(features.values())
         self.nodes = in_order(self.outputs)
-        schedule = Schedule(self.nodes, list(features.values()))
+        schedule = Schedule(self.nodes, self.outputs)
         self.fields, self.steps, self._reach = schedule.fields, schedule.steps, schedule.reach
         self._texts = [text.encode() for text in schedule.constants.texts]
         self._slot_counts = [slots.size for slots in schedule.slots]
-        self._outputs = []
-        for per_candidate, slots in enumerate(schedule.slots):
-            own = [(place, node) for place, node in enumerate(features.values()) if node.per_candidate == per_candidate]
-            positions, types = [place for place, _ in own], [node.type for _, node in own]
-            self._outputs.append(outputs.Outputs(positions, types, [slots[node.id] for _, node in own], slots.size))
-        self.names, self.types = tuple(features), tuple(node.type for node in features.values())
+        self.names, self.types = tuple(features), tuple([node.type for node in self.outputs])
+        varies = np.array([node.per_candidate for node in self.outputs], np.bool_)
         #: The features that vary by candidate.
-        self.per_candidate = tuple(name for name, node in features.items() if node.per_candidate)
+        self.per_candidate = tuple(compress(self.names, varies.tolist()))
+        self._outputs = []
+        for slots, is_own in zip(schedule.slots, (~varies, varies), strict=True):
+            own = is_own.tolist()
+            own_slots = [slots[node.id] for node in compress(self.outputs, own)]
+            types = list(compress(self.types, own))
+            self._outputs.append(outputs.Outputs(np.flatnonzero(is_own).tolist(), types, own_slots, slots.size))
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
 

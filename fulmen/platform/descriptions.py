@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulmen.errors import InputError, NotFoundError, suggestion
-from fulmen.planner.labels import split_label
+from fulmen.planner.references import split_reference
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.queue_order import OpenQueue
 from fulmen.platform.registry import Change, ItemKind, Reading, Registry, State, Version
@@ -56,10 +56,10 @@ def describe_history(registry: Registry, name: str) -> dict[str, Any]:
         return _history(reading, name, reading.versions([name]).get(name, []), changes)
 
 
-def describe_feature(registry: Registry, label: str) -> dict[str, Any]:
+def describe_feature(registry: Registry, reference: str) -> dict[str, Any]:
     """The live version of a feature, or `name@3`, with its history."""
     with registry.read() as reading:
-        name, version, history = _find(reading, ItemKind.FEATURE, label)
+        name, version, history = _find(reading, ItemKind.FEATURE, reference)
         try:
             config = json.loads(reading.configs({name: version.number})[name])
         except ValueError:
@@ -72,10 +72,10 @@ def describe_feature(registry: Registry, label: str) -> dict[str, Any]:
         }
 
 
-def describe_model(registry: Registry, label: str) -> dict[str, Any]:
+def describe_model(registry: Registry, reference: str) -> dict[str, Any]:
     """The live version of a model, or `name@4`, with its columns and history."""
     with registry.read() as reading:
-        name, version, history = _find(reading, ItemKind.MODEL, label)
+        name, version, history = _find(reading, ItemKind.MODEL, reference)
         spec = ModelSpec.from_json(reading.configs({name: version.number})[name])
         own = reading.model_columns(name, version.number)
         features = reading.versions({column.feature for column in own})
@@ -86,7 +86,7 @@ def describe_model(registry: Registry, label: str) -> dict[str, Any]:
             columns.append({"name": column_label, "type": read.type, "version": read.number, "pinned": pinned})
         return history | {
             "version": version.number,
-            "features": [column.label for column in own],
+            "features": [column.reference for column in own],
             "columns": columns,
             "declared": spec.features,
             "holdout": spec.holdout,
@@ -107,14 +107,14 @@ def unknown_name(registry: Reading, name: str) -> NotFoundError:
     return NotFoundError(f'No feature or model "{name}" was ever released.{suggestion(name, registry.names())}')
 
 
-def _find(registry: Reading, kind: ItemKind, label: str) -> tuple[str, Version, dict[str, Any]]:
-    name, pin = split_label(checked_name(label))
+def _find(registry: Reading, kind: ItemKind, reference: str) -> tuple[str, Version, dict[str, Any]]:
+    name, pin = split_reference(checked_name(reference))
     versions = [version for version in registry.versions([name]).get(name, []) if version.kind == kind]
     found = next((version for version in versions if (version.live if pin is None else version.number == pin)), None)
     if found is None:
         hint = f" Its last version is {name}@{versions[-1].number}." if versions else ""
         raise NotFoundError(
-            f'There is no live {kind} "{label}".{hint or suggestion(name, registry.live_versions(kind))}'
+            f'There is no live {kind} "{reference}".{hint or suggestion(name, registry.live_versions(kind))}'
         )
     return name, found, _history(registry, name, versions, registry.queue.changes_to([name]))
 

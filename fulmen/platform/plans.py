@@ -9,8 +9,8 @@ from fulmen.errors import ConfigError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
 from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import Config, ConfigLoader
-from fulmen.planner.labels import split_label
 from fulmen.planner.plan import Plan
+from fulmen.planner.references import split_reference
 from fulmen.platform.registry import ItemKind, ModelColumn, Reading, Registry
 from fulmen.platform.registry.releases import COMMITTED
 
@@ -62,11 +62,11 @@ class ReleaseArchive:
     #: The models that it is kept to; none for all.
     only: Sequence[str]
     live: dict[str, _Loaded] = field(default_factory=dict)
-    #: The versions that its models pin, by label.
+    #: The versions that its models pin, by reference.
     pinned: dict[str, _Loaded] = field(default_factory=dict)
 
     def feature(self, name: str, version: int) -> Config:
-        if self.only and name not in {*self.live, *(split_label(label)[0] for label in self.pinned)}:
+        if self.only and name not in {*self.live, *(split_reference(reference)[0] for reference in self.pinned)}:
             raise NotFoundError(f'this server is kept to {", ".join(self.only)}, and none of them reads "{name}"')
         with self.registry.read() as registry:
             self._require(registry, ItemKind.FEATURE, name, version)
@@ -86,15 +86,15 @@ class ReleaseArchive:
         lacking = [column.feature for column in columns if column.pin is None and column.feature not in self.live]
         followed = self.load(registry, registry.live_versions(ItemKind.FEATURE, lacking, self.release))
         configs = {}
-        for label, feature, pin in columns:
+        for reference, feature, pin in columns:
             if pin is None:
                 loaded = self.live.get(feature) or followed[feature]
             else:
                 key = f"{feature}@{pin}"
                 loaded = pinned[key] = self.pinned.get(key) or self.load(registry, {feature: pin})[feature]
-            configs[label] = _usable(label, loaded)
-            if configs[label].is_label:
-                raise NotFoundError(f'its column "{label}" is a label')
+            configs[reference] = _usable(reference, loaded)
+            if configs[reference].is_label:
+                raise NotFoundError(f'its column "{reference}" is a label')
         return configs
 
     def load(self, registry: Reading, versions: Mapping[str, int]) -> dict[str, _Loaded]:
@@ -111,9 +111,9 @@ class ReleaseArchive:
             raise NotFoundError(f'the model "{name}" is retired')
 
 
-def _usable(label: str, loaded: _Loaded) -> Config:
+def _usable(reference: str, loaded: _Loaded) -> Config:
     if isinstance(loaded.config, str):
-        raise NotFoundError(f'the feature "{label}" cannot be loaded: {loaded.config}')
+        raise NotFoundError(f'the feature "{reference}" cannot be loaded: {loaded.config}')
     return loaded.config
 
 
@@ -134,11 +134,11 @@ def load_plan(
 
         models, skipped = {}, {}
         pinned: dict[str, _Loaded] = {}
-        for label, own in columns.items():
+        for reference, own in columns.items():
             try:
-                models[label] = archive.columns(reading, own, pinned)
+                models[reference] = archive.columns(reading, own, pinned)
             except NotFoundError as error:
-                skipped[label] = str(error)
+                skipped[reference] = str(error)
         archive.pinned = pinned
 
     configs, size = {}, 0
@@ -158,13 +158,13 @@ def _model_columns(registry: Reading, archive: ReleaseArchive, must_exist: bool)
     """A server starts only with models that exist. One that is retired later just leaves its plan."""
     live = registry.live_versions(ItemKind.MODEL, release=archive.release)
     columns = {}
-    for label in archive.only or live:
-        name, pin = split_label(label)
+    for reference in archive.only or live:
+        name, pin = split_reference(reference)
         if name in live and (own := registry.model_columns(name, pin or live[name], archive.release)):
-            columns[label] = own
+            columns[reference] = own
         elif must_exist:
             known = [f"{name}@{live[name]}"] if name in live else live
-            raise NotFoundError(f'There is no live model "{label}".{suggestion(label, known)}')
+            raise NotFoundError(f'There is no live model "{reference}".{suggestion(reference, known)}')
     return columns
 
 
@@ -178,7 +178,7 @@ def _load_live(
         touched = registry.releases.touched(common, max(earlier.release, archive.release))
         kept = earlier.live.keys() - touched if names is None else (earlier.live.keys() - touched) & names
         archive.live = {name: loaded for name, loaded in earlier.live.items() if name in kept}
-        archive.pinned = {key: one for key, one in earlier.pinned.items() if split_label(key)[0] not in touched}
+        archive.pinned = {key: one for key, one in earlier.pinned.items() if split_reference(key)[0] not in touched}
         stale = touched if names is None else names - kept
     versions = registry.live_versions(ItemKind.FEATURE, stale, archive.release)
     archive.live |= archive.load(registry, versions)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from fulmen.planner.labels import split_label
+from fulmen.planner.references import split_reference
 from fulmen.platform.registry import Action, Change, ItemKind, Reading, Submission
 
 #: A change gains one point of priority for each, so that nothing starves.
@@ -68,7 +68,7 @@ class OpenQueue:
         awaited = {}
         for model in self._models():
             needed = (change for name in _features_of(model) for change in by_name.get(name, ()))
-            pins = {split_label(label) for label in model.reads.labels}
+            pins = {split_reference(reference) for reference in model.reads.columns}
             awaited[model.id] = [
                 change for change in needed if change.submission <= model.submission and _is_needed(change, pins)
             ]
@@ -77,7 +77,7 @@ class OpenQueue:
     def _going_first(self, awaited: Mapping[int, Sequence[Change]]) -> dict[int, list[str]]:
         dropping: dict[int, list[Change]] = defaultdict(list)
         for model in self._models():
-            followed = set(model.reads.labels)
+            followed = set(model.reads.columns)
             for change in self.changes:
                 is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
                 if is_dropped and change.submission == model.submission:
@@ -92,7 +92,7 @@ class OpenQueue:
 
 
 def _features_of(model: Change) -> set[str]:
-    return {split_label(label)[0] for label in model.reads.labels}
+    return {split_reference(reference)[0] for reference in model.reads.columns}
 
 
 def _is_needed(change: Change, pins: set[tuple[str, int | None]]) -> bool:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -40,22 +40,30 @@ def recorded(settings: Settings, folder: Location, sources: Collection[str]) -> 
 
 
 def remove_unfinished(settings: Settings, source: str) -> list[str]:
-    """Removes the work of backfills that read the source. Returns a note on each folder that had to stay."""
+    """Removes the work of backfills that read the source. Returns a note on each folder that had to stay.
+
+    The records stay, since a job on a cluster holds no lock here and may put more in its folder.
+    """
     notes = []
     for record in sorted(scratch_of(settings).glob(f"*{_SUFFIX}")):
         try:
             folder, sources = _read(record)
             if source in sources:
-                with _lock_of(record):
+                # A run that was started from another project folder holds only the folder's own claim.
+                with _lock_of(record), claim_on(folder) if folder.is_folder() else nullcontext():
                     folder.remove_folder()
-                    _forget_if_gone(record, folder)
         except Timeout:
             notes.append(f"A running backfill has copies of {source} in {folder}. Erase again once it has ended.")
         except FileNotFoundError:
             continue  # Its backfill has just finished.
         except (OSError, FulmenError) as error:
-            notes.append(f"An unfinished backfill may still have copies of {source}. {error}")
+            notes.append(f"An unfinished backfill may still have copies of {source} (see {record}). {error}")
     return notes
+
+
+def claim_on(folder: Location) -> AbstractContextManager[object]:
+    """Entering it raises Timeout if another holds it. A bucket has no locks."""
+    return FileLock(Path(folder.path, "lock"), blocking=False) if folder.url is None else nullcontext()
 
 
 def _lock_of(record: Path) -> FileLock:

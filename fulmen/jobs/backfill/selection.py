@@ -19,8 +19,8 @@ from fulmen.jobs.release.selection import unloaded_note
 from fulmen.jobs.release.sources import settle_source
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, needs_of
-from fulmen.planner.labels import split_label
 from fulmen.planner.plan import Plan
+from fulmen.planner.references import split_reference
 from fulmen.platform.locations import Location
 from fulmen.platform.models import ModelSpec
 from fulmen.platform.registry import ItemKind, Version
@@ -55,17 +55,17 @@ def select(
             f"No feature {what}, so there is nothing to backfill.{'' if draft else ' Release some first.'}"
         )
     with stores.registry.read() as registry:
-        sources, history = registry.sources(), registry.versions({split_label(label)[0] for label in configs})
+        sources, history = registry.sources(), registry.versions({split_reference(column)[0] for column in configs})
     if drafts:
         drafts.refuse_unloaded(configs, history)
         sources |= drafts.sources(configs, sources)
-    versions = {label: _version(label, config.output.id, history) for label, config in configs.items()}
-    outputs = {label: config.output for label, config in configs.items()}
-    return Selection(outputs, sources, {label: number for label, number in versions.items() if number is not None})
+    versions = {column: _version(column, config.output.id, history) for column, config in configs.items()}
+    outputs = {column: config.output for column, config in configs.items()}
+    return Selection(outputs, sources, {column: number for column, number in versions.items() if number is not None})
 
 
-def _version(label: str, id: str, history: Mapping[str, Sequence[Version]]) -> int | None:
-    name, pin = split_label(label)
+def _version(column: str, id: str, history: Mapping[str, Sequence[Version]]) -> int | None:
+    name, pin = split_reference(column)
     same = [(version.live, version.number) for version in history.get(name, ()) if version.output_id == id]
     return pin or (max(same)[1] if same else None)
 
@@ -79,25 +79,28 @@ def _repeated(stores: Stores, earlier: object) -> Selection:
         raise InputError(f"{place} is no result of a backfill, so there is no run to repeat.")
     loader, configs = ConfigLoader(), dict[str, Config]()
     with stores.registry.read() as registry:
-        sources, history = registry.sources(), registry.versions({split_label(label)[0] for label in manifest.features})
+        history = registry.versions({split_reference(column)[0] for column in manifest.features})
+        sources = registry.sources()
         versions = {
-            label: number for label, made in manifest.features.items() if (number := _version(label, made.id, history))
+            column: number
+            for column, made in manifest.features.items()
+            if (number := _version(column, made.id, history))
         }
-        texts = registry.configs({label: number for label, number in versions.items() if "@" not in label})
-        for label in (label for label in versions if "@" in label):
-            name = split_label(label)[0]
-            if text := registry.configs({name: versions[label]}).get(name):
-                texts[label] = text
-    configs = {label: loader.load(text)[0] for label, text in texts.items()}
-    if unreleased := [label for label in manifest.features if label not in configs]:
+        texts = registry.configs({column: number for column, number in versions.items() if "@" not in column})
+        for column in (column for column in versions if "@" in column):
+            name = split_reference(column)[0]
+            if text := registry.configs({name: versions[column]}).get(name):
+                texts[column] = text
+    configs = {column: loader.load(text)[0] for column, text in texts.items()}
+    if unreleased := [column for column in manifest.features if column not in configs]:
         drafts = _Drafts(stores)
-        found = {label: drafts.configs[label] for label in unreleased if label in drafts.configs}
+        found = {column: drafts.configs[column] for column in unreleased if column in drafts.configs}
         configs, sources = configs | found, sources | drafts.sources(found, sources)
-    for label, made in manifest.features.items():
-        if label not in configs or configs[label].output.id != made.id:
-            raise NotFoundError(f'{place} was made with a "{label}" that is neither in the registry nor defined now.')
-    versions |= {label: made.version for label, made in manifest.features.items() if made.version}
-    return Selection({label: configs[label].output for label in manifest.features}, sources, versions, manifest)
+    for column, made in manifest.features.items():
+        if column not in configs or configs[column].output.id != made.id:
+            raise NotFoundError(f'{place} was made with a "{column}" that is neither in the registry nor defined now.')
+    versions |= {column: made.version for column, made in manifest.features.items() if made.version}
+    return Selection({column: configs[column].output for column in manifest.features}, sources, versions, manifest)
 
 
 class _Drafts:
@@ -133,16 +136,16 @@ class _Drafts:
 
     def _columns(self, model: str, plan: Plan, live: Plan) -> dict[str, Config]:
         if model in self._models:
-            labels = columns_of(self._models[model], plan.names, self._faults, plan.labels)
-            if isinstance(labels, str):
-                raise DefinitionError(f"The model {model} cannot be backfilled: {labels}")
-            return {label: plan.config(label) for label in labels}
+            columns = columns_of(self._models[model], plan.names, self._faults, plan.labels)
+            if isinstance(columns, str):
+                raise DefinitionError(f"The model {model} cannot be backfilled: {columns}")
+            return {column: plan.config(column) for column in columns}
         released = live.for_training(model=model)
         return {
-            label: plan.config(label)
-            if label in live.configs and live.configs[label].output.id == config.output.id
+            column: plan.config(column)
+            if column in live.configs and live.configs[column].output.id == config.output.id
             else config
-            for label, config in released.items()
+            for column, config in released.items()
         }
 
     def refuse_unloaded(self, configs: Mapping[str, Config], history: Mapping[str, Sequence[Version]]) -> None:

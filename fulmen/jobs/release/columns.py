@@ -3,18 +3,18 @@
 from collections.abc import Collection
 
 from fulmen.errors import suggestion
-from fulmen.planner.labels import is_glob, matching, split_label
+from fulmen.planner.references import is_glob, matching, split_reference
 from fulmen.platform.models import ModelSpec
 
 
 def columns_of(
     spec: ModelSpec, known: Collection[str], broken: Collection[str], training_labels: Collection[str]
 ) -> list[str] | str:
-    """The labels, or why there are none. `known` features are live or on their way, and `broken` ones were rejected."""
+    """The columns, or why there are none. `known` features are live or on their way, and `broken` were rejected."""
     names = sorted(name for name in known if name not in training_labels)
-    labels: list[str] = []
+    references: list[str] = []
     for pattern in spec.features:
-        name, pin = split_label(pattern)
+        name, pin = split_reference(pattern)
         # A glob that froze without a feature that was meant for it would lack the column for ever.
         if missing := matching(name, sorted(broken)) if pin is None else None:
             return f"it lists {missing[0]}, which is rejected."
@@ -23,9 +23,9 @@ def columns_of(
         if is_glob(pattern):
             if not (matches := matching(pattern, names)):
                 return f'no feature that is live or in this release matches "{pattern}".'
-            labels += matches
+            references += matches
         elif pin is None and name not in known:
             return f'it lists "{name}", which is neither live nor in this release.{suggestion(name, names)}'
         else:
-            labels.append(pattern)
-    return list(dict.fromkeys(labels))
+            references.append(pattern)
+    return list(dict.fromkeys(references))

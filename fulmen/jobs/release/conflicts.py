@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again
 from fulmen.jobs.release.standing import live_one
 from fulmen.planner.config import ConfigLoader, load_config
-from fulmen.planner.labels import split_label
-from fulmen.platform.readers import lookups_in, states_otherwise
+from fulmen.planner.references import split_reference
 from fulmen.platform.registry import Action, Change, ItemKind, ModelColumn, Reading, Submission, Version
 from fulmen.platform.source import Source
+from fulmen.platform.source_users import lookups_in, states_otherwise
 
 
 def settle_sources(
@@ -79,13 +79,13 @@ def lacking_columns(registry: Reading, batch: Sequence[Change]) -> dict[int, str
     causes: dict[int, str] = {}
     for model, columns in models.items():
         history = registry.versions({column.feature for column in columns})
-        for label, name, pin in columns:
+        for reference, name, pin in columns:
             versions = [version for version in history.get(name, ()) if version.kind == ItemKind.FEATURE]
             coming = name in features and not _leaves(features[name])
             if pin is None and not (live_one(versions) or coming):
-                causes.setdefault(model.id, f"it lists {label}, which is not live.")
+                causes.setdefault(model.id, f"it lists {reference}, which is not live.")
             elif pin is not None and pin > len(versions) + (coming and features[name].action == Action.RELEASE):
-                causes.setdefault(model.id, f"it lists {label}, and the feature {name} has no such version.")
+                causes.setdefault(model.id, f"it lists {reference}, and the feature {name} has no such version.")
     return causes
 
 
@@ -104,7 +104,7 @@ def _leaves(change: Change) -> bool:
 
 def _columns(registry: Reading, model: Change) -> list[ModelColumn]:
     if model.action == Action.RELEASE:
-        return [ModelColumn(label, *split_label(label)) for label in model.reads.labels]
+        return [ModelColumn(reference, *split_reference(reference)) for reference in model.reads.columns]
     return [] if model.version is None else registry.model_columns(model.name, model.version)
 
 

@@ -39,7 +39,7 @@ class Findings(NamedTuple):
 
 class ModelUnderCheck(NamedTuple):
     spec: ModelSpec
-    #: The live config of each column, by label.
+    #: The live config of each column, by reference.
     configs: dict[str, str]
 
 
@@ -129,8 +129,8 @@ def models_under_check(registry: Reading, names: Sequence[str]) -> list[ModelUnd
         followed = [column.feature for column in columns if column.pin is None]
         live = registry.configs(registry.live_versions(ItemKind.FEATURE, followed))
         configs = {
-            label: live[feature] if pin is None else registry.configs({feature: pin})[feature]
-            for label, feature, pin in columns
+            reference: live[feature] if pin is None else registry.configs({feature: pin})[feature]
+            for reference, feature, pin in columns
         }
         if specs[name].check:
             models.append(ModelUnderCheck(specs[name], configs))

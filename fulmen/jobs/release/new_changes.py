@@ -71,13 +71,15 @@ def model_changes(
     for model in models:
         live = live_one(history.get(model.name, ()))
         if live and live.output_id == model.output_id:
-            labels: list[str] | str = [column.label for column in registry.model_columns(model.name, live.number)]
+            references: list[str] | str = [
+                column.reference for column in registry.model_columns(model.name, live.number)
+            ]
         else:
-            labels = columns_of(ModelSpec.from_json(model.config), known, broken, training_labels)
-        if isinstance(labels, str):
-            found.reject(model, labels)
+            references = columns_of(ModelSpec.from_json(model.config), known, broken, training_labels)
+        if isinstance(references, str):
+            found.reject(model, references)
         else:
-            changes.append(change_for(model, needs=ChangeNeeds(labels=tuple(labels)).to_json()))
+            changes.append(change_for(model, needs=ChangeNeeds(columns=tuple(references)).to_json()))
     return changes
 
 

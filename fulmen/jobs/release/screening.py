@@ -93,4 +93,4 @@ def _still_judged(registry: Writing, batch: Sequence[Change]) -> list[Change]:
 
     # A model waits for the next rollout if one of its columns is in this one, unchecked by it.
     features = {change.name for change in standing if change.kind == ItemKind.FEATURE}
-    return [change for change in standing if features.isdisjoint(change.reads.labels)]
+    return [change for change in standing if features.isdisjoint(change.reads.columns)]

@@ -14,10 +14,10 @@ from fulmen.jobs.release.standing import live_one
 from fulmen.jobs.release.triage import triage
 from fulmen.jobs.release.validation import Validator
 from fulmen.planner.collector import collector_paused
-from fulmen.platform.readers import touched_by
 from fulmen.platform.registry import Change, Reading, State, Submission
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
+from fulmen.platform.source_users import touched_by
 
 
 @dataclass

@@ -25,6 +25,11 @@ class Aggregation(NamedTuple):
     #: One node of each chain.
     heads: list[Node]
 
+    @property
+    def by_window(self) -> Chains:
+        """The chain of each window."""
+        return np.repeat(self.chains, self.chains["stop"] - self.chains["start"])
+
 
 def chain_up(
     aggregates: Sequence[Node],

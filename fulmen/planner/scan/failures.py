@@ -9,8 +9,8 @@ from fulmen.operators.jit import Cells, Kernel, Statuses
 from fulmen.operators.status import NULL
 from fulmen.operators.windows import Scanned
 
-#: An aggregate's slot, and the slot of a value of the request that it depends on, with or without events.
-DEPENDENCY = np.dtype([("slot", np.uint32), ("source", np.uint32)])
+#: A chain's slots, and the slot of a value of the request that it depends on, with or without events.
+DEPENDENCY = np.dtype([(name, np.uint32) for name in ("start", "stop", "source")])
 Dependencies = Annotated[NDArray[np.void], DEPENDENCY, 1, True]
 
 #: An aggregate's slot and window, and the slot among the events of a condition that filters it.
@@ -21,10 +21,11 @@ Filtered = Annotated[NDArray[np.void], FILTERED, 1, True]
 @Kernel
 def spread_request_failures(cells: Cells, status: Statuses, dependencies: Dependencies) -> None:
     for dependency in dependencies:
-        slot, source = dependency["slot"], dependency["source"]
+        source = dependency["source"]
         for row in range(cells.shape[1]):
             if status[source, row] > NULL:
-                cells[slot, row], status[slot, row] = 0, max(status[slot, row], status[source, row])
+                for slot in range(dependency["start"], dependency["stop"]):
+                    cells[slot, row], status[slot, row] = 0, max(status[slot, row], status[source, row])
 
 
 @Kernel

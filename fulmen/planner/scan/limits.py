@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fulmen.operators.jit import Ints
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import from_micros
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.buffer import Buffer, Frame
+from fulmen.planner.scan.chains import Aggregation
 
 
 class Limits:
-    def __init__(self, source: str, lookup_slot: int, windows: Sequence[tuple[int, StreamParts]]) -> None:
-        """`windows` has each aggregate's slot and stream."""
+    def __init__(self, source: str, lookup_slot: int, aggregations: Sequence[Aggregation], cut_ages: Ints) -> None:
         self._source, self._lookup_slot = source, lookup_slot
-        self._slots = np.array([slot for slot, _ in windows])
-        self._oldest = np.array([stream.oldest for _, stream in windows])[:, None]
-        self._ahead = np.array([-stream.newest for _, stream in windows])[:, None]
+        self._slots = np.concatenate([each.first_slot + np.arange(len(each.far_cuts)) for each in aggregations])
+        self._oldest = cut_ages[np.concatenate([each.far_cuts for each in aggregations]), None]
+        self._ahead = -cut_ages[np.concatenate([each.by_window["near_cut"] for each in aggregations]), None]
         self._longest = int(self._oldest.max())
         self.looks_ahead = bool(self._ahead.max() > 0)
 

@@ -70,9 +70,8 @@ def _together(given: DType, siblings: Sequence[Aggregation]) -> Pass:
     walker = walker_for(given)
     spans, nodes = np.zeros((len(walker.folds), 2), np.uint32), []
     for each in siblings:
-        fold, windows = walker.folds[each.op], each.chains["stop"] - each.chains["start"]
+        fold, chains = walker.folds[each.op], each.by_window
         spans[fold] = each.first_slot, each.first_slot + len(each.far_cuts)
-        chains = np.repeat(each.chains, windows)
         own = chains["near_cut"], chains["value"], each.far_cuts, np.full(len(chains), fold), np.arange(*spans[fold])
         nodes.append(np.array(own, np.int64))
     listed = np.concatenate(nodes, axis=1)

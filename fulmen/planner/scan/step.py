@@ -47,25 +47,26 @@ class Scan:
         self._shared = np.array([self._lookup_slot, *events.spread_from], np.uint32)
         self._selection = Selection(list(streams.values()), events.masks.numbers)
         self._slice_events = max(_FEWEST_EVENTS_IN_A_SLICE, _CELLS_IN_A_SLICE // events.slots.size)
-        cuts = self._selection.cuts
-        self._aggregations = chain_up(nodes, streams, cuts, events.slots, slots)
+        self._aggregations = chain_up(nodes, streams, self._selection.cuts, events.slots, slots)
         self._passes = passes_for(self._aggregations)
         self._long = None
         if not first.any and lookup.params["kind"] == "events":
             self._long = LongHistories(events, self._selection, self._aggregations)
 
-        windows = [(slots[node.id], inputs.stream) for node, inputs in aggregates]
-        self._limits = Limits(self._source, self._lookup_slot, windows)
+        cut_ages = self._selection.ages[self._selection.cut_edges]
+        self._limits = Limits(self._source, self._lookup_slot, self._aggregations, cut_ages)
 
         dependencies, filtered = [], []
         always = [lookup, match.value] if match else [lookup]
-        for node, inputs in aggregates:
-            slot, stream = slots[node.id], inputs.stream
-            dependencies += [(slot, slots[source.id]) for source in (*always, *inputs.values)]
-            for condition in conditions[node.inputs[0].id] if events.computed else ():
-                if condition.id in events.computed:
-                    window = cuts[stream.filtered.id, stream.newest], cuts[stream.filtered.id, stream.oldest]
-                    filtered.append((slot, *window, events.slots[condition.id]))
+        inputs_of = dict(aggregates)
+        for each in self._aggregations:
+            for head, (_, near_cut, start, stop, _) in zip(each.heads, each.chains.tolist(), strict=True):
+                own = each.first_slot + start, each.first_slot + stop
+                dependencies += [(*own, slots[source.id]) for source in (*always, *inputs_of[head].values)]
+                for condition in conditions[head.inputs[0].id]:
+                    if condition.id in events.computed:
+                        windows = enumerate(each.far_cuts[start:stop].tolist(), own[0])
+                        filtered += [(slot, near_cut, far_cut, events.slots[condition.id]) for slot, far_cut in windows]
         self._dependencies, self._filtered = np.array(dependencies, DEPENDENCY), np.array(filtered, FILTERED)
 
     @property

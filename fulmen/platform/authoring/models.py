@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fulmen.errors import DefinitionError
-from fulmen.planner.labels import split_label
+from fulmen.planner.references import split_reference
 from fulmen.platform.authoring.declarations import Declared, announce, call_site, describe_exception
 from fulmen.platform.authoring.features import NAME, Feature
 from fulmen.platform.authoring.fingerprint import fingerprint
@@ -78,7 +78,7 @@ def _patterns(features: object) -> list[str]:
     for pattern in patterns:
         if not (isinstance(pattern, str) and pattern.isprintable()):
             raise DefinitionError(f"features= lists names, globs and features, not {pattern!r}")
-        split_label(pattern)
+        split_reference(pattern)
     pattern, times = Counter(patterns).most_common(1)[0]
     if times > 1:
         raise DefinitionError(f'features= lists "{pattern}" twice')

@@ -15,8 +15,8 @@ from fulmen.platform.maintenance.tidying import conform, registered_sources
 from fulmen.platform.online.checking import check
 from fulmen.platform.online.levelling import is_level
 from fulmen.platform.online.state import NO_BATCH
-from fulmen.platform.readers import served_lookups, states_otherwise
 from fulmen.platform.source import Source
+from fulmen.platform.source_users import served_lookups, states_otherwise
 
 if TYPE_CHECKING:
     from fulmen.platform.stores import Stores

@@ -70,7 +70,7 @@ class RequestField(NamedTuple):
 
 class ModelColumn(NamedTuple):
     #: Its name in a result: "ctr", or "ctr@3".
-    label: str
+    reference: str
     feature: str
     #: None while it follows the feature's releases.
     pin: int | None
@@ -109,7 +109,7 @@ class ChangeNeeds(NamedTuple):
     whole: tuple[str, ...] = ()
     fields: tuple[str, ...] = ()
     #: Of a model: its columns.
-    labels: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps(self)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
-from fulmen.planner.labels import split_label
+from fulmen.planner.references import split_reference
 from fulmen.platform.registry.bulk import batches, execute_for_each, rows_among
 from fulmen.platform.registry.records import Action, Change, ItemKind, Move, State
 from fulmen.platform.registry.schema import (
@@ -122,14 +122,14 @@ class Releases:
         self._connection.execute(insert(versions).from_select(columns, arriving))
         for model in own:
             if model.kind == ItemKind.MODEL and model.id in new:
-                self._add_columns(model.name, new[model.id], model.reads.labels)
+                self._add_columns(model.name, new[model.id], model.reads.columns)
 
-    def _add_columns(self, model: str, version: int, labels: Sequence[str]) -> None:
+    def _add_columns(self, model: str, version: int, references: Sequence[str]) -> None:
         rows = []
-        for position, label in enumerate(labels):
-            feature, pin = split_label(label)
+        for position, reference in enumerate(references):
+            feature, pin = split_reference(reference)
             place = {"model": model, "version": version, "position": position}
-            rows.append(place | {"label": label, "feature": feature, "pin": pin})
+            rows.append(place | {"reference": reference, "feature": feature, "pin": pin})
         execute_for_each(self._connection, insert(model_columns), rows)
 
     def _pin_unchecked_columns(self, proposed: Sequence[Move]) -> None:

@@ -158,7 +158,7 @@ model_columns = Table(
     Column("model", Text, primary_key=True),
     Column("version", Integer, primary_key=True),
     Column("position", Integer, primary_key=True),
-    Column("label", Text, nullable=False),
+    Column("reference", Text, nullable=False),
     Column("feature", Text, nullable=False),
     # The feature's version; null while the column follows its releases.
     Column("pin", Integer),

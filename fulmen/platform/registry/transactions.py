@@ -112,12 +112,12 @@ class Reading:
 
     def model_columns(self, model: str, version: int, release: int | None = None) -> list[ModelColumn]:
         column = model_columns.c
-        query = select(column.label, column.feature, column.pin, column.pinned_in).order_by(column.position)
+        query = select(column.reference, column.feature, column.pin, column.pinned_in).order_by(column.position)
         rows = self._connection.execute(query.where(column.model == model, column.version == version)).all()
         release = self.live_release() if release is None else release
         return [
-            ModelColumn(label, feature, None if pinned_in and pinned_in > release else pin)
-            for label, feature, pin, pinned_in in rows
+            ModelColumn(reference, feature, None if pinned_in and pinned_in > release else pin)
+            for reference, feature, pin, pinned_in in rows
         ]
 
     def readers(self, features: Collection[str], *, pinned_too: bool = False) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """The limits on what a request may hold and ask for, each checked before the memory for it is spent."""
 
 from fulmen.errors import InputError
-from fulmen.planner.labels import is_glob
+from fulmen.planner.references import is_glob
 from fulmen.platform.settings import Settings
 from fulmen.serve.api.bodies import LargeQuery, Query, parse_query
 from fulmen.serve.api.json_size import JsonSize, measure_json

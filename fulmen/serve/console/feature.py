@@ -9,8 +9,8 @@ from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import WHERE
 from fulmen.planner.explain import explain_feature
-from fulmen.planner.labels import split_label
 from fulmen.planner.plan import Plan
+from fulmen.planner.references import split_reference
 from fulmen.planner.spelling import INFIXES, spell, spell_each, spell_method
 from fulmen.platform.descriptions import describe_feature
 from fulmen.platform.registry import Registry
@@ -22,9 +22,9 @@ _CHARACTERS_OF_A_NODE = 300
 _CHARACTERS_OF_A_DEFINITION = 2000
 
 
-def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], label: str) -> dict[str, Any]:
+def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], reference: str) -> dict[str, Any]:
     """Of a live feature or label, or of `name@3`."""
-    described = describe_feature(registry, label)
+    described = describe_feature(registry, reference)
     name = described["name"]
     # The replica may be a release ahead of the registry or behind it, and the graph must be that of this version.
     version = f"{name}@{described['version']}"
@@ -53,7 +53,7 @@ def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[s
 
 
 def _others(names: Sequence[str], own: str) -> Iterator[str]:
-    return (name for name in names if split_label(name)[0] != own)
+    return (name for name in names if split_reference(name)[0] != own)
 
 
 def _nearest(output: Node) -> set[str]:

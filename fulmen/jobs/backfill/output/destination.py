@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from pyarrow import fs
 
 from fulmen.errors import InputError, StorageError
@@ -21,6 +21,7 @@ from fulmen.platform.locations import Location
 from fulmen.platform.scratch import private_folder
 from fulmen.platform.settings import Settings
 from fulmen.platform.syncing import sync_folder
+from fulmen.platform.unfinished import claim_on
 
 _LONGEST_NAME = 50
 #: S3 copies no larger object in one step.
@@ -79,13 +80,12 @@ class Destination:
     def claimed(self) -> Iterator[None]:
         """A bucket has no locks. Two runs there do not mix their values, but the slower one may fail."""
         with ExitStack() as stack:
-            if self.place.url is None:
-                try:
-                    stack.enter_context(FileLock(Path(self.work.folder.path, "lock"), blocking=False))
-                except Timeout:
-                    raise InputError(f"Another backfill is writing {self.place}.") from None
-                except OSError as error:
-                    raise InputError(f"Cannot write {self.place}: {error}") from None
+            try:
+                stack.enter_context(claim_on(self.work.folder))
+            except Timeout:
+                raise InputError(f"Another backfill is writing {self.place}.") from None
+            except OSError as error:
+                raise InputError(f"Cannot write {self.place}: {error}") from None
             yield
 
     def blocks_of(self, names: Sequence[str], size: int, manifest_id: str) -> Generator[pa.Table, None, None]:

@@ -61,6 +61,9 @@ class _PrivateShelf(Shelf):
             if nbytes >= self._room:
                 return None
             self._room -= nbytes
+        if self._has_folder and not is_slice:
+            # Memory is short, and this is NumPy's. Arrow would keep that of the copies which have been taken.
+            pa.default_memory_pool().release_unused()
         return _Held(pa.concat_batches([batch]) if is_slice else batch, nbytes)
 
     def _spill(self, key: tuple[str, int], batch: pa.RecordBatch) -> _Spilled:

@@ -59,7 +59,7 @@ class _Holdout:
         self._columns: dict[str, pa.ChunkedArray] = {}
         self._faults: dict[str, str] = {}
         try:
-            live = {label: loader.load(text)[0].output for label, text in model.configs.items()}
+            live = {reference: loader.load(text)[0].output for reference, text in model.configs.items()}
             self._rows = self._rows_for([*live.values(), *self._changed.values()])
             self._table, self._not_ready = self._backfill(live)
         except FulmenError as error:

@@ -121,7 +121,7 @@ def upgrade() -> None:
         Column("model", Text, primary_key=True),
         Column("version", Integer, primary_key=True),
         Column("position", Integer, primary_key=True),
-        Column("label", Text, nullable=False),
+        Column("reference", Text, nullable=False),
         Column("feature", Text, nullable=False),
         Column("pin", Integer),
         Column("pinned_in", Integer),

@@ -1,4 +1,4 @@
-"""How features and models are asked for: by name, by glob, or as `name@3`."""
+"""A reference asks for a feature or a model by name, or as `name@3`. A glob stands for several names."""
 
 import fnmatch
 import re
@@ -18,11 +18,11 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return list(filter(re.compile(fnmatch.translate(pattern)).match, names))
 
 
-def split_label(label: str) -> tuple[str, int | None]:
+def split_reference(reference: str) -> tuple[str, int | None]:
     """The name, and the version if it names one."""
-    if "@" not in label:
-        return label, None
-    parts = _PINNED.fullmatch(label)
+    if "@" not in reference:
+        return reference, None
+    parts = _PINNED.fullmatch(reference)
     if parts is None:
-        raise InputError(f'"{label}" is not a name with a version, as in "ctr_7d@3". Versions count from 1.')
+        raise InputError(f'"{reference}" is not a name with a version, as in "ctr_7d@3". Versions count from 1.')
     return parts[1], int(parts[2])
