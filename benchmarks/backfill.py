@@ -5,6 +5,7 @@ reads its events from the log's Parquet files, while the others are handed them 
 """
 
 import json
+import os
 import resource
 import shutil
 import subprocess
@@ -108,8 +109,10 @@ def at_ten_times(workload, small):
     shutil.rmtree(root)
     for form in ("to a table", "to Parquet"):
         once, tenfold = readings[form]
-        show(f"{form}, and at ten times the events and rows", f"{duration(once)}, {duration(tenfold)}")
-        show_target("the time at ten times", tenfold / once, at_most=12)
+        labels = f"{form}, and at ten times the events and rows", "of CPU, in the process", "of CPU, in the system"
+        for label, *seconds in zip(labels, once, tenfold, strict=True):
+            show(label, ", ".join(map(duration, seconds)))
+        show_target("the time at ten times", tenfold[0] / once[0], at_most=12)
     show_target("peak resident memory", readings["megabytes"], at_most=CAP_MEGABYTES, unit=" MB")
 
 
@@ -120,6 +123,16 @@ def _of_checked_users(table):
 def _checked_groups(path):
     with pq.ParquetFile(path) as file:
         return [_of_checked_users(file.read_row_group(group)) for group in range(file.num_row_groups)]
+
+
+def _median_run(function, project):
+    """Its elapsed, user and system seconds."""
+    runs = []
+    for _ in range(ROUNDS):
+        before = time.perf_counter(), *os.times()[:2]
+        function(project)
+        runs.append(np.subtract((time.perf_counter(), *os.times()[:2]), before).tolist())
+    return sorted(runs)[ROUNDS // 2]
 
 
 def _measure_under_the_cap(*roots):
@@ -136,8 +149,7 @@ def _measure_under_the_cap(*roots):
     to_table(small)
     readings = {}
     for form, function in {"to a table": to_table, "to Parquet": to_parquet}.items():
-        once = side_by_side({"small": lambda _: function(small)}, ROUNDS, 1)["small"]
-        readings[form] = once, side_by_side({"large": lambda _: function(large)}, 1, 1)["large"]
+        readings[form] = [_median_run(function, project) for project in (small, large)]
     readings["megabytes"] = peak_bytes() / 2**20
     pq.write_table(_of_checked_users(to_table(large)), large.settings.root / "checked.parquet")
     print(json.dumps(readings))
