@@ -84,8 +84,8 @@ def test_over_http_a_map_is_an_object_whatever_its_keys(project):
 def test_on_the_command_line(project):
     command = [sys.executable, "-m", "fulmen", "--project", project.settings.root, "get", "user=1", "taste=[2,2]"]
     printed = subprocess.check_output([*command, "--at", AT, "--json"])
-    assert json.loads(printed)["features"] == as_json(NOON.isoformat())
-    assert f'{{"{NOON.isoformat()}": 2}}'.encode() in subprocess.check_output([*command, "--at", AT])
+    assert json.loads(printed)["features"] == as_json(NOON_TEXT)
+    assert f'{{"{NOON_TEXT}": 2}}'.encode() in subprocess.check_output([*command, "--at", AT])
 
 
 def test_the_index_of_all_is_built_by_the_release_that_needs_it(make_project):
