@@ -46,9 +46,9 @@ EXPECTED = {
 }
 
 
-def as_json(time):
+def as_json():
     keys = {"by_ad": {"7": 2}, "by_price": {"0.5": 1}, "by_won": {"false": 1, "true": 1}}
-    return EXPECTED | keys | {"by_ts": {time: 2}, "times": [time]}
+    return EXPECTED | keys | {"by_ts": {NOON_TEXT: 2}, "times": [NOON_TEXT]}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_in_python_a_map_is_a_dict(project):
 def test_over_http_a_map_is_an_object_whatever_its_keys(project):
     with fulmen_serve(project.settings.root, "--no-ray") as command:
         post, query = command.client.post, {"request": REQUEST, "at": AT}
-        assert post("/v1/features", json=query).json()["features"] == as_json(NOON_TEXT)
+        assert post("/v1/features", json=query).json()["features"] == as_json()
         assert decode_dense(post("/v1/features", json=query, headers=dense_headers()).content).to_dict() == EXPECTED
         refused = post("/v1/features", json={"request": REQUEST | {"taste": [1]}})
         assert refused.status_code == 422
@@ -84,7 +84,7 @@ def test_over_http_a_map_is_an_object_whatever_its_keys(project):
 def test_on_the_command_line(project):
     command = [sys.executable, "-m", "fulmen", "--project", project.settings.root, "get", "user=1", "taste=[2,2]"]
     printed = subprocess.check_output([*command, "--at", AT, "--json"])
-    assert json.loads(printed)["features"] == as_json(NOON_TEXT)
+    assert json.loads(printed)["features"] == as_json()
     assert f'{{"{NOON_TEXT}": 2}}'.encode() in subprocess.check_output([*command, "--at", AT])
 
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.operators.jit import Kernel
-from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.status import NULL, VALID
@@ -47,7 +46,6 @@ class Program:
     """Thread-safe: every run takes a buffer of its own from the pool."""
 
     def __init__(self, plan_id: str, features: Mapping[str, Node]) -> None:
-        self._features = features
         self.outputs = tuple(features.values())
         self.nodes = in_order(self.outputs)
         schedule = Schedule(self.nodes, self.outputs)
@@ -85,12 +83,6 @@ class Program:
     def udfs(self) -> tuple[Code, ...]:
         """If there are any, a run waits on other processes and does not belong on an event loop."""
         return tuple(dict.fromkeys(code_of(node) for node in self.nodes if node.op is UDF))
-
-    @cached_property
-    def passthrough(self) -> frozenset[str]:
-        """The features that are just the field of their own name."""
-        fields = ((name, node) for name, node in self._features.items() if node.op in (FIELD, CANDIDATE))
-        return frozenset(name for name, node in fields if node.params["name"] == name)
 
     @cached_property
     def batch_rows(self) -> int:
