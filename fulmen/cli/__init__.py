@@ -1,5 +1,7 @@
 """The command line. A command imports what it needs when it runs, so that `fulmen --help` stays quick."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -9,6 +11,8 @@ from fulmen.masking import MaskingFormatter
 
 
 def main() -> None:
+    # Python would otherwise walk every imported object several times on its way out, while the user waits.
+    atexit.register(gc.freeze)
     from fulmen.cli.app import app
 
     # A name that the terminal's encoding lacks must not end a report half way.
