@@ -49,11 +49,7 @@ class Engine:
         features: Sequence[str] | None = None,
         model: str | None = None,
     ) -> Result:
-        """Computes a model's features, or some by name, glob or `name@3`, or all, from the rows before `at` (now).
-
-        `candidates` is a list of dicts or an Arrow table. Without it, one candidate's fields may stand in the request.
-        A field that is left out makes the features that read it not ready. Fields that they do not read are ignored.
-        """
+        """What `fm.Engine.get` documents."""
         if type(request) is not dict and not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
         program = self.plan.select(features, model)
@@ -70,6 +66,7 @@ class Engine:
 def _read_at(at: object) -> int:
     if at is None:
         return time.time_ns() // 1000
+    # The same value as below, without the general reader's checks, which every request would pay for.
     if type(at) is datetime and TIME_MIN <= (plain := to_micros(at)) <= TIME_MAX:
         return plain
     micros = read_value(at, DType.DATETIME, '"at"')

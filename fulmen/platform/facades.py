@@ -8,24 +8,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fulmen.planner.printing import Printable
+
 # The client holds results too, and loads no kernels.
 if TYPE_CHECKING:
     from fulmen.platform import engine
 
 
-class _Answer(Protocol):
+class _Answer(Printable, Protocol):
     """The planner's result, or what the client decodes."""
 
     @property
-    def names(self) -> list[str]: ...
-    @property
     def plan(self) -> str: ...
-    @property
-    def at(self) -> datetime: ...
-    @property
-    def errors(self) -> dict[str, str]: ...
-    @property
-    def ready(self) -> NDArray[np.bool_]: ...
     def to_dict(self) -> dict[str, Any]: ...
     def to_numpy(self) -> NDArray[np.float64]: ...
     def to_arrow(self) -> pa.Table: ...

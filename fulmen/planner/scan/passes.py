@@ -55,7 +55,7 @@ def sliding_where_quicker(passes: Sequence[Pass], ranks: Ranks) -> list[Pass]:
 def _gains_by_sliding(aggregation: Aggregation, ranks: Ranks, totals: np.ndarray) -> bool:
     chains, far_cuts = aggregation.chains, aggregation.far_cuts
     windows, longest = chains["stop"] - chains["start"], chains["stop"] - 1
-    walks = np.repeat(totals[chains["near_cut"]], windows) - totals[far_cuts]
+    walks = totals[aggregation.by_window["near_cut"]] - totals[far_cuts]
     spanned = ranks[-1, chains["near_cut"]].astype(np.int64) - ranks[0, far_cuts[longest]]
     slid = np.minimum(walks, 2 * np.repeat(spanned, windows)).sum()
     return bool(walks[longest].sum() > slid + _EVENTS_WORTH_A_WINDOW * len(ranks) * len(walks))
