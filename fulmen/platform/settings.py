@@ -39,6 +39,12 @@ class Settings(BaseModel):
     online_timeout: float = Field(0.5, gt=0, le=3600)
     #: The seconds that whoever writes to Redis waits for one answer.
     online_write_timeout: float = Field(10, gt=0, le=3600)
+    #: Once the online store has lacked an acknowledged batch for this many seconds, its source is not ready.
+    max_staleness: float = Field(5, gt=0, allow_inf_nan=False)
+    #: The memory for applying rows to the online store, counting the stored rows that they are merged with.
+    sync_megabytes: int = Field(1024, ge=1)
+    #: How long the event log keeps a file after a compaction has replaced it.
+    log_grace_seconds: float = Field(86_400, ge=0, allow_inf_nan=False)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     #: How many replicas serve; or the fewest and the most, written "MIN:MAX", between which they follow the load.
@@ -105,6 +111,10 @@ class Settings(BaseModel):
     max_parsed_megabytes: int = Field(192, ge=1)
     #: The most values in an answer: features times candidates.
     max_values: int = Field(20_000_000, ge=1)
+    #: The most memory that the values of one answer may take, with their lists, text and vectors.
+    max_answer_megabytes: int = Field(256, ge=1)
+    #: The most work that one request may cause, counted in events visited.
+    max_request_work: int = Field(200_000_000, ge=1)
     #: The most rows in one batch over HTTP.
     max_rows: int = Field(1_000_000, ge=1)
     #: The most requests, and the most of their bodies, raw and parsed, that one replica holds before it answers 503.
@@ -114,6 +124,8 @@ class Settings(BaseModel):
     max_feature_nodes: int = Field(100_000, ge=1)
     #: The most changes that may wait in the release queue. Rollbacks and retirements are always taken.
     max_queued_changes: int = Field(200_000, ge=1)
+    #: The seconds that a client may take over a request's headers, or stay silent in its body.
+    receive_timeout: float = Field(10, gt=0, le=3600)
     #: The seconds that a request may take, from its first byte to its answer.
     request_timeout: float = Field(30, gt=0, le=3600)
     #: The same, for a batch of rows.

@@ -48,7 +48,12 @@ class Stores:
             return self._redis
         from fulmen.platform.online import LmdbStore
 
-        return LmdbStore(self.settings.data_dir / "online", cache_bytes=self.settings.cache_megabytes << 20)
+        settings = self.settings
+        return LmdbStore(
+            settings.data_dir / "online",
+            cache_bytes=settings.cache_megabytes << 20,
+            sync_bytes=settings.sync_megabytes << 20,
+        )
 
     @cached_property
     def _redis(self) -> "RedisStore | None":

@@ -35,6 +35,9 @@ class OnlineStore(Protocol):
 class Writer(Protocol):
     """One source's records. Writes take effect in the order given, at the next `flush` or sooner."""
 
+    #: The memory that applying rows may take, counting the stored rows that they are merged with.
+    sync_bytes: int
+
     def state(self) -> State | None: ...
 
     def put_state(self, state: State) -> None: ...

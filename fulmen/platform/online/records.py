@@ -28,8 +28,9 @@ def stored_state(environment: Environment, source: str) -> State | None:
 
 
 class LmdbWriter:
-    def __init__(self, environment: Environment, source: str) -> None:
+    def __init__(self, environment: Environment, source: str, sync_bytes: int) -> None:
         self.environment, self._source = environment, source
+        self.sync_bytes = sync_bytes
         #: None deletes a record.
         self.pending: dict[bytes, bytes | None] = {}
         self.pending_bytes = 0

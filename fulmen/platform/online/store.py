@@ -27,7 +27,10 @@ _NO_ROOM_BYTES = 2**20
 class LmdbStore:
     """An OnlineStore. It opens its file on first use, so one that is damaged can still be rebuilt."""
 
-    def __init__(self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20) -> None:
+    def __init__(
+        self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20, sync_bytes: int = 1024 << 20
+    ) -> None:
+        self._sync_bytes = sync_bytes
         self.path = path.absolute()
         self.files = Files(self.path, map_size, cache_bytes)
 
@@ -47,7 +50,7 @@ class LmdbStore:
     @contextmanager
     def writing(self, source: str) -> Iterator[Writer]:
         with self._explaining("update"), self.files.writing(source) as environment:
-            yield LmdbWriter(environment, source)
+            yield LmdbWriter(environment, source, self._sync_bytes)
 
     def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
         levelling.catch_up(self, log, sources)
@@ -56,7 +59,7 @@ class LmdbStore:
         """Into a new file, so nothing of the old one has to be sound, and no other source is kept."""
         with self._explaining("rebuild"), self.files.replacing() as environment:
             for source in sources:
-                levelling.rebuild(LmdbWriter(environment, source.name), log, source)
+                levelling.rebuild(LmdbWriter(environment, source.name, self._sync_bytes), log, source)
 
     def scrub(self) -> None:
         if self.files.exists():

@@ -39,6 +39,7 @@ class RedisStore:
         self.cache = SummaryCache(settings.cache_megabytes << 20)
         self.log_id: bytes | None = None
         self._lease = settings.lease_seconds
+        self._sync_bytes = settings.sync_megabytes << 20
         self._keyspaces: dict[str, Keyspace] = {}
         self._spaces: dict[str, str] = {}
 
@@ -134,4 +135,4 @@ class RedisStore:
         token = secrets.token_hex(16)
         with locked(self.client, keyspace, token, self._lease, wait=wait):
             linger = min(self.client.read_timeout, _LINGER_SECONDS)
-            yield RedisWriter(Claim(self.client, keyspace, token), self.log_id, linger, mends=mends)
+            yield RedisWriter(Claim(self.client, keyspace, token), self.log_id, linger, self._sync_bytes, mends=mends)

@@ -18,7 +18,8 @@ class RedisWriter:
     back to it, and those that are behind would be served.
     """
 
-    def __init__(self, claim: Claim, log: bytes | None, linger: float, *, mends: bool) -> None:
+    def __init__(self, claim: Claim, log: bytes | None, linger: float, sync_bytes: int, *, mends: bool) -> None:
+        self.sync_bytes = sync_bytes
         self._claim, self._log, self._linger = claim, log, linger
         is_sound = are_sound(claim.markers)
         self._state = oldest_state(claim.markers) if is_sound or mends else None
