@@ -1,9 +1,15 @@
-"""A time zone as a table of integers that a kernel can search."""
+"""Time zones: read from the tzdata package, and laid out as a table of integers that a kernel can search.
+
+`ZoneInfo(name)`, Arrow and pandas prefer the system's zone files, whose age differs from machine to machine. A server
+and a backfill must agree, so every zone comes from `load_zone`.
+"""
 
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+from importlib.resources import files
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators.comparison import count_below
@@ -19,6 +25,26 @@ _PROBE_EVERY = 3 * DAY
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):([0-5][0-9])")
 
 
+class _PackagedZone(ZoneInfo):
+    def __reduce__(self) -> tuple[Callable[[str], ZoneInfo], tuple[str]]:
+        """A plain ZoneInfo that was read from a file cannot be pickled, and a backfill sends zones to its workers."""
+        return load_zone, (self.key,)
+
+
+@cache
+def zone_names() -> frozenset[str]:
+    return frozenset(files("tzdata").joinpath("zones").read_text(encoding="utf-8").split())
+
+
+@cache
+def load_zone(name: str) -> ZoneInfo:
+    """The IANA zone as the tzdata package has it. Raises ZoneInfoNotFoundError for any other name."""
+    if name not in zone_names():
+        raise ZoneInfoNotFoundError(name)
+    with files("tzdata").joinpath(f"zoneinfo/{name}").open("rb") as file:
+        return _PackagedZone.from_file(file, key=name)
+
+
 def find_zone(name: str) -> tzinfo:
     """By its name in the IANA database, or as an offset like "+02:00"."""
     if offset := _OFFSET.fullmatch(name):
@@ -26,9 +52,9 @@ def find_zone(name: str) -> tzinfo:
     if name == "localtime":
         raise DefinitionError('"localtime" differs from machine to machine: name the zone, as in "Europe/Paris"')
     try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise DefinitionError(f'there is no time zone "{name}".{suggestion(name, available_timezones())}') from None
+        return load_zone(name)
+    except ZoneInfoNotFoundError:
+        raise DefinitionError(f'there is no time zone "{name}".{suggestion(name, zone_names())}') from None
 
 
 @cache
