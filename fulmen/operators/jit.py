@@ -7,9 +7,10 @@ kernel is called.
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
@@ -69,19 +70,49 @@ class Kernel(Generic[F]):
         _ = self.run
 
 
-def _describe(value: object, seen: set[FunctionType]) -> Iterator[str]:
-    """The code of a function and of all that it calls, with the constants that they name."""
+def _describe(value: object, seen: set[object]) -> Iterator[str]:
+    """Everything that is compiled into a kernel: its code, its callees, and the constants and types that they name."""
     if isinstance(value, FunctionType):
         yield value.__name__
         if value not in seen:
             seen.add(value)
-            named = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
             enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-            yield from _describe((value.__code__, *named, *enclosed), seen)
+            named = _named(value.__globals__, list(_names(value.__code__)), set())
+            yield from _describe((value.__code__, value.__defaults__, *named, *enclosed), seen)
+            yield from _describe(tuple(value.__annotations__.values()), seen)
     elif isinstance(value, CodeType):
         yield from _describe((value.co_code, value.co_names, value.co_consts), seen)
     elif isinstance(value, tuple):
+        yield "("
         for item in value:
             yield from _describe(item, seen)
-    elif isinstance(value, int | float | str | bytes):
+        yield ")"
+    elif isinstance(value, type):
+        # A named tuple's fields are reached by position, and an enum's members are constants.
+        yield repr((value.__name__, getattr(value, "_fields", None), getattr(value, "__members__", None)))
+        yield from _describe(tuple(vars(value).get("__annotations__", {}).values()), seen)
+    elif isinstance(value, np.ndarray):
+        yield repr((value.dtype, value.shape, value.tobytes()))
+    elif isinstance(value, frozenset):
+        yield repr(sorted(map(repr, value)))
+    elif isinstance(value, int | float | str | bytes | np.generic | np.dtype | Enum | None):
         yield repr(value)
+    else:
+        yield from _describe(getattr(value, "__metadata__", ()), seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _named(namespace: dict[str, Any], names: list[str], modules: set[ModuleType]) -> Iterator[object]:
+    """The values of those names, also where they are reached through one of Fulmen's modules, as `layout.WIDTH` is."""
+    for value in (namespace[name] for name in names if name in namespace):
+        if not isinstance(value, ModuleType):
+            yield value
+        elif value not in modules and value.__name__.partition(".")[0] == "fulmen":
+            modules.add(value)
+            yield from _named(vars(value), names, modules)

@@ -1,12 +1,16 @@
 """The one module that imports Numba: it compiles kernels and maps `machine.py` to instructions."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast, get_type_hints
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import caching
 from numba.extending import lower_builtin, register_jitable, type_callable
 
 from fulmen.operators import machine
@@ -15,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Without the runtime a kernel cannot allocate, and pays for no reference counts on the arrays that it passes around.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_logger = logging.getLogger("fulmen.plan")
 
 
 def register(function: Callable[..., Any]) -> None:
@@ -25,7 +31,50 @@ def register(function: Callable[..., Any]) -> None:
 
 
 def compile_kernel(function: F) -> F:
-    return cast(F, numba.njit(_argument_types(function), cache=True, nogil=True, **_OPTIONS)(function))
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    try:
+        dispatcher._cache = _KernelCache(function)
+    except RuntimeError:
+        _logger.warning("Compiling %s, which no folder can keep. Set NUMBA_CACHE_DIR.", function.__name__)
+    dispatcher.compile(_argument_types(function))
+    dispatcher.disable_compile()
+    return cast(F, dispatcher)
+
+
+def _accepting_read_only(locator: Any) -> Any:
+    """Numba passes over a cache folder that it cannot write. This takes one that already holds the kernel."""
+
+    class ReadOnlyLocator(locator):  # type: ignore[misc]
+        def __init__(self, function: Any, file: str) -> None:
+            super().__init__(function, file)
+            self._index_files = f"*.{function.__qualname__}-*.nbi"
+
+        def ensure_cache_path(self) -> None:
+            try:
+                super().ensure_cache_path()
+            except OSError:
+                if not any(Path(self.get_cache_path()).glob(self._index_files)):
+                    raise
+
+    return ReadOnlyLocator
+
+
+class _KernelCacheFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = tuple(
+        map(
+            _accepting_read_only,
+            (caching.UserProvidedCacheLocator, caching.InTreeCacheLocator, caching.UserWideCacheLocator),
+        )
+    )
+
+
+class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _KernelCacheFiles
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        # A full or read-only disk costs the next process a compilation, and must not fail this one's request.
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
 
 
 def unchecked(compiled: F) -> F:
