@@ -1,5 +1,6 @@
 """What can be checked of configs/cluster without a cloud or Kubernetes, and the settings that they rest on."""
 
+import ipaddress
 import json
 import os
 import pkgutil
@@ -62,6 +63,21 @@ def test_the_clusters_have_room_for_the_most_replicas(node):
 def test_the_autoscaler_config_fits_rays_schema():
     schema = json.loads(distribution("ray").locate_file("ray/autoscaler/ray-schema.json").read_text())
     assert list(jsonschema.Draft7Validator(schema).iter_errors(read("autoscaler.yaml"))) == []
+
+
+def test_every_machine_can_reach_the_log_and_be_reached_on_the_http_port():
+    config = read("autoscaler.yaml")
+    profiles = [kind["node_config"]["IamInstanceProfile"]["Name"] for kind in config["available_node_types"].values()]
+    assert profiles == ["fulmen-head", "fulmen-worker"]
+    (rule,) = config["provider"]["security_group"]["IpPermissions"]
+    assert rule["FromPort"] == rule["ToPort"] == read("serve.yaml")["http_options"]["port"]
+    assert all(ipaddress.ip_network(block["CidrIp"]).is_private for block in rule["IpRanges"])
+
+
+def test_the_image_names_its_users_home_for_ray_up():
+    text = (CONFIGS / "Dockerfile").read_text()
+    (user,) = re.findall(r"useradd --create-home --uid 1000 (\w+)", text)
+    assert re.findall(r"^ENV HOME=(.+)$", text, re.MULTILINE) == [f"/home/{user}"]
 
 
 def test_the_manifests_name_this_fulmen_and_this_ray():

@@ -14,7 +14,7 @@ COPY pyproject.toml constraints.txt LICENSE README.md /source/
 COPY fulmen /source/fulmen
 COPY configs /source/configs
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[postgres,redis,s3]" boto3
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[demo,postgres,redis,s3]" boto3
 
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_SERVE_ENABLE_HA_PROXY=1 \
@@ -27,6 +27,8 @@ ENV NUMBA_CPU_NAME=$PROCESSOR \
     NUMBA_CPU_FEATURES="" \
     NUMBA_CACHE_DIR=/home/fulmen/kernels
 
+# `ray up` mounts its token and its config in the home that this variable names, or else in root's.
+ENV HOME=/home/fulmen
 USER 1000
 WORKDIR /home/fulmen
 RUN ["python", "/source/configs/cluster/compile_kernels.py"]

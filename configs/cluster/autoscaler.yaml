@@ -2,6 +2,9 @@
 #
 # Virtual machines on AWS. Fill in the image, and give every machine /etc/fulmen.env with FULMEN_REGISTRY_URL,
 # FULMEN_LOG_URL and FULMEN_ONLINE_URL, as by its machine image or user data.
+#
+# Create the two instance profiles first. Both need to read, write and delete in the log's bucket. The head's also needs
+# to start and stop machines, and iam:PassRole for the workers' role.
 cluster_name: fulmen
 max_workers: 6
 idle_timeout_minutes: 2
@@ -11,6 +14,11 @@ provider:
   region: us-east-1
   # So that no port of Ray's faces the internet. `ray up` then has to run inside the network.
   use_internal_ips: true
+  security_group:
+    GroupName: fulmen
+    IpPermissions:
+      # Fulmen's HTTP port. Narrow the range to your load balancer's network.
+      - {IpProtocol: tcp, FromPort: 8000, ToPort: 8000, IpRanges: [{CidrIp: 10.0.0.0/8}, {CidrIp: 172.16.0.0/12}]}
 
 auth:
   ssh_user: ubuntu
@@ -29,6 +37,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.large
+      IamInstanceProfile: {Name: fulmen-head}
   worker:
     min_workers: 1
     max_workers: 6
@@ -36,6 +45,7 @@ available_node_types:
     resources: {CPU: 3}
     node_config:
       InstanceType: c7a.xlarge
+      IamInstanceProfile: {Name: fulmen-worker}
 
 # The image has all that a node needs, and the defaults would install another Ray.
 setup_commands: []
