@@ -39,6 +39,8 @@ def test_what_kubernetes_sets_for_a_service_named_fulmen_is_ignored(tmp_path, mo
         ("replicas = true", "replicas cannot be True"),
         ("max_rows = true", "max_rows cannot be True"),
         ("load_timeout = 0", "load_timeout cannot be 0"),
+        ('data_dir = ""', "data_dir cannot be '': it has to name a folder"),
+        ('data_dir = " "', "data_dir cannot be ' ': it has to name a folder"),
         ("port = ", "fulmen.toml cannot be read.*line 1|fulmen.toml cannot be read.*end of document"),
     ],
 )

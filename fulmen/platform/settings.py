@@ -178,6 +178,13 @@ class Settings(BaseModel):
     def replica_range(self) -> tuple[int, int]:
         return (self.replicas, self.replicas) if isinstance(self.replicas, int) else self.replicas
 
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _refuse_blank(cls, path: object) -> object:
+        if isinstance(path, str) and not path.strip():
+            raise ValueError('it has to name a folder. Leave it out for ".fulmen", or write "." for the project itself')
+        return path
+
     @field_validator("data_dir")
     @classmethod
     def _under_root(cls, path: Path, info: ValidationInfo) -> Path:
