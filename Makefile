@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-ray lint bench install feast
+.PHONY: demo test test-ray test-lowest lint bench install feast
 
 demo: $(INSTALLED)
 	$(BIN)/fulmen demo
@@ -13,6 +13,15 @@ test: $(INSTALLED)
 # One at a time, since each Ray keeps two cores busy.
 test-ray: $(INSTALLED)
 	$(BIN)/python -m pytest -m ray
+
+# The same tests on the lowest versions that pyproject.toml allows. The second install adds only the tools.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check uv
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile --resolution lowest-direct \
+		--requirements pyproject.toml --extra demo --extra postgres --extra redis --extra s3
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile -e '.[dev]'
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/python -m pytest -n 2 --dist loadfile -m 'not ray'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
