@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, urlsplit
 
 import pyarrow as pa
@@ -60,6 +60,18 @@ class Location:
 
     def is_within(self, other: "Location") -> bool:
         return f"{self}/".startswith(f"{other}/")
+
+    def lineage(self) -> list["Location"]:
+        """This place and each folder around it, up to the bucket or the root of the disk."""
+        path = PurePosixPath(self.path)
+        return [replace(self, path=str(place)) for place in (path, *path.parents) if place.name or self.url is None]
+
+    def names(self) -> list[str]:
+        """Of the entries of a folder. Raises OSError if it is none, or cannot be listed."""
+        if self.url is None:
+            # Arrow cannot take a path that is not UTF-8.
+            return [entry.name for entry in Path(self.path).iterdir()]
+        return [entry.base_name for entry in self.filesystem.get_file_info(fs.FileSelector(self.path))]
 
     def info(self) -> fs.FileInfo:
         with self.blamed("read"):

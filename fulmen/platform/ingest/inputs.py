@@ -4,8 +4,9 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,40 @@ from fulmen.platform.ingest.arrow_rows import DAMAGE, read_batches, read_ipc
 from fulmen.platform.ingest.columns import RawColumn
 from fulmen.platform.ingest.conventions import needs_clues
 from fulmen.platform.ingest.files import File, files_at
+from fulmen.platform.ingest.folders import refuse_files_of_tables
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted, from_records, from_table
+from fulmen.platform.locations import Location
 
 _TABLE = "the table"
 
 
-def files_in(data: object) -> list[File] | None:
-    """The files that `data` names, or None if it holds the rows itself."""
+class FolderHeaders:
+    """The distinct lists of columns that the files of one folder have. They are read when first iterated."""
+
+    def __init__(self, files: Sequence[File], wanted: Wanted, encoding: str | None) -> None:
+        self._files, self._wanted, self._encoding = files, wanted, encoding
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return iter(self._headers)
+
+    @cached_property
+    def _headers(self) -> set[tuple[str, ...]]:
+        return {tuple(next(file.input(self._wanted, self._encoding).blocks()).names) for file in self._files}
+
+
+def files_in(data: object, wanted: Wanted, encoding: str | None) -> dict[File, FolderHeaders] | None:
+    """The files that `data` names, each with the headers of its folder. None if it holds the rows itself."""
     paths: Any = data if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         return None
     if "" in paths:
         raise InputError("The path of the rows is empty.")
-    return [file for path in paths for file in files_at(Path(path))]
+    files: dict[File, FolderHeaders] = {}
+    for path in paths:
+        found = files_at(Path(path))
+        files |= dict.fromkeys(found, FolderHeaders(found, wanted, encoding))
+    refuse_files_of_tables(Location(str(file.path)) for file in files)
+    return files
 
 
 def from_memory(data: object, wanted: Wanted) -> Input:

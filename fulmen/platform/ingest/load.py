@@ -1,7 +1,7 @@
 """Loads rows into the event log, and from there into the online store."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import pyarrow as pa
 from fulmen.errors import StorageError
 from fulmen.platform.eventlog import EventLog, Part
 from fulmen.platform.ingest.files import File
-from fulmen.platform.ingest.inputs import files_in
+from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns
+from fulmen.platform.ingest.inputs import FolderHeaders, files_in
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.parts import SourceRows, key_receipt, open_in_memory, prepare
 from fulmen.platform.ingest.rejects import Rejects
@@ -69,7 +70,7 @@ def ingest(
     the `optional` columns.
     """
     options = options or ReadOptions()
-    files = files_in(data)
+    files = files_in(data, Wanted(source.input_columns), options.encoding)
     aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     batch = _Batch(source, optional, options, aside, progress)
 
@@ -145,27 +146,38 @@ class _Batch:
         self.rows_read = ready.part.rows.num_rows if isinstance(ready.part.rows, pa.Table) else 0
         return [(None, ready.part)]
 
-    def of_files(self, files: Sequence[File], key: str | None, log: EventLog) -> list[tuple[Path | None, Part]]:
+    def of_files(
+        self, files: Mapping[File, FolderHeaders], key: str | None, log: EventLog
+    ) -> list[tuple[Path | None, Part]]:
         parts: list[tuple[Path | None, Part]] = []
         receipts: dict[str, None] = {}
-        for file in files:
-            receipt, *earlier = (f"file:{digest}" for digest in file.digests(Wanted(self._source.input_columns)))
+        for file, headers in files.items():
+            receipt, *earlier = (f"file:{digest}" for digest in self._digests(file))
             if receipt in receipts or any(log.has_receipt(self._source.name, one) for one in (receipt, *earlier)):
                 self.skipped.append(file.path)
             else:
                 self._bytes += file.size
-                parts.append((file.path, self._part(file, receipt)))
+                parts.append((file.path, self._part(file, headers, receipt)))
             receipts[receipt] = None
         if key is not None:
             digest = hashlib.sha256(" ".join(receipts).encode()).hexdigest()
             parts.insert(0, (None, Part([], key_receipt(key), digest)))
         return parts
 
-    def _part(self, file: File, receipt: str) -> Part:
+    def _digests(self, file: File) -> list[str]:
+        """The first is the one to record. The log may know the file by any of them."""
+        wanted, path = Wanted(self._source.input_columns), file.path.as_posix()
+        digests = file.digests(wanted)
+        if f"={DUCKDB_NULL}/" in path:
+            # Stored receipts may have this folder's value as text, and their files must not count twice.
+            digests += File(file.path, folder_columns(path, [HIVE_NULL])).digests(wanted)
+        return digests
+
+    def _part(self, file: File, headers: FolderHeaders, receipt: str) -> Part:
         given = file.input(Wanted(self._source.input_columns), self._options.encoding)
-        rows = SourceRows(self._source, given, self._optional, self._options, self._set_aside)
+        rows = SourceRows(self._source, given, self._optional, self._options, self._set_aside, headers)
         if self._set_aside is not None:
-            trial = SourceRows(self._source, given, self._optional, self._options, lambda _: None)
+            trial = SourceRows(self._source, given, self._optional, self._options, lambda _: None, headers)
             if next(iter(trial), None) is None:
                 # A file whose every row is bad was most likely read with a wrong option, and will be tried again.
                 return Part(self._tables(rows, file))

@@ -1,7 +1,7 @@
 """Makes each input into a part of a batch: a source's rows, and the receipt by which they count once."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -12,6 +12,7 @@ from fulmen.errors import InputError
 from fulmen.operators.types import DAY
 from fulmen.platform.eventlog import Part
 from fulmen.platform.ingest.body import Body, read_body
+from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.inputs import from_memory
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.reading import names_in, read_blocks
@@ -30,9 +31,15 @@ class SourceRows:
     """One input as tables of a source's columns. `ignored` and `absent` are complete once all have been read."""
 
     def __init__(
-        self, source: Source, given: Input, optional: Collection[str], options: ReadOptions, set_aside: SetAside
+        self,
+        source: Source,
+        given: Input,
+        optional: Collection[str],
+        options: ReadOptions,
+        set_aside: SetAside,
+        folder_headers: Iterable[Collection[str]] = (),
     ) -> None:
-        self.input = given
+        self.input, self._folder_headers = given, folder_headers
         self.ignored: list[str] = []
         self.absent: list[str] = []
         self._source, self._optional, self._options, self._set_aside = source, optional, options, set_aside
@@ -48,7 +55,7 @@ class SourceRows:
             essential = essential_columns(source)
             lacking = [name for name in required if name not in (names or ())]
             required = [name for name in lacking if name in essential or misspelling_of(name, names or (), declared)]
-        if names is not None and (missing := [name for name in required if name not in names]):
+        if names is not None and (missing := missing_columns(required, names, self._folder_headers, source)):
             raise lacks_columns(self.input.name, missing, f"by {source.name}", names, declared)
 
         seen = dict.fromkeys(first.names)

@@ -1,6 +1,6 @@
 """Reads the rows to backfill: the columns that features need, and the ones that only pass through."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.rows.own_columns import OwnColumns
 from fulmen.operators.types import DType
+from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.inputs import files_in, from_memory
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.reading import Block, read_blocks
@@ -33,6 +34,7 @@ class RowStream:
     def __init__(
         self,
         inputs: list[Input],
+        folder_headers: Sequence[Iterable[Collection[str]]],
         time: str,
         fields: Mapping[str, DType],
         wanted: Wanted,
@@ -44,7 +46,7 @@ class RowStream:
         self._own = OwnColumns(wanted.types, options)
         #: What is left of an only input that has been begun. It may be a stream, which cannot start again.
         self._begun: Iterator[RawRows] | None = None
-        counts = [self._survey(each) for each in inputs]
+        counts = [self._survey(given, headers) for given, headers in zip(inputs, folder_headers, strict=True)]
         self.schema: pa.Schema = self._own.schema(", ".join(each.name for each in inputs))
         #: Of all rows, bad ones too. None if only reading them would tell.
         self.count = None if None in counts else sum(filter(None, counts))
@@ -74,12 +76,12 @@ class RowStream:
             if aside is not None:
                 aside.close()
 
-    def _survey(self, source: Input) -> int | None:
+    def _survey(self, source: Input, headers: Iterable[Collection[str]]) -> int | None:
         """Learns an input's columns and their types, and returns its count of rows if that became known."""
         blocks = source.blocks()
         first = next(blocks)
         if first.form != "records":
-            self._require(source.name, first)
+            self._require(source.name, first, headers)
         if not self._own.needs_all_rows(first):
             self._own.add(source.name, first)
             if len(self._inputs) == 1:
@@ -91,15 +93,16 @@ class RowStream:
             self._own.add(source.name, block)
             names |= dict.fromkeys(block.names)
             count, broken = count + block.count, broken + len(block.broken)
-        self._require(source.name, RawRows(list(names), {}, count))
+        self._require(source.name, RawRows(list(names), {}, count), headers)
         return count + broken
 
-    def _require(self, name: str, rows: RawRows) -> None:
+    def _require(self, name: str, rows: RawRows, headers: Iterable[Collection[str]]) -> None:
         if not (rows.names or rows.count):
             return
-        for needed, reason in (([self._time], "as the time of each row"), (self._fields, "by the features")):
-            if missing := [column for column in needed if column not in rows.names]:
-                raise lacks_columns(name, missing, reason, rows.names, self._wanted.types)
+        if self._time not in rows.names:
+            raise lacks_columns(name, [self._time], "as the time of each row", rows.names, self._wanted.types)
+        if missing := missing_columns(self._fields, rows.names, headers):
+            raise lacks_columns(name, missing, "by the features", rows.names, self._wanted.types)
 
     def _batches(self, name: str, block: Block) -> Iterator[Rows]:
         try:
@@ -126,7 +129,7 @@ def stream_rows(
     """Raises at once if a column is missing. With `rejects`, bad rows go to that file when the last row is read."""
     options = options or ReadOptions()
     wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
-    files = files_in(data)
+    files = files_in(data, wanted, options.encoding)
     aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options.encoding) for file in files]
-    return RowStream(inputs, time, fields, wanted, options, aside)
+    return RowStream(inputs, [()] if files is None else list(files.values()), time, fields, wanted, options, aside)

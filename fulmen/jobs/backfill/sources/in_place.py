@@ -1,6 +1,6 @@
 """Reads a `path=` source where it lies. Its rows are numbered by file name and then by row, as the log would."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from fulmen.errors import InputError, suggestion
+from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.ingest.arrow_rows import open_parquet
 from fulmen.platform.ingest.columns import read_column
 from fulmen.platform.ingest.conventions import Conventions, needs_clues
-from fulmen.platform.ingest.folders import data_files, folder_columns
+from fulmen.platform.ingest.folders import data_files, folder_columns, missing_columns, refuse_files_of_tables
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.problems import BadValue
-from fulmen.platform.ingest.rows import Input, RawRows
+from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
 from fulmen.platform.locations import Location
 from fulmen.platform.source import Source
 
@@ -63,17 +63,43 @@ def list_files(source: Source, root: Location, columns: Mapping[str, DType]) -> 
             infos = root.filesystem.get_file_info(fs.FileSelector(root.path, recursive=True))
     named = {one.path[len(root.path) + 1 :]: one for one in infos if one.type == fs.FileType.File}
     names = data_files(root, named)
+    # Only on a disk can a file below the root be a link to another place.
+    refuse_files_of_tables([root] if root.url else [_place(root, name) for name in names])
+    if not names:
+        raise InputError(f"The source {source.name} is read from {root}, which is a folder with no Parquet file in it.")
     with ThreadPoolExecutor(_FILES_OPENED_AT_ONCE) as threads:
-        return tuple(threads.map(partial(_pin, source, root, columns), names, map(named.get, names)))
+        files, headers = zip(*threads.map(partial(_pin, source, root), names, map(named.get, names)), strict=True)
+    # Each distinct header is judged once, under the name of the first file that has it.
+    first_names: dict[tuple[str, ...], str] = {}
+    for header, name in zip(headers, names, strict=True):
+        first_names.setdefault(header, name)
+    needed = dict.fromkeys([*columns, *filter(None, [source.id])])
+    for header, name in first_names.items():
+        if missing := missing_columns(needed, header, first_names, source):
+            raise lacks_columns(_label(source, root, name), missing, "by the features", header, source.input_columns)
+    return files
 
 
-def _pin(source: Source, root: Location, columns: Mapping[str, DType], name: str, info: fs.FileInfo) -> PinnedFile:
+def _pin(source: Source, root: Location, name: str, info: fs.FileInfo) -> tuple[PinnedFile, tuple[str, ...]]:
+    """Also returns the names of the file's columns."""
     with _open(source, root, name, {}) as file:
-        file.require([*columns, *filter(None, [source.time, source.id])])
         spans = [file.span(group) for group in range(file.parquet.num_row_groups)]
         times = [time for span in spans if span for time in span]
         rows = file.parquet.metadata.num_rows
-    return PinnedFile(name, info.size, info.mtime_ns, rows, min(times, default=None), max(times, default=None))
+    pinned = PinnedFile(name, info.size, info.mtime_ns, rows, min(times, default=None), max(times, default=None))
+    return pinned, file.header
+
+
+def newest_time(source: Source, root: Location, files: Iterable[PinnedFile], now: int) -> int | None:
+    """How far the source has progressed: the time of its newest row, of those that are not dated after `now`."""
+    times = []
+    for pinned in files:
+        if pinned.max_time is not None and pinned.max_time <= now:
+            times.append(pinned.max_time)
+        elif pinned.overlaps(None, now + 1):
+            tables = read_file(source, root, pinned, 0, range(pinned.rows), {}, None, now + 1)
+            times += [int(table[TIME].to_numpy().max()) for table in tables if len(table)]
+    return max(times, default=None)
 
 
 def check_unchanged(source: Source, root: Location, pinned: PinnedFile) -> None:
@@ -120,15 +146,18 @@ def _place(root: Location, name: str) -> Location:
     return root / name if name else root
 
 
+def _label(source: Source, root: Location, name: str) -> str:
+    return f"{_place(root, name)} of the source {source.name}"
+
+
 @contextmanager
 def _open(source: Source, root: Location, name: str, columns: Mapping[str, DType]) -> Iterator["_File"]:
-    place = _place(root, name)
+    place, label = _place(root, name), _label(source, root, name)
     try:
         with place.filesystem.open_input_file(place.path) as stream:
-            parquet = open_parquet(stream)
-            yield _File(source, f"{place} of the source {source.name}", name, parquet, columns)
+            yield _File(source, label, name, open_parquet(stream), columns)
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {place} of the source {source.name} as Parquet: {error}") from error
+        raise InputError(f"Cannot read {label} as Parquet: {error}") from error
 
 
 class _File:
@@ -137,13 +166,14 @@ class _File:
     ) -> None:
         self.parquet, self._time, self._label, self._schema = parquet, source.time, label, parquet.schema_arrow
         self._types = {**columns, **({source.time: DType.DATETIME} if source.time else {})}
-        self._constants = {key: value for key, value in folder_columns(name).items() if key not in self._schema.names}
-        self._stored = [name for name in self._types if name not in self._constants]
-
-    def require(self, columns: list[str]) -> None:
-        known = [*self._schema.names, *self._constants]
-        if missing := [name for name in columns if name not in known]:
-            raise InputError(f'{self._label} lacks the column "{missing[0]}".{suggestion(missing[0], known)}')
+        wanted, given = Wanted(source.input_columns | self._types), folder_columns(name)
+        #: What the file calls each column, which may differ in case or spacing from its declared name.
+        self._titles = dict(zip(wanted.named(label, self._schema.names), self._schema.names, strict=True))
+        self._constants = dict(zip(wanted.named(label, list(given)), given.values(), strict=True))
+        self._stored = {name: self._titles[name] for name in self._types if name in self._titles}
+        self.header = tuple(self._titles | self._constants)
+        if self._time is not None and self._time not in self.header:
+            raise lacks_columns(label, [self._time], "as the time of each row", self.header, wanted.types)
 
     def span(self, group: int) -> tuple[int, int] | None:
         """The first and last time of a row group, which is read if its statistics do not tell."""
@@ -157,12 +187,12 @@ class _File:
     def stated_span(self, group: int) -> tuple[int, int] | None:
         if self._time is None:
             return STATIC_TIME, STATIC_TIME
-        metadata = self.parquet.metadata.row_group(group)
+        metadata, title = self.parquet.metadata.row_group(group), self._titles.get(self._time)
         chunks = (metadata.column(number) for number in range(metadata.num_columns))
-        stated = next((chunk.statistics for chunk in chunks if chunk.path_in_schema == self._time), None)
+        stated = next((chunk.statistics for chunk in chunks if chunk.path_in_schema == title), None)
         if stated is None or not stated.has_min_max or stated.null_count != 0:
             return None
-        kind = self._schema.field(self._time).type
+        kind = self._schema.field(title).type
         if not (pa.types.is_timestamp(kind) or pa.types.is_date32(kind)) or not isinstance(stated.min_raw, int):
             return None
         raw = pa.array([stated.min_raw, stated.max_raw], kind)
@@ -180,15 +210,16 @@ class _File:
 
     def _blocks(self, group: int) -> Iterator[RawRows]:
         first = 1 + sum(self.parquet.metadata.row_group(earlier).num_rows for earlier in range(group))
-        for batch in self.parquet.iter_batches(_BATCH_ROWS, [group], self._stored, use_threads=False):
+        for batch in self.parquet.iter_batches(_BATCH_ROWS, [group], list(self._stored.values()), use_threads=False):
             columns = {name: pa.chunked_array([self._column(batch, name)]) for name in self._types}
             yield RawRows(list(columns), columns, len(batch), first.__add__)
             first += len(batch)
 
     def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
-        if name in self._constants:
-            return pa.repeat(pa.scalar(self._constants[name], pa.string()), len(batch))
-        return batch[name]
+        if name in self._stored:
+            return batch[self._stored[name]]
+        # A column that neither the file nor its path gives is null.
+        return pa.repeat(pa.scalar(self._constants.get(name), pa.string()), len(batch))
 
     @cached_property
     def _conventions(self) -> Conventions:
@@ -199,7 +230,7 @@ class _File:
         conventions = Conventions(Input(self._label, blocks, {}), self._types, ReadOptions())
         # A task reads a part of the file, and a spelling is settled by all of it. The time was judged when pinned.
         others = [name for name in self._stored if name != self._time]
-        if any(needs_clues(self._schema.field(name).type, self._types[name]) for name in others):
+        if any(needs_clues(self._schema.field(self._stored[name]).type, self._types[name]) for name in others):
             conventions.read_ahead()
         return conventions
 
