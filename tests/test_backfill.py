@@ -10,6 +10,7 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.backfill import NOT_READY_KEY, Options, Selection, backfill
 from fulmen.jobs.backfill.reader import LogReader
+from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.platform.stores import Stores
 from tests.storage import EVENTS, Storage, events, fetch, rows_of
 
@@ -192,3 +193,31 @@ def test_the_reader_stays_at_one_log_position(tmp_path):
     reader = LogReader(storage.log, {"events": EVENTS}, {EVENTS.indexes[0]: EVENTS.columns})
     storage.ingest(events(["a"], [0], [2]))
     assert rows_of(reader.read([fetch("a")])[0])["value"].to_pylist() == [1]
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 2**20])
+def test_a_csv_column_that_is_only_carried_is_a_float_only_if_that_loses_nothing(tmp_path, batch_bytes):
+    texts = [
+        ["1.1", "1.10"],
+        ["2", "2.50"],
+        ["1,5", "1,50"],
+        ["1", "1.0"],
+        ["0.5", "1.50e+03"],
+        ["0.5", "0.1234567890123456789"],
+        ["0.5", "20240101.123456789012"],
+    ]
+    floats = [["1", "0.25"], ["1.0", "-2.5"], ["0.30000000000000004", "1e-05"], ["1.2345678901234568e-05", "100"]]
+    columns = {f"c{number}": cells for number, cells in enumerate(texts + floats)} | {"ts": ["2024-01-01"] * 2}
+    path = tmp_path / "rows.csv"
+    path.write_text("".join(";".join(line) + "\n" for line in [columns, *zip(*columns.values(), strict=True)]))
+
+    table = pa.concat_tables(rows.table for rows in stream_rows(path, "ts", {}, None, batch_bytes))
+
+    assert list(table.drop_columns("ts").to_pydict().values()) == texts + [list(map(float, cells)) for cells in floats]
+
+
+def test_a_carried_csv_column_is_a_number_if_another_file_has_it_as_one(tmp_path):
+    (tmp_path / "a.csv").write_text("ts,price\n2024-01-01,1.10\n")
+    pq.write_table(pa.table({"ts": [at(0)], "price": [2.5]}), tmp_path / "b.parquet")
+    stream = stream_rows([tmp_path / "a.csv", tmp_path / "b.parquet"], "ts", {})
+    assert [rows.table["price"].to_pylist() for rows in stream] == [[1.1], [2.5]]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
-from fulmen.platform.ingest.columns import RawColumn
+from fulmen.platform.ingest.columns import RawColumn, is_number
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.reading import Block
 from fulmen.platform.ingest.rows import RawRows
@@ -24,6 +24,10 @@ _PLAIN_SPELLINGS = {
     pa.bool_(): r"^(true|false|True|False|TRUE|FALSE)$",
 }
 _MAYBE_THOUSANDS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
+#: Spellings that a float does not keep: 1.10 is not 1.1, and a column may tell 1 from 1.0.
+_FLOAT_SPELLINGS = {"padded": r"[.,]\d+0([eE]|$)", "whole": r"^-?\d+$", "point zero": r"[.,]0$"}
+#: A float keeps any number with this many digits.
+_EXACT_DIGITS = 15
 
 
 class OwnColumns:
@@ -38,6 +42,8 @@ class OwnColumns:
         self._fitting: dict[str, list[tuple[pa.DataType, str]]] = {}
         #: What those have had: any "value", an "unclear" one such as 1.234, and a "clear" use of the mark.
         self._marks: dict[str, set[str]] = defaultdict(set)
+        #: Which of the spellings that a float does not keep they have had, and whether it has "rounded" one.
+        self._spellings: dict[str, set[str]] = defaultdict(set)
         self._objects: dict[str, set[type]] = defaultdict(set)
 
     def needs_all_rows(self, first: RawRows) -> bool:
@@ -88,6 +94,10 @@ class OwnColumns:
         self._marks[name].add("value")
         fitting = [each for each in self._fitting.get(name, every) if each in every and _fits(text, *each)]
         self._fitting[name] = fitting
+        if fitting and fitting[0][0] == pa.int64():
+            self._spellings[name].add("whole")
+        elif fitting and fitting[0][0] == pa.float64():
+            self._spellings[name] |= _float_spellings(text)
         if self._decimal_mark is None and fitting and fitting[0][0] == pa.float64():
             is_unclear = pc.match_substring_regex(text, _MAYBE_THOUSANDS)
             if (separator == ";" or fitting[0][1] == ",") and pc.any(is_unclear).as_py():
@@ -113,17 +123,21 @@ class OwnColumns:
         if name in self._declared and len(types) > 1:
             return arrow_type(self._declared[name])
         if name in self._fitting:
-            types = types | {self._csv_type(name, otherwise=pa.null() if types else pa.string())}
+            types = types | {self._csv_type(name, types)}
         try:
             schemas = [pa.schema({name: kind}) for kind in sorted(types, key=str)]
             return pa.unify_schemas(schemas, promote_options="permissive").types[0]
         except pa.ArrowException as error:
             raise InputError(f'The values of the column "{name}" in {input_names} do not match: {error}') from error
 
-    def _csv_type(self, name: str, otherwise: pa.DataType) -> pa.DataType:
-        marks, fitting = self._marks[name], self._fitting[name]
+    def _csv_type(self, name: str, elsewhere: set[pa.DataType]) -> pa.DataType:
+        """`elsewhere` are the column's types outside CSV. A number there shows that 1.10 is one here too."""
+        marks, fitting, spellings = self._marks[name], self._fitting[name], self._spellings[name]
         if not marks:
-            return otherwise
+            return pa.null() if elsewhere else pa.string()
+        is_harmed = bool(spellings & {"padded", "rounded"}) or spellings >= {"whole", "point zero"}
+        if is_harmed and not any(map(is_number, elsewhere)):
+            return pa.string()
         return fitting[0][0] if fitting and ("unclear" not in marks or "clear" in marks) else pa.string()
 
 
@@ -140,6 +154,20 @@ def _fits(text: pa.ChunkedArray, kind: pa.DataType, mark: str) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
+
+
+def _float_spellings(text: pa.ChunkedArray) -> set[str]:
+    found = {name for name, form in _FLOAT_SPELLINGS.items() if pc.any(pc.match_substring_regex(text, form)).as_py()}
+    long = pc.replace_substring(text.filter(pc.greater(pc.binary_length(text), _EXACT_DIGITS)), ",", ".")
+    printed = long.cast(pa.float64()).cast(long.type)
+    if pc.any(pc.not_equal(_significant_digits(long), _significant_digits(printed))).as_py():
+        found.add("rounded")
+    return found
+
+
+def _significant_digits(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
+    mantissas = pc.replace_substring_regex(numbers, "[eE].*", "")
+    return pc.ascii_trim(pc.replace_substring(mantissas, ".", ""), "-0")
 
 
 def _is_null(value: object) -> bool:
