@@ -9,8 +9,10 @@ import pytest
 from pyarrow import fs
 
 import fulmen as fm
-from fulmen.jobs.backfill import Options, Selection, write_backfill
+from fulmen.jobs.backfill import Options, Selection, backfill, write_backfill
+from fulmen.jobs.backfill.output.destination import Destination
 from fulmen.jobs.backfill.output.manifest import read_manifest
+from fulmen.jobs.backfill.sources.in_place import list_files, newest_time
 from fulmen.platform.locations import Location
 from tests.harness import Workbench, config_of, plan_of, second
 
@@ -160,3 +162,60 @@ def test_the_source_the_scratch_space_and_the_result_may_be_in_a_bucket(bench, t
     assert written.select(["sum", "shop"]).to_pylist() == [{"sum": 3, "shop": "x"}]
     left = [one.base_name for one in system.get_file_info(fs.FileSelector(bucket, recursive=True)) if one.is_file]
     assert sorted(left) == ["a.parquet", "out.parquet"]
+
+
+def test_rows_that_are_dated_after_the_time_of_reading_are_no_progress(bench, tmp_path):
+    write(tmp_path / "events/a.parquet", [1, 2], [1, 1])
+    write(tmp_path / "events/b.parquet", [3, 50, 7, 60, 70, 80], [1] * 6, row_group_size=2)
+    write(tmp_path / "events/c.parquet", [90], [1])
+    declare(bench)
+    source, root = bench.sources["events"], Location(str(tmp_path / "events"))
+    files = list_files(source, root, {})
+    for now, newest in [(0, None), (2, 2), (6, 3), (7, 7), (49, 7), (79, 70), (99, 90)]:
+        assert newest_time(source, root, files, now * 10**6) == (newest and newest * 10**6)
+
+
+@pytest.mark.parametrize("moment", ["reading the rows", "writing"])
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_of_two_runs_for_one_file_only_one_succeeds(bench, tmp_path, request, in_bucket, moment):
+    out = request.getfixturevalue("s3_url") if in_bucket else tmp_path / "out.parquet"
+    write(tmp_path / "events/a.parquet", [1], [1])
+    history, written, refusals, waiting = declare(bench), [], [], [2]
+
+    def run(time, **options):
+        try:
+            values(bench, history.count(), [time], out=out, **options)
+            written.append(second(time))
+        except fm.InputError as error:
+            refusals.append(str(error))
+
+    run(3, progress=lambda progress: progress.activity == moment and waiting and run(waiting.pop()))
+
+    place = Location.of(out, tmp_path)
+    assert pq.read_table(place.path, filesystem=place.filesystem)["at"].to_pylist() == written
+    (refusal,) = refusals
+    assert ("Another backfill" if moment == "writing" else "was written after this backfill began") in refusal
+
+
+def test_a_run_in_a_bucket_does_not_publish_once_another_has_begun(bench, tmp_path, s3_url):
+    first, later = (Destination.of(s3_url, bench.settings, []) for _ in range(2))
+    table = pa.table({"x": [1]})
+
+    def publish(destination):
+        with destination.writing(table.schema, [], tmp_path) as write_table:
+            write_table(table)
+
+    with first.claimed(), later.claimed():
+        with pytest.raises(fm.InputError, match="Another backfill has taken over"):
+            publish(first)
+        assert first.place.info().type == fs.FileType.NotFound
+        publish(later)
+    assert pq.read_table(later.place.path, filesystem=later.place.filesystem) == table
+
+
+def test_a_row_of_the_far_future_closes_no_label(bench, tmp_path):
+    write(tmp_path / "events/a.parquet", [5, 40, 2**33], [1, 1, 1], user=2)
+    label = declare(bench).after("10s").count() > 0
+    selection = Selection({"x": label._node}, bench.sources)
+    rows = [{"user": 1, "ts": second(time)} for time in (20, 35)]
+    assert backfill(bench.settings, bench.log, selection, rows, Options())["x"].to_pylist() == [False, None]

@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -26,11 +26,16 @@ from fulmen.platform.unfinished import claim_on
 _LONGEST_NAME = 50
 #: S3 copies no larger object in one step.
 _MOST_BYTES_MOVED = 5 * 10**9
+#: The note, in the work folder in a bucket, with the token of the run that may write the result.
+_OWNER = "owner"
 
 
 @dataclass(frozen=True)
 class Destination:
     place: Location
+    #: The size and modification time of what was there when the run began.
+    found: tuple[int | None, int | None]
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @staticmethod
     def of(out: object, settings: Settings, read_in_place: Sequence[str]) -> "Destination":
@@ -44,7 +49,7 @@ class Destination:
         if place.url is not None:
             if place.is_folder():
                 raise InputError(f"Cannot write {place}: it is a folder. Name a Parquet file.")
-            return Destination(place)
+            return Destination(place, _stamp(place))
         try:
             path = Path(place.path)
             if path.exists() and not path.is_file():
@@ -54,7 +59,7 @@ class Destination:
             raise InputError(f"Cannot write {place}: {error}") from error
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise InputError(f"Cannot write {place}: {folder} is not a writable folder.")
-        return Destination(place)
+        return Destination(place, _stamp(place))
 
     @property
     def work(self) -> Shelf:
@@ -78,7 +83,7 @@ class Destination:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """A bucket has no locks. Two runs there do not mix their values, but the slower one may fail."""
+        """On a disk, a lock refuses a second run. A bucket has no locks, so there a fencing token stops the first."""
         with ExitStack() as stack:
             try:
                 stack.enter_context(claim_on(self.work.folder))
@@ -86,7 +91,20 @@ class Destination:
                 raise InputError(f"Another backfill is writing {self.place}.") from None
             except OSError as error:
                 raise InputError(f"Cannot write {self.place}: {error}") from None
-            yield
+            if self.place.url is not None:
+                self.work.note(_OWNER, self.token)
+            if _stamp(self.place) != self.found:
+                raise InputError(f"{self.place} was written after this backfill began. Run it again.")
+            try:
+                yield
+            except StorageError:
+                # The run that took over removes the shared work when it ends.
+                self._require_ownership()
+                raise
+
+    def _require_ownership(self) -> None:
+        if self.place.url is not None and self.work.recall(_OWNER, str) != self.token:
+            raise InputError(f"Another backfill has taken over {self.place}, or this one's work was deleted.")
 
     def blocks_of(self, names: Sequence[str], size: int, manifest_id: str) -> Generator[pa.Table, None, None]:
         """Some columns of the result that is there already."""
@@ -119,8 +137,10 @@ class Destination:
         # Arrow completes an upload that breaks off, so where it can, this one goes under another name first.
         is_moved = draft.stat().st_size <= _MOST_BYTES_MOVED
         target, system = self.work.folder / f"{uuid.uuid4().hex}.tmp" if is_moved else self.place, self.place.filesystem
+        self._require_ownership()
         fs.copy_files(str(draft), target.path, source_filesystem=fs.LocalFileSystem(), destination_filesystem=system)
         if is_moved:
+            self._require_ownership()
             system.move(target.path, self.place.path)
 
     def refuse_unwritable(self, own: pa.Schema) -> None:
@@ -129,6 +149,11 @@ class Destination:
                 writer.write_table(own.empty_table())
         except pa.ArrowException as error:
             raise InputError(f"Cannot write {self.place}: Parquet cannot hold a column of the rows: {error}") from None
+
+
+def _stamp(place: Location) -> tuple[int | None, int | None]:
+    info = place.info()
+    return info.size, info.mtime_ns
 
 
 def _writer(where: str | pa.NativeFile, schema: pa.Schema, own: Sequence[str]) -> pq.ParquetWriter:
