@@ -6,7 +6,10 @@ import pytest
 
 import fulmen as fm
 from fulmen.errors import StorageError
+from fulmen.jobs.release import commands
 from fulmen.jobs.release.checks.sample import make_probes
+from fulmen.platform import maintenance
+from fulmen.platform.maintenance.tidying import registered_sources, tidy
 from fulmen.platform.stores import Stores
 
 DEFINITIONS = """
@@ -53,6 +56,35 @@ def test_the_gates_probes_reach_no_purged_rows(project):
 
     engine = project.engine()
     assert {engine.get(probe.request, at=probe.at).to_dict()["kept"] for probe in probes} == {10}
+
+
+@pytest.fixture
+def retimed(make_project):
+    """Its definitions move the time to a column in which every row is recent. That is not yet released."""
+    before = "from datetime import datetime\n" + DEFINITIONS.replace(
+        '{"user": int}, time', '{"user": int, "paid": datetime}, time'
+    )
+    project = make_project(before)
+    project.ingest("orders", [{"user": 1, "ts": days_ago(days), "paid": days_ago(1)} for days in range(1, 31)])
+    after = before.replace('"paid": datetime}, time="ts"', '"ts": datetime}, time="paid"')
+    (project.settings.root / "features" / "features.py").write_text(after)
+    return project
+
+
+def test_a_purge_between_the_check_and_the_change_of_a_time_column_stops_the_change(retimed, monkeypatch):
+    register = commands._register
+    monkeypatch.setattr(commands, "_register", lambda *arguments: (retimed.compact(), register(*arguments)))
+    with pytest.raises(fm.InputError, match="rows of orders were purged meanwhile"):
+        retimed.release(force=True)
+    assert registered_sources(Stores(retimed.settings))["orders"].time == "ts"
+
+
+def test_no_purge_by_the_old_time_column_starts_once_the_new_one_is_registered(retimed, monkeypatch):
+    stores, conform = Stores(retimed.settings), maintenance.conform
+    old = registered_sources(stores)["orders"]
+    monkeypatch.setattr(maintenance, "conform", lambda *arguments: (tidy(stores, old, fully=True), conform(*arguments)))
+    assert retimed.release(force=True).released == ["daily", "kept"]
+    assert retimed.engine().get({"user": 1}).to_dict()["kept"] == 30
 
 
 def test_a_purge_during_a_backfill_gives_no_value_from_what_is_left(project):

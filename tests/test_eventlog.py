@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ import sqlalchemy as sa
 import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import SEQUENCE, TIME
-from fulmen.platform.eventlog import LOG_FORMAT, EventLog, Part, PartOutcome, appending, compaction, ids
+from fulmen.platform.eventlog import LOG_FORMAT, EventLog, Part, PartOutcome, appending, compaction, ids, removal
 from fulmen.platform.eventlog.draft import sweep, unlisted_files
 from fulmen.platform.eventlog.fingerprints import hash_values
 from fulmen.platform.source import INGESTED
@@ -209,6 +210,7 @@ def test_compaction_keeps_every_position_and_disturbs_no_reader(storage):
     tables = [next(under_way)]
 
     assert compaction.compact(log, "events") == compaction.FILES_TO_MERGE - 1
+    compaction.remove_replaced(log, 0)
     assert len(list(log.path.glob("rows/source=events/*"))) == 1
     assert storage.logged() == pa.concat_tables([*tables, *under_way]) == before
     assert pickle.loads(pickle.dumps(log)).read(contents, listed[::2], EVENTS.columns) == before.take(
@@ -219,6 +221,56 @@ def test_compaction_keeps_every_position_and_disturbs_no_reader(storage):
         assert values(log, after=position) == list(range(2 * number + 2, len(before)))
         assert log.newest("events", position) == number
     assert values(log, since=-1, until=2) == [0, 1, 2, 3]
+
+
+def test_a_row_dated_after_its_ingest_is_no_progress_at_any_position_merged_or_not(storage, monkeypatch):
+    log, random = storage.log, np.random.default_rng(0)
+    newest, expected = None, {}
+    for now in range(100, 1300, 100):
+        monkeypatch.setattr(appending, "time", SimpleNamespace(time_ns=lambda now=now: now * 1000))
+        # The first batch has only such rows, and the clock soon passes most of them.
+        times = [150, 10**15] if now == 100 else (now + 50 * random.integers(-6, 5, 3)).tolist()
+        log.append(EVENTS, [Part(events(["a"] * len(times), times, times))])
+        newest = max([moment for moment in (newest, *times) if moment is not None and moment <= now], default=None)
+        expected[log.position()] = newest
+        assert log.contents("events").newest == newest
+    assert {position: log.newest("events", position) for position in expected} == expected
+    compaction.compact(log, "events", fully=True)
+    assert {position: log.newest("events", position) for position in expected} == expected
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize(("wrong", "is_erased"), [(150, False), (10**16, False), (10**16, True)])
+def test_a_log_whose_writer_took_such_a_row_for_progress_is_put_right_when_opened(
+    storage, monkeypatch, is_merged, wrong, is_erased
+):
+    log = storage.log
+    for now, times in [(100, [90, wrong]), (200, [80])]:
+        monkeypatch.setattr(appending, "time", SimpleNamespace(time_ns=lambda now=now: now * 1000))
+        log.append(EVENTS, [Part(events(["a"] * len(times), times, times))])
+    if is_merged:
+        compaction.compact(log, "events", fully=True)
+    if is_erased:
+        removal.erase(log, "events", {"value": pa.scalar(wrong)})
+    with closing(sqlite3.connect(log.path / "manifest.sqlite")) as manifest, manifest:
+        manifest.execute("DROP TABLE log_replaced")
+        manifest.execute("UPDATE log_sources SET newest = ?", (wrong,))
+    assert EventLog(log.path).contents("events").newest == 90
+
+
+def test_a_replaced_file_stays_for_its_grace_period_however_old_it_is(storage, monkeypatch):
+    log = storage.log
+    for number in range(3):
+        log.append(EVENTS, [Part(events(["a"], [number], [number]))])
+    for path in log.path.glob("rows/*/*"):
+        os.utime(path, (0, 0))
+    compaction.compact(log, "events", fully=True)
+    for seconds, files in [(3590, 4), (4000, 1)]:
+        monkeypatch.setattr(compaction.time, "time_ns", lambda s=seconds: int((time.time() + s) * 1e9))
+        compaction.remove_replaced(log, 3600)
+        assert (compaction.remove_orphans(log), len(list(log.path.glob("rows/*/*")))) == (0, files)
+    with log.manifest.transaction() as manifest:
+        assert (manifest.replaced_paths(), values(log)) == ([], [0, 1, 2])
 
 
 def test_a_trickle_of_batches_keeps_few_files_and_leaves_a_large_one_alone(storage):

@@ -44,6 +44,31 @@ def test_a_backfill_builds_labels_beside_features(project):
     assert project.backfill(rows, model="everything", labels=["buys_next"]) == table
 
 
+def test_a_row_dated_after_its_own_ingest_closes_no_window(project):
+    rows = [{"user": 1, "ts": second(31)}]
+    project.ingest("events", [{"user": 3, "amount": 1, "ts": "2262-01-01"}])
+    assert project.backfill(rows)["buys_next"].to_pylist() == [None]
+    project.ingest("events", [{"user": 3, "amount": 1, "ts": at} for at in ("2262-01-02", second(41))])
+    assert project.backfill(rows)["buys_next"].to_pylist() == [False]
+
+
+@pytest.mark.parametrize(
+    ("available_at", "last", "expected"),
+    [
+        (None, {"ts": second(11)}, 0),
+        (None, {"ts": "2262-01-01"}, None),
+        (fm.INGESTED, {"ts": second(11)}, 0),
+        (fm.INGESTED, {"ts": "2262-01-01"}, None),
+        (fm.INGESTED, {"ts": second(11), fm.INGESTED: second(10)}, None),
+        (fm.INGESTED, {"ts": "2262-01-01", fm.INGESTED: "2262-01-01"}, 0),
+    ],
+)
+def test_nor_does_it_in_a_test_of_a_label(available_at, last, expected):
+    source = fm.events("e", {"user": int}, "ts", "user", available_at=available_at)
+    label = source.lookup(user=request.user).after("10s").count()
+    assert fm.testing.value(label, {"user": 1}, rows={source: [{"user": 2} | last]}, at=second(1)) == expected
+
+
 def test_a_label_is_never_served(project):
     engine = project.engine()
     assert engine.get({"user": 1}).names == engine.get({"user": 1}, features=["buys_*"]).names == ["buys_before"]

@@ -3,10 +3,11 @@ import json
 import os
 import shlex
 import shutil
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -30,6 +31,7 @@ from fulmen.platform.online import LmdbStore, levelling
 from fulmen.platform.online.files import Files
 from fulmen.platform.online.layout import index_keys
 from fulmen.platform.stores import Stores
+from fulmen.serve.monitoring import scrape
 from tests.servers import wait_until
 from tests.storage import EVENTS, Storage, events, rows_of
 
@@ -45,6 +47,9 @@ class Registered(Storage):
         self.project, self.source = fm.Project(root), source
         self.stores = Stores(self.project.settings)
         self.path, self.log, self.store = self.project.settings.data_dir, self.stores.log, self.stores.online
+        self.register(source)
+
+    def register(self, source):
         with self.stores.registry.write() as registry:
             registry.add_sources([source])
 
@@ -167,7 +172,96 @@ def test_a_row_from_the_future_purges_nothing_of_the_present(tmp_path):
     assert stored.served("a") == [2, 3]
 
 
-def test_a_reader_that_a_purge_overtakes_fails_and_does_not_miss_rows(tmp_path):
+def test_a_row_from_the_future_purges_no_history_and_makes_no_source_look_fresh(tmp_path):
+    stored, now = Registered(tmp_path, replace(EVENTS, retention=30 * DAY)), time.time_ns() // 1000
+    stored.add(["a"] * 2, [now - 370 * DAY, now - 365 * DAY], [1, 2])
+    stored.add(["b"], [now + 13_000 * DAY], [3])
+    assert (stored.project.compact().purged_rows, stored.served("a")) == ({}, [1, 2])
+    [[age]] = [family.samples for family in scrape._sources(stored.stores)]
+    assert age.value // 86_400 == 365
+
+
+def test_a_row_from_the_future_is_no_progress_under_a_new_time_column(tmp_path):
+    stored = Registered(tmp_path, replace(EVENTS, columns=EVENTS.columns | {"due": DType.DATETIME}))
+    rows = events(["a", "a"], [1, 2], [1, 2])
+    stored.ingest(rows.append_column("due", pa.array([7, 10**16], rows["ts"].type)), stored.source)
+    stored.register(replace(EVENTS, columns=EVENTS.columns | {"ts": DType.DATETIME}, time="due"))
+    stored.project.compact()
+    assert stored.log.contents("events").newest == 7
+
+
+@contextmanager
+def missed_by_the_manifest(stored):
+    """Afterwards the manifest and the registry are as they were before, like those of a standby that lagged."""
+    copies = {}
+    for path in (stored.log.path / "manifest.sqlite", stored.path / "registry.sqlite"):
+        with closing(sqlite3.connect(path)) as database:
+            database.backup(copies.setdefault(path, sqlite3.connect(":memory:")))
+    yield
+    for path, copy in copies.items():
+        with closing(copy), closing(sqlite3.connect(path)) as database:
+            copy.backup(database)
+    # Long enough ago for any file that is not listed to pass for an orphan.
+    for path in stored.log.path.glob("rows/*/*"):
+        os.utime(path, (0, 0))
+
+
+@pytest.mark.parametrize("change", [{}, {"retention": DAY}, {"id": "value"}], ids=["merge", "purge", "new id"])
+def test_a_manifest_that_missed_a_rewrite_still_has_its_files(tmp_path, change):
+    stored = Registered(tmp_path)
+    for day in (0, 5, 9):
+        stored.add(["a", "b"], [day * DAY, 9 * DAY], [day, 100 + day])
+    with missed_by_the_manifest(stored):
+        stored.register(replace(EVENTS, **change))
+        assert stored.project.compact().files_after == 1
+    assert stored.project.compact().orphans_deleted > 0
+    assert stored.logged()["value"].to_pylist() == [0, 100, 5, 105, 9, 109]
+    assert (stored.project.doctor(rebuild=True).problems, stored.served("a")) == ([], [0, 5, 9])
+
+
+def test_nothing_is_swept_while_a_listed_file_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FULMEN_LOG_GRACE_SECONDS", "0")
+    stored = Registered(tmp_path)
+    for number in range(2):
+        stored.add(["a"], [number], [number])
+    compaction.compact(stored.log, "events", fully=True)
+    [listed] = stored.log.files("events", position=2)
+    backup = (stored.log.path / listed.path).rename(tmp_path / "backup")
+    orphan = shutil.copy(backup, (stored.log.path / f"{listed.path}.copy.parquet"))
+    os.utime(orphan, (0, 0))
+    assert (stored.project.compact().orphans_deleted, len(list(stored.log.path.glob("rows/*/*")))) == (0, 3)
+    assert "Nothing is swept" in stored.project.doctor().problems[-1]
+
+    backup.rename(stored.log.path / listed.path)
+    assert (stored.project.compact().orphans_deleted, len(list(stored.log.path.glob("rows/*/*")))) == (1, 1)
+    assert stored.project.doctor().ok
+
+
+def test_ingests_alone_delete_replaced_files(make_project, monkeypatch):
+    monkeypatch.setenv("FULMEN_LOG_GRACE_SECONDS", "0")
+    monkeypatch.setattr(compaction, "FILES_TO_MERGE", 2)
+    project = make_project('import fulmen as fm\nfm.events("events", {"user": str}, time="ts", keys=["user"])')
+    for number in range(2):
+        project.ingest("events", [{"user": "a", "ts": f"2025-01-0{number + 1}"}])
+    assert len(list(project.settings.data_dir.glob("log/rows/*/*"))) == 1
+
+
+@pytest.mark.parametrize("by_time", [False, True])
+def test_an_erase_reaches_the_files_that_wait_out_their_grace_period(tmp_path, by_time):
+    stored = Registered(tmp_path, replace(EVENTS, retention=DAY))
+    for user, day in [(SECRET, 9 if by_time else 0), (SECRET, 9), ("other", 9)]:
+        stored.add([user], [day * DAY], [day])
+    stored.project.compact()
+    stored.register(replace(stored.source, columns=EVENTS.columns | {"ts": DType.DATETIME}, time="renamed"))
+    stored.project.compact()
+    assert len(holding(stored.log.path, SECRET)) == 4
+    stored.project.erase("events", {"user": SECRET} | ({"renamed": "1970-01-10"} if by_time else {}))
+    assert holding(stored.path, SECRET) == []
+    assert (stored.served("other"), stored.project.doctor().problems) == ([9], [])
+
+
+def test_a_reader_that_a_purge_overtakes_fails_and_does_not_miss_rows(tmp_path, monkeypatch):
+    monkeypatch.setenv("FULMEN_LOG_GRACE_SECONDS", "0")
     stored = Registered(tmp_path, replace(EVENTS, retention=DAY))
     for day in (0, 1, 9):
         stored.add(["a"], [day * DAY], [day])

@@ -1,8 +1,13 @@
 """What only a registry on a server meets: several machines, outages and passwords."""
 
+import os
+import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 
@@ -12,15 +17,83 @@ from fulmen.jobs.release.local_workers import LocalWorkers
 from fulmen.platform.postgres import begin_writing, postgres_engine
 from fulmen.platform.registry import Registry, runners
 from fulmen.platform.stores import Stores
-from tests.backends import PASSWORD
+from tests.backends import HOST, PASSWORD, MissingServerError, Postgres, Server, installed
 from tests.queues import HEADER, features, in_background, model, states, submit, values, wait_until
 from tests.test_queue import EngineFleet
 from tests.test_registry import release
+
+EVENTS = """
+import fulmen as fm
+
+events = fm.events("events", {"user": int}, time="ts", keys=["user"])
+fm.feature(lambda: events.lookup(user=fm.request({"user": int}).user).count(), name="count")
+"""
+
+
+class Standby(Postgres):
+    """A copy of the primary as it is when this starts. It receives nothing more, so it lags from then on."""
+
+    def __init__(self, primary):
+        super().__init__()
+        self.primary = primary
+
+    def prepare(self):
+        if self.account:
+            os.chown(self.folder, self.account["user"], self.account["group"])
+        options = ["--pgdata=data", "--checkpoint=fast", "--no-sync", "--no-manifest", "--wal-method=fetch"]
+        command = [self.programs / "pg_basebackup", *options, "--dbname", self.primary._url("postgres")]
+        subprocess.run(command, cwd=self.folder, check=True, **self.account)
+        (self.folder / "data" / "standby.signal").touch()
+
+    def promote(self):
+        with self.connect() as connection:
+            assert connection.execute("SELECT pg_promote()").fetchone() == (True,)
+
+
+class PgBouncer(Server):
+    """It pools by transaction and drops `options`, as many are set up to."""
+
+    def __init__(self, postgres):
+        super().__init__()
+        self.program = shutil.which("pgbouncer", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+        if self.program is None:
+            raise MissingServerError("pgbouncer is not installed: apt install pgbouncer, or brew install pgbouncer")
+        self.postgres, self.account = postgres, postgres.account
+
+    def prepare(self):
+        self.folder.chmod(0o755)
+        (self.folder / "users").write_text(f'"fulmen" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={HOST} port={self.postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_file = users\npool_mode = transaction\nignore_startup_parameters = options\n"
+        )
+
+    def command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def answers(self):
+        import psycopg
+
+        with suppress(psycopg.OperationalError), psycopg.connect(at(self.postgres._url("postgres"), self)):
+            return True
+        return False
+
+
+def at(url, *servers):
+    """The same user and database, on other servers."""
+    user, _, rest = url.partition("@")
+    return f"{user}@{','.join(f'{HOST}:{server.port}' for server in servers)}/{rest.partition('/')[2]}"
 
 
 def live_release(registry):
     with registry.read() as reading:
         return reading.live_release()
+
+
+def read_while_paused(registry, server):
+    with registry.read() as reading, server.paused():
+        reading.live_release()
 
 
 def test_machines_that_share_only_the_database_share_one_queue(make_project, monkeypatch, postgres_url, redis_url):
@@ -87,12 +160,8 @@ def test_a_long_wait_for_a_writer_goes_on_and_a_server_that_hangs_is_given_up_on
             wait_until(lambda: waiting.done() or watcher.execute(query).fetchone()[0])
     assert waiting.result() == 1
 
-    def read_while_paused():
-        with hasty.read() as reading, postgres_server.paused():
-            reading.live_release()
-
     with pytest.raises(fm.StorageError, match="stopped answering"):
-        read_while_paused()
+        read_while_paused(hasty, postgres_server)
     assert live_release(hasty) == 1
 
 
@@ -105,6 +174,63 @@ def test_projects_share_a_database_by_schemas_and_lost_tables_are_an_error(postg
         connection.execute("DROP SCHEMA other CASCADE")
     with pytest.raises(fm.StorageError, match="does not exist"):
         live_release(other)
+
+
+def test_a_standby_that_lags_is_never_read_and_loses_no_old_row_when_promoted(make_project, monkeypatch):
+    def count(project):
+        return project.backfill([{"user": 1, "ts": "2025-02-01"}])["count"].to_pylist()
+
+    def open_at(*servers, options=""):
+        monkeypatch.setenv("FULMEN_REGISTRY_URL", at(url, *servers) + options)
+        return fm.Project(root)
+
+    monkeypatch.setenv("FULMEN_REGISTRY_TIMEOUT", "60")
+    with installed(Postgres) as primary:
+        url, root = primary.new_url(), make_project(EVENTS).settings.root
+        project = open_at(primary)
+        for day in (1, 2, 3):
+            project.ingest("events", [{"user": 1, "ts": f"2025-01-0{day}"}])
+        project.release()
+        with Standby(primary) as standby:
+            assert project.compact().files_after == 1
+            project.ingest("events", [{"user": 1, "ts": "2025-01-04"}])
+            assert count(open_at(standby, primary, options="?target_session_attrs=prefer-standby")) == [4]
+            project = open_at(standby, primary)
+            assert (count(project), project.engine().get({"user": 1}).to_dict()) == ([4], {"count": 4})
+
+            # The standby's refusal must not pass for a sign of life from the primary.
+            hasty = Registry(at(url, primary, standby) + "?connect_timeout=2", timeout=0.1)
+            with pytest.raises(fm.StorageError, match="stopped answering"):
+                read_while_paused(hasty, primary)
+
+            primary.stop()
+            with pytest.raises(fm.StorageError, match="read-only"):
+                count(open_at(standby))
+            standby.promote()
+            for path in project.settings.data_dir.glob("log/rows/*/*"):
+                os.utime(path, (0, 0))
+            assert project.compact().orphans_deleted == 2
+            assert (count(project), project.engine().get({"user": 1}).to_dict()) == ([3], {"count": 3})
+            assert project.doctor().problems == []
+
+
+def test_a_pooler_that_drops_the_schema_is_an_error_and_otherwise_works(postgres_server, postgres_url, monkeypatch):
+    with postgres_server.connect(postgres_url) as connection:
+        connection.execute("CREATE SCHEMA ads; CREATE SCHEMA fraud")
+        connection.execute(f"ALTER DATABASE {connection.info.dbname} SET search_path = ads, pg_temp")
+    with installed(lambda: PgBouncer(postgres_server)) as pooler:
+        url = at(postgres_url, pooler)
+        ads = Registry(f"{url}?options=-csearch_path%3Dads,pg_temp", 60)
+        assert (release(ads, a="a1"), live_release(Registry(url, 60))) == (1, 1)
+        for option in ["-csearch_path=fraud", "-c jit=off -c search_path=fraud,\\ pg_temp", "--search-path=fraud"]:
+            query = f"?options={quote(option)}"
+            assert live_release(Registry(postgres_url + query, 60)) == 0
+            with pytest.raises(fm.StorageError, match=r"search_path to fraud.* the session has ads.* PgBouncer"):
+                release(Registry(url + query, 60), b="b1")
+        monkeypatch.setenv("PGOPTIONS", "-csearch_path=fraud")
+        with pytest.raises(fm.StorageError, match="search_path to fraud"):
+            live_release(Registry(url, 59))
+        assert live_release(ads) == 1
 
 
 @pytest.mark.parametrize(

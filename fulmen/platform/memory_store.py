@@ -1,5 +1,6 @@
 """Rows held in memory and read as a store's are, for `fm.testing`."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME, encode_chunks
 from fulmen.planner.chunks.memory import Located, locate
 from fulmen.planner.reader import Fetch, History, Reader
+from fulmen.platform.eventlog.records import progress_of
 from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.ingest import prepare
 from fulmen.platform.source import INGESTED, Source
@@ -23,7 +25,6 @@ class MemoryStore:
     """Has the reading side of an online store. The rows are checked as `ingest` checks them."""
 
     def __init__(self, sources: Mapping[str, Source], rows: Mapping[str, object]) -> None:
-        self._sources = sources
         self._rows = {name: _stored(source, rows[name]) for name, source in sources.items()}
 
     def snapshot(self) -> AbstractContextManager[Reader]:
@@ -33,8 +34,7 @@ class MemoryStore:
         return [self._history(fetch) for fetch in fetches]
 
     def _history(self, fetch: Fetch) -> History:
-        rows = self._rows[fetch.lookup.source]
-        newest = pc.max(rows[TIME]).as_py() if self._sources[fetch.lookup.source].time else None
+        rows, newest = self._rows[fetch.lookup.source]
         groups = group_by_key(rows, fetch.lookup.key, time_order(rows)) if len(rows) else None
         if groups is None or not len(groups.keys):
             return History(locate([]), np.zeros((len(fetch.keys), 2), np.int64), len(rows), newest=newest)
@@ -54,8 +54,8 @@ class _WithArrival(Source):
         return super().input_columns | {INGESTED: DType.DATETIME}
 
 
-def _stored(source: Source, given: object) -> pa.Table:
-    """The rows as the event log would give them back."""
+def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
+    """The rows as the event log would give them back, and how far they take the source."""
     has_arrival = source.available_at == INGESTED
     read_as = _WithArrival(**vars(replace(source, available_at=None))) if has_arrival else source
     prepared = prepare(read_as, given, optional=[INGESTED])
@@ -68,10 +68,14 @@ def _stored(source: Source, given: object) -> pa.Table:
     if source.id is not None:
         rows = rows.take(pa.array(_first_of_each(rows[source.id].to_pylist()), pa.int64()))
     columns = {name: rows[name] for name in source.columns}
+    # For the source's progress, a row that does not say when it was ingested is ingested now.
+    ingested = pa.repeat(pa.scalar(time.time_ns() // 1000, arrow_type(DType.DATETIME)), len(rows))
     if has_arrival:
+        ingested = pc.coalesce(rows[INGESTED], ingested)
         columns[INGESTED] = pc.coalesce(rows[INGESTED], rows[source.time])
     times = np.full(len(rows), STATIC_TIME) if source.time is None else rows[source.time].cast(pa.int64())
-    return pa.table(columns | {TIME: times, SEQUENCE: np.arange(1, len(rows) + 1)})
+    newest = None if source.time is None else progress_of(rows[source.time], ingested)
+    return pa.table(columns | {TIME: times, SEQUENCE: np.arange(1, len(rows) + 1)}), newest
 
 
 def _first_of_each(ids: Sequence[object]) -> list[int]:

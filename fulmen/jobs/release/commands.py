@@ -4,7 +4,8 @@ Arguments and results pickle, so each step may run in another process than the l
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fulmen.errors import InputError
@@ -113,7 +114,7 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
     from fulmen.platform.maintenance import conform
 
     stores.online.catch_up(stores.log, sources)
-    with stores.registry.write() as registry:
+    with _holding_off_purges(stores, sources, redefined), stores.registry.write() as registry:
         registered = registry.sources()
         for source in sources:
             now = registered.get(source.name)
@@ -125,6 +126,20 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
     forced = [source for source in sources if source.name in redefined]
     conform(stores, forced)
     stores.online.catch_up(stores.log, forced)
+
+
+@contextmanager
+def _holding_off_purges(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> Iterator[None]:
+    """The time may move to another column only if no row was purged, and a purge may have come since the check."""
+    retimed = [one.name for one in sources if one.name in redefined and one.time in redefined[one.name].columns]
+    if not retimed:
+        yield
+        return
+    with stores.log.manifest.transaction(write=True) as manifest:
+        for name in retimed:
+            if (contents := manifest.contents(name)) is not None and contents.purged_before is not None:
+                raise InputError(f"Nothing was released, since rows of {name} were purged meanwhile. Run it again.")
+        yield
 
 
 def _submit_reverts(stores: Stores, plan: tuple[list[Change], ReleaseReport], author: str) -> Ticket:

@@ -78,7 +78,7 @@ def _commit(
             receipts[part.receipt] = Receipt(_digest(part), rows, expires_at)
     manifest.add_receipts(source.name, receipts)
     if files:
-        _list(manifest, source, contents, files, now)
+        _list(manifest, draft.folder, source, contents, files, now)
     draft.keep(manifest, files)
     return Appended(outcomes)
 
@@ -186,7 +186,9 @@ def _without(
     return kept_files
 
 
-def _list(manifest: Transaction, source: Source, contents: Contents | None, files: list[LogFile], now: int) -> None:
+def _list(
+    manifest: Transaction, folder: Folder, source: Source, contents: Contents | None, files: list[LogFile], now: int
+) -> None:
     """Numbers the files' rows on from the log's position."""
     first = manifest.head.position + 1
     numbered = [
@@ -197,9 +199,9 @@ def _list(manifest: Transaction, source: Source, contents: Contents | None, file
     manifest.add_files(source.name, numbered)
     manifest.add_batch(source.name, batch, now)
     contents = widened(contents or Contents(source.name, source.time, source.columns, batch, source.id), source)
-    times = [moment for moment in (contents.newest, *(file.max_time for file in files)) if moment is not None]
+    newest = None if source.time is None else folder.newest(numbered, source.time, contents.newest)
     rows = contents.rows + sum(file.rows for file in files)
-    manifest.put_contents(replace(contents, latest=batch, rows=rows, newest=max(times, default=None)))
+    manifest.put_contents(replace(contents, latest=batch, rows=rows, newest=newest))
 
 
 def widened(contents: Contents, source: Source) -> Contents:

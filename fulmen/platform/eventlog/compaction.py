@@ -1,4 +1,8 @@
-"""Keeps the log small: merges files, and clears out orphans and expired receipts. Every position reads as before."""
+"""Keeps the log small: merges files, and clears out what is no longer needed. Every position reads as before.
+
+The manifest can go back in time, as when a standby that lags is promoted. So a replaced file stays for a grace period,
+and nothing is deleted while a listed file is missing.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -7,7 +11,8 @@ from itertools import groupby
 import pyarrow as pa
 
 from fulmen.errors import StorageError
-from fulmen.platform.eventlog.draft import drafting, sweep, unlisted_files
+from fulmen.operators.types import HOUR, SECOND
+from fulmen.platform.eventlog.draft import drafting, missing_files, orphans, sweep
 from fulmen.platform.eventlog.folder import FILE_BYTES
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.records import LogFile
@@ -22,6 +27,7 @@ _BATCHES_KEPT = 100_000
 _ORPHAN_SECONDS = 24 * 3600
 #: Writers wait while this many are deleted.
 _RECEIPTS_AT_ONCE = 5000
+_FILES_AT_ONCE = 5000
 
 
 def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
@@ -48,8 +54,6 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
                 manifest.replace_files(source, group, [merged])
                 manifest.forget_batches(source, _BATCHES_KEPT)
                 draft.keep(manifest, [merged])
-        # A reader that still has one on its list finds the rows again by their sequence numbers.
-        log.folder.discard(file.path for file in group)
         saved += len(group) - 1
         # Writers may add files as fast as they are merged.
         if group[-1] == files[-1]:
@@ -74,8 +78,33 @@ def _groups(files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:
 def remove_orphans(log: EventLog) -> int:
     """Deletes what killed writers have left, and returns how many files that was."""
     oldest = time.time() - _ORPHAN_SECONDS
-    unlisted = unlisted_files(log.manifest, log.folder)
-    return sweep(log.manifest, log.folder, [path for path, written in unlisted.items() if written < oldest])
+    old = [path for path, written in orphans(log.manifest, log.folder).items() if written < oldest]
+    if not old or missing_files(log.manifest, log.folder):
+        return 0
+    return sweep(log.manifest, log.folder, old)
+
+
+def remove_replaced(log: EventLog, grace_seconds: float, *, fully: bool = False) -> None:
+    """Deletes the files whose grace period is over. Unless `fully`, it lets them gather, since it looks at every file.
+
+    A reader that still has one on its list finds the rows again by their sequence numbers.
+    """
+    now = time.time_ns() // 1000
+    grace = int(min(grace_seconds * SECOND, now))
+    slack = 0 if fully else min(grace // 10, HOUR)
+    with log.manifest.transaction() as manifest:
+        is_due = bool(manifest.replaced_paths(now - grace - slack, limit=1))
+    if not is_due or missing_files(log.manifest, log.folder):
+        return
+    while True:
+        with log.manifest.transaction() as manifest:
+            paths = manifest.replaced_paths(now - grace, _FILES_AT_ONCE)
+        if not paths:
+            return
+        # No writer ever lists such a file again, so none has to wait for this.
+        log.folder.delete(paths)
+        with log.manifest.transaction(write=True) as manifest:
+            manifest.forget_replaced(paths)
 
 
 def forget_expired_receipts(log: EventLog) -> None:

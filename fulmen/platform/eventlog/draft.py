@@ -65,6 +65,25 @@ def unlisted_files(manifest: Manifest, folder: Folder) -> dict[str, float]:
     }
 
 
+def orphans(manifest: Manifest, folder: Folder) -> dict[str, float]:
+    """The unlisted files that the manifest has never listed, with when each was last written."""
+    unlisted = unlisted_files(manifest, folder)
+    with manifest.transaction() as reading:
+        replaced = set(reading.replaced_paths())
+    return {path: written for path, written in unlisted.items() if path not in replaced}
+
+
+def missing_files(manifest: Manifest, folder: Folder) -> set[str]:
+    """Those that are listed and not there. An unlisted file may then have the only copy of their rows."""
+    with manifest.transaction() as reading:
+        listed = reading.paths()
+    if missing := folder.absent(listed):
+        # Some may have been replaced and deleted meanwhile.
+        with manifest.transaction() as reading:
+            missing &= reading.paths()
+    return missing
+
+
 def sweep(manifest: Manifest, folder: Folder, paths: Iterable[str]) -> int:
     """Deletes those of some files that are still not listed. A writer that wanted one fails, and commits nothing."""
     doomed = set(paths)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from fulmen.errors import StorageError
 from fulmen.masking import masked_url
 from fulmen.planner.chunks import SEQUENCE
-from fulmen.platform.eventlog.records import LogFile
+from fulmen.platform.eventlog.records import LogFile, progress_of
 from fulmen.platform.source import INGESTED
 from fulmen.platform.syncing import sync_folder
 from fulmen.platform.urls import bad_url, check_url
@@ -120,6 +120,20 @@ class Folder:
             added[INGESTED] = pa.array(np.full(file.rows, file.ingested_at)).view(_TIMESTAMP)
         return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | added)
 
+    def newest(self, files: Iterable[LogFile], time: str, known: int | None = None) -> int | None:
+        """How far some committed files take their source, or `known` if that is further. See `progress_of`.
+
+        The manifest's figures mostly settle it, so that few files are read, or none.
+        """
+        for file in sorted(files, key=lambda file: file.max_time or 0, reverse=True):
+            if file.max_time is None or (known is not None and file.max_time <= known):
+                break
+            if file.clip is None and file.ingested_at is not None and file.max_time <= file.ingested_at:
+                return file.max_time
+            rows = file.clipped(self.read(file, [time, INGESTED]))
+            known = progress_of(rows[time], rows[INGESTED], known)
+        return known
+
     def listing(self) -> dict[str, fs.FileInfo]:
         """Every Parquet file that is there, listed or not, by its path."""
         selector = fs.FileSelector(f"{self._base}/{ROWS_FOLDER}", allow_not_found=True, recursive=True)
@@ -130,10 +144,14 @@ class Folder:
         return {one.path.removeprefix(f"{self._base}/"): one for one in found if one.path.endswith(".parquet")}
 
     def exists(self, path: str) -> bool:
+        return not self.absent([path])
+
+    def absent(self, paths: Collection[str]) -> set[str]:
         try:
-            return bool(self._system.get_file_info(f"{self._base}/{path}").is_file)
+            found = self._system.get_file_info([f"{self._base}/{path}" for path in paths])
         except OSError as error:
             raise StorageError(f"Cannot reach the event log at {self.name}: {error}") from error
+        return {path for path, info in zip(paths, found, strict=True) if not info.is_file}
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
@@ -34,9 +33,9 @@ class EventLog:
     ) -> None:
         self.path = path.absolute()
         self._arguments = self.path, files_url, database_url, timeout
-        self.folder = folder = Folder(self.path, files_url)
+        self.folder = Folder(self.path, files_url)
         database = SqliteDatabase(self.path) if database_url is None else PostgresDatabase(database_url, timeout)
-        self.manifest = Manifest(database, lambda: bool(folder.listing()), folder.name)
+        self.manifest = Manifest(database, self.folder)
         # Refuses a newer format before anyone depends on it.
         self.position()
 
@@ -77,7 +76,7 @@ class EventLog:
             return manifest.files(source, after, position)
 
     def newest(self, source: str, position: int) -> int | None:
-        """The time of the newest row that had been committed at a position."""
+        """What `Contents.newest` was at a position."""
         with self.manifest.transaction() as manifest:
             contents = manifest.contents(source)
             if contents is None or contents.time is None:
@@ -85,9 +84,13 @@ class EventLog:
             if position >= contents.latest.last_sequence:
                 return contents.newest
             files = manifest.files(source, 0, position)
-        times = [file.max_time for file in files if file.clip is None]
-        times.append(pc.max(self.read(contents, [file for file in files if file.clip], {})[TIME]).as_py())
-        return max((moment for moment in times if moment is not None), default=None)
+        try:
+            return self.folder.newest(files, contents.time)
+        except StorageError:
+            if files == self.files(source, position=position):
+                raise
+        # A file was replaced and deleted meanwhile.
+        return self.newest(source, position)
 
     def append(
         self, source: Source, parts: Sequence[Part], before_commit: Callable[[], object] | None = None
@@ -145,7 +148,7 @@ class EventLog:
             if last < since or first >= until:
                 continue
             try:
-                rows = _clipped(read(replace(file, clip=None)), file)
+                rows = file.clipped(read(replace(file, clip=None)))
             except StorageError:
                 if not self._follow(contents, file, waiting, since):
                     raise
@@ -177,13 +180,6 @@ class EventLog:
         ]
         arrays += [np.full(count, STATIC_TIME) if time is None else stored[time].cast(pa.int64()), stored[SEQUENCE]]
         return pa.Table.from_arrays(arrays, schema=_schema(columns))
-
-
-def _clipped(rows: pa.Table, file: LogFile) -> pa.Table:
-    if file.clip is None:
-        return rows
-    start, stop = rows[SEQUENCE].to_numpy().searchsorted([file.clip[0], file.clip[1] + 1])
-    return rows.slice(start, stop - start)
 
 
 def _schema(columns: Mapping[str, DType]) -> pa.Schema:

@@ -4,8 +4,9 @@ import hashlib
 import json
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, DType
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.database import Database
+from fulmen.platform.eventlog.folder import Folder
 from fulmen.platform.eventlog.records import Batch, Contents, Erasure, LogFile
 
 _HASH_BYTES = 16
 
 _files, _batches, _receipts, _erasures = schema.files.c, schema.batches.c, schema.receipts.c, schema.erasures.c
+_replaced = schema.replaced.c
 _NAME = sa.bindparam("name", type_=sa.Text)
 
 # Those of an append are built once, since building a statement costs more than running it.
@@ -154,10 +157,20 @@ class Transaction:
             self.connection.execute(_ADD_FILES, [row | {"source": source} for row in rows])
 
     def replace_files(self, source: str, old: Sequence[LogFile], new: Sequence[LogFile]) -> None:
-        """The old files are neighbours, and all are listed."""
+        """The old files are neighbours, and all are listed. Their grace period starts here."""
         span = _files.last_sequence.between(old[0].last_sequence, old[-1].last_sequence)
         self.connection.execute(schema.files.delete().where(_files.source == source, span))
         self.add_files(source, new)
+        now = time.time_ns() // 1000
+        self.connection.execute(schema.replaced.insert(), [{"path": file.path, "replaced_at": now} for file in old])
+
+    def replaced_paths(self, replaced_by: int = INT_MAX, limit: int | None = None) -> list[str]:
+        """The files that were replaced at or before a time, oldest first. An erase may have deleted some already."""
+        paths = sa.select(_replaced.path).where(_replaced.replaced_at <= replaced_by)
+        return list(self.connection.scalars(paths.order_by(_replaced.replaced_at).limit(limit)))
+
+    def forget_replaced(self, paths: Sequence[str]) -> None:
+        self.connection.execute(schema.replaced.delete().where(_replaced.path.in_(paths)))
 
 
 def _contents(row: dict[str, Any]) -> Contents:
@@ -172,19 +185,22 @@ def _erasure_row(erasure: Erasure) -> dict[str, Any]:
 
 
 class Manifest:
-    def __init__(self, database: Database, has_files: Callable[[], bool], place: str) -> None:
+    def __init__(self, database: Database, folder: Folder) -> None:
         """Creates the tables, unless there are files that a lost manifest must have listed."""
-        self._database, self._place = database, place
+        self._database, self._place = database, folder.name
         with self._connection(write=False) as connection:
-            if _exists(connection):
+            if _exists(connection, schema.replaced) and _exists(connection, schema.head):
                 return
         with self._connection(write=True) as connection:
-            # Another process may have created it while this one waited for the lock.
-            if _exists(connection):
+            # Another process may have created or upgraded it while this one waited for the lock.
+            if _exists(connection, schema.head):
+                if not _exists(connection, schema.replaced):
+                    _upgrade(self._begin(connection), folder)
+                    connection.commit()
                 return
-            if has_files():
+            if folder.listing():
                 raise StorageError(
-                    f"The event log at {place} has data files but has lost its manifest, which should be in "
+                    f"The event log at {folder.name} has data files but has lost its manifest, which should be in "
                     f"{database.name}. Restore that or the setting that named it, or move the files away and ingest "
                     "again."
                 )
@@ -199,14 +215,17 @@ class Manifest:
     def transaction(self, *, write: bool = False) -> Iterator[Transaction]:
         """Commits when the block ends without an error. Writers take turns, across processes too."""
         with self._connection(write=write) as connection:
-            transaction = Transaction(connection)
-            if transaction.head.format > schema.LOG_FORMAT:
-                raise StorageError(
-                    f"The event log at {self._place} has format {transaction.head.format}, and this Fulmen reads up "
-                    f"to {schema.LOG_FORMAT}. Upgrade Fulmen."
-                )
-            yield transaction
+            yield self._begin(connection)
             connection.commit()
+
+    def _begin(self, connection: sa.Connection) -> Transaction:
+        transaction = Transaction(connection)
+        if transaction.head.format > schema.LOG_FORMAT:
+            raise StorageError(
+                f"The event log at {self._place} has format {transaction.head.format}, and this Fulmen reads up "
+                f"to {schema.LOG_FORMAT}. Upgrade Fulmen."
+            )
+        return transaction
 
     @contextmanager
     def _connection(self, *, write: bool) -> Iterator[sa.Connection]:
@@ -218,5 +237,25 @@ class Manifest:
             raise StorageError(f"Cannot use the event log's manifest in {self._database.name}: {cause}") from error
 
 
-def _exists(connection: sa.Connection) -> bool:
-    return connection.dialect.has_table(connection, schema.head.name)
+def _exists(connection: sa.Connection, table: sa.Table) -> bool:
+    return connection.dialect.has_table(connection, table.name)
+
+
+def _upgrade(manifest: Transaction, folder: Folder) -> None:
+    """For a log with no table of replaced files. Its writers also took rows dated after their ingest for progress."""
+    schema.replaced.create(manifest.connection)
+    for name, contents in manifest.all_contents().items():
+        if contents.time is None or contents.newest is None:
+            continue
+        files = manifest.files(name)
+        last_commit = manifest.next_commit_time(name, contents.latest.last_sequence - 1) or 0
+        if contents.newest <= last_commit and all(file.max_time != contents.newest for file in files):
+            # That row has been erased or purged, and nothing shows that its time was wrong.
+            continue
+        newest = None
+        for file in sorted(files, key=lambda file: file.max_time or 0, reverse=True):
+            # The log has to open for the doctor to name a damaged file. Too early a time closes no label and purges
+            # no row, and the next batch moves it on.
+            with suppress(StorageError):
+                newest = folder.newest([file], contents.time, newest)
+        manifest.put_contents(replace(contents, newest=newest))

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fulmen.errors import InputError
 from fulmen.operators.types import INT_MIN, DType
+from fulmen.planner.chunks import SEQUENCE
 from fulmen.platform.source import Source
 
 MOST_EXAMPLES = 10
@@ -101,6 +103,23 @@ class LogFile:
     def span(self) -> tuple[int, int]:
         return self.clip or (self.first_sequence, self.last_sequence)
 
+    def clipped(self, rows: pa.Table) -> pa.Table:
+        """Of all the file's rows, those in its span."""
+        if self.clip is None:
+            return rows
+        start, stop = rows[SEQUENCE].to_numpy().searchsorted([self.clip[0], self.clip[1] + 1])
+        return rows.slice(start, stop - start)
+
+
+def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
+    """The latest of `known` and the rows' times. A row dated after its own ingest is left out.
+
+    Such a row comes from a wrong clock or a typing error, and does not show that the rows before its time have arrived.
+    """
+    times = times.cast(pa.int64())
+    newest = pc.max(times.filter(pc.less_equal(times, ingested.cast(pa.int64())))).as_py()
+    return max((moment for moment in (known, newest) if moment is not None), default=None)
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -113,7 +132,7 @@ class Contents:
     latest: Batch
     id: str | None = None
     rows: int = 0
-    #: The latest time that any row has had.
+    #: How far the source has come: the latest time of any row that was not dated after its own ingest.
     newest: int | None = None
     #: Changes when stored rows are erased or given another meaning, so that what derives from them is rebuilt.
     generation: int = 0

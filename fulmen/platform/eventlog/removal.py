@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,8 +27,13 @@ _WRITE_SECONDS = 2
 _Test = Callable[[pa.Table], pa.ChunkedArray | None]
 
 
-def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
-    """Moves `purged_before` on if retention allows, and removes rows that it passed `delay` ago. Returns how many."""
+def purge(
+    log: EventLog, source: Source, delay: int = PURGE_DELAY, is_retimed: Callable[[], bool] = lambda: False
+) -> int:
+    """Moves `purged_before` on if retention allows, and removes rows that it passed `delay` ago. Returns how many.
+
+    `is_retimed` is asked under the writers' lock, whether a release has since changed the source's time column.
+    """
     now = time.time_ns() // 1000
     with log.manifest.transaction() as manifest:
         contents, files = manifest.contents(source.name), manifest.files(source.name)
@@ -42,7 +47,7 @@ def purge(log: EventLog, source: Source, delay: int = PURGE_DELAY) -> int:
     if contents.purged_before not in (None, contents.dropped_before) and horizon < contents.whole_since:
         contents = _call_off(log, contents)
     if oldest < horizon and contents.whole_since < horizon:
-        contents = _announce(log, contents, horizon, now)
+        contents = _announce(log, contents, horizon, now, is_retimed)
     before, column = contents.purged_before, contents.time
     if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
         return 0
@@ -68,10 +73,10 @@ def _call_off(log: EventLog, seen: Contents) -> Contents:
     return contents
 
 
-def _announce(log: EventLog, seen: Contents, horizon: int, now: int) -> Contents:
+def _announce(log: EventLog, seen: Contents, horizon: int, now: int, is_retimed: Callable[[], bool]) -> Contents:
     with log.manifest.transaction(write=True) as manifest:
         contents = _still(manifest, seen)
-        if contents.whole_since < horizon:
+        if contents.whole_since < horizon and not is_retimed():
             contents = replace(contents, purged_before=horizon, purged_at=now)
             manifest.put_contents(contents)
     return contents
@@ -90,11 +95,7 @@ def erasing(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> Iter
 
 def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
     """Removes, all at once, the rows that have all these values, and returns how many."""
-
-    def test(rows: pa.Table) -> pa.ChunkedArray | None:
-        if not set(entity) <= set(rows.column_names):
-            return None
-        return reduce(pc.and_, [pc.equal(rows[name], value).fill_null(False) for name, value in entity.items()])
+    test = partial(_matching, entity)
 
     def finish(latest: Contents) -> Contents:
         # Even if no row was found: the online store may hold some that the log has already purged.
@@ -102,8 +103,14 @@ def erase(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
 
     contents = log.contents(source)
     erased = 0 if contents is None else _remove(log, contents, _holding(log, entity, test), test, finish)
-    _sweep_entity(log, source, entity, test)
+    _sweep_entity(log, source, entity, None if contents is None else contents.time)
     return erased
+
+
+def _matching(entity: Mapping[str, pa.Scalar], rows: pa.Table) -> pa.ChunkedArray | None:
+    if not set(entity) <= set(rows.column_names):
+        return None
+    return reduce(pc.and_, [pc.equal(rows[name], value).fill_null(False) for name, value in entity.items()])
 
 
 def count_erasure(log: EventLog) -> None:
@@ -119,23 +126,34 @@ def _any(mask: pa.ChunkedArray | None) -> bool:
     return mask is not None and bool(pc.any(mask).as_py())
 
 
-def _sweep_entity(log: EventLog, source: str, entity: Mapping[str, pa.Scalar], test: _Test) -> None:
-    """Deletes the source's unlisted files that have the entity, and those that were cut short, which may have it."""
-    doomed = []
-    for path, written in unlisted_files(log.manifest, log.folder).items():
+def _sweep_entity(log: EventLog, source: str, entity: Mapping[str, pa.Scalar], time_column: str | None) -> None:
+    """Deletes the source's unlisted files that have the entity, and those that were cut short, which may have it.
+
+    That includes replaced files, whatever is left of their grace period.
+    """
+    unlisted = unlisted_files(log.manifest, log.folder)
+    with log.manifest.transaction() as manifest:
+        replaced = set(manifest.replaced_paths())
+    # A file from before a change of the time column has the same rows under other times.
+    timeless = {name: value for name, value in entity.items() if name != time_column}
+    doomed: set[str] = set()
+    for path, written in unlisted.items():
         if not path.startswith(folder_of(source)):
             continue
+        wanted = timeless if path in replaced else entity
         # A writer may be in the middle of it.
         for is_last in (False, True):
             try:
-                doomed += [path] if _any(test(log.folder.read_stored(path, entity))) else []
+                if not wanted or _any(_matching(wanted, log.folder.read_stored(path, wanted))):
+                    doomed.add(path)
                 break
             except (StorageError, pa.ArrowNotImplementedError):
                 if is_last:
-                    doomed.append(path)
+                    doomed.add(path)
                 elif log.folder.exists(path):
                     time.sleep(min(_WRITE_SECONDS, max(0, written + _WRITE_SECONDS - time.time())))
-    sweep(log.manifest, log.folder, doomed)
+    log.folder.delete(doomed & replaced)
+    sweep(log.manifest, log.folder, doomed - replaced)
 
 
 def _remove(
@@ -170,7 +188,6 @@ def _remove(
             IdIndex(manifest.connection, source).remove(ids)
             manifest.put_contents(finish(replace(contents, rows=contents.rows - removed)))
             draft.keep(manifest, kept)
-    log.folder.delete(file.path for file in changes)
     return removed
 
 

@@ -26,18 +26,15 @@ def lags_behind(contents: Contents | None, source: Source) -> bool:
 
 def reshape(log: EventLog, name: str, registered: Callable[[], Source | None]) -> None:
     """All or nothing, and writers wait. The source is asked for under the lock, so no stale one can turn it back."""
-    replaced: list[LogFile] = []
     with ExitStack() as cleaning, log.manifest.transaction(write=True) as manifest:
         source, contents = registered(), manifest.contents(name)
         if source is None or contents is None or not lags_behind(contents, source):
             return
         if not contents.has_shape_of(source):
             replace(contents, time=source.time, id=source.id).check(source)
-            replaced = manifest.files(name)
             draft = cleaning.enter_context(drafting(log.manifest, log.folder, name, manifest))
-            contents = _rewrite(manifest, draft, contents, source, replaced)
+            contents = _rewrite(manifest, draft, contents, source, manifest.files(name))
         manifest.put_contents(widened(contents, source))
-    log.folder.discard(file.path for file in replaced)
 
 
 def _rewrite(manifest: Transaction, draft: Draft, contents: Contents, source: Source, files: list[LogFile]) -> Contents:
@@ -57,7 +54,7 @@ def _rewrite(manifest: Transaction, draft: Draft, contents: Contents, source: So
         contents,
         time=source.time,
         columns=contents.columns | ({} if contents.time is None else {contents.time: DType.DATETIME}),
-        newest=max((file.max_time for file in written if file.max_time is not None), default=None),
+        newest=None if source.time is None else draft.folder.newest(written, source.time),
     )
 
 

@@ -69,6 +69,15 @@ files = sa.Table(
     sa.Column("max_time", sa.BigInteger),
     sa.Column("ingested_at", sa.BigInteger),
 )
+# Files that were listed once. They wait out a grace period, since a standby or a backup may still list them.
+# Older processes can do without this table, so it came with no new format: a log that lacks it gets it when opened.
+replaced = sa.Table(
+    "log_replaced",
+    tables,
+    sa.Column("path", sa.Text, primary_key=True),
+    sa.Column("replaced_at", sa.BigInteger, nullable=False),
+    sa.Index("log_replaced_by_time", "replaced_at"),
+)
 receipts = sa.Table(
     "log_receipts",
     tables,

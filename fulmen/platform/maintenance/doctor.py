@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.errors import FulmenError
 from fulmen.platform.eventlog import Contents, EventLog
 from fulmen.platform.eventlog.checking import check_files
-from fulmen.platform.eventlog.draft import unlisted_files
+from fulmen.platform.eventlog.draft import missing_files, orphans
 from fulmen.platform.eventlog.reshaping import lags_behind
 from fulmen.platform.maintenance.tidying import conform, registered_sources
 from fulmen.platform.online.checking import check
@@ -79,10 +79,16 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
                         stores.online.catch_up(log, [source])
                         notes.append(f"The online store was behind the event log for {name}, and has caught up.")
                     problems += [f"{fault} {_REBUILD}" for fault in check(stores.online, log, source)]
-        if unlisted := len(unlisted_files(log.manifest, log.folder)):
+        if missing := len(missing_files(log.manifest, log.folder)):
+            problems.append(
+                f"Files that the event log lists are missing: {missing:,}. Its manifest may be older than its files, "
+                "as after a failover. Nothing is swept from its folder meanwhile, since a file that is not listed may "
+                "have the only copy of their rows."
+            )
+        elif unlisted := len(orphans(log.manifest, log.folder)):
             notes.append(
                 f"Files in the event log's folder that are not part of it: {unlisted:,}. Their writers are at work or "
-                "were killed. They are never read, and are deleted after a day."
+                "were killed, or a failover lost their commits. They are never read, and are deleted after a day."
             )
     return DoctorReport(problems, notes, rows, rebuilt)
 

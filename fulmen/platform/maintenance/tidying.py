@@ -49,8 +49,12 @@ def _registered(stores: "Stores", name: str) -> Source | None:
 
 def tidy(stores: "Stores", source: Source, *, fully: bool) -> int:
     """Returns how many rows it purged. Unless `fully`, it does only what is worth the work and disturbs no backfill."""
-    purged = removal.purge(stores.log, source, delay=0 if fully else removal.PURGE_DELAY)
+    delay = 0 if fully else removal.PURGE_DELAY
+    purged = removal.purge(
+        stores.log, source, delay, lambda: (_registered(stores, source.name) or source).time != source.time
+    )
     compaction.compact(stores.log, source.name, fully=fully)
+    compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds, fully=fully)
     contents = stores.log.contents(source.name)
     if fully or (contents is not None and contents.purged_before is not None):
         stores.online.catch_up(stores.log, [source])
@@ -62,6 +66,7 @@ def compact_if_due(stores: "Stores", source: str) -> None:
     """After an ingest, for projects that run no server. The rows are stored by then, so a failure is only told of."""
     try:
         compaction.compact(stores.log, source)
+        compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds)
     except StorageError as error:
         _logger.warning("The rows are stored, but the small files of %s could not be merged. %s", source, error)
 

@@ -1,11 +1,12 @@
 """The state of a source that a backfill reads, and whether two such states give the same values."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fulmen.errors import InputError, StorageError
-from fulmen.jobs.backfill.sources.in_place import PinnedFile, check_unchanged, list_files
+from fulmen.jobs.backfill.sources.in_place import PinnedFile, check_unchanged, list_files, newest_time
 from fulmen.operators.types import DType
 from fulmen.platform.eventlog import Batch, EventLog
 from fulmen.platform.locations import Location
@@ -31,8 +32,7 @@ def pin_source(source: Source, columns: Mapping[str, DType], log: EventLog, posi
     if source.path is not None:
         place = Location.of(source.path, root)
         files = list_files(source, place, columns)
-        newest = max((file.max_time for file in files if file.max_time is not None), default=None)
-        return Pin(newest=newest, path=str(place), files=files)
+        return Pin(newest=newest_time(source, place, files, time.time_ns() // 1000), path=str(place), files=files)
     contents = log.contents(source.name)
     if contents is None:
         return Pin()
