@@ -187,6 +187,33 @@ def test_an_erased_entity_leaves_the_log_written_or_not(server):
     assert project.verify().mismatched == []
 
 
+@pytest.mark.parametrize(
+    ("entity", "gone"),
+    [
+        ({"user": 2, "ad": "a"}, {51, 53, 56, 57}),
+        ({"ad": "a", "user": 2}, {51, 53, 56, 57}),
+        ({"price": 3.0, "user": 2}, {51, 53, 55, 56, 57}),
+    ],
+)
+def test_an_erase_by_several_columns_leaves_the_requests_of_others(server, entity, gone):
+    server.project.ingest("events", [event(4, 5)])
+    server.ask(51, features=["count"], viewer=2)
+    server.ask(52, features=["count"], viewer=1)
+    server.ask(53, [{"ad": "a"}], ["bid", "count"], viewer=2)
+    server.ask(54, [{"ad": "a"}], ["bid", "count"], viewer=1)
+    server.ask(55, [{"ad": "b"}], ["bid", "count"], viewer=2)
+    server.ask(56, [{}], ["bid", "count"], viewer=2)
+    server.ask(57, [{"ad": "a"}], ["last_user"])
+    server.ask(58, [{"ad": "a"}], ["bid"])
+    server.sampler.flush()
+    report = server.project.erase("events", entity)
+
+    files = RequestLog(server.project.settings).files()
+    kept = {at for file in files for at in pq.read_table(file.path)["at"].to_pylist()}
+    assert kept == {second(at) for at in range(51, 59) if at not in gone}
+    assert (report.rows, report.logged_requests) == (1, len(gone))
+
+
 def test_two_erasures_that_meet_at_a_file_both_hold(server, monkeypatch):
     for viewer in (1, 2, 3):
         server.ask(50, features=["count"], viewer=viewer)

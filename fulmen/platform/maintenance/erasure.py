@@ -18,6 +18,9 @@ from fulmen.platform.values import read_value
 if TYPE_CHECKING:
     from fulmen.platform.stores import Stores
 
+#: Enough to tell which of two columns has more distinct values.
+_ROWS_TO_COMPARE = 1_000_000
+
 
 @dataclass(frozen=True)
 class EraseReport:
@@ -39,15 +42,36 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
     source = sources[name]
     values = _read_entity(source, entity)
     with removal.erasing(stores.log, name, values):
+        conform(stores, [source])
+        naming = _naming_columns(stores, source, values)
         rows = _erase_rows(stores, source, values)
-        requests = _erase_traces(stores, values)
+        requests = _erase_traces(stores, values, naming)
         left = _erase_backfill_work(stores, name)
     return EraseReport(name, rows, requests, [*_notes(source, sources, set(values)), *left])
 
 
+def _naming_columns(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> list[str]:
+    """The given columns by which a request would name the entity, the one with the most distinct values first.
+
+    In `user_id=7, device="ios"` the device only narrows the rows down: other users' requests have it too.
+    """
+    columns = [name for name in values if any(name in key for key in source.keys)] or list(values)
+    if len(columns) == 1:
+        return columns
+    log, types = stores.log, {name: source.input_columns[name] for name in columns}
+    tables, rows = [], 0
+    for table in log.scan(source, types, position=log.position()):
+        tables.append(table)
+        if (rows := rows + len(table)) >= _ROWS_TO_COMPARE:
+            break
+    if not tables:
+        return columns
+    sample = pa.concat_tables(tables)
+    return sorted(columns, key=lambda name: -len(sample[name].unique()))
+
+
 def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> int:
     log, online, name = stores.log, stores.online, source.name
-    conform(stores, [source])
     rows = removal.erase(log, name, values)
     online.catch_up(log, [source])
     with online.writing(name) as writer:
@@ -59,13 +83,16 @@ def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar
     return rows
 
 
-def _erase_traces(stores: "Stores", values: Mapping[str, pa.Scalar]) -> int:
+def _erase_traces(stores: "Stores", values: Mapping[str, pa.Scalar], naming: list[str]) -> int:
     """From the places that quote rows or requests. Returns how many logged requests went."""
     from fulmen.platform import request_log
 
     # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
     removal.count_erasure(stores.log)
-    requests = sum(request_log.erase(stores, column, value.as_py()) for column, value in values.items())
+    column, *others = naming
+    requests = request_log.erase(
+        stores, column, values[column].as_py(), {name: values[name].as_py() for name in others}
+    )
     with stores.registry.write(is_news=False) as registry:
         for value in values.values():
             # As a rejection spells the stored row that a feature failed on.

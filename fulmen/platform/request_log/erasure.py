@@ -1,6 +1,7 @@
 """Finding an entity in the request log, and taking it out."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 #: The aggregates whose results are values of their events.
 _QUOTING = (FIRST, LAST, MIN, MAX, LAST_N, TOP_K, COUNTS_BY)
+#: Stands for every value but null.
+_ANY = object()
 
 
 def carriers_in(program: Program) -> dict[str, list[str]]:
@@ -62,9 +65,13 @@ def carriers_in(program: Program) -> dict[str, list[str]]:
     return {column: sorted(names) for column, names in carriers.items() if names}
 
 
-def erase(stores: "Stores", column: str, value: object) -> int:
-    """Removes the requests that name this value of a column, or whose answers may quote it. Returns how many."""
+def erase(stores: "Stores", column: str, value: object, others: Mapping[str, object] | None = None) -> int:
+    """Removes the requests that name this value of a column, or whose answers may quote it. Returns how many.
+
+    `others` has the rest of the entity's name. A request that gives other values for one of those columns stays.
+    """
     log, removed = RequestLog(stores.settings), 0
+    concerns = partial(_concerns, column=column, value=value, others=others or {})
     # Erasures take turns at a file: two that rewrote it at once would each keep a copy of the other's entity.
     turn = partial(stores.log.manifest.transaction, write=True)
     with turn():
@@ -73,13 +80,13 @@ def erase(stores: "Stores", column: str, value: object) -> int:
     times, seen = {file.written_at for file in waiting}, set(waiting)
     while waiting:
         for file in waiting:
-            if (found := log.read(file)) is None or not _concerns(*found, column, value).any():
+            if (found := log.read(file)) is None or not concerns(*found).any():
                 continue
             with turn():
                 if (found := log.read(file)) is None:
                     continue
                 session, rows = found
-                going = _concerns(session, rows, column, value)
+                going = concerns(session, rows)
                 if not going.all():
                     seen.add(log.write(session, rows.filter(~going), file.written_at))
                 log.delete(file)
@@ -91,9 +98,21 @@ def erase(stores: "Stores", column: str, value: object) -> int:
     return removed
 
 
-def _concerns(session: records.Session, rows: pa.Table, column: str, value: object) -> NDArray[np.bool_]:
+def _concerns(
+    session: records.Session, rows: pa.Table, column: str, value: object, others: Mapping[str, object]
+) -> NDArray[np.bool_]:
+    found = _holding(rows, session.carriers.get(column, []), value)
+    for other, other_value in others.items():
+        carriers = session.carriers.get(other, [])
+        # An answer does not tell whose request it is, since it may quote any of the entity's neighbours.
+        fields = [name for name in carriers if not name.startswith(records.VALUES)]
+        found &= _holding(rows, carriers, other_value) | ~_holding(rows, fields, _ANY)
+    return found
+
+
+def _holding(rows: pa.Table, columns: list[str], value: object) -> NDArray[np.bool_]:
     found = np.zeros(len(rows), np.bool_)
-    for name in session.carriers.get(column, ()):
+    for name in columns:
         found |= _holds(rows[name].combine_chunks(), value)
     return found
 
@@ -105,6 +124,8 @@ def _holds(values: pa.Array, wanted: Any) -> NDArray[np.bool_]:
     if pa.types.is_nested(values.type):
         found[pc.list_parent_indices(values).to_numpy()[_holds(values.flatten(), wanted)]] = True
         return found
+    if wanted is _ANY:
+        return np.asarray(values.is_valid())
     try:
         # A field may have been cast on its way to being a key.
         return np.asarray(pc.equal(values, pa.scalar(wanted).cast(values.type)).fill_null(False))
