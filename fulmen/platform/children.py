@@ -1,10 +1,12 @@
 """Starting one of Fulmen's modules as a child process, connecting to it, and ending it."""
 
+import atexit
 import os
 import signal
 import site
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -14,6 +16,30 @@ from typing import IO
 Child = subprocess.Popen[bytes]
 
 _STDERR = 2
+_EXIT_WAIT_SECONDS = 5
+
+
+class ForkLock:
+    """A background thread holds it for a short piece of work, and a fork or the end of Python waits for that.
+
+    A forked child must not inherit the locks that the work takes, since no thread of its own would release them. Nor
+    may Python go down around a thread that is inside Arrow, LMDB or SQLite. Make one only at the top of a module.
+    """
+
+    def __init__(self) -> None:
+        self._renew()
+        atexit.register(lambda: self._lock.acquire(timeout=_EXIT_WAIT_SECONDS))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self.__enter__, after_in_parent=self.__exit__, after_in_child=self._renew)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
 
 
 def child_environment() -> dict[str, str]:

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
+from typing import Protocol
 
 import pyarrow as pa
 
@@ -10,17 +12,21 @@ from fulmen.errors import InputError
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
+from fulmen.planner.reader import Reader
 from fulmen.planner.result import Result
 from fulmen.platform.candidates import read_candidates
-from fulmen.platform.online import OnlineStore
 from fulmen.platform.udf.runner import UdfRunner
 from fulmen.platform.values import read_value
+
+
+class ReadableStore(Protocol):
+    def snapshot(self) -> AbstractContextManager[Reader]: ...
 
 
 class Engine:
     """Thread-safe. It sees rows ingested later, and keeps the plan that it was built with."""
 
-    def __init__(self, plan: Plan, store: OnlineStore, udfs: UdfRunner | None = None, release: int = 0) -> None:
+    def __init__(self, plan: Plan, store: ReadableStore, udfs: UdfRunner | None = None, release: int = 0) -> None:
         self.plan = plan
         self.release = release
         self._store = store
@@ -56,8 +62,18 @@ class Engine:
         listed = None if candidates is None else read_candidates(candidates, program.fields)
         values = {}
         for field in program.fields:
-            if field.name in request and not (listed and field.per_candidate):
+            if field.name not in request:
+                continue
+            if not (listed and field.per_candidate):
                 values[field] = read_value(request[field.name], field.type, f'the request field "{field.name}"')
+            # An older version of a feature, which a model still pins, may read that name from the request.
+            elif listed.size and not any(
+                other.name == field.name and not other.per_candidate for other in program.fields
+            ):
+                raise InputError(
+                    f'"{field.name}" is a field of each candidate, but the request has it beside `candidates`. '
+                    "Move it into every candidate, or leave `candidates` out to ask for this one alone."
+                )
         micros = _read_at(at)
         with self._store.snapshot() as reader:
             return program.run_one(values, micros, reader, listed, self.udfs)

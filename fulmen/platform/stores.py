@@ -1,10 +1,11 @@
 """A project's stores, opened from its settings alone: a replica has no definition files."""
 
 import logging
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fulmen.errors import InputError
+from fulmen.errors import InputError, StorageError
 from fulmen.platform.extras import require_extra
 from fulmen.platform.registry import Registry
 from fulmen.platform.settings import SETTINGS_FILE, Settings
@@ -15,9 +16,12 @@ if TYPE_CHECKING:
     from fulmen.platform.eventlog import EventLog
     from fulmen.platform.online import OnlineStore
     from fulmen.platform.online.redis import RedisStore
+    from fulmen.platform.online.staleness import StalenessGuard
+    from fulmen.platform.source import Source
     from fulmen.platform.udf.runner import UdfRunner
 
 _logger = logging.getLogger("fulmen.plan")
+_storage_logger = logging.getLogger("fulmen.storage")
 
 
 class Stores:
@@ -28,6 +32,8 @@ class Stores:
         self.registry = Registry(
             settings.registry_url or settings.data_dir / "registry.sqlite", settings.registry_timeout
         )
+        #: Shared by all engines. None until there is one.
+        self._guard: StalenessGuard | None = None
         root = settings.root
         if not (self.registry.exists() or (root / "features").is_dir() or (root / SETTINGS_FILE).is_file()):
             raise InputError(
@@ -87,23 +93,48 @@ class Stores:
         return self._load_plan(None, None, ())[0]
 
     def engine(self, release: int | None = None, previous: "Engine | None" = None) -> "Engine":
-        """The plan of the committed release, or of a proposed one, over an online store that has caught up.
+        """The plan of the committed release, or of a proposed one, over an online store that has caught up if it can.
 
         Only what differs from `previous` is loaded. The `models` setting keeps the plan to those models. Its kernels
         are not yet warm.
         """
         from fulmen.platform.engine import Engine
         from fulmen.platform.maintenance import conform
+        from fulmen.platform.online.staleness import StalenessGuard
 
         plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
         # Sources only grow, so those read after the plan hold all that it needs.
         with self.registry.read() as registry:
             sources = registry.sources()
         conform(self, sources.values())
-        # An engine starts while Redis is down, and its features become ready when Redis is back.
-        level = self.online.catch_up if self._redis is None else self._redis.try_catch_up
-        level(self.log, sources.values())
-        return Engine(plan, self.online, self.udfs, release)
+        self._try_catch_up(sources.values())
+        settings = self.settings
+        guard = self._guard or StalenessGuard(self.online, self.log, settings.max_staleness, settings.online_timeout)
+        guard.refresh()
+        self._guard = guard
+        return Engine(plan, guard, self.udfs, release)
+
+    def refresh_staleness(self) -> None:
+        """Tells the engines which batches the online store has to have by now, so that no request has to ask."""
+        if self._guard is not None:
+            self._guard.refresh()
+
+    def _try_catch_up(self, sources: Iterable["Source"]) -> None:
+        """An engine starts while Redis is down or the store is full. Its features become ready when that is over."""
+        causes: dict[str, None] = {}
+        for source in sources:
+            try:
+                if self._redis is None:
+                    self.online.catch_up(self.log, [source])
+                else:
+                    self._redis.try_catch_up(self.log, source)
+            except StorageError as error:
+                if self._redis is None:
+                    # This raises for an embedded store that cannot even be read, which will not mend itself.
+                    self.online.state(source.name)
+                causes[str(error)] = None
+        for cause in causes:
+            _storage_logger.warning("Features that read the online store may not be ready. %s", cause)
 
     def _load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:
         from fulmen.platform.plans import load_plan

@@ -1,11 +1,9 @@
 """The online store in Redis: opening it, and who may write to it when."""
 
-import logging
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
 from fulmen.planner.reader import Reader
 from fulmen.platform.eventlog import EventLog
@@ -27,8 +25,6 @@ from fulmen.platform.source import Source
 _RESTARTS = 2
 #: The longest that deleting waits for requests under way.
 _LINGER_SECONDS = 0.5
-
-_logger = logging.getLogger("fulmen.storage")
 
 
 class RedisStore:
@@ -66,17 +62,10 @@ class RedisStore:
         for source in sources:
             self._catch_up(log, source, hurry=False)
 
-    def try_catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
+    def try_catch_up(self, log: EventLog, source: Source) -> None:
         """For an engine, which has to start whatever ails the server. It waits for no other writer."""
         self._join(log)
-        causes: dict[str, None] = {}
-        for source in sources:
-            try:
-                self._catch_up(log, source, hurry=True)
-            except StorageError as error:
-                causes[str(error)] = None
-        for cause in causes:
-            _logger.warning("Features that read the online store may not be ready. %s", cause)
+        self._catch_up(log, source, hurry=True)
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """It also replaces the rows of another event log."""

@@ -1,0 +1,178 @@
+"""`max_staleness`: a source is not ready once the online store has lacked an acknowledged batch for that long.
+
+1. A batch is acknowledged when its sender stops waiting for it: the ingest returns, fails or dies. Until then the
+   ingest keeps moving the batch's time in the manifest forward. So that time is when the batch was acknowledged, and
+   recording it needs no write after a failure, when the disk may be full.
+2. Each process that serves reads those times in the background, for the batches that are overdue or soon could be.
+3. A request compares them with the watermark that it has read from the store anyway. It makes no call of its own, and
+   is ready again as soon as the store has caught up.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, Self
+
+import sqlalchemy as sa
+
+from fulmen.errors import StorageError
+from fulmen.operators.types import SECOND
+from fulmen.planner.reader import Fetch, History, Unavailable
+from fulmen.platform.children import ForkLock
+from fulmen.platform.deadline import seconds_left
+from fulmen.platform.eventlog import Batch, EventLog, schema
+from fulmen.platform.online.protocol import OnlineStore
+
+HEARTBEAT_SECONDS = 0.25
+
+#: After the manifest has failed to answer, no request waits for it for this long.
+_OUTAGE_SECONDS = 30
+#: How old a reading of the manifest may get before a request starts another in the background, and before a request
+#: waits for one. Both are shares of `max_staleness`, since no batch that came later can be overdue before that is over.
+_REFRESH_SHARE, _EXPIRY_SHARE = 0.4, 0.75
+
+_logger = logging.getLogger("fulmen.storage")
+_reading_manifest = ForkLock()
+
+_sources, _batches, _older = schema.sources.c, schema.batches.c, schema.batches.alias().c
+_LAST_OVERDUE = (
+    sa.select(_older.last_sequence)
+    .where(_older.source == _sources.source, _older.committed_at <= sa.bindparam("overdue"))
+    .order_by(_older.last_sequence.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+_FIRST_DUE = sa.select(_sources.source, _LAST_OVERDUE)
+_DUE = (
+    sa.select(_batches.last_sequence, _batches.committed_at)
+    .where(_batches.source == sa.bindparam("name"), _batches.last_sequence >= sa.bindparam("first"))
+    .where(_batches.committed_at <= sa.bindparam("soon_overdue"))
+    .order_by(_batches.last_sequence)
+)
+
+
+@contextmanager
+def unacknowledged(log: EventLog, source: str, batch: Batch | None) -> Iterator[None]:
+    """The batch's sender waits while this block runs, so a large batch may take as long as it needs to be applied."""
+    if batch is None:
+        yield
+        return
+    own = schema.batches.update().where(_batches.source == source, _batches.last_sequence == batch.last_sequence)
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(HEARTBEAT_SECONDS):
+            with suppress(StorageError), log.manifest.transaction(write=True) as manifest:
+                manifest.connection.execute(own, {"committed_at": time.time_ns() // 1000})
+
+    heartbeat = threading.Thread(target=beat, name="fulmen-heartbeat", daemon=True)
+    heartbeat.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        heartbeat.join()
+
+
+class _DueBatch(NamedTuple):
+    last_sequence: int
+    #: From this `time.time()` on, a store without the batch is stale.
+    due_at: float
+
+
+class StalenessGuard:
+    """The online store as requests read it. Thread-safe."""
+
+    def __init__(self, store: OnlineStore, log: EventLog, max_staleness: float, timeout: float) -> None:
+        """A request waits for the manifest for `timeout` at most."""
+        self._store, self._log, self._max_staleness, self._timeout = store, log, max_staleness, timeout
+        self._due: dict[str, list[_DueBatch]] = {}
+        self._read_at = self._refresh_at = self._expires_at = self._wait_until = 0.0
+        self._refresher = threading.Thread()
+
+    def snapshot(self) -> "_GuardedSnapshot":
+        return _GuardedSnapshot(self, self._store)
+
+    def refresh(self) -> None:
+        """Reads the manifest. If that cannot be reached, requests go by what was last read."""
+        now, limit = time.time(), self._max_staleness
+        try:
+            self._due = self._read_due(now - limit, now - limit + limit * _EXPIRY_SHARE)
+            self._read_at, self._expires_at = now, now + limit * _EXPIRY_SHARE
+        except StorageError as error:
+            _logger.debug("The online store cannot be compared with the event log. %s", error)
+            now = time.time()
+            self._read_at, self._expires_at = math.inf, now + _OUTAGE_SECONDS
+        self._refresh_at = now + limit * _REFRESH_SHARE
+
+    def checked(self, source: str, history: History, now: float) -> History | Unavailable:
+        if now > self._refresh_at:
+            self._refresh_for_request(wait=now > self._expires_at)
+        due_at = self._due_at(source, history.watermark)
+        if self._read_at < due_at <= now:
+            # The batch was not overdue when the manifest was read, and its sender may have gone on waiting since.
+            self._refresh_for_request(wait=True)
+            due_at = self._due_at(source, history.watermark)
+        if now < due_at:
+            return history
+        return Unavailable(
+            f"the online store has lacked rows of {source} for longer than max_staleness ({self._max_staleness:g} s). "
+            "They are safe in the event log. The store may be full: `fulmen doctor` says why it cannot catch up."
+        )
+
+    def _due_at(self, source: str, watermark: int) -> float:
+        due = self._due.get(source)
+        if not due or watermark >= due[-1].last_sequence:
+            return math.inf
+        return min(batch.due_at for batch in due if batch.last_sequence > watermark)
+
+    def _refresh_for_request(self, *, wait: bool) -> None:
+        """For when the background task is busy, the process was suspended, or a fork has left it without threads."""
+        if not self._refresher.is_alive():
+            refresher = threading.Thread(target=self.refresh, name="fulmen-staleness", daemon=True)
+            self._wait_until = time.monotonic() + self._timeout
+            refresher.start()
+            self._refresher = refresher
+        if wait:
+            self._refresher.join(max(0, min(self._wait_until - time.monotonic(), seconds_left())))
+
+    def _read_due(self, overdue: float, soon_overdue: float) -> dict[str, list[_DueBatch]]:
+        """Of each source, the last batch acknowledged by the time `overdue`, and the later ones by `soon_overdue`."""
+        due = {}
+        with _reading_manifest, self._log.manifest.transaction() as manifest:
+            execute = manifest.connection.execute
+            for source, first in execute(_FIRST_DUE, {"overdue": _micros(overdue)}).all():
+                rows = execute(_DUE, {"name": source, "first": first or 0, "soon_overdue": _micros(soon_overdue)})
+                due[source] = [_DueBatch(last, moment / SECOND + self._max_staleness) for last, moment in rows]
+        return due
+
+
+def _micros(seconds: float) -> int:
+    return int(max(seconds, 0) * SECOND)
+
+
+class _GuardedSnapshot:
+    """A Reader inside a `with` block."""
+
+    __slots__ = ("_guard", "_now", "_reader", "_snapshot")
+
+    def __init__(self, guard: StalenessGuard, store: OnlineStore) -> None:
+        # The time is taken first, so that a slow request is not held to batches that came after its snapshot.
+        self._guard, self._now, self._snapshot = guard, time.time(), store.snapshot()
+
+    def __enter__(self) -> Self:
+        self._reader = self._snapshot.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._snapshot.__exit__(None, None, None)
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        answers = list(self._reader.read(fetches))
+        for number, answer in enumerate(answers):
+            if isinstance(answer, History):
+                answers[number] = self._guard.checked(fetches[number].lookup.source, answer, self._now)
+        return answers
