@@ -168,9 +168,10 @@ class Redis(Server):
 class RedisCluster:
     """Three primaries, each a `Redis` in `nodes`."""
 
-    def __init__(self):
+    def __init__(self, more_options=tuple):
+        """`more_options()` gives those of one node."""
         options = "--cluster-enabled", "yes", "--cluster-node-timeout", "600000", "--cluster-port"
-        self.nodes = [Redis(*options, str(free_port())) for _ in range(3)]
+        self.nodes = [Redis(*more_options(), *options, str(free_port())) for _ in range(3)]
 
     def __enter__(self):
         with ExitStack() as stack:

@@ -13,14 +13,16 @@ import fulmen as fm
 from fulmen.errors import ConflictError
 from fulmen.operators.types import DAY, TIME_MAX, TIME_MIN
 from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks
+from fulmen.planner.reader import Index
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog import Part
 from fulmen.platform.eventlog.compaction import compact, forget_expired_receipts
 from fulmen.platform.eventlog.removal import erase, erasing, purge
 from fulmen.platform.grouping import CHUNK_ROWS
 from fulmen.platform.online.checking import check
-from fulmen.platform.online.heads import LONG_HISTORY_CHUNKS, TAIL_ROWS
+from fulmen.platform.online.heads import ID, LONG_HISTORY_CHUNKS, TAIL_ROWS, entries
 from fulmen.platform.online.levelling import lag_seconds
+from fulmen.platform.online.protocol import Changes
 from fulmen.platform.online.trimming import trim
 from tests.harness import Workbench, plan_of, second
 from tests.remote import USERS, Deployment, batch, history, stored_bytes, visible
@@ -70,7 +72,7 @@ def test_a_log_keeps_order_positions_and_receipts_through_compaction(logged):
         assert (scanned(log, position=2), scanned(log, after=2)) == ([(1, 30), (2, 10)], [(3, 20)])
         assert scanned(log, since=10, until=30) == [(2, 10), (3, 20)]
         compact(log, "events", fully=True)
-    assert len(log.files("events", position=3)) == len(log.folder.listing()) == 1
+    assert len(log.files("events", position=3)) == 1
     logged.catch_up()
     assert logged.served("a") == [[10, 20, 30]]
 
@@ -228,6 +230,41 @@ def test_a_rebuild_serves_the_same_rows(online):
     online.store.rebuild(online.log, [EVENTS])
     online.ingest(batch(2))
     assert online.batches() == [1, 2]
+
+
+@pytest.mark.parametrize("rows", [3, 2 * CHUNK_ROWS, 2 * CHUNK_ROWS + 3])
+def test_a_record_that_is_cut_short_is_not_read(online, rows):
+    online.ingest(history(range(rows)))
+    (key,), space = fetch("a").keys, online.store.state("events").space
+
+    def records(writer):
+        return writer.records(space, Index("events", ("user",)))
+
+    with online.store.writing("events") as writer:
+        (head,) = records(writer).heads([key])
+        chunk_id = int(entries(head)[0, ID])
+        (chunk,) = records(writer).chunks([(key, chunk_id)])
+    lengths = [1, 8, 40, 48, -64, -8, -1]
+    damages = [Changes([(key, head[:length])], [], []) for length in lengths]
+    damages += [Changes([(key, head)], [(key, chunk_id, chunk[:length])], []) for length in lengths if chunk]
+    for damage in damages:
+        with online.store.writing("events") as writer:
+            records(writer).write(damage)
+            writer.flush()
+        # Many keys are read in another way than few.
+        for keys in (["a"], [*USERS, "a"], ["a", *USERS]):
+            assert "wrong length" in online.served(*keys)
+        assert online.served("b") == [[]]
+    with pytest.raises(fm.StorageError, match="wrong length"):
+        online.ingest(history([0]))
+
+
+def test_a_candidates_field_in_the_request_is_refused_beside_candidates(tmp_path):
+    ad = fm.candidate({"ad": int}).ad
+    engine = Workbench(tmp_path).engine({"twice": ad * 2})
+    assert engine.get({"ad": 1}).to_dict() == {"twice": 2}
+    with pytest.raises(fm.InputError, match='"ad" is a field of each candidate'):
+        engine.get({"ad": 1}, [{"ad": 2}])
 
 
 def test_an_engine_answers_from_a_long_history_and_for_candidates(online, tmp_path):

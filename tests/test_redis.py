@@ -2,15 +2,18 @@
 
 import itertools
 import multiprocessing
+import re
 import shutil
 import subprocess
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from redis import exceptions as redis_errors
 
 import fulmen as fm
 from fulmen.platform.deadline import reading_until
@@ -22,6 +25,7 @@ from fulmen.platform.online.levelling import lag_seconds
 from fulmen.platform.online.redis import scripts
 from fulmen.platform.online.redis.address import read_address
 from fulmen.platform.online.redis.link import Link
+from fulmen.platform.online.redis.node import ACL_RULES
 from tests.backends import HOST, PASSWORD, Redis, RedisCluster, free_port, installed
 from tests.harness import config_of
 from tests.queues import in_background, wait_until
@@ -214,13 +218,52 @@ def test_an_evicting_policy_is_refused_and_evicted_keys_are_not_zeros(redis_serv
     with configured(redis_server, maxmemory=redis_server.client.info("memory")["used_memory"] - 100_000):
         wait_until(lambda: redis_server.client.info("stats")["evicted_keys"])
         assert isinstance(single.served(*users), str)
-    with configured(redis_server, maxmemory="1gb"), pytest.raises(fm.StorageError, match=r"allkeys-lru.*noeviction"):
+    with pytest.raises(fm.StorageError, match=r"allkeys-lru.*noeviction"):
         single.catch_up()
     # The restart that sets the policy right also forgets the evictions.
     redis_server.client.save()
     restart(redis_server, redis_server)
     single.catch_up()
     assert single.served(*users) == [[1]] * len(users)
+
+
+@pytest.mark.parametrize("forgetting", ["statistics", "restart"])
+@pytest.mark.parametrize("first", ["read", "write"])
+def test_evicted_keys_are_not_zeros_once_the_server_has_forgotten_evicting(redis_server, single, forgetting, first):
+    redis_server.client.flushall()
+    redis_server.client.config_resetstat()
+    users = [str(number) for number in range(2000)]
+    rows = events(users, [1] * len(users), [1] * len(users))
+    single.ingest(rows)
+    # Under this policy the marker and the list of keys stay, as they would by being used all the time.
+    for key in redis_server.client.keys("*user*") + redis_server.client.keys("*[0-9]5*"):
+        if redis_server.client.hexists(key, "head"):
+            redis_server.client.expire(key, 3600)
+    limit = redis_server.client.info("memory")["used_memory"] - 50_000
+    with configured(redis_server, **{"maxmemory-policy": "volatile-lru", "maxmemory": limit}):
+        wait_until(lambda: redis_server.client.info("stats")["evicted_keys"])
+    if forgetting == "statistics":
+        redis_server.client.config_resetstat()
+    else:
+        redis_server.client.save()
+        restart(redis_server, redis_server)
+    single.catch_up()
+
+    if first == "read":
+        assert "has lost keys" in single.served(*users)
+        assert single.store.state("events") is None
+    single.ingest(rows)
+    assert single.served(*users, "nobody") == [[1, 1]] * len(users) + [[]]
+
+
+def test_a_key_that_is_lost_with_the_list_of_keys_is_noticed(server, redis):
+    redis.ingest(batch(1))
+    client, prefix = server.nodes[-1].client, redis.store.client.address.prefix
+    for key in client.keys(f"{prefix}:*:keys:") + client.keys(f"{prefix}:*user*"):
+        client.delete(key)
+    assert "has lost keys" in redis.served(*USERS)
+    redis.catch_up()
+    assert redis.batches() == [1]
 
 
 def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_server, single, monkeypatch):
@@ -312,6 +355,7 @@ def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, mon
         with hasty.store.snapshot() as reader:
             first, second = (reader.read([fetch(*USERS)])[0].cause for _ in range(2))
         assert ("no answer in time" in first, "no time left" in second) == (True, True)
+        wait_until(lambda: any(node.failure() for node in hasty.store.client.primaries()))
         # With this time-out, a request that waited for the node would outlast the test.
         hasty.store.client.read_timeout = 3600
         assert hasty.batches() is None
@@ -321,6 +365,45 @@ def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, mon
             assert isinstance(redis.served(*USERS), str)
     wait_until(hasty.batches)
     wait_until(redis.batches)
+
+
+def test_a_heavy_read_takes_short_turns_and_gives_the_same_rows(server, redis, monkeypatch):
+    users = [str(number) for number in range(300)]
+    redis.ingest(pa.concat_tables([events(users * 150, range(45_000), range(45_000)), history(range(20_000))]))
+    whole, budget, sizes = redis.served("a", *users, "nobody"), 4000, []
+    for name in ("_BYTES_IN_A_TRIP", "_MIN_BYTES_IN_A_CALL"):
+        monkeypatch.setattr(f"fulmen.platform.online.redis.snapshot.{name}", budget)
+    ask = redis.store.client.ask
+
+    def size(value):
+        return sum(map(size, value)) if isinstance(value, list) else len(value or b"")
+
+    def measured(calls, seconds):
+        replies = ask(calls, seconds)
+        sizes.extend(size(reply.value) for reply in replies)
+        return replies
+
+    redis.store.client.ask = measured
+    assert redis.served("a", *users, "nobody") == whole
+    assert (whole[0], whole[1][:2], whole[-1]) == (list(range(20_000)), [0, 300], [])
+    # No chunk is divided, and a full one here has about 10 kB.
+    assert (sum(sizes) > 600_000, max(sizes) < budget + 12_000) == (True, True)
+
+
+def test_a_request_that_times_out_does_not_fail_the_next(single, monkeypatch):
+    single.ingest(batch(1))
+    (node,) = single.store.client.primaries()
+
+    def too_late(link, *_):
+        link.close()
+        raise redis_errors.TimeoutError
+
+    # As if the probe had not got through yet.
+    with node._probing:
+        with monkeypatch.context() as patch:
+            patch.setattr(Link, "receive", too_late)
+            assert "no answer in time" in single.served("a")
+        assert single.batches() == [1]
 
 
 def test_probes_add_no_connections(redis_server, single):
@@ -422,20 +505,64 @@ def test_a_url_names_users_seeds_and_tls():
     assert (address.endpoints, address.tls) == ((("127.0.0.1", 7000), ("::1", 6379)), {"ssl_ca_certs": "/ca.pem"})
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_tls_checks_the_certificate(tmp_path):
-    certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
+def certified(folder, name):
+    """A certificate for the name, and the options of a server that shows it."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
     request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", "-addext"]
     files = ["-keyout", key, "-out", certificate]
-    subprocess.run(["openssl", *request, f"subjectAltName=IP:{HOST}", *files], check=True, capture_output=True)
-    options = ["--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key]
-    with installed(lambda: Redis(*options, "--tls-auth-clients", "no")):
+    subprocess.run(["openssl", *request, f"subjectAltName={name}", *files], check=True, capture_output=True)
+    options = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-ca-cert-file", certificate]
+    return certificate, [*options, "--tls-auth-clients", "no"]
+
+
+def test_tls_checks_the_certificate(tmp_path):
+    (certificate, options), port = certified(tmp_path, f"IP:{HOST}"), free_port()
+    with installed(lambda: Redis(*options, "--tls-port", str(port))):
         url = f"rediss://:{PASSWORD}@{HOST}:{port}"
         trusting = Deployment(tmp_path, online_url=f"{url}?ssl_ca_certs={certificate}")
         trusting.ingest(batch(1))
         assert trusting.batches() == [1]
         assert "certificate verify failed" in trusting.another_process(online_url=url).served("a")
         assert "No such file" in trusting.another_process(online_url=f"{url}?ssl_ca_certs=/absent").served("a")
+
+
+def test_a_cluster_with_tls_may_have_its_certificate_for_the_host_name(tmp_path):
+    certificate, options = certified(tmp_path, "DNS:localhost")
+    with installed(
+        lambda: RedisCluster(lambda: ["--tls-port", str(free_port()), "--tls-cluster", "yes", *options])
+    ) as (servers):
+        url = f"rediss+cluster://:{PASSWORD}@localhost:{servers.nodes[0].options[1]}?ssl_ca_certs={certificate}"
+        named = Deployment(tmp_path, online_url=url)
+        named.ingest(batch(1))
+        assert (named.batches(), len(named.store.client.primaries())) == ([1], 3)
+        assert "mismatch" in named.another_process(online_url=url.replace("localhost", HOST)).served("a")
+
+
+def test_a_user_needs_the_documented_rights_and_is_told_of_them(server, tmp_path):
+    manual = (Path(__file__).parents[1] / "docs" / "backends.md").read_text()
+    (rules,) = re.findall(r"^ACL SETUSER fulmen on >PASSWORD ~fulmen:\* (.+)$", manual, re.MULTILINE)
+    assert rules == ACL_RULES
+    url = server.new_url().replace("://:", "://limited:")
+
+    def allow(rules):
+        for node in server.nodes:
+            own = f">{PASSWORD}", f"~{url.rpartition('=')[2]}:*"
+            node.client.execute_command("ACL", "SETUSER", "limited", "reset", "on", *own, *rules.split())
+
+    for too_few in ("+@scripting +info +scan", "+@read +@write +info", "+@read +@write +@scripting"):
+        allow(too_few)
+        with pytest.raises(fm.StorageError, match=re.escape(rules)):
+            Deployment(tmp_path, online_url=url).catch_up()
+    allow(rules)
+    limited = Deployment(tmp_path, online_url=url)
+    for number in (1, 2):
+        limited.ingest(pa.concat_tables([batch(number), history(range(TAIL_ROWS + 1))]))
+    limited.store.rebuild(limited.log, [EVENTS])
+    limited.store.scrub()
+    assert (limited.batches(), len(limited.served("a")[0])) == ([1, 2], 2 * (TAIL_ROWS + 1))
+    assert check(limited.store, limited.log, EVENTS) == []
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):

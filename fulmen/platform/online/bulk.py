@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen.planner.chunks.memory import Located, locate
+from fulmen.planner.chunks.memory import DamagedRecordError, Located, locate
 from fulmen.planner.reader import Fetch
 from fulmen.platform.online import heads
 from fulmen.platform.online.layout import CHUNK_ID, LONGEST_PLAIN_KEY, IndexKeys
@@ -28,12 +28,16 @@ def read_in_bulk(
         return None
     found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
     directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
+    sizes, odd_bytes = np.divmod(np.fromiter(map(len, directories), np.int64, len(found)), heads.WORD.size)
+    if odd_bytes.any() or not sizes.all():
+        raise DamagedRecordError
     words = np.frombuffer(b"".join(directories), np.int64)
-    sizes = np.fromiter(map(len, directories), np.int64, len(found)) // heads.WORD.size
     starts = sizes.cumsum() - sizes
     counts = words[starts]
     if counts.max() > heads.LONG_HISTORY_CHUNKS:
         return None
+    if (sizes <= counts * heads.ENTRY_WORDS).any():
+        raise DamagedRecordError
 
     owners = np.repeat(np.arange(len(found)), counts)
     numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

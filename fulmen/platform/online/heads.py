@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.planner.cache import SummaryCache
+from fulmen.planner.chunks.memory import DamagedRecordError, check_lengths
 from fulmen.planner.reader import Fetch, Outline
 
 WORD = struct.Struct("=q")
@@ -28,7 +29,24 @@ ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
 #: Up to this many chunks, reading them all costs no more than working from summaries.
 LONG_HISTORY_CHUNKS = 24
 
+_FIRST_ID = slice((1 + ID) * WORD.size, (2 + ID) * WORD.size)
+_PACKED_TAIL_ID = WORD.pack(TAIL_ID)
+
 Head = bytes | memoryview
+
+
+def has_only_tail(head: Head) -> bool:
+    return head[_FIRST_ID] == _PACKED_TAIL_ID
+
+
+def check_head(head: Head) -> None:
+    """Raises DamagedRecordError unless it is as long as its entries and its tail say."""
+    if len(head) < ONLY_TAIL_AT or not ONLY_TAIL_AT <= (start := tail_start(head)) <= len(head):
+        raise DamagedRecordError
+    if WORD.unpack_from(head, start - ENTRY_BYTES + ID * WORD.size)[0] == TAIL_ID:
+        check_lengths([memoryview(head)[start:]])
+    elif start != len(head):
+        raise DamagedRecordError
 
 
 def tail_start(head: Head) -> int:
@@ -47,6 +65,7 @@ def entries(head: Head) -> NDArray[np.int64]:
 
 def choose(head: Head, fetch: Fetch, number: int, watermark: int) -> tuple[list[int], int | None]:
     """The IDs of the chunks that the fetch needs of its key `number`, and the first entry of its outline, if any."""
+    check_head(head)
     words = memoryview(head).cast("q")
     count, until = words[0], fetch.until[number]
     end = 1 + count * ENTRY_WORDS

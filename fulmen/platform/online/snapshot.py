@@ -9,13 +9,13 @@ import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.planner.cache import SummaryCache
-from fulmen.planner.chunks.memory import locate
+from fulmen.planner.chunks.memory import DamagedRecordError, locate
 from fulmen.planner.reader import Fetch, History, Index, Unavailable
 from fulmen.platform.online.bulk import FEWEST_KEYS, read_in_bulk
 from fulmen.platform.online.files import Files
-from fulmen.platform.online.heads import ID, ONLY_TAIL_AT, TAIL_ID, choose, outline, tail
+from fulmen.platform.online.heads import ONLY_TAIL_AT, TAIL_ID, choose, has_only_tail, outline, tail
 from fulmen.platform.online.layout import CHUNK_ID, MOVING_KEY, index_keys, state_key, stored_key
-from fulmen.platform.online.state import lost_chunk, read_state, refusal
+from fulmen.platform.online.state import State, lost_chunk, read_state, refusal
 
 _INT64 = np.dtype(np.int64)
 _NO_SPANS = np.empty((0, 2), _INT64)
@@ -67,6 +67,14 @@ def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: SummaryCache) -> H
     if refused is not None:
         return refused
     assert state is not None
+    try:
+        return _history(get, fetch, state, cache)
+    except DamagedRecordError as error:
+        return Unavailable(str(error))
+
+
+def _history(get: Callable[[bytes], Any], fetch: Fetch, state: State, cache: SummaryCache) -> History | Unavailable:
+    index = fetch.lookup
     _, heads, chunks = prefixes = index_keys(state.space, index)
     watermark = state.applied.last_sequence
     if len(fetch.keys) >= FEWEST_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
@@ -80,7 +88,7 @@ def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: SummaryCache) -> H
         head = get(heads + stored_key(key))
         if head is None:
             pass
-        elif head.cast("q")[1 + ID] == TAIL_ID:
+        elif has_only_tail(head):
             # Most keys have only a tail, and the kernel that reads it cuts it by time anyway.
             pieces.append(head[ONLY_TAIL_AT:])
         else:

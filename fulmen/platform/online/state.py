@@ -36,8 +36,12 @@ class State:
 
 
 @lru_cache(maxsize=256)
-def read_state(record: bytes) -> State:
-    fields = json.loads(record)
+def read_state(record: bytes) -> State | None:
+    """None for a record that has been cut short, so that the source is rebuilt as one that was lost."""
+    try:
+        fields = json.loads(record)
+    except ValueError:
+        return None
     batches = {name: Batch(**fields[name]) for name in ("applied", "begun")}
     return State(**fields | batches | {"keys": tuple(map(tuple, fields["keys"]))})
 

@@ -75,8 +75,8 @@ class Claim:
         for node in self._client.primaries():
             facts = read_info(self._client.command(node, ("INFO", "memory")))
             policy = facts.get("maxmemory_policy", "noeviction")
-            if policy != "noeviction" and facts.get("maxmemory") != "0":
+            if policy != "noeviction":
                 raise self._client.error(
-                    f"its maxmemory-policy is {policy}, and an evicted key would read as one with no rows. "
+                    f"its maxmemory-policy is {policy}, under which it would drop rows once it is full. "
                     "Set it to noeviction"
                 )

@@ -117,8 +117,6 @@ class Client:
         """Fills in the outcomes. Returns the calls to make again, and where."""
         again: dict[int, Node] = {}
         sent: list[tuple[Node, Link, bool]] = []
-        # A request that had little time left proves nothing against the server.
-        had_time = deadline - time.monotonic() > self.read_timeout / 2
 
         def fail(node: Node, error: RedisError, was_idle: bool) -> None:
             cause, is_late = node.describe(error), isinstance(error, exceptions.TimeoutError)
@@ -130,7 +128,8 @@ class Client:
                 node.close_idle()
                 again.update(dict.fromkeys(by_node[node], node))
             else:
-                node.suspect(cause if had_time or not is_late else None)
+                # A late answer may be the fault of this request alone, so only a probe can count the node as down.
+                node.suspect(None if is_late else cause)
                 # Its calls now go to the others, which the same fault may have cut off.
                 for other in self._nodes.copy().values():
                     other.suspect(None)
@@ -156,7 +155,7 @@ class Client:
                         link.close()
                         raise answer
                     else:
-                        outcomes[number] = node.describe(_explained(answer))
+                        outcomes[number] = node.describe(answer)
                 node.give_back(link)
             except RedisError as error:
                 fail(node, error, was_idle)
@@ -178,11 +177,3 @@ class Client:
 
 def _command(call: Call, life: bytes) -> Command:
     return b"EVALSHA", call.script.digest, 1, call.key, life, *call.arguments
-
-
-def _explained(error: RedisError) -> RedisError:
-    if isinstance(error, exceptions.AskError) or "non local key" in str(error):
-        return RedisError("a slot is moving to another node")
-    if isinstance(error, exceptions.OutOfMemoryError):
-        return RedisError("it is full: raise its maxmemory")
-    return error

@@ -3,6 +3,7 @@
     <prefix>:{<tag>}:<source>                        a shard's marker, a hash: see markers.py
     <marker>:<space>:<index>:<key>                   a hash of the key's head, and of its chunks by ID
     <marker>:<space>:retired:<chunk ID>              a chunk that was replaced, kept a while for requests under way
+    <marker>:<space>:keys:                           a hash of every <index>:<key>, so that a lost one is noticed
     <marker>:lock                                    in the first shard: who writes the source
 
 Tags are four digits; <source> and <index> are hashes of the names, in hexadecimal.

@@ -1,8 +1,13 @@
 """One connection to one server, which knows the life of the server that it speaks to."""
 
+import ipaddress
 import re
+import socket
+import ssl
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import hiredis
@@ -26,13 +31,51 @@ class UnfitServerError(RedisError):
     """The server answers, but cannot hold the store."""
 
 
+class TlsConnection(SSLConnection):
+    """The nodes of a cluster announce one another by IP address, and their certificates are mostly for host names.
+
+    So a node that is reached by such an address may show a certificate for any host that the URL names.
+    """
+
+    def __init__(self, seeds: Sequence[Endpoint], **options: Any) -> None:
+        super().__init__(**options)
+        self._names = list(dict.fromkeys([*(host for host, _ in seeds), self.host]))
+        if (self.host, self.port) in seeds or not _is_ip_address(self.host):
+            self._names = [self.host]
+
+    def _connect(self) -> socket.socket:
+        for name in self._names[:-1]:
+            with suppress(ssl.SSLCertVerificationError):
+                return self._connect_as(name)
+        return self._connect_as(self._names[-1])
+
+    def _connect_as(self, name: str) -> socket.socket:
+        plain, host = Connection._connect(self), self.host
+        # redis-py checks the certificate against `host`, and has no option for another name.
+        self.host = name
+        try:
+            # Wrapping detaches the plain socket, so this closes it only after a failure.
+            with plain:
+                return cast(socket.socket, self._wrap_socket_with_ssl(plain))
+        finally:
+            self.host = host
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
 class Link:
     """Used by one thread at a time. After any exception it is closed, and must not be used again."""
 
     def __init__(self, address: Address, endpoint: Endpoint, deadline: float) -> None:
         options: dict[str, Any] = {"protocol": 2, "driver_info": None, "socket_keepalive": True, **(address.tls or {})}
         options["socket_connect_timeout"] = _left(deadline)
-        kind: Any = Connection if address.tls is None else SSLConnection
+        kind: Any = Connection if address.tls is None else partial(TlsConnection, address.endpoints)
         host, port = endpoint
         self._connection = kind(host=host, port=port, socket_timeout=_left(deadline), **options)
         self._run_id = b""

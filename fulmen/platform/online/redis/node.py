@@ -1,13 +1,17 @@
 """One server: its idle connections, and whether it is down."""
 
+import re
 import threading
 import time
 from collections import deque
 
-from redis import RedisError
+from redis import RedisError, exceptions
 
 from fulmen.platform.online.redis.address import Address, Endpoint
 from fulmen.platform.online.redis.link import Link
+
+#: Redis checks a user's rights for each command inside a script too.
+ACL_RULES = "+@read +@write +@scripting +@connection -@dangerous +info +cluster|slots"
 
 _SECONDS_BETWEEN_PROBES = 0.1
 #: Probing ends when nobody has asked for the node for this long.
@@ -58,7 +62,7 @@ class Node:
 
     def describe(self, error: RedisError) -> str:
         host, port = self.endpoint
-        return self._address.without_password(f"{host}:{port}: {error}").rstrip(".")
+        return self._address.without_password(f"{host}:{port}: {_explained(error)}").rstrip(".")
 
     def _mark_down(self, cause: str) -> None:
         self._cause, self._down_until = cause, time.monotonic() + self._timeout + _SECONDS_OF_SLACK
@@ -79,3 +83,15 @@ class Node:
                 time.sleep(_SECONDS_BETWEEN_PROBES)
         finally:
             self._probing.release()
+
+
+def _explained(error: RedisError) -> RedisError:
+    if isinstance(error, exceptions.AskError) or "non local key" in str(error):
+        return RedisError("a slot is moving to another node")
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return RedisError("it is full: raise its maxmemory")
+    if isinstance(error, exceptions.NoPermissionError) or re.search(
+        "ACL failure|user executing the script", str(error)
+    ):
+        return RedisError(f"its user lacks a right ({error}). It needs the ACL rules ~PREFIX:* {ACL_RULES}")
+    return error

@@ -4,8 +4,9 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fulmen.planner.chunks.memory import check_lengths
 from fulmen.planner.reader import Index
-from fulmen.platform.online.heads import WORD
+from fulmen.platform.online.heads import WORD, check_head
 from fulmen.platform.online.protocol import Changes
 from fulmen.platform.online.redis.claim import Argument, Claim
 from fulmen.platform.online.redis.keyspace import name_hash
@@ -35,10 +36,16 @@ class RedisRecords:
                 yield keys
 
     def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        return self._get([(key, _HEAD) for key in keys], _HEADS_AT_ONCE)
+        heads = self._get([(key, _HEAD) for key in keys], _HEADS_AT_ONCE)
+        for head in heads:
+            if head is not None:
+                check_head(head)
+        return heads
 
     def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
-        return self._get([(key, WORD.pack(chunk_id)) for key, chunk_id in wanted], _CHUNKS_AT_ONCE)
+        chunks = self._get([(key, WORD.pack(chunk_id)) for key, chunk_id in wanted], _CHUNKS_AT_ONCE)
+        check_lengths([chunk for chunk in chunks if chunk is not None])
+        return chunks
 
     def new_ids(self, count: int) -> int:
         self._next_id += count
