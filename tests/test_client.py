@@ -1,6 +1,7 @@
 """The client against a real server, with the engine as the judge."""
 
 import asyncio
+import itertools
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from starlette.responses import Response
 import fulmen as fm
 from fulmen.platform.stores import Stores
 from fulmen.platform.tokens import create_token
+from fulmen.serve.api.dense import ARROW_STREAM
 from tests.api import listening, new_project, row, samples, served
 from tests.servers import PATIENCE, wait_until
 
@@ -58,7 +60,6 @@ def client(server):
         ({"user_id": float("nan")}, pd.DataFrame({"action": ["click", None], "price": [1, np.nan]})),
         ({"user_id": 1}, ITEMS[:1]),
         ({}, []),
-        ({"user_id": 1, "action": "click", "price": 4}, []),
     ],
 )
 def test_the_result_is_the_engines(server, client, request_, candidates, features):
@@ -152,6 +153,55 @@ def test_a_retry_after_a_lost_answer_doubles_nothing_and_connections_are_kept(se
     assert len({connection for connection, _ in seen[1:]}) == 1
 
 
+def test_a_field_in_the_wrong_place_is_refused_in_every_form(server, client):
+    items = [{"price": 1}, {"price": 2, "user_id": 1}]
+    for candidates in (items, pd.DataFrame(items), pa.table({"user_id": [1]})):
+        with pytest.raises(fm.InputError, match='"user_id" is a field of the request'):
+            client.get({"user_id": 1}, candidates)
+    with pytest.raises(fm.InputError, match='"price" is a field of each candidate'):
+        client.get({"user_id": 1, "price": 4}, [])
+    # The longer bodies are parsed in a thread, and the longest in another way.
+    for unread, accept in itertools.product((0, 100_000, 200_000), ("application/json", ARROW_STREAM)):
+        query = {"request": {"user_id": 1, "unread": [10] * unread}, "candidates": items}
+        refusal = server.post("/v1/features", json=query, headers={"Accept": accept})
+        assert (refusal.status_code, "is a field of the request" in refusal.text) == (422, True)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_500_of_a_proxy_whose_replica_died_is_retried_and_a_replicas_own_is_not(server, is_async):
+    keys, user = [], 20 + is_async
+
+    async def dying_before_every_other_answer(scope, receive, send):
+        keys.append(dict(scope["headers"]).get(b"idempotency-key"))
+        if len(keys) % 2 == 0:
+            return await server.replica.app(scope, receive, send)
+        await server.replica.app(scope, receive, lambda _: asyncio.sleep(0))
+        await Response("Internal Server Error", 500)(scope, receive, send)
+
+    async def failing(scope, receive, send):
+        keys.append(None)
+        await Response('{"detail": "Broken."}', 500, {"Fulmen-Replica": "one"})(scope, receive, send)
+
+    def call(url, method, *arguments, **options):
+        async def in_a_loop():
+            async with fm.AsyncClient(url, timeout=PATIENCE) as client:
+                return await getattr(client, method)(*arguments, **options)
+
+        if is_async:
+            return asyncio.run(in_a_loop())
+        with fm.Client(url, timeout=PATIENCE) as client:
+            return getattr(client, method)(*arguments, **options)
+
+    with listening(dying_before_every_other_answer) as url:
+        report = call(url, "ingest", "events", [row(user)], idempotency_key=f"key-{user}")
+        result = call(url, "get", {"user_id": user}, features="count")
+    assert (report.rows, report.replayed, result.to_dict()) == (1, True, {"count": 1})
+    assert keys == [f"key-{user}".encode()] * 2 + [None] * 2
+    with listening(failing) as url, pytest.raises(fm.UnavailableError, match="Broken"):
+        call(url, "get", {})
+    assert len(keys) == 5
+
+
 def test_a_server_that_is_down_silent_or_overloaded():
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
@@ -167,7 +217,7 @@ def test_a_server_that_is_down_silent_or_overloaded():
     with listening(overloaded) as url, pytest.raises(fm.UnavailableError, match="1 try: 503: overloaded"):
         fm.Client(url).get({})
     with listening(Response("Broken", 500)) as url, pytest.raises(fm.UnavailableError, match='idempotency_key="k"'):
-        fm.Client(url).ingest("events", [], idempotency_key="k")
+        fm.Client(url, retries=1).ingest("events", [], idempotency_key="k")
 
 
 def test_a_later_server_may_add_columns_metadata_and_types():

@@ -34,7 +34,7 @@ class Attempts:
         if isinstance(outcome, Exception):
             is_late = isinstance(outcome, httpx.TimeoutException | TimeoutError)
             cause = "it timed out" if is_late else str(outcome) or type(outcome).__name__
-        elif outcome.status_code in _PASSING_STATUSES:
+        elif outcome.status_code in _PASSING_STATUSES or _is_from_a_proxy(outcome):
             cause = f"{outcome.status_code}: {_detail(outcome)}"
             with suppress(ValueError):
                 asked_for = int(outcome.headers.get("Retry-After", 0))
@@ -51,6 +51,11 @@ class Attempts:
                 f"{self._url} did not answer in {tries}: {cause.rstrip('.')}.{self._advice}"
             ) from None
         return pause
+
+
+def _is_from_a_proxy(response: httpx.Response) -> bool:
+    """Serve's proxies answer with 500 where others use 502, 503 or 504. A replica names itself in its own answers."""
+    return response.status_code == httpx.codes.INTERNAL_SERVER_ERROR and "Fulmen-Replica" not in response.headers
 
 
 def _detail(response: httpx.Response) -> str:
