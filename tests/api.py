@@ -5,7 +5,7 @@ import shutil
 import socket
 import threading
 from contextlib import closing, contextmanager
-from functools import cache
+from functools import cache, partial
 
 import httpx
 import uvicorn
@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import fulmen as fm
 from fulmen.serve.addresses import listen, url_of
+from fulmen.serve.api.front import HeaderTimeoutProtocol
 from fulmen.serve.replica import Replica
 from tests.servers import PATIENCE, wait_until
 
@@ -61,12 +62,13 @@ def row(user, action="click", amount=1):
 
 
 @contextmanager
-def listening(app):
+def listening(app, receive_timeout=PATIENCE):
     """The URL of an ASGI app on loopback."""
     with listen("127.0.0.1", 0) as listener:
         # asyncio leaves it off for a socket that it did not make, and each answer would wait 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+        protocol = partial(HeaderTimeoutProtocol, receive_timeout)
+        server = uvicorn.Server(uvicorn.Config(app, http=protocol, log_config=None, lifespan="off"))
         url = url_of(*listener.getsockname()[:2])
         thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])))
         thread.start()
@@ -83,7 +85,7 @@ def served(project, **settings):
     """An httpx client, with the server's `replica` and `url` as attributes. It listens on loopback whatever `host`."""
     with (
         closing(Replica(project.settings.model_copy(update=settings), "tested")) as replica,
-        listening(replica.app) as url,
+        listening(replica.app, replica.service.settings.receive_timeout) as url,
         httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE, verify=False) as client,
     ):
         client.replica, client.url = replica, url

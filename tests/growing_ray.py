@@ -94,7 +94,7 @@ def _main(test, folder):
     closed = socket.socket()
     closed.bind((LOOPBACK, 0))
     local = local_environment(folder) | {"RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:{closed.getsockname()[1]}"}
-    os.environ.update(local | fast_http_environment(folder) | test.recv())
+    os.environ.update(local | fast_http_environment(folder, receive_timeout=10) | test.recv())
     os.environ.update(
         PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         RAY_FAKE_CLUSTER="1",

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fulmen.operators.jit import Cells, Ints, Statuses
 from fulmen.operators.status import CAUSES, LAST_STATUS, VALID
 from fulmen.operators.windows import TIME_SLOT
+from fulmen.planner.budget import BYTES_PER_UNIT, Meter
 from fulmen.planner.reader import History, Reader
 from fulmen.planner.runner import Runner
 from fulmen.planner.strings import Strings
@@ -104,6 +105,13 @@ class Buffer:
         self.histories: dict[str, History] = {}
         #: Why a value is not ready, by its status.
         self.causes = CAUSES
+        #: None in a run that has no budget.
+        self.meter: Meter | None = None
+
+    def count_copy(self, frame: Frame, slots: Ints) -> None:
+        """Call it before the text, lists, maps or vectors in these slots are copied out of the pool."""
+        if self.meter:
+            self.meter.add_work(self.strings.bytes_of(frame.cells[slots], frame.status[slots]) // BYTES_PER_UNIT)
 
     def status_for(self, cause: str) -> int:
         if cause not in self.causes:

@@ -1,6 +1,6 @@
 """A run's outputs, gathered from one frame into memory of their own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fulmen.operators.jit import Bytes, Cells, Floats, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.machine import float_from_cell, load_word, multiply_checked, shift_right, store_word
 from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import SECOND, VALUE_TYPES, DType, from_micros
+from fulmen.operators.types import SECOND, VALUE_TYPES, DType, Kind, from_micros
 from fulmen.planner.arrow import arrow_type, pool_to_arrow, to_array
 from fulmen.planner.buffer import Frame
 from fulmen.planner.strings import Strings
@@ -20,6 +20,7 @@ Places = NDArray[np.intp]
 
 #: Multiplying by this gathers the lowest bit of each of a word's bytes in its highest byte.
 _BYTES_TO_BITS = 0x0102040810204080
+_CELL_BYTES = 8
 _TYPE_ORDER = {dtype: place for place, dtype in enumerate(VALUE_TYPES)}
 
 
@@ -110,6 +111,10 @@ class Outputs:
             for dtype in sorted(set(types), key=lambda dtype: (_TYPE_ORDER.get(dtype, len(_TYPE_ORDER)), dtype))
         }
         self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
+        #: The size of one row's values, but for text, lists and maps, whose sizes are known only once computed.
+        self.row_bytes = _CELL_BYTES * sum(
+            len(own) * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype, own in self.places.items()
+        )
         self.times = self.places.get(DType.DATETIME)
         is_float = kinds == DType.FLOAT
         self.slots = np.array(slots, np.uint32)
@@ -120,7 +125,10 @@ class Outputs:
         pooled = {}
         for dtype in self.pooled:
             slots, pool = self._in_frame.of_type[dtype], pool_to_arrow(strings, pa.large_binary())
-            pooled[dtype] = to_array(dtype, frame.cells[slots].ravel(), frame.status[slots].ravel(), pool)
+            cells, status = frame.cells[slots], frame.status[slots]
+            if strings.meter and dtype.kind is not Kind.VECTOR:
+                strings.meter.add_to_answer(strings.bytes_of(cells, status))
+            pooled[dtype] = to_array(dtype, cells.ravel(), status.ravel(), pool)
         # One row is kept whole, and put in order only for the form that is asked for.
         if frame.cells.shape[1] == 1:
             return Values(self, self._in_frame, *frame.give_away(), pooled)
@@ -184,6 +192,22 @@ class Values:
             objects[places] = self._objects_of(dtype, self.cells[places])
         objects[self.status != VALID] = None
         return objects
+
+    def to_object_pieces(self, piece_bytes: int) -> Iterator[tuple[int, list[Any]]]:
+        """`to_objects`, converted about so many bytes at a time: a feature's place, and the next of its rows."""
+        for dtype, places in self.outputs.places.items():
+            if dtype.is_pooled:
+                for number, place in enumerate(places.tolist()):
+                    values = self.pooled[dtype].slice(number * self.rows, self.rows)
+                    step = max(1, self.rows * piece_bytes // values.nbytes)
+                    for start in range(0, self.rows, step):
+                        yield place, values.slice(start, step).to_pylist(maps_as_pydicts="strict")
+            else:
+                step = max(1, piece_bytes // (self.rows * _CELL_BYTES))
+                for some in np.split(places, range(step, len(places), step)):
+                    objects = self._objects_of(dtype, self.cells[some]).astype(object)
+                    objects[self.status[some] != VALID] = None
+                    yield from zip(some.tolist(), objects.tolist(), strict=True)
 
     def _objects_of(self, dtype: DType, cells: Cells) -> Any:
         if dtype is DType.STR:

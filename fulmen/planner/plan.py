@@ -1,7 +1,9 @@
 """The plan: every live config merged by node ID, from which programs are selected."""
 
 import hashlib
+import sys
 import threading
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,7 +14,7 @@ from fulmen.operators.node import in_order
 from fulmen.planner.collector import collector_paused
 from fulmen.planner.config import Config, ConfigLoader
 from fulmen.planner.program import Program
-from fulmen.planner.references import is_glob, matching, split_reference
+from fulmen.planner.references import is_glob, literal_prefix, matching, split_reference
 
 _ID_DIGITS = 16
 # Callers choose the selections, so the cache is bounded. Those of all features and of live models are kept apart.
@@ -89,6 +91,10 @@ class Plan:
             return self._model_programs.get(model) or self._recall(model)
         return self.__dict__.get("_everything") if features is None else self._recall(_as_patterns(features))
 
+    def names_to_match(self, globs: Iterable[str]) -> int:
+        """How many comparisons of a glob with a name `select` would make."""
+        return sum(len(_near(glob, self.names)) for glob in globs)
+
     def config(self, reference: str) -> Config:
         """Of a live feature, or of `name@3`."""
         if reference in self.configs:
@@ -144,11 +150,16 @@ class Plan:
         return Program(self.id, {reference: config.output for reference, config in configs.items()})
 
     def _expand(self, patterns: Sequence[str], names: Sequence[str]) -> dict[str, Config]:
+        """`names` are sorted."""
         configs: dict[str, Config] = {}
+        seen: set[str] = set()
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise InputError(f"features are names or globs, not {pattern!r}")
-            found = matching(pattern, names) if is_glob(pattern) else [pattern]
+            if pattern in seen:
+                continue
+            seen.add(pattern)
+            found = matching(pattern, map(names.__getitem__, _near(pattern, names))) if is_glob(pattern) else [pattern]
             if not found:
                 raise NotFoundError(f'no live feature matches "{pattern}".{suggestion(pattern, names)}')
             configs |= {reference: self.config(reference) for reference in found if reference not in configs}
@@ -172,6 +183,12 @@ class Plan:
                 len(self._programs) > _MOST_CACHED_PROGRAMS or nodes > _MOST_CACHED_NODES
             ):
                 nodes -= _weight(self._programs.popitem(last=False))
+
+
+def _near(glob: str, names: Sequence[str]) -> range:
+    """The places of those of the sorted names that begin as the glob does. No other can match it."""
+    prefix = literal_prefix(glob)
+    return range(bisect_left(names, prefix), bisect_left(names, prefix + chr(sys.maxunicode)))
 
 
 def _weight(cached: tuple[tuple[str, ...] | str, Program]) -> int:

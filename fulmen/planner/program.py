@@ -15,10 +15,11 @@ from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.status import NULL, VALID
 from fulmen.operators.streams import LOOKUP
-from fulmen.operators.types import Kind, Scalar
+from fulmen.operators.types import DType, Kind, Scalar
 from fulmen.operators.udf import UDF, Code, code_of
 from fulmen.planner import outputs, strings
 from fulmen.planner.arrow import dtype_of, load_column
+from fulmen.planner.budget import BUDGET, Meter, work_of_row
 from fulmen.planner.buffer import Buffer, give_back, take_buffer
 from fulmen.planner.config import Needs, index_of, needs_of
 from fulmen.planner.packing import read_entries
@@ -91,6 +92,13 @@ class Program:
         packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_OF_A_PACKED_VALUE
         return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
 
+    @cached_property
+    def _work_of_candidate(self) -> int:
+        """Apart from the events that its scans read."""
+        return work_of_row(
+            node for node in self.nodes if node.per_candidate and not node.row_source and node.type is not DType.EVENTS
+        )
+
     def warm(self, runner: Runner | None = None) -> None:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
         if self.udfs and runner:
@@ -156,7 +164,14 @@ class Program:
     def _take_buffer(
         self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: Runner | None
     ) -> Buffer:
+        meter = None
+        if budget := BUDGET.get():
+            meter, (once, each) = Meter(budget), self._outputs
+            meter.add_to_answer(rows * once.row_bytes + candidate_rows * each.row_bytes)
+            if self.per_candidate:
+                meter.add_work(candidate_rows * self._work_of_candidate)
         buffer = take_buffer(self._texts)
+        buffer.meter = buffer.strings.meter = buffer.keys.meter = meter
         buffer.reader, buffer.runner, buffer.at = reader, runner, times if isinstance(times, int) else None
         buffer.requests.prepare(self._slot_counts[False], rows, times)
         if self.per_candidate:

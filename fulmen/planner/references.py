@@ -14,6 +14,11 @@ def is_glob(pattern: str) -> bool:
     return not _GLOB_CHARACTERS.isdisjoint(pattern)
 
 
+def literal_prefix(glob: str) -> str:
+    """The text before its first wildcard."""
+    return re.split(r"[*?\[]", glob, maxsplit=1)[0]
+
+
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return list(filter(re.compile(fnmatch.translate(pattern)).match, names))
 

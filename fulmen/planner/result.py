@@ -1,9 +1,11 @@
 """The values of one run, and their forms for Python, NumPy, Arrow and the wire."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -118,6 +120,18 @@ class Result:
             objects = part.to_objects()
             is_single = part.rows == 1 and (part is self._once or self.candidate_count is None)
             listed[part.outputs.positions] = objects[:, 0] if is_single else np.fromiter(objects.tolist(), object)
+        return dict(zip(self._columns.names, listed.tolist(), strict=True))
+
+    def to_dict_in_pieces(self, piece_bytes: int, join: Callable[[Iterator[list[Any]]], Any]) -> dict[str, Any]:
+        """`to_dict` for a request with candidates, in which `join` makes each list by candidate from its pieces.
+
+        A `join` that encodes them never has more than about `piece_bytes` of those values as Python's objects.
+        """
+        listed = np.empty(len(self._columns.names), object)
+        listed[self._once.outputs.positions] = self._once.to_objects()[:, 0]
+        if self._each is not None:
+            for place, pieces in groupby(self._each.to_object_pieces(piece_bytes), itemgetter(0)):
+                listed[self._each.outputs.positions[place]] = join(map(itemgetter(1), pieces))
         return dict(zip(self._columns.names, listed.tolist(), strict=True))
 
     def to_arrow(self) -> pa.Table:

@@ -148,6 +148,8 @@ class Convert:
         self._outputs = slice(first_slot, first_slot + len(nodes))
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
+        if self._overload.takes[0].is_pooled:
+            buffer.count_copy(frame, self._inputs)
         given = frame.status[self._inputs].ravel()
         texts = pool_to_arrow(buffer.strings, pa.large_binary())
         values = to_array(self._overload.takes[0], frame.cells[self._inputs].ravel(), given, texts)

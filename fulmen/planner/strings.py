@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fulmen.operators.jit import Blob, FrozenInts, Ints, Kernel
+from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
+from fulmen.operators.status import VALID
 from fulmen.operators.text import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
+from fulmen.planner.budget import BYTES_PER_UNIT, Meter
 
 T = TypeVar("T")
 
@@ -52,6 +54,8 @@ class Strings:
     """Distinct byte strings, numbered from zero in the order they were added."""
 
     def __init__(self) -> None:
+        #: Counts the pool's growth, for the length of a run that has a budget.
+        self.meter: Meter | None = None
         self._use(_empty_pool(_FIRST_CAPACITY, _FIRST_HEAP_BYTES))
 
     def _use(self, pool: Pool) -> None:
@@ -100,12 +104,19 @@ class Strings:
         offsets = self._offsets[: size + 1].tolist()
         return list(map(heap.__getitem__, map(slice, offsets, offsets[1:])))
 
+    def bytes_of(self, cells: Cells, status: Statuses) -> int:
+        """The size of a copy of the valid values among these. The pool holds each only once."""
+        codes, offsets = cells[status == VALID], self.pool.offsets
+        return int((offsets[codes + 1] - offsets[codes]).sum())
+
     def _grow(self) -> None:
         old, size = self.pool, len(self)
         capacity = len(old.offsets) - 1
         if size == capacity:
             new = _empty_pool(capacity * _GROWTH, len(old.heap))
         else:
+            if self.meter:
+                self.meter.add_work(len(old.heap) // BYTES_PER_UNIT)
             new = _empty_pool(capacity, len(old.heap) * _GROWTH)
         used = old.offsets[size]
         new.offsets[: size + 1], new.heap[:used], new.counters[SIZE] = old.offsets[: size + 1], old.heap[:used], size

@@ -37,6 +37,9 @@ class CallUdf:
         ready = np.flatnonzero(status <= NULL)
         if not len(ready):
             return
+        for dtype, slots in zip(self._types, self._inputs, strict=True):
+            if dtype.is_pooled:
+                buffer.count_copy(frame, slots)
         pool = pool_to_arrow(buffer.strings, pa.large_binary())
         columns = [
             to_array(dtype, frame.cells[slots].ravel()[ready], states[ready], pool)

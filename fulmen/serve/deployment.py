@@ -26,6 +26,8 @@ from fulmen.serve.scaling import LoadMeter, cpus_on_one_machine, replica_count, 
 APPLICATION = "fulmen"
 
 _SECONDS_BETWEEN_HEALTH_CHECKS = 2
+#: More than Serve's proxies pass on to one replica.
+_CONNECTIONS = 100_000
 _QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
 
 
@@ -59,8 +61,8 @@ def replicas(settings: Settings, placement: dict[str, Any], logs: LoggingConfig 
     deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Actor),
         name="replica",
-        # Above the app's own limit, whose refusal says when to try again.
-        max_ongoing_requests=2 * settings.max_pending_requests,
+        # The app has its own limit. Serve's would count requests whose bodies have stalled, and queue /healthz too.
+        max_ongoing_requests=settings.max_pending_requests + _CONNECTIONS,
         health_check_period_s=_SECONDS_BETWEEN_HEALTH_CHECKS,
         ray_actor_options=placement,
         logging_config=logs,

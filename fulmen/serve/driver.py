@@ -3,6 +3,7 @@
 It receives the settings, and answers with the URL once the replicas serve, or with the error that ended it.
 """
 
+import math
 import os
 import random
 import sys
@@ -30,9 +31,10 @@ if TYPE_CHECKING:
 _REPLICA_PORTS = range(20_000, 32_000, 1000)
 
 
-def fast_http_environment(folder: Path) -> dict[str, str]:
+def fast_http_environment(folder: Path, receive_timeout: float) -> dict[str, str]:
     """HAProxy straight to the replicas, with no file or port shared with another server on this machine."""
     first_replica_port = random.choice(_REPLICA_PORTS) + random.randrange(500)
+    seconds = math.ceil(receive_timeout)
     return {
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -41,6 +43,10 @@ def fast_http_environment(folder: Path) -> dict[str, str]:
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first_replica_port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first_replica_port + _REPLICA_PORTS.step),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_address()[1]),
+        # A second later than a replica gives up on a silent caller, so that the answer is the replica's.
+        "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(seconds + 1),
+        # Serve has no variable for the time that headers may take, but copies this one into HAProxy's defaults.
+        "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": f"leastconn\n    timeout http-request {seconds}s",
         "RAY_SERVE_HAPROXY_METRICS_PORT": "0",
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
@@ -55,7 +61,7 @@ def fast_http_environment(folder: Path) -> dict[str, str]:
 def _serve_locally(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
     # Replicas bind the same host as HAProxy, which looks for them on loopback.
     if sys.platform == "linux" and settings.host in (LOOPBACK, "0.0.0.0"):
-        os.environ.update(fast_http_environment(folder))
+        os.environ.update(fast_http_environment(folder, settings.receive_timeout))
     else:
         print(f"HAProxy needs Linux and host {LOOPBACK} or 0.0.0.0: using Serve's slower proxy.", file=sys.stderr)
     # Serve kills a proxy that is slow to start, which on a busy machine they all are.

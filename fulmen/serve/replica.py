@@ -14,6 +14,7 @@ from prometheus_client import Metric
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError, NotFoundError
+from fulmen.planner.budget import limited_to
 from fulmen.platform.fleet import GateFailure, GateRules, Probe, ReplicaState
 from fulmen.platform.maintenance import keep_level
 from fulmen.platform.servers import Outcome
@@ -21,6 +22,7 @@ from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.api.app import create_app
 from fulmen.serve.api.bodies import Query
+from fulmen.serve.api.limits import request_budget
 from fulmen.serve.gate import judge
 from fulmen.serve.giving_way import giving_way
 from fulmen.serve.live import Live
@@ -126,7 +128,7 @@ class Replica:
         made_up = [Query(request=dict(probe.request), at=probe.at.isoformat()) for probe in probes]
         # In turns, so that both kinds are tried even if the gate runs out of time.
         queries = list(filter(None, chain.from_iterable(zip_longest(self._traffic.queries(), made_up))))
-        if changed and (failure := judge(self._committed.engine, trial.live.engine, queries, changed, rules)):
+        if changed and (failure := self._judge(trial, queries, changed, rules)):
             return failure
         with self._swapping:
             if self._trial is not trial:
@@ -142,7 +144,14 @@ class Replica:
             raise FulmenError(f"release {release} was withdrawn, or its lease ran out, during the gate.")
         if not self._traffic.queries(since=trial.swapped_at):
             return None
-        return judge(self._committed.engine, trial.live.engine, self._traffic.queries(), changed, rules)
+        return self._judge(trial, self._traffic.queries(), changed, rules)
+
+    def _judge(
+        self, trial: _Trial, queries: Sequence[Query], changed: Sequence[str], rules: GateRules
+    ) -> GateFailure | None:
+        """Under the limits on a request, which a new plan may make one of the queries pass."""
+        with limited_to(request_budget(self.service.settings, dense=True)):
+            return judge(self._committed.engine, trial.live.engine, queries, changed, rules)
 
     def renew(self, release: int) -> None:
         trial = self._trial

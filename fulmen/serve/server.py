@@ -1,15 +1,17 @@
 """Starting and stopping a server, on Ray Serve or in this process. The calling process never imports Ray."""
 
 import os
+import resource
 import secrets
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fulmen.errors import FulmenError
 from fulmen.platform.local_ray_keeper import kept, temp_root
@@ -18,6 +20,9 @@ from fulmen.platform.settings import Settings
 from fulmen.serve.addresses import free_address, listen, url_of
 
 REPLICA = "fulmen.serve.replica:Replica"
+
+# The usual soft limit is 1,024, which a few callers with idle connections would use up. macOS allows no more than this.
+_OPEN_FILES = 10_240
 
 
 @dataclass(frozen=True)
@@ -63,15 +68,19 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
 
     from fulmen.jobs.release.cluster.resuming import keep_resuming
     from fulmen.jobs.release.local_workers import LocalWorkers
+    from fulmen.serve.api.front import HeaderTimeoutProtocol
     from fulmen.serve.replica import Replica
 
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     with (
         listen(settings.host, settings.port) as listener,
         tempfile.TemporaryDirectory(prefix="fulmen-", dir=temp_root()) as folder,
     ):
         # Containers that share a registry may have the same process ID.
         replica = Replica(settings, f"process-{os.getpid()}-{secrets.token_hex(3)}")
-        server = uvicorn.Server(uvicorn.Config(replica.app, log_level="warning", access_log=False))
+        protocol: Any = partial(HeaderTimeoutProtocol, settings.receive_timeout)
+        server = uvicorn.Server(uvicorn.Config(replica.app, http=protocol, log_level="warning", access_log=False))
         with closing(replica), listening(settings, {"replicas": replica.control}, Path(folder)):
             replica.follow()
             threading.Thread(target=keep_resuming, args=(settings, LocalWorkers()), daemon=True).start()

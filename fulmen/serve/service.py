@@ -9,6 +9,7 @@ from typing import TypeVar
 from fulmen.platform.stores import Stores
 from fulmen.serve.api.access import Access
 from fulmen.serve.api.admission import Admission
+from fulmen.serve.giving_way import giving_way
 from fulmen.serve.monitoring.logs import start_logging
 from fulmen.serve.monitoring.metrics import Metrics
 from fulmen.serve.monitoring.peers import peers_of_this_process
@@ -42,9 +43,10 @@ class Service:
 
     async def in_thread(self, work: Callable[[], _Value], *, is_large: bool = False) -> _Value:
         """Work whose deadline passes while it waits for a thread is never started."""
-        return await asyncio.get_running_loop().run_in_executor(
-            self._large_threads if is_large else self._threads, work
-        )
+        loop = asyncio.get_running_loop()
+        if is_large:
+            return await loop.run_in_executor(self._large_threads, giving_way()(work))
+        return await loop.run_in_executor(self._threads, work)
 
     def close(self) -> None:
         self._closed.set()

@@ -1,4 +1,4 @@
-"""Orders a scan's aggregates into chains, and gives them their slots."""
+"""Orders a scan's aggregates into chains, gives them their slots, and counts the work of walking them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fulmen.operators.jit import Slots
+from fulmen.operators.jit import Ranks, Slots
 from fulmen.operators.node import Node
+from fulmen.operators.recency import LAST_N
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import DType
-from fulmen.operators.windows import CHAIN, TIME_SLOT, Aggregate, Chains, value_type
+from fulmen.operators.windows import CHAIN, TIME_SLOT, Aggregate, Chains, Fold, value_type
+from fulmen.planner.budget import work_of_value
 from fulmen.planner.steps import SlotMap
+
+# A filter is an AND of bitmaps, which takes many events at once.
+_FILTERS_PER_UNIT = 32
 
 
 class Aggregation(NamedTuple):
@@ -59,3 +64,42 @@ def chain_up(
         first_slot = slots.add([node for _, node in windows])
         aggregations.append(Aggregation(op, given, first_slot, np.array(chains, CHAIN), far_cuts, heads))
     return aggregations
+
+
+class ScanWork:
+    """Counts a scan's work in the units of `planner.budget`, before it is done."""
+
+    def __init__(self, aggregations: Sequence[Aggregation], event_work: int, filters: int, cuts: int) -> None:
+        self._event_work, self._cuts = event_work + filters // _FILTERS_PER_UNIT, cuts
+        #: A window's length is the rank of its near cut minus that of its far cut, so all walks are one dot product.
+        self._weights = np.zeros(cuts, np.int64)
+        #: For each `last_n`: the cuts of its windows, their `n`, and the work of one item.
+        self._lists = []
+        longest: dict[tuple[int, int], int] = {}
+        for each in aggregations:
+            form, taken = each.op.form_for(each.given)
+            if isinstance(form.build, Fold):
+                # The folds of one value share one walk, which serves the shorter windows on its way.
+                for value, near_cut, _, stop, _ in each.chains.tolist():
+                    longest[value, near_cut] = max(longest.get((value, near_cut), 0), int(each.far_cuts[stop - 1]))
+            elif form.walks:
+                chains, work = each.by_window, 1 + work_of_value(taken)
+                if each.op is LAST_N:
+                    self._lists.append((chains["near_cut"], each.far_cuts, chains["param"], work))
+                else:
+                    np.add.at(self._weights, chains["near_cut"], work)
+                    np.subtract.at(self._weights, each.far_cuts, work)
+        for (_, near_cut), far_cut in longest.items():
+            self._weights[near_cut] += 1
+            self._weights[far_cut] -= 1
+        self.walks = bool(self._lists or self._weights.any())
+
+    def of_loading(self, events: int, rows: int) -> int:
+        """Reading and filtering the events, and finding the edges of each row's windows."""
+        return events * self._event_work + rows * self._cuts
+
+    def of_walking(self, ranks: Ranks) -> int:
+        work = sum(ranks.dot(self._weights).tolist())
+        for near_cuts, far_cuts, lengths, item_work in self._lists:
+            work += item_work * int(np.minimum(ranks[:, near_cuts] - ranks[:, far_cuts], lengths).sum())
+        return int(work)

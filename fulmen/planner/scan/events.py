@@ -11,6 +11,7 @@ from fulmen.operators.jit import Cells, Ints, Kernel
 from fulmen.operators.leaves import COLUMN, LITERAL, ROW_TIME
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.windows import SCRATCH_PER_EVENT, TIME_SLOT
+from fulmen.planner.budget import work_of_row
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.chunks.decode import read_events
 from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS, stored_columns
@@ -51,6 +52,8 @@ class Events:
         ]
         nodes = in_order(expressions, lambda node: node.row_source is not None)
 
+        #: The work of loading one event, with its time.
+        self.work = 1 + work_of_row(nodes)
         self.slots = SlotMap()
         self.slots.update((node.id, TIME_SLOT) for node in nodes if node.op is ROW_TIME)
         columns = [node for node in nodes if node.op is COLUMN]

@@ -6,6 +6,7 @@ cached, and the rows in the chunks that its two edges fall in, which are read ev
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -159,7 +160,8 @@ class LongHistories:
         if (cached := outline.cache.get(key)) is not None:
             return summariser.from_cached(buffer, cached)
         if len(ids) <= _FAN_OUT:
-            words: Ints = self._read(buffer, outline, watermark, [(range(start, stop), INT_MIN, INT_MAX)])[0]
+            with buffer.meter.caching() if buffer.meter else nullcontext():
+                words: Ints = self._read(buffer, outline, watermark, [(range(start, stop), INT_MIN, INT_MAX)])[0]
         else:
             runs = [(start + first, start + last) for first, last in pairwise(_divide(ids))]
             words = summariser.combine(

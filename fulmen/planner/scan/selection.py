@@ -140,5 +140,7 @@ class Selection:
         while not select_events.run(
             cells, at, rows, groups, matches, self.ages, masks, *self._tables, selected, ranks, scratch
         ):
+            if buffer.meter:
+                buffer.meter.add_work(len(selected))
             selected = buffer.selected.at_least(2 * len(selected))
         return selected, ranks

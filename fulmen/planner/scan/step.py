@@ -1,6 +1,7 @@
 """The scan as one step of a program."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fulmen.operators.windows import TIME_SLOT, Scanned
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
-from fulmen.planner.scan.chains import chain_up
+from fulmen.planner.scan.chains import ScanWork, chain_up
 from fulmen.planner.scan.events import Events
 from fulmen.planner.scan.failures import DEPENDENCY, FILTERED, spread_event_failures, spread_request_failures
 from fulmen.planner.scan.groups import form_groups, slices, sort_rows
@@ -73,6 +74,10 @@ class Scan:
     def cut_count(self) -> int:
         return len(self._selection.cuts)
 
+    @cached_property
+    def _work(self) -> ScanWork:
+        return ScanWork(self._aggregations, self.events.work, self._selection.filter_count, self.cut_count)
+
     def run(self, frame: Frame, buffer: Buffer) -> None:
         history = buffer.histories[self._lookup_id]
         (chunks, _), spans, watermark, outlines, purged_before, newest = history
@@ -91,6 +96,8 @@ class Scan:
             groups,
             scratch,
         )
+        if buffer.meter:
+            buffer.meter.add_work(self._work.of_loading(events, len(rows)))
         if count == 1 or events <= self._slice_events:
             self._run_slice(frame, buffer, history, groups[: count + 1], events, rows)
         else:
@@ -113,6 +120,8 @@ class Scan:
         )
         at, own = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
+        if buffer.meter and self._work.walks:
+            buffer.meter.add_work(self._work.of_walking(ranks))
         passes = self._passes
         if events >= EVENTS_WORTH_SLIDING and buffer.requests.cells.shape[1] > 1:
             if len(matches):

@@ -16,7 +16,7 @@ from fulmen.operators.windows import CHAIN, Chains, Scanned
 from fulmen.planner.buffer import GROUP, Buffer
 from fulmen.planner.cache import Cached
 from fulmen.planner.chunks.decode import measure_groups
-from fulmen.planner.scan.chains import Aggregation
+from fulmen.planner.scan.chains import Aggregation, ScanWork
 from fulmen.planner.scan.events import Events
 from fulmen.planner.scan.failures import FILTERED, spread_event_failures_to_summaries
 from fulmen.planner.scan.selection import Selection
@@ -39,6 +39,12 @@ class Summarised(NamedTuple):
     first_word: int
     #: The aggregation's chains, cut at the ends of a part.
     whole_chains: Chains
+
+
+def _one_window_each(chains: Chains) -> Chains:
+    chains = chains.copy()
+    chains["start"], chains["stop"] = np.arange(len(chains)), np.arange(len(chains)) + 1
+    return chains
 
 
 class Summariser:
@@ -68,17 +74,27 @@ class Summariser:
         #: Equal for scans whose summaries are interchangeable, in any program of any plan.
         self.id = meaning.digest()
         self._pooled, self._filtered = np.array(pooled, np.intp), np.array(filtered, FILTERED)
+        # In a part, each chain has one window.
+        in_a_part = [
+            each._replace(chains=_one_window_each(chains), far_cuts=chains["near_cut"] + 1)
+            for each, _, _, chains in self.aggregations
+        ]
+        self._work = ScanWork(in_a_part, events.work, self._selection.filter_count, len(self._selection.cuts))
 
     def summarise(self, buffer: Buffer, chunks: Ints, watermark: int, parts: Sequence[Part]) -> Cells:
         """A row of words for each part."""
         rows = np.arange(len(parts))
         groups = np.array([(*part, 0, number) for number, part in enumerate([*parts, Part(0, 0, 0, 0)])], GROUP)
         count = measure_groups.run(chunks, groups, watermark, buffer.scratch.at_least(1))
+        if buffer.meter:
+            buffer.meter.add_work(self._work.of_loading(count, len(parts)))
         masks, failed, matches, scratch = self._events.load(
             buffer, chunks, watermark, groups, count, buffer.requests, rows
         )
         after_all = np.full(len(parts), TIME_MAX + 1)
         selected, ranks = self._selection.run(buffer, after_all, rows, groups, matches, masks)
+        if buffer.meter:
+            buffer.meter.add_work(self._work.of_walking(ranks))
         states, own = np.empty((len(parts), self.words), np.int64), buffer.events
         given = states, _NO_STATUSES, rows, after_all, own.cells, own.status, selected, ranks, scratch
         while True:

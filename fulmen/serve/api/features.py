@@ -24,11 +24,11 @@ async def answer_features(replica: "Replica", call: Call) -> Response:
     body, service = call.body or b"", replica.service
     if len(body) <= _BYTES_PARSED_ON_THE_LOOP:
         if weight := weigh_query(body, service.settings):
-            service.admission.hold(call, weight)
+            service.admission.bodies.hold(call, weight)
         query = _parse(body, weight, service)
     else:
         weight = await service.in_thread(partial(weigh_query, body, service.settings), is_large=True)
-        service.admission.hold(call, weight)
+        service.admission.bodies.hold(call, weight)
         query = await service.in_thread(partial(_parse, body, weight, service), is_large=True)
     accept, layout = call.headers.get(b"accept", b""), call.headers.get(_LAYOUT)
     dense = accept == _ARROW or _prefers_arrow(accept.decode("latin-1"))

@@ -5,11 +5,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fulmen.errors import FulmenError
 from fulmen.platform.tokens import ADMIN, INGEST, READ
@@ -21,6 +22,8 @@ from fulmen.serve.service import Service
 # What nginx made usual for a caller that hung up. It is counted, and never sent.
 _HUNG_UP = 499
 _SECONDS_BETWEEN_LOGGED_FAULTS = 1
+_BYTES_SENT_AT_ONCE = 1 << 20
+_CLOSE = {"Connection": "close"}
 
 _logger = logging.getLogger("fulmen.http")
 
@@ -86,31 +89,51 @@ class Front:
 
     async def _answer_in_time(self, door: _Door, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         seconds = self._settings.ingest_timeout if door is _ROWS else self._settings.request_timeout
-        task = asyncio.current_task()
+        call.task = task = asyncio.current_task()
         assert task is not None
-        should_give_way = self._admission.enter()
-        # What asyncio.timeout does, in a tenth of the calls.
-        alarm = task.get_loop().call_later(seconds, call.expire, task)
+        # One timer serves both time limits, in a tenth of the calls that asyncio.timeout makes for one.
+        first_check = min(seconds, self._settings.receive_timeout)
+        call.alarm = task.get_loop().call_later(first_check, self._check_time, door, call, time.monotonic() + seconds)
         try:
-            if should_give_way:
-                await asyncio.sleep(0)
             # No open route takes a body, and a caller without a token must not fill the replica with them.
             is_post = scope["method"] == "POST" and door.scope is not None
             call.body = await self._read_body(door, call, receive) if is_post else b""
-            if is_post and door is _FEATURES:
-                await self._respond(call, await self._features(call), send)
+            should_give_way = self._admission.enter()
+            try:
+                if should_give_way:
+                    await asyncio.sleep(0)
+                if not (is_post and door is _FEATURES):
+                    await self._route(call, scope, receive, send)
+                    return
+                response = await self._features(call)
+            finally:
+                self._admission.leave()
+            if len(response.body) <= _BYTES_SENT_AT_ONCE:
+                await self._respond(call, response, send)
             else:
-                await self._route(call, scope, receive, send)
+                await self._respond_in_pieces(call, response, send)
         except asyncio.CancelledError:
-            if not call.is_late or task.uncancel():
+            if call.aborted is None or task.uncancel():
                 raise
-            limit = f"the server's {'ingest' if door is _ROWS else 'request'}_timeout of {seconds:g} s"
-            if call.body is None:
-                raise Refusal(408, f"The body did not arrive within {limit}.", {"Connection": "close"}) from None
-            raise Refusal(504, f"There was no answer within {limit}.{call.if_late}") from None
+            raise call.aborted from None
         finally:
-            alarm.cancel()
-            self._admission.leave(call.held_bytes)
+            call.alarm.cancel()
+            self._admission.bodies.release(call)
+
+    def _check_time(self, door: _Door, call: Call, deadline: float) -> None:
+        now, silence = time.monotonic(), self._settings.receive_timeout
+        if now >= deadline:
+            setting = "ingest_timeout" if door is _ROWS else "request_timeout"
+            limit = f"the server's {setting} of {getattr(self._settings, setting):g} s"
+            if call.body is None:
+                call.abort(Refusal(408, f"The body did not arrive within {limit}.", _CLOSE))
+            else:
+                call.abort(Refusal(504, f"There was no answer within {limit}.{call.if_late}"))
+        elif now >= call.transfer_moved + silence:
+            call.abort(Refusal(408, f"The body stalled for the server's receive_timeout of {silence:g} s.", _CLOSE))
+        else:
+            next_check = min(deadline, min(call.transfer_moved, now) + silence) - now
+            call.alarm = asyncio.get_running_loop().call_later(next_check, self._check_time, door, call, deadline)
 
     async def _respond(self, call: Call, response: Response, send: Send) -> None:
         call.status = response.status_code
@@ -118,6 +141,22 @@ class Front:
             {"type": "http.response.start", "status": call.status, "headers": [*response.raw_headers, self._name]}
         )
         await send({"type": "http.response.body", "body": response.body})
+
+    async def _respond_in_pieces(self, call: Call, response: Response, send: Send) -> None:
+        """The server would buffer a whole answer for as long as its caller does not read it. A piece has to wait."""
+        body, status = response.body, response.status_code
+        self._admission.answers.hold(call, len(body))
+        try:
+            call.begin_transfer()
+            await self._send_named(
+                call, send, {"type": "http.response.start", "status": status, "headers": response.raw_headers}
+            )
+            for start in range(0, len(body), _BYTES_SENT_AT_ONCE):
+                stop = start + _BYTES_SENT_AT_ONCE
+                await send({"type": "http.response.body", "body": body[start:stop], "more_body": stop < len(body)})
+                call.transfer_moved = time.monotonic()
+        finally:
+            self._admission.answers.release(call)
 
     async def _route(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         scope[CALL] = call
@@ -137,18 +176,22 @@ class Front:
         declared = call.headers.get(b"content-length", b"")
         if declared.isdigit() and float(declared) > megabytes << 20:
             raise over_limit(f"The body has {float(declared) / 2**20:,.1f} MB", "max_body_megabytes", megabytes)
-        pieces = []
+        pieces, size = [], 0
+        call.begin_transfer()
         while True:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             piece = message.get("body", b"")
-            if call.held_bytes + len(piece) > megabytes << 20:
+            size += len(piece)
+            if size > megabytes << 20:
                 raise over_limit(f"The body has over {megabytes:,} MB", "max_body_megabytes", megabytes)
-            self._admission.hold(call, len(piece))
+            self._admission.bodies.hold(call, len(piece))
             pieces.append(piece)
             if not message.get("more_body"):
+                call.end_transfer()
                 return b"".join(pieces)
+            call.transfer_moved = time.monotonic()
 
     def _is_time_to_log(self, status: int) -> bool:
         """A line for each refusal would deepen the overload that caused it."""
@@ -157,6 +200,48 @@ class Front:
             return False
         self._last_logged[status] = now
         return True
+
+
+class HeaderTimeoutProtocol(HttpToolsProtocol):
+    """Uvicorn's protocol, which by itself waits for ever for a request's headers."""
+
+    def __init__(self, receive_timeout: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._receive_timeout = receive_timeout
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_waiting()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        # Any byte ends uvicorn's wait on an idle connection. Headers that arrive whole need no timer.
+        if self._alarm is None and self.cycle is not None and self.cycle.response_complete:
+            self._start_waiting()
+
+    def on_headers_complete(self) -> None:
+        self._stop_waiting()
+        super().on_headers_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def _start_waiting(self) -> None:
+        self._alarm = self.loop.call_later(self._receive_timeout, self._time_out)
+
+    def _stop_waiting(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
+
+    def _time_out(self) -> None:
+        cause = f"The headers did not arrive within the server's receive_timeout of {self._receive_timeout:g} s."
+        response = response_for(Refusal(408, cause, _CLOSE))
+        headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
+        self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n%b" % (headers, response.body))
+        self.transport.close()
 
 
 def _door_of(scope: Scope) -> _Door:

@@ -1,11 +1,13 @@
 """The limits on what a request may hold and ask for, each checked before the memory for it is spent."""
 
 from fulmen.errors import InputError
+from fulmen.planner.budget import Budget, OverBudgetError
+from fulmen.planner.plan import Plan
 from fulmen.planner.references import is_glob
 from fulmen.platform.settings import Settings
 from fulmen.serve.api.bodies import LargeQuery, Query, parse_query
 from fulmen.serve.api.json_size import JsonSize, measure_json
-from fulmen.serve.api.refusals import over_limit
+from fulmen.serve.api.refusals import Refusal, over_limit
 
 # Far more than a query has, so that a misspelt field still gets its suggestion.
 _MOST_FIELDS_OF_A_QUERY = 100
@@ -16,6 +18,11 @@ _MOST_KEPT_BYTES = 8 << 20
 _BYTES_OF_A_PARSED_VALUE = 64
 #: Of an object, or of a field's name and place, beyond that of the values.
 _BYTES_OF_A_PARSED_PART = 112
+#: In the units of `planner.budget`: compiling one character of a glob, and comparing a glob with one name.
+_WORK_OF_A_GLOB_CHARACTER = 500
+_WORK_OF_A_MATCH = 100
+#: JSON spells the eight bytes of a number in up to 24.
+_JSON_GROWTH = 3
 
 
 def weigh_query(body: bytes, settings: Settings) -> int:
@@ -37,24 +44,50 @@ def read_query(body: bytes, weight: int, settings: Settings) -> Query:
     return query
 
 
-def check_selection(query: Query, live_features: int, settings: Settings) -> None:
-    """Before the names are matched against the plan."""
+def check_selection(query: Query, plan: Plan, settings: Settings) -> int:
+    """The work of matching its names against the plan, before that is done."""
     names = query.features or [query.model or ""]
     if (longest := max(map(len, names))) > _MOST_CHARACTERS_OF_A_NAME:
         raise InputError(f"A name has {longest:,} characters, and may have {_MOST_CHARACTERS_OF_A_NAME:,}.")
-    globs = sum(map(is_glob, names))
-    if globs * live_features > settings.max_values:
-        excess = f"{globs:,} globs over {live_features:,} features make {globs * live_features:,} names to match"
+    globs, live_features = list(filter(is_glob, names)), len(plan.names)
+    if (pairs := len(globs) * live_features) > settings.max_values:
+        excess = f"{len(globs):,} globs over {live_features:,} features make {pairs:,} names to match"
         raise over_limit(excess, "max_values", settings.max_values)
+    distinct = set(globs)
+    work = sum(map(len, distinct)) * _WORK_OF_A_GLOB_CHARACTER
+    if work <= settings.max_request_work:
+        work += plan.names_to_match(distinct) * _WORK_OF_A_MATCH
+    if work > settings.max_request_work:
+        excess = f"Matching {len(distinct):,} globs with {live_features:,} features takes {work:,} units of work"
+        raise over_limit(excess, "max_request_work", settings.max_request_work)
+    return work
 
 
-def check_answer(features: int, per_candidate: int, candidates: int, settings: Settings) -> int:
-    """The number of values in the answer. A feature that does not vary by candidate is held once."""
+def check_answer(features: int, per_candidate: int, candidates: int, settings: Settings) -> None:
+    """A feature that does not vary by candidate is held once."""
     values = features + per_candidate * (max(candidates, 1) - 1)
     if values > settings.max_values:
         asked = f"{per_candidate:,} features times {candidates:,} candidates" if candidates else "The features"
         raise over_limit(f"{asked} make an answer of {values:,} values", "max_values", settings.max_values)
-    return values
+
+
+def request_budget(settings: Settings, *, dense: bool) -> Budget:
+    return Budget(settings.max_request_work, (settings.max_answer_megabytes << 20) // (1 if dense else _JSON_GROWTH))
+
+
+def refusal_for(error: OverBudgetError, settings: Settings, *, dense: bool) -> Refusal | None:
+    """None if the run was stopped by a smaller budget than the settings allow."""
+    budget = request_budget(settings, dense=dense)
+    if error.answer_bytes > budget.answer_bytes:
+        megabytes = error.answer_bytes / 2**20
+        size = f"{megabytes:,.1f} MB" if dense else f"{megabytes * _JSON_GROWTH:,.1f} MB as JSON"
+        return over_limit(
+            f"The answer would take {size} or more", "max_answer_megabytes", settings.max_answer_megabytes
+        )
+    if error.work > budget.work:
+        excess = f"The request would take {error.work:,} units of work or more, each about one event visited"
+        return over_limit(excess, "max_request_work", settings.max_request_work)
+    return None
 
 
 def check_json_rows(body: bytes, settings: Settings) -> None:
