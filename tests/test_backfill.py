@@ -97,7 +97,8 @@ def test_csv_columns_become_numbers_only_if_plainly_spelled(project, tmp_path):
     header = "label,user,zip,score,id,ok,ts\n"
     (tmp_path / "a.csv").write_text(header + "1,007,1234,2,1,true,2024-01-02\n")
     (tmp_path / "b.csv").write_text(header + f"NA,7,01234,0.5,{2**64},False,2024-01-02\n")
-    table = project.backfill([tmp_path / "a.csv", tmp_path / "b.csv"], time="ts", features=["orders"])
+    paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    table = project.backfill(paths, time="ts", features=["orders"], null_values=["NA"])
     assert list(table.to_pydict().items()) == [
         ("label", [1, None]),
         ("user", ["007", "7"]),

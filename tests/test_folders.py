@@ -1,5 +1,7 @@
 """Folders as other programs write them, through each route that reads one: ingest, a backfill's rows and `path=`."""
 
+import uuid
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -181,3 +183,31 @@ def test_a_file_of_a_source_needs_a_key(read, lake):
     write(lake / "2.parquet", tag=["b"])
     with pytest.raises(fm.InputError, match=r'1.parquet.* lacks the column "user"'):
         read(lake)
+
+
+def test_uuid_and_json_columns_are_read_as_text(read, lake):
+    id = uuid.UUID(int=2**100 + 7)
+    write(lake / "1.parquet", 1, tag=pa.array([id.bytes], pa.uuid()))
+    write(lake / "2.parquet", 2, tag=pa.array([None], pa.uuid()))
+    write(lake / "3.parquet", 3, tag=pa.array(['{"a": 1}'], pa.json_()))
+    assert read(lake) == [str(id), None, '{"a": 1}']
+
+
+def test_uuid_and_json_columns_of_the_rows_reach_the_file_unchanged(bench, lake, tmp_path):
+    ids = pa.array([uuid.UUID(int=7).bytes], pa.uuid())
+    write(lake / "1.parquet", tag=ids, other=ids, props=pa.array(["[1]"], pa.json_()))
+    write(lake / "2.parquet", tag=ids)
+    selection = Selection({"x": config_of(REQUEST.tag).output}, {})
+    backfill(bench.settings, bench.log, selection, lake, Options("ts", tmp_path / "out.parquet"))
+    table = pq.read_table(tmp_path / "out.parquet", columns=["tag", "other", "props", "x"])
+    assert table.schema.types == [pa.uuid(), pa.uuid(), pa.json_(), pa.string()]
+    assert list(table.to_pylist()[0].values()) == [uuid.UUID(int=7), uuid.UUID(int=7), "[1]", str(uuid.UUID(int=7))]
+    assert table["other"].null_count == table["props"].null_count == 1
+
+
+@pytest.mark.parametrize("read", ["ingest", "rows"], indirect=True)
+def test_older_csv_shards_may_lack_a_column_too(read, lake):
+    lake.mkdir()
+    (lake / "1.csv").write_text(f"user,ts\n1,{second(1).isoformat()}\n")
+    (lake / "2.csv").write_text(f"user,ts,tag\n1,{second(2).isoformat()},a\n")
+    assert read(lake) == [None, "a"]

@@ -83,7 +83,7 @@ FILES = {
     "tabs.tsv": CSV.replace(",", "\t").replace("é\t", "é,"),
     "spaces.csv": CSV.replace(",", ", ").replace("é, ", "é,"),
     "whole-floats.csv": CSV.replace(",-3,", ",-3.0,"),
-    "quoted-null.csv": CSV.replace(",NA,", ',"",'),
+    "quoted-null.csv": CSV.replace(",NA,", ',"",').replace("NA,", ","),
     "rows.csv.gz": gzip.compress(CSV.encode()),
     "rows.csv.zip": zipped(rows=CSV),
     "rows.jsonl": JSON_LINES,
@@ -240,7 +240,7 @@ def test_a_folder_counts_once_though_the_columns_of_its_folders_are_declared_lat
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("_SUCCESS", "no Parquet file"), ("a.csv", "a.csv is not Parquet"), ("_delta_log/0.json", "Delta Lake")],
+    [("_SUCCESS", "a folder with no Parquet"), ("_delta_log/0.json", "Delta Lake")],
 )
 def test_a_folder_of_anything_else_is_refused(storage, tmp_path, name, cause):
     (path := tmp_path / "rows" / name).parent.mkdir(parents=True)

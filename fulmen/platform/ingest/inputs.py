@@ -18,6 +18,7 @@ from fulmen.platform.ingest.columns import RawColumn
 from fulmen.platform.ingest.conventions import needs_clues
 from fulmen.platform.ingest.files import File, files_at
 from fulmen.platform.ingest.folders import refuse_files_of_tables
+from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted, from_records, from_table
 from fulmen.platform.locations import Location
 
@@ -27,18 +28,18 @@ _TABLE = "the table"
 class FolderHeaders:
     """The distinct lists of columns that the files of one folder have. They are read when first iterated."""
 
-    def __init__(self, files: Sequence[File], wanted: Wanted, encoding: str | None) -> None:
-        self._files, self._wanted, self._encoding = files, wanted, encoding
+    def __init__(self, files: Sequence[File], wanted: Wanted, options: ReadOptions) -> None:
+        self._files, self._wanted, self._options = files, wanted, options
 
     def __iter__(self) -> Iterator[tuple[str, ...]]:
         return iter(self._headers)
 
     @cached_property
     def _headers(self) -> set[tuple[str, ...]]:
-        return {tuple(next(file.input(self._wanted, self._encoding).blocks()).names) for file in self._files}
+        return {tuple(next(file.input(self._wanted, self._options).blocks()).names) for file in self._files}
 
 
-def files_in(data: object, wanted: Wanted, encoding: str | None) -> dict[File, FolderHeaders] | None:
+def files_in(data: object, wanted: Wanted, options: ReadOptions) -> dict[File, FolderHeaders] | None:
     """The files that `data` names, each with the headers of its folder. None if it holds the rows itself."""
     paths: Any = data if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -48,7 +49,7 @@ def files_in(data: object, wanted: Wanted, encoding: str | None) -> dict[File, F
     files: dict[File, FolderHeaders] = {}
     for path in paths:
         found = files_at(Path(path))
-        files |= dict.fromkeys(found, FolderHeaders(found, wanted, encoding))
+        files |= dict.fromkeys(found, FolderHeaders(found, wanted, options))
     refuse_files_of_tables(Location(str(file.path)) for file in files)
     return files
 
@@ -62,7 +63,7 @@ def from_memory(data: object, wanted: Wanted) -> Input:
         return _from_stream(data, wanted)
     if hasattr(data, "__arrow_c_stream__"):
         table = _as_table(data)
-        return Input(_TABLE, lambda: _slices(table, wanted), {})
+        return Input(_TABLE, lambda: _slices(table, wanted), {}, "memory")
     hint = " Put one row in a list, or columns in pyarrow.table()." if isinstance(data, Mapping) else ""
     raise InputError(
         "Rows must be a path, a list of paths, an Arrow table, a DataFrame or a list of dicts, "
@@ -102,7 +103,7 @@ def _from_pandas(frame: Any, wanted: Wanted) -> RawRows:
 
 
 def _whole(name: str, rows: RawRows) -> Input:
-    return Input(name, [replace(rows, total=rows.count + len(rows.broken))].__iter__, {})
+    return Input(name, [replace(rows, total=rows.count + len(rows.broken))].__iter__, {}, "memory")
 
 
 def _slices(table: pa.Table, wanted: Wanted) -> Iterator[RawRows]:
@@ -114,7 +115,7 @@ def _from_stream(reader: pa.RecordBatchReader, wanted: Wanted) -> Input:
     """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
     kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
     if not any(needs_clues(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
-        return Input(_TABLE, lambda: read_batches(_TABLE, reader.schema, _batches(reader), wanted), {})
+        return Input(_TABLE, lambda: read_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
 
     def blocks() -> Iterator[RawRows]:
         with pa.OSFile(path) as file:
@@ -128,7 +129,7 @@ def _from_stream(reader: pa.RecordBatchReader, wanted: Wanted) -> Input:
                 writer.write_batch(batch)
     except DAMAGE as error:
         raise InputError(f"Cannot copy the stream of rows to {path}: {error}") from error
-    return Input(_TABLE, blocks, {})
+    return Input(_TABLE, blocks, {}, "memory")
 
 
 def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:

@@ -70,7 +70,7 @@ def ingest(
     the `optional` columns.
     """
     options = options or ReadOptions()
-    files = files_in(data, Wanted(source.input_columns), options.encoding)
+    files = files_in(data, Wanted(source.input_columns), options)
     aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     batch = _Batch(source, optional, options, aside, progress)
 
@@ -174,7 +174,7 @@ class _Batch:
         return digests
 
     def _part(self, file: File, headers: FolderHeaders, receipt: str) -> Part:
-        given = file.input(Wanted(self._source.input_columns), self._options.encoding)
+        given = file.input(Wanted(self._source.input_columns), self._options)
         rows = SourceRows(self._source, given, self._optional, self._options, self._set_aside, headers)
         if self._set_aside is not None:
             trial = SourceRows(self._source, given, self._optional, self._options, lambda _: None, headers)

@@ -129,7 +129,7 @@ def stream_rows(
     """Raises at once if a column is missing. With `rejects`, bad rows go to that file when the last row is read."""
     options = options or ReadOptions()
     wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
-    files = files_in(data, wanted, options.encoding)
+    files = files_in(data, wanted, options)
     aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
-    inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options.encoding) for file in files]
+    inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options) for file in files]
     return RowStream(inputs, [()] if files is None else list(files.values()), time, fields, wanted, options, aside)
