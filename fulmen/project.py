@@ -70,7 +70,7 @@ class Project:
 
         The source is registered on first use. The same file twice counts once, and so does one `idempotency_key`. A
         bad row stops the call, unless `rejects` names a file to set it aside in. `time_format`, `timezone`,
-        `epoch_unit`, `decimal_mark` and `encoding` settle what the input leaves unclear.
+        `epoch_unit`, `decimal_mark`, `encoding`, `null_values` and `quoting` settle what the input leaves unclear.
         """
         if not isinstance(source, str):
             raise InputError(f"ingest takes the name of a source first, as text, not a {type(source).__name__}.")

@@ -31,7 +31,7 @@ def written(folder, content, name="rows.csv"):
 
 
 def as_ingest(path, block_bytes, options, source=SALES):
-    given = File(path).input(Wanted(source.input_columns, block_bytes=block_bytes), options.encoding)
+    given = File(path).input(Wanted(source.input_columns, block_bytes=block_bytes), options)
     return [row for table in SourceRows(source, given, (), options, None) for row in table.to_pylist()]
 
 

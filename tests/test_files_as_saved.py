@@ -6,7 +6,9 @@ import json
 import lzma
 import os
 import threading
+import uuid
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,11 +18,13 @@ from hypothesis import strategies as st
 import fulmen as fm
 from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.operators.types import DType, to_micros
-from fulmen.platform.ingest import ReadOptions
+from fulmen.platform.ingest import ReadOptions, prepare
 from fulmen.platform.ingest.files import File
 from fulmen.platform.ingest.rows import Wanted
+from fulmen.platform.source import Source
 from fulmen.platform.values import read_value
-from tests.reading import COLUMNS, as_ingest, read, refusal, utc, written
+from tests.reading import COLUMNS, SALES, as_backfill, as_ingest, read, refusal, utc, written
+from tests.storage import Storage
 
 HEADER = "user_id,count,price,ts\n"
 BODY = 'Zoë,17850,1.125,2025-04-03 09:30:00\n"a\n""b""",,1234.5,2025-04-17 21:05:00\n'
@@ -34,9 +38,10 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 SEMICOLONS = CSV.replace(",", ";")
 
 SAVED = {
-    "windows-1252.csv": CSV.encode("cp1252"),
+    "utf-8-mark.csv": CSV.encode("utf-8-sig"),
     "utf-16-be.csv": ("\ufeff" + CSV).encode("utf-16-be"),
-    "unmarked-utf-16.csv": CSV.encode("utf-16-le"),
+    "json-in-utf-16.txt": LINES.encode("utf-16"),
+    "spark.csv": CSV.replace('""b""', r"\"b\""),
     "excel-unicode.txt": CSV.replace(",", "\t").encode("utf-16"),
     "title.csv": 'Sales of 5" disks,,,\n[draft]\nExported,2025-05-01\n\n' + CSV,
     "bracketed-title": "[draft]\n" + CSV,
@@ -114,6 +119,8 @@ SETTLED = [
     ("ts", ["1743638400000", "2025-03-04"], {}, [APRIL_3, MARCH_4]),
     ("ts", ["1743638400000001"], {}, [utc(2025, 4, 3, 0, 0, 0, 1)]),
     ("ts", ["1743638400000001999"], {}, [utc(2025, 4, 3, 0, 0, 0, 1)]),
+    ("ts", ["1.7436384E9", "1.7436384e+09"], {"epoch_unit": "s"}, [APRIL_3, APRIL_3]),
+    ("ts", ["1.74096E12", "1743638400000"], {}, [utc(2025, 3, 3), APRIL_3]),
     ("ts", ["20250403"], {}, [APRIL_3]),
     ("ts", ["2504030000"], {"time_format": "%y%m%d%H%M"}, [APRIL_3]),
     ("ts", ["1704030000"], {"epoch_unit": "s"}, [utc(2023, 12, 31, 13, 40)]),
@@ -161,7 +168,8 @@ UNSETTLED = [
     ("ts", ["1743638400", "1743638400000"], {}, 3, "(line 2) has seconds"),
     ("ts", ["1743638400000"], {"epoch_unit": "s"}, 2, "outside the years"),
     ("ts", ["2025-01-01", "42"], {}, 3, "a number has no unit"),
-    ("ts", ["1.74364E+12"], {}, 2, "is not a datetime"),
+    ("ts", ["1.74364E+12"], {}, 2, "lost its last digits"),
+    ("ts", ["1.74364e+09"], {"epoch_unit": "s"}, 2, "lost its last digits"),
     ("ts", ["2025-03-30 01:00", "2025-03-30 02:30"], PARIS, 3, "does not exist in Europe/Paris"),
     ("ts", ["26.10.2025 02:30"], PARIS, 2, "occurs twice in Europe/Paris"),
     ("ts", ["2025-04-03 09:00 IST"], {}, 2, "--timezone"),
@@ -189,8 +197,8 @@ UNREADABLE = [
     ("user_id;count;price;ts\na;1;1.234;2025-01-01", "--decimal-mark"),
     (ROW + CSV, "line 1: this looks like a row, but the header is on line 2"),
     ("User_ID,user id,count,price,ts\n", '"User_ID" and "user id"'),
-    (CSV.encode() + "é,1,1,2025-01-01".encode("cp1252"), "line 5: this is not UTF-8 text, though line 2"),
-    ((HEADER + ROW + "Москва" + ROW).encode("cp1251"), "line 3: this is neither UTF-8"),
+    (CSV.encode() + "é,1,1,2025-01-01".encode("cp1252"), "line 5: this is not UTF-8"),
+    ((HEADER + ROW + "Москва" + ROW).encode("cp1251"), "line 3: this is not UTF-8"),
     (("\ufeff" + HEADER + ROW).encode() + b"\xe9" + ROW.encode(), "line 3: this is not UTF-8"),
     (b"\x89PNG\0\0\0", "is not text"),
 ]
@@ -206,9 +214,18 @@ def test_empty_quotes_are_null_only_if_the_file_has_no_other_way(tmp_path, last,
     assert read(written(tmp_path, HEADER + '"","1","","2025-01-01"\n\n' + last))[0]["user_id"] == user
 
 
-def test_an_encoding_can_be_named(tmp_path):
-    path = written(tmp_path, (HEADER + "Москва" + ROW[1:]).encode("cp1251"))
-    assert read(path, encoding="cp1251")[0]["user_id"] == "Москва"
+@pytest.mark.parametrize(
+    ("user", "encoding"), [("Łódź", "cp1250"), ("Zoë", "cp1252"), ("Москва", "cp1251"), ("a", "utf-16-le")]
+)
+def test_text_that_is_not_utf8_is_never_guessed(tmp_path, user, encoding):
+    for name, text in [("a.csv", HEADER + user + ROW[1:]), ("a.jsonl", LINES.replace("Zoë", user))]:
+        path = written(tmp_path, text.encode(encoding), name)
+        assert "--encoding" in refusal(path)
+        assert read(path, encoding=encoding)[0]["user_id"] == user
+
+
+def test_a_byte_order_mark_goes_before_the_named_encoding(tmp_path):
+    assert read(written(tmp_path, CSV.encode("utf-8-sig")), encoding="cp1252") == ROWS
 
 
 @pytest.mark.parametrize(
@@ -224,18 +241,29 @@ def test_an_encoding_can_be_named(tmp_path):
         {"epoch_unit": "days"},
         {"decimal_mark": ";"},
         {"encoding": "base64"},
+        {"null_values": "NA"},
+        {"null_values": [None]},
+        {"quoting": "all"},
     ],
 )
 def test_a_bad_option_is_named(options):
     (name,) = options
-    with pytest.raises(fm.InputError, match=name.replace("_", "-")):
+    with pytest.raises(fm.InputError, match=name.replace("_", "[-_]")):
         ReadOptions(**options)
 
 
-def test_the_present_second_is_a_count_even_if_it_looks_like_a_date(tmp_path, monkeypatch):
+def test_a_file_reads_the_same_on_any_day(tmp_path, monkeypatch):
+    for now in (1701010930.0, 1801010930.0):
+        monkeypatch.setattr("time.time", lambda now=now: now)
+        assert "--epoch-unit" in refusal(column(tmp_path, "ts", ["1801010900"]))
+
+
+def test_the_present_second_in_memory_is_a_count_even_if_it_looks_like_a_date(monkeypatch):
     monkeypatch.setattr("time.time", lambda: 1801010930.0)
-    assert read(column(tmp_path, "ts", ["1801010900"]))[0]["ts"].timestamp() == 1801010900
-    assert "line 3" in refusal(column(tmp_path, "ts", ["1801010900", "1901010900"]))
+    rows = [ROWS[0] | {"ts": count} for count in (1801010900, 1901010900)]
+    assert prepare(SALES, rows[:1]).part.rows["ts"][0].as_py().timestamp() == 1801010900
+    with pytest.raises(fm.InputError, match="row 2"):
+        prepare(SALES, rows)
 
 
 def test_typed_times_take_the_zone_and_the_unit(tmp_path):
@@ -323,7 +351,7 @@ def test_a_pipe_can_be_read_ahead(tmp_path):
 
 def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path):
     path = written(tmp_path, HEADER + ROW * 300)
-    blocks = File(path).input(Wanted(COLUMNS, block_bytes=8000), None).blocks()
+    blocks = File(path).input(Wanted(COLUMNS, block_bytes=8000), ReadOptions()).blocks()
     next(blocks)
     with path.open("a") as file:
         file.write(ROW)
@@ -359,13 +387,158 @@ def test_a_file_that_quotes_everything_shows_its_null_under_its_numbers(tmp_path
     assert [(row["user_id"], row["count"]) for row in read(written(tmp_path, text))] == [(user, 1), ("b", None)]
 
 
-def test_western_punctuation_is_not_taken_for_utf8(tmp_path):
-    users = ["«\u00a0été\u00a0»", "„Spaß“", "CAFÉ®"]
-    text = "user_id,count,price,ts\n" + "".join(f"{user},1,1,2024-05-17\n" for user in users)
-    assert [row["user_id"] for row in read(written(tmp_path, text.encode("cp1252")))] == users
-    assert "--encoding" in refusal(written(tmp_path, text.encode("cp1252") + "é,1,1,2024-05-17\n".encode()))
-
-
 def test_columns_that_are_ignored_may_share_a_name(tmp_path):
     path = written(tmp_path, "note,user_id,note,count,price,ts\nx,a,y,1,2.5,2024-05-17\n")
     assert as_ingest(path, 2**20, ReadOptions()) == [{"user_id": "a", "count": 1, "price": 2.5, "ts": utc(2024, 5, 17)}]
+
+
+def users(path, **options):
+    return [row["user_id"] for row in read(path, **options)]
+
+
+def with_users(folder, cells, separator=","):
+    """The cells stand in the file as they are given."""
+    return written(folder, (HEADER + "".join(f"{{}}{ROW[1:]}" for _ in cells)).replace(",", separator).format(*cells))
+
+
+@pytest.mark.parametrize("others", [["FR"], ['"Windhoek, Khomas"'], ['"FR"', "DE"], [""]])
+def test_na_with_nothing_to_explain_it_is_not_guessed(tmp_path, others):
+    text = refusal(with_users(tmp_path, [*others, "NA"]))
+    assert f'line {len(others) + 2}, column "user_id": NA may be null' in text
+    assert "--null-values" in text
+
+
+NA_AS_NULL = {
+    "under a number": HEADER + "NA,1,1,2025-01-01\n" + ROW * 9 + "a,NA,1,2025-01-01",
+    "under an undeclared number": f"delay,{HEADER}-3,NA,1,1,2025-01-01\nNA,{ROW}",
+    "as R quotes": '"user_id","count","price","ts"\nNA,1,1.5,2025-01-01\n"New York",1,-Inf,2025-01-01 10:00:00',
+    "beside quoted words": HEADER + 'NA,1,1,2025-01-01\n"FR",1,1,2025-01-01',
+    "as readr quotes": HEADER + 'NA,1,1,2025-01-01\nFR,1,1,2025-01-01\n"NA",1,1,2025-01-01',
+}
+
+
+@pytest.mark.parametrize("name", NA_AS_NULL)
+def test_na_is_null_where_the_file_shows_it(tmp_path, name):
+    first, *others = users(written(tmp_path, NA_AS_NULL[name]))
+    assert first is None
+    assert None not in others
+
+
+def test_na_in_other_text_shows_nothing(tmp_path):
+    assert "--null-values" in refusal(written(tmp_path, f"region,{HEADER}NA,NA,1,1,2025-01-01\nEU,{ROW}"))
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_the_null_of_databases_is_null_in_text(tmp_path, separator):
+    cells = [r"\N", "NULL", r'"\N"', r"\n", r"a\N"]
+    assert users(with_users(tmp_path, cells, separator)) == [None, None, r"\N", r"\n", r"a\N"]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], ["NA", "NULL", r"\N", "?", None, "0"]),
+        (["NA"], [None, "NULL", r"\N", "?", None, "0"]),
+        (["?", "0", "NULL"], ["NA", None, r"\N", None, None, None]),
+    ],
+)
+def test_null_values_lists_the_words_that_are_null_in_text(tmp_path, words, expected):
+    cells = ["NA", "NULL", r"\N", '"?"', "", "0"]
+    assert users(with_users(tmp_path, cells), null_values=words) == expected
+    records = [RECORDS[0] | {"user_id": cell.strip('"') or None} for cell in cells]
+    assert users(written(tmp_path, json.dumps(records), "rows.json"), null_values=words) == expected
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "rows.parquet")
+    assert users(tmp_path / "rows.parquet", null_values=words) == expected
+
+
+def test_a_listed_word_that_is_a_number_stays_one(tmp_path):
+    rows = read(column(tmp_path, "count", ["?", "0", "NA"]), null_values=["?", "0"])
+    assert [row["count"] for row in rows] == [None, 0, None]
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_stray_quotes_do_not_swallow_rows(tmp_path, separator):
+    cells = ['"red shoes', "socks", 'tv 55"']
+    path = with_users(tmp_path, cells, separator)
+    assert "line 2: a quote opens here and closes on line 4" in refusal(path)
+    assert "--quoting none" in refusal(path)
+    assert users(path, quoting="none") == cells
+    assert len(users(path, quoting="standard")) == 1
+    cells = ['"Hello" she said', '"Quoted"', '""', r'"27\" monitor"']
+    path = with_users(tmp_path, cells, separator)
+    assert "--quoting none" in refusal(path)
+    assert users(path, quoting="none") == cells
+
+
+def test_prose_over_several_lines_is_one_cell(tmp_path):
+    text = "Good.\nCheap, light, 2 days, fine"
+    assert users(written(tmp_path, f'count,price,ts,user_id\n1,1,2025-01-01,"{text}"')) == [text]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([r'"a\\b,c"', r"d\\e", r'"27\" monitor"'], [r"a\b,c", r"d\\e", '27" monitor']),
+        ([r'"27\", black"', '""'], ['27", black', ""]),
+        ([r'"tv 55\""', "socks", r'"tv 65\""'], ['tv 55"', "socks", 'tv 65"']),
+        ([r'"C:\"', r'"\\host\"'], ["C:\\", "\\\\host\\"]),
+        ([r'"{""a"": ""x\""y""}"'], [r'{"a": "x\"y"}']),
+    ],
+)
+def test_a_backslash_escapes_only_where_the_file_needs_that(tmp_path, cells, expected):
+    assert users(with_users(tmp_path, cells)) == expected
+
+
+def test_the_quoting_can_be_named(tmp_path):
+    path = with_users(tmp_path, [r'"a\\b,c"'])
+    assert (users(path), users(path, quoting="backslash")) == ([r"a\\b,c"], [r"a\b,c"])
+    assert "line 2: a quote" in refusal(with_users(tmp_path, [r'"27\" monitor"']), quoting="standard")
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
+@pytest.mark.parametrize("kind", ["TIMESTAMP", "DATE"])
+def test_an_infinite_time_is_null(tmp_path, name, kind):
+    source = Source("plans", "events", {"user_id": DType.STR, "ends": DType.DATETIME}, "ts", (("user_id",),))
+    path, ends = tmp_path / name, f"unnest(['infinity', '-infinity', '2025-04-03'])::{kind}"
+    duckdb.sql(f"COPY (SELECT 'a' AS user_id, {ends} AS ends, '2025-01-01' AS ts) TO '{path}'")
+    assert [row["ends"] for row in as_ingest(path, 2**20, ReadOptions(), source)] == [None, None, APRIL_3]
+    duckdb.sql(f"COPY (SELECT 'a' AS user_id, NULL AS ends, {ends} AS ts) TO '{path}'")
+    with pytest.raises(fm.InputError, match=r'"ts": the time is missing.*counts as null'):
+        as_ingest(path, 2**20, ReadOptions(), source)
+
+
+def test_uuid_and_json_columns_are_text(tmp_path):
+    ids = [uuid.UUID(int=0), None, uuid.UUID(int=2**128 - 12345)]
+    texts = [None if each is None else str(each) for each in ids]
+    path = tmp_path / "rows.parquet"
+    for kind, values in [("UUID", texts), ("JSON", ['{"a": 1}', None])]:
+        select = f"SELECT unnest(?)::{kind} AS user_id, 1 AS count, 1 AS price, '2025-01-01' AS ts"
+        duckdb.execute(f"COPY ({select}) TO '{path}'", [values])
+        assert users(path) == values
+    table = pa.Table.from_pylist([ROWS[0]] * 3).set_column(
+        0, "user_id", [pa.array([each and each.bytes for each in ids], pa.uuid())]
+    )
+    assert prepare(SALES, table[1:]).part.rows["user_id"].to_pylist() == texts[1:]
+    assert prepare(SALES, [ROWS[0] | {"user_id": each} for each in ids]).part.rows["user_id"].to_pylist() == texts
+
+
+SHARDS = {
+    "part-{}.csv.gz": lambda user: gzip.compress(f"user_id,price,ts\n{user},1,2025-01-01".encode("cp1250")),
+    "part-{}": lambda user: f'{{"user_id": "{user}", "price": 1, "ts": "2025-01-01"}}'.encode("cp1250"),
+}
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_a_folder_of_text_shards(tmp_path, name):
+    folder, storage, options = tmp_path / "out", Storage(tmp_path / "data"), ReadOptions(encoding="cp1250")
+    for count in (1, 2):
+        (folder / f"count={count}").mkdir(parents=True)
+        for number, content in enumerate([SHARDS[name]("Łódź"), b""]):
+            written(folder / f"count={count}", content, name.format(number))
+    written(folder, "", "_SUCCESS")
+    assert [(row["user_id"], row["count"]) for row in as_backfill(folder, 2**20, options)] == [("Łódź", 1), ("Łódź", 2)]
+    assert [storage.ingest(folder, SALES, options=options).rows for _ in range(2)] == [2, 0]
+    assert storage.logged(SALES)["count"].to_pylist() == [1, 2]
+    pq.write_table(pa.Table.from_pylist(ROWS), folder / "copy.parquet")
+    with pytest.raises(fm.InputError, match=r"one format.*copy\.parquet is Parquet"):
+        storage.ingest(folder, SALES, options=options)

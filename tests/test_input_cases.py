@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+import uuid
 from datetime import UTC, date, datetime, timedelta
 
 import pyarrow as pa
@@ -182,6 +183,14 @@ def test_key_types(load, tmp_path):
         project.engine().get({"key": 7.5})
     with pytest.raises(fm.InputError, match=r"key.*7\.5"):
         project.backfill([row(1, 7.5)], time="ts")
+
+
+def test_uuid_keys(load):
+    keys = [uuid.UUID(int=number) for number in (1, 2)]
+    table = pa.table({"key": pa.array([key.bytes for key in keys], pa.uuid()), "value": [3, 4], "ts": [at(0), at(1)]})
+    project = load(table)
+    assert on_both_paths(project, "sum", [row(5, keys[0]), row(5, str(keys[1]))]) == [3, 4]
+    assert on_both_paths(project, "sum", table.select(["key"]).append_column("ts", [[at(5)] * 2])) == [3, 4]
 
 
 @pytest.mark.parametrize("kind", [int, str])

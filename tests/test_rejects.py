@@ -201,3 +201,31 @@ def test_the_commands_take_the_options(make_project, tmp_path):
     run("backfill", rows, "--time", "ts", "--out", tmp_path / "out.parquet", "--rejects", tmp_path / "unasked.csv")
     assert pq.read_table(tmp_path / "out.parquet")["spend"].to_pylist() == [0, 1.25, 0]
     assert [row["ts"] for row in rows_in(tmp_path / "unasked.csv")] == ["never"]
+
+
+@pytest.mark.parametrize(("words", "counts"), [("", [1, 1]), ("NA, x", [0, 1])])
+def test_the_commands_take_null_values_and_quoting(make_project, tmp_path, words, counts):
+    project = make_project("""
+        import fulmen as fm
+
+        sales = fm.events("sales", {"country": str}, time="ts", keys=["country"])
+        fm.feature(lambda: sales.lookup(country=fm.request({"country": str}).country).count(), name="orders")
+    """)
+    project.release()
+    for command, day in [
+        (["ingest", "sales"], 1),
+        (["backfill", "--time", "ts", "--out", tmp_path / "out.parquet"], 2),
+    ]:
+        path = written(tmp_path, f'country,ts\nNA,2025-01-0{day}\n"FR,2025-01-0{day}\n')
+        arguments = ["--project", project.settings.root, *command, path, "--null-values", words, "--quoting", "none"]
+        result = CliRunner().invoke(app, list(map(str, arguments)))
+        assert result.exit_code == 0, result.exception
+    assert pq.read_table(tmp_path / "out.parquet")["orders"].to_pylist() == counts
+
+
+def test_text_that_spells_null_survives_the_rejects(storage, tmp_path):
+    path, aside = written(tmp_path, HEADER + '"\\N",one,1,2025-01-01'), tmp_path / "bad.csv"
+    storage.ingest(path, SALES, rejects=aside)
+    aside.write_text(aside.read_text().replace("one", "1"))
+    storage.ingest(aside, SALES)
+    assert logged(storage)[0][0] == "\\N"

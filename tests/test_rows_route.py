@@ -9,11 +9,14 @@ import psutil
 import pyarrow as pa
 import pytest
 
+import fulmen as fm
+from fulmen.platform.ingest import Body, prepare
 from fulmen.platform.stores import Stores
 from fulmen.serve.api.dense import ARROW_STREAM
 from fulmen.serve.rows.storing import store_batches
 from fulmen.serve.rows.writer import Batch
 from tests.api import new_project, row, samples, served
+from tests.reading import SALES, utc
 from tests.servers import is_alive, wait_until
 
 USERS = itertools.count(1)
@@ -172,3 +175,54 @@ def test_a_killed_writer_is_replaced_and_a_retry_counts_once(client):
     assert not is_alive(writer)
     assert send(client, [row(user)], key).status_code == 200
     assert total(client, user) == 1
+
+
+def test_seconds_that_look_like_a_date_are_taken(client):
+    user = next(USERS)
+    assert send(client, [row(user) | {"ts": 1712011200}]).status_code == 200
+    assert total(client, user) == 1
+
+
+REFUSED = "refused"
+ALONE = {
+    "price": {"1.234": 1.234, "2,5": 2.5, "2.5": 2.5, "1.234,5": 1234.5, "1,234.5": 1234.5, "1,234": REFUSED},
+    "count": {"17.000": 17, "1.000.000": 10**6, "1,000,000": 10**6, "17,000": REFUSED},
+    "ts": {
+        1712011200: utc(2024, 4, 1, 22, 40),
+        1712011299: utc(2024, 4, 1, 22, 41, 39),
+        1712011200000: utc(2024, 4, 1, 22, 40),
+        "1712011200": utc(2024, 4, 1, 22, 40),
+        20250403: utc(2025, 4, 3),
+        "13/04/2025": utc(2025, 4, 13),
+        "04/13/2025": utc(2025, 4, 13),
+        "03/04/2025": REFUSED,
+        86400: REFUSED,
+    },
+}
+
+
+def as_csv(rows):
+    return "".join(",".join(f'"{cell}"' for cell in cells) + "\n" for cells in [rows[0], *map(dict.values, rows)])
+
+
+@pytest.mark.parametrize("name", ALONE)
+@pytest.mark.parametrize(
+    ("encode", "media_type", "copies"),
+    [(json.dumps, "", 1), (lambda rows: "\n".join(map(json.dumps, rows)), "", 30), (as_csv, "text/csv", 1)],
+    ids=["list", "lines", "csv"],
+)
+def test_a_row_means_the_same_in_any_batch(name, encode, media_type, copies):
+    plain = {"user_id": "a", "count": 1, "price": 1, "ts": "2025-01-01"}
+    for values in itertools.product(ALONE[name], repeat=2):
+        body = Body(encode([plain | {name: value} for value in values] * copies).encode(), media_type)
+        expected = [ALONE[name][value] for value in values]
+        if REFUSED in expected:
+            with pytest.raises(fm.InputError, match=f'column "{name}": .?{values[expected.index(REFUSED)]}'):
+                prepare(SALES, body)
+        else:
+            assert prepare(SALES, body).part.rows[name].to_pylist() == expected * copies
+
+
+def test_no_other_row_makes_na_null():
+    with pytest.raises(fm.InputError, match="NA may be null"):
+        prepare(SALES, Body(b"user_id,count,price,ts\nNA,NA,1,2025-01-01", "text/csv"))

@@ -3,6 +3,7 @@
 import random
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -54,6 +55,7 @@ ACCEPTED = [
     (BOOL, "False", False),
     *[(STR, text, text) for text in ("", "007", " a ", "NA", "é\0")],
     (STR, "é".encode(), "é"),
+    (STR, UUID(int=0xABC), "00000000-0000-0000-0000-000000000abc"),
     (DATETIME, "2024-05-17T12:00:00Z", NOON),
     (DATETIME, "2024-05-17 12:00", NOON),
     (DATETIME, "2024-05-17 12:00:00 UTC", NOON),
@@ -146,9 +148,11 @@ def spelled(draw):
 
 def test_arrow_parses_what_files_spell_as_the_rules_do():
     draw, accepted = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(2000):
         dtype, text = spelled(draw)
         spelling = Spelling(True, draw.choice(".,"), draw.choice(["day-first", "month-first"]))
+        if draw.random() < 0.3:
+            spelling = Spelling(True, per_value=True)
         try:
             expected = convert(text, dtype, spelling)
         except Refused:

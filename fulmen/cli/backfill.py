@@ -8,7 +8,17 @@ import typer
 
 from fulmen.cli.options import AsJson, Features, Model, open_project, split_features
 from fulmen.cli.output import count, say, say_json
-from fulmen.cli.read_options import DecimalMark, Encoding, EpochUnit, Rejects, TimeFormat, Timezone
+from fulmen.cli.read_options import (
+    DecimalMark,
+    Encoding,
+    EpochUnit,
+    NullValues,
+    Quoting,
+    Rejects,
+    TimeFormat,
+    Timezone,
+    split_words,
+)
 from fulmen.cli.status_line import status_line
 from fulmen.errors import InputError
 
@@ -47,6 +57,8 @@ def backfill(
     epoch_unit: EpochUnit = None,
     decimal_mark: DecimalMark = None,
     encoding: Encoding = None,
+    null_values: NullValues = None,
+    quoting: Quoting = None,
     rejects: Rejects = None,
     as_json: AsJson = False,
 ) -> None:
@@ -76,6 +88,8 @@ def backfill(
             epoch_unit=epoch_unit,
             decimal_mark=decimal_mark,
             encoding=encoding,
+            null_values=split_words(null_values),
+            quoting=quoting,
         )
     shown = report.out if "://" in out else out
     if as_json:

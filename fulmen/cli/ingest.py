@@ -8,7 +8,17 @@ import typer
 from fulmen.cli import completion
 from fulmen.cli.options import AsJson, open_project
 from fulmen.cli.output import count, say, say_json
-from fulmen.cli.read_options import DecimalMark, Encoding, EpochUnit, Rejects, TimeFormat, Timezone
+from fulmen.cli.read_options import (
+    DecimalMark,
+    Encoding,
+    EpochUnit,
+    NullValues,
+    Quoting,
+    Rejects,
+    TimeFormat,
+    Timezone,
+    split_words,
+)
 from fulmen.cli.status_line import status_line
 
 if TYPE_CHECKING:
@@ -21,13 +31,15 @@ def ingest(
         str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=completion.sources)
     ],
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE", help="CSV, JSON Lines, Arrow or Parquet, or a folder of Parquet.")
+        list[Path], typer.Argument(metavar="FILE", help="CSV, JSON Lines, Arrow or Parquet, or a folder of them.")
     ],
     time_format: TimeFormat = None,
     timezone: Timezone = None,
     epoch_unit: EpochUnit = None,
     decimal_mark: DecimalMark = None,
     encoding: Encoding = None,
+    null_values: NullValues = None,
+    quoting: Quoting = None,
     rejects: Rejects = None,
     as_json: AsJson = False,
 ) -> None:
@@ -43,6 +55,8 @@ def ingest(
             epoch_unit=epoch_unit,
             decimal_mark=decimal_mark,
             encoding=encoding,
+            null_values=split_words(null_values),
+            quoting=quoting,
         )
     if as_json:
         say_json(report.to_dict())

@@ -2,7 +2,7 @@
 
 import math
 import re
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 
@@ -15,10 +15,17 @@ from fulmen.platform.time_text import DATE_DIGITS, in_zone, parse_time
 TIME_RANGE_REASON = "is outside the years 1 to 9999"
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
 EXCEL, AS_DIGITS = "excel", "digits"
-#: A time as a number. One with an exponent is left out: a spreadsheet that writes 1.71595E+12 has dropped digits.
-COUNT = r"-?\d+(?:\.\d*|,\d{1,2}|,\d{4,})?|-?\d{4,},\d{3}"
+#: A time as a number. Java's 1.7407872E9 has every digit that it needs, but see _SHORTENED_COUNT.
+COUNT = r"-?\d+(?:\.\d*|,\d{1,2}|,\d{4,})?|-?\d{4,},\d{3}|-?\d(?:(?:\.\d+)?[eE]|\.\d{6,}[eE]\+)\d\d?"
+_PLAUSIBLE_SECONDS = [datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1980, 2100)]
+#: By unit, the counts that lie from 1980 up to 2100. The ranges do not overlap, so such a count shows its unit.
+PLAUSIBLE_COUNTS = {
+    unit: [seconds * 1e9 / nanoseconds for seconds in _PLAUSIBLE_SECONDS] for unit, nanoseconds in NANOSECONDS.items()
+}
 
 _COUNT = re.compile(COUNT, re.ASCII)
+#: Spreadsheets and C's %g round to six digits, as in 1.71595E+12, which may be hours off.
+_SHORTENED_COUNT = re.compile(r"-?\d(?:[.,]\d{1,5})?[eE]\+\d+", re.ASCII)
 _EXCEL_START = datetime.fromisoformat("1899-12-30")
 #: Excel counts a 29 February 1900, so its days before this one are off by one.
 _FIRST_EXCEL_DAY = 61
@@ -53,20 +60,33 @@ def read_time_number(value: Any, spelling: Spelling) -> int:
     return read_time(str(int(value)) if value == math.floor(value) else f"{Decimal(str(value)):f}", spelling)
 
 
+def unit_by_size(count: float) -> str | None:
+    """The epoch unit in which a count is a plausible time, if there is one."""
+    return next((unit for unit, (low, high) in PLAUSIBLE_COUNTS.items() if low <= count < high), None)
+
+
 def _from_text(text: str, spelling: Spelling) -> datetime | int:
-    number = _COUNT.fullmatch(text.strip()) if spelling.in_rows else None
-    if number is not None and spelling.time_numbers not in (None, AS_DIGITS):
-        return _counted(_EXACT.create_decimal(number[0].replace(",", ".")), spelling)
-    if number is not None and spelling.time_pattern is None and not DATE_DIGITS.fullmatch(number[0]):
-        raise Refused("is not a datetime: a number has no unit. Give that with --epoch-unit")
+    text = text.strip()
+    if not spelling.in_rows:
+        return parse_time(text, spelling)
+    if _COUNT.fullmatch(text):
+        count = _EXACT.create_decimal(text.replace(",", "."))
+        unit = unit_by_size(float(count)) if spelling.per_value else spelling.time_numbers
+        if unit is not None and unit != AS_DIGITS:
+            return _counted(count, unit)
+        if spelling.time_pattern is None and not DATE_DIGITS.fullmatch(text):
+            advice = "Outside 1980 to 2100, send ISO text" if spelling.per_value else "Give that with --epoch-unit"
+            raise Refused(f"is not a datetime: a number has no unit. {advice}")
+    elif _SHORTENED_COUNT.fullmatch(text):
+        raise Refused("is not a datetime: it has lost its last digits, as in a spreadsheet. Export it in full")
     return parse_time(text, spelling)
 
 
-def _counted(count: Decimal, spelling: Spelling) -> datetime | int:
+def _counted(count: Decimal, unit: str) -> datetime | int:
     if not count.is_finite() or count.copy_abs() >= _BEYOND_ANY_UNIT:
         raise Refused(TIME_RANGE_REASON)
-    if spelling.time_numbers in NANOSECONDS:
-        return math.floor(_EXACT.multiply(count, NANOSECONDS[spelling.time_numbers])) // 1000
+    if unit in NANOSECONDS:
+        return math.floor(_EXACT.multiply(count, NANOSECONDS[unit])) // 1000
     if count < _FIRST_EXCEL_DAY:
         raise Refused("is not an Excel date from March 1900 on")
     try:

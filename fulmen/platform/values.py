@@ -6,12 +6,13 @@ import reprlib
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
 from fulmen.errors import InputError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind, Scalar
-from fulmen.platform.input_spelling import IN_REQUEST, NULL_WORDS, Refused, Spelling, plain_number
+from fulmen.platform.input_spelling import IN_REQUEST, INFINITE_TIMES, NULL_WORDS, Refused, Spelling, plain_number
 from fulmen.platform.time_values import read_time, read_time_number
 
 #: From these on, floats of that many bytes skip whole numbers, so one of them may be a rounded ID.
@@ -41,10 +42,16 @@ def convert(value: object, dtype: DType, spelling: Spelling = IN_REQUEST) -> Sca
     if type(value) not in (int, str) and _is_missing(value):
         return None
     if dtype is DType.STR:
-        return _read_str(value)
+        text = _read_str(value)
+        return None if text in spelling.null_values else text
     if spelling.in_rows and isinstance(value, str) and value.strip().lower() in NULL_WORDS:
         return None
-    return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value, spelling)
+    try:
+        return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value, spelling)
+    except Refused:
+        if isinstance(value, str) and value in spelling.null_values:
+            return None
+        raise
 
 
 def show(value: object) -> str:
@@ -128,6 +135,8 @@ def _read_str(value: Any) -> str:
             return value.decode()
     except UnicodeError:
         raise Refused("is not valid Unicode text") from None
+    if isinstance(value, UUID):
+        return str(value)
     raise Refused("is not a str")
 
 
@@ -158,7 +167,9 @@ def _read_element(element: object) -> Scalar:
         raise Refused(f"is not a vector: {show(element)} is not a float") from None
 
 
-def _read_datetime(value: Any, spelling: Spelling) -> int:
+def _read_datetime(value: Any, spelling: Spelling) -> int | None:
+    if spelling.in_rows and isinstance(value, str) and value.strip().lower() in INFINITE_TIMES:
+        return None
     return read_time_number(value, spelling) if _is_number(value) else read_time(value, spelling)
 
 

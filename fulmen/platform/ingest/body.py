@@ -12,6 +12,7 @@ from fulmen.platform.ingest.arrow_rows import ARROW_FILE, ARROW_STREAM, DAMAGE
 from fulmen.platform.ingest.csv_rows import read_csv
 from fulmen.platform.ingest.files import GZIP
 from fulmen.platform.ingest.json_rows import read_json
+from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted
 from fulmen.platform.ingest.text import Lines, read_lines
 from fulmen.platform.ingest.untrusted_arrow import Allowance, read_untrusted
@@ -41,9 +42,9 @@ def read_body(body: Body, wanted: Wanted, encoding: str | None) -> Input:
         except DAMAGE as error:
             raise InputError(f"{_NAME} is not readable as Arrow: {error}") from error
     elif form == "csv":
-        found = read_csv(_NAME, lambda: _lines(content, encoding, notes), wanted, notes)
+        found = read_csv(_NAME, lambda: _lines(content, encoding), wanted, ReadOptions(), notes, is_whole=False)
     else:
-        lines = _lines(content, encoding or "utf-8", notes)
+        lines = _lines(content, encoding)
         found = read_json(_NAME, lines, Wanted(wanted.types, block_bytes=_TEXT_BLOCK_BYTES))
     # Even `{}` takes a cell in every declared column.
     row_bytes = sum(8 * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype in wanted.types.values())
@@ -53,11 +54,11 @@ def read_body(body: Body, wanted: Wanted, encoding: str | None) -> Input:
         blocks.append(block)
         if block.broken:
             break
-    return Input(_NAME, blocks.__iter__, notes)
+    return Input(_NAME, blocks.__iter__, notes, "request")
 
 
-def _lines(content: bytes, encoding: str | None, notes: dict[str, None]) -> Iterator[Lines]:
-    return read_lines(_NAME, io.BytesIO(content), encoding, _TEXT_BLOCK_BYTES, notes)
+def _lines(content: bytes, encoding: str | None) -> Iterator[Lines]:
+    return read_lines(_NAME, io.BytesIO(content), encoding, _TEXT_BLOCK_BYTES)
 
 
 def is_json(body: Body) -> bool:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from decimal import Decimal
 from types import NoneType
 from typing import TypeAlias
@@ -15,12 +14,14 @@ import pyarrow.compute as pc
 from fulmen.platform.ingest.columns import RawColumn, decoded, is_number, is_text, is_utf8, unwrap
 from fulmen.platform.input_spelling import GROUP_MARKS, MINUS, OTHER_MARK
 from fulmen.platform.time_text import DAY_FIRST, DIGITS, MONTH_FIRST, WEEKDAY
-from fulmen.platform.time_values import AS_DIGITS, COUNT, NANOSECONDS
+from fulmen.platform.time_values import AS_DIGITS, COUNT, PLAUSIBLE_COUNTS
 
 #: Kinds of clue that answer nothing. The first two need an answer, and the last says that times are also written out.
 UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time"
 #: A count since 1970 whose digits also spell a date and a clock, and one whose digits do not.
 COUNT_OR_DATE, SURE_COUNT = "count or date", "sure count"
+#: One of the first kind that, as a count, is close to the present.
+RECENT_COUNT_OR_DATE = "recent count or date"
 
 #: Each kind of clue, which is otherwise an answer, with a mask of the rows that give it.
 Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
@@ -28,15 +29,12 @@ Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
 _NUMBERS = (int, float, Decimal, np.integer, np.floating)
 _SIGN = f"[+{MINUS}-]?"
 _HEAD = r"[1-9]\d{0,2}"
-#: A number is taken for a count since 1970 only in the unit that puts it between these, and at most one does.
-_PLAUSIBLE_SECONDS = [datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1980, 2100)]
 _DAY, _MONTH, _SIXTY = r"(?:0[1-9]|[12]\d|3[01])", r"(?:0[1-9]|1[0-2])", r"[0-5]\d"
 #: Meters and weather stations count hours from 1 to 24. One such hour must not pass for proof that all are counts.
 _HOUR = r"(?:[01]\d|2[0-4])"
 _SHORT_DATE = rf"(?:\d\d{_MONTH}{_DAY}|{_DAY}{_MONTH}\d\d|{_MONTH}{_DAY}\d\d)"
 #: Like 2024051709, 2405170930 and 990517093000, which are also plausible counts.
 _DATE_AND_CLOCK = rf"(?:19|20)\d\d{_MONTH}{_DAY}{_HOUR}|{_SHORT_DATE}{_HOUR}{_SIXTY}(?:{_SIXTY})?"
-#: Live senders give a few rows at a time, and must not be refused whenever the present second looks like a date.
 _RECENT_SECONDS = 30 * 86_400
 _TRIAL_ROWS = 100
 
@@ -143,8 +141,7 @@ def _time_numbers(column: pa.ChunkedArray, known: Container[str]) -> Clues:
         is_date = _matches(_digits(numbers, may_be_date), DIGITS)
         yield AS_DIGITS, is_date
         is_left = pc.and_not(is_left, is_date)
-    for unit, nanoseconds in NANOSECONDS.items():
-        low, high = (seconds * 1e9 / nanoseconds for seconds in _PLAUSIBLE_SECONDS)
+    for unit, (low, high) in PLAUSIBLE_COUNTS.items():
         is_plausible = _between(numbers, low, high)
         if pc.any(is_plausible).as_py():
             yield unit, is_plausible
@@ -163,6 +160,7 @@ def _counts_or_dates(numbers: pa.ChunkedArray, is_count: pa.ChunkedArray) -> Clu
     is_recent = _between(numbers, time.time() - _RECENT_SECONDS, time.time() + _RECENT_SECONDS)
     yield SURE_COUNT, pc.and_not(is_count, is_date)
     yield COUNT_OR_DATE, pc.and_not(pc.and_(is_count, is_date), is_recent)
+    yield RECENT_COUNT_OR_DATE, pc.and_(pc.and_(is_count, is_date), is_recent)
 
 
 def _digits(numbers: pa.ChunkedArray, is_wanted: pa.ChunkedArray) -> pa.ChunkedArray:

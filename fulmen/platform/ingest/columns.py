@@ -6,6 +6,7 @@ Arrow converts the columns whose every value is plain. Any other goes through `v
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,12 +14,23 @@ from fulmen.operators.types import DType, Kind, Scalar
 from fulmen.planner.arrow import ARROW_TYPES, arrow_type
 from fulmen.platform.ingest.plain_text import finite, parse_plain
 from fulmen.platform.ingest.problems import BadValue, Problems, flag
-from fulmen.platform.ingest.time_columns import from_epoch, from_temporal
+from fulmen.platform.ingest.time_columns import from_epoch, from_temporal, without_infinities
 from fulmen.platform.ingest.vectors import holds_flat_lists, read_plain_vectors, vectors_from_bytes
 from fulmen.platform.input_spelling import IN_REQUEST, Refused, Spelling
 from fulmen.platform.values import EXACT_INTEGER_LIMITS, convert, show
 
-__all__ = ["FEW_VALUES", "BadValue", "RawColumn", "decoded", "is_number", "is_text", "is_utf8", "read_column", "unwrap"]
+__all__ = [
+    "FEW_VALUES",
+    "BadValue",
+    "RawColumn",
+    "as_null",
+    "decoded",
+    "is_number",
+    "is_text",
+    "is_utf8",
+    "read_column",
+    "unwrap",
+]
 
 #: A column as it came: Arrow data, or Python objects.
 RawColumn: TypeAlias = pa.ChunkedArray | list[object]
@@ -28,6 +40,8 @@ FEW_VALUES = 16
 
 _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.large_string()}
 _TEXT_CHUNK_ROWS = 2**16
+#: Where the dashes stand among the 32 hexadecimal digits of a UUID.
+_UUID_DASHES = (8, 12, 16, 20)
 
 
 def read_column(
@@ -49,14 +63,21 @@ def read_column(
     if column.null_count == len(column):
         return _nulls(column, dtype)
     if dtype is DType.DATETIME and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
-        return from_temporal(column, spelling.zone, problems)
+        return from_temporal(without_infinities(column) if spelling.in_rows else column, spelling.zone, problems)
     if is_text(kind) and not is_utf8(column):
         return _convert_each(decoded(column), dtype, spelling, problems)
     try:
         converted = _read_plain(column, dtype, spelling)
     except pa.ArrowInvalid:
         converted = None
-    return _convert_distinct(column, dtype, spelling, problems) if converted is None else converted
+    if converted is None:
+        return _convert_distinct(column, dtype, spelling, problems)
+    return as_null(converted, spelling.null_values) if dtype is DType.STR else converted
+
+
+def as_null(text: pa.ChunkedArray, words: Sequence[str]) -> pa.ChunkedArray:
+    """The text with null for each of the words."""
+    return pc.if_else(pc.is_in(text, pa.array(words, text.type)), None, text) if words else text
 
 
 def unwrap(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -71,7 +92,19 @@ def unwrap(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return column.cast(pa.large_string())
     if pa.types.is_binary_view(kind):
         return column.cast(pa.large_binary())
+    if isinstance(kind, pa.JsonType):
+        return unwrap(pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type))
+    if isinstance(kind, pa.UuidType):
+        return pa.chunked_array([_uuid_text(chunk.storage) for chunk in column.chunks], pa.large_string())
     return column
+
+
+def _uuid_text(uuids: pa.Array) -> pa.Array:
+    """As `str` spells a `uuid.UUID`, without making one for each row."""
+    content = memoryview(uuids.buffers()[1] or b"")[16 * uuids.offset :][: 16 * len(uuids)]
+    digits = np.frombuffer(content.hex().encode(), np.uint8).reshape(-1, 32)
+    text = np.insert(digits, _UUID_DASHES, ord("-"), axis=1).view("S36").ravel()
+    return pa.array(text, pa.large_binary(), mask=uuids.is_null().to_numpy(False)).cast(pa.large_string())
 
 
 def is_text(kind: pa.DataType) -> bool:

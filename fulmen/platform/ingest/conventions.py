@@ -2,6 +2,8 @@
 
 A block is read by the clues seen so far. A later clue that disagrees is an error, and a value that needs a clue when
 there is none yet makes it read ahead to the end. So no value depends on where a block ends.
+
+Rows in a request are not settled here: each of their values speaks for itself.
 """
 
 from collections import defaultdict
@@ -18,6 +20,7 @@ from fulmen.platform.ingest.clues import (
     COUNT_OR_DATE,
     DATE_ORDER,
     DECIMAL_MARK,
+    RECENT_COUNT_OR_DATE,
     SURE_COUNT,
     TIME_NUMBERS,
     UNCLEAR,
@@ -49,8 +52,9 @@ class Conventions:
     def __init__(self, source: Input, types: Mapping[str, DType], options: ReadOptions) -> None:
         self._input = source
         self._types = types
-        self._given = options.spelling
-        self._questions = {name: _open_questions(dtype, options) for name, dtype in types.items()}
+        per_value = source.origin == "request"
+        self._given = replace(options.spelling, per_value=True) if per_value else options.spelling
+        self._questions = {name: [] if per_value else _open_questions(dtype, options) for name, dtype in types.items()}
         #: By column and setting, the first clue of each kind.
         self._clues: dict[tuple[str, str], dict[str, _Clue]] = defaultdict(dict)
         self._has_read_ahead = False
@@ -91,14 +95,17 @@ class Conventions:
     def _settle(self, column: str, question: Question, separator: str) -> str | None:
         clues = self._clues[column, question.setting]
         answer = self._shown_by(column, question)
-        may_be_dates = COUNT_OR_DATE in clues and SURE_COUNT not in clues
-        if not may_be_dates and (answer is not None or UNCLEAR not in clues):
+        # A program that ingests rows as they happen must not be refused whenever the present second looks like a
+        # date. A file is read the same on any day.
+        recent = None if self._input.origin == "memory" else clues.get(RECENT_COUNT_OR_DATE)
+        may_be_date = None if SURE_COUNT in clues else recent or clues.get(COUNT_OR_DATE)
+        if not may_be_date and (answer is not None or UNCLEAR not in clues):
             return answer
         if not self._has_read_ahead:
             self.read_ahead()
             return self._settle(column, question, separator)
-        if may_be_dates:
-            raise self._error(column, clues[COUNT_OR_DATE], _COUNT_OR_DATE)
+        if may_be_date:
+            raise self._error(column, may_be_date, _COUNT_OR_DATE)
         if question is TIME_NUMBERS and WRITTEN_TIME in clues:
             # A stray number among times that are written out is a bad row.
             return None
@@ -162,7 +169,7 @@ def _open_questions(dtype: DType, options: ReadOptions) -> list[Question]:
 
 
 def _is_a_few_iso_times(column: object) -> bool:
-    """As in most requests' bodies, which would spend most of their time looking for clues."""
+    """As in most small calls, which would spend most of their time looking for clues."""
     if not isinstance(column, list) or len(column) > FEW_VALUES:
         return False
     return all(type(value) is str and ISO.fullmatch(value) for value in column)

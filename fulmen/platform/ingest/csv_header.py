@@ -26,6 +26,8 @@ class Header:
     titles: list[str]
     #: Written as "a, b, c", so that spaces before a cell are part of the separator.
     is_padded: bool
+    #: Every title is in quotes.
+    is_quoted: bool
     #: The lines that it takes up, from 0.
     start: int
     stop: int
@@ -82,7 +84,8 @@ def _read(lines: Sequence[str], start: int, separator: str) -> Header | None:
         return None
     spaces = lines[start].count(f"{separator} ")
     is_padded = spaces > 0 and spaces >= len(titles) - 1 - (titles[-1] == "")
-    return Header(separator, titles, is_padded, start, start + reader.line_num)
+    is_quoted = lines[start].count('"') >= 2 * len(titles)
+    return Header(separator, titles, is_padded, is_quoted, start, start + reader.line_num)
 
 
 def _named(header: Header, wanted: Wanted) -> int:

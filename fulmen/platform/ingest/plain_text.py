@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.time_columns import from_epoch, from_temporal
-from fulmen.platform.input_spelling import NULL_WORDS, Spelling
+from fulmen.platform.input_spelling import INFINITE_TIMES, NULL_WORDS, Spelling
 from fulmen.platform.time_text import DAY_FIRST
 from fulmen.platform.time_values import NANOSECONDS
 
@@ -37,7 +37,8 @@ def finite(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _tidied(column: pa.ChunkedArray, dtype: DType, spelling: Spelling) -> pa.ChunkedArray:
     column = pc.ascii_trim_whitespace(column)
     if spelling.in_rows:
-        column = pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(NULL_WORDS, column.type)), None, column)
+        words = NULL_WORDS + (INFINITE_TIMES if dtype is DType.DATETIME else ())
+        column = pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(words, column.type)), None, column)
     if dtype is DType.INT:
         return pc.replace_substring_regex(column, rf"^(-?\d+)[{spelling.decimal_mark}]0*$", r"\1")
     if dtype is DType.DATETIME:
@@ -84,12 +85,12 @@ def _bools(column: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
 
 
 def _times(column: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
-    if spelling.time_numbers in NANOSECONDS:
+    sample = pc.drop_null(column)[:1].to_pylist()
+    if spelling.time_numbers in NANOSECONDS or (spelling.per_value and all(map(str.isdigit, sample))):
         return from_epoch(_ints(column, spelling), spelling)
     if spelling.time_pattern is not None:
         raise pa.ArrowInvalid("Arrow's strptime would read 31 February as a day in March")
     # Arrow parses times that all have a zone, or that all have none.
-    sample = pc.drop_null(column)[:1].to_pylist()
     has_zone = any(sign in text[len("2024-05-17") :] for text in sample for sign in "Z+-")
     problems: dict[int, str] = {}
     times = from_temporal(column.cast(pa.timestamp("us", "UTC" if has_zone else None)), spelling.zone, problems)

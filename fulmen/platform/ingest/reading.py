@@ -3,18 +3,20 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
-from fulmen.platform.ingest.columns import read_column
+from fulmen.platform.ingest.columns import RawColumn, read_column
 from fulmen.platform.ingest.conventions import Conventions
 from fulmen.platform.ingest.options import ReadOptions
 from fulmen.platform.ingest.problems import BadValue, flag
 from fulmen.platform.ingest.rejects import Reject, cells_of
 from fulmen.platform.ingest.rows import Input, RawRows
+from fulmen.platform.values import show
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def read_blocks(
                 collected = None if set_aside is None else found
                 columns[name] = read_column(given, dtype, conventions.spelling(raw, name), collected)
                 if name in never_null and columns[name].null_count:
-                    flag(collected, columns[name].is_null(), lambda _: "the time is missing, and every row needs one")
+                    flag(collected, columns[name].is_null(), partial(_missing_time, given))
             except BadValue as bad:
                 found[bad.row] = str(bad)
             for row, text in found.items():
@@ -64,6 +66,12 @@ def read_blocks(
         set_aside(_rejected(source.name, raw, columns, problems))
         if len(problems) < raw.count:
             yield Block(raw, columns, pa.array(np.isin(np.arange(raw.count), list(problems), invert=True)))
+
+
+def _missing_time(given: RawColumn, row: int) -> str:
+    (value,) = cells_of(given, [row])
+    cause = f": {show(value)} counts as null" if isinstance(value, str) and value else ""
+    return f"the time is missing, and every row needs one{cause}"
 
 
 def _first_error(name: str, raw: RawRows, problems: Mapping[int, Mapping[str, str]]) -> InputError:

@@ -107,6 +107,8 @@ class Input:
     blocks: Callable[[], Iterator[RawRows]]
     #: What a reader found out that the user should hear of. Readers add to it.
     notes: dict[str, None]
+    #: Senders cut their batches anywhere, so each value in a request is read alone. Elsewhere a column is read whole.
+    origin: Literal["file", "memory", "request"] = "file"
 
 
 def from_table(name: str, table: pa.Table, wanted: Wanted, first: int = 1) -> RawRows:

@@ -11,7 +11,7 @@ from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.ingest.problems import Problems, flag
 from fulmen.platform.input_spelling import Refused, Spelling
 from fulmen.platform.time_text import in_zone
-from fulmen.platform.time_values import NANOSECONDS, TIME_RANGE_REASON
+from fulmen.platform.time_values import NANOSECONDS, TIME_RANGE_REASON, unit_by_size
 
 _UNIT_MICROS = {"day": DAY, "s": SECOND, "ms": 1000, "us": 1}
 
@@ -28,11 +28,25 @@ def from_temporal(column: pa.ChunkedArray, zone: tzinfo, problems: Problems) -> 
 def from_epoch(counts: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
     """Raises ArrowInvalid unless the unit is known and every count is a time in it."""
     problems: dict[int, str] = {}
-    if spelling.time_numbers in NANOSECONDS:
-        micros = _as_micros(counts, spelling.time_numbers, problems)
+    unit = spelling.time_numbers
+    if spelling.per_value:
+        lowest, highest = (unit_by_size(extreme or 0) for extreme in pc.min_max(counts).as_py().values())
+        unit = lowest if lowest == highest else None
+    if unit in NANOSECONDS:
+        micros = _as_micros(counts, unit, problems)
         if not problems:
             return micros.cast(ARROW_TYPES[DType.DATETIME])
     raise pa.ArrowInvalid("not plain epoch numbers")
+
+
+def without_infinities(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Databases export `infinity` and `-infinity` as the extremes of the integer under a timestamp or a date."""
+    counts, unit = counts_of(column)
+    largest = 2 ** (column.type.bit_width - 1) - 1
+    # In nanoseconds those extremes are ordinary times, in 1677 and 2262.
+    if unit == "ns" or all(abs(extreme or 0) < largest for extreme in pc.min_max(counts).as_py().values()):
+        return column
+    return pc.if_else(pc.or_(pc.greater_equal(counts, largest), pc.less_equal(counts, -largest)), None, column)
 
 
 def counts_of(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, str]:
