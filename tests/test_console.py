@@ -14,8 +14,9 @@ from playwright.sync_api import expect
 import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.platform.registry import Change, Submission
+from fulmen.platform.stores import Stores
 from fulmen.platform.tokens import create_token, revoke_token
-from fulmen.serve.console import routes
+from fulmen.serve.console import routes, stored
 from fulmen.serve.console.distribution import Sample, summarise
 from tests.api import served
 from tests.browser import chromium
@@ -193,6 +194,21 @@ def test_the_values_of_candidates_maps_and_labels(server):
     assert (counts("actions", "served"), counts("actions", "stored")) == ({2: 3}, {1: 3, 2: 1})
     assert (counts("next_hour", "stored"), summary("next_hour", "stored")["nulls"]) == ({0: 2}, 2)
     assert summary("constructor", "") is None
+
+
+def test_stored_rows_are_scored_at_their_own_time(make_project):
+    project = make_project(
+        DEFINITIONS.partition("fm.feature")[0]
+        + 'fm.feature(lambda: history.seconds_since_last() / 3600, name="pause")\n'
+        + 'fm.feature(lambda: fm.now().dt.hour(), name="hour")\n'
+    )
+    project.ingest("events", [{"user": 1, "action": "a", "amount": 1, "ts": f"2026-01-01T0{n}:00Z"} for n in (1, 2, 5)])
+    project.release()
+    stores = Stores(project.settings)
+    engine = stores.engine()
+    for name, expected in {"pause": {None, 1.0, 3.0}, "hour": {1, 2, 5}}.items():
+        sample = stored.stored_values(stores, engine, engine.plan.config(name).output)
+        assert set(sample.values.to_pylist()) == expected
 
 
 @pytest.mark.parametrize(

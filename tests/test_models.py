@@ -146,6 +146,77 @@ def test_a_models_features_keep_their_type_nulls_and_distribution(released):
     assert (values(project, model="ranker"), values(project, model="ranker@1")["typed"]) == ({"typed@1": 2.0}, 2.0)
 
 
+PAYMENTS = """
+import fulmen as fm
+payments = fm.events("payments", {{"card": int, "lat": float}}, time="ts", keys=["card"]{options})
+homes = fm.table("homes", {{"card": int, "lat": float}}, key="card", time="ts")
+request = fm.request({{"card": int, "lat": float}})
+mine = payments.lookup(card=request.card)
+bodies = {{
+    "from_last": (request.lat - mine.last("lat")).abs(),
+    "from_home": (request.lat - homes.lookup(card=request.card).lat).abs(),
+    "pause": mine.seconds_since_last(),
+    "hour": fm.now().dt.hour(),
+}}
+for name, body in bodies.items():
+    fm.feature(lambda: body * {scale}, name=name)
+fm.model("fraud", list(bodies))
+"""
+
+
+@pytest.mark.parametrize(
+    ("cards", "options"),
+    [(4, ""), (24, ""), (24, ", available_at=fm.INGESTED")],
+    ids=["histories", "one row for each key", "loaded today"],
+)
+def test_a_change_of_unit_is_a_shift_though_a_row_is_at_no_distance_from_itself(make_project, cards, options):
+    project = make_project({"a.py": PAYMENTS.format(scale=111_000, options=options)})
+    rows = [{"card": n % cards, "lat": n * n / 10, "ts": f"2024-01-01T{n:02}:{n * n % 60:02}Z"} for n in range(24)]
+    project.ingest("payments", rows)
+    project.ingest("homes", rows[:cards])
+    assert project.release().rejected == {}
+
+    report = ship(project, a=PAYMENTS.format(scale=111, options=options))
+    assert list(report.rejected) == ["from_home", "from_last", "hour", "pause"]
+    assert all("distribution shifts" in reason for reason in report.rejected.values())
+    assert ship(project, a=PAYMENTS.format(scale=111_001, options=options)).released == list(report.rejected)
+
+
+def test_shifts_are_measured_on_the_holdout_if_there_is_one(make_project, monkeypatch):
+    def declared(scale):
+        # No stored column gives this field, and no rows are stored at all.
+        return features(amount=f'fm.request({{"cents": int}}).cents * {scale}')
+
+    monkeypatch.setenv("FULMEN_SAMPLE_SIZE", "50")
+    project = make_project({"a.py": declared(1), "m.py": model("m", ["amount"], holdout='"holdout.csv"')})
+    # Only a sample of the whole file sees anything but zeros.
+    lines = [f"{max(0, number - 100)},2024-02-01\n" for number in range(200)]
+    (project.settings.root / "holdout.csv").write_text("cents,ts\n" + "".join(lines))
+    assert project.release().rejected == {}
+    write(project, a=declared(100))
+    for report in (project.check(), project.release()):
+        assert "on 50 rows of the holdout" in report.rejected["amount"]
+
+
+def test_a_release_says_when_it_could_not_have_seen_a_shift(released):
+    def declared(scale):
+        return features(
+            rare=f'mine().where(tag="never").count() * {scale}',
+            unsampled=f'fm.request({{"cents": int}}).cents * {scale}',
+            spend=f"{SPEND} + {scale} / 1000",
+        )
+
+    with_holdout = model("held", ["unsampled", "spend"], holdout='"holdout.csv"', time='"when"')
+    project = released(a=declared(1), m=model("ranker", ["rare", "spend"]) + with_holdout)
+    write(project, a=declared(2))
+    for report in (project.check(), project.release()):
+        assert (report.released, report.accepted) == (["rare", "spend", "unsampled"], {})
+        assert list(report.warnings) == ["rare", "unsampled"]
+        assert "constant on 40 sampled requests" in report.warnings["rare"]
+        assert all(words in report.warnings["unsampled"] for words in ("model held", '"cents"', "stored rows"))
+    assert report.warnings["rare"] in project.history("rare")["changes"][-1]["accepted"]
+
+
 def test_a_models_list_or_map_may_not_turn_empty(released):
     bodies = {"latest": '{}.last_n("price", 3)', "tags": '{}.counts_by("tag")'}
     before, after = (
@@ -236,7 +307,7 @@ def test_a_models_own_check_judges_each_change_as_it_was_released(released, monk
     assert all(words in report.rejected[name] and "ranker" in report.rejected[name] for name, words in causes.items())
 
     assert ship(project, m=declared).versions == {"ranker": 2}
-    assert project.release("b").released == ["b"]
+    assert project.release("b", accept=True).released == ["b"]
 
 
 def test_a_slow_check_delays_no_other_feature(released):

@@ -73,6 +73,11 @@ def _describe(report: ReleaseReport, released: str) -> None:
         say(f"Touches the model {model}: {some(features)}")
     for name, shift in report.accepted.items():
         say(f"Accepted for {name}: {shift}", "yellow")
+    warned: dict[str, list[str]] = defaultdict(list)
+    for name, warning in report.warnings.items():
+        warned[warning].append(name)
+    for warning, names in warned.items():
+        say(f"Warning for {some(names)}: {warning}", "yellow")
     if report.sources:
         say(f"New or extended sources: {some(report.sources)}")
     for source, how in report.redefined.items():

@@ -16,6 +16,9 @@ class Limits(NamedTuple):
     model: str
     max_null_change: float
     max_shift: float
+    #: The file of requests on which shifts are measured, if the model has one, and its time column.
+    holdout: str | None = None
+    time: str = "ts"
 
 
 class Case(NamedTuple):
@@ -33,7 +36,7 @@ class Findings(NamedTuple):
     """By the ID of the change."""
 
     faults: dict[int, str]
-    #: The shifts that were let through.
+    #: What was let through: a shift, or a warning.
     accepted: dict[int, str]
 
 
@@ -92,7 +95,9 @@ def open_docket(
             docket.passed.append(change.id)
             continue
         models = [specs[model] for model in readers.get(change.name, ())]
-        limits = tuple(Limits(spec.name, spec.max_null_change, spec.max_shift) for spec in models)
+        limits = tuple(
+            Limits(spec.name, spec.max_null_change, spec.max_shift, spec.holdout, spec.time) for spec in models
+        )
         docket.cases.append(Case(change.id, change.name, configs[change.id], live_configs.get(change.name), limits))
         if checking := tuple(spec.name for spec in models if spec.check):
             docket.checked_by[change.id] = checking

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from fulmen.jobs.release.report import HELD, ReleaseReport, Ticket
+from fulmen.jobs.release.report import HELD, WARNED, ReleaseReport, Ticket
 from fulmen.platform.registry import Change, Reading, State
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -37,6 +37,7 @@ def completed(first: ReleaseReport, changes: Sequence[Change], registered: Colle
             shipped[change.name] = change
     shipped = dict(sorted(shipped.items()))
     read = {name for change in shipped.values() for name in change.reads.sources}
+    remarks = {name: change.accepted for name, change in shipped.items() if change.accepted}
     return replace(
         first,
         released=list(shipped),
@@ -45,7 +46,8 @@ def completed(first: ReleaseReport, changes: Sequence[Change], registered: Colle
         rejected=dict(sorted(rejected.items())),
         queued=sorted(queued),
         versions={name: change.version for name, change in shipped.items()},
-        accepted={name: change.accepted for name, change in shipped.items() if change.accepted},
+        accepted={name: remark for name, remark in remarks.items() if not remark.startswith(WARNED)},
+        warnings={name: remark.removeprefix(WARNED) for name, remark in remarks.items() if remark.startswith(WARNED)},
         sources=[name for name in first.sources if name in read or name in registered or name in first.redefined],
     )
 

@@ -7,6 +7,9 @@ from typing import Any
 from fulmen.errors import InputError
 
 HELD = "while it waited, the same definition was released and then replaced. Use --force to bring it back."
+#: A change records what its checks let through: a shift that was accepted or, after these words, a warning.
+WARNED = "with the warning that "
+NOT_SAMPLED = "it could not be run on stored rows, so a shift may have gone unseen."
 _MOST_PRIORITY = 1_000_000
 
 
@@ -47,6 +50,8 @@ class ReleaseReport:
     versions: dict[str, int | None] = field(default_factory=dict)
     #: The shifts that `accept` passed.
     accepted: dict[str, str] = field(default_factory=dict)
+    #: The changes to models' features whose sample was constant or lacking, so that a shift may have gone unseen.
+    warnings: dict[str, str] = field(default_factory=dict)
     #: The changed features that each live model reads.
     models: dict[str, list[str]] = field(default_factory=dict)
     #: Of the changed features' nodes, how many are "new" and how many are "shared" with the live plan.

@@ -1,4 +1,4 @@
-"""Requests made from stored rows, as a release's validation makes them: for a feature's values, and for the form."""
+"""Requests made from stored rows, as a release's checks make them: for a feature's values, and for the form."""
 
 import time
 from datetime import datetime
@@ -8,10 +8,11 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from fulmen.jobs.release.checks.sample import Sampler
+from fulmen.jobs.release.checks.sample import Requests, Sampler
+from fulmen.jobs.release.checks.shift import varies
 from fulmen.operators.leaves import CANDIDATE, FIELD
 from fulmen.operators.node import Node
-from fulmen.operators.streams import LOOKUP
+from fulmen.operators.streams import AFTER, LOOKUP
 from fulmen.operators.types import from_micros
 from fulmen.planner.program import Program
 from fulmen.platform.engine import Engine
@@ -32,7 +33,19 @@ def stored_values(stores: Stores, engine: Engine, output: Node) -> Sample | None
     program, sampler = Program(engine.plan.id, {"value": output}), _sampler(stores, _REQUESTS)
     if sampler is None or (recipe := sampler.recipe(program.nodes)) is None:
         return None
-    fields, times = sampler.requests(recipe)
+    samples = sampler.samples(recipe)
+    # A label looks ahead, so at a row's own time it would always count that row.
+    is_label = any(node.op is AFTER for node in program.nodes)
+    computed = []
+    for requests in samples[-1:] if is_label else samples:
+        computed.append(_compute(stores, engine, program, requests))
+        if varies(computed[-1].values):
+            return computed[-1]
+    return computed[0]
+
+
+def _compute(stores: Stores, engine: Engine, program: Program, requests: Requests) -> Sample:
+    fields, times = requests
     results, deadline = [], time.monotonic() + _SECONDS
     # With workers of its own, lest a row on which a UDF hangs switch that off for the real requests.
     with engine.udfs.another() as udfs:
@@ -44,8 +57,6 @@ def stored_values(stores: Stores, engine: Engine, output: Node) -> Sample | None
                 )
             if time.monotonic() > deadline:
                 break
-    if not results:
-        return None
     values = pa.concat_tables(result.to_arrow() for result in results)["value"].combine_chunks()
     causes = sorted({cause for result in results for cause in result.errors.values()})[:_MOST_CAUSES]
     return Sample(values, np.concatenate([result.ready[:, 0] for result in results]), times[: len(values)], causes)
@@ -59,7 +70,7 @@ def example_requests(stores: Stores, nodes: list[Node]) -> list[dict[str, Any]]:
     keys = [part for lookup in lookups for part in lookup.inputs if part.op in (FIELD, CANDIDATE)]
     if (recipe := sampler.recipe(nodes) or sampler.recipe([*keys, *lookups])) is None:
         return []
-    fields, times = sampler.requests(recipe)
+    fields, times = sampler.samples(recipe)[0]
     return [
         {"at": from_micros(micros), "fields": {name: _as_text(values[row].as_py()) for name, values in fields.items()}}
         for row, micros in enumerate(times.tolist())

@@ -1,22 +1,64 @@
-"""A model's own check: its holdout, backfilled with the live and the proposed features."""
+"""A model's holdout, backfilled with the live and the proposed features: for its shift limits, and its own check."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
-from fulmen.errors import FulmenError
+from fulmen.errors import DefinitionError, FulmenError, InputError, NotFoundError
 from fulmen.jobs.backfill import NOT_READY_KEY, Options, Selection, backfill
+from fulmen.jobs.backfill.rows.stream import stream_rows
 from fulmen.jobs.release.checks.caller import CheckProcess
 from fulmen.jobs.release.checks.sample import Sampler
-from fulmen.jobs.release.docket import ModelUnderCheck
+from fulmen.jobs.release.checks.shift import Comparison, varies
+from fulmen.jobs.release.docket import Limits, ModelUnderCheck
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import ConfigLoader, needs_of
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
+
+
+def compare_on_holdouts(stores: Stores, sources: Mapping[str, Source], comparisons: Sequence[Comparison]) -> None:
+    """Those that read the same fields and sources run together, so a column that one lacks holds up no other."""
+    groups: dict[tuple[Limits, frozenset[object]], list[Comparison]] = defaultdict(list)
+    for comparison in comparisons:
+        needs = needs_of(in_order(comparison.outputs.values()))
+        read = frozenset([*needs.fields.items(), *(index.source for index in needs.lookups)])
+        groups[comparison.limits, read].append(comparison)
+    for (limits, _), group in groups.items():
+        if limits.holdout is None:
+            continue
+        selection = Selection({name: node for one in group for name, node in one.outputs.items()}, sources)
+        fields, options = needs_of(selection.nodes).fields, Options(limits.time, strict=False, ray=False)
+        try:
+            rows = _sample_rows(stores.settings.root / limits.holdout, limits.time, fields, stores.settings.sample_size)
+            table = backfill(stores.settings, stores.log, selection, rows, options)
+        except (InputError, NotFoundError, DefinitionError) as error:
+            for comparison in group:
+                comparison.holdout_warning = f"the holdout of the model {limits.model} could not be used: {error}"
+        else:
+            for comparison in group:
+                comparison.add(table, is_holdout=True)
+
+
+def _sample_rows(path: Path, time: str, fields: Mapping[str, DType], size: int) -> pa.Table:
+    """Gives each row a random rank and keeps the lowest, so the file is never in memory as a whole."""
+    random, ranks = np.random.default_rng(0), np.empty(0)
+    kept: list[pa.Table] = []
+    for rows in stream_rows(path, time, fields):
+        kept.append(pa.table(rows.fields | {time: pa.array(rows.times, arrow_type(DType.DATETIME))}))
+        ranks = np.append(ranks, random.random(len(rows.times)))
+        lowest = np.argsort(ranks)[:size]
+        kept, ranks = [pa.concat_tables(kept).take(lowest)], ranks[lowest]
+    if not kept:
+        raise InputError("it has no rows.")
+    return kept[0]
 
 
 def run_checks(
@@ -60,8 +102,11 @@ class _Holdout:
         self._faults: dict[str, str] = {}
         try:
             live = {reference: loader.load(text)[0].output for reference, text in model.configs.items()}
-            self._rows = self._rows_for([*live.values(), *self._changed.values()])
-            self._table, self._not_ready = self._backfill(live)
+            for rows in self._inputs([*live.values(), *self._changed.values()]):
+                self._rows = rows
+                self._table, self._not_ready = self._backfill(live)
+                if any(varies(self._table[name].combine_chunks()) for name in self._changed):
+                    break
         except FulmenError as error:
             cause = f"the holdout of the model {self._spec.name} cannot be backfilled with the live features: {error}"
             self._faults = dict.fromkeys(self._changed, cause)
@@ -103,15 +148,15 @@ class _Holdout:
         table = backfill(self._stores.settings, self._stores.log, selection, self._rows, options)
         return table.replace_schema_metadata(), json.loads(table.schema.metadata[NOT_READY_KEY])
 
-    def _rows_for(self, outputs: Sequence[Node]) -> object:
-        """A model with a check and no holdout gets sampled requests, or no rows if there is nothing to sample."""
+    def _inputs(self, outputs: Sequence[Node]) -> list[object]:
+        """The rows to try in turn. With no holdout they are sampled requests, or none if there is nothing to sample."""
         settings = self._stores.settings
         if self._spec.holdout is not None:
-            return settings.root / self._spec.holdout
-        nodes, times = in_order(outputs), arrow_type(DType.DATETIME)
+            return [settings.root / self._spec.holdout]
+        nodes, time_type = in_order(outputs), arrow_type(DType.DATETIME)
         sampler = Sampler(self._stores.log, self._sources, settings.sample_size)
         if settings.sample_size and (recipe := sampler.recipe(nodes)):
-            requests = sampler.requests(recipe)
-            return pa.table(requests.fields | {self._spec.time: pa.array(requests.times, times)})
+            samples = sampler.samples(recipe)
+            return [pa.table(fields | {self._spec.time: pa.array(times, time_type)}) for fields, times in samples]
         types = {name: arrow_type(dtype) for name, dtype in needs_of(nodes).fields.items()}
-        return pa.schema(types | {self._spec.time: times}).empty_table()
+        return [pa.schema(types | {self._spec.time: time_type}).empty_table()]

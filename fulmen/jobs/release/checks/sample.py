@@ -1,4 +1,4 @@
-"""Requests made from stored rows: a row's keys and columns become the fields, and the moment after it the time."""
+"""Requests made from stored rows: a row's keys and columns become the fields, and its time gives the request's."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.operators.leaves import CANDIDATE, FIELD
+from fulmen.operators.leaves import CANDIDATE, FIELD, NOW
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
@@ -36,6 +37,8 @@ class Recipe(NamedTuple):
     #: Gives the times.
     anchor: str
     origins: tuple[Origin, ...]
+    #: The fields that decide which keys are looked up.
+    keys: frozenset[str]
     #: No request is made before this, since its windows would reach purged rows, which is no fault of the feature's.
     earliest: int
 
@@ -69,7 +72,10 @@ class Sampler:
         namesakes = [Origin(name, source, name) for source in (*read, *self._stored) for name in fields]
         fitting = [one for one in (*keys, *namesakes) if self._has(one, fields[one.field])]
         anchors = read or [origin.source for origin in fitting]
-        anchor = next((name for name in anchors if self._sources[name].time), next(iter(anchors), None))
+        if not anchors and any(node.op is NOW for node in nodes):
+            anchors = list(self._stored)
+        # Events have the times at which requests come. A table's rows may have no time at all.
+        anchor = min(anchors, key=lambda name: (not self._has_events(name), not self._sources[name].time), default=None)
         if anchor is None:
             return None
         origins: dict[str, Origin] = {}
@@ -80,17 +86,38 @@ class Sampler:
             return None
         streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate))
         earliest = self.past_purges((stream.lookup.params["source"], stream.oldest) for stream in streams)
-        return Recipe(anchor, tuple(sorted(origins.values())), earliest)
+        under_keys = in_order(part for lookup in lookups for part in lookup.inputs)
+        key_fields = frozenset(node.params["name"] for node in under_keys if _is_field(node))
+        return Recipe(anchor, tuple(sorted(origins.values())), key_fields, earliest)
 
     def past_purges(self, windows: Iterable[tuple[str, int]]) -> int:
         """The first time at which no window (a source and a length) reaches purged rows, or now if they still do."""
         purges = {name: one.purged_before for name, one in self._stored.items() if one.purged_before is not None}
         return min(self._now, max((purges[name] + back for name, back in windows if name in purges), default=TIME_MIN))
 
+    def samples(self, recipe: Recipe) -> list[Requests]:
+        """Requests that show what values a feature takes, the most lifelike first.
+
+        A request that sees the row it was made from finds no time and no distance between the two. So the first
+        sample scores each event at its own time. That shows nothing where each key has one row, so the second comes
+        just after the row, and takes all fields but the keys from another row.
+        """
+        fields, times = self.requests(recipe)
+        shifted = np.roll(np.arange(len(times)), 1)
+        mixed = {name: values if name in recipe.keys else values.take(shifted) for name, values in fields.items()}
+        if not self._has_events(recipe.anchor):
+            return [Requests(mixed, times)]
+        own_times = np.maximum(self._columns[recipe.anchor, TIME].to_numpy(), recipe.earliest)
+        return [Requests(fields, own_times), Requests(mixed, times)]
+
     def requests(self, recipe: Recipe) -> Requests:
-        self._read(recipe.anchor, [TIME, *(one.column for one in recipe.origins if one.source == recipe.anchor)])
-        times = np.clip(self._columns[recipe.anchor, TIME].to_numpy() + 1, recipe.earliest, TIME_MAX)
-        if self._sources[recipe.anchor].time is None:
+        """Each comes at the first moment at which its row is seen, so that a row on which a feature fails is met."""
+        anchor = self._sources[recipe.anchor]
+        bounds = [TIME, *(column for column in self._stored[anchor.name].columns if column == anchor.available_at)]
+        self._read(anchor.name, [*bounds, *(one.column for one in recipe.origins if one.source == anchor.name)])
+        visible = pc.max_element_wise(*(self._columns[anchor.name, column].cast(pa.int64()) for column in bounds))
+        times = np.clip(visible.to_numpy() + 1, recipe.earliest, TIME_MAX)
+        if anchor.time is None:
             times = np.full(len(times), self._now)
         fields = {}
         for field, source, column in recipe.origins:
@@ -98,6 +125,9 @@ class Sampler:
             values = self._columns[source, column]
             fields[field] = values.take(np.arange(len(times)) % len(values))
         return Requests(fields, times)
+
+    def _has_events(self, source: str) -> bool:
+        return self._sources[source].kind == "events"
 
     def _has(self, origin: Origin, dtype: DType) -> bool:
         return self._stored[origin.source].columns.get(origin.column) == dtype
@@ -133,7 +163,7 @@ def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[
     read = {node.params["source"] for node in in_order(outputs) if node.op is LOOKUP}
     earliest = sampler.past_purges((name, sources[name].retention or ALL_HISTORY) for name in read & sources.keys())
     recipes, probes = (sampler.recipe(in_order([output])) for output in outputs), []
-    for recipe in dict.fromkeys(one._replace(earliest=earliest) for one in recipes if one is not None):
+    for recipe in dict.fromkeys(one._replace(keys=frozenset(), earliest=earliest) for one in recipes if one):
         fields, times = sampler.requests(recipe)
         for row, micros in enumerate(times.tolist()):
             probes.append(Probe({name: values[row].as_py() for name, values in fields.items()}, from_micros(micros)))

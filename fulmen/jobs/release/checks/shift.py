@@ -2,20 +2,72 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fulmen.jobs.release.docket import Limits
+from fulmen.jobs.release.report import NOT_SAMPLED
+from fulmen.operators.node import Node
 
 
-def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits]) -> Iterator[str]:
+@dataclass
+class Comparison:
+    """A changed feature against its live version, for one model.
+
+    It is given samples in turn, and the first on which the live version varies decides. A constant one gives no
+    spread to measure by and hides a change of scale, so a shift on it counts only if no other sample varies. The
+    exception is a holdout, whose requests are known to be real.
+    """
+
+    change: int
+    old: Node
+    new: Node
+    limits: Limits
+    is_decided: bool = False
+    shifts: list[str] = field(default_factory=list)
+    holdout_warning: str | None = None
+    _constant_requests: int = 0
+
+    @property
+    def outputs(self) -> dict[str, Node]:
+        return {f"old {self.change}": self.old, f"new {self.change}": self.new}
+
+    def add(self, table: pa.Table, *, is_holdout: bool = False) -> None:
+        """The table has the columns of `outputs`."""
+        old, new = (table[name].combine_chunks() for name in self.outputs)
+        requests = "rows of the holdout" if is_holdout else "sampled requests"
+        found = list(shifts(old, new, [self.limits], requests))
+        if varies(old) or (is_holdout and found):
+            self.is_decided, self.shifts = True, found
+        elif is_holdout:
+            self.holdout_warning = f"it is constant on the holdout of the model {self.limits.model}."
+        else:
+            self.shifts, self._constant_requests = self.shifts or found, len(old)
+
+    def warnings(self) -> Iterator[str]:
+        if self.holdout_warning:
+            yield self.holdout_warning
+        if not self.is_decided and self._constant_requests:
+            yield f"it is constant on {self._constant_requests:,} sampled requests, so a shift may have gone unseen."
+        elif not self.is_decided:
+            yield NOT_SAMPLED
+
+
+def varies(values: pa.Array) -> bool:
+    """Whether a sample has two different values, not counting null."""
+    return len(pc.unique(_plain(values))) > 1
+
+
+def shifts(old: pa.Array, new: pa.Array, limits: Sequence[Limits], sample: str = "sampled requests") -> Iterator[str]:
     """What exceeds each model's thresholds."""
     before, after = old.null_count / len(old), new.null_count / len(new)
     shift, unit = distance(old, new)
     empty_before, empty_after = _count_empty(old), _count_empty(new)
-    for model, max_null_change, max_shift in limits:
-        requests = f"on {len(old):,} sampled requests"
+    requests = f"on {len(old):,} {sample}"
+    for model, max_null_change, max_shift, *_ in limits:
         if abs(new.null_count - old.null_count) > max_null_change * len(old):
             yield (
                 f"its null rate goes from {before:.0%} to {after:.0%} {requests}, "

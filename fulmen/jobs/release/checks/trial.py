@@ -1,7 +1,7 @@
 """Runs changed features on sampled requests. They run merged, but each is judged by its own values alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 
@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from fulmen.errors import ConfigError, StorageError
 from fulmen.jobs.backfill.reader import LogReader
+from fulmen.jobs.release.checks.holdout import compare_on_holdouts
 from fulmen.jobs.release.checks.sample import Recipe, Requests, Sampler
-from fulmen.jobs.release.checks.shift import shifts
+from fulmen.jobs.release.checks.shift import Comparison
 from fulmen.jobs.release.docket import Case, Findings
+from fulmen.jobs.release.report import WARNED
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import from_micros
 from fulmen.planner.collector import collector_paused
@@ -85,12 +87,17 @@ class _Trial:
         self.run(dict(items[: len(items) // 2]), recipe)
         self.run(dict(items[len(items) // 2 :]), recipe)
 
-    def values(self, outputs: Mapping[str, Node], recipe: Recipe) -> pa.Table | None:
-        """None if the store could not answer."""
-        batches = list(self._results(outputs, self.sampler.requests(recipe)))
-        if any(excuses for _, _, excuses in batches):
-            return None
-        return pa.concat_tables([result.to_arrow() for _, result, _ in batches])
+    def compare(self, comparisons: Sequence[Comparison], recipe: Recipe) -> None:
+        """A sample that the store could not answer is left out."""
+        for requests in self.sampler.samples(recipe):
+            if not (undecided := [one for one in comparisons if not one.is_decided]):
+                return
+            outputs = {name: node for one in undecided for name, node in one.outputs.items()}
+            batches = list(self._results(outputs, requests))
+            if not any(excuses for _, _, excuses in batches):
+                table = pa.concat_tables([result.to_arrow() for _, result, _ in batches])
+                for comparison in undecided:
+                    comparison.add(table)
 
     def _results(self, outputs: Mapping[str, Node], requests: Requests) -> Iterator[tuple[int, Result, set[str]]]:
         with collector_paused():
@@ -130,27 +137,37 @@ def try_on_sample(
     for recipe, group in groups.items():
         trial.run(group, recipe)
 
-    pairs: dict[Recipe, dict[str, Node]] = defaultdict(dict)
+    comparisons = []
     for case in cases:
         if case.live_config is not None and case.id not in trial.faults:
             try:
                 old = loader.load(case.live_config)[0].output
             except ConfigError:
                 continue  # it serves nothing, so nothing can shift
-            if recipe := trial.sampler.recipe(in_order([old, outputs[case.id]])):
-                pairs[recipe] |= {f"old {case.id}": old, f"new {case.id}": outputs[case.id]}
-    moved = {}
-    for recipe, both in pairs.items():
-        table = trial.values(both, recipe)
-        for case in cases:
-            if table is not None and f"old {case.id}" in both:
-                before, after = (table[f"{side} {case.id}"].combine_chunks() for side in ("old", "new"))
-                if found := list(shifts(before, after, case.limits)):
-                    moved[case.id] = " And ".join(found)
+            comparisons += [Comparison(case.id, old, outputs[case.id], limits) for limits in case.limits]
+    compare_on_holdouts(stores, sources, comparisons)
+    by_recipe: dict[Recipe, list[Comparison]] = defaultdict(list)
+    for comparison in comparisons:
+        if recipe := trial.sampler.recipe(in_order(comparison.outputs.values())):
+            by_recipe[recipe].append(comparison)
+    for recipe, alike in by_recipe.items():
+        trial.compare(alike, recipe)
+
+    moved = _joined((one.change, shift) for one in comparisons for shift in one.shifts)
+    warnings = _joined((one.change, warning) for one in comparisons for warning in one.warnings())
+    warned = {id: WARNED + warning for id, warning in warnings.items() if id not in moved}
     if accept:
-        return Findings(trial.faults, moved)
+        return Findings(trial.faults, moved | warned)
     advice = "If that is intended, release it with --accept."
-    return Findings(trial.faults | {id: f"{cause} {advice}" for id, cause in moved.items()}, {})
+    return Findings(trial.faults | {id: f"{cause} {advice}" for id, cause in moved.items()}, warned)
+
+
+def _joined(remarks: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """One text for each change, with each remark once."""
+    by_change: dict[int, list[str]] = defaultdict(list)
+    for id, remark in dict.fromkeys(remarks):
+        by_change[id].append(remark)
+    return {id: " And ".join(texts) for id, texts in by_change.items()}
 
 
 def _spelled(requests: Requests, row: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fulmen.jobs.release.docket import Case, Findings, ModelUnderCheck
+from fulmen.jobs.release.report import NOT_SAMPLED, WARNED
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -16,8 +17,11 @@ def validate(
     if not dry_run:
         # A new key is indexed before a feature can ask for it. That can take long, so the coordinator does not do it.
         stores.online.catch_up(stores.log, sources.values())
-    if not (settings.sample_size and stores.has_rows()):
+    if not settings.sample_size:
         return Findings({}, {})
+    # A holdout needs no stored rows: its features may read only the request, or a source in place.
+    if not (stores.has_rows() or any(limits.holdout for case in cases for limits in case.limits)):
+        return Findings({}, {case.id: WARNED + NOT_SAMPLED for case in cases if case.live_config})
     from fulmen.jobs.release.checks.trial import try_on_sample
 
     return try_on_sample(stores, sources, cases, accept=accept, is_indexed=not dry_run)
