@@ -43,13 +43,20 @@ def _weekday(time: int, zone: Ints) -> tuple[int, int]:
 @inline
 def _floor(time: int, table: Ints) -> tuple[int, int]:
     every, origin, zone = table[0], table[1], table[2:]
-    offset = utc_offset(time, zone)
-    local = time + offset
+    local = time + utc_offset(time, zone)
     local -= (local - origin) % every
-    # The clocks may have changed since that local time, or skipped it: then the period starts with the change.
-    earlier_offset = utc_offset(local - offset, zone)
-    start = local - earlier_offset
-    return checked_time(start if utc_offset(start, zone) == earlier_offset else last_change(start, zone))
+    # The period starts when the clock shows `local`. No offset reaches a day, so these lie on both sides of that.
+    before, after = utc_offset(local - DAY, zone), utc_offset(local + DAY, zone)
+    if before == after:
+        return checked_time(local - before)
+    first, second = local - before, local - after
+    shows_first, shows_second = utc_offset(first, zone) == before, utc_offset(second, zone) == after
+    if shows_first and shows_second:
+        # The clock was set back and showed it twice. Only a part of a day that was repeated whole starts again.
+        starts_again = every < DAY and every <= before - after and second <= time
+        return checked_time(second if starts_again else first)
+    # If the clock skipped it, the period starts with the change.
+    return checked_time(first if shows_first else second if shows_second else last_change(first, zone))
 
 
 def _temporal(

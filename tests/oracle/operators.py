@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from zoneinfo import ZoneInfo
 
+from fulmen.operators.zones import load_zone
 from tests.oracle.values import (
     BOOL,
     DAY,
@@ -165,7 +165,7 @@ def clock(micros, zone):
     """Python holds no local time outside the years 1 to 9999, but the calendar repeats every 400 years."""
     time = to_datetime(micros)
     cycles = (time.year == 1) - (time.year == 9999)
-    return (time + cycles * timedelta(days=146_097)).astimezone(ZoneInfo(zone))
+    return (time + cycles * timedelta(days=146_097)).astimezone(load_zone(zone))
 
 
 def floor_time(every, origin=0):
