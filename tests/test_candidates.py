@@ -8,6 +8,7 @@ from fulmen.platform.candidates import read_candidates
 from fulmen.serve.api.bodies import Query
 from fulmen.serve.api.dense import decode_dense, encode_dense
 from fulmen.serve.live import compute
+from tests.api import new_project, served
 from tests.harness import FAILED, Workbench, outcomes, run_batch, second
 
 AT = second(100)
@@ -159,3 +160,27 @@ def test_a_backfill_row_is_a_request_with_one_candidate(shop):
 def test_bad_candidates_are_refused(shop, candidates, message):
     with pytest.raises(fm.InputError, match=message):
         shop.engine.get({"user": 7}, candidates)
+
+
+MISPLACED = "is a field of the request, and was given in candidates"
+
+
+@pytest.mark.parametrize("form", [list, pd.DataFrame, pa.Table.from_pylist])
+@pytest.mark.parametrize("fields", [{"user": 7}, {}])
+def test_a_request_field_is_refused_in_candidates(shop, form, fields):
+    candidates = form([{"category": "cars", "user": 8}])
+    with pytest.raises(fm.InputError, match=f'"user" {MISPLACED}'):
+        shop.engine.get(fields, candidates)
+    with pytest.raises(fm.InputError, match=f'"user" {MISPLACED}'):
+        fm.testing.value(request.user + ad.bid, fields, candidates=candidates)
+    # Like any other column that the selected features do not read, it is then left alone.
+    assert shop.engine.get(fields, candidates, features=["advertiser"]).names == ["advertiser"]
+
+
+def test_a_server_refuses_a_request_field_in_any_candidate(tmp_path_factory):
+    asked = {"request": {"user_id": 7}, "candidates": [{"action": "a"}, {"action": "b", "user_id": 8}]}
+    with served(new_project(tmp_path_factory)) as server, fm.Client(server.url) as client:
+        response = server.post("/v1/features", json=asked)
+        assert (response.status_code, MISPLACED in response.text) == (422, True)
+        with pytest.raises(fm.InputError, match=MISPLACED):
+            client.get(**asked)

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators import aggregates, distinct, edges, frequencies, hyperloglog, quantiles, recency
-from fulmen.operators.leaves import COLUMN, NOW, ROW_TIME
+from fulmen.operators.leaves import COLUMN, LITERAL, NOW, ROW_TIME
 from fulmen.operators.logic import AND
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
@@ -19,6 +19,12 @@ from fulmen.platform.authoring.mistakes import NotAValue, UnknownNameError, no_s
 from fulmen.platform.source import Source
 
 _BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
+_INSTEAD_OF_A_CONSTANT = {
+    edges.LAST: 'For the values of the newest n events, use last_n("column", n)',
+    edges.FIRST: 'For the value of the oldest event, use first("column")',
+    aggregates.MIN: 'To bound a value, use min("column").clip(lo, hi)',
+    aggregates.MAX: 'To bound a value, use max("column").clip(lo, hi). To test for any event, use count() > 0',
+}
 
 
 def column_of(source: Source, name: str) -> Expression:
@@ -110,6 +116,12 @@ class Stream(NotAValue):
 
     def _aggregate(self, op: Aggregate, x: object, **params: object) -> Expression:
         value = column_of(self._source, x) if isinstance(x, str) else as_expression(x)
+        # A sum of a constant is a weighted count. Any other aggregate of one only hands it back.
+        if value._node.op is LITERAL and op not in (aggregates.SUM, recency.DECAYED_SUM):
+            advice = _INSTEAD_OF_A_CONSTANT.get(op, "To count events, use count()")
+            raise DefinitionError(
+                f"{op.name}() takes a column's name or an expression over columns, not the constant {x!r:.60}. {advice}"
+            )
         node = make_node(op, [self._visible(), value._node], **params)
         return Expression(node, merge_sources(self._sources, value._sources))
 
