@@ -1,16 +1,24 @@
 """Each feature gets its own verdict, against the registry's versions, sources and request fields."""
 
+import gc
 import json
+import os
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
 import fulmen as fm
+from fulmen.jobs.release.cluster import resuming
+from fulmen.jobs.release.local_workers import LocalWorkers
+from fulmen.planner.collector import collector_paused
 from fulmen.platform.engine import Engine
 from fulmen.platform.stores import Stores
+from tests import queues
 
 ROWS = [
     {"user": 1, "ad": 5, "price": 2.0, "ts": "2024-01-01T00:00:00"},
@@ -300,3 +308,63 @@ def test_a_backfill_of_nothing_is_an_error(make_project):
         project.backfill(ROWS, time="ts", model="ranker")
     with pytest.raises(fm.NotFoundError, match="No feature is live"):
         project.backfill(ROWS, time="ts")
+
+
+def test_a_pause_that_begins_as_another_ends_leaves_the_collector_on(monkeypatch):
+    first, is_enabled = collector_paused(), gc.isenabled
+
+    def look_as_the_first_ends():
+        seen = is_enabled()
+        first.__exit__(None, None, None)
+        return seen
+
+    first.__enter__()
+    monkeypatch.setattr(gc, "isenabled", look_as_the_first_ends)
+    with collector_paused():
+        pass
+    assert is_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_pause_has_its_collector_on():
+    with collector_paused():
+        if not (child := os.fork()):
+            os._exit(0 if gc.isenabled() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_server_resumes_the_queue_in_one_thread_through_a_lock_and_a_slow_check(make_project, monkeypatch):
+    slow = queues.model("slow", ["read"], queues.WAITING_CHECK, check="check")
+    project = make_project({"a.py": queues.features(read=queues.SPEND), "m.py": slow})
+    project.release()
+    queues.submit(project, a=queues.features(read=f"{queues.SPEND} + 1"))
+    root, looks, ended = project.settings.root, [], threading.Event()
+
+    def sleep(_):
+        if ended.wait(0.001):
+            raise SystemExit
+        looks.append(None)
+
+    def serve():
+        with suppress(SystemExit):
+            resuming.keep_resuming(project.settings, LocalWorkers())
+
+    needs_a_runner = resuming.needs_a_runner
+    monkeypatch.setattr(resuming, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(resuming, "needs_a_runner", lambda registry: needs_a_runner(registry, grace=0))
+    server = threading.Thread(target=serve)
+    try:
+        with Stores(project.settings).registry.write():
+            server.start()
+            queues.wait_until(lambda: looks)
+            server.join(0.3)
+            assert len(looks) == 1
+        queues.wait_until((root / "began").exists)
+        queues.submit(project, b=queues.features(other=queues.SPEND))
+        queues.wait_until(lambda: queues.states(project, "other") == ["live"])
+        assert queues.states(project, "read") == ["live", "model checks"]
+    finally:
+        (root / "go").touch()
+        ended.set()
+        server.join()
+    assert queues.states(project, "read") == ["live", "live"]

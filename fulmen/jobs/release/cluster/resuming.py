@@ -1,10 +1,7 @@
 """A running server sees to it that the queue never stands still."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 from fulmen.jobs.release.cluster.fleet import ServerFleet
@@ -24,24 +21,16 @@ def keep_resuming(settings: Settings, workers: Workers) -> NoReturn:
     # The queue is the whole project's, whichever models this server is kept to.
     stores = Stores(settings.model_copy(update={"models": ()}))
     reported: set[str] = set()
-
-    @contextmanager
-    def reporting() -> Iterator[None]:
+    while True:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
         try:
-            yield
+            with stores.registry.read() as registry:
+                is_needed = needs_a_runner(registry)
+            if is_needed:
+                # One runner is enough: while its workers run a slow model check, it goes on taking over other work.
+                resume(stores, ServerFleet(stores.settings), workers)
         except Exception as error:
             # Whatever it is, this loop is the last that would take the queue up again.
             if str(error) not in reported:
                 reported.add(str(error))
                 _logger.error("The release queue cannot go on: %s", error)
-
-    @reporting()
-    def take_over() -> None:
-        resume(stores, ServerFleet(stores.settings), workers)
-
-    while True:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-        with reporting(), stores.registry.read() as registry:
-            if needs_a_runner(registry):
-                # In a new thread, since what the last one took over may be a slow model check.
-                threading.Thread(target=take_over, daemon=True).start()
