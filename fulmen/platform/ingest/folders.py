@@ -55,7 +55,7 @@ def data_files(folder: object, names: Collection[str]) -> list[str]:
             subfolders.add("/".join(parts[: depth + 1]))
             if (table := _TABLE_FORMATS.get(part)) and table.entry.fullmatch(parts[depth + 1]):
                 root = "/".join([str(folder), *parts[:depth]])
-                raise table.refusal(f"{folder} holds the {table.name} table {root}")
+                raise table.refusal(f"Cannot read the {table.name} table {root}")
     # In a bucket, an object may stand for the folder of its own name.
     return sorted(name for name in names if name not in subfolders and not _is_hidden(name))
 
