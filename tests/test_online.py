@@ -1,7 +1,10 @@
 import shutil
+import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +20,7 @@ from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog import EventLog, Part
 from fulmen.platform.grouping import CHUNK_ROWS, group_by_key, time_order
-from fulmen.platform.online import LmdbStore, files, levelling, records, writer
+from fulmen.platform.online import LmdbStore, files, records
 from fulmen.platform.online.heads import TAIL_ROWS
 from fulmen.platform.online.layout import FORMAT_KEY, index_keys, state_key
 from tests.remote import history
@@ -155,8 +158,8 @@ def test_rows_are_grouped_by_key_then_time_then_place(spread):
 
 def test_a_batch_that_is_half_written_is_invisible_and_then_counts_once(storage, monkeypatch):
     storage.ingest(history(range(0, 4000, 2)))
-    for module, name in ((records, "TRANSACTION_BYTES"), (writer, "_SLAB_KEYS"), (levelling, "STEP_BYTES")):
-        monkeypatch.setattr(module, name, 1)
+    monkeypatch.setattr(records, "TRANSACTION_BYTES", 1)
+    storage.store = LmdbStore(storage.store.path, sync_bytes=2**17)
     for rows in (history(range(1, 4000, 2)), history([1], "b"), history([4000])):
         storage.log.append(EVENTS, [Part(rows)])
     last = storage.log.path / storage.log.files("events", position=storage.log.position())[-1].path
@@ -164,7 +167,7 @@ def test_a_batch_that_is_half_written_is_invisible_and_then_counts_once(storage,
     with pytest.raises(fm.StorageError, match=last.name):
         storage.store.catch_up(storage.log, [EVENTS])
     answer = storage.read("a")
-    assert (answer.watermark, len(rows_of(answer))) == (2000, 4000)
+    assert answer.watermark == 2000 < len(rows_of(answer))
 
     aside.rename(last)
     storage.store.catch_up(storage.log, [EVENTS])
@@ -268,3 +271,27 @@ def test_hundreds_of_snapshots_may_be_open_at_once(storage):
     with ExitStack() as stack:
         readers = [stack.enter_context(storage.store.snapshot()) for _ in range(500)]
         assert {reader.read([fetch("a")])[0].watermark for reader in readers} == {1}
+
+
+_READ_AS_PID_1 = """
+import sys
+from pathlib import Path
+from fulmen.platform.online import LmdbStore
+store = LmdbStore(Path(sys.argv[1]))
+print(store.state("events").applied.last_sequence, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_second_container_with_the_same_process_id_is_told_the_cause(storage):
+    container = ["unshare", "--user", "--map-root-user", "--pid", "--fork"]
+    if not shutil.which("unshare") or subprocess.run([*container, "true"], check=False).returncode:
+        pytest.skip("needs PID namespaces")
+    storage.ingest(history([1]))
+    command = [*container, sys.executable, "-c", _READ_AS_PID_1, storage.store.path]
+    options = {"cwd": Path(__file__).parents[1], "text": True}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as first:
+        assert first.stdout.readline() == "1\n"
+        second = subprocess.run(command, input="", capture_output=True, check=False, **options)
+    assert "another container has it open under the same process ID (1)" in second.stderr
+    assert "damaged" not in second.stderr

@@ -1,11 +1,13 @@
-"""Writes rows as chunks."""
+"""Writes rows as chunks, and measures the text in chunks."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Statuses, inline
+from fulmen.operators.jit import Bytes, Cells, FrozenInts, Ints, Kernel, Statuses, inline
 from fulmen.operators.machine import subtract_checked
 from fulmen.operators.status import VALID
 from fulmen.operators.text import NO_CODE, Pool, text_of
@@ -159,3 +161,30 @@ def encode_chunks(rows: pa.Table, bounds: NDArray[np.int64]) -> tuple[NDArray[np
         parts.append(_encode_part(part, bounds[first : last + 1] - bounds[first], sizes[first + 1 : last + 1]))
         first = last
     return np.concatenate(parts).view(np.uint8), np.cumsum(sizes) * WORD_BYTES
+
+
+@Kernel
+def _measure_text(words: FrozenInts, bounds: Ints, sizes: Ints) -> None:
+    # Every place is reached by a slice, which cannot leave a chunk that is damaged.
+    for number in range(len(sizes)):
+        chunk = words[bounds[number] : bounds[number + 1]]
+        if len(chunk) < HEADER_WORDS:
+            continue
+        rows = chunk[layout.ROW_COUNT]
+        entries = chunk[HEADER_WORDS + rows :][: chunk[layout.COLUMN_COUNT] * ENTRY_WORDS]
+        for column in range(len(entries) // ENTRY_WORDS):
+            entry = entries[column * ENTRY_WORDS :]
+            offsets = chunk[entry[layout.DICTIONARY] :][: entry[layout.TEXT_COUNT] + 1]
+            total, longest = 0, 0
+            for text in range(len(offsets) - 1):
+                length = offsets[text + 1] - offsets[text]
+                total, longest = total + length, max(longest, length)
+            sizes[number] += max(0, total + (rows - entry[layout.TEXT_COUNT]) * longest)
+
+
+def text_bytes_of_chunks(chunks: Sequence[bytes]) -> NDArray[np.int64]:
+    """The most that the text and vectors of each chunk take once decoded. A chunk stores a repeated value only once."""
+    sizes = np.zeros(len(chunks), np.int64)
+    bounds = np.cumsum([0, *map(len, chunks)]) // WORD_BYTES
+    _measure_text.run(np.frombuffer(b"".join(chunks), np.int64, bounds[-1]), bounds, sizes)
+    return sizes

@@ -2,28 +2,26 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import INT_MAX, DType
-from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks
+from fulmen.planner.chunks import SEQUENCE, TIME
 from fulmen.planner.keys import encode_keys
 from fulmen.planner.reader import Index
 from fulmen.platform.eventlog import Contents, EventLog
 from fulmen.platform.eventlog.fingerprints import hash_rows
 from fulmen.platform.grouping import bounds_of
-from fulmen.platform.online.heads import FIRST_TIME, ID, LAST_TIME, ROWS, TAIL_ID, entries, tail
+from fulmen.platform.online.heads import ENTRY_WORDS, FIRST_TIME, ID, LAST_TIME, ROWS, TAIL_ID, entries, tail
 from fulmen.platform.online.layout import stored_key
-from fulmen.platform.online.levelling import is_level
-from fulmen.platform.online.protocol import OnlineStore, Records
+from fulmen.platform.online.levelling import is_level, log_pieces
+from fulmen.platform.online.protocol import OnlineStore, Writer
+from fulmen.platform.online.slabs import ChunkRef, SlabReader
 from fulmen.platform.online.state import NO_BATCH, State
-from fulmen.platform.online.writer import read_chunks
 from fulmen.platform.source import Source
 
-_CHUNKS_AT_ONCE = 512
 _TURN_SECONDS = 1
 
 
@@ -41,12 +39,10 @@ def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
         if state.generation != contents.generation:
             return [f"The online store has rows of {name} that have since been erased or changed."]
         try:
-            found = {
-                key: _served(writer.records(state.space, Index(name, key)), key, state, contents) for key in state.keys
-            }
+            found = {key: _served(writer, key, state, contents) for key in state.keys}
         except (ValueError, pa.ArrowException) as error:
             return [f"The online store has a damaged record of {name}: {error}."]
-    logged = _logged(log, contents, state)
+    logged = _logged(log, contents, state, writer.sync_bytes)
     faults = [
         f"The online store's index of {name} by {', '.join(key) or 'nothing, for all()'} differs from the event log: "
         f"it has {tally['rows']:,} rows where the log has {logged[key]['rows']:,}"
@@ -73,10 +69,10 @@ def _tally(hashes: np.ndarray) -> dict[str, int]:
     return {"rows": len(hashes), "hash": int(hashes.sum())}
 
 
-def _logged(log: EventLog, contents: Contents, state: State) -> dict[tuple[str, ...], Counter[str]]:
+def _logged(log: EventLog, contents: Contents, state: State, sync_bytes: int) -> dict[tuple[str, ...], Counter[str]]:
     tallies = {key: Counter[str]() for key in state.keys}
     files = log.files(contents.source, position=state.applied.last_sequence)
-    for rows in log.tables(contents, files, contents.columns, (contents.whole_since, INT_MAX)):
+    for rows in log_pieces(log, contents, files, sync_bytes, contents.whole_since):
         hashes = hash_rows(rows, rows.column_names)
         for key, tally in tallies.items():
             if set(key) <= set(contents.columns):
@@ -87,10 +83,12 @@ def _logged(log: EventLog, contents: Contents, state: State) -> dict[tuple[str, 
     return tallies
 
 
-def _served(records: Records, key: tuple[str, ...], state: State, contents: Contents) -> Counter[str]:
+def _served(writer: Writer, key: tuple[str, ...], state: State, contents: Contents) -> Counter[str]:
+    index = Index(contents.source, key)
+    reader = SlabReader(writer.records(state.space, index), index, contents.columns, writer.sync_bytes)
     tally = Counter[str]()
-    for keys in records.keys():  # noqa: SIM118
-        for rows in _rows(records, Index(contents.source, key), contents.columns, keys):
+    for heads in reader.all_heads():
+        for rows in _rows(reader, heads):
             is_visible = rows[SEQUENCE].to_numpy() <= state.applied.last_sequence
             # The two stores remove purged rows at different moments.
             counts = is_visible & (rows[TIME].to_numpy() >= contents.whole_since)
@@ -98,20 +96,21 @@ def _served(records: Records, key: tuple[str, ...], state: State, contents: Cont
     return tally
 
 
-def _rows(records: Records, index: Index, columns: Mapping[str, DType], keys: list[bytes]) -> Iterator[pa.Table]:
+def _rows(reader: SlabReader, heads: dict[bytes, bytes]) -> Iterator[pa.Table]:
     """Raises ValueError where chunks are not what their heads say."""
-    heads = {key: head for key, head in zip(keys, records.heads(keys), strict=True) if head is not None}
     listed = [entries(head) for head in heads.values()]
     if any((one[1:, FIRST_TIME] < one[:-1, LAST_TIME]).any() for one in listed if len(one) > 1):
         raise ValueError("a key's chunks are out of order")
     owners = [key for key, one in zip(heads, listed, strict=True) for _ in range(len(one))]
-    every = np.concatenate(listed) if listed else np.empty(0, np.int64)
-    for start in range(0, len(owners), _CHUNKS_AT_ONCE):
-        part = every[start : start + _CHUNKS_AT_ONCE]
-        chunks = list(zip(owners[start : start + len(part)], part[:, ID].tolist(), strict=True))
-        stored = iter(read_chunks(records, index, [chunk for chunk in chunks if chunk[1] != TAIL_ID]))
-        pieces = [tail(heads[key]) if chunk_id == TAIL_ID else next(stored) for key, chunk_id in chunks]
-        rows, bounds = decode_chunks(b"".join(pieces), columns), bounds_of(part[:, ROWS])
+    every = np.concatenate(listed) if listed else np.empty((0, ENTRY_WORDS), np.int64)
+    chunks: list[ChunkRef] = [
+        bytes(tail(heads[key])) if chunk_id == TAIL_ID else (key, chunk_id)
+        for key, chunk_id in zip(owners, every[:, ID].tolist(), strict=True)
+    ]
+    for start, stop, rows in reader.decoded(chunks, every[:, ROWS]):
+        assert rows is not None
+        part = every[start:stop]
+        bounds = bounds_of(part[:, ROWS])
         times = rows[TIME].to_numpy()
         if (
             len(times) != bounds[-1]
@@ -119,8 +118,8 @@ def _rows(records: Records, index: Index, columns: Mapping[str, DType], keys: li
             or (times[bounds[1:] - 1] != part[:, LAST_TIME]).any()
         ):
             raise ValueError("a head does not describe its chunks")
-        if index.key:
-            found = encode_keys([rows[name].take(bounds[:-1]) for name in index.key]).to_pylist()
-            if [one and stored_key(one) for one in found] != [key for key, _ in chunks]:
+        if reader.index.key:
+            found = encode_keys([rows[name].take(bounds[:-1]) for name in reader.index.key]).to_pylist()
+            if [one and stored_key(one) for one in found] != owners[start:stop]:
                 raise ValueError("rows are stored under another's key")
         yield rows

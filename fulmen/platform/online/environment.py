@@ -1,5 +1,6 @@
 """One LMDB environment per store and process, with a map that grows while threads read."""
 
+import os
 import threading
 import time
 import weakref
@@ -31,23 +32,30 @@ class Environment:
             str(path),
             map_size=map_size,
             max_readers=_MOST_READERS,
+            # A spare transaction keeps its reader's slot, which a forked child would take from under its parent.
+            max_spare_txns=0,
             metasync=False,
             readahead=False,
             create=False,
             mode=0o755,
         )
         pages = self._lmdb.stat()
-        self._page_size = pages["psize"]
+        self.page_size = pages["psize"]
         # Reading a mapped page past the end of its file would kill the process.
         in_use = pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"]
-        if (path / _DATA_FILE).stat().st_size < in_use * self._page_size:
+        if (path / _DATA_FILE).stat().st_size < in_use * self.page_size:
             self._lmdb.close()
             raise lmdb.CorruptedError("its file is cut short")
         self._readers: set[object] = set()
         self._resizing = False
         # Held to write and to resize.
         self._lock = threading.Lock()
-        self._check_format()
+        try:
+            self._check_format()
+        except BaseException:
+            # The error's traceback would keep the file open, and LMDB refuses to open it twice in one process.
+            self._lmdb.close()
+            raise
 
     def begin_read(self, reader: object) -> lmdb.Transaction:
         """The map stays where it is until `end_read(reader)`."""
@@ -112,9 +120,20 @@ class Environment:
             finally:
                 self._resizing = False
 
+    def close_inherited(self) -> bool:
+        """In a forked child, closes the parent's handle. False if it was in use, and so has to be shared.
+
+        Closing it would then end the parent's transactions, whose slots are in memory that both processes map.
+        """
+        is_in_use = bool(self._readers) or self._lock.locked()
+        self._lock, self._resizing = threading.Lock(), False
+        if not is_in_use:
+            self._lmdb.close()
+        return not is_in_use
+
     def _adopt_size(self) -> None:
         """Follows another process that has written past the end of this one's map."""
-        used = (self._lmdb.info()["last_pgno"] + 1) * self._page_size
+        used = (self._lmdb.info()["last_pgno"] + 1) * self.page_size
         if used > self._lmdb.info()["map_size"]:
             self._resize(used * _GROWTH)
 
@@ -147,6 +166,19 @@ _open: weakref.WeakValueDictionary[_FileId | None, Environment] = weakref.WeakVa
 _opening = threading.Lock()
 
 
+def _close_inherited() -> None:
+    """LMDB protects a reader's pages only while the process that opened the file lives, so a child opens its own."""
+    global _opening
+    _opening = threading.Lock()
+    for file_id, environment in list(_open.items()):
+        if environment.close_inherited():
+            del _open[file_id]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
 def open_environment(path: Path, map_size: int, *, create: bool = False) -> Environment:
     with _opening:
         file_id = _file_id(path)
@@ -156,6 +188,13 @@ def open_environment(path: Path, map_size: int, *, create: bool = False) -> Envi
             return _open[file_id]
         try:
             environment = Environment(path, map_size)
+        except lmdb.LockError as error:
+            raise StorageError(
+                f"Cannot open the online store at {path}: a process in another container has it open under the same "
+                f"process ID ({os.getpid()}), and LMDB tells its readers apart by that. The store is sound. Give the "
+                "containers one PID namespace (`docker run --pid=container:NAME`, or `shareProcessNamespace` in a "
+                "pod), or move the online store to Redis with `online_url`."
+            ) from error
         except (lmdb.Error, OSError) as error:
             raise StorageError(
                 f"Cannot open the online store at {path}: {error}. "

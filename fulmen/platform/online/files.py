@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 import uuid
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,6 +33,10 @@ _FILE_CHECK_SECONDS = 1.0
 class Files:
     def __init__(self, path: Path, map_size: int, cache_bytes: int) -> None:
         self.path, self._map_size, self._cache_bytes = path, map_size, cache_bytes
+        self._reset()
+        _instances.add(self)
+
+    def _reset(self) -> None:
         self._open: tuple[Environment, SummaryCache] | None = None
         self._check_at = 0.0
         # The file locks poll, so threads queue here.
@@ -139,3 +144,16 @@ class Files:
                     FileLock(self.path / "locks" / str(number)).acquire(poll_interval=_LOCK_POLL_SECONDS)
                 )
             yield
+
+
+_instances: weakref.WeakSet[Files] = weakref.WeakSet()
+
+
+def _reset_all() -> None:
+    """A forked child opens each store anew, and has none of the threads that held its locks."""
+    for files in _instances:
+        files._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

@@ -1,25 +1,40 @@
 """Brings an online store level with the event log. Each step can be cut short by a kill and taken again."""
 
+import math
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fulmen.operators.types import SECOND
+from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, Kind
+from fulmen.planner.arrow import arrow_type
+from fulmen.planner.chunks import SEQUENCE, TIME
+from fulmen.planner.chunks.layout import WORD_BYTES
 from fulmen.planner.reader import Index
 from fulmen.platform.eventlog import Contents, EventLog, LogFile
 from fulmen.platform.grouping import group_by_key, time_order
 from fulmen.platform.online.protocol import OnlineStore, Writer
+from fulmen.platform.online.slabs import row_bytes, spans_within
 from fulmen.platform.online.state import NO_BATCH, State
 from fulmen.platform.online.writer import add_rows
 from fulmen.platform.source import Source
 
-#: How much of the log is sorted at once. Every further step writes most heads again.
-STEP_BYTES = 1100 * 2**20
-#: What a row takes while it is sorted, beyond its own columns.
-_SORTING_BYTES = 56
+#: A step is a stretch of the log that is sorted at once. It has this share of the budget, and is that large because
+#: every further step writes most heads again. The merge has the rest, and what the sorting gives back.
+_STEP_SHARE = 7 / 8
+#: A column of a step is then below the 2 GiB that an Arrow array of text holds.
+_MAX_STEP_BYTES = 3 * 2**30
+#: Steps are made of pieces of log files, each with rows of at most this share of the budget.
+_PIECE_SHARE = 1 / 32
+#: What a row takes while it is sorted, beyond its own columns, its time and its sequence number.
+_SORTING_BYTES = 40
+#: What a distinct key takes while rows are grouped: hash tables, and copies of its values.
+_KEY_BYTES = 192
+_KEY_COPIES = 8
 
 _Keys = tuple[tuple[str, ...], ...]
 
@@ -111,38 +126,79 @@ def _feed(
         return
     # A key with a column that no batch has had is null in every row.
     indexes = [Index(contents.source, key) for key in keys if set(key) <= set(contents.columns)]
-    for number, step in enumerate(_steps(files) if indexes else ()):
+    if not indexes:
+        return
+    for number, step in enumerate(
+        _steps(log_pieces(log, contents, files, writer.sync_bytes), indexes, writer.sync_bytes)
+    ):
         if number:
             writer.flush()
-        rows = _read(log, contents, step)
+        rows = _joined(step)
         by_time = time_order(rows)
         for index in indexes:
-            add_rows(
-                writer.records(space, index), index, contents.columns, rows, group_by_key(rows, index.key, by_time)
-            )
+            add_rows(writer, space, index, contents.columns, rows, group_by_key(rows, index.key, by_time))
         del rows, by_time
 
 
-def _read(log: EventLog, contents: Contents, files: list[LogFile]) -> pa.Table:
-    """In one piece, which is far quicker to take rows from. A column's pieces are freed before the next is joined."""
-    rows = log.read(contents, files, contents.columns)
+def log_pieces(
+    log: EventLog, contents: Contents, files: Sequence[LogFile], sync_bytes: int, since: int = INT_MIN
+) -> Iterator[pa.Table]:
+    """The files' rows from a time on, in sequence order and with every column, in pieces that suit the budget."""
+
+    def lacking(file: LogFile) -> list[str]:
+        # A vector column that was added later may be far larger, all null, than the file. A file that is too small to
+        # have it is read without it, and the nulls are made for one piece at a time.
+        vectors = ((name, dtype.width) for name, dtype in contents.columns.items() if dtype.kind is Kind.VECTOR)
+        return [name for name, width in vectors if file.rows * width * WORD_BYTES > file.memory_bytes]
+
+    for absent, alike in groupby(files, lacking):
+        present = {name: dtype for name, dtype in contents.columns.items() if name not in absent}
+        for rows in log.tables(contents, list(alike), present, (since, INT_MAX)):
+            for start, stop in spans_within(row_bytes(rows, contents.columns), int(sync_bytes * _PIECE_SHARE)):
+                piece = rows[start:stop]
+                for name in absent:
+                    piece = piece.append_column(name, pa.nulls(len(piece), arrow_type(contents.columns[name])))
+                yield piece.select([*contents.columns, TIME, SEQUENCE])
+
+
+def _steps(pieces: Iterable[pa.Table], indexes: Sequence[Index], sync_bytes: int) -> Iterator[list[pa.Table]]:
+    limit = min(_MAX_STEP_BYTES, sync_bytes * _STEP_SHARE)
+    step: list[pa.Table] = []
+    #: What the step's rows take, its keys as they were last counted, and the keys of each piece since then.
+    size = counted_keys = later_keys = 0
+    for piece in pieces:
+        # Joining a column holds it twice, and its pieces are slow to go back to the system. Sorting comes after that.
+        joining = max(column.nbytes for column in piece.columns) * 3 // 2
+        own_size, own_keys = piece.nbytes + max(joining, len(piece) * _SORTING_BYTES), _key_bytes(piece, indexes)
+        room = limit - size - own_size - own_keys
+        if counted_keys + later_keys > room and later_keys > limit * _PIECE_SHARE:
+            # Pieces often have the same keys, so the step may be less full than it seems.
+            counted_keys, later_keys = _key_bytes(pa.concat_tables(step), indexes), 0
+        if step and counted_keys + later_keys > room:
+            yield step
+            step, size, counted_keys, later_keys = [], 0, 0, 0
+        step.append(piece)
+        size, later_keys = size + own_size, later_keys + own_keys
+    if step:
+        yield step
+
+
+def _key_bytes(rows: pa.Table, indexes: Sequence[Index]) -> int:
+    """The most that the distinct keys of some rows take while they are grouped, for one index at a time."""
+    sizes = []
+    for index in indexes:
+        distinct = [pc.unique(rows[name]) for name in index.key]
+        count = min(len(rows), math.prod(map(len, distinct)))
+        sizes.append(count * (_KEY_BYTES + _KEY_COPIES * sum(int(values.nbytes) // len(values) for values in distinct)))
+    return max(sizes)
+
+
+def _joined(pieces: list[pa.Table]) -> pa.Table:
+    """In one piece, which is far quicker to take rows from. It empties the list, to free each column as it goes."""
+    rows = pa.concat_tables(pieces)
+    pieces.clear()
     for number, field in enumerate(rows.schema):
         if rows.column(number).num_chunks > 1:
             rows = rows.set_column(number, field, rows.column(number).combine_chunks())
             pa.default_memory_pool().release_unused()
     return rows
-
-
-def _steps(files: Sequence[LogFile]) -> Iterator[list[LogFile]]:
-    step: list[LogFile] = []
-    size = 0
-    for file in files:
-        # Joining a column holds it twice, and one column may be nearly all there is.
-        cost = file.memory_bytes + max(file.rows * _SORTING_BYTES, file.memory_bytes)
-        if step and size + cost > STEP_BYTES:
-            yield step
-            step, size = [], 0
-        step.append(file)
-        size += cost
-    if step:
-        yield step

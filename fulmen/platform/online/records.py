@@ -15,10 +15,15 @@ from fulmen.platform.online.protocol import Changes
 from fulmen.platform.online.state import State, read_state
 
 #: LMDB keeps a transaction's pages in memory, so a large batch takes several. Its watermark comes in the last.
-TRANSACTION_BYTES = 48 * 2**20
+TRANSACTION_BYTES = 128 * 2**20
 
+_TRANSACTIONS_IN_BUDGET = 10
 _KEYS_AT_ONCE = 4096
-_DELETIONS_AT_ONCE = 2**16
+
+
+def transaction_bytes(sync_bytes: int) -> int:
+    """The memory that one transaction may take: its records, and the pages that they change."""
+    return min(TRANSACTION_BYTES, sync_bytes // _TRANSACTIONS_IN_BUDGET)
 
 
 def stored_state(environment: Environment, source: str) -> State | None:
@@ -33,7 +38,7 @@ class LmdbWriter:
         self.sync_bytes = sync_bytes
         #: None deletes a record.
         self.pending: dict[bytes, bytes | None] = {}
-        self.pending_bytes = 0
+        self._pending_bytes = self._read_bytes = 0
 
     def state(self) -> State | None:
         return stored_state(self.environment, self._source)
@@ -45,20 +50,40 @@ class LmdbWriter:
     def records(self, space: str, index: Index) -> "LmdbRecords":
         return LmdbRecords(self, index_keys(space, index))
 
+    def put(self, records: dict[bytes, bytes | None]) -> None:
+        """They take effect together."""
+        self.pending |= records
+        # A value is held here and in LMDB's pages, and however small it is, it may change a page of its own.
+        self._pending_bytes += 2 * sum(map(len, filter(None, records.values())))
+        self._pending_bytes += len(records) * self.environment.page_size
+        if self._pending_bytes > transaction_bytes(self.sync_bytes):
+            self.flush()
+            self.environment.release_pages()
+
+    def get(self, keys: list[bytes]) -> list[bytes | None]:
+        with self.environment.reading() as transaction:
+            values = [None if value is None else bytes(value) for value in map(transaction.get, keys)]
+        self._read_bytes += sum(map(len, filter(None, values)))
+        if self._read_bytes > transaction_bytes(self.sync_bytes):
+            self._read_bytes = 0
+            self.environment.release_pages()
+        return values
+
     def flush(self) -> None:
         if self.pending:
             self.environment.write(self._apply)
-            self.pending, self.pending_bytes = {}, 0
+            self.pending, self._pending_bytes = {}, 0
 
     def keep_only(self, space: str | None) -> None:
         self.flush()
         prefix, kept = space_prefix(self._source), None if space is None else space_prefix(self._source, space)
+        at_once = 1 + transaction_bytes(self.sync_bytes) // self.environment.page_size
         while True:
             with self.environment.reading() as transaction:
-                keys = _keys(transaction, prefix, prefix, _DELETIONS_AT_ONCE)
+                keys = _keys(transaction, prefix, prefix, at_once)
                 if kept is not None:
                     before = list(takewhile(lambda key: not key.startswith(kept), keys))
-                    keys = before or _keys(transaction, prefix, kept + b"\xff" * 8, _DELETIONS_AT_ONCE)
+                    keys = before or _keys(transaction, prefix, kept + b"\xff" * 8, at_once)
             if not keys:
                 return
             self.environment.write(partial(_delete, keys=keys))
@@ -89,36 +114,28 @@ class LmdbRecords:
             following = _keys(transaction, prefix, prefix + min(keys, default=b""), 1)
         if not keys or not following or following[0] > prefix + max(keys):
             return [None] * len(keys)
-        return self._get([prefix + key for key in keys])
+        return self._writer.get([prefix + key for key in keys])
 
     def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
-        return self._get([self._chunk_key(chunk_id) for _, chunk_id in wanted])
+        return self._writer.get([self._chunk_key(chunk_id) for _, chunk_id in wanted])
 
     def new_ids(self, count: int) -> int:
         key = self._prefixes.next_id
-        record = self._writer.pending.get(key) or self._get([key])[0]
+        record = self._writer.pending.get(key) or self._writer.get([key])[0]
         # A random start keeps a new space from giving an old ID to other rows.
         first: int = 1 + secrets.randbits(62) if record is None else WORD.unpack(record)[0]
         self._writer.pending[key] = WORD.pack(first + count)
         return first
 
     def write(self, changes: Changes) -> None:
-        writer, prefix = self._writer, self._prefixes.heads
+        prefix = self._prefixes.heads
         records: dict[bytes, bytes | None] = {self._chunk_key(chunk_id): None for _, chunk_id in changes.removed}
         records |= {self._chunk_key(chunk_id): chunk for _, chunk_id, chunk in changes.added}
         records |= {prefix + key: head for key, head in changes.heads}
-        writer.pending |= records
-        writer.pending_bytes += sum(map(len, filter(None, records.values())))
-        if writer.pending_bytes > TRANSACTION_BYTES:
-            writer.flush()
-            writer.environment.release_pages()
+        self._writer.put(records)
 
     def _chunk_key(self, chunk_id: int) -> bytes:
         return self._prefixes.chunks + CHUNK_ID.pack(chunk_id)
-
-    def _get(self, keys: list[bytes]) -> list[bytes | None]:
-        with self._writer.environment.reading() as transaction:
-            return [None if value is None else bytes(value) for value in map(transaction.get, keys)]
 
 
 def _keys(transaction: lmdb.Transaction, prefix: bytes, start: bytes, most: int) -> list[bytes]:

@@ -16,12 +16,14 @@ from fulmen.platform.online.environment import INITIAL_MAP_SIZE, Environment
 from fulmen.platform.online.files import Files
 from fulmen.platform.online.layout import MOVING_KEY
 from fulmen.platform.online.protocol import Writer
-from fulmen.platform.online.records import TRANSACTION_BYTES, LmdbWriter, stored_state
+from fulmen.platform.online.records import LmdbWriter, stored_state, transaction_bytes
 from fulmen.platform.online.snapshot import Snapshot
 from fulmen.platform.online.state import State
 from fulmen.platform.source import Source
 
 _NO_ROOM_BYTES = 2**20
+#: What Python's objects for a key and a value take.
+_RECORD_OVERHEAD = 160
 
 
 class LmdbStore:
@@ -64,7 +66,7 @@ class LmdbStore:
     def scrub(self) -> None:
         if self.files.exists():
             with self._explaining("rewrite"), self.files.replacing() as environment:
-                _copy(self.files.current()[0], environment)
+                _copy(self.files.current()[0], environment, transaction_bytes(self._sync_bytes))
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[None]:
@@ -77,17 +79,26 @@ class LmdbStore:
             raise StorageError(f"Cannot {action} the online store at {self.path}: {cause}") from error
 
 
-def _copy(old: Environment, new: Environment) -> None:
+def _copy(old: Environment, new: Environment, limit: int) -> None:
     """Record by record, since a page that is copied whole may keep deleted bytes in its unused part."""
-    records: list[tuple[bytes, bytes]] = []
-    size = 0
-    with old.reading() as transaction:
-        for key, value in transaction.cursor():
+    start = b""
+    while records := _records_from(old, start, limit):
+        new.write(lambda writing: writing.cursor().putmulti(records))
+        start = records[-1][0] + b"\0"
+        records.clear()
+        old.release_pages()
+        new.release_pages()
+
+
+def _records_from(environment: Environment, start: bytes, limit: int) -> list[tuple[bytes, bytes]]:
+    """As many as one transaction can write in `limit` bytes of memory."""
+    records, size = [], 0
+    with environment.reading() as transaction:
+        cursor = transaction.cursor()
+        for key, value in cursor.iternext() if cursor.set_range(start) else ():
             if key != MOVING_KEY:
                 records.append((bytes(key), bytes(value)))
-                size += len(value)
-            if size > TRANSACTION_BYTES:
-                new.write(lambda writing: writing.cursor().putmulti(records))
-                records.clear()
-                size = 0
-    new.write(lambda writing: writing.cursor().putmulti(records))
+                size += 2 * (len(key) + len(value)) + _RECORD_OVERHEAD
+            if size > limit:
+                break
+    return records

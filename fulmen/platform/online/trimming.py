@@ -1,12 +1,11 @@
 """Takes out of an online store the rows that the log has purged."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from fulmen.operators.types import DType
-from fulmen.planner.chunks import TIME, decode_chunks
+from fulmen.planner.chunks import TIME
 from fulmen.planner.reader import Index
 from fulmen.platform.eventlog import Contents, EventLog
 from fulmen.platform.grouping import bounds_of
@@ -21,9 +20,10 @@ from fulmen.platform.online.heads import (
     entries,
     tail,
 )
-from fulmen.platform.online.protocol import Changes, OnlineStore, Records
+from fulmen.platform.online.protocol import Changes, OnlineStore
+from fulmen.platform.online.slabs import ChunkRef, SlabReader
 from fulmen.platform.online.state import State
-from fulmen.platform.online.writer import encode, read_chunks
+from fulmen.platform.online.writer import encode
 
 
 def trim(store: OnlineStore, log: EventLog, source: str) -> None:
@@ -37,9 +37,9 @@ def trim(store: OnlineStore, log: EventLog, source: str) -> None:
             return
         for key in state.keys:
             index = Index(source, key)
-            records = writer.records(state.space, index)
-            for keys in records.keys():  # noqa: SIM118
-                _trim_keys(records, index, contents.columns, keys, before)
+            reader = SlabReader(writer.records(state.space, index), index, contents.columns, writer.sync_bytes)
+            for heads in reader.all_heads():
+                _trim_keys(reader, heads, before)
                 writer.flush()
         writer.put_state(replace(state, trimmed_before=before))
         writer.flush()
@@ -52,37 +52,46 @@ def _cut_off(state: State | None, contents: Contents | None) -> int | None:
     return contents.dropped_before if is_known else None
 
 
-def _trim_keys(records: Records, index: Index, columns: Mapping[str, DType], keys: list[bytes], before: int) -> None:
-    heads: dict[bytes, bytes | None] = {}
-    removed, added = [], []
+def _trim_keys(reader: SlabReader, heads: dict[bytes, bytes], before: int) -> None:
+    shortened: dict[bytes, bytes | None] = {}
+    removed = []
     #: The heads whose first chunk has rows on both sides of the cut.
     split: dict[bytes, bytes] = {}
-    for key, head in zip(keys, records.heads(keys), strict=True):
-        if head is None or (listed := entries(head))[0, FIRST_TIME] >= before:
+    for key, head in heads.items():
+        if (listed := entries(head))[0, FIRST_TIME] >= before:
             continue
         first = int(listed[:, LAST_TIME].searchsorted(before))
-        removed += [(key, chunk_id) for chunk_id in listed[:first, ID].tolist() if chunk_id != TAIL_ID]
         rest = WORD.pack(len(listed) - first) + head[WORD.size + first * ENTRY_BYTES :]
-        heads[key] = rest if first < len(listed) else None
+        if first:
+            removed += [(key, chunk_id) for chunk_id in listed[:first, ID].tolist() if chunk_id != TAIL_ID]
+            shortened[key] = rest if first < len(listed) else None
         if first < len(listed) and listed[first, FIRST_TIME] < before:
             split[key] = rest
+    if shortened:
+        reader.records.write(Changes(list(shortened.items()), [], removed))
     if split:
-        firsts = np.array([entries(head)[0] for head in split.values()])
-        is_tail = firsts[:, ID] == TAIL_ID
-        wanted = [
-            (key, chunk_id) for key, chunk_id in zip(split, firsts[:, ID].tolist(), strict=True) if chunk_id != TAIL_ID
-        ]
-        stored = iter(read_chunks(records, index, wanted))
-        pieces = [tail(head) if own else next(stored) for head, own in zip(split.values(), is_tail, strict=True)]
-        rows = decode_chunks(b"".join(pieces), columns)
+        _trim_first_chunks(reader, split, before)
+
+
+def _trim_first_chunks(reader: SlabReader, heads: dict[bytes, bytes], before: int) -> None:
+    keys, firsts = list(heads), np.array([entries(head)[0] for head in heads.values()])
+    reopened: list[ChunkRef] = [
+        bytes(tail(heads[key])) if chunk_id == TAIL_ID else (key, chunk_id)
+        for key, chunk_id in zip(keys, firsts[:, ID].tolist(), strict=True)
+    ]
+    for start, stop, rows in reader.decoded(reopened, firsts[:, ROWS]):
+        assert rows is not None
         kept = rows[TIME].to_numpy() >= before
-        chunks = encode(records, rows.filter(kept), np.diff(bounds_of(kept)[bounds_of(firsts[:, ROWS])]), is_tail)
-        for number, (key, head) in enumerate(split.items()):
-            entry = chunks.entries[number]
-            rest = chunks.blob(number) if is_tail[number] else head[WORD.size + ENTRY_BYTES :]
-            heads[key] = head[: WORD.size] + entry.tobytes() + rest
-            if not is_tail[number]:
-                added.append((key, int(entry[ID]), chunks.blob(number)))
-        removed += wanted
-    if heads:
-        records.write(Changes(list(heads.items()), added, removed))
+        sizes = np.diff(bounds_of(kept)[bounds_of(firsts[start:stop, ROWS])])
+        chunks = encode(reader, rows.filter(kept), sizes, firsts[start:stop, ID] == TAIL_ID)
+        changed = []
+        for key, (first, end) in zip(keys[start:stop], pairwise(chunks.run_bounds.tolist()), strict=True):
+            old = heads[key]
+            if entries(old)[0, ID] != TAIL_ID:
+                rest = old[WORD.size + ENTRY_BYTES :]
+            else:
+                rest = chunks.blob(end - 1) if chunks.entries[end - 1, ID] == TAIL_ID else b""
+            count = len(entries(old)) - 1 + end - first
+            changed.append((key, WORD.pack(count) + chunks.entries[first:end].tobytes() + rest))
+        removed = [chunk for chunk in reopened[start:stop] if isinstance(chunk, tuple)]
+        reader.records.write(Changes(changed, chunks.added(keys[start:stop]), removed))

@@ -1,4 +1,13 @@
-"""Merges new rows into the chunks of their keys. Python runs per key; the rows move in bulk."""
+"""Merges new rows into the chunks of their keys. Python runs per key; the rows move in bulk.
+
+1. The new rows, by key and time, are taken a slab at a time. A key with more than a slab goes on in the next.
+2. A slab's rows are divided into runs. A run is some neighbouring entries of one key that are written again, with the
+   new rows that belong among them. A key's last run, and no other, reaches the end of its history.
+3. As many runs as fill a slab, with the stored rows that they reopen, are merged and written with their keys' heads.
+
+A key may so be written several times, and its head is whole each time. The rows of one time reach it in the order of
+their sequence numbers, so a writer that takes over after a kill has only to leave out those that are there.
+"""
 
 from array import array
 from bisect import bisect_right
@@ -10,14 +19,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import StorageError
 from fulmen.operators.types import DType
-from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks, encode_chunks
+from fulmen.planner.chunks import SEQUENCE, TIME, encode_chunks
 from fulmen.planner.reader import Index
 from fulmen.platform.grouping import CHUNK_ROWS, Groups, bounds_of, cut, regroup, time_order
 from fulmen.platform.online.heads import (
     ENTRY_BYTES,
     ENTRY_WORDS,
+    FIRST_TIME,
     ID,
     LAST_SEQUENCE,
     LAST_TIME,
@@ -26,20 +35,18 @@ from fulmen.platform.online.heads import (
     TAIL_ID,
     TAIL_ROWS,
     WORD,
+    entries,
+    tail,
     tail_start,
 )
 from fulmen.platform.online.layout import stored_key
-from fulmen.platform.online.protocol import Changes, Records
-from fulmen.platform.online.state import lost_chunk
+from fulmen.platform.online.protocol import Changes, Writer
+from fulmen.platform.online.slabs import CHUNK_BYTES, TAIL_BYTES, ChunkRef, SlabReader, row_bytes
 
-# A slab of keys is merged at once. These bound its new rows, and the stored chunks that it may reopen.
-_SLAB_ROWS = 2**18
-_SLAB_BYTES = 2**25
 _SLAB_KEYS = 2**12
 
-#: A run is some neighbouring entries of one key that are written again, with the new rows that belong among them.
-#: A key's last run, and no other, reaches the end of its history. Runs are gathered as plain words, because an object
-#: for each of a million keys would keep the garbage collector busier than the merge.
+#: Runs are gathered as plain words, because an object for each of a million keys would keep the garbage collector
+#: busier than the merge. A run replaces its key's entries from `start` up to `stop`.
 _RUN = np.dtype([(name, np.int64) for name in ("start", "stop", "old_rows", "new_rows", "is_last")])
 _Run = tuple[int, int, int, int, bool]
 
@@ -56,43 +63,46 @@ class Chunks:
     def blob(self, number: int) -> bytes:
         return self.data[self.offsets[number] : self.offsets[number + 1]]
 
+    def added(self, keys: Sequence[bytes]) -> list[tuple[bytes, int, bytes]]:
+        """Those that are no tails, as `Changes` lists them. `keys` has the key of each run."""
+        runs = np.repeat(np.arange(len(keys)), np.diff(self.run_bounds))
+        ids = self.entries[:, ID]
+        return [(keys[runs[at]], int(ids[at]), self.blob(at)) for at in np.flatnonzero(ids != TAIL_ID).tolist()]
 
-def add_rows(records: Records, index: Index, columns: Mapping[str, DType], rows: pa.Table, groups: Groups) -> None:
+
+def add_rows(
+    writer: Writer, space: str, index: Index, columns: Mapping[str, DType], rows: pa.Table, groups: Groups
+) -> None:
     """`rows` are a stretch of the log, and the store has all before it. What a key already has of it is left out."""
-    slab_rows = max(1, min(_SLAB_ROWS, rows.num_rows * _SLAB_BYTES // max(1, rows.nbytes)))
-    first = 0
-    while first < len(groups.keys):
-        start = int(groups.bounds[first])
-        end = min(int(np.searchsorted(groups.bounds, start + slab_rows, "right")) - 1, first + _SLAB_KEYS)
-        keys = list(map(stored_key, groups.keys[first : max(end, first + 1)].to_pylist()))
-        first += len(keys)
-        slab = rows.take(groups.order[start : groups.bounds[first]])
-        _add_slab(records, index, columns, keys, slab, groups.bounds[first - len(keys) : first + 1] - start)
-
-
-def read_chunks(records: Records, index: Index, wanted: Sequence[tuple[bytes, int]]) -> list[bytes]:
-    chunks = [chunk for chunk in records.chunks(wanted) if chunk is not None] if wanted else []
-    if len(chunks) != len(wanted):
-        raise StorageError(lost_chunk(index))
-    return chunks
+    reader = SlabReader(writer.records(space, index), index, columns, writer.sync_bytes)
+    sizes = row_bytes(rows, columns)
+    start = 0
+    while start < len(groups.order):
+        # The slab has the rows from `start` up to `stop` in the groups' order, of the keys from `first` up to `end`.
+        first = int(groups.bounds.searchsorted(start, "right")) - 1
+        if start > groups.bounds[first]:
+            # The last slab ended within this key, and what it wrote is about to be read.
+            writer.flush()
+        end = min(first + _SLAB_KEYS, len(groups.keys))
+        candidates = groups.order[start : groups.bounds[end]][: reader.slab_bytes // reader.fixed_row_bytes]
+        stop = start + max(1, int(sizes.take(candidates).cumsum().searchsorted(reader.slab_bytes, "right")))
+        end = max(first + 1, int(groups.bounds.searchsorted(stop, "right")) - 1)
+        keys = list(map(stored_key, groups.keys[first:end].to_pylist()))
+        heads = reader.first_heads(keys)
+        bounds = groups.bounds[first : first + len(heads) + 1].clip(start, stop)
+        _add_slab(reader, keys[: len(heads)], heads, rows.take(groups.order[start : bounds[-1]]), bounds - start)
+        start = int(bounds[-1])
 
 
 def _add_slab(
-    records: Records,
-    index: Index,
-    columns: Mapping[str, DType],
-    keys: list[bytes],
-    rows: pa.Table,
-    bounds: NDArray[np.int64],
+    reader: SlabReader, keys: list[bytes], heads: list[bytes | None], rows: pa.Table, bounds: NDArray[np.int64]
 ) -> None:
-    heads = records.heads(keys)
     directories = [b"" if head is None else head[WORD.size : tail_start(head)] for head in heads]
-    rows, bounds = _unseen(directories, rows, bounds)
-    times = rows[TIME].to_numpy()
-    run_words = array("q")
-    #: None stands for the next of `removed`.
-    reopened: list[bytes | None] = []
-    removed = []
+    rows, bounds = _unseen(reader, keys, heads, directories, rows, bounds)
+    times, sizes = rows[TIME].to_numpy(), row_bytes(rows, reader.columns)
+    limits = _row_limits(sizes)
+    run_words, reopened_rows = array("q"), array("q")
+    reopened: list[ChunkRef] = []
     for key, head, directory, (first_row, end_row) in zip(
         keys, heads, directories, pairwise(bounds.tolist()), strict=True
     ):
@@ -103,45 +113,73 @@ def _add_slab(
         if words[ID] == TAIL_ID:
             run_words.extend((0, 1, words[ROWS], end_row - first_row, True))
             reopened.append(head[ONLY_TAIL_AT:])
+            reopened_rows.append(words[ROWS])
             continue
-        for run in _find_runs(words, times[first_row:end_row]):
+        for run in _find_runs(words, times[first_row:end_row], *limits):
             run_words.extend(run)
+            reopened_rows.extend(words[ROWS::ENTRY_WORDS][run[0] : run[1]])
             for chunk_id in words[ID::ENTRY_WORDS][run[0] : run[1]]:
-                reopened.append(head[WORD.size + len(directory) :] if chunk_id == TAIL_ID else None)
-                if chunk_id != TAIL_ID:
-                    removed.append((key, chunk_id))
+                reopened.append(head[WORD.size + len(directory) :] if chunk_id == TAIL_ID else (key, chunk_id))
 
     runs = np.frombuffer(run_words, _RUN)
-    if reopened:
-        stored = iter(read_chunks(records, index, removed))
-        rows = _interleave(decode_chunks(b"".join([one or next(stored) for one in reopened]), columns), rows, runs)
-    chunks = encode(records, rows, runs["old_rows"] + runs["new_rows"], runs["is_last"] != 0)
-    owners = np.repeat(bounds_of(runs["is_last"])[:-1], np.diff(chunks.run_bounds))
-    ids = chunks.entries[:, ID]
-    added = [(keys[owners[at]], int(ids[at]), chunks.blob(at)) for at in np.flatnonzero(ids != TAIL_ID).tolist()]
-    records.write(Changes(list(zip(keys, _heads(directories, runs, chunks), strict=True)), added, removed))
+    owners = bounds_of(runs["is_last"])[:-1].tolist()
+    row_bounds, chunk_bounds = bounds_of(runs["new_rows"]), bounds_of(runs["stop"] - runs["start"])
+    new_bytes = np.diff(bounds_of(sizes)[row_bounds]) + reader.chunk_overhead
+    splicer = _HeadSplicer(keys, heads, directories)
+    for first, end, old in reader.decoded(reopened, np.array(reopened_rows, np.int64), chunk_bounds, new_bytes):
+        merged, some = rows[row_bounds[first] : row_bounds[end]], runs[first:end]
+        if old is not None:
+            merged = _interleave(old, merged, some)
+        chunks = encode(reader, merged, some["old_rows"] + some["new_rows"], some["is_last"] != 0)
+        added = chunks.added([keys[owner] for owner in owners[first:end]])
+        removed = [chunk for chunk in reopened[chunk_bounds[first] : chunk_bounds[end]] if isinstance(chunk, tuple)]
+        reader.records.write(Changes(list(splicer.heads(some, chunks)), added, removed))
 
 
-def _unseen(directories: list[bytes], rows: pa.Table, bounds: NDArray[np.int64]) -> tuple[pa.Table, NDArray[np.int64]]:
+def _unseen(
+    reader: SlabReader,
+    keys: list[bytes],
+    heads: list[bytes | None],
+    directories: list[bytes],
+    rows: pa.Table,
+    bounds: NDArray[np.int64],
+) -> tuple[pa.Table, NDArray[np.int64]]:
     """Without the rows that a writer who was killed has already given to some keys."""
-    stored = np.frombuffer(b"".join(directories), np.int64)[LAST_SEQUENCE::ENTRY_WORDS]
+    listed = np.frombuffer(b"".join(directories), np.int64).reshape(-1, ENTRY_WORDS)
     numbers = rows[SEQUENCE].to_numpy()
-    if not len(stored) or stored.max() < numbers.min():
+    if not len(listed) or listed[:, LAST_SEQUENCE].max() < numbers.min():
         return rows, bounds
-    lasts = np.zeros(len(directories), np.int64)
-    np.maximum.at(lasts, np.repeat(np.arange(len(lasts)), [len(one) // ENTRY_BYTES for one in directories]), stored)
-    is_new = numbers > np.repeat(lasts, np.diff(bounds))
+    times = rows[TIME].to_numpy()
+    suspects: list[ChunkRef] = []
+    row_counts = []
+    for key, head, (start, stop) in zip(keys, heads, pairwise(bounds.tolist()), strict=True):
+        if head is not None:
+            listed = entries(head)
+            overlaps = (listed[:, FIRST_TIME] <= times[stop - 1]) & (listed[:, LAST_TIME] >= times[start])
+            for entry in listed[overlaps & (listed[:, LAST_SEQUENCE] >= numbers[start:stop].min())].tolist():
+                suspects.append(bytes(tail(head)) if entry[ID] == TAIL_ID else (key, entry[ID]))
+                row_counts.append(entry[ROWS])
+    is_new = np.ones(len(numbers), np.bool_)
+    for _, _, stored in reader.decoded(suspects, np.array(row_counts, np.int64)):
+        assert stored is not None
+        is_new &= ~np.isin(numbers, stored[SEQUENCE].to_numpy())
     return rows.filter(is_new), bounds_of(is_new)[bounds]
 
 
-def _find_runs(words: memoryview, times: NDArray[np.int64]) -> list[_Run]:
+def _row_limits(sizes: NDArray[np.int64]) -> tuple[int, int]:
+    """How many rows of the mean of these sizes a chunk holds, and how many a tail."""
+    mean = max(1, int(sizes.sum()) // max(1, len(sizes)))
+    return min(CHUNK_ROWS, max(1, CHUNK_BYTES // mean)), min(TAIL_ROWS, TAIL_BYTES // mean)
+
+
+def _find_runs(words: memoryview, times: NDArray[np.int64], chunk_rows: int, tail_rows: int) -> list[_Run]:
     """Which of a key's entries must be written again to take rows of these sorted times."""
     last_times = words[LAST_TIME::ENTRY_WORDS]
     sizes = words[ROWS::ENTRY_WORDS]
     count = len(sizes)
     closed = count - 1 if words[ID::ENTRY_WORDS][-1] == TAIL_ID else count
     # A tail that overflows tops up the last chunk, so that a trickle of rows still ends in full chunks.
-    if closed and sizes[closed - 1] < CHUNK_ROWS and sum(sizes[closed:]) + len(times) > TAIL_ROWS:
+    if closed and sizes[closed - 1] < chunk_rows and sum(sizes[closed:]) + len(times) > tail_rows:
         closed -= 1
 
     runs = []
@@ -165,40 +203,57 @@ def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void]) -> pa.Tabl
     return rows.take(regroup(np.concatenate([old_runs, new_runs]), time_order(rows)))
 
 
-def encode(records: Records, rows: pa.Table, sizes: NDArray[np.int64], is_last: NDArray[np.bool_]) -> Chunks:
+def encode(reader: SlabReader, rows: pa.Table, sizes: NDArray[np.int64], is_last: NDArray[np.bool_]) -> Chunks:
     """Cuts runs of these sizes into chunks. A few rows at the end of a key's last run become its tail."""
+    widths, row_bounds = row_bytes(rows, reader.columns), bounds_of(sizes)
+    byte_bounds, (full, _) = bounds_of(widths), _row_limits(widths)
     # An old chunk that overflows splits evenly, or each further late row would chip a tiny chunk off it.
-    even_steps = np.ceil(sizes / np.maximum(1, np.ceil(sizes / CHUNK_ROWS))).astype(np.int64)
-    bounds, run_bounds = cut(bounds_of(sizes), np.where(is_last, CHUNK_ROWS, even_steps))
-    chunk_rows = np.diff(bounds)
+    even_steps = np.ceil(sizes / np.maximum(1, np.ceil(sizes / full))).astype(np.int64)
+    bounds, _ = cut(row_bounds, np.where(is_last, full, even_steps))
+    # Rows with long text may still make a chunk too large, and it is halved until they do not.
+    while (is_large := (np.diff(byte_bounds[bounds]) > CHUNK_BYTES) & (np.diff(bounds) > 1)).any():
+        bounds = np.union1d(bounds, (bounds[:-1] + bounds[1:])[is_large] // 2)
+    run_bounds, chunk_rows = bounds.searchsorted(row_bounds), np.diff(bounds)
 
     is_stored = np.ones(len(chunk_rows), np.bool_)
     final_chunks = run_bounds[1:][is_last & (sizes > 0)] - 1
-    is_stored[final_chunks[chunk_rows[final_chunks] <= TAIL_ROWS]] = False
+    is_small = (chunk_rows <= TAIL_ROWS) & (np.diff(byte_bounds[bounds]) <= TAIL_BYTES)
+    is_stored[final_chunks] = ~is_small[final_chunks]
     ids = np.full(len(chunk_rows), TAIL_ID)
     if count := int(is_stored.sum()):
-        ids[is_stored] = records.new_ids(count) + np.arange(count)
+        ids[is_stored] = reader.records.new_ids(count) + np.arange(count)
 
     times, starts = rows[TIME].to_numpy(), bounds[:-1]
     lasts = np.maximum.reduceat(rows[SEQUENCE].to_numpy(), starts)
     data, offsets = encode_chunks(rows, bounds)
-    entries = np.column_stack([times[starts], times[bounds[1:] - 1], chunk_rows, ids, lasts])
-    return Chunks(run_bounds, entries, data.tobytes(), offsets.tolist())
+    listed = np.column_stack([times[starts], times[bounds[1:] - 1], chunk_rows, ids, lasts])
+    return Chunks(run_bounds, listed, data.tobytes(), offsets.tolist())
 
 
-def _heads(directories: list[bytes], runs: NDArray[np.void], chunks: Chunks) -> Iterator[bytes]:
-    """Each key's head: its old entries, with those of each run replaced by the run's new chunks."""
-    columns = (runs[name].tolist() for name in ("start", "stop", "is_last"))
-    spans = zip(*columns, pairwise(chunks.run_bounds.tolist()), strict=True)
-    new, ids = chunks.entries.tobytes(), chunks.entries[:, ID].tolist()
-    for old in directories:
-        entries = bytearray()
-        kept_from, is_last = 0, False
-        while not is_last:
-            start, stop, is_last, (first, end) = next(spans)
+class _HeadSplicer:
+    """Makes the new heads of a slab's keys from their runs, which come in order and some at a time."""
+
+    def __init__(self, keys: list[bytes], heads: list[bytes | None], directories: list[bytes]) -> None:
+        self._keys, self._heads, self._directories = keys, heads, directories
+        #: The key that the next run belongs to, its new entries so far, and the first old entry that those leave.
+        self._state = 0, bytearray(), 0
+
+    def heads(self, runs: NDArray[np.void], chunks: Chunks) -> Iterator[tuple[bytes, bytes]]:
+        """Each key's old entries, with those of each run replaced by the run's new chunks."""
+        columns = (runs[name].tolist() for name in ("start", "stop", "is_last"))
+        new, ids = chunks.entries.tobytes(), chunks.entries[:, ID].tolist()
+        key, listed, kept_from = self._state
+        for start, stop, is_last, (first, end) in zip(*columns, pairwise(chunks.run_bounds.tolist()), strict=True):
             if start:
-                entries += old[kept_from * ENTRY_BYTES : start * ENTRY_BYTES]
-            entries += new[first * ENTRY_BYTES : end * ENTRY_BYTES]
+                listed += self._directories[key][kept_from * ENTRY_BYTES : start * ENTRY_BYTES]
+            listed += new[first * ENTRY_BYTES : end * ENTRY_BYTES]
             kept_from = stop
-        has_tail = end > first and ids[end - 1] == TAIL_ID
-        yield WORD.pack(len(entries) // ENTRY_BYTES) + entries + (chunks.blob(end - 1) if has_tail else b"")
+            if is_last:
+                new_tail = chunks.blob(end - 1) if end > first and ids[end - 1] == TAIL_ID else b""
+                yield self._keys[key], WORD.pack(len(listed) // ENTRY_BYTES) + listed + new_tail
+                key, listed, kept_from = key + 1, bytearray(), 0
+        self._state = key, listed, kept_from
+        if listed and (old := self._heads[key]):
+            # The key has runs to come, and keeps the rest of its old head until then.
+            count = (len(listed) + len(self._directories[key])) // ENTRY_BYTES - kept_from
+            yield self._keys[key], WORD.pack(count) + listed + old[WORD.size + kept_from * ENTRY_BYTES :]
