@@ -18,6 +18,8 @@ from fulmen.platform.time_values import AS_DIGITS, COUNT, PLAUSIBLE_COUNTS
 
 #: Kinds of clue that answer nothing. The first two need an answer, and the last says that times are also written out.
 UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time"
+#: A number such as 17.000, and one with no mark at all.
+POINT_AND_ZEROS, ONLY_DIGITS = "point and zeros", "only digits"
 #: A count since 1970 whose digits also spell a date and a clock, and one whose digits do not.
 COUNT_OR_DATE, SURE_COUNT = "count or date", "sure count"
 #: One of the first kind that, as a count, is close to the present.
@@ -91,6 +93,8 @@ def _is_iso(text: pa.ChunkedArray) -> bool:
 
 
 def _decimal_marks(text: pa.ChunkedArray, known: Container[str]) -> Clues:
+    if ONLY_DIGITS not in known:
+        yield ONLY_DIGITS, pc.ascii_is_decimal(text)
     content = _bytes_of(text)
     if b"." not in content and b"," not in content:
         return
@@ -103,6 +107,7 @@ def _decimal_marks(text: pa.ChunkedArray, known: Container[str]) -> Clues:
         grouped = rf"{_HEAD}(?:[{other}{GROUP_MARKS}]\d{{3}})+[{mark}]\d*|{_HEAD}(?:[{other}]\d{{3}})+"
         yield mark, pc.and_not(_matches(text, f"{_SIGN}(?:{decimals}|{grouped})"), unclear)
     yield UNCLEAR, unclear
+    yield POINT_AND_ZEROS, pc.and_(unclear, pc.ends_with(text, ".000"))
     yield UNCLEAR_COMMA, pc.and_(unclear, pc.match_substring(text, ","))
 
 

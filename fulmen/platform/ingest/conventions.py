@@ -20,6 +20,8 @@ from fulmen.platform.ingest.clues import (
     COUNT_OR_DATE,
     DATE_ORDER,
     DECIMAL_MARK,
+    ONLY_DIGITS,
+    POINT_AND_ZEROS,
     RECENT_COUNT_OR_DATE,
     SURE_COUNT,
     TIME_NUMBERS,
@@ -129,7 +131,8 @@ class Conventions:
 
     def _usual_mark(self, column: str, separator: str) -> str | None:
         """For a column whose only marks are as in 1.234 or 1,234."""
-        has_comma = UNCLEAR_COMMA in self._clues[column, DECIMAL_MARK.setting]
+        clues = self._clues[column, DECIMAL_MARK.setting]
+        has_comma = UNCLEAR_COMMA in clues
         witnesses = [name for name in self._types if not (has_comma and self._has_ints_as_floats(name))]
         others = {self._shown_by(name, DECIMAL_MARK) for name in witnesses} - {None}
         if others and separator not in ("", ","):
@@ -139,6 +142,9 @@ class Conventions:
             return None
         if has_comma:
             return "." if separator == "," and self._types[column] is DType.INT else None
+        if not others and self._types[column] is DType.INT and POINT_AND_ZEROS in clues and ONLY_DIGITS in clues:
+            # A program that writes 17 as 17.000 would not write 250 without its zeros.
+            return None
         # Semicolons are the separator of the countries that write 1.234 for 1234.
         return None if separator == ";" else "."
 

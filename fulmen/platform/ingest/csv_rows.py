@@ -218,7 +218,7 @@ class _Reader:
         # Only Arrow knows which cells were quoted.
         nulled = _read_block(lines, [], self._grammar, self._titles, self._wanted, CSV_NULLS)
         changed = {
-            title: pc.and_(nulled.columns[title].is_null(), texts[title].is_valid())
+            title: pc.and_(pc.is_null(nulled.columns[title]), pc.is_valid(texts[title]))
             for title in texts.keys() & nulled.columns
         }
         unquoted = [(pc.index(rows, True).as_py(), title) for title, rows in changed.items() if pc.any(rows).as_py()]
@@ -251,7 +251,8 @@ class _Reader:
             if has_word.intersection(self._typed):
                 return True
             for title in columns.keys() - self._wanted.types.keys() - has_text:
-                are_values = pc.all(pc.match_substring_regex(as_null(columns[title], [word]), _NOT_TEXT)).as_py()
+                others = as_null(pc.unique(columns[title]), [word])
+                are_values = pc.all(pc.match_substring_regex(others, _NOT_TEXT)).as_py()
                 if are_values is not None:
                     (has_values if are_values else has_text).add(title)
         return bool(has_word & has_values - has_text)
