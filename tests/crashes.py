@@ -24,7 +24,7 @@ from fulmen.platform.eventlog.checking import check_files
 from fulmen.platform.online import records, writer
 from fulmen.platform.online.checking import check
 from tests.remote import history
-from tests.storage import EVENTS, Storage, events, rows_of
+from tests.storage import EVENTS, Storage, events, fetch, rows_of
 
 WRITERS = 3
 USERS = ["a", "b", "c", "d"]
@@ -161,6 +161,34 @@ def ingest_in_a_child(folder):
     return storage.served("a")
 
 
+def outlive_the_parent(folder):
+    """A child holds a snapshot after its parent has ended, while a third process writes every chunk again."""
+    times = list(range(0, 8000, 2))
+    (ready, say_ready), (written, say_written), (outcome, say_outcome) = os.pipe(), os.pipe(), os.pipe()
+
+    def open_and_fork():
+        storage = Storage(folder)
+        storage.ingest(history(times))
+        fork(lambda: hold_a_snapshot(storage))
+
+    def hold_a_snapshot(storage):
+        with storage.store.snapshot() as reader:
+            os.write(say_ready, b"!")
+            os.read(written, 1)
+            [answer] = reader.read([fetch("a")])
+            os.write(say_outcome, b"%d" % (rows_of(answer)["value"].to_pylist() == times))
+
+    assert exit_code(fork(open_and_fork)) == 0
+    os.close(say_ready)
+    os.close(say_outcome)
+    os.read(ready, 1)
+    storage = Storage(folder)
+    for _ in range(6):
+        storage.ingest(history(range(1, 8000, 100)))
+    os.write(say_written, b"!")
+    return os.read(outcome, 1) == b"1"
+
+
 def grow_the_map(folder, size=3000):
     def write(batches):
         own = Storage(folder, map_size=2**16)
@@ -201,5 +229,5 @@ def grow_the_map(folder, size=3000):
 
 if __name__ == "__main__":
     # The last changes constants for good.
-    for scene in (ingest_in_a_child, grow_the_map, fill_disk, kill_writers):
+    for scene in (ingest_in_a_child, outlive_the_parent, grow_the_map, fill_disk, kill_writers):
         print(json.dumps({scene.__name__: scene(Path(sys.argv[1], scene.__name__))}), flush=True)

@@ -23,6 +23,10 @@ def test_a_forked_child_reads_and_ingests(outcomes):
     assert outcomes["ingest_in_a_child"] == [1, 2]
 
 
+def test_a_forked_child_keeps_its_snapshot_after_its_parent_has_ended(outcomes):
+    assert outcomes["outlive_the_parent"]
+
+
 def test_threads_read_whole_batches_while_two_processes_grow_the_map(outcomes):
     assert outcomes["grow_the_map"] == [11] * 8
 
