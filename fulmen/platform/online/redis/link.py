@@ -50,13 +50,13 @@ class TlsConnection(SSLConnection):
         return self._connect_as(self._names[-1])
 
     def _connect_as(self, name: str) -> socket.socket:
-        plain, host = Connection._connect(self), self.host
+        plain, host = Connection._connect(self), self.host  # type: ignore[no-untyped-call]
         # redis-py checks the certificate against `host`, and has no option for another name.
         self.host = name
         try:
             # Wrapping detaches the plain socket, so this closes it only after a failure.
             with plain:
-                return cast(socket.socket, self._wrap_socket_with_ssl(plain))
+                return cast(socket.socket, self._wrap_socket_with_ssl(plain))  # type: ignore[no-untyped-call]
         finally:
             self.host = host
 

@@ -186,10 +186,10 @@ class Snapshot:
         """A chunk never changes, so whichever server has one of that ID has the right one."""
         keyspace = self._store.keyspace(index.source)
         shard = keyspace.shard_of(key)
-        first, packed = (space.encode(), name_hash(*index.key), key, _BYTES_IN_A_TRIP), list(map(heads.WORD.pack, ids))
+        first: list[bytes | int] = [space.encode(), name_hash(*index.key), key, _BYTES_IN_A_TRIP]
         chunks: list[bytes] = []
         while len(chunks) < len(ids):
-            arguments = *first, *packed[len(chunks) : len(chunks) + _KEYS_IN_A_CALL]
+            arguments = [*first, *map(heads.WORD.pack, ids[len(chunks) : len(chunks) + _KEYS_IN_A_CALL])]
             (outcome,) = self._ask([Call(shard, READ_CHUNKS, keyspace.markers[shard], arguments)])
             if isinstance(outcome, str):
                 raise StorageError(_CANNOT.format(outcome))
