@@ -60,6 +60,7 @@ def client(server):
         ({"user_id": float("nan")}, pd.DataFrame({"action": ["click", None], "price": [1, np.nan]})),
         ({"user_id": 1}, ITEMS[:1]),
         ({}, []),
+        ({"user_id": 1, "action": "click", "price": 4}, []),
     ],
 )
 def test_the_result_is_the_engines(server, client, request_, candidates, features):
@@ -159,7 +160,7 @@ def test_a_field_in_the_wrong_place_is_refused_in_every_form(server, client):
         with pytest.raises(fm.InputError, match='"user_id" is a field of the request'):
             client.get({"user_id": 1}, candidates)
     with pytest.raises(fm.InputError, match='"price" is a field of each candidate'):
-        client.get({"user_id": 1, "price": 4}, [])
+        client.get({"user_id": 1, "price": 4}, ITEMS)
     # The longer bodies are parsed in a thread, and the longest in another way.
     for unread, accept in itertools.product((0, 100_000, 200_000), ("application/json", ARROW_STREAM)):
         query = {"request": {"user_id": 1, "unread": [10] * unread}, "candidates": items}

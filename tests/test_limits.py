@@ -1,6 +1,7 @@
 """Limits on size, overload and deadlines."""
 
 import asyncio
+import copy
 import json
 import select
 import socket
@@ -18,11 +19,14 @@ from hypothesis import strategies as st
 import fulmen as fm
 from fulmen.planner.budget import Budget, OverBudgetError, limited_to
 from fulmen.planner.plan import Plan
+from fulmen.platform.engine import Engine
+from fulmen.platform.fleet import GateRules
 from fulmen.serve import live
 from fulmen.serve.api import json_size, limits
 from fulmen.serve.api.bodies import Query
 from fulmen.serve.api.dense import decode_dense, dense_headers
 from fulmen.serve.api.refusals import Refusal
+from fulmen.serve.replica import _Trial
 from tests.api import new_project, samples, served
 from tests.servers import PATIENCE, fulmen_serve, wait_until
 
@@ -351,6 +355,16 @@ def test_summarising_a_long_history_for_the_cache_is_not_refused(heavy_project):
     assert scanned.status_code == 413
 
 
+def test_the_gate_fails_a_plan_that_takes_a_recent_request_over_a_limit(heavy, monkeypatch):
+    replica = heavy.replica
+    whole, query = replica.live, Query(**ranking("*", 50) | {"features": ["d*"]})
+    before = Engine(Plan({"distinct": whole.engine.plan.config("distinct")}), replica.stores.online)
+    trial = _Trial(copy.copy(whole), lease_seconds=1)
+    monkeypatch.setattr(whole, "engine", before)
+    failure = replica._judge(trial, [query], ["dearer"], GateRules.of(replica.service.settings))
+    assert "over the limits on a request" in failure.cause
+
+
 def test_an_answer_that_is_not_read_is_let_go(heavy_project):
     body = json.dumps(ranking("text", 3_000)).encode()
     with served(heavy_project, receive_timeout=1) as client, unfinished(client, len(body), body) as connection:
@@ -360,13 +374,15 @@ def test_an_answer_that_is_not_read_is_let_go(heavy_project):
             assert len(rest.read()) < 3_000 * 10_000
 
 
-def test_json_in_pieces_is_the_same(client, monkeypatch):
+@pytest.mark.parametrize("headers", [{}, dense_headers()])
+def test_an_answer_that_is_encoded_as_a_large_one_is_the_same(client, monkeypatch, headers):
     items = [{"action": "ü", "price": 2**62}, {"action": None, "price": 3}, {}] * 5
     query = {"request": {"user_id": 1, "taste": [1, 2]}, "candidates": items, "at": "2024-01-02"}
-    whole = client.post("/v1/features", json=query).raise_for_status().content
+    whole = client.post("/v1/features", json=query, headers=headers).raise_for_status().content
     monkeypatch.setattr(live, "_BYTES_ENCODED_AT_ONCE", 0)
     monkeypatch.setattr(live, "_BYTES_OF_A_JSON_PIECE", 16)
-    assert client.post("/v1/features", json=query).content == whole
+    monkeypatch.setattr("fulmen.serve.api.dense._BYTES_JOINED", 0)
+    assert client.post("/v1/features", json=query, headers=headers).content == whole
 
 
 def test_a_large_request_is_answered_and_not_kept(project):

@@ -225,7 +225,7 @@ class Values:
         places = self.outputs.places[dtype]
         if dtype.is_pooled:
             values = self.pooled[dtype]
-            in_order = order == "C" or self.rows == 1
+            in_order = order == "C" or self.rows == 1 or len(places) == 1
             return (
                 values if in_order else values.take(np.arange(len(values)).reshape(len(places), self.rows).ravel("F"))
             )

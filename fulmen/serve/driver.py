@@ -43,8 +43,8 @@ def fast_http_environment(folder: Path, receive_timeout: float) -> dict[str, str
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first_replica_port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first_replica_port + _REPLICA_PORTS.step),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_address()[1]),
-        # A second later than a replica gives up on a silent caller, so that the answer is the replica's.
-        "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(seconds + 1),
+        # Later than a replica gives up on a stalled body, since HAProxy would answer 400 and not 408.
+        "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(seconds + 5),
         # Serve has no variable for the time that headers may take, but copies this one into HAProxy's defaults.
         "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": f"leastconn\n    timeout http-request {seconds}s",
         "RAY_SERVE_HAPROXY_METRICS_PORT": "0",

@@ -143,7 +143,9 @@ class Live:
 
 
 def _within(share: Budget, whole: Budget) -> Budget:
-    return Budget(*map(min, share, whole))
+    return Budget(
+        min(share.work, whole.work), min(share.answer_bytes, whole.answer_bytes), share.cached_work, whole.deadline
+    )
 
 
 def _json_values(result: Result) -> dict[str, Any]:

@@ -27,6 +27,8 @@ from fulmen.planner.steps import Constants, SlotMap
 # Groups are worked through in slices whose events fit the processor's cache.
 _CELLS_IN_A_SLICE = 1 << 17
 _FEWEST_EVENTS_IN_A_SLICE = 1 << 11
+# For one row with no more events than this, counting the work of the walks would cost about as much as doing it.
+_EVENTS_WALKED_UNCOUNTED = 1 << 12
 
 
 class Scan:
@@ -120,7 +122,7 @@ class Scan:
         )
         at, own = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
-        if buffer.meter and self._work.walks:
+        if buffer.meter and (events > _EVENTS_WALKED_UNCOUNTED or frame.cells.shape[1] > 1) and self._work.walks:
             buffer.meter.add_work(self._work.of_walking(ranks))
         passes = self._passes
         if events >= EVENTS_WORTH_SLIDING and buffer.requests.cells.shape[1] > 1:

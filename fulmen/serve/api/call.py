@@ -22,7 +22,9 @@ class Call:
     holder: str | None = None
     #: What its route adds to the answer if the deadline passes.
     if_late: str = ""
-    #: While its body is being received or its answer sent: when that began, and when it last moved. Else infinite.
+    #: On the monotonic clock, as the next two are.
+    deadline: float = math.inf
+    #: While its body is being received or a piece of its answer sent: when that began, and when it last moved.
     transfer_began: float = math.inf
     transfer_moved: float = math.inf
     #: The task that answers it, and the timer that checks its time limits.

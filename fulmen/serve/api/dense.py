@@ -27,6 +27,7 @@ LAYOUT_HEADER = "Fulmen-Layout"
 #: New columns and metadata leave it as it is. A reader of this format must never be sent another unasked.
 _FORMAT = b"1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_BYTES_JOINED = 4 << 20
 _MOST_STENCILS = 1024
 _stencils: dict[tuple[object, ...], Stencil] = {}
 
@@ -83,7 +84,7 @@ def dense_headers(known: Layout | None = None) -> dict[str, str]:
     return {"Accept": ARROW_STREAM, LAYOUT_HEADER: known.id if known else "none"}
 
 
-def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
+def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes | memoryview:
     """An IPC stream of one batch. With `describe`, the program behind the result, it carries names and types."""
     at = utc_text(result.at).encode()
     if describe is None and not result.errors and (buffers := result.dense_buffers()):
@@ -95,6 +96,12 @@ def encode_dense(result: "Result", describe: "Program | None" = None) -> bytes:
         return b"".join((*stencil.fill(at, buffers), _END_OF_STREAM))
     lists = result.to_dense()
     schema = lists.schema.with_metadata(_metadata(result, at, describe))
+    if result.nbytes > _BYTES_JOINED:
+        # Arrow writes it with one copy, and without the GIL.
+        stream = pa.allocate_buffer(schema.serialize().size + pa.ipc.get_record_batch_size(lists) + len(_END_OF_STREAM))
+        with pa.ipc.new_stream(pa.FixedSizeBufferWriter(stream), schema) as writer:
+            writer.write_batch(lists)
+        return memoryview(stream)
     # The same bytes as a stream writer gives, without its growing buffer.
     return b"".join((schema.serialize(), lists.serialize(), _END_OF_STREAM))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -89,11 +90,12 @@ class Front:
 
     async def _answer_in_time(self, door: _Door, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         seconds = self._settings.ingest_timeout if door is _ROWS else self._settings.request_timeout
+        call.deadline = time.monotonic() + seconds
         call.task = task = asyncio.current_task()
         assert task is not None
         # One timer serves both time limits, in a tenth of the calls that asyncio.timeout makes for one.
         first_check = min(seconds, self._settings.receive_timeout)
-        call.alarm = task.get_loop().call_later(first_check, self._check_time, door, call, time.monotonic() + seconds)
+        call.alarm = task.get_loop().call_later(first_check, self._check_time, door, call)
         try:
             # No open route takes a body, and a caller without a token must not fill the replica with them.
             is_post = scope["method"] == "POST" and door.scope is not None
@@ -120,9 +122,9 @@ class Front:
             call.alarm.cancel()
             self._admission.bodies.release(call)
 
-    def _check_time(self, door: _Door, call: Call, deadline: float) -> None:
+    def _check_time(self, door: _Door, call: Call) -> None:
         now, silence = time.monotonic(), self._settings.receive_timeout
-        if now >= deadline:
+        if now >= call.deadline:
             setting = "ingest_timeout" if door is _ROWS else "request_timeout"
             limit = f"the server's {setting} of {getattr(self._settings, setting):g} s"
             if call.body is None:
@@ -132,29 +134,31 @@ class Front:
         elif now >= call.transfer_moved + silence:
             call.abort(Refusal(408, f"The body stalled for the server's receive_timeout of {silence:g} s.", _CLOSE))
         else:
-            next_check = min(deadline, min(call.transfer_moved, now) + silence) - now
-            call.alarm = asyncio.get_running_loop().call_later(next_check, self._check_time, door, call, deadline)
+            next_check = min(call.deadline, min(call.transfer_moved, now) + silence) - now
+            call.alarm = asyncio.get_running_loop().call_later(next_check, self._check_time, door, call)
 
     async def _respond(self, call: Call, response: Response, send: Send) -> None:
         call.status = response.status_code
         await send(
             {"type": "http.response.start", "status": call.status, "headers": [*response.raw_headers, self._name]}
         )
-        await send({"type": "http.response.body", "body": response.body})
+        await send({"type": "http.response.body", "body": bytes(response.body)})
 
     async def _respond_in_pieces(self, call: Call, response: Response, send: Send) -> None:
         """The server would buffer a whole answer for as long as its caller does not read it. A piece has to wait."""
         body, status = response.body, response.status_code
         self._admission.answers.hold(call, len(body))
+        # An answer that is being read is not cut short: each piece is a transfer of its own.
+        call.deadline = math.inf
         try:
-            call.begin_transfer()
             await self._send_named(
                 call, send, {"type": "http.response.start", "status": status, "headers": response.raw_headers}
             )
             for start in range(0, len(body), _BYTES_SENT_AT_ONCE):
                 stop = start + _BYTES_SENT_AT_ONCE
-                await send({"type": "http.response.body", "body": body[start:stop], "more_body": stop < len(body)})
-                call.transfer_moved = time.monotonic()
+                piece = bytes(body[start:stop])
+                call.begin_transfer()
+                await send({"type": "http.response.body", "body": piece, "more_body": stop < len(body)})
         finally:
             self._admission.answers.release(call)
 
@@ -240,7 +244,7 @@ class HeaderTimeoutProtocol(HttpToolsProtocol):
         cause = f"The headers did not arrive within the server's receive_timeout of {self._receive_timeout:g} s."
         response = response_for(Refusal(408, cause, _CLOSE))
         headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
-        self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n%b" % (headers, response.body))
+        self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n%b" % (headers, bytes(response.body)))
         self.transport.close()
 
 

@@ -110,7 +110,7 @@ def _nodes_of(replica: "Replica", features: list[str], model: str) -> list[Node]
     plan = replica.live.engine.plan
     if not (features or model):
         return plan.select().nodes
-    check_selection(FeatureQuery(request={}, features=features), len(plan.names), replica.stores.settings)
+    check_selection(FeatureQuery(request={}, features=features), plan, replica.stores.settings)
     configs = plan.for_training(features or None, model or None)
     return in_order(config.output for config in configs.values() if not config.is_label)
 

@@ -3,10 +3,11 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import pyarrow as pa
 
-from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, suggestion
+from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, listed, suggestion
 from fulmen.platform.ingest import Body, Prepared, TooLargeError, prepare
 from fulmen.platform.ingest.body import is_json, unpacked
 from fulmen.platform.ingest.files import GZIP
@@ -22,6 +23,7 @@ from fulmen.serve.rows.writer import UNSURE, Batch
 
 #: How much larger than the largest body its rows may be once decoded: "0," becomes eight bytes, and a null as many.
 _GROWTH = 8
+_MAX_CHARACTERS_LOGGED = 500
 
 _logger = logging.getLogger("fulmen.rows")
 
@@ -87,6 +89,9 @@ def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list
     except Exception as error:
         return [_as_outcome(error)] * len(batches)
     is_served = _catch_up(stores, source)
+    for batch in batches:
+        if batch.ignored:
+            _warn_of_ignored(source.name, listed(batch.ignored)[:_MAX_CHARACTERS_LOGGED])
     return [
         BatchReport(
             source=source.name,
@@ -100,6 +105,12 @@ def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list
         )
         for batch, part in zip(batches, appended.parts, strict=True)
     ]
+
+
+@lru_cache(maxsize=256)
+def _warn_of_ignored(source: str, columns: str) -> None:
+    """Cached, so that it is logged once. Many senders never read the answer, which lists them each time."""
+    _logger.warning("Rows of %s have columns that no release declares, which are not stored: %r", source, columns)
 
 
 def _catch_up(stores: Stores, source: Source) -> bool:
