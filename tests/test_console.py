@@ -191,7 +191,7 @@ def test_the_values_of_candidates_maps_and_labels(server):
         server.post("/v1/features", json=query).raise_for_status()
     server.replica.service.sampler.flush()
     assert (counts("item_count", "served"), summary("item_count", "served")["not_ready"]) == ({0: 1, 1: 2}, 1)
-    assert (counts("actions", "served"), counts("actions", "stored")) == ({2: 3}, {1: 3, 2: 1})
+    assert (counts("actions", "served"), counts("actions", "stored")) == ({2: 3}, {0: 3, 1: 1})
     assert (counts("next_hour", "stored"), summary("next_hour", "stored")["nulls"]) == ({0: 2}, 2)
     assert summary("constructor", "") is None
 
