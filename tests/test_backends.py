@@ -16,7 +16,7 @@ from fulmen.planner.chunks import SEQUENCE, TIME, decode_chunks
 from fulmen.planner.reader import Index
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog import Part
-from fulmen.platform.eventlog.compaction import compact, forget_expired_receipts
+from fulmen.platform.eventlog.compaction import compact, forget_expired_receipts, remove_replaced
 from fulmen.platform.eventlog.removal import erase, erasing, purge
 from fulmen.platform.grouping import CHUNK_ROWS
 from fulmen.platform.online.checking import check
@@ -72,7 +72,8 @@ def test_a_log_keeps_order_positions_and_receipts_through_compaction(logged):
         assert (scanned(log, position=2), scanned(log, after=2)) == ([(1, 30), (2, 10)], [(3, 20)])
         assert scanned(log, since=10, until=30) == [(2, 10), (3, 20)]
         compact(log, "events", fully=True)
-    assert len(log.files("events", position=3)) == 1
+    remove_replaced(log, 0, fully=True)
+    assert len(log.files("events", position=3)) == len(log.folder.listing()) == 1
     logged.catch_up()
     assert logged.served("a") == [[10, 20, 30]]
 

@@ -16,8 +16,11 @@ import pytest
 import fulmen as fm
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.manifest import Manifest
+from fulmen.platform.ingest import ingest
 from fulmen.platform.maintenance import keep_level_for, sync_process, upkeep
 from fulmen.platform.online import staleness
+from fulmen.serve.rows.storing import store_batches
+from fulmen.serve.rows.writer import Batch
 from tests.harness import config_of
 from tests.queues import wait_until
 from tests.remote import Deployment, history
@@ -161,6 +164,24 @@ def test_a_batch_is_not_overdue_while_its_sender_waits(tmp_path, monkeypatch):
     with staleness.unacknowledged(deployment.log, "events", deployment.log.contents("events").latest):
         time.sleep(0.05)
         assert refreshed() is None
+
+
+@pytest.mark.parametrize("route", ["ingest", "http"])
+def test_a_slow_ingest_leaves_its_source_served(tmp_path, monkeypatch, route):
+    deployment = deploy(tmp_path)
+    engine, catch_up = deployment.stores.engine(), deployment.store.catch_up
+
+    def slowly(log, sources):
+        age_batches(deployment, 2 * HOUR)
+        wait_until(lambda: deployment.stores.refresh_staleness() or count(engine) == 1)
+        catch_up(log, sources)
+
+    monkeypatch.setattr(deployment.store, "catch_up", slowly)
+    if route == "ingest":
+        ingest(EVENTS, history([2]), deployment.log, deployment.store)
+    else:
+        store_batches(deployment.stores, [Batch("events", b"user,value,ts\na,2,2024-01-01\n", "text/csv", None)])
+    assert count(engine) == 2
 
 
 def test_a_batch_whose_sender_was_still_waiting_is_looked_at_again_before_a_refusal(tmp_path):

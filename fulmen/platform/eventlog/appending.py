@@ -77,10 +77,9 @@ def _commit(
             expires_at = None if part.receipt_lifetime is None else now + part.receipt_lifetime
             receipts[part.receipt] = Receipt(_digest(part), rows, expires_at)
     manifest.add_receipts(source.name, receipts)
-    if files:
-        _list(manifest, draft.folder, source, contents, files, now)
+    batch = _list(manifest, draft.folder, source, contents, files, now) if files else None
     draft.keep(manifest, files)
-    return Appended(outcomes)
+    return Appended(outcomes, batch)
 
 
 def _checked_contents(manifest: Transaction, source: Source) -> Contents | None:
@@ -188,7 +187,7 @@ def _without(
 
 def _list(
     manifest: Transaction, folder: Folder, source: Source, contents: Contents | None, files: list[LogFile], now: int
-) -> None:
+) -> Batch:
     """Numbers the files' rows on from the log's position."""
     first = manifest.head.position + 1
     numbered = [
@@ -202,6 +201,7 @@ def _list(
     newest = None if source.time is None else folder.newest(numbered, source.time, contents.newest)
     rows = contents.rows + sum(file.rows for file in files)
     manifest.put_contents(replace(contents, latest=batch, rows=rows, newest=newest))
+    return batch
 
 
 def widened(contents: Contents, source: Source) -> Contents:

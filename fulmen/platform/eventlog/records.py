@@ -49,6 +49,8 @@ class PartOutcome:
 @dataclass(frozen=True)
 class Appended:
     parts: list[PartOutcome]
+    #: None if it added no row.
+    batch: "Batch | None" = None
 
     @property
     def rows(self) -> int:

@@ -18,6 +18,7 @@ from fulmen.platform.ingest.parts import SourceRows, key_receipt, open_in_memory
 from fulmen.platform.ingest.rejects import Rejects
 from fulmen.platform.ingest.rows import Wanted
 from fulmen.platform.online import OnlineStore
+from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.source import Source
 
 #: Hears how many good rows have been read, and what share of the files' bytes (0 for other data), then 1 at the end.
@@ -92,7 +93,8 @@ def ingest(
     # The log has the last word: another process may have loaded a file meanwhile.
     repeats = [path for (path, _), outcome in zip(parts, appended.parts, strict=True) if not outcome.counted]
     try:
-        store.catch_up(log, [source])
+        with unacknowledged(log, source.name, appended.batch):
+            store.catch_up(log, [source])
     except StorageError as error:
         raise StorageError(
             f"The rows are safe in the event log, so do not load them again, but they are not served yet. {error}"

@@ -13,6 +13,7 @@ from fulmen.platform.ingest.body import is_json, unpacked
 from fulmen.platform.ingest.files import GZIP
 from fulmen.platform.ingest.parts import essential_columns
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
+from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -88,7 +89,8 @@ def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list
         return [outcome for batch in batches for outcome in _commit(stores, source, [batch])]
     except Exception as error:
         return [_as_outcome(error)] * len(batches)
-    is_served = _catch_up(stores, source)
+    with unacknowledged(stores.log, source.name, appended.batch):
+        is_served = _catch_up(stores, source)
     for batch in batches:
         if batch.ignored:
             _warn_of_ignored(source.name, listed(batch.ignored)[:_MAX_CHARACTERS_LOGGED])
