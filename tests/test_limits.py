@@ -296,7 +296,7 @@ def ranking(feature, candidates):
     ("feature", "few", "many", "setting"),
     [
         ("vector", 2_000, 9_000, "max_answer_megabytes"),
-        ("last_many", 80, 300, "max_answer_megabytes"),
+        ("last_many", 40, 150, "max_answer_megabytes"),
         ("text", 100, 500, "max_answer_megabytes"),
         ("dearer", 5, 50, "max_request_work"),
         ("in_shop", 20, 60, "max_request_work"),

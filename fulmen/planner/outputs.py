@@ -127,7 +127,8 @@ class Outputs:
             slots, pool = self._in_frame.of_type[dtype], pool_to_arrow(strings, pa.large_binary())
             cells, status = frame.cells[slots], frame.status[slots]
             if strings.meter and dtype.kind is not Kind.VECTOR:
-                strings.meter.add_to_answer(strings.bytes_of(cells, status))
+                # Lists and maps are copied out of the pool, and once more into Arrow's layout.
+                strings.meter.add_to_answer(strings.bytes_of(cells, status) * (1 if dtype is DType.STR else 2))
             pooled[dtype] = to_array(dtype, cells.ravel(), status.ravel(), pool)
         # One row is kept whole, and put in order only for the form that is asked for.
         if frame.cells.shape[1] == 1:
