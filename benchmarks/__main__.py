@@ -24,6 +24,7 @@ NAMES = (
     "hot_keys",
     "irregular",
     "ingest",
+    "sync_memory",
     "backfill",
     "from_redis",
     "console",

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fulmen.operators.jit import Bytes, Cells, FrozenInts, Ints, Kernel, Statuses, inline
 from fulmen.operators.machine import subtract_checked
 from fulmen.operators.status import VALID
-from fulmen.operators.text import NO_CODE, Pool, text_of
+from fulmen.operators.text import NO_CODE, Pool, reserve, text_of
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind
 from fulmen.operators.windows import TIME_SLOT
 from fulmen.planner.arrow import dtype_of, load_frame
@@ -20,6 +20,8 @@ from fulmen.planner.strings import Strings
 
 # Bounds the frame that the rows pass through.
 _ROWS_AT_ONCE = 1 << 16
+# Equal vectors are pooled once, so no more room than this is made for them in advance.
+_MAX_RESERVED_BYTES = 1 << 24
 
 
 @inline
@@ -125,14 +127,22 @@ def _write_chunks(
         chunk = chunk[end:]
 
 
+@Kernel
+def _make_room(pool: Pool, size: int) -> None:
+    reserve(pool, size)
+
+
 def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
     names = [layout.SEQUENCE, *(name for name in rows.column_names if name not in (layout.TIME, layout.SEQUENCE))]
     types = [dtype_of(rows[name]) for name in names]
+    vector_bytes = sum(dtype.width * WORD_BYTES * len(rows) for dtype in types if dtype.kind is Kind.VECTOR)
     strings = Strings()
+    if vector_bytes:
+        # A pool that grows on the way hashes and copies its vectors again each time.
+        strings.fill(_make_room.run, min(vector_bytes, _MAX_RESERVED_BYTES))
     frame = load_frame([rows[layout.TIME], *(rows[name] for name in names)], len(rows), strings)
     texts = [rows[name] for name, dtype in zip(names, types, strict=True) if dtype is DType.STR]
-    text_bytes = sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
-    text_bytes += sum(dtype.width * WORD_BYTES * len(rows) for dtype in types if dtype.kind is Kind.VECTOR)
+    text_bytes = vector_bytes + sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
     # At worst a cell, a null flag and a dictionary offset for each value, and four words of slack for each column.
     most = (
         3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))

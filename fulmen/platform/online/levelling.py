@@ -32,6 +32,8 @@ _MAX_STEP_BYTES = 3 * 2**30
 _PIECE_SHARE = 1 / 32
 #: What a row takes while it is sorted, beyond its own columns, its time and its sequence number.
 _SORTING_BYTES = 40
+#: Joining a column copies it, and the allocator cannot use the gaps that its pieces leave for the next step's copy.
+_JOINING_COPIES = 3
 #: What a distinct key takes while rows are grouped: hash tables, and copies of its values.
 _KEY_BYTES = 192
 _KEY_COPIES = 8
@@ -167,8 +169,8 @@ def _steps(pieces: Iterable[pa.Table], indexes: Sequence[Index], sync_bytes: int
     #: What the step's rows take, its keys as they were last counted, and the keys of each piece since then.
     size = counted_keys = later_keys = 0
     for piece in pieces:
-        # Joining a column holds it twice, and its pieces are slow to go back to the system. Sorting comes after that.
-        joining = max(column.nbytes for column in piece.columns) * 3 // 2
+        # A column is joined before the rows are sorted, so the two share their room.
+        joining = max(column.nbytes for column in piece.columns) * _JOINING_COPIES
         own_size, own_keys = piece.nbytes + max(joining, len(piece) * _SORTING_BYTES), _key_bytes(piece, indexes)
         room = limit - size - own_size - own_keys
         if counted_keys + later_keys > room and later_keys > limit * _PIECE_SHARE:
