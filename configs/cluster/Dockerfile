@@ -19,7 +19,8 @@ RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[dem
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_SERVE_ENABLE_HA_PROXY=1 \
     RAY_SERVE_THROUGHPUT_OPTIMIZED=1 \
-    RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=1
+    RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=1 \
+    RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=15
 
 # Compiled kernels are kept for each kind of processor, so one is named that every node has. On ARM, use neoverse-n1.
 ARG PROCESSOR=x86-64-v3

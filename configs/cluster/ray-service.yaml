@@ -40,6 +40,9 @@ spec:
           containers:
             - name: ray-head
               image: fulmen:0.1.0
+              env: &header-timeout
+                # Serve has no variable for the time that headers may take, but copies this one into HAProxy's defaults.
+                - {name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM, value: "leastconn\n    timeout http-request 10s"}
               envFrom:
                 - secretRef:
                     name: fulmen-stores
@@ -65,6 +68,7 @@ spec:
             containers:
               - name: ray-worker
                 image: fulmen:0.1.0
+                env: *header-timeout
                 envFrom:
                   - secretRef:
                       name: fulmen-stores

@@ -113,7 +113,7 @@ class Settings(BaseModel):
     max_values: int = Field(20_000_000, ge=1)
     #: The most memory that the values of one answer may take, with their lists, text and vectors.
     max_answer_megabytes: int = Field(256, ge=1)
-    #: The most work that one request may cause, counted in events visited.
+    #: The most work that one request may cause, counted in values of events.
     max_request_work: int = Field(200_000_000, ge=1)
     #: The most rows in one batch over HTTP.
     max_rows: int = Field(1_000_000, ge=1)
