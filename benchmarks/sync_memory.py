@@ -11,6 +11,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -68,8 +69,11 @@ def _items(refresh):
     return _rows("item", items, refresh * ITEMS + items, np.full(ITEMS, refresh))
 
 
-def _catch_up(project, _):
-    project.engine()
+def _catch_up(source, project, _):
+    stores = Stores(project.settings)
+    with stores.registry.read() as registry:
+        sources = registry.sources()
+    stores.online.catch_up(stores.log, [sources[source]])
 
 
 def _ingest_late_rows(project, scale):
@@ -94,14 +98,15 @@ def _rebuild(project, _):
 
 
 STAGES = {
-    "catch up with the history": _catch_up,
+    "catch up with the events": partial(_catch_up, "views"),
     "ingest the late rows": _ingest_late_rows,
+    "catch up with the table": partial(_catch_up, "items"),
     "refresh the table": _refresh,
     "doctor": _check,
     "doctor --rebuild": _rebuild,
 }
 #: The others read the whole history again, as catching up has, and a rebuild needs room for a second store.
-STAGES_AT_ANY_SCALE = tuple(STAGES)[:3]
+STAGES_AT_ANY_SCALE = tuple(STAGES)[:4]
 #: After these, both sources have all their rows in a store that has just been written.
 CHECKED_STAGES = ("refresh the table", "doctor --rebuild")
 

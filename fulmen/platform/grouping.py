@@ -97,7 +97,7 @@ def regroup(codes: NDArray[np.integer], order: NDArray[np.int64]) -> NDArray[np.
     return order.take(packed)
 
 
-def bounds_of(sizes: NDArray[np.int64] | Sequence[int]) -> NDArray[np.int64]:
+def bounds_of(sizes: NDArray[np.int64 | np.bool_] | Sequence[int]) -> NDArray[np.int64]:
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=bounds[1:])
     return bounds

@@ -139,7 +139,10 @@ def _feed(
         by_time = time_order(rows)
         for index in indexes:
             add_rows(writer, space, index, contents.columns, rows, group_by_key(rows, index.key, by_time))
+        is_large = rows.nbytes > writer.sync_bytes * _PIECE_SHARE
         del rows, by_time
+        if is_large:
+            pa.default_memory_pool().release_unused()
 
 
 def log_pieces(

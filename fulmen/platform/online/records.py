@@ -19,6 +19,8 @@ TRANSACTION_BYTES = 128 * 2**20
 
 _TRANSACTIONS_IN_BUDGET = 10
 _KEYS_AT_ONCE = 4096
+#: Pages that were read count as this process's memory until they are released, and so do their neighbours.
+_MAPPED_BYTES = 2**23
 
 
 def transaction_bytes(sync_bytes: int) -> int:
@@ -64,7 +66,7 @@ class LmdbWriter:
         with self.environment.reading() as transaction:
             values = [None if value is None else bytes(value) for value in map(transaction.get, keys)]
         self._read_bytes += sum(map(len, filter(None, values)))
-        if self._read_bytes > transaction_bytes(self.sync_bytes):
+        if self._read_bytes > _MAPPED_BYTES:
             self._read_bytes = 0
             self.environment.release_pages()
         return values

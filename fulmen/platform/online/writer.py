@@ -178,8 +178,10 @@ def _find_runs(words: memoryview, times: NDArray[np.int64], chunk_rows: int, tai
     sizes = words[ROWS::ENTRY_WORDS]
     count = len(sizes)
     closed = count - 1 if words[ID::ENTRY_WORDS][-1] == TAIL_ID else count
-    # A tail that overflows tops up the last chunk, so that a trickle of rows still ends in full chunks.
-    if closed and sizes[closed - 1] < chunk_rows and sum(sizes[closed:]) + len(times) > tail_rows:
+    # A tail that overflows tops up the last chunk, so that a trickle of rows still ends in full chunks. Wide rows
+    # stop at two tails, which is a large chunk already, since each top-up writes all of it again.
+    full = chunk_rows if tail_rows == TAIL_ROWS else 2 * tail_rows
+    if closed and sizes[closed - 1] < full and sum(sizes[closed:]) + len(times) > tail_rows:
         closed -= 1
 
     runs = []
