@@ -79,16 +79,16 @@ class LmdbWriter:
     def keep_only(self, space: str | None) -> None:
         self.flush()
         prefix, kept = space_prefix(self._source), None if space is None else space_prefix(self._source, space)
-        at_once = 1 + transaction_bytes(self.sync_bytes) // self.environment.page_size
+        at_once = min(_KEYS_AT_ONCE, 1 + transaction_bytes(self.sync_bytes) // self.environment.page_size)
         while True:
             with self.environment.reading() as transaction:
-                keys = _keys(transaction, prefix, prefix, at_once)
-                if kept is not None:
-                    before = list(takewhile(lambda key: not key.startswith(kept), keys))
-                    keys = before or _keys(transaction, prefix, kept + b"\xff" * 8, at_once)
+                keys = _keys(transaction, prefix, prefix, at_once, end=kept)
+                if kept is not None and not keys:
+                    keys = _keys(transaction, prefix, kept + b"\xff" * 8, at_once)
             if not keys:
                 return
             self.environment.write(partial(_delete, keys=keys))
+            self.environment.release_pages()
 
     def _apply(self, transaction: lmdb.Transaction) -> None:
         _delete(transaction, [key for key, value in self.pending.items() if value is None])
@@ -140,12 +140,15 @@ class LmdbRecords:
         return self._prefixes.chunks + CHUNK_ID.pack(chunk_id)
 
 
-def _keys(transaction: lmdb.Transaction, prefix: bytes, start: bytes, most: int) -> list[bytes]:
+def _keys(
+    transaction: lmdb.Transaction, prefix: bytes, start: bytes, most: int, end: bytes | None = None
+) -> list[bytes]:
+    """Those from `start` up to `end` that have the prefix. Passing a key maps pages of its value, so it stops early."""
     cursor = transaction.cursor()
     if not cursor.set_range(start):
         return []
     keys = map(bytes, islice(cursor.iternext(values=False), most))
-    return list(takewhile(lambda key: key.startswith(prefix), keys))
+    return list(takewhile(lambda key: key.startswith(prefix) and (end is None or key < end), keys))
 
 
 def _delete(transaction: lmdb.Transaction, keys: list[bytes]) -> None:
