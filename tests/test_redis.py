@@ -319,7 +319,7 @@ def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
         cluster.ingest(batch(1))
         wait_until(lambda: spare.client.info("replication").get("master_link_status") == "up")
         spare.client.config_set("masterauth", "so that it falls behind")
-        first.client.client_kill_filter(_type="replica")
+        first.client.client_kill_filter(_type="slave")
         cluster.ingest(batch(2))
 
         first.stop()

@@ -42,7 +42,7 @@ class Settings(BaseModel):
     #: Once the online store has lacked an acknowledged batch for this many seconds, its source is not ready.
     max_staleness: float = Field(5, gt=0, allow_inf_nan=False)
     #: The memory for applying rows to the online store, counting the stored rows that they are merged with.
-    sync_megabytes: int = Field(1024, ge=1)
+    sync_megabytes: int = Field(1280, ge=1)
     #: How long the event log keeps a file after a merge, a purge or a changed source has replaced it.
     log_grace_seconds: float = Field(86_400, ge=0, allow_inf_nan=False)
     host: str = Field("127.0.0.1", min_length=1)

@@ -30,7 +30,7 @@ class LmdbStore:
     """An OnlineStore. It opens its file on first use, so one that is damaged can still be rebuilt."""
 
     def __init__(
-        self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20, sync_bytes: int = 1024 << 20
+        self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20, sync_bytes: int = 1280 << 20
     ) -> None:
         self._sync_bytes = sync_bytes
         self.path = path.absolute()
