@@ -7,16 +7,15 @@ once. It starts again the moment it is free, and the changes that broke it are w
 
 import time
 
-from fulmen.jobs.release.checks.worker_tasks import check_models, validate
-from fulmen.jobs.release.cluster.fleet import ServerFleet
-from fulmen.jobs.release.commands import finish
-from fulmen.jobs.release.docket import models_under_check, open_docket, sources_as_proposed
-from fulmen.jobs.release.loading.files import definition_files
-from fulmen.jobs.release.local_workers import LocalWorkers
-from fulmen.jobs.release.report import Options, Ticket
-from fulmen.jobs.release.selection import load_selection
-from fulmen.jobs.release.verdict import judge
-from fulmen.platform.registry import State
+from fulmen.jobs.release.api import finish
+from fulmen.jobs.release.definitions import definition_files
+from fulmen.jobs.release.diff import judge
+from fulmen.jobs.release.fleet import ServerFleet
+from fulmen.jobs.release.loader import load_selection
+from fulmen.jobs.release.report import ReleaseOptions, Ticket
+from fulmen.jobs.release.validate import models_under_check, open_docket, sources_as_proposed
+from fulmen.jobs.release.worker import LocalWorkers, check_models, validate
+from fulmen.platform.registry.records import ChangeState
 
 
 def release_together(stores, files):
@@ -25,12 +24,14 @@ def release_together(stores, files):
     selection = load_selection(settings, files, workers)
     with stores.registry.read() as registry:
         every = definition_files(settings.root)
-        verdict = judge(selection, registry, Options(), files=every, settings=settings, is_purged=stores.is_purged)
+        verdict = judge(
+            selection, registry, ReleaseOptions(), files=every, settings=settings, is_purged=stores.is_purged
+        )
     if failed := set(verdict.report.rejected) or _failed_on_data(stores, workers, verdict):
         return failed
     with stores.registry.write() as registry:
         # They have just been judged, so they go straight to the rollout.
-        ready = {"state": State.ROLLING_OUT, "judged_at": registry.live_release(), "ready_at": time.time()}
+        ready = {"state": ChangeState.ROLLING_OUT, "judged_at": registry.live_release(), "ready_at": time.time()}
         changes = [change._replace(**ready) for change in verdict.changes]
         ticket = Ticket(registry.queue.add(verdict.submission, changes, verdict.configs), verdict.report)
     assert not finish(stores, ServerFleet(settings), workers, ticket).rejected

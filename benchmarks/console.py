@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measure import duration, show
 from benchmarks.workload import request
-from fulmen.serve.api.dense import decode_dense, dense_headers
-from tests.browser import chromium
-from tests.servers import PATIENCE, fulmen_serve
+from fulmen.serve.encoding import decode_dense, dense_headers
+from tests.support.browser import chromium
+from tests.support.servers import PATIENCE, fulmen_serve
 
 FEATURE = "c3_phone_7d_click_share"
 SEARCHES = ("c", "cl", "click", "click 7d", "c3_*_ctr", "source:ad_events", FEATURE)

@@ -7,7 +7,7 @@ from benchmarks.feast_runner import feast_modes
 from benchmarks.measure import duration, show, show_target, show_times, side_by_side
 from benchmarks.workload import request
 from fulmen.platform.stores import Stores
-from tests.backends import MissingServerError, Redis, RedisCluster
+from tests.support.backends import MissingServerError, Redis, RedisCluster
 
 ROUNDS, CALLS = 20, 250
 REDIS, CLUSTER, LMDB = "Fulmen on Redis", "Fulmen on a Redis Cluster of three", "Fulmen on LMDB"

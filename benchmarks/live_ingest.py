@@ -18,8 +18,8 @@ import fulmen as fm
 from benchmarks.measure import duration, post, show
 from benchmarks.workload import USERS, request
 from benchmarks.yardsticks.ads_limit import NOW, generate
-from fulmen.serve.api.dense import decode_dense, dense_headers
-from fulmen.serve.client.encoding import encode_rows
+from fulmen.serve.client import encode_rows
+from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.server import serving
 
 SECONDS = 5

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 
 from benchmarks.measure import post, show, show_target, show_times, side_by_side
 from benchmarks.workload import request
-from fulmen.serve.api.dense import decode_dense, dense_headers
+from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.server import serving
 
 ROUNDS, CALLS = 10, 300

@@ -23,8 +23,9 @@ import psutil
 
 import fulmen as fm
 from benchmarks.measure import duration, show, show_target
-from benchmarks.workload import NOW, request
-from fulmen.serve.api.dense import decode_dense, dense_headers
+from benchmarks.workload import request
+from benchmarks.yardsticks.ads_limit import NOW
+from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.server import serving
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "300"))

@@ -19,9 +19,9 @@ import pyarrow as pa
 
 import fulmen as fm
 from benchmarks.measure import duration, peak_bytes, show, show_target
-from fulmen.platform.eventlog import Part
+from fulmen.platform.eventlog.records import BatchPart
 from fulmen.platform.stores import Stores
-from tests.backends import MissingServerError, Redis
+from tests.support.backends import MissingServerError, Redis
 
 CAP_BYTES = 2 * 10**9
 WIDTH = 768
@@ -59,9 +59,9 @@ def _log_history(project, scale):
         sources = registry.sources()
     for start in range(0, EVENTS * scale, BATCH_ROWS):
         numbers = np.arange(start, start + BATCH_ROWS)
-        stores.log.append(sources["views"], [Part(_rows("user", numbers % USERS, numbers, numbers))])
+        stores.log.append(sources["views"], [BatchPart(_rows("user", numbers % USERS, numbers, numbers))])
     for refresh in range(REFRESHES * (scale - 1)):
-        stores.log.append(sources["items"], [Part(_items(refresh))])
+        stores.log.append(sources["items"], [BatchPart(_items(refresh))])
 
 
 def _items(refresh):

@@ -19,9 +19,9 @@ import psutil
 
 from benchmarks.measure import duration, show
 from benchmarks.workload import request
-from fulmen.serve.api.dense import decode_dense, dense_headers
+from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.server import serving
-from tests.backends import MissingServerError, Redis
+from tests.support.backends import MissingServerError, Redis
 
 SECONDS, WARMING_SECONDS, MOST_REQUESTS = float(os.environ.get("THROUGHPUT_SECONDS", "8")), 1, 200_000
 CONNECTIONS_PER_REPLICA = 4

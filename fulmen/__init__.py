@@ -18,20 +18,17 @@ from fulmen.errors import (
 
 if TYPE_CHECKING:
     from fulmen import testing
-    from fulmen.jobs.backfill import BackfillReport
+    from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.release.report import ReleaseReport
     from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.authoring.constants import vector
-    from fulmen.platform.authoring.expression import Expression
-    from fulmen.platform.authoring.features import Feature, feature, label
-    from fulmen.platform.authoring.functions import atan2, hash, now, when
-    from fulmen.platform.authoring.handles import Events, Fields, Row, Table
-    from fulmen.platform.authoring.models import model
-    from fulmen.platform.authoring.sources import candidate, events, request, table
+    from fulmen.platform.authoring.expression import Expression, atan2, hash, now, when
+    from fulmen.platform.authoring.features import Feature, feature, label, model
+    from fulmen.platform.authoring.sources import Events, Fields, Row, Table, candidate, events, request, table
     from fulmen.platform.authoring.streams import Stream
     from fulmen.platform.authoring.udf import UserFunction, udf
     from fulmen.platform.facades import Engine, Result
-    from fulmen.platform.ingest import IngestReport
+    from fulmen.platform.ingest.pipeline import IngestReport
     from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
     from fulmen.platform.settings import Settings
     from fulmen.platform.source import INGESTED
@@ -42,25 +39,32 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that a definition file pays for neither the stores nor the engine.
 _HOMES = {
-    "fulmen.jobs.backfill": ["BackfillReport"],
+    "fulmen.jobs.backfill.options": ["BackfillReport"],
     "fulmen.jobs.release.report": ["ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
     "fulmen.platform.authoring.constants": ["vector"],
-    "fulmen.platform.authoring.expression": ["Expression"],
-    "fulmen.platform.authoring.features": ["Feature", "feature", "label"],
-    "fulmen.platform.authoring.functions": ["atan2", "hash", "now", "when"],
-    "fulmen.platform.authoring.handles": ["Events", "Fields", "Row", "Table"],
-    "fulmen.platform.authoring.models": ["model"],
-    "fulmen.platform.authoring.sources": ["candidate", "events", "request", "table"],
+    "fulmen.platform.authoring.expression": ["Expression", "atan2", "hash", "now", "when"],
+    "fulmen.platform.authoring.features": ["Feature", "feature", "label", "model"],
+    "fulmen.platform.authoring.sources": [
+        "Events",
+        "Fields",
+        "Row",
+        "Table",
+        "candidate",
+        "events",
+        "request",
+        "table",
+    ],
     "fulmen.platform.authoring.streams": ["Stream"],
     "fulmen.platform.authoring.udf": ["UserFunction", "udf"],
     "fulmen.platform.facades": ["Engine", "Result"],
-    "fulmen.platform.ingest": ["IngestReport"],
+    "fulmen.platform.ingest.pipeline": ["IngestReport"],
     "fulmen.platform.maintenance": ["CompactReport", "DoctorReport", "EraseReport"],
     "fulmen.platform.settings": ["Settings"],
     "fulmen.platform.source": ["INGESTED"],
     "fulmen.project": ["Project"],
     "fulmen.serve.client": ["AsyncClient", "BatchReport", "Client"],
+    "fulmen.errors": ["suggestion"],
 }
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from fulmen.masking import masked
 
-_MOST_NAMES_LISTED = 12
+_MAX_NAMES_LISTED = 12
 
 
 class FulmenError(Exception):
@@ -57,7 +57,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, names, n=1)
     if nearest:
         return f' Did you mean "{nearest[0]}"?'
-    if 0 < len(names) <= _MOST_NAMES_LISTED:
+    if 0 < len(names) <= _MAX_NAMES_LISTED:
         return f" Choose from: {', '.join(names)}."
     return ""
 

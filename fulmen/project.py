@@ -9,22 +9,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fulmen.errors import InputError, suggestion
-from fulmen.jobs.release.cluster.command_step import Step
-from fulmen.jobs.release.cluster.dispatch import carry_out, run_step
-from fulmen.jobs.release.report import Options, ReleaseReport, current_user
-from fulmen.jobs.release.targets import resolve_targets
+from fulmen.jobs.release.command_step import CommandStep
+from fulmen.jobs.release.definitions import resolve_targets
+from fulmen.jobs.release.dispatch import carry_out, run_step
+from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, current_user
 from fulmen.platform.settings import load_settings
 
 # Each method imports what only it needs, so that a command starts without loading the others' libraries.
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from fulmen.jobs.backfill import BackfillReport
-    from fulmen.jobs.backfill.doors import BackfillArguments
-    from fulmen.jobs.release.registration import SourceFinder
+    from fulmen.jobs.backfill.api import BackfillArguments
+    from fulmen.jobs.backfill.options import BackfillReport
+    from fulmen.jobs.release.sources import SourceFinder
     from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.facades import Engine
-    from fulmen.platform.ingest import IngestReport, Progress, ReadArguments
+    from fulmen.platform.ingest.formats import ReadArguments
+    from fulmen.platform.ingest.pipeline import IngestReport, Progress
     from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
     from fulmen.platform.stores import Stores
 
@@ -52,7 +53,7 @@ class Project:
 
     @cached_property
     def _sources(self) -> "SourceFinder":
-        from fulmen.jobs.release.registration import SourceFinder
+        from fulmen.jobs.release.sources import SourceFinder
 
         return SourceFinder(self._stores)
 
@@ -76,14 +77,15 @@ class Project:
             raise InputError(f"ingest takes the name of a source first, as text, not a {type(source).__name__}.")
         found = self._sources.find(source)
 
-        from fulmen.platform.ingest import ReadArguments, ReadOptions, ingest
-        from fulmen.platform.maintenance import compact_if_due, conform
+        from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
+        from fulmen.platform.ingest.pipeline import ingest
+        from fulmen.platform.maintenance import apply_schema_change, compact_if_due
 
         if unknown := sorted(reading.keys() - ReadArguments.__optional_keys__):
             known = [*ReadArguments.__optional_keys__, "rejects", "idempotency_key", "progress"]
             raise InputError(f'ingest has no argument "{unknown[0]}".{suggestion(unknown[0], known)}')
         stores = self._stores
-        conform(stores, [found.source])
+        apply_schema_change(stores, [found.source])
         register = partial(found.register, stores.registry)
         report = ingest(
             found.source,
@@ -123,7 +125,7 @@ class Project:
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
         resolved, files = resolve_targets(self.settings.root, targets)
-        step = Step("check", (resolved, Options(force=force, accept=accept)))
+        step = CommandStep("check", (resolved, ReleaseOptions(force=force, accept=accept)))
         report: ReleaseReport = run_step(self.settings, step, files=files)
         return report
 
@@ -141,36 +143,36 @@ class Project:
         releases held definitions, and `accept` passes a shift in a feature that a model reads. With `wait=False`
         it returns once the changes are queued.
         """
-        options = Options(priority=priority, force=force, accept=accept)
+        options = ReleaseOptions(priority=priority, force=force, accept=accept)
         resolved, files = resolve_targets(self.settings.root, targets)
-        return carry_out(self.settings, Step("submit_release", (resolved, options)), files=files, wait=wait)
+        return carry_out(self.settings, CommandStep("submit_release", (resolved, options)), files=files, wait=wait)
 
     def rollback(self, name: str | None = None, to: int | None = None, *, release: int | None = None) -> ReleaseReport:
         """Makes a feature's or model's previous version live, or version `to`; or reverts all of a `release`."""
-        return carry_out(self.settings, Step("submit_rollback", (name, to, release, current_user())))
+        return carry_out(self.settings, CommandStep("submit_rollback", (name, to, release, current_user())))
 
     def retire(self, name: str) -> ReleaseReport:
         """Stops serving a feature or model. A feature that a live model reads is refused."""
-        return carry_out(self.settings, Step("submit_retirement", (name, current_user())))
+        return carry_out(self.settings, CommandStep("submit_retirement", (name, current_user())))
 
     def history(self, name: str) -> dict[str, Any]:
         """A feature's or model's versions, and every change to it that was asked for."""
-        from fulmen.platform.descriptions import describe_history
+        from fulmen.platform.registry.views import describe_history
 
         return describe_history(self._stores.registry, name)
 
     def status(self) -> dict[str, Any]:
         """The live release, the queue in its order, what ended last, and each replica's plan."""
-        from fulmen.jobs.release.cluster.fleet import ServerFleet
-        from fulmen.platform.descriptions import describe_releases
+        from fulmen.jobs.release.fleet import ServerFleet
+        from fulmen.platform.registry.views import describe_releases
 
         releases = describe_releases(self._stores.registry)
         return releases | {"replicas": [asdict(replica) for replica in ServerFleet(self.settings).replicas()]}
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""
+        from fulmen.platform.background import keep_level_for
         from fulmen.platform.facades import Engine
-        from fulmen.platform.maintenance import keep_level_for
 
         engine = self._stores.engine()
         keep_level_for(engine, self._stores)
@@ -195,9 +197,11 @@ class Project:
         `labels` adds labels, `draft` uses the definition files, and `repeat` takes all from an earlier result. What
         does not fit in memory is returned mapped from temporary files.
         """
-        from fulmen.jobs.backfill.doors import Asked, for_result
+        from fulmen.jobs.backfill.api import BackfillRequest, for_result
 
-        return for_result(self._stores, Asked(rows, time, features, model, out, strict, more), dataset=dataset)
+        return for_result(
+            self._stores, BackfillRequest(rows, time, features, model, out, strict, more), dataset=dataset
+        )
 
     def write_backfill(
         self,
@@ -213,9 +217,11 @@ class Project:
         **more: "Unpack[BackfillArguments]",
     ) -> "BackfillReport":
         """`backfill` to a file alone, with a report in place of the table. `submit` runs it as a Ray job."""
-        from fulmen.jobs.backfill.doors import Asked, for_report
+        from fulmen.jobs.backfill.api import BackfillRequest, for_report
 
-        return for_report(self._stores, Asked(rows, time, features, model, out, strict, more), submit=submit, wait=wait)
+        return for_report(
+            self._stores, BackfillRequest(rows, time, features, model, out, strict, more), submit=submit, wait=wait
+        )
 
     def verify(
         self,
@@ -241,7 +247,7 @@ class Project:
     def explain(self, name: str | None = None) -> dict[str, Any]:
         """The live plan's size and steps, or one live feature's graph."""
         from fulmen.planner.explain import explain_feature, explain_plan
-        from fulmen.platform.descriptions import checked_name
+        from fulmen.platform.registry.views import checked_name
 
         plan = self._stores.plan()
         return explain_plan(plan) if name is None else explain_feature(plan, checked_name(name))

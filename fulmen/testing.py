@@ -11,29 +11,28 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError, NotReadyError, suggestion
-from fulmen.jobs.release.loading.files import FOLDER, definition_files
-from fulmen.jobs.release.loading.importer import Importer
-from fulmen.operators.leaves import NOW
-from fulmen.operators.node import in_order
+from fulmen.jobs.release.definitions import FOLDER, definition_files
+from fulmen.jobs.release.importer import Importer
+from fulmen.operators.node import NOW, in_order
 from fulmen.planner.config import Config
 from fulmen.planner.plan import Plan
 from fulmen.platform.authoring.declarations import FeatureDeclared, collecting
 from fulmen.platform.authoring.expression import Expression
 from fulmen.platform.authoring.features import Feature, evaluate
-from fulmen.platform.authoring.handles import source_of
-from fulmen.platform.engine import Engine
+from fulmen.platform.authoring.sources import source_of
+from fulmen.platform.engine import PlanEngine
 from fulmen.platform.memory_store import MemoryStore
 from fulmen.platform.source import Source
-from fulmen.platform.udf.runner import UdfRunner
+from fulmen.platform.udf import UdfRunner
 
 if TYPE_CHECKING:
-    from fulmen.platform.online import OnlineStore
+    from fulmen.platform.online.store import OnlineStore
 
 __all__ = ["load", "value", "values"]
 
 # A server's deadline would make a test fail on a busy machine.
 _SECONDS_FOR_A_UDF = 30
-_MOST_CAUSES_LISTED = 5
+_MAX_CAUSES_LISTED = 5
 
 
 def value(
@@ -71,10 +70,12 @@ def values(
     # No config is marked as a label, so that the plan computes those too.
     plan = Plan({name: Config(name, output._node) for name, output in outputs.items()})
     with UdfRunner(_SECONDS_FOR_A_UDF) as udfs:
-        result = Engine(plan, cast("OnlineStore", store), udfs).get({} if request is None else request, candidates, at)
+        result = PlanEngine(plan, cast("OnlineStore", store), udfs).get(
+            {} if request is None else request, candidates, at
+        )
     if result.errors:
         causes = [f"{name} is not ready: {cause}" for name, cause in result.errors.items()]
-        raise NotReadyError("\n".join(causes[:_MOST_CAUSES_LISTED]))
+        raise NotReadyError("\n".join(causes[:_MAX_CAUSES_LISTED]))
     computed = result.to_dict()
     return {name: computed[name] for name in outputs}
 

@@ -10,7 +10,7 @@ import fulmen as fm
 from fulmen.cli import main
 from fulmen.operators.jit import Kernel
 
-pytest_plugins = ["tests.backends"]
+pytest_plugins = ["tests.support.backends"]
 
 Kernel.check_arguments = True
 

@@ -11,7 +11,7 @@ from typer.main import get_command
 
 import fulmen as fm
 from fulmen.cli.app import app
-from tests.api import served
+from tests.support.api import served
 
 RECORD = Path(__file__).with_suffix(".txt")
 _MADE_BY_USERS = ("Project", "Client", "AsyncClient")
@@ -31,8 +31,8 @@ def _signature(function):
 def _keywords_of(parameter):
     if not str(parameter.annotation).startswith("Unpack["):
         return []
-    from fulmen.jobs.backfill.doors import BackfillArguments
-    from fulmen.platform.ingest import ReadArguments
+    from fulmen.jobs.backfill.api import BackfillArguments
+    from fulmen.platform.ingest.formats import ReadArguments
 
     known = {kind.__name__: kind for kind in (BackfillArguments, ReadArguments)}
     return sorted(known[parameter.annotation.removeprefix("Unpack[").removesuffix("]")].__optional_keys__)

@@ -6,19 +6,10 @@ from typing import Annotated
 import typer
 
 from fulmen import __version__
-from fulmen.cli.backfill import backfill
-from fulmen.cli.demo import demo
-from fulmen.cli.explain import explain
-from fulmen.cli.get import get
-from fulmen.cli.history import history, status
-from fulmen.cli.ingest import ingest
-from fulmen.cli.init import init
-from fulmen.cli.release import check, release
-from fulmen.cli.rollback import retire, rollback
-from fulmen.cli.serve import serve
-from fulmen.cli.storage import compact, doctor, erase
-from fulmen.cli.token import token
-from fulmen.cli.verify import verify
+from fulmen.cli.backfill import backfill, verify
+from fulmen.cli.data import compact, doctor, erase, get, ingest, init
+from fulmen.cli.release import check, explain, history, release, retire, rollback, status
+from fulmen.cli.serve import demo, serve, token
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -1,15 +1,19 @@
-"""Printing reports. Users' text is never read as markup, and no line is wrapped, so that it can be searched."""
+"""What commands print: reports, and the progress of long work."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.text import Text
 
 from fulmen.errors import listed
-from fulmen.platform.utc_text import utc_text
+from fulmen.operators.types import utc_text
 
-_MOST_NAMES_SHOWN = 10
+# Printing reports. Users' text is never read as markup, and no line is wrapped, so that it can be searched.
+
+_MAX_NAMES_SHOWN = 10
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -43,4 +47,25 @@ def count(number: int, noun: str) -> str:
 
 
 def some(names: Sequence[str]) -> str:
-    return listed(names, _MOST_NAMES_SHOWN)
+    return listed(names, _MAX_NAMES_SHOWN)
+
+
+# Shows how far a long command has come.
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+@contextmanager
+def status_line(first: str) -> Iterator[Callable[[str], None]]:
+    """On stderr: a line that changes on a terminal, and elsewhere a new one every few seconds."""
+    console, last_said = Console(stderr=True), time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal last_said
+        status.update(Text(text))
+        if not console.is_terminal and time.monotonic() - last_said >= _SECONDS_BETWEEN_LINES:
+            last_said = time.monotonic()
+            console.out(text, highlight=False)
+
+    with console.status(first) as status:
+        yield show

@@ -1,14 +1,17 @@
-"""`fulmen check` and `fulmen release`."""
+"""The commands for releases: `check`, `release`, `rollback`, `retire`, `history`, `status` and `explain`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Annotated
+from datetime import datetime
+from typing import Annotated, Any
 
 import typer
 
-from fulmen.cli.options import AsJson, open_project
-from fulmen.cli.output import count, say, say_json, some, working
-from fulmen.jobs.release.report import Options, ReleaseReport
+from fulmen.cli.options import AsJson, features, features_and_models, open_project
+from fulmen.cli.output import count, say, say_json, say_table, some, working
+from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
+
+# `fulmen check` and `fulmen release`.
 
 Targets = Annotated[
     list[str] | None,
@@ -18,7 +21,7 @@ Force = Annotated[bool, typer.Option("--force", help="Release held definitions, 
 Accept = Annotated[bool, typer.Option("--accept", help="Pass an intended shift in a model's feature, on record.")]
 
 #: More features than this with one fault at one line are told of once.
-_MOST_REPEATS = 3
+_MAX_REPEATS = 3
 
 
 def check(
@@ -31,7 +34,7 @@ def check(
 ) -> None:
     """Show what a release would do, and store nothing. Exits 1 if any feature would be rejected."""
     # Refused as a release would refuse it.
-    Options(priority=priority)
+    ReleaseOptions(priority=priority)
     with working("Checking"):
         report = open_project(ctx).check(*targets or (), force=force, accept=accept)
     _finish(report, "to release", as_json)
@@ -69,8 +72,8 @@ def _describe(report: ReleaseReport, released: str) -> None:
         say("  `fulmen status` shows how they fare.")
     if any(report.nodes.values()):
         say(f"{count(report.nodes['new'], 'new node')}, and {report.nodes['shared']:,} shared with the live plan.")
-    for model, features in report.models.items():
-        say(f"Touches the model {model}: {some(features)}")
+    for model, names in report.models.items():
+        say(f"Touches the model {model}: {some(names)}")
     for name, shift in report.accepted.items():
         say(f"Accepted for {name}: {shift}", "yellow")
     warned: dict[str, list[str]] = defaultdict(list)
@@ -103,8 +106,207 @@ def describe_rejections(rejected: Mapping[str, str]) -> None:
     for name, reason in rejected.items():
         by_fault[reason.replace(f"  {name}: ", "  ", 1)].append(name)
     for names in by_fault.values():
-        shown = names if len(names) <= _MOST_REPEATS else names[:1]
+        shown = names if len(names) <= _MAX_REPEATS else names[:1]
         for name in shown:
             say("  " + rejected[name].replace("\n", "\n  "))
         if others := names[len(shown) :]:
             say(f"    The same for {some(others)}.")
+
+
+# `fulmen rollback` and `fulmen retire`.
+
+
+def rollback(
+    ctx: typer.Context,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=features_and_models),
+    ] = None,
+    to: Annotated[int | None, typer.Option(metavar="V", help="Default: the version before the live one.")] = None,
+    release: Annotated[int | None, typer.Option(metavar="ID", help="Revert all that came with a release.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make an earlier version live again, ahead of everything in the queue."""
+    with working("Rolling back"):
+        report = open_project(ctx).rollback(name, to=to, release=release)
+    _finish_revert(report, as_json)
+
+
+def retire(
+    ctx: typer.Context,
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=features_and_models)
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Stop serving a feature or model. A feature that a model reads is refused."""
+    with working("Retiring"):
+        report = open_project(ctx).retire(name)
+    _finish_revert(report, as_json)
+
+
+def _finish_revert(report: ReleaseReport, as_json: bool) -> None:
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        _describe_revert(report)
+    if report.rejected:
+        raise typer.Exit(1)
+
+
+def _describe_revert(report: ReleaseReport) -> None:
+    if back := [f"{name}@{version}" for name, version in report.versions.items() if version]:
+        say(f"Live again: {some(back)}", "green")
+    if gone := [name for name, version in report.versions.items() if version is None]:
+        say(f"No longer live: {some(gone)}", "green")
+    if report.unchanged:
+        say(f"Nothing to change for {some(report.unchanged)}")
+    describe_rejections(report.rejected)
+    if report.same_change:
+        say(f"These came with the same change, and still have it: {some(report.same_change)}", "yellow")
+        say(f"  To revert them together: fulmen rollback --release {report.same_change_release}")
+    if report.release is not None:
+        say(f"Release {report.release} is live.", "bold")
+
+
+# `fulmen history` and `fulmen status`.
+
+_MAX_QUEUED_SHOWN = 30
+_MAX_RECENT_SHOWN = 5
+
+
+def history(
+    ctx: typer.Context,
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=features_and_models)
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Show every change to a feature or model: who asked for it, when, and what came of it."""
+    report = open_project(ctx).history(name)
+    if as_json:
+        say_json(report)
+        return
+    standing = "not live" if report["live"] is None else f"version {report['live']} is live"
+    say(f"{report['name']}: a {report['kind']}; {standing}.", "bold")
+    last = max((change["release"] or 0 for change in report["changes"]), default=0)
+    rows = [("queued at", "author", "action", "version", "release", "state", "")]
+    for change in report["changes"]:
+        state = "replaced" if change["state"] == "live" and 0 < (change["release"] or 0) < last else change["state"]
+        numbers = str(change["version"] or ""), str(change["release"] or "")
+        rows.append((_when(change["queued_at"]), change["author"], _action(change), *numbers, state, _remark(change)))
+    say_table(rows)
+
+
+def status(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Show the live release, the queue in its order, and each replica's plan."""
+    report = open_project(ctx).status()
+    if as_json:
+        say_json(report)
+        return
+    say(f"Release {report['release']} is live." if report["release"] else "Nothing is released yet.", "bold")
+    say(f"\n{count(report['queued'], 'change')} in the queue.")
+    _describe_changes(report["queue"][:_MAX_QUEUED_SHOWN])
+    if not all(change["attended"] for change in report["queue"]):
+        say("Some have no process working on them. The next release, or a server, takes them over.", "yellow")
+    if report["recent"]:
+        say("\nLast ended:")
+        _describe_changes(report["recent"][:_MAX_RECENT_SHOWN])
+    say(f"\n{count(len(report['replicas']), 'replica')} serving.")
+    if report["replicas"]:
+        rows = [(replica["name"], str(replica["release"]), replica["plan"]) for replica in report["replicas"]]
+        say_table([("replica", "release", "plan"), *rows])
+
+
+def _describe_changes(changes: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            one["name"],
+            _action(one),
+            one["state"],
+            str(one["priority"]),
+            one["author"],
+            _when(one["queued_at"]),
+            _remark(one),
+        )
+        for one in changes
+    ]
+    if rows:
+        say_table([("name", "action", "state", "priority", "author", "queued at", ""), *rows])
+
+
+def _action(change: dict[str, Any]) -> str:
+    return " ".join([change["action"], *(f"--{flag}" for flag in ("force", "accept") if change[flag])])
+
+
+def _remark(change: dict[str, Any]) -> str:
+    if change.get("waits_for"):
+        return f"waits for {change['waits_for']}"
+    remark: str = change["reason"] or (f"accepted: {change['accepted']}" if change["accepted"] else "")
+    return " ".join(remark.splitlines())
+
+
+def _when(time: str) -> str:
+    return f"{datetime.fromisoformat(time):%Y-%m-%dT%H:%M:%SZ}"
+
+
+# `fulmen explain`.
+
+
+def explain(
+    ctx: typer.Context,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="NAME", help="A live feature. Default: the plan.", autocompletion=features),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the live plan, or one feature's graph."""
+    report = open_project(ctx).explain(name)
+    if as_json:
+        say_json(report)
+    elif name is None:
+        _describe_plan(report)
+    else:
+        _describe_feature(report)
+
+
+def _describe_plan(plan: dict[str, Any]) -> None:
+    say(f"Plan {plan['plan']}", "bold")
+    say(
+        f"{count(plan['features'], 'feature')}: {count(plan['nodes_before_merge'], 'node')} before merging, "
+        f"{plan['nodes']:,} after, in {count(len(plan['steps']), 'step')}."
+    )
+    if plan["steps"]:
+        say()
+        runs = {False: "once", True: "for each candidate"}
+        rows = [(step["step"], f"{step['nodes']:,}", runs[step["per_candidate"]]) for step in plan["steps"]]
+        say_table([("step", "nodes", "runs"), *rows])
+        say(f"Estimated cost: {_cost(plan['cost'])}, at 1,000 events a key.")
+    for name, cause in plan["skipped"].items():
+        say(f"Left out {name}: {cause}", "red")
+
+
+def _describe_feature(feature: dict[str, Any]) -> None:
+    say(f"{feature['name']}: {feature['type']}", "bold")
+    if feature["description"]:
+        say(feature["description"])
+    say()
+    short = {node["id"]: f"#{number}" for number, node in enumerate(feature["graph"], 1)}
+    rows = [("node", "what", "inputs", "type", "shared with")]
+    for node in feature["graph"]:
+        inputs = " ".join(short[source] for source in node["inputs"])
+        shared = count(node["shared"], "feature") if node["shared"] else ""
+        rows.append((short[node["id"]], node["text"], inputs, node["type"], shared))
+    say_table(rows)
+    each = " for each candidate" if feature["per_candidate"] else ""
+    say(
+        f"Estimated cost{each}, at 1,000 events a key: {_cost(feature['cost'])} alone. "
+        f"It adds {_cost(feature['added_cost'])} to the plan."
+    )
+    for reason in feature["must_scan"]:
+        say(f"It must scan its whole window, however long: {reason}.", "yellow")
+
+
+def _cost(nanoseconds: int) -> str:
+    return f"{nanoseconds / 1000:,.2f} µs"

@@ -1,13 +1,25 @@
-"""`fulmen serve`."""
+"""The commands that run a server or guard one: `serve`, `token` and `demo`."""
 
+import os
 import signal
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fulmen.cli.options import AsJson
+from fulmen.cli.output import count, say, say_json, say_table
 from fulmen.errors import InputError
+
+if TYPE_CHECKING:
+    from fulmen.platform.registry.database import Registry
+    from fulmen.platform.settings import Settings
+
+
+# `fulmen serve`.
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -35,10 +47,10 @@ def serve(
     if host == "":
         raise InputError("--host is empty. To listen on every interface, give 0.0.0.0.")
     with suppress(KeyboardInterrupt), interruptible():
-        from fulmen.platform.descriptions import describe_model
+        from fulmen.platform.registry.views import describe_model
         from fulmen.platform.settings import load_settings
         from fulmen.platform.stores import Stores
-        from fulmen.serve.api.access import refuse_open_host
+        from fulmen.serve.access import refuse_open_host
         from fulmen.serve.server import serve_without_ray, serving
 
         count = None if replicas is None else _read_replicas(replicas)
@@ -91,3 +103,105 @@ def interruptible() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+# `fulmen token`.
+
+token = typer.Typer(name="token", help="Create, list and revoke the HTTP API's bearer tokens.", no_args_is_help=True)
+
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="Who holds it. Logs show this in place of the token.")]
+
+
+@token.command()
+def create(
+    ctx: typer.Context,
+    name: _Name,
+    scope: Annotated[
+        list[str] | None, typer.Option(help="read, ingest or admin, repeated or with commas.", show_default="read")
+    ] = None,
+    for_settings: Annotated[
+        bool, typer.Option("--for-settings", help="Store nothing, and print an entry for the token_hashes setting.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print a new token, this once. From the first token on, the project's servers require one."""
+    from fulmen.platform.auth import READ, as_setting, create_token, new_token
+
+    scopes = [one.strip() for option in scope or [READ] for one in option.split(",")]
+    if for_settings:
+        secret, record = new_token(name, scopes)
+        report = {"name": name, "token": secret, "setting": as_setting(record)}
+        advice = f"Add this to token_hashes, or to FULMEN_TOKEN_HASHES: {report['setting']}"
+    else:
+        report = {"name": name, "token": create_token(*_open(ctx), name, scopes)}
+        advice = "Keep it now: only its hash is stored. Running servers take it within a second."
+    if as_json:
+        say_json(report)
+        return
+    # Alone on stdout, so that a script can capture it.
+    say(report["token"])
+    typer.echo(advice, err=True)
+
+
+@token.command("list")
+def list_tokens(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Show each token's name and scopes."""
+    from fulmen.platform.auth import describe_tokens
+
+    tokens = describe_tokens(*_open(ctx))
+    if as_json:
+        say_json({"tokens": tokens})
+    elif tokens:
+        rows = [
+            (one["name"], ",".join(one["scopes"]), one["kept_in"], one["created_at"] or "", one["revoked_at"] or "")
+            for one in tokens
+        ]
+        say_table([("name", "scopes", "kept in", "created", "revoked"), *rows])
+    else:
+        say("There is no token, so whoever reaches a server may read features and send rows.")
+
+
+@token.command()
+def revoke(ctx: typer.Context, name: _Name, as_json: AsJson = False) -> None:
+    """Have every replica refuse a token. Servers go on requiring one, even if this was the last."""
+    from fulmen.platform.auth import revoke_token
+
+    revoke_token(*_open(ctx), name)
+    if as_json:
+        say_json({"revoked": name})
+    else:
+        say(f"{name} is revoked. Running servers refuse it within a second.")
+
+
+@token.command()
+def forget(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Delete the records of revoked tokens. With no record left, a new server on loopback requires none."""
+    from fulmen.platform.auth import forget_revoked_tokens
+
+    forgotten = forget_revoked_tokens(_open(ctx)[0])
+    if as_json:
+        say_json({"forgotten": forgotten})
+    else:
+        say(f"Forgot {count(forgotten, 'revoked token')}.")
+
+
+def _open(ctx: typer.Context) -> tuple["Registry", "Settings"]:
+    from fulmen.platform.settings import load_settings
+    from fulmen.platform.stores import Stores
+
+    settings = load_settings(ctx.obj)
+    return Stores(settings).registry, settings
+
+
+# `fulmen demo`.
+
+
+def demo(keep: Annotated[bool, typer.Option("--keep", help="Leave it serving, until Ctrl-C.")] = False) -> None:
+    """Ingest, release, serve and backfill real flight data, and check that serving and backfill agree."""
+    # The user's settings could point the demo at real stores or a real cluster.
+    for variable in [name for name in os.environ if name.startswith("FULMEN_")]:
+        del os.environ[variable]
+    with interruptible(), tempfile.TemporaryDirectory(prefix="fulmen-demo-") as folder:
+        from fulmen.cli.demo import run_demo
+
+        run_demo(Path(folder), keep=keep)

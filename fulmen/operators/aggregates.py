@@ -1,18 +1,152 @@
-"""Sums, means, spreads and extremes. Each window is folded from its own events alone, so others leave no trace."""
+"""The aggregates whose state has a fixed size, and those that read only a window's newest events."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from fulmen.operators.folds import fold
-from fulmen.operators.jit import inline
-from fulmen.operators.machine import add_checked
-from fulmen.operators.status import NULL, OVERFLOW, VALID
-from fulmen.operators.text import Pool, compare, text_of
-from fulmen.operators.types import INT_MAX, INT_MIN, DType
-from fulmen.operators.vectors import mean_of_vectors
-from fulmen.operators.windows import Aggregate, Fold, Form, Running
+import numpy as np
+
+from fulmen.errors import DefinitionError
+from fulmen.operators.aggregator import (
+    TIME_SLOT,
+    Accumulator,
+    Aggregate,
+    AggregateKernels,
+    AggregateState,
+    Chains,
+    Fold,
+    Mergeable,
+    Scanned,
+    TileKernelSpec,
+    accumulate,
+    count_param,
+    fill_results,
+    fold,
+)
+from fulmen.operators.collections import mean_of_vectors
+from fulmen.operators.jit import Slots, inline
+from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell
+from fulmen.operators.node import Params
+from fulmen.operators.streams import LONGEST_WINDOW
+from fulmen.operators.types import INT_MAX, INT_MIN, NULL, OVERFLOW, SECOND, VALID, DType, list_of
+from fulmen.operators.values import (
+    Pool,
+    bytes_at,
+    compare,
+    count_at,
+    entry_count,
+    head_bytes,
+    intern,
+    intern_entries,
+    item_at,
+    put_entry,
+    put_pooled_entry,
+    reserve,
+    text_of,
+    writer_for,
+)
+
+# The aggregates that need only the edges of a window: `count`, `first`, `last` and `seconds_since_last`.
+
+_NULL = 0, NULL
+
+
+def _by_edges(
+    gives: DType, rule: Callable[..., tuple[Any, int]], over_nothing: tuple[int, int], summary: TileKernelSpec
+) -> AggregateKernels:
+    """`rule(scan, row, value_slot, far_rank, near_rank)` gives (value, status) for a window that holds events."""
+
+    def build(given: DType, form: AggregateKernels, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
+        # A rule that passes on an event's value does so as a cell, whatever its type.
+        write = writer_for(DType.INT if form.gives is taken else form.gives)
+
+        def read_edges(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
+            fill_results(scan, first_slot, first_slot + len(far_cuts), over_nothing)
+            for position in range(len(scan.rows)):
+                row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
+                for chain in chains:
+                    near, window = np.int64(ranks[chain["near_cut"]]), np.int64(chain["stop"]) - 1
+                    while window >= chain["start"]:
+                        far = np.int64(ranks[far_cuts[np.uint64(window)]])
+                        if far == near:
+                            break
+                        value, outcome = rule(scan, row, chain["value"], far, near)
+                        slot = np.uint64(first_slot + window)
+                        scan.results[slot, row], scan.result_status[slot, row] = write(value, outcome)
+                        window -= 1
+
+        return read_edges
+
+    return AggregateKernels(gives, build, lambda given, form, taken: summary, walks=False)
+
+
+@inline
+def _count(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int, int]:
+    return near - far, VALID
+
+
+@inline
+def _seconds_since_last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[float, int]:
+    return (scan.at[row] - scan.cells[TIME_SLOT, scan.selected[np.uint64(near - 1)]]) / SECOND, VALID
+
+
+@inline
+def _first(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int, int]:
+    if near == far:
+        return 0, NULL
+    event = scan.selected[far]
+    return scan.cells[value, event], int(scan.status[value, event])
+
+
+@inline
+def _last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int, int]:
+    return _first(scan, row, value, max(far, near - 1), near)
+
+
+_keep_newer = inline(lambda a, b, count, older_a, older_b, older_count, param, pool: (a, b))
+_keep_older = inline(lambda a, b, count, older_a, older_b, older_count, param, pool: (older_a, older_b))
+
+
+def _one_event(
+    rule: Callable[..., tuple[int, int]], merge: Callable[..., tuple[int, int]], pooled: bool
+) -> TileKernelSpec:
+    """A summary that holds one event's cell and status."""
+
+    @inline
+    def of_events(scan: Scanned, chain: Any, far: int, near: int) -> tuple[int, int, int, int]:
+        cell, status = rule(scan, 0, chain["value"], far, near)
+        return near - far, VALID, cell, status
+
+    finish = inline(lambda cell, status, count, at, param, pool: (cell, status) if count else (0, NULL))
+    return TileKernelSpec(of_events, merge, finish, pooled)
+
+
+@inline
+def _seconds_since(time: int, status: int, count: int, at: int, param: int, pool: Pool) -> tuple[int, int]:
+    return (cell_from_float((at - time) / SECOND), VALID) if count else (0, NULL)
+
+
+# An aggregate without a value has the events' times in its place.
+_NEWEST_TIME = _one_event(_last, _keep_newer, pooled=False)
+_COUNTED = replace(_NEWEST_TIME, finish=inline(lambda a, b, count, at, param, pool: (count, VALID)))
+
+COUNT = Aggregate(name="count", forms={None: _by_edges(DType.INT, _count, (0, VALID), _COUNTED)})
+SECONDS_SINCE_LAST = Aggregate(
+    name="seconds_since_last",
+    forms={None: _by_edges(DType.FLOAT, _seconds_since_last, _NULL, replace(_NEWEST_TIME, finish=_seconds_since))},
+)
+FIRST = Aggregate(
+    name="first",
+    generic=lambda dtype: _by_edges(dtype, _first, _NULL, _one_event(_first, _keep_older, dtype.is_pooled)),
+)
+LAST = Aggregate(
+    name="last",
+    generic=lambda dtype: _by_edges(dtype, _last, _NULL, _one_event(_last, _keep_newer, dtype.is_pooled)),
+)
+
+
+# Sums, means, spreads and extremes. Each window is folded from its own events alone, so others leave no trace.
 
 BOOL, INT, FLOAT, STR, DATETIME = DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
 
@@ -46,8 +180,8 @@ def _exact_mean(state: tuple[int, int], count: int) -> tuple[float, int]:
     return (total + carries * 2.0**64) / count, VALID
 
 
-_EXACT_TOTAL = Running((0, 0), _add_exactly)
-_TOTAL = Running(0.0, inline(lambda total, value, count, pool: total + value))
+_EXACT_TOTAL = AggregateState((0, 0), _add_exactly)
+_TOTAL = AggregateState(0.0, inline(lambda total, value, count, pool: total + value))
 _merge_totals = inline(lambda total, count, older, older_count, pool: total + older)
 
 SUM = Aggregate(
@@ -111,8 +245,8 @@ def _deviation(squares: float, count: int) -> tuple[float, int]:
     return math.sqrt(variance), status
 
 
-_MOMENTS = Running((0.0, 0.0), _add_to_moments)
-_SPREAD = Running((0.0, 0.0, 0.0), _add_to_spread, kept=inline(lambda state: state[2]), costly=True)
+_MOMENTS = AggregateState((0.0, 0.0), _add_to_moments)
+_SPREAD = AggregateState((0.0, 0.0, 0.0), _add_to_spread, kept=inline(lambda state: state[2]), costly=True)
 
 
 def _spread(name: str, finish: Callable[[float, int], tuple[float, int]]) -> Aggregate:
@@ -135,9 +269,9 @@ def _extreme(name: str, sign: int, worst_word: int, better: Callable[..., Any]) 
     def better_text(best: int, code: int, count: int, pool: Pool) -> int:
         return code if count == 1 or compare(text_of(pool, code), text_of(pool, best)) * sign > 0 else best
 
-    def form(dtype: DType, worst: float, update: Callable[..., Any]) -> Form:
+    def form(dtype: DType, worst: float, update: Callable[..., Any]) -> AggregateKernels:
         merge = inline(lambda best, count, older, older_count, pool: update(best, older, count + 1, pool))
-        return fold(dtype, Running(worst, update, costly=dtype is STR), merge, _if_any)
+        return fold(dtype, AggregateState(worst, update, costly=dtype is STR), merge, _if_any)
 
     inline(better)
     return Aggregate(
@@ -152,3 +286,135 @@ def _extreme(name: str, sign: int, worst_word: int, better: Callable[..., Any]) 
 
 MIN = _extreme("min", -1, INT_MAX, lambda best, value, count, pool: value if value < best else best)
 MAX = _extreme("max", 1, INT_MIN, lambda best, value, count, pool: value if value > best else best)
+
+
+# Aggregates in which newer events count for more: `decayed_sum` and `last_n`.
+
+#: After so many half-lives nothing is left even of the largest float.
+_MAX_HALF_LIVES = 2100
+
+#: A sum as of its newest event, and that event's time. No weight is then above 1, however far apart the events are.
+Decayed = tuple[float, int]
+
+_write_float = writer_for(DType.FLOAT)
+
+
+@inline
+def _decay(value: float, age: int, half_life: int) -> float:
+    half_lives = age / half_life
+    if half_lives > _MAX_HALF_LIVES:
+        return value * 0.0
+    # In two steps, since the whole weight may underflow where the product does not.
+    root: float = 2.0 ** (-0.5 * half_lives)
+    return value * root * root
+
+
+@inline
+def _add_decayed(scan: Scanned, state: Decayed, value: float, event: int, count: int, half_life: int) -> Decayed:
+    time = scan.cells[TIME_SLOT, event]
+    newest = time if count == 1 else state[1]
+    return state[0] + _decay(value, newest - time, half_life), newest
+
+
+@inline
+def _merge_decayed(
+    total: int, newest: int, count: int, older: int, older_time: int, older_count: int, half_life: int, pool: Pool
+) -> tuple[int, int]:
+    older_now = _decay(float_from_cell(older), newest - older_time, half_life)
+    return cell_from_float(float_from_cell(total) + older_now), newest
+
+
+@inline
+def _decayed_at(total: int, newest: int, count: int, at: int, half_life: int, pool: Pool) -> tuple[int, int]:
+    return _write_float(_decay(float_from_cell(total), at - newest, half_life) + 0.0 if count else 0.0, VALID)
+
+
+@inline
+def _finish_decayed(scan: Scanned, state: Decayed, count: int, at: int, half_life: int) -> tuple[int, int]:
+    return _decayed_at(cell_from_float(state[0]), state[1], count, at, half_life, scan.pool)
+
+
+def _read_half_life(params: Params) -> int:
+    if not 0 < params["half_life"] <= LONGEST_WINDOW:
+        raise DefinitionError("a half-life is longer than zero, and at most 9,999 years")
+    return int(params["half_life"])
+
+
+_save_decayed = inline(lambda scan, state: (cell_from_float(state[0]), state[1]))
+
+DECAYED_SUM = Aggregate(
+    name="decayed_sum",
+    params={"half_life": int},
+    param=_read_half_life,
+    forms={
+        DType.FLOAT: accumulate(
+            DType.FLOAT,
+            Accumulator(inline(lambda scan, most: (0.0, 0)), _add_decayed, _finish_decayed),
+            Mergeable(_save_decayed, _merge_decayed, _decayed_at, pooled=False),
+        )
+    },
+)
+
+
+# Until a list is finished, an item's count is NULL minus its status: 1 if valid, 0 if null, and negative if it failed.
+# So a failure counts only if it is among the last n.
+
+
+@inline
+def _finish_list(code: int, b: int, count: int, at: int, n: int, pool: Pool) -> tuple[int, int]:
+    items, lowest = text_of(pool, code if count else 0), 0
+    for entry in range(entry_count(items)):
+        lowest = min(lowest, count_at(items, entry))
+    return (0, NULL - lowest) if lowest < 0 else (code if count else 0, VALID)
+
+
+def _last_n(dtype: DType) -> AggregateKernels:
+    is_pooled = dtype.is_pooled
+
+    @inline
+    def of_events(scan: Scanned, chain: Any, far: Any, near: Any) -> tuple[int, int, int, int]:
+        size = min(near - far, chain["param"])
+        cells, counts = scan.scratch[:size], scan.scratch[size : 2 * size]
+        for entry in range(size):
+            event = scan.selected[near - 1 - entry]
+            cells[entry], counts[entry] = scan.cells[chain["value"], event], NULL - scan.status[chain["value"], event]
+        return size, VALID, intern_entries(scan.pool, cells, counts, is_pooled), 0
+
+    @inline
+    def merge(a: int, b: int, count: int, c: int, d: int, older_count: int, n: int, pool: Pool) -> tuple[int, int]:
+        if count >= n:
+            return a, 0
+        newer, older = text_of(pool, a), text_of(pool, c)
+        draft = reserve(pool, len(newer) + len(older))
+        if len(draft) < len(newer) + len(older):
+            return 0, 0
+        first_older = entry_count(newer)
+        size = min(n, first_older + entry_count(older))
+        end = head_bytes(size)
+        for entry in range(size):
+            items, place = (newer, entry) if entry < first_older else (older, entry - first_older)
+            if is_pooled:
+                end = put_pooled_entry(draft, entry, bytes_at(items, place), count_at(items, place), end)
+            else:
+                put_entry(draft, entry, item_at(items, place), count_at(items, place))
+        return intern(pool, draft[:end]), 0
+
+    def build(given: DType, form: AggregateKernels, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
+        def list_newest(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
+            for position in range(len(scan.rows)):
+                row, ranks = scan.rows[position], scan.ranks[position]
+                for chain in chains:
+                    for window in range(chain["start"], chain["stop"]):
+                        far, near = np.int64(ranks[far_cuts[window]]), np.int64(ranks[chain["near_cut"]])
+                        size, _, code, _ = of_events(scan, chain, far, near)
+                        slot, outcome = first_slot + window, _finish_list(code, 0, size, 0, 0, scan.pool)
+                        scan.results[slot, row], scan.result_status[slot, row] = outcome
+
+        return list_newest
+
+    return AggregateKernels(
+        list_of(dtype), build, lambda given, form, taken: TileKernelSpec(of_events, merge, _finish_list, pooled=True)
+    )
+
+
+LAST_N = Aggregate(name="last_n", params={"n": int}, param=count_param, generic=_last_n)

@@ -1,27 +1,27 @@
-"""Operators that work value by value, and the one loop that runs them all.
-
-An operator is a list of overloads. Each has a rule: an inline function from plain values to (value, status). The
-loop around it spreads nulls and failures, widens integers, and turns NaN and infinities into null.
-"""
+"""Operators that work value by value, the one loop that runs them, and the node of a user's function."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.cells import reader_for, widens, writer_for
 from fulmen.operators.jit import Cells, Ints, Kernel, Statuses, inline
-from fulmen.operators.node import Node, Operator, Params
-from fulmen.operators.status import NULL, VALID
-from fulmen.operators.text import Pool, text_of
-from fulmen.operators.types import DType, Scalar
+from fulmen.operators.node import LITERAL, Node, Operator, Params
+from fulmen.operators.types import NULL, VALID, DType, Scalar
+from fulmen.operators.values import Pool, reader_for, text_of, widens, writer_for
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+
+# Operators that work value by value, and the one loop that runs them all.
+#
+# An operator is a list of overloads. Each has a rule: an inline function from plain values to (value, status). The
+# loop around it spreads nulls and failures, widens integers, and turns NaN and infinities into null.
 
 #: One node of a step: the slots of up to three inputs, and where its table stands among the step's tables.
 CALL = np.dtype([(name, np.uint32) for name in ("a", "b", "c", "table_start", "table_stop")])
@@ -184,3 +184,36 @@ def _kernel(
                 compute(pool, cells, status, inputs, table, np.uint32(first_slot + number), row)
 
     return Kernel(apply, f"{op.name}_{op.version}")
+
+
+# A user's function over Arrow arrays. Its node holds its source as text, which nothing here runs.
+
+
+class UdfCode(NamedTuple):
+    """One UDF, whatever it is applied to. `source` is a module that defines the function `name`."""
+
+    name: str
+    source: str
+    returns: DType
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UdfOperator(Elementwise):
+    """Takes any values, and gives the type that its author declared."""
+
+    def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
+        if not inputs or declared is None or DType.EVENTS in (declared, *(node.type for node in inputs)):
+            raise DefinitionError("a UDF takes one or more values, and returns a value")
+        return declared
+
+
+UDF = UdfOperator(name="udf", params={"name": str, "code": str}, spelling="a UDF")
+
+
+def code_of(node: Node) -> UdfCode:
+    return UdfCode(node.params["name"], node.params["code"], node.type)
+
+
+def call_of(node: Node) -> tuple[UdfCode, tuple[str | None, ...]]:
+    """Equal for nodes that may share a call. Their constants are the same, so a function may read one from any row."""
+    return code_of(node), tuple(source.id if source.op is LITERAL else None for source in node.inputs)

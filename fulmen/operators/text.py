@@ -1,132 +1,153 @@
-"""Text inside kernels. A text value is its code in a pool, so that equal texts are equal integers."""
+"""The methods under `.str`, as Polars has them. Places and lengths count characters, which are code points."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from fulmen.operators.jit import Blob, Bytes, Ints, inline
-from fulmen.operators.machine import load_word, multiply_checked, shift_right
+from fulmen.errors import DefinitionError
+from fulmen.operators.elementwise import ArrowOverload, Elementwise, Overload
+from fulmen.operators.jit import Bytes, inline
+from fulmen.operators.node import Params
+from fulmen.operators.types import BAD_CAST, NULL, VALID, DType, list_of
+from fulmen.operators.values import Pool, head_bytes, intern, put_pooled_entry, reserve, same_bytes
 
-# The places in `Pool.counters`.
-SIZE = 0
-FULL = 1
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-NO_CODE = -1
+BOOL, INT, STR = DType.BOOL, DType.INT, DType.STR
 
-FNV_OFFSET = 0xCBF29CE484222325 - 2**64
-FNV_PRIME = 0x100000001B3
-_MIX_FIRST = 0xBF58476D1CE4E5B9 - 2**64
-_MIX_SECOND = 0x94D049BB133111EB - 2**64
+_NEEDS_TEXT = "It works on text: convert with .cast(str)."
 
-
-class Pool(NamedTuple):
-    """Distinct byte strings in Arrow's layout, with a hash table over them."""
-
-    offsets: Ints
-    heap: Bytes
-    #: Open addressing, a power of two long, and at most half full.
-    buckets: Ints
-    counters: Ints
+_CASED = r"\p{Lu}\p{Ll}\p{Lt}"
+_IGNORED = r"\p{Mn}\p{Me}\p{Cf}\p{Lm}\p{Sk}'.:\x{B7}\x{2018}\x{2019}"
+_FINAL_SIGMA = rf"([{_CASED}][{_IGNORED}]*)\x{{3A3}}([{_IGNORED}]*(?:[^{_CASED}{_IGNORED}]|$))"
 
 
-@inline
-def text_of(pool: Pool, code: int) -> Bytes:
-    return pool.heap[pool.offsets[code] : pool.offsets[code + 1]]
+def _lower(texts: "pa.Array") -> "pa.Array":
+    import pyarrow.compute as pc
+
+    if pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
+        return pc.ascii_lower(texts)
+    # Arrow maps one character to one, which leaves out Unicode's two special cases.
+    texts = pc.replace_substring(texts, "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "I\N{COMBINING DOT ABOVE}")
+    if pc.any(pc.match_substring(texts, "\N{GREEK CAPITAL LETTER SIGMA}")).as_py():
+        texts = pc.replace_substring_regex(texts, _FINAL_SIGMA, "\\1\N{GREEK SMALL LETTER FINAL SIGMA}\\2")
+    return pc.utf8_lower(texts)
 
 
-@inline
-def absorb(state: int, byte: int) -> int:
-    """One round of FNV-1a."""
-    return multiply_checked(state ^ byte, FNV_PRIME)[0]
-
-
-@inline
-def mix(word: int) -> int:
-    """The finaliser of SplitMix64: every bit of the result depends on every bit of the word."""
-    word = multiply_checked(word ^ shift_right(word, 30), _MIX_FIRST)[0]
-    word = multiply_checked(word ^ shift_right(word, 27), _MIX_SECOND)[0]
-    return word ^ shift_right(word, 31)
+LOWER = Elementwise(
+    name="lower", spelling=".str.lower()", advice=_NEEDS_TEXT, overloads=[ArrowOverload((STR,), STR, _lower)]
+)
 
 
 @inline
-def hash_bytes(text: Blob) -> int:
-    """Users' `hash_bucket` values rest on this: it must never change."""
-    state = FNV_OFFSET
-    for place in range(len(text)):
-        state = absorb(state, text[place])
-    return mix(state)
+def _starts_character(byte: int) -> bool:
+    return byte & 0xC0 != 0x80
 
 
 @inline
-def compare(left: Blob, right: Blob) -> int:
-    """Negative, zero or positive. The order of UTF-8 bytes is the order of code points."""
-    for place in range(min(len(left), len(right))):
-        if left[place] != right[place]:
-            return -1 if left[place] < right[place] else 1
-    return len(left) - len(right)
-
-
-@inline
-def same_bytes(left: Blob, right: Blob) -> bool:
-    if len(left) != len(right):
-        return False
-    place = 0
-    while place + 8 <= len(left) and load_word(left, place) == load_word(right, place):
-        place += 8
-    while place < len(left) and left[place] == right[place]:
+def _skip(text: Bytes, place: int, characters: int) -> int:
+    """The place so many characters on, or else the end."""
+    while characters > 0 and place < len(text):
         place += 1
-    return place == len(left)
+        characters -= place == len(text) or _starts_character(text[place])
+    return place
 
 
 @inline
-def copy_bytes(source: Blob, target: Bytes) -> None:
-    for place in range(len(source)):
-        target[place] = source[place]
+def _slice(
+    text: Bytes, valid: bool, offset: int, offset_valid: bool, length: int, length_valid: bool, pool: Pool
+) -> tuple[int, int]:
+    if not (valid and offset_valid):
+        return 0, NULL
+    if length < 0:
+        return 0, BAD_CAST
+    if offset < 0:
+        for place in range(len(text)):
+            offset += _starts_character(text[place])
+    start = _skip(text, 0, offset)
+    stop = _skip(text, start, length + min(offset, 0)) if length_valid else len(text)
+    return intern(pool, text[start:stop]), VALID
+
+
+SLICE = Elementwise(
+    name="slice",
+    spelling=".str.slice()",
+    advice="It works on text, with ints for the offset and the length.",
+    sees_nulls=True,
+    overloads=[Overload((STR, INT, INT), STR, _slice, reads_bytes=True, writes_bytes=True)],
+)
 
 
 @inline
-def _hash_for_pool(text: Blob) -> int:
-    """A word at a time, since a vector or a list is long. Nothing stored or served depends on it."""
-    state, place = len(text), 0
-    while place + 8 <= len(text):
-        state = multiply_checked(state ^ load_word(text, place), _MIX_FIRST)[0]
-        state, place = state ^ shift_right(state, 32), place + 8
-    while place < len(text):
-        state, place = absorb(state, text[place]), place + 1
-    return mix(state)
+def _find(text: Bytes, part: Bytes, start: int) -> int:
+    """The first place from `start` on where a part that is not empty stands, or else the end."""
+    for place in range(start, len(text) - len(part) + 1):
+        if text[place] == part[0] and same_bytes(text[place : place + len(part)], part):
+            return place
+    return len(text)
 
 
 @inline
-def find_bucket(pool: Pool, text: Blob) -> int:
-    """The bucket that holds the text's code, or else the empty one where it belongs."""
-    last = len(pool.buckets) - 1
-    bucket = _hash_for_pool(text) & last
-    while pool.buckets[bucket] != NO_CODE and not same_bytes(text_of(pool, pool.buckets[bucket]), text):
-        bucket = (bucket + 1) & last
-    return bucket
+def _end_of_piece(text: Bytes, separator: Bytes, start: int) -> int:
+    return _find(text, separator, start) if len(separator) else _skip(text, start, 1)
 
 
 @inline
-def reserve(pool: Pool, size: int) -> Bytes:
-    """Free space in which to draft one value for `intern`. If it is shorter than asked for, the pool is full."""
-    start = pool.offsets[pool.counters[SIZE]]
-    if start + size > len(pool.heap):
-        pool.counters[FULL] = 1
-    return pool.heap[start : start + size]
+def _split(text: Bytes, separator: Bytes, pool: Pool) -> tuple[int, int]:
+    pieces = start = 0
+    while start < len(text) + min(len(separator), 1):
+        pieces, start = pieces + 1, _end_of_piece(text, separator, start) + len(separator)
+    end = head_bytes(pieces)
+    draft = reserve(pool, end + len(text))
+    if len(draft) < end + len(text):
+        return 0, VALID
+    start = 0
+    for piece in range(pieces):
+        stop = _end_of_piece(text, separator, start)
+        end, start = put_pooled_entry(draft, piece, text[start:stop], 1, end), stop + len(separator)
+    return intern(pool, draft[:end]), VALID
+
+
+SPLIT = Elementwise(
+    name="split",
+    spelling=".str.split()",
+    advice=_NEEDS_TEXT,
+    overloads=[Overload((STR, STR), list_of(STR), _split, reads_bytes=True, writes_bytes=True)],
+)
 
 
 @inline
-def intern(pool: Pool, text: Blob) -> int:
-    """The text's code. A kernel cannot allocate, so a full pool is only marked: the caller grows it and runs again."""
-    bucket = find_bucket(pool, text)
-    code: int = pool.buckets[bucket]
-    if code != NO_CODE:
-        return code
-    code = pool.counters[SIZE]
-    start = pool.offsets[code]
-    if code + 1 >= len(pool.offsets) or start + len(text) > len(pool.heap):
-        pool.counters[FULL] = 1
-        return 0
-    copy_bytes(text, pool.heap[start:])
-    pool.offsets[code + 1] = start + len(text)
-    pool.buckets[bucket] = code
-    pool.counters[SIZE] = code + 1
-    return int(code)
+def _has_part(text: Bytes, part: Bytes) -> tuple[bool, int]:
+    return len(part) == 0 or _find(text, part, 0) < len(text), VALID
+
+
+HAS_PART = Elementwise(
+    name="has_part",
+    spelling=".str.contains()",
+    advice=_NEEDS_TEXT,
+    overloads=[Overload((STR, STR), BOOL, _has_part, reads_bytes=True)],
+)
+
+
+def _match(texts: "pa.Array", pattern: str) -> "pa.Array":
+    import pyarrow.compute as pc
+
+    return pc.match_substring_regex(texts, pattern)
+
+
+def _check_pattern(params: Params, dtype: DType) -> None:
+    import pyarrow as pa
+
+    try:
+        _match(pa.array([""]), params["pattern"])
+    except pa.ArrowException as error:
+        raise DefinitionError(f"{params['pattern']!r} is not a pattern in RE2's syntax. {error}") from None
+
+
+MATCHES = Elementwise(
+    name="matches",
+    spelling=".str.contains()",
+    advice=_NEEDS_TEXT,
+    params={"pattern": str},
+    check_params=_check_pattern,
+    overloads=[ArrowOverload((STR,), BOOL, _match)],
+)

@@ -1,9 +1,11 @@
-"""The types of values, and how a time is held."""
+"""The types of values, how a time is held and spelled, and the status byte beside each value."""
 
 import re
 from datetime import UTC, datetime, timedelta
 from enum import Enum, StrEnum
 from typing import Any
+
+# The types of values, and how a time is held.
 
 INT_MIN = -(2**63)
 INT_MAX = 2**63 - 1
@@ -16,7 +18,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-MOST_VECTOR_WIDTH = 32_768
+MAX_VECTOR_WIDTH = 32_768
 _COMPOSITE = re.compile(r"(list|map|vector)\[(.+)\]")
 
 
@@ -61,7 +63,7 @@ class DType(StrEnum):
         member.kind, member.is_pooled = Kind(parts[1]), True
         if member.kind is Kind.VECTOR:
             member.element, member.width = cls.FLOAT, int(parts[2])
-            is_sound = str(member.width) == parts[2] and 1 <= member.width <= MOST_VECTOR_WIDTH
+            is_sound = str(member.width) == parts[2] and 1 <= member.width <= MAX_VECTOR_WIDTH
         else:
             member.element = cls(parts[2])
             is_sound = member.element in VALUE_TYPES or (member.kind is Kind.LIST and member.element.is_pooled)
@@ -112,3 +114,38 @@ def spell_duration(micros: int) -> str:
         if micros % length == 0:
             return f"{micros // length}{unit}"
     return f"{micros / SECOND:.15g}s"
+
+
+# The byte beside each value: Arrow's validity and the ready vector in one.
+#
+# The order matters. A value is as bad as its worst input, so null and failure both spread with one `max`.
+
+VALID = 0
+NULL = 1
+OVERFLOW = 2
+BAD_CAST = 3
+NEGATIVE_POWER = 4
+
+#: The cause of each status that kernels set. A run numbers its other causes, such as a missing field, after these.
+CAUSES: tuple[str, ...] = (
+    "",
+    "",
+    "overflow: the result does not fit its type",
+    "a value cannot be cast to the type asked for",
+    "an integer was raised to a negative power; cast it to float first",
+)
+
+LAST_STATUS = 255
+
+
+# How reports, answers and logs spell a time: in ISO form, ending in "Z".
+
+
+def utc_text(moment: datetime, timespec: str = "auto") -> str:
+    """Of a time in UTC."""
+    return moment.isoformat(timespec=timespec).replace("+00:00", "Z")
+
+
+def epoch_text(seconds: float | None, timespec: str = "microseconds") -> str | None:
+    """Of seconds since 1970. All texts of one `timespec` are equally long, so they sort as their times do."""
+    return None if seconds is None else utc_text(datetime.fromtimestamp(seconds, UTC), timespec)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from fulmen.operators.jit import Bytes, Ints
-from fulmen.operators.status import NULL, VALID
-from fulmen.operators.types import DType, list_of, map_of, vector_of
-from fulmen.planner.buffer import Frame
+from fulmen.operators.types import NULL, VALID, DType, list_of, map_of, vector_of
+from fulmen.planner.buffer import Frame, Strings
 from fulmen.planner.packing import (
     ARROW_TYPES,
     arrow_type,
@@ -18,7 +17,6 @@ from fulmen.planner.packing import (
     unpack,
     words_of,
 )
-from fulmen.planner.strings import Strings
 
 __all__ = [
     "ARROW_TYPES",

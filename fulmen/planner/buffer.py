@@ -1,18 +1,161 @@
-"""The memory of one run. It is pooled, so a request allocates only its result."""
+"""What one run holds: its pooled frames of cells, its pool of text, and whatever runs its UDFs."""
 
-from collections.abc import Sequence
-from typing import Annotated, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Cells, Ints, Statuses
-from fulmen.operators.status import CAUSES, LAST_STATUS, VALID
-from fulmen.operators.windows import TIME_SLOT
+from fulmen.operators.aggregator import TIME_SLOT
+from fulmen.operators.elementwise import UdfCode
+from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
+from fulmen.operators.types import CAUSES, LAST_STATUS, VALID
+from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
 from fulmen.planner.budget import BYTES_PER_UNIT, Meter
+from fulmen.planner.packing import arrow_type
 from fulmen.planner.reader import History, Reader
-from fulmen.planner.runner import Runner
-from fulmen.planner.strings import Strings
+
+# What a plan asks of whatever runs its UDFs.
+
+
+class UdfResult(NamedTuple):
+    #: Of the declared type, and null for a row that failed.
+    values: pa.Array
+    #: For each row, 0 or else the number of its cause, counted from 1.
+    failures: NDArray[np.uint8]
+    causes: Sequence[str]
+
+
+def all_failed(code: UdfCode, rows: int, cause: str) -> UdfResult:
+    return UdfResult(pa.nulls(rows, arrow_type(code.returns)), np.ones(rows, np.uint8), [cause])
+
+
+class UdfExecutor(Protocol):
+    def warm(self, codes: Iterable[UdfCode]) -> None:
+        """Does ahead what the first calls would have to wait for."""
+
+    def run(self, code: UdfCode, columns: Sequence[pa.Array]) -> UdfResult:
+        """Calls the UDF on columns of one length, which is not zero. Nothing that the UDF does makes this raise."""
+
+
+# Owns the memory of a text pool, which kernels fill but cannot grow.
+
+_Returned = TypeVar("_Returned")
+
+_FIRST_CAPACITY = 64
+_FIRST_HEAP_BYTES = 1024
+_GROWTH = 4
+
+
+@Kernel
+def _intern_one(pool: Pool, text: Blob) -> int:
+    return intern(pool, text)
+
+
+@Kernel
+def _intern_many(pool: Pool, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
+    for place in range(len(codes)):
+        codes[place] = intern(pool, data[offsets[place] : offsets[place + 1]])
+
+
+@Kernel
+def _forget_after(pool: Pool, keep: int) -> None:
+    # Newest first, which leaves the buckets just as they were before each was added.
+    for code in range(pool.counters[SIZE] - 1, keep - 1, -1):
+        pool.buckets[find_bucket(pool, text_of(pool, code))] = NO_CODE
+    pool.counters[SIZE] = keep
+
+
+@Kernel
+def _fill_buckets(pool: Pool) -> None:
+    for code in range(pool.counters[SIZE]):
+        pool.buckets[find_bucket(pool, text_of(pool, code))] = code
+
+
+POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_one, _intern_many, _forget_after, _fill_buckets)
+
+
+def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
+    offsets = np.zeros(capacity + 1, np.int64)
+    return Pool(offsets, np.empty(heap_bytes, np.uint8), np.full(2 * capacity, NO_CODE), np.zeros(2, np.int64))
+
+
+class Strings:
+    """Distinct byte strings, numbered from zero in the order they were added."""
+
+    def __init__(self) -> None:
+        #: Counts the pool's growth, for the length of a run that has a budget.
+        self.meter: Meter | None = None
+        self._use(_empty_pool(_FIRST_CAPACITY, _FIRST_HEAP_BYTES))
+
+    def _use(self, pool: Pool) -> None:
+        self.pool, self.nbytes = pool, pool.offsets.nbytes + pool.heap.nbytes + pool.buckets.nbytes
+        # Python reads single values from these several times as fast as from the arrays.
+        self._offsets, self._heap, self._counters = pool.offsets.data, pool.heap.data, pool.counters.data
+
+    def __len__(self) -> int:
+        return self._counters[SIZE]
+
+    def fill(self, kernel: Callable[..., _Returned], *arguments: object) -> _Returned:
+        """Runs `kernel(pool, *arguments)`, and again with more room for as long as it finds the pool full."""
+        while True:
+            result = kernel(self.pool, *arguments)
+            if not self._counters[FULL]:
+                return result
+            self._grow()
+
+    def grow_if_full(self) -> bool:
+        """Whether a kernel found the pool full, and so has to run again with the new one."""
+        if not self._counters[FULL]:
+            return False
+        self._grow()
+        return True
+
+    def code_of(self, text: bytes) -> int:
+        return self.fill(_intern_one.run, np.frombuffer(text, np.uint8))
+
+    def add_all(self, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
+        """Writes to `codes` the code of each string of an Arrow large-binary array."""
+        self.fill(_intern_many.run, offsets, data, codes)
+
+    def add_list(self, texts: Sequence[bytes]) -> Ints:
+        codes = np.empty(len(texts), np.int64)
+        self.add_all(np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8), codes)
+        return codes
+
+    def forget_after(self, keep: int) -> None:
+        _forget_after.run(self.pool, keep)
+
+    def to_list(self) -> list[bytes]:
+        size = self._counters[SIZE]
+        heap = self._heap[: self._offsets[size]].tobytes()
+        if size == 1:
+            return [heap]
+        offsets = self._offsets[: size + 1].tolist()
+        return list(map(heap.__getitem__, map(slice, offsets, offsets[1:])))
+
+    def bytes_of(self, cells: Cells, status: Statuses) -> int:
+        """The size of a copy of the valid values among these. The pool holds each only once."""
+        codes, offsets = cells[status == VALID], self.pool.offsets
+        return int((offsets[codes + 1] - offsets[codes]).sum())
+
+    def _grow(self) -> None:
+        old, size = self.pool, len(self)
+        capacity = len(old.offsets) - 1
+        if size == capacity:
+            new = _empty_pool(capacity * _GROWTH, len(old.heap))
+        else:
+            if self.meter:
+                self.meter.add_work(len(old.heap) // BYTES_PER_UNIT)
+            new = _empty_pool(capacity, len(old.heap) * _GROWTH)
+        used = old.offsets[size]
+        new.offsets[: size + 1], new.heap[:used], new.counters[SIZE] = old.offsets[: size + 1], old.heap[:used], size
+        _fill_buckets.run(new)
+        self._use(new)
+
+
+# The memory of one run. It is pooled, so a request allocates only its result.
 
 T = TypeVar("T", bound=np.generic)
 
@@ -26,7 +169,7 @@ _CELL, _STATUS = np.dtype(np.int64), np.dtype(np.uint8)
 _NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
 
 
-class Space(Generic[T]):
+class Arena(Generic[T]):
     """An array that takes any shape and keeps its memory. Its contents are lost when the shape changes."""
 
     __slots__ = ("_memory", "_shape", "_view", "nbytes")
@@ -55,7 +198,7 @@ class Frame:
     __slots__ = ("_cells", "_status", "cells", "status")
 
     def __init__(self, slots: int = 0, rows: int = 0) -> None:
-        self._cells, self._status = Space(_CELL), Space(_STATUS)
+        self._cells, self._status = Arena(_CELL), Arena(_STATUS)
         self.resize(slots, rows)
 
     def resize(self, slots: int, rows: int) -> None:
@@ -87,7 +230,7 @@ class Buffer:
 
     #: Set for the length of a run.
     reader: Reader
-    runner: Runner | None
+    runner: UdfExecutor | None
     #: The time of the one request. None for a batch.
     at: int | None
 
@@ -98,9 +241,9 @@ class Buffer:
         self.strings = Strings()
         self.constants: Sequence[bytes] = ()
         self.keys = Strings()
-        self.masks, self.scratch, self.matches = Space(np.int64), Space(np.int64), Space(np.int64)
-        self.selected, self.ranks = Space(np.uint32), Space(np.uint32)
-        self.groups = Space(GROUP)
+        self.masks, self.scratch, self.matches = Arena(np.int64), Arena(np.int64), Arena(np.int64)
+        self.selected, self.ranks = Arena(np.uint32), Arena(np.uint32)
+        self.groups = Arena(GROUP)
         #: What each lookup fetched, by its ID.
         self.histories: dict[str, History] = {}
         #: Why a value is not ready, by its status.
@@ -130,9 +273,9 @@ class Buffer:
 
 # One pool for all programs: callers choose how many of those there are, but not how many runs overlap.
 _idle: list[Buffer] = []
-_MOST_IDLE = 4
+_MAX_IDLE = 4
 # A buffer that a large batch or a long history has stretched past this is dropped after use.
-_MOST_POOLED_BYTES = 32 << 20
+_MAX_POOLED_BYTES = 32 << 20
 
 
 def take_buffer(constants: Sequence[bytes]) -> Buffer:
@@ -148,7 +291,7 @@ def take_buffer(constants: Sequence[bytes]) -> Buffer:
 
 
 def give_back(buffer: Buffer) -> None:
-    if len(_idle) < _MOST_IDLE and buffer.nbytes <= _MOST_POOLED_BYTES:
+    if len(_idle) < _MAX_IDLE and buffer.nbytes <= _MAX_POOLED_BYTES:
         buffer.strings.forget_after(len(buffer.constants))
         buffer.histories.clear()
         del buffer.reader, buffer.runner

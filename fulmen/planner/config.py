@@ -1,22 +1,74 @@
-"""A config: one feature compiled alone, as JSON that holds all its nodes in order and borrows nothing."""
+"""A config is one feature compiled alone, as JSON that holds all its nodes in order and borrows nothing."""
 
+import gc
 import operator
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from itertools import chain, compress
+from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
 import orjson
 
+from fulmen import operators
 from fulmen.errors import ConfigError, DefinitionError
-from fulmen.operators.catalog import OPERATORS
-from fulmen.operators.leaves import CANDIDATE, COLUMN, FIELD
-from fulmen.operators.node import Node, in_order, make_node
+from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node, Operator, in_order, make_node
 from fulmen.operators.streams import AFTER, LOOKUP, parts_of
 from fulmen.operators.types import DType
-from fulmen.operators.windows import Aggregate
 from fulmen.planner.reader import Index
+
+# Every operator, by the name that configs use. Any that a module of this package holds is found.
+
+OPERATORS = {
+    op.name: op
+    for module in iter_modules(operators.__path__)
+    # That module loads Numba, which authoring must not.
+    if module.name != "native"
+    for op in vars(import_module(f"{operators.__name__}.{module.name}")).values()
+    if isinstance(op, Operator)
+}
+
+
+# Keeping the garbage collector out of bulk work.
+
+#: One token for each block that has switched the collector off.
+_pauses: set[object] = set()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building makes many objects and no cycles, so each collection would walk the whole heap for nothing.
+
+    Only a block that will switch the collector on again switches it off, so no order of threads leaves it off.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.add(token := object())
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        _pauses.discard(token)
+
+
+def _end_pauses() -> None:
+    """A forked child lacks the thread that would have ended the pause."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_end_pauses)
+
+
+# A config: one feature compiled alone, as JSON that holds all its nodes in order and borrows nothing.
 
 CONFIG_FORMAT = 1
 

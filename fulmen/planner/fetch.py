@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fulmen.errors import StorageError
+from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
-from fulmen.operators.status import VALID
 from fulmen.operators.streams import StreamParts
-from fulmen.operators.types import INT_MAX, INT_MIN
-from fulmen.operators.windows import TIME_SLOT
+from fulmen.operators.types import INT_MAX, INT_MIN, VALID
 from fulmen.planner.buffer import Buffer, Frame
-from fulmen.planner.chunks.memory import locate
+from fulmen.planner.chunks import KeyParts, key_parts, number_keys
 from fulmen.planner.config import index_of
-from fulmen.planner.keys import KeyParts, key_parts, number_keys
+from fulmen.planner.layout import locate
 from fulmen.planner.reader import Fetch, History, Index, Unavailable
 from fulmen.planner.steps import SlotMap
 
@@ -24,7 +23,7 @@ NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
 
 @dataclass
-class Reach:
+class TimeRange:
     """How far the windows of a lookup go from the request's time, in microseconds."""
 
     longest: int = 0
@@ -42,13 +41,13 @@ class Reach:
             self.ahead = -stream.newest
 
 
-class _Lookup(NamedTuple):
+class _FetchedLookup(NamedTuple):
     id: str
     by: Index
     parts: KeyParts
     #: Receives the number of each row's key among the keys fetched.
     slot: int
-    reach: Reach
+    reach: TimeRange
     is_table: bool
     per_candidate: bool
 
@@ -70,14 +69,14 @@ def _time_ranges(
 class FetchStep:
     """Works on the frame of the requests and that of the candidates at once. `slots` is by `Node.per_candidate`."""
 
-    def __init__(self, lookups: Sequence[Node], reach: Mapping[str, Reach], slots: Sequence[SlotMap]) -> None:
+    def __init__(self, lookups: Sequence[Node], reach: Mapping[str, TimeRange], slots: Sequence[SlotMap]) -> None:
         self._lookups = []
         for node in lookups:
             own, is_table = slots[node.per_candidate], node.params["kind"] == "table"
             parts = key_parts([own[part.id] for part in node.inputs], [part.type for part in node.inputs])
-            own_reach = Reach() if is_table else reach[node.id]
+            own_reach = TimeRange() if is_table else reach[node.id]
             self._lookups.append(
-                _Lookup(node.id, index_of(node), parts, own.add([node]), own_reach, is_table, node.per_candidate)
+                _FetchedLookup(node.id, index_of(node), parts, own.add([node]), own_reach, is_table, node.per_candidate)
             )
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
@@ -109,7 +108,7 @@ class FetchStep:
         return [("fetch " + ", ".join(f"{source}[{', '.join(key)}]" for source, key in indexes), len(self._lookups))]
 
 
-def _fetch_for(lookup: _Lookup, frame: Frame, buffer: Buffer) -> Fetch | None:
+def _fetch_for(lookup: _FetchedLookup, frame: Frame, buffer: Buffer) -> Fetch | None:
     buffer.keys.forget_after(0)
     buffer.keys.fill(number_keys.run, buffer.strings.pool, frame.cells, frame.status, lookup.parts, lookup.slot)
     keys, reach = buffer.keys.to_list(), lookup.reach

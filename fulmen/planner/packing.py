@@ -1,4 +1,4 @@
-"""Turns columns of lists, maps and vectors into the byte strings of `operators/packed.py`, and back."""
+"""Turns columns of lists, maps and vectors into the byte strings of `operators/values.py`, and back."""
 
 from functools import cache
 
@@ -8,9 +8,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.operators.jit import Blob, Bytes, FrozenInts, Ints, Kernel
-from fulmen.operators.packed import ENTRY_BYTES, LENGTH_BITS, WORD_BYTES, bytes_at, count_at, entry_count, item_at
-from fulmen.operators.text import copy_bytes
 from fulmen.operators.types import DType, Kind
+from fulmen.operators.values import (
+    ENTRY_BYTES,
+    LENGTH_BITS,
+    WORD_BYTES,
+    bytes_at,
+    copy_bytes,
+    count_at,
+    entry_count,
+    item_at,
+)
 
 Mask = NDArray[np.bool_]
 

@@ -11,15 +11,14 @@ from typing import Protocol
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
-from fulmen.planner.collector import collector_paused
-from fulmen.planner.config import Config, ConfigLoader
+from fulmen.planner.config import Config, ConfigLoader, collector_paused
 from fulmen.planner.program import Program
 from fulmen.planner.references import is_glob, literal_prefix, matching, split_reference
 
 _ID_DIGITS = 16
 # Callers choose the selections, so the cache is bounded. Those of all features and of live models are kept apart.
-_MOST_CACHED_PROGRAMS = 256
-_MOST_CACHED_NODES = 200_000
+_MAX_CACHED_PROGRAMS = 256
+_MAX_CACHED_NODES = 200_000
 
 
 class Archive(Protocol):
@@ -179,9 +178,7 @@ class Plan:
         with self._lock:
             self._programs[key] = program
             nodes = sum(map(_weight, self._programs.items()))
-            while len(self._programs) > 1 and (
-                len(self._programs) > _MOST_CACHED_PROGRAMS or nodes > _MOST_CACHED_NODES
-            ):
+            while len(self._programs) > 1 and (len(self._programs) > _MAX_CACHED_PROGRAMS or nodes > _MAX_CACHED_NODES):
                 nodes -= _weight(self._programs.popitem(last=False))
 
 

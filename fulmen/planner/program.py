@@ -1,7 +1,10 @@
-"""A program: the steps that compute one list of features, and nothing else."""
+"""A program: the flat list of steps, over dense slots, that computes one list of features."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -10,29 +13,134 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fulmen.operators.aggregator import TIME_SLOT, Aggregate, summary_kernels, value_type
+from fulmen.operators.elementwise import UDF, Elementwise, UdfCode, code_of
 from fulmen.operators.jit import Kernel
 from fulmen.operators.machine import cell_from_float
-from fulmen.operators.node import Node, in_order
-from fulmen.operators.status import NULL, VALID
+from fulmen.operators.node import CANDIDATE, FIELD, NOW, Node, in_order
 from fulmen.operators.streams import LOOKUP
-from fulmen.operators.types import DType, Kind, Scalar
-from fulmen.operators.udf import UDF, Code, code_of
-from fulmen.planner import outputs, strings
+from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.planner.arrow import dtype_of, load_column
 from fulmen.planner.budget import BUDGET, Meter, work_of_row
-from fulmen.planner.buffer import Buffer, give_back, take_buffer
+from fulmen.planner.buffer import POOL_KERNELS, Buffer, UdfExecutor, give_back, take_buffer
 from fulmen.planner.config import Needs, index_of, needs_of
+from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.packing import read_entries
 from fulmen.planner.reader import Index, Reader
-from fulmen.planner.result import Columns, Result
-from fulmen.planner.runner import Runner
+from fulmen.planner.result import OUTPUT_KERNELS, Columns, Outputs, RunResult
+from fulmen.planner.scan.filters import Inputs, RequestInputs
 from fulmen.planner.scan.step import Scan
-from fulmen.planner.schedule import Field, Schedule
+from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
+
+# Lays a graph out as a flat list of steps over dense slots.
+#
+# A node's place is (stage, level). A lookup starts a new stage, one past its key's, so that all lookups of one depth
+# are fetched together. Within a stage, a node stands one level past its inputs. Nodes that vary by candidate have a
+# frame of their own, and all others run once for the request. Pairs here are indexed by `Node.per_candidate`.
+
+Place = tuple[int, int]
+
+
+class Field(NamedTuple):
+    name: str
+    type: DType
+    slot: int
+    per_candidate: bool
+
+
+@dataclass
+class _Work:
+    """The nodes at one place in one frame."""
+
+    lookups: list[Node] = dataclasses.field(default_factory=list)
+    elementwise: list[Node] = dataclasses.field(default_factory=list)
+    #: Aggregates that read no value of the request scan apart: more rows can share their events, and summaries serve.
+    scans: dict[tuple[str, bool, str], list[tuple[Node, Inputs]]] = dataclasses.field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+    def operands(self) -> Iterable[Node]:
+        """What its steps read from their frame, but for the scans, which keep constants in a frame of their own."""
+        return (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
+
+    def scanned(self) -> Iterable[Node]:
+        for aggregates in self.scans.values():
+            for _, inputs in aggregates:
+                yield from (inputs.stream.lookup, *inputs.values, *([inputs.match.value] if inputs.match else []))
+
+
+class Schedule:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+        """`nodes` is all that the outputs need, each node after its inputs."""
+        self.slots, self.constants = (SlotMap(), SlotMap()), Constants()
+        #: Each with whether it runs on the frame of the candidates.
+        self.steps: list[tuple[Step, bool]] = []
+        self.fields: list[Field] = []
+        for node in nodes:
+            if node.op is NOW:
+                self.slots[False][node.id] = self.slots[True][node.id] = TIME_SLOT
+            elif node.op is FIELD or node.op is CANDIDATE:
+                slot = self.slots[node.per_candidate].add([node])
+                self.fields.append(Field(node.params["name"], node.type, slot, node.per_candidate))
+
+        work, reach = _place(nodes)
+        #: By the ID of each lookup.
+        self.reach = reach
+        for per_candidate in (False, True):
+            read = [node for both in work.values() for node in both[per_candidate].operands()]
+            read += [] if per_candidate else outputs
+            self._add(constant_steps(read, self.slots[per_candidate], self.constants), per_candidate)
+        for _, (once, each) in sorted(work.items()):
+            self._broadcast([*each.operands(), *each.scanned()])
+            if once.lookups or each.lookups:
+                self._add([FetchStep(once.lookups + each.lookups, reach, self.slots)], False)
+            for per_candidate, own in ((False, once), (True, each)):
+                slots = self.slots[per_candidate]
+                self._add([Scan(aggregates, slots, self.constants) for aggregates in own.scans.values()], per_candidate)
+                self._add(elementwise_steps(own.elementwise, slots, self.constants), per_candidate)
+
+    def _add(self, steps: Iterable[Step], per_candidate: bool) -> None:
+        self.steps += [(step, per_candidate) for step in steps]
+
+    def _broadcast(self, read: Iterable[Node]) -> None:
+        request_slots, slots = self.slots
+        if absent := {node.id: node for node in read if node.id not in slots}:
+            self._add([Broadcast(list(absent.values()), request_slots, slots)], True)
+
+
+def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dict[str, TimeRange]]:
+    places: dict[str, Place] = {}
+    work: dict[Place, tuple[_Work, _Work]] = defaultdict(lambda: (_Work(), _Work()))
+    reach: dict[str, TimeRange] = defaultdict(TimeRange)
+    request_inputs = RequestInputs()
+    for node in nodes:
+        place = 0, 0
+        for source in node.inputs:
+            if places[source.id] > place:
+                place = places[source.id]
+        if isinstance(node.op, Aggregate):
+            place = place[0], place[1] + 1
+            stream, match, values = inputs = request_inputs.of(node)
+            by_rows = bool(match or values) or summary_kernels(node.op, value_type(node)) is None
+            reach[stream.lookup.id].cover(stream, by_rows)
+            scan = stream.lookup.id, bool(values), match.condition.id if match else ""
+            work[place][node.per_candidate].scans[scan].append((node, inputs))
+        elif isinstance(node.op, Elementwise) and node.row_source is None:
+            place = place[0], place[1] + 1
+            work[place][node.per_candidate].elementwise.append(node)
+        elif node.op is LOOKUP:
+            place = place[0] + 1, 0
+            work[place][node.per_candidate].lookups.append(node)
+        places[node.id] = place
+    return work, reach
+
+
+# A program: the steps that compute one list of features, and nothing else.
 
 _CELLS_IN_A_BATCH = 1 << 22
 # A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
 _CELLS_OF_A_PACKED_VALUE = 512
-_MOST_ROWS_IN_A_BATCH = 100_000
+_MAX_ROWS_IN_A_BATCH = 100_000
 
 
 class Candidates(NamedTuple):
@@ -62,7 +170,7 @@ class Program:
             own = is_own.tolist()
             own_slots = [slots[node.id] for node in compress(self.outputs, own)]
             types = list(compress(self.types, own))
-            self._outputs.append(outputs.Outputs(np.flatnonzero(is_own).tolist(), types, own_slots, slots.size))
+            self._outputs.append(Outputs(np.flatnonzero(is_own).tolist(), types, own_slots, slots.size))
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
 
@@ -81,7 +189,7 @@ class Program:
         return reach
 
     @cached_property
-    def udfs(self) -> tuple[Code, ...]:
+    def udfs(self) -> tuple[UdfCode, ...]:
         """If there are any, a run waits on other processes and does not belong on an event loop."""
         return tuple(dict.fromkeys(code_of(node) for node in self.nodes if node.op is UDF))
 
@@ -90,7 +198,7 @@ class Program:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
         cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
         packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_OF_A_PACKED_VALUE
-        return min(_MOST_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
+        return min(_MAX_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
 
     @cached_property
     def _work_of_candidate(self) -> int:
@@ -99,11 +207,11 @@ class Program:
             node for node in self.nodes if node.per_candidate and not node.row_source and node.type is not DType.EVENTS
         )
 
-    def warm(self, runner: Runner | None = None) -> None:
+    def warm(self, runner: UdfExecutor | None = None) -> None:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
         if self.udfs and runner:
             runner.warm(self.udfs)
-        kernels: list[Kernel[Any]] = [*strings.KERNELS, *outputs.KERNELS]
+        kernels: list[Kernel[Any]] = [*POOL_KERNELS, *OUTPUT_KERNELS]
         if any(node.type.kind in (Kind.LIST, Kind.MAP) for node in self.nodes):
             kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
@@ -115,8 +223,8 @@ class Program:
         at: int,
         reader: Reader,
         candidates: Candidates | None = None,
-        runner: Runner | None = None,
-    ) -> Result:
+        runner: UdfExecutor | None = None,
+    ) -> RunResult:
         """Runs one request. `values` has the fields that were given, each already of its type.
 
         Without `candidates` it also holds the fields of the one candidate.
@@ -140,8 +248,12 @@ class Program:
         return self._run(buffer, at, candidates.size if candidates else None)
 
     def run_batch(
-        self, fields: Mapping[str, pa.Array], times: NDArray[np.int64], reader: Reader, runner: Runner | None = None
-    ) -> Result:
+        self,
+        fields: Mapping[str, pa.Array],
+        times: NDArray[np.int64],
+        reader: Reader,
+        runner: UdfExecutor | None = None,
+    ) -> RunResult:
         """Runs a request with one candidate for each time. The fields are columns of their own Arrow types."""
         buffer = self._take_buffer(len(times), len(times), times, reader, runner)
         for field in self.fields:
@@ -149,7 +261,7 @@ class Program:
         return self._run(buffer, int(times.max()) if len(times) else 0, None)
 
     @contextmanager
-    def batch(self, times: NDArray[np.int64], reader: Reader, runner: Runner | None) -> Iterator[Buffer]:
+    def batch(self, times: NDArray[np.int64], reader: Reader, runner: UdfExecutor | None) -> Iterator[Buffer]:
         """For a program with no candidates: the caller fills the slots of `fields`, and then calls `run_steps`."""
         buffer = self._take_buffer(len(times), 0, times, reader, runner)
         yield buffer
@@ -162,7 +274,7 @@ class Program:
         return self._outputs[False].slots
 
     def _take_buffer(
-        self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: Runner | None
+        self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: UdfExecutor | None
     ) -> Buffer:
         meter = None
         if budget := BUDGET.get():
@@ -178,14 +290,14 @@ class Program:
             buffer.candidates.prepare(self._slot_counts[True], candidate_rows, times)
         return buffer
 
-    def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> Result:
+    def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> RunResult:
         frames = buffer.requests, buffer.candidates
         for step, per_candidate in self.steps:
             step.run(frames[per_candidate], buffer)
         once = self._outputs[False].gather(buffer.requests, buffer.strings)
         each = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         watermarks = {lookup: history.watermark for lookup, history in buffer.histories.items()}
-        result = Result(self._columns, once, each, buffer.causes, at, candidate_count, watermarks)
+        result = RunResult(self._columns, once, each, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result
 

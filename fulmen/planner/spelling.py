@@ -5,10 +5,10 @@ import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType, Kind, from_micros, spell_duration
-from fulmen.operators.windows import Aggregate
 
 _COMPARISON, _OR, _AND, _SUM, _PRODUCT, _PREFIX, _POWER, _ATOM = range(8)
 #: By operator: its sign, and how tightly that binds.
@@ -34,8 +34,8 @@ _METHODS = {
     **{name: f"str.{name}" for name in ("lower", "slice", "split")},
     **dict.fromkeys(("has_part", "matches"), "str.contains"),
 }
-_MOST_ITEMS = 12
-_MOST_CHARACTERS_OF_A_CONSTANT = 80
+_MAX_ITEMS = 12
+_MAX_CHARACTERS_OF_A_CONSTANT = 80
 _LINE = 88
 
 
@@ -168,12 +168,12 @@ def _member(owner: str, name: str) -> str:
 def spell_constant(value: object, dtype: DType) -> str:
     if isinstance(value, list):
         element = dtype if dtype.kind is Kind.PLAIN else dtype.element
-        items = [spell_constant(item, element) for item in value[:_MOST_ITEMS]]
-        return f"[{', '.join(items)}{', ...' if len(value) > _MOST_ITEMS else ''}]"
+        items = [spell_constant(item, element) for item in value[:_MAX_ITEMS]]
+        return f"[{', '.join(items)}{', ...' if len(value) > _MAX_ITEMS else ''}]"
     if isinstance(value, int) and dtype is DType.DATETIME:
         value = from_micros(value).isoformat().replace("+00:00", "Z")
     if not isinstance(value, str):
         return repr(value)
-    shown = value[:_MOST_CHARACTERS_OF_A_CONSTANT]
+    shown = value[:_MAX_CHARACTERS_OF_A_CONSTANT]
     # Control characters would act on a terminal.
     return json.dumps(shown, ensure_ascii=not shown.isprintable()) + ("..." if shown != value else "")

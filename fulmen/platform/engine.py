@@ -1,29 +1,255 @@
-"""A plan joined to the online store: what a replica holds."""
+"""The engine: the plan of a release, loaded from the registry and joined to the online store."""
 
+import dataclasses
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol
+from itertools import repeat
+from operator import contains, methodcaller
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
-from fulmen.errors import InputError
+from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
+from fulmen.operators.node import in_order
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
+from fulmen.planner.config import Config, ConfigLoader, collector_paused
 from fulmen.planner.plan import Plan
-from fulmen.planner.program import Program
+from fulmen.planner.program import Candidates, Field, Program
 from fulmen.planner.reader import Reader
-from fulmen.planner.result import Result
-from fulmen.platform.candidates import read_candidates
-from fulmen.platform.udf.runner import UdfRunner
-from fulmen.platform.values import read_value
+from fulmen.planner.references import split_reference
+from fulmen.planner.result import RunResult
+from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
+from fulmen.platform.ingest.readers import whole_table
+from fulmen.platform.ingest.values import read_value
+from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.records import ItemKind, ModelColumn
+from fulmen.platform.registry.releases import COMMITTED
+from fulmen.platform.registry.transactions import RegistryReader
+from fulmen.platform.udf import UdfRunner
+
+# Reads a request's candidates, column by column.
+
+
+def read_candidates(given: Any, fields: Sequence[Field]) -> Candidates:
+    """From a list of dicts or a table. Only the fields that features read are looked at."""
+    wanted = [field for field in fields if field.per_candidate]
+    if hasattr(given, "__arrow_c_stream__"):
+        table = whole_table(given)
+        _refuse_request_fields(table.columns, fields)
+        present = [field for field in wanted if field.name in table.columns]
+        return Candidates(table.count, {field: _read(table.columns[field.name], field) for field in present}, {})
+    if not isinstance(given, list | tuple) or not all(issubclass(kind, Mapping) for kind in set(map(type, given))):
+        raise InputError('candidates is a list of dicts, as in [{"ad_id": 1}, {"ad_id": 2}], or a table')
+    _refuse_request_fields(set().union(*given), fields)
+    columns, lacking = {}, {}
+    for field in wanted:
+        columns[field] = _read(list(map(methodcaller("get", field.name), given)), field)
+        if columns[field].null_count:
+            lacking[field] = ~np.fromiter(map(contains, given, repeat(field.name)), np.bool_, len(given))
+    return Candidates(len(given), columns, lacking)
+
+
+def _refuse_request_fields(names: Collection[str], fields: Sequence[Field]) -> None:
+    for field in fields:
+        if not field.per_candidate and field.name in names:
+            raise InputError(
+                f'"{field.name}" is a field of the request, and was given in candidates. Give it once, in the request. '
+                "If it differs between candidates, declare it with fm.candidate."
+            )
+
+
+def _read(column: RawColumn, field: Field) -> pa.ChunkedArray:
+    try:
+        return read_column(column, field.type)
+    except BadValue as error:
+        raise InputError(f'the field "{field.name}" of candidates[{error.row}]: {error}') from None
+
+
+# Building the plan of a release from the registry, loading only what an earlier plan lacks.
+
+#: The loader forgets the nodes that left the plan once it has grown by this share, and by this many.
+_GROWTH_SHARE = 0.25
+_GROWTH_NODES = 1_000
+
+
+class _LoadedConfigs(NamedTuple):
+    version: int
+    #: Or why it could not be loaded.
+    config: Config | str
+    size: int = 0
+
+
+class _Nodes:
+    """One loader for a succession of plans, so that they share their nodes."""
+
+    def __init__(self) -> None:
+        self._loader = ConfigLoader()
+        self._lock = threading.Lock()
+        self._kept: int | None = None
+
+    def load(self, version: int, text: str) -> _LoadedConfigs:
+        try:
+            with self._lock:
+                return _LoadedConfigs(version, *self._loader.load(text))
+        except ConfigError as error:
+            return _LoadedConfigs(version, str(error))
+
+    def trim(self, configs: Iterable[Config]) -> None:
+        with self._lock:
+            if self._kept is not None:
+                if len(self._loader) <= self._kept * (1 + _GROWTH_SHARE) + _GROWTH_NODES:
+                    return
+                self._loader.keep_only(in_order(config.output for config in configs))
+            self._kept = len(self._loader)
+
+
+@dataclass
+class ReleaseArchive:
+    """The versions that one release can serve. Those that are not live are read when they are first asked for."""
+
+    registry: Registry
+    release: int
+    #: The last committed release that it includes.
+    base: int
+    nodes: _Nodes
+    #: The models that it is kept to; none for all.
+    only: Sequence[str]
+    live: dict[str, _LoadedConfigs] = dataclasses.field(default_factory=dict)
+    #: The versions that its models pin, by reference.
+    pinned: dict[str, _LoadedConfigs] = dataclasses.field(default_factory=dict)
+
+    def feature(self, name: str, version: int) -> Config:
+        if self.only and name not in {*self.live, *(split_reference(reference)[0] for reference in self.pinned)}:
+            raise NotFoundError(f'this server is kept to {", ".join(self.only)}, and none of them reads "{name}"')
+        with self.registry.read() as registry:
+            self._require(registry, ItemKind.FEATURE, name, version)
+            return _usable(f"{name}@{version}", self.load(registry, {name: version})[name])
+
+    def model(self, name: str, version: int) -> dict[str, Config]:
+        if self.only and name not in self.only:
+            raise NotFoundError(f'this server is kept to {", ".join(self.only)}, so it lacks "{name}@{version}"')
+        with self.registry.read() as registry:
+            self._require(registry, ItemKind.MODEL, name, version)
+            return self.columns(registry, registry.model_columns(name, version, self.release), {})
+
+    def columns(
+        self, registry: RegistryReader, columns: Sequence[ModelColumn], pinned: dict[str, _LoadedConfigs]
+    ) -> dict[str, Config]:
+        """Adds the pinned versions that it loads to `pinned`."""
+        lacking = [column.feature for column in columns if column.pin is None and column.feature not in self.live]
+        followed = self.load(registry, registry.live_versions(ItemKind.FEATURE, lacking, self.release))
+        configs = {}
+        for reference, feature, pin in columns:
+            if pin is None:
+                loaded = self.live.get(feature) or followed[feature]
+            else:
+                key = f"{feature}@{pin}"
+                loaded = pinned[key] = self.pinned.get(key) or self.load(registry, {feature: pin})[feature]
+            configs[reference] = _usable(reference, loaded)
+            if configs[reference].is_label:
+                raise NotFoundError(f'its column "{reference}" is a label')
+        return configs
+
+    def load(self, registry: RegistryReader, versions: Mapping[str, int]) -> dict[str, _LoadedConfigs]:
+        return {name: self.nodes.load(versions[name], text) for name, text in registry.configs(versions).items()}
+
+    def _require(self, registry: RegistryReader, kind: ItemKind, name: str, version: int) -> None:
+        history = registry.versions([name] if name.isprintable() else [], self.release).get(name, [])
+        numbers = [one.number for one in history if one.kind == kind]
+        if not numbers:
+            raise NotFoundError(f'there is no {kind} "{name}".{suggestion(name, registry.live_versions(kind))}')
+        if version not in numbers:
+            raise NotFoundError(f'the {kind} "{name}" has no version {version}: its last is {name}@{numbers[-1]}')
+        if kind == ItemKind.MODEL and not registry.live_versions(kind, [name], self.release):
+            raise NotFoundError(f'the model "{name}" is retired')
+
+
+def _usable(reference: str, loaded: _LoadedConfigs) -> Config:
+    if isinstance(loaded.config, str):
+        raise NotFoundError(f'the feature "{reference}" cannot be loaded: {loaded.config}')
+    return loaded.config
+
+
+@collector_paused()
+def load_plan(
+    registry: Registry, release: int | None = None, previous: Plan | None = None, only: Sequence[str] = ()
+) -> tuple[Plan, int]:
+    """The plan of the committed release or of another, and that release's number. `only` keeps it to some models."""
+    earlier = previous.archive if previous and isinstance(previous.archive, ReleaseArchive) else None
+    with registry.read() as reading:
+        committed = reading.live_release()
+        release = committed if release is None else release
+        nodes = earlier.nodes if earlier else _Nodes()
+        archive = ReleaseArchive(registry, release, min(release, committed), nodes, only)
+        columns = _model_columns(reading, archive, must_exist=earlier is None)
+        followed = {column.feature for own in columns.values() for column in own if column.pin is None}
+        _load_live(reading, archive, earlier, followed if only else None)
+
+        models, skipped = {}, {}
+        pinned: dict[str, _LoadedConfigs] = {}
+        for reference, own in columns.items():
+            try:
+                models[reference] = archive.columns(reading, own, pinned)
+            except NotFoundError as error:
+                skipped[reference] = str(error)
+        archive.pinned = pinned
+
+    configs, size = {}, 0
+    for name, loaded in (archive.live | pinned if only else archive.live).items():
+        if isinstance(loaded.config, str):
+            skipped[name] = loaded.config
+        else:
+            configs[name] = loaded.config
+            size += 0 if loaded.config.is_label else loaded.size
+    nodes.trim(config for group in (configs, *models.values()) for config in group.values())
+    plan = Plan(configs, skipped, models, archive)
+    plan.nodes_before_merge = size
+    return plan, release
+
+
+def _model_columns(registry: RegistryReader, archive: ReleaseArchive, must_exist: bool) -> dict[str, list[ModelColumn]]:
+    """A server starts only with models that exist. One that is retired later just leaves its plan."""
+    live = registry.live_versions(ItemKind.MODEL, release=archive.release)
+    columns = {}
+    for reference in archive.only or live:
+        name, pin = split_reference(reference)
+        if name in live and (own := registry.model_columns(name, pin or live[name], archive.release)):
+            columns[reference] = own
+        elif must_exist:
+            known = [f"{name}@{live[name]}"] if name in live else live
+            raise NotFoundError(f'There is no live model "{reference}".{suggestion(reference, known)}')
+    return columns
+
+
+def _load_live(
+    registry: RegistryReader, archive: ReleaseArchive, earlier: ReleaseArchive | None, names: set[str] | None
+) -> None:
+    stale = names
+    if earlier is not None and earlier.only == archive.only:
+        is_committed = registry.releases.state(earlier.release) == COMMITTED
+        common = min(earlier.release if is_committed else earlier.base, archive.release)
+        touched = registry.releases.touched(common, max(earlier.release, archive.release))
+        kept = earlier.live.keys() - touched if names is None else (earlier.live.keys() - touched) & names
+        archive.live = {name: loaded for name, loaded in earlier.live.items() if name in kept}
+        archive.pinned = {key: one for key, one in earlier.pinned.items() if split_reference(key)[0] not in touched}
+        stale = touched if names is None else names - kept
+    versions = registry.live_versions(ItemKind.FEATURE, stale, archive.release)
+    archive.live |= archive.load(registry, versions)
+
+
+# A plan joined to the online store: what a replica holds.
 
 
 class ReadableStore(Protocol):
     def snapshot(self) -> AbstractContextManager[Reader]: ...
 
 
-class Engine:
+class PlanEngine:
     """Thread-safe. It sees rows ingested later, and keeps the plan that it was built with."""
 
     def __init__(self, plan: Plan, store: ReadableStore, udfs: UdfRunner | None = None, release: int = 0) -> None:
@@ -44,8 +270,8 @@ class Engine:
         for model in (None, *self.plan.models):
             self.select(model=model).warm(self.udfs)
 
-    def with_udfs(self, udfs: UdfRunner) -> "Engine":
-        return Engine(self.plan, self._store, udfs, self.release)
+    def with_udfs(self, udfs: UdfRunner) -> "PlanEngine":
+        return PlanEngine(self.plan, self._store, udfs, self.release)
 
     def get(
         self,
@@ -54,7 +280,7 @@ class Engine:
         at: datetime | str | None = None,
         features: Sequence[str] | None = None,
         model: str | None = None,
-    ) -> Result:
+    ) -> RunResult:
         """What `fm.Engine.get` documents."""
         if type(request) is not dict and not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')

@@ -12,7 +12,7 @@ from fulmen.planner.printing import Printable
 
 # The client holds results too, and loads no kernels.
 if TYPE_CHECKING:
-    from fulmen.platform import engine
+    from fulmen.platform.engine import PlanEngine
 
 
 class _Answer(Printable, Protocol):
@@ -85,7 +85,7 @@ class Result:
 class Engine:
     """The live features as one plan, in this process. It is thread-safe, and sees later ingests but not releases."""
 
-    def __init__(self, inner: "engine.Engine") -> None:
+    def __init__(self, inner: "PlanEngine") -> None:
         self._inner = inner
 
     @property

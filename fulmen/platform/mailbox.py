@@ -29,8 +29,8 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from fulmen.errors import StorageError
-from fulmen.platform.fleet import ReplicaState
-from fulmen.platform.postgres import postgres_engine
+from fulmen.platform.replicas import ReplicaState
+from fulmen.platform.runtime.sql import postgres_engine
 from fulmen.platform.settings import Settings
 
 #: For this long after it fell silent, a replica is expected back, or another in its place.
@@ -60,7 +60,7 @@ _calls = Table(
 _IS_ALIVE = _replicas.c.expires_at > func.now()
 
 
-class Call(NamedTuple):
+class ReplicaCall(NamedTuple):
     id: int
     method: str
     #: A JSON list.
@@ -88,11 +88,11 @@ class Mailbox:
             for id, answer in answers.items():
                 connection.execute(update(_calls).where(_calls.c.id == id).values(answer=answer))
 
-    def unanswered(self, replica: str) -> list[Call]:
+    def unanswered(self, replica: str) -> list[ReplicaCall]:
         query = select(_calls.c.id, _calls.c.method, _calls.c.arguments).order_by(_calls.c.id)
         with self._transaction() as connection:
             rows = connection.execute(query.where(_calls.c.replica == replica, _calls.c.answer.is_(None)))
-            return [Call(*row) for row in rows]
+            return [ReplicaCall(*row) for row in rows]
 
     def leave(self, replica: str) -> None:
         with self._transaction() as connection:

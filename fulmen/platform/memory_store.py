@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from fulmen.errors import InputError, suggestion
 from fulmen.operators.types import DType
-from fulmen.planner.arrow import arrow_type
-from fulmen.planner.chunks import SEQUENCE, STATIC_TIME, TIME, encode_chunks
-from fulmen.planner.chunks.memory import Located, locate
+from fulmen.planner.chunks import encode_chunks
+from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, Located, locate
+from fulmen.planner.packing import arrow_type
 from fulmen.planner.reader import Fetch, History, Reader
 from fulmen.platform.eventlog.records import progress_of
-from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
-from fulmen.platform.ingest import prepare
+from fulmen.platform.ingest.pipeline import prepare
+from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import INGESTED, Source
 
 

@@ -1,15 +1,21 @@
-"""The folders that backfills work in. Each has a lock, so that one whose owner was killed can be told and removed."""
+"""The folders that backfills work in, so that those of a killed run can be found and removed."""
 
+import hashlib
+import json
+import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from shutil import rmtree
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from fulmen.errors import StorageError
+from fulmen.errors import FulmenError, StorageError
+from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import Settings
+
+# The folders that backfills work in. Each has a lock, so that one whose owner was killed can be told and removed.
 
 
 def scratch_of(settings: Settings) -> Path:
@@ -43,3 +49,88 @@ def remove_abandoned(parent: Path) -> None:
 def remove_folder(folder: Path) -> None:
     rmtree(folder, ignore_errors=True)
     folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+# Where backfills keep work outside the project: beside their output, or in shared scratch space.
+#
+# That work holds copies of events, so an erasure has to find it. Each such folder has a record in the project's own
+# scratch folder, which is locked while a backfill uses it.
+
+_FORMAT = 1
+_SUFFIX = ".unfinished"
+_NAME_DIGITS = 32
+
+
+@contextmanager
+def recorded(settings: Settings, folder: Location, sources: Collection[str]) -> Iterator[None]:
+    """For as long as a backfill of these sources works in the folder. The record stays if the folder does."""
+    record = scratch_of(settings) / (hashlib.sha256(os.fsencode(str(folder))).hexdigest()[:_NAME_DIGITS] + _SUFFIX)
+    with ExitStack() as stack:
+        try:
+            # Nothing keeps two runs from sharing a folder in a bucket. The first one's lock then stands for both.
+            with suppress(Timeout):
+                stack.enter_context(_lock_of(record))
+            _write(record, folder, {*sources, *(_read(record)[1] if record.exists() else ())})
+        except OSError as error:
+            raise StorageError(f"Cannot write to {record.parent}: {error}") from error
+        stack.callback(_forget_if_gone, record, folder)
+        yield
+
+
+def remove_unfinished(settings: Settings, source: str) -> list[str]:
+    """Removes the work of backfills that read the source. Returns a note on each folder that had to stay.
+
+    The records stay, since a job on a cluster holds no lock here and may put more in its folder.
+    """
+    notes = []
+    for record in sorted(scratch_of(settings).glob(f"*{_SUFFIX}")):
+        try:
+            folder, sources = _read(record)
+            if source in sources:
+                # A run that was started from another project folder holds only the folder's own claim.
+                with _lock_of(record), claim_on(folder) if folder.is_folder() else nullcontext():
+                    folder.remove_folder()
+        except Timeout:
+            notes.append(f"A running backfill has copies of {source} in {folder}. Erase again once it has ended.")
+        except FileNotFoundError:
+            continue  # Its backfill has just finished.
+        except (OSError, FulmenError) as error:
+            notes.append(f"An unfinished backfill may still have copies of {source} (see {record}). {error}")
+    return notes
+
+
+def claim_on(folder: Location) -> AbstractContextManager[object]:
+    """Entering it raises Timeout if another holds it. A bucket has no locks."""
+    return FileLock(Path(folder.path, "lock"), blocking=False) if folder.url is None else nullcontext()
+
+
+def _lock_of(record: Path) -> FileLock:
+    return FileLock(record.with_suffix(".lock"), blocking=False, thread_local=False)
+
+
+def _write(record: Path, folder: Location, sources: Collection[str]) -> None:
+    content = {"format": _FORMAT, "path": folder.path, "url": folder.url, "sources": sorted(sources)}
+    draft = record.with_suffix(".tmp")
+    # The URL of a bucket may hold a password.
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        json.dump(content, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(record)
+
+
+def _read(record: Path) -> tuple[Location, list[str]]:
+    try:
+        content = json.loads(record.read_bytes())
+        if content["format"] > _FORMAT:
+            raise StorageError(f"{record} is from a newer Fulmen. Upgrade this one.")
+        return Location(content["path"], content["url"]), content["sources"]
+    except (KeyError, TypeError, ValueError):
+        raise StorageError(f"{record} is damaged. Delete it.") from None
+
+
+def _forget_if_gone(record: Path, folder: Location) -> None:
+    with suppress(OSError, StorageError):
+        if not folder.is_folder():
+            record.unlink()
+            record.with_suffix(".lock").unlink()

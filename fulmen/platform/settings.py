@@ -1,17 +1,20 @@
-"""A project's settings: the defaults, then fulmen.toml, then FULMEN_* variables."""
+"""A project's settings (the defaults, then fulmen.toml, then FULMEN_* variables), and the checks on them."""
 
 import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from fulmen.errors import InputError, suggestion
+from fulmen.errors import InputError, StorageError, suggestion
 from fulmen.masking import masked_url
+
+# A project's settings: the defaults, then fulmen.toml, then FULMEN_* variables.
 
 SETTINGS_FILE = "fulmen.toml"
 _PREFIX = "FULMEN_"
@@ -265,3 +268,61 @@ def _read_environment() -> dict[str, Any]:
         elif meant := difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.75):
             raise InputError(f"There is no setting {variable}. Did you mean {_PREFIX}{meant[0].upper()}?")
     return values
+
+
+# What changes when a project's work runs on other machines than the one that holds its folder.
+
+#: The setting that moves each store off this machine, and an example of it.
+_STORES = {
+    "registry_url": ("the registry", "postgresql://USER@HOST/DATABASE"),
+    "log_url": ("the event log", "s3://BUCKET/PREFIX"),
+    "online_url": ("the online store", "redis://HOST"),
+}
+ALL_STORES = tuple(_STORES)
+
+
+def embedded(settings: Settings, needed: Sequence[str] = ALL_STORES) -> list[str]:
+    """Those among the stores' settings that are not set."""
+    return [name for name in needed if getattr(settings, name) is None]
+
+
+def require_shared(settings: Settings, because: str, needed: Sequence[str] = ALL_STORES) -> None:
+    if missing := embedded(settings, needed):
+        advice = "".join(f"\n  for {_STORES[name][0]}, set {name} to {_STORES[name][1]}" for name in missing)
+        raise InputError(f"{because}, and a store that is embedded in {settings.data_dir} cannot be shared:{advice}")
+
+
+def on_this_node(settings: Settings) -> Settings:
+    """Where the project's folder is missing, the working folder stands in for it. Embedded stores have no stand-in."""
+    if settings.registry_url is None or settings.root.is_dir():
+        return settings
+    return in_working_folder(settings)
+
+
+def in_working_folder(settings: Settings) -> Settings:
+    return settings.model_copy(update={"root": Path.cwd(), "data_dir": Path.cwd() / ".fulmen"})
+
+
+# The optional packages that a back end needs.
+
+
+def require_extra(module: str, extra: str, setting: str) -> None:
+    if find_spec(module) is None:
+        raise StorageError(f"The setting {setting} needs the package {module}: pip install 'fulmen[{extra}]'")
+
+
+# What every URL of a server has to satisfy before a driver, whose errors may quote parts of it, reads it.
+
+
+def check_url(url: str, setting: str, schemes: Sequence[str]) -> None:
+    scheme, _, rest = url.partition("://")
+    if scheme not in schemes:
+        starts = ", ".join(f"{name}://" for name in schemes)
+        raise bad_url(url, setting, f"it has to start with one of {starts}")
+    # A driver would take the rest of such a password for the host, and print it.
+    if any(mark in rest.rpartition("@")[0] for mark in "@/?#"):
+        raise bad_url(url, setting, "write @ / ? # in a user name or password as %40 %2F %3F %23")
+
+
+def bad_url(url: str, setting: str, cause: str) -> InputError:
+    return InputError(f"The setting {setting} cannot be {masked_url(url)} ({cause}).")

@@ -6,19 +6,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fulmen.errors import InputError, StorageError
-from fulmen.platform.extras import require_extra
-from fulmen.platform.registry import Registry
-from fulmen.platform.settings import SETTINGS_FILE, Settings
+from fulmen.platform.registry.database import Registry
+from fulmen.platform.settings import SETTINGS_FILE, Settings, require_extra
 
 if TYPE_CHECKING:
     from fulmen.planner.plan import Plan
-    from fulmen.platform.engine import Engine
-    from fulmen.platform.eventlog import EventLog
-    from fulmen.platform.online import OnlineStore
+    from fulmen.platform.engine import PlanEngine
+    from fulmen.platform.eventlog.log import EventLog
     from fulmen.platform.online.redis import RedisStore
     from fulmen.platform.online.staleness import StalenessGuard
+    from fulmen.platform.online.store import OnlineStore
     from fulmen.platform.source import Source
-    from fulmen.platform.udf.runner import UdfRunner
+    from fulmen.platform.udf import UdfRunner
 
 _logger = logging.getLogger("fulmen.plan")
 _storage_logger = logging.getLogger("fulmen.storage")
@@ -43,7 +42,7 @@ class Stores:
 
     @cached_property
     def log(self) -> "EventLog":
-        from fulmen.platform.eventlog import EventLog
+        from fulmen.platform.eventlog.log import EventLog
 
         settings = self.settings
         return EventLog(settings.data_dir / "log", settings.log_url, settings.registry_url, settings.registry_timeout)
@@ -52,7 +51,7 @@ class Stores:
     def online(self) -> "OnlineStore":
         if self._redis is not None:
             return self._redis
-        from fulmen.platform.online import LmdbStore
+        from fulmen.platform.online.lmdb import LmdbStore
 
         settings = self.settings
         return LmdbStore(
@@ -74,7 +73,7 @@ class Stores:
     @cached_property
     def udfs(self) -> "UdfRunner":
         """Shared by all engines, so that a release starts no workers anew and switches no UDF back on."""
-        from fulmen.platform.udf.runner import UdfRunner
+        from fulmen.platform.udf import UdfRunner
 
         return UdfRunner(self.settings.udf_timeout, self.settings.udf_workers)
 
@@ -92,27 +91,27 @@ class Stores:
         """All live features and models, merged."""
         return self._load_plan(None, None, ())[0]
 
-    def engine(self, release: int | None = None, previous: "Engine | None" = None) -> "Engine":
+    def engine(self, release: int | None = None, previous: "PlanEngine | None" = None) -> "PlanEngine":
         """The plan of the committed release, or of a proposed one, over an online store that has caught up if it can.
 
         Only what differs from `previous` is loaded. The `models` setting keeps the plan to those models. Its kernels
         are not yet warm.
         """
-        from fulmen.platform.engine import Engine
-        from fulmen.platform.maintenance import conform
+        from fulmen.platform.engine import PlanEngine
+        from fulmen.platform.maintenance import apply_schema_change
         from fulmen.platform.online.staleness import StalenessGuard
 
         plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
         # Sources only grow, so those read after the plan hold all that it needs.
         with self.registry.read() as registry:
             sources = registry.sources()
-        conform(self, sources.values())
+        apply_schema_change(self, sources.values())
         self._try_catch_up(sources.values())
         settings = self.settings
         guard = self._guard or StalenessGuard(self.online, self.log, settings.max_staleness, settings.online_timeout)
         guard.refresh()
         self._guard = guard
-        return Engine(plan, guard, self.udfs, release)
+        return PlanEngine(plan, guard, self.udfs, release)
 
     def refresh_staleness(self) -> None:
         """Tells the engines which batches the online store has to have by now, so that no request has to ask."""
@@ -137,7 +136,7 @@ class Stores:
             _storage_logger.warning("Features that read the online store may not be ready. %s", cause)
 
     def _load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:
-        from fulmen.platform.plans import load_plan
+        from fulmen.platform.engine import load_plan
 
         plan, release = load_plan(self.registry, release, previous, only)
         if plan.skipped:

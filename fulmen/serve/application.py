@@ -6,9 +6,8 @@ from typing import Any
 
 from ray import serve
 
-from fulmen.platform.placement import on_this_node, require_shared
-from fulmen.platform.settings import Settings, load_settings
-from fulmen.serve.api.access import refuse_open_host
+from fulmen.platform.settings import Settings, load_settings, on_this_node, require_shared
+from fulmen.serve.access import refuse_open_host
 from fulmen.serve.deployment import replicas
 from fulmen.serve.server import REPLICA
 
@@ -20,8 +19,8 @@ class QueueKeeper:
     """Takes over the queued changes that nobody attends to. In a process of its own, to disturb no request."""
 
     def __init__(self, settings: Settings) -> None:
-        from fulmen.jobs.release.cluster.resuming import keep_resuming
-        from fulmen.jobs.release.local_workers import LocalWorkers
+        from fulmen.jobs.release.background import keep_resuming
+        from fulmen.jobs.release.worker import LocalWorkers
 
         threading.Thread(target=keep_resuming, args=(on_this_node(settings), LocalWorkers()), daemon=True).start()
 

@@ -1,27 +1,102 @@
-"""The Ray Serve application. Importing this imports Ray, so no command does."""
+"""The Ray Serve deployment and its autoscaling. Importing this imports Ray, so no command does."""
 
 import asyncio
 import logging
 import pkgutil
+import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
-from fulmen.platform import cluster
-from fulmen.platform.fleet import SECONDS_FOR_A_CALL
-from fulmen.platform.placement import embedded, on_this_node
-from fulmen.platform.servers import Outcome
-from fulmen.platform.settings import Settings
+from fulmen.platform.replicas import SECONDS_FOR_A_CALL, CallOutcome
+from fulmen.platform.runtime.ray import can_grow, join, refuse_embedded, this_node
+from fulmen.platform.settings import Settings, embedded, on_this_node
+from fulmen.serve.access import refuse_open_host
 from fulmen.serve.addresses import is_loopback, port_in_use, url_of
-from fulmen.serve.api.access import refuse_open_host
-from fulmen.serve.scaling import LoadMeter, cpus_on_one_machine, replica_count, require_room
+
+# How many replicas to run, and what each reserves. Imports Ray.
+
+_LOAD = "fulmen_load"
+#: Requests that wait, as for a UDF's process, show in no CPU time of the replica's.
+_ONGOING_REQUESTS = 8
+#: A replica that reserved a whole CPU would leave none for tasks on a small machine.
+_CPUS_ON_ONE_MACHINE = 0.25
+
+
+class LoadMeter:
+    """A replica's CPU time since it was last asked, as a share of its target.
+
+    Serve's own measure is the requests in progress. A quick one holds the event loop from start to end, so that loop
+    counts almost none however busy it is.
+    """
+
+    def __init__(self, target_cpu: float) -> None:
+        self._target_cpu = target_cpu
+        self._last = time.monotonic(), time.process_time()
+
+    def read(self) -> dict[str, float]:
+        (then, used_then), (now, used) = self._last, (time.monotonic(), time.process_time())
+        self._last = now, used
+        return {_LOAD: (used - used_then) / (now - then) / self._target_cpu}
+
+
+def replicas_wanted(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
+    """Serve rounds it up, and applies the bounds and the delays."""
+    loads = (context.aggregated_metrics or {}).get(_LOAD)
+    if not loads:
+        return context.target_num_replicas, {}
+    # A replica that has yet to report is taken to be as busy as the others.
+    by_cpu = sum(loads.values()) / len(loads) * context.current_num_replicas
+    return max(by_cpu, context.total_num_requests / _ONGOING_REQUESTS), {}
+
+
+def replica_count(settings: Settings) -> dict[str, Any]:
+    """The options of a deployment that say it."""
+    fewest, most = settings.replica_range
+    if fewest == most:
+        return {"num_replicas": fewest}
+    with warnings.catch_warnings():
+        # The variable that is to replace `metrics_interval_s` is not read yet.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        config = AutoscalingConfig(
+            min_replicas=fewest,
+            max_replicas=most,
+            upscale_delay_s=settings.upscale_seconds,
+            downscale_delay_s=settings.downscale_seconds,
+            # Shorter than the delay, so that the building of one release adds no replica.
+            look_back_period_s=settings.upscale_seconds / 2,
+            metrics_interval_s=settings.upscale_seconds / 4,
+            policy=AutoscalingPolicy(policy_function=replicas_wanted),  # type: ignore[no-untyped-call]
+        )
+    return {"autoscaling_config": config}
+
+
+def cpus_on_one_machine(settings: Settings) -> float:
+    """It cannot grow, so all the replicas have to fit in half of it."""
+    cpus: float = ray.cluster_resources().get("CPU", 0)
+    return min(_CPUS_ON_ONE_MACHINE, round(cpus / 2 / settings.replica_range[1], 3))
+
+
+def require_room(settings: Settings) -> None:
+    """Serve would wait for ever for CPUs that the cluster will never have."""
+    fewest, cpus = settings.replica_range[0], ray.cluster_resources().get("CPU", 0)
+    if fewest * settings.replica_cpus > cpus and not can_grow():
+        raise InputError(
+            f"{fewest} replicas reserve {fewest * settings.replica_cpus:g} CPUs, and this Ray cluster has {cpus:g}. "
+            "Add nodes, or lower the replicas or the replica_cpus setting."
+        )
+
+
+# The Ray Serve application. Importing this imports Ray, so no command does.
 
 APPLICATION = "fulmen"
 
@@ -71,9 +146,9 @@ def replicas(settings: Settings, placement: dict[str, Any], logs: LoggingConfig 
     return deployment
 
 
-def join(settings: Settings) -> None:
-    cluster.join(str(settings.ray_address))
-    cluster.refuse_embedded(settings)
+def join_cluster(settings: Settings) -> None:
+    join(str(settings.ray_address))
+    refuse_embedded(settings)
     if not embedded(settings):
         require_room(settings)
     if APPLICATION in serve.status().applications:
@@ -111,16 +186,16 @@ def _placed(settings: Settings) -> serve.Deployment:
     if settings.ray_address is not None and not embedded(settings):
         return replicas(settings, {"num_cpus": settings.replica_cpus})
     # Held to this node, since one that joins later would not have the stores.
-    placement = {"num_cpus": cpus_on_one_machine(settings), "label_selector": cluster.this_node()}
+    placement = {"num_cpus": cpus_on_one_machine(settings), "label_selector": this_node()}
     # A local Ray's own logs go with its temporary folder.
     return replicas(settings, placement, _QUIET.model_copy(update={"logs_dir": str(settings.data_dir / "logs")}))
 
 
-def control_of_replicas() -> Callable[[str | None, str, Sequence[object]], dict[str, Outcome]]:
+def control_of_replicas() -> Callable[[str | None, str, Sequence[object]], dict[str, CallOutcome]]:
     """`Replica.control` on every running replica at once. One that dies gives no answer."""
     handle = serve.get_app_handle(APPLICATION)
 
-    def control(only: str | None, method: str, arguments: Sequence[object]) -> dict[str, Outcome]:
+    def control(only: str | None, method: str, arguments: Sequence[object]) -> dict[str, CallOutcome]:
         try:
             call = handle.broadcast("control", only, method, arguments)
             answers = call.results(timeout_s=SECONDS_FOR_A_CALL, return_exceptions=True)

@@ -17,15 +17,14 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 
 from fulmen.errors import FulmenError
-from fulmen.platform.local_ray import start_local_ray
-from fulmen.platform.local_ray_keeper import clean_up
-from fulmen.platform.servers import Methods, RayAccess, listening
+from fulmen.platform.replicas import Methods, RayAccess, listening
+from fulmen.platform.runtime.local_ray import clean_up, start_local_ray
 from fulmen.platform.settings import Settings
 from fulmen.serve.addresses import LOOPBACK, free_address
 from fulmen.serve.server import REPLICA
 
 if TYPE_CHECKING:
-    from fulmen.jobs.release.cluster.on_ray import WarmActor
+    from fulmen.jobs.release.on_ray import WarmActor
 
 # Below the ports that Linux hands to outgoing connections.
 _REPLICA_PORTS = range(20_000, 32_000, 1000)
@@ -85,7 +84,7 @@ def _serve_on_cluster(command: Connection, settings: Settings, replica: str, fol
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from fulmen.serve import deployment
 
-    deployment.join(settings)
+    deployment.join_cluster(settings)
     # The cluster outlives this process, so even a deployment that is half started has to go.
     on_stop.callback(deployment.remove)
     actor = _start_release_actor(settings, replica)
@@ -98,7 +97,7 @@ def _start_release_actor(settings: Settings, replica: str) -> "WarmActor | None"
     """Another class of replica, such as a benchmark's empty one, takes no releases."""
     if replica != REPLICA:
         return None
-    from fulmen.jobs.release.cluster.on_ray import WarmActor
+    from fulmen.jobs.release.on_ray import WarmActor
 
     return WarmActor(settings)
 

@@ -1,45 +1,122 @@
-"""What one serving process holds, under Ray Serve or without it, and how it goes from one release to the next."""
+"""What one serving process holds, and how it goes from one release to the next."""
 
 import gc
+import json
 import logging
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
+from typing import Any
 
 from prometheus_client import Metric
+from pydantic import validate_call
+from pydantic_core import to_jsonable_python
 from starlette.responses import Response
 
-from fulmen.errors import FulmenError, NotFoundError
+from fulmen.errors import FulmenError, NotFoundError, StorageError
 from fulmen.planner.budget import limited_to
-from fulmen.platform.fleet import GateFailure, GateRules, Probe, ReplicaState
-from fulmen.platform.maintenance import keep_level
-from fulmen.platform.servers import Outcome
+from fulmen.platform.background import run_background_tasks
+from fulmen.platform.mailbox import Mailbox, ReplicaCall
+from fulmen.platform.replicas import CallOutcome, GateFailure, GateRules, Probe, ReplicaState
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
-from fulmen.serve.api.app import create_app
-from fulmen.serve.api.bodies import Query
-from fulmen.serve.api.limits import request_budget
-from fulmen.serve.gate import judge
-from fulmen.serve.giving_way import giving_way
-from fulmen.serve.live import Live
-from fulmen.serve.service import Service
-from fulmen.serve.traffic import Traffic
+from fulmen.serve.app import create_app
+from fulmen.serve.canary import judge
+from fulmen.serve.schemas import Query, request_budget
+from fulmen.serve.service import LoadedPlan, RecentRequests, Service, giving_way
 
-_SECONDS_BETWEEN_POLLS = 0.5
-_SECONDS_AFTER_A_FAILED_POLL = 2
+# A replica's end of the mailbox: it says that it is alive, and carries out the calls of whoever coordinates.
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+#: In a rollout one call follows another, so for a while after each the replica looks more often.
+_SECONDS_BETWEEN_EAGER_LOOKS = 0.03
+_SECONDS_EAGER = 0.6
+_REPORTS_IN_A_LEASE = 4
 
 _logger = logging.getLogger("fulmen.replica")
 
 
+class Member:
+    """Commands see the replica from the moment that this is constructed."""
+
+    def __init__(
+        self, settings: Settings, state: Callable[[], ReplicaState], methods: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        self._mailbox, self._lease_seconds, self._state = Mailbox(settings), settings.lease_seconds, state
+        # Their annotations turn the JSON back into what was sent.
+        self._methods = {name: validate_call(method) for name, method in methods.items()}
+        self._started: set[int] = set()
+        #: Kept until the database has them.
+        self._answers: dict[int, str] = {}
+        self._woken, self._left = threading.Event(), threading.Event()
+        self._eager_until = self._report_at = 0.0
+        self._reported: ReplicaState | None = None
+        self._mailbox.create()
+        self._report()
+        self._thread = threading.Thread(target=self._attend, daemon=True)
+        self._thread.start()
+
+    def leave(self) -> None:
+        self._left.set()
+        self._woken.set()
+        self._thread.join()
+        # Else it is missed when its lease runs out.
+        with suppress(StorageError):
+            self._mailbox.leave(self._state().name)
+
+    def _attend(self) -> None:
+        is_cut_off = False
+        while not self._left.is_set():
+            try:
+                self._report()
+                self._start_calls()
+                is_cut_off = False
+            except Exception as error:
+                if not is_cut_off:
+                    _logger.error("Replica %s can take part in no rollout for now: %s", self._state().name, error)
+                is_cut_off = True
+            is_eager = time.monotonic() < self._eager_until
+            self._woken.wait(_SECONDS_BETWEEN_EAGER_LOOKS if is_eager else _SECONDS_BETWEEN_LOOKS)
+            self._woken.clear()
+
+    def _report(self) -> None:
+        answers = self._answers.copy()
+        state, now = self._state(), time.monotonic()
+        if answers or state != self._reported or now >= self._report_at:
+            self._mailbox.report(state, self._lease_seconds, answers)
+            self._reported, self._report_at = state, now + self._lease_seconds / _REPORTS_IN_A_LEASE
+            for id in answers:
+                del self._answers[id]
+                self._started.remove(id)
+
+    def _start_calls(self) -> None:
+        for call in self._mailbox.unanswered(self._state().name):
+            if call.id not in self._started:
+                self._started.add(call.id)
+                threading.Thread(target=self._carry_out, args=(call,), daemon=True).start()
+
+    def _carry_out(self, call: ReplicaCall) -> None:
+        outcome = CallOutcome.of(lambda: to_jsonable_python(self._methods[call.method](*json.loads(call.arguments))))
+        self._answers[call.id] = json.dumps({"value": outcome.value, "error": outcome.error and str(outcome.error)})
+        self._eager_until = time.monotonic() + _SECONDS_EAGER
+        self._woken.set()
+
+
+# What one serving process holds, under Ray Serve or without it, and how it goes from one release to the next.
+
+_SECONDS_BETWEEN_POLLS = 0.5
+_SECONDS_AFTER_A_FAILED_POLL = 2
+
+
 @dataclass
-class _Trial:
+class _PendingPlan:
     """A proposed release, held until `expires` unless its coordinator renews the lease."""
 
-    live: Live
+    live: LoadedPlan
     lease_seconds: float
     expires: float = 0
     swapped_at: float | None = None
@@ -55,12 +132,12 @@ class Replica:
         self.name = name
         self.stores = Stores(settings)
         self.service = Service(self.stores, name)
-        self._traffic = Traffic()
+        self._traffic = RecentRequests()
         #: Held for a whole build, so that there is one at a time. Taken before `_swapping`.
         self._building = threading.Lock()
         self._swapping = threading.Lock()
-        self._trial: _Trial | None = None
-        self._committed = Live(self.stores.engine(), self.service)
+        self._trial: _PendingPlan | None = None
+        self._committed = LoadedPlan(self.stores.engine(), self.service)
         #: A request reads this once, so that assigning it changes the plan between requests.
         self.live = self._committed
         self.app = create_app(self)
@@ -76,12 +153,13 @@ class Replica:
         self._closed = threading.Event()
         self._leaving.callback(self._closed.set)
         # The process that stores rows, once there is one, compacts them too, away from the requests.
-        upkeep = partial(keep_level, self.stores, self._closed, tidies=lambda: not self.service.rows.has_process())
+        upkeep = partial(
+            run_background_tasks, self.stores, self._closed, tidies=lambda: not self.service.rows.has_process()
+        )
         for duty in (self._poll, self._expire, upkeep):
             threading.Thread(target=duty, daemon=True).start()
 
     def _join(self, settings: Settings) -> None:
-        from fulmen.serve.member import Member
 
         methods = self.prepare, self.activate, self.review, self.renew, self.put_back, self.follow
         self._leaving.callback(Member(settings, self.state, {method.__name__: method for method in methods}).leave)
@@ -105,9 +183,9 @@ class Replica:
         self._traffic.note(query)
         return response
 
-    def control(self, only: str | None, method: str, arguments: Sequence[object]) -> dict[str, Outcome]:
+    def control(self, only: str | None, method: str, arguments: Sequence[object]) -> dict[str, CallOutcome]:
         """The fleet's way in to the methods below. A call reaches every replica, and `only` may name the one to act."""
-        return {self.name: Outcome.of(getattr(self, method), *arguments)} if only in (None, self.name) else {}
+        return {self.name: CallOutcome.of(getattr(self, method), *arguments)} if only in (None, self.name) else {}
 
     def state(self) -> ReplicaState:
         live = self.live
@@ -147,7 +225,7 @@ class Replica:
         return self._judge(trial, self._traffic.queries(), changed, rules)
 
     def _judge(
-        self, trial: _Trial, queries: Sequence[Query], changed: Sequence[str], rules: GateRules
+        self, trial: _PendingPlan, queries: Sequence[Query], changed: Sequence[str], rules: GateRules
     ) -> GateFailure | None:
         """Under the limits on a request, which a new plan may make one of the queries pass."""
         with limited_to(request_budget(self.service.settings, dense=True)):
@@ -182,7 +260,7 @@ class Replica:
         with self.stores.registry.read() as registry:
             return registry.live_release()
 
-    def _prepared(self, release: int, rules: GateRules) -> _Trial:
+    def _prepared(self, release: int, rules: GateRules) -> _PendingPlan:
         self.follow()
         with self._building:
             trial = self._trial
@@ -191,16 +269,16 @@ class Replica:
                 return trial
             if release <= self._committed.release or (trial is not None and release < trial.live.release):
                 raise FulmenError(f"a later release has overtaken release {release}.")
-            trial = _Trial(self._build(release), rules.lease_seconds)
+            trial = _PendingPlan(self._build(release), rules.lease_seconds)
             trial.renew()
             with self._swapping:
                 self._trial, self.live = trial, self._committed
         return trial
 
-    def _build(self, release: int | None) -> Live:
+    def _build(self, release: int | None) -> LoadedPlan:
         with giving_way():
             engine = self.stores.engine(release, self._committed.engine)
-            return Live(engine, self.service, self._traffic.selections())
+            return LoadedPlan(engine, self.service, self._traffic.selections())
 
     def _poll(self) -> None:
         """Catches the releases that no coordinator told this replica about."""

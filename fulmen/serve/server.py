@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fulmen.errors import FulmenError
-from fulmen.platform.local_ray_keeper import kept, temp_root
-from fulmen.platform.servers import listening
+from fulmen.platform.replicas import listening
+from fulmen.platform.runtime.local_ray import kept, temp_root
 from fulmen.platform.settings import Settings
 from fulmen.serve.addresses import free_address, listen, url_of
 
@@ -66,9 +66,9 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     """Serves the same app in this process until SIGINT or SIGTERM. `on_ready` gets the URL."""
     import uvicorn
 
-    from fulmen.jobs.release.cluster.resuming import keep_resuming
-    from fulmen.jobs.release.local_workers import LocalWorkers
-    from fulmen.serve.api.front import HeaderTimeoutProtocol
+    from fulmen.jobs.release.background import keep_resuming
+    from fulmen.jobs.release.worker import LocalWorkers
+    from fulmen.serve.middleware import HeaderTimeoutProtocol
     from fulmen.serve.replica import Replica
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

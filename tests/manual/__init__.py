@@ -1,1 +1,1 @@
-"""What tests/test_manual.py needs to read the manual and to follow it."""
+"""What tests/e2e/test_manual.py needs to read the manual and to follow it."""

@@ -23,7 +23,7 @@ import yaml
 
 import fulmen as fm
 from fulmen.cli import main
-from tests.api import served
+from tests.support.api import served
 
 _ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):8000")
 _HOST_IN_URL = re.compile(r"://([^/\s\"']*)")

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import fulmen as fm
-from tests.api import served
 from tests.manual.pages import ROOT, blocks
 from tests.manual.reader import Reader
+from tests.support.api import served
 
 #: These begin in an empty folder. All others begin in the quick start's project, as it is after its first release.
 _FROM_NOTHING = {"README", "examples", "features", "from-feast", "quickstart", "udfs"}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 
-from fulmen.operators.zones import load_zone
+from fulmen.operators.temporal import load_zone
 from tests.oracle.values import (
     BOOL,
     DAY,

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import fulmen as fm
-from fulmen.platform.eventlog import LOG_FORMAT
+from fulmen.platform.eventlog.manifest import LOG_FORMAT
 
 DEFINITIONS = """\
 import fulmen as fm

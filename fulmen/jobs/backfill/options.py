@@ -1,20 +1,62 @@
-"""What a backfill is asked for, and what it reports."""
+"""What a backfill is asked for, how far it has come, and what it reports."""
 
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fulmen.jobs.backfill.output.manifest import Manifest
-from fulmen.jobs.backfill.progress import Watcher
+from fulmen.jobs.backfill.manifest import BackfillManifest
 from fulmen.operators.node import Node, in_order
-from fulmen.platform.ingest import ReadOptions
+from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.source import Source
+
+# How far a backfill has come.
 
 
 @dataclass(frozen=True)
-class Selection:
+class Progress:
+    activity: str
+    #: The share of the work that is done, in rows. Until they have all been read, those read so far.
+    rows: int
+    #: None until they have all been read.
+    total: int | None
+    #: Of this run alone, without what an earlier one had finished.
+    rows_per_second: float | None = None
+    seconds_left: float | None = None
+
+
+Watcher = Callable[[Progress], None]
+
+
+class ProgressMeter:
+    """Work is counted in any unit, the same for `total` and for `advance`."""
+
+    def __init__(self, watcher: Watcher | None, rows: int, total: float) -> None:
+        self._watcher, self._rows, self._total = watcher, rows, total
+        self._started, self._done, self._found_done, self._activity = time.monotonic(), 0.0, 0.0, ""
+
+    def begin(self, activity: str) -> None:
+        self._activity = activity
+        self.advance(0)
+
+    def advance(self, work: float, *, was_done: bool = False) -> None:
+        self._done += work
+        self._found_done += work if was_done else 0
+        if self._watcher is None:
+            return
+        rows = min(self._rows, round(self._rows * self._done / self._total))
+        rate = self._rows * (self._done - self._found_done) / self._total / (time.monotonic() - self._started)
+        left = (self._rows - rows) / rate if rate else None
+        self._watcher(Progress(self._activity, rows, self._rows, rate or None, left))
+
+
+# What a backfill is asked for, and what it reports.
+
+
+@dataclass(frozen=True)
+class FeatureSelection:
     """The columns to compute, in their order."""
 
     outputs: Mapping[str, Node]
@@ -22,7 +64,7 @@ class Selection:
     #: Of those that have been released.
     versions: Mapping[str, int] = field(default_factory=dict)
     #: Of the run that this one is to repeat.
-    repeated: Manifest | None = None
+    repeated: BackfillManifest | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -30,7 +72,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Options:
+class BackfillOptions:
     time: str = "ts"
     out: str | os.PathLike[str] | None = None
     strict: bool = True

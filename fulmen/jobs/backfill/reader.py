@@ -9,16 +9,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.operators.types import INT_MAX, DType
-from fulmen.planner.chunks import TIME, encode_chunks
-from fulmen.planner.chunks.memory import Located
+from fulmen.planner.chunks import encode_chunks
+from fulmen.planner.layout import TIME, Located
 from fulmen.planner.reader import Fetch, History, Index, Outline, Unavailable
-from fulmen.platform.eventlog import EventLog
-from fulmen.platform.grouping import CHUNK_ROWS, cut, group_by_key, time_order
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import Source
 
 
 @dataclass(frozen=True)
-class Facts:
+class SourceStats:
     """What a plan needs to know of a source, beside its rows."""
 
     purged_before: int | None = None
@@ -35,8 +35,8 @@ class Facts:
         return History(chunks, spans, INT_MAX, outlines, self.purged_before, self.newest)
 
 
-def unregistered(source: str) -> Facts:
-    return Facts(unavailable=f"the source {source} is not registered")
+def unregistered(source: str) -> SourceStats:
+    return SourceStats(unavailable=f"the source {source} is not registered")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Chunked:
 
 
 class PartitionReader:
-    def __init__(self, chunked: Chunked, facts: Facts) -> None:
+    def __init__(self, chunked: Chunked, facts: SourceStats) -> None:
         self._directory, self._facts = chunked.directory, facts
         self._chunks = Located(chunked.data.ctypes.data + chunked.offsets[:-1], chunked.data)
 
@@ -121,13 +121,13 @@ class LogReader:
         self, log: EventLog, sources: Mapping[str, Source], index: Index, columns: Mapping[str, DType]
     ) -> PartitionReader:
         source, tables = sources.get(index.source), []
-        facts = Facts() if source else unregistered(index.source)
+        facts = SourceStats() if source else unregistered(index.source)
         if source and (contents := log.contents(source.name)):
             contents.check(source)
             tables = list(log.scan(source, columns, position=self.position))
             # Asked again, since a purge may have come just before the scan.
             contents = log.contents(source.name) or contents
-            facts = Facts(contents.purged_before, log.newest(source.name, self.position))
+            facts = SourceStats(contents.purged_before, log.newest(source.name, self.position))
         return PartitionReader(Chunked.of(tables, index.key), facts)
 
 

@@ -7,17 +7,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.jobs.backfill.cluster.access import workers_for
-from fulmen.jobs.backfill.job import Job, Run
-from fulmen.jobs.backfill.options import BackfillReport, Options, Selection
-from fulmen.jobs.backfill.planning import planned
-from fulmen.jobs.backfill.progress import Watcher
-from fulmen.jobs.backfill.space.shelf import Shelf
-from fulmen.jobs.backfill.space.site import Site
+from fulmen.jobs.backfill.cluster import workers_for
+from fulmen.jobs.backfill.job import BackfillJob, BackfillRun
+from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection, Watcher
+from fulmen.jobs.backfill.plan import planned
+from fulmen.jobs.backfill.scheduler import TaskContext
+from fulmen.jobs.backfill.shuffle import ShuffleStore
 from fulmen.operators.types import DType
-from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Config
-from fulmen.platform.eventlog import EventLog
+from fulmen.planner.packing import arrow_type
+from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
@@ -26,7 +25,9 @@ _REPLAYED_AT = "__at"
 _logger = logging.getLogger("fulmen.backfill")
 
 
-def backfill(settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options) -> pa.Table:
+def backfill(
+    settings: Settings, log: EventLog, selection: FeatureSelection, rows: object, options: BackfillOptions
+) -> pa.Table:
     """Every row in its order, with its own columns and then one per feature. Also written to `out`, if given."""
     with planned(settings, log, selection, rows, options) as (job, site, private):
         run = computed(job, site, options.progress)
@@ -36,7 +37,7 @@ def backfill(settings: Settings, log: EventLog, selection: Selection, rows: obje
 
 
 def write_backfill(
-    settings: Settings, log: EventLog, selection: Selection, rows: object, options: Options
+    settings: Settings, log: EventLog, selection: FeatureSelection, rows: object, options: BackfillOptions
 ) -> BackfillReport:
     with planned(settings, log, selection, rows, options) as (job, site, _):
         run = computed(job, site, options.progress)
@@ -44,14 +45,14 @@ def write_backfill(
     return run.report
 
 
-def computed(job: Job, site: Site, watcher: Watcher | None) -> Run:
-    run = Run(job, site, watcher)
+def computed(job: BackfillJob, site: TaskContext, watcher: Watcher | None) -> BackfillRun:
+    run = BackfillRun(job, site, watcher)
     with workers_for(site, on_ray=job.report.on_ray) as workers:
         run.compute(workers)
     return run
 
 
-def _table_of(run: Run, private: Shelf) -> pa.Table:
+def _table_of(run: BackfillRun, private: ShuffleStore) -> pa.Table:
     """The blocks that do not fit in memory are mapped from files, which the system drops with the table."""
 
     def keep(block: pa.Table) -> pa.Table:
@@ -69,10 +70,10 @@ def replay(
     with stores.registry.read() as registry:
         # Under names of their own, since a feature may have that of a field.
         outputs = {f"__{number}": config.output for number, config in enumerate(configs.values())}
-        selection = Selection(outputs, registry.sources())
+        selection = FeatureSelection(outputs, registry.sources())
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     timed = pa.table(columns | {_REPLAYED_AT: pa.array(times, arrow_type(DType.DATETIME))})
-    options = Options(_REPLAYED_AT, strict=False, position=position, ray=False)
+    options = BackfillOptions(_REPLAYED_AT, strict=False, position=position, ray=False)
     with planned(stores.settings, stores.log, selection, timed, options) as (job, site, private):
         run = computed(job, site, None)
         ready = run.ready()

@@ -1,21 +1,26 @@
-"""A process that sees the queue through when no command waits and no server runs. It ends when the queue is empty.
-
-Usage: `python -m fulmen.jobs.release.background`, with the settings as JSON on its standard input.
-"""
+"""Sees the queue through when no command waits."""
 
 import json
+import logging
 import subprocess
 import sys
 import threading
+import time
+from typing import NoReturn
 
 from fulmen.errors import StorageError
-from fulmen.jobs.release.cluster.fleet import ServerFleet
-from fulmen.jobs.release.commands import resume
-from fulmen.jobs.release.lease import needs_a_runner
-from fulmen.jobs.release.local_workers import LocalWorkers
-from fulmen.platform.children import start_module
+from fulmen.jobs.release.api import resume
+from fulmen.jobs.release.fleet import ServerFleet
+from fulmen.jobs.release.rollout import needs_a_runner
+from fulmen.jobs.release.worker import LocalWorkers
+from fulmen.platform.replicas import ValidationWorkers
+from fulmen.platform.runtime.process import start_module
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
+
+# A process that sees the queue through when no command waits and no server runs. It ends when the queue is empty.
+#
+# Usage: `python -m fulmen.jobs.release.background`, with the settings as JSON on its standard input.
 
 LOG_FILE = "queue.log"
 
@@ -43,6 +48,33 @@ def leave_to_background(stores: Stores, *, even_if_fresh: bool) -> None:
 def main() -> None:
     settings = Settings(**json.load(sys.stdin))
     resume(Stores(settings), ServerFleet(settings), LocalWorkers())
+
+
+# A running server sees to it that the queue never stands still.
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+_logger = logging.getLogger("fulmen.release")
+
+
+def keep_resuming(settings: Settings, workers: ValidationWorkers) -> NoReturn:
+    """Takes over whatever nobody attends to, such as the work of a coordinator that died."""
+    # The queue is the whole project's, whichever models this server is kept to.
+    stores = Stores(settings.model_copy(update={"models": ()}))
+    reported: set[str] = set()
+    while True:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        try:
+            with stores.registry.read() as registry:
+                is_needed = needs_a_runner(registry)
+            if is_needed:
+                # One runner is enough: while its workers run a slow model check, it goes on taking over other work.
+                resume(stores, ServerFleet(stores.settings), workers)
+        except Exception as error:
+            # Whatever it is, this loop is the last that would take the queue up again.
+            if str(error) not in reported:
+                reported.add(str(error))
+                _logger.error("The release queue cannot go on: %s", error)
 
 
 if __name__ == "__main__":

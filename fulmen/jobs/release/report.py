@@ -10,7 +10,7 @@ HELD = "while it waited, the same definition was released and then replaced. Use
 #: A change records what its checks let through: a shift that was accepted or, after these words, a warning.
 WARNED = "with the warning that "
 NOT_SAMPLED = "it could not be run on stored rows, so a shift may have gone unseen."
-_MOST_PRIORITY = 1_000_000
+_MAX_PRIORITY = 1_000_000
 
 
 def current_user() -> str:
@@ -21,15 +21,15 @@ def current_user() -> str:
 
 
 @dataclass(frozen=True)
-class Options:
+class ReleaseOptions:
     author: str = field(default_factory=current_user)
     priority: int = 0
     force: bool = False
     accept: bool = False
 
     def __post_init__(self) -> None:
-        if type(self.priority) is not int or abs(self.priority) > _MOST_PRIORITY:
-            raise InputError(f"A priority is a whole number within {_MOST_PRIORITY:,} of 0, not {self.priority!r}.")
+        if type(self.priority) is not int or abs(self.priority) > _MAX_PRIORITY:
+            raise InputError(f"A priority is a whole number within {_MAX_PRIORITY:,} of 0, not {self.priority!r}.")
         if not isinstance(self.force, bool) or not isinstance(self.accept, bool):
             raise InputError("force= and accept= are True or False.")
 

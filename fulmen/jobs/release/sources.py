@@ -1,27 +1,92 @@
-"""Settling what a source is, from its declarations and from what is registered.
+"""Settles what each source is, from its declarations and from what is registered."""
 
-A source only grows. A column or key that a declaration leaves out stays registered, so neither a stale checkout nor
-another team's narrower declaration takes anything from a live feature, or from a version that may come back. What
-gives stored rows another meaning has to be forced.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
-from fulmen.jobs.release.loading.definitions import SourceDefinition
-from fulmen.jobs.release.redefinition import (
-    describe,
-    describe_touched,
-    is_redefined,
-    longest,
-    meaning,
-    spell,
-    with_meaning_of,
-)
-from fulmen.operators.types import DType
-from fulmen.platform.registry import Place, RequestField
-from fulmen.platform.source import Source
+from fulmen.errors import DefinitionError, NotFoundError, suggestion
+from fulmen.jobs.release.definitions import Definitions, SourceDefinition, definition_files, file_text
+from fulmen.jobs.release.loader import DefinitionSelection, load_definitions, unloaded_note
+from fulmen.operators.types import DType, spell_duration
+from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.records import Place, RequestField
+from fulmen.platform.source import INGESTED, Source
+from fulmen.platform.stores import Stores
+
+# The changes to a source that give stored rows another meaning, and so need `--force`.
+
+_MAX_NAMES_LISTED = 20
+
+
+def meaning(source: Source) -> tuple[str | None, str | None, str | None]:
+    return source.time, source.id, source.available_at
+
+
+def longest(retentions: Iterable[int | None]) -> int | None:
+    """None is for ever."""
+    given = list(retentions)
+    return None if None in given else max(retention for retention in given if retention is not None)
+
+
+def is_shortened(old: Source, new: Source) -> bool:
+    return longest([old.retention, new.retention]) != new.retention
+
+
+def is_redefined(old: Source, new: Source) -> bool:
+    return meaning(old) != meaning(new) or is_shortened(old, new)
+
+
+def with_meaning_of(source: Source, other: Source) -> Source:
+    """A time column that is given up stays as an ordinary column, since stored rows have it."""
+    columns = source.columns | ({} if source.time is None else {source.time: DType.DATETIME})
+    columns = {name: dtype for name, dtype in columns.items() if name != other.time}
+    return replace(source, columns=columns, time=other.time, id=other.id, available_at=other.available_at)
+
+
+def describe(old: Source, new: Source) -> str:
+    """What changes, and what becomes of the stored rows."""
+    changes = []
+    if old.time != new.time:
+        rows = f'take their time from "{new.time}" where they have a value in it, and otherwise keep the time they had'
+        changes.append(
+            ("time", old.time, new.time, "count from the start, in the order ingested" if new.time is None else rows)
+        )
+    if old.id != new.id:
+        later = ", and a later row is left out if it repeats an id among them" if new.id else ""
+        changes.append(("id", old.id, new.id, f"all stay and count{later}"))
+    if old.available_at != new.available_at:
+        rows = {None: "are seen from their time on", INGESTED: "are seen from when they were ingested"}.get(
+            new.available_at, f'are not seen if they have no value in "{new.available_at}"'
+        )
+        changes.append(("available_at", old.available_at, new.available_at, rows))
+    if is_shortened(old, new):
+        before, after = (None if one.retention is None else spell_duration(one.retention) for one in (old, new))
+        changes.append(("retention", before, after, "that are older will be purged for good"))
+    return " ".join(
+        f"Its {option} changes from {spell(before)} to {spell(after)}: stored rows {rows}."
+        for option, before, after, rows in changes
+    )
+
+
+def spell(option: str | None) -> str:
+    return {None: "none", INGESTED: "fm.INGESTED"}.get(option, f'"{option}"')
+
+
+def describe_touched(features: Sequence[str]) -> str:
+    if not features:
+        return "That touches no live feature."
+    more = len(features) - _MAX_NAMES_LISTED
+    rest = f" and {more:,} more, which --json lists" if more > 0 else ""
+    return f"That touches {', '.join(features[:_MAX_NAMES_LISTED])}{rest}."
+
+
+# Settling what a source is, from its declarations and from what is registered.
+#
+# A source only grows. A column or key that a declaration leaves out stays registered, so neither a stale checkout nor
+# another team's narrower declaration takes anything from a live feature, or from a version that may come back. What
+# gives stored rows another meaning has to be forced.
 
 
 class Dispute(NamedTuple):
@@ -208,3 +273,158 @@ def _type_disputes(definitions: Sequence[SourceDefinition], registered: Source |
 
 def _as_at(agreeing: Sequence[SourceDefinition]) -> str:
     return f" (as at {agreeing[0].place})" if agreeing else ""
+
+
+# Which of the declared sources a release registers, and when.
+
+
+class DueSources(NamedTuple):
+    """What only failed features read is in none: a type is for ever, and a wrong one may be why they failed."""
+
+    #: All that the changes read. Each is registered with the first of them to ship.
+    with_changes: dict[str, Source]
+    #: New or extended, and waiting for no change.
+    at_once: dict[str, Source]
+    #: Those among `at_once` that are forced to another meaning, as they are registered now.
+    redefined: dict[str, Source]
+
+
+def due_sources(
+    settlements: Mapping[str, Settlement],
+    registered: Mapping[str, Source],
+    *,
+    read_by_changes: set[str],
+    read_as_live: set[str],
+    unread: Collection[str],
+) -> DueSources:
+    """A source that no feature reads is registered too, since a server takes rows only for those that are."""
+    settled = {name: settlement.source for name, settlement in settlements.items() if settlement.source}
+    free = read_as_live | {name for name in unread if not settlements[name].disputes}
+    # Stored rows cannot have two meanings, so a forced one comes first and the changes are judged under it.
+    known = sorted((free | read_by_changes) & settled.keys() & registered.keys())
+    redefined = {name: registered[name] for name in known if is_redefined(registered[name], settled[name])}
+    due = sorted((free | redefined.keys()) & settled.keys())
+    return DueSources(
+        with_changes={name: settled[name] for name in sorted(read_by_changes)},
+        at_once={name: settled[name] for name in due if settled[name] != registered.get(name)},
+        redefined=redefined,
+    )
+
+
+def unread_sources(selection: DefinitionSelection, root: Path) -> set[str]:
+    """Of the selected files. One that a broken definition may read is left out: its types may be what is wrong."""
+    definitions = selection.definitions
+    unread = {one.source.name for one in definitions.sources if one.file in selection.files}
+    unread -= {source.name for feature in definitions.features for source in feature.sources}
+    if not unread:
+        return unread
+    broken = {*definitions.failures, *(feature.file for feature in definitions.features if feature.fault)}
+    texts = [file_text(root, file) for file in broken]
+    return {name for name in unread if not any(name in text for text in texts)}
+
+
+# Finding the source that an ingest names, and registering it on first use.
+
+
+@dataclass(frozen=True)
+class FoundSource:
+    #: What is registered, and what the declarations add to it.
+    source: Source
+    declarations: Sequence[SourceDefinition]
+    is_registered: bool
+    #: The text of each file that names the source and did not load, or whose declaration of it is refused.
+    doubtful: Mapping[str, str]
+
+    @property
+    def undeclared_columns(self) -> set[str]:
+        """Registered, but since left out of the definitions. They are still stored, and no longer required."""
+        if not self.declarations:
+            return set()
+        return set(self.source.columns).difference(*(one.source.columns for one in self.declarations))
+
+    def register(self, registry: Registry, ignored: Collection[str]) -> None:
+        """Refuses to drop a column that a broken declaration may want: the same file is never loaded again."""
+        for (file, text), column in itertools.product(self.doubtful.items(), sorted(ignored)):
+            if _quotes(text, column):
+                raise DefinitionError(
+                    f'Nothing was loaded, since the column "{column}" would be lost: {file} seems to declare it for '
+                    f"{self.source.name}, and is rejected. `fulmen check {file}` says why."
+                )
+        if self.is_registered:
+            return
+        with registry.write() as writing:
+            # Settled again, since another process may have registered something else in the meantime.
+            registered = writing.sources().get(self.source.name)
+            settled = settle_again(self.source, registered, self.declarations[0].file)
+            if settled.disputes:
+                raise DefinitionError(settled.disputes[0].cause)
+            source = _taking_nothing(settled.source, registered)
+            if source is not None and source != registered:
+                writing.add_sources([source])
+
+
+class SourceFinder:
+    """Remembers what it has loaded for as long as no definition file changes."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+        self._texts: dict[str, str] = {}
+        self._loaded: dict[tuple[str, ...], Definitions] = {}
+
+    def find(self, name: str) -> FoundSource:
+        """Looks in the definitions and in the registry. Stores nothing."""
+        definitions = self._load(name)
+        declarations = _declarations(name, definitions)
+        with self._stores.registry.read() as registry:
+            registered = registry.sources()
+        source = _settled(declarations, registered.get(name))
+        if source is None:
+            # A file may have failed for a reason outside it, such as a missing module, so the next call tries again.
+            self._loaded = {}
+            known = {*registered, *(definition.source.name for definition in definitions.sources)}
+            raise NotFoundError(f'There is no source "{name}".{suggestion(name, known)}{unloaded_note(definitions)}')
+        disputed = [dispute.definition.file for dispute in settle_source(declarations, registered.get(name)).disputes]
+        doubtful = {file: self._texts.get(file, "") for file in (*definitions.failures, *disputed)}
+        doubtful = {file: text for file, text in doubtful.items() if _quotes(text, name)}
+        return FoundSource(source, declarations, source == registered.get(name), doubtful)
+
+    def _load(self, name: str) -> Definitions:
+        """Tries the files that quote the name before all of them: the rest may hold thousands of features, or hang."""
+        root = self._stores.settings.root
+        texts = {file: file_text(root, file) for file in definition_files(root)}
+        if texts != self._texts:
+            self._texts, self._loaded = texts, {}
+        quoting = tuple(file for file, text in texts.items() if _quotes(text, name))
+        definitions = self._load_files(quoting)
+        return definitions if _declarations(name, definitions) else self._load_files(tuple(texts))
+
+    def _load_files(self, files: tuple[str, ...]) -> Definitions:
+        loaded = self._loaded
+        if files not in loaded:
+            loaded[files] = load_definitions(self._stores.settings, files, with_features=False)
+        return loaded[files]
+
+
+def _quotes(text: str, name: str) -> bool:
+    return f'"{name}"' in text or f"'{name}'" in text
+
+
+def _declarations(name: str, definitions: Definitions) -> list[SourceDefinition]:
+    return [definition for definition in definitions.sources if definition.source.name == name]
+
+
+def _settled(declarations: Sequence[SourceDefinition], registered: Source | None) -> Source | None:
+    """Rows are stored only by a declaration that is wholly accepted: otherwise some column would be lost or misread."""
+    settlement = settle_source(declarations, registered)
+    disputed = [dispute.definition.source for dispute in settlement.disputes]
+    if disputed and all(declaration.source in disputed for declaration in declarations):
+        raise DefinitionError(settlement.disputes[0].cause)
+    return _taking_nothing(settlement.source, registered)
+
+
+def _taking_nothing(source: Source | None, registered: Source | None) -> Source | None:
+    """Only a release takes away a retention or a path: an ingest may come from a checkout that never had them."""
+    if source is None or registered is None:
+        return source
+    retention = registered.retention if source.retention is None else source.retention
+    return replace(source, retention=retention, path=source.path or registered.path)

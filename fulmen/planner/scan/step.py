@@ -6,27 +6,33 @@ from typing import Any
 
 import numpy as np
 
+from fulmen.operators.aggregator import TIME_SLOT, Scanned
 from fulmen.operators.jit import Ints, Kernel
 from fulmen.operators.node import Node
-from fulmen.operators.status import NULL
-from fulmen.operators.windows import TIME_SLOT, Scanned
+from fulmen.operators.types import NULL
 from fulmen.planner.buffer import Buffer, Frame, Groups
-from fulmen.planner.chunks.layout import MAX_CHUNK_ROWS
+from fulmen.planner.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
-from fulmen.planner.scan.chains import ScanWork, chain_up
-from fulmen.planner.scan.events import Events
-from fulmen.planner.scan.failures import DEPENDENCY, FILTERED, spread_event_failures, spread_request_failures
-from fulmen.planner.scan.groups import form_groups, slices, sort_rows
-from fulmen.planner.scan.limits import Limits
-from fulmen.planner.scan.long import LongHistories
-from fulmen.planner.scan.passes import EVENTS_WORTH_SLIDING, passes_for, sliding_where_quicker
-from fulmen.planner.scan.request import Inputs
-from fulmen.planner.scan.selection import Selection, select_events
+from fulmen.planner.scan.events import EventFrame, form_groups, slices, sort_rows
+from fulmen.planner.scan.filters import FilteredEvents, Inputs, select_events
+from fulmen.planner.scan.tiles import LongHistories
+from fulmen.planner.scan.windows import (
+    DEPENDENCY,
+    EVENTS_WORTH_SLIDING,
+    FILTERED,
+    HistoryBounds,
+    ScanWork,
+    chain_up,
+    passes_for,
+    sliding_where_quicker,
+    spread_event_failures,
+    spread_request_failures,
+)
 from fulmen.planner.steps import Constants, SlotMap
 
 # Groups are worked through in slices whose events fit the processor's cache.
 _CELLS_IN_A_SLICE = 1 << 17
-_FEWEST_EVENTS_IN_A_SLICE = 1 << 11
+_MIN_EVENTS_IN_A_SLICE = 1 << 11
 # For one row with no more events than this, counting the work of the walks would cost about as much as doing it.
 _EVENTS_WALKED_UNCOUNTED = 1 << 12
 
@@ -46,10 +52,10 @@ class Scan:
         self._match_slot = slots[match.value.id] if match else None
         distinct = {node.id: node for own in conditions.values() for node in own}
         values = dict.fromkeys(node.inputs[1] for node in nodes if len(node.inputs) > 1)
-        self.events = events = Events(list(distinct.values()), values, match, slots, constants)
+        self.events = events = EventFrame(list(distinct.values()), values, match, slots, constants)
         self._shared = np.array([self._lookup_slot, *events.spread_from], np.uint32)
-        self._selection = Selection(list(streams.values()), events.masks.numbers)
-        self._slice_events = max(_FEWEST_EVENTS_IN_A_SLICE, _CELLS_IN_A_SLICE // events.slots.size)
+        self._selection = FilteredEvents(list(streams.values()), events.masks.numbers)
+        self._slice_events = max(_MIN_EVENTS_IN_A_SLICE, _CELLS_IN_A_SLICE // events.slots.size)
         self._aggregations = chain_up(nodes, streams, self._selection.cuts, events.slots, slots)
         self._passes = passes_for(self._aggregations)
         self._long = None
@@ -57,7 +63,7 @@ class Scan:
             self._long = LongHistories(events, self._selection, self._aggregations)
 
         cut_ages = self._selection.ages[self._selection.cut_edges]
-        self._limits = Limits(self._source, self._lookup_slot, self._aggregations, cut_ages)
+        self._limits = HistoryBounds(self._source, self._lookup_slot, self._aggregations, cut_ages)
 
         dependencies, filtered = [], []
         always = [lookup, match.value] if match else [lookup]

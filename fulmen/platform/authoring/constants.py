@@ -9,14 +9,13 @@ from typing import get_args, get_origin
 import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.leaves import LITERAL
-from fulmen.operators.node import Node, make_node
+from fulmen.operators.node import LITERAL, Node, make_node
 from fulmen.operators.types import (
     DAY,
     HOUR,
     INT_MAX,
     INT_MIN,
-    MOST_VECTOR_WIDTH,
+    MAX_VECTOR_WIDTH,
     SECOND,
     DType,
     Kind,
@@ -26,7 +25,7 @@ from fulmen.operators.types import (
     to_micros,
     vector_of,
 )
-from fulmen.platform.authoring.mistakes import NotAValue
+from fulmen.platform.authoring.diagnostics import NotAValue
 
 _TYPES: dict[object, DType] = {
     int: DType.INT,
@@ -73,7 +72,7 @@ def read_count(given: object, what: str, most: int) -> int:
 
 def vector(n: int) -> DType:
     """The type of a column or field that holds `n` floats. A vector with a null or NaN in it is null."""
-    return vector_of(read_count(n, "the length of a vector", MOST_VECTOR_WIDTH))
+    return vector_of(read_count(n, "the length of a vector", MAX_VECTOR_WIDTH))
 
 
 def read_duration(given: object, what: str, allow_zero: bool = False) -> int:

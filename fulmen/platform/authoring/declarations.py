@@ -20,14 +20,14 @@ Scope = Literal["request", "candidate"]
 
 
 @dataclass(frozen=True)
-class Location:
+class SourceLocation:
     file: str
     line: int
 
 
 @dataclass(frozen=True)
 class Declared:
-    location: Location
+    location: SourceLocation
     #: The file whose top level was running. It differs from the location's when a helper function declares.
     module_file: str
 
@@ -52,7 +52,7 @@ class FeatureDeclared(Declared):
     #: Those that it reads, as they were declared.
     sources: tuple[Source, ...]
     error: str | None
-    error_location: Location | None
+    error_location: SourceLocation | None
 
 
 _listeners: list[list[Declared]] = []
@@ -79,26 +79,26 @@ def is_authors(file: str) -> bool:
     return not file.startswith("<frozen") and not any(Path(file).is_relative_to(folder) for folder in libraries)
 
 
-def call_site() -> tuple[Location, str]:
+def call_site() -> tuple[SourceLocation, str]:
     """The author's line that is running, and the file whose top level led to it."""
     location = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
         if is_authors(file):
-            location = location or Location(file, frame.f_lineno)
+            location = location or SourceLocation(file, frame.f_lineno)
             if frame.f_code.co_name == "<module>" and not file.startswith("<"):
                 return location, file
         frame = frame.f_back
-    location = location or Location("<unknown>", 0)
+    location = location or SourceLocation("<unknown>", 0)
     return location, location.file
 
 
-def describe_exception(error: BaseException) -> tuple[Location | None, str]:
+def describe_exception(error: BaseException) -> tuple[SourceLocation | None, str]:
     """The author's line that an exception came from, and its cause."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return Location(error.filename, error.lineno), f"{type(error).__name__}: {error.msg}"
-    places = [Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        return SourceLocation(error.filename, error.lineno), f"{type(error).__name__}: {error.msg}"
+    places = [SourceLocation(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     location = next((place for place in reversed(places) if is_authors(place.file)), None)
     if isinstance(error, FulmenError):
         return location, str(error)

@@ -1,25 +1,107 @@
-"""The fluent expression that authors touch. Each method checks its types and wraps a new node."""
+"""The fluent expression that authors write. Each method checks its types and wraps a new node."""
 
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from datetime import timedelta, timezone, tzinfo
+from typing import Any, NoReturn
+
+import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.operators import arithmetic, buckets, comparison, containers, logic, temporal, vectors
-from fulmen.operators.casts import CASTS
+from fulmen.operators import temporal
+from fulmen.operators.collections import CONTAINS, COSINE, DOT, GET, LEN
 from fulmen.operators.elementwise import Elementwise
-from fulmen.operators.leaves import LITERAL
-from fulmen.operators.node import Node
+from fulmen.operators.hashing import BUCKETIZE, HASH, HASH_BUCKET, HASH_NEXT
+from fulmen.operators.node import LITERAL, NOW, Node, make_node
+from fulmen.operators.scalar import (
+    ABS,
+    ADD,
+    AND,
+    ATAN2,
+    CASTS,
+    CLIP,
+    COS,
+    DIVIDE,
+    EQUAL,
+    EXP,
+    FILL_NULL,
+    FLOOR_DIVIDE,
+    IS_IN,
+    IS_NULL,
+    LESS,
+    LESS_EQUAL,
+    LOG1P,
+    MULTIPLY,
+    NEGATE,
+    NOT,
+    NOT_EQUAL,
+    OR,
+    POWER,
+    REMAINDER,
+    SIN,
+    SQRT,
+    SUBTRACT,
+    WHEN,
+)
+from fulmen.operators.text import HAS_PART, LOWER, MATCHES, SLICE, SPLIT
 from fulmen.operators.types import DType, Kind, Scalar
 from fulmen.planner.spelling import spell
-from fulmen.platform.authoring.cards import card
-from fulmen.platform.authoring.constants import as_whole_number, fit_constant, literal, read_constant, read_type
-from fulmen.platform.authoring.mistakes import no_such_method
-from fulmen.platform.authoring.operands import as_node, node_for
+from fulmen.platform.authoring.constants import (
+    as_whole_number,
+    fit_constant,
+    literal,
+    read_constant,
+    read_duration,
+    read_type,
+    sequence_literal,
+)
+from fulmen.platform.authoring.diagnostics import NotAValue, card, no_such_method
+from fulmen.platform.ingest.times import parse_offset
 from fulmen.platform.source import Source
 
-if TYPE_CHECKING:
-    from fulmen.platform.authoring.namespaces import DatetimeMethods, TextMethods
+# Makes the node of an operator from expressions and plain Python values, each constant in the type that suits it.
+
+_WIDEST_FIRST = (DType.DATETIME, DType.FLOAT, DType.INT, DType.STR, DType.BOOL)
+
+
+def node_for(op: Elementwise, operands: Sequence[object], conditions: int, params: dict[str, Any]) -> Node:
+    """Each operand is a node or a constant. The first `conditions` are bools, and lend the others no type."""
+    values = _with_sequences(operands[conditions:], op)
+    shared = _shared_type(values, op)
+    inputs = [as_node(one, DType.BOOL) for one in operands[:conditions]] + [as_node(one, shared) for one in values]
+    # Checked in the author's order first, so that an error lists the types as they were written.
+    op.overload_for(tuple(node.type for node in inputs))
+    if op.commutative:
+        inputs.sort(key=lambda node: node.id)
+    return make_node(op, inputs, **params)
+
+
+def as_node(operand: object, dtype: DType) -> Node:
+    """A node as it is, or a constant as `dtype` if it fits that."""
+    return operand if isinstance(operand, Node) else literal(*fit_constant(*read_constant(operand), dtype))
+
+
+def _shared_type(values: Sequence[object], op: Elementwise) -> DType:
+    if op.overloads and all(overload.takes[-1] is DType.FLOAT for overload in op.overloads):
+        return DType.FLOAT
+    types = [value.type if isinstance(value, Node) else read_constant(value)[1] for value in values]
+    return next((dtype for dtype in _WIDEST_FIRST if dtype in types), DType.FLOAT)
+
+
+def _with_sequences(values: Sequence[object], op: Elementwise) -> Sequence[object]:
+    """Beside a list, a map or a vector, None and Python's own lists are constants of that type."""
+    types = [value.type for value in values if isinstance(value, Node) and value.type.kind is not Kind.PLAIN]
+    if not types or op.generic is None:
+        return values
+
+    def fit(value: object) -> object:
+        if isinstance(value, list | tuple | np.ndarray):
+            return sequence_literal(value, types[0])
+        return literal(None, types[0]) if value is None else value
+
+    return [fit(value) for value in values]
+
+
+# The fluent expression that authors touch. Each method checks its types and wraps a new node.
 
 Sources = tuple[Source, ...]
 
@@ -82,29 +164,29 @@ class Expression:
     def __add__(self, other: object) -> "Expression":
         if isinstance(other, timedelta):
             return apply(temporal.SHIFT, self, by=other // timedelta(microseconds=1))
-        return apply(arithmetic.ADD, self, other)
+        return apply(ADD, self, other)
 
     def __sub__(self, other: object) -> "Expression":
         """A datetime minus a datetime is float seconds."""
-        return self + -other if isinstance(other, timedelta) else apply(arithmetic.SUBTRACT, self, other)
+        return self + -other if isinstance(other, timedelta) else apply(SUBTRACT, self, other)
 
     def __mul__(self, other: object) -> "Expression":
-        return apply(arithmetic.MULTIPLY, self, other)
+        return apply(MULTIPLY, self, other)
 
     def __truediv__(self, other: object) -> "Expression":
         """Always a float. Null on zero."""
-        return apply(arithmetic.DIVIDE, self, other)
+        return apply(DIVIDE, self, other)
 
     def __floordiv__(self, other: object) -> "Expression":
         """Rounds towards minus infinity. Null on zero."""
-        return apply(arithmetic.FLOOR_DIVIDE, self, other)
+        return apply(FLOOR_DIVIDE, self, other)
 
     def __mod__(self, other: object) -> "Expression":
         """Has the sign of the divisor. Null on zero."""
-        return apply(arithmetic.REMAINDER, self, other)
+        return apply(REMAINDER, self, other)
 
     def __pow__(self, other: object) -> "Expression":
-        power = apply(arithmetic.POWER, self, other)
+        power = apply(POWER, self, other)
         exponent = power._node.inputs[1]
         if power._node.type is DType.INT and exponent.op is LITERAL and (exponent.params["value"] or 0) < 0:
             raise DefinitionError(f"an int to a negative power is no int. Write the power as a float: ** {other}.0")
@@ -114,61 +196,61 @@ class Expression:
     __rmul__ = __mul__
 
     def __rsub__(self, other: object) -> "Expression":
-        return apply(arithmetic.SUBTRACT, other, self)
+        return apply(SUBTRACT, other, self)
 
     def __rtruediv__(self, other: object) -> "Expression":
-        return apply(arithmetic.DIVIDE, other, self)
+        return apply(DIVIDE, other, self)
 
     def __rfloordiv__(self, other: object) -> "Expression":
-        return apply(arithmetic.FLOOR_DIVIDE, other, self)
+        return apply(FLOOR_DIVIDE, other, self)
 
     def __rmod__(self, other: object) -> "Expression":
-        return apply(arithmetic.REMAINDER, other, self)
+        return apply(REMAINDER, other, self)
 
     def __rpow__(self, other: object) -> "Expression":
-        return apply(arithmetic.POWER, other, self)
+        return apply(POWER, other, self)
 
     def __neg__(self) -> "Expression":
-        return apply(arithmetic.NEGATE, self)
+        return apply(NEGATE, self)
 
     def __eq__(self, other: object) -> "Expression":  # type: ignore[override]
-        return _compare(comparison.EQUAL, self, other)
+        return _compare(EQUAL, self, other)
 
     def __ne__(self, other: object) -> "Expression":  # type: ignore[override]
-        return _compare(comparison.NOT_EQUAL, self, other)
+        return _compare(NOT_EQUAL, self, other)
 
     def __lt__(self, other: object) -> "Expression":
-        return _compare(comparison.LESS, self, other)
+        return _compare(LESS, self, other)
 
     def __le__(self, other: object) -> "Expression":
-        return _compare(comparison.LESS_EQUAL, self, other)
+        return _compare(LESS_EQUAL, self, other)
 
     def __gt__(self, other: object) -> "Expression":
-        return _compare(comparison.LESS, other, self)
+        return _compare(LESS, other, self)
 
     def __ge__(self, other: object) -> "Expression":
-        return _compare(comparison.LESS_EQUAL, other, self)
+        return _compare(LESS_EQUAL, other, self)
 
     def __and__(self, other: object) -> "Expression":
         """As in SQL: false & null is false."""
-        return apply(logic.AND, self, other)
+        return apply(AND, self, other)
 
     def __or__(self, other: object) -> "Expression":
         """As in SQL: true | null is true."""
-        return apply(logic.OR, self, other)
+        return apply(OR, self, other)
 
     __rand__ = __and__
     __ror__ = __or__
 
     def __invert__(self) -> "Expression":
-        return apply(logic.NOT, self)
+        return apply(NOT, self)
 
     def is_null(self) -> "Expression":
-        return apply(logic.IS_NULL, self)
+        return apply(IS_NULL, self)
 
     def fill_null(self, value: object) -> "Expression":
         """Replaces null. A value that is not ready stays not ready."""
-        return apply(logic.FILL_NULL, self, value)
+        return apply(FILL_NULL, self, value)
 
     def is_in(self, values: Iterable[object]) -> "Expression":
         """Null for null. A None among the values matches nothing."""
@@ -181,7 +263,7 @@ class Expression:
             elif own is not dtype and value is not None:
                 raise DefinitionError(f"is_in() on {dtype} takes values of that type, not {value!r}")
             members.add(value + 0.0 if isinstance(value, float) else value)
-        return apply(comparison.IS_IN, self, values=sorted(members - {None}))
+        return apply(IS_IN, self, values=sorted(members - {None}))
 
     def cast(self, type: type) -> "Expression":
         """A float loses its fraction, and a datetime is microseconds. A value that does not convert is not ready."""
@@ -193,32 +275,32 @@ class Expression:
         return apply(CASTS[dtype], self)
 
     def abs(self) -> "Expression":
-        return apply(arithmetic.ABS, self)
+        return apply(ABS, self)
 
     __abs__ = abs
 
     def log1p(self) -> "Expression":
         """Null at -1 and below."""
-        return apply(arithmetic.LOG1P, self)
+        return apply(LOG1P, self)
 
     def sqrt(self) -> "Expression":
         """Null below 0."""
-        return apply(arithmetic.SQRT, self)
+        return apply(SQRT, self)
 
     def exp(self) -> "Expression":
-        return apply(arithmetic.EXP, self)
+        return apply(EXP, self)
 
     def sin(self) -> "Expression":
-        return apply(arithmetic.SIN, self)
+        return apply(SIN, self)
 
     def cos(self) -> "Expression":
-        return apply(arithmetic.COS, self)
+        return apply(COS, self)
 
     def clip(self, lo: object = None, hi: object = None) -> "Expression":
         """A bound that is None or null does not bind."""
         if isinstance(lo, int | float) and isinstance(hi, int | float) and lo > hi:
             raise DefinitionError(f"clip() takes the lower bound first, and {lo} is above {hi}")
-        return apply(logic.CLIP, self, lo, hi)
+        return apply(CLIP, self, lo, hi)
 
     def bucketize(self, edges: Sequence[object]) -> "Expression":
         """How many of the ascending edges are at or below the value: from 0 to len(edges)."""
@@ -228,14 +310,14 @@ class Expression:
             value, read = value.cast(float), [fit_constant(edge, own, DType.FLOAT) for edge, own in read]
         if any(edge is None for edge, _ in read):
             raise DefinitionError("bucketize() takes finite edges: the first and last buckets are open-ended already")
-        return apply(buckets.BUCKETIZE, value, edges=[edge for edge, _ in read])
+        return apply(BUCKETIZE, value, edges=[edge for edge, _ in read])
 
     def hash_bucket(self, n: int) -> "Expression":
         """An int from 0 to n - 1 that is the same on every machine and in every release. Null for null."""
         count, own = read_constant(n)
         if own is not DType.INT:
             raise DefinitionError(f"hash_bucket() takes a whole number of buckets, not {n!r}")
-        return apply(buckets.HASH_BUCKET, self, buckets=count)
+        return apply(HASH_BUCKET, self, buckets=count)
 
     def normalize(self, mean: object, std: object) -> "Expression":
         """(x - mean) / std, as a float."""
@@ -244,28 +326,27 @@ class Expression:
 
     def len(self) -> "Expression":
         """The items of a list, nulls included, or the keys of a map."""
-        return apply(containers.LEN, self)
+        return apply(LEN, self)
 
     def contains(self, value: object) -> "Expression":
         """Whether a list has the item, or a map the key. Null for a null value."""
-        return apply(containers.CONTAINS, self, as_operand(value, getattr(self._node.type, "element", DType.STR)))
+        return apply(CONTAINS, self, as_operand(value, getattr(self._node.type, "element", DType.STR)))
 
     def get(self, key: object) -> "Expression":
         """A map's count for a key, or the item at an index, where -1 is the last. Null if there is none."""
         dtype = self._node.type
-        return apply(containers.GET, self, as_operand(key, dtype.element if dtype.kind is Kind.MAP else DType.INT))
+        return apply(GET, self, as_operand(key, dtype.element if dtype.kind is Kind.MAP else DType.INT))
 
     def dot(self, other: object) -> "Expression":
         """`other` is a vector of the same length, or a list of numbers."""
-        return apply(vectors.DOT, self, other)
+        return apply(DOT, self, other)
 
     def cosine(self, other: object) -> "Expression":
         """From -1 to 1. Null if either vector is all zeros."""
-        return apply(vectors.COSINE, self, other)
+        return apply(COSINE, self, other)
 
     @property
     def dt(self) -> "DatetimeMethods":
-        from fulmen.platform.authoring.namespaces import DatetimeMethods
 
         return DatetimeMethods(self)
 
@@ -294,6 +375,143 @@ class Expression:
     # Last, since from here on the class would take `str` to mean this property.
     @property
     def str(self) -> "TextMethods":
-        from fulmen.platform.authoring.namespaces import TextMethods
 
         return TextMethods(self)
+
+
+# The methods under an expression's `.dt` and `.str`.
+
+
+class TextMethods:
+    """Each argument is a constant or an expression. Places and lengths count characters."""
+
+    def __init__(self, text: Expression) -> None:
+        self._text = text
+
+    def lower(self) -> Expression:
+        """By Unicode's rules, in no particular language."""
+        return apply(LOWER, self._text)
+
+    def slice(self, offset: object, length: object = None) -> Expression:
+        """`length` characters from `offset`, or else all the rest. A negative offset counts from the end."""
+        if isinstance(length, int) and length < 0:
+            raise DefinitionError(f".str.slice() takes an offset and a length, and a length cannot be {length}")
+        return apply(SLICE, self._text, as_operand(offset, DType.INT), as_operand(length, DType.INT))
+
+    def split(self, by: object = " ") -> Expression:
+        """A list of the pieces between separators, empty ones too. Splitting by "" gives the characters."""
+        return apply(SPLIT, self._text, as_operand(by, DType.STR))
+
+    def contains(self, pattern: object, *, literal: bool = True) -> Expression:
+        """Whether the text has this part. With `literal=False` it is a constant regular expression, in RE2's syntax."""
+        if literal:
+            return apply(HAS_PART, self._text, as_operand(pattern, DType.STR))
+        if not isinstance(pattern, str):
+            raise DefinitionError(f"a regular expression is constant text, not {pattern!r}")
+        return apply(MATCHES, self._text, pattern=read_constant(pattern)[0])
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise no_such_method(".str", TextMethods, name)
+
+
+class DatetimeMethods:
+    """Each reads the clock of the zone `tz`, such as "America/New_York" or "+02:00". The default is UTC."""
+
+    def __init__(self, time: Expression) -> None:
+        self._time = time
+
+    def hour(self, tz: str | tzinfo | None = None) -> Expression:
+        """From 0 to 23."""
+        return apply(temporal.HOUR_OF_DAY, self._time, tz=_zone_name(tz))
+
+    def weekday(self, tz: str | tzinfo | None = None) -> Expression:
+        """From 1 for Monday to 7 for Sunday."""
+        return apply(temporal.WEEKDAY, self._time, tz=_zone_name(tz))
+
+    def floor(self, every: str | timedelta, tz: str | tzinfo | None = None) -> Expression:
+        """The start of the period. Periods count from 1970, but those written in weeks start on a Monday."""
+        origin = temporal.FIRST_MONDAY if isinstance(every, str) and every.endswith("w") else 0
+        length = read_duration(every, "the period")
+        return apply(temporal.FLOOR, self._time, every=length, origin=origin, tz=_zone_name(tz))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise no_such_method(".dt", DatetimeMethods, name)
+
+
+def _zone_name(tz: object) -> str:
+    """An offset has one spelling, so that equal ones merge."""
+    if tz is None:
+        return "UTC"
+    fixed = parse_offset(tz) if isinstance(tz, str) else tz
+    if not isinstance(fixed, timezone):
+        return str(tz)
+    # Not by its own name: one that is called "CET" has no summer time.
+    return str(timezone(fixed.utcoffset(None))).removeprefix("UTC") or "UTC"
+
+
+# Expressions that do not start from another: `fm.now`, `fm.when`, `fm.hash` and `fm.atan2`.
+
+Branches = tuple[tuple[object, object], ...]
+
+
+def now() -> Expression:
+    """The request's time: `at` when serving, the row's time in a backfill."""
+    return Expression(make_node(NOW))
+
+
+def atan2(y: object, x: object) -> Expression:
+    return apply(ATAN2, y, x)
+
+
+def hash(*values: object) -> Expression:
+    """A 64-bit int for a cross of values, the same on every machine. Their order counts. Null if any is null."""
+    if not values:
+        raise DefinitionError("fm.hash() takes one or more values")
+    state = apply(HASH, as_expression(values[0]))
+    for value in values[1:]:
+        state = apply(HASH_NEXT, state, as_expression(value))
+    return state
+
+
+def when(condition: object) -> "When":
+    """Starts `when(p).then(a).otherwise(b)`. A null condition counts as false."""
+    return When((), condition)
+
+
+class When(NotAValue):
+    __slots__ = ("_condition", "_earlier")
+    _advice = "Finish it with .then(value).otherwise(value)"
+
+    def __init__(self, earlier: Branches, condition: object) -> None:
+        self._earlier, self._condition = earlier, condition
+
+    def then(self, value: object) -> "Then":
+        return Then((*self._earlier, (self._condition, value)))
+
+    def __repr__(self) -> str:
+        return "fm.when(...)"
+
+
+class Then(Expression):
+    """Already an expression: without `otherwise`, it is null where no condition holds."""
+
+    __slots__ = ("_branches",)
+
+    def __init__(self, branches: Branches) -> None:
+        self._branches = branches
+        chosen = self.otherwise(None)
+        super().__init__(chosen._node, chosen._sources)
+
+    def when(self, condition: object) -> When:
+        return When(self._branches, condition)
+
+    def otherwise(self, value: object) -> Expression:
+        branches = list(self._branches)
+        # A null takes its type from another branch, even from one that is tested earlier.
+        while value is None and len(branches) > 1 and branches[-1][1] is None:
+            branches.pop()
+        condition, last = branches.pop()
+        chosen = apply(WHEN, condition, last, value, conditions=1)
+        for condition, earlier in reversed(branches):
+            chosen = apply(WHEN, condition, earlier, chosen, conditions=1)
+        return chosen

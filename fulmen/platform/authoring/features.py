@@ -1,21 +1,40 @@
-"""`fm.feature` and `fm.label`: runs a definition once and compiles it alone."""
+"""`fm.feature`, `fm.label` and `fm.model`."""
 
+import hashlib
 import inspect
+import math
+import os
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from functools import partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal, NoReturn, Protocol, cast, overload
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.node import in_order
 from fulmen.operators.streams import AFTER
 from fulmen.planner.config import Config
+from fulmen.planner.references import split_reference
 from fulmen.planner.spelling import spell
-from fulmen.platform.authoring.cards import card, kind_of
-from fulmen.platform.authoring.declarations import FeatureDeclared, announce, call_site, describe_exception
+from fulmen.platform.authoring.declarations import (
+    Declared,
+    FeatureDeclared,
+    announce,
+    call_site,
+    describe_exception,
+    is_authors,
+)
+from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, kind_of
 from fulmen.platform.authoring.expression import Expression, Sources, as_expression
-from fulmen.platform.authoring.mistakes import NotAValue, UnknownNameError
 from fulmen.platform.authoring.udf import check_udfs
+from fulmen.platform.source import ModelSpec
+
+# `fm.feature` and `fm.label`: runs a definition once and compiles it alone.
 
 Definition = Callable[[], object]
 
@@ -162,3 +181,166 @@ feature = _declarer(
 label = _declarer(
     "label", "Declares what a model learns to predict. It may use `after`, ships like a feature, and is never served."
 )
+
+
+# Telling whether a function was edited, so that a release notices a new threshold inside a model's check.
+
+_Plain = str | bytes | int | float | Decimal | Fraction | date | time | timedelta | None
+
+
+def fingerprint(function: object) -> str:
+    """Covers its source, and the author's functions, classes and plain values that it names. Not its place."""
+    return hashlib.sha256(ascii(list(_parts(function, set()))).encode()).hexdigest()[:32]
+
+
+def _parts(value: object, seen: set[int]) -> Iterator[str]:
+    if isinstance(value, _Plain):
+        yield repr(value)
+        return
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield type(value).__name__
+    if isinstance(value, set | frozenset):
+        yield from sorted(fingerprint(member) for member in value)
+        return
+    for held in _held_by(value):
+        yield from _parts(held, seen)
+
+
+def _held_by(value: object) -> list[object]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        return _read_by(value) if is_authors(value.__code__.co_filename) else [value.__qualname__]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    kind = value if isinstance(value, type) else type(value)
+    methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
+    own = [method for method in methods if is_authors(method.__code__.co_filename)]
+    return [*own, getattr(value, "__dict__", None)] if own and kind is not value else [*own]
+
+
+def _read_by(function: FunctionType) -> list[object]:
+    try:
+        source: object = inspect.getsource(function)
+    except (OSError, SyntaxError):
+        source = function.__code__.co_code
+    names = sorted(set(_names(function.__code__)))
+    named = [function.__globals__[name] for name in names if name in function.__globals__]
+    for module in [value for value in named if isinstance(value, ModuleType)]:
+        file = vars(module).get("__file__")
+        if file and is_authors(file):
+            named += [vars(module)[name] for name in names if name in vars(module)]
+    enclosed = []
+    for cell in function.__closure__ or ():
+        try:
+            enclosed.append(cell.cell_contents)
+        except ValueError:  # assigned further down
+            enclosed.append(None)
+    return [source, function.__defaults__, function.__kwdefaults__, *named, *enclosed]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+# `fm.model`: an ordered list of features, and what a change to one of them must pass.
+
+Check = Callable[[Any, Any], object]
+
+
+@dataclass(frozen=True)
+class ModelDeclared(Declared):
+    """Has either a spec or an error."""
+
+    name: str
+    spec: ModelSpec | None
+    check: Check | None
+    error: str | None
+
+
+def model(
+    name: str,
+    features: Iterable[str | Feature],
+    *,
+    holdout: str | os.PathLike[str] | None = None,
+    time: str = "ts",
+    check: Check | None = None,
+    max_null_change: float = 0.1,
+    max_shift: float = 0.25,
+) -> None:
+    """Declares a model: names, globs and `name@3` pins, in the order of its columns.
+
+    A change to a column is refused if it changes the type, moves the share of nulls by more than `max_null_change`,
+    or moves the values by more than `max_shift` standard deviations. Then `check(old, new)` gets the `holdout` file,
+    timed by its column `time`, backfilled with the live and the proposed features, and must return true.
+
+    A fault here rejects this model, and nothing else in its file.
+    """
+    location, module_file = call_site()
+    try:
+        if not (isinstance(name, str) and NAME.fullmatch(name)):
+            raise DefinitionError('a model\'s name is up to 255 letters, digits, "_", ".", ":" and "-"')
+        if not (isinstance(time, str) and time):
+            raise DefinitionError("time= names the holdout's column that holds each row's time")
+        if not isinstance(holdout, str | os.PathLike | None):
+            raise DefinitionError(f"holdout= is the path of a file, not a {type(holdout).__name__}")
+        spec = ModelSpec(
+            name,
+            _patterns(features),
+            None if holdout is None else _portable(holdout),
+            time,
+            _threshold("max_null_change", max_null_change),
+            _threshold("max_shift", max_shift),
+            None if check is None else fingerprint(_taking_two(check)),
+        )
+    except Exception as error:
+        announce(ModelDeclared(location, module_file, str(name), None, None, describe_exception(error)[1]))
+    else:
+        announce(ModelDeclared(location, module_file, name, spec, check, None))
+
+
+def _patterns(features: object) -> list[str]:
+    if isinstance(features, str | Feature | Set) or not isinstance(features, Iterable):
+        raise DefinitionError('features= is an ordered list, as in ["ctr_7d", "clicks_*"]')
+    patterns = [entry.name if isinstance(entry, Feature) else entry for entry in features]
+    if not patterns:
+        raise DefinitionError("features= is empty")
+    for pattern in patterns:
+        if not (isinstance(pattern, str) and pattern.isprintable()):
+            raise DefinitionError(f"features= lists names, globs and features, not {pattern!r}")
+        split_reference(pattern)
+    pattern, times = Counter(patterns).most_common(1)[0]
+    if times > 1:
+        raise DefinitionError(f'features= lists "{pattern}" twice')
+    return patterns
+
+
+def _portable(path: str | os.PathLike[str]) -> str:
+    """Files run in the project's folder. A path inside it must read the same in every checkout."""
+    relative = os.path.relpath(path)
+    return os.fspath(path) if relative.startswith("..") else relative
+
+
+def _threshold(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise DefinitionError(f"{name}= is a finite number, zero or more, not {value!r}")
+    return float(value)
+
+
+def _taking_two(check: Check) -> Check:
+    try:
+        inspect.signature(check).bind("old", "new")
+    except TypeError:
+        raise DefinitionError("check= is a function of two tables: check(old, new)") from None
+    except ValueError:
+        pass  # a function written in C may not tell its signature
+    return check

@@ -4,24 +4,24 @@ from datetime import timedelta
 from typing import NoReturn
 
 from fulmen.errors import DefinitionError, suggestion
-from fulmen.operators import aggregates, distinct, edges, frequencies, hyperloglog, quantiles, recency
-from fulmen.operators.leaves import COLUMN, LITERAL, NOW, ROW_TIME
-from fulmen.operators.logic import AND
-from fulmen.operators.node import Node, in_order, make_node
+from fulmen.operators import aggregates
+from fulmen.operators.aggregates import COUNT, DECAYED_SUM, FIRST, LAST, LAST_N, SECONDS_SINCE_LAST
+from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.node import COLUMN, LITERAL, NOW, ROW_TIME, Node, in_order, make_node
+from fulmen.operators.scalar import AND
+from fulmen.operators.sketches import APPROX_N_UNIQUE, APPROX_QUANTILE, COUNTS_BY, N_UNIQUE, QUANTILE, TOP_K
 from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
 from fulmen.operators.types import INT_MAX, spell_duration
-from fulmen.operators.windows import Aggregate
 from fulmen.planner.spelling import spell
-from fulmen.platform.authoring.cards import card
 from fulmen.platform.authoring.constants import read_constant, read_count, read_duration
+from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, no_such_method
 from fulmen.platform.authoring.expression import Expression, Sources, as_expression, merge_sources
-from fulmen.platform.authoring.mistakes import NotAValue, UnknownNameError, no_such_method
 from fulmen.platform.source import Source
 
 _BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
 _INSTEAD_OF_A_CONSTANT = {
-    edges.LAST: 'For the values of the newest n events, use last_n("column", n)',
-    edges.FIRST: 'For the value of the oldest event, use first("column")',
+    LAST: 'For the values of the newest n events, use last_n("column", n)',
+    FIRST: 'For the value of the oldest event, use first("column")',
     aggregates.MIN: 'To bound a value, use min("column").clip(lo, hi)',
     aggregates.MAX: 'To bound a value, use max("column").clip(lo, hi). To test for any event, use count() > 0',
 }
@@ -117,7 +117,7 @@ class Stream(NotAValue):
     def _aggregate(self, op: Aggregate, x: object, **params: object) -> Expression:
         value = column_of(self._source, x) if isinstance(x, str) else as_expression(x)
         # A sum of a constant is a weighted count. Any other aggregate of one only hands it back.
-        if value._node.op is LITERAL and op not in (aggregates.SUM, recency.DECAYED_SUM):
+        if value._node.op is LITERAL and op not in (aggregates.SUM, DECAYED_SUM):
             advice = _INSTEAD_OF_A_CONSTANT.get(op, "To count events, use count()")
             raise DefinitionError(
                 f"{op.name}() takes a column's name or an expression over columns, not the constant {x!r:.60}. {advice}"
@@ -126,7 +126,7 @@ class Stream(NotAValue):
         return Expression(node, merge_sources(self._sources, value._sources))
 
     def count(self) -> Expression:
-        return Expression(make_node(edges.COUNT, [self._visible()]), self._sources)
+        return Expression(make_node(COUNT, [self._visible()]), self._sources)
 
     def sum(self, x: object) -> Expression:
         """0 over nothing. A sum of ints is exact, and not ready if it does not fit 64 bits."""
@@ -152,47 +152,47 @@ class Stream(NotAValue):
 
     def n_unique(self, x: object) -> Expression:
         """Exact. Null is not counted."""
-        return self._aggregate(distinct.N_UNIQUE, x)
+        return self._aggregate(N_UNIQUE, x)
 
     def first(self, x: object) -> Expression:
         """The oldest event's value, even if it is null."""
-        return self._aggregate(edges.FIRST, x)
+        return self._aggregate(FIRST, x)
 
     def last(self, x: object) -> Expression:
         """The newest event's value, even if it is null. Of events with one time, the one ingested later."""
-        return self._aggregate(edges.LAST, x)
+        return self._aggregate(LAST, x)
 
     def quantile(self, x: object, q: float) -> Expression:
         """Exact, and linear between the two nearest values. `q` is from 0 to 1. Null over nothing."""
-        return self._aggregate(quantiles.QUANTILE, x, q=_read_share(q))
+        return self._aggregate(QUANTILE, x, q=_read_share(q))
 
     def approx_quantile(self, x: object, q: float) -> Expression:
         """The quantile of values that are each rounded by at most 0.8%. It stays quick on a long history."""
-        return self._aggregate(quantiles.APPROX_QUANTILE, x, q=_read_share(q))
+        return self._aggregate(APPROX_QUANTILE, x, q=_read_share(q))
 
     def approx_n_unique(self, x: object) -> Expression:
         """With a standard error of 1.6%. It stays quick on a long history. Null is not counted."""
-        return self._aggregate(hyperloglog.APPROX_N_UNIQUE, x)
+        return self._aggregate(APPROX_N_UNIQUE, x)
 
     def decayed_sum(self, x: object, half_life: str | timedelta) -> Expression:
         """The sum of x * 0.5 ** (age / half_life), where an event's age is taken at the request's time."""
-        return self._aggregate(recency.DECAYED_SUM, x, half_life=read_duration(half_life, "the half-life"))
+        return self._aggregate(DECAYED_SUM, x, half_life=read_duration(half_life, "the half-life"))
 
     def last_n(self, x: object, n: int) -> Expression:
         """A list of the newest `n` events' values, newest first, nulls included."""
-        return self._aggregate(recency.LAST_N, x, n=read_count(n, "the n of last_n()", INT_MAX))
+        return self._aggregate(LAST_N, x, n=read_count(n, "the n of last_n()", INT_MAX))
 
     def top_k(self, x: object, k: int) -> Expression:
         """A list of the `k` most frequent values, most frequent first. Of equally frequent ones, the least is first."""
-        return self._aggregate(frequencies.TOP_K, x, k=read_count(k, "the k of top_k()", INT_MAX))
+        return self._aggregate(TOP_K, x, k=read_count(k, "the k of top_k()", INT_MAX))
 
     def counts_by(self, x: object) -> Expression:
         """A map from each value to its number of events. Null is not counted."""
-        return self._aggregate(frequencies.COUNTS_BY, x)
+        return self._aggregate(COUNTS_BY, x)
 
     def seconds_since_last(self) -> Expression:
         """From the newest event to the request's time, as a float. Null over nothing."""
-        return Expression(make_node(edges.SECONDS_SINCE_LAST, [self._visible()]), self._sources)
+        return Expression(make_node(SECONDS_SINCE_LAST, [self._visible()]), self._sources)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

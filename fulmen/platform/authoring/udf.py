@@ -1,20 +1,216 @@
-"""`fm.udf`: a user's function as an operator."""
+"""`fm.udf`: a user's function as an operator, with its source made into a module that stands alone."""
 
+import ast
+import builtins
 import inspect
+import io
+import linecache
+import symtable
 import sys
-from collections.abc import Callable
+import tokenize
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from types import FrameType
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from fulmen.errors import DefinitionError
+from fulmen.operators.elementwise import UDF
 from fulmen.operators.node import Node, in_order, make_node
-from fulmen.operators.udf import UDF
 from fulmen.platform.authoring.constants import read_result_type
+from fulmen.platform.authoring.diagnostics import NotAValue
 from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources
-from fulmen.platform.authoring.mistakes import NotAValue
-from fulmen.platform.authoring.udf_source import Origin, standalone_source
+
+# Writes a function's source in one layout, so that its ID follows its code and nothing else.
+#
+# It works on tokens and copies each as it was typed. `ast.unparse` and `ast.dump` change between Python versions.
+
+_INDENT = "    "
+_OPENING, _CLOSING = ("(", "[", "{"), (")", "]", "}")
+
+
+class _SourceToken(NamedTuple):
+    kind: int
+    text: str
+    line: int
+    #: Whether white space or a line break stands before it.
+    spaced: bool
+
+
+def canonical_text(file_text: str, function: ast.FunctionDef, first_line: int) -> str:
+    """The function from `first_line` on: a statement a line, without comments, blank lines or its docstring."""
+    text = "".join(io.StringIO(file_text).readlines()[first_line - 1 : function.end_lineno])
+    skipped = _docstring_line(function) - first_line + 1
+    lines, statement, depth = [], list[_SourceToken](), 0
+    for token in _tokens(text.rstrip() + "\n"):
+        if token.kind == tokenize.INDENT:
+            # The function's own indentation, if it is nested in something, does not count.
+            depth += token.line > 1
+        elif token.kind == tokenize.DEDENT:
+            depth -= 1
+        elif token.kind == tokenize.NEWLINE:
+            if not (statement[0].line == skipped and all(part.kind == tokenize.STRING for part in statement)):
+                lines.append(_INDENT * depth + _join(statement) + "\n")
+            statement = []
+        elif token.kind not in (tokenize.COMMENT, tokenize.NL):
+            statement.append(token)
+    return "".join(lines)
+
+
+def _docstring_line(function: ast.FunctionDef) -> int:
+    """Zero if there is none to leave out. A docstring's text changes with the function's indentation."""
+    return function.body[0].lineno if len(function.body) > 1 and ast.get_docstring(function) is not None else 0
+
+
+def _tokens(text: str) -> Iterator[_SourceToken]:
+    """An f-string is one token, as in Python 3.11. Later versions split it up."""
+    line_starts = [0, *accumulate(map(len, io.StringIO(text).readlines()))]
+    nesting = start = previous_end = line = 0
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        name = tokenize.tok_name[token.type]
+        if nesting == 0:
+            line = token.start[0]
+            start = line_starts[line - 1] + token.start[1]
+        nesting += name.endswith("STRING_START") - name.endswith("STRING_END")
+        if nesting == 0:
+            if name.endswith("STRING_END"):
+                kind, end = tokenize.STRING, line_starts[token.end[0] - 1] + token.end[1]
+            else:
+                kind, end = token.type, start + len(token.string)
+            yield _SourceToken(kind, text[start:end], line, start > previous_end or text[start - 1 : start] == "\n")
+            previous_end = end
+
+
+def _join(statement: list[_SourceToken]) -> str:
+    parts = [statement[0].text]
+    for token in statement[1:]:
+        if token.spaced and parts[-1] not in _OPENING and token.text not in _CLOSING:
+            parts.append(" ")
+        parts.append(token.text)
+    return "".join(parts)
+
+
+# Finds a UDF's source and makes a module of it that stands alone, or says what it reaches for.
+
+_MISSING = object()
+
+
+class UdfOrigin(NamedTuple):
+    """Where a function is defined."""
+
+    file: str
+    #: That of its `fm.udf` decorator if `decorated`, and else its first.
+    line: int
+    decorated: bool
+    globals: Mapping[str, Any]
+
+
+class _ModuleSource(NamedTuple):
+    text: str
+    tree: ast.Module
+    scope: symtable.SymbolTable
+
+
+def standalone_source(origin: UdfOrigin) -> tuple[str, str] | None:
+    """The function's name, and its source after the imports that it needs. None if no `def` stands there."""
+    linecache.checkcache(origin.file)
+    file = _parse("".join(linecache.getlines(origin.file, dict(origin.globals))))
+    for function in ast.walk(file.tree):
+        if isinstance(function, ast.FunctionDef) and (first_line := _first_line(function, origin)):
+            text = canonical_text(file.text, function, first_line)
+            return function.name, "".join(sorted(_imports_needed(text, function, file, origin))) + text
+    return None
+
+
+@lru_cache(maxsize=4)
+def _parse(text: str) -> _ModuleSource:
+    return _ModuleSource(text, ast.parse(text), symtable.symtable(text, "<definitions>", "exec"))
+
+
+def _first_line(function: ast.FunctionDef, origin: UdfOrigin) -> int | None:
+    """Where the UDF starts, if this is its function: the decorators below `fm.udf` are part of it."""
+    starts = [*(decorator.lineno for decorator in function.decorator_list), function.lineno]
+    if not origin.decorated:
+        return starts[0] if starts[0] == origin.line else None
+    return next(start for start in starts if start > origin.line) if starts[0] <= origin.line < starts[-1] else None
+
+
+def _imports_needed(text: str, function: ast.FunctionDef, file: _ModuleSource, origin: UdfOrigin) -> set[str]:
+    try:
+        reached = set(_outside_names(symtable.symtable(text, "<udf>", "exec"))) - {function.name}
+    except SyntaxError as error:
+        raise DefinitionError(f"it reaches for a closure: {error.msg}") from None
+    enclosing = _enclosing_names(file.scope, function) or set()
+    top_level = {symbol.get_name() for symbol in file.scope.get_symbols() if symbol.is_local()}
+    paths = {ast.unparse(node) for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    imports, refused = set[str](), []
+    for name in sorted(reached):
+        if name in enclosing:
+            refused.append(f'"{name}", a variable of the code around it (a closure)')
+        elif name in origin.globals or name in top_level or not hasattr(builtins, name):
+            found = set(_imports_of(name, origin.globals.get(name, _MISSING), file.tree, paths))
+            imports |= found
+            if not found:
+                refused.append(f'the global "{name}"')
+    if refused:
+        raise DefinitionError(
+            f"it reaches for {' and '.join(refused)}. A UDF is shipped alone: pass the value as an argument, "
+            "or define or import it inside the function"
+        )
+    return imports
+
+
+def _outside_names(scope: symtable.SymbolTable) -> Iterator[str]:
+    """The names that the scope, or one inside it, leaves to the module."""
+    for symbol in scope.get_symbols():
+        if symbol.is_declared_global() or (symbol.is_global() and not symbol.is_local()):
+            yield symbol.get_name()
+    for child in scope.get_children():
+        yield from _outside_names(child)
+
+
+def _enclosing_names(scope: symtable.SymbolTable, function: ast.FunctionDef) -> set[str] | None:
+    """The variables of the scopes between this one and the function. None if the function is not inside it."""
+    for child in scope.get_children():
+        if (child.get_name(), child.get_lineno()) == (function.name, function.lineno):
+            return set()
+        if (names := _enclosing_names(child, function)) is not None:
+            return names | {symbol.get_name() for symbol in child.get_symbols() if symbol.is_local()}
+    return None
+
+
+def _imports_of(name: str, value: object, tree: ast.Module, paths: set[str]) -> Iterator[str]:
+    """The file's imports that give the name its value. `paths` are the dotted names that the function uses."""
+    for statement in _top_level_imports(tree):
+        for alias in statement.names:
+            if (alias.asname or alias.name.partition(".")[0]) != name:
+                continue
+            renamed = f" as {name}" if alias.asname and alias.asname != alias.name else ""
+            if isinstance(statement, ast.Import):
+                if _library(alias.name if alias.asname else name) is value:
+                    yield f"import {alias.name if renamed or alias.name in paths else name}{renamed}\n"
+            elif not statement.level and getattr(_library(statement.module), alias.name, _library(None)) is value:
+                yield f"from {statement.module} import {alias.name}{renamed}\n"
+
+
+def _top_level_imports(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import | ast.ImportFrom):
+            yield child
+        elif not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            yield from _top_level_imports(child)
+
+
+def _library(name: str | None) -> object:
+    """The module, if a worker can import it too, and else an object that is nothing else. A definition file is run
+    by hand and so has no spec."""
+    module = sys.modules.get(name or "")
+    return module if getattr(module, "__spec__", None) else object()
+
+
+# `fm.udf`: a user's function as an operator.
 
 Function = Callable[..., Any]
 
@@ -71,12 +267,12 @@ class UserFunction(NotAValue):
         return f"the UDF {self._name}"
 
 
-def _origins(function: Function, caller: FrameType | None) -> list[Origin]:
+def _origins(function: Function, caller: FrameType | None) -> list[UdfOrigin]:
     """The caller's line comes first: it finds the `def` even under a decorator that hides the function."""
-    origins = [Origin(caller.f_code.co_filename, caller.f_lineno, True, caller.f_globals)] if caller else []
+    origins = [UdfOrigin(caller.f_code.co_filename, caller.f_lineno, True, caller.f_globals)] if caller else []
     if inspect.isfunction(function) and function.__code__.co_name != "<lambda>":
         code = function.__code__
-        origins.append(Origin(code.co_filename, code.co_firstlineno, False, function.__globals__))
+        origins.append(UdfOrigin(code.co_filename, code.co_firstlineno, False, function.__globals__))
     return origins
 
 

@@ -1,26 +1,33 @@
-"""Keeps the log small: merges files, and clears out what is no longer needed. Every position reads as before.
-
-The manifest can go back in time, as when a standby that lags is promoted. So a replaced file stays for a grace period,
-and nothing is deleted while a listed file is missing.
-"""
+"""Rewrites the log's files without losing a row: merges small ones, and applies a changed schema."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import HOUR, SECOND
-from fulmen.platform.eventlog.draft import drafting, missing_files, orphans, sweep
-from fulmen.platform.eventlog.folder import FILE_BYTES
-from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import LogFile
+from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType
+from fulmen.planner.packing import arrow_type
+from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
+from fulmen.platform.eventlog.files import FILE_BYTES
+from fulmen.platform.eventlog.log import EventLog, PendingFiles, drafting, missing_files, orphans, sweep, widened
+from fulmen.platform.eventlog.manifest import ManifestTransaction, new_generation
+from fulmen.platform.eventlog.records import Contents, LogFile
+from fulmen.platform.source import INGESTED, Source
+
+# Keeps the log small: merges files, and clears out what is no longer needed. Every position reads as before.
+#
+# The manifest can go back in time, as when a standby that lags is promoted. So a replaced file stays for a grace
+# period, and nothing is deleted while a listed file is missing.
 
 #: How many small neighbours make a merge worth its while.
 FILES_TO_MERGE = 16
 
-_MOST_FILES = 1024
+_MAX_FILES = 1024
 #: An online store that is further behind than this is rebuilt.
 _BATCHES_KEPT = 100_000
 #: No writer is expected to take longer from its first file to its commit.
@@ -69,7 +76,7 @@ def _groups(files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:
             rest -= run.pop(0).memory_bytes
         if len(run) >= (2 if fully else FILES_TO_MERGE):
             group, size = [], 0
-            for file in run[:_MOST_FILES]:
+            for file in run[:_MAX_FILES]:
                 if (size := size + file.memory_bytes) <= FILE_BYTES:
                     group.append(file)
             yield group
@@ -129,3 +136,58 @@ def claim_maintenance(log: EventLog, seconds: float) -> bool:
             if write:
                 manifest.set_head(claimed_until=now + length)
     return True
+
+
+# Brings stored rows under a source's changed `time`, `id` or `available_at`. No row is dropped.
+
+
+def lags_behind(contents: Contents | None, source: Source) -> bool:
+    if contents is None:
+        return False
+    return not contents.has_shape_of(source) or (INGESTED in source.columns and INGESTED not in contents.columns)
+
+
+def reshape(log: EventLog, name: str, registered: Callable[[], Source | None]) -> None:
+    """All or nothing, and writers wait. The source is asked for under the lock, so no stale one can turn it back."""
+    with ExitStack() as cleaning, log.manifest.transaction(write=True) as manifest:
+        source, contents = registered(), manifest.contents(name)
+        if source is None or contents is None or not lags_behind(contents, source):
+            return
+        if not contents.has_shape_of(source):
+            replace(contents, time=source.time, id=source.id).check(source)
+            draft = cleaning.enter_context(drafting(log.manifest, log.folder, name, manifest))
+            contents = _rewrite(manifest, draft, contents, source, manifest.files(name))
+        manifest.put_contents(widened(contents, source))
+
+
+def _rewrite(
+    manifest: ManifestTransaction, draft: PendingFiles, contents: Contents, source: Source, files: list[LogFile]
+) -> Contents:
+    written = []
+    with BatchIds(source.id) as ids:
+        for file in files:
+            rows = _retimed(draft.folder.read(file), contents.time, source.time)
+            ids.add(rows)
+            written.append(draft.write(rows, source.time))
+            manifest.replace_files(source.name, [file], written[-1:])
+        IdIndex(manifest.connection, source.name).refill(ids)
+    draft.keep(manifest, written)
+    contents = replace(contents, id=source.id, generation=new_generation())
+    if source.time == contents.time:
+        return contents
+    return replace(
+        contents,
+        time=source.time,
+        columns=contents.columns | ({} if contents.time is None else {contents.time: DType.DATETIME}),
+        newest=None if source.time is None else draft.folder.newest(written, source.time),
+    )
+
+
+def _retimed(rows: pa.Table, old: str | None, new: str | None) -> pa.Table:
+    """A row with no value in the new column keeps the time that it had, so renaming the column moves nothing."""
+    if new is None or new == old:
+        return rows
+    before = pa.repeat(pa.scalar(TIME_MIN, arrow_type(DType.DATETIME)), rows.num_rows) if old is None else rows[old]
+    if new not in rows.column_names:
+        return rows.append_column(new, before)
+    return rows.set_column(rows.column_names.index(new), new, pc.coalesce(rows[new], before))

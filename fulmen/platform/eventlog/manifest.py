@@ -1,36 +1,220 @@
-"""The manifest's transactions. A Parquet file is part of the log only while it is listed here."""
+"""The manifest, in SQLite or PostgreSQL. A Parquet file is part of the log only while it is listed here."""
 
 import hashlib
 import json
+import os
 import secrets
 import sqlite3
+import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
 from fulmen.errors import StorageError
+from fulmen.masking import masked_url
 from fulmen.operators.types import INT_MAX, DType
-from fulmen.platform.eventlog import schema
-from fulmen.platform.eventlog.database import Database
-from fulmen.platform.eventlog.folder import Folder
+from fulmen.platform.eventlog.files import LogFolder
 from fulmen.platform.eventlog.records import Batch, Contents, Erasure, LogFile
+from fulmen.platform.runtime.sql import begin_reading, begin_writing, postgres_engine
+
+# The manifest's tables. Ids and receipts are hashed, so it holds no row's values but times and unfinished erasures.
+#
+# Every transaction reads the table `log` and refuses a newer `format`, so a migration also stops the older processes
+# that are running. A later format has to keep that table's columns, or they would fail with a worse message.
+
+LOG_FORMAT = 1
+
+tables = sa.MetaData()
+
+head = sa.Table(
+    "log",
+    tables,
+    # Random. It starts the name of every file, so that no log ever deletes another's.
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("format", sa.Integer, nullable=False),
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("sweeps", sa.BigInteger, nullable=False),
+    sa.Column("erasures", sa.BigInteger, nullable=False),
+    # Until when some process has taken maintenance upon itself.
+    sa.Column("claimed_until", sa.BigInteger, nullable=False),
+)
+sources = sa.Table(
+    "log_sources",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("time", sa.Text),
+    sa.Column("id", sa.Text),
+    sa.Column("columns", sa.JSON, nullable=False),
+    sa.Column("batch", sa.Text, nullable=False),
+    sa.Column("last_sequence", sa.BigInteger, nullable=False),
+    sa.Column("rows", sa.BigInteger, nullable=False),
+    sa.Column("newest", sa.BigInteger),
+    sa.Column("generation", sa.BigInteger, nullable=False),
+    sa.Column("purged_before", sa.BigInteger),
+    sa.Column("purged_at", sa.BigInteger),
+    sa.Column("dropped_before", sa.BigInteger),
+)
+# Those that have begun and not ended.
+erasures = sa.Table(
+    "log_erasures",
+    tables,
+    # A hash of the two other columns, since a value may be too long for an index.
+    sa.Column("id", sa.LargeBinary, primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    # A JSON object of columns and their values as text.
+    sa.Column("entity", sa.Text, nullable=False),
+)
+batches = sa.Table(
+    "log_batches",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("committed_at", sa.BigInteger, nullable=False),
+)
+files = sa.Table(
+    "log_files",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
+    sa.Column("first_sequence", sa.BigInteger, nullable=False),
+    sa.Column("path", sa.Text, nullable=False),
+    sa.Column("rows", sa.BigInteger, nullable=False),
+    sa.Column("memory_bytes", sa.BigInteger, nullable=False),
+    sa.Column("min_time", sa.BigInteger),
+    sa.Column("max_time", sa.BigInteger),
+    sa.Column("ingested_at", sa.BigInteger),
+)
+# Files that were listed once. They wait out a grace period, since a standby or a backup may still list them.
+# Older processes can do without this table, so it came with no new format: a log that lacks it gets it when opened.
+replaced = sa.Table(
+    "log_replaced",
+    tables,
+    sa.Column("path", sa.Text, primary_key=True),
+    sa.Column("replaced_at", sa.BigInteger, nullable=False),
+    sa.Index("log_replaced_by_time", "replaced_at"),
+)
+receipts = sa.Table(
+    "log_receipts",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("receipt", sa.LargeBinary, primary_key=True),
+    sa.Column("digest", sa.LargeBinary),
+    sa.Column("rows", sa.BigInteger, nullable=False),
+    # Null for one that is kept for ever.
+    sa.Column("expires_at", sa.BigInteger),
+    sa.Index("log_receipts_by_expiry", "expires_at"),
+    sqlite_with_rowid=False,
+)
+ids = sa.Table(
+    "log_ids",
+    tables,
+    sa.Column("piece", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("bucket", sa.Integer, nullable=False),
+    sa.Column("entries", sa.LargeBinary, nullable=False),
+    sa.Index("log_ids_by_bucket", "source", "bucket"),
+)
+
+
+# Where the manifest lives: in SQLite beside the files, or in the PostgreSQL of `registry_url`.
+
+MANIFEST_FILE = "manifest.sqlite"
+
+_LOCK_WAIT_SECONDS = 600
+_WRITERS_LOCK = int.from_bytes(b"fulmen:l")
+
+
+class ManifestDatabase(Protocol):
+    name: str
+
+    def begin(self, *, write: bool) -> AbstractContextManager[sa.Connection]:
+        """One consistent view. Writers take turns, across processes too. Nothing is kept without a commit."""
+
+
+class SqliteManifest:
+    """It keeps a rollback journal, not a write-ahead log, so an idle connection holds no lock.
+
+    A fork, or a copy of the folder made by this process, would otherwise drop that lock unnoticed.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / MANIFEST_FILE
+        self.name = str(self._path)
+        url = sa.URL.create("sqlite", database=self.name)
+        options = {"timeout": _LOCK_WAIT_SECONDS, "isolation_level": None, "check_same_thread": False}
+        self._engine = sa.create_engine(url, pool_size=2, max_overflow=-1, connect_args=options, hide_parameters=True)
+        sa.event.listen(self._engine, "connect", _configure)
+        weakref.finalize(self, self._engine.dispose)
+        self._opened: tuple[int, int | None] | None = None
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def begin(self, *, write: bool) -> Iterator[sa.Connection]:
+        self._follow_file()
+        # SQLite's own wait polls, so threads queue here.
+        with self._turn if write else nullcontext(), self._engine.connect() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield connection
+
+    def _follow_file(self) -> None:
+        """A kept connection must outlive neither a fork nor the deletion of its file."""
+        try:
+            opened = os.getpid(), self._path.stat().st_ino
+        except FileNotFoundError:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._engine.dispose()
+            return
+        if opened != self._opened:
+            if self._opened is not None and self._opened[0] != opened[0]:
+                self._turn = threading.Lock()
+            self._engine.dispose()
+            self._opened = opened
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    # FULL would leave the journal's removal, which is the commit, unsynced.
+    connection.execute("PRAGMA synchronous = EXTRA")
+    connection.execute("PRAGMA secure_delete = ON")
+    # Readers are shut out from the moment that a transaction outgrows its cache.
+    connection.execute("PRAGMA cache_size = -65536")
+
+
+class PostgresManifest:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.name = masked_url(url)
+        self._engine = postgres_engine(url, timeout)
+
+    @contextmanager
+    def begin(self, *, write: bool) -> Iterator[sa.Connection]:
+        with self._engine.connect() as connection:
+            if write:
+                begin_writing(connection, _WRITERS_LOCK, _LOCK_WAIT_SECONDS)
+            else:
+                begin_reading(connection)
+            yield connection
+
+
+# The manifest's transactions. A Parquet file is part of the log only while it is listed here.
 
 _HASH_BYTES = 16
 
-_files, _batches, _receipts, _erasures = schema.files.c, schema.batches.c, schema.receipts.c, schema.erasures.c
-_replaced = schema.replaced.c
+_files, _batches, _receipts, _erasures = files.c, batches.c, receipts.c, erasures.c
+_replaced = replaced.c
 _NAME = sa.bindparam("name", type_=sa.Text)
 
 # Those of an append are built once, since building a statement costs more than running it.
-_HEAD = sa.select(schema.head)
-_SET_HEAD = schema.head.update()
-_CONTENTS = sa.select(schema.sources).where(schema.sources.c.source == _NAME)
-_SET_CONTENTS = schema.sources.update().where(schema.sources.c.source == _NAME)
-_ADD_BATCH, _ADD_FILES, _ADD_RECEIPTS = schema.batches.insert(), schema.files.insert(), schema.receipts.insert()
+_HEAD = sa.select(head)
+_SET_HEAD = head.update()
+_CONTENTS = sa.select(sources).where(sources.c.source == _NAME)
+_SET_CONTENTS = sources.update().where(sources.c.source == _NAME)
+_ADD_BATCH, _ADD_FILES, _ADD_RECEIPTS = batches.insert(), files.insert(), receipts.insert()
 _BATCH = sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
 _RECEIPT = sa.select(_receipts.digest, _receipts.rows, _receipts.expires_at).where(
     _receipts.source == _NAME, _receipts.receipt == sa.bindparam("hash")
@@ -43,7 +227,7 @@ _FILES = (
 )
 
 
-class Receipt(NamedTuple):
+class LoadReceipt(NamedTuple):
     digest: bytes | None
     rows: int
     expires_at: int | None = None
@@ -59,7 +243,7 @@ def new_generation() -> int:
     return 1 + secrets.randbits(62)
 
 
-class Transaction:
+class ManifestTransaction:
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
         #: As it was when the transaction began.
@@ -73,13 +257,13 @@ class Transaction:
         return None if stored is None else _contents(stored._asdict())
 
     def all_contents(self) -> dict[str, Contents]:
-        return {row.source: _contents(row._asdict()) for row in self.connection.execute(sa.select(schema.sources))}
+        return {row.source: _contents(row._asdict()) for row in self.connection.execute(sa.select(sources))}
 
     def put_contents(self, contents: Contents) -> None:
         values = vars(contents) | {"batch": contents.latest.id, "last_sequence": contents.latest.last_sequence}
         del values["latest"]
         if not self.connection.execute(_SET_CONTENTS, values | {"name": contents.source}).rowcount:
-            self.connection.execute(schema.sources.insert(), values)
+            self.connection.execute(sources.insert(), values)
 
     def has_batch(self, source: str, batch: Batch) -> bool:
         return bool(self.connection.scalar(_BATCH, {"name": source, "last": batch.last_sequence}) == batch.id)
@@ -105,14 +289,14 @@ class Transaction:
         )
         last = self.connection.scalar(newest_first.offset(keep).limit(1))
         if last is not None:
-            old = schema.batches.delete().where(_batches.source == source, _batches.last_sequence <= last)
+            old = batches.delete().where(_batches.source == source, _batches.last_sequence <= last)
             self.connection.execute(old)
 
-    def receipt(self, source: str, receipt: str) -> Receipt | None:
+    def receipt(self, source: str, receipt: str) -> LoadReceipt | None:
         row = self.connection.execute(_RECEIPT, {"name": source, "hash": hashed(receipt)}).first()
-        return None if row is None else Receipt(*row)
+        return None if row is None else LoadReceipt(*row)
 
-    def add_receipts(self, source: str, receipts: dict[str, Receipt]) -> None:
+    def add_receipts(self, source: str, receipts: dict[str, LoadReceipt]) -> None:
         if receipts:
             rows = [{"source": source, "receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
             self.connection.execute(_ADD_RECEIPTS, rows)
@@ -125,7 +309,7 @@ class Transaction:
         return last
 
     def forget_receipts(self, expired_by: int) -> None:
-        self.connection.execute(schema.receipts.delete().where(_receipts.expires_at <= expired_by))
+        self.connection.execute(receipts.delete().where(_receipts.expires_at <= expired_by))
 
     def unfinished_erasures(self) -> list[Erasure]:
         stored = sa.select(_erasures.source, _erasures.entity).order_by(_erasures.source, _erasures.entity)
@@ -134,10 +318,10 @@ class Transaction:
     def add_erasure(self, erasure: Erasure) -> None:
         # The same one may have been begun before.
         self.drop_erasure(erasure)
-        self.connection.execute(schema.erasures.insert(), _erasure_row(erasure))
+        self.connection.execute(erasures.insert(), _erasure_row(erasure))
 
     def drop_erasure(self, erasure: Erasure) -> None:
-        self.connection.execute(schema.erasures.delete().where(_erasures.id == _erasure_row(erasure)["id"]))
+        self.connection.execute(erasures.delete().where(_erasures.id == _erasure_row(erasure)["id"]))
 
     def files(self, source: str, after: int = 0, position: int = INT_MAX) -> list[LogFile]:
         files = []
@@ -159,10 +343,10 @@ class Transaction:
     def replace_files(self, source: str, old: Sequence[LogFile], new: Sequence[LogFile]) -> None:
         """The old files are neighbours, and all are listed. Their grace period starts here."""
         span = _files.last_sequence.between(old[0].last_sequence, old[-1].last_sequence)
-        self.connection.execute(schema.files.delete().where(_files.source == source, span))
+        self.connection.execute(files.delete().where(_files.source == source, span))
         self.add_files(source, new)
         now = time.time_ns() // 1000
-        self.connection.execute(schema.replaced.insert(), [{"path": file.path, "replaced_at": now} for file in old])
+        self.connection.execute(replaced.insert(), [{"path": file.path, "replaced_at": now} for file in old])
 
     def replaced_paths(self, replaced_by: int = INT_MAX, limit: int | None = None) -> list[str]:
         """The files that were replaced at or before a time, oldest first. An erase may have deleted some already."""
@@ -170,7 +354,7 @@ class Transaction:
         return list(self.connection.scalars(paths.order_by(_replaced.replaced_at).limit(limit)))
 
     def forget_replaced(self, paths: Sequence[str]) -> None:
-        self.connection.execute(schema.replaced.delete().where(_replaced.path.in_(paths)))
+        self.connection.execute(replaced.delete().where(_replaced.path.in_(paths)))
 
 
 def _contents(row: dict[str, Any]) -> Contents:
@@ -184,17 +368,17 @@ def _erasure_row(erasure: Erasure) -> dict[str, Any]:
     return {"id": hashed(json.dumps([erasure.source, entity])), "source": erasure.source, "entity": entity}
 
 
-class Manifest:
-    def __init__(self, database: Database, folder: Folder) -> None:
+class LogManifest:
+    def __init__(self, database: ManifestDatabase, folder: LogFolder) -> None:
         """Creates the tables, unless there are files that a lost manifest must have listed."""
         self._database, self._place = database, folder.name
         with self._connection(write=False) as connection:
-            if _exists(connection, schema.replaced) and _exists(connection, schema.head):
+            if _exists(connection, replaced) and _exists(connection, head):
                 return
         with self._connection(write=True) as connection:
             # Another process may have created or upgraded it while this one waited for the lock.
-            if _exists(connection, schema.head):
-                if not _exists(connection, schema.replaced):
+            if _exists(connection, head):
+                if not _exists(connection, replaced):
                     _upgrade(self._begin(connection), folder)
                     connection.commit()
                 return
@@ -204,26 +388,24 @@ class Manifest:
                     f"{database.name}. Restore that or the setting that named it, or move the files away and ingest "
                     "again."
                 )
-            schema.tables.create_all(connection)
+            tables.create_all(connection)
             counters = dict.fromkeys(("position", "sweeps", "erasures", "claimed_until"), 0)
-            connection.execute(
-                schema.head.insert(), counters | {"id": secrets.token_hex(4), "format": schema.LOG_FORMAT}
-            )
+            connection.execute(head.insert(), counters | {"id": secrets.token_hex(4), "format": LOG_FORMAT})
             connection.commit()
 
     @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[Transaction]:
+    def transaction(self, *, write: bool = False) -> Iterator[ManifestTransaction]:
         """Commits when the block ends without an error. Writers take turns, across processes too."""
         with self._connection(write=write) as connection:
             yield self._begin(connection)
             connection.commit()
 
-    def _begin(self, connection: sa.Connection) -> Transaction:
-        transaction = Transaction(connection)
-        if transaction.head.format > schema.LOG_FORMAT:
+    def _begin(self, connection: sa.Connection) -> ManifestTransaction:
+        transaction = ManifestTransaction(connection)
+        if transaction.head.format > LOG_FORMAT:
             raise StorageError(
                 f"The event log at {self._place} has format {transaction.head.format}, and this Fulmen reads up "
-                f"to {schema.LOG_FORMAT}. Upgrade Fulmen."
+                f"to {LOG_FORMAT}. Upgrade Fulmen."
             )
         return transaction
 
@@ -241,9 +423,9 @@ def _exists(connection: sa.Connection, table: sa.Table) -> bool:
     return connection.dialect.has_table(connection, table.name)
 
 
-def _upgrade(manifest: Transaction, folder: Folder) -> None:
+def _upgrade(manifest: ManifestTransaction, folder: LogFolder) -> None:
     """For a log with no table of replaced files. Its writers also took rows dated after their ingest for progress."""
-    schema.replaced.create(manifest.connection)
+    replaced.create(manifest.connection)
     for name, contents in manifest.all_contents().items():
         if contents.time is None or contents.newest is None:
             continue

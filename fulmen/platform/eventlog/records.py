@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from fulmen.errors import InputError
 from fulmen.operators.types import INT_MIN, DType
-from fulmen.planner.chunks import SEQUENCE
+from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.source import Source
 
-MOST_EXAMPLES = 10
+MAX_EXAMPLES = 10
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchPart:
     """Some rows of a batch: the source's `input_columns`, in their canonical types."""
 
     #: An exception from an iterable aborts the whole batch.
@@ -66,7 +66,7 @@ class Appended:
 
     @property
     def differing_examples(self) -> list[Any]:
-        return [example for part in self.parts for example in part.differing_examples][:MOST_EXAMPLES]
+        return [example for part in self.parts for example in part.differing_examples][:MAX_EXAMPLES]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from fulmen.errors import InputError
 from fulmen.platform.ingest.rows import misspelling_of
-from fulmen.platform.locations import Location
+from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import Source
 
 #: DuckDB up to 1.4 names the folder of nulls so.

@@ -17,13 +17,12 @@ import pyarrow as pa
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DType
-from fulmen.platform.ingest.columns import RawColumn, decoded, is_text, read_column, unwrap
-from fulmen.platform.ingest.csv_rows import CSV_NULLS
-from fulmen.platform.ingest.files import JSON_SUFFIXES
-from fulmen.platform.ingest.options import ReadOptions
+from fulmen.platform.ingest.coerce import RawColumn, counts_of, decoded, is_text, read_column, unwrap
+from fulmen.platform.ingest.csv import CSV_NULLS
+from fulmen.platform.ingest.formats import ReadOptions
+from fulmen.platform.ingest.readers import JSON_SUFFIXES
 from fulmen.platform.ingest.rows import PROBLEM_COLUMN
-from fulmen.platform.ingest.time_columns import counts_of
-from fulmen.platform.syncing import sync_folder
+from fulmen.platform.runtime.fs import sync_folder
 
 _OTHER_FORMATS = {".parquet", ".arrow", ".arrows", ".feather", ".gz", ".zip", ".bz2", ".xz", ".zst", ".xlsx"}
 _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|^\s|\s$')

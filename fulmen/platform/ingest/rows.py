@@ -14,16 +14,16 @@ import pyarrow as pa
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
-from fulmen.platform.ingest.columns import RawColumn
-from fulmen.platform.values import show
+from fulmen.platform.ingest.coerce import RawColumn
+from fulmen.platform.ingest.values import show
 
 #: Says in a file of rejects what was wrong with each row. It is never data.
 PROBLEM_COLUMN = "fulmen_problem"
 
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])|[\s\ufeff]+")
 _NEARLY_THE_SAME = 0.8
-_MOST_NAMES = 20
-_MOST_NAMES_COMPARED = 1000
+_MAX_NAMES = 20
+_MAX_NAMES_COMPARED = 1000
 _LONGEST_NAME = 60
 
 
@@ -153,7 +153,7 @@ def lacks_columns(
 
 def misspelling_of(name: str, names: Collection[str], known: Collection[str]) -> str | None:
     """The one of `names`, other than the `known` ones, that is nearly this name."""
-    others = {_loosely(other): other for other in list(names)[:_MOST_NAMES_COMPARED] if other not in known}
+    others = {_loosely(other): other for other in list(names)[:_MAX_NAMES_COMPARED] if other not in known}
     nearest = get_close_matches(_loosely(name), others, n=1, cutoff=_NEARLY_THE_SAME)
     return others[nearest[0]] if nearest else None
 
@@ -168,5 +168,5 @@ def _loosely(name: str) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f'"{name[:_LONGEST_NAME]}"' for name in names[:_MOST_NAMES])
-    return shown if len(names) <= _MOST_NAMES else f"{shown} and {len(names) - _MOST_NAMES} more"
+    shown = ", ".join(f'"{name[:_LONGEST_NAME]}"' for name in names[:_MAX_NAMES])
+    return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES} more"

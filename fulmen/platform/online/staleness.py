@@ -21,10 +21,11 @@ import sqlalchemy as sa
 from fulmen.errors import StorageError
 from fulmen.operators.types import SECOND
 from fulmen.planner.reader import Fetch, History, Unavailable
-from fulmen.platform.children import ForkLock
-from fulmen.platform.deadline import seconds_left
-from fulmen.platform.eventlog import Batch, EventLog, schema
-from fulmen.platform.online.protocol import OnlineStore
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.manifest import batches, sources
+from fulmen.platform.eventlog.records import Batch
+from fulmen.platform.online.store import OnlineStore, seconds_left
+from fulmen.platform.runtime.process import ForkLock
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -37,7 +38,7 @@ _REFRESH_SHARE, _EXPIRY_SHARE = 0.4, 0.75
 _logger = logging.getLogger("fulmen.storage")
 _reading_manifest = ForkLock()
 
-_sources, _batches, _older = schema.sources.c, schema.batches.c, schema.batches.alias().c
+_sources, _batches, _older = sources.c, batches.c, batches.alias().c
 _LAST_OVERDUE = (
     sa.select(_older.last_sequence)
     .where(_older.source == _sources.source, _older.committed_at <= sa.bindparam("overdue"))
@@ -60,7 +61,7 @@ def unacknowledged(log: EventLog, source: str, batch: Batch | None) -> Iterator[
     if batch is None:
         yield
         return
-    own = schema.batches.update().where(_batches.source == source, _batches.last_sequence == batch.last_sequence)
+    own = batches.update().where(_batches.source == source, _batches.last_sequence == batch.last_sequence)
     ended = threading.Event()
 
     def beat() -> None:

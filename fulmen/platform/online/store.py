@@ -1,104 +1,164 @@
-"""The embedded online store."""
+"""What every online store offers, and what it knows of each source."""
 
-import shutil
-from collections.abc import Iterable, Iterator
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 
-import lmdb
-
-from fulmen.errors import StorageError
-from fulmen.planner.cache import SummaryCache
-from fulmen.planner.reader import Reader
-from fulmen.platform.eventlog import EventLog
-from fulmen.platform.online import levelling
-from fulmen.platform.online.environment import INITIAL_MAP_SIZE, Environment
-from fulmen.platform.online.files import Files
-from fulmen.platform.online.layout import MOVING_KEY
-from fulmen.platform.online.protocol import Writer
-from fulmen.platform.online.records import LmdbWriter, stored_state, transaction_bytes
-from fulmen.platform.online.snapshot import Snapshot
-from fulmen.platform.online.state import State
+from fulmen.planner.reader import Index, Reader, Unavailable
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.records import Batch
 from fulmen.platform.source import Source
 
-_NO_ROOM_BYTES = 2**20
-#: What Python's objects for a key and a value take.
-_RECORD_OVERHEAD = 160
+# What an online store knows of one source. It is one record, so that all of it changes at once.
+
+#: The watermark of a source that has no rows.
+NO_BATCH = Batch("", 0)
+
+REMEDY = "A running server, or the next ingest, release or engine start, builds it from the event log."
 
 
-class LmdbStore:
-    """An OnlineStore. It opens its file on first use, so one that is damaged can still be rebuilt."""
+@dataclass(frozen=True)
+class SourceState:
+    #: Random hex digits that name the source's heads and chunks. A rebuild fills a new space, and then moves here.
+    space: str
+    #: The watermark: the last batch that every index has in full. Later rows are invisible.
+    applied: Batch
+    #: The last batch of which any row may have been written.
+    begun: Batch
+    #: The keys whose indexes are built.
+    keys: tuple[tuple[str, ...], ...]
+    generation: int = 0
+    purged_before: int | None = None
+    #: No row before this time is left.
+    trimmed_before: int | None = None
+    newest: int | None = None
+    #: The source has a `path`, and nothing has been ingested: its rows exist, but not here.
+    is_elsewhere: bool = False
 
-    def __init__(
-        self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20, sync_bytes: int = 1280 << 20
-    ) -> None:
-        self._sync_bytes = sync_bytes
-        self.path = path.absolute()
-        self.files = Files(self.path, map_size, cache_bytes)
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
 
-    @property
-    def cache(self) -> SummaryCache:
-        """Summaries of long histories. They are keyed by chunk ID, so none is ever out of date."""
-        return self.files.recent()[1]
+
+@lru_cache(maxsize=256)
+def read_state(record: bytes) -> SourceState | None:
+    """None for a record that has been cut short, so that the source is rebuilt as one that was lost."""
+    try:
+        fields = json.loads(record)
+    except ValueError:
+        return None
+    batches = {name: Batch(**fields[name]) for name in ("applied", "begun")}
+    return SourceState(**fields | batches | {"keys": tuple(map(tuple, fields["keys"]))})
+
+
+def refusal(state: SourceState | None, index: Index) -> Unavailable | None:
+    """Why a fetch from the index cannot be answered, if it cannot."""
+    if state is None:
+        return Unavailable(f"the online store does not hold {index.source}. {REMEDY}")
+    if state.is_elsewhere:
+        return Unavailable(
+            f"{index.source} has its rows at its path=, which only backfill reads. "
+            f"To serve it, run `fulmen ingest {index.source} FILE...`."
+        )
+    if index.key not in state.keys:
+        return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {REMEDY}")
+    return None
+
+
+def lost_chunk(index: Index) -> str:
+    return f"the online store has lost a chunk of {index.source}. Run `fulmen doctor --rebuild`."
+
+
+# What an online store offers, and what the shared logic of levelling asks of the place where it keeps its records.
+
+
+class OnlineStore(Protocol):
+    """Safe to share among threads, and to open in any number of processes. All but `snapshot` raise StorageError."""
 
     def snapshot(self) -> AbstractContextManager[Reader]:
-        """The store as it is now, whatever is ingested while the block runs."""
-        return Snapshot(self.files)
+        """Whole batches only. A store that cannot be read gives Unavailable, not an exception."""
 
-    def state(self, source: str) -> State | None:
-        with self._explaining("read"):
-            return stored_state(self.files.current()[0], source) if self.files.exists() else None
+    def state(self, source: str) -> SourceState | None:
+        """Waits for no writer. Forgets the cached summaries of rows that have been erased."""
 
-    @contextmanager
-    def writing(self, source: str) -> Iterator[Writer]:
-        with self._explaining("update"), self.files.writing(source) as environment:
-            yield LmdbWriter(environment, source, self._sync_bytes)
+    def writing(self, source: str) -> AbstractContextManager["SourceWriter"]:
+        """Waits until nobody else writes the source. A writer that dies must not hold it for ever."""
 
     def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
-        levelling.catch_up(self, log, sources)
+        """Applies what the store lacks of the log, and builds missing indexes."""
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
-        """Into a new file, so nothing of the old one has to be sound, and no other source is kept."""
-        with self._explaining("rebuild"), self.files.replacing() as environment:
-            for source in sources:
-                levelling.rebuild(LmdbWriter(environment, source.name, self._sync_bytes), log, source)
+        """Builds the sources from the log alone. The old rows are served until the new ones are whole."""
 
     def scrub(self) -> None:
-        if self.files.exists():
-            with self._explaining("rewrite"), self.files.replacing() as environment:
-                _copy(self.files.current()[0], environment, transaction_bytes(self._sync_bytes))
-
-    @contextmanager
-    def _explaining(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (lmdb.Error, OSError) as error:
-            # LMDB calls a write that is cut short an input/output error.
-            is_full = self.path.is_dir() and shutil.disk_usage(self.path).free < _NO_ROOM_BYTES
-            cause = f"{error}. Its disk is full." if is_full else error
-            raise StorageError(f"Cannot {action} the online store at {self.path}: {cause}") from error
+        """Leaves no bytes of deleted records behind, as far as the store has a say in that."""
 
 
-def _copy(old: Environment, new: Environment, limit: int) -> None:
-    """Record by record, since a page that is copied whole may keep deleted bytes in its unused part."""
-    start = b""
-    while records := _records_from(old, start, limit):
-        new.write(lambda writing: writing.cursor().putmulti(records))
-        start = records[-1][0] + b"\0"
-        records.clear()
-        old.release_pages()
-        new.release_pages()
+class SourceWriter(Protocol):
+    """One source's records. Writes take effect in the order given, at the next `flush` or sooner."""
+
+    #: The memory that applying rows may take, counting the stored rows that they are merged with.
+    sync_bytes: int
+
+    def state(self) -> SourceState | None: ...
+
+    def put_state(self, state: SourceState) -> None: ...
+
+    def records(self, space: str, index: Index) -> "IndexRecords": ...
+
+    def flush(self) -> None:
+        """Nothing that was written is read back before this."""
+
+    def keep_only(self, space: str | None) -> None:
+        """Deletes the source's records in every other space."""
 
 
-def _records_from(environment: Environment, start: bytes, limit: int) -> list[tuple[bytes, bytes]]:
-    """As many as one transaction can write in `limit` bytes of memory."""
-    records, size = [], 0
-    with environment.reading() as transaction:
-        cursor = transaction.cursor()
-        for key, value in cursor.iternext() if cursor.set_range(start) else ():
-            if key != MOVING_KEY:
-                records.append((bytes(key), bytes(value)))
-                size += 2 * (len(key) + len(value)) + _RECORD_OVERHEAD
-            if size > limit:
-                break
-    return records
+class Changes(NamedTuple):
+    """All that concerns one key has to take effect at once."""
+
+    #: The key and its new head. None deletes it.
+    heads: Iterable[tuple[bytes, bytes | None]]
+    #: The key, the chunk's ID and the chunk.
+    added: Sequence[tuple[bytes, int, bytes]]
+    removed: Sequence[tuple[bytes, int]]
+
+
+class IndexRecords(Protocol):
+    """The heads and chunks of one index. Keys are as `layout.stored_key` gives them."""
+
+    def keys(self) -> Iterator[list[bytes]]:
+        """Every key once, some thousands at a time. Keys already given may be changed or deleted meanwhile."""
+
+    def heads(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
+
+    def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
+        """By key and chunk ID."""
+
+    def new_ids(self, count: int) -> int:
+        """The first of `count` positive chunk IDs, which no other rows have ever had, in any space."""
+
+    def write(self, changes: Changes) -> None: ...
+
+
+# Carries a request's deadline to a store that waits on the network.
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+
+
+@contextmanager
+def reading_until(deadline: float) -> Iterator[None]:
+    """In this thread, what a store has not answered when `time.monotonic()` passes the deadline is not ready."""
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def seconds_left() -> float:
+    return _deadline.get() - time.monotonic()

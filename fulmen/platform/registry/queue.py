@@ -1,17 +1,24 @@
-"""The queue's rows: submissions, their changes, and the configs that wait with them."""
+"""The release queue's rows, and the leases of those who work on it."""
 
 import json
+import os
+import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, text, update
 
 from fulmen.operators.types import DType
-from fulmen.platform.registry.bulk import batches, execute_for_each, rows_among
-from fulmen.platform.registry.records import OPEN_STATES, Change, Place, RequestField, State, Submission
-from fulmen.platform.registry.schema import changes, queued_configs, submissions
+from fulmen.platform.registry.records import OPEN_STATES, Change, ChangeState, Place, RequestField, Submission
+from fulmen.platform.registry.schema import changes, head, queued_configs, runners, submissions
+from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
 from fulmen.platform.source import Source
+
+# The queue's rows: submissions, their changes, and the configs that wait with them.
 
 _CHANGES = select(*(changes.c[name] for name in Change._fields))
 _IS_OPEN = changes.c.state.in_(OPEN_STATES)
@@ -103,7 +110,7 @@ class Queue:
         statement = update(changes).where(changes.c.id == bindparam("change")).values({column: bindparam("value")})
         execute_for_each(self._connection, statement, ({"change": id, "value": value} for id, value in values.items()))
 
-    def finish(self, ids: Iterable[int], state: State) -> None:
+    def finish(self, ids: Iterable[int], state: ChangeState) -> None:
         for batch in batches(ids):
             self.update(batch, state=state, finished_at=time.time())
             self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(batch)))
@@ -112,7 +119,7 @@ class Queue:
         """Those changes that have a cause, by their ID."""
         reasons = {change.id: change.because(causes[change.id]) for change in among if change.id in causes}
         self.update_each("reason", reasons)
-        self.finish(reasons, State.REJECTED)
+        self.finish(reasons, ChangeState.REJECTED)
 
     def redact(self, text: str, replacement: str) -> None:
         quoting = changes.update().where(changes.c.reason.contains(text, autoescape=True))
@@ -120,7 +127,7 @@ class Queue:
 
     def judge_again(self, ids: Iterable[int], reason: str) -> None:
         cleared = {"accepted": None, "trial": None, "ready_at": None}
-        self.update(ids, state=State.QUEUED, reason=reason, attempts=changes.c.attempts + 1, **cleared)
+        self.update(ids, state=ChangeState.QUEUED, reason=reason, attempts=changes.c.attempts + 1, **cleared)
 
     def put_off(self, ids: Iterable[int], reason: str, until: float) -> None:
         self.update(ids, reason=reason, ready_at=until, faults=changes.c.faults + 1)
@@ -128,5 +135,66 @@ class Queue:
     def take_over(self, submission: int, owner: str) -> None:
         """The validation and checks that the last owner left unfinished start again."""
         self._connection.execute(update(submissions).where(submissions.c.id == submission).values(owner=owner))
-        unfinished = changes.c.state.in_([State.VALIDATING, State.MODEL_CHECKS]), changes.c.submission == submission
-        self._connection.execute(update(changes).where(*unfinished).values(state=State.QUEUED, trial=None))
+        unfinished = (
+            changes.c.state.in_([ChangeState.VALIDATING, ChangeState.MODEL_CHECKS]),
+            changes.c.submission == submission,
+        )
+        self._connection.execute(update(changes).where(*unfinished).values(state=ChangeState.QUEUED, trial=None))
+
+
+# Leases: who is working on the queue, and which of them is the coordinator.
+
+
+class Runners:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def alive(self) -> set[str]:
+        """A runner on this machine is missed as soon as its process is gone, any other when its lease runs out."""
+        rows = self._connection.execute(select(runners).where(runners.c.expires_at > self._now())).all()
+        return {row.token for row in rows if row.machine != _machine() or _is_running(row.pid)}
+
+    def renew(self, token: str, seconds: float) -> None:
+        now = self._now()
+        self._connection.execute(delete(runners).where((runners.c.token == token) | (runners.c.expires_at < now)))
+        row = {"token": token, "machine": _machine(), "pid": os.getpid(), "expires_at": now + seconds}
+        self._connection.execute(insert(runners), row)
+
+    def leave(self, token: str) -> None:
+        self._connection.execute(delete(runners).where(runners.c.token == token))
+
+    def coordinator(self) -> str | None:
+        """Whoever took the lease last and has not given it back, alive or not."""
+        token: str | None = self._connection.scalar(select(head.c.coordinator))
+        return token
+
+    def set_coordinator(self, token: str | None) -> None:
+        self._connection.execute(update(head).values(coordinator=token))
+
+    def _now(self) -> float:
+        """The clocks of several machines differ, so a lease goes by that of the database."""
+        if self._connection.dialect.name == "sqlite":
+            return time.time()
+        return float(self._connection.execute(text("SELECT extract(epoch FROM clock_timestamp())")).scalar_one())
+
+
+@cache
+def _machine() -> str:
+    """The same for processes that see each other's IDs. Machines and containers may share a host name."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
+def _is_running(pid: int) -> bool:
+    if pid == os.getpid():
+        return True
+    import psutil
+
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True

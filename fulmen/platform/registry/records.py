@@ -22,7 +22,7 @@ class Action(StrEnum):
     RETIRE = "retire"
 
 
-class State(StrEnum):
+class ChangeState(StrEnum):
     QUEUED = "queued"
     VALIDATING = "validating"
     MODEL_CHECKS = "model checks"
@@ -33,7 +33,7 @@ class State(StrEnum):
     ROLLED_BACK = "rolled back"
 
 
-OPEN_STATES = (State.QUEUED, State.VALIDATING, State.MODEL_CHECKS, State.ROLLING_OUT)
+OPEN_STATES = (ChangeState.QUEUED, ChangeState.VALIDATING, ChangeState.MODEL_CHECKS, ChangeState.ROLLING_OUT)
 
 
 class Place(NamedTuple):
@@ -121,7 +121,7 @@ class Change(NamedTuple):
     name: str
     kind: str
     action: str
-    state: str = State.QUEUED
+    state: str = ChangeState.QUEUED
     reason: str | None = None
     #: The shifts that `--accept` passed.
     accepted: str | None = None

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from fulmen.planner.references import split_reference
-from fulmen.platform.registry.bulk import batches, execute_for_each, rows_among
-from fulmen.platform.registry.records import Action, Change, ItemKind, Move, State
+from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Move
 from fulmen.platform.registry.schema import (
     changes,
     head,
@@ -20,6 +19,7 @@ from fulmen.platform.registry.schema import (
     releases,
     versions,
 )
+from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
 
 PROPOSED, COMMITTED, ABANDONED = "proposed", "committed", "abandoned"
 
@@ -159,7 +159,13 @@ class Releases:
             self._connection.execute(insert(live).from_select(["name", "version", "kind"], arriving))
             ids = select(moves.c.change).where(own)
             version = select(moves.c.new_version).where(own, moves.c.name == changes.c.name).scalar_subquery()
-            ending = {"state": State.LIVE, "reason": None, "release": number, "version": version, "finished_at": now}
+            ending = {
+                "state": ChangeState.LIVE,
+                "reason": None,
+                "release": number,
+                "version": version,
+                "finished_at": now,
+            }
             self._connection.execute(update(changes).where(changes.c.id.in_(ids)).values(**ending))
             self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(ids)))
             self._connection.execute(update(releases).where(releases.c.number == number).values(state=COMMITTED))

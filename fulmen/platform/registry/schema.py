@@ -2,7 +2,7 @@
 
 from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKeyConstraint, Index, MetaData, Table
 
-from fulmen.platform.registry.column_types import Integer, Text
+from fulmen.platform.runtime.sql import Integer, Text
 
 #: The newest revision in migrations/versions. Alembic's stamp is the registry's format version.
 FORMAT = 1

@@ -1,18 +1,18 @@
-"""What can be read and written in one transaction. Plain SQLAlchemy Core: nothing here is particular to SQLite."""
+"""What can be read and written in one transaction of the registry."""
 
 import json
+import time
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from sqlalchemy import Connection, and_, func, insert, select
+from sqlalchemy import Connection, and_, delete, func, insert, select, update
 
 from fulmen.errors import NotFoundError
 from fulmen.operators.types import DType
-from fulmen.platform.registry.bulk import rows_among
-from fulmen.platform.registry.queue import Queue
+from fulmen.platform.registry.queue import Queue, Runners
 from fulmen.platform.registry.records import ItemKind, ModelColumn, Place, RequestField, Version
 from fulmen.platform.registry.releases import ABANDONED, Releases
-from fulmen.platform.registry.runners import Runners
 from fulmen.platform.registry.schema import (
     head,
     live,
@@ -20,17 +20,53 @@ from fulmen.platform.registry.schema import (
     model_columns,
     request_fields,
     source_versions,
+    tokens,
     versions,
 )
-from fulmen.platform.registry.tokens import Tokens
+from fulmen.platform.runtime.sql import rows_among
 from fulmen.platform.source import Source
+
+# The records of bearer tokens. A revoked one stays, so that revoking the last does not open a server.
+
+
+class TokenRecord(NamedTuple):
+    name: str
+    #: The token's SHA-256, in hexadecimal. The token itself is stored nowhere.
+    digest: str
+    #: Joined by "+".
+    scopes: str
+    created_at: float | None = None
+    revoked_at: float | None = None
+
+
+class Tokens:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def all(self) -> list[TokenRecord]:
+        """Oldest first."""
+        query = select(*(tokens.c[name] for name in TokenRecord._fields)).order_by(tokens.c.created_at)
+        return list(map(TokenRecord._make, self._connection.execute(query).all()))
+
+    def add(self, record: TokenRecord) -> None:
+        self._connection.execute(insert(tokens), record._asdict())
+
+    def revoke(self, name: str) -> None:
+        is_it = tokens.c.name == name, tokens.c.revoked_at.is_(None)
+        self._connection.execute(update(tokens).where(*is_it).values(revoked_at=time.time()))
+
+    def forget_revoked(self) -> int:
+        return self._connection.execute(delete(tokens).where(tokens.c.revoked_at.is_not(None))).rowcount
+
+
+# What can be read and written in one transaction. Plain SQLAlchemy Core: nothing here is particular to SQLite.
 
 _FEW_NAMES = 1_000
 _IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
 _OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
 
 
-class Reading:
+class RegistryReader:
     """What is live is what is committed: a proposed release shows only where its number is asked for."""
 
     def __init__(self, connection: Connection) -> None:
@@ -150,7 +186,7 @@ class Reading:
         return {row.name: RequestField(DType(row.type), row.scope, Place(row.file, row.line)) for row in rows}
 
 
-class Writing(Reading):
+class RegistryWriter(RegistryReader):
     """Stores what it is given: whether a change is allowed is for the release job to judge."""
 
     def add_sources(self, sources: Iterable[Source]) -> None:

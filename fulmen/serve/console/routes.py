@@ -1,33 +1,143 @@
-"""The routes that the console reads. Each does all its work, the encoding too, off the event loop."""
+"""The console's page, and the routes that it reads."""
 
 import asyncio
+import hashlib
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from weakref import WeakKeyDictionary
 
 import orjson
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
-from fulmen.errors import InputError
+from fulmen.errors import FulmenError, InputError, NotFoundError
+from fulmen.jobs.release.fleet import ServerFleet
 from fulmen.operators.node import Node, in_order
-from fulmen.platform.descriptions import checked_name, describe_model
-from fulmen.platform.engine import Engine
+from fulmen.platform.engine import PlanEngine
+from fulmen.platform.registry.views import checked_name, describe_model, describe_releases
+from fulmen.platform.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog
-from fulmen.serve.api.bodies import Query as FeatureQuery
-from fulmen.serve.api.limits import check_selection
-from fulmen.serve.api.schema import guarded
-from fulmen.serve.console.catalog import Catalog, fields_of
-from fulmen.serve.console.distribution import summarise
-from fulmen.serve.console.feature import describe_page
-from fulmen.serve.console.files import file_routes
-from fulmen.serve.console.served import served_values
-from fulmen.serve.console.status import Status
-from fulmen.serve.console.stored import example_requests, stored_values
-from fulmen.serve.giving_way import giving_way
+from fulmen.platform.stores import Stores
+from fulmen.serve.console.views import (
+    Catalog,
+    describe_page,
+    example_requests,
+    fields_of,
+    served_values,
+    stored_values,
+    summarise,
+)
+from fulmen.serve.openapi import guarded
+from fulmen.serve.schemas import Query as FeatureQuery
+from fulmen.serve.schemas import check_selection
+from fulmen.serve.service import giving_way
 
 if TYPE_CHECKING:
     from fulmen.serve.replica import Replica
+
+
+# The page and its files. They hold nothing of the project, and so need no token.
+
+_FOLDER = Path(__file__).parent / "static"
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind} 'none'" for kind in ("base-uri", "form-action", "frame-ancestors")),
+    # With these the browser refuses to read any text as markup, whatever a script asks.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    # A browser asks each time, so an upgrade never leaves it with old and new modules mixed.
+    "Cache-Control": "no-cache",
+}
+
+
+def file_routes() -> APIRouter:
+    """The files are read here, once, so no path from a request reaches the disk."""
+    router = APIRouter()
+    contents = {path.name: path.read_bytes() for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
+    tags = {name: f'"{hashlib.sha256(content).hexdigest()[:16]}"' for name, content in contents.items()}
+
+    @router.get("/console/{name}")
+    async def file(name: str, request: Request) -> Response:
+        if name not in contents:
+            raise NotFoundError("The console has no such file. Its page is at /.")
+        headers = _HEADERS | {"ETag": tags[name]}
+        if request.headers.get("If-None-Match") == tags[name]:
+            return Response(status_code=304, headers=headers)
+        return Response(contents[name], headers=headers, media_type=_MEDIA_TYPES[Path(name).suffix])
+
+    @router.get("/")
+    async def page(request: Request) -> Response:
+        return await file("index.html", request)
+
+    return router
+
+
+# The queue and the replicas, which every open page asks for again and again.
+
+_MAX_QUEUED_LISTED = 100
+_SECONDS_FOR_A_PART = 3
+_SECONDS_OF_FRESHNESS = 0.5
+#: A long queue is read less often, so that reading it takes at most this share of a core.
+_SHARE_OF_A_CORE = 0.05
+
+
+class _StatusSnapshot:
+    """One for all who ask: however many pages are open, and even if it hangs, it holds one thread."""
+
+    def __init__(self, read: Callable[[], object]) -> None:
+        self._read = read
+        self._thread = ThreadPoolExecutor(1, "fulmen-console-status")
+        self._latest: Future[dict[str, Any]] | None = None
+        self._fresh_until = 0.0
+
+    async def get(self) -> dict[str, Any]:
+        """Has either `value` or `error`."""
+        if self._latest is None or (self._latest.done() and time.monotonic() > self._fresh_until):
+            self._latest = self._thread.submit(self._work)
+        done, _ = await asyncio.wait([asyncio.wrap_future(self._latest)], timeout=_SECONDS_FOR_A_PART)
+        return done.pop().result() if done else {"error": f"There was no answer within {_SECONDS_FOR_A_PART} s."}
+
+    def _work(self) -> dict[str, Any]:
+        started = time.thread_time()
+        try:
+            with giving_way():
+                return {"value": self._read()}
+        except FulmenError as error:
+            return {"error": str(error)}
+        finally:
+            pause = max(_SECONDS_OF_FRESHNESS, (time.thread_time() - started) / _SHARE_OF_A_CORE)
+            self._fresh_until = time.monotonic() + pause
+
+
+class Status:
+    """The parts are read apart, so that a registry that is down does not hide the replicas."""
+
+    def __init__(self, stores: Stores, own: Callable[[], ReplicaState]) -> None:
+        self._stores, self._own = stores, own
+        self._releases = _StatusSnapshot(lambda: describe_releases(stores.registry, _MAX_QUEUED_LISTED))
+        self._replicas = _StatusSnapshot(self._read_replicas)
+
+    async def get(self) -> dict[str, Any]:
+        releases, replicas = await asyncio.gather(self._releases.get(), self._replicas.get())
+        return {"answered_by": asdict(self._own()), "releases": releases, "replicas": replicas}
+
+    def _read_replicas(self) -> list[dict[str, Any]]:
+        # An app that is mounted in someone's own server has left no record for the fleet to find.
+        states = {state.name: state for state in (self._own(), *ServerFleet(self._stores.settings).replicas())}
+        return [asdict(states[name]) for name in sorted(states)]
+
+
+# The routes that the console reads. Each does all its work, the encoding too, off the event loop.
 
 #: With fewer logged values than this, stored rows give the better picture.
 _FEW_VALUES = 100
@@ -47,9 +157,9 @@ def data_routes(replica: "Replica") -> APIRouter:
     state = Status(stores, replica.state)
     # One thread each, apart from those of requests: the console can neither crowd them out nor multiply its memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
-    catalogs: WeakKeyDictionary[Engine, Catalog] = WeakKeyDictionary()
+    catalogs: WeakKeyDictionary[PlanEngine, Catalog] = WeakKeyDictionary()
 
-    def catalog_of(engine: Engine) -> Catalog:
+    def catalog_of(engine: PlanEngine) -> Catalog:
         if engine not in catalogs:
             catalogs[engine] = Catalog(engine, stores.settings.root.name)
         return catalogs[engine]

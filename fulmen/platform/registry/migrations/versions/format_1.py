@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKeyConstraint, Index
 
-from fulmen.platform.registry.column_types import Integer, Text
+from fulmen.platform.runtime.sql import Integer, Text
 
 revision = "1"
 down_revision = None

@@ -1,0 +1,272 @@
+"""The commands for a project's data: `init`, `get`, `ingest`, `doctor`, `compact` and `erase`."""
+
+import json
+import shlex
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fulmen.cli.options import (
+    AsJson,
+    DecimalMark,
+    Encoding,
+    EpochUnit,
+    Features,
+    Model,
+    NullValues,
+    Quoting,
+    Rejects,
+    TimeFormat,
+    Timezone,
+    open_project,
+    sources,
+    split_features,
+    split_words,
+)
+from fulmen.cli.output import count, say, say_json, say_table, some, status_line, working
+from fulmen.errors import InputError
+from fulmen.operators.types import utc_text
+
+if TYPE_CHECKING:
+    from fulmen.platform.ingest.pipeline import IngestReport
+
+
+# `fulmen init`.
+
+_FIRST_REQUEST = {
+    "ads": "user_id=7 ad_id=3",
+    "flights": "tailnum=N14228 carrier=UA origin=EWR dest=IAH --at 2013-07-01T18:00Z",
+}
+
+
+def init(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to create the project in.")],
+    example: Annotated[
+        str, typer.Option(metavar="flights|ads", help="Real flights, or generated ads to rank.")
+    ] = "ads",
+    as_json: AsJson = False,
+) -> None:
+    """Create a working project, with definitions and data."""
+    from fulmen.platform.examples import TRAINING_ROWS, create_project
+
+    with working("Writing the example"):
+        data = create_project(directory, example)
+    files = {source: [str(path.relative_to(directory)) for path in paths] for source, paths in data.items()}
+    commands = [
+        ["cd", str(directory)],
+        *(["fulmen", "ingest", source, *paths] for source, paths in files.items()),
+        ["fulmen", "release"],
+        ["fulmen", "get", *_FIRST_REQUEST[example].split()],
+        ["fulmen", "backfill", str(TRAINING_ROWS), "--time", "ts", "--out", "training.parquet"],
+        ["fulmen", "serve"],
+    ]
+    lines = [shlex.join(command) for command in commands]
+    while_serving = [shlex.join([_python(), "rank.py"])] if example == "ads" else []
+    if as_json:
+        created = {"project": str(directory), "example": example, "sources": files}
+        say_json(created | {"next": lines, "while_serving": while_serving})
+        return
+    say(f"Created the {example} example in {directory}. Next:\n")
+    for line in lines:
+        say(f"  {line}")
+    for line in while_serving:
+        say(f"\nWhile it serves, train a model and rank ads from a second terminal in that folder:\n\n  {line}")
+
+
+def _python() -> str:
+    """The interpreter that has Fulmen, which after an install with pipx is not the one on the PATH."""
+    found = shutil.which("python")
+    return "python" if found and Path(found).parent == Path(sys.executable).parent else sys.executable
+
+
+# `fulmen get`.
+
+
+def get(
+    ctx: typer.Context,
+    fields: Annotated[list[str] | None, typer.Argument(metavar="FIELD=VALUE", help="The request.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="An ISO time; UTC if no zone. Default: now.")] = None,
+    features: Features = None,
+    model: Model = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer one request, with no server."""
+    request = read_fields(fields or [])
+    with working("Computing"):
+        result = open_project(ctx).engine().get(request, at=at, features=split_features(features), model=model)
+    values = _with_json_keys(result.to_dict())
+    if as_json:
+        say_json({"plan": result.plan, "at": result.at, "features": values, "errors": result.errors})
+        return
+    if not values:
+        say("No feature is live. Run `fulmen release` first.")
+    errors = result.errors
+    say_table((name, "not ready" if name in errors else _value_text(value)) for name, value in values.items())
+    _describe_errors(errors)
+
+
+def read_fields(fields: list[str]) -> dict[str, str]:
+    """The values stay text: the engine reads each by its field's declared type."""
+    request: dict[str, str] = {}
+    for field in fields:
+        name, equals, value = field.partition("=")
+        if not (name and equals):
+            raise InputError(f'"{field}" is not FIELD=VALUE, as in user_id=7.')
+        if name in request:
+            raise InputError(f'The field "{name}" is given twice.')
+        request[name] = value
+    return request
+
+
+def _with_json_keys(values: dict[str, object]) -> dict[str, object]:
+    """Spells the datetime keys of maps, for which the json module has no hook."""
+
+    def fit(value: object) -> object:
+        if isinstance(value, dict):
+            return {utc_text(key) if isinstance(key, datetime) else key: count for key, count in value.items()}
+        return [fit(item) for item in value] if isinstance(value, list) else value
+
+    return {name: fit(value) for name, value in values.items()}
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, datetime):
+        return utc_text(value)
+    return json.dumps(value, ensure_ascii=False, default=utc_text)
+
+
+def _describe_errors(errors: Mapping[str, str]) -> None:
+    by_cause: dict[str, list[str]] = defaultdict(list)
+    for name, cause in errors.items():
+        by_cause[cause].append(name)
+    for cause, names in by_cause.items():
+        say(f"\nNot ready: {some(names)}", "yellow")
+        say(f"  {cause}")
+
+
+# `fulmen ingest`.
+
+
+def ingest(
+    ctx: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE", help="CSV, JSON Lines, Arrow or Parquet, or a folder of them.")
+    ],
+    time_format: TimeFormat = None,
+    timezone: Timezone = None,
+    epoch_unit: EpochUnit = None,
+    decimal_mark: DecimalMark = None,
+    encoding: Encoding = None,
+    null_values: NullValues = None,
+    quoting: Quoting = None,
+    rejects: Rejects = None,
+    as_json: AsJson = False,
+) -> None:
+    """Load rows into a source, all or none. The same file twice counts once."""
+    with status_line("Ingesting") as show:
+        report = open_project(ctx).ingest(
+            source,
+            files,
+            rejects=rejects,
+            progress=lambda rows, share: show(_describe_progress(rows, share)),
+            time_format=time_format,
+            timezone=timezone,
+            epoch_unit=epoch_unit,
+            decimal_mark=decimal_mark,
+            encoding=encoding,
+            null_values=split_words(null_values),
+            quoting=quoting,
+        )
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        _say_report(report, rejects)
+
+
+def _describe_progress(rows: int, share: float) -> str:
+    return f"Storing and indexing {count(rows, 'row')}" if share == 1 else f"Read {count(rows, 'row')} ({share:.0%})"
+
+
+def _say_report(report: "IngestReport", rejects: Path | None) -> None:
+    say(f"Ingested {count(report.rows, 'row')} into {report.source}.")
+    for file in report.skipped_files:
+        say(f"Skipped {file}: it is already loaded.")
+    if report.repeated_ids:
+        say(f"Left out {count(report.repeated_ids, 'row')} with an id that had been seen before.")
+    if report.differing_ids:
+        examples = ", ".join(map(repr, report.differing_examples))
+        say(f"{report.differing_ids:,} of them had other values than the row that counts, as for {examples}.", "yellow")
+    if report.rejected_rows:
+        say(f"Set {count(report.rejected_rows, 'bad row')} aside in {rejects}. Mend that file and ingest it.", "yellow")
+    if report.ignored_columns:
+        say(f"Ignored columns that {report.source} does not declare: {', '.join(report.ignored_columns)}", "yellow")
+    if report.absent_columns:
+        say(f"Stored as null, since the input lacks them: {', '.join(report.absent_columns)}", "yellow")
+    for note in report.notes:
+        say(note)
+
+
+# `fulmen doctor`, `fulmen compact` and `fulmen erase`.
+
+
+def doctor(
+    ctx: typer.Context,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="First build the online store anew from the log.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the registry, the event log and the online store against each other. Exits 1 on a problem."""
+    with working("Checking the stores"):
+        report = open_project(ctx).doctor(rebuild=rebuild)
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        if report.rebuilt:
+            say("The online store was rebuilt from the event log.", "green")
+        say_table((name, count(rows, "row")) for name, rows in report.rows.items())
+        for note in report.notes:
+            say(note, "yellow")
+        for problem in report.problems:
+            say(problem, "red")
+        say("The stores agree." if report.ok else f"{count(len(report.problems), 'problem')}.", "bold")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Merge the event log's small files, and purge the rows that are past their retention."""
+    with working("Compacting"):
+        report = open_project(ctx).compact()
+    if as_json:
+        say_json(report.to_dict())
+        return
+    for name, rows in report.purged_rows.items():
+        say(f"Purged {count(rows, 'row')} of {name}.")
+    if report.orphans_deleted:
+        say(f"Deleted {count(report.orphans_deleted, 'file')} that killed writers had left.")
+    say(f"The event log had {count(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
+
+
+def erase(
+    ctx: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The source's name.")],
+    entity: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="Rows with all these values go.")],
+    as_json: AsJson = False,
+) -> None:
+    """Remove an entity's rows from the event log, the online store, caches and the request log, for good."""
+    values = read_fields(entity)
+    with working("Erasing"):
+        report = open_project(ctx).erase(source, values)
+    if as_json:
+        say_json(report.to_dict())
+        return
+    requests = count(report.logged_requests, "logged request")
+    say(f"Erased {count(report.rows, 'row')} of {report.source}, and {requests}.", "bold")
+    for note in report.notes:
+        say(note, "yellow")

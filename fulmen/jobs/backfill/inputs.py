@@ -1,0 +1,449 @@
+"""Reads the rows to backfill, and cuts them into blocks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.errors import InputError
+from fulmen.jobs.backfill.manifest import ColumnDigests, Fingerprint
+from fulmen.jobs.backfill.options import Progress, Watcher
+from fulmen.jobs.backfill.shuffle import ShuffleFile, ShufflePart, ShuffleStore, by_section
+from fulmen.jobs.backfill.stages import AT, HASH, ROW, RecordLayout, Records
+from fulmen.jobs.backfill.tasks import to_records
+from fulmen.operators.node import Node
+from fulmen.operators.types import CAUSES, TIME_MAX, TIME_MIN, DType
+from fulmen.planner.arrow import load_frame
+from fulmen.planner.buffer import Strings
+from fulmen.planner.packing import arrow_type
+from fulmen.platform.ingest.coerce import RawColumn, is_number
+from fulmen.platform.ingest.folders import missing_columns
+from fulmen.platform.ingest.formats import ReadOptions
+from fulmen.platform.ingest.pipeline import Block, read_blocks
+from fulmen.platform.ingest.readers import files_in, from_memory
+from fulmen.platform.ingest.rejects import Rejects
+from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
+
+# Dictionary columns with narrow indices, as pandas gives them. All batches together may have too many values.
+
+_WIDE = pa.int32()
+
+
+class Categories:
+    def __init__(self, schema: pa.Schema) -> None:
+        #: The rows' schema, with wider indices in the columns that have turned out to need them.
+        self.schema = schema
+        self._wide = pa.schema([_widened(field) if _is_narrow(field.type) else field for field in schema])
+        self._seen = {field.name: pa.array([], field.type.value_type) for field in schema if _is_narrow(field.type)}
+
+    def widen(self, table: pa.Table) -> pa.Table:
+        """Notes the values of a batch, and gives it indices with which it can be joined to any other."""
+        for name, seen in list(self._seen.items()):
+            self._seen[name] = pc.unique(pa.chunked_array([seen, *(chunk.dictionary for chunk in table[name].chunks)]))
+            field = self.schema.field(name)
+            if len(self._seen[name]) > np.iinfo(str(field.type.index_type)).max:
+                self.schema = self.schema.set(self.schema.get_field_index(name), _widened(field))
+                del self._seen[name]
+        return with_indices_of(self._wide, table)
+
+
+def with_indices_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    for place, field in enumerate(schema):
+        if pa.types.is_dictionary(field.type) and table[place].type != field.type:
+            table = table.set_column(place, field, table[place].cast(field.type))
+    return table
+
+
+def _is_narrow(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_dictionary(kind) and kind.index_type.bit_width < _WIDE.bit_width)
+
+
+def _widened(field: pa.Field) -> pa.Field:
+    return field.with_type(pa.dictionary(_WIDE, field.type.value_type, field.type.ordered))
+
+
+# Gives the input's own columns one type each in the output, whichever file or block a row is from.
+
+_FLOAT = r"^-?(0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][+-]\d\d?)?$"
+#: CSV text becomes the first of these types that every value spells plainly, so `007` and long IDs stay text.
+_PLAIN_SPELLINGS = {
+    pa.int64(): r"^(0|-?[1-9]\d*)$",
+    pa.float64(): _FLOAT,
+    pa.bool_(): r"^(true|false|True|False|TRUE|FALSE)$",
+}
+_MAYBE_THOUSANDS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
+#: Spellings that a float does not keep: 1.10 is not 1.1, and a column may tell 1 from 1.0.
+_FLOAT_SPELLINGS = {"padded": r"[.,]\d+0([eE]|$)", "whole": r"^-?\d+$", "point zero": r"[.,]0$"}
+#: A float keeps any number with this many digits.
+_EXACT_DIGITS = 15
+
+
+class OwnColumns:
+    """Typed columns stay as they came. Text and Python objects take their declared type, where they have one."""
+
+    def __init__(self, declared: Mapping[str, DType], options: ReadOptions) -> None:
+        self._declared = declared
+        self._decimal_mark = options.decimal_mark
+        #: In the output's order, the types that each column has had outside CSV.
+        self._types: dict[str, set[pa.DataType]] = {}
+        #: For the undeclared columns of CSV, the types, each with a decimal mark, that all values so far would fit.
+        self._fitting: dict[str, list[tuple[pa.DataType, str]]] = {}
+        #: What those have had: any "value", an "unclear" one such as 1.234, and a "clear" use of the mark.
+        self._marks: dict[str, set[str]] = defaultdict(set)
+        #: Which of the spellings that a float does not keep they have had, and whether it has "rounded" one.
+        self._spellings: dict[str, set[str]] = defaultdict(set)
+        self._objects: dict[str, set[type]] = defaultdict(set)
+
+    def needs_all_rows(self, first: RawRows) -> bool:
+        if first.form == "csv":
+            return first.has_untitled or any(name not in self._declared for name in first.columns)
+        return first.form == "records"
+
+    def add(self, input_name: str, block: RawRows) -> None:
+        for name, column in block.columns.items():
+            types = self._types.setdefault(name, set())
+            if name in self._declared:
+                kind = _typed_as(block, column)
+                types.add(arrow_type(self._declared[name]) if kind is None else kind)
+            elif isinstance(column, list):
+                types.add(self._type_of_objects(input_name, name, column))
+            elif block.form == "csv":
+                self._narrow(name, column, block.separator)
+            else:
+                types.add(column.type)
+
+    def schema(self, input_names: str) -> pa.Schema:
+        if not self._types:
+            return pa.schema({name: arrow_type(dtype) for name, dtype in self._declared.items()})
+        return pa.schema({name: self._common_type(input_names, name) for name in self._types})
+
+    def table(self, block: Block, schema: pa.Schema) -> pa.Table:
+        raw, columns = block.raw, {}
+        for name in schema.names:
+            column = raw.columns.get(name)
+            if column is None:
+                column = pa.nulls(raw.count, schema.field(name).type)
+            elif name in self._declared and (_typed_as(raw, column) is None or len(self._types[name]) > 1):
+                column = block.columns[name]
+            elif isinstance(column, list):
+                column = _from_objects(column)
+            elif raw.form == "csv" and schema.field(name).type == pa.float64():
+                column = pc.replace_substring(column, ",", ".")
+            columns[name] = column
+        table = block.good(pa.table(columns))
+        return table if table.schema == schema else table.cast(schema)
+
+    def _narrow(self, name: str, text: pa.ChunkedArray, separator: str) -> None:
+        marks = self._decimal_mark or ("." if separator == "," else ".,")
+        every = [(kind, mark) for kind in _PLAIN_SPELLINGS for mark in (marks if kind == pa.float64() else ".")]
+        if text.null_count == len(text):
+            self._fitting.setdefault(name, every)
+            return
+        self._marks[name].add("value")
+        fitting = [each for each in self._fitting.get(name, every) if each in every and _fits(text, *each)]
+        self._fitting[name] = fitting
+        if fitting and fitting[0][0] == pa.int64():
+            self._spellings[name].add("whole")
+        elif fitting and fitting[0][0] == pa.float64():
+            self._spellings[name] |= _float_spellings(text)
+        if self._decimal_mark is None and fitting and fitting[0][0] == pa.float64():
+            is_unclear = pc.match_substring_regex(text, _MAYBE_THOUSANDS)
+            if (separator == ";" or fitting[0][1] == ",") and pc.any(is_unclear).as_py():
+                self._marks[name].add("unclear")
+            if pc.any(pc.and_not(pc.match_substring_regex(text, "[.,]"), is_unclear)).as_py():
+                self._marks[name].add("clear")
+
+    def _type_of_objects(self, input_name: str, name: str, values: list[object]) -> pa.DataType:
+        kinds = self._objects[name]
+        kinds |= {type(value) for value in values if not _is_null(value)}
+        try:
+            if {date, datetime} <= kinds or {bool, float} <= kinds:
+                raise TypeError("Arrow would blend them")
+            return _from_objects(values).type
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+            held = " and ".join(sorted(kind.__name__ for kind in kinds))
+            raise InputError(
+                f'{input_name}, column "{name}": its values ({held}) do not fit one column type: {error}'
+            ) from error
+
+    def _common_type(self, input_names: str, name: str) -> pa.DataType:
+        types = self._types[name]
+        if name in self._declared and len(types) > 1:
+            return arrow_type(self._declared[name])
+        if name in self._fitting:
+            types = types | {self._csv_type(name, types)}
+        try:
+            schemas = [pa.schema({name: kind}) for kind in sorted(types, key=str)]
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        except pa.ArrowException as error:
+            raise InputError(f'The values of the column "{name}" in {input_names} do not match: {error}') from error
+
+    def _csv_type(self, name: str, elsewhere: set[pa.DataType]) -> pa.DataType:
+        """`elsewhere` are the column's types outside CSV. A number there shows that 1.10 is one here too."""
+        marks, fitting, spellings = self._marks[name], self._fitting[name], self._spellings[name]
+        if not marks:
+            return pa.null() if elsewhere else pa.string()
+        is_harmed = bool(spellings & {"padded", "rounded"}) or spellings >= {"whole", "point zero"}
+        if is_harmed and not any(map(is_number, elsewhere)):
+            return pa.string()
+        return fitting[0][0] if fitting and ("unclear" not in marks or "clear" in marks) else pa.string()
+
+
+def _typed_as(block: RawRows, column: RawColumn) -> pa.DataType | None:
+    return None if block.form != "table" or isinstance(column, list) else column.type
+
+
+def _fits(text: pa.ChunkedArray, kind: pa.DataType, mark: str) -> bool:
+    if not pc.all(pc.match_substring_regex(text, _PLAIN_SPELLINGS[kind].format(mark=mark))).as_py():
+        return False
+    try:
+        # Only an int may be too large.
+        text.cast(kind if kind == pa.int64() else text.type)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _float_spellings(text: pa.ChunkedArray) -> set[str]:
+    found = {name for name, form in _FLOAT_SPELLINGS.items() if pc.any(pc.match_substring_regex(text, form)).as_py()}
+    long = pc.replace_substring(text.filter(pc.greater(pc.binary_length(text), _EXACT_DIGITS)), ",", ".")
+    printed = long.cast(pa.float64()).cast(long.type)
+    if pc.any(pc.not_equal(_significant_digits(long), _significant_digits(printed))).as_py():
+        found.add("rounded")
+    return found
+
+
+def _significant_digits(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
+    mantissas = pc.replace_substring_regex(numbers, "[eE].*", "")
+    return pc.ascii_trim(pc.replace_substring(mantissas, ".", ""), "-0")
+
+
+def _is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _from_objects(values: list[object]) -> pa.Array:
+    return pa.array([None if _is_null(value) else value for value in values])
+
+
+# Reads the rows to backfill: the columns that features need, and the ones that only pass through.
+
+
+@dataclass(frozen=True)
+class Rows:
+    #: The input's columns, as the output shows them.
+    table: pa.Table
+    #: The request fields, in their canonical types.
+    fields: dict[str, pa.Array]
+    times: NDArray[np.int64]
+
+
+class RowStream:
+    """Batches of rows in their order, none empty. Iterate once: a bad row raises InputError when it is reached."""
+
+    def __init__(
+        self,
+        inputs: list[Input],
+        folder_headers: Sequence[Iterable[Collection[str]]],
+        time: str,
+        fields: Mapping[str, DType],
+        wanted: Wanted,
+        options: ReadOptions,
+        aside: Rejects | None,
+    ) -> None:
+        self._inputs, self._time, self._fields = inputs, time, fields
+        self._wanted, self._options, self._aside = wanted, options, aside
+        self._own = OwnColumns(wanted.types, options)
+        #: What is left of an only input that has been begun. It may be a stream, which cannot start again.
+        self._begun: Iterator[RawRows] | None = None
+        counts = [self._survey(given, headers) for given, headers in zip(inputs, folder_headers, strict=True)]
+        self.schema: pa.Schema = self._own.schema(", ".join(each.name for each in inputs))
+        #: Of all rows, bad ones too. None if only reading them would tell.
+        self.count = None if None in counts else sum(filter(None, counts))
+        if aside is not None:
+            aside.columns = self.schema.names
+
+    @property
+    def rejected(self) -> int:
+        return 0 if self._aside is None else self._aside.count
+
+    @property
+    def notes(self) -> list[str]:
+        return [*(note for each in self._inputs for note in each.notes), *(self._aside.notes if self._aside else ())]
+
+    def __iter__(self) -> Iterator[Rows]:
+        aside = self._aside
+        try:
+            for each in self._inputs:
+                blocks = self._begun or each.blocks()
+                for block in read_blocks(
+                    each, blocks, self._wanted.types, [self._time], self._options, aside.add if aside else None
+                ):
+                    yield from self._batches(each.name, block)
+            if aside is not None:
+                aside.publish()
+        finally:
+            if aside is not None:
+                aside.close()
+
+    def _survey(self, source: Input, headers: Iterable[Collection[str]]) -> int | None:
+        """Learns an input's columns and their types, and returns its count of rows if that became known."""
+        blocks = source.blocks()
+        first = next(blocks)
+        if first.form != "records":
+            self._require(source.name, first, headers)
+        if not self._own.needs_all_rows(first):
+            self._own.add(source.name, first)
+            if len(self._inputs) == 1:
+                self._begun = chain([first], blocks)
+            return first.total
+        names: dict[str, None] = {}
+        count = broken = 0
+        for block in chain([first], blocks):
+            self._own.add(source.name, block)
+            names |= dict.fromkeys(block.names)
+            count, broken = count + block.count, broken + len(block.broken)
+        self._require(source.name, RawRows(list(names), {}, count), headers)
+        return count + broken
+
+    def _require(self, name: str, rows: RawRows, headers: Iterable[Collection[str]]) -> None:
+        if not (rows.names or rows.count):
+            return
+        if self._time not in rows.names:
+            raise lacks_columns(name, [self._time], "as the time of each row", rows.names, self._wanted.types)
+        if missing := missing_columns(self._fields, rows.names, headers):
+            raise lacks_columns(name, missing, "by the features", rows.names, self._wanted.types)
+
+    def _batches(self, name: str, block: Block) -> Iterator[Rows]:
+        try:
+            own = self._own.table(block, self.schema)
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+            raise InputError(f"The columns of {name} do not fit one type each: {error}") from error
+        read = block.good(pa.table(block.columns))
+        step = max(1, self._wanted.block_bytes * len(read) // max(1, own.nbytes))
+        for start in range(0, len(read), step):
+            part = read.slice(start, step)
+            fields = {field: part[field].combine_chunks() for field in self._fields}
+            yield Rows(own.slice(start, step), fields, part[self._time].cast(pa.int64()).to_numpy())
+
+
+def stream_rows(
+    data: object,
+    time: str,
+    fields: Mapping[str, DType],
+    options: ReadOptions | None = None,
+    batch_bytes: int = 64 * 2**20,
+    *,
+    rejects: object = None,
+) -> RowStream:
+    """Raises at once if a column is missing. With `rejects`, bad rows go to that file when the last row is read."""
+    options = options or ReadOptions()
+    wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
+    files = files_in(data, wanted, options)
+    aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
+    inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options) for file in files]
+    return RowStream(inputs, [()] if files is None else list(files.values()), time, fields, wanted, options, aside)
+
+
+# Reads the rows once, before any work, and cuts them into blocks: runs of rows in the order that the result has.
+
+_AS_READ = "read"
+
+
+@dataclass(frozen=True)
+class InputSummary:
+    """The rows as they were read: pairs of pieces, one with their own columns and one with records of their fields."""
+
+    schema: pa.Schema
+    form: RecordLayout
+    pieces: Sequence[tuple[ShuffleFile, ShuffleFile]]
+    count: int
+    own_bytes: int
+    earliest: int
+    latest: int
+    #: Taken only if it was asked for.
+    fingerprint: Fingerprint | None
+
+
+@dataclass(frozen=True)
+class Blocks:
+    count: int
+    #: The rows in each block but the last.
+    size: int
+    own: tuple[ShuffleFile, ...]
+    fields: tuple[ShuffleFile, ...]
+
+    def own_part(self, block: int) -> ShufflePart:
+        return by_section([self.own[block]], 1)[0][0]
+
+
+def read_input(
+    stream: RowStream,
+    time: str,
+    fields: Sequence[Node],
+    shelf: ShuffleStore,
+    watcher: Watcher | None,
+    *,
+    fingerprinted: bool,
+) -> InputSummary:
+    form, names, categories = (
+        RecordLayout.of(fields),
+        [node.params["name"] for node in fields],
+        Categories(stream.schema),
+    )
+    digests, pieces, count, own_bytes, earliest, latest = ColumnDigests(), [], 0, 0, TIME_MAX, TIME_MIN
+    for rows in stream:
+        records = _records_of(rows, form, names, count)
+        pieces.append((shelf.put(_AS_READ, categories.widen(rows.table)), shelf.put(_AS_READ, records.to_table())))
+        count, own_bytes = count + len(rows.times), own_bytes + rows.table.nbytes
+        earliest, latest = min(earliest, int(rows.times.min())), max(latest, int(rows.times.max()))
+        if watcher:
+            watcher(Progress("reading the rows", count, None))
+        if fingerprinted:
+            own = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
+            digests.add(own | rows.fields | {time: pa.array(rows.times)})
+    columns = {name: digests.digest(name) for name in stream.schema.names}
+    fingerprint = Fingerprint(count, time, columns, tuple(sorted({*names} - {time}))) if fingerprinted else None
+    return InputSummary(categories.schema, form, pieces, count, own_bytes, earliest, latest, fingerprint)
+
+
+def _records_of(rows: Rows, form: RecordLayout, names: Sequence[str], first: int) -> Records:
+    count, strings = len(rows.times), Strings()
+    frame = load_frame([rows.fields[name] for name in names], count, strings)
+    words, positions = np.empty((count, form.words), np.int64), np.arange(count)
+    words[:, ROW], words[:, AT], words[:, HASH] = first + positions, rows.times, 0
+    packed = to_records(form, frame, strings, np.arange(len(names), dtype=np.uint32), positions, words)
+    return Records(form, words, packed, CAUSES)
+
+
+def cut_into_blocks(given: InputSummary, size: int, source: ShuffleStore, target: ShuffleStore, group: str) -> Blocks:
+    def cut(tables: Iterable[pa.Table]) -> tuple[ShuffleFile, ...]:
+        return tuple(target.put(group, block) for block in in_runs_of(size, tables))
+
+    own = cut(with_indices_of(given.schema, table) for piece, _ in given.pieces for table in source.whole(piece))
+    return Blocks(given.count, size, own, cut(table for _, piece in given.pieces for table in source.whole(piece)))
+
+
+def forget_input(shelf: ShuffleStore) -> None:
+    shelf.clear(_AS_READ)
+
+
+def in_runs_of(size: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    waiting, count = list[pa.Table](), 0
+    for table in tables:
+        start = 0
+        while count + len(table) - start >= size:
+            yield pa.concat_tables([*waiting, table.slice(start, size - count)])
+            start, waiting, count = start + size - count, [], 0
+        if start < len(table):
+            waiting.append(table.slice(start))
+            count += len(table) - start
+    if waiting:
+        yield pa.concat_tables(waiting)

@@ -1,1 +1,0 @@
-"""Where a backfill's work lies, and how much of it may be in memory."""

@@ -1,1 +1,0 @@
-"""Computing the values: stages, partitions, the records between them, and the tasks."""

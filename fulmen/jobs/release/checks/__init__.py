@@ -1,1 +1,0 @@
-"""The checks that run on data: a sample of stored rows, and a model's holdout."""

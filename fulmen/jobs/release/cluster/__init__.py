@@ -1,1 +1,0 @@
-"""Releasing to running servers, and on Ray. A command imports Ray only to reach a dashboard."""

@@ -1,1 +1,0 @@
-"""Running definition files in a child process, so that one that hangs, exits or crashes fails alone."""

@@ -1,0 +1,397 @@
+"""Tries changed features on sampled requests, and models on their holdouts."""
+
+import json
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from fulmen.errors import ConfigError, DefinitionError, FulmenError, InputError, NotFoundError, StorageError
+from fulmen.jobs.backfill.inputs import stream_rows
+from fulmen.jobs.backfill.manifest import NOT_READY_KEY
+from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
+from fulmen.jobs.backfill.reader import LogReader
+from fulmen.jobs.backfill.run import backfill
+from fulmen.jobs.release.definitions import definition_files
+from fulmen.jobs.release.loader import receive, start_child
+from fulmen.jobs.release.report import WARNED
+from fulmen.jobs.release.sample import Comparison, Recipe, Requests, Sampler, varies
+from fulmen.jobs.release.validate import Case, ModelUnderCheck, ValidationLimits, ValidationResult
+from fulmen.operators.node import Node, in_order
+from fulmen.operators.types import DType, from_micros
+from fulmen.planner.config import ConfigLoader, collector_paused, needs_of
+from fulmen.planner.packing import arrow_type
+from fulmen.planner.plan import build_plan
+from fulmen.planner.program import Program
+from fulmen.planner.reader import Fetch, History, Reader, Unavailable
+from fulmen.planner.result import RunResult
+from fulmen.platform.registry.records import ItemKind
+from fulmen.platform.runtime.process import describe_ending
+from fulmen.platform.settings import Settings
+from fulmen.platform.source import ModelSpec, Source
+from fulmen.platform.stores import Stores
+from fulmen.platform.udf import SWITCHED_OFF, UdfRunner
+
+# Calls a model's check in a child process, so that one that hangs, exits or crashes costs only its own verdict.
+
+_SECONDS_TO_START = 120
+_SECONDS_TO_EXIT = 5
+
+
+class CheckProcess:
+    """The child starts with the block, and so loads while the holdout is backfilled. It starts anew if it is lost."""
+
+    def __init__(self, settings: Settings, spec: ModelSpec) -> None:
+        self._settings, self._spec = settings, spec
+        self._stack = ExitStack()
+        self._is_running = self._is_loaded = False
+        self._load_fault: str | None = None
+
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def fault(self, old: pa.Table, new: pa.Table) -> str | None:
+        if not self._is_running and not self._load_fault:
+            self._start()
+        if not self._is_loaded and not self._load_fault:
+            self._load_fault = self._answer(_SECONDS_TO_START + self._settings.load_timeout)
+            self._is_loaded = True
+        if self._load_fault:
+            return f"the check of the model {self._spec.name} cannot be loaded: {self._load_fault}"
+        with suppress(OSError):
+            self._connection.send((old, new))
+        cause = self._answer(self._settings.check_timeout)
+        return cause and f"the check of the model {self._spec.name} {cause}"
+
+    def _start(self) -> None:
+        root = self._settings.root
+        request = {"root": str(root), "files": definition_files(root), "spec": self._spec.to_json()}
+        self._child, self._connection = self._stack.enter_context(start_child(f"{__package__}.child", request))
+        self._is_running, self._is_loaded = True, False
+
+    def _answer(self, seconds: float) -> str | None:
+        deadline = time.monotonic() + seconds
+        try:
+            while time.monotonic() < deadline:
+                if message := receive(self._child, self._connection):
+                    cause: str | None = message[0]
+                    return cause
+            cause = f"timed out after {seconds:g} seconds. If it needs longer, raise the check_timeout setting."
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(_SECONDS_TO_EXIT)
+            cause = f"gave no answer: its process {describe_ending(self._child)}."
+        self._stack.close()
+        self._is_running = False
+        return cause
+
+
+# A model's holdout, backfilled with the live and the proposed features: for its shift limits, and its own check.
+
+
+def compare_on_holdouts(stores: Stores, sources: Mapping[str, Source], comparisons: Sequence[Comparison]) -> None:
+    """Those that read the same fields and sources run together, so a column that one lacks holds up no other."""
+    groups: dict[tuple[ValidationLimits, frozenset[object]], list[Comparison]] = defaultdict(list)
+    for comparison in comparisons:
+        needs = needs_of(in_order(comparison.outputs.values()))
+        read = frozenset([*needs.fields.items(), *(index.source for index in needs.lookups)])
+        groups[comparison.limits, read].append(comparison)
+    for (limits, _), group in groups.items():
+        if limits.holdout is None:
+            continue
+        selection = FeatureSelection({name: node for one in group for name, node in one.outputs.items()}, sources)
+        fields, options = needs_of(selection.nodes).fields, BackfillOptions(limits.time, strict=False, ray=False)
+        try:
+            rows = _sample_rows(stores.settings.root / limits.holdout, limits.time, fields, stores.settings.sample_size)
+            table = backfill(stores.settings, stores.log, selection, rows, options)
+        except (InputError, NotFoundError, DefinitionError) as error:
+            for comparison in group:
+                comparison.holdout_warning = f"the holdout of the model {limits.model} could not be used: {error}"
+        else:
+            for comparison in group:
+                comparison.add(table, is_holdout=True)
+
+
+def _sample_rows(path: Path, time: str, fields: Mapping[str, DType], size: int) -> pa.Table:
+    """Gives each row a random rank and keeps the lowest, so the file is never in memory as a whole."""
+    random, ranks = np.random.default_rng(0), np.empty(0)
+    kept: list[pa.Table] = []
+    for rows in stream_rows(path, time, fields):
+        kept.append(pa.table(rows.fields | {time: pa.array(rows.times, arrow_type(DType.DATETIME))}))
+        ranks = np.append(ranks, random.random(len(rows.times)))
+        lowest = np.argsort(ranks)[:size]
+        kept, ranks = [pa.concat_tables(kept).take(lowest)], ranks[lowest]
+    if not kept:
+        raise InputError("it has no rows.")
+    return kept[0]
+
+
+def run_checks(
+    stores: Stores, sources: Mapping[str, Source], models: Sequence[ModelUnderCheck], configs: Mapping[int, str]
+) -> dict[int, str]:
+    """The cause for each change that fails.
+
+    Changes go before the check one at a time, each on top of those that have passed, as if they had been released
+    in turn. So a good one cannot cover for a bad one, and two that are only bad together do not both ship.
+    """
+    loader = ConfigLoader()
+    changed = {id: loader.load(text)[0] for id, text in configs.items()}
+    outputs = {config.name: config.output for config in changed.values()}
+    faults = {}
+    with ExitStack() as stack:
+        processes = [stack.enter_context(CheckProcess(stores.settings, model.spec)) for model in models]
+        holdouts = [_Holdout(stores, sources, model, outputs, loader) for model in models]
+        for id, config in changed.items():
+            for process, holdout in zip(processes, holdouts, strict=True):
+                if cause := holdout.fault(config.name, process):
+                    faults[id] = cause
+                    break
+            else:
+                for holdout in holdouts:
+                    holdout.adopt(config.name)
+    return faults
+
+
+class _Holdout:
+    def __init__(
+        self,
+        stores: Stores,
+        sources: Mapping[str, Source],
+        model: ModelUnderCheck,
+        changed: Mapping[str, Node],
+        loader: ConfigLoader,
+    ) -> None:
+        self._stores, self._sources, self._spec = stores, sources, model.spec
+        self._changed = {name: node for name, node in changed.items() if name in model.configs}
+        self._columns: dict[str, pa.ChunkedArray] = {}
+        self._faults: dict[str, str] = {}
+        try:
+            live = {reference: loader.load(text)[0].output for reference, text in model.configs.items()}
+            for rows in self._inputs([*live.values(), *self._changed.values()]):
+                self._rows = rows
+                self._table, self._not_ready = self._backfill(live)
+                if any(varies(self._table[name].combine_chunks()) for name in self._changed):
+                    break
+        except FulmenError as error:
+            cause = f"the holdout of the model {self._spec.name} cannot be backfilled with the live features: {error}"
+            self._faults = dict.fromkeys(self._changed, cause)
+        else:
+            self._compute(self._changed)
+
+    def fault(self, name: str, process: CheckProcess) -> str | None:
+        if name not in self._changed:
+            return None
+        return self._faults.get(name) or process.fault(self._table, self._with(name))
+
+    def adopt(self, name: str) -> None:
+        if name in self._changed:
+            self._table = self._with(name)
+
+    def _with(self, name: str) -> pa.Table:
+        return self._table.set_column(self._table.column_names.index(name), name, self._columns[name])
+
+    def _compute(self, outputs: Mapping[str, Node]) -> None:
+        model = self._spec.name
+        try:
+            table, not_ready = self._backfill(outputs)
+        except FulmenError as error:
+            if len(outputs) == 1:
+                self._faults[next(iter(outputs))] = (
+                    f"it cannot be backfilled on the holdout of the model {model}: {error}"
+                )
+            else:
+                for name, node in outputs.items():
+                    self._compute({name: node})
+            return
+        for name in outputs:
+            self._columns[name] = table[name]
+            if (count := not_ready.get(name, 0)) > self._not_ready.get(name, 0):
+                self._faults[name] = f"it is not ready in {count:,} rows of the holdout of the model {model}."
+
+    def _backfill(self, outputs: Mapping[str, Node]) -> tuple[pa.Table, dict[str, int]]:
+        selection, options = (
+            FeatureSelection(outputs, self._sources),
+            BackfillOptions(self._spec.time, strict=False, ray=False),
+        )
+        table = backfill(self._stores.settings, self._stores.log, selection, self._rows, options)
+        return table.replace_schema_metadata(), json.loads(table.schema.metadata[NOT_READY_KEY])
+
+    def _inputs(self, outputs: Sequence[Node]) -> list[object]:
+        """The rows to try in turn. With no holdout they are sampled requests, or none if there is nothing to sample."""
+        settings = self._stores.settings
+        if self._spec.holdout is not None:
+            return [settings.root / self._spec.holdout]
+        nodes, time_type = in_order(outputs), arrow_type(DType.DATETIME)
+        sampler = Sampler(self._stores.log, self._sources, settings.sample_size)
+        if settings.sample_size and (recipe := sampler.recipe(nodes)):
+            samples = sampler.samples(recipe)
+            return [pa.table(fields | {self._spec.time: pa.array(times, time_type)}) for fields, times in samples]
+        types = {name: arrow_type(dtype) for name, dtype in needs_of(nodes).fields.items()}
+        return [pa.schema(types | {self._spec.time: time_type}).empty_table()]
+
+
+# Runs changed features on sampled requests. They run merged, but each is judged by its own values alone.
+
+_FEATURES_WARMED = 200
+#: Each costs a process, or a UDF's whole timeout, and thousands of features may share one bad UDF.
+_MAX_OUTAGES_TRACED = 8
+
+
+class _Watched:
+    """Notes what the store could not answer, which is no fault of a feature's."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.excuses: set[str] = set()
+
+    def read(self, fetches: Sequence[Fetch]) -> Sequence[History | Unavailable]:
+        answers = self._reader.read(fetches)
+        self.excuses.update(answer.cause for answer in answers if isinstance(answer, Unavailable))
+        return answers
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._reader, name)
+
+
+class _SampleTrial:
+    def __init__(self, stores: Stores, sources: Mapping[str, Source], is_indexed: bool) -> None:
+        self._stores, self._sources, self._is_indexed = stores, sources, is_indexed
+        self._outages_traced = 0
+        self.sampler = Sampler(stores.log, sources, stores.settings.sample_size)
+        self.faults: dict[int, str] = {}
+
+    def run(self, outputs: Mapping[int, Node], recipe: Recipe) -> None:
+        """Notes the features that fail."""
+        requests = self.sampler.requests(recipe)
+        try:
+            for start, result, excuses in self._results({str(id): node for id, node in outputs.items()}, requests):
+                failed = {name: cause for name, cause in result.errors.items() if cause not in excuses}
+                ready = result.ready if failed else np.empty((0, 0))
+                for column, name in enumerate(result.names if failed else ()):
+                    if name in failed:
+                        request = _spelled(requests, start + int(np.argmin(ready[:, column])))
+                        self.faults.setdefault(int(name), f"it fails on stored rows ({request}): {failed[name]}")
+        except StorageError:
+            raise
+        except Exception as error:
+            if len(outputs) == 1:
+                self.faults[next(iter(outputs))] = f"it cannot be run: {type(error).__name__}: {error}"
+                return
+            self._run_halves(outputs, recipe)
+            return
+        # One feature's arguments may have switched off a UDF that the others only share.
+        suspects = {id: node for id, node in outputs.items() if SWITCHED_OFF in self.faults.get(id, "")}
+        if len(suspects) > 1 and self._outages_traced < _MAX_OUTAGES_TRACED:
+            self._outages_traced += 1
+            self.faults = {id: cause for id, cause in self.faults.items() if id not in suspects}
+            self._run_halves(suspects, recipe)
+
+    def _run_halves(self, outputs: Mapping[int, Node], recipe: Recipe) -> None:
+        items = list(outputs.items())
+        self.run(dict(items[: len(items) // 2]), recipe)
+        self.run(dict(items[len(items) // 2 :]), recipe)
+
+    def compare(self, comparisons: Sequence[Comparison], recipe: Recipe) -> None:
+        """A sample that the store could not answer is left out."""
+        for requests in self.sampler.samples(recipe):
+            if not (undecided := [one for one in comparisons if not one.is_decided]):
+                return
+            outputs = {name: node for one in undecided for name, node in one.outputs.items()}
+            batches = list(self._results(outputs, requests))
+            if not any(excuses for _, _, excuses in batches):
+                table = pa.concat_tables([result.to_arrow() for _, result, _ in batches])
+                for comparison in undecided:
+                    comparison.add(table)
+
+    def _results(self, outputs: Mapping[str, Node], requests: Requests) -> Iterator[tuple[int, RunResult, set[str]]]:
+        with collector_paused():
+            program = Program("sample", outputs)
+        # A runner for each run, so that none meets a UDF that an earlier one switched off.
+        with self._reader(program) as reader, UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
+            for start in range(0, len(requests.times), program.batch_rows):
+                rows = slice(start, start + program.batch_rows)
+                fields = {name: values[rows] for name, values in requests.fields.items()}
+                watched = _Watched(reader)
+                yield start, program.run_batch(fields, requests.times[rows], watched, udfs), watched.excuses
+
+    def _reader(self, program: Program) -> AbstractContextManager[Reader]:
+        """A dry run may not index a new key, and reads the log instead."""
+        stores, lookups = self._stores, program.needs.lookups
+        if not self._is_indexed:
+            with stores.registry.read() as registry:
+                registered = registry.sources()
+            if any(
+                index.source not in registered or index not in registered[index.source].indexes for index in lookups
+            ):
+                return nullcontext(LogReader(stores.log, self._sources, lookups))
+            stores.online.catch_up(stores.log, [registered[index.source] for index in lookups])
+        return stores.online.snapshot()
+
+
+def try_on_sample(
+    stores: Stores, sources: Mapping[str, Source], cases: Sequence[Case], *, accept: bool, is_indexed: bool
+) -> ValidationResult:
+    trial, loader = _SampleTrial(stores, sources, is_indexed), ConfigLoader()
+    groups: dict[Recipe, dict[int, Node]] = defaultdict(dict)
+    with collector_paused():
+        outputs = {case.id: loader.load(case.config)[0].output for case in cases}
+        for id, output in outputs.items():
+            if recipe := trial.sampler.recipe(in_order([output])):
+                groups[recipe][id] = output
+    for recipe, group in groups.items():
+        trial.run(group, recipe)
+
+    comparisons = []
+    for case in cases:
+        if case.live_config is not None and case.id not in trial.faults:
+            try:
+                old = loader.load(case.live_config)[0].output
+            except ConfigError:
+                continue  # it serves nothing, so nothing can shift
+            comparisons += [Comparison(case.id, old, outputs[case.id], limits) for limits in case.limits]
+    compare_on_holdouts(stores, sources, comparisons)
+    by_recipe: dict[Recipe, list[Comparison]] = defaultdict(list)
+    for comparison in comparisons:
+        if recipe := trial.sampler.recipe(in_order(comparison.outputs.values())):
+            by_recipe[recipe].append(comparison)
+    for recipe, alike in by_recipe.items():
+        trial.compare(alike, recipe)
+
+    moved = _joined((one.change, shift) for one in comparisons for shift in one.shifts)
+    warnings = _joined((one.change, warning) for one in comparisons for warning in one.warnings())
+    warned = {id: WARNED + warning for id, warning in warnings.items() if id not in moved}
+    if accept:
+        return ValidationResult(trial.faults, moved | warned)
+    advice = "If that is intended, release it with --accept."
+    return ValidationResult(trial.faults | {id: f"{cause} {advice}" for id, cause in moved.items()}, warned)
+
+
+def _joined(remarks: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """One text for each change, with each remark once."""
+    by_change: dict[int, list[str]] = defaultdict(list)
+    for id, remark in dict.fromkeys(remarks):
+        by_change[id].append(remark)
+    return {id: " And ".join(texts) for id, texts in by_change.items()}
+
+
+def _spelled(requests: Requests, row: int) -> str:
+    fields = [f"{name}={values[row].as_py()!r:.60}" for name, values in requests.fields.items()]
+    return " ".join([*fields, f"at {from_micros(int(requests.times[row])).isoformat()}"])
+
+
+def warm_kernels(stores: Stores) -> None:
+    with stores.registry.read() as registry:
+        some = dict(islice(registry.live_versions(ItemKind.FEATURE).items(), _FEATURES_WARMED))
+        configs = registry.configs(some)
+    build_plan(configs).select().warm()

@@ -1,0 +1,299 @@
+"""Samples requests from stored rows, and measures how far a feature's values shift on them."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.jobs.release.report import NOT_SAMPLED
+from fulmen.jobs.release.validate import ValidationLimits
+from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.node import CANDIDATE, FIELD, NOW, Node, in_order
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
+from fulmen.planner.layout import TIME
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.records import LogFile
+from fulmen.platform.replicas import Probe
+from fulmen.platform.source import Source
+
+# Requests made from stored rows: a row's keys and columns become the fields, and its time gives the request's.
+
+#: The newest files are read, until they hold this many rows for each request.
+_ROWS_FOR_A_REQUEST = 100
+_MAX_FILES = 32
+_PROBES = 8
+
+
+class SampleOrigin(NamedTuple):
+    field: str
+    source: str
+    column: str
+
+
+class Recipe(NamedTuple):
+    """Where a feature's requests come from. It depends on that feature alone, and so does its verdict."""
+
+    #: Gives the times.
+    anchor: str
+    origins: tuple[SampleOrigin, ...]
+    #: The fields that decide which keys are looked up.
+    keys: frozenset[str]
+    #: No request is made before this, since its windows would reach purged rows, which is no fault of the feature's.
+    earliest: int
+
+
+class Requests(NamedTuple):
+    fields: dict[str, pa.Array]
+    times: NDArray[np.int64]
+
+
+class Sampler:
+    """The same log gives the same sample."""
+
+    def __init__(self, log: EventLog, sources: Mapping[str, Source], size: int) -> None:
+        self._log, self._sources, self._size = log, sources, size
+        stored = {name: log.contents(name) for name in sorted(sources)}
+        self._stored = {name: contents for name, contents in stored.items() if contents and contents.rows}
+        self._columns: dict[tuple[str, str], pa.Array] = {}
+        self._now = time.time_ns() // 1000
+
+    def recipe(self, nodes: Sequence[Node]) -> Recipe | None:
+        """None if some field has no stored column to come from, or there are no rows at all."""
+        fields = {node.params["name"]: node.type for node in nodes if _is_field(node)}
+        lookups = [node for node in nodes if node.op is LOOKUP and node.params["source"] in self._stored]
+        keys = [
+            SampleOrigin(part.params["name"], lookup.params["source"], column)
+            for lookup in lookups
+            for column, part in zip(lookup.params["key"], lookup.inputs, strict=True)
+            if _is_field(part)
+        ]
+        read = [*(origin.source for origin in keys), *(lookup.params["source"] for lookup in lookups)]
+        namesakes = [SampleOrigin(name, source, name) for source in (*read, *self._stored) for name in fields]
+        fitting = [one for one in (*keys, *namesakes) if self._has(one, fields[one.field])]
+        anchors = read or [origin.source for origin in fitting]
+        if not anchors and any(node.op is NOW for node in nodes):
+            anchors = list(self._stored)
+        # Events have the times at which requests come. A table's rows may have no time at all.
+        anchor = min(anchors, key=lambda name: (not self._has_events(name), not self._sources[name].time), default=None)
+        if anchor is None:
+            return None
+        origins: dict[str, SampleOrigin] = {}
+        # Fields of one row go together as they did in life.
+        for origin in sorted(fitting, key=lambda origin: origin.source != anchor):
+            origins.setdefault(origin.field, origin)
+        if len(origins) != len(fields):
+            return None
+        streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate))
+        earliest = self.past_purges((stream.lookup.params["source"], stream.oldest) for stream in streams)
+        under_keys = in_order(part for lookup in lookups for part in lookup.inputs)
+        key_fields = frozenset(node.params["name"] for node in under_keys if _is_field(node))
+        return Recipe(anchor, tuple(sorted(origins.values())), key_fields, earliest)
+
+    def past_purges(self, windows: Iterable[tuple[str, int]]) -> int:
+        """The first time at which no window (a source and a length) reaches purged rows, or now if they still do."""
+        purges = {name: one.purged_before for name, one in self._stored.items() if one.purged_before is not None}
+        return min(self._now, max((purges[name] + back for name, back in windows if name in purges), default=TIME_MIN))
+
+    def samples(self, recipe: Recipe) -> list[Requests]:
+        """Requests that show what values a feature takes, the most lifelike first.
+
+        A request that sees the row it was made from finds no time and no distance between the two. So the first
+        sample scores each event at its own time. That shows nothing where each key has one row, so the second comes
+        just after the row, and takes all fields but the keys from another row.
+        """
+        fields, times = self.requests(recipe)
+        shifted = np.roll(np.arange(len(times)), 1)
+        mixed = {name: values if name in recipe.keys else values.take(shifted) for name, values in fields.items()}
+        if not self._has_events(recipe.anchor):
+            return [Requests(mixed, times)]
+        own_times = np.maximum(self._columns[recipe.anchor, TIME].to_numpy(), recipe.earliest)
+        return [Requests(fields, own_times), Requests(mixed, times)]
+
+    def requests(self, recipe: Recipe) -> Requests:
+        """Each comes at the first moment at which its row is seen, so that a row on which a feature fails is met."""
+        anchor = self._sources[recipe.anchor]
+        bounds = [TIME, *(column for column in self._stored[anchor.name].columns if column == anchor.available_at)]
+        self._read(anchor.name, [*bounds, *(one.column for one in recipe.origins if one.source == anchor.name)])
+        visible = pc.max_element_wise(*(self._columns[anchor.name, column].cast(pa.int64()) for column in bounds))
+        times = np.clip(visible.to_numpy() + 1, recipe.earliest, TIME_MAX)
+        if anchor.time is None:
+            times = np.full(len(times), self._now)
+        fields = {}
+        for field, source, column in recipe.origins:
+            self._read(source, [column])
+            values = self._columns[source, column]
+            fields[field] = values.take(np.arange(len(times)) % len(values))
+        return Requests(fields, times)
+
+    def _has_events(self, source: str) -> bool:
+        return self._sources[source].kind == "events"
+
+    def _has(self, origin: SampleOrigin, dtype: DType) -> bool:
+        return self._stored[origin.source].columns.get(origin.column) == dtype
+
+    def _read(self, source: str, columns: Sequence[str]) -> None:
+        lacking = [column for column in columns if (source, column) not in self._columns]
+        if not lacking:
+            return
+        contents = self._stored[source]
+        types = {column: contents.columns[column] for column in lacking if column != TIME}
+        rows = self._log.read(contents, self._newest_files(source), types)
+        chosen = np.random.default_rng(0).choice(rows.num_rows, min(self._size, rows.num_rows), replace=False)
+        for column in lacking:
+            self._columns[source, column] = rows[column].take(chosen).combine_chunks()
+
+    def _newest_files(self, source: str) -> list[LogFile]:
+        files: list[LogFile] = []
+        for file in reversed(self._log.files(source, position=self._stored[source].latest.last_sequence)):
+            files.append(file)
+            if len(files) == _MAX_FILES or sum(one.rows for one in files) >= self._size * _ROWS_FOR_A_REQUEST:
+                break
+        return files
+
+
+def _is_field(node: Node) -> bool:
+    return node.op is FIELD or node.op is CANDIDATE
+
+
+def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[Node]) -> list[Probe]:
+    """A few requests for each way in which the features' fields are sampled."""
+    sampler = Sampler(log, sources, _PROBES)
+    # Every changed feature answers every probe, so they allow for the longest window that there can be.
+    read = {node.params["source"] for node in in_order(outputs) if node.op is LOOKUP}
+    earliest = sampler.past_purges((name, sources[name].retention or ALL_HISTORY) for name in read & sources.keys())
+    recipes, probes = (sampler.recipe(in_order([output])) for output in outputs), []
+    for recipe in dict.fromkeys(one._replace(keys=frozenset(), earliest=earliest) for one in recipes if one):
+        fields, times = sampler.requests(recipe)
+        for row, micros in enumerate(times.tolist()):
+            probes.append(Probe({name: values[row].as_py() for name, values in fields.items()}, from_micros(micros)))
+    return probes
+
+
+# How far a feature's values have moved, on the same requests.
+
+
+@dataclass
+class Comparison:
+    """A changed feature against its live version, for one model.
+
+    It is given samples in turn, and the first on which the live version varies decides. A constant one gives no
+    spread to measure by and hides a change of scale, so a shift on it counts only if no other sample varies. The
+    exception is a holdout, whose requests are known to be real.
+    """
+
+    change: int
+    old: Node
+    new: Node
+    limits: ValidationLimits
+    is_decided: bool = False
+    shifts: list[str] = dataclasses.field(default_factory=list)
+    holdout_warning: str | None = None
+    _constant_requests: int = 0
+
+    @property
+    def outputs(self) -> dict[str, Node]:
+        return {f"old {self.change}": self.old, f"new {self.change}": self.new}
+
+    def add(self, table: pa.Table, *, is_holdout: bool = False) -> None:
+        """The table has the columns of `outputs`."""
+        old, new = (table[name].combine_chunks() for name in self.outputs)
+        requests = "rows of the holdout" if is_holdout else "sampled requests"
+        found = list(shifts(old, new, [self.limits], requests))
+        if varies(old) or (is_holdout and found):
+            self.is_decided, self.shifts = True, found
+        elif is_holdout:
+            self.holdout_warning = f"it is constant on the holdout of the model {self.limits.model}."
+        else:
+            self.shifts, self._constant_requests = self.shifts or found, len(old)
+
+    def warnings(self) -> Iterator[str]:
+        if self.holdout_warning:
+            yield self.holdout_warning
+        if not self.is_decided and self._constant_requests:
+            yield f"it is constant on {self._constant_requests:,} sampled requests, so a shift may have gone unseen."
+        elif not self.is_decided:
+            yield NOT_SAMPLED
+
+
+def varies(values: pa.Array) -> bool:
+    """Whether a sample has two different values, not counting null."""
+    return len(pc.unique(_plain(values))) > 1
+
+
+def shifts(
+    old: pa.Array, new: pa.Array, limits: Sequence[ValidationLimits], sample: str = "sampled requests"
+) -> Iterator[str]:
+    """What exceeds each model's thresholds."""
+    before, after = old.null_count / len(old), new.null_count / len(new)
+    shift, unit = distance(old, new)
+    empty_before, empty_after = _count_empty(old), _count_empty(new)
+    requests = f"on {len(old):,} {sample}"
+    for model, max_null_change, max_shift, *_ in limits:
+        if abs(new.null_count - old.null_count) > max_null_change * len(old):
+            yield (
+                f"its null rate goes from {before:.0%} to {after:.0%} {requests}, "
+                f"and the model {model} allows a change of {max_null_change:.0%}."
+            )
+        if abs(empty_after - empty_before) > max_null_change * len(old):
+            yield (
+                f"its share of empty values goes from {empty_before / len(old):.0%} to {empty_after / len(new):.0%} "
+                f"{requests}, and the model {model} allows a change of {max_null_change:.0%}."
+            )
+        if shift > max_shift:
+            yield (
+                f"its distribution shifts by {shift:.3g} {unit} {requests}, and the model {model} allows {max_shift:g}."
+            )
+
+
+def _count_empty(values: pa.Array) -> int:
+    """Over no rows a list or a map is empty, where another value is null. It then has no items that could shift."""
+    return values.to_pylist().count([]) if pa.types.is_nested(values.type) else 0
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    """The values that are not null: of lists and vectors their items, and of maps their counts."""
+    values = values.drop_null()
+    if pa.types.is_map(values.type):
+        return pa.array([count for entries in values.to_pylist() for _, count in entries], pa.int64())
+    return _plain(values.flatten()) if pa.types.is_nested(values.type) else values
+
+
+def distance(old: pa.Array, new: pa.Array) -> tuple[float, str]:
+    """How far apart two samples of a feature are, and in what unit."""
+    old, new = _plain(old), _plain(new)
+    if len(old) == 0 or len(new) == 0:
+        # Nulls and empty values have a threshold of their own.
+        return 0.0, ""
+    if pa.types.is_string(old.type) or pa.types.is_large_string(old.type):
+        before, after = Counter(old.to_pylist()), Counter(new.to_pylist())
+        moved = sum(abs(before[text] / len(old) - after[text] / len(new)) for text in before | after) / 2
+        return moved, "(the share of its values that are other texts)"
+    return _wasserstein(_numbers(old), _numbers(new)), "standard deviations"
+
+
+def _numbers(values: pa.Array) -> np.ndarray:
+    plain = values.cast(pa.int64()) if pa.types.is_timestamp(values.type) else values
+    return np.sort(plain.to_numpy(zero_copy_only=False).astype(np.float64))
+
+
+def _wasserstein(old: np.ndarray, new: np.ndarray) -> float:
+    """The mean distance between equal quantiles, over the old values' spread; or over their size, if all are equal.
+
+    Unlike a distance between ranks, it overlooks a tiny change to many equal values, and sees a large one to a few.
+    """
+    # Scaled first, so that squares of huge values stay finite.
+    largest = max(np.abs(old).max(), np.abs(new).max(), 1.0)
+    count = max(len(old), len(new))
+    places = (np.arange(count) + 0.5) / count
+    before, after = (values[(places * len(values)).astype(np.int64)] / largest for values in (old, new))
+    size = np.abs(old).max() or 1.0
+    spread = size * (old / size).std() if old[0] != old[-1] else size
+    return float(np.abs(after - before).mean()) * float(largest) / float(spread)

@@ -1,0 +1,414 @@
+"""Judges queued changes against what is live now, and plans their validation on data."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from fulmen.jobs.release.report import HELD
+from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again
+from fulmen.planner.config import ConfigLoader, load_config
+from fulmen.planner.references import split_reference
+from fulmen.platform.registry.records import (
+    Action,
+    Change,
+    ChangeState,
+    ItemKind,
+    ModelColumn,
+    Move,
+    RequestField,
+    Submission,
+    Version,
+)
+from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
+from fulmen.platform.registry.views import lookups_in, states_otherwise
+from fulmen.platform.source import ModelSpec, Source
+
+# How a definition stands to the stored versions of its name.
+
+
+class ChangeStatus(Enum):
+    CHANGED = auto()
+    UNCHANGED = auto()
+    HELD = auto()
+
+
+def standing_of(output_id: str | None, digest: str | None, versions: Sequence[Version], force: bool) -> ChangeStatus:
+    live = live_one(versions)
+    if live and live.digest == digest:
+        return ChangeStatus.UNCHANGED
+    if live and live.output_id == output_id:
+        # Only the description, owner, tags or the body of a check change, and those may be stale too.
+        was_replaced = any(version.digest == digest for version in versions)
+    else:
+        was_replaced = any(version.output_id == output_id for version in versions)
+    return ChangeStatus.HELD if was_replaced and not force else ChangeStatus.CHANGED
+
+
+def live_one(versions: Sequence[Version]) -> Version | None:
+    return next((version for version in versions if version.live), None)
+
+
+def kind_conflict(kind: str, versions: Sequence[Version]) -> str | None:
+    if versions and versions[-1].kind != kind:
+        return f"that is the name of a {versions[-1].kind}, from {versions[-1].place}. Give the {kind} another."
+    return None
+
+
+# Whether changes fit the registry as it is now, which may not be as it was when they were queued.
+
+
+def settle_sources(
+    submission: Submission, changes: Sequence[Change], registered: Mapping[str, Source]
+) -> dict[str, Settlement]:
+    """What each source that the changes read would become."""
+    whole = {name for change in changes for name in change.reads.whole}
+    readers = {name: change for change in changes for name in change.reads.sources}
+    settlements = {}
+    for name, change in readers.items():
+        source = submission.sources[name].with_all() if name in whole else submission.sources[name]
+        settlements[name] = settle_again(source, registered.get(name), change.file or "")
+    return settlements
+
+
+def declaration_conflicts(
+    registry: RegistryReader, submission: Submission, changes: Sequence[Change], config_of: Callable[[Change], str]
+) -> dict[int, str]:
+    """The changes that read a column or field which someone else has since registered differently."""
+    causes = {}
+    for name, settlement in settle_sources(submission, changes, registry.sources()).items():
+        for dispute in settlement.disputes:
+            for change in changes:
+                if name in change.reads.sources and _reads(config_of(change), name, dispute.column):
+                    causes[change.id] = dispute.cause
+    registered = registry.request_fields()
+    for name, field in submission.fields.items():
+        if cause := field_conflict(name, field, registered.get(name, field)):
+            causes |= {change.id: cause for change in changes if name in change.reads.fields}
+    return causes
+
+
+def _reads(config: str, source: str, column: str | None) -> bool:
+    lookups = load_config(config).needs().lookups
+    return column is None or any(index.source == source and column in read for index, read in lookups.items())
+
+
+def outdated_reverts(registry: RegistryReader, reverts: Sequence[Change]) -> dict[int, str]:
+    """The rollbacks to a version that would now read its source in another way than its config says."""
+    features = [change for change in reverts if change.kind == ItemKind.FEATURE]
+    configs = registry.configs({change.name: change.version for change in features if change.version is not None})
+    sources, loader, causes = registry.sources(), ConfigLoader(), {}
+    for change in features:
+        for lookup, _ in lookups_in(loader, configs[change.name]) if change.name in configs else ():
+            if cause := states_otherwise(lookup, sources[lookup.params["source"]]):
+                causes[change.id] = f"version {change.version} was {cause}. Put its definition back and release that."
+    return causes
+
+
+def misfits(registry: RegistryReader, batch: Sequence[Change]) -> dict[int, str]:
+    """The changes to leave out, so that every live model keeps all its columns and their types."""
+    causes: dict[int, str] = {}
+    while True:
+        rest = [change for change in batch if change.id not in causes]
+        features = {change.name: change for change in rest if change.kind == ItemKind.FEATURE}
+        models = {change: _columns(registry, change) for change in rest if change.kind == ItemKind.MODEL}
+        found = _feature_misfits(registry, features, models) or lacking_columns(registry, rest)
+        if not found:
+            return causes
+        causes |= found
+
+
+def lacking_columns(registry: RegistryReader, batch: Sequence[Change]) -> dict[int, str]:
+    """The models that would lack a column even with the batch's features live."""
+    features = {change.name: change for change in batch if change.kind == ItemKind.FEATURE}
+    models = {change: _columns(registry, change) for change in batch if change.kind == ItemKind.MODEL}
+    causes: dict[int, str] = {}
+    for model, columns in models.items():
+        history = registry.versions({column.feature for column in columns})
+        for reference, name, pin in columns:
+            versions = [version for version in history.get(name, ()) if version.kind == ItemKind.FEATURE]
+            coming = name in features and not _leaves(features[name])
+            if pin is None and not (live_one(versions) or coming):
+                causes.setdefault(model.id, f"it lists {reference}, which is not live.")
+            elif pin is not None and pin > len(versions) + (coming and features[name].action == Action.RELEASE):
+                causes.setdefault(model.id, f"it lists {reference}, and the feature {name} has no such version.")
+    return causes
+
+
+def type_conflict(change: Change, live: Version | None, readers: Sequence[str]) -> str | None:
+    if not readers or live is None or live.type == change.type:
+        return None
+    return (
+        f"its type would change from {live.type} to {change.type}, and {_models(readers)} it. "
+        f'Use cast(), give it a new name, or pin "{change.name}@{live.number}" in each model.'
+    )
+
+
+def _leaves(change: Change) -> bool:
+    return change.action != Action.RELEASE and change.version is None
+
+
+def _columns(registry: RegistryReader, model: Change) -> list[ModelColumn]:
+    if model.action == Action.RELEASE:
+        return [ModelColumn(reference, *split_reference(reference)) for reference in model.reads.columns]
+    return [] if model.version is None else registry.model_columns(model.name, model.version)
+
+
+def _readers(
+    registry: RegistryReader, names: Collection[str], models: Mapping[Change, list[ModelColumn]], *, pinned_too: bool
+) -> dict[str, list[str]]:
+    """As they will be once the models have changed."""
+    changing = {model.name for model in models}
+    readers: dict[str, list[str]] = defaultdict(list)
+    for name, live in registry.readers(names, pinned_too=pinned_too).items():
+        readers[name] = [model for model in live if model not in changing]
+    for model, columns in models.items():
+        for name in {column.feature for column in columns if pinned_too or column.pin is None}:
+            readers[name].append(model.name)
+    return {name: own for name, own in readers.items() if own and name in names}
+
+
+def _feature_misfits(
+    registry: RegistryReader, features: Mapping[str, Change], models: Mapping[Change, list[ModelColumn]]
+) -> dict[int, str]:
+    causes = {}
+    leaving = {name for name, change in features.items() if _leaves(change)}
+    for name, readers in _readers(registry, leaving, models, pinned_too=True).items():
+        causes[features[name].id] = f"{_models(readers)} it. Release each without it, or retire each, first."
+    following = _readers(registry, features.keys() - leaving, models, pinned_too=False)
+    for name, versions in registry.versions(following).items():
+        if cause := type_conflict(features[name], live_one(versions), following[name]):
+            causes[features[name].id] = cause
+    return causes
+
+
+def _models(names: Sequence[str]) -> str:
+    return f"the model {names[0]} reads" if len(names) == 1 else f"the models {', '.join(names)} read"
+
+
+# Judging queued changes against what is live now, and gathering all that a worker needs to try them on data.
+
+
+class ValidationLimits(NamedTuple):
+    model: str
+    max_null_change: float
+    max_shift: float
+    #: The file of requests on which shifts are measured, if the model has one, and its time column.
+    holdout: str | None = None
+    time: str = "ts"
+
+
+class Case(NamedTuple):
+    """A changed feature, to run on a sample."""
+
+    id: int
+    name: str
+    config: str
+    #: Only if a model reads it.
+    live_config: str | None
+    limits: tuple[ValidationLimits, ...]
+
+
+class ValidationResult(NamedTuple):
+    """By the ID of the change."""
+
+    faults: dict[int, str]
+    #: What was let through: a shift, or a warning.
+    accepted: dict[int, str]
+
+
+class ModelUnderCheck(NamedTuple):
+    spec: ModelSpec
+    #: The live config of each column, by reference.
+    configs: dict[str, str]
+
+
+@dataclass
+class ValidationPlan:
+    """Each change stands in one of the first four."""
+
+    faults: dict[int, str] = dataclasses.field(default_factory=dict)
+    #: Live already, since someone else asked for the same.
+    redundant: list[int] = dataclasses.field(default_factory=list)
+    #: With nothing to run: models, and features that compute what they did before.
+    passed: list[int] = dataclasses.field(default_factory=list)
+    cases: list[Case] = dataclasses.field(default_factory=list)
+    #: The cases that models with a `check=` read, and those models.
+    checked_by: dict[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+
+def open_docket(
+    registry: RegistryReader,
+    submission: Submission,
+    changes: Sequence[Change],
+    configs: Mapping[int, str],
+    readers: Mapping[str, Sequence[str]],
+) -> ValidationPlan:
+    """`readers` has the models that follow each feature."""
+    docket = ValidationPlan()
+    history = registry.versions(change.name for change in changes)
+    docket.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id])
+    for change in changes:
+        versions = history.get(change.name, [])
+        standing = standing_of(change.output_id, change.digest, versions, submission.force)
+        if standing is ChangeStatus.UNCHANGED:
+            docket.faults.pop(change.id, None)
+            docket.redundant.append(change.id)
+        elif standing is ChangeStatus.HELD:
+            docket.faults[change.id] = HELD
+        elif cause := kind_conflict(change.kind, versions) or _overtaken(change, live_one(versions), submission):
+            docket.faults[change.id] = cause
+    decided = {*docket.faults, *docket.redundant}
+    rest = [change for change in changes if change.id not in decided]
+
+    specs = specs_of_readers(registry, readers)
+    live_configs = registry.configs(registry.live_versions(ItemKind.FEATURE, readers))
+    for change in rest:
+        live = live_one(history.get(change.name, ()))
+        if cause := type_conflict(change, live, readers.get(change.name, ())):
+            docket.faults[change.id] = cause
+            continue
+        if change.kind == ItemKind.MODEL or (live and live.output_id == change.output_id):
+            docket.passed.append(change.id)
+            continue
+        models = [specs[model] for model in readers.get(change.name, ())]
+        limits = tuple(
+            ValidationLimits(spec.name, spec.max_null_change, spec.max_shift, spec.holdout, spec.time)
+            for spec in models
+        )
+        docket.cases.append(Case(change.id, change.name, configs[change.id], live_configs.get(change.name), limits))
+        if checking := tuple(spec.name for spec in models if spec.check):
+            docket.checked_by[change.id] = checking
+    return docket
+
+
+def _overtaken(change: Change, live: Version | None, submission: Submission) -> str | None:
+    if live is None or live.number == change.base or live.place.file == change.file or submission.force:
+        return None
+    return f"while it waited, another definition of it went live, from {live.place}. Rename this one, or use --force."
+
+
+def sources_as_proposed(
+    registry: RegistryReader, submission: Submission, changes: Sequence[Change]
+) -> dict[str, Source]:
+    registered = registry.sources()
+    settlements = settle_sources(submission, changes, registered)
+    return registered | {name: settlement.source for name, settlement in settlements.items() if settlement.source}
+
+
+def specs_of_readers(registry: RegistryReader, readers: Mapping[str, Sequence[str]]) -> dict[str, ModelSpec]:
+    return _live_specs(registry, sorted({model for models in readers.values() for model in models}))
+
+
+def _live_specs(registry: RegistryReader, models: Sequence[str]) -> dict[str, ModelSpec]:
+    configs = registry.configs(registry.live_versions(ItemKind.MODEL, models))
+    return {name: ModelSpec.from_json(text) for name, text in configs.items()}
+
+
+def models_under_check(registry: RegistryReader, names: Sequence[str]) -> list[ModelUnderCheck]:
+    """Those that are still live, and still have a check."""
+    specs = _live_specs(registry, names)
+    models = []
+    for name, version in sorted(registry.live_versions(ItemKind.MODEL, names).items()):
+        columns = registry.model_columns(name, version)
+        followed = [column.feature for column in columns if column.pin is None]
+        live = registry.configs(registry.live_versions(ItemKind.FEATURE, followed))
+        configs = {
+            reference: live[feature] if pin is None else registry.configs({feature: pin})[feature]
+            for reference, feature, pin in columns
+        }
+        if specs[name].check:
+            models.append(ModelUnderCheck(specs[name], configs))
+    return models
+
+
+# The last look at ready changes, in the transaction that proposes them.
+
+
+def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
+    """Those that can go live together. It ends or sends back the others, and registers the sources that these read."""
+    reverts = [change for change in batch if change.action != Action.RELEASE]
+    batch = _current_reverts(registry, reverts) if reverts else _still_judged(registry, batch)
+    batch = _without(registry, batch, misfits(registry, batch))
+
+    by_submission: dict[int, list[Change]] = defaultdict(list)
+    for change in batch:
+        by_submission[change.submission].append(change)
+    passed: list[Change] = []
+    fields: dict[str, RequestField] = {}
+    for id, submission in registry.queue.submissions(by_submission).items():
+        own = by_submission[id]
+        if any(field_conflict(name, one, fields.get(name, one)) for name, one in submission.fields.items()):
+            continue  # the next rollout finds out whether the other's field was registered
+        conflicts = declaration_conflicts(
+            registry, submission, own, lambda change: registry.queue.configs([change.id])[change.id]
+        )
+        own = _without(registry, own, conflicts)
+        registered = registry.sources()
+        settled = [settlement.source for settlement in settle_sources(submission, own, registered).values()]
+        registry.add_sources(source for source in settled if source and source != registered.get(source.name))
+        fields |= submission.fields
+        passed += own
+    # A model may have counted on a feature that has just dropped out.
+    return passed if len(passed) == len(batch) else _without(registry, passed, misfits(registry, passed))
+
+
+def _without(registry: RegistryWriter, batch: Sequence[Change], causes: dict[int, str]) -> list[Change]:
+    registry.queue.reject(batch, causes)
+    return [change for change in batch if change.id not in causes]
+
+
+def _current_reverts(registry: RegistryWriter, reverts: Sequence[Change]) -> list[Change]:
+    names = [change.name for change in reverts]
+    live = registry.live_versions(ItemKind.FEATURE, names) | registry.live_versions(ItemKind.MODEL, names)
+    done = {change.id for change in reverts if live.get(change.name) == change.version}
+    registry.queue.update(done, reason="the same had been done meanwhile")
+    registry.queue.finish(done, ChangeState.LIVE)
+    cause = "it was changed again while this waited. See its history, and ask again."
+    moved = {one.id: cause for one in reverts if one.id not in done and live.get(one.name) != one.base}
+    outdated = outdated_reverts(registry, reverts)
+    return _without(registry, [change for change in reverts if change.id not in done], outdated | moved)
+
+
+def _still_judged(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
+    """A verdict stands while nothing that it rested on has changed, or is about to in the same rollout."""
+    since = min(change.judged_at or 0 for change in batch)
+    moves: dict[str, Move] = {move.name: move for move in registry.releases.moves(since, registry.live_release())}
+    readers = registry.readers([change.name for change in batch])
+    specs = specs_of_readers(registry, readers)
+    checked = {name for name, spec in specs.items() if spec.check}
+    # For each model with a check: the releases that changed its columns, and the trials that those came from.
+    siblings: dict[str, list[tuple[int, int | None]]] = defaultdict(list)
+    if checked:
+        trials = {change.id: change.trial for change in registry.queue.changes(move.change for move in moves.values())}
+        for name, models in registry.readers(moves).items():
+            for model in checked.intersection(models):
+                siblings[model].append((moves[name].release, trials[moves[name].change]))
+
+    def replaced(change: Change) -> str | None:
+        judged_at, models = change.judged_at or 0, readers.get(change.name, ())
+        for name in (change.name, *models):
+            if name in moves and moves[name].release > judged_at:
+                return name
+        for model in models if change.trial else ():
+            if any(release > judged_at and trial != change.trial for release, trial in siblings[model]):
+                return f"another column of {model}"
+        return None
+
+    standing: list[Change] = []
+    trial_of: dict[str, int] = {}
+    for change in batch:
+        if what := replaced(change):
+            registry.queue.judge_again([change.id], f"judged again, since {what} changed")
+        elif change.trial is None:
+            standing.append(change)
+        # Of two trials before one model the second waits, to be judged again once the first has shipped.
+        elif all(trial_of.get(model, change.trial) == change.trial for model in readers.get(change.name, ())):
+            trial_of |= dict.fromkeys(checked.intersection(readers.get(change.name, ())), change.trial)
+            standing.append(change)
+
+    # A model waits for the next rollout if one of its columns is in this one, unchecked by it.
+    features = {change.name for change in standing if change.kind == ItemKind.FEATURE}
+    return [change for change in standing if features.isdisjoint(change.reads.columns)]

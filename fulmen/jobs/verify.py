@@ -1,0 +1,424 @@
+"""Proves that training matches serving: logged requests are computed again by backfill, and compared."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.errors import DefinitionError, InputError, NotFoundError
+from fulmen.jobs.backfill.reader import Chunked
+from fulmen.jobs.backfill.run import replay
+from fulmen.jobs.release.sample import distance
+from fulmen.operators.types import INT_MAX, INT_MIN, DType, from_micros
+from fulmen.planner.chunks import encode_keys
+from fulmen.planner.config import Config
+from fulmen.planner.layout import locate
+from fulmen.planner.plan import Plan
+from fulmen.planner.program import Program
+from fulmen.planner.reader import Fetch, History, Index
+from fulmen.platform.authoring.constants import read_duration
+from fulmen.platform.engine import load_plan
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.ingest.values import read_value
+from fulmen.platform.request_log import WATERMARK, Logged, RequestLog, Session
+from fulmen.platform.source import Source
+from fulmen.platform.stores import Stores
+from fulmen.platform.udf import UdfRunner
+
+# A span of requests' own times.
+
+
+class Period(NamedTuple):
+    """In microseconds, from `since` up to but excluding `until`."""
+
+    since: int
+    until: int
+
+    @classmethod
+    def read(cls, since: object, until: object) -> Self:
+        """Each end is a time, a length before now, or None for no end."""
+        now = time.time_ns() // 1000
+        period = cls(_moment(since, now, INT_MIN), _moment(until, now, INT_MAX))
+        if period.since >= period.until:
+            raise InputError(f"The period from {since} until {until} is empty: it has to start before it ends.")
+        return period
+
+    def holds(self, times: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return (self.since <= times) & (times < self.until)
+
+
+def _moment(given: object, now: int, default: int) -> int:
+    with suppress(DefinitionError):
+        return now - read_duration(given, "the length")
+    try:
+        moment = read_value(given, DType.DATETIME, "An end of the period")
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. Give a time, or a length before now such as 7d.") from None
+    return moment if isinstance(moment, int) else default
+
+
+# Whether two computations of a feature agree.
+
+#: Floats are added up in another order on each path. They agree to this share of the feature's largest value.
+TOLERANCE = 1e-9
+
+
+def differing(served: pa.Array, replayed: pa.Array, scale: float) -> NDArray[np.bool_]:
+    """`scale` is `magnitude(served)`, or that of a column of which `served` is a part."""
+    if served.equals(replayed):
+        return np.zeros(len(served), np.bool_)
+    if pa.types.is_floating(served.type):
+        a, b = served.to_numpy(zero_copy_only=False), replayed.to_numpy(zero_copy_only=False)
+        return np.asarray(~np.isclose(a, b, rtol=TOLERANCE, atol=TOLERANCE * scale, equal_nan=True))
+    pairs = zip(served.to_pylist(), replayed.to_pylist(), strict=True)
+    return np.array([not _agree(a, b, scale) for a, b in pairs], np.bool_)
+
+
+def magnitude(values: pa.Array) -> float:
+    while pa.types.is_nested(values.type) and not pa.types.is_map(values.type):
+        values = values.flatten()
+    if not pa.types.is_floating(values.type):
+        return 0.0
+    return float(np.abs(values.drop_null().to_numpy()).max(initial=0))
+
+
+def _agree(a: object, b: object, scale: float) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return abs(a - b) <= TOLERANCE * (scale + abs(b))
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(_agree(*pair, scale) for pair in zip(a, b, strict=True))
+    return a == b
+
+
+# What a verification finds.
+
+MAX_EXAMPLES = 3
+_MAX_VALUES_KEPT = 2048
+
+
+@dataclass(frozen=True)
+class Example:
+    fields: dict[str, Any]
+    at: datetime
+    release: int
+    served: Any
+    backfilled: Any
+
+
+@dataclass
+class FeatureReport:
+    #: Logged, one for each request or candidate.
+    values: int = 0
+    #: Served and backfilled differ, and no late row explains it.
+    mismatches: int = 0
+    #: They differ because of rows that were stored after the request, with a time before it.
+    late: int = 0
+    #: The rows behind them have been purged, erased or rewritten since.
+    unverifiable: int = 0
+    null_rate: float = 0
+    #: The share that was not ready.
+    failure_rate: float = 0
+    examples: list[Example] = field(default_factory=list)
+    late_examples: list[Example] = field(default_factory=list)
+    #: Against the baseline period: in its standard deviations, or for text the share that moved to other values.
+    drift: float | None = None
+    baseline_null_rate: float | None = None
+    baseline_failure_rate: float | None = None
+
+
+@dataclass
+class VerifyReport:
+    requests: int = 0
+    baseline_requests: int = 0
+    features: dict[str, FeatureReport] = field(default_factory=dict)
+    #: How many requests had a value that was not ready, by its cause.
+    causes: Counter[str] = field(default_factory=Counter)
+    #: How many requests could not be replayed, by why not.
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def mismatched(self) -> list[str]:
+        return [name for name, feature in self.features.items() if feature.mismatches]
+
+    def to_dict(self) -> dict[str, Any]:
+        features = {name: asdict(feature) for name, feature in self.features.items()}
+        return vars(self) | {"features": features, "mismatched": self.mismatched}
+
+
+class Distribution:
+    """One feature's served values in one period: counted whole, and kept as an evenly thinned sample."""
+
+    def __init__(self) -> None:
+        self.count = self._nulls = self._failures = 0
+        self._sample: pa.Array | None = None
+        self._stride = 1
+
+    def add(self, values: pa.Array, ready: NDArray[np.bool_]) -> None:
+        failures = len(ready) - int(ready.sum())
+        self._failures += failures
+        self._nulls += values.null_count - failures
+        parts = [values.take(np.arange(-self.count % self._stride, len(values), self._stride))]
+        self.count += len(values)
+        # A release may have changed the feature's type. The values of one type are all that can be compared.
+        if self._sample is not None and self._sample.type == values.type:
+            parts.insert(0, self._sample)
+        sample = pa.concat_arrays(parts)
+        while len(sample) > _MAX_VALUES_KEPT:
+            sample, self._stride = sample.take(np.arange(0, len(sample), 2)), 2 * self._stride
+        self._sample = sample
+
+    @property
+    def null_rate(self) -> float:
+        return self._nulls / max(self.count, 1)
+
+    @property
+    def failure_rate(self) -> float:
+        return self._failures / max(self.count, 1)
+
+    def drift_from(self, baseline: "Distribution") -> float | None:
+        old, new = baseline._sample, self._sample
+        return None if old is None or new is None or old.type != new.type else distance(old, new)[0]
+
+
+# Computing single requests from the event log as their replica saw it, and as it is now.
+
+
+class AsOfLogReader:
+    """A Reader that loads whole histories, of only the keys that it is asked for, and can hide their later rows."""
+
+    def __init__(
+        self,
+        log: EventLog,
+        position: int,
+        sources: Mapping[str, Source],
+        lookups: Mapping[Index, Mapping[str, DType]],
+    ) -> None:
+        self._log, self._position, self._sources, self._lookups = log, position, sources, lookups
+        self._chunks: dict[Index, dict[bytes, list[memoryview]]] = defaultdict(dict)
+        #: By source. One that is not named is seen whole.
+        self.watermarks: Mapping[str, int] = {}
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History]:
+        return [self._answer(fetch) for fetch in fetches]
+
+    def _answer(self, fetch: Fetch) -> History:
+        known = self._chunks[fetch.lookup]
+        if lacking := [key for key in fetch.keys if key not in known]:
+            known |= {key: [] for key in lacking} | self._load(fetch.lookup, lacking)
+        bounds = np.cumsum([0, *(len(known[key]) for key in fetch.keys)])
+        chunks = locate([chunk for key in fetch.keys for chunk in known[key]])
+        watermark = self.watermarks.get(fetch.lookup.source, self._position)
+        return History(chunks, np.column_stack([bounds[:-1], bounds[1:]]), watermark)
+
+    def _load(self, index: Index, keys: list[bytes]) -> dict[bytes, list[memoryview]]:
+        wanted, parts = pa.array(keys, pa.large_binary()), []
+        for rows in self._log.scan(self._sources[index.source], self._lookups[index], position=self._position):
+            parts.append(
+                rows.filter(pc.is_in(encode_keys([rows[name] for name in index.key]), wanted)) if index.key else rows
+            )
+        return Chunked.of(parts, index.key).by_key()
+
+
+# Backfills logged requests, and finds out why those that differ do.
+
+Rows = NDArray[np.int64]
+
+
+class Replayer:
+    def __init__(self, stores: Stores, report: VerifyReport) -> None:
+        self._stores, self._report = stores, report
+        self._position = stores.log.position()
+        self._contents = stores.log.all_contents()
+        with stores.registry.read() as registry:
+            self._sources = registry.sources()
+
+    def check(self, session: Session, rows: pa.Table, logged: Logged, configs: Mapping[str, Config]) -> None:
+        """Adds what differs to the report. A value that was not ready when it was served has nothing to differ from."""
+        values, ready = replay(self._stores, configs, pa.table(logged.fields), logged.times, self._position)
+        suspects: dict[str, Rows] = {}
+        for place, name in enumerate(configs):
+            served = logged.values[name]
+            differs = differing(served, values[name].combine_chunks(), magnitude(served)) | ~ready[:, place]
+            if len(found := np.flatnonzero(differs & logged.ready[name])):
+                found = self._verifiable(session, name, configs[name], found, logged.times)
+            if len(found):
+                suspects[name] = found
+        if not suspects:
+            return
+        is_late = self._explained_by_late_rows(
+            rows, logged, values, {name: configs[name] for name in suspects}, suspects
+        )
+        for name, found in suspects.items():
+            feature = self._feature(name)
+            late, real = found[is_late[name]], found[~is_late[name]]
+            feature.late += len(late)
+            feature.mismatches += len(real)
+            read = configs[name].needs().fields
+            for examples, some in ((feature.late_examples, late), (feature.examples, real)):
+                for row in some[: MAX_EXAMPLES - len(examples)].tolist():
+                    fields = {field: logged.fields[field][row].as_py() for field in read}
+                    both = logged.values[name][row].as_py(), values[name][row].as_py()
+                    examples.append(Example(fields, from_micros(int(logged.times[row])), session.release, *both))
+
+    def _feature(self, name: str) -> FeatureReport:
+        return self._report.features.setdefault(name, FeatureReport())
+
+    def _verifiable(self, session: Session, name: str, config: Config, rows: Rows, times: NDArray[np.int64]) -> Rows:
+        """Leaves out, and counts, the rows whose events are no longer what they were."""
+        lost = np.zeros(len(rows), np.bool_)
+        for index, (back, _) in Program("", {name: config.output}).reach.items():
+            if (stored := self._contents.get(index.source)) is not None:
+                lost |= session.generations[index.source] not in (None, stored.generation)
+                lost |= stored.purged_before is not None and times[rows] - back < stored.purged_before
+        self._feature(name).unverifiable += int(lost.sum())
+        return rows[~lost]
+
+    def _explained_by_late_rows(
+        self, rows: pa.Table, logged: Logged, values: pa.Table, configs: Mapping[str, Config], suspects: dict[str, Rows]
+    ) -> dict[str, NDArray[np.bool_]]:
+        """True where the log as the replica saw it gives what was served, and the whole log what was backfilled."""
+        program = Program("", {name: config.output for name, config in configs.items()})
+        sources = sorted({index.source for index in program.reach})
+        asked = np.unique(np.concatenate(list(suspects.values())))
+        marks = [rows[WATERMARK + source].to_numpy()[logged.requests] for source in sources]
+        by_marks: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for row in asked.tolist():
+            by_marks[tuple(int(own[row]) for own in marks)].append(row)
+
+        reader = AsOfLogReader(self._stores.log, self._position, self._sources, program.needs.lookups)
+        explained = {name: np.zeros(len(logged.times), np.bool_) for name in configs}
+        with UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
+
+            def compute(some: Rows) -> pa.Table:
+                tables = []
+                for start in range(0, len(some), program.batch_rows):
+                    batch = some[start : start + program.batch_rows]
+                    fields = {field: column.take(batch) for field, column in logged.fields.items()}
+                    tables.append(program.run_batch(fields, logged.times[batch], reader, udfs).to_arrow())
+                return pa.concat_tables(tables)
+
+            # All rows at once first, so that the reader goes through the log once for their keys.
+            now, seen = compute(asked), []
+            for watermarks, some in by_marks.items():
+                reader.watermarks = dict(zip(sources, watermarks, strict=True))
+                seen.append(compute(np.array(some)))
+        then = pa.concat_tables(seen).take(np.argsort(np.concatenate(list(by_marks.values()))))
+        for name in configs:
+            served, scale = logged.values[name], magnitude(logged.values[name])
+            as_served = ~differing(served.take(asked), then[name].combine_chunks(), scale)
+            as_backfilled = ~differing(values[name].take(asked).combine_chunks(), now[name].combine_chunks(), scale)
+            changed = differing(then[name].combine_chunks(), now[name].combine_chunks(), scale)
+            explained[name][asked] = as_served & as_backfilled & changed
+        return {name: explained[name][found] for name, found in suspects.items()}
+
+
+# Goes through the request log: replays one period, and measures it against another.
+
+#: Each replay reads the event log once, so requests are gathered up to this size first.
+_BYTES_REPLAYED_AT_ONCE = 128 << 20
+
+
+def verify(stores: Stores, period: Period, baseline: Period | None, features: Sequence[str] | None) -> VerifyReport:
+    report = VerifyReport()
+    replayer, programs = Replayer(stores, report), _Programs(stores)
+    served: dict[str, Distribution] = defaultdict(Distribution)
+    before: dict[str, Distribution] = defaultdict(Distribution)
+    for session, rows in _gathered(RequestLog(stores.settings), [period, *([baseline] if baseline else [])]):
+        times = rows["at"].cast(pa.int64()).to_numpy()
+        own, earlier = rows.filter(period.holds(times)), rows.filter((baseline or Period(0, 0)).holds(times))
+        try:
+            program, configs = programs.of(session)
+        except NotFoundError as error:
+            report.skipped[str(error)] += len(own)
+            continue
+        configs = {name: config for name, config in configs.items() if _is_chosen(name, features)}
+        report.requests += len(own)
+        report.baseline_requests += len(earlier)
+        report.causes.update(pc.list_flatten(own["causes"]).to_pylist())
+        for per_candidate in (False, True):
+            scope = {name: config for name, config in configs.items() if config.output.per_candidate == per_candidate}
+            for some, distributions in ((own, served), (earlier, before)):
+                if not scope or not len(some):
+                    continue
+                logged = Logged.read(some, program, per_candidate)
+                for name in scope:
+                    distributions[name].add(logged.values[name], logged.ready[name])
+                if some is own and len(logged.times):
+                    replayer.check(session, some, logged, scope)
+    _refuse_emptiness(report, baseline, features, served)
+    report.features = {name: _summed_up(report, name, served[name], before.get(name)) for name in sorted(served)}
+    return report
+
+
+def _is_chosen(name: str, features: Sequence[str] | None) -> bool:
+    return features is None or any(fnmatchcase(name, glob) for glob in features)
+
+
+def _gathered(log: RequestLog, periods: Sequence[Period]) -> Iterator[tuple[Session, pa.Table]]:
+    waiting: list[tuple[Session, list[pa.Table]]] = []
+    size = 0
+    for session, rows in filter(None, map(log.read, log.files())):
+        times = rows["at"].cast(pa.int64()).to_numpy()
+        rows = rows.filter(np.logical_or.reduce([period.holds(times) for period in periods]))
+        if not len(rows):
+            continue
+        if (tables := next((tables for known, tables in waiting if known == session), None)) is None:
+            waiting.append((session, tables := []))
+        tables.append(rows)
+        size += rows.nbytes
+        if size > _BYTES_REPLAYED_AT_ONCE:
+            yield from ((session, pa.concat_tables(tables)) for session, tables in waiting)
+            waiting, size = [], 0
+    yield from ((session, pa.concat_tables(tables)) for session, tables in waiting)
+
+
+class _Programs:
+    """Selects each session's features again, at the versions that served it. One plan is held at a time."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+        self._plan: Plan | None = None
+        self._loaded_for: tuple[int, tuple[str, ...]] | None = None
+
+    def of(self, session: Session) -> tuple[Program, dict[str, Config]]:
+        if self._plan is None or self._loaded_for != (session.release, session.only):
+            self._plan = load_plan(self._stores.registry, session.release, self._plan, session.only)[0]
+            self._loaded_for = session.release, session.only
+        program = self._plan.select(session.features, session.model)
+        if (self._plan.id, program.layout) != (session.plan, session.layout):
+            raise NotFoundError(f"The plan {session.plan} that served them is not release {session.release}'s here.")
+        return program, self._plan.for_training(None if session.model else program.names, session.model)
+
+
+def _refuse_emptiness(
+    report: VerifyReport, baseline: Period | None, features: Sequence[str] | None, served: dict[str, Distribution]
+) -> None:
+    """A check of nothing must not look like a check that passed."""
+    if not report.requests:
+        skipped = "".join(f" {count} cannot be replayed: {why}" for why, count in report.skipped.items())
+        raise InputError(
+            "There is no logged request to verify in that period. A server logs the share of its requests that "
+            f"request_log_share sets, every request_log_seconds.{skipped}"
+        )
+    if baseline and not report.baseline_requests:
+        raise InputError("No request was logged in the baseline period, so there is nothing to measure drift against.")
+    if unmatched := [glob for glob in features or () if not any(_is_chosen(name, [glob]) for name in served)]:
+        raise NotFoundError(f'No logged request asked for "{unmatched[0]}".')
+
+
+def _summed_up(report: VerifyReport, name: str, served: Distribution, before: Distribution | None) -> FeatureReport:
+    found = report.features.get(name, FeatureReport())
+    found = replace(found, values=served.count, null_rate=served.null_rate, failure_rate=served.failure_rate)
+    if before is None:
+        return found
+    rates = {"baseline_null_rate": before.null_rate, "baseline_failure_rate": before.failure_rate}
+    return replace(found, drift=served.drift_from(before), **rates)  # type: ignore[arg-type]

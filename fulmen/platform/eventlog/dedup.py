@@ -1,0 +1,273 @@
+"""Finds repeated rows by their ids, with an index that changes in the same transaction as the rows."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import sqlalchemy as sa
+from numpy.typing import NDArray
+
+from fulmen.errors import StorageError
+from fulmen.planner.arrow import dtype_of
+from fulmen.planner.layout import SEQUENCE
+from fulmen.planner.packing import is_valid, pack, parts_of_binary, words_of
+from fulmen.platform.eventlog.manifest import ids
+from fulmen.platform.source import INGESTED
+
+# Hashes of values and of whole rows, a column at a time. The id index stores them, so they are part of its format.
+
+Hashes = NDArray[np.uint64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ALL_BITS = np.uint64(2**64 - 1)
+#: Bounds the arrays that a column passes through, and keeps them in the processor's cache.
+_BYTES_AT_ONCE = 2**17
+
+
+def hash_values(column: pa.ChunkedArray, seed: str) -> Hashes:
+    """64 bits for each value, unrelated to those under any other seed. A null has 0."""
+    start = np.uint64(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little"))
+    hashes = [np.empty(0, np.uint64)]
+    for chunk in column.chunks:
+        step = max(1, len(chunk) * _BYTES_AT_ONCE // max(1, chunk.nbytes))
+        hashes += [_hash_array(chunk.slice(first, step), start) for first in range(0, len(chunk), step)]
+    return np.concatenate(hashes)
+
+
+def hash_rows(rows: pa.Table, names: Iterable[str]) -> Hashes:
+    """The order of the columns does not count, and a column that is null counts as one that is not there."""
+    total = np.zeros(rows.num_rows, np.uint64)
+    for name in names:
+        total += hash_values(rows[name], f"column {name}")
+    return total
+
+
+def _hash_array(array: pa.Array, seed: np.uint64) -> Hashes:
+    if not pa.types.is_string(array.type):
+        return _hash_each(array, seed)
+    # Most text columns have few values.
+    encoded = array.dictionary_encode(null_encoding="encode")
+    hashes: Hashes = _hash_each(encoded.dictionary, seed).take(encoded.indices.to_numpy())
+    return hashes
+
+
+def _hash_each(array: pa.Array, seed: np.uint64) -> Hashes:
+    dtype = dtype_of(array)
+    if dtype.is_pooled:
+        binary = pack(dtype, array)
+        words, valid = _fold_bytes(*parts_of_binary(binary), seed), is_valid(binary)
+    else:
+        cells, valid = words_of(array)
+        # Adding zero turns -0.0 into 0.0.
+        words = (cells.view(np.float64) + 0.0 if pa.types.is_floating(array.type) else cells).view(np.uint64)
+    return _mix(_mix(words ^ seed) + seed) * valid
+
+
+def _fold_bytes(offsets: NDArray[np.int64], data: NDArray[np.uint8], seed: np.uint64) -> Hashes:
+    """The sum, over each eight bytes of a value, of their hash under a key for their place."""
+    lengths = np.diff(offsets)
+    counts = (lengths + 7) // 8
+    ends = np.cumsum(counts)
+    places = np.arange(ends[-1]) - np.repeat(ends - counts, counts)
+    padded = np.concatenate([data[offsets[0] : offsets[-1]], np.zeros(8, np.uint8)])
+    word_at: Hashes = np.ndarray(len(padded) - 7, np.dtype("<u8"), padded, strides=(1,))
+    words = word_at[np.repeat(offsets[:-1] - offsets[0], counts) + 8 * places]
+    filled = counts > 0
+    words[ends[filled] - 1] &= _ALL_BITS >> (-lengths[filled] % 8 * 8).astype(np.uint64)
+    keys = _mix(np.arange(1, counts.max() + 1, dtype=np.uint64) * _GOLDEN + seed)
+    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(_mix(words ^ keys[places]))])
+    folded: Hashes = sums[ends] - sums[ends - counts] + lengths.astype(np.uint64) * _GOLDEN
+    return folded
+
+
+def _mix(words: Hashes) -> Hashes:
+    """The finaliser of SplitMix64, which is one to one."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+# The index of the ids that a source has stored. It is in the manifest, so it changes with the rows or not at all.
+#
+# An entry is three words: 128 bits of the id's hash, and a hash of its whole row. The first bits choose a bucket, and a
+# bucket is a few pieces of packed entries. A batch reads only the buckets of its own ids and adds one piece to each, so
+# a small one costs little however many ids are stored, and a large one costs a statement per bucket, not per id.
+
+#: A row of words for each id. ROW, its place in the batch, is not stored.
+Entries = NDArray[np.uint64]
+HIGH, LOW, CONTENT, ROW = range(4)
+
+_WORD = np.dtype("<u8")
+_BUCKET_BITS = 17
+_MAX_PIECES = 8
+#: A batch's ids are dealt out by their first byte, and worked through a few such shares at a time.
+_SHARES = 256
+_IDS_AT_ONCE = 2048
+_SPILL_BYTES = 32 * 2**20
+
+_ids = ids.c
+_IN_BUCKETS = _ids.source == sa.bindparam("name"), _ids.bucket.in_(sa.bindparam("buckets", expanding=True))
+_PIECES = sa.select(_ids.bucket, _ids.entries).where(*_IN_BUCKETS)
+_DELETE = ids.delete().where(*_IN_BUCKETS)
+_INSERT = ids.insert()
+
+
+@dataclass(frozen=True)
+class Repeats:
+    #: Places in the batch, sorted.
+    rows: NDArray[np.int64]
+    differs: NDArray[np.bool_]
+
+
+class BatchIds:
+    """The entries of any number of rows, in a temporary file once they are many. A null id has none."""
+
+    def __init__(self, column: str | None) -> None:
+        self._column = column
+        self._file = tempfile.SpooledTemporaryFile(_SPILL_BYTES)  # noqa: SIM115  (closed in __exit__)
+        self._runs: list[NDArray[np.int64]] = []
+        self._count = self._rows = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, rows: pa.Table) -> None:
+        first, self._rows = self._rows, self._rows + rows.num_rows
+        if self._column not in rows.column_names:
+            return
+        ids = rows[self._column]
+        content = hash_rows(rows, set(rows.column_names) - {SEQUENCE, INGESTED})
+        places = np.arange(first, self._rows, dtype=np.uint64)
+        entries = np.column_stack([hash_values(ids, "high"), hash_values(ids, "low"), content, places])
+        shares = (entries[:, HIGH] >> np.uint64(56)).astype(np.uint8)
+        order = np.argsort(shares, kind="stable")
+        order = order[ids.is_valid().to_numpy()[order]]
+        try:
+            self._file.write(entries.take(order, axis=0).tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise StorageError(f"Cannot set a batch's ids aside in {tempfile.gettempdir()}: {error}") from error
+        self._runs.append(self._count + np.searchsorted(shares[order], np.arange(_SHARES + 1)))
+        self._count += len(order)
+
+    def in_shares(self) -> Iterator[Entries]:
+        """All entries of one bucket come together, in the order of their rows."""
+        size = (ROW + 1) * _WORD.itemsize
+        steps = min(_SHARES, 1 + self._count // _IDS_AT_ONCE) if self._count else 0
+        for first, end in pairwise(np.linspace(0, _SHARES, steps + 1).astype(int)):
+            parts = []
+            for run in self._runs:
+                self._file.seek(int(run[first]) * size)
+                parts.append(self._file.read(int(run[end] - run[first]) * size))
+            yield np.frombuffer(b"".join(parts), np.uint64).reshape(-1, ROW + 1)
+
+
+class IdIndex:
+    def __init__(self, connection: sa.Connection, source: str) -> None:
+        self._connection, self._source = connection, source
+
+    def add(self, batch: BatchIds, skipped: NDArray[np.int64]) -> Repeats:
+        """Adds the ids that are new, and tells of the other rows. `skipped` has starts and stops of rows to omit."""
+        rows, differs = [np.empty(0, np.int64)], [np.empty(0, np.bool_)]
+        for entries in batch.in_shares():
+            if len(skipped):
+                entries = entries[skipped.searchsorted(entries[:, ROW].astype(np.int64), "right") % 2 == 0]
+            stored, crowded = self._read(entries)
+            entries, firsts, is_new = _match(stored, entries)
+            rows.append(entries[~is_new, ROW].astype(np.int64))
+            differs.append((entries[:, CONTENT] != firsts)[~is_new])
+            new = entries[is_new, :ROW]
+            if len(crowded):
+                self._delete(crowded)
+                new = np.concatenate([new, stored[np.isin(_buckets(stored), crowded)]])
+            self._insert(new)
+        order = np.argsort(np.concatenate(rows))
+        return Repeats(np.concatenate(rows)[order], np.concatenate(differs)[order])
+
+    def refill(self, batch: BatchIds) -> None:
+        """For rows that were stored before their column became the id. Those that share one have an entry each."""
+        self._connection.execute(ids.delete().where(_ids.source == self._source))
+        for entries in batch.in_shares():
+            self._insert(entries[:, :ROW])
+
+    def remove(self, batch: BatchIds) -> None:
+        """By id and content, so an id stays for as long as any row has it. Equal rows always go together."""
+        for entries in batch.in_shares():
+            stored, _ = self._read(entries)
+            self._delete(_distinct_buckets(entries))
+            kept, _, is_other = _match(_toggle_content(entries), _toggle_content(stored))
+            self._insert(_toggle_content(kept[is_other]))
+
+    def count_missing(self, entries: Entries) -> int:
+        return int(_match(self._read(entries)[0], entries)[2].sum())
+
+    def _read(self, entries: Entries) -> tuple[Entries, NDArray[np.int64]]:
+        """What the entries' buckets hold, and which of them are in too many pieces."""
+        wanted = {"name": self._source, "buckets": _distinct_buckets(entries).tolist()}
+        pieces = self._connection.execute(_PIECES, wanted).all()
+        buckets, counts = np.unique(np.array([piece[0] for piece in pieces], np.int64), return_counts=True)
+        stored = np.frombuffer(b"".join([piece[1] for piece in pieces]), _WORD).reshape(-1, ROW)
+        return stored, buckets[counts >= _MAX_PIECES]
+
+    def _delete(self, buckets: NDArray[np.int64]) -> None:
+        self._connection.execute(_DELETE, {"name": self._source, "buckets": buckets.tolist()})
+
+    def _insert(self, entries: Entries) -> None:
+        if not len(entries):
+            return
+        entries = entries.take(np.argsort(entries[:, HIGH]), axis=0)
+        every = _buckets(entries)
+        starts = np.flatnonzero(np.diff(every, prepend=-1))
+        buckets = every[starts]
+        data, size = entries.astype(_WORD).tobytes(), ROW * _WORD.itemsize
+        spans = pairwise([*(starts * size).tolist(), len(data)])
+        pieces = [
+            {"source": self._source, "bucket": bucket, "entries": data[start:stop]}
+            for bucket, (start, stop) in zip(buckets.tolist(), spans, strict=True)
+        ]
+        self._connection.execute(_INSERT, pieces)
+
+
+def _buckets(entries: Entries) -> NDArray[np.int64]:
+    return (entries[:, HIGH] >> np.uint64(64 - _BUCKET_BITS)).astype(np.int64)
+
+
+def _distinct_buckets(entries: Entries) -> NDArray[np.int64]:
+    return np.flatnonzero(np.bincount(_buckets(entries)))
+
+
+def _toggle_content(entries: Entries) -> Entries:
+    """Mixes each row's content into its id, or takes it out again."""
+    mixed = entries[:, :ROW].copy()
+    mixed[:, LOW] ^= mixed[:, CONTENT]
+    return mixed
+
+
+def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArray[np.bool_]]:
+    """The entries in another order, the content of the first row with each one's id, and whether it is that row."""
+    # Most stored entries share only a bucket with a new one.
+    rough = np.zeros(2**20, np.bool_)
+    rough[entries[:, LOW] & np.uint64(len(rough) - 1)] = True
+    earlier = earlier[rough[earlier[:, LOW] & np.uint64(len(rough) - 1)]]
+    both = np.concatenate([earlier[:, :ROW], entries[:, :ROW]])
+    order = np.argsort(both[:, HIGH])
+    high, low = both[order, HIGH], both[order, LOW]
+    if (high[1:] == high[:-1]).any():
+        # Far slower, but it keeps the rows of one id in their order.
+        order = np.lexsort((both[:, LOW], both[:, HIGH]))
+        high, low = both[order, HIGH], both[order, LOW]
+    is_first = np.ones(len(order), np.bool_)
+    is_first[1:] = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
+    firsts = both[order[is_first], CONTENT][np.cumsum(is_first) - 1]
+    own = order >= len(earlier)
+    return entries.take(order[own] - len(earlier), axis=0), firsts[own], is_first[own]

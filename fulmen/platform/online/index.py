@@ -1,0 +1,637 @@
+"""An index holds each key's head and chunks. This groups rows by key and merges them in."""
+
+import hashlib
+import json
+import struct
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.errors import StorageError
+from fulmen.operators.types import DType, Kind
+from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
+from fulmen.planner.layout import ENTRY_WORDS, SEQUENCE, TIME, WORD_BYTES, DamagedRecordError, check_lengths
+from fulmen.planner.reader import Fetch, Index, Outline, TileCache
+from fulmen.platform.online.store import Changes, IndexRecords, SourceWriter, lost_chunk
+
+# The records of the online store in LMDB.
+#
+#     format                                   the format version, as text
+#     moving                                   present once another file is about to take this one's place
+#     <source> a                               the source's state
+#     <source> r <space> 00000000              the next chunk ID
+#     <source> r <space> <index> c <chunk ID>  a chunk, which never changes
+#     <source> r <space> <index> h <key>       a key's head
+#
+# Prefixes are whole words, so that values stay aligned and are read where they lie.
+
+ONLINE_FORMAT = 1
+FORMAT_KEY = b"format"
+MOVING_KEY = b"moving"
+
+#: Big-endian, so that new chunks go to the end of their index's.
+CHUNK_ID = struct.Struct(">q")
+
+#: LMDB takes 511 bytes, prefixes included.
+LONGEST_PLAIN_KEY = 256
+_NAME_BYTES = 7
+
+
+class IndexKeys(NamedTuple):
+    next_id: bytes
+    heads: bytes
+    chunks: bytes
+
+
+@cache
+def state_key(source: str) -> bytes:
+    return _name_hash(source) + b"a"
+
+
+def space_prefix(source: str, space: str = "") -> bytes:
+    """With no space, what all of the source's spaces start with."""
+    return _name_hash(source) + b"r" + bytes.fromhex(space)
+
+
+@lru_cache(maxsize=1024)
+def index_keys(space: str, index: Index) -> IndexKeys:
+    prefix = space_prefix(index.source, space)
+    own = prefix + _name_hash(*index.key)
+    return IndexKeys(prefix + bytes(8), own + b"h", own + b"c")
+
+
+def stored_key(key: bytes) -> bytes:
+    if len(key) <= LONGEST_PLAIN_KEY:
+        return key
+    # The result is longer than any plain key, so none can be mistaken for it.
+    return key[:LONGEST_PLAIN_KEY] + hashlib.sha256(key).digest()
+
+
+def _name_hash(*names: str) -> bytes:
+    return hashlib.sha256(json.dumps(names).encode()).digest()[:_NAME_BYTES]
+
+
+# A key's head, which is the same in every online store, and what a fetch needs of it.
+#
+# A head is int64 words: the number of entries, an entry for each chunk in time order, then the tail, if the key has
+# one. The tail is a small chunk of the newest rows, and the last entry describes it.
+
+WORD = struct.Struct("=q")
+
+#: The words of an entry.
+FIRST_TIME, LAST_TIME, ROWS, ID, LAST_SEQUENCE = range(5)
+HEAD_ENTRY_WORDS = 5
+ENTRY_BYTES = HEAD_ENTRY_WORDS * WORD.size
+TAIL_ID = 0
+TAIL_ROWS = 128
+#: Where the tail starts in a head that has no other entry.
+ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
+
+#: Up to this many chunks, reading them all costs no more than working from summaries.
+LONG_HISTORY_CHUNKS = 24
+
+_FIRST_ID = slice((1 + ID) * WORD.size, (2 + ID) * WORD.size)
+_PACKED_TAIL_ID = WORD.pack(TAIL_ID)
+
+Head = bytes | memoryview
+
+
+def has_only_tail(head: Head) -> bool:
+    return head[_FIRST_ID] == _PACKED_TAIL_ID
+
+
+def check_head(head: Head) -> None:
+    """Raises DamagedRecordError unless it is as long as its entries and its tail say."""
+    if len(head) < ONLY_TAIL_AT or not ONLY_TAIL_AT <= (start := tail_start(head)) <= len(head):
+        raise DamagedRecordError
+    if WORD.unpack_from(head, start - ENTRY_BYTES + ID * WORD.size)[0] == TAIL_ID:
+        check_lengths([memoryview(head)[start:]])
+    elif start != len(head):
+        raise DamagedRecordError
+
+
+def tail_start(head: Head) -> int:
+    count: int = WORD.unpack_from(head)[0]
+    return WORD.size + count * ENTRY_BYTES
+
+
+def tail(head: Head) -> memoryview:
+    return memoryview(head)[tail_start(head) :]
+
+
+def entries(head: Head) -> NDArray[np.int64]:
+    """A row for each. It shares the head's memory."""
+    return np.frombuffer(memoryview(head)[WORD.size : tail_start(head)], np.int64).reshape(-1, HEAD_ENTRY_WORDS)
+
+
+def choose(head: Head, fetch: Fetch, number: int, watermark: int) -> tuple[list[int], int | None]:
+    """The IDs of the chunks that the fetch needs of its key `number`, and the first entry of its outline, if any."""
+    check_head(head)
+    words = memoryview(head).cast("q")
+    count, until = words[0], fetch.until[number]
+    end = 1 + count * HEAD_ENTRY_WORDS
+    if fetch.with_previous:
+        first = max(0, bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], fetch.since[number]) - 1)
+        # The rows before `since` in such a chunk may all be invisible.
+        while first and words[1 + first * HEAD_ENTRY_WORDS + LAST_SEQUENCE] > watermark:
+            first -= 1
+    else:
+        first = _first_reaching(words, end, fetch.since[number])
+    outlined = None
+    if count - first > LONG_HISTORY_CHUNKS and fetch.rows_since is not None:
+        outlined = first
+        first = _first_reaching(words, end, fetch.rows_since) if fetch.rows_since < until else count
+    if words[end - HEAD_ENTRY_WORDS + FIRST_TIME] >= until:
+        end = 1 + bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], until) * HEAD_ENTRY_WORDS
+    return words[1 + first * HEAD_ENTRY_WORDS + ID : end : HEAD_ENTRY_WORDS].tolist(), outlined
+
+
+def outline(
+    head: Head, first: int, watermark: int, read: Callable[[list[int]], list[bytes]], cache: TileCache
+) -> Outline:
+    """`read` gives chunks by their IDs, never the tail, or raises StorageError."""
+    columns = entries(head)[first:].T.copy()
+    ids = columns[ID]
+    is_open = (ids == TAIL_ID) | (columns[LAST_SEQUENCE] > watermark)
+
+    def read_at(positions: Iterable[int]) -> list[bytes]:
+        wanted = [int(ids[position]) for position in positions]
+        stored = [chunk_id for chunk_id in wanted if chunk_id != TAIL_ID]
+        chunks = iter(read(stored) if stored else ())
+        return [bytes(tail(head)) if chunk_id == TAIL_ID else next(chunks) for chunk_id in wanted]
+
+    closed = int(is_open.argmax()) if is_open.any() else len(ids)
+    return Outline(columns[FIRST_TIME], columns[LAST_TIME], ids, closed, read_at, cache)
+
+
+def _first_reaching(words: memoryview, end: int, since: int) -> int:
+    if words[1 + LAST_TIME] >= since:
+        return 0
+    return bisect_left(words[1 + LAST_TIME : end : HEAD_ENTRY_WORDS], since)
+
+
+# Puts log rows in the order that chunks need, and cuts them up. The online store and backfill share this.
+
+CHUNK_ROWS = 1024
+
+_RANK_BITS = 32
+_FEW_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows of key `k` are `order[bounds[k]:bounds[k + 1]]`, by (time, sequence). A null key is in no group."""
+
+    keys: pa.LargeBinaryArray
+    order: NDArray[np.int64]
+    bounds: NDArray[np.int64]
+
+
+def time_order(rows: pa.Table) -> NDArray[np.int64]:
+    """The positions of rows by time. Rows of one time keep their order."""
+    times = rows[TIME].to_numpy()
+    if len(times) < _FEW_ROWS or (times[1:] >= times[:-1]).all():
+        return np.argsort(times, kind="stable")
+    # As in `regroup`, but only the leading bits of a time fit beside its rank. Rows that share those are put right.
+    rank_bits = len(times).bit_length()
+    packed = times - times.min()
+    dropped = max(0, int(packed.max()).bit_length() + rank_bits - 63)
+    packed >>= dropped
+    packed <<= rank_bits
+    packed |= np.arange(len(times))
+    packed.sort()
+    is_tied = np.zeros(len(times) + 1, np.bool_)
+    if dropped:
+        is_tied[1:-1] = (packed[1:] ^ packed[:-1]) < 1 << rank_bits
+    tied = np.flatnonzero(is_tied[1:] | is_tied[:-1])
+    packed &= (1 << rank_bits) - 1
+    packed[tied] = packed[tied][np.argsort(times[packed[tied]], kind="stable")]
+    order: NDArray[np.int64] = packed
+    return order
+
+
+def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64]) -> Groups:
+    """`by_time` is `time_order(rows)`, which all keys of a source share."""
+    if not key:
+        # `all()`: every row has the empty key.
+        keys = pa.array([b""][: len(rows)], pa.large_binary())
+        return Groups(keys, by_time, bounds_of([len(rows)] * len(keys)))
+    values, distinct = _distinct([rows[name] for name in key])
+    # Values that differ may still be one key, as 0.0 and -0.0 are, or none.
+    encoded = encode_keys(distinct).dictionary_encode()
+    key_order = pc.sort_indices(encoded.dictionary).to_numpy()
+    # Keys are numbered from 1 in sorted order, which a B-tree takes fastest. Null keys are 0, and so come first.
+    numbers = np.empty(len(key_order), np.int32)
+    numbers[key_order] = np.arange(1, len(key_order) + 1)
+    codes = pa.array(numbers).take(encoded.indices).fill_null(0).to_numpy().take(values)
+    del values
+    sizes = np.bincount(codes, minlength=len(numbers) + 1)
+    return Groups(encoded.dictionary.take(key_order), regroup(codes, by_time)[sizes[0] :], bounds_of(sizes[1:]))
+
+
+def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.int32], list[pa.Array]]:
+    """Each row's number among the distinct rows of some columns, and those rows. Only they are then spelled as keys."""
+    # Large strings, since the pieces of a column may add up to more than a plain string array holds.
+    whole = (one.cast(pa.large_string()) if one.num_chunks > 1 and one.type == pa.string() else one for one in columns)
+    first, *others = (
+        (one.chunk(0) if one.num_chunks == 1 else one.combine_chunks()).dictionary_encode(null_encoding="encode")
+        for one in whole
+    )
+    numbers, distinct = first.indices.to_numpy(), [first.dictionary]
+    for other in others:
+        width = max(1, len(other.dictionary))
+        pairs = pa.array(numbers.astype(np.int64) * width + other.indices.to_numpy()).dictionary_encode()
+        earlier, own = np.divmod(pairs.dictionary.to_numpy(), width)
+        distinct = [*(column.take(earlier) for column in distinct), other.dictionary.take(own)]
+        numbers = pairs.indices.to_numpy()
+    return numbers, distinct
+
+
+def regroup(codes: NDArray[np.integer], order: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`order`, sorted stably by the code of each row."""
+    # Sorting (code, rank) as one integer uses NumPy's vectorised sort, several times as fast as a stable argsort.
+    packed = codes.take(order).astype(np.int64, copy=False)
+    packed <<= _RANK_BITS
+    packed |= np.arange(len(order))
+    packed.sort()
+    packed &= (1 << _RANK_BITS) - 1
+    return order.take(packed)
+
+
+def bounds_of(sizes: NDArray[np.int64 | np.bool_] | Sequence[int]) -> NDArray[np.int64]:
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
+
+
+def cut(bounds: NDArray[np.int64], steps: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Cuts each run of rows into chunks of its step.
+
+    Returns the chunks' bounds among the rows, and the runs' bounds among the chunks.
+    """
+    counts = -(-np.diff(bounds) // steps)
+    run_bounds = bounds_of(counts)
+    runs = np.repeat(np.arange(len(counts)), counts)
+    starts = bounds[runs] + (np.arange(len(runs)) - run_bounds[runs]) * steps[runs]
+    return np.append(starts, bounds[-1]), run_bounds
+
+
+# Bounds the memory of syncing, trimming and checking: each works on one slab of rows at a time.
+#
+# A head does not say how many bytes its chunks have, so the bound comes from three rules:
+#
+# 1. The writer keeps every chunk within `CHUNK_BYTES`, unless it is a single row, and every tail within `TAIL_BYTES`.
+# 2. One read therefore asks for only as many heads or chunks as would fill a slab if each were as large as it may be.
+# 3. What has been read is measured as it will be once decoded, and is decoded a slab at a time.
+
+#: Rows of up to 1 KB reach the limits on a chunk's and a tail's rows before these.
+CHUNK_BYTES = 2**20
+TAIL_BYTES = 2**17
+
+#: Decoding, merging and encoding hold a slab about a dozen times over, which comes to a fifth of the budget.
+_SLABS_IN_BUDGET = 64
+#: A larger slab is no faster.
+_MAX_SLAB_BYTES = 2**24
+
+#: A tail, or the key and ID of a stored chunk.
+ChunkRef = bytes | tuple[bytes, int]
+
+
+def fixed_row_bytes(columns: Mapping[str, DType]) -> int:
+    """What a decoded row takes, with its time and sequence number but without its text. A null takes as much."""
+    return WORD_BYTES * (2 + sum(dtype.width if dtype.kind is Kind.VECTOR else 1 for dtype in columns.values()))
+
+
+def row_bytes(rows: pa.Table, columns: Mapping[str, DType]) -> NDArray[np.int64]:
+    """What each row takes in memory. The table need not have the columns that are not text."""
+    sizes = np.full(rows.num_rows, fixed_row_bytes(columns))
+    for name, dtype in columns.items():
+        if dtype is DType.STR:
+            sizes += pc.binary_length(rows[name]).fill_null(0).to_numpy()
+    return sizes
+
+
+def spans_within(sizes: NDArray[np.int64], limit: int) -> Iterator[tuple[int, int]]:
+    """Cuts items into consecutive spans whose sizes add up to at most `limit`. A larger item is a span of its own."""
+    bounds, start = bounds_of(sizes), 0
+    while start < len(sizes):
+        stop = max(start + 1, int(bounds.searchsorted(bounds[start] + limit, "right")) - 1)
+        yield start, stop
+        start = stop
+
+
+class SlabReader:
+    """Reads the heads and chunks of one index, a slab at a time."""
+
+    def __init__(self, records: IndexRecords, index: Index, columns: Mapping[str, DType], sync_bytes: int) -> None:
+        self.records, self.index, self.columns = records, index, columns
+        self.slab_bytes = max(1, min(_MAX_SLAB_BYTES, sync_bytes // _SLABS_IN_BUDGET))
+        self.fixed_row_bytes = fixed_row_bytes(columns)
+        #: A chunk describes each of its columns, which outweighs the values of a key with few rows.
+        self.chunk_overhead = (len(columns) + 2) * ENTRY_WORDS * WORD_BYTES
+        self._has_text = DType.STR in columns.values()
+
+    def first_heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """The heads of the first keys, until they fill a slab. There is at least one."""
+        # Earlier versions limited a tail by its rows alone.
+        largest = max(TAIL_ROWS * self.fixed_row_bytes, TAIL_BYTES if self._has_text else 0) + self.chunk_overhead
+        at_once = max(1, self.slab_bytes // largest)
+        heads: list[bytes | None] = []
+        size = 0
+        while len(heads) < len(keys) and size < self.slab_bytes:
+            found = self.records.heads(keys[len(heads) : len(heads) + at_once])
+            size += sum(map(len, filter(None, found)))
+            heads += found
+        return heads
+
+    def all_heads(self) -> Iterator[dict[bytes, bytes]]:
+        """The head of every key. Keys that have been given may be changed or deleted meanwhile."""
+        for keys in self.records.keys():  # noqa: SIM118
+            while keys:
+                heads = self.first_heads(keys)
+                yield {key: head for key, head in zip(keys, heads, strict=False) if head is not None}
+                keys = keys[len(heads) :]
+
+    def decoded(
+        self,
+        chunks: Sequence[ChunkRef],
+        row_counts: NDArray[np.int64],
+        group_bounds: NDArray[np.int64] | None = None,
+        added_bytes: NDArray[np.int64] | None = None,
+    ) -> Iterator[tuple[int, int, pa.Table | None]]:
+        """Yields `(start, stop, rows)`: the rows of `chunks[start:stop]`, which fit in a slab.
+
+        With `group_bounds`, the chunks form groups that stay together, `start` and `stop` number those, and `rows` is
+        None if they have no chunk. `added_bytes` is what the caller will add to each group, and counts towards a slab.
+        """
+        bounds = np.arange(len(chunks) + 1) if group_bounds is None else group_bounds
+        sizes = np.diff(bounds_of(row_counts * self.fixed_row_bytes + self.chunk_overhead)[bounds])
+        sizes += 0 if added_bytes is None else added_bytes
+        held: list[bytes] = []
+        first = 0
+        for start, stop in spans_within(np.diff(bounds_of(self._largest(chunks, row_counts))[bounds]), self.slab_bytes):
+            read = self._read(chunks[bounds[start] : bounds[stop]])
+            held += read
+            if self._has_text and read:
+                sizes[start:stop] += np.diff(
+                    bounds_of(text_bytes_of_chunks(read))[bounds[start : stop + 1] - bounds[start]]
+                )
+            if stop < len(sizes) and sizes[first:stop].sum() < self.slab_bytes:
+                continue
+            places = bounds[first : stop + 1] - bounds[first]
+            for low, high in spans_within(sizes[first:stop], self.slab_bytes):
+                slab = held[places[low] : places[high]]
+                yield first + low, first + high, decode_chunks(b"".join(slab), self.columns) if slab else None
+            held, first = [], stop
+
+    def _largest(self, chunks: Sequence[ChunkRef], row_counts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The most that reading each chunk may bring."""
+        sizes = row_counts * self.fixed_row_bytes + self.chunk_overhead
+        if self._has_text:
+            sizes = np.maximum(sizes, np.where(row_counts == 1, self.slab_bytes, CHUNK_BYTES))
+        return np.where([isinstance(chunk, tuple) for chunk in chunks], sizes, 0)
+
+    def _read(self, chunks: Sequence[ChunkRef]) -> list[bytes]:
+        wanted = [chunk for chunk in chunks if isinstance(chunk, tuple)]
+        found = [chunk for chunk in self.records.chunks(wanted) if chunk is not None] if wanted else []
+        if len(found) != len(wanted):
+            raise StorageError(lost_chunk(self.index))
+        stored = iter(found)
+        return [next(stored) if isinstance(chunk, tuple) else chunk for chunk in chunks]
+
+
+# Merges new rows into the chunks of their keys. Python runs per key; the rows move in bulk.
+#
+# 1. The new rows, by key and time, are taken a slab at a time. A key with more than a slab goes on in the next.
+# 2. A slab's rows are divided into runs. A run is some neighbouring entries of one key that are written again, with the
+#    new rows that belong among them. A key's last run, and no other, reaches the end of its history.
+# 3. As many runs as fill a slab, with the stored rows that they reopen, are merged and written with their keys' heads.
+#
+# A key may so be written several times, and its head is whole each time. The rows of one time reach it in the order of
+# their sequence numbers, so a writer that takes over after a kill has only to leave out those that are there.
+
+_SLAB_KEYS = 2**12
+
+#: Runs are gathered as plain words, because an object for each of a million keys would keep the garbage collector
+#: busier than the merge. A run replaces its key's entries from `start` up to `stop`.
+_RUN = np.dtype([(name, np.int64) for name in ("start", "stop", "old_rows", "new_rows", "is_last")])
+_Run = tuple[int, int, int, int, bool]
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The chunks of run `r` are numbered from `run_bounds[r]` up to `run_bounds[r + 1]`."""
+
+    run_bounds: NDArray[np.int64]
+    entries: NDArray[np.int64]
+    data: bytes
+    offsets: list[int]
+
+    def blob(self, number: int) -> bytes:
+        return self.data[self.offsets[number] : self.offsets[number + 1]]
+
+    def added(self, keys: Sequence[bytes]) -> list[tuple[bytes, int, bytes]]:
+        """Those that are no tails, as `Changes` lists them. `keys` has the key of each run."""
+        runs = np.repeat(np.arange(len(keys)), np.diff(self.run_bounds))
+        ids = self.entries[:, ID]
+        return [(keys[runs[at]], int(ids[at]), self.blob(at)) for at in np.flatnonzero(ids != TAIL_ID).tolist()]
+
+
+def add_rows(
+    writer: SourceWriter, space: str, index: Index, columns: Mapping[str, DType], rows: pa.Table, groups: Groups
+) -> None:
+    """`rows` are a stretch of the log, and the store has all before it. What a key already has of it is left out."""
+    reader = SlabReader(writer.records(space, index), index, columns, writer.sync_bytes)
+    sizes = row_bytes(rows, columns)
+    start = 0
+    while start < len(groups.order):
+        # The slab has the rows from `start` up to `stop` in the groups' order, of the keys from `first` up to `end`.
+        first = int(groups.bounds.searchsorted(start, "right")) - 1
+        if start > groups.bounds[first]:
+            # The last slab ended within this key, and what it wrote is about to be read.
+            writer.flush()
+        end = min(first + _SLAB_KEYS, len(groups.keys))
+        candidates = groups.order[start : groups.bounds[end]][: reader.slab_bytes // reader.fixed_row_bytes]
+        stop = start + max(1, int(sizes.take(candidates).cumsum().searchsorted(reader.slab_bytes, "right")))
+        end = max(first + 1, int(groups.bounds.searchsorted(stop, "right")) - 1)
+        keys = list(map(stored_key, groups.keys[first:end].to_pylist()))
+        heads = reader.first_heads(keys)
+        bounds = groups.bounds[first : first + len(heads) + 1].clip(start, stop)
+        _add_slab(reader, keys[: len(heads)], heads, rows.take(groups.order[start : bounds[-1]]), bounds - start)
+        start = int(bounds[-1])
+
+
+def _add_slab(
+    reader: SlabReader, keys: list[bytes], heads: list[bytes | None], rows: pa.Table, bounds: NDArray[np.int64]
+) -> None:
+    directories = [b"" if head is None else head[WORD.size : tail_start(head)] for head in heads]
+    rows, bounds = _unseen(reader, keys, heads, directories, rows, bounds)
+    times, sizes = rows[TIME].to_numpy(), row_bytes(rows, reader.columns)
+    limits = _row_limits(sizes)
+    run_words, reopened_rows = array("q"), array("q")
+    reopened: list[ChunkRef] = []
+    for key, head, directory, (first_row, end_row) in zip(
+        keys, heads, directories, pairwise(bounds.tolist()), strict=True
+    ):
+        if head is None:
+            run_words.extend((0, 0, 0, end_row - first_row, True))
+            continue
+        words = memoryview(directory).cast("q")
+        if words[ID] == TAIL_ID:
+            run_words.extend((0, 1, words[ROWS], end_row - first_row, True))
+            reopened.append(head[ONLY_TAIL_AT:])
+            reopened_rows.append(words[ROWS])
+            continue
+        for run in _find_runs(words, times[first_row:end_row], *limits):
+            run_words.extend(run)
+            reopened_rows.extend(words[ROWS::HEAD_ENTRY_WORDS][run[0] : run[1]])
+            for chunk_id in words[ID::HEAD_ENTRY_WORDS][run[0] : run[1]]:
+                reopened.append(head[WORD.size + len(directory) :] if chunk_id == TAIL_ID else (key, chunk_id))
+
+    runs = np.frombuffer(run_words, _RUN)
+    owners = bounds_of(runs["is_last"])[:-1].tolist()
+    row_bounds, chunk_bounds = bounds_of(runs["new_rows"]), bounds_of(runs["stop"] - runs["start"])
+    new_bytes = np.diff(bounds_of(sizes)[row_bounds]) + reader.chunk_overhead
+    splicer = _HeadSplicer(keys, heads, directories)
+    for first, end, old in reader.decoded(reopened, np.array(reopened_rows, np.int64), chunk_bounds, new_bytes):
+        merged, some = rows[row_bounds[first] : row_bounds[end]], runs[first:end]
+        if old is not None:
+            merged = _interleave(old, merged, some)
+        chunks = encode(reader, merged, some["old_rows"] + some["new_rows"], some["is_last"] != 0)
+        added = chunks.added([keys[owner] for owner in owners[first:end]])
+        removed = [chunk for chunk in reopened[chunk_bounds[first] : chunk_bounds[end]] if isinstance(chunk, tuple)]
+        reader.records.write(Changes(list(splicer.heads(some, chunks)), added, removed))
+
+
+def _unseen(
+    reader: SlabReader,
+    keys: list[bytes],
+    heads: list[bytes | None],
+    directories: list[bytes],
+    rows: pa.Table,
+    bounds: NDArray[np.int64],
+) -> tuple[pa.Table, NDArray[np.int64]]:
+    """Without the rows that a writer who was killed has already given to some keys."""
+    listed = np.frombuffer(b"".join(directories), np.int64).reshape(-1, HEAD_ENTRY_WORDS)
+    numbers = rows[SEQUENCE].to_numpy()
+    if not len(listed) or listed[:, LAST_SEQUENCE].max() < numbers.min():
+        return rows, bounds
+    times = rows[TIME].to_numpy()
+    suspects: list[ChunkRef] = []
+    row_counts = []
+    for key, head, (start, stop) in zip(keys, heads, pairwise(bounds.tolist()), strict=True):
+        if head is not None:
+            listed = entries(head)
+            overlaps = (listed[:, FIRST_TIME] <= times[stop - 1]) & (listed[:, LAST_TIME] >= times[start])
+            for entry in listed[overlaps & (listed[:, LAST_SEQUENCE] >= numbers[start:stop].min())].tolist():
+                suspects.append(bytes(tail(head)) if entry[ID] == TAIL_ID else (key, entry[ID]))
+                row_counts.append(entry[ROWS])
+    is_new = np.ones(len(numbers), np.bool_)
+    for _, _, stored in reader.decoded(suspects, np.array(row_counts, np.int64)):
+        assert stored is not None
+        is_new &= ~np.isin(numbers, stored[SEQUENCE].to_numpy())
+    return rows.filter(is_new), bounds_of(is_new)[bounds]
+
+
+def _row_limits(sizes: NDArray[np.int64]) -> tuple[int, int]:
+    """How many rows of the mean of these sizes a chunk holds, and how many a tail."""
+    mean = max(1, int(sizes.sum()) // max(1, len(sizes)))
+    return min(CHUNK_ROWS, max(1, CHUNK_BYTES // mean)), min(TAIL_ROWS, TAIL_BYTES // mean)
+
+
+def _find_runs(words: memoryview, times: NDArray[np.int64], chunk_rows: int, tail_rows: int) -> list[_Run]:
+    """Which of a key's entries must be written again to take rows of these sorted times."""
+    last_times = words[LAST_TIME::HEAD_ENTRY_WORDS]
+    sizes = words[ROWS::HEAD_ENTRY_WORDS]
+    count = len(sizes)
+    closed = count - 1 if words[ID::HEAD_ENTRY_WORDS][-1] == TAIL_ID else count
+    # A tail that overflows tops up the last chunk, so that a trickle of rows still ends in full chunks. Wide rows
+    # stop at two tails, which is a large chunk already, since each top-up writes all of it again.
+    full = chunk_rows if tail_rows == TAIL_ROWS else 2 * tail_rows
+    if closed and sizes[closed - 1] < full and sum(sizes[closed:]) + len(times) > tail_rows:
+        closed -= 1
+
+    runs = []
+    placed = 0
+    while closed and placed < len(times) and times[placed] < last_times[closed - 1]:
+        # A late row goes after the rows of its own time, so into the first chunk that ends later.
+        entry = bisect_right(last_times, int(times[placed]))
+        end = int(times.searchsorted(last_times[entry]))
+        runs.append((entry, entry + 1, sizes[entry], end - placed, False))
+        placed = end
+    runs.append((closed, count, sum(sizes[closed:]), len(times) - placed, True))
+    return runs
+
+
+def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void]) -> pa.Table:
+    numbers = np.arange(len(runs))
+    old_runs = np.repeat(numbers, runs["old_rows"])
+    new_runs = np.repeat(numbers, runs["new_rows"])
+    # Old rows stand first, so stable sorts keep equal times in sequence order.
+    rows = pa.concat_tables([old.select(new.column_names), new])
+    return rows.take(regroup(np.concatenate([old_runs, new_runs]), time_order(rows)))
+
+
+def encode(reader: SlabReader, rows: pa.Table, sizes: NDArray[np.int64], is_last: NDArray[np.bool_]) -> Chunks:
+    """Cuts runs of these sizes into chunks. A few rows at the end of a key's last run become its tail."""
+    widths, row_bounds = row_bytes(rows, reader.columns), bounds_of(sizes)
+    byte_bounds, (full, _) = bounds_of(widths), _row_limits(widths)
+    # An old chunk that overflows splits evenly, or each further late row would chip a tiny chunk off it.
+    even_steps = np.ceil(sizes / np.maximum(1, np.ceil(sizes / full))).astype(np.int64)
+    bounds, _ = cut(row_bounds, np.where(is_last, full, even_steps))
+    # Rows with long text may still make a chunk too large, and it is halved until they do not.
+    while (is_large := (np.diff(byte_bounds[bounds]) > CHUNK_BYTES) & (np.diff(bounds) > 1)).any():
+        bounds = np.union1d(bounds, (bounds[:-1] + bounds[1:])[is_large] // 2)
+    run_bounds, chunk_rows = bounds.searchsorted(row_bounds), np.diff(bounds)
+
+    is_stored = np.ones(len(chunk_rows), np.bool_)
+    final_chunks = run_bounds[1:][is_last & (sizes > 0)] - 1
+    is_small = (chunk_rows <= TAIL_ROWS) & (np.diff(byte_bounds[bounds]) <= TAIL_BYTES)
+    is_stored[final_chunks] = ~is_small[final_chunks]
+    ids = np.full(len(chunk_rows), TAIL_ID)
+    if count := int(is_stored.sum()):
+        ids[is_stored] = reader.records.new_ids(count) + np.arange(count)
+
+    times, starts = rows[TIME].to_numpy(), bounds[:-1]
+    lasts = np.maximum.reduceat(rows[SEQUENCE].to_numpy(), starts)
+    data, offsets = encode_chunks(rows, bounds)
+    listed = np.column_stack([times[starts], times[bounds[1:] - 1], chunk_rows, ids, lasts])
+    return Chunks(run_bounds, listed, data.tobytes(), offsets.tolist())
+
+
+class _HeadSplicer:
+    """Makes the new heads of a slab's keys from their runs, which come in order and some at a time."""
+
+    def __init__(self, keys: list[bytes], heads: list[bytes | None], directories: list[bytes]) -> None:
+        self._keys, self._heads, self._directories = keys, heads, directories
+        #: The key that the next run belongs to, its new entries so far, and the first old entry that those leave.
+        self._state = 0, bytearray(), 0
+
+    def heads(self, runs: NDArray[np.void], chunks: Chunks) -> Iterator[tuple[bytes, bytes]]:
+        """Each key's old entries, with those of each run replaced by the run's new chunks."""
+        columns = (runs[name].tolist() for name in ("start", "stop", "is_last"))
+        new, ids = chunks.entries.tobytes(), chunks.entries[:, ID].tolist()
+        key, listed, kept_from = self._state
+        for start, stop, is_last, (first, end) in zip(*columns, pairwise(chunks.run_bounds.tolist()), strict=True):
+            if start:
+                listed += self._directories[key][kept_from * ENTRY_BYTES : start * ENTRY_BYTES]
+            listed += new[first * ENTRY_BYTES : end * ENTRY_BYTES]
+            kept_from = stop
+            if is_last:
+                new_tail = chunks.blob(end - 1) if end > first and ids[end - 1] == TAIL_ID else b""
+                yield self._keys[key], WORD.pack(len(listed) // ENTRY_BYTES) + listed + new_tail
+                key, listed, kept_from = key + 1, bytearray(), 0
+        self._state = key, listed, kept_from
+        if listed and (old := self._heads[key]):
+            # The key has runs to come, and keeps the rest of its old head until then.
+            count = (len(listed) + len(self._directories[key])) // ENTRY_BYTES - kept_from
+            yield self._keys[key], WORD.pack(count) + listed + old[WORD.size + kept_from * ENTRY_BYTES :]

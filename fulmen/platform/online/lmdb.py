@@ -1,0 +1,431 @@
+"""The embedded online store, in LMDB."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import islice, repeat, takewhile
+from operator import getitem
+from pathlib import Path
+from typing import Any, Self
+
+import lmdb
+import numpy as np
+from numpy.typing import NDArray
+
+from fulmen.errors import StorageError
+from fulmen.planner.layout import DamagedRecordError, Located, locate
+from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.online.index import (
+    CHUNK_ID,
+    ENTRY_BYTES,
+    FIRST_TIME,
+    HEAD_ENTRY_WORDS,
+    ID,
+    LAST_SEQUENCE,
+    LAST_TIME,
+    LONG_HISTORY_CHUNKS,
+    LONGEST_PLAIN_KEY,
+    MOVING_KEY,
+    ONLY_TAIL_AT,
+    TAIL_ID,
+    WORD,
+    IndexKeys,
+    choose,
+    has_only_tail,
+    index_keys,
+    outline,
+    space_prefix,
+    state_key,
+    stored_key,
+    tail,
+)
+from fulmen.platform.online.lmdb_files import INITIAL_MAP_SIZE, Environment, LmdbFiles
+from fulmen.platform.online.store import Changes, SourceState, SourceWriter, lost_chunk, read_state, refusal
+from fulmen.platform.online.sync import catch_up, rebuild
+from fulmen.platform.source import Source
+
+# One source's records in LMDB, for a writer that has the source to itself.
+
+#: LMDB keeps a transaction's pages in memory, so a large batch takes several. Its watermark comes in the last.
+TRANSACTION_BYTES = 128 * 2**20
+
+_TRANSACTIONS_IN_BUDGET = 10
+_KEYS_AT_ONCE = 4096
+#: Pages that were read count as this process's memory until they are released, and so do their neighbours.
+_MAPPED_BYTES = 2**23
+
+
+def transaction_bytes(sync_bytes: int) -> int:
+    """The memory that one transaction may take: its records, and the pages that they change."""
+    return min(TRANSACTION_BYTES, sync_bytes // _TRANSACTIONS_IN_BUDGET)
+
+
+def stored_state(environment: Environment, source: str) -> SourceState | None:
+    with environment.reading() as transaction:
+        record = transaction.get(state_key(source))
+        return None if record is None else read_state(bytes(record))
+
+
+class LmdbWriter:
+    def __init__(self, environment: Environment, source: str, sync_bytes: int) -> None:
+        self.environment, self._source = environment, source
+        self.sync_bytes = sync_bytes
+        #: None deletes a record.
+        self.pending: dict[bytes, bytes | None] = {}
+        self._pending_bytes = self._read_bytes = 0
+
+    def state(self) -> SourceState | None:
+        return stored_state(self.environment, self._source)
+
+    def put_state(self, state: SourceState) -> None:
+        record = state.to_bytes()
+        self.pending[state_key(self._source)] = record + b" " * (-len(record) % WORD.size)
+
+    def records(self, space: str, index: Index) -> "LmdbRecords":
+        return LmdbRecords(self, index_keys(space, index))
+
+    def put(self, records: dict[bytes, bytes | None]) -> None:
+        """They take effect together."""
+        self.pending |= records
+        # A value is held here and in LMDB's pages, and however small it is, it may change a page of its own.
+        self._pending_bytes += 2 * sum(map(len, filter(None, records.values())))
+        self._pending_bytes += len(records) * self.environment.page_size
+        if self._pending_bytes > transaction_bytes(self.sync_bytes):
+            self.flush()
+            self.environment.release_pages()
+
+    def get(self, keys: list[bytes]) -> list[bytes | None]:
+        with self.environment.reading() as transaction:
+            values = [None if value is None else bytes(value) for value in map(transaction.get, keys)]
+        self._read_bytes += sum(map(len, filter(None, values)))
+        if self._read_bytes > _MAPPED_BYTES:
+            self._read_bytes = 0
+            self.environment.release_pages()
+        return values
+
+    def flush(self) -> None:
+        if self.pending:
+            self.environment.write(self._apply)
+            self.pending, self._pending_bytes = {}, 0
+
+    def keep_only(self, space: str | None) -> None:
+        self.flush()
+        prefix, kept = space_prefix(self._source), None if space is None else space_prefix(self._source, space)
+        at_once = min(_KEYS_AT_ONCE, 1 + transaction_bytes(self.sync_bytes) // self.environment.page_size)
+        while True:
+            with self.environment.reading() as transaction:
+                keys = _keys(transaction, prefix, prefix, at_once, end=kept)
+                if kept is not None and not keys:
+                    keys = _keys(transaction, prefix, kept + b"\xff" * 8, at_once)
+            if not keys:
+                return
+            self.environment.write(partial(_delete, keys=keys))
+            self.environment.release_pages()
+
+    def _apply(self, transaction: lmdb.Transaction) -> None:
+        _delete(transaction, [key for key, value in self.pending.items() if value is None])
+        transaction.cursor().putmulti([item for item in self.pending.items() if item[1] is not None])
+
+
+class LmdbRecords:
+    def __init__(self, writer: LmdbWriter, prefixes: IndexKeys) -> None:
+        self._writer, self._prefixes = writer, prefixes
+
+    def keys(self) -> Iterator[list[bytes]]:
+        prefix = start = self._prefixes.heads
+        while True:
+            with self._writer.environment.reading() as transaction:
+                keys = _keys(transaction, prefix, start, _KEYS_AT_ONCE)
+            if not keys:
+                return
+            yield [key[len(prefix) :] for key in keys]
+            start = keys[-1] + b"\0"
+
+    def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        prefix = self._prefixes.heads
+        with self._writer.environment.reading() as transaction:
+            # In a first load none of them is there, which one seek can tell.
+            following = _keys(transaction, prefix, prefix + min(keys, default=b""), 1)
+        if not keys or not following or following[0] > prefix + max(keys):
+            return [None] * len(keys)
+        return self._writer.get([prefix + key for key in keys])
+
+    def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
+        return self._writer.get([self._chunk_key(chunk_id) for _, chunk_id in wanted])
+
+    def new_ids(self, count: int) -> int:
+        key = self._prefixes.next_id
+        record = self._writer.pending.get(key) or self._writer.get([key])[0]
+        # A random start keeps a new space from giving an old ID to other rows.
+        first: int = 1 + secrets.randbits(62) if record is None else WORD.unpack(record)[0]
+        self._writer.pending[key] = WORD.pack(first + count)
+        return first
+
+    def write(self, changes: Changes) -> None:
+        prefix = self._prefixes.heads
+        records: dict[bytes, bytes | None] = {self._chunk_key(chunk_id): None for _, chunk_id in changes.removed}
+        records |= {self._chunk_key(chunk_id): chunk for _, chunk_id, chunk in changes.added}
+        records |= {prefix + key: head for key, head in changes.heads}
+        self._writer.put(records)
+
+    def _chunk_key(self, chunk_id: int) -> bytes:
+        return self._prefixes.chunks + CHUNK_ID.pack(chunk_id)
+
+
+def _keys(
+    transaction: lmdb.Transaction, prefix: bytes, start: bytes, most: int, end: bytes | None = None
+) -> list[bytes]:
+    """Those from `start` up to `end` that have the prefix. Passing a key maps pages of its value, so it stops early."""
+    cursor = transaction.cursor()
+    if not cursor.set_range(start):
+        return []
+    keys = map(bytes, islice(cursor.iternext(values=False), most))
+    return list(takewhile(lambda key: key.startswith(prefix) and (end is None or key < end), keys))
+
+
+def _delete(transaction: lmdb.Transaction, keys: list[bytes]) -> None:
+    for key in keys:
+        transaction.delete(key)
+
+
+# Reads the chunks of many keys at once, with no Python for each: a ranking request has hundreds.
+
+#: With fewer keys, setting up the arrays costs more than a loop.
+MIN_KEYS = 24
+
+_NO_HEAD = bytes(WORD.size)
+_DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
+
+
+def read_in_bulk(
+    get: Callable[..., Any], prefixes: IndexKeys, fetch: Fetch, watermark: int
+) -> tuple[Located, NDArray[np.int64]] | None:
+    """The chunks and each key's span among them. None if some key needs more care: see `heads.choose`."""
+    if max(map(len, fetch.keys)) > LONGEST_PLAIN_KEY:
+        return None
+    found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
+    directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
+    sizes, odd_bytes = np.divmod(np.fromiter(map(len, directories), np.int64, len(found)), WORD.size)
+    if odd_bytes.any() or not sizes.all():
+        raise DamagedRecordError
+    words = np.frombuffer(b"".join(directories), np.int64)
+    starts = sizes.cumsum() - sizes
+    counts = words[starts]
+    if counts.max() > LONG_HISTORY_CHUNKS:
+        return None
+    if (sizes <= counts * HEAD_ENTRY_WORDS).any():
+        raise DamagedRecordError
+
+    owners = np.repeat(np.arange(len(found)), counts)
+    numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    entries = starts[owners] + 1 + numbers * HEAD_ENTRY_WORDS
+    since, until = np.array(fetch.since)[owners], np.array(fetch.until)[owners]
+    first_times = words[entries + FIRST_TIME]
+    if not fetch.with_previous:
+        reaches = words[entries + LAST_TIME] >= since
+    elif (words[entries + LAST_SEQUENCE] > watermark).any():
+        return None
+    else:
+        reaches = (numbers == counts[owners] - 1) | (np.roll(first_times, -1) >= since)
+    wanted = reaches & (first_times < until)
+    owners, ids = owners[wanted], words[entries[wanted] + ID]
+
+    is_tail = ids == TAIL_ID
+    tail_starts = (WORD.size + counts[owners[is_tail]] * ENTRY_BYTES).tolist()
+    with_tails = map(found.__getitem__, owners[is_tail].tolist())
+    tails = locate(list(map(getitem, with_tails, map(slice, tail_starts, repeat(None)))))
+    stored = list(map(get, map(prefixes.chunks.__add__, map(CHUNK_ID.pack, ids[~is_tail].tolist()))))
+    if not all(stored):
+        return None
+    chunks, addresses = locate(stored), np.empty(len(ids), np.int64)
+    addresses[is_tail], addresses[~is_tail] = tails.addresses, chunks.addresses
+    bounds = owners.searchsorted(np.arange(len(found) + 1))
+    return Located(addresses, (tails, chunks)), np.column_stack([bounds[:-1], bounds[1:]])
+
+
+# The read path over LMDB: one consistent view of the store, for one request.
+
+_INT64 = np.dtype(np.int64)
+_NO_SPANS = np.empty((0, 2), _INT64)
+
+
+class LmdbSnapshot:
+    """A Reader inside a `with` block. A store that cannot be read gives Unavailable, not an exception."""
+
+    __slots__ = ("_cache", "_environment", "_failure", "_files", "_transaction")
+
+    def __init__(self, files: LmdbFiles) -> None:
+        self._files = files
+        self._transaction: lmdb.Transaction | None = None
+        self._failure = "its snapshot is closed"
+
+    def __enter__(self) -> Self:
+        try:
+            self._environment, self._cache = self._files.recent()
+            self._transaction = self._environment.begin_read(self)
+            if self._transaction.get(MOVING_KEY) is not None:
+                self.__exit__()
+                self._environment, self._cache = self._files.current()
+                self._transaction = self._environment.begin_read(self)
+        except (lmdb.Error, StorageError) as error:
+            self.__exit__()
+            self._failure = str(error)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._transaction is not None:
+            self._environment.end_read(self, self._transaction)
+            self._transaction = None
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        failure = self._failure
+        if self._transaction is not None:
+            try:
+                return [_answer(self._transaction.get, fetch, self._cache) for fetch in fetches]
+            except lmdb.Error as error:
+                failure = str(error)
+        return [Unavailable(f"the online store cannot be read: {failure}")] * len(fetches)
+
+
+def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: TileCache) -> History | Unavailable:
+    index = fetch.lookup
+    record = get(state_key(index.source))
+    state = None if record is None else read_state(bytes(record))
+    refused = refusal(state, index)
+    if refused is not None:
+        return refused
+    assert state is not None
+    try:
+        return _history(get, fetch, state, cache)
+    except DamagedRecordError as error:
+        return Unavailable(str(error))
+
+
+def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cache: TileCache) -> History | Unavailable:
+    index = fetch.lookup
+    _, heads, chunks = prefixes = index_keys(state.space, index)
+    watermark = state.applied.last_sequence
+    if len(fetch.keys) >= MIN_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
+        return History(*bulk, watermark, {}, state.purged_before, state.newest)
+
+    pieces: list[memoryview] = []
+    spans = []
+    outlines = {}
+    for number, key in enumerate(fetch.keys):
+        start = len(pieces)
+        head = get(heads + stored_key(key))
+        if head is None:
+            pass
+        elif has_only_tail(head):
+            # Most keys have only a tail, and the kernel that reads it cuts it by time anyway.
+            pieces.append(head[ONLY_TAIL_AT:])
+        else:
+            ids, first = choose(head, fetch, number, watermark)
+            if first is not None:
+                outlines[number] = outline(head, first, watermark, partial(_read_chunks, get, index, chunks), cache)
+            for chunk_id in ids:
+                piece = tail(head) if chunk_id == TAIL_ID else get(chunks + CHUNK_ID.pack(chunk_id))
+                if piece is None:
+                    return Unavailable(lost_chunk(index))
+                pieces.append(piece)
+        spans.append((start, len(pieces)))
+    bounds = np.array(spans, _INT64) if spans else _NO_SPANS
+    return History(locate(pieces), bounds, watermark, outlines, state.purged_before, state.newest)
+
+
+def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: list[int]) -> list[bytes]:
+    try:
+        chunks = [get(prefix + CHUNK_ID.pack(chunk_id)) for chunk_id in ids]
+    except lmdb.Error as error:
+        raise StorageError(f"the online store cannot be read: {error}") from error
+    if any(chunk is None for chunk in chunks):
+        raise StorageError(lost_chunk(index))
+    return chunks
+
+
+# The embedded online store.
+
+_NO_ROOM_BYTES = 2**20
+#: What Python's objects for a key and a value take.
+_RECORD_OVERHEAD = 160
+
+
+class LmdbStore:
+    """An OnlineStore. It opens its file on first use, so one that is damaged can still be rebuilt."""
+
+    def __init__(
+        self, path: Path, map_size: int = INITIAL_MAP_SIZE, cache_bytes: int = 256 << 20, sync_bytes: int = 1280 << 20
+    ) -> None:
+        self._sync_bytes = sync_bytes
+        self.path = path.absolute()
+        self.files = LmdbFiles(self.path, map_size, cache_bytes)
+
+    @property
+    def cache(self) -> TileCache:
+        """Summaries of long histories. They are keyed by chunk ID, so none is ever out of date."""
+        return self.files.recent()[1]
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        """The store as it is now, whatever is ingested while the block runs."""
+        return LmdbSnapshot(self.files)
+
+    def state(self, source: str) -> SourceState | None:
+        with self._explaining("read"):
+            return stored_state(self.files.current()[0], source) if self.files.exists() else None
+
+    @contextmanager
+    def writing(self, source: str) -> Iterator[SourceWriter]:
+        with self._explaining("update"), self.files.writing(source) as environment:
+            yield LmdbWriter(environment, source, self._sync_bytes)
+
+    def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
+        catch_up(self, log, sources)
+
+    def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
+        """Into a new file, so nothing of the old one has to be sound, and no other source is kept."""
+        with self._explaining("rebuild"), self.files.replacing() as environment:
+            for source in sources:
+                rebuild(LmdbWriter(environment, source.name, self._sync_bytes), log, source)
+
+    def scrub(self) -> None:
+        if self.files.exists():
+            with self._explaining("rewrite"), self.files.replacing() as environment:
+                _copy(self.files.current()[0], environment, transaction_bytes(self._sync_bytes))
+
+    @contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (lmdb.Error, OSError) as error:
+            # LMDB calls a write that is cut short an input/output error.
+            is_full = self.path.is_dir() and shutil.disk_usage(self.path).free < _NO_ROOM_BYTES
+            cause = f"{error}. Its disk is full." if is_full else error
+            raise StorageError(f"Cannot {action} the online store at {self.path}: {cause}") from error
+
+
+def _copy(old: Environment, new: Environment, limit: int) -> None:
+    """Record by record, since a page that is copied whole may keep deleted bytes in its unused part."""
+    start = b""
+    while records := _records_from(old, start, limit):
+        new.write(lambda writing: writing.cursor().putmulti(records))
+        start = records[-1][0] + b"\0"
+        records.clear()
+        old.release_pages()
+        new.release_pages()
+
+
+def _records_from(environment: Environment, start: bytes, limit: int) -> list[tuple[bytes, bytes]]:
+    """As many as one transaction can write in `limit` bytes of memory."""
+    records, size = [], 0
+    with environment.reading() as transaction:
+        cursor = transaction.cursor()
+        for key, value in cursor.iternext() if cursor.set_range(start) else ():
+            if key != MOVING_KEY:
+                records.append((bytes(key), bytes(value)))
+                size += 2 * (len(key) + len(value)) + _RECORD_OVERHEAD
+            if size > limit:
+                break
+    return records

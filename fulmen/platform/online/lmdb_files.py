@@ -1,0 +1,360 @@
+"""The embedded store's files: their LMDB environments, their replacement, and the writers' locks."""
+
+import os
+import shutil
+import threading
+import time
+import uuid
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import lmdb
+
+from fulmen.errors import StorageError
+from fulmen.planner.reader import TileCache
+from fulmen.platform.online.index import FORMAT_KEY, MOVING_KEY, ONLINE_FORMAT
+from fulmen.platform.online.store import REMEDY
+from fulmen.platform.runtime.fs import sync_folder
+
+# One LMDB environment per store and process, with a map that grows while threads read.
+
+#: Address space, not memory or disk. Large, because growing it makes a write start again.
+INITIAL_MAP_SIZE = 16 * 2**30
+
+_DATA_FILE = "data.mdb"
+_GROWTH = 4
+_MAX_READERS = 4096
+_RESIZE_WAIT_SECONDS = 30
+
+_FileId = tuple[int, int]
+
+
+class Environment:
+    def __init__(self, path: Path, map_size: int) -> None:
+        self.path = path
+        # The log is the truth, so a power cut may cost the last commit (metasync) but not the store's integrity.
+        self._lmdb = lmdb.open(
+            str(path),
+            map_size=map_size,
+            max_readers=_MAX_READERS,
+            # A spare transaction keeps its reader's slot, which a forked child would take from under its parent.
+            max_spare_txns=0,
+            metasync=False,
+            readahead=False,
+            create=False,
+            mode=0o755,
+        )
+        pages = self._lmdb.stat()
+        self.page_size = pages["psize"]
+        # Reading a mapped page past the end of its file would kill the process.
+        in_use = pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"]
+        if (path / _DATA_FILE).stat().st_size < in_use * self.page_size:
+            self._lmdb.close()
+            raise lmdb.CorruptedError("its file is cut short")
+        self._readers: set[object] = set()
+        self._resizing = False
+        # Held to write and to resize.
+        self._lock = threading.Lock()
+        try:
+            self._check_format()
+        except BaseException:
+            # The error's traceback would keep the file open, and LMDB refuses to open it twice in one process.
+            self._lmdb.close()
+            raise
+
+    def begin_read(self, reader: object) -> lmdb.Transaction:
+        """The map stays where it is until `end_read(reader)`."""
+        while True:
+            # A reader announces itself and then looks for a resize, and a resize does the reverse, so one of them
+            # always sees the other and reading takes no lock.
+            self._readers.add(reader)
+            try:
+                if not self._resizing:
+                    return self._lmdb.begin(buffers=True)
+            except lmdb.MapResizedError:
+                pass
+            except lmdb.ReadersFullError:
+                if not self._lmdb.reader_check():
+                    self._readers.discard(reader)
+                    raise
+            except BaseException:
+                self._readers.discard(reader)
+                raise
+            self._readers.discard(reader)
+            with self._lock:
+                self._adopt_size()
+
+    def end_read(self, reader: object, transaction: lmdb.Transaction) -> None:
+        transaction.abort()
+        self._readers.discard(reader)
+
+    @contextmanager
+    def reading(self) -> Iterator[lmdb.Transaction]:
+        reader = object()
+        transaction = self.begin_read(reader)
+        try:
+            yield transaction
+        finally:
+            self.end_read(reader, transaction)
+
+    def sync(self) -> None:
+        self._lmdb.sync(True)
+
+    def write(self, change: Callable[[lmdb.Transaction], object]) -> None:
+        """Runs `change` in one transaction, and again from the start if the map had to grow."""
+        with self._lock:
+            # The slot of a killed reader would keep old pages from being used again.
+            self._lmdb.reader_check()
+            while True:
+                try:
+                    with self._lmdb.begin(write=True) as transaction:
+                        change(transaction)
+                    return
+                except lmdb.MapResizedError:
+                    self._adopt_size()
+                except lmdb.MapFullError:
+                    self._resize(self._lmdb.info()["map_size"] * _GROWTH)
+
+    def release_pages(self) -> None:
+        """Maps the file anew, unless someone is reading, so that the pages read so far leave this process's memory."""
+        with self._lock:
+            self._resizing = True
+            try:
+                if not self._readers:
+                    self._lmdb.set_mapsize(self._lmdb.info()["map_size"])
+            finally:
+                self._resizing = False
+
+    def close_inherited(self) -> bool:
+        """In a forked child, closes the parent's handle. False if it was in use, and so has to be shared.
+
+        Closing it would then end the parent's transactions, whose slots are in memory that both processes map.
+        """
+        is_in_use = bool(self._readers) or self._lock.locked()
+        self._lock, self._resizing = threading.Lock(), False
+        if not is_in_use:
+            self._lmdb.close()
+        return not is_in_use
+
+    def _adopt_size(self) -> None:
+        """Follows another process that has written past the end of this one's map."""
+        used = (self._lmdb.info()["last_pgno"] + 1) * self.page_size
+        if used > self._lmdb.info()["map_size"]:
+            self._resize(used * _GROWTH)
+
+    def _resize(self, size: int) -> None:
+        self._resizing = True
+        try:
+            deadline = time.monotonic() + _RESIZE_WAIT_SECONDS
+            while self._readers:
+                if time.monotonic() > deadline:
+                    raise StorageError(f"The online store at {self.path} cannot grow while a snapshot stays open.")
+                time.sleep(0.001)
+            self._lmdb.set_mapsize(size)
+        finally:
+            self._resizing = False
+
+    def _check_format(self) -> None:
+        with self.reading() as transaction:
+            stamp = bytes(transaction.get(FORMAT_KEY, b""))
+        if not stamp:
+            self.write(lambda writing: writing.put(FORMAT_KEY, b"%d" % ONLINE_FORMAT, overwrite=False))
+        elif stamp != b"%d" % ONLINE_FORMAT:
+            raise StorageError(
+                f"The online store at {self.path} has format {stamp.decode(errors='replace')}, and this Fulmen reads "
+                f"{ONLINE_FORMAT}. Upgrade Fulmen, or build it anew with `fulmen doctor --rebuild`."
+            )
+
+
+# By file and not by path: LMDB's locks belong to the file, and a path may come to name a new one.
+_open: weakref.WeakValueDictionary[_FileId | None, Environment] = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def _close_inherited() -> None:
+    """LMDB protects a reader's pages only while the process that opened the file lives, so a child opens its own."""
+    global _opening
+    _opening = threading.Lock()
+    for file_id, environment in list(_open.items()):
+        if environment.close_inherited():
+            del _open[file_id]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+def open_environment(path: Path, map_size: int, *, create: bool = False) -> Environment:
+    with _opening:
+        file_id = _file_id(path)
+        if file_id is None and not create:
+            raise StorageError(f"The online store at {path} has lost its file. Run `fulmen doctor --rebuild`.")
+        with suppress(KeyError):
+            return _open[file_id]
+        try:
+            environment = Environment(path, map_size)
+        except lmdb.LockError as error:
+            raise StorageError(
+                f"Cannot open the online store at {path}: a process in another container has it open under the same "
+                f"process ID ({os.getpid()}), and LMDB tells its readers apart by that. The store is sound. Give the "
+                "containers one PID namespace (`docker run --pid=container:NAME`, or `shareProcessNamespace` in a "
+                "pod), or move the online store to Redis with `online_url`."
+            ) from error
+        except (lmdb.Error, OSError) as error:
+            raise StorageError(
+                f"Cannot open the online store at {path}: {error}. "
+                "If it is damaged, `fulmen doctor --rebuild` builds it anew from the event log."
+            ) from error
+        _open[_file_id(path)] = environment
+        return environment
+
+
+def _file_id(path: Path) -> _FileId | None:
+    try:
+        status = (path / _DATA_FILE).stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+# The online store's folder: the LMDB file that `current` names, its replacement by a new one, and the writers' locks.
+#
+# LMDB keeps deleted bytes in its free pages and never shrinks, so erasing and rebuilding both make a new file.
+
+_POINTER = "current"
+#: Sources share this many locks, so that there is a known set to take when all must wait.
+_LOCKS = 16
+_LOCK_POLL_SECONDS = 0.004
+_FILE_CHECK_SECONDS = 1.0
+
+
+class LmdbFiles:
+    def __init__(self, path: Path, map_size: int, cache_bytes: int) -> None:
+        self.path, self._map_size, self._cache_bytes = path, map_size, cache_bytes
+        self._reset()
+        _instances.add(self)
+
+    def _reset(self) -> None:
+        self._open: tuple[Environment, TileCache] | None = None
+        self._check_at = 0.0
+        # The file locks poll, so threads queue here.
+        self._turns = [threading.Lock() for _ in range(_LOCKS)]
+
+    def recent(self) -> tuple[Environment, TileCache]:
+        # Deleted files stay readable, so a server would otherwise go on answering from a folder that is gone.
+        opened = self._open
+        return self.current() if opened is None or time.monotonic() > self._check_at else opened
+
+    def current(self) -> tuple[Environment, TileCache]:
+        """Each file has a cache of its own, so that the summaries of erased rows go with it."""
+        try:
+            environment = self._find()
+        except StorageError:
+            self._open = None
+            raise
+        opened = self._open
+        if opened is None or opened[0] is not environment:
+            self._open = opened = environment, TileCache(self._cache_bytes)
+        self._check_at = time.monotonic() + _FILE_CHECK_SECONDS
+        return opened
+
+    def exists(self) -> bool:
+        return (self.path / _POINTER).exists()
+
+    @contextmanager
+    def writing(self, source: str) -> Iterator[Environment]:
+        if not self.exists():
+            with self._locked(*range(_LOCKS)):
+                if not self.exists():
+                    self._point_to(self._create())
+        with self._locked(zlib.crc32(source.encode()) % _LOCKS):
+            yield self.current()[0]
+
+    @contextmanager
+    def replacing(self) -> Iterator[Environment]:
+        """An empty file, which takes the present one's place if the block ends well. Writers wait, readers do not."""
+        with self._locked(*range(_LOCKS)):
+            try:
+                environment = self._create()
+                yield environment
+                # Readers of the old file then look at the pointer every time, so none misses a later write. If that
+                # file is too damaged to take the mark, they move within a second.
+                with suppress(StorageError, lmdb.CorruptedError, lmdb.PageNotFoundError):
+                    self._find().write(lambda transaction: transaction.put(MOVING_KEY, b"1"))
+                self._point_to(environment)
+            finally:
+                self._delete_others()
+            self.current()
+
+    def _find(self) -> Environment:
+        name = self._name()
+        while True:
+            if name is None:
+                raise StorageError(f"There is no online store at {self.path}. {REMEDY}")
+            try:
+                return open_environment(self.path / name, self._map_size)
+            except StorageError:
+                # It may have been replaced since the pointer was read.
+                if name == (name := self._name()):
+                    raise
+
+    def _name(self) -> str | None:
+        try:
+            return (self.path / _POINTER).read_bytes().decode("ascii", "replace").strip().replace("\0", "")
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StorageError(f"Cannot read the online store at {self.path}: {error}") from error
+
+    def _create(self) -> Environment:
+        self._delete_others()
+        folder = self.path / f"store-{uuid.uuid4().hex[:16]}"
+        folder.mkdir()
+        return open_environment(folder, self._map_size, create=True)
+
+    def _point_to(self, environment: Environment) -> None:
+        environment.sync()
+        sync_folder(environment.path)
+        draft = self.path / f"{_POINTER}.new"
+        with draft.open("w") as file:
+            file.write(environment.path.name)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / _POINTER)
+        sync_folder(self.path)
+
+    def _delete_others(self) -> None:
+        name = self._name()
+        for folder in list(self.path.glob("store-*")):
+            if folder.name != name:
+                # Moved first, or a process that is opening it just now could make new files in it.
+                shutil.rmtree(folder.rename(folder.with_name(f"store-{uuid.uuid4().hex}")))
+
+    @contextmanager
+    def _locked(self, *numbers: int) -> Iterator[None]:
+        """The system frees the locks of a process that dies."""
+        from filelock import FileLock
+
+        with ExitStack() as held:
+            for number in numbers:
+                held.enter_context(self._turns[number])
+                held.enter_context(
+                    FileLock(self.path / "locks" / str(number)).acquire(poll_interval=_LOCK_POLL_SECONDS)
+                )
+            yield
+
+
+_instances: weakref.WeakSet[LmdbFiles] = weakref.WeakSet()
+
+
+def _reset_all() -> None:
+    """A forked child opens each store anew, and has none of the threads that held its locks."""
+    for files in _instances:
+        files._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

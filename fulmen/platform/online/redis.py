@@ -1,0 +1,662 @@
+"""The online store in Redis or Valkey, alone or as a cluster. Importing it needs the extra "redis"."""
+
+import random
+import secrets
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from fulmen.errors import StorageError
+from fulmen.planner.layout import check_lengths, locate
+from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.online.index import ONLY_TAIL_AT, TAIL_ID, WORD, check_head, choose, outline, stored_key, tail
+from fulmen.platform.online.redis_client import (
+    ANY_NAME,
+    Keyspace,
+    RedisClient,
+    Reply,
+    ScriptCall,
+    name_hash,
+    place_of,
+    read_address,
+    read_info,
+)
+from fulmen.platform.online.redis_scripts import (
+    BYTES_OF_A_KEY,
+    CLAIM,
+    CONFIRM,
+    DELETE,
+    DEPOSED,
+    FORMAT,
+    GET,
+    LOCK,
+    LOST,
+    PUT_STATE,
+    READ,
+    READ_CHUNKS,
+    SURVEY,
+    WRITE,
+    WRITE_OFF,
+    Script,
+)
+from fulmen.platform.online.store import (
+    REMEDY,
+    Changes,
+    SourceState,
+    SourceWriter,
+    lost_chunk,
+    read_state,
+    refusal,
+    seconds_left,
+)
+from fulmen.platform.online.sync import catch_up_source, is_synced, rebuild
+from fulmen.platform.settings import Settings
+from fulmen.platform.source import Source
+
+# Each shard has its own copy of the source's state, which it loses or keeps together with its rows.
+#
+# A writer puts a batch's rows into all shards before it puts the new state into any. So a watermark that one shard
+# shows holds for all, and readers go by the lowest that they meet. With the state, the writer vouches for the server's
+# life. A server in another life may hold an older copy of the shard, which is not served until a writer has levelled
+# it.
+
+FOREIGN = (
+    "it holds {} from another event log. Give each project's online_url its own ?prefix=NAME, "
+    "or replace those rows with `fulmen doctor --rebuild`"
+)
+
+
+class Marker(NamedTuple):
+    state: SourceState | None
+    is_vouched: bool
+    #: Counts the states that were put, so that the oldest copy can be told.
+    serial: int
+    #: The ID of the event log that the rows came from.
+    log: bytes | None
+
+    def is_foreign(self, log: bytes | None) -> bool:
+        return log is not None and self.log not in (None, log)
+
+
+def read_marker(fields: Sequence[bytes | None], life: bytes) -> Marker:
+    stamp, record, vouched, serial, log = fields
+    if stamp not in (None, FORMAT):
+        raise StorageError(
+            f"The online store has format {(stamp or b'').decode(errors='replace')}, and this Fulmen reads "
+            f"{FORMAT.decode()}. Upgrade Fulmen, or give online_url another prefix to have it built again."
+        )
+    return Marker(None if record is None else read_state(record), vouched == life, int(serial or 0), log)
+
+
+def are_sound(markers: Sequence[Marker]) -> bool:
+    """Whether all shards are served, and from one state."""
+    return all(marker.is_vouched and marker == markers[0] for marker in markers)
+
+
+def oldest_state(markers: Sequence[Marker]) -> SourceState | None:
+    """One from which replaying the log mends every shard. None if a shard is lost, and only a rebuild will."""
+    states = [marker.state for marker in sorted(markers, key=lambda marker: marker.serial) if marker.state]
+    if len(states) < len(markers) or any(state.space != states[0].space for state in states):
+        return None
+    return replace(states[0], begun=max((state.begun for state in states), key=lambda batch: batch.last_sequence))
+
+
+# Lets the writers of a source take turns. It only saves work: what keeps them from harm is the fence of each shard.
+
+_RENEWALS_IN_A_LEASE = 4
+_LONGEST_PAUSE = 0.1
+
+
+class BusyError(StorageError):
+    """Another writer is at work, and this one was not to wait."""
+
+
+@contextmanager
+def locked(client: RedisClient, keys: Keyspace, token: str, lease: float, *, wait: bool) -> Iterator[None]:
+    """A holder that dies, or stalls, loses the lock within `lease` seconds."""
+
+    def hold(seconds: float) -> bool:
+        return bool(client.run([ScriptCall(0, LOCK, keys.markers[0], (token, round(seconds * 1000)))])[0].value)
+
+    def keep_holding() -> None:
+        while not ended.wait(lease / _RENEWALS_IN_A_LEASE):
+            with suppress(StorageError):
+                hold(lease)
+
+    started = time.monotonic()
+    while not hold(lease):
+        if not wait:
+            raise BusyError("Another process is writing to the online store.")
+        time.sleep(min(0.002 + (time.monotonic() - started) / 10, _LONGEST_PAUSE) * random.uniform(0.5, 1))
+    ended = threading.Event()
+    renewer = threading.Thread(target=keep_holding, daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        renewer.join()
+        with suppress(StorageError):
+            hold(0)
+
+
+# A writer's hold on all shards of a source. Once another has claimed a shard, nothing from this one touches it.
+
+Argument = bytes | str | int
+
+# Requests wait while a script runs, so each is kept to about a millisecond.
+_BYTES_IN_A_CALL = 256 << 10
+_LEAST_BYTES_OF_AN_ITEM = 1 << 10
+_BYTES_IN_A_ROUND_TRIP = 8 << 20
+
+
+class FencedError(StorageError):
+    """The writer stalled and lost its turn, or the server lost the writer's claim. Starting again is safe."""
+
+
+class FencingToken:
+    def __init__(self, client: RedisClient, keys: Keyspace, token: str) -> None:
+        self.keys, self._client, self._token = keys, client, token
+        #: As they stood when they were claimed.
+        self.markers = [read_marker(*reply) for reply in self.run_everywhere(CLAIM)]
+        # After the claim, which writes off the shards that have lost keys, lest a restart hide their loss.
+        self._refuse_eviction()
+
+    def run(self, script: Script, calls: Iterable[tuple[int, Sequence[Argument]]]) -> list[Reply]:
+        """Each call is a shard and arguments."""
+        markers = self.keys.markers
+        try:
+            return self._client.run(
+                [ScriptCall(shard, script, markers[shard], (self._token, *own)) for shard, own in calls]
+            )
+        except StorageError as error:
+            if DEPOSED not in str(error):
+                raise
+            cause = "another writer took over, or a server lost data, during a write"
+            raise FencedError(str(self._client.error(cause))) from None
+
+    def run_everywhere(self, script: Script, *arguments: Argument) -> list[Reply]:
+        return self.run(script, [(shard, arguments) for shard in range(len(self.keys.markers))])
+
+    def run_for_each(
+        self, script: Script, first: Sequence[Argument], items: Iterable[tuple[int, Sequence[Argument], int]]
+    ) -> None:
+        """An item is a shard, arguments that go into one call, and their bytes. Every call starts with `first`."""
+        calls: list[tuple[int, list[Argument]]] = []
+        filling: dict[int, tuple[list[Argument], int]] = {}
+        total = 0
+        for shard, arguments, size in items:
+            size = max(size, _LEAST_BYTES_OF_AN_ITEM)
+            own, filled = filling.get(shard, ([], _BYTES_IN_A_CALL))
+            if filled >= _BYTES_IN_A_CALL:
+                own, filled = list(first), 0
+                calls.append((shard, own))
+            own += arguments
+            filling[shard] = own, filled + size
+            total += size
+            if total >= _BYTES_IN_A_ROUND_TRIP:
+                self.run(script, calls)
+                calls, filling, total = [], {}, 0
+        if calls:
+            self.run(script, calls)
+
+    def scan(self, start: bytes) -> Iterator[list[tuple[int, bytes]]]:
+        """The shard of each key that goes on with `start` after its marker, and all that follows the marker."""
+        for names in self._client.scan(self.keys.pattern(start)):
+            yield list(filter(None, map(self.keys.split, names)))
+        self.run_everywhere(CONFIRM)
+
+    def _refuse_eviction(self) -> None:
+        for node in self._client.primaries():
+            facts = read_info(self._client.command(node, ("INFO", "memory")))
+            policy = facts.get("maxmemory_policy", "noeviction")
+            if policy != "noeviction":
+                raise self._client.error(
+                    f"its maxmemory-policy is {policy}, under which it would drop rows once it is full. "
+                    "Set it to noeviction"
+                )
+
+
+# The heads and chunks of one index, as a writer reads and changes them.
+
+#: How long a request that has seen a chunk's ID can still read the chunk, once it is replaced.
+RETIRED_MILLISECONDS = 30_000
+
+_HEAD = b"head"
+_HEADS_AT_ONCE = 4096
+_CHUNKS_AT_ONCE = 512
+
+
+class RedisRecords:
+    def __init__(self, claim: FencingToken, space: str, index: Index) -> None:
+        self._claim = claim
+        self._place = space.encode(), name_hash(*index.key)
+        # Among 2**62, the ranges that writers draw do not meet, and no counter can be lost with a server.
+        self._next_id = 1 + secrets.randbits(62)
+
+    def keys(self) -> Iterator[list[bytes]]:
+        start = b":%s:%s:" % self._place
+        seen: set[bytes] = set()
+        for found in self._claim.scan(start):
+            if keys := list({suffix[len(start) :] for _, suffix in found} - seen):
+                seen.update(keys)
+                yield keys
+
+    def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        heads = self._get([(key, _HEAD) for key in keys], _HEADS_AT_ONCE)
+        for head in heads:
+            if head is not None:
+                check_head(head)
+        return heads
+
+    def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
+        chunks = self._get([(key, WORD.pack(chunk_id)) for key, chunk_id in wanted], _CHUNKS_AT_ONCE)
+        check_lengths([chunk for chunk in chunks if chunk is not None])
+        return chunks
+
+    def new_ids(self, count: int) -> int:
+        self._next_id += count
+        return self._next_id - count
+
+    def write(self, changes: Changes) -> None:
+        going: dict[bytes, list[bytes]] = defaultdict(list)
+        coming: dict[bytes, list[bytes]] = defaultdict(list)
+        for key, chunk_id in changes.removed:
+            going[key].append(WORD.pack(chunk_id))
+        for key, chunk_id, chunk in changes.added:
+            coming[key] += WORD.pack(chunk_id), chunk
+
+        def items() -> Iterator[tuple[int, Sequence[Argument], int]]:
+            for key, head in changes.heads:
+                old, new = going.get(key, ()), coming.get(key, ())
+                arguments: list[Argument] = [key, head or b"", len(old), len(new) // 2, *old, *new]
+                yield self._claim.keys.shard_of(key), arguments, len(head or b"") + sum(map(len, new))
+
+        self._claim.run_for_each(WRITE, (*self._place, RETIRED_MILLISECONDS), items())
+
+    def _get(self, fields: Sequence[tuple[bytes, bytes]], at_once: int) -> list[bytes | None]:
+        values: list[bytes | None] = [None] * len(fields)
+        for start in range(0, len(fields), at_once):
+            some = fields[start : start + at_once]
+            shards = self._claim.keys.by_shard([key for key, _ in some])
+            calls = [
+                (shard, (*self._place, *(part for number in numbers for part in some[number])))
+                for shard, numbers in shards.items()
+            ]
+            for numbers, reply in zip(shards.values(), self._claim.run(GET, calls), strict=True):
+                for number, value in zip(numbers, reply.value, strict=True):
+                    values[start + number] = value
+        return values
+
+
+# One source's records, for the logic that all online stores share.
+
+
+class RedisWriter:
+    """Shards that disagree, or whose server has restarted, have no state, unless this writer is to mend them.
+
+    One that mends starts from the oldest copy. It shows no state before `finish`: the shards that are ahead would fall
+    back to it, and those that are behind would be served.
+    """
+
+    def __init__(self, claim: FencingToken, log: bytes | None, linger: float, sync_bytes: int, *, mends: bool) -> None:
+        self.sync_bytes = sync_bytes
+        self._claim, self._log, self._linger = claim, log, linger
+        is_sound = are_sound(claim.markers)
+        self._state = oldest_state(claim.markers) if is_sound or mends else None
+        self._is_held_back = self._state is not None and not is_sound
+        self._serial = max(marker.serial for marker in claim.markers)
+
+    def state(self) -> SourceState | None:
+        return self._state
+
+    def put_state(self, state: SourceState) -> None:
+        if self._state is None or state.space != self._state.space:
+            self._is_held_back = False
+        self._state = state
+        if not self._is_held_back:
+            self._show(state)
+
+    def finish(self) -> None:
+        """The source is level with the log."""
+        if self._is_held_back and self._state is not None:
+            self._show(self._state)
+
+    def records(self, space: str, index: Index) -> RedisRecords:
+        return RedisRecords(self._claim, space, index)
+
+    def flush(self) -> None:
+        """Every write has been sent and answered."""
+
+    def keep_only(self, space: str | None) -> None:
+        self._delete_all_but(space, retired_too=False)
+
+    def scrub(self) -> None:
+        """Deletes all that is not served: replaced chunks, and what a writer that was killed left behind."""
+        self._delete_all_but(None if self._state is None else self._state.space, retired_too=True)
+
+    def _delete_all_but(self, space: str | None, *, retired_too: bool) -> None:
+        own = (space or "").encode()
+        kept = {None, (own, False)} if retired_too else {None, (own, False), (own, True)}
+        linger = self._linger
+        for found in self._claim.scan(b":"):
+            if doomed := [(shard, (suffix,), 0) for shard, suffix in found if place_of(suffix) not in kept]:
+                # A request under way may still want chunks that were served until now.
+                time.sleep(linger)
+                linger = 0
+                self._claim.run_for_each(DELETE, (), doomed)
+
+    def _show(self, state: SourceState) -> None:
+        self._serial += 1
+        self._claim.run_everywhere(PUT_STATE, state.to_bytes(), state.space, self._serial, self._log or b"")
+
+
+# The read path: one request's view of the store, as a rule in one round trip for each depth of lookups.
+
+_CANNOT = "the online store cannot be read: {}"
+
+# Redis serves one client at a time, so a heavy request takes many short round trips and others get their turns between.
+_BYTES_IN_A_TRIP = 2 << 20
+_MIN_BYTES_IN_A_CALL = 256 << 10
+_KEYS_IN_A_CALL = _BYTES_IN_A_TRIP // BYTES_OF_A_KEY
+
+
+class Store(Protocol):
+    client: RedisClient
+    cache: TileCache
+    #: The ID of the event log that it is to hold, once that is known.
+    log_id: bytes | None
+
+    def keyspace(self, source: str) -> Keyspace: ...
+
+
+class _Unread(NamedTuple):
+    """The keys of a fetch that one shard has yet to answer."""
+
+    #: Of the fetch, among those that are read together.
+    place: int
+    shard: int
+    numbers: list[int]
+    #: How many of them the next call sends.
+    at_once: int
+
+
+class _ShardRead(NamedTuple):
+    """What one call has answered of a fetch."""
+
+    state: SourceState
+    #: The places of its keys in the fetch.
+    numbers: list[int]
+    #: For each key: None, a head that holds all its rows, or a list of its head and the ID and bytes of some chunks.
+    found: list[Any]
+
+
+class RedisSnapshot:
+    """A Reader. It keeps to the watermark at which it first read each source, and waits one time-out in all."""
+
+    __slots__ = ("_patience", "_pinned", "_store")
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._patience = store.client.read_timeout
+        self._pinned: dict[str, SourceState] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """It holds no connection between reads."""
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        keys = [list(map(stored_key, fetch.keys)) for fetch in fetches]
+        answers: list[list[_ShardRead] | Unavailable] = [[] for _ in fetches]
+        waiting = [
+            _Unread(place, shard, numbers, _KEYS_IN_A_CALL)
+            for place, fetch in enumerate(fetches)
+            for shard, numbers in (self._store.keyspace(fetch.lookup.source).by_shard(keys[place]) or {0: []}).items()
+        ]
+        while waiting:
+            budget = max(_BYTES_IN_A_TRIP // len(waiting), _MIN_BYTES_IN_A_CALL)
+            calls = [self._call(fetches[unread.place], keys[unread.place], unread, budget) for unread in waiting]
+            asked, waiting = waiting, []
+            for (place, shard, numbers, _), outcome in zip(asked, self._ask(calls), strict=True):
+                parts = answers[place]
+                if isinstance(parts, Unavailable):
+                    continue
+                part = self._part(fetches[place].lookup, shard, numbers, outcome)
+                if isinstance(part, Unavailable):
+                    answers[place] = part
+                    continue
+                parts.append(part)
+                if (count := len(part.found)) < len(numbers):
+                    # Few more keys than were answered are sent again, since the others would only make the trip long.
+                    waiting.append(_Unread(place, shard, numbers[count:], min(2 * count, _KEYS_IN_A_CALL)))
+        self._pin(fetches, answers)
+        histories: list[History | Unavailable] = []
+        for fetch, own_keys, parts in zip(fetches, keys, answers, strict=True):
+            try:
+                histories.append(parts if isinstance(parts, Unavailable) else self._history(fetch, own_keys, parts))
+            except StorageError as error:
+                histories.append(Unavailable(str(error)))
+        return histories
+
+    def _call(self, fetch: Fetch, keys: list[bytes], unread: _Unread, budget: int) -> ScriptCall:
+        numbers = unread.numbers[: unread.at_once]
+        since = min(map(fetch.since.__getitem__, numbers), default=0)
+        until = max(map(fetch.until.__getitem__, numbers), default=0)
+        rows_since = b"" if fetch.rows_since is None else fetch.rows_since
+        first = name_hash(*fetch.lookup.key), int(fetch.with_previous), since, until, rows_since, budget
+        marker = self._store.keyspace(fetch.lookup.source).markers[unread.shard]
+        return ScriptCall(unread.shard, READ, marker, (*first, *map(keys.__getitem__, numbers)))
+
+    def _ask(self, calls: Sequence[ScriptCall]) -> Sequence[Reply | str]:
+        seconds = min(self._patience, seconds_left())
+        if seconds <= 0:
+            return ["the request has no time left to wait for it: see online_timeout"] * len(calls)
+        start = time.monotonic()
+        outcomes = self._store.client.ask(calls, seconds)
+        self._patience -= time.monotonic() - start
+        return outcomes
+
+    def _part(self, index: Index, shard: int, numbers: list[int], outcome: Reply | str) -> _ShardRead | Unavailable:
+        if isinstance(outcome, str):
+            return Unavailable(_CANNOT.format(outcome))
+        try:
+            marker = read_marker(outcome.value[0], outcome.life)
+        except StorageError as error:
+            return Unavailable(str(error))
+        if marker.is_foreign(self._store.log_id):
+            return Unavailable(_CANNOT.format(FOREIGN.format(index.source)))
+        state, found = marker.state if marker.is_vouched else None, outcome.value[1:]
+        if refused := refusal(state, index):
+            return refused
+        assert state is not None
+        # A marker that names no space has the script answer no key, and asking again would never end.
+        if LOST in found or (numbers and not found):
+            self._ask([ScriptCall(shard, WRITE_OFF, self._store.keyspace(index.source).markers[shard], (state.space,))])
+            return Unavailable(f"the online store has lost keys of {index.source}, as by an eviction. {REMEDY}")
+        return _ShardRead(state, numbers[: len(found)], found)
+
+    def _pin(self, fetches: Sequence[Fetch], answers: Sequence[list[_ShardRead] | Unavailable]) -> None:
+        """The shards were read at different instants, so only the lowest watermark among them holds for all."""
+        lowest: dict[str, SourceState] = {}
+        for fetch, parts in zip(fetches, answers, strict=True):
+            for state, _, _ in () if isinstance(parts, Unavailable) else parts:
+                if state.applied.last_sequence < lowest.setdefault(fetch.lookup.source, state).applied.last_sequence:
+                    lowest[fetch.lookup.source] = state
+        self._pinned = lowest | self._pinned
+
+    def _history(self, fetch: Fetch, keys: list[bytes], parts: list[_ShardRead]) -> History | Unavailable:
+        pinned = self._pinned[fetch.lookup.source]
+        watermark = pinned.applied.last_sequence
+        pieces: list[bytes | memoryview] = []
+        spans = [(0, 0)] * len(keys)
+        outlines = {}
+        for state, numbers, found in parts:
+            if state.space != pinned.space and state.applied.last_sequence < watermark:
+                return Unavailable(f"the online store is switching to rebuilt rows of {fetch.lookup.source}")
+            for number, own in zip(numbers, found, strict=True):
+                if own is None:
+                    continue
+                start = len(pieces)
+                if isinstance(own, bytes):
+                    pieces.append(own[ONLY_TAIL_AT:])
+                    spans[number] = start, start + 1
+                    continue
+                head = own[0]
+                read = partial(self._chunks, fetch.lookup, state.space, keys[number])
+                ids, outlined = choose(head, fetch, number, watermark)
+                pieces += _chosen(own, ids, read)
+                spans[number] = start, len(pieces)
+                if outlined is not None:
+                    outlines[number] = outline(head, outlined, watermark, read, self._store.cache)
+        # Each shard's rows are as far purged as its own state says.
+        purges = [state.purged_before for state, _, _ in parts if state.purged_before is not None]
+        bounds = np.array(spans, np.int64).reshape(-1, 2)
+        return History(locate(pieces), bounds, watermark, outlines, max(purges, default=None), pinned.newest)
+
+    def _chunks(self, index: Index, space: str, key: bytes, ids: list[int]) -> list[bytes]:
+        """A chunk never changes, so whichever server has one of that ID has the right one."""
+        keyspace = self._store.keyspace(index.source)
+        shard = keyspace.shard_of(key)
+        first: list[bytes | int] = [space.encode(), name_hash(*index.key), key, _BYTES_IN_A_TRIP]
+        chunks: list[bytes] = []
+        while len(chunks) < len(ids):
+            arguments = [*first, *map(WORD.pack, ids[len(chunks) : len(chunks) + _KEYS_IN_A_CALL])]
+            (outcome,) = self._ask([ScriptCall(shard, READ_CHUNKS, keyspace.markers[shard], arguments)])
+            if isinstance(outcome, str):
+                raise StorageError(_CANNOT.format(outcome))
+            if None in outcome.value:
+                raise StorageError(f"rows were rebuilt or purged under the request, or else {lost_chunk(index)}")
+            chunks += outcome.value
+        return chunks
+
+
+def _chosen(found: list[Any], ids: list[int], read: Callable[[list[int]], list[bytes]]) -> list[bytes | memoryview]:
+    """The script knows no watermark, so a table's last visible row may lie further back than the chunks it sent."""
+    chunks: dict[int, Any] = {TAIL_ID: tail(found[0])}
+    for at in range(1, len(found), 2):
+        chunks[WORD.unpack(found[at])[0]] = found[at + 1]
+    if missing := [chunk_id for chunk_id in ids if chunks.get(chunk_id) is None]:
+        chunks.update(zip(missing, read(missing), strict=True))
+    return [chunks[chunk_id] for chunk_id in ids]
+
+
+# The online store in Redis: opening it, and who may write to it when.
+
+_RESTARTS = 2
+#: The longest that deleting waits for requests under way.
+_LINGER_SECONDS = 0.5
+
+
+class RedisStore:
+    """An OnlineStore. Nothing connects before its first use."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.client = RedisClient(read_address(url), settings.online_timeout, settings.online_write_timeout)
+        self.cache = TileCache(settings.cache_megabytes << 20)
+        self.log_id: bytes | None = None
+        self._lease = settings.lease_seconds
+        self._sync_bytes = settings.sync_megabytes << 20
+        self._keyspaces: dict[str, Keyspace] = {}
+        self._spaces: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"RedisStore({self.client.address.name!r})"
+
+    def keyspace(self, source: str) -> Keyspace:
+        if source not in self._keyspaces:
+            self._keyspaces[source] = Keyspace(self.client.address, name_hash(source))
+        return self._keyspaces[source]
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        return RedisSnapshot(self)
+
+    def state(self, source: str) -> SourceState | None:
+        """None also while its shards disagree, or a server that holds some has restarted."""
+        return self._state(source, hurry=False)
+
+    def writing(self, source: str) -> AbstractContextManager[SourceWriter]:
+        return self._writing(self.keyspace(source))
+
+    def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
+        self._join(log)
+        for source in sources:
+            self._catch_up(log, source, hurry=False)
+
+    def try_catch_up(self, log: EventLog, source: Source) -> None:
+        """For an engine, which has to start whatever ails the server. It waits for no other writer."""
+        self._join(log)
+        self._catch_up(log, source, hurry=True)
+
+    def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
+        """It also replaces the rows of another event log."""
+        self._join(log)
+        for source in sources:
+            with self._writing(self.keyspace(source.name), mends=True) as writer:
+                rebuild(writer, log, source)
+
+    def scrub(self) -> None:
+        """The server's own snapshots and append-only file are beyond its reach."""
+        everything = Keyspace(self.client.address, ANY_NAME)
+        # Finds every primary.
+        self._survey(everything, hurry=False)
+        for name in {key[-len(ANY_NAME) :] for keys in self.client.scan(everything.any_marker) for key in keys}:
+            keyspace = Keyspace(self.client.address, name)
+            if not any(marker.is_foreign(self.log_id) for marker in self._survey(keyspace, hurry=False)):
+                with self._writing(keyspace) as writer:
+                    writer.scrub()
+
+    def _join(self, log: EventLog) -> None:
+        if self.log_id is None:
+            with log.manifest.transaction() as manifest:
+                self.log_id = manifest.head.id.encode()
+
+    def _survey(self, keyspace: Keyspace, *, hurry: bool) -> list[Marker]:
+        client, calls = (
+            self.client,
+            [ScriptCall(shard, SURVEY, marker) for shard, marker in enumerate(keyspace.markers)],
+        )
+        replies = client.all_of(client.ask(calls, client.read_timeout)) if hurry else client.run(calls)
+        return [read_marker(*reply) for reply in replies]
+
+    def _state(self, source: str, *, hurry: bool) -> SourceState | None:
+        markers = self._survey(self.keyspace(source), hurry=hurry)
+        if any(marker.is_foreign(self.log_id) for marker in markers):
+            raise self.client.error(FOREIGN.format(source))
+        state = markers[0].state if are_sound(markers) else None
+        if state is not None and self._spaces.setdefault(source, state.space) != state.space:
+            # Rows may have been erased.
+            self._spaces[source], self.cache = state.space, TileCache(self.cache.most_bytes)
+        return state
+
+    def _catch_up(self, log: EventLog, source: Source, *, hurry: bool) -> None:
+        """In a hurry, it waits for the server only as a request would, and leaves the work to whoever is at it."""
+
+        def attempt() -> None:
+            if not is_synced(self._state(source.name, hurry=hurry), log.contents(source.name), source):
+                with suppress(BusyError), self._writing(self.keyspace(source.name), mends=True, wait=not hurry) as one:
+                    catch_up_source(one, log, source)
+                    one.finish()
+
+        for _ in range(_RESTARTS):
+            with suppress(FencedError):
+                return attempt()
+        return attempt()
+
+    @contextmanager
+    def _writing(self, keyspace: Keyspace, *, mends: bool = False, wait: bool = True) -> Iterator[RedisWriter]:
+        token = secrets.token_hex(16)
+        with locked(self.client, keyspace, token, self._lease, wait=wait):
+            linger = min(self.client.read_timeout, _LINGER_SECONDS)
+            yield RedisWriter(
+                FencingToken(self.client, keyspace, token), self.log_id, linger, self._sync_bytes, mends=mends
+            )

@@ -1,0 +1,312 @@
+"""What is derived from the registry: the queue's order, who reads a source, and reports as plain data."""
+
+import json
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
+from fulmen.operators.node import Node, in_order
+from fulmen.operators.streams import LOOKUP, parts_of
+from fulmen.operators.types import DType, epoch_text
+from fulmen.planner.config import ConfigLoader
+from fulmen.planner.references import split_reference
+from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Submission, Version
+from fulmen.platform.registry.transactions import RegistryReader
+from fulmen.platform.source import ModelSpec, Source
+
+# The order of the queue, and which changes have to wait for which.
+
+#: A change gains one point of priority for each, so that nothing starves.
+AGEING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class OpenQueue:
+    """The open changes at one moment."""
+
+    #: Oldest first.
+    changes: Sequence[Change]
+    submissions: Mapping[int, Submission]
+    #: The live models that follow each feature.
+    readers: Mapping[str, Sequence[str]]
+    now: float
+
+    @classmethod
+    def read(cls, registry: RegistryReader, now: float) -> Self:
+        changes = registry.queue.open_changes()
+        submissions = registry.queue.submissions(change.submission for change in changes)
+        return cls(changes, submissions, registry.readers({change.name for change in changes}), now)
+
+    def priority(self, change: Change) -> int:
+        submission = self.submissions[change.submission]
+        return submission.priority + int(max(0, self.now - submission.created_at) // AGEING_SECONDS)
+
+    def in_order(self) -> list[Change]:
+        """Rollbacks, then priority, then more models waiting, then fewer models reading, then less cost."""
+        waiting = Counter(feature for model in self._models() for feature in _features_of(model))
+
+        def rank(change: Change) -> tuple[float, ...]:
+            risk = len(self.readers.get(change.name, ())), change.cost
+            return change.action != Action.ROLLBACK, -self.priority(change), -waiting[change.name], *risk, change.id
+
+        return sorted(self.changes, key=rank)
+
+    def waits(self) -> dict[int, str]:
+        """The changes that cannot be judged yet, each with the name of one that it waits for."""
+        by_name = self._by_name()
+        # Changes to one name take turns, so that each is judged against what the one before left.
+        waits = {later.id: name for name, own in by_name.items() for later in own[1:] if later.action == Action.RELEASE}
+
+        awaited = self._awaited(by_name)
+        waits |= {id: changes[0].name for id, changes in awaited.items() if changes}
+        return {id: models[0] for id, models in self._going_first(awaited).items()} | waits
+
+    def models_going_first(self) -> dict[int, list[str]]:
+        """For each change, the models that drop or pin its feature before it is judged, and so do not check it."""
+        return self._going_first(self._awaited(self._by_name()))
+
+    def _by_name(self) -> dict[str, list[Change]]:
+        by_name: dict[str, list[Change]] = defaultdict(list)
+        for change in self.changes:
+            by_name[change.name].append(change)
+        return by_name
+
+    def _awaited(self, by_name: Mapping[str, Sequence[Change]]) -> dict[int, list[Change]]:
+        """A model goes after the features that came with it, or before it."""
+        awaited = {}
+        for model in self._models():
+            needed = (change for name in _features_of(model) for change in by_name.get(name, ()))
+            pins = {split_reference(reference) for reference in model.reads.columns}
+            awaited[model.id] = [
+                change for change in needed if change.submission <= model.submission and _is_needed(change, pins)
+            ]
+        return awaited
+
+    def _going_first(self, awaited: Mapping[int, Sequence[Change]]) -> dict[int, list[str]]:
+        dropping: dict[int, list[Change]] = defaultdict(list)
+        for model in self._models():
+            followed = set(model.reads.columns)
+            for change in self.changes:
+                is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
+                if is_dropped and change.submission == model.submission:
+                    dropping[change.id].append(model)
+        # Else two models that swap features would wait for each other.
+        stuck = {id for id, changes in awaited.items() if any(change.id in dropping for change in changes)}
+        first = {id: [model.name for model in models if model.id not in stuck] for id, models in dropping.items()}
+        return {id: names for id, names in first.items() if names}
+
+    def _models(self) -> list[Change]:
+        return [one for one in self.changes if one.kind == ItemKind.MODEL and one.action == Action.RELEASE]
+
+
+def _features_of(model: Change) -> set[str]:
+    return {split_reference(reference)[0] for reference in model.reads.columns}
+
+
+def _is_needed(change: Change, pins: set[tuple[str, int | None]]) -> bool:
+    """A pin needs the change only if it names a version that is yet to come."""
+    if (change.name, None) in pins:
+        return True
+    return any(name == change.name and pin is not None and pin > (change.base or 0) for name, pin in pins)
+
+
+# Which served features read a source, and whether the source still means what their configs say.
+
+
+class ServedLookup(NamedTuple):
+    #: A live feature's name, or `name@3` for a version that a live model pins.
+    feature: str
+    lookup: Node
+    #: How far back the feature reads through it, in microseconds.
+    reach: int
+
+
+def served_lookups(registry: RegistryReader) -> Iterator[ServedLookup]:
+    configs = registry.live_configs()
+    for model, version in registry.live_versions(ItemKind.MODEL).items():
+        for _, feature, pin in registry.model_columns(model, version):
+            if pin is not None:
+                configs[f"{feature}@{pin}"] = registry.configs({feature: pin})[feature]
+    loader = ConfigLoader()
+    for feature, text in sorted(configs.items()):
+        for lookup, reach in lookups_in(loader, text):
+            yield ServedLookup(feature, lookup, reach)
+
+
+def lookups_in(loader: ConfigLoader, config: str) -> Iterator[tuple[Node, int]]:
+    """With the reach of each use. A config that does not load is served by nobody, and has none."""
+    with suppress(ConfigError):
+        for node in in_order([loader.load(config)[0].output]):
+            if node.type is not DType.EVENTS and node.inputs and node.inputs[0].type is DType.EVENTS:
+                stream = parts_of(node.inputs[0])
+                if stream.lookup.op is LOOKUP:
+                    yield stream.lookup, stream.oldest
+
+
+def states_otherwise(lookup: Node, source: Source) -> str | None:
+    """`available_at` is left out: it is a condition within the config, which goes on meaning what it says."""
+    for option, now in (("time", source.time), ("id", source.id)):
+        if (then := lookup.params.get(option)) != now:
+            return f"defined when {source.name} had {option}={then!r}, and it now has {option}={now!r}"
+    return None
+
+
+def touched_by(registry: RegistryReader, old: Source, new: Source) -> list[str]:
+    """The served features whose values may change, or cease to be ready, when a source is redefined."""
+    is_reread = (old.time, old.id, old.available_at) != (new.time, new.id, new.available_at)
+    touched = (
+        feature
+        for feature, lookup, reach in served_lookups(registry)
+        if lookup.params["source"] == old.name and (is_reread or (new.retention is not None and reach > new.retention))
+    )
+    return list(dict.fromkeys(touched))
+
+
+# The queue, the releases, and each feature and model, as plain data that JSON can hold.
+
+_MAX_QUEUED_LISTED = 1_000
+_RECENT = 20
+
+
+def describe_releases(registry: Registry, most_listed: int = _MAX_QUEUED_LISTED) -> dict[str, Any]:
+    """The committed release, the queue in its order, and what ended last."""
+    with registry.read() as reading:
+        queue = OpenQueue.read(reading, time.time())
+        listed, waits = queue.in_order()[:most_listed], queue.waits()
+        alive = reading.runners.alive()
+        described = _describe_changes(reading, listed)
+        for change, entry in zip(listed, described, strict=True):
+            entry["models"] = list(queue.readers.get(change.name, ()))
+            entry["waits_for"] = waits.get(change.id) if change.state == ChangeState.QUEUED else None
+            entry["attended"] = queue.submissions[change.submission].owner in alive
+        releases = reading.releases.latest(_RECENT)
+        submissions = reading.queue.submissions(release.submission for release in releases)
+        return {
+            "release": reading.live_release(),
+            "queued": len(queue.changes),
+            "queue": described,
+            "recent": _describe_changes(reading, reading.queue.last_finished(_RECENT)),
+            "releases": [
+                {
+                    "release": release.number,
+                    "state": release.state,
+                    "changes": release.size,
+                    "author": submissions[release.submission].author,
+                    "at": epoch_text(release.created_at),
+                }
+                for release in releases
+            ],
+        }
+
+
+def describe_history(registry: Registry, name: str) -> dict[str, Any]:
+    """Every version of a feature or model, and every change that was asked for, oldest first."""
+    with registry.read() as reading:
+        changes = reading.queue.changes_to([checked_name(name)])
+        if not changes:
+            raise unknown_name(reading, name)
+        return _history(reading, name, reading.versions([name]).get(name, []), changes)
+
+
+def describe_feature(registry: Registry, reference: str) -> dict[str, Any]:
+    """The live version of a feature, or `name@3`, with its history."""
+    with registry.read() as reading:
+        name, version, history = _find(reading, ItemKind.FEATURE, reference)
+        try:
+            config = json.loads(reading.configs({name: version.number})[name])
+        except ValueError:
+            config = {}
+        return history | {
+            "version": version.number,
+            "type": version.type,
+            **{key: config.get(key) for key in ("description", "owner", "tags")},
+            "models": reading.readers([name], pinned_too=True).get(name, []),
+        }
+
+
+def describe_model(registry: Registry, reference: str) -> dict[str, Any]:
+    """The live version of a model, or `name@4`, with its columns and history."""
+    with registry.read() as reading:
+        name, version, history = _find(reading, ItemKind.MODEL, reference)
+        spec = ModelSpec.from_json(reading.configs({name: version.number})[name])
+        own = reading.model_columns(name, version.number)
+        features = reading.versions({column.feature for column in own})
+        columns = []
+        for column_label, feature, pin in own:
+            read = next(one for one in features[feature] if (one.live if pin is None else one.number == pin))
+            pinned = pin is not None
+            columns.append({"name": column_label, "type": read.type, "version": read.number, "pinned": pinned})
+        return history | {
+            "version": version.number,
+            "features": [column.reference for column in own],
+            "columns": columns,
+            "declared": spec.features,
+            "holdout": spec.holdout,
+            "time": spec.time,
+            "check": spec.check is not None,
+            "max_null_change": spec.max_null_change,
+            "max_shift": spec.max_shift,
+        }
+
+
+def checked_name(name: object) -> str:
+    if not (isinstance(name, str) and name.isprintable()):
+        raise InputError(f"A feature or model is given by its name, not by {name!r}.")
+    return name
+
+
+def unknown_name(registry: RegistryReader, name: str) -> NotFoundError:
+    return NotFoundError(f'No feature or model "{name}" was ever released.{suggestion(name, registry.names())}')
+
+
+def _find(registry: RegistryReader, kind: ItemKind, reference: str) -> tuple[str, Version, dict[str, Any]]:
+    name, pin = split_reference(checked_name(reference))
+    versions = [version for version in registry.versions([name]).get(name, []) if version.kind == kind]
+    found = next((version for version in versions if (version.live if pin is None else version.number == pin)), None)
+    if found is None:
+        hint = f" Its last version is {name}@{versions[-1].number}." if versions else ""
+        raise NotFoundError(
+            f'There is no live {kind} "{reference}".{hint or suggestion(name, registry.live_versions(kind))}'
+        )
+    return name, found, _history(registry, name, versions, registry.queue.changes_to([name]))
+
+
+def _history(
+    registry: RegistryReader, name: str, versions: Sequence[Version], changes: Sequence[Change]
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "kind": versions[0].kind if versions else changes[-1].kind,
+        "live": next((version.number for version in versions if version.live), None),
+        "versions": [
+            {"version": one.number, "live": one.live, "release": one.release, "type": one.type, "place": str(one.place)}
+            for one in versions
+        ],
+        "changes": _describe_changes(registry, changes),
+    }
+
+
+def _describe_changes(registry: RegistryReader, changes: Sequence[Change]) -> list[dict[str, Any]]:
+    submissions = registry.queue.submissions(change.submission for change in changes)
+    return [
+        {
+            **{key: getattr(change, key) for key in ("id", "name", "kind", "action", "state", "reason", "accepted")},
+            "version": change.version,
+            "release": change.release,
+            "author": (submission := submissions[change.submission]).author,
+            "priority": submission.priority,
+            "force": submission.force,
+            "accept": submission.accept,
+            "cost": change.cost,
+            "queued_at": epoch_text(submission.created_at),
+            "started_at": epoch_text(change.started_at),
+            "ready_at": epoch_text(change.ready_at),
+            "finished_at": epoch_text(change.finished_at),
+        }
+        for change in changes
+    ]

@@ -1,0 +1,402 @@
+"""The request log: a sample of the requests that replicas answered, with their answers, as Parquet."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pyarrow import fs
+
+from fulmen.errors import StorageError
+from fulmen.operators.aggregates import FIRST, LAST, LAST_N, MAX, MIN
+from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node
+from fulmen.operators.sketches import COUNTS_BY, TOP_K
+from fulmen.operators.streams import LOOKUP
+from fulmen.operators.types import DType, Kind
+from fulmen.planner.packing import arrow_type
+from fulmen.planner.printing import CANDIDATES_PREFIX
+from fulmen.planner.program import Field, Program
+from fulmen.planner.result import RunResult
+from fulmen.platform.eventlog.files import locate
+from fulmen.platform.ingest.coerce import read_column
+from fulmen.platform.settings import Settings
+
+if TYPE_CHECKING:
+    from fulmen.platform.stores import Stores
+
+
+# The rows of the request log: one for each request, with its answer as one list for each type.
+#
+# A column for each feature would cost a replica a second for every file of a 20,000-feature plan.
+
+REQUEST_LOG_FORMAT = 1
+#: The starts of the columns' names. A list of values is named as in the dense form.
+REQUEST_PREFIX, CANDIDATE_PREFIX, VALUES, NOT_READY, WATERMARK = (
+    "request.",
+    "candidate.",
+    "values.",
+    "not_ready.",
+    "watermark.",
+)
+
+_SESSION_KEY = b"fulmen"
+
+
+@dataclass(frozen=True)
+class Session:
+    """What the requests of one file have in common: enough to select their program again."""
+
+    release: int
+    plan: str
+    layout: str
+    #: The models that the server was kept to.
+    only: tuple[str, ...]
+    features: tuple[str, ...] | None
+    model: str | None
+    #: That of each source read. It changes when stored rows are erased or rewritten.
+    generations: dict[str, Any]
+    #: For a source's column, the columns here that may hold its values.
+    carriers: dict[str, list[str]]
+
+    def to_metadata(self) -> dict[bytes, bytes]:
+        return {_SESSION_KEY: orjson.dumps({"format": REQUEST_LOG_FORMAT, **asdict(self)})}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[bytes, bytes] | None) -> Self:
+        if _SESSION_KEY not in (metadata or {}):
+            raise StorageError("it is not a file of the request log")
+        fields = orjson.loads((metadata or {})[_SESSION_KEY])
+        if (found := fields.pop("format")) > REQUEST_LOG_FORMAT:
+            raise StorageError(f"it has format {found}, and this Fulmen reads up to {REQUEST_LOG_FORMAT}")
+        features = None if fields["features"] is None else tuple(fields["features"])
+        return cls(**fields | {"only": tuple(fields["only"]), "features": features})
+
+
+class Served(NamedTuple):
+    """One request as it was asked, and its answer."""
+
+    request: Mapping[str, object]
+    candidates: Sequence[Mapping[str, object]] | None
+    result: RunResult
+
+
+def to_rows(program: Program, served: Sequence[Served], replica: str) -> pa.Table:
+    """Only the fields that the program reads are kept."""
+    results = [one.result for one in served]
+    listed = [[one.request] if one.result.candidate_count is None else one.candidates or [] for one in served]
+    columns = {
+        "at": pa.array([result.at for result in results], arrow_type(DType.DATETIME)),
+        "replica": pa.array([replica] * len(served)),
+        "candidates": pa.array(map(len, listed), pa.int32()),
+        "causes": pa.array([sorted(set(result.errors.values())) for result in results], pa.list_(pa.string())),
+    }
+    for field in program.fields:
+        if field.per_candidate:
+            columns[CANDIDATE_PREFIX + field.name] = _lists([_typed(field, candidates) for candidates in listed])
+        else:
+            columns[REQUEST_PREFIX + field.name] = _typed(field, [one.request for one in served])
+    dense, ready = [result.to_dense() for result in results], [result.dense_ready() for result in results]
+    for name in ready[0]:
+        flat = [
+            one[name].flatten().flatten() if name.startswith(CANDIDATES_PREFIX) else one[name].flatten()
+            for one in dense
+        ]
+        columns[VALUES + name] = _lists([_storable(values) for values in flat])
+        columns[NOT_READY + name] = _lists([pa.array(np.flatnonzero(~one[name])) for one in ready])
+    lookups = [node for node in program.nodes if node.op is LOOKUP]
+    for source in {node.params["source"] for node in lookups}:
+        own = [node.id for node in lookups if node.params["source"] == source]
+        columns[WATERMARK + source] = pa.array([max(result.watermarks[id] for id in own) for result in results])
+    return pa.table(columns)
+
+
+def _typed(field: Field, given: Sequence[Mapping[str, object]]) -> pa.Array:
+    return _storable(read_column([one.get(field.name) for one in given], field.type).combine_chunks())
+
+
+def _lists(arrays: Sequence[pa.Array]) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), pa.concat_arrays(arrays))
+
+
+def _storable(values: pa.Array) -> pa.Array:
+    """Parquet cannot give back a fixed-size list that is null."""
+    return values.cast(_without_sizes(values.type))
+
+
+def _without_sizes(given: pa.DataType) -> pa.DataType:
+    if pa.types.is_fixed_size_list(given) or pa.types.is_list(given) or pa.types.is_large_list(given):
+        return pa.large_list(_without_sizes(given.value_type))
+    return given
+
+
+@dataclass(frozen=True)
+class Logged:
+    """The features of one scope, with a row for each request or else for each candidate."""
+
+    fields: dict[str, pa.Array]
+    times: NDArray[np.int64]
+    #: For each row, its request's row in the log.
+    requests: NDArray[np.int64]
+    values: dict[str, pa.Array]
+    ready: dict[str, NDArray[np.bool_]]
+
+    @classmethod
+    def read(cls, rows: pa.Table, program: Program, per_candidate: bool) -> Self:
+        counts = rows["candidates"].to_numpy() if per_candidate else np.ones(len(rows), np.int64)
+        requests = np.repeat(np.arange(len(rows)), counts)
+        fields = {}
+        for field in program.fields:
+            if not field.per_candidate:
+                fields[field.name] = _restored(rows[REQUEST_PREFIX + field.name].take(requests), field.type)
+            elif per_candidate:
+                fields[field.name] = _restored(pc.list_flatten(rows[CANDIDATE_PREFIX + field.name]), field.type)
+
+        varying = set(program.per_candidate)
+        by_type: dict[DType, list[str]] = {}
+        for name, dtype in zip(program.names, program.types, strict=True):
+            if (name in varying) == per_candidate:
+                by_type.setdefault(dtype, []).append(name)
+        values, ready = {}, {}
+        for dtype, names in by_type.items():
+            column, width = (CANDIDATES_PREFIX if per_candidate else "") + dtype, len(names)
+            by_feature = np.arange(len(requests) * width).reshape(-1, width).ravel("F")
+            flat = _restored(pc.list_flatten(rows[VALUES + column]), dtype).take(by_feature)
+            failed = rows[NOT_READY + column].combine_chunks()
+            starts = (np.cumsum(counts) - counts) * width
+            mask = np.ones(len(flat), np.bool_)
+            mask[starts[pc.list_parent_indices(failed).to_numpy()] + failed.flatten().to_numpy()] = False
+            for place, name in enumerate(names):
+                values[name], ready[name] = flat.slice(place * len(requests), len(requests)), mask[place::width]
+        return cls(fields, rows["at"].cast(pa.int64()).to_numpy()[requests], requests, values, ready)
+
+
+def _restored(column: pa.ChunkedArray, dtype: DType) -> pa.Array:
+    if dtype.kind in (Kind.PLAIN, Kind.MAP):
+        return column.combine_chunks().cast(arrow_type(dtype))
+    # Through Python, since Arrow cannot cast a list that is null to a fixed size.
+    return pa.array(column.to_pylist(), arrow_type(dtype))
+
+
+# Where the request log's files are: beside the event log's, so that every replica and command reaches them.
+
+_FOLDER = "requests"
+_SUFFIX, _PARTIAL = ".parquet", ".partial"
+#: The files are listed again once a writer has added this share of the limit.
+_SHARE_BETWEEN_TRIMS = 0.05
+_SECONDS_UNTIL_ABANDONED = 3600
+
+
+class RequestLogFile(NamedTuple):
+    #: In microseconds. It starts the file's name.
+    written_at: int
+    path: str
+    size: int
+
+
+class RequestLog:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._limit = settings.request_log_megabytes * 2**20
+        self._written_since_trim = 0.0
+        self._has_trimmed = False
+
+    @cached_property
+    def _place(self) -> tuple[fs.FileSystem, str]:
+        url = self._settings.log_url
+        system, base = locate(url) if url else (fs.LocalFileSystem(), str(self._settings.data_dir))
+        return system, f"{base}/{_FOLDER}"
+
+    @contextmanager
+    def _using(self) -> Iterator[tuple[fs.FileSystem, str]]:
+        try:
+            yield self._place
+        except (OSError, pa.ArrowException) as error:
+            raise StorageError(f"Cannot use the request log: {error}") from error
+
+    def files(self, suffix: str = _SUFFIX) -> list[RequestLogFile]:
+        """Oldest first."""
+        with self._using() as (system, folder):
+            found = system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
+        stamped = [
+            (one.base_name.removeprefix(".").partition("-")[0], one) for one in found if one.path.endswith(suffix)
+        ]
+        return sorted(RequestLogFile(int(stamp), one.path, one.size) for stamp, one in stamped if stamp.isdecimal())
+
+    def read(self, file: RequestLogFile) -> tuple[Session, pa.Table] | None:
+        """None if it has been deleted since it was listed."""
+        with self._using() as (system, _), suppress(FileNotFoundError):
+            try:
+                with system.open_input_file(file.path) as source:
+                    rows = pq.ParquetFile(source, page_checksum_verification=True).read()
+                return Session.from_metadata(rows.schema.metadata), rows
+            except (StorageError, pa.ArrowException) as error:
+                raise StorageError(
+                    f"Cannot read {file.path}: {error}. Delete it, or upgrade Fulmen if it is newer."
+                ) from error
+        return None
+
+    def write(self, session: Session, rows: pa.Table, written_at: int | None = None) -> RequestLogFile:
+        written_at = time.time_ns() // 1000 if written_at is None else written_at
+        sink = pa.BufferOutputStream()
+        pq.write_table(
+            rows.replace_schema_metadata(session.to_metadata()),
+            sink,
+            use_dictionary=False,
+            write_statistics=["at"],
+            write_page_checksum=True,
+        )
+        content, name = sink.getvalue(), f"{written_at}-{uuid.uuid4().hex}"
+        with self._using() as (system, folder):
+            path = draft = f"{folder}/{name}{_SUFFIX}"
+            # An object appears whole by itself. A file has to be moved into place.
+            if isinstance(system, fs.LocalFileSystem):
+                system.create_dir(folder)
+                draft = f"{folder}/.{name}{_PARTIAL}"
+            with system.open_output_stream(draft) as stream:
+                stream.write(content)
+            if draft != path:
+                system.move(draft, path)
+        self._written_since_trim += content.size
+        return RequestLogFile(written_at, path, content.size)
+
+    def delete(self, file: RequestLogFile) -> None:
+        with self._using() as (system, _), suppress(FileNotFoundError):
+            system.delete_file(file.path)
+
+    def delete_drafts(self, older_than: float = 0) -> None:
+        """Of writers that were killed. Their age is in seconds."""
+        for draft in self.files(_PARTIAL):
+            if draft.written_at / 1e6 <= time.time() - older_than:
+                self.delete(draft)
+
+    def trim(self) -> None:
+        """Deletes the oldest files beyond the limit."""
+        if self._written_since_trim <= (self._limit * _SHARE_BETWEEN_TRIMS if self._has_trimmed else 0):
+            return
+        self._written_since_trim, self._has_trimmed = 0, True
+        self.delete_drafts(_SECONDS_UNTIL_ABANDONED)
+        total = 0
+        for file in reversed(self.files()):
+            total += file.size
+            if total > self._limit:
+                self.delete(file)
+
+
+# Finding an entity in the request log, and taking it out.
+
+#: The aggregates whose results are values of their events.
+_QUOTING = (FIRST, LAST, MIN, MAX, LAST_N, TOP_K, COUNTS_BY)
+#: Stands for every value but null.
+_ANY = object()
+
+
+def carriers_in(program: Program) -> dict[str, list[str]]:
+    """For each column of a source, the log's columns that may hold its values: as a key asked for, or in an answer."""
+    fields: dict[str, frozenset[str]] = {}
+    quoted: dict[str, frozenset[str]] = {}
+    carriers: dict[str, set[str]] = defaultdict(set)
+
+    def union(found: dict[str, frozenset[str]], nodes: tuple[Node, ...]) -> frozenset[str]:
+        return frozenset().union(*[found[node.id] for node in nodes if node.id in found])
+
+    for node in program.nodes:
+        if node.op is FIELD or node.op is CANDIDATE:
+            column = (CANDIDATE_PREFIX if node.per_candidate else REQUEST_PREFIX) + node.params["name"]
+            fields[node.id] = frozenset([column])
+            carriers[node.params["name"]].add(column)
+            quoted[node.id] = frozenset([node.params["name"]])
+        elif node.op is COLUMN:
+            quoted[node.id] = frozenset([node.params["name"]])
+        elif node.op is LOOKUP:
+            for column, part in zip(node.params["key"], node.inputs, strict=True):
+                carriers[column] |= fields.get(part.id, frozenset())
+        elif isinstance(node.op, Aggregate):
+            if node.op in _QUOTING:
+                quoted[node.id] = union(quoted, node.inputs[1:])
+        elif node.type.value != "events":
+            for found in (fields, quoted):
+                if inherited := union(found, node.inputs):
+                    found[node.id] = inherited
+    for node in program.outputs:
+        for column in quoted.get(node.id, ()):
+            carriers[column].add(VALUES + (CANDIDATES_PREFIX if node.per_candidate else "") + node.type)
+    return {column: sorted(names) for column, names in carriers.items() if names}
+
+
+def erase_requests(stores: "Stores", column: str, value: object, others: Mapping[str, object] | None = None) -> int:
+    """Removes the requests that name this value of a column, or whose answers may quote it. Returns how many.
+
+    `others` has the rest of the entity's name. A request that gives other values for one of those columns stays.
+    """
+    log, removed = RequestLog(stores.settings), 0
+    concerns = partial(_concerns, column=column, value=value, others=others or {})
+    # Erasures take turns at a file: two that rewrote it at once would each keep a copy of the other's entity.
+    turn = partial(stores.log.manifest.transaction, write=True)
+    with turn():
+        log.delete_drafts()
+        waiting = log.files()
+    times, seen = {file.written_at for file in waiting}, set(waiting)
+    while waiting:
+        for file in waiting:
+            if (found := log.read(file)) is None or not concerns(*found).any():
+                continue
+            with turn():
+                if (found := log.read(file)) is None:
+                    continue
+                session, rows = found
+                going = concerns(session, rows)
+                if not going.all():
+                    seen.add(log.write(session, rows.filter(~going), file.written_at))
+                log.delete(file)
+            removed += int(going.sum())
+        # Another erasure's copy of a file has the same time, and stands beside that file if it was killed.
+        with turn():
+            waiting = [file for file in log.files() if file.written_at in times and file not in seen]
+        seen.update(waiting)
+    return removed
+
+
+def _concerns(
+    session: Session, rows: pa.Table, column: str, value: object, others: Mapping[str, object]
+) -> NDArray[np.bool_]:
+    found = _holding(rows, session.carriers.get(column, []), value)
+    for other, other_value in others.items():
+        carriers = session.carriers.get(other, [])
+        # An answer does not tell whose request it is, since it may quote any of the entity's neighbours.
+        fields = [name for name in carriers if not name.startswith(VALUES)]
+        found &= _holding(rows, carriers, other_value) | ~_holding(rows, fields, _ANY)
+    return found
+
+
+def _holding(rows: pa.Table, columns: list[str], value: object) -> NDArray[np.bool_]:
+    found = np.zeros(len(rows), np.bool_)
+    for name in columns:
+        found |= _holds(rows[name].combine_chunks(), value)
+    return found
+
+
+def _holds(values: pa.Array, wanted: Any) -> NDArray[np.bool_]:
+    if pa.types.is_map(values.type):
+        values = pa.ListArray.from_arrays(values.offsets, values.keys)
+    found = np.zeros(len(values), np.bool_)
+    if pa.types.is_nested(values.type):
+        found[pc.list_parent_indices(values).to_numpy()[_holds(values.flatten(), wanted)]] = True
+        return found
+    if wanted is _ANY:
+        return np.asarray(values.is_valid())
+    try:
+        # A field may have been cast on its way to being a key.
+        return np.asarray(pc.equal(values, pa.scalar(wanted).cast(values.type)).fill_null(False))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return found

@@ -1,0 +1,1 @@
+"""The plumbing that the rest shares: SQL, files, child processes and Ray."""

@@ -1,0 +1,374 @@
+"""Runs users' functions in a pool of worker processes, where one that hangs or crashes fails alone."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import FileIO
+from typing import NamedTuple, Self
+
+import pyarrow as pa
+
+from fulmen.operators.elementwise import UdfCode
+from fulmen.planner.buffer import UdfResult, all_failed
+from fulmen.planner.packing import arrow_type
+from fulmen.platform.runtime.process import Child, end_group, start_module
+from fulmen.platform.settings import Settings
+from fulmen.platform.udf_worker import Message, decode, encode, receive, send
+
+# The parent's handle on one worker process.
+
+#: For the process to start, and for the first imports of one function.
+_SECONDS_TO_START = 60
+_SECONDS_TO_EXIT = 1
+
+
+class WorkerLostError(Exception):
+    """The worker hung or died, and has been ended. The text follows the UDF's name."""
+
+
+class UdfWorker:
+    """For one thread at a time. The process ends with this object, or with this process however that ends."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[UdfCode, int] = {}
+        try:
+            self._start()
+            self._exchange(_SECONDS_TO_START)
+        except (OSError, WorkerLostError) as error:
+            raise WorkerLostError(f"has no worker process, because starting one failed: {error}") from None
+
+    def _start(self) -> None:
+        self._channel, their_channel = socket.socketpair()
+        reading, writing = os.pipe()
+        their_lifeline, lifeline = FileIO(reading), FileIO(writing, "w")
+        with their_channel, their_lifeline:
+            descriptors = [their_channel.fileno(), their_lifeline.fileno()]
+            self._process = start_module("fulmen.platform.udf_worker", descriptors=descriptors)
+        self.end = weakref.finalize(self, _end, self._process, os.getpid(), self._channel, lifeline)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.end.alive and self._process.poll() is None
+
+    def has(self, code: UdfCode) -> bool:
+        return code in self._numbers
+
+    def load(self, code: UdfCode) -> None:
+        if code not in self._numbers:
+            schema = pa.schema({"result": arrow_type(code.returns)}).serialize()
+            number = len(self._numbers)
+            self._exchange(_SECONDS_TO_START, schema, kind="load", number=number, name=code.name, source=code.source)
+            self._numbers[code] = number
+
+    def call(self, code: UdfCode, arguments: pa.Buffer, seconds: float) -> UdfResult:
+        self.load(code)
+        # The search for the rows that raise gets half the time, so that its last try is not taken for a hang.
+        answer = self._exchange(seconds, arguments, kind="call", number=self._numbers[code], seconds=seconds / 2)
+        values, failures = decode(answer.body)
+        return UdfResult(values, failures.to_numpy(), [f"the UDF {code.name} {why}" for why in answer.header["causes"]])
+
+    def _exchange(self, seconds: float, body: pa.Buffer | bytes = b"", /, **header: object) -> Message:
+        """Sends the message, if there is one, and waits for the answer. Each first import restarts the clock."""
+        imports_end = time.monotonic() + _SECONDS_TO_START
+        try:
+            self._channel.settimeout(seconds)
+            if header:
+                send(self._channel, body, **header)
+            while (answer := receive(self._channel)).header["kind"] == "importing":
+                if time.monotonic() > imports_end + seconds:
+                    raise TimeoutError
+        except TimeoutError:
+            self.end()
+            raise WorkerLostError(f"timed out: it was cut off at its deadline of {seconds:.3g} s") from None
+        except (EOFError, OSError, ValueError, MemoryError, OverflowError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_EXIT)
+            self.end()
+            raise WorkerLostError(f"crashed its process ({_how_it_ended(self._process.returncode)})") from None
+        except BaseException:
+            # After Ctrl-C, the answer that is still to come would be taken for that of the next call.
+            self.end()
+            raise
+        return answer
+
+
+def _how_it_ended(status: int) -> str:
+    return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+
+
+def _end(process: Child, parent: int, *channels: socket.socket | FileIO) -> None:
+    # A forked copy of the parent only lets go.
+    if os.getpid() == parent and process.returncode is None:
+        end_group(process)
+    for channel in channels:
+        channel.close()
+
+
+# The worker processes that all UDFs share.
+
+# One to work, and one to carry on while a UDF hangs in the first.
+_WARM_WORKERS = 2
+
+
+class NoWorkerError(Exception):
+    """No worker can be had, which is not the UDF's fault. The text follows the UDF's name."""
+
+
+class UdfPool:
+    """Thread-safe. Workers start in the background, and a caller takes whichever is free first."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._most_for_one = max(1, size // 2)
+        self._changed = threading.Condition()
+        self._workers: list[UdfWorker] = []
+        self._idle: list[UdfWorker] = []
+        self._busy = Counter[UdfCode]()
+        self._starting = 0
+        self._fewest = 0
+        self._failed_starts, self._start_failure = 0, ""
+        self._closed = False
+
+    @contextmanager
+    def lend(self, code: UdfCode, check: Callable[[], None]) -> Iterator[UdfWorker]:
+        """One UDF gets at most half of the workers, so that it cannot hang in all. `check` raises to end the wait."""
+        with self._changed:
+            failed_starts = self._failed_starts
+            while True:
+                check()
+                self._drop_dead()
+                if self._busy[code] < self._most_for_one:
+                    if self._idle:
+                        break
+                    if self._closed or self._failed_starts > failed_starts:
+                        raise NoWorkerError(self._start_failure)
+                    if not self._starting and len(self._workers) < self._size:
+                        self._start_one()
+                self._changed.wait()
+            worker = next((worker for worker in reversed(self._idle) if worker.has(code)), self._idle[-1])
+            self._idle.remove(worker)
+            self._busy[code] += 1
+        try:
+            yield worker
+        finally:
+            with self._changed:
+                self._busy -= Counter([code])
+                self._give_back(worker)
+
+    def each(self) -> Iterator[UdfWorker]:
+        """Starts the warm workers, and lends every worker in turn while the others serve."""
+        with self._changed:
+            self._fewest = min(_WARM_WORKERS, self._size)
+            self._drop_dead()
+            self._top_up()
+            self._changed.wait_for(lambda: not self._starting)
+            workers = list(self._workers)
+        for worker in workers:
+            with self._changed:
+                while worker in self._workers and worker not in self._idle:
+                    self._changed.wait()
+                if worker not in self._idle:
+                    continue
+                self._idle.remove(worker)
+            try:
+                yield worker
+            finally:
+                with self._changed:
+                    self._give_back(worker)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, self._start_failure = True, "has no worker process: they have been shut down"
+            for worker in self._idle:
+                worker.end()
+            self._drop_dead()
+            self._changed.notify_all()
+
+    def _give_back(self, worker: UdfWorker) -> None:
+        if self._closed:
+            worker.end()
+        self._idle.append(worker)
+        self._drop_dead()
+        self._changed.notify_all()
+
+    def _drop_dead(self) -> None:
+        """One that was killed while it was idle is no UDF's fault."""
+        for worker in [worker for worker in self._idle if not worker.is_alive]:
+            worker.end()
+            self._idle.remove(worker)
+            self._workers.remove(worker)
+            self._top_up()
+
+    def _top_up(self) -> None:
+        while not self._closed and len(self._workers) + self._starting < self._fewest:
+            self._start_one()
+
+    def _start_one(self) -> None:
+        threading.Thread(target=self._start, name="fulmen-udf-start", daemon=True).start()
+        self._starting += 1
+
+    def _start(self) -> None:
+        worker, failure = None, "has no worker process, because starting one failed"
+        try:
+            worker = UdfWorker()
+        except WorkerLostError as error:
+            failure = str(error)
+        finally:
+            with self._changed:
+                self._starting -= 1
+                if worker is None:
+                    self._failed_starts, self._start_failure = self._failed_starts + 1, failure
+                    self._changed.notify_all()
+                else:
+                    self._workers.append(worker)
+                    self._give_back(worker)
+
+
+# Runs UDFs for a plan: sets their deadlines, switches off one that hangs or crashes, and tries it again.
+
+_DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
+_DEFAULT_WORKERS = Settings.model_fields["udf_workers"].default
+#: In the cause of every call that an outage fails, whichever call brought it about.
+SWITCHED_OFF = "is switched off until it recovers"
+
+#: The deadline grows by one timeout for this many rows. Nobody waits on a backfill's single call.
+_ROWS_PER_TIMEOUT = 100_000
+_ROWS_PER_TIMEOUT_IN_BACKFILL = 5_000
+
+_FIRST_PAUSE = 1
+_LONGEST_PAUSE = 30
+# A UDF that nobody asks for may have been retired, so its retries rest until someone does.
+_SECONDS_UNTIL_REST = 600
+
+_logger = logging.getLogger("fulmen.udf")
+
+
+class _UdfCall(NamedTuple):
+    arguments: pa.Buffer
+    seconds: float
+    asked_at: float
+
+
+@dataclass
+class _Outage:
+    cause: str
+    #: What the next retry runs. Not the call that failed, or one bad value would keep the UDF off for ever.
+    latest: _UdfCall | None
+    is_retrying: bool = False
+
+
+class _SwitchedOffError(Exception):
+    pass
+
+
+class UdfRunner:
+    """Thread-safe. It starts no process until a UDF is warmed or called."""
+
+    def __init__(
+        self, timeout: float = _DEFAULT_TIMEOUT, workers: int = _DEFAULT_WORKERS, *, for_backfill: bool = False
+    ) -> None:
+        self._timeout, self._size = timeout, workers
+        self._rows_per_timeout = _ROWS_PER_TIMEOUT_IN_BACKFILL if for_backfill else _ROWS_PER_TIMEOUT
+        self._begin()
+
+    def _begin(self) -> None:
+        self._pool = UdfPool(self._size)
+        self._outages: dict[UdfCode, _Outage] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._owner = os.getpid()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed.set()
+        self._pool.close()
+
+    def another(self) -> "UdfRunner":
+        """For serving, with the same limits, but with workers and outages of its own."""
+        return UdfRunner(self._timeout, self._size)
+
+    def warm(self, codes: Iterable[UdfCode]) -> None:
+        """Starts workers and has each import what the UDFs need. It calls none of them."""
+        for code in codes:
+            for worker in self._own_pool().each():
+                try:
+                    if code not in self._outages:
+                        worker.load(code)
+                except WorkerLostError as error:
+                    self._switch_off(code, str(error), None)
+
+    def run(self, code: UdfCode, columns: Sequence[pa.Array]) -> UdfResult:
+        rows = len(columns[0])
+        call = _UdfCall(encode(columns), self._timeout * (1 + rows / self._rows_per_timeout), time.monotonic())
+        try:
+            with self._own_pool().lend(code, lambda: self._refuse_if_off(code, call)) as worker:
+                try:
+                    return worker.call(code, call.arguments, call.seconds)
+                except WorkerLostError as error:
+                    # Before the worker goes back, which wakes the calls that wait for their turn.
+                    raise _SwitchedOffError(self._switch_off(code, str(error), call)) from None
+        except (_SwitchedOffError, NoWorkerError) as error:
+            return all_failed(code, rows, f"the UDF {code.name} {error}")
+
+    def _own_pool(self) -> UdfPool:
+        # After a fork, two processes on one socket would read each other's answers.
+        if self._owner != os.getpid():
+            self._begin()
+        return self._pool
+
+    def _refuse_if_off(self, code: UdfCode, call: _UdfCall) -> None:
+        with self._lock:
+            if outage := self._outages.get(code):
+                outage.latest = call
+                self._keep_retrying(code, outage)
+                raise _SwitchedOffError(outage.cause)
+
+    def _switch_off(self, code: UdfCode, why: str, call: _UdfCall | None) -> str:
+        cause = f"{why}, and {SWITCHED_OFF}"
+        with self._lock:
+            if code not in self._outages:
+                _logger.warning("The UDF %s %s.", code.name, cause)
+                self._outages[code] = _Outage(cause, call)
+                self._keep_retrying(code, self._outages[code])
+        return cause
+
+    def _keep_retrying(self, code: UdfCode, outage: _Outage) -> None:
+        if not outage.is_retrying:
+            threading.Thread(target=self._retry, args=(code, outage), name="fulmen-udf-retry", daemon=True).start()
+            outage.is_retrying = True
+
+    def _retry(self, code: UdfCode, outage: _Outage) -> None:
+        pause = _FIRST_PAUSE
+        while not self._closed.wait(pause):
+            with self._lock:
+                call = outage.latest
+                if call is None or time.monotonic() - call.asked_at > _SECONDS_UNTIL_REST:
+                    outage.latest, outage.is_retrying = None, False
+                    return
+            if _answers(code, call):
+                with self._lock:
+                    del self._outages[code]
+                _logger.warning("The UDF %s has recovered and is switched on again.", code.name)
+                return
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _answers(code: UdfCode, call: _UdfCall) -> bool:
+    """In a worker of its own, so that no request waits for it. Raising counts: that harms nothing else."""
+    try:
+        worker = UdfWorker()
+        worker.call(code, call.arguments, call.seconds)
+    except WorkerLostError:
+        return False
+    worker.end()
+    return True

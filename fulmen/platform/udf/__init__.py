@@ -1,1 +1,0 @@
-"""Runs users' functions in worker processes, where one that hangs or crashes takes nothing else along."""

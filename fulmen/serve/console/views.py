@@ -1,0 +1,355 @@
+"""What the console shows: the catalog, a feature's page, and the distributions of its values."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.errors import NotFoundError
+from fulmen.jobs.release.sample import Requests, Sampler, varies
+from fulmen.operators.elementwise import Elementwise
+from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
+from fulmen.operators.streams import AFTER, LOOKUP, WHERE
+from fulmen.operators.types import DType, Kind, from_micros, utc_text
+from fulmen.planner.explain import cost_of, explain_feature, users_of
+from fulmen.planner.plan import Plan
+from fulmen.planner.printing import CANDIDATES_PREFIX
+from fulmen.planner.program import Program
+from fulmen.planner.references import split_reference
+from fulmen.planner.spelling import INFIXES, spell, spell_each, spell_method
+from fulmen.platform.engine import PlanEngine, ReleaseArchive
+from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.views import describe_feature
+from fulmen.platform.request_log import NOT_READY, VALUES, RequestLog
+from fulmen.platform.stores import Stores
+
+# One plan as the console lists it. The browser gets it whole and searches it there, at no cost to the replica.
+
+_MAX_CHARACTERS_OF_A_SUMMARY = 200
+
+
+class Catalog:
+    """Building one is long work. It keeps no reference to its plan, so that both go when the plan is replaced."""
+
+    def __init__(self, engine: PlanEngine, project: str) -> None:
+        plan, nodes = engine.plan, engine.select().nodes
+        self.users = users_of(plan)
+        configs = dict(sorted((plan.configs | plan.labels).items()))
+        loaded = plan.archive.live | plan.archive.pinned if isinstance(plan.archive, ReleaseArchive) else {}
+        sources: dict[str, set[str]] = defaultdict(set)
+        for node in (*nodes, *in_order(config.output for config in plan.labels.values())):
+            if node.op is LOOKUP:
+                for name in self.users[node.id]:
+                    sources[name].add(node.params["source"])
+        # A list for each property takes half the bytes of an object for each feature.
+        features = {
+            "name": list(configs),
+            "version": [loaded[name].version for name in configs],
+            "type": [config.output.type.value for config in configs.values()],
+            "summary": [config.description[:_MAX_CHARACTERS_OF_A_SUMMARY] for config in configs.values()],
+            "owner": [config.owner for config in configs.values()],
+            "tags": [config.tags for config in configs.values()],
+            "sources": [sorted(sources.get(name, ())) for name in configs],
+            "is_label": [config.is_label for config in configs.values()],
+            "per_candidate": [config.output.per_candidate for config in configs.values()],
+        }
+        described = {
+            "project": project,
+            "plan": plan.id,
+            "release": engine.release,
+            "nodes_before_merge": plan.nodes_before_merge,
+            "nodes": len(nodes),
+            "cost": cost_of(nodes),
+            "skipped": plan.skipped,
+            "features": features,
+            "models": [_model(engine, name) for name in plan.models],
+        }
+        self.body = orjson.dumps(described)
+
+
+def _model(engine: PlanEngine, name: str) -> dict[str, Any]:
+    program = engine.select(model=name)
+    return {
+        "name": name,
+        "columns": len(program.names),
+        "per_candidate": len(program.per_candidate),
+        "nodes": program.node_count,
+        "cost": cost_of(program.nodes),
+    }
+
+
+def fields_of(nodes: list[Node]) -> list[dict[str, Any]]:
+    fields = sorted((node for node in nodes if node.op in (FIELD, CANDIDATE)), key=lambda node: node.params["name"])
+    return [
+        {"name": node.params["name"], "type": node.type.value, "per_candidate": node.per_candidate} for node in fields
+    ]
+
+
+# Some values of one feature, summed up for a chart.
+
+_BINS = 24
+_MAX_CATEGORIES = 8
+_MAX_CHARACTERS_OF_A_CATEGORY = 200
+_QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
+
+
+class Sample(NamedTuple):
+    values: pa.Array
+    ready: NDArray[np.bool_]
+    #: The time of each value's request.
+    times: NDArray[np.int64]
+    causes: list[str]
+
+
+def summarise(sample: Sample, dtype: DType) -> dict[str, Any]:
+    """A list or a map is measured by its length, and a vector by its numbers."""
+    computed = sample.values.filter(pa.array(sample.ready))
+    values, measure = computed.drop_null(), "value"
+    if dtype.kind is Kind.VECTOR:
+        values, dtype, measure = pc.list_flatten(values), DType.FLOAT, "element"
+    elif dtype.kind is not Kind.PLAIN:
+        lists = values.cast(pa.list_(values.type.field(0))) if dtype.kind is Kind.MAP else values
+        values, dtype, measure = pc.list_value_length(lists).cast(pa.int64()), DType.INT, "length"
+    summary = {
+        "count": len(sample.values),
+        "nulls": computed.null_count,
+        "not_ready": len(sample.values) - len(computed),
+        "causes": sample.causes,
+        "since": from_micros(int(sample.times.min())),
+        "until": from_micros(int(sample.times.max())),
+        "measure": measure,
+    }
+    if not len(values):
+        return summary
+    if dtype in (DType.STR, DType.BOOL):
+        return summary | _categories(values)
+    return summary | _histogram(
+        np.sort((values if dtype is DType.FLOAT else values.cast(pa.int64())).to_numpy()), dtype
+    )
+
+
+def _categories(values: pa.Array) -> dict[str, Any]:
+    counted = pa.Table.from_struct_array(pc.value_counts(values))
+    top = counted.sort_by([("counts", "descending"), ("values", "ascending")]).slice(0, _MAX_CATEGORIES).to_pylist()
+    categories = [{"value": _cut(one["values"]), "count": one["counts"]} for one in top]
+    return {"categories": categories, "distinct": len(counted)}
+
+
+def _cut(value: object) -> object:
+    is_long = isinstance(value, str) and len(value) > _MAX_CHARACTERS_OF_A_CATEGORY
+    return f"{str(value)[:_MAX_CHARACTERS_OF_A_CATEGORY]}..." if is_long else value
+
+
+def _histogram(ordered: NDArray[Any], dtype: DType) -> dict[str, Any]:
+    """A bin runs from `low` up to `high`. Of floats, only the last one includes its `high`."""
+    low, high = ordered[0].item(), ordered[-1].item()
+    if dtype is DType.FLOAT:
+        # Never high - low, which may overflow.
+        inner = (low * (1 - share / _BINS) + high * (share / _BINS) for share in range(1, _BINS))
+        starts = sorted({low, *(edge for edge in inner if low < edge < high)})
+        ends = [*starts[1:], high]
+    else:
+        # In Python's integers, which neither round nor overflow.
+        width = (high - low) // _BINS + 1
+        starts = list(range(low, high + 1, width))
+        ends = [min(start + width - 1, high) for start in starts]
+    counts = np.diff([*ordered.searchsorted(np.array(starts, ordered.dtype)), len(ordered)]).tolist()
+    shown = from_micros if dtype is DType.DATETIME else lambda number: number
+    bins = zip(starts, ends, counts, strict=True)
+    return {
+        "bins": [{"low": shown(start), "high": shown(end), "count": count} for start, end, count in bins],
+        "quantiles": {name: shown(ordered[round(q * (len(ordered) - 1))].item()) for name, q in _QUANTILES.items()},
+    }
+
+
+# What a feature's page shows, apart from its values.
+
+_MAX_NODES_DRAWN = 200
+_MAX_SHARERS_NAMED = 12
+_MAX_CHANGES = 50
+_CHARACTERS_OF_A_NODE = 300
+_CHARACTERS_OF_A_DEFINITION = 2000
+
+
+def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], reference: str) -> dict[str, Any]:
+    """Of a live feature or label, or of `name@3`."""
+    described = describe_feature(registry, reference)
+    name = described["name"]
+    # The replica may be a release ahead of the registry or behind it, and the graph must be that of this version.
+    version = f"{name}@{described['version']}"
+    config, explained = plan.config(version), explain_feature(plan, version, users)
+    nodes = in_order([config.output])
+    texts, drawn = spell_each(nodes, _CHARACTERS_OF_A_NODE), _nearest(config.output)
+    graph = [
+        entry
+        | {
+            "caption": _caption(node, texts[node.id]),
+            "text": texts[node.id],
+            "is_ordered": not (node.op is WHERE or (isinstance(node.op, Elementwise) and node.op.commutative)),
+            "inputs": [source for source in entry["inputs"] if source in drawn],
+            "sharers": list(islice(_others(users.get(node.id, ()), name), _MAX_SHARERS_NAMED)),
+        }
+        for node, entry in zip(nodes, explained["graph"], strict=True)
+        if node.id in drawn
+    ]
+    return (explained | described) | {
+        "changes": described["changes"][-_MAX_CHANGES:],
+        "is_label": config.is_label,
+        "definition": spell(config.output, _CHARACTERS_OF_A_DEFINITION, in_lines=True),
+        "shared_nodes": sum(entry["shared"] > 0 for entry in explained["graph"]),
+        "graph": graph,
+    }
+
+
+def _others(names: Sequence[str], own: str) -> Iterator[str]:
+    return (name for name in names if split_reference(name)[0] != own)
+
+
+def _nearest(output: Node) -> set[str]:
+    """The IDs of the nodes to draw, from the output back."""
+    found, waiting = {output.id}, deque([output])
+    while waiting:
+        for source in waiting.popleft().inputs:
+            if source.id not in found and len(found) < _MAX_NODES_DRAWN:
+                found.add(source.id)
+                waiting.append(source)
+    return found
+
+
+def _caption(node: Node, text: str) -> str:
+    """What a node does, without its inputs."""
+    name = node.op.name
+    if not node.inputs:
+        return text
+    if name in INFIXES:
+        return f"a {INFIXES[name][0]} b"
+    if name == "lookup":
+        return f"{node.params['source']}.lookup"
+    return f"{node.params['name']}()" if name == "udf" else spell_method(node).removesuffix("()")
+
+
+# The values of one feature that the request log holds.
+
+_ENOUGH_VALUES = 5000
+_MAX_FILES = 100
+_MAX_BYTES = 64 << 20
+
+
+def served_values(log: RequestLog, engine: PlanEngine, output: Node) -> Sample | None:
+    """From the newest files that this plan wrote. Reading another plan's would mean building it."""
+    parts, size = [], 0
+    for file in log.files()[: -_MAX_FILES - 1 : -1]:
+        if (found := log.read(file)) is None:
+            continue
+        session, rows = found
+        # A selection may name a version that this replica is not allowed to serve.
+        with suppress(NotFoundError):
+            program = engine.select(session.features, session.model) if session.plan == engine.plan.id else None
+            if program and program.layout == session.layout and (part := _values_in(rows, program, output)):
+                parts.append(part)
+        size += rows.nbytes
+        if size > _MAX_BYTES or sum(len(part.values) for part in parts) >= _ENOUGH_VALUES:
+            break
+    if not parts:
+        return None
+    values, ready, times, _ = zip(*parts, strict=True)
+    return Sample(pa.concat_arrays(values), np.concatenate(ready), np.concatenate(times), [])
+
+
+def _values_in(rows: pa.Table, program: Program, output: Node) -> Sample | None:
+    """Each row has one list for the features of a type and scope, in which the candidates follow each other."""
+    listed = [
+        one.id for one in program.outputs if one.type is output.type and one.per_candidate == output.per_candidate
+    ]
+    counts = rows["candidates"].to_numpy() if output.per_candidate else np.ones(len(rows), np.int64)
+    if output.id not in listed or not counts.sum():
+        return None
+    column, width = (CANDIDATES_PREFIX if output.per_candidate else "") + output.type, len(listed)
+    places = np.arange(counts.sum()) * width + listed.index(output.id)
+    failed = rows[NOT_READY + column].combine_chunks()
+    starts = (np.cumsum(counts) - counts) * width
+    failures = starts[pc.list_parent_indices(failed).to_numpy()] + failed.flatten().to_numpy()
+    values = pc.list_flatten(rows[VALUES + column]).take(places).combine_chunks()
+    return Sample(values, ~np.isin(places, failures), rows["at"].cast(pa.int64()).to_numpy().repeat(counts), [])
+
+
+# Requests made from stored rows, as a release's checks make them: for a feature's values, and for the form.
+
+_REQUESTS = 1000
+_REQUESTS_AT_ONCE = 100
+#: Keys with long histories get a smaller sample.
+_SECONDS = 2
+_MAX_CAUSES = 3
+_EXAMPLES = 12
+
+
+def stored_values(stores: Stores, engine: PlanEngine, output: Node) -> Sample | None:
+    """None if there are no rows, or a field has no column to come from."""
+    program, sampler = Program(engine.plan.id, {"value": output}), _sampler(stores, _REQUESTS)
+    if sampler is None or (recipe := sampler.recipe(program.nodes)) is None:
+        return None
+    samples = sampler.samples(recipe)
+    # A label looks ahead, so at a row's own time it would always count that row.
+    is_label = any(node.op is AFTER for node in program.nodes)
+    computed = []
+    for requests in samples[-1:] if is_label else samples:
+        computed.append(_compute(stores, engine, program, requests))
+        if varies(computed[-1].values):
+            return computed[-1]
+    return computed[0]
+
+
+def _compute(stores: Stores, engine: PlanEngine, program: Program, requests: Requests) -> Sample:
+    fields, times = requests
+    results, deadline = [], time.monotonic() + _SECONDS
+    # With workers of its own, lest a row on which a UDF hangs switch that off for the real requests.
+    with engine.udfs.another() as udfs:
+        for start in range(0, len(times), _REQUESTS_AT_ONCE):
+            part = slice(start, start + _REQUESTS_AT_ONCE)
+            with stores.online.snapshot() as reader:
+                results.append(
+                    program.run_batch({name: one[part] for name, one in fields.items()}, times[part], reader, udfs)
+                )
+            if time.monotonic() > deadline:
+                break
+    values = pa.concat_tables(result.to_arrow() for result in results)["value"].combine_chunks()
+    causes = sorted({cause for result in results for cause in result.errors.values()})[:_MAX_CAUSES]
+    return Sample(values, np.concatenate([result.ready[:, 0] for result in results]), times[: len(values)], causes)
+
+
+def example_requests(stores: Stores, nodes: list[Node]) -> list[dict[str, Any]]:
+    """Every value is text, as the form holds it. If some field has no column to come from, only keys are given."""
+    if (sampler := _sampler(stores, _EXAMPLES)) is None:
+        return []
+    lookups = [node for node in nodes if node.op is LOOKUP]
+    keys = [part for lookup in lookups for part in lookup.inputs if part.op in (FIELD, CANDIDATE)]
+    if (recipe := sampler.recipe(nodes) or sampler.recipe([*keys, *lookups])) is None:
+        return []
+    fields, times = sampler.samples(recipe)[0]
+    return [
+        {"at": from_micros(micros), "fields": {name: _as_text(values[row].as_py()) for name, values in fields.items()}}
+        for row, micros in enumerate(times.tolist())
+    ]
+
+
+def _sampler(stores: Stores, size: int) -> Sampler | None:
+    if not stores.has_rows():
+        return None
+    with stores.registry.read() as registry:
+        sources = registry.sources()
+    return Sampler(stores.log, sources, size)
+
+
+def _as_text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return utc_text(value) if isinstance(value, datetime) else orjson.dumps(value).decode()

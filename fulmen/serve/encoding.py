@@ -1,0 +1,203 @@
+"""The dense Arrow form of an answer: one fixed-size list per type, and names only for a caller that lacks them."""
+
+import base64
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fulmen.errors import InputError, UnavailableError
+from fulmen.operators.types import utc_text
+from fulmen.planner.printing import CANDIDATES_PREFIX
+
+if TYPE_CHECKING:
+    from fulmen.planner.program import Program
+    from fulmen.planner.result import RunResult
+
+
+# Writes the commonest dense answer, one request's numbers, into the frame of an earlier one.
+#
+# Between two requests the processor's caches go cold, and building a record batch then takes far longer than its
+# copying. Answers of one layout differ only in their time, their buffers, and the counts of nulls that the header
+# states.
+
+#: Arrow's FieldNode: an array's length, and how many of its values are null.
+_NODE = struct.Struct("<qq")
+_ALIGNMENT = 8
+
+
+class Stencil(NamedTuple):
+    #: The schema's message, on either side of the time.
+    before_time: bytes
+    after_time: bytes
+    #: The header of the batch's message, around the FieldNode of each list's values.
+    around_nodes: list[bytes]
+
+    @classmethod
+    def cut(cls, schema: pa.Schema) -> Self:
+        """`schema` has only fixed-size lists of 64-bit values, and the time among its metadata."""
+        time = schema.metadata[b"at"]
+        before_time, after_time = schema.serialize().to_pybytes().split(time)
+        # All null, so that each list has its validity bits, and a FieldNode that no other part of the header spells.
+        lists = [
+            pa.FixedSizeListArray.from_arrays(pa.nulls(kind.list_size, kind.value_type), type=kind)
+            for kind in schema.types
+        ]
+        message = pa.ipc.read_message(pa.RecordBatch.from_arrays(lists, schema=schema).serialize())
+        header = message.serialize().to_pybytes()[: -message.body.size]
+        nodes = b"".join(_NODE.pack(1, 0) + _NODE.pack(kind.list_size, kind.list_size) for kind in schema.types)
+        start, end = header.split(nodes)
+        around_nodes = [start + _NODE.pack(1, 0), *[_NODE.pack(1, 0)] * (len(lists) - 1), end]
+        return cls(before_time, after_time, around_nodes)
+
+    def fill(self, time: bytes, lists: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Any]:
+        """The pieces of both messages. A list is its values and their validity bits. `time` is as long as before."""
+        header: list[Any] = [self.before_time, time, self.after_time]
+        body: list[Any] = []
+        for before, (values, validity) in zip(self.around_nodes, lists, strict=False):
+            bits = validity.tobytes()
+            header += before, _NODE.pack(len(values), len(values) - int.from_bytes(bits).bit_count())
+            body += bits, bytes(-len(bits) % _ALIGNMENT), values
+        return [*header, self.around_nodes[-1], *body]
+
+
+# The dense Arrow form of an answer: one fixed-size list per type, and names only for a caller that lacks them.
+
+ARROW_STREAM = "application/vnd.apache.arrow.stream"
+#: The request header that names the layout that the caller holds. An answer in any other layout describes itself.
+LAYOUT_HEADER = "Fulmen-Layout"
+
+#: New columns and metadata leave it as it is. A reader of this format must never be sent another unasked.
+_FORMAT = b"1"
+_END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_BYTES_JOINED = 4 << 20
+_MAX_STENCILS = 1024
+_stencils: dict[tuple[object, ...], Stencil] = {}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which feature each position in the lists holds."""
+
+    id: str
+    #: Each feature's type, which is also the name of its list, in the answer's order.
+    types: dict[str, str]
+    #: The features that vary by candidate. Their lists are named "candidates.<type>", and hold one for each.
+    per_candidate: frozenset[str] = frozenset()
+
+    @cached_property
+    def places(self) -> dict[str, NDArray[np.intp]]:
+        """For each list, where its features stand in the answer."""
+        places: dict[str, list[int]] = {}
+        for place, (name, dtype) in enumerate(self.types.items()):
+            places.setdefault(CANDIDATES_PREFIX + dtype if name in self.per_candidate else dtype, []).append(place)
+        return {name: np.array(own, np.intp) for name, own in places.items()}
+
+
+@dataclass(frozen=True)
+class DenseAnswer:
+    plan: str
+    at: datetime
+    errors: dict[str, str]
+    layout: Layout
+    lists: pa.RecordBatch
+    #: How many the request had. None if it had no list of them.
+    candidates: int | None
+    #: For each list of candidates' values that has one that is not ready: a bit for each value, in Base64.
+    ready_bits: dict[str, str]
+
+    def values(self, name: str) -> pa.Array:
+        """Those of one list, candidate after candidate."""
+        values = self.lists[name].flatten()
+        return values.flatten() if name.startswith(CANDIDATES_PREFIX) else values
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `RunResult.to_dict`."""
+        listed = np.empty(len(self.layout.types), object)
+        for name, places in self.layout.places.items():
+            objects = np.fromiter(self.values(name).to_pylist(maps_as_pydicts="strict"), object)
+            if name.startswith(CANDIDATES_PREFIX) and self.candidates is not None:
+                objects = np.fromiter(objects.reshape(-1, len(places)).T.tolist(), object)
+            listed[places] = objects
+        return dict(zip(self.layout.types, listed.tolist(), strict=True))
+
+
+def dense_headers(known: Layout | None = None) -> dict[str, str]:
+    """The headers that ask for the dense form, with its names unless they are those of `known`."""
+    return {"Accept": ARROW_STREAM, LAYOUT_HEADER: known.id if known else "none"}
+
+
+def encode_dense(result: "RunResult", describe: "Program | None" = None) -> bytes | memoryview:
+    """An IPC stream of one batch. With `describe`, the program behind the result, it carries names and types."""
+    at = utc_text(result.at).encode()
+    if describe is None and not result.errors and (buffers := result.dense_buffers()):
+        key = result.plan, result.layout, result.candidate_count, len(at)
+        if (stencil := _stencils.get(key)) is None:
+            if len(_stencils) >= _MAX_STENCILS:
+                _stencils.clear()
+            stencil = _stencils[key] = Stencil.cut(result.to_dense().schema.with_metadata(_metadata(result, at, None)))
+        return b"".join((*stencil.fill(at, buffers), _END_OF_STREAM))
+    lists = result.to_dense()
+    schema = lists.schema.with_metadata(_metadata(result, at, describe))
+    if result.nbytes > _BYTES_JOINED:
+        # Arrow writes it with one copy, and without the GIL.
+        stream = pa.allocate_buffer(schema.serialize().size + pa.ipc.get_record_batch_size(lists) + len(_END_OF_STREAM))
+        with pa.ipc.new_stream(pa.FixedSizeBufferWriter(stream), schema) as writer:
+            writer.write_batch(lists)
+        return memoryview(stream)
+    # The same bytes as a stream writer gives, without its growing buffer.
+    return b"".join((schema.serialize(), lists.serialize(), _END_OF_STREAM))
+
+
+def _metadata(result: "RunResult", at: bytes, describe: "Program | None") -> dict[str, str | bytes]:
+    metadata: dict[str, str | bytes] = {
+        "format": _FORMAT,
+        "plan": result.plan,
+        "at": at,
+        "layout": result.layout,
+        "errors": orjson.dumps(result.errors),
+        "candidates": orjson.dumps(result.candidate_count),
+    }
+    if result.errors and result.candidate_count:
+        metadata["ready"] = orjson.dumps(_ready_bits(result))
+    if describe is not None:
+        metadata["names"] = orjson.dumps(describe.names)
+        metadata["types"] = orjson.dumps(describe.types)
+        metadata["per_candidate"] = orjson.dumps(describe.per_candidate)
+    return metadata
+
+
+def _ready_bits(result: "RunResult") -> dict[str, str]:
+    """`errors` cannot say for which candidates a feature failed."""
+    return {
+        name: base64.b64encode(np.packbits(ready).tobytes()).decode()
+        for name, ready in result.dense_ready().items()
+        if name.startswith(CANDIDATES_PREFIX) and not ready.all()
+    }
+
+
+def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
+    """Reads the answer to a request that was sent with `dense_headers(known)`."""
+    lists = pa.ipc.open_stream(body).read_next_batch()
+    metadata = lists.schema.metadata
+    if metadata[b"format"] != _FORMAT:
+        raise UnavailableError(f"The answer has format {metadata[b'format'].decode()}. Upgrade Fulmen to read it.")
+    layout_id = metadata[b"layout"].decode()
+    if b"names" in metadata:
+        names, types = orjson.loads(metadata[b"names"]), orjson.loads(metadata[b"types"])
+        known = Layout(
+            layout_id, dict(zip(names, types, strict=True)), frozenset(orjson.loads(metadata[b"per_candidate"]))
+        )
+    if known is None or known.id != layout_id:
+        raise InputError(f"The answer has layout {layout_id} and no names. Ask with the {LAYOUT_HEADER} header.")
+    at = datetime.fromisoformat(metadata[b"at"].decode())
+    errors, candidates = orjson.loads(metadata[b"errors"]), orjson.loads(metadata[b"candidates"])
+    ready_bits = orjson.loads(metadata.get(b"ready", b"{}"))
+    return DenseAnswer(metadata[b"plan"].decode(), at, errors, known, lists, candidates, ready_bits)

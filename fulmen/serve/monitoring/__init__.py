@@ -1,1 +1,0 @@
-"""A server's metrics and logs."""

@@ -1,0 +1,46 @@
+import shutil
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import fulmen as fm
+from fulmen.platform.eventlog.manifest import LOG_FORMAT
+from fulmen.platform.online.index import ONLINE_FORMAT
+from fulmen.platform.stores import Stores
+from tests.stored.make import RECEIPT, START, order
+
+AT = START + timedelta(hours=1003)
+HOURS = [*range(1003 - 30 * 24, 1000), 1002]
+EXPECTED = {
+    "orders": len(HOURS),
+    "paid_7d": sum(hour / 2 for hour in HOURS if hour % 2 == 0 and hour >= 1003 - 7 * 24),
+    "taste": [1002.0, 1.0],
+    "last_here": "order 997",
+    "all_orders": len(HOURS) + 1,
+    "visits": 0,
+    "city": "Graz",
+}
+
+
+@pytest.mark.parametrize("version", range(1, LOG_FORMAT + 1))
+def test_a_project_stored_in_each_format_opens_and_gives_the_same_values(tmp_path, version):
+    shutil.unpack_archive(Path(__file__).parents[1] / "stored" / f"format-{version}.zip", tmp_path)
+    project, request = fm.Project(tmp_path), {"user": 1, "shop": "süd"}
+    if version == ONLINE_FORMAT:
+        # Before an engine could rebuild the online store, which would hide a change to its format.
+        assert project.doctor().problems == []
+        assert Stores(project.settings).online.state("orders").purged_before is not None
+
+    engine = project.engine()
+    assert engine.get(request, at=AT).to_dict() == EXPECTED
+    assert project.backfill([request | {"ts": AT}]).to_pylist() == [request | {"ts": AT} | EXPECTED]
+    assert engine.get(request, model="ranker", at=AT).names == ["orders", "paid_7d"]
+    assert engine.get(request, features=["visits"]).to_dict() == {"visits": 1}
+    assert "purged" in engine.get(request, at=START + timedelta(days=20)).errors["orders"]
+
+    assert project.ingest("orders", [order(number) for number in range(1000)], idempotency_key=RECEIPT).replayed
+    report = project.ingest("orders", [order(999), order(1000, user=5), order(1001)])
+    assert (report.rows, report.repeated_ids, report.differing_ids) == (1, 2, 1)
+    assert len(project.check().unchanged) == len(EXPECTED) + 1
+    assert project.doctor().problems == []

@@ -1,0 +1,177 @@
+"""However a backfill is cut up (stages, partitions, hot keys, summaries), it gives what one program gives."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import fulmen as fm
+from fulmen.jobs.backfill.manifest import NOT_READY_KEY, ColumnDigests
+from fulmen.jobs.backfill.shuffle import Items, by_section, divide, private_shelf, stride_for
+from fulmen.jobs.backfill.stages import cut_into_stages
+from fulmen.operators.types import SECOND
+from tests.support.harness import Workbench, config_of, plan_of, run_batch
+
+EVENTS, ROWS, HOT = 20_000, 600, 0
+TIMESTAMP = pa.timestamp("us", "UTC")
+
+
+def with_nulls(random, values, share=0.05):
+    return pa.array(values, mask=random.random(len(values)) < share)
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    random, bench = np.random.default_rng(5), Workbench(tmp_path_factory.mktemp("shop"))
+    columns = {"user": int, "ad": str, "price": float, "n": int}
+    bench.clicks = bench.declare(fm.events, "clicks", columns, time="ts", keys=["user", "ad"], with_all=True)
+    bench.ads = bench.declare(fm.table, "ads", {"ad": str, "owner": int, "floor": float}, key="ad", time="since")
+    bench.names = bench.declare(fm.table, "names", {"user": int, "name": str}, key="user")
+    ads = np.array([f"ad{number}" for number in range(60)])
+
+    def users(count):
+        return with_nulls(random, np.where(random.random(count) < 0.5, HOT, random.integers(1, 200, count)))
+
+    def times(count):
+        # So few that many are equal, within a key too.
+        return pa.array(random.integers(0, 5000, count) * SECOND, TIMESTAMP)
+
+    events = {"user": users(EVENTS), "ad": with_nulls(random, random.choice(ads, EVENTS)), "ts": times(EVENTS)}
+    bench.ingest("clicks", pa.table(events | {"price": with_nulls(random, random.random(EVENTS)), "n": range(EVENTS)}))
+    owners = {"owner": random.integers(0, 200, 300), "floor": random.random(300), "since": times(300)}
+    bench.ingest("ads", pa.table({"ad": random.choice(ads, 300), **owners}))
+    bench.ingest("names", pa.table({"user": random.integers(0, 150, 300), "name": [f"é{n}" for n in range(300)]}))
+    factors = np.where(random.random(ROWS) < 0.02, 2**62, 1)
+    bench.rows = pa.table(
+        {"user": users(ROWS), "ad": with_nulls(random, random.choice(ads, ROWS)), "factor": factors, "at": times(ROWS)}
+    )
+    return bench
+
+
+def features_of(shop):
+    request, candidate, clicks = fm.request({"user": int, "factor": int}), fm.candidate({"ad": str}), shop.clicks
+    own, of_ad, ad = clicks.lookup(user=request.user), clicks.lookup(ad=candidate.ad), shop.ads.lookup(ad=candidate.ad)
+    return {
+        "spend": own.within("1000s").sum("price"),
+        "spread": own.within("3000s", offset="7s").std("price"),
+        "first": own.first("n"),
+        "last": own.last("n"),
+        "recency": own.where(clicks.price > 0.9).seconds_since_last(),
+        "last_ads": own.last_n("ad", 3),
+        "first_ad": own.min("ad"),
+        "ads_seen": own.within("30s").n_unique("ad"),
+        "same_ad": own.where(ad=candidate.ad).within("200s").sum("price"),
+        "prior": clicks.all().mean("price"),
+        "risky": clicks.all().within("2000s").sum((clicks.n == 77).cast(int) * 2**62 * 2),
+        "share": own.count() / of_ad.count(),
+        "above_own_mean": of_ad.where(clicks.price > own.mean("price")).within("500s").count(),
+        "above_floor": own.where(clicks.price > ad.floor).within("50s").count(),
+        "owner_name": shop.names.lookup(user=ad.owner).name,
+        "owner_clicks": clicks.lookup(user=shop.ads.lookup(ad=own.last("ad")).owner).count(),
+        "failed_key": shop.names.lookup(user=own.count() * request.factor).name.fill_null("none"),
+        "failed_across": (own.count() * request.factor + of_ad.count()).fill_null(0),
+        "hour": fm.now().dt.hour(),
+        "factor": request.factor,
+    }
+
+
+@pytest.mark.parametrize("megabytes", [None, 1])
+def test_any_division_gives_the_values_and_failures_of_one_program(shop, megabytes, caplog):
+    program = plan_of(features_of(shop)).select()
+    requests = shop.rows.to_pylist()
+    whole = run_batch(program, requests, [row["at"] for row in requests], shop.log_reader(program))
+
+    table = shop.backfill(program, shop.rows, megabytes, strict=False)
+
+    assert table.select(["user", "ad", "at"]) == shop.rows.select(["user", "ad", "at"])
+    for name, expected in whole.to_arrow().to_pydict().items():
+        close = [pytest.approx(value, rel=1e-9) if isinstance(value, float) else value for value in expected]
+        assert table[name].to_pylist() == close, name
+    failures = dict(zip(program.names, (~whole.ready).sum(axis=0).tolist(), strict=True))
+    assert {name for name, count in failures.items() if count} == {"failed_key", "failed_across", "risky"}
+    assert json.loads(table.schema.metadata[NOT_READY_KEY]) == {name: n for name, n in failures.items() if n}
+    assert "took more memory" not in caplog.text
+    assert not list(shop.settings.data_dir.glob("scratch/*"))
+
+
+def test_a_failure_that_crosses_stages_keeps_its_row_and_cause(shop):
+    program = plan_of({"failed_key": features_of(shop)["failed_key"]}).select()
+    rows = [{"user": HOT, "factor": factor, "at": "1970-01-02"} for factor in (1, 1, 2**62)]
+    with pytest.raises(fm.NotReadyError, match="failed_key is not ready for row 3: overflow"):
+        shop.backfill(program, rows)
+
+
+def test_a_window_that_cannot_be_summarised_says_that_it_took_more_memory(shop, caplog):
+    program = plan_of({"distinct": shop.clicks.all().n_unique("n")}).select()
+    assert shop.backfill(program, [{"at": "1970-01-02"}], 1)["distinct"].to_pylist() == [EVENTS]
+    assert "A key of clicks" in caplog.text
+
+
+def test_each_lookup_is_one_stage_after_those_that_it_needs(shop):
+    features = features_of(shop)
+
+    def stages(*names):
+        cut = cut_into_stages([config_of(features[name]).output for name in names])
+        return [(stage.index.source, *stage.index.key) for stage in cut.in_order], len(cut.last.outputs)
+
+    assert stages("spend", "same_ad", "last_ads") == ([("clicks", "user")], 0)
+    assert stages("owner_clicks") == ([("clicks", "user"), ("ads", "ad"), ("clicks", "user")], 0)
+    assert stages("above_own_mean", "hour") == ([("clicks", "user"), ("clicks", "ad")], 1)
+
+
+@pytest.mark.parametrize("distinct_times", [1, 10**6])
+def test_a_hot_key_is_split_by_time_and_then_by_arrival(distinct_times):
+    random, count, most = np.random.default_rng(0), 100_000, 5000
+    hashes = np.where(random.random(count) < 0.5, 7, random.integers(-(2**63), 2**63 - 1, count))
+    items = Items(hashes, random.integers(0, distinct_times, count), np.arange(count))
+    sample = Items.of([items.sample(stride_for(most))])
+
+    _, division = divide(Items.of([]), most, sample, most)
+
+    numbers = division.assign(items)
+    assert division.hot == (7,)
+    assert np.bincount(numbers).max() < 1.5 * most
+    in_time_order = np.lexsort((items.ties, items.times))
+    assert (np.diff(numbers[in_time_order][hashes[in_time_order] == 7]) >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("values", "other", "kind"),
+    [
+        ([1, None, 3], [1, 3, None], pa.int32()),
+        (["a", "bc", None], ["ab", "c", None], pa.string()),
+        ([True, False, None], [False, True, None], pa.bool_()),
+        ([[1], [], [2, None]], [[], [1], [2, None]], pa.list_(pa.int8())),
+        ([{"x": 1}, None, {"x": None}], [{"x": 1}, {"x": None}, None], pa.struct({"x": pa.int8()})),
+        ([[("a", 1)], None, []], [[("a", 2)], None, []], pa.map_(pa.string(), pa.int8())),
+        (["a", "b", "a"], ["a", "b", "b"], pa.dictionary(pa.int8(), pa.string())),
+    ],
+)
+def test_a_fingerprint_follows_the_values_and_not_their_batches(values, other, kind):
+    def digest(*batches):
+        digests = ColumnDigests()
+        for batch in batches:
+            digests.add({"x": batch})
+        return digests.digest("x")
+
+    array = pa.array(values, kind)
+    assert digest(array) == digest(array[:1], array[1:]) != digest(pa.array(other, kind))
+
+
+def test_a_section_that_is_taken_gives_back_its_memory_and_its_file(tmp_path):
+    def files():
+        return len(list(tmp_path.glob("*/*")))
+
+    with private_shelf(tmp_path, memory_bytes=1700) as shelf:
+        pieces = [shelf.put("group", pa.table({"n": np.arange(200) + 200 * n}), [100, 0, 100]) for n in range(3)]
+        first, _, last = by_section(pieces, 3)
+        assert files() == 2
+        taken = [shelf.take(part) for part in first]
+        assert files() == 1
+        shelf.put("other", pa.table({"n": np.arange(100)}))
+        assert files() == 1
+        assert [shelf.get(part)["n"][0].as_py() for part in last] == [100, 300, 500]
+        shelf.clear("group")
+        assert files() == 0
+    assert pa.concat_tables(taken)["n"].to_pylist() == [*range(100), *range(200, 300), *range(400, 500)]

@@ -1,0 +1,65 @@
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fulmen.operators.types import DType
+from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys
+from fulmen.planner.layout import SEQUENCE, TIME
+from fulmen.planner.packing import ARROW_TYPES
+
+COLUMNS = {dtype.value: dtype for dtype in ARROW_TYPES}
+WIDTHS = st.sampled_from([0, 1, 255, 256, 65535, 65536, 2**32 - 1, 2**32, 2**63 - 1, -(2**63), -1])
+ROWS = st.lists(
+    st.fixed_dictionaries(
+        {
+            "int": st.none() | WIDTHS,
+            "float": st.none() | st.floats(allow_nan=False, allow_infinity=False),
+            "bool": st.none() | st.booleans(),
+            "str": st.none() | st.text(max_size=12),
+            "datetime": st.none() | st.integers(-(10**15), 10**15),
+        }
+    ),
+    max_size=12,
+)
+
+
+def table_of(rows):
+    table = pa.Table.from_pylist(rows, pa.schema({name: ARROW_TYPES[dtype] for name, dtype in COLUMNS.items()}))
+    numbers = pa.array(range(len(rows)), pa.int64())
+    return table.append_column(TIME, numbers).append_column(SEQUENCE, numbers)
+
+
+@given(ROWS, st.integers(1, 12))
+def test_rows_come_back_as_they_went_in(rows, chunk_rows):
+    table = table_of(rows)
+    data, offsets = encode_chunks(table, np.array([*range(0, len(rows), chunk_rows), len(rows)]))
+    assert decode_chunks(data.tobytes(), COLUMNS).equals(table)
+    for number in range(len(offsets) - 1):
+        alone = decode_chunks(data[offsets[number] : offsets[number + 1]].tobytes(), COLUMNS)
+        assert alone.equals(table.slice(number * chunk_rows, chunk_rows))
+
+
+def test_many_rows_of_distinct_long_texts():
+    numbers = np.arange(150_000)
+    table = pa.table({"str": [f"text number {n} " * (n % 5) for n in numbers], TIME: numbers, SEQUENCE: numbers})
+    data, _ = encode_chunks(table, np.array([0, 65_535, *range(70_000, 150_001, 1000)]))
+    assert decode_chunks(data.tobytes(), {"str": DType.STR}).equals(table)
+
+
+def test_a_column_that_a_chunk_lacks_is_null():
+    data, _ = encode_chunks(pa.table({"old": [1, 2], TIME: [5, 6], SEQUENCE: [1, 2]}), np.array([0, 2]))
+    rows = decode_chunks(data.tobytes(), {"old": DType.INT, "new": DType.STR})
+    assert rows.select(["old", "new"]).to_pydict() == {"old": [1, 2], "new": [None, None]}
+
+
+def test_the_stored_form_of_a_key_is_fixed():
+    keys = encode_keys([pa.array([1, -1, None]), pa.array(["é", "", "x"])])
+    assert keys.to_pylist() == [b"\0\0\0\0\0\0\0\1\0\0\0\2\xc3\xa9", b"\xff" * 8 + b"\0" * 4, None]
+
+
+def test_keys_tell_apart_what_differs_and_nothing_else():
+    left, right = encode_keys([pa.array(["a", "ab"]), pa.array(["bc", "c"])]).to_pylist()
+    assert left != right
+    zero, negative_zero = encode_keys([pa.array([0.0, -0.0])]).to_pylist()
+    assert zero == negative_zero

@@ -1,0 +1,571 @@
+"""What goes wrong with Redis: lost data, outages, and writers that die or stall. None may give a wrong value."""
+
+import itertools
+import multiprocessing
+import re
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from redis import exceptions as redis_errors
+
+import fulmen as fm
+from fulmen.platform.background import keep_level_for
+from fulmen.platform.eventlog.deletion import erase_rows
+from fulmen.platform.online import redis_scripts
+from fulmen.platform.online.check import check
+from fulmen.platform.online.index import TAIL_ROWS
+from fulmen.platform.online.redis_client import ACL_RULES, Link, read_address
+from fulmen.platform.online.store import reading_until
+from fulmen.platform.online.sync import lag_seconds
+from tests.platform.registry.test_registry import release
+from tests.support.backends import HOST, PASSWORD, Redis, RedisCluster, free_port, installed
+from tests.support.harness import config_of
+from tests.support.queues import in_background, wait_until
+from tests.support.remote import USERS, Deployment, batch, history, stored_bytes
+from tests.support.storage import EVENTS, events, fetch
+
+pytestmark = pytest.mark.usefixtures("short_linger")
+
+
+@pytest.fixture(params=["redis_server", "redis_cluster_server"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def redis(server, tmp_path):
+    return Deployment(tmp_path, online_url=server.new_url())
+
+
+@pytest.fixture
+def single(redis_url, tmp_path):
+    return Deployment(tmp_path, online_url=redis_url)
+
+
+@pytest.fixture
+def cluster(redis_cluster_url, tmp_path):
+    return Deployment(tmp_path, online_url=redis_cluster_url)
+
+
+class Killed(BaseException):
+    pass
+
+
+def before_each_round_trip(deployment, hook):
+    """Calls `hook(calls, send)` before each of a writer's round trips."""
+    send = deployment.store.client.run
+
+    def run(calls):
+        hook(calls, send)
+        return send(calls)
+
+    deployment.store.client.run = run
+
+
+def dies_in_round_trip(deployment, number):
+    """Catches up as a process that is killed when half of that round trip has arrived. False if it got through."""
+    writer, trips = deployment.another_process(lease_seconds=0.01), itertools.count()
+
+    def die(calls, send):
+        trip = -1 if calls[0].script is redis_scripts.LOCK else next(trips)
+        if trip == number:
+            send(calls[::2])
+            raise Killed
+
+    before_each_round_trip(writer, die)
+    try:
+        writer.catch_up()
+    except Killed:
+        return True
+    return False
+
+
+@contextmanager
+def configured(node, **values):
+    before = {name: node.client.config_get(name)[name] for name in values}
+    for name, value in values.items():
+        node.client.config_set(name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            node.client.config_set(name, value)
+
+
+def restart(server, node):
+    node.restart()
+    (node.folder / "dump.rdb").unlink(missing_ok=True)
+    if server is not node:
+        server.wait_until_whole()
+
+
+def test_a_writer_killed_at_any_point_neither_shows_half_a_batch_nor_doubles_a_row(redis):
+    # So that the next row of each key replaces a chunk.
+    redis.ingest(pa.concat_tables([batch(100)] * (TAIL_ROWS + 1)))
+    before = redis.batches()
+    for number in itertools.count():
+        redis.append(batch(number))
+        was_killed, after = dies_in_round_trip(redis, number), sorted([*before, number])
+        assert redis.batches() in (before, after)
+        redis.catch_up()
+        assert redis.batches() == after
+        before = after
+        if not was_killed:
+            break
+    assert number > 5
+    assert check(redis.store, redis.log, EVENTS) == []
+
+
+def test_an_erasure_killed_at_any_point_stays_ready_and_ends_with_nothing_left(redis_cluster_server, cluster):
+    cluster = cluster.another_process(online_timeout=0.001)
+    reader = cluster.another_process(online_timeout=60)
+    cluster.ingest(batch(1))
+    for number in itertools.count(2):
+        cluster.ingest(history([1], "forgotten"))
+        erase_rows(cluster.log, "events", {"user": pa.scalar("forgotten")})
+        was_killed = dies_in_round_trip(cluster, number)
+        assert reader.batches() == [1]
+        cluster.catch_up()
+        cluster.store.scrub()
+        assert b"forgotten" not in stored_bytes(redis_cluster_server, cluster.settings.online_url)
+        if not was_killed:
+            break
+    assert number > 4
+
+
+def test_a_writer_that_stalls_and_loses_its_lock_harms_nothing(redis):
+    redis.ingest(batch(1))
+    slow, stalled, awake = redis.another_process(lease_seconds=0.05), threading.Event(), threading.Event()
+
+    def stall(calls, _):
+        if calls[0].script is redis_scripts.WRITE:
+            stalled.set()
+        if stalled.is_set():
+            awake.wait()
+
+    before_each_round_trip(slow, stall)
+    done = in_background(slow.ingest, batch(2))
+    wait_until(stalled.is_set)
+    redis.ingest(batch(3))
+    awake.set()
+    done.result()
+    assert redis.batches() == [1, 2, 3]
+
+
+def test_an_emptied_node_is_not_ready_until_the_end_of_its_rebuild(server, redis):
+    redis.ingest(batch(1))
+    server.nodes[-1].client.flushall()
+    assert "does not hold events" in redis.served(*USERS)
+
+    writer, seen = redis.another_process(), []
+
+    def watch(calls, _):
+        seen.append(redis.batches())
+        if calls[0].script is redis_scripts.PUT_STATE and seen.count("emptied again") == 0:
+            server.nodes[-1].client.flushall()
+            seen.append("emptied again")
+
+    before_each_round_trip(writer, watch)
+    writer.ingest(batch(2))
+    assert [state for state, _ in itertools.groupby(seen)] == [None, "emptied again", None, [1, 2]]
+
+
+def test_a_node_restored_from_an_older_snapshot_is_not_ready_until_it_has_caught_up(server, redis):
+    redis.ingest(batch(1))
+    space, node = redis.store.state("events").space, server.nodes[-1]
+    node.client.save()
+    redis.ingest(batch(2))
+    restart(server, node)
+    assert node.client.dbsize() > 0
+    assert redis.batches() is redis.another_process().batches() is None
+
+    writer, seen = redis.another_process(), []
+    before_each_round_trip(writer, lambda *_: seen.append([redis.served(user) for user in USERS[:8]]))
+    writer.catch_up()
+    assert all(served == [[1, 2]] or "does not hold" in served for each in seen for served in each)
+    assert (redis.batches(), redis.store.state("events").space) == ([1, 2], space)
+
+
+def test_a_snapshot_does_not_bring_a_writers_claim_back(redis_server, single):
+    single.ingest(batch(1))
+    writer, steps = single.another_process(lease_seconds=0.05), []
+
+    def lose_the_rows(calls, _):
+        if calls[0].script is redis_scripts.WRITE and not steps:
+            steps.append(redis_server.client.save())
+        elif calls[0].script is redis_scripts.PUT_STATE and len(steps) == 1:
+            steps.append(restart(redis_server, redis_server))
+
+    before_each_round_trip(writer, lose_the_rows)
+    writer.ingest(batch(2))
+    assert (len(steps), single.batches()) == (2, [1, 2])
+
+
+def test_an_evicting_policy_is_refused_and_evicted_keys_are_not_zeros(redis_server, single):
+    redis_server.client.flushall()
+    users = [str(number) for number in range(2000)]
+    single.ingest(events(users, [1] * len(users), [1] * len(users)))
+    redis_server.client.config_set("maxmemory-policy", "allkeys-lru")
+    with configured(redis_server, maxmemory=redis_server.client.info("memory")["used_memory"] - 100_000):
+        wait_until(lambda: redis_server.client.info("stats")["evicted_keys"])
+        assert isinstance(single.served(*users), str)
+    with pytest.raises(fm.StorageError, match=r"allkeys-lru.*noeviction"):
+        single.catch_up()
+    # The restart that sets the policy right also forgets the evictions.
+    redis_server.client.save()
+    restart(redis_server, redis_server)
+    single.catch_up()
+    assert single.served(*users) == [[1]] * len(users)
+
+
+@pytest.mark.parametrize("forgetting", ["statistics", "restart"])
+@pytest.mark.parametrize("first", ["read", "write"])
+def test_evicted_keys_are_not_zeros_once_the_server_has_forgotten_evicting(redis_server, single, forgetting, first):
+    redis_server.client.flushall()
+    redis_server.client.config_resetstat()
+    users = [str(number) for number in range(2000)]
+    rows = events(users, [1] * len(users), [1] * len(users))
+    single.ingest(rows)
+    # Under this policy the marker and the list of keys stay, as they would by being used all the time.
+    for key in redis_server.client.keys("*user*") + redis_server.client.keys("*[0-9]5*"):
+        if redis_server.client.hexists(key, "head"):
+            redis_server.client.expire(key, 3600)
+    limit = redis_server.client.info("memory")["used_memory"] - 50_000
+    with configured(redis_server, **{"maxmemory-policy": "volatile-lru", "maxmemory": limit}):
+        wait_until(lambda: redis_server.client.info("stats")["evicted_keys"])
+    if forgetting == "statistics":
+        redis_server.client.config_resetstat()
+    else:
+        redis_server.client.save()
+        restart(redis_server, redis_server)
+    single.catch_up()
+
+    if first == "read":
+        assert "has lost keys" in single.served(*users)
+        assert single.store.state("events") is None
+    single.ingest(rows)
+    assert single.served(*users, "nobody") == [[1, 1]] * len(users) + [[]]
+
+
+def test_a_key_that_is_lost_with_the_list_of_keys_is_noticed(server, redis):
+    redis.ingest(batch(1))
+    client, prefix = server.nodes[-1].client, redis.store.client.address.prefix
+    for key in client.keys(f"{prefix}:*:keys:") + client.keys(f"{prefix}:*user*"):
+        client.delete(key)
+    assert "has lost keys" in redis.served(*USERS)
+    redis.catch_up()
+    assert redis.batches() == [1]
+
+
+def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_server, single, monkeypatch):
+    monkeypatch.setattr("fulmen.platform.background.LOOK_SECONDS", 0.02)
+    with single.stores.registry.write() as registry:
+        registry.add_sources([EVENTS])
+    single.ingest(batch(1))
+    assert lag_seconds(single.store, single.log, "events") == 0
+    started = time.time()
+    with configured(redis_server, maxmemory=1):
+        with pytest.raises(fm.StorageError, match="raise its maxmemory"):
+            single.ingest(batch(2))
+        owner = threading.Event()
+        keep_level_for(owner, single.stores)
+        assert single.batches() == [1]
+        assert 0 < lag_seconds(single.store, single.log, "events") <= time.time() - started
+    wait_until(lambda: single.batches() == [1, 2])
+    assert lag_seconds(single.store, single.log, "events") == 0
+
+
+def test_a_slot_that_moves_is_not_ready_and_then_found_at_its_new_node(redis_cluster_server, cluster):
+    cluster.ingest(batch(1))
+    clients = {node.client: node for node in redis_cluster_server.nodes}
+    old, new = list(clients)[:2]
+    key = next(key for key in old.keys(cluster.store.client.address.prefix + ":*") if b"user" in key)
+    slot = old.cluster("KEYSLOT", key)
+    names = {client: client.execute_command("CLUSTER", "MYID") for client in (old, new)}
+    new.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", names[old])
+    old.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", names[new])
+    old.migrate(HOST, clients[new].port, [key], 0, 60_000, auth=PASSWORD)
+    during = cluster.served(*USERS)
+    rest = old.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 10**6)
+    old.migrate(HOST, clients[new].port, rest, 0, 60_000, auth=PASSWORD)
+    for client in (new, old, list(clients)[2]):
+        client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", names[new])
+    assert "a slot is moving" in during
+    cluster.ingest(batch(2))
+    assert cluster.batches() == [1, 2]
+
+
+def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
+    servers, spare = installed(RedisCluster), installed(RedisCluster).nodes[0]
+    with servers, spare:
+        first = servers.nodes[0]
+        for node in (first, spare):
+            node.client.config_set("repl-diskless-sync-delay", 0)
+        spare.client.execute_command("CLUSTER", "MEET", HOST, first.port, first.options[-1])
+        name = first.client.execute_command("CLUSTER", "MYID")
+        wait_until(lambda: all(one.client.cluster("INFO")["cluster_known_nodes"] == "4" for one in servers.nodes))
+        wait_until(lambda: name in spare.client.execute_command("CLUSTER", "NODES"))
+        spare.client.execute_command("CLUSTER", "REPLICATE", name)
+        cluster = Deployment(tmp_path, online_url=servers.new_url())
+        cluster.ingest(batch(1))
+        wait_until(lambda: spare.client.info("replication").get("master_link_status") == "up")
+        spare.client.config_set("masterauth", "so that it falls behind")
+        first.client.client_kill_filter(_type="slave")
+        cluster.ingest(batch(2))
+
+        first.stop()
+        spare.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+        wait_until(lambda: "does not hold" in cluster.served(*USERS))
+        cluster.catch_up()
+        assert cluster.batches() == [1, 2]
+
+
+def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_cluster_server, cluster, monkeypatch):
+    users = [str(number) for number in range(900)]
+    cluster.ingest(pa.concat_tables([events(users, [1] * 900, [1] * 900), history(range(5000))]))
+    pattern = cluster.store.client.address.prefix + ":*"
+    assert all(250 < len(node.client.keys(pattern)) < 400 for node in redis_cluster_server.nodes)
+
+    steps = []
+    for name in ("send", "receive"):
+        method = getattr(Link, name)
+        monkeypatch.setattr(Link, name, lambda *call, name=name, method=method: steps.append(name) or method(*call))
+    with cluster.store.snapshot() as reader:
+        answers = reader.read([fetch(*users), fetch("a")])
+    assert [len(answer.chunks.addresses) for answer in answers] == [900, 5]
+    assert steps == ["send"] * 3 + ["receive"] * 3
+
+
+def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, monkeypatch):
+    for name in ("_SECONDS_OF_SLACK", "_SECONDS_OF_INTEREST"):
+        monkeypatch.setattr(f"fulmen.platform.online.redis_client.{name}", 600)
+    redis.ingest(batch(1))
+    hasty = redis.another_process(online_timeout=0.3)
+    wait_until(hasty.batches)
+    with server.nodes[0].paused():
+        with hasty.store.snapshot() as reader:
+            first, second = (reader.read([fetch(*USERS)])[0].cause for _ in range(2))
+        assert ("no answer in time" in first, "no time left" in second) == (True, True)
+        wait_until(lambda: any(node.failure() for node in hasty.store.client.primaries()))
+        # With this time-out, a request that waited for the node would outlast the test.
+        hasty.store.client.read_timeout = 3600
+        assert hasty.batches() is None
+        if len(server.nodes) > 1:
+            wait_until(lambda: any(hasty.served(user) == [[1]] for user in USERS))
+        with reading_until(time.monotonic() + 0.01):
+            assert isinstance(redis.served(*USERS), str)
+    wait_until(hasty.batches)
+    wait_until(redis.batches)
+
+
+def test_a_heavy_read_takes_short_turns_and_gives_the_same_rows(server, redis, monkeypatch):
+    users = [str(number) for number in range(300)]
+    redis.ingest(pa.concat_tables([events(users * 150, range(45_000), range(45_000)), history(range(20_000))]))
+    whole, budget, sizes = redis.served("a", *users, "nobody"), 4000, []
+    for name in ("_BYTES_IN_A_TRIP", "_MIN_BYTES_IN_A_CALL"):
+        monkeypatch.setattr(f"fulmen.platform.online.redis.{name}", budget)
+    ask = redis.store.client.ask
+
+    def size(value):
+        return sum(map(size, value)) if isinstance(value, list) else len(value or b"")
+
+    def measured(calls, seconds):
+        replies = ask(calls, seconds)
+        sizes.extend(size(reply.value) for reply in replies)
+        return replies
+
+    redis.store.client.ask = measured
+    assert redis.served("a", *users, "nobody") == whole
+    assert (whole[0], whole[1][:2], whole[-1]) == (list(range(20_000)), [0, 300], [])
+    # No chunk is divided, and a full one here has about 10 kB.
+    assert (sum(sizes) > 600_000, max(sizes) < budget + 12_000) == (True, True)
+
+
+def test_a_request_that_times_out_does_not_fail_the_next(single, monkeypatch):
+    single.ingest(batch(1))
+    (node,) = single.store.client.primaries()
+
+    def too_late(link, *_):
+        link.close()
+        raise redis_errors.TimeoutError
+
+    # As if the probe had not got through yet.
+    with node._probing:
+        with monkeypatch.context() as patch:
+            patch.setattr(Link, "receive", too_late)
+            assert "no answer in time" in single.served("a")
+        assert single.batches() == [1]
+
+
+def test_probes_add_no_connections(redis_server, single):
+    single.catch_up()
+    (node,) = single.store.client.primaries()
+    for _ in range(5):
+        node.suspect(None)
+        wait_until(lambda: not node._probing.locked())
+    assert len(list(iter(node.take_idle, None))) == 1
+
+
+def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single, monkeypatch):
+    monkeypatch.setattr("fulmen.platform.background.LOOK_SECONDS", 0.1)
+    single.append(batch(1))
+    source = fm.events("events", {"user": str, "value": int}, "ts", ["user"])
+    user = fm.request({"user": str}).user
+    features = {"count": source.lookup(user=user).count(), "known": user == USERS[0]}
+    release(single.stores.registry, **{name: config_of(value, name).to_json() for name, value in features.items()})
+    with single.stores.registry.write() as registry:
+        registry.add_sources([EVENTS])
+
+    def get():
+        return engine.get({"user": USERS[0]})
+
+    with redis_server.stopped():
+        engine = single.stores.engine()
+        keep_level_for(engine, single.stores)
+        assert (get().to_dict(), list(get().errors)) == ({"count": None, "known": True}, ["count"])
+        assert PASSWORD not in get().errors["count"] + repr(single.store) + repr(single.store.client.address)
+    for _ in range(2):
+        wait_until(lambda: get().to_dict()["count"] is not None)
+        assert get().to_dict()["count"] == 1
+        redis_server.client.flushall()
+    # Ends its upkeep.
+    engine = None
+
+
+def test_dropped_connections_flushed_scripts_and_a_fork_go_unnoticed(redis_server, single):
+    single.ingest(batch(1))
+    redis_server.client.client_kill_filter(_type="normal", skipme=True)
+    assert single.batches() == [1]
+    redis_server.client.script_flush()
+    assert single.batches() == [1]
+    child = multiprocessing.get_context("fork").Process(target=single.ingest, args=[batch(2)])
+    child.start()
+    while child.is_alive():
+        assert single.batches() in ([1], [1, 2])
+    assert (child.exitcode, single.batches()) == (0, [1, 2])
+
+
+def test_projects_share_a_server_by_prefixes_and_are_refused_each_others(redis_server, single, tmp_path):
+    single.ingest(batch(1))
+    neighbour = Deployment(tmp_path / "neighbour", online_url=redis_server.new_url())
+    neighbour.ingest(batch(2))
+    neighbour.store.scrub()
+    stray = Deployment(tmp_path / "stray", online_url=single.settings.online_url)
+    with pytest.raises(fm.StorageError, match="prefix"):
+        stray.ingest(batch(3))
+    assert "another event log" in stray.served("a")
+    assert (single.batches(), neighbour.batches()) == ([1], [2])
+    stray.store.rebuild(stray.log, [EVENTS])
+    assert (single.batches(), stray.batches()) == (None, [3])
+
+
+def test_a_newer_format_is_refused_and_left_alone(redis_server, single):
+    single.ingest(batch(1))
+    redis_server.client.hset(single.store.keyspace("events").markers[0], "format", 99)
+    before = stored_bytes(redis_server, single.settings.online_url)
+    assert "format 99" in single.served("a")
+    with pytest.raises(fm.StorageError, match=r"format 99.*Upgrade"):
+        single.store.rebuild(single.log, [replace(EVENTS, keys=())])
+    assert sorted(stored_bytes(redis_server, single.settings.online_url).split()) == sorted(before.split())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (PASSWORD, f"not-{PASSWORD}", "invalid username-password"),
+        (f":{PASSWORD}@", "", "Authentication required"),
+        (PASSWORD, f"a@{PASSWORD}", "%40"),
+        ("redis:", "redis+cluster:", "is no cluster"),
+        ("redis:", "http:", "redis://"),
+        ("?", "/99?", "out of range"),
+        ("?", "/x?", "a database is a number"),
+        ("?", "x?", "HOST:PORT"),
+        ("prefix=", "prefix={", "a prefix is"),
+        ("prefix=", "timeout=", "options can only be prefix"),
+    ],
+)
+def test_a_bad_url_is_explained_without_its_password(redis_url, tmp_path, old, new, cause):
+    with pytest.raises(fm.FulmenError, match=cause) as raised:
+        Deployment(tmp_path, online_url=redis_url.replace(old, new)).catch_up()
+    assert PASSWORD not in str(raised.value)
+
+
+def test_a_url_names_users_seeds_and_tls():
+    address = read_address("rediss+cluster://ada:a%40b@127.0.0.1:7000,[::1]?ssl_ca_certs=/ca.pem")
+    assert (address.user, address.password, address.prefix) == ("ada", "a@b", "fulmen")
+    assert (address.endpoints, address.tls) == ((("127.0.0.1", 7000), ("::1", 6379)), {"ssl_ca_certs": "/ca.pem"})
+
+
+def certified(folder, name):
+    """A certificate for the name, and the options of a server that shows it."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", "-addext"]
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run(["openssl", *request, f"subjectAltName={name}", *files], check=True, capture_output=True)
+    options = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-ca-cert-file", certificate]
+    return certificate, [*options, "--tls-auth-clients", "no"]
+
+
+def test_tls_checks_the_certificate(tmp_path):
+    (certificate, options), port = certified(tmp_path, f"IP:{HOST}"), free_port()
+    with installed(lambda: Redis(*options, "--tls-port", str(port))):
+        url = f"rediss://:{PASSWORD}@{HOST}:{port}"
+        trusting = Deployment(tmp_path, online_url=f"{url}?ssl_ca_certs={certificate}")
+        trusting.ingest(batch(1))
+        assert trusting.batches() == [1]
+        assert "certificate verify failed" in trusting.another_process(online_url=url).served("a")
+        assert "No such file" in trusting.another_process(online_url=f"{url}?ssl_ca_certs=/absent").served("a")
+
+
+def test_a_cluster_with_tls_may_have_its_certificate_for_the_host_name(tmp_path):
+    certificate, options = certified(tmp_path, "DNS:localhost")
+    with installed(
+        lambda: RedisCluster(lambda: ["--tls-port", str(free_port()), "--tls-cluster", "yes", *options])
+    ) as (servers):
+        url = f"rediss+cluster://:{PASSWORD}@localhost:{servers.nodes[0].options[1]}?ssl_ca_certs={certificate}"
+        named = Deployment(tmp_path, online_url=url)
+        named.ingest(batch(1))
+        assert (named.batches(), len(named.store.client.primaries())) == ([1], 3)
+        assert "mismatch" in named.another_process(online_url=url.replace("localhost", HOST)).served("a")
+
+
+def test_a_user_needs_the_documented_rights_and_is_told_of_them(server, tmp_path):
+    manual = (Path(__file__).parents[3] / "docs" / "backends.md").read_text()
+    (rules,) = re.findall(r"^ACL SETUSER fulmen on >PASSWORD ~fulmen:\* (.+)$", manual, re.MULTILINE)
+    assert rules == ACL_RULES
+    url = server.new_url().replace("://:", "://limited:")
+
+    def allow(rules):
+        for node in server.nodes:
+            own = f">{PASSWORD}", f"~{url.rpartition('=')[2]}:*"
+            node.client.execute_command("ACL", "SETUSER", "limited", "reset", "on", *own, *rules.split())
+
+    for too_few in ("+@scripting +info +scan", "+@read +@write +info", "+@read +@write +@scripting"):
+        allow(too_few)
+        with pytest.raises(fm.StorageError, match=re.escape(rules)):
+            Deployment(tmp_path, online_url=url).catch_up()
+    allow(rules)
+    limited = Deployment(tmp_path, online_url=url)
+    for number in (1, 2):
+        limited.ingest(pa.concat_tables([batch(number), history(range(TAIL_ROWS + 1))]))
+    limited.store.rebuild(limited.log, [EVENTS])
+    limited.store.scrub()
+    assert (limited.batches(), len(limited.served("a")[0])) == ([1, 2], 2 * (TAIL_ROWS + 1))
+    assert check(limited.store, limited.log, EVENTS) == []
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr("fulmen.platform.settings.find_spec", lambda name: None)
+    with pytest.raises(fm.StorageError, match=r"registry_url needs the package psycopg.*fulmen\[postgres\]"):
+        Deployment(tmp_path, registry_url=f"postgresql://{HOST}/never")
+    with pytest.raises(fm.StorageError, match=r"online_url needs the package redis.*fulmen\[redis\]"):
+        Deployment(tmp_path, online_url=f"redis://{HOST}")

@@ -1,0 +1,331 @@
+"""The console, in headless Chromium against a real server, and the routes behind it."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import combinations
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from playwright.sync_api import expect
+
+import fulmen as fm
+from fulmen.operators.types import DType
+from fulmen.platform.auth import create_token, revoke_token
+from fulmen.platform.registry.records import Change, Submission
+from fulmen.platform.stores import Stores
+from fulmen.serve.console import routes, views
+from fulmen.serve.console.views import Sample, summarise
+from tests.support.api import served
+from tests.support.browser import chromium
+from tests.support.servers import PATIENCE
+
+MARKUP = '<img src=x onerror="alert(1)">'
+#: A float cannot tell it from the next integer.
+BIG = 2**62 + 1
+DEFINITIONS = f"""
+import fulmen as fm
+
+events = fm.events("events", {{"user": int, "action": str, "amount": int}}, time="ts", keys=["user"])
+request, item = fm.request({{"user": int, {MARKUP!r}: str}}), fm.candidate({{"action": str}})
+history = events.lookup(user=request.user)
+clicks = history.where(action="click").count()
+
+fm.feature(lambda: clicks, name="clicks", description="Presses of a button.", owner="ranking team", tags=["ctr"])
+fm.feature(lambda: clicks / history.count(), name="share_of_clicks")
+fm.feature(lambda: history.max("amount"), name="largest")
+markup = {MARKUP!r}
+fm.feature(lambda: history.last("action"), name="last_action", description=markup, owner=markup, tags=[markup])
+fm.feature(lambda: history.counts_by("action"), name="actions")
+fm.feature(lambda: history.where(action=item.action).count(), name="item_count")
+fm.feature(lambda: request[{MARKUP!r}] == {MARKUP!r}, name="constructor")
+fm.feature(lambda: fm.when(clicks > 0).then(1).otherwise(0), name="version")
+fm.feature(lambda: events[{MARKUP!r}], name="broken")
+fm.label(lambda: history.after("1h").count(), name="next_hour")
+for number in range(60):
+    fm.feature(lambda: request.user % (number + 2), name=f"rest_{{number:02}}")
+deep = request.user.cast(float)
+for number in range(150):
+    deep = deep * 0.5 + clicks
+fm.feature(lambda: deep, name="deep")
+fm.model("ranker", ["item_count", "largest", "clicks"])
+"""
+ROWS = [
+    {"user": BIG, "action": "click", "amount": BIG, "ts": "2026-01-01T10:00Z"},
+    {"user": BIG, "action": MARKUP, "amount": 1, "ts": "2026-01-01T12:00Z"},
+    {"user": 2, "action": MARKUP, "amount": None, "ts": "2026-01-01T13:00Z"},
+    {"user": 3, "action": "click", "amount": 5, "ts": "2026-01-01T13:30Z"},
+]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    root = tmp_path_factory.mktemp("console")
+    (root / "features").mkdir()
+    (root / "features" / "all.py").write_text(DEFINITIONS)
+    project = fm.Project(root)
+    assert list(project.release().rejected) == ["broken"]
+    project.ingest("events", ROWS)
+    return project
+
+
+@pytest.fixture(scope="module")
+def server(project):
+    with served(project, request_log_share=1, request_log_seconds=3600) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with chromium() as browser, closing(browser.new_page()) as page:
+        page.set_default_timeout(PATIENCE * 200)
+        yield page
+
+
+@pytest.fixture
+def visit(tab, server):
+    """Opens a page. The test fails if a script does, if markup gets in, or if anything is asked of another host."""
+    errors, urls = [], []
+    listeners = {"pageerror": lambda error: errors.append(error), "request": lambda asked: urls.append(asked.url)}
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+
+    def visit(page):
+        tab.goto(f"{server.url}/#/{page}")
+        return tab
+
+    yield visit
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert errors == []
+    assert tab.locator("main img").count() == 0
+    assert [url for url in urls if not url.startswith("http://127.0.0.1:")] == []
+
+
+def card(page, title):
+    return page.get_by_role("region", name=title, exact=True)
+
+
+def test_search(visit):
+    page = visit("")
+    names = page.locator("tbody .name")
+    expect(page.get_by_role("status")).to_have_text("70 of 70")
+    expect(names).to_have_count(50)
+    page.get_by_role("button", name="Next").click()
+    expect(names).to_have_count(20)
+    for text, found in {
+        "CLICKS": ["clicks", "share_of_clicks"],
+        "button presses": ["clicks"],
+        "r*5*9": ["rest_59"],
+        'owner:"ranking team" tag:ctr': ["clicks"],
+        "source:events type:str": ["last_action"],
+        "label": ["next_hour"],
+        "(": ["last_action"],
+    }.items():
+        page.get_by_label("Search features").fill(text)
+        expect(names).to_have_text(found)
+    expect(page.locator("tbody .summary")).to_have_text(MARKUP)
+    page.keyboard.press("Enter")
+    expect(page.locator(".about")).to_have_text(MARKUP)
+    expect(card(page, "Values").locator(".ranking code")).to_have_text([json.dumps(MARKUP), '"click"'])
+
+
+def test_a_narrow_screen_cuts_no_table_off(visit, tab):
+    wide = tab.viewport_size
+    tab.set_viewport_size({"width": 375, "height": 700})
+    try:
+        for address, title in (("features", "Features"), ("models/ranker", "ranker"), ("releases", "Releases")):
+            expect(visit(address).locator("h1")).to_contain_text(title)
+            overflows = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.innerText)"
+            assert tab.locator("html, nav, .scroll").evaluate_all(overflows) == []
+    finally:
+        tab.set_viewport_size(wide)
+
+
+def test_a_features_graph_marks_what_is_shared(visit):
+    page = visit("features/share_of_clicks")
+    expect(page.locator(".node.own text:first-of-type")).to_have_text(["count", "a / b"])
+    expect(page.locator(".node.shared")).to_have_count(7)
+    expect(page.locator(".edge")).to_have_count(9)
+    boxes = [node.bounding_box() for node in page.locator(".node rect").all()]
+    for one, other in combinations(boxes, 2):
+        assert abs(one["x"] - other["x"]) > 50 or abs(one["y"] - other["y"]) > one["height"]
+    page.locator(".node.shared", has=page.get_by_text("count", exact=True)).click()
+    expect(page.locator(".detail .name")).to_have_text(["clicks", "deep", "version"])
+    page.locator(".detail .name").first.click()
+    expect(card(page, "Cost")).to_contain_text("Added to the plan0 ns")
+    card(page, "Models").get_by_role("link", name="ranker").click()
+    expect(card(page, "Columns").locator(".name")).to_have_text(["item_count", "largest", "clicks"])
+
+
+def test_a_deep_graph_is_cut_and_an_unknown_name_is_explained(visit):
+    page = visit("features/deep")
+    expect(card(page, "Graph")).to_contain_text("the 200 nodes nearest the output, of 309")
+    expect(visit("features/clikcs").get_by_role("alert")).to_contain_text('Did you mean "clicks"?')
+    expect(visit("features/%E0").get_by_role("alert")).to_have_text("The console has no such page.")
+
+
+def test_values_say_where_they_come_from(visit, server):
+    values = card(visit("features/largest"), "Values")
+    expect(values).to_contain_text("4 values computed for requests sampled from the newest stored rows")
+    expect(values).to_contain_text(f"max{BIG:,}null25%")
+    for fields in ({"user": 3}, {"user": 2}, {}, {"user": 3}):
+        server.post("/v1/features", json={"request": fields, "features": ["clicks", "largest"]}).raise_for_status()
+    server.replica.service.sampler.flush()
+    values.get_by_role("button", name="Served").click()
+    expect(values).to_contain_text("4 values from the request log")
+    expect(values).to_contain_text("max5null25%not ready25%")
+
+
+def test_the_values_of_candidates_maps_and_labels(server):
+    def summary(name, origin):
+        return server.get(f"/v1/console/features/{name}/values", params={"origin": origin}).json()["summary"]
+
+    def counts(name, origin):
+        return {one["low"]: one["count"] for one in summary(name, origin)["bins"]}
+
+    for candidates in ([{"action": "click"}, {}, {"action": "none"}], [], [{"action": MARKUP}]):
+        query = {"request": {"user": BIG}, "candidates": candidates, "features": ["item_count", "actions"]}
+        server.post("/v1/features", json=query).raise_for_status()
+    server.replica.service.sampler.flush()
+    assert (counts("item_count", "served"), summary("item_count", "served")["not_ready"]) == ({0: 1, 1: 2}, 1)
+    assert (counts("actions", "served"), counts("actions", "stored")) == ({2: 3}, {0: 3, 1: 1})
+    assert (counts("next_hour", "stored"), summary("next_hour", "stored")["nulls"]) == ({0: 2}, 2)
+    assert summary("constructor", "") is None
+
+
+def test_stored_rows_are_scored_at_their_own_time(make_project):
+    project = make_project(
+        DEFINITIONS.partition("fm.feature")[0]
+        + 'fm.feature(lambda: history.seconds_since_last() / 3600, name="pause")\n'
+        + 'fm.feature(lambda: fm.now().dt.hour(), name="hour")\n'
+    )
+    project.ingest("events", [{"user": 1, "action": "a", "amount": 1, "ts": f"2026-01-01T0{n}:00Z"} for n in (1, 2, 5)])
+    project.release()
+    stores = Stores(project.settings)
+    engine = stores.engine()
+    for name, expected in {"pause": {None, 1.0, 3.0}, "hour": {1, 2, 5}}.items():
+        sample = views.stored_values(stores, engine, engine.plan.config(name).output)
+        assert set(sample.values.to_pylist()) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [("int", [-(2**63), 0, 2**63 - 1]), ("float", [-1.7e308, 0.0, 1.7e308]), ("float", [0.1] * 3), ("int", [7] * 3)],
+)
+def test_a_histogram_holds_every_value(dtype, numbers):
+    bins = summarise(Sample(pa.array(numbers), np.ones(3, bool), np.zeros(3, int), []), DType(dtype))["bins"]
+    assert (bins[0]["low"], bins[-1]["high"], sum(one["count"] for one in bins)) == (numbers[0], numbers[-1], 3)
+
+
+def test_a_request_with_candidates_keeps_every_digit(visit):
+    page = visit("try?model=ranker")
+    page.get_by_label("user", exact=True).fill(str(BIG))
+    page.get_by_role("button", name="Add a candidate").click()
+    page.get_by_label("action of candidate 0").fill("none")
+    page.get_by_label("action of candidate 1").fill(MARKUP)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("ol.each li")).to_have_text(["0", "1"])
+    expect(page.locator("td.value").nth(1)).to_have_text(str(BIG))
+
+    page.get_by_label("user", exact=True).fill(MARKUP)
+    page.get_by_role("button", name="Send").click()
+    expect(page.get_by_role("alert")).to_contain_text(f"""field "user": '{MARKUP}' is not an int""")
+
+    page = visit("try?features=constructor,largest")
+    expect(page.get_by_label(MARKUP, exact=True)).to_be_visible()
+    page.get_by_label("user", exact=True).fill("null")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("td.value")).to_have_text(["not ready", "null"])
+    page.get_by_role("button", name="1 not ready").click()
+    expect(page.locator("td.value")).to_have_text(["not ready"])
+    page.get_by_role("button", name="Fill from a stored row").click()
+    assert int(page.get_by_label("user", exact=True).input_value()) in (BIG, 2, 3)
+
+
+def test_the_keyboard_keeps_its_place(visit):
+    page = visit("features")
+    names, search = page.locator("tbody .name"), page.get_by_label("Search features")
+    expect(search).to_be_focused()
+    for key, reached in (("Down", names.nth(0)), ("Down", names.nth(1)), ("Up", names.nth(0)), ("Up", search)):
+        page.keyboard.press(f"Arrow{key}")
+        expect(reached).to_be_focused()
+    page.get_by_role("button", name="Next").press("Enter")
+    expect(page.get_by_role("button", name="Previous")).to_be_focused()
+    visit("try?model=ranker")
+    for name in ("Add a candidate", "Remove candidate 0", "Send"):
+        page.get_by_role("button", name=name).press("Enter")
+        expect(page.get_by_role("button", name=name)).to_be_focused()
+    expect(page.locator("td.value")).to_have_count(3)
+
+
+def test_the_browser_refuses_markup_and_other_origins(visit, server):
+    policy = server.get("/").headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy
+    assert {source for rule in policy.split("; ") for source in rule.split()[1:]} == {"'none'", "'self'", "'script'"}
+    attempt = "() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } }"
+    assert visit("models").evaluate(attempt) == "TypeError"
+    assert server.get("/console/routes.py").status_code == 404
+
+
+def test_slow_work_holds_up_no_request(server, monkeypatch):
+    started, may_end = threading.Event(), threading.Event()
+    stored_values = routes.stored_values
+
+    def slowly(*arguments):
+        started.set()
+        may_end.wait(PATIENCE)
+        return stored_values(*arguments)
+
+    monkeypatch.setattr(routes, "stored_values", slowly)
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(server.get, "/v1/console/features/deep/values")
+        assert started.wait(PATIENCE)
+        for path in ("/healthz", "/v1/console/status", "/v1/console/features/clicks"):
+            assert server.get(path).status_code == 200
+        assert not slow.done()
+        may_end.set()
+    assert slow.result().status_code == 200
+
+
+def test_the_queue_and_the_replicas_are_followed_live(visit, project, server):
+    page = visit("releases")
+    expect(card(page, "Replicas")).to_contain_text(server.replica.state().plan)
+    before = server.replica.state().plan
+    changed = DEFINITIONS.replace(".then(1)", ".then(2)")
+    (project.settings.root / "features" / "all.py").write_text(changed)
+    assert project.release("version", "broken").released == ["version"]
+    expect(card(page, "Last changes")).to_contain_text(f'events has no column "{MARKUP}"')
+    with server.replica.stores.registry.write() as registry:
+        registry.queue.add(Submission(MARKUP), [Change("largest", "feature", "retire")], {})
+    expect(card(page, "Queue")).to_contain_text(f"largestretirequeuedunattended0{MARKUP}")
+    expect(card(page, "Replicas")).not_to_contain_text(before)
+
+    page.get_by_role("link", name="Features").click()
+    expect(page.locator("h1 + .note")).to_contain_text(server.replica.state().plan)
+    card(visit("features/version"), "Versions").get_by_role("link", name="@1").click()
+    expect(page.locator("h1")).to_contain_text("version 1, not live")
+    expect(page.locator(".definition")).to_contain_text(".then(1)")
+    expect(page.locator(".node.own text:first-of-type")).to_contain_text(["when"])
+
+
+def test_tokens(visit, project, server):
+    """Last, since the server requires a token from here on."""
+    registry = server.replica.stores.registry
+    tokens = {scope: create_token(registry, project.settings, scope, [scope]) for scope in ("ingest", "read")}
+    page = visit("models")
+    expect(page.get_by_label("Token")).to_be_visible()
+    page.reload()
+    for token, cause in (("wrong", "unknown or revoked"), (tokens["ingest"], "lacks the read scope")):
+        page.get_by_label("Token").fill(token)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text(cause)
+    page.get_by_label("Token").fill(tokens["read"])
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("link", name="ranker")).to_be_visible()
+    revoke_token(registry, project.settings, "read")
+    expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+    assert "ranker" not in page.content()
+    assert page.evaluate("() => sessionStorage.length + localStorage.length") == 0
