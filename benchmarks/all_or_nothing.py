@@ -14,13 +14,14 @@ from fulmen.jobs.release.fleet import ServerFleet
 from fulmen.jobs.release.loader import load_selection
 from fulmen.jobs.release.report import ReleaseOptions, Ticket
 from fulmen.jobs.release.validate import models_under_check, open_docket, sources_as_proposed
-from fulmen.jobs.release.worker import LocalWorkers, check_models, validate
+from fulmen.jobs.release.worker import check_models, validate
 from fulmen.platform.registry.records import ChangeState
+from fulmen.platform.runtime.executor import DaemonThreads
 
 
 def release_together(stores, files):
     """Returns the names that failed. Unless there are none, nothing has shipped."""
-    settings, workers = stores.settings, LocalWorkers()
+    settings, workers = stores.settings, DaemonThreads()
     selection = load_selection(settings, files, workers)
     with stores.registry.read() as registry:
         every = definition_files(settings.root)

@@ -2,14 +2,12 @@
 
 import logging
 import math
-import os
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from contextlib import contextmanager
 
 from fulmen.errors import FulmenError, StorageError
 from fulmen.platform.eventlog import compaction
@@ -18,14 +16,8 @@ from fulmen.platform.eventlog.records import Contents
 from fulmen.platform.maintenance import apply_schema_change, registered_sources, tidy
 from fulmen.platform.online.store import SourceState
 from fulmen.platform.online.sync import is_synced
-from fulmen.platform.runtime.process import (
-    Child,
-    ForkLock,
-    connection_to_parent,
-    describe_ending,
-    end_group,
-    start_connected,
-)
+from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
+from fulmen.platform.runtime.threads import ForkLock
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -56,7 +48,6 @@ def run_background_tasks(stores: "Stores", stop: threading.Event, *, tidies: Cal
 
 def keep_level_for(owner: object, stores: "Stores") -> None:
     """In a thread, for as long as `owner` lives. It removes nothing, and leaves all writing to a child process."""
-    # That module is also the child's program, so importing this package must not import it.
 
     stop = threading.Event()
     keeper = _BackgroundTasks(stores, lambda: False, SyncProcess(stores.settings))
@@ -157,27 +148,24 @@ class _BackgroundTasks:
 
 IDLE_SECONDS = 60.0
 
-_PARENT_CHECK_SECONDS = 0.5
-
 
 class SyncProcess:
     """For one thread. The process starts on first use, and stays a while, since more work tends to follow."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._running: tuple[Child, Connection] | None = None
+        self._child: ChildProcess | None = None
         self._used_at = 0.0
 
     def sync(self, source: Source) -> None:
-        if self._running is None:
-            self._running = start_connected(__name__)
-        child, channel = self._running
+        if self._child is None:
+            self._child = ChildProcess(f"{__name__}:_sync_on_demand", self._settings)
         try:
-            channel.send((self._settings, os.getpid(), source))
-            failure = channel.recv()
-        except (EOFError, OSError):
+            self._child.send(source)
+            failure = self._child.receive()
+        except ChildExitedError as ending:
             self.close()
-            failure = f"The process that updates the online store {describe_ending(child)}."
+            failure = f"The process that updates the online store {ending}."
         self._used_at = time.monotonic()
         if failure is not None:
             raise StorageError(failure)
@@ -187,34 +175,18 @@ class SyncProcess:
             self.close()
 
     def close(self) -> None:
-        if self._running is not None:
-            (child, channel), self._running = self._running, None
-            end_group(child)
-            channel.close()
+        if self._child is not None:
+            self._child.close()
+            self._child = None
 
 
-def _exit_with(parent: int) -> None:
-    """The end of the connection is not enough to go by: a fork of the parent holds it open. A kill tears no batch."""
-    while os.getppid() == parent:
-        time.sleep(_PARENT_CHECK_SECONDS)
-    os._exit(0)
-
-
-def _main(channel: Connection) -> None:
-    settings, parent, source = channel.recv()
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+def _sync_on_demand(channel: Channel, settings: Settings) -> None:
     stores = Stores(settings)
     while True:
-        failure = None
+        source, failure = channel.receive(), None
         try:
             apply_schema_change(stores, [source])
             stores.online.catch_up(stores.log, [source])
         except Exception as error:
             failure = str(error) if isinstance(error, FulmenError) else traceback.format_exc()
         channel.send(failure)
-        _, _, source = channel.recv()
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        _main(connection_to_parent())

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from fulmen.errors import FulmenError, StorageError
+from fulmen.platform.runtime.executor import CallOutcome, LostError, RayAccess
 from fulmen.platform.settings import Settings
 
 # What the release queue asks of the replicas that serve a project, and of wherever its work runs.
@@ -79,11 +79,6 @@ class Fleet(Protocol):
         """Returns once every replica is on this committed release, or a later one."""
 
 
-class ValidationWorkers(Protocol):
-    def submit(self, function: Callable[..., T], /, *arguments: Any) -> Future[T]:
-        """Starts a module-level function on arguments that pickle. A slow call must not keep others waiting."""
-
-
 # How a command reaches the running servers of its project.
 #
 # Each server listens on a Unix socket in a private folder, and leaves a record in the project that only its user can
@@ -98,21 +93,6 @@ _FOLDER = "servers"
 _SECONDS_TO_GREET = 60
 
 _logger = logging.getLogger("fulmen.servers")
-
-
-class LostError(FulmenError):
-    """The process at the other end went away before it answered."""
-
-
-@dataclass(frozen=True)
-class RayAccess:
-    address: str
-    #: The variables with which to join it. They name the token's file, and may hold the token.
-    environment: dict[str, str] = field(repr=False)
-
-    def variables(self) -> dict[str, str]:
-        """What a process has to have before it imports Ray. Under `uv run`, Ray would upload the working folder."""
-        return {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **self.environment}
 
 
 @dataclass(frozen=True)
@@ -157,28 +137,11 @@ class RunningServer:
         return True
 
 
-@dataclass(frozen=True)
-class CallOutcome:
-    """A call's value or exception, in a form that crosses to another process as it is."""
-
-    value: Any = None
-    error: Exception | None = None
-
-    @staticmethod
-    def of(function: Callable[..., object], *arguments: object) -> "CallOutcome":
-        try:
-            return CallOutcome(function(*arguments))
-        except FulmenError as error:
-            return CallOutcome(error=error)
-        except Exception as error:
-            _logger.exception("A call from another process failed.")
-            # Not every exception survives pickling, and the caller may not have loaded its library.
-            return CallOutcome(error=FulmenError(f"{type(error).__name__} in process {os.getpid()}: {error}"))
-
-    def result(self) -> Any:
-        if self.error is not None:
-            raise self.error
-        return self.value
+def find_ray(settings: Settings) -> RayAccess | None:
+    """The Ray of the project's server on this machine, or else the one that its settings name."""
+    if server := server_with_ray(running_servers(settings)):
+        return server.ray
+    return None if settings.ray_address is None else RayAccess(settings.ray_address, {})
 
 
 def running_servers(settings: Settings) -> list[RunningServer]:

@@ -1,20 +1,22 @@
-"""The process that runs UDFs, and the messages between it and its parent."""
+"""The process that runs UDFs. Columns pass between it and its parent in Arrow's IPC format.
+
+to the worker                                  from the worker
+                                               "ready", once it has started
+("load", number, name, source, result type)    "ready"
+("call", number, seconds, arguments)           (each row's value and the number of its cause, the causes)
+                                               "importing", whenever a module is imported for the first time
+"""
 
 import __future__
 
 import ast
-import fcntl
-import json
 import os
-import signal
-import socket
-import struct
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,43 +24,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.operators.types import TIME_MAX, TIME_MIN
-
-# What passes between a worker and its parent: a JSON header, then a body in Arrow's IPC format.
-#
-# to the worker                                    from the worker
-#                                                  ready       once, when it has started
-# load   {number, name, source}, result's schema   ready
-# call   {number, seconds}, the arguments          done        {causes}, each row's value and cause
-#                                                  importing   at any time: a module is imported for the first time
-
-_LENGTHS = struct.Struct("<QQ")
-
-
-class Message(NamedTuple):
-    header: dict[str, Any]
-    body: pa.Buffer
-
-
-def send(channel: socket.socket, body: pa.Buffer | bytes = b"", **header: object) -> None:
-    text = json.dumps(header).encode()
-    channel.sendall(b"".join([_LENGTHS.pack(len(text), len(body)), text, body]))
-
-
-def receive(channel: socket.socket) -> Message:
-    """Raises EOFError once the other side is gone."""
-    header_length, body_length = _LENGTHS.unpack(_read(channel, _LENGTHS.size))
-    return Message(json.loads(_read(channel, header_length).to_pybytes()), _read(channel, body_length))
-
-
-def _read(channel: socket.socket, length: int) -> pa.Buffer:
-    data = pa.allocate_buffer(length)
-    rest = memoryview(data)
-    while len(rest):
-        count = channel.recv_into(rest)
-        if not count:
-            raise EOFError
-        rest = rest[count:]
-    return data
+from fulmen.platform.runtime.process import Channel
 
 
 def encode(columns: Sequence[pa.Array]) -> pa.Buffer:
@@ -242,11 +208,8 @@ def _distinct_rows(columns: Sequence[pa.Array]) -> tuple[NDArray[np.intp], NDArr
     return np.unique(combined, return_index=True)[1], combined
 
 
-# The worker: `python -m fulmen.platform.udf_worker SOCKET LIFELINE`. See `wire` for what it is told.
-
-
 class _UdfServer:
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._functions: dict[int, tuple[Callable[..., Any], pa.DataType]] = {}
         self._imported: set[str] = set()
@@ -254,33 +217,27 @@ class _UdfServer:
         self._identity = os.getpid(), threading.get_ident()
 
     def serve(self) -> None:
-        send(self._channel, kind="ready")
+        self._channel.send("ready")
         while True:
-            message = receive(self._channel)
-            if message.header["kind"] == "load":
-                self._load(message)
-            else:
-                self._call(message)
+            kind, *arguments = self._channel.receive()
+            self._channel.send(self._load(*arguments) if kind == "load" else self._call(*arguments))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """As an import hook it finds nothing, and only restarts the clock: libraries import much on first use."""
         if self._in_progress and name not in self._imported and self._identity == (os.getpid(), threading.get_ident()):
             self._imported.add(name)
             self._in_progress.restart_clock()
-            send(self._channel, kind="importing")
+            self._channel.send("importing")
 
-    def _load(self, message: Message) -> None:
-        header = message.header
-        returns = pa.ipc.read_schema(message.body).types[0]
-        self._functions[header["number"]] = _define(header["name"], header["source"]), returns
-        send(self._channel, kind="ready")
+    def _load(self, number: int, name: str, source: str, returns: pa.DataType) -> str:
+        self._functions[number] = _define(name, source), returns
+        return "ready"
 
-    def _call(self, message: Message) -> None:
-        function, returns = self._functions[message.header["number"]]
-        evaluation = self._in_progress = Evaluation(function, returns, message.header["seconds"])
-        values, failures = evaluation.run(decode(message.body))
+    def _call(self, number: int, seconds: float, arguments: pa.Buffer) -> tuple[pa.Buffer, list[str]]:
+        evaluation = self._in_progress = Evaluation(*self._functions[number], seconds)
+        values, failures = evaluation.run(decode(arguments))
         self._in_progress = None
-        send(self._channel, encode([values, pa.array(failures)]), kind="done", causes=evaluation.causes)
+        return encode([values, pa.array(failures)]), evaluation.causes
 
 
 def _define(name: str, source: str) -> Callable[..., Any]:
@@ -304,35 +261,9 @@ def _define(name: str, source: str) -> Callable[..., Any]:
         return lambda *columns: run_source()(*columns)
 
 
-def _end_with_parent(lifeline: int) -> None:
-    """The parent holds the other end of this pipe and never writes to it."""
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    # On Linux the closing pipe raises SIGIO, which is fatal even while a function holds the interpreter's lock.
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    with suppress(OSError):
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def main() -> None:
-    channel, lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
-    channel.set_inheritable(False)
-    os.set_inheritable(lifeline, False)
-    _end_with_parent(lifeline)
+def serve(parent: Channel) -> None:
     # Arrow imports pandas on its first conversion, which no request should wait for.
     pa.array([0])
-    server = _UdfServer(channel)
+    server = _UdfServer(parent)
     sys.meta_path.insert(0, server)
-    with suppress(EOFError, ConnectionError):
-        server.serve()
-    # Waits for no thread that a function may have started.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+    server.serve()

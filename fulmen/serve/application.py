@@ -20,9 +20,9 @@ class QueueKeeper:
 
     def __init__(self, settings: Settings) -> None:
         from fulmen.jobs.release.background import keep_resuming
-        from fulmen.jobs.release.worker import LocalWorkers
+        from fulmen.platform.runtime.executor import DaemonThreads
 
-        threading.Thread(target=keep_resuming, args=(on_this_node(settings), LocalWorkers()), daemon=True).start()
+        threading.Thread(target=keep_resuming, args=(on_this_node(settings), DaemonThreads()), daemon=True).start()
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -17,7 +17,8 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
-from fulmen.platform.replicas import SECONDS_FOR_A_CALL, CallOutcome
+from fulmen.platform.replicas import SECONDS_FOR_A_CALL
+from fulmen.platform.runtime.executor import CallOutcome
 from fulmen.platform.runtime.ray import can_grow, join, refuse_embedded, this_node
 from fulmen.platform.settings import Settings, embedded, on_this_node
 from fulmen.serve.access import refuse_open_host

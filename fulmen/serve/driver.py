@@ -1,6 +1,6 @@
-"""The process that starts or joins Ray and deploys the replicas. `server.serving` runs it under a keeper.
+"""The process that starts or joins Ray and deploys the replicas. `server.serving` runs it under a supervisor.
 
-It receives the settings, and answers with the URL once the replicas serve, or with the error that ended it.
+It answers with the URL once the replicas serve, or with the error that ended it.
 """
 
 import math
@@ -10,15 +10,16 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
 from fulmen.errors import FulmenError
-from fulmen.platform.replicas import Methods, RayAccess, listening
-from fulmen.platform.runtime.local_ray import clean_up, start_local_ray
+from fulmen.platform.replicas import Methods, listening
+from fulmen.platform.runtime.executor import RayAccess
+from fulmen.platform.runtime.local_ray import start_local_ray
+from fulmen.platform.runtime.process import Channel, end_descendants
 from fulmen.platform.settings import Settings
 from fulmen.serve.addresses import LOOPBACK, free_address
 from fulmen.serve.server import REPLICA
@@ -57,7 +58,7 @@ def fast_http_environment(folder: Path, receive_timeout: float) -> dict[str, str
     }
 
 
-def _serve_locally(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
+def _serve_locally(command: Channel, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> NoReturn:
     # Replicas bind the same host as HAProxy, which looks for them on loopback.
     if sys.platform == "linux" and settings.host in (LOOPBACK, "0.0.0.0"):
         os.environ.update(fast_http_environment(folder, settings.receive_timeout))
@@ -80,7 +81,7 @@ def _serve_locally(command: Connection, settings: Settings, replica: str, folder
     raise FulmenError("Ray stopped unexpectedly.")
 
 
-def _serve_on_cluster(command: Connection, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> None:
+def _serve_on_cluster(command: Channel, settings: Settings, replica: str, folder: Path, on_stop: ExitStack) -> None:
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from fulmen.serve import deployment
 
@@ -119,23 +120,19 @@ def _take_releases(settings: Settings, actor: "WarmActor | None", folder: Path, 
     control(None, "follow", ())
 
 
-def _stop_with(command: Connection, folder: Path, on_stop: ExitStack) -> NoReturn:
+def _stop_with(command: Channel, folder: Path, on_stop: ExitStack) -> NoReturn:
     """Runs in a thread of its own, since the main one may be deep in a call to Ray that cannot be interrupted."""
-    keeper = os.getppid()
+    supervisor = os.getppid()
     try:
         command.poll(None)
         on_stop.close()
     finally:
-        if os.getppid() != keeper:
-            clean_up(folder)
+        if os.getppid() != supervisor:
+            end_descendants(folder)
         os._exit(0)
 
 
-def _main(command: Connection, folder: Path) -> None:
-    try:
-        settings, replica = command.recv()
-    except EOFError:
-        return
+def drive(command: Channel, folder: Path, settings: Settings, replica: str) -> None:
     on_stop = ExitStack()
     stopper = threading.Thread(target=_stop_with, args=(command, folder, on_stop))
     stopper.start()
@@ -148,8 +145,3 @@ def _main(command: Connection, folder: Path) -> None:
         with suppress(OSError):
             command.send(error if isinstance(error, FulmenError) else FulmenError(f"Ray could not serve: {error}"))
     stopper.join()
-
-
-if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    _main(Connection(int(sys.argv[1])), Path(sys.argv[2]))

@@ -7,10 +7,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 import pyarrow as pa
@@ -22,7 +20,7 @@ from fulmen.platform.ingest.pipeline import Prepared, essential_columns, prepare
 from fulmen.platform.ingest.readers import GZIP
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
 from fulmen.platform.online.staleness import unacknowledged
-from fulmen.platform.runtime.process import connection_to_parent, start_connected
+from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -55,7 +53,7 @@ class RowWriter:
         self._settings, self._replica = settings, replica
         self._waiting: SimpleQueue[tuple[PostedBatch, Future[BatchResponse]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
-        self._child: _Child | None = None
+        self._child: ChildProcess | None = None
 
     async def write(self, batch: PostedBatch) -> BatchResponse:
         if self._thread.ident is None:
@@ -65,11 +63,11 @@ class RowWriter:
         return await asyncio.wrap_future(future)
 
     def has_process(self) -> bool:
-        return self._child is not None and self._child.is_alive()
+        return self._child is not None and self._child.is_alive
 
     def close(self) -> None:
         if self._child is not None:
-            self._child.end()
+            self._child.close()
 
     def _keep_writing(self) -> None:
         while True:
@@ -92,38 +90,20 @@ class RowWriter:
                 future.set_exception(outcome)
 
     def _store(self, batches: list[PostedBatch]) -> list[BatchResponse | FulmenError]:
+        seconds = self._settings.ingest_timeout + _SECONDS_OF_GRACE
         try:
-            if self._child is None or not self._child.is_alive():
+            if self._child is None or not self._child.is_alive:
                 self.close()
-                self._child = _Child(self._settings, self._replica)
-            return self._child.store(batches, self._settings.ingest_timeout + _SECONDS_OF_GRACE)
+                self._child = ChildProcess(f"{__name__}:_store_on_demand", self._settings, self._replica)
+            self._child.send(batches)
+            outcomes: list[BatchResponse | FulmenError] = self._child.receive(seconds)
+            return outcomes
         except Exception as error:
             # Whatever it was, the thread must go on, and no later group may get this one's answer.
             self.close()
-            cause = "it ended" if isinstance(error, EOFError) else str(error)
+            causes = {ChildExitedError: "it ended", TimeoutError: f"it gave no answer in {seconds:g} s"}
+            cause = causes.get(type(error), str(error))
             return [HTTPError(503, f"The process that stores rows failed: {cause}.{UNSURE}") for _ in batches]
-
-
-class _Child:
-    """It ends by itself when the replica does, and a kill at any instant tears no batch."""
-
-    def __init__(self, settings: Settings, replica: str) -> None:
-        self._process, self._channel = start_connected("fulmen.serve.ingest")
-        self._channel.send((settings, replica))
-
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def store(self, batches: list[PostedBatch], seconds: float) -> list[BatchResponse | FulmenError]:
-        self._channel.send(batches)
-        if not self._channel.poll(seconds):
-            raise TimeoutError(f"it gave no answer in {seconds:g} s")
-        outcomes: list[BatchResponse | FulmenError] = self._channel.recv()
-        return outcomes
-
-    def end(self) -> None:
-        self._process.kill()
-        self._process.wait()
 
 
 # Stores a group of batches, with one commit for each source. Each batch is whole, and fails alone.
@@ -245,18 +225,13 @@ def _as_outcome(error: Exception) -> FulmenError:
 _NICENESS = 5
 
 
-def _main(replica: Connection) -> None:
+def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
+    """It is killed when the replica ends, and a kill at any instant tears no batch."""
     # Serving comes first.
     os.nice(_NICENESS)
     pa.set_cpu_count(1)
-    settings, name = replica.recv()
     start_logging(settings, name, to_file=False)
     stores = Stores(settings)
     threading.Thread(target=run_background_tasks, args=(stores, threading.Event()), daemon=True).start()
     while True:
-        replica.send(store_batches(stores, replica.recv()))
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        _main(connection_to_parent())
+        replica.send(store_batches(stores, replica.receive()))

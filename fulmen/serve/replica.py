@@ -21,7 +21,8 @@ from fulmen.errors import FulmenError, NotFoundError, StorageError
 from fulmen.planner.budget import limited_to
 from fulmen.platform.background import run_background_tasks
 from fulmen.platform.mailbox import Mailbox, ReplicaCall
-from fulmen.platform.replicas import CallOutcome, GateFailure, GateRules, Probe, ReplicaState
+from fulmen.platform.replicas import GateFailure, GateRules, Probe, ReplicaState
+from fulmen.platform.runtime.executor import CallOutcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app

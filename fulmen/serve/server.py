@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from fulmen.errors import FulmenError
 from fulmen.platform.replicas import listening
-from fulmen.platform.runtime.local_ray import kept, temp_root
+from fulmen.platform.runtime.process import Channel, supervised, temp_root
 from fulmen.platform.settings import Settings
 from fulmen.serve.addresses import free_address, listen, url_of
 
@@ -30,7 +29,7 @@ class Server:
     """A deployment that is answering."""
 
     url: str
-    _driver: Connection
+    _driver: Channel
 
     def wait(self) -> NoReturn:
         """Blocks until interrupted, or raises if Ray fails."""
@@ -48,15 +47,14 @@ def serving(settings: Settings, replica: str = REPLICA) -> Iterator[Server]:
     if settings.ray_address is None or settings.port == 0:
         host, port = free_address(settings.host, settings.port)
         settings = settings.model_copy(update={"host": host, "port": port})
-    with kept("fulmen.serve.driver") as driver:
-        driver.send((settings, replica))
+    with supervised("fulmen.serve.driver:drive", settings, replica) as driver:
         yield Server(_receive(driver), driver)
 
 
-def _receive(driver: Connection) -> str:
+def _receive(driver: Channel) -> str:
     message: str | FulmenError = FulmenError("Ray stopped unexpectedly.")
     with suppress(EOFError, ConnectionError):
-        message = driver.recv()
+        message = driver.receive()
     if isinstance(message, FulmenError):
         raise message
     return message
@@ -67,7 +65,7 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     import uvicorn
 
     from fulmen.jobs.release.background import keep_resuming
-    from fulmen.jobs.release.worker import LocalWorkers
+    from fulmen.platform.runtime.executor import DaemonThreads
     from fulmen.serve.middleware import HeaderTimeoutProtocol
     from fulmen.serve.replica import Replica
 
@@ -83,6 +81,6 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
         server = uvicorn.Server(uvicorn.Config(replica.app, http=protocol, log_level="warning", access_log=False))
         with closing(replica), listening(settings, {"replicas": replica.control}, Path(folder)):
             replica.follow()
-            threading.Thread(target=keep_resuming, args=(settings, LocalWorkers()), daemon=True).start()
+            threading.Thread(target=keep_resuming, args=(settings, DaemonThreads()), daemon=True).start()
             on_ready(url_of(*listener.getsockname()[:2]))
             server.run([listener])

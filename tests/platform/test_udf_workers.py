@@ -45,7 +45,11 @@ def ask(runner, code, order=""):
 
 def test_one_that_hangs_or_crashes_is_switched_off_alone_until_it_recovers(tmp_path):
     callers = tmp_path / "callers"
-    faults = {SPIN: "timed out", "os.kill(os.getpid(), 9)": "crashed its process (signal 9", "os._exit(0)": "status 0"}
+    faults = {
+        SPIN: "timed out",
+        "os.kill(os.getpid(), 9)": "crashed its process, which was ended by signal 9",
+        "os._exit(0)": "status 0",
+    }
     with UdfRunner(timeout=1) as runner:
         for order, cause in faults.items():
             failure = ask(runner, FIRST, f"pathlib.Path({str(callers)!r}).write_text(str(os.getpid())); {order}")
@@ -149,7 +153,7 @@ def test_a_server_answers_while_a_request_waits_on_a_udf(make_project):
     assert project.release().rejected == {}
     with fulmen_serve(root, "--no-ray", FULMEN_UDF_TIMEOUT="200") as server, ThreadPoolExecutor(1) as threads:
         client = server.client
-        workers = [process for process in server.processes() if "fulmen.platform.udf_worker" in process.cmdline()]
+        workers = [process for process in server.processes() if "fulmen.platform.udf_worker:serve" in process.cmdline()]
         assert len(workers) == 2
         body = {"request": {"folder": str(root)}}
         waiting = threads.submit(client.post, "/v1/features", json=body)

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import fulmen as fm
 from fulmen.cli.app import app
-from fulmen.platform.runtime.local_ray import kept
+from fulmen.platform.runtime.process import supervised
 from tests.support.rollouts import command as run_command
 from tests.support.servers import PATIENCE, fulmen_serve, wait_until
 
@@ -77,18 +77,18 @@ def test_an_interrupt_during_start_up_leaves_nothing(root):
 
 @pytest.mark.ray
 def test_a_ray_in_the_settings_is_joined_and_left_running(root):
-    with kept("tests.support.bare_ray") as cluster:
-        address, token = cluster.recv()
+    with supervised("tests.support.bare_ray:main") as cluster:
+        address, token = cluster.receive()
         variables = {"RAY_AUTH_TOKEN_PATH": token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         with fulmen_serve(root, "--replicas", "1:2", FULMEN_RAY_ADDRESS=address, **variables) as command:
             assert command.client.post("/v1/features", json={"request": {"x": 1}}).json()["features"] == {"next": 2}
             assert "raylet" not in command.processes().values()
             cluster.send("applications")
-            assert cluster.recv() == ["fulmen"]
+            assert cluster.receive() == ["fulmen"]
             assert command.stop(signal.SIGTERM) == 0
             assert command.leftovers() == []
         cluster.send("applications")
-        assert cluster.recv() == []
+        assert cluster.receive() == []
 
         # With no server, a release is still a job on that Ray, which goes on after a command that does not wait.
         (root / "features" / "job.py").write_text(

@@ -1,6 +1,6 @@
 """A Ray on loopback with a dashboard and the real autoscaler, whose nodes are processes of this machine.
 
-Run as a module under a keeper, it is the head. Each node has one CPU.
+A supervised child is the head. Each node has one CPU.
 """
 
 import json
@@ -8,12 +8,12 @@ import os
 import socket
 import sys
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
-from fulmen.platform.runtime.local_ray import kept, local_environment
+from fulmen.platform.runtime.local_ray import local_environment
+from fulmen.platform.runtime.process import supervised
 from fulmen.serve.addresses import LOOPBACK, free_address
 from fulmen.serve.driver import fast_http_environment
 
@@ -26,12 +26,12 @@ class GrowingRay:
     def __init__(self, head):
         self._head = head
         #: `variables` are those with which a command joins it.
-        self._pid, self.address, self.dashboard, self.variables = head.recv()
+        self._pid, self.address, self.dashboard, self.variables = head.receive()
 
     def workers(self):
         """The IDs of the worker nodes that are alive."""
         self._head.send("nodes")
-        return self._head.recv() - {HEAD}
+        return self._head.receive() - {HEAD}
 
     def processes(self, word):
         """Those with that word in their command line."""
@@ -53,7 +53,7 @@ class GrowingRay:
 @contextmanager
 def growing_ray(**variables):
     """Every node gets the variables."""
-    with kept(__name__) as head:
+    with supervised(f"{__name__}:_main") as head:
         head.send(variables)
         yield GrowingRay(head)
 
@@ -93,7 +93,7 @@ def _main(test, folder):
     closed = socket.socket()
     closed.bind((LOOPBACK, 0))
     local = local_environment(folder) | {"RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:{closed.getsockname()[1]}"}
-    os.environ.update(local | fast_http_environment(folder, receive_timeout=10) | test.recv())
+    os.environ.update(local | fast_http_environment(folder, receive_timeout=10) | test.receive())
     os.environ.update(
         PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         RAY_FAKE_CLUSTER="1",
@@ -133,12 +133,6 @@ def _main(test, folder):
     head = Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False, ray_init_cluster=True)
     for_commands = {name: value for name, value in local.items() if name.startswith("RAY_")}
     test.send((os.getpid(), head.gcs_address, f"http://{LOOPBACK}:{dashboard_port}", for_commands))
-    while test.recv():
+    while test.receive():
         nodes = head.get_gcs_client().get_all_node_info().values()
         test.send({node.node_id.hex() for node in nodes if node.state == node.ALIVE})
-
-
-if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    with suppress(EOFError):
-        _main(Connection(int(sys.argv[1])), Path(sys.argv[2]))

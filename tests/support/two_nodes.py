@@ -1,17 +1,15 @@
 """A `ray.cluster_utils.Cluster` of two nodes with one CPU each, on loopback.
 
-Run as a module under a keeper, it is connected to that cluster, and calls the functions that a test sends it.
+A supervised child is connected to that cluster, and calls the functions that a test sends it.
 """
 
 import os
 import socket
-import sys
 import traceback
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
+from contextlib import contextmanager
 
-from fulmen.platform.runtime.local_ray import kept, local_environment
+from fulmen.platform.runtime.local_ray import local_environment
+from fulmen.platform.runtime.process import supervised
 from fulmen.serve.addresses import LOOPBACK
 
 _NODE = {"num_cpus": 1, "node_ip_address": LOOPBACK, "dashboard_agent_listen_port": 0, "include_log_monitor": False}
@@ -24,14 +22,14 @@ class TwoNodes:
     def call(self, function, *arguments):
         """`function(cluster, *arguments)`, in the process that is connected."""
         self._driver.send((function, arguments))
-        value, failure = self._driver.recv()
+        value, failure = self._driver.receive()
         assert failure is None, failure
         return value
 
 
 @contextmanager
 def two_nodes():
-    with kept(__name__) as driver:
+    with supervised(f"{__name__}:_main") as driver:
         yield TwoNodes(driver)
 
 
@@ -57,16 +55,12 @@ def _main(test, folder):
     cluster.add_node(**_NODE)
     ray.init(address=cluster.address, log_to_driver=False)
     while True:
-        function, arguments = test.recv()
+        try:
+            function, arguments = test.receive()
+        except EOFError:
+            # The supervisor ends the nodes, sooner than Ray's own hooks would.
+            os._exit(0)
         try:
             test.send((function(cluster, *arguments), None))
         except Exception:
             test.send((None, traceback.format_exc()))
-
-
-if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    with suppress(EOFError):
-        _main(Connection(int(sys.argv[1])), Path(sys.argv[2]))
-    # The keeper ends the nodes, sooner than Ray's own hooks would.
-    os._exit(0)

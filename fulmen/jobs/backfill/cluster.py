@@ -1,92 +1,66 @@
 """Which Ray a backfill uses, and Ray Datasets in and out."""
 
+import os
 import sys
-from collections.abc import Generator, Iterator, Sequence
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
-from multiprocessing.connection import Connection
 from typing import Any
 
 import pyarrow as pa
 
 from fulmen.errors import InputError
-from fulmen.jobs.backfill.scheduler import TaskCall, TaskContext, TaskResult, TaskWorkers, Threads
-from fulmen.platform.replicas import LostError, RayAccess, running_servers, server_with_ray
-from fulmen.platform.runtime.local_ray import kept
+from fulmen.jobs.backfill.scheduler import TaskCall, TaskContext, TaskContextSpec, TaskResult, TaskWorkers, site_at
+from fulmen.platform.replicas import find_ray
+from fulmen.platform.runtime.executor import LostError, TaskOptions, is_ray_connected, ray_tasks
 from fulmen.platform.settings import Settings
 
 # Which Ray a backfill uses, and reaching it without loading Ray into the caller's process.
 
 
-def is_connected() -> bool:
-    """Whether this process has initialised Ray."""
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-def ray_of(settings: Settings) -> RayAccess | None:
-    """That of the project's server on this machine, or else the one that its settings name."""
-    if server := server_with_ray(running_servers(settings)):
-        return server.ray
-    return None if settings.ray_address is None else RayAccess(settings.ray_address, {})
+_NICENESS = 5
 
 
 def wants_ray(settings: Settings, asked: bool | None, work: int) -> bool:
     """A Ray of its own would only be slower than this machine's threads, so size alone never starts one."""
     if asked is not None:
         return asked
-    return work > settings.backfill_local_values and (is_connected() or ray_of(settings) is not None)
+    return work > settings.backfill_local_values and (is_ray_connected() or find_ray(settings) is not None)
 
 
 @contextmanager
 def workers_for(site: TaskContext, *, on_ray: bool) -> Iterator[TaskWorkers]:
     if not on_ray:
-        yield Threads(site)
+        threads = ThreadPoolExecutor(site.budget.threads, "fulmen-backfill")
+        try:
+            yield lambda group, call: threads.submit(call.task, site, group, *call.arguments)
+        finally:
+            threads.shutdown(cancel_futures=True)
         return
     site.mark()
-    if is_connected():
-        from fulmen.jobs.backfill.on_ray import RayTasks
-
-        yield RayTasks(site.address())
-        return
-    access = ray_of(site.settings)
-    if access is None and site.settings.ray_dashboard_url is not None:
+    access, address = find_ray(site.settings), site.address()
+    if access is None and not is_ray_connected() and site.settings.ray_dashboard_url is not None:
         raise InputError("From this machine the cluster takes only whole jobs: use --submit, or set ray_address.")
-    with kept(f"{__package__}.bridge") as connection:
-        yield _Bridged(connection, site, access)
+    try:
+        with ray_tasks(access, TaskOptions("backfill", reserves_cpu=True)) as executor:
+            yield lambda group, call: executor.submit(_run_on_a_node, address, group, call)
+    except LostError as error:
+        raise LostError(f"{error} With an output file, running the backfill again resumes it.") from None
 
 
-class _Bridged:
-    """Ray reads its token and its switches as it is imported, so a process of its own joins or starts it."""
+def _run_on_a_node(address: TaskContextSpec, group: str, call: TaskCall) -> TaskResult:
+    """A replica on this node comes first. Only Linux can lower one thread, and the process may go on to other work."""
 
-    def __init__(self, connection: Connection, site: TaskContext, access: RayAccess | None) -> None:
-        self._connection = connection
-        self._send((access, site.address()))
-        self._receive()
+    def work() -> TaskResult:
+        if sys.platform == "linux":
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, thread)))
+        return call.task(site_at(address), group, *call.arguments)
 
-    def run(self, group: str, calls: Sequence[TaskCall]) -> Generator[tuple[int, TaskResult], None, None]:
-        self._send((group, calls))
-        for _ in calls:
-            finished = self._receive()
-            assert finished is not None
-            yield finished
-
-    def _send(self, message: object) -> None:
-        try:
-            self._connection.send(message)
-        except OSError:
-            raise _lost() from None
-
-    def _receive(self) -> tuple[int, TaskResult] | None:
-        try:
-            outcome = self._connection.recv()
-        except (EOFError, OSError):
-            raise _lost() from None
-        finished: tuple[int, TaskResult] | None = outcome.result()
-        return finished
-
-
-def _lost() -> LostError:
-    return LostError("The backfill has lost its Ray. With an output file, running it again resumes it.")
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 # Ray Datasets in and out. Whoever has one has loaded Ray already.
@@ -118,7 +92,7 @@ def stream_of(dataset: Any) -> pa.RecordBatchReader | list[object]:
 
 
 def require_ray() -> None:
-    if not is_connected():
+    if not is_ray_connected():
         raise InputError("A Ray Dataset lives in this process's Ray: call ray.init() first.")
 
 

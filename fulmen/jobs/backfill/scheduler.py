@@ -1,11 +1,10 @@
 """Runs tasks in threads or on Ray, but for those that an earlier run has finished."""
 
 import uuid
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -144,28 +143,8 @@ class TaskCall(NamedTuple):
     weight: int = 1
 
 
-class TaskWorkers(Protocol):
-    def run(self, group: str, calls: Sequence[TaskCall]) -> Generator[tuple[int, TaskResult], None, None]:
-        """Each call's place and receipt, as it finishes. Closing the generator gives up the rest."""
-
-
-class Threads:
-    """Kernels and Arrow release the GIL."""
-
-    def __init__(self, site: TaskContext) -> None:
-        self._site = site
-
-    def run(self, group: str, calls: Sequence[TaskCall]) -> Generator[tuple[int, TaskResult], None, None]:
-        if len(calls) == 1:
-            yield 0, calls[0].task(self._site, group, *calls[0].arguments)
-            return
-        threads = ThreadPoolExecutor(self._site.budget.threads, "fulmen-backfill")
-        try:
-            futures = {threads.submit(call.task, self._site, group, *call.arguments): n for n, call in enumerate(calls)}
-            for future in as_completed(futures):
-                yield futures[future], future.result()
-        finally:
-            threads.shutdown(cancel_futures=True)
+#: Starts a call, in a thread or on Ray, with the group to put its files in.
+TaskWorkers = Callable[[str, TaskCall], Future[TaskResult]]
 
 
 class TaskScheduler:
@@ -205,13 +184,12 @@ class TaskScheduler:
         receipts = {number: receipt for number, name in enumerate(names) if (receipt := self.recall(name))}
         unit = work / max(1, sum(call.weight for call in calls))
         self.meter.advance(unit * sum(calls[number].weight for number in receipts) if calls else work, was_done=True)
-        lacking = [number for number in range(len(calls)) if number not in receipts]
-        with closing(self._workers.run(group, [calls[number] for number in lacking])) as finished:
-            for place, receipt in finished:
-                number = lacking[place]
-                self.note(names[number], receipt)
-                receipts[number], self.tasks_run = receipt, self.tasks_run + 1
-                self.warnings += sorted({*receipt.warnings} - {*self.warnings})
-                self._judge(receipt)
-                self.meter.advance(unit * calls[number].weight)
+        started = {self._workers(group, call): number for number, call in enumerate(calls) if number not in receipts}
+        for future in as_completed(started):
+            number, receipt = started[future], future.result()
+            self.note(names[number], receipt)
+            receipts[number], self.tasks_run = receipt, self.tasks_run + 1
+            self.warnings += sorted({*receipt.warnings} - {*self.warnings})
+            self._judge(receipt)
+            self.meter.advance(unit * calls[number].weight)
         return [receipts[number] for number in range(len(calls))]

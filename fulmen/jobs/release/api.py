@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -26,7 +27,7 @@ from fulmen.platform.registry.records import Action, Change, ChangeState, Move, 
 from fulmen.platform.registry.releases import COMMITTED
 from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.registry.views import OpenQueue, checked_name, unknown_name
-from fulmen.platform.replicas import Fleet, ValidationWorkers
+from fulmen.platform.replicas import Fleet
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
@@ -197,7 +198,7 @@ def _alone(registry: RegistryReader, change: Change, done: str) -> list[Change]:
 # What would become of changes, found by the queue's own checks but with nothing queued or stored.
 
 
-def foresee(stores: Stores, workers: ValidationWorkers, verdict: ReleaseDiff) -> list[Change]:
+def foresee(stores: Stores, workers: Executor, verdict: ReleaseDiff) -> list[Change]:
     """The verdict's changes, as they would end. Only a rollout's gate cannot be foreseen."""
     changes = [change._replace(id=number) for number, change in enumerate(verdict.changes, 1)]
     configs = {change.id: verdict.configs[change.name] for change in changes}
@@ -257,9 +258,7 @@ def _readers_left(registry: RegistryReader, changes: Sequence[Change]) -> dict[s
 # Each step imports the operators itself: a command that hands its steps to a server starts sooner without them.
 
 
-def check(
-    stores: Stores, workers: ValidationWorkers, targets: Sequence[Target], options: ReleaseOptions
-) -> ReleaseReport:
+def check(stores: Stores, workers: Executor, targets: Sequence[Target], options: ReleaseOptions) -> ReleaseReport:
     """What a release would report. Stores nothing."""
 
     verdict = _judge(stores, workers, targets, options)
@@ -267,9 +266,7 @@ def check(
     return completed(verdict.report, foresee(stores, workers, verdict), registered)
 
 
-def submit_release(
-    stores: Stores, workers: ValidationWorkers, targets: Sequence[Target], options: ReleaseOptions
-) -> Ticket:
+def submit_release(stores: Stores, workers: Executor, targets: Sequence[Target], options: ReleaseOptions) -> Ticket:
     """Loads the targets, and queues each change that is sound as far as its definition can show."""
     verdict = _judge(stores, workers, targets, options)
     _register(stores, verdict.sources_at_once, verdict.redefined)
@@ -301,7 +298,7 @@ def submit_retirement(stores: Stores, name: str, author: str) -> Ticket:
     return _submit_reverts(stores, plan, author)
 
 
-def finish(stores: Stores, fleet: Fleet, workers: ValidationWorkers, ticket: Ticket) -> ReleaseReport:
+def finish(stores: Stores, fleet: Fleet, workers: Executor, ticket: Ticket) -> ReleaseReport:
     """Returns once each of the ticket's changes is rejected, or live on every replica. Safe to call again."""
     from fulmen.jobs.release.worker import QueueWorker
 
@@ -310,7 +307,7 @@ def finish(stores: Stores, fleet: Fleet, workers: ValidationWorkers, ticket: Tic
     return report_of(stores, ticket)
 
 
-def resume(stores: Stores, fleet: Fleet, workers: ValidationWorkers) -> None:
+def resume(stores: Stores, fleet: Fleet, workers: Executor) -> None:
     """Takes over whatever nobody attends to, and sees it through. Cheap if there is nothing."""
     if not stores.registry.exists():
         return
@@ -322,9 +319,7 @@ def resume(stores: Stores, fleet: Fleet, workers: ValidationWorkers) -> None:
     QueueWorker(stores, fleet, workers).run()
 
 
-def _judge(
-    stores: Stores, workers: ValidationWorkers, targets: Sequence[Target], options: ReleaseOptions
-) -> "ReleaseDiff":
+def _judge(stores: Stores, workers: Executor, targets: Sequence[Target], options: ReleaseOptions) -> "ReleaseDiff":
     from fulmen.jobs.release.diff import judge
 
     settings = stores.settings

@@ -1,26 +1,20 @@
 """Sees the queue through when no command waits."""
 
-import json
 import logging
-import subprocess
-import sys
-import threading
 import time
+from concurrent.futures import Executor
 from typing import NoReturn
 
 from fulmen.errors import StorageError
 from fulmen.jobs.release.api import resume
 from fulmen.jobs.release.fleet import ServerFleet
 from fulmen.jobs.release.rollout import needs_a_runner
-from fulmen.jobs.release.worker import LocalWorkers
-from fulmen.platform.replicas import ValidationWorkers
-from fulmen.platform.runtime.process import start_module
+from fulmen.platform.runtime.executor import DaemonThreads
+from fulmen.platform.runtime.process import Channel, start_detached
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
 # A process that sees the queue through when no command waits and no server runs. It ends when the queue is empty.
-#
-# Usage: `python -m fulmen.jobs.release.background`, with the settings as JSON on its standard input.
 
 LOG_FILE = "queue.log"
 
@@ -34,20 +28,13 @@ def leave_to_background(stores: Stores, *, even_if_fresh: bool) -> None:
             return
     settings = stores.settings
     try:
-        settings.data_dir.mkdir(parents=True, exist_ok=True)
-        with (settings.data_dir / LOG_FILE).open("ab") as log:
-            process = start_module(f"{__package__}.background", stdin=subprocess.PIPE, log=log)
-        assert process.stdin is not None
-        with process.stdin:
-            process.stdin.write(settings.model_dump_json().encode())
+        start_detached(f"{__name__}:_resume", settings, log=settings.data_dir / LOG_FILE)
     except OSError as error:
         raise StorageError(f"The changes are queued, but no process could be started for them: {error}") from None
-    threading.Thread(target=process.wait, daemon=True).start()
 
 
-def main() -> None:
-    settings = Settings(**json.load(sys.stdin))
-    resume(Stores(settings), ServerFleet(settings), LocalWorkers())
+def _resume(_: Channel, settings: Settings) -> None:
+    resume(Stores(settings), ServerFleet(settings), DaemonThreads())
 
 
 # A running server sees to it that the queue never stands still.
@@ -57,7 +44,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _logger = logging.getLogger("fulmen.release")
 
 
-def keep_resuming(settings: Settings, workers: ValidationWorkers) -> NoReturn:
+def keep_resuming(settings: Settings, workers: Executor) -> NoReturn:
     """Takes over whatever nobody attends to, such as the work of a coordinator that died."""
     # The queue is the whole project's, whichever models this server is kept to.
     stores = Stores(settings.model_copy(update={"models": ()}))
@@ -75,7 +62,3 @@ def keep_resuming(settings: Settings, workers: ValidationWorkers) -> NoReturn:
             if str(error) not in reported:
                 reported.add(str(error))
                 _logger.error("The release queue cannot go on: %s", error)
-
-
-if __name__ == "__main__":
-    main()

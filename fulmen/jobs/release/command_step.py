@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from fulmen.platform.replicas import ValidationWorkers
+    from concurrent.futures import Executor
+
     from fulmen.platform.stores import Stores
 
 
@@ -16,7 +17,7 @@ class CommandStep:
     function: Literal["check", "submit_release", "submit_rollback", "submit_retirement", "finish", "report_of"]
     arguments: tuple[object, ...]
 
-    def run(self, stores: "Stores", workers: "ValidationWorkers") -> Any:
+    def run(self, stores: "Stores", workers: "Executor") -> Any:
         from fulmen.jobs.release import api
         from fulmen.jobs.release.fleet import ServerFleet
 

@@ -3,18 +3,18 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
+from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 from fulmen.jobs.release.command_step import CommandStep, Surroundings
 from fulmen.jobs.release.loader import refuse_nesting
 from fulmen.jobs.release.report import ReleaseReport, Ticket
-from fulmen.platform.replicas import LostError, RayAccess, RunningServer, running_servers, server_with_ray
-from fulmen.platform.runtime.process import start_connected
+from fulmen.platform.replicas import RunningServer, running_servers, server_with_ray
+from fulmen.platform.runtime.executor import LostError, RayAccess
+from fulmen.platform.runtime.process import Channel, _start
 from fulmen.platform.settings import Settings, require_shared
 
-_JOB = f"{__package__}.job"
+_JOB = "fulmen.jobs.release.on_ray:run_steps"
 _REVERTS = ("submit_rollback", "submit_retirement")
 
 _logger = logging.getLogger("fulmen.release")
@@ -86,9 +86,9 @@ class _Here:
 
     def run(self, step: CommandStep) -> Any:
         from fulmen.jobs.release.background import leave_to_background
-        from fulmen.jobs.release.worker import LocalWorkers
+        from fulmen.platform.runtime.executor import DaemonThreads
 
-        result = step.run(self._stores, LocalWorkers())
+        result = step.run(self._stores, DaemonThreads())
         if step.function == "finish" and not running_servers(self._stores.settings):
             # It may have taken over the work of others, which nobody would resume.
             leave_to_background(self._stores, even_if_fresh=False)
@@ -138,7 +138,7 @@ class _OnServer:
 
 
 class _AsJob:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Channel) -> None:
         self._connection = connection
 
     def run(self, step: CommandStep) -> Any:
@@ -150,7 +150,7 @@ class _AsJob:
     def ask(self, message: object) -> Any:
         try:
             self._connection.send(message)
-            outcome = self._connection.recv()
+            outcome = self._connection.receive()
         except (EOFError, OSError):
             raise LostError("The release's Ray job ended before it answered.") from None
         return outcome.result()
@@ -158,8 +158,9 @@ class _AsJob:
 
 @contextmanager
 def _job(settings: Settings, ray: RayAccess) -> Iterator[_AsJob]:
-    process, connection = start_connected(_JOB, ray.variables())
-    with connection:
+    process, connection = _start(_JOB, ray.variables())
+    connection.send(())
+    with closing(connection):
         try:
             job = _AsJob(connection)
             job.ask((settings, ray))

@@ -13,15 +13,14 @@ from pydantic_core import to_json
 from fulmen.errors import FulmenError
 from fulmen.platform.replicas import (
     SECONDS_FOR_A_CALL,
-    CallOutcome,
     GateFailure,
     GateRules,
-    LostError,
     Probe,
     ReplicaState,
     RunningServer,
     running_servers,
 )
+from fulmen.platform.runtime.executor import CallOutcome, LostError
 from fulmen.platform.settings import Settings
 
 # The two ways to a project's replicas: its servers' sockets on this machine, or the mailbox of a shared registry.

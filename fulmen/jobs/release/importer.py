@@ -7,14 +7,12 @@ import os
 import symtable
 import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.util import find_spec
-from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
@@ -31,7 +29,8 @@ from fulmen.platform.authoring.declarations import (
     describe_exception,
 )
 from fulmen.platform.authoring.features import ModelDeclared
-from fulmen.platform.runtime.process import connection_to_parent
+from fulmen.platform.runtime.process import Channel
+from fulmen.platform.runtime.threads import Periodic
 
 # How definition files import each other.
 #
@@ -204,7 +203,7 @@ def _names_defined(text: str) -> set[str]:
     return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
 
 
-# The process that runs definition files: `python -m fulmen.jobs.release.importer SOCKET`.
+# The process that runs definition files.
 #
 # It reads one request from the socket and answers with messages, each a JSON list that starts with its kind and a file:
 #
@@ -228,13 +227,12 @@ class _FileRun:
 class _Reporter:
     """Tells the parent what each file is doing and what it declared."""
 
-    def __init__(self, connection: Connection, request: dict[str, Any], declared: list[Declared]) -> None:
+    def __init__(self, parent: Channel, request: dict[str, Any], declared: list[Declared]) -> None:
         self.failures: dict[str, str] = request["failures"]
         self._root = Path(request["root"])
         self.importer = Importer(self._root, request["files"], self.failures, self.running)
         self._with_features: bool = request["with_features"]
-        self._connection = connection
-        self._sending = threading.Lock()
+        self._parent = parent
         self._declared = declared
         self._claimed = 0
         self._stack: list[_FileRun] = []
@@ -256,15 +254,9 @@ class _Reporter:
         self._stack.pop()
         self._send("leave", file, self.failures.get(file))
 
-    def tick_for_ever(self) -> None:
-        """Also ends this process once the parent is gone, which a file that hangs would otherwise outlive."""
-        try:
-            while True:
-                time.sleep(_SECONDS_BETWEEN_TICKS)
-                for run in self._stack[-1:]:
-                    self._send("tick", run.file, self._current_line(run.file), len(self._declared) - run.start)
-        except OSError:
-            os._exit(1)
+    def tick(self) -> None:
+        for run in self._stack[-1:]:
+            self._send("tick", run.file, self._current_line(run.file), len(self._declared) - run.start)
 
     def _claim(self) -> None:
         """Gives the declarations made since the last call to the file that has been running."""
@@ -273,9 +265,8 @@ class _Reporter:
         self._claimed = len(self._declared)
 
     def _send(self, *message: object) -> None:
-        data = json.dumps(message).encode()
-        with self._sending:
-            self._connection.send_bytes(data)
+        # As JSON, so that no class of a definition file's reaches the parent.
+        self._parent.send(json.dumps(message))
 
     def _current_line(self, file: str) -> int | None:
         path = str(self._root / file)
@@ -339,20 +330,12 @@ def _shorten(file: str, root: Path) -> str:
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else file
 
 
-def main() -> None:
-    connection = connection_to_parent()
-    request = json.loads(connection.recv_bytes())
+def run_files(parent: Channel, request: dict[str, Any]) -> None:
     os.chdir(request["root"])
     # Compiling makes millions of objects that all stay alive, which the default threshold would scan over and over.
     gc.set_threshold(100_000)
     with collecting() as declared:
-        reporter = _Reporter(connection, request, declared)
-        threading.Thread(target=reporter.tick_for_ever, daemon=True).start()
+        reporter = _Reporter(parent, request, declared)
+        Periodic(reporter.tick, _SECONDS_BETWEEN_TICKS)
         for file in request["wanted"]:
             reporter.importer.run(file)
-        # Waits for no thread that a file may have started.
-        os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

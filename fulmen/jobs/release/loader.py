@@ -4,14 +4,11 @@ import hashlib
 import json
 import os
 import re
-import subprocess
-import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from fnmatch import filter as matching
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -29,46 +26,20 @@ from fulmen.jobs.release.definitions import (
 )
 from fulmen.operators.types import DType
 from fulmen.platform.registry.records import ItemKind, Place, RequestField
-from fulmen.platform.replicas import ValidationWorkers
-from fulmen.platform.runtime.process import Child, describe_ending, end_group, start_connected
+from fulmen.platform.runtime.process import ChildExitedError, ChildProcess, current_function
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
 
-# A child process that runs users' code, and the socket to it.
+LOADER = "fulmen.jobs.release.importer:run_files"
+MODEL_CHECKER = "fulmen.jobs.release.model_check_child:run_check"
 
-_SECONDS_BETWEEN_CHECKS = 0.1
+_POLL_SECONDS = 0.1
 
 
 def refuse_nesting() -> None:
     """Keeps a definition file from starting the very work that runs it, over and over."""
-    if any(argument.startswith("fulmen.jobs.release.") and argument.endswith(".child") for argument in sys.orig_argv):
+    if current_function() in (LOADER, MODEL_CHECKER):
         raise DefinitionError(f"a definition file cannot ingest, check or release. Move that code out of {FOLDER}/.")
-
-
-@contextmanager
-def start_child(module: str, request: Mapping[str, object]) -> Iterator[tuple[Child, Connection]]:
-    """Sends it the request as JSON. When the block ends, so does the child, with all that a file has started."""
-    child, connection = start_connected(module)
-    with connection:
-        try:
-            # If it has died already, `receive` says so.
-            with suppress(OSError):
-                connection.send_bytes(json.dumps(request).encode())
-            yield child, connection
-        finally:
-            end_group(child)
-
-
-def receive(child: Child, connection: Connection) -> list[Any] | None:
-    """The next message, or None if none comes in a moment. Raises EOFError once the child is gone."""
-    # The end of the socket is not enough to go by: a process that a file forked may hold it open.
-    ended = child.poll() is not None
-    if connection.poll(0 if ended else _SECONDS_BETWEEN_CHECKS):
-        message: list[Any] = json.loads(connection.recv_bytes())
-        return message
-    if ended:
-        raise EOFError
-    return None
 
 
 # Starts the child that runs definition files, watches it, and starts another when a file takes it down.
@@ -80,7 +51,6 @@ _MAX_DECLARATIONS = 500_000
 _SECONDS_TO_START = 120
 _FILES_WORTH_A_LOADER = 16
 _MAX_LOADERS = 8
-_CHILD = f"{__package__}.child"
 
 
 @dataclass
@@ -110,16 +80,14 @@ def load_definitions(settings: Settings, wanted: Sequence[str], *, with_features
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
         settled = len(definitions.files) + len(definitions.failures)
         progress = {"wanted": remaining, "failures": definitions.failures}
-        with start_child(_CHILD, request | progress) as (child, connection):
-            _watch(child, connection, definitions, settings.load_timeout)
+        with ChildProcess(LOADER, request | progress) as child:
+            ending = _watch(child, definitions, settings.load_timeout)
         if len(definitions.files) + len(definitions.failures) == settled:
-            raise DefinitionError(
-                f"The process that loads definitions {describe_ending(child)} before it ran {remaining[0]}."
-            )
+            raise DefinitionError(f"The process that loads definitions {ending} before it ran {remaining[0]}.")
     return definitions
 
 
-def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: ValidationWorkers) -> Definitions:
+def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: Executor) -> Definitions:
     """Many files are shared out in runs, so that declarations keep their order."""
     refuse_nesting()
     parts = max(1, min(_MAX_LOADERS, os.cpu_count() or 1, len(wanted) // _FILES_WORTH_A_LOADER))
@@ -130,21 +98,23 @@ def load_in_parallel(settings: Settings, wanted: Sequence[str], workers: Validat
     return definitions
 
 
-def _watch(child: Child, connection: Connection, definitions: Definitions, timeout: float) -> None:
-    """Adds each file to `definitions` as it ends. If the child dies or overruns, the innermost file takes the blame."""
+def _watch(child: ChildProcess, definitions: Definitions, timeout: float) -> str:
+    """Adds each file to `definitions` as it ends. If the child dies or overruns, the innermost file takes the blame.
+
+    Returns how the child ended, in words that follow "its process".
+    """
     stack: list[_LoaderRun] = []
     idle = 0.0
     while True:
         started = time.monotonic()
         try:
-            message = receive(child, connection)
-        except (EOFError, OSError):
-            # The socket closes a moment before the exit status can be had.
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(timeout)
+            message = json.loads(child.receive(_POLL_SECONDS))
+        except TimeoutError:
+            message = None
+        except ChildExitedError as ending:
             if stack:
-                definitions.failures[stack[-1].file] = f"{stack[-1].file}  its process {describe_ending(child)}."
-            return
+                definitions.failures[stack[-1].file] = f"{stack[-1].file}  its process {ending}."
+            return str(ending)
         waited = time.monotonic() - started
         if stack:
             stack[-1].seconds += waited
@@ -155,9 +125,9 @@ def _watch(child: Child, connection: Connection, definitions: Definitions, timeo
         if stack and (cause := stack[-1].overrun(timeout)):
             run = stack[-1]
             definitions.failures[run.file] = f"{Place(run.file, run.line)}  {cause}"
-            return
+            return "stopped answering"
         if idle > _SECONDS_TO_START:
-            return
+            return "stopped answering"
 
 
 def _apply(message: list[Any], stack: list[_LoaderRun], definitions: Definitions) -> None:
@@ -209,7 +179,7 @@ class DefinitionSelection:
     files: set[str]
 
 
-def load_selection(settings: Settings, targets: Sequence[Target], workers: ValidationWorkers) -> DefinitionSelection:
+def load_selection(settings: Settings, targets: Sequence[Target], workers: Executor) -> DefinitionSelection:
     """Loads no more than the targets need. No target means everything."""
     root = settings.root
     files = definition_files(root)

@@ -1,13 +1,9 @@
-"""The process that runs a model's check: `python -m fulmen.jobs.release.model_check_child SOCKET`.
+"""The process that runs a model's check.
 
-It reads a request and loads the check. Then it reads pairs of tables. It answers each step with a JSON list that
-holds what went wrong, or null.
+It loads the check, and then reads pairs of tables. It answers each step with what went wrong, or None.
 """
 
-import json
 import os
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,10 +16,8 @@ from fulmen.errors import DefinitionError
 from fulmen.jobs.release.importer import Importer
 from fulmen.platform.authoring.declarations import collecting, describe_exception
 from fulmen.platform.authoring.features import Check, ModelDeclared
-from fulmen.platform.runtime.process import connection_to_parent
+from fulmen.platform.runtime.process import Channel
 from fulmen.platform.source import ModelSpec
-
-_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 def _load(root: Path, files: list[str], spec: ModelSpec) -> Check:
@@ -66,35 +60,16 @@ def _describe(error: BaseException, root: Path) -> str:
     return cause if location is None else f"{cause} ({location.file.removeprefix(f'{root}/')}:{location.line})"
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-    os._exit(1)
-
-
-def main() -> None:
-    connection = connection_to_parent()
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-
+def run_check(parent: Channel, root: Path, files: list[str], spec: ModelSpec) -> None:
     def answer(cause: str | None) -> None:
-        connection.send_bytes(json.dumps([cause and cause.encode(errors="backslashreplace").decode()]).encode())
+        parent.send(cause and cause.encode(errors="backslashreplace").decode())
 
     try:
-        request = json.loads(connection.recv_bytes())
-        root = Path(request["root"])
         os.chdir(root)
-        check = _load(root, request["files"], ModelSpec.from_json(request["spec"]))
+        check = _load(root, files, spec)
         answer(None)
         while True:
-            old, new = connection.recv()
+            old, new = parent.receive()
             answer(_fault(check, old, new, root))
     except DefinitionError as error:
         answer(str(error))
-    except (EOFError, ConnectionError):
-        pass
-    # Waits for no thread that a file may have started.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

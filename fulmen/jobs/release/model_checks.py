@@ -1,11 +1,9 @@
 """Tries changed features on sampled requests, and models on their holdouts."""
 
 import json
-import subprocess
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -20,7 +18,7 @@ from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.run import backfill
 from fulmen.jobs.release.definitions import definition_files
-from fulmen.jobs.release.loader import receive, start_child
+from fulmen.jobs.release.loader import MODEL_CHECKER
 from fulmen.jobs.release.report import WARNED
 from fulmen.jobs.release.sample import Comparison, Recipe, Requests, Sampler, varies
 from fulmen.jobs.release.validate import Case, ModelUnderCheck, ValidationLimits, ValidationResult
@@ -33,7 +31,7 @@ from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
 from fulmen.planner.result import RunResult
 from fulmen.platform.registry.records import ItemKind
-from fulmen.platform.runtime.process import describe_ending
+from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
@@ -42,7 +40,6 @@ from fulmen.platform.udf import SWITCHED_OFF, UdfRunner
 # Calls a model's check in a child process, so that one that hangs, exits or crashes costs only its own verdict.
 
 _SECONDS_TO_START = 120
-_SECONDS_TO_EXIT = 5
 
 
 class CheckProcess:
@@ -50,7 +47,6 @@ class CheckProcess:
 
     def __init__(self, settings: Settings, spec: ModelSpec) -> None:
         self._settings, self._spec = settings, spec
-        self._stack = ExitStack()
         self._is_running = self._is_loaded = False
         self._load_fault: str | None = None
 
@@ -59,7 +55,7 @@ class CheckProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._child.close()
 
     def fault(self, old: pa.Table, new: pa.Table) -> str | None:
         if not self._is_running and not self._load_fault:
@@ -69,30 +65,24 @@ class CheckProcess:
             self._is_loaded = True
         if self._load_fault:
             return f"the check of the model {self._spec.name} cannot be loaded: {self._load_fault}"
-        with suppress(OSError):
-            self._connection.send((old, new))
+        self._child.send((old, new))
         cause = self._answer(self._settings.check_timeout)
         return cause and f"the check of the model {self._spec.name} {cause}"
 
     def _start(self) -> None:
         root = self._settings.root
-        request = {"root": str(root), "files": definition_files(root), "spec": self._spec.to_json()}
-        self._child, self._connection = self._stack.enter_context(start_child(f"{__package__}.child", request))
+        self._child = ChildProcess(MODEL_CHECKER, root, definition_files(root), self._spec)
         self._is_running, self._is_loaded = True, False
 
     def _answer(self, seconds: float) -> str | None:
-        deadline = time.monotonic() + seconds
         try:
-            while time.monotonic() < deadline:
-                if message := receive(self._child, self._connection):
-                    cause: str | None = message[0]
-                    return cause
+            cause: str | None = self._child.receive(seconds)
+            return cause
+        except TimeoutError:
             cause = f"timed out after {seconds:g} seconds. If it needs longer, raise the check_timeout setting."
-        except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                self._child.wait(_SECONDS_TO_EXIT)
-            cause = f"gave no answer: its process {describe_ending(self._child)}."
-        self._stack.close()
+        except ChildExitedError as ending:
+            cause = f"gave no answer: its process {ending}."
+        self._child.close()
         self._is_running = False
         return cause
 

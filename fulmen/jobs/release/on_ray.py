@@ -6,10 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import chdir, nullcontext, suppress
+from concurrent.futures import Executor, Future
+from contextlib import chdir, nullcontext
 from functools import lru_cache
-from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
@@ -18,8 +17,9 @@ from ray.exceptions import RayActorError, RayError
 from fulmen.errors import FulmenError
 from fulmen.jobs.release.background import keep_resuming
 from fulmen.jobs.release.command_step import CommandStep, Surroundings
-from fulmen.platform.replicas import CallOutcome, LostError, RayAccess, running_servers
-from fulmen.platform.runtime.process import connection_to_parent
+from fulmen.platform.replicas import running_servers
+from fulmen.platform.runtime.executor import CallOutcome, LostError, RayAccess
+from fulmen.platform.runtime.process import Channel
 from fulmen.platform.runtime.ray import join_as_job, refuse_embedded, this_node
 from fulmen.platform.settings import Settings, on_this_node
 from fulmen.platform.stores import Stores
@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_FOR_A_SERVER_TO_START = 300
 
 
-class RayWorkers:
+class RayWorkers(Executor):
     """A Ray task for each call: on this node and in the surroundings of a command, or with None on any node."""
 
     def __init__(self, surroundings: Surroundings | None) -> None:
@@ -40,7 +40,7 @@ class RayWorkers:
         # Only the command's node is sure to have its definition files and holdouts.
         self._task = _task if surroundings is None else _task.options(label_selector=this_node())
 
-    def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **_: Any) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
 
@@ -81,7 +81,7 @@ def _replace_environment(environment: Mapping[str, str]) -> None:
 
 def _import_ahead() -> None:
     """The queue imports these as it needs them, and Arrow imports pandas. The first release would wait for that."""
-    for module in ("dry_run", "reverts", "queue_runner", "checks.sample"):
+    for module in ("api", "worker", "sample"):
         importlib.import_module(f"fulmen.jobs.release.{module}")
     importlib.import_module("pandas")
 
@@ -153,15 +153,18 @@ def _join(settings: Settings, access: RayAccess) -> None:
     refuse_embedded(settings)
 
 
-def _main(command: Connection) -> None:
-    settings, access = command.recv()
+def run_steps(command: Channel) -> None:
+    settings, access = command.receive()
     joined = CallOutcome.of(_join, settings, access)
     command.send(joined)
     if joined.error:
         return
     stores, workers = Stores(settings), RayWorkers(Surroundings())
     while True:
-        step, is_awaited = command.recv()
+        try:
+            step, is_awaited = command.receive()
+        except EOFError:
+            return _let_go_of_output()
         if not is_awaited:
             break
         command.send(CallOutcome.of(step.run, stores, workers))
@@ -175,9 +178,3 @@ def _let_go_of_output() -> None:
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(nowhere, stream.fileno())
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        _main(connection_to_parent())
-    _let_go_of_output()

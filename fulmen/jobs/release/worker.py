@@ -3,10 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
 
 from fulmen.jobs.release.report import NOT_SAMPLED, WARNED
 from fulmen.jobs.release.rollout import (
@@ -30,7 +29,7 @@ from fulmen.planner.config import collector_paused
 from fulmen.platform.registry.records import Change, ChangeState
 from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import OpenQueue
-from fulmen.platform.replicas import Fleet, ValidationWorkers
+from fulmen.platform.replicas import Fleet
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -65,28 +64,6 @@ def check_models(
     return ValidationResult(run_checks(Stores(settings), sources, models, configs), {})
 
 
-# Workers for a release with no cluster.
-
-T = TypeVar("T")
-
-
-class LocalWorkers:
-    """A thread for each call. That is enough, since kernels free the interpreter and users' code runs in children."""
-
-    def submit(self, function: Callable[..., T], /, *arguments: Any) -> Future[T]:
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*arguments))
-            except BaseException as error:
-                future.set_exception(error)
-
-        # A daemon, so that a command never outlasts its own work for the sake of a check that it took over.
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
-
 # Takes submissions through the queue.
 #
 # Any number of runners work at once. Each validates and checks the changes of the submissions that it owns, so one's
@@ -111,7 +88,7 @@ class _Task:
 
 
 class QueueWorker:
-    def __init__(self, stores: Stores, fleet: Fleet, workers: ValidationWorkers) -> None:
+    def __init__(self, stores: Stores, fleet: Fleet, workers: Executor) -> None:
         self._stores, self._workers = stores, workers
         self._lease = Lease(stores.registry, stores.settings.lease_seconds)
         self._coordinator = Coordinator(stores, fleet, self._lease)

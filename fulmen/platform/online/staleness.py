@@ -25,7 +25,7 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import batches, sources
 from fulmen.platform.eventlog.records import Batch
 from fulmen.platform.online.store import OnlineStore, seconds_left
-from fulmen.platform.runtime.process import ForkLock
+from fulmen.platform.runtime.threads import ForkLock
 
 HEARTBEAT_SECONDS = 0.25
 

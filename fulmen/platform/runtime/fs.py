@@ -1,11 +1,13 @@
 """Files on this machine, on a shared disk or in a bucket."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 from urllib.parse import parse_qs, urlsplit
 
 import pyarrow as pa
@@ -13,8 +15,6 @@ from pyarrow import fs
 
 from fulmen.errors import InputError, StorageError
 from fulmen.masking import masked_url
-
-# Making a file's name survive a power cut.
 
 
 def sync_folder(folder: Path) -> None:
@@ -28,7 +28,25 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-# A path on this machine, on a shared disk or in a bucket.
+@contextmanager
+def atomic_write(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """The file appears at `path` whole and durable, or not at all. A `private` one is for its owner alone."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            yield file
+            file.flush()
+            publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Moves a finished file into place in one step, so that its content and its name survive a power cut."""
+    with draft.open("rb") as file:
+        os.fsync(file.fileno())
+    sync_folder(draft.replace(path).parent)
+
 
 _SCHEMES = ("s3", "file")
 _FILESYSTEMS_KEPT = 16

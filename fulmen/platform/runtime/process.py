@@ -1,106 +1,343 @@
-"""Starting one of Fulmen's modules as a child process, connecting to it, and ending it."""
+"""Child processes. Each runs one function of Fulmen's, named as "module:function", in a new Python.
 
-import atexit
+A `ChildProcess` exchanges messages with its parent and dies with it. A supervised one gets time to stop in order, after
+which all that it started is ended. A detached one outlives its parent.
+"""
+
+import ctypes
+import fcntl
+import math
 import os
+import pickle
+import pkgutil
+import select
+import shutil
 import signal
 import site
+import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+import time
+import traceback
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any, Self
 
-Child = subprocess.Popen[bytes]
+if TYPE_CHECKING:
+    import psutil
 
+_LENGTH = struct.Struct("<Q")
 _STDERR = 2
-_EXIT_WAIT_SECONDS = 5
+_POLL_SECONDS = 0.05
+#: A child that stops in the middle of a message for this long is taken for lost.
+_STALL_SECONDS = 60
+#: The socket of a child that dies closes a moment before its exit status can be had.
+_EXIT_SECONDS = 5
+#: A supervised child has this long to stop in order.
+_GRACE_SECONDS = 20
+#: HAProxy's socket paths hold the temporary folder and a 56-character node ID, and may not pass 97 characters.
+_MAX_TEMP_ROOT = 16
+_PR_SET_CHILD_SUBREAPER = 36
 
 
-class ForkLock:
-    """A background thread holds it for a short piece of work, and a fork or the end of Python waits for that.
+class ChildExitedError(Exception):
+    """The child is gone. The text follows the words "its process"."""
 
-    A forked child must not inherit the locks that the work takes, since no thread of its own would release them. Nor
-    may Python go down around a thread that is inside Arrow, LMDB or SQLite. Make one only at the top of a module.
+    def __init__(self, status: int | None) -> None:
+        if status is None:
+            super().__init__("stopped answering")
+        elif status < 0:
+            super().__init__(f"was ended by signal {-status} ({signal.strsignal(-status)})")
+        else:
+            super().__init__(f"exited with status {status}")
+
+
+class Channel:
+    """One end of a socket that carries pickled messages. Any thread may send, and one at a time may receive."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket, self._descriptor = end, end.fileno()
+        self._sending = threading.Lock()
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, message: object, timeout: float | None = None) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._sending:
+            self._socket.settimeout(timeout)
+            self._socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def poll(self, timeout: float | None = 0, events: int = select.POLLIN) -> bool:
+        """Whether there is a message to receive, or the other end has closed."""
+        poller = select.poll()
+        poller.register(self._descriptor, events)
+        return bool(poller.poll(None if timeout is None else timeout * 1000))
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """Raises EOFError once the other end has closed."""
+        self._socket.settimeout(timeout)
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return pickle.loads(self._read(length))
+
+    def _read(self, length: int) -> bytearray:
+        data = bytearray(length)
+        rest = memoryview(data)
+        while rest:
+            if not (count := self._socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+
+class ChildProcess:
+    """Runs `function(parent, *arguments)`, where `parent` is a `Channel` to this object.
+
+    The child, with all that it has started, ends when this object is closed or collected, or when this process dies.
     """
 
-    def __init__(self) -> None:
-        self._renew()
-        atexit.register(lambda: self._lock.acquire(timeout=_EXIT_WAIT_SECONDS))
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self.__enter__, after_in_parent=self.__exit__, after_in_child=self._renew)
+    def __init__(self, function: str, *arguments: object, variables: Mapping[str, str] | None = None) -> None:
+        reading, writing = os.pipe()
+        lifeline = FileIO(writing, "w")
+        with FileIO(reading):
+            self._process, self._channel = _start(function, variables, lifeline=reading)
+        self.close = weakref.finalize(self, _end, self._process, os.getpid(), self._channel, lifeline)
+        _children.add(self)
+        self.send(arguments)
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self.close()
 
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
+    @property
+    def is_alive(self) -> bool:
+        return self.close.alive and self._process.poll() is None
+
+    def send(self, message: object, timeout: float | None = None) -> None:
+        """Raises TimeoutError if the child does not read it. That the child has died is for `receive` to tell."""
+        try:
+            self._channel.send(message, timeout)
+        except TimeoutError:
+            raise
+        except OSError:
+            pass
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next message. Raises ChildExitedError, or TimeoutError, after which the message can still be received."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        # The end of the socket is not enough to go by, since a process that the child forked may hold it open.
+        while self.close.alive and not self._channel.poll(_POLL_SECONDS) and self.is_alive:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+        with suppress(EOFError, OSError, MemoryError, OverflowError, pickle.UnpicklingError):
+            if self.close.alive and self._channel.poll():
+                return self._channel.receive(_STALL_SECONDS)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        status = self._process.returncode
+        if self.close.alive:
+            # Whatever the child started has to go too.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self.close()
+        raise ChildExitedError(status)
 
 
-def child_environment() -> dict[str, str]:
-    """Lets the child import this very Fulmen, even one that is not installed."""
-    home = str(Path(__file__).parents[__name__.count(".")])
-    if home in site.getsitepackages():
-        return dict(os.environ)
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))}
+_children = weakref.WeakSet[ChildProcess]()
 
 
-def start_module(
-    module: str,
-    *arguments: object,
-    descriptors: Sequence[int] = (),
-    variables: Mapping[str, str] | None = None,
-    stdin: int = subprocess.DEVNULL,
-    log: IO[bytes] | None = None,
-) -> Child:
-    """Runs `python -m MODULE ARGUMENTS DESCRIPTORS`. What it prints goes to `log`, or else to stderr.
+def _let_go_after_fork() -> None:
+    """A fork that held a lifeline open would keep the child alive after its real parent had died."""
+    for child in list(_children):
+        child.close()
 
-    Never to stdout, which may be carrying JSON. The child has a session of its own, so Ctrl-C spares it, and so that
-    Ray, which signals a driver's whole process group when the driver ends, spares the parent.
+
+os.register_at_fork(after_in_child=_let_go_after_fork)
+
+
+def _end(process: "subprocess.Popen[bytes]", parent: int, channel: Channel, lifeline: FileIO) -> None:
+    if os.getpid() == parent:
+        # A child that was found dead long ago may have left its number to another.
+        if process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    channel.close()
+    lifeline.close()
+
+
+def start_detached(function: str, *arguments: object, log: Path) -> "subprocess.Popen[bytes]":
+    """Runs `function(parent, *arguments)` to its end, whatever becomes of this process. It prints into `log`."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        process, channel = _start(function, log=output)
+    try:
+        channel.send(arguments)
+    finally:
+        channel.close()
+        threading.Thread(target=process.wait, daemon=True).start()
+    return process
+
+
+@contextmanager
+def supervised(function: str, *arguments: object) -> Iterator[Channel]:
+    """Runs `function(parent, folder, *arguments)` for the length of the block, and yields the channel to it.
+
+    It is for Ray, whose processes leave their parent's group: command -> supervisor -> child -> Ray and HAProxy. The
+    child should return once the channel closes, which also happens if this process is killed. The supervisor then ends
+    everything below itself, and removes the temporary `folder`.
     """
-    return subprocess.Popen(
-        # -P keeps the working folder off the path.
-        [sys.executable, "-P", "-u", "-m", module, *map(str, (*arguments, *descriptors))],
-        stdin=stdin,
-        stdout=log or _STDERR,
-        stderr=log,
-        pass_fds=descriptors,
-        env=child_environment() | dict(variables or {}),
-        start_new_session=True,
-    )
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    supervisor, channel = _start(f"{__name__}:_supervise", {"PYTHONPATH": path})
+    try:
+        channel.send((function,))
+        channel.send(arguments)
+        yield channel
+    finally:
+        channel.close()
+        supervisor.wait()
 
 
-def start_connected(module: str, variables: Mapping[str, str] | None = None) -> tuple[Child, Connection]:
-    """The child gets its end from `connection_to_parent`."""
-    ours, theirs = Pipe()
+def temp_root() -> str:
+    """Where to make a temporary folder that is to hold Unix sockets, whose paths have to be short."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) <= _MAX_TEMP_ROOT else "/tmp"
+
+
+def current_function() -> str | None:
+    """The function that this process was started for, if it is one of Fulmen's children."""
+    return _current_function
+
+
+_current_function: str | None = None
+
+
+def _command(function: str, channel: int, lifeline: int = -1, folder: str = "") -> Sequence[str]:
+    # -P keeps the working folder off the path.
+    program = f"from {__name__} import _main; _main()"
+    return [sys.executable, "-P", "-u", "-c", program, function, str(channel), str(lifeline), folder]
+
+
+def _start(
+    function: str, variables: Mapping[str, str] | None = None, lifeline: int = -1, log: IO[bytes] | None = None
+) -> tuple["subprocess.Popen[bytes]", Channel]:
+    environment = dict(os.environ)
+    # The child has to import this very Fulmen, even one that is not installed.
+    if (home := str(Path(__file__).parents[__name__.count(".")])) not in site.getsitepackages():
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
+    ours, theirs = socket.socketpair()
     with theirs:
-        return start_module(module, descriptors=[theirs.fileno()], variables=variables), ours
+        process = subprocess.Popen(
+            _command(function, theirs.fileno(), lifeline),
+            stdin=subprocess.DEVNULL,
+            # Never the parent's stdout, which may be carrying JSON.
+            stdout=log or _STDERR,
+            stderr=log,
+            pass_fds=[descriptor for descriptor in (theirs.fileno(), lifeline) if descriptor >= 0],
+            env=environment | dict(variables or {}),
+            # Ctrl-C then spares the child. And Ray, which signals a driver's whole group, spares the parent.
+            start_new_session=True,
+        )
+    return process, Channel(ours)
 
 
-def connection_to_parent() -> Connection:
-    """Takes its descriptor off the end of the arguments. No process that this one starts inherits it."""
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
-    return Connection(descriptor)
+def _main() -> None:
+    """The start of every child."""
+    global _current_function
+    _current_function, descriptor, lifeline, folder = sys.argv[1:]
+    del sys.argv[1:]
+    end = socket.socket(fileno=int(descriptor))
+    end.set_inheritable(False)
+    parent = Channel(end)
+    if int(lifeline) >= 0:
+        _die_with_parent(int(lifeline))
+    status = 0
+    try:
+        pkgutil.resolve_name(_current_function)(parent, *([Path(folder)] if folder else []), *parent.receive())
+    except (EOFError, BrokenPipeError, ConnectionResetError):
+        pass
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if int(lifeline) >= 0:
+        # This waits for no thread that users' code may have started.
+        os._exit(status)
+    sys.exit(status)
 
 
-def end_group(child: Child) -> None:
-    """Kills the child and whatever it started, and waits for the child."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()
+def _die_with_parent(lifeline: int) -> None:
+    """The parent holds the other end of this pipe and never writes to it."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    os.set_inheritable(lifeline, False)
+    # On Linux the closing pipe raises SIGIO, which is fatal even while users' code holds the interpreter's lock.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    with suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def describe_ending(child: Child) -> str:
-    """Words to follow "its process"."""
-    code = child.returncode
-    if code is None:
-        return "stopped answering"
-    if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    return f"exited with status {code}"
+def _supervise(parent: Channel, function: str) -> None:
+    """Hands the channel on to the child, and itself only watches for the other end to close."""
+    signals: list[int] = []
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
+    if sys.platform == "linux":
+        # Orphans are then handed to this process rather than to init, even those that left its session.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    folder = tempfile.mkdtemp(prefix="fulmen-", dir=temp_root())
+    try:
+        command = _command(function, parent.fileno(), folder=folder)
+        child = subprocess.Popen(command, pass_fds=[parent.fileno()], cwd=folder, process_group=0)
+        while child.poll() is None and not signals:
+            if parent.poll(_POLL_SECONDS, select.POLLHUP):
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_GRACE_SECONDS)
+                break
+    finally:
+        end_descendants(Path(folder))
+
+
+def end_descendants(folder: Path) -> None:
+    """Ends every process below this one, and removes the folder."""
+    import psutil
+
+    # This repeats, since a process may start another before it is reached.
+    while processes := _descendants():
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(_POLL_SECONDS)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _descendants() -> "set[psutil.Process]":
+    import psutil
+
+    root = psutil.Process()
+    found = set(root.children(recursive=True))
+    if sys.platform != "linux":
+        # Here orphans go to init, and only their session tells where they came from.
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if pid != root.pid and os.getsid(pid) == root.pid:
+                    found.add(psutil.Process(pid))
+    return found

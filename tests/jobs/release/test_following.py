@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import fulmen as fm
-from fulmen.platform.replicas import LostError, listening, running_servers
-from fulmen.platform.runtime.local_ray import temp_root
+from fulmen.platform.replicas import listening, running_servers
+from fulmen.platform.runtime.executor import LostError
+from fulmen.platform.runtime.process import temp_root
 from fulmen.serve.replica import Replica
 from fulmen.serve.schemas import Query
 from tests.support.rollouts import SOURCES, command, define, releases_held

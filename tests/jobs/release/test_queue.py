@@ -11,10 +11,10 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.release.api import finish, report_of, resume
 from fulmen.jobs.release.report import ReleaseOptions
-from fulmen.jobs.release.worker import LocalWorkers
 from fulmen.platform.registry.records import Action, Change, ChangeNeeds, ItemKind, Submission
 from fulmen.platform.registry.views import AGEING_SECONDS, OpenQueue
 from fulmen.platform.replicas import GateFailure, ReplicaState
+from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
 from tests.support.queues import (
     HEADER,
@@ -55,7 +55,7 @@ class EngineFleet:
         self.engine = self.stores.engine(None, self.engine)
 
     def finish(self, ticket):
-        return finish(self.stores, self, LocalWorkers(), ticket)
+        return finish(self.stores, self, DaemonThreads(), ticket)
 
 
 def test_the_order_of_the_queue():
@@ -95,7 +95,7 @@ def test_each_change_has_its_own_state_verdict_and_author(make_project):
             raise fm.StorageError("the store is down")
 
     fleet = EngineFleet(project, falters_once)
-    resume(fleet.stores, fleet, LocalWorkers())
+    resume(fleet.stores, fleet, DaemonThreads())
     reports = [report_of(fleet.stores, ticket) for ticket in (ada, bob, eve)]
     assert [report.released for report in reports] == [["a"], ["b"], ["c"]]
     assert len({report.release for report in reports}) == 3
@@ -122,7 +122,7 @@ def test_what_becomes_ready_during_a_rollout_shares_the_next_after_anything_more
         registry.runners.renew("other", 600)
         registry.runners.set_coordinator("other")
     fleet = EngineFleet(project)
-    done = in_background(resume, stores, fleet, LocalWorkers())
+    done = in_background(resume, stores, fleet, DaemonThreads())
     wait_until(lambda: {change["state"] for change in project.status()["queue"]} == {"rolling out"})
     assert fleet.rollouts == []
     with stores.registry.write() as registry:
@@ -167,7 +167,7 @@ def test_changes_to_one_name_take_turns_and_are_judged_against_what_the_last_lef
     tickets = [submit(project, a=text) for text in (one, one, two, one)]
     tickets.append(submit(project, b=features(a="request.user + 3")))
     fleet = EngineFleet(project)
-    resume(fleet.stores, fleet, LocalWorkers())
+    resume(fleet.stores, fleet, DaemonThreads())
     first, same, second, stale, rival = (report_of(fleet.stores, ticket) for ticket in tickets)
     assert (first.versions, same.unchanged, second.versions, stale.held) == ({"a": 1}, ["a"], {"a": 2}, ["a"])
     assert "features/a.py" in rival.rejected["a"]
@@ -193,7 +193,7 @@ import os, sys
 import fulmen as fm
 from fulmen.jobs.release.api import resume
 from fulmen.platform.stores import Stores
-from fulmen.jobs.release.worker import LocalWorkers
+from fulmen.platform.runtime.executor import DaemonThreads
 
 def die_at(step):
     if step == sys.argv[2]:
@@ -203,7 +203,7 @@ class Fleet:
     def roll_out(self, *_): die_at("rollout")
     def settle(self, _): die_at("settle")
 
-class Workers(LocalWorkers):
+class Workers(DaemonThreads):
     def submit(self, *call):
         die_at("validation")
         return super().submit(*call)

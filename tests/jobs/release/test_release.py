@@ -14,9 +14,9 @@ import pytest
 
 import fulmen as fm
 from fulmen.jobs.release import background
-from fulmen.jobs.release.worker import LocalWorkers
 from fulmen.planner.config import collector_paused
 from fulmen.platform.engine import PlanEngine
+from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
 from tests.support import queues
 
@@ -347,7 +347,7 @@ def test_a_server_resumes_the_queue_in_one_thread_through_a_lock_and_a_slow_chec
 
     def serve():
         with suppress(SystemExit):
-            background.keep_resuming(project.settings, LocalWorkers())
+            background.keep_resuming(project.settings, DaemonThreads())
 
     needs_a_runner = background.needs_a_runner
     monkeypatch.setattr(background, "time", SimpleNamespace(sleep=sleep))

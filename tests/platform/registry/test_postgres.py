@@ -13,9 +13,9 @@ import pytest
 
 import fulmen as fm
 from fulmen.jobs.release.api import finish
-from fulmen.jobs.release.worker import LocalWorkers
 from fulmen.platform.registry import queue
 from fulmen.platform.registry.database import Registry
+from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.sql import begin_writing, postgres_engine
 from fulmen.platform.stores import Stores
 from tests.jobs.release.test_queue import EngineFleet
@@ -115,7 +115,7 @@ def test_machines_that_share_only_the_database_share_one_queue(make_project, mon
     # Each sees the other's submission through.
     fleets = [EngineFleet(second), EngineFleet(first)]
     with ThreadPoolExecutor(2) as threads:
-        reports = threads.map(lambda fleet, one: finish(fleet.stores, fleet, LocalWorkers(), one), fleets, tickets)
+        reports = threads.map(lambda fleet, one: finish(fleet.stores, fleet, DaemonThreads(), one), fleets, tickets)
         assert [report.released for report in reports] == [["a", "ranker"], ["b"]]
     assert values(first) == values(second) == {"a": 3, "b": 4}
     assert values(second, model="ranker") == {"a": 3}
