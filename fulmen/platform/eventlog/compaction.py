@@ -4,16 +4,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType
+from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType, Kind
+from fulmen.planner.layout import WORD_BYTES
 from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.files import FILE_BYTES
+from fulmen.platform.eventlog.files import FILE_BYTES, null_row_bytes, split_into_files
 from fulmen.platform.eventlog.log import EventLog, PendingFiles, drafting, missing_files, orphans, sweep, widened
 from fulmen.platform.eventlog.manifest import ManifestTransaction, new_generation
 from fulmen.platform.eventlog.records import Contents, LogFile
@@ -43,7 +44,7 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
     while True:
         with log.manifest.transaction() as begun:
             contents, files = begun.contents(source), begun.files(source)
-        group = next(_groups(files, fully), None)
+        group = None if contents is None else next(_groups(contents, files, fully), None)
         if contents is None or group is None:
             return saved
         with drafting(log.manifest, log.folder, source, begun) as draft:
@@ -54,32 +55,37 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
                     if manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) == group:
                         raise
                 return saved
-            merged = draft.write(rows, contents.time)
+            merged = [draft.write(piece, contents.time) for piece in split_into_files([rows], FILE_BYTES)]
             with log.manifest.transaction(write=True) as manifest:
                 if manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) != group:
                     return saved
-                manifest.replace_files(source, group, [merged])
+                manifest.replace_files(source, group, merged)
                 manifest.forget_batches(source, _BATCHES_KEPT)
-                draft.keep(manifest, [merged])
-        saved += len(group) - 1
+                draft.keep(manifest, merged)
+        saved += len(group) - len(merged)
         # Writers may add files as fast as they are merged.
         if group[-1] == files[-1]:
             return saved
 
 
-def _groups(files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:
-    for is_small, neighbours in groupby(files, lambda file: file.memory_bytes < FILE_BYTES // 2):
+def _groups(contents: Contents, files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:
+    """Runs of neighbouring files that are worth merging."""
+    row_bytes = null_row_bytes(dtype for dtype in contents.columns.values() if dtype.kind is Kind.VECTOR)
+
+    def merged_bytes(file: LogFile) -> int:
+        # A merge gives a file nulls for the vectors that it lacks, and stores each row's number and time of ingest.
+        added = 0 if file.ingested_at is None else 2 * WORD_BYTES * file.rows
+        return max(file.memory_bytes, file.rows * row_bytes) + added
+
+    for is_small, neighbours in groupby(files, lambda file: merged_bytes(file) < FILE_BYTES // 2):
         run = list(neighbours) if is_small else []
         # A file joins only what is at least as large as itself, so a row is written again only a few times in all.
-        rest = sum(file.memory_bytes for file in run)
-        while run and not fully and 2 * run[0].memory_bytes > rest:
-            rest -= run.pop(0).memory_bytes
+        rest = sum(map(merged_bytes, run))
+        while run and not fully and 2 * merged_bytes(run[0]) > rest:
+            rest -= merged_bytes(run.pop(0))
         if len(run) >= (2 if fully else FILES_TO_MERGE):
-            group, size = [], 0
-            for file in run[:_MAX_FILES]:
-                if (size := size + file.memory_bytes) <= FILE_BYTES:
-                    group.append(file)
-            yield group
+            totals = accumulate(map(merged_bytes, run[:_MAX_FILES]))
+            yield [file for file, total in zip(run, totals, strict=False) if total <= FILE_BYTES]
 
 
 def remove_orphans(log: EventLog) -> int:

@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Collection, Iterable
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qs, quote, urlsplit
@@ -15,8 +16,9 @@ import pyarrow.parquet as pq
 
 from fulmen.errors import StorageError
 from fulmen.masking import masked_url
-from fulmen.planner.layout import SEQUENCE
-from fulmen.platform.eventlog.records import LogFile, progress_of
+from fulmen.operators.types import DType, Kind
+from fulmen.planner.layout import SEQUENCE, WORD_BYTES
+from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, LogFile, progress_of
 from fulmen.platform.runtime.fs import sync_folder
 from fulmen.platform.settings import bad_url, check_url
 from fulmen.platform.source import INGESTED
@@ -58,6 +60,37 @@ def folder_of(source: str) -> str:
     """Two long names may share one: only the manifest says whose a file is."""
     name = f"source={quote(source, safe='')}"[:_LONGEST_FOLDER_NAME]
     return f"{ROWS_FOLDER}/{name}/"
+
+
+def split_into_files(tables: Iterable[pa.Table], limit: int) -> Iterator[pa.Table]:
+    """Joins small tables and cuts large ones, into tables of at most `limit` bytes. A larger row stands alone."""
+    held: list[pa.Table] = []
+    size = 0
+    for rows in tables:
+        while rows.num_rows:
+            piece = _first_rows_within(rows, limit)
+            if held and size + piece.nbytes > limit:
+                yield pa.concat_tables(held)
+                held, size = [], 0
+            held.append(piece)
+            size += piece.nbytes
+            rows = rows.slice(piece.num_rows)
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _first_rows_within(rows: pa.Table, limit: int) -> pa.Table:
+    if rows.nbytes <= limit:
+        return rows
+    count = bisect_right(range(1, rows.num_rows), limit, key=lambda length: rows.slice(0, length).nbytes)
+    return rows.slice(0, max(1, count))
+
+
+def null_row_bytes(types: Iterable[DType]) -> int:
+    """What a row of nulls takes in memory, at most. A null vector is as large as any other."""
+    widths = [dtype.width if dtype.kind is Kind.VECTOR else 1 for dtype in types]
+    # Each number has a bit for its validity, and so has the vector.
+    return sum(width * WORD_BYTES + width // 8 + 1 for width in widths)
 
 
 class LogFolder:
@@ -128,10 +161,16 @@ class LogFolder:
         for file in sorted(files, key=lambda file: file.max_time or 0, reverse=True):
             if file.max_time is None or (known is not None and file.max_time <= known):
                 break
-            if file.clip is None and file.ingested_at is not None and file.max_time <= file.ingested_at:
-                return file.max_time
-            rows = file.clipped(self.read(file, [time, INGESTED]))
-            known = progress_of(rows[time], rows[INGESTED], known)
+            if (
+                file.clip is None
+                and file.ingested_at is not None
+                and file.max_time <= file.ingested_at + MAX_CLOCK_SKEW
+            ):
+                reached = min(file.max_time, file.ingested_at)
+                known = reached if known is None else max(known, reached)
+            else:
+                rows = file.clipped(self.read(file, [time, INGESTED]))
+                known = progress_of(rows[time], rows[INGESTED], known)
         return known
 
     def listing(self) -> dict[str, fs.FileInfo]:

@@ -20,7 +20,7 @@ from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
-from fulmen.platform.eventlog.files import FILE_BYTES, LogFolder
+from fulmen.platform.eventlog.files import FILE_BYTES, LogFolder, null_row_bytes, split_into_files
 from fulmen.platform.eventlog.manifest import (
     LoadReceipt,
     LogManifest,
@@ -141,7 +141,7 @@ def append(
         #: Part `p` has the batch's rows from `bounds[p]` up to `bounds[p + 1]`.
         bounds = [0]
         files = []
-        for rows in _in_files(_tables(source, parts, known, bounds)):
+        for rows in split_into_files(_tables(source, parts, known, bounds), FILE_BYTES):
             files.append(draft.write(rows, source.time))
             ids.add(rows)
         if before_commit is not None:
@@ -237,23 +237,6 @@ def _tables(
                 chosen = rows.select(schema.names).replace_schema_metadata()
                 yield chosen if chosen.schema == schema else chosen.cast(schema)
         bounds.append(count)
-
-
-def _in_files(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """Small tables share a file, and a large one is cut up."""
-    held: list[pa.Table] = []
-    size = 0
-    for rows in tables:
-        step = max(1, rows.num_rows * FILE_BYTES // max(1, rows.nbytes))
-        for start in range(0, rows.num_rows, step):
-            piece = rows.slice(start, step)
-            if held and size + piece.nbytes > FILE_BYTES:
-                yield pa.concat_tables(held)
-                held, size = [], 0
-            held.append(piece)
-            size += piece.nbytes
-    if held:
-        yield pa.concat_tables(held)
 
 
 def _placed(files: list[LogFile]) -> Iterator[tuple[int, LogFile]]:
@@ -459,8 +442,7 @@ class EventLog:
             if first < since or last >= until:
                 moments = rows[TIME].to_numpy()
                 rows = rows.filter((moments >= since) & (moments < until))
-            if rows.num_rows:
-                yield rows
+            yield from _with_nulls(rows, columns)
 
     def _follow(self, contents: Contents, file: LogFile, waiting: deque[LogFile], since: int) -> bool:
         """Puts first in `waiting` the files that have taken the place of one. False if it is still listed."""
@@ -476,13 +458,30 @@ class EventLog:
         return True
 
     def _read_file(self, file: LogFile, columns: Mapping[str, DType], time: str | None) -> pa.Table:
+        """Those of the columns that the file has, TIME and SEQUENCE."""
         stored = self.folder.read(file, {*columns} if time is None else {*columns, time})
-        count, present = stored.num_rows, set(stored.column_names)
-        arrays = [
-            stored[name] if name in present else pa.nulls(count, arrow_type(dtype)) for name, dtype in columns.items()
-        ]
-        arrays += [np.full(count, STATIC_TIME) if time is None else stored[time].cast(pa.int64()), stored[SEQUENCE]]
-        return pa.Table.from_arrays(arrays, schema=_schema(columns))
+        names = set(stored.column_names)
+        present = {name: dtype for name, dtype in columns.items() if name in names}
+        times = np.full(stored.num_rows, STATIC_TIME) if time is None else stored[time].cast(pa.int64())
+        arrays = [*(stored[name] for name in present), times, stored[SEQUENCE]]
+        return pa.Table.from_arrays(arrays, schema=_schema(present))
+
+
+def _with_nulls(rows: pa.Table, columns: Mapping[str, DType]) -> Iterator[pa.Table]:
+    """Adds the columns that the rows lack. Their nulls may be far larger than the rows, so it does that in pieces."""
+    if not rows.num_rows:
+        return
+    names = set(rows.column_names)
+    absent = {name: dtype for name, dtype in columns.items() if name not in names}
+    if not absent:
+        yield rows
+        return
+    step = min(rows.num_rows, max(1, FILE_BYTES // null_row_bytes(absent.values())))
+    nulls, schema = {name: pa.nulls(step, arrow_type(dtype)) for name, dtype in absent.items()}, _schema(columns)
+    for start in range(0, rows.num_rows, step):
+        piece = rows.slice(start, step)
+        arrays = [nulls[name][: piece.num_rows] if name in nulls else piece[name] for name in schema.names]
+        yield pa.Table.from_arrays(arrays, schema=schema)
 
 
 def _schema(columns: Mapping[str, DType]) -> pa.Schema:

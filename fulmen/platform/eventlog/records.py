@@ -8,11 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import InputError
-from fulmen.operators.types import INT_MIN, DType
+from fulmen.operators.types import INT_MIN, SECOND, DType
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.source import Source
 
 MAX_EXAMPLES = 10
+#: How far a sender's clock may run ahead of the writer's.
+MAX_CLOCK_SKEW = 60 * SECOND
 
 
 @dataclass(frozen=True)
@@ -114,12 +116,14 @@ class LogFile:
 
 
 def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
-    """The latest of `known` and the rows' times. A row dated after its own ingest is left out.
+    """How far some rows take their source: the latest of their times, or `known` if that is later.
 
-    Such a row comes from a wrong clock or a typing error, and does not show that the rows before its time have arrived.
+    No row takes it past the row's own ingest. One that is ahead by at most MAX_CLOCK_SKEW counts as dated at its
+    ingest. One that is further ahead has a wrong date, says nothing of which rows have arrived, and is left out.
     """
-    times = times.cast(pa.int64())
-    newest = pc.max(times.filter(pc.less_equal(times, ingested.cast(pa.int64())))).as_py()
+    times, ingested = times.cast(pa.int64()), ingested.cast(pa.int64())
+    is_plausible = pc.less_equal(times, pc.add(ingested, MAX_CLOCK_SKEW))
+    newest = pc.max(pc.min_element_wise(times, ingested).filter(is_plausible)).as_py()
     return max((moment for moment in (known, newest) if moment is not None), default=None)
 
 
@@ -134,7 +138,7 @@ class Contents:
     latest: Batch
     id: str | None = None
     rows: int = 0
-    #: How far the source has come: the latest time of any row that was not dated after its own ingest.
+    #: How far the source has come: see `progress_of`.
     newest: int | None = None
     #: Changes when stored rows are erased or given another meaning, so that what derives from them is rebuilt.
     generation: int = 0

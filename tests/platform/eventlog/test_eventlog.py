@@ -13,14 +13,14 @@ import pytest
 import sqlalchemy as sa
 
 import fulmen as fm
-from fulmen.operators.types import DType
+from fulmen.operators.types import HOUR, SECOND, DType
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.platform.eventlog import compaction, dedup, deletion
 from fulmen.platform.eventlog import log as appending
 from fulmen.platform.eventlog.dedup import hash_values
 from fulmen.platform.eventlog.log import EventLog, sweep, unlisted_files
 from fulmen.platform.eventlog.manifest import LOG_FORMAT
-from fulmen.platform.eventlog.records import BatchPart, PartOutcome
+from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, BatchPart, PartOutcome
 from fulmen.platform.source import INGESTED
 from tests.support.storage import EVENTS, Storage, events
 
@@ -233,10 +233,10 @@ def test_compaction_keeps_every_position_and_disturbs_no_reader(storage):
 def test_a_row_dated_after_its_ingest_is_no_progress_at_any_position_merged_or_not(storage, monkeypatch):
     log, random = storage.log, np.random.default_rng(0)
     newest, expected = None, {}
-    for now in range(100, 1300, 100):
+    for now in range(HOUR, 13 * HOUR, HOUR):
         monkeypatch.setattr(appending, "time", SimpleNamespace(time_ns=lambda now=now: now * 1000))
         # The first batch has only such rows, and the clock soon passes most of them.
-        times = [150, 10**15] if now == 100 else (now + 50 * random.integers(-6, 5, 3)).tolist()
+        times = [now + HOUR // 2, 10**15] if now == HOUR else (now + HOUR // 2 * random.integers(-6, 5, 3)).tolist()
         log.append(EVENTS, [BatchPart(events(["a"] * len(times), times, times))])
         newest = max([moment for moment in (newest, *times) if moment is not None and moment <= now], default=None)
         expected[log.position()] = newest
@@ -246,13 +246,65 @@ def test_a_row_dated_after_its_ingest_is_no_progress_at_any_position_merged_or_n
     assert {position: log.newest("events", position) for position in expected} == expected
 
 
+def test_a_row_that_is_a_little_ahead_counts_as_dated_at_its_ingest(storage, monkeypatch):
+    log, expected = storage.log, {}
+    for second, offsets, newest in [
+        (100, [SECOND // 2], 100),
+        (101, [MAX_CLOCK_SKEW], 101),
+        (102, [SECOND // 2], 102),
+        (103, [MAX_CLOCK_SKEW + 1], 102),
+        (104, [10**15, SECOND], 104),
+        (106, [10**15, -SECOND], 105),
+    ]:
+        monkeypatch.setattr(appending, "time", SimpleNamespace(time_ns=lambda second=second: second * 10**9))
+        times = [second * SECOND + offset for offset in offsets]
+        log.append(EVENTS, [BatchPart(events(["a"] * len(times), times, times))])
+        assert log.contents("events").newest == newest * SECOND
+        expected[log.position()] = newest * SECOND
+    assert {position: log.newest("events", position) for position in expected} == expected
+    compaction.compact(log, "events", fully=True)
+    assert {position: log.newest("events", position) for position in expected} == expected
+
+
+@pytest.fixture
+def small_files(monkeypatch):
+    for module in (appending, compaction):
+        monkeypatch.setattr(module, "FILE_BYTES", 100_000)
+    return 100_000
+
+
+def test_skewed_text_makes_no_file_larger_than_the_limit_but_for_one_huge_row(storage, small_files):
+    users = ["a"] * 5000 + ["b" * 10_000] * 50 + ["c" * 150_000, "d"]
+    storage.log.append(EVENTS, [BatchPart(events(users, range(len(users)), range(len(users))))])
+    files = storage.log.files("events", position=len(users))
+    assert [file.rows for file in files if file.memory_bytes > small_files] == [1]
+    assert storage.logged()["user"].to_pylist() == users
+
+
+@pytest.mark.parametrize(("rows", "text"), [(1000, "a"), (40, "a"), (40, "a" * 800)])
+def test_a_later_vector_column_fills_no_file_or_read_beyond_the_limit(storage, small_files, rows, text):
+    log, wide = storage.log, replace(EVENTS, columns=EVENTS.columns | {"taste": DType("vector[100]")})
+    for start in range(0, 4 * rows, rows):
+        log.append(EVENTS, [BatchPart(events([text] * rows, range(rows), range(start, start + rows)))])
+        taste = pa.array([[1.0] * 100], pa.list_(pa.float64(), 100))
+        if start == rows:
+            log.append(wide, [BatchPart(events(["a"], [0], [-1]).append_column("taste", taste))])
+    expected = [*range(2 * rows), -1, *range(2 * rows, 4 * rows)]
+    for _ in range(2):
+        tables = list(log.scan(wide, wide.columns, position=log.position()))
+        assert max(table["taste"].nbytes for table in tables) <= small_files
+        assert max(file.memory_bytes for file in log.files("events", position=log.position())) <= small_files
+        assert (values(log, wide), storage.logged(wide)["taste"].drop_null().combine_chunks()) == (expected, taste)
+        compaction.compact(log, "events", fully=True)
+
+
 @pytest.mark.parametrize("is_merged", [False, True])
-@pytest.mark.parametrize(("wrong", "is_erased"), [(150, False), (10**16, False), (10**16, True)])
+@pytest.mark.parametrize(("wrong", "is_erased"), [(150 * HOUR, False), (10**16, False), (10**16, True)])
 def test_a_log_whose_writer_took_such_a_row_for_progress_is_put_right_when_opened(
     storage, monkeypatch, is_merged, wrong, is_erased
 ):
     log = storage.log
-    for now, times in [(100, [90, wrong]), (200, [80])]:
+    for now, times in [(100 * HOUR, [90, wrong]), (200 * HOUR, [80])]:
         monkeypatch.setattr(appending, "time", SimpleNamespace(time_ns=lambda now=now: now * 1000))
         log.append(EVENTS, [BatchPart(events(["a"] * len(times), times, times))])
     if is_merged:
