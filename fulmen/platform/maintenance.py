@@ -2,23 +2,28 @@
 
 import logging
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fulmen.errors import FulmenError, InputError, NotFoundError, StorageError, suggestion
 from fulmen.masking import masked
-from fulmen.operators.types import Kind
+from fulmen.operators.types import SECOND, Kind
 from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.compaction import lags_behind, reshape
 from fulmen.platform.eventlog.deletion import PURGE_DELAY, count_erasure, erase_rows, erasing, purge
 from fulmen.platform.eventlog.log import EventLog, check_files, missing_files, orphans
-from fulmen.platform.eventlog.records import Contents
+from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, Contents
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.online.check import check
 from fulmen.platform.online.store import NO_BATCH
@@ -27,6 +32,7 @@ from fulmen.platform.registry.views import served_lookups, states_otherwise
 from fulmen.platform.source import Source
 
 if TYPE_CHECKING:
+    from fulmen.platform.request_log import Session
     from fulmen.platform.stores import Stores
 
 
@@ -104,8 +110,8 @@ def _count_files(stores: "Stores") -> int:
 
 # Removes an entity from every store. Each step is safe to take again, so running it again finishes it.
 
-#: Enough to tell which of two columns has more distinct values.
-_ROWS_TO_COMPARE = 1_000_000
+#: Stands for every value but null.
+_ANY = object()
 
 
 @dataclass(frozen=True)
@@ -129,31 +135,20 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
     values = _read_entity(source, entity)
     with erasing(stores.log, name, values):
         apply_schema_change(stores, [source])
-        naming = _naming_columns(stores, source, values)
         rows = _erase_rows(stores, source, values)
-        requests = _erase_traces(stores, values, naming)
-        left = _erase_backfill_work(stores, name)
-    return EraseReport(name, rows, requests, [*_notes(source, sources, set(values)), *left])
-
-
-def _naming_columns(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> list[str]:
-    """The given columns by which a request would name the entity, the one with the most distinct values first.
-
-    In `user_id=7, device="ios"` the device only narrows the rows down: other users' requests have it too.
-    """
-    columns = [name for name in values if any(name in key for key in source.keys)] or list(values)
-    if len(columns) == 1:
-        return columns
-    log, types = stores.log, {name: source.input_columns[name] for name in columns}
-    tables, rows = [], 0
-    for table in log.scan(source, types, position=log.position()):
-        tables.append(table)
-        if (rows := rows + len(table)) >= _ROWS_TO_COMPARE:
-            break
-    if not tables:
-        return columns
-    sample = pa.concat_tables(tables)
-    return sorted(columns, key=lambda name: -len(sample[name].unique()))
+        # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
+        count_erasure(stores.log)
+        plain = {column: value.as_py() for column, value in values.items()}
+        requests, kept = erase_requests(stores, plain, _shared_columns(stores.log, source, values))
+        _redact_rejections(stores, plain.values())
+        backfill_notes = _erase_backfill_work(stores, name)
+    request_notes = [
+        f"Logged requests with only the given {' and '.join(sorted(columns))} were kept, since they may be those of "
+        f"others: {count:,}. An erase by that alone removes them, and every row of {name} that has it."
+        for columns, count in kept.items()
+    ]
+    notes = [*_notes(source, sources, set(values)), *request_notes, *backfill_notes]
+    return EraseReport(name, rows, requests, notes)
 
 
 def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> int:
@@ -169,20 +164,120 @@ def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar
     return rows
 
 
-def _erase_traces(stores: "Stores", values: Mapping[str, pa.Scalar], naming: list[str]) -> int:
-    """From the places that quote rows or requests. Returns how many logged requests went."""
-    from fulmen.platform.request_log import erase_requests
+def _shared_columns(log: EventLog, source: Source, entity: Mapping[str, pa.Scalar]) -> set[frozenset[str]]:
+    """The sets of columns in which rows of others have the entity's values, as `device` in `user=7, device="ios"`."""
+    everything = frozenset(entity)
+    if len(entity) == 1:
+        return set()
+    if log.contents(source.name) is None:
+        # The rows may be in the user's own files, so any part of the entity may be shared.
+        return {everything - {name} for name in entity}
+    shared: set[frozenset[str]] = set()
+    for rows in log.scan(source, {name: source.input_columns[name] for name in entity}, position=log.position()):
+        agrees = [pc.equal(rows[name], value).fill_null(False).to_numpy() for name, value in entity.items()]
+        shared.update(_distinct_sets(list(entity), np.column_stack(agrees)))
+    return shared - {everything}
 
-    # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
-    count_erasure(stores.log)
-    column, *others = naming
-    requests = erase_requests(stores, column, values[column].as_py(), {name: values[name].as_py() for name in others})
+
+def _distinct_sets(names: list[str], flags: NDArray[np.bool_]) -> Counter[frozenset[str]]:
+    """Counts the rows of a matrix by the names of the columns in which they are true. Rows with none are left out."""
+    places = [str(place) for place in range(len(names))]
+    table = pa.table(list(flags[flags.any(axis=1)].T), places)
+    groups = table.group_by(places, use_threads=False).aggregate([([], "count_all")]).to_pylist()
+    return Counter({frozenset(compress(names, map(group.get, places))): group["count_all"] for group in groups})
+
+
+def erase_requests(
+    stores: "Stores", entity: Mapping[str, object], shared: Collection[frozenset[str]] = ()
+) -> tuple[int, Counter[frozenset[str]]]:
+    """Removes the logged requests that name the entity, or whose answers may quote it.
+
+    A request with only some of the values stays if all of those are in one of the `shared` sets of columns. Returns
+    how many went, and how many stayed for that reason, by the columns that they have.
+    """
+    # It loads the planner, which an ingest can do without.
+    from fulmen.platform.request_log import RequestLog
+
+    log, removed, kept = RequestLog(stores.settings), 0, Counter[frozenset[str]]()
+    match = partial(_match_requests, entity, shared)
+    # Erasures take turns at a file: two that rewrote it at once would each keep a copy of the other's entity.
+    turn = partial(stores.log.manifest.transaction, write=True)
+    with turn():
+        log.delete_drafts()
+        waiting = log.files()
+    times, seen = {file.written_at for file in waiting}, set(waiting)
+    while waiting:
+        for file in waiting:
+            if (found := log.read(file)) is None:
+                continue
+            going, doubtful = match(*found)
+            kept += doubtful
+            if not going.any():
+                continue
+            with turn():
+                if (found := log.read(file)) is None:
+                    continue
+                session, rows = found
+                going, _ = match(session, rows)
+                if not going.all():
+                    seen.add(log.write(session, rows.filter(~going), file.written_at))
+                log.delete(file)
+            removed += int(going.sum())
+        # Another erasure's copy of a file has the same time, and stands beside that file if it was killed.
+        with turn():
+            waiting = [file for file in log.files() if file.written_at in times and file not in seen]
+        seen.update(waiting)
+    return removed, kept
+
+
+def _match_requests(
+    entity: Mapping[str, object], shared: Collection[frozenset[str]], session: "Session", rows: pa.Table
+) -> tuple[NDArray[np.bool_], Counter[frozenset[str]]]:
+    """Which requests are the entity's, and how many others have only values that it shares."""
+    from fulmen.platform.request_log import VALUES
+
+    names = list(entity)
+    has_value = np.zeros((len(rows), len(names)), np.bool_)
+    is_anothers = np.zeros(len(rows), np.bool_)
+    for place, name in enumerate(names):
+        has_field = np.zeros(len(rows), np.bool_)
+        for carrier in session.carriers.get(name, []):
+            values = rows[carrier].combine_chunks()
+            has_value[:, place] |= _holds(values, entity[name])
+            # An answer does not tell whose request it is, since it may quote any of the entity's neighbours.
+            if not carrier.startswith(VALUES):
+                has_field |= _holds(values, _ANY)
+        is_anothers |= has_field & ~has_value[:, place]
+    has_value[is_anothers] = False
+    going = has_value.any(axis=1)
+    for columns in shared:
+        going &= has_value[:, [name not in columns for name in names]].any(axis=1)
+    return going, _distinct_sets(names, has_value[~going])
+
+
+def _holds(values: pa.Array, wanted: Any) -> NDArray[np.bool_]:
+    """Which values are the wanted one, or have it among their items or keys."""
+    if pa.types.is_map(values.type):
+        values = pa.ListArray.from_arrays(values.offsets, values.keys)
+    found = np.zeros(len(values), np.bool_)
+    if pa.types.is_nested(values.type):
+        found[pc.list_parent_indices(values).to_numpy()[_holds(values.flatten(), wanted)]] = True
+        return found
+    if wanted is _ANY:
+        return np.asarray(values.is_valid())
+    try:
+        # A field may have been cast on its way to being a key.
+        return np.asarray(pc.equal(values, pa.scalar(wanted).cast(values.type)).fill_null(False))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return found
+
+
+def _redact_rejections(stores: "Stores", values: Iterable[object]) -> None:
     with stores.registry.write(is_news=False) as registry:
-        for value in values.values():
-            # As a rejection spells the stored row that a feature failed on.
-            registry.queue.redact(f"={value.as_py()!r:.60} ", "=(erased) ")
+        for value in values:
+            # This is how a rejection spells the stored row that a feature failed on.
+            registry.queue.redact(f"={value!r:.60} ", "=(erased) ")
     stores.registry.scrub()
-    return requests
 
 
 def _erase_backfill_work(stores: "Stores", source: str) -> list[str]:
@@ -280,6 +375,7 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
             with reporting():
                 damage = [] if contents is None else check_files(log, name)
                 problems += damage + _disagreements(source, contents)
+                notes += _wrong_dates(log, name)
                 if source is not None and not damage:
                     if _merely_lags(stores, source, contents):
                         stores.online.catch_up(log, [source])
@@ -305,6 +401,18 @@ def _unfinished_erasures(log: EventLog) -> Iterator[str]:
     for erasure in erasures:
         words = shlex.join([erasure.source, *(f"{column}={value}" for column, value in erasure.entity.items())])
         yield f"An erase has not finished. Run `fulmen erase {words}` again."
+
+
+def _wrong_dates(log: EventLog, source: str) -> Iterator[str]:
+    with log.manifest.transaction() as manifest:
+        contents, files = manifest.contents(source), manifest.files(source)
+    times = [file.max_time for file in files if file.max_time is not None]
+    if contents is not None and times and (contents.newest is None or max(times) > contents.newest + MAX_CLOCK_SKEW):
+        yield (
+            f"{source} has rows that are dated more than {MAX_CLOCK_SKEW // SECOND} s after their own ingest, up to "
+            f"{np.datetime64(max(times) // SECOND, 's')}Z. They close no label and move no retention. Check their "
+            "sender's clock and time zone."
+        )
 
 
 def _merely_lags(stores: "Stores", source: Source, contents: Contents | None) -> bool:

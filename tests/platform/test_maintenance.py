@@ -27,15 +27,15 @@ from fulmen.platform.background import run_background_tasks
 from fulmen.platform.eventlog import compaction, deletion
 from fulmen.platform.eventlog import log as appending
 from fulmen.platform.eventlog import manifest as schema
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, BatchPart
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import prepare
-from fulmen.platform.maintenance import tidy
+from fulmen.platform.maintenance import erase_requests, tidy
 from fulmen.platform.online import sync
 from fulmen.platform.online.index import index_keys
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.online.lmdb_files import LmdbFiles
-from fulmen.platform.request_log import RequestLog, Session, erase_requests
+from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.stores import Stores
 from fulmen.serve import metrics
 from tests.support.servers import wait_until
@@ -185,6 +185,22 @@ def test_a_row_from_the_future_purges_no_history_and_makes_no_source_look_fresh(
     assert (stored.project.compact().purged_rows, stored.served("a")) == ({}, [1, 2])
     [[age]] = [family.samples for family in metrics._sources(stored.stores)]
     assert age.value // 86_400 == 365
+
+
+def test_a_sender_whose_clock_is_a_little_ahead_moves_retention_on(tmp_path):
+    stored, now = Registered(tmp_path, replace(EVENTS, retention=DAY)), time.time_ns() // 1000
+    stored.add(["a"], [now - 9 * DAY], [1])
+    stored.add(["a"], [now + MAX_CLOCK_SKEW], [2])
+    assert now <= stored.log.contents("events").newest <= time.time_ns() // 1000
+    assert (stored.project.compact().purged_rows, stored.project.doctor().notes) == ({"events": 1}, [])
+
+
+def test_the_doctor_tells_of_a_sender_whose_clock_is_far_ahead(tmp_path):
+    stored = Registered(tmp_path)
+    stored.add(["a"], [time.time_ns() // 1000 + DAY], [1])
+    report = stored.project.doctor()
+    assert report.ok
+    assert "events has rows that are dated more than 60 s after their own ingest" in report.notes[0]
 
 
 def test_a_row_from_the_future_is_no_progress_under_a_new_time_column(tmp_path):
@@ -391,6 +407,74 @@ def test_the_commands_that_the_doctor_names_finish_erasures_of_any_value_from_a_
     assert stored.project.doctor().problems == []
 
 
+VISITS = replace(
+    EVENTS,
+    columns={"user": DType.INT, "email": DType.STR, "device": DType.STR, "ad": DType.INT},
+    keys=(("ad",), ("device",), ("user",)),
+)
+REQUESTS = {
+    "2 in full": {"user": 2, "email": "2@x", "device": "ios"},
+    "2 by email": {"user": 2, "email": "2@x"},
+    "4 in full": {"user": 4, "email": "4@x", "device": "ios"},
+    "ios": {"device": "ios"},
+    "7": {"user": 7},
+    "7 and ad 7": {"user": 7, "ad": 7},
+    "8 and ad 7": {"user": 8, "ad": 7},
+    "ad 7": {"ad": 7},
+    "9 on tv": {"user": 9, "device": "tv"},
+    "4 on tv": {"user": 4, "device": "tv"},
+}
+
+
+def with_requests(root, visits):
+    """A project whose request log has REQUESTS, and a function that tells which of them are gone."""
+    stored, log = Registered(root, VISITS), RequestLog(fm.Project(root).settings)
+    if visits:
+        rows = [{"user": user, "email": f"{user}@x", "device": device, "ad": ad} for user, device, ad in visits]
+        stored.ingest([row | {"ts": "2025-01-01"} for row in rows], VISITS)
+    fields = {f"request.{name}": [request.get(name) for request in REQUESTS.values()] for name in VISITS.columns}
+    session = Session(1, "", "", (), None, None, {}, {name: [f"request.{name}"] for name in VISITS.columns})
+    log.write(session, pa.table({"at": range(len(REQUESTS)), "name": list(REQUESTS)} | fields))
+    return (
+        stored,
+        lambda: set(REQUESTS) - {name for file in log.files() for name in log.read(file)[1]["name"].to_pylist()},
+    )
+
+
+@pytest.mark.parametrize(
+    ("entity", "gone", "kept_with"),
+    [
+        ({"email": "2@x", "device": "ios"}, {"2 in full", "2 by email"}, "device"),
+        ({"user": 7, "ad": 7}, {"7", "7 and ad 7"}, "ad"),
+        ({"user": 9, "device": "tv"}, {"9 on tv"}, None),
+        ({"user": 8, "ad": 7}, {"8 and ad 7"}, "ad"),
+        ({"user": 4, "device": "ios"}, {"4 in full"}, "device"),
+        ({"user": 4}, {"4 in full", "4 on tv"}, None),
+    ],
+)
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_an_erase_takes_a_request_with_some_of_its_values_only_if_no_other_row_has_them(
+    tmp_path, monkeypatch, entity, gone, kept_with, is_resumed
+):
+    # There are more ads than users, and only user 9 has a tv.
+    visits = [(2, "ios", 1), (2, "ios", 2), (4, "ios", 3), (4, "web", 4), (7, "web", 7), (8, "web", 7), (8, "web", 5)]
+    stored, missing = with_requests(tmp_path, [*visits, (9, "tv", 6)])
+    if is_resumed:
+        with monkeypatch.context() as patch:
+            patch.setattr(maintenance, "erase_requests", die)
+            with pytest.raises(KeyboardInterrupt):
+                stored.project.erase("events", entity)
+    report = stored.project.erase("events", entity)
+    assert (missing(), report.logged_requests) == (gone, len(gone))
+    assert [f"only the given {kept_with} were kept" in note for note in report.notes] == [True] * bool(kept_with)
+
+
+def test_without_rows_in_the_log_an_erase_takes_only_the_requests_with_all_its_values(tmp_path):
+    stored, missing = with_requests(tmp_path, [])
+    notes = stored.project.erase("events", email="2@x", device="ios").notes
+    assert (missing(), len(notes)) == ({"2 in full"}, 2)
+
+
 def test_an_erase_finds_the_copy_of_a_request_log_file_that_a_killed_erase_left_meanwhile(tmp_path, monkeypatch):
     stores, read = Registered(tmp_path).project._stores, RequestLog.read
     log = RequestLog(stores.settings)
@@ -405,7 +489,7 @@ def test_an_erase_finds_the_copy_of_a_request_log_file_that_a_killed_erase_left_
         return found
 
     monkeypatch.setattr(RequestLog, "read", read_and_be_overtaken)
-    erase_requests(stores, "user", 1)
+    erase_requests(stores, {"user": 1})
     assert sorted(log.read(file)[1]["request.user"].to_pylist() for file in log.files()) == [[2], [2, 3]]
 
 
@@ -441,7 +525,6 @@ def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(t
 def test_an_erase_strikes_the_entity_out_of_a_rejection(make_project):
     project = make_project("""
         import fulmen as fm
-from fulmen.platform import maintenance
         events = fm.events("events", {"user": str, "value": int}, time="ts", keys=["user"])
         request = fm.request({"user": str})
         fm.feature(lambda: events.lookup(user=request.user).sum("value") * 2**62, name="overflows")
