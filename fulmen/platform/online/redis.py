@@ -2,11 +2,12 @@
 
 import random
 import secrets
+import sqlite3
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
@@ -81,29 +82,34 @@ class Marker(NamedTuple):
     serial: int
     #: The ID of the event log that the rows came from.
     log: bytes | None
+    #: False if the state was put by a release that did not list its keys. Only a rebuild lists them all.
+    lists_keys: bool
 
     def is_foreign(self, log: bytes | None) -> bool:
         return log is not None and self.log not in (None, log)
 
 
 def read_marker(fields: Sequence[bytes | None], life: bytes) -> Marker:
-    stamp, record, vouched, serial, log = fields
+    stamp, record, vouched, serial, log, listed = fields
     if stamp not in (None, FORMAT):
         raise StorageError(
             f"The online store has format {(stamp or b'').decode(errors='replace')}, and this Fulmen reads "
             f"{FORMAT.decode()}. Upgrade Fulmen, or give online_url another prefix to have it built again."
         )
-    return Marker(None if record is None else read_state(record), vouched == life, int(serial or 0), log)
+    state = None if record is None else read_state(record)
+    lists_keys = listed is not None and listed.partition(b" ")[2] == serial
+    return Marker(state, vouched == life, int(serial or 0), log, lists_keys)
 
 
 def are_sound(markers: Sequence[Marker]) -> bool:
     """Whether all shards are served, and from one state."""
-    return all(marker.is_vouched and marker == markers[0] for marker in markers)
+    return all(marker.is_vouched and marker.lists_keys and marker == markers[0] for marker in markers)
 
 
 def oldest_state(markers: Sequence[Marker]) -> SourceState | None:
     """One from which replaying the log mends every shard. None if a shard is lost, and only a rebuild will."""
-    states = [marker.state for marker in sorted(markers, key=lambda marker: marker.serial) if marker.state]
+    by_age = sorted(markers, key=lambda marker: marker.serial)
+    states = [marker.state for marker in by_age if marker.state and marker.lists_keys]
     if len(states) < len(markers) or any(state.space != states[0].space for state in states):
         return None
     return replace(states[0], begun=max((state.begun for state in states), key=lambda batch: batch.last_sequence))
@@ -244,11 +250,17 @@ class RedisRecords:
 
     def keys(self) -> Iterator[list[bytes]]:
         start = b":%s:%s:" % self._place
-        seen: set[bytes] = set()
-        for found in self._claim.scan(start):
-            if keys := list({suffix[len(start) :] for _, suffix in found} - seen):
-                seen.update(keys)
-                yield keys
+        # A scan may repeat keys. Those that were seen go to a temporary database, which spills to disk as it grows.
+        try:
+            with closing(sqlite3.connect("")) as seen:
+                seen.execute("CREATE TABLE keys (key BLOB PRIMARY KEY) WITHOUT ROWID")
+                for found in self._claim.scan(start):
+                    keys = sorted(suffix[len(start) :] for _, suffix in found)
+                    insert = "INSERT OR IGNORE INTO keys VALUES (?)"
+                    if new_keys := [key for key in keys if seen.execute(insert, (key,)).rowcount]:
+                        yield new_keys
+        except sqlite3.Error as error:
+            raise StorageError(f"Cannot list the online store's keys in a temporary file: {error}") from error
 
     def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
         heads = self._get([(key, _HEAD) for key in keys], _HEADS_AT_ONCE)
@@ -483,6 +495,10 @@ class RedisSnapshot:
         if LOST in found or (numbers and not found):
             self._ask([ScriptCall(shard, WRITE_OFF, self._store.keyspace(index.source).markers[shard], (state.space,))])
             return Unavailable(f"the online store has lost keys of {index.source}, as by an eviction. {REMEDY}")
+        if not marker.lists_keys and None in found:
+            return Unavailable(
+                f"the online store does not list the keys of {index.source}, so it may have lost some. {REMEDY}"
+            )
         return _ShardRead(state, numbers[: len(found)], found)
 
     def _pin(self, fetches: Sequence[Fetch], answers: Sequence[list[_ShardRead] | Unavailable]) -> None:

@@ -42,17 +42,19 @@ if held[1] ~= ARGV[2] or held[2] ~= ARGV[1] then return redis.error_reply('{DEPO
 local live_space = held[3]
 """
 
-_MARKER = "redis.call('HMGET', marker, 'format', 'state', 'vouched', 'serial', 'log')"
+_MARKER = "redis.call('HMGET', marker, 'format', 'state', 'vouched', 'serial', 'log', 'listed')"
 
 # Redis evicts whole keys, and forgets that it has at a restart or a CONFIG RESETSTAT. So each space lists its keys in
 # one hash, with an empty field to show that the list itself is not lost. A key that is neither there nor listed has
-# never had a row. The marker's 'listed' names the space that has a list.
-_IS_LOST = """
+# never had a row. The marker's 'listed' has the space and the serial of the last state whose writer kept the
+# list.
+_LISTS = """
+local function listed_space() return string.match(redis.call('HGET', marker, 'listed') or '', '%S+') end
 local is_list_lost
 local function is_lost(space, entry)
   local list = marker .. ':' .. space .. ':keys:'
   if is_list_lost == nil then
-    is_list_lost = redis.call('HGET', marker, 'listed') == space and not redis.call('HGET', list, '')
+    is_list_lost = listed_space() == space and not redis.call('HGET', list, '')
   end
   return is_list_lost or redis.call('HGET', list, entry)
 end
@@ -69,7 +71,7 @@ SURVEY = _script("no-writes", f"return {_MARKER}")
 # again for the remaining keys. A key whose chunks exceed the budget by themselves comes without them.
 READ = _script(
     "no-writes",
-    _IS_LOST,
+    _LISTS,
     f"""
 local index, with_previous = ARGV[2], ARGV[3] == '1'
 local since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
@@ -190,11 +192,10 @@ CONFIRM = _script("no-writes", _FENCED, "return redis.call('EXISTS', marker .. '
 PUT_STATE = _script(
     "allow-oom",
     _FENCED,
+    _LISTS,
     """
-if redis.call('HGET', marker, 'listed') ~= ARGV[4] then
-  redis.call('HSET', marker .. ':' .. ARGV[4] .. ':keys:', '', '')
-  redis.call('HSET', marker, 'listed', ARGV[4])
-end
+if listed_space() ~= ARGV[4] then redis.call('HSET', marker .. ':' .. ARGV[4] .. ':keys:', '', '') end
+redis.call('HSET', marker, 'listed', ARGV[4] .. ' ' .. ARGV[5])
 if ARGV[6] ~= '' then redis.call('HSET', marker, 'log', ARGV[6]) end
 return redis.call('HSET', marker, 'state', ARGV[3], 'space', ARGV[4], 'serial', ARGV[5], 'vouched', ARGV[1])
 """,
@@ -204,7 +205,7 @@ return redis.call('HSET', marker, 'state', ARGV[3], 'space', ARGV[4], 'serial', 
 GET = _script(
     "allow-oom",
     _FENCED,
-    _IS_LOST,
+    _LISTS,
     f"""
 local start, values = marker .. ':' .. ARGV[3] .. ':' .. ARGV[4] .. ':', {{}}
 for at = 5, #ARGV, 2 do

@@ -1,8 +1,8 @@
 """`max_staleness`: a source is not ready once the online store has lacked an acknowledged batch for that long.
 
 1. A batch is acknowledged when its sender stops waiting for it: the ingest returns, fails or dies. Until then the
-   ingest keeps moving the batch's time in the manifest forward. So that time is when the batch was acknowledged, and
-   recording it needs no write after a failure, when the disk may be full.
+   ingest writes heartbeats. So the batch was acknowledged at its last heartbeat, or at its commit if it has none, and
+   recording that needs no write after a failure, when the disk may be full.
 2. Each process that serves reads those times in the background, for the batches that are overdue or soon could be.
 3. A request compares them with the watermark that it has read from the store anyway. It makes no call of its own, and
    is ready again as soon as the store has caught up.
@@ -13,22 +13,25 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import sqlalchemy as sa
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import SECOND
+from fulmen.operators.types import INT_MAX, SECOND
 from fulmen.planner.reader import Fetch, History, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import batches, sources
 from fulmen.platform.eventlog.records import Batch
 from fulmen.platform.online.store import OnlineStore, seconds_left
-from fulmen.platform.runtime.threads import ForkLock
+from fulmen.platform.runtime.sql import postgres_engine
+from fulmen.platform.runtime.threads import ForkLock, Periodic
 
 HEARTBEAT_SECONDS = 0.25
 
+_HEARTBEATS_FILE = "heartbeats.sqlite"
+_HEARTBEAT_RETENTION_SECONDS = 86_400
 #: After the manifest has failed to answer, no request waits for it for this long.
 _OUTAGE_SECONDS = 30
 #: How old a reading of the manifest may get before a request starts another in the background, and before a request
@@ -38,10 +41,19 @@ _REFRESH_SHARE, _EXPIRY_SHARE = 0.4, 0.75
 _logger = logging.getLogger("fulmen.storage")
 _reading_manifest = ForkLock()
 
+_heartbeats = sa.Table(
+    "log_heartbeats",
+    sa.MetaData(),
+    sa.Column("last_sequence", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("beat_at", sa.BigInteger, nullable=False, index=True),
+)
+_RECENT_HEARTBEATS = sa.select(_heartbeats).where(_heartbeats.c.beat_at > sa.bindparam("overdue"))
+
 _sources, _batches, _older = sources.c, batches.c, batches.alias().c
 _LAST_OVERDUE = (
     sa.select(_older.last_sequence)
     .where(_older.source == _sources.source, _older.committed_at <= sa.bindparam("overdue"))
+    .where(_older.last_sequence < sa.bindparam("first_waiting", type_=sa.BigInteger))
     .order_by(_older.last_sequence.desc())
     .limit(1)
     .scalar_subquery()
@@ -55,27 +67,58 @@ _DUE = (
 )
 
 
+class Heartbeats:
+    """When the sender of each slow batch was last known to be waiting for it.
+
+    Another writer may hold the manifest's lock for minutes, so heartbeats do not take it. In PostgreSQL they have a
+    table beside the manifest's, and in SQLite, which locks a whole file, a file of their own. The first one creates it.
+    """
+
+    def __init__(self, log: EventLog) -> None:
+        _, _, database_url, timeout = log._arguments
+        self._file = None if database_url else log.path / _HEARTBEATS_FILE
+        if database_url:
+            self._engine = postgres_engine(database_url, timeout)
+        else:
+            url = sa.URL.create("sqlite", database=str(self._file))
+            self._engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": timeout})
+
+    def beat(self, batch: Batch) -> None:
+        now, columns = time.time(), _heartbeats.c
+        is_expired = columns.beat_at < _micros(now - _HEARTBEAT_RETENTION_SECONDS)
+        with self._transaction() as connection:
+            _heartbeats.create(connection, checkfirst=True)
+            connection.execute(_heartbeats.delete().where((columns.last_sequence == batch.last_sequence) | is_expired))
+            connection.execute(_heartbeats.insert(), {"last_sequence": batch.last_sequence, "beat_at": _micros(now)})
+
+    def after(self, moment: int) -> dict[int, int]:
+        """The heartbeats later than a time, by the last sequence number of their batch."""
+        if self._file is not None and not self._file.exists():
+            return {}
+        with self._transaction() as connection:
+            if not connection.dialect.has_table(connection, _heartbeats.name):
+                return {}
+            return {
+                row.last_sequence: row.beat_at for row in connection.execute(_RECENT_HEARTBEATS, {"overdue": moment})
+            }
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            raise StorageError(f"Cannot use the heartbeats of ingests: {getattr(error, 'orig', error)}") from error
+
+
 @contextmanager
 def unacknowledged(log: EventLog, source: str, batch: Batch | None) -> Iterator[None]:
     """The batch's sender waits while this block runs, so a large batch may take as long as it needs to be applied."""
     if batch is None:
         yield
         return
-    own = batches.update().where(_batches.source == source, _batches.last_sequence == batch.last_sequence)
-    ended = threading.Event()
-
-    def beat() -> None:
-        while not ended.wait(HEARTBEAT_SECONDS):
-            with suppress(StorageError), log.manifest.transaction(write=True) as manifest:
-                manifest.connection.execute(own, {"committed_at": time.time_ns() // 1000})
-
-    heartbeat = threading.Thread(target=beat, name="fulmen-heartbeat", daemon=True)
-    heartbeat.start()
-    try:
+    with Periodic(lambda: Heartbeats(log).beat(batch), HEARTBEAT_SECONDS):
         yield
-    finally:
-        ended.set()
-        heartbeat.join()
 
 
 class _DueBatch(NamedTuple):
@@ -90,6 +133,7 @@ class StalenessGuard:
     def __init__(self, store: OnlineStore, log: EventLog, max_staleness: float, timeout: float) -> None:
         """A request waits for the manifest for `timeout` at most."""
         self._store, self._log, self._max_staleness, self._timeout = store, log, max_staleness, timeout
+        self._heartbeats = Heartbeats(log)
         self._due: dict[str, list[_DueBatch]] = {}
         self._read_at = self._refresh_at = self._expires_at = self._wait_until = 0.0
         self._refresher = threading.Thread()
@@ -142,12 +186,19 @@ class StalenessGuard:
 
     def _read_due(self, overdue: float, soon_overdue: float) -> dict[str, list[_DueBatch]]:
         """Of each source, the last batch acknowledged by the time `overdue`, and the later ones by `soon_overdue`."""
-        due = {}
-        with _reading_manifest, self._log.manifest.transaction() as manifest:
-            execute = manifest.connection.execute
-            for source, first in execute(_FIRST_DUE, {"overdue": _micros(overdue)}).all():
-                rows = execute(_DUE, {"name": source, "first": first or 0, "soon_overdue": _micros(soon_overdue)})
-                due[source] = [_DueBatch(last, moment / SECOND + self._max_staleness) for last, moment in rows]
+        due, limits = {}, {"overdue": _micros(overdue), "soon_overdue": _micros(soon_overdue)}
+        with _reading_manifest:
+            beats = self._heartbeats.after(limits["overdue"])
+            with self._log.manifest.transaction() as manifest:
+                execute = manifest.connection.execute
+                for source, first in execute(_FIRST_DUE, limits | {"first_waiting": min(beats, default=INT_MAX)}).all():
+                    rows = execute(_DUE, limits | {"name": source, "first": first or 0})
+                    acknowledged = {last: max(committed_at, beats.get(last, 0)) for last, committed_at in rows}
+                    due[source] = [
+                        _DueBatch(last, moment / SECOND + self._max_staleness)
+                        for last, moment in acknowledged.items()
+                        if moment <= limits["soon_overdue"]
+                    ]
         return due
 
 

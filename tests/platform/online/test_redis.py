@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import threading
 import time
+import tracemalloc
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -262,6 +263,48 @@ def test_a_key_that_is_lost_with_the_list_of_keys_is_noticed(server, redis):
     assert "has lost keys" in redis.served(*USERS)
     redis.catch_up()
     assert redis.batches() == [1]
+
+
+@pytest.mark.parametrize("written", ["wholly", "since"])
+def test_keys_that_an_earlier_release_did_not_list_are_not_zeros_when_lost(server, redis, written):
+    redis.ingest(batch(1))
+    prefix = redis.store.client.address.prefix
+    for client in (node.client for node in server.nodes):
+        for listing in client.keys(f"{prefix}:*:keys:"):
+            marker = listing.rsplit(b":", 3)[0]
+            if written == "wholly":
+                client.delete(listing)
+                client.hdel(marker, "listed")
+            else:
+                client.hdel(listing, "no such entry", *filter(None, client.hkeys(listing)))
+                client.hincrby(marker, "serial")
+
+    def lose(user):
+        assert sum(node.client.delete(key) for node in server.nodes for key in node.client.keys(f"{prefix}:*{user}*"))
+
+    lose(USERS[3])
+    assert (redis.served(USERS[4]), "does not list" in redis.served(USERS[3])) == ([[1]], True)
+    redis.ingest(history([2]))
+    assert (redis.batches(), redis.served("nobody")) == ([1], [[]])
+    lose(USERS[4])
+    assert "has lost keys" in redis.served(USERS[4])
+
+
+def test_every_key_is_listed_once_without_keeping_them_in_memory(single):
+    users = [f"{number:0200}" for number in range(10_000)]
+    single.ingest(events(users, [1] * len(users), [1] * len(users)))
+    client = single.store.client
+    names = [name for found in client.scan(f"{client.address.prefix}:*{'0' * 100}*".encode()) for name in found] * 2
+    # A scan repeats keys when the server resizes its table.
+    client.scan = lambda _: (names[start : start + 100] for start in range(0, len(names), 100))
+    with single.store.writing("events") as writer:
+        records = writer.records(writer.state().space, EVENTS.indexes[0])
+        tracemalloc.start()
+        try:
+            count, peak = sum(map(len, records.keys())), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (count, peak < 200 * len(users) / 4) == (len(users), True)
 
 
 def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_server, single, monkeypatch):

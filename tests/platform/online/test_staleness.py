@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -164,6 +164,28 @@ def test_a_batch_is_not_overdue_while_its_sender_waits(tmp_path, monkeypatch):
     with staleness.unacknowledged(deployment.log, "events", deployment.log.contents("events").latest):
         time.sleep(0.05)
         assert refreshed() is None
+
+
+@pytest.mark.parametrize("registry", [None, "postgres_url"])
+def test_a_sender_is_known_to_wait_while_the_manifest_is_locked(request, tmp_path, monkeypatch, registry):
+    monkeypatch.setattr(staleness, "HEARTBEAT_SECONDS", 0.01)
+    deployment = deploy(tmp_path, registry_url=registry and request.getfixturevalue(registry))
+    engine, log = deployment.stores.engine(), deployment.log
+    deployment.append(history([2]))
+    age_batches(deployment, 2 * HOUR)
+    latest = log.contents("events").latest
+
+    def commit_time():
+        with log.manifest.transaction() as manifest:
+            return manifest.next_commit_time("events", latest.last_sequence - 1)
+
+    committed_at = commit_time()
+    with ExitStack() as waiting, log.manifest.transaction(write=True):
+        waiting.enter_context(staleness.unacknowledged(log, "events", latest))
+        wait_until(lambda: deployment.stores.refresh_staleness() or count(engine) == 1)
+    assert commit_time() == committed_at
+    with later(HOUR + 1):
+        assert count(engine) is None
 
 
 @pytest.mark.parametrize("route", ["ingest", "http"])
