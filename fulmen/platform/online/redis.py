@@ -496,9 +496,7 @@ class RedisSnapshot:
             self._ask([ScriptCall(shard, WRITE_OFF, self._store.keyspace(index.source).markers[shard], (state.space,))])
             return Unavailable(f"the online store has lost keys of {index.source}, as by an eviction. {REMEDY}")
         if not marker.lists_keys and None in found:
-            return Unavailable(
-                f"the online store does not list the keys of {index.source}, so it may have lost some. {REMEDY}"
-            )
+            return Unavailable(f"the online store does not list the keys of {index.source} yet. {REMEDY}")
         return _ShardRead(state, numbers[: len(found)], found)
 
     def _pin(self, fetches: Sequence[Fetch], answers: Sequence[list[_ShardRead] | Unavailable]) -> None:

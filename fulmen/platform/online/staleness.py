@@ -13,7 +13,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self
 
 import sqlalchemy as sa
@@ -93,14 +93,12 @@ class Heartbeats:
 
     def after(self, moment: int) -> dict[int, int]:
         """The heartbeats later than a time, by the last sequence number of their batch."""
-        if self._file is not None and not self._file.exists():
-            return {}
-        with self._transaction() as connection:
-            if not connection.dialect.has_table(connection, _heartbeats.name):
-                return {}
-            return {
-                row.last_sequence: row.beat_at for row in connection.execute(_RECENT_HEARTBEATS, {"overdue": moment})
-            }
+        if self._file is None or self._file.exists():
+            # If they cannot be read, batches count from their commits, so that a stale store is still noticed.
+            with suppress(StorageError), self._transaction() as connection:
+                if connection.dialect.has_table(connection, _heartbeats.name):
+                    return dict(connection.execute(_RECENT_HEARTBEATS, {"overdue": moment}).all())
+        return {}
 
     @contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:

@@ -284,7 +284,7 @@ def test_hundreds_of_snapshots_may_be_open_at_once(storage):
 _READ_AS_PID_1 = """
 import sys
 from pathlib import Path
-from fulmen.platform.online import LmdbStore
+from fulmen.platform.online.lmdb import LmdbStore
 store = LmdbStore(Path(sys.argv[1]))
 print(store.state("events").applied.last_sequence, flush=True)
 sys.stdin.read()

@@ -160,9 +160,11 @@ def test_a_batch_is_not_overdue_while_its_sender_waits(tmp_path, monkeypatch):
 
     # A sender that waits does not excuse an earlier batch, whose sender has had its answer.
     deployment.append(history([3]))
+    deployment.append(history([4]))
     age_batches(deployment, 2 * HOUR)
-    with staleness.unacknowledged(deployment.log, "events", deployment.log.contents("events").latest):
-        time.sleep(0.05)
+    latest = deployment.log.contents("events").latest
+    with staleness.unacknowledged(deployment.log, "events", latest):
+        wait_until(lambda: latest.last_sequence in staleness.Heartbeats(deployment.log).after(0))
         assert refreshed() is None
 
 
