@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.errors import InputError
+from fulmen.errors import InputError, listed
 from fulmen.jobs.backfill.manifest import ColumnDigests, Fingerprint
 from fulmen.jobs.backfill.options import Progress, Watcher
 from fulmen.jobs.backfill.shuffle import ShuffleFile, ShufflePart, ShuffleStore, by_section
@@ -71,7 +71,8 @@ def _widened(field: pa.Field) -> pa.Field:
 
 # Gives the input's own columns one type each in the output, whichever file or block a row is from.
 
-_FLOAT = r"^-?(0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][+-]\d\d?)?$"
+#: An exponent with no sign counts only after one digit or a fraction, since `12e3` is more likely an ID.
+_FLOAT = r"^-?((0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][+-]\d{{1,3}})?|\d([{mark}]\d+)?[eE]\d{{1,3}})$"
 #: CSV text becomes the first of these types that every value spells plainly, so `007` and long IDs stay text.
 _PLAIN_SPELLINGS = {
     pa.int64(): r"^(0|-?[1-9]\d*)$",
@@ -79,10 +80,57 @@ _PLAIN_SPELLINGS = {
     pa.bool_(): r"^(true|false|True|False|TRUE|FALSE)$",
 }
 _MAYBE_THOUSANDS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
-#: Spellings that a float does not keep: 1.10 is not 1.1, and a column may tell 1 from 1.0.
-_FLOAT_SPELLINGS = {"padded": r"[.,]\d+0([eE]|$)", "whole": r"^-?\d+$", "point zero": r"[.,]0$"}
 #: A float keeps any number with this many digits.
 _EXACT_DIGITS = 15
+#: With so many decimals in every value, zeros at the end come from a format such as %.6f. With fewer, as in the version
+#: 3.10, they may mean something.
+_MIN_FIXED_DECIMALS = 3
+
+
+class _NumberSpellings:
+    """How the numbers of one CSV column are written, as far as that decides whether floats keep them."""
+
+    def __init__(self) -> None:
+        #: How many decimals the numbers without an exponent have.
+        self.decimals: set[int] = set()
+        #: Some number ends in a zero after another decimal, as 1.10 does.
+        self.is_padded = False
+        self.has_point_zero = False
+        #: Some number is too large, too small or too precise for a float.
+        self.is_rounded = False
+
+    @property
+    def fit_floats(self) -> bool:
+        is_fixed = len(self.decimals) == 1 and min(self.decimals) >= _MIN_FIXED_DECIMALS
+        tells_1_from_1_0 = self.has_point_zero and 0 in self.decimals
+        return not (self.is_rounded or tells_1_from_1_0 or (self.is_padded and not is_fixed))
+
+    def add(self, text: pa.ChunkedArray) -> None:
+        text = pc.replace_substring(text.drop_null(), ",", ".")
+        has_exponent = pc.match_substring(text, "e", ignore_case=True)
+        scientific, plain = text.filter(has_exponent), text.filter(pc.invert(has_exponent))
+        points, lengths = pc.find_substring(plain, ".").to_numpy(), pc.binary_length(plain).to_numpy()
+        self.decimals.update(np.unique(np.where(points < 0, 0, lengths - points - 1)).tolist())
+        self.is_padded |= bool(pc.any(pc.match_substring_regex(plain, r"\.\d+0$")).as_py())
+        self.has_point_zero |= bool(pc.any(pc.ends_with(plain, ".0")).as_py())
+        self.is_rounded = (
+            self.is_rounded
+            or _exceeds_float_range(scientific)
+            or _exceeds_float_precision(plain.filter(lengths > _EXACT_DIGITS))
+        )
+
+
+def _exceeds_float_range(numbers: pa.ChunkedArray) -> bool:
+    values = numbers.cast(pa.float64()).to_numpy()
+    vanished = pc.match_substring_regex(numbers.filter(values == 0), "[1-9].*[eE]")
+    return bool(np.isinf(values).any() or pc.any(vanished).as_py())
+
+
+def _exceeds_float_precision(numbers: pa.ChunkedArray) -> bool:
+    """Whether some number is not what its float prints as: in the shortest form, or with as many decimals."""
+    shortest = numbers.cast(pa.float64()).cast(numbers.type)
+    longer = numbers.filter(pc.not_equal(_significant_digits(numbers), _significant_digits(shortest)))
+    return any(f"{float(text):.{len(text.partition('.')[2])}f}" != text for text in longer.to_pylist())
 
 
 class OwnColumns:
@@ -97,8 +145,9 @@ class OwnColumns:
         self._fitting: dict[str, list[tuple[pa.DataType, str]]] = {}
         #: What those have had: any "value", an "unclear" one such as 1.234, and a "clear" use of the mark.
         self._marks: dict[str, set[str]] = defaultdict(set)
-        #: Which of the spellings that a float does not keep they have had, and whether it has "rounded" one.
-        self._spellings: dict[str, set[str]] = defaultdict(set)
+        self._spellings: dict[str, _NumberSpellings] = defaultdict(_NumberSpellings)
+        #: The CSV columns of numbers that stay text only because floats would not keep their spelling.
+        self.kept_as_text: list[str] = []
         self._objects: dict[str, set[type]] = defaultdict(set)
 
     def needs_all_rows(self, first: RawRows) -> bool:
@@ -150,9 +199,9 @@ class OwnColumns:
         fitting = [each for each in self._fitting.get(name, every) if each in every and _fits(text, *each)]
         self._fitting[name] = fitting
         if fitting and fitting[0][0] == pa.int64():
-            self._spellings[name].add("whole")
+            self._spellings[name].decimals.add(0)
         elif fitting and fitting[0][0] == pa.float64():
-            self._spellings[name] |= _float_spellings(text)
+            self._spellings[name].add(text)
         if self._decimal_mark is None and fitting and fitting[0][0] == pa.float64():
             is_unclear = pc.match_substring_regex(text, _MAYBE_THOUSANDS)
             if (separator == ";" or fitting[0][1] == ",") and pc.any(is_unclear).as_py():
@@ -190,8 +239,8 @@ class OwnColumns:
         marks, fitting, spellings = self._marks[name], self._fitting[name], self._spellings[name]
         if not marks:
             return pa.null() if elsewhere else pa.string()
-        is_harmed = bool(spellings & {"padded", "rounded"}) or spellings >= {"whole", "point zero"}
-        if is_harmed and not any(map(is_number, elsewhere)):
+        if fitting and not spellings.fit_floats and not any(map(is_number, elsewhere)):
+            self.kept_as_text.append(name)
             return pa.string()
         return fitting[0][0] if fitting and ("unclear" not in marks or "clear" in marks) else pa.string()
 
@@ -209,15 +258,6 @@ def _fits(text: pa.ChunkedArray, kind: pa.DataType, mark: str) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def _float_spellings(text: pa.ChunkedArray) -> set[str]:
-    found = {name for name, form in _FLOAT_SPELLINGS.items() if pc.any(pc.match_substring_regex(text, form)).as_py()}
-    long = pc.replace_substring(text.filter(pc.greater(pc.binary_length(text), _EXACT_DIGITS)), ",", ".")
-    printed = long.cast(pa.float64()).cast(long.type)
-    if pc.any(pc.not_equal(_significant_digits(long), _significant_digits(printed))).as_py():
-        found.add("rounded")
-    return found
 
 
 def _significant_digits(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -276,7 +316,13 @@ class RowStream:
 
     @property
     def notes(self) -> list[str]:
-        return [*(note for each in self._inputs for note in each.notes), *(self._aside.notes if self._aside else ())]
+        notes = [note for given in self._inputs for note in given.notes]
+        if names := [f'"{name}"' for name in self._own.kept_as_text]:
+            notes.append(
+                "These columns stay text, since a float would not keep how their numbers are written, "
+                f"as in 1.10: {listed(names)}."
+            )
+        return [*notes, *(self._aside.notes if self._aside else ())]
 
     def __iter__(self) -> Iterator[Rows]:
         aside = self._aside

@@ -205,18 +205,28 @@ def test_a_csv_column_that_is_only_carried_is_a_float_only_if_that_loses_nothing
         ["2", "2.50"],
         ["1,5", "1,50"],
         ["1", "1.0"],
-        ["0.5", "1.50e+03"],
+        ["3.10", "3.11"],
+        ["1.100", "1.1"],
+        ["12e3", "45e6"],
+        ["0.5", "1e+999"],
+        ["0.5", "1e-999"],
+        ["0.5", "20240101.123456789"],
         ["0.5", "0.1234567890123456789"],
         ["0.5", "20240101.123456789012"],
     ]
     floats = [["1", "0.25"], ["1.0", "-2.5"], ["0.30000000000000004", "1e-05"], ["1.2345678901234568e-05", "100"]]
+    floats += [["0.5", "1.50e+03"], ["1e5", "2.0E10"], ["1e-300", "0"]]
+    floats += [[format(number, spec) for number in (1, 0.1)] for spec in (".18e", ".17g", ".6f", ".20f")]
     columns = {f"c{number}": cells for number, cells in enumerate(texts + floats)} | {"ts": ["2024-01-01"] * 2}
     path = tmp_path / "rows.csv"
     path.write_text("".join(";".join(line) + "\n" for line in [columns, *zip(*columns.values(), strict=True)]))
 
-    table = pa.concat_tables(rows.table for rows in stream_rows(path, "ts", {}, None, batch_bytes))
+    stream = stream_rows(path, "ts", {}, None, batch_bytes)
+    table = pa.concat_tables(rows.table for rows in stream)
 
     assert list(table.drop_columns("ts").to_pydict().values()) == texts + [list(map(float, cells)) for cells in floats]
+    assert stream.notes[0].startswith("These columns stay text, since a float would not keep how their numbers are")
+    assert '"c0", "c1"' in stream.notes[0]
 
 
 def test_a_carried_csv_column_is_a_number_if_another_file_has_it_as_one(tmp_path):
