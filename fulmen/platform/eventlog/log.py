@@ -22,11 +22,10 @@ from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFolder, null_row_bytes, split_into_files
 from fulmen.platform.eventlog.manifest import (
+    MANIFEST_FILE,
     LoadReceipt,
     LogManifest,
     ManifestTransaction,
-    PostgresManifest,
-    SqliteManifest,
     hashed,
     new_generation,
 )
@@ -320,8 +319,7 @@ class EventLog:
         self.path = path.absolute()
         self._arguments = self.path, files_url, database_url, timeout
         self.folder = LogFolder(self.path, files_url)
-        database = SqliteManifest(self.path) if database_url is None else PostgresManifest(database_url, timeout)
-        self.manifest = LogManifest(database, self.folder)
+        self.manifest = LogManifest(database_url or self.path / MANIFEST_FILE, timeout, self.folder)
         # Refuses a newer format before anyone depends on it.
         self.position()
 

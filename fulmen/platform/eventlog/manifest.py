@@ -2,26 +2,21 @@
 
 import hashlib
 import json
-import os
 import secrets
-import sqlite3
-import threading
 import time
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from fulmen.errors import StorageError
-from fulmen.masking import masked_url
 from fulmen.operators.types import INT_MAX, DType
 from fulmen.platform.eventlog.files import LogFolder
 from fulmen.platform.eventlog.records import Batch, Contents, Erasure, LogFile
-from fulmen.platform.runtime.sql import begin_reading, begin_writing, postgres_engine
+from fulmen.platform.runtime.sql import DatabaseOptions, open_database
 
 # The manifest's tables. Ids and receipts are hashed, so it holds no row's values but times and unfinished erasures.
 #
@@ -123,83 +118,10 @@ ids = sa.Table(
 )
 
 
-# Where the manifest lives: in SQLite beside the files, or in the PostgreSQL of `registry_url`.
-
 MANIFEST_FILE = "manifest.sqlite"
-
-_LOCK_WAIT_SECONDS = 600
-_WRITERS_LOCK = int.from_bytes(b"fulmen:l")
-
-
-class ManifestDatabase(Protocol):
-    name: str
-
-    def begin(self, *, write: bool) -> AbstractContextManager[sa.Connection]:
-        """One consistent view. Writers take turns, across processes too. Nothing is kept without a commit."""
-
-
-class SqliteManifest:
-    """It keeps a rollback journal, not a write-ahead log, so an idle connection holds no lock.
-
-    A fork, or a copy of the folder made by this process, would otherwise drop that lock unnoticed.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / MANIFEST_FILE
-        self.name = str(self._path)
-        url = sa.URL.create("sqlite", database=self.name)
-        options = {"timeout": _LOCK_WAIT_SECONDS, "isolation_level": None, "check_same_thread": False}
-        self._engine = sa.create_engine(url, pool_size=2, max_overflow=-1, connect_args=options, hide_parameters=True)
-        sa.event.listen(self._engine, "connect", _configure)
-        weakref.finalize(self, self._engine.dispose)
-        self._opened: tuple[int, int | None] | None = None
-        self._turn = threading.Lock()
-
-    @contextmanager
-    def begin(self, *, write: bool) -> Iterator[sa.Connection]:
-        self._follow_file()
-        # SQLite's own wait polls, so threads queue here.
-        with self._turn if write else nullcontext(), self._engine.connect() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield connection
-
-    def _follow_file(self) -> None:
-        """A kept connection must outlive neither a fork nor the deletion of its file."""
-        try:
-            opened = os.getpid(), self._path.stat().st_ino
-        except FileNotFoundError:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._engine.dispose()
-            return
-        if opened != self._opened:
-            if self._opened is not None and self._opened[0] != opened[0]:
-                self._turn = threading.Lock()
-            self._engine.dispose()
-            self._opened = opened
-
-
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    # FULL would leave the journal's removal, which is the commit, unsynced.
-    connection.execute("PRAGMA synchronous = EXTRA")
-    connection.execute("PRAGMA secure_delete = ON")
-    # Readers are shut out from the moment that a transaction outgrows its cache.
-    connection.execute("PRAGMA cache_size = -65536")
-
-
-class PostgresManifest:
-    def __init__(self, url: str, timeout: float) -> None:
-        self.name = masked_url(url)
-        self._engine = postgres_engine(url, timeout)
-
-    @contextmanager
-    def begin(self, *, write: bool) -> Iterator[sa.Connection]:
-        with self._engine.connect() as connection:
-            if write:
-                begin_writing(connection, _WRITERS_LOCK, _LOCK_WAIT_SECONDS)
-            else:
-                begin_reading(connection)
-            yield connection
-
+_OPTIONS = DatabaseOptions(
+    "The event log's manifest", wal=False, marker_table="log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600
+)
 
 # The manifest's transactions. A Parquet file is part of the log only while it is listed here.
 
@@ -369,36 +291,35 @@ def _erasure_row(erasure: Erasure) -> dict[str, Any]:
 
 
 class LogManifest:
-    def __init__(self, database: ManifestDatabase, folder: LogFolder) -> None:
+    def __init__(self, location: Path | str, timeout: float, folder: LogFolder) -> None:
         """Creates the tables, unless there are files that a lost manifest must have listed."""
-        self._database, self._place = database, folder.name
-        with self._connection(write=False) as connection:
+        self._database, self._place = open_database(location, _OPTIONS, timeout), folder.name
+        with self._database.transaction() as connection:
             if _exists(connection, replaced) and _exists(connection, head):
                 return
-        with self._connection(write=True) as connection:
+        with self._database.transaction(write=True) as connection:
             # Another process may have created or upgraded it while this one waited for the lock.
-            if _exists(connection, head):
-                if not _exists(connection, replaced):
-                    _upgrade(self._begin(connection), folder)
-                    connection.commit()
-                return
-            if folder.listing():
-                raise StorageError(
-                    f"The event log at {folder.name} has data files but has lost its manifest, which should be in "
-                    f"{database.name}. Restore that or the setting that named it, or move the files away and ingest "
-                    "again."
-                )
-            tables.create_all(connection)
-            counters = dict.fromkeys(("position", "sweeps", "erasures", "claimed_until"), 0)
-            connection.execute(head.insert(), counters | {"id": secrets.token_hex(4), "format": LOG_FORMAT})
-            connection.commit()
+            if not _exists(connection, head):
+                self._create(connection, folder)
+            elif not _exists(connection, replaced):
+                _upgrade(self._begin(connection), folder)
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[ManifestTransaction]:
         """Commits when the block ends without an error. Writers take turns, across processes too."""
-        with self._connection(write=write) as connection:
+        with self._database.transaction(write=write) as connection:
             yield self._begin(connection)
-            connection.commit()
+
+    def _create(self, connection: sa.Connection, folder: LogFolder) -> None:
+        if folder.listing():
+            raise StorageError(
+                f"The event log at {folder.name} has data files but has lost its manifest, which should be in "
+                f"{self._database.name}. Restore that or the setting that named it, or move the files away and ingest "
+                "again."
+            )
+        tables.create_all(connection)
+        counters = dict.fromkeys(("position", "sweeps", "erasures", "claimed_until"), 0)
+        connection.execute(head.insert(), counters | {"id": secrets.token_hex(4), "format": LOG_FORMAT})
 
     def _begin(self, connection: sa.Connection) -> ManifestTransaction:
         transaction = ManifestTransaction(connection)
@@ -408,15 +329,6 @@ class LogManifest:
                 f"to {LOG_FORMAT}. Upgrade Fulmen."
             )
         return transaction
-
-    @contextmanager
-    def _connection(self, *, write: bool) -> Iterator[sa.Connection]:
-        try:
-            with self._database.begin(write=write) as connection:
-                yield connection
-        except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise StorageError(f"Cannot use the event log's manifest in {self._database.name}: {cause}") from error
 
 
 def _exists(connection: sa.Connection, table: sa.Table) -> bool:

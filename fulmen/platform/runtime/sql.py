@@ -1,25 +1,264 @@
-"""SQL that works alike in SQLite and PostgreSQL."""
+"""SQL that works alike in SQLite and PostgreSQL: transactions, their errors, column types and bulk statements.
+
+The registry and the event log's manifest each keep their tables in a `Database`. That is a SQLite file of its own, or
+the PostgreSQL of `registry_url`, which they share.
+"""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sqlite3
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import sqlalchemy as sa
-from sqlalchemy import ColumnElement, Connection, Engine, Executable, Select, create_engine
+from sqlalchemy import ColumnElement, Connection, Engine, Executable, Select
 
+from fulmen.errors import StorageError
+from fulmen.masking import masked_url
 from fulmen.platform.settings import check_url, require_extra
-
-# Statements over more rows than one statement takes.
-
-#: Keeps a statement below every database's limit on parameters, and a bulk write's memory small.
-_BATCH = 5_000
 
 T = TypeVar("T")
 
+#: Keeps a statement below every database's limit on parameters, and a bulk write's memory small.
+_BATCH = 5_000
+_SQLITE_LOCK_WAIT_SECONDS = 600
+_SQL_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error)
+
+
+@dataclass(frozen=True)
+class DatabaseOptions:
+    #: Starts every error message, as in "The registry".
+    title: str
+    #: SQLite: whether it keeps a write-ahead log, so that readers never wait, or else a rollback journal.
+    wal: bool
+    #: PostgreSQL: a table that exists once the schema has been created.
+    marker_table: str
+    #: PostgreSQL: the advisory lock by which writers take turns.
+    writer_lock: int
+    #: PostgreSQL: the server ends a write whose process is silent for this long, so a frozen machine frees the lock.
+    idle_seconds: int
+
+
+class Database(ABC):
+    """Safe to share between threads and across a fork. Nothing connects before the first use."""
+
+    def __init__(self, name: str, engine: Engine, options: DatabaseOptions) -> None:
+        #: Where it is, without any password.
+        self.name = name
+        self.engine = engine
+        self._options = options
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[Connection]:
+        """One consistent view, committed if the block ends without an error. Writers take turns, across processes."""
+        with self._explaining(), self._begin(write=write) as connection:
+            yield connection
+            connection.commit()
+
+    @abstractmethod
+    def is_created(self) -> bool: ...
+
+    @abstractmethod
+    def create(self, build_schema: Callable[[Connection], None]) -> None:
+        """Others see all of the schema or none. `build_schema` may find that another process has just built it."""
+
+    @abstractmethod
+    def scrub(self) -> None:
+        """Removes deleted values from the database's files, where those are ours."""
+
+    @abstractmethod
+    def _begin(self, *, write: bool) -> AbstractContextManager[Connection]: ...
+
+    @contextmanager
+    def _explaining(self, verb: str = "used", errors: tuple[type[Exception], ...] = _SQL_ERRORS) -> Iterator[None]:
+        try:
+            yield
+        except errors as error:
+            # These are the driver's own words, without the statement and parameters that SQLAlchemy adds.
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise StorageError(f"{self._options.title} {self.name} cannot be {verb}: {cause}.") from None
+
+
+class SqliteDatabase(Database):
+    def __init__(self, path: Path, options: DatabaseOptions) -> None:
+        super().__init__(str(path), _sqlite_engine(path, wal=options.wal), options)
+        self._path = path
+        #: The process and the inode that the pooled connections belong to.
+        self._pid = os.getpid()
+        self._inode: int | None = None
+        self._writer_queue = threading.Lock()
+        weakref.finalize(self, self.engine.dispose)
+
+    def is_created(self) -> bool:
+        return os.path.lexists(self._path)
+
+    def create(self, build_schema: Callable[[Connection], None]) -> None:
+        from filelock import FileLock
+
+        with self._explaining("created", (OSError, *_SQL_ERRORS)):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._path.with_suffix(".lock")):
+                if self.is_created():
+                    return
+                draft = self._path.with_name(f"{self._path.name}.{uuid4().hex}")
+                try:
+                    self._build(draft, build_schema)
+                    draft.rename(self._path)
+                finally:
+                    draft.unlink(missing_ok=True)
+
+    def scrub(self) -> None:
+        with self._explaining(), self.engine.connect() as connection:
+            connection.exec_driver_sql("VACUUM")
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _build(self, draft: Path, build_schema: Callable[[Connection], None]) -> None:
+        # This engine has no pool, so the file is closed before it is renamed.
+        with _sqlite_engine(draft, wal=True).connect() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            build_schema(connection)
+            connection.commit()
+            if self._options.wal:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+
+    @contextmanager
+    def _begin(self, *, write: bool) -> Iterator[Connection]:
+        self._drop_stale_connections()
+        # SQLite waits for its lock by polling, so the threads of one process queue here instead.
+        with self._writer_queue if write else nullcontext(), self.engine.connect() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield connection
+
+    def _drop_stale_connections(self) -> None:
+        """A pooled connection must outlive neither a fork nor the deletion of its file."""
+        if self._pid != os.getpid():
+            self._pid, self._inode, self._writer_queue = os.getpid(), None, threading.Lock()
+        try:
+            inode = self._path.stat().st_ino
+        except OSError:
+            inode = None
+            with self._explaining(errors=(OSError,)):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+        if inode is None or inode != self._inode:
+            self.engine.dispose()
+            self._inode = inode
+
+
+class PostgresDatabase(Database):
+    def __init__(self, url: str, options: DatabaseOptions, timeout: float) -> None:
+        super().__init__(masked_url(url), postgres_engine(url, timeout), options)
+        self._was_seen = False
+
+    def is_created(self) -> bool:
+        """Stays true, so that tables which vanish later are an error and not an empty database."""
+        if not self._was_seen:
+            with self._explaining(), self.engine.connect() as connection:
+                query = sa.text(f"SELECT to_regclass('{self._options.marker_table}') IS NOT NULL")
+                self._was_seen = bool(connection.scalar(query))
+        return self._was_seen
+
+    def create(self, build_schema: Callable[[Connection], None]) -> None:
+        with self.transaction(write=True) as connection:
+            build_schema(connection)
+
+    def scrub(self) -> None:
+        """The files are the server's."""
+
+    @contextmanager
+    def _begin(self, *, write: bool) -> Iterator[Connection]:
+        with self.engine.connect() as connection:
+            if write:
+                begin_writing(connection, self._options.writer_lock, self._options.idle_seconds)
+            else:
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            yield connection
+
+
+def open_database(location: Path | str, options: DatabaseOptions, timeout: float) -> Database:
+    """`location` is a SQLite file or the URL of a PostgreSQL database, which has `timeout` seconds to answer."""
+    if isinstance(location, Path):
+        return SqliteDatabase(location, options)
+    return PostgresDatabase(location, options, timeout)
+
+
+def _sqlite_engine(path: Path, *, wal: bool) -> Engine:
+    url = sa.URL.create("sqlite", database=str(path))
+    # The driver must begin no transaction of its own, since it would leave reads and schema changes outside.
+    arguments = {"isolation_level": None, "timeout": _SQLITE_LOCK_WAIT_SECONDS, "check_same_thread": False}
+    if wal:
+        # Even an idle connection holds a lock on a write-ahead log. A fork, or a copy of the folder made by this
+        # process, would drop that lock unnoticed, so no connection is kept.
+        return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments, hide_parameters=True)
+    engine = sa.create_engine(url, pool_size=2, max_overflow=-1, connect_args=arguments, hide_parameters=True)
+    sa.event.listen(engine, "connect", _configure_journal)
+    return engine
+
+
+def _configure_journal(connection: sqlite3.Connection, _: object) -> None:
+    # FULL would not sync the removal of the journal, and that removal is the commit.
+    connection.execute("PRAGMA synchronous = EXTRA")
+    connection.execute("PRAGMA secure_delete = ON")
+    # Readers are shut out from the moment that a transaction outgrows its cache.
+    connection.execute("PRAGMA cache_size = -65536")
+
+
+@cache
+def postgres_engine(url: str, timeout: float) -> Engine:
+    """One pool for each process. It connects on first use, and replaces connections that have died."""
+    check_url(url, "registry_url", ("postgresql", "postgres"))
+    require_extra("psycopg", "postgres", "registry_url")
+    from fulmen.platform.runtime.postgres import connector
+
+    engine = sa.create_engine(
+        "postgresql+psycopg://",
+        creator=connector(url, timeout),
+        pool_pre_ping=True,
+        pool_size=2,
+        max_overflow=-1,
+        hide_parameters=True,
+        use_native_hstore=False,
+    )
+    os.register_at_fork(after_in_child=lambda: engine.dispose(close=False))
+    return engine
+
+
+def begin_writing(connection: Connection, lock: int, idle_seconds: int) -> None:
+    """Begins a PostgreSQL transaction that waits for an advisory lock."""
+    connection.exec_driver_sql(
+        # Under a stricter level the view would date from before the wait for the lock.
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        f"SET LOCAL idle_in_transaction_session_timeout = '{idle_seconds}s'; "
+        # A server that is tuned for speed would acknowledge commits that its crash can still undo.
+        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; "
+        f"SELECT pg_advisory_xact_lock({lock})"
+    )
+
+
+class _PostgresText(sa.TypeDecorator[str]):
+    """PostgreSQL refuses NUL, so a rejection that quotes one could never be recorded without replacing it."""
+
+    impl = sa.Text(collation="C")
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and value.replace("\0", "\N{REPLACEMENT CHARACTER}")
+
+
+#: Column types that hold the same values, in the same order, in both databases.
+Integer = sa.Integer().with_variant(sa.BigInteger(), "postgresql")
+Text = sa.Text().with_variant(_PostgresText(), "postgresql")
+
 
 def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Cuts items into lists that one statement can take."""
     remaining = iter(items)
     while batch := list(islice(remaining, _BATCH)):
         yield batch
@@ -37,59 +276,3 @@ def rows_among(
 def execute_for_each(connection: Connection, statement: Executable, rows: Iterable[Mapping[str, Any]]) -> None:
     for batch in batches(rows):
         connection.execute(statement, batch)
-
-
-# Column types that hold the same values, in the same order, in SQLite and in PostgreSQL.
-
-
-class _PostgresText(sa.TypeDecorator[str]):
-    """PostgreSQL refuses NUL. A reason that quotes one would else fail every runner that tried to record it."""
-
-    impl = sa.Text(collation="C")
-    cache_ok = True
-
-    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        return value and value.replace("\0", "\N{REPLACEMENT CHARACTER}")
-
-
-Integer = sa.Integer().with_variant(sa.BigInteger(), "postgresql")
-Text = sa.Text().with_variant(_PostgresText(), "postgresql")
-
-
-# Connections to the PostgreSQL of `registry_url`, for whatever keeps tables there.
-
-
-@cache
-def postgres_engine(url: str, timeout: float) -> Engine:
-    """One pool for each process. It connects on first use, and replaces connections that have died."""
-    check_url(url, "registry_url", ("postgresql", "postgres"))
-    require_extra("psycopg", "postgres", "registry_url")
-    from fulmen.platform.runtime.postgres import connector
-
-    engine = create_engine(
-        "postgresql+psycopg://",
-        creator=connector(url, timeout),
-        pool_pre_ping=True,
-        pool_size=2,
-        max_overflow=-1,
-        hide_parameters=True,
-        use_native_hstore=False,
-    )
-    os.register_at_fork(after_in_child=lambda: engine.dispose(close=False))
-    return engine
-
-
-def begin_reading(connection: Connection) -> None:
-    connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-
-
-def begin_writing(connection: Connection, lock: int, silent_seconds: int) -> None:
-    """Waits for an advisory lock. The server ends the transaction if this process is silent for that long."""
-    connection.exec_driver_sql(
-        # Under a stricter level the view would date from before the wait for the lock.
-        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-        f"SET LOCAL idle_in_transaction_session_timeout = '{silent_seconds}s'; "
-        # A server that is tuned for speed would acknowledge commits that its crash can still undo.
-        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; "
-        f"SELECT pg_advisory_xact_lock({lock})"
-    )

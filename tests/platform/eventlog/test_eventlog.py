@@ -363,7 +363,7 @@ def test_a_commit_that_fails_keeps_its_file_only_if_it_held(storage, monkeypatch
         monkeypatch.undo()
         if holds:
             connection.commit()
-        raise OSError("no answer")
+        raise sqlite3.OperationalError("no answer")
 
     with pytest.raises(fm.StorageError, match="no answer"):
         storage.log.append(
