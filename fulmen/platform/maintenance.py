@@ -20,7 +20,7 @@ from fulmen.masking import masked
 from fulmen.operators.types import SECOND, Kind
 from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog import compaction
-from fulmen.platform.eventlog.compaction import lags_behind, reshape
+from fulmen.platform.eventlog.compaction import lags_behind
 from fulmen.platform.eventlog.deletion import PURGE_DELAY, count_erasure, erase_rows, erasing, purge
 from fulmen.platform.eventlog.log import EventLog, check_files, missing_files, orphans
 from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, Contents
@@ -30,10 +30,10 @@ from fulmen.platform.online.store import NO_BATCH
 from fulmen.platform.online.sync import is_synced, trim
 from fulmen.platform.registry.views import served_lookups, states_otherwise
 from fulmen.platform.source import Source
+from fulmen.platform.stores import Stores
 
 if TYPE_CHECKING:
     from fulmen.platform.request_log import Session
-    from fulmen.platform.stores import Stores
 
 
 # Brings the stored rows under the registered sources, merges small files, and purges.
@@ -54,26 +54,14 @@ class CompactReport:
         return asdict(self)
 
 
-def registered_sources(stores: "Stores") -> dict[str, Source]:
-    with stores.registry.read() as registry:
-        return registry.sources()
-
-
-def apply_schema_change(stores: "Stores", sources: Iterable[Source]) -> None:
-    """The log follows the registry where a source's time, id or availability has changed. Cheap where none has."""
-    for source in sources:
-        if lags_behind(stores.log.contents(source.name), source):
-            reshape(stores.log, source.name, partial(_registered, stores, source.name))
-
-
-def _registered(stores: "Stores", name: str) -> Source | None:
-    return registered_sources(stores).get(name)
-
-
-def tidy(stores: "Stores", source: Source, *, fully: bool) -> int:
+def tidy(stores: Stores, source: Source, *, fully: bool) -> int:
     """Returns how many rows it purged. Unless `fully`, it does only what is worth the work and disturbs no backfill."""
     delay = 0 if fully else PURGE_DELAY
-    purged = purge(stores.log, source, delay, lambda: (_registered(stores, source.name) or source).time != source.time)
+
+    def is_retimed() -> bool:
+        return stores.registered_sources().get(source.name, source).time != source.time
+
+    purged = purge(stores.log, source, delay, is_retimed)
     compaction.compact(stores.log, source.name, fully=fully)
     compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds, fully=fully)
     contents = stores.log.contents(source.name)
@@ -83,7 +71,7 @@ def tidy(stores: "Stores", source: Source, *, fully: bool) -> int:
     return purged
 
 
-def compact_if_due(stores: "Stores", source: str) -> None:
+def compact_if_due(stores: Stores, source: str) -> None:
     """After an ingest, for projects that run no server. The rows are stored by then, so a failure is only told of."""
     try:
         compaction.compact(stores.log, source)
@@ -92,9 +80,9 @@ def compact_if_due(stores: "Stores", source: str) -> None:
         _logger.warning("The rows are stored, but the small files of %s could not be merged. %s", source, error)
 
 
-def compact(stores: "Stores") -> CompactReport:
-    sources = registered_sources(stores)
-    apply_schema_change(stores, sources.values())
+def compact(stores: Stores) -> CompactReport:
+    sources = stores.registered_sources()
+    stores.apply_schema_change(sources.values())
     before = _count_files(stores)
     purged = {name: rows for name, source in sources.items() if (rows := tidy(stores, source, fully=True))}
     compaction.forget_expired_receipts(stores.log)
@@ -103,7 +91,7 @@ def compact(stores: "Stores") -> CompactReport:
     return CompactReport(before, _count_files(stores), purged, compaction.remove_orphans(stores.log))
 
 
-def _count_files(stores: "Stores") -> int:
+def _count_files(stores: Stores) -> int:
     with stores.log.manifest.transaction() as manifest:
         return len(manifest.paths())
 
@@ -127,14 +115,14 @@ class EraseReport:
         return asdict(self)
 
 
-def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseReport:
-    sources = registered_sources(stores)
+def erase(stores: Stores, name: str, entity: Mapping[str, object]) -> EraseReport:
+    sources = stores.registered_sources()
     if name not in sources:
         raise NotFoundError(f'There is no registered source "{name}".{suggestion(name, sources)}')
     source = sources[name]
     values = _read_entity(source, entity)
     with erasing(stores.log, name, values):
-        apply_schema_change(stores, [source])
+        stores.apply_schema_change([source])
         rows = _erase_rows(stores, source, values)
         # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
         count_erasure(stores.log)
@@ -151,7 +139,7 @@ def erase(stores: "Stores", name: str, entity: Mapping[str, object]) -> EraseRep
     return EraseReport(name, rows, requests, notes)
 
 
-def _erase_rows(stores: "Stores", source: Source, values: Mapping[str, pa.Scalar]) -> int:
+def _erase_rows(stores: Stores, source: Source, values: Mapping[str, pa.Scalar]) -> int:
     log, online, name = stores.log, stores.online, source.name
     rows = erase_rows(log, name, values)
     online.catch_up(log, [source])
@@ -188,7 +176,7 @@ def _distinct_sets(names: list[str], flags: NDArray[np.bool_]) -> Counter[frozen
 
 
 def erase_requests(
-    stores: "Stores", entity: Mapping[str, object], shared: Collection[frozenset[str]] = ()
+    stores: Stores, entity: Mapping[str, object], shared: Collection[frozenset[str]] = ()
 ) -> tuple[int, Counter[frozenset[str]]]:
     """Removes the logged requests that name the entity, or whose answers may quote it.
 
@@ -272,7 +260,7 @@ def _holds(values: pa.Array, wanted: Any) -> NDArray[np.bool_]:
         return found
 
 
-def _redact_rejections(stores: "Stores", values: Iterable[object]) -> None:
+def _redact_rejections(stores: Stores, values: Iterable[object]) -> None:
     with stores.registry.write(is_news=False) as registry:
         for value in values:
             # This is how a rejection spells the stored row that a feature failed on.
@@ -280,7 +268,7 @@ def _redact_rejections(stores: "Stores", values: Iterable[object]) -> None:
     stores.registry.scrub()
 
 
-def _erase_backfill_work(stores: "Stores", source: str) -> list[str]:
+def _erase_backfill_work(stores: Stores, source: str) -> list[str]:
     """Returns notes on what had to stay."""
     from fulmen.platform import scratch
     from fulmen.platform.scratch import remove_unfinished
@@ -342,7 +330,7 @@ class DoctorReport:
         return {"ok": self.ok} | asdict(self)
 
 
-def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
+def doctor(stores: Stores, *, rebuild: bool = False) -> DoctorReport:
     """Reads every row of every store. A store that cannot be read is a problem in the report, not an exception."""
     problems: list[str] = []
     notes: list[str] = []
@@ -358,14 +346,14 @@ def doctor(stores: "Stores", *, rebuild: bool = False) -> DoctorReport:
                 problems.append(str(error))
 
     with reporting():
-        sources = registered_sources(stores)
+        sources = stores.registered_sources()
         with reporting():
             problems += _registry_faults(stores, sources)
         log = stores.log
         problems += _unfinished_erasures(log)
         if rebuild:
             with reporting():
-                apply_schema_change(stores, sources.values())
+                stores.apply_schema_change(sources.values())
                 stores.online.rebuild(log, sources.values())
                 rebuilt = True
         stored = log.all_contents()
@@ -415,7 +403,7 @@ def _wrong_dates(log: EventLog, source: str) -> Iterator[str]:
         )
 
 
-def _merely_lags(stores: "Stores", source: Source, contents: Contents | None) -> bool:
+def _merely_lags(stores: Stores, source: Source, contents: Contents | None) -> bool:
     """As a killed writer leaves it. That is no fault: whatever serves next would catch up by itself."""
     state = stores.online.state(source.name)
     if state is None or is_synced(state, contents, source):
@@ -425,7 +413,7 @@ def _merely_lags(stores: "Stores", source: Source, contents: Contents | None) ->
     )
 
 
-def _registry_faults(stores: "Stores", sources: Mapping[str, Source]) -> list[str]:
+def _registry_faults(stores: Stores, sources: Mapping[str, Source]) -> list[str]:
     faults = [f"{name} is live but left out of the plan: {cause}" for name, cause in stores.plan().skipped.items()]
     causes: dict[str, list[str]] = {}
     with stores.registry.read() as registry:
@@ -453,3 +441,11 @@ def _disagreements(source: Source | None, contents: Contents | None) -> list[str
         for column, dtype in source.columns.items()
         if contents.columns.get(column, dtype) != dtype
     ]
+
+
+def registered_sources(stores: Stores) -> dict[str, Source]:
+    return stores.registered_sources()
+
+
+def apply_schema_change(stores: Stores, sources: Iterable[Source]) -> None:
+    stores.apply_schema_change(sources)

@@ -77,6 +77,18 @@ class Stores:
 
         return UdfRunner(self.settings.udf_timeout, self.settings.udf_workers)
 
+    def registered_sources(self) -> dict[str, "Source"]:
+        with self.registry.read() as registry:
+            return registry.sources()
+
+    def apply_schema_change(self, sources: Iterable["Source"]) -> None:
+        """Rewrites the stored rows of the sources whose time, id or `available_at` has changed. Cheap if none has."""
+        from fulmen.platform.eventlog.compaction import lags_behind, rewrite_for_schema
+
+        for source in sources:
+            if lags_behind(self.log.contents(source.name), source):
+                rewrite_for_schema(self.log, source.name, self.registered_sources)
+
     def has_rows(self) -> bool:
         """Creates no file."""
         has_manifest = self.settings.registry_url is not None or (self.settings.data_dir / "log").exists()
@@ -98,14 +110,12 @@ class Stores:
         are not yet warm.
         """
         from fulmen.platform.engine import PlanEngine
-        from fulmen.platform.maintenance import apply_schema_change
         from fulmen.platform.online.staleness import StalenessGuard
 
         plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
         # Sources only grow, so those read after the plan hold all that it needs.
-        with self.registry.read() as registry:
-            sources = registry.sources()
-        apply_schema_change(self, sources.values())
+        sources = self.registered_sources()
+        self.apply_schema_change(sources.values())
         self._try_catch_up(sources.values())
         settings = self.settings
         guard = self._guard or StalenessGuard(self.online, self.log, settings.max_staleness, settings.online_timeout)

@@ -8,13 +8,11 @@ import fulmen as fm
 from fulmen.errors import StorageError
 from fulmen.jobs.release import api
 from fulmen.jobs.release.sample import make_probes
-from fulmen.platform import maintenance
-from fulmen.platform.maintenance import apply_schema_change, registered_sources, tidy
+from fulmen.platform.maintenance import tidy
 from fulmen.platform.stores import Stores
 
 DEFINITIONS = """
 import fulmen as fm
-from fulmen.platform import maintenance
 
 orders = fm.events("orders", {"user": int}, time="ts", keys=["user"], retention="10d")
 history = orders.lookup(user=fm.request({"user": int}).user)
@@ -77,14 +75,14 @@ def test_a_purge_between_the_check_and_the_change_of_a_time_column_stops_the_cha
     monkeypatch.setattr(api, "_register", lambda *arguments: (retimed.compact(), register(*arguments)))
     with pytest.raises(fm.InputError, match="rows of orders were purged meanwhile"):
         retimed.release(force=True)
-    assert registered_sources(Stores(retimed.settings))["orders"].time == "ts"
+    assert Stores(retimed.settings).registered_sources()["orders"].time == "ts"
 
 
 def test_no_purge_by_the_old_time_column_starts_once_the_new_one_is_registered(retimed, monkeypatch):
-    stores, conform = Stores(retimed.settings), apply_schema_change
-    old = registered_sources(stores)["orders"]
+    stores, apply = Stores(retimed.settings), Stores.apply_schema_change
+    old = stores.registered_sources()["orders"]
     monkeypatch.setattr(
-        maintenance, "apply_schema_change", lambda *arguments: (tidy(stores, old, fully=True), conform(*arguments))
+        Stores, "apply_schema_change", lambda *arguments: (tidy(stores, old, fully=True), apply(*arguments))
     )
     assert retimed.release(force=True).released == ["daily", "kept"]
     assert retimed.engine().get({"user": 1}).to_dict()["kept"] == 30

@@ -9,7 +9,7 @@ from fulmen.jobs.release.definitions import SourceDefinition
 from fulmen.jobs.release.sources import settle_again, settle_source
 from fulmen.operators.types import DAY, TIME_MIN, DType
 from fulmen.planner.layout import TIME
-from fulmen.platform.eventlog.compaction import reshape
+from fulmen.platform.eventlog.compaction import rewrite_for_schema
 from fulmen.platform.registry.records import Place
 from fulmen.platform.source import INGESTED
 from tests.support.storage import EVENTS, Storage, events, rows_of
@@ -153,7 +153,7 @@ def test_stored_rows_follow_a_renamed_time_a_lost_one_and_availability(tmp_path)
     storage.ingest(events(["a", "a"], [5, 3], [1, 2]))
 
     def under(source):
-        reshape(storage.log, "events", lambda: source)
+        rewrite_for_schema(storage.log, "events", lambda: {"events": source})
         storage.store.catch_up(storage.log, [source])
         return rows_of(storage.read("a", since=TIME_MIN - 1), columns=source.columns)
 

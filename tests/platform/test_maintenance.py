@@ -368,7 +368,7 @@ def die(*_):
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        (maintenance, "apply_schema_change"),
+        (Stores, "apply_schema_change"),
         (deletion, "_filtered"),
         (deletion, "_sweep_entity"),
         (sync, "_feed"),

@@ -1,7 +1,7 @@
 """Rewrites the log's files without losing a row: merges small ones, and applies a changed schema."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate, groupby
@@ -153,10 +153,10 @@ def lags_behind(contents: Contents | None, source: Source) -> bool:
     return not contents.has_shape_of(source) or (INGESTED in source.columns and INGESTED not in contents.columns)
 
 
-def reshape(log: EventLog, name: str, registered: Callable[[], Source | None]) -> None:
+def rewrite_for_schema(log: EventLog, name: str, registered: Callable[[], Mapping[str, Source]]) -> None:
     """All or nothing, and writers wait. The source is asked for under the lock, so no stale one can turn it back."""
     with ExitStack() as cleaning, log.manifest.transaction(write=True) as manifest:
-        source, contents = registered(), manifest.contents(name)
+        source, contents = registered().get(name), manifest.contents(name)
         if source is None or contents is None or not lags_behind(contents, source):
             return
         if not contents.has_shape_of(source):
