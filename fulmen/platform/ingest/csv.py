@@ -4,6 +4,7 @@ import codecs
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial, reduce
 from itertools import chain
@@ -19,14 +20,15 @@ from fulmen.operators.types import DType
 from fulmen.platform.ingest.coerce import as_null
 from fulmen.platform.ingest.formats import BACKSLASH_QUOTES, NO_QUOTES, ReadOptions
 from fulmen.platform.ingest.rows import BrokenRow, RawRows, Wanted
-from fulmen.platform.ingest.times import NULL_WORDS
+from fulmen.platform.ingest.times import NULL_WORDS, ParseOptions, Refused
+from fulmen.platform.ingest.values import convert
 
 # Turns a stream of bytes into blocks of whole lines in UTF-8.
 
 FORMATS = "CSV, JSON Lines, Parquet or Arrow"
 
 _ADVICE = (
-    "Name its encoding with --encoding, as in cp1252, cp1250, shift_jis or utf-16-le, or save it as UTF-8. "
+    "Name its encoding with --encoding, as in cp1252, cp1250, shift_jis, utf-16-le or utf-32, or save it as UTF-8. "
     f"If it is not text, save it as {FORMATS}."
 )
 _NUL_IN_FIRST_LINE = re.compile(rb"[^\r\n\0]*\0")
@@ -70,13 +72,19 @@ def _whole_lines(chunks: Iterable[bytes], block_bytes: int) -> Iterator[Lines]:
 
 
 def _decoded(name: str, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    decoder = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+    codec = codecs.lookup(encoding)
+    # webencodings would take the byte-order mark of UTF-32 for that of UTF-16, with which it begins.
+    decoder = (
+        codec.incrementaldecoder("strict")
+        if codec.name.startswith("utf-32")
+        else webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codec), "strict")
+    )
     line = 1
     for chunk in chain(chunks, [b""]):
         try:
             encoded = decoder.decode(chunk, final=not chunk).encode()
         except UnicodeError as error:
-            used = decoder.encoding
+            used = getattr(decoder, "encoding", None) or webencodings.Encoding(encoding, codec)
             if isinstance(error, UnicodeDecodeError):
                 line += used.codec_info.decode(error.object[: error.start], "ignore")[0].count("\n")
             raise InputError(f"{name}, line {line}: this is not {used.name.upper()} text. {_ADVICE}") from None
@@ -227,6 +235,7 @@ class _Grammar:
         self._quoted_cell = re.compile(start + quoted)
         self._starts_with_quote = re.compile(start + rb'("[^%s\r\n]*+)' % mark)
         self.quoted_word = re.compile(start + rb'"\w+"' + end)
+        self.quoted_phrase = re.compile(start + rb'"[^"%s\r\n]+"' % mark + end)
         self.quoted_na = re.compile(start + b'"%s"' % _NA.encode() + end)
         not_text = rb"[-+.0-9][^%s\r\n]*+|(?:Inf|NaN|NA|TRUE|FALSE|)%s" % (mark, end)
         self.all_text_quoted = re.compile(rb"(?>(?:%s(?>%s|%s)[%s\r\n])*)" % (pad, quoted, not_text, mark))
@@ -250,6 +259,11 @@ class _Grammar:
                 yield line, record
             line += count_lines(record)
 
+    def may_have_unquoted(self, word: str, text: bytes) -> bool:
+        """A quick test for a cell that is just this word. The word comes first, since a literal is found fastest."""
+        literal, mark = word.encode(), re.escape(self.separator)
+        return bool(re.search(rb"%s(?<![^%s\r\n ]%s)[%s\r\n]" % (literal, mark, literal, mark), text))
+
     def width(self, record: bytes) -> int:
         return len(self.cell.findall(record)) if b'"' in record else record.count(self.separator) + 1
 
@@ -269,30 +283,51 @@ def read_csv(
         return
 
     def again() -> Iterator[Lines]:
-        return find_header(name, from_start(), wanted, {})[1] if is_whole else iter(())
+        return find_header(name, from_start(), wanted, {})[1]
 
-    yield from _CsvReader(name, header, again, wanted, options).blocks(blocks)
+    yield from _CsvReader(name, header, again if is_whole else None, wanted, options, notes).blocks(blocks)
 
 
 class _CsvReader:
-    """Reads the lines below a header. Where a block has two readings, it asks the whole file, once."""
+    """Reads the lines below a header. Where a block has two readings, it consults the whole file through `again`."""
 
     def __init__(
-        self, name: str, header: Header, again: Callable[[], Iterator[Lines]], wanted: Wanted, options: ReadOptions
+        self,
+        name: str,
+        header: Header,
+        again: Callable[[], Iterator[Lines]] | None,
+        wanted: Wanted,
+        options: ReadOptions,
+        notes: dict[str, None],
     ) -> None:
-        self._name, self._again, self._wanted, self._options = name, again, wanted, options
+        self._name, self._wanted, self._options, self._notes = name, wanted, options, notes
+        self._is_whole, self._again = again is not None, again or (lambda: iter(()))
         self._grammar = _Grammar(header)
         titles = [title or f"column {number}" for number, title in enumerate(header.titles, start=1)]
         self._titles = wanted.named(name, titles)
         self._typed = [title for title in self._titles if wanted.types.get(title, DType.STR) is not DType.STR]
+        self._texts = [title for title in self._titles if wanted.keeps(title) and title not in self._typed]
         self._stands_for_a_value = cache(self._find_among_values)
+        #: For NA, null and NULL, the line and column where each first stands unquoted among text.
+        self._first_places: dict[str, str] = {}
+        #: A column that has NA, and so far only numbers, times or bools besides. It saves a pass over the file.
+        self._na_witness: str | None = None
 
     def blocks(self, body: Iterator[Lines]) -> Iterator[RawRows]:
-        for lines, broken in self._records(body):
-            block = self._read(lines, broken, self._wanted)
+        """An unquoted NA is read as null at once. If the file never shows that it is, the error comes at the end."""
+        for number, (lines, broken) in enumerate(self._records(body)):
+            block = self._split(lines, broken, CSV_NULLS if self._options.null_values is None else [""])
             if self._options.quoting is None and b'"' in lines.text and block.count < count_lines(lines.text):
                 self._check_quoted_line_ends(lines)
-            yield self._with_nulls(block, lines)
+            if self._options.null_values is None:
+                self._track_null_words(block, lines, is_first=number == 0)
+            yield self._wanted_part(_without_blank_rows(block), lines)
+        if _NA in self._first_places and not self._writes_null_as_na():
+            raise InputError(
+                f"{self._first_places[_NA]}: NA may be null, or text such as the code of Namibia, and nothing else in "
+                "the file tells. Say which with --null-values NA, or with --null-values '' if no word is null. Or "
+                "leave null cells empty, and quote the text."
+            )
 
     def _records(self, body: Iterator[Lines]) -> Iterator[tuple[Lines, list[BrokenRow]]]:
         if self._options.quoting == NO_QUOTES:
@@ -313,14 +348,52 @@ class _CsvReader:
 
     def _count_broken(self, grammar: _Grammar) -> int:
         records = _whole_records(self._again(), lambda _: grammar)
-        return sum(len(self._read(lines, broken, self._wanted).broken) for lines, broken in records)
+        return sum(len(self._split(lines, broken, [""]).broken) for lines, broken in records)
 
-    def _read(self, lines: Lines, broken: list[BrokenRow], wanted: Wanted) -> RawRows:
-        nulls = [word for word in CSV_NULLS if word != _NA] if self._options.null_values is None else [""]
+    def _split(self, lines: Lines, broken: list[BrokenRow], nulls: list[str]) -> RawRows:
+        """All columns of some whole records. A record of the wrong width joins the broken rows."""
+        grammar, titles = self._grammar, self._titles
+        numbered = cache(lambda: list(grammar.numbered(lines)))
         try:
-            return _read_block(lines, broken, self._grammar, self._titles, wanted, nulls)
-        except pa.ArrowException as error:
-            raise InputError(f"{self._name}, from line {lines.first} on, is not readable as CSV: {error}") from error
+            cells = _parse(lines.text, grammar, nulls)
+        except pa.ArrowException:
+            whole = []
+            for line, record in numbered():
+                if (width := grammar.width(record)) == len(titles):
+                    whole.append((line, record))
+                elif record.strip(grammar.separator + b" \t\r\n\x1a"):
+                    problem = f"{width} value{'s' * (width != 1)}, but the header has {len(titles)} columns"
+                    broken.append(BrokenRow(line, problem, record.decode().rstrip("\r\n")))
+            numbered()[:] = whole
+            try:
+                cells = _parse(b"".join(record for _, record in whole), grammar, nulls)
+            except pa.ArrowException as error:
+                raise InputError(
+                    f"{self._name}, from line {lines.first} on, is not readable as CSV: {error}"
+                ) from error
+        columns = dict(zip(titles, cells.columns, strict=True))
+        separator, has_untitled = grammar.header.separator, not all(grammar.header.titles)
+        return RawRows(
+            titles, columns, len(cells), lambda row: numbered()[row][0], "line", "csv", separator, has_untitled, broken
+        )
+
+    def _wanted_part(self, block: RawRows, lines: Lines) -> RawRows:
+        """Arrow has made null of the unquoted words. This adds the words that are null even in quotes."""
+        if (words := self._options.null_values) is None:
+            quoted = [word for word in CSV_NULLS if b'"' in lines.text and f'"{word}"'.encode() in lines.text]
+            words = list(filter(self._is_null_in_quotes, quoted))
+        # A separator at the end of each line makes a column with no title and no values.
+        columns = {
+            title: block.columns[title]
+            for title, written in zip(self._titles, self._grammar.header.titles, strict=True)
+            if written or _arrow(block, title).null_count < block.count
+        }
+        kept = {
+            title: as_null(cells, words) if title in self._texts else cells
+            for title, cells in columns.items()
+            if self._wanted.keeps(title)
+        }
+        return replace(block, names=list(columns), columns=kept)
 
     def _check_quoted_line_ends(self, lines: Lines) -> None:
         """In a file that quotes nothing, `"red shoes` and a later `tv 55"` would swallow the rows between them."""
@@ -346,17 +419,9 @@ class _CsvReader:
         for title, cell in zip(self._titles, map(str.strip, cells), strict=True):
             dtype = self._wanted.types.get(title)
             if dtype in (DType.INT, DType.FLOAT, DType.DATETIME) and cell.lower() not in NULL_WORDS:
-                fits.append(_LIKE_A_TIME.search(cell) if dtype is DType.DATETIME else _LIKE_A_NUMBER.fullmatch(cell))
+                fits.append(_looks_like(cell, dtype, self._options.spelling))
         # Commas are common in prose, so their count alone shows nothing.
         return all(fits) and (bool(fits) or (separator != "," and len(cells) > 1))
-
-    def _with_nulls(self, block: RawRows, lines: Lines) -> RawRows:
-        """Arrow has made null of the unquoted words that always are. This adds those that the user or the file says."""
-        if (words := self._options.null_values) is None:
-            words = [word for word in CSV_NULLS if f'"{word}"'.encode() in lines.text and self._is_null_in_quotes(word)]
-            block = self._with_na(block, lines)
-        texts = {title: as_null(cells, words) for title, cells in block.columns.items() if title not in self._typed}
-        return replace(block, columns=block.columns | texts)
 
     def _is_null_in_quotes(self, word: str) -> bool:
         """A program that quotes even numbers and times has no way to write null but in quotes."""
@@ -370,34 +435,49 @@ class _CsvReader:
         matches = (pattern.fullmatch(lines.text) for lines, _ in self._records(self._again()))
         return bool(next(matches, None)) and all(matches)
 
-    def _with_na(self, block: RawRows, lines: Lines) -> RawRows:
-        """Makes null of each unquoted NA in text, or raises InputError if the file does not show that it is."""
-        texts = {title: cells for title, cells in block.columns.items() if title not in self._typed}
-        if _NA.encode() not in lines.text or not any(pc.any(pc.equal(cells, _NA)).as_py() for cells in texts.values()):
-            return block
-        # Only Arrow knows which cells were quoted.
-        nulled = _read_block(lines, [], self._grammar, self._titles, self._wanted, CSV_NULLS)
-        changed = {
-            title: pc.and_(pc.is_null(nulled.columns[title]), pc.is_valid(texts[title]))
-            for title in texts.keys() & nulled.columns
+    def _track_null_words(self, block: RawRows, lines: Lines, is_first: bool) -> None:
+        """Finds the first place where each word that might also be text became null in a text column."""
+        witness = self._na_witness
+        if witness is not None and witness not in self._typed and _are_values(block.columns[witness], _NA) is False:
+            self._na_witness = None
+        with_nulls = [title for title in self._texts if _arrow(block, title).null_count]
+        declared = [title for title in with_nulls if title in self._wanted.types]
+        sought = {
+            word: titles
+            for word, titles in {_NA: with_nulls, "null": declared, "NULL": declared}.items()
+            if titles and word not in self._first_places and self._grammar.may_have_unquoted(word, lines.text)
         }
-        unquoted = [(pc.index(rows, True).as_py(), title) for title, rows in changed.items() if pc.any(rows).as_py()]
-        if unquoted and not self._writes_null_as_na:
-            row, title = min(unquoted, key=lambda cell: (cell[0], cell[1] not in self._wanted.types, cell[1]))
-            raise InputError(
-                f'{self._name}, line {block.number(row)}, column "{title}": NA may be null, or text such as the code '
-                "of Namibia, and nothing else in the file tells. Say which with --null-values NA, or with "
-                "--null-values '' if no word is null. Or leave null cells empty, and quote the text."
-            )
-        return replace(nulled, broken=block.broken)
+        if not sought:
+            return
+        written = self._split(lines, [], [""]).columns
+        for word, titles in sought.items():
+            # Only Arrow knows which cells were quoted: those are the ones that it left alone.
+            masks = {
+                title: pc.and_(pc.equal(written[title], word), pc.is_null(block.columns[title])) for title in titles
+            }
+            cells = [(pc.index(mask, True).as_py(), title) for title, mask in masks.items() if pc.any(mask).as_py()]
+            if cells:
+                row, title = min(cells, key=lambda cell: (cell[0], cell[1] not in self._wanted.types, cell[1]))
+                place = self._first_places[word] = f'{self._name}, line {block.number(row)}, column "{title}"'
+                if word != _NA:
+                    self._notes[f"{place}: {word} was read as null. If it is text, quote it or give --null-values."] = (
+                        None
+                    )
+        if is_first and self._is_whole and _NA in self._first_places:
+            with_na = (title for title, cells in written.items() if _has(cells, _NA))
+            self._na_witness = next((title for title in with_na if self._holds_values(block, title)), None)
 
-    @cached_property
+    def _holds_values(self, block: RawRows, title: str) -> bool:
+        return title in self._typed if title in self._wanted.types else bool(_are_values(block.columns[title], _NA))
+
     def _writes_null_as_na(self) -> bool:
-        """NA also stands for a number, or the writer would have quoted it as text, as R and readr do."""
-        if self._stands_for_a_value(_NA) or self._anywhere(self._grammar.quoted_na):
+        """Whether NA also stands for a number, or the writer would have quoted it as text, as R and readr do."""
+        grammar = self._grammar
+        if self._na_witness is not None or self._stands_for_a_value(_NA) or self._anywhere(grammar.quoted_na):
             return True
-        quotes_needlessly = self._grammar.header.is_quoted or self._anywhere(self._grammar.quoted_word)
-        return quotes_needlessly and self._all_of_file(self._grammar.all_text_quoted)
+        # Some writers quote only the header, and some quote any text with a space. Neither alone proves anything.
+        needless_quotes = grammar.quoted_phrase if grammar.header.is_quoted else grammar.quoted_word
+        return self._anywhere(needless_quotes) and self._all_of_file(grammar.all_text_quoted)
 
     def _anywhere(self, pattern: re.Pattern[bytes]) -> bool:
         return any(b'"' in lines.text and pattern.search(lines.text) for lines, _ in self._records(self._again()))
@@ -406,16 +486,37 @@ class _CsvReader:
         """Whether the word is in a column that is not text: by its declaration, or else by all its other cells."""
         has_word, has_values, has_text = set[str](), set[str](), set[str]()
         for lines, broken in self._records(self._again()):
-            columns = self._read(lines, broken, replace(self._wanted, keep_others=True)).columns
-            has_word.update(title for title, cells in columns.items() if pc.any(pc.equal(cells, word)).as_py())
+            columns = self._split(lines, broken, [other for other in CSV_NULLS if other != _NA]).columns
+            has_word.update(title for title, cells in columns.items() if _has(cells, word))
             if has_word.intersection(self._typed):
                 return True
             for title in columns.keys() - self._wanted.types.keys() - has_text:
-                others = as_null(pc.unique(columns[title]), [word])
-                are_values = pc.all(pc.match_substring_regex(others, _NOT_TEXT)).as_py()
-                if are_values is not None:
+                if (are_values := _are_values(columns[title], word)) is not None:
                     (has_values if are_values else has_text).add(title)
         return bool(has_word & has_values - has_text)
+
+
+def _arrow(block: RawRows, title: str) -> pa.ChunkedArray:
+    """A block of CSV holds only Arrow columns."""
+    return block.columns[title]
+
+
+def _has(cells: pa.ChunkedArray, word: str) -> bool:
+    return bool(pc.any(pc.equal(cells, word)).as_py())
+
+
+def _are_values(cells: pa.ChunkedArray, word: str) -> bool | None:
+    """Whether the cells other than this word are all numbers, times or bools. None if there are no others."""
+    are_values: bool | None = pc.all(pc.match_substring_regex(as_null(pc.unique(cells), [word]), _NOT_TEXT)).as_py()
+    return are_values
+
+
+def _looks_like(cell: str, dtype: DType, spelling: ParseOptions) -> bool:
+    """Whether a cell is a number or a time under the user's options, or has the shape of one."""
+    with suppress(Refused):
+        convert(cell, dtype, spelling)
+        return True
+    return bool(_LIKE_A_TIME.search(cell) if dtype is DType.DATETIME else _LIKE_A_NUMBER.fullmatch(cell))
 
 
 def _whole_records(
@@ -448,42 +549,6 @@ def _whole_records(
         yield Lines(first, b"".join(pieces)), broken
 
 
-def _read_block(
-    lines: Lines, broken: list[BrokenRow], grammar: _Grammar, titles: Sequence[str], wanted: Wanted, nulls: list[str]
-) -> RawRows:
-    numbered = cache(lambda: list(grammar.numbered(lines)))
-    try:
-        cells = _parse(lines.text, grammar, nulls)
-    except pa.ArrowInvalid:
-        whole = []
-        for line, record in numbered():
-            if (width := grammar.width(record)) == len(titles):
-                whole.append((line, record))
-            elif record.strip(grammar.separator + b" \t\r\n\x1a"):
-                problem = f"{width} value{'s' * (width != 1)}, but the header has {len(titles)} columns"
-                broken.append(BrokenRow(line, problem, record.decode().rstrip("\r\n")))
-        numbered()[:] = whole
-        cells = _parse(b"".join(record for _, record in whole), grammar, nulls)
-    cells, kept = _drop_blank_rows(cells)
-    # A separator at the end of each line makes a column with no name and no values.
-    columns = {
-        title: column
-        for title, written, column in zip(titles, grammar.header.titles, cells.columns, strict=True)
-        if written or column.null_count < len(column)
-    }
-    return RawRows(
-        list(columns),
-        {title: column for title, column in columns.items() if wanted.keeps(title)},
-        cells.num_rows,
-        lambda row: numbered()[row if kept is None else kept[row].as_py()][0],
-        "line",
-        "csv",
-        grammar.header.separator,
-        not all(grammar.header.titles),
-        broken,
-    )
-
-
 def _parse(text: bytes, grammar: _Grammar, nulls: list[str]) -> pa.Table:
     if grammar.header.is_padded or (b'"' in text and grammar.spaces_after_quote.search(text)):
         text = b"".join(chain.from_iterable(grammar.cell.findall(text)))
@@ -503,12 +568,15 @@ def _parse(text: bytes, grammar: _Grammar, nulls: list[str]) -> pa.Table:
     )
 
 
-def _drop_blank_rows(cells: pa.Table) -> tuple[pa.Table, pa.Array | None]:
-    """Drops rows such as ",,,". Also returns the positions of the rest, if any may have been dropped."""
-    if not pc.any(_is_blank(cells.column(0))).as_py():
-        return cells, None
-    kept = pc.invert(reduce(pc.and_, map(_is_blank, cells.columns)))
-    return cells.filter(kept), pc.indices_nonzero(kept)
+def _without_blank_rows(block: RawRows) -> RawRows:
+    """Drops rows such as ",,,"."""
+    if not pc.any(_is_blank(block.columns[block.names[0]])).as_py():
+        return block
+    kept = pc.indices_nonzero(pc.invert(reduce(pc.and_, map(_is_blank, block.columns.values()))))
+    if len(kept) == block.count:
+        return block
+    columns = {title: pc.take(cells, kept) for title, cells in block.columns.items()}
+    return replace(block, columns=columns, count=len(kept), number=lambda row: block.number(kept[row].as_py()))
 
 
 def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,7 +1,6 @@
 """How an input spells its numbers and times: what the user says, and what its columns show."""
 
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -154,8 +153,8 @@ UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time
 POINT_AND_ZEROS, ONLY_DIGITS = "point and zeros", "only digits"
 #: A count since 1970 whose digits also spell a date and a clock, and one whose digits do not.
 COUNT_OR_DATE, SURE_COUNT = "count or date", "sure count"
-#: One of the first kind that, as a count, is close to the present.
-RECENT_COUNT_OR_DATE = "recent count or date"
+#: One of the first kind that is too small to start with a year from 2020 on, whether that has two digits or four.
+LIKELY_COUNT = "likely count"
 
 #: Each kind of clue, which is otherwise an answer, with a mask of the rows that give it.
 Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
@@ -169,7 +168,7 @@ _HOUR = r"(?:[01]\d|2[0-4])"
 _SHORT_DATE = rf"(?:\d\d{_MONTH}{_DAY}|{_DAY}{_MONTH}\d\d|{_MONTH}{_DAY}\d\d)"
 #: Like 2024051709, 2405170930 and 990517093000, which are also plausible counts.
 _DATE_AND_CLOCK = rf"(?:19|20)\d\d{_MONTH}{_DAY}{_HOUR}|{_SHORT_DATE}{_HOUR}{_SIXTY}(?:{_SIXTY})?"
-_RECENT_SECONDS = 30 * 86_400
+_LIKELY_COUNTS_BELOW = 2_000_000_000
 _TRIAL_ROWS = 100
 
 
@@ -294,10 +293,10 @@ def _counts_or_dates(numbers: pa.ChunkedArray, is_count: pa.ChunkedArray) -> Clu
     is_short_and_whole = pc.and_(_between(numbers, 0, 1e12), pc.equal(pc.floor(numbers), numbers))
     # A date that was kept as a number has lost its leading zero.
     is_date = _matches(pc.utf8_lpad(_digits(numbers, is_short_and_whole), 10, "0"), _DATE_AND_CLOCK)
-    is_recent = _between(numbers, time.time() - _RECENT_SECONDS, time.time() + _RECENT_SECONDS)
+    is_small = pc.less(numbers, _LIKELY_COUNTS_BELOW)
     yield SURE_COUNT, pc.and_not(is_count, is_date)
-    yield COUNT_OR_DATE, pc.and_not(pc.and_(is_count, is_date), is_recent)
-    yield RECENT_COUNT_OR_DATE, pc.and_(pc.and_(is_count, is_date), is_recent)
+    yield COUNT_OR_DATE, pc.and_not(pc.and_(is_count, is_date), is_small)
+    yield LIKELY_COUNT, pc.and_(pc.and_(is_count, is_date), is_small)
 
 
 def _digits(numbers: pa.ChunkedArray, is_wanted: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -373,7 +372,7 @@ class ColumnFormats:
             self._gather(block, column)
         answers: dict[str, Any] = {}
         for question in self._questions[column]:
-            if answer := self._settle(column, question, block.separator):
+            if answer := self._settle(column, question, block):
                 answers[question.setting] = answer
         return replace(self._given, **answers) if answers else self._given
 
@@ -400,24 +399,27 @@ class ColumnFormats:
                     value = given[row] if isinstance(given, list) else values[row].as_py()
                     clues[kind] = _Clue(value, _place(block.unit, block.number, row))
 
-    def _settle(self, column: str, question: Question, separator: str) -> str | None:
+    def _settle(self, column: str, question: Question, block: RawRows) -> str | None:
         clues = self._clues[column, question.setting]
         answer = self._shown_by(column, question)
-        # A program that ingests rows as they happen must not be refused whenever the present second looks like a
-        # date. A file is read the same on any day.
-        recent = None if self._input.origin == "memory" else clues.get(RECENT_COUNT_OR_DATE)
-        may_be_date = None if SURE_COUNT in clues else recent or clues.get(COUNT_OR_DATE)
+        likely = None if SURE_COUNT in clues else clues.get(LIKELY_COUNT)
+        if likely and self._input.origin == "memory" and block.form == "records":
+            # A program that sends dicts as events happen must not fail whenever the present second looks like a date.
+            note = f"{show(likely.value)} was read as seconds since 1970. If its digits are a date, give --time-format."
+            self._input.notes[f'{self._input.name}, {likely.place()}, column "{column}": {note}'] = None
+            likely = None
+        may_be_date = None if SURE_COUNT in clues else likely or clues.get(COUNT_OR_DATE)
         if not may_be_date and (answer is not None or UNCLEAR not in clues):
             return answer
         if not self._has_read_ahead:
             self.read_ahead()
-            return self._settle(column, question, separator)
+            return self._settle(column, question, block)
         if may_be_date:
             raise self._error(column, may_be_date, _COUNT_OR_DATE)
         if question is TIME_NUMBERS and WRITTEN_TIME in clues:
             # A stray number among times that are written out is a bad row.
             return None
-        if question is DECIMAL_MARK and (answer := self._usual_mark(column, separator)):
+        if question is DECIMAL_MARK and (answer := self._usual_mark(column, block.separator)):
             return answer
         clue = clues.get(UNCLEAR_COMMA, clues[UNCLEAR])
         raise self._error(column, clue, f"{question.doubt}, and no other value in the column tells. {question.advice}")

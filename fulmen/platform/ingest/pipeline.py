@@ -376,7 +376,7 @@ class _BatchLoader:
         self, files: Mapping[InputFile, FolderHeaders], key: str | None, log: EventLog
     ) -> list[tuple[Path | None, BatchPart]]:
         parts: list[tuple[Path | None, BatchPart]] = []
-        receipts: dict[str, None] = {}
+        receipts: dict[str, InputFile] = {}
         for file, headers in files.items():
             receipt, *earlier = (f"file:{digest}" for digest in self._digests(file))
             if receipt in receipts or any(log.has_receipt(self._source.name, one) for one in (receipt, *earlier)):
@@ -384,7 +384,9 @@ class _BatchLoader:
             else:
                 self._bytes += file.size
                 parts.append((file.path, self._part(file, headers, receipt)))
-            receipts[receipt] = None
+            twin = receipts.setdefault(receipt, file)
+            if twin is not file and files[twin] is headers and file.format is not None:
+                self.notes.append(f"{file.path} has the same content as {twin.path}, so their rows count once.")
         if key is not None:
             digest = hashlib.sha256(" ".join(receipts).encode()).hexdigest()
             parts.insert(0, (None, BatchPart([], key_receipt(key), digest)))

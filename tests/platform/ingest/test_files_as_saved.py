@@ -218,7 +218,15 @@ def test_empty_quotes_are_null_only_if_the_file_has_no_other_way(tmp_path, last,
 
 
 @pytest.mark.parametrize(
-    ("user", "encoding"), [("Łódź", "cp1250"), ("Zoë", "cp1252"), ("Москва", "cp1251"), ("a", "utf-16-le")]
+    ("user", "encoding"),
+    [
+        ("Łódź", "cp1250"),
+        ("Zoë", "cp1252"),
+        ("Москва", "cp1251"),
+        ("a", "utf-16-le"),
+        ("Łódź", "utf-32"),
+        ("a", "utf-32-be"),
+    ],
 )
 def test_text_that_is_not_utf8_is_never_guessed(tmp_path, user, encoding):
     for name, text in [("a.csv", HEADER + user + ROW[1:]), ("a.jsonl", LINES.replace("Zoë", user))]:
@@ -261,12 +269,17 @@ def test_a_file_reads_the_same_on_any_day(tmp_path, monkeypatch):
         assert "--epoch-unit" in refusal(column(tmp_path, "ts", ["1801010900"]))
 
 
-def test_the_present_second_in_memory_is_a_count_even_if_it_looks_like_a_date(monkeypatch):
-    monkeypatch.setattr("time.time", lambda: 1801010930.0)
-    rows = [ROWS[0] | {"ts": count} for count in (1801010900, 1901010900)]
-    assert prepare(SALES, rows[:1]).part.rows["ts"][0].as_py().timestamp() == 1801010900
+@pytest.mark.parametrize("now", [1701010930.0, 1801010930.0, 2504030930.0])
+def test_rows_in_memory_read_the_same_on_any_day(monkeypatch, now):
+    monkeypatch.setattr("time.time", lambda: now)
+    rows = [ROWS[0] | {"ts": count} for count in (1801010900, 2504030930)]
+    prepared = prepare(SALES, rows[:1])
+    assert prepared.part.rows["ts"][0].as_py().timestamp() == 1801010900
+    assert "1801010900 was read as seconds since 1970" in prepared.notes[0]
     with pytest.raises(fm.InputError, match="row 2"):
         prepare(SALES, rows)
+    with pytest.raises(fm.InputError, match=r"row 1.*--epoch-unit"):
+        prepare(SALES, pa.Table.from_pylist(rows[:1]))
 
 
 def test_typed_times_take_the_zone_and_the_unit(tmp_path):
@@ -427,6 +440,30 @@ def test_na_is_null_where_the_file_shows_it(tmp_path, name):
     assert None not in others
 
 
+@pytest.mark.parametrize("other", ["", '"Korea, South"' + ROW[1:]])
+def test_a_quoted_header_does_not_show_that_na_is_null(tmp_path, other):
+    path = written(tmp_path, f'"user_id","count","price","ts"\nNA{ROW[1:]}{other}')
+    assert 'line 2, column "user_id": NA may be null' in refusal(path)
+
+
+def test_a_column_that_turns_out_to_be_text_does_not_explain_na(tmp_path):
+    start = f"zip,{HEADER}NA,NA,1,1,2025-01-01\n" + f"10001,{ROW}" * 120
+    assert users(written(tmp_path, start))[0] is None
+    assert 'line 2, column "user_id": NA may be null' in refusal(written(tmp_path, f"{start}SW1A,{ROW}"))
+
+
+def test_a_row_of_nothing_but_na_is_blank(tmp_path):
+    assert users(written(tmp_path, f"{HEADER}{ROW}NA,NA,NA,NA\n{ROW}")) == ["a", "a"]
+
+
+def test_null_in_a_text_column_is_noted(tmp_path):
+    storage = Storage(tmp_path / "data")
+    (note,) = storage.ingest(with_users(tmp_path, ["", '"null"', "NULL", "NULL"]), SALES).notes
+    assert 'line 4, column "user_id": NULL was read as null' in note
+    assert storage.ingest(written(tmp_path, f'{HEADER},NULL,1,2025-01-01\n"NULL"{ROW[1:]}'), SALES).notes == []
+    assert storage.ingest(with_users(tmp_path, ["NULL"]), SALES, options=ReadOptions(null_values=["NULL"])).notes == []
+
+
 def test_na_in_other_text_shows_nothing(tmp_path):
     assert "--null-values" in refusal(written(tmp_path, f"region,{HEADER}NA,NA,1,1,2025-01-01\nEU,{ROW}"))
 
@@ -471,6 +508,21 @@ def test_stray_quotes_do_not_swallow_rows(tmp_path, separator):
     path = with_users(tmp_path, cells, separator)
     assert "--quoting none" in refusal(path)
     assert users(path, quoting="none") == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        ("1\t1\tJan 5 24", {"time_format": "%b %d %y"}),
+        ("1\t1\t5", {"epoch_unit": "s"}),
+        ("?\t1\t2025-01-01", {"null_values": ["?"]}),
+    ],
+)
+def test_stray_quotes_are_found_among_values_that_only_an_option_explains(tmp_path, cells, options):
+    names = ['"red shoes', "socks", 'tv 55"']
+    path = written(tmp_path, HEADER.replace(",", "\t") + "".join(f"{name}\t{cells}\n" for name in names))
+    assert "--quoting none" in refusal(path, **options)
+    assert users(path, quoting="none", **options) == names
 
 
 def test_prose_over_several_lines_is_one_cell(tmp_path):

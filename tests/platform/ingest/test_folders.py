@@ -13,6 +13,7 @@ from fulmen.jobs.backfill.run import backfill
 from fulmen.platform.ingest.folders import folder_columns
 from fulmen.platform.ingest.readers import InputFile
 from tests.support.harness import Workbench, config_of, plan_of, second
+from tests.support.storage import Storage
 
 REQUEST = fm.request({"user": int, "tag": str})
 ICEBERG = "metadata/00001-6b1f2c1e-9d0a-4c55-8a3e-0f6d2f1f7a11.metadata.json"
@@ -147,6 +148,14 @@ def test_a_file_that_was_loaded_with_the_text_null_does_not_count_again(bench, l
         bench.ingest("events", lake)
     bench.ingest("events", lake)
     assert oldest_first(bench, history) == ["NULL"]
+
+
+def test_equal_shards_count_once_at_ingest_and_the_report_says_so(tmp_path, lake):
+    for name in ("0.parquet", "1.parquet"):
+        write(lake / name, user=["a"], value=[1])
+    report = Storage(tmp_path / "data").ingest(lake)
+    assert (report.rows, report.skipped_files) == (1, [str(lake / "1.parquet")])
+    assert f"{lake / '1.parquet'} has the same content as {lake / '0.parquet'}" in report.notes[0]
 
 
 def test_a_column_is_null_in_the_files_that_lack_it(read, lake):
