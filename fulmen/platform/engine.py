@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import repeat
@@ -35,17 +35,19 @@ from fulmen.platform.udf import UdfRunner
 # Reads a request's candidates, column by column.
 
 
-def read_candidates(given: Any, fields: Sequence[Field]) -> Candidates:
+def read_candidates(given: Any, fields: Sequence[Field], request: Mapping[str, object]) -> Candidates:
     """From a list of dicts or a table. Only the fields that features read are looked at."""
     wanted = [field for field in fields if field.per_candidate]
     if hasattr(given, "__arrow_c_stream__"):
         table = whole_table(given)
-        _refuse_request_fields(table.columns, fields)
+        for field in _request_fields_among(table.columns, fields):
+            _require_repeated(table.columns[field.name], field, request)
         present = [field for field in wanted if field.name in table.columns]
         return Candidates(table.count, {field: _read(table.columns[field.name], field) for field in present}, {})
     if not isinstance(given, list | tuple) or not all(issubclass(kind, Mapping) for kind in set(map(type, given))):
         raise InputError('candidates is a list of dicts, as in [{"ad_id": 1}, {"ad_id": 2}], or a table')
-    _refuse_request_fields(set().union(*given), fields)
+    for field in _request_fields_among(set().union(*given), fields):
+        _require_repeated([candidate[field.name] for candidate in given if field.name in candidate], field, request)
     columns, lacking = {}, {}
     for field in wanted:
         columns[field] = _read(list(map(methodcaller("get", field.name), given)), field)
@@ -54,13 +56,21 @@ def read_candidates(given: Any, fields: Sequence[Field]) -> Candidates:
     return Candidates(len(given), columns, lacking)
 
 
-def _refuse_request_fields(names: Collection[str], fields: Sequence[Field]) -> None:
-    for field in fields:
-        if not field.per_candidate and field.name in names:
-            raise InputError(
-                f'"{field.name}" is a field of the request, and was given in candidates. Give it once, in the request. '
-                "If it differs between candidates, declare it with fm.candidate."
-            )
+def _request_fields_among(names: Collection[str], fields: Sequence[Field]) -> list[Field]:
+    return [field for field in fields if not field.per_candidate and field.name in names]
+
+
+def _require_repeated(column: RawColumn, field: Field, request: Mapping[str, object]) -> None:
+    """Candidates may hold a field of the request only if they repeat its value, as the rows of a join do."""
+    if field.name in request:
+        with suppress(BadValue):
+            values, expected = read_column(column, field.type), read_column([request[field.name]], field.type)
+            if values.equals(expected.take(np.zeros(len(values), np.intp))):
+                return
+    raise InputError(
+        f'"{field.name}" is a field of the request, and was given in candidates with a value that the request does not '
+        "have. Give it once, in the request. If it differs between candidates, declare it with fm.candidate."
+    )
 
 
 def _read(column: RawColumn, field: Field) -> pa.ChunkedArray:
@@ -285,7 +295,7 @@ class PlanEngine:
         if type(request) is not dict and not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
         program = self.plan.select(features, model)
-        listed = None if candidates is None else read_candidates(candidates, program.fields)
+        listed = None if candidates is None else read_candidates(candidates, program.fields, request)
         values = {}
         for field in program.fields:
             if field.name not in request:

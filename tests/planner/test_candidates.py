@@ -129,7 +129,7 @@ def test_each_depth_is_one_read_with_each_key_once(shop):
     program = shop.engine.plan.select()
     values = {field: 7 for field in program.fields if field.name == "user"}
     with shop.bench.store.snapshot() as reader:
-        result = program.run_one(values, 10**8, Recording(), read_candidates(ADS * 50, program.fields))
+        result = program.run_one(values, 10**8, Recording(), read_candidates(ADS * 50, program.fields, {}))
     assert result.to_dict()["advertiser_clicks"] == EXPECTED["advertiser_clicks"] * 50
     assert calls == [[("ads", 3), ("clicks", 1)], [("clicks", 2)]]
 
@@ -175,6 +175,20 @@ def test_a_request_field_is_refused_in_candidates(shop, form, fields):
         fm.testing.value(request.user + ad.bid, fields, candidates=candidates)
     # Like any other column that the selected features do not read, it is then left alone.
     assert shop.engine.get(fields, candidates, features=["advertiser"]).names == ["advertiser"]
+
+
+@pytest.mark.parametrize("form", [list, pd.DataFrame, pa.Table.from_pylist])
+def test_candidates_may_repeat_the_requests_own_value(shop, form):
+    plain = [{"category": "cars"}, {"category": "toys"}]
+
+    def get(*users):
+        candidates = form([ad | {"user": user} for ad, user in zip(plain, users, strict=True)])
+        return shop.engine.get({"user": 7}, candidates, at="2030-01-01").to_dict()
+
+    assert get(7, 7) == get("7", "7") == shop.engine.get({"user": 7}, plain, at="2030-01-01").to_dict()
+    for users in [(7, 8), (7, None), ("7", "seven")]:
+        with pytest.raises(fm.InputError, match=f'"user" {MISPLACED}'):
+            get(*users)
 
 
 def test_a_server_refuses_a_request_field_in_any_candidate(tmp_path_factory):

@@ -31,6 +31,7 @@ from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
 from fulmen.planner.result import RunResult
 from fulmen.platform.registry.records import ItemKind
+from fulmen.platform.request_log import RequestLog
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
@@ -258,7 +259,7 @@ class _SampleTrial:
     def __init__(self, stores: Stores, sources: Mapping[str, Source], is_indexed: bool) -> None:
         self._stores, self._sources, self._is_indexed = stores, sources, is_indexed
         self._outages_traced = 0
-        self.sampler = Sampler(stores.log, sources, stores.settings.sample_size)
+        self.sampler = Sampler(stores.log, sources, stores.settings.sample_size, RequestLog(stores.settings))
         self.faults: dict[int, str] = {}
 
     def run(self, outputs: Mapping[int, Node], recipe: Recipe) -> None:
@@ -302,7 +303,7 @@ class _SampleTrial:
             if not any(excuses for _, _, excuses in batches):
                 table = pa.concat_tables([result.to_arrow() for _, result, _ in batches])
                 for comparison in undecided:
-                    comparison.add(table)
+                    comparison.add(table, guesses=recipe.guesses)
 
     def _results(self, outputs: Mapping[str, Node], requests: Requests) -> Iterator[tuple[int, RunResult, set[str]]]:
         with collector_paused():
@@ -353,7 +354,7 @@ def try_on_sample(
     compare_on_holdouts(stores, sources, comparisons)
     by_recipe: dict[Recipe, list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
-        if recipe := trial.sampler.recipe(in_order(comparison.outputs.values())):
+        if recipe := trial.sampler.recipe(in_order(comparison.outputs.values()), may_guess=True):
             by_recipe[recipe].append(comparison)
     for recipe, alike in by_recipe.items():
         trial.compare(alike, recipe)

@@ -1,10 +1,15 @@
-"""Samples requests from stored rows, and measures how far a feature's values shift on them."""
+"""Samples requests from stored rows, and measures how far a feature's values shift on them.
+
+A row's keys and columns become the request's fields, and its time gives the request's time.
+"""
 
 import dataclasses
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,42 +17,51 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fulmen.errors import StorageError
 from fulmen.jobs.release.report import NOT_SAMPLED
 from fulmen.jobs.release.validate import ValidationLimits
 from fulmen.operators.aggregator import Aggregate
-from fulmen.operators.node import CANDIDATE, FIELD, NOW, Node, in_order
+from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, NOW, ROW_TIME, Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
 from fulmen.planner.layout import TIME
+from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.records import LogFile
 from fulmen.platform.replicas import Probe
+from fulmen.platform.request_log import CANDIDATE_PREFIX, REQUEST_PREFIX, RequestLog
 from fulmen.platform.source import Source
 
-# Requests made from stored rows: a row's keys and columns become the fields, and its time gives the request's.
-
 #: The newest files are read, until they hold this many rows for each request.
-_ROWS_FOR_A_REQUEST = 100
+_ROWS_PER_REQUEST = 100
 _MAX_FILES = 32
+_MAX_REQUEST_LOG_FILES = 8
 _PROBES = 8
 
 
 class SampleOrigin(NamedTuple):
+    """The stored column that gives a field its values."""
+
     field: str
     source: str
     column: str
 
 
 class Recipe(NamedTuple):
-    """Where a feature's requests come from. It depends on that feature alone, and so does its verdict."""
+    """Where a feature's requests come from. It depends on that feature alone, so other changes cannot affect it."""
 
-    #: Gives the times.
+    #: The source whose rows give the times.
     anchor: str
+    #: For the fields that are keys, or have a column of their own name.
     origins: tuple[SampleOrigin, ...]
     #: The fields that decide which keys are looked up.
     keys: frozenset[str]
-    #: No request is made before this, since its windows would reach purged rows, which is no fault of the feature's.
+    #: No request is made before this time, since its windows would reach purged rows.
     earliest: int
+    #: The other fields that take their values from the request log.
+    logged: tuple[tuple[str, DType], ...] = ()
+    #: For the remaining fields, a column that is only a guess at what callers send.
+    guesses: tuple[SampleOrigin, ...] = ()
 
 
 class Requests(NamedTuple):
@@ -56,17 +70,24 @@ class Requests(NamedTuple):
 
 
 class Sampler:
-    """The same log gives the same sample."""
+    """The same logs give the same sample."""
 
-    def __init__(self, log: EventLog, sources: Mapping[str, Source], size: int) -> None:
-        self._log, self._sources, self._size = log, sources, size
+    def __init__(
+        self, log: EventLog, sources: Mapping[str, Source], size: int, request_log: RequestLog | None = None
+    ) -> None:
+        self._log, self._sources, self._size, self._request_log = log, sources, size, request_log
         stored = {name: log.contents(name) for name in sorted(sources)}
         self._stored = {name: contents for name, contents in stored.items() if contents and contents.rows}
         self._columns: dict[tuple[str, str], pa.Array] = {}
         self._now = time.time_ns() // 1000
 
-    def recipe(self, nodes: Sequence[Node]) -> Recipe | None:
-        """None if some field has no stored column to come from, or there are no rows at all."""
+    def recipe(self, nodes: Sequence[Node], *, may_guess: bool = False) -> Recipe | None:
+        """None if some field has nothing to come from, or there are no rows at all.
+
+        A field comes from the key that it looks up, or from a column of its name. With `may_guess`, any other field
+        comes from the request log, from the column that it is combined with, or from a column of its type. Such values
+        serve to compare two versions, but a feature that fails on them may be sound.
+        """
         fields = {node.params["name"]: node.type for node in nodes if _is_field(node)}
         lookups = [node for node in nodes if node.op is LOOKUP and node.params["source"] in self._stored]
         keys = [
@@ -77,33 +98,39 @@ class Sampler:
         ]
         read = [*(origin.source for origin in keys), *(lookup.params["source"] for lookup in lookups)]
         namesakes = [SampleOrigin(name, source, name) for source in (*read, *self._stored) for name in fields]
-        fitting = [one for one in (*keys, *namesakes) if self._has(one, fields[one.field])]
-        anchors = read or [origin.source for origin in fitting]
-        if not anchors and any(node.op is NOW for node in nodes):
+        fitting = [origin for origin in (*keys, *namesakes) if self._has(origin, fields[origin.field])]
+        unstored = sorted(fields.keys() - {origin.field for origin in fitting})
+        if unstored and not may_guess:
+            return None
+        logged = {name: fields[name] for name in unstored if self._logged_values(name, fields[name])}
+        guesses = [self._guess(name, fields[name], nodes, read) for name in unstored if name not in logged]
+        if None in guesses:
+            return None
+        guessed = tuple(filter(None, guesses))
+        anchors = read or [origin.source for origin in (*fitting, *guessed)]
+        if not anchors and (logged or any(node.op is NOW for node in nodes)):
             anchors = list(self._stored)
         # Events have the times at which requests come. A table's rows may have no time at all.
         anchor = min(anchors, key=lambda name: (not self._has_events(name), not self._sources[name].time), default=None)
         if anchor is None:
             return None
         origins: dict[str, SampleOrigin] = {}
-        # Fields of one row go together as they did in life.
+        # The anchor's columns come first, so that the fields of a request come from one row.
         for origin in sorted(fitting, key=lambda origin: origin.source != anchor):
             origins.setdefault(origin.field, origin)
-        if len(origins) != len(fields):
-            return None
         streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate))
         earliest = self.past_purges((stream.lookup.params["source"], stream.oldest) for stream in streams)
         under_keys = in_order(part for lookup in lookups for part in lookup.inputs)
         key_fields = frozenset(node.params["name"] for node in under_keys if _is_field(node))
-        return Recipe(anchor, tuple(sorted(origins.values())), key_fields, earliest)
+        return Recipe(anchor, tuple(sorted(origins.values())), key_fields, earliest, tuple(logged.items()), guessed)
 
     def past_purges(self, windows: Iterable[tuple[str, int]]) -> int:
         """The first time at which no window (a source and a length) reaches purged rows, or now if they still do."""
-        purges = {name: one.purged_before for name, one in self._stored.items() if one.purged_before is not None}
+        purges = {name: rows.purged_before for name, rows in self._stored.items() if rows.purged_before is not None}
         return min(self._now, max((purges[name] + back for name, back in windows if name in purges), default=TIME_MIN))
 
     def samples(self, recipe: Recipe) -> list[Requests]:
-        """Requests that show what values a feature takes, the most lifelike first.
+        """Requests that show what values a feature takes, the most realistic first.
 
         A request that sees the row it was made from finds no time and no distance between the two. So the first
         sample scores each event at its own time. That shows nothing where each key has one row, so the second comes
@@ -114,29 +141,75 @@ class Sampler:
         mixed = {name: values if name in recipe.keys else values.take(shifted) for name, values in fields.items()}
         if not self._has_events(recipe.anchor):
             return [Requests(mixed, times)]
-        own_times = np.maximum(self._columns[recipe.anchor, TIME].to_numpy(), recipe.earliest)
-        return [Requests(fields, own_times), Requests(mixed, times)]
+        event_times = np.maximum(self._columns[recipe.anchor, TIME].to_numpy(), recipe.earliest)
+        return [Requests(fields, event_times), Requests(mixed, times)]
 
     def requests(self, recipe: Recipe) -> Requests:
         """Each comes at the first moment at which its row is seen, so that a row on which a feature fails is met."""
         anchor = self._sources[recipe.anchor]
         bounds = [TIME, *(column for column in self._stored[anchor.name].columns if column == anchor.available_at)]
-        self._read(anchor.name, [*bounds, *(one.column for one in recipe.origins if one.source == anchor.name)])
+        self._read(anchor.name, [*bounds, *(column for _, source, column in recipe.origins if source == anchor.name)])
         visible = pc.max_element_wise(*(self._columns[anchor.name, column].cast(pa.int64()) for column in bounds))
         times = np.clip(visible.to_numpy() + 1, recipe.earliest, TIME_MAX)
         if anchor.time is None:
             times = np.full(len(times), self._now)
-        fields = {}
-        for field, source, column in recipe.origins:
+        rows = np.arange(len(times))
+        columns = {name: self._logged_values(name, dtype) for name, dtype in recipe.logged}
+        fields = {name: values.take(rows % len(values)) for name, values in columns.items()}
+        uses = Counter[tuple[str, str]]()
+        for origin in (*recipe.origins, *recipe.guesses):
+            field, source, column = origin
             self._read(source, [column])
             values = self._columns[source, column]
-            fields[field] = values.take(np.arange(len(times)) % len(values))
+            if column == TIME:
+                values = values.cast(arrow_type(DType.DATETIME))
+            # A guess that shares its column takes another row, or the difference of the two fields would be zero.
+            offset = uses[source, column] if origin in recipe.guesses else 0
+            fields[field] = values.take((rows + offset) % len(values))
+            uses[source, column] += 1
         return Requests(fields, times)
+
+    def _guess(self, field: str, dtype: DType, nodes: Sequence[Node], read: Sequence[str]) -> SampleOrigin | None:
+        """The column that the field is combined with, or else any of its type, first from the sources in `read`."""
+        columns = list(_combined_columns(field, nodes))
+        for source in (*read, *self._stored):
+            keys = {column for key in self._sources[source].keys for column in key}
+            others = sorted(self._stored[source].columns, key=lambda column: (column in keys, column))
+            columns += [(source, column) for column in (*others, TIME)]
+        origins = (SampleOrigin(field, source, column) for source, column in columns if source in self._stored)
+        return next((origin for origin in origins if self._has(origin, dtype)), None)
+
+    def _logged_values(self, field: str, dtype: DType) -> pa.Array:
+        """What callers have sent lately. It is empty if the request log has nothing but nulls for the field."""
+        columns = [column for name, column in self._logged_fields if name == field and column.type == arrow_type(dtype)]
+        values = pa.concat_arrays([pa.nulls(0, arrow_type(dtype)), *columns])
+        if values.null_count == len(values):
+            return values[:0]
+        return values.take(np.random.default_rng(0).choice(len(values), min(self._size, len(values)), replace=False))
+
+    @cached_property
+    def _logged_fields(self) -> list[tuple[str, pa.Array]]:
+        """The columns of the request log's newest files that hold a field, each with that field's name."""
+        fields: list[tuple[str, pa.Array]] = []
+        if self._request_log is None:
+            return fields
+        # A damaged request log must not stop releases. The guess that then takes its place is reported.
+        with suppress(StorageError):
+            newest = self._request_log.files()[::-1][:_MAX_REQUEST_LOG_FILES]
+            for _, rows in filter(None, map(self._request_log.read, newest)):
+                for name in rows.column_names:
+                    if name.startswith(REQUEST_PREFIX):
+                        fields.append((name.removeprefix(REQUEST_PREFIX), rows[name].combine_chunks()))
+                    elif name.startswith(CANDIDATE_PREFIX):
+                        fields.append((name.removeprefix(CANDIDATE_PREFIX), rows[name].combine_chunks().flatten()))
+        return fields
 
     def _has_events(self, source: str) -> bool:
         return self._sources[source].kind == "events"
 
     def _has(self, origin: SampleOrigin, dtype: DType) -> bool:
+        if origin.column == TIME:
+            return dtype is DType.DATETIME and self._sources[origin.source].time is not None
         return self._stored[origin.source].columns.get(origin.column) == dtype
 
     def _read(self, source: str, columns: Sequence[str]) -> None:
@@ -154,13 +227,30 @@ class Sampler:
         files: list[LogFile] = []
         for file in reversed(self._log.files(source, position=self._stored[source].latest.last_sequence)):
             files.append(file)
-            if len(files) == _MAX_FILES or sum(one.rows for one in files) >= self._size * _ROWS_FOR_A_REQUEST:
+            if len(files) == _MAX_FILES or sum(taken.rows for taken in files) >= self._size * _ROWS_PER_REQUEST:
                 break
         return files
 
 
 def _is_field(node: Node) -> bool:
     return node.op is FIELD or node.op is CANDIDATE
+
+
+def _combined_columns(field: str, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]:
+    """The source and name of each column that meets the field in some node, those that meet it sooner first."""
+    columns: dict[str, dict[tuple[str, str], None]] = {}
+    reading_field: set[str] = set()
+    for node in nodes:
+        # The value of an aggregate comes from its arguments, not from the key or the filters of its events.
+        inputs = [source for source in node.inputs if source.type is not DType.EVENTS]
+        columns[node.id] = dict.fromkeys(column for source in inputs for column in columns[source.id])
+        if node.op is COLUMN or node.op is ROW_TIME:
+            columns[node.id][node.params["source"], node.params["name"] if node.op is COLUMN else TIME] = None
+        elif node.op is LOOKUP:
+            columns[node.id] = dict.fromkeys((node.params["source"], column) for column in node.params["key"])
+        if (_is_field(node) and node.params["name"] == field) or any(source.id in reading_field for source in inputs):
+            reading_field.add(node.id)
+            yield from columns[node.id]
 
 
 def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[Node]) -> list[Probe]:
@@ -170,14 +260,12 @@ def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[
     read = {node.params["source"] for node in in_order(outputs) if node.op is LOOKUP}
     earliest = sampler.past_purges((name, sources[name].retention or ALL_HISTORY) for name in read & sources.keys())
     recipes, probes = (sampler.recipe(in_order([output])) for output in outputs), []
-    for recipe in dict.fromkeys(one._replace(keys=frozenset(), earliest=earliest) for one in recipes if one):
+    distinct = dict.fromkeys(recipe._replace(keys=frozenset(), earliest=earliest) for recipe in recipes if recipe)
+    for recipe in distinct:
         fields, times = sampler.requests(recipe)
         for row, micros in enumerate(times.tolist()):
             probes.append(Probe({name: values[row].as_py() for name, values in fields.items()}, from_micros(micros)))
     return probes
-
-
-# How far a feature's values have moved, on the same requests.
 
 
 @dataclass
@@ -197,15 +285,21 @@ class Comparison:
     shifts: list[str] = dataclasses.field(default_factory=list)
     holdout_warning: str | None = None
     _constant_requests: int = 0
+    _guessed: str = ""
 
     @property
     def outputs(self) -> dict[str, Node]:
         return {f"old {self.change}": self.old, f"new {self.change}": self.new}
 
-    def add(self, table: pa.Table, *, is_holdout: bool = False) -> None:
+    def add(self, table: pa.Table, *, is_holdout: bool = False, guesses: Sequence[SampleOrigin] = ()) -> None:
         """The table has the columns of `outputs`."""
         old, new = (table[name].combine_chunks() for name in self.outputs)
+        self._guessed = ", ".join(
+            f'"{field}" from {source}.{"<time>" if column == TIME else column}' for field, source, column in guesses
+        )
         requests = "rows of the holdout" if is_holdout else "sampled requests"
+        if guesses:
+            requests += f" (which take {self._guessed})"
         found = list(shifts(old, new, [self.limits], requests))
         if varies(old) or (is_holdout and found):
             self.is_decided, self.shifts = True, found
@@ -221,6 +315,8 @@ class Comparison:
             yield f"it is constant on {self._constant_requests:,} sampled requests, so a shift may have gone unseen."
         elif not self.is_decided:
             yield NOT_SAMPLED
+        elif self._guessed:
+            yield f"its sampled requests take {self._guessed}, which is a guess, so a shift may have gone unseen."
 
 
 def varies(values: pa.Array) -> bool:

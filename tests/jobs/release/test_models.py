@@ -7,6 +7,7 @@ import fulmen as fm
 from fulmen.jobs.release.sample import shifts
 from fulmen.jobs.release.validate import ValidationLimits
 from fulmen.platform.registry.views import describe_feature, describe_model
+from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.stores import Stores
 from tests.support.queues import (
     ROWS,
@@ -182,6 +183,54 @@ def test_a_change_of_unit_is_a_shift_though_a_row_is_at_no_distance_from_itself(
     assert ship(project, a=PAYMENTS.format(scale=111_001, options=options)).released == list(report.rejected)
 
 
+UNSTORED_FIELDS = """
+import fulmen as fm
+from datetime import datetime
+payments = fm.events("payments", {{"card": int, "fee": float, "lat": float}}, time="ts", keys=["card"])
+request = fm.request({{"card": int, "here": float, "there": float, "due": datetime, "cents": int}})
+mine = payments.lookup(card=request.card)
+bodies = {{
+    "combined": (request.here - mine.last("lat")).abs(),
+    "filtered": mine.where(payments.lat < request.here).count(),
+    "alone": request.cents,
+    "two": (request.here - request.there).abs(),
+    "timed": request.due - mine.last("ts"),
+}}
+for name, body in bodies.items():
+    fm.feature(lambda: body * {scale}, name=name)
+fm.model("fraud", list(bodies))
+"""
+
+
+def test_a_change_of_unit_is_a_shift_though_no_column_has_the_fields_name(make_project):
+    project = make_project({"a.py": UNSTORED_FIELDS.format(scale=111)})
+    rows = [{"card": n % 4, "fee": n % 5 - 9, "lat": n * n / 10, "ts": f"2024-01-01T{n:02}:00Z"} for n in range(24)]
+    project.ingest("payments", rows)
+    assert project.release().rejected == {}
+
+    report = ship(project, a=UNSTORED_FIELDS.format(scale=111_000))
+    assert list(report.rejected) == ["alone", "combined", "filtered", "timed", "two"]
+    assert all("distribution shifts" in reason for reason in report.rejected.values())
+    assert all('"here" from payments.lat' in report.rejected[name] for name in ("combined", "filtered"))
+
+    harmless = ship(project, a=UNSTORED_FIELDS.format(scale=112))
+    assert harmless.released == list(report.rejected)
+    assert '"cents" from payments.card' in harmless.warnings["alone"]
+
+
+def test_a_field_that_no_column_gives_is_sampled_from_the_request_log(released):
+    def declared(limit):
+        # Every stored int is far below both limits.
+        return features(capped=f'fm.request({{"cents": int}}).cents.clip(0, {limit})')
+
+    project = released(a=declared(90_000), m=model("ranker", ["capped"]))
+    session = Session(1, "plan", "layout", (), None, "ranker", {}, {})
+    RequestLog(project.settings).write(session, pa.table({"request.cents": range(0, 90_000, 1000)}))
+    assert "distribution shifts" in ship(project, a=declared(900)).rejected["capped"]
+    report = ship(project, a=declared(90_001))
+    assert (report.released, report.warnings) == (["capped"], {})
+
+
 def test_shifts_are_measured_on_the_holdout_if_there_is_one(make_project, monkeypatch):
     def declared(scale):
         # No stored column gives this field, and no rows are stored at all.
@@ -202,7 +251,7 @@ def test_a_release_says_when_it_could_not_have_seen_a_shift(released):
     def declared(scale):
         return features(
             rare=f'mine().where(tag="never").count() * {scale}',
-            unsampled=f'fm.request({{"cents": int}}).cents * {scale}',
+            unsampled=f'fm.request({{"taste": fm.vector(2)}}).taste.dot([{scale}, 1])',
             spend=f"{SPEND} + {scale} / 1000",
         )
 
@@ -213,7 +262,7 @@ def test_a_release_says_when_it_could_not_have_seen_a_shift(released):
         assert (report.released, report.accepted) == (["rare", "spend", "unsampled"], {})
         assert list(report.warnings) == ["rare", "unsampled"]
         assert "constant on 40 sampled requests" in report.warnings["rare"]
-        assert all(words in report.warnings["unsampled"] for words in ("model held", '"cents"', "stored rows"))
+        assert all(words in report.warnings["unsampled"] for words in ("model held", '"taste"', "stored rows"))
     assert report.warnings["rare"] in project.history("rare")["changes"][-1]["accepted"]
 
 
