@@ -1,4 +1,8 @@
-"""Rows that arrive over HTTP. A child process stores them, so that the replica stays free to serve."""
+"""Stores the rows that arrive over HTTP, through the same pipeline as files.
+
+A child process of the replica does that. In a thread, reading and storing a batch would hold the GIL, which a feature
+request gives up at each of its steps. `RowWriter` is the replica's side, and `store_batches` is the child's.
+"""
 
 import asyncio
 import logging
@@ -16,10 +20,9 @@ import pyarrow as pa
 from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, listed, suggestion
 from fulmen.platform.background import run_background_tasks
 from fulmen.platform.ingest.http import Body, TooLargeError, is_json, unpacked
-from fulmen.platform.ingest.pipeline import Prepared, essential_columns, prepare
+from fulmen.platform.ingest.pipeline import IngestBatch, commit, essential_columns, prepare
 from fulmen.platform.ingest.readers import GZIP
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
-from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
@@ -27,15 +30,18 @@ from fulmen.platform.stores import Stores
 from fulmen.serve.metrics import start_logging
 from fulmen.serve.schemas import BatchResponse, HTTPError, check_json_rows, check_row_count
 
-# A replica's side of the process that stores its batches.
-#
-# In a thread, reading and storing a batch would hold the GIL, which a feature request lets go at each of its steps.
-
 UNSURE = " The rows may be stored or not. Sent again with the same Idempotency-Key, they count once."
 
-_BYTES_IN_A_GROUP = 4 << 20
+_MAX_GROUP_BYTES = 4 << 20
 #: The first start on a machine compiles kernels, and is worth finishing even when its caller has given up.
-_SECONDS_OF_GRACE = 300
+_GRACE_SECONDS = 300
+#: Not the lowest priority, since the child holds locks that other writers wait for.
+_NICENESS = 5
+#: How much larger than the largest body its rows may be once decoded: "0," becomes eight bytes, and a null as many.
+_GROWTH = 8
+_MAX_CHARACTERS_LOGGED = 500
+
+_logger = logging.getLogger("fulmen.rows")
 
 
 @dataclass(frozen=True)
@@ -76,9 +82,9 @@ class RowWriter:
     def _write_group(self) -> None:
         batches: list[PostedBatch] = []
         futures, size = [], 0
-        while not batches or (size < _BYTES_IN_A_GROUP and not self._waiting.empty()):
+        while not batches or (size < _MAX_GROUP_BYTES and not self._waiting.empty()):
             batch, future = self._waiting.get()
-            # One whose deadline has passed is dropped.
+            # A batch whose deadline has passed is dropped.
             if future.set_running_or_notify_cancel():
                 batches.append(batch)
                 futures.append(future)
@@ -90,7 +96,7 @@ class RowWriter:
                 future.set_exception(outcome)
 
     def _store(self, batches: list[PostedBatch]) -> list[BatchResponse | FulmenError]:
-        seconds = self._settings.ingest_timeout + _SECONDS_OF_GRACE
+        seconds = self._settings.ingest_timeout + _GRACE_SECONDS
         try:
             if self._child is None or not self._child.is_alive:
                 self.close()
@@ -106,16 +112,8 @@ class RowWriter:
             return [HTTPError(503, f"The process that stores rows failed: {cause}.{UNSURE}") for _ in batches]
 
 
-# Stores a group of batches, with one commit for each source. Each batch is whole, and fails alone.
-
-#: How much larger than the largest body its rows may be once decoded: "0," becomes eight bytes, and a null as many.
-_GROWTH = 8
-_MAX_CHARACTERS_LOGGED = 500
-
-_logger = logging.getLogger("fulmen.rows")
-
-
 def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchResponse | FulmenError]:
+    """Stores a group of batches, with one commit for each source. Each batch is whole, and fails alone."""
     try:
         # Read each time, since a column that was released a moment ago must not be dropped.
         with stores.registry.read() as registry:
@@ -123,7 +121,7 @@ def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchR
     except StorageError as error:
         return [error] * len(batches)
     outcomes: dict[int, BatchResponse | FulmenError] = {}
-    ready: dict[str, dict[int, Prepared]] = defaultdict(dict)
+    ready: dict[str, dict[int, IngestBatch]] = defaultdict(dict)
     for number, batch in enumerate(batches):
         try:
             prepared = _read(batch, _source(batch.source, sources), stores.settings)
@@ -131,8 +129,8 @@ def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchR
             outcomes[number] = _as_outcome(error)
         else:
             ready[batch.source][number] = prepared
-    for name, own in ready.items():
-        outcomes.update(zip(own, _commit(stores, sources[name], list(own.values())), strict=True))
+    for name, numbered in ready.items():
+        outcomes.update(zip(numbered, _commit(stores, sources[name], list(numbered.values())), strict=True))
     return [outcomes[number] for number in range(len(batches))]
 
 
@@ -143,11 +141,11 @@ def _source(name: str, sources: Mapping[str, Source]) -> Source:
     return sources[name]
 
 
-def _read(batch: PostedBatch, source: Source, settings: Settings) -> Prepared:
-    most_bytes, declared = settings.max_body_megabytes << 20, source.input_columns
+def _read(batch: PostedBatch, source: Source, settings: Settings) -> IngestBatch:
+    max_bytes, declared = settings.max_body_megabytes << 20, source.input_columns
     optional = declared.keys() - essential_columns(source)
     try:
-        body = Body(unpacked(Body(batch.body, batch.media_type, most_bytes)), batch.media_type, most_bytes * _GROWTH)
+        body = Body(unpacked(Body(batch.body, batch.media_type, max_bytes)), batch.media_type, max_bytes * _GROWTH)
         if body.content.startswith(GZIP):
             raise InputError("The body is compressed twice.")
         if is_json(body):
@@ -158,14 +156,13 @@ def _read(batch: PostedBatch, source: Source, settings: Settings) -> Prepared:
         raise HTTPError(413, f"{error} The limit follows from the server's max_body_megabytes setting.") from None
     if misspelt := [name for name in prepared.absent if misspelling_of(name, prepared.ignored, declared)]:
         raise lacks_columns("the body", misspelt, f"by {source.name}", prepared.ignored, declared)
-    if isinstance(prepared.part.rows, pa.Table):
-        check_row_count(prepared.part.rows.num_rows, settings)
+    check_row_count(prepared.rows_read, settings)
     return prepared
 
 
-def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list[BatchResponse | FulmenError]:
+def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> list[BatchResponse | FulmenError]:
     try:
-        appended = stores.log.append(source, [batch.part for batch in batches])
+        committed = commit(source, batches, stores.log, lambda: stores.online)
     except StorageError as error:
         return [HTTPError(503, f"{error}{UNSURE}")] * len(batches)
     except (ConflictError, InputError) as error:
@@ -175,23 +172,16 @@ def _commit(stores: Stores, source: Source, batches: Sequence[Prepared]) -> list
         return [outcome for batch in batches for outcome in _commit(stores, source, [batch])]
     except Exception as error:
         return [_as_outcome(error)] * len(batches)
-    with unacknowledged(stores.log, source.name, appended.batch):
-        is_served = _catch_up(stores, source)
+    if (cause := committed[0].sync_error) is not None:
+        traceback = None if isinstance(cause, FulmenError) else cause
+        _logger.warning("Rows of %s are stored, but not served yet: %s", source.name, cause, exc_info=traceback)
     for batch in batches:
         if batch.ignored:
             _warn_of_ignored(source.name, listed(batch.ignored)[:_MAX_CHARACTERS_LOGGED])
+    # The response takes those fields of the report that apply to a request.
     return [
-        BatchResponse(
-            source=source.name,
-            rows=part.rows if part.counted else part.first_rows,
-            replayed=not part.counted,
-            served=is_served,
-            ignored_columns=batch.ignored,
-            absent_columns=batch.absent,
-            repeated_ids=part.repeated_ids,
-            differing_ids=part.differing_ids,
-        )
-        for batch, part in zip(batches, appended.parts, strict=True)
+        BatchResponse.model_validate(vars(report) | {"rows": first_rows, "served": sync_error is None})
+        for report, first_rows, sync_error in committed
     ]
 
 
@@ -201,17 +191,6 @@ def _warn_of_ignored(source: str, columns: str) -> None:
     _logger.warning("Rows of %s have columns that no release declares, which are not stored: %r", source, columns)
 
 
-def _catch_up(stores: Stores, source: Source) -> bool:
-    """The rows are durable by now, and an error would only have their sender double them."""
-    try:
-        stores.online.catch_up(stores.log, [source])
-    except Exception as error:
-        is_foreseen = isinstance(error, FulmenError)
-        _logger.warning("Rows of %s are stored, but not served yet: %s", source.name, error, exc_info=not is_foreseen)
-        return False
-    return True
-
-
 def _as_outcome(error: Exception) -> FulmenError:
     if isinstance(error, FulmenError):
         return error
@@ -219,14 +198,8 @@ def _as_outcome(error: Exception) -> FulmenError:
     return HTTPError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
 
-# The process that stores a replica's batches. It gets the settings, and then answers each group until it is let go.
-
-# Not the lowest, since it holds locks that other writers wait for.
-_NICENESS = 5
-
-
 def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
-    """It is killed when the replica ends, and a kill at any instant tears no batch."""
+    """The child process. It is killed when the replica ends, which at no instant leaves a part of a batch stored."""
     # Serving comes first.
     os.nice(_NICENESS)
     pa.set_cpu_count(1)

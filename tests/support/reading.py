@@ -9,7 +9,7 @@ import fulmen as fm
 from fulmen.jobs.backfill.inputs import stream_rows
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.formats import ReadOptions
-from fulmen.platform.ingest.pipeline import SourceRows
+from fulmen.platform.ingest.pipeline import IngestBatch
 from fulmen.platform.ingest.readers import InputFile
 from fulmen.platform.ingest.rows import Wanted
 from fulmen.platform.source import Source
@@ -32,7 +32,7 @@ def written(folder, content, name="rows.csv"):
 
 def as_ingest(path, block_bytes, options, source=SALES):
     given = InputFile(path).input(Wanted(source.input_columns, block_bytes=block_bytes), options)
-    return [row for table in SourceRows(source, given, (), options, None) for row in table.to_pylist()]
+    return [row for table in IngestBatch(source, options=options).read(given) for row in table.to_pylist()]
 
 
 def as_backfill(path, block_bytes, options, source=SALES):

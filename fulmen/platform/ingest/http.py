@@ -1,4 +1,8 @@
-"""Reads rows from the body of a request, where a small body must not become a large one."""
+"""Reads rows from the body of a request: JSON, CSV or Arrow IPC, plain or in gzip.
+
+The sender is not trusted. A body may be built to grow when it is decompressed or decoded, and Arrow IPC may lie about
+its buffers, so each step is charged to a size budget before it is taken.
+"""
 
 import gzip
 import io
@@ -19,8 +23,8 @@ from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.readers import ARROW_FILE, ARROW_STREAM, DAMAGE, GZIP, read_json
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted, from_table
 
-# Reads Arrow IPC that may lie about its buffers, or be built to grow when it is decoded.
-
+_NAME = "the body"
+_TEXT_BLOCK_BYTES = 2**20
 #: The numbers of fields in Arrow's Message.fbs.
 _MESSAGE_HEADER, _DICTIONARY_DATA, _BATCH_BUFFERS, _BATCH_COMPRESSION = 2, 1, 2, 3
 _OLD_COMPRESSION = b"ARROW:experimental_compression"
@@ -33,78 +37,142 @@ class TooLargeError(InputError):
     """Input that passes its limit once it is decompressed or decoded."""
 
 
-class Allowance:
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes = self._left = most_bytes
+class _SizeBudget:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = self._left = max_bytes
 
     def spend(self, size: int) -> None:
         self._left -= size
         if self._left < 0:
             raise TooLargeError(
-                f"The rows take more than {self.most_bytes:,} bytes once unpacked. Send fewer at a time."
+                f"The rows take more than {self.max_bytes:,} bytes once unpacked. Send fewer at a time."
             )
 
 
-def read_untrusted(name: str, content: bytes, wanted: Wanted, allowance: Allowance) -> RawRows:
+@dataclass(frozen=True)
+class Body:
+    content: bytes
+    #: As in a Content-Type header.
+    media_type: str
+    #: How large the content may become once it is decompressed and decoded.
+    max_bytes: int = 256 * 2**20
+
+
+def read_body(body: Body, wanted: Wanted) -> Input:
+    content = unpacked(body)
+    form = _form_of(content, body.media_type)
+    budget = _SizeBudget(body.max_bytes)
+    notes: dict[str, None] = {}
+    found: Iterable[RawRows]
+    if form == "arrow":
+        try:
+            found = [_read_arrow(content, wanted, budget)]
+        except DAMAGE as error:
+            raise InputError(f"{_NAME} is not readable as Arrow: {error}") from error
+    elif form == "csv":
+        found = read_csv(_NAME, lambda: _lines(content), wanted, ReadOptions(), notes, is_whole=False)
+    else:
+        lines = _lines(content)
+        found = read_json(_NAME, lines, Wanted(wanted.types, block_bytes=_TEXT_BLOCK_BYTES))
+    # Even `{}` takes a cell in every declared column.
+    row_bytes = sum(8 * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype in wanted.types.values())
+    blocks = []
+    for block in found:
+        budget.spend(block.count * row_bytes)
+        blocks.append(block)
+        if block.broken:
+            break
+    return Input(_NAME, blocks.__iter__, notes, "request")
+
+
+def _lines(content: bytes) -> Iterator[Lines]:
+    return read_lines(_NAME, io.BytesIO(content), None, _TEXT_BLOCK_BYTES)
+
+
+def is_json(body: Body) -> bool:
+    """Whether a body that is not compressed is read as JSON."""
+    return _form_of(body.content, body.media_type) == "json"
+
+
+def _form_of(content: bytes, content_type: str) -> str:
+    media_type = content_type.partition(";")[0].strip().lower()
+    if content and ("arrow" in media_type or content.startswith((ARROW_FILE, ARROW_STREAM))):
+        return "arrow"
+    return "csv" if media_type in ("text/csv", "text/tab-separated-values") else "json"
+
+
+def unpacked(body: Body) -> bytes:
+    if not body.content.startswith(GZIP):
+        return body.content
+    try:
+        with gzip.open(io.BytesIO(body.content)) as packed:
+            content = packed.read(body.max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{_NAME} is not readable as gzip: {error}") from error
+    _SizeBudget(body.max_bytes).spend(len(content))
+    return content
+
+
+def _read_arrow(content: bytes, wanted: Wanted, budget: _SizeBudget) -> RawRows:
     """Only the wanted columns are checked, and only those are given out. Raises Arrow's errors too."""
     # A file is a stream and a footer. The footer could point anywhere, so it is not used.
     start = max(0, content.find(ARROW_STREAM)) if content.startswith(ARROW_FILE) else 0
     stream = pa.py_buffer(content).slice(start)
-    packed = Allowance(allowance.most_bytes)
+    packed = _SizeBudget(budget.max_bytes)
     for message in pa.ipc.MessageReader.open_stream(stream):
         packed.spend(_decompressed_bytes(message))
 
     reader = pa.ipc.open_stream(stream)
-    head = from_table(name, pa.Table.from_batches([], reader.schema), wanted)
+    head = from_table(_NAME, pa.Table.from_batches([], reader.schema), wanted)
     positions = {column: position for position, column in enumerate(head.names) if column in head.columns}
     chunks: dict[str, list[pa.Array]] = {column: [] for column in positions}
-    decoded, count = Allowance(allowance.most_bytes), 0
+    decoded, count = _SizeBudget(budget.max_bytes), 0
     for batch in reader:
         batch.validate()
         count += batch.num_rows
         # A dictionary that grows by deltas is copied for each batch, wanted or not.
-        decoded.spend(sum(each.dictionary.nbytes for each in batch.columns if pa.types.is_dictionary(each.type)))
+        decoded.spend(sum(array.dictionary.nbytes for array in batch.columns if pa.types.is_dictionary(array.type)))
         for column, position in positions.items():
             array = batch.column(position)
             decoded.spend(_ARRAY_BYTES + len(array))
-            _check(f'{name}, column "{column}"', array, decoded)
+            _check(f'{_NAME}, column "{column}"', array, decoded)
             chunks[column].append(array)
     columns = {column: pa.chunked_array(chunks[column], reader.schema.types[at]) for column, at in positions.items()}
     return replace(head, columns=columns, count=count)
 
 
-def _check(place: str, array: pa.Array, allowance: Allowance) -> int:
-    """Validates the array and pays for it as it will be once decoded. Returns the size of its largest value."""
+def _check(place: str, array: pa.Array, budget: _SizeBudget) -> int:
+    """Validates the array and charges its size once decoded. Returns the size of its largest value."""
     kind = array.type
     if isinstance(array, pa.ExtensionArray):
-        return _check(place, array.storage, allowance)
+        return _check(place, array.storage, budget)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         values = array.dictionary if pa.types.is_dictionary(kind) else array.values
-        allowance.spend(len(values))
-        largest = _check(place, values, allowance)
+        budget.spend(len(values))
+        largest = _check(place, values, budget)
         array.validate(full=True)
         if pa.types.is_dictionary(kind) and largest > _CELL_BYTES and _has_offsets(values.type):
-            allowance.spend(pc.sum(pc.binary_length(values).take(array.indices)).as_py() or 0)
+            budget.spend(pc.sum(pc.binary_length(values).take(array.indices)).as_py() or 0)
         else:
-            allowance.spend(len(array) * largest)
+            budget.spend(len(array) * largest)
         return largest
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         # Views may overlap, so even validating them may read far more than the body holds.
         views = np.frombuffer(array.buffers()[1] or b"", np.uint32, 4 * (array.offset + len(array)))
-        allowance.spend(int(views[::4].sum(dtype=np.uint64)))
+        budget.spend(int(views[::4].sum(dtype=np.uint64)))
         array.validate(full=True)
         return int(views[::4].max(initial=0))
     if pa.types.is_nested(kind) and not holds_flat_lists(kind):
         raise InputError(f"{place}: no declared type can hold the Arrow type {str(kind)[:200]}.")
     array.validate(full=True)
     if pa.types.is_nested(kind):
-        item_bytes = max(_CELL_BYTES, _check(place, array.values, allowance))
+        item_bytes = max(_CELL_BYTES, _check(place, array.values, budget))
         lengths = pc.list_value_length(array).cast(pa.float64(), safe=False)
-        allowance.spend(int(pc.sum(lengths).as_py() or 0) * item_bytes)
+        budget.spend(int(pc.sum(lengths).as_py() or 0) * item_bytes)
         return int(pc.max(lengths).as_py() or 0) * item_bytes
     if _has_offsets(kind):
         # Buffers may overlap too, and so be counted only once in the body's size.
-        allowance.spend(array.nbytes)
+        budget.spend(array.nbytes)
         return int(pc.max(pc.binary_length(array)).as_py() or 0)
     return _CELL_BYTES if pa.types.is_null(kind) else max(_CELL_BYTES, kind.bit_width // 8)
 
@@ -145,73 +213,3 @@ def _field(flatbuffer: bytes, table: int, number: int) -> int:
 
 def _follow(flatbuffer: bytes, position: int) -> int:
     return position + int(struct.unpack_from("<I", flatbuffer, position)[0])
-
-
-# Rows that arrive as the bytes of a request. Nobody vouches for them, so a small body must not become a large one.
-
-_NAME = "the body"
-_TEXT_BLOCK_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class Body:
-    content: bytes
-    #: As in a Content-Type header.
-    media_type: str
-    #: How large the content may become once it is decompressed and decoded.
-    most_bytes: int = 256 * 2**20
-
-
-def read_body(body: Body, wanted: Wanted, encoding: str | None) -> Input:
-    content = unpacked(body)
-    form = _form_of(content, body.media_type)
-    allowance = Allowance(body.most_bytes)
-    notes: dict[str, None] = {}
-    found: Iterable[RawRows]
-    if form == "arrow":
-        try:
-            found = [read_untrusted(_NAME, content, wanted, allowance)]
-        except DAMAGE as error:
-            raise InputError(f"{_NAME} is not readable as Arrow: {error}") from error
-    elif form == "csv":
-        found = read_csv(_NAME, lambda: _lines(content, encoding), wanted, ReadOptions(), notes, is_whole=False)
-    else:
-        lines = _lines(content, encoding)
-        found = read_json(_NAME, lines, Wanted(wanted.types, block_bytes=_TEXT_BLOCK_BYTES))
-    # Even `{}` takes a cell in every declared column.
-    row_bytes = sum(8 * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype in wanted.types.values())
-    blocks = []
-    for block in found:
-        allowance.spend(block.count * row_bytes)
-        blocks.append(block)
-        if block.broken:
-            break
-    return Input(_NAME, blocks.__iter__, notes, "request")
-
-
-def _lines(content: bytes, encoding: str | None) -> Iterator[Lines]:
-    return read_lines(_NAME, io.BytesIO(content), encoding, _TEXT_BLOCK_BYTES)
-
-
-def is_json(body: Body) -> bool:
-    """Of one that is not compressed."""
-    return _form_of(body.content, body.media_type) == "json"
-
-
-def _form_of(content: bytes, content_type: str) -> str:
-    media_type = content_type.partition(";")[0].strip().lower()
-    if content and ("arrow" in media_type or content.startswith((ARROW_FILE, ARROW_STREAM))):
-        return "arrow"
-    return "csv" if media_type in ("text/csv", "text/tab-separated-values") else "json"
-
-
-def unpacked(body: Body) -> bytes:
-    if not body.content.startswith(GZIP):
-        return body.content
-    try:
-        with gzip.open(io.BytesIO(body.content)) as packed:
-            content = packed.read(body.most_bytes + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{_NAME} is not readable as gzip: {error}") from error
-    Allowance(body.most_bytes).spend(len(content))
-    return content

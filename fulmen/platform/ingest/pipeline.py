@@ -1,13 +1,21 @@
-"""Reads inputs by a source's declared types, and loads them into the event log and then the online store."""
+"""The one way in which rows enter a source, whether they come from files, from memory or over HTTP.
+
+1. A reader splits an `Input` into blocks of raw columns.
+2. `read_blocks` gives each column its declared type, and stops at a bad row or sets it aside.
+3. An `IngestBatch` makes one caller's inputs into parts of the event log, each with the key by which it counts once.
+4. `commit` appends batches to the log, syncs the online store, and reports on each batch.
+
+`ingest` runs all four steps. A server reads each request with `prepare`, and commits those that arrived together.
+"""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +24,7 @@ import pyarrow.compute as pc
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.records import Appended, BatchPart
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, flag, read_column
 from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns, missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
@@ -29,7 +37,13 @@ from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.online.store import OnlineStore
 from fulmen.platform.source import Source
 
-# Reads one input by its declared types, block by block, and stops at a bad row or sets it aside.
+SetAside = Callable[[list[Reject]], None] | None
+#: Gets the count of good rows read so far, and their share of the files' bytes (0 for other data), then 1 at the end.
+Progress = Callable[[int, float], None]
+
+_DEFAULT_OPTIONS = ReadOptions()
+#: Senders make a key for every batch, so these cannot be kept for ever.
+_HTTP_KEY_LIFETIME = 7 * DAY
 
 
 @dataclass(frozen=True)
@@ -50,10 +64,10 @@ def read_blocks(
     types: Mapping[str, DType],
     never_null: Collection[str],
     options: ReadOptions,
-    set_aside: Callable[[list[Reject]], None] | None,
+    set_aside: SetAside,
 ) -> Iterator[Block]:
     """`blocks` are those of `source`. Gives only the ones that have a good row."""
-    conventions = ColumnFormats(source, types, options)
+    formats = ColumnFormats(source, types, options)
     for raw in blocks:
         if not (raw.count or raw.broken):
             continue
@@ -64,7 +78,7 @@ def read_blocks(
             found: dict[int, str] = {}
             try:
                 collected = None if set_aside is None else found
-                columns[name] = read_column(given, dtype, conventions.spelling(raw, name), collected)
+                columns[name] = read_column(given, dtype, formats.spelling(raw, name), collected)
                 if name in never_null and columns[name].null_count:
                     flag(collected, columns[name].is_null(), partial(_missing_time, given))
             except BadValue as bad:
@@ -107,146 +121,12 @@ def _rejected(
         good = {column: cells[position] for column, cells in read.items() if column not in problems[row]}
         others = {column: cells[position] for column, cells in given.items() if column not in good}
         found.append((raw.number(row), Reject(_describe(name, raw, row, problems[row]), good, others)))
-    return [reject for _, reject in sorted(found, key=lambda each: each[0])]
+    return [reject for _, reject in sorted(found, key=lambda numbered: numbered[0])]
 
 
 def _describe(name: str, raw: RawRows, row: int, texts: Mapping[str, str]) -> str:
     causes = "; ".join(f'column "{column}": {text}' for column, text in texts.items())
     return f"{name}, {raw.unit} {raw.number(row)}, {causes}"
-
-
-def names_in(source: Input, first: RawRows, sought: Collection[str]) -> list[str] | None:
-    """The input's columns, or None if it is empty. Records are read on for as long as a `sought` field is missing."""
-    names = dict.fromkeys(first.names)
-    has_rows = bool(first.count)
-    if first.form == "records" and not all(name in names for name in sought):
-        for block in source.blocks():
-            names |= dict.fromkeys(block.names)
-            has_rows |= bool(block.count)
-            if all(name in names for name in sought):
-                break
-    return list(names) if names or has_rows else None
-
-
-# Makes each input into a part of a batch: a source's rows, and the receipt by which they count once.
-
-SetAside = Callable[[list[Reject]], None] | None
-
-_NO_OPTIONS = ReadOptions()
-#: Senders make a key for every batch, so these cannot be kept for ever.
-_HTTP_KEY_LIFETIME = 7 * DAY
-
-
-class SourceRows:
-    """One input as tables of a source's columns. `ignored` and `absent` are complete once all have been read."""
-
-    def __init__(
-        self,
-        source: Source,
-        given: Input,
-        optional: Collection[str],
-        options: ReadOptions,
-        set_aside: SetAside,
-        folder_headers: Iterable[Collection[str]] = (),
-    ) -> None:
-        self.input, self._folder_headers = given, folder_headers
-        self.ignored: list[str] = []
-        self.absent: list[str] = []
-        self._source, self._optional, self._options, self._set_aside = source, optional, options, set_aside
-
-    def __iter__(self) -> Iterator[pa.Table]:
-        source, declared = self._source, self._source.input_columns
-        blocks = self.input.blocks()
-        first = next(blocks)
-        required = [name for name in declared if name not in self._optional]
-        names = names_in(self.input, first, required)
-        if first.form == "records":
-            # Records may leave a field out. But a row is useless without these, and a near miss is a typo.
-            essential = essential_columns(source)
-            lacking = [name for name in required if name not in (names or ())]
-            required = [name for name in lacking if name in essential or misspelling_of(name, names or (), declared)]
-        if names is not None and (missing := missing_columns(required, names, self._folder_headers, source)):
-            raise lacks_columns(self.input.name, missing, f"by {source.name}", names, declared)
-
-        seen = dict.fromkeys(first.names)
-        blocks = chain([first], blocks)
-        del first
-        times = [name for name in (source.time, source.available_at) if name in declared]
-        for block in read_blocks(self.input, blocks, declared, times, self._options, self._set_aside):
-            seen |= dict.fromkeys(block.raw.names)
-            self.absent = [name for name in declared if name not in seen]
-            yield block.good(pa.table(block.columns))
-        self.ignored = [name for name in seen if name not in declared and name != PROBLEM_COLUMN]
-
-
-def essential_columns(source: Source) -> set[str]:
-    return set(filter(None, [source.time, source.id, source.available_at, *chain.from_iterable(source.keys)]))
-
-
-@dataclass(frozen=True)
-class Prepared:
-    part: BatchPart
-    ignored: list[str]
-    absent: list[str]
-    notes: list[str]
-
-
-def prepare(
-    source: Source,
-    data: object,
-    *,
-    optional: Collection[str] = (),
-    options: ReadOptions | None = None,
-    idempotency_key: str | None = None,
-    set_aside: SetAside = None,
-) -> Prepared:
-    """Reads and checks all of a `Body`, or of rows in memory. Touches no store."""
-    options = options or _NO_OPTIONS
-    rows = SourceRows(source, open_in_memory(source, data, options), optional, options, set_aside)
-    tables = list(rows)
-    part = BatchPart(pa.concat_tables(tables) if tables else [])
-    if idempotency_key is not None:
-        part = BatchPart(part.rows, key_receipt(idempotency_key), _digest(tables))
-        if isinstance(data, Body):
-            # The same bytes give other values once a column that they hold has been released.
-            bytes_digest = hashlib.sha256(data.content).hexdigest()
-            part = replace(part, receipt_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
-    return Prepared(part, rows.ignored, rows.absent, list(rows.input.notes))
-
-
-def open_in_memory(source: Source, data: object, options: ReadOptions) -> Input:
-    wanted = Wanted(source.input_columns)
-    return read_body(data, wanted, options.encoding) if isinstance(data, Body) else from_memory(data, wanted)
-
-
-def key_receipt(idempotency_key: object) -> str:
-    if not isinstance(idempotency_key, str) or not idempotency_key or not idempotency_key.isprintable():
-        raise InputError("An idempotency key is printable text, and not empty.")
-    return f"key:{idempotency_key}"
-
-
-def _digest(tables: Sequence[pa.Table]) -> str:
-    """Of the values alone: not of how they are chunked, what lies under a null, or a column that is all null."""
-    digest = hashlib.sha256()
-    table = pa.concat_tables(tables) if tables else pa.table({})
-    for name in sorted(table.column_names):
-        values = table[name].drop_null()
-        if not len(values):
-            continue
-        digest.update(repr(name).encode() + table[name].is_null().to_numpy().tobytes())
-        if pa.types.is_string(values.type):
-            digest.update(pc.binary_length(values).to_numpy().tobytes())
-            for chunk in values.chunks:
-                digest.update("".join(chunk.to_pylist()).encode())
-        else:
-            digest.update((pc.list_flatten(values) if pa.types.is_nested(values.type) else values).to_numpy().tobytes())
-    return digest.hexdigest()
-
-
-# Loads rows into the event log, and from there into the online store.
-
-#: Hears how many good rows have been read, and what share of the files' bytes (0 for other data), then 1 at the end.
-Progress = Callable[[int, float], None]
 
 
 @dataclass(frozen=True)
@@ -276,6 +156,238 @@ class IngestReport:
         return asdict(self)
 
 
+class IngestBatch:
+    """One caller's rows for a source. What its inputs ignore, lack or note is known once they have been read."""
+
+    def __init__(
+        self,
+        source: Source,
+        optional: Collection[str] = (),
+        options: ReadOptions | None = None,
+        rejects: Rejects | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Any input may lack the `optional` columns."""
+        self._source, self._optional, self._options = source, optional, options or _DEFAULT_OPTIONS
+        self._rejects, self._progress = rejects, progress
+        self._wanted = Wanted(source.input_columns)
+        self.parts: list[BatchPart] = []
+        self.rows_read = 0
+        self.ignored: list[str] = []
+        self.absent: list[str] = []
+        self.notes: list[str] = []
+        #: By its position in `parts`, the file that a part is read from.
+        self._paths: dict[int, Path] = {}
+        self._skipped: list[Path] = []
+        self._bytes_read = self._total_bytes = 0
+
+    @property
+    def part(self) -> BatchPart:
+        """The only part of a batch that names no files."""
+        (part,) = self.parts
+        return part
+
+    def add_rows(self, data: object, key: str | None, *, read_now: bool = False) -> None:
+        """Adds a `Body`, or rows in memory. Without a key or `read_now`, they are read as the log takes them."""
+        given = read_body(data, self._wanted) if isinstance(data, Body) else from_memory(data, self._wanted)
+        tables = self._counted(self.read(given))
+        if key is None and not read_now:
+            self.parts.append(BatchPart(tables))
+            return
+        read = list(tables)
+        part = BatchPart(pa.concat_tables(read) if read else [])
+        if key is not None:
+            part = BatchPart(part.rows, _checked_key(key), _digest(read))
+            if isinstance(data, Body):
+                # The same bytes give other values once a column that they hold has been released.
+                bytes_digest = hashlib.sha256(data.content).hexdigest()
+                part = replace(part, receipt_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
+        self.parts.append(part)
+
+    def add_files(self, files: Mapping[InputFile, FolderHeaders], key: str | None, log: EventLog) -> None:
+        """Adds the files whose content the log does not have. They are read as it takes them."""
+        identities = {file: [f"file:{digest}" for digest in self._digests(file)] for file in files}
+        first_with: dict[str, InputFile] = {}
+        for file, (identity, *_) in identities.items():
+            first_with.setdefault(identity, file)
+        if key is not None:
+            digest = hashlib.sha256(" ".join(first_with).encode()).hexdigest()
+            self.parts.append(BatchPart([], _checked_key(key), digest))
+        for file, headers in files.items():
+            identity = identities[file][0]
+            first = first_with[identity]
+            if first is not file and files[first] is headers and file.format is not None:
+                self.notes.append(f"{file.path} has the same content as {first.path}, so their rows count once.")
+            if first is not file or any(log.has_receipt(self._source.name, known) for known in identities[file]):
+                self._skipped.append(file.path)
+                continue
+            given = file.input(self._wanted, self._options)
+            # A file whose every row is bad was most likely read with a wrong option, and will be tried again.
+            counts = self._rejects is None or self._has_good_row(given, headers)
+            self._paths[len(self.parts)] = file.path
+            self._total_bytes += file.size
+            self.parts.append(BatchPart(self._counted(self.read(given, headers), file), identity if counts else None))
+
+    def read(self, given: Input, folder_headers: Iterable[Collection[str]] = ()) -> Iterator[pa.Table]:
+        """The good rows of one input, as tables of the source's columns."""
+        declared = self._source.input_columns
+        seen: dict[str, None] = {}
+        has_rows = False
+        for block in self._blocks(given, folder_headers, self._rejects.add if self._rejects else None, seen):
+            seen |= dict.fromkeys(block.raw.names)
+            has_rows = True
+            yield block.good(pa.table(block.columns))
+        ignored = (name for name in seen if name not in declared and name != PROBLEM_COLUMN)
+        absent = (name for name in declared if has_rows and name not in seen)
+        self.ignored = list(dict.fromkeys(chain(self.ignored, ignored)))
+        self.absent = list(dict.fromkeys(chain(self.absent, absent)))
+        self.notes += given.notes
+
+    def report(self, appended: Appended) -> IngestReport:
+        """`appended` has the outcomes of this batch's parts."""
+        # The log has the last word: another process may have loaded a file meanwhile.
+        repeats = [self._paths.get(position) for position, outcome in enumerate(appended.parts) if not outcome.counted]
+        return IngestReport(
+            self._source.name,
+            rows=appended.rows,
+            ignored_columns=self.ignored,
+            absent_columns=self.absent,
+            skipped_files=[str(path) for path in (*self._skipped, *repeats) if path is not None],
+            repeated_ids=appended.repeated_ids,
+            differing_ids=appended.differing_ids,
+            differing_examples=appended.differing_examples,
+            rejected_rows=self._rejects.count if self._rejects else 0,
+            replayed=None in repeats,
+            notes=[*self.notes, *(self._rejects.notes if self._rejects else ())],
+        )
+
+    def _blocks(
+        self, given: Input, folder_headers: Iterable[Collection[str]], set_aside: SetAside, names: dict[str, None]
+    ) -> Iterator[Block]:
+        """Checks that the input has the columns that it needs, and adds those of its first block to `names`."""
+        source, declared = self._source, self._source.input_columns
+        blocks = given.blocks()
+        first = next(blocks)
+        names |= dict.fromkeys(first.names)
+        required = [name for name in declared if name not in self._optional]
+        present = _column_names(given, first, required)
+        if first.form == "records":
+            # Records may leave a field out. But a row is useless without an essential one, and a near miss is a typo.
+            essential = essential_columns(source)
+            lacking = [name for name in required if name not in (present or ())]
+            required = [name for name in lacking if name in essential or misspelling_of(name, present or (), declared)]
+        if present is not None and (missing := missing_columns(required, present, folder_headers, source)):
+            raise lacks_columns(given.name, missing, f"by {source.name}", present, declared)
+        times = [name for name in (source.time, source.available_at) if name in declared]
+        return read_blocks(given, chain([first], blocks), declared, times, self._options, set_aside)
+
+    def _has_good_row(self, given: Input, folder_headers: FolderHeaders) -> bool:
+        return next(self._blocks(given, folder_headers, lambda _: None, {}), None) is not None
+
+    def _digests(self, file: InputFile) -> list[str]:
+        """The first is the one to record. The log may know the file by any of them."""
+        digests, path = file.digests(self._wanted), file.path.as_posix()
+        if f"={DUCKDB_NULL}/" in path:
+            # A stored project may have loaded this folder's value as text, and its files must not count twice.
+            digests += InputFile(file.path, folder_columns(path, [HIVE_NULL])).digests(self._wanted)
+        return digests
+
+    def _counted(self, tables: Iterator[pa.Table], file: InputFile | None = None) -> Iterator[pa.Table]:
+        """Passes the tables on, and reports the progress."""
+        for table in tables:
+            self.rows_read += table.num_rows
+            if self._progress is not None:
+                bytes_read = 0.0 if file is None else self._bytes_read + file.done * file.size
+                self._progress(self.rows_read, min(bytes_read / max(1, self._total_bytes), 0.99))
+            yield table
+        self._bytes_read += 0 if file is None else file.size
+
+
+def essential_columns(source: Source) -> set[str]:
+    """The columns without which a row of the source is useless."""
+    return set(filter(None, [source.time, source.id, source.available_at, *chain.from_iterable(source.keys)]))
+
+
+def _column_names(given: Input, first: RawRows, sought: Collection[str]) -> list[str] | None:
+    """The input's columns, or None if it is empty. Records are read on for as long as a `sought` field is missing."""
+    names = dict.fromkeys(first.names)
+    has_rows = bool(first.count)
+    if first.form == "records" and not all(name in names for name in sought):
+        for block in given.blocks():
+            names |= dict.fromkeys(block.names)
+            has_rows |= bool(block.count)
+            if all(name in names for name in sought):
+                break
+    return list(names) if names or has_rows else None
+
+
+def _checked_key(idempotency_key: object) -> str:
+    if not isinstance(idempotency_key, str) or not idempotency_key or not idempotency_key.isprintable():
+        raise InputError("An idempotency key is printable text, and not empty.")
+    return f"key:{idempotency_key}"
+
+
+def _digest(tables: Sequence[pa.Table]) -> str:
+    """Of the values alone: not of how they are chunked, what lies under a null, or a column that is all null."""
+    digest = hashlib.sha256()
+    table = pa.concat_tables(tables) if tables else pa.table({})
+    for name in sorted(table.column_names):
+        values = table[name].drop_null()
+        if not len(values):
+            continue
+        digest.update(repr(name).encode() + table[name].is_null().to_numpy().tobytes())
+        if pa.types.is_string(values.type):
+            digest.update(pc.binary_length(values).to_numpy().tobytes())
+            for chunk in values.chunks:
+                digest.update("".join(chunk.to_pylist()).encode())
+        else:
+            digest.update((pc.list_flatten(values) if pa.types.is_nested(values.type) else values).to_numpy().tobytes())
+    return digest.hexdigest()
+
+
+def prepare(
+    source: Source, data: object, *, optional: Collection[str] = (), idempotency_key: str | None = None
+) -> IngestBatch:
+    """Reads and checks all of a `Body`, or of rows in memory. Touches no store."""
+    batch = IngestBatch(source, optional)
+    batch.add_rows(data, idempotency_key, read_now=True)
+    return batch
+
+
+class CommittedBatch(NamedTuple):
+    report: IngestReport
+    #: The rows that it added when it first arrived, which for a replay was in an earlier call.
+    first_rows: int
+    #: Why the online store does not have the rows yet, although they are durable.
+    sync_error: Exception | None
+
+
+def commit(
+    source: Source,
+    batches: Sequence[IngestBatch],
+    log: EventLog,
+    open_store: Callable[[], OnlineStore],
+    before_commit: Callable[[], None] | None = None,
+) -> list[CommittedBatch]:
+    """Appends all the batches to the log or none of them, and then syncs the online store.
+
+    A failure to sync is returned and not raised, so that no caller takes it for a reason to send the rows again.
+    """
+    appended = log.append(source, [part for batch in batches for part in batch.parts], before_commit)
+    sync_error = None
+    try:
+        with unacknowledged(log, source.name, appended.batch):
+            open_store().catch_up(log, [source])
+    except Exception as error:
+        sync_error = error
+    committed, remaining = [], iter(appended.parts)
+    for batch in batches:
+        outcomes = list(islice(remaining, len(batch.parts)))
+        first_rows = sum(outcome.first_rows for outcome in outcomes)
+        committed.append(CommittedBatch(batch.report(Appended(outcomes)), first_rows, sync_error))
+    return committed
+
+
 def ingest(
     source: Source,
     data: object,
@@ -294,134 +406,35 @@ def ingest(
     `before_commit` runs once the input has proved good, and gets the columns that will be ignored. Any input may lack
     the `optional` columns.
     """
-    options = options or ReadOptions()
+    options = options or _DEFAULT_OPTIONS
     files = files_in(data, Wanted(source.input_columns), options)
-    aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
-    batch = _BatchLoader(source, optional, options, aside, progress)
+    bad_rows = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
+    if bad_rows is not None:
+        bad_rows.columns = list(source.input_columns)
+    batch = IngestBatch(source, optional, options, bad_rows, progress)
 
     def finish_reading() -> None:
         if before_commit is not None:
             before_commit(set(batch.ignored))
-        # First, so that no crash leaves a file counted as loaded while its bad rows are nowhere.
-        if aside is not None:
-            aside.publish()
+        # This precedes the commit, so that no crash leaves a file counted as loaded while its bad rows are nowhere.
+        if bad_rows is not None:
+            bad_rows.publish()
         if progress is not None:
             progress(batch.rows_read, 1.0)
 
     try:
-        parts = batch.of_memory(data, idempotency_key) if files is None else batch.of_files(files, idempotency_key, log)
-        appended = log.append(source, [part for _, part in parts], before_commit=finish_reading)
+        if files is None:
+            batch.add_rows(data, idempotency_key)
+        else:
+            batch.add_files(files, idempotency_key, log)
+        ((report, _, sync_error),) = commit(source, [batch], log, lambda: store, finish_reading)
     finally:
-        if aside is not None:
-            aside.close()
-    # The log has the last word: another process may have loaded a file meanwhile.
-    repeats = [path for (path, _), outcome in zip(parts, appended.parts, strict=True) if not outcome.counted]
-    try:
-        with unacknowledged(log, source.name, appended.batch):
-            store.catch_up(log, [source])
-    except StorageError as error:
+        if bad_rows is not None:
+            bad_rows.close()
+    if isinstance(sync_error, StorageError):
         raise StorageError(
-            f"The rows are safe in the event log, so do not load them again, but they are not served yet. {error}"
-        ) from error
-    return IngestReport(
-        source.name,
-        rows=appended.rows,
-        ignored_columns=list(batch.ignored),
-        absent_columns=list(batch.absent),
-        skipped_files=[str(path) for path in (*batch.skipped, *repeats) if path is not None],
-        repeated_ids=appended.repeated_ids,
-        differing_ids=appended.differing_ids,
-        differing_examples=list(appended.differing_examples),
-        rejected_rows=0 if aside is None else aside.count,
-        replayed=None in repeats,
-        notes=[*batch.notes, *(() if aside is None else aside.notes)],
-    )
-
-
-class _BatchLoader:
-    """Makes one call's parts, each with its file if it has one, and gathers what is learnt as the log reads them."""
-
-    def __init__(
-        self,
-        source: Source,
-        optional: Collection[str],
-        options: ReadOptions,
-        aside: Rejects | None,
-        progress: Progress | None,
-    ) -> None:
-        self._source, self._optional, self._options, self._progress = source, optional, options, progress
-        self._set_aside = None if aside is None else aside.add
-        if aside is not None:
-            aside.columns = list(source.input_columns)
-        self._bytes_read = self._bytes = 0
-        self.rows_read = 0
-        self.skipped: list[Path] = []
-        self.ignored: dict[str, None] = {}
-        self.absent: dict[str, None] = {}
-        self.notes: list[str] = []
-
-    def of_memory(self, data: object, key: str | None) -> list[tuple[Path | None, BatchPart]]:
-        source, optional, options = self._source, self._optional, self._options
-        if key is None:
-            rows = SourceRows(source, open_in_memory(source, data, options), optional, options, self._set_aside)
-            return [(None, BatchPart(self._tables(rows, None)))]
-        ready = prepare(
-            source, data, optional=optional, options=options, idempotency_key=key, set_aside=self._set_aside
-        )
-        self._learn(ready.ignored, ready.absent, ready.notes)
-        self.rows_read = ready.part.rows.num_rows if isinstance(ready.part.rows, pa.Table) else 0
-        return [(None, ready.part)]
-
-    def of_files(
-        self, files: Mapping[InputFile, FolderHeaders], key: str | None, log: EventLog
-    ) -> list[tuple[Path | None, BatchPart]]:
-        parts: list[tuple[Path | None, BatchPart]] = []
-        receipts: dict[str, InputFile] = {}
-        for file, headers in files.items():
-            receipt, *earlier = (f"file:{digest}" for digest in self._digests(file))
-            if receipt in receipts or any(log.has_receipt(self._source.name, one) for one in (receipt, *earlier)):
-                self.skipped.append(file.path)
-            else:
-                self._bytes += file.size
-                parts.append((file.path, self._part(file, headers, receipt)))
-            twin = receipts.setdefault(receipt, file)
-            if twin is not file and files[twin] is headers and file.format is not None:
-                self.notes.append(f"{file.path} has the same content as {twin.path}, so their rows count once.")
-        if key is not None:
-            digest = hashlib.sha256(" ".join(receipts).encode()).hexdigest()
-            parts.insert(0, (None, BatchPart([], key_receipt(key), digest)))
-        return parts
-
-    def _digests(self, file: InputFile) -> list[str]:
-        """The first is the one to record. The log may know the file by any of them."""
-        wanted, path = Wanted(self._source.input_columns), file.path.as_posix()
-        digests = file.digests(wanted)
-        if f"={DUCKDB_NULL}/" in path:
-            # Stored receipts may have this folder's value as text, and their files must not count twice.
-            digests += InputFile(file.path, folder_columns(path, [HIVE_NULL])).digests(wanted)
-        return digests
-
-    def _part(self, file: InputFile, headers: FolderHeaders, receipt: str) -> BatchPart:
-        given = file.input(Wanted(self._source.input_columns), self._options)
-        rows = SourceRows(self._source, given, self._optional, self._options, self._set_aside, headers)
-        if self._set_aside is not None:
-            trial = SourceRows(self._source, given, self._optional, self._options, lambda _: None, headers)
-            if next(iter(trial), None) is None:
-                # A file whose every row is bad was most likely read with a wrong option, and will be tried again.
-                return BatchPart(self._tables(rows, file))
-        return BatchPart(self._tables(rows, file), receipt)
-
-    def _tables(self, rows: SourceRows, file: InputFile | None) -> Iterator[pa.Table]:
-        for table in rows:
-            self.rows_read += table.num_rows
-            if self._progress is not None:
-                share = 0.0 if file is None else (self._bytes_read + file.done * file.size) / max(1, self._bytes)
-                self._progress(self.rows_read, min(share, 0.99))
-            yield table
-        self._bytes_read += 0 if file is None else file.size
-        self._learn(rows.ignored, rows.absent, rows.input.notes)
-
-    def _learn(self, ignored: Collection[str], absent: Collection[str], notes: Collection[str]) -> None:
-        self.ignored |= dict.fromkeys(ignored)
-        self.absent |= dict.fromkeys(absent)
-        self.notes += notes
+            f"The rows are safe in the event log, so do not load them again, but they are not served yet. {sync_error}"
+        ) from sync_error
+    if sync_error is not None:
+        raise sync_error
+    return report
