@@ -1,25 +1,26 @@
-"""A server's logs and metrics."""
+"""A server's logs and metrics.
+
+Each replica counts its requests in `Metrics`. `Scraper` answers /metrics with those of all replicas, and with the state
+of the release queue and the sources. No label takes its values from features or callers, so the series stay few.
+"""
 
 import asyncio
 import collections
 import json
 import logging
 import sys
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from logging.handlers import RotatingFileHandler
 from statistics import fmean
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from fulmen.masking import masked
 from fulmen.operators.types import SECOND, epoch_text
@@ -30,16 +31,28 @@ from fulmen.platform.runtime.executor import CallOutcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
-# A server's log: one record to a line, as text or as JSON, with secrets masked.
+#: The values of the `route` label.
+ROUTES = FEATURES, ROWS, OTHER = "features", "rows", "other"
+
+_STAGES = ("parse", "wait", "compute", "encode")
+_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
+# Prometheus waits ten seconds for a scrape by default.
+_PART_TIMEOUT_SECONDS = 4
+_PEER_TIMEOUT_SECONDS = 3
+_RECENT_CHANGES = 100
 
 _HANDLER = "fulmen.serve"
-_BYTES_IN_A_FILE = 50 << 20
-_OLD_FILES = 3
+_LOG_FILE_BYTES = 50 << 20
+_OLD_LOG_FILES = 3
 _LINE_BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r"})
+
+_Value = TypeVar("_Value")
+
+_logger = logging.getLogger("fulmen.metrics")
 
 
 class LogFormatter(logging.Formatter):
-    """Adds what a record was given as `extra={"fields": {...}}`."""
+    """Writes a record as one line of text or JSON, with secrets masked. It includes `extra={"fields": {...}}`."""
 
     def __init__(self, replica: str, *, as_json: bool) -> None:
         super().__init__()
@@ -58,7 +71,7 @@ class LogFormatter(logging.Formatter):
         trace = masked(self.formatException(record.exc_info)) if record.exc_info else None
         if self._as_json:
             return json.dumps(head | fields | ({"exception": trace} if trace else {}), default=str)
-        # Escaped, so that a caller's text cannot pass for a line of its own.
+        # Line breaks are escaped, so that a caller's text cannot forge a line of the log.
         words = [str(part).translate(_LINE_BREAKS) for part in head.values()]
         line = " ".join([*words, *(f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())])
         return f"{line}\n{trace}" if trace else line
@@ -77,7 +90,7 @@ def start_logging(settings: Settings, replica: str, *, to_file: bool) -> None:
         path = settings.data_dir / "logs" / f"fulmen-{replica}.log"
         try:
             path.parent.mkdir(exist_ok=True)
-            handlers.append(RotatingFileHandler(path, "a", _BYTES_IN_A_FILE, _OLD_FILES, "utf-8"))
+            handlers.append(RotatingFileHandler(path, "a", _LOG_FILE_BYTES, _OLD_LOG_FILES, "utf-8"))
         except OSError as error:
             failure = error
     for handler in handlers:
@@ -89,77 +102,40 @@ def start_logging(settings: Settings, replica: str, *, to_file: bool) -> None:
         logger.warning("The log goes to stderr alone: %s", failure)
 
 
-# What one replica counts. No label takes its values from features or from callers, so the series stay few.
-
-ROUTES = FEATURES, ROWS, OTHER = "features", "rows", "other"
-
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, np.inf)
-_REQUESTS_BETWEEN_SORTINGS = 1024
-
-
-class Timings:
-    """A histogram whose `observe` only appends to a list: Prometheus' own costs a request several calls and locks."""
-
-    def __init__(self) -> None:
-        self._fresh: list[float] = []
-        self.observe = self._fresh.append
-        self._counts, self._sum = np.zeros(len(_SECONDS), np.int64), 0.0
-        self._lock = threading.Lock()
-
-    def sorted_out(self) -> tuple[list[int], float]:
-        """How many took no longer than each bound, and their sum."""
-        with self._lock:
-            seconds = np.array(self._fresh[:])
-            del self._fresh[: len(seconds)]
-            self._counts += np.bincount(np.searchsorted(_SECONDS, seconds), minlength=len(_SECONDS))
-            self._sum += float(seconds.sum())
-            return self._counts.cumsum().tolist(), self._sum
-
-
 class Metrics:
+    """What one replica counts."""
+
     def __init__(self) -> None:
-        self._stages = {stage: Timings() for stage in ("parse", "wait", "compute", "encode")}
-        self.parse, self.wait, self.compute, self.encode = self._stages.values()
-        self._routes = {route: Timings() for route in ROUTES}
-        self._requests: dict[tuple[str, int], int] = {}
-        self._total = 0
-        # Its own, since Ray fills the process's default one.
-        self._registry = own = CollectorRegistry()
-        ProcessCollector(namespace="fulmen", registry=own)
-        self._unready_answers = Counter("fulmen_not_ready_answers", "Answers with a feature not ready.", registry=own)
-        self._unready_features = Counter("fulmen_not_ready_features", "Features answered as not ready.", registry=own)
-        self.rows = Counter("fulmen_ingested_rows", "Rows stored over HTTP.", ["source"], registry=own)
-        self.pending = Gauge("fulmen_pending_requests", "Requests that the replica holds.", registry=own)
-        self.skipped = Gauge("fulmen_plan_skipped", "Live features and models that the plan left out.", registry=own)
+        # Ray fills the process's default registry with metrics of its own.
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="fulmen", registry=registry)
+        counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
+        histogram = partial(Histogram, registry=registry, buckets=_BUCKETS)
+        # Looking up a counter by its labels costs more than counting, so the result is cached.
+        self._requests = cache(counter("fulmen_requests", "Requests answered.", ["route", "status"]).labels)
+        latency = histogram("fulmen_request_seconds", "The time in the replica, of answers with 2xx.", ["route"])
+        self._latencies = {route: latency.labels(route) for route in ROUTES}
+        stages = histogram("fulmen_stage_seconds", "The time of each stage of /v1/features.", ["stage"])
+        self.parse, self.wait, self.compute, self.encode = map(stages.labels, _STAGES)
+        self._not_ready_answers = counter("fulmen_not_ready_answers", "Answers with a feature not ready.")
+        self._not_ready_features = counter("fulmen_not_ready_features", "Features answered as not ready.")
+        self.rows = counter("fulmen_ingested_rows", "Rows stored over HTTP.", ["source"])
+        self.pending = gauge("fulmen_pending_requests", "Requests that the replica holds.")
+        self.skipped = gauge("fulmen_plan_skipped", "Live features and models that the plan left out.")
 
-    def note_request(self, route: str, status: int, seconds: float) -> None:
-        """Called on the event loop alone."""
-        self._requests[route, status] = self._requests.get((route, status), 0) + 1
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        self._requests(route, status).inc()
         if status < 300:
-            self._routes[route].observe(seconds)
-        self._total += 1
-        if not self._total % _REQUESTS_BETWEEN_SORTINGS:
-            for timings in (*self._stages.values(), *self._routes.values()):
-                timings.sorted_out()
+            self._latencies[route].observe(seconds)
 
-    def note_not_ready(self, features: int) -> None:
-        self._unready_answers.inc()
-        self._unready_features.inc(features)
+    def count_not_ready(self, features: int) -> None:
+        self._not_ready_answers.inc()
+        self._not_ready_features.inc(features)
 
     def families(self, state: ReplicaState) -> list[Metric]:
-        """As they stand, in a form that pickles, with the replica's name as a label."""
-        requests = CounterMetricFamily("fulmen_requests", "Requests answered.", labels=["route", "status"])
-        for (route, status), count in sorted(self._requests.copy().items()):
-            requests.add_metric([route, str(status)], count)
-        plan = GaugeMetricFamily("fulmen_plan_info", "The plan that the replica serves.", labels=["plan"])
-        plan.add_metric([state.plan], 1)
+        """The present values, labelled with the replica's name, in a form that can be pickled."""
         families = [
-            requests,
-            _histogram(
-                "fulmen_request_seconds", "The time in the replica, of answers with 2xx.", "route", self._routes
-            ),
-            _histogram("fulmen_stage_seconds", "The time of each stage of /v1/features.", "stage", self._stages),
-            plan,
+            _gauge("fulmen_plan_info", "The plan that the replica serves.", "plan", {state.plan: 1}),
             GaugeMetricFamily("fulmen_replica_release", "The release that the replica serves.", state.release),
             *self._registry.collect(),
         ]
@@ -172,18 +148,9 @@ class Metrics:
         return families
 
 
-def _histogram(name: str, documentation: str, label: str, series: Mapping[str, Timings]) -> Metric:
-    family = HistogramMetricFamily(name, documentation, labels=[label])
-    for value, timings in series.items():
-        counts, total = timings.sorted_out()
-        family.add_metric([value], list(zip(map(floatToGoString, _SECONDS), counts, strict=True)), total)
-    return family
-
-
-# Reaching the other replicas of a Ray Serve deployment from inside one. Without Ray there are none.
-
-
 class Peers:
+    """Reaches all replicas of a Ray Serve deployment from inside one of them."""
+
     def __init__(self, deployment: str, application: str) -> None:
         self._names = deployment, application
         self._handle: Any = None
@@ -213,46 +180,46 @@ def peers_of_this_process() -> Peers | None:
     return Peers(context.deployment, context.app_name)
 
 
-# The answer to /metrics: every replica's counts, whichever of them is asked, and the state of the project.
+class SharedRead(Generic[_Value]):
+    """Runs a blocking read in a thread. Callers that overlap share one read, so a read that hangs holds one thread."""
 
-# Prometheus waits ten by default.
-_SECONDS_FOR_A_PART = 4
-_SECONDS_FOR_PEERS = 3
-_RECENT_CHANGES = 100
+    def __init__(self, read: Callable[[], _Value]) -> None:
+        self._read = read
+        self._thread = ThreadPoolExecutor(1, "fulmen-shared-read")
+        self._latest: Future[_Value] | None = None
 
-_logger = logging.getLogger("fulmen.metrics")
+    async def get(self, timeout: float, *, reuse: bool = False) -> _Value | None:
+        """None if the read takes longer than `timeout`. With `reuse`, a read that has already ended will do."""
+        if self._latest is None or (self._latest.done() and not reuse):
+            self._latest = self._thread.submit(self._read)
+        done, _ = await asyncio.wait([asyncio.wrap_future(self._latest)], timeout=timeout)
+        return done.pop().result() if done else None
 
 
 class Scraper:
-    """Each part is read by itself, so that a store that is down costs only its own series."""
+    """Answers /metrics. Each part is read separately, so that a store that is down loses only its own series."""
 
-    def __init__(self, stores: Stores, own: Callable[[], list[Metric]], peers: Peers | None) -> None:
-        self._own = own
-        self._readers = {
+    def __init__(self, stores: Stores, local: Callable[[], list[Metric]], peers: Peers | None) -> None:
+        self._local = local
+        readers = {
             "queue": partial(_queue, stores),
             "sources": partial(_sources, stores),
             "online": partial(_online, stores),
         }
         if peers is not None:
-            self._readers["replicas"] = partial(_replicas, peers)
-        self._threads = ThreadPoolExecutor(len(self._readers), "fulmen-metrics")
-        self._reading: dict[str, Future[list[Metric]]] = {}
+            readers["replicas"] = partial(_replicas, peers)
+        self._parts = {part: SharedRead(partial(_read_or_log, part, read)) for part, read in readers.items()}
 
     async def scrape(self) -> bytes:
-        for part, read in self._readers.items():
-            # Scrapes that overlap share a reading, so one that hangs holds one thread.
-            if part not in self._reading or self._reading[part].done():
-                self._reading[part] = self._threads.submit(_logging_failure, part, read)
-        waits = {part: asyncio.wrap_future(future) for part, future in self._reading.items()}
-        await asyncio.wait(waits.values(), timeout=_SECONDS_FOR_A_PART)
-        found = {part: wait.result() if wait.done() else [] for part, wait in waits.items()}
+        results = await asyncio.gather(*(read.get(_PART_TIMEOUT_SECONDS) for read in self._parts.values()))
+        found = {part: families or [] for part, families in zip(self._parts, results, strict=True)}
         return await asyncio.to_thread(self._text, found)
 
     def _text(self, found: dict[str, list[Metric]]) -> bytes:
         is_read = {part: bool(families) for part, families in found.items()}
         health = _gauge("fulmen_scrape_up", "Whether this part of the metrics could be read.", "part", is_read)
-        own = [] if found.get("replicas") else self._own()
-        return generate_latest(_Merged([*own, *(family for part in found.values() for family in part), health]))
+        local = [] if found.get("replicas") else self._local()
+        return generate_latest(_Merged([*local, *(family for part in found.values() for family in part), health]))
 
 
 class _Merged(Collector):
@@ -268,7 +235,7 @@ class _Merged(Collector):
         return self._families.values()
 
 
-def _logging_failure(part: str, read: Callable[[], list[Metric]]) -> list[Metric]:
+def _read_or_log(part: str, read: Callable[[], list[Metric]]) -> list[Metric]:
     try:
         return read()
     except Exception as error:
@@ -277,7 +244,7 @@ def _logging_failure(part: str, read: Callable[[], list[Metric]]) -> list[Metric
 
 
 def _replicas(peers: Peers) -> list[Metric]:
-    answers = peers.call("metrics", _SECONDS_FOR_PEERS)
+    answers = peers.call("metrics", _PEER_TIMEOUT_SECONDS)
     if not any(answers):
         return []
     silent = GaugeMetricFamily("fulmen_silent_replicas", "Replicas missing from this scrape.", answers.count(None))

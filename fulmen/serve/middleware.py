@@ -1,10 +1,22 @@
-"""What every request passes on its way to a route: its token, the replica's load, its size and its deadline."""
+"""What every request passes on its way to a route.
+
+1. `TokenCache` checks its bearer token.
+2. Its body is read, within a size limit and a time-out.
+3. `Admission` counts it as load, or refuses it at once, which is better than making every answer late.
+4. Its route runs under a deadline. An error becomes a JSON answer, and the outcome is counted and logged.
+
+A caller that stalls must not use up what others need. So a request counts as load only once its body has arrived, and a
+slow transfer is aborted when another request needs its memory.
+"""
 
 import asyncio
+import hmac
 import logging
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,210 +25,397 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from fulmen.errors import FulmenError
-from fulmen.platform.auth import ADMIN, INGEST, READ
-from fulmen.serve.access import CALL, RequestContext
-from fulmen.serve.metrics import FEATURES, OTHER, ROWS
-from fulmen.serve.schemas import HTTPError, over_limit, response_for
-from fulmen.serve.service import Service
+from fulmen.errors import FulmenError, InputError
+from fulmen.platform.auth import ADMIN, INGEST, READ, digest_of, in_registry, in_settings, scopes_of
+from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.transactions import TokenRecord
+from fulmen.platform.runtime.network import is_loopback
+from fulmen.platform.settings import Settings
+from fulmen.platform.stores import Stores
+from fulmen.serve.metrics import FEATURES, OTHER, ROWS, Metrics
+from fulmen.serve.schemas import HTTPError, error_response, over_limit
 
-# What nginx made usual for a caller that hung up. It is counted, and never sent.
-_HUNG_UP = 499
-_SECONDS_BETWEEN_LOGGED_FAULTS = 1
-_BYTES_SENT_AT_ONCE = 1 << 20
+#: The key under which a route finds its `RequestContext` in the ASGI scope.
+CONTEXT = "fulmen.context"
+
+#: Tokens are looked up by this many bytes of their hash.
+_TOKEN_INDEX_BYTES = 8
+#: A request that starts this soon after another has ended was probably waiting in the event loop.
+_BACK_TO_BACK_SECONDS = 0.0001
+_SLOW_TRANSFER_SECONDS = 1
+#: How many answers of the largest size may be on their way to callers.
+_MAX_ANSWERS_IN_TRANSFER = 2
+_SEND_CHUNK_BYTES = 1 << 20
+_SECONDS_BETWEEN_LOGGED_ERRORS = 1
+#: nginx's status for a caller that hung up. It is counted, but never sent.
+_CLIENT_CLOSED = 499
 _CLOSE = {"Connection": "close"}
 
 _logger = logging.getLogger("fulmen.http")
 
 
-class _Route(NamedTuple):
-    #: Its label in the metrics.
-    route: str
-    #: None if it needs no token.
+class _Policy(NamedTuple):
+    """How the requests to some paths are treated."""
+
+    #: The `route` label in the metrics.
+    label: str
+    #: The scope that the token needs. None if no token is needed.
     scope: str | None
-    #: Whether it is answered under overload too, when it is needed most.
-    is_vital: bool = False
+    #: The setting that gives the deadline. With None there is none, and the request is answered under overload too.
+    timeout_setting: str | None = "request_timeout"
 
 
-_FEATURES, _ROWS = _Route(FEATURES, READ), _Route(ROWS, INGEST)
-_TOKENS, _DOCS, _OTHER = _Route(OTHER, ADMIN), _Route(OTHER, None), _Route(OTHER, READ)
-_DOORS = {
+_FEATURES = _Policy(FEATURES, READ)
+_ROWS = _Policy(ROWS, INGEST, "ingest_timeout")
+_PUBLIC = _Policy(OTHER, None)
+_POLICIES = {
     "/v1/features": _FEATURES,
-    "/healthz": _Route(OTHER, None, is_vital=True),
-    "/metrics": _Route(OTHER, READ, is_vital=True),
-    "/": _DOCS,
-    "/docs": _DOCS,
-    "/openapi.json": _DOCS,
+    "/healthz": _Policy(OTHER, None, None),
+    "/metrics": _Policy(OTHER, READ, None),
+    "/": _PUBLIC,
+    "/docs": _PUBLIC,
+    "/openapi.json": _PUBLIC,
 }
 
 
+@dataclass(slots=True, eq=False)
+class RequestContext:
+    """One request, as the middleware hands it to a route. Its times are on the monotonic clock."""
+
+    #: By their names in lower case.
+    headers: dict[bytes, bytes] = field(repr=False)
+    #: None until it has been read.
+    body: bytes | None = field(default=None, repr=False)
+    token_name: str | None = None
+    #: What the route wants added to the error if the deadline passes.
+    timeout_advice: str = ""
+    #: Set once the answer has begun.
+    status: int | None = None
+    deadline: float = math.inf
+    #: When the receiving of the body, or the sending of a chunk of the answer, began, and when it last made progress.
+    #: Both are infinite between transfers.
+    transfer_began: float = math.inf
+    transfer_moved: float = math.inf
+    #: The task that answers the request, the timer that checks its time limits, and why the task was cancelled.
+    task: "asyncio.Task[Any] | None" = None
+    timer: asyncio.TimerHandle | None = None
+    aborted_with: HTTPError | None = None
+
+    def header(self, name: str) -> str | None:
+        value = self.headers.get(name.lower().encode())
+        return None if value is None else value.decode("latin-1")
+
+    def begin_transfer(self) -> None:
+        self.transfer_began = self.transfer_moved = time.monotonic()
+
+    def end_transfer(self) -> None:
+        self.transfer_began = self.transfer_moved = math.inf
+
+    def abort(self, error: HTTPError) -> None:
+        if self.task is not None and self.aborted_with is None:
+            self.aborted_with = error
+            self.task.cancel()
+
+
+def refuse_open_host(settings: Settings) -> None:
+    """Raises if a server with these settings would face the network without a token."""
+    if is_loopback(settings.host) or settings.insecure or settings.token_hashes:
+        return
+    if all(record.revoked_at is not None for record in in_registry(Stores(settings).registry)):
+        raise InputError(
+            f"Other machines can reach {settings.host}, and the project has no token, so anyone could read features "
+            "and send rows. Create one with `fulmen token create NAME`, or serve all the same with --insecure."
+        )
+
+
+class _KnownToken(NamedTuple):
+    name: str
+    digest: bytes
+    scopes: frozenset[str]
+
+
+class TokenCache:
+    """The tokens as this replica last read them, so that no request waits for the registry or fails with it."""
+
+    def __init__(self, settings: Settings, registry: Registry) -> None:
+        self._settings, self._registry = settings, registry
+        #: Once true, it stays true, even if all tokens are deleted.
+        self.requires_token = not (is_loopback(settings.host) or settings.insecure)
+        self._tokens: dict[bytes, _KnownToken] = {}
+        self._registered: list[TokenRecord] = []
+        self._refreshing = threading.Lock()
+        self.refresh()
+
+    def refresh(self) -> None:
+        with self._refreshing:
+            registered = in_registry(self._registry)
+            # A registry whose file has gone reads as empty. That counts as an outage, and the old tokens stay.
+            if registered or not self._registered or self._registry.exists():
+                self._registered = registered
+            records = [*self._registered, *in_settings(self._settings)]
+            tokens = (
+                _KnownToken(record.name, bytes.fromhex(record.digest), scopes_of(record))
+                for record in records
+                if not record.revoked_at
+            )
+            self._tokens = {token.digest[:_TOKEN_INDEX_BYTES]: token for token in tokens}
+            self.requires_token = self.requires_token or bool(records)
+
+    def authorize(self, authorization: bytes, scope: str) -> str:
+        """The name of the token in an Authorization header. Raises unless that token has the scope."""
+        scheme, _, secret = authorization.partition(b" ")
+        if scheme.lower() != b"bearer":
+            cause = 'This server requires a token. Send the header "Authorization: Bearer TOKEN".'
+            raise HTTPError(401, cause, {"WWW-Authenticate": "Bearer"})
+        digest = digest_of(secret.strip())
+        # The timing of this lookup can reveal only a part of the hash, which says nothing about the token.
+        token = self._tokens.get(digest[:_TOKEN_INDEX_BYTES])
+        if token is None or not hmac.compare_digest(token.digest, digest):
+            raise HTTPError(
+                401, "The token is unknown or revoked.", {"WWW-Authenticate": 'Bearer error="invalid_token"'}
+            )
+        if scope not in token.scopes:
+            challenge = {"WWW-Authenticate": f'Bearer error="insufficient_scope", scope="{scope}"'}
+            raise HTTPError(403, f'The token "{token.name}" lacks the {scope} scope.', challenge)
+        return token.name
+
+
+class MemoryQuota:
+    """Bounds the bytes that all requests together hold for one purpose. `contents` and `setting` go into its error."""
+
+    def __init__(self, max_bytes: int, contents: str, setting: str) -> None:
+        self._max_bytes, self._contents, self._setting = max_bytes, contents, setting
+        self._bytes = 0
+        #: The oldest request comes first.
+        self._held: dict[RequestContext, int] = {}
+
+    def hold(self, context: RequestContext, size: int) -> None:
+        if self._bytes + size > self._max_bytes:
+            self._make_room(context, size)
+        self._bytes += size
+        self._held[context] = self._held.get(context, 0) + size
+
+    def release(self, context: RequestContext) -> None:
+        self._bytes -= self._held.pop(context, 0)
+
+    def _make_room(self, context: RequestContext, size: int) -> None:
+        """Aborts slow transfers, the oldest first. Raises instead if aborting them all would not free enough."""
+        load = f"{self._bytes >> 20:,} MB of {self._contents}"
+        # A request that is alone always fits. Otherwise it would be told to try again for ever.
+        target = max(self._max_bytes - size, self._held.get(context, 0))
+        since = time.monotonic() - _SLOW_TRANSFER_SECONDS
+        slow = [other for other in self._held if other.transfer_began <= since and other is not context]
+        if self._bytes - sum(self._held[other] for other in slow) > target:
+            raise _overloaded(load, self._setting)
+        for other in slow:
+            if self._bytes > target:
+                self.release(other)
+                other.abort(_overloaded(load, self._setting))
+
+
+class Admission:
+    """The load that a replica holds: requests, their bodies, and unsent answers. Use it on the event loop only."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.requests = 0
+        self.bodies = MemoryQuota(settings.max_pending_megabytes << 20, "bodies", "max_pending_megabytes")
+        self.answers = MemoryQuota(
+            _MAX_ANSWERS_IN_TRANSFER * settings.max_answer_megabytes << 20, "unsent answers", "max_answer_megabytes"
+        )
+        self._max_requests = settings.max_pending_requests
+        self._last_left = 0.0
+
+    def enter(self) -> bool:
+        """Counts a request, or refuses it. Returns whether other requests may be waiting in the event loop."""
+        if self.requests >= self._max_requests:
+            raise _overloaded(f"{self.requests:,} requests", "max_pending_requests")
+        self.requests += 1
+        return self.requests > 1 or time.perf_counter() - self._last_left < _BACK_TO_BACK_SECONDS
+
+    def leave(self) -> None:
+        self.requests -= 1
+        self._last_left = time.perf_counter()
+
+
 class Middleware:
-    """The ASGI app of a replica. It passes all but `POST /v1/features` on to `routes`."""
+    """The ASGI app of a replica.
+
+    It hands `POST /v1/features` straight to `features`, because FastAPI's layers would cost as much as computing the
+    features. Every other request goes on to `routes`.
+    """
 
     def __init__(
-        self, routes: ASGIApp, features: Callable[[RequestContext], Awaitable[Response]], service: Service
+        self,
+        routes: ASGIApp,
+        features: Callable[[RequestContext], Awaitable[Response]],
+        *,
+        replica_name: str,
+        settings: Settings,
+        tokens: TokenCache,
+        admission: Admission,
+        metrics: Metrics,
     ) -> None:
-        self._routes, self._features, self._access = routes, features, service.access
-        self._settings, self._metrics = service.settings, service.metrics
-        self._admission = service.admission
-        self._metrics.pending.set_function(lambda: self._admission.requests)
-        self._name = (b"fulmen-replica", service.name.encode())
+        self._routes, self._features = routes, features
+        self._settings, self._tokens, self._admission, self._metrics = settings, tokens, admission, metrics
+        self._replica_header = (b"fulmen-replica", replica_name.encode())
         self._last_logged: dict[int, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._routes(scope, receive, send)
             return
-        started, call, fault = time.perf_counter(), RequestContext(dict(scope["headers"])), None
-        door = _DOORS.get(scope["path"]) or _door_of(scope)
+        started, context, failure = time.perf_counter(), RequestContext(dict(scope["headers"])), None
+        policy = _POLICIES.get(scope["path"]) or _policy_of(scope)
+        send = partial(self._send, context, send)
         try:
-            if door.scope is not None and self._access.requires_token:
-                call.holder = self._access.admit(call.headers.get(b"authorization", b""), door.scope)
-            if door.is_vital:
-                await self._route(call, scope, receive, send)
+            if policy.scope is not None and self._tokens.requires_token:
+                context.token_name = self._tokens.authorize(context.headers.get(b"authorization", b""), policy.scope)
+            if policy.timeout_setting is None:
+                await self._routes(scope, receive, send)
             else:
-                await self._answer_in_time(door, call, scope, receive, send)
+                await self._answer_in_time(policy, policy.timeout_setting, context, scope, receive, send)
         except ClientDisconnect:
-            call.status = _HUNG_UP
+            context.status = _CLIENT_CLOSED
         except FulmenError as error:
-            fault = error
+            failure = error
         except Exception as error:
             _logger.exception("%s %r failed.", scope["method"], scope["path"])
-            fault = HTTPError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
-        if fault is not None and call.status is None:
-            await self._respond(call, response_for(fault), send)
-        status, seconds = call.status or _HUNG_UP, time.perf_counter() - started
-        self._metrics.note_request(door.route, status, seconds)
+            failure = HTTPError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+        if failure is not None and context.status is None:
+            await error_response(failure)(scope, receive, send)
+        status, seconds = context.status or _CLIENT_CLOSED, time.perf_counter() - started
+        self._metrics.count_request(policy.label, status, seconds)
         if self._settings.access_log or (status >= 500 and self._is_time_to_log(status)):
-            _log(scope, call, status, seconds, fault)
+            _log(scope, context, status, seconds, failure)
 
     async def _answer_in_time(
-        self, door: _Route, call: RequestContext, scope: Scope, receive: Receive, send: Send
+        self, policy: _Policy, setting: str, context: RequestContext, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        seconds = self._settings.ingest_timeout if door is _ROWS else self._settings.request_timeout
-        call.deadline = time.monotonic() + seconds
-        call.task = task = asyncio.current_task()
+        """One timer checks both the deadline and stalled transfers.
+
+        With `asyncio.timeout`, which has to be rescheduled once the body has arrived, a request for 20,000 features
+        takes 3 to 8% more CPU time.
+        """
+        seconds = getattr(self._settings, setting)
+        context.deadline = time.monotonic() + seconds
+        context.task = task = asyncio.current_task()
         assert task is not None
-        # One timer serves both time limits, in a tenth of the calls that asyncio.timeout makes for one.
         first_check = min(seconds, self._settings.receive_timeout)
-        call.alarm = task.get_loop().call_later(first_check, self._check_time, door, call)
+        context.timer = task.get_loop().call_later(first_check, self._check_time, setting, context)
         try:
-            # No open route takes a body, and a caller without a token must not fill the replica with them.
-            is_post = scope["method"] == "POST" and door.scope is not None
-            call.body = await self._read_body(door, call, receive) if is_post else b""
-            should_give_way = self._admission.enter()
-            try:
-                if should_give_way:
-                    await asyncio.sleep(0)
-                if not (is_post and door is _FEATURES):
-                    await self._route(call, scope, receive, send)
-                    return
-                response = await self._features(call)
-            finally:
-                self._admission.leave()
-            if len(response.body) <= _BYTES_SENT_AT_ONCE:
-                await self._respond(call, response, send)
-            else:
-                await self._respond_in_pieces(call, response, send)
+            await self._answer(policy, context, scope, receive, send)
         except asyncio.CancelledError:
-            if call.aborted is None or task.uncancel():
+            # A cancellation from outside, as when the server stops, is passed on.
+            if context.aborted_with is None or task.uncancel():
                 raise
-            raise call.aborted from None
+            raise context.aborted_with from None
         finally:
-            call.alarm.cancel()
-            self._admission.bodies.release(call)
+            context.timer.cancel()
+            self._admission.bodies.release(context)
 
-    def _check_time(self, door: _Route, call: RequestContext) -> None:
+    def _check_time(self, setting: str, context: RequestContext) -> None:
         now, silence = time.monotonic(), self._settings.receive_timeout
-        if now >= call.deadline:
-            setting = "ingest_timeout" if door is _ROWS else "request_timeout"
+        if now >= context.deadline:
             limit = f"the server's {setting} of {getattr(self._settings, setting):g} s"
-            if call.body is None:
-                call.abort(HTTPError(408, f"The body did not arrive within {limit}.", _CLOSE))
+            if context.body is None:
+                context.abort(HTTPError(408, f"The body did not arrive within {limit}.", _CLOSE))
             else:
-                call.abort(HTTPError(504, f"There was no answer within {limit}.{call.if_late}"))
-        elif now >= call.transfer_moved + silence:
-            call.abort(HTTPError(408, f"The body stalled for the server's receive_timeout of {silence:g} s.", _CLOSE))
+                context.abort(HTTPError(504, f"There was no answer within {limit}.{context.timeout_advice}"))
+        elif now >= context.transfer_moved + silence:
+            cause = f"The body stalled for the server's receive_timeout of {silence:g} s."
+            context.abort(HTTPError(408, cause, _CLOSE))
         else:
-            next_check = min(call.deadline, min(call.transfer_moved, now) + silence) - now
-            call.alarm = asyncio.get_running_loop().call_later(next_check, self._check_time, door, call)
+            next_check = min(context.deadline, min(context.transfer_moved, now) + silence) - now
+            context.timer = asyncio.get_running_loop().call_later(next_check, self._check_time, setting, context)
 
-    async def _respond(self, call: RequestContext, response: Response, send: Send) -> None:
-        call.status = response.status_code
-        await send(
-            {"type": "http.response.start", "status": call.status, "headers": [*response.raw_headers, self._name]}
-        )
-        await send({"type": "http.response.body", "body": bytes(response.body)})
-
-    async def _respond_in_pieces(self, call: RequestContext, response: Response, send: Send) -> None:
-        """The server would buffer a whole answer for as long as its caller does not read it. A piece has to wait."""
-        body, status = response.body, response.status_code
-        self._admission.answers.hold(call, len(body))
-        # An answer that is being read is not cut short: each piece is a transfer of its own.
-        call.deadline = math.inf
+    async def _answer(
+        self, policy: _Policy, context: RequestContext, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        # No public route takes a body, and a caller without a token must not be able to fill the replica's memory.
+        has_body = scope["method"] == "POST" and policy.scope is not None
+        context.body = await self._read_body(policy, context, receive) if has_body else b""
+        others_may_wait = self._admission.enter()
         try:
-            await self._send_named(
-                call, send, {"type": "http.response.start", "status": status, "headers": response.raw_headers}
-            )
-            for start in range(0, len(body), _BYTES_SENT_AT_ONCE):
-                stop = start + _BYTES_SENT_AT_ONCE
-                piece = bytes(body[start:stop])
-                call.begin_transfer()
-                await send({"type": "http.response.body", "body": piece, "more_body": stop < len(body)})
+            if others_may_wait:
+                # Requests that wait in the event loop are counted as load only once they get a turn.
+                await asyncio.sleep(0)
+            if not (has_body and policy is _FEATURES):
+                scope[CONTEXT] = context
+                await self._routes(scope, receive, send)
+                return
+            response = await self._features(context)
         finally:
-            self._admission.answers.release(call)
+            self._admission.leave()
+        if len(response.body) > _SEND_CHUNK_BYTES:
+            await self._send_in_chunks(context, response, send)
+        else:
+            await send(_start_of(response))
+            await send({"type": "http.response.body", "body": bytes(response.body)})
 
-    async def _route(self, call: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[CALL] = call
-        await self._routes(scope, receive, partial(self._send_named, call, send))
-
-    async def _send_named(self, call: RequestContext, send: Send, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            call.status = message["status"]
-            message["headers"] = [*message.get("headers", ()), self._name]
-        await send(message)
-
-    async def _read_body(self, door: _Route, call: RequestContext, receive: Receive) -> bytes:
-        encoding = call.headers.get(b"content-encoding", b"identity").lower()
-        if encoding != b"identity" and (encoding, door) != (b"gzip", _ROWS):
+    async def _read_body(self, policy: _Policy, context: RequestContext, receive: Receive) -> bytes:
+        encoding = context.headers.get(b"content-encoding", b"identity").lower()
+        if encoding != b"identity" and (encoding, policy) != (b"gzip", _ROWS):
             raise HTTPError(415, "The only Content-Encoding that the server takes is gzip, and only for rows.")
         megabytes = self._settings.max_body_megabytes
-        declared = call.headers.get(b"content-length", b"")
+        declared = context.headers.get(b"content-length", b"")
         if declared.isdigit() and float(declared) > megabytes << 20:
             raise over_limit(f"The body has {float(declared) / 2**20:,.1f} MB", "max_body_megabytes", megabytes)
-        pieces, size = [], 0
-        call.begin_transfer()
+        chunks, size = [], 0
+        context.begin_transfer()
         while True:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            piece = message.get("body", b"")
-            size += len(piece)
+            chunk = message.get("body", b"")
+            size += len(chunk)
             if size > megabytes << 20:
                 raise over_limit(f"The body has over {megabytes:,} MB", "max_body_megabytes", megabytes)
-            self._admission.bodies.hold(call, len(piece))
-            pieces.append(piece)
+            self._admission.bodies.hold(context, len(chunk))
+            chunks.append(chunk)
             if not message.get("more_body"):
-                call.end_transfer()
-                return b"".join(pieces)
-            call.transfer_moved = time.monotonic()
+                context.end_transfer()
+                return b"".join(chunks)
+            context.transfer_moved = time.monotonic()
+
+    async def _send_in_chunks(self, context: RequestContext, response: Response, send: Send) -> None:
+        """Given a whole answer, the server would buffer it until the caller reads it. With chunks, `send` waits."""
+        body = response.body
+        self._admission.answers.hold(context, len(body))
+        # An answer that is being read is not cut short. Each chunk has its own time-out instead.
+        context.deadline = math.inf
+        try:
+            await send(_start_of(response))
+            for start in range(0, len(body), _SEND_CHUNK_BYTES):
+                stop = start + _SEND_CHUNK_BYTES
+                chunk = bytes(body[start:stop])
+                context.begin_transfer()
+                await send({"type": "http.response.body", "body": chunk, "more_body": stop < len(body)})
+        finally:
+            self._admission.answers.release(context)
+
+    def _send(self, context: RequestContext, send: Send, message: Message) -> Awaitable[None]:
+        """Records the status of an answer, and adds the replica's name to its headers."""
+        if message["type"] == "http.response.start":
+            context.status = message["status"]
+            message["headers"] = [*message.get("headers", ()), self._replica_header]
+        return send(message)
 
     def _is_time_to_log(self, status: int) -> bool:
-        """A line for each refusal would deepen the overload that caused it."""
+        """Limits how often each status is logged, since a line for every refusal would deepen an overload."""
         now = time.monotonic()
-        if now < self._last_logged.get(status, float("-inf")) + _SECONDS_BETWEEN_LOGGED_FAULTS:
+        if now < self._last_logged.get(status, -math.inf) + _SECONDS_BETWEEN_LOGGED_ERRORS:
             return False
         self._last_logged[status] = now
         return True
 
 
 class HeaderTimeoutProtocol(HttpToolsProtocol):
-    """Uvicorn's protocol, which by itself waits for ever for a request's headers."""
+    """Adds a time-out to uvicorn's protocol, which would wait for ever for a request's headers."""
 
     def __init__(self, receive_timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._receive_timeout = receive_timeout
-        self._alarm: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -224,8 +423,8 @@ class HeaderTimeoutProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        # Any byte ends uvicorn's wait on an idle connection. Headers that arrive whole need no timer.
-        if self._alarm is None and self.cycle is not None and self.cycle.response_complete:
+        # Any byte cancels uvicorn's timer for an idle connection, so ours takes over if the headers are incomplete.
+        if self._timer is None and self.cycle is not None and self.cycle.response_complete:
             self._start_waiting()
 
     def on_headers_complete(self) -> None:
@@ -237,46 +436,56 @@ class HeaderTimeoutProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def _start_waiting(self) -> None:
-        self._alarm = self.loop.call_later(self._receive_timeout, self._time_out)
+        self._timer = self.loop.call_later(self._receive_timeout, self._time_out)
 
     def _stop_waiting(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-            self._alarm = None
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
     def _time_out(self) -> None:
         cause = f"The headers did not arrive within the server's receive_timeout of {self._receive_timeout:g} s."
-        response = response_for(HTTPError(408, cause, _CLOSE))
+        response = error_response(HTTPError(408, cause, _CLOSE))
         headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
         self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n%b" % (headers, bytes(response.body)))
         self.transport.close()
 
 
-def _door_of(scope: Scope) -> _Route:
-    """Whatever is not listed needs the read scope, so a new route is never open by mistake."""
+def _policy_of(scope: Scope) -> _Policy:
+    """A path that is not listed needs the read scope, so that a new route is never public by mistake."""
     path, root = scope["path"], scope.get("root_path")
-    # As the router does it.
+    # Starlette's router strips the prefix in the same way.
     if root and path.startswith(root + "/"):
         path = path[len(root) :]
-    if door := _DOORS.get(path):
-        return door
+    if policy := _POLICIES.get(path):
+        return policy
     if path.startswith("/v1/sources/"):
         return _ROWS
     if path.startswith("/v1/tokens"):
-        return _TOKENS
-    return _DOCS if path.startswith(("/docs/static/", "/console/")) else _OTHER
+        return _Policy(OTHER, ADMIN)
+    return _PUBLIC if path.startswith(("/docs/static/", "/console/")) else _Policy(OTHER, READ)
 
 
-def _log(scope: Scope, call: RequestContext, status: int, seconds: float, fault: FulmenError | None) -> None:
+def _start_of(response: Response) -> Message:
+    return {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+
+
+def _overloaded(load: str, setting: str) -> HTTPError:
+    return HTTPError(
+        503, f"The replica is overloaded: it holds {load}, all that its {setting} allows. Try again shortly."
+    )
+
+
+def _log(scope: Scope, context: RequestContext, status: int, seconds: float, failure: FulmenError | None) -> None:
     fields = {
         "method": scope["method"],
         "path": scope["path"],
         "status": status,
         "milliseconds": round(seconds * 1000, 3),
-        "token_name": call.holder,
-        "request_id": call.header("X-Request-Id"),
+        "token_name": context.token_name,
+        "request_id": context.header("X-Request-Id"),
         # The cause of a 4xx may quote the caller's data.
-        "cause": str(fault) if fault and status >= 500 else None,
+        "cause": str(failure) if failure and status >= 500 else None,
     }
     given = {name: value for name, value in fields.items() if value is not None}
     _logger.log(logging.WARNING if status >= 500 else logging.INFO, "request", extra={"fields": given})

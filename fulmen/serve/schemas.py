@@ -1,4 +1,8 @@
-"""The bodies of the HTTP API, the limits on them, and the statuses of its errors."""
+"""The contract of the HTTP API: its errors, its JSON bodies, the limits on a request, and its OpenAPI description.
+
+Each limit is checked before the memory or the work that it bounds is spent. So a body is first measured as text
+(`weigh_query`), then parsed (`read_query`), and then checked against the plan (`check_selection`, `check_answer`).
+"""
 
 import json
 from collections.abc import Mapping
@@ -16,17 +20,57 @@ from fulmen.planner.budget import Budget, OverBudgetError
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import is_glob
 from fulmen.platform.settings import Settings
+from fulmen.serve.encoding import ARROW_STREAM, LAYOUT_HEADER
 
-# How a fault becomes an HTTP status.
+KEY_HEADER = "Idempotency-Key"
+MAX_KEY_CHARACTERS = 255
+SECURITY_SCHEMES = {"token": {"type": "http", "scheme": "bearer", "description": "From `fulmen token create`."}}
 
 _RETRY_SOON = {"Retry-After": "1"}
-# A cause may quote what the caller sent.
-_MAX_CHARACTERS_OF_A_CAUSE = 4_000
 _STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422))
+_STATUS_DESCRIPTIONS = {
+    400: "The body is not JSON.",
+    401: "The server requires a token, and got none that it knows.",
+    403: "The token lacks the scope.",
+    404: "Nothing has that name.",
+    408: "The body did not arrive in time.",
+    409: "The key was used before, with another body.",
+    413: "The request is over one of the server's limits.",
+    415: "The body's encoding is not one that the server takes.",
+    422: "A name or a field is missing, unknown or of the wrong type.",
+    503: "The replica is overloaded, or a store is down. Try again after Retry-After.",
+    504: "The request's deadline has passed.",
+}
+# An error may quote what the caller sent, so its length is bounded.
+_MAX_DETAIL_CHARACTERS = 4_000
+_MAX_ERRORS_LISTED = 5
+_MAX_PATH_CHARACTERS = 200
+
+#: Far more than a query has, so that a misspelt field still gets its suggestion.
+_MAX_QUERY_FIELDS = 100
+_MAX_NAME_CHARACTERS = 1_000
+#: A body this short costs less to parse than to measure.
+_SHORT_BODY_BYTES = 2_048
+#: A query that takes more than this once parsed is a `LargeQuery`.
+_MAX_KEPT_BYTES = 8 << 20
+_BYTES_PER_PARSED_VALUE = 64
+#: What each object, and each field of one, takes in addition to the values.
+_BYTES_PER_OBJECT_OR_FIELD = 112
+#: In the units of `planner.budget`: compiling one character of a glob, and comparing a glob with one name.
+_WORK_PER_GLOB_CHARACTER = 500
+_WORK_PER_MATCH = 100
+#: JSON takes up to 24 characters for the eight bytes of a number.
+_JSON_GROWTH = 3
+
+# `measure_json` looks only at the punctuation of a text, a block of marks at a time.
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+_MARKS_PER_BLOCK = 1 << 18
 
 
 class HTTPError(FulmenError):
-    """A fault that only HTTP has, with its status."""
+    """An error that arises only over HTTP, with its status."""
 
     def __init__(self, status: int, cause: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(cause)
@@ -40,26 +84,20 @@ def over_limit(excess: str, setting: str, limit: int) -> HTTPError:
     return HTTPError(413, f"{excess}, and the server's {setting} setting allows {limit:,}.")
 
 
-def status_of(error: FulmenError) -> int:
-    if isinstance(error, HTTPError):
-        return error.status
-    return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
-
-
-def response_for(error: FulmenError) -> Response:
-    status, cause = status_of(error), str(error)
+def error_response(error: FulmenError) -> Response:
+    status, cause = _status_of(error), str(error)
     headers = (_RETRY_SOON if status in (503, 504) else {}) | (error.headers if isinstance(error, HTTPError) else {})
-    if len(cause) > _MAX_CHARACTERS_OF_A_CAUSE:
-        half = _MAX_CHARACTERS_OF_A_CAUSE // 2
+    if len(cause) > _MAX_DETAIL_CHARACTERS:
+        half = _MAX_DETAIL_CHARACTERS // 2
         cause = f"{cause[:half]} ... {cause[-half:]}"
-    # In ASCII, since the caller's text may be none that UTF-8 can hold.
+    # json.dumps escapes all but ASCII. The caller's text may hold lone surrogates, which UTF-8 cannot encode.
     return Response(json.dumps({"detail": cause}), status, headers, "application/json")
 
 
-# The JSON bodies of the HTTP API. They are both its OpenAPI schema and the check on what callers send.
-
-_MAX_FAULTS_LISTED = 5
-_MAX_CHARACTERS_OF_A_PLACE = 200
+def _status_of(error: FulmenError) -> int:
+    if isinstance(error, HTTPError):
+        return error.status
+    return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
 
 
 class QuerySelection(NamedTuple):
@@ -94,7 +132,7 @@ class Query(BaseModel):
 
 
 class LargeQuery(Query):
-    """One that takes too much memory to be kept once it is answered."""
+    """A query that takes too much memory to be kept for the canary or the request log."""
 
 
 class FeaturesResponse(BaseModel):
@@ -148,38 +186,9 @@ class Fault(BaseModel):
     detail: str
 
 
-def parse_query(body: bytes, kind: type[Query] = Query) -> Query:
-    try:
-        # Pydantic's own way builds a second tree of the values first.
-        return kind.model_validate(from_json(body)) if kind is LargeQuery else kind.model_validate_json(body)
-    except ValidationError as error:
-        faults = error.errors()
-    except ValueError as error:
-        raise HTTPError(400, f"The body is not JSON: {error}.") from None
-    if faults[0]["type"] == "json_invalid":
-        raise HTTPError(400, f"The body is not JSON: {faults[0]['ctx']['error']}.")
-    sentences = []
-    for fault in faults[:_MAX_FAULTS_LISTED]:
-        place = ".".join(map(str, fault["loc"]))[:_MAX_CHARACTERS_OF_A_PLACE]
-        if fault["type"] == "extra_forbidden":
-            sentences.append(f'The body has an unknown field "{place}".{suggestion(place, Query.model_fields)}')
-        else:
-            sentences.append(f"{place or 'The body'}: {fault['msg']}.")
-    raise InputError(" ".join(sentences))
-
-
-# Measures a JSON text without building its values, which can take twenty times its size.
-
-_STRUCTURE = b'"[]{},:'
-_THE_REST = bytes(set(range(256)) - set(_STRUCTURE))
-_STEPS = np.zeros(256, np.int8)
-_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
-_MARKS_IN_A_BLOCK = 1 << 18
-
-
 @dataclass(frozen=True)
 class JsonSize:
-    """Exact for sound JSON. For any other text it holds up to the first fault, where a parser stops."""
+    """The counts are exact for valid JSON. For other text they hold up to the first error, where a parser stops."""
 
     nesting: int
     #: Commas, lists and objects: about one for each value.
@@ -190,19 +199,20 @@ class JsonSize:
     objects: tuple[int, int, int]
     #: How many stand deeper.
     deep_objects: int
-    #: Those of all objects.
+    #: The fields of all objects together.
     fields: int
 
 
 def measure_json(text: bytes) -> JsonSize:
+    """Measures a JSON text without building its values, which can take twenty times its size."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # Two quotes in a row change nothing about what is inside a string, and most strings leave just those.
-    marks = np.frombuffer(text.translate(None, _THE_REST).replace(b'""', b""), np.uint8)
+    # Most strings hold no punctuation, and so leave an empty pair of quotes, which can be dropped.
+    marks = np.frombuffer(text.translate(None, _NOT_PUNCTUATION).replace(b'""', b""), np.uint8)
     depth = nesting = values = outer_commas = fields = 0
     objects, is_in_string = np.zeros(5, np.int64), False
-    for start in range(0, len(marks), _MARKS_IN_A_BLOCK):
-        block = marks[start : start + _MARKS_IN_A_BLOCK]
+    for start in range(0, len(marks), _MARKS_PER_BLOCK):
+        block = marks[start : start + _MARKS_PER_BLOCK]
         is_quote = block == ord('"')
         is_text = np.logical_xor.accumulate(is_quote) ^ is_in_string
         is_in_string = bool(is_text[-1])
@@ -211,7 +221,7 @@ def measure_json(text: bytes) -> JsonSize:
         block = block[~(is_text | is_quote | is_colon)]
         if not len(block):
             continue
-        steps = _STEPS[block]
+        steps = _DEPTH_CHANGES[block]
         depths = steps.cumsum(dtype=np.int32) + depth
         depth, nesting = int(depths[-1]), max(nesting, int(depths.max()))
         values += int(np.count_nonzero(steps >= 0))
@@ -221,56 +231,58 @@ def measure_json(text: bytes) -> JsonSize:
     return JsonSize(nesting, values, outer_commas, (first, second, third), deeper, fields)
 
 
-# The limits on what a request may hold and ask for, each checked before the memory for it is spent.
-
-# Far more than a query has, so that a misspelt field still gets its suggestion.
-_MAX_FIELDS_OF_A_QUERY = 100
-_MAX_CHARACTERS_OF_A_NAME = 1_000
-#: A body this short costs less to parse than to measure.
-_SHORT_BYTES = 2_048
-_MAX_KEPT_BYTES = 8 << 20
-_BYTES_OF_A_PARSED_VALUE = 64
-#: Of an object, or of a field's name and place, beyond that of the values.
-_BYTES_OF_A_PARSED_PART = 112
-#: In the units of `planner.budget`: compiling one character of a glob, and comparing a glob with one name.
-_WORK_OF_A_GLOB_CHARACTER = 500
-_WORK_OF_A_MATCH = 100
-#: JSON spells the eight bytes of a number in up to 24.
-_JSON_GROWTH = 3
-
-
 def weigh_query(body: bytes, settings: Settings) -> int:
-    """About how many bytes it will take once parsed. 0 for one too short to matter."""
-    if len(body) <= _SHORT_BYTES and body.count(b"{") + body.count(b"[") <= settings.max_nesting:
+    """Checks a body against the limits, and estimates its bytes once parsed. That is 0 for a short body."""
+    if len(body) <= _SHORT_BODY_BYTES and body.count(b"{") + body.count(b"[") <= settings.max_nesting:
         return 0
     size = _checked_json(body, settings)
-    if size.outer_commas >= _MAX_FIELDS_OF_A_QUERY:
+    if size.outer_commas >= _MAX_QUERY_FIELDS:
         raise InputError(f"The body has to be one object, with no fields but {', '.join(Query.model_fields)}.")
-    # The request's own fields may hold objects too, which no feature can read.
+    # Candidates are the objects at depth two. An object in a request's field counts too, but no feature can read one.
     _check_candidates(size.objects[2], settings)
     return len(body) + _parsed_bytes(size.values, sum(size.objects) + size.deep_objects + size.fields, settings)
 
 
 def read_query(body: bytes, weight: int, settings: Settings) -> Query:
-    """Of a body that has been weighed."""
-    query = parse_query(body, LargeQuery if weight > _MAX_KEPT_BYTES else Query)
+    """Parses a body. `weight` is what `weigh_query` returned for it."""
+    query = _parse_query(body, LargeQuery if weight > _MAX_KEPT_BYTES else Query)
     _check_candidates(len(query.candidates or ()), settings)
     return query
 
 
+def _parse_query(body: bytes, kind: type[Query]) -> Query:
+    try:
+        # model_validate_json builds a second tree of the values first, which would double a large query's memory.
+        return kind.model_validate(from_json(body)) if kind is LargeQuery else kind.model_validate_json(body)
+    except ValidationError as error:
+        problems = error.errors()
+    except ValueError as error:
+        raise HTTPError(400, f"The body is not JSON: {error}.") from None
+    if problems[0]["type"] == "json_invalid":
+        raise HTTPError(400, f"The body is not JSON: {problems[0]['ctx']['error']}.")
+    sentences = []
+    for problem in problems[:_MAX_ERRORS_LISTED]:
+        path = ".".join(map(str, problem["loc"]))[:_MAX_PATH_CHARACTERS]
+        if problem["type"] == "extra_forbidden":
+            sentences.append(f'The body has an unknown field "{path}".{suggestion(path, Query.model_fields)}')
+        else:
+            sentences.append(f"{path or 'The body'}: {problem['msg']}.")
+    raise InputError(" ".join(sentences))
+
+
 def check_selection(query: Query, plan: Plan, settings: Settings) -> int:
-    """The work of matching its names against the plan, before that is done."""
+    """Estimates the work of matching the query's names against the plan, and raises if it is over a limit."""
     names = query.features or [query.model or ""]
-    if (longest := max(map(len, names))) > _MAX_CHARACTERS_OF_A_NAME:
-        raise InputError(f"A name has {longest:,} characters, and may have {_MAX_CHARACTERS_OF_A_NAME:,}.")
+    if (longest := max(map(len, names))) > _MAX_NAME_CHARACTERS:
+        raise InputError(f"A name has {longest:,} characters, and may have {_MAX_NAME_CHARACTERS:,}.")
     globs, live_features = list(filter(is_glob, names)), len(plan.names)
     if (pairs := len(globs) * live_features) > settings.max_values:
         excess = f"{len(globs):,} globs over {live_features:,} features make {pairs:,} names to match"
         raise over_limit(excess, "max_values", settings.max_values)
     distinct = set(globs)
-    work = sum(map(len, distinct)) * _WORK_OF_A_GLOB_CHARACTER
+    work = sum(map(len, distinct)) * _WORK_PER_GLOB_CHARACTER
     if work <= settings.max_request_work:
-        work += plan.names_to_match(distinct) * _WORK_OF_A_MATCH
+        work += plan.names_to_match(distinct) * _WORK_PER_MATCH
     if work > settings.max_request_work:
         excess = f"Matching {len(distinct):,} globs with {live_features:,} features takes {work:,} units of work"
         raise over_limit(excess, "max_request_work", settings.max_request_work)
@@ -278,7 +290,7 @@ def check_selection(query: Query, plan: Plan, settings: Settings) -> int:
 
 
 def check_answer(features: int, per_candidate: int, candidates: int, settings: Settings) -> None:
-    """A feature that does not vary by candidate is held once."""
+    """Raises if the answer would have too many values. A feature that does not vary by candidate counts once."""
     values = features + per_candidate * (max(candidates, 1) - 1)
     if values > settings.max_values:
         asked = f"{per_candidate:,} features times {candidates:,} candidates" if candidates else "The features"
@@ -289,8 +301,8 @@ def request_budget(settings: Settings, *, dense: bool) -> Budget:
     return Budget(settings.max_request_work, (settings.max_answer_megabytes << 20) // (1 if dense else _JSON_GROWTH))
 
 
-def refusal_for(error: OverBudgetError, settings: Settings, *, dense: bool) -> HTTPError | None:
-    """None if the run was stopped by a smaller budget than the settings allow."""
+def budget_error(error: OverBudgetError, settings: Settings, *, dense: bool) -> HTTPError | None:
+    """The 413 for a run that went over its budget. None if that budget was smaller than the settings allow."""
     budget = request_budget(settings, dense=dense)
     if error.answer_bytes > budget.answer_bytes:
         megabytes = error.answer_bytes / 2**20
@@ -305,11 +317,11 @@ def refusal_for(error: OverBudgetError, settings: Settings, *, dense: bool) -> H
 
 
 def check_json_rows(body: bytes, settings: Settings) -> None:
-    """A list of objects, or one on each line."""
+    """Checks a batch of rows, as a JSON list or JSON Lines, against the limits before it is parsed."""
     size = _checked_json(body, settings)
     rows = size.objects[0] or size.objects[1]
     check_row_count(rows, settings)
-    # The rows' own objects and fields are let go block by block.
+    # The rows' objects and fields do not count, since they are freed block by block as they are read.
     _parsed_bytes(size.values, sum(size.objects) + size.deep_objects - rows, settings)
 
 
@@ -328,7 +340,7 @@ def _checked_json(body: bytes, settings: Settings) -> JsonSize:
 
 
 def _parsed_bytes(values: int, parts: int, settings: Settings) -> int:
-    size = values * _BYTES_OF_A_PARSED_VALUE + parts * _BYTES_OF_A_PARSED_PART
+    size = values * _BYTES_PER_PARSED_VALUE + parts * _BYTES_PER_OBJECT_OR_FIELD
     if size > settings.max_parsed_megabytes << 20:
         excess = f"The body's {values:,} values would take about {size / 2**20:,.1f} MB once parsed"
         raise over_limit(excess, "max_parsed_megabytes", settings.max_parsed_megabytes)
@@ -338,3 +350,47 @@ def _parsed_bytes(values: int, parts: int, settings: Settings) -> int:
 def _check_candidates(candidates: int, settings: Settings) -> None:
     if candidates > settings.max_candidates:
         raise over_limit(f"The request has {candidates:,} candidates", "max_candidates", settings.max_candidates)
+
+
+def route_docs(*errors: int, answers: dict[int, dict[str, Any]] | None = None, **extra: Any) -> dict[str, Any]:
+    """FastAPI's arguments that describe a route which takes a token, and may fail with these statuses."""
+    statuses = sorted({*errors, 401, 403, 503, 504})
+    responses = {status: {"model": Fault, "description": _STATUS_DESCRIPTIONS[status]} for status in statuses}
+    # The empty requirement stands for a server that has no tokens.
+    return {"responses": (answers or {}) | responses, "openapi_extra": {"security": [{"token": []}, {}], **extra}}
+
+
+def _header(name: str, description: str, **bounds: int) -> dict[str, Any]:
+    return {"name": name, "in": "header", "schema": {"type": "string", **bounds}, "description": description}
+
+
+# These two routes read their bodies and headers by hand, because FastAPI's handling of parameters costs as much as
+# computing the features. So the OpenAPI schema has to be told of them here.
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+FEATURES_DOCS = route_docs(
+    *(400, 404, 408, 413, 415, 422),
+    answers={200: {"model": FeaturesResponse, "content": {ARROW_STREAM: _BINARY}}},
+    requestBody={"required": True, "content": {"application/json": {"schema": Query.model_json_schema()}}},
+    parameters=[
+        _header(LAYOUT_HEADER, 'The layout that you hold, or "none". A dense answer in any other carries its names.')
+    ],
+)
+ROWS_DOCS = route_docs(
+    *(404, 408, 409, 413, 415, 422),
+    answers={
+        200: {"model": BatchResponse, "description": "The rows are durable, and every replica sees them."},
+        202: {
+            "model": BatchResponse,
+            "description": "The rows are durable, and will be seen once the online store is back.",
+        },
+    },
+    requestBody={
+        "required": True,
+        "content": {
+            "application/json": {"schema": {"type": "array", "items": {"type": "object"}}},
+            "application/x-ndjson": _BINARY,
+            ARROW_STREAM: _BINARY,
+        },
+    },
+    parameters=[_header(KEY_HEADER, "A batch counts once for each key.", minLength=1, maxLength=MAX_KEY_CHARACTERS)],
+)

@@ -1,4 +1,8 @@
-"""What a replica's routes share: its loaded plan, its recent requests and its request log."""
+"""How a replica answers a query.
+
+`Service` holds what lasts as long as the replica: its threads, tokens, load, metrics and request log. `LoadedPlan` is
+the plan of one release, ready to answer, and decides whether a query runs on the event loop or in a thread.
+"""
 
 import asyncio
 import logging
@@ -11,9 +15,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import orjson
+from cachetools import FIFOCache
+from prometheus_client import Metric
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError
@@ -23,62 +30,87 @@ from fulmen.planner.program import Program
 from fulmen.planner.result import RunResult
 from fulmen.platform.engine import PlanEngine
 from fulmen.platform.online.store import reading_until
+from fulmen.platform.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
+from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores
-from fulmen.serve.access import Access, Admission
 from fulmen.serve.encoding import ARROW_STREAM, encode_dense
 from fulmen.serve.ingest import RowWriter
 from fulmen.serve.metrics import Metrics, peers_of_this_process, start_logging
+from fulmen.serve.middleware import Admission, TokenCache
 from fulmen.serve.schemas import (
     LargeQuery,
     Query,
     QuerySelection,
+    budget_error,
     check_answer,
     check_selection,
-    refusal_for,
     request_budget,
 )
 
-# Long work in a thread of a replica, done so that requests hardly notice it.
+#: A query starts with the first budget, which is a few milliseconds of work. See `LoadedPlan.answer`.
+_LOOP_BUDGET = Budget(work=2_000_000, answer_bytes=1 << 20, cached_work=2_000_000)
+#: All ordinary threads can spend this much at once without running out of memory.
+_THREAD_BUDGET = Budget(work=16_000_000, answer_bytes=8 << 20, cached_work=16_000_000)
+#: Most of these threads wait, for a UDF's process or for a store.
+_THREADS = 32
+#: Large work gets few threads, which bounds the memory that it takes.
+_LARGE_WORK_THREADS = 2
+#: The rest of the deadline is left for answering with the features that do not need the store.
+_STORE_SHARE_OF_DEADLINE = 0.8
+_GIL_SWITCH_SECONDS = 0.0002
+#: A larger result is turned into JSON piece by piece.
+_MAX_BYTES_ENCODED_AT_ONCE = 2 << 20
+_JSON_PIECE_BYTES = 64 << 10
+_TOKEN_REFRESH_SECONDS = 0.5
 
-_SWITCH_SECONDS = 0.0002
+#: Beyond this, requests go unlogged until the next write, so that a slow disk cannot use up the memory.
+_MAX_UNWRITTEN_BYTES = 32 << 20
+_BYTES_PER_REQUEST = 2048
+_BYTES_PER_CANDIDATE = 256
 
-_lock = threading.Lock()
-#: For each block that is running, the interval from before any of them.
-_before: list[float] = []
+_RECENT_QUERIES = 32
+_RECENT_QUERY_SECONDS = 60
+_RECENT_SELECTIONS = 32
+_RECENT_SELECTION_SECONDS = 900
+
+_Value = TypeVar("_Value")
+
+_logger = logging.getLogger("fulmen.request_log")
+_switch_lock = threading.Lock()
+#: For each `giving_way` block that is running, the switch interval from before the first of them.
+_saved_intervals: list[float] = []
 
 
 @contextmanager
 def giving_way() -> Iterator[None]:
-    """A request lets go of the GIL at each of its steps, and would wait 5 ms each time to win it back."""
-    with _lock:
-        _before.append(_before[0] if _before else sys.getswitchinterval())
-        sys.setswitchinterval(_SWITCH_SECONDS)
+    """Wraps long work in a thread, so that it hardly delays requests.
+
+    A request releases the GIL at each of its steps, and by default would wait 5 ms each time to get it back. So the
+    interpreter switches threads more often for as long as any such block runs.
+    """
+    with _switch_lock:
+        _saved_intervals.append(_saved_intervals[0] if _saved_intervals else sys.getswitchinterval())
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     try:
         yield
     finally:
-        with _lock:
-            before = _before.pop()
-            if not _before:
-                sys.setswitchinterval(before)
+        with _switch_lock:
+            saved = _saved_intervals.pop()
+            if not _saved_intervals:
+                sys.setswitchinterval(saved)
 
 
-# Samples a replica's requests. The request only appends to a list: a thread writes them.
+class _LogState(NamedTuple):
+    """How many erasures the event log has had, and the generation of each source."""
 
-#: Beyond this, requests go unlogged until the next write, so that a slow disk costs no memory.
-_MAX_WAITING_BYTES = 32 << 20
-_BYTES_OF_A_REQUEST = 2048
-_BYTES_OF_A_CANDIDATE = 256
-
-_logger = logging.getLogger("fulmen.request_log")
-
-
-class _Epoch(NamedTuple):
     erasures: int
     generations: dict[str, Any]
 
 
 class RequestSampler:
+    """Writes a share of the requests to the request log. A request only appends to a list, and a thread writes it."""
+
     def __init__(self, stores: Stores, replica: str) -> None:
         self._stores, self._replica = stores, replica
         self._share = stores.settings.request_log_share
@@ -86,28 +118,29 @@ class RequestSampler:
         self._waiting: list[tuple[PlanEngine, Query, RunResult]] = []
         self._waiting_bytes = 0
         self._adding, self._writing = threading.Lock(), threading.Lock()
-        self._closed = threading.Event()
-        #: As it was before any waiting request was answered. None if that is not known.
-        self._epoch: _Epoch | None = None
+        self._flusher: Periodic | None = None
+        #: The event log's state from before any waiting request was answered. None if it could not be read.
+        self._log_state: _LogState | None = None
         if self._share:
             with suppress(FulmenError):
-                self._epoch = self._read_epoch()
-            threading.Thread(target=self._keep_writing, daemon=True).start()
+                self._log_state = self._read_log_state()
+            self._flusher = Periodic(self.flush, stores.settings.request_log_seconds)
 
     def note(self, engine: PlanEngine, query: Query, result: RunResult) -> None:
         if random.random() >= self._share or query.selection.features == ():
             return
-        if self._waiting_bytes < _MAX_WAITING_BYTES:
-            size = result.nbytes + _BYTES_OF_A_REQUEST + _BYTES_OF_A_CANDIDATE * (result.candidate_count or 0)
+        if self._waiting_bytes < _MAX_UNWRITTEN_BYTES:
+            size = result.nbytes + _BYTES_PER_REQUEST + _BYTES_PER_CANDIDATE * (result.candidate_count or 0)
             with self._adding:
                 self._waiting.append((engine, query, result))
                 self._waiting_bytes += size
 
     def close(self) -> None:
-        self._closed.set()
+        if self._flusher is not None:
+            self._flusher.stop()
         if self._waiting:
             self.flush()
-        # The thread may be in the middle of a write, and would die with the process.
+        # Wait for a write that is under way, since its thread would die with the process.
         with self._writing:
             pass
 
@@ -119,22 +152,18 @@ class RequestSampler:
             except FulmenError as error:
                 _logger.warning("Some sampled requests were not logged: %s", error)
 
-    def _keep_writing(self) -> None:
-        while not self._closed.wait(self._stores.settings.request_log_seconds):
-            self.flush()
-
-    def _read_epoch(self) -> _Epoch:
+    def _read_log_state(self) -> _LogState:
         log = self._stores.log
-        return _Epoch(log.erasures(), {name: contents.generation for name, contents in log.all_contents().items()})
+        return _LogState(log.erasures(), {name: contents.generation for name, contents in log.all_contents().items()})
 
     def _write(self) -> None:
-        before, self._epoch = self._epoch, None
+        before, self._log_state = self._log_state, None
         try:
-            now = self._epoch = self._read_epoch()
+            now = self._log_state = self._read_log_state()
         finally:
             with self._adding:
                 waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        # These requests may name an entity that has just been erased.
+        # After an erasure the waiting requests are dropped, since they may name the erased entity.
         if before is None or before.erasures != now.erasures:
             return
         groups: dict[tuple[PlanEngine, QuerySelection], list[Served]] = defaultdict(list)
@@ -161,129 +190,103 @@ class RequestSampler:
         )
 
 
-# What a replica has been asked lately: the next plan is warmed for it and tried on it.
-
-_QUERIES_KEPT = 32
-_SECONDS_A_QUERY_IS_KEPT = 60
-_SELECTIONS_WARMED = 32
-_SELECTIONS_KEPT = 256
-_SECONDS_A_SELECTION_IS_IN_USE = 900
-
-
 class RecentRequests:
-    """Written on the event loop alone. Other threads read a copy, which one C call takes whole."""
+    """What a replica has been asked lately. The next plan is warmed for its selections, and tried on its queries."""
 
     def __init__(self) -> None:
-        self._queries: deque[tuple[float, Query]] = deque(maxlen=_QUERIES_KEPT)
-        self._last_used: dict[QuerySelection, float] = {}
+        self._queries: deque[tuple[float, Query]] = deque(maxlen=_RECENT_QUERIES)
+        #: Keyed by their hashes, because the cache compares a key several times, and one may hold thousands of names.
+        self._selections: FIFOCache[int, tuple[float, QuerySelection]] = FIFOCache(_RECENT_SELECTIONS)
+        self._lock = threading.Lock()
 
     def note(self, query: Query) -> None:
-        """Call it for a query that was answered."""
-        now = time.monotonic()
-        if type(query) is not LargeQuery:
-            self._queries.append((now, query))
-        self._last_used[query.selection] = now
-        if len(self._last_used) > _SELECTIONS_KEPT:
-            self._last_used = {selection: self._last_used[selection] for selection in self.selections()}
+        """Records a query that was answered."""
+        now, selection = time.monotonic(), query.selection
+        with self._lock:
+            self._selections[hash(selection)] = now, selection
+            if type(query) is not LargeQuery:
+                self._queries.append((now, query))
 
     def queries(self, since: float = float("-inf")) -> list[Query]:
         """The latest first. `since` is on the monotonic clock."""
-        oldest = max(since, time.monotonic() - _SECONDS_A_QUERY_IS_KEPT)
-        return [query for asked, query in reversed(list(self._queries)) if asked >= oldest]
+        oldest = max(since, time.monotonic() - _RECENT_QUERY_SECONDS)
+        with self._lock:
+            return [query for asked, query in reversed(self._queries) if asked >= oldest]
 
     def selections(self) -> list[QuerySelection]:
         """The latest first."""
-        last_used = self._last_used.copy()
-        oldest = time.monotonic() - _SECONDS_A_SELECTION_IS_IN_USE
-        latest = sorted(last_used, key=last_used.__getitem__, reverse=True)[:_SELECTIONS_WARMED]
-        return [selection for selection in latest if last_used[selection] >= oldest]
-
-
-# What a replica's routes and plans share for as long as it runs.
-
-_Value = TypeVar("_Value")
-
-# Most of them wait: for a UDF's process, or for a store.
-_THREADS = 32
-# So that the largest requests cannot multiply their memory by the number of threads.
-_THREADS_FOR_LARGE_WORK = 2
+        oldest = time.monotonic() - _RECENT_SELECTION_SECONDS
+        with self._lock:
+            entries = sorted(self._selections.values(), key=itemgetter(0), reverse=True)
+        return [selection for asked, selection in entries if asked >= oldest]
 
 
 class Service:
+    """What a replica's routes and plans share for as long as it runs."""
+
     def __init__(self, stores: Stores, name: str) -> None:
         settings = stores.settings
         self.settings, self.name = settings, name
         self.peers = peers_of_this_process()
-        # Ray keeps a replica's stderr in a temporary folder.
+        # Under Ray the log goes to a file too, because Ray keeps a replica's stderr in a temporary folder.
         start_logging(settings, name, to_file=self.peers is not None)
-        self._closed = threading.Event()
-        self.access = Access(settings, stores.registry)
-        threading.Thread(target=self.access.keep_refreshing, args=(self._closed,), daemon=True).start()
+        self.tokens = TokenCache(settings, stores.registry)
+        self._token_refresher = Periodic(
+            self.tokens.refresh, _TOKEN_REFRESH_SECONDS, "The tokens stay as they were last read:"
+        )
         self.admission = Admission(settings)
         self.metrics = Metrics()
         self.sampler = RequestSampler(stores, name)
         self.rows = RowWriter(settings, name)
         self._threads = ThreadPoolExecutor(_THREADS, "fulmen-request")
-        self._large_threads = ThreadPoolExecutor(_THREADS_FOR_LARGE_WORK, "fulmen-large-request")
+        self._large_threads = ThreadPoolExecutor(_LARGE_WORK_THREADS, "fulmen-large-request")
 
     async def in_thread(self, work: Callable[[], _Value], *, is_large: bool = False) -> _Value:
-        """Work whose deadline passes while it waits for a thread is never started."""
+        """Runs work off the event loop. If the request's deadline passes before a thread is free, it never starts."""
         loop = asyncio.get_running_loop()
         if is_large:
             return await loop.run_in_executor(self._large_threads, giving_way()(work))
         return await loop.run_in_executor(self._threads, work)
 
     def close(self) -> None:
-        self._closed.set()
+        self._token_refresher.stop()
         self.rows.close()
         self.sampler.close()
-
-
-# Answering queries from one plan.
-
-#: A few milliseconds.
-_ON_THE_LOOP = Budget(work=2_000_000, answer_bytes=1 << 20, cached_work=2_000_000)
-#: What all the ordinary threads can take at once without running out of memory.
-_IN_A_THREAD = Budget(work=16_000_000, answer_bytes=8 << 20, cached_work=16_000_000)
-_BYTES_ENCODED_AT_ONCE = 2 << 20
-_BYTES_OF_A_JSON_PIECE = 64 << 10
-#: The rest is for answering with the features that do not need the store.
-_SHARE_OF_THE_DEADLINE_FOR_A_STORE = 0.8
 
 
 def compute(engine: PlanEngine, query: Query) -> RunResult:
     (features, model), candidates = query.selection, query.candidates
     if candidates == [] and not query.keep_empty:
-        # Like any empty field it may mean "left out", which it must if the request holds a candidate's fields itself.
+        # An empty list means that there is nothing to rank, unless the request itself holds a candidate's fields.
         fields = engine.select(features, model).fields
         candidates = None if any(field.per_candidate and field.name in query.request for field in fields) else []
     return engine.get(query.request, candidates, at=query.at or None, features=features, model=model)
 
 
 class LoadedPlan:
-    """A plan with its kernels warm. Constructing one is long work."""
+    """A plan with its kernels warm. Constructing one is slow, so do it off the event loop."""
 
     def __init__(self, engine: PlanEngine, service: Service, in_use: Iterable[QuerySelection] = ()) -> None:
         engine.warm()
         for selection in in_use:
-            # The release may have retired what it names.
+            # This release may have retired a feature that the selection names.
             with suppress(FulmenError):
                 engine.select(*selection).warm(engine.udfs)
         self.engine = engine
         self.release = engine.release
         self._service = service
         settings = service.settings
-        # A store across the network makes every request wait.
+        # Waiting for a store across the network would block the event loop.
         self._may_use_loop = settings.online_url is None
-        #: By whether the answer is dense.
-        self._loop_budgets = [_within(_ON_THE_LOOP, request_budget(settings, dense=dense)) for dense in (False, True)]
+        #: The first is for an answer as JSON, and the second for a dense one.
+        self._loop_budgets = [_within(_LOOP_BUDGET, request_budget(settings, dense=dense)) for dense in (False, True)]
 
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
-        """Quick work runs on the event loop, which saves a hop to a thread and back. The rest must not block it.
+        """Quick work runs on the event loop, which saves a hop to a thread and back. Slow work must not block it.
 
-        Nothing in a request tells how long its keys' histories are. So it starts with a small budget, and starts again
-        in a place with a larger one if that runs out: from the loop to a thread, and from there to one of the few
-        threads for large work. Costs are counted ahead, so little is done twice.
+        Nothing in a request tells how long its keys' histories are. So it starts with a small budget. If that runs out,
+        it starts again with a larger one: first in an ordinary thread, and then in one of the few threads for large
+        work. A run counts each cost before it spends it, so little work is done twice.
         """
         start, service = time.monotonic(), self._service
         cached = self.engine.cached(*query.selection)
@@ -298,7 +301,7 @@ class LoadedPlan:
             deadline=start + service.settings.request_timeout
         )
         in_thread = partial(self._answer_in_thread, query, dense, describe, start)
-        response = await service.in_thread(partial(in_thread, _within(_IN_A_THREAD, whole)))
+        response = await service.in_thread(partial(in_thread, _within(_THREAD_BUDGET, whole)))
         if response is None:
             response = await service.in_thread(partial(in_thread, whole), is_large=True)
         assert response is not None
@@ -307,25 +310,26 @@ class LoadedPlan:
     async def _select(self, query: Query) -> Program:
         service = self._service
         work = await service.in_thread(partial(check_selection, query, self.engine.plan, service.settings))
-        return await service.in_thread(partial(self.engine.select, *query.selection), is_large=work > _IN_A_THREAD.work)
+        select = partial(self.engine.select, *query.selection)
+        return await service.in_thread(select, is_large=work > _THREAD_BUDGET.work)
 
     def _answer_in_thread(
         self, query: Query, dense: bool, describe: Program | None, start: float, budget: Budget
     ) -> Response | None:
         self._service.metrics.wait.observe(time.monotonic() - start)
-        with reading_until(start + self._service.settings.request_timeout * _SHARE_OF_THE_DEADLINE_FOR_A_STORE):
+        with reading_until(start + self._service.settings.request_timeout * _STORE_SHARE_OF_DEADLINE):
             return self._answer_within(budget, query, dense, describe)
 
     def _answer_within(self, budget: Budget, query: Query, dense: bool, describe: Program | None) -> Response | None:
-        """None if it needs a larger budget, and the settings may allow that."""
+        """None if the budget ran out, but the settings allow a larger one."""
         token = BUDGET.set(budget)
         try:
             return self._answer(query, dense, describe)
         except OverBudgetError as error:
-            refusal = refusal_for(error, self._service.settings, dense=dense)
+            refusal = budget_error(error, self._service.settings, dense=dense)
         finally:
             BUDGET.reset(token)
-        # It is raised out here, so that it does not keep the stopped run's memory alive as its context.
+        # Raised inside the except block, it would keep the stopped run's memory alive through its __context__.
         if refusal is not None:
             raise refusal
         return None
@@ -344,7 +348,7 @@ class LoadedPlan:
         if type(query) is not LargeQuery:
             self._service.sampler.note(self.engine, query, result)
         if result.errors:
-            metrics.note_not_ready(len(result.errors))
+            metrics.count_not_ready(len(result.errors))
         return response
 
     @cached_property
@@ -362,6 +366,20 @@ class LoadedPlan:
         return orjson.dumps(explain_plan(self.engine.plan) | served)
 
 
+class ServingReplica(Protocol):
+    """What the routes need of the replica that they belong to."""
+
+    @property
+    def stores(self) -> Stores: ...
+    @property
+    def service(self) -> Service: ...
+    @property
+    def live(self) -> LoadedPlan: ...
+    def state(self) -> ReplicaState: ...
+    def metrics(self) -> list[Metric]: ...
+    async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response: ...
+
+
 def _within(share: Budget, whole: Budget) -> Budget:
     return Budget(
         min(share.work, whole.work), min(share.answer_bytes, whole.answer_bytes), share.cached_work, whole.deadline
@@ -370,8 +388,8 @@ def _within(share: Budget, whole: Budget) -> Budget:
 
 def _json_values(result: RunResult) -> dict[str, Any]:
     """Converted at once, a large answer would hold the GIL for seconds, and take gigabytes as Python's objects."""
-    if result.candidate_count and result.nbytes > _BYTES_ENCODED_AT_ONCE:
-        return result.to_dict_in_pieces(_BYTES_OF_A_JSON_PIECE, _json_list)
+    if result.candidate_count and result.nbytes > _MAX_BYTES_ENCODED_AT_ONCE:
+        return result.to_dict_in_pieces(_JSON_PIECE_BYTES, _json_list)
     return result.to_dict()
 
 
@@ -383,5 +401,5 @@ def _to_json(answer: object) -> bytes:
     try:
         return orjson.dumps(answer, option=orjson.OPT_UTC_Z)
     except TypeError:
-        # A map whose keys are not text. The option slows every key down, so other answers go without it.
+        # The answer has a map whose keys are not text. The option slows every key down, so it is not the default.
         return orjson.dumps(answer, option=orjson.OPT_UTC_Z | orjson.OPT_NON_STR_KEYS)

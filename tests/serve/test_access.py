@@ -9,8 +9,8 @@ import fulmen as fm
 from fulmen.cli.app import app
 from fulmen.platform.auth import create_token
 from fulmen.platform.stores import Stores
-from fulmen.serve.access import Access, refuse_open_host
 from fulmen.serve.console.routes import data_routes
+from fulmen.serve.middleware import TokenCache, refuse_open_host
 from fulmen.serve.schemas import HTTPError
 from tests.support.api import new_project, served
 from tests.support.servers import wait_until
@@ -73,12 +73,16 @@ def test_each_route_needs_its_scope_and_no_token_is_kept_or_logged(project, capf
                 assert ask(bearer(token)).status_code in ((200, 400, 404, 422) if is_allowed else (403,)), (path, scope)
         mistaken = client.delete(f"/v1/tokens/{tokens['read']}", headers=bearer(tokens["admin"]))
         listed = client.get("/v1/tokens", headers=bearer(tokens["admin"]))
-        assert [(one["name"], one["scopes"]) for one in listed.json()] == [(f"{one}-er", [one]) for one in tokens]
+        assert [(token["name"], token["scopes"]) for token in listed.json()] == [
+            (f"{scope}-er", [scope]) for scope in tokens
+        ]
         assert client.delete("/v1/tokens/read-er", headers=bearer(tokens["admin"])).status_code == 204
         assert status(client, tokens["read"]) == 401
     log = capfd.readouterr().err
     records = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
-    assert ("read-er", "/v1/plan", 200) in [(one.get("token_name"), one["path"], one["status"]) for one in records]
+    assert ("read-er", "/v1/plan", 200) in [
+        (record.get("token_name"), record["path"], record["status"]) for record in records
+    ]
     stored = b"".join(path.read_bytes() for path in project.settings.data_dir.glob("registry.sqlite*"))
     for token in tokens.values():
         assert token not in log + mistaken.text + listed.text + fulmen(project, "token", "list").stdout
@@ -95,13 +99,13 @@ def test_a_running_server_follows_the_tokens_and_the_last_revocation_opens_nothi
         wait_until(lambda: status(client, token) == 401)
         assert status(client) == 401
     registry, public = Stores(project.settings).registry, project.settings.model_copy(update={"host": PUBLIC})
-    running = Access(project.settings, registry)
+    running = TokenCache(project.settings, registry)
     assert running.requires_token
     assert json.loads(fulmen(project, "token", "forget", "--json").stdout) == {"forgotten": 1}
     running.refresh()
     assert running.requires_token
-    assert Access(public, registry).requires_token
-    assert not Access(project.settings, registry).requires_token
+    assert TokenCache(public, registry).requires_token
+    assert not TokenCache(project.settings, registry).requires_token
 
 
 def test_serve_refuses_a_public_host_without_a_live_token(project):
@@ -129,11 +133,11 @@ def test_a_hash_in_the_settings_is_a_token(project, monkeypatch):
     monkeypatch.setenv("FULMEN_TOKEN_HASHES", made["setting"])
     monkeypatch.setenv("FULMEN_TOKEN", made["token"])
     settings = fm.Project(project.settings.root).settings
-    access, header = Access(settings, Stores(settings).registry), f"bearer {made['token']}".encode()
-    assert access.requires_token
-    assert access.admit(header, "ingest") == "feeder"
+    cache, header = TokenCache(settings, Stores(settings).registry), f"bearer {made['token']}".encode()
+    assert cache.requires_token
+    assert cache.authorize(header, "ingest") == "feeder"
     with pytest.raises(HTTPError, match="lacks the admin scope"):
-        access.admit(header, "admin")
+        cache.authorize(header, "admin")
     with pytest.raises(fm.InputError, match="token_hashes"):
         fulmen(project, "token", "revoke", "feeder")
 
@@ -155,17 +159,17 @@ def test_a_wrong_command_names_the_cause(project, arguments, named):
 
 def test_tokens_outlast_a_registry_whose_file_is_gone(project):
     header = f"Bearer {create(project, 'ranker')}".encode()
-    access = Access(project.settings, Stores(project.settings).registry)
+    cache = TokenCache(project.settings, Stores(project.settings).registry)
     (project.settings.data_dir / "registry.sqlite").unlink()
-    access.refresh()
-    assert access.admit(header, "read") == "ranker"
+    cache.refresh()
+    assert cache.authorize(header, "read") == "ranker"
 
 
 def test_tokens_reach_a_replica_through_postgresql_and_outlast_it(project, postgres_server):
     settings = project.settings.model_copy(update={"registry_url": postgres_server.new_url()})
     header = f"Bearer {create_token(Stores(settings).registry, settings, 'ranker', ['read'])}".encode()
-    access = Access(settings, Stores(settings).registry)
+    cache = TokenCache(settings, Stores(settings).registry)
     with postgres_server.stopped():
         with pytest.raises(fm.StorageError):
-            access.refresh()
-        assert access.admit(header, "read") == "ranker"
+            cache.refresh()
+        assert cache.authorize(header, "read") == "ranker"

@@ -65,7 +65,7 @@ def client(server):
 )
 def test_the_result_is_the_engines(server, client, request_, candidates, features):
     ours, theirs = (
-        one.get(request_, candidates, AT, features) for one in (client, fm.Engine(server.replica.live.engine))
+        source.get(request_, candidates, AT, features) for source in (client, fm.Engine(server.replica.live.engine))
     )
     assert (type(ours), ours.replica, theirs.replica) == (fm.Result, server.replica.name, None)
     for name in ("names", "errors", "at", "plan"):
@@ -204,12 +204,12 @@ def test_the_500_of_a_proxy_whose_replica_died_is_retried_and_a_replicas_own_is_
 
 
 def test_a_server_that_is_down_silent_or_overloaded():
-    with socket.socket() as own:
-        own.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{own.getsockname()[1]}"
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with pytest.raises(fm.UnavailableError, match=r"2 tries.*idempotency_key="):
             fm.Client(url, retries=1).ingest("events", [])
-        own.listen()
+        listener.listen()
         with pytest.raises(fm.UnavailableError, match="timed out"):
             fm.Client(url).get({}, timeout=0.1)
         with pytest.raises(fm.UnavailableError, match="timed out"):

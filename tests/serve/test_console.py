@@ -17,7 +17,7 @@ from fulmen.platform.auth import create_token, revoke_token
 from fulmen.platform.registry.records import Change, Submission
 from fulmen.platform.stores import Stores
 from fulmen.serve.console import routes, views
-from fulmen.serve.console.views import Sample, summarise
+from fulmen.serve.console.views import ValueSample, summarise
 from tests.support.api import served
 from tests.support.browser import chromium
 from tests.support.servers import PATIENCE
@@ -138,7 +138,7 @@ def test_a_narrow_screen_cuts_no_table_off(visit, tab):
     try:
         for address, title in (("features", "Features"), ("models/ranker", "ranker"), ("releases", "Releases")):
             expect(visit(address).locator("h1")).to_contain_text(title)
-            overflows = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.innerText)"
+            overflows = "all => all.filter(box => box.scrollWidth > box.clientWidth).map(box => box.innerText)"
             assert tab.locator("html, nav, .scroll").evaluate_all(overflows) == []
     finally:
         tab.set_viewport_size(wide)
@@ -150,8 +150,8 @@ def test_a_features_graph_marks_what_is_shared(visit):
     expect(page.locator(".node.shared")).to_have_count(7)
     expect(page.locator(".edge")).to_have_count(9)
     boxes = [node.bounding_box() for node in page.locator(".node rect").all()]
-    for one, other in combinations(boxes, 2):
-        assert abs(one["x"] - other["x"]) > 50 or abs(one["y"] - other["y"]) > one["height"]
+    for box, other in combinations(boxes, 2):
+        assert abs(box["x"] - other["x"]) > 50 or abs(box["y"] - other["y"]) > box["height"]
     page.locator(".node.shared", has=page.get_by_text("count", exact=True)).click()
     expect(page.locator(".detail .name")).to_have_text(["clicks", "deep", "version"])
     page.locator(".detail .name").first.click()
@@ -184,7 +184,7 @@ def test_the_values_of_candidates_maps_and_labels(server):
         return server.get(f"/v1/console/features/{name}/values", params={"origin": origin}).json()["summary"]
 
     def counts(name, origin):
-        return {one["low"]: one["count"] for one in summary(name, origin)["bins"]}
+        return {bar["low"]: bar["count"] for bar in summary(name, origin)["bins"]}
 
     for candidates in ([{"action": "click"}, {}, {"action": "none"}], [], [{"action": MARKUP}]):
         query = {"request": {"user": BIG}, "candidates": candidates, "features": ["item_count", "actions"]}
@@ -216,8 +216,8 @@ def test_stored_rows_are_scored_at_their_own_time(make_project):
     [("int", [-(2**63), 0, 2**63 - 1]), ("float", [-1.7e308, 0.0, 1.7e308]), ("float", [0.1] * 3), ("int", [7] * 3)],
 )
 def test_a_histogram_holds_every_value(dtype, numbers):
-    bins = summarise(Sample(pa.array(numbers), np.ones(3, bool), np.zeros(3, int), []), DType(dtype))["bins"]
-    assert (bins[0]["low"], bins[-1]["high"], sum(one["count"] for one in bins)) == (numbers[0], numbers[-1], 3)
+    bins = summarise(ValueSample(pa.array(numbers), np.ones(3, bool), np.zeros(3, int), []), DType(dtype))["bins"]
+    assert (bins[0]["low"], bins[-1]["high"], sum(bar["count"] for bar in bins)) == (numbers[0], numbers[-1], 3)
 
 
 def test_a_request_with_candidates_keeps_every_digit(visit):

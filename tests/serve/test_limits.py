@@ -8,6 +8,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPResponse
 
 import httpx
 import numpy as np
@@ -21,8 +22,7 @@ from fulmen.planner.budget import Budget, OverBudgetError, limited_to
 from fulmen.planner.plan import Plan
 from fulmen.platform.engine import PlanEngine
 from fulmen.platform.replicas import GateRules
-from fulmen.serve import schemas
-from fulmen.serve import service as live
+from fulmen.serve import schemas, service
 from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.replica import _PendingPlan
 from fulmen.serve.schemas import HTTPError, Query
@@ -101,10 +101,10 @@ def test_long_names_and_many_fields_get_a_short_answer(client, query):
 
 @contextmanager
 def large_threads_taken(client):
-    release, started, service = threading.Event(), threading.Barrier(3), client.replica.service
+    release, started, in_thread = threading.Event(), threading.Barrier(3), client.replica.service.in_thread
     with ThreadPoolExecutor() as others:
         for _ in range(2):
-            others.submit(asyncio.run, service.in_thread(lambda: (started.wait(), release.wait()), is_large=True))
+            others.submit(asyncio.run, in_thread(lambda: (started.wait(), release.wait()), is_large=True))
         started.wait()
         try:
             yield
@@ -144,7 +144,7 @@ def test_bodies_and_their_parsed_values_count_as_load(client):
 
 
 def test_stalled_bodies_take_neither_the_places_nor_the_memory_of_others(project, monkeypatch):
-    monkeypatch.setattr("fulmen.serve.access._SLOW_TRANSFER_SECONDS", 0)
+    monkeypatch.setattr("fulmen.serve.middleware._SLOW_TRANSFER_SECONDS", 0)
     with served(project, **LIMITS, receive_timeout=PATIENCE, request_timeout=PATIENCE) as client, ExitStack() as held:
         holding = client.replica.service.admission.bodies._held
         large = held.enter_context(unfinished(client, 2**20, b" " * (2**20 - 20)))
@@ -160,6 +160,24 @@ def test_stalled_bodies_take_neither_the_places_nor_the_memory_of_others(project
 def test_stalled_headers_and_bodies_time_out(project):
     with served(project, receive_timeout=0.3, request_timeout=PATIENCE) as client:
         assert_stalls_time_out(client.base_url.port)
+
+
+def test_a_body_that_trickles_in_outlasts_the_receive_timeout_but_not_the_deadline(project):
+    with served(project, receive_timeout=1, request_timeout=1.5) as client, unfinished(client, 2**20) as connection:
+        wait_until(lambda: select.select([connection], [], [], 0)[0] or not connection.send(b" "))
+        answer = HTTPResponse(connection)
+        answer.begin()
+        assert (answer.status, b"did not arrive within the server's request_timeout" in answer.read()) == (408, True)
+
+
+def test_a_request_whose_body_has_arrived_may_wait_longer_than_the_receive_timeout(project):
+    with (
+        served(project, receive_timeout=1, request_timeout=PATIENCE) as client,
+        waiting(client, 2**19) as (connection,),
+        unfinished(client, 10) as stalled,
+    ):
+        assert stalled.recv(12) == b"HTTP/1.1 408"
+        assert not select.select([connection], [], [], 0)[0]
 
 
 def assert_stalls_time_out(port):
@@ -222,7 +240,7 @@ def test_long_lists_of_names_do_not_pile_up(client):
 
 
 def test_requests_that_wait_in_the_event_loop_count_as_load(client, monkeypatch):
-    monkeypatch.setattr("fulmen.serve.access._BACK_TO_BACK_SECONDS", PATIENCE)
+    monkeypatch.setattr("fulmen.serve.middleware._BACK_TO_BACK_SECONDS", PATIENCE)
     client.post("/v1/features", json=QUERY)
     wait_until(lambda: pending(client) == 0)
 
@@ -320,17 +338,17 @@ def test_json_counts_as_larger_and_a_list_only_as_long_as_it_is(heavy):
 
 def test_work_is_refused_before_it_is_done_and_only_under_a_budget(heavy, monkeypatch):
     engine, query = heavy.replica.live.engine, Query(**ranking("dearer", 50))
-    assert live.compute(engine, query).to_dict() == {"dearer": [EVENTS - 1 - price for price in range(50)]}
+    assert service.compute(engine, query).to_dict() == {"dearer": [EVENTS - 1 - price for price in range(50)]}
     with limited_to(Budget(10**9, 10**9, deadline=0)), pytest.raises(fm.UnavailableError, match="deadline"):
-        live.compute(engine, query)
+        service.compute(engine, query)
     monkeypatch.delattr("fulmen.planner.scan.events.EventFrame.load")
     with limited_to(Budget(10**6, 10**9)), pytest.raises(OverBudgetError):
-        live.compute(engine, query)
+        service.compute(engine, query)
 
 
 def test_heavy_work_leaves_the_loop_and_the_ordinary_threads_to_others(heavy_project, monkeypatch):
-    monkeypatch.setattr(live, "_ON_THE_LOOP", Budget(1_000, 1_000))
-    monkeypatch.setattr(live, "_IN_A_THREAD", Budget(10_000, 10_000))
+    monkeypatch.setattr(service, "_LOOP_BUDGET", Budget(1_000, 1_000))
+    monkeypatch.setattr(service, "_THREAD_BUDGET", Budget(10_000, 10_000))
     light, hot = ({"request": {"user_id": user}, "features": ["distinct"]} for user in (1, 0))
     with served(heavy_project) as client, ThreadPoolExecutor(4) as callers:
         assert client.post("/v1/features", json=light).status_code == 200
@@ -344,13 +362,13 @@ def test_heavy_work_leaves_the_loop_and_the_ordinary_threads_to_others(heavy_pro
         assert [answer.result().json()["features"] for answer in answers] == [{"distinct": EVENTS}] * 4
 
 
-def test_summarising_a_long_history_for_the_cache_is_not_refused(heavy_project):
+def test_building_the_tiles_of_a_long_history_is_not_refused(heavy_project):
     with served(heavy_project, max_request_work=EVENTS_OF_A_LONG_HISTORY // 2) as client:
-        summarised, scanned = (
+        tiled, scanned = (
             client.post("/v1/features", json={"request": {"user_id": 2}, "features": [name]})
             for name in ("total", "distinct")
         )
-    assert summarised.json()["features"] == {"total": sum(range(EVENTS_OF_A_LONG_HISTORY))}
+    assert tiled.json()["features"] == {"total": sum(range(EVENTS_OF_A_LONG_HISTORY))}
     assert scanned.status_code == 413
 
 
@@ -378,9 +396,9 @@ def test_an_answer_that_is_encoded_as_a_large_one_is_the_same(client, monkeypatc
     items = [{"action": "ü", "price": 2**62}, {"action": None, "price": 3}, {}] * 5
     query = {"request": {"user_id": 1, "taste": [1, 2]}, "candidates": items, "at": "2024-01-02"}
     whole = client.post("/v1/features", json=query, headers=headers).raise_for_status().content
-    monkeypatch.setattr(live, "_BYTES_ENCODED_AT_ONCE", 0)
-    monkeypatch.setattr(live, "_BYTES_OF_A_JSON_PIECE", 16)
-    monkeypatch.setattr("fulmen.serve.encoding._BYTES_JOINED", 0)
+    monkeypatch.setattr(service, "_MAX_BYTES_ENCODED_AT_ONCE", 0)
+    monkeypatch.setattr(service, "_JSON_PIECE_BYTES", 16)
+    monkeypatch.setattr("fulmen.serve.encoding._MAX_JOINED_BYTES", 0)
     assert client.post("/v1/features", json=query, headers=headers).content == whole
 
 
@@ -427,12 +445,12 @@ def test_json_is_measured_whatever_its_text_holds(value, block):
 
     found = list(containers(value, 1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schemas, "_MARKS_IN_A_BLOCK", block)
+        patch.setattr(schemas, "_MARKS_PER_BLOCK", block)
         size = schemas.measure_json(json.dumps(value).encode())
     assert size.nesting == max((depth for _, depth in found), default=0)
-    assert size.values == sum(max(len(one), 1) for one, _ in found)
-    assert size.fields == sum(len(one) for one, _ in found if isinstance(one, dict))
-    assert size.deep_objects == sum(isinstance(one, dict) and depth > 3 for one, depth in found)
+    assert size.values == sum(max(len(container), 1) for container, _ in found)
+    assert size.fields == sum(len(container) for container, _ in found if isinstance(container, dict))
+    assert size.deep_objects == sum(isinstance(container, dict) and depth > 3 for container, depth in found)
     assert list(size.objects) == [
-        sum(isinstance(one, dict) and at == depth for one, at in found) for depth in (1, 2, 3)
+        sum(isinstance(container, dict) and at == depth for container, at in found) for depth in (1, 2, 3)
     ]

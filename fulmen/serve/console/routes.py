@@ -1,13 +1,16 @@
-"""The console's page, and the routes that it reads."""
+"""The console's static files, and the routes under /v1/console that its page reads.
+
+These routes do all their work, the encoding too, in threads apart from those of requests.
+"""
 
 import asyncio
 import hashlib
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -18,9 +21,7 @@ from fulmen.jobs.release.fleet import ServerFleet
 from fulmen.operators.node import Node, in_order
 from fulmen.platform.engine import PlanEngine
 from fulmen.platform.registry.views import checked_name, describe_model, describe_releases
-from fulmen.platform.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog
-from fulmen.platform.stores import Stores
 from fulmen.serve.console.views import (
     Catalog,
     describe_page,
@@ -30,16 +31,10 @@ from fulmen.serve.console.views import (
     stored_values,
     summarise,
 )
-from fulmen.serve.openapi import guarded
+from fulmen.serve.metrics import SharedRead
 from fulmen.serve.schemas import Query as FeatureQuery
-from fulmen.serve.schemas import check_selection
-from fulmen.serve.service import giving_way
-
-if TYPE_CHECKING:
-    from fulmen.serve.replica import Replica
-
-
-# The page and its files. They hold nothing of the project, and so need no token.
+from fulmen.serve.schemas import check_selection, route_docs
+from fulmen.serve.service import ServingReplica, giving_way
 
 _FOLDER = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -58,10 +53,30 @@ _HEADERS = {
     # A browser asks each time, so an upgrade never leaves it with old and new modules mixed.
     "Cache-Control": "no-cache",
 }
+_NOT_STORED = {"Cache-Control": "no-store"}
+
+_MAX_QUEUED_LISTED = 100
+_STATUS_TIMEOUT_SECONDS = 3
+_STATUS_FRESH_SECONDS = 0.5
+#: A long queue is read less often, so that reading it takes at most this share of a core.
+_STATUS_CPU_SHARE = 0.05
+#: With fewer logged values than this, stored rows give the better picture.
+_MIN_SERVED_VALUES = 100
+
+
+def console_routes(replica: ServingReplica) -> APIRouter:
+    """These routes may change with the page, so the API's reference leaves them out."""
+    router = APIRouter(include_in_schema=False)
+    router.include_router(file_routes())
+    router.include_router(data_routes(replica))
+    return router
 
 
 def file_routes() -> APIRouter:
-    """The files are read here, once, so no path from a request reaches the disk."""
+    """The page and its files, which hold nothing of the project and so need no token.
+
+    They are read here, once, so that no path from a request reaches the disk.
+    """
     router = APIRouter()
     contents = {path.name: path.read_bytes() for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
     tags = {name: f'"{hashlib.sha256(content).hexdigest()[:16]}"' for name, content in contents.items()}
@@ -82,32 +97,20 @@ def file_routes() -> APIRouter:
     return router
 
 
-# The queue and the replicas, which every open page asks for again and again.
-
-_MAX_QUEUED_LISTED = 100
-_SECONDS_FOR_A_PART = 3
-_SECONDS_OF_FRESHNESS = 0.5
-#: A long queue is read less often, so that reading it takes at most this share of a core.
-_SHARE_OF_A_CORE = 0.05
-
-
-class _StatusSnapshot:
-    """One for all who ask: however many pages are open, and even if it hangs, it holds one thread."""
+class _StatusPart:
+    """A part of the status, which every open page polls. They all share one recent reading of it."""
 
     def __init__(self, read: Callable[[], object]) -> None:
         self._read = read
-        self._thread = ThreadPoolExecutor(1, "fulmen-console-status")
-        self._latest: Future[dict[str, Any]] | None = None
+        self._shared = SharedRead(self._read_and_time)
         self._fresh_until = 0.0
 
     async def get(self) -> dict[str, Any]:
-        """Has either `value` or `error`."""
-        if self._latest is None or (self._latest.done() and time.monotonic() > self._fresh_until):
-            self._latest = self._thread.submit(self._work)
-        done, _ = await asyncio.wait([asyncio.wrap_future(self._latest)], timeout=_SECONDS_FOR_A_PART)
-        return done.pop().result() if done else {"error": f"There was no answer within {_SECONDS_FOR_A_PART} s."}
+        """The result has either `value` or `error`."""
+        part = await self._shared.get(_STATUS_TIMEOUT_SECONDS, reuse=time.monotonic() <= self._fresh_until)
+        return part or {"error": f"There was no answer within {_STATUS_TIMEOUT_SECONDS} s."}
 
-    def _work(self) -> dict[str, Any]:
+    def _read_and_time(self) -> dict[str, Any]:
         started = time.thread_time()
         try:
             with giving_way():
@@ -115,47 +118,22 @@ class _StatusSnapshot:
         except FulmenError as error:
             return {"error": str(error)}
         finally:
-            pause = max(_SECONDS_OF_FRESHNESS, (time.thread_time() - started) / _SHARE_OF_A_CORE)
+            pause = max(_STATUS_FRESH_SECONDS, (time.thread_time() - started) / _STATUS_CPU_SHARE)
             self._fresh_until = time.monotonic() + pause
 
 
-class Status:
-    """The parts are read apart, so that a registry that is down does not hide the replicas."""
-
-    def __init__(self, stores: Stores, own: Callable[[], ReplicaState]) -> None:
-        self._stores, self._own = stores, own
-        self._releases = _StatusSnapshot(lambda: describe_releases(stores.registry, _MAX_QUEUED_LISTED))
-        self._replicas = _StatusSnapshot(self._read_replicas)
-
-    async def get(self) -> dict[str, Any]:
-        releases, replicas = await asyncio.gather(self._releases.get(), self._replicas.get())
-        return {"answered_by": asdict(self._own()), "releases": releases, "replicas": replicas}
-
-    def _read_replicas(self) -> list[dict[str, Any]]:
-        # An app that is mounted in someone's own server has left no record for the fleet to find.
-        states = {state.name: state for state in (self._own(), *ServerFleet(self._stores.settings).replicas())}
-        return [asdict(states[name]) for name in sorted(states)]
+def _replica_states(replica: ServingReplica) -> list[dict[str, Any]]:
+    # An app that is mounted in someone's own server has left no record for the fleet to find.
+    states = {state.name: state for state in (replica.state(), *ServerFleet(replica.stores.settings).replicas())}
+    return [asdict(states[name]) for name in sorted(states)]
 
 
-# The routes that the console reads. Each does all its work, the encoding too, off the event loop.
-
-#: With fewer logged values than this, stored rows give the better picture.
-_FEW_VALUES = 100
-_NOT_STORED = {"Cache-Control": "no-store"}
-
-
-def console_routes(replica: "Replica") -> APIRouter:
-    """They may change with the page, so the API's reference leaves them out."""
-    router = APIRouter(include_in_schema=False)
-    router.include_router(file_routes())
-    router.include_router(data_routes(replica))
-    return router
-
-
-def data_routes(replica: "Replica") -> APIRouter:
+def data_routes(replica: ServingReplica) -> APIRouter:
     router, stores = APIRouter(prefix="/v1/console"), replica.stores
-    state = Status(stores, replica.state)
-    # One thread each, apart from those of requests: the console can neither crowd them out nor multiply its memory.
+    # The two are read separately, so that one that fails does not hide the other.
+    releases_part = _StatusPart(lambda: describe_releases(stores.registry, _MAX_QUEUED_LISTED))
+    replicas_part = _StatusPart(lambda: _replica_states(replica))
+    # With one thread for each kind of work, the console can neither crowd out requests nor take much memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
     catalogs: WeakKeyDictionary[PlanEngine, Catalog] = WeakKeyDictionary()
 
@@ -164,17 +142,19 @@ def data_routes(replica: "Replica") -> APIRouter:
             catalogs[engine] = Catalog(engine, stores.settings.root.name)
         return catalogs[engine]
 
-    @router.get("/catalog", **guarded())
+    @router.get("/catalog", **route_docs())
     async def catalog() -> Response:
         """Every feature, label and model of this replica's plan."""
         return await _answer(describing, lambda: catalog_of(replica.live.engine).body)
 
-    @router.get("/status", **guarded())
+    @router.get("/status", **route_docs())
     async def status() -> Response:
         """The release queue, and each replica's plan."""
-        return Response(orjson.dumps(await state.get()), media_type="application/json", headers=_NOT_STORED)
+        releases, replicas = await asyncio.gather(releases_part.get(), replicas_part.get())
+        answer = {"answered_by": asdict(replica.state()), "releases": releases, "replicas": replicas}
+        return Response(orjson.dumps(answer), media_type="application/json", headers=_NOT_STORED)
 
-    @router.get("/features/{name}", **guarded(404, 422))
+    @router.get("/features/{name}", **route_docs(404, 422))
     async def feature_page(name: str) -> Response:
         """A feature's versions, models, cost and graph."""
         engine = replica.live.engine
@@ -182,17 +162,17 @@ def data_routes(replica: "Replica") -> APIRouter:
             describing, lambda: describe_page(stores.registry, engine.plan, catalog_of(engine).users, name)
         )
 
-    @router.get("/features/{name}/values", **guarded(404, 422))
+    @router.get("/features/{name}/values", **route_docs(404, 422))
     async def feature_values(name: str, origin: str = "") -> Response:
         """A feature's distribution. Its `origin` is "served" or "stored", or else whichever has enough values."""
         return await _answer(sampling, lambda: _values(replica, name, origin))
 
-    @router.get("/models/{name}", **guarded(404, 422))
+    @router.get("/models/{name}", **route_docs(404, 422))
     async def model_page(name: str) -> Response:
         """A model's columns and versions."""
         return await _answer(describing, lambda: describe_model(stores.registry, name))
 
-    @router.get("/form", **guarded(404, 413, 422))
+    @router.get("/form", **route_docs(404, 413, 422))
     async def form(features: Annotated[list[str], Query(default_factory=list)], model: str = "") -> Response:
         """The fields that some features or a model read, and a few requests made from stored rows."""
 
@@ -215,8 +195,8 @@ async def _answer(thread: ThreadPoolExecutor, work: Callable[[], object]) -> Res
     return Response(body, media_type="application/json", headers=_NOT_STORED)
 
 
-def _nodes_of(replica: "Replica", features: list[str], model: str) -> list[Node]:
-    """Builds no program, so that typing in the form pushes none that is in use out of the plan's cache."""
+def _nodes_of(replica: ServingReplica, features: list[str], model: str) -> list[Node]:
+    """This builds no program, so that typing in the form evicts none from the plan's cache."""
     plan = replica.live.engine.plan
     if not (features or model):
         return plan.select().nodes
@@ -225,13 +205,13 @@ def _nodes_of(replica: "Replica", features: list[str], model: str) -> list[Node]
     return in_order(config.output for config in configs.values() if not config.is_label)
 
 
-def _values(replica: "Replica", name: str, origin: str) -> dict[str, Any]:
+def _values(replica: ServingReplica, name: str, origin: str) -> dict[str, Any]:
     if origin not in ("", "served", "stored"):
         raise InputError('origin is "served" or "stored".')
     stores, engine = replica.stores, replica.live.engine
     output = engine.plan.config(checked_name(name)).output
     served = None if origin == "stored" else served_values(RequestLog(stores.settings), engine, output)
-    if origin != "served" and (served is None or len(served.values) < _FEW_VALUES):
+    if origin != "served" and (served is None or len(served.values) < _MIN_SERVED_VALUES):
         stored = stored_values(stores, engine, output)
         if stored or not served:
             return {"origin": "stored", "summary": stored and summarise(stored, output.type)}

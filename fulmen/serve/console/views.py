@@ -1,8 +1,12 @@
-"""What the console shows: the catalog, a feature's page, and the distributions of its values."""
+"""What the console shows: the catalog of a plan, a feature's page, and the distribution of a feature's values.
+
+The values come from the request log (`served_values`), or are computed for requests that are made from stored rows, as
+a release's model checks make them (`stored_values`). All of this is slow work, for a thread.
+"""
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
@@ -32,13 +36,40 @@ from fulmen.platform.registry.views import describe_feature
 from fulmen.platform.request_log import NOT_READY, VALUES, RequestLog
 from fulmen.platform.stores import Stores
 
-# One plan as the console lists it. The browser gets it whole and searches it there, at no cost to the replica.
+_MAX_DESCRIPTION_CHARACTERS = 200
 
-_MAX_CHARACTERS_OF_A_SUMMARY = 200
+# A feature's page.
+_MAX_NODES_DRAWN = 200
+_MAX_SHARERS_NAMED = 12
+_MAX_CHANGES = 50
+_MAX_NODE_CHARACTERS = 300
+_MAX_DEFINITION_CHARACTERS = 2000
+
+# The chart of its values.
+_BINS = 24
+_MAX_CATEGORIES = 8
+_MAX_CATEGORY_CHARACTERS = 200
+_QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
+
+# How much of the request log is read.
+_ENOUGH_VALUES = 5000
+_MAX_LOG_FILES = 100
+_MAX_LOG_BYTES = 64 << 20
+
+# Requests that are made from stored rows.
+_SAMPLED_REQUESTS = 1000
+_REQUESTS_PER_BATCH = 100
+#: Sampling stops after this long, so keys with long histories get a smaller sample.
+_MAX_SAMPLING_SECONDS = 2
+_MAX_CAUSES = 3
+_EXAMPLES = 12
 
 
 class Catalog:
-    """Building one is long work. It keeps no reference to its plan, so that both go when the plan is replaced."""
+    """The list of a plan's features and models. The browser gets it whole, and searches it at no cost to the replica.
+
+    It keeps no reference to its plan, so that both are freed when the plan is replaced.
+    """
 
     def __init__(self, engine: PlanEngine, project: str) -> None:
         plan, nodes = engine.plan, engine.select().nodes
@@ -55,7 +86,7 @@ class Catalog:
             "name": list(configs),
             "version": [loaded[name].version for name in configs],
             "type": [config.output.type.value for config in configs.values()],
-            "summary": [config.description[:_MAX_CHARACTERS_OF_A_SUMMARY] for config in configs.values()],
+            "summary": [config.description[:_MAX_DESCRIPTION_CHARACTERS] for config in configs.values()],
             "owner": [config.owner for config in configs.values()],
             "tags": [config.tags for config in configs.values()],
             "sources": [sorted(sources.get(name, ())) for name in configs],
@@ -94,15 +125,67 @@ def fields_of(nodes: list[Node]) -> list[dict[str, Any]]:
     ]
 
 
-# Some values of one feature, summed up for a chart.
+def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], reference: str) -> dict[str, Any]:
+    """The page of a live feature or label, or of a version such as `name@3`, without its values."""
+    described = describe_feature(registry, reference)
+    name = described["name"]
+    # The replica may be a release ahead of the registry or behind it, and the graph must be that of this version.
+    version = f"{name}@{described['version']}"
+    config, explained = plan.config(version), explain_feature(plan, version, users)
+    nodes = in_order([config.output])
+    texts, drawn = spell_each(nodes, _MAX_NODE_CHARACTERS), _nearest(config.output)
+    graph = [
+        entry
+        | {
+            "caption": _caption(node, texts[node.id]),
+            "text": texts[node.id],
+            "is_ordered": not (node.op is WHERE or (isinstance(node.op, Elementwise) and node.op.commutative)),
+            "inputs": [source for source in entry["inputs"] if source in drawn],
+            "sharers": _sharers(users.get(node.id, ()), name),
+        }
+        for node, entry in zip(nodes, explained["graph"], strict=True)
+        if node.id in drawn
+    ]
+    return (explained | described) | {
+        "changes": described["changes"][-_MAX_CHANGES:],
+        "is_label": config.is_label,
+        "definition": spell(config.output, _MAX_DEFINITION_CHARACTERS, in_lines=True),
+        "shared_nodes": sum(entry["shared"] > 0 for entry in explained["graph"]),
+        "graph": graph,
+    }
 
-_BINS = 24
-_MAX_CATEGORIES = 8
-_MAX_CHARACTERS_OF_A_CATEGORY = 200
-_QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
+
+def _sharers(users: Sequence[str], feature: str) -> list[str]:
+    """Some of the other features that use a node."""
+    return list(islice((user for user in users if split_reference(user)[0] != feature), _MAX_SHARERS_NAMED))
 
 
-class Sample(NamedTuple):
+def _nearest(output: Node) -> set[str]:
+    """The IDs of the nodes to draw, from the output back."""
+    found, waiting = {output.id}, deque([output])
+    while waiting:
+        for source in waiting.popleft().inputs:
+            if source.id not in found and len(found) < _MAX_NODES_DRAWN:
+                found.add(source.id)
+                waiting.append(source)
+    return found
+
+
+def _caption(node: Node, text: str) -> str:
+    """What a node does, without its inputs."""
+    name = node.op.name
+    if not node.inputs:
+        return text
+    if name in INFIXES:
+        return f"a {INFIXES[name][0]} b"
+    if name == "lookup":
+        return f"{node.params['source']}.lookup"
+    return f"{node.params['name']}()" if name == "udf" else spell_method(node).removesuffix("()")
+
+
+class ValueSample(NamedTuple):
+    """Some values of one feature."""
+
     values: pa.Array
     ready: NDArray[np.bool_]
     #: The time of each value's request.
@@ -110,8 +193,8 @@ class Sample(NamedTuple):
     causes: list[str]
 
 
-def summarise(sample: Sample, dtype: DType) -> dict[str, Any]:
-    """A list or a map is measured by its length, and a vector by its numbers."""
+def summarise(sample: ValueSample, dtype: DType) -> dict[str, Any]:
+    """The data of a chart. A list or a map is measured by its length, and a vector by its numbers."""
     computed = sample.values.filter(pa.array(sample.ready))
     values, measure = computed.drop_null(), "value"
     if dtype.kind is Kind.VECTOR:
@@ -140,25 +223,25 @@ def summarise(sample: Sample, dtype: DType) -> dict[str, Any]:
 def _categories(values: pa.Array) -> dict[str, Any]:
     counted = pa.Table.from_struct_array(pc.value_counts(values))
     top = counted.sort_by([("counts", "descending"), ("values", "ascending")]).slice(0, _MAX_CATEGORIES).to_pylist()
-    categories = [{"value": _cut(one["values"]), "count": one["counts"]} for one in top]
+    categories = [{"value": _truncated(row["values"]), "count": row["counts"]} for row in top]
     return {"categories": categories, "distinct": len(counted)}
 
 
-def _cut(value: object) -> object:
-    is_long = isinstance(value, str) and len(value) > _MAX_CHARACTERS_OF_A_CATEGORY
-    return f"{str(value)[:_MAX_CHARACTERS_OF_A_CATEGORY]}..." if is_long else value
+def _truncated(value: object) -> object:
+    is_long = isinstance(value, str) and len(value) > _MAX_CATEGORY_CHARACTERS
+    return f"{str(value)[:_MAX_CATEGORY_CHARACTERS]}..." if is_long else value
 
 
 def _histogram(ordered: NDArray[Any], dtype: DType) -> dict[str, Any]:
     """A bin runs from `low` up to `high`. Of floats, only the last one includes its `high`."""
     low, high = ordered[0].item(), ordered[-1].item()
     if dtype is DType.FLOAT:
-        # Never high - low, which may overflow.
+        # The edges are interpolated, because high - low may overflow.
         inner = (low * (1 - share / _BINS) + high * (share / _BINS) for share in range(1, _BINS))
         starts = sorted({low, *(edge for edge in inner if low < edge < high)})
         ends = [*starts[1:], high]
     else:
-        # In Python's integers, which neither round nor overflow.
+        # Python's integers neither round nor overflow.
         width = (high - low) // _BINS + 1
         starts = list(range(low, high + 1, width))
         ends = [min(start + width - 1, high) for start in starts]
@@ -171,83 +254,10 @@ def _histogram(ordered: NDArray[Any], dtype: DType) -> dict[str, Any]:
     }
 
 
-# What a feature's page shows, apart from its values.
-
-_MAX_NODES_DRAWN = 200
-_MAX_SHARERS_NAMED = 12
-_MAX_CHANGES = 50
-_CHARACTERS_OF_A_NODE = 300
-_CHARACTERS_OF_A_DEFINITION = 2000
-
-
-def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], reference: str) -> dict[str, Any]:
-    """Of a live feature or label, or of `name@3`."""
-    described = describe_feature(registry, reference)
-    name = described["name"]
-    # The replica may be a release ahead of the registry or behind it, and the graph must be that of this version.
-    version = f"{name}@{described['version']}"
-    config, explained = plan.config(version), explain_feature(plan, version, users)
-    nodes = in_order([config.output])
-    texts, drawn = spell_each(nodes, _CHARACTERS_OF_A_NODE), _nearest(config.output)
-    graph = [
-        entry
-        | {
-            "caption": _caption(node, texts[node.id]),
-            "text": texts[node.id],
-            "is_ordered": not (node.op is WHERE or (isinstance(node.op, Elementwise) and node.op.commutative)),
-            "inputs": [source for source in entry["inputs"] if source in drawn],
-            "sharers": list(islice(_others(users.get(node.id, ()), name), _MAX_SHARERS_NAMED)),
-        }
-        for node, entry in zip(nodes, explained["graph"], strict=True)
-        if node.id in drawn
-    ]
-    return (explained | described) | {
-        "changes": described["changes"][-_MAX_CHANGES:],
-        "is_label": config.is_label,
-        "definition": spell(config.output, _CHARACTERS_OF_A_DEFINITION, in_lines=True),
-        "shared_nodes": sum(entry["shared"] > 0 for entry in explained["graph"]),
-        "graph": graph,
-    }
-
-
-def _others(names: Sequence[str], own: str) -> Iterator[str]:
-    return (name for name in names if split_reference(name)[0] != own)
-
-
-def _nearest(output: Node) -> set[str]:
-    """The IDs of the nodes to draw, from the output back."""
-    found, waiting = {output.id}, deque([output])
-    while waiting:
-        for source in waiting.popleft().inputs:
-            if source.id not in found and len(found) < _MAX_NODES_DRAWN:
-                found.add(source.id)
-                waiting.append(source)
-    return found
-
-
-def _caption(node: Node, text: str) -> str:
-    """What a node does, without its inputs."""
-    name = node.op.name
-    if not node.inputs:
-        return text
-    if name in INFIXES:
-        return f"a {INFIXES[name][0]} b"
-    if name == "lookup":
-        return f"{node.params['source']}.lookup"
-    return f"{node.params['name']}()" if name == "udf" else spell_method(node).removesuffix("()")
-
-
-# The values of one feature that the request log holds.
-
-_ENOUGH_VALUES = 5000
-_MAX_FILES = 100
-_MAX_BYTES = 64 << 20
-
-
-def served_values(log: RequestLog, engine: PlanEngine, output: Node) -> Sample | None:
-    """From the newest files that this plan wrote. Reading another plan's would mean building it."""
+def served_values(log: RequestLog, engine: PlanEngine, output: Node) -> ValueSample | None:
+    """The newest logged values that this plan served. To read those of another plan, it would have to be built."""
     parts, size = [], 0
-    for file in log.files()[: -_MAX_FILES - 1 : -1]:
+    for file in log.files()[: -_MAX_LOG_FILES - 1 : -1]:
         if (found := log.read(file)) is None:
             continue
         session, rows = found
@@ -257,18 +267,18 @@ def served_values(log: RequestLog, engine: PlanEngine, output: Node) -> Sample |
             if program and program.layout == session.layout and (part := _values_in(rows, program, output)):
                 parts.append(part)
         size += rows.nbytes
-        if size > _MAX_BYTES or sum(len(part.values) for part in parts) >= _ENOUGH_VALUES:
+        if size > _MAX_LOG_BYTES or sum(len(part.values) for part in parts) >= _ENOUGH_VALUES:
             break
     if not parts:
         return None
     values, ready, times, _ = zip(*parts, strict=True)
-    return Sample(pa.concat_arrays(values), np.concatenate(ready), np.concatenate(times), [])
+    return ValueSample(pa.concat_arrays(values), np.concatenate(ready), np.concatenate(times), [])
 
 
-def _values_in(rows: pa.Table, program: Program, output: Node) -> Sample | None:
+def _values_in(rows: pa.Table, program: Program, output: Node) -> ValueSample | None:
     """Each row has one list for the features of a type and scope, in which the candidates follow each other."""
     listed = [
-        one.id for one in program.outputs if one.type is output.type and one.per_candidate == output.per_candidate
+        node.id for node in program.outputs if node.type is output.type and node.per_candidate == output.per_candidate
     ]
     counts = rows["candidates"].to_numpy() if output.per_candidate else np.ones(len(rows), np.int64)
     if output.id not in listed or not counts.sum():
@@ -279,22 +289,12 @@ def _values_in(rows: pa.Table, program: Program, output: Node) -> Sample | None:
     starts = (np.cumsum(counts) - counts) * width
     failures = starts[pc.list_parent_indices(failed).to_numpy()] + failed.flatten().to_numpy()
     values = pc.list_flatten(rows[VALUES + column]).take(places).combine_chunks()
-    return Sample(values, ~np.isin(places, failures), rows["at"].cast(pa.int64()).to_numpy().repeat(counts), [])
+    return ValueSample(values, ~np.isin(places, failures), rows["at"].cast(pa.int64()).to_numpy().repeat(counts), [])
 
 
-# Requests made from stored rows, as a release's checks make them: for a feature's values, and for the form.
-
-_REQUESTS = 1000
-_REQUESTS_AT_ONCE = 100
-#: Keys with long histories get a smaller sample.
-_SECONDS = 2
-_MAX_CAUSES = 3
-_EXAMPLES = 12
-
-
-def stored_values(stores: Stores, engine: PlanEngine, output: Node) -> Sample | None:
-    """None if there are no rows, or a field has no column to come from."""
-    program, sampler = Program(engine.plan.id, {"value": output}), _sampler(stores, _REQUESTS)
+def stored_values(stores: Stores, engine: PlanEngine, output: Node) -> ValueSample | None:
+    """Values computed for sampled requests. None if there are no rows, or no column to take some field from."""
+    program, sampler = Program(engine.plan.id, {"value": output}), _sampler(stores, _SAMPLED_REQUESTS)
     if sampler is None or (recipe := sampler.recipe(program.nodes)) is None:
         return None
     samples = sampler.samples(recipe)
@@ -308,26 +308,25 @@ def stored_values(stores: Stores, engine: PlanEngine, output: Node) -> Sample | 
     return computed[0]
 
 
-def _compute(stores: Stores, engine: PlanEngine, program: Program, requests: Requests) -> Sample:
+def _compute(stores: Stores, engine: PlanEngine, program: Program, requests: Requests) -> ValueSample:
     fields, times = requests
-    results, deadline = [], time.monotonic() + _SECONDS
-    # With workers of its own, lest a row on which a UDF hangs switch that off for the real requests.
+    results, deadline = [], time.monotonic() + _MAX_SAMPLING_SECONDS
+    # UDFs get separate workers. Otherwise a UDF that hangs on a sampled row would be switched off for real requests.
     with engine.udfs.another() as udfs:
-        for start in range(0, len(times), _REQUESTS_AT_ONCE):
-            part = slice(start, start + _REQUESTS_AT_ONCE)
+        for start in range(0, len(times), _REQUESTS_PER_BATCH):
+            part = slice(start, start + _REQUESTS_PER_BATCH)
+            batch = {name: values[part] for name, values in fields.items()}
             with stores.online.snapshot() as reader:
-                results.append(
-                    program.run_batch({name: one[part] for name, one in fields.items()}, times[part], reader, udfs)
-                )
+                results.append(program.run_batch(batch, times[part], reader, udfs))
             if time.monotonic() > deadline:
                 break
     values = pa.concat_tables(result.to_arrow() for result in results)["value"].combine_chunks()
     causes = sorted({cause for result in results for cause in result.errors.values()})[:_MAX_CAUSES]
-    return Sample(values, np.concatenate([result.ready[:, 0] for result in results]), times[: len(values)], causes)
+    return ValueSample(values, np.concatenate([result.ready[:, 0] for result in results]), times[: len(values)], causes)
 
 
 def example_requests(stores: Stores, nodes: list[Node]) -> list[dict[str, Any]]:
-    """Every value is text, as the form holds it. If some field has no column to come from, only keys are given."""
+    """A few requests for the form, with values as text. Only keys are given if some field matches no column."""
     if (sampler := _sampler(stores, _EXAMPLES)) is None:
         return []
     lookups = [node for node in nodes if node.op is LOOKUP]

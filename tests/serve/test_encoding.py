@@ -1,4 +1,4 @@
-"""An answer written into an earlier one's frame is what Arrow itself would write."""
+"""A dense answer that is filled into a template is what Arrow itself would write."""
 
 from datetime import timedelta
 
