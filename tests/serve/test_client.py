@@ -155,10 +155,11 @@ def test_a_retry_after_a_lost_answer_doubles_nothing_and_connections_are_kept(se
 
 
 def test_a_field_in_the_wrong_place_is_refused_in_every_form(server, client):
-    items = [{"price": 1}, {"price": 2, "user_id": 1}]
-    for candidates in (items, pd.DataFrame(items), pa.table({"user_id": [1]})):
+    items = [{"price": 1}, {"price": 2, "user_id": 2}]
+    for candidates in (items, pd.DataFrame(items), pa.table({"user_id": [2]})):
         with pytest.raises(fm.InputError, match='"user_id" is a field of the request'):
             client.get({"user_id": 1}, candidates)
+    assert client.get({"user_id": 1}, [{"price": 2, "user_id": 1}]).to_dict()["item_double"] == [4]
     with pytest.raises(fm.InputError, match='"price" is a field of each candidate'):
         client.get({"user_id": 1, "price": 4}, ITEMS)
     # The longer bodies are parsed in a thread, and the longest in another way.
