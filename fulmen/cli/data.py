@@ -37,8 +37,6 @@ if TYPE_CHECKING:
     from fulmen.platform.ingest.pipeline import IngestReport
 
 
-# `fulmen init`.
-
 _FIRST_REQUEST = {
     "ads": "user_id=7 ad_id=3",
     "flights": "tailnum=N14228 carrier=UA origin=EWR dest=IAH --at 2013-07-01T18:00Z",
@@ -83,9 +81,6 @@ def _python() -> str:
     """The interpreter that has Fulmen, which after an install with pipx is not the one on the PATH."""
     found = shutil.which("python")
     return "python" if found and Path(found).parent == Path(sys.executable).parent else sys.executable
-
-
-# `fulmen get`.
 
 
 def get(
@@ -150,9 +145,6 @@ def _describe_errors(errors: Mapping[str, str]) -> None:
         say(f"  {cause}")
 
 
-# `fulmen ingest`.
-
-
 def ingest(
     ctx: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)],
@@ -211,9 +203,6 @@ def _say_report(report: "IngestReport", rejects: Path | None) -> None:
         say(f"Stored as null, since the input lacks them: {', '.join(report.absent_columns)}", "yellow")
     for note in report.notes:
         say(note)
-
-
-# `fulmen doctor`, `fulmen compact` and `fulmen erase`.
 
 
 def doctor(

@@ -1,4 +1,9 @@
-"""Reads a whole column as its declared type."""
+"""Reads a whole column as its declared type.
+
+`values.convert` has the rules for one value. Arrow's kernels convert a column only where they are known to give the
+same values: plain numbers and times, typed columns, and lists of numbers. Each such fast path raises ArrowInvalid or
+returns None if it meets anything else, and the column's distinct values then go through `convert`.
+"""
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -15,21 +20,36 @@ from fulmen.planner.packing import ARROW_TYPES, arrow_type, bits, is_valid, unpa
 from fulmen.platform.ingest.times import (
     DAY_FIRST,
     IN_REQUEST,
-    INFINITE_TIMES,
     NANOSECONDS,
-    NULL_WORDS,
     TIME_RANGE_REASON,
+    ParseError,
     ParseOptions,
-    Refused,
     in_zone,
     unit_by_size,
 )
-from fulmen.platform.ingest.values import EXACT_INTEGER_LIMITS, convert, show
-
-# What becomes of the values in a column that are not of its type.
+from fulmen.platform.ingest.values import EXACT_INTEGER_LIMITS, INFINITE_TIMES, NULL_WORDS, convert, show
 
 #: Collects, by row, a text that quotes the value and gives the reason. With None, the first bad value raises.
 Problems: TypeAlias = dict[int, str] | None
+#: A column as it came: Arrow data, or Python objects.
+RawColumn: TypeAlias = pa.ChunkedArray | list[object]
+
+#: Python reads this many values in less time than it takes to start Arrow's kernels.
+FEW_VALUES = 16
+
+_PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.large_string()}
+_TEXT_CHUNK_ROWS = 2**16
+#: Where the dashes stand among the 32 hexadecimal digits of a UUID.
+_UUID_DASHES = (8, 12, 16, 20)
+_UNIT_MICROS = {"day": DAY, "s": SECOND, "ms": 1000, "us": 1}
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_JSON_NUMBER = r"\s*-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?\s*"
+_JSON_NUMBERS = rf"^\[{_JSON_NUMBER}(,{_JSON_NUMBER})*\]$"
+_TRIAL_ROWS = 100
+_YEAR_LAST = (
+    r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P<again>[-/.])(?P<year>\d{4})"
+    r"(?:,? (?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d{1,6})?)?)(?: ?(?P<half>[AP])M)?)?$"
+)
 
 
 class BadValue(Exception):
@@ -41,7 +61,7 @@ class BadValue(Exception):
 
 
 def flag(problems: Problems, is_bad: pa.ChunkedArray, describe: Callable[[int], str]) -> None:
-    """A row keeps the first problem that it was given."""
+    """Reports the rows where `is_bad` is true. A row keeps the first problem that it was given."""
     if not pc.any(is_bad).as_py():
         return
     if problems is None:
@@ -51,295 +71,17 @@ def flag(problems: Problems, is_bad: pa.ChunkedArray, describe: Callable[[int], 
         problems.setdefault(row, describe(row))
 
 
-# Brings columns of timestamps, dates and epoch numbers to UTC microseconds.
-
-_UNIT_MICROS = {"day": DAY, "s": SECOND, "ms": 1000, "us": 1}
-
-
-def from_temporal(column: pa.ChunkedArray, zone: tzinfo, problems: Problems) -> pa.ChunkedArray:
-    """Dates, and timestamps that have no zone, are in `zone`."""
-    counts, unit = counts_of(column)
-    micros = _as_micros(counts, unit, problems)
-    if zone is not UTC and getattr(column.type, "tz", None) is None:
-        micros = _as_micros(_from_local(micros, zone, problems), "us", problems)
-    return micros.cast(ARROW_TYPES[DType.DATETIME])
-
-
-def from_epoch(counts: pa.ChunkedArray, spelling: ParseOptions) -> pa.ChunkedArray:
-    """Raises ArrowInvalid unless the unit is known and every count is a time in it."""
-    problems: dict[int, str] = {}
-    unit = spelling.time_numbers
-    if spelling.per_value:
-        lowest, highest = (unit_by_size(extreme or 0) for extreme in pc.min_max(counts).as_py().values())
-        unit = lowest if lowest == highest else None
-    if unit in NANOSECONDS:
-        micros = _as_micros(counts, unit, problems)
-        if not problems:
-            return micros.cast(ARROW_TYPES[DType.DATETIME])
-    raise pa.ArrowInvalid("not plain epoch numbers")
-
-
-def without_infinities(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Databases export `infinity` and `-infinity` as the extremes of the integer under a timestamp or a date."""
-    counts, unit = counts_of(column)
-    largest = 2 ** (column.type.bit_width - 1) - 1
-    # In nanoseconds those extremes are ordinary times, in 1677 and 2262.
-    if unit == "ns" or all(abs(extreme or 0) < largest for extreme in pc.min_max(counts).as_py().values()):
-        return column
-    return pc.if_else(pc.or_(pc.greater_equal(counts, largest), pc.less_equal(counts, -largest)), None, column)
-
-
-def counts_of(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, str]:
-    """Timestamps or dates as the integers that they are, and their unit."""
-    kind = column.type
-    if pa.types.is_date32(kind):
-        return column.cast(pa.int32()).cast(pa.int64()), "day"
-    return column.cast(pa.int64()), "ms" if pa.types.is_date64(kind) else kind.unit
-
-
-def _as_micros(counts: pa.ChunkedArray, unit: str, problems: Problems) -> pa.ChunkedArray:
-    if unit == "ns":
-        # Arrow's division rounds towards zero, which before 1970 is up.
-        micros = pc.divide(counts, 1000)
-        return pc.subtract(micros, pc.greater(pc.multiply(micros, 1000), counts).cast(pa.int64()))
-    factor = _UNIT_MICROS[unit]
-    low, high = TIME_MIN // factor, TIME_MAX // factor
-    inside = counts
-    if not all(low <= (extreme or 0) <= high for extreme in pc.min_max(counts).as_py().values()):
-        is_outside = pc.or_(pc.less(counts, low), pc.greater(counts, high))
-        flag(problems, is_outside, lambda row: f"{counts[row].as_py()} ({unit} since 1970) {TIME_RANGE_REASON}")
-        inside = pc.if_else(is_outside, None, counts)
-    return inside if factor == 1 else pc.multiply(inside, factor)
-
-
-def _from_local(local: pa.ChunkedArray, zone: tzinfo, problems: Problems) -> pa.ChunkedArray:
-    """Asks the zone once for each day, and once for each time only on the days when its clocks change.
-
-    Arrow's own kernel knows no rule past 2037, and does not say which time it refused.
-    """
-    is_null = local.is_null().to_numpy()
-    micros = pc.fill_null(local, 0).to_numpy()
-    days, day_of = np.unique(micros // DAY, return_inverse=True)
-    offsets = [_offset_all_day(day * DAY, zone) for day in days.tolist()]
-    utc = micros - np.array([offset or 0 for offset in offsets], np.int64)[day_of]
-    is_changing = np.array([offset is None for offset in offsets], np.bool_)[day_of]
-    refused = {}
-    for row in np.flatnonzero(is_changing & ~is_null).tolist():
-        moment = _naive(int(micros[row]))
-        try:
-            utc[row] = to_micros(in_zone(moment, zone))
-        except Refused as reason:
-            refused[row] = f"'{moment}' {reason}"
-    is_refused = np.isin(np.arange(len(utc)), list(refused))
-    flag(problems, pa.chunked_array([is_refused], pa.bool_()), refused.__getitem__)
-    return pa.chunked_array([pa.array(utc, mask=is_null | is_refused)])
-
-
-def _offset_all_day(start: int, zone: tzinfo) -> int | None:
-    ends = (_naive(start), _naive(start + DAY - 1))
-    offset, *others = {zone.utcoffset(end.replace(fold=fold)) for end in ends for fold in (0, 1)}
-    return None if others or offset is None else offset // timedelta(microseconds=1)
-
-
-def _naive(micros: int) -> datetime:
-    return from_micros(micros).replace(tzinfo=None)
-
-
-# Reads a column of vectors in bulk. Where it cannot vouch for every value, it leaves them to `values.convert`.
-
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_JSON_NUMBER = r"\s*-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?\s*"
-_JSON_NUMBERS = rf"^\[{_JSON_NUMBER}(,{_JSON_NUMBER})*\]$"
-
-
-def read_plain_vectors(column: pa.ChunkedArray | list[object], dtype: DType) -> pa.ChunkedArray | None:
-    """None unless each value is null, or a list of the right count of numbers, or such a list as JSON text."""
-    try:
-        chunks = [_from_objects(column)] if isinstance(column, list) else column.chunks
-        return pa.chunked_array([_from_lists(_as_lists(chunk), dtype) for chunk in chunks], arrow_type(dtype))
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return None
-
-
-def holds_flat_lists(kind: pa.DataType) -> bool:
-    """Whether the type is a list of what might be numbers, so that its values are worth reading one by one."""
-    if isinstance(kind, pa.FixedShapeTensorType):
-        kind = kind.storage_type if len(kind.shape) == 1 else kind
-    if not isinstance(kind, _LIST_TYPES):
-        return False
-    item = kind.value_type
-    is_number = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_decimal(item)
-    return bool(is_number or item in (pa.null(), pa.bool_(), pa.string(), pa.large_string()))
-
-
-def vectors_from_bytes(values: Sequence[object], dtype: DType) -> pa.Array:
-    """From what `values.convert` gives."""
-    return unpack(dtype, pa.array(values, pa.large_binary()))
-
-
-def _from_objects(values: list[Any]) -> pa.Array:
-    # Left to itself, Arrow would read True among floats as 1.0.
-    kinds = set(map(type, values)) - {NoneType}
-    if kinds <= {list, tuple}:
-        items = chain.from_iterable(filter(None, values))
-        if set(map(type, items)) <= {float, int, NoneType}:
-            return pa.array(values, pa.large_list(pa.float64()))
-    elif kinds == {str}:
-        return pa.array(values, pa.large_string())
-    elif kinds == {np.ndarray}:
-        dtypes = {value.dtype for value in values if isinstance(value, np.ndarray)}
-        if len(dtypes) == 1 and dtypes.pop().kind in "iuf":
-            return pa.array(values)
-    raise pa.ArrowInvalid("not plain vectors")
-
-
-def _as_lists(array: pa.Array) -> pa.Array:
-    if isinstance(array, pa.FixedShapeTensorArray) and len(array.type.shape) == 1:
-        return array.storage
-    is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
-    if is_text and pc.all(pc.match_substring_regex(array, _JSON_NUMBERS), min_count=0).as_py():
-        pieces = pc.split_pattern(pc.replace_substring_regex(array, r"[\[\]\s]", ""), ",")
-        return pieces.cast(pa.large_list(pa.float64()))
-    return array
-
-
-def _from_lists(lists: pa.Array, dtype: DType) -> pa.Array:
-    item = lists.type.value_type if isinstance(lists.type, _LIST_TYPES) else pa.null()
-    if not (pa.types.is_floating(item) or pa.types.is_integer(item)):
-        raise pa.ArrowInvalid("not lists of numbers")
-    if pc.any(pc.not_equal(pc.list_value_length(lists), dtype.width)).as_py():
-        raise pa.ArrowInvalid("a list of another length")
-    valid, numbers = is_valid(lists), np.zeros((len(lists), dtype.width))
-    numbers[valid] = lists.flatten().cast(pa.float64(), safe=False).to_numpy(False).reshape(-1, dtype.width)
-    valid = valid & np.isfinite(numbers).all(axis=1)
-    return pa.Array.from_buffers(arrow_type(dtype), len(lists), [bits(valid)], children=[pa.array(numbers.ravel())])
-
-
-# Parses a column of text with Arrow, and raises ArrowInvalid unless that reads it as `values.convert` would.
-
-_TRIAL_ROWS = 100
-_YEAR_LAST = (
-    r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P<again>[-/.])(?P<year>\d{4})"
-    r"(?:,? (?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d{1,6})?)?)(?: ?(?P<half>[AP])M)?)?$"
-)
-
-
-def parse_plain(column: pa.ChunkedArray, dtype: DType, spelling: ParseOptions) -> pa.ChunkedArray:
-    parse = _PARSERS[dtype]
-    try:
-        # A cast that fails still goes through every value, so a few rows try it first.
-        if len(column) > _TRIAL_ROWS:
-            parse(column[:_TRIAL_ROWS], spelling)
-        return parse(column, spelling)
-    except pa.ArrowInvalid:
-        return parse(_tidied(column, dtype, spelling), spelling)
-
-
-def finite(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    is_finite = pc.is_finite(column)
-    return column if pc.all(is_finite).as_py() else pc.if_else(is_finite, column, None)
-
-
-def _tidied(column: pa.ChunkedArray, dtype: DType, spelling: ParseOptions) -> pa.ChunkedArray:
-    column = pc.ascii_trim_whitespace(column)
-    if spelling.in_rows:
-        words = NULL_WORDS + (INFINITE_TIMES if dtype is DType.DATETIME else ())
-        column = pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(words, column.type)), None, column)
-    if dtype is DType.INT:
-        return pc.replace_substring_regex(column, rf"^(-?\d+)[{spelling.decimal_mark}]0*$", r"\1")
-    if dtype is DType.DATETIME:
-        if spelling.date_order is not None:
-            parts = pc.extract_regex(column.cast(pa.string()), _YEAR_LAST)
-            if parts.null_count == column.null_count:
-                return _as_iso(parts, spelling.date_order)
-        return pc.replace_substring_regex(column, r"(\.\d{6})\d+", r"\1")
-    return column
-
-
-def _as_iso(parts: pa.ChunkedArray, order: str) -> pa.ChunkedArray:
-    first, mark, second, again, year, hour, rest, half = parts.flatten()
-    hours = pc.utf8_lpad(hour, 1, "0").cast(pa.int64())
-    has_half = pc.not_equal(half, "")
-    is_no_hour = pc.and_(has_half, pc.or_(pc.less(hours, 1), pc.greater(hours, 12)))
-    if pc.any(pc.or_(is_no_hour, pc.not_equal(mark, again))).as_py():
-        raise pa.ArrowInvalid("not a plain date and clock")
-    hours = pc.if_else(pc.and_(has_half, pc.equal(hours, 12)), 0, hours)
-    hours = pc.if_else(pc.equal(half, "P"), pc.add(hours, 12), hours)
-    day, month = (first, second) if order == DAY_FIRST else (second, first)
-    day, month, hour = (pc.utf8_lpad(digits, 2, "0") for digits in (day, month, hours.cast(pa.string())))
-    return pc.binary_join_element_wise(year, "-", month, "-", day, "T", hour, rest, "")
-
-
-def _ints(column: pa.ChunkedArray, spelling: ParseOptions) -> pa.ChunkedArray:
-    if pc.any(pc.or_(pc.starts_with(column, "0x"), pc.starts_with(column, "0X"))).as_py():
-        raise pa.ArrowInvalid("Arrow would read hexadecimal, and wrap it around")
-    return column.cast(pa.int64())
-
-
-def _floats(column: pa.ChunkedArray, spelling: ParseOptions) -> pa.ChunkedArray:
-    if pc.any(pc.ends_with(column, ")")).as_py():
-        raise pa.ArrowInvalid("Arrow would read nan(anything)")
-    if spelling.decimal_mark == ",":
-        if pc.any(pc.match_substring(column, ".")).as_py():
-            raise pa.ArrowInvalid("Arrow would read a point between thousands as the decimal mark")
-        column = pc.replace_substring(column, ",", ".")
-    return finite(column.cast(pa.float64()))
-
-
-def _bools(column: pa.ChunkedArray, spelling: ParseOptions) -> pa.ChunkedArray:
-    return column.cast(pa.bool_())
-
-
-def _times(column: pa.ChunkedArray, spelling: ParseOptions) -> pa.ChunkedArray:
-    sample = pc.drop_null(column)[:1].to_pylist()
-    if spelling.time_numbers in NANOSECONDS or (spelling.per_value and all(map(str.isdigit, sample))):
-        return from_epoch(_ints(column, spelling), spelling)
-    if spelling.time_pattern is not None:
-        raise pa.ArrowInvalid("Arrow's strptime would read 31 February as a day in March")
-    # Arrow parses times that all have a zone, or that all have none.
-    has_zone = any(sign in text[len("2024-05-17") :] for text in sample for sign in "Z+-")
-    problems: dict[int, str] = {}
-    times = from_temporal(column.cast(pa.timestamp("us", "UTC" if has_zone else None)), spelling.zone, problems)
-    if problems:
-        raise pa.ArrowInvalid("the rules quote a bad time as it was written")
-    return times
-
-
-_PARSERS: dict[DType, Callable[[pa.ChunkedArray, ParseOptions], pa.ChunkedArray]] = {
-    DType.INT: _ints,
-    DType.FLOAT: _floats,
-    DType.BOOL: _bools,
-    DType.DATETIME: _times,
-}
-
-
-# Reads a whole column as its declared type.
-#
-# Arrow converts the columns whose every value is plain. Any other goes through `values.convert`, which has the rules.
-
-#: A column as it came: Arrow data, or Python objects.
-RawColumn: TypeAlias = pa.ChunkedArray | list[object]
-
-#: Python reads this many values in less time than it takes to start Arrow's kernels.
-FEW_VALUES = 16
-
-_PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.large_string()}
-_TEXT_CHUNK_ROWS = 2**16
-#: Where the dashes stand among the 32 hexadecimal digits of a UUID.
-_UUID_DASHES = (8, 12, 16, 20)
-
-
 def read_column(
-    column: RawColumn, dtype: DType, spelling: ParseOptions = IN_REQUEST, problems: Problems = None
+    column: RawColumn, dtype: DType, options: ParseOptions = IN_REQUEST, problems: Problems = None
 ) -> pa.ChunkedArray:
     """The column in the canonical Arrow type of `dtype`. A bad value raises BadValue, or is null and in `problems`."""
     if isinstance(column, list):
         if len(column) <= FEW_VALUES:
-            return _convert_each(column, dtype, spelling, problems)
+            return _convert_each(column, dtype, options, problems)
         is_vector = dtype.kind is Kind.VECTOR
-        typed = read_plain_vectors(column, dtype) if is_vector else _from_uniform_objects(column)
+        typed = _read_plain_vectors(column, dtype) if is_vector else _from_uniform_objects(column)
         if typed is None:
-            return _convert_each(column, dtype, spelling, problems)
+            return _convert_each(column, dtype, options, problems)
         if is_vector:
             return typed
         column = typed
@@ -348,16 +90,16 @@ def read_column(
     if column.null_count == len(column):
         return _nulls(column, dtype)
     if dtype is DType.DATETIME and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
-        return from_temporal(without_infinities(column) if spelling.in_rows else column, spelling.zone, problems)
+        return _from_temporal(_without_infinities(column) if options.in_rows else column, options.zone, problems)
     if is_text(kind) and not is_utf8(column):
-        return _convert_each(decoded(column), dtype, spelling, problems)
+        return _convert_each(decoded(column), dtype, options, problems)
     try:
-        converted = _read_plain(column, dtype, spelling)
+        converted = _read_plain(column, dtype, options)
     except pa.ArrowInvalid:
         converted = None
     if converted is None:
-        return _convert_distinct(column, dtype, spelling, problems)
-    return as_null(converted, spelling.null_values) if dtype is DType.STR else converted
+        return _convert_distinct(column, dtype, options, problems)
+    return as_null(converted, options.null_values) if dtype is DType.STR else converted
 
 
 def as_null(text: pa.ChunkedArray, words: Sequence[str]) -> pa.ChunkedArray:
@@ -434,23 +176,23 @@ def _from_uniform_objects(values: list[object]) -> pa.ChunkedArray | None:
         return None
 
 
-def _read_plain(column: pa.ChunkedArray, dtype: DType, spelling: ParseOptions) -> pa.ChunkedArray | None:
+def _read_plain(column: pa.ChunkedArray, dtype: DType, options: ParseOptions) -> pa.ChunkedArray | None:
     if dtype.kind is Kind.VECTOR:
-        return read_plain_vectors(column, dtype)
+        return _read_plain_vectors(column, dtype)
     if is_text(column.type):
-        return _as_string(column) if dtype is DType.STR else parse_plain(column, dtype, spelling)
+        return _as_string(column) if dtype is DType.STR else _parse_plain(column, dtype, options)
     if dtype is DType.DATETIME:
         counts = _read_typed(column, DType.INT)
-        return None if counts is None else from_epoch(counts, spelling)
+        return None if counts is None else _from_epoch(counts, options)
     return _read_typed(column, dtype)
 
 
 def _read_typed(column: pa.ChunkedArray, dtype: DType) -> pa.ChunkedArray | None:
     kind = column.type
     if pa.types.is_floating(kind):
-        column = finite(column.cast(pa.float64()))
+        column = _finite(column.cast(pa.float64()))
     elif pa.types.is_decimal(kind):
-        return parse_plain(column.cast(pa.string()), dtype, IN_REQUEST) if dtype in (DType.INT, DType.FLOAT) else None
+        return _parse_plain(column.cast(pa.string()), dtype, IN_REQUEST) if dtype in (DType.INT, DType.FLOAT) else None
     elif not pa.types.is_integer(kind):
         is_plain = pa.types.is_boolean(kind) if dtype is DType.BOOL else dtype is DType.STR and _is_binary(kind)
         return column.cast(ARROW_TYPES[dtype]) if is_plain else None
@@ -475,11 +217,11 @@ def _as_string(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _convert_distinct(
-    column: pa.ChunkedArray, dtype: DType, spelling: ParseOptions, problems: Problems
+    column: pa.ChunkedArray, dtype: DType, options: ParseOptions, problems: Problems
 ) -> pa.ChunkedArray:
     kind = column.type
     if dtype.kind is Kind.VECTOR and holds_flat_lists(kind):
-        return _convert_each(column.to_pylist(), dtype, spelling, problems)
+        return _convert_each(column.to_pylist(), dtype, options, problems)
     if not (is_number(kind) or is_text(kind) or _is_binary(kind) or pa.types.is_boolean(kind)):
         flag(problems, column.is_valid(), lambda _: f"a value of the Arrow type {kind} cannot be read as {dtype}")
         return _nulls(column, dtype)
@@ -496,7 +238,7 @@ def _convert_distinct(
     )
     refused: dict[int, str] = {}
     try:
-        converted = _convert_each(values, dtype, spelling, None if problems is None else refused)
+        converted = _convert_each(values, dtype, options, None if problems is None else refused)
     except BadValue as bad:
         raise BadValue(pc.index(positions, bad.row).as_py(), str(bad)) from None
     if refused:
@@ -505,18 +247,256 @@ def _convert_distinct(
     return converted.take(positions)
 
 
-def _convert_each(
-    values: Sequence[object], dtype: DType, spelling: ParseOptions, problems: Problems
-) -> pa.ChunkedArray:
+def _convert_each(values: Sequence[object], dtype: DType, options: ParseOptions, problems: Problems) -> pa.ChunkedArray:
     converted: list[Scalar] = []
     for row, value in enumerate(values):
         try:
-            converted.append(convert(value, dtype, spelling))
-        except Refused as reason:
+            converted.append(convert(value, dtype, options))
+        except ParseError as reason:
             if problems is None:
                 raise BadValue(row, f"{show(value)} {reason}") from None
             problems[row] = f"{show(value)} {reason}"
             converted.append(None)
     is_vector = dtype.kind is Kind.VECTOR
-    array = vectors_from_bytes(converted, dtype) if is_vector else pa.array(converted, ARROW_TYPES[dtype])
+    array = (
+        unpack(dtype, pa.array(converted, pa.large_binary())) if is_vector else pa.array(converted, ARROW_TYPES[dtype])
+    )
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def _from_temporal(column: pa.ChunkedArray, zone: tzinfo, problems: Problems) -> pa.ChunkedArray:
+    """Timestamps or dates as UTC microseconds. Dates, and timestamps that have no zone, are in `zone`."""
+    counts, unit = counts_of(column)
+    micros = _as_micros(counts, unit, problems)
+    if zone is not UTC and getattr(column.type, "tz", None) is None:
+        micros = _as_micros(_from_local(micros, zone, problems), "us", problems)
+    return micros.cast(ARROW_TYPES[DType.DATETIME])
+
+
+def _from_epoch(counts: pa.ChunkedArray, options: ParseOptions) -> pa.ChunkedArray:
+    """Raises ArrowInvalid unless the unit is known and every count is a time in it."""
+    problems: dict[int, str] = {}
+    unit = options.time_numbers
+    if options.per_value:
+        lowest, highest = (unit_by_size(extreme or 0) for extreme in pc.min_max(counts).as_py().values())
+        unit = lowest if lowest == highest else None
+    if unit in NANOSECONDS:
+        micros = _as_micros(counts, unit, problems)
+        if not problems:
+            return micros.cast(ARROW_TYPES[DType.DATETIME])
+    raise pa.ArrowInvalid("not plain epoch numbers")
+
+
+def _without_infinities(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Databases export `infinity` and `-infinity` as the extremes of the integer under a timestamp or a date."""
+    counts, unit = counts_of(column)
+    largest = 2 ** (column.type.bit_width - 1) - 1
+    # In nanoseconds those extremes are ordinary times, in 1677 and 2262.
+    if unit == "ns" or all(abs(extreme or 0) < largest for extreme in pc.min_max(counts).as_py().values()):
+        return column
+    return pc.if_else(pc.or_(pc.greater_equal(counts, largest), pc.less_equal(counts, -largest)), None, column)
+
+
+def counts_of(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, str]:
+    """Timestamps or dates as the integers that they are, and their unit."""
+    kind = column.type
+    if pa.types.is_date32(kind):
+        return column.cast(pa.int32()).cast(pa.int64()), "day"
+    return column.cast(pa.int64()), "ms" if pa.types.is_date64(kind) else kind.unit
+
+
+def _as_micros(counts: pa.ChunkedArray, unit: str, problems: Problems) -> pa.ChunkedArray:
+    if unit == "ns":
+        # Arrow's division rounds towards zero, which before 1970 is up.
+        micros = pc.divide(counts, 1000)
+        return pc.subtract(micros, pc.greater(pc.multiply(micros, 1000), counts).cast(pa.int64()))
+    factor = _UNIT_MICROS[unit]
+    low, high = TIME_MIN // factor, TIME_MAX // factor
+    inside = counts
+    if not all(low <= (extreme or 0) <= high for extreme in pc.min_max(counts).as_py().values()):
+        is_outside = pc.or_(pc.less(counts, low), pc.greater(counts, high))
+        flag(problems, is_outside, lambda row: f"{counts[row].as_py()} ({unit} since 1970) {TIME_RANGE_REASON}")
+        inside = pc.if_else(is_outside, None, counts)
+    return inside if factor == 1 else pc.multiply(inside, factor)
+
+
+def _from_local(local: pa.ChunkedArray, zone: tzinfo, problems: Problems) -> pa.ChunkedArray:
+    """Asks the zone once for each day, and once for each time only on the days when its clocks change.
+
+    Arrow's own kernel knows no rule past 2037, and does not say which time it refused.
+    """
+    is_null = local.is_null().to_numpy()
+    micros = pc.fill_null(local, 0).to_numpy()
+    days, day_of = np.unique(micros // DAY, return_inverse=True)
+    offsets = [_offset_all_day(day * DAY, zone) for day in days.tolist()]
+    utc = micros - np.array([offset or 0 for offset in offsets], np.int64)[day_of]
+    is_changing = np.array([offset is None for offset in offsets], np.bool_)[day_of]
+    refused = {}
+    for row in np.flatnonzero(is_changing & ~is_null).tolist():
+        moment = _naive(int(micros[row]))
+        try:
+            utc[row] = to_micros(in_zone(moment, zone))
+        except ParseError as reason:
+            refused[row] = f"'{moment}' {reason}"
+    is_refused = np.isin(np.arange(len(utc)), list(refused))
+    flag(problems, pa.chunked_array([is_refused], pa.bool_()), refused.__getitem__)
+    return pa.chunked_array([pa.array(utc, mask=is_null | is_refused)])
+
+
+def _offset_all_day(start: int, zone: tzinfo) -> int | None:
+    ends = (_naive(start), _naive(start + DAY - 1))
+    offset, *others = {zone.utcoffset(end.replace(fold=fold)) for end in ends for fold in (0, 1)}
+    return None if others or offset is None else offset // timedelta(microseconds=1)
+
+
+def _naive(micros: int) -> datetime:
+    return from_micros(micros).replace(tzinfo=None)
+
+
+def _read_plain_vectors(column: pa.ChunkedArray | list[object], dtype: DType) -> pa.ChunkedArray | None:
+    """None unless each value is null, or a list of the right count of numbers, or such a list as JSON text."""
+    try:
+        chunks = [_from_objects(column)] if isinstance(column, list) else column.chunks
+        return pa.chunked_array([_from_lists(_as_lists(chunk), dtype) for chunk in chunks], arrow_type(dtype))
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return None
+
+
+def holds_flat_lists(kind: pa.DataType) -> bool:
+    """Whether the type is a list of what might be numbers, so that its values are worth reading one by one."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        kind = kind.storage_type if len(kind.shape) == 1 else kind
+    if not isinstance(kind, _LIST_TYPES):
+        return False
+    item = kind.value_type
+    is_number = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_decimal(item)
+    return bool(is_number or item in (pa.null(), pa.bool_(), pa.string(), pa.large_string()))
+
+
+def _from_objects(values: list[Any]) -> pa.Array:
+    # Left to itself, Arrow would read True among floats as 1.0.
+    kinds = set(map(type, values)) - {NoneType}
+    if kinds <= {list, tuple}:
+        items = chain.from_iterable(filter(None, values))
+        if set(map(type, items)) <= {float, int, NoneType}:
+            return pa.array(values, pa.large_list(pa.float64()))
+    elif kinds == {str}:
+        return pa.array(values, pa.large_string())
+    elif kinds == {np.ndarray}:
+        dtypes = {value.dtype for value in values if isinstance(value, np.ndarray)}
+        if len(dtypes) == 1 and dtypes.pop().kind in "iuf":
+            return pa.array(values)
+    raise pa.ArrowInvalid("not plain vectors")
+
+
+def _as_lists(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.FixedShapeTensorArray) and len(array.type.shape) == 1:
+        return array.storage
+    is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+    if is_text and pc.all(pc.match_substring_regex(array, _JSON_NUMBERS), min_count=0).as_py():
+        pieces = pc.split_pattern(pc.replace_substring_regex(array, r"[\[\]\s]", ""), ",")
+        return pieces.cast(pa.large_list(pa.float64()))
+    return array
+
+
+def _from_lists(lists: pa.Array, dtype: DType) -> pa.Array:
+    item = lists.type.value_type if isinstance(lists.type, _LIST_TYPES) else pa.null()
+    if not (pa.types.is_floating(item) or pa.types.is_integer(item)):
+        raise pa.ArrowInvalid("not lists of numbers")
+    if pc.any(pc.not_equal(pc.list_value_length(lists), dtype.width)).as_py():
+        raise pa.ArrowInvalid("a list of another length")
+    valid, numbers = is_valid(lists), np.zeros((len(lists), dtype.width))
+    numbers[valid] = lists.flatten().cast(pa.float64(), safe=False).to_numpy(False).reshape(-1, dtype.width)
+    valid = valid & np.isfinite(numbers).all(axis=1)
+    return pa.Array.from_buffers(arrow_type(dtype), len(lists), [bits(valid)], children=[pa.array(numbers.ravel())])
+
+
+def _parse_plain(column: pa.ChunkedArray, dtype: DType, options: ParseOptions) -> pa.ChunkedArray:
+    """Parses text with Arrow. Raises ArrowInvalid unless that reads it as `values.convert` would."""
+    parse = _PARSERS[dtype]
+    try:
+        # A cast that fails still goes through every value, so a few rows try it first.
+        if len(column) > _TRIAL_ROWS:
+            parse(column[:_TRIAL_ROWS], options)
+        return parse(column, options)
+    except pa.ArrowInvalid:
+        return parse(_normalized(column, dtype, options), options)
+
+
+def _finite(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    is_finite = pc.is_finite(column)
+    return column if pc.all(is_finite).as_py() else pc.if_else(is_finite, column, None)
+
+
+def _normalized(column: pa.ChunkedArray, dtype: DType, options: ParseOptions) -> pa.ChunkedArray:
+    """The text without padding or null words, and with its numbers and times in the forms that Arrow parses."""
+    column = pc.ascii_trim_whitespace(column)
+    if options.in_rows:
+        words = NULL_WORDS + (INFINITE_TIMES if dtype is DType.DATETIME else ())
+        column = pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(words, column.type)), None, column)
+    if dtype is DType.INT:
+        return pc.replace_substring_regex(column, rf"^(-?\d+)[{options.decimal_mark}]0*$", r"\1")
+    if dtype is DType.DATETIME:
+        if options.date_order is not None:
+            parts = pc.extract_regex(column.cast(pa.string()), _YEAR_LAST)
+            if parts.null_count == column.null_count:
+                return _as_iso(parts, options.date_order)
+        return pc.replace_substring_regex(column, r"(\.\d{6})\d+", r"\1")
+    return column
+
+
+def _as_iso(parts: pa.ChunkedArray, order: str) -> pa.ChunkedArray:
+    first, mark, second, again, year, hour, rest, half = parts.flatten()
+    hours = pc.utf8_lpad(hour, 1, "0").cast(pa.int64())
+    has_half = pc.not_equal(half, "")
+    is_no_hour = pc.and_(has_half, pc.or_(pc.less(hours, 1), pc.greater(hours, 12)))
+    if pc.any(pc.or_(is_no_hour, pc.not_equal(mark, again))).as_py():
+        raise pa.ArrowInvalid("not a plain date and clock")
+    hours = pc.if_else(pc.and_(has_half, pc.equal(hours, 12)), 0, hours)
+    hours = pc.if_else(pc.equal(half, "P"), pc.add(hours, 12), hours)
+    day, month = (first, second) if order == DAY_FIRST else (second, first)
+    day, month, hour = (pc.utf8_lpad(digits, 2, "0") for digits in (day, month, hours.cast(pa.string())))
+    return pc.binary_join_element_wise(year, "-", month, "-", day, "T", hour, rest, "")
+
+
+def _ints(column: pa.ChunkedArray, options: ParseOptions) -> pa.ChunkedArray:
+    if pc.any(pc.or_(pc.starts_with(column, "0x"), pc.starts_with(column, "0X"))).as_py():
+        raise pa.ArrowInvalid("Arrow would read hexadecimal, and wrap it around")
+    return column.cast(pa.int64())
+
+
+def _floats(column: pa.ChunkedArray, options: ParseOptions) -> pa.ChunkedArray:
+    if pc.any(pc.ends_with(column, ")")).as_py():
+        raise pa.ArrowInvalid("Arrow would read nan(anything)")
+    if options.decimal_mark == ",":
+        if pc.any(pc.match_substring(column, ".")).as_py():
+            raise pa.ArrowInvalid("Arrow would read a point between thousands as the decimal mark")
+        column = pc.replace_substring(column, ",", ".")
+    return _finite(column.cast(pa.float64()))
+
+
+def _bools(column: pa.ChunkedArray, options: ParseOptions) -> pa.ChunkedArray:
+    return column.cast(pa.bool_())
+
+
+def _times(column: pa.ChunkedArray, options: ParseOptions) -> pa.ChunkedArray:
+    sample = pc.drop_null(column)[:1].to_pylist()
+    if options.time_numbers in NANOSECONDS or (options.per_value and all(map(str.isdigit, sample))):
+        return _from_epoch(_ints(column, options), options)
+    if options.time_pattern is not None:
+        raise pa.ArrowInvalid("Arrow's strptime would read 31 February as a day in March")
+    # Arrow parses times that all have a zone, or that all have none.
+    has_zone = any(sign in text[len("2024-05-17") :] for text in sample for sign in "Z+-")
+    problems: dict[int, str] = {}
+    times = _from_temporal(column.cast(pa.timestamp("us", "UTC" if has_zone else None)), options.zone, problems)
+    if problems:
+        raise pa.ArrowInvalid("the error should quote the bad time as it was written")
+    return times
+
+
+_PARSERS: dict[DType, Callable[[pa.ChunkedArray, ParseOptions], pa.ChunkedArray]] = {
+    DType.INT: _ints,
+    DType.FLOAT: _floats,
+    DType.BOOL: _bools,
+    DType.DATETIME: _times,
+}

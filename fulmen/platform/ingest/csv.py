@@ -1,4 +1,13 @@
-"""Reads CSV as columns of text. No type is guessed, so `007` stays `007`."""
+"""Reads CSV as columns of text, a block at a time. No type is guessed, so `007` stays `007`.
+
+1. `read_lines` decodes the bytes, and cuts them into blocks of whole lines. JSON is read through it too.
+2. `_find_header` finds the header below any title, and with it the separator.
+3. `_whole_records` moves the end of each block out of any quotes, and takes out the lines whose quotes are wrong.
+4. Arrow splits the records into cells.
+
+Step 3 is ours because Arrow knows no line numbers, lets an open quote swallow the rest of the file, reads `"b"c` as
+`bc`, and with an escape character also drops the backslashes of unquoted cells.
+"""
 
 import codecs
 import csv
@@ -20,10 +29,8 @@ from fulmen.operators.types import DType
 from fulmen.platform.ingest.coerce import as_null
 from fulmen.platform.ingest.formats import BACKSLASH_QUOTES, NO_QUOTES, ReadOptions
 from fulmen.platform.ingest.rows import BrokenRow, RawRows, Wanted
-from fulmen.platform.ingest.times import NULL_WORDS, ParseOptions, Refused
-from fulmen.platform.ingest.values import convert
-
-# Turns a stream of bytes into blocks of whole lines in UTF-8.
+from fulmen.platform.ingest.times import ParseError, ParseOptions
+from fulmen.platform.ingest.values import NULL_WORDS, convert
 
 FORMATS = "CSV, JSON Lines, Parquet or Arrow"
 
@@ -33,15 +40,40 @@ _ADVICE = (
 )
 _NUL_IN_FIRST_LINE = re.compile(rb"[^\r\n\0]*\0")
 
+_SEPARATORS = ",;\t|"
+_LINES_SEARCHED = 100
+_BYTES_SEARCHED = 2**20
+_MAX_COLUMNS = 50_000
+_FIRST_LINES = re.compile(rb"\s*(?:[^\r\n]*(?:\r\n|\r|\n)){0,%d}" % _LINES_SEARCHED)
+_STARTS_AS_NUMBER = re.compile(r"[+-]?\.?\d")
+
+#: Null in every column unless quoted, if the user has not listed other words.
+CSV_NULLS = ["", "NA", "null", "NULL", "\\N"]
+
+#: R's word for null is also Namibia, North America and sodium, so a file has to show what it means by it.
+_NA = "NA"
+#: Numbers, dates and truth values as programs write them.
+_NOT_TEXT = r"^(?:-?[0-9][0-9.,:/ TZeE+-]*|TRUE|FALSE|True|False|true|false)$"
+_LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d.,][\d\s.,'eE+-]*")
+_LIKE_A_TIME = re.compile(r"\d{4}|\d[-/.]\w+[-/.]\d")
+#: A quote that is still open after this much is taken to have no end.
+_MAX_RECORD_BYTES = 64 * 2**20
+_BAD_QUOTE = "a quote is not closed, or text follows it (if the file quotes no cell, give --quoting none)"
+_LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
+_OPEN_QUOTE = rb'"[^"]*+(?>(?:""[^"]*+)*)'
+_OPEN_QUOTE_WITH_ESCAPES = rb'"[^"\\]*+(?>(?:(?:""|\\(?s:.))[^"\\]*+)*)'
+_ESCAPE = re.compile(rb'\\["\\]')
+_UNESCAPED = {b'\\"': b'""', b"\\\\": b"\\"}
+
 
 class Lines(NamedTuple):
-    #: The number of the first.
+    #: The number of the first line.
     first: int
-    #: Each has its line end.
+    #: Whole lines in UTF-8, each with its line end.
     text: bytes
 
 
-def count_lines(text: bytes) -> int:
+def _count_lines(text: bytes) -> int:
     return text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 
 
@@ -64,7 +96,7 @@ def _whole_lines(chunks: Iterable[bytes], block_bytes: int) -> Iterator[Lines]:
         if end and size >= block_bytes:
             text = b"".join([*pending, chunk[:end]])
             yield Lines(first, text)
-            first, pending, size = first + count_lines(text), [chunk[end:]], len(chunk) - end
+            first, pending, size = first + _count_lines(text), [chunk[end:]], len(chunk) - end
         else:
             pending.append(chunk)
     if rest := b"".join(pending):
@@ -92,16 +124,6 @@ def _decoded(name: str, chunks: Iterable[bytes], encoding: str) -> Iterator[byte
         yield encoded
 
 
-# Finds the header of a CSV file, below any title, and with it the separator.
-
-_SEPARATORS = ",;\t|"
-_LINES_SEARCHED = 100
-_BYTES_SEARCHED = 2**20
-_MAX_COLUMNS = 50_000
-_FIRST_LINES = re.compile(rb"\s*(?:[^\r\n]*(?:\r\n|\r|\n)){0,%d}" % _LINES_SEARCHED)
-_STARTS_AS_NUMBER = re.compile(r"[+-]?\.?\d")
-
-
 @dataclass(frozen=True)
 class Header:
     separator: str
@@ -115,14 +137,14 @@ class Header:
     stop: int
 
 
-def find_header(
+def _find_header(
     name: str, blocks: Iterator[Lines], wanted: Wanted, notes: dict[str, None]
 ) -> tuple[Header | None, Iterator[Lines]]:
     """The first line that names the most declared columns, and the lines after it. None for a blank file."""
     text = b""
     for block in blocks:
         text += block.text
-        if len(text) > _BYTES_SEARCHED or count_lines(text.lstrip()) > _LINES_SEARCHED:
+        if len(text) > _BYTES_SEARCHED or _count_lines(text.lstrip()) > _LINES_SEARCHED:
             break
     head = _FIRST_LINES.match(text, 0, _BYTES_SEARCHED)
     assert head is not None, "the pattern matches empty text"
@@ -132,13 +154,13 @@ def find_header(
     if not filled and head.end() == len(text):
         return None, blocks
 
-    header, most = None, 0
+    header, best_count = None, 0
     for number in filled:
-        readings = filter(None, (_read(lines, number, separator) for separator in _SEPARATORS))
-        best = max(readings, key=lambda each: (_named(each, wanted), len(each.titles)), default=None)
-        if best is not None and _named(best, wanted) > most:
-            header, most = best, _named(best, wanted)
-        if most == len(wanted.types):
+        readings = filter(None, (_as_header(lines, number, separator) for separator in _SEPARATORS))
+        best = max(readings, key=lambda reading: (_count_declared(reading, wanted), len(reading.titles)), default=None)
+        if best is not None and _count_declared(best, wanted) > best_count:
+            header, best_count = best, _count_declared(best, wanted)
+        if best_count == len(wanted.types):
             break
     if header is None:
         first = (lines[filled[0]] if filled else text[:80].decode(errors="ignore")).strip()[:80]
@@ -147,7 +169,7 @@ def find_header(
             "next ones. A CSV file needs a header, with commas, semicolons, tabs or bars between the names."
         )
     for number in filled[: filled.index(header.start)]:
-        if _is_data(_read(lines, number, header.separator), header, wanted):
+        if _is_data(_as_header(lines, number, header.separator), header, wanted):
             raise InputError(
                 f"{name}, line {number + 1}: this looks like a row, but the header is on line {header.start + 1}."
             )
@@ -156,7 +178,7 @@ def find_header(
     return header, chain([rest], blocks)
 
 
-def _read(lines: Sequence[str], start: int, separator: str) -> Header | None:
+def _as_header(lines: Sequence[str], start: int, separator: str) -> Header | None:
     try:
         reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
         titles = [title.strip() for title in next(reader)]
@@ -170,7 +192,7 @@ def _read(lines: Sequence[str], start: int, separator: str) -> Header | None:
     return Header(separator, titles, is_padded, is_quoted, start, start + reader.line_num)
 
 
-def _named(header: Header, wanted: Wanted) -> int:
+def _count_declared(header: Header, wanted: Wanted) -> int:
     return len(set(map(wanted.meant_by, header.titles)) - {None})
 
 
@@ -184,29 +206,6 @@ def _is_data(line: Header | None, header: Header, wanted: Wanted) -> bool:
     cells = [cell for cell, dtype in pairs if dtype in numeric and cell.lower() not in NULL_WORDS]
     is_mostly_filled = 2 * line.titles.count("") < len(line.titles)
     return is_mostly_filled and bool(cells) and all(map(_STARTS_AS_NUMBER.match, cells))
-
-
-# Splits CSV into columns of text, a block at a time. No type is guessed, so `007` stays `007`.
-#
-# Arrow parses the cells. It knows no line numbers and lets an open quote swallow lines, so records are found here.
-
-#: Null in every column unless quoted, if the user has not listed other words.
-CSV_NULLS = ["", "NA", "null", "NULL", "\\N"]
-
-#: R's word for null is also Namibia, North America and sodium, so a file has to show what it means by it.
-_NA = "NA"
-#: Numbers, dates and truth values as programs write them.
-_NOT_TEXT = r"^(?:-?[0-9][0-9.,:/ TZeE+-]*|TRUE|FALSE|True|False|true|false)$"
-_LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d.,][\d\s.,'eE+-]*")
-_LIKE_A_TIME = re.compile(r"\d{4}|\d[-/.]\w+[-/.]\d")
-#: A quote that is still open after this much is taken to have no end.
-_LONGEST_RECORD = 64 * 2**20
-_BAD_QUOTE = "a quote is not closed, or text follows it (if the file quotes no cell, give --quoting none)"
-_LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
-_OPEN_QUOTE = rb'"[^"]*+(?>(?:""[^"]*+)*)'
-_OPEN_QUOTE_WITH_ESCAPES = rb'"[^"\\]*+(?>(?:(?:""|\\(?s:.))[^"\\]*+)*)'
-_ESCAPE = re.compile(rb'\\["\\]')
-_UNESCAPED = {b'\\"': b'""', b"\\\\": b"\\"}
 
 
 class _Grammar:
@@ -257,7 +256,7 @@ class _Grammar:
         for record in self.record.findall(lines.text):
             if record.strip(b"\r\n"):
                 yield line, record
-            line += count_lines(record)
+            line += _count_lines(record)
 
     def may_have_unquoted(self, word: str, text: bytes) -> bool:
         """A quick test for a cell that is just this word. The word comes first, since a literal is found fastest."""
@@ -276,14 +275,14 @@ def read_csv(
     notes: dict[str, None],
     is_whole: bool = True,
 ) -> Iterator[RawRows]:
-    """Text that is not whole is one of a sender's batches, where a row says nothing about the others."""
-    header, blocks = find_header(name, from_start(), wanted, notes)
+    """`from_start` gives the lines anew at each call. In a request `is_whole` is False: no row explains another."""
+    header, blocks = _find_header(name, from_start(), wanted, notes)
     if header is None:
         yield RawRows([], {}, 0)
         return
 
     def again() -> Iterator[Lines]:
-        return find_header(name, from_start(), wanted, {})[1]
+        return _find_header(name, from_start(), wanted, {})[1]
 
     yield from _CsvReader(name, header, again if is_whole else None, wanted, options, notes).blocks(blocks)
 
@@ -317,7 +316,7 @@ class _CsvReader:
         """An unquoted NA is read as null at once. If the file never shows that it is, the error comes at the end."""
         for number, (lines, broken) in enumerate(self._records(body)):
             block = self._split(lines, broken, CSV_NULLS if self._options.null_values is None else [""])
-            if self._options.quoting is None and b'"' in lines.text and block.count < count_lines(lines.text):
+            if self._options.quoting is None and b'"' in lines.text and block.count < _count_lines(lines.text):
                 self._check_quoted_line_ends(lines)
             if self._options.null_values is None:
                 self._track_null_words(block, lines, is_first=number == 0)
@@ -386,7 +385,7 @@ class _CsvReader:
         columns = {
             title: block.columns[title]
             for title, written in zip(self._titles, self._grammar.header.titles, strict=True)
-            if written or _arrow(block, title).null_count < block.count
+            if written or pc.count(block.columns[title]).as_py()
         }
         kept = {
             title: as_null(cells, words) if title in self._texts else cells
@@ -419,7 +418,7 @@ class _CsvReader:
         for title, cell in zip(self._titles, map(str.strip, cells), strict=True):
             dtype = self._wanted.types.get(title)
             if dtype in (DType.INT, DType.FLOAT, DType.DATETIME) and cell.lower() not in NULL_WORDS:
-                fits.append(_looks_like(cell, dtype, self._options.spelling))
+                fits.append(_looks_like(cell, dtype, self._options.parse_options))
         # Commas are common in prose, so their count alone shows nothing.
         return all(fits) and (bool(fits) or (separator != "," and len(cells) > 1))
 
@@ -440,7 +439,7 @@ class _CsvReader:
         witness = self._na_witness
         if witness is not None and witness not in self._typed and _are_values(block.columns[witness], _NA) is False:
             self._na_witness = None
-        with_nulls = [title for title in self._texts if _arrow(block, title).null_count]
+        with_nulls = [title for title in self._texts if pc.count(block.columns[title], "only_null").as_py()]
         declared = [title for title in with_nulls if title in self._wanted.types]
         sought = {
             word: titles
@@ -496,11 +495,6 @@ class _CsvReader:
         return bool(has_word & has_values - has_text)
 
 
-def _arrow(block: RawRows, title: str) -> pa.ChunkedArray:
-    """A block of CSV holds only Arrow columns."""
-    return block.columns[title]
-
-
 def _has(cells: pa.ChunkedArray, word: str) -> bool:
     return bool(pc.any(pc.equal(cells, word)).as_py())
 
@@ -511,10 +505,10 @@ def _are_values(cells: pa.ChunkedArray, word: str) -> bool | None:
     return are_values
 
 
-def _looks_like(cell: str, dtype: DType, spelling: ParseOptions) -> bool:
+def _looks_like(cell: str, dtype: DType, options: ParseOptions) -> bool:
     """Whether a cell is a number or a time under the user's options, or has the shape of one."""
-    with suppress(Refused):
-        convert(cell, dtype, spelling)
+    with suppress(ParseError):
+        convert(cell, dtype, options)
         return True
     return bool(_LIKE_A_TIME.search(cell) if dtype is DType.DATETIME else _LIKE_A_NUMBER.fullmatch(cell))
 
@@ -535,11 +529,11 @@ def _whole_records(
         start, line = 0, first
         while good := grammar.records.match(text, start):
             pieces.append(grammar.as_standard(good[0]))
-            line += count_lines(good[0])
+            line += _count_lines(good[0])
             bad = _LINE.match(text, good.end())
             if bad is None:
                 break
-            may_go_on = block is not None and len(text) - good.end() < _LONGEST_RECORD
+            may_go_on = block is not None and len(text) - good.end() < _MAX_RECORD_BYTES
             if may_go_on and grammar.unfinished.match(text, good.end()):
                 carried = Lines(line, text[good.end() :])
                 break

@@ -1,4 +1,15 @@
-"""How an input spells its numbers and times: what the user says, and what its columns show."""
+"""How an input spells its numbers and times: what the user says, and what is inferred from its columns.
+
+`ReadOptions` holds what the user says. Three things may be left open: the decimal mark, the order of day and month, and
+the unit of times that are numbers. `ColumnFormats` infers each of these from evidence in the column, as 13/04/2025
+shows that the day comes first:
+
+1. A block is read by the evidence seen so far.
+2. A value that needs evidence when there is none yet makes it read ahead to the end of the input.
+3. Evidence that disagrees with earlier evidence is an error, and so is a value that nothing explains.
+
+So no value depends on where a block ends. Nothing is inferred for rows in a request, where each value is read alone.
+"""
 
 import re
 from collections import defaultdict
@@ -6,7 +17,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from types import NoneType
 from typing import Any, TypeAlias, TypedDict
 from zoneinfo import ZoneInfoNotFoundError
@@ -26,20 +37,15 @@ from fulmen.platform.ingest.times import (
     DAY_FIRST,
     DIGITS,
     EXCEL,
-    GROUP_MARKS,
     ISO,
-    MINUS,
     MONTH_FIRST,
     NANOSECONDS,
-    OTHER_MARK,
     PLAUSIBLE_COUNTS,
     WEEKDAY,
     ParseOptions,
     parse_offset,
 )
-from fulmen.platform.ingest.values import read_value, show
-
-# What a user says about input that does not explain itself.
+from fulmen.platform.ingest.values import GROUP_MARKS, MINUS, OTHER_MARK, read_value, show
 
 STANDARD_QUOTES, BACKSLASH_QUOTES, NO_QUOTES = "standard", "backslash", "none"
 
@@ -48,6 +54,35 @@ _SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%
 _DIRECTIVE = re.compile(r"%-?(.)")
 _EPOCH_SECONDS = "%s"
 _SAMPLE = datetime(2024, 5, 17, 9, 30, tzinfo=UTC)
+
+#: Kinds of evidence that settle nothing: a value with two readings, one of those with a comma, and a time in words
+#: or with separators.
+UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time"
+#: A number such as 17.000, and one with no mark at all.
+POINT_AND_ZEROS, ONLY_DIGITS = "point and zeros", "only digits"
+#: A count since 1970 whose digits also spell a date and a clock, and one whose digits do not.
+COUNT_OR_DATE, SURE_COUNT = "count or date", "sure count"
+#: One of the first kind that is too small to start with a year from 2020 on, whether that has two digits or four.
+LIKELY_COUNT = "likely count"
+
+#: Kinds of evidence, each with a mask of the rows that give it. A kind is one of the above, or else an answer.
+_Evidence: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
+
+_NUMBERS = (int, float, Decimal, np.integer, np.floating)
+_SIGN = f"[+{MINUS}-]?"
+_HEAD = r"[1-9]\d{0,2}"
+_DAY, _MONTH, _SIXTY = r"(?:0[1-9]|[12]\d|3[01])", r"(?:0[1-9]|1[0-2])", r"[0-5]\d"
+#: Meters and weather stations count hours from 1 to 24. One such hour must not pass for proof that all are counts.
+_HOUR = r"(?:[01]\d|2[0-4])"
+_SHORT_DATE = rf"(?:\d\d{_MONTH}{_DAY}|{_DAY}{_MONTH}\d\d|{_MONTH}{_DAY}\d\d)"
+#: Like 2024051709, 2405170930 and 990517093000, which are also plausible counts.
+_DATE_AND_CLOCK = rf"(?:19|20)\d\d{_MONTH}{_DAY}{_HOUR}|{_SHORT_DATE}{_HOUR}{_SIXTY}(?:{_SIXTY})?"
+_LIKELY_COUNTS_BELOW = 2_000_000_000
+_TRIAL_ROWS = 100
+_COUNT_OR_DATE = (
+    "may be a count since 1970 or the digits of a date, and no other value in the column tells. Say which with "
+    "--epoch-unit or with a --time-format such as '%y%m%d%H%M', or write the times in ISO form"
+)
 
 
 class ReadArguments(TypedDict, total=False):
@@ -99,10 +134,10 @@ class ReadOptions:
         except (LookupError, ValueError):
             raise InputError(f"--encoding: there is no text encoding {self.encoding!r}. Try utf-8 or cp1252.") from None
         # Refuses a bad format or zone before any file is read.
-        _ = self.spelling
+        _ = self.parse_options
 
     @cached_property
-    def spelling(self) -> ParseOptions:
+    def parse_options(self) -> ParseOptions:
         given = self.time_format
         order = given if given in (DAY_FIRST, MONTH_FIRST) else None
         return ParseOptions(
@@ -145,48 +180,23 @@ def _zone(name: str) -> tzinfo:
         raise InputError(f"--timezone {name!r} is neither a zone, like Europe/Paris, nor an offset.{nearest}") from None
 
 
-# Finds the values in a column that show how it is spelled, and those that can be read only once that is known.
-
-#: Kinds of clue that answer nothing. The first two need an answer, and the last says that times are also written out.
-UNCLEAR, UNCLEAR_COMMA, WRITTEN_TIME = "unclear", "unclear comma", "written time"
-#: A number such as 17.000, and one with no mark at all.
-POINT_AND_ZEROS, ONLY_DIGITS = "point and zeros", "only digits"
-#: A count since 1970 whose digits also spell a date and a clock, and one whose digits do not.
-COUNT_OR_DATE, SURE_COUNT = "count or date", "sure count"
-#: One of the first kind that is too small to start with a year from 2020 on, whether that has two digits or four.
-LIKELY_COUNT = "likely count"
-
-#: Each kind of clue, which is otherwise an answer, with a mask of the rows that give it.
-Clues: TypeAlias = Iterator[tuple[str, pa.ChunkedArray]]
-
-_NUMBERS = (int, float, Decimal, np.integer, np.floating)
-_SIGN = f"[+{MINUS}-]?"
-_HEAD = r"[1-9]\d{0,2}"
-_DAY, _MONTH, _SIXTY = r"(?:0[1-9]|[12]\d|3[01])", r"(?:0[1-9]|1[0-2])", r"[0-5]\d"
-#: Meters and weather stations count hours from 1 to 24. One such hour must not pass for proof that all are counts.
-_HOUR = r"(?:[01]\d|2[0-4])"
-_SHORT_DATE = rf"(?:\d\d{_MONTH}{_DAY}|{_DAY}{_MONTH}\d\d|{_MONTH}{_DAY}\d\d)"
-#: Like 2024051709, 2405170930 and 990517093000, which are also plausible counts.
-_DATE_AND_CLOCK = rf"(?:19|20)\d\d{_MONTH}{_DAY}{_HOUR}|{_SHORT_DATE}{_HOUR}{_SIXTY}(?:{_SIXTY})?"
-_LIKELY_COUNTS_BELOW = 2_000_000_000
-_TRIAL_ROWS = 100
-
-
 @dataclass(frozen=True)
-class Question:
-    #: The field of Spelling that its answer sets.
+class _Ambiguity:
+    """One thing that a column's values may leave open."""
+
+    #: The field of ParseOptions that its answer sets.
     setting: str
-    #: Gets the kinds of clue that the column has given already, and need not look for those.
-    clues: Callable[[pa.ChunkedArray, Container[str]], Clues]
+    #: Finds the evidence in some values. It need not look for the kinds that it is given, which are known already.
+    find_evidence: Callable[[pa.ChunkedArray, Container[str]], _Evidence]
     #: Continues a sentence that starts with an unclear value.
     doubt: str
     advice: str
-    #: Each answer, as what a value has.
+    #: For each answer, words that complete "this value has".
     answers: dict[str, str]
 
 
-def examined(column: RawColumn, with_numbers: bool) -> pa.ChunkedArray | None:
-    """The column's trimmed text, or its numbers. None if it has nothing that could be a clue."""
+def _examined(column: RawColumn, with_numbers: bool) -> pa.ChunkedArray | None:
+    """The column's trimmed text, or its numbers. None if it has nothing that could be evidence."""
     if isinstance(column, list):
         kinds = set(map(type, column)) - {NoneType}
         if not any(issubclass(kind, (str, *_NUMBERS) if with_numbers else str) for kind in kinds):
@@ -194,7 +204,7 @@ def examined(column: RawColumn, with_numbers: bool) -> pa.ChunkedArray | None:
         column = pa.chunked_array([pa.array([_as_text(value, with_numbers) for value in column], pa.large_string())])
     column = unwrap(column)
     if is_text(column.type):
-        return pc.utf8_trim_whitespace(column) if is_utf8(column) else examined(decoded(column), with_numbers)
+        return pc.utf8_trim_whitespace(column) if is_utf8(column) else _examined(decoded(column), with_numbers)
     return column if with_numbers and is_number(column.type) else None
 
 
@@ -214,7 +224,7 @@ def _matches(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
 
 
 def _bytes_of(text: pa.ChunkedArray) -> bytes:
-    """At least those of all its values. Searching them takes a fraction of the time of any kernel."""
+    """The buffers that hold all its values. Searching them takes a fraction of the time of any kernel."""
     return b"".join(chunk.buffers()[2] or b"" for chunk in text.chunks)
 
 
@@ -223,7 +233,7 @@ def _is_iso(text: pa.ChunkedArray) -> bool:
     return bool(pc.all(pc.equal(pc.find_substring(text, "-"), len("2025"))).as_py())
 
 
-def _decimal_marks(text: pa.ChunkedArray, known: Container[str]) -> Clues:
+def _decimal_marks(text: pa.ChunkedArray, known: Container[str]) -> _Evidence:
     if ONLY_DIGITS not in known:
         yield ONLY_DIGITS, pc.ascii_is_decimal(text)
     content = _bytes_of(text)
@@ -242,7 +252,7 @@ def _decimal_marks(text: pa.ChunkedArray, known: Container[str]) -> Clues:
     yield UNCLEAR_COMMA, pc.and_(unclear, pc.match_substring(text, ","))
 
 
-def _date_orders(text: pa.ChunkedArray, known: Container[str]) -> Clues:
+def _date_orders(text: pa.ChunkedArray, known: Container[str]) -> _Evidence:
     if not is_text(text.type) or _is_iso(text):
         return
     small, large = r"(?:0?[1-9]|1[0-2])", r"(?:1[3-9]|2\d|3[01])"
@@ -257,7 +267,7 @@ def _dates(text: pa.ChunkedArray, day_and_month: str) -> pa.ChunkedArray:
     return pc.match_substring_regex(text, rf"(?i)^{WEEKDAY}(?:{day_and_month})[-/.]\d{{4}}(?:\D|$)")
 
 
-def _time_numbers(column: pa.ChunkedArray, known: Container[str]) -> Clues:
+def _time_numbers(column: pa.ChunkedArray, known: Container[str]) -> _Evidence:
     if is_text(column.type):
         if WRITTEN_TIME not in known:
             yield WRITTEN_TIME, pc.match_substring_regex(column, r"\d[-/: ]\w")
@@ -289,7 +299,7 @@ def _time_numbers(column: pa.ChunkedArray, known: Container[str]) -> Clues:
     yield UNCLEAR, is_left
 
 
-def _counts_or_dates(numbers: pa.ChunkedArray, is_count: pa.ChunkedArray) -> Clues:
+def _counts_or_dates(numbers: pa.ChunkedArray, is_count: pa.ChunkedArray) -> _Evidence:
     is_short_and_whole = pc.and_(_between(numbers, 0, 1e12), pc.equal(pc.floor(numbers), numbers))
     # A date that was kept as a number has lost its leading zero.
     is_date = _matches(pc.utf8_lpad(_digits(numbers, is_short_and_whole), 10, "0"), _DATE_AND_CLOCK)
@@ -307,21 +317,21 @@ def _between(numbers: pa.ChunkedArray, low: float, high: float) -> pa.ChunkedArr
     return pc.and_(pc.greater_equal(numbers, low), pc.less(numbers, high))
 
 
-DECIMAL_MARK = Question(
+DECIMAL_MARK = _Ambiguity(
     "decimal_mark",
     _decimal_marks,
     "has a mark that may stand for thousands or decimals",
     "Say which with --decimal-mark '.' or --decimal-mark ','",
     {".": "a decimal point", ",": "a decimal comma"},
 )
-DATE_ORDER = Question(
+DATE_ORDER = _Ambiguity(
     "date_order",
     _date_orders,
     "is ambiguous: the day or the month may come first",
     "Say which with --time-format day-first or month-first, or with a pattern such as '%d/%m/%Y'",
     {DAY_FIRST: "the day first", MONTH_FIRST: "the month first"},
 )
-TIME_NUMBERS = Question(
+TIME_NUMBERS = _Ambiguity(
     "time_numbers",
     _time_numbers,
     "is a number whose unit as a time is unclear",
@@ -336,34 +346,30 @@ TIME_NUMBERS = Question(
 )
 
 
-# Settles how each column of one input spells its numbers or times, from the whole column.
-#
-# A block is read by the clues seen so far. A later clue that disagrees is an error, and a value that needs a clue when
-# there is none yet makes it read ahead to the end. So no value depends on where a block ends.
-#
-# Rows in a request are not settled here: each of their values speaks for itself.
-
-_COUNT_OR_DATE = (
-    "may be a count since 1970 or the digits of a date, and no other value in the column tells. Say which with "
-    "--epoch-unit or with a --time-format such as '%y%m%d%H%M', or write the times in ISO form"
-)
-
-
 @dataclass(frozen=True)
-class _Clue:
+class _Example:
     value: object
-    place: Callable[[], str]
+    unit: str
+    #: Gives its line or row. That may be slow, so only an error or a note asks.
+    number: Callable[[], int]
+
+    def place(self) -> str:
+        return f"{self.unit} {self.number()}"
 
 
 class ColumnFormats:
+    """Infers how each column of one input is spelled."""
+
     def __init__(self, source: Input, types: Mapping[str, DType], options: ReadOptions) -> None:
         self._input = source
         self._types = types
         per_value = source.origin == "request"
-        self._given = replace(options.spelling, per_value=True) if per_value else options.spelling
-        self._questions = {name: [] if per_value else _open_questions(dtype, options) for name, dtype in types.items()}
-        #: By column and setting, the first clue of each kind.
-        self._clues: dict[tuple[str, str], dict[str, _Clue]] = defaultdict(dict)
+        self._given = replace(options.parse_options, per_value=True) if per_value else options.parse_options
+        self._ambiguities = {
+            name: [] if per_value else _open_ambiguities(dtype, options) for name, dtype in types.items()
+        }
+        #: By column and setting, the first example of each kind of evidence.
+        self._evidence: dict[tuple[str, str], dict[str, _Example]] = defaultdict(dict)
         self._has_read_ahead = False
 
     def spelling(self, block: RawRows, column: str) -> ParseOptions:
@@ -371,76 +377,78 @@ class ColumnFormats:
         if not (self._has_read_ahead or _is_a_few_iso_times(block.columns.get(column))):
             self._gather(block, column)
         answers: dict[str, Any] = {}
-        for question in self._questions[column]:
-            if answer := self._settle(column, question, block):
-                answers[question.setting] = answer
+        for ambiguity in self._ambiguities[column]:
+            if answer := self._settle(column, ambiguity, block):
+                answers[ambiguity.setting] = answer
         return replace(self._given, **answers) if answers else self._given
 
     def read_ahead(self) -> None:
-        """Gathers the clues of the whole input."""
+        """Gathers the evidence of the whole input."""
         self._has_read_ahead = True
         for block in self._input.blocks():
             for name in self._types:
                 self._gather(block, name)
 
     def _gather(self, block: RawRows, column: str) -> None:
-        questions = self._questions[column]
-        if not questions or not block.count or column not in block.columns:
+        ambiguities = self._ambiguities[column]
+        if not ambiguities or not block.count or column not in block.columns:
             return
-        values = examined(block.columns[column], with_numbers=TIME_NUMBERS in questions)
+        values = _examined(block.columns[column], with_numbers=TIME_NUMBERS in ambiguities)
         if values is None:
             return
-        for question in questions:
-            clues = self._clues[column, question.setting]
-            for kind, mask in question.clues(values, clues):
-                if kind not in clues and pc.any(mask).as_py():
+        for ambiguity in ambiguities:
+            evidence = self._evidence[column, ambiguity.setting]
+            for kind, mask in ambiguity.find_evidence(values, evidence):
+                if kind not in evidence and pc.any(mask).as_py():
                     row = pc.index(mask, True).as_py()
                     given = block.columns[column]
                     value = given[row] if isinstance(given, list) else values[row].as_py()
-                    clues[kind] = _Clue(value, _place(block.unit, block.number, row))
+                    evidence[kind] = _Example(value, block.unit, partial(block.number, row))
 
-    def _settle(self, column: str, question: Question, block: RawRows) -> str | None:
-        clues = self._clues[column, question.setting]
-        answer = self._shown_by(column, question)
-        likely = None if SURE_COUNT in clues else clues.get(LIKELY_COUNT)
+    def _settle(self, column: str, ambiguity: _Ambiguity, block: RawRows) -> str | None:
+        evidence = self._evidence[column, ambiguity.setting]
+        answer = self._shown_by(column, ambiguity)
+        likely = None if SURE_COUNT in evidence else evidence.get(LIKELY_COUNT)
         if likely and self._input.origin == "memory" and block.form == "records":
             # A program that sends dicts as events happen must not fail whenever the present second looks like a date.
             note = f"{show(likely.value)} was read as seconds since 1970. If its digits are a date, give --time-format."
             self._input.notes[f'{self._input.name}, {likely.place()}, column "{column}": {note}'] = None
             likely = None
-        may_be_date = None if SURE_COUNT in clues else likely or clues.get(COUNT_OR_DATE)
-        if not may_be_date and (answer is not None or UNCLEAR not in clues):
+        may_be_date = None if SURE_COUNT in evidence else likely or evidence.get(COUNT_OR_DATE)
+        if not may_be_date and (answer is not None or UNCLEAR not in evidence):
             return answer
         if not self._has_read_ahead:
             self.read_ahead()
-            return self._settle(column, question, block)
+            return self._settle(column, ambiguity, block)
         if may_be_date:
             raise self._error(column, may_be_date, _COUNT_OR_DATE)
-        if question is TIME_NUMBERS and WRITTEN_TIME in clues:
+        if ambiguity is TIME_NUMBERS and WRITTEN_TIME in evidence:
             # A stray number among times that are written out is a bad row.
             return None
-        if question is DECIMAL_MARK and (answer := self._usual_mark(column, block.separator)):
+        if ambiguity is DECIMAL_MARK and (answer := self._usual_mark(column, block.separator)):
             return answer
-        clue = clues.get(UNCLEAR_COMMA, clues[UNCLEAR])
-        raise self._error(column, clue, f"{question.doubt}, and no other value in the column tells. {question.advice}")
+        example = evidence.get(UNCLEAR_COMMA, evidence[UNCLEAR])
+        raise self._error(
+            column, example, f"{ambiguity.doubt}, and no other value in the column tells. {ambiguity.advice}"
+        )
 
-    def _shown_by(self, column: str, question: Question) -> str | None:
-        clues = self._clues[column, question.setting]
-        answers = [answer for answer in question.answers if answer in clues]
+    def _shown_by(self, column: str, ambiguity: _Ambiguity) -> str | None:
+        evidence = self._evidence[column, ambiguity.setting]
+        answers = [answer for answer in ambiguity.answers if answer in evidence]
         if len(answers) > 1:
-            one, other = answers[:2]
+            first, second = answers[:2]
             raise self._error(
                 column,
-                clues[other],
-                f"has {question.answers[other]}, but {show(clues[one].value)} ({clues[one].place()}) has "
-                f"{question.answers[one]}. {question.advice}, and the other kind are bad rows",
+                evidence[second],
+                f"has {ambiguity.answers[second]}, but {show(evidence[first].value)} ({evidence[first].place()}) has "
+                f"{ambiguity.answers[first]}. {ambiguity.advice}, and the other kind are bad rows",
             )
         return answers[0] if answers else None
 
     def _usual_mark(self, column: str, separator: str) -> str | None:
-        """For a column whose only marks are as in 1.234 or 1,234."""
-        clues = self._clues[column, DECIMAL_MARK.setting]
-        has_comma = UNCLEAR_COMMA in clues
+        """The decimal mark of a column whose only marks are as in 1.234 or 1,234, if the rest of the file tells."""
+        evidence = self._evidence[column, DECIMAL_MARK.setting]
+        has_comma = UNCLEAR_COMMA in evidence
         witnesses = [name for name in self._types if not (has_comma and self._has_ints_as_floats(name))]
         others = {self._shown_by(name, DECIMAL_MARK) for name in witnesses} - {None}
         if others and separator not in ("", ","):
@@ -450,7 +458,7 @@ class ColumnFormats:
             return None
         if has_comma:
             return "." if separator == "," and self._types[column] is DType.INT else None
-        if not others and self._types[column] is DType.INT and POINT_AND_ZEROS in clues and ONLY_DIGITS in clues:
+        if not others and self._types[column] is DType.INT and POINT_AND_ZEROS in evidence and ONLY_DIGITS in evidence:
             # A program that writes 17 as 17.000 would not write 250 without its zeros.
             return None
         # Semicolons are the separator of the countries that write 1.234 for 1234.
@@ -458,11 +466,11 @@ class ColumnFormats:
 
     def _has_ints_as_floats(self, column: str) -> bool:
         """An ID such as 17850.0 is often text from an earlier program, and stands beside decimal commas too."""
-        clue = self._clues[column, DECIMAL_MARK.setting].get(".")
-        return self._types[column] is DType.INT and clue is not None and "," not in str(clue.value)
+        example = self._evidence[column, DECIMAL_MARK.setting].get(".")
+        return self._types[column] is DType.INT and example is not None and "," not in str(example.value)
 
-    def _error(self, column: str, clue: _Clue, text: str) -> InputError:
-        return InputError(f'{self._input.name}, {clue.place()}, column "{column}": {show(clue.value)} {text}.')
+    def _error(self, column: str, example: _Example, text: str) -> InputError:
+        return InputError(f'{self._input.name}, {example.place()}, column "{column}": {show(example.value)} {text}.')
 
 
 def needs_clues(kind: pa.DataType, dtype: DType) -> bool:
@@ -474,20 +482,20 @@ def needs_clues(kind: pa.DataType, dtype: DType) -> bool:
     return dtype in (DType.INT, DType.FLOAT) and not is_number(kind)
 
 
-def _open_questions(dtype: DType, options: ReadOptions) -> list[Question]:
+def _open_ambiguities(dtype: DType, options: ReadOptions) -> list[_Ambiguity]:
     if dtype in (DType.INT, DType.FLOAT):
         return [DECIMAL_MARK] if options.decimal_mark is None else []
-    if dtype is not DType.DATETIME or options.spelling.time_pattern is not None:
+    if dtype is not DType.DATETIME or options.parse_options.time_pattern is not None:
         return []
-    return [question for question in (DATE_ORDER, TIME_NUMBERS) if getattr(options.spelling, question.setting) is None]
+    return [
+        ambiguity
+        for ambiguity in (DATE_ORDER, TIME_NUMBERS)
+        if getattr(options.parse_options, ambiguity.setting) is None
+    ]
 
 
 def _is_a_few_iso_times(column: object) -> bool:
-    """As in most small calls, which would spend most of their time looking for clues."""
+    """True in most small calls, which would otherwise spend most of their time looking for evidence."""
     if not isinstance(column, list) or len(column) > FEW_VALUES:
         return False
     return all(type(value) is str and ISO.fullmatch(value) for value in column)
-
-
-def _place(unit: str, number: Callable[[int], int], row: int) -> Callable[[], str]:
-    return lambda: f"{unit} {number(row)}"

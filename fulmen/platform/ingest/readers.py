@@ -1,4 +1,9 @@
-"""Opens users' files and tables, and splits them into blocks of raw columns."""
+"""Opens users' files and tables, and splits them into blocks of raw columns.
+
+`files_in` finds the files that a call names, and `InputFile` knows each one's compression and format. `from_memory`
+takes tables, DataFrames and lists of dicts. Either way the result is an `Input`, whose blocks have a bounded size.
+Parquet, Arrow IPC and JSON are read here, and CSV in a module of its own.
+"""
 
 import bz2
 import gzip
@@ -36,17 +41,47 @@ from fulmen.platform.ingest.formats import ReadOptions, needs_clues
 from fulmen.platform.ingest.rows import BrokenRow, Input, RawRows, Wanted, from_records, from_table
 from fulmen.platform.runtime.fs import Location
 
-# Reads Parquet, Arrow IPC and tables in blocks of a bounded size.
-
 ARROW_FILE = b"ARROW1"
 ARROW_STREAM = b"\xff\xff\xff\xff"
-PARQUET = b"PAR1"
+_PARQUET = b"PAR1"
 #: What Arrow raises for damaged data.
 DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError)
 
 _PROBE_ROWS = 256
 _MAX_BLOCK_ROWS = 2**20
 _READ_BUFFER_BYTES = 2**20
+
+_JSON_ADVICE = "Give one object on each line, or one list of objects"
+#: A list, or objects that are spread over lines, as `jq` prints them.
+_NOT_BY_LINE = re.compile(rb"\s*(?:\[|\{[ \t]*[\r\n])")
+_SPACE = re.compile(r"[ \t\r\n]*")
+_AFTER_ITEM = re.compile(r"[ \t\r\n]*(?:(,)[ \t\r\n]*|\][ \t\r\n]*\Z)")
+_PLAIN_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), type(None): pa.null()}
+#: Below this, starting Arrow's parser takes longer than Python's needs.
+_MIN_LINES_FOR_ARROW = 50
+_MAX_FIELDS_FOR_ARROW = 200
+
+GZIP = b"\x1f\x8b"
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+
+_ZIP = b"PK\x03\x04"
+#: By the first bytes of a file, what decompresses it. Arrow's streams refuse the zeros that may pad gzip and bzip2.
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    GZIP: gzip.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
+}
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_START_BYTES = 16
+_FIRST_TEXT_BYTES = 4096
+_BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xfe\xff"
+_JSON_START = re.compile(rb"\s*(?:\{|\[\s*(?:[\[{\]]|\Z))")
+#: Parsed text takes several times its size, and Python objects far more.
+_TEXT_SHARE = 8
+_UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+
+_TABLE = "the table"
 
 
 def open_parquet(source: pa.NativeFile) -> pq.ParquetFile:
@@ -61,8 +96,10 @@ def open_parquet(source: pa.NativeFile) -> pq.ParquetFile:
     )
 
 
-def read_parquet(name: str, source: pa.NativeFile, wanted: Wanted, tell: Callable[[float], None]) -> Iterator[RawRows]:
-    """`tell` hears what share of the file has been read."""
+def _read_parquet(
+    name: str, source: pa.NativeFile, wanted: Wanted, progress: Callable[[float], None]
+) -> Iterator[RawRows]:
+    """Calls `progress` with the share of the file that has been read."""
     try:
         parquet = open_parquet(source)
         schema = parquet.schema_arrow
@@ -77,23 +114,23 @@ def read_parquet(name: str, source: pa.NativeFile, wanted: Wanted, tell: Callabl
                 if column not in wanted.types or values.type not in (pa.string(), pa.large_string()):
                     values.validate(full=True)
             first, done = done + 1, done + batch.num_rows
-            tell(done / max(1, parquet.metadata.num_rows))
+            progress(done / max(1, parquet.metadata.num_rows))
             yield replace(head, columns=columns, count=batch.num_rows, number=first.__add__)
     except DAMAGE as error:
         raise InputError(f"{name} is not a readable Parquet file: {error}") from error
 
 
-def read_ipc(name: str, source: pa.NativeFile, is_file: bool, wanted: Wanted) -> Iterator[RawRows]:
+def _read_ipc(name: str, source: pa.NativeFile, is_file: bool, wanted: Wanted) -> Iterator[RawRows]:
     try:
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        yield from read_batches(name, reader.schema, map(_validated, batches), wanted)
+        yield from _read_batches(name, reader.schema, map(_validated, batches), wanted)
     except DAMAGE as error:
         raise InputError(f"{name} is not a readable Arrow file: {error}") from error
 
 
-def read_batches(name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], wanted: Wanted) -> Iterator[RawRows]:
-    """Joins small batches and cuts large ones."""
+def _read_batches(name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], wanted: Wanted) -> Iterator[RawRows]:
+    """Gives an empty block with the columns, and then the rows, with small batches joined and large ones cut."""
     yield from_table(name, _empty(schema), wanted)
     first = 1
     for table in _blocks(schema, batches, wanted.block_bytes):
@@ -135,19 +172,6 @@ def _empty(schema: pa.Schema) -> pa.Table:
     return pa.Table.from_batches([], schema)
 
 
-# Splits JSON Lines, or one JSON list of objects, into columns.
-
-_ADVICE = "Give one object on each line, or one list of objects"
-#: A list, or objects that are spread over lines, as `jq` prints them.
-_NOT_BY_LINE = re.compile(rb"\s*(?:\[|\{[ \t]*[\r\n])")
-_SPACE = re.compile(r"[ \t\r\n]*")
-_AFTER_ITEM = re.compile(r"[ \t\r\n]*(?:(,)[ \t\r\n]*|\][ \t\r\n]*\Z)")
-_PLAIN_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), type(None): pa.null()}
-#: Below this, starting Arrow's parser takes longer than Python's needs.
-_MIN_LINES_FOR_ARROW = 50
-_MAX_FIELDS_FOR_ARROW = 200
-
-
 def read_json(name: str, blocks: Iterator[Lines], wanted: Wanted) -> Iterator[RawRows]:
     start = next((block for block in blocks if block.text.strip()), Lines(1, b""))
     if _NOT_BY_LINE.match(start.text):
@@ -178,7 +202,7 @@ def _read_lines(name: str, block: Lines, wanted: Wanted) -> RawRows:
 
 
 def _parse_plain(name: str, text: bytes, lines: Sequence[bytes], wanted: Wanted) -> pa.Table | None:
-    """Arrow's parser, for a block whose rows all have the declared types, and otherwise the fields of the first."""
+    """Parses a block with Arrow. None unless its values have the declared types, and all other fields are in row 1."""
     if {line[0] for line in lines} != set(b"{"):
         return None
     try:
@@ -187,7 +211,7 @@ def _parse_plain(name: str, text: bytes, lines: Sequence[bytes], wanted: Wanted)
             return None
         names = wanted.named(name, list(first))
         lacking = [declared for declared in wanted.types if declared not in names]
-        fields = [*zip(first, names, first.values(), strict=True), *((each, each, None) for each in lacking)]
+        fields = [*zip(first, names, first.values(), strict=True), *((column, column, None) for column in lacking)]
         schema = pa.schema({title: _spelled_as(wanted, column, value) for title, column, value in fields})
         table = pyarrow.json.read_json(
             pa.BufferReader(text),
@@ -216,7 +240,7 @@ def _spelled_as(wanted: Wanted, column: str, sample: object) -> pa.DataType:
 
 
 def _read_document(name: str, text: str, first_line: int, wanted: Wanted) -> Iterator[RawRows]:
-    """Rows on one line are told apart by their numbers, and others by their lines."""
+    """Reads JSON that is not one object a line. Errors name a row by its line, or by its number if all share one."""
     unit: Literal["line", "row"] = "line" if "\n" in text.strip() else "row"
     records: list[object] = []
     numbers: list[int] = []
@@ -264,7 +288,7 @@ def _after_space(text: str, position: int) -> int:
 
 def _problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error.msg} at character {error.colno}. {_ADVICE}"
+        return f"not valid JSON: {error.msg} at character {error.colno}. {_JSON_ADVICE}"
     return f"cannot read the JSON: {'it is nested too deeply' if isinstance(error, RecursionError) else error}"
 
 
@@ -280,33 +304,14 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 _decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-# Opens a user's file: its compression and its format.
-
-GZIP = b"\x1f\x8b"
-JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-
-_ZIP = b"PK\x03\x04"
-_XZ = b"\xfd7zXZ\0"
-_ZSTANDARD = b"\x28\xb5\x2f\xfd"
-_BZIP2 = re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)")
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
-_START_BYTES = 16
-_FIRST_TEXT_BYTES = 4096
-_BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xfe\xff"
-_JSON_START = re.compile(rb"\s*(?:\{|\[\s*(?:[\[{\]]|\Z))")
-#: Parsed text takes several times its size, and Python objects far more.
-_TEXT_SHARE = 8
-_UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
-
-
 class InputFile:
-    """Can be read any number of times, and is open only meanwhile. It refuses to go on if it has changed."""
+    """A file that can be read any number of times. It is open only meanwhile, and reading fails if it has changed."""
 
     def __init__(self, path: Path, from_folders: Mapping[str, str | None] | None = None) -> None:
         """`from_folders` is given for a file that was found in a folder: the columns that its path gives."""
         self.path = path
         self._from_folders = from_folders
-        #: The share of it that the latest reading has passed.
+        #: The share of the file that the latest reading has passed.
         self.done = 0.0
         try:
             status = path.stat()
@@ -317,9 +322,9 @@ class InputFile:
         self.size = self._version[0]
 
     def digests(self, wanted: Wanted) -> list[str]:
-        """The first is the same for the same content, however it is compressed.
+        """Digests of the content, however it is compressed, and of the declared columns that its folders give.
 
-        The others are what it was before some of the columns that its folders give were declared.
+        The first has all those columns. The others are what it was before some of them were declared.
         """
         digest = hashlib.sha256()
         with self._open() as (_, content):
@@ -344,7 +349,7 @@ class InputFile:
 
     @cached_property
     def format(self) -> Literal["Parquet", "Arrow", "JSON", "CSV"] | None:
-        """By its first bytes and its name. None if it is empty."""
+        """The format that its first bytes and its name show. None if it is empty."""
         with self._open() as (_, content):
             start = content.read(_FIRST_TEXT_BYTES)
         if not start:
@@ -353,7 +358,7 @@ class InputFile:
             raise InputError(f"{self.path} is an Office document. Save it as {FORMATS}.")
         if start.startswith((ARROW_FILE, ARROW_STREAM)):
             return "Arrow"
-        if start.startswith(PARQUET) or self.path.suffix.lower() == ".parquet":
+        if start.startswith(_PARQUET) or self.path.suffix.lower() == ".parquet":
             return "Parquet"
         suffixes = {suffix.lower() for suffix in self.path.suffixes[-2:]}
         if suffixes & {".csv", ".tsv"}:
@@ -367,14 +372,14 @@ class InputFile:
         return self.format in ("Parquet", "Arrow")
 
     def _blocks(self, wanted: Wanted, options: ReadOptions, notes: dict[str, None]) -> Iterator[RawRows]:
-        blocks = self._own_blocks(wanted, options, notes)
+        blocks = self._stored_blocks(wanted, options, notes)
         return map(partial(self._with_folder_columns, wanted), blocks) if self._from_folders else blocks
 
-    def _added(self, wanted: Wanted, own_names: Sequence[str]) -> dict[str, str | None]:
+    def _added(self, wanted: Wanted, stored_names: Sequence[str]) -> dict[str, str | None]:
         """The wanted columns that only the folders give."""
         given = self._from_folders or {}
         named = zip(wanted.named(str(self.path), list(given)), given.values(), strict=True)
-        return {name: value for name, value in named if name not in own_names and wanted.keeps(name)}
+        return {name: value for name, value in named if name not in stored_names and wanted.keeps(name)}
 
     def _with_folder_columns(self, wanted: Wanted, block: RawRows) -> RawRows:
         if not (block.names or block.count):
@@ -386,7 +391,7 @@ class InputFile:
             added[name] = values if name in wanted.types else pa.chunked_array([values], pa.string())
         return replace(block, names=[*block.names, *added], columns=block.columns | added)
 
-    def _own_blocks(self, wanted: Wanted, options: ReadOptions, notes: dict[str, None]) -> Iterator[RawRows]:
+    def _stored_blocks(self, wanted: Wanted, options: ReadOptions, notes: dict[str, None]) -> Iterator[RawRows]:
         if self._is_typed:
             return self._typed_blocks(wanted)
         lines = partial(self._lines, options.encoding, max(1, wanted.block_bytes // _TEXT_SHARE))
@@ -398,22 +403,22 @@ class InputFile:
         with self._open() as (stored, content), ExitStack() as stack:
             file = self._seekable(stored, content, stack)
             if self.format == "Parquet":
-                yield from read_parquet(str(self.path), file, wanted, self._tell)
+                yield from _read_parquet(str(self.path), file, wanted, self._set_done)
                 return
             size, is_file = 0, file.read_at(len(ARROW_FILE), 0) == ARROW_FILE
             file.seek(0)
-            for block in read_ipc(str(self.path), file, is_file, wanted):
+            for block in _read_ipc(str(self.path), file, is_file, wanted):
                 size += sum(column.nbytes for column in block.columns.values() if not isinstance(column, list))
-                self._tell(min(1.0, size / file.size()))
+                self._set_done(min(1.0, size / file.size()))
                 yield block
 
     def _lines(self, encoding: str | None, block_bytes: int) -> Iterator[Lines]:
         with self._open() as (stored, content):
             for lines in read_lines(str(self.path), content, encoding, block_bytes):
-                self._tell(stored.tell() / max(1, self.size))
+                self._set_done(stored.tell() / max(1, self.size))
                 yield lines
 
-    def _tell(self, done: float) -> None:
+    def _set_done(self, done: float) -> None:
         self.done = done
 
     @contextmanager
@@ -431,14 +436,9 @@ class InputFile:
     def _decompressed(self, stored: IO[bytes], stack: ExitStack) -> Any:
         start = stored.read(_START_BYTES)
         stored.seek(0)
-        if start.startswith(GZIP):
-            return gzip.open(stored)
-        if start.startswith(_XZ):
-            return lzma.open(stored)
-        if _BZIP2.match(start):
-            return bz2.open(stored)
-        if start.startswith(_ZSTANDARD):
-            return pa.CompressedInputStream(stored, "zstd")
+        for signature, decompress in _DECOMPRESSORS.items():
+            if re.match(signature, start):
+                return decompress(stored)
         if not start.startswith(_ZIP):
             return stored
         archive = stack.enter_context(zipfile.ZipFile(stored))
@@ -459,11 +459,10 @@ class InputFile:
         return stack.enter_context(pa.OSFile(os.fsencode(path)))
 
     def _copy_of_pipe(self) -> Path:
-        descriptor, name = tempfile.mkstemp(prefix="fulmen-")
-        weakref.finalize(self, Path(name).unlink, missing_ok=True)
-        with os.fdopen(descriptor, "wb") as copy, self.path.open("rb") as pipe:
+        path = _temporary_file(self)
+        with path.open("wb") as copy, self.path.open("rb") as pipe:
             shutil.copyfileobj(pipe, copy)
-        return Path(name)
+        return path
 
     def _current_version(self) -> tuple[int, int, int]:
         status = self._stored.stat()
@@ -473,9 +472,17 @@ class InputFile:
         return InputError(f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}")
 
 
+def _temporary_file(owner: object) -> Path:
+    """An empty file, which is removed when its owner is."""
+    descriptor, name = tempfile.mkstemp(prefix="fulmen-")
+    os.close(descriptor)
+    weakref.finalize(owner, Path(name).unlink, missing_ok=True)
+    return Path(name)
+
+
 def files_at(path: Path) -> list[InputFile]:
     """The file, or the files below the folder, which must be of one format."""
-    if not os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and File says what is wrong)
+    if not os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and InputFile says what is wrong)
         return [InputFile(path)]
 
     def refuse(error: OSError) -> None:
@@ -494,11 +501,6 @@ def files_at(path: Path) -> list[InputFile]:
     if empty := [file.path for file in files if file.format is None and "Parquet" in by_format]:
         raise InputError(f"{empty[0]} is not Parquet: it is empty, so its writer may not have finished.")
     return files
-
-
-# Tells apart the kinds of data that ingest and backfill take.
-
-_TABLE = "the table"
 
 
 class FolderHeaders:
@@ -583,7 +585,7 @@ def _whole(name: str, rows: RawRows) -> Input:
 
 
 def _slices(table: pa.Table, wanted: Wanted) -> Iterator[RawRows]:
-    for block in read_batches(_TABLE, table.schema, table.to_batches(), wanted):
+    for block in _read_batches(_TABLE, table.schema, table.to_batches(), wanted):
         yield replace(block, total=table.num_rows)
 
 
@@ -591,16 +593,15 @@ def _from_stream(reader: pa.RecordBatchReader, wanted: Wanted) -> Input:
     """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
     kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
     if not any(needs_clues(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
-        return Input(_TABLE, lambda: read_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
+        return Input(_TABLE, lambda: _read_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
 
     def blocks() -> Iterator[RawRows]:
-        with pa.OSFile(path) as file:
-            yield from read_ipc(_TABLE, file, False, wanted)
+        with pa.OSFile(str(path)) as file:
+            yield from _read_ipc(_TABLE, file, False, wanted)
 
-    descriptor, path = tempfile.mkstemp(prefix="fulmen-")
-    weakref.finalize(blocks, Path(path).unlink, missing_ok=True)
+    path = _temporary_file(blocks)
     try:
-        with os.fdopen(descriptor, "wb") as file, pa.ipc.new_stream(file, reader.schema) as writer:
+        with path.open("wb") as file, pa.ipc.new_stream(file, reader.schema) as writer:
             for batch in _batches(reader):
                 writer.write_batch(batch)
     except DAMAGE as error:

@@ -22,7 +22,7 @@ from fulmen.platform.ingest.csv import CSV_NULLS
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.readers import JSON_SUFFIXES
 from fulmen.platform.ingest.rows import PROBLEM_COLUMN
-from fulmen.platform.runtime.fs import sync_folder
+from fulmen.platform.runtime.fs import publish
 
 _OTHER_FORMATS = {".parquet", ".arrow", ".arrows", ".feather", ".gz", ".zip", ".bz2", ".xz", ".zst", ".xlsx"}
 _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|^\s|\s$')
@@ -45,9 +45,9 @@ class Rejects:
         self.path = _checked(path, inputs)
         self.count = 0
         self.notes: list[str] = []
-        #: Set before the first row.
+        #: The columns to write. They must be set before the first row is added.
         self.columns: Sequence[str] = ()
-        self._decimal_mark = options.spelling.decimal_mark
+        self._decimal_mark = options.parse_options.decimal_mark
         self._is_json = self.path.suffix.lower() in JSON_SUFFIXES
         self._separator = "\t" if self.path.suffix.lower() == ".tsv" else ","
         self._partial = self.path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -66,19 +66,16 @@ class Rejects:
         self.count += len(rejects)
 
     def publish(self) -> None:
-        """Rows that an earlier run set aside may exist nowhere else, so their file is kept under another name."""
+        """Puts the file in place. An earlier one is kept under another name, since its rows may exist nowhere else."""
         if self._file is None:
             return
         try:
-            with self._file as file:
-                file.flush()
-                os.fsync(file.fileno())
+            self._file.close()
             if self.path.exists() and self.path.stat().st_size and not filecmp.cmp(self.path, self._partial, False):
                 names = (self.path.with_stem(f"{self.path.stem}.{number}") for number in count(1))
                 earlier = self.path.rename(next(name for name in names if not name.exists()))
                 self.notes.append(f"The rows that {self.path} held before are now in {earlier}.")
-            self._partial.replace(self.path)
-            sync_folder(self.path.parent)
+            publish(self._partial, self.path)
         except OSError as error:
             raise StorageError(f"Cannot write {self.path}: {error}") from error
 
@@ -167,7 +164,7 @@ def _checked(given: object, inputs: Iterable[Path]) -> Path:
             return path
         if not path.is_file():
             raise InputError(f"Cannot write the rejects to {given}: it is a folder or a device.")
-        if any(each.exists() and path.samefile(each) for each in inputs):
+        if any(other.exists() and path.samefile(other) for other in inputs):
             raise InputError(f"Cannot write the rejects to {given}: it is being read. Name another file.")
         with path.open("rb") as file:
             line = file.readline(_FIRST_LINE_BYTES)

@@ -24,15 +24,15 @@ _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])|[\s\ufeff]+")
 _NEARLY_THE_SAME = 0.8
 _MAX_NAMES = 20
 _MAX_NAMES_COMPARED = 1000
-_LONGEST_NAME = 60
+_MAX_NAME_LENGTH = 60
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a reader is asked for."""
+    """The columns that a reader is asked for, and how the titles in an input are matched to them."""
 
     types: Mapping[str, DType]
-    #: Otherwise only the names of the other columns are read.
+    #: Whether the values of undeclared columns are read too, and not only their names.
     keep_others: bool = False
     #: About how much is read at once.
     block_bytes: int = 32 * 2**20
@@ -56,7 +56,7 @@ class Wanted:
             name = title if meant is None or meant in exact else meant
             if name in earlier and self.keeps(name):
                 spelled = "" if earlier[name] == title else f': "{earlier[name]}" and "{title}"'
-                raise InputError(f'{input_name} has two columns named "{name[:_LONGEST_NAME]}"{spelled}.')
+                raise InputError(f'{input_name} has two columns named "{name[:_MAX_NAME_LENGTH]}"{spelled}.')
             earlier[name] = title
             names.append(name)
         return names
@@ -77,9 +77,9 @@ class BrokenRow(NamedTuple):
 class RawRows:
     """One block of an input."""
 
-    #: Of all its columns, in order.
+    #: The names of all its columns, in order.
     names: Sequence[str]
-    #: Those that are wanted.
+    #: The values of the wanted columns.
     columns: dict[str, RawColumn]
     count: int
     #: A row's line or number in the input, from 1. It may be slow: only errors ask.
@@ -87,11 +87,11 @@ class RawRows:
     unit: Literal["line", "row"] = "row"
     #: A table has typed columns. CSV has only text. Records (dicts, JSON) may each leave fields out.
     form: Literal["table", "csv", "records"] = "table"
-    #: Between the cells of CSV.
+    #: What stands between the cells of CSV.
     separator: str = ""
     #: CSV has a column with no title. It counts only in the blocks where it has a value.
     has_untitled: bool = False
-    #: Not among `count`.
+    #: These rows are not included in `count`.
     broken: Sequence[BrokenRow] = ()
     #: The rows in the whole input, if they are known without reading it.
     total: int | None = None
@@ -127,7 +127,7 @@ def from_records(
 ) -> RawRows:
     if not all(issubclass(kind, Mapping) for kind in set(map(type, records))):
         numbered = list(zip(numbers, records, strict=True))
-        broken = [*broken, *(_not_a_record(*each) for each in numbered if not isinstance(each[1], Mapping))]
+        broken = [*broken, *(_not_a_record(number, row) for number, row in numbered if not isinstance(row, Mapping))]
         numbers = [number for number, record in numbered if isinstance(record, Mapping)]
         records = [record for record in records if isinstance(record, Mapping)]
     fields = dict.fromkeys(chain.from_iterable(records))
@@ -164,9 +164,9 @@ def _not_a_record(number: int, value: object) -> BrokenRow:
 
 def _loosely(name: str) -> str:
     # Marks at the ends stay, since `_id` is not `id`.
-    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", name[: 4 * _LONGEST_NAME]).casefold())
+    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", name[: 4 * _MAX_NAME_LENGTH]).casefold())
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f'"{name[:_LONGEST_NAME]}"' for name in names[:_MAX_NAMES])
+    shown = ", ".join(f'"{name[:_MAX_NAME_LENGTH]}"' for name in names[:_MAX_NAMES])
     return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES} more"

@@ -1,7 +1,11 @@
-"""Reads one value as its declared type. Requests and columns both follow these rules."""
+"""Reads one value as its declared type.
+
+These are the rules for requests and for columns alike: `coerce` takes a faster way only where it gives the same values.
+"""
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
@@ -14,14 +18,28 @@ from fulmen.errors import InputError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind, Scalar
 from fulmen.platform.ingest.times import (
     IN_REQUEST,
-    INFINITE_TIMES,
-    NULL_WORDS,
+    ParseError,
     ParseOptions,
-    Refused,
-    plain_number,
     read_time,
     read_time_number,
 )
+
+#: In lower case. In rows, these are null in any column that is not text.
+NULL_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n")
+#: PostgreSQL and DuckDB write these for a time with no bound. In rows they are null, as an infinite number is.
+INFINITE_TIMES = ("infinity", "+infinity", "-infinity")
+
+#: What may stand between thousands whatever the decimal mark is: spaces of three widths, and two apostrophes.
+GROUP_MARKS = " \u00a0\u202f\u2009'\u2019"
+OTHER_MARK = {".": ",", ",": "."}
+MINUS = "\u2212"
+
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}{GROUP_MARKS}])\d{{3}}(?:\1\d{{3}})*(?:[{mark}]\d*)?", re.ASCII)
+    for mark, other in OTHER_MARK.items()
+}
+# Python's own parsers take more than this, such as "1_000".
+_NUMBER = re.compile(r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
 
 #: From these on, floats of that many bytes skip whole numbers, so one of them may be a rounded ID.
 EXACT_INTEGER_LIMITS = {2: 2**11, 4: 2**24, 8: 2**53}
@@ -39,25 +57,25 @@ def read_value(value: object, dtype: DType, what: str) -> Scalar:
     """The value as `dtype`, or None for null. Raises an InputError that names `what`."""
     try:
         return convert(value, dtype)
-    except Refused as reason:
+    except ParseError as reason:
         raise InputError(f"{what}: {show(value)} {reason}") from None
 
 
-def convert(value: object, dtype: DType, spelling: ParseOptions = IN_REQUEST) -> Scalar:
-    """`read_value` for callers that name the place themselves. Raises Refused."""
+def convert(value: object, dtype: DType, options: ParseOptions = IN_REQUEST) -> Scalar:
+    """`read_value` for callers that name the place themselves. Raises ParseError."""
     if value is None:
         return None
     if type(value) not in (int, str) and _is_missing(value):
         return None
     if dtype is DType.STR:
         text = _read_str(value)
-        return None if text in spelling.null_values else text
-    if spelling.in_rows and isinstance(value, str) and value.strip().lower() in NULL_WORDS:
+        return None if text in options.null_values else text
+    if options.in_rows and isinstance(value, str) and value.strip().lower() in NULL_WORDS:
         return None
     try:
-        return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value, spelling)
-    except Refused:
-        if isinstance(value, str) and value in spelling.null_values:
+        return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value, options)
+    except ParseError:
+        if isinstance(value, str) and value in options.null_values:
             return None
         raise
 
@@ -76,7 +94,7 @@ def _is_missing(value: object) -> bool:
         return not value.is_finite()
     if isinstance(value, np.datetime64):
         return bool(np.isnat(value))
-    # By name, because importing pandas would cost every command a third of a second.
+    # pandas' nulls are known by name, because importing pandas would cost every command a third of a second.
     return type(value).__name__ in ("NAType", "NaTType")
 
 
@@ -85,27 +103,50 @@ def _is_number(value: object) -> bool:
     return is_numeric and not isinstance(value, bool | np.timedelta64)
 
 
-def _read_int(value: Any, spelling: ParseOptions) -> int | None:
+def _plain_number(text: str, options: ParseOptions) -> str | None:
+    """The number as Python spells it, or None if the text is not one. Raises ParseError if it may be two."""
+    text = text.strip()
+    if not options.in_rows:
+        return text if _NUMBER.fullmatch(text) else None
+    number = _with_mark(text, options.decimal_mark)
+    if not options.per_value or (with_comma := _with_mark(text, ",")) is None:
+        return number
+    if number is not None and "," in text:
+        raise ParseError("has a comma that may stand for thousands or decimals. Write it as in 1234 or 1.234")
+    return number or with_comma
+
+
+def _with_mark(text: str, mark: str) -> str | None:
+    text = text.replace(MINUS, "-")
+    if grouped := _GROUPED[mark].fullmatch(text):
+        text = text.replace(grouped[1], "")
+    if OTHER_MARK[mark] in text:
+        return None
+    text = text.replace(mark, ".")
+    return text if _NUMBER.fullmatch(text) else None
+
+
+def _read_int(value: Any, options: ParseOptions) -> int | None:
     if type(value) is int and INT_MIN <= value <= INT_MAX:
         return value
-    if isinstance(value, str) and (text := plain_number(value, spelling)):
+    if isinstance(value, str) and (text := _plain_number(value, options)):
         try:
             value = Decimal(text)
         except InvalidOperation:
-            raise Refused("does not fit in a 64-bit int") from None
+            raise ParseError("does not fit in a 64-bit int") from None
         if not value.is_finite():
             return None
-        if spelling.in_rows and INT_MIN <= value <= INT_MAX and _lacks_digits(value):
-            raise Refused("has lost its last digits, as long numbers do in a spreadsheet. Export it in full")
+        if options.in_rows and INT_MIN <= value <= INT_MAX and _lacks_digits(value):
+            raise ParseError("has lost its last digits, as long numbers do in a spreadsheet. Export it in full")
     if not _is_number(value):
-        raise Refused("is not an int")
+        raise ParseError("is not an int")
     is_float = isinstance(value, float | np.floating)
     if is_float and abs(float(value)) >= EXACT_INTEGER_LIMITS[min(getattr(value, "itemsize", 8), 8)]:
-        raise Refused("is a float too large to be an exact int. Give it as an integer or as text")
+        raise ParseError("is a float too large to be an exact int. Give it as an integer or as text")
     if not is_float and not INT_MIN <= value <= INT_MAX:
-        raise Refused("does not fit in a 64-bit int")
+        raise ParseError("does not fit in a 64-bit int")
     if int(value) != value:
-        raise Refused("is not an int: it has a fraction")
+        raise ParseError("is not an int: it has a fraction")
     return int(value)
 
 
@@ -113,11 +154,11 @@ def _lacks_digits(number: Decimal) -> bool:
     return int(number.as_tuple().exponent) > 0 and abs(number) >= _SHORTENED_FROM
 
 
-def _read_float(value: Any, spelling: ParseOptions) -> float | None:
-    if isinstance(value, str) and (text := plain_number(value, spelling)):
+def _read_float(value: Any, options: ParseOptions) -> float | None:
+    if isinstance(value, str) and (text := _plain_number(value, options)):
         value = text
     elif not _is_number(value):
-        raise Refused("is not a float")
+        raise ParseError("is not a float")
     try:
         number = float(value)
     except OverflowError:
@@ -125,13 +166,13 @@ def _read_float(value: Any, spelling: ParseOptions) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _read_bool(value: Any, spelling: ParseOptions) -> bool:
+def _read_bool(value: Any, options: ParseOptions) -> bool:
     if isinstance(value, bool | np.bool_) or (_is_number(value) and value in (0, 1)):
         return bool(value)
-    words = _BOOLS_IN_ROWS if spelling.in_rows else _BOOLS
+    words = _BOOLS_IN_ROWS if options.in_rows else _BOOLS
     if isinstance(value, str) and value.strip().lower() in words:
         return words[value.strip().lower()]
-    raise Refused("is not a bool (true, false, 1 or 0)")
+    raise ParseError("is not a bool (true, false, 1 or 0)")
 
 
 def _read_str(value: Any) -> str:
@@ -142,10 +183,10 @@ def _read_str(value: Any) -> str:
         if isinstance(value, bytes):
             return value.decode()
     except UnicodeError:
-        raise Refused("is not valid Unicode text") from None
+        raise ParseError("is not valid Unicode text") from None
     if isinstance(value, UUID):
         return str(value)
-    raise Refused("is not a str")
+    raise ParseError("is not a str")
 
 
 def _read_vector(value: Any, width: int) -> bytes | None:
@@ -153,15 +194,15 @@ def _read_vector(value: Any, width: int) -> bytes | None:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            raise Refused("is not a vector. Write it as a JSON list, like [0.5, 1.0]") from None
+            raise ParseError("is not a vector. Write it as a JSON list, like [0.5, 1.0]") from None
         if value is None:
             return None
     if isinstance(value, np.ndarray) and value.dtype.kind not in "mM":
         value = value.tolist()
     if not isinstance(value, list | tuple):
-        raise Refused(f"is not a vector: give a list of {width} numbers")
+        raise ParseError(f"is not a vector: give a list of {width} numbers")
     if len(value) != width:
-        raise Refused(f"has length {len(value)}, and the vector is declared with {width}")
+        raise ParseError(f"has length {len(value)}, and the vector is declared with {width}")
     if set(map(type, value)) != {float}:
         value = [_read_element(element) for element in value]
     numbers = np.array(value, np.float64)
@@ -171,14 +212,14 @@ def _read_vector(value: Any, width: int) -> bytes | None:
 def _read_element(element: object) -> Scalar:
     try:
         return convert(element, DType.FLOAT)
-    except Refused:
-        raise Refused(f"is not a vector: {show(element)} is not a float") from None
+    except ParseError:
+        raise ParseError(f"is not a vector: {show(element)} is not a float") from None
 
 
-def _read_datetime(value: Any, spelling: ParseOptions) -> int | None:
-    if spelling.in_rows and isinstance(value, str) and value.strip().lower() in INFINITE_TIMES:
+def _read_datetime(value: Any, options: ParseOptions) -> int | None:
+    if options.in_rows and isinstance(value, str) and value.strip().lower() in INFINITE_TIMES:
         return None
-    return read_time_number(value, spelling) if _is_number(value) else read_time(value, spelling)
+    return read_time_number(value, options) if _is_number(value) else read_time(value, options)
 
 
 _READERS: dict[DType, Callable[[Any, ParseOptions], Scalar]] = {

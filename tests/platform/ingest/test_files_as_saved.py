@@ -57,6 +57,7 @@ SAVED = {
     "null-words.csv": CSV.replace(",,", ", #N/A ,").replace("17850", "17850.0"),
     "spaces-after-quotes.csv": CSV.replace('""",', '"""  ,'),
     "rows.csv.bz2": bz2.compress(CSV.encode()),
+    "padded.csv.gz": gzip.compress(HEADER.encode()) + gzip.compress(BODY.encode()) + bytes(512),
     "rows.csv.xz": lzma.compress(CSV.encode(), preset=0),
     "rows.csv.zst": pa.compress(CSV.encode(), "zstd", asbytes=True),
     "rows.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
@@ -564,17 +565,17 @@ def test_an_infinite_time_is_null(tmp_path, name, kind):
 
 def test_uuid_and_json_columns_are_text(tmp_path):
     ids = [uuid.UUID(int=0), None, uuid.UUID(int=2**128 - 12345)]
-    texts = [None if each is None else str(each) for each in ids]
+    texts = [None if value is None else str(value) for value in ids]
     path = tmp_path / "rows.parquet"
     for kind, values in [("UUID", texts), ("JSON", ['{"a": 1}', None])]:
         select = f"SELECT unnest(?)::{kind} AS user_id, 1 AS count, 1 AS price, '2025-01-01' AS ts"
         duckdb.execute(f"COPY ({select}) TO '{path}'", [values])
         assert users(path) == values
     table = pa.Table.from_pylist([ROWS[0]] * 3).set_column(
-        0, "user_id", [pa.array([each and each.bytes for each in ids], pa.uuid())]
+        0, "user_id", [pa.array([value and value.bytes for value in ids], pa.uuid())]
     )
     assert prepare(SALES, table[1:]).part.rows["user_id"].to_pylist() == texts[1:]
-    assert prepare(SALES, [ROWS[0] | {"user_id": each} for each in ids]).part.rows["user_id"].to_pylist() == texts
+    assert prepare(SALES, [ROWS[0] | {"user_id": value} for value in ids]).part.rows["user_id"].to_pylist() == texts
 
 
 SHARDS = {

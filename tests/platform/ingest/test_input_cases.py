@@ -264,7 +264,7 @@ def test_no_rows(load, tmp_path):
     for empty in [*with_columns, tmp_path / "nothing.csv", []]:
         assert project.ingest("events", empty).rows == 0
         table = project.backfill(empty, time="ts", features=["count", "ctr"])
-        given = ["key", "value", "ts"] if any(empty is each for each in with_columns) else ["key", "ts"]
+        given = ["key", "value", "ts"] if any(empty is data for data in with_columns) else ["key", "ts"]
         assert (table.num_rows, table.column_names) == (0, [*given, "count", "ctr"])
         assert table.schema.types[-2:] == [pa.int64(), pa.float64()]
     assert on_both_paths(project, "count", [row(1)]) == [0]

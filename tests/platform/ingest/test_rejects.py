@@ -122,7 +122,7 @@ def test_no_file_is_overwritten(storage, tmp_path):
     for user in "ab":
         path = written(tmp_path, f"{HEADER}{user},x,1,2025-01-01\nc,1,1,2025-01-01")
         report = storage.ingest(path, SALES, rejects=aside)
-    assert [rows_in(each)[0]["user_id"] for each in (tmp_path / "bad.1.csv", aside)] == ["a", "b"]
+    assert [rows_in(file)[0]["user_id"] for file in (tmp_path / "bad.1.csv", aside)] == ["a", "b"]
     assert "bad.1.csv" in report.notes[0]
     for unusable in (aside, precious, tmp_path, tmp_path / "bad.parquet", 5):
         with pytest.raises(fm.InputError, match=r"[Rr]ejects"):

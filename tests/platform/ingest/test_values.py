@@ -16,7 +16,7 @@ import fulmen as fm
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 from fulmen.planner.packing import ARROW_TYPES
 from fulmen.platform.ingest.coerce import FEW_VALUES, BadValue, read_column
-from fulmen.platform.ingest.times import ParseOptions, Refused
+from fulmen.platform.ingest.times import ParseError, ParseOptions
 from fulmen.platform.ingest.values import convert, read_value
 
 INT, FLOAT, BOOL, STR, DATETIME = DType.INT, DType.FLOAT, DType.BOOL, DType.STR, DType.DATETIME
@@ -150,17 +150,17 @@ def test_arrow_parses_what_files_spell_as_the_rules_do():
     draw, accepted = random.Random(0), 0
     for _ in range(2000):
         dtype, text = spelled(draw)
-        spelling = ParseOptions(True, draw.choice(".,"), draw.choice(["day-first", "month-first"]))
+        options = ParseOptions(True, draw.choice(".,"), draw.choice(["day-first", "month-first"]))
         if draw.random() < 0.3:
-            spelling = ParseOptions(True, per_value=True)
+            options = ParseOptions(True, per_value=True)
         try:
-            expected = convert(text, dtype, spelling)
-        except Refused:
+            expected = convert(text, dtype, options)
+        except ParseError:
             expected = REFUSED
         problems = {}
-        read = read_column(pa.chunked_array([[text]]), dtype, spelling, problems)
+        read = read_column(pa.chunked_array([[text]]), dtype, options, problems)
         value = (read.cast(pa.int64()) if dtype is DATETIME else read)[0].as_py()
-        assert (REFUSED if problems else value) == expected, (text, spelling)
+        assert (REFUSED if problems else value) == expected, (text, options)
         accepted += dtype is DATETIME and not problems
     assert accepted > 50
 
