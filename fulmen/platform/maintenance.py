@@ -1,4 +1,9 @@
-"""Keeps the stores small and sound: compaction, erasure and the doctor."""
+"""Work that spans the stores, behind three commands.
+
+- `compact` brings the stored rows under the registered sources, purges old rows and merges small files.
+- `erase` removes an entity from every store. Each step is safe to repeat, so running it again finishes it.
+- `doctor` checks the registry, the event log and the online store, each by itself and against the others.
+"""
 
 import logging
 import shlex
@@ -22,13 +27,15 @@ from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.compaction import lags_behind
 from fulmen.platform.eventlog.deletion import PURGE_DELAY, count_erasure, erase_rows, erasing, purge
-from fulmen.platform.eventlog.log import EventLog, check_files, missing_files, orphans
-from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, Contents
+from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW, ORPHANS_FOLDER
+from fulmen.platform.eventlog.log import EventLog, check_files
+from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.online.check import check
 from fulmen.platform.online.store import NO_BATCH
 from fulmen.platform.online.sync import is_synced, trim
 from fulmen.platform.registry.views import served_lookups, states_otherwise
+from fulmen.platform.scratch import remove_abandoned, remove_unfinished, scratch_of
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
@@ -36,7 +43,10 @@ if TYPE_CHECKING:
     from fulmen.platform.request_log import Session
 
 
-# Brings the stored rows under the registered sources, merges small files, and purges.
+#: Stands for every value but null.
+_ANY = object()
+_REBUILD = "`fulmen doctor --rebuild` builds it anew from the event log."
+_MAX_FILES_NAMED = 10
 
 _logger = logging.getLogger("fulmen.storage")
 
@@ -47,7 +57,7 @@ class CompactReport:
     files_after: int
     #: By source, the rows that were past their retention.
     purged_rows: dict[str, int]
-    #: Left by writers that were killed.
+    #: The orphans that left the folder of the rows. Those that are whole were set aside, and only drafts are gone.
     orphans_deleted: int
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,7 +65,10 @@ class CompactReport:
 
 
 def tidy(stores: Stores, source: Source, *, fully: bool) -> int:
-    """Returns how many rows it purged. Unless `fully`, it does only what is worth the work and disturbs no backfill."""
+    """Purges and merges one source, and returns how many rows it purged.
+
+    Unless `fully`, it does only what is worth the work and disturbs no backfill.
+    """
     delay = 0 if fully else PURGE_DELAY
 
     def is_retimed() -> bool:
@@ -72,7 +85,7 @@ def tidy(stores: Stores, source: Source, *, fully: bool) -> int:
 
 
 def compact_if_due(stores: Stores, source: str) -> None:
-    """After an ingest, for projects that run no server. The rows are stored by then, so a failure is only told of."""
+    """Runs after an ingest, for projects with no server. The rows are stored by then, so a failure is only logged."""
     try:
         compaction.compact(stores.log, source)
         compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds)
@@ -96,16 +109,10 @@ def _count_files(stores: Stores) -> int:
         return len(manifest.paths())
 
 
-# Removes an entity from every store. Each step is safe to take again, so running it again finishes it.
-
-#: Stands for every value but null.
-_ANY = object()
-
-
 @dataclass(frozen=True)
 class EraseReport:
     source: str
-    #: Removed by this call.
+    #: How many this call removed.
     rows: int
     logged_requests: int
     #: Where the entity may still be.
@@ -144,7 +151,7 @@ def _erase_rows(stores: Stores, source: Source, values: Mapping[str, pa.Scalar])
     rows = erase_rows(log, name, values)
     online.catch_up(log, [source])
     with online.writing(name) as writer:
-        # A rebuild that was killed may have left a space behind.
+        # A rebuild that was killed may have left a partial copy of the source behind.
         state = writer.state()
         writer.keep_only(None if state is None else state.space)
         writer.flush()
@@ -270,11 +277,8 @@ def _redact_rejections(stores: Stores, values: Iterable[object]) -> None:
 
 def _erase_backfill_work(stores: Stores, source: str) -> list[str]:
     """Returns notes on what had to stay."""
-    from fulmen.platform import scratch
-    from fulmen.platform.scratch import remove_unfinished
-
     # A backfill that is still at work there will fail on meeting the erasure, and then removes its own.
-    scratch.remove_abandoned(scratch.scratch_of(stores.settings))
+    remove_abandoned(scratch_of(stores.settings))
     return remove_unfinished(stores.settings, source)
 
 
@@ -306,11 +310,6 @@ def _notes(source: Source, sources: Mapping[str, Source], columns: set[str]) -> 
             f"Other sources have {' and '.join(sorted(columns))} too, and were not erased: {', '.join(others)}."
         )
     return notes
-
-
-# Checks the registry, the event log and the online store, each by itself and against the others.
-
-_REBUILD = "`fulmen doctor --rebuild` builds it anew from the event log."
 
 
 @dataclass(frozen=True)
@@ -369,17 +368,18 @@ def doctor(stores: Stores, *, rebuild: bool = False) -> DoctorReport:
                         stores.online.catch_up(log, [source])
                         notes.append(f"The online store was behind the event log for {name}, and has caught up.")
                     problems += [f"{fault} {_REBUILD}" for fault in check(stores.online, log, source)]
-        if missing := len(missing_files(log.manifest, log.folder)):
+        if missing := len(log.missing_files()):
             problems.append(
                 f"Files that the event log lists are missing: {missing:,}. Its manifest may be older than its files, "
                 "as after a failover. Nothing is swept from its folder meanwhile, since a file that is not listed may "
                 "have the only copy of their rows."
             )
-        elif unlisted := len(orphans(log.manifest, log.folder)):
+        elif unlisted := len(log.orphans()):
             notes.append(
                 f"Files in the event log's folder that are not part of it: {unlisted:,}. Their writers are at work or "
-                "were killed, or a failover lost their commits. They are never read, and are deleted after a day."
+                "were killed, or a failover lost their commits. They are never read, and are set aside after a day."
             )
+        notes += _files_set_aside(log)
     return DoctorReport(problems, notes, rows, rebuilt)
 
 
@@ -389,6 +389,17 @@ def _unfinished_erasures(log: EventLog) -> Iterator[str]:
     for erasure in erasures:
         words = shlex.join([erasure.source, *(f"{column}={value}" for column, value in erasure.entity.items())])
         yield f"An erase has not finished. Run `fulmen erase {words}` again."
+
+
+def _files_set_aside(log: EventLog) -> Iterator[str]:
+    if paths := sorted(log.folder.listing(ORPHANS_FOLDER)):
+        names = ", ".join(path.removeprefix(f"{ORPHANS_FOLDER}/") for path in paths[:_MAX_FILES_NAMED])
+        rest = f" and {len(paths) - _MAX_FILES_NAMED:,} more" if len(paths) > _MAX_FILES_NAMED else ""
+        yield (
+            f"Files that the event log has no record of were set aside in {log.folder.root / ORPHANS_FOLDER}: "
+            f"{names}{rest}. After a failover they may be the only copy of acknowledged rows: ingest those that the "
+            "log lacks. Otherwise writers that were cut short left them. Delete them once they are not needed."
+        )
 
 
 def _wrong_dates(log: EventLog, source: str) -> Iterator[str]:
@@ -404,7 +415,7 @@ def _wrong_dates(log: EventLog, source: str) -> Iterator[str]:
 
 
 def _merely_lags(stores: Stores, source: Source, contents: Contents | None) -> bool:
-    """As a killed writer leaves it. That is no fault: whatever serves next would catch up by itself."""
+    """Whether the online store is only behind, as after a writer was killed. The next reader would catch it up."""
     state = stores.online.state(source.name)
     if state is None or is_synced(state, contents, source):
         return False

@@ -1,4 +1,11 @@
-"""The folders that backfills work in, so that those of a killed run can be found and removed."""
+"""The folders that backfills work in. They hold copies of events, so those of a killed run must be found and removed.
+
+A private folder has a lock file beside it. If that lock is free, its owner has died, and the folder can go.
+
+Work that a later run may resume lies outside the project: beside the output, or in shared scratch space. Each such
+folder has a record in the project's own scratch folder, by which an erase finds it. A running backfill locks its
+record.
+"""
 
 import hashlib
 import json
@@ -12,10 +19,12 @@ from shutil import rmtree
 from filelock import FileLock, Timeout
 
 from fulmen.errors import FulmenError, StorageError
-from fulmen.platform.runtime.fs import Location
+from fulmen.platform.runtime.fs import Location, atomic_write
 from fulmen.platform.settings import Settings
 
-# The folders that backfills work in. Each has a lock, so that one whose owner was killed can be told and removed.
+_FORMAT = 1
+_SUFFIX = ".unfinished"
+_NAME_DIGITS = 32
 
 
 def scratch_of(settings: Settings) -> Path:
@@ -51,19 +60,9 @@ def remove_folder(folder: Path) -> None:
     folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
-# Where backfills keep work outside the project: beside their output, or in shared scratch space.
-#
-# That work holds copies of events, so an erasure has to find it. Each such folder has a record in the project's own
-# scratch folder, which is locked while a backfill uses it.
-
-_FORMAT = 1
-_SUFFIX = ".unfinished"
-_NAME_DIGITS = 32
-
-
 @contextmanager
 def recorded(settings: Settings, folder: Location, sources: Collection[str]) -> Iterator[None]:
-    """For as long as a backfill of these sources works in the folder. The record stays if the folder does."""
+    """Records that a backfill of these sources works in the folder. The record stays for as long as the folder does."""
     record = scratch_of(settings) / (hashlib.sha256(os.fsencode(str(folder))).hexdigest()[:_NAME_DIGITS] + _SUFFIX)
     with ExitStack() as stack:
         try:
@@ -100,7 +99,7 @@ def remove_unfinished(settings: Settings, source: str) -> list[str]:
 
 
 def claim_on(folder: Location) -> AbstractContextManager[object]:
-    """Entering it raises Timeout if another holds it. A bucket has no locks."""
+    """The folder's own lock. Entering it raises Timeout if another process holds it. A bucket has no locks."""
     return FileLock(Path(folder.path, "lock"), blocking=False) if folder.url is None else nullcontext()
 
 
@@ -110,13 +109,9 @@ def _lock_of(record: Path) -> FileLock:
 
 def _write(record: Path, folder: Location, sources: Collection[str]) -> None:
     content = {"format": _FORMAT, "path": folder.path, "url": folder.url, "sources": sorted(sources)}
-    draft = record.with_suffix(".tmp")
     # The URL of a bucket may hold a password.
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(content, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(record)
+    with atomic_write(record, private=True) as file:
+        file.write(json.dumps(content).encode())
 
 
 def _read(record: Path) -> tuple[Location, list[str]]:

@@ -24,10 +24,11 @@ from fulmen.planner.layout import TIME
 from fulmen.planner.reader import CachedTile
 from fulmen.platform import background, maintenance
 from fulmen.platform.background import run_background_tasks
+from fulmen.platform.eventlog import append as appending
 from fulmen.platform.eventlog import compaction, deletion
-from fulmen.platform.eventlog import log as appending
 from fulmen.platform.eventlog import manifest as schema
-from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, BatchPart
+from fulmen.platform.eventlog.append import BatchPart
+from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.maintenance import erase_requests, tidy
@@ -79,7 +80,7 @@ def holding(folder, text):
 
 
 @contextmanager
-def kept_level(stores):
+def background_tasks(stores):
     stop = threading.Event()
     thread = threading.Thread(target=run_background_tasks, args=(stores, stop))
     thread.start()
@@ -105,7 +106,7 @@ def test_servers_catch_up_rebuild_compact_and_outlast_an_outage(tmp_path, quickl
     stored = Registered(tmp_path)
     stored.add(["a"], [0], [0])
     count = compaction.FILES_TO_MERGE + 1
-    with kept_level(stored.stores), kept_level(Stores(stored.project.settings)):
+    with background_tasks(stored.stores), background_tasks(Stores(stored.project.settings)):
         for number in range(1, count):
             stored.log.append(EVENTS, [BatchPart(events(["a"], [number], [number]))])
         wait_until(lambda: is_served(stored, "a", list(range(count))))
@@ -241,6 +242,41 @@ def test_a_manifest_that_missed_a_rewrite_still_has_its_files(tmp_path, change):
     assert (stored.project.doctor(rebuild=True).problems, stored.served("a")) == ([], [0, 5, 9])
 
 
+def with_lost_batch(root):
+    stored = Registered(root)
+    stored.add(["a"], [1], [1])
+    with missed_by_the_manifest(stored):
+        stored.add(["a", SECRET], [2, 3], [2, 3])
+    return stored
+
+
+def test_a_batch_whose_commit_was_lost_is_set_aside_and_can_be_ingested_again(tmp_path, caplog):
+    stored = with_lost_batch(tmp_path)
+    assert [stored.project.compact().orphans_deleted for _ in range(2)] == [1, 0]
+    [file] = stored.log.path.glob("orphans/source=events/*")
+    report = stored.project.doctor()
+    assert (report.ok, stored.served("a")) == (True, [1])
+    assert f"set aside in {file.parents[1]}: source=events/{file.name}." in report.notes[-1]
+    assert caplog.text.count("were set aside") == 1
+
+    assert (stored.ingest(file).rows, stored.served("a"), stored.served(SECRET)) == (2, [1, 2], [3])
+    file.unlink()
+    assert stored.project.doctor().notes == []
+
+
+@pytest.mark.parametrize("is_set_aside", [False, True])
+def test_an_erase_takes_only_its_entity_out_of_a_batch_whose_commit_was_lost(tmp_path, is_set_aside):
+    stored = with_lost_batch(tmp_path)
+    if is_set_aside:
+        stored.project.compact()
+        [file] = stored.log.path.glob("orphans/*/*")
+        # What an erase of another user leaves if it is killed while it writes that file again.
+        shutil.copy(file, file.with_name(f".{file.name}.0.tmp"))
+    stored.project.erase("events", user=SECRET)
+    [file] = stored.log.path.glob("orphans/*/*")
+    assert (holding(stored.path, SECRET), pq.ParquetFile(file).read()) == ([], events(["a"], [2], [2]))
+
+
 def test_nothing_is_swept_while_a_listed_file_is_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("FULMEN_LOG_GRACE_SECONDS", "0")
     stored = Registered(tmp_path)
@@ -370,7 +406,8 @@ def die(*_):
     [
         (Stores, "apply_schema_change"),
         (deletion, "_filtered"),
-        (deletion, "_sweep_entity"),
+        (deletion, "_erase_unlisted"),
+        (deletion, "_erase_set_aside"),
         (sync, "_feed"),
         (LmdbFiles, "_point_to"),
         (maintenance, "erase_requests"),
@@ -481,9 +518,9 @@ def test_an_erase_finds_the_copy_of_a_request_log_file_that_a_killed_erase_left_
     session = Session(1, "", "", (), None, None, {}, {"user": ["request.user"]})
     log.write(session, pa.table({"at": [0, 0, 0], "request.user": [1, 2, 3]}))
 
-    def read_and_be_overtaken(own, file):
+    def read_and_be_overtaken(reader, file):
         monkeypatch.undo()
-        _, rows = found = read(own, file)
+        _, rows = found = read(reader, file)
         # An erase of user 3 that is killed before it deletes the old file.
         log.write(session, rows.slice(0, 2), file.written_at)
         return found
@@ -496,7 +533,7 @@ def test_an_erase_finds_the_copy_of_a_request_log_file_that_a_killed_erase_left_
 def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(tmp_path, monkeypatch, quickly):
     stored, rows = Registered(tmp_path), events(["a"], [1], [1])
     pq.write_table(rows, tmp_path / "rows.parquet")
-    monkeypatch.setattr(compaction, "_RECEIPTS_AT_ONCE", 1)
+    monkeypatch.setattr(compaction, "_DELETES_AT_ONCE", 1)
 
     def post(key, days_ago=0):
         body = Body(b'[{"user": "a", "value": 1, "ts": "2025-01-01"}]', "application/json", 1000)
@@ -517,7 +554,7 @@ def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(t
     assert post("older", 8) + post("old", 7.1) + post("recent", 6.9) == 3
     stored.project.compact()
     assert (load(), post("recent"), post("old"), post("older", 8)) == (0, 0, 1, 1)
-    with kept_level(stored.stores):
+    with background_tasks(stored.stores):
         wait_until(lambda: not stored.log.has_receipt("events", "key:older"))
     assert post("old") == 0
 

@@ -19,9 +19,9 @@ import pyarrow as pa
 
 from fulmen.errors import StorageError
 from fulmen.planner.layout import SEQUENCE
-from fulmen.platform.eventlog import compaction, log
+from fulmen.platform.eventlog import append, compaction
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import check_files
-from fulmen.platform.eventlog.records import BatchPart
 from fulmen.platform.online import index, lmdb
 from fulmen.platform.online.check import check
 from tests.support.remote import history
@@ -30,7 +30,7 @@ from tests.support.storage import EVENTS, Storage, events, fetch, rows_of
 WRITERS = 3
 USERS = ["a", "b", "c", "d"]
 ROWS = 40
-#: One counts a retry once by its receipt, and the other by its ids.
+#: One counts a retry once by its load key, and the other by its ids.
 SOURCES = [EVENTS, replace(EVENTS, name="with_ids", id="value")]
 
 
@@ -98,7 +98,7 @@ def write_until_killed(storage, batches, pipe, seed):
 def kill_writers(folder, kills=100):
     storage = Storage(folder)
     # A batch takes several files, and several of the online store's transactions.
-    log.FILE_BYTES, lmdb.TRANSACTION_BYTES, index._SLAB_KEYS, compaction.FILES_TO_MERGE = 600, 1, 2, 4
+    append.FILE_BYTES, lmdb.TRANSACTION_BYTES, index._SLAB_KEYS, compaction.FILES_TO_MERGE = 600, 1, 2, 4
     acknowledged, running = {0, 1}, {}
     for batch in (0, 1, 0, 1):
         send(storage, batch)
@@ -117,12 +117,12 @@ def kill_writers(folder, kills=100):
         assert os.waitstatus_to_exitcode(status) == -signal.SIGALRM
         reading = running.pop(child)
         with os.fdopen(reading) as pipe:
-            own = [int(line) for line in pipe]
-        acknowledged.update(own)
+            sent = [int(line) for line in pipe]
+        acknowledged.update(sent)
         assert {batch for batch in acknowledged if batch % 2 == 0} <= batches_in(served(storage))
         # Its successor sends again the batch that was not acknowledged.
         if kill < kills - WRITERS:
-            start(own[-1] + WRITERS, kill + WRITERS)
+            start(sent[-1] + WRITERS, kill + WRITERS)
     assert acknowledged <= batches_in(logged(storage))
     assert_stores_agree(storage)
     return {"kills": kills, "acknowledged": len(acknowledged)}
@@ -192,9 +192,9 @@ def outlive_the_parent(folder):
 
 def grow_the_map(folder, size=3000):
     def write(batches):
-        own = Storage(folder, map_size=2**16)
+        writer = Storage(folder, map_size=2**16)
         for _ in range(batches):
-            own.ingest(history(range(size)))
+            writer.ingest(history(range(size)))
 
     def read_until_written():
         seen, is_last = 0, False

@@ -1,5 +1,10 @@
-"""Rewrites the log's files without losing a row: merges small ones, and applies a changed schema."""
+"""Rewrites the log's files without losing a row: merges small ones, applies a changed schema, and cleans up.
 
+The manifest can go back in time, as when a standby that lags is promoted. So a replaced file stays for a grace period,
+an orphan is set aside and not deleted, and neither is touched while a listed file is missing.
+"""
+
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,17 +18,12 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType, Kind
 from fulmen.planner.layout import WORD_BYTES
 from fulmen.planner.packing import arrow_type
+from fulmen.platform.eventlog.append import PendingFiles
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.files import FILE_BYTES, null_row_bytes, split_into_files
-from fulmen.platform.eventlog.log import EventLog, PendingFiles, drafting, missing_files, orphans, sweep, widened
-from fulmen.platform.eventlog.manifest import ManifestTransaction, new_generation
-from fulmen.platform.eventlog.records import Contents, LogFile
+from fulmen.platform.eventlog.files import FILE_BYTES, ORPHANS_FOLDER, LogFile, null_row_bytes, split_into_files
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.manifest import Contents, ManifestTransaction, new_generation
 from fulmen.platform.source import INGESTED, Source
-
-# Keeps the log small: merges files, and clears out what is no longer needed. Every position reads as before.
-#
-# The manifest can go back in time, as when a standby that lags is promoted. So a replaced file stays for a grace
-# period, and nothing is deleted while a listed file is missing.
 
 #: How many small neighbours make a merge worth its while.
 FILES_TO_MERGE = 16
@@ -33,13 +33,17 @@ _MAX_FILES = 1024
 _BATCHES_KEPT = 100_000
 #: No writer is expected to take longer from its first file to its commit.
 _ORPHAN_SECONDS = 24 * 3600
-#: Writers wait while this many are deleted.
-_RECEIPTS_AT_ONCE = 5000
-_FILES_AT_ONCE = 5000
+#: How many rows one transaction deletes from the manifest, while writers wait.
+_DELETES_AT_ONCE = 5000
+
+_logger = logging.getLogger("fulmen.storage")
 
 
 def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
-    """Returns how many files fewer there are. Any number of processes may be at it at once."""
+    """Merges a source's small files, and returns how many fewer there are. Several processes may do so at once.
+
+    Unless `fully`, it merges only where enough files have gathered.
+    """
     saved = 0
     while True:
         with log.manifest.transaction() as begun:
@@ -47,25 +51,30 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
         group = None if contents is None else next(_groups(contents, files, fully), None)
         if contents is None or group is None:
             return saved
-        with drafting(log.manifest, log.folder, source, begun) as draft:
+        with PendingFiles(log.manifest, log.folder, source, begun) as pending:
             try:
                 rows = pa.concat_tables(map(log.folder.read, group), promote_options="default").combine_chunks()
             except StorageError:
                 with log.manifest.transaction() as manifest:
-                    if manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) == group:
+                    if _is_listed(manifest, source, group):
                         raise
                 return saved
-            merged = [draft.write(piece, contents.time) for piece in split_into_files([rows], FILE_BYTES)]
+            merged = [pending.write(piece, contents.time) for piece in split_into_files([rows], FILE_BYTES)]
             with log.manifest.transaction(write=True) as manifest:
-                if manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) != group:
+                if not _is_listed(manifest, source, group):
                     return saved
                 manifest.replace_files(source, group, merged)
                 manifest.forget_batches(source, _BATCHES_KEPT)
-                draft.keep(manifest, merged)
+                pending.keep(manifest, merged)
         saved += len(group) - len(merged)
         # Writers may add files as fast as they are merged.
         if group[-1] == files[-1]:
             return saved
+
+
+def _is_listed(manifest: ManifestTransaction, source: str, group: list[LogFile]) -> bool:
+    """False once another process has replaced any of the files."""
+    return manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) == group
 
 
 def _groups(contents: Contents, files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:
@@ -89,29 +98,34 @@ def _groups(contents: Contents, files: Sequence[LogFile], fully: bool) -> Iterat
 
 
 def remove_orphans(log: EventLog) -> int:
-    """Deletes what killed writers have left, and returns how many files that was."""
+    """Sets aside the orphans that no writer can still be waiting to commit, and returns how many there were."""
     oldest = time.time() - _ORPHAN_SECONDS
-    old = [path for path, written in orphans(log.manifest, log.folder).items() if written < oldest]
-    if not old or missing_files(log.manifest, log.folder):
+    old = [path for path, written in log.orphans().items() if written < oldest]
+    if not old or log.missing_files():
         return 0
-    return sweep(log.manifest, log.folder, old)
+    count = log.sweep(old)
+    if count and any(path.endswith(".parquet") for path in old):
+        place = log.folder.root / ORPHANS_FOLDER
+        _logger.warning("Files that the event log has no record of were set aside in %s. See `fulmen doctor`.", place)
+    return count
 
 
 def remove_replaced(log: EventLog, grace_seconds: float, *, fully: bool = False) -> None:
-    """Deletes the files whose grace period is over. Unless `fully`, it lets them gather, since it looks at every file.
+    """Deletes the files whose grace period is over.
 
-    A reader that still has one on its list finds the rows again by their sequence numbers.
+    It first checks every listed file, so unless `fully` it waits until more are due. A reader that still has a deleted
+    file on its list finds the rows again by their sequence numbers.
     """
     now = time.time_ns() // 1000
     grace = int(min(grace_seconds * SECOND, now))
     slack = 0 if fully else min(grace // 10, HOUR)
     with log.manifest.transaction() as manifest:
         is_due = bool(manifest.replaced_paths(now - grace - slack, limit=1))
-    if not is_due or missing_files(log.manifest, log.folder):
+    if not is_due or log.missing_files():
         return
     while True:
         with log.manifest.transaction() as manifest:
-            paths = manifest.replaced_paths(now - grace, _FILES_AT_ONCE)
+            paths = manifest.replaced_paths(now - grace, _DELETES_AT_ONCE)
         if not paths:
             return
         # No writer ever lists such a file again, so none has to wait for this.
@@ -124,7 +138,7 @@ def forget_expired_receipts(log: EventLog) -> None:
     now = time.time_ns() // 1000
     while True:
         with log.manifest.transaction() as manifest:
-            last = manifest.last_expiry(now, _RECEIPTS_AT_ONCE)
+            last = manifest.last_expiry(now, _DELETES_AT_ONCE)
         if last is None:
             return
         with log.manifest.transaction(write=True) as manifest:
@@ -136,7 +150,7 @@ def claim_maintenance(log: EventLog, seconds: float) -> bool:
     now, length = time.time_ns() // 1000, int(seconds * 1e6)
     for write in (False, True):
         with log.manifest.transaction(write=write) as manifest:
-            # A claim far ahead is that of a clock that was wrong.
+            # A claim that reaches far ahead was made by a wrong clock, and is ignored.
             if now < manifest.head.claimed_until <= now + 2 * length:
                 return False
             if write:
@@ -144,40 +158,41 @@ def claim_maintenance(log: EventLog, seconds: float) -> bool:
     return True
 
 
-# Brings stored rows under a source's changed `time`, `id` or `available_at`. No row is dropped.
-
-
 def lags_behind(contents: Contents | None, source: Source) -> bool:
+    """Whether the stored rows are not yet under the source's `time`, `id` or `available_at`."""
     if contents is None:
         return False
     return not contents.has_shape_of(source) or (INGESTED in source.columns and INGESTED not in contents.columns)
 
 
 def rewrite_for_schema(log: EventLog, name: str, registered: Callable[[], Mapping[str, Source]]) -> None:
-    """All or nothing, and writers wait. The source is asked for under the lock, so no stale one can turn it back."""
+    """Brings the stored rows under the registered source, all at once, while writers wait. No row is dropped.
+
+    The source is read under the lock, so that a process with an older declaration cannot undo the change.
+    """
     with ExitStack() as cleaning, log.manifest.transaction(write=True) as manifest:
         source, contents = registered().get(name), manifest.contents(name)
         if source is None or contents is None or not lags_behind(contents, source):
             return
         if not contents.has_shape_of(source):
             replace(contents, time=source.time, id=source.id).check(source)
-            draft = cleaning.enter_context(drafting(log.manifest, log.folder, name, manifest))
-            contents = _rewrite(manifest, draft, contents, source, manifest.files(name))
-        manifest.put_contents(widened(contents, source))
+            pending = cleaning.enter_context(PendingFiles(log.manifest, log.folder, name, manifest))
+            contents = _rewrite(manifest, pending, contents, source, manifest.files(name))
+        manifest.put_contents(contents.with_columns_of(source))
 
 
 def _rewrite(
-    manifest: ManifestTransaction, draft: PendingFiles, contents: Contents, source: Source, files: list[LogFile]
+    manifest: ManifestTransaction, pending: PendingFiles, contents: Contents, source: Source, files: list[LogFile]
 ) -> Contents:
     written = []
     with BatchIds(source.id) as ids:
         for file in files:
-            rows = _retimed(draft.folder.read(file), contents.time, source.time)
+            rows = _retimed(pending.folder.read(file), contents.time, source.time)
             ids.add(rows)
-            written.append(draft.write(rows, source.time))
+            written.append(pending.write(rows, source.time))
             manifest.replace_files(source.name, [file], written[-1:])
         IdIndex(manifest.connection, source.name).refill(ids)
-    draft.keep(manifest, written)
+    pending.keep(manifest, written)
     contents = replace(contents, id=source.id, generation=new_generation())
     if source.time == contents.time:
         return contents
@@ -185,7 +200,7 @@ def _rewrite(
         contents,
         time=source.time,
         columns=contents.columns | ({} if contents.time is None else {contents.time: DType.DATETIME}),
-        newest=None if source.time is None else draft.folder.newest(written, source.time),
+        newest=None if source.time is None else pending.folder.newest(written, source.time),
     )
 
 

@@ -1,4 +1,13 @@
-"""Finds repeated rows by their ids, with an index that changes in the same transaction as the rows."""
+"""Finds repeated rows by their ids.
+
+The index of a source's stored ids is in the manifest, so it changes in the same transaction as the rows. An entry is
+three words: 128 bits of the id's hash, and a hash of its whole row. The index stores these hashes, so the functions
+that compute them are part of the log's format.
+
+An entry's first bits choose a bucket, and a bucket is a few segments of packed entries. A batch reads only the buckets
+of its own ids and adds one segment to each. So a small batch costs little however many ids are stored, and a large one
+costs a statement for each bucket, not for each id.
+"""
 
 import hashlib
 import tempfile
@@ -19,14 +28,28 @@ from fulmen.planner.packing import is_valid, pack, parts_of_binary, words_of
 from fulmen.platform.eventlog.manifest import ids
 from fulmen.platform.source import INGESTED
 
-# Hashes of values and of whole rows, a column at a time. The id index stores them, so they are part of its format.
-
 Hashes = NDArray[np.uint64]
+#: A row of words for each id. ROW, its place in the batch, is not stored.
+Entries = NDArray[np.uint64]
+HIGH, LOW, CONTENT, ROW = range(4)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ALL_BITS = np.uint64(2**64 - 1)
 #: Bounds the arrays that a column passes through, and keeps them in the processor's cache.
 _BYTES_AT_ONCE = 2**17
+_WORD = np.dtype("<u8")
+_BUCKET_BITS = 17
+_MAX_SEGMENTS = 8
+#: A batch's ids are partitioned by the first byte of their hash, and are looked up a few partitions at a time.
+_PARTITIONS = 256
+_IDS_AT_ONCE = 2048
+_SPILL_BYTES = 32 * 2**20
+
+_ids = ids.c
+_IN_BUCKETS = _ids.source == sa.bindparam("name"), _ids.bucket.in_(sa.bindparam("buckets", expanding=True))
+_SEGMENTS = sa.select(_ids.bucket, _ids.entries).where(*_IN_BUCKETS)
+_DELETE = ids.delete().where(*_IN_BUCKETS)
+_INSERT = ids.insert()
 
 
 def hash_values(column: pa.ChunkedArray, seed: str) -> Hashes:
@@ -94,35 +117,13 @@ def _mix(words: Hashes) -> Hashes:
     return words
 
 
-# The index of the ids that a source has stored. It is in the manifest, so it changes with the rows or not at all.
-#
-# An entry is three words: 128 bits of the id's hash, and a hash of its whole row. The first bits choose a bucket, and a
-# bucket is a few pieces of packed entries. A batch reads only the buckets of its own ids and adds one piece to each, so
-# a small one costs little however many ids are stored, and a large one costs a statement per bucket, not per id.
-
-#: A row of words for each id. ROW, its place in the batch, is not stored.
-Entries = NDArray[np.uint64]
-HIGH, LOW, CONTENT, ROW = range(4)
-
-_WORD = np.dtype("<u8")
-_BUCKET_BITS = 17
-_MAX_PIECES = 8
-#: A batch's ids are dealt out by their first byte, and worked through a few such shares at a time.
-_SHARES = 256
-_IDS_AT_ONCE = 2048
-_SPILL_BYTES = 32 * 2**20
-
-_ids = ids.c
-_IN_BUCKETS = _ids.source == sa.bindparam("name"), _ids.bucket.in_(sa.bindparam("buckets", expanding=True))
-_PIECES = sa.select(_ids.bucket, _ids.entries).where(*_IN_BUCKETS)
-_DELETE = ids.delete().where(*_IN_BUCKETS)
-_INSERT = ids.insert()
-
-
 @dataclass(frozen=True)
 class Repeats:
+    """The rows of a batch whose id an earlier row has."""
+
     #: Places in the batch, sorted.
     rows: NDArray[np.int64]
+    #: For each of them, whether its values differ from those of the earlier row.
     differs: NDArray[np.bool_]
 
 
@@ -149,22 +150,22 @@ class BatchIds:
         content = hash_rows(rows, set(rows.column_names) - {SEQUENCE, INGESTED})
         places = np.arange(first, self._rows, dtype=np.uint64)
         entries = np.column_stack([hash_values(ids, "high"), hash_values(ids, "low"), content, places])
-        shares = (entries[:, HIGH] >> np.uint64(56)).astype(np.uint8)
-        order = np.argsort(shares, kind="stable")
+        first_bytes = (entries[:, HIGH] >> np.uint64(56)).astype(np.uint8)
+        order = np.argsort(first_bytes, kind="stable")
         order = order[ids.is_valid().to_numpy()[order]]
         try:
             self._file.write(entries.take(order, axis=0).tobytes())
             self._file.flush()
         except OSError as error:
             raise StorageError(f"Cannot set a batch's ids aside in {tempfile.gettempdir()}: {error}") from error
-        self._runs.append(self._count + np.searchsorted(shares[order], np.arange(_SHARES + 1)))
+        self._runs.append(self._count + np.searchsorted(first_bytes[order], np.arange(_PARTITIONS + 1)))
         self._count += len(order)
 
-    def in_shares(self) -> Iterator[Entries]:
-        """All entries of one bucket come together, in the order of their rows."""
+    def partitions(self) -> Iterator[Entries]:
+        """The entries, a few thousand at a time. All those of one bucket come together, in the order of their rows."""
         size = (ROW + 1) * _WORD.itemsize
-        steps = min(_SHARES, 1 + self._count // _IDS_AT_ONCE) if self._count else 0
-        for first, end in pairwise(np.linspace(0, _SHARES, steps + 1).astype(int)):
+        steps = min(_PARTITIONS, 1 + self._count // _IDS_AT_ONCE) if self._count else 0
+        for first, end in pairwise(np.linspace(0, _PARTITIONS, steps + 1).astype(int)):
             parts = []
             for run in self._runs:
                 self._file.seek(int(run[first]) * size)
@@ -177,9 +178,9 @@ class IdIndex:
         self._connection, self._source = connection, source
 
     def add(self, batch: BatchIds, skipped: NDArray[np.int64]) -> Repeats:
-        """Adds the ids that are new, and tells of the other rows. `skipped` has starts and stops of rows to omit."""
+        """Adds the ids that are new, and returns the other rows. `skipped` has starts and stops of rows to omit."""
         rows, differs = [np.empty(0, np.int64)], [np.empty(0, np.bool_)]
-        for entries in batch.in_shares():
+        for entries in batch.partitions():
             if len(skipped):
                 entries = entries[skipped.searchsorted(entries[:, ROW].astype(np.int64), "right") % 2 == 0]
             stored, crowded = self._read(entries)
@@ -195,14 +196,14 @@ class IdIndex:
         return Repeats(np.concatenate(rows)[order], np.concatenate(differs)[order])
 
     def refill(self, batch: BatchIds) -> None:
-        """For rows that were stored before their column became the id. Those that share one have an entry each."""
+        """Builds the index anew, after the id column has changed. Rows that share an id have an entry each."""
         self._connection.execute(ids.delete().where(_ids.source == self._source))
-        for entries in batch.in_shares():
+        for entries in batch.partitions():
             self._insert(entries[:, :ROW])
 
     def remove(self, batch: BatchIds) -> None:
-        """By id and content, so an id stays for as long as any row has it. Equal rows always go together."""
-        for entries in batch.in_shares():
+        """Matches by id and content, so an id stays for as long as any row has it. Equal rows always go together."""
+        for entries in batch.partitions():
             stored, _ = self._read(entries)
             self._delete(_distinct_buckets(entries))
             kept, _, is_other = _match(_toggle_content(entries), _toggle_content(stored))
@@ -212,12 +213,12 @@ class IdIndex:
         return int(_match(self._read(entries)[0], entries)[2].sum())
 
     def _read(self, entries: Entries) -> tuple[Entries, NDArray[np.int64]]:
-        """What the entries' buckets hold, and which of them are in too many pieces."""
+        """What the entries' buckets hold, and which of them are in too many segments."""
         wanted = {"name": self._source, "buckets": _distinct_buckets(entries).tolist()}
-        pieces = self._connection.execute(_PIECES, wanted).all()
-        buckets, counts = np.unique(np.array([piece[0] for piece in pieces], np.int64), return_counts=True)
-        stored = np.frombuffer(b"".join([piece[1] for piece in pieces]), _WORD).reshape(-1, ROW)
-        return stored, buckets[counts >= _MAX_PIECES]
+        segments = self._connection.execute(_SEGMENTS, wanted).all()
+        buckets, counts = np.unique(np.array([segment[0] for segment in segments], np.int64), return_counts=True)
+        stored = np.frombuffer(b"".join([segment[1] for segment in segments]), _WORD).reshape(-1, ROW)
+        return stored, buckets[counts >= _MAX_SEGMENTS]
 
     def _delete(self, buckets: NDArray[np.int64]) -> None:
         self._connection.execute(_DELETE, {"name": self._source, "buckets": buckets.tolist()})
@@ -226,16 +227,16 @@ class IdIndex:
         if not len(entries):
             return
         entries = entries.take(np.argsort(entries[:, HIGH]), axis=0)
-        every = _buckets(entries)
-        starts = np.flatnonzero(np.diff(every, prepend=-1))
-        buckets = every[starts]
+        all_buckets = _buckets(entries)
+        starts = np.flatnonzero(np.diff(all_buckets, prepend=-1))
+        buckets = all_buckets[starts]
         data, size = entries.astype(_WORD).tobytes(), ROW * _WORD.itemsize
         spans = pairwise([*(starts * size).tolist(), len(data)])
-        pieces = [
+        segments = [
             {"source": self._source, "bucket": bucket, "entries": data[start:stop]}
             for bucket, (start, stop) in zip(buckets.tolist(), spans, strict=True)
         ]
-        self._connection.execute(_INSERT, pieces)
+        self._connection.execute(_INSERT, segments)
 
 
 def _buckets(entries: Entries) -> NDArray[np.int64]:
@@ -255,7 +256,7 @@ def _toggle_content(entries: Entries) -> Entries:
 
 def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArray[np.bool_]]:
     """The entries in another order, the content of the first row with each one's id, and whether it is that row."""
-    # Most stored entries share only a bucket with a new one.
+    # Most stored entries only share a bucket with a new one, and this filter drops them before the sort.
     rough = np.zeros(2**20, np.bool_)
     rough[entries[:, LOW] & np.uint64(len(rough) - 1)] = True
     earlier = earlier[rough[earlier[:, LOW] & np.uint64(len(rough) - 1)]]
@@ -263,11 +264,11 @@ def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArra
     order = np.argsort(both[:, HIGH])
     high, low = both[order, HIGH], both[order, LOW]
     if (high[1:] == high[:-1]).any():
-        # Far slower, but it keeps the rows of one id in their order.
+        # This sort is far slower, but it keeps the rows of one id in their order.
         order = np.lexsort((both[:, LOW], both[:, HIGH]))
         high, low = both[order, HIGH], both[order, LOW]
     is_first = np.ones(len(order), np.bool_)
     is_first[1:] = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
     firsts = both[order[is_first], CONTENT][np.cumsum(is_first) - 1]
-    own = order >= len(earlier)
-    return entries.take(order[own] - len(earlier), axis=0), firsts[own], is_first[own]
+    is_new = order >= len(earlier)
+    return entries.take(order[is_new] - len(earlier), axis=0), firsts[is_new], is_first[is_new]

@@ -1,4 +1,8 @@
-"""Takes rows out of the log: those past their retention, and those of an entity that is erased."""
+"""Takes rows out of the log: those past their retention, and those of an entity that is erased.
+
+A purge is announced first, so that readers stop trusting older times, and removes the rows later. An erase removes them
+at once, and also from every file that the log does not list.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,19 +15,22 @@ import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import DAY, HOUR, INT_MIN
+from fulmen.platform.eventlog.append import PendingFiles
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.files import folder_of
-from fulmen.platform.eventlog.log import EventLog, PendingFiles, drafting, sweep, unlisted_files
-from fulmen.platform.eventlog.manifest import ManifestTransaction, new_generation
-from fulmen.platform.eventlog.records import Contents, Erasure, LogFile
+from fulmen.platform.eventlog.files import ORPHANS_FOLDER, LogFile, folder_of
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.manifest import Contents, Erasure, ManifestTransaction, new_generation
+from fulmen.platform.runtime.fs import DRAFT_SUFFIX
 from fulmen.platform.source import Source
 
-#: From announcing a purge to removing its rows, so that a backfill under way can finish.
+#: The time from announcing a purge to removing its rows, so that a backfill under way can finish.
 PURGE_DELAY = HOUR
+#: How long an erase waits for a file that may be in the middle of being written.
 _WRITE_SECONDS = 2
 
-#: Which of some rows go, as a mask. None if that is none of them.
-_Test = Callable[[pa.Table], pa.ChunkedArray | None]
+#: Says which rows of a table are to be removed, as a mask. None means none of them.
+_Predicate = Callable[[pa.Table], pa.ChunkedArray | None]
+_Entity = Mapping[str, pa.Scalar]
 
 
 def purge(
@@ -31,7 +38,7 @@ def purge(
 ) -> int:
     """Moves `purged_before` on if retention allows, and removes rows that it passed `delay` ago. Returns how many.
 
-    `is_retimed` is asked under the writers' lock, whether a release has since changed the source's time column.
+    `is_retimed` is called under the writers' lock, and says whether a release has since changed the time column.
     """
     now = time.time_ns() // 1000
     with log.manifest.transaction() as manifest:
@@ -41,12 +48,12 @@ def purge(
     oldest = min(file.min_time for file in files if file.min_time is not None)
     horizon = INT_MIN
     if source.retention is not None and contents.newest is not None:
-        # From the newest row, so that history loaded long afterwards is not all past its time.
+        # Counting back from the newest row keeps old history that has only just been loaded.
         horizon = (min(now, contents.newest) - source.retention - DAY) // DAY * DAY
     if contents.purged_before not in (None, contents.dropped_before) and horizon < contents.whole_since:
-        contents = _call_off(log, contents)
+        contents = _cancel_purge(log, contents)
     if oldest < horizon and contents.whole_since < horizon:
-        contents = _announce(log, contents, horizon, now, is_retimed)
+        contents = _announce_purge(log, contents, horizon, now, is_retimed)
     before, column = contents.purged_before, contents.time
     if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
         return 0
@@ -57,24 +64,24 @@ def purge(
         is_further = latest.dropped_before is None or latest.dropped_before < before
         return replace(latest, dropped_before=before) if is_further else latest
 
-    def test(rows: pa.Table) -> pa.ChunkedArray:
+    def is_expired(rows: pa.Table) -> pa.ChunkedArray:
         return pc.less(rows[column].cast(pa.int64()), before)
 
-    return _remove(log, contents, lambda file: file.min_time is not None and file.min_time < before, test, finish)
+    return _remove(log, contents, lambda file: file.min_time is not None and file.min_time < before, is_expired, finish)
 
 
-def _call_off(log: EventLog, seen: Contents) -> Contents:
+def _cancel_purge(log: EventLog, seen: Contents) -> Contents:
     """The retention has been lengthened since a purge was announced, and the rows are still there."""
     with log.manifest.transaction(write=True) as manifest:
-        contents = _still(manifest, seen)
+        contents = _current_contents(manifest, seen)
         contents = replace(contents, purged_before=contents.dropped_before)
         manifest.put_contents(contents)
     return contents
 
 
-def _announce(log: EventLog, seen: Contents, horizon: int, now: int, is_retimed: Callable[[], bool]) -> Contents:
+def _announce_purge(log: EventLog, seen: Contents, horizon: int, now: int, is_retimed: Callable[[], bool]) -> Contents:
     with log.manifest.transaction(write=True) as manifest:
-        contents = _still(manifest, seen)
+        contents = _current_contents(manifest, seen)
         if contents.whole_since < horizon and not is_retimed():
             contents = replace(contents, purged_before=horizon, purged_at=now)
             manifest.put_contents(contents)
@@ -82,7 +89,7 @@ def _announce(log: EventLog, seen: Contents, horizon: int, now: int, is_retimed:
 
 
 @contextmanager
-def erasing(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> Iterator[None]:
+def erasing(log: EventLog, source: str, entity: _Entity) -> Iterator[None]:
     """The manifest lists the erasure as unfinished until a block for the same source and entity has ended well."""
     erasure = Erasure(source, {name: str(value.as_py()) for name, value in entity.items()})
     with log.manifest.transaction(write=True) as manifest:
@@ -92,115 +99,149 @@ def erasing(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> Iter
         manifest.drop_erasure(erasure)
 
 
-def erase_rows(log: EventLog, source: str, entity: Mapping[str, pa.Scalar]) -> int:
+def erase_rows(log: EventLog, source: str, entity: _Entity) -> int:
     """Removes, all at once, the rows that have all these values, and returns how many."""
-    test = partial(_matching, entity)
+    matches = partial(_matches, entity)
+
+    def has_entity(file: LogFile) -> bool:
+        return _any(matches(log.folder.read(file, entity)))
 
     def finish(latest: Contents) -> Contents:
-        # Even if no row was found: the online store may hold some that the log has already purged.
+        # The online store is rebuilt even if no row was found: it may hold some that the log has already purged.
         return replace(latest, generation=new_generation())
 
     contents = log.contents(source)
-    erased = 0 if contents is None else _remove(log, contents, _holding(log, entity, test), test, finish)
-    _sweep_entity(log, source, entity, None if contents is None else contents.time)
+    erased = 0 if contents is None else _remove(log, contents, has_entity, matches, finish)
+    time_column = None if contents is None else contents.time
+    _erase_unlisted(log, source, entity, time_column)
+    _erase_set_aside(log, source, entity, time_column)
     return erased
 
 
-def _matching(entity: Mapping[str, pa.Scalar], rows: pa.Table) -> pa.ChunkedArray | None:
-    if not set(entity) <= set(rows.column_names):
-        return None
-    return reduce(pc.and_, [pc.equal(rows[name], value).fill_null(False) for name, value in entity.items()])
-
-
 def count_erasure(log: EventLog) -> None:
+    """Raises `EventLog.erasures`, which replicas watch."""
     with log.manifest.transaction(write=True) as manifest:
         manifest.set_head(erasures=manifest.head.erasures + 1)
 
 
-def _holding(log: EventLog, entity: Mapping[str, pa.Scalar], test: _Test) -> Callable[[LogFile], bool]:
-    return lambda file: _any(test(log.folder.read(file, entity)))
+def _matches(entity: _Entity, rows: pa.Table) -> pa.ChunkedArray | None:
+    if not set(entity) <= set(rows.column_names):
+        return None
+    return reduce(pc.and_, [pc.equal(rows[name], value).fill_null(False) for name, value in entity.items()])
 
 
 def _any(mask: pa.ChunkedArray | None) -> bool:
     return mask is not None and bool(pc.any(mask).as_py())
 
 
-def _sweep_entity(log: EventLog, source: str, entity: Mapping[str, pa.Scalar], time_column: str | None) -> None:
-    """Deletes the source's unlisted files that have the entity, and those that were cut short, which may have it.
-
-    That includes replaced files, whatever is left of their grace period.
-    """
-    unlisted = unlisted_files(log.manifest, log.folder)
+def _erase_unlisted(log: EventLog, source: str, entity: _Entity, time_column: str | None) -> None:
+    """Deletes the replaced files that may have the entity, even in their grace period, and sets such orphans aside."""
+    unlisted = {path: written for path, written in log.unlisted_files().items() if path.startswith(folder_of(source))}
     with log.manifest.transaction() as manifest:
-        replaced = set(manifest.replaced_paths())
+        replaced = unlisted.keys() & manifest.replaced_paths()
     # A file from before a change of the time column has the same rows under other times.
     timeless = {name: value for name, value in entity.items() if name != time_column}
-    doomed: set[str] = set()
-    for path, written in unlisted.items():
-        if not path.startswith(folder_of(source)):
-            continue
-        wanted = timeless if path in replaced else entity
-        # A writer may be in the middle of it.
-        for is_last in (False, True):
-            try:
-                if not wanted or _any(_matching(wanted, log.folder.read_stored(path, wanted))):
-                    doomed.add(path)
-                break
-            except (StorageError, pa.ArrowNotImplementedError):
-                if is_last:
-                    doomed.add(path)
-                elif log.folder.exists(path):
-                    time.sleep(min(_WRITE_SECONDS, max(0, written + _WRITE_SECONDS - time.time())))
-    log.folder.delete(doomed & replaced)
-    sweep(log.manifest, log.folder, doomed - replaced)
+    log.folder.delete(path for path in replaced if not timeless or _may_have(log, path, timeless, 0))
+    log.sweep(path for path in unlisted.keys() - replaced if _may_have(log, path, entity, unlisted[path]))
+
+
+def _may_have(log: EventLog, path: str, entity: _Entity, written_at: float) -> bool:
+    """True also for a file that cannot be read. If it is new, its writer first gets a moment to finish it."""
+    for is_last_try in (False, True):
+        with suppress(StorageError, pa.ArrowNotImplementedError):
+            return _any(_matches(entity, log.folder.read_stored(path, entity)))
+        if not is_last_try and not log.folder.absent([path]):
+            time.sleep(min(_WRITE_SECONDS, max(0, written_at + _WRITE_SECONDS - time.time())))
+    return True
+
+
+def _erase_set_aside(log: EventLog, source: str, entity: _Entity, time_column: str | None) -> None:
+    """Takes the entity's rows out of the orphans that were set aside, which may be the only copy of their other rows.
+
+    Those files change only under the writers' lock, so two erases cannot each keep a copy of the other's entity.
+    """
+    with log.manifest.transaction(write=True):
+        paths = {
+            path for path in log.folder.listing(ORPHANS_FOLDER) if path.startswith(folder_of(source, ORPHANS_FOLDER))
+        }
+        # An erase that was killed in the middle of a file has left these.
+        drafts = {path for path in paths if path.endswith(DRAFT_SUFFIX)}
+        log.folder.delete(drafts)
+    for path in paths - drafts:
+        with log.manifest.transaction(write=True):
+            rows = log.folder.read_if_intact(path)
+            kept = None if rows is None else _without_entity(rows, entity, time_column)
+            if kept is None or not kept.num_rows:
+                log.folder.delete([path])
+            elif kept is not rows:
+                log.folder.put(path, kept)
+
+
+def _without_entity(rows: pa.Table, entity: _Entity, time_column: str | None) -> pa.Table | None:
+    """The same table if it has no row of the entity. None if its columns have types that cannot be compared."""
+    if time_column not in rows.column_names and len(entity) > 1:
+        entity = {name: value for name, value in entity.items() if name != time_column}
+    try:
+        matches = _matches(entity, rows)
+    except pa.ArrowNotImplementedError:
+        return None
+    return rows.filter(pc.invert(matches)) if _any(matches) else rows
 
 
 def _remove(
     log: EventLog,
     seen: Contents,
-    concerns: Callable[[LogFile], bool],
-    test: _Test,
+    may_match: Callable[[LogFile], bool],
+    predicate: _Predicate,
     finish: Callable[[Contents], Contents],
 ) -> int:
-    """Files are written again while others go on writing, and only those that came meanwhile under the lock."""
+    """Removes rows in one commit, and returns how many. `finish` gives the source's contents after that commit.
+
+    Files are written again while others go on writing. Only those that came meanwhile are handled under the lock.
+    """
     source = seen.source
     with log.manifest.transaction() as begun:
-        _still(begun, seen)
+        _current_contents(begun, seen)
         files = begun.files(source)
-    with drafting(log.manifest, log.folder, source, begun) as draft, BatchIds(seen.id) as ids:
-        done: dict[LogFile, list[LogFile]] = {}
+    with PendingFiles(log.manifest, log.folder, source, begun) as pending, BatchIds(seen.id) as removed_ids:
+
+        def successors_of(file: LogFile) -> list[LogFile]:
+            return _filtered(pending, seen, file, predicate, removed_ids) if may_match(file) else [file]
+
+        successors: dict[LogFile, list[LogFile]] = {}
         for file in files:
-            # If it has been merged away, its successor is met below. If it is damaged, that is raised there.
+            # If it has been merged away, the merged file is met below. If it is damaged, that is raised there.
             with suppress(StorageError):
-                done[file] = _filtered(draft, seen, file, test, ids) if concerns(file) else [file]
+                successors[file] = successors_of(file)
         with log.manifest.transaction(write=True) as manifest:
-            contents = _still(manifest, seen)
-            changes = {}
+            contents = _current_contents(manifest, seen)
+            written, removed = [], 0
             for file in manifest.files(source):
-                if file not in done:
-                    done[file] = _filtered(draft, seen, file, test, ids) if concerns(file) else [file]
-                if done[file] != [file]:
-                    changes[file] = done[file]
-                    manifest.replace_files(source, [file], done[file])
-            kept = [file for files in changes.values() for file in files]
-            removed = sum(file.rows for file in changes) - sum(file.rows for file in kept)
-            IdIndex(manifest.connection, source).remove(ids)
+                new_files = successors[file] if file in successors else successors_of(file)
+                if new_files != [file]:
+                    manifest.replace_files(source, [file], new_files)
+                    written += new_files
+                    removed += file.rows - sum(new.rows for new in new_files)
+            IdIndex(manifest.connection, source).remove(removed_ids)
             manifest.put_contents(finish(replace(contents, rows=contents.rows - removed)))
-            draft.keep(manifest, kept)
+            pending.keep(manifest, written)
     return removed
 
 
-def _filtered(draft: PendingFiles, contents: Contents, file: LogFile, test: _Test, ids: BatchIds) -> list[LogFile]:
-    rows = draft.folder.read(file)
-    going = test(rows)
-    if not _any(going):
+def _filtered(
+    pending: PendingFiles, contents: Contents, file: LogFile, predicate: _Predicate, removed_ids: BatchIds
+) -> list[LogFile]:
+    """What takes a file's place: itself, a copy with fewer rows, or nothing."""
+    rows = pending.folder.read(file)
+    matches = predicate(rows)
+    if not _any(matches):
         return [file]
-    ids.add(rows.filter(going))
-    rows = rows.filter(pc.invert(going))
-    return [draft.write(rows, contents.time)] if rows.num_rows else []
+    removed_ids.add(rows.filter(matches))
+    rows = rows.filter(pc.invert(matches))
+    return [pending.write(rows, contents.time)] if rows.num_rows else []
 
 
-def _still(manifest: ManifestTransaction, seen: Contents) -> Contents:
+def _current_contents(manifest: ManifestTransaction, seen: Contents) -> Contents:
     contents = manifest.contents(seen.source)
     if contents is None or (contents.time, contents.id) != (seen.time, seen.id):
         raise StorageError(f"The time or id of {seen.source} was changed meanwhile. Try again.")

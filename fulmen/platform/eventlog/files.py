@@ -1,65 +1,84 @@
-"""The log's Parquet files, on a disk or on S3. None is ever changed, or read before the manifest lists it."""
+"""The log's Parquet files, on a disk or on S3.
 
-import os
+`rows/source=NAME/` has a source's files. None is ever changed, or read before the manifest lists it.
+`orphans/source=NAME/` has files that were set aside, because the manifest has no record of them. The log never reads
+those, but after a failover they may be the only copy of a batch.
+"""
+
 import uuid
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.fs as fs
 import pyarrow.parquet as pq
+from pyarrow import fs
 
-from fulmen.errors import StorageError
-from fulmen.masking import masked_url
-from fulmen.operators.types import DType, Kind
+from fulmen.errors import InputError, StorageError
+from fulmen.operators.types import SECOND, DType, Kind
 from fulmen.planner.layout import SEQUENCE, WORD_BYTES
-from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, LogFile, progress_of
-from fulmen.platform.runtime.fs import sync_folder
-from fulmen.platform.settings import bad_url, check_url
+from fulmen.platform.runtime.fs import DRAFT_SUFFIX, Location
+from fulmen.platform.settings import check_url
 from fulmen.platform.source import INGESTED
 
-#: Of rows in memory. A file is read whole, so this bounds every reader.
+#: The most that a file's rows take in memory. A file is read whole, so this bounds every reader.
 FILE_BYTES = 64 * 2**20
-ROWS_FOLDER = "rows"
+#: How far a sender's clock may run ahead of the writer's.
+MAX_CLOCK_SKEW = 60 * SECOND
+ROWS_FOLDER, ORPHANS_FOLDER = "rows", "orphans"
 
-_LONGEST_FOLDER_NAME = 100
+_MAX_FOLDER_NAME = 100
 _TIMESTAMP = pa.timestamp("us", "UTC")
 #: Below this, threads cost more than they save.
 _THREADED_BYTES = 2**20
 
 
-def locate(url: str) -> tuple[fs.FileSystem, str]:
-    """The file system of `log_url`, and the log's path in it."""
-    check_url(url, "log_url", ("s3", "file"))
-    try:
-        parts = urlsplit(url)
-        if (
-            parts.scheme == "s3"
-            and "endpoint_override" in (options := parse_qs(parts.query))
-            and "region" not in options
-        ):
-            # Arrow would ask Amazon for the region of a bucket that is not there.
-            url += "&region=us-east-1"
-        if parts.scheme == "file" and parts.netloc:
-            raise bad_url(url, "log_url", "a folder takes three slashes, as in file:///mnt/log")
-        system, path = fs.FileSystem.from_uri(url)
-    except (ValueError, pa.ArrowException):
-        # Its own words may quote a secret.
-        raise bad_url(url, "log_url", "Arrow cannot read it: check its options") from None
-    except OSError as error:
-        raise StorageError(f"Cannot reach the event log at {masked_url(url)}: {error}") from None
-    return system, path.rstrip("/")
+@dataclass(frozen=True)
+class LogFile:
+    """A file as the manifest lists it."""
+
+    #: Relative to the log, with forward slashes.
+    path: str
+    rows: int
+    memory_bytes: int
+    min_time: int | None
+    max_time: int | None
+    #: Zero until the file is committed.
+    first_sequence: int = 0
+    last_sequence: int = 0
+    #: When a batch's own file was committed. Its row `i` has the sequence number `first_sequence + i`. None for a
+    #: merged or rewritten file, which has the times of ingest and the sequence numbers as columns.
+    ingested_at: int | None = None
+    #: The first and last sequence numbers to read, where that is not the whole file.
+    clip: tuple[int, int] | None = None
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.clip or (self.first_sequence, self.last_sequence)
+
+    def clipped(self, rows: pa.Table) -> pa.Table:
+        """Of all the file's rows, those in its span."""
+        if self.clip is None:
+            return rows
+        start, stop = rows[SEQUENCE].to_numpy().searchsorted([self.clip[0], self.clip[1] + 1])
+        return rows.slice(start, stop - start)
 
 
-def folder_of(source: str) -> str:
-    """Two long names may share one: only the manifest says whose a file is."""
-    name = f"source={quote(source, safe='')}"[:_LONGEST_FOLDER_NAME]
-    return f"{ROWS_FOLDER}/{name}/"
+def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
+    """How far some rows take their source: the latest of their times, or `known` if that is later.
+
+    No row takes it past the row's own ingest. One that is ahead by at most MAX_CLOCK_SKEW counts as dated at its
+    ingest. One that is further ahead has a wrong date, says nothing of which rows have arrived, and is left out.
+    """
+    times, ingested = times.cast(pa.int64()), ingested.cast(pa.int64())
+    is_plausible = pc.less_equal(times, pc.add(ingested, MAX_CLOCK_SKEW))
+    newest = pc.max(pc.min_element_wise(times, ingested).filter(is_plausible)).as_py()
+    return max((moment for moment in (known, newest) if moment is not None), default=None)
 
 
 def split_into_files(tables: Iterable[pa.Table], limit: int) -> Iterator[pa.Table]:
@@ -93,50 +112,64 @@ def null_row_bytes(types: Iterable[DType]) -> int:
     return sum(width * WORD_BYTES + width // 8 + 1 for width in widths)
 
 
+def log_location(url: str) -> Location:
+    """The place that the setting `log_url` names."""
+    check_url(url, "log_url", ("s3", "file"))
+    try:
+        return Location.of(url, Path())
+    except InputError as error:
+        raise InputError(f"The setting log_url is wrong. {error}") from None
+
+
+def locate(url: str) -> tuple[fs.FileSystem, str]:
+    place = log_location(url)
+    return place.filesystem, place.path
+
+
+def folder_of(source: str, parent: str = ROWS_FOLDER) -> str:
+    """Where a source's files are. Two long names may share a folder, so only the manifest says whose a file is."""
+    name = f"source={quote(source, safe='')}"[:_MAX_FOLDER_NAME]
+    return f"{parent}/{name}/"
+
+
 class LogFolder:
+    """Its methods take and give paths that are relative to the log."""
+
     def __init__(self, path: Path, url: str | None) -> None:
-        self.name = str(path) if url is None else masked_url(url)
-        self._system, self._base = (fs.LocalFileSystem(), path.as_posix()) if url is None else locate(url)
+        self.root = Location(path.as_posix()) if url is None else log_location(url)
 
     def write(self, log_id: str, source: str, rows: pa.Table, time: str | None) -> LogFile:
         """The file is durable on return. If the rows have sequence numbers, it is ready to be listed."""
         path = f"{folder_of(source)}{log_id}-{uuid.uuid4().hex}.parquet"
         try:
-            self._put(f"{self._base}/{path}", _encode(rows, time))
-        except OSError as error:
+            self.put(path, rows, time)
+        except StorageError:
             self.discard([path])
-            raise StorageError(f"Cannot write to the event log at {self.name}: {error}") from error
+            raise
         times = {"min": None, "max": None} if time is None else pc.min_max(rows[time].cast(pa.int64())).as_py()
         numbers = rows[SEQUENCE] if SEQUENCE in rows.column_names else None
         span = (0, 0) if numbers is None else (numbers[0].as_py(), numbers[-1].as_py())
         return LogFile(path, rows.num_rows, rows.nbytes, times["min"], times["max"], *span)
 
-    def _put(self, path: str, content: pa.Buffer) -> None:
-        if self._is_remote:
-            with self._system.open_output_stream(path, compression=None) as stream:
-                stream.write(content)
-            return
-        target = Path(path)
-        if not target.parent.is_dir():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            for folder in target.parents[1:4]:
-                sync_folder(folder)
-        with target.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        sync_folder(target.parent)
+    def put(self, path: str, rows: pa.Table, time: str | None = None) -> None:
+        with self.root.blamed("write to the event log at"):
+            (self.root / path).write(_encode(rows, time))
 
     def read_stored(self, path: str, columns: Collection[str] | None = None, *, threads: bool = False) -> pa.Table:
         """Those of the columns that the file has."""
-        try:
-            with self._system.open_input_file(f"{self._base}/{path}") as stream:
-                parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=self._is_remote)
-                names = [name for name in parquet.schema_arrow.names if columns is None or name in columns]
-                # Arrow takes a name with a point in it for a path, and may bring more columns than were asked for.
-                return parquet.read(columns=names, use_threads=threads).select(names)
-        except (OSError, pa.ArrowException) as error:
-            raise StorageError(f"Cannot read {path} of the event log at {self.name}: {error}") from error
+        with self._opened(path) as stream:
+            parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=self.root.url is not None)
+            names = [name for name in parquet.schema_arrow.names if columns is None or name in columns]
+            # Arrow takes a name with a point in it for a path, and may bring more columns than were asked for.
+            return parquet.read(columns=names, use_threads=threads).select(names)
+
+    def read_if_intact(self, path: str) -> pa.Table | None:
+        """None if the file is damaged or gone. A failure to reach it is an error, and is not taken for damage."""
+        with self._unless_gone(path), self._opened(path) as stream:
+            content = stream.read_buffer()
+            with suppress(OSError, pa.ArrowInvalid):
+                return pq.ParquetFile(content, page_checksum_verification=True).read()
+        return None
 
     def read(self, file: LogFile, columns: Collection[str] | None = None) -> pa.Table:
         """A listed file, whole: those of the columns that it has, INGESTED if that is among them, and SEQUENCE."""
@@ -173,42 +206,56 @@ class LogFolder:
                 known = progress_of(rows[time], rows[INGESTED], known)
         return known
 
-    def listing(self) -> dict[str, fs.FileInfo]:
-        """Every Parquet file that is there, listed or not, by its path."""
-        selector = fs.FileSelector(f"{self._base}/{ROWS_FOLDER}", allow_not_found=True, recursive=True)
-        try:
-            found = self._system.get_file_info(selector)
-        except OSError as error:
-            raise StorageError(f"Cannot list the event log at {self.name}: {error}") from error
-        return {one.path.removeprefix(f"{self._base}/"): one for one in found if one.path.endswith(".parquet")}
-
-    def exists(self, path: str) -> bool:
-        return not self.absent([path])
+    def listing(self, parent: str = ROWS_FOLDER) -> dict[str, float]:
+        """Every Parquet file and draft of one that is there, listed or not, with the time at which it was written."""
+        with self.root.blamed("list the event log at"):
+            found = (self.root / parent).files()
+        return {
+            f"{parent}/{path}": (info.mtime_ns or 0) / 1e9
+            for path, info in found.items()
+            if path.endswith((".parquet", DRAFT_SUFFIX))
+        }
 
     def absent(self, paths: Collection[str]) -> set[str]:
-        try:
-            found = self._system.get_file_info([f"{self._base}/{path}" for path in paths])
-        except OSError as error:
-            raise StorageError(f"Cannot reach the event log at {self.name}: {error}") from error
+        with self.root.blamed("reach the event log at"):
+            found = self.root.filesystem.get_file_info([f"{self.root.path}/{path}" for path in paths])
         return {path for path, info in zip(paths, found, strict=True) if not info.is_file}
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
-            try:
-                with suppress(FileNotFoundError):
-                    self._system.delete_file(f"{self._base}/{path}")
-            except OSError as error:
-                if self.exists(path):
-                    raise StorageError(f"Cannot delete {path} of the event log at {self.name}: {error}") from error
+            with self._unless_gone(path), self.root.blamed(f"delete {path} of the event log at"):
+                self.root.filesystem.delete_file((self.root / path).path)
 
     def discard(self, paths: Iterable[str]) -> None:
-        """For files that are not listed. One that will not go now is left to a later sweep."""
+        """Deletes files that are not listed. One that cannot be deleted now is left as an orphan."""
         with suppress(StorageError):
             self.delete(paths)
 
-    @property
-    def _is_remote(self) -> bool:
-        return not isinstance(self._system, fs.LocalFileSystem)
+    def set_aside(self, paths: Iterable[str]) -> None:
+        """Moves files to the folder of orphans. A draft was never part of a commit, so it is deleted."""
+        for path in paths:
+            if path.endswith(DRAFT_SUFFIX):
+                self.delete([path])
+                continue
+            with self._unless_gone(path), self.root.blamed(f"move {path} of the event log at"):
+                (self.root / path).move_to(self.root / (ORPHANS_FOLDER + path.removeprefix(ROWS_FOLDER)))
+
+    @contextmanager
+    def _opened(self, path: str) -> Iterator[pa.NativeFile]:
+        with (
+            self.root.blamed(f"read {path} of the event log at"),
+            self.root.filesystem.open_input_file((self.root / path).path) as stream,
+        ):
+            yield stream
+
+    @contextmanager
+    def _unless_gone(self, path: str) -> Iterator[None]:
+        """Ignores a failure that comes of another process having removed the file."""
+        try:
+            yield
+        except StorageError:
+            if not self.absent([path]):
+                raise
 
 
 def _encode(rows: pa.Table, time: str | None) -> pa.Buffer:

@@ -1,310 +1,28 @@
-"""The event log: appends batches, reads them back, and checks them against the manifest."""
+"""The event log as others use it: append a batch, read the rows up to a position, and check its files.
 
-import time
-import uuid
+Every row has a sequence number. The numbers run across all sources, so one number is a position in the whole log, and
+reading at a position gives the same rows however the files have been merged since.
+"""
+
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from fulmen.errors import ConflictError, StorageError
+from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.planner.packing import arrow_type
-from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
-from fulmen.platform.eventlog.files import FILE_BYTES, LogFolder, null_row_bytes, split_into_files
-from fulmen.platform.eventlog.manifest import (
-    MANIFEST_FILE,
-    LoadReceipt,
-    LogManifest,
-    ManifestTransaction,
-    hashed,
-    new_generation,
-)
-from fulmen.platform.eventlog.records import MAX_EXAMPLES, Appended, Batch, BatchPart, Contents, LogFile, PartOutcome
-from fulmen.platform.source import INGESTED, Source
-
-# Files that are written but not yet listed.
-
-
-class PendingFiles:
-    def __init__(self, folder: LogFolder, source: str, log_id: str, sweeps: int) -> None:
-        self.folder, self.source = folder, source
-        self._log_id, self._sweeps = log_id, sweeps
-        self.unlisted: set[str] = set()
-        self.kept: set[str] = set()
-
-    def write(self, rows: pa.Table, time: str | None) -> LogFile:
-        file = self.folder.write(self._log_id, self.source, rows, time)
-        self.unlisted.add(file.path)
-        return file
-
-    def keep(self, manifest: ManifestTransaction, files: Iterable[LogFile]) -> None:
-        """The last step of the transaction that lists them."""
-        paths = {file.path for file in files}
-        # A sweep counts itself before it deletes, and deletes under the lock that is held here.
-        if manifest.head.sweeps != self._sweeps and not all(map(self.folder.exists, paths)):
-            raise StorageError(
-                f"Nothing of {self.source} was changed: its new files were cleared away before the commit, by an erase "
-                "that met them or because they had waited for a day. Try again."
-            )
-        self.unlisted -= paths
-        self.kept |= paths
-
-
-@contextmanager
-def drafting(
-    manifest: LogManifest, folder: LogFolder, source: str, begun: ManifestTransaction
-) -> Iterator[PendingFiles]:
-    """`begun` is any transaction from before the first file. What is not kept by the end is deleted."""
-    draft = PendingFiles(folder, source, begun.head.id, begun.head.sweeps)
-    try:
-        yield draft
-    except StorageError:
-        # A commit that fails may have held all the same, and only the next writer can be sure. Without this look,
-        # each retry on a nearly full disk would fill it further.
-        if draft.kept:
-            with suppress(StorageError), manifest.transaction(write=True) as writing:
-                draft.unlisted |= draft.kept - writing.paths()
-        raise
-    finally:
-        folder.discard(draft.unlisted)
-
-
-def unlisted_files(manifest: LogManifest, folder: LogFolder) -> dict[str, float]:
-    """When each was last written. They were replaced, or their writers were killed or are still at work."""
-    found = folder.listing()
-    with manifest.transaction() as reading:
-        listed, mark = reading.paths(), f"{reading.head.id}-"
-    return {
-        path: (one.mtime_ns or 0) / 1e9
-        for path, one in found.items()
-        if path not in listed and one.base_name.startswith(mark)
-    }
-
-
-def orphans(manifest: LogManifest, folder: LogFolder) -> dict[str, float]:
-    """The unlisted files that the manifest has never listed, with when each was last written."""
-    unlisted = unlisted_files(manifest, folder)
-    with manifest.transaction() as reading:
-        replaced = set(reading.replaced_paths())
-    return {path: written for path, written in unlisted.items() if path not in replaced}
-
-
-def missing_files(manifest: LogManifest, folder: LogFolder) -> set[str]:
-    """Those that are listed and not there. An unlisted file may then have the only copy of their rows."""
-    with manifest.transaction() as reading:
-        listed = reading.paths()
-    if missing := folder.absent(listed):
-        # Some may have been replaced and deleted meanwhile.
-        with manifest.transaction() as reading:
-            missing &= reading.paths()
-    return missing
-
-
-def sweep(manifest: LogManifest, folder: LogFolder, paths: Iterable[str]) -> int:
-    """Deletes those of some files that are still not listed. A writer that wanted one fails, and commits nothing."""
-    doomed = set(paths)
-    if not doomed:
-        return 0
-    with manifest.transaction(write=True) as writing:
-        writing.set_head(sweeps=writing.head.sweeps + 1)
-    with manifest.transaction(write=True) as writing:
-        doomed -= writing.paths()
-        folder.delete(doomed)
-    return len(doomed)
-
-
-# Commits a batch: its files are written first, and one transaction then decides what counts and lists them.
-
-
-def append(
-    manifest: LogManifest,
-    folder: LogFolder,
-    source: Source,
-    parts: Sequence[BatchPart],
-    before_commit: Callable[[], object] | None,
-) -> Appended:
-    with manifest.transaction() as begun:
-        _checked_contents(begun, source)
-        known = _known_parts(begun, source.name, parts)
-    with drafting(manifest, folder, source.name, begun) as draft, BatchIds(source.id) as ids:
-        #: Part `p` has the batch's rows from `bounds[p]` up to `bounds[p + 1]`.
-        bounds = [0]
-        files = []
-        for rows in split_into_files(_tables(source, parts, known, bounds), FILE_BYTES):
-            files.append(draft.write(rows, source.time))
-            ids.add(rows)
-        if before_commit is not None:
-            before_commit()
-        with manifest.transaction(write=True) as writing:
-            return _commit(writing, draft, source, parts, bounds, files, ids)
-
-
-def _commit(
-    manifest: ManifestTransaction,
-    draft: PendingFiles,
-    source: Source,
-    parts: Sequence[BatchPart],
-    bounds: list[int],
-    files: list[LogFile],
-    ids: BatchIds,
-) -> Appended:
-    contents = _checked_contents(manifest, source)
-    # Looked up again, since another writer may have brought the same receipt meanwhile.
-    known = _known_parts(manifest, source.name, parts)
-    spans = list(pairwise(bounds))
-    skipped = np.array([span for span, was in zip(spans, known, strict=True) if was is not None], np.int64).ravel()
-    repeats = IdIndex(manifest.connection, source.name).add(ids, skipped)
-    differing = repeats.rows[repeats.differs]
-    examples = [differing[slice(*differing.searchsorted(span))][:MAX_EXAMPLES].tolist() for span in spans]
-    values = _ids_at(draft.folder, source, files, [row for rows in examples for row in rows])
-    files = _without(draft, source, files, skipped, repeats)
-
-    now = time.time_ns() // 1000
-    outcomes, receipts = [], dict[str, LoadReceipt]()
-    for part, was, span, shown in zip(parts, known, spans, examples, strict=True):
-        if was is not None:
-            outcomes.append(PartOutcome(False, first_rows=receipts.get(part.receipt or "", was).rows))
-            continue
-        first, end = repeats.rows.searchsorted(span).tolist()
-        rows, differ = span[1] - span[0] - (end - first), int(repeats.differs[first:end].sum())
-        outcomes.append(PartOutcome(True, rows, end - first, differ, [values[row] for row in shown], rows))
-        if part.receipt is not None:
-            expires_at = None if part.receipt_lifetime is None else now + part.receipt_lifetime
-            receipts[part.receipt] = LoadReceipt(_digest(part), rows, expires_at)
-    manifest.add_receipts(source.name, receipts)
-    batch = _list(manifest, draft.folder, source, contents, files, now) if files else None
-    draft.keep(manifest, files)
-    return Appended(outcomes, batch)
-
-
-def _checked_contents(manifest: ManifestTransaction, source: Source) -> Contents | None:
-    contents = manifest.contents(source.name)
-    if contents is not None:
-        contents.check(source)
-    return contents
-
-
-def _digest(part: BatchPart) -> bytes | None:
-    return b"".join(_hashes(part)) or None
-
-
-def _hashes(part: BatchPart) -> list[bytes]:
-    return [hashed(digest) for digest in (part.digest, part.bytes_digest) if digest is not None]
-
-
-def _is_repeat(part: BatchPart, was: LoadReceipt) -> bool:
-    return was.digest == _digest(part) or any(one in (was.digest or b"") for one in _hashes(part))
-
-
-def _known_parts(manifest: ManifestTransaction, source: str, parts: Sequence[BatchPart]) -> list[LoadReceipt | None]:
-    seen: dict[str, LoadReceipt] = {}
-    known: list[LoadReceipt | None] = []
-    for part in parts:
-        was = None
-        if part.receipt is not None:
-            was = seen.get(part.receipt) or manifest.receipt(source, part.receipt)
-            seen[part.receipt] = was or LoadReceipt(_digest(part), 0)
-        if was is not None and not _is_repeat(part, was):
-            raise ConflictError(
-                f"{source} has already taken other rows under this idempotency key, so these were not stored. "
-                "Send new rows under a new key."
-            )
-        known.append(was)
-    return known
-
-
-def _tables(
-    source: Source, parts: Sequence[BatchPart], known: list[LoadReceipt | None], bounds: list[int]
-) -> Iterator[pa.Table]:
-    """Adds to `bounds` as each part ends."""
-    schema = pa.schema({name: arrow_type(dtype) for name, dtype in source.input_columns.items()})
-    count = 0
-    for part, was in zip(parts, known, strict=True):
-        if was is None:
-            for rows in [part.rows] if isinstance(part.rows, pa.Table) else part.rows:
-                count += rows.num_rows
-                chosen = rows.select(schema.names).replace_schema_metadata()
-                yield chosen if chosen.schema == schema else chosen.cast(schema)
-        bounds.append(count)
-
-
-def _placed(files: list[LogFile]) -> Iterator[tuple[int, LogFile]]:
-    """Each file, after the place in the batch of its first row."""
-    start = 0
-    for file in files:
-        yield start, file
-        start += file.rows
-
-
-def _ids_at(folder: LogFolder, source: Source, files: list[LogFile], rows: list[int]) -> dict[int, Any]:
-    values: dict[int, Any] = {}
-    for start, file in _placed(files):
-        own = [row for row in rows if start <= row < start + file.rows]
-        if own and source.id is not None:
-            column = folder.read_stored(file.path, [source.id])[source.id]
-            values |= {row: column[row - start].as_py() for row in own}
-    return values
-
-
-def _without(
-    draft: PendingFiles, source: Source, files: list[LogFile], skipped: NDArray[np.int64], repeats: Repeats
-) -> list[LogFile]:
-    """Writes again each file that has both rows that count and rows that do not."""
-    if not (len(skipped) or len(repeats.rows)):
-        return files
-    kept_files = []
-    for start, file in _placed(files):
-        kept = skipped.searchsorted(np.arange(start, start + file.rows), "right") % 2 == 0
-        kept[repeats.rows[slice(*repeats.rows.searchsorted([start, start + file.rows]))] - start] = False
-        if kept.all():
-            kept_files.append(file)
-        elif kept.any():
-            kept_files.append(draft.write(draft.folder.read_stored(file.path).filter(kept), source.time))
-    return kept_files
-
-
-def _list(
-    manifest: ManifestTransaction,
-    folder: LogFolder,
-    source: Source,
-    contents: Contents | None,
-    files: list[LogFile],
-    now: int,
-) -> Batch:
-    """Numbers the files' rows on from the log's position."""
-    first = manifest.head.position + 1
-    numbered = [
-        replace(file, first_sequence=first + start, last_sequence=first + start + file.rows - 1, ingested_at=now)
-        for start, file in _placed(files)
-    ]
-    batch = Batch(uuid.uuid4().hex, numbered[-1].last_sequence)
-    manifest.add_files(source.name, numbered)
-    manifest.add_batch(source.name, batch, now)
-    contents = widened(contents or Contents(source.name, source.time, source.columns, batch, source.id), source)
-    newest = None if source.time is None else folder.newest(numbered, source.time, contents.newest)
-    rows = contents.rows + sum(file.rows for file in files)
-    manifest.put_contents(replace(contents, latest=batch, rows=rows, newest=newest))
-    return batch
-
-
-def widened(contents: Contents, source: Source) -> Contents:
-    """Any other new column is null in old rows, but the log knows when it took them, and the online store does not."""
-    gains_ingested = INGESTED in source.columns and INGESTED not in contents.columns
-    generation = new_generation() if gains_ingested else contents.generation
-    return replace(contents, columns=contents.columns | source.columns, generation=generation)
-
-
-# Appends batches to the log and reads them back.
+from fulmen.platform.eventlog.append import Appended, BatchPart, append_batch
+from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
+from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes
+from fulmen.platform.eventlog.manifest import MANIFEST_FILE, Batch, Contents, LogManifest
+from fulmen.platform.source import Source
 
 
 class EventLog:
@@ -320,7 +38,7 @@ class EventLog:
         self._arguments = self.path, files_url, database_url, timeout
         self.folder = LogFolder(self.path, files_url)
         self.manifest = LogManifest(database_url or self.path / MANIFEST_FILE, timeout, self.folder)
-        # Refuses a newer format before anyone depends on it.
+        # This refuses a newer format before anyone depends on the log.
         self.position()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -350,9 +68,9 @@ class EventLog:
         with self.manifest.transaction() as manifest:
             return manifest.has_batch(source, batch)
 
-    def has_receipt(self, source: str, receipt: str) -> bool:
+    def has_receipt(self, source: str, load_key: str) -> bool:
         with self.manifest.transaction() as manifest:
-            return manifest.receipt(source, receipt) is not None
+            return manifest.receipt(source, load_key) is not None
 
     def files(self, source: str, *, after: int = 0, position: int) -> list[LogFile]:
         """The files with the rows committed between two log positions, in order, and clipped to those rows."""
@@ -379,11 +97,11 @@ class EventLog:
     def append(
         self, source: Source, parts: Sequence[BatchPart], before_commit: Callable[[], object] | None = None
     ) -> Appended:
-        """Commits the parts as one batch, or nothing. They are read in order, but for those whose receipt is known.
+        """Commits the parts as one batch, or nothing. They are read in order, unless their load key is known.
 
         `before_commit` runs once all have been written.
         """
-        return append(self.manifest, self.folder, source, parts, before_commit)
+        return append_batch(self.manifest, self.folder, source, parts, before_commit)
 
     def scan(
         self,
@@ -395,7 +113,7 @@ class EventLog:
         since: int | None = None,
         until: int | None = None,
     ) -> Iterator[pa.Table]:
-        """What `read` gives, a file at a time, of the rows whose time is from `since` up to but excluding `until`."""
+        """What `read` gives, at most a file at a time, of the rows whose time is from `since` to before `until`."""
         with self.manifest.transaction() as manifest:
             contents = manifest.contents(source.name)
             files = manifest.files(source.name, after, position)
@@ -416,7 +134,10 @@ class EventLog:
         columns: Mapping[str, DType],
         times: tuple[int, int] = (INT_MIN, INT_MAX),
     ) -> Iterator[pa.Table]:
-        """None is empty. A file that has been replaced since it was listed is read from whichever now has its rows."""
+        """The files' rows within `times`, in tables that are not empty.
+
+        A file that has been replaced and deleted since it was listed is read from the files that now have its rows.
+        """
         for name, dtype in columns.items():
             if contents.columns.get(name, dtype) != dtype:
                 raise StorageError(
@@ -441,6 +162,46 @@ class EventLog:
                 moments = rows[TIME].to_numpy()
                 rows = rows.filter((moments >= since) & (moments < until))
             yield from _with_nulls(rows, columns)
+
+    def unlisted_files(self) -> dict[str, float]:
+        """This log's files that the manifest does not list, with the time at which each was written."""
+        found = self.folder.listing()
+        with self.manifest.transaction() as manifest:
+            listed, prefix = manifest.paths(), f"{manifest.head.id}-"
+        return {
+            path: written
+            for path, written in found.items()
+            if path not in listed and path.rpartition("/")[2].lstrip(".").startswith(prefix)
+        }
+
+    def orphans(self) -> dict[str, float]:
+        """The unlisted files that were not replaced: their writers are at work or were killed, or lost their commit."""
+        unlisted = self.unlisted_files()
+        with self.manifest.transaction() as manifest:
+            replaced = set(manifest.replaced_paths())
+        return {path: written for path, written in unlisted.items() if path not in replaced}
+
+    def missing_files(self) -> set[str]:
+        """The files that are listed and not there. An unlisted file may then have the only copy of their rows."""
+        with self.manifest.transaction() as manifest:
+            listed = manifest.paths()
+        if missing := self.folder.absent(listed):
+            # Some may have been replaced and deleted meanwhile.
+            with self.manifest.transaction() as manifest:
+                missing &= manifest.paths()
+        return missing
+
+    def sweep(self, paths: Iterable[str]) -> int:
+        """Sets aside those of the files that are still unlisted, and counts them. A writer that needs one fails."""
+        unlisted = set(paths)
+        if not unlisted:
+            return 0
+        with self.manifest.transaction(write=True) as manifest:
+            manifest.set_head(sweeps=manifest.head.sweeps + 1)
+        with self.manifest.transaction(write=True) as manifest:
+            unlisted -= manifest.paths()
+            self.folder.set_aside(unlisted)
+        return len(unlisted)
 
     def _follow(self, contents: Contents, file: LogFile, waiting: deque[LogFile], since: int) -> bool:
         """Puts first in `waiting` the files that have taken the place of one. False if it is still listed."""
@@ -494,11 +255,8 @@ def _times(file: LogFile) -> tuple[int, int]:
     return file.min_time, file.max_time
 
 
-# Reads a source's files in full, and compares them with what the manifest says of them.
-
-
 def check_files(log: EventLog, source: str) -> list[str]:
-    """What is wrong, as sentences."""
+    """Reads a source's files in full and compares them with the manifest. Returns what is wrong, as sentences."""
     with log.manifest.transaction() as manifest:
         contents, files, position = manifest.contents(source), manifest.files(source), manifest.head.position
     if contents is None:
@@ -518,11 +276,11 @@ def check_files(log: EventLog, source: str) -> list[str]:
                 _compare(file, rows, contents)
                 ids.add(rows.select([name for name in rows.column_names if name == contents.id]))
             except StorageError as error:
-                # Unless it has been merged into another meanwhile.
+                # It is no fault if the file has been merged into another meanwhile.
                 if file in log.files(source, after=file.first_sequence - 1, position=file.last_sequence):
                     faults.append(f"{str(error).rstrip('.')}. Restore that file of {source} from a backup.")
         missing = 0
-        for entries in ids.in_shares():
+        for entries in ids.partitions():
             with log.manifest.transaction() as manifest:
                 now = manifest.contents(source)
                 if now is not None and _has_lost_no_rows(contents, now):

@@ -1,4 +1,10 @@
-"""The manifest, in SQLite or PostgreSQL. A Parquet file is part of the log only while it is listed here."""
+"""The manifest: the SQL tables that say what is in the log. A Parquet file is part of it only while it is listed here.
+
+Ids and load keys are hashed, so the manifest holds no values of rows, except for times and unfinished erasures.
+
+Every transaction reads the table `log` and refuses a newer `format`, so a migration also stops the older processes
+that are running. A later format has to keep that table's columns, or they would fail with a worse message.
+"""
 
 import hashlib
 import json
@@ -6,24 +12,25 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from fulmen.errors import StorageError
-from fulmen.operators.types import INT_MAX, DType
-from fulmen.platform.eventlog.files import LogFolder
-from fulmen.platform.eventlog.records import Batch, Contents, Erasure, LogFile
+from fulmen.errors import InputError, StorageError
+from fulmen.operators.types import INT_MAX, INT_MIN, DType
+from fulmen.platform.eventlog.files import LogFile, LogFolder
 from fulmen.platform.runtime.sql import DatabaseOptions, open_database
-
-# The manifest's tables. Ids and receipts are hashed, so it holds no row's values but times and unfinished erasures.
-#
-# Every transaction reads the table `log` and refuses a newer `format`, so a migration also stops the older processes
-# that are running. A later format has to keep that table's columns, or they would fail with a worse message.
+from fulmen.platform.source import INGESTED, Source
 
 LOG_FORMAT = 1
+MANIFEST_FILE = "manifest.sqlite"
+
+_HASH_BYTES = 16
+_OPTIONS = DatabaseOptions(
+    "The event log's manifest", wal=False, marker_table="log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600
+)
 
 tables = sa.MetaData()
 
@@ -33,10 +40,12 @@ head = sa.Table(
     # Random. It starts the name of every file, so that no log ever deletes another's.
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("format", sa.Integer, nullable=False),
+    # The sequence number of the last row committed.
     sa.Column("position", sa.BigInteger, nullable=False),
+    # How often orphans have been set aside, and how often an entity has been erased.
     sa.Column("sweeps", sa.BigInteger, nullable=False),
     sa.Column("erasures", sa.BigInteger, nullable=False),
-    # Until when some process has taken maintenance upon itself.
+    # Until this time, one process has claimed the compaction of all sources.
     sa.Column("claimed_until", sa.BigInteger, nullable=False),
 )
 sources = sa.Table(
@@ -55,7 +64,7 @@ sources = sa.Table(
     sa.Column("purged_at", sa.BigInteger),
     sa.Column("dropped_before", sa.BigInteger),
 )
-# Those that have begun and not ended.
+# The erasures that have begun and not ended.
 erasures = sa.Table(
     "log_erasures",
     tables,
@@ -95,7 +104,8 @@ replaced = sa.Table(
     sa.Column("replaced_at", sa.BigInteger, nullable=False),
     sa.Index("log_replaced_by_time", "replaced_at"),
 )
-receipts = sa.Table(
+# The files and idempotency keys that each source has taken, by their load keys.
+loads = sa.Table(
     "log_receipts",
     tables,
     sa.Column("source", sa.Text, primary_key=True),
@@ -107,6 +117,7 @@ receipts = sa.Table(
     sa.Index("log_receipts_by_expiry", "expires_at"),
     sqlite_with_rowid=False,
 )
+# The index of stored ids, which dedup.py reads and writes.
 ids = sa.Table(
     "log_ids",
     tables,
@@ -118,28 +129,18 @@ ids = sa.Table(
 )
 
 
-MANIFEST_FILE = "manifest.sqlite"
-_OPTIONS = DatabaseOptions(
-    "The event log's manifest", wal=False, marker_table="log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600
-)
-
-# The manifest's transactions. A Parquet file is part of the log only while it is listed here.
-
-_HASH_BYTES = 16
-
-_files, _batches, _receipts, _erasures = files.c, batches.c, receipts.c, erasures.c
-_replaced = replaced.c
+_files, _batches, _loads, _erasures, _replaced = files.c, batches.c, loads.c, erasures.c, replaced.c
 _NAME = sa.bindparam("name", type_=sa.Text)
 
-# Those of an append are built once, since building a statement costs more than running it.
+# The statements of an append are built once, since building a statement costs more than running it.
 _HEAD = sa.select(head)
 _SET_HEAD = head.update()
 _CONTENTS = sa.select(sources).where(sources.c.source == _NAME)
 _SET_CONTENTS = sources.update().where(sources.c.source == _NAME)
-_ADD_BATCH, _ADD_FILES, _ADD_RECEIPTS = batches.insert(), files.insert(), receipts.insert()
+_ADD_BATCH, _ADD_FILES, _ADD_LOADS = batches.insert(), files.insert(), loads.insert()
 _BATCH = sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
-_RECEIPT = sa.select(_receipts.digest, _receipts.rows, _receipts.expires_at).where(
-    _receipts.source == _NAME, _receipts.receipt == sa.bindparam("hash")
+_LOAD = sa.select(_loads.digest, _loads.rows, _loads.expires_at).where(
+    _loads.source == _NAME, _loads.receipt == sa.bindparam("hash")
 )
 _FILES = (
     sa.select(*(column for column in _files if column is not _files.source))
@@ -149,7 +150,78 @@ _FILES = (
 )
 
 
-class LoadReceipt(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
+    """One commit. Its random ID tells it from a batch that another log has at the same position."""
+
+    id: str
+    last_sequence: int
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """An erase that has begun."""
+
+    source: str
+    #: By column, each value as it would be written on the command line.
+    entity: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the log holds of one source."""
+
+    source: str
+    time: str | None
+    #: Every column that any batch has had, except the time column.
+    columns: dict[str, DType]
+    latest: Batch
+    id: str | None = None
+    rows: int = 0
+    #: How far the source has come: see `progress_of`.
+    newest: int | None = None
+    #: Changes when stored rows are erased or given another meaning, so that what derives from them is rebuilt.
+    generation: int = 0
+    #: Rows before this time may be gone. None: all are here.
+    purged_before: int | None = None
+    #: When `purged_before` last moved.
+    purged_at: int | None = None
+    #: What `purged_before` was when rows were last removed.
+    dropped_before: int | None = None
+
+    @property
+    def whole_since(self) -> int:
+        """`purged_before`, in a form that can be compared with any time."""
+        return INT_MIN if self.purged_before is None else self.purged_before
+
+    def has_shape_of(self, source: Source) -> bool:
+        return (self.time, self.id) == (source.time, source.id)
+
+    def with_columns_of(self, source: Source) -> "Contents":
+        """A new column is null in the old rows. But they do have a time of ingest, so gaining that needs a rebuild."""
+        gains_ingested = INGESTED in source.columns and INGESTED not in self.columns
+        generation = new_generation() if gains_ingested else self.generation
+        return replace(self, columns=self.columns | source.columns, generation=generation)
+
+    def check(self, source: Source) -> None:
+        """Refuses a declaration under which the stored rows would mean something else."""
+        for option, stored, declared in (("time", self.time, source.time), ("id", self.id, source.id)):
+            if stored != declared:
+                raise InputError(
+                    f"{source.name} is stored with {option}={stored!r} but declared with {option}={declared!r}. "
+                    "If a release has just changed that, try again, after `fulmen compact` if it was interrupted."
+                )
+        for name, dtype in source.input_columns.items():
+            if self.columns.get(name, dtype) != dtype:
+                raise InputError(
+                    f'Column "{name}" of {source.name} is stored as {self.columns[name]} but declared as {dtype}. '
+                    "Restore the declaration, or declare a source under a new name and ingest into that."
+                )
+
+
+class LoadRecord(NamedTuple):
+    """What is remembered under a load key."""
+
     digest: bytes | None
     rows: int
     expires_at: int | None = None
@@ -166,9 +238,11 @@ def new_generation() -> int:
 
 
 class ManifestTransaction:
+    """Every statement on the manifest's tables, apart from the index of ids."""
+
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
-        #: As it was when the transaction began.
+        #: The row of the table `log`, as it was when the transaction began.
         self.head = connection.execute(_HEAD).one()
 
     def set_head(self, **values: int) -> None:
@@ -191,7 +265,7 @@ class ManifestTransaction:
         return bool(self.connection.scalar(_BATCH, {"name": source, "last": batch.last_sequence}) == batch.id)
 
     def has_forgotten(self, source: str, batch: Batch) -> bool:
-        """Whether it is older than all that are remembered."""
+        """Whether the batch is older than all that are remembered."""
         oldest = self.connection.scalar(sa.select(sa.func.min(_batches.last_sequence)).filter_by(source=source))
         return oldest is not None and batch.last_sequence < oldest
 
@@ -214,24 +288,24 @@ class ManifestTransaction:
             old = batches.delete().where(_batches.source == source, _batches.last_sequence <= last)
             self.connection.execute(old)
 
-    def receipt(self, source: str, receipt: str) -> LoadReceipt | None:
-        row = self.connection.execute(_RECEIPT, {"name": source, "hash": hashed(receipt)}).first()
-        return None if row is None else LoadReceipt(*row)
+    def receipt(self, source: str, load_key: str) -> LoadRecord | None:
+        row = self.connection.execute(_LOAD, {"name": source, "hash": hashed(load_key)}).first()
+        return None if row is None else LoadRecord(*row)
 
-    def add_receipts(self, source: str, receipts: dict[str, LoadReceipt]) -> None:
-        if receipts:
-            rows = [{"source": source, "receipt": hashed(text)} | one._asdict() for text, one in receipts.items()]
-            self.connection.execute(_ADD_RECEIPTS, rows)
+    def add_receipts(self, source: str, records: dict[str, LoadRecord]) -> None:
+        if records:
+            rows = [{"source": source, "receipt": hashed(key)} | record._asdict() for key, record in records.items()]
+            self.connection.execute(_ADD_LOADS, rows)
 
-    def last_expiry(self, now: int, most: int) -> int | None:
-        """The latest expiry among the `most` receipts that expired first. None if none has."""
-        expired = sa.select(_receipts.expires_at).where(_receipts.expires_at <= now)
-        oldest = expired.order_by(_receipts.expires_at).limit(most).subquery()
+    def last_expiry(self, now: int, limit: int) -> int | None:
+        """The latest expiry among the `limit` load keys that expired first. None if none has expired."""
+        expired = sa.select(_loads.expires_at).where(_loads.expires_at <= now)
+        oldest = expired.order_by(_loads.expires_at).limit(limit).subquery()
         last: int | None = self.connection.scalar(sa.select(sa.func.max(oldest.c.expires_at)))
         return last
 
     def forget_receipts(self, expired_by: int) -> None:
-        self.connection.execute(receipts.delete().where(_receipts.expires_at <= expired_by))
+        self.connection.execute(loads.delete().where(_loads.expires_at <= expired_by))
 
     def unfinished_erasures(self) -> list[Erasure]:
         stored = sa.select(_erasures.source, _erasures.entity).order_by(_erasures.source, _erasures.entity)
@@ -246,6 +320,7 @@ class ManifestTransaction:
         self.connection.execute(erasures.delete().where(_erasures.id == _erasure_row(erasure)["id"]))
 
     def files(self, source: str, after: int = 0, position: int = INT_MAX) -> list[LogFile]:
+        """The files with the rows between two positions, in order, and clipped to those rows."""
         files = []
         for row in self.connection.execute(_FILES, {"name": source, "after": after, "position": position}):
             file = LogFile(**row._asdict())
@@ -293,7 +368,7 @@ def _erasure_row(erasure: Erasure) -> dict[str, Any]:
 class LogManifest:
     def __init__(self, location: Path | str, timeout: float, folder: LogFolder) -> None:
         """Creates the tables, unless there are files that a lost manifest must have listed."""
-        self._database, self._place = open_database(location, _OPTIONS, timeout), folder.name
+        self._database, self._place = open_database(location, _OPTIONS, timeout), folder.root
         with self._database.transaction() as connection:
             if _exists(connection, replaced) and _exists(connection, head):
                 return
@@ -313,7 +388,7 @@ class LogManifest:
     def _create(self, connection: sa.Connection, folder: LogFolder) -> None:
         if folder.listing():
             raise StorageError(
-                f"The event log at {folder.name} has data files but has lost its manifest, which should be in "
+                f"The event log at {folder.root} has data files but has lost its manifest, which should be in "
                 f"{self._database.name}. Restore that or the setting that named it, or move the files away and ingest "
                 "again."
             )
@@ -336,7 +411,7 @@ def _exists(connection: sa.Connection, table: sa.Table) -> bool:
 
 
 def _upgrade(manifest: ManifestTransaction, folder: LogFolder) -> None:
-    """For a log with no table of replaced files. Its writers also took rows dated after their ingest for progress."""
+    """Upgrades a log with no table of replaced files. Its writers also counted wrongly dated rows as progress."""
     replaced.create(manifest.connection)
     for name, contents in manifest.all_contents().items():
         if contents.time is None or contents.newest is None:

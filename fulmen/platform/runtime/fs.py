@@ -16,6 +16,12 @@ from pyarrow import fs
 from fulmen.errors import InputError, StorageError
 from fulmen.masking import masked_url
 
+#: Ends the name of a file that `atomic_write` has not finished.
+DRAFT_SUFFIX = ".tmp"
+
+_SCHEMES = ("s3", "file")
+_FILESYSTEMS_KEPT = 16
+
 
 def sync_folder(folder: Path) -> None:
     """Makes the names in a folder durable. Windows has no such call."""
@@ -28,10 +34,18 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def _make_folder(folder: Path) -> None:
+    """Creates it and the folders around it, durably."""
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
 @contextmanager
 def atomic_write(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """The file appears at `path` whole and durable, or not at all. A `private` one is for its owner alone."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     try:
         with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
             yield file
@@ -48,12 +62,10 @@ def publish(draft: Path, path: Path) -> None:
     sync_folder(draft.replace(path).parent)
 
 
-_SCHEMES = ("s3", "file")
-_FILESYSTEMS_KEPT = 16
-
-
 @dataclass(frozen=True)
 class Location:
+    """A file or a folder. Methods raise StorageError unless they say OSError, which `blamed` turns into one."""
+
     #: As its filesystem spells it.
     path: str
     #: The URL that gives the filesystem, with its options. None for a local one.
@@ -69,8 +81,12 @@ class Location:
                 return Location(str((base / text).resolve()))
             if scheme not in _SCHEMES:
                 raise ValueError("a URL starts with s3:// or file://")
+            if scheme == "file" and urlsplit(text).netloc:
+                raise ValueError("a folder takes three slashes, as in file:///mnt/data")
             path = _open(text)[1]
         except (OSError, ValueError, RuntimeError, pa.ArrowException) as error:
+            if is_url and isinstance(error, OSError):
+                raise StorageError(f"Cannot reach {masked_url(text)}: {error}") from None
             raise InputError(f"Cannot use {masked_url(text) if is_url else text}: {error}") from None
         return Location.of(path, base) if scheme == "file" else Location(path.rstrip("/"), text)
 
@@ -101,11 +117,34 @@ class Location:
         return [replace(self, path=str(place)) for place in (path, *path.parents) if place.name or self.url is None]
 
     def names(self) -> list[str]:
-        """Of the entries of a folder. Raises OSError if it is none, or cannot be listed."""
+        """The names of a folder's entries. Raises OSError if it is none, or cannot be listed."""
         if self.url is None:
             # Arrow cannot take a path that is not UTF-8.
             return [entry.name for entry in Path(self.path).iterdir()]
         return [entry.base_name for entry in self.filesystem.get_file_info(fs.FileSelector(self.path))]
+
+    def files(self) -> dict[str, fs.FileInfo]:
+        """Every file below a folder, by its path from there. A missing folder has none. Raises OSError."""
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=True))
+        return {info.path.removeprefix(f"{self.path}/"): info for info in found if info.is_file}
+
+    def write(self, content: pa.Buffer) -> None:
+        """The file appears whole and durable, or not at all. Raises OSError."""
+        if self.url is None:
+            _make_folder(Path(self.path).parent)
+            with atomic_write(Path(self.path)) as file:
+                file.write(content)
+        else:
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                stream.write(content)
+
+    def move_to(self, target: "Location") -> None:
+        """Moves a file within its filesystem. A crash leaves it in at least one of the places. Raises OSError."""
+        if self.url is None:
+            _make_folder(Path(target.path).parent)
+            publish(Path(self.path), Path(target.path))
+        else:
+            self.filesystem.move(self.path, target.path)
 
     def info(self) -> fs.FileInfo:
         with self.blamed("read"):
@@ -136,6 +175,6 @@ def _open(url: str) -> tuple[fs.FileSystem, str]:
     try:
         opened: tuple[fs.FileSystem, str] = fs.FileSystem.from_uri(url)
     except pa.ArrowInvalid:
-        # Its own words may quote a secret.
+        # Arrow's message may quote a secret.
         raise ValueError("Arrow cannot read this URL. Check its options.") from None
     return opened

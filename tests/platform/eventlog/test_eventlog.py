@@ -15,12 +15,14 @@ import sqlalchemy as sa
 import fulmen as fm
 from fulmen.operators.types import HOUR, SECOND, DType
 from fulmen.planner.layout import SEQUENCE, TIME
+from fulmen.platform.eventlog import append as appending
 from fulmen.platform.eventlog import compaction, dedup, deletion
-from fulmen.platform.eventlog import log as appending
+from fulmen.platform.eventlog import log as reading
+from fulmen.platform.eventlog.append import BatchPart, PartOutcome
 from fulmen.platform.eventlog.dedup import hash_values
-from fulmen.platform.eventlog.log import EventLog, sweep, unlisted_files
+from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
+from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import LOG_FORMAT
-from fulmen.platform.eventlog.records import MAX_CLOCK_SKEW, BatchPart, PartOutcome
 from fulmen.platform.source import INGESTED
 from tests.support.storage import EVENTS, Storage, events
 
@@ -47,8 +49,8 @@ def test_rows_are_numbered_in_commit_order_across_sources(storage):
     assert len(list(log.path.glob("rows/*/*.parquet"))) == 3
 
 
-def test_a_receipt_counts_once_for_each_source_and_leaves_no_second_file(storage):
-    part = BatchPart(events(["a"], [1], [1]), "receipt")
+def test_a_load_key_counts_once_for_each_source_and_leaves_no_second_file(storage):
+    part = BatchPart(events(["a"], [1], [1]), "key")
     first, again = PartOutcome(True, rows=1, first_rows=1), PartOutcome(False, first_rows=1)
     assert storage.log.append(EVENTS, [part, part]).parts == [first, again]
     assert storage.log.append(EVENTS, [part]).parts == [again]
@@ -72,6 +74,35 @@ def test_a_changed_type_or_time_is_refused(storage):
     with pytest.raises(fm.InputError, match="stored with time='ts'"):
         storage.ingest(rows, replace(EVENTS, time=None))
     assert storage.log.position() == len(list(storage.log.path.glob("rows/*/*"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("file://mnt/log", "three slashes"),
+        ("ftp://127.0.0.1/log", "s3://"),
+        ("s3://bucket?region=x&secret=hush", "options"),
+    ],
+)
+def test_a_bad_log_url_is_explained_without_its_secrets(tmp_path, url, cause):
+    with pytest.raises(fm.InputError, match=f"log_url.*{cause}") as raised:
+        EventLog(tmp_path, url)
+    assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_an_erase_keeps_the_other_rows_of_orphans_wherever_the_log_is(tmp_path, request, is_remote):
+    log = EventLog(tmp_path, request.getfixturevalue("s3_url") if is_remote else (tmp_path / "shared").as_uri())
+    with log.manifest.transaction() as manifest:
+        log_id = manifest.head.id
+    for users in (["a", "b"], ["a"], ["c"]):
+        log.folder.write(log_id, "events", events(users, [1] * len(users), [1] * len(users)), "ts")
+    deletion.erase_rows(log, "events", {"user": pa.scalar("a")})
+    found = [
+        [log.folder.read_stored(path)["user"].to_pylist() for path in log.folder.listing(parent)]
+        for parent in ("rows", "orphans")
+    ]
+    assert found == [[["c"]], [["b"]]]
 
 
 def test_a_newer_format_is_refused(storage):
@@ -103,7 +134,7 @@ def values(log, source=EVENTS, **options):
     return [value for table in tables for value in table["value"].to_pylist()]
 
 
-def test_a_receipt_with_other_content_is_a_conflict_and_stores_nothing(storage):
+def test_a_load_key_with_other_content_is_a_conflict_and_stores_nothing(storage):
     log = storage.log
     log.append(EVENTS, [BatchPart(events([], [], []), "key", "nothing")])
     with pytest.raises(fm.ConflictError, match="new key"):
@@ -124,7 +155,7 @@ def test_a_stream_that_fails_leaves_nothing(storage, monkeypatch):
     assert (storage.log.has_receipt("events", "file"), list(storage.log.path.glob("rows/*/*"))) == (False, [])
 
 
-def test_a_part_whose_receipt_another_writer_brings_meanwhile_is_left_out_with_its_ids(storage):
+def test_a_part_whose_load_key_another_writer_brings_meanwhile_is_left_out_with_its_ids(storage):
     log, source = storage.log, replace(EVENTS, id="value")
     parts = [BatchPart(events(["a"], [number], [number]), f"key {number}") for number in range(3)]
     appended = log.append(source, parts, lambda: log.append(source, [BatchPart(events(["a"], [9], [9]), "key 1")]))
@@ -134,7 +165,7 @@ def test_a_part_whose_receipt_another_writer_brings_meanwhile_is_left_out_with_i
 
 
 def test_of_each_id_the_first_row_wins_as_in_a_dict(storage, monkeypatch):
-    # Few buckets, so that they are merged; small files and shares, so that a batch has several of each.
+    # Few buckets, so that they are merged; small files and partitions, so that a batch has several of each.
     for module, name, value in [
         (dedup, "_BUCKET_BITS", 8),
         (dedup, "_IDS_AT_ONCE", 50),
@@ -268,7 +299,7 @@ def test_a_row_that_is_a_little_ahead_counts_as_dated_at_its_ingest(storage, mon
 
 @pytest.fixture
 def small_files(monkeypatch):
-    for module in (appending, compaction):
+    for module in (appending, reading, compaction):
         monkeypatch.setattr(module, "FILE_BYTES", 100_000)
     return 100_000
 
@@ -345,15 +376,17 @@ def test_a_trickle_of_batches_keeps_few_files_and_leaves_a_large_one_alone(stora
     assert values(log) == list(range(5050))
 
 
-def test_only_this_logs_old_orphans_are_deleted(storage):
+def test_only_this_logs_old_orphans_are_set_aside_and_its_old_drafts_deleted(storage):
     storage.log.append(EVENTS, [BatchPart(events(["a"], [1], [1]))])
     [listed] = storage.log.path.glob("rows/*/*")
     old, new, foreign = (listed.with_stem(stem) for stem in (f"{listed.stem}a", f"{listed.stem}b", "another-log"))
-    for path in (old, new, foreign):
+    draft = listed.with_name(f".{listed.name}.0.tmp")
+    for path in (old, new, foreign, draft):
         path.write_bytes(b"half a file")
-    for path in (listed, old, foreign):
+    for path in (listed, old, foreign, draft):
         os.utime(path, (0, 0))
-    assert compaction.remove_orphans(storage.log) == 1
+    assert compaction.remove_orphans(storage.log) == 2
+    assert [path.name for path in storage.log.path.glob("orphans/source=events/*")] == [old.name]
     assert set(listed.parent.iterdir()) == {listed, new, foreign}
 
 
@@ -380,6 +413,6 @@ def test_a_writer_whose_file_was_swept_commits_nothing(storage):
         log.append(
             EVENTS,
             [BatchPart(events(["a"], [1], [1]), "key")],
-            lambda: sweep(log.manifest, log.folder, unlisted_files(log.manifest, log.folder)),
+            lambda: log.sweep(log.unlisted_files()),
         )
     assert (log.position(), log.has_receipt("events", "key")) == (0, False)
