@@ -244,7 +244,7 @@ def _match_requests(
                 has_field |= _holds(values, _ANY)
         is_anothers |= has_field & ~has_value[:, place]
     has_value[is_anothers] = False
-    going = has_value.any(axis=1)
+    going = np.asarray(has_value.any(axis=1))
     for columns in shared:
         going &= has_value[:, [name not in columns for name in names]].any(axis=1)
     return going, _distinct_sets(names, has_value[~going])
