@@ -1,35 +1,208 @@
-"""Moves columns between Arrow and a frame."""
+"""Moves columns between Arrow and a frame.
+
+Numbers, bools and times are cells. Text, lists, maps and vectors are packed into the byte strings that
+`operators/values.py` describes, and their cells are codes in the run's pool.
+"""
 
 from collections.abc import Sequence
+from functools import cache
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from fulmen.operators.jit import Bytes, Ints
-from fulmen.operators.types import NULL, VALID, DType, list_of, map_of, vector_of
-from fulmen.planner.buffer import Frame, Strings
-from fulmen.planner.packing import (
-    ARROW_TYPES,
-    arrow_type,
-    from_words,
-    is_valid,
-    pack,
-    parts_of_binary,
-    unpack,
-    words_of,
+from fulmen.operators.jit import Blob, Bytes, FrozenInts, Ints, Kernel
+from fulmen.operators.types import NULL, VALID, DType, Kind, list_of, map_of, vector_of
+from fulmen.operators.values import (
+    ENTRY_BYTES,
+    LENGTH_BITS,
+    WORD_BYTES,
+    bytes_at,
+    copy_bytes,
+    count_at,
+    entry_count,
+    item_at,
 )
+from fulmen.planner.buffer import Frame, Strings
 
-__all__ = [
-    "ARROW_TYPES",
-    "arrow_type",
-    "dtype_of",
-    "load_column",
-    "load_frame",
-    "pool_to_arrow",
-    "take_pooled",
-    "to_array",
-]
+Mask = NDArray[np.bool_]
+
+#: The types that are not made of others. `arrow_type` knows them all.
+ARROW_TYPES = {
+    DType.INT: pa.int64(),
+    DType.FLOAT: pa.float64(),
+    DType.BOOL: pa.bool_(),
+    DType.STR: pa.string(),
+    DType.DATETIME: pa.timestamp("us", "UTC"),
+}
 
 _DTYPES = {**{known: dtype for dtype, known in ARROW_TYPES.items()}, pa.large_string(): DType.STR}
+
+
+@cache
+def arrow_type(dtype: DType) -> pa.DataType:
+    match dtype.kind:
+        case Kind.LIST:
+            return pa.list_(arrow_type(dtype.element))
+        case Kind.MAP:
+            return pa.map_(arrow_type(dtype.element), pa.int64())
+        case Kind.VECTOR:
+            return pa.list_(pa.float64(), dtype.width)
+    return ARROW_TYPES[dtype]
+
+
+def is_valid(array: pa.Array) -> Mask:
+    valid: Mask = array.is_valid().to_numpy(zero_copy_only=False)
+    return valid
+
+
+def bits(mask: Mask) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(mask, bitorder="little"))
+
+
+def words_of(array: pa.Array) -> tuple[Ints, Mask]:
+    """The cells of numbers, bools or times, and which are valid. The cells may share the array's memory."""
+    if pa.types.is_boolean(array.type):
+        return array.fill_null(False).to_numpy(zero_copy_only=False).astype(np.int64), is_valid(array)
+    cells = np.frombuffer(array.buffers()[1] or b"", np.int64, array.offset + len(array))[array.offset :]
+    if pa.types.is_floating(array.type):
+        finite = np.isfinite(cells.view(np.float64))
+        return cells, finite & is_valid(array) if array.null_count else finite
+    return cells, is_valid(array)
+
+
+def from_words(dtype: DType, cells: Ints, valid: Mask) -> pa.Array:
+    body = bits(cells != 0) if dtype is DType.BOOL else pa.py_buffer(cells)
+    return pa.Array.from_buffers(ARROW_TYPES[dtype], len(cells), [bits(valid), body])
+
+
+def parts_of_binary(binary: pa.Array) -> tuple[Ints, Bytes]:
+    """The offsets and the data of a large-binary array."""
+    _, offsets, data = binary.buffers()
+    stop = binary.offset + len(binary) + 1
+    bounds = np.frombuffer(offsets, np.int64, stop)[binary.offset :] if len(binary) else np.zeros(1, np.int64)
+    return bounds, np.frombuffer(data or b"", np.uint8)
+
+
+def _binary(offsets: Ints, data: NDArray[np.generic], valid: Mask | None = None) -> pa.Array:
+    buffers = [None if valid is None else bits(valid), pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def _offsets(lengths: Ints) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _word_at_each_byte(data: Bytes) -> Ints:
+    return np.ndarray(max(len(data) - WORD_BYTES + 1, 0), np.int64, data, strides=(1,))
+
+
+def pack(dtype: DType, array: pa.Array) -> pa.Array:
+    """The values of a pooled type as large binary, null where they are null."""
+    if dtype is DType.STR:
+        return array.cast(pa.large_binary())
+    if dtype.kind is Kind.VECTOR:
+        numbers, finite = words_of(array.values.slice(array.offset * dtype.width, len(array) * dtype.width))
+        valid = is_valid(array) & finite.reshape(-1, dtype.width).all(axis=1)
+        return _binary(np.arange(len(array) + 1) * dtype.width * WORD_BYTES, numbers, valid)
+    if dtype.kind is Kind.MAP:
+        lengths, items, counts = _sorted_entries(dtype, array)
+    else:
+        lengths, items, counts = pc.list_value_length(array).fill_null(0).to_numpy(), array.flatten(), None
+    return _pack_entries(dtype.element, lengths.astype(np.int64), items, counts, is_valid(array))
+
+
+def _sorted_entries(dtype: DType, maps: pa.Array) -> tuple[Ints, pa.Array, Ints]:
+    """Each map's entries by key. Of a repeated key the last holds, and an entry with a null in it is left out."""
+    lists = maps.cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
+    keys, counts = lists.flatten().flatten()
+    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    kept = is_valid(counts)
+    if dtype.element is DType.FLOAT:
+        keys, kept = pc.add(keys, 0.0), kept & words_of(keys)[1]
+    entries = pa.table({"owner": owners, "key": keys, "count": counts}).filter(kept)
+    entries = entries.group_by(["owner", "key"], use_threads=False).aggregate([("count", "last")])
+    entries = entries.sort_by([("owner", "ascending"), ("key", "ascending")])
+    lengths = np.bincount(entries["owner"].to_numpy(), minlength=len(lists))
+    return lengths, entries["key"].combine_chunks(), entries["count_last"].to_numpy()
+
+
+def _pack_entries(element: DType, lengths: Ints, items: pa.Array, counts: Ints | None, valid: Mask) -> pa.Array:
+    firsts, heads = _offsets(lengths), np.where(lengths, WORD_BYTES + lengths * ENTRY_BYTES, 0)
+    if element.is_pooled:
+        binary = pack(element, items)
+        present, (bounds, source) = is_valid(binary), parts_of_binary(binary.fill_null(b""))
+        tails = np.diff(bounds[firsts])
+    else:
+        (words, present), tails = words_of(items), np.zeros_like(heads)
+    offsets = _offsets(heads + tails)
+    data = np.empty(offsets[-1], np.uint8)
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    places = offsets[owners] + WORD_BYTES + (np.arange(len(owners)) - firsts[owners]) * ENTRY_BYTES
+    if element.is_pooled:
+        shifts = heads - bounds[firsts[:-1]]
+        item_bytes = np.arange(bounds[0], bounds[-1])
+        data[item_bytes + np.repeat(offsets[:-1] + shifts, tails)] = source[bounds[0] : bounds[-1]]
+        words = (bounds[:-1] + shifts[owners]) << LENGTH_BITS | np.diff(bounds)
+    else:
+        words = np.where(present, words, 0)
+    target = _word_at_each_byte(data)
+    target[offsets[:-1][lengths > 0]] = lengths[lengths > 0]
+    target[places], target[places + WORD_BYTES] = words, present if counts is None else counts
+    return _binary(offsets, data, valid)
+
+
+@Kernel
+def read_entries(
+    offsets: FrozenInts, data: Blob, is_pooled: bool, firsts: Ints, words: Ints, counts: Ints, heap: Bytes
+) -> None:
+    """Pooled items are copied to `heap`, and `words` then holds their offsets in it."""
+    firsts[0] = words[0] = total = 0
+    for value in range(len(offsets) - 1):
+        packed = data[offsets[value] : offsets[value + 1]]
+        for entry in range(entry_count(packed)):
+            counts[total] = count_at(packed, entry)
+            if is_pooled:
+                item = bytes_at(packed, entry)
+                copy_bytes(item, heap[words[total] :])
+                words[total + 1] = words[total] + len(item)
+            else:
+                words[total] = item_at(packed, entry)
+            total += 1
+        firsts[value + 1] = total
+
+
+def unpack(dtype: DType, binary: pa.Array) -> pa.Array:
+    """The reverse of `pack`, for an array whose nulls are empty, as those of a `take` are."""
+    if dtype is DType.STR:
+        return binary.view(pa.large_string()).cast(pa.string())
+    kind, (offsets, data) = arrow_type(dtype), parts_of_binary(binary)
+    validity = bits(is_valid(binary)) if binary.null_count else None
+    if dtype.kind is Kind.VECTOR:
+        numbers, filled = np.zeros((len(binary), dtype.width)), offsets[1:] > offsets[:-1]
+        numbers[filled] = data[offsets[0] : offsets[-1]].view(np.float64).reshape(-1, dtype.width)
+        return pa.Array.from_buffers(kind, len(binary), [validity], children=[pa.array(numbers.ravel())])
+
+    element, max_entries = dtype.element, len(data) // ENTRY_BYTES
+    firsts, words, counts = (
+        np.empty(len(offsets), np.int64),
+        np.empty(max_entries + 1, np.int64),
+        np.empty(max_entries, np.int64),
+    )
+    heap = np.empty(len(data) if element.is_pooled else 0, np.uint8)
+    read_entries.run(offsets, data, element.is_pooled, firsts, words, counts, heap)
+    counts = counts[: firsts[-1]]
+    present = counts != 0 if dtype.kind is Kind.LIST else np.ones(len(counts), np.bool_)
+    if element.is_pooled:
+        items = unpack(element, _binary(words[: len(counts) + 1], heap, present))
+    else:
+        items = from_words(element, words[: len(counts)], present)
+    if dtype.kind is Kind.MAP:
+        items = pa.StructArray.from_arrays([items, pa.array(counts)], fields=[kind.key_field, kind.item_field])
+    return pa.Array.from_buffers(kind, len(binary), [validity, pa.py_buffer(firsts.astype(np.int32))], children=[items])
 
 
 def dtype_of(column: pa.Array | pa.ChunkedArray) -> DType:

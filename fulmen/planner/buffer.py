@@ -1,22 +1,135 @@
-"""What one run holds: its pooled frames of cells, its pool of text, and whatever runs its UDFs."""
+"""What one run holds: its frames of cells, its pool of text, its budget, and whatever runs its UDFs.
 
-from collections.abc import Callable, Iterable, Sequence
+Buffers are pooled, so a request allocates only its result.
+
+A budget bounds the work and the answer of one request. Each is counted before it is computed or allocated. A unit of
+work is one value of one event that is read, computed or aggregated, which takes a few nanoseconds. Other costs are
+converted to that unit. Nothing is counted unless the caller has set a budget, as a server does.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fulmen.errors import InputError, UnavailableError
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.elementwise import UdfCode
 from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
-from fulmen.operators.types import CAUSES, LAST_STATUS, VALID
+from fulmen.operators.node import Node
+from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
 from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
-from fulmen.planner.budget import BYTES_PER_UNIT, Meter
-from fulmen.planner.packing import arrow_type
 from fulmen.planner.reader import History, Reader
 
-# What a plan asks of whatever runs its UDFs.
+#: Memory that is filled on the way counts as work too, so that a bound on the work also bounds the memory.
+BYTES_PER_UNIT = 4
+_FLOATS_PER_UNIT = 2
+
+_Returned = TypeVar("_Returned")
+
+_FIRST_CAPACITY = 64
+_FIRST_HEAP_BYTES = 1024
+_GROWTH = 4
+
+T = TypeVar("T", bound=np.generic)
+
+#: Requests that read the same events: those of the chunks in `chunks[start:stop]` with a time in [since, until).
+#: `first_event` and `first_position` count the events and the requests of the groups before. A list of groups ends
+#: with one more record, which holds only those two totals.
+GROUP = np.dtype([(name, np.int64) for name in ("start", "stop", "since", "until", "first_event", "first_position")])
+Groups = Annotated[NDArray[np.void], GROUP, 1, True]
+
+_CELL, _STATUS = np.dtype(np.int64), np.dtype(np.uint8)
+_NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
+
+_MAX_IDLE = 4
+# A buffer that a large batch or a long history has stretched past this is dropped after use.
+_MAX_POOLED_BYTES = 32 << 20
+
+
+class Budget(NamedTuple):
+    """What each run of a program may take."""
+
+    work: int
+    answer_bytes: int
+    #: The work of making tiles for the cache, which later requests are spared.
+    cached_work: float = math.inf
+    #: On the monotonic clock.
+    deadline: float = math.inf
+
+
+#: The budget of the runs in this thread. It does not have to be passed through the engine.
+BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def limited_to(budget: Budget) -> Iterator[None]:
+    token = BUDGET.set(budget)
+    try:
+        yield
+    finally:
+        BUDGET.reset(token)
+
+
+class OverBudgetError(InputError):
+    """A run was stopped. Its whole cost is at least what had been counted by then."""
+
+    def __init__(self, work: int, answer_bytes: int) -> None:
+        size = f"{answer_bytes / 2**20:,.1f} MB"
+        super().__init__(f"it is over the limits on a request, with {work:,} units of work and an answer of {size}")
+        self.work, self.answer_bytes = work, answer_bytes
+
+
+class Meter:
+    """Counts what one run takes, and stops it where that passes its budget."""
+
+    __slots__ = ("_answer_bytes", "_budget", "_cached_work", "_is_caching", "_work")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._work = self._cached_work = self._answer_bytes = 0
+        self._is_caching = False
+
+    def add_work(self, units: int) -> None:
+        budget = self._budget
+        if self._is_caching:
+            self._cached_work += units
+        else:
+            self._work += units
+        if self._work > budget.work or self._cached_work > budget.cached_work:
+            raise OverBudgetError(self._work, self._answer_bytes)
+        if time.monotonic() > budget.deadline:
+            raise UnavailableError("The request's deadline passed while it was being computed.")
+
+    def add_to_answer(self, size: int) -> None:
+        self._answer_bytes += size
+        if self._answer_bytes > self._budget.answer_bytes:
+            raise OverBudgetError(self._work, self._answer_bytes)
+
+    @contextmanager
+    def caching(self) -> Iterator[None]:
+        """The work in this block counts as `Budget.cached_work`."""
+        self._is_caching = True
+        try:
+            yield
+        finally:
+            self._is_caching = False
+
+
+def work_of_value(dtype: DType) -> int:
+    """The work of reading or writing one value."""
+    return 1 + dtype.width // _FLOATS_PER_UNIT if dtype.kind is Kind.VECTOR else 1
+
+
+def work_of_row(nodes: Iterable[Node]) -> int:
+    """The work of computing these nodes for one event or one candidate."""
+    return sum(work_of_value(node.inputs[0].type if node.inputs else node.type) for node in nodes)
 
 
 class UdfResult(NamedTuple):
@@ -27,25 +140,14 @@ class UdfResult(NamedTuple):
     causes: Sequence[str]
 
 
-def all_failed(code: UdfCode, rows: int, cause: str) -> UdfResult:
-    return UdfResult(pa.nulls(rows, arrow_type(code.returns)), np.ones(rows, np.uint8), [cause])
-
-
 class UdfExecutor(Protocol):
+    """What a program asks of whatever runs its UDFs."""
+
     def warm(self, codes: Iterable[UdfCode]) -> None:
         """Does ahead what the first calls would have to wait for."""
 
     def run(self, code: UdfCode, columns: Sequence[pa.Array]) -> UdfResult:
         """Calls the UDF on columns of one length, which is not zero. Nothing that the UDF does makes this raise."""
-
-
-# Owns the memory of a text pool, which kernels fill but cannot grow.
-
-_Returned = TypeVar("_Returned")
-
-_FIRST_CAPACITY = 64
-_FIRST_HEAP_BYTES = 1024
-_GROWTH = 4
 
 
 @Kernel
@@ -82,7 +184,10 @@ def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
 
 
 class Strings:
-    """Distinct byte strings, numbered from zero in the order they were added."""
+    """Distinct byte strings, numbered from zero in the order they were added.
+
+    Kernels fill the pool but cannot allocate, so this class owns its memory and grows it.
+    """
 
     def __init__(self) -> None:
         #: Counts the pool's growth, for the length of a run that has a budget.
@@ -155,20 +260,6 @@ class Strings:
         self._use(new)
 
 
-# The memory of one run. It is pooled, so a request allocates only its result.
-
-T = TypeVar("T", bound=np.generic)
-
-#: Requests that read the same events: those of the chunks in `chunks[start:stop]` with a time in [since, until).
-#: `first_event` and `first_position` count the events and the requests of the groups before. A list of groups ends
-#: with one more record, which holds only those two totals.
-GROUP = np.dtype([(name, np.int64) for name in ("start", "stop", "since", "until", "first_event", "first_position")])
-Groups = Annotated[NDArray[np.void], GROUP, 1, True]
-
-_CELL, _STATUS = np.dtype(np.int64), np.dtype(np.uint8)
-_NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
-
-
 class Arena(Generic[T]):
     """An array that takes any shape and keeps its memory. Its contents are lost when the shape changes."""
 
@@ -206,7 +297,7 @@ class Frame:
         self.status = self._status.shaped(slots, rows)
 
     def prepare(self, slots: int, rows: int, times: int | Ints) -> None:
-        """For a run. One row gets new memory, which `give_away` passes on: that is quicker than copying from it."""
+        """Readies the frame for a run. A single row gets new memory, which its result takes over instead of a copy."""
         if rows == 1:
             self.cells, self.status = np.empty((slots, 1), _CELL), np.empty((slots, 1), _STATUS)
             self.cells[TIME_SLOT, 0] = times if isinstance(times, int) else times[0]
@@ -216,9 +307,9 @@ class Frame:
             self.cells[TIME_SLOT], self.status[TIME_SLOT] = times, VALID
 
     def give_away(self) -> tuple[Cells, Statuses]:
-        own = self.cells, self.status
+        memory = self.cells, self.status
         self.cells, self.status = _NO_CELLS, _NO_STATUSES
-        return own
+        return memory
 
     @property
     def nbytes(self) -> int:
@@ -271,11 +362,8 @@ class Buffer:
         return frames + lists + self.scratch.nbytes + self.strings.nbytes + self.keys.nbytes
 
 
-# One pool for all programs: callers choose how many of those there are, but not how many runs overlap.
+# All programs share one pool, since callers can create any number of programs but only a few runs overlap.
 _idle: list[Buffer] = []
-_MAX_IDLE = 4
-# A buffer that a large batch or a long history has stretched past this is dropped after use.
-_MAX_POOLED_BYTES = 32 << 20
 
 
 def take_buffer(constants: Sequence[bytes]) -> Buffer:

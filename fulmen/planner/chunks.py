@@ -1,4 +1,8 @@
-"""Writes and reads chunks, which hold the rows of one key in time order and column by column, and their keys."""
+"""Writes and reads chunks, which hold the rows of one key in time order, and encodes the keys that name them.
+
+`layout.py` describes a chunk. A key is its parts in turn: text as a 4-byte length and its UTF-8, and anything else as
+its cell, both big-endian. Requests and ingests encode keys with the same kernel, so they cannot disagree.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated
@@ -19,12 +23,16 @@ from fulmen.planner.arrow import dtype_of, load_frame, pool_to_arrow, take_poole
 from fulmen.planner.buffer import GROUP, Frame, Groups, Strings
 from fulmen.planner.layout import ENTRY_WORDS, HEADER_WORDS, WORD_BYTES, StoredColumns, locate, split
 
-# Writes rows as chunks, and measures the text in chunks.
-
-# Bounds the frame that the rows pass through.
+# Rows are encoded this many at a time, which bounds the memory that it takes.
 _ROWS_AT_ONCE = 1 << 16
 # Equal vectors are pooled once, so no more room than this is made for them in advance.
 _MAX_RESERVED_BYTES = 1 << 24
+
+KEY_PART = np.dtype([("slot", np.uint32), ("is_text", np.bool_), ("is_float", np.bool_)], align=True)
+KeyParts = Annotated[NDArray[np.void], KEY_PART, 1, True]
+
+_CELL_BYTES = 8
+_LENGTH_BYTES = 4
 
 
 @inline
@@ -147,10 +155,10 @@ def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
     texts = [rows[name] for name, dtype in zip(names, types, strict=True) if dtype is DType.STR]
     text_bytes = vector_bytes + sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
     # At worst a cell, a null flag and a dictionary offset for each value, and four words of slack for each column.
-    most = (
+    max_words = (
         3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))
     )
-    words = np.zeros(most, np.int64)
+    words = np.zeros(max_words, np.int64)
     columns = layout.stored_columns(zip(names, types, strict=True), TIME_SLOT + 1)
     scratch = np.full(len(strings), NO_CODE), np.empty(len(strings), np.int64)
     _write_chunks.run(words, sizes, frame.cells, frame.status, bounds, columns, strings.pool, *scratch)
@@ -201,9 +209,6 @@ def text_bytes_of_chunks(chunks: Sequence[bytes]) -> NDArray[np.int64]:
     bounds = np.cumsum([0, *map(len, chunks)]) // WORD_BYTES
     _measure_text.run(np.frombuffer(b"".join(chunks), np.int64, bounds[-1]), bounds, sizes)
     return sizes
-
-
-# Reads chunks into a frame of events: only the columns, the times and the visible rows asked for.
 
 
 @inline
@@ -335,7 +340,7 @@ def read_events(
     status: Statuses,
     scratch: Ints,
 ) -> None:
-    """Fills the time slot and the columns' slots, group after group. `scratch` has a word for each row of a chunk."""
+    """Unpacks the visible rows of each group in turn into a frame. `scratch` has a word for each row of a chunk."""
     event = 0
     for group in groups[:-1]:
         for address in chunks[group["start"] : group["stop"]]:
@@ -374,17 +379,6 @@ def decode_chunks(data: bytes, columns: Mapping[str, DType]) -> pa.Table:
     return pa.table({name: arrays[name] for name in (*columns, layout.TIME, layout.SEQUENCE)})
 
 
-# The bytes that name a key in a store. Requests and ingests use one kernel, so they cannot disagree.
-#
-# Each part in turn: text as a 4-byte length and its UTF-8, anything else as its cell, both big-endian.
-
-KEY_PART = np.dtype([("slot", np.uint32), ("is_text", np.bool_), ("is_float", np.bool_)], align=True)
-KeyParts = Annotated[NDArray[np.void], KEY_PART, 1, True]
-
-_CELL_BYTES = 8
-_LENGTH_BYTES = 4
-
-
 def key_parts(slots: Sequence[int], types: Sequence[DType]) -> KeyParts:
     parts = [(slot, dtype is DType.STR, dtype is DType.FLOAT) for slot, dtype in zip(slots, types, strict=True)]
     return np.array(parts, KEY_PART)
@@ -410,7 +404,7 @@ def number_keys(keys: Pool, strings: Pool, cells: Cells, status: Statuses, parts
         cells[slot, row], status[slot, row] = 0, worst
         if worst != VALID:
             continue
-        # Spelled out in the pool's free space, which is where it stays if it is new.
+        # The key is built in the pool's free space, where it stays if it is new.
         start = end = keys.offsets[keys.counters[SIZE]]
         if start + size > len(keys.heap):
             keys.counters[FULL] = 1

@@ -22,8 +22,7 @@ from fulmen.operators.streams import AFTER, LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.reader import Index
 
-# Every operator, by the name that configs use. Any that a module of this package holds is found.
-
+#: Every operator that a module of `fulmen.operators` defines, by the name that configs use.
 OPERATORS = {
     op.name: op
     for module in iter_modules(operators.__path__)
@@ -34,17 +33,20 @@ OPERATORS = {
 }
 
 
-# Keeping the garbage collector out of bulk work.
-
 #: One token for each block that has switched the collector off.
 _pauses: set[object] = set()
+
+CONFIG_FORMAT = 1
+
+_ID_OF = operator.itemgetter("id")
+_read_type = cache(DType)
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Building makes many objects and no cycles, so each collection would walk the whole heap for nothing.
+    """Pauses the garbage collector. Building a plan makes many objects and no cycles, so collections would be wasted.
 
-    Only a block that will switch the collector on again switches it off, so no order of threads leaves it off.
+    A block that finds the collector off leaves it alone, so it ends up on however the threads interleave.
     """
     if not gc.isenabled():
         yield
@@ -68,18 +70,10 @@ def _end_pauses() -> None:
 os.register_at_fork(after_in_child=_end_pauses)
 
 
-# A config: one feature compiled alone, as JSON that holds all its nodes in order and borrows nothing.
-
-CONFIG_FORMAT = 1
-
-_ID_OF = operator.itemgetter("id")
-_read_type = cache(DType)
-
-
 class Needs(NamedTuple):
     """What some features read."""
 
-    #: Of the request and of its candidates alike.
+    #: The fields of the request and of its candidates.
     fields: dict[str, DType]
     #: The columns read through each index: its key's too, but never the time column.
     lookups: dict[Index, dict[str, DType]]
@@ -197,16 +191,16 @@ class ConfigLoader:
             self._inputs[node.id] = entry.get("inputs", ())
             if node.op is AFTER:
                 self._looking_ahead.add(node.id)
-        own, is_label = set(ids), document.get("label") is True
-        if not is_label and not own.isdisjoint(self._looking_ahead):
+        held, is_label = set(ids), document.get("label") is True
+        if not is_label and not held.isdisjoint(self._looking_ahead):
             raise ConfigError("the config reads rows from after the request, and is no label")
-        if not own.issuperset(chain.from_iterable(map(self._inputs.__getitem__, ids))):
+        if not held.issuperset(chain.from_iterable(map(self._inputs.__getitem__, ids))):
             raise ConfigError("the config reads a node that it does not hold")
-        output = self._nodes[document["output"]] if document["output"] in own else None
+        output = self._nodes[document["output"]] if document["output"] in held else None
         if output is None or output.row_source or output.type is DType.EVENTS:
             raise ConfigError("the config's output is not one of its nodes that has one value for each request")
         about = document["description"], document["owner"], tuple(document["tags"])
-        return Config(document["name"], output, *about, is_label), len(own)
+        return Config(document["name"], output, *about, is_label), len(held)
 
 
 def _node_from_json(entry: dict[str, Any], earlier: dict[str, Node]) -> Node:

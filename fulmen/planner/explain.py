@@ -14,12 +14,11 @@ from fulmen.operators.types import DType, from_micros, spell_duration
 from fulmen.planner.plan import Plan
 from fulmen.planner.scan.filters import RequestInputs
 
-# A static estimate of what nodes cost a request, in about nanoseconds for a key with 1,000 events.
-
+# What nodes cost a request, in about nanoseconds for a key with 1,000 events.
 _VALUE = 5
 _LOOKUP = 50_000
 _FILTER = 200
-# The trip to a worker, which a UDF's nodes share if their constants do. What the function takes cannot be known.
+# Only the trip to a worker can be known. A UDF's nodes share one if they have the same constants.
 _UDF = 200_000
 _FOR_EVERY_EVENT = 1_000
 # Windows of one aggregate share a walk, and most filters keep few events.
@@ -58,9 +57,6 @@ def why_it_scans(aggregate: Node) -> str | None:
     return None
 
 
-# A plan, or one feature's graph, as plain data for people to read.
-
-
 def explain_plan(plan: Plan) -> dict[str, Any]:
     program = plan.select()
     return {
@@ -93,10 +89,10 @@ def explain_feature(plan: Plan, name: str, users: Mapping[str, Sequence[str]] | 
     config = plan.config(name)
     nodes = in_order([config.output])
     users = users_of(plan) if users is None else users
-    # An earlier version is no other feature than the live one.
+    # When an earlier version is explained, the live version does not count as another feature.
     live = plan.configs.get(config.name) or plan.labels.get(config.name) or plan.configs.get(name)
-    own = {node.id for node in in_order([live.output])} if live else set()
-    shared = {node.id: len(users.get(node.id, ())) - (node.id in own) for node in nodes}
+    live_ids = {node.id for node in in_order([live.output])} if live else set()
+    shared = {node.id: len(users.get(node.id, ())) - (node.id in live_ids) for node in nodes}
     graph = [
         {
             "id": node.id,

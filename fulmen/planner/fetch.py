@@ -27,9 +27,9 @@ class TimeRange:
     """How far the windows of a lookup go from the request's time, in microseconds."""
 
     longest: int = 0
-    #: The longest of those that need the rows themselves, and cannot work from summaries.
+    #: The longest of those that need the rows themselves, and cannot work from tiles.
     by_rows: int = 0
-    #: Only a label's go ahead.
+    #: Only the windows of a label reach past the request's time.
     ahead: int = 0
 
     def cover(self, stream: StreamParts, by_rows: bool) -> None:
@@ -72,11 +72,13 @@ class FetchStep:
     def __init__(self, lookups: Sequence[Node], reach: Mapping[str, TimeRange], slots: Sequence[SlotMap]) -> None:
         self._lookups = []
         for node in lookups:
-            own, is_table = slots[node.per_candidate], node.params["kind"] == "table"
-            parts = key_parts([own[part.id] for part in node.inputs], [part.type for part in node.inputs])
-            own_reach = TimeRange() if is_table else reach[node.id]
+            frame_slots, is_table = slots[node.per_candidate], node.params["kind"] == "table"
+            parts = key_parts([frame_slots[part.id] for part in node.inputs], [part.type for part in node.inputs])
+            time_range = TimeRange() if is_table else reach[node.id]
             self._lookups.append(
-                _FetchedLookup(node.id, index_of(node), parts, own.add([node]), own_reach, is_table, node.per_candidate)
+                _FetchedLookup(
+                    node.id, index_of(node), parts, frame_slots.add([node]), time_range, is_table, node.per_candidate
+                )
             )
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
@@ -123,5 +125,7 @@ def _fetch_for(lookup: _FetchedLookup, frame: Frame, buffer: Buffer) -> Fetch | 
     else:
         since, until = [at - reach.longest] * count, [at + reach.ahead] * count
     # A batch of many times is quicker to compute from the rows.
-    summarised = span > 0 and not reach.ahead and buffer.requests.cells.shape[1] == 1
-    return Fetch(lookup.by, keys, since, until, lookup.is_table, until[0] - reach.by_rows if summarised else None, span)
+    may_use_tiles = span > 0 and not reach.ahead and buffer.requests.cells.shape[1] == 1
+    return Fetch(
+        lookup.by, keys, since, until, lookup.is_table, until[0] - reach.by_rows if may_use_tiles else None, span
+    )

@@ -1,4 +1,9 @@
-"""The stored form of a chunk, and where chunks lie in memory."""
+"""The stored form of a chunk, and where chunks lie in memory. Changing the form changes the online store's format.
+
+A chunk is little-endian 64-bit words: a header, the rows' times, an entry for each column, then the columns' bodies.
+Positions count words from the start of the chunk, so chunks can be laid end to end. A column's values are its base plus
+an unsigned number of 0, 1, 2 or 4 bytes, or else whole cells. Text and vectors are numbers in the chunk's dictionary.
+"""
 
 import hashlib
 import struct
@@ -14,12 +19,6 @@ from numpy.typing import NDArray
 from fulmen.errors import StorageError
 from fulmen.operators.jit import Ints
 from fulmen.operators.types import TIME_MIN, DType
-
-# The stored form of a chunk. Changing it changes the online store's format version.
-#
-# A chunk is little-endian 64-bit words: a header, the rows' times, an entry for each column, then the columns' bodies.
-# Places count words from the start of the chunk, so chunks can be laid end to end. A column's values are its base plus
-# an unsigned number of 0, 1, 2 or 4 bytes, or else whole cells. Text and vectors number the chunk's own dictionary.
 
 TIME = "__time"
 SEQUENCE = "__sequence"
@@ -43,6 +42,10 @@ ENTRY_WORDS = 7
 STORED_COLUMN = np.dtype([("tag", np.int64), ("slot", np.uint32), ("is_pooled", np.bool_)], align=True)
 StoredColumns = Annotated[NDArray[np.void], STORED_COLUMN, 1, True]
 
+_DAMAGED = "the online store has a record of the wrong length. Run `fulmen doctor --rebuild`."
+_ADDRESS_OF = attrgetter("address")
+_read_word_count = struct.Struct(f"={CHUNK_WORDS * WORD_BYTES}xq").unpack_from
+
 
 def stored_columns(columns: Iterable[tuple[str, DType]], first_slot: int) -> StoredColumns:
     """The tag covers the type too, so that cells are never read as another type."""
@@ -53,13 +56,6 @@ def stored_columns(columns: Iterable[tuple[str, DType]], first_slot: int) -> Sto
     return np.array(described, STORED_COLUMN)
 
 
-# Chunks are read where they lie, in the store's map or in a reader's buffer, so kernels take their addresses.
-
-_DAMAGED = "the online store has a record of the wrong length. Run `fulmen doctor --rebuild`."
-_ADDRESS_OF = attrgetter("address")
-_read_word_count = struct.Struct(f"={CHUNK_WORDS * WORD_BYTES}xq").unpack_from
-
-
 class DamagedRecordError(StorageError, ValueError):
     """A stored record is not as long as it says. A kernel that read it would run past its end."""
 
@@ -68,6 +64,8 @@ class DamagedRecordError(StorageError, ValueError):
 
 
 class Located(NamedTuple):
+    """Kernels read chunks where they lie, in the store's map or in a reader's buffer, and so take addresses."""
+
     addresses: Ints
     #: Keeps the chunks alive.
     owner: Any
@@ -86,7 +84,7 @@ def locate(chunks: Sequence[bytes | memoryview]) -> Located:
 
 
 def check_lengths(chunks: Sequence[bytes | memoryview | pa.Buffer]) -> None:
-    """The `len` of each has to count bytes."""
+    """Raises DamagedRecordError unless each chunk is as long as its header says. Its `len` has to count bytes."""
     try:
         for chunk in chunks:
             if _read_word_count(chunk)[0] * WORD_BYTES != len(chunk):

@@ -4,10 +4,12 @@ import hashlib
 import sys
 import threading
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Protocol
+from operator import attrgetter
+from typing import NamedTuple, Protocol
+
+from cachetools import LRUCache
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
@@ -16,7 +18,8 @@ from fulmen.planner.program import Program
 from fulmen.planner.references import is_glob, literal_prefix, matching, split_reference
 
 _ID_DIGITS = 16
-# Callers choose the selections, so the cache is bounded. Those of all features and of live models are kept apart.
+# Callers choose the selections, so the cache of their programs is bounded. The programs for all features and for the
+# live models are kept outside it.
 _MAX_CACHED_PROGRAMS = 256
 _MAX_CACHED_NODES = 200_000
 
@@ -27,6 +30,11 @@ class Archive(Protocol):
     def feature(self, name: str, version: int) -> Config: ...
 
     def model(self, name: str, version: int) -> Mapping[str, Config]: ...
+
+
+class _CachedProgram(NamedTuple):
+    program: Program
+    weight: int
 
 
 class Plan:
@@ -40,7 +48,7 @@ class Plan:
         archive: Archive | None = None,
     ) -> None:
         self.configs = {name: configs[name] for name in sorted(configs)}
-        #: What only a backfill computes. They are no part of `configs`, `names` or the plan's ID.
+        #: Only a backfill computes labels, so they are no part of `configs`, `names` or the plan's ID.
         self.labels = {name: self.configs.pop(name) for name, config in list(self.configs.items()) if config.is_label}
         self.names = tuple(self.configs)
         #: Why each feature or model that was left out could not be loaded.
@@ -53,7 +61,9 @@ class Plan:
             outputs += [f"{model} {reference} {config.output.id}" for reference, config in columns.items()]
         self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
         #: By the features asked for, or by the name of a model's version.
-        self._programs: OrderedDict[tuple[str, ...] | str, Program] = OrderedDict()
+        self._programs: LRUCache[tuple[str, ...] | str, _CachedProgram] = LRUCache(
+            _MAX_CACHED_NODES, attrgetter("weight")
+        )
         self._model_programs: dict[str, Program] = {}
         self._lock = threading.Lock()
 
@@ -92,7 +102,7 @@ class Plan:
 
     def names_to_match(self, globs: Iterable[str]) -> int:
         """How many comparisons of a glob with a name `select` would make."""
-        return sum(len(_near(glob, self.names)) for glob in globs)
+        return sum(len(_with_prefix(glob, self.names)) for glob in globs)
 
     def config(self, reference: str) -> Config:
         """Of a live feature, or of `name@3`."""
@@ -158,7 +168,11 @@ class Plan:
             if pattern in seen:
                 continue
             seen.add(pattern)
-            found = matching(pattern, map(names.__getitem__, _near(pattern, names))) if is_glob(pattern) else [pattern]
+            found = (
+                matching(pattern, map(names.__getitem__, _with_prefix(pattern, names)))
+                if is_glob(pattern)
+                else [pattern]
+            )
             if not found:
                 raise NotFoundError(f'no live feature matches "{pattern}".{suggestion(pattern, names)}')
             configs |= {reference: self.config(reference) for reference in found if reference not in configs}
@@ -167,31 +181,21 @@ class Plan:
     def _recall(self, key: tuple[str, ...] | str) -> Program | None:
         with self._lock:
             try:
-                program = self._programs.get(key)
-            except TypeError:
+                return self._programs[key].program
+            except (KeyError, TypeError):  # `_expand` explains what is wrong with a key that cannot be hashed.
                 return None
-            if program is not None:
-                self._programs.move_to_end(key)
-        return program
 
     def _remember(self, key: tuple[str, ...] | str, program: Program) -> None:
+        # A list that repeats its names is far larger than its program. The floor bounds the number of programs.
+        weight = max(program.node_count, len(key), _MAX_CACHED_NODES // _MAX_CACHED_PROGRAMS)
         with self._lock:
-            self._programs[key] = program
-            nodes = sum(map(_weight, self._programs.items()))
-            while len(self._programs) > 1 and (len(self._programs) > _MAX_CACHED_PROGRAMS or nodes > _MAX_CACHED_NODES):
-                nodes -= _weight(self._programs.popitem(last=False))
+            self._programs[key] = _CachedProgram(program, min(weight, _MAX_CACHED_NODES))
 
 
-def _near(glob: str, names: Sequence[str]) -> range:
-    """The places of those of the sorted names that begin as the glob does. No other can match it."""
+def _with_prefix(glob: str, names: Sequence[str]) -> range:
+    """The positions of the sorted names that start with the glob's literal prefix. No other name can match it."""
     prefix = literal_prefix(glob)
     return range(bisect_left(names, prefix), bisect_left(names, prefix + chr(sys.maxunicode)))
-
-
-def _weight(cached: tuple[tuple[str, ...] | str, Program]) -> int:
-    """A list that repeats its names is far larger than its program."""
-    key, program = cached
-    return max(program.node_count, len(key))
 
 
 def _check_model(features: Sequence[str] | None, model: object) -> None:

@@ -1,4 +1,11 @@
-"""A program: the flat list of steps, over dense slots, that computes one list of features."""
+"""A program: the flat list of steps, over dense slots, that computes one list of features.
+
+A `Schedule` lays the graph out. A node's place in it is (stage, depth). A lookup starts a new stage, one past its
+key's, so that all lookups of one stage are fetched together. Within a stage, a node stands one deeper than its inputs.
+
+Nodes that vary by candidate have a frame of their own, and all others run once for the request. Every pair in this
+module is indexed by `Node.per_candidate`.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -20,25 +27,22 @@ from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import CANDIDATE, FIELD, NOW, Node, in_order
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
-from fulmen.planner.arrow import dtype_of, load_column
-from fulmen.planner.budget import BUDGET, Meter, work_of_row
-from fulmen.planner.buffer import POOL_KERNELS, Buffer, UdfExecutor, give_back, take_buffer
+from fulmen.planner.arrow import dtype_of, load_column, read_entries
+from fulmen.planner.buffer import BUDGET, POOL_KERNELS, Buffer, Meter, UdfExecutor, give_back, take_buffer, work_of_row
 from fulmen.planner.config import Needs, index_of, needs_of
 from fulmen.planner.fetch import FetchStep, TimeRange
-from fulmen.planner.packing import read_entries
+from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult
 from fulmen.planner.reader import Index, Reader
-from fulmen.planner.result import OUTPUT_KERNELS, Columns, Outputs, RunResult
 from fulmen.planner.scan.filters import Inputs, RequestInputs
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
 
-# Lays a graph out as a flat list of steps over dense slots.
-#
-# A node's place is (stage, level). A lookup starts a new stage, one past its key's, so that all lookups of one depth
-# are fetched together. Within a stage, a node stands one level past its inputs. Nodes that vary by candidate have a
-# frame of their own, and all others run once for the request. Pairs here are indexed by `Node.per_candidate`.
-
 Place = tuple[int, int]
+
+_CELLS_PER_BATCH = 1 << 22
+# A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
+_CELLS_PER_PACKED_VALUE = 512
+_MAX_BATCH_ROWS = 100_000
 
 
 class Field(NamedTuple):
@@ -54,7 +58,7 @@ class _Work:
 
     lookups: list[Node] = dataclasses.field(default_factory=list)
     elementwise: list[Node] = dataclasses.field(default_factory=list)
-    #: Aggregates that read no value of the request scan apart: more rows can share their events, and summaries serve.
+    #: Aggregates that read no value of the request get a scan of their own, which can share events and use tiles.
     scans: dict[tuple[str, bool, str], list[tuple[Node, Inputs]]] = dataclasses.field(
         default_factory=lambda: defaultdict(list)
     )
@@ -84,20 +88,22 @@ class Schedule:
                 self.fields.append(Field(node.params["name"], node.type, slot, node.per_candidate))
 
         work, reach = _place(nodes)
-        #: By the ID of each lookup.
+        #: How far the windows of each lookup go, by its ID.
         self.reach = reach
         for per_candidate in (False, True):
             read = [node for both in work.values() for node in both[per_candidate].operands()]
             read += [] if per_candidate else outputs
             self._add(constant_steps(read, self.slots[per_candidate], self.constants), per_candidate)
-        for _, (once, each) in sorted(work.items()):
-            self._broadcast([*each.operands(), *each.scanned()])
-            if once.lookups or each.lookups:
-                self._add([FetchStep(once.lookups + each.lookups, reach, self.slots)], False)
-            for per_candidate, own in ((False, once), (True, each)):
+        for _, (shared, varying) in sorted(work.items()):
+            self._broadcast([*varying.operands(), *varying.scanned()])
+            if shared.lookups or varying.lookups:
+                self._add([FetchStep(shared.lookups + varying.lookups, reach, self.slots)], False)
+            for per_candidate, part in ((False, shared), (True, varying)):
                 slots = self.slots[per_candidate]
-                self._add([Scan(aggregates, slots, self.constants) for aggregates in own.scans.values()], per_candidate)
-                self._add(elementwise_steps(own.elementwise, slots, self.constants), per_candidate)
+                self._add(
+                    [Scan(aggregates, slots, self.constants) for aggregates in part.scans.values()], per_candidate
+                )
+                self._add(elementwise_steps(part.elementwise, slots, self.constants), per_candidate)
 
     def _add(self, steps: Iterable[Step], per_candidate: bool) -> None:
         self.steps += [(step, per_candidate) for step in steps]
@@ -135,14 +141,6 @@ def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dic
     return work, reach
 
 
-# A program: the steps that compute one list of features, and nothing else.
-
-_CELLS_IN_A_BATCH = 1 << 22
-# A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
-_CELLS_OF_A_PACKED_VALUE = 512
-_MAX_ROWS_IN_A_BATCH = 100_000
-
-
 class Candidates(NamedTuple):
     size: int
     #: The fields that any candidate has, each already of its type.
@@ -166,11 +164,11 @@ class Program:
         #: The features that vary by candidate.
         self.per_candidate = tuple(compress(self.names, varies.tolist()))
         self._outputs = []
-        for slots, is_own in zip(schedule.slots, (~varies, varies), strict=True):
-            own = is_own.tolist()
-            own_slots = [slots[node.id] for node in compress(self.outputs, own)]
-            types = list(compress(self.types, own))
-            self._outputs.append(Outputs(np.flatnonzero(is_own).tolist(), types, own_slots, slots.size))
+        for slots, in_frame in zip(schedule.slots, (~varies, varies), strict=True):
+            mask = in_frame.tolist()
+            output_slots = [slots[node.id] for node in compress(self.outputs, mask)]
+            types = list(compress(self.types, mask))
+            self._outputs.append(Outputs(np.flatnonzero(in_frame).tolist(), types, output_slots, slots.size))
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
 
@@ -184,8 +182,8 @@ class Program:
         reach: dict[Index, tuple[int, int]] = {}
         for node in self.nodes:
             if node.op is LOOKUP:
-                own, (back, ahead) = self._reach[node.id], reach.get(index_of(node), (0, 0))
-                reach[index_of(node)] = max(back, own.longest), max(ahead, own.ahead)
+                windows, (back, ahead) = self._reach[node.id], reach.get(index_of(node), (0, 0))
+                reach[index_of(node)] = max(back, windows.longest), max(ahead, windows.ahead)
         return reach
 
     @cached_property
@@ -197,8 +195,8 @@ class Program:
     def batch_rows(self) -> int:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
         cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
-        packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_OF_A_PACKED_VALUE
-        return min(_MAX_ROWS_IN_A_BATCH, _CELLS_IN_A_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
+        packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_PER_PACKED_VALUE
+        return min(_MAX_BATCH_ROWS, _CELLS_PER_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
 
     @cached_property
     def _work_of_candidate(self) -> int:
@@ -278,8 +276,8 @@ class Program:
     ) -> Buffer:
         meter = None
         if budget := BUDGET.get():
-            meter, (once, each) = Meter(budget), self._outputs
-            meter.add_to_answer(rows * once.row_bytes + candidate_rows * each.row_bytes)
+            meter, (shared, varying) = Meter(budget), self._outputs
+            meter.add_to_answer(rows * shared.row_bytes + candidate_rows * varying.row_bytes)
             if self.per_candidate:
                 meter.add_work(candidate_rows * self._work_of_candidate)
         buffer = take_buffer(self._texts)
@@ -294,10 +292,10 @@ class Program:
         frames = buffer.requests, buffer.candidates
         for step, per_candidate in self.steps:
             step.run(frames[per_candidate], buffer)
-        once = self._outputs[False].gather(buffer.requests, buffer.strings)
-        each = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
+        shared = self._outputs[False].gather(buffer.requests, buffer.strings)
+        varying = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         watermarks = {lookup: history.watermark for lookup, history in buffer.histories.items()}
-        result = RunResult(self._columns, once, each, buffer.causes, at, candidate_count, watermarks)
+        result = RunResult(self._columns, shared, varying, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result
 

@@ -1,12 +1,17 @@
-"""What a plan asks of whatever holds the rows: the online store, or a part of the event log."""
+"""What a plan asks of whatever holds the rows: the online store, or a part of the event log.
+
+Every command imports this module for `Index`, so it does not load NumPy.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from cachetools import LRUCache
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,55 +20,12 @@ if TYPE_CHECKING:
     from fulmen.planner.layout import Located
 
 
-# Keeps summaries of chunks between requests, under a cap on memory.
+#: What is aggregated, and the IDs of the chunks. A late row makes a new chunk ID, so an entry is never out of date.
+TileKey = tuple[bytes, bytes]
 
-#: What is summed up, and the IDs of the chunks. A late row makes a new chunk ID, so an entry is never out of date.
-Key = tuple[bytes, bytes]
-
-# The Python objects around one entry, and around one of its texts.
+# The bytes that Python's objects add to an entry of the tile cache, and to each of its texts.
 _ENTRY_OVERHEAD = 500
 _TEXT_OVERHEAD = 48
-
-
-class CachedTile(NamedTuple):
-    words: NDArray[np.int64]
-    #: The bytes of the words that are codes: those mean nothing outside the request that made them.
-    texts: list[bytes]
-
-
-def _size(key: Key, entry: CachedTile) -> int:
-    texts = sum(map(len, entry.texts)) + _TEXT_OVERHEAD * len(entry.texts)
-    return _ENTRY_OVERHEAD + len(key[1]) + entry.words.nbytes + texts
-
-
-class TileCache:
-    """Thread-safe. The entry that was used longest ago goes first."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes = most_bytes
-        self.nbytes = 0
-        self._entries: OrderedDict[Key, CachedTile] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Key) -> CachedTile | None:
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is not None:
-                self._entries.move_to_end(key)
-        return entry
-
-    def put(self, key: Key, entry: CachedTile) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = entry
-                self.nbytes += _size(key, entry)
-            while self.nbytes > self.most_bytes:
-                self.nbytes -= _size(*self._entries.popitem(last=False))
-
-
-# What a plan asks of whatever holds the rows: the online store, or a part of the event log.
-
-# Every command needs Index, and most need no NumPy.
 
 
 class Index(NamedTuple):
@@ -84,8 +46,43 @@ class Fetch(NamedTuple):
     with_previous: bool
     #: If set, a key with a long history may be answered with an outline, and with its rows only from this time on.
     rows_since: int | None = None
-    #: The same for a batch of many times, as the time from each key's `since` on. It pays only to save memory.
+    #: For a batch of many times: how long after each key's `since` tiles may stand in for rows, to save memory.
     summarised_span: int = 0
+
+
+class CachedTile(NamedTuple):
+    """The partial aggregates of some chunks."""
+
+    words: NDArray[np.int64]
+    #: The texts that some of the words stand for. Their codes mean nothing outside the request that made them.
+    texts: list[bytes]
+
+
+class TileCache:
+    """Keeps tiles between requests, under a cap on memory. It is thread-safe, and evicts the least recently used."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        self._tiles: LRUCache[TileKey, tuple[CachedTile, int]] = LRUCache(most_bytes, getsizeof=itemgetter(1))
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._tiles.currsize)
+
+    def get(self, key: TileKey) -> CachedTile | None:
+        with self._lock:
+            try:
+                return self._tiles[key][0]
+            except KeyError:
+                return None
+
+    def put(self, key: TileKey, tile: CachedTile) -> None:
+        texts = sum(map(len, tile.texts)) + _TEXT_OVERHEAD * len(tile.texts)
+        size = _ENTRY_OVERHEAD + len(key[1]) + tile.words.nbytes + texts
+        if size <= self.most_bytes:
+            with self._lock:
+                self._tiles[key] = tile, size
 
 
 class Outline(NamedTuple):
@@ -99,7 +96,7 @@ class Outline(NamedTuple):
     closed: int
     #: The chunks at some positions. May raise StorageError.
     read: Callable[[Iterable[int]], list[bytes]]
-    #: Where summaries of these chunks are kept.
+    #: Where the tiles of these chunks are kept.
     cache: TileCache
 
 

@@ -1,430 +1,204 @@
-"""The values of one run, and their forms for Python, NumPy, Arrow and the wire."""
+"""`fm.Result`: what an engine and a client both return, and how it is shown in a terminal or a notebook.
 
-import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+The client imports this module, so it loads no kernels.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, Literal
+from html import escape
+from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Bytes, Cells, Floats, Ints, Kernel, Slots, Statuses, inline
-from fulmen.operators.machine import float_from_cell, load_word, multiply_checked, shift_right, store_word
-from fulmen.operators.types import NULL, SECOND, VALID, VALUE_TYPES, DType, Kind, from_micros
-from fulmen.planner.arrow import pool_to_arrow, to_array
-from fulmen.planner.buffer import Frame, Strings
-from fulmen.planner.packing import arrow_type
-from fulmen.planner.printing import CANDIDATES_PREFIX, Places, as_html, as_text, not_a_number
+from fulmen.errors import InputError
+from fulmen.operators.types import DType, Kind
+from fulmen.planner.spelling import spell_constant
 
-# A run's outputs, gathered from one frame into memory of their own.
-
-OutputPlaces = NDArray[np.intp]
-
-#: Multiplying by this gathers the lowest bit of each of a word's bytes in its highest byte.
-_BYTES_TO_BITS = 0x0102040810204080
-_CELL_BYTES = 8
-_TYPE_ORDER = {dtype: place for place, dtype in enumerate(VALUE_TYPES)}
+#: In the dense form, starts the name of a list of features that vary by candidate.
+CANDIDATES_PREFIX = "candidates."
 
 
-@Kernel
-def _gather(cells: Cells, status: Statuses, slots: Slots, own_cells: Cells, own_status: Statuses) -> None:
-    for column in range(len(slots)):
-        slot = slots[column]
-        for row in range(cells.shape[1]):
-            own_cells[column, row], own_status[column, row] = cells[slot, row], status[slot, row]
+_MAX_FEATURES = 20
+_MAX_CANDIDATES = 5
+_MAX_CAUSES = 3
+_MAX_CELL_WIDTH = 48
+_MAX_CAUSE_LENGTH = 300
+_NOT_READY = "not ready"
+
+#: For each list of the dense form, the places of its features among the names.
+Places = Mapping[str, NDArray[np.integer]]
 
 
-@inline
-def _as_float(cell: int, status: int, is_float: int) -> float:
-    number = float_from_cell(cell) if is_float else float(cell)
-    return number if status == VALID else np.nan
+class Result(ABC):
+    """The features of one request, from an engine or a client. It owns its memory: later calls do not change it."""
 
-
-@Kernel
-def _to_floats(cells: Cells, status: Statuses, slots: Slots, is_float: Bytes, matrix: Floats) -> None:
-    for row in range(cells.shape[1]):
-        for column in range(len(slots)):
-            slot = slots[column]
-            matrix[row, column] = _as_float(cells[slot, row], status[slot, row], is_float[slot])
-
-
-@Kernel
-def _one_row_to_floats(
-    cells: Cells, status: Statuses, slots: Slots, runs: Slots, floats: Floats, matrix: Floats
-) -> None:
-    """Converts in the order of the slots, where no branch depends on a value, and only then puts them in order.
-
-    `runs` are the bounds of runs of slots that hold, in turn, words and floats.
-    """
-    words, states = cells.reshape(len(cells)), status.reshape(len(status))
-    for run in range(len(runs) - 1):
-        start, stop = runs[run], runs[run + 1]
-        source, source_states, target = words[start:stop], states[start:stop], floats[0][start:stop]
-        for slot in range(len(target)):
-            target[slot] = _as_float(source[slot], source_states[slot], run & 1)
-    converted, row = floats[0], matrix[0]
-    for column in range(len(slots)):
-        row[column] = converted[slots[column]]
-
-
-@Kernel
-def _row_by_row(cells: Cells, status: Statuses, slots: Slots, values: Ints, validity: Bytes) -> None:
-    """Lays some slots out as Arrow does a fixed-size list for each row. `validity` has a byte for each, and more."""
-    rows = cells.shape[1]
-    words, states = cells.reshape(cells.size), status.reshape(status.size)
-    for row in range(rows):
-        own_values, flags = values[row * len(slots) :], validity[row * len(slots) :]
-        for place in range(len(slots)):
-            source = np.uint64(slots[place] * rows + row)
-            own_values[place], flags[place] = words[source], states[source] == VALID
-    store_word(validity, len(values), 0)
-    for byte in range((len(values) + 7) >> 3):
-        validity[byte] = shift_right(multiply_checked(load_word(validity, 8 * byte), _BYTES_TO_BITS)[0], 56)
-
-
-OUTPUT_KERNELS: tuple[Kernel[Any], ...] = (_gather, _to_floats, _one_row_to_floats, _row_by_row)
-
-
-class _Arrangement:
-    """Where the features stand in a block of cells."""
-
-    def __init__(
-        self, slots: Slots, is_float: NDArray[np.bool_], places: Mapping[DType, OutputPlaces], size: int
-    ) -> None:
-        self.slots = slots
-        self.of_type = {dtype: slots[own] for dtype, own in places.items()}
-        self.is_float = np.zeros(size, np.uint8)
-        self.is_float[slots] = is_float
-        used = np.unique(slots)
-        changes = used[np.flatnonzero(np.diff(self.is_float[used], prepend=0))]
-        self.runs = np.array([0, *changes, size], np.uint32)
-
-
-class Outputs:
-    """The features of a program that one frame holds."""
-
-    def __init__(
-        self, positions: Sequence[int], types: Sequence[DType], slots: Sequence[int], frame_slots: int
-    ) -> None:
-        #: Where they stand among all the program's features.
-        self.positions = np.array(positions, np.intp)
-        kinds = np.array(types, object)
-        #: Where those of each type stand among these.
-        self.places = {
-            dtype: np.flatnonzero(kinds == dtype)
-            for dtype in sorted(set(types), key=lambda dtype: (_TYPE_ORDER.get(dtype, len(_TYPE_ORDER)), dtype))
-        }
-        self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
-        #: The size of one row's values, but for text, lists and maps, whose sizes are known only once computed.
-        self.row_bytes = _CELL_BYTES * sum(
-            len(own) * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype, own in self.places.items()
-        )
-        self.times = self.places.get(DType.DATETIME)
-        is_float = kinds == DType.FLOAT
-        self.slots = np.array(slots, np.uint32)
-        self._in_frame = _Arrangement(self.slots, is_float, self.places, frame_slots)
-        self.in_order = _Arrangement(np.arange(len(slots), dtype=np.uint32), is_float, self.places, len(slots))
-
-    def gather(self, frame: Frame, strings: Strings) -> "Values":
-        pooled = {}
-        for dtype in self.pooled:
-            slots, pool = self._in_frame.of_type[dtype], pool_to_arrow(strings, pa.large_binary())
-            cells, status = frame.cells[slots], frame.status[slots]
-            if strings.meter and dtype.kind is not Kind.VECTOR:
-                # Lists and maps are copied out of the pool, and once more into Arrow's layout.
-                strings.meter.add_to_answer(strings.bytes_of(cells, status) * (1 if dtype is DType.STR else 2))
-            pooled[dtype] = to_array(dtype, cells.ravel(), status.ravel(), pool)
-        # One row is kept whole, and put in order only for the form that is asked for.
-        if frame.cells.shape[1] == 1:
-            return Values(self, self._in_frame, *frame.give_away(), pooled)
-        return Values(self, self.in_order, *_picked(frame.cells, frame.status, self._in_frame.slots), pooled)
-
-
-def _picked(cells: Cells, status: Statuses, slots: Slots) -> tuple[Cells, Statuses]:
-    shape = len(slots), cells.shape[1]
-    own_cells, own_status = np.empty(shape, np.int64), np.empty(shape, np.uint8)
-    _gather.run(cells, status, slots, own_cells, own_status)
-    return own_cells, own_status
-
-
-class Values:
-    def __init__(
-        self, outputs: Outputs, arrangement: _Arrangement, cells: Cells, status: Statuses, pooled: dict[DType, pa.Array]
-    ) -> None:
-        self.outputs, self._arrangement, self._cells, self._status = outputs, arrangement, cells, status
-        #: Text, lists, maps and vectors: for each such type, its features' values one after another.
-        self.pooled = pooled
-        self.rows: int = cells.shape[1]
-
-    @cached_property
-    def _in_order(self) -> tuple[Cells, Statuses]:
-        if self._arrangement is self.outputs.in_order:
-            return self._cells, self._status
-        return _picked(self._cells, self._status, self._arrangement.slots)
+    #: The name of the replica that answered a client. None from an engine.
+    replica: str | None = None
+    #: None if the request had no list of candidates.
+    candidate_count: int | None
 
     @property
-    def cells(self) -> Cells:
-        """Indexed [feature, row], as `status` is."""
-        return self._in_order[0]
-
-    @property
-    def status(self) -> Statuses:
-        return self._in_order[1]
-
-    @property
-    def nbytes(self) -> int:
-        return int(self._cells.nbytes + self._status.nbytes + sum([values.nbytes for values in self.pooled.values()]))
-
-    def may_have_failed(self) -> bool:
-        return bool(self._status.max(initial=VALID) > NULL)
-
-    def to_floats(self) -> Floats:
-        """Indexed [row, feature]."""
-        cells, own = self._cells, self._arrangement
-        matrix = np.empty((self.rows, len(own.slots)))
-        if self.rows == 1:
-            _one_row_to_floats.run(cells, self._status, own.slots, own.runs, np.empty((1, len(cells))), matrix)
-        else:
-            _to_floats.run(cells, self._status, own.slots, own.is_float, matrix)
-        if self.outputs.times is not None:
-            matrix[:, self.outputs.times] /= SECOND
-        return matrix
-
-    def to_objects(self) -> NDArray[np.object_]:
-        """Python's values, indexed [feature, row]."""
-        objects = np.empty(self.cells.shape, object)
-        for dtype, places in self.outputs.places.items():
-            objects[places] = self._objects_of(dtype, self.cells[places])
-        objects[self.status != VALID] = None
-        return objects
-
-    def to_object_pieces(self, piece_bytes: int) -> Iterator[tuple[int, list[Any]]]:
-        """`to_objects`, converted about so many bytes at a time: a feature's place, and the next of its rows."""
-        for dtype, places in self.outputs.places.items():
-            if dtype.is_pooled:
-                for number, place in enumerate(places.tolist()):
-                    values = self.pooled[dtype].slice(number * self.rows, self.rows)
-                    step = max(1, self.rows * piece_bytes // values.nbytes)
-                    for start in range(0, self.rows, step):
-                        yield place, values.slice(start, step).to_pylist(maps_as_pydicts="strict")
-            else:
-                step = max(1, piece_bytes // (self.rows * _CELL_BYTES))
-                for some in np.split(places, range(step, len(places), step)):
-                    objects = self._objects_of(dtype, self.cells[some]).astype(object)
-                    objects[self.status[some] != VALID] = None
-                    yield from zip(some.tolist(), objects.tolist(), strict=True)
-
-    def _objects_of(self, dtype: DType, cells: Cells) -> Any:
-        if dtype is DType.STR:
-            return self.pooled[dtype].to_numpy(zero_copy_only=False).reshape(cells.shape)
-        if dtype.is_pooled:
-            return np.fromiter(self.pooled[dtype].to_pylist(maps_as_pydicts="strict"), object).reshape(cells.shape)
-        if dtype is DType.DATETIME:
-            return np.add(np.array(from_micros(0), object), cells.view("m8[us]").astype(object))
-        if dtype is DType.BOOL:
-            return cells != 0
-        return cells.view(np.float64) if dtype is DType.FLOAT else cells
-
-    def of_type(self, dtype: DType, order: Literal["C", "F"]) -> pa.Array:
-        """All values of one type: feature after feature in "C" order, row after row in "F" order."""
-        places = self.outputs.places[dtype]
-        if dtype.is_pooled:
-            values = self.pooled[dtype]
-            in_order = order == "C" or self.rows == 1 or len(places) == 1
-            return (
-                values if in_order else values.take(np.arange(len(values)).reshape(len(places), self.rows).ravel("F"))
-            )
-        if order == "F" and dtype is not DType.BOOL:
-            values, validity = self.dense_buffers(dtype)
-            return pa.Array.from_buffers(arrow_type(dtype), len(values), [pa.py_buffer(validity), pa.py_buffer(values)])
-        cells, status = self.cells, self.status
-        if len(places) < len(cells):
-            cells, status = cells.take(places, axis=0), status.take(places, axis=0)
-        return to_array(dtype, cells.ravel(order), status.ravel(order))
-
-    def dense_buffers(self, dtype: DType) -> tuple[Ints, Bytes]:
-        """The cells of one type row after row, and their validity bits."""
-        slots = self._arrangement.of_type[dtype]
-        size = len(slots) * self.rows
-        values, validity = np.empty(size, np.int64), np.empty(size + 8, np.uint8)
-        _row_by_row.run(self._cells, self._status, slots, values, validity)
-        return values, validity[: (size + 7) // 8]
-
-
-# The values of one run, and their forms for Python, NumPy, Arrow and the wire.
-
-_LAYOUT_DIGITS = 16
-
-
-class Columns:
-    """What all results of one program have in common."""
-
-    def __init__(
-        self, plan_id: str, names: tuple[str, ...], types: tuple[DType, ...], per_candidate: Sequence[str]
-    ) -> None:
-        self.plan_id, self.names, self.types = plan_id, names, types
-        self.layout = hashlib.sha256(orjson.dumps([names, types, per_candidate])).hexdigest()[:_LAYOUT_DIGITS]
-        self.name_array = np.array(names, object)
-        self.first_pooled = next((place for place, dtype in enumerate(types) if dtype.is_pooled), None)
-
-
-class RunResult:
-    """The features of one request. It owns its memory: later calls do not change it."""
-
-    def __init__(
-        self,
-        columns: Columns,
-        once: Values,
-        each: Values | None,
-        causes: tuple[str, ...],
-        at: int,
-        candidate_count: int | None,
-        watermarks: Mapping[str, int],
-    ) -> None:
-        self._columns = columns
-        # The values of the request are held once, however many candidates there are.
-        self._once, self._each = once, each
-        self._parts = (once,) if each is None else (once, each)
-        self._causes = causes
-        self._at = at
-        #: None if the request had no list of candidates.
-        self.candidate_count = candidate_count
-        #: How far into the event log each lookup could see, by its node's ID.
-        self.watermarks = watermarks
-        self._rows = once.rows if candidate_count is None else candidate_count
-
-    @property
+    @abstractmethod
     def names(self) -> list[str]:
-        return list(self._columns.names)
+        """The features, in the order of the columns."""
 
     @property
+    @abstractmethod
     def plan(self) -> str:
         """The ID of the plan that computed it."""
-        return self._columns.plan_id
 
     @property
-    def layout(self) -> str:
-        """The same for all results with these names and types."""
-        return self._columns.layout
-
-    @property
+    @abstractmethod
     def at(self) -> datetime:
-        return from_micros(self._at)
+        """The request's time, in UTC."""
 
     @property
-    def nbytes(self) -> int:
-        return sum([part.nbytes for part in self._parts])
-
-    @property
-    def ready(self) -> NDArray[np.bool_]:
-        """Shaped like `to_numpy()`: false where a value could not be computed. A null that was computed is ready."""
-        return self._side_by_side([part.status.T <= NULL for part in self._parts])
-
-    @cached_property
+    @abstractmethod
     def errors(self) -> dict[str, str]:
         """The cause for each feature that is not ready, for one candidate or more."""
-        if not (self._once.may_have_failed() or (self._each is not None and self._each.may_have_failed())):
-            return {}
-        worst = np.empty(len(self._columns.names), np.uint8)
-        for part in self._parts:
-            worst[part.outputs.positions] = part.status.max(axis=1, initial=VALID)
-        failed = worst > NULL
-        return dict(zip(self._columns.name_array[failed], np.array(self._causes, object)[worst[failed]], strict=True))
 
-    def _side_by_side(self, matrices: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        if self._each is None and len(matrices[0]) == self._rows:
-            return matrices[0]
-        if not matrices[0].shape[-1] and self._each is not None:
-            return matrices[1]
-        whole = np.empty((self._rows, len(self._columns.names)), matrices[0].dtype)
-        for part, matrix in zip(self._parts, matrices, strict=True):
-            whole[:, part.outputs.positions] = matrix
-        return whole
+    @property
+    @abstractmethod
+    def ready(self) -> NDArray[np.bool_]:
+        """Shaped like `to_numpy()`: false where a value could not be computed. A null that was computed is ready."""
 
-    def to_numpy(self) -> NDArray[np.float64]:
-        """A row for each candidate, or one row. Null is NaN, and a datetime is seconds since 1970."""
-        if (place := self._columns.first_pooled) is not None:
-            raise not_a_number(self._columns.names[place], self._columns.types[place])
-        return self._side_by_side([part.to_floats() for part in self._parts])
-
+    @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """Each feature's value, with None for null, or a list of values where it varies by candidate."""
-        listed = np.empty(len(self._columns.names), object)
-        for part in self._parts:
-            objects = part.to_objects()
-            is_single = part.rows == 1 and (part is self._once or self.candidate_count is None)
-            listed[part.outputs.positions] = objects[:, 0] if is_single else np.fromiter(objects.tolist(), object)
-        return dict(zip(self._columns.names, listed.tolist(), strict=True))
 
-    def to_dict_in_pieces(self, piece_bytes: int, join: Callable[[Iterator[list[Any]]], Any]) -> dict[str, Any]:
-        """`to_dict` for a request with candidates, in which `join` makes each list by candidate from its pieces.
+    @abstractmethod
+    def to_numpy(self) -> NDArray[np.float64]:
+        """A row for each candidate, or one row. Null is NaN, and a datetime is seconds since 1970."""
 
-        A `join` that encodes them never has more than about `piece_bytes` of those values as Python's objects.
-        """
-        listed = np.empty(len(self._columns.names), object)
-        listed[self._once.outputs.positions] = self._once.to_objects()[:, 0]
-        if self._each is not None:
-            for place, pieces in groupby(self._each.to_object_pieces(piece_bytes), itemgetter(0)):
-                listed[self._each.outputs.positions[place]] = join(map(itemgetter(1), pieces))
-        return dict(zip(self._columns.names, listed.tolist(), strict=True))
-
+    @abstractmethod
     def to_arrow(self) -> pa.Table:
         """A column for each feature, and a row for each candidate or else one row."""
-        rows, arrays = self._rows, [None] * len(self._columns.names)
-        for part in self._parts:
-            for dtype, places in part.outputs.places.items():
-                values = part.of_type(dtype, "C")
-                if part.rows != rows:
-                    values = values.take(np.arange(len(places)).repeat(rows))
-                for number, position in enumerate(part.outputs.positions[places].tolist()):
-                    arrays[position] = values.slice(number * rows, rows)
-        return pa.Table.from_arrays(arrays, names=self.names)
 
-    def to_dense(self) -> pa.RecordBatch:
-        """A row for the request, with one fixed-size list for each type, its features in the order of `names`.
-
-        Features that vary by candidate stand apart, in a list that holds such a list for each candidate.
-        """
-        lists = {}
-        for part in self._parts:
-            for dtype, places in part.outputs.places.items():
-                values = pa.FixedSizeListArray.from_arrays(part.of_type(dtype, "F"), len(places))
-                if part is self._once:
-                    lists[dtype.value] = values
-                else:
-                    offsets = np.arange(self._once.rows + 1, dtype=np.int32) * (part.rows // max(self._once.rows, 1))
-                    lists[CANDIDATES_PREFIX + dtype] = pa.ListArray.from_arrays(offsets, values)
-        return pa.RecordBatch.from_arrays(list(lists.values()), names=list(lists))
-
-    def dense_buffers(self) -> list[tuple[NDArray[np.int64], NDArray[np.uint8]]] | None:
-        """The values and validity bits of each list of `to_dense`, if those hold one request's numbers and times."""
-        once = self._once
-        if self._each is not None or once.rows != 1 or once.pooled or DType.BOOL in once.outputs.places:
-            return None
-        return list(map(once.dense_buffers, once.outputs.places))
-
-    def dense_ready(self) -> dict[str, NDArray[np.bool_]]:
-        """For each list of `to_dense`, which of its values are ready, in their order."""
-        return {
-            ("" if part is self._once else CANDIDATES_PREFIX) + dtype: part.status[places].ravel("F") <= NULL
-            for part in self._parts
-            for dtype, places in part.outputs.places.items()
-        }
-
-    def _dense_places(self) -> Places:
-        return {
-            ("" if part is self._once else CANDIDATES_PREFIX) + dtype: part.outputs.positions[places]
-            for part in self._parts
-            for dtype, places in part.outputs.places.items()
-        }
+    @abstractmethod
+    def _dense_form(self) -> tuple[pa.RecordBatch, Places]:
+        """The values as one list for each type, and which features each list holds."""
 
     def __repr__(self) -> str:
-        return as_text(self, self._dense_places())
+        return _as_text(_preview(self, *self._dense_form()))
 
     def _repr_html_(self) -> str:
-        return as_html(self, self._dense_places())
+        return _as_html(_preview(self, *self._dense_form()))
+
+
+def not_a_number(name: str, dtype: DType) -> InputError:
+    what, fix = ("text", ".hash_bucket(n)") if dtype is DType.STR else (dtype, ".len() or .get(...)")
+    return InputError(
+        f'to_numpy() holds only numbers, and "{name}" is {what}: use to_dict() or to_arrow(), '
+        f"leave it out with features=, or define it with {fix}"
+    )
+
+
+class _Preview(NamedTuple):
+    title: str
+    #: The heading comes first. A value of the request stands once, in a row that is shorter for it.
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def _as_text(preview: _Preview) -> str:
+    title, rows, notes = preview
+    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([title, *(lines if len(rows) > 1 else ()), *notes])
+
+
+def _as_html(preview: _Preview) -> str:
+    title, (heading, *rows), notes = preview
+    lines = ["<tr>" + "".join(f'<th style="text-align:left">{escape(cell)}</th>' for cell in heading) + "</tr>"]
+    for row in rows:
+        spans = [*[1] * (len(row) - 1), len(heading) - len(row) + 1]
+        lines.append("<tr>" + "".join(map(_html_cell, row, spans)) + "</tr>")
+    below = "".join(f"<div><small>{escape(note)}</small></div>" for note in notes)
+    # The classes keep a notebook from reading text between dollar signs as a formula.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(title)}</b><table>{"".join(lines)}</table>{below}</div>'
+    )
+
+
+def _html_cell(text: str, span: int) -> str:
+    look = {_NOT_READY: "color:#d1453b", "None": "opacity:.6"}.get(text, "")
+    return f'<td colspan="{span}" style="text-align:left;font-family:monospace;{look}">{escape(text)}</td>'
+
+
+def _preview(result: Result, dense: pa.RecordBatch, places: Places) -> _Preview:
+    names, errors, count = result.names, result.errors, result.candidate_count
+    half = _MAX_FEATURES // 2
+    is_cut = len(names) > _MAX_FEATURES
+    shown = [*range(half), *range(len(names) - half, len(names))] if is_cut else list(range(len(names)))
+    varies = count is not None and any(name.startswith(CANDIDATES_PREFIX) for name in places)
+    headings = [f"candidate {number}" for number in range(min(count or 0, _MAX_CANDIDATES))] if varies else []
+    cells = _cells(result, dense, places, shown)
+    rows = [["feature", "type", *(headings or ["value"])], *([_short(names[at]), *cells[at]] for at in shown)]
+    notes = []
+    if is_cut:
+        rows.insert(1 + half, ["...", "", "..."])
+        notes.append(f"{len(names) - _MAX_FEATURES:,} more features are not shown.")
+    if varies and (count or 0) > _MAX_CANDIDATES:
+        notes.append(f"{(count or 0) - _MAX_CANDIDATES:,} more candidates are not shown.")
+    causes = Counter(errors.values())
+    for cause, times in causes.most_common(_MAX_CAUSES):
+        first = next(name for name, its_cause in errors.items() if its_cause == cause)
+        others = f" and {times - 1:,} more" if times > 1 else ""
+        notes.append(f"Not ready: {_short(first)}{others}: {_short(cause, _MAX_CAUSE_LENGTH)}")
+    if len(causes) > _MAX_CAUSES:
+        notes.append(f"{len(causes) - _MAX_CAUSES:,} more causes are in .errors.")
+    candidates = "" if count is None else f" for {_counted(count, 'candidate')}"
+    title = f"Result: {_counted(len(names), 'feature')}{candidates} at {result.at.isoformat()}"
+    return _Preview(title + (f", {len(errors):,} not ready" if errors else ""), rows, notes)
+
+
+def _cells(result: Result, dense: pa.RecordBatch, places: Places, shown: Sequence[int]) -> dict[int, list[str]]:
+    """Each feature's type and values. Only these become Python objects."""
+    ready, cells = result.ready, {}
+    for name, positions in places.items():
+        dtype, values = DType(name.removeprefix(CANDIDATES_PREFIX)), dense[name].flatten()
+        rows = 1
+        if name.startswith(CANDIDATES_PREFIX):
+            rows, values = min(len(values), _MAX_CANDIDATES), values.flatten()
+        for number in np.flatnonzero(np.isin(positions, shown)).tolist():
+            place = int(positions[number])
+            is_ready = ready[:rows, place] if len(ready) else [result.names[place] not in result.errors] * rows
+            texts = (_short(_spelt_value(values[row * len(positions) + number].as_py(), dtype)) for row in range(rows))
+            cells[place] = [
+                dtype.value,
+                *(text if ok else _NOT_READY for text, ok in zip(texts, is_ready, strict=True)),
+            ]
+    return cells
+
+
+def _spelt_value(value: object, dtype: DType) -> str:
+    if isinstance(value, list):
+        items = value[:_MAX_CELL_WIDTH]
+        if dtype.kind is Kind.MAP:
+            return "{" + ", ".join(f"{_spelt_value(key, dtype.element)}: {count}" for key, count in items) + "}"
+        return "[" + ", ".join(_spelt_value(item, dtype.element) for item in items) + "]"
+    if isinstance(value, float):
+        return repr(float(f"{value:.6g}"))
+    return value.isoformat() if isinstance(value, datetime) else spell_constant(value, dtype)
+
+
+def _short(text: str, width: int = _MAX_CELL_WIDTH) -> str:
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[: width + 1])
+    return shown if len(shown) <= width else shown[: width - 3] + "..."
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def __getattr__(name: str) -> Any:
+    """`RunResult` now lives in `fulmen.planner.outputs`."""
+    if name != "RunResult":
+        raise AttributeError(name)
+    from fulmen.planner.outputs import RunResult
+
+    return RunResult

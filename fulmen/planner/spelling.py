@@ -105,7 +105,7 @@ def _infix(node: Node, inputs: Sequence[_Text], gap: str) -> _Text:
 
 
 def _call(node: Node, inputs: Sequence[_Text]) -> str:
-    name, params, texts = node.op.name, node.params, [one.text for one in inputs]
+    name, params, texts = node.op.name, node.params, [argument.text for argument in inputs]
     match name:
         case "field" | "candidate" | "column":
             return _member(params.get("source", "request" if name == "field" else name), params["name"])

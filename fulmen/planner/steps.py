@@ -7,70 +7,13 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from fulmen.operators.elementwise import CALL, UDF, ArrowOverload, Elementwise, call_of, code_of, kernel_for
+from fulmen.operators.elementwise import CALL, UDF, ArrowOverload, Elementwise, UdfCode, call_of, code_of, kernel_for
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import LITERAL, Node
 from fulmen.operators.types import BAD_CAST, NULL, VALID, DType, Scalar
-from fulmen.planner.arrow import load_column, pool_to_arrow, to_array
-from fulmen.planner.buffer import Buffer, Frame, all_failed
-from fulmen.planner.packing import arrow_type, pack, parts_of_binary
-
-# The step that calls a UDF.
-
-
-class CallUdf:
-    """Passes the inputs of nodes of one UDF at one depth in one call, end to end, but for rows not ready."""
-
-    def __init__(self, nodes: Sequence[Node], slots: "SlotMap") -> None:
-        self._code = code_of(nodes[0])
-        self._types = [source.type for source in nodes[0].inputs]
-        #: Indexed [argument, node].
-        self._inputs = np.array([[slots[source.id] for source in node.inputs] for node in nodes]).T
-        first_slot = slots.add(nodes)
-        self._outputs = slice(first_slot, first_slot + len(nodes))
-
-    def run(self, frame: Frame, buffer: Buffer) -> None:
-        cells, status = frame.cells[self._outputs].reshape(-1), frame.status[self._outputs].reshape(-1)
-        given = frame.status[self._inputs].reshape(len(self._types), len(cells))
-        cells[:], status[:] = 0, given.max(axis=0)
-        ready = np.flatnonzero(status <= NULL)
-        if not len(ready):
-            return
-        for dtype, slots in zip(self._types, self._inputs, strict=True):
-            if dtype.is_pooled:
-                buffer.count_copy(frame, slots)
-        pool = pool_to_arrow(buffer.strings, pa.large_binary())
-        columns = [
-            to_array(dtype, frame.cells[slots].ravel()[ready], states[ready], pool)
-            for dtype, slots, states in zip(self._types, self._inputs, given, strict=True)
-        ]
-        if buffer.runner is None:
-            outcome = all_failed(self._code, len(ready), f"nothing was given to run the UDF {self._code.name}")
-        else:
-            outcome = buffer.runner.run(self._code, columns)
-        own_cells, own_status = np.empty(len(ready), np.int64), np.empty(len(ready), np.uint8)
-        load_column(outcome.values, own_cells, own_status, buffer.strings)
-        for number, cause in enumerate(outcome.causes, 1):
-            own_status[outcome.failures == number] = buffer.status_for(cause)
-        cells[ready], status[ready] = own_cells, own_status
-
-    def kernels(self) -> Iterable[Kernel[Any]]:
-        return []
-
-    def describe(self) -> Iterable[tuple[str, int]]:
-        return [(f"udf {self._code.name}({', '.join(self._types)})", self._inputs.shape[1])]
-
-
-def udf_steps(nodes: Iterable[Node], slots: "SlotMap") -> list[CallUdf]:
-    """A step for each UDF and its constants, among nodes of one depth and one list of input types."""
-    by_call: dict[object, list[Node]] = defaultdict(list)
-    for node in nodes:
-        by_call[call_of(node)].append(node)
-    return [CallUdf(same, slots) for same in by_call.values()]
-
-
-# Steps that work within one frame, and the slots that they work on.
+from fulmen.planner.arrow import arrow_type, load_column, pack, parts_of_binary, pool_to_arrow, to_array
+from fulmen.planner.buffer import Buffer, Frame, UdfResult
 
 
 class Step(Protocol):
@@ -89,7 +32,7 @@ class Constants:
     """Turns a program's constants into cells. Its texts get the first codes of every buffer's pool."""
 
     def __init__(self) -> None:
-        # Code 0 is what a cell that is not valid holds, so it has to exist.
+        # A cell that is not valid holds 0, so that code has to exist.
         self.texts = {"": 0}
 
     def to_cell(self, value: Scalar, dtype: DType) -> int:
@@ -219,6 +162,91 @@ class Convert:
         return [(self._label, len(self._inputs))]
 
 
+@Kernel
+def _repeat(
+    requests: Cells, request_status: Statuses, sources: Slots, first_slot: int, cells: Cells, status: Statuses
+) -> None:
+    # In a backfill, every row is a request with one candidate.
+    stride = 0 if requests.shape[1] == 1 else 1
+    for number in range(len(sources)):
+        for row in range(cells.shape[1]):
+            cells[first_slot + number, row] = requests[sources[number], row * stride]
+            status[first_slot + number, row] = request_status[sources[number], row * stride]
+
+
+class Broadcast:
+    """Repeats values of the request beside each of its candidates."""
+
+    def __init__(self, nodes: Sequence[Node], request_slots: SlotMap, slots: SlotMap) -> None:
+        self._sources = np.array([request_slots[node.id] for node in nodes], np.uint32)
+        self._first_slot = slots.add(nodes)
+
+    def run(self, frame: Frame, buffer: Buffer) -> None:
+        requests = buffer.requests
+        _repeat.run(requests.cells, requests.status, self._sources, self._first_slot, frame.cells, frame.status)
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return [_repeat]
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        return [("repeat the request's values", len(self._sources))]
+
+
+def all_failed(code: UdfCode, rows: int, cause: str) -> UdfResult:
+    return UdfResult(pa.nulls(rows, arrow_type(code.returns)), np.ones(rows, np.uint8), [cause])
+
+
+class CallUdf:
+    """Calls a UDF once for all its nodes at one depth, their inputs end to end. It skips rows that are not ready."""
+
+    def __init__(self, nodes: Sequence[Node], slots: SlotMap) -> None:
+        self._code = code_of(nodes[0])
+        self._types = [source.type for source in nodes[0].inputs]
+        #: Indexed [argument, node].
+        self._inputs = np.array([[slots[source.id] for source in node.inputs] for node in nodes]).T
+        first_slot = slots.add(nodes)
+        self._outputs = slice(first_slot, first_slot + len(nodes))
+
+    def run(self, frame: Frame, buffer: Buffer) -> None:
+        cells, status = frame.cells[self._outputs].reshape(-1), frame.status[self._outputs].reshape(-1)
+        given = frame.status[self._inputs].reshape(len(self._types), len(cells))
+        cells[:], status[:] = 0, given.max(axis=0)
+        ready = np.flatnonzero(status <= NULL)
+        if not len(ready):
+            return
+        for dtype, slots in zip(self._types, self._inputs, strict=True):
+            if dtype.is_pooled:
+                buffer.count_copy(frame, slots)
+        pool = pool_to_arrow(buffer.strings, pa.large_binary())
+        columns = [
+            to_array(dtype, frame.cells[slots].ravel()[ready], states[ready], pool)
+            for dtype, slots, states in zip(self._types, self._inputs, given, strict=True)
+        ]
+        if buffer.runner is None:
+            outcome = all_failed(self._code, len(ready), f"nothing was given to run the UDF {self._code.name}")
+        else:
+            outcome = buffer.runner.run(self._code, columns)
+        ready_cells, ready_status = np.empty(len(ready), np.int64), np.empty(len(ready), np.uint8)
+        load_column(outcome.values, ready_cells, ready_status, buffer.strings)
+        for number, cause in enumerate(outcome.causes, 1):
+            ready_status[outcome.failures == number] = buffer.status_for(cause)
+        cells[ready], status[ready] = ready_cells, ready_status
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return []
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        return [(f"udf {self._code.name}({', '.join(self._types)})", self._inputs.shape[1])]
+
+
+def udf_steps(nodes: Iterable[Node], slots: SlotMap) -> list[CallUdf]:
+    """A step for each UDF and its constants, among nodes of one depth and one list of input types."""
+    by_call: dict[object, list[Node]] = defaultdict(list)
+    for node in nodes:
+        by_call[call_of(node)].append(node)
+    return [CallUdf(same, slots) for same in by_call.values()]
+
+
 def constant_steps(read: Iterable[Node], slots: SlotMap, constants: Constants) -> list[Step]:
     """A step for the constants among the nodes that a frame's other steps read."""
     literals = list({node.id: node for node in read if node.op is LITERAL}.values())
@@ -244,34 +272,3 @@ def elementwise_steps(nodes: Iterable[Node], slots: SlotMap, constants: Constant
         else:
             steps.append(Apply(op, group, slots, constants))
     return steps
-
-
-# The step that repeats values of the request beside each of its candidates.
-
-
-@Kernel
-def _repeat(
-    requests: Cells, request_status: Statuses, sources: Slots, first_slot: int, cells: Cells, status: Statuses
-) -> None:
-    # In a backfill, every row is a request with one candidate.
-    stride = 0 if requests.shape[1] == 1 else 1
-    for number in range(len(sources)):
-        for row in range(cells.shape[1]):
-            cells[first_slot + number, row] = requests[sources[number], row * stride]
-            status[first_slot + number, row] = request_status[sources[number], row * stride]
-
-
-class Broadcast:
-    def __init__(self, nodes: Sequence[Node], request_slots: SlotMap, slots: SlotMap) -> None:
-        self._sources = np.array([request_slots[node.id] for node in nodes], np.uint32)
-        self._first_slot = slots.add(nodes)
-
-    def run(self, frame: Frame, buffer: Buffer) -> None:
-        requests = buffer.requests
-        _repeat.run(requests.cells, requests.status, self._sources, self._first_slot, frame.cells, frame.status)
-
-    def kernels(self) -> Iterable[Kernel[Any]]:
-        return [_repeat]
-
-    def describe(self) -> Iterable[tuple[str, int]]:
-        return [("repeat the request's values", len(self._sources))]

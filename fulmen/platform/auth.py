@@ -63,7 +63,8 @@ def in_registry(registry: Registry) -> list[TokenRecord]:
 def create_token(registry: Registry, settings: Settings, name: str, scopes: Iterable[str]) -> str:
     token, record = new_token(name, scopes)
     with registry.write(is_news=False) as writing:
-        if any(one.name == name and one.revoked_at is None for one in (*writing.tokens.all(), *in_settings(settings))):
+        existing = (*writing.tokens.all(), *in_settings(settings))
+        if any(other.name == name and other.revoked_at is None for other in existing):
             raise InputError(f'There is a token named "{name}" already. Revoke it first, or choose another name.')
         writing.tokens.add(record)
     return token

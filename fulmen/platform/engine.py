@@ -1,4 +1,7 @@
-"""The engine: the plan of a release, loaded from the registry and joined to the online store."""
+"""The engine: the plan of a release, joined to the online store. It is what a replica holds, and `fm.Engine`.
+
+A plan is built from the registry. Given the plan before it, only the configs that have changed are loaded.
+"""
 
 import dataclasses
 import threading
@@ -18,11 +21,11 @@ from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.config import Config, ConfigLoader, collector_paused
+from fulmen.planner.outputs import RunResult
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Candidates, Field, Program
 from fulmen.planner.reader import Reader
 from fulmen.planner.references import split_reference
-from fulmen.planner.result import RunResult
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
 from fulmen.platform.ingest.readers import whole_table
 from fulmen.platform.ingest.values import read_value
@@ -32,7 +35,232 @@ from fulmen.platform.registry.releases import COMMITTED
 from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.udf import UdfRunner
 
-# Reads a request's candidates, column by column.
+#: The loader forgets the nodes that left the plan once it has grown by this share, and by this many.
+_GROWTH_SHARE = 0.25
+_GROWTH_NODES = 1_000
+
+
+class _LoadedConfig(NamedTuple):
+    version: int
+    #: The config, or why it could not be loaded.
+    config: Config | str
+    size: int = 0
+
+
+class _SharedLoader:
+    """One loader for a succession of plans, so that they share their nodes."""
+
+    def __init__(self) -> None:
+        self._loader = ConfigLoader()
+        self._lock = threading.Lock()
+        self._kept: int | None = None
+
+    def load(self, version: int, text: str) -> _LoadedConfig:
+        try:
+            with self._lock:
+                return _LoadedConfig(version, *self._loader.load(text))
+        except ConfigError as error:
+            return _LoadedConfig(version, str(error))
+
+    def trim(self, configs: Iterable[Config]) -> None:
+        with self._lock:
+            if self._kept is not None:
+                if len(self._loader) <= self._kept * (1 + _GROWTH_SHARE) + _GROWTH_NODES:
+                    return
+                self._loader.keep_only(in_order(config.output for config in configs))
+            self._kept = len(self._loader)
+
+
+@dataclass
+class ReleaseArchive:
+    """The versions that one release can serve. Those that are not live are read when they are first asked for."""
+
+    registry: Registry
+    release: int
+    #: The last committed release that it includes.
+    base: int
+    loader: _SharedLoader
+    #: The models that the plan is limited to. If it is empty, the plan has everything.
+    only: Sequence[str]
+    live: dict[str, _LoadedConfig] = dataclasses.field(default_factory=dict)
+    #: The versions that its models pin, by reference.
+    pinned: dict[str, _LoadedConfig] = dataclasses.field(default_factory=dict)
+
+    def feature(self, name: str, version: int) -> Config:
+        if self.only and name not in {*self.live, *(split_reference(reference)[0] for reference in self.pinned)}:
+            raise NotFoundError(f'this server is kept to {", ".join(self.only)}, and none of them reads "{name}"')
+        with self.registry.read() as registry:
+            self._require(registry, ItemKind.FEATURE, name, version)
+            return _usable(f"{name}@{version}", self.load(registry, {name: version})[name])
+
+    def model(self, name: str, version: int) -> dict[str, Config]:
+        if self.only and name not in self.only:
+            raise NotFoundError(f'this server is kept to {", ".join(self.only)}, so it lacks "{name}@{version}"')
+        with self.registry.read() as registry:
+            self._require(registry, ItemKind.MODEL, name, version)
+            return self.columns(registry, registry.model_columns(name, version, self.release), {})
+
+    def columns(
+        self, registry: RegistryReader, columns: Sequence[ModelColumn], pinned: dict[str, _LoadedConfig]
+    ) -> dict[str, Config]:
+        """Adds the pinned versions that it loads to `pinned`."""
+        lacking = [column.feature for column in columns if column.pin is None and column.feature not in self.live]
+        followed = self.load(registry, registry.live_versions(ItemKind.FEATURE, lacking, self.release))
+        configs = {}
+        for reference, feature, pin in columns:
+            if pin is None:
+                loaded = self.live.get(feature) or followed[feature]
+            else:
+                key = f"{feature}@{pin}"
+                loaded = pinned[key] = self.pinned.get(key) or self.load(registry, {feature: pin})[feature]
+            configs[reference] = _usable(reference, loaded)
+            if configs[reference].is_label:
+                raise NotFoundError(f'its column "{reference}" is a label')
+        return configs
+
+    def load(self, registry: RegistryReader, versions: Mapping[str, int]) -> dict[str, _LoadedConfig]:
+        return {name: self.loader.load(versions[name], text) for name, text in registry.configs(versions).items()}
+
+    def _require(self, registry: RegistryReader, kind: ItemKind, name: str, version: int) -> None:
+        history = registry.versions([name] if name.isprintable() else [], self.release).get(name, [])
+        numbers = [entry.number for entry in history if entry.kind == kind]
+        if not numbers:
+            raise NotFoundError(f'there is no {kind} "{name}".{suggestion(name, registry.live_versions(kind))}')
+        if version not in numbers:
+            raise NotFoundError(f'the {kind} "{name}" has no version {version}: its last is {name}@{numbers[-1]}')
+        if kind == ItemKind.MODEL and not registry.live_versions(kind, [name], self.release):
+            raise NotFoundError(f'the model "{name}" is retired')
+
+
+def _usable(reference: str, loaded: _LoadedConfig) -> Config:
+    if isinstance(loaded.config, str):
+        raise NotFoundError(f'the feature "{reference}" cannot be loaded: {loaded.config}')
+    return loaded.config
+
+
+@collector_paused()
+def load_plan(
+    registry: Registry, release: int | None = None, previous: Plan | None = None, only: Sequence[str] = ()
+) -> tuple[Plan, int]:
+    """The plan of the committed release or of another, and that release's number. `only` keeps it to some models."""
+    earlier = previous.archive if previous and isinstance(previous.archive, ReleaseArchive) else None
+    with registry.read() as reading:
+        committed = reading.live_release()
+        release = committed if release is None else release
+        loader = earlier.loader if earlier else _SharedLoader()
+        archive = ReleaseArchive(registry, release, min(release, committed), loader, only)
+        columns = _model_columns(reading, archive, must_exist=earlier is None)
+        followed = {column.feature for listed in columns.values() for column in listed if column.pin is None}
+        _load_live(reading, archive, earlier, followed if only else None)
+
+        models, skipped = {}, {}
+        pinned: dict[str, _LoadedConfig] = {}
+        for reference, listed in columns.items():
+            try:
+                models[reference] = archive.columns(reading, listed, pinned)
+            except NotFoundError as error:
+                skipped[reference] = str(error)
+        archive.pinned = pinned
+
+    configs, size = {}, 0
+    for name, loaded in (archive.live | pinned if only else archive.live).items():
+        if isinstance(loaded.config, str):
+            skipped[name] = loaded.config
+        else:
+            configs[name] = loaded.config
+            size += 0 if loaded.config.is_label else loaded.size
+    loader.trim(config for group in (configs, *models.values()) for config in group.values())
+    plan = Plan(configs, skipped, models, archive)
+    plan.nodes_before_merge = size
+    return plan, release
+
+
+def _model_columns(registry: RegistryReader, archive: ReleaseArchive, must_exist: bool) -> dict[str, list[ModelColumn]]:
+    """A server starts only with models that exist. One that is retired later just leaves its plan."""
+    live = registry.live_versions(ItemKind.MODEL, release=archive.release)
+    columns = {}
+    for reference in archive.only or live:
+        name, pin = split_reference(reference)
+        if name in live and (listed := registry.model_columns(name, pin or live[name], archive.release)):
+            columns[reference] = listed
+        elif must_exist:
+            known = [f"{name}@{live[name]}"] if name in live else live
+            raise NotFoundError(f'There is no live model "{reference}".{suggestion(reference, known)}')
+    return columns
+
+
+def _load_live(
+    registry: RegistryReader, archive: ReleaseArchive, earlier: ReleaseArchive | None, names: set[str] | None
+) -> None:
+    stale = names
+    if earlier is not None and earlier.only == archive.only:
+        is_committed = registry.releases.state(earlier.release) == COMMITTED
+        common = min(earlier.release if is_committed else earlier.base, archive.release)
+        touched = registry.releases.touched(common, max(earlier.release, archive.release))
+        kept = earlier.live.keys() - touched if names is None else (earlier.live.keys() - touched) & names
+        archive.live = {name: loaded for name, loaded in earlier.live.items() if name in kept}
+        archive.pinned = {key: pin for key, pin in earlier.pinned.items() if split_reference(key)[0] not in touched}
+        stale = touched if names is None else names - kept
+    versions = registry.live_versions(ItemKind.FEATURE, stale, archive.release)
+    archive.live |= archive.load(registry, versions)
+
+
+class ReadableStore(Protocol):
+    def snapshot(self) -> AbstractContextManager[Reader]: ...
+
+
+class Engine:
+    """The live features as one plan, in this process. It is thread-safe, and sees later ingests but not releases."""
+
+    #: The number of the release that it serves: 0 before the first.
+    release: int = 0
+
+    def __init__(self, plan: Plan, store: ReadableStore, udfs: UdfRunner | None = None, release: int = 0) -> None:
+        self.plan, self.store, self.release = plan, store, release
+        self.udfs = udfs or UdfRunner()
+
+    def __repr__(self) -> str:
+        return f"<engine of release {self.release}, with {len(self.plan.names):,} features>"
+
+    def warm(self) -> None:
+        """Does now what would slow the first requests: lays out the steps, loads kernels and starts UDF workers."""
+        for model in (None, *self.plan.models):
+            self.plan.select(model=model).warm(self.udfs)
+
+    def get(
+        self,
+        request: Mapping[str, object],
+        candidates: Sequence[Mapping[str, object]] | pa.Table | None = None,
+        at: datetime | str | None = None,
+        features: Sequence[str] | None = None,
+        model: str | None = None,
+    ) -> RunResult:
+        """Computes a model's features, or some by name, glob or `name@3`, or all, from the rows before `at` (now).
+
+        `candidates` is a list of dicts, an Arrow table or a DataFrame. Without it, one candidate's fields may stand in
+        the request. A field that is left out makes the features that read it not ready. Other fields are ignored.
+        """
+        if type(request) is not dict and not isinstance(request, Mapping):
+            raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
+        program = self.plan.select(features, model)
+        listed = None if candidates is None else read_candidates(candidates, program.fields, request)
+        values = {}
+        for field in program.fields:
+            if field.name not in request:
+                continue
+            if not (listed and field.per_candidate):
+                values[field] = read_value(request[field.name], field.type, f'the request field "{field.name}"')
+            # An older version of a feature, which a model still pins, may read that name from the request.
+            elif listed.size and not any(
+                other.name == field.name and not other.per_candidate for other in program.fields
+            ):
+                raise InputError(
+                    f'"{field.name}" is a field of each candidate, but the request has it beside `candidates`. '
+                    "Move it into every candidate, or leave `candidates` out to ask for this one alone."
+                )
+        micros = _read_at(at)
+        with self.store.snapshot() as reader:
+            return program.run_one(values, micros, reader, listed, self.udfs)
 
 
 def read_candidates(given: Any, fields: Sequence[Field], request: Mapping[str, object]) -> Candidates:
@@ -43,14 +271,16 @@ def read_candidates(given: Any, fields: Sequence[Field], request: Mapping[str, o
         for field in _request_fields_among(table.columns, fields):
             _require_repeated(table.columns[field.name], field, request)
         present = [field for field in wanted if field.name in table.columns]
-        return Candidates(table.count, {field: _read(table.columns[field.name], field) for field in present}, {})
+        return Candidates(
+            table.count, {field: _read_candidate_column(table.columns[field.name], field) for field in present}, {}
+        )
     if not isinstance(given, list | tuple) or not all(issubclass(kind, Mapping) for kind in set(map(type, given))):
         raise InputError('candidates is a list of dicts, as in [{"ad_id": 1}, {"ad_id": 2}], or a table')
     for field in _request_fields_among(set().union(*given), fields):
         _require_repeated([candidate[field.name] for candidate in given if field.name in candidate], field, request)
     columns, lacking = {}, {}
     for field in wanted:
-        columns[field] = _read(list(map(methodcaller("get", field.name), given)), field)
+        columns[field] = _read_candidate_column(list(map(methodcaller("get", field.name), given)), field)
         if columns[field].null_count:
             lacking[field] = ~np.fromiter(map(contains, given, repeat(field.name)), np.bool_, len(given))
     return Candidates(len(given), columns, lacking)
@@ -73,255 +303,33 @@ def _require_repeated(column: RawColumn, field: Field, request: Mapping[str, obj
     )
 
 
-def _read(column: RawColumn, field: Field) -> pa.ChunkedArray:
+def _read_candidate_column(column: RawColumn, field: Field) -> pa.ChunkedArray:
     try:
         return read_column(column, field.type)
     except BadValue as error:
         raise InputError(f'the field "{field.name}" of candidates[{error.row}]: {error}') from None
 
 
-# Building the plan of a release from the registry, loading only what an earlier plan lacks.
-
-#: The loader forgets the nodes that left the plan once it has grown by this share, and by this many.
-_GROWTH_SHARE = 0.25
-_GROWTH_NODES = 1_000
-
-
-class _LoadedConfigs(NamedTuple):
-    version: int
-    #: Or why it could not be loaded.
-    config: Config | str
-    size: int = 0
-
-
-class _Nodes:
-    """One loader for a succession of plans, so that they share their nodes."""
-
-    def __init__(self) -> None:
-        self._loader = ConfigLoader()
-        self._lock = threading.Lock()
-        self._kept: int | None = None
-
-    def load(self, version: int, text: str) -> _LoadedConfigs:
-        try:
-            with self._lock:
-                return _LoadedConfigs(version, *self._loader.load(text))
-        except ConfigError as error:
-            return _LoadedConfigs(version, str(error))
-
-    def trim(self, configs: Iterable[Config]) -> None:
-        with self._lock:
-            if self._kept is not None:
-                if len(self._loader) <= self._kept * (1 + _GROWTH_SHARE) + _GROWTH_NODES:
-                    return
-                self._loader.keep_only(in_order(config.output for config in configs))
-            self._kept = len(self._loader)
-
-
-@dataclass
-class ReleaseArchive:
-    """The versions that one release can serve. Those that are not live are read when they are first asked for."""
-
-    registry: Registry
-    release: int
-    #: The last committed release that it includes.
-    base: int
-    nodes: _Nodes
-    #: The models that it is kept to; none for all.
-    only: Sequence[str]
-    live: dict[str, _LoadedConfigs] = dataclasses.field(default_factory=dict)
-    #: The versions that its models pin, by reference.
-    pinned: dict[str, _LoadedConfigs] = dataclasses.field(default_factory=dict)
-
-    def feature(self, name: str, version: int) -> Config:
-        if self.only and name not in {*self.live, *(split_reference(reference)[0] for reference in self.pinned)}:
-            raise NotFoundError(f'this server is kept to {", ".join(self.only)}, and none of them reads "{name}"')
-        with self.registry.read() as registry:
-            self._require(registry, ItemKind.FEATURE, name, version)
-            return _usable(f"{name}@{version}", self.load(registry, {name: version})[name])
-
-    def model(self, name: str, version: int) -> dict[str, Config]:
-        if self.only and name not in self.only:
-            raise NotFoundError(f'this server is kept to {", ".join(self.only)}, so it lacks "{name}@{version}"')
-        with self.registry.read() as registry:
-            self._require(registry, ItemKind.MODEL, name, version)
-            return self.columns(registry, registry.model_columns(name, version, self.release), {})
-
-    def columns(
-        self, registry: RegistryReader, columns: Sequence[ModelColumn], pinned: dict[str, _LoadedConfigs]
-    ) -> dict[str, Config]:
-        """Adds the pinned versions that it loads to `pinned`."""
-        lacking = [column.feature for column in columns if column.pin is None and column.feature not in self.live]
-        followed = self.load(registry, registry.live_versions(ItemKind.FEATURE, lacking, self.release))
-        configs = {}
-        for reference, feature, pin in columns:
-            if pin is None:
-                loaded = self.live.get(feature) or followed[feature]
-            else:
-                key = f"{feature}@{pin}"
-                loaded = pinned[key] = self.pinned.get(key) or self.load(registry, {feature: pin})[feature]
-            configs[reference] = _usable(reference, loaded)
-            if configs[reference].is_label:
-                raise NotFoundError(f'its column "{reference}" is a label')
-        return configs
-
-    def load(self, registry: RegistryReader, versions: Mapping[str, int]) -> dict[str, _LoadedConfigs]:
-        return {name: self.nodes.load(versions[name], text) for name, text in registry.configs(versions).items()}
-
-    def _require(self, registry: RegistryReader, kind: ItemKind, name: str, version: int) -> None:
-        history = registry.versions([name] if name.isprintable() else [], self.release).get(name, [])
-        numbers = [one.number for one in history if one.kind == kind]
-        if not numbers:
-            raise NotFoundError(f'there is no {kind} "{name}".{suggestion(name, registry.live_versions(kind))}')
-        if version not in numbers:
-            raise NotFoundError(f'the {kind} "{name}" has no version {version}: its last is {name}@{numbers[-1]}')
-        if kind == ItemKind.MODEL and not registry.live_versions(kind, [name], self.release):
-            raise NotFoundError(f'the model "{name}" is retired')
-
-
-def _usable(reference: str, loaded: _LoadedConfigs) -> Config:
-    if isinstance(loaded.config, str):
-        raise NotFoundError(f'the feature "{reference}" cannot be loaded: {loaded.config}')
-    return loaded.config
-
-
-@collector_paused()
-def load_plan(
-    registry: Registry, release: int | None = None, previous: Plan | None = None, only: Sequence[str] = ()
-) -> tuple[Plan, int]:
-    """The plan of the committed release or of another, and that release's number. `only` keeps it to some models."""
-    earlier = previous.archive if previous and isinstance(previous.archive, ReleaseArchive) else None
-    with registry.read() as reading:
-        committed = reading.live_release()
-        release = committed if release is None else release
-        nodes = earlier.nodes if earlier else _Nodes()
-        archive = ReleaseArchive(registry, release, min(release, committed), nodes, only)
-        columns = _model_columns(reading, archive, must_exist=earlier is None)
-        followed = {column.feature for own in columns.values() for column in own if column.pin is None}
-        _load_live(reading, archive, earlier, followed if only else None)
-
-        models, skipped = {}, {}
-        pinned: dict[str, _LoadedConfigs] = {}
-        for reference, own in columns.items():
-            try:
-                models[reference] = archive.columns(reading, own, pinned)
-            except NotFoundError as error:
-                skipped[reference] = str(error)
-        archive.pinned = pinned
-
-    configs, size = {}, 0
-    for name, loaded in (archive.live | pinned if only else archive.live).items():
-        if isinstance(loaded.config, str):
-            skipped[name] = loaded.config
-        else:
-            configs[name] = loaded.config
-            size += 0 if loaded.config.is_label else loaded.size
-    nodes.trim(config for group in (configs, *models.values()) for config in group.values())
-    plan = Plan(configs, skipped, models, archive)
-    plan.nodes_before_merge = size
-    return plan, release
-
-
-def _model_columns(registry: RegistryReader, archive: ReleaseArchive, must_exist: bool) -> dict[str, list[ModelColumn]]:
-    """A server starts only with models that exist. One that is retired later just leaves its plan."""
-    live = registry.live_versions(ItemKind.MODEL, release=archive.release)
-    columns = {}
-    for reference in archive.only or live:
-        name, pin = split_reference(reference)
-        if name in live and (own := registry.model_columns(name, pin or live[name], archive.release)):
-            columns[reference] = own
-        elif must_exist:
-            known = [f"{name}@{live[name]}"] if name in live else live
-            raise NotFoundError(f'There is no live model "{reference}".{suggestion(reference, known)}')
-    return columns
-
-
-def _load_live(
-    registry: RegistryReader, archive: ReleaseArchive, earlier: ReleaseArchive | None, names: set[str] | None
-) -> None:
-    stale = names
-    if earlier is not None and earlier.only == archive.only:
-        is_committed = registry.releases.state(earlier.release) == COMMITTED
-        common = min(earlier.release if is_committed else earlier.base, archive.release)
-        touched = registry.releases.touched(common, max(earlier.release, archive.release))
-        kept = earlier.live.keys() - touched if names is None else (earlier.live.keys() - touched) & names
-        archive.live = {name: loaded for name, loaded in earlier.live.items() if name in kept}
-        archive.pinned = {key: one for key, one in earlier.pinned.items() if split_reference(key)[0] not in touched}
-        stale = touched if names is None else names - kept
-    versions = registry.live_versions(ItemKind.FEATURE, stale, archive.release)
-    archive.live |= archive.load(registry, versions)
-
-
-# A plan joined to the online store: what a replica holds.
-
-
-class ReadableStore(Protocol):
-    def snapshot(self) -> AbstractContextManager[Reader]: ...
-
-
-class PlanEngine:
-    """Thread-safe. It sees rows ingested later, and keeps the plan that it was built with."""
-
-    def __init__(self, plan: Plan, store: ReadableStore, udfs: UdfRunner | None = None, release: int = 0) -> None:
-        self.plan = plan
-        self.release = release
-        self._store = store
-        self.udfs = udfs or UdfRunner()
-
-    def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
-        return self.plan.select(features, model)
-
-    def cached(self, features: Sequence[str] | None = None, model: str | None = None) -> Program | None:
-        """The program, if `select` would return it without building it."""
-        return self.plan.cached(features, model)
-
-    def warm(self) -> None:
-        """Builds the programs for all features and for each live model, and loads their kernels."""
-        for model in (None, *self.plan.models):
-            self.select(model=model).warm(self.udfs)
-
-    def with_udfs(self, udfs: UdfRunner) -> "PlanEngine":
-        return PlanEngine(self.plan, self._store, udfs, self.release)
-
-    def get(
-        self,
-        request: Mapping[str, object],
-        candidates: Sequence[Mapping[str, object]] | pa.Table | None = None,
-        at: datetime | str | None = None,
-        features: Sequence[str] | None = None,
-        model: str | None = None,
-    ) -> RunResult:
-        """What `fm.Engine.get` documents."""
-        if type(request) is not dict and not isinstance(request, Mapping):
-            raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
-        program = self.plan.select(features, model)
-        listed = None if candidates is None else read_candidates(candidates, program.fields, request)
-        values = {}
-        for field in program.fields:
-            if field.name not in request:
-                continue
-            if not (listed and field.per_candidate):
-                values[field] = read_value(request[field.name], field.type, f'the request field "{field.name}"')
-            # An older version of a feature, which a model still pins, may read that name from the request.
-            elif listed.size and not any(
-                other.name == field.name and not other.per_candidate for other in program.fields
-            ):
-                raise InputError(
-                    f'"{field.name}" is a field of each candidate, but the request has it beside `candidates`. '
-                    "Move it into every candidate, or leave `candidates` out to ask for this one alone."
-                )
-        micros = _read_at(at)
-        with self._store.snapshot() as reader:
-            return program.run_one(values, micros, reader, listed, self.udfs)
-
-
 def _read_at(at: object) -> int:
     if at is None:
         return time.time_ns() // 1000
-    # The same value as below, without the general reader's checks, which every request would pay for.
+    # A plain datetime skips the general reader, whose checks would slow every request.
     if type(at) is datetime and TIME_MIN <= (plain := to_micros(at)) <= TIME_MAX:
         return plain
     micros = read_value(at, DType.DATETIME, '"at"')
     if not isinstance(micros, int):
         raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
     return micros
+
+
+class PlanEngine(Engine):
+    """`Engine` under its earlier name."""
+
+    def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
+        return self.plan.select(features, model)
+
+    def cached(self, features: Sequence[str] | None = None, model: str | None = None) -> Program | None:
+        return self.plan.cached(features, model)
+
+    def with_udfs(self, udfs: UdfRunner) -> "PlanEngine":
+        return PlanEngine(self.plan, self.store, udfs, self.release)

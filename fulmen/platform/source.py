@@ -8,8 +8,6 @@ from typing import Any, Literal, Self
 from fulmen.operators.types import DType
 from fulmen.planner.reader import Index
 
-# A source as it is declared, registered and stored.
-
 #: As `available_at`, the time at which the event log took the row. It is stored in a column of this name.
 INGESTED = "__ingested"
 
@@ -26,7 +24,7 @@ class Source:
     time: str | None
     #: Sorted, and so are the columns of each key. The empty key is never declared: see `with_all`.
     keys: tuple[tuple[str, ...], ...]
-    #: The column of whose repeated values only the first row counts.
+    #: Of the rows that have the same value in this column, only the first counts.
     id: str | None = None
     #: The column that says from when on a request could see the row.
     available_at: str | None = None
@@ -66,9 +64,6 @@ class Source:
     def from_json(cls, data: dict[str, Any]) -> Self:
         columns = {name: DType(dtype) for name, dtype in data["columns"].items()}
         return replace(cls(**data), columns=columns, keys=tuple(tuple(key) for key in data["keys"]))
-
-
-# A model as it is declared and stored.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Runs users' functions in a pool of worker processes, where one that hangs or crashes fails alone."""
+"""Runs users' functions in a pool of worker processes, where one that hangs or crashes fails alone.
+
+A `UdfWorker` is the handle on one process, which runs `udf_worker.py`. A `UdfPool` lends workers to callers. A
+`UdfRunner` sets the deadlines, switches off a UDF that hangs or crashes, and retries it until it recovers.
+"""
 
 import logging
 import os
@@ -8,21 +12,41 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from fulmen.operators.elementwise import UdfCode
-from fulmen.planner.buffer import UdfResult, all_failed
-from fulmen.planner.packing import arrow_type
+from fulmen.planner.arrow import arrow_type
+from fulmen.planner.buffer import UdfResult
+from fulmen.planner.steps import all_failed
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
+from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.udf_worker import decode, encode
 
-# The parent's handle on one worker process.
-
-#: For the process to start, and for the first imports of one function.
+#: The time allowed for a process to start, and for the first imports of a function.
 _SECONDS_TO_START = 60
+
+#: With two workers, other UDFs carry on while one hangs.
+_WARM_WORKERS = 2
+
+_DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
+_DEFAULT_WORKERS = Settings.model_fields["udf_workers"].default
+#: These words are in the cause of every call that fails because its UDF is switched off.
+SWITCHED_OFF = "is switched off until it recovers"
+
+#: The deadline grows by one timeout for this many rows. A backfill gets more time, since no caller is waiting.
+_ROWS_PER_TIMEOUT = 100_000
+_ROWS_PER_TIMEOUT_IN_BACKFILL = 5_000
+
+_FIRST_PAUSE = 1
+_MAX_PAUSE = 30
+# A UDF that nobody asks for may have been retired, so its retries stop until someone asks again.
+_SECONDS_UNTIL_RETRIES_STOP = 600
+
+_logger = logging.getLogger("fulmen.udf")
 
 
 class WorkerLostError(Exception):
@@ -84,12 +108,6 @@ class UdfWorker:
         return answer
 
 
-# The worker processes that all UDFs share.
-
-# One to work, and one to carry on while a UDF hangs in the first.
-_WARM_WORKERS = 2
-
-
 class NoWorkerError(Exception):
     """No worker can be had, which is not the UDF's fault. The text follows the UDF's name."""
 
@@ -99,13 +117,13 @@ class UdfPool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._most_for_one = max(1, size // 2)
+        self._max_per_udf = max(1, size // 2)
         self._changed = threading.Condition()
         self._workers: list[UdfWorker] = []
         self._idle: list[UdfWorker] = []
         self._busy = Counter[UdfCode]()
         self._starting = 0
-        self._fewest = 0
+        self._min_workers = 0
         self._failed_starts, self._start_failure = 0, ""
         self._closed = False
 
@@ -117,7 +135,7 @@ class UdfPool:
             while True:
                 check()
                 self._drop_dead()
-                if self._busy[code] < self._most_for_one:
+                if self._busy[code] < self._max_per_udf:
                     if self._idle:
                         break
                     if self._closed or self._failed_starts > failed_starts:
@@ -135,10 +153,10 @@ class UdfPool:
                 self._busy -= Counter([code])
                 self._give_back(worker)
 
-    def each(self) -> Iterator[UdfWorker]:
+    def lend_in_turn(self) -> Iterator[UdfWorker]:
         """Starts the warm workers, and lends every worker in turn while the others serve."""
         with self._changed:
-            self._fewest = min(_WARM_WORKERS, self._size)
+            self._min_workers = min(_WARM_WORKERS, self._size)
             self._drop_dead()
             self._top_up()
             self._changed.wait_for(lambda: not self._starting)
@@ -172,7 +190,7 @@ class UdfPool:
         self._changed.notify_all()
 
     def _drop_dead(self) -> None:
-        """One that was killed while it was idle is no UDF's fault."""
+        """Replaces the workers that died while idle, so that no UDF is blamed for them."""
         for worker in [worker for worker in self._idle if not worker.is_alive]:
             worker.end()
             self._idle.remove(worker)
@@ -180,7 +198,7 @@ class UdfPool:
             self._top_up()
 
     def _top_up(self) -> None:
-        while not self._closed and len(self._workers) + self._starting < self._fewest:
+        while not self._closed and len(self._workers) + self._starting < self._min_workers:
             self._start_one()
 
     def _start_one(self) -> None:
@@ -204,25 +222,6 @@ class UdfPool:
                     self._give_back(worker)
 
 
-# Runs UDFs for a plan: sets their deadlines, switches off one that hangs or crashes, and tries it again.
-
-_DEFAULT_TIMEOUT = Settings.model_fields["udf_timeout"].default
-_DEFAULT_WORKERS = Settings.model_fields["udf_workers"].default
-#: In the cause of every call that an outage fails, whichever call brought it about.
-SWITCHED_OFF = "is switched off until it recovers"
-
-#: The deadline grows by one timeout for this many rows. Nobody waits on a backfill's single call.
-_ROWS_PER_TIMEOUT = 100_000
-_ROWS_PER_TIMEOUT_IN_BACKFILL = 5_000
-
-_FIRST_PAUSE = 1
-_LONGEST_PAUSE = 30
-# A UDF that nobody asks for may have been retired, so its retries rest until someone does.
-_SECONDS_UNTIL_REST = 600
-
-_logger = logging.getLogger("fulmen.udf")
-
-
 class _UdfCall(NamedTuple):
     arguments: pa.Buffer
     seconds: float
@@ -234,7 +233,12 @@ class _Outage:
     cause: str
     #: What the next retry runs. Not the call that failed, or one bad value would keep the UDF off for ever.
     latest: _UdfCall | None
-    is_retrying: bool = False
+    retries: Periodic | None = None
+
+    def stop_retrying(self) -> None:
+        if self.retries:
+            self.retries.stop()
+        self.latest = self.retries = None
 
 
 class _SwitchedOffError(Exception):
@@ -254,24 +258,28 @@ class UdfRunner:
     def _begin(self) -> None:
         self._pool = UdfPool(self._size)
         self._outages: dict[UdfCode, _Outage] = {}
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock, self._is_closed = threading.Lock(), False
         self._owner = os.getpid()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._closed.set()
-        self._pool.close()
+        pool = self._process_pool()
+        with self._lock:
+            self._is_closed = True
+            for outage in self._outages.values():
+                outage.stop_retrying()
+        pool.close()
 
     def another(self) -> "UdfRunner":
-        """For serving, with the same limits, but with workers and outages of its own."""
+        """A runner for serving, with the same limits, but with workers and outages of its own."""
         return UdfRunner(self._timeout, self._size)
 
     def warm(self, codes: Iterable[UdfCode]) -> None:
         """Starts workers and has each import what the UDFs need. It calls none of them."""
         for code in codes:
-            for worker in self._own_pool().each():
+            for worker in self._process_pool().lend_in_turn():
                 try:
                     if code not in self._outages:
                         worker.load(code)
@@ -282,7 +290,7 @@ class UdfRunner:
         rows = len(columns[0])
         call = _UdfCall(encode(columns), self._timeout * (1 + rows / self._rows_per_timeout), time.monotonic())
         try:
-            with self._own_pool().lend(code, lambda: self._refuse_if_off(code, call)) as worker:
+            with self._process_pool().lend(code, lambda: self._refuse_if_off(code, call)) as worker:
                 try:
                     return worker.call(code, call.arguments, call.seconds)
                 except WorkerLostError as error:
@@ -291,7 +299,7 @@ class UdfRunner:
         except (_SwitchedOffError, NoWorkerError) as error:
             return all_failed(code, rows, f"the UDF {code.name} {error}")
 
-    def _own_pool(self) -> UdfPool:
+    def _process_pool(self) -> UdfPool:
         # After a fork, two processes on one socket would read each other's answers.
         if self._owner != os.getpid():
             self._begin()
@@ -314,28 +322,26 @@ class UdfRunner:
         return cause
 
     def _keep_retrying(self, code: UdfCode, outage: _Outage) -> None:
-        if not outage.is_retrying:
-            threading.Thread(target=self._retry, args=(code, outage), name="fulmen-udf-retry", daemon=True).start()
-            outage.is_retrying = True
+        if outage.retries is None and not self._is_closed:
+            outage.retries = Periodic(partial(self._retry, code, outage), _FIRST_PAUSE)
 
     def _retry(self, code: UdfCode, outage: _Outage) -> None:
-        pause = _FIRST_PAUSE
-        while not self._closed.wait(pause):
-            with self._lock:
-                call = outage.latest
-                if call is None or time.monotonic() - call.asked_at > _SECONDS_UNTIL_REST:
-                    outage.latest, outage.is_retrying = None, False
-                    return
-            if _answers(code, call):
-                with self._lock:
-                    del self._outages[code]
-                _logger.warning("The UDF %s has recovered and is switched on again.", code.name)
+        with self._lock:
+            call, retries = outage.latest, outage.retries
+            if call is None or retries is None or time.monotonic() - call.asked_at > _SECONDS_UNTIL_RETRIES_STOP:
+                outage.stop_retrying()
                 return
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        if not _answers(code, call):
+            retries.seconds = min(2 * retries.seconds, _MAX_PAUSE)
+            return
+        with self._lock:
+            del self._outages[code]
+            outage.stop_retrying()
+        _logger.warning("The UDF %s has recovered and is switched on again.", code.name)
 
 
 def _answers(code: UdfCode, call: _UdfCall) -> bool:
-    """In a worker of its own, so that no request waits for it. Raising counts: that harms nothing else."""
+    """Tries the call in a new worker, so that no request waits for it. An exception counts as an answer."""
     try:
         worker = UdfWorker()
         worker.call(code, call.arguments, call.seconds)

@@ -26,6 +26,11 @@ from numpy.typing import NDArray
 from fulmen.operators.types import TIME_MAX, TIME_MIN
 from fulmen.platform.runtime.process import Channel
 
+# A message may quote each row's value, but a run has only a few status codes for causes, so their number is bounded.
+_MAX_MESSAGES = 16
+_MAX_CAUSES = 32
+_MAX_MESSAGE_LENGTH = 300
+
 
 def encode(columns: Sequence[pa.Array]) -> pa.Buffer:
     batch = pa.RecordBatch.from_arrays(columns, names=[str(place) for place in range(len(columns))])
@@ -40,9 +45,6 @@ def decode(body: pa.Buffer) -> list[pa.Array]:
     return list(pa.ipc.open_stream(pa.py_buffer(memoryview(body).toreadonly())).read_next_batch().columns)
 
 
-# Checks what a function returned, and gives it the declared type.
-
-
 class WrongResultError(Exception):
     """Its text follows the UDF's name."""
 
@@ -51,7 +53,8 @@ class WrongLengthError(WrongResultError):
     """No row is to blame. Smaller batches are not tried, since for some the length may be right by chance."""
 
 
-def conform(result: object, wanted: pa.DataType, rows: int) -> pa.Array:
+def _as_declared(result: object, wanted: pa.DataType, rows: int) -> pa.Array:
+    """Checks what a function returned, and gives it the declared type."""
     array = _as_array(result)
     if len(array) != rows:
         raise WrongLengthError(f"returned the wrong length: {len(array)} values for {rows} rows")
@@ -113,24 +116,19 @@ def _check_times(array: pa.Array) -> None:
             raise OverflowError("the result is a time outside the years 1 to 9999")
 
 
-# Calls a function on a batch and, if it raises, finds the rows that are to blame.
-
-# A run has few statuses to give out, and a message may quote each row's own value.
-_MAX_MESSAGES = 16
-_MAX_CAUSES = 32
-_LONGEST_MESSAGE = 300
-
-
 def _describe(error: BaseException) -> str:
     """What follows the UDF's name in a cause."""
     if isinstance(error, WrongResultError):
         return str(error)
-    message = str(error)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+    message = str(error)[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
     return f"raised {type(error).__name__}: {message}".removesuffix(": ")
 
 
 class Evaluation:
-    """One call. `run` gives each row's value and the number of its cause, counted from 1 in `causes`, or else 0."""
+    """Calls a function on a batch and, if it raises, finds the rows that are to blame.
+
+    `run` gives each row's value and the number of its cause, counted from 1 in `causes`, or else 0.
+    """
 
     def __init__(self, function: Callable[..., Any], returns: pa.DataType, seconds: float) -> None:
         self._function, self._returns = function, returns
@@ -154,19 +152,19 @@ class Evaluation:
 
     def _attempt(self, columns: Sequence[pa.Array]) -> pa.Array | BaseException:
         try:
-            return conform(self._function(*columns), self._returns, len(columns[0]))
+            return _as_declared(self._function(*columns), self._returns, len(columns[0]))
         except BaseException as error:  # sys.exit() too
             return error.with_traceback(None)
 
     def _fails_for_any_row(self, error: BaseException, columns: Sequence[pa.Array]) -> bool:
         if isinstance(error, WrongLengthError):
             return True
-        # Only for these: a function that checks its values may well refuse an empty batch in the same words.
+        # An empty batch is tried only for these errors, since a function that checks its values may refuse one too.
         suspect = isinstance(error, ImportError | NameError | WrongResultError)
         return suspect and repr(self._attempt([column[:0] for column in columns])) == repr(error)
 
     def _halve(self, columns: Sequence[pa.Array], first_error: BaseException) -> tuple[pa.Array, NDArray[np.uint8]]:
-        """Last rows first: of events those are the newest, which most windows hold."""
+        """Searches the last rows first, since those are the newest events, which most windows hold."""
         failures = np.zeros(len(columns[0]), np.uint8)
         parts, pending = [], [(0, len(failures), first_error)]
         while pending:
