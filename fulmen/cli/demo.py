@@ -51,7 +51,7 @@ def run_demo(folder: Path, *, keep: bool) -> None:
     flights = rows.take(sample).to_pylist()
     with ExitStack() as running:
         with _step(f"3/7  Serve on a local Ray, with {_REPLICAS} replicas"):
-            # Here once, rather than in each replica at the same time.
+            # The kernels are compiled here once, rather than in each replica at the same time.
             _say("loading the kernels, which the first run has to compile")
             project.engine().warm()
             _say("starting Ray")

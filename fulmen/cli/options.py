@@ -1,4 +1,7 @@
-"""The arguments and options that several commands take, and their completion in the shell."""
+"""The arguments and options that several commands take, and their completion in the shell.
+
+Completed names come from the registry, so no definition runs and no plan is built.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,11 +16,8 @@ if TYPE_CHECKING:
     from fulmen.project import Project
 
 
-# The names that the shell completes. They come from the registry, so no definition runs and no plan is built.
-
-
 def features(ctx: typer.Context, incomplete: str) -> list[str]:
-    """The last of a list with commas, too."""
+    """In a list with commas, it completes the last name."""
     earlier, comma, last = incomplete.rpartition(",")
     return [earlier + comma + name for name in _starting(ctx, last, lambda registry: _live(registry, "feature"))]
 
@@ -51,8 +51,6 @@ def _starting(ctx: typer.Context, start: str, names: Callable[["RegistryReader"]
         # A message would land in the middle of the line that is being typed. The command itself will give it.
         return []
 
-
-# What several commands take.
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Features = Annotated[

@@ -1,4 +1,7 @@
-"""What commands print: reports, and the progress of long work."""
+"""What commands print: reports, and the progress of long work.
+
+Users' text is never read as markup, and no line is wrapped, so that the output can be searched.
+"""
 
 import json
 import time
@@ -11,9 +14,9 @@ from rich.text import Text
 from fulmen.errors import listed
 from fulmen.operators.types import utc_text
 
-# Printing reports. Users' text is never read as markup, and no line is wrapped, so that it can be searched.
-
 _MAX_NAMES_SHOWN = 10
+
+_SECONDS_BETWEEN_LINES = 5
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -48,11 +51,6 @@ def count(number: int, noun: str) -> str:
 
 def some(names: Sequence[str]) -> str:
     return listed(names, _MAX_NAMES_SHOWN)
-
-
-# Shows how far a long command has come.
-
-_SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager

@@ -1,4 +1,9 @@
-"""The child process that runs definition files, and the way in which they import each other."""
+"""The child process that runs definition files: to report what they declare, or to call a model's check.
+
+The features folder is never on `sys.path`, where a file named types.py or numpy.py would break Fulmen itself. Only
+definition files see other definition files, through an `__import__` of their own. Nothing is read from or written to
+`__pycache__`, whose check by size and second misses a quick edit.
+"""
 
 import builtins
 import gc
@@ -15,10 +20,12 @@ from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.jobs.release.definitions import FOLDER, file_text
+from fulmen.jobs.release.loader import FOLDER, file_text
 from fulmen.platform.authoring.declarations import (
     Declared,
     FeatureDeclared,
@@ -28,21 +35,23 @@ from fulmen.platform.authoring.declarations import (
     collecting,
     describe_exception,
 )
-from fulmen.platform.authoring.features import ModelDeclared
+from fulmen.platform.authoring.features import Check, ModelDeclared
 from fulmen.platform.runtime.process import Channel
 from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.source import ModelSpec
 
-# How definition files import each other.
-#
-# The features folder is never on `sys.path`, where a file named types.py or numpy.py would break Fulmen itself. Only
-# definition files see other definition files, through an `__import__` of their own. Nothing is read from or written to
-# `__pycache__`, whose check by size and second misses a quick edit.
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 
 _TOP = PurePosixPath(FOLDER)
 
+_SECONDS_BETWEEN_TICKS = 0.1
+_BATCH = 2_000
+
 
 class RejectedImportError(DefinitionError):
-    """Not an ImportError, which a file might catch and then quietly define something else."""
+    """A file imports one that failed. It is no ImportError, which the file might catch and then carry on."""
 
 
 class Importer:
@@ -113,23 +122,23 @@ class Importer:
         if level:
             if level >= len(importer.parents):
                 raise ImportError(f"a relative import cannot leave the {FOLDER} folder")
-            return self._import_own(importer.parents[level - 1], parts, fromlist)
+            return self._import_definition(importer.parents[level - 1], parts, fromlist)
         for folder in (_TOP, importer.parent):
             path = folder / parts[0]
-            # A file does not mean itself, and "fulmen" is always Fulmen.
+            # A file never imports itself by its own name, and "fulmen" is always Fulmen.
             if not self._exists(path) or importer == PurePosixPath(f"{path}.py") or parts[0] == "fulmen":
                 continue
             if not _is_installed(parts[0]):
-                return self._import_own(folder, parts, fromlist)
+                return self._import_definition(folder, parts, fromlist)
             if len(parts) == 1:
-                return self._both(path)
+                return self._overlay(path)
             if self._exists(folder.joinpath(*parts)):
-                return self._import_own(folder, parts, fromlist)
+                return self._import_definition(folder, parts, fromlist)
         if parts[0] == FOLDER:
-            return self._import_own(_TOP.parent, parts, fromlist)
+            return self._import_definition(_TOP.parent, parts, fromlist)
         return builtins.__import__(name, globals, locals, fromlist or ())
 
-    def _import_own(self, folder: PurePosixPath, parts: list[str], fromlist: Sequence[str] | None) -> ModuleType:
+    def _import_definition(self, folder: PurePosixPath, parts: list[str], fromlist: Sequence[str] | None) -> ModuleType:
         chain = [] if parts else [self._module(folder)]
         path = folder
         for part in parts:
@@ -166,7 +175,7 @@ class Importer:
             return self._texts[file].decode(errors="surrogateescape")
         return file_text(self._root, file)
 
-    def _both(self, path: PurePosixPath) -> ModuleType:
+    def _overlay(self, path: PurePosixPath) -> ModuleType:
         """A file or folder named like an installed module: what it defines comes from it, the rest from the module.
 
         So features/time.py can be imported from, and yet does not break, or get run by, every `time.time()`.
@@ -180,8 +189,8 @@ class Importer:
             if name in defined:
                 return getattr(self._module(path), name)
             if name == "__all__" and file:
-                own = self._module(path)
-                return getattr(own, name, [member for member in vars(own) if not member.startswith("_")])
+                definition = self._module(path)
+                return getattr(definition, name, [member for member in vars(definition) if not member.startswith("_")])
             installed = builtins.__import__(path.name, fromlist=[name])
             is_installed = hasattr(installed, name) or name.startswith("__")
             return getattr(installed if is_installed else self._module(path), name)
@@ -203,19 +212,6 @@ def _names_defined(text: str) -> set[str]:
     return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
 
 
-# The process that runs definition files.
-#
-# It reads one request from the socket and answers with messages, each a JSON list that starts with its kind and a file:
-#
-#     enter    FILE                  the file starts to run, perhaps imported by the one before
-#     tick     FILE LINE DECLARED    it is still running
-#     declared FILE BATCH            some of what it declared
-#     leave    FILE REASON           it has ended; the reason is null if all went well
-
-_SECONDS_BETWEEN_TICKS = 0.1
-_BATCH = 2_000
-
-
 @dataclass
 class _FileRun:
     file: str
@@ -225,47 +221,59 @@ class _FileRun:
 
 
 class _Reporter:
-    """Tells the parent what each file is doing and what it declared."""
+    """Tells the parent what each file is doing. A message is a JSON list that starts with its kind and a file:
 
-    def __init__(self, parent: Channel, request: dict[str, Any], declared: list[Declared]) -> None:
-        self.failures: dict[str, str] = request["failures"]
-        self._root = Path(request["root"])
-        self.importer = Importer(self._root, request["files"], self.failures, self.running)
-        self._with_features: bool = request["with_features"]
+    enter    FILE                  the file starts to run, perhaps imported by the one before
+    tick     FILE LINE DECLARED    it is still running
+    declared FILE BATCH            some of what it declared
+    leave    FILE REASON           it has ended; the reason is null if all went well
+    """
+
+    def __init__(
+        self,
+        parent: Channel,
+        root: Path,
+        files: list[str],
+        failures: dict[str, str],
+        with_features: bool,
+        declared: list[Declared],
+    ) -> None:
+        self.importer = Importer(root, files, failures, self.running)
+        self._root, self._failures, self._with_features = root, failures, with_features
         self._parent = parent
         self._declared = declared
-        self._claimed = 0
+        self._assigned = 0
         self._stack: list[_FileRun] = []
 
     @contextmanager
     def running(self, file: str) -> Iterator[None]:
-        self._claim()
-        run = _FileRun(file, self._claimed)
+        self._assign()
+        run = _FileRun(file, self._assigned)
         self._stack.append(run)
         self._send("enter", file)
         try:
             yield
-            self._claim()
+            self._assign()
             for start in range(0, len(run.declared), _BATCH):
                 self._send("declared", file, self._encode(file, run.declared[start : start + _BATCH]))
         except BaseException as error:  # sys.exit() too
-            self._claim()
-            self.failures[file] = self._reason(file, error)
+            self._assign()
+            self._failures[file] = self._reason(file, error)
         self._stack.pop()
-        self._send("leave", file, self.failures.get(file))
+        self._send("leave", file, self._failures.get(file))
 
     def tick(self) -> None:
         for run in self._stack[-1:]:
             self._send("tick", run.file, self._current_line(run.file), len(self._declared) - run.start)
 
-    def _claim(self) -> None:
+    def _assign(self) -> None:
         """Gives the declarations made since the last call to the file that has been running."""
         if self._stack:
-            self._stack[-1].declared += self._declared[self._claimed :]
-        self._claimed = len(self._declared)
+            self._stack[-1].declared += self._declared[self._assigned :]
+        self._assigned = len(self._declared)
 
     def _send(self, *message: object) -> None:
-        # As JSON, so that no class of a definition file's reaches the parent.
+        # Unlike a pickle, JSON cannot carry a class from a definition file into the parent.
         self._parent.send(json.dumps(message))
 
     def _current_line(self, file: str) -> int | None:
@@ -330,12 +338,75 @@ def _shorten(file: str, root: Path) -> str:
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else file
 
 
-def run_files(parent: Channel, request: dict[str, Any]) -> None:
-    os.chdir(request["root"])
+def run_files(
+    parent: Channel, root: Path, files: list[str], wanted: list[str], failures: dict[str, str], with_features: bool
+) -> None:
+    """Runs the `wanted` files, and reports what they declare. The files in `failures` are not run again."""
+    os.chdir(root)
     # Compiling makes millions of objects that all stay alive, which the default threshold would scan over and over.
     gc.set_threshold(100_000)
     with collecting() as declared:
-        reporter = _Reporter(parent, request, declared)
+        reporter = _Reporter(parent, root, files, failures, with_features, declared)
         Periodic(reporter.tick, _SECONDS_BETWEEN_TICKS)
-        for file in request["wanted"]:
+        for file in wanted:
             reporter.importer.run(file)
+
+
+def _load_check(root: Path, files: list[str], spec: ModelSpec) -> Check:
+    """Runs the files as they were released, since the folder may now hold other versions of them, or none."""
+    failures: dict[str, str] = {}
+
+    @contextmanager
+    def running(file: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            failures[file] = _describe(error, root)
+
+    assert spec.file is not None
+    with collecting() as declared:
+        Importer(root, [*files, *spec.texts], failures, running, spec.texts).run(spec.file)
+    if spec.file in failures:
+        raise DefinitionError(failures[spec.file])
+    for model in declared:
+        if isinstance(model, ModelDeclared) and model.name == spec.name and model.check:
+            return model.check
+    raise DefinitionError(f"{spec.file} no longer declares it when it is run")
+
+
+def _call_check(check: Check, old: "pa.Table", new: "pa.Table", root: Path) -> str | None:
+    # Only a check needs Arrow, and loading it would slow every release.
+    import pyarrow as pa
+
+    try:
+        answer: Any = check(old, new)
+    except BaseException as error:  # sys.exit() too
+        return f"raised {_describe(error, root)}"
+    if isinstance(answer, pa.Scalar):
+        answer = answer.as_py()
+    # A score, or a tuple of a bool and a reason, would count as true whatever it said.
+    if not isinstance(answer, bool | np.bool_):
+        return f"returned {answer!r:.100}, and has to return True or False."
+    return None if answer else "returned False."
+
+
+def _describe(error: BaseException, root: Path) -> str:
+    location, cause = describe_exception(error)
+    return cause if location is None else f"{cause} ({_shorten(location.file, root)}:{location.line})"
+
+
+def run_check(parent: Channel, root: Path, files: list[str], spec: ModelSpec) -> None:
+    """Loads a model's check, then calls it on each pair of tables. It answers each step with its failure, or None."""
+
+    def reply(cause: str | None) -> None:
+        parent.send(cause and cause.encode(errors="backslashreplace").decode())
+
+    try:
+        os.chdir(root)
+        check = _load_check(root, files, spec)
+        reply(None)
+        while True:
+            old, new = parent.receive()
+            reply(_call_check(check, old, new, root))
+    except DefinitionError as error:
+        reply(str(error))

@@ -1,4 +1,8 @@
-"""Tries changed features on sampled requests, and models on their holdouts."""
+"""Tries changed features on sampled requests, and models on their holdouts.
+
+`try_on_sample` finds the features that fail on stored rows, and those whose values shift under a model. The features
+run merged, but each is judged by its own values alone. `run_checks` then calls the models' own check functions.
+"""
 
 import json
 from collections import defaultdict
@@ -17,19 +21,18 @@ from fulmen.jobs.backfill.manifest import NOT_READY_KEY
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.run import backfill
-from fulmen.jobs.release.definitions import definition_files
-from fulmen.jobs.release.loader import MODEL_CHECKER
+from fulmen.jobs.release.loader import MODEL_CHECKER, definition_files
 from fulmen.jobs.release.report import WARNED
 from fulmen.jobs.release.sample import Comparison, Recipe, Requests, Sampler, varies
 from fulmen.jobs.release.validate import Case, ModelUnderCheck, ValidationLimits, ValidationResult
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType, from_micros
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import ConfigLoader, collector_paused, needs_of
-from fulmen.planner.packing import arrow_type
+from fulmen.planner.outputs import RunResult
 from fulmen.planner.plan import build_plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
-from fulmen.planner.result import RunResult
 from fulmen.platform.registry.records import ItemKind
 from fulmen.platform.request_log import RequestLog
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
@@ -38,13 +41,18 @@ from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import SWITCHED_OFF, UdfRunner
 
-# Calls a model's check in a child process, so that one that hangs, exits or crashes costs only its own verdict.
-
 _SECONDS_TO_START = 120
+
+_FEATURES_WARMED = 200
+#: Finding the feature that switched a UDF off costs a process or a timeout each time, and thousands may share a UDF.
+_MAX_OUTAGES_TRACED = 8
 
 
 class CheckProcess:
-    """The child starts with the block, and so loads while the holdout is backfilled. It starts anew if it is lost."""
+    """Calls a model's check in a child process, so that a hang, an exit or a crash fails only that call.
+
+    The child starts with the `with` block, and so loads while the holdout is backfilled. It restarts if it is lost.
+    """
 
     def __init__(self, settings: Settings, spec: ModelSpec) -> None:
         self._settings, self._spec = settings, spec
@@ -88,11 +96,8 @@ class CheckProcess:
         return cause
 
 
-# A model's holdout, backfilled with the live and the proposed features: for its shift limits, and its own check.
-
-
 def compare_on_holdouts(stores: Stores, sources: Mapping[str, Source], comparisons: Sequence[Comparison]) -> None:
-    """Those that read the same fields and sources run together, so a column that one lacks holds up no other."""
+    """Features run in groups that read the same fields and sources, so that a missing column fails only its readers."""
     groups: dict[tuple[ValidationLimits, frozenset[object]], list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
         needs = needs_of(in_order(comparison.outputs.values()))
@@ -101,7 +106,9 @@ def compare_on_holdouts(stores: Stores, sources: Mapping[str, Source], compariso
     for (limits, _), group in groups.items():
         if limits.holdout is None:
             continue
-        selection = FeatureSelection({name: node for one in group for name, node in one.outputs.items()}, sources)
+        selection = FeatureSelection(
+            {name: node for comparison in group for name, node in comparison.outputs.items()}, sources
+        )
         fields, options = needs_of(selection.nodes).fields, BackfillOptions(limits.time, strict=False, ray=False)
         try:
             rows = _sample_rows(stores.settings.root / limits.holdout, limits.time, fields, stores.settings.sample_size)
@@ -155,6 +162,8 @@ def run_checks(
 
 
 class _Holdout:
+    """A model's holdout, backfilled with the live features, into which changed features are swapped one by one."""
+
     def __init__(
         self,
         stores: Stores,
@@ -232,30 +241,23 @@ class _Holdout:
         return [pa.schema(types | {self._spec.time: time_type}).empty_table()]
 
 
-# Runs changed features on sampled requests. They run merged, but each is judged by its own values alone.
-
-_FEATURES_WARMED = 200
-#: Each costs a process, or a UDF's whole timeout, and thousands of features may share one bad UDF.
-_MAX_OUTAGES_TRACED = 8
-
-
-class _Watched:
-    """Notes what the store could not answer, which is no fault of a feature's."""
+class _RecordingReader:
+    """Records what the store could not answer, so that no feature is blamed for it."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self.excuses: set[str] = set()
+        self.store_errors: set[str] = set()
 
     def read(self, fetches: Sequence[Fetch]) -> Sequence[History | Unavailable]:
         answers = self._reader.read(fetches)
-        self.excuses.update(answer.cause for answer in answers if isinstance(answer, Unavailable))
+        self.store_errors.update(answer.cause for answer in answers if isinstance(answer, Unavailable))
         return answers
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._reader, name)
 
 
-class _SampleTrial:
+class _SampleRunner:
     def __init__(self, stores: Stores, sources: Mapping[str, Source], is_indexed: bool) -> None:
         self._stores, self._sources, self._is_indexed = stores, sources, is_indexed
         self._outages_traced = 0
@@ -263,15 +265,15 @@ class _SampleTrial:
         self.faults: dict[int, str] = {}
 
     def run(self, outputs: Mapping[int, Node], recipe: Recipe) -> None:
-        """Notes the features that fail."""
+        """Adds the features that fail to `faults`."""
         requests = self.sampler.requests(recipe)
         try:
-            for start, result, excuses in self._results({str(id): node for id, node in outputs.items()}, requests):
-                failed = {name: cause for name, cause in result.errors.items() if cause not in excuses}
+            for start, result, store_errors in self._results({str(id): node for id, node in outputs.items()}, requests):
+                failed = {name: cause for name, cause in result.errors.items() if cause not in store_errors}
                 ready = result.ready if failed else np.empty((0, 0))
                 for column, name in enumerate(result.names if failed else ()):
                     if name in failed:
-                        request = _spelled(requests, start + int(np.argmin(ready[:, column])))
+                        request = _describe_request(requests, start + int(np.argmin(ready[:, column])))
                         self.faults.setdefault(int(name), f"it fails on stored rows ({request}): {failed[name]}")
         except StorageError:
             raise
@@ -296,11 +298,11 @@ class _SampleTrial:
     def compare(self, comparisons: Sequence[Comparison], recipe: Recipe) -> None:
         """A sample that the store could not answer is left out."""
         for requests in self.sampler.samples(recipe):
-            if not (undecided := [one for one in comparisons if not one.is_decided]):
+            if not (undecided := [comparison for comparison in comparisons if not comparison.is_decided]):
                 return
-            outputs = {name: node for one in undecided for name, node in one.outputs.items()}
+            outputs = {name: node for comparison in undecided for name, node in comparison.outputs.items()}
             batches = list(self._results(outputs, requests))
-            if not any(excuses for _, _, excuses in batches):
+            if not any(store_errors for _, _, store_errors in batches):
                 table = pa.concat_tables([result.to_arrow() for _, result, _ in batches])
                 for comparison in undecided:
                     comparison.add(table, guesses=recipe.guesses)
@@ -313,8 +315,8 @@ class _SampleTrial:
             for start in range(0, len(requests.times), program.batch_rows):
                 rows = slice(start, start + program.batch_rows)
                 fields = {name: values[rows] for name, values in requests.fields.items()}
-                watched = _Watched(reader)
-                yield start, program.run_batch(fields, requests.times[rows], watched, udfs), watched.excuses
+                recorder = _RecordingReader(reader)
+                yield start, program.run_batch(fields, requests.times[rows], recorder, udfs), recorder.store_errors
 
     def _reader(self, program: Program) -> AbstractContextManager[Reader]:
         """A dry run may not index a new key, and reads the log instead."""
@@ -333,39 +335,39 @@ class _SampleTrial:
 def try_on_sample(
     stores: Stores, sources: Mapping[str, Source], cases: Sequence[Case], *, accept: bool, is_indexed: bool
 ) -> ValidationResult:
-    trial, loader = _SampleTrial(stores, sources, is_indexed), ConfigLoader()
+    runner, loader = _SampleRunner(stores, sources, is_indexed), ConfigLoader()
     groups: dict[Recipe, dict[int, Node]] = defaultdict(dict)
     with collector_paused():
         outputs = {case.id: loader.load(case.config)[0].output for case in cases}
         for id, output in outputs.items():
-            if recipe := trial.sampler.recipe(in_order([output])):
+            if recipe := runner.sampler.recipe(in_order([output])):
                 groups[recipe][id] = output
     for recipe, group in groups.items():
-        trial.run(group, recipe)
+        runner.run(group, recipe)
 
     comparisons = []
     for case in cases:
-        if case.live_config is not None and case.id not in trial.faults:
+        if case.live_config is not None and case.id not in runner.faults:
             try:
                 old = loader.load(case.live_config)[0].output
             except ConfigError:
-                continue  # it serves nothing, so nothing can shift
+                continue  # The live version serves nothing, so nothing can shift.
             comparisons += [Comparison(case.id, old, outputs[case.id], limits) for limits in case.limits]
     compare_on_holdouts(stores, sources, comparisons)
     by_recipe: dict[Recipe, list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
-        if recipe := trial.sampler.recipe(in_order(comparison.outputs.values()), may_guess=True):
+        if recipe := runner.sampler.recipe(in_order(comparison.outputs.values()), may_guess=True):
             by_recipe[recipe].append(comparison)
     for recipe, alike in by_recipe.items():
-        trial.compare(alike, recipe)
+        runner.compare(alike, recipe)
 
-    moved = _joined((one.change, shift) for one in comparisons for shift in one.shifts)
-    warnings = _joined((one.change, warning) for one in comparisons for warning in one.warnings())
+    moved = _joined((comparison.change, shift) for comparison in comparisons for shift in comparison.shifts)
+    warnings = _joined((comparison.change, warning) for comparison in comparisons for warning in comparison.warnings())
     warned = {id: WARNED + warning for id, warning in warnings.items() if id not in moved}
     if accept:
-        return ValidationResult(trial.faults, moved | warned)
+        return ValidationResult(runner.faults, moved | warned)
     advice = "If that is intended, release it with --accept."
-    return ValidationResult(trial.faults | {id: f"{cause} {advice}" for id, cause in moved.items()}, warned)
+    return ValidationResult(runner.faults | {id: f"{cause} {advice}" for id, cause in moved.items()}, warned)
 
 
 def _joined(remarks: Iterable[tuple[int, str]]) -> dict[int, str]:
@@ -376,7 +378,7 @@ def _joined(remarks: Iterable[tuple[int, str]]) -> dict[int, str]:
     return {id: " And ".join(texts) for id, texts in by_change.items()}
 
 
-def _spelled(requests: Requests, row: int) -> str:
+def _describe_request(requests: Requests, row: int) -> str:
     fields = [f"{name}={values[row].as_py()!r:.60}" for name, values in requests.fields.items()]
     return " ".join([*fields, f"at {from_micros(int(requests.times[row])).isoformat()}"])
 

@@ -24,8 +24,8 @@ from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, NOW, ROW_TIME, Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import TIME
-from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.records import LogFile
 from fulmen.platform.replicas import Probe

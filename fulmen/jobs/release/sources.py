@@ -1,4 +1,12 @@
-"""Settles what each source is, from its declarations and from what is registered."""
+"""Settles what each source is, from its declarations and from what is registered.
+
+A source only grows. A column or key that a declaration leaves out stays registered, so neither a stale checkout nor
+another team's narrower declaration takes anything from a live feature, or from a version that may come back. A change
+that gives stored rows another meaning needs `--force`.
+
+A release registers the sources that `due_sources` picks. An ingest finds its source with a `SourceFinder`, and
+registers it on first use.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -7,17 +15,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fulmen.errors import DefinitionError, NotFoundError, suggestion
-from fulmen.jobs.release.definitions import Definitions, SourceDefinition, definition_files, file_text
-from fulmen.jobs.release.loader import DefinitionSelection, load_definitions, unloaded_note
+from fulmen.jobs.release.loader import (
+    Definitions,
+    DefinitionSelection,
+    SourceDefinition,
+    definition_files,
+    file_text,
+    load_definitions,
+    unloaded_note,
+)
 from fulmen.operators.types import DType, spell_duration
 from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Place, RequestField
 from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.stores import Stores
 
-# The changes to a source that give stored rows another meaning, and so need `--force`.
-
 _MAX_NAMES_LISTED = 20
+
+#: Gives the live features that a change from one source to another would touch.
+Touched = Callable[[Source, Source], Sequence[str]]
 
 
 def meaning(source: Source) -> tuple[str | None, str | None, str | None]:
@@ -25,7 +41,7 @@ def meaning(source: Source) -> tuple[str | None, str | None, str | None]:
 
 
 def longest(retentions: Iterable[int | None]) -> int | None:
-    """None is for ever."""
+    """None means that rows are kept for ever."""
     given = list(retentions)
     return None if None in given else max(retention for retention in given if retention is not None)
 
@@ -62,7 +78,7 @@ def describe(old: Source, new: Source) -> str:
         )
         changes.append(("available_at", old.available_at, new.available_at, rows))
     if is_shortened(old, new):
-        before, after = (None if one.retention is None else spell_duration(one.retention) for one in (old, new))
+        before, after = (None if span is None else spell_duration(span) for span in (old.retention, new.retention))
         changes.append(("retention", before, after, "that are older will be purged for good"))
     return " ".join(
         f"Its {option} changes from {spell(before)} to {spell(after)}: stored rows {rows}."
@@ -82,13 +98,6 @@ def describe_touched(features: Sequence[str]) -> str:
     return f"That touches {', '.join(features[:_MAX_NAMES_LISTED])}{rest}."
 
 
-# Settling what a source is, from its declarations and from what is registered.
-#
-# A source only grows. A column or key that a declaration leaves out stays registered, so neither a stale checkout nor
-# another team's narrower declaration takes anything from a live feature, or from a version that may come back. What
-# gives stored rows another meaning has to be forced.
-
-
 class Dispute(NamedTuple):
     """Something that a declaration says and cannot have."""
 
@@ -105,10 +114,6 @@ class Settlement:
     disputes: list[Dispute]
 
 
-#: Gives the live features that a change from one source to another would touch.
-Touched = Callable[[Source, Source], Sequence[str]]
-
-
 def settle_source(
     definitions: Sequence[SourceDefinition],
     registered: Source | None,
@@ -117,32 +122,32 @@ def settle_source(
     touched: Touched | None = None,
     is_purged: Callable[[str], bool] = lambda name: False,
 ) -> Settlement:
-    """What is registered wins, unless forced. Between two declarations neither does: rows would make a guess final."""
+    """What is registered wins, unless forced. Two declarations that conflict are both refused: a guess is final."""
     distinct: list[SourceDefinition] = []
     for definition in definitions:
         if all(definition.source != other.source for other in distinct):
             distinct.append(definition)
 
     disputes = list(_shape_disputes(distinct, registered, force, touched, is_purged))
-    fitting = [one for one in distinct if all(dispute.definition is not one for dispute in disputes)]
+    fitting = [declared for declared in distinct if all(dispute.definition is not declared for dispute in disputes)]
     if not fitting:
         return Settlement(registered, disputes)
     first = fitting[0].source
     base = replace(first, columns={}, keys=()) if registered is None else with_meaning_of(registered, first)
     disputes += _type_disputes(fitting, None if registered is None else base)
 
-    is_newly_meant = registered is None or meaning(registered) != meaning(first)
+    has_new_meaning = registered is None or meaning(registered) != meaning(first)
     columns, keys = dict(base.columns), set(base.keys)
     for definition in fitting:
         refused = {dispute.column for dispute in disputes if dispute.definition is definition}
-        if is_newly_meant and not refused.isdisjoint({first.id, first.available_at} - {None}):
+        if has_new_meaning and not refused.isdisjoint({first.id, first.available_at} - {None}):
             # The source cannot be had without that column, so all that reads it is in dispute.
-            cause = next(one.cause for one in disputes if one.column in (first.id, first.available_at))
-            return Settlement(registered, [*disputes, *(Dispute(one, None, cause) for one in fitting)])
+            cause = next(dispute.cause for dispute in disputes if dispute.column in (first.id, first.available_at))
+            return Settlement(registered, [*disputes, *(Dispute(declared, None, cause) for declared in fitting)])
         columns |= {name: dtype for name, dtype in definition.source.columns.items() if name not in refused}
         keys |= {key for key in definition.source.keys if refused.isdisjoint(key)}
-    retention = longest(one.source.retention for one in fitting)
-    path = next((one.source.path for one in fitting if one.source.path is not None), None)
+    retention = longest(declared.source.retention for declared in fitting)
+    path = next((declared.source.path for declared in fitting if declared.source.path is not None), None)
     return Settlement(
         replace(base, columns=columns, keys=tuple(sorted(keys)), retention=retention, path=path), disputes
     )
@@ -198,7 +203,7 @@ def _shape_disputes(
 def _retiming_fault(
     definition: SourceDefinition, registered: Source | None, is_purged: Callable[[str], bool]
 ) -> str | None:
-    """A column that no row has had is safe: every row, purged or not, keeps its time."""
+    """After a purge, the time cannot move to a stored column. A new column is safe, since every row keeps its time."""
     source = definition.source
     if registered is None or source.time not in registered.columns or not is_purged(source.name):
         return None
@@ -233,7 +238,9 @@ def _shape_fault(
     if source.time is not None and registered.columns.get(source.time, DType.DATETIME) is not DType.DATETIME:
         return f"{said}, but that column is registered as {registered.columns[source.time]}. Give the time a new name."
     # Of several retentions the longest holds, so that none of the declarations loses rows that it counts on.
-    new = replace(source, retention=longest(one.source.retention for one in definitions if one not in others))
+    new = replace(
+        source, retention=longest(declared.source.retention for declared in definitions if declared not in others)
+    )
     if force or not is_redefined(registered, new):
         return None
     listed = "" if touched is None else f" {describe_touched(touched(registered, new))}"
@@ -275,11 +282,11 @@ def _as_at(agreeing: Sequence[SourceDefinition]) -> str:
     return f" (as at {agreeing[0].place})" if agreeing else ""
 
 
-# Which of the declared sources a release registers, and when.
-
-
 class DueSources(NamedTuple):
-    """What only failed features read is in none: a type is for ever, and a wrong one may be why they failed."""
+    """The sources that a release registers.
+
+    A source that only rejected features read is left out: its types could never change, and may be why they failed.
+    """
 
     #: All that the changes read. Each is registered with the first of them to ship.
     with_changes: dict[str, Source]
@@ -312,18 +319,15 @@ def due_sources(
 
 
 def unread_sources(selection: DefinitionSelection, root: Path) -> set[str]:
-    """Of the selected files. One that a broken definition may read is left out: its types may be what is wrong."""
+    """The sources of the selected files that no feature reads, and that no broken definition may have meant to read."""
     definitions = selection.definitions
-    unread = {one.source.name for one in definitions.sources if one.file in selection.files}
+    unread = {declared.source.name for declared in definitions.sources if declared.file in selection.files}
     unread -= {source.name for feature in definitions.features for source in feature.sources}
     if not unread:
         return unread
     broken = {*definitions.failures, *(feature.file for feature in definitions.features if feature.fault)}
     texts = [file_text(root, file) for file in broken]
     return {name for name in unread if not any(name in text for text in texts)}
-
-
-# Finding the source that an ingest names, and registering it on first use.
 
 
 @dataclass(frozen=True)
@@ -340,7 +344,7 @@ class FoundSource:
         """Registered, but since left out of the definitions. They are still stored, and no longer required."""
         if not self.declarations:
             return set()
-        return set(self.source.columns).difference(*(one.source.columns for one in self.declarations))
+        return set(self.source.columns).difference(*(declared.source.columns for declared in self.declarations))
 
     def register(self, registry: Registry, ignored: Collection[str]) -> None:
         """Refuses to drop a column that a broken declaration may want: the same file is never loaded again."""
@@ -358,7 +362,7 @@ class FoundSource:
             settled = settle_again(self.source, registered, self.declarations[0].file)
             if settled.disputes:
                 raise DefinitionError(settled.disputes[0].cause)
-            source = _taking_nothing(settled.source, registered)
+            source = _keeping_options(settled.source, registered)
             if source is not None and source != registered:
                 writing.add_sources([source])
 
@@ -419,11 +423,11 @@ def _settled(declarations: Sequence[SourceDefinition], registered: Source | None
     disputed = [dispute.definition.source for dispute in settlement.disputes]
     if disputed and all(declaration.source in disputed for declaration in declarations):
         raise DefinitionError(settlement.disputes[0].cause)
-    return _taking_nothing(settlement.source, registered)
+    return _keeping_options(settlement.source, registered)
 
 
-def _taking_nothing(source: Source | None, registered: Source | None) -> Source | None:
-    """Only a release takes away a retention or a path: an ingest may come from a checkout that never had them."""
+def _keeping_options(source: Source | None, registered: Source | None) -> Source | None:
+    """Only a release removes a retention or a path, since an ingest may come from a checkout that never had them."""
     if source is None or registered is None:
         return source
     retention = registered.retention if source.retention is None else source.retention

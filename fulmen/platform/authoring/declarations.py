@@ -1,4 +1,4 @@
-"""What definition files declare, where they declare it, and who is listening."""
+"""What definition files declare and where, and how a loader or a test collects it."""
 
 import sys
 import sysconfig
@@ -74,7 +74,8 @@ def announce(declared: Declared) -> None:
 
 
 @cache
-def is_authors(file: str) -> bool:
+def is_user_code(file: str) -> bool:
+    """Whether a file belongs neither to Fulmen nor to an installed library."""
     libraries = [str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     return not file.startswith("<frozen") and not any(Path(file).is_relative_to(folder) for folder in libraries)
 
@@ -85,7 +86,7 @@ def call_site() -> tuple[SourceLocation, str]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if is_authors(file):
+        if is_user_code(file):
             location = location or SourceLocation(file, frame.f_lineno)
             if frame.f_code.co_name == "<module>" and not file.startswith("<"):
                 return location, file
@@ -99,7 +100,7 @@ def describe_exception(error: BaseException) -> tuple[SourceLocation | None, str
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return SourceLocation(error.filename, error.lineno), f"{type(error).__name__}: {error.msg}"
     places = [SourceLocation(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    location = next((place for place in reversed(places) if is_authors(place.file)), None)
+    location = next((place for place in reversed(places) if is_user_code(place.file)), None)
     if isinstance(error, FulmenError):
         return location, str(error)
     return location, f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -7,12 +7,15 @@ from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators.node import Node
 from fulmen.planner.spelling import spell
 
-# Turns an author's slips, which Python would let pass or explain badly, into errors that say what to write.
+_MAX_CHARACTERS = 2000
+_FRAME = "border-left:3px solid #e0a100;padding:2px 10px"
 
 
 class NotAValue:
-    """What an author holds on the way to a value. Used as one, it raises: by default Python would compare it by
-    identity and call it true, and a constant would ship."""
+    """Something on the way to a value, such as a stream. Using it as a value raises an error that says what to write.
+
+    By default Python would compare it by identity and take it for true, and a constant would be released.
+    """
 
     __slots__ = ()
     #: How to get a value from it.
@@ -38,12 +41,6 @@ class UnknownNameError(DefinitionError, AttributeError):
 def no_such_method(called: str, owner: type, name: str) -> UnknownNameError:
     methods = [method for method in dir(owner) if not method.startswith("_")]
     return UnknownNameError(f'{called} has no method "{name}".{suggestion(name, methods)}')
-
-
-# How a notebook shows a feature, an expression or a stream.
-
-_MAX_CHARACTERS = 2000
-_FRAME = "border-left:3px solid #e0a100;padding:2px 10px"
 
 
 def kind_of(node: Node) -> str:

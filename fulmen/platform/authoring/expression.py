@@ -1,8 +1,15 @@
-"""The fluent expression that authors write. Each method checks its types and wraps a new node."""
+"""The fluent expression that authors write. Each method checks its types and wraps a new node.
 
+The plain Python values in a definition are read here too: types, lengths of time, and constants. A constant takes the
+type of the value beside it, so that equal meanings give equal nodes.
+"""
+
+import math
+import re
 from collections.abc import Iterable, Sequence
-from datetime import timedelta, timezone, tzinfo
-from typing import Any, NoReturn
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from fractions import Fraction
+from typing import Any, NoReturn, get_args, get_origin
 
 import numpy as np
 
@@ -43,31 +50,163 @@ from fulmen.operators.scalar import (
     WHEN,
 )
 from fulmen.operators.text import HAS_PART, LOWER, MATCHES, SLICE, SPLIT
-from fulmen.operators.types import DType, Kind, Scalar
-from fulmen.planner.spelling import spell
-from fulmen.platform.authoring.constants import (
-    as_whole_number,
-    fit_constant,
-    literal,
-    read_constant,
-    read_duration,
-    read_type,
-    sequence_literal,
+from fulmen.operators.types import (
+    DAY,
+    HOUR,
+    INT_MAX,
+    INT_MIN,
+    MAX_VECTOR_WIDTH,
+    SECOND,
+    DType,
+    Kind,
+    Scalar,
+    list_of,
+    map_of,
+    to_micros,
+    vector_of,
 )
+from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.diagnostics import NotAValue, card, no_such_method
 from fulmen.platform.ingest.times import parse_offset
 from fulmen.platform.source import Source
 
-# Makes the node of an operator from expressions and plain Python values, each constant in the type that suits it.
+_TYPES: dict[object, DType] = {
+    int: DType.INT,
+    float: DType.FLOAT,
+    bool: DType.BOOL,
+    str: DType.STR,
+    datetime: DType.DATETIME,
+}
+_UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_PRINTED_EXPRESSION = re.compile(r"<(\S+ expression|feature \S+): .+>")
+_DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
 
 _WIDEST_FIRST = (DType.DATETIME, DType.FLOAT, DType.INT, DType.STR, DType.BOOL)
+
+Sources = tuple[Source, ...]
+
+Branches = tuple[tuple[object, object], ...]
+
+
+def read_type(given: object, what: str) -> DType:
+    """A type that a column or a field may have."""
+    if isinstance(given, type) and given in _TYPES:
+        return _TYPES[given]
+    if isinstance(given, DType) and given.kind is Kind.VECTOR:
+        return given
+    raise DefinitionError(
+        f"{what} is {given!r}, which is not a type here. Use int, float, bool, str or datetime "
+        "(from datetime import datetime), without quotes, or fm.vector(n)"
+    )
+
+
+def read_result_type(given: object, what: str) -> DType:
+    """As `read_type`, and also `list[T]`, or `dict[T, int]` for a map."""
+    origin, arguments = get_origin(given), get_args(given)
+    if origin is list and len(arguments) == 1:
+        return list_of(read_result_type(arguments[0], f"the type of the items in {what}"))
+    if origin is dict and len(arguments) == 2:
+        if arguments[0] not in _TYPES or arguments[1] is not int:
+            raise DefinitionError(f"{what} is {given!r}, but a map is from a plain type to int, as in dict[str, int]")
+        return map_of(_TYPES[arguments[0]])
+    return read_type(given, what)
+
+
+def read_count(given: object, what: str, most: int) -> int:
+    if isinstance(given, bool) or not isinstance(given, int | np.integer) or not 1 <= given <= most:
+        limit = "up" if most == INT_MAX else f"to {most:,}"
+        raise DefinitionError(f"{what} is a whole number from 1 {limit}, not {given!r}")
+    return int(given)
+
+
+def vector(n: int) -> DType:
+    """The type of a column or field that holds `n` floats. A vector with a null or NaN in it is null."""
+    return vector_of(read_count(n, "the length of a vector", MAX_VECTOR_WIDTH))
+
+
+def read_duration(given: object, what: str, allow_zero: bool = False) -> int:
+    """Microseconds, from "90s", "15m", "6h", "7d", "2w", a run of those such as "1d12h", or a timedelta."""
+    if isinstance(given, timedelta):
+        micros = given // timedelta(microseconds=1)
+    elif isinstance(given, str) and re.fullmatch(f"(?:{_DURATION_PART})+", given, re.ASCII):
+        micros = int(sum(Fraction(count) * _UNITS[unit] for count, unit in re.findall(_DURATION_PART, given)))
+    else:
+        raise DefinitionError(f'{what} is {given!r}. Write it as "90s", "15m", "6h", "7d", "2w" or a timedelta')
+    if micros < 0 or (micros == 0 and not allow_zero):
+        raise DefinitionError(f"{what} has to be longer than zero, and is {given!r}")
+    return micros
+
+
+def read_constant(given: object) -> tuple[Scalar, DType | None]:
+    """The value and its own type. None has no type until it meets another value."""
+    if isinstance(given, np.datetime64):
+        given = given.astype("M8[us]")
+    if isinstance(given, np.generic) and not isinstance(given, np.timedelta64):
+        given = given.item()
+    match given:
+        case None:
+            return None, None
+        case bool():
+            return given, DType.BOOL
+        case int():
+            return int(given), DType.INT
+        case float():
+            return float(given) if math.isfinite(given) else None, DType.FLOAT
+        case str() if _PRINTED_EXPRESSION.search(given):
+            raise DefinitionError(
+                f"{given!r} was made by printing an expression, which has no value yet. "
+                "Use .cast(str), or a key of several columns"
+            )
+        case str():
+            return str.__str__(given), DType.STR
+        case datetime():
+            return to_micros(given), DType.DATETIME
+        case date():
+            return to_micros(datetime.combine(given, time())), DType.DATETIME
+        case NotAValue():
+            given._refuse()
+    raise DefinitionError(f"{given!r:.60} is not a constant. Use a number, text, a bool or a datetime")
+
+
+def fit_constant(value: Scalar, given_type: DType | None, beside: DType) -> tuple[Scalar, DType]:
+    """The constant as the type that it stands beside, where that changes no result: so `x > 1` is `x > 1.0`."""
+    if value is None:
+        return None, beside if given_type is None else given_type
+    if given_type in (DType.BOOL, DType.INT) and beside is DType.FLOAT:
+        return float(value), beside
+    if given_type is DType.BOOL and beside is DType.INT:
+        return int(value), beside
+    if isinstance(value, str) and beside is DType.DATETIME:
+        try:
+            return to_micros(datetime.fromisoformat(value)), beside
+        except ValueError:
+            raise DefinitionError(f'"{value}" is not a time. Write it as "2026-01-31T12:00:00Z"') from None
+    return value, given_type or beside
+
+
+def as_whole_number(value: Scalar) -> int | None:
+    """The 64-bit int that equals a float, if there is one."""
+    return int(value) if isinstance(value, float) and value.is_integer() and INT_MIN <= value <= INT_MAX else None
+
+
+def sequence_literal(given: object, dtype: DType) -> Node:
+    """A Python list, a tuple or an array as a constant of a list or vector type."""
+    items = given.tolist() if isinstance(given, np.ndarray) else given
+    if not isinstance(items, list | tuple):
+        raise DefinitionError(f"{given!r:.60} is not a {dtype}")
+    return literal([fit_constant(*read_constant(item), dtype.element)[0] for item in items], dtype)
+
+
+def literal(value: Scalar | list[Scalar], dtype: DType) -> Node:
+    return make_node(LITERAL, (), dtype, value=value)
 
 
 def node_for(op: Elementwise, operands: Sequence[object], conditions: int, params: dict[str, Any]) -> Node:
     """Each operand is a node or a constant. The first `conditions` are bools, and lend the others no type."""
     values = _with_sequences(operands[conditions:], op)
     shared = _shared_type(values, op)
-    inputs = [as_node(one, DType.BOOL) for one in operands[:conditions]] + [as_node(one, shared) for one in values]
+    inputs = [as_node(condition, DType.BOOL) for condition in operands[:conditions]]
+    inputs += [as_node(value, shared) for value in values]
     # Checked in the author's order first, so that an error lists the types as they were written.
     op.overload_for(tuple(node.type for node in inputs))
     if op.commutative:
@@ -101,11 +240,6 @@ def _with_sequences(values: Sequence[object], op: Elementwise) -> Sequence[objec
     return [fit(value) for value in values]
 
 
-# The fluent expression that authors touch. Each method checks its types and wraps a new node.
-
-Sources = tuple[Source, ...]
-
-
 def merge_sources(*groups: Sources) -> Sources:
     merged = groups[0] if groups else ()
     for group in groups[1:]:
@@ -117,8 +251,8 @@ def as_expression(value: object) -> "Expression":
     """An expression as it is, or a constant of its own type. None is a float."""
     if isinstance(value, Expression):
         return value
-    constant, own = read_constant(value)
-    return Expression(literal(constant, own or DType.FLOAT))
+    constant, given_type = read_constant(value)
+    return Expression(literal(constant, given_type or DType.FLOAT))
 
 
 def as_operand(value: object, dtype: DType) -> "Expression":
@@ -257,10 +391,10 @@ class Expression:
         if isinstance(values, Expression) and values._node.type.kind is Kind.LIST:
             return values.contains(self)
         dtype, members = self._node.type, set[Any]()
-        for value, own in _constants(values, "is_in()", dtype):
-            if own is DType.FLOAT and dtype is DType.INT:
+        for value, given_type in _constants(values, "is_in()", dtype):
+            if given_type is DType.FLOAT and dtype is DType.INT:
                 value = as_whole_number(value)
-            elif own is not dtype and value is not None:
+            elif given_type is not dtype and value is not None:
                 raise DefinitionError(f"is_in() on {dtype} takes values of that type, not {value!r}")
             members.add(value + 0.0 if isinstance(value, float) else value)
         return apply(IS_IN, self, values=sorted(members - {None}))
@@ -306,16 +440,16 @@ class Expression:
         """How many of the ascending edges are at or below the value: from 0 to len(edges)."""
         value = self.cast(int) if self._node.type is DType.BOOL else self
         read = _constants(edges, "bucketize()", value._node.type)
-        if value._node.type is DType.INT and any(own is DType.FLOAT for _, own in read):
-            value, read = value.cast(float), [fit_constant(edge, own, DType.FLOAT) for edge, own in read]
+        if value._node.type is DType.INT and any(given_type is DType.FLOAT for _, given_type in read):
+            value, read = value.cast(float), [fit_constant(edge, given_type, DType.FLOAT) for edge, given_type in read]
         if any(edge is None for edge, _ in read):
             raise DefinitionError("bucketize() takes finite edges: the first and last buckets are open-ended already")
         return apply(BUCKETIZE, value, edges=[edge for edge, _ in read])
 
     def hash_bucket(self, n: int) -> "Expression":
         """An int from 0 to n - 1 that is the same on every machine and in every release. Null for null."""
-        count, own = read_constant(n)
-        if own is not DType.INT:
+        count, given_type = read_constant(n)
+        if given_type is not DType.INT:
             raise DefinitionError(f"hash_bucket() takes a whole number of buckets, not {n!r}")
         return apply(HASH_BUCKET, self, buckets=count)
 
@@ -347,7 +481,6 @@ class Expression:
 
     @property
     def dt(self) -> "DatetimeMethods":
-
         return DatetimeMethods(self)
 
     def __bool__(self) -> NoReturn:
@@ -372,14 +505,10 @@ class Expression:
     def _repr_html_(self) -> str:
         return card("expression", self._node)
 
-    # Last, since from here on the class would take `str` to mean this property.
+    # This comes last, since any annotation below it would take `str` to mean this property.
     @property
     def str(self) -> "TextMethods":
-
         return TextMethods(self)
-
-
-# The methods under an expression's `.dt` and `.str`.
 
 
 class TextMethods:
@@ -445,13 +574,8 @@ def _zone_name(tz: object) -> str:
     fixed = parse_offset(tz) if isinstance(tz, str) else tz
     if not isinstance(fixed, timezone):
         return str(tz)
-    # Not by its own name: one that is called "CET" has no summer time.
+    # Its name is not used, since a fixed offset that is called "CET" still has no summer time.
     return str(timezone(fixed.utcoffset(None))).removeprefix("UTC") or "UTC"
-
-
-# Expressions that do not start from another: `fm.now`, `fm.when`, `fm.hash` and `fm.atan2`.
-
-Branches = tuple[tuple[object, object], ...]
 
 
 def now() -> Expression:

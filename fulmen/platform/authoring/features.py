@@ -1,4 +1,8 @@
-"""`fm.feature`, `fm.label` and `fm.model`."""
+"""`fm.feature`, `fm.label` and `fm.model`.
+
+A feature's function runs once, and its expression is compiled alone. A model is an ordered list of features, with the
+checks that a change to one of them must pass.
+"""
 
 import hashlib
 import inspect
@@ -27,19 +31,21 @@ from fulmen.platform.authoring.declarations import (
     announce,
     call_site,
     describe_exception,
-    is_authors,
+    is_user_code,
 )
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, kind_of
 from fulmen.platform.authoring.expression import Expression, Sources, as_expression
 from fulmen.platform.authoring.udf import check_udfs
 from fulmen.platform.source import ModelSpec
 
-# `fm.feature` and `fm.label`: runs a definition once and compiles it alone.
-
 Definition = Callable[[], object]
 
 #: Of a feature or a model. It leaves out what globs, routes and "name@version" give a meaning to.
 NAME = re.compile(r"\w[\w.:\-]{0,254}")
+
+_Plain = str | bytes | int | float | Decimal | Fraction | date | time | timedelta | None
+
+Check = Callable[[Any, Any], object]
 
 
 class Feature(NotAValue):
@@ -183,13 +189,12 @@ label = _declarer(
 )
 
 
-# Telling whether a function was edited, so that a release notices a new threshold inside a model's check.
-
-_Plain = str | bytes | int | float | Decimal | Fraction | date | time | timedelta | None
-
-
 def fingerprint(function: object) -> str:
-    """Covers its source, and the author's functions, classes and plain values that it names. Not its place."""
+    """Changes when a model's check is edited, so that a release notices a new threshold in it.
+
+    It covers the function's source, and the author's functions, classes and plain values that it names. It does not
+    cover the file or the line.
+    """
     return hashlib.sha256(ascii(list(_parts(function, set()))).encode()).hexdigest()[:32]
 
 
@@ -216,13 +221,13 @@ def _held_by(value: object) -> list[object]:
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
-        return _read_by(value) if is_authors(value.__code__.co_filename) else [value.__qualname__]
+        return _read_by(value) if is_user_code(value.__code__.co_filename) else [value.__qualname__]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     kind = value if isinstance(value, type) else type(value)
     methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
-    own = [method for method in methods if is_authors(method.__code__.co_filename)]
-    return [*own, getattr(value, "__dict__", None)] if own and kind is not value else [*own]
+    user_methods = [method for method in methods if is_user_code(method.__code__.co_filename)]
+    return [*user_methods, getattr(value, "__dict__", None)] if user_methods and kind is not value else [*user_methods]
 
 
 def _read_by(function: FunctionType) -> list[object]:
@@ -234,7 +239,7 @@ def _read_by(function: FunctionType) -> list[object]:
     named = [function.__globals__[name] for name in names if name in function.__globals__]
     for module in [value for value in named if isinstance(value, ModuleType)]:
         file = vars(module).get("__file__")
-        if file and is_authors(file):
+        if file and is_user_code(file):
             named += [vars(module)[name] for name in names if name in vars(module)]
     enclosed = []
     for cell in function.__closure__ or ():
@@ -250,11 +255,6 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
-
-
-# `fm.model`: an ordered list of features, and what a change to one of them must pass.
-
-Check = Callable[[Any, Any], object]
 
 
 @dataclass(frozen=True)
@@ -325,7 +325,7 @@ def _patterns(features: object) -> list[str]:
 
 
 def _portable(path: str | os.PathLike[str]) -> str:
-    """Files run in the project's folder. A path inside it must read the same in every checkout."""
+    """Makes a path inside the project relative, so that it reads the same in every checkout."""
     relative = os.path.relpath(path)
     return os.fspath(path) if relative.startswith("..") else relative
 

@@ -1,4 +1,8 @@
-"""Declares what features read: `fm.events`, `fm.table`, `fm.request` and `fm.candidate`."""
+"""Declares what features read: `fm.events`, `fm.table`, `fm.request` and `fm.candidate`.
+
+Users' columns and fields are attributes of the objects that these return. To stay out of their way, the objects keep
+their own state under mangled names, and their helpers are plain functions.
+"""
 
 import os
 import re
@@ -11,17 +15,15 @@ from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators.node import CANDIDATE, FIELD, make_node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
-from fulmen.platform.authoring.constants import read_duration, read_type
 from fulmen.platform.authoring.declarations import FieldsDeclared, Scope, SourceDeclared, announce, call_site
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError
-from fulmen.platform.authoring.expression import Expression, as_operand, merge_sources
+from fulmen.platform.authoring.expression import Expression, as_operand, merge_sources, read_duration, read_type
 from fulmen.platform.authoring.streams import Stream, column_of
 from fulmen.platform.source import INGESTED, Source
 
-# What `fm.events`, `fm.table`, `fm.request` and `fm.candidate` return.
-#
-# Users' columns and fields are these objects' attributes. So their own state has mangled names, and their helpers are
-# plain functions.
+Key = str | Iterable[str]
+
+_SOURCE_NAME = re.compile(r"\w[\w.\-]{0,127}")
 
 
 class _Named(NotAValue):
@@ -176,13 +178,6 @@ def _key_value(source: Source, column: str, given: object) -> Expression:
             f"Declare both alike, or use .cast({dtype})"
         )
     return value
-
-
-# Declares what features read: events, tables and the request.
-
-Key = str | Iterable[str]
-
-_SOURCE_NAME = re.compile(r"\w[\w.\-]{0,127}")
 
 
 def _read_types(columns: object, owner: str) -> dict[str, DType]:

@@ -1,4 +1,9 @@
-"""`fm.udf`: a user's function as an operator, with its source made into a module that stands alone."""
+"""`fm.udf`: a user's function as an operator.
+
+The function is shipped as source, so this module finds that source, adds the imports that it needs, and refuses it if
+it reaches for anything else. The source is written in one layout, so that its ID follows its code and nothing else.
+That is done on tokens, since `ast.unparse` and `ast.dump` change between Python versions.
+"""
 
 import ast
 import builtins
@@ -19,16 +24,19 @@ from typing import Any, NamedTuple, overload
 from fulmen.errors import DefinitionError
 from fulmen.operators.elementwise import UDF
 from fulmen.operators.node import Node, in_order, make_node
-from fulmen.platform.authoring.constants import read_result_type
 from fulmen.platform.authoring.diagnostics import NotAValue
-from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources
-
-# Writes a function's source in one layout, so that its ID follows its code and nothing else.
-#
-# It works on tokens and copies each as it was typed. `ast.unparse` and `ast.dump` change between Python versions.
+from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources, read_result_type
 
 _INDENT = "    "
 _OPENING, _CLOSING = ("(", "[", "{"), (")", "]", "}")
+
+_MISSING = object()
+
+Function = Callable[..., Any]
+
+#: Why each node of a refused UDF was refused, by ID. Applying one does not raise, which at the top level of a file
+#: would reject all its features.
+_refused: dict[str, str] = {}
 
 
 class _SourceToken(NamedTuple):
@@ -92,16 +100,11 @@ def _join(statement: list[_SourceToken]) -> str:
     return "".join(parts)
 
 
-# Finds a UDF's source and makes a module of it that stands alone, or says what it reaches for.
-
-_MISSING = object()
-
-
 class UdfOrigin(NamedTuple):
     """Where a function is defined."""
 
     file: str
-    #: That of its `fm.udf` decorator if `decorated`, and else its first.
+    #: The line of its `fm.udf` decorator if `decorated`, or else the function's first line.
     line: int
     decorated: bool
     globals: Mapping[str, Any]
@@ -204,19 +207,12 @@ def _top_level_imports(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
 
 
 def _library(name: str | None) -> object:
-    """The module, if a worker can import it too, and else an object that is nothing else. A definition file is run
-    by hand and so has no spec."""
+    """The module, if a worker can import it too, or else an object that equals nothing.
+
+    A definition file is not importable: it is run directly, and so has no spec.
+    """
     module = sys.modules.get(name or "")
     return module if getattr(module, "__spec__", None) else object()
-
-
-# `fm.udf`: a user's function as an operator.
-
-Function = Callable[..., Any]
-
-#: Why each node of a refused UDF was refused, by ID. Applying one does not raise, which at the top level of a file
-#: would reject all its features.
-_refused: dict[str, str] = {}
 
 
 class UserFunction(NotAValue):
