@@ -14,7 +14,7 @@ import pytest
 import fulmen as fm
 from fulmen.planner.config import load_config
 from fulmen.planner.plan import build_plan
-from fulmen.planner.reader import Unavailable
+from fulmen.planner.reader import CachedTile, TileCache, Unavailable
 from fulmen.platform.engine import PlanEngine
 from tests.oracle.values import INT_MAX
 from tests.support.harness import FAILED, Workbench, configs_of, exactly, outcomes, plan_of, run_batch, second
@@ -129,6 +129,27 @@ def test_a_selection_runs_only_its_own_steps_and_reads_once_for_each_depth(bench
     assert reads(["next"]) == []
     assert steps(plan.select(["own"])) == steps(plan_of({"own": features["own"]}).select())
     assert plan.select(["own"]) is plan.select(["own"])
+
+
+def test_a_plan_keeps_the_programs_that_were_used_last():
+    plan = plan_of({f"plus_{number}": request.n + number for number in range(300)})
+    favourite = plan.select(["plus_0"])
+    for name in plan.names:
+        plan.select([name])
+        assert plan.cached(["plus_0"]) is favourite
+    assert sum(plan.cached([name]) is not None for name in plan.names) == 256
+    # A selection that outweighs the whole cache is still kept, alone.
+    huge = ["plus_1"] * 300_000
+    assert plan.select(huge) is plan.cached(huge)
+    assert plan.cached(["plus_0"]) is None
+
+
+def test_a_tile_that_is_larger_than_the_cache_evicts_nothing():
+    cache, small = TileCache(10_000), CachedTile(np.zeros(1, np.int64), [])
+    cache.put((b"sum", b"1"), small)
+    cache.put((b"sum", b"2"), CachedTile(np.zeros(10_000, np.int64), []))
+    assert cache.get((b"sum", b"1")) is small
+    assert cache.get((b"sum", b"2")) is None
 
 
 def test_only_a_field_that_is_read_has_to_fit_its_type(bench):
