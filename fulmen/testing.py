@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError, NotReadyError, suggestion
 from fulmen.jobs.release.definitions import FOLDER, definition_files
@@ -24,9 +24,6 @@ from fulmen.platform.engine import PlanEngine
 from fulmen.platform.memory_store import MemoryStore
 from fulmen.platform.source import Source
 from fulmen.platform.udf import UdfRunner
-
-if TYPE_CHECKING:
-    from fulmen.platform.online.store import OnlineStore
 
 __all__ = ["load", "value", "values"]
 
@@ -62,7 +59,7 @@ def values(
 ) -> dict[str, Any]:
     """As `value`, by name, for a list of features or a dict of features and expressions. They run as one plan."""
     outputs = {name: _expression(given) for name, given in _named(features).items()}
-    sources = _merged(source for output in outputs.values() for source in output._sources)
+    sources = _merge_sources(source for output in outputs.values() for source in output._sources)
     store = MemoryStore(sources, _rows_by_name({} if rows is None else rows, sources))
     reads_now = any(node.op is NOW for node in in_order(output._node for output in outputs.values()))
     if at is None and (reads_now or any(source.time for source in sources.values())):
@@ -70,9 +67,7 @@ def values(
     # No config is marked as a label, so that the plan computes those too.
     plan = Plan({name: Config(name, output._node) for name, output in outputs.items()})
     with UdfRunner(_SECONDS_FOR_A_UDF) as udfs:
-        result = PlanEngine(plan, cast("OnlineStore", store), udfs).get(
-            {} if request is None else request, candidates, at
-        )
+        result = PlanEngine(plan, store, udfs).get({} if request is None else request, candidates, at)
     if result.errors:
         causes = [f"{name} is not ready: {cause}" for name, cause in result.errors.items()]
         raise NotReadyError("\n".join(causes[:_MAX_CAUSES_LISTED]))
@@ -92,29 +87,31 @@ def load(file: str | os.PathLike[str]) -> dict[str, Feature]:
     if root is None or not path.is_file():
         raise InputError(f"There is no definition file {path}. Those lie under a folder named {FOLDER}.")
     importer = Importer(root, definition_files(root), failures={}, running=lambda _: nullcontext())
-    with _apart_from_other_projects(), collecting() as declared:
+    with _isolated_modules(), collecting() as declared:
         importer.run(path.relative_to(root).as_posix())
     features = _Features()
-    for one in declared:
-        if isinstance(one, FeatureDeclared) and one.module_file == str(path):
-            if one.name in features:
-                raise DefinitionError(f'{path.name} declares "{one.name}" twice.')
-            features[one.name] = Feature(one.name, one.config, one.sources, one.error)
+    for declaration in declared:
+        if isinstance(declaration, FeatureDeclared) and declaration.module_file == str(path):
+            if declaration.name in features:
+                raise DefinitionError(f'{path.name} declares "{declaration.name}" twice.')
+            features[declaration.name] = Feature(
+                declaration.name, declaration.config, declaration.sources, declaration.error
+            )
     return features
 
 
 @contextmanager
-def _apart_from_other_projects() -> Iterator[None]:
-    """The importer lists each file in `sys.modules`, under a name that the caller's own module may have."""
+def _isolated_modules() -> Iterator[None]:
+    """The importer puts each file in `sys.modules`, under a name that one of the caller's modules may have too."""
 
-    def take_out() -> dict[str, ModuleType]:
+    def remove_modules() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == FOLDER}
 
-    earlier = take_out()
+    earlier = remove_modules()
     try:
         yield
     finally:
-        take_out()
+        remove_modules()
         sys.modules.update(earlier)
 
 
@@ -122,12 +119,12 @@ def _named(features: object) -> dict[str, object]:
     if isinstance(features, Mapping) and all(isinstance(name, str) for name in features):
         return dict(features)
     listed: list[Any] = list(features) if isinstance(features, Iterable) else [None]
-    if not all(isinstance(one, Feature) for one in listed):
+    if not all(isinstance(feature, Feature) for feature in listed):
         raise InputError("values() takes a list of features, or a dict from names to features and expressions.")
     named: dict[str, object] = {}
-    for one in listed:
-        if named.setdefault(one.name, one) is not one:
-            raise InputError(f'Two of the features are named "{one.name}". Pass a dict that names them apart.')
+    for feature in listed:
+        if named.setdefault(feature.name, feature) is not feature:
+            raise InputError(f'Two of the features are named "{feature.name}". Pass a dict that names them apart.')
     return named
 
 
@@ -139,7 +136,7 @@ def _expression(given: object) -> Expression:
     return evaluate(given if callable(given) else lambda: given, is_label=True)
 
 
-def _merged(declared: Iterable[Source]) -> dict[str, Source]:
+def _merge_sources(declared: Iterable[Source]) -> dict[str, Source]:
     """As in a release, declarations of one source may differ in the columns and keys that they list."""
     sources: dict[str, Source] = {}
     for source in declared:

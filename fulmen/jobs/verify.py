@@ -1,8 +1,12 @@
-"""Proves that training matches serving: logged requests are computed again by backfill, and compared."""
+"""Checks that training matches serving: computes logged requests again by backfill, and compares the values.
+
+A value that differs is then computed twice more, from the log as its replica saw it and from the whole log. If those
+give the served and the backfilled value, late rows explain the difference. Otherwise it is a mismatch.
+"""
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -15,30 +19,36 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError
-from fulmen.jobs.backfill.reader import Chunked
 from fulmen.jobs.backfill.run import replay
 from fulmen.jobs.release.sample import distance
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, from_micros
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.config import Config
-from fulmen.planner.layout import locate
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
-from fulmen.planner.reader import Fetch, History, Index
+from fulmen.planner.reader import Fetch, Index
 from fulmen.platform.authoring.constants import read_duration
 from fulmen.platform.engine import load_plan
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.values import read_value
+from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
 from fulmen.platform.request_log import WATERMARK, Logged, RequestLog, Session
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import UdfRunner
 
-# A span of requests' own times.
+#: Each path adds floats up in its own order, so they agree only to this fraction of the feature's largest value.
+_TOLERANCE = 1e-9
+_MAX_EXAMPLES = 3
+_MAX_VALUES_KEPT = 2048
+#: Each replay reads the event log once, so requests are gathered up to this size first.
+_BYTES_REPLAYED_AT_ONCE = 128 << 20
+
+_Positions = NDArray[np.int64]
 
 
 class Period(NamedTuple):
-    """In microseconds, from `since` up to but excluding `until`."""
+    """A span of request times in microseconds, from `since` up to but excluding `until`."""
 
     since: int
     until: int
@@ -66,45 +76,6 @@ def _moment(given: object, now: int, default: int) -> int:
     return moment if isinstance(moment, int) else default
 
 
-# Whether two computations of a feature agree.
-
-#: Floats are added up in another order on each path. They agree to this share of the feature's largest value.
-TOLERANCE = 1e-9
-
-
-def differing(served: pa.Array, replayed: pa.Array, scale: float) -> NDArray[np.bool_]:
-    """`scale` is `magnitude(served)`, or that of a column of which `served` is a part."""
-    if served.equals(replayed):
-        return np.zeros(len(served), np.bool_)
-    if pa.types.is_floating(served.type):
-        a, b = served.to_numpy(zero_copy_only=False), replayed.to_numpy(zero_copy_only=False)
-        return np.asarray(~np.isclose(a, b, rtol=TOLERANCE, atol=TOLERANCE * scale, equal_nan=True))
-    pairs = zip(served.to_pylist(), replayed.to_pylist(), strict=True)
-    return np.array([not _agree(a, b, scale) for a, b in pairs], np.bool_)
-
-
-def magnitude(values: pa.Array) -> float:
-    while pa.types.is_nested(values.type) and not pa.types.is_map(values.type):
-        values = values.flatten()
-    if not pa.types.is_floating(values.type):
-        return 0.0
-    return float(np.abs(values.drop_null().to_numpy()).max(initial=0))
-
-
-def _agree(a: object, b: object, scale: float) -> bool:
-    if isinstance(a, float) and isinstance(b, float):
-        return abs(a - b) <= TOLERANCE * (scale + abs(b))
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(_agree(*pair, scale) for pair in zip(a, b, strict=True))
-    return a == b
-
-
-# What a verification finds.
-
-MAX_EXAMPLES = 3
-_MAX_VALUES_KEPT = 2048
-
-
 @dataclass(frozen=True)
 class Example:
     fields: dict[str, Any]
@@ -116,7 +87,7 @@ class Example:
 
 @dataclass
 class FeatureReport:
-    #: Logged, one for each request or candidate.
+    #: How many values were logged: one for each request or candidate.
     values: int = 0
     #: Served and backfilled differ, and no late row explains it.
     mismatches: int = 0
@@ -142,7 +113,7 @@ class VerifyReport:
     features: dict[str, FeatureReport] = field(default_factory=dict)
     #: How many requests had a value that was not ready, by its cause.
     causes: Counter[str] = field(default_factory=Counter)
-    #: How many requests could not be replayed, by why not.
+    #: How many requests could not be replayed, by the reason.
     skipped: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -154,7 +125,7 @@ class VerifyReport:
         return vars(self) | {"features": features, "mismatched": self.mismatched}
 
 
-class Distribution:
+class _Distribution:
     """One feature's served values in one period: counted whole, and kept as an evenly thinned sample."""
 
     def __init__(self) -> None:
@@ -184,178 +155,40 @@ class Distribution:
     def failure_rate(self) -> float:
         return self._failures / max(self.count, 1)
 
-    def drift_from(self, baseline: "Distribution") -> float | None:
+    def drift_from(self, baseline: "_Distribution") -> float | None:
         old, new = baseline._sample, self._sample
         return None if old is None or new is None or old.type != new.type else distance(old, new)[0]
 
 
-# Computing single requests from the event log as their replica saw it, and as it is now.
-
-
-class AsOfLogReader:
-    """A Reader that loads whole histories, of only the keys that it is asked for, and can hide their later rows."""
-
-    def __init__(
-        self,
-        log: EventLog,
-        position: int,
-        sources: Mapping[str, Source],
-        lookups: Mapping[Index, Mapping[str, DType]],
-    ) -> None:
-        self._log, self._position, self._sources, self._lookups = log, position, sources, lookups
-        self._chunks: dict[Index, dict[bytes, list[memoryview]]] = defaultdict(dict)
-        #: By source. One that is not named is seen whole.
-        self.watermarks: Mapping[str, int] = {}
-
-    def read(self, fetches: Sequence[Fetch]) -> list[History]:
-        return [self._answer(fetch) for fetch in fetches]
-
-    def _answer(self, fetch: Fetch) -> History:
-        known = self._chunks[fetch.lookup]
-        if lacking := [key for key in fetch.keys if key not in known]:
-            known |= {key: [] for key in lacking} | self._load(fetch.lookup, lacking)
-        bounds = np.cumsum([0, *(len(known[key]) for key in fetch.keys)])
-        chunks = locate([chunk for key in fetch.keys for chunk in known[key]])
-        watermark = self.watermarks.get(fetch.lookup.source, self._position)
-        return History(chunks, np.column_stack([bounds[:-1], bounds[1:]]), watermark)
-
-    def _load(self, index: Index, keys: list[bytes]) -> dict[bytes, list[memoryview]]:
-        wanted, parts = pa.array(keys, pa.large_binary()), []
-        for rows in self._log.scan(self._sources[index.source], self._lookups[index], position=self._position):
-            parts.append(
-                rows.filter(pc.is_in(encode_keys([rows[name] for name in index.key]), wanted)) if index.key else rows
-            )
-        return Chunked.of(parts, index.key).by_key()
-
-
-# Backfills logged requests, and finds out why those that differ do.
-
-Rows = NDArray[np.int64]
-
-
-class Replayer:
-    def __init__(self, stores: Stores, report: VerifyReport) -> None:
-        self._stores, self._report = stores, report
-        self._position = stores.log.position()
-        self._contents = stores.log.all_contents()
-        with stores.registry.read() as registry:
-            self._sources = registry.sources()
-
-    def check(self, session: Session, rows: pa.Table, logged: Logged, configs: Mapping[str, Config]) -> None:
-        """Adds what differs to the report. A value that was not ready when it was served has nothing to differ from."""
-        values, ready = replay(self._stores, configs, pa.table(logged.fields), logged.times, self._position)
-        suspects: dict[str, Rows] = {}
-        for place, name in enumerate(configs):
-            served = logged.values[name]
-            differs = differing(served, values[name].combine_chunks(), magnitude(served)) | ~ready[:, place]
-            if len(found := np.flatnonzero(differs & logged.ready[name])):
-                found = self._verifiable(session, name, configs[name], found, logged.times)
-            if len(found):
-                suspects[name] = found
-        if not suspects:
-            return
-        is_late = self._explained_by_late_rows(
-            rows, logged, values, {name: configs[name] for name in suspects}, suspects
-        )
-        for name, found in suspects.items():
-            feature = self._feature(name)
-            late, real = found[is_late[name]], found[~is_late[name]]
-            feature.late += len(late)
-            feature.mismatches += len(real)
-            read = configs[name].needs().fields
-            for examples, some in ((feature.late_examples, late), (feature.examples, real)):
-                for row in some[: MAX_EXAMPLES - len(examples)].tolist():
-                    fields = {field: logged.fields[field][row].as_py() for field in read}
-                    both = logged.values[name][row].as_py(), values[name][row].as_py()
-                    examples.append(Example(fields, from_micros(int(logged.times[row])), session.release, *both))
-
-    def _feature(self, name: str) -> FeatureReport:
-        return self._report.features.setdefault(name, FeatureReport())
-
-    def _verifiable(self, session: Session, name: str, config: Config, rows: Rows, times: NDArray[np.int64]) -> Rows:
-        """Leaves out, and counts, the rows whose events are no longer what they were."""
-        lost = np.zeros(len(rows), np.bool_)
-        for index, (back, _) in Program("", {name: config.output}).reach.items():
-            if (stored := self._contents.get(index.source)) is not None:
-                lost |= session.generations[index.source] not in (None, stored.generation)
-                lost |= stored.purged_before is not None and times[rows] - back < stored.purged_before
-        self._feature(name).unverifiable += int(lost.sum())
-        return rows[~lost]
-
-    def _explained_by_late_rows(
-        self, rows: pa.Table, logged: Logged, values: pa.Table, configs: Mapping[str, Config], suspects: dict[str, Rows]
-    ) -> dict[str, NDArray[np.bool_]]:
-        """True where the log as the replica saw it gives what was served, and the whole log what was backfilled."""
-        program = Program("", {name: config.output for name, config in configs.items()})
-        sources = sorted({index.source for index in program.reach})
-        asked = np.unique(np.concatenate(list(suspects.values())))
-        marks = [rows[WATERMARK + source].to_numpy()[logged.requests] for source in sources]
-        by_marks: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for row in asked.tolist():
-            by_marks[tuple(int(own[row]) for own in marks)].append(row)
-
-        reader = AsOfLogReader(self._stores.log, self._position, self._sources, program.needs.lookups)
-        explained = {name: np.zeros(len(logged.times), np.bool_) for name in configs}
-        with UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
-
-            def compute(some: Rows) -> pa.Table:
-                tables = []
-                for start in range(0, len(some), program.batch_rows):
-                    batch = some[start : start + program.batch_rows]
-                    fields = {field: column.take(batch) for field, column in logged.fields.items()}
-                    tables.append(program.run_batch(fields, logged.times[batch], reader, udfs).to_arrow())
-                return pa.concat_tables(tables)
-
-            # All rows at once first, so that the reader goes through the log once for their keys.
-            now, seen = compute(asked), []
-            for watermarks, some in by_marks.items():
-                reader.watermarks = dict(zip(sources, watermarks, strict=True))
-                seen.append(compute(np.array(some)))
-        then = pa.concat_tables(seen).take(np.argsort(np.concatenate(list(by_marks.values()))))
-        for name in configs:
-            served, scale = logged.values[name], magnitude(logged.values[name])
-            as_served = ~differing(served.take(asked), then[name].combine_chunks(), scale)
-            as_backfilled = ~differing(values[name].take(asked).combine_chunks(), now[name].combine_chunks(), scale)
-            changed = differing(then[name].combine_chunks(), now[name].combine_chunks(), scale)
-            explained[name][asked] = as_served & as_backfilled & changed
-        return {name: explained[name][found] for name, found in suspects.items()}
-
-
-# Goes through the request log: replays one period, and measures it against another.
-
-#: Each replay reads the event log once, so requests are gathered up to this size first.
-_BYTES_REPLAYED_AT_ONCE = 128 << 20
-
-
 def verify(stores: Stores, period: Period, baseline: Period | None, features: Sequence[str] | None) -> VerifyReport:
     report = VerifyReport()
-    replayer, programs = Replayer(stores, report), _Programs(stores)
-    served: dict[str, Distribution] = defaultdict(Distribution)
-    before: dict[str, Distribution] = defaultdict(Distribution)
-    for session, rows in _gathered(RequestLog(stores.settings), [period, *([baseline] if baseline else [])]):
+    replayer, programs = _Replayer(stores, report), _Programs(stores)
+    served: dict[str, _Distribution] = defaultdict(_Distribution)
+    before: dict[str, _Distribution] = defaultdict(_Distribution)
+    for session, rows in _batches_by_session(RequestLog(stores.settings), [period, *([baseline] if baseline else [])]):
         times = rows["at"].cast(pa.int64()).to_numpy()
-        own, earlier = rows.filter(period.holds(times)), rows.filter((baseline or Period(0, 0)).holds(times))
+        current, earlier = rows.filter(period.holds(times)), rows.filter((baseline or Period(0, 0)).holds(times))
         try:
             program, configs = programs.of(session)
         except NotFoundError as error:
-            report.skipped[str(error)] += len(own)
+            report.skipped[str(error)] += len(current)
             continue
         configs = {name: config for name, config in configs.items() if _is_chosen(name, features)}
-        report.requests += len(own)
+        report.requests += len(current)
         report.baseline_requests += len(earlier)
-        report.causes.update(pc.list_flatten(own["causes"]).to_pylist())
+        report.causes.update(pc.list_flatten(current["causes"]).to_pylist())
         for per_candidate in (False, True):
             scope = {name: config for name, config in configs.items() if config.output.per_candidate == per_candidate}
-            for some, distributions in ((own, served), (earlier, before)):
-                if not scope or not len(some):
+            for subset, distributions in ((current, served), (earlier, before)):
+                if not scope or not len(subset):
                     continue
-                logged = Logged.read(some, program, per_candidate)
+                logged = Logged.read(subset, program, per_candidate)
                 for name in scope:
                     distributions[name].add(logged.values[name], logged.ready[name])
-                if some is own and len(logged.times):
-                    replayer.check(session, some, logged, scope)
-    _refuse_emptiness(report, baseline, features, served)
-    report.features = {name: _summed_up(report, name, served[name], before.get(name)) for name in sorted(served)}
+                if subset is current and len(logged.times):
+                    replayer.check(session, subset, logged, scope)
+    _refuse_empty_check(report, baseline, features, served)
+    report.features = {name: _feature_report(report, name, served[name], before.get(name)) for name in sorted(served)}
     return report
 
 
@@ -363,7 +196,7 @@ def _is_chosen(name: str, features: Sequence[str] | None) -> bool:
     return features is None or any(fnmatchcase(name, glob) for glob in features)
 
 
-def _gathered(log: RequestLog, periods: Sequence[Period]) -> Iterator[tuple[Session, pa.Table]]:
+def _batches_by_session(log: RequestLog, periods: Sequence[Period]) -> Iterator[tuple[Session, pa.Table]]:
     waiting: list[tuple[Session, list[pa.Table]]] = []
     size = 0
     for session, rows in filter(None, map(log.read, log.files())):
@@ -399,8 +232,8 @@ class _Programs:
         return program, self._plan.for_training(None if session.model else program.names, session.model)
 
 
-def _refuse_emptiness(
-    report: VerifyReport, baseline: Period | None, features: Sequence[str] | None, served: dict[str, Distribution]
+def _refuse_empty_check(
+    report: VerifyReport, baseline: Period | None, features: Sequence[str] | None, served: Collection[str]
 ) -> None:
     """A check of nothing must not look like a check that passed."""
     if not report.requests:
@@ -415,10 +248,172 @@ def _refuse_emptiness(
         raise NotFoundError(f'No logged request asked for "{unmatched[0]}".')
 
 
-def _summed_up(report: VerifyReport, name: str, served: Distribution, before: Distribution | None) -> FeatureReport:
+def _feature_report(
+    report: VerifyReport, name: str, served: _Distribution, before: _Distribution | None
+) -> FeatureReport:
     found = report.features.get(name, FeatureReport())
     found = replace(found, values=served.count, null_rate=served.null_rate, failure_rate=served.failure_rate)
     if before is None:
         return found
-    rates = {"baseline_null_rate": before.null_rate, "baseline_failure_rate": before.failure_rate}
-    return replace(found, drift=served.drift_from(before), **rates)  # type: ignore[arg-type]
+    return replace(
+        found,
+        drift=served.drift_from(before),
+        baseline_null_rate=before.null_rate,
+        baseline_failure_rate=before.failure_rate,
+    )
+
+
+class _Replayer:
+    """Backfills logged requests, and finds out why values differ."""
+
+    def __init__(self, stores: Stores, report: VerifyReport) -> None:
+        self._stores, self._report = stores, report
+        self._position = stores.log.position()
+        self._contents = stores.log.all_contents()
+        with stores.registry.read() as registry:
+            self._sources = registry.sources()
+
+    def check(self, session: Session, rows: pa.Table, logged: Logged, configs: Mapping[str, Config]) -> None:
+        """Adds what differs to the report. A value that was not ready when it was served has nothing to differ from."""
+        values, ready = replay(self._stores, configs, pa.table(logged.fields), logged.times, self._position)
+        suspects: dict[str, _Positions] = {}
+        for place, name in enumerate(configs):
+            served = logged.values[name]
+            differs = _differing(served, values[name].combine_chunks(), _magnitude(served)) | ~ready[:, place]
+            if len(found := np.flatnonzero(differs & logged.ready[name])):
+                found = self._verifiable(session, name, configs[name], found, logged.times)
+            if len(found):
+                suspects[name] = found
+        if not suspects:
+            return
+        is_late = self._explained_by_late_rows(
+            rows, logged, values, {name: configs[name] for name in suspects}, suspects
+        )
+        for name, found in suspects.items():
+            feature = self._feature(name)
+            late, real = found[is_late[name]], found[~is_late[name]]
+            feature.late += len(late)
+            feature.mismatches += len(real)
+            read = configs[name].needs().fields
+            for examples, subset in ((feature.late_examples, late), (feature.examples, real)):
+                for row in subset[: _MAX_EXAMPLES - len(examples)].tolist():
+                    fields = {field: logged.fields[field][row].as_py() for field in read}
+                    both = logged.values[name][row].as_py(), values[name][row].as_py()
+                    examples.append(Example(fields, from_micros(int(logged.times[row])), session.release, *both))
+
+    def _feature(self, name: str) -> FeatureReport:
+        return self._report.features.setdefault(name, FeatureReport())
+
+    def _verifiable(
+        self, session: Session, name: str, config: Config, rows: _Positions, times: NDArray[np.int64]
+    ) -> _Positions:
+        """Leaves out, and counts, the rows whose events are no longer what they were."""
+        lost = np.zeros(len(rows), np.bool_)
+        for index, (back, _) in Program("", {name: config.output}).reach.items():
+            if (stored := self._contents.get(index.source)) is not None:
+                lost |= session.generations[index.source] not in (None, stored.generation)
+                lost |= stored.purged_before is not None and times[rows] - back < stored.purged_before
+        self._feature(name).unverifiable += int(lost.sum())
+        return rows[~lost]
+
+    def _explained_by_late_rows(
+        self,
+        rows: pa.Table,
+        logged: Logged,
+        values: pa.Table,
+        configs: Mapping[str, Config],
+        suspects: dict[str, _Positions],
+    ) -> dict[str, NDArray[np.bool_]]:
+        """True where the log as the replica saw it gives what was served, and the whole log what was backfilled."""
+        program = Program("", {name: config.output for name, config in configs.items()})
+        sources = sorted({index.source for index in program.reach})
+        asked = np.unique(np.concatenate(list(suspects.values())))
+        watermarks_by_source = [rows[WATERMARK + source].to_numpy()[logged.requests] for source in sources]
+        by_watermarks: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for row in asked.tolist():
+            by_watermarks[tuple(int(of_source[row]) for of_source in watermarks_by_source)].append(row)
+
+        loader = _KeyLoader(self._stores.log, self._position, self._sources, program.needs.lookups)
+        explained = {name: np.zeros(len(logged.times), np.bool_) for name in configs}
+        with UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
+
+            def compute(subset: _Positions, watermarks: Mapping[str, int]) -> pa.Table:
+                reader, tables = loader.as_of(watermarks), []
+                for start in range(0, len(subset), program.batch_rows):
+                    batch = subset[start : start + program.batch_rows]
+                    fields = {field: column.take(batch) for field, column in logged.fields.items()}
+                    tables.append(program.run_batch(fields, logged.times[batch], reader, udfs).to_arrow())
+                return pa.concat_tables(tables)
+
+            # All rows at once first, so that the reader goes through the log once for their keys.
+            now, seen = compute(asked, {}), []
+            for watermarks, subset in by_watermarks.items():
+                seen.append(compute(np.array(subset), dict(zip(sources, watermarks, strict=True))))
+        then = pa.concat_tables(seen).take(np.argsort(np.concatenate(list(by_watermarks.values()))))
+        for name in configs:
+            served, scale = logged.values[name], _magnitude(logged.values[name])
+            as_served = ~_differing(served.take(asked), then[name].combine_chunks(), scale)
+            as_backfilled = ~_differing(values[name].take(asked).combine_chunks(), now[name].combine_chunks(), scale)
+            changed = _differing(then[name].combine_chunks(), now[name].combine_chunks(), scale)
+            explained[name][asked] = as_served & as_backfilled & changed
+        return {name: explained[name][found] for name, found in suspects.items()}
+
+
+class _KeyLoader:
+    """Loads from the event log the histories of only those keys that a `MemoryReader` is asked for."""
+
+    def __init__(
+        self, log: EventLog, position: int, sources: Mapping[str, Source], lookups: Mapping[Index, Mapping[str, DType]]
+    ) -> None:
+        self._log, self._position, self._sources, self._lookups = log, position, sources, lookups
+        self._keys: dict[Index, set[bytes]] = defaultdict(set)
+        self._tables: dict[Index, list[pa.Table]] = defaultdict(list)
+        self._events = {index: ChunkedEvents.of([], index.key) for index in lookups}
+
+    def as_of(self, watermarks: Mapping[str, int]) -> MemoryReader:
+        """A reader that hides each source's rows past its watermark. A source that has none is seen whole."""
+
+        def load(fetch: Fetch) -> tuple[ChunkedEvents, SourceStats]:
+            if lacking := set(fetch.keys) - self._keys[fetch.lookup]:
+                self._load(fetch.lookup, lacking)
+            return self._events[fetch.lookup], SourceStats(
+                watermark=watermarks.get(fetch.lookup.source, self._position)
+            )
+
+        return MemoryReader(load)
+
+    def _load(self, index: Index, keys: set[bytes]) -> None:
+        wanted, tables = pa.array(keys, pa.large_binary()), self._tables[index]
+        for rows in self._log.scan(self._sources[index.source], self._lookups[index], position=self._position):
+            tables.append(
+                rows.filter(pc.is_in(encode_keys([rows[name] for name in index.key]), wanted)) if index.key else rows
+            )
+        self._keys[index] |= keys
+        self._events[index] = ChunkedEvents.of(tables, index.key)
+
+
+def _differing(served: pa.Array, replayed: pa.Array, scale: float) -> NDArray[np.bool_]:
+    """`scale` is `_magnitude(served)`, or that of a column of which `served` is a part."""
+    if served.equals(replayed):
+        return np.zeros(len(served), np.bool_)
+    if pa.types.is_floating(served.type):
+        a, b = served.to_numpy(zero_copy_only=False), replayed.to_numpy(zero_copy_only=False)
+        return np.asarray(~np.isclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE * scale, equal_nan=True))
+    pairs = zip(served.to_pylist(), replayed.to_pylist(), strict=True)
+    return np.array([not _agree(a, b, scale) for a, b in pairs], np.bool_)
+
+
+def _magnitude(values: pa.Array) -> float:
+    while pa.types.is_nested(values.type) and not pa.types.is_map(values.type):
+        values = values.flatten()
+    if not pa.types.is_floating(values.type):
+        return 0.0
+    return float(np.abs(values.drop_null().to_numpy()).max(initial=0))
+
+
+def _agree(a: object, b: object, scale: float) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return abs(a - b) <= _TOLERANCE * (scale + abs(b))
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(_agree(*pair, scale) for pair in zip(a, b, strict=True))
+    return a == b

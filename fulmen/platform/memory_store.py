@@ -1,53 +1,186 @@
-"""Rows held in memory and read as a store's are, for `fm.testing`."""
+"""Reads events that are held in memory, in the same chunks as the online store holds them.
+
+`MemoryReader` serves a backfill's partitions, a release's checks on a small log, `verify` and `fm.testing`. They differ
+only in where their events come from.
+"""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fulmen.errors import InputError, suggestion
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.chunks import encode_chunks
-from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, Located, locate
+from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, Located
 from fulmen.planner.packing import arrow_type
-from fulmen.planner.reader import Fetch, History, Reader
+from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
+from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.records import progress_of
 from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import INGESTED, Source
 
 
+@dataclass(frozen=True)
+class SourceStats:
+    """What a plan needs to know of a source, beside its rows."""
+
+    purged_before: int | None = None
+    newest: int | None = None
+    #: Rows with a later sequence number are invisible.
+    watermark: int = INT_MAX
+    #: Why the source cannot be read at all.
+    unavailable: str | None = None
+
+    @staticmethod
+    def unregistered(source: str) -> "SourceStats":
+        return SourceStats(unavailable=f"the source {source} is not registered")
+
+    def history(
+        self, chunks: Located, spans: NDArray[np.int64], outlines: Mapping[int, Outline]
+    ) -> History | Unavailable:
+        if self.unavailable is not None:
+            return Unavailable(self.unavailable)
+        return History(chunks, spans, self.watermark, outlines, self.purged_before, self.newest)
+
+
+@dataclass(frozen=True)
+class ChunkDirectory:
+    """Which chunks each key has, and their times."""
+
+    numbers: dict[bytes, int]
+    #: Key `k` has the chunks from `key_bounds[k]` up to `key_bounds[k + 1]`. A last, empty key stands for any other.
+    key_bounds: NDArray[np.int64]
+    first_times: NDArray[np.int64]
+    last_times: NDArray[np.int64]
+    #: How many events come before each chunk, and then their total.
+    event_bounds: NDArray[np.int64]
+
+    @staticmethod
+    def of(keys: pa.Array, key_bounds: NDArray[np.int64], *chunks: NDArray[np.int64]) -> "ChunkDirectory":
+        numbers = {key: number for number, key in enumerate(keys.to_pylist())}
+        return ChunkDirectory(numbers, np.append(key_bounds, key_bounds[-1]), *chunks)
+
+    def spans(self, fetch: Fetch) -> NDArray[np.int64]:
+        """The range of chunks that each key of the fetch needs."""
+        numbers = np.fromiter(map(self.numbers.get, fetch.keys, repeat(len(self.numbers))), np.int64, len(fetch.keys))
+        low, high = self.key_bounds[numbers], self.key_bounds[numbers + 1]
+        since = np.array(fetch.since, np.int64)
+        if fetch.with_previous:
+            start = np.maximum(low, _search(self.first_times, since, low, high) - 1)
+        else:
+            start = _search(self.last_times, since, low, high)
+        stop = _search(self.first_times, np.array(fetch.until, np.int64), start, high)
+        return np.column_stack([start, stop])
+
+
+@dataclass(frozen=True)
+class ChunkedEvents:
+    """Every chunk of some events, in one buffer."""
+
+    directory: ChunkDirectory
+    data: NDArray[np.uint8]
+    offsets: NDArray[np.int64]
+
+    @staticmethod
+    def of(tables: Sequence[pa.Table], key: Sequence[str]) -> "ChunkedEvents":
+        """`tables` are in sequence order."""
+        if not sum(map(len, tables)):
+            none, zero = np.zeros(0, np.int64), np.zeros(1, np.int64)
+            return ChunkedEvents(ChunkDirectory.of(pa.array([]), zero, none, none, zero), none.view(np.uint8), zero)
+        events = pa.concat_tables(tables).combine_chunks()
+        groups = group_by_key(events, key, time_order(events))
+        events = events.take(groups.order)
+        bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
+        times = events[TIME].to_numpy()
+        directory = ChunkDirectory.of(groups.keys, key_bounds, times[bounds[:-1]], times[bounds[1:] - 1], bounds)
+        return ChunkedEvents(directory, *encode_chunks(events, bounds))
+
+    @cached_property
+    def located(self) -> Located:
+        return Located(self.data.ctypes.data + self.offsets[:-1], self.data)
+
+
+class MemoryReader:
+    """Answers each fetch from the events that `load` gives for it."""
+
+    def __init__(self, load: Callable[[Fetch], tuple[ChunkedEvents, SourceStats]]) -> None:
+        self._load = load
+
+    @staticmethod
+    def of(events: ChunkedEvents, stats: SourceStats) -> "MemoryReader":
+        """A reader of one lookup."""
+        return MemoryReader(lambda _: (events, stats))
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        return [self._history(fetch) for fetch in fetches]
+
+    def _history(self, fetch: Fetch) -> History | Unavailable:
+        events, stats = self._load(fetch)
+        if fetch.with_previous and stats.watermark < INT_MAX:
+            # The last rows before `since` may be invisible, so the previous row can lie in any earlier chunk.
+            fetch = fetch._replace(since=[INT_MIN] * len(fetch.keys))
+        return stats.history(events.located, events.directory.spans(fetch), {})
+
+
+class LogReader(MemoryReader):
+    """Loads the columns that `lookups` name from the event log. What is ingested after that stays invisible."""
+
+    def __init__(
+        self, log: EventLog, sources: Mapping[str, Source], lookups: Mapping[Index, Mapping[str, DType]]
+    ) -> None:
+        self.position, loaded = log.position(), {}
+        for index, columns in lookups.items():
+            source, tables = sources.get(index.source), []
+            stats = SourceStats() if source else SourceStats.unregistered(index.source)
+            if source and (contents := log.contents(source.name)):
+                contents.check(source)
+                tables = list(log.scan(source, columns, position=self.position))
+                # Asked again, since a purge may have come just before the scan.
+                contents = log.contents(source.name) or contents
+                stats = SourceStats(contents.purged_before, log.newest(source.name, self.position))
+            loaded[index] = ChunkedEvents.of(tables, index.key), stats
+        super().__init__(lambda fetch: loaded[fetch.lookup])
+
+
 class MemoryStore:
-    """Has the reading side of an online store. The rows are checked as `ingest` checks them."""
+    """Stands in for an online store that holds some literal rows. They are checked as `ingest` checks them."""
 
     def __init__(self, sources: Mapping[str, Source], rows: Mapping[str, object]) -> None:
         self._rows = {name: _stored(source, rows[name]) for name, source in sources.items()}
 
     def snapshot(self) -> AbstractContextManager[Reader]:
-        return nullcontext(self)
+        return nullcontext(MemoryReader(self._load))
 
-    def read(self, fetches: Sequence[Fetch]) -> list[History]:
-        return [self._history(fetch) for fetch in fetches]
-
-    def _history(self, fetch: Fetch) -> History:
+    def _load(self, fetch: Fetch) -> tuple[ChunkedEvents, SourceStats]:
         rows, newest = self._rows[fetch.lookup.source]
-        groups = group_by_key(rows, fetch.lookup.key, time_order(rows)) if len(rows) else None
-        if groups is None or not len(groups.keys):
-            return History(locate([]), np.zeros((len(fetch.keys), 2), np.int64), len(rows), newest=newest)
-        bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
-        data, offsets = encode_chunks(rows.take(groups.order), bounds)
-        known = {key: key_bounds[number : number + 2] for number, key in enumerate(groups.keys.to_pylist())}
-        spans = np.array([known.get(key, (0, 0)) for key in fetch.keys], np.int64).reshape(-1, 2)
-        return History(Located(data.ctypes.data + offsets[:-1], data), spans, len(rows), newest=newest)
+        return ChunkedEvents.of([rows], fetch.lookup.key), SourceStats(newest=newest)
+
+
+def _search(
+    times: NDArray[np.int64], wanted: NDArray[np.int64], low: NDArray[np.int64], high: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """`bisect_left(times, wanted[i], low[i], high[i])` for every `i` at once."""
+    low, high = low.copy(), high.copy()
+    while len(searching := np.flatnonzero(low < high)):
+        middle = (low[searching] + high[searching]) // 2
+        is_before = times[middle] < wanted[searching]
+        low[searching[is_before]] = middle[is_before] + 1
+        high[searching[~is_before]] = middle[~is_before]
+    return low
 
 
 @dataclass(frozen=True)
 class _WithArrival(Source):
-    """Its rows may say when they were ingested."""
+    """A source whose rows may say when they were ingested."""
 
     @property
     def input_columns(self) -> dict[str, DType]:
@@ -55,7 +188,7 @@ class _WithArrival(Source):
 
 
 def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
-    """The rows as the event log would give them back, and how far they take the source."""
+    """The rows as the event log would give them back, and the time up to which the source has progressed."""
     has_arrival = source.available_at == INGESTED
     read_as = _WithArrival(**vars(replace(source, available_at=None))) if has_arrival else source
     prepared = prepare(read_as, given, optional=[INGESTED])
@@ -79,6 +212,6 @@ def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
 
 
 def _first_of_each(ids: Sequence[object]) -> list[int]:
-    """A row with no id repeats none."""
+    """The positions of the first row of each ID, and of all rows that have none."""
     firsts: dict[object, int] = {}
     return [row for row, id in enumerate(ids) if id is None or firsts.setdefault(id, row) == row]

@@ -98,7 +98,7 @@ def test_what_was_served_is_what_backfill_gives_at_the_versions_that_served_it(s
 
     report = project.verify()
     assert report.requests == 6
-    assert {(one.mismatches, one.late, one.unverifiable) for one in report.features.values()} == {(0, 0, 0)}
+    assert {(found.mismatches, found.late, found.unverifiable) for found in report.features.values()} == {(0, 0, 0)}
     bid = report.features["bid"]
     assert (bid.values, bid.null_rate, bid.failure_rate) == (7, 2 / 7, 1 / 7)
     assert report.features["count@1"].failure_rate == 1

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 import fulmen as fm
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
-from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.run import backfill
 from fulmen.planner.packing import arrow_type
 from fulmen.planner.plan import build_plan
@@ -15,6 +14,7 @@ from fulmen.platform.authoring.declarations import FeatureDeclared, SourceDeclar
 from fulmen.platform.engine import PlanEngine
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import ingest
+from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.settings import Settings
 
@@ -59,9 +59,9 @@ def outcomes(result):
 def exactly(value):
     """For comparisons in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     if isinstance(value, dict):
-        return {name: exactly(each) for name, each in value.items()}
+        return {name: exactly(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [exactly(each) for each in value]
+        return [exactly(item) for item in value]
     return repr(value.astimezone(UTC) if isinstance(value, datetime) else value)
 
 

@@ -1,13 +1,12 @@
 """Training data: the serving plan, run over the event log as of each row's own time.
 
-A run goes through these modules in turn:
+`api` turns a call's arguments into features and options. `run.run_backfill` then takes four steps:
 
-1. `doors` reads the arguments, and `selection` finds the features that they name.
-2. `checking` reads the `rows`, fixes the state of the `sources`, and refuses what cannot work.
-3. `planning` cuts the features into stages, one for each lookup, and the rows into blocks. That makes a `job.Job`.
-4. `job.Run` computes each stage: `sweeps` divides rows and events by key, and runs the plan over each partition.
-   Its tasks run in threads or on a `cluster`, and pass tables to each other on a shelf in `space`.
-5. `output` puts each block's values side by side, for the table or the file.
+1. Plan (`plan`). It reads the rows into blocks (`inputs`), takes a snapshot of each source (`sources`), and splits the
+   features into one stage for each lookup (`stages`).
+2. Shuffle (`tasks`, `shuffle`). For each stage, rows and events are partitioned by the lookup's key.
+3. Compute (`tasks`). The stage's program runs over each partition, and its values go back to their rows' blocks.
+4. Write (`output`). Each block's values are put side by side, in a table or in a file with a `manifest`.
 
-`run` strings steps 2 to 5 together.
+The `scheduler` runs the tasks of steps 2 and 3, in threads or on Ray.
 """

@@ -1,19 +1,24 @@
-"""`Project.backfill` and `Project.write_backfill`: from their arguments to a run."""
+"""Turns the arguments of `Project.backfill` and `Project.write_backfill` into a run.
+
+The features to compute are released ones, drafts from the definition files, or those of an earlier run.
+"""
 
 import logging
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from pyarrow import fs
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError, suggestion
-from fulmen.jobs.backfill.cluster import dataset_of, is_dataset, require_ray, stream_of
 from fulmen.jobs.backfill.manifest import read_manifest
-from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection, Watcher
-from fulmen.jobs.backfill.run import backfill, write_backfill
+from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection, ProgressCallback
+from fulmen.jobs.backfill.run import backfill, submit_backfill, write_backfill
 from fulmen.jobs.release.definitions import Definitions, SourceDefinition, definition_files
 from fulmen.jobs.release.diff import columns_of
 from fulmen.jobs.release.loader import load_definitions, unloaded_note
@@ -24,18 +29,71 @@ from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
 from fulmen.platform.registry.records import ItemKind, Version
+from fulmen.platform.runtime.executor import is_ray_connected
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
-
-# Which features a backfill computes: released ones, drafts from the definition files, or those of an earlier run.
 
 Names = Sequence[str] | None
 
 _logger = logging.getLogger("fulmen.backfill")
 
 
-def select(
+class BackfillArguments(ReadArguments, total=False):
+    labels: Sequence[str] | None
+    draft: bool
+    repeat: str | os.PathLike[str] | None
+    overwrite: bool
+    position: int | None
+    ray: bool | None
+    progress: ProgressCallback | None
+    rejects: str | os.PathLike[str] | None
+
+
+class BackfillRequest(NamedTuple):
+    rows: object
+    time: str
+    features: Sequence[str] | None
+    model: str | None
+    out: str | os.PathLike[str] | None
+    strict: bool
+    more: BackfillArguments
+
+
+def for_result(stores: Stores, request: BackfillRequest, *, dataset: bool | None) -> Any:
+    """Returns an Arrow table or, if `dataset`, a Ray Dataset. With None it returns a Dataset if the rows are one."""
+    if dataset and not is_ray_connected():
+        raise InputError("A Ray Dataset lives in this process's Ray: call ray.init() first.")
+    table = backfill(stores.settings, stores.log, *_parse_request(stores, request))
+    return _to_dataset(table) if dataset or (dataset is None and _is_dataset(request.rows)) else table
+
+
+def for_report(stores: Stores, request: BackfillRequest, *, submit: bool, wait: bool) -> BackfillReport:
+    if request.out is None:
+        raise InputError("out= is the path of a Parquet file. It cannot be None.")
+    if submit:
+        return submit_backfill(stores.settings, stores.log, *_parse_request(stores, request), wait=wait)
+    if not wait:
+        raise InputError("Only a backfill that is submitted goes on by itself: add --submit (submit=True).")
+    return write_backfill(stores.settings, stores.log, *_parse_request(stores, request))
+
+
+def _parse_request(stores: Stores, request: BackfillRequest) -> tuple[FeatureSelection, object, BackfillOptions]:
+    more: dict[str, Any] = dict(request.more)
+    if unknown := sorted(more.keys() - BackfillArguments.__optional_keys__):
+        hint = suggestion(unknown[0], [*BackfillArguments.__optional_keys__, *BackfillRequest._fields[:-1]])
+        raise InputError(f'A backfill has no argument "{unknown[0]}".{hint}')
+
+    def take(*names: str) -> dict[str, Any]:
+        return {name: more.pop(name) for name in names if name in more}
+
+    reading = ReadOptions(**take(*ReadArguments.__optional_keys__))
+    selection = select_features(stores, request.features, request.model, **take("labels", "draft", "repeat"))
+    rows = _from_dataset(request.rows) if _is_dataset(request.rows) else request.rows
+    return selection, rows, BackfillOptions(request.time, request.out, request.strict, reading=reading, **more)
+
+
+def select_features(
     stores: Stores,
     features: Names = None,
     model: str | None = None,
@@ -70,13 +128,13 @@ def select(
 
 
 def _version(column: str, id: str, history: Mapping[str, Sequence[Version]]) -> int | None:
-    name, pin = split_reference(column)
+    name, pinned_version = split_reference(column)
     same = [(version.live, version.number) for version in history.get(name, ()) if version.output_id == id]
-    return pin or (max(same)[1] if same else None)
+    return pinned_version or (max(same)[1] if same else None)
 
 
 def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
-    """A manifest names its features and holds none, since a config can hold code."""
+    """Looks the features up by name and ID. A manifest holds no configs, since a config can contain code."""
     if not isinstance(earlier, str | os.PathLike):
         raise InputError(f"repeat= is the path of an earlier result. It cannot be {type(earlier).__name__}.")
     place = Location.of(earlier, Path.cwd())
@@ -88,8 +146,8 @@ def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
         sources = registry.sources()
         versions = {
             column: number
-            for column, made in manifest.features.items()
-            if (number := _version(column, made.id, history))
+            for column, feature in manifest.features.items()
+            if (number := _version(column, feature.id, history))
         }
         texts = registry.configs({column: number for column, number in versions.items() if "@" not in column})
         for column in (column for column in versions if "@" in column):
@@ -101,10 +159,10 @@ def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
         drafts = _Drafts(stores)
         found = {column: drafts.configs[column] for column in unreleased if column in drafts.configs}
         configs, sources = configs | found, sources | drafts.sources(found, sources)
-    for column, made in manifest.features.items():
-        if column not in configs or configs[column].output.id != made.id:
+    for column, feature in manifest.features.items():
+        if column not in configs or configs[column].output.id != feature.id:
             raise NotFoundError(f'{place} was made with a "{column}" that is neither in the registry nor defined now.')
-    versions |= {column: made.version for column, made in manifest.features.items() if made.version}
+    versions |= {column: feature.version for column, feature in manifest.features.items() if feature.version}
     return FeatureSelection(
         {column: configs[column].output for column in manifest.features}, sources, versions, manifest
     )
@@ -119,17 +177,22 @@ class _Drafts:
         self.configs: dict[str, Config] = {}
         self._models: dict[str, ModelSpec] = {}
         self._faults: dict[str, str] = {}
-        for one in self._found.features:
-            if one.fault:
-                self._faults[one.name] = one.fault
-            elif one.kind == ItemKind.MODEL:
-                self._models[one.name] = ModelSpec.from_json(one.config)
-            elif self.configs.setdefault(one.name, loader.load(one.config)[0]).output.id != one.output_id:
-                self._faults[one.name] = one.reason("it is defined twice, in different ways.")
+        for definition in self._found.features:
+            if definition.fault:
+                self._faults[definition.name] = definition.fault
+            elif definition.kind == ItemKind.MODEL:
+                self._models[definition.name] = ModelSpec.from_json(definition.config)
+            elif (
+                self.configs.setdefault(definition.name, loader.load(definition.config)[0]).output.id
+                != definition.output_id
+            ):
+                self._faults[definition.name] = definition.reason("it is defined twice, in different ways.")
 
     def choose(self, features: Names, model: str | None, labels: Names) -> dict[str, Config]:
         live, faults = self._stores.plan(), self._faults
-        configs = {name: one for name, one in (live.configs | live.labels | self.configs).items() if name not in faults}
+        configs = {
+            name: config for name, config in (live.configs | live.labels | self.configs).items() if name not in faults
+        }
         plan, models = Plan(configs, live.skipped | faults, archive=live.archive), {}
         try:
             if isinstance(model, str) and model not in faults:
@@ -156,81 +219,59 @@ class _Drafts:
         }
 
     def refuse_unloaded(self, configs: Mapping[str, Config], history: Mapping[str, Sequence[Version]]) -> None:
-        """Or its live version would silently stand in for the draft."""
+        """Raises if a feature's file does not load, or else its live version would silently stand in for the draft."""
         for name in configs.keys() - self.configs.keys():
             for version in history.get(name, ()):
                 if version.live and (reason := self._found.failures.get(version.place.file)):
                     raise DefinitionError(f"The draft of {name} cannot be loaded: {reason}")
 
     def sources(self, configs: Mapping[str, Config], registered: Mapping[str, Source]) -> dict[str, Source]:
-        """Those that the features read, as a release would leave them."""
+        """The sources that the features read, as a release would leave them."""
         declared: dict[str, list[SourceDefinition]] = defaultdict(list)
         for definition in self._found.sources:
             declared[definition.source.name].append(definition)
         settled = {}
         for index, columns in needs_of(in_order(config.output for config in configs.values())).lookups.items():
             settlement = settle_source(declared[index.source], registered.get(index.source))
-            if disputes := [one for one in settlement.disputes if one.column is None or one.column in columns]:
+            if disputes := [
+                dispute for dispute in settlement.disputes if dispute.column is None or dispute.column in columns
+            ]:
                 raise DefinitionError(disputes[0].cause)
             if settlement.source:
                 settled[index.source] = settlement.source
         return settled
 
 
-# `Project.backfill` and `Project.write_backfill`: from their arguments to a run.
+def _is_dataset(rows: object) -> bool:
+    """Loads no Ray: whoever has a Dataset has imported it already."""
+    return "ray.data" in sys.modules and isinstance(rows, sys.modules["ray.data"].Dataset)
 
 
-class BackfillArguments(ReadArguments, total=False):
-    labels: Sequence[str] | None
-    draft: bool
-    repeat: str | os.PathLike[str] | None
-    overwrite: bool
-    position: int | None
-    ray: bool | None
-    progress: Watcher | None
-    rejects: str | os.PathLike[str] | None
+def _from_dataset(dataset: Any) -> pa.RecordBatchReader | list[object]:
+    """Streams a Dataset's blocks in their order."""
+    # A copy has a context of its own, so the caller's dataset keeps its options.
+    ordered = type(dataset).copy(dataset)
+    ordered.context.execution_options.preserve_order = True
+    tables = (table for table in ordered.iter_batches(batch_size=None, batch_format="pyarrow") if table.num_columns)
+    if (first := next(tables, None)) is None:
+        return []
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for table in chain([first], tables):
+            try:
+                yield from table.select(first.column_names).cast(first.schema).to_batches()
+            except (KeyError, pa.ArrowException) as error:
+                raise InputError(
+                    f"The blocks of the dataset do not all have the columns of its first: {error}"
+                ) from None
+
+    return pa.RecordBatchReader.from_batches(first.schema, batches())
 
 
-class BackfillRequest(NamedTuple):
-    rows: object
-    time: str
-    features: Sequence[str] | None
-    model: str | None
-    out: str | os.PathLike[str] | None
-    strict: bool
-    more: BackfillArguments
+def _to_dataset(table: pa.Table) -> Any:
+    """A block at a time goes to the object store, which spills what it cannot hold."""
+    import ray.data
 
-
-def for_result(stores: Stores, asked: BackfillRequest, *, dataset: bool | None) -> Any:
-    """An Arrow table or, if `dataset`, a Ray Dataset. None: as the rows came."""
-    if dataset:
-        require_ray()
-    table = backfill(stores.settings, stores.log, *_understood(stores, asked))
-    return dataset_of(table) if dataset or (dataset is None and is_dataset(asked.rows)) else table
-
-
-def for_report(stores: Stores, asked: BackfillRequest, *, submit: bool, wait: bool) -> BackfillReport:
-    if asked.out is None:
-        raise InputError("out= is the path of a Parquet file. It cannot be None.")
-    if submit:
-        from fulmen.jobs.backfill.submission import submit_backfill
-
-        return submit_backfill(stores.settings, stores.log, *_understood(stores, asked), wait=wait)
-    if not wait:
-        raise InputError("Only a backfill that is submitted goes on by itself: add --submit (submit=True).")
-    return write_backfill(stores.settings, stores.log, *_understood(stores, asked))
-
-
-def _understood(stores: Stores, asked: BackfillRequest) -> tuple[FeatureSelection, object, BackfillOptions]:
-    more: dict[str, Any] = dict(asked.more)
-    if unknown := sorted(more.keys() - BackfillArguments.__optional_keys__):
-        hint = suggestion(unknown[0], [*BackfillArguments.__optional_keys__, *BackfillRequest._fields[:-1]])
-        raise InputError(f'A backfill has no argument "{unknown[0]}".{hint}')
-
-    def taken(*names: str) -> dict[str, Any]:
-        return {name: more.pop(name) for name in names if name in more}
-
-    reading = ReadOptions(**taken(*ReadArguments.__optional_keys__))
-    selection = select(stores, asked.features, asked.model, **taken("labels", "draft", "repeat"))
-    rows = stream_of(asked.rows) if is_dataset(asked.rows) else asked.rows
-    return selection, rows, BackfillOptions(asked.time, asked.out, asked.strict, reading=reading, **more)
+    dataset = ray.data.from_arrow([pa.Table.from_batches([batch]) for batch in table.to_batches()] or [table])
+    dataset.context.execution_options.preserve_order = True
+    return dataset

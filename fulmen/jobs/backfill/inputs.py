@@ -1,4 +1,8 @@
-"""Reads the rows to backfill, and cuts them into blocks."""
+"""Reads the rows to backfill, once and before any work, and splits them into blocks in the order of the result.
+
+The time and the request fields are read as their declared types. Every other column is only carried into the result,
+where it needs one type, whichever file or batch a row came from.
+"""
 
 import math
 from collections import defaultdict
@@ -14,10 +18,9 @@ from numpy.typing import NDArray
 
 from fulmen.errors import InputError, listed
 from fulmen.jobs.backfill.manifest import ColumnDigests, Fingerprint
-from fulmen.jobs.backfill.options import Progress, Watcher
-from fulmen.jobs.backfill.shuffle import ShuffleFile, ShufflePart, ShuffleStore, by_section
-from fulmen.jobs.backfill.stages import AT, HASH, ROW, RecordLayout, Records
-from fulmen.jobs.backfill.tasks import to_records
+from fulmen.jobs.backfill.options import Progress, ProgressCallback
+from fulmen.jobs.backfill.shuffle import ShuffleFile, ShuffleStore
+from fulmen.jobs.backfill.stages import AT, HASH, ROW, RecordLayout, Records, to_records
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, TIME_MAX, TIME_MIN, DType
 from fulmen.planner.arrow import load_frame
@@ -31,45 +34,8 @@ from fulmen.platform.ingest.readers import files_in, from_memory
 from fulmen.platform.ingest.rejects import Rejects
 from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
 
-# Dictionary columns with narrow indices, as pandas gives them. All batches together may have too many values.
-
 _WIDE = pa.int32()
-
-
-class Categories:
-    def __init__(self, schema: pa.Schema) -> None:
-        #: The rows' schema, with wider indices in the columns that have turned out to need them.
-        self.schema = schema
-        self._wide = pa.schema([_widened(field) if _is_narrow(field.type) else field for field in schema])
-        self._seen = {field.name: pa.array([], field.type.value_type) for field in schema if _is_narrow(field.type)}
-
-    def widen(self, table: pa.Table) -> pa.Table:
-        """Notes the values of a batch, and gives it indices with which it can be joined to any other."""
-        for name, seen in list(self._seen.items()):
-            self._seen[name] = pc.unique(pa.chunked_array([seen, *(chunk.dictionary for chunk in table[name].chunks)]))
-            field = self.schema.field(name)
-            if len(self._seen[name]) > np.iinfo(str(field.type.index_type)).max:
-                self.schema = self.schema.set(self.schema.get_field_index(name), _widened(field))
-                del self._seen[name]
-        return with_indices_of(self._wide, table)
-
-
-def with_indices_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
-    for place, field in enumerate(schema):
-        if pa.types.is_dictionary(field.type) and table[place].type != field.type:
-            table = table.set_column(place, field, table[place].cast(field.type))
-    return table
-
-
-def _is_narrow(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_dictionary(kind) and kind.index_type.bit_width < _WIDE.bit_width)
-
-
-def _widened(field: pa.Field) -> pa.Field:
-    return field.with_type(pa.dictionary(_WIDE, field.type.value_type, field.type.ordered))
-
-
-# Gives the input's own columns one type each in the output, whichever file or block a row is from.
+_INPUT_GROUP = "input"
 
 #: An exponent with no sign counts only after one digit or a fraction, since `12e3` is more likely an ID.
 _FLOAT = r"^-?((0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][+-]\d{{1,3}})?|\d([{mark}]\d+)?[eE]\d{{1,3}})$"
@@ -85,6 +51,41 @@ _EXACT_DIGITS = 15
 #: With so many decimals in every value, zeros at the end come from a format such as %.6f. With fewer, as in the version
 #: 3.10, they may mean something.
 _MIN_FIXED_DECIMALS = 3
+
+
+class _DictionaryWidener:
+    """pandas gives categories narrow indices, which may be too small for the values of all batches together."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        #: The rows' schema, with wider indices in the columns that have turned out to need them.
+        self.schema = schema
+        self._wide = pa.schema([_widened(field) if _is_narrow(field.type) else field for field in schema])
+        self._seen = {field.name: pa.array([], field.type.value_type) for field in schema if _is_narrow(field.type)}
+
+    def widen(self, table: pa.Table) -> pa.Table:
+        """Notes the values of a batch, and gives it indices with which it can be joined to any other."""
+        for name, seen in list(self._seen.items()):
+            self._seen[name] = pc.unique(pa.chunked_array([seen, *(chunk.dictionary for chunk in table[name].chunks)]))
+            field = self.schema.field(name)
+            if len(self._seen[name]) > np.iinfo(str(field.type.index_type)).max:
+                self.schema = self.schema.set(self.schema.get_field_index(name), _widened(field))
+                del self._seen[name]
+        return _with_indices_of(self._wide, table)
+
+
+def _with_indices_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    for place, field in enumerate(schema):
+        if pa.types.is_dictionary(field.type) and table[place].type != field.type:
+            table = table.set_column(place, field, table[place].cast(field.type))
+    return table
+
+
+def _is_narrow(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_dictionary(kind) and kind.index_type.bit_width < _WIDE.bit_width)
+
+
+def _widened(field: pa.Field) -> pa.Field:
+    return field.with_type(pa.dictionary(_WIDE, field.type.value_type, field.type.ordered))
 
 
 class _NumberSpellings:
@@ -133,8 +134,11 @@ def _exceeds_float_precision(numbers: pa.ChunkedArray) -> bool:
     return any(f"{float(text):.{len(text.partition('.')[2])}f}" != text for text in longer.to_pylist())
 
 
-class OwnColumns:
-    """Typed columns stay as they came. Text and Python objects take their declared type, where they have one."""
+class _InputTypes:
+    """Infers the type that each of the input's columns has in the result.
+
+    Typed columns stay as they came. Text and Python objects take their declared type, where they have one.
+    """
 
     def __init__(self, declared: Mapping[str, DType], options: ReadOptions) -> None:
         self._declared = declared
@@ -143,7 +147,7 @@ class OwnColumns:
         self._types: dict[str, set[pa.DataType]] = {}
         #: For the undeclared columns of CSV, the types, each with a decimal mark, that all values so far would fit.
         self._fitting: dict[str, list[tuple[pa.DataType, str]]] = {}
-        #: What those have had: any "value", an "unclear" one such as 1.234, and a "clear" use of the mark.
+        #: Whether those columns have had any "value", an "unclear" one such as 1.234, and a "clear" decimal mark.
         self._marks: dict[str, set[str]] = defaultdict(set)
         self._spellings: dict[str, _NumberSpellings] = defaultdict(_NumberSpellings)
         #: The CSV columns of numbers that stay text only because floats would not keep their spelling.
@@ -191,12 +195,12 @@ class OwnColumns:
 
     def _narrow(self, name: str, text: pa.ChunkedArray, separator: str) -> None:
         marks = self._decimal_mark or ("." if separator == "," else ".,")
-        every = [(kind, mark) for kind in _PLAIN_SPELLINGS for mark in (marks if kind == pa.float64() else ".")]
+        candidates = [(kind, mark) for kind in _PLAIN_SPELLINGS for mark in (marks if kind == pa.float64() else ".")]
         if text.null_count == len(text):
-            self._fitting.setdefault(name, every)
+            self._fitting.setdefault(name, candidates)
             return
         self._marks[name].add("value")
-        fitting = [each for each in self._fitting.get(name, every) if each in every and _fits(text, *each)]
+        fitting = [fit for fit in self._fitting.get(name, candidates) if fit in candidates and _fits(text, *fit)]
         self._fitting[name] = fitting
         if fitting and fitting[0][0] == pa.int64():
             self._spellings[name].decimals.add(0)
@@ -273,11 +277,8 @@ def _from_objects(values: list[object]) -> pa.Array:
     return pa.array([None if _is_null(value) else value for value in values])
 
 
-# Reads the rows to backfill: the columns that features need, and the ones that only pass through.
-
-
 @dataclass(frozen=True)
-class Rows:
+class RowBatch:
     #: The input's columns, as the output shows them.
     table: pa.Table
     #: The request fields, in their canonical types.
@@ -296,48 +297,48 @@ class RowStream:
         fields: Mapping[str, DType],
         wanted: Wanted,
         options: ReadOptions,
-        aside: Rejects | None,
+        rejects: Rejects | None,
     ) -> None:
         self._inputs, self._time, self._fields = inputs, time, fields
-        self._wanted, self._options, self._aside = wanted, options, aside
-        self._own = OwnColumns(wanted.types, options)
-        #: What is left of an only input that has been begun. It may be a stream, which cannot start again.
+        self._wanted, self._options, self._rejects = wanted, options, rejects
+        self._input_types = _InputTypes(wanted.types, options)
+        #: The blocks of a single input whose first block has been looked at. It may be a stream, which cannot rewind.
         self._begun: Iterator[RawRows] | None = None
         counts = [self._survey(given, headers) for given, headers in zip(inputs, folder_headers, strict=True)]
-        self.schema: pa.Schema = self._own.schema(", ".join(each.name for each in inputs))
-        #: Of all rows, bad ones too. None if only reading them would tell.
+        self.schema: pa.Schema = self._input_types.schema(", ".join(given.name for given in inputs))
+        #: The number of rows, bad ones included. None if only reading them would tell.
         self.count = None if None in counts else sum(filter(None, counts))
-        if aside is not None:
-            aside.columns = self.schema.names
+        if rejects is not None:
+            rejects.columns = self.schema.names
 
     @property
     def rejected(self) -> int:
-        return 0 if self._aside is None else self._aside.count
+        return 0 if self._rejects is None else self._rejects.count
 
     @property
     def notes(self) -> list[str]:
         notes = [note for given in self._inputs for note in given.notes]
-        if names := [f'"{name}"' for name in self._own.kept_as_text]:
+        if names := [f'"{name}"' for name in self._input_types.kept_as_text]:
             notes.append(
                 "These columns stay text, since a float would not keep how their numbers are written, "
                 f"as in 1.10: {listed(names)}."
             )
-        return [*notes, *(self._aside.notes if self._aside else ())]
+        return [*notes, *(self._rejects.notes if self._rejects else ())]
 
-    def __iter__(self) -> Iterator[Rows]:
-        aside = self._aside
+    def __iter__(self) -> Iterator[RowBatch]:
+        rejects = self._rejects
         try:
-            for each in self._inputs:
-                blocks = self._begun or each.blocks()
+            for given in self._inputs:
+                blocks = self._begun or given.blocks()
                 for block in read_blocks(
-                    each, blocks, self._wanted.types, [self._time], self._options, aside.add if aside else None
+                    given, blocks, self._wanted.types, [self._time], self._options, rejects.add if rejects else None
                 ):
-                    yield from self._batches(each.name, block)
-            if aside is not None:
-                aside.publish()
+                    yield from self._batches(given.name, block)
+            if rejects is not None:
+                rejects.publish()
         finally:
-            if aside is not None:
-                aside.close()
+            if rejects is not None:
+                rejects.close()
 
     def _survey(self, source: Input, headers: Iterable[Collection[str]]) -> int | None:
         """Learns an input's columns and their types, and returns its count of rows if that became known."""
@@ -345,15 +346,15 @@ class RowStream:
         first = next(blocks)
         if first.form != "records":
             self._require(source.name, first, headers)
-        if not self._own.needs_all_rows(first):
-            self._own.add(source.name, first)
+        if not self._input_types.needs_all_rows(first):
+            self._input_types.add(source.name, first)
             if len(self._inputs) == 1:
                 self._begun = chain([first], blocks)
             return first.total
         names: dict[str, None] = {}
         count = broken = 0
         for block in chain([first], blocks):
-            self._own.add(source.name, block)
+            self._input_types.add(source.name, block)
             names |= dict.fromkeys(block.names)
             count, broken = count + block.count, broken + len(block.broken)
         self._require(source.name, RawRows(list(names), {}, count), headers)
@@ -367,17 +368,17 @@ class RowStream:
         if missing := missing_columns(self._fields, rows.names, headers):
             raise lacks_columns(name, missing, "by the features", rows.names, self._wanted.types)
 
-    def _batches(self, name: str, block: Block) -> Iterator[Rows]:
+    def _batches(self, name: str, block: Block) -> Iterator[RowBatch]:
         try:
-            own = self._own.table(block, self.schema)
+            table = self._input_types.table(block, self.schema)
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"The columns of {name} do not fit one type each: {error}") from error
         read = block.good(pa.table(block.columns))
-        step = max(1, self._wanted.block_bytes * len(read) // max(1, own.nbytes))
+        step = max(1, self._wanted.block_bytes * len(read) // max(1, table.nbytes))
         for start in range(0, len(read), step):
             part = read.slice(start, step)
             fields = {field: part[field].combine_chunks() for field in self._fields}
-            yield Rows(own.slice(start, step), fields, part[self._time].cast(pa.int64()).to_numpy())
+            yield RowBatch(table.slice(start, step), fields, part[self._time].cast(pa.int64()).to_numpy())
 
 
 def stream_rows(
@@ -393,28 +394,26 @@ def stream_rows(
     options = options or ReadOptions()
     wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
     files = files_in(data, wanted, options)
-    aside = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
+    rejects_file = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options) for file in files]
-    return RowStream(inputs, [()] if files is None else list(files.values()), time, fields, wanted, options, aside)
-
-
-# Reads the rows once, before any work, and cuts them into blocks: runs of rows in the order that the result has.
-
-_AS_READ = "read"
+    return RowStream(
+        inputs, [()] if files is None else list(files.values()), time, fields, wanted, options, rejects_file
+    )
 
 
 @dataclass(frozen=True)
 class InputSummary:
-    """The rows as they were read: pairs of pieces, one with their own columns and one with records of their fields."""
+    """The rows as they were read."""
 
     schema: pa.Schema
-    form: RecordLayout
-    pieces: Sequence[tuple[ShuffleFile, ShuffleFile]]
+    layout: RecordLayout
+    #: For each batch, a file with the input's columns and one with the records of its request fields.
+    files: Sequence[tuple[ShuffleFile, ShuffleFile]]
     count: int
-    own_bytes: int
+    nbytes: int
     earliest: int
     latest: int
-    #: Taken only if it was asked for.
+    #: None unless the run writes a file or repeats another.
     fingerprint: Fingerprint | None
 
 
@@ -423,65 +422,63 @@ class Blocks:
     count: int
     #: The rows in each block but the last.
     size: int
-    own: tuple[ShuffleFile, ...]
+    #: For each block, the input's columns, and the records of the request fields.
+    columns: tuple[ShuffleFile, ...]
     fields: tuple[ShuffleFile, ...]
-
-    def own_part(self, block: int) -> ShufflePart:
-        return by_section([self.own[block]], 1)[0][0]
 
 
 def read_input(
     stream: RowStream,
     time: str,
     fields: Sequence[Node],
-    shelf: ShuffleStore,
-    watcher: Watcher | None,
+    store: ShuffleStore,
+    on_progress: ProgressCallback | None,
     *,
     fingerprinted: bool,
 ) -> InputSummary:
-    form, names, categories = (
-        RecordLayout.of(fields),
-        [node.params["name"] for node in fields],
-        Categories(stream.schema),
-    )
-    digests, pieces, count, own_bytes, earliest, latest = ColumnDigests(), [], 0, 0, TIME_MAX, TIME_MIN
+    layout, names = RecordLayout.of(fields), [node.params["name"] for node in fields]
+    categories = _DictionaryWidener(stream.schema)
+    digests, files, count, nbytes, earliest, latest = ColumnDigests(), [], 0, 0, TIME_MAX, TIME_MIN
     for rows in stream:
-        records = _records_of(rows, form, names, count)
-        pieces.append((shelf.put(_AS_READ, categories.widen(rows.table)), shelf.put(_AS_READ, records.to_table())))
-        count, own_bytes = count + len(rows.times), own_bytes + rows.table.nbytes
+        records = _records_of(rows, layout, names, count)
+        files.append(
+            (store.put(_INPUT_GROUP, categories.widen(rows.table)), store.put(_INPUT_GROUP, records.to_table()))
+        )
+        count, nbytes = count + len(rows.times), nbytes + rows.table.nbytes
         earliest, latest = min(earliest, int(rows.times.min())), max(latest, int(rows.times.max()))
-        if watcher:
-            watcher(Progress("reading the rows", count, None))
+        if on_progress:
+            on_progress(Progress("reading the rows", count, None))
         if fingerprinted:
-            own = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
-            digests.add(own | rows.fields | {time: pa.array(rows.times)})
+            carried = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
+            digests.add(carried | rows.fields | {time: pa.array(rows.times)})
     columns = {name: digests.digest(name) for name in stream.schema.names}
     fingerprint = Fingerprint(count, time, columns, tuple(sorted({*names} - {time}))) if fingerprinted else None
-    return InputSummary(categories.schema, form, pieces, count, own_bytes, earliest, latest, fingerprint)
+    return InputSummary(categories.schema, layout, files, count, nbytes, earliest, latest, fingerprint)
 
 
-def _records_of(rows: Rows, form: RecordLayout, names: Sequence[str], first: int) -> Records:
+def _records_of(rows: RowBatch, layout: RecordLayout, names: Sequence[str], first: int) -> Records:
     count, strings = len(rows.times), Strings()
     frame = load_frame([rows.fields[name] for name in names], count, strings)
-    words, positions = np.empty((count, form.words), np.int64), np.arange(count)
+    words, positions = np.empty((count, layout.words), np.int64), np.arange(count)
     words[:, ROW], words[:, AT], words[:, HASH] = first + positions, rows.times, 0
-    packed = to_records(form, frame, strings, np.arange(len(names), dtype=np.uint32), positions, words)
-    return Records(form, words, packed, CAUSES)
+    packed = to_records(layout, frame, strings, np.arange(len(names), dtype=np.uint32), positions, words)
+    return Records(layout, words, packed, CAUSES)
 
 
-def cut_into_blocks(given: InputSummary, size: int, source: ShuffleStore, target: ShuffleStore, group: str) -> Blocks:
+def split_into_blocks(given: InputSummary, size: int, source: ShuffleStore, target: ShuffleStore, group: str) -> Blocks:
     def cut(tables: Iterable[pa.Table]) -> tuple[ShuffleFile, ...]:
-        return tuple(target.put(group, block) for block in in_runs_of(size, tables))
+        return tuple(target.put(group, block) for block in rebatch(size, tables))
 
-    own = cut(with_indices_of(given.schema, table) for piece, _ in given.pieces for table in source.whole(piece))
-    return Blocks(given.count, size, own, cut(table for _, piece in given.pieces for table in source.whole(piece)))
-
-
-def forget_input(shelf: ShuffleStore) -> None:
-    shelf.clear(_AS_READ)
+    columns = cut(_with_indices_of(given.schema, table) for file, _ in given.files for table in source.get_all(file))
+    return Blocks(given.count, size, columns, cut(table for _, file in given.files for table in source.get_all(file)))
 
 
-def in_runs_of(size: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def discard_input(store: ShuffleStore) -> None:
+    store.clear(_INPUT_GROUP)
+
+
+def rebatch(size: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows in tables of `size` rows, except the last."""
     waiting, count = list[pa.Table](), 0
     for table in tables:
         start = 0

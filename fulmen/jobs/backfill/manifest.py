@@ -17,13 +17,21 @@ from fulmen.jobs.backfill.sources import SourceSnapshot
 from fulmen.planner.packing import parts_of_binary
 from fulmen.platform.runtime.fs import Location
 
-# Tells whether two backfills were given the same rows, however those were batched or which file they came from.
+MANIFEST_FORMAT = 1
+MANIFEST_KEY = b"fulmen.manifest"
+#: In the result's schema metadata when `strict=False`: {feature: values that were not ready}, as JSON.
+NOT_READY_KEY = b"fulmen.not_ready"
+#: Marks a file that a backfill has finished. It is in the file's metadata, not in the schema's.
+COMPLETE_KEY = b"fulmen.complete"
 
+_FOOTER_LIMITS = {"thrift_string_size_limit": 2**31 - 1, "thrift_container_size_limit": 2**31 - 1}
 _DIGITS = 32
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """Tells whether two backfills were given the same rows, however those were batched or stored."""
+
     count: int
     time: str
     #: A digest of each column, in their order.
@@ -47,7 +55,7 @@ class Fingerprint:
 
 
 class ColumnDigests:
-    """A column is a few streams of bytes: which values are null, their lengths, and so on for what they hold."""
+    """Hashes each column as separate streams of bytes (validity, lengths, values), so that batching has no effect."""
 
     def __init__(self) -> None:
         self._streams: dict[str, dict[str, hashlib._Hash]] = defaultdict(lambda: defaultdict(hashlib.sha256))
@@ -95,25 +103,13 @@ def _feed(streams: "dict[str, hashlib._Hash]", path: str, array: pa.Array) -> No
     return None
 
 
-# What a result says about itself, in its Parquet metadata: enough to extend it, or to repeat it.
-
-MANIFEST_FORMAT = 1
-MANIFEST_KEY = b"fulmen.manifest"
-#: In the result's schema metadata when `strict=False`: {feature: values that were not ready}, as JSON.
-NOT_READY_KEY = b"fulmen.not_ready"
-#: In the file's own metadata, and not in its schema's. It is written last.
-SEAL_KEY = b"fulmen.complete"
-
-_FOOTER_LIMITS = {"thrift_string_size_limit": 2**31 - 1, "thrift_container_size_limit": 2**31 - 1}
-
-
 @dataclass(frozen=True)
-class Made:
+class ManifestFeature:
     """How one column was made."""
 
     #: None for a draft.
     version: int | None
-    #: Of its output node, which stands for its whole meaning.
+    #: The ID of its output node, which changes whenever its definition does.
     id: str
     not_ready: int = 0
 
@@ -124,7 +120,7 @@ class BackfillManifest:
     position: int
     #: None in a table that was not written anywhere.
     rows: Fingerprint | None
-    features: dict[str, Made]
+    features: dict[str, ManifestFeature]
     sources: dict[str, SourceSnapshot]
     format: int = MANIFEST_FORMAT
 
@@ -157,5 +153,5 @@ def manifest_of(parquet: pq.ParquetFile) -> BackfillManifest | None:
         manifest = adapter_for(BackfillManifest).validate_json(text)
     except (KeyError, TypeError, ValueError):
         return None
-    # Whoever filters or sorts a result and writes it again passes the schema's metadata on, but not the seal.
-    return manifest if SEAL_KEY in parquet.metadata.metadata else None
+    # A result that was filtered or sorted and written again keeps its schema's metadata, but loses this key.
+    return manifest if COMPLETE_KEY in parquet.metadata.metadata else None

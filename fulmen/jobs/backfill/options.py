@@ -12,47 +12,42 @@ from fulmen.operators.node import Node, in_order
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.source import Source
 
-# How far a backfill has come.
-
 
 @dataclass(frozen=True)
 class Progress:
     activity: str
-    #: The share of the work that is done, in rows. Until they have all been read, those read so far.
+    #: How much of the work is done, expressed in rows. While the input is read, the rows read so far.
     rows: int
-    #: None until they have all been read.
+    #: None while the input is read.
     total: int | None
-    #: Of this run alone, without what an earlier one had finished.
+    #: Counts only this run's work, not what an earlier run had finished.
     rows_per_second: float | None = None
     seconds_left: float | None = None
 
 
-Watcher = Callable[[Progress], None]
+ProgressCallback = Callable[[Progress], None]
 
 
 class ProgressMeter:
     """Work is counted in any unit, the same for `total` and for `advance`."""
 
-    def __init__(self, watcher: Watcher | None, rows: int, total: float) -> None:
-        self._watcher, self._rows, self._total = watcher, rows, total
-        self._started, self._done, self._found_done, self._activity = time.monotonic(), 0.0, 0.0, ""
+    def __init__(self, on_progress: ProgressCallback | None, rows: int, total: float) -> None:
+        self._on_progress, self._rows, self._total = on_progress, rows, total
+        self._started, self._done, self._resumed, self._activity = time.monotonic(), 0.0, 0.0, ""
 
     def begin(self, activity: str) -> None:
         self._activity = activity
         self.advance(0)
 
-    def advance(self, work: float, *, was_done: bool = False) -> None:
+    def advance(self, work: float, *, resumed: bool = False) -> None:
         self._done += work
-        self._found_done += work if was_done else 0
-        if self._watcher is None:
+        self._resumed += work if resumed else 0
+        if self._on_progress is None:
             return
         rows = min(self._rows, round(self._rows * self._done / self._total))
-        rate = self._rows * (self._done - self._found_done) / self._total / (time.monotonic() - self._started)
+        rate = self._rows * (self._done - self._resumed) / self._total / (time.monotonic() - self._started)
         left = (self._rows - rows) / rate if rate else None
-        self._watcher(Progress(self._activity, rows, self._rows, rate or None, left))
-
-
-# What a backfill is asked for, and what it reports.
+        self._on_progress(Progress(self._activity, rows, self._rows, rate or None, left))
 
 
 @dataclass(frozen=True)
@@ -61,9 +56,9 @@ class FeatureSelection:
 
     outputs: Mapping[str, Node]
     sources: Mapping[str, Source]
-    #: Of those that have been released.
+    #: The version of each column that has been released.
     versions: Mapping[str, int] = field(default_factory=dict)
-    #: Of the run that this one is to repeat.
+    #: The manifest of the run that this one repeats.
     repeated: BackfillManifest | None = None
 
     @cached_property
@@ -77,11 +72,11 @@ class BackfillOptions:
     out: str | os.PathLike[str] | None = None
     strict: bool = True
     overwrite: bool = False
-    #: None: the log as it stands.
+    #: None reads the log as it stands.
     position: int | None = None
-    #: None: if the job is large and the project has a Ray.
+    #: None uses Ray if the job is large and the project has a Ray.
     ray: bool | None = None
-    progress: Watcher | None = None
+    progress: ProgressCallback | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)
     rejects: str | os.PathLike[str] | None = None
 

@@ -1,4 +1,8 @@
-"""Plans a backfill: checks its input, decides what it keeps of an earlier run, and lays out its work."""
+"""The plan step: checks the input, takes a snapshot of each source, and lays the work out as a `BackfillJob`.
+
+Nothing is written beside the output until every check has passed. Unless a run is repeated, its values are those of
+the log as it stands, so an earlier run's work is reused only if nothing that the rows can see has changed.
+"""
 
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,176 +11,163 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from fulmen.errors import DefinitionError, InputError, listed
-from fulmen.jobs.backfill.cluster import wants_ray
 from fulmen.jobs.backfill.inputs import (
     Blocks,
     InputSummary,
     RowStream,
-    cut_into_blocks,
-    forget_input,
+    discard_input,
     read_input,
+    split_into_blocks,
     stream_rows,
 )
-from fulmen.jobs.backfill.job import BackfillJob, StageInput, work_of
-from fulmen.jobs.backfill.manifest import BackfillManifest, Fingerprint, Made
+from fulmen.jobs.backfill.manifest import BackfillManifest, Fingerprint, ManifestFeature
 from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection
-from fulmen.jobs.backfill.output import Column, Destination, schema_of
-from fulmen.jobs.backfill.scheduler import TaskContext
-from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleStore, private_shelf
-from fulmen.jobs.backfill.sources import SourceSnapshot, is_as_good, pin_again, pin_source
-from fulmen.jobs.backfill.stages import RecordLayout, Stage, Stages, cut_into_stages, digest_of, is_field
-from fulmen.jobs.backfill.tasks import StageEvents
+from fulmen.jobs.backfill.output import Destination, FeatureColumn, OutputPlan
+from fulmen.jobs.backfill.scheduler import TaskContext, TaskContextSpec, wants_ray
+from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleStore, private_store
+from fulmen.jobs.backfill.sources import (
+    InputSplit,
+    SourceSnapshot,
+    StageEvents,
+    StageInput,
+    gives_same_values,
+    make_splits,
+    snapshot_for_repeat,
+    snapshot_source,
+)
+from fulmen.jobs.backfill.stages import RecordLayout, Stage, Stages, digest_of, is_field, split_into_stages
+from fulmen.jobs.backfill.tasks import work_of
 from fulmen.operators.node import Node
 from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.config import Needs, needs_of
+from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.scratch import private_folder, recorded, scratch_of
 from fulmen.platform.settings import Settings
 
-# Decides which state of each source a run reads, and so what it can keep of an earlier run's work.
-#
-# Unless a run is repeated, its values are always those of the log as it stands. An earlier state is kept only if
-# nothing that these rows could see has changed since.
-
+#: The checkpoint that lists the unfinished runs for one output.
 _ATTEMPTS = "attempts"
-
-
-@dataclass(frozen=True)
-class _EarlierRun:
-    position: int
-    pins: dict[str, SourceSnapshot]
-
-
-@dataclass(frozen=True)
-class _EarlierRuns:
-    """The runs for one output that have not finished."""
-
-    oldest_first: tuple[_EarlierRun, ...]
-
-
-def refuse_other_job(
-    destination: Destination, earlier: BackfillManifest, rows: Fingerprint, names: Sequence[str]
-) -> None:
-    if earlier.rows and (difference := rows.difference(earlier.rows)):
-        raise destination.refusal(difference)
-    if lost := sorted(earlier.features.keys() - set(names)):
-        raise destination.refusal(f"it has features that are not asked for now ({listed(lost)})")
-
-
-def refuse_other_rows(repeated: BackfillManifest, rows: Fingerprint) -> None:
-    if repeated.rows and (difference := rows.difference(repeated.rows)):
-        raise InputError(f"These are not the rows of the run that is to be repeated: {difference}.")
-
-
-def pin_sources(
-    settings: Settings, log: EventLog, selection: FeatureSelection, needs: Needs, position: int
-) -> dict[str, SourceSnapshot]:
-    columns: dict[str, dict[str, DType]] = {}
-    for index, own in needs.lookups.items():
-        if index.source in selection.sources:
-            columns.setdefault(index.source, {}).update(own)
-    if selection.repeated is not None:
-        old = selection.repeated.sources
-        return {
-            name: pin_again(old.get(name, SourceSnapshot()), selection.sources[name], log, settings.root)
-            for name in columns
-        }
-    return {
-        name: pin_source(selection.sources[name], own, log, position, settings.root) for name, own in columns.items()
-    }
-
-
-def prefer_earlier(
-    pins: Mapping[str, SourceSnapshot],
-    position: int,
-    destination: Destination,
-    earlier: BackfillManifest | None,
-    log: EventLog,
-    selection: FeatureSelection,
-    latest: int,
-) -> tuple[dict[str, SourceSnapshot], list[str]]:
-    """`latest` is the time of the latest row. Also returns what the user should know."""
-    attempts = (destination.work.recall(_ATTEMPTS, _EarlierRuns) or _EarlierRuns(())).oldest_first
-    known = [earlier.sources if earlier else {}, *(attempt.pins for attempt in attempts)]
-    ahead = dict.fromkeys(pins, 0)
-    for stream in (parts_of(node) for node in selection.nodes if node.op is AFTER):
-        source = stream.lookup.params["source"]
-        ahead[source] = max(ahead.get(source, 0), -stream.newest)
-    chosen, notes = dict(pins), []
-    for name, pin in pins.items():
-        for old in dict.fromkeys(one[name] for one in known if name in one):
-            if is_as_good(old, pin, selection.sources[name], log, latest + ahead[name], looks_ahead=ahead[name] > 0):
-                chosen[name] = old
-                break
-        else:
-            if attempts and name in attempts[-1].pins:
-                notes.append(
-                    f"The events of {name} have changed since the unfinished run, which read log position "
-                    f"{attempts[-1].position:,}, so they were read again, at {position:,}."
-                )
-    destination.work.note(_ATTEMPTS, _EarlierRuns((*attempts, _EarlierRun(position, chosen))))
-    return chosen, notes
-
-
-def was_planned_here(destination: Destination) -> bool:
-    return destination.work.recall(_ATTEMPTS, _EarlierRuns) is not None
-
-
-def columns_to_keep(
-    earlier: BackfillManifest, pins: Mapping[str, SourceSnapshot], selection: FeatureSelection
-) -> set[str]:
-    stale: set[str] = set()
-    for node in selection.nodes:
-        source = node.params["source"] if node.op is LOOKUP else None
-        if (source and earlier.sources.get(source) != pins.get(source)) or any(one.id in stale for one in node.inputs):
-            stale.add(node.id)
-    return {
-        name
-        for name, node in selection.outputs.items()
-        if (made := earlier.features.get(name)) and made.id == node.id and not made.not_ready and node.id not in stale
-    }
-
-
-# The checks that come before any work. Nothing is written beside the output until all have passed.
-
+#: The input is read in batches of this fraction of a task's memory.
 _BATCHES_IN_A_TASK = 8
 
 
 @dataclass(frozen=True)
-class Checked:
+class BackfillJob:
+    """All that is needed to carry a backfill out. It pickles, so another process can do that."""
+
+    blocks: Blocks
+    #: The layout of the blocks' records of request fields.
+    fields: RecordLayout
+    stages: Stages
+    stage_inputs: Sequence[StageInput]
+    output: OutputPlan
+    #: It does not yet have what only the run can tell.
+    report: BackfillReport
+
+
+class PlannedBackfill(NamedTuple):
+    job: BackfillJob
+    context: TaskContext
+    #: This process's private store, if it has one. The tasks use it too, unless the run can resume or is on Ray.
+    private: ShuffleStore | None
+
+
+@contextmanager
+def plan_backfill(
+    settings: Settings, log: EventLog, selection: FeatureSelection, rows: object, options: BackfillOptions
+) -> Iterator[PlannedBackfill]:
+    """The destination is claimed, and the stores exist, until the block ends."""
+    budget = MemoryBudget.of(settings)
+    with ExitStack() as stack:
+        private = stack.enter_context(private_store(scratch_of(settings), budget.store_bytes))
+        checked = _check(settings, log, selection, rows, options, private)
+        if checked.destination:
+            stack.enter_context(checked.destination.claimed())
+            checked = _reuse_earlier_work(checked, checked.destination, log, selection)
+        given, snapshots, output = checked.given, checked.snapshots, _plan_output(checked, selection, options)
+
+        stages = split_into_stages(
+            [selection.outputs[column.name] for column in output.computed] if given.count else []
+        )
+        reads = [_events_of(stage, settings, selection, given) for stage in stages.in_order]
+        files = [events.file_splits(snapshots[events.source.name], log) if events else [] for events in reads]
+        values = given.count * len(output.computed)
+        work = work_of(sum(file.rows for of_stage in files for file in of_stage), values)
+        on_ray = values > 0 and wants_ray(settings, options.ray, work)
+
+        store = _shared_store(stack, settings, checked.destination, on_ray, snapshots) or private
+        context = stack.enter_context(closing(TaskContext(settings, budget, store, log)))
+        stage_inputs = [
+            _stage_input(context, events, snapshots, of_stage) for events, of_stage in zip(reads, files, strict=True)
+        ]
+        blocks = _blocks(given, budget.block_rows(given.count, _row_bytes(given, selection, stages)), private, store)
+        report = BackfillReport(
+            out=None if checked.destination is None else str(checked.destination.place),
+            rows=given.count,
+            columns=output.schema.names,
+            position=checked.position,
+            computed=[column.name for column in output.computed],
+            kept=list(output.kept),
+            not_ready={},
+            on_ray=on_ray,
+            rejected_rows=checked.rejected_rows,
+            notes=checked.notes,
+        )
+        yield PlannedBackfill(BackfillJob(blocks, given.layout, stages, stage_inputs, output, report), context, private)
+
+
+@contextmanager
+def reopen_plan(job: BackfillJob, spec: TaskContextSpec) -> Iterator[PlannedBackfill]:
+    """Takes over a job that another process has planned and submitted."""
+    destination = job.output.destination
+    assert destination is not None
+    if destination.work_store.load_checkpoint(_ATTEMPTS, _EarlierRuns) is None:
+        raise InputError(f"The cluster does not see {destination.place}. Write to a bucket, or to a shared folder.")
+    with destination.claimed(), closing(spec.open()) as context, ExitStack() as stack:
+        for folder in {context.store.folder, destination.work_store.folder}:
+            stack.enter_context(recorded(context.settings, folder, job.output.manifest.sources))
+        yield PlannedBackfill(job, context, None)
+
+
+@dataclass(frozen=True)
+class _CheckedInput:
     given: InputSummary
     position: int
-    pins: dict[str, SourceSnapshot]
+    snapshots: dict[str, SourceSnapshot]
     destination: Destination | None
-    #: Of the result that is at the destination, unless that is to be overwritten.
+    #: The manifest of the result that is at the destination, unless that is to be overwritten.
     earlier: BackfillManifest | None
     rejected_rows: int
     notes: list[str]
+    #: The features that are copied from that result.
+    kept: Collection[str] = ()
 
 
-def check(
+def _check(
     settings: Settings,
     log: EventLog,
     selection: FeatureSelection,
     rows: object,
     options: BackfillOptions,
-    shelf: ShuffleStore,
-) -> Checked:
-    """Reads the rows onto the shelf."""
+    store: ShuffleStore,
+) -> _CheckedInput:
+    """Runs the checks that come before any work. That reads the rows into the store."""
     position, needs = _position(log, selection, options), needs_of(selection.nodes)
     destination = earlier = None
     if options.out is not None:
         read = [selection.sources[index.source] for index in needs.lookups if index.source in selection.sources]
         destination = Destination.of(options.out, settings, [source.path for source in read if source.path])
         earlier = None if options.overwrite else destination.earlier()
-    stream, given = _read(rows, selection, options, destination, shelf, MemoryBudget.of(settings))
+    stream, given = _read_rows(rows, selection, options, destination, store, MemoryBudget.of(settings))
     if destination and earlier and given.fingerprint:
-        refuse_other_job(destination, earlier, given.fingerprint, list(selection.outputs))
-    pins = pin_sources(settings, log, selection, needs, position)
-    return Checked(given, position, pins, destination, earlier, stream.rejected, stream.notes)
+        _refuse_other_job(destination, earlier, given.fingerprint, list(selection.outputs))
+    snapshots = _snapshot_sources(settings, log, selection, needs, position)
+    return _CheckedInput(given, position, snapshots, destination, earlier, stream.rejected, stream.notes)
 
 
 def _position(log: EventLog, selection: FeatureSelection, options: BackfillOptions) -> int:
@@ -190,12 +181,12 @@ def _position(log: EventLog, selection: FeatureSelection, options: BackfillOptio
     return now if asked is None else asked
 
 
-def _read(
+def _read_rows(
     rows: object,
     selection: FeatureSelection,
     options: BackfillOptions,
     destination: Destination | None,
-    shelf: ShuffleStore,
+    store: ShuffleStore,
     budget: MemoryBudget,
 ) -> tuple[RowStream, InputSummary]:
     repeated = selection.repeated
@@ -219,9 +210,9 @@ def _read(
     _refuse_clashes(selection.outputs, stream.schema.names)
     if destination:
         destination.refuse_unwritable(stream.schema)
-    given = read_input(stream, time, fields, shelf, options.progress, fingerprinted=bool(destination or repeated))
+    given = read_input(stream, time, fields, store, options.progress, fingerprinted=bool(destination or repeated))
     if repeated and given.fingerprint:
-        refuse_other_rows(repeated, given.fingerprint)
+        _refuse_other_rows(repeated, given.fingerprint)
     return stream, given
 
 
@@ -234,95 +225,127 @@ def _refuse_clashes(outputs: Mapping[str, Node], columns: Sequence[str]) -> None
         )
 
 
-# Lays a backfill out as a job: what it keeps, its stages, where it runs, and its rows in blocks.
+@dataclass(frozen=True)
+class _EarlierRun:
+    position: int
+    snapshots: dict[str, SourceSnapshot]
 
 
-class Planned(NamedTuple):
-    job: BackfillJob
-    site: TaskContext
-    #: This process's own. It is the site's shelf too, unless the run can resume or uses Ray.
-    private: ShuffleStore
+@dataclass(frozen=True)
+class _EarlierRuns:
+    """The runs for one output that have not finished."""
+
+    oldest_first: tuple[_EarlierRun, ...]
 
 
-@contextmanager
-def planned(
-    settings: Settings, log: EventLog, selection: FeatureSelection, rows: object, options: BackfillOptions
-) -> Iterator[Planned]:
-    budget, outputs = MemoryBudget.of(settings), selection.outputs
-    with ExitStack() as stack:
-        private = stack.enter_context(private_shelf(scratch_of(settings), budget.shelf_bytes))
-        checked, kept = check(settings, log, selection, rows, options, private), set[str]()
-        if checked.destination:
-            stack.enter_context(checked.destination.claimed())
-            checked, kept = _taking_over(checked, checked.destination, log, selection)
-        given, pins = checked.given, checked.pins
-
-        columns = [Column(name, node.id, node.type) for name, node in outputs.items() if name not in kept]
-        stages = cut_into_stages([outputs[column.name] for column in columns] if given.count else [])
-        read = [_events_of(stage, settings, selection, given) for stage in stages.in_order]
-        runs = [events.runs(pins[events.source.name], log) if events else [] for events in read]
-        work = work_of(sum(run.rows for own in runs for run in own), given.count * len(columns))
-        on_ray = bool(columns and given.count) and wants_ray(settings, options.ray, work)
-
-        shelf = _shelf_for(stack, settings, checked.destination, on_ray, pins) or private
-        site = stack.enter_context(closing(TaskContext(settings, budget, shelf, log)))
-        readings = [
-            StageInput.plan(site, events, pins[events.source.name], own)
-            if events
-            else StageInput(None, SourceSnapshot())
-            for events, own in zip(read, runs, strict=True)
-        ]
-        schema = schema_of(given.schema, {name: node.type for name, node in outputs.items()})
-        made = {name: Made(selection.versions.get(name), node.id) for name, node in outputs.items()}
-        report = BackfillReport(
-            out=None if checked.destination is None else str(checked.destination.place),
-            rows=given.count,
-            columns=schema.names,
-            position=checked.position,
-            computed=[column.name for column in columns],
-            kept=[name for name in outputs if name in kept],
-            not_ready={},
-            on_ray=on_ray,
-            rejected_rows=checked.rejected_rows,
-            notes=checked.notes,
-        )
-        job = BackfillJob(
-            columns=columns,
-            stages=stages,
-            readings=readings,
-            blocks=_blocks(given, budget.block_rows(given.count, _row_bytes(given, selection, stages)), private, shelf),
-            fields=given.form,
-            schema=schema,
-            own_columns=given.schema.names,
-            strict=options.strict,
-            destination=checked.destination,
-            earlier_id=checked.earlier.id if checked.earlier else "",
-            manifest=BackfillManifest(checked.position, given.fingerprint, made, pins),
-            report=report,
-        )
-        yield Planned(job, site, private)
+def _refuse_other_job(
+    destination: Destination, earlier: BackfillManifest, rows: Fingerprint, names: Sequence[str]
+) -> None:
+    if earlier.rows and (difference := rows.difference(earlier.rows)):
+        raise destination.refusal(difference)
+    if lost := sorted(earlier.features.keys() - set(names)):
+        raise destination.refusal(f"it has features that are not asked for now ({listed(lost)})")
 
 
-def _taking_over(
-    checked: Checked, destination: Destination, log: EventLog, selection: FeatureSelection
-) -> tuple[Checked, set[str]]:
-    """With the pins of earlier runs, where they are as good. Also the columns that are kept."""
+def _refuse_other_rows(repeated: BackfillManifest, rows: Fingerprint) -> None:
+    if repeated.rows and (difference := rows.difference(repeated.rows)):
+        raise InputError(f"These are not the rows of the run that is to be repeated: {difference}.")
+
+
+def _snapshot_sources(
+    settings: Settings, log: EventLog, selection: FeatureSelection, needs: Needs, position: int
+) -> dict[str, SourceSnapshot]:
+    columns: dict[str, dict[str, DType]] = {}
+    for index, read in needs.lookups.items():
+        if index.source in selection.sources:
+            columns.setdefault(index.source, {}).update(read)
+    if selection.repeated is not None:
+        old = selection.repeated.sources
+        return {
+            name: snapshot_for_repeat(old.get(name, SourceSnapshot()), selection.sources[name], log, settings.root)
+            for name in columns
+        }
+    return {
+        name: snapshot_source(selection.sources[name], read, log, position, settings.root)
+        for name, read in columns.items()
+    }
+
+
+def _prefer_earlier_snapshots(
+    snapshots: Mapping[str, SourceSnapshot],
+    position: int,
+    destination: Destination,
+    earlier: BackfillManifest | None,
+    log: EventLog,
+    selection: FeatureSelection,
+    latest: int,
+) -> tuple[dict[str, SourceSnapshot], list[str]]:
+    """`latest` is the time of the latest row. Also returns what the user should know."""
+    attempts = (destination.work_store.load_checkpoint(_ATTEMPTS, _EarlierRuns) or _EarlierRuns(())).oldest_first
+    known = [earlier.sources if earlier else {}, *(attempt.snapshots for attempt in attempts)]
+    ahead = dict.fromkeys(snapshots, 0)
+    for stream in (parts_of(node) for node in selection.nodes if node.op is AFTER):
+        source = stream.lookup.params["source"]
+        ahead[source] = max(ahead.get(source, 0), -stream.newest)
+    chosen, notes = dict(snapshots), []
+    for name, snapshot in snapshots.items():
+        for old in dict.fromkeys(sources[name] for sources in known if name in sources):
+            if gives_same_values(
+                old, snapshot, selection.sources[name], log, latest + ahead[name], looks_ahead=ahead[name] > 0
+            ):
+                chosen[name] = old
+                break
+        else:
+            if attempts and name in attempts[-1].snapshots:
+                notes.append(
+                    f"The events of {name} have changed since the unfinished run, which read log position "
+                    f"{attempts[-1].position:,}, so they were read again, at {position:,}."
+                )
+    destination.work_store.save_checkpoint(_ATTEMPTS, _EarlierRuns((*attempts, _EarlierRun(position, chosen))))
+    return chosen, notes
+
+
+def _columns_to_keep(
+    earlier: BackfillManifest, snapshots: Mapping[str, SourceSnapshot], selection: FeatureSelection
+) -> set[str]:
+    stale: set[str] = set()
+    for node in selection.nodes:
+        source = node.params["source"] if node.op is LOOKUP else None
+        if (source and earlier.sources.get(source) != snapshots.get(source)) or any(
+            operand.id in stale for operand in node.inputs
+        ):
+            stale.add(node.id)
+    return {
+        name
+        for name, node in selection.outputs.items()
+        if (feature := earlier.features.get(name))
+        and feature.id == node.id
+        and not feature.not_ready
+        and node.id not in stale
+    }
+
+
+def _reuse_earlier_work(
+    checked: _CheckedInput, destination: Destination, log: EventLog, selection: FeatureSelection
+) -> _CheckedInput:
+    """Takes the snapshots of earlier runs where they give the same values, and finds the columns that can be kept."""
     earlier, position = checked.earlier, checked.position
-    pins, notes = prefer_earlier(checked.pins, position, destination, earlier, log, selection, checked.given.latest)
-    kept = columns_to_keep(earlier, pins, selection) if earlier else set()
+    snapshots, notes = _prefer_earlier_snapshots(
+        checked.snapshots, position, destination, earlier, log, selection, checked.given.latest
+    )
+    kept = _columns_to_keep(earlier, snapshots, selection) if earlier else set()
     if earlier and (again := [name for name in earlier.features if name not in kept]):
         notes.append(
             f"Computed again at log position {position:,} (it was {earlier.position:,}), since their definition or "
             f"their events have changed, or they were not ready: {listed(again)}."
         )
-    return replace(checked, pins=pins, notes=[*checked.notes, *notes]), kept
+    return replace(checked, snapshots=snapshots, notes=[*checked.notes, *notes], kept=kept)
 
 
 def _row_bytes(given: InputSummary, selection: FeatureSelection, stages: Stages) -> int:
-    carried = sum(stage.before.form.nbytes + stage.sweep.form.nbytes for stage in stages.in_order)
-    return given.own_bytes // max(1, given.count) + max(
-        RecordLayout.of(list(selection.outputs.values())).nbytes, carried
-    )
+    carried = sum(stage.before_shuffle.layout.nbytes + stage.after_shuffle.layout.nbytes for stage in stages.in_order)
+    result = RecordLayout.of(list(selection.outputs.values())).nbytes
+    return given.nbytes // max(1, given.count) + max(result, carried)
 
 
 def _events_of(
@@ -331,27 +354,27 @@ def _events_of(
     source = selection.sources.get(stage.index.source)
     if source is None:
         return None
-    program = stage.sweep.program
+    program = stage.after_shuffle.program
     back, ahead = program.reach[stage.index]
     since = None if back >= ALL_HISTORY else given.earliest - back
     place = None if source.path is None else Location.of(source.path, settings.root)
     return StageEvents(source, place, program.needs.lookups[stage.index], since, given.latest + ahead)
 
 
-def _shelf_for(
+def _shared_store(
     stack: ExitStack, settings: Settings, destination: Destination | None, on_ray: bool, sources: Collection[str]
 ) -> ShuffleStore | None:
-    """None if the private one will do."""
+    """A store that other processes or a later run can read. None if the private store will do."""
     shared = None
     if settings.scratch_url is not None:
         shared = Location.of(settings.scratch_url, settings.root)
     elif on_ray and settings.log_url is not None:
         shared = Location.of(settings.log_url, settings.root) / "scratch"
     if destination:
-        folder = shared / f"backfill-{digest_of(str(destination.place))}" if shared else destination.work.folder
-        for one in {folder, destination.work.folder}:
-            stack.enter_context(recorded(settings, one, sources))
-        return ShuffleStore(folder, lasts=True)
+        folder = shared / f"backfill-{digest_of(str(destination.place))}" if shared else destination.work_store.folder
+        for used in {folder, destination.work_store.folder}:
+            stack.enter_context(recorded(settings, used, sources))
+        return ShuffleStore(folder, durable=True)
     if not on_ray:
         return None
     if shared is None:
@@ -362,14 +385,53 @@ def _shelf_for(
     return ShuffleStore(folder)
 
 
-def _blocks(given: InputSummary, size: int, private: ShuffleStore, shelf: ShuffleStore) -> Blocks:
-    # All later work is named after the blocks, so none is taken over from another Fulmen, whose records may differ.
+def _plan_output(checked: _CheckedInput, selection: FeatureSelection, options: BackfillOptions) -> OutputPlan:
+    given, outputs = checked.given, selection.outputs
+    types = dict(zip(given.schema.names, given.schema.types, strict=True))
+    features = {name: ManifestFeature(selection.versions.get(name), node.id) for name, node in outputs.items()}
+    return OutputPlan(
+        schema=pa.schema(types | {name: arrow_type(node.type) for name, node in outputs.items()}),
+        input_columns=given.schema.names,
+        computed=[
+            FeatureColumn(name, node.id, node.type) for name, node in outputs.items() if name not in checked.kept
+        ],
+        kept=[name for name in outputs if name in checked.kept],
+        earlier_id=checked.earlier.id if checked.earlier else "",
+        destination=checked.destination,
+        manifest=BackfillManifest(checked.position, given.fingerprint, features, checked.snapshots),
+        strict=options.strict,
+    )
+
+
+class _Splits(NamedTuple):
+    splits: tuple[InputSplit, ...]
+    event_bytes: int
+
+
+def _stage_input(
+    context: TaskContext,
+    events: StageEvents | None,
+    snapshots: Mapping[str, SourceSnapshot],
+    files: Sequence[InputSplit],
+) -> StageInput:
+    if events is None:
+        return StageInput(None, SourceSnapshot())
+
+    def split() -> _Splits:
+        event_bytes = events.event_bytes(context.log, context.store, files)
+        size = context.budget.partition_events(sum(file.rows for file in files), event_bytes)
+        return _Splits(make_splits(files, size), event_bytes)
+
+    # Finished tasks are named after their splits, so a run that resumes after a compaction needs the same splits.
+    snapshot = snapshots[events.source.name]
+    name = f"splits-{digest_of(events, snapshot, context.budget)}"
+    return StageInput(events, snapshot, *context.store.checkpointed(name, _Splits, split))
+
+
+def _blocks(given: InputSummary, size: int, private: ShuffleStore, store: ShuffleStore) -> Blocks:
+    # All later work is named after the blocks, so none is reused from another version, whose records may differ.
     schema = given.schema.serialize().to_pybytes().hex()
-    name = f"rows-{digest_of(version('fulmen'), given.fingerprint, schema, given.form, size)}"
-    blocks = shelf.recall(name, Blocks) if shelf.lasts else None
-    if blocks is None:
-        blocks = cut_into_blocks(given, size, private, shelf, name)
-        if shelf.lasts:
-            shelf.note(name, blocks)
-    forget_input(private)
+    name = f"rows-{digest_of(version('fulmen'), given.fingerprint, schema, given.layout, size)}"
+    blocks = store.checkpointed(name, Blocks, lambda: split_into_blocks(given, size, private, store, name))
+    discard_input(private)
     return blocks

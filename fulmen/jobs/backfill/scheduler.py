@@ -1,97 +1,88 @@
-"""Runs tasks in threads or on Ray, but for those that an earlier run has finished."""
+"""Runs a backfill's tasks in threads or on Ray, and skips those that an earlier run has finished.
 
+A task is identified by its function and its arguments, which name the files that it reads. Those names are never
+reused, so a checkpoint can never stand for stale work.
+"""
+
+import os
+import sys
+import threading
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, as_completed
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.options import ProgressMeter
 from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleFile, ShuffleStore
-from fulmen.jobs.backfill.stages import ROW, Records, digest_of, statuses_in
-from fulmen.operators.types import NULL
+from fulmen.jobs.backfill.stages import digest_of
 from fulmen.planner.reader import TileCache
 from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.replicas import find_ray
+from fulmen.platform.runtime.executor import LostError, TaskOptions, is_ray_connected, ray_tasks
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import Settings, on_this_node, require_shared
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import UdfRunner
 
-# What a task finds wherever it runs. A Ray worker makes its own from the settings, once for each job.
-
+#: The checkpoint by which another machine can tell that it sees the same store.
 _MARKER = "marker"
-_CACHE_SHARE = 8
+#: The tile cache gets one part in so many of a task's memory.
+_CACHE_DIVISOR = 8
+_NICENESS = 5
 
 
 @dataclass
 class TaskContext:
+    """What every task is given, wherever it runs."""
+
     settings: Settings
     budget: MemoryBudget
-    shelf: ShuffleStore
+    store: ShuffleStore
     log: EventLog
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
-        # Workers of its own, so that a bad row here switches nothing off for an engine in this process.
+        # With its own UDF workers, a bad row here cannot switch a UDF off for an engine in this process.
         self.udfs = UdfRunner(self.settings.udf_timeout, 2 * self.budget.threads, for_backfill=True)
-        self.cache = TileCache(self.budget.task_bytes // _CACHE_SHARE)
+        self.cache = TileCache(self.budget.task_bytes // _CACHE_DIVISOR)
 
     def close(self) -> None:
         self.udfs.__exit__()
 
-    def mark(self) -> None:
-        """Lets other machines tell whether they see the same shelf."""
-        self.shelf.note(_MARKER, self.id)
-
-    def address(self) -> "TaskContextSpec":
-        return TaskContextSpec(self.id, self.settings, self.budget, self.shelf.folder, self.shelf.lasts)
+    def export(self) -> "TaskContextSpec":
+        """Marks the store, and returns what another process needs to open this context."""
+        self.store.save_checkpoint(_MARKER, self.id)
+        return TaskContextSpec(self.id, self.settings, self.budget, self.store.folder, self.store.durable)
 
 
 @dataclass(frozen=True)
 class TaskContextSpec:
-    """All that another process needs to open a site."""
-
     id: str
     settings: Settings
     budget: MemoryBudget
     folder: Location
-    lasts: bool
+    durable: bool
 
     def open(self) -> TaskContext:
-        settings, shelf = on_this_node(self.settings), ShuffleStore(self.folder, lasts=self.lasts)
+        settings, store = on_this_node(self.settings), ShuffleStore(self.folder, durable=self.durable)
         if not self.settings.data_dir.is_dir():
             require_shared(self.settings, "A Ray node does not see the project's folder", ("registry_url", "log_url"))
-        if shelf.recall(_MARKER, str) != self.id:
+        if store.load_checkpoint(_MARKER, str) != self.id:
             raise InputError(
                 f"A Ray node does not see this backfill's work in {self.folder}. "
                 "Set scratch_url to a bucket, or to a folder that all nodes share."
             )
-        return TaskContext(settings, self.budget, shelf, Stores(settings).log, self.id)
-
-
-_opened: dict[str, TaskContext] = {}
-
-
-def site_at(address: TaskContextSpec) -> TaskContext:
-    """For a Ray worker, which runs one task at a time."""
-    if address.id not in _opened:
-        while _opened:
-            _opened.popitem()[1].close()
-        _opened[address.id] = address.open()
-    return _opened[address.id]
-
-
-# What a task hands back: small, and plain enough to be kept as JSON for a run that resumes.
+        return TaskContext(settings, self.budget, store, Stores(settings).log, self.id)
 
 
 @dataclass(frozen=True, order=True)
-class Failure:
+class NotReadyRows:
     """The rows for which one value is not ready."""
 
-    #: The first of them, from 0.
+    #: The first of them, counted from 0, and its cause.
     row: int
     cause: str
     count: int
@@ -99,97 +90,134 @@ class Failure:
 
 @dataclass(frozen=True)
 class TaskResult:
-    pieces: tuple[ShuffleFile, ...] = ()
-    #: By the ID of the node.
-    failures: dict[str, Failure] = field(default_factory=dict)
-    #: For the user to read.
+    """What a task returns. It is small, and is kept as JSON for a run that resumes."""
+
+    files: tuple[ShuffleFile, ...] = ()
+    #: By the ID of the value's node.
+    failures: dict[str, NotReadyRows] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    #: How many it stands for.
+    #: How many tasks this result stands for.
     tasks: int = 1
 
-
-def failures_in(records: Records) -> dict[str, Failure]:
-    statuses, failures = statuses_in(records.words, records.form), {}
-    for place in np.flatnonzero(statuses.max(axis=0, initial=0) > NULL).tolist():
-        failed = np.flatnonzero(statuses[:, place] > NULL)
-        first = failed[records.words[failed, ROW].argmin()]
-        cause = records.causes[statuses[first, place]]
-        failures[records.form.ids[place]] = Failure(int(records.words[first, ROW]), cause, len(failed))
-    return failures
-
-
-def together(receipts: Iterable[TaskResult]) -> TaskResult:
-    """Of tasks that had different rows."""
-    pieces, failures, warnings = list[ShuffleFile](), dict[str, Failure](), list[str]()
-    for receipt in receipts:
-        pieces += receipt.pieces
-        warnings += receipt.warnings
-        for id, failure in receipt.failures.items():
-            if known := failures.get(id):
-                first = min(known, failure)
-                failure = Failure(first.row, first.cause, known.count + failure.count)
-            failures[id] = failure
-    return TaskResult(tuple(pieces), failures, tuple(warnings))
-
-
-# Runs tasks, in threads or on Ray, but for those that an earlier run has finished.
+    @staticmethod
+    def merge(results: Iterable["TaskResult"]) -> "TaskResult":
+        """Combines the results of tasks that had different rows."""
+        files, failures, warnings = list[ShuffleFile](), dict[str, NotReadyRows](), list[str]()
+        for result in results:
+            files += result.files
+            warnings += result.warnings
+            for id, failure in result.failures.items():
+                if known := failures.get(id):
+                    first = min(known, failure)
+                    failure = NotReadyRows(first.row, first.cause, known.count + failure.count)
+                failures[id] = failure
+        return TaskResult(tuple(files), failures, tuple(warnings))
 
 
 class TaskCall(NamedTuple):
-    #: Takes the site, the group to put its pieces in, and the arguments.
+    #: It takes the context, the group to put its files in, and then the arguments.
     task: Callable[..., TaskResult]
     arguments: tuple[Any, ...]
-    #: Its part of the work, against that of the calls beside it.
+    #: Its work, relative to that of the calls that run beside it. Only the progress shown depends on this.
     weight: int = 1
 
 
-#: Starts a call, in a thread or on Ray, with the group to put its files in.
-TaskWorkers = Callable[[str, TaskCall], Future[TaskResult]]
+#: Starts a call, with the group to put its files in.
+SubmitTask = Callable[[str, TaskCall], Future[TaskResult]]
 
 
 class TaskScheduler:
-    """A task is known by its arguments, which name the pieces that it reads. So nothing stale is ever taken over."""
-
     def __init__(
         self,
-        site: TaskContext,
-        workers: TaskWorkers,
+        context: TaskContext,
+        submit: SubmitTask,
         meter: ProgressMeter,
-        judge: Callable[[TaskResult], None],
-        *,
-        strict: bool,
+        require_ready: Callable[[TaskResult], None] | None,
     ) -> None:
-        """`judge` sees every receipt, and raises to end the run."""
-        self.site, self.meter = site, meter
-        self._workers, self._judge, self._strict = workers, judge, strict
+        """A strict run has `require_ready`, which sees every new result and raises to end the run."""
+        self.context, self.meter = context, meter
+        self._submit, self._require_ready = submit, require_ready
         self.tasks_run = self.tasks_reused = 0
         self.warnings: list[str] = []
 
-    def recall(self, name: str) -> TaskResult | None:
-        """A strict run tries again what was not ready: a UDF may have failed for a passing reason."""
-        receipt = self.site.shelf.recall(name, TaskResult) if self.site.shelf.lasts else None
-        if receipt is None or (receipt.failures and self._strict):
-            return None
-        self.tasks_reused += receipt.tasks
-        return receipt
-
-    def note(self, name: str, receipt: TaskResult) -> None:
-        if self.site.shelf.lasts:
-            self.site.shelf.note(name, receipt)
-
     def run(self, group: str, calls: Sequence[TaskCall], work: float = 0) -> list[TaskResult]:
-        """The receipts, in the order of the calls. They are together so much of the meter's work."""
-        lasts = self.site.shelf.lasts
-        names = [f"{group}/{digest_of(call.task.__name__, call.arguments) if lasts else ''}" for call in calls]
-        receipts = {number: receipt for number, name in enumerate(names) if (receipt := self.recall(name))}
+        """Returns the results in the order of the calls, which together advance the meter by `work`."""
+        durable = self.context.store.durable
+        names = [f"{group}/{digest_of(call.task.__name__, call.arguments) if durable else ''}" for call in calls]
+        results = {number: result for number, name in enumerate(names) if (result := self.reuse(name))}
         unit = work / max(1, sum(call.weight for call in calls))
-        self.meter.advance(unit * sum(calls[number].weight for number in receipts) if calls else work, was_done=True)
-        started = {self._workers(group, call): number for number, call in enumerate(calls) if number not in receipts}
+        self.meter.advance(unit * sum(calls[number].weight for number in results) if calls else work, resumed=True)
+        started = {self._submit(group, call): number for number, call in enumerate(calls) if number not in results}
         for future in as_completed(started):
-            number, receipt = started[future], future.result()
-            self.note(names[number], receipt)
-            receipts[number], self.tasks_run = receipt, self.tasks_run + 1
-            self.warnings += sorted({*receipt.warnings} - {*self.warnings})
-            self._judge(receipt)
+            number, result = started[future], future.result()
+            self.checkpoint(names[number], result)
+            results[number], self.tasks_run = result, self.tasks_run + 1
+            self.warnings += sorted({*result.warnings} - {*self.warnings})
+            if self._require_ready:
+                self._require_ready(result)
             self.meter.advance(unit * calls[number].weight)
-        return [receipts[number] for number in range(len(calls))]
+        return [results[number] for number in range(len(calls))]
+
+    def checkpoint(self, name: str, result: TaskResult) -> None:
+        if self.context.store.durable:
+            self.context.store.save_checkpoint(name, result)
+
+    def reuse(self, name: str) -> TaskResult | None:
+        """An earlier run's result. A strict run retries what was not ready, since a UDF may have failed only once."""
+        store = self.context.store
+        result = store.load_checkpoint(name, TaskResult) if store.durable else None
+        if result is None or (result.failures and self._require_ready):
+            return None
+        self.tasks_reused += result.tasks
+        return result
+
+
+def wants_ray(settings: Settings, asked: bool | None, work: int) -> bool:
+    """Size alone never starts a Ray, since on one machine it would be slower than threads."""
+    if asked is not None:
+        return asked
+    return work > settings.backfill_local_values and (is_ray_connected() or find_ray(settings) is not None)
+
+
+@contextmanager
+def task_workers(context: TaskContext, *, on_ray: bool) -> Iterator[SubmitTask]:
+    if not on_ray:
+        threads = ThreadPoolExecutor(context.budget.threads, "fulmen-backfill")
+        try:
+            yield lambda group, call: threads.submit(call.task, context, group, *call.arguments)
+        finally:
+            threads.shutdown(cancel_futures=True)
+        return
+    spec, access = context.export(), find_ray(context.settings)
+    if access is None and not is_ray_connected() and context.settings.ray_dashboard_url is not None:
+        raise InputError("From this machine the cluster takes only whole jobs: use --submit, or set ray_address.")
+    try:
+        with ray_tasks(access, TaskOptions("backfill", reserves_cpu=True)) as executor:
+            yield lambda group, call: executor.submit(_run_on_ray_worker, spec, group, call)
+    except LostError as error:
+        raise LostError(f"{error} With an output file, running the backfill again resumes it.") from None
+
+
+#: A Ray worker runs one task at a time, and keeps the context of the last backfill that it worked for.
+_worker_contexts: dict[str, TaskContext] = {}
+
+
+def _run_on_ray_worker(spec: TaskContextSpec, group: str, call: TaskCall) -> TaskResult:
+    """Runs the task at a low priority, so that replicas on this node come first.
+
+    A priority cannot be raised again, and the worker may go on to other work. So the task gets a thread of its own, and
+    is lowered only on Linux, where priorities are by thread.
+    """
+
+    def work() -> TaskResult:
+        if sys.platform == "linux":
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, thread)))
+        if spec.id not in _worker_contexts:
+            while _worker_contexts:
+                _worker_contexts.popitem()[1].close()
+            _worker_contexts[spec.id] = spec.open()
+        return call.task(_worker_contexts[spec.id], group, *call.arguments)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()

@@ -1,15 +1,21 @@
-"""The shuffle: divides rows and events by key, and stores the parts between tasks."""
+"""What a shuffle is made of: a memory budget, a store for the tables that pass between tasks, and a partitioner.
+
+Rows and events are partitioned by the hash of their key. Two keys with one hash merely end up in one partition, where
+events are grouped by the key itself. A hot key, which has too many rows or events for one partition, is split into
+time ranges.
+"""
 
 import math
 import os
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,21 +29,17 @@ from fulmen.operators.values import Pool, canonical_float, hash_bytes, mix, text
 from fulmen.planner.arrow import dtype_of, load_frame
 from fulmen.planner.buffer import Frame, Strings
 from fulmen.planner.chunks import KeyParts, key_parts
-from fulmen.platform.runtime.fs import Location, sync_folder
+from fulmen.platform.runtime.fs import Location, atomic_write
 from fulmen.platform.scratch import private_folder
 from fulmen.platform.settings import Settings
-
-# Turns the memory setting into the sizes of the pieces of work.
-#
-# Half of it is for the tasks that run at once, and half for what waits between them and for the result.
 
 _MEGABYTE = 1 << 20
 _DEFAULT_MEGABYTES = 2048
 _MEGABYTES_FOR_A_CORE = 256
 _MIN_MEGABYTES_FOR_A_THREAD = 64
 
-#: Work is cut into about this many pieces, so that cores share it evenly, unless they would be too small to pay.
-_PIECES = 32
+#: Work is cut into about this many tasks, to keep the cores evenly busy, but into none smaller than these minimums.
+_TARGET_TASKS = 32
 _MIN_ROWS = 1 << 15
 _MIN_EVENTS = 1 << 18
 _MAX_ROWS = 1 << 20
@@ -52,49 +54,52 @@ _COPIES_OF_A_ROW = 3
 #: Hashing is uneven, so a partition may be this many times its intended size.
 _SLACK = 2
 
+#: A private store starts a new file after so many bytes, so that it can delete files early without making too many.
+_SPILL_FILE_BYTES = 1 << 20
+#: A sample holds about this many rows or events of each partition.
+_SAMPLED_OF_A_PARTITION = 128
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
-def cores() -> int:
+T = TypeVar("T")
+
+
+def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
 class MemoryBudget:
+    """Half of the memory setting is for the tasks that run at once, and half for the private store."""
+
     threads: int
     task_bytes: int
-    shelf_bytes: int
+    store_bytes: int
 
     @staticmethod
     def of(settings: Settings) -> "MemoryBudget":
-        megabytes = settings.backfill_megabytes or max(_DEFAULT_MEGABYTES, _MEGABYTES_FOR_A_CORE * cores())
-        threads = max(1, min(cores(), int(megabytes // _MIN_MEGABYTES_FOR_A_THREAD)))
+        megabytes = settings.backfill_megabytes or max(_DEFAULT_MEGABYTES, _MEGABYTES_FOR_A_CORE * _cores())
+        threads = max(1, min(_cores(), int(megabytes // _MIN_MEGABYTES_FOR_A_THREAD)))
         total = int(megabytes * _MEGABYTE)
         return MemoryBudget(threads, min(total // 2 // threads, _MAX_TASK_BYTES), total // 2)
 
     def block_rows(self, rows: int, row_bytes: int) -> int:
-        most = self.task_bytes // (_COPIES_OF_A_ROW * row_bytes)
-        return _size(rows, _MIN_ROWS, min(most, _MAX_ROWS))
+        limit = self.task_bytes // (_COPIES_OF_A_ROW * row_bytes)
+        return _size(rows, _MIN_ROWS, min(limit, _MAX_ROWS))
 
     def partition_rows(self, rows: int, row_bytes: int) -> int:
         return _size(rows, _MIN_ROWS, self.task_bytes // (_SLACK * 2 * row_bytes))
 
-    def most_events(self, event_bytes: int) -> int:
+    def max_events(self, event_bytes: int) -> int:
         """How many a task can hold at once."""
         return max(1, self.task_bytes // (_COPIES_OF_AN_EVENT * event_bytes + _BYTES_TO_SORT_AN_EVENT))
 
     def partition_events(self, events: int, event_bytes: int) -> int:
-        return _size(events, _MIN_EVENTS, self.most_events(event_bytes) // (_SLACK * 2))
+        return _size(events, _MIN_EVENTS, self.max_events(event_bytes) // (_SLACK * 2))
 
 
-def _size(total: int, fewest: int, most: int) -> int:
-    return max(1, min(max(fewest, -(-total // _PIECES)), most))
+def _size(total: int, minimum: int, limit: int) -> int:
+    return max(1, min(max(minimum, -(-total // _TARGET_TASKS)), limit))
 
-
-# Where a backfill's tasks leave tables for each other.
-#
-# Each piece gets a new name, so a task that runs twice disturbs nothing, and whatever was computed from the first run's
-# piece is not taken for the second's. A piece counts once a note lists it.
-
-T = TypeVar("T")
 
 _adapter: Callable[..., Any] = cache(TypeAdapter)
 
@@ -105,81 +110,111 @@ def adapter_for(kind: type[T]) -> TypeAdapter[T]:
 
 
 class ShufflePart(NamedTuple):
-    """One section of a piece."""
+    """One section of a shuffle file, which can be read alone."""
 
     name: str
-    #: Among those that are not empty.
+    #: Its position among the file's sections that are not empty.
     number: int
     rows: int
 
 
 @dataclass(frozen=True)
 class ShuffleFile:
+    """A table that a task has stored, usually with a section for each partition or for each block."""
+
     name: str
-    #: Of each section.
+    #: The number of rows in each section.
     rows: tuple[int, ...]
 
     def parts(self) -> Iterator[tuple[int, ShufflePart]]:
-        """The sections that are not empty, each after its place among all."""
+        """The sections that are not empty, each with its position among all sections."""
         filled = [(section, rows) for section, rows in enumerate(self.rows) if rows]
         return ((section, ShufflePart(self.name, number, rows)) for number, (section, rows) in enumerate(filled))
 
 
-def by_section(pieces: Iterable[ShuffleFile], count: int) -> list[list[ShufflePart]]:
+def by_section(files: Iterable[ShuffleFile], count: int) -> list[list[ShufflePart]]:
     sections: list[list[ShufflePart]] = [[] for _ in range(count)]
-    for piece in pieces:
-        for section, part in piece.parts():
+    for file in files:
+        for section, part in file.parts():
             sections[section].append(part)
     return sections
 
 
 class ShuffleStore:
-    """A folder with a file for each piece, which any thread or process can use. If `lasts`, it outlives a crash."""
+    """Holds the tables that pass between tasks, as Arrow files in a folder, and checkpoints as JSON beside them.
 
-    def __init__(self, folder: Location, *, lasts: bool = False) -> None:
-        self.folder, self.lasts = folder, lasts
+    Every table gets a new name, so a task that runs twice overwrites nothing. Any process can read a shared store, and
+    a `durable` one survives a crash, so that a run can resume.
+
+    With `memory_bytes` the store is private to this process. It keeps sections in memory while they fit, spills the
+    rest, and frees each section as soon as a task takes it. That matters for speed too: the system is slow to hand out
+    pages that it has not used lately, and this way the task's output reuses those of its input.
+    """
+
+    def __init__(self, folder: Location, *, durable: bool = False, memory_bytes: int | None = None) -> None:
+        self.folder, self.durable = folder, durable
+        self._is_private, self._free_bytes = memory_bytes is not None, memory_bytes or 0
+        self._lock = threading.Lock()
+        self._in_memory: dict[ShufflePart, tuple[pa.RecordBatch, int]] = {}
+        #: The file that each section was spilled to, and its number in that file.
+        self._spilled: dict[ShufflePart, tuple[str, int]] = {}
+        #: How many sections of each such file have not been taken.
+        self._untaken: Counter[str] = Counter()
+        self._has_spilled, self._cleanup = False, ExitStack()
+
+    def close(self) -> None:
+        """Removes the folder of a private store."""
+        self._cleanup.close()
 
     def put(self, group: str, table: pa.Table, sizes: Sequence[int] | None = None) -> ShuffleFile:
-        """Stores a table that is cut into sections of so many rows, each of which can be read alone."""
-        piece = ShuffleFile(
-            f"{group}/{uuid.uuid4().hex}.arrow", tuple(map(int, [len(table)] if sizes is None else sizes))
-        )
-        table, sections, start = table.combine_chunks(), [], 0
-        for _, part in piece.parts():
-            (batch,) = table.slice(start, part.rows).to_batches()
-            sections.append(batch)
+        """Stores a table in sections of so many rows. `clear` removes all tables of a group at once."""
+        name = f"{group}/{uuid.uuid4().hex}.arrow"
+        file = ShuffleFile(name, tuple(map(int, [len(table)] if sizes is None else sizes)))
+        table, sections, start = table.combine_chunks(), {}, 0
+        for _, part in file.parts():
+            (sections[part],) = table.slice(start, part.rows).to_batches()
             start += part.rows
-        if sections:
-            self._store(piece, sections)
-        return piece
-
-    def _store(self, piece: ShuffleFile, sections: Sequence[pa.RecordBatch]) -> None:
-        with self._writing(piece.name) as stream, pa.ipc.new_file(stream, sections[0].schema) as writer:
-            for section in sections:
-                writer.write_batch(section)
+        if self._is_private:
+            self._hold_or_spill(sections)
+        elif sections:
+            self._write(name, list(sections.values()))
+        return file
 
     def get(self, part: ShufflePart) -> pa.Table:
-        place = self.folder / part.name
-        with place.blamed("read"), place.filesystem.open_input_file(place.path) as file:
+        """A private store maps what has spilled, so the table stays valid after the file is deleted."""
+        if held := self._in_memory.get(part):
+            return pa.Table.from_batches([held[0]])
+        name, number = self._spilled.get(part, (part.name, part.number))
+        place = self.folder / name
+        open_file = pa.memory_map if self._is_private else place.filesystem.open_input_file
+        with place.blamed("read"), open_file(place.path) as file:
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-            return pa.Table.from_batches([reader.get_batch(part.number)])
+            return pa.Table.from_batches([reader.get_batch(number)])
+
+    def get_all(self, file: ShuffleFile) -> list[pa.Table]:
+        return [self.get(part) for _, part in file.parts()]
 
     def take(self, part: ShufflePart) -> pa.Table:
-        """Reads a part that no other task needs. It stays all the same where a task may have to run again."""
-        return self.get(part)
-
-    def whole(self, piece: ShuffleFile) -> list[pa.Table]:
-        return [self.get(part) for _, part in piece.parts()]
+        """Reads a section that no other task needs. A shared store keeps it, since the task may have to run again."""
+        table = self.get(part)
+        if self._is_private:
+            with self._lock:
+                self._free(part)
+        return table
 
     def clear(self, group: str) -> None:
+        with self._lock:
+            for part in [*self._in_memory, *self._spilled]:
+                if part.name.startswith(f"{group}/"):
+                    self._free(part)
         (self.folder / group).remove_folder()
 
-    def note(self, name: str, value: Any) -> None:
+    def save_checkpoint(self, name: str, value: Any) -> None:
         with self._writing(f"{name}.json") as stream:
             stream.write(adapter_for(type(value)).dump_json(value))
 
-    def recall(self, name: str, kind: type[T]) -> T | None:
-        """None too for a note whose writer was killed half-way."""
+    def load_checkpoint(self, name: str, kind: type[T]) -> T | None:
+        """None if there is none, or if it is not of this kind."""
         place = self.folder / f"{name}.json"
         with (
             place.blamed("read"),
@@ -189,155 +224,106 @@ class ShuffleStore:
             return adapter_for(kind).validate_json(stream.read())
         return None
 
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[pa.NativeFile]:
-        place = self.folder / name
-        with place.blamed("write"):
-            if place.url is None:
-                Path(place.parent.path).mkdir(parents=True, exist_ok=True)
-            with place.filesystem.open_output_stream(place.path) as stream:
-                yield stream
-            if self.lasts and place.url is None:
-                with Path(place.path).open("rb") as file:
-                    os.fsync(file.fileno())
-                sync_folder(Path(place.parent.path))
+    def checkpointed(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
+        """What `compute` gives, or what it gave in an earlier run on this store."""
+        if not self.durable:
+            return compute()
+        if (value := self.load_checkpoint(name, kind)) is None:
+            self.save_checkpoint(name, value := compute())
+        return value
 
+    def _hold_or_spill(self, sections: dict[ShufflePart, pa.RecordBatch]) -> None:
+        spilling, spilling_bytes = {}, 0
+        for part, batch in sections.items():
+            nbytes = batch.nbytes
+            if self._reserve(nbytes):
+                if self._has_spilled and len(sections) == 1:
+                    # Memory is short, and NumPy allocated this table, so it cannot reuse what Arrow's pool has kept.
+                    pa.default_memory_pool().release_unused()
+                # A slice is copied, or it would keep the whole table in memory.
+                held = batch if len(sections) == 1 else pa.concat_batches([batch])
+                with self._lock:
+                    self._in_memory[part] = held, nbytes
+                continue
+            spilling[part], spilling_bytes = batch, spilling_bytes + nbytes
+            if spilling_bytes >= _SPILL_FILE_BYTES:
+                self._spill(spilling)
+                spilling, spilling_bytes = {}, 0
+        if spilling:
+            self._spill(spilling)
 
-# The shelf of a run that stays in one process and cannot resume: in memory as far as that goes, and then in files.
-#
-# The system takes longer to hand out memory that it has not used lately, its cache of files included, than a backfill
-# takes to fill it. So a section is given up as soon as its task takes it, and what that task puts here gets the same
-# pages: events become values, and values the result. For that, what spills is filed by section and not by piece.
-
-
-@dataclass
-class _SpillFile:
-    name: str
-    #: The parts in it that have not been taken.
-    parts: int = 0
-    appending: threading.Lock = field(default_factory=threading.Lock)
-
-
-class _Spilled(NamedTuple):
-    file: _SpillFile
-    offset: int
-
-
-class _Held(NamedTuple):
-    batch: pa.RecordBatch
-    nbytes: int
-
-
-class _LocalShuffleStore(ShuffleStore):
-    def __init__(self, parent: Path, memory_bytes: int, stack: ExitStack) -> None:
-        super().__init__(Location(str(parent / uuid.uuid4().hex)))
-        self._room, self._stack, self._has_folder = memory_bytes, stack, False
-        self._lock = threading.Lock()
-        self._parts: dict[ShufflePart, _Held | _Spilled] = {}
-        #: By group and section, or by its own name for a piece of one section.
-        self._files: dict[tuple[str, int], _SpillFile] = {}
-
-    def _store(self, piece: ShuffleFile, sections: Sequence[pa.RecordBatch]) -> None:
-        owner = piece.name.rpartition("/")[0] if len(piece.rows) > 1 else piece.name
-        for (section, part), batch in zip(piece.parts(), sections, strict=True):
-            stored = self._hold(batch, is_slice=len(sections) > 1) or self._spill((owner, section), batch)
-            with self._lock:
-                self._parts[part] = stored
-
-    def _hold(self, batch: pa.RecordBatch, *, is_slice: bool) -> _Held | None:
-        """None if there is no room. A slice is copied, or it would keep the whole piece in memory."""
-        nbytes = batch.nbytes
+    def _reserve(self, nbytes: int) -> bool:
         with self._lock:
-            if nbytes >= self._room:
-                return None
-            self._room -= nbytes
-        if self._has_folder and not is_slice:
-            # Memory is short, and this is NumPy's. Arrow would keep that of the copies which have been taken.
-            pa.default_memory_pool().release_unused()
-        return _Held(pa.concat_batches([batch]) if is_slice else batch, nbytes)
+            if fits := nbytes < self._free_bytes:
+                self._free_bytes -= nbytes
+        return fits
 
-    def _spill(self, key: tuple[str, int], batch: pa.RecordBatch) -> _Spilled:
+    def _spill(self, sections: dict[ShufflePart, pa.RecordBatch]) -> None:
         with self._lock:
-            if not self._has_folder:
-                self._stack.enter_context(private_folder(Path(self.folder.parent.path), self.folder.name))
-                self._has_folder = True
-            if key not in self._files or not self._files[key].parts:
-                self._files[key] = _SpillFile(f"{uuid.uuid4().hex}.arrows")
-            file = self._files[key]
-            file.parts += 1
-        place = self.folder / file.name
-        with file.appending, place.blamed("write"), pa.OSFile(place.path, "ab") as stream:
-            offset = Path(place.path).stat().st_size
-            with pa.ipc.new_stream(stream, batch.schema) as writer:
-                writer.write_batch(batch)
-        return _Spilled(file, offset)
-
-    def get(self, part: ShufflePart) -> pa.Table:
-        """What has spilled is mapped. The table keeps the file's content, whether that is deleted or not."""
-        stored = self._parts[part]
-        if isinstance(stored, _Held):
-            return pa.Table.from_batches([stored.batch])
-        place = self.folder / stored.file.name
-        with place.blamed("read"), pa.memory_map(place.path) as file:
-            file.seek(stored.offset)
-            return pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
-
-    def take(self, part: ShufflePart) -> pa.Table:
-        table = self.get(part)
+            if not self._has_spilled:
+                self._cleanup.enter_context(private_folder(Path(self.folder.parent.path), self.folder.name))
+                self._has_spilled = True
+        name = f"{uuid.uuid4().hex}.arrow"
+        self._write(name, list(sections.values()))
         with self._lock:
-            self._forget(part)
-        return table
+            self._spilled |= {part: (name, number) for number, part in enumerate(sections)}
+            self._untaken[name] = len(sections)
 
-    def clear(self, group: str) -> None:
-        with self._lock:
-            for part in [part for part in self._parts if part.name.startswith(f"{group}/")]:
-                self._forget(part)
-
-    def _forget(self, part: ShufflePart) -> None:
-        stored = self._parts.pop(part)
-        if isinstance(stored, _Held):
-            self._room += stored.nbytes
+    def _free(self, part: ShufflePart) -> None:
+        if part in self._in_memory:
+            self._free_bytes += self._in_memory.pop(part)[1]
             return
-        stored.file.parts -= 1
-        if not stored.file.parts:
-            with (place := self.folder / stored.file.name).blamed("remove"):
+        name, _ = self._spilled.pop(part)
+        self._untaken[name] -= 1
+        if not self._untaken[name]:
+            del self._untaken[name]
+            with (place := self.folder / name).blamed("remove"):
                 Path(place.path).unlink()
 
+    def _write(self, name: str, batches: Sequence[pa.RecordBatch]) -> None:
+        with self._writing(name) as stream, pa.ipc.new_file(stream, batches[0].schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
 
-@contextmanager
-def private_shelf(parent: Path, memory_bytes: int) -> Iterator[ShuffleStore]:
-    """It makes a folder in `parent` only once it has to. It keeps no notes."""
-    with ExitStack() as stack:
-        yield _LocalShuffleStore(parent, memory_bytes, stack)
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[pa.NativeFile | BinaryIO]:
+        place = self.folder / name
+        with place.blamed("write"):
+            if is_local := place.url is None:
+                Path(place.parent.path).mkdir(parents=True, exist_ok=True)
+            with (
+                atomic_write(Path(place.path))
+                if is_local and self.durable
+                else place.filesystem.open_output_stream(place.path)
+            ) as stream:
+                yield stream
 
 
-# Divides a stage's rows and events by the hash of their key, and those of a hot key by time.
-#
-# Two keys with one hash only share a partition: within it, events are grouped by the key itself.
-
-#: A sample holds about this many of the items of each partition.
-_SAMPLED_OF_A_PARTITION = 128
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
+def private_store(parent: Path, memory_bytes: int) -> AbstractContextManager[ShuffleStore]:
+    """The store makes a folder in `parent` only if it has to spill."""
+    return closing(ShuffleStore(Location(str(parent / uuid.uuid4().hex)), memory_bytes=memory_bytes))
 
 
-class Items(NamedTuple):
-    """Rows or events, as far as their partition depends on them."""
+class ShuffleKeys(NamedTuple):
+    """What decides the partition of each row or event."""
 
     hashes: Ints
     times: Ints
-    #: The row's number or the event's sequence, by which those of one time are divided.
+    #: The row's number or the event's sequence, which orders those that have the same time.
     ties: Ints
 
     def sample(self, stride: int) -> pa.Table:
-        """One in `stride`. Each item is chosen or not by itself, however they come batched."""
+        """Picks one in `stride`. The choice does not depend on how they are batched."""
         scattered = (self.ties * _GOLDEN_RATIO).view(np.uint64)
         chosen = np.flatnonzero(scattered <= np.uint64((2**64 - 1) // stride))
         return pa.table({name: values[chosen] for name, values in self._asdict().items()})
 
     @staticmethod
-    def of(samples: list[pa.Table]) -> "Items":
+    def of(samples: list[pa.Table]) -> "ShuffleKeys":
         none = np.empty(0, np.int64)
-        return Items(*(np.concatenate([none, *(one[name].to_numpy() for one in samples)]) for name in Items._fields))
+        return ShuffleKeys(
+            *(np.concatenate([none, *(sample[name].to_numpy() for sample in samples)]) for name in ShuffleKeys._fields)
+        )
 
 
 def stride_for(partition_size: int) -> int:
@@ -374,32 +360,32 @@ def hash_columns(columns: list[pa.ChunkedArray], ties: Ints) -> Ints:
 
 
 @Kernel
-def _assign(items: Cells, cold: int, hot: Ints, firsts: Ints, cut_times: Ints, cut_ties: Ints, numbers: Ints) -> None:
-    hashes, times, ties = items[0], items[1], items[2]
-    for item in range(len(numbers)):
-        key = count_below(hot, hashes[item]) if len(hot) else 0
-        if key == len(hot) or hot[key] != hashes[item]:
-            numbers[item] = unsigned_remainder(shift_right(hashes[item], 32), cold)
+def _assign(keys: Cells, cold: int, hot: Ints, firsts: Ints, cut_times: Ints, cut_ties: Ints, numbers: Ints) -> None:
+    hashes, times, ties = keys[0], keys[1], keys[2]
+    for row in range(len(numbers)):
+        key = count_below(hot, hashes[row]) if len(hot) else 0
+        if key == len(hot) or hot[key] != hashes[row]:
+            numbers[row] = unsigned_remainder(shift_right(hashes[row], 32), cold)
             continue
         low, high = firsts[key], firsts[key + 1] - 1
         while low < high:
             middle = (low + high + 1) >> 1
-            if times[item] > cut_times[middle] or (times[item] == cut_times[middle] and ties[item] >= cut_ties[middle]):
+            if times[row] > cut_times[middle] or (times[row] == cut_times[middle] and ties[row] >= cut_ties[middle]):
                 low = middle
             else:
                 high = middle - 1
-        numbers[item] = cold + low
+        numbers[row] = cold + low
 
 
 @dataclass(frozen=True)
 class Partitioner:
-    """The cold partitions come first, and then the stretches of each hot key, in time order."""
+    """The cold partitions come first, and then the time ranges of each hot key, in order."""
 
     cold: int
-    #: Hashes, sorted. Hot key `k` has the stretches from `firsts[k]` up to `firsts[k + 1]`.
+    #: The hashes of the hot keys, sorted. Hot key `k` has the time ranges from `firsts[k]` up to `firsts[k + 1]`.
     hot: tuple[int, ...] = ()
     firsts: tuple[int, ...] = (0,)
-    #: Where each stretch begins. That of a key's first is not looked at.
+    #: Where each time range begins. The start of a key's first range is ignored.
     cut_times: tuple[int, ...] = ()
     cut_ties: tuple[int, ...] = ()
 
@@ -407,14 +393,14 @@ class Partitioner:
     def count(self) -> int:
         return self.cold + self.firsts[-1]
 
-    def stretches_of(self, key: int) -> range:
+    def time_ranges_of(self, key: int) -> range:
         return range(self.cold + self.firsts[key], self.cold + self.firsts[key + 1])
 
-    def assign(self, items: Items) -> Ints:
-        numbers = np.empty(len(items.hashes), np.int64)
+    def assign(self, keys: ShuffleKeys) -> Ints:
+        numbers = np.empty(len(keys.hashes), np.int64)
         hot, firsts = np.array(self.hot, np.int64), np.array(self.firsts, np.int64)
         times, ties = np.array(self.cut_times, np.int64), np.array(self.cut_ties, np.int64)
-        _assign.run(np.array(items, order="C"), self.cold, hot, firsts, times, ties, numbers)
+        _assign.run(np.array(keys, order="C"), self.cold, hot, firsts, times, ties, numbers)
         return numbers
 
 
@@ -424,24 +410,26 @@ def order_by(numbers: Ints, count: int) -> tuple[Ints, Ints]:
     return np.argsort(numbers.astype(np.min_scalar_type(count)), kind="stable"), np.bincount(numbers, minlength=count)
 
 
-def divide(rows: Items, most_rows: int, events: Items, most_events: int) -> tuple[Partitioner, Partitioner]:
-    """The divisions of rows and of events, from samples that were taken with `stride_for` these sizes."""
-    sides = [(rows, most_rows / stride_for(most_rows)), (events, most_events / stride_for(most_events))]
+def choose_partitioners(
+    rows: ShuffleKeys, max_rows: int, events: ShuffleKeys, max_events: int
+) -> tuple[Partitioner, Partitioner]:
+    """The partitioners of rows and of events, from samples that were taken with `stride_for` these sizes."""
+    sides = [(rows, max_rows / stride_for(max_rows)), (events, max_events / stride_for(max_events))]
     hot = np.empty(0, np.int64)
-    for sample, most in sides:
+    for sample, limit in sides:
         hashes, counts = np.unique(sample.hashes, return_counts=True)
-        hot = np.union1d(hot, hashes[counts > most])
-    cold = max(1, *(math.ceil(np.count_nonzero(~np.isin(sample.hashes, hot)) / most) for sample, most in sides))
-    by_rows, by_events = (_division(sample, most, cold, hot) for sample, most in sides)
+        hot = np.union1d(hot, hashes[counts > limit])
+    cold = max(1, *(math.ceil(np.count_nonzero(~np.isin(sample.hashes, hot)) / limit) for sample, limit in sides))
+    by_rows, by_events = (_partitioner(sample, limit, cold, hot) for sample, limit in sides)
     return by_rows, by_events
 
 
-def _division(sample: Items, most: float, cold: int, hot: Ints) -> Partitioner:
+def _partitioner(sample: ShuffleKeys, limit: float, cold: int, hot: Ints) -> Partitioner:
     order = np.lexsort((sample.ties, sample.times, sample.hashes))
     starts, stops = sample.hashes[order].searchsorted(hot), sample.hashes[order].searchsorted(hot, "right")
     firsts, times, ties = [0], list[int](), list[int]()
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        count = max(1, math.ceil((stop - start) / most))
+        count = max(1, math.ceil((stop - start) / limit))
         cuts = order[start + np.arange(1, count) * (stop - start) // count]
         times += [0, *sample.times[cuts].tolist()]
         ties += [0, *sample.ties[cuts].tolist()]

@@ -1,11 +1,17 @@
-"""The state of each source that a backfill reads, in the event log or where it lies."""
+"""The events that a backfill reads: from the event log, or in place from the Parquet files of a `path=` source.
+
+A snapshot fixes the state of a source for a whole run, and tells whether an earlier run's work is still right. Tasks
+read a snapshot in splits, which are ranges of sequence numbers. The rows of a `path=` source are numbered by file name
+and then by row, as the log would number them.
+"""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +21,8 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from fulmen.errors import InputError, StorageError
+from fulmen.jobs.backfill.shuffle import ShufflePart, ShuffleStore
+from fulmen.jobs.backfill.stages import WORD_BYTES
 from fulmen.operators.types import DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.log import EventLog
@@ -27,37 +35,34 @@ from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import Source
 
-# Reads a `path=` source where it lies. Its rows are numbered by file name and then by row, as the log would.
-
 _FILES_OPENED_AT_ONCE = 16
 _BATCH_ROWS = 1 << 16
+#: The text of fewer events than this is too small to be worth measuring.
+_MIN_EVENTS_MEASURED = 1024
 
 
 @dataclass(frozen=True)
-class PinnedFile:
-    #: Below the source's path; empty if that is the file itself.
+class FileSnapshot:
+    #: Relative to the source's path. Empty if that path is the file itself.
     name: str
     bytes: int
     modified_ns: int | None
     rows: int
-    #: None without rows.
+    #: None if the file has no rows.
     min_time: int | None
     max_time: int | None
 
     def overlaps(self, since: int | None, until: int | None) -> bool:
-        return (
-            self.min_time is not None
-            and self.max_time is not None
-            and _meets(self.min_time, self.max_time, since, until)
-        )
+        return self.min_time is not None and _overlap(self.min_time, self.max_time, since, until)
 
 
-def _meets(first: int, last: int, since: int | None, until: int | None) -> bool:
-    return (since is None or last >= since) and (until is None or first < until)
+def _overlap(first: int | None, last: int | None, since: int | None, until: int | None) -> bool:
+    """Whether [first, last] meets [since, until). None is an open end."""
+    return (since is None or last is None or last >= since) and (until is None or first is None or first < until)
 
 
-def list_files(source: Source, root: Location, columns: Mapping[str, DType]) -> tuple[PinnedFile, ...]:
-    """Reads every footer, so that a file that is no Parquet, or lacks a column, is an error before any work."""
+def list_files(source: Source, root: Location, columns: Mapping[str, DType]) -> tuple[FileSnapshot, ...]:
+    """Reads every footer, so that a file that is not Parquet, or lacks a column, is an error before any work."""
     info = root.info()
     if info.type == fs.FileType.NotFound:
         raise InputError(f"The source {source.name} is read from {root}, which does not exist.")
@@ -65,15 +70,17 @@ def list_files(source: Source, root: Location, columns: Mapping[str, DType]) -> 
     if info.type == fs.FileType.Directory:
         with root.blamed("list"):
             infos = root.filesystem.get_file_info(fs.FileSelector(root.path, recursive=True))
-    named = {one.path[len(root.path) + 1 :]: one for one in infos if one.type == fs.FileType.File}
+    named = {entry.path[len(root.path) + 1 :]: entry for entry in infos if entry.type == fs.FileType.File}
     names = data_files(root, named)
     # Only on a disk can a file below the root be a link to another place.
     refuse_files_of_tables([root] if root.url else [_place(root, name) for name in names])
     if not names:
         raise InputError(f"The source {source.name} is read from {root}, which is a folder with no Parquet file in it.")
     with ThreadPoolExecutor(_FILES_OPENED_AT_ONCE) as threads:
-        files, headers = zip(*threads.map(partial(_pin, source, root), names, map(named.get, names)), strict=True)
-    # Each distinct header is judged once, under the name of the first file that has it.
+        files, headers = zip(
+            *threads.map(partial(_snapshot_file, source, root), names, map(named.get, names)), strict=True
+        )
+    # Each distinct header is checked once, under the name of the first file that has it.
     first_names: dict[tuple[str, ...], str] = {}
     for header, name in zip(headers, names, strict=True):
         first_names.setdefault(header, name)
@@ -84,31 +91,33 @@ def list_files(source: Source, root: Location, columns: Mapping[str, DType]) -> 
     return files
 
 
-def _pin(source: Source, root: Location, name: str, info: fs.FileInfo) -> tuple[PinnedFile, tuple[str, ...]]:
+def _snapshot_file(
+    source: Source, root: Location, name: str, info: fs.FileInfo
+) -> tuple[FileSnapshot, tuple[str, ...]]:
     """Also returns the names of the file's columns."""
     with _open(source, root, name, {}) as file:
         spans = [file.span(group) for group in range(file.parquet.num_row_groups)]
         times = [time for span in spans if span for time in span]
         rows = file.parquet.metadata.num_rows
-    pinned = PinnedFile(name, info.size, info.mtime_ns, rows, min(times, default=None), max(times, default=None))
-    return pinned, file.header
+    snapshot = FileSnapshot(name, info.size, info.mtime_ns, rows, min(times, default=None), max(times, default=None))
+    return snapshot, file.header
 
 
-def newest_time(source: Source, root: Location, files: Iterable[PinnedFile], now: int) -> int | None:
+def newest_time(source: Source, root: Location, files: Iterable[FileSnapshot], now: int) -> int | None:
     """How far the source has progressed: the time of its newest row, of those that are not dated after `now`."""
     times = []
-    for pinned in files:
-        if pinned.max_time is not None and pinned.max_time <= now:
-            times.append(pinned.max_time)
-        elif pinned.overlaps(None, now + 1):
-            tables = read_file(source, root, pinned, 0, range(pinned.rows), {}, None, now + 1)
+    for snapshot in files:
+        if snapshot.max_time is not None and snapshot.max_time <= now:
+            times.append(snapshot.max_time)
+        elif snapshot.overlaps(None, now + 1):
+            tables = read_file(source, root, snapshot, 0, range(snapshot.rows), {}, None, now + 1)
             times += [int(table[TIME].to_numpy().max()) for table in tables if len(table)]
     return max(times, default=None)
 
 
-def check_unchanged(source: Source, root: Location, pinned: PinnedFile) -> None:
-    info = (place := _place(root, pinned.name)).info()
-    if (info.size, info.mtime_ns) != (pinned.bytes, pinned.modified_ns):
+def check_unchanged(source: Source, root: Location, snapshot: FileSnapshot) -> None:
+    info = (place := _place(root, snapshot.name)).info()
+    if (info.size, info.mtime_ns) != (snapshot.bytes, snapshot.modified_ns):
         fate = "is gone" if info.type == fs.FileType.NotFound else "has changed"
         raise InputError(f"{place} of the source {source.name} {fate} since the backfill listed it.")
 
@@ -116,7 +125,7 @@ def check_unchanged(source: Source, root: Location, pinned: PinnedFile) -> None:
 def read_file(
     source: Source,
     root: Location,
-    pinned: PinnedFile,
+    snapshot: FileSnapshot,
     first_sequence: int,
     rows: range,
     columns: Mapping[str, DType],
@@ -124,13 +133,13 @@ def read_file(
     until: int | None,
 ) -> Iterator[pa.Table]:
     """The events of [since, until) in the row groups that begin within `rows`."""
-    with _open(source, root, pinned.name, columns) as file:
-        check_unchanged(source, root, pinned)
+    with _open(source, root, snapshot.name, columns) as file:
+        check_unchanged(source, root, snapshot)
         stop = 0
         for group in range(file.parquet.num_row_groups):
             start, stop = stop, stop + file.parquet.metadata.row_group(group).num_rows
             span = file.stated_span(group) if start in rows and start < stop else None
-            if start in rows and start < stop and (span is None or _meets(*span, since, until)):
+            if start in rows and start < stop and (span is None or _overlap(*span, since, until)):
                 for table in file.read(group):
                     sequences = np.arange(len(table)) + first_sequence + start
                     start += len(table)
@@ -226,21 +235,21 @@ class _SourceFile:
         return pa.repeat(pa.scalar(self._constants.get(name), pa.string()), len(batch))
 
     @cached_property
-    def _conventions(self) -> ColumnFormats:
+    def _formats(self) -> ColumnFormats:
         def blocks() -> Iterator[RawRows]:
             for group in range(self.parquet.num_row_groups):
                 yield from self._blocks(group)
 
-        conventions = ColumnFormats(Input(self._label, blocks, {}), self._types, ReadOptions())
-        # A task reads a part of the file, and a spelling is settled by all of it. The time was judged when pinned.
+        formats = ColumnFormats(Input(self._label, blocks, {}), self._types, ReadOptions())
+        # A task reads only a part of the file, but formats are inferred from all of it. The snapshot checked the times.
         others = [name for name in self._stored if name != self._time]
         if any(needs_clues(self._schema.field(self._stored[name]).type, self._types[name]) for name in others):
-            conventions.read_ahead()
-        return conventions
+            formats.read_ahead()
+        return formats
 
     def _typed(self, block: RawRows, name: str) -> pa.ChunkedArray:
         try:
-            column = read_column(block.columns[name], self._types[name], self._conventions.spelling(block, name))
+            column = read_column(block.columns[name], self._types[name], self._formats.spelling(block, name))
             if name == self._time and column.null_count:
                 raise BadValue(pc.index(column.is_null(), True).as_py(), "the time is missing, and every row needs one")
         except BadValue as bad:
@@ -250,14 +259,12 @@ class _SourceFile:
         return column
 
 
-# The state of a source that a backfill reads, and whether two such states give the same values.
-
-
 @dataclass(frozen=True)
 class SourceSnapshot:
-    #: The last of the source's rows in the log that is read.
+    #: The sequence number of the last row that is read from the log.
     position: int = 0
-    #: These two tell this log from another, or from a restored copy that went another way. None without rows.
+    #: The log's ID and the source's latest batch tell this log from another, or from a restored copy that has diverged.
+    #: Both are None if the source has no rows.
     log: str | None = None
     batch: Batch | None = None
     generation: int = 0
@@ -265,10 +272,10 @@ class SourceSnapshot:
     newest: int | None = None
     #: For a source that is read in place.
     path: str | None = None
-    files: tuple[PinnedFile, ...] = ()
+    files: tuple[FileSnapshot, ...] = ()
 
 
-def pin_source(
+def snapshot_source(
     source: Source, columns: Mapping[str, DType], log: EventLog, position: int, root: Path
 ) -> SourceSnapshot:
     if source.path is not None:
@@ -281,34 +288,45 @@ def pin_source(
     if contents is None:
         return SourceSnapshot()
     contents.check(source)
-    own = min(position, contents.latest.last_sequence)
+    last_read = min(position, contents.latest.last_sequence)
     with log.manifest.transaction() as manifest:
         log_id = manifest.head.id
     return SourceSnapshot(
-        own, log_id, contents.latest, contents.generation, contents.purged_before, log.newest(source.name, own)
+        last_read,
+        log_id,
+        contents.latest,
+        contents.generation,
+        contents.purged_before,
+        log.newest(source.name, last_read),
     )
 
 
-def is_as_good(
+def gives_same_values(
     old: SourceSnapshot, new: SourceSnapshot, source: Source, log: EventLog, until: int, *, looks_ahead: bool
 ) -> bool:
     """Whether rows that read events from before `until` get the same values from both."""
     if old == new:
         return True
-    if looks_ahead and old.newest != new.newest and any(pin.newest is None or pin.newest < until for pin in (old, new)):
+    if (
+        looks_ahead
+        and old.newest != new.newest
+        and any(snapshot.newest is None or snapshot.newest < until for snapshot in (old, new))
+    ):
         return False
     if old.path is not None or new.path is not None:
         # A later file may hold the first row with some ID.
         edge = None if source.id else until
-        old_files, new_files = ([file for file in pin.files if file.overlaps(None, edge)] for pin in (old, new))
+        old_files, new_files = (
+            [file for file in snapshot.files if file.overlaps(None, edge)] for snapshot in (old, new)
+        )
         return old.path == new.path and old_files == new_files
-    if old.batch is None or not _still_stands(old, new, source, log) or old.purged_before != new.purged_before:
+    if old.batch is None or not _is_same_history(old, new, source, log) or old.purged_before != new.purged_before:
         return False
     after, position = sorted((old.position, new.position))
     return not any(map(len, log.scan(source, {}, position=position, after=after, until=until)))
 
 
-def _still_stands(old: SourceSnapshot, new: SourceSnapshot, source: Source, log: EventLog) -> bool:
+def _is_same_history(old: SourceSnapshot, new: SourceSnapshot, source: Source, log: EventLog) -> bool:
     if old.batch is None:
         return True
     with log.manifest.transaction() as manifest:
@@ -316,16 +334,16 @@ def _still_stands(old: SourceSnapshot, new: SourceSnapshot, source: Source, log:
     return is_known and (old.log, old.generation) == (new.log, new.generation)
 
 
-def pin_again(old: SourceSnapshot, source: Source, log: EventLog, root: Path) -> SourceSnapshot:
-    """For repeating a run. Raises if the rows that it read are no longer there."""
+def snapshot_for_repeat(old: SourceSnapshot, source: Source, log: EventLog, root: Path) -> SourceSnapshot:
+    """Checks an earlier run's snapshot. Raises if the rows that it read are no longer there."""
     if source.path is not None and old.path is not None:
         for file in old.files:
             check_unchanged(source, Location.of(source.path, root), file)
         return old
     if source.path is not None or old.path is not None:
         raise InputError(f"The source {source.name} has gained or lost its path since, so the run cannot be repeated.")
-    now = pin_source(source, {}, log, old.position, root)
-    if not _still_stands(old, now, source, log):
+    now = snapshot_source(source, {}, log, old.position, root)
+    if not _is_same_history(old, now, source, log):
         raise InputError(
             f"The event log no longer holds the rows of {source.name} that this run read: "
             "some were erased, or it is another log."
@@ -333,13 +351,119 @@ def pin_again(old: SourceSnapshot, source: Source, log: EventLog, root: Path) ->
     return replace(old, purged_before=now.purged_before)
 
 
-def check_still_there(pin: SourceSnapshot, source: Source, log: EventLog, since: int | None) -> None:
-    """At the end of a run, whose tasks may have read some files before an erasure or a purge and some after."""
-    if pin.batch is None:
+def check_not_deleted(snapshot: SourceSnapshot, source: Source, log: EventLog, since: int | None) -> None:
+    """Called at the end of a run, whose tasks may have read some files before an erasure or a purge and some after."""
+    if snapshot.batch is None:
         return
     contents = log.contents(source.name)
-    if contents is None or contents.generation != pin.generation:
+    if contents is None or contents.generation != snapshot.generation:
         raise StorageError(f"Rows of {source.name} were erased while the backfill read them. Run it again.")
     dropped = contents.dropped_before
-    if dropped is not None and all(edge is None or edge < dropped for edge in (pin.purged_before, since)):
+    if dropped is not None and all(edge is None or edge < dropped for edge in (snapshot.purged_before, since)):
         raise StorageError(f"Rows of {source.name} were purged while the backfill read them. Run it again.")
+
+
+@dataclass(frozen=True)
+class InputSplit:
+    """The events with a sequence number past `after`, and not past `position`."""
+
+    after: int
+    position: int
+    rows: int
+    #: For a source that is read in place: the sequence number of each file's first row, and the file.
+    files: tuple[tuple[int, FileSnapshot], ...] = ()
+    #: The sequence numbers of its rows whose ID came earlier.
+    duplicates: tuple[ShufflePart, ...] = ()
+    #: The size of one event with all its columns, or 0 if that is not known.
+    event_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class StageEvents:
+    """The columns and the time range of one source that a stage reads."""
+
+    source: Source
+    #: None for the event log.
+    place: Location | None
+    columns: Mapping[str, DType]
+    since: int | None
+    until: int | None
+
+    def only(self, names: Sequence[str]) -> "StageEvents":
+        return replace(self, columns={name: self.columns[name] for name in names})
+
+    def scan(self, log: EventLog, store: ShuffleStore, split: InputSplit) -> Iterator[pa.Table]:
+        """Tables of `columns`, TIME and SEQUENCE, none of them empty, in sequence order."""
+        duplicates = [store.get(part)[SEQUENCE].to_numpy() for part in split.duplicates]
+        for table in self._tables(log, split):
+            if duplicates:
+                table = table.filter(~np.isin(table[SEQUENCE].to_numpy(), np.concatenate(duplicates)))
+            if len(table):
+                yield table
+
+    def _tables(self, log: EventLog, split: InputSplit) -> Iterator[pa.Table]:
+        source, columns, since, until = self.source, self.columns, self.since, self.until
+        if self.place is None:
+            yield from log.scan(source, columns, position=split.position, after=split.after, since=since, until=until)
+            return
+        for first, file in split.files:
+            rows = range(split.after + 1 - first, split.position + 1 - first)
+            yield from read_file(source, self.place, file, first, rows, columns, since, until)
+
+    def file_splits(self, snapshot: SourceSnapshot, log: EventLog) -> list[InputSplit]:
+        """A split for each file that may hold some of these events."""
+        if self.place is not None:
+            firsts = accumulate([file.rows for file in snapshot.files], initial=1)
+            # The first row of an ID may lie in any file, whatever its time.
+            since, until = (None, None) if self.source.id else (self.since, self.until)
+            return [
+                InputSplit(first - 1, first - 1 + file.rows, file.rows, ((first, file),))
+                for first, file in zip(firsts, snapshot.files, strict=False)
+                if file.overlaps(since, until)
+            ]
+        files = log.files(self.source.name, position=snapshot.position)
+        return [
+            InputSplit(file.span[0] - 1, file.span[1], file.rows, event_bytes=file.memory_bytes // file.rows)
+            for file in files
+            if file.rows and _overlap(file.min_time, file.max_time, self.since, self.until)
+        ]
+
+    def event_bytes(self, log: EventLog, store: ShuffleStore, files: Sequence[InputSplit]) -> int:
+        """The size of one event in memory. With text columns it is an estimate."""
+        cells = WORD_BYTES * (2 + sum(getattr(dtype, "width", 1) for dtype in self.columns.values()))
+        if DType.STR not in self.columns.values() or sum(file.rows for file in files) <= _MIN_EVENTS_MEASURED:
+            return cells
+        if self.place is None:
+            return max(cells, *(file.event_bytes for file in files))
+        table = next(replace(self, since=None, until=None).scan(log, store, files[0]), None)
+        return cells if table is None else max(cells, int(table.nbytes // len(table)))
+
+
+def make_splits(files: Sequence[InputSplit], size: int) -> tuple[InputSplit, ...]:
+    """Makes splits of about `size` rows. Small files are combined, and large ones cut, except those of the log."""
+    splits: list[InputSplit] = []
+    for file in files:
+        count = max(1, round(file.rows / size)) if file.files else 1
+        if splits and count == 1 and (last := splits[-1]).rows + file.rows <= size:
+            splits[-1] = InputSplit(last.after, file.position, last.rows + file.rows, last.files + file.files)
+            continue
+        edges = [*(file.after + file.rows * number // count for number in range(count)), file.position]
+        splits += [
+            InputSplit(edges[number], edges[number + 1], file.rows // count, file.files) for number in range(count)
+        ]
+    return tuple(splits)
+
+
+@dataclass(frozen=True)
+class StageInput:
+    """How one stage reads its events."""
+
+    #: None if the source is not registered.
+    events: StageEvents | None
+    snapshot: SourceSnapshot
+    splits: tuple[InputSplit, ...] = ()
+    event_bytes: int = 1
+
+    @property
+    def count(self) -> int:
+        return sum(split.rows for split in self.splits)

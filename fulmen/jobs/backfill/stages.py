@@ -1,4 +1,14 @@
-"""Cuts the features' graph into stages, each of which reads one lookup, and holds the values between them."""
+"""Splits the features' graph into stages, and runs a stage's graphs over records.
+
+A stage computes the aggregates of one lookup, so that its rows and events can be partitioned by one key. An aggregate
+is placed in the stage of its lookup. Any other node is placed with the aggregates that it reads, if those are all in
+one stage. A node that is not placed is computed on blocks of rows in their input order: just before a stage that needs
+it, or after the last stage.
+
+Values pass between graphs as one record for each row, so that moving a row is one copy, however many values it has. A
+record is 64-bit words: the row's number, its time, the hash of its key, a cell for each value, and then their status
+bytes. Text, lists, maps and vectors travel beside the records as byte strings.
+"""
 
 import hashlib
 import json
@@ -6,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,19 +24,21 @@ import orjson
 import pyarrow as pa
 
 from fulmen.errors import ConfigError
+from fulmen.jobs.backfill.shuffle import hash_keys
 from fulmen.operators.aggregator import Aggregate
-from fulmen.operators.jit import Bytes, Cells, Ints
+from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.machine import words_at
 from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, NOW, Node, in_order
 from fulmen.operators.streams import parts_of
-from fulmen.operators.types import CAUSES, LAST_STATUS, DType, Kind
+from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
+from fulmen.planner.arrow import pool_to_arrow, take_pooled
+from fulmen.planner.buffer import Buffer, Frame, Strings, UdfExecutor
+from fulmen.planner.chunks import key_parts
 from fulmen.planner.config import OPERATORS, collector_paused, index_of
+from fulmen.planner.packing import parts_of_binary
 from fulmen.planner.program import Program
-from fulmen.planner.reader import Index
-
-# Values on their way between programs: one record for each row, so that moving a row is one copy, however wide.
-#
-# A record is 64-bit words: the row's number, its time, the hash of its key, a cell for each value, and then their
-# status bytes. Text, lists, maps and vectors travel beside it as the byte strings that a pool holds.
+from fulmen.planner.reader import Index, Reader
+from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
 
 ROW, AT, HASH = range(3)
 HEADER_WORDS = 3
@@ -35,6 +48,15 @@ WORD_BYTES = 8
 _TEXT_BYTES = 64
 _ENTRY_BYTES = 16
 _ENTRIES = 64
+
+_DIGEST_DIGITS = 32
+_GRAPHS_KEPT_BY_A_WORKER = 8
+#: Records are transposed this many rows at a time, so that both they and the slots are used a cache line at a time.
+_TRANSPOSED_ROWS = 64
+
+_NO_EVENTS = MemoryReader.of(
+    ChunkedEvents.of([], ()), SourceStats(unavailable="events are read only after the shuffle")
+)
 
 
 @dataclass(frozen=True)
@@ -79,8 +101,8 @@ def _bytes_of(dtype: DType, entries: int) -> int:
     return entries * (_ENTRY_BYTES + _bytes_of(dtype.element, _ENTRIES))
 
 
-class Causes:
-    """Each run numbers its own causes of failure. This gives those of several runs one numbering."""
+class CauseNumbering:
+    """Each run of a program numbers its own causes of failure. This gives those of several runs one numbering."""
 
     def __init__(self, known: Sequence[str] = CAUSES) -> None:
         self.known = tuple(known)
@@ -99,15 +121,15 @@ class Causes:
         return statuses
 
 
-def statuses_in(words: Cells, form: RecordLayout) -> Bytes:
+def statuses_in(words: Cells, layout: RecordLayout) -> Bytes:
     """Indexed [row, value]. It shares the records' memory."""
-    start = (HEADER_WORDS + len(form.ids)) * WORD_BYTES
-    return words.view(np.uint8)[:, start : start + len(form.ids)]
+    start = (HEADER_WORDS + len(layout.ids)) * WORD_BYTES
+    return words.view(np.uint8)[:, start : start + len(layout.ids)]
 
 
 @dataclass(frozen=True)
 class Records:
-    form: RecordLayout
+    layout: RecordLayout
     #: Indexed [row, word].
     words: Cells
     #: Large binary: the pooled values of the first row, then those of the next.
@@ -115,42 +137,44 @@ class Records:
     causes: tuple[str, ...]
 
     def take(self, rows: Ints) -> "Records":
-        return Records(self.form, self.words.take(rows, axis=0), take_packed(self.packed, self.form, rows), self.causes)
+        return Records(
+            self.layout, self.words.take(rows, axis=0), take_packed(self.packed, self.layout, rows), self.causes
+        )
 
     def to_table(self) -> pa.Table:
-        kind, count = pa.binary(self.form.words * WORD_BYTES), len(self.words)
+        kind, count = pa.binary(self.layout.words * WORD_BYTES), len(self.words)
         columns = {"words": pa.Array.from_buffers(kind, count, [None, pa.py_buffer(self.words)])}
-        if self.form.pooled:
-            columns["packed"] = pa.FixedSizeListArray.from_arrays(self.packed, len(self.form.pooled))
+        if self.layout.pooled:
+            columns["packed"] = pa.FixedSizeListArray.from_arrays(self.packed, len(self.layout.pooled))
         return pa.table(columns, metadata={"causes": json.dumps(self.causes)})
 
     @classmethod
-    def from_table(cls, form: RecordLayout, table: pa.Table) -> Self:
+    def from_table(cls, layout: RecordLayout, table: pa.Table) -> Self:
         """Shares the table's memory, which is not to be written to."""
         (records,) = table["words"].chunks
-        start = records.offset * form.words * WORD_BYTES
-        words = np.frombuffer(records.buffers()[1], np.int64, len(records) * form.words, start)
-        packed = table["packed"].chunk(0).flatten() if form.pooled else join_packed([])
-        return cls(form, words.reshape(-1, form.words), packed, tuple(json.loads(table.schema.metadata[b"causes"])))
+        start = records.offset * layout.words * WORD_BYTES
+        words = np.frombuffer(records.buffers()[1], np.int64, len(records) * layout.words, start)
+        packed = table["packed"].chunk(0).flatten() if layout.pooled else join_packed([])
+        return cls(layout, words.reshape(-1, layout.words), packed, tuple(json.loads(table.schema.metadata[b"causes"])))
 
 
 def join_packed(parts: Sequence[pa.Array]) -> pa.Array:
     return parts[0] if len(parts) == 1 else pa.concat_arrays(parts or [pa.array([], pa.large_binary())])
 
 
-def take_packed(packed: pa.Array, form: RecordLayout, rows: Ints) -> pa.Array:
-    count = len(form.pooled)
+def take_packed(packed: pa.Array, layout: RecordLayout, rows: Ints) -> pa.Array:
+    count = len(layout.pooled)
     return packed.take((rows[:, None] * count + np.arange(count)).ravel()) if count else packed
 
 
 @dataclass(frozen=True)
-class Lineup:
-    """Records of one form in some order, left where they lie."""
+class RecordView:
+    """Records of one layout in some order, which can be reordered and sliced without copying them."""
 
-    form: RecordLayout
-    #: For each row, its header, the address of its record, and its number among the rows of `packed`.
+    layout: RecordLayout
+    #: For each row, its header, a pointer to its record, and its number among the rows of `packed`.
     headers: Cells
-    addresses: Ints
+    pointers: Ints
     numbers: Ints
     packed: pa.Array
     causes: tuple[str, ...]
@@ -158,30 +182,30 @@ class Lineup:
     owners: Sequence[Cells]
 
     @classmethod
-    def of(cls, form: RecordLayout, tables: Iterable[pa.Table]) -> Self:
-        causes, owners, packed = Causes(), [], []
+    def of(cls, layout: RecordLayout, tables: Iterable[pa.Table]) -> Self:
+        causes, owners, packed = CauseNumbering(), [], []
         for table in tables:
-            records = Records.from_table(form, table)
+            records = Records.from_table(layout, table)
             words = records.words
             if (renumbered := causes.adopt(records.causes)) is not None:
                 words = words.copy()
-                statuses = statuses_in(words, form)
+                statuses = statuses_in(words, layout)
                 statuses[:] = renumbered[statuses]
             owners.append(words)
             packed.append(records.packed)
         headers = np.concatenate([words[:, :HEADER_WORDS] for words in owners])
-        addresses = np.concatenate([words.ctypes.data + np.arange(len(words)) * words.strides[0] for words in owners])
-        return cls(form, headers, addresses, np.arange(len(headers)), join_packed(packed), causes.known, owners)
+        pointers = np.concatenate([words.ctypes.data + np.arange(len(words)) * words.strides[0] for words in owners])
+        return cls(layout, headers, pointers, np.arange(len(headers)), join_packed(packed), causes.known, owners)
 
     def __len__(self) -> int:
-        return len(self.addresses)
+        return len(self.pointers)
 
-    def __getitem__(self, rows: Ints | slice) -> "Lineup":
-        chosen = self.headers[rows], self.addresses[rows], self.numbers[rows]
-        return Lineup(self.form, *chosen, self.packed, self.causes, self.owners)
+    def __getitem__(self, rows: Ints | slice) -> "RecordView":
+        chosen = self.headers[rows], self.pointers[rows], self.numbers[rows]
+        return RecordView(self.layout, *chosen, self.packed, self.causes, self.owners)
 
-    def by_row(self) -> "Lineup":
-        """For the records of consecutive rows."""
+    def by_row(self) -> "RecordView":
+        """Sorts by row number. The numbers have to be consecutive."""
         rows = self.headers[:, ROW]
         order = np.empty(len(rows), np.int64)
         order[rows - rows.min()] = np.arange(len(rows))
@@ -189,20 +213,14 @@ class Lineup:
 
     def packed_at(self, places: Sequence[int]) -> pa.Array:
         """The byte strings of some pooled values: all of the first, then all of the next."""
-        columns = np.searchsorted(self.form.pooled, places)
-        return self.packed.take((columns[:, None] + self.numbers * len(self.form.pooled)).ravel())
-
-
-# A part of the features' graph that runs as a program of its own. What other parts compute comes in as fields.
-
-_DIGITS = 32
-_GRAPHS_KEPT_BY_A_WORKER = 8
+        columns = np.searchsorted(self.layout.pooled, places)
+        return self.packed.take((columns[:, None] + self.numbers * len(self.layout.pooled)).ravel())
 
 
 def digest_of(*parts: object) -> str:
-    """Of anything that JSON can hold, dataclasses and graphs."""
+    """Hashes anything that JSON can hold, and dataclasses and graphs."""
     text = orjson.dumps(parts, _plain, orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS)
-    return hashlib.sha256(text).hexdigest()[:_DIGITS]
+    return hashlib.sha256(text).hexdigest()[:_DIGEST_DIGITS]
 
 
 def _plain(value: Any) -> object:
@@ -216,27 +234,30 @@ def is_field(node: Node) -> bool:
 
 
 class Graph:
-    """Its nodes keep their IDs, and each of its fields is named by the ID of the node that it stands for."""
+    """A part of the features' graph that runs as a program of its own.
+
+    Its nodes keep their IDs. What other parts compute comes in as fields, each named by the ID of its node.
+    """
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
         self.nodes, self.outputs = nodes, outputs
         self.inputs = [node.id for node in nodes if node.op is FIELD]
-        self.form = RecordLayout.of(outputs)
-        self.id = digest_of(self.form.ids, self.inputs)
+        self.layout = RecordLayout.of(outputs)
+        self.id = digest_of(self.layout.ids, self.inputs)
 
     @classmethod
     def cut(cls, outputs: Iterable[Node], is_given: Callable[[Node], bool]) -> "Graph":
         """All that the outputs need, down to the fields and to the nodes that are given."""
         distinct = {node.id: node for node in outputs}
-        own: dict[str, Node] = {}
+        copies: dict[str, Node] = {}
         for node in in_order(distinct.values(), lambda node: not is_given(node)):
-            # A row is a request with one candidate, so one frame holds everything.
+            # A row is a request with one candidate, so request and candidate fields share one frame.
             if is_field(node) or is_given(node):
-                own[node.id] = Node(node.id, FIELD, node.type, (), {"name": node.id}, None, False)
+                copies[node.id] = Node(node.id, FIELD, node.type, (), {"name": node.id}, None, False)
             else:
-                inputs = tuple([own[source.id] for source in node.inputs])
-                own[node.id] = Node(node.id, node.op, node.type, inputs, node.params, node.row_source, False)
-        return cls(list(own.values()), [own[id] for id in distinct])
+                inputs = tuple([copies[source.id] for source in node.inputs])
+                copies[node.id] = Node(node.id, node.op, node.type, inputs, node.params, node.row_source, False)
+        return cls(list(copies.values()), [copies[id] for id in distinct])
 
     @cached_property
     @collector_paused()
@@ -250,7 +271,14 @@ class Graph:
     def _json(self) -> bytes:
         places = {node.id: place for place, node in enumerate(self.nodes)}
         nodes = [
-            (node.id, node.op.name, node.op.version, node.type, [places[one.id] for one in node.inputs], node.params)
+            (
+                node.id,
+                node.op.name,
+                node.op.version,
+                node.type,
+                [places[source.id] for source in node.inputs],
+                node.params,
+            )
             for node in self.nodes
         ]
         return orjson.dumps([nodes, [places[node.id] for node in self.outputs]])
@@ -270,74 +298,68 @@ def _from_json(text: bytes) -> Graph:
     return Graph(nodes, [nodes[place] for place in outputs])
 
 
-# Cuts the features' graph into stages, each of which reads one lookup, so that its rows can be divided by one key.
-#
-# A node's *home* is the stage that computes it: for an aggregate, that of its lookup, and for any other node, the one
-# home of all the aggregates that it reads. A node that reads none, or those of several stages, has no home. It is
-# computed on blocks of rows in their own order: before a stage that needs it, or after the last.
-
-
-class _Home(NamedTuple):
-    #: A stage runs after those of all earlier waves.
-    wave: int
-    #: Empty for a node that has no home.
+class _Placement(NamedTuple):
+    #: A stage runs after all stages of a lower depth.
+    depth: int
+    #: The ID of the stage's lookup. Empty for a node that is not placed.
     lookup: str
 
 
-_NO_AGGREGATE = _Home(0, "")
+_NO_AGGREGATE = _Placement(0, "")
 
 
 @dataclass(frozen=True)
 class Stage:
     index: Index
-    #: The IDs of the key's values, which are among the outputs of `before`.
+    #: The IDs of the key's values, which are among the outputs of `before_shuffle`.
     key: tuple[str, ...]
-    #: Computes what a row brings along to its key's events.
-    before: Graph
-    sweep: Graph
+    #: Computes each row's key, and the other values that the row needs in its partition.
+    before_shuffle: Graph
+    #: Computes the aggregates of a partition, and what depends on them alone.
+    after_shuffle: Graph
 
     @property
     def id(self) -> str:
-        return digest_of(self.before.id, self.sweep.id)
+        return digest_of(self.before_shuffle.id, self.after_shuffle.id)
 
 
 @dataclass(frozen=True)
 class Stages:
     in_order: Sequence[Stage]
-    #: Computes the outputs that have no home.
+    #: Computes the outputs that are placed in no stage.
     last: Graph
 
 
 @collector_paused()
-def cut_into_stages(outputs: Sequence[Node]) -> Stages:
+def split_into_stages(outputs: Sequence[Node]) -> Stages:
     nodes = in_order(outputs)
-    by_id, homes = {node.id: node for node in nodes}, _find_homes(nodes)
-    wanted: dict[_Home, dict[str, Node]] = defaultdict(dict)
+    by_id, placements = {node.id: node for node in nodes}, _place_nodes(nodes)
+    wanted: dict[_Placement, dict[str, Node]] = defaultdict(dict)
 
-    def has_home(node: Node) -> bool:
-        return bool(homes[node.id].lookup)
+    def is_placed(node: Node) -> bool:
+        return bool(placements[node.id].lookup)
 
     def want(ids: Iterable[str]) -> None:
         for id in ids:
-            if homes[id].lookup:
-                wanted[homes[id]][id] = by_id[id]
+            if placements[id].lookup:
+                wanted[placements[id]][id] = by_id[id]
 
-    last = Graph.cut([node for node in outputs if not has_home(node)], has_home)
+    last = Graph.cut([node for node in outputs if not is_placed(node)], is_placed)
     want([*(node.id for node in outputs), *last.inputs])
     stages = []
     while wanted:
-        home = max(wanted)
-        lookup = by_id[home.lookup]
-        sweep = _sweep_of(wanted.pop(home).values(), home, homes)
-        before = Graph.cut([*lookup.inputs, *map(by_id.__getitem__, sweep.inputs)], has_home)
-        want(before.inputs)
-        stages.append(Stage(index_of(lookup), tuple(part.id for part in lookup.inputs), before, sweep))
+        placement = max(wanted)
+        lookup = by_id[placement.lookup]
+        after_shuffle = _graph_of_stage(wanted.pop(placement).values(), placement, placements)
+        before_shuffle = Graph.cut([*lookup.inputs, *map(by_id.__getitem__, after_shuffle.inputs)], is_placed)
+        want(before_shuffle.inputs)
+        stages.append(Stage(index_of(lookup), tuple(part.id for part in lookup.inputs), before_shuffle, after_shuffle))
     return Stages(stages[::-1], last)
 
 
-def _sweep_of(outputs: Iterable[Node], home: _Home, homes: dict[str, _Home]) -> Graph:
+def _graph_of_stage(outputs: Iterable[Node], placement: _Placement, placements: dict[str, _Placement]) -> Graph:
     def is_given(node: Node) -> bool:
-        return _is_value(node) and node.op not in (LITERAL, NOW) and homes[node.id] != home
+        return _is_value(node) and node.op not in (LITERAL, NOW) and placements[node.id] != placement
 
     return Graph.cut(outputs, is_given)
 
@@ -347,20 +369,138 @@ def _is_value(node: Node) -> bool:
     return node.row_source is None and node.type is not DType.EVENTS
 
 
-def _find_homes(nodes: Sequence[Node]) -> dict[str, _Home]:
-    homes: dict[str, _Home] = {}
-    #: For a node that is no value, the homes of the values that it reads.
-    beneath: dict[str, frozenset[_Home]] = {}
+def _place_nodes(nodes: Sequence[Node]) -> dict[str, _Placement]:
+    placements: dict[str, _Placement] = {}
+    #: For a node that is not a value, the placements of the values that it reads.
+    beneath: dict[str, frozenset[_Placement]] = {}
     for node in nodes:
-        read = {homes[source.id] for source in node.inputs}.union(*[beneath.get(one.id, ()) for one in node.inputs])
+        read = {placements[source.id] for source in node.inputs}.union(
+            *[beneath.get(source.id, ()) for source in node.inputs]
+        )
         read.discard(_NO_AGGREGATE)
         if isinstance(node.op, Aggregate):
             lookup = parts_of(node.inputs[0]).lookup.id
-            homes[node.id] = _Home(max([other.wave + (other.lookup != lookup) for other in read], default=1), lookup)
+            placements[node.id] = _Placement(
+                max([other.depth + (other.lookup != lookup) for other in read], default=1), lookup
+            )
         elif not _is_value(node):
-            homes[node.id], beneath[node.id] = _NO_AGGREGATE, frozenset(read)
+            placements[node.id], beneath[node.id] = _NO_AGGREGATE, frozenset(read)
         elif len(read) > 1:
-            homes[node.id] = _Home(max(read).wave, "")
+            placements[node.id] = _Placement(max(read).depth, "")
         else:
-            homes[node.id] = read.pop() if read else _NO_AGGREGATE
-    return homes
+            placements[node.id] = read.pop() if read else _NO_AGGREGATE
+    return placements
+
+
+@Kernel
+def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
+    for first in range(0, len(pointers), _TRANSPOSED_ROWS):
+        records = pointers[first : first + _TRANSPOSED_ROWS]
+        for number in range(len(places)):
+            place, slot_cells, slot_status = places[number], cells[slots[number]][first:], status[slots[number]][first:]
+            for row in range(len(records)):
+                record = words_at(records[row] + HEADER_WORDS * WORD_BYTES, 2 * values)
+                slot_cells[row] = record[place]
+                slot_status[row] = record[np.uint32(values + (place >> 3))] >> ((place & 7) << 3)
+
+
+@Kernel
+def _to_records(cells: Cells, status: Statuses, slots: Slots, positions: Ints, words: Cells) -> None:
+    for row in range(len(positions)):
+        record = words[positions[row]][HEADER_WORDS:]
+        record[len(record) - 1] = 0
+        statuses = record[len(slots) :].view(np.uint8)
+        for number in range(len(slots)):
+            record[number], statuses[number] = cells[slots[number], row], status[slots[number], row]
+
+
+def to_slots(rows: RecordView, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
+    """Copies the values at `places` into a frame's `slots`. The caller has to fill in the cells of pooled values."""
+    _to_slots.run(rows.pointers, len(rows.layout.ids), places, slots, cells, status)
+
+
+def to_records(
+    layout: RecordLayout, frame: Frame, strings: Strings, slots: Slots, positions: Ints, words: Cells
+) -> pa.Array:
+    """Writes the frame's rows to `words[positions]`, except their headers. Returns their byte strings."""
+    if len(slots):
+        _to_records.run(frame.cells, frame.status, slots, positions, words)
+    if not layout.pooled:
+        return join_packed([])
+    pooled = slots[list(layout.pooled)]
+    cells, status = frame.cells[pooled].ravel("F"), frame.status[pooled].ravel("F")
+    return take_pooled(cells, status, pool_to_arrow(strings, pa.large_binary()))
+
+
+class _FieldLoader(NamedTuple):
+    """Loads those of a program's fields that some records hold."""
+
+    rows: RecordView
+    places: Slots
+    slots: Slots
+    is_pooled: np.ndarray
+
+    def load(self, batch: slice, buffer: Buffer) -> None:
+        rows, frame, causes = self.rows[batch], buffer.requests, CauseNumbering(buffer.causes)
+        to_slots(rows, self.places, self.slots, frame.cells, frame.status)
+        if (renumbered := causes.adopt(rows.causes)) is not None:
+            frame.status[self.slots], buffer.causes = renumbered[frame.status[self.slots]], causes.known
+        if len(pooled := self.slots[self.is_pooled]):
+            codes = np.empty((len(pooled), len(rows)), np.int64)
+            buffer.strings.add_all(
+                *parts_of_binary(rows.packed_at(self.places[self.is_pooled].tolist())), codes.ravel()
+            )
+            frame.cells[pooled] = np.where(frame.status[pooled] == VALID, codes, 0)
+
+
+def _field_loaders(graph: Graph, inputs: Iterable[RecordView]) -> list[_FieldLoader]:
+    loaders = []
+    for rows in inputs:
+        places = rows.layout.places
+        if fields := [field for field in graph.program.fields if field.name in places]:
+            field_places = np.array([places[field.name] for field in fields], np.uint32)
+            slots = np.array([field.slot for field in fields], np.uint32)
+            loaders.append(
+                _FieldLoader(rows, field_places, slots, np.array([field.type.is_pooled for field in fields]))
+            )
+    return loaders
+
+
+def run_graph(
+    graph: Graph,
+    inputs: Sequence[RecordView],
+    udfs: UdfExecutor,
+    *,
+    key: Sequence[str] | None = None,
+    reader: Reader = _NO_EVENTS,
+    bounds: Sequence[int] | None = None,
+    positions: Ints | None = None,
+) -> Records:
+    """Computes the graph's outputs. `inputs` hold the same rows in the same order, and `bounds` cut them into batches.
+
+    Row `i` goes to the record at `positions[i]`, with the hash of the outputs that `key` names.
+    """
+    program, layout, headers = graph.program, graph.layout, inputs[0].headers
+    positions = np.arange(len(headers)) if positions is None else positions
+    words, loaders, causes, packed = (
+        np.empty((len(headers), layout.words), np.int64),
+        _field_loaders(graph, inputs),
+        CauseNumbering(),
+        [],
+    )
+    words[positions, :HEADER_WORDS] = headers
+    for start, stop in pairwise(bounds or [*range(0, len(headers), program.batch_rows), len(headers)]):
+        batch = slice(start, stop)
+        with program.batch(headers[batch, AT], reader, udfs) as buffer:
+            for loader in loaders:
+                loader.load(batch, buffer)
+            slots, frame = program.run_steps(buffer), buffer.requests
+            if (renumbered := causes.adopt(buffer.causes)) is not None:
+                frame.status[slots] = renumbered[frame.status[slots]]
+            packed.append(to_records(layout, frame, buffer.strings, slots, positions[batch], words))
+            if key is not None:
+                places = [layout.places[id] for id in key]
+                parts = key_parts(slots[places].tolist(), [graph.outputs[place].type for place in places])
+                words[positions[batch], HASH] = hash_keys(frame, buffer.strings, parts, headers[batch, ROW])
+    in_order = take_packed(join_packed(packed), layout, np.argsort(positions)) if layout.pooled else packed[0]
+    return Records(layout, words, in_order, causes.known)

@@ -1,288 +1,385 @@
-"""The tasks that shuffle and compute. Each may run twice."""
+"""The shuffle and compute steps of a stage, and the tasks that they consist of.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+1. `prepare_block` computes the key of each row, and `sample_events` samples the events' keys.
+2. From the samples the driver chooses the partitions. `partition_rows` and `partition_events` write them.
+3. `compute_partition` sorts a partition by key and time, and runs the stage's program over it.
+
+A hot key's events may not fit in one task. So `sort_time_range` turns each of its time ranges into chunks in the store,
+and `compute_hot_key` reads only those that a batch of rows needs.
+
+Every task reads from the store or from a source, puts new files in its group, and may run twice.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fulmen.jobs.backfill.reader import Chunked, Directory, PartitionReader, SourceStats
-from fulmen.jobs.backfill.scheduler import TaskContext, TaskResult, failures_in
+from fulmen.jobs.backfill.inputs import Blocks
+from fulmen.jobs.backfill.scheduler import NotReadyRows, TaskCall, TaskContext, TaskResult, TaskScheduler
 from fulmen.jobs.backfill.shuffle import (
-    Items,
     Partitioner,
     ShuffleFile,
+    ShuffleKeys,
     ShufflePart,
-    ShuffleStore,
+    by_section,
+    choose_partitioners,
     hash_columns,
-    hash_keys,
     order_by,
+    stride_for,
 )
-from fulmen.jobs.backfill.sources import PinnedFile, SourceSnapshot, read_file
+from fulmen.jobs.backfill.sources import InputSplit, StageEvents, StageInput
 from fulmen.jobs.backfill.stages import (
     AT,
     HASH,
-    HEADER_WORDS,
     ROW,
-    WORD_BYTES,
-    Causes,
     Graph,
-    Lineup,
     RecordLayout,
     Records,
+    RecordView,
+    Stage,
     digest_of,
-    join_packed,
-    take_packed,
+    run_graph,
+    statuses_in,
 )
 from fulmen.operators.aggregator import Aggregate, value_type
-from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses
-from fulmen.operators.machine import words_at
-from fulmen.operators.types import VALID, DType, Kind
-from fulmen.planner.arrow import pool_to_arrow, take_pooled
-from fulmen.planner.buffer import Buffer, Frame, Strings, UdfExecutor
-from fulmen.planner.chunks import key_parts
+from fulmen.operators.jit import Cells, Ints
+from fulmen.operators.types import NULL, Kind
 from fulmen.planner.layout import SEQUENCE, TIME, locate
-from fulmen.planner.packing import parts_of_binary
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
-from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.memory_store import ChunkDirectory, ChunkedEvents, MemoryReader, SourceStats
 from fulmen.platform.online.index import bounds_of
-from fulmen.platform.runtime.fs import Location
-from fulmen.platform.source import Source
 
-# The events that a stage reads, from the log or in place, and the shares in which tasks read them.
+#: What a value and an event cost, roughly, in one unit. This decides only the progress shown, and where a job runs.
+_WORK_OF_A_VALUE = 1
+_WORK_OF_AN_EVENT = 10
+#: The fraction of an event's work that is done in the shuffle.
+_SHUFFLE_FRACTION = 0.4
 
-_FEW_ROWS = 1024
+#: With no more rows than this, their keys are listed, and the events of all other keys are dropped as they are read.
+_MAX_ROWS_LISTED = 1 << 16
+#: Events are partitioned in tables that take one part in so many of a task's memory.
+_PARTITIONING_DIVISOR = 8
 
+#: A batch of ordinary keys is smaller than `Program.batch_rows`, so that its frame stays in the processor's cache.
+_COLD_BATCH_ROWS = 2047
+_COLD_BATCH_DIVISOR = 8
+#: Batches that merge lists or sketches are small, since each merge leaves a value in the pool until the batch ends.
+_BATCH_ROWS_WITH_SKETCHES = 31
 
-@dataclass(frozen=True)
-class InputSplit:
-    """The events with a sequence number past `after`, and not past `position`."""
-
-    after: int
-    position: int
-    rows: int
-    #: For a source that is read in place: its files, each after the sequence number of its first row.
-    files: tuple[tuple[int, PinnedFile], ...] = ()
-    #: The sequence numbers of its rows whose ID came earlier.
-    repeats: tuple[ShufflePart, ...] = ()
-    #: With all their columns, where that is known.
-    event_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class StageEvents:
-    source: Source
-    #: None for the event log.
-    place: Location | None
-    columns: Mapping[str, DType]
-    since: int | None
-    until: int | None
-
-    def only(self, names: Sequence[str]) -> "StageEvents":
-        return replace(self, columns={name: self.columns[name] for name in names})
-
-    def scan(self, site: TaskContext, share: InputSplit) -> Iterator[pa.Table]:
-        """Tables of `columns`, TIME and SEQUENCE, none of them empty, in sequence order."""
-        repeats = [site.shelf.get(part)[SEQUENCE].to_numpy() for part in share.repeats]
-        for table in self._tables(site.log, share):
-            if repeats:
-                table = table.filter(~np.isin(table[SEQUENCE].to_numpy(), np.concatenate(repeats)))
-            if len(table):
-                yield table
-
-    def _tables(self, log: EventLog, share: InputSplit) -> Iterator[pa.Table]:
-        source, columns, since, until = self.source, self.columns, self.since, self.until
-        if self.place is None:
-            yield from log.scan(source, columns, position=share.position, after=share.after, since=since, until=until)
-            return
-        for first, file in share.files:
-            rows = range(share.after + 1 - first, share.position + 1 - first)
-            yield from read_file(source, self.place, file, first, rows, columns, since, until)
-
-    def runs(self, pin: SourceSnapshot, log: EventLog) -> list[InputSplit]:
-        """A share for each file that may hold some."""
-        if self.place is not None:
-            firsts = accumulate([file.rows for file in pin.files], initial=1)
-            # Which row of an ID is the first is settled among all of them.
-            since, until = (None, None) if self.source.id else (self.since, self.until)
-            return [
-                InputSplit(first - 1, first - 1 + file.rows, file.rows, ((first, file),))
-                for first, file in zip(firsts, pin.files, strict=False)
-                if file.overlaps(since, until)
-            ]
-        files = log.files(self.source.name, position=pin.position)
-        return [
-            InputSplit(file.span[0] - 1, file.span[1], file.rows, event_bytes=file.memory_bytes // file.rows)
-            for file in files
-            if file.rows and self._may_lie_in(file.min_time, file.max_time)
-        ]
-
-    def _may_lie_in(self, first: int | None, last: int | None) -> bool:
-        too_old = self.since is not None and last is not None and last < self.since
-        return not (too_old or (self.until is not None and first is not None and first >= self.until))
-
-    def bytes_of_one(self, site: TaskContext, runs: Sequence[InputSplit]) -> int:
-        """A guess, if they hold text."""
-        cells = WORD_BYTES * (2 + sum(getattr(dtype, "width", 1) for dtype in self.columns.values()))
-        if DType.STR not in self.columns.values() or sum(run.rows for run in runs) <= _FEW_ROWS:
-            return cells
-        if self.place is None:
-            return max(cells, *(run.event_bytes for run in runs))
-        table = next(replace(self, since=None, until=None).scan(site, runs[0]), None)
-        return cells if table is None else max(cells, int(table.nbytes // len(table)))
-
-
-def share_out(runs: Sequence[InputSplit], size: int) -> tuple[InputSplit, ...]:
-    """Small files go together. A large one of the user's is cut up, while the log's are read whole."""
-    shares: list[InputSplit] = []
-    for run in runs:
-        count = max(1, round(run.rows / size)) if run.files else 1
-        if shares and count == 1 and (last := shares[-1]).rows + run.rows <= size:
-            shares[-1] = InputSplit(last.after, run.position, last.rows + run.rows, last.files + run.files)
-            continue
-        edges = [*(run.after + run.rows * number // count for number in range(count)), run.position]
-        shares += [
-            InputSplit(edges[number], edges[number + 1], run.rows // count, run.files) for number in range(count)
-        ]
-    return tuple(shares)
-
-
-# Runs a graph over records: they are turned into the slots of a frame, and its outputs into records again.
-
-#: Rows are turned this many at a time, so that both the records and the slots are touched a cache line at once.
-_TILE = 64
-
-
-@Kernel
-def _to_slots(addresses: Ints, values: int, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
-    for first in range(0, len(addresses), _TILE):
-        some = addresses[first : first + _TILE]
-        for number in range(len(places)):
-            place, own_cells, own_status = places[number], cells[slots[number]][first:], status[slots[number]][first:]
-            for row in range(len(some)):
-                record = words_at(some[row] + HEADER_WORDS * WORD_BYTES, 2 * values)
-                own_cells[row] = record[place]
-                own_status[row] = record[np.uint32(values + (place >> 3))] >> ((place & 7) << 3)
-
-
-@Kernel
-def _to_records(cells: Cells, status: Statuses, slots: Slots, positions: Ints, words: Cells) -> None:
-    for row in range(len(positions)):
-        record = words[positions[row]][HEADER_WORDS:]
-        record[len(record) - 1] = 0
-        statuses = record[len(slots) :].view(np.uint8)
-        for number in range(len(slots)):
-            record[number], statuses[number] = cells[slots[number], row], status[slots[number], row]
-
-
-def to_slots(rows: Lineup, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
-    """The cells of pooled values mean nothing afterwards."""
-    _to_slots.run(rows.addresses, len(rows.form.ids), places, slots, cells, status)
-
-
-def to_records(
-    form: RecordLayout, frame: Frame, strings: Strings, slots: Slots, positions: Ints, words: Cells
-) -> pa.Array:
-    """Writes the frame's rows to `words[positions]`, but for their headers. Returns their byte strings."""
-    if len(slots):
-        _to_records.run(frame.cells, frame.status, slots, positions, words)
-    if not form.pooled:
-        return join_packed([])
-    pooled = slots[list(form.pooled)]
-    cells, status = frame.cells[pooled].ravel("F"), frame.status[pooled].ravel("F")
-    return take_pooled(cells, status, pool_to_arrow(strings, pa.large_binary()))
-
-
-class _NoEvents:
-    def read(self, fetches: Sequence[Fetch]) -> list[Unavailable]:
-        return [Unavailable("only a sweep reads events")] * len(fetches)
-
-
-_NO_EVENTS = _NoEvents()
-
-
-class _Feed(NamedTuple):
-    """What a program's fields take from some records."""
-
-    rows: Lineup
-    places: Slots
-    slots: Slots
-    is_pooled: np.ndarray
-
-    def load(self, batch: slice, buffer: Buffer) -> None:
-        rows, frame, causes = self.rows[batch], buffer.requests, Causes(buffer.causes)
-        to_slots(rows, self.places, self.slots, frame.cells, frame.status)
-        if (renumbered := causes.adopt(rows.causes)) is not None:
-            frame.status[self.slots], buffer.causes = renumbered[frame.status[self.slots]], causes.known
-        if len(pooled := self.slots[self.is_pooled]):
-            codes = np.empty((len(pooled), len(rows)), np.int64)
-            buffer.strings.add_all(
-                *parts_of_binary(rows.packed_at(self.places[self.is_pooled].tolist())), codes.ravel()
-            )
-            frame.cells[pooled] = np.where(frame.status[pooled] == VALID, codes, 0)
-
-
-def _feeds(graph: Graph, inputs: Iterable[Lineup]) -> list[_Feed]:
-    feeds = []
-    for rows in inputs:
-        places = rows.form.places
-        if fields := [field for field in graph.program.fields if field.name in places]:
-            own = np.array([places[field.name] for field in fields], np.uint32)
-            slots = np.array([field.slot for field in fields], np.uint32)
-            feeds.append(_Feed(rows, own, slots, np.array([field.type.is_pooled for field in fields])))
-    return feeds
-
-
-def run_graph(
-    graph: Graph,
-    inputs: Sequence[Lineup],
-    udfs: UdfExecutor,
-    *,
-    key: Sequence[str] | None = None,
-    reader: Reader = _NO_EVENTS,
-    bounds: Sequence[int] | None = None,
-    positions: Ints | None = None,
-) -> Records:
-    """`inputs` hold the same rows in the same order, and `bounds` cut them into batches.
-
-    Each row's outputs go to the record at its one of `positions`, with the hash of the outputs that `key` names.
-    """
-    program, form, headers = graph.program, graph.form, inputs[0].headers
-    positions = np.arange(len(headers)) if positions is None else positions
-    words, feeds, causes, packed = np.empty((len(headers), form.words), np.int64), _feeds(graph, inputs), Causes(), []
-    words[positions, :HEADER_WORDS] = headers
-    for start, stop in pairwise(bounds or [*range(0, len(headers), program.batch_rows), len(headers)]):
-        batch = slice(start, stop)
-        with program.batch(headers[batch, AT], reader, udfs) as buffer:
-            for feed in feeds:
-                feed.load(batch, buffer)
-            slots, frame = program.run_steps(buffer), buffer.requests
-            if (renumbered := causes.adopt(buffer.causes)) is not None:
-                frame.status[slots] = renumbered[frame.status[slots]]
-            packed.append(to_records(form, frame, buffer.strings, slots, positions[batch], words))
-            if key is not None:
-                places = [form.places[id] for id in key]
-                parts = key_parts(slots[places].tolist(), [graph.outputs[place].type for place in places])
-                words[positions[batch], HASH] = hash_keys(frame, buffer.strings, parts, headers[batch, ROW])
-    in_order = take_packed(join_packed(packed), form, np.argsort(positions)) if form.pooled else packed[0]
-    return Records(form, words, in_order, causes.known)
-
-
-# A hot key's history: put in order a stretch at a time, left on the shelf, and read as far as a batch needs it.
-
+#: A batch of a hot key's rows spans at most one part in so many of the events that a task can hold.
+_HOT_BATCH_DIVISOR = 4
 _CHUNKS_IN_A_SECTION = 16
-_SECTIONS_KEPT = 4
-_ID_DIGITS = 15
-#: The rows of one batch lie among at most this share of the events that a task can hold.
-_SHARE_OF_A_BATCH = 4
+_SECTIONS_CACHED = 4
+_CHUNK_ID_DIGITS = 15
 
 
-def put_stretch(shelf: ShuffleStore, group: str, chunked: Chunked) -> tuple[ShuffleFile, ShuffleFile]:
-    """A table that describes each chunk, and the chunks."""
+def work_of(events: int, values: int) -> int:
+    return events * _WORK_OF_AN_EVENT + values * _WORK_OF_A_VALUE
+
+
+class BlockRecords(NamedTuple):
+    """The records that one graph has computed for one block."""
+
+    layout: RecordLayout
+    parts: Sequence[ShufflePart]
+
+    def read(self, get: Callable[[ShufflePart], pa.Table]) -> RecordView:
+        return RecordView.of(self.layout, map(get, self.parts)).by_row()
+
+
+class ComputedValues:
+    """Where in the store the values are that a run has computed so far."""
+
+    def __init__(self, blocks: Blocks, fields: RecordLayout) -> None:
+        self.blocks = blocks
+        self.failures: dict[str, NotReadyRows] = {}
+        self._fields = [BlockRecords(fields, parts) for parts in _by_file(blocks.fields)]
+        #: For each graph that has run, the records of each block.
+        self._computed: list[list[BlockRecords]] = []
+
+    def add(self, graph: Graph, by_block: Iterable[Sequence[ShufflePart]], failures: dict[str, NotReadyRows]) -> None:
+        self._computed.append([BlockRecords(graph.layout, parts) for parts in by_block])
+        self.failures |= failures
+
+    def inputs_of(self, graph: Graph) -> list[tuple[BlockRecords, ...]]:
+        """What the graph reads, for each block. The fields come first, since they bring each row's number and time."""
+        read = [blocks for blocks in self._computed if not blocks[0].layout.places.keys().isdisjoint(graph.inputs)]
+        return list(zip(self._fields, *read, strict=True))
+
+    def of_block(self, block: int, get: Callable[[ShufflePart], pa.Table]) -> Iterator[RecordView]:
+        return (blocks[block].read(get) for blocks in self._computed)
+
+
+def _by_file(files: Iterable[ShuffleFile]) -> list[list[ShufflePart]]:
+    return [[part for _, part in file.parts()] for file in files]
+
+
+class _Partition(NamedTuple):
+    """The input of one compute task."""
+
+    rows: Sequence[ShufflePart]
+    events: Sequence[ShufflePart] = ()
+    #: For a hot key, in place of `events`: what `sort_time_range` made of each time range, in order.
+    time_ranges: Sequence[Sequence[ShuffleFile]] = ()
+
+
+class _ComputeSpec(NamedTuple):
+    """What all compute tasks of a stage have in common."""
+
+    graph: Graph
+    lookup: Index
+    stats: SourceStats
+    row_layout: RecordLayout
+    block_rows: int
+    blocks: int
+    #: How many events a task can hold at once.
+    max_events: int
+
+
+@dataclass(frozen=True)
+class _EventRead:
+    """The events that one shuffle task reads."""
+
+    events: StageEvents
+    split: InputSplit
+    key: Sequence[str]
+    #: If given, only the keys whose hashes this file lists.
+    wanted: ShuffleFile | None
+
+    def tables(self, context: TaskContext, min_bytes: int) -> Iterator[tuple[pa.Table, ShuffleKeys]]:
+        hashes = self.wanted and context.store.get_all(self.wanted)[0]["hashes"].chunk(0)
+        for table in _concatenated(self.events.scan(context.log, context.store, self.split), min_bytes):
+            ties = table[SEQUENCE].to_numpy()
+            keys = ShuffleKeys(hash_columns([table[name] for name in self.key], ties), table[TIME].to_numpy(), ties)
+            if hashes is not None:
+                kept = np.flatnonzero(pc.is_in(keys.hashes, hashes).to_numpy(zero_copy_only=False))
+                if len(kept) < len(table):
+                    table, keys = table.take(kept), ShuffleKeys(*(values[kept] for values in keys))
+            yield table, keys
+
+
+def _concatenated(tables: Iterable[pa.Table], min_bytes: int) -> Iterator[pa.Table]:
+    waiting, size = [], 0
+    for table in tables:
+        waiting.append(table)
+        if (size := size + table.nbytes) >= min_bytes:
+            yield pa.concat_tables(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+class StageRun:
+    """Schedules the tasks of one stage, and adds what they compute to `values`."""
+
+    def __init__(self, scheduler: TaskScheduler, stage: Stage, stage_input: StageInput, values: ComputedValues) -> None:
+        self._scheduler, self._stage, self._input, self._values = scheduler, stage, stage_input, values
+        self._store, self._budget, self._blocks = scheduler.context.store, scheduler.context.budget, values.blocks
+        self._block_inputs = values.inputs_of(stage.before_shuffle)
+        parts = [[records.parts for records in block] for block in self._block_inputs]
+        self._group = f"stage-{digest_of(stage.id, stage_input, self._blocks, parts, self._budget)}"
+        self._shuffle_group = f"{self._group}/shuffle"
+        self._work = work_of(stage_input.count, self._blocks.count * len(stage.after_shuffle.outputs))
+        self._shuffle_work = work_of(stage_input.count, 0) * _SHUFFLE_FRACTION
+        self._tasks_before = scheduler.tasks_run + scheduler.tasks_reused
+        scheduler.meter.begin(f"{stage.index.source} by {', '.join(stage.index.key) or 'all'}")
+
+    def reuse(self) -> bool:
+        """Takes the values of an earlier run that finished this stage, if there was one."""
+        if result := self._scheduler.reuse(f"{self._group}/done"):
+            self._scheduler.meter.advance(self._work, resumed=True)
+            self._add_values(result)
+        return result is not None
+
+    def shuffle(self) -> list[_Partition]:
+        """Returns the partitions that have rows, those that take longest first."""
+        stage, layout, event_count = self._stage, self._stage.before_shuffle.layout, self._input.count
+        max_rows = self._budget.partition_rows(self._blocks.count, layout.nbytes + stage.after_shuffle.layout.nbytes)
+        max_events = self._budget.partition_events(event_count, self._input.event_bytes)
+
+        lists_keys = bool(stage.key) and self._blocks.count <= _MAX_ROWS_LISTED
+        options = stage.key, stride_for(max_rows), lists_keys
+        prepared = self._run(prepare_block, [(stage.before_shuffle, inputs, *options) for inputs in self._block_inputs])
+        wanted = None
+        if lists_keys:
+            (wanted,) = self._run(merge_key_lists, [([result.files[2] for result in prepared],)])[0].files
+        reads = self._event_reads(wanted)
+
+        sampled = self._run(
+            sample_events, [(read, stride_for(max_events)) for read in reads if event_count > max_events]
+        )
+        row_sample = self._read_sample([result.files[1] for result in prepared])
+        event_sample = self._read_sample(TaskResult.merge(sampled).files)
+        by_rows, by_events = choose_partitioners(row_sample, max_rows, event_sample, max_events)
+
+        calls = [TaskCall(partition_events, (read, by_events), read.split.rows) for read in reads]
+        calls += [TaskCall(partition_rows, (layout, result.files[0], by_rows)) for result in prepared]
+        results = self._scheduler.run(self._shuffle_group, calls, self._shuffle_work)
+        events = by_section(TaskResult.merge(results[: len(reads)]).files, by_events.count)
+        rows = by_section(TaskResult.merge(results[len(reads) :]).files, by_rows.count)
+        cold = [_Partition(rows[number], events[number]) for number in range(by_rows.cold) if rows[number]]
+        return self._hot_partitions(by_rows, rows, by_events, events) + cold
+
+    def compute(self, partitions: Sequence[_Partition]) -> None:
+        scheduler, stage, snapshot = self._scheduler, self._stage, self._input.snapshot
+        stats = SourceStats(snapshot.purged_before, snapshot.newest)
+        spec = _ComputeSpec(
+            graph=stage.after_shuffle,
+            lookup=stage.index,
+            stats=stats if self._input.events else SourceStats.unregistered(stage.index.source),
+            row_layout=stage.before_shuffle.layout,
+            block_rows=self._blocks.size,
+            blocks=len(self._blocks.columns),
+            max_events=self._budget.max_events(self._input.event_bytes),
+        )
+        calls = []
+        for partition in partitions:
+            task = compute_hot_key if partition.time_ranges else compute_partition
+            calls.append(TaskCall(task, (spec, partition), sum(part.rows for part in partition.rows)))
+        result = TaskResult.merge(scheduler.run(f"{self._group}/values", calls, self._work - self._shuffle_work))
+        tasks = scheduler.tasks_run + scheduler.tasks_reused - self._tasks_before
+        scheduler.checkpoint(f"{self._group}/done", replace(result, tasks=tasks))
+        self._store.clear(self._shuffle_group)
+        self._add_values(result)
+
+    def _add_values(self, result: TaskResult) -> None:
+        by_block = by_section(result.files, len(self._blocks.columns))
+        self._values.add(self._stage.after_shuffle, by_block, result.failures)
+
+    def _run(self, task: Callable[..., TaskResult], calls: Iterable[tuple[object, ...]]) -> list[TaskResult]:
+        return self._scheduler.run(self._shuffle_group, [TaskCall(task, arguments) for arguments in calls])
+
+    def _read_sample(self, files: Iterable[ShuffleFile]) -> ShuffleKeys:
+        return ShuffleKeys.of([table for file in files for table in self._store.get_all(file)])
+
+    def _event_reads(self, wanted: ShuffleFile | None) -> list[_EventRead]:
+        events, splits = self._input.events, self._input.splits
+        if events is None or not splits:
+            return []
+        if events.place and (id := events.source.id):
+            # The event log drops a row whose ID came earlier at ingest. Files that are read in place still have it.
+            ids, count = replace(events, columns={id: events.source.columns[id]}, since=None, until=None), len(splits)
+            by_id = self._run(partition_ids, [(ids, split, number, count) for number, split in enumerate(splits)])
+            partitions = by_section(TaskResult.merge(by_id).files, count)
+            found = self._run(find_duplicates, [(parts, count) for parts in partitions if parts])
+            by_split = zip(splits, by_section(TaskResult.merge(found).files, count), strict=True)
+            splits = tuple(replace(split, duplicates=tuple(parts)) for split, parts in by_split)
+        return [_EventRead(events, split, self._stage.index.key, wanted) for split in splits]
+
+    def _hot_partitions(
+        self,
+        by_rows: Partitioner,
+        rows: list[list[ShufflePart]],
+        by_events: Partitioner,
+        events: list[list[ShufflePart]],
+    ) -> list[_Partition]:
+        """Sorts the events of the hot keys that have rows. Each time range of a key's rows gets all of its events."""
+        keys = [key for key in range(len(by_rows.hot)) if any(rows[number] for number in by_rows.time_ranges_of(key))]
+        filled = [number for key in keys for number in by_events.time_ranges_of(key) if events[number]]
+        results = self._run(sort_time_range, [(self._stage.index.key, events[number]) for number in filled])
+        chunked = {
+            number: result.files for number, result in zip(filled, results, strict=True) if any(result.files[0].rows)
+        }
+        partitions = []
+        for key in keys:
+            history = [chunked[number] for number in by_events.time_ranges_of(key) if number in chunked]
+            # The latest rows have the longest history behind them, so they start first.
+            latest_first = reversed(by_rows.time_ranges_of(key))
+            partitions += [_Partition(rows[number], time_ranges=history) for number in latest_first if rows[number]]
+        return partitions
+
+
+def compute_across_lookups(scheduler: TaskScheduler, graph: Graph, values: ComputedValues) -> None:
+    """Computes the outputs that belong to no stage. That needs no shuffle."""
+    if graph.outputs:
+        scheduler.meter.begin("features across lookups")
+        calls = [TaskCall(compute_block, (graph, inputs)) for inputs in values.inputs_of(graph)]
+        result = TaskResult.merge(scheduler.run("last", calls, work_of(0, values.blocks.count * len(graph.outputs))))
+        values.add(graph, _by_file(result.files), result.failures)
+
+
+def prepare_block(
+    context: TaskContext,
+    group: str,
+    graph: Graph,
+    inputs: Sequence[BlockRecords],
+    key: Sequence[str],
+    stride: int,
+    lists_keys: bool,
+) -> TaskResult:
+    """Stores the rows' records, a sample of their shuffle keys and, if `lists_keys`, the hashes of all their keys."""
+    records = run_graph(graph, [given.read(context.store.get) for given in inputs], context.udfs, key=key)
+    tables = [records.to_table(), _shuffle_keys(records.words).sample(stride)]
+    if lists_keys:
+        tables.append(pa.table({"hashes": np.unique(records.words[:, HASH])}))
+    return TaskResult(tuple(context.store.put(group, table) for table in tables), _failures_in(records))
+
+
+def merge_key_lists(context: TaskContext, group: str, files: Sequence[ShuffleFile]) -> TaskResult:
+    hashes = np.concatenate([context.store.get_all(file)[0]["hashes"].to_numpy() for file in files])
+    return TaskResult((context.store.put(group, pa.table({"hashes": np.unique(hashes)})),))
+
+
+def partition_ids(
+    context: TaskContext, group: str, events: StageEvents, split: InputSplit, number: int, count: int
+) -> TaskResult:
+    """Partitions the IDs of split `number` by their hash, into `count` sections."""
+    (id,) = events.columns
+    tables = [table.select([id, SEQUENCE]).drop_null() for table in events.scan(context.log, context.store, split)]
+    if not sum(map(len, tables)):
+        return TaskResult()
+    table = pa.concat_tables(tables).rename_columns(["id", SEQUENCE])
+    sequences = table[SEQUENCE].to_numpy()
+    keys = ShuffleKeys(hash_columns([table["id"]], sequences), sequences, sequences)
+    order, sizes = order_by(Partitioner(count).assign(keys), count)
+    table = table.take(order).append_column("split", pa.array(np.full(len(table), number)))
+    return TaskResult((context.store.put(group, table, sizes.tolist()),))
+
+
+def find_duplicates(context: TaskContext, group: str, parts: Sequence[ShufflePart], count: int) -> TaskResult:
+    """Stores the sequence numbers of rows whose ID came earlier, by split. The parts are in sequence order."""
+    table = pa.concat_tables(map(context.store.get, parts)).combine_chunks()
+    codes = table["id"].chunk(0).dictionary_encode().indices.to_numpy()
+    is_duplicate = np.ones(len(codes), np.bool_)
+    is_duplicate[np.unique(codes, return_index=True)[1]] = False
+    duplicates = table.filter(is_duplicate)
+    sizes = np.bincount(duplicates["split"].to_numpy(), minlength=count)
+    return TaskResult((context.store.put(group, duplicates.select([SEQUENCE]), sizes.tolist()),))
+
+
+def sample_events(context: TaskContext, group: str, read: _EventRead, stride: int) -> TaskResult:
+    key_columns = replace(read, events=read.events.only(read.key))
+    samples = [keys.sample(stride) for _, keys in key_columns.tables(context, 0)]
+    return TaskResult((context.store.put(group, pa.concat_tables(samples)),) if samples else ())
+
+
+def partition_rows(
+    context: TaskContext, group: str, layout: RecordLayout, file: ShuffleFile, partitioner: Partitioner
+) -> TaskResult:
+    (table,) = context.store.get_all(file)
+    records = Records.from_table(layout, table)
+    order, sizes = order_by(partitioner.assign(_shuffle_keys(records.words)), partitioner.count)
+    return TaskResult((context.store.put(group, records.take(order).to_table(), sizes.tolist()),))
+
+
+def partition_events(context: TaskContext, group: str, read: _EventRead, partitioner: Partitioner) -> TaskResult:
+    files = []
+    for table, keys in read.tables(context, context.budget.task_bytes // _PARTITIONING_DIVISOR):
+        order, sizes = order_by(partitioner.assign(keys), partitioner.count)
+        files.append(
+            context.store.put(group, table if sizes.max() == len(table) else table.take(order), sizes.tolist())
+        )
+    return TaskResult(tuple(files))
+
+
+def sort_time_range(context: TaskContext, group: str, key: Sequence[str], events: Sequence[ShufflePart]) -> TaskResult:
+    """Stores a table that describes each chunk of the events, and then the chunks."""
+    chunked = ChunkedEvents.of([context.store.take(part) for part in events], key)
     directory, count = chunked.directory, len(chunked.offsets) - 1
     keys = pa.array(list(directory.numbers), pa.large_binary())
     described = {
@@ -294,235 +391,65 @@ def put_stretch(shelf: ShuffleStore, group: str, chunked: Chunked) -> tuple[Shuf
     buffers = [None, pa.py_buffer(chunked.offsets), pa.py_buffer(chunked.data)]
     chunks = pa.table({"chunk": pa.Array.from_buffers(pa.large_binary(), count, buffers)})
     sizes = np.diff([*range(0, count, _CHUNKS_IN_A_SECTION), count]).tolist()
-    return shelf.put(group, pa.table(described)), shelf.put(group, chunks, sizes)
+    return TaskResult((context.store.put(group, pa.table(described)), context.store.put(group, chunks, sizes)))
 
 
-class HotReader:
-    """`stretches` are what `put_stretch` gave, in time order, and at least one of them has events."""
-
-    def __init__(
-        self, site: TaskContext, stretches: Sequence[Sequence[ShuffleFile]], facts: SourceStats, most_events: int
-    ) -> None:
-        self._site, self._facts, self._most_events = site, facts, most_events
-        #: The most events that one batch needed at once.
-        self.most_held = 0
-        chunks = pa.concat_tables([table for described, _ in stretches for table in site.shelf.whole(described)])
-        self._parts = [part for _, piece in stretches for _, part in piece.parts()]
-        sizes = np.array([part.rows for part in self._parts])
-        keys = chunks["key"].combine_chunks().dictionary_encode()
-        order = np.argsort(keys.indices.to_numpy(), kind="stable")
-        self._sections = np.repeat(np.arange(len(sizes)), sizes)[order]
-        self._places = order - bounds_of(sizes)[self._sections]
-        self._ids = order + int(digest_of(stretches)[:_ID_DIGITS], 16)
-        first, last, events = (chunks[name].to_numpy()[order] for name in ("first_time", "last_time", "events"))
-        key_bounds = bounds_of(np.bincount(keys.indices.to_numpy()))
-        self._directory = Directory.of(keys.dictionary, key_bounds, first, last, bounds_of(events))
-        self._section = lru_cache(_SECTIONS_KEPT)(lambda number: site.shelf.get(self._parts[number])["chunk"].chunk(0))
-
-    @property
-    def is_too_long(self) -> bool:
-        return bool(self._directory.event_bounds[-1] > self._most_events)
-
-    def batches(self, times: Ints, most_rows: int) -> list[int]:
-        """Where to cut rows, which are in time order, so that no batch spans too many events."""
-        by_time = np.argsort(self._directory.first_times)
-        before = bounds_of(np.diff(self._directory.event_bounds)[by_time])
-        spans = before[self._directory.first_times[by_time].searchsorted(times)]
-        changes = np.flatnonzero(np.diff(spans * _SHARE_OF_A_BATCH // self._most_events)) + 1
-        return sorted({*range(0, len(times), most_rows), *changes.tolist(), len(times)})
-
-    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
-        return [self._answer(fetch) for fetch in fetches]
-
-    def _answer(self, fetch: Fetch) -> History | Unavailable:
-        directory, outlines, needed = self._directory, {}, []
-        for number, (start, stop) in enumerate(directory.spans(fetch).tolist()):
-            if fetch.summarised_span and self._events_in(start, stop) > self._most_events:
-                outlines[number] = self._outline(start, stop)
-                start += int(directory.last_times[start:stop].searchsorted(fetch.since[number] + fetch.summarised_span))
-            needed.append(range(start, stop))
-            self.most_held = max(self.most_held, self._events_in(start, stop))
-        bounds = bounds_of([len(chunks) for chunks in needed])
-        located = locate(self._chunks(chunk for chunks in needed for chunk in chunks))
-        return self._facts.answer(located, np.column_stack([bounds[:-1], bounds[1:]]), outlines)
-
-    def _events_in(self, start: int, stop: int) -> int:
-        return int(self._directory.event_bounds[stop] - self._directory.event_bounds[start])
-
-    def _outline(self, start: int, stop: int) -> Outline:
-        def read(positions: Iterable[int]) -> list[bytes]:
-            return self._chunks(start + position for position in positions)
-
-        own, times = slice(start, stop), self._directory
-        return Outline(
-            times.first_times[own], times.last_times[own], self._ids[own], stop - start, read, self._site.cache
-        )
-
-    def _chunks(self, numbers: Iterable[int]) -> list[pa.Buffer]:
-        return [self._section(int(self._sections[one]))[self._places[one]].as_buffer() for one in numbers]
+def compute_partition(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
+    events = ChunkedEvents.of([context.store.take(part) for part in partition.events], spec.lookup.key)
+    rows = _sorted_rows(context, spec, partition)
+    size = min(_COLD_BATCH_ROWS, spec.graph.program.batch_rows // _COLD_BATCH_DIVISOR | 1)
+    bounds = [*range(0, len(rows), size), len(rows)]
+    return _compute_rows(context, group, spec, rows, MemoryReader.of(events, spec.stats), bounds)
 
 
-# The units of work. Each reads from the shelf or from a source, puts pieces in its group, and may run twice.
-
-#: A batch of ordinary keys is smaller than `Program.batch_rows`, so that its frame stays in the processor's cache.
-_COLD_BATCH_ROWS = 2047
-_COLD_BATCH_SHARE = 8
-#: Each merge of two lists or sketches leaves another in the pool until the batch ends.
-_BATCH_ROWS_WITH_SKETCHES = 31
-
-
-class Carried(NamedTuple):
-    """What an earlier step computed for one block."""
-
-    form: RecordLayout
-    parts: Sequence[ShufflePart]
-
-    def by_row(self, site: TaskContext) -> Lineup:
-        return Lineup.of(self.form, map(site.shelf.get, self.parts)).by_row()
-
-
-class Sweep(NamedTuple):
-    graph: Graph
-    by: Index
-    facts: SourceStats
-    #: Of the records that rows bring along.
-    form: RecordLayout
-    block_rows: int
-    blocks: int
-
-
-def _items_of(words: Cells) -> Items:
-    return Items(words[:, HASH], words[:, AT], words[:, ROW])
-
-
-def _event_items(events: pa.Table, key: Sequence[str]) -> Items:
-    ties = events[SEQUENCE].to_numpy()
-    return Items(hash_columns([events[name] for name in key], ties), events[TIME].to_numpy(), ties)
-
-
-def compute_block(site: TaskContext, group: str, graph: Graph, inputs: Sequence[Carried]) -> TaskResult:
-    records = run_graph(graph, [one.by_row(site) for one in inputs], site.udfs)
-    return TaskResult((site.shelf.put(group, records.to_table()),), failures_in(records))
-
-
-def prepare_block(
-    site: TaskContext,
-    group: str,
-    graph: Graph,
-    inputs: Sequence[Carried],
-    key: Sequence[str],
-    stride: int,
-    listed: bool,
-) -> TaskResult:
-    """Gives the rows' records, a sample of them and, if `listed`, the hashes of their keys."""
-    records = run_graph(graph, [one.by_row(site) for one in inputs], site.udfs, key=key)
-    tables = [records.to_table(), _items_of(records.words).sample(stride)]
-    if listed:
-        tables.append(pa.table({"hashes": np.unique(records.words[:, HASH])}))
-    return TaskResult(tuple(site.shelf.put(group, table) for table in tables), failures_in(records))
-
-
-def route_rows(
-    site: TaskContext, group: str, form: RecordLayout, piece: ShuffleFile, division: Partitioner
-) -> TaskResult:
-    (table,) = site.shelf.whole(piece)
-    records = Records.from_table(form, table)
-    order, sizes = order_by(division.assign(_items_of(records.words)), division.count)
-    return TaskResult((site.shelf.put(group, records.take(order).to_table(), sizes.tolist()),))
-
-
-def _wanted_events(
-    site: TaskContext,
-    events: StageEvents,
-    share: InputSplit,
-    key: Sequence[str],
-    wanted: ShuffleFile | None,
-    most_bytes: int,
-) -> Iterator[tuple[pa.Table, Items]]:
-    """Tables of about so many bytes, with only the keys whose hashes are `wanted`, if those are given."""
-    hashes = wanted and site.shelf.whole(wanted)[0]["hashes"].chunk(0)
-    for table in _gathered(events.scan(site, share), most_bytes):
-        items = _event_items(table, key)
-        if hashes is not None:
-            kept = np.flatnonzero(pc.is_in(items.hashes, hashes).to_numpy(zero_copy_only=False))
-            if len(kept) < len(table):
-                table, items = table.take(kept), Items(*(values[kept] for values in items))
-        yield table, items
-
-
-def _gathered(tables: Iterable[pa.Table], most_bytes: int) -> Iterator[pa.Table]:
-    waiting, size = [], 0
-    for table in tables:
-        waiting.append(table)
-        if (size := size + table.nbytes) >= most_bytes:
-            yield pa.concat_tables(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield pa.concat_tables(waiting)
-
-
-def sample_events(
-    site: TaskContext,
-    group: str,
-    events: StageEvents,
-    share: InputSplit,
-    key: Sequence[str],
-    wanted: ShuffleFile | None,
-    stride: int,
-) -> TaskResult:
-    samples = [items.sample(stride) for _, items in _wanted_events(site, events.only(key), share, key, wanted, 0)]
-    return TaskResult((site.shelf.put(group, pa.concat_tables(samples)),) if samples else ())
-
-
-def route_events(
-    site: TaskContext,
-    group: str,
-    events: StageEvents,
-    share: InputSplit,
-    key: Sequence[str],
-    wanted: ShuffleFile | None,
-    division: Partitioner,
-) -> TaskResult:
-    pieces = []
-    for table, items in _wanted_events(site, events, share, key, wanted, site.budget.task_bytes // 8):
-        order, sizes = order_by(division.assign(items), division.count)
-        pieces.append(site.shelf.put(group, table if sizes.max() == len(table) else table.take(order), sizes.tolist()))
-    return TaskResult(tuple(pieces))
-
-
-def order_stretch(site: TaskContext, group: str, key: Sequence[str], events: Sequence[ShufflePart]) -> TaskResult:
-    return TaskResult(put_stretch(site.shelf, group, Chunked.of([site.shelf.take(part) for part in events], key)))
-
-
-def sweep_partition(
-    site: TaskContext, group: str, sweep: Sweep, rows: Sequence[ShufflePart], events: Sequence[ShufflePart]
-) -> TaskResult:
-    reader = PartitionReader(Chunked.of([site.shelf.take(part) for part in events], sweep.by.key), sweep.facts)
-    lineup = _in_key_order(site, sweep, rows)
-    size = min(_COLD_BATCH_ROWS, sweep.graph.program.batch_rows // _COLD_BATCH_SHARE | 1)
-    return _sweep(site, group, sweep, lineup, reader, [*range(0, len(lineup), size), len(lineup)])
-
-
-def sweep_hot_key(
-    site: TaskContext,
-    group: str,
-    sweep: Sweep,
-    rows: Sequence[ShufflePart],
-    stretches: Sequence[Sequence[ShuffleFile]],
-    most_events: int,
-) -> TaskResult:
-    reader, lineup = HotReader(site, stretches, sweep.facts, most_events), _in_key_order(site, sweep, rows)
-    size = sweep.graph.program.batch_rows
-    if reader.is_too_long and _merges_sketches(sweep.graph):
+def compute_hot_key(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
+    reader = _HotKeyReader(context, partition.time_ranges, spec.stats, spec.max_events)
+    rows, size = _sorted_rows(context, spec, partition), spec.graph.program.batch_rows
+    if reader.is_too_long and _merges_sketches(spec.graph):
         size = min(size, _BATCH_ROWS_WITH_SKETCHES)
-    receipt = _sweep(site, group, sweep, lineup, reader, reader.batches(lineup.headers[:, AT], size))
-    if reader.most_held <= 2 * most_events:
-        return receipt
+    result = _compute_rows(context, group, spec, rows, reader, reader.batch_bounds(rows.headers[:, AT], size))
+    if reader.peak_events <= 2 * spec.max_events:
+        return result
     warning = (
-        f"A key of {sweep.by.source} has windows that hold more events than backfill_megabytes leaves room for, "
+        f"A key of {spec.lookup.source} has windows that hold more events than backfill_megabytes leaves room for, "
         "under an aggregate or a condition that needs them all at once. The backfill took more memory."
     )
-    return TaskResult(receipt.pieces, receipt.failures, (warning,))
+    return replace(result, warnings=(warning,))
+
+
+def compute_block(context: TaskContext, group: str, graph: Graph, inputs: Sequence[BlockRecords]) -> TaskResult:
+    records = run_graph(graph, [given.read(context.store.get) for given in inputs], context.udfs)
+    return TaskResult((context.store.put(group, records.to_table()),), _failures_in(records))
+
+
+def _shuffle_keys(words: Cells) -> ShuffleKeys:
+    return ShuffleKeys(words[:, HASH], words[:, AT], words[:, ROW])
+
+
+def _sorted_rows(context: TaskContext, spec: _ComputeSpec, partition: _Partition) -> RecordView:
+    rows = RecordView.of(spec.row_layout, map(context.store.take, partition.rows))
+    return rows[np.lexsort((rows.headers[:, AT], rows.headers[:, HASH]))]
+
+
+def _compute_rows(
+    context: TaskContext, group: str, spec: _ComputeSpec, rows: RecordView, reader: Reader, bounds: Sequence[int]
+) -> TaskResult:
+    """Stores the values with a section for each block."""
+    order, sizes = order_by(rows.headers[:, ROW] // spec.block_rows, spec.blocks)
+    positions = np.empty_like(order)
+    positions[order] = np.arange(len(order))
+    records = run_graph(spec.graph, [rows], context.udfs, reader=reader, bounds=bounds, positions=positions)
+    return TaskResult((context.store.put(group, records.to_table(), sizes.tolist()),), _failures_in(records))
+
+
+def _failures_in(records: Records) -> dict[str, NotReadyRows]:
+    statuses, failures = statuses_in(records.words, records.layout), {}
+    for place in np.flatnonzero(statuses.max(axis=0, initial=0) > NULL).tolist():
+        failed = np.flatnonzero(statuses[:, place] > NULL)
+        first = failed[records.words[failed, ROW].argmin()]
+        cause = records.causes[statuses[first, place]]
+        failures[records.layout.ids[place]] = NotReadyRows(int(records.words[first, ROW]), cause, len(failed))
+    return failures
 
 
 def _merges_sketches(graph: Graph) -> bool:
@@ -533,17 +460,67 @@ def _merges_sketches(graph: Graph) -> bool:
     )
 
 
-def _in_key_order(site: TaskContext, sweep: Sweep, rows: Sequence[ShufflePart]) -> Lineup:
-    lineup = Lineup.of(sweep.form, map(site.shelf.take, rows))
-    return lineup[np.lexsort((lineup.headers[:, AT], lineup.headers[:, HASH]))]
+class _HotKeyReader:
+    """Reads a hot key's chunks from the store as batches need them. Windows too long for memory are served by tiles."""
 
+    def __init__(
+        self, context: TaskContext, time_ranges: Sequence[Sequence[ShuffleFile]], stats: SourceStats, max_events: int
+    ) -> None:
+        self._cache, self._stats, self._max_events, store = context.cache, stats, max_events, context.store
+        #: The most events that one batch needed at once.
+        self.peak_events = 0
+        chunks = pa.concat_tables([table for described, _ in time_ranges for table in store.get_all(described)])
+        parts = [part for _, file in time_ranges for _, part in file.parts()]
+        sizes = np.array([part.rows for part in parts])
+        # Keys that have the same hash are in the same time ranges, so the chunks are put in order of their key.
+        keys = chunks["key"].combine_chunks().dictionary_encode()
+        order = np.argsort(keys.indices.to_numpy(), kind="stable")
+        self._sections = np.repeat(np.arange(len(sizes)), sizes)[order]
+        self._places = order - bounds_of(sizes)[self._sections]
+        self._ids = order + int(digest_of(time_ranges)[:_CHUNK_ID_DIGITS], 16)
+        first, last, events = (chunks[name].to_numpy()[order] for name in ("first_time", "last_time", "events"))
+        key_bounds = bounds_of(np.bincount(keys.indices.to_numpy()))
+        self._directory = ChunkDirectory.of(keys.dictionary, key_bounds, first, last, bounds_of(events))
+        self._section = lru_cache(_SECTIONS_CACHED)(lambda number: store.get(parts[number])["chunk"].chunk(0))
 
-def _sweep(
-    site: TaskContext, group: str, sweep: Sweep, rows: Lineup, reader: Reader, bounds: Sequence[int]
-) -> TaskResult:
-    """The piece has a section for each block."""
-    order, sizes = order_by(rows.headers[:, ROW] // sweep.block_rows, sweep.blocks)
-    positions = np.empty_like(order)
-    positions[order] = np.arange(len(order))
-    records = run_graph(sweep.graph, [rows], site.udfs, reader=reader, bounds=bounds, positions=positions)
-    return TaskResult((site.shelf.put(group, records.to_table(), sizes.tolist()),), failures_in(records))
+    @property
+    def is_too_long(self) -> bool:
+        return bool(self._directory.event_bounds[-1] > self._max_events)
+
+    def batch_bounds(self, times: Ints, max_rows: int) -> list[int]:
+        """Where to cut rows, which are in time order, so that no batch spans too many events."""
+        by_time = np.argsort(self._directory.first_times)
+        before = bounds_of(np.diff(self._directory.event_bounds)[by_time])
+        spans = before[self._directory.first_times[by_time].searchsorted(times)]
+        changes = np.flatnonzero(np.diff(spans * _HOT_BATCH_DIVISOR // self._max_events)) + 1
+        return sorted({*range(0, len(times), max_rows), *changes.tolist(), len(times)})
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        return [self._history(fetch) for fetch in fetches]
+
+    def _history(self, fetch: Fetch) -> History | Unavailable:
+        directory, outlines, needed = self._directory, {}, []
+        for number, (start, stop) in enumerate(directory.spans(fetch).tolist()):
+            if fetch.summarised_span and self._events_in(start, stop) > self._max_events:
+                outlines[number] = self._outline(start, stop)
+                start += int(directory.last_times[start:stop].searchsorted(fetch.since[number] + fetch.summarised_span))
+            needed.append(range(start, stop))
+            self.peak_events = max(self.peak_events, self._events_in(start, stop))
+        bounds = bounds_of([len(chunks) for chunks in needed])
+        located = locate(self._chunks(chunk for chunks in needed for chunk in chunks))
+        return self._stats.history(located, np.column_stack([bounds[:-1], bounds[1:]]), outlines)
+
+    def _events_in(self, start: int, stop: int) -> int:
+        return int(self._directory.event_bounds[stop] - self._directory.event_bounds[start])
+
+    def _outline(self, start: int, stop: int) -> Outline:
+        def read(positions: Iterable[int]) -> list[bytes]:
+            return self._chunks(start + position for position in positions)
+
+        span, times = slice(start, stop), self._directory
+        return Outline(
+            times.first_times[span], times.last_times[span], self._ids[span], stop - start, read, self._cache
+        )
+
+    def _chunks(self, numbers: Iterable[int]) -> list[pa.Buffer]:
+        return [self._section(int(self._sections[number]))[self._places[number]].as_buffer() for number in numbers]

@@ -11,8 +11,8 @@ import fulmen as fm
 from fulmen.jobs.backfill.inputs import stream_rows
 from fulmen.jobs.backfill.manifest import NOT_READY_KEY
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
-from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.run import backfill
+from fulmen.platform.memory_store import LogReader
 from fulmen.platform.stores import Stores
 from tests.support.storage import EVENTS, Storage, events, fetch, rows_of
 

@@ -163,7 +163,7 @@ def test_the_source_the_scratch_space_and_the_result_may_be_in_a_bucket(bench, t
     assert (report.out, report.kept) == (f"s3://{bucket}/results/out.parquet", ["sum"])
     written = pq.read_table(f"{bucket}/results/out.parquet", filesystem=system)
     assert written.select(["sum", "shop"]).to_pylist() == [{"sum": 3, "shop": "x"}]
-    left = [one.base_name for one in system.get_file_info(fs.FileSelector(bucket, recursive=True)) if one.is_file]
+    left = [info.base_name for info in system.get_file_info(fs.FileSelector(bucket, recursive=True)) if info.is_file]
     assert sorted(left) == ["a.parquet", "out.parquet"]
 
 

@@ -154,7 +154,7 @@ def test_with_no_cluster_a_job_outlives_its_command_on_a_ray_of_its_own(project,
     home.mkdir()
     assert command(project, out, "--submit", "--no-wait", HOME=str(home)).startswith("Submitted.")
     (log,) = (project.settings.data_dir / "jobs").glob("*.log")
-    wait_until(lambda: '{"report"' in log.read_text() or "rror" in log.read_text())
+    wait_until(lambda: '["result"' in log.read_text() or "rror" in log.read_text())
     assert '"on_ray": true' in log.read_text()
     assert pq.read_table(out) == expected
     assert not (home / ".ray").exists()

@@ -1,4 +1,4 @@
-"""However a backfill is cut up (stages, partitions, hot keys, summaries), it gives what one program gives."""
+"""However a backfill is cut up (stages, partitions, hot keys, tiles), it gives what one program gives."""
 
 import json
 
@@ -8,8 +8,8 @@ import pytest
 
 import fulmen as fm
 from fulmen.jobs.backfill.manifest import NOT_READY_KEY, ColumnDigests
-from fulmen.jobs.backfill.shuffle import Items, by_section, divide, private_shelf, stride_for
-from fulmen.jobs.backfill.stages import cut_into_stages
+from fulmen.jobs.backfill.shuffle import ShuffleKeys, by_section, choose_partitioners, private_store, stride_for
+from fulmen.jobs.backfill.stages import split_into_stages
 from fulmen.operators.types import SECOND
 from tests.support.harness import Workbench, config_of, plan_of, run_batch
 
@@ -77,7 +77,7 @@ def features_of(shop):
 
 
 @pytest.mark.parametrize("megabytes", [None, 1])
-def test_any_division_gives_the_values_and_failures_of_one_program(shop, megabytes, caplog):
+def test_any_partitioning_gives_the_values_and_failures_of_one_program(shop, megabytes, caplog):
     program = plan_of(features_of(shop)).select()
     requests = shop.rows.to_pylist()
     whole = run_batch(program, requests, [row["at"] for row in requests], shop.log_reader(program))
@@ -102,7 +102,7 @@ def test_a_failure_that_crosses_stages_keeps_its_row_and_cause(shop):
         shop.backfill(program, rows)
 
 
-def test_a_window_that_cannot_be_summarised_says_that_it_took_more_memory(shop, caplog):
+def test_a_window_that_cannot_use_tiles_says_that_it_took_more_memory(shop, caplog):
     program = plan_of({"distinct": shop.clicks.all().n_unique("n")}).select()
     assert shop.backfill(program, [{"at": "1970-01-02"}], 1)["distinct"].to_pylist() == [EVENTS]
     assert "A key of clicks" in caplog.text
@@ -112,7 +112,7 @@ def test_each_lookup_is_one_stage_after_those_that_it_needs(shop):
     features = features_of(shop)
 
     def stages(*names):
-        cut = cut_into_stages([config_of(features[name]).output for name in names])
+        cut = split_into_stages([config_of(features[name]).output for name in names])
         return [(stage.index.source, *stage.index.key) for stage in cut.in_order], len(cut.last.outputs)
 
     assert stages("spend", "same_ad", "last_ads") == ([("clicks", "user")], 0)
@@ -124,15 +124,15 @@ def test_each_lookup_is_one_stage_after_those_that_it_needs(shop):
 def test_a_hot_key_is_split_by_time_and_then_by_arrival(distinct_times):
     random, count, most = np.random.default_rng(0), 100_000, 5000
     hashes = np.where(random.random(count) < 0.5, 7, random.integers(-(2**63), 2**63 - 1, count))
-    items = Items(hashes, random.integers(0, distinct_times, count), np.arange(count))
-    sample = Items.of([items.sample(stride_for(most))])
+    keys = ShuffleKeys(hashes, random.integers(0, distinct_times, count), np.arange(count))
+    sample = ShuffleKeys.of([keys.sample(stride_for(most))])
 
-    _, division = divide(Items.of([]), most, sample, most)
+    _, partitioner = choose_partitioners(ShuffleKeys.of([]), most, sample, most)
 
-    numbers = division.assign(items)
-    assert division.hot == (7,)
+    numbers = partitioner.assign(keys)
+    assert partitioner.hot == (7,)
     assert np.bincount(numbers).max() < 1.5 * most
-    in_time_order = np.lexsort((items.ties, items.times))
+    in_time_order = np.lexsort((keys.ties, keys.times))
     assert (np.diff(numbers[in_time_order][hashes[in_time_order] == 7]) >= 0).all()
 
 
@@ -160,18 +160,30 @@ def test_a_fingerprint_follows_the_values_and_not_their_batches(values, other, k
 
 
 def test_a_section_that_is_taken_gives_back_its_memory_and_its_file(tmp_path):
-    def files():
+    def spilled():
         return len(list(tmp_path.glob("*/*")))
 
-    with private_shelf(tmp_path, memory_bytes=1700) as shelf:
-        pieces = [shelf.put("group", pa.table({"n": np.arange(200) + 200 * n}), [100, 0, 100]) for n in range(3)]
-        first, _, last = by_section(pieces, 3)
-        assert files() == 2
-        taken = [shelf.take(part) for part in first]
-        assert files() == 1
-        shelf.put("other", pa.table({"n": np.arange(100)}))
-        assert files() == 1
-        assert [shelf.get(part)["n"][0].as_py() for part in last] == [100, 300, 500]
-        shelf.clear("group")
-        assert files() == 0
-    assert pa.concat_tables(taken)["n"].to_pylist() == [*range(100), *range(200, 300), *range(400, 500)]
+    rows = 2**17
+    numbers = np.arange(6 * rows).reshape(3, 2, rows)
+    with private_store(tmp_path, memory_bytes=17 * rows) as store:
+        files = [store.put("group", pa.table({"n": pair.ravel()}), [rows, 0, rows]) for pair in numbers]
+        first, _, last = by_section(files, 3)
+        assert spilled() == 4
+        taken = [store.take(part) for part in first]
+        assert spilled() == 2
+        store.put("other", pa.table({"n": np.arange(rows)}))
+        assert spilled() == 2
+        assert [store.get(part)["n"][0].as_py() for part in last] == [rows, 3 * rows, 5 * rows]
+        store.clear("group")
+        assert spilled() == 0
+    assert np.array_equal(pa.concat_tables(taken)["n"], numbers[:, 0].ravel())
+
+
+def test_small_sections_spill_into_one_file_that_goes_with_the_last(tmp_path):
+    with private_store(tmp_path, memory_bytes=0) as store:
+        file = store.put("group", pa.table({"n": range(3)}), [1, 1, 1])
+        for section, part in file.parts():
+            assert len(list(tmp_path.glob("*/*"))) == 1
+            assert store.take(part)["n"].to_pylist() == [section]
+        assert not list(tmp_path.glob("*/*"))
+    assert not list(tmp_path.iterdir())
