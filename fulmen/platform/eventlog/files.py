@@ -86,21 +86,27 @@ def split_into_files(tables: Iterable[pa.Table], limit: int) -> Iterator[pa.Tabl
     held: list[pa.Table] = []
     size = 0
     for rows in tables:
-        while rows.num_rows:
-            piece = _first_rows_within(rows, limit)
-            if held and size + piece.nbytes > limit:
+        for piece, piece_bytes in _pieces_within(rows, limit):
+            if held and size + piece_bytes > limit:
                 yield pa.concat_tables(held)
                 held, size = [], 0
             held.append(piece)
-            size += piece.nbytes
-            rows = rows.slice(piece.num_rows)
+            size += piece_bytes
     if held:
         yield pa.concat_tables(held)
 
 
+def _pieces_within(rows: pa.Table, limit: int) -> Iterator[tuple[pa.Table, int]]:
+    """Each piece comes with its size, which Arrow is slow to count."""
+    while (size := rows.nbytes) > limit and rows.num_rows > 1:
+        piece = _first_rows_within(rows, limit)
+        yield piece, piece.nbytes
+        rows = rows.slice(piece.num_rows)
+    if rows.num_rows:
+        yield rows, size
+
+
 def _first_rows_within(rows: pa.Table, limit: int) -> pa.Table:
-    if rows.nbytes <= limit:
-        return rows
     count = bisect_right(range(1, rows.num_rows), limit, key=lambda length: rows.slice(0, length).nbytes)
     return rows.slice(0, max(1, count))
 
@@ -137,6 +143,7 @@ class LogFolder:
 
     def __init__(self, path: Path, url: str | None) -> None:
         self.root = Location(path.as_posix()) if url is None else log_location(url)
+        self._filesystem = self.root.filesystem
 
     def write(self, log_id: str, source: str, rows: pa.Table, time: str | None) -> LogFile:
         """The file is durable on return. If the rows have sequence numbers, it is ready to be listed."""
@@ -157,7 +164,10 @@ class LogFolder:
 
     def read_stored(self, path: str, columns: Collection[str] | None = None, *, threads: bool = False) -> pa.Table:
         """Those of the columns that the file has."""
-        with self._opened(path) as stream:
+        with (
+            self.root.blamed(f"read {path} of the event log at"),
+            self._filesystem.open_input_file(self._absolute(path)) as stream,
+        ):
             parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=self.root.url is not None)
             names = [name for name in parquet.schema_arrow.names if columns is None or name in columns]
             # Arrow takes a name with a point in it for a path, and may bring more columns than were asked for.
@@ -165,8 +175,9 @@ class LogFolder:
 
     def read_if_intact(self, path: str) -> pa.Table | None:
         """None if the file is damaged or gone. A failure to reach it is an error, and is not taken for damage."""
-        with self._unless_gone(path), self._opened(path) as stream:
-            content = stream.read_buffer()
+        with self._unless_gone(path), self.root.blamed(f"read {path} of the event log at"):
+            with self._filesystem.open_input_file(self._absolute(path)) as stream:
+                content = stream.read_buffer()
             with suppress(OSError, pa.ArrowInvalid):
                 return pq.ParquetFile(content, page_checksum_verification=True).read()
         return None
@@ -218,13 +229,13 @@ class LogFolder:
 
     def absent(self, paths: Collection[str]) -> set[str]:
         with self.root.blamed("reach the event log at"):
-            found = self.root.filesystem.get_file_info([f"{self.root.path}/{path}" for path in paths])
+            found = self._filesystem.get_file_info([self._absolute(path) for path in paths])
         return {path for path, info in zip(paths, found, strict=True) if not info.is_file}
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
             with self._unless_gone(path), self.root.blamed(f"delete {path} of the event log at"):
-                self.root.filesystem.delete_file((self.root / path).path)
+                self._filesystem.delete_file(self._absolute(path))
 
     def discard(self, paths: Iterable[str]) -> None:
         """Deletes files that are not listed. One that cannot be deleted now is left as an orphan."""
@@ -240,13 +251,8 @@ class LogFolder:
             with self._unless_gone(path), self.root.blamed(f"move {path} of the event log at"):
                 (self.root / path).move_to(self.root / (ORPHANS_FOLDER + path.removeprefix(ROWS_FOLDER)))
 
-    @contextmanager
-    def _opened(self, path: str) -> Iterator[pa.NativeFile]:
-        with (
-            self.root.blamed(f"read {path} of the event log at"),
-            self.root.filesystem.open_input_file((self.root / path).path) as stream,
-        ):
-            yield stream
+    def _absolute(self, path: str) -> str:
+        return f"{self.root.path}/{path}"
 
     @contextmanager
     def _unless_gone(self, path: str) -> Iterator[None]:

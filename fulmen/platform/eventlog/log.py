@@ -230,11 +230,10 @@ def _with_nulls(rows: pa.Table, columns: Mapping[str, DType]) -> Iterator[pa.Tab
     """Adds the columns that the rows lack. Their nulls may be far larger than the rows, so it does that in pieces."""
     if not rows.num_rows:
         return
-    names = set(rows.column_names)
-    absent = {name: dtype for name, dtype in columns.items() if name not in names}
-    if not absent:
+    if rows.num_columns == len({*columns, TIME, SEQUENCE}):
         yield rows
         return
+    absent = {name: dtype for name, dtype in columns.items() if name not in rows.column_names}
     step = min(rows.num_rows, max(1, FILE_BYTES // null_row_bytes(absent.values())))
     nulls, schema = {name: pa.nulls(step, arrow_type(dtype)) for name, dtype in absent.items()}, _schema(columns)
     for start in range(0, rows.num_rows, step):

@@ -50,9 +50,12 @@ def atomic_write(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
         with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
             yield file
             file.flush()
-            publish(draft, path)
-    finally:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
+    sync_folder(path.parent)
 
 
 def publish(draft: Path, path: Path) -> None:
