@@ -9,7 +9,7 @@ TOKEN_PREFIX = "fulmen_"
 
 _TOKEN = re.compile(TOKEN_PREFIX + "[0-9a-f]{64}")
 _URL = re.compile(r"://\S+")
-_LONGEST_SCHEME = len("rediss+cluster")
+_LONGEST_SCHEME = len("rediss+sentinel")
 _PORT_AND_PATH = re.compile(r"\d{1,5}/")
 _SECRET_NAME = r"[\w.-]{0,40}(?:pass|pwd|secret|token|key|signature|sig|credential|auth)[\w.-]{0,40}"
 _QUERY_VALUE = re.compile(rf"[?&;]{_SECRET_NAME}=([^&]+?)(?=[\"'),.:]{{0,3}}$|&)", re.IGNORECASE)
@@ -50,7 +50,7 @@ def _mask(scheme: str, rest: str) -> str:
         is_port = scheme.lower().endswith(("http", "https")) and _PORT_AND_PATH.match(rest, start)
         if not is_port:
             spans.append((start, end))
-    elif end > 0 and scheme.lower().removesuffix("+cluster").endswith(("redis", "rediss")):
+    elif end > 0 and scheme.lower().removesuffix("+cluster").removesuffix("+sentinel").endswith(("redis", "rediss")):
         # To redis-cli, a lone word before the "@" is the password.
         spans.append((len("://"), end))
     pieces, shown_from = [], 0

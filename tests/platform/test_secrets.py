@@ -23,6 +23,8 @@ from fulmen.serve.metrics import LogFormatter
         ("s3://bucket/log?Secret_Key=a/b+c&region=x", "s3://bucket/log?Secret_Key=***&region=x"),
         ("redis://cache:1/0?password=hun@ter2&db=1", "redis://cache:***&db=1"),
         ("redis://a:x@one and rediss://b:y@two", "redis://a:***@one and rediss://b:***@two"),
+        ("rediss+sentinel://hunter2@a:1,b:2/main", "rediss+sentinel://***@a:1,b:2/main"),
+        ("redis+sentinel://a/main?sentinel_password=hunter2", "redis+sentinel://a/main?sentinel_password=***"),
         ("redis://hunter2@a:1 or rediss+cluster://hunter2@b", "redis://***@a:1 or rediss+cluster://***@b"),
         ("host=db password='hunter 2' user=me", "host=db password=*** user=me"),
         ("sent fulmen_" + "a1" * 32, "sent fulmen_***"),

@@ -1,4 +1,4 @@
-"""Real Redis, Redis Cluster, PostgreSQL and S3 servers on loopback, for tests and benchmarks.
+"""Real Redis, Redis Cluster, Sentinel, PostgreSQL and S3 servers on loopback, for tests and benchmarks.
 
 Each class is a context manager. The `*_server` fixtures last for a session, and each use of a `*_url` fixture gets an
 empty prefix, database or bucket on one. A test that stops, pauses or empties a server leaves it running.
@@ -198,6 +198,30 @@ class RedisCluster:
 
     def new_url(self):
         return self.nodes[0].new_url().replace("redis://", "redis+cluster://")
+
+
+class Sentinel(Redis):
+    """It watches the primary at a port as the service "main", with a quorum of one."""
+
+    def __init__(self, primary_port, *options):
+        super().__init__(*options)
+        self._primary_port = primary_port
+
+    def prepare(self):
+        lines = [
+            f"sentinel monitor main {HOST} {self._primary_port} 1",
+            f"sentinel auth-pass main {PASSWORD}",
+            # A test starts each failover itself, so that a slow machine cannot.
+            "sentinel down-after-milliseconds main 600000",
+        ]
+        (self.folder / "sentinel.conf").write_text("\n".join(lines) + "\n")
+
+    def command(self):
+        address = ["--bind", HOST, "--port", str(self.port), "--requirepass", PASSWORD]
+        return [self.program, "sentinel.conf", "--sentinel", *address, *self.options]
+
+    def new_url(self):
+        return super().new_url().replace("redis://", "redis+sentinel://").replace("?", "/main?")
 
 
 class Postgres(Server):

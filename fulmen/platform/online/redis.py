@@ -1,16 +1,26 @@
-"""The online store in Redis or Valkey, alone or as a cluster. Importing it needs the extra "redis"."""
+"""The online store in Redis or Valkey. Importing it needs the extra "redis".
+
+Each shard has its own copy of the source's state, which it loses or keeps together with its rows. A writer puts a
+batch's rows into all shards before it puts the new state into any. So a watermark that one shard shows holds for all,
+and a request goes by the lowest that it meets.
+
+The server's epoch is stored with the state. After a restart or a failover the shard may be an older copy, so it is not
+served until a writer has synced it again.
+
+Writers of a source take turns by a lock, which only saves work. What keeps a stalled writer from doing harm is its
+fencing token, which every script that writes checks first.
+"""
 
 import random
 import secrets
 import sqlite3
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,25 +29,18 @@ from fulmen.planner.layout import check_lengths, locate
 from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.index import ONLY_TAIL_AT, TAIL_ID, WORD, check_head, choose, outline, stored_key, tail
-from fulmen.platform.online.redis_client import (
+from fulmen.platform.online.redis_client import RedisClient, Reply, ScriptCall, read_address
+from fulmen.platform.online.redis_layout import (
     ANY_NAME,
-    Keyspace,
-    RedisClient,
-    Reply,
-    ScriptCall,
-    name_hash,
-    place_of,
-    read_address,
-    read_info,
-)
-from fulmen.platform.online.redis_scripts import (
     BYTES_OF_A_KEY,
     CLAIM,
+    CLUSTER_SHARDS,
     CONFIRM,
     DELETE,
-    DEPOSED,
+    FENCED,
     FORMAT,
     GET,
+    INVALIDATE,
     LOCK,
     LOST,
     PUT_STATE,
@@ -45,8 +48,11 @@ from fulmen.platform.online.redis_scripts import (
     READ_CHUNKS,
     SURVEY,
     WRITE,
-    WRITE_OFF,
+    Argument,
+    Keyspace,
     Script,
+    name_hash,
+    place_of,
 )
 from fulmen.platform.online.store import (
     REMEDY,
@@ -59,25 +65,46 @@ from fulmen.platform.online.store import (
     seconds_left,
 )
 from fulmen.platform.online.sync import catch_up_source, is_synced, rebuild
+from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 
-# Each shard has its own copy of the source's state, which it loses or keeps together with its rows.
-#
-# A writer puts a batch's rows into all shards before it puts the new state into any. So a watermark that one shard
-# shows holds for all, and readers go by the lowest that they meet. With the state, the writer vouches for the server's
-# life. A server in another life may hold an older copy of the shard, which is not served until a writer has levelled
-# it.
+#: How long a request that has seen a chunk's ID can still read the chunk, once it is replaced.
+RETIRED_MILLISECONDS = 30_000
+#: The longest that deleting waits for requests under way.
+_LINGER_SECONDS = 0.5
 
-FOREIGN = (
+_RENEWALS_IN_A_LEASE = 4
+_MAX_LOCK_POLL_SECONDS = 0.1
+#: How often a sync starts again after it was fenced.
+_RESTARTS = 2
+
+# Requests wait while a writer's script runs, so each call is kept to about a millisecond.
+_WRITE_CALL_BYTES = 256 << 10
+_MIN_ITEM_BYTES = 1 << 10
+_WRITE_TRIP_BYTES = 8 << 20
+_HEADS_AT_ONCE = 4096
+_CHUNKS_AT_ONCE = 512
+
+# Redis serves one client at a time, so a heavy request takes many short round trips and others get their turns between.
+_READ_TRIP_BYTES = 2 << 20
+_MIN_READ_CALL_BYTES = 256 << 10
+_KEYS_IN_A_CALL = _READ_TRIP_BYTES // BYTES_OF_A_KEY
+
+_HEAD = b"head"
+_UNREADABLE = "the online store cannot be read: {}"
+_FOREIGN = (
     "it holds {} from another event log. Give each project's online_url its own ?prefix=NAME, "
     "or replace those rows with `fulmen doctor --rebuild`"
 )
 
 
 class Marker(NamedTuple):
+    """What a shard says of itself."""
+
     state: SourceState | None
-    is_vouched: bool
+    #: Whether the state was put in the epoch of the server that answered.
+    is_verified: bool
     #: Counts the states that were put, so that the oldest copy can be told.
     serial: int
     #: The ID of the event log that the rows came from.
@@ -89,8 +116,8 @@ class Marker(NamedTuple):
         return log is not None and self.log not in (None, log)
 
 
-def read_marker(fields: Sequence[bytes | None], life: bytes) -> Marker:
-    stamp, record, vouched, serial, log, listed = fields
+def read_marker(fields: Sequence[bytes | None], epoch: bytes) -> Marker:
+    stamp, record, verified, serial, log, listed = fields
     if stamp not in (None, FORMAT):
         raise StorageError(
             f"The online store has format {(stamp or b'').decode(errors='replace')}, and this Fulmen reads "
@@ -98,27 +125,22 @@ def read_marker(fields: Sequence[bytes | None], life: bytes) -> Marker:
         )
     state = None if record is None else read_state(record)
     lists_keys = listed is not None and listed.partition(b" ")[2] == serial
-    return Marker(state, vouched == life, int(serial or 0), log, lists_keys)
+    is_verified = verified is not None and verified.partition(b" ")[0] == epoch
+    return Marker(state, is_verified, int(serial or 0), log, lists_keys)
 
 
-def are_sound(markers: Sequence[Marker]) -> bool:
+def are_consistent(markers: Sequence[Marker]) -> bool:
     """Whether all shards are served, and from one state."""
-    return all(marker.is_vouched and marker.lists_keys and marker == markers[0] for marker in markers)
+    return all(marker.is_verified and marker.lists_keys and marker == markers[0] for marker in markers)
 
 
 def oldest_state(markers: Sequence[Marker]) -> SourceState | None:
-    """One from which replaying the log mends every shard. None if a shard is lost, and only a rebuild will."""
+    """The state from which replaying the log repairs every shard. None if only a rebuild will."""
     by_age = sorted(markers, key=lambda marker: marker.serial)
     states = [marker.state for marker in by_age if marker.state and marker.lists_keys]
     if len(states) < len(markers) or any(state.space != states[0].space for state in states):
         return None
     return replace(states[0], begun=max((state.begun for state in states), key=lambda batch: batch.last_sequence))
-
-
-# Lets the writers of a source take turns. It only saves work: what keeps them from harm is the fence of each shard.
-
-_RENEWALS_IN_A_LEASE = 4
-_LONGEST_PAUSE = 0.1
 
 
 class BusyError(StorageError):
@@ -132,36 +154,17 @@ def locked(client: RedisClient, keys: Keyspace, token: str, lease: float, *, wai
     def hold(seconds: float) -> bool:
         return bool(client.run([ScriptCall(0, LOCK, keys.markers[0], (token, round(seconds * 1000)))])[0].value)
 
-    def keep_holding() -> None:
-        while not ended.wait(lease / _RENEWALS_IN_A_LEASE):
-            with suppress(StorageError):
-                hold(lease)
-
     started = time.monotonic()
     while not hold(lease):
         if not wait:
             raise BusyError("Another process is writing to the online store.")
-        time.sleep(min(0.002 + (time.monotonic() - started) / 10, _LONGEST_PAUSE) * random.uniform(0.5, 1))
-    ended = threading.Event()
-    renewer = threading.Thread(target=keep_holding, daemon=True)
-    renewer.start()
+        time.sleep(min(0.002 + (time.monotonic() - started) / 10, _MAX_LOCK_POLL_SECONDS) * random.uniform(0.5, 1))
     try:
-        yield
+        with Periodic(partial(hold, lease), lease / _RENEWALS_IN_A_LEASE):
+            yield
     finally:
-        ended.set()
-        renewer.join()
         with suppress(StorageError):
             hold(0)
-
-
-# A writer's hold on all shards of a source. Once another has claimed a shard, nothing from this one touches it.
-
-Argument = bytes | str | int
-
-# Requests wait while a script runs, so each is kept to about a millisecond.
-_BYTES_IN_A_CALL = 256 << 10
-_LEAST_BYTES_OF_AN_ITEM = 1 << 10
-_BYTES_IN_A_ROUND_TRIP = 8 << 20
 
 
 class FencedError(StorageError):
@@ -169,11 +172,13 @@ class FencedError(StorageError):
 
 
 class FencingToken:
+    """A writer's claim on all shards of a source. Once another has claimed a shard, this one cannot change it."""
+
     def __init__(self, client: RedisClient, keys: Keyspace, token: str) -> None:
         self.keys, self._client, self._token = keys, client, token
         #: As they stood when they were claimed.
         self.markers = [read_marker(*reply) for reply in self.run_everywhere(CLAIM)]
-        # After the claim, which writes off the shards that have lost keys, lest a restart hide their loss.
+        # The claim comes first, since it invalidates the shards that have lost keys before a restart can hide that.
         self._refuse_eviction()
 
     def run(self, script: Script, calls: Iterable[tuple[int, Sequence[Argument]]]) -> list[Reply]:
@@ -181,10 +186,10 @@ class FencingToken:
         markers = self.keys.markers
         try:
             return self._client.run(
-                [ScriptCall(shard, script, markers[shard], (self._token, *own)) for shard, own in calls]
+                [ScriptCall(shard, script, markers[shard], (self._token, *arguments)) for shard, arguments in calls]
             )
         except StorageError as error:
-            if DEPOSED not in str(error):
+            if FENCED not in str(error):
                 raise
             cause = "another writer took over, or a server lost data, during a write"
             raise FencedError(str(self._client.error(cause))) from None
@@ -200,15 +205,15 @@ class FencingToken:
         filling: dict[int, tuple[list[Argument], int]] = {}
         total = 0
         for shard, arguments, size in items:
-            size = max(size, _LEAST_BYTES_OF_AN_ITEM)
-            own, filled = filling.get(shard, ([], _BYTES_IN_A_CALL))
-            if filled >= _BYTES_IN_A_CALL:
-                own, filled = list(first), 0
-                calls.append((shard, own))
-            own += arguments
-            filling[shard] = own, filled + size
+            size = max(size, _MIN_ITEM_BYTES)
+            call, filled = filling.get(shard, ([], _WRITE_CALL_BYTES))
+            if filled >= _WRITE_CALL_BYTES:
+                call, filled = list(first), 0
+                calls.append((shard, call))
+            call += arguments
+            filling[shard] = call, filled + size
             total += size
-            if total >= _BYTES_IN_A_ROUND_TRIP:
+            if total >= _WRITE_TRIP_BYTES:
                 self.run(script, calls)
                 calls, filling, total = [], {}, 0
         if calls:
@@ -216,14 +221,13 @@ class FencingToken:
 
     def scan(self, start: bytes) -> Iterator[list[tuple[int, bytes]]]:
         """The shard of each key that goes on with `start` after its marker, and all that follows the marker."""
-        for names in self._client.scan(self.keys.pattern(start)):
+        for names in self._client.scan(self.keys.any_marker + start + b"*"):
             yield list(filter(None, map(self.keys.split, names)))
         self.run_everywhere(CONFIRM)
 
     def _refuse_eviction(self) -> None:
         for node in self._client.primaries():
-            facts = read_info(self._client.command(node, ("INFO", "memory")))
-            policy = facts.get("maxmemory_policy", "noeviction")
+            policy = self._client.command(node, "INFO", "memory").get("maxmemory_policy", "noeviction")
             if policy != "noeviction":
                 raise self._client.error(
                     f"its maxmemory-policy is {policy}, under which it would drop rows once it is full. "
@@ -231,19 +235,11 @@ class FencingToken:
                 )
 
 
-# The heads and chunks of one index, as a writer reads and changes them.
-
-#: How long a request that has seen a chunk's ID can still read the chunk, once it is replaced.
-RETIRED_MILLISECONDS = 30_000
-
-_HEAD = b"head"
-_HEADS_AT_ONCE = 4096
-_CHUNKS_AT_ONCE = 512
-
-
 class RedisRecords:
-    def __init__(self, claim: FencingToken, space: str, index: Index) -> None:
-        self._claim = claim
+    """An IndexRecords."""
+
+    def __init__(self, fence: FencingToken, space: str, index: Index) -> None:
+        self._fence = fence
         self._place = space.encode(), name_hash(*index.key)
         # Among 2**62, the ranges that writers draw do not meet, and no counter can be lost with a server.
         self._next_id = 1 + secrets.randbits(62)
@@ -254,7 +250,7 @@ class RedisRecords:
         try:
             with closing(sqlite3.connect("")) as seen:
                 seen.execute("CREATE TABLE keys (key BLOB PRIMARY KEY) WITHOUT ROWID")
-                for found in self._claim.scan(start):
+                for found in self._fence.scan(start):
                     keys = sorted(suffix[len(start) :] for _, suffix in found)
                     insert = "INSERT OR IGNORE INTO keys VALUES (?)"
                     if new_keys := [key for key in keys if seen.execute(insert, (key,)).rowcount]:
@@ -279,71 +275,70 @@ class RedisRecords:
         return self._next_id - count
 
     def write(self, changes: Changes) -> None:
-        going: dict[bytes, list[bytes]] = defaultdict(list)
-        coming: dict[bytes, list[bytes]] = defaultdict(list)
+        removed: dict[bytes, list[bytes]] = defaultdict(list)
+        added: dict[bytes, list[bytes]] = defaultdict(list)
         for key, chunk_id in changes.removed:
-            going[key].append(WORD.pack(chunk_id))
+            removed[key].append(WORD.pack(chunk_id))
         for key, chunk_id, chunk in changes.added:
-            coming[key] += WORD.pack(chunk_id), chunk
+            added[key] += WORD.pack(chunk_id), chunk
 
         def items() -> Iterator[tuple[int, Sequence[Argument], int]]:
             for key, head in changes.heads:
-                old, new = going.get(key, ()), coming.get(key, ())
+                old, new = removed.get(key, ()), added.get(key, ())
                 arguments: list[Argument] = [key, head or b"", len(old), len(new) // 2, *old, *new]
-                yield self._claim.keys.shard_of(key), arguments, len(head or b"") + sum(map(len, new))
+                yield self._fence.keys.shard_of(key), arguments, len(head or b"") + sum(map(len, new))
 
-        self._claim.run_for_each(WRITE, (*self._place, RETIRED_MILLISECONDS), items())
+        self._fence.run_for_each(WRITE, (*self._place, RETIRED_MILLISECONDS), items())
 
     def _get(self, fields: Sequence[tuple[bytes, bytes]], at_once: int) -> list[bytes | None]:
         values: list[bytes | None] = [None] * len(fields)
         for start in range(0, len(fields), at_once):
-            some = fields[start : start + at_once]
-            shards = self._claim.keys.by_shard([key for key, _ in some])
+            batch = fields[start : start + at_once]
+            shards = self._fence.keys.by_shard([key for key, _ in batch])
             calls = [
-                (shard, (*self._place, *(part for number in numbers for part in some[number])))
+                (shard, (*self._place, *(part for number in numbers for part in batch[number])))
                 for shard, numbers in shards.items()
             ]
-            for numbers, reply in zip(shards.values(), self._claim.run(GET, calls), strict=True):
+            for numbers, reply in zip(shards.values(), self._fence.run(GET, calls), strict=True):
                 for number, value in zip(numbers, reply.value, strict=True):
                     values[start + number] = value
         return values
 
 
-# One source's records, for the logic that all online stores share.
-
-
 class RedisWriter:
-    """Shards that disagree, or whose server has restarted, have no state, unless this writer is to mend them.
+    """A SourceWriter. Shards that disagree, or are not verified, have no state unless this writer is to repair them.
 
-    One that mends starts from the oldest copy. It shows no state before `finish`: the shards that are ahead would fall
-    back to it, and those that are behind would be served.
+    A repair starts from the oldest copy of the state, and publishes no state before `finish`. Otherwise the shards that
+    are ahead would fall back to it, and those that are behind would be served.
     """
 
-    def __init__(self, claim: FencingToken, log: bytes | None, linger: float, sync_bytes: int, *, mends: bool) -> None:
+    def __init__(
+        self, fence: FencingToken, log: bytes | None, linger: float, sync_bytes: int, *, repairs: bool
+    ) -> None:
         self.sync_bytes = sync_bytes
-        self._claim, self._log, self._linger = claim, log, linger
-        is_sound = are_sound(claim.markers)
-        self._state = oldest_state(claim.markers) if is_sound or mends else None
-        self._is_held_back = self._state is not None and not is_sound
-        self._serial = max(marker.serial for marker in claim.markers)
+        self._fence, self._log, self._linger = fence, log, linger
+        is_consistent = are_consistent(fence.markers)
+        self._state = oldest_state(fence.markers) if is_consistent or repairs else None
+        self._is_repairing = self._state is not None and not is_consistent
+        self._serial = max(marker.serial for marker in fence.markers)
 
     def state(self) -> SourceState | None:
         return self._state
 
     def put_state(self, state: SourceState) -> None:
         if self._state is None or state.space != self._state.space:
-            self._is_held_back = False
+            self._is_repairing = False
         self._state = state
-        if not self._is_held_back:
-            self._show(state)
+        if not self._is_repairing:
+            self._publish(state)
 
     def finish(self) -> None:
-        """The source is level with the log."""
-        if self._is_held_back and self._state is not None:
-            self._show(self._state)
+        """Ends a repair, once the source is synced with the log."""
+        if self._is_repairing and self._state is not None:
+            self._publish(self._state)
 
     def records(self, space: str, index: Index) -> RedisRecords:
-        return RedisRecords(self._claim, space, index)
+        return RedisRecords(self._fence, space, index)
 
     def flush(self) -> None:
         """Every write has been sent and answered."""
@@ -356,44 +351,25 @@ class RedisWriter:
         self._delete_all_but(None if self._state is None else self._state.space, retired_too=True)
 
     def _delete_all_but(self, space: str | None, *, retired_too: bool) -> None:
-        own = (space or "").encode()
-        kept = {None, (own, False)} if retired_too else {None, (own, False), (own, True)}
+        live = (space or "").encode()
+        kept = {None, (live, False)} if retired_too else {None, (live, False), (live, True)}
         linger = self._linger
-        for found in self._claim.scan(b":"):
-            if doomed := [(shard, (suffix,), 0) for shard, suffix in found if place_of(suffix) not in kept]:
+        for found in self._fence.scan(b":"):
+            if unused := [(shard, (suffix,), 0) for shard, suffix in found if place_of(suffix) not in kept]:
                 # A request under way may still want chunks that were served until now.
                 time.sleep(linger)
                 linger = 0
-                self._claim.run_for_each(DELETE, (), doomed)
+                self._fence.run_for_each(DELETE, (), unused)
 
-    def _show(self, state: SourceState) -> None:
+    def _publish(self, state: SourceState) -> None:
         self._serial += 1
-        self._claim.run_everywhere(PUT_STATE, state.to_bytes(), state.space, self._serial, self._log or b"")
-
-
-# The read path: one request's view of the store, as a rule in one round trip for each depth of lookups.
-
-_CANNOT = "the online store cannot be read: {}"
-
-# Redis serves one client at a time, so a heavy request takes many short round trips and others get their turns between.
-_BYTES_IN_A_TRIP = 2 << 20
-_MIN_BYTES_IN_A_CALL = 256 << 10
-_KEYS_IN_A_CALL = _BYTES_IN_A_TRIP // BYTES_OF_A_KEY
-
-
-class Store(Protocol):
-    client: RedisClient
-    cache: TileCache
-    #: The ID of the event log that it is to hold, once that is known.
-    log_id: bytes | None
-
-    def keyspace(self, source: str) -> Keyspace: ...
+        self._fence.run_everywhere(PUT_STATE, state.to_bytes(), state.space, self._serial, self._log or b"")
 
 
 class _Unread(NamedTuple):
     """The keys of a fetch that one shard has yet to answer."""
 
-    #: Of the fetch, among those that are read together.
+    #: The position of the fetch among those that are read together.
     place: int
     shard: int
     numbers: list[int]
@@ -412,13 +388,16 @@ class _ShardRead(NamedTuple):
 
 
 class RedisSnapshot:
-    """A Reader. It keeps to the watermark at which it first read each source, and waits one time-out in all."""
+    """A Reader, which as a rule takes one round trip for each read.
 
-    __slots__ = ("_patience", "_pinned", "_store")
+    It keeps to the watermark at which it first read each source, and waits one time-out in all.
+    """
 
-    def __init__(self, store: Store) -> None:
+    __slots__ = ("_pinned", "_seconds_left", "_store")
+
+    def __init__(self, store: "RedisStore") -> None:
         self._store = store
-        self._patience = store.client.read_timeout
+        self._seconds_left = store.client.read_timeout
         self._pinned: dict[str, SourceState] = {}
 
     def __enter__(self) -> Self:
@@ -436,10 +415,10 @@ class RedisSnapshot:
             for shard, numbers in (self._store.keyspace(fetch.lookup.source).by_shard(keys[place]) or {0: []}).items()
         ]
         while waiting:
-            budget = max(_BYTES_IN_A_TRIP // len(waiting), _MIN_BYTES_IN_A_CALL)
+            budget = max(_READ_TRIP_BYTES // len(waiting), _MIN_READ_CALL_BYTES)
             calls = [self._call(fetches[unread.place], keys[unread.place], unread, budget) for unread in waiting]
             asked, waiting = waiting, []
-            for (place, shard, numbers, _), outcome in zip(asked, self._ask(calls), strict=True):
+            for (place, shard, numbers, _), outcome in zip(asked, self._run(calls), strict=True):
                 parts = answers[place]
                 if isinstance(parts, Unavailable):
                     continue
@@ -453,9 +432,9 @@ class RedisSnapshot:
                     waiting.append(_Unread(place, shard, numbers[count:], min(2 * count, _KEYS_IN_A_CALL)))
         self._pin(fetches, answers)
         histories: list[History | Unavailable] = []
-        for fetch, own_keys, parts in zip(fetches, keys, answers, strict=True):
+        for fetch, fetch_keys, parts in zip(fetches, keys, answers, strict=True):
             try:
-                histories.append(parts if isinstance(parts, Unavailable) else self._history(fetch, own_keys, parts))
+                histories.append(parts if isinstance(parts, Unavailable) else self._history(fetch, fetch_keys, parts))
             except StorageError as error:
                 histories.append(Unavailable(str(error)))
         return histories
@@ -469,31 +448,33 @@ class RedisSnapshot:
         marker = self._store.keyspace(fetch.lookup.source).markers[unread.shard]
         return ScriptCall(unread.shard, READ, marker, (*first, *map(keys.__getitem__, numbers)))
 
-    def _ask(self, calls: Sequence[ScriptCall]) -> Sequence[Reply | str]:
-        seconds = min(self._patience, seconds_left())
+    def _run(self, calls: Sequence[ScriptCall]) -> Sequence[Reply | str]:
+        seconds = min(self._seconds_left, seconds_left())
         if seconds <= 0:
             return ["the request has no time left to wait for it: see online_timeout"] * len(calls)
         start = time.monotonic()
-        outcomes = self._store.client.ask(calls, seconds)
-        self._patience -= time.monotonic() - start
+        outcomes = self._store.client.try_run(calls, seconds)
+        self._seconds_left -= time.monotonic() - start
         return outcomes
 
     def _part(self, index: Index, shard: int, numbers: list[int], outcome: Reply | str) -> _ShardRead | Unavailable:
         if isinstance(outcome, str):
-            return Unavailable(_CANNOT.format(outcome))
+            return Unavailable(_UNREADABLE.format(outcome))
         try:
-            marker = read_marker(outcome.value[0], outcome.life)
+            marker = read_marker(outcome.value[0], outcome.epoch)
         except StorageError as error:
             return Unavailable(str(error))
         if marker.is_foreign(self._store.log_id):
-            return Unavailable(_CANNOT.format(FOREIGN.format(index.source)))
-        state, found = marker.state if marker.is_vouched else None, outcome.value[1:]
+            return Unavailable(_UNREADABLE.format(_FOREIGN.format(index.source)))
+        state, found = marker.state if marker.is_verified else None, outcome.value[1:]
         if refused := refusal(state, index):
             return refused
         assert state is not None
         # A marker that names no space has the script answer no key, and asking again would never end.
         if LOST in found or (numbers and not found):
-            self._ask([ScriptCall(shard, WRITE_OFF, self._store.keyspace(index.source).markers[shard], (state.space,))])
+            self._run(
+                [ScriptCall(shard, INVALIDATE, self._store.keyspace(index.source).markers[shard], (state.space,))]
+            )
             return Unavailable(f"the online store has lost keys of {index.source}, as by an eviction. {REMEDY}")
         if not marker.lists_keys and None in found:
             return Unavailable(f"the online store does not list the keys of {index.source} yet. {REMEDY}")
@@ -517,18 +498,18 @@ class RedisSnapshot:
         for state, numbers, found in parts:
             if state.space != pinned.space and state.applied.last_sequence < watermark:
                 return Unavailable(f"the online store is switching to rebuilt rows of {fetch.lookup.source}")
-            for number, own in zip(numbers, found, strict=True):
-                if own is None:
+            for number, record in zip(numbers, found, strict=True):
+                if record is None:
                     continue
                 start = len(pieces)
-                if isinstance(own, bytes):
-                    pieces.append(own[ONLY_TAIL_AT:])
+                if isinstance(record, bytes):
+                    pieces.append(record[ONLY_TAIL_AT:])
                     spans[number] = start, start + 1
                     continue
-                head = own[0]
+                head = record[0]
                 read = partial(self._chunks, fetch.lookup, state.space, keys[number])
                 ids, outlined = choose(head, fetch, number, watermark)
-                pieces += _chosen(own, ids, read)
+                pieces += _chosen(record, ids, read)
                 spans[number] = start, len(pieces)
                 if outlined is not None:
                     outlines[number] = outline(head, outlined, watermark, read, self._store.cache)
@@ -541,13 +522,13 @@ class RedisSnapshot:
         """A chunk never changes, so whichever server has one of that ID has the right one."""
         keyspace = self._store.keyspace(index.source)
         shard = keyspace.shard_of(key)
-        first: list[bytes | int] = [space.encode(), name_hash(*index.key), key, _BYTES_IN_A_TRIP]
+        first: list[bytes | int] = [space.encode(), name_hash(*index.key), key, _READ_TRIP_BYTES]
         chunks: list[bytes] = []
         while len(chunks) < len(ids):
             arguments = [*first, *map(WORD.pack, ids[len(chunks) : len(chunks) + _KEYS_IN_A_CALL])]
-            (outcome,) = self._ask([ScriptCall(shard, READ_CHUNKS, keyspace.markers[shard], arguments)])
+            (outcome,) = self._run([ScriptCall(shard, READ_CHUNKS, keyspace.markers[shard], arguments)])
             if isinstance(outcome, str):
-                raise StorageError(_CANNOT.format(outcome))
+                raise StorageError(_UNREADABLE.format(outcome))
             if None in outcome.value:
                 raise StorageError(f"rows were rebuilt or purged under the request, or else {lost_chunk(index)}")
             chunks += outcome.value
@@ -564,19 +545,13 @@ def _chosen(found: list[Any], ids: list[int], read: Callable[[list[int]], list[b
     return [chunks[chunk_id] for chunk_id in ids]
 
 
-# The online store in Redis: opening it, and who may write to it when.
-
-_RESTARTS = 2
-#: The longest that deleting waits for requests under way.
-_LINGER_SECONDS = 0.5
-
-
 class RedisStore:
     """An OnlineStore. Nothing connects before its first use."""
 
     def __init__(self, url: str, settings: Settings) -> None:
         self.client = RedisClient(read_address(url), settings.online_timeout, settings.online_write_timeout)
         self.cache = TileCache(settings.cache_megabytes << 20)
+        #: The ID of the event log that it is to hold, once that is known.
         self.log_id: bytes | None = None
         self._lease = settings.lease_seconds
         self._sync_bytes = settings.sync_megabytes << 20
@@ -588,7 +563,7 @@ class RedisStore:
 
     def keyspace(self, source: str) -> Keyspace:
         if source not in self._keyspaces:
-            self._keyspaces[source] = Keyspace(self.client.address, name_hash(source))
+            self._keyspaces[source] = self._keyspace(name_hash(source))
         return self._keyspaces[source]
 
     def snapshot(self) -> AbstractContextManager[Reader]:
@@ -596,70 +571,73 @@ class RedisStore:
 
     def state(self, source: str) -> SourceState | None:
         """None also while its shards disagree, or a server that holds some has restarted."""
-        return self._state(source, hurry=False)
+        return self._state(source, fail_fast=False)
 
     def writing(self, source: str) -> AbstractContextManager[SourceWriter]:
         return self._writing(self.keyspace(source))
 
     def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
-        self._join(log)
+        self._read_log_id(log)
         for source in sources:
-            self._catch_up(log, source, hurry=False)
+            self._catch_up(log, source, fail_fast=False)
 
     def try_catch_up(self, log: EventLog, source: Source) -> None:
-        """For an engine, which has to start whatever ails the server. It waits for no other writer."""
-        self._join(log)
-        self._catch_up(log, source, hurry=True)
+        """For an engine, which has to start even if the server is down. It waits for no other writer."""
+        self._read_log_id(log)
+        self._catch_up(log, source, fail_fast=True)
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """It also replaces the rows of another event log."""
-        self._join(log)
+        self._read_log_id(log)
         for source in sources:
-            with self._writing(self.keyspace(source.name), mends=True) as writer:
+            with self._writing(self.keyspace(source.name), repairs=True) as writer:
                 rebuild(writer, log, source)
 
     def scrub(self) -> None:
         """The server's own snapshots and append-only file are beyond its reach."""
-        everything = Keyspace(self.client.address, ANY_NAME)
-        # Finds every primary.
-        self._survey(everything, hurry=False)
+        everything = self._keyspace(ANY_NAME)
+        # This follows a cluster's redirections, so that the scan asks every primary.
+        self._survey(everything, fail_fast=False)
         for name in {key[-len(ANY_NAME) :] for keys in self.client.scan(everything.any_marker) for key in keys}:
-            keyspace = Keyspace(self.client.address, name)
-            if not any(marker.is_foreign(self.log_id) for marker in self._survey(keyspace, hurry=False)):
+            keyspace = self._keyspace(name)
+            if not any(marker.is_foreign(self.log_id) for marker in self._survey(keyspace, fail_fast=False)):
                 with self._writing(keyspace) as writer:
                     writer.scrub()
 
-    def _join(self, log: EventLog) -> None:
+    def _keyspace(self, name: bytes) -> Keyspace:
+        address = self.client.address
+        return Keyspace(address.prefix, name, CLUSTER_SHARDS if address.is_cluster else 1)
+
+    def _read_log_id(self, log: EventLog) -> None:
         if self.log_id is None:
             with log.manifest.transaction() as manifest:
                 self.log_id = manifest.head.id.encode()
 
-    def _survey(self, keyspace: Keyspace, *, hurry: bool) -> list[Marker]:
-        client, calls = (
-            self.client,
-            [ScriptCall(shard, SURVEY, marker) for shard, marker in enumerate(keyspace.markers)],
-        )
-        replies = client.all_of(client.ask(calls, client.read_timeout)) if hurry else client.run(calls)
+    def _survey(self, keyspace: Keyspace, *, fail_fast: bool) -> list[Marker]:
+        client = self.client
+        calls = [ScriptCall(shard, SURVEY, marker) for shard, marker in enumerate(keyspace.markers)]
+        replies = client.require_all(client.try_run(calls, client.read_timeout)) if fail_fast else client.run(calls)
         return [read_marker(*reply) for reply in replies]
 
-    def _state(self, source: str, *, hurry: bool) -> SourceState | None:
-        markers = self._survey(self.keyspace(source), hurry=hurry)
+    def _state(self, source: str, *, fail_fast: bool) -> SourceState | None:
+        markers = self._survey(self.keyspace(source), fail_fast=fail_fast)
         if any(marker.is_foreign(self.log_id) for marker in markers):
-            raise self.client.error(FOREIGN.format(source))
-        state = markers[0].state if are_sound(markers) else None
+            raise self.client.error(_FOREIGN.format(source))
+        state = markers[0].state if are_consistent(markers) else None
         if state is not None and self._spaces.setdefault(source, state.space) != state.space:
-            # Rows may have been erased.
+            # The source was rebuilt, perhaps by an erase, so no tile of its old rows may stay in memory.
             self._spaces[source], self.cache = state.space, TileCache(self.cache.most_bytes)
         return state
 
-    def _catch_up(self, log: EventLog, source: Source, *, hurry: bool) -> None:
-        """In a hurry, it waits for the server only as a request would, and leaves the work to whoever is at it."""
+    def _catch_up(self, log: EventLog, source: Source, *, fail_fast: bool) -> None:
+        """With `fail_fast`, it waits for the server only as a request would, and not for another writer."""
 
         def attempt() -> None:
-            if not is_synced(self._state(source.name, hurry=hurry), log.contents(source.name), source):
-                with suppress(BusyError), self._writing(self.keyspace(source.name), mends=True, wait=not hurry) as one:
-                    catch_up_source(one, log, source)
-                    one.finish()
+            if not is_synced(self._state(source.name, fail_fast=fail_fast), log.contents(source.name), source):
+                writing = self._writing(self.keyspace(source.name), repairs=True, wait=not fail_fast)
+                with suppress(BusyError), writing as writer:
+                    catch_up_source(writer, log, source)
+                    writer.finish()
 
         for _ in range(_RESTARTS):
             with suppress(FencedError):
@@ -667,10 +645,10 @@ class RedisStore:
         return attempt()
 
     @contextmanager
-    def _writing(self, keyspace: Keyspace, *, mends: bool = False, wait: bool = True) -> Iterator[RedisWriter]:
+    def _writing(self, keyspace: Keyspace, *, repairs: bool = False, wait: bool = True) -> Iterator[RedisWriter]:
         token = secrets.token_hex(16)
         with locked(self.client, keyspace, token, self._lease, wait=wait):
             linger = min(self.client.read_timeout, _LINGER_SECONDS)
             yield RedisWriter(
-                FencingToken(self.client, keyspace, token), self.log_id, linger, self._sync_bytes, mends=mends
+                FencingToken(self.client, keyspace, token), self.log_id, linger, self._sync_bytes, repairs=repairs
             )

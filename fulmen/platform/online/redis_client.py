@@ -1,50 +1,86 @@
-"""Reaches the Redis servers, and runs scripts on the shards."""
+"""Runs the store's scripts on one Redis, on the primary that Sentinel names, or on the nodes of a cluster.
 
-import hashlib
+redis-py finds the servers and pools the connections. This adds three things that its pipelines lack:
+
+1. One deadline covers a whole round trip to all nodes, connecting included, and a node that fails costs only its calls.
+2. Each reply comes with the epoch of the server that gave it: its run ID, which a restart or a failover changes. Either
+   also ends the connection, so the epoch is read once for each connection.
+3. A circuit breaker for each node, so that requests do not wait for one that is down.
+"""
+
 import ipaddress
-import json
 import os
+import random
 import re
 import socket
 import ssl
 import threading
 import time
-from binascii import crc_hqx
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import count
+from functools import partial
 from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
-from zlib import crc32
 
 import hiredis
-from redis import Connection, RedisError, ResponseError, SSLConnection, exceptions
+from redis import Connection, ConnectionPool, Redis, RedisError, ResponseError, SSLConnection, exceptions
+from redis.cluster import ClusterNode, NodesManager
+from redis.crc import key_slot
+from redis.sentinel import MasterNotFoundError, Sentinel, SentinelManagedConnection
 
 from fulmen.errors import StorageError
 from fulmen.masking import HIDDEN, masked_url
-from fulmen.platform.online.redis_scripts import SCRIPTS, Script
+from fulmen.platform.online.redis_layout import CLUSTER_SHARDS, SCRIPTS, Argument, Script, shard_tags
+from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import bad_url, check_url
 
-# What `online_url` says: redis[s][+cluster]://[USER][:PASSWORD]@HOST[:PORT][,HOST...][/DATABASE][?prefix=NAME].
+#: Redis checks a user's rights for each command inside a script too.
+ACL_RULES = "+@read +@write +@scripting +@connection -@dangerous +info +cluster|slots"
 
 _SETTING = "online_url"
-_SCHEMES = ("redis", "rediss", "redis+cluster", "rediss+cluster")
+_SCHEMES = tuple(scheme + mode for mode in ("", "+cluster", "+sentinel") for scheme in ("redis", "rediss"))
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_DEFAULT_PORT = 6379
+_SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
+_REDIS_PORT, _SENTINEL_PORT = 6379, 26379
+_MIN_VERSION = 7
+
+#: A call may meet a dead connection, then a redirection, and then a dead connection to the new node.
+_ATTEMPTS = 4
+_KEYS_IN_A_SCAN = 5_000
+#: Past the deadline, what has already arrived is still taken.
+_MIN_WAIT_SECONDS = 0.005
+
+_PROBE_INTERVAL_SECONDS = 0.2
+#: Probing ends when nobody has asked for the node for this long.
+_PROBE_IDLE_SECONDS = 10
+#: A node counts as down for this long after a failed probe, beyond the time that the next probe may take.
+_DOWN_SECONDS = 1
+
+_CLIENT_ERRORS = (RedisError, exceptions.RedisClusterException)
+#: A new connection may not meet these refusals, since it loads the scripts and looks the primary up again.
+_STALE_CONNECTION_ERRORS = (exceptions.NoScriptError, exceptions.ReadOnlyError)
 
 Endpoint = tuple[str, int]
+Command = tuple[Argument, ...]
+
+# Its type stub allows a command only one argument.
+_pack = cast(Callable[[Command], bytes], hiredis.pack_command)
+_deadline: ContextVar[float] = ContextVar("redis_deadline")
 
 
 @dataclass(frozen=True)
 class RedisAddress:
-    #: The URL, fit to show.
+    """What `online_url` says."""
+
+    #: The URL without its secrets.
     name: str
-    #: Of a cluster, any of its nodes.
+    #: The server, some nodes of the cluster, or the Sentinels.
     endpoints: tuple[Endpoint, ...]
     is_cluster: bool
+    #: The name under which the Sentinels know the primary. None without Sentinel.
+    service: str | None
     database: int
     #: Starts every key, so that projects can share a server.
     prefix: str
@@ -52,159 +88,167 @@ class RedisAddress:
     tls: Mapping[str, str] | None
     user: str
     password: str = field(repr=False)
+    sentinel_user: str
+    sentinel_password: str = field(repr=False)
 
-    def without_password(self, text: str) -> str:
+    def without_passwords(self, text: str) -> str:
         """A server that does not know a command quotes its arguments."""
-        return text.replace(f"'{self.password}'", HIDDEN) if self.password else text
+        for password in filter(None, (self.password, self.sentinel_password)):
+            text = text.replace(f"'{password}'", HIDDEN)
+        return text
 
 
 def read_address(url: str) -> RedisAddress:
     check_url(url, _SETTING, _SCHEMES)
     scheme, _, rest = url.partition("://")
     credentials, _, rest = rest.rpartition("@")
-    user, _, password = credentials.partition(":")
+    user, _, password = map(unquote, credentials.partition(":"))
     rest, _, query = rest.partition("?")
     hosts, _, database = rest.partition("/")
-    is_cluster, is_tls = scheme.endswith("+cluster"), scheme.startswith("rediss")
+    is_tls, is_cluster, is_sentinel = scheme.startswith("rediss"), "+cluster" in scheme, "+sentinel" in scheme
 
     options = dict(parse_qsl(query, keep_blank_values=True))
-    known = ["prefix", *(_TLS_OPTIONS if is_tls else ())]
+    known = ["prefix", *(_TLS_OPTIONS if is_tls else ()), *(_SENTINEL_OPTIONS if is_sentinel else ())]
     if not options.keys() <= set(known):
         raise bad_url(url, _SETTING, f"its options can only be {', '.join(known)}")
-    prefix = options.pop("prefix", "fulmen")
+    prefix = options.get("prefix", "fulmen")
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", prefix):
         raise bad_url(url, _SETTING, "a prefix is letters, digits and _ . -")
+    service = None
+    if is_sentinel:
+        service, _, database = map(unquote, database.partition("/"))
+        if not service:
+            raise bad_url(url, _SETTING, "after the Sentinels comes /SERVICE, the name that they have for the primary")
     if not re.fullmatch("0?" if is_cluster else "[0-9]{0,9}", database):
         raise bad_url(url, _SETTING, "a cluster has only database 0" if is_cluster else "a database is a number")
-    endpoints = tuple(_endpoint(url, host) for host in hosts.split(","))
-    if len(endpoints) > 1 and not is_cluster:
-        raise bad_url(url, _SETTING, f"only {scheme}+cluster:// takes several hosts")
-    tls = options if is_tls else None
+    endpoints = tuple(_endpoint(url, host, _SENTINEL_PORT if is_sentinel else _REDIS_PORT) for host in hosts.split(","))
+    if len(endpoints) > 1 and not (is_cluster or is_sentinel):
+        raise bad_url(url, _SETTING, f"only {scheme}+cluster:// and {scheme}+sentinel:// take several hosts")
     return RedisAddress(
-        masked_url(url), endpoints, is_cluster, int(database or 0), prefix, tls, unquote(user), unquote(password)
+        name=masked_url(url),
+        endpoints=endpoints,
+        is_cluster=is_cluster,
+        service=service,
+        database=int(database or 0),
+        prefix=prefix,
+        tls={name: options[name] for name in _TLS_OPTIONS if name in options} if is_tls else None,
+        user=user,
+        password=password,
+        sentinel_user=options.get("sentinel_username", ""),
+        sentinel_password=options.get("sentinel_password", password),
     )
 
 
-def _endpoint(url: str, text: str) -> Endpoint:
-    try:
+def _endpoint(url: str, text: str, default_port: int) -> Endpoint:
+    with suppress(ValueError):
         parts = urlsplit(f"//{text}")
         host, port = parts.hostname or "", parts.port
         if host.encode("idna"):
-            return host, _DEFAULT_PORT if port is None else port
-    except ValueError:
-        pass
+            return host, default_port if port is None else port
     raise bad_url(url, _SETTING, "a server is HOST or HOST:PORT")
 
 
-# The names of the store's keys. A source is cut into shards, each of which lies in one slot of a cluster.
-#
-#     <prefix>:{<tag>}:<source>                        a shard's marker, a hash: see markers.py
-#     <marker>:<space>:<index>:<key>                   a hash of the key's head, and of its chunks by ID
-#     <marker>:<space>:retired:<chunk ID>              a chunk that was replaced, kept a while for requests under way
-#     <marker>:<space>:keys:                           a hash of every <index>:<key>, so that a lost one is noticed
-#     <marker>:lock                                    in the first shard: who writes the source
-#
-# Tags are four digits; <source> and <index> are hashes of the names, in hexadecimal.
-
-#: The most primaries that a cluster can put to use. A lookup of many keys, and a commit, make a call for each.
-CLUSTER_SHARDS = 64
-_SLOTS = 16384
-_NAME_DIGITS = 16
-#: In a pattern, the hash of any name.
-ANY_NAME = b"?" * _NAME_DIGITS
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Bounds all that this thread waits for on any connection, also inside redis-py."""
+    token = _deadline.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
-class Keyspace:
-    """Those of one source."""
+class DeadlineConnection(Connection):
+    """It waits for the server until the calling thread's deadline."""
 
-    def __init__(self, address: RedisAddress, name: bytes) -> None:
-        """`name` is the hash of the source's."""
-        prefix = address.prefix.encode()
-        tags = _tags(CLUSTER_SHARDS if address.is_cluster else 1)
-        #: By shard.
-        self.markers = [b"%s:{%s}:%s" % (prefix, tag, name) for tag in tags]
-        self.any_marker = b"%s:{????}:%s" % (prefix, name)
-        self._shards = {marker: shard for shard, marker in enumerate(self.markers)}
+    def __init__(self, address: RedisAddress, **options: Any) -> None:
+        super().__init__(**options)
+        self.address = address
 
-    def shard_of(self, key: bytes) -> int:
-        return crc32(key) % len(self.markers)
+    def seconds_left(self) -> float:
+        return max(_deadline.get() - time.monotonic(), _MIN_WAIT_SECONDS)
 
-    def by_shard(self, keys: Sequence[bytes]) -> dict[int, list[int]]:
-        """The positions of each shard's keys."""
-        if len(self.markers) == 1:
-            return {0: list(range(len(keys)))}
-        found: dict[int, list[int]] = {}
-        for number, key in enumerate(keys):
-            found.setdefault(self.shard_of(key), []).append(number)
-        return found
+    def _connect(self) -> Any:
+        self.socket_timeout = self.socket_connect_timeout = self.seconds_left()
+        return super()._connect()  # type: ignore[no-untyped-call]
 
-    def pattern(self, start: bytes) -> bytes:
-        """For SCAN: the keys that go on like this after their marker."""
-        return self.any_marker + start + b"*"
-
-    def split(self, name: bytes) -> tuple[int, bytes] | None:
-        """The shard of a key that matched a pattern, and what follows its marker."""
-        size = len(self.any_marker)
-        shard = self._shards.get(name[:size])
-        return None if shard is None else (shard, name[size:])
+    def send_packed_command(self, command: Any, check_health: bool = True) -> None:
+        self.update_current_socket_timeout(self.seconds_left())
+        super().send_packed_command(command, check_health)  # type: ignore[no-untyped-call]
 
 
-def place_of(suffix: bytes) -> tuple[bytes, bool] | None:
-    """By what follows a key's marker: its space, and whether it is a retired chunk. The lock has no place."""
-    found = re.match(rb":([^:]+):([^:]+):", suffix)
-    return (found[1], found[2] == b"retired") if found else None
+class SentinelConnection(DeadlineConnection):
+    def seconds_left(self) -> float:
+        """A Sentinel that hangs leaves time to ask the others."""
+        return super().seconds_left() / len(self.address.endpoints)
 
 
-@cache
-def name_hash(*names: str) -> bytes:
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:_NAME_DIGITS].encode()
+class StoreConnection(DeadlineConnection):
+    """On connecting, it checks that the server can hold the store, reads its epoch and loads the scripts."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.epoch = b""
+        self.register_connect_callback(self._prepare)  # type: ignore[no-untyped-call]
 
-@cache
-def _tags(shards: int) -> list[bytes]:
-    """One in each equal range of slots, so that nodes with equal ranges get equal shares."""
-    found: dict[int, bytes] = {}
-    numbers = count()
-    while len(found) < shards:
-        tag = b"%04d" % next(numbers)
-        found.setdefault(crc_hqx(tag, 0) % _SLOTS * shards // _SLOTS, tag)
-    return [found[shard] for shard in range(shards)]
+    def send(self, commands: Sequence[Command]) -> None:
+        # Several times as fast as redis-py's packing, which encodes each of a request's keys in Python.
+        self.send_packed_command([b"".join(map(_pack, commands))], check_health=False)
 
+    def receive(self, count: int) -> list[Any]:
+        """The replies to the commands sent. One that the server refused is a ResponseError among them."""
+        replies = []
+        for _ in range(count):
+            try:
+                replies.append(self.read_response(timeout=self.seconds_left()))
+            except ResponseError as error:
+                replies.append(error)
+        return replies
 
-# One connection to one server, which knows the life of the server that it speaks to.
+    def _prepare(self, _: Connection) -> None:
+        try:
+            self.send([("INFO",), *(("SCRIPT", "LOAD", script.text) for script in SCRIPTS)])
+            for number, reply in enumerate(self.receive(1 + len(SCRIPTS))):
+                if isinstance(reply, ResponseError):
+                    raise reply
+                if number == 0:
+                    self.epoch = self._checked_run_id(reply.decode(errors="replace")).encode()
+        except BaseException:
+            self.disconnect()
+            raise
 
-Command = tuple[bytes | str | int, ...]
-
-#: Past the deadline, what has already arrived is still taken.
-_LEAST_WAIT = 0.005
-_OLDEST_VERSION = 7
-# Its stub allows one argument only.
-_pack = cast(Callable[[Command], bytes], hiredis.pack_command)
-_STATS = _pack(("INFO", "stats"))
-_EVICTIONS = re.compile(rb"\nevicted_keys:(\d+)")
-
-
-class UnfitServerError(RedisError):
-    """The server answers, but cannot hold the store."""
+    def _checked_run_id(self, report: str) -> str:
+        info = dict(line.split(":", 1) for line in report.splitlines() if ":" in line)
+        is_cluster = self.address.is_cluster
+        if int(info.get("redis_version", "0").partition(".")[0]) < _MIN_VERSION:
+            raise RedisError(f"Fulmen needs Redis {_MIN_VERSION} or newer, or Valkey")
+        if "run_id" not in info:
+            raise RedisError("it reports no run_id, so a restart that lost writes would go unnoticed")
+        if "sentinel_masters" in info:
+            raise RedisError("it is a Sentinel: write online_url as redis+sentinel://HOST:PORT/SERVICE")
+        if (info.get("cluster_enabled") == "1") != is_cluster:
+            advice = "is no cluster: take +cluster out of" if is_cluster else "is a cluster: add +cluster to"
+            raise RedisError(f"it {advice} the scheme of online_url")
+        if not is_cluster and info.get("role") != "master":
+            raise RedisError("it is a replica: online_url has to lead to the primary")
+        return info["run_id"]
 
 
 class TlsConnection(SSLConnection):
-    """The nodes of a cluster announce one another by IP address, and their certificates are mostly for host names.
+    """Clusters and Sentinels announce servers by IP address, and their certificates are mostly for host names.
 
-    So a node that is reached by such an address may show a certificate for any host that the URL names.
+    So a server that is reached by such an address may show a certificate for any host that the URL names.
     """
 
-    def __init__(self, seeds: Sequence[Endpoint], **options: Any) -> None:
-        super().__init__(**options)
-        self._names = list(dict.fromkeys([*(host for host, _ in seeds), self.host]))
-        if (self.host, self.port) in seeds or not _is_ip_address(self.host):
-            self._names = [self.host]
+    address: RedisAddress
 
     def _connect(self) -> socket.socket:
-        for name in self._names[:-1]:
-            with suppress(ssl.SSLCertVerificationError):
-                return self._connect_as(name)
-        return self._connect_as(self._names[-1])
+        seeds = self.address.endpoints
+        if (self.host, self.port) not in seeds and _is_ip_address(self.host):
+            for name in dict.fromkeys(host for host, _ in seeds):
+                with suppress(ssl.SSLCertVerificationError):
+                    return self._connect_as(name)
+        return self._connect_as(self.host)
 
     def _connect_as(self, name: str) -> socket.socket:
         plain, host = Connection._connect(self), self.host  # type: ignore[no-untyped-call]
@@ -226,350 +270,325 @@ def _is_ip_address(host: str) -> bool:
     return True
 
 
-class Link:
-    """Used by one thread at a time. After any exception it is closed, and must not be used again."""
-
-    def __init__(self, address: RedisAddress, endpoint: Endpoint, deadline: float) -> None:
-        options: dict[str, Any] = {"protocol": 2, "driver_info": None, "socket_keepalive": True, **(address.tls or {})}
-        options["socket_connect_timeout"] = _left(deadline)
-        kind: Any = Connection if address.tls is None else partial(TlsConnection, address.endpoints)
-        host, port = endpoint
-        self._connection = kind(host=host, port=port, socket_timeout=_left(deadline), **options)
-        self._run_id = b""
-        #: The server's run ID and how many keys it has evicted, as of the last answer. Whatever makes a server lose
-        #: some writes and keep others changes it: a restart from a snapshot, a failover, an eviction.
-        self.life = b""
-        try:
-            self._connection.connect()
-            self._greet(address, deadline)
-        except BaseException:
-            self.close()
-            raise
-
-    def send(self, commands: Sequence[Command], deadline: float) -> None:
-        self._connection.update_current_socket_timeout(_left(deadline))
-        packed = b"".join([*map(_pack, commands), _STATS])
-        self._connection.send_packed_command([packed], check_health=False)
-
-    def receive(self, count: int, deadline: float) -> list[Any]:
-        """The answers to the commands sent. One that the server refused is a ResponseError among them."""
-        answers = []
-        for _ in range(count + 1):
-            try:
-                answers.append(self._connection.read_response(timeout=_left(deadline)))
-            except ResponseError as error:
-                answers.append(error)
-        statistics = answers.pop()
-        if isinstance(statistics, ResponseError):
-            self.close()
-            raise next(answer for answer in (*answers, statistics) if isinstance(answer, ResponseError))
-        evictions = _EVICTIONS.search(statistics)
-        if evictions is None:
-            self.close()
-            raise UnfitServerError("it does not say whether it has evicted keys")
-        self.life = self._run_id + b" " + evictions[1]
-        return answers
-
-    def close(self) -> None:
-        self._connection.disconnect()
-
-    def _greet(self, address: RedisAddress, deadline: float) -> None:
-        """In one round trip, so that one time-out covers it."""
-        commands: list[Command] = []
-        if address.user or address.password:
-            commands.append(("AUTH", address.user or "default", address.password))
-        if address.database:
-            commands.append(("SELECT", address.database))
-        commands.append(("INFO",))
-        self.send([*commands, *(("SCRIPT", "LOAD", script.text) for script in SCRIPTS)], deadline)
-        answers = self.receive(len(commands) + len(SCRIPTS), deadline)
-        if isinstance(report := answers[len(commands) - 1], bytes):
-            facts = read_info(report)
-            _check_server(facts, address)
-            self._run_id = facts["run_id"].encode()
-            self.life = self._run_id + self.life
-        for answer in answers:
-            if isinstance(answer, ResponseError):
-                raise answer
+def _pool_options(address: RedisAddress, user: str, password: str, *bases: type[Connection]) -> dict[str, Any]:
+    bases += () if address.tls is None else (TlsConnection,)
+    return {
+        "connection_class": type("RedisConnection", bases, {}),
+        "address": address,
+        # With a user's name, a server that asks for no password accepts any.
+        "username": user or ("default" if password else None),
+        "password": password,
+        "protocol": 2,
+        "driver_info": None,
+        "socket_keepalive": True,
+        "max_connections": 2**31,
+        **(address.tls or {}),
+    }
 
 
-def read_info(report: bytes) -> dict[str, str]:
-    return dict(line.split(":", 1) for line in report.decode(errors="replace").splitlines() if ":" in line)
+class _SentinelClient(Redis):
+    def __repr__(self) -> str:
+        """redis-py quotes this when it says why no Sentinel has answered."""
+        return "{host}:{port}".format_map(self.get_connection_kwargs())
 
 
-def _check_server(facts: dict[str, str], address: RedisAddress) -> None:
-    if int(facts.get("redis_version", "0").partition(".")[0]) < _OLDEST_VERSION:
-        raise UnfitServerError(f"Fulmen needs Redis {_OLDEST_VERSION} or newer, or Valkey")
-    if "run_id" not in facts:
-        raise UnfitServerError("it reports no run_id, so a restart that lost writes would go unnoticed")
-    if (facts.get("cluster_enabled") == "1") != address.is_cluster:
-        advice = "is no cluster: take +cluster out of" if address.is_cluster else "is a cluster: add +cluster to"
-        raise UnfitServerError(f"it {advice} the scheme of online_url")
-    if not address.is_cluster and facts.get("role") != "master":
-        raise UnfitServerError("it is a replica: online_url has to name the primary")
+def _open_primary(address: RedisAddress) -> Redis:
+    """Nothing connects yet."""
+    store_options = partial(_pool_options, address, address.user, address.password, StoreConnection)
+    if address.service is None:
+        ((host, port),) = address.endpoints
+        return Redis.from_pool(ConnectionPool(host=host, port=port, db=address.database, **store_options()))
+    options = _pool_options(address, address.sentinel_user, address.sentinel_password, SentinelConnection)
+    sentinel = Sentinel([])
+    sentinel.sentinels = [
+        _SentinelClient.from_pool(ConnectionPool(host=host, port=port, **options)) for host, port in address.endpoints
+    ]
+    primary: Redis = sentinel.master_for(
+        address.service, db=address.database, **store_options(SentinelManagedConnection)
+    )
+    return primary
 
 
-def _left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), _LEAST_WAIT)
+class CircuitBreaker:
+    """Knows whether a server is down. While it is, a thread probes it, so that no request has to wait for it."""
 
-
-# One server: its idle connections, and whether it is down.
-
-#: Redis checks a user's rights for each command inside a script too.
-ACL_RULES = "+@read +@write +@scripting +@connection -@dangerous +info +cluster|slots"
-
-_SECONDS_BETWEEN_PROBES = 0.1
-#: Probing ends when nobody has asked for the node for this long.
-_SECONDS_OF_INTEREST = 10
-#: A node is down only for as long as probes keep saying so. This is the most between two, beside their time-out.
-_SECONDS_OF_SLACK = 1
-
-
-class RedisNode:
-    """While it is down, a thread finds out when it is back, so that no request has to wait for that."""
-
-    def __init__(self, address: RedisAddress, endpoint: Endpoint, timeout: float) -> None:
-        self.endpoint = endpoint
-        self._address, self._timeout = address, timeout
-        self._idle: deque[Link] = deque()
+    def __init__(self, probe: Callable[[], str | None], probe_seconds: float) -> None:
+        """`probe` takes at most that long, and says why the server is down, if it is."""
+        self._probe, self._probe_seconds = probe, probe_seconds
         self._cause, self._down_until, self._asked_at = "", 0.0, 0.0
         self._probing = threading.Lock()
 
     def failure(self) -> str | None:
-        """Why it is down, if it is."""
         self._asked_at = now = time.monotonic()
         return self._cause if now < self._down_until else None
 
-    def take_idle(self) -> Link | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+    def record(self, cause: str | None) -> None:
+        """Counts the server as down for that cause, or as up without one."""
+        if cause is None:
+            self._down_until = 0
+        else:
+            self._cause, self._down_until = cause, time.monotonic() + self._probe_seconds + _DOWN_SECONDS
 
-    def connect(self, deadline: float) -> Link:
-        return Link(self._address, self.endpoint, deadline)
-
-    def give_back(self, link: Link) -> None:
-        self._idle.append(link)
-        self._down_until = 0
-
-    def close_idle(self) -> None:
-        while link := self.take_idle():
-            link.close()
-
-    def suspect(self, cause: str | None) -> None:
-        """With a cause, it counts as down at once. Without, the probe decides."""
-        if cause is not None:
-            self._mark_down(cause)
+    def start_probing(self) -> None:
         if self._probing.acquire(blocking=False):
             self._asked_at = time.monotonic()
-            threading.Thread(target=self._probe, daemon=True).start()
+            threading.Thread(target=self._probe_until_up, name="fulmen-redis-probe", daemon=True).start()
 
-    def describe(self, error: RedisError) -> str:
-        host, port = self.endpoint
-        return self._address.without_password(f"{host}:{port}: {_explained(error)}").rstrip(".")
+    def _probe_until_up(self) -> None:
+        def is_over() -> bool:
+            self.record(cause := self._probe())
+            return cause is None or time.monotonic() > self._asked_at + _PROBE_IDLE_SECONDS
 
-    def _mark_down(self, cause: str) -> None:
-        self._cause, self._down_until = cause, time.monotonic() + self._timeout + _SECONDS_OF_SLACK
-        self.close_idle()
-
-    def _probe(self) -> None:
         try:
-            while time.monotonic() < self._asked_at + _SECONDS_OF_INTEREST:
-                try:
-                    link = self.connect(time.monotonic() + self._timeout)
-                    # In place of another, or probes would add connections without end.
-                    if replaced := self.take_idle():
-                        replaced.close()
-                    self.give_back(link)
-                    return
-                except RedisError as error:
-                    self._mark_down(self.describe(error))
-                time.sleep(_SECONDS_BETWEEN_PROBES)
+            wait_until(is_over, interval=_PROBE_INTERVAL_SECONDS)
         finally:
             self._probing.release()
 
 
-def _explained(error: RedisError) -> RedisError:
-    if isinstance(error, exceptions.AskError) or "non local key" in str(error):
-        return RedisError("a slot is moving to another node")
-    if isinstance(error, exceptions.OutOfMemoryError):
-        return RedisError("it is full: raise its maxmemory")
-    if isinstance(error, exceptions.NoPermissionError) or re.search(
-        "ACL failure|user executing the script", str(error)
-    ):
-        return RedisError(f"its user lacks a right ({error}). It needs the ACL rules ~PREFIX:* {ACL_RULES}")
-    return error
+@dataclass(frozen=True, eq=False)
+class RedisNode:
+    """One primary."""
 
-
-# Runs scripts on the shards, with all nodes at work at once and one deadline for the lot.
-#
-# redis-py's own clients retry each command by themselves and hide which connection answered. Here a request has one
-# time-out, and each answer has to come with the life of the server that gave it.
-
-#: A dead connection, a redirection, and a dead connection at its end.
-_ATTEMPTS = 4
-_KEYS_IN_A_SCAN = 5_000
-#: Refusals that a new connection may not meet: it loads the scripts, and looks the primary's name up again.
-_OF_THE_CONNECTION = (exceptions.NoScriptError, exceptions.ReadOnlyError)
+    name: str
+    redis: Redis
+    breaker: CircuitBreaker
 
 
 class ScriptCall(NamedTuple):
     shard: int
     script: Script
     key: bytes
-    #: The script gets the server's life before these.
-    arguments: Sequence[bytes | str | int] = ()
+    #: The script gets the server's epoch before these.
+    arguments: Sequence[Argument] = ()
 
 
 class Reply(NamedTuple):
     value: Any
-    #: The server's, after the script ran.
-    life: bytes
+    epoch: bytes
 
 
 class RedisClient:
-    """Thread-safe. It connects on first use, and learns a cluster's layout from its redirections."""
+    """Thread-safe. It connects on first use."""
 
     def __init__(self, address: RedisAddress, read_timeout: float, write_timeout: float) -> None:
         self.address, self.read_timeout, self._write_timeout = address, read_timeout, write_timeout
-        self._start_afresh()
+        self._probe_timeout = read_timeout
+        self._reset()
 
-    def ask(self, calls: Sequence[ScriptCall], seconds: float) -> list[Reply | str]:
+    def try_run(self, calls: Sequence[ScriptCall], seconds: float) -> list[Reply | str]:
         """For requests. A call that fails gives its cause, and does so at once if its node is down."""
-        return self._run(calls, seconds, is_patient=False)
+        return self._run(calls, seconds, fail_fast=True)
 
     def run(self, calls: Sequence[ScriptCall]) -> list[Reply]:
         """For writers. A call may run twice, and if one fails the others may have run."""
-        return self.all_of(self._run(calls, self._write_timeout, is_patient=True))
+        return self.require_all(self._run(calls, self._write_timeout, fail_fast=False))
 
-    def all_of(self, outcomes: Sequence[Reply | str]) -> list[Reply]:
+    def require_all(self, outcomes: Sequence[Reply | str]) -> list[Reply]:
         for outcome in outcomes:
             if isinstance(outcome, str):
                 raise self.error(outcome)
-        return [outcome for outcome in outcomes if isinstance(outcome, Reply)]
+        return cast(list[Reply], outcomes)
 
     def error(self, cause: str) -> StorageError:
         return StorageError(f"The online store {self.address.name} cannot be used: {cause}.")
 
     def primaries(self) -> list[RedisNode]:
-        """Those of the shards that have been called."""
-        return list(dict.fromkeys(self._owners.copy().values()))
+        """Of a cluster, those that had the shards when these were last called."""
+        return list(dict.fromkeys(self._owners))
 
-    def command(self, node: RedisNode, command: Command) -> Any:
-        deadline = time.monotonic() + self._write_timeout
+    def command(self, node: RedisNode, *command: Argument) -> Any:
         try:
-            link = node.take_idle() or node.connect(deadline)
-            link.send([command], deadline)
-            (answer,) = link.receive(1, deadline)
-            node.give_back(link)
-            if isinstance(answer, RedisError):
-                raise answer
+            with _time_limit(self._write_timeout):
+                return node.redis.execute_command(*command)  # type: ignore[no-untyped-call]
         except RedisError as error:
-            raise self.error(node.describe(error)) from None
-        return answer
+            raise self.error(self._describe(node.name, error)) from None
 
     def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
         """A key may come twice."""
         for node in self.primaries():
             cursor = None
-            while cursor != b"0":
-                cursor, keys = self.command(node, ("SCAN", cursor or b"0", "MATCH", pattern, "COUNT", _KEYS_IN_A_SCAN))
+            while cursor != 0:
+                cursor, keys = self.command(node, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", _KEYS_IN_A_SCAN)
                 if keys:
                     yield keys
 
-    def _start_afresh(self) -> None:
-        self._nodes = {
-            endpoint: RedisNode(self.address, endpoint, self.read_timeout) for endpoint in self.address.endpoints
-        }
-        self._owners: dict[int, RedisNode] = {}
-        self._process = os.getpid()
+    def _reset(self) -> None:
+        """A forked child starts afresh, since it has none of the threads that probe, or that hold redis-py's locks."""
+        self._cluster: NodesManager | None = None
+        self._nodes: dict[Redis, RedisNode] = {}
+        #: The primary of each shard. For a cluster, it is empty until a node has answered.
+        self._owners: list[RedisNode] = []
+        self._seeds_breaker = CircuitBreaker(self._probe_seeds, self._probe_timeout)
+        if not self.address.is_cluster:
+            name = self.address.service or "{}:{}".format(*self.address.endpoints[0])
+            self._owners = [self._node(name, _open_primary(self.address))]
+        self._pid = os.getpid()
 
-    def _run(self, calls: Sequence[ScriptCall], seconds: float, *, is_patient: bool) -> list[Reply | str]:
-        if self._process != os.getpid():
-            self._start_afresh()
-        deadline = time.monotonic() + seconds
+    def _run(self, calls: Sequence[ScriptCall], seconds: float, *, fail_fast: bool) -> list[Reply | str]:
+        if self._pid != os.getpid():
+            self._reset()
         outcomes: list[Reply | str] = ["its slots keep moving"] * len(calls)
-        targets = {number: self._route(call.shard) for number, call in enumerate(calls)}
-        for _ in range(_ATTEMPTS):
-            by_node: dict[RedisNode, list[int]] = {}
-            for number, node in targets.items():
-                if not is_patient and (cause := node.failure()):
-                    outcomes[number] = cause
-                else:
-                    by_node.setdefault(node, []).append(number)
-            targets = self._exchange(calls, by_node, outcomes, deadline)
-            if not targets:
-                break
+        pending: Sequence[int] = range(len(calls))
+        with _time_limit(seconds):
+            if not self._owners:
+                try:
+                    if fail_fast and (cause := self._seeds_breaker.failure()):
+                        return [cause] * len(calls)
+                    self._open_cluster()
+                except _CLIENT_ERRORS as error:
+                    return [self._report_failure("its nodes", self._seeds_breaker, error)] * len(calls)
+            for _ in range(_ATTEMPTS):
+                by_node: dict[RedisNode, list[int]] = {}
+                for number in pending:
+                    by_node.setdefault(self._owners[calls[number].shard], []).append(number)
+                if not (pending := self._round_trip(calls, by_node, outcomes, fail_fast=fail_fast)):
+                    break
         return outcomes
 
-    def _exchange(
+    def _round_trip(
         self,
         calls: Sequence[ScriptCall],
         by_node: dict[RedisNode, list[int]],
         outcomes: list[Reply | str],
-        deadline: float,
-    ) -> dict[int, RedisNode]:
-        """Fills in the outcomes. Returns the calls to make again, and where."""
-        again: dict[int, RedisNode] = {}
-        sent: list[tuple[RedisNode, Link, bool]] = []
+        *,
+        fail_fast: bool,
+    ) -> list[int]:
+        """Sends to all nodes before it reads from any, and fills in the outcomes. Returns the calls to make again."""
+        again: list[int] = []
+        connections: dict[RedisNode, StoreConnection] = {}
+        failures: dict[RedisNode, str] = {}
+        answered: set[RedisNode] = set()
 
-        def fail(node: RedisNode, error: RedisError, was_idle: bool) -> None:
-            cause, is_late = node.describe(error), isinstance(error, exceptions.TimeoutError)
-            if is_late:
-                cause = node.describe(RedisError("no answer in time"))
+        def fail(node: RedisNode, error: RedisError) -> None:
+            if node not in connections or isinstance(error, exceptions.TimeoutError):
+                failures[node] = self._report_failure(node.name, node.breaker, error)
+            else:
+                # The connection had gone bad while it was idle, and the other idle ones may have too.
+                failures[node] = self._describe(node.name, error)
+                node.redis.connection_pool.disconnect(inuse_connections=False)
+                again.extend(by_node[node])
+
+        try:
+            for node, numbers in by_node.items():
+                if fail_fast and (cause := node.breaker.failure()):
+                    failures[node] = cause
+                    continue
+                try:
+                    connections[node] = connection = cast(StoreConnection, node.redis.connection_pool.get_connection())
+                    connection.send([_command(calls[number], connection.epoch) for number in numbers])
+                except RedisError as error:
+                    fail(node, error)
+            for node, connection in connections.items():
+                try:
+                    if node not in failures:
+                        again += self._receive(node, connection, by_node[node], outcomes)
+                        answered.add(node)
+                except RedisError as error:
+                    fail(node, error)
+        finally:
+            for node, connection in connections.items():
+                # Otherwise its next user would read these replies.
+                if node not in answered:
+                    connection.disconnect()
+                node.redis.connection_pool.release(connection)
+        for node, cause in failures.items():
             for number in by_node[node]:
                 outcomes[number] = cause
-            if was_idle and not is_late:
-                node.close_idle()
-                again.update(dict.fromkeys(by_node[node], node))
-            else:
-                # A late answer may be the fault of this request alone, so only a probe can count the node as down.
-                node.suspect(None if is_late else cause)
-                # Its calls now go to the others, which the same fault may have cut off.
-                for other in self._nodes.copy().values():
-                    other.suspect(None)
-
-        for node, numbers in by_node.items():
-            idle = node.take_idle()
-            try:
-                link = idle or node.connect(deadline)
-                link.send([_command(calls[number], link.life) for number in numbers], deadline)
-                sent.append((node, link, idle is not None))
-            except RedisError as error:
-                fail(node, error, idle is not None)
-        for node, link, was_idle in sent:
-            try:
-                answers = link.receive(len(by_node[node]), deadline)
-                for number, answer in zip(by_node[node], answers, strict=True):
-                    if not isinstance(answer, RedisError):
-                        outcomes[number] = Reply(answer, link.life)
-                        self._owners[calls[number].shard] = node
-                    elif isinstance(answer, exceptions.MovedError):
-                        again[number] = self._node((answer.host or node.endpoint[0], answer.port))
-                    elif isinstance(answer, _OF_THE_CONNECTION):
-                        link.close()
-                        raise answer
-                    else:
-                        outcomes[number] = node.describe(answer)
-                node.give_back(link)
-            except RedisError as error:
-                fail(node, error, was_idle)
         return again
 
-    def _route(self, shard: int) -> RedisNode:
-        owner = self._owners.get(shard)
-        if owner is not None and owner.failure() is None:
-            return owner
-        # Any node of a cluster says who has the shard now.
-        nodes = list(self._nodes.values())
-        return next((node for node in nodes if node.failure() is None), owner or nodes[0])
+    def _receive(
+        self, node: RedisNode, connection: StoreConnection, numbers: list[int], outcomes: list[Reply | str]
+    ) -> list[int]:
+        """Returns the calls whose shards have moved to another node."""
+        moved = []
+        for number, reply in zip(numbers, connection.receive(len(numbers)), strict=True):
+            if not isinstance(reply, RedisError):
+                outcomes[number] = Reply(reply, connection.epoch)
+            elif isinstance(reply, exceptions.MovedError) and self._cluster is not None:
+                reply.host = reply.host or connection.host
+                self._cluster.move_slot(reply)
+                moved.append(number)
+            elif isinstance(reply, _STALE_CONNECTION_ERRORS):
+                raise reply
+            else:
+                outcomes[number] = self._describe(node.name, reply)
+        if moved and self._cluster is not None:
+            self._find_owners(self._cluster)
+        node.breaker.record(None)
+        return moved
 
-    def _node(self, endpoint: Endpoint) -> RedisNode:
-        return self._nodes.get(endpoint) or self._nodes.setdefault(
-            endpoint, RedisNode(self.address, endpoint, self.read_timeout)
-        )
+    def _node(self, name: str, redis: Redis) -> RedisNode:
+        if redis not in self._nodes:
+            # A probe of a cluster's node may also have to ask the other nodes.
+            breaker = CircuitBreaker(partial(self._probe, name, redis), 2 * self._probe_timeout)
+            self._nodes.setdefault(redis, RedisNode(name, redis, breaker))
+        return self._nodes[redis]
+
+    def _open_cluster(self) -> None:
+        """RedisCluster's map of slots is used alone, since RedisCluster cannot start while its default node is down."""
+        address = self.address
+        # In random order, so that a seed that hangs does not use up the time of every attempt.
+        seeds = [ClusterNode(*seed) for seed in random.sample(address.endpoints, len(address.endpoints))]
+        options = _pool_options(address, address.user, address.password, StoreConnection)
+        self._cluster = NodesManager(seeds, require_full_coverage=True, **options)
+        self._find_owners(self._cluster)
+
+    def _find_owners(self, cluster: NodesManager) -> None:
+        owners = [cluster.get_node_from_slot(key_slot(tag)) for tag in shard_tags(CLUSTER_SHARDS)]
+        self._owners = [self._node(owner.name, owner.redis_connection) for owner in owners]
+
+    def _probe_seeds(self) -> str | None:
+        try:
+            with _time_limit(self._probe_timeout):
+                if not self._owners:
+                    self._open_cluster()
+        except _CLIENT_ERRORS as error:
+            return self._describe("its nodes", error)
+        return None
+
+    def _probe(self, name: str, redis: Redis) -> str | None:
+        try:
+            with _time_limit(self._probe_timeout):
+                redis.ping()
+        except RedisError as error:
+            # The next connection asks the Sentinels again. In a cluster, the other nodes know who has taken over.
+            redis.connection_pool.disconnect(inuse_connections=False)
+            if (cluster := self._cluster) is not None:
+                with suppress(*_CLIENT_ERRORS), _time_limit(self._probe_timeout):
+                    cluster.initialize(list(self.address.endpoints), last_failed_node_name=name)
+                    self._find_owners(cluster)
+            return self._describe(name, error)
+        return None
+
+    def _report_failure(self, name: str, breaker: CircuitBreaker, error: BaseException) -> str:
+        cause = self._describe(name, error)
+        # A late answer may be the fault of this request alone, so only a probe can count the node as down for that.
+        # The same goes for Sentinels that did not answer.
+        if not isinstance(_root_cause(error), exceptions.TimeoutError | MasterNotFoundError):
+            breaker.record(cause)
+        breaker.start_probing()
+        return cause
+
+    def _describe(self, name: str, error: BaseException) -> str:
+        error = _root_cause(error)
+        cause = str(error)
+        if isinstance(error, exceptions.TimeoutError):
+            cause = "no answer in time"
+        elif isinstance(error, exceptions.AskError) or "non local key" in cause:
+            cause = "a slot is moving to another node"
+        elif isinstance(error, exceptions.OutOfMemoryError):
+            cause = "it is full: raise its maxmemory"
+        elif isinstance(error, exceptions.NoPermissionError) or re.search("ACL failure|user executing the", cause):
+            cause = f"its user lacks a right ({cause}). It needs the ACL rules ~PREFIX:* {ACL_RULES}"
+        return self.address.without_passwords(f"{name}: {cause}").rstrip(".")
 
 
-def _command(call: ScriptCall, life: bytes) -> Command:
-    return b"EVALSHA", call.script.digest, 1, call.key, life, *call.arguments
+def _root_cause(error: BaseException) -> BaseException:
+    """redis-py wraps the errors that it meets while it looks for a cluster's nodes."""
+    while isinstance(error, exceptions.RedisClusterException) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error
+
+
+def _command(call: ScriptCall, epoch: bytes) -> Command:
+    return b"EVALSHA", call.script.digest, 1, call.key, epoch, *call.arguments

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 import tracemalloc
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,14 +19,14 @@ from redis import exceptions as redis_errors
 import fulmen as fm
 from fulmen.platform.background import keep_level_for
 from fulmen.platform.eventlog.deletion import erase_rows
-from fulmen.platform.online import redis_scripts
+from fulmen.platform.online import redis_layout
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import TAIL_ROWS
-from fulmen.platform.online.redis_client import ACL_RULES, Link, read_address
+from fulmen.platform.online.redis_client import ACL_RULES, StoreConnection, read_address
 from fulmen.platform.online.store import reading_until
 from fulmen.platform.online.sync import lag_seconds
 from tests.platform.registry.test_registry import release
-from tests.support.backends import HOST, PASSWORD, Redis, RedisCluster, free_port, installed
+from tests.support.backends import HOST, PASSWORD, Redis, RedisCluster, Sentinel, free_port, installed
 from tests.support.harness import config_of
 from tests.support.queues import in_background, wait_until
 from tests.support.remote import USERS, Deployment, batch, history, stored_bytes
@@ -75,7 +75,7 @@ def dies_in_round_trip(deployment, number):
     writer, trips = deployment.another_process(lease_seconds=0.01), itertools.count()
 
     def die(calls, send):
-        trip = -1 if calls[0].script is redis_scripts.LOCK else next(trips)
+        trip = -1 if calls[0].script is redis_layout.LOCK else next(trips)
         if trip == number:
             send(calls[::2])
             raise Killed
@@ -146,7 +146,7 @@ def test_a_writer_that_stalls_and_loses_its_lock_harms_nothing(redis):
     slow, stalled, awake = redis.another_process(lease_seconds=0.05), threading.Event(), threading.Event()
 
     def stall(calls, _):
-        if calls[0].script is redis_scripts.WRITE:
+        if calls[0].script is redis_layout.WRITE:
             stalled.set()
         if stalled.is_set():
             awake.wait()
@@ -169,7 +169,7 @@ def test_an_emptied_node_is_not_ready_until_the_end_of_its_rebuild(server, redis
 
     def watch(calls, _):
         seen.append(redis.batches())
-        if calls[0].script is redis_scripts.PUT_STATE and seen.count("emptied again") == 0:
+        if calls[0].script is redis_layout.PUT_STATE and seen.count("emptied again") == 0:
             server.nodes[-1].client.flushall()
             seen.append("emptied again")
 
@@ -190,7 +190,7 @@ def test_a_node_restored_from_an_older_snapshot_is_not_ready_until_it_has_caught
     writer, seen = redis.another_process(), []
     before_each_round_trip(writer, lambda *_: seen.append([redis.served(user) for user in USERS[:8]]))
     writer.catch_up()
-    assert all(served == [[1, 2]] or "does not hold" in served for each in seen for served in each)
+    assert all(served == [[1, 2]] or "does not hold" in served for trip in seen for served in trip)
     assert (redis.batches(), redis.store.state("events").space) == ([1, 2], space)
 
 
@@ -199,9 +199,9 @@ def test_a_snapshot_does_not_bring_a_writers_claim_back(redis_server, single):
     writer, steps = single.another_process(lease_seconds=0.05), []
 
     def lose_the_rows(calls, _):
-        if calls[0].script is redis_scripts.WRITE and not steps:
+        if calls[0].script is redis_layout.WRITE and not steps:
             steps.append(redis_server.client.save())
-        elif calls[0].script is redis_scripts.PUT_STATE and len(steps) == 1:
+        elif calls[0].script is redis_layout.PUT_STATE and len(steps) == 1:
             steps.append(restart(redis_server, redis_server))
 
     before_each_round_trip(writer, lose_the_rows)
@@ -353,8 +353,9 @@ def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
             node.client.config_set("repl-diskless-sync-delay", 0)
         spare.client.execute_command("CLUSTER", "MEET", HOST, first.port, first.options[-1])
         name = first.client.execute_command("CLUSTER", "MYID")
-        wait_until(lambda: all(one.client.cluster("INFO")["cluster_known_nodes"] == "4" for one in servers.nodes))
-        wait_until(lambda: name in spare.client.execute_command("CLUSTER", "NODES"))
+        wait_until(lambda: all(node.client.cluster("INFO")["cluster_known_nodes"] == "4" for node in servers.nodes))
+        # Until the spare has heard of every primary, it would refuse all commands after its takeover.
+        wait_until(lambda: spare.client.cluster("INFO")["cluster_slots_assigned"] == "16384")
         spare.client.execute_command("CLUSTER", "REPLICATE", name)
         cluster = Deployment(tmp_path, online_url=servers.new_url())
         cluster.ingest(batch(1))
@@ -370,6 +371,95 @@ def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
         assert cluster.batches() == [1, 2]
 
 
+@pytest.mark.parametrize("failure", ["stopped", "paused", "demoted"])
+def test_sentinel_leads_to_the_replica_that_takes_over_and_it_is_given_what_it_missed(tmp_path, failure):
+    with ExitStack() as servers:
+        primary = servers.enter_context(installed(lambda: Redis("--repl-diskless-sync-delay", "0")))
+        replica = servers.enter_context(Redis("--replicaof", HOST, str(primary.port)))
+        wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up")
+        sentinel = servers.enter_context(Sentinel(primary.port))
+        # The first Sentinel of the URL is down.
+        url = sentinel.new_url().replace("@", f"@{HOST}:{free_port()},").replace("/main", "/main/3")
+        deployment = Deployment(tmp_path, online_url=url)
+        deployment.ingest(batch(1))
+        reader = deployment.another_process(online_timeout=0.3)
+        wait_until(lambda: reader.batches() == [1])
+        wait_until(lambda: replica.client.info("keyspace").get("db3") == primary.client.info("keyspace")["db3"])
+        wait_until(lambda: [found["master-link-status"] for found in sentinel.client.sentinel_slaves("main")] == ["ok"])
+        replica.client.config_set("masterauth", "so that it falls behind")
+        primary.client.client_kill_filter(_type="slave")
+        deployment.ingest(batch(2))
+
+        if failure == "demoted":
+            sentinel.client.execute_command("SENTINEL", "FAILOVER", "main")
+        else:
+            primary.stop() if failure == "stopped" else primary.pause()
+            sentinel.client.execute_command("SENTINEL", "SET", "main", "down-after-milliseconds", 1500)
+        wait_until(lambda: sentinel.client.sentinel_master("main")["port"] == replica.port)
+        if failure == "demoted":
+            # Sentinel would do the same after some seconds.
+            primary.client.replicaof(HOST, replica.port)
+            primary.client.client_kill_filter(_type="normal", skipme=True)
+        wait_until(lambda: "does not hold" in reader.served(*USERS))
+        writer = deployment.another_process() if failure == "paused" else deployment
+        writer.ingest(batch(3))
+        wait_until(reader.batches)
+        assert writer.batches() == [1, 2, 3]
+        wait_until(lambda: reader.batches() == [1, 2, 3])
+
+
+def test_sentinels_may_have_their_own_password_or_none_and_their_errors_are_explained(redis_server, tmp_path):
+    def catch_up(url):
+        Deployment(tmp_path, online_url=url).catch_up()
+
+    with Sentinel(redis_server.port) as sentinel:
+        url = sentinel.new_url()
+        sentinel.client.execute_command("ACL", "SETUSER", "default", "resetpass", ">another-secret")
+        catch_up(f"{url}&sentinel_password=another-secret")
+        with pytest.raises(fm.StorageError, match=f"{sentinel.port}.*invalid username-password") as raised:
+            catch_up(f"{url}&sentinel_password=wrong-secret")
+        assert not re.search(f"{PASSWORD}|wrong-secret", str(raised.value))
+        sentinel.client.execute_command("ACL", "SETUSER", "default", "nopass")
+        catch_up(url)
+        with pytest.raises(fm.StorageError, match="No master found for 'other'"):
+            catch_up(url.replace("/main", "/other"))
+        with pytest.raises(fm.StorageError, match="it is a Sentinel"):
+            catch_up(url.replace("+sentinel", "").replace("/main", ""))
+
+
+def test_a_request_sends_nothing_but_its_script(redis_server, single):
+    single.ingest(batch(1))
+    assert single.batches() == [1]
+    with redis_server.client.monitor() as monitor:
+        assert single.batches() == [1]
+        redis_server.client.echo("end")
+        commands = itertools.takewhile(lambda seen: seen["command"] != "ECHO end", monitor.listen())
+        names = {seen["command"].split()[0] for seen in commands}
+    assert ("EVALSHA" in names, "INFO" in names) == (True, False)
+
+
+def test_a_key_that_is_evicted_during_a_rebuild_is_not_a_zero(redis_server, single):
+    redis_server.client.flushall()
+    users = [str(number) for number in range(2000)]
+    single.append(events(users, [1] * len(users), [1] * len(users)))
+    writer, evictions = single.another_process(), []
+
+    def evict(calls, _):
+        if calls[0].script is redis_layout.PUT_STATE and not evictions:
+            client = redis_server.client
+            for key in client.keys("*:keys:") + client.keys("*[0-9]5*"):
+                if client.type(key) == b"hash" and not client.hexists(key, "format"):
+                    client.expire(key, 3600)
+            before = client.info("stats")["evicted_keys"]
+            with configured(redis_server, **{"maxmemory-policy": "volatile-lru", "maxmemory": 1}):
+                wait_until(lambda: not client.keys("*:keys:"))
+            evictions.append(client.info("stats")["evicted_keys"] - before)
+
+    before_each_round_trip(writer, evict)
+    writer.catch_up()
+    assert (evictions[0] > 1, single.served(*users)) == (True, [[1]] * len(users))
+
+
 def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_cluster_server, cluster, monkeypatch):
     users = [str(number) for number in range(900)]
     cluster.ingest(pa.concat_tables([events(users, [1] * 900, [1] * 900), history(range(5000))]))
@@ -378,8 +468,10 @@ def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_clust
 
     steps = []
     for name in ("send", "receive"):
-        method = getattr(Link, name)
-        monkeypatch.setattr(Link, name, lambda *call, name=name, method=method: steps.append(name) or method(*call))
+        method = getattr(StoreConnection, name)
+        monkeypatch.setattr(
+            StoreConnection, name, lambda *call, name=name, method=method: steps.append(name) or method(*call)
+        )
     with cluster.store.snapshot() as reader:
         answers = reader.read([fetch(*users), fetch("a")])
     assert [len(answer.chunks.addresses) for answer in answers] == [900, 5]
@@ -387,7 +479,7 @@ def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_clust
 
 
 def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, monkeypatch):
-    for name in ("_SECONDS_OF_SLACK", "_SECONDS_OF_INTEREST"):
+    for name in ("_DOWN_SECONDS", "_PROBE_IDLE_SECONDS"):
         monkeypatch.setattr(f"fulmen.platform.online.redis_client.{name}", 600)
     redis.ingest(batch(1))
     hasty = redis.another_process(online_timeout=0.3)
@@ -396,7 +488,7 @@ def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, mon
         with hasty.store.snapshot() as reader:
             first, second = (reader.read([fetch(*USERS)])[0].cause for _ in range(2))
         assert ("no answer in time" in first, "no time left" in second) == (True, True)
-        wait_until(lambda: any(node.failure() for node in hasty.store.client.primaries()))
+        wait_until(lambda: any(node.breaker.failure() for node in hasty.store.client.primaries()))
         # With this time-out, a request that waited for the node would outlast the test.
         hasty.store.client.read_timeout = 3600
         assert hasty.batches() is None
@@ -408,23 +500,34 @@ def test_a_server_that_hangs_costs_one_time_out_and_then_none(server, redis, mon
     wait_until(redis.batches)
 
 
+def test_a_new_process_reads_from_the_nodes_of_a_cluster_that_are_up(redis_cluster_server, cluster):
+    cluster.ingest(batch(1))
+    first, second, _ = redis_cluster_server.nodes
+    url = cluster.settings.online_url.replace("?", f",{HOST}:{second.port}?")
+    with first.paused():
+        reader = cluster.another_process(online_url=url, online_timeout=0.3)
+        wait_until(lambda: any(reader.served(user) == [[1]] for user in USERS))
+        assert reader.batches() is None
+    wait_until(reader.batches)
+
+
 def test_a_heavy_read_takes_short_turns_and_gives_the_same_rows(server, redis, monkeypatch):
     users = [str(number) for number in range(300)]
     redis.ingest(pa.concat_tables([events(users * 150, range(45_000), range(45_000)), history(range(20_000))]))
     whole, budget, sizes = redis.served("a", *users, "nobody"), 4000, []
-    for name in ("_BYTES_IN_A_TRIP", "_MIN_BYTES_IN_A_CALL"):
+    for name in ("_READ_TRIP_BYTES", "_MIN_READ_CALL_BYTES"):
         monkeypatch.setattr(f"fulmen.platform.online.redis.{name}", budget)
-    ask = redis.store.client.ask
+    try_run = redis.store.client.try_run
 
     def size(value):
         return sum(map(size, value)) if isinstance(value, list) else len(value or b"")
 
     def measured(calls, seconds):
-        replies = ask(calls, seconds)
+        replies = try_run(calls, seconds)
         sizes.extend(size(reply.value) for reply in replies)
         return replies
 
-    redis.store.client.ask = measured
+    redis.store.client.try_run = measured
     assert redis.served("a", *users, "nobody") == whole
     assert (whole[0], whole[1][:2], whole[-1]) == (list(range(20_000)), [0, 300], [])
     # No chunk is divided, and a full one here has about 10 kB.
@@ -435,14 +538,14 @@ def test_a_request_that_times_out_does_not_fail_the_next(single, monkeypatch):
     single.ingest(batch(1))
     (node,) = single.store.client.primaries()
 
-    def too_late(link, *_):
-        link.close()
+    def too_late(connection, *_):
+        connection.disconnect()
         raise redis_errors.TimeoutError
 
     # As if the probe had not got through yet.
-    with node._probing:
+    with node.breaker._probing:
         with monkeypatch.context() as patch:
-            patch.setattr(Link, "receive", too_late)
+            patch.setattr(StoreConnection, "receive", too_late)
             assert "no answer in time" in single.served("a")
         assert single.batches() == [1]
 
@@ -451,9 +554,9 @@ def test_probes_add_no_connections(redis_server, single):
     single.catch_up()
     (node,) = single.store.client.primaries()
     for _ in range(5):
-        node.suspect(None)
-        wait_until(lambda: not node._probing.locked())
-    assert len(list(iter(node.take_idle, None))) == 1
+        node.breaker.start_probing()
+        wait_until(lambda: not node.breaker._probing.locked())
+    assert sum(count for count, _ in node.redis.connection_pool.get_connection_count()) == 1
 
 
 def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single, monkeypatch):
@@ -478,7 +581,7 @@ def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single,
         wait_until(lambda: get().to_dict()["count"] is not None)
         assert get().to_dict()["count"] == 1
         redis_server.client.flushall()
-    # Ends its upkeep.
+    # Ends its background tasks.
     engine = None
 
 
@@ -526,6 +629,7 @@ def test_a_newer_format_is_refused_and_left_alone(redis_server, single):
         (f":{PASSWORD}@", "", "Authentication required"),
         (PASSWORD, f"a@{PASSWORD}", "%40"),
         ("redis:", "redis+cluster:", "is no cluster"),
+        ("redis:", "redis+sentinel:", "/SERVICE"),
         ("redis:", "http:", "redis://"),
         ("?", "/99?", "out of range"),
         ("?", "/x?", "a database is a number"),
@@ -544,6 +648,8 @@ def test_a_url_names_users_seeds_and_tls():
     address = read_address("rediss+cluster://ada:a%40b@127.0.0.1:7000,[::1]?ssl_ca_certs=/ca.pem")
     assert (address.user, address.password, address.prefix) == ("ada", "a@b", "fulmen")
     assert (address.endpoints, address.tls) == ((("127.0.0.1", 7000), ("::1", 6379)), {"ssl_ca_certs": "/ca.pem"})
+    address = read_address("redis+sentinel://a,b:7/main/2")
+    assert (address.endpoints, address.service, address.database) == ((("a", 26379), ("b", 7)), "main", 2)
 
 
 def certified(folder, name):
@@ -569,6 +675,20 @@ def test_tls_checks_the_certificate(tmp_path):
         assert "No such file" in trusting.another_process(online_url=f"{url}?ssl_ca_certs=/absent").served("a")
 
 
+def test_tls_reaches_the_sentinel_and_the_primary_that_it_names(tmp_path):
+    certificate, options = certified(tmp_path, "DNS:localhost")
+    primary_port, sentinel_port = free_port(), free_port()
+    with (
+        installed(lambda: Redis(*options, "--tls-port", str(primary_port))),
+        Sentinel(primary_port, *options, "--tls-port", str(sentinel_port), "--tls-replication", "yes"),
+    ):
+        url = f"rediss+sentinel://:{PASSWORD}@localhost:{sentinel_port}/main"
+        trusting = Deployment(tmp_path, online_url=f"{url}?ssl_ca_certs={certificate}")
+        trusting.ingest(batch(1))
+        assert trusting.batches() == [1]
+        assert "certificate verify failed" in trusting.another_process(online_url=url).served("a")
+
+
 def test_a_cluster_with_tls_may_have_its_certificate_for_the_host_name(tmp_path):
     certificate, options = certified(tmp_path, "DNS:localhost")
     with installed(
@@ -589,8 +709,8 @@ def test_a_user_needs_the_documented_rights_and_is_told_of_them(server, tmp_path
 
     def allow(rules):
         for node in server.nodes:
-            own = f">{PASSWORD}", f"~{url.rpartition('=')[2]}:*"
-            node.client.execute_command("ACL", "SETUSER", "limited", "reset", "on", *own, *rules.split())
+            login = f">{PASSWORD}", f"~{url.rpartition('=')[2]}:*"
+            node.client.execute_command("ACL", "SETUSER", "limited", "reset", "on", *login, *rules.split())
 
     for too_few in ("+@scripting +info +scan", "+@read +@write +info", "+@read +@write +@scripting"):
         allow(too_few)

@@ -1,10 +1,30 @@
-"""The Lua that runs in Redis. Each script works on one shard at one instant.
+"""How the store lies in Redis: the names of its keys, and the Lua scripts that read and write them.
 
-KEYS[1] is the shard's marker, and ARGV[1] the server's life. The names of all other keys extend the marker's.
+A source is cut into shards, each of which lies in one slot of a cluster:
+
+    <prefix>:{<tag>}:<source>              a shard's marker: a hash with the source's state and the writer's token
+    <marker>:<space>:<index>:<key>         a hash of the key's head, and of its chunks by ID
+    <marker>:<space>:retired:<chunk ID>    a chunk that was replaced, kept a while for requests under way
+    <marker>:<space>:keys:                 a hash of every <index>:<key>, so that a lost one is noticed
+    <marker>:lock                          in the first shard: who writes the source
+
+Tags are four digits. <source> and <index> are hashes of the names, in hexadecimal.
+
+Each script works on one shard at one instant. KEYS[1] is the shard's marker, and ARGV[1] the server's epoch. The
+marker's field 'life' has the epoch in which the shard was last claimed, and 'vouched' the one in which its state was
+last verified. In both, the server's count of evicted keys follows the epoch.
 """
 
 import hashlib
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
 from typing import NamedTuple
+from zlib import crc32
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from fulmen.platform.online.index import (
     FIRST_TIME,
@@ -17,12 +37,71 @@ from fulmen.platform.online.index import (
 )
 
 FORMAT = b"%d" % ONLINE_FORMAT
-#: The error of a writer whose claim is gone.
-DEPOSED = "DEPOSED"
+#: The most primaries that a cluster can put to use. A lookup of many keys, and a commit, make a call for each shard.
+CLUSTER_SHARDS = 64
+_NAME_DIGITS = 16
+#: In a pattern, the hash of any name.
+ANY_NAME = b"?" * _NAME_DIGITS
+
+#: The error of a writer whose fencing token is no longer the shard's.
+FENCED = "FENCED"
 #: In the answer to a read, it stands for a key that the server has had and lost.
 LOST = -1
 #: What reading a key counts for against a call's budget of bytes, beside its chunks.
 BYTES_OF_A_KEY = 512
+
+Argument = bytes | str | int
+
+
+class Keyspace:
+    """The names of one source's keys."""
+
+    def __init__(self, prefix: str, name: bytes, shards: int) -> None:
+        """`name` is the hash of the source's name."""
+        #: By shard.
+        self.markers = [b"%s:{%s}:%s" % (prefix.encode(), tag, name) for tag in shard_tags(shards)]
+        self.any_marker = b"%s:{????}:%s" % (prefix.encode(), name)
+        self._shards = {marker: shard for shard, marker in enumerate(self.markers)}
+
+    def shard_of(self, key: bytes) -> int:
+        return crc32(key) % len(self.markers)
+
+    def by_shard(self, keys: Sequence[bytes]) -> dict[int, list[int]]:
+        """The positions of each shard's keys."""
+        if len(self.markers) == 1:
+            return {0: list(range(len(keys)))}
+        found: dict[int, list[int]] = {}
+        for number, key in enumerate(keys):
+            found.setdefault(self.shard_of(key), []).append(number)
+        return found
+
+    def split(self, name: bytes) -> tuple[int, bytes] | None:
+        """The shard of a key that starts with `any_marker`, and what follows its marker."""
+        size = len(self.any_marker)
+        shard = self._shards.get(name[:size])
+        return None if shard is None else (shard, name[size:])
+
+
+def place_of(suffix: bytes) -> tuple[bytes, bool] | None:
+    """By what follows a key's marker: its space, and whether it is a retired chunk. The lock has no place."""
+    found = re.match(rb":([^:]+):([^:]+):", suffix)
+    return (found[1], found[2] == b"retired") if found else None
+
+
+@cache
+def name_hash(*names: str) -> bytes:
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:_NAME_DIGITS].encode()
+
+
+@cache
+def shard_tags(shards: int) -> list[bytes]:
+    """One in each equal range of slots, so that nodes with equal ranges get equal shares."""
+    found: dict[int, bytes] = {}
+    numbers = count()
+    while len(found) < shards:
+        tag = b"%04d" % next(numbers)
+        found.setdefault(key_slot(tag) * shards // REDIS_CLUSTER_HASH_SLOTS, tag)
+    return [found[shard] for shard in range(shards)]
 
 
 class Script(NamedTuple):
@@ -35,11 +114,18 @@ def _script(flags: str, *parts: str) -> Script:
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-# ARGV[2] is the writer's token. The life is part of the fence, since a snapshot may bring an old claim back.
-_FENCED = f"""
+# ARGV[2] is the writer's token. The epoch is part of the fence, since a snapshot may bring an old token back.
+_CHECK_TOKEN = f"""
 local held = redis.call('HMGET', marker, 'fence', 'life', 'space')
-if held[1] ~= ARGV[2] or held[2] ~= ARGV[1] then return redis.error_reply('{DEPOSED} writer') end
+if held[1] ~= ARGV[2] or string.match(held[2], '%S+') ~= ARGV[1] then return redis.error_reply('{FENCED} writer') end
 local live_space = held[3]
+"""
+
+# Only writers count evictions. A reader notices an evicted key by the list below.
+_EVICTIONS = r"""
+local function epoch_and_evictions()
+  return ARGV[1] .. ' ' .. string.match(redis.call('INFO', 'stats'), '\nevicted_keys:(%d+)')
+end
 """
 
 _MARKER = "redis.call('HMGET', marker, 'format', 'state', 'vouched', 'serial', 'log', 'listed')"
@@ -61,11 +147,11 @@ end
 """
 
 # A shard with no state is not served, and the next writer rebuilds the source.
-_WRITE_OFF = "redis.call('HDEL', marker, 'state', 'space', 'vouched')"
+_INVALIDATE = "redis.call('HDEL', marker, 'state', 'space', 'vouched')"
 
 SURVEY = _script("no-writes", f"return {_MARKER}")
 
-# The marker, then each key's head with the chunks that `heads.choose` will most likely want, after their IDs.
+# The marker, then each key's head with the chunks that `index.choose` will most likely want, after their IDs.
 # Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
 # All other clients wait while a script runs. So it stops once it has spent its budget of bytes, and the caller asks
 # again for the remaining keys. A key whose chunks exceed the budget by themselves comes without them.
@@ -138,7 +224,7 @@ return answer
 """,
 )
 
-# It too stops once it has spent its budget of bytes, ARGV[5].
+# Chunks of one key by their IDs. Like READ, it stops once it has spent its budget of bytes, ARGV[5].
 READ_CHUNKS = _script(
     "no-writes",
     """
@@ -155,10 +241,11 @@ return chunks
 """,
 )
 
-# For a reader that has found a key of the space ARGV[2] to be lost.
-WRITE_OFF = _script("allow-oom", f"if redis.call('HGET', marker, 'space') == ARGV[2] then {_WRITE_OFF} end")
+# A reader calls this when it finds that a key of the space ARGV[2] is lost.
+INVALIDATE = _script("allow-oom", f"if redis.call('HGET', marker, 'space') == ARGV[2] then {_INVALIDATE} end")
 
-# Takes or renews the lock for ARGV[3] milliseconds, or gives it up with 0.
+# Takes or renews the lock for ARGV[3] milliseconds, or gives it up with 0. redis-py's Lock cannot be taken on a full
+# server, where a writer has to be able to delete what a failed rebuild has left.
 LOCK = _script(
     "allow-oom",
     """
@@ -170,41 +257,48 @@ return 1
 """,
 )
 
+# Makes ARGV[2] the shard's fencing token, and returns the marker.
 CLAIM = _script(
     "allow-oom",
+    _EVICTIONS,
     f"""
 redis.call('HSETNX', marker, 'format', '{FORMAT.decode()}')
-local format, life = unpack(redis.call('HMGET', marker, 'format', 'life'))
+local format, last_claimed = unpack(redis.call('HMGET', marker, 'format', 'life'))
 if format == '{FORMAT.decode()}' then
-  -- The same run with another count of evictions: nothing says which keys are gone.
-  if life and life ~= ARGV[1] and string.match(life, '%S+') == string.match(ARGV[1], '%S+') then
-    {_WRITE_OFF}
+  local claimed = epoch_and_evictions()
+  -- The same epoch with another count of evictions: some keys may be gone.
+  if last_claimed and last_claimed ~= claimed and string.match(last_claimed, '%S+') == ARGV[1] then
+    {_INVALIDATE}
   end
-  redis.call('HSET', marker, 'fence', ARGV[2], 'life', ARGV[1])
+  redis.call('HSET', marker, 'fence', ARGV[2], 'life', claimed)
 end
 return {_MARKER}
 """,
 )
 
 # Naming a key that does not exist fails while the slot moves, when a scan may have missed some of its keys.
-CONFIRM = _script("no-writes", _FENCED, "return redis.call('EXISTS', marker .. ':none')")
+CONFIRM = _script("no-writes", _CHECK_TOKEN, "return redis.call('EXISTS', marker .. ':none')")
 
+# The arguments are the state, its space, its serial and the log's ID. Nothing notices a lost key in a space that is
+# still being built, so that space is refused if any key has been evicted since the claim.
 PUT_STATE = _script(
     "allow-oom",
-    _FENCED,
+    _CHECK_TOKEN,
+    _EVICTIONS,
     _LISTS,
-    """
+    f"""
+if live_space ~= ARGV[4] and held[2] ~= epoch_and_evictions() then return redis.error_reply('{FENCED} writer') end
 if listed_space() ~= ARGV[4] then redis.call('HSET', marker .. ':' .. ARGV[4] .. ':keys:', '', '') end
 redis.call('HSET', marker, 'listed', ARGV[4] .. ' ' .. ARGV[5])
 if ARGV[6] ~= '' then redis.call('HSET', marker, 'log', ARGV[6]) end
-return redis.call('HSET', marker, 'state', ARGV[3], 'space', ARGV[4], 'serial', ARGV[5], 'vouched', ARGV[1])
+return redis.call('HSET', marker, 'state', ARGV[3], 'space', ARGV[4], 'serial', ARGV[5], 'vouched', held[2])
 """,
 )
 
 # After the space and the index come pairs of a key and a field. New rows must not start a lost key afresh.
 GET = _script(
     "allow-oom",
-    _FENCED,
+    _CHECK_TOKEN,
     _LISTS,
     f"""
 local start, values = marker .. ':' .. ARGV[3] .. ':' .. ARGV[4] .. ':', {{}}
@@ -212,8 +306,8 @@ for at = 5, #ARGV, 2 do
   local value = redis.call('HGET', start .. ARGV[at], ARGV[at + 1])
   local lacks_head = not value and ARGV[at + 1] == 'head'
   if lacks_head and live_space == ARGV[3] and is_lost(live_space, ARGV[4] .. ':' .. ARGV[at]) then
-    {_WRITE_OFF}
-    return redis.error_reply('{DEPOSED} writer')
+    {_INVALIDATE}
+    return redis.error_reply('{FENCED} writer')
   end
   values[#values + 1] = value
 end
@@ -224,7 +318,7 @@ return values
 # For each key: the key, its head or nothing, how many chunks go and come, the IDs that go, each new ID and chunk.
 WRITE = _script(
     "",
-    _FENCED,
+    _CHECK_TOKEN,
     """
 local space = marker .. ':' .. ARGV[3] .. ':'
 local at = 6
@@ -255,10 +349,10 @@ return 1
 """,
 )
 
-# Whatever the writer believes, the rows that this shard serves stay.
+# Deletes keys by what follows their marker, but never the rows that the shard serves.
 DELETE = _script(
     "allow-oom",
-    _FENCED,
+    _CHECK_TOKEN,
     """
 for number = 3, #ARGV do
   local space, index = string.match(ARGV[number], '^:([^:]+):([^:]+):')
@@ -268,4 +362,4 @@ return 1
 """,
 )
 
-SCRIPTS = (SURVEY, READ, READ_CHUNKS, WRITE_OFF, LOCK, CLAIM, CONFIRM, PUT_STATE, GET, WRITE, DELETE)
+SCRIPTS = (SURVEY, READ, READ_CHUNKS, INVALIDATE, LOCK, CLAIM, CONFIRM, PUT_STATE, GET, WRITE, DELETE)
