@@ -1,4 +1,8 @@
-"""The background tasks of a running server or a long-lived engine."""
+"""The background tasks of a running server or a long-lived engine.
+
+About once a second they read the manifest for `max_staleness`, and sync each source whose online store is behind and
+has no live writer. A server's tasks also compact and purge. Any number of processes may run them at once.
+"""
 
 import logging
 import math
@@ -8,6 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from fulmen.errors import FulmenError, StorageError
 from fulmen.platform.eventlog import compaction
@@ -17,86 +22,100 @@ from fulmen.platform.maintenance import apply_schema_change, registered_sources,
 from fulmen.platform.online.store import SourceState
 from fulmen.platform.online.sync import is_synced
 from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
-from fulmen.platform.runtime.threads import ForkLock
+from fulmen.platform.runtime.threads import ForkLock, Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
-# The work that a running server or a long-lived engine does by itself.
-
 LOOK_SECONDS = 1.0
 TIDY_SECONDS = 10.0
 
-#: Retention moves on even where nothing is ingested.
-_IDLE_TIDY_SECONDS = 600
-_SWEEP_SECONDS = 3600
-_LONGEST_PAUSE_SECONDS = 15
+#: Rows pass their retention even where nothing is ingested.
+_IDLE_COMPACT_SECONDS = 600
+_ORPHAN_SECONDS = 3600
+_MAX_BACKOFF_SECONDS = 15
+#: How long the child process stays after its last sync.
+IDLE_SECONDS = 60.0
 
 _logger = logging.getLogger("fulmen.storage")
 
 _looking = ForkLock()
 
 
-def run_background_tasks(stores: "Stores", stop: threading.Event, *, tidies: Callable[[], bool] = lambda: True) -> None:
-    """Until `stop`: finishes what dead writers left, rebuilds a lost online store, compacts and purges.
+def run_background_tasks(stores: Stores, stop: threading.Event, *, tidies: Callable[[], bool] = lambda: True) -> None:
+    with BackgroundTasks(stores, compacts=tidies):
+        stop.wait()
 
-    It never raises, and any number of processes may run it. A fork waits for that work, so this is for Fulmen's own
-    processes, which never fork.
+
+def keep_level_for(owner: object, stores: Stores) -> None:
+    """Runs the tasks for as long as `owner` lives. They remove nothing, and leave all writing to a child process."""
+    tasks = BackgroundTasks(stores, compacts=lambda: False, process=SyncProcess(stores.settings))
+    weakref.finalize(owner, tasks.stop)
+
+
+class BackgroundTasks:
+    """They start at once, in a thread, and never raise.
+
+    With no `process` to sync in, a fork waits for their work. That is for Fulmen's own processes, which never fork.
     """
-    _BackgroundTasks(stores, tidies, None).run(stop)
 
-
-def keep_level_for(owner: object, stores: "Stores") -> None:
-    """In a thread, for as long as `owner` lives. It removes nothing, and leaves all writing to a child process."""
-
-    stop = threading.Event()
-    keeper = _BackgroundTasks(stores, lambda: False, SyncProcess(stores.settings))
-    threading.Thread(target=keeper.run, args=(stop,), name="fulmen-keep-level", daemon=True).start()
-    weakref.finalize(owner, stop.set)
-
-
-class _BackgroundTasks:
-    def __init__(self, stores: "Stores", tidies: Callable[[], bool], process: "SyncProcess | None") -> None:
-        self._stores, self._tidies, self._process = stores, tidies, process
-        #: Of the sources that were behind at the last look.
+    def __init__(
+        self, stores: Stores, *, compacts: Callable[[], bool] = lambda: True, process: "SyncProcess | None" = None
+    ) -> None:
+        self._stores, self._compacts, self._process = stores, compacts, process
+        #: The states of the sources that were behind in the last round.
         self._behind: dict[str, SourceState | None] = {}
-        self._tidied: dict[str, Contents] = {}
-        self._tidied_at = self._swept_at = -math.inf
-        self._faults: set[str] = set()
-        self._told: set[str] = set()
+        self._compacted: dict[str, Contents] = {}
+        self._compacted_at = self._orphans_removed_at = -math.inf
+        self._errors: set[str] = set()
+        self._last_errors: set[str] = set()
+        self._is_stopping = False
+        self._periodic = Periodic(self._tick, LOOK_SECONDS)
 
-    def run(self, stop: threading.Event) -> None:
-        pause = LOOK_SECONDS
-        while not stop.wait(pause):
-            start = time.monotonic()
-            self._look()
-            # What fails slowly, as a large batch does on a full disk, is not tried again at once.
-            spent = time.monotonic() - start if self._faults else 0
-            pause = LOOK_SECONDS + min(spent, _LONGEST_PAUSE_SECONDS)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._periodic.stop(wait=True)
+
+    def stop(self) -> None:
+        """Does not wait. The thread ends the child process, which may be in the middle of a sync."""
+        self._is_stopping = True
+        self._periodic.wake()
+
+    def _tick(self) -> None:
+        if self._is_stopping:
+            self._periodic.stop()
             if self._process is not None:
-                self._process.close_if_idle()
+                self._process.close()
+            return
+        start = time.monotonic()
+        self._run_round()
+        # What fails slowly, as a large batch does on a full disk, is not tried again at once.
+        backoff = min(time.monotonic() - start, _MAX_BACKOFF_SECONDS) if self._errors else 0
+        self._periodic.seconds = LOOK_SECONDS + backoff
         if self._process is not None:
-            self._process.close()
+            self._process.close_if_idle()
 
-    def _look(self) -> None:
-        self._told, self._faults = self._faults, set()
-        with self._surviving():
+    def _run_round(self) -> None:
+        self._last_errors, self._errors = self._errors, set()
+        with self._logging_errors():
             self._stores.refresh_staleness()
             with _looking:
                 sources = registered_sources(self._stores)
                 stored = self._stores.log.all_contents() if sources else {}
             for source in sources.values():
-                with self._surviving():
+                with self._logging_errors():
                     if self._is_stuck(source, stored.get(source.name)):
                         self._sync(source)
-            if self._tidies() and stored:
+            if self._compacts() and stored:
                 with _looking:
-                    self._tidy(sources, stored)
-        if self._told and not self._faults:
+                    self._compact(sources, stored)
+        if self._last_errors and not self._errors:
             _logger.warning("The stores are kept level again.")
 
     def _is_stuck(self, source: Source, contents: Contents | None) -> bool:
-        """A live writer catches up by itself, away from the requests, so it gets one look's time to show progress."""
+        """A live writer catches up by itself, away from the requests, so it gets one round's time to show progress."""
         name = source.name
         with _looking:
             state = self._stores.online.state(name)
@@ -115,42 +134,39 @@ class _BackgroundTasks:
             apply_schema_change(self._stores, [source])
             self._stores.online.catch_up(self._stores.log, [source])
 
-    def _tidy(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
+    def _compact(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
         now, log = time.monotonic(), self._stores.log
-        is_due = now - self._tidied_at > (_IDLE_TIDY_SECONDS if stored == self._tidied else TIDY_SECONDS)
+        is_due = now - self._compacted_at > (_IDLE_COMPACT_SECONDS if stored == self._compacted else TIDY_SECONDS)
         if not (is_due and compaction.claim_maintenance(log, TIDY_SECONDS)):
             return
-        self._tidied, self._tidied_at = stored, now
+        self._compacted, self._compacted_at = stored, now
         for name in sorted(sources.keys() & stored.keys()):
-            with self._surviving():
-                # Read again, since rows are about to go by its retention.
+            with self._logging_errors():
+                # The declaration is read again, since rows are about to be deleted by its retention.
                 tidy(self._stores, registered_sources(self._stores)[name], fully=False)
         compaction.forget_expired_receipts(log)
-        if now - self._swept_at > _SWEEP_SECONDS:
-            self._swept_at = now
+        if now - self._orphans_removed_at > _ORPHAN_SECONDS:
+            self._orphans_removed_at = now
             compaction.remove_orphans(log)
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _logging_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if str(error) not in self._told | self._faults:
+            if str(error) not in self._last_errors | self._errors:
                 is_foreseen = isinstance(error, FulmenError)
                 _logger.warning("The stores cannot be kept level for now. %s", error, exc_info=not is_foreseen)
-            self._faults.add(str(error))
-
-
-# Applies what the online store lacks in a child process, for an engine that lives in its user's program.
-#
-# That program may fork or exit at any moment. A thread in the middle of a rebuild holds locks in Python, LMDB, SQLite
-# and Numba, so the fork would have to wait for the whole rebuild, or leave its child with locks that nobody releases.
-
-IDLE_SECONDS = 60.0
+            self._errors.add(str(error))
 
 
 class SyncProcess:
-    """For one thread. The process starts on first use, and stays a while, since more work tends to follow."""
+    """Syncs in a child process, for an engine that lives in its user's program. One thread may use it.
+
+    That program may fork or exit at any moment. A thread in the middle of a rebuild holds locks in Python, LMDB, SQLite
+    and Numba, so a fork would have to wait for the whole rebuild, or leave its child with locks that nobody releases.
+    The process starts on first use, and stays a while, since more work tends to follow.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

@@ -32,7 +32,8 @@ from fulmen.platform.online.store import NO_BATCH, OnlineStore, SourceState, Sou
 from fulmen.platform.online.sync import is_synced, log_pieces
 from fulmen.platform.source import Source
 
-_TURN_SECONDS = 1
+#: How long a live writer gets to make progress before the store counts as behind.
+_PROGRESS_SECONDS = 1
 
 
 def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
@@ -60,7 +61,7 @@ def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
         for key, tally in found.items()
         if (tally["rows"], tally["hash"] % 2**64) != (logged[key]["rows"], logged[key]["hash"] % 2**64)
     ]
-    if not is_synced(state, contents, source) and not _moves_on(store, name, state):
+    if not is_synced(state, contents, source) and not _makes_progress(store, name, state):
         faults.append(f"The online store is behind the event log for {name}, or lacks one of its indexes.")
     now = log.contents(name)
     if now is None or (now.generation, now.purged_before) != (contents.generation, contents.purged_before):
@@ -68,9 +69,9 @@ def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
     return faults
 
 
-def _moves_on(store: OnlineStore, source: str, state: SourceState) -> bool:
+def _makes_progress(store: OnlineStore, source: str, state: SourceState) -> bool:
     """A live writer may have been between the log and the store, or waiting for this check."""
-    time.sleep(_TURN_SECONDS)
+    time.sleep(_PROGRESS_SECONDS)
     with store.writing(source) as writer:
         return writer.state() != state
 
@@ -111,17 +112,17 @@ def _served(writer: SourceWriter, key: tuple[str, ...], state: SourceState, cont
 def _rows(reader: SlabReader, heads: dict[bytes, bytes]) -> Iterator[pa.Table]:
     """Raises ValueError where chunks are not what their heads say."""
     listed = [entries(head) for head in heads.values()]
-    if any((one[1:, FIRST_TIME] < one[:-1, LAST_TIME]).any() for one in listed if len(one) > 1):
+    if any((table[1:, FIRST_TIME] < table[:-1, LAST_TIME]).any() for table in listed if len(table) > 1):
         raise ValueError("a key's chunks are out of order")
-    owners = [key for key, one in zip(heads, listed, strict=True) for _ in range(len(one))]
-    every = np.concatenate(listed) if listed else np.empty((0, HEAD_ENTRY_WORDS), np.int64)
+    owners = [key for key, table in zip(heads, listed, strict=True) for _ in range(len(table))]
+    all_entries = np.concatenate(listed) if listed else np.empty((0, HEAD_ENTRY_WORDS), np.int64)
     chunks: list[ChunkRef] = [
         bytes(tail(heads[key])) if chunk_id == TAIL_ID else (key, chunk_id)
-        for key, chunk_id in zip(owners, every[:, ID].tolist(), strict=True)
+        for key, chunk_id in zip(owners, all_entries[:, ID].tolist(), strict=True)
     ]
-    for start, stop, rows in reader.decoded(chunks, every[:, ROWS]):
+    for start, stop, rows in reader.decoded(chunks, all_entries[:, ROWS]):
         assert rows is not None
-        part = every[start:stop]
+        part = all_entries[start:stop]
         bounds = bounds_of(part[:, ROWS])
         times = rows[TIME].to_numpy()
         if (
@@ -132,6 +133,6 @@ def _rows(reader: SlabReader, heads: dict[bytes, bytes]) -> Iterator[pa.Table]:
             raise ValueError("a head does not describe its chunks")
         if reader.index.key:
             found = encode_keys([rows[name].take(bounds[:-1]) for name in reader.index.key]).to_pylist()
-            if [one and stored_key(one) for one in found] != owners[start:stop]:
+            if [key and stored_key(key) for key in found] != owners[start:stop]:
                 raise ValueError("rows are stored under another's key")
         yield rows

@@ -1,4 +1,12 @@
-"""An index holds each key's head and chunks. This groups rows by key and merges them in."""
+"""An index holds the rows of a source by one lookup key, in the same records in every online store.
+
+A key's rows lie in chunks, which never change, and its head lists them. A head is int64 words: the number of entries,
+an entry for each chunk in time order, and then the tail, if the key has one. The tail is a small chunk of the newest
+rows, and the last entry describes it.
+
+This module reads heads, groups rows by key (backfill shares that), and merges new rows in. To bound their memory,
+syncing, trimming and checking work on one slab of rows at a time.
+"""
 
 import hashlib
 import json
@@ -23,26 +31,59 @@ from fulmen.planner.layout import ENTRY_WORDS, SEQUENCE, TIME, WORD_BYTES, Damag
 from fulmen.planner.reader import Fetch, Index, Outline, TileCache
 from fulmen.platform.online.store import Changes, IndexRecords, SourceWriter, lost_chunk
 
-# The records of the online store in LMDB.
-#
-#     format                                   the format version, as text
-#     moving                                   present once another file is about to take this one's place
-#     <source> a                               the source's state
-#     <source> r <space> 00000000              the next chunk ID
-#     <source> r <space> <index> c <chunk ID>  a chunk, which never changes
-#     <source> r <space> <index> h <key>       a key's head
-#
-# Prefixes are whole words, so that values stay aligned and are read where they lie.
-
 ONLINE_FORMAT = 1
+#: A longer key is stored with its hash. LMDB takes 511 bytes, prefixes included.
+MAX_PLAIN_KEY_BYTES = 256
+
+WORD = struct.Struct("=q")
+
+#: The words of an entry.
+FIRST_TIME, LAST_TIME, ROWS, ID, LAST_SEQUENCE = range(5)
+HEAD_ENTRY_WORDS = 5
+ENTRY_BYTES = HEAD_ENTRY_WORDS * WORD.size
+TAIL_ID = 0
+TAIL_ROWS = 128
+#: Where the tail starts in a head that has no other entry.
+ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
+
+#: Up to this many chunks, reading them all costs no more than working from tiles.
+LONG_HISTORY_CHUNKS = 24
+
+_FIRST_ID = slice((1 + ID) * WORD.size, (2 + ID) * WORD.size)
+_PACKED_TAIL_ID = WORD.pack(TAIL_ID)
+
+Head = bytes | memoryview
+
+CHUNK_ROWS = 1024
+
+_RANK_BITS = 32
+_FEW_ROWS = 4096
+
+#: Rows of up to 1 KB reach the limits on a chunk's and a tail's rows before these.
+CHUNK_BYTES = 2**20
+TAIL_BYTES = 2**17
+
+#: Decoding, merging and encoding hold a slab about a dozen times over, which comes to a fifth of the budget.
+_SLABS_IN_BUDGET = 64
+#: A larger slab is no faster.
+_MAX_SLAB_BYTES = 2**24
+
+#: A tail, or the key and ID of a stored chunk.
+ChunkRef = bytes | tuple[bytes, int]
+
+_SLAB_KEYS = 2**12
+
+#: Runs are gathered as plain words, because an object for each of a million keys would keep the garbage collector
+#: busier than the merge. A run replaces its key's entries from `start` up to `stop`.
+_RUN = np.dtype([(name, np.int64) for name in ("start", "stop", "old_rows", "new_rows", "is_last")])
+_Run = tuple[int, int, int, int, bool]
+
 FORMAT_KEY = b"format"
 MOVING_KEY = b"moving"
 
 #: Big-endian, so that new chunks go to the end of their index's.
 CHUNK_ID = struct.Struct(">q")
 
-#: LMDB takes 511 bytes, prefixes included.
-LONGEST_PLAIN_KEY = 256
 _NAME_BYTES = 7
 
 
@@ -65,44 +106,19 @@ def space_prefix(source: str, space: str = "") -> bytes:
 @lru_cache(maxsize=1024)
 def index_keys(space: str, index: Index) -> IndexKeys:
     prefix = space_prefix(index.source, space)
-    own = prefix + _name_hash(*index.key)
-    return IndexKeys(prefix + bytes(8), own + b"h", own + b"c")
-
-
-def stored_key(key: bytes) -> bytes:
-    if len(key) <= LONGEST_PLAIN_KEY:
-        return key
-    # The result is longer than any plain key, so none can be mistaken for it.
-    return key[:LONGEST_PLAIN_KEY] + hashlib.sha256(key).digest()
+    start = prefix + _name_hash(*index.key)
+    return IndexKeys(prefix + bytes(8), start + b"h", start + b"c")
 
 
 def _name_hash(*names: str) -> bytes:
     return hashlib.sha256(json.dumps(names).encode()).digest()[:_NAME_BYTES]
 
 
-# A key's head, which is the same in every online store, and what a fetch needs of it.
-#
-# A head is int64 words: the number of entries, an entry for each chunk in time order, then the tail, if the key has
-# one. The tail is a small chunk of the newest rows, and the last entry describes it.
-
-WORD = struct.Struct("=q")
-
-#: The words of an entry.
-FIRST_TIME, LAST_TIME, ROWS, ID, LAST_SEQUENCE = range(5)
-HEAD_ENTRY_WORDS = 5
-ENTRY_BYTES = HEAD_ENTRY_WORDS * WORD.size
-TAIL_ID = 0
-TAIL_ROWS = 128
-#: Where the tail starts in a head that has no other entry.
-ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
-
-#: Up to this many chunks, reading them all costs no more than working from summaries.
-LONG_HISTORY_CHUNKS = 24
-
-_FIRST_ID = slice((1 + ID) * WORD.size, (2 + ID) * WORD.size)
-_PACKED_TAIL_ID = WORD.pack(TAIL_ID)
-
-Head = bytes | memoryview
+def stored_key(key: bytes) -> bytes:
+    if len(key) <= MAX_PLAIN_KEY_BYTES:
+        return key
+    # The result is longer than any plain key, so none can be mistaken for it.
+    return key[:MAX_PLAIN_KEY_BYTES] + hashlib.sha256(key).digest()
 
 
 def has_only_tail(head: Head) -> bool:
@@ -179,14 +195,6 @@ def _first_reaching(words: memoryview, end: int, since: int) -> int:
     return bisect_left(words[1 + LAST_TIME : end : HEAD_ENTRY_WORDS], since)
 
 
-# Puts log rows in the order that chunks need, and cuts them up. The online store and backfill share this.
-
-CHUNK_ROWS = 1024
-
-_RANK_BITS = 32
-_FEW_ROWS = 4096
-
-
 @dataclass(frozen=True)
 class Groups:
     """The rows of key `k` are `order[bounds[k]:bounds[k + 1]]`, by (time, sequence). A null key is in no group."""
@@ -241,17 +249,22 @@ def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64])
 def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.int32], list[pa.Array]]:
     """Each row's number among the distinct rows of some columns, and those rows. Only they are then spelled as keys."""
     # Large strings, since the pieces of a column may add up to more than a plain string array holds.
-    whole = (one.cast(pa.large_string()) if one.num_chunks > 1 and one.type == pa.string() else one for one in columns)
+    whole = (
+        column.cast(pa.large_string()) if column.num_chunks > 1 and column.type == pa.string() else column
+        for column in columns
+    )
     first, *others = (
-        (one.chunk(0) if one.num_chunks == 1 else one.combine_chunks()).dictionary_encode(null_encoding="encode")
-        for one in whole
+        (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()).dictionary_encode(
+            null_encoding="encode"
+        )
+        for column in whole
     )
     numbers, distinct = first.indices.to_numpy(), [first.dictionary]
     for other in others:
         width = max(1, len(other.dictionary))
         pairs = pa.array(numbers.astype(np.int64) * width + other.indices.to_numpy()).dictionary_encode()
-        earlier, own = np.divmod(pairs.dictionary.to_numpy(), width)
-        distinct = [*(column.take(earlier) for column in distinct), other.dictionary.take(own)]
+        earlier, latest = np.divmod(pairs.dictionary.to_numpy(), width)
+        distinct = [*(column.take(earlier) for column in distinct), other.dictionary.take(latest)]
         numbers = pairs.indices.to_numpy()
     return numbers, distinct
 
@@ -285,27 +298,6 @@ def cut(bounds: NDArray[np.int64], steps: NDArray[np.int64]) -> tuple[NDArray[np
     return np.append(starts, bounds[-1]), run_bounds
 
 
-# Bounds the memory of syncing, trimming and checking: each works on one slab of rows at a time.
-#
-# A head does not say how many bytes its chunks have, so the bound comes from three rules:
-#
-# 1. The writer keeps every chunk within `CHUNK_BYTES`, unless it is a single row, and every tail within `TAIL_BYTES`.
-# 2. One read therefore asks for only as many heads or chunks as would fill a slab if each were as large as it may be.
-# 3. What has been read is measured as it will be once decoded, and is decoded a slab at a time.
-
-#: Rows of up to 1 KB reach the limits on a chunk's and a tail's rows before these.
-CHUNK_BYTES = 2**20
-TAIL_BYTES = 2**17
-
-#: Decoding, merging and encoding hold a slab about a dozen times over, which comes to a fifth of the budget.
-_SLABS_IN_BUDGET = 64
-#: A larger slab is no faster.
-_MAX_SLAB_BYTES = 2**24
-
-#: A tail, or the key and ID of a stored chunk.
-ChunkRef = bytes | tuple[bytes, int]
-
-
 def fixed_row_bytes(columns: Mapping[str, DType]) -> int:
     """What a decoded row takes, with its time and sequence number but without its text. A null takes as much."""
     return WORD_BYTES * (2 + sum(dtype.width if dtype.kind is Kind.VECTOR else 1 for dtype in columns.values()))
@@ -330,7 +322,14 @@ def spans_within(sizes: NDArray[np.int64], limit: int) -> Iterator[tuple[int, in
 
 
 class SlabReader:
-    """Reads the heads and chunks of one index, a slab at a time."""
+    """Reads the heads and chunks of one index, a slab at a time.
+
+    A head does not say how many bytes its chunks have, so the bound on memory comes from three rules:
+
+    1. The writer keeps each chunk within `CHUNK_BYTES`, unless it is a single row, and each tail within `TAIL_BYTES`.
+    2. So one read asks for only as many heads or chunks as would fill a slab if each were as large as it may be.
+    3. What has been read is measured as it will be once decoded, and is decoded a slab at a time.
+    """
 
     def __init__(self, records: IndexRecords, index: Index, columns: Mapping[str, DType], sync_bytes: int) -> None:
         self.records, self.index, self.columns = records, index, columns
@@ -409,24 +408,6 @@ class SlabReader:
         return [next(stored) if isinstance(chunk, tuple) else chunk for chunk in chunks]
 
 
-# Merges new rows into the chunks of their keys. Python runs per key; the rows move in bulk.
-#
-# 1. The new rows, by key and time, are taken a slab at a time. A key with more than a slab goes on in the next.
-# 2. A slab's rows are divided into runs. A run is some neighbouring entries of one key that are written again, with the
-#    new rows that belong among them. A key's last run, and no other, reaches the end of its history.
-# 3. As many runs as fill a slab, with the stored rows that they reopen, are merged and written with their keys' heads.
-#
-# A key may so be written several times, and its head is whole each time. The rows of one time reach it in the order of
-# their sequence numbers, so a writer that takes over after a kill has only to leave out those that are there.
-
-_SLAB_KEYS = 2**12
-
-#: Runs are gathered as plain words, because an object for each of a million keys would keep the garbage collector
-#: busier than the merge. A run replaces its key's entries from `start` up to `stop`.
-_RUN = np.dtype([(name, np.int64) for name in ("start", "stop", "old_rows", "new_rows", "is_last")])
-_Run = tuple[int, int, int, int, bool]
-
-
 @dataclass(frozen=True)
 class Chunks:
     """The chunks of run `r` are numbered from `run_bounds[r]` up to `run_bounds[r + 1]`."""
@@ -449,7 +430,16 @@ class Chunks:
 def add_rows(
     writer: SourceWriter, space: str, index: Index, columns: Mapping[str, DType], rows: pa.Table, groups: Groups
 ) -> None:
-    """`rows` are a stretch of the log, and the store has all before it. What a key already has of it is left out."""
+    """Merges a stretch of the log into the chunks of its keys. The store has all rows before that stretch.
+
+    1. The new rows, by key and time, are taken a slab at a time. A key with more than a slab goes on in the next.
+    2. A slab's rows are divided into runs. A run is some neighbouring entries of one key that are written again, with
+       the new rows that belong among them. A key's last run, and no other, reaches the end of its history.
+    3. As many runs as fill a slab, with the stored rows that they reopen, are merged and written with their heads.
+
+    A key may thus be written several times, and its head is whole each time. The rows of one time reach it in the order
+    of their sequence numbers, so a writer that takes over after a kill has only to leave out those that are there.
+    """
     reader = SlabReader(writer.records(space, index), index, columns, writer.sync_bytes)
     sizes = row_bytes(rows, columns)
     start = 0
@@ -503,13 +493,13 @@ def _add_slab(
     new_bytes = np.diff(bounds_of(sizes)[row_bounds]) + reader.chunk_overhead
     splicer = _HeadSplicer(keys, heads, directories)
     for first, end, old in reader.decoded(reopened, np.array(reopened_rows, np.int64), chunk_bounds, new_bytes):
-        merged, some = rows[row_bounds[first] : row_bounds[end]], runs[first:end]
+        merged, slab_runs = rows[row_bounds[first] : row_bounds[end]], runs[first:end]
         if old is not None:
-            merged = _interleave(old, merged, some)
-        chunks = encode(reader, merged, some["old_rows"] + some["new_rows"], some["is_last"] != 0)
+            merged = _interleave(old, merged, slab_runs)
+        chunks = encode(reader, merged, slab_runs["old_rows"] + slab_runs["new_rows"], slab_runs["is_last"] != 0)
         added = chunks.added([keys[owner] for owner in owners[first:end]])
         removed = [chunk for chunk in reopened[chunk_bounds[first] : chunk_bounds[end]] if isinstance(chunk, tuple)]
-        reader.records.write(Changes(list(splicer.heads(some, chunks)), added, removed))
+        reader.records.write(Changes(list(splicer.heads(slab_runs, chunks)), added, removed))
 
 
 def _unseen(

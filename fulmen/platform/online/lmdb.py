@@ -1,4 +1,14 @@
-"""The embedded online store, in LMDB."""
+"""The embedded online store, in LMDB. Its records are:
+
+    format                                   the format version, as text
+    moving                                   present once another file is about to take this one's place
+    <source> a                               the source's state
+    <source> r <space> 00000000              the next chunk ID
+    <source> r <space> <index> c <chunk ID>  a chunk, which never changes
+    <source> r <space> <index> h <key>       a key's head
+
+Prefixes are whole words, so that values stay aligned and are read where they lie.
+"""
 
 import secrets
 import shutil
@@ -27,7 +37,7 @@ from fulmen.platform.online.index import (
     LAST_SEQUENCE,
     LAST_TIME,
     LONG_HISTORY_CHUNKS,
-    LONGEST_PLAIN_KEY,
+    MAX_PLAIN_KEY_BYTES,
     MOVING_KEY,
     ONLY_TAIL_AT,
     TAIL_ID,
@@ -47,8 +57,6 @@ from fulmen.platform.online.store import Changes, SourceState, SourceWriter, los
 from fulmen.platform.online.sync import catch_up, rebuild
 from fulmen.platform.source import Source
 
-# One source's records in LMDB, for a writer that has the source to itself.
-
 #: LMDB keeps a transaction's pages in memory, so a large batch takes several. Its watermark comes in the last.
 TRANSACTION_BYTES = 128 * 2**20
 
@@ -56,6 +64,17 @@ _TRANSACTIONS_IN_BUDGET = 10
 _KEYS_AT_ONCE = 4096
 #: Pages that were read count as this process's memory until they are released, and so do their neighbours.
 _MAPPED_BYTES = 2**23
+_NO_ROOM_BYTES = 2**20
+#: What Python's objects for a key and a value take.
+_RECORD_OVERHEAD = 160
+
+#: With fewer keys, setting up the arrays costs more than a loop.
+MIN_KEYS = 24
+
+_NO_HEAD = bytes(WORD.size)
+_DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
+_INT64 = np.dtype(np.int64)
+_NO_SPANS = np.empty((0, 2), _INT64)
 
 
 def transaction_bytes(sync_bytes: int) -> int:
@@ -70,6 +89,8 @@ def stored_state(environment: Environment, source: str) -> SourceState | None:
 
 
 class LmdbWriter:
+    """A SourceWriter."""
+
     def __init__(self, environment: Environment, source: str, sync_bytes: int) -> None:
         self.environment, self._source = environment, source
         self.sync_bytes = sync_bytes
@@ -131,6 +152,8 @@ class LmdbWriter:
 
 
 class LmdbRecords:
+    """An IndexRecords."""
+
     def __init__(self, writer: LmdbWriter, prefixes: IndexKeys) -> None:
         self._writer, self._prefixes = writer, prefixes
 
@@ -176,13 +199,13 @@ class LmdbRecords:
 
 
 def _keys(
-    transaction: lmdb.Transaction, prefix: bytes, start: bytes, most: int, end: bytes | None = None
+    transaction: lmdb.Transaction, prefix: bytes, start: bytes, limit: int, end: bytes | None = None
 ) -> list[bytes]:
     """Those from `start` up to `end` that have the prefix. Passing a key maps pages of its value, so it stops early."""
     cursor = transaction.cursor()
     if not cursor.set_range(start):
         return []
-    keys = map(bytes, islice(cursor.iternext(values=False), most))
+    keys = map(bytes, islice(cursor.iternext(values=False), limit))
     return list(takewhile(lambda key: key.startswith(prefix) and (end is None or key < end), keys))
 
 
@@ -191,20 +214,14 @@ def _delete(transaction: lmdb.Transaction, keys: list[bytes]) -> None:
         transaction.delete(key)
 
 
-# Reads the chunks of many keys at once, with no Python for each: a ranking request has hundreds.
-
-#: With fewer keys, setting up the arrays costs more than a loop.
-MIN_KEYS = 24
-
-_NO_HEAD = bytes(WORD.size)
-_DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
-
-
 def read_in_bulk(
     get: Callable[..., Any], prefixes: IndexKeys, fetch: Fetch, watermark: int
 ) -> tuple[Located, NDArray[np.int64]] | None:
-    """The chunks and each key's span among them. None if some key needs more care: see `heads.choose`."""
-    if max(map(len, fetch.keys)) > LONGEST_PLAIN_KEY:
+    """Reads many keys with no Python for each, since a ranking request has hundreds.
+
+    Returns the chunks and each key's span among them, or None if some key needs `index.choose`.
+    """
+    if max(map(len, fetch.keys)) > MAX_PLAIN_KEY_BYTES:
         return None
     found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
     directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
@@ -244,12 +261,6 @@ def read_in_bulk(
     addresses[is_tail], addresses[~is_tail] = tails.addresses, chunks.addresses
     bounds = owners.searchsorted(np.arange(len(found) + 1))
     return Located(addresses, (tails, chunks)), np.column_stack([bounds[:-1], bounds[1:]])
-
-
-# The read path over LMDB: one consistent view of the store, for one request.
-
-_INT64 = np.dtype(np.int64)
-_NO_SPANS = np.empty((0, 2), _INT64)
 
 
 class LmdbSnapshot:
@@ -346,13 +357,6 @@ def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: 
     return chunks
 
 
-# The embedded online store.
-
-_NO_ROOM_BYTES = 2**20
-#: What Python's objects for a key and a value take.
-_RECORD_OVERHEAD = 160
-
-
 class LmdbStore:
     """An OnlineStore. It opens its file on first use, so one that is damaged can still be rebuilt."""
 
@@ -365,7 +369,7 @@ class LmdbStore:
 
     @property
     def cache(self) -> TileCache:
-        """Summaries of long histories. They are keyed by chunk ID, so none is ever out of date."""
+        """Tiles of long histories. They are keyed by chunk ID, so none is ever out of date."""
         return self.files.recent()[1]
 
     def snapshot(self) -> AbstractContextManager[Reader]:

@@ -1,4 +1,8 @@
-"""The embedded store's files: their LMDB environments, their replacement, and the writers' locks."""
+"""The embedded store's folder: the LMDB file that `current` names, its replacement, and the writers' locks.
+
+A process has one LMDB environment for each file, with a map that grows while threads read. LMDB keeps deleted bytes in
+its free pages and never shrinks, so erasing and rebuilding both make a new file.
+"""
 
 import os
 import shutil
@@ -17,9 +21,8 @@ from fulmen.errors import StorageError
 from fulmen.planner.reader import TileCache
 from fulmen.platform.online.index import FORMAT_KEY, MOVING_KEY, ONLINE_FORMAT
 from fulmen.platform.online.store import REMEDY
-from fulmen.platform.runtime.fs import sync_folder
-
-# One LMDB environment per store and process, with a map that grows while threads read.
+from fulmen.platform.runtime.fs import atomic_write, sync_folder
+from fulmen.platform.runtime.threads import wait_until
 
 #: Address space, not memory or disk. Large, because growing it makes a write start again.
 INITIAL_MAP_SIZE = 16 * 2**30
@@ -28,6 +31,12 @@ _DATA_FILE = "data.mdb"
 _GROWTH = 4
 _MAX_READERS = 4096
 _RESIZE_WAIT_SECONDS = 30
+
+_POINTER = "current"
+#: Sources share this many locks, so that there is a known set to take when all must wait.
+_LOCKS = 16
+_LOCK_POLL_SECONDS = 0.004
+_FILE_CHECK_SECONDS = 1.0
 
 _FileId = tuple[int, int]
 
@@ -148,11 +157,8 @@ class Environment:
     def _resize(self, size: int) -> None:
         self._resizing = True
         try:
-            deadline = time.monotonic() + _RESIZE_WAIT_SECONDS
-            while self._readers:
-                if time.monotonic() > deadline:
-                    raise StorageError(f"The online store at {self.path} cannot grow while a snapshot stays open.")
-                time.sleep(0.001)
+            if not wait_until(lambda: not self._readers, _RESIZE_WAIT_SECONDS, interval=0.001):
+                raise StorageError(f"The online store at {self.path} cannot grow while a snapshot stays open.")
             self._lmdb.set_mapsize(size)
         finally:
             self._resizing = False
@@ -220,17 +226,6 @@ def _file_id(path: Path) -> _FileId | None:
     return status.st_dev, status.st_ino
 
 
-# The online store's folder: the LMDB file that `current` names, its replacement by a new one, and the writers' locks.
-#
-# LMDB keeps deleted bytes in its free pages and never shrinks, so erasing and rebuilding both make a new file.
-
-_POINTER = "current"
-#: Sources share this many locks, so that there is a known set to take when all must wait.
-_LOCKS = 16
-_LOCK_POLL_SECONDS = 0.004
-_FILE_CHECK_SECONDS = 1.0
-
-
 class LmdbFiles:
     def __init__(self, path: Path, map_size: int, cache_bytes: int) -> None:
         self.path, self._map_size, self._cache_bytes = path, map_size, cache_bytes
@@ -241,7 +236,7 @@ class LmdbFiles:
         self._open: tuple[Environment, TileCache] | None = None
         self._check_at = 0.0
         # The file locks poll, so threads queue here.
-        self._turns = [threading.Lock() for _ in range(_LOCKS)]
+        self._thread_locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def recent(self) -> tuple[Environment, TileCache]:
         # Deleted files stay readable, so a server would otherwise go on answering from a folder that is gone.
@@ -249,7 +244,7 @@ class LmdbFiles:
         return self.current() if opened is None or time.monotonic() > self._check_at else opened
 
     def current(self) -> tuple[Environment, TileCache]:
-        """Each file has a cache of its own, so that the summaries of erased rows go with it."""
+        """Each file has a cache of its own, so that the tiles of erased rows go with it."""
         try:
             environment = self._find()
         except StorageError:
@@ -318,13 +313,8 @@ class LmdbFiles:
     def _point_to(self, environment: Environment) -> None:
         environment.sync()
         sync_folder(environment.path)
-        draft = self.path / f"{_POINTER}.new"
-        with draft.open("w") as file:
-            file.write(environment.path.name)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / _POINTER)
-        sync_folder(self.path)
+        with atomic_write(self.path / _POINTER) as file:
+            file.write(environment.path.name.encode())
 
     def _delete_others(self) -> None:
         name = self._name()
@@ -340,7 +330,7 @@ class LmdbFiles:
 
         with ExitStack() as held:
             for number in numbers:
-                held.enter_context(self._turns[number])
+                held.enter_context(self._thread_locks[number])
                 held.enter_context(
                     FileLock(self.path / "locks" / str(number)).acquire(poll_interval=_LOCK_POLL_SECONDS)
                 )

@@ -1,4 +1,8 @@
-"""What every online store offers, and what it knows of each source."""
+"""The interface of an online store, and the state that it keeps for each source.
+
+Requests read through `OnlineStore.snapshot`. Syncing, trimming and checking are written once for all stores, against
+`SourceWriter` and `IndexRecords`.
+"""
 
 import json
 import math
@@ -15,16 +19,19 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.records import Batch
 from fulmen.platform.source import Source
 
-# What an online store knows of one source. It is one record, so that all of it changes at once.
-
 #: The watermark of a source that has no rows.
 NO_BATCH = Batch("", 0)
 
 REMEDY = "A running server, or the next ingest, release or engine start, builds it from the event log."
 
+#: Carries a request's deadline to a store that waits on the network.
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+
 
 @dataclass(frozen=True)
 class SourceState:
+    """It is stored as one record, so that all of it changes at once."""
+
     #: Random hex digits that name the source's heads and chunks. A rebuild fills a new space, and then moves here.
     space: str
     #: The watermark: the last batch that every index has in full. Later rows are invisible.
@@ -74,9 +81,6 @@ def lost_chunk(index: Index) -> str:
     return f"the online store has lost a chunk of {index.source}. Run `fulmen doctor --rebuild`."
 
 
-# What an online store offers, and what the shared logic of levelling asks of the place where it keeps its records.
-
-
 class OnlineStore(Protocol):
     """Safe to share among threads, and to open in any number of processes. All but `snapshot` raise StorageError."""
 
@@ -84,7 +88,7 @@ class OnlineStore(Protocol):
         """Whole batches only. A store that cannot be read gives Unavailable, not an exception."""
 
     def state(self, source: str) -> SourceState | None:
-        """Waits for no writer. Forgets the cached summaries of rows that have been erased."""
+        """Waits for no writer. Forgets the cached tiles of rows that have been erased."""
 
     def writing(self, source: str) -> AbstractContextManager["SourceWriter"]:
         """Waits until nobody else writes the source. A writer that dies must not hold it for ever."""
@@ -96,7 +100,7 @@ class OnlineStore(Protocol):
         """Builds the sources from the log alone. The old rows are served until the new ones are whole."""
 
     def scrub(self) -> None:
-        """Leaves no bytes of deleted records behind, as far as the store has a say in that."""
+        """Leaves no bytes of deleted records behind, in so far as the store controls its files."""
 
 
 class SourceWriter(Protocol):
@@ -129,7 +133,7 @@ class Changes(NamedTuple):
 
 
 class IndexRecords(Protocol):
-    """The heads and chunks of one index. Keys are as `layout.stored_key` gives them."""
+    """The heads and chunks of one index. Keys are as `index.stored_key` gives them."""
 
     def keys(self) -> Iterator[list[bytes]]:
         """Every key once, some thousands at a time. Keys already given may be changed or deleted meanwhile."""
@@ -143,11 +147,6 @@ class IndexRecords(Protocol):
         """The first of `count` positive chunk IDs, which no other rows have ever had, in any space."""
 
     def write(self, changes: Changes) -> None: ...
-
-
-# Carries a request's deadline to a store that waits on the network.
-
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 @contextmanager

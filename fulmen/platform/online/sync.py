@@ -1,4 +1,11 @@
-"""Syncs an online store with the event log. Each step can be cut short by a kill and taken again."""
+"""Syncs an online store with the event log. Each operation can be cut short by a kill and run again.
+
+- Catching up applies the batches after the source's watermark, and builds the indexes that are missing.
+- Rebuilding fills a new space from the whole log, and then switches the source's state to it.
+- Trimming takes out the rows that the log has purged.
+
+The log is read in steps that fit in the writer's budget of memory.
+"""
 
 import math
 import secrets
@@ -39,8 +46,6 @@ from fulmen.platform.online.index import (
 )
 from fulmen.platform.online.store import NO_BATCH, Changes, OnlineStore, SourceState, SourceWriter
 from fulmen.platform.source import Source
-
-# Brings an online store level with the event log. Each step can be cut short by a kill and taken again.
 
 #: A step is a stretch of the log that is sorted at once. It has this share of the budget, and is that large because
 #: every further step writes most heads again. The merge has the rest, and what the sorting gives back.
@@ -95,6 +100,7 @@ def rebuild(writer: SourceWriter, log: EventLog, source: Source) -> None:
 
 
 def _synced(state: SourceState, contents: Contents | None, source: Source) -> SourceState:
+    """The state once the store has all that the log holds."""
     # The store's own keys stay: another process may know a newer declaration, and what it added must not fall behind.
     keys = tuple(sorted({*state.keys, *source.keys}))
     if contents is None:
@@ -118,25 +124,25 @@ def catch_up_source(writer: SourceWriter, log: EventLog, source: Source) -> None
         return
     with log.manifest.transaction() as manifest:
         contents = manifest.contents(name)
-        level = _synced(state, contents, source)
-        if level == state:
+        target = _synced(state, contents, source)
+        if target == state:
             return
         # Otherwise the rows here are another log's, or have since been erased or changed.
-        is_sound = level.generation == state.generation and (
+        can_replay = target.generation == state.generation and (
             state.begun == NO_BATCH or manifest.has_batch(name, state.begun)
         )
-        missing = tuple(key for key in level.keys if key not in state.keys)
+        missing = tuple(key for key in target.keys if key not in state.keys)
         old_files = manifest.files(name, 0, state.applied.last_sequence) if missing else []
         new_files = manifest.files(name, state.applied.last_sequence)
-    if not is_sound:
+    if not can_replay:
         rebuild(writer, log, source)
         return
-    writer.put_state(replace(state, begun=level.begun))
+    writer.put_state(replace(state, begun=target.begun))
     _feed(writer, log, contents, state.space, missing, old_files)
     if missing:
         writer.flush()
-    _feed(writer, log, contents, state.space, level.keys, new_files)
-    writer.put_state(level)
+    _feed(writer, log, contents, state.space, target.keys, new_files)
+    writer.put_state(target)
     writer.flush()
 
 
@@ -193,8 +199,8 @@ def _steps(pieces: Iterable[pa.Table], indexes: Sequence[Index], sync_bytes: int
     for piece in pieces:
         # A column is joined before the rows are sorted, so the two share their room.
         joining = max(column.nbytes for column in piece.columns) * _JOINING_COPIES
-        own_size, own_keys = piece.nbytes + max(joining, len(piece) * _SORTING_BYTES), _key_bytes(piece, indexes)
-        room = limit - size - own_size - own_keys
+        piece_size, piece_keys = piece.nbytes + max(joining, len(piece) * _SORTING_BYTES), _key_bytes(piece, indexes)
+        room = limit - size - piece_size - piece_keys
         if counted_keys + later_keys > room and later_keys > limit * _PIECE_SHARE:
             # Pieces often have the same keys, so the step may be less full than it seems.
             counted_keys, later_keys = _key_bytes(pa.concat_tables(step), indexes), 0
@@ -202,7 +208,7 @@ def _steps(pieces: Iterable[pa.Table], indexes: Sequence[Index], sync_bytes: int
             yield step
             step, size, counted_keys, later_keys = [], 0, 0, 0
         step.append(piece)
-        size, later_keys = size + own_size, later_keys + own_keys
+        size, later_keys = size + piece_size, later_keys + piece_keys
     if step:
         yield step
 
@@ -228,11 +234,8 @@ def _joined(pieces: list[pa.Table]) -> pa.Table:
     return rows
 
 
-# Takes out of an online store the rows that the log has purged.
-
-
 def trim(store: OnlineStore, log: EventLog, source: str) -> None:
-    """The store must have caught up, so that its readers already know what is gone."""
+    """Deletes purged rows. The store must have caught up, so that its readers already know what is gone."""
     if _cut_off(store.state(source), log.contents(source)) is None:
         return
     with store.writing(source) as writer:
