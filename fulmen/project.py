@@ -1,4 +1,4 @@
-"""The Python door to a project."""
+"""`Project`: the Python interface to a project's folder and stores."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fulmen.errors import InputError, suggestion
-from fulmen.jobs.release.command_step import CommandStep
-from fulmen.jobs.release.definitions import resolve_targets
-from fulmen.jobs.release.dispatch import carry_out, run_step
-from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, current_user
+from fulmen.jobs.release import api as releases
+from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
 from fulmen.platform.settings import load_settings
 
 # Each method imports what only it needs, so that a command starts without loading the others' libraries.
@@ -124,10 +122,7 @@ class Project:
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
-        resolved, files = resolve_targets(self.settings.root, targets)
-        step = CommandStep("check", (resolved, ReleaseOptions(force=force, accept=accept)))
-        report: ReleaseReport = run_step(self.settings, step, files=files)
-        return report
+        return releases.check(self.settings, targets, ReleaseOptions(force=force, accept=accept))
 
     def release(
         self,
@@ -144,16 +139,15 @@ class Project:
         it returns once the changes are queued.
         """
         options = ReleaseOptions(priority=priority, force=force, accept=accept)
-        resolved, files = resolve_targets(self.settings.root, targets)
-        return carry_out(self.settings, CommandStep("submit_release", (resolved, options)), files=files, wait=wait)
+        return releases.release(self.settings, targets, options, wait=wait)
 
     def rollback(self, name: str | None = None, to: int | None = None, *, release: int | None = None) -> ReleaseReport:
         """Makes a feature's or model's previous version live, or version `to`; or reverts all of a `release`."""
-        return carry_out(self.settings, CommandStep("submit_rollback", (name, to, release, current_user())))
+        return releases.rollback(self._stores, name, to, release)
 
     def retire(self, name: str) -> ReleaseReport:
         """Stops serving a feature or model. A feature that a live model reads is refused."""
-        return carry_out(self.settings, CommandStep("submit_retirement", (name, current_user())))
+        return releases.retire(self._stores, name)
 
     def history(self, name: str) -> dict[str, Any]:
         """A feature's or model's versions, and every change to it that was asked for."""
@@ -163,11 +157,10 @@ class Project:
 
     def status(self) -> dict[str, Any]:
         """The live release, the queue in its order, what ended last, and each replica's plan."""
-        from fulmen.jobs.release.fleet import ServerFleet
-        from fulmen.platform.registry.views import describe_releases
+        from fulmen.platform.registry.views import describe_releases, live_replicas
 
-        releases = describe_releases(self._stores.registry)
-        return releases | {"replicas": [asdict(replica) for replica in ServerFleet(self.settings).replicas()]}
+        registry = self._stores.registry
+        return describe_releases(registry) | {"replicas": [asdict(replica) for replica in live_replicas(registry)]}
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""

@@ -11,8 +11,6 @@ from fulmen.cli.options import AsJson, features, features_and_models, open_proje
 from fulmen.cli.output import count, say, say_json, say_table, some, working
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
 
-# `fulmen check` and `fulmen release`.
-
 Targets = Annotated[
     list[str] | None,
     typer.Argument(metavar="GLOB or FILE", help="Feature names, globs, or files in the project. Default: all."),
@@ -20,8 +18,10 @@ Targets = Annotated[
 Force = Annotated[bool, typer.Option("--force", help="Release held definitions, and redefined sources, too.")]
 Accept = Annotated[bool, typer.Option("--accept", help="Pass an intended shift in a model's feature, on record.")]
 
-#: More features than this with one fault at one line are told of once.
+#: If more features than this have the same fault at the same line, only the first is shown in full.
 _MAX_REPEATS = 3
+_MAX_QUEUED_SHOWN = 30
+_MAX_RECENT_SHOWN = 5
 
 
 def check(
@@ -113,9 +113,6 @@ def describe_rejections(rejected: Mapping[str, str]) -> None:
             say(f"    The same for {some(others)}.")
 
 
-# `fulmen rollback` and `fulmen retire`.
-
-
 def rollback(
     ctx: typer.Context,
     name: Annotated[
@@ -169,16 +166,13 @@ def _describe_revert(report: ReleaseReport) -> None:
         say(f"Release {report.release} is live.", "bold")
 
 
-# `fulmen history` and `fulmen status`.
-
-_MAX_QUEUED_SHOWN = 30
-_MAX_RECENT_SHOWN = 5
-
-
 def history(
     ctx: typer.Context,
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="A feature or a model.", autocompletion=features_and_models)
+        str,
+        typer.Argument(
+            metavar="NAME", help="A feature, a model or a rejected file.", autocompletion=features_and_models
+        ),
     ],
     as_json: AsJson = False,
 ) -> None:
@@ -187,8 +181,8 @@ def history(
     if as_json:
         say_json(report)
         return
-    standing = "not live" if report["live"] is None else f"version {report['live']} is live"
-    say(f"{report['name']}: a {report['kind']}; {standing}.", "bold")
+    liveness = "not live" if report["live"] is None else f"version {report['live']} is live"
+    say(f"{report['name']}: a {report['kind']}" + ("." if report["kind"] == "file" else f"; {liveness}."), "bold")
     last = max((change["release"] or 0 for change in report["changes"]), default=0)
     rows = [("queued at", "author", "action", "version", "release", "state", "")]
     for change in report["changes"]:
@@ -221,15 +215,15 @@ def status(ctx: typer.Context, as_json: AsJson = False) -> None:
 def _describe_changes(changes: list[dict[str, Any]]) -> None:
     rows = [
         (
-            one["name"],
-            _action(one),
-            one["state"],
-            str(one["priority"]),
-            one["author"],
-            _when(one["queued_at"]),
-            _remark(one),
+            change["name"],
+            _action(change),
+            change["state"],
+            str(change["priority"]),
+            change["author"],
+            _when(change["queued_at"]),
+            _remark(change),
         )
-        for one in changes
+        for change in changes
     ]
     if rows:
         say_table([("name", "action", "state", "priority", "author", "queued at", ""), *rows])
@@ -248,9 +242,6 @@ def _remark(change: dict[str, Any]) -> str:
 
 def _when(time: str) -> str:
     return f"{datetime.fromisoformat(time):%Y-%m-%dT%H:%M:%SZ}"
-
-
-# `fulmen explain`.
 
 
 def explain(
@@ -299,9 +290,9 @@ def _describe_feature(feature: dict[str, Any]) -> None:
         shared = count(node["shared"], "feature") if node["shared"] else ""
         rows.append((short[node["id"]], node["text"], inputs, node["type"], shared))
     say_table(rows)
-    each = " for each candidate" if feature["per_candidate"] else ""
+    scope = " for each candidate" if feature["per_candidate"] else ""
     say(
-        f"Estimated cost{each}, at 1,000 events a key: {_cost(feature['cost'])} alone. "
+        f"Estimated cost{scope}, at 1,000 events a key: {_cost(feature['cost'])} alone. "
         f"It adds {_cost(feature['added_cost'])} to the plan."
     )
     for reason in feature["must_scan"]:

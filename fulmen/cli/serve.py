@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from fulmen.platform.settings import Settings
 
 
-# `fulmen serve`.
-
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+token = typer.Typer(name="token", help="Create, list and revoke the HTTP API's bearer tokens.", no_args_is_help=True)
+
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="Who holds it. Logs show this in place of the token.")]
 
 
 def serve(
@@ -105,13 +107,6 @@ def interruptible() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-# `fulmen token`.
-
-token = typer.Typer(name="token", help="Create, list and revoke the HTTP API's bearer tokens.", no_args_is_help=True)
-
-_Name = Annotated[str, typer.Argument(metavar="NAME", help="Who holds it. Logs show this in place of the token.")]
-
-
 @token.command()
 def create(
     ctx: typer.Context,
@@ -127,7 +122,7 @@ def create(
     """Print a new token, this once. From the first token on, the project's servers require one."""
     from fulmen.platform.auth import READ, as_setting, create_token, new_token
 
-    scopes = [one.strip() for option in scope or [READ] for one in option.split(",")]
+    scopes = [word.strip() for option in scope or [READ] for word in option.split(",")]
     if for_settings:
         secret, record = new_token(name, scopes)
         report = {"name": name, "token": secret, "setting": as_setting(record)}
@@ -153,8 +148,14 @@ def list_tokens(ctx: typer.Context, as_json: AsJson = False) -> None:
         say_json({"tokens": tokens})
     elif tokens:
         rows = [
-            (one["name"], ",".join(one["scopes"]), one["kept_in"], one["created_at"] or "", one["revoked_at"] or "")
-            for one in tokens
+            (
+                entry["name"],
+                ",".join(entry["scopes"]),
+                entry["kept_in"],
+                entry["created_at"] or "",
+                entry["revoked_at"] or "",
+            )
+            for entry in tokens
         ]
         say_table([("name", "scopes", "kept in", "created", "revoked"), *rows])
     else:
@@ -191,9 +192,6 @@ def _open(ctx: typer.Context) -> tuple["Registry", "Settings"]:
 
     settings = load_settings(ctx.obj)
     return Stores(settings).registry, settings
-
-
-# `fulmen demo`.
 
 
 def demo(keep: Annotated[bool, typer.Option("--keep", help="Leave it serving, until Ctrl-C.")] = False) -> None:

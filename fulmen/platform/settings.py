@@ -14,11 +14,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from fulmen.errors import InputError, StorageError, suggestion
 from fulmen.masking import masked_url
 
-# A project's settings: the defaults, then fulmen.toml, then FULMEN_* variables.
-
 SETTINGS_FILE = "fulmen.toml"
 _PREFIX = "FULMEN_"
 _TOKEN_HASH = re.compile(r"[\w.-]+:(read|ingest|admin)(\+(read|ingest|admin))*:[0-9a-f]{64}")
+#: The setting that moves each store off this machine, and an example of it.
+_STORES = {
+    "registry_url": ("the registry", "postgresql://USER@HOST/DATABASE"),
+    "log_url": ("the event log", "s3://BUCKET/PREFIX"),
+    "online_url": ("the online store", "redis://HOST"),
+}
+ALL_STORES = tuple(_STORES)
 
 
 class Settings(BaseModel):
@@ -63,9 +68,7 @@ class Settings(BaseModel):
     ray_address: str | None = Field(None, min_length=1)
     #: http://HEAD:8265. Releases are then validated and rolled out by a job that is sent through Ray's Jobs API.
     ray_dashboard_url: str | None = Field(None, min_length=1)
-    #: A release that has to run more definition files than this is a Ray job of its own, and not a warm actor's work.
-    warm_release_files: int = Field(20, ge=0)
-    #: How long a replica keeps a release that is not committed, once its coordinator has gone silent.
+    #: How long a replica, a queue worker or a writer to Redis that has gone silent keeps its hold.
     lease_seconds: float = Field(10, ge=1, le=3600)
     #: How long each replica serves a new plan before the gate looks again, and the next replica swaps.
     gate_seconds: float = Field(0, ge=0, le=3600)
@@ -73,7 +76,7 @@ class Settings(BaseModel):
     gate_error_rate: float = Field(0.1, ge=0, le=1)
     #: What a release may add to the time of a request, beyond half as much again.
     gate_latency_ms: float = Field(25, ge=0, allow_inf_nan=False)
-    #: The most memory, in each process, for summaries of long histories.
+    #: The most memory, in each process, for the tiles of long histories.
     cache_megabytes: int = Field(256, ge=0)
     #: The share of its requests that a replica logs, with their answers, for `fulmen verify`.
     request_log_share: float = Field(0.01, ge=0, le=1)
@@ -270,17 +273,6 @@ def _read_environment() -> dict[str, Any]:
     return values
 
 
-# What changes when a project's work runs on other machines than the one that holds its folder.
-
-#: The setting that moves each store off this machine, and an example of it.
-_STORES = {
-    "registry_url": ("the registry", "postgresql://USER@HOST/DATABASE"),
-    "log_url": ("the event log", "s3://BUCKET/PREFIX"),
-    "online_url": ("the online store", "redis://HOST"),
-}
-ALL_STORES = tuple(_STORES)
-
-
 def embedded(settings: Settings, needed: Sequence[str] = ALL_STORES) -> list[str]:
     """Those among the stores' settings that are not set."""
     return [name for name in needed if getattr(settings, name) is None]
@@ -303,18 +295,13 @@ def in_working_folder(settings: Settings) -> Settings:
     return settings.model_copy(update={"root": Path.cwd(), "data_dir": Path.cwd() / ".fulmen"})
 
 
-# The optional packages that a back end needs.
-
-
 def require_extra(module: str, extra: str, setting: str) -> None:
     if find_spec(module) is None:
         raise StorageError(f"The setting {setting} needs the package {module}: pip install 'fulmen[{extra}]'")
 
 
-# What every URL of a server has to satisfy before a driver, whose errors may quote parts of it, reads it.
-
-
 def check_url(url: str, setting: str, schemes: Sequence[str]) -> None:
+    """Refuses a malformed URL before a driver reads it, since a driver's errors may quote its password."""
     scheme, _, rest = url.partition("://")
     if scheme not in schemes:
         starts = ", ".join(f"{name}://" for name in schemes)

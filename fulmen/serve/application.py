@@ -1,11 +1,12 @@
 """The application that a Serve config names as `fulmen.serve.application:build`. Imports Ray."""
 
-import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from ray import serve
 
+from fulmen.platform.runtime.executor import TaskOptions, ray_tasks
 from fulmen.platform.settings import Settings, load_settings, on_this_node, require_shared
 from fulmen.serve.access import refuse_open_host
 from fulmen.serve.deployment import replicas
@@ -15,14 +16,15 @@ from fulmen.serve.server import REPLICA
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
-class QueueKeeper:
-    """Takes over the queued changes that nobody attends to. In a process of its own, to disturb no request."""
+class QueueHost:
+    """Hosts the cluster's queue workers, in a process of its own so that they disturb no request."""
 
     def __init__(self, settings: Settings) -> None:
-        from fulmen.jobs.release.background import keep_resuming
-        from fulmen.platform.runtime.executor import DaemonThreads
+        from fulmen.jobs.release.worker import hosting_workers
 
-        threading.Thread(target=keep_resuming, args=(on_this_node(settings), DaemonThreads()), daemon=True).start()
+        self._running = ExitStack()
+        executor = self._running.enter_context(ray_tasks(None, TaskOptions("release", on_this_node=True)))
+        self._running.enter_context(hosting_workers(on_this_node(settings), executor, takes_commands=False))
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -32,5 +34,5 @@ def build(args: dict[str, Any]) -> serve.Application:
     # The host is the Serve config's, which may change without a new build. So it counts as open.
     settings = settings.model_copy(update={"host": "0.0.0.0"})
     refuse_open_host(settings)
-    keeper = serve.deployment(QueueKeeper, name="queue", ray_actor_options=_ON_THE_HEAD).bind(settings)
-    return replicas(settings, {"num_cpus": settings.replica_cpus}).bind(settings, REPLICA, keeper)
+    queue = serve.deployment(QueueHost, name="queue", ray_actor_options=_ON_THE_HEAD).bind(settings)
+    return replicas(settings, {"num_cpus": settings.replica_cpus}).bind(settings, REPLICA, queue)

@@ -13,7 +13,7 @@ from fulmen.operators.node import in_order
 from fulmen.planner.config import Config
 from fulmen.planner.result import RunResult
 from fulmen.platform.engine import PlanEngine
-from fulmen.platform.replicas import GateFailure, GateRules
+from fulmen.platform.registry.replicas import GateFailure, GateRules
 from fulmen.platform.udf import SWITCHED_OFF
 from fulmen.serve.schemas import Query, QuerySelection
 from fulmen.serve.service import compute

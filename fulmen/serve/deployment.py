@@ -1,11 +1,9 @@
 """The Ray Serve deployment and its autoscaling. Importing this imports Ray, so no command does."""
 
-import asyncio
 import logging
 import pkgutil
 import time
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
@@ -13,19 +11,20 @@ from ray import serve
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 from ray.serve.context import _get_global_client
-from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
-from fulmen.platform.replicas import SECONDS_FOR_A_CALL
-from fulmen.platform.runtime.executor import CallOutcome
 from fulmen.platform.runtime.ray import can_grow, join, refuse_embedded, this_node
 from fulmen.platform.settings import Settings, embedded, on_this_node
 from fulmen.serve.access import refuse_open_host
 from fulmen.serve.addresses import is_loopback, port_in_use, url_of
 
-# How many replicas to run, and what each reserves. Imports Ray.
+APPLICATION = "fulmen"
 
+_SECONDS_BETWEEN_HEALTH_CHECKS = 2
+#: More than Serve's proxies pass on to one replica.
+_CONNECTIONS = 100_000
+_QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
 _LOAD = "fulmen_load"
 #: Requests that wait, as for a UDF's process, show in no CPU time of the replica's.
 _ONGOING_REQUESTS = 8
@@ -61,7 +60,7 @@ def replicas_wanted(context: AutoscalingContext) -> tuple[float, dict[str, Any]]
 
 
 def replica_count(settings: Settings) -> dict[str, Any]:
-    """The options of a deployment that say it."""
+    """The options of a deployment that set its number of replicas."""
     fewest, most = settings.replica_range
     if fewest == most:
         return {"num_replicas": fewest}
@@ -82,7 +81,7 @@ def replica_count(settings: Settings) -> dict[str, Any]:
 
 
 def cpus_on_one_machine(settings: Settings) -> float:
-    """It cannot grow, so all the replicas have to fit in half of it."""
+    """What each replica reserves. One machine cannot grow, so all of them have to fit in half of it."""
     cpus: float = ray.cluster_resources().get("CPU", 0)
     return min(_CPUS_ON_ONE_MACHINE, round(cpus / 2 / settings.replica_range[1], 3))
 
@@ -97,18 +96,8 @@ def require_room(settings: Settings) -> None:
         )
 
 
-# The Ray Serve application. Importing this imports Ray, so no command does.
-
-APPLICATION = "fulmen"
-
-_SECONDS_BETWEEN_HEALTH_CHECKS = 2
-#: More than Serve's proxies pass on to one replica.
-_CONNECTIONS = 100_000
-_QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
-
-
-class Actor:
-    """Holds one replica, which Serve sends no request until it is constructed. A handle can call these methods."""
+class ReplicaActor:
+    """Holds one replica, which Serve sends no request until it is constructed."""
 
     def __init__(self, settings: Settings, replica: str, *_companions: object) -> None:
         """A deployment belongs to the application by being among the arguments of this one."""
@@ -118,10 +107,6 @@ class Actor:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._replica.app
-
-    async def control(self, only: str | None, method: str, arguments: Sequence[object]) -> Any:
-        # This loop is the one that answers requests.
-        return await asyncio.to_thread(self._replica.control, only, method, arguments)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._meter.read()
@@ -135,7 +120,7 @@ class Actor:
 def replicas(settings: Settings, placement: dict[str, Any], logs: LoggingConfig = _QUIET) -> serve.Deployment:
     """Bind it to the settings and the name of the class to serve."""
     deployment: serve.Deployment = serve.deployment(
-        serve.ingress()(Actor),
+        serve.ingress()(ReplicaActor),
         name="replica",
         # The app has its own limit. Serve's would count requests whose bodies have stalled, and queue /healthz too.
         max_ongoing_requests=settings.max_pending_requests + _CONNECTIONS,
@@ -190,21 +175,6 @@ def _placed(settings: Settings) -> serve.Deployment:
     placement = {"num_cpus": cpus_on_one_machine(settings), "label_selector": this_node()}
     # A local Ray's own logs go with its temporary folder.
     return replicas(settings, placement, _QUIET.model_copy(update={"logs_dir": str(settings.data_dir / "logs")}))
-
-
-def control_of_replicas() -> Callable[[str | None, str, Sequence[object]], dict[str, CallOutcome]]:
-    """`Replica.control` on every running replica at once. One that dies gives no answer."""
-    handle = serve.get_app_handle(APPLICATION)
-
-    def control(only: str | None, method: str, arguments: Sequence[object]) -> dict[str, CallOutcome]:
-        try:
-            call = handle.broadcast("control", only, method, arguments)
-            answers = call.results(timeout_s=SECONDS_FOR_A_CALL, return_exceptions=True)
-        except DeploymentUnavailableError:
-            return {}
-        return {name: outcome for answer in answers if isinstance(answer, dict) for name, outcome in answer.items()}
-
-    return control
 
 
 def _last_cause(report: str) -> str:

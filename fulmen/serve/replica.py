@@ -1,129 +1,117 @@
-"""What one serving process holds, and how it goes from one release to the next."""
+"""What one serving process holds, and how it goes from one release to the next.
 
+A replica hears of releases only through its row in the registry (see `registry/replicas.py`). Four threads share the
+work, so that neither a long build nor a registry that hangs stops the others:
+
+- the poller reads the replica's target, and makes the swaps that need no build;
+- the reconciler builds the plan that the target asks for, and runs its canary;
+- the heartbeat reports what is served, and renews the lease under which requests are answered;
+- the watchdog never touches the registry, and acts when that has been silent for too long.
+"""
+
+import asyncio
 import gc
-import json
 import logging
+import math
+import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
-from typing import Any
 
 from prometheus_client import Metric
-from pydantic import validate_call
-from pydantic_core import to_jsonable_python
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError, NotFoundError, StorageError
 from fulmen.planner.budget import limited_to
 from fulmen.platform.background import run_background_tasks
-from fulmen.platform.mailbox import Mailbox, ReplicaCall
-from fulmen.platform.replicas import GateFailure, GateRules, Probe, ReplicaState
-from fulmen.platform.runtime.executor import CallOutcome
+from fulmen.platform.registry.replicas import (
+    CanaryResult,
+    CanaryState,
+    Gate,
+    GateFailure,
+    GateRules,
+    ReplicaState,
+    ReplicaTarget,
+)
+from fulmen.platform.registry.transactions import RegistryReader
+from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
 from fulmen.serve.canary import judge
-from fulmen.serve.schemas import Query, request_budget
+from fulmen.serve.schemas import HTTPError, Query, request_budget
 from fulmen.serve.service import LoadedPlan, RecentRequests, Service, giving_way
 
-# A replica's end of the mailbox: it says that it is alive, and carries out the calls of whoever coordinates.
+#: One edit of the registry tends to follow another, so the poller looks often after each, and then ever less.
+_MIN_POLL_SECONDS = 0.025
+_MAX_POLL_SECONDS = 0.25
+_POLL_BACKOFF = 0.05
+_RETRY_SECONDS = 2
+_HEARTBEATS_IN_A_LEASE = 4
+_WATCHES_IN_A_LEASE = 10
+_HELD_REQUEST_POLL_SECONDS = 0.01
 
-_SECONDS_BETWEEN_LOOKS = 0.25
-#: In a rollout one call follows another, so for a while after each the replica looks more often.
-_SECONDS_BETWEEN_EAGER_LOOKS = 0.03
-_SECONDS_EAGER = 0.6
-_REPORTS_IN_A_LEASE = 4
+_RUNNING = CanaryResult(CanaryState.RUNNING)
 
 _logger = logging.getLogger("fulmen.replica")
 
 
-class Member:
-    """Commands see the replica from the moment that this is constructed."""
+class ServingLease:
+    """Whether a replica may answer from the plan that it holds. Times are the wall clock's, which counts a suspension.
 
-    def __init__(
-        self, settings: Settings, state: Callable[[], ReplicaState], methods: Mapping[str, Callable[..., Any]]
-    ) -> None:
-        self._mailbox, self._lease_seconds, self._state = Mailbox(settings), settings.lease_seconds, state
-        # Their annotations turn the JSON back into what was sent.
-        self._methods = {name: validate_call(method) for name, method in methods.items()}
-        self._started: set[int] = set()
-        #: Kept until the database has them.
-        self._answers: dict[int, str] = {}
-        self._woken, self._left = threading.Event(), threading.Event()
-        self._eager_until = self._report_at = 0.0
-        self._reported: ReplicaState | None = None
-        self._mailbox.create()
-        self._report()
-        self._thread = threading.Thread(target=self._attend, daemon=True)
-        self._thread.start()
+    It may for one lease after a heartbeat that found the plan current, since a command waits that long for it. It also
+    may while its heartbeats get no answer, because a registry that is down or read-only must not stop serving. That
+    does not hold for a replica that was itself frozen, nor for one that can read that there is a later release.
+    """
 
-    def leave(self) -> None:
-        self._left.set()
-        self._woken.set()
-        self._thread.join()
-        # Else it is missed when its lease runs out.
-        with suppress(StorageError):
-            self._mailbox.leave(self._state().name)
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._valid_until = self._cut_off_until = self._behind_until = 0.0
+        self._heard_at = self._thawed_at = -math.inf
+        self._watched_at = math.inf
 
-    def _attend(self) -> None:
-        is_cut_off = False
-        while not self._left.is_set():
-            try:
-                self._report()
-                self._start_calls()
-                is_cut_off = False
-            except Exception as error:
-                if not is_cut_off:
-                    _logger.error("Replica %s can take part in no rollout for now: %s", self._state().name, error)
-                is_cut_off = True
-            is_eager = time.monotonic() < self._eager_until
-            self._woken.wait(_SECONDS_BETWEEN_EAGER_LOOKS if is_eager else _SECONDS_BETWEEN_LOOKS)
-            self._woken.clear()
+    def is_valid(self) -> bool:
+        now = time.time()
+        return now < self._valid_until or self._behind_until <= now < self._cut_off_until
 
-    def _report(self) -> None:
-        answers = self._answers.copy()
-        state, now = self._state(), time.monotonic()
-        if answers or state != self._reported or now >= self._report_at:
-            self._mailbox.report(state, self._lease_seconds, answers)
-            self._reported, self._report_at = state, now + self._lease_seconds / _REPORTS_IN_A_LEASE
-            for id in answers:
-                del self._answers[id]
-                self._started.remove(id)
+    def note_heartbeat(self, started: float, *, is_current: bool) -> None:
+        self._heard_at, self._cut_off_until = started, 0
+        if is_current:
+            self._valid_until = started + self._seconds
 
-    def _start_calls(self) -> None:
-        for call in self._mailbox.unanswered(self._state().name):
-            if call.id not in self._started:
-                self._started.add(call.id)
-                threading.Thread(target=self._carry_out, args=(call,), daemon=True).start()
+    def note_read(self, *, is_current: bool) -> None:
+        self._behind_until = 0 if is_current else time.time() + self._seconds / 2
 
-    def _carry_out(self, call: ReplicaCall) -> None:
-        outcome = CallOutcome.of(lambda: to_jsonable_python(self._methods[call.method](*json.loads(call.arguments))))
-        self._answers[call.id] = json.dumps({"value": outcome.value, "error": outcome.error and str(outcome.error)})
-        self._eager_until = time.monotonic() + _SECONDS_EAGER
-        self._woken.set()
+    def revoke(self) -> None:
+        self._valid_until = 0
 
-
-# What one serving process holds, under Ray Serve or without it, and how it goes from one release to the next.
-
-_SECONDS_BETWEEN_POLLS = 0.5
-_SECONDS_AFTER_A_FAILED_POLL = 2
+    def watch(self) -> None:
+        """Call it many times in a lease. A long gap between two calls means that the process was frozen."""
+        now, half = time.time(), self._seconds / 2
+        if now - self._watched_at > half:
+            self._thawed_at = now
+        self._watched_at = now
+        if now - self._heard_at > half and now - self._thawed_at > half / 2:
+            self._cut_off_until = now + half
 
 
 @dataclass
 class _PendingPlan:
-    """A proposed release, held until `expires` unless its coordinator renews the lease."""
+    """A proposed release. It is dropped once the registry has not named it as the target for `lease_seconds`."""
 
     live: LoadedPlan
     lease_seconds: float
     expires: float = 0
-    swapped_at: float | None = None
+    #: From its swap on: the gate that it passed, and when, on the monotonic clock.
+    gate: Gate | None = None
+    swapped_at: float = 0
 
     def renew(self) -> None:
-        self.expires = time.monotonic() + self.lease_seconds
+        self.expires = time.time() + self.lease_seconds
 
 
 class Replica:
@@ -134,42 +122,87 @@ class Replica:
         self.stores = Stores(settings)
         self.service = Service(self.stores, name)
         self._traffic = RecentRequests()
-        #: Held for a whole build, so that there is one at a time. Taken before `_swapping`.
-        self._building = threading.Lock()
-        self._swapping = threading.Lock()
-        self._trial: _PendingPlan | None = None
+        self._lease = ServingLease(settings.lease_seconds)
+        #: Guards the target, the plans and the canary result. It is never held over a build or a query.
+        self._lock = threading.Lock()
         self._committed = LoadedPlan(self.stores.engine(), self.service)
         #: A request reads this once, so that assigning it changes the plan between requests.
         self.live = self._committed
+        self._pending: _PendingPlan | None = None
+        self._canary: CanaryResult | None = None
+        self._target = ReplicaTarget(self._committed.release)
+        #: The last target that the reconciler worked on. If that failed, it tries again only after a pause.
+        self._attempted = self._target
+        #: When the target was read and when the registry was last seen to change, on the monotonic clock.
+        self._read_at = self._edited_at = -math.inf
+        self._edits: int | None = None
+        #: One heartbeat at a time.
+        self._reporting = threading.Lock()
+        self._reported: tuple[ReplicaState, CanaryResult | None] | None = None
+        self._closed = threading.Event()
         self.app = create_app(self)
-        self._leaving = ExitStack()
-        self._leaving.callback(self.service.close)
-        if settings.registry_url is not None:
-            self._join(settings)
-        # The first build is long, and may have missed a release. Later ones wait for this replica.
-        self.follow()
         # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
         gc.collect()
         gc.freeze()
-        self._closed = threading.Event()
-        self._leaving.callback(self._closed.set)
+        self._leaving = ExitStack()
+        self._leaving.callback(self.service.close)
+        self._join()
+        self._start_threads()
+
+    def _join(self) -> None:
+        """The first build is long, and may have missed a release. Later releases wait for this replica."""
+        while True:
+            try:
+                self._report()
+            except StorageError:
+                # A registry that cannot be written is followed all the same. The heartbeat logs why, and keeps trying.
+                with self.stores.registry.read() as registry:
+                    self._read_target(registry, time.monotonic())
+            if self._is_current():
+                return self._lease.watch()
+            self._catch_up()
+
+    def _start_threads(self) -> None:
+        name, lease_seconds = self.name, self.service.settings.lease_seconds
+        self._reconciler = Periodic(self._reconcile, _RETRY_SECONDS, f"Replica {name} cannot catch up.", _logger)
+        self._heartbeat = Periodic(
+            self._report, lease_seconds / _HEARTBEATS_IN_A_LEASE, f"Replica {name} can pass no gate for now.", _logger
+        )
+        # The poller sets its own pause, so it has to be assigned before its first call.
+        self._poller = Periodic(self._poll, _RETRY_SECONDS, f"Replica {name} stays on its release.", _logger)
+        self._poller.wake()
+        watchdog = Periodic(self._watch, lease_seconds / _WATCHES_IN_A_LEASE)
+        self._leaving.callback(self._deregister)
+        for thread in (self._reconciler, self._heartbeat, self._poller, watchdog):
+            self._leaving.callback(thread.stop)
         # The process that stores rows, once there is one, compacts them too, away from the requests.
-        upkeep = partial(
+        background_tasks = partial(
             run_background_tasks, self.stores, self._closed, tidies=lambda: not self.service.rows.has_process()
         )
-        for duty in (self._poll, self._expire, upkeep):
-            threading.Thread(target=duty, daemon=True).start()
-
-    def _join(self, settings: Settings) -> None:
-
-        methods = self.prepare, self.activate, self.review, self.renew, self.put_back, self.follow
-        self._leaving.callback(Member(settings, self.state, {method.__name__: method for method in methods}).leave)
+        threading.Thread(target=background_tasks, daemon=True).start()
 
     def close(self) -> None:
-        """Takes its leave, so that no rollout waits for it."""
+        self._closed.set()
         self._leaving.close()
 
+    def _deregister(self) -> None:
+        """So that no rollout waits for this replica. If it fails, the replica is missed when its lease runs out."""
+        registry = self.stores.registry
+        with self._reporting, suppress(StorageError):
+            if self._reported is not None and registry.exists():
+                with registry.write() as writing:
+                    writing.replicas.deregister(self.name)
+
+    def state(self) -> ReplicaState:
+        live = self.live
+        return ReplicaState(self.name, live.release, live.engine.plan.id)
+
+    def metrics(self) -> list[Metric]:
+        return self.service.metrics.families(self.state())
+
     async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
+        if not self._lease.is_valid():
+            await self._wait_for_lease()
         live, committed = self.live, self._committed
         try:
             response = await live.answer(query, dense=dense, known_layout=known_layout)
@@ -184,118 +217,167 @@ class Replica:
         self._traffic.note(query)
         return response
 
-    def control(self, only: str | None, method: str, arguments: Sequence[object]) -> dict[str, CallOutcome]:
-        """The fleet's way in to the methods below. A call reaches every replica, and `only` may name the one to act."""
-        return {self.name: CallOutcome.of(getattr(self, method), *arguments)} if only in (None, self.name) else {}
+    async def _wait_for_lease(self) -> None:
+        """A command may have returned without this replica, so its plan may be one that was rolled back."""
+        deadline = time.monotonic() + self.service.settings.request_timeout / 2
+        while not (self._lease.is_valid() or self._closed.is_set()):
+            if time.monotonic() > deadline:
+                cause = f"The replica {self.name} is still on release {self.live.release}, and is catching up."
+                raise HTTPError(503, cause, {"Retry-After": "1"})
+            await asyncio.sleep(_HELD_REQUEST_POLL_SECONDS)
 
-    def state(self) -> ReplicaState:
-        live = self.live
-        return ReplicaState(self.name, live.release, live.engine.plan.id)
+    def _is_current(self) -> bool:
+        return self._committed.release >= self._target.committed
 
-    def metrics(self) -> list[Metric]:
-        return self.service.metrics.families(self.state())
-
-    def prepare(self, release: int, rules: GateRules) -> None:
-        """Builds and warms a proposed release beside the plan that serves."""
-        self._prepared(release, rules)
-
-    def activate(
-        self, release: int, rules: GateRules, probes: Sequence[Probe], changed: Sequence[str]
-    ) -> GateFailure | None:
-        """Swaps to a proposed release if it passes the gate, or if nothing in it is to be gated."""
-        trial = self._prepared(release, rules)
-        made_up = [Query(request=dict(probe.request), at=probe.at.isoformat()) for probe in probes]
-        # In turns, so that both kinds are tried even if the gate runs out of time.
-        queries = list(filter(None, chain.from_iterable(zip_longest(self._traffic.queries(), made_up))))
-        if changed and (failure := self._judge(trial, queries, changed, rules)):
-            return failure
-        with self._swapping:
-            if self._trial is not trial:
-                raise FulmenError(f"release {release} was withdrawn, or its lease ran out, during the gate.")
-            trial.swapped_at = time.monotonic()
-            self.live = trial.live
-        return None
-
-    def review(self, release: int, rules: GateRules, changed: Sequence[str]) -> GateFailure | None:
-        """The gate once more, if requests have come in since the swap."""
-        trial = self._trial
-        if trial is None or trial.live.release != release or trial.swapped_at is None:
-            raise FulmenError(f"release {release} was withdrawn, or its lease ran out, during the gate.")
-        if not self._traffic.queries(since=trial.swapped_at):
-            return None
-        return self._judge(trial, self._traffic.queries(), changed, rules)
-
-    def _judge(
-        self, trial: _PendingPlan, queries: Sequence[Query], changed: Sequence[str], rules: GateRules
-    ) -> GateFailure | None:
-        """Under the limits on a request, which a new plan may make one of the queries pass."""
-        with limited_to(request_budget(self.service.settings, dense=True)):
-            return judge(self._committed.engine, trial.live.engine, queries, changed, rules)
-
-    def renew(self, release: int) -> None:
-        trial = self._trial
-        if trial is not None and trial.live.release == release:
-            trial.renew()
-
-    def put_back(self, release: int) -> None:
-        with self._swapping:
-            if self._trial is not None and self._trial.live.release == release:
-                self._trial, self.live = None, self._committed
-
-    def follow(self) -> None:
-        """Returns once this replica has the committed release."""
-        while (release := self._committed_release()) > self._committed.release:
-            with self._building:
-                if release <= self._committed.release:
-                    continue
-                trial = self._trial
-                live = trial.live if trial is not None and trial.live.release == release else self._build(None)
-                with self._swapping:
-                    self._committed = live
-                    if self._trial is not None and self._trial.live.release <= live.release:
-                        self._trial = None
-                    if self._trial is None or self._trial.swapped_at is None:
-                        self.live = live
-
-    def _committed_release(self) -> int:
+    def _poll(self) -> None:
+        started, before = time.monotonic(), (self.live, self._canary)
+        self._poller.seconds = _MAX_POLL_SECONDS
         with self.stores.registry.read() as registry:
-            return registry.live_release()
+            if (edits := registry.edits()) != self._edits:
+                self._edits, self._edited_at = edits, started
+            self._read_target(registry, started)
+        self._poller.seconds = min(_MAX_POLL_SECONDS, _MIN_POLL_SECONDS + (started - self._edited_at) * _POLL_BACKOFF)
+        if self._target != self._attempted or self._canary == _RUNNING:
+            self._reconciler.wake()
+        if before != (self.live, self._canary):
+            self._heartbeat.wake()
 
-    def _prepared(self, release: int, rules: GateRules) -> _PendingPlan:
-        self.follow()
-        with self._building:
-            trial = self._trial
-            if trial is not None and trial.live.release == release:
-                trial.renew()
-                return trial
-            if release <= self._committed.release or (trial is not None and release < trial.live.release):
-                raise FulmenError(f"a later release has overtaken release {release}.")
-            trial = _PendingPlan(self._build(release), rules.lease_seconds)
-            trial.renew()
-            with self._swapping:
-                self._trial, self.live = trial, self._committed
-        return trial
+    def _read_target(self, registry: RegistryReader, read_at: float) -> None:
+        """Follows the target as far as that takes no build: commits the pending plan, or drops it."""
+        target = registry.replicas.target_of(self.name)
+        is_orphaned = target.proposed is not None and not registry.workers.has_coordinator()
+        if is_orphaned:
+            target = ReplicaTarget(target.committed)
+        with self._lock:
+            if read_at < self._read_at:
+                return
+            if target.proposed != self._target.proposed:
+                self._canary = None
+            self._target, self._read_at = target, read_at
+            if is_orphaned and self.live is not self._committed:
+                # The coordinator may yet wake up and commit, in the belief that this replica serves its release.
+                self._lease.revoke()
+            self._follow_target()
+
+    def _follow_target(self) -> None:
+        """Call it under the lock."""
+        pending = self._pending
+        if pending is not None and pending.live.release == self._target.proposed:
+            pending.renew()
+        elif pending is not None:
+            if pending.live.release == self._target.committed:
+                self._committed = pending.live
+            self._pending, self.live = None, self._committed
+        self._lease.note_read(is_current=self._is_current())
+
+    def _report(self) -> None:
+        """A heartbeat. It reads the target in the same transaction, so that no commit can come between the two."""
+        registry, settings = self.stores.registry, self.service.settings
+        with self._reporting:
+            if self._closed.is_set():
+                return
+            if self._reported is not None and not registry.exists():
+                raise StorageError(f"The registry {registry.name} is gone.")
+            started = time.time()
+            with registry.write(is_news=self._reported != (self.state(), self._canary)) as writing:
+                self._read_target(writing, time.monotonic())
+                with self._lock:
+                    report, is_current = (self.state(), self._canary), self._is_current()
+                # Under Ray Serve the parent is the node's raylet, which starts another replica if this one dies.
+                server_pid = os.getpid() if self.service.peers is None else os.getppid()
+                writing.replicas.heartbeat(
+                    *report, settings.lease_seconds, is_current=is_current, server_pid=server_pid
+                )
+            self._reported = report
+            self._lease.note_heartbeat(started, is_current=is_current)
+
+    def _watch(self) -> None:
+        self._lease.watch()
+        with self._lock:
+            if self._pending is not None and time.time() > self._pending.expires:
+                self._target, self._canary = ReplicaTarget(self._target.committed), None
+                self._follow_target()
+
+    def _reconcile(self) -> None:
+        target = self._attempted = self._target
+        if not self._is_current():
+            self._catch_up()
+        if target.proposed is not None and self._canary in (None, _RUNNING):
+            try:
+                self._try_proposal(target.proposed, may_swap=target.may_swap)
+            except Exception as error:
+                self._set_canary(target.proposed, CanaryResult(CanaryState.ERROR, str(error) or repr(error)))
+        if self._reported != (self.state(), self._canary):
+            self._heartbeat.wake()
+
+    def _catch_up(self) -> None:
+        plan = self._build(None)
+        with self._lock:
+            self._committed = self.live = plan
+            self._pending = None
+            self._follow_target()
 
     def _build(self, release: int | None) -> LoadedPlan:
         with giving_way():
             engine = self.stores.engine(release, self._committed.engine)
             return LoadedPlan(engine, self.service, self._traffic.selections())
 
-    def _poll(self) -> None:
-        """Catches the releases that no coordinator told this replica about."""
-        reported = None
-        while not self._closed.wait(_SECONDS_AFTER_A_FAILED_POLL if reported else _SECONDS_BETWEEN_POLLS):
-            try:
-                self.follow()
-                reported = None
-            except Exception as error:
-                if str(error) != reported:
-                    _logger.error("Replica %s stays on release %s: %s", self.name, self.live.release, error)
-                reported = str(error)
+    def _try_proposal(self, release: int, *, may_swap: bool) -> None:
+        """Takes the steps that are due: build, pass the gate, swap, and after `gate_seconds` pass the gate again."""
+        if may_swap and self._canary is None:
+            # The coordinator has to know that this replica has begun, in case the plan kills it.
+            self._set_canary(release, _RUNNING)
+            self._report()
+        pending = self._pending or self._prepare(release)
+        if not may_swap or self._pending is not pending:
+            return
+        if pending.gate is None and (failure := self._swap_through_gate(pending)):
+            return self._set_canary(release, CanaryResult(CanaryState.FAILED, failure.cause, failure.guilty))
+        gate = pending.gate
+        if gate is None or (gate.changed and time.monotonic() < pending.swapped_at + gate.rules.seconds):
+            return
+        has_served = bool(self._traffic.queries(since=pending.swapped_at))
+        if has_served and (failure := self._judge(pending, self._traffic.queries(), gate.changed, gate.rules)):
+            return self._set_canary(release, CanaryResult(CanaryState.FAILED, failure.cause, failure.guilty))
+        self._set_canary(release, CanaryResult(CanaryState.PASSED))
 
-    def _expire(self) -> None:
-        """Apart from `_poll`, so that a lease runs out on time even while the registry cannot be read."""
-        while not self._closed.wait(_SECONDS_BETWEEN_POLLS):
-            trial = self._trial
-            if trial is not None and time.monotonic() > trial.expires:
-                self.put_back(trial.live.release)
+    def _prepare(self, release: int) -> _PendingPlan:
+        if release <= self._committed.release:
+            raise FulmenError(f"it holds release {self._committed.release}, from another registry. Restart it.")
+        pending = _PendingPlan(self._build(release), self.service.settings.lease_seconds)
+        with self._lock:
+            self._pending = pending
+            # The release may have been committed or abandoned during the build.
+            self._follow_target()
+        return pending
+
+    def _swap_through_gate(self, pending: _PendingPlan) -> GateFailure | None:
+        with self.stores.registry.read() as registry:
+            stored = registry.releases.gate(pending.live.release)
+        if stored is None:
+            # The release has just ended, as the next poll will show.
+            return None
+        gate = Gate.from_json(stored)
+        probes = [Query(request=probe.request, at=probe.at.isoformat()) for probe in gate.probes]
+        # In turns, so that both kinds are tried even if the gate runs out of time.
+        queries = list(filter(None, chain.from_iterable(zip_longest(self._traffic.queries(), probes))))
+        if failure := self._judge(pending, queries, gate.changed, gate.rules):
+            return failure
+        with self._lock:
+            if self._pending is pending:
+                pending.gate, pending.swapped_at, self.live = gate, time.monotonic(), pending.live
+        return None
+
+    def _judge(
+        self, pending: _PendingPlan, queries: Sequence[Query], changed: Sequence[str], rules: GateRules
+    ) -> GateFailure | None:
+        """Under the limits on a request, which a new plan may make one of the queries pass."""
+        if not changed:
+            return None
+        with limited_to(request_budget(self.service.settings, dense=True)):
+            return judge(self._committed.engine, pending.live.engine, queries, changed, rules)
+
+    def _set_canary(self, release: int, result: CanaryResult) -> None:
+        with self._lock:
+            if self._target.proposed == release:
+                self._canary = result

@@ -1,6 +1,6 @@
 """The gate, on a replica's engines and without a server."""
 
-from fulmen.platform.replicas import GateRules
+from fulmen.platform.registry.replicas import GateRules
 from fulmen.platform.stores import Stores
 from fulmen.serve.canary import judge
 from fulmen.serve.schemas import Query

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import fulmen as fm
 from fulmen.cli.app import app
 from fulmen.platform.runtime.process import supervised
+from tests.support.rollouts import REPORTS_ITS_RAY_JOB, SOURCES, define
 from tests.support.rollouts import command as run_command
 from tests.support.servers import PATIENCE, fulmen_serve, wait_until
 
@@ -90,10 +91,13 @@ def test_a_ray_in_the_settings_is_joined_and_left_running(root):
         cluster.send("applications")
         assert cluster.receive() == []
 
-        # With no server, a release is still a job on that Ray, which goes on after a command that does not wait.
-        (root / "features" / "job.py").write_text(
-            "import os, fulmen as fm; fm.feature(lambda: os.environ['RAY_JOB_ID'], name='ray_job')"
-        )
-        report = run_command(root, "release", "--no-wait", FULMEN_RAY_ADDRESS=address, **variables)
-        assert report["queued"] == ["ray_job"]
-        wait_until(lambda: fm.Project(root).history("ray_job")["live"])
+        # With no server, a release is still validated on that Ray, after a command that does not wait has ended.
+        (root / "features" / "sources.py").write_text(SOURCES)
+        fm.Project(root).ingest("events", [{"user_id": 7, "amount": 1, "ts": "2024-01-01"}])
+        file = define(root, "job", shipped="history.count()")
+        with (root / file).open("a") as definitions:
+            definitions.write(REPORTS_ITS_RAY_JOB)
+        report = run_command(root, "release", file, "--no-wait", FULMEN_RAY_ADDRESS=address, **variables)
+        assert report["queued"] == ["refused", "shipped"]
+        wait_until(lambda: fm.Project(root).history("shipped")["live"])
+        assert "in the job 0" in fm.Project(root).history("refused")["changes"][0]["reason"]

@@ -15,7 +15,7 @@ import psutil
 from fulmen.platform.runtime.local_ray import local_environment
 from fulmen.platform.runtime.process import supervised
 from fulmen.serve.addresses import LOOPBACK, free_address
-from fulmen.serve.driver import fast_http_environment
+from fulmen.serve.server import fast_http_environment
 
 HEAD = "f" * 51 + "00000"
 _OBJECT_STORE_BYTES = 100 << 20

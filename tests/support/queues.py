@@ -4,10 +4,10 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fulmen.jobs.release.api import submit_release
+from fulmen.jobs.release.api import compile_changes
+from fulmen.jobs.release.diff import submit_release
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.platform.runtime.executor import DaemonThreads
-from fulmen.platform.stores import Stores
 
 HEADER = """\
 import fulmen as fm
@@ -53,7 +53,7 @@ def submit(project, options=None, **files):
     """Writes the files and queues them, with nobody to see them through."""
     write(project, **files)
     targets = [f"features/{name}.py" for name in files]
-    return submit_release(Stores(project.settings), DaemonThreads(), targets, options or ReleaseOptions())
+    return submit_release(*compile_changes(project.settings, DaemonThreads(), targets, options or ReleaseOptions()))
 
 
 def values(project, **selection):

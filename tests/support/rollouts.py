@@ -5,7 +5,6 @@ import os
 import subprocess
 
 import fulmen as fm
-from fulmen.jobs.release.fleet import ServerFleet
 from tests.support.servers import FULMEN, PATIENCE
 
 SOURCES = """
@@ -14,6 +13,14 @@ import fulmen as fm
 events = fm.events("events", {"user_id": int, "amount": int}, time="ts", keys=["user_id"])
 request = fm.request({"user_id": int, "bid": int, "device": str})
 history = events.lookup(user_id=request.user_id)
+"""
+#: The sample rejects this feature, with the Ray job in which it was validated.
+REPORTS_ITS_RAY_JOB = """
+@fm.udf(returns=int)
+def refuse(values):
+    import os
+    raise ValueError(f"in the job {os.environ.get('RAY_JOB_ID')}")
+fm.feature(lambda: refuse(history.count()), name="refused")
 """
 
 
@@ -38,4 +45,4 @@ def command(root, *arguments, **variables):
 
 
 def releases_held(root):
-    return [replica.release for replica in ServerFleet(fm.Project(root).settings).replicas()]
+    return [replica["release"] for replica in fm.Project(root).status()["replicas"]]

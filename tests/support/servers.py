@@ -52,7 +52,7 @@ class Command:
             with suppress(psutil.NoSuchProcess):
                 self._started.add(process)
                 names[process] = process.name()
-                if "fulmen.serve.driver:drive" in process.cmdline():
+                if "fulmen.serve.server:drive" in process.cmdline():
                     self._folders.add(Path(process.cmdline()[-1]))
         return names
 

@@ -1,19 +1,40 @@
-"""Compares the definitions with the registry, and decides for each alone whether it joins the queue."""
+"""Turns what a command asks for into changes, and queues them. No row is read here.
+
+For a release, each selected definition is classified against the registry as changed, unchanged, held or rejected. A
+changed one joins the queue if its config loads, reads only sources and fields that stand, and is within the budgets.
+A rollback or a retirement brings nothing new, so its changes are queued as ready to roll out.
+"""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fulmen.errors import ConfigError, suggestion
-from fulmen.jobs.release.definitions import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
-from fulmen.jobs.release.loader import DefinitionSelection
-from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
-from fulmen.jobs.release.sources import Touched, describe, due_sources, field_conflict, settle_source, unread_sources
-from fulmen.jobs.release.validate import ChangeStatus, kind_conflict, live_one, standing_of
+from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
+from fulmen.jobs.release.loader import (
+    Definitions,
+    DefinitionSelection,
+    FeatureDefinition,
+    FieldDefinition,
+    SourceDefinition,
+    definition_files,
+)
+from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, Ticket
+from fulmen.jobs.release.sources import (
+    Touched,
+    describe,
+    due_sources,
+    field_conflict,
+    settle_again,
+    settle_source,
+    unread_sources,
+)
+from fulmen.jobs.release.validate import ChangeStatus, kind_conflict, live_version, misfits, status_of
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.config import ConfigLoader, collector_paused, needs_of
@@ -26,23 +47,37 @@ from fulmen.platform.registry.records import (
     ChangeNeeds,
     ChangeState,
     ItemKind,
+    Move,
     Place,
     RequestField,
     Submission,
     Version,
 )
+from fulmen.platform.registry.releases import COMMITTED
 from fulmen.platform.registry.transactions import RegistryReader
-from fulmen.platform.registry.views import touched_by
+from fulmen.platform.registry.views import RECENT, checked_name, touched_by, unknown_name
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
+from fulmen.platform.stores import Stores
 
-# Turning a model's list of features into its columns, once and for all.
+#: Ends a label's type in the registry, so that a model is kept from labels as it is from a change of type.
+LABEL_SUFFIX = " label"
+#: These go with a submission, so that its worker follows the command's settings wherever it runs.
+_COMMAND_SETTINGS = {
+    "sample_size",
+    "check_timeout",
+    "udf_timeout",
+    "gate_seconds",
+    "gate_error_rate",
+    "gate_latency_ms",
+}
+_MAX_NUMBER = 2**31
 
 
 def columns_of(
     spec: ModelSpec, known: Collection[str], broken: Collection[str], training_labels: Collection[str]
 ) -> list[str] | str:
-    """The columns, or why there are none. `known` features are live or on their way, and `broken` were rejected."""
+    """A model's columns, or why it has none. `known` features are live or queued, and `broken` were rejected."""
     names = sorted(name for name in known if name not in training_labels)
     references: list[str] = []
     for pattern in spec.features:
@@ -63,9 +98,6 @@ def columns_of(
     return list(dict.fromkeys(references))
 
 
-# Sorting the selected definitions into changed, unchanged, held and rejected.
-
-
 @dataclass
 class Classification:
     """The selected definitions, by what becomes of them."""
@@ -81,7 +113,7 @@ class Classification:
         self.causes.add(cause)
 
 
-def triage(
+def classify(
     selected: dict[str, list[FeatureDefinition]], history: dict[str, list[Version]], force: bool, unloaded: set[str]
 ) -> Classification:
     found = Classification()
@@ -91,13 +123,11 @@ def triage(
             found.rejected[name] = reason
         elif cause := kind_conflict(definition.kind, versions):
             found.reject(definition, cause)
-        elif (
-            standing := standing_of(definition.output_id, definition.digest, versions, force)
-        ) is ChangeStatus.UNCHANGED:
+        elif (status := status_of(definition.output_id, definition.digest, versions, force)) is ChangeStatus.UNCHANGED:
             found.unchanged[name] = definition
-        elif standing is ChangeStatus.HELD:
+        elif status is ChangeStatus.HELD:
             found.held.append(name)
-        elif not force and (cause := _takeover(live_one(versions), unloaded)):
+        elif not force and (cause := _unloaded_rival(live_version(versions), unloaded)):
             found.reject(definition, cause)
         else:
             found.changed[name] = definition
@@ -105,8 +135,10 @@ def triage(
 
 
 def _clash(feature: FeatureDefinition, others: Sequence[FeatureDefinition]) -> str | None:
-    def where(one: FeatureDefinition) -> str:
-        return str(one.place) if one.place.file == one.file else f"{one.place} (for {one.file})"
+    def where(declared: FeatureDefinition) -> str:
+        return (
+            str(declared.place) if declared.place.file == declared.file else f"{declared.place} (for {declared.file})"
+        )
 
     for other in others:
         if other.digest != feature.digest:
@@ -115,7 +147,7 @@ def _clash(feature: FeatureDefinition, others: Sequence[FeatureDefinition]) -> s
     return None
 
 
-def _takeover(live: Version | None, unloaded: Collection[str]) -> str | None:
+def _unloaded_rival(live: Version | None, unloaded: Collection[str]) -> str | None:
     """A clash with a file that did not run shows only in the registry."""
     if live is None or live.place.file not in unloaded:
         return None
@@ -125,14 +157,8 @@ def _takeover(live: Version | None, unloaded: Collection[str]) -> str | None:
     )
 
 
-# The checks that need no data: a config loads, and reads only sources and fields that stand.
-
-#: Ends a label's type in the registry, so that a model is kept from labels as it is from a change of type.
-LABEL_SUFFIX = " label"
-
-
-class Sound(NamedTuple):
-    """A feature that passed."""
+class CheckedFeature(NamedTuple):
+    """A feature that passed the checks that need no data."""
 
     #: Its output comes last.
     nodes: list[Node]
@@ -164,12 +190,12 @@ class Validator:
         self._loader = ConfigLoader()
         self._field_definitions = definitions.fields
         self.fields = dict(fields)
-        # What is registered wins, and else the first declared. Any other is a newcomer.
+        # A field is as it is registered, or else as it is first declared.
         for declared in definitions.fields:
             self.fields.setdefault(declared.name, declared.field)
 
-    def inspect(self, feature: FeatureDefinition) -> Sound | str:
-        """Or why the feature cannot ship. It is judged as a replica will see it: loaded from its config."""
+    def inspect(self, feature: FeatureDefinition) -> CheckedFeature | str:
+        """Returns why the feature cannot ship, if so. It is checked as a replica sees it: loaded from its config."""
         try:
             config, _ = self._loader.load(feature.config)
         except ConfigError as error:
@@ -186,7 +212,7 @@ class Validator:
         sources = sorted({index.source for index in needs.lookups})
         whole = sorted(index.source for index in needs.lookups if not index.key)
         recorded = config.output.type.value + (LABEL_SUFFIX if config.is_label else "")
-        return Sound(nodes, ChangeNeeds(tuple(sources), tuple(whole), tuple(sorted(needs.fields))), recorded)
+        return CheckedFeature(nodes, ChangeNeeds(tuple(sources), tuple(whole), tuple(sorted(needs.fields))), recorded)
 
     def declaration_faults(self) -> Iterator[tuple[SourceDefinition | FieldDefinition, str]]:
         """Every refused declaration and its cause, whether or not a feature reads it."""
@@ -211,20 +237,19 @@ class Validator:
     def _as_declared(self, name: str, read: RequestField, feature: FeatureDefinition) -> RequestField:
         """Where the feature most likely got the field from: a config does not say."""
         found = [
-            one for one in self._field_definitions if one.name == name and not field_conflict(name, one.field, read)
+            declared
+            for declared in self._field_definitions
+            if declared.name == name and not field_conflict(name, declared.field, read)
         ]
-        own = [one for one in found if one.file == feature.file]
-        return next((one.field for one in own or found), read)
-
-
-# Turning changed definitions into changes for the queue, and rejecting those that cannot become one.
+        in_its_file = [declared for declared in found if declared.file == feature.file]
+        return next((declared.field for declared in in_its_file or found), read)
 
 
 def feature_changes(
     found: Classification, validator: Validator, registry: RegistryReader, settings: Settings
 ) -> tuple[list[Change], dict[str, int]]:
     """The features that pass, and how many of their nodes are new and shared."""
-    sound: dict[str, Sound] = {}
+    checked: dict[str, CheckedFeature] = {}
     for name, definition in found.changed.items():
         if definition.kind == ItemKind.FEATURE:
             outcome = validator.inspect(definition)
@@ -236,11 +261,11 @@ def feature_changes(
                     definition, f"{size}, and the max_feature_nodes setting allows {settings.max_feature_nodes:,}."
                 )
             else:
-                sound[name] = outcome
-    live = registry.live_nodes({node.id for feature in sound.values() for node in feature.nodes})
+                checked[name] = outcome
+    live = registry.live_nodes({node.id for feature in checked.values() for node in feature.nodes})
     as_json = cache(ChangeNeeds.to_json)
     changes, used, budget = [], set[str](), settings.cost_budget
-    for name, (nodes, needs, recorded_type) in sound.items():
+    for name, (nodes, needs, recorded_type) in checked.items():
         cost = cost_of(node for node in nodes if node.id not in live)
         if cost > budget:
             cause = f"it adds a cost of {cost:,} to the plan, and the budget for one change is {budget:,}."
@@ -264,16 +289,16 @@ def model_changes(
     models = [definition for definition in found.changed.values() if definition.kind == ItemKind.MODEL]
     if not models:
         return []
-    queued = [one for one in registry.queue.open_changes() if one.action == Action.RELEASE]
+    queued = [change for change in registry.queue.open_changes() if change.action == Action.RELEASE]
     live_features = registry.versions(registry.live_versions(ItemKind.FEATURE))
-    types = {name: one.type for name, versions in live_features.items() for one in versions if one.live}
+    types = {name: version.type for name, versions in live_features.items() for version in versions if version.live}
     types |= {change.name: change.type for change in (*queued, *coming) if change.kind == ItemKind.FEATURE}
     known = set(types)
     training_labels = {name for name, recorded in types.items() if str(recorded).endswith(LABEL_SUFFIX)}
     broken = {name for name in found.rejected if selected[name][0].kind == ItemKind.FEATURE} - known
     changes = []
     for model in models:
-        live = live_one(history.get(model.name, ()))
+        live = live_version(history.get(model.name, ()))
         if live and live.output_id == model.output_id:
             references: list[str] | str = [
                 column.reference for column in registry.model_columns(model.name, live.number)
@@ -303,14 +328,11 @@ def change_for(definition: FeatureDefinition, **values: object) -> Change:
 
 
 def _refuse_missing_holdouts(found: Classification, root: Path) -> None:
-    """Such a model would reject every change to its features."""
+    """A model whose holdout is missing would reject every change to its features."""
     for model in [definition for definition in found.changed.values() if definition.kind == ItemKind.MODEL]:
         holdout = ModelSpec.from_json(model.config).holdout
         if holdout is not None and not os.path.exists(root / holdout):  # noqa: PTH110  (Path.exists raises on some)
             found.reject(found.changed.pop(model.name), f"its holdout, {root / holdout}, does not exist.")
-
-
-# Deciding, for each selected definition alone, whether it joins the queue. Nothing here writes or reads rows.
 
 
 @dataclass
@@ -328,23 +350,23 @@ class ReleaseDiff:
 
 
 @collector_paused()
-def judge(
-    selection: DefinitionSelection,
-    registry: RegistryReader,
-    options: ReleaseOptions,
-    *,
-    files: Collection[str],
-    settings: Settings,
-    is_purged: Callable[[str], bool],
+def diff_definitions(stores: Stores, selection: DefinitionSelection, options: ReleaseOptions) -> ReleaseDiff:
+    with stores.registry.read() as registry:
+        return _diff(stores, registry, selection, options)
+
+
+def _diff(
+    stores: Stores, registry: RegistryReader, selection: DefinitionSelection, options: ReleaseOptions
 ) -> ReleaseDiff:
-    """`files` is every definition file of the project, loaded or not."""
+    settings, is_purged = stores.settings, stores.is_purged
+    unloaded = set(definition_files(settings.root)) - selection.definitions.files
     by_name: dict[str, list[FeatureDefinition]] = defaultdict(list)
     for definition in selection.definitions.features:
         by_name[definition.name].append(definition)
     selected = {name: by_name[name] for name in sorted(selection.features)}
     # The name of a feature that did not compile may be no text that a database takes.
     history = registry.versions(name for name in selected if name.isprintable())
-    found = triage(selected, history, options.force, set(files) - selection.definitions.files)
+    found = classify(selected, history, options.force, unloaded)
 
     registered = registry.sources()
     touched: dict[str, list[str]] = {}
@@ -357,24 +379,25 @@ def judge(
     changes, nodes = feature_changes(found, validator, registry, settings)
     changes += model_changes(found, selected, changes, history, registry, settings.root)
     for number, change in enumerate(changes):
-        if live := live_one(history.get(change.name, ())):
+        if live := live_version(history.get(change.name, ())):
             changes[number] = change._replace(base=live.number)
 
     needs = {change.reads for change in changes}
-    fields = {name: validator.fields[name] for one in needs for name in one.fields}
+    fields = {name: validator.fields[name] for reads in needs for name in reads.fields}
     sources, at_once, redefined = due_sources(
         validator.settlements,
         registered,
-        read_by_changes={name for one in needs for name in one.sources},
+        read_by_changes={name for reads in needs for name in reads.sources},
         read_as_live={source.name for definition in found.unchanged.values() for source in definition.sources},
         unread=unread_sources(selection, settings.root),
     )
     for name, old in redefined.items():
         touch(old, at_once[name])
+    file_faults = _file_faults(selection, validator, found.causes)
     report = ReleaseReport(
         unchanged=list(found.unchanged),
         held=found.held,
-        rejected=found.rejected | _file_faults(selection, validator, found.causes),
+        rejected=found.rejected | file_faults,
         models=_features_by_model(registry, changes),
         nodes=nodes,
         sources=sorted(name for name, source in (sources | at_once).items() if source != registered.get(name)),
@@ -382,15 +405,23 @@ def judge(
         touched=touched,
     )
     refused = [
-        change_for(
-            selected[name][0], state=ChangeState.REJECTED, reason=reason.encode(errors="backslashreplace").decode()
-        )
+        change_for(selected[name][0], state=ChangeState.REJECTED, reason=_storable(reason))
         for name, reason in found.rejected.items()
         if name.isprintable()
     ]
-    submission = Submission(options.author, options.priority, options.force, options.accept, sources, fields)
+    refused += [
+        Change(_storable(file), ItemKind.FILE, Action.RELEASE, ChangeState.REJECTED, _storable(reason))
+        for file, reason in file_faults.items()
+    ]
+    overrides = settings.model_dump(include=_COMMAND_SETTINGS)
+    submission = Submission(options.author, options.priority, options.force, options.accept, sources, fields, overrides)
     configs = {change.name: found.changed[change.name].config for change in changes}
     return ReleaseDiff(submission, changes, configs, refused, list(at_once.values()), redefined, report)
+
+
+def _storable(text: str) -> str:
+    """A database takes no lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _features_by_model(registry: RegistryReader, changes: Sequence[Change]) -> dict[str, list[str]]:
@@ -410,3 +441,185 @@ def _file_faults(selection: DefinitionSelection, validator: Validator, causes_to
         if cause not in causes_told:
             reasons[definition.file].append(f"{definition.place}  {cause}")
     return {file: "\n".join(lines) for file, lines in reasons.items() if file in selection.files}
+
+
+def submit_release(stores: Stores, diff: ReleaseDiff) -> Ticket:
+    """Registers the sources that wait for no change, queues the changes, and records the rejections."""
+    _register(stores, diff.sources_at_once, diff.redefined)
+    with stores.registry.read() as reading:
+        refused = [change._replace(finished_at=time.time()) for change in _not_yet_recorded(reading, diff.refused)]
+    if not (diff.changes or refused):
+        return Ticket(None, diff.report)
+    with stores.registry.write() as registry:
+        _require_room(registry, len(diff.changes), stores.settings.max_queued_changes)
+        return Ticket(registry.queue.add(diff.submission, diff.changes + refused, diff.configs), diff.report)
+
+
+def _not_yet_recorded(registry: RegistryReader, refused: Sequence[Change]) -> list[Change]:
+    """The next run with the same fault adds nothing to the history.
+
+    Nothing records that a file was mended, so a file's fault counts as recorded only while `status` still shows it.
+    """
+    earlier = registry.queue.changes_to(change.name for change in refused if change.kind != ItemKind.FILE)
+    earlier += [change for change in reversed(registry.queue.last_finished(RECENT)) if change.kind == ItemKind.FILE]
+    last_reasons = {change.name: change.reason for change in earlier}
+    return [change for change in refused if last_reasons.get(change.name) != change.reason]
+
+
+def _require_room(registry: RegistryReader, new: int, most: int) -> None:
+    if new and (waiting := registry.queue.depth()) + new > most:
+        raise InputError(
+            f"Nothing was queued: {new:,} changes and the {waiting:,} that are waiting pass the max_queued_changes "
+            f"setting of {most:,}. Release fewer at a time, or wait for the queue, which `fulmen status` shows."
+        )
+
+
+def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> None:
+    if not sources:
+        return
+    from fulmen.platform.maintenance import apply_schema_change
+
+    stores.online.catch_up(stores.log, sources)
+    with _holding_off_purges(stores, sources, redefined), stores.registry.write() as registry:
+        registered = registry.sources()
+        for source in sources:
+            now = registered.get(source.name)
+            if source.name in redefined and now != redefined[source.name]:
+                raise InputError(f"Nothing was released, since {source.name} was changed meanwhile. Run it again.")
+            settled = source if source.name in redefined else settle_again(source, now).source
+            if settled is not None and settled != now:
+                registry.add_sources([settled])
+    forced = [source for source in sources if source.name in redefined]
+    apply_schema_change(stores, forced)
+    stores.online.catch_up(stores.log, forced)
+
+
+@contextmanager
+def _holding_off_purges(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> Iterator[None]:
+    """The time may move to another column only if no row was purged, and a purge may have come since the check."""
+    retimed = [
+        source.name for source in sources if source.name in redefined and source.time in redefined[source.name].columns
+    ]
+    if not retimed:
+        yield
+        return
+    with stores.log.manifest.transaction(write=True) as manifest:
+        for name in retimed:
+            if (contents := manifest.contents(name)) is not None and contents.purged_before is not None:
+                raise InputError(f"Nothing was released, since rows of {name} were purged meanwhile. Run it again.")
+        yield
+
+
+def submit_rollback(stores: Stores, name: str | None, to: int | None, release: int | None, author: str) -> Ticket:
+    if (name is None) == (release is None) or (release is not None and to is not None):
+        raise InputError("Roll back either one name, perhaps to a version, or one release.")
+    for number in (to, release):
+        if number is not None and not (type(number) is int and 0 < number < _MAX_NUMBER):
+            raise InputError(f"Versions and releases are whole numbers from 1, not {number!r}.")
+    with stores.registry.read() as registry:
+        if release is None:
+            changes, report = _rollback_of_name(registry, checked_name(name), to)
+        else:
+            changes, report = _rollback_of_release(registry, release)
+    return _submit_reverts(stores, changes, report, author)
+
+
+def submit_retirement(stores: Stores, name: str, author: str) -> Ticket:
+    with stores.registry.read() as registry:
+        versions = _versions(registry, checked_name(name))
+        if live_version(versions) is None:
+            return Ticket(None, ReleaseReport(unchanged=[name]))
+        changes = _unless_misfit(registry, _revert(Action.RETIRE, name, versions, None), "retired")
+    return _submit_reverts(stores, changes, ReleaseReport(), author)
+
+
+def _submit_reverts(stores: Stores, changes: Sequence[Change], report: ReleaseReport, author: str) -> Ticket:
+    if not changes:
+        return Ticket(None, report)
+    with stores.registry.write() as registry:
+        return Ticket(registry.queue.add(Submission(author), changes, {}), report)
+
+
+def _rollback_of_name(registry: RegistryReader, name: str, to: int | None) -> tuple[list[Change], ReleaseReport]:
+    versions = _versions(registry, name)
+    live, moves = live_version(versions), registry.releases.moves_to(name)
+    to = to or _previous(name, live, moves)
+    if to > len(versions):
+        raise NotFoundError(f"{name} has no version {to}: its last is {len(versions)}.")
+    if live and live.number == to:
+        return [], ReleaseReport(unchanged=[name])
+    changes = _unless_misfit(registry, _revert(Action.ROLLBACK, name, versions, to), "rolled back")
+    if live is None:
+        return changes, ReleaseReport()
+    others, history = _moves_with(registry, live.release)
+    same = sorted(move.name for move in others if move.name != name and _is_in_effect(move, history[move.name]))
+    return changes, ReleaseReport(same_change=same, same_change_release=live.release if same else None)
+
+
+def _previous(name: str, live: Version | None, moves: Sequence[Move]) -> int:
+    """What the live version replaced when it first came, so that rolling back twice goes back twice."""
+    if live is None:
+        assert moves[-1].old_version is not None
+        return moves[-1].old_version
+    replaced = next(move.old_version for move in moves if move.release == live.release)
+    if replaced is None and live.number == 1:
+        raise InputError(f"{name} has no earlier version to go back to. To take it out, retire it.")
+    return replaced or live.number - 1
+
+
+def _rollback_of_release(registry: RegistryReader, number: int) -> tuple[list[Change], ReleaseReport]:
+    if registry.releases.state(number) != COMMITTED:
+        raise NotFoundError(f"There is no release {number}. `fulmen status` lists the latest.")
+    moves, history = _moves_with(registry, number)
+    changes: list[Change] = []
+    report = ReleaseReport()
+    for move in moves:
+        versions = history[move.name]
+        if _is_in_effect(move, versions):
+            changes.append(_revert(Action.ROLLBACK, move.name, versions, move.old_version)._replace(id=len(changes)))
+        elif _number(live_version(versions)) == move.old_version:
+            report.unchanged.append(move.name)
+        else:
+            report.rejected[move.name] = f"{move.name}: it has changed again since. Roll it back by name."
+    causes = misfits(registry, changes)
+    report.rejected.update(
+        {change.name: change.because(causes[change.id]) for change in changes if change.id in causes}
+    )
+    return [change for change in changes if change.id not in causes], report
+
+
+def _moves_with(registry: RegistryReader, number: int) -> tuple[list[Move], dict[str, list[Version]]]:
+    """All that one command changed, though its slow changes went out in later releases than its quick ones."""
+    release = registry.releases.get(number)
+    assert release is not None
+    moves = registry.releases.moves_of(release.submission)
+    return moves, registry.versions(move.name for move in moves)
+
+
+def _is_in_effect(move: Move, versions: Sequence[Version]) -> bool:
+    return _number(live_version(versions)) == move.new_version
+
+
+def _number(version: Version | None) -> int | None:
+    return version.number if version else None
+
+
+def _versions(registry: RegistryReader, name: str) -> list[Version]:
+    versions = registry.versions([name]).get(name)
+    if versions is None:
+        raise unknown_name(registry, name)
+    return versions
+
+
+def _revert(action: Action, name: str, versions: Sequence[Version], to: int | None) -> Change:
+    dtype = None if to is None else versions[to - 1].type
+    base = _number(live_version(versions))
+    return Change(
+        name, versions[0].kind, action, ChangeState.ROLLING_OUT, base=base, version=to, type=dtype, ready_at=time.time()
+    )
+
+
+def _unless_misfit(registry: RegistryReader, change: Change, done: str) -> list[Change]:
+    if cause := misfits(registry, [change]).get(change.id):
+        raise InputError(f"{change.name} cannot be {done}: {cause}")
+    return [change]

@@ -1,10 +1,16 @@
 """What a command asks for, what it has queued, and what came of it."""
 
 import getpass
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
 from fulmen.errors import InputError
+from fulmen.platform.registry.records import Change, ChangeState
+
+if TYPE_CHECKING:
+    from fulmen.platform.source import Source
+    from fulmen.platform.stores import Stores
 
 HELD = "while it waited, the same definition was released and then replaced. Use --force to bring it back."
 #: A change records what its checks let through: a shift that was accepted or, after these words, a warning.
@@ -69,7 +75,7 @@ class ReleaseReport:
     same_change_release: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {one.name: getattr(self, one.name) for one in fields(self)}
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
 
 @dataclass(frozen=True)
@@ -78,3 +84,53 @@ class Ticket:
     submission: int | None
     #: What was decided before anything was queued. Its `sources` are those that may yet be registered.
     report: ReleaseReport
+
+
+def report_of(stores: "Stores", ticket: Ticket) -> ReleaseReport:
+    """How the ticket's changes stand now."""
+    if ticket.submission is None:
+        return ticket.report
+    with stores.registry.read() as registry:
+        changes, release = registry.queue.changes_of(ticket.submission), registry.releases.last_of(ticket.submission)
+        declared = registry.queue.submissions([ticket.submission])[ticket.submission].sources
+        registered = [name for name, source in registry.sources().items() if _includes(source, declared.get(name))]
+    return replace(completed(ticket.report, changes, registered), release=release)
+
+
+def completed(first: ReleaseReport, changes: Sequence[Change], registered: Collection[str]) -> ReleaseReport:
+    """Adds what came of the changes to what was decided before they were queued."""
+    unchanged, held, rejected = list(first.unchanged), list(first.held), dict(first.rejected)
+    shipped: dict[str, Change] = {}
+    queued = []
+    for change in changes:
+        if change.is_open:
+            queued.append(change.name)
+        elif change.reason == change.because(HELD):
+            held.append(change.name)
+        elif change.state == ChangeState.REJECTED:
+            rejected.setdefault(change.name, change.reason or "")
+        elif change.reason is not None:
+            unchanged.append(change.name)
+        else:
+            shipped[change.name] = change
+    shipped = dict(sorted(shipped.items()))
+    read = {name for change in shipped.values() for name in change.reads.sources}
+    remarks = {name: change.accepted for name, change in shipped.items() if change.accepted}
+    return replace(
+        first,
+        released=list(shipped),
+        unchanged=sorted(unchanged),
+        held=sorted(held),
+        rejected=dict(sorted(rejected.items())),
+        queued=sorted(queued),
+        versions={name: change.version for name, change in shipped.items()},
+        accepted={name: remark for name, remark in remarks.items() if not remark.startswith(WARNED)},
+        warnings={name: remark.removeprefix(WARNED) for name, remark in remarks.items() if remark.startswith(WARNED)},
+        sources=[name for name in first.sources if name in read or name in registered or name in first.redefined],
+    )
+
+
+def _includes(registered: "Source", declared: "Source | None") -> bool:
+    if declared is None:
+        return True
+    return declared.columns.items() <= registered.columns.items() and set(declared.keys) <= set(registered.keys)

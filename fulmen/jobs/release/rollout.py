@@ -1,10 +1,20 @@
-"""Rolls ready changes out: propose, pass the gate, commit. One coordinator works at a time."""
+"""Rolls ready changes out. One worker at a time does so, and is called the coordinator.
 
-import logging
-import threading
+1. It proposes the changes as a release, which replicas can load from then on.
+2. It makes that release the target of one replica, and waits for the replica's canary result.
+3. Once one replica has passed, all build the plan at once, and then take their turns.
+4. It commits the release. If a canary failed it abandons the release instead, finds the feature at fault, by halves if
+   need be, and starts again without it.
+
+A rollback or a retirement is not gated, so it is committed at once, and every replica catches up by itself.
+
+Each step is one transaction, and the next coordinator abandons whatever proposal it finds. So one may be killed at any
+point: the changes are then either live, or still ready.
+"""
+
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 from uuid import uuid4
@@ -16,75 +26,14 @@ from fulmen.jobs.release.validate import screen
 from fulmen.planner.config import ConfigLoader, collector_paused
 from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
-from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
+from fulmen.platform.registry.replicas import CanaryState, Gate, GateFailure, GateRules, Probe, ReplicaRecord
+from fulmen.platform.registry.transactions import RegistryWriter
 from fulmen.platform.registry.views import OpenQueue
-from fulmen.platform.replicas import Fleet, GateFailure, Probe
+from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores
 
-# A runner's lease in the registry. Whoever finds it lapsed takes over the runner's work.
-
-#: For this long a submission is left to the command that made it.
-SECONDS_OF_GRACE = 5
 _RENEWALS_IN_A_LEASE = 4
-
-
-def unattended(registry: RegistryReader, grace: float = 0) -> list[int]:
-    """The submissions with open changes and no runner."""
-    owners = registry.queue.open_submissions()
-    alive = registry.runners.alive() if owners else set()
-    orphans = registry.queue.submissions(id for id, owner in owners.items() if owner not in alive)
-    return [id for id, one in sorted(orphans.items()) if one.owner or one.created_at <= time.time() - grace]
-
-
-def needs_a_runner(registry: RegistryReader, grace: float = SECONDS_OF_GRACE) -> bool:
-    return bool(unattended(registry, grace)) or not (registry.releases.is_settled() or has_coordinator(registry))
-
-
-def has_coordinator(registry: RegistryReader) -> bool:
-    token = registry.runners.coordinator()
-    return token is not None and token in registry.runners.alive()
-
-
-class Lease:
-    """Held for the length of a `with` block. Each write checks for itself that the work is still this runner's."""
-
-    def __init__(self, registry: Registry, seconds: float) -> None:
-        self.token = uuid4().hex
-        self._registry, self._seconds = registry, seconds
-        self._ended = threading.Event()
-        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        if self._renewer.ident is not None:
-            self._renewer.join()
-            with suppress(StorageError), self._registry.write() as registry:
-                registry.runners.leave(self.token)
-
-    @contextmanager
-    def write(self) -> Iterator[RegistryWriter]:
-        """The first write takes the lease, so a runner that finds nothing to do leaves no trace."""
-        with self._registry.write() as registry:
-            yield registry
-            # Last, since a long transaction keeps the renewing thread out.
-            registry.runners.renew(self.token, self._seconds)
-        if self._renewer.ident is None:
-            self._renewer.start()
-
-    def _keep_renewing(self) -> None:
-        while not self._ended.wait(self._seconds / _RENEWALS_IN_A_LEASE):
-            with suppress(StorageError), self._registry.write(is_news=False) as registry:
-                registry.runners.renew(self.token, self._seconds)
-
-
-# Rolls ready changes out: propose, pass the gate, commit. One coordinator works at a time.
-#
-# Each step is one transaction, and the next coordinator abandons whatever proposal it finds. So one may be killed at
-# any point: the changes are then either live, or still ready.
-
+_LONG_WRITE_SECONDS = 0.25
 #: After this many, a change keeps others from changing its models under it.
 _ATTEMPTS_BEFORE_PRECEDENCE = 2
 #: A gate that fails whatever it is given must not be asked about each of 20,000 features.
@@ -92,12 +41,72 @@ _MAX_FAILED_HALVES = 64
 _MAX_FAULTS = 3
 _SECONDS_AFTER_A_FAULT = 1
 _FEATURES_PROBED = 200
+#: Long enough for a replica to compile every kernel on a busy machine.
+_CANARY_TIMEOUT_SECONDS = 600
+_REPLACEMENT_TIMEOUT_SECONDS = 120
+_MIN_POLL_SECONDS = 0.015
+_MAX_POLL_SECONDS = 0.25
+_POLL_BACKOFF = 0.025
 
-_logger = logging.getLogger("fulmen.release")
+
+def poll_pause(idle_seconds: float) -> float:
+    """Short just after something has happened, and longer the longer nothing has."""
+    return min(_MAX_POLL_SECONDS, _MIN_POLL_SECONDS + idle_seconds * _POLL_BACKOFF)
 
 
-class _LostLeaseError(Exception):
-    """This coordinator's lease lapsed, and another has taken it."""
+class WorkerLease:
+    """A worker's lease, held for the length of a `with` block. Whoever finds it lapsed takes over the worker's work."""
+
+    def __init__(self, registry: Registry, seconds: float) -> None:
+        self.token = uuid4().hex
+        self._registry, self._seconds = registry, seconds
+        self._workspace: str | None = None
+        self._renewer: Periodic | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._renewer is not None:
+            self._renewer.stop(wait=True)
+            with suppress(StorageError), self._registry.write() as registry:
+                registry.workers.leave(self.token)
+
+    def offer(self, workspace: str) -> None:
+        """Lets the commands of that workspace find this worker, as soon as the registry can be written."""
+        self._workspace = workspace
+        self._keep_renewing()
+        with suppress(StorageError):
+            self._renew()
+
+    @contextmanager
+    def write(self) -> Iterator[RegistryWriter]:
+        """The first write takes the lease, so a worker that finds nothing to do leaves no trace."""
+        with self._registry.write() as registry:
+            started = time.monotonic()
+            yield registry
+            # These come last, since a long transaction keeps every renewal and heartbeat out.
+            registry.workers.renew(self.token, self._seconds, self._workspace)
+            if (seconds := time.monotonic() - started) > _LONG_WRITE_SECONDS:
+                registry.replicas.extend_leases(seconds)
+        self._keep_renewing()
+
+    def _keep_renewing(self) -> None:
+        self._renewer = self._renewer or Periodic(self._renew, self._seconds / _RENEWALS_IN_A_LEASE)
+
+    def _renew(self) -> None:
+        # A write would create an empty registry in the place of one that was removed.
+        if self._registry.exists():
+            with self._registry.write(is_news=False) as registry:
+                registry.workers.renew(self.token, self._seconds, self._workspace)
+
+
+class _ReplacedError(Exception):
+    """This coordinator's lease lapsed, and another has taken its place."""
+
+
+class _PreemptedError(Exception):
+    """A rollback is waiting, and must not wait for any replica's canary."""
 
 
 def next_batch(queue: OpenQueue, ordered: Sequence[Change]) -> list[Change]:
@@ -121,39 +130,49 @@ def next_batch(queue: OpenQueue, ordered: Sequence[Change]) -> list[Change]:
     if not ready:
         return []
     first = ready[0]
-    # Reverts go as they were asked for. So does whatever broke a rollout off, lest it take others along again.
+    # A revert goes alone. So does a submission whose rollout broke off, so that it takes no other along again.
     if first.action != Action.RELEASE or first.faults:
         return [change for change in ready if change.submission == first.submission]
-    least = queue.submissions[first.submission].priority
-    sharing = [one for one in ready if one.action == Action.RELEASE and not one.faults and queue.priority(one) >= least]
+    leader = queue.submissions[first.submission]
+    sharing = [
+        change
+        for change in ready
+        if change.action == Action.RELEASE
+        and not change.faults
+        and queue.priority(change) >= leader.priority
+        and queue.submissions[change.submission].settings == leader.settings
+    ]
     return sorted(sharing, key=lambda change: change.attempts < _ATTEMPTS_BEFORE_PRECEDENCE)
 
 
 class Coordinator:
-    def __init__(self, stores: Stores, fleet: Fleet, lease: Lease) -> None:
-        self._stores, self._fleet, self._lease = stores, fleet, lease
+    def __init__(self, stores: Stores, lease: WorkerLease) -> None:
+        self._stores, self._lease = stores, lease
 
     def ship(self, batch: Sequence[Change]) -> None:
         """Does nothing if another coordinator is at work."""
         with self._lease.write() as registry:
-            if registry.runners.coordinator() in registry.runners.alive() - {self._lease.token}:
+            if registry.workers.coordinator() in registry.workers.alive() - {self._lease.token}:
                 return
-            registry.runners.set_coordinator(self._lease.token)
-            registry.releases.abandon()
-        with suppress(_LostLeaseError):
-            try:
-                self._bisect([change.id for change in batch])
-            except BaseException:
-                with suppress(StorageError, _LostLeaseError), self._write() as registry:
-                    registry.releases.abandon()
-                raise
-            self._settle()
+            registry.workers.set_coordinator(self._lease.token)
+            registry.releases.abandon("its coordinator died or went silent")
+        reason = "its coordinator was interrupted"
+        try:
+            self._bisect([change.id for change in batch])
+        except _PreemptedError:
+            reason = "a rollback went first"
+        except _ReplacedError:
+            pass
+        finally:
+            with suppress(StorageError, _ReplacedError), self._write() as registry:
+                registry.releases.abandon(reason)
+                registry.workers.set_coordinator(None)
 
     @contextmanager
     def _write(self) -> Iterator[RegistryWriter]:
         with self._lease.write() as registry:
-            if registry.runners.coordinator() != self._lease.token:
-                raise _LostLeaseError
+            if registry.workers.coordinator() != self._lease.token:
+                raise _ReplacedError
             yield registry
 
     def _bisect(self, ids: list[int]) -> None:
@@ -174,7 +193,8 @@ class Coordinator:
             else:
                 failed_halves += 1
                 half = {change.id for change in suspects[: len(suspects) // 2]}
-                groups += [[one.id for one in tried if one.id not in half], [one.id for one in tried if one.id in half]]
+                groups.append([change.id for change in tried if change.id not in half])
+                groups.append([change.id for change in tried if change.id in half])
 
     def _attempt(self, ids: Sequence[int]) -> tuple[list[Change], GateFailure | None]:
         """Commits those of the changes that are still ready, unless the gate fails them."""
@@ -185,9 +205,11 @@ class Coordinator:
             if not batch:
                 return [], None
             release = registry.releases.propose(batch)
-        gated = [change for change in batch if change.action == Action.RELEASE and change.kind == ItemKind.FEATURE]
+            if batch[0].action != Action.RELEASE or not _expects_replicas(registry.replicas.records()):
+                _commit(registry, batch, release)
+                return batch, None
         try:
-            failure = self._fleet.roll_out(release, self._probes(gated), [change.name for change in gated])
+            failure = self._roll_out(release, self._gate(batch))
         except FulmenError as error:
             self._put_off(batch, error)
             return [], None
@@ -195,21 +217,28 @@ class Coordinator:
             if failure is None:
                 _commit(registry, batch, release)
             else:
-                registry.releases.abandon()
+                registry.releases.abandon("it failed the gate")
         return batch, failure
 
     def _put_off(self, batch: Sequence[Change], error: FulmenError) -> None:
         """For a fault that is no feature's. It may pass; but a command has to end, and the queue to move on."""
         with self._write() as registry:
-            registry.releases.abandon()
+            registry.releases.abandon(f"its rollout broke off: {error}")
             until = time.time() + _SECONDS_AFTER_A_FAULT * 2 ** batch[0].faults
             registry.queue.put_off([change.id for change in batch], f"its rollout broke off: {error}", until)
             cause = f"its rollout broke off {_MAX_FAULTS + 1} times, which may be no fault of its own: {error}"
-            registry.queue.reject(batch, {one.id: cause for one in batch if one.faults >= _MAX_FAULTS})
+            registry.queue.reject(batch, {change.id: cause for change in batch if change.faults >= _MAX_FAULTS})
+
+    def _gate(self, batch: Sequence[Change]) -> Gate:
+        with self._stores.registry.read() as registry:
+            (submission,) = registry.queue.submissions([batch[0].submission]).values()
+        rules = GateRules.of(self._stores.settings.model_copy(update=submission.settings))
+        features = [change for change in batch if change.kind == ItemKind.FEATURE]
+        return Gate(rules, [change.name for change in features], self._probes(features))
 
     def _probes(self, features: Sequence[Change]) -> list[Probe]:
         stores = self._stores
-        if not (features and stores.has_rows() and self._fleet.replicas()):
+        if not (features and stores.has_rows()):
             return []
         from fulmen.jobs.release.sample import make_probes
 
@@ -220,23 +249,83 @@ class Coordinator:
         loader = ConfigLoader()
         return make_probes(stores.log, sources, [loader.load(text)[0].output for text in configs.values()])
 
-    def _settle(self) -> None:
-        with self._stores.registry.read() as reading:
-            release, settled = reading.live_release(), reading.releases.settled()
-        try:
-            if release != settled:
-                self._fleet.settle(release)
-        except FulmenError as error:
-            # It is committed, and each replica follows the committed release by itself.
-            _logger.warning("Release %s is live, but not yet on every replica: %s", release, error)
-        with self._write() as registry:
-            registry.releases.mark_settled(release)
-            registry.runners.set_coordinator(None)
+    def _roll_out(self, release: int, gate: Gate) -> GateFailure | None:
+        """Gives each replica its turn. Raises FulmenError for a fault that is no feature's."""
+        passed: set[str] = set()
+        lost: set[str] = set()
+        given_up: set[str] = set()
+        while name := self._next_replica(passed | given_up, is_one_needed=bool(gate.changed) and not passed):
+            with self._write() as registry:
+                if not passed:
+                    registry.releases.set_gate(release, gate.to_json())
+                # The rest build it all at once, as soon as one has shown that building it kills no replica.
+                registry.replicas.set_target(release, swapping=name, build_everywhere=bool(passed))
+            record = self._await_canary(name, _CANARY_TIMEOUT_SECONDS + gate.rules.seconds)
+            canary = record and record.canary
+            if record is not None and record.is_alive and not _has_result(record):
+                given_up.add(name)
+            if not canary:
+                # It left, or went with its node, and never saw the plan.
+                continue
+            if canary.state == CanaryState.ERROR:
+                raise FulmenError(f"The replica {name} failed: {canary.cause}")
+            if canary.state == CanaryState.FAILED:
+                return GateFailure(canary.cause, canary.guilty)
+            (passed if canary.state == CanaryState.PASSED else lost).add(name)
+            if gate.changed and len(lost - passed) > 1:
+                # One may be chance. Going on after two could take down every replica in turn.
+                return GateFailure(
+                    f"the replicas {' and '.join(sorted(lost - passed))} died as they tried the new plan"
+                )
+        return None
+
+    def _next_replica(self, done: Collection[str], *, is_one_needed: bool) -> str | None:
+        """Looks afresh, so that a replica which started or came back in mid-rollout gets its turn too."""
+        for records in self._watch_replicas(_REPLACEMENT_TIMEOUT_SECONDS):
+            if waiting := [
+                record.state.name for record in records if record.is_alive and record.state.name not in done
+            ]:
+                return waiting[0]
+            if not (is_one_needed and _expects_replicas(records)):
+                return None
+        raise FulmenError("The project's server is running, but has no replica on which to try the release.")
+
+    def _await_canary(self, name: str, timeout: float) -> ReplicaRecord | None:
+        """Returns the replica's record once it has a result, has gone silent or has run out of time."""
+        record = None
+        for records in self._watch_replicas(timeout):
+            record = next((record for record in records if record.state.name == name), None)
+            if record is None or not record.is_alive or _has_result(record):
+                break
+        return record
+
+    def _watch_replicas(self, timeout: float) -> Iterator[list[ReplicaRecord]]:
+        started, edits = time.monotonic(), None
+        while (waited := time.monotonic() - started) < timeout:
+            with self._stores.registry.read() as registry:
+                if edits != (edits := registry.edits()):
+                    if registry.workers.coordinator() != self._lease.token:
+                        raise _ReplacedError
+                    if registry.queue.has_rollback():
+                        raise _PreemptedError
+                records = registry.replicas.records()
+            yield records
+            time.sleep(poll_pause(waited))
+
+
+def _expects_replicas(records: Sequence[ReplicaRecord]) -> bool:
+    return any(record.is_expected for record in records)
+
+
+def _has_result(record: ReplicaRecord) -> bool:
+    return record.canary is not None and record.canary.state != CanaryState.RUNNING
 
 
 @collector_paused()
 def _commit(registry: RegistryWriter, batch: Sequence[Change], release: int) -> None:
-    moves = [one for one in registry.releases.moves(registry.live_release(), release) if one.kind == ItemKind.FEATURE]
+    moves = [
+        move for move in registry.releases.moves(registry.live_release(), release) if move.kind == ItemKind.FEATURE
+    ]
     uses = _node_uses(registry.configs({move.name: move.new_version for move in moves if move.new_version}))
     uses.subtract(_node_uses(registry.configs({move.name: move.old_version for move in moves if move.old_version})))
 

@@ -1,4 +1,8 @@
-"""Judges queued changes against what is live now, and plans their validation on data."""
+"""Judges queued changes against what is live now, which may not be what was live when they were queued.
+
+`plan_validation` decides which changes have to run on data, and before which models' checks. `screen` takes the last
+look at the ready ones, in the transaction that proposes them.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -26,8 +30,6 @@ from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import lookups_in, states_otherwise
 from fulmen.platform.source import ModelSpec, Source
 
-# How a definition stands to the stored versions of its name.
-
 
 class ChangeStatus(Enum):
     CHANGED = auto()
@@ -35,8 +37,8 @@ class ChangeStatus(Enum):
     HELD = auto()
 
 
-def standing_of(output_id: str | None, digest: str | None, versions: Sequence[Version], force: bool) -> ChangeStatus:
-    live = live_one(versions)
+def status_of(output_id: str | None, digest: str | None, versions: Sequence[Version], force: bool) -> ChangeStatus:
+    live = live_version(versions)
     if live and live.digest == digest:
         return ChangeStatus.UNCHANGED
     if live and live.output_id == output_id:
@@ -47,7 +49,7 @@ def standing_of(output_id: str | None, digest: str | None, versions: Sequence[Ve
     return ChangeStatus.HELD if was_replaced and not force else ChangeStatus.CHANGED
 
 
-def live_one(versions: Sequence[Version]) -> Version | None:
+def live_version(versions: Sequence[Version]) -> Version | None:
     return next((version for version in versions if version.live), None)
 
 
@@ -55,9 +57,6 @@ def kind_conflict(kind: str, versions: Sequence[Version]) -> str | None:
     if versions and versions[-1].kind != kind:
         return f"that is the name of a {versions[-1].kind}, from {versions[-1].place}. Give the {kind} another."
     return None
-
-
-# Whether changes fit the registry as it is now, which may not be as it was when they were queued.
 
 
 def settle_sources(
@@ -130,7 +129,7 @@ def lacking_columns(registry: RegistryReader, batch: Sequence[Change]) -> dict[i
         for reference, name, pin in columns:
             versions = [version for version in history.get(name, ()) if version.kind == ItemKind.FEATURE]
             coming = name in features and not _leaves(features[name])
-            if pin is None and not (live_one(versions) or coming):
+            if pin is None and not (live_version(versions) or coming):
                 causes.setdefault(model.id, f"it lists {reference}, which is not live.")
             elif pin is not None and pin > len(versions) + (coming and features[name].action == Action.RELEASE):
                 causes.setdefault(model.id, f"it lists {reference}, and the feature {name} has no such version.")
@@ -167,7 +166,7 @@ def _readers(
     for model, columns in models.items():
         for name in {column.feature for column in columns if pinned_too or column.pin is None}:
             readers[name].append(model.name)
-    return {name: own for name, own in readers.items() if own and name in names}
+    return {name: readers[name] for name in readers if readers[name] and name in names}
 
 
 def _feature_misfits(
@@ -179,16 +178,13 @@ def _feature_misfits(
         causes[features[name].id] = f"{_models(readers)} it. Release each without it, or retire each, first."
     following = _readers(registry, features.keys() - leaving, models, pinned_too=False)
     for name, versions in registry.versions(following).items():
-        if cause := type_conflict(features[name], live_one(versions), following[name]):
+        if cause := type_conflict(features[name], live_version(versions), following[name]):
             causes[features[name].id] = cause
     return causes
 
 
 def _models(names: Sequence[str]) -> str:
     return f"the model {names[0]} reads" if len(names) == 1 else f"the models {', '.join(names)} read"
-
-
-# Judging queued changes against what is live now, and gathering all that a worker needs to try them on data.
 
 
 class ValidationLimits(NamedTuple):
@@ -239,7 +235,7 @@ class ValidationPlan:
     checked_by: dict[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
-def open_docket(
+def plan_validation(
     registry: RegistryReader,
     submission: Submission,
     changes: Sequence[Change],
@@ -247,41 +243,41 @@ def open_docket(
     readers: Mapping[str, Sequence[str]],
 ) -> ValidationPlan:
     """`readers` has the models that follow each feature."""
-    docket = ValidationPlan()
+    plan = ValidationPlan()
     history = registry.versions(change.name for change in changes)
-    docket.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id])
+    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id])
     for change in changes:
         versions = history.get(change.name, [])
-        standing = standing_of(change.output_id, change.digest, versions, submission.force)
-        if standing is ChangeStatus.UNCHANGED:
-            docket.faults.pop(change.id, None)
-            docket.redundant.append(change.id)
-        elif standing is ChangeStatus.HELD:
-            docket.faults[change.id] = HELD
-        elif cause := kind_conflict(change.kind, versions) or _overtaken(change, live_one(versions), submission):
-            docket.faults[change.id] = cause
-    decided = {*docket.faults, *docket.redundant}
+        status = status_of(change.output_id, change.digest, versions, submission.force)
+        if status is ChangeStatus.UNCHANGED:
+            plan.faults.pop(change.id, None)
+            plan.redundant.append(change.id)
+        elif status is ChangeStatus.HELD:
+            plan.faults[change.id] = HELD
+        elif cause := kind_conflict(change.kind, versions) or _overtaken(change, live_version(versions), submission):
+            plan.faults[change.id] = cause
+    decided = {*plan.faults, *plan.redundant}
     rest = [change for change in changes if change.id not in decided]
 
     specs = specs_of_readers(registry, readers)
     live_configs = registry.configs(registry.live_versions(ItemKind.FEATURE, readers))
     for change in rest:
-        live = live_one(history.get(change.name, ()))
+        live = live_version(history.get(change.name, ()))
         if cause := type_conflict(change, live, readers.get(change.name, ())):
-            docket.faults[change.id] = cause
+            plan.faults[change.id] = cause
             continue
         if change.kind == ItemKind.MODEL or (live and live.output_id == change.output_id):
-            docket.passed.append(change.id)
+            plan.passed.append(change.id)
             continue
         models = [specs[model] for model in readers.get(change.name, ())]
         limits = tuple(
             ValidationLimits(spec.name, spec.max_null_change, spec.max_shift, spec.holdout, spec.time)
             for spec in models
         )
-        docket.cases.append(Case(change.id, change.name, configs[change.id], live_configs.get(change.name), limits))
+        plan.cases.append(Case(change.id, change.name, configs[change.id], live_configs.get(change.name), limits))
         if checking := tuple(spec.name for spec in models if spec.check):
-            docket.checked_by[change.id] = checking
-    return docket
+            plan.checked_by[change.id] = checking
+    return plan
 
 
 def _overtaken(change: Change, live: Version | None, submission: Submission) -> str | None:
@@ -300,6 +296,14 @@ def sources_as_proposed(
 
 def specs_of_readers(registry: RegistryReader, readers: Mapping[str, Sequence[str]]) -> dict[str, ModelSpec]:
     return _live_specs(registry, sorted({model for models in readers.values() for model in models}))
+
+
+def models_to_check(registry: RegistryReader, submission: int) -> list[ModelSpec]:
+    """The models with a `check=` that read one of the submission's features, or that come with it."""
+    changes = [change for change in registry.queue.changes_of(submission) if change.is_open]
+    reading = specs_of_readers(registry, registry.readers([change.name for change in changes]))
+    coming = registry.queue.configs(change.id for change in changes if change.kind == ItemKind.MODEL)
+    return [spec for spec in (*reading.values(), *map(ModelSpec.from_json, coming.values())) if spec.check]
 
 
 def _live_specs(registry: RegistryReader, models: Sequence[str]) -> dict[str, ModelSpec]:
@@ -324,13 +328,10 @@ def models_under_check(registry: RegistryReader, names: Sequence[str]) -> list[M
     return models
 
 
-# The last look at ready changes, in the transaction that proposes them.
-
-
 def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
-    """Those that can go live together. It ends or sends back the others, and registers the sources that these read."""
+    """Returns the changes that can go live together, and registers their sources. Others end or are judged again."""
     reverts = [change for change in batch if change.action != Action.RELEASE]
-    batch = _current_reverts(registry, reverts) if reverts else _still_judged(registry, batch)
+    batch = _current_reverts(registry, reverts) if reverts else _still_valid(registry, batch)
     batch = _without(registry, batch, misfits(registry, batch))
 
     by_submission: dict[int, list[Change]] = defaultdict(list)
@@ -339,18 +340,18 @@ def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
     passed: list[Change] = []
     fields: dict[str, RequestField] = {}
     for id, submission in registry.queue.submissions(by_submission).items():
-        own = by_submission[id]
-        if any(field_conflict(name, one, fields.get(name, one)) for name, one in submission.fields.items()):
+        changes = by_submission[id]
+        if any(field_conflict(name, field, fields.get(name, field)) for name, field in submission.fields.items()):
             continue  # the next rollout finds out whether the other's field was registered
         conflicts = declaration_conflicts(
-            registry, submission, own, lambda change: registry.queue.configs([change.id])[change.id]
+            registry, submission, changes, lambda change: registry.queue.configs([change.id])[change.id]
         )
-        own = _without(registry, own, conflicts)
+        changes = _without(registry, changes, conflicts)
         registered = registry.sources()
-        settled = [settlement.source for settlement in settle_sources(submission, own, registered).values()]
+        settled = [settlement.source for settlement in settle_sources(submission, changes, registered).values()]
         registry.add_sources(source for source in settled if source and source != registered.get(source.name))
         fields |= submission.fields
-        passed += own
+        passed += changes
     # A model may have counted on a feature that has just dropped out.
     return passed if len(passed) == len(batch) else _without(registry, passed, misfits(registry, passed))
 
@@ -367,13 +368,13 @@ def _current_reverts(registry: RegistryWriter, reverts: Sequence[Change]) -> lis
     registry.queue.update(done, reason="the same had been done meanwhile")
     registry.queue.finish(done, ChangeState.LIVE)
     cause = "it was changed again while this waited. See its history, and ask again."
-    moved = {one.id: cause for one in reverts if one.id not in done and live.get(one.name) != one.base}
+    moved = {change.id: cause for change in reverts if change.id not in done and live.get(change.name) != change.base}
     outdated = outdated_reverts(registry, reverts)
     return _without(registry, [change for change in reverts if change.id not in done], outdated | moved)
 
 
-def _still_judged(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
-    """A verdict stands while nothing that it rested on has changed, or is about to in the same rollout."""
+def _still_valid(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
+    """A validation holds while nothing that it rested on has changed, or is about to in the same rollout."""
     since = min(change.judged_at or 0 for change in batch)
     moves: dict[str, Move] = {move.name: move for move in registry.releases.moves(since, registry.live_release())}
     readers = registry.readers([change.name for change in batch])
@@ -397,18 +398,18 @@ def _still_judged(registry: RegistryWriter, batch: Sequence[Change]) -> list[Cha
                 return f"another column of {model}"
         return None
 
-    standing: list[Change] = []
+    valid: list[Change] = []
     trial_of: dict[str, int] = {}
     for change in batch:
         if what := replaced(change):
             registry.queue.judge_again([change.id], f"judged again, since {what} changed")
         elif change.trial is None:
-            standing.append(change)
+            valid.append(change)
         # Of two trials before one model the second waits, to be judged again once the first has shipped.
         elif all(trial_of.get(model, change.trial) == change.trial for model in readers.get(change.name, ())):
             trial_of |= dict.fromkeys(checked.intersection(readers.get(change.name, ())), change.trial)
-            standing.append(change)
+            valid.append(change)
 
     # A model waits for the next rollout if one of its columns is in this one, unchecked by it.
-    features = {change.name for change in standing if change.kind == ItemKind.FEATURE}
-    return [change for change in standing if features.isdisjoint(change.reads.columns)]
+    features = {change.name for change in valid if change.kind == ItemKind.FEATURE}
+    return [change for change in valid if features.isdisjoint(change.reads.columns)]

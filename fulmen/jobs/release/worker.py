@@ -1,48 +1,88 @@
-"""The queue worker, which takes submissions through validation to their rollout."""
+"""The queue worker, which takes submissions through validation to their rollout, and the places that host one.
 
+Any number of workers run at once. Each validates and checks the changes of the submissions that it owns, as tasks of an
+executor, so one's slow check keeps no other waiting. Any of them may be the coordinator, which rolls out everyone's
+ready changes. A worker runs in a command (`api.finish`), in a job (`finish_in_job`) or in a server (`hosting_workers`).
+"""
+
+import importlib
+import logging
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fulmen.jobs.release.report import NOT_SAMPLED, WARNED
-from fulmen.jobs.release.rollout import (
-    SECONDS_OF_GRACE,
-    Coordinator,
-    Lease,
-    has_coordinator,
-    needs_a_runner,
-    next_batch,
-    unattended,
-)
+from fulmen.jobs.release.diff import ReleaseDiff
+from fulmen.jobs.release.report import NOT_SAMPLED, WARNED, ReleaseReport, completed
+from fulmen.jobs.release.rollout import Coordinator, WorkerLease, next_batch, poll_pause
+from fulmen.jobs.release.sources import with_meaning_of
 from fulmen.jobs.release.validate import (
     Case,
     ModelUnderCheck,
     ValidationResult,
+    lacking_columns,
     models_under_check,
-    open_docket,
+    plan_validation,
     sources_as_proposed,
 )
 from fulmen.planner.config import collector_paused
+from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.records import Change, ChangeState
 from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import OpenQueue
-from fulmen.platform.replicas import Fleet
-from fulmen.platform.settings import Settings
+from fulmen.platform.runtime.executor import (
+    DaemonThreads,
+    ProcessContext,
+    TaskOptions,
+    find_ray,
+    is_ray_connected,
+    ray_tasks,
+)
+from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.settings import Settings, in_working_folder, on_this_node
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
-# What the queue gives to its workers. Each task imports the engine only where, and if, it has rows to run on.
+#: For this long a new submission is left to the command that made it.
+_GRACE_SECONDS = 5
+#: A process's death, a lapsed lease and a change's age show in no edit of the registry.
+_FULL_POLL_SECONDS = 1
+#: How often a server looks whether a command has handed it a submission.
+_HANDOVER_POLL_SECONDS = 0.1
+_CHANGES_IN_A_TASK = 5_000
+_MAX_VALIDATIONS = 4
+_MAX_MODEL_CHECKS = 8
+
+_logger = logging.getLogger("fulmen.release")
+
+
+def unattended(registry: RegistryReader, grace: float) -> list[int]:
+    """The submissions with open changes and no worker."""
+    owners = registry.queue.open_submissions()
+    alive = registry.workers.alive() if owners else set()
+    orphans = registry.queue.submissions(id for id, owner in owners.items() if owner not in alive)
+    return [id for id, orphan in sorted(orphans.items()) if orphan.owner or orphan.created_at <= time.time() - grace]
+
+
+def needs_worker(registry: RegistryReader, grace: float = _GRACE_SECONDS) -> bool:
+    return bool(unattended(registry, grace)) or _has_orphaned_proposal(registry)
+
+
+def _has_orphaned_proposal(registry: RegistryReader) -> bool:
+    return bool(registry.releases.proposed()) and not registry.workers.has_coordinator()
 
 
 def validate(
-    settings: Settings, sources: Mapping[str, Source], cases: Sequence[Case], accept: bool, dry_run: bool
+    settings: Settings, sources: Mapping[str, Source], cases: Sequence[Case], accept: bool, is_dry_run: bool
 ) -> ValidationResult:
     """Runs the cases on a sample of stored rows, and compares those that models read with their live versions."""
-    stores = Stores(settings)
-    if not dry_run:
+    stores = Stores(on_this_node(settings))
+    if not is_dry_run:
         # A new key is indexed before a feature can ask for it. That can take long, so the coordinator does not do it.
         stores.online.catch_up(stores.log, sources.values())
     if not settings.sample_size:
@@ -52,7 +92,7 @@ def validate(
         return ValidationResult({}, {case.id: WARNED + NOT_SAMPLED for case in cases if case.live_config})
     from fulmen.jobs.release.model_checks import try_on_sample
 
-    return try_on_sample(stores, sources, cases, accept=accept, is_indexed=not dry_run)
+    return try_on_sample(stores, sources, cases, accept=accept, is_indexed=not is_dry_run)
 
 
 def check_models(
@@ -61,21 +101,7 @@ def check_models(
     """Puts each changed feature, given by the ID of its change, before the `check=` of each model."""
     from fulmen.jobs.release.model_checks import run_checks
 
-    return ValidationResult(run_checks(Stores(settings), sources, models, configs), {})
-
-
-# Takes submissions through the queue.
-#
-# Any number of runners work at once. Each validates and checks the changes of the submissions that it owns, so one's
-# slow check keeps no other waiting. Any of them may be the coordinator, which rolls out everyone's ready changes.
-
-_SHORTEST_PAUSE = 0.02
-_LONGEST_PAUSE = 0.2
-#: A runner's death and a change's age show in no edit of the registry.
-_SECONDS_BETWEEN_FULL_LOOKS = 1
-_CHANGES_IN_A_TASK = 5_000
-_MAX_VALIDATIONS = 4
-_MAX_MODEL_CHECKS = 8
+    return ValidationResult(run_checks(Stores(on_this_node(settings)), sources, models, configs), {})
 
 
 @dataclass
@@ -88,10 +114,10 @@ class _Task:
 
 
 class QueueWorker:
-    def __init__(self, stores: Stores, fleet: Fleet, workers: Executor) -> None:
-        self._stores, self._workers = stores, workers
-        self._lease = Lease(stores.registry, stores.settings.lease_seconds)
-        self._coordinator = Coordinator(stores, fleet, self._lease)
+    def __init__(self, stores: Stores, executor: Executor) -> None:
+        self._stores, self._executor = stores, executor
+        self._lease = WorkerLease(stores.registry, stores.settings.lease_seconds)
+        self._coordinator = Coordinator(stores, self._lease)
         self._tasks: list[_Task] = []
         #: The models with a check, for each change that has yet to go before them.
         self._checked_by: dict[int, tuple[str, ...]] = {}
@@ -100,68 +126,69 @@ class QueueWorker:
         self._has_ready_changes = False
         self._woken = threading.Event()
 
-    def adopt(self, submission: int) -> None:
-        """Before `run`, for a submission that was held for this runner."""
+    def adopt(self, submission: int, holder: str) -> None:
+        """Call it before `run`, for a submission that a command has handed over."""
         with self._lease.write() as registry:
-            registry.queue.take_over(submission, self._lease.token)
+            registry.queue.hand_over(submission, holder, self._lease.token)
 
     def run(self, submission: int | None = None) -> None:
-        """Until the submission is live on every replica or rejected. With none, until all that it took over is."""
-        seen, look_at, stepped_at = None, 0.0, time.monotonic()
+        """Works, or waits for another worker, until the submission is live on every replica or rejected.
+
+        With no submission, it takes over all that is unattended, and sees that through.
+        """
+        seen, full_poll_at, active_at = None, 0.0, time.monotonic()
         with self._lease:
             while True:
                 self._woken.clear()
                 self._collect()
+                step = None
                 with self._stores.registry.read() as registry:
                     edits = registry.edits()
-                    is_due = edits != seen or time.monotonic() > look_at
-                    if is_due and self._is_done(registry, submission):
-                        return
-                    step = self._next_step(registry, submission) if is_due else None
-                if is_due:
-                    seen, look_at = edits, time.monotonic() + _SECONDS_BETWEEN_FULL_LOOKS
-                if step is None:
-                    self._woken.wait(self._pause(time.monotonic() - stepped_at))
-                else:
+                    if edits != seen or time.monotonic() > full_poll_at:
+                        if self._is_done(registry, submission):
+                            return
+                        step = self._next_step(registry, submission)
+                        full_poll_at = time.monotonic() + _FULL_POLL_SECONDS
+                if edits != seen:
+                    seen, active_at = edits, time.monotonic()
+                if step is not None:
                     step()
-                    stepped_at = time.monotonic()
-
-    def _pause(self, idle: float) -> float:
-        """Many runners may wait at once, and their looking must not slow the ones that work."""
-        if self._tasks and not self._has_ready_changes:
-            # The end of a task wakes it.
-            return _SECONDS_BETWEEN_FULL_LOOKS
-        return min(_LONGEST_PAUSE, _SHORTEST_PAUSE + idle / 10)
+                elif self._tasks and not self._has_ready_changes:
+                    # The end of a task wakes it.
+                    self._woken.wait(_FULL_POLL_SECONDS)
+                else:
+                    self._woken.wait(poll_pause(time.monotonic() - active_at))
 
     def _is_done(self, registry: RegistryReader, submission: int | None) -> bool:
         owners = registry.queue.open_submissions()
         if submission is None:
-            return self._lease.token not in owners.values() and not needs_a_runner(registry, grace=0)
-        return submission not in owners and (registry.releases.last_of(submission) or 0) <= registry.releases.settled()
+            return self._lease.token not in owners.values() and not needs_worker(registry, grace=0)
+        return submission not in owners and registry.replicas.have_reached(registry.releases.last_of(submission) or 0)
 
     @collector_paused()
     def _next_step(self, registry: RegistryReader, submission: int | None) -> Callable[[], None] | None:
         if self._to_take_over(registry, submission):
             return partial(self._take_over, submission)
+        if self._lease.token not in registry.queue.open_submissions().values():
+            return partial(self._coordinator.ship, []) if _has_orphaned_proposal(registry) else None
         queue = self._open_queue(registry)
         ordered = queue.in_order()
-        own = [change for change in ordered if queue.submissions[change.submission].owner == self._lease.token]
-        self._has_ready_changes = any(change.state == ChangeState.ROLLING_OUT for change in own)
+        owned = [change for change in ordered if queue.submissions[change.submission].owner == self._lease.token]
+        self._has_ready_changes = any(change.state == ChangeState.ROLLING_OUT for change in owned)
         waits = queue.waits()
-        startable = [change for change in own if change.state == ChangeState.QUEUED and change.id not in waits]
+        startable = [change for change in owned if change.state == ChangeState.QUEUED and change.id not in waits]
         if startable and self._has_room(ChangeState.VALIDATING, _MAX_VALIDATIONS):
             together = [change for change in startable if change.submission == startable[0].submission]
             return partial(self._validate, together[:_CHANGES_IN_A_TASK])
-        unchecked = [change for change in own if change.state == ChangeState.MODEL_CHECKS and change.trial is None]
+        unchecked = [change for change in owned if change.state == ChangeState.MODEL_CHECKS and change.trial is None]
         if unchecked and self._has_room(ChangeState.MODEL_CHECKS, _MAX_MODEL_CHECKS):
-            peers = unchecked[0].submission, self._checked_by[unchecked[0].id]
-            return partial(
-                self._check, [one for one in unchecked if (one.submission, self._checked_by[one.id]) == peers]
-            )
-        if has_coordinator(registry):
+            group = unchecked[0].submission, self._checked_by[unchecked[0].id]
+            together = [change for change in unchecked if (change.submission, self._checked_by[change.id]) == group]
+            return partial(self._check, together)
+        if registry.workers.has_coordinator() and registry.workers.coordinator() != self._lease.token:
             return None
         batch = next_batch(queue, ordered)
-        return partial(self._coordinator.ship, batch) if batch or not registry.releases.is_settled() else None
+        return partial(self._coordinator.ship, batch) if batch or registry.releases.proposed() else None
 
     def _open_queue(self, registry: RegistryReader) -> OpenQueue:
         edits = registry.edits()
@@ -169,15 +196,15 @@ class QueueWorker:
             self._last_read = edits, OpenQueue.read(registry, time.time())
         return replace(self._last_read[1], now=time.time())
 
-    def _has_room(self, stage: ChangeState, most: int) -> bool:
-        return sum(task.stage is stage for task in self._tasks) < most
+    def _has_room(self, stage: ChangeState, limit: int) -> bool:
+        return sum(task.stage is stage for task in self._tasks) < limit
 
     def _to_take_over(self, registry: RegistryReader, submission: int | None) -> list[int]:
-        orphans = unattended(registry)
+        orphans = unattended(registry, grace=0)
         if submission is None or not orphans:
             return orphans
-        ripe = unattended(registry, SECONDS_OF_GRACE)
-        return [id for id in orphans if id == submission or id in ripe]
+        past_grace = unattended(registry, _GRACE_SECONDS)
+        return [id for id in orphans if id == submission or id in past_grace]
 
     def _take_over(self, submission: int | None) -> None:
         with self._lease.write() as registry:
@@ -197,7 +224,9 @@ class QueueWorker:
         with self._stores.registry.read() as reading:
             submission = reading.queue.submissions([changes[0].submission])[changes[0].submission]
             configs = reading.queue.configs(change.id for change in changes)
-            docket = open_docket(reading, submission, changes, configs, reading.readers([one.name for one in changes]))
+            plan = plan_validation(
+                reading, submission, changes, configs, reading.readers([change.name for change in changes])
+            )
             sources = sources_as_proposed(reading, submission, changes)
             judged_at = reading.live_release()
         with self._lease.write() as registry:
@@ -205,16 +234,22 @@ class QueueWorker:
                 return
             ids = [change.id for change in changes]
             registry.queue.update(ids, state=ChangeState.VALIDATING, judged_at=judged_at, started_at=time.time())
-            registry.queue.reject(changes, docket.faults)
-            registry.queue.update(docket.redundant, reason="the same definition had gone live meanwhile")
-            registry.queue.finish(docket.redundant, ChangeState.LIVE)
-            _make_ready(registry, docket.passed)
-        if docket.cases:
-            running = {case.id for case in docket.cases}
+            registry.queue.reject(changes, plan.faults)
+            registry.queue.update(plan.redundant, reason="the same definition had gone live meanwhile")
+            registry.queue.finish(plan.redundant, ChangeState.LIVE)
+            _make_ready(registry, plan.passed)
+        if plan.cases:
+            running = {case.id for case in plan.cases}
             self._checked_by = {id: models for id, models in self._checked_by.items() if id not in running}
-            self._checked_by |= docket.checked_by
-            arguments = self._stores.settings, sources, docket.cases, submission.accept, False
-            start = partial(self._workers.submit, validate, *arguments)
+            self._checked_by |= plan.checked_by
+            arguments = (
+                self._stores.settings.model_copy(update=submission.settings),
+                sources,
+                plan.cases,
+                submission.accept,
+                False,
+            )
+            start = partial(self._executor.submit, validate, *arguments)
             self._start(_Task(ChangeState.VALIDATING, [change for change in changes if change.id in running], start))
 
     def _check(self, changes: Sequence[Change]) -> None:
@@ -227,8 +262,13 @@ class QueueWorker:
             sources = sources_as_proposed(registry, submission, changes)
             models = models_under_check(registry, self._checked_by[ids[0]])
             configs = registry.queue.configs(ids)
-        arguments = self._stores.settings, sources, models, {id: configs[id] for id in ids}
-        self._start(_Task(ChangeState.MODEL_CHECKS, changes, partial(self._workers.submit, check_models, *arguments)))
+        arguments = (
+            self._stores.settings.model_copy(update=submission.settings),
+            sources,
+            models,
+            {id: configs[id] for id in ids},
+        )
+        self._start(_Task(ChangeState.MODEL_CHECKS, changes, partial(self._executor.submit, check_models, *arguments)))
 
     def _start(self, task: _Task) -> None:
         task.future = task.start()
@@ -246,20 +286,151 @@ class QueueWorker:
                 task.was_lost = True
                 self._start(task)
             else:
-                # Left in the queue, it would fail every runner that took it over.
+                # Left in the queue, it would fail every worker that took it over.
                 cause = f"it could not be judged, which may be no fault of its own: {error}"
                 self._record(task, ValidationResult({change.id: cause for change in task.changes}, {}))
 
-    def _record(self, task: _Task, findings: ValidationResult) -> None:
-        passed = {change.id for change in task.changes} - findings.faults.keys()
+    def _record(self, task: _Task, result: ValidationResult) -> None:
+        passed = {change.id for change in task.changes} - result.faults.keys()
         to_check = passed & self._checked_by.keys() if task.stage is ChangeState.VALIDATING else set()
         with self._lease.write() as registry:
             if self._owns(registry, task.changes):
-                registry.queue.reject(task.changes, findings.faults)
-                registry.queue.update_each("accepted", findings.accepted)
+                registry.queue.reject(task.changes, result.faults)
+                registry.queue.update_each("accepted", result.accepted)
                 registry.queue.update(to_check, state=ChangeState.MODEL_CHECKS)
                 _make_ready(registry, passed - to_check)
 
 
 def _make_ready(registry: RegistryWriter, ids: Iterable[int]) -> None:
     registry.queue.update(ids, state=ChangeState.ROLLING_OUT, ready_at=time.time())
+
+
+def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseReport:
+    """What would become of the changes, by the worker's own checks. Nothing is stored, and no gate is passed."""
+    changes = [change._replace(id=number) for number, change in enumerate(diff.changes, 1)]
+    configs = {change.id: diff.configs[change.name] for change in changes}
+    # The stored rows keep their meaning in a dry run, so a forced source is tried as they have it.
+    as_stored = {
+        name: with_meaning_of(source, diff.redefined.get(name, source))
+        for name, source in diff.submission.sources.items()
+    }
+    settings, submission = stores.settings, replace(diff.submission, sources=as_stored)
+    with stores.registry.read() as registry:
+        plan = plan_validation(registry, submission, changes, configs, _readers_left(registry, changes))
+        sources = sources_as_proposed(registry, submission, changes)
+        models = {names: models_under_check(registry, names) for names in set(plan.checked_by.values())}
+        history = registry.versions(change.name for change in changes)
+
+    faults = plan.faults
+    accepted: dict[int, str] = {}
+    if plan.cases:
+        found, accepted = executor.submit(validate, settings, sources, plan.cases, submission.accept, True).result()
+        faults |= found
+    groups: dict[tuple[str, ...], dict[int, str]] = defaultdict(dict)
+    for change in sorted(changes, key=lambda change: change.cost):
+        if change.id in plan.checked_by and change.id not in faults:
+            groups[plan.checked_by[change.id]][change.id] = configs[change.id]
+    for future in [
+        executor.submit(check_models, settings, sources, models[names], group) for names, group in groups.items()
+    ]:
+        faults |= future.result().faults
+    with stores.registry.read() as registry:
+        faults |= lacking_columns(registry, [change for change in changes if change.id not in faults])
+
+    ended = [
+        change._replace(state=ChangeState.REJECTED, reason=change.because(faults[change.id]))
+        if change.id in faults
+        else change._replace(
+            state=ChangeState.LIVE, version=len(history.get(change.name, ())) + 1, accepted=accepted.get(change.id)
+        )
+        for change in changes
+    ]
+    return completed(diff.report, ended, {source.name for source in diff.sources_at_once})
+
+
+def _readers_left(registry: RegistryReader, changes: Sequence[Change]) -> dict[str, list[str]]:
+    """A model that drops or pins a feature is released before it, and then has no say."""
+    readers = registry.readers([change.name for change in changes])
+    first = OpenQueue(changes, {}, readers, now=0).models_going_first()
+    return {
+        change.name: left
+        for change in changes
+        if (left := [model for model in readers.get(change.name, ()) if model not in first.get(change.id, ())])
+    }
+
+
+def finish_in_job(settings: Settings, submission: int, holder: str) -> None:
+    """The entry point of a job that a command has submitted for its changes."""
+    stores = Stores(in_working_folder(settings) if is_ray_connected() else settings)
+    with _job_executor(settings) as executor:
+        worker = QueueWorker(stores, executor)
+        worker.adopt(submission, holder)
+        worker.run(submission)
+        _resume(stores, executor)
+
+
+def resume_in_job(settings: Settings) -> None:
+    """The entry point of a job on this machine, for the changes that nobody attends to."""
+    _resume(Stores(settings), DaemonThreads())
+
+
+def _resume(stores: Stores, executor: Executor) -> None:
+    with stores.registry.read() as registry:
+        is_needed = needs_worker(registry)
+    if is_needed:
+        # One worker is enough: while it waits for a slow model check, it goes on taking over other work.
+        QueueWorker(stores, executor).run()
+
+
+def _job_executor(settings: Settings) -> AbstractContextManager[Executor]:
+    if is_ray_connected():
+        # The job is on a cluster, which gives every node a copy of its working folder.
+        return ray_tasks(None, TaskOptions("release"))
+    if settings.ray_address is None:
+        return nullcontext(DaemonThreads())
+    return ray_tasks(find_ray(settings), TaskOptions("release", on_this_node=True, context=ProcessContext()))
+
+
+def workspace_of(settings: Settings) -> str:
+    """The same for a command and a server that have the same Fulmen, the same packages and the same holdouts."""
+    return f"{this_machine()} {sys.prefix} {settings.root}"
+
+
+@contextmanager
+def hosting_workers(settings: Settings, executor: Executor, *, takes_commands: bool) -> Iterator[None]:
+    """For a server. In threads, it takes over whatever nobody attends to, such as the work of a killed command.
+
+    With `takes_commands`, the commands of its workspace also hand it their submissions, since it is warm.
+    """
+    # The queue is the whole project's, whichever models this server is kept to.
+    stores = Stores(settings.model_copy(update={"models": ()}))
+    failure = "The release queue cannot go on."
+    with WorkerLease(stores.registry, settings.lease_seconds) as lease:
+        seen = None
+
+        def accept_handovers() -> None:
+            nonlocal seen
+            with stores.registry.read() as registry:
+                edits = registry.edits()
+                owners = {} if edits == seen else registry.queue.open_submissions()
+            for submission in [id for id, owner in owners.items() if owner == lease.token]:
+                worker = QueueWorker(stores, executor)
+                worker.adopt(submission, lease.token)
+                threading.Thread(target=worker.run, args=(submission,), daemon=True).start()
+            seen = edits
+
+        threads = [Periodic(partial(_resume, stores, executor), _FULL_POLL_SECONDS, failure, _logger)]
+        if takes_commands:
+            threads.append(Periodic(accept_handovers, _HANDOVER_POLL_SECONDS, failure, _logger))
+            lease.offer(workspace_of(settings))
+        try:
+            yield
+        finally:
+            for thread in threads:
+                thread.stop()
+
+
+def import_ahead() -> None:
+    """A worker imports these as it needs them, and Arrow imports pandas. A server's first release would wait for it."""
+    for module in ("fulmen.jobs.release.sample", "pandas"):
+        importlib.import_module(module)

@@ -1,4 +1,8 @@
-"""The release queue's rows, and the leases of those who work on it."""
+"""The release queue's rows, and the leases of the workers that take them through it.
+
+A command adds one submission, with a change for each name. One worker at a time owns the submission, for as long as it
+renews its lease. One worker at a time is also the coordinator, which alone may propose and commit releases.
+"""
 
 import json
 import os
@@ -13,12 +17,10 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, text, update
 
 from fulmen.operators.types import DType
-from fulmen.platform.registry.records import OPEN_STATES, Change, ChangeState, Place, RequestField, Submission
+from fulmen.platform.registry.records import OPEN_STATES, Action, Change, ChangeState, Place, RequestField, Submission
 from fulmen.platform.registry.schema import changes, head, queued_configs, runners, submissions
 from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
 from fulmen.platform.source import Source
-
-# The queue's rows: submissions, their changes, and the configs that wait with them.
 
 _CHANGES = select(*(changes.c[name] for name in Change._fields))
 _IS_OPEN = changes.c.state.in_(OPEN_STATES)
@@ -41,6 +43,12 @@ class Queue:
         ids = select(changes.c.submission).where(_IS_OPEN)
         query = select(submissions.c.id, submissions.c.owner).where(submissions.c.id.in_(ids))
         return {row[0]: row[1] for row in self._connection.execute(query).all()}
+
+    def has_rollback(self) -> bool:
+        """Whether a rollback is ready to go."""
+        is_ready = changes.c.state == ChangeState.ROLLING_OUT, changes.c.ready_at <= time.time()
+        query = select(changes.c.id).where(*is_ready, changes.c.action == Action.ROLLBACK).limit(1)
+        return self._connection.scalar(query) is not None
 
     def changes_of(self, submission: int) -> list[Change]:
         query = _CHANGES.where(changes.c.submission == submission).order_by(changes.c.id)
@@ -71,6 +79,7 @@ class Queue:
             found[row.id] = Submission(
                 sources={source["name"]: Source.from_json(source) for source in sources},
                 fields={name: RequestField(DType(dtype), scope, Place(*place)) for name, dtype, scope, place in fields},
+                settings=json.loads(values.pop("settings") or "{}"),
                 **values,
             )
         return found
@@ -88,6 +97,7 @@ class Queue:
             "force": submission.force,
             "accept": submission.accept,
             "declarations": json.dumps([sources, fields]),
+            "settings": json.dumps(submission.settings),
         }
         self._connection.execute(insert(submissions), row)
         first = (self._connection.scalar(select(func.max(changes.c.id))) or 0) + 1
@@ -132,9 +142,16 @@ class Queue:
     def put_off(self, ids: Iterable[int], reason: str, until: float) -> None:
         self.update(ids, reason=reason, ready_at=until, faults=changes.c.faults + 1)
 
+    def hand_over(self, submission: int, holder: str | None, owner: str) -> None:
+        """Does nothing unless `holder` still owns the submission. It must not have begun to work on it."""
+        is_held = submissions.c.id == submission, submissions.c.owner == holder
+        self._connection.execute(update(submissions).where(*is_held).values(owner=owner))
+
     def take_over(self, submission: int, owner: str) -> None:
-        """The validation and checks that the last owner left unfinished start again."""
-        self._connection.execute(update(submissions).where(submissions.c.id == submission).values(owner=owner))
+        """The validation and checks that a dead owner left unfinished start again, with the new owner's settings."""
+        self.hand_over(submission, None, owner)
+        was_abandoned = submissions.c.id == submission, submissions.c.owner != owner
+        self._connection.execute(update(submissions).where(*was_abandoned).values(owner=owner, settings=None))
         unfinished = (
             changes.c.state.in_([ChangeState.VALIDATING, ChangeState.MODEL_CHECKS]),
             changes.c.submission == submission,
@@ -142,44 +159,55 @@ class Queue:
         self._connection.execute(update(changes).where(*unfinished).values(state=ChangeState.QUEUED, trial=None))
 
 
-# Leases: who is working on the queue, and which of them is the coordinator.
-
-
-class Runners:
+class Workers:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def alive(self) -> set[str]:
-        """A runner on this machine is missed as soon as its process is gone, any other when its lease runs out."""
-        rows = self._connection.execute(select(runners).where(runners.c.expires_at > self._now())).all()
-        return {row.token for row in rows if row.machine != _machine() or _is_running(row.pid)}
+    def alive(self, workspace: str | None = None) -> set[str]:
+        """The tokens of all that hold a lease, or of the servers' workers for one workspace."""
+        query = select(runners).where(runners.c.expires_at > database_time(self._connection))
+        if workspace is not None:
+            query = query.where(runners.c.workspace == workspace)
+        return {row.token for row in self._connection.execute(query).all() if not has_exited(row.machine, row.pid)}
 
-    def renew(self, token: str, seconds: float) -> None:
-        now = self._now()
+    def renew(self, token: str, seconds: float, workspace: str | None = None) -> None:
+        """The lease also ends with this process."""
+        self._add(token, seconds, machine=this_machine(), pid=os.getpid(), workspace=workspace)
+
+    def reserve(self, token: str, seconds: float) -> None:
+        """A lease for a worker that has yet to start, and so has no process."""
+        self._add(token, seconds, machine="", pid=0)
+
+    def _add(self, token: str, seconds: float, **row: object) -> None:
+        now = database_time(self._connection)
         self._connection.execute(delete(runners).where((runners.c.token == token) | (runners.c.expires_at < now)))
-        row = {"token": token, "machine": _machine(), "pid": os.getpid(), "expires_at": now + seconds}
-        self._connection.execute(insert(runners), row)
+        self._connection.execute(insert(runners), {"token": token, "expires_at": now + seconds, **row})
 
     def leave(self, token: str) -> None:
         self._connection.execute(delete(runners).where(runners.c.token == token))
 
     def coordinator(self) -> str | None:
-        """Whoever took the lease last and has not given it back, alive or not."""
+        """The worker that last took the role and has not given it back, alive or not."""
         token: str | None = self._connection.scalar(select(head.c.coordinator))
         return token
 
     def set_coordinator(self, token: str | None) -> None:
         self._connection.execute(update(head).values(coordinator=token))
 
-    def _now(self) -> float:
-        """The clocks of several machines differ, so a lease goes by that of the database."""
-        if self._connection.dialect.name == "sqlite":
-            return time.time()
-        return float(self._connection.execute(text("SELECT extract(epoch FROM clock_timestamp())")).scalar_one())
+    def has_coordinator(self) -> bool:
+        token = self.coordinator()
+        return token is not None and token in self.alive()
+
+
+def database_time(connection: Connection) -> float:
+    """The clocks of several machines differ, so a lease goes by that of the database."""
+    if connection.dialect.name == "sqlite":
+        return time.time()
+    return float(connection.execute(text("SELECT extract(epoch FROM clock_timestamp())")).scalar_one())
 
 
 @cache
-def _machine() -> str:
+def this_machine() -> str:
     """The same for processes that see each other's IDs. Machines and containers may share a host name."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -187,14 +215,15 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def _is_running(pid: int) -> bool:
-    if pid == os.getpid():
-        return True
+def has_exited(machine: str, pid: int) -> bool:
+    """Only a process on this machine can be known to have. Any other is missed when its lease runs out."""
+    if machine != this_machine() or pid == os.getpid():
+        return False
     import psutil
 
     try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
         return True
+    except psutil.AccessDenied:
+        return False

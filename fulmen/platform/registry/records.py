@@ -14,6 +14,8 @@ from fulmen.platform.source import Source
 class ItemKind(StrEnum):
     FEATURE = "feature"
     MODEL = "model"
+    #: Only for the record of a rejection: a definition file that did not run, or whose declarations are refused.
+    FILE = "file"
 
 
 class Action(StrEnum):
@@ -98,6 +100,8 @@ class Submission:
     #: What its features read. Each is registered with the first of them to ship.
     sources: Mapping[str, Source] = field(default_factory=dict)
     fields: Mapping[str, RequestField] = field(default_factory=dict)
+    #: The command's settings for validation and the gate, which stand above those of the worker.
+    settings: Mapping[str, float] = field(default_factory=dict)
     id: int = 0
     created_at: float = 0
     owner: str | None = None

@@ -17,6 +17,7 @@ from fulmen.platform.registry.schema import (
     moves,
     queued_configs,
     releases,
+    replicas,
     versions,
 )
 from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
@@ -32,6 +33,11 @@ class Release(NamedTuple):
     state: str
     created_at: float
     size: int
+    #: Why it was abandoned.
+    reason: str | None = None
+
+
+_RELEASES = select(*(releases.c[name] for name in Release._fields))
 
 
 class Releases:
@@ -39,14 +45,14 @@ class Releases:
         self._connection = connection
 
     def get(self, number: int) -> Release | None:
-        row = self._connection.execute(select(releases).where(releases.c.number == number)).first()
+        row = self._connection.execute(_RELEASES.where(releases.c.number == number)).first()
         return None if row is None else Release(*row)
 
     def state(self, number: int) -> str | None:
         return release.state if (release := self.get(number)) else None
 
     def latest(self, count: int) -> list[Release]:
-        query = select(releases).order_by(releases.c.number.desc()).limit(count)
+        query = _RELEASES.order_by(releases.c.number.desc()).limit(count)
         return [Release(*row) for row in self._connection.execute(query).all()]
 
     def last_of(self, submission: int) -> int | None:
@@ -75,16 +81,13 @@ class Releases:
         query = select(moves.c.name).where(moves.c.release > after, moves.c.release <= until)
         return set(self._connection.scalars(query).all())
 
-    def is_settled(self) -> bool:
-        """Whether no rollout is under way or was left half done."""
-        committed, settled = self._connection.execute(select(head.c.release, head.c.settled)).one()
-        return bool(committed == settled) and not self._proposed()
+    def gate(self, number: int) -> str | None:
+        """The Gate of a release that is being rolled out, as JSON."""
+        gate: str | None = self._connection.scalar(select(releases.c.gate).where(releases.c.number == number))
+        return gate
 
-    def settled(self) -> int:
-        return int(self._connection.execute(select(head.c.settled)).scalar_one())
-
-    def mark_settled(self, number: int) -> None:
-        self._connection.execute(update(head).values(settled=number))
+    def set_gate(self, number: int, gate: str) -> None:
+        self._connection.execute(update(releases).where(releases.c.number == number).values(gate=gate))
 
     def propose(self, batch: Sequence[Change]) -> int:
         """Makes a release for each submission, so that no one's is reverted with another's. Returns the last."""
@@ -152,7 +155,7 @@ class Releases:
     def commit(self, node_uses: Mapping[str, int]) -> None:
         """Makes the proposed releases live. `node_uses` is how many more features, or fewer, then hold each node."""
         now = time.time()
-        for number in self._proposed():
+        for number in self.proposed():
             own = moves.c.release == number
             arriving = select(moves.c.name, moves.c.new_version, moves.c.kind).where(own, moves.c.new_version > 0)
             self._connection.execute(delete(live).where(live.c.name.in_(select(moves.c.name).where(own))))
@@ -168,7 +171,7 @@ class Releases:
             }
             self._connection.execute(update(changes).where(changes.c.id.in_(ids)).values(**ending))
             self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(ids)))
-            self._connection.execute(update(releases).where(releases.c.number == number).values(state=COMMITTED))
+            self._end(number, COMMITTED)
             self._connection.execute(update(head).values(release=number))
         self._count_nodes(node_uses)
 
@@ -180,9 +183,9 @@ class Releases:
             rows = [{"id": id, "uses": uses} for id in ids if (uses := before.get(id, 0) + differences[id]) > 0]
             execute_for_each(self._connection, insert(live_nodes), rows)
 
-    def abandon(self) -> None:
+    def abandon(self, reason: str) -> None:
         """Withdraws the proposed releases. Their changes are left as they were, ready for another rollout."""
-        for number in self._proposed():
+        for number in self.proposed():
             column = model_columns.c
             unpinning = update(model_columns).where(column.pinned_in == number).values(pin=None, pinned_in=None)
             self._connection.execute(unpinning)
@@ -197,9 +200,15 @@ class Releases:
             rows = [{"name": name, "number": version} for name, version in self._connection.execute(models).all()]
             execute_for_each(self._connection, dropping, rows)
             self._connection.execute(delete(versions).where(*own))
-            self._connection.execute(update(releases).where(releases.c.number == number).values(state=ABANDONED))
+            self._end(number, ABANDONED, reason)
 
-    def _proposed(self) -> list[int]:
+    def _end(self, number: int, state: str, reason: str | None = None) -> None:
+        """The gate and the canary results go, since they may quote stored rows."""
+        ending = update(releases).where(releases.c.number == number).values(state=state, reason=reason, gate=None)
+        self._connection.execute(ending)
+        self._connection.execute(update(replicas).values(target=None, may_swap=False, canary=None))
+
+    def proposed(self) -> list[int]:
         later = releases.c.number > select(head.c.release).scalar_subquery()
         query = select(releases.c.number).where(later, releases.c.state == PROPOSED).order_by(releases.c.number)
         return list(self._connection.scalars(query))

@@ -5,7 +5,7 @@ from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKey
 from fulmen.platform.runtime.sql import Integer, Text
 
 #: The newest revision in migrations/versions. Alembic's stamp is the registry's format version.
-FORMAT = 1
+FORMAT = 2
 
 metadata = MetaData()
 
@@ -20,11 +20,11 @@ head = Table(
     Column("settled", Integer, nullable=False),
     # Counts write transactions, so that a reader can tell whether what it read earlier still holds.
     Column("edits", Integer, nullable=False),
-    # The runner that may propose and commit releases.
+    # The worker that may propose and commit releases.
     Column("coordinator", Text),
 )
 
-#: Whoever is working on the queue, and until when that may be believed.
+#: The lease of each queue worker.
 runners = Table(
     "runners",
     metadata,
@@ -32,6 +32,31 @@ runners = Table(
     Column("machine", Text, nullable=False),
     Column("pid", Integer, nullable=False),
     Column("expires_at", Double, nullable=False),
+    # Only for a server's worker: the commands that share this machine, Python and folder hand their work to it.
+    Column("workspace", Text),
+)
+
+#: The processes that serve. replicas.py explains how a rollout uses it.
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("name", Text, primary_key=True),
+    # Tells a SQLite file from a copy of it.
+    Column("registry_file", Text, nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    # While this process runs, a replica that died is replaced.
+    Column("server_pid", Integer, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("answers_until", Double, nullable=False),
+    # What it serves.
+    Column("release", Integer, nullable=False),
+    Column("plan", Text, nullable=False),
+    # The proposed release that it should build, and whether it is its turn to pass the gate and serve that.
+    Column("target", Integer),
+    Column("may_swap", Boolean, nullable=False),
+    # Its CanaryResult for the target, as JSON.
+    Column("canary", Text),
 )
 
 #: One for each command that asked for changes.
@@ -46,8 +71,10 @@ submissions = Table(
     Column("accept", Boolean, nullable=False),
     # The sources and request fields that its features read, as JSON.
     Column("declarations", Text, nullable=False),
-    # The runner that validates and checks its changes.
+    # The worker that validates and checks its changes.
     Column("owner", Text),
+    # The command's settings for validation and the gate, as JSON. Null if the worker's own apply.
+    Column("settings", Text),
 )
 
 #: The queue, and its history. `Change` explains the columns.
@@ -102,6 +129,10 @@ releases = Table(
     Column("state", Text, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("size", Integer, nullable=False),
+    # While it is rolled out: its Gate, as JSON.
+    Column("gate", Text),
+    # Why it was abandoned.
+    Column("reason", Text),
 )
 
 #: What each release does to each name. A null version means that the name was, or is, not live.

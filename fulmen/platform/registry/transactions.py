@@ -10,9 +10,10 @@ from sqlalchemy import Connection, and_, delete, func, insert, select, update
 
 from fulmen.errors import NotFoundError
 from fulmen.operators.types import DType
-from fulmen.platform.registry.queue import Queue, Runners
+from fulmen.platform.registry.queue import Queue, Workers
 from fulmen.platform.registry.records import ItemKind, ModelColumn, Place, RequestField, Version
 from fulmen.platform.registry.releases import ABANDONED, Releases
+from fulmen.platform.registry.replicas import Replicas
 from fulmen.platform.registry.schema import (
     head,
     live,
@@ -73,7 +74,8 @@ class RegistryReader:
         self._connection = connection
         self.queue = Queue(connection)
         self.releases = Releases(connection)
-        self.runners = Runners(connection)
+        self.replicas = Replicas(connection)
+        self.workers = Workers(connection)
         self.tokens = Tokens(connection)
 
     def live_release(self) -> int:

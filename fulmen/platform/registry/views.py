@@ -16,6 +16,7 @@ from fulmen.planner.config import ConfigLoader
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Submission, Version
+from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.source import ModelSpec, Source
 
@@ -170,7 +171,7 @@ def touched_by(registry: RegistryReader, old: Source, new: Source) -> list[str]:
 # The queue, the releases, and each feature and model, as plain data that JSON can hold.
 
 _MAX_QUEUED_LISTED = 1_000
-_RECENT = 20
+RECENT = 20
 
 
 def describe_releases(registry: Registry, most_listed: int = _MAX_QUEUED_LISTED) -> dict[str, Any]:
@@ -178,23 +179,24 @@ def describe_releases(registry: Registry, most_listed: int = _MAX_QUEUED_LISTED)
     with registry.read() as reading:
         queue = OpenQueue.read(reading, time.time())
         listed, waits = queue.in_order()[:most_listed], queue.waits()
-        alive = reading.runners.alive()
+        alive = reading.workers.alive()
         described = _describe_changes(reading, listed)
         for change, entry in zip(listed, described, strict=True):
             entry["models"] = list(queue.readers.get(change.name, ()))
             entry["waits_for"] = waits.get(change.id) if change.state == ChangeState.QUEUED else None
             entry["attended"] = queue.submissions[change.submission].owner in alive
-        releases = reading.releases.latest(_RECENT)
+        releases = reading.releases.latest(RECENT)
         submissions = reading.queue.submissions(release.submission for release in releases)
         return {
             "release": reading.live_release(),
             "queued": len(queue.changes),
             "queue": described,
-            "recent": _describe_changes(reading, reading.queue.last_finished(_RECENT)),
+            "recent": _describe_changes(reading, reading.queue.last_finished(RECENT)),
             "releases": [
                 {
                     "release": release.number,
                     "state": release.state,
+                    "reason": release.reason,
                     "changes": release.size,
                     "author": submissions[release.submission].author,
                     "at": epoch_text(release.created_at),
@@ -204,13 +206,25 @@ def describe_releases(registry: Registry, most_listed: int = _MAX_QUEUED_LISTED)
         }
 
 
+def live_replicas(registry: Registry) -> list[ReplicaState]:
+    """As each last reported, sorted by name."""
+    with registry.read() as reading:
+        return reading.replicas.alive()
+
+
 def describe_history(registry: Registry, name: str) -> dict[str, Any]:
-    """Every version of a feature or model, and every change that was asked for, oldest first."""
+    """Every version of a feature or model, and every change that was asked for, oldest first.
+
+    A definition file has a history too, of the times that it was rejected. They also show for what is live from it.
+    """
     with registry.read() as reading:
         changes = reading.queue.changes_to([checked_name(name)])
         if not changes:
             raise unknown_name(reading, name)
-        return _history(reading, name, reading.versions([name]).get(name, []), changes)
+        versions = reading.versions([name]).get(name, [])
+        of_its_file = reading.queue.changes_to(version.place.file for version in versions if version.live)
+        changes += [change for change in of_its_file if change.id > changes[0].id]
+        return _history(reading, name, versions, sorted(changes, key=lambda change: change.id))
 
 
 def describe_feature(registry: Registry, reference: str) -> dict[str, Any]:

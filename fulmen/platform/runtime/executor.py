@@ -4,6 +4,7 @@ Threads and Ray tasks stand behind the standard `concurrent.futures.Executor`. A
 the top of a module, with arguments that pickle, and may run twice.
 """
 
+import fcntl
 import json
 import logging
 import os
@@ -16,8 +17,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -32,6 +33,8 @@ from fulmen.platform.settings import Settings
 P = ParamSpec("P")
 T = TypeVar("T")
 
+#: In `data_dir`. It holds a private file for each running server, which says how to join its Ray.
+_SERVERS_FOLDER = "servers"
 _JOB_FILE = "fulmen.job"
 #: Starts each line of a job's log that is meant for `follow_job`.
 _REPORT_PREFIX = "fulmen job: "
@@ -88,6 +91,82 @@ class RayAccess:
         return {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **self.environment}
 
 
+def find_ray(settings: Settings) -> RayAccess | None:
+    """The Ray of the project's server on this machine, or else the one that its settings name."""
+    if access := ray_of_server(settings):
+        return access
+    return None if settings.ray_address is None else RayAccess(settings.ray_address, {})
+
+
+def ray_of_server(settings: Settings) -> RayAccess | None:
+    """Only of a server in this Python environment: another may hold another Fulmen, or lack what tasks import."""
+    for path in sorted((settings.data_dir / _SERVERS_FOLDER).glob("*.json")):
+        with suppress(OSError, ValueError, KeyError):
+            if path.stat().st_uid == os.getuid() and _is_locked(path):
+                record = json.loads(path.read_bytes())
+                if record["python"] == sys.prefix:
+                    return RayAccess(record["address"], record["environment"])
+    return None
+
+
+@contextmanager
+def sharing_ray(settings: Settings, access: RayAccess) -> Iterator[None]:
+    """Lets this user's commands find a server's Ray, for the length of the block.
+
+    The server locks its file. So one that a killed server left, or that was copied with the project, is ignored.
+    """
+    folder = settings.data_dir / _SERVERS_FOLDER
+    path = folder / f"{uuid.uuid4().hex[:12]}.json"
+    with ExitStack() as leaving:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for other in folder.glob("*.json"):
+                with suppress(OSError):
+                    if other.stat().st_size and not _is_locked(other):
+                        other.unlink()
+            file = leaving.enter_context(open(path, "x", opener=partial(os.open, mode=0o600)))
+            leaving.callback(path.unlink, missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            json.dump(asdict(access) | {"python": sys.prefix}, file)
+            file.flush()
+        except OSError as error:
+            raise StorageError(f"The server cannot leave its record in {folder}: {error}") from None
+        yield
+
+
+def _is_locked(path: Path) -> bool:
+    with path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class ProcessContext:
+    """The environment variables and the working folder of the process that made this."""
+
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+    folder: str = field(default_factory=os.getcwd)
+
+    def run(self, call: Callable[[], T]) -> T:
+        """For a Ray worker, which runs one task at a time, and keeps Ray's own variables."""
+        before = dict(os.environ)
+        _set_environment(self.environment | {name: value for name, value in before.items() if name.startswith("RAY_")})
+        try:
+            with chdir(self.folder):
+                return call()
+        finally:
+            _set_environment(before)
+
+
+def _set_environment(environment: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
+
+
 @dataclass(frozen=True)
 class TaskOptions:
     #: Names the job and its tasks in Ray's dashboard, and in errors: "backfill" or "release".
@@ -96,6 +175,8 @@ class TaskOptions:
     reserves_cpu: bool = False
     #: For tasks that need this machine's files.
     on_this_node: bool = False
+    #: For tasks on this node that run users' code, which expects the variables and the folder of its command.
+    context: ProcessContext | None = None
 
 
 class DaemonThreads(Executor):

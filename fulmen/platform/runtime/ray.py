@@ -156,7 +156,8 @@ class RayExecutor(Executor):
     def _start(self, task: _QueuedTask, cpus: int) -> Any:
         selector = this_node() if self._options.on_this_node else {}
         remote = _remote_call.options(num_cpus=cpus, name=f"fulmen {self._options.kind}", label_selector=selector)
-        reference = remote.remote(task.call)
+        context = self._options.context
+        reference = remote.remote(task.call if context is None else partial(context.run, task.call))
         self._running[reference] = task
         reference.future().add_done_callback(lambda _: self._has_news.set())
         return reference

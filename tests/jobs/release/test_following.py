@@ -1,21 +1,20 @@
-"""Servers without Ray follow releases through the same gate, and commands find them."""
+"""Servers without Ray follow releases through the same gate, and the registry is all that they share with a command."""
 
 import asyncio
-import json
 import shutil
-import socket
+import signal
+import sqlite3
 import subprocess
 import sys
-import tempfile
-from dataclasses import replace
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
+import psutil
 import pytest
 
 import fulmen as fm
-from fulmen.platform.replicas import listening, running_servers
-from fulmen.platform.runtime.executor import LostError
-from fulmen.platform.runtime.process import temp_root
+from fulmen.platform.runtime.executor import RayAccess, find_ray, sharing_ray
+from fulmen.platform.stores import Stores
 from fulmen.serve.replica import Replica
 from fulmen.serve.schemas import Query
 from tests.support.rollouts import SOURCES, command, define, releases_held
@@ -140,9 +139,41 @@ def test_a_second_server_has_a_plan_of_its_own_and_leaves_no_trap_when_killed(pr
         assert "aside" in ask(second.client, features=["aside"])["detail"]
         second.process.kill()
         second.process.wait(PATIENCE)
-    assert len(list((root / ".fulmen" / "servers").iterdir())) == 2
+    with Stores(project.settings).registry.read() as registry:
+        assert sorted(record.is_expected for record in registry.replicas.records()) == [False, True]
     report = project.release(define(root, "aside", aside="history.count() + 31"))
     assert releases_held(root) == [report.release]
+
+
+@contextmanager
+def frozen(process, project):
+    """It is frozen between two uses of the registry, since SQLite takes no lock away from a living process."""
+    with closing(sqlite3.connect(Stores(project.settings).registry.name, isolation_level=None)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def test_a_frozen_server_holds_up_no_rollback_and_never_answers_from_its_older_plan(project, root, client):
+    for number in (1, 2):
+        project.release(define(root, "thawed", thawed=f"history.count() + {number}"))
+    with fulmen_serve(root, "--no-ray") as second, ThreadPoolExecutor() as threads:
+        assert ask(second.client, features=["thawed"])["features"] == {"thawed": 3}
+        with frozen(second.process, project):
+            rolled_back = project.rollback("thawed")
+            # It waits in the server's socket, and is the first thing that the server sees on waking.
+            asking = threads.submit(ask, second.client, features=["thawed"])
+            assert ask(client, features=["thawed"])["features"] == {"thawed": 2}
+            assert releases_held(root) == [rolled_back.release]
+            report = project.release(define(root, "meanwhile", meanwhile="history.count() + 40"))
+        assert asking.result()["features"] == {"thawed": 2}
+        assert ask(second.client, features=["meanwhile"])["features"] == {"meanwhile": 41}
+        assert [release["state"] for release in project.status()["releases"][:2]] == ["committed"] * 2
+        assert releases_held(root) == [report.release] * 2
 
 
 def test_an_unknown_model_is_refused_before_ray_starts(root):
@@ -152,69 +183,69 @@ def test_an_unknown_model_is_refused_before_ray_starts(root):
     assert 'Did you mean "ranker"' in output
 
 
-def test_a_command_that_a_server_may_work_for_loads_no_heavy_library():
+def test_a_command_starts_without_any_heavy_library():
     loaded = "import sys, fulmen.cli.app, fulmen.project; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
     assert {"ray", "sqlalchemy", "numpy", "pyarrow"}.isdisjoint(modules)
 
 
 def test_a_copy_of_the_project_does_not_reach_the_server(project, root, client, tmp_path):
-    shutil.copytree(root, tmp_path / "copy")
-    assert running_servers(fm.Project(tmp_path / "copy").settings) == []
-    assert len(running_servers(project.settings)) == 1
+    shutil.copytree(root, tmp_path / "copy", ignore=shutil.ignore_patterns("registry.sqlite*"))
+    copy = fm.Project(tmp_path / "copy")
+    with closing(sqlite3.connect(Stores(project.settings).registry.name)) as connection:
+        connection.execute("VACUUM INTO ?", [str(copy.settings.data_dir / "registry.sqlite")])
+    assert (releases_held(copy.settings.root), len(releases_held(root))) == ([], 1)
+    assert copy.release(define(copy.settings.root, "copied", copied="history.count() + 50")).released == ["copied"]
+    assert "copied" not in client.get("/v1/plan").json()["types"]
 
 
-def test_a_server_of_another_version_is_refused_and_not_taken_for_dead(tmp_path):
-    (tmp_path / "features").mkdir()
-    project = fm.Project(tmp_path)
-    with tempfile.TemporaryDirectory(dir=temp_root()) as folder, listening(project.settings, {}, Path(folder)):
-        (record,) = (tmp_path / ".fulmen" / "servers").iterdir()
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"protocol": 2, "added_later": True}))
-        with pytest.raises(fm.FulmenError, match="runs another version of Fulmen"):
+def test_a_server_of_another_version_is_refused_and_its_replica_serves_on(tmp_path):
+    project = start_project(tmp_path)
+    with closing(Replica(project.settings, "alone")) as replica:
+        with closing(sqlite3.connect(replica.stores.registry.name)) as connection, connection:
+            connection.execute("UPDATE alembic_version SET version_num = '99'")
+        with pytest.raises(fm.FulmenError, match="A newer Fulmen wrote it"):
             project.status()
+        assert asyncio.run(replica.answer(Query(request={"user_id": 7}), dense=False, known_layout=None)).body
 
 
-def test_only_the_holder_of_the_key_is_answered(project, root, client):
-    (server,) = running_servers(project.settings)
-    with pytest.raises(LostError):
-        replace(server, key="wrong").call("replicas", None, "state", ())
-    with socket.socket(socket.AF_UNIX) as silent:
-        silent.connect(server.socket)
-        assert len(server.call("replicas", None, "state", ())) == 1
-    assert {record.stat().st_mode & 0o077 for record in (root / ".fulmen" / "servers").iterdir()} == {0}
+def test_only_its_user_finds_the_ray_of_a_server_and_only_while_it_runs(make_project, tmp_path):
+    settings, access = make_project("").settings, RayAccess("127.0.0.1:1", {"RAY_AUTH_TOKEN_PATH": "token"})
+    with sharing_ray(settings, access):
+        assert find_ray(settings) == access
+        assert {record.stat().st_mode & 0o077 for record in (settings.data_dir / "servers").iterdir()} == {0}
+        shutil.copytree(settings.root, tmp_path / "copy")
+        assert find_ray(fm.Project(tmp_path / "copy").settings) is None
+    assert find_ray(settings) is None
 
 
-def test_a_replica_that_no_command_reaches_catches_up_with_its_selections_warm(tmp_path):
+def test_a_replica_catches_up_with_its_selections_warm(tmp_path):
     project = start_project(tmp_path)
-    replica = Replica(project.settings, "alone")
-    asyncio.run(replica.answer(Query(request={"user_id": 7}, features=["c*"]), dense=False, known_layout=None))
-    report = project.release(define(tmp_path, "more", count_twice="history.count() * 2"))
-    wait_until(lambda: replica.state().release == report.release)
-    assert replica.live.engine.cached(["c*"], None).names == ("count", "count_twice")
-    assert replica.live.engine.cached(["t*"], None) is None
+    with closing(Replica(project.settings, "alone")) as replica:
+        asyncio.run(replica.answer(Query(request={"user_id": 7}, features=["c*"]), dense=False, known_layout=None))
+        project.release(define(tmp_path, "more", count_twice="history.count() * 2"))
+        report = project.retire("square")
+        wait_until(lambda: replica.state().release == report.release)
+        assert replica.live.engine.cached(["c*"], None).names == ("count", "count_twice")
+        assert replica.live.engine.cached(["t*"], None) is None
 
 
-def test_a_replica_goes_back_when_its_lease_runs_out_and_not_before(tmp_path):
+def test_a_replica_goes_back_when_its_coordinator_dies_and_not_before(tmp_path):
     project = start_project(tmp_path)
-    replica, renewals = Replica(project.settings, "alone"), []
-    committed = replica.state()
-
-    def control(only, method, arguments):
-        if method == "renew":
-            renewals.append(replica.state())
-        return replica.control(only, method, arguments)
-
     release = [*FULMEN, "--project", tmp_path, "release", define(tmp_path, "orphan", orphan="history.count() + 10")]
-    with (
-        tempfile.TemporaryDirectory(dir=temp_root()) as folder,
-        listening(project.settings, {"replicas": control}, Path(folder)),
-        subprocess.Popen(["env", "FULMEN_GATE_SECONDS=600", *release]) as releasing,
-    ):
-        try:
-            # More than a lease's worth.
-            wait_until(lambda: sum(state != committed for state in renewals) > 7 or releasing.poll() is not None)
-            assert replica.state().release > committed.release
-        finally:
-            releasing.kill()
-    wait_until(lambda: replica.state() == committed)
+    with closing(Replica(project.settings, "alone")) as replica:
+        committed, heartbeats = replica.state(), set()
+
+        def has_outlasted_a_lease():
+            if replica.state() != committed:
+                heartbeats.add(replica._lease._heard_at)
+            return len(heartbeats) > 7
+
+        with subprocess.Popen(["env", "FULMEN_GATE_SECONDS=600", "FULMEN_LEASE_SECONDS=60", *release]) as releasing:
+            try:
+                wait_until(lambda: has_outlasted_a_lease() or releasing.poll() is not None)
+                assert replica.state().release > committed.release
+            finally:
+                releasing.kill()
+        wait_until(lambda: replica.state() == committed)
     assert project.status()["release"] == committed.release

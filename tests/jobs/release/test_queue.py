@@ -9,11 +9,12 @@ import sys
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release.api import finish, report_of, resume
-from fulmen.jobs.release.report import ReleaseOptions
+from fulmen.jobs.release import api
+from fulmen.jobs.release.report import ReleaseOptions, report_of
+from fulmen.jobs.release.worker import QueueWorker
 from fulmen.platform.registry.records import Action, Change, ChangeNeeds, ItemKind, Submission
+from fulmen.platform.registry.replicas import GateFailure, ReplicaState
 from fulmen.platform.registry.views import AGEING_SECONDS, OpenQueue
-from fulmen.platform.replicas import GateFailure, ReplicaState
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
 from tests.support.queues import (
@@ -32,30 +33,12 @@ from tests.support.queues import (
 from tests.support.servers import FULMEN
 
 
-class EngineFleet:
-    """One engine in this process. `gate` gets the proposed engine and the changed names."""
+def resume(project):
+    QueueWorker(Stores(project.settings), DaemonThreads()).run()
 
-    def __init__(self, project, gate=lambda engine, changed: None):
-        self.stores, self.gate = Stores(project.settings), gate
-        self.engine = self.stores.engine()
-        self.rollouts, self.probes = [], []
 
-    def replicas(self):
-        return [ReplicaState("only", self.engine.release, self.engine.plan.id)]
-
-    def roll_out(self, release, probes, changed):
-        self.rollouts.append(sorted(changed))
-        self.probes += probes
-        proposed = self.stores.engine(release, self.engine)
-        failure = self.gate(proposed, changed)
-        self.engine = self.stores.engine(None, proposed) if failure else proposed
-        return failure
-
-    def settle(self, release):
-        self.engine = self.stores.engine(None, self.engine)
-
-    def finish(self, ticket):
-        return finish(self.stores, self, DaemonThreads(), ticket)
+def finish(project, ticket):
+    return api.finish(Stores(project.settings), DaemonThreads(), ticket)
 
 
 def test_the_order_of_the_queue():
@@ -80,36 +63,36 @@ def test_the_order_of_the_queue():
     assert order(4 * AGEING_SECONDS) == ["undone", "awaited", "cheap", "model", "dear", "read", "urgent"]
 
 
-def test_each_change_has_its_own_state_verdict_and_author(make_project):
+def test_each_change_has_its_own_state_verdict_and_author(make_project, start_replica):
     project = make_project({"a.py": HEADER})
     project.ingest("events", ROWS)
     ada = submit(project, ReleaseOptions("ada"), a=features(a=SPEND, overflows="mine().count() * 2**62 * request.user"))
     bob = submit(project, ReleaseOptions("bob"), b=features(b="mine().count()"))
     eve = submit(project, ReleaseOptions("eve", priority=5), c=features(c="request.user + 1"))
     queue = project.status()["queue"]
-    assert [(one["name"], one["state"], one["author"]) for one in queue[:1]] == [("c", "queued", "eve")]
+    assert [(change["name"], change["state"], change["author"]) for change in queue[:1]] == [("c", "queued", "eve")]
     assert (len(queue), project.engine()._inner.plan.names) == (4, ())
 
     def falters_once(engine, changed):
-        if not fleet.rollouts[1:]:
+        if not replica.rollouts[1:]:
             raise fm.StorageError("the store is down")
 
-    fleet = EngineFleet(project, falters_once)
-    resume(fleet.stores, fleet, DaemonThreads())
-    reports = [report_of(fleet.stores, ticket) for ticket in (ada, bob, eve)]
+    replica = start_replica(project, falters_once)
+    resume(project)
+    reports = [report_of(replica.stores, ticket) for ticket in (ada, bob, eve)]
     assert [report.released for report in reports] == [["a"], ["b"], ["c"]]
     assert len({report.release for report in reports}) == 3
     assert "overflow" in reports[0].rejected["overflows"]
-    assert fleet.engine.get({"user": 2}).to_dict() == values(project) == {"a": 2.0, "b": 1, "c": 3}
-    assert all(1 <= probe.request["user"] <= 40 for probe in fleet.probes)
-    assert fleet.probes
+    assert replica.engine.get({"user": 2}).to_dict() == values(project) == {"a": 2.0, "b": 1, "c": 3}
+    assert all(1 <= probe.request["user"] <= 40 for probe in replica.queries)
+    assert replica.queries
 
     (change,) = project.history("a")["changes"]
     assert (change["state"], change["author"], change["version"]) == ("live", "ada", 1)
     assert change["queued_at"] <= change["started_at"] <= change["finished_at"]
 
 
-def test_what_becomes_ready_during_a_rollout_shares_the_next_after_anything_more_urgent(make_project):
+def test_what_becomes_ready_during_a_rollout_shares_the_next_after_anything_more_urgent(make_project, start_replica):
     project = make_project({"a.py": HEADER})
     tickets = [
         submit(project, a=features(a="request.user + 1")),
@@ -119,46 +102,46 @@ def test_what_becomes_ready_during_a_rollout_shares_the_next_after_anything_more
     stores = Stores(project.settings)
     # Another coordinator holds the lease until all three are ready.
     with stores.registry.write() as registry:
-        registry.runners.renew("other", 600)
-        registry.runners.set_coordinator("other")
-    fleet = EngineFleet(project)
-    done = in_background(resume, stores, fleet, DaemonThreads())
+        registry.workers.renew("other", 600)
+        registry.workers.set_coordinator("other")
+    replica = start_replica(project)
+    done = in_background(resume, project)
     wait_until(lambda: {change["state"] for change in project.status()["queue"]} == {"rolling out"})
-    assert fleet.rollouts == []
+    assert replica.rollouts == []
     with stores.registry.write() as registry:
-        registry.runners.renew("other", 0)
+        registry.workers.renew("other", 0)
     done.result()
-    assert fleet.rollouts == [["c"], ["a", "b"]]
+    assert replica.rollouts == [["c"], ["a", "b"]]
     assert [report_of(stores, ticket).release for ticket in tickets] == [2, 3, 1]
 
 
 @pytest.mark.parametrize("names_the_guilty", [True, False])
-def test_the_guilty_features_are_found_and_the_rest_ship(make_project, names_the_guilty):
+def test_the_guilty_features_are_found_and_the_rest_ship(make_project, start_replica, names_the_guilty):
     def gate(engine, changed):
         if guilty := tuple({"f2", "f5"}.intersection(engine.plan.names)):
             return GateFailure("too slow", guilty if names_the_guilty else ())
 
     project = make_project({"a.py": HEADER})
-    fleet = EngineFleet(project, gate)
-    report = fleet.finish(submit(project, a=features(**{f"f{n}": f"request.user + {n}" for n in range(8)})))
-    assert report.released == list(fleet.engine.plan.names) == ["f0", "f1", "f3", "f4", "f6", "f7"]
+    replica = start_replica(project, gate)
+    report = replica.finish(submit(project, a=features(**{f"f{n}": f"request.user + {n}" for n in range(8)})))
+    assert report.released == list(replica.engine.plan.names) == ["f0", "f1", "f3", "f4", "f6", "f7"]
     assert all("gate" in reason and "too slow" in reason for reason in report.rejected.values())
     assert (list(report.rejected), project.history("f2")["versions"]) == (["f2", "f5"], [])
-    assert fleet.replicas() == [ReplicaState("only", report.release, project.engine()._inner.plan.id)]
-    assert (len(fleet.rollouts) == 2) == names_the_guilty
+    assert replica.state() == ReplicaState("only", report.release, project.engine()._inner.plan.id)
+    assert (len(replica.rollouts) == 2) == names_the_guilty
 
 
-def test_a_fleet_that_keeps_failing_does_not_jam_the_queue(make_project, monkeypatch):
+def test_a_replica_that_keeps_failing_does_not_jam_the_queue(make_project, start_replica, monkeypatch):
     def gate(engine, changed):
         if "a" in changed:
             raise fm.StorageError("the store is down")
 
     monkeypatch.setattr("fulmen.jobs.release.rollout._SECONDS_AFTER_A_FAULT", 0.01)
-    monkeypatch.setattr("fulmen.jobs.release.worker._SECONDS_BETWEEN_FULL_LOOKS", 0.05)
+    monkeypatch.setattr("fulmen.jobs.release.worker._FULL_POLL_SECONDS", 0.05)
     project = make_project({"a.py": HEADER})
-    fleet = EngineFleet(project, gate)
-    assert "the store is down" in fleet.finish(submit(project, a=features(a="request.user"))).rejected["a"]
-    assert fleet.finish(submit(project, b=features(b="request.user"))).released == ["b"]
+    replica = start_replica(project, gate)
+    assert "the store is down" in replica.finish(submit(project, a=features(a="request.user"))).rejected["a"]
+    assert replica.finish(submit(project, b=features(b="request.user"))).released == ["b"]
 
 
 def test_changes_to_one_name_take_turns_and_are_judged_against_what_the_last_left(make_project):
@@ -166,9 +149,8 @@ def test_changes_to_one_name_take_turns_and_are_judged_against_what_the_last_lef
     one, two = features(a="request.user + 1"), features(a="request.user + 2")
     tickets = [submit(project, a=text) for text in (one, one, two, one)]
     tickets.append(submit(project, b=features(a="request.user + 3")))
-    fleet = EngineFleet(project)
-    resume(fleet.stores, fleet, DaemonThreads())
-    first, same, second, stale, rival = (report_of(fleet.stores, ticket) for ticket in tickets)
+    resume(project)
+    first, same, second, stale, rival = (report_of(Stores(project.settings), ticket) for ticket in tickets)
     assert (first.versions, same.unchanged, second.versions, stale.held) == ({"a": 1}, ["a"], {"a": 2}, ["a"])
     assert "features/a.py" in rival.rejected["a"]
     assert values(project) == {"a": 4}
@@ -180,63 +162,59 @@ def test_a_field_or_column_registered_meanwhile_rejects_only_what_reads_it(make_
     other = features(spend=SPEND, count="mine().count()").replace('"price": float', '"price": int')
     second = submit(project, b=other)
     third = submit(project, c=features(ranked="request.user + 1").replace("fm.request", "fm.candidate"))
-    fleet = EngineFleet(project)
-    assert fleet.finish(first).released == ["a"]
-    report = fleet.finish(second)
+    assert finish(project, first).released == ["a"]
+    report = finish(project, second)
     assert (report.released, "registered as float" in report.rejected["spend"]) == (["count"], True)
-    assert "already a request field" in fleet.finish(third).rejected["ranked"]
+    assert "already a request field" in finish(project, third).rejected["ranked"]
     assert "features/c.py:3" in project.check("features/c.py").rejected["ranked"]
 
 
 KILLED = """
 import os, sys
 import fulmen as fm
-from fulmen.jobs.release.api import resume
+from fulmen.jobs.release.rollout import Coordinator
+from fulmen.jobs.release.worker import QueueWorker
 from fulmen.platform.stores import Stores
 from fulmen.platform.runtime.executor import DaemonThreads
 
-def die_at(step):
-    if step == sys.argv[2]:
-        os.kill(os.getpid(), 9)
+def die_after(step, method):
+    def dying(*arguments):
+        result = method(*arguments)
+        return os.kill(os.getpid(), 9) if step == sys.argv[2] else result
+    return dying
 
-class Fleet:
-    def roll_out(self, *_): die_at("rollout")
-    def settle(self, _): die_at("settle")
-
-class Workers(DaemonThreads):
-    def submit(self, *call):
-        die_at("validation")
-        return super().submit(*call)
-
-resume(Stores(fm.Project(sys.argv[1]).settings), Fleet(), Workers())
+QueueWorker._validate = die_after("validation", QueueWorker._validate)
+Coordinator._roll_out = die_after("rollout", Coordinator._roll_out)
+Coordinator._attempt = die_after("commit", Coordinator._attempt)
+QueueWorker(Stores(fm.Project(sys.argv[1]).settings), DaemonThreads()).run()
 """
 
 
 @pytest.mark.parametrize(
-    ("step", "state"), [("validation", "validating"), ("rollout", "rolling out"), ("settle", "live")]
+    ("step", "state"), [("validation", "validating"), ("rollout", "rolling out"), ("commit", "live")]
 )
-def test_the_queue_resumes_after_its_coordinator_is_killed(make_project, monkeypatch, step, state):
+def test_the_queue_resumes_after_its_coordinator_is_killed(make_project, start_replica, monkeypatch, step, state):
     monkeypatch.setenv("FULMEN_LEASE_SECONDS", "3600")
     project = make_project({"a.py": HEADER})
     ticket = submit(project, a=features(a="request.user + 1"))
-    fleet = EngineFleet(project)
+    replica = start_replica(project)
     killed = subprocess.run([sys.executable, "-c", KILLED, project.settings.root, step], timeout=240)
     assert (killed.returncode, states(project, "a")) == (-signal.SIGKILL, [state])
     assert project.engine()._inner.plan.names == (("a",) if state == "live" else ())
 
-    report = fleet.finish(ticket)
-    assert (report.versions, fleet.engine.release, project.status()["queue"]) == ({"a": 1}, report.release, [])
+    report = replica.finish(ticket)
+    assert (report.versions, replica.engine.release, project.status()["queue"]) == ({"a": 1}, report.release, [])
 
 
-def test_a_coordinator_that_outlasts_its_lease_commits_nothing(make_project):
+def test_a_coordinator_that_outlasts_its_lease_commits_nothing(make_project, start_replica):
     def gate(engine, changed):
-        if len(fleet.rollouts) == 1:
-            with fleet.stores.registry.write() as registry:
-                registry.runners.set_coordinator("a successor, which has died in its turn")
+        if len(replica.rollouts) == 1:
+            with replica.stores.registry.write() as registry:
+                registry.workers.set_coordinator("a successor, which has died in its turn")
 
     project = make_project({"a.py": HEADER})
-    fleet = EngineFleet(project, gate)
-    assert fleet.finish(submit(project, a=features(a="request.user"))).release == 2
+    replica = start_replica(project, gate)
+    assert replica.finish(submit(project, a=features(a="request.user"))).release == 2
     assert [release["state"] for release in project.status()["releases"]] == ["committed", "abandoned"]
 
 
@@ -251,6 +229,21 @@ def test_no_wait_returns_at_once_and_the_change_still_ships(make_project, fulmen
     assert project.history("a")["changes"][0]["priority"] == 2
     assert project.history("broken")["changes"][0]["reason"] == report["rejected"]["broken"]
     assert "Release 1 is live" in fulmen("--project", project.settings.root, "status")[1]
+
+
+def test_a_file_that_does_not_run_is_rejected_in_status_and_history(make_project, fulmen):
+    project = make_project({"a.py": features(a="request.user + 1")})
+    project.release()
+    for _ in range(2):
+        reason = ship(project, a="def broken(:").rejected["features/a.py"]
+    assert "SyntaxError" in reason
+    last = project.status()["recent"][0]
+    assert (last["name"], last["kind"], last["state"], last["reason"]) == ("features/a.py", "file", "rejected", reason)
+    assert project.history("features/a.py")["changes"] == [last]
+    assert (states(project, "a"), project.history("a")["live"]) == (["live", "rejected"], 1)
+    for arguments in (["status"], ["history", "features/a.py"], ["history", "a"]):
+        assert "SyntaxError" in fulmen("--project", project.settings.root, *arguments)[1]
+    assert values(project) == {"a": 3}
 
 
 def test_the_sample_rejects_what_fails_on_stored_rows_and_nothing_for_lack_of_them(make_project):

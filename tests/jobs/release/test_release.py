@@ -7,13 +7,12 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
-from types import SimpleNamespace
+from contextlib import ExitStack, closing
 
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release import background
+from fulmen.jobs.release import worker
 from fulmen.planner.config import collector_paused
 from fulmen.platform.engine import PlanEngine
 from fulmen.platform.runtime.executor import DaemonThreads
@@ -338,33 +337,26 @@ def test_a_server_resumes_the_queue_in_one_thread_through_a_lock_and_a_slow_chec
     project = make_project({"a.py": queues.features(read=queues.SPEND), "m.py": slow})
     project.release()
     queues.submit(project, a=queues.features(read=f"{queues.SPEND} + 1"))
-    root, looks, ended = project.settings.root, [], threading.Event()
+    root, looks, needs_worker = project.settings.root, [], worker.needs_worker
 
-    def sleep(_):
-        if ended.wait(0.001):
-            raise SystemExit
-        looks.append(None)
+    def look(registry, grace=0):
+        looks.append(threading.get_ident())
+        return needs_worker(registry, grace=0)
 
-    def serve():
-        with suppress(SystemExit):
-            background.keep_resuming(project.settings, DaemonThreads())
-
-    needs_a_runner = background.needs_a_runner
-    monkeypatch.setattr(background, "time", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr(background, "needs_a_runner", lambda registry: needs_a_runner(registry, grace=0))
-    server = threading.Thread(target=serve)
-    try:
+    monkeypatch.setattr(worker, "_FULL_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(worker, "needs_worker", look)
+    with ExitStack() as server:
+        server.callback((root / "go").touch)
         with Stores(project.settings).registry.write():
-            server.start()
+            server.enter_context(worker.hosting_workers(project.settings, DaemonThreads(), takes_commands=False))
             queues.wait_until(lambda: looks)
-            server.join(0.3)
-            assert len(looks) == 1
+            threading.Event().wait(0.3)
+            assert len(set(looks)) == 1
+            # One look found the work, and the worker that it started took one more.
+            assert len(looks) <= 2
         queues.wait_until((root / "began").exists)
         queues.submit(project, b=queues.features(other=queues.SPEND))
         queues.wait_until(lambda: queues.states(project, "other") == ["live"])
         assert queues.states(project, "read") == ["live", "model checks"]
-    finally:
         (root / "go").touch()
-        ended.set()
-        server.join()
-    assert queues.states(project, "read") == ["live", "live"]
+        queues.wait_until(lambda: queues.states(project, "read") == ["live", "live"])

@@ -1,6 +1,8 @@
 """Releases to three replicas on a real Ray, under load. The tests share the cluster, and each has its own features."""
 
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -10,8 +12,8 @@ import pytest
 import fulmen as fm
 from tests.support.api import samples
 from tests.support.load import under_load
-from tests.support.rollouts import SOURCES, command, define, releases_held
-from tests.support.servers import fulmen_serve, wait_until
+from tests.support.rollouts import REPORTS_ITS_RAY_JOB, SOURCES, command, define, releases_held
+from tests.support.servers import FULMEN, PATIENCE, fulmen_serve, wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -116,30 +118,47 @@ def test_a_gate_that_fails_after_a_swap_puts_the_replicas_back(root, load):
     assert load.failures() == []
 
 
-@pytest.mark.parametrize(("name", "warm_files"), [("warm", "20"), ("job", "0")])
-def test_definitions_run_in_a_ray_task_with_the_variables_of_the_command(root, load, name, warm_files):
-    runner = "os.environ['RAY_JOB_ID']"
-    file = define(root, name, **{f"{name}_greeting": "os.environ['GREETING']", f"{name}_ray_job": runner})
-    report = command(root, "release", file, GREETING="hello", FULMEN_WARM_RELEASE_FILES=warm_files)
+@pytest.mark.parametrize(("name", "files"), [("few", 1), ("many", 32)])
+def test_definitions_run_with_the_variables_of_the_command_and_many_in_ray_tasks(root, load, name, files):
+    (root / "features" / name).mkdir()
+    for number in range(1, files):
+        define(root, f"{name}/empty_{number}")
+    bodies = {f"{name}_greeting": "os.environ['GREETING']", f"{name}_ray_job": "os.environ.get('RAY_JOB_ID', 'none')"}
+    define(root, f"{name}/defined", **bodies)
+    report = command(root, "release", f"features/{name}", GREETING="hello")
     assert report["released"] == [f"{name}_greeting", f"{name}_ray_job"]
     assert values_everywhere(load, f"{name}_greeting") == {"hello"}
-    is_servers_own_job = values_everywhere(load, f"{name}_ray_job") == {"01000000"}
-    assert is_servers_own_job == (name == "warm")
+    assert (values_everywhere(load, f"{name}_ray_job") == {"none"}) == (name == "few")
     assert load.failures() == []
 
 
+def test_the_server_validates_in_a_ray_task_for_a_command_that_stays_light(root, server):
+    file = define(root, "handed", handed="history.count() + 40")
+    with (root / file).open("a") as definitions:
+        definitions.write(REPORTS_ITS_RAY_JOB)
+    script = "import sys, fulmen as fm; print(fm.Project(sys.argv[1]).release(sys.argv[2]), 'numba' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script, root, file], text=True, timeout=PATIENCE)
+    assert "released=['handed']" in output
+    assert "in the job 01000000" in output
+    assert output.endswith("False\n")
+
+
 def test_the_queue_resumes_when_the_coordinator_is_killed_in_mid_rollout(root, server, load):
-    (coordinator,) = processes(server, "ray::_ReleaseActor")
     before = max(releases_held(root))
     file = define(root, "survivor", survivor="history.max('amount')")
-    # It does not wait, so no command is there to take over. The long gate holds the rollout at its first replica.
-    command(root, "release", file, "--no-wait", FULMEN_GATE_SECONDS="600")
-    wait_until(lambda: load.with_feature("survivor"))
-    assert releases_held(root).count(before) == REPLICAS - 1
-    coordinator.kill()
+    # A release with a model check is its command's work. The long gate holds the rollout at its first replica.
+    with (root / file).open("a") as definitions:
+        definitions.write("\nfm.model('checked', ['survivor'], holdout='holdout.csv', check=lambda old, new: True)")
+    (root / "holdout.csv").write_text("user_id,ts\n7,2024-02-01\n")
+    with subprocess.Popen(["env", "FULMEN_GATE_SECONDS=600", *FULMEN, "--project", root, "release", file]) as releasing:
+        try:
+            wait_until(lambda: load.with_feature("survivor") or releasing.poll() is not None)
+            wait_until(lambda: releases_held(root).count(before) == REPLICAS - 1)
+        finally:
+            releasing.kill()
 
     wait_until(lambda: server.client.get("/v1/features/survivor").json().get("live"))
-    wait_until(lambda: len(set(releases_held(root))) == 1)
+    wait_until(lambda: not fm.Project(root).status()["queued"] and len(set(releases_held(root))) == 1)
     assert values_everywhere(load, "survivor") == {2}
     assert load.failures() == []
 

@@ -18,7 +18,6 @@ from fulmen.platform.registry.database import Registry
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.sql import begin_writing, postgres_engine
 from fulmen.platform.stores import Stores
-from tests.jobs.release.test_queue import EngineFleet
 from tests.platform.registry.test_registry import release
 from tests.support.backends import HOST, PASSWORD, MissingServerError, Postgres, Server, installed
 from tests.support.queues import HEADER, features, in_background, model, states, submit, values, wait_until
@@ -107,15 +106,15 @@ def test_machines_that_share_only_the_database_share_one_queue(make_project, mon
     ]
     # A machine died in the middle of a rollout.
     with monkeypatch.context() as elsewhere, Stores(first.settings).registry.write() as registry:
-        elsewhere.setattr(queue, "_machine", lambda: "elsewhere")
+        elsewhere.setattr(queue, "this_machine", lambda: "elsewhere")
         registry.queue.take_over(tickets[0].submission, "dead")
-        registry.runners.renew("dead", 1)
-        registry.runners.set_coordinator("dead")
+        registry.workers.renew("dead", 1)
+        registry.workers.set_coordinator("dead")
 
     # Each sees the other's submission through.
-    fleets = [EngineFleet(second), EngineFleet(first)]
+    machines = [Stores(second.settings), Stores(first.settings)]
     with ThreadPoolExecutor(2) as threads:
-        reports = threads.map(lambda fleet, one: finish(fleet.stores, fleet, DaemonThreads(), one), fleets, tickets)
+        reports = threads.map(lambda stores, ticket: finish(stores, DaemonThreads(), ticket), machines, tickets)
         assert [report.released for report in reports] == [["a", "ranker"], ["b"]]
     assert values(first) == values(second) == {"a": 3, "b": 4}
     assert values(second, model="ranker") == {"a": 3}
@@ -129,12 +128,12 @@ def test_machines_that_share_only_the_database_share_one_queue(make_project, mon
 def test_a_lease_goes_by_the_clock_of_the_database(postgres_url, monkeypatch, skew):
     registry = Registry(postgres_url, timeout=60)
     with registry.write() as writing:
-        writing.runners.renew("punctual", 600)
+        writing.workers.renew("punctual", 600)
     monkeypatch.setattr(queue, "time", SimpleNamespace(time=lambda: time.time() + skew))
     with registry.write() as writing:
-        writing.runners.renew("skewed", 600)
-        writing.runners.renew("lapsed", 0)
-        assert writing.runners.alive() == {"punctual", "skewed"}
+        writing.workers.renew("skewed", 600)
+        writing.workers.renew("lapsed", 0)
+        assert writing.workers.alive() == {"punctual", "skewed"}
 
 
 def test_connections_come_back_after_an_outage(postgres_server, postgres_url):

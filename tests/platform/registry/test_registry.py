@@ -1,19 +1,27 @@
 """What the registry promises, in SQLite and in PostgreSQL."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 import fulmen as fm
-from fulmen.platform.registry import schema
+from fulmen.jobs.release.worker import QueueWorker
+from fulmen.platform.registry import migrations, schema
 from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Action, Change, ItemKind, Submission
 from fulmen.platform.runtime import sql as bulk
+from fulmen.platform.runtime.executor import DaemonThreads
+from fulmen.platform.stores import Stores
+from tests.support.queues import HEADER, features, states, submit, values
 
 only_sqlite = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
 
@@ -77,7 +85,7 @@ def test_a_proposal_shows_only_by_its_number_and_leaves_no_version_when_abandone
         )
         assert reading.configs(reading.live_versions(ItemKind.FEATURE, release=2)) == {"a": "a2", "b": "b1"}
     with registry.write() as writing:
-        writing.releases.abandon()
+        writing.releases.abandon("it failed the gate")
     assert release(registry, a="a3") == 3
     with registry.read() as reading:
         assert reading.configs({"a": 2, "b": 1}) == {"a": "a3"}
@@ -144,12 +152,71 @@ def test_the_migrations_build_the_schema_and_stamp_its_format(registry):
         assert context.get_current_revision() == str(schema.FORMAT)
 
 
+def assert_is_current(registry):
+    with registry._database.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+
+
+def test_a_stored_project_of_format_1_is_migrated_and_keeps_its_history(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[2] / "stored" / "format-1.zip", tmp_path)
+    project = fm.Project(tmp_path)
+    registry = Stores(project.settings).registry
+    assert sql(registry, "SELECT version_num FROM alembic_version") == [("1",)]
+    versions = sql(registry, "SELECT * FROM versions")
+    status = project.status()
+    assert (status["releases"][0]["state"], status["replicas"]) == ("committed", [])
+    assert_is_current(registry)
+    assert sql(registry, "SELECT * FROM versions") == versions
+    assert project.retire("ranker").release == status["release"] + 1
+
+
+def test_a_format_1_registry_in_postgres_is_migrated_with_its_open_queue(
+    make_project, monkeypatch, postgres_url, redis_url
+):
+    draft = make_project({"a.py": features(a="request.user + 1")})
+    draft.release()
+    submit(draft, b=features(b="request.user + 2"))
+    submit(draft, c=features(c="request.user + 3"))
+    with Stores(draft.settings).registry.write() as writing:
+        # A coordinator was killed in the rollout of the one, while the other waited.
+        writing.queue.update([2], state="rolling out", judged_at=1)
+        writing.releases.propose(writing.queue.changes([2]))
+        writing.workers.set_coordinator("dead")
+        for submission in (2, 3):
+            writing.queue.take_over(submission, "dead")
+
+    registry = Registry(postgres_url, timeout=60)
+    with Stores(draft.settings).registry._database.engine.connect() as source, registry._database.engine.begin() as old:
+        config = Config(attributes={"connection": old})
+        config.set_main_option("script_location", str(Path(migrations.__file__).parent))
+        command.upgrade(config, "1")
+        format_1 = sa.MetaData()
+        format_1.reflect(old, only=lambda name, _: name != "alembic_version")
+        for table in format_1.sorted_tables:
+            old.execute(table.delete())
+            for row in source.execute(schema.metadata.tables[table.name].select()).mappings():
+                old.execute(table.insert(), {name: row.get(name, 1) for name in table.columns.keys()})  # noqa: SIM118
+        old.exec_driver_sql(
+            "CREATE TABLE fleet_replicas AS SELECT 'old' AS name, 1 AS release, 'plan' AS plan, now() AS expires_at; "
+            "CREATE TABLE fleet_calls AS SELECT 1 AS id, 'old' AS replica, 'activate' AS method, '[2]' AS arguments"
+        )
+
+    monkeypatch.setenv("FULMEN_REGISTRY_URL", postgres_url)
+    monkeypatch.setenv("FULMEN_ONLINE_URL", redis_url)
+    project = make_project({"a.py": HEADER})
+    assert [change["name"] for change in project.status()["queue"]] == ["b", "c"]
+    assert_is_current(registry)
+    QueueWorker(Stores(project.settings), DaemonThreads()).run()
+    assert (values(project), states(project, "b")) == ({"a": 3, "b": 4, "c": 5}, ["live"])
+    assert "abandoned" in [release["state"] for release in project.status()["releases"]]
+
+
 @only_sqlite
 def test_a_current_registry_opens_without_alembic(registry):
     release(registry, a="a1")
     script = """
 import pathlib, sys
-from fulmen.platform.registry import Registry
+from fulmen.platform.registry.database import Registry
 with Registry(pathlib.Path(sys.argv[1])).write() as writing:
     print(writing.live_release(), "alembic" in sys.modules)
 """

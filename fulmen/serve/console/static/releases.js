@@ -10,40 +10,40 @@ function nameOf(change) {
   // What never shipped has no page, and what was retired has one for each version.
   const hasPage = change.state === "live" && change.version;
   const name = hasPage ? link(change.kind, `${change.name}@${change.version}`, change.name) : html("span.code", null, change.name);
-  return [name, change.kind === "model" && badge("model"), html("div.reason", null, remark(change))];
+  return [name, change.kind !== "feature" && badge(change.kind), html("div.reason", null, remark(change))];
 }
 
-const action = (one) => [one.action, one.force && " --force", one.accept && " --accept"];
+const action = (row) => [row.action, row.force && " --force", row.accept && " --accept"];
 const QUEUE = [
   ["Name", nameOf, "wide"],
   ["Action", action, "tight extra"],
-  ["State", (one) => [stateBadge(one.state), !one.attended && badge("unattended", "warm")], "tight"],
-  ["Priority", (one) => one.priority, "right extra"],
-  ["By", (one) => one.author, "extra"],
-  ["Queued", (one) => when(one.queued_at), "extra"],
+  ["State", (row) => [stateBadge(row.state), !row.attended && badge("unattended", "warm")], "tight"],
+  ["Priority", (row) => row.priority, "right extra"],
+  ["By", (row) => row.author, "extra"],
+  ["Queued", (row) => when(row.queued_at), "extra"],
 ];
 const RECENT = [
   ["Name", nameOf, "wide"],
   ["Action", action, "tight extra"],
-  ["Outcome", (one) => stateBadge(one.state)],
-  ["Ended", (one) => when(one.finished_at ?? one.queued_at), "extra"],
+  ["Outcome", (row) => stateBadge(row.state)],
+  ["Ended", (row) => when(row.finished_at ?? row.queued_at), "extra"],
 ];
 const RELEASES = [
-  ["Release", (one) => one.release],
-  ["State", (one) => stateBadge(one.state)],
-  ["Changes", (one) => number(one.changes), "right"],
-  ["By", (one) => one.author, "extra"],
-  ["When", (one) => when(one.at)],
+  ["Release", (row) => row.release],
+  ["State", (row) => [stateBadge(row.state), row.reason && html("div.reason", null, row.reason)]],
+  ["Changes", (row) => number(row.changes), "right"],
+  ["By", (row) => row.author, "extra"],
+  ["When", (row) => when(row.at)],
 ];
 
 function replicasCard({ value, error }, committed) {
-  const standing = ({ release }) =>
+  const progress = ({ release }) =>
     release === committed ? badge("up to date", "good") : release > committed ? badge("on trial", "busy") : badge("behind", "warm");
   const columns = [
-    ["Replica", (one) => one.name, "code wide"],
-    ["Plan", (one) => one.plan, "code tight"],
-    ["Release", (one) => one.release, "right extra"],
-    ["State", (one) => committed !== undefined && standing(one)],
+    ["Replica", (row) => row.name, "code wide"],
+    ["Plan", (row) => row.plan, "code tight"],
+    ["Release", (row) => row.release, "right extra"],
+    ["State", (row) => committed !== undefined && progress(row)],
   ];
   return card("Replicas", null, error ? fault(error) : table(columns, value));
 }
@@ -52,7 +52,7 @@ function drawn({ releases, replicas }) {
   const replicasShown = replicasCard(replicas, releases.value?.release);
   if (releases.error) return [fault(`The queue cannot be read. ${releases.error}`), replicasShown];
   const { release, queued, queue, recent, releases: latest } = releases.value;
-  const plans = new Set(replicas.value?.map((one) => one.plan));
+  const plans = new Set(replicas.value?.map((row) => row.plan));
   const cut = queued > queue.length && html("span.tally", null, `the first ${queue.length} of ${number(queued)}`);
   const orAbsent = (columns, rows, text) => (rows.length ? table(columns, rows) : empty(text));
   return [

@@ -1,0 +1,34 @@
+"""Replicas, and what a rollout and its worker need to know: the registry becomes the only channel between them."""
+
+from alembic import op
+from sqlalchemy import Boolean, Column, Double
+
+from fulmen.platform.runtime.sql import Integer, Text
+
+revision = "2"
+down_revision = "1"
+
+
+def upgrade() -> None:
+    op.create_table(
+        "replicas",
+        Column("name", Text, primary_key=True),
+        Column("registry_file", Text, nullable=False),
+        Column("machine", Text, nullable=False),
+        Column("pid", Integer, nullable=False),
+        Column("server_pid", Integer, nullable=False),
+        Column("expires_at", Double, nullable=False),
+        Column("answers_until", Double, nullable=False),
+        Column("release", Integer, nullable=False),
+        Column("plan", Text, nullable=False),
+        Column("target", Integer),
+        Column("may_swap", Boolean, nullable=False),
+        Column("canary", Text),
+    )
+    op.add_column("runners", Column("workspace", Text))
+    op.add_column("submissions", Column("settings", Text))
+    op.add_column("releases", Column("gate", Text))
+    op.add_column("releases", Column("reason", Text))
+    # In format 1, the first replica of a registry in PostgreSQL created these. They held nothing that lasts.
+    op.execute("DROP TABLE IF EXISTS fleet_calls")
+    op.execute("DROP TABLE IF EXISTS fleet_replicas")
