@@ -1,4 +1,7 @@
-"""Whether a new plan may serve: it answers the same requests as the old one, and only what is worse counts."""
+"""The canary, by which a replica decides whether a new plan passes the gate.
+
+The old and the new plan answer the same requests, and only what the new one does worse counts: errors or time.
+"""
 
 import math
 import time
@@ -145,7 +148,7 @@ def _slowdown(old: PlanEngine, new: PlanEngine, queries: Sequence[Query], rules:
 
 
 def _time(old: PlanEngine, new: PlanEngine, queries: Sequence[Query], allowance: float) -> GateFailure | None:
-    """Noise only ever adds time, so each query counts at its best, and a plan fails only if no round clears it."""
+    """Noise only adds time, so each query counts at its best. A plan fails only if it is too slow in every round."""
     best_old, best_new = [math.inf] * len(queries), [math.inf] * len(queries)
     deadline, rounds = time.monotonic() + _SECONDS_FOR_LATENCY, 0
     while rounds < _MIN_ROUNDS or time.monotonic() < deadline:

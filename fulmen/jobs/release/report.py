@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from fulmen.errors import InputError
-from fulmen.platform.registry.records import Change, ChangeState
 
 if TYPE_CHECKING:
+    from fulmen.platform.registry.records import Change
     from fulmen.platform.source import Source
     from fulmen.platform.stores import Stores
 
@@ -97,7 +97,7 @@ def report_of(stores: "Stores", ticket: Ticket) -> ReleaseReport:
     return replace(completed(ticket.report, changes, registered), release=release)
 
 
-def completed(first: ReleaseReport, changes: Sequence[Change], registered: Collection[str]) -> ReleaseReport:
+def completed(first: ReleaseReport, changes: Sequence["Change"], registered: Collection[str]) -> ReleaseReport:
     """Adds what came of the changes to what was decided before they were queued."""
     unchanged, held, rejected = list(first.unchanged), list(first.held), dict(first.rejected)
     shipped: dict[str, Change] = {}
@@ -107,7 +107,7 @@ def completed(first: ReleaseReport, changes: Sequence[Change], registered: Colle
             queued.append(change.name)
         elif change.reason == change.because(HELD):
             held.append(change.name)
-        elif change.state == ChangeState.REJECTED:
+        elif change.is_rejected:
             rejected.setdefault(change.name, change.reason or "")
         elif change.reason is not None:
             unchanged.append(change.name)

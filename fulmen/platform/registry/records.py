@@ -162,6 +162,10 @@ class Change(NamedTuple):
         return self.state in OPEN_STATES
 
     @property
+    def is_rejected(self) -> bool:
+        return self.state == ChangeState.REJECTED
+
+    @property
     def reads(self) -> ChangeNeeds:
         return _read_needs(self.needs)
 

@@ -24,6 +24,7 @@ from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
 
 PROPOSED, COMMITTED, ABANDONED = "proposed", "committed", "abandoned"
 
+_RELEASES = select(*(column for column in releases.c if column.name != "gate"))
 _MOVES = select(moves).join(releases).order_by(moves.c.release, moves.c.name)
 
 
@@ -35,9 +36,6 @@ class Release(NamedTuple):
     size: int
     #: Why it was abandoned.
     reason: str | None = None
-
-
-_RELEASES = select(*(releases.c[name] for name in Release._fields))
 
 
 class Releases:
@@ -57,8 +55,8 @@ class Releases:
 
     def last_of(self, submission: int) -> int | None:
         """The last release that was committed for it."""
-        own = releases.c.submission == submission, releases.c.state == COMMITTED
-        last: int | None = self._connection.scalar(select(func.max(releases.c.number)).where(*own))
+        is_its = releases.c.submission == submission, releases.c.state == COMMITTED
+        last: int | None = self._connection.scalar(select(func.max(releases.c.number)).where(*is_its))
         return last
 
     def moves(self, after: int, until: int) -> list[Move]:
@@ -95,23 +93,25 @@ class Releases:
         for change in batch:
             by_submission.setdefault(change.submission, []).append(change)
         first = number = self._connection.scalar(select(func.max(releases.c.number))) or 0
-        for submission, own in by_submission.items():
+        for submission, members in by_submission.items():
             number += 1
-            release = Release(number, submission, PROPOSED, time.time(), len(own))
+            release = Release(number, submission, PROPOSED, time.time(), len(members))
             self._connection.execute(insert(releases), release._asdict())
-            self._add_moves(number, own)
+            self._add_moves(number, members)
         self._pin_unchecked_columns(self.moves(first, number))
         return number
 
-    def _add_moves(self, release: int, own: Sequence[Change]) -> None:
-        names = [change.name for change in own]
+    def _add_moves(self, release: int, members: Sequence[Change]) -> None:
+        names = [change.name for change in members]
         old = _numbers(rows_among(self._connection, select(live.c.name, live.c.version), live.c.name, names))
         query = select(versions.c.name, func.max(versions.c.version)).group_by(versions.c.name)
         last = _numbers(rows_among(self._connection, query, versions.c.name, names))
-        new = {change.id: last.get(change.name, 0) + 1 for change in own if change.action == Action.RELEASE}
+        new = {change.id: last.get(change.name, 0) + 1 for change in members if change.action == Action.RELEASE}
         rows = (
-            Move(release, one.name, one.kind, one.id, old.get(one.name), new.get(one.id, one.version))._asdict()
-            for one in own
+            Move(
+                release, change.name, change.kind, change.id, old.get(change.name), new.get(change.id, change.version)
+            )._asdict()
+            for change in members
         )
         execute_for_each(self._connection, insert(moves), rows)
 
@@ -123,7 +123,7 @@ class Releases:
         )
         columns = ["version", "release", *(column.name for column in copied), "config"]
         self._connection.execute(insert(versions).from_select(columns, arriving))
-        for model in own:
+        for model in members:
             if model.kind == ItemKind.MODEL and model.id in new:
                 self._add_columns(model.name, new[model.id], model.reads.columns)
 
@@ -136,7 +136,7 @@ class Releases:
         execute_for_each(self._connection, insert(model_columns), rows)
 
     def _pin_unchecked_columns(self, proposed: Sequence[Move]) -> None:
-        """Only a model's live version has checks. Its others follow a feature for just as long as that one does."""
+        """Only a model's live version checks a change. So its other versions pin a feature that it does not read."""
         features = {move.name: move for move in proposed if move.kind == ItemKind.FEATURE}
         column = model_columns.c
         query = select(column.model, column.version, column.position, column.feature).where(column.pin.is_(None))
@@ -156,12 +156,14 @@ class Releases:
         """Makes the proposed releases live. `node_uses` is how many more features, or fewer, then hold each node."""
         now = time.time()
         for number in self.proposed():
-            own = moves.c.release == number
-            arriving = select(moves.c.name, moves.c.new_version, moves.c.kind).where(own, moves.c.new_version > 0)
-            self._connection.execute(delete(live).where(live.c.name.in_(select(moves.c.name).where(own))))
+            in_release = moves.c.release == number
+            arriving = select(moves.c.name, moves.c.new_version, moves.c.kind).where(
+                in_release, moves.c.new_version > 0
+            )
+            self._connection.execute(delete(live).where(live.c.name.in_(select(moves.c.name).where(in_release))))
             self._connection.execute(insert(live).from_select(["name", "version", "kind"], arriving))
-            ids = select(moves.c.change).where(own)
-            version = select(moves.c.new_version).where(own, moves.c.name == changes.c.name).scalar_subquery()
+            ids = select(moves.c.change).where(in_release)
+            version = select(moves.c.new_version).where(in_release, moves.c.name == changes.c.name).scalar_subquery()
             ending = {
                 "state": ChangeState.LIVE,
                 "reason": None,
@@ -189,17 +191,17 @@ class Releases:
             column = model_columns.c
             unpinning = update(model_columns).where(column.pinned_in == number).values(pin=None, pinned_in=None)
             self._connection.execute(unpinning)
-            own = (
+            in_release = (
                 versions.c.name.in_(select(moves.c.name).where(moves.c.release == number)),
                 versions.c.release == number,
             )
-            models = select(versions.c.name, versions.c.version).where(*own, versions.c.kind == ItemKind.MODEL)
+            models = select(versions.c.name, versions.c.version).where(*in_release, versions.c.kind == ItemKind.MODEL)
             dropping = delete(model_columns).where(
                 column.model == bindparam("name"), column.version == bindparam("number")
             )
             rows = [{"name": name, "number": version} for name, version in self._connection.execute(models).all()]
             execute_for_each(self._connection, dropping, rows)
-            self._connection.execute(delete(versions).where(*own))
+            self._connection.execute(delete(versions).where(*in_release))
             self._end(number, ABANDONED, reason)
 
     def _end(self, number: int, state: str, reason: str | None = None) -> None:

@@ -27,7 +27,9 @@ from fulmen.platform.registry.schema import (
 from fulmen.platform.runtime.sql import rows_among
 from fulmen.platform.source import Source
 
-# The records of bearer tokens. A revoked one stays, so that revoking the last does not open a server.
+_FEW_NAMES = 1_000
+_IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
+_OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
 
 
 class TokenRecord(NamedTuple):
@@ -41,6 +43,8 @@ class TokenRecord(NamedTuple):
 
 
 class Tokens:
+    """The records of bearer tokens. A revoked one stays, so that revoking the last does not open a server."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -58,13 +62,6 @@ class Tokens:
 
     def forget_revoked(self) -> int:
         return self._connection.execute(delete(tokens).where(tokens.c.revoked_at.is_not(None))).rowcount
-
-
-# What can be read and written in one transaction. Plain SQLAlchemy Core: nothing here is particular to SQLite.
-
-_FEW_NAMES = 1_000
-_IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
-_OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
 
 
 class RegistryReader:
@@ -95,7 +92,7 @@ class RegistryReader:
             rows = rows_among(self._connection, query.where(live.c.kind == kind), live.c.name, None)
             found = {row[0]: row[1] for row in rows}
         else:
-            # Asked by name alone, lest the database go through every live feature.
+            # The query names no kind, or the database would go through every live feature.
             rows = rows_among(self._connection, query.add_columns(live.c.kind), live.c.name, names)
             found = {name: number for name, number, its_kind in rows if its_kind == kind}
         if release is None or release == (committed := self.live_release()):
@@ -112,7 +109,7 @@ class RegistryReader:
         return found
 
     def live_configs(self) -> dict[str, str]:
-        """Of features."""
+        """The config of each live feature."""
         query = select(live.c.name, versions.c.config).join(versions, _IS_LIVE).where(live.c.kind == ItemKind.FEATURE)
         return {row[0]: row[1] for row in self._connection.execute(query).all()}
 
@@ -145,7 +142,7 @@ class RegistryReader:
         return found
 
     def names(self) -> list[str]:
-        """Of all that was ever released."""
+        """Every name that was ever released."""
         return list(self._connection.scalars(select(versions.c.name).distinct()))
 
     def model_columns(self, model: str, version: int, release: int | None = None) -> list[ModelColumn]:

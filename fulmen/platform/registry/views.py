@@ -20,10 +20,11 @@ from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.source import ModelSpec, Source
 
-# The order of the queue, and which changes have to wait for which.
-
-#: A change gains one point of priority for each, so that nothing starves.
+#: A change gains one point of priority each time that it has waited this long, so that nothing starves.
 AGEING_SECONDS = 60
+_MAX_QUEUED_LISTED = 1_000
+#: How many ended changes, and how many releases, `status` shows.
+RECENT = 20
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class OpenQueue:
         """The changes that cannot be judged yet, each with the name of one that it waits for."""
         by_name = self._by_name()
         # Changes to one name take turns, so that each is judged against what the one before left.
-        waits = {later.id: name for name, own in by_name.items() for later in own[1:] if later.action == Action.RELEASE}
+        waits = {
+            later.id: name for name, turns in by_name.items() for later in turns[1:] if later.action == Action.RELEASE
+        }
 
         awaited = self._awaited(by_name)
         waits |= {id: changes[0].name for id, changes in awaited.items() if changes}
@@ -96,13 +99,13 @@ class OpenQueue:
                 is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
                 if is_dropped and change.submission == model.submission:
                     dropping[change.id].append(model)
-        # Else two models that swap features would wait for each other.
+        # Without this, two models that swap features would wait for each other.
         stuck = {id for id, changes in awaited.items() if any(change.id in dropping for change in changes)}
         first = {id: [model.name for model in models if model.id not in stuck] for id, models in dropping.items()}
         return {id: names for id, names in first.items() if names}
 
     def _models(self) -> list[Change]:
-        return [one for one in self.changes if one.kind == ItemKind.MODEL and one.action == Action.RELEASE]
+        return [change for change in self.changes if change.kind == ItemKind.MODEL and change.action == Action.RELEASE]
 
 
 def _features_of(model: Change) -> set[str]:
@@ -114,9 +117,6 @@ def _is_needed(change: Change, pins: set[tuple[str, int | None]]) -> bool:
     if (change.name, None) in pins:
         return True
     return any(name == change.name and pin is not None and pin > (change.base or 0) for name, pin in pins)
-
-
-# Which served features read a source, and whether the source still means what their configs say.
 
 
 class ServedLookup(NamedTuple):
@@ -150,7 +150,7 @@ def lookups_in(loader: ConfigLoader, config: str) -> Iterator[tuple[Node, int]]:
 
 
 def states_otherwise(lookup: Node, source: Source) -> str | None:
-    """`available_at` is left out: it is a condition within the config, which goes on meaning what it says."""
+    """How a stored lookup disagrees with its source, if it does. `available_at` cannot: it is part of the config."""
     for option, now in (("time", source.time), ("id", source.id)):
         if (then := lookup.params.get(option)) != now:
             return f"defined when {source.name} had {option}={then!r}, and it now has {option}={now!r}"
@@ -168,17 +168,11 @@ def touched_by(registry: RegistryReader, old: Source, new: Source) -> list[str]:
     return list(dict.fromkeys(touched))
 
 
-# The queue, the releases, and each feature and model, as plain data that JSON can hold.
-
-_MAX_QUEUED_LISTED = 1_000
-RECENT = 20
-
-
-def describe_releases(registry: Registry, most_listed: int = _MAX_QUEUED_LISTED) -> dict[str, Any]:
+def describe_releases(registry: Registry, limit: int = _MAX_QUEUED_LISTED) -> dict[str, Any]:
     """The committed release, the queue in its order, and what ended last."""
     with registry.read() as reading:
         queue = OpenQueue.read(reading, time.time())
-        listed, waits = queue.in_order()[:most_listed], queue.waits()
+        listed, waits = queue.in_order()[:limit], queue.waits()
         alive = reading.workers.alive()
         described = _describe_changes(reading, listed)
         for change, entry in zip(listed, described, strict=True):
@@ -248,16 +242,18 @@ def describe_model(registry: Registry, reference: str) -> dict[str, Any]:
     with registry.read() as reading:
         name, version, history = _find(reading, ItemKind.MODEL, reference)
         spec = ModelSpec.from_json(reading.configs({name: version.number})[name])
-        own = reading.model_columns(name, version.number)
-        features = reading.versions({column.feature for column in own})
+        listed = reading.model_columns(name, version.number)
+        features = reading.versions({column.feature for column in listed})
         columns = []
-        for column_label, feature, pin in own:
-            read = next(one for one in features[feature] if (one.live if pin is None else one.number == pin))
+        for column_label, feature, pin in listed:
+            read = next(
+                stored for stored in features[feature] if (stored.live if pin is None else stored.number == pin)
+            )
             pinned = pin is not None
             columns.append({"name": column_label, "type": read.type, "version": read.number, "pinned": pinned})
         return history | {
             "version": version.number,
-            "features": [column.reference for column in own],
+            "features": [column.reference for column in listed],
             "columns": columns,
             "declared": spec.features,
             "holdout": spec.holdout,
@@ -298,8 +294,14 @@ def _history(
         "kind": versions[0].kind if versions else changes[-1].kind,
         "live": next((version.number for version in versions if version.live), None),
         "versions": [
-            {"version": one.number, "live": one.live, "release": one.release, "type": one.type, "place": str(one.place)}
-            for one in versions
+            {
+                "version": version.number,
+                "live": version.live,
+                "release": version.release,
+                "type": version.type,
+                "place": str(version.place),
+            }
+            for version in versions
         ],
         "changes": _describe_changes(registry, changes),
     }

@@ -17,7 +17,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import count
@@ -155,7 +155,8 @@ class ProcessContext:
         before = dict(os.environ)
         _set_environment(self.environment | {name: value for name, value in before.items() if name.startswith("RAY_")})
         try:
-            with chdir(self.folder):
+            # A command that did not wait may have left a folder that is gone by now.
+            with chdir(self.folder) if os.access(self.folder, os.X_OK) else nullcontext():
                 return call()
         finally:
             _set_environment(before)
