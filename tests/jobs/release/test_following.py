@@ -162,6 +162,8 @@ def test_a_frozen_server_holds_up_no_rollback_and_never_answers_from_its_older_p
     for number in (1, 2):
         project.release(define(root, "thawed", thawed=f"history.count() + {number}"))
     with fulmen_serve(root, "--no-ray") as second, ThreadPoolExecutor() as threads:
+        # The server would close an idle connection as it wakes.
+        second.client.headers["Connection"] = "close"
         assert ask(second.client, features=["thawed"])["features"] == {"thawed": 3}
         with frozen(second.process, project):
             rolled_back = project.rollback("thawed")

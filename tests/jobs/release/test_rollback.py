@@ -96,7 +96,7 @@ def test_an_engine_loads_only_what_differs_and_forgets_what_has_left(make_projec
         ship(project, b=features(changing=chain(turn)))
         engine = stores.engine(previous=engine)
         assert engine.plan.configs["kept"] is oldest.plan.configs["kept"]
-        sizes.append(len(engine.plan.archive.nodes._loader))
+        sizes.append(len(engine.plan.archive.loader._loader))
     fresh = stores.engine()
     assert (engine.release, engine.plan.id) == (fresh.release, fresh.plan.id)
     assert engine.plan.nodes_before_merge == fresh.plan.nodes_before_merge
