@@ -1,4 +1,4 @@
-"""The HTTP API, on the same app without Ray."""
+"""The HTTP API, mostly on the same app without Ray."""
 
 import json
 import re
@@ -11,7 +11,8 @@ import pytest
 
 import fulmen as fm
 from fulmen.serve.encoding import ARROW_STREAM, decode_dense, dense_headers
-from tests.support.servers import PATIENCE, fulmen_serve
+from tests.support.api import samples
+from tests.support.servers import PATIENCE, fulmen_serve, wait_until
 
 BIG = 2**63 - 1
 DEFINITIONS = """
@@ -239,3 +240,18 @@ def test_the_reference_loads_nothing_from_another_host(client):
     assert "://" not in page
     files = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert [client.get(file).status_code for file in files] == [200] * 3
+
+
+@pytest.mark.ray
+def test_on_ray_one_replica_reports_the_metrics_and_the_states_of_all(project):
+    with fulmen_serve(project.settings.root, "--replicas", "2") as command:
+
+        def reporting():
+            return {sample.labels["replica"] for sample in samples(command.client, "fulmen_plan_info")}
+
+        def listed():
+            replicas = command.client.get("/v1/console/status").json()["replicas"]
+            return {state["name"] for state in replicas.get("value", ())}
+
+        # The module's server without Ray may be listed too.
+        wait_until(lambda: len(names := reporting()) == 2 and names <= listed())
