@@ -27,7 +27,6 @@ from fulmen.operators.types import SECOND, epoch_text
 from fulmen.platform.online.sync import lag_seconds
 from fulmen.platform.registry.records import OPEN_STATES, Change, ChangeState
 from fulmen.platform.replicas import ReplicaState
-from fulmen.platform.runtime.executor import CallOutcome
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 
@@ -155,15 +154,14 @@ class Peers:
         self._names = deployment, application
         self._handle: Any = None
 
-    def call(self, method: str, seconds: float) -> list[Any]:
-        """What a method of `Replica` returns on each, this one included: None where it fails or is late. It blocks."""
+    def metrics(self) -> list[list[Metric] | None]:
+        """Each replica's metrics, this one's included: None for one that fails or is late. It blocks."""
         from ray import serve
 
         if self._handle is None:
             self._handle = serve.get_deployment_handle(*self._names)
-        answers = self._handle.broadcast("control", None, method, ()).results(timeout_s=seconds, return_exceptions=True)
-        outcomes = (next(iter(answer.values())) if isinstance(answer, dict) else CallOutcome() for answer in answers)
-        return [outcome.value for outcome in outcomes]
+        answers = self._handle.broadcast("metrics").results(timeout_s=_PEER_TIMEOUT_SECONDS, return_exceptions=True)
+        return [answer if isinstance(answer, list) else None for answer in answers]
 
 
 def peers_of_this_process() -> Peers | None:
@@ -244,7 +242,7 @@ def _read_or_log(part: str, read: Callable[[], list[Metric]]) -> list[Metric]:
 
 
 def _replicas(peers: Peers) -> list[Metric]:
-    answers = peers.call("metrics", _PEER_TIMEOUT_SECONDS)
+    answers = peers.metrics()
     if not any(answers):
         return []
     silent = GaugeMetricFamily("fulmen_silent_replicas", "Replicas missing from this scrape.", answers.count(None))

@@ -17,10 +17,9 @@ import orjson
 from fastapi import APIRouter, Query, Request, Response
 
 from fulmen.errors import FulmenError, InputError, NotFoundError
-from fulmen.jobs.release.fleet import ServerFleet
 from fulmen.operators.node import Node, in_order
 from fulmen.platform.engine import PlanEngine
-from fulmen.platform.registry.views import checked_name, describe_model, describe_releases
+from fulmen.platform.registry.views import checked_name, describe_model, describe_releases, live_replicas
 from fulmen.platform.request_log import RequestLog
 from fulmen.serve.console.views import (
     Catalog,
@@ -122,17 +121,11 @@ class _StatusPart:
             self._fresh_until = time.monotonic() + pause
 
 
-def _replica_states(replica: ServingReplica) -> list[dict[str, Any]]:
-    # An app that is mounted in someone's own server has left no record for the fleet to find.
-    states = {state.name: state for state in (replica.state(), *ServerFleet(replica.stores.settings).replicas())}
-    return [asdict(states[name]) for name in sorted(states)]
-
-
 def data_routes(replica: ServingReplica) -> APIRouter:
     router, stores = APIRouter(prefix="/v1/console"), replica.stores
-    # The two are read separately, so that one that fails does not hide the other.
+    # The two are read separately, so that the replicas stay fresh while a long queue is read less often.
     releases_part = _StatusPart(lambda: describe_releases(stores.registry, _MAX_QUEUED_LISTED))
-    replicas_part = _StatusPart(lambda: _replica_states(replica))
+    replicas_part = _StatusPart(lambda: live_replicas(stores.registry))
     # With one thread for each kind of work, the console can neither crowd out requests nor take much memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
     catalogs: WeakKeyDictionary[PlanEngine, Catalog] = WeakKeyDictionary()
