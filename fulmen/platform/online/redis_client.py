@@ -162,7 +162,7 @@ class DeadlineConnection(Connection):
     """It waits for the server until the calling thread's deadline."""
 
     def __init__(self, address: RedisAddress, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         self.address = address
 
     def seconds_left(self) -> float:
@@ -214,7 +214,7 @@ class StoreConnection(DeadlineConnection):
                 if number == 0:
                     self.epoch = self._checked_run_id(reply.decode(errors="replace")).encode()
         except BaseException:
-            self.disconnect()
+            self.disconnect()  # type: ignore[no-untyped-call]
             raise
 
     def _checked_run_id(self, report: str) -> str:
@@ -489,7 +489,7 @@ class RedisClient:
             for node, connection in connections.items():
                 # Otherwise its next user would read these replies.
                 if node not in answered:
-                    connection.disconnect()
+                    connection.disconnect()  # type: ignore[no-untyped-call]
                 node.redis.connection_pool.release(connection)
         for node, cause in failures.items():
             for number in by_node[node]:
@@ -528,7 +528,8 @@ class RedisClient:
         """RedisCluster's map of slots is used alone, since RedisCluster cannot start while its default node is down."""
         address = self.address
         # In random order, so that a seed that hangs does not use up the time of every attempt.
-        seeds = [ClusterNode(*seed) for seed in random.sample(address.endpoints, len(address.endpoints))]
+        endpoints = random.sample(address.endpoints, len(address.endpoints))
+        seeds = [ClusterNode(host, port) for host, port in endpoints]  # type: ignore[no-untyped-call]
         options = _pool_options(address, address.user, address.password, StoreConnection)
         self._cluster = NodesManager(seeds, require_full_coverage=True, **options)
         self._find_owners(self._cluster)
