@@ -133,14 +133,14 @@ def _refuse_embedded(settings: Settings) -> None:
 
 def _choose_worker(stores: "Stores", submission: int, *, wait: bool) -> None:
     """Hands the submission to a server or a job, or else leaves it to this command."""
-    from fulmen.jobs.release.validate import models_to_check
+    from fulmen.jobs.release.validate import models_involved
     from fulmen.jobs.release.worker import workspace_of
 
     settings = stores.settings
     with stores.registry.read() as registry:
-        servers, models = registry.workers.alive(workspace_of(settings)), models_to_check(registry, submission)
+        servers, models = registry.workers.alive(workspace_of(settings)), models_involved(registry, submission)
     # A model's check is users' code, which may need the variables of the command. The registry must not hold those.
-    if servers and not models:
+    if servers and not any(model.check for model in models):
         with stores.registry.write() as registry:
             registry.queue.hand_over(submission, None, min(servers))
     elif settings.ray_dashboard_url is not None or not wait:

@@ -69,8 +69,9 @@ class WorkerLease:
     def __exit__(self, *_: object) -> None:
         if self._renewer is not None:
             self._renewer.stop(wait=True)
-            with suppress(StorageError), self._registry.write() as registry:
-                registry.workers.leave(self.token)
+            if self._registry.exists():
+                with suppress(StorageError), self._registry.write() as registry:
+                    registry.workers.leave(self.token)
 
     def offer(self, workspace: str) -> None:
         """Lets the commands of that workspace find this worker, as soon as the registry can be written."""

@@ -298,12 +298,12 @@ def specs_of_readers(registry: RegistryReader, readers: Mapping[str, Sequence[st
     return _live_specs(registry, sorted({model for models in readers.values() for model in models}))
 
 
-def models_to_check(registry: RegistryReader, submission: int) -> list[ModelSpec]:
-    """The models with a `check=` that read one of the submission's features, or that come with it."""
+def models_involved(registry: RegistryReader, submission: int) -> list[ModelSpec]:
+    """The live models that read one of the submission's features, and the models that come with it."""
     changes = [change for change in registry.queue.changes_of(submission) if change.is_open]
     reading = specs_of_readers(registry, registry.readers([change.name for change in changes]))
     coming = registry.queue.configs(change.id for change in changes if change.kind == ItemKind.MODEL)
-    return [spec for spec in (*reading.values(), *map(ModelSpec.from_json, coming.values())) if spec.check]
+    return [*reading.values(), *map(ModelSpec.from_json, coming.values())]
 
 
 def _live_specs(registry: RegistryReader, models: Sequence[str]) -> dict[str, ModelSpec]:
