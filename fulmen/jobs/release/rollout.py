@@ -44,6 +44,8 @@ _FEATURES_PROBED = 200
 #: Long enough for a replica to compile every kernel on a busy machine.
 _CANARY_TIMEOUT_SECONDS = 600
 _REPLACEMENT_TIMEOUT_SECONDS = 120
+#: On a busy machine a replica may miss its lease and yet live. A release is blamed only after this much more silence.
+_COMEBACK_SECONDS = 30
 _MIN_POLL_SECONDS = 0.015
 _MAX_POLL_SECONDS = 0.25
 _POLL_BACKOFF = 0.025
@@ -272,12 +274,16 @@ class Coordinator:
                 raise FulmenError(f"The replica {name} failed: {canary.cause}")
             if canary.state == CanaryState.FAILED:
                 return GateFailure(canary.cause, canary.guilty)
-            (passed if canary.state == CanaryState.PASSED else lost).add(name)
-            if gate.changed and len(lost - passed) > 1:
-                # One may be chance. Going on after two could take down every replica in turn.
-                return GateFailure(
-                    f"the replicas {' and '.join(sorted(lost - passed))} died as they tried the new plan"
-                )
+            if canary.state == CanaryState.PASSED:
+                passed.add(name)
+                lost.discard(name)
+                continue
+            lost.add(name)
+            # One may be chance. Going on after two could take down every replica in turn.
+            if gate.changed and len(lost) > 1:
+                lost -= self._await_comeback(lost - given_up)
+                if len(lost) > 1:
+                    return GateFailure(f"the replicas {' and '.join(sorted(lost))} died as they tried the new plan")
         return None
 
     def _next_replica(self, done: Collection[str], *, is_one_needed: bool) -> str | None:
@@ -299,6 +305,14 @@ class Coordinator:
             if record is None or not record.is_alive or _has_result(record):
                 break
         return record
+
+    def _await_comeback(self, silent: set[str]) -> set[str]:
+        """Returns those of the replicas that are heard from again, as soon as there is one."""
+        for records in self._watch_replicas(_COMEBACK_SECONDS):
+            running = [record for record in records if record.state.name in silent and not record.has_exited]
+            if (back := {record.state.name for record in running if record.is_alive}) or not running:
+                return back
+        return set()
 
     def _watch_replicas(self, timeout: float) -> Iterator[list[ReplicaRecord]]:
         started, edits = time.monotonic(), None

@@ -117,6 +117,8 @@ class ReplicaRecord(NamedTuple):
     state: ReplicaState
     canary: CanaryResult | None
     is_alive: bool
+    #: Whether its process is known to be gone, and not merely silent.
+    has_exited: bool
     #: Whether it is alive, or fell silent so lately that it may come back or be replaced.
     is_expected: bool
 
@@ -129,12 +131,13 @@ class Replicas:
         """Sorted by name. A replica on this machine is dead as soon as its process is gone."""
         now, records = database_time(self._connection), []
         for row in self._connection.execute(select(replicas).where(self._is_ours()).order_by(replicas.c.name)):
-            is_alive = row.expires_at > now and not has_exited(row.machine, row.pid)
+            is_gone = has_exited(row.machine, row.pid)
+            is_alive = row.expires_at > now and not is_gone
             is_expected = is_alive or (
                 row.expires_at > now - _EXPECTED_BACK_SECONDS and not has_exited(row.machine, row.server_pid)
             )
             state = ReplicaState(row.name, row.release, row.plan)
-            records.append(ReplicaRecord(state, _read_canary(row.canary), is_alive, is_expected))
+            records.append(ReplicaRecord(state, _read_canary(row.canary), is_alive, is_gone, is_expected))
         return records
 
     def alive(self) -> list[ReplicaState]:

@@ -147,11 +147,18 @@ def test_a_second_server_has_a_plan_of_its_own_and_leaves_no_trap_when_killed(pr
 
 @contextmanager
 def frozen(process, project):
-    """It is frozen between two uses of the registry, since SQLite takes no lock away from a living process."""
-    with closing(sqlite3.connect(Stores(project.settings).registry.name, isolation_level=None)) as connection:
-        connection.execute("BEGIN IMMEDIATE")
+    """It is frozen while it holds no lock on the registry, since SQLite takes none away from a living process."""
+
+    def freeze():
         process.send_signal(signal.SIGSTOP)
         wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        try:
+            with closing(sqlite3.connect(Stores(project.settings).registry.name, isolation_level=None)) as connection:
+                return connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            process.send_signal(signal.SIGCONT)
+
+    wait_until(freeze)
     try:
         yield
     finally:

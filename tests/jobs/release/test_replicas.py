@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import fulmen as fm
+from fulmen.jobs.release.rollout import Coordinator
 from fulmen.platform.registry.replicas import (
     CanaryResult,
     CanaryState,
@@ -130,7 +131,8 @@ def test_a_replicas_error_is_no_features_fault(project, start_replica):
     assert ended(project) == [("abandoned", broke_off), ("committed", None)]
 
 
-def test_a_plan_that_kills_replicas_is_stopped_at_the_second(project, start_replica):
+def test_a_plan_that_kills_replicas_is_stopped_at_the_second(project, start_replica, monkeypatch):
+    monkeypatch.setattr("fulmen.jobs.release.rollout._COMEBACK_SECONDS", 0.1)
     spared = start_replica(project, name="c")
     for name in "ab":
         beat(project, name, PATIENCE)
@@ -140,6 +142,23 @@ def test_a_plan_that_kills_replicas_is_stopped_at_the_second(project, start_repl
         beat(project, name, 0, CanaryResult(CanaryState.RUNNING))
     assert "a and b died" in releasing.result().rejected["a"]
     assert spared.builds == []
+
+
+@only_sqlite
+def test_two_replicas_that_miss_their_leases_and_come_back_blame_no_feature(project, monkeypatch):
+    is_awaited, await_comeback = threading.Event(), Coordinator._await_comeback
+    monkeypatch.setattr(Coordinator, "_await_comeback", lambda *given: is_awaited.set() or await_comeback(*given))
+    for name in "ab":
+        beat(project, name, PATIENCE)
+    releasing = in_background(release, project, 1)
+    for name in "ab":
+        wait_until(lambda name=name: target_of(project, name).may_swap)
+        beat(project, name, 0, CanaryResult(CanaryState.RUNNING))
+    is_awaited.wait(PATIENCE)
+    beat(project, "a", PATIENCE, CanaryResult(CanaryState.PASSED))
+    wait_until(lambda: states(project, "a") != ["rolling out"])
+    beat(project, "a", PATIENCE)
+    assert releasing.result().released == ["a"]
 
 
 def test_replicas_that_went_with_their_node_blame_no_feature_and_let_no_other_lease_run_out(project, start_replica):
