@@ -1,6 +1,11 @@
-"""The aggregates whose state has a fixed size, and those that read only a window's newest events."""
+"""The aggregates that keep a few values of a window: its edges, sums, moments and extremes, and its newest events.
+
+Each is an `Aggregator`, whose docstring has the contract. A window's state comes from its own events alone, so a value
+that has left the window leaves no trace.
+"""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,29 +13,14 @@ from typing import Any
 import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.aggregator import (
-    TIME_SLOT,
-    Accumulator,
-    Aggregate,
-    AggregateKernels,
-    AggregateState,
-    Chains,
-    Fold,
-    Mergeable,
-    Scanned,
-    TileKernelSpec,
-    accumulate,
-    count_param,
-    fill_results,
-    fold,
-)
-from fulmen.operators.collections import mean_of_vectors
-from fulmen.operators.jit import Slots, inline
-from fulmen.operators.machine import add_checked, cell_from_float, float_from_cell
+from fulmen.operators.aggregator import Aggregate, Aggregator, Context, Reads, State, count_param
+from fulmen.operators.jit import Bytes, inline
+from fulmen.operators.machine import add_checked, cell_from_float, store_word
 from fulmen.operators.node import Params
 from fulmen.operators.streams import LONGEST_WINDOW
-from fulmen.operators.types import INT_MAX, INT_MIN, NULL, OVERFLOW, SECOND, VALID, DType, list_of
+from fulmen.operators.types import INT_MAX, INT_MIN, NULL, OVERFLOW, SECOND, VALID, VALUE_TYPES, DType, Kind, list_of
 from fulmen.operators.values import (
+    WORD_BYTES,
     Pool,
     bytes_at,
     compare,
@@ -40,263 +30,407 @@ from fulmen.operators.values import (
     intern,
     intern_entries,
     item_at,
+    number_at,
     put_entry,
     put_pooled_entry,
     reserve,
     text_of,
-    writer_for,
 )
 
-# The aggregates that need only the edges of a window: `count`, `first`, `last` and `seconds_since_last`.
+INT, FLOAT, STR = DType.INT, DType.FLOAT, DType.STR
 
-_NULL = 0, NULL
+_EPSILON = sys.float_info.epsilon
+#: Below this, the square of a number loses digits to underflow.
+_MIN_SQUARABLE = 1e-150
+#: After so many half-lives nothing is left even of the largest float.
+_MAX_HALF_LIVES = 2100
 
-
-def _by_edges(
-    gives: DType, rule: Callable[..., tuple[Any, int]], over_nothing: tuple[int, int], summary: TileKernelSpec
-) -> AggregateKernels:
-    """`rule(scan, row, value_slot, far_rank, near_rank)` gives (value, status) for a window that holds events."""
-
-    def build(given: DType, form: AggregateKernels, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
-        # A rule that passes on an event's value does so as a cell, whatever its type.
-        write = writer_for(DType.INT if form.gives is taken else form.gives)
-
-        def read_edges(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
-            fill_results(scan, first_slot, first_slot + len(far_cuts), over_nothing)
-            for position in range(len(scan.rows)):
-                row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
-                for chain in chains:
-                    near, window = np.int64(ranks[chain["near_cut"]]), np.int64(chain["stop"]) - 1
-                    while window >= chain["start"]:
-                        far = np.int64(ranks[far_cuts[np.uint64(window)]])
-                        if far == near:
-                            break
-                        value, outcome = rule(scan, row, chain["value"], far, near)
-                        slot = np.uint64(first_slot + window)
-                        scan.results[slot, row], scan.result_status[slot, row] = write(value, outcome)
-                        window -= 1
-
-        return read_edges
-
-    return AggregateKernels(gives, build, lambda given, form, taken: summary, walks=False)
+_keep_newer = inline(lambda newer, newer_count, older, older_count, context: newer)
+_keep_older = inline(lambda newer, newer_count, older, older_count, context: older)
 
 
-@inline
-def _count(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int, int]:
-    return near - far, VALID
+# `count`, `seconds_since_last`, `first` and `last` read only the edges of a window.
 
-
-@inline
-def _seconds_since_last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[float, int]:
-    return (scan.at[row] - scan.cells[TIME_SLOT, scan.selected[np.uint64(near - 1)]]) / SECOND, VALID
-
-
-@inline
-def _first(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int, int]:
-    if near == far:
-        return 0, NULL
-    event = scan.selected[far]
-    return scan.cells[value, event], int(scan.status[value, event])
-
-
-@inline
-def _last(scan: Scanned, row: int, value: int, far: int, near: int) -> tuple[int, int]:
-    return _first(scan, row, value, max(far, near - 1), near)
-
-
-_keep_newer = inline(lambda a, b, count, older_a, older_b, older_count, param, pool: (a, b))
-_keep_older = inline(lambda a, b, count, older_a, older_b, older_count, param, pool: (older_a, older_b))
-
-
-def _one_event(
-    rule: Callable[..., tuple[int, int]], merge: Callable[..., tuple[int, int]], pooled: bool
-) -> TileKernelSpec:
-    """A summary that holds one event's cell and status."""
-
-    @inline
-    def of_events(scan: Scanned, chain: Any, far: int, near: int) -> tuple[int, int, int, int]:
-        cell, status = rule(scan, 0, chain["value"], far, near)
-        return near - far, VALID, cell, status
-
-    finish = inline(lambda cell, status, count, at, param, pool: (cell, status) if count else (0, NULL))
-    return TileKernelSpec(of_events, merge, finish, pooled)
-
-
-@inline
-def _seconds_since(time: int, status: int, count: int, at: int, param: int, pool: Pool) -> tuple[int, int]:
-    return (cell_from_float((at - time) / SECOND), VALID) if count else (0, NULL)
-
-
-# An aggregate without a value has the events' times in its place.
-_NEWEST_TIME = _one_event(_last, _keep_newer, pooled=False)
-_COUNTED = replace(_NEWEST_TIME, finish=inline(lambda a, b, count, at, param, pool: (count, VALID)))
-
-COUNT = Aggregate(name="count", forms={None: _by_edges(DType.INT, _count, (0, VALID), _COUNTED)})
+COUNT = Aggregate(
+    name="count",
+    arity=0,
+    overloads=[
+        Aggregator(
+            takes=(),
+            gives=INT,
+            initial=(),
+            update=inline(lambda state, values, count, context: state),
+            merge=_keep_newer,
+            finalize=inline(lambda state, count, context: (count, VALID)),
+            reads=Reads.NONE,
+        )
+    ],
+)
 SECONDS_SINCE_LAST = Aggregate(
     name="seconds_since_last",
-    forms={None: _by_edges(DType.FLOAT, _seconds_since_last, _NULL, replace(_NEWEST_TIME, finish=_seconds_since))},
-)
-FIRST = Aggregate(
-    name="first",
-    generic=lambda dtype: _by_edges(dtype, _first, _NULL, _one_event(_first, _keep_older, dtype.is_pooled)),
-)
-LAST = Aggregate(
-    name="last",
-    generic=lambda dtype: _by_edges(dtype, _last, _NULL, _one_event(_last, _keep_newer, dtype.is_pooled)),
+    arity=0,
+    overloads=[
+        Aggregator(
+            takes=(),
+            gives=FLOAT,
+            initial=(0,),
+            update=inline(lambda state, values, count, context: values),
+            merge=_keep_newer,
+            finalize=inline(lambda state, count, context: ((context.at - state[0]) / SECOND, VALID if count else NULL)),
+            reads_time=True,
+            reads=Reads.NEWEST,
+        )
+    ],
 )
 
+_take_event = inline(lambda state, values, count, context: values[0])
+_give_event = inline(lambda state, count, context: (state[0], state[1]))
 
-# Sums, means, spreads and extremes. Each window is folded from its own events alone, so others leave no trace.
 
-BOOL, INT, FLOAT, STR, DATETIME = DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
+def _edge(name: str, reads: Reads, merge: Callable[..., State]) -> Aggregate:
+    """The state is one event's cell and status."""
+
+    def aggregator(dtype: DType) -> Aggregator:
+        return Aggregator(
+            takes=(dtype,),
+            gives=dtype,
+            initial=(0, NULL),
+            update=_take_event,
+            merge=merge,
+            finalize=_give_event,
+            keeps_nulls=True,
+            codes=(0,) if dtype.is_pooled else (),
+            reads=reads,
+        )
+
+    return Aggregate(name=name, generic=aggregator, quotes_events=True)
+
+
+FIRST = _edge("first", Reads.OLDEST, _keep_older)
+LAST = _edge("last", Reads.NEWEST, _keep_newer)
+
+
+# `sum` and `mean`. The state of ints is (total, carries), and their true sum is `total + carries * 2**64`. So it may
+# leave 64 bits on the way and come back.
 
 
 @inline
-def _add_exactly(state: tuple[int, int], value: int, count: int, pool: Pool) -> tuple[int, int]:
-    """The true sum is `total + carries * 2**64`, so it may leave 64 bits on the way and come back."""
+def _add_exactly(state: State, values: State, count: int, context: Context) -> State:
     total, carries = state
-    total, overflowed = add_checked(total, value)
+    total, overflowed = add_checked(total, values[0])
     if overflowed:
-        carries += 1 if value > 0 else -1
+        carries += 1 if values[0] > 0 else -1
     return total, carries
 
 
 @inline
-def _merge_exactly(
-    state: tuple[int, int], count: int, older: tuple[int, int], more: int, pool: Pool
-) -> tuple[int, int]:
-    return _add_exactly((state[0], state[1] + older[1]), older[0], count, pool)
+def _merge_exactly(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    return _add_exactly((newer[0], newer[1] + older[1]), (older[0],), newer_count, context)
 
 
-@inline
-def _exact_sum(state: tuple[int, int], count: int) -> tuple[int, int]:
-    total, carries = state
-    return total, OVERFLOW if carries else VALID
-
-
-@inline
-def _exact_mean(state: tuple[int, int], count: int) -> tuple[float, int]:
-    total, carries = state
-    return (total + carries * 2.0**64) / count, VALID
-
-
-_EXACT_TOTAL = AggregateState((0, 0), _add_exactly)
-_TOTAL = AggregateState(0.0, inline(lambda total, value, count, pool: total + value))
-_merge_totals = inline(lambda total, count, older, older_count, pool: total + older)
-
-SUM = Aggregate(
-    name="sum",
-    forms={
-        INT: fold(INT, _EXACT_TOTAL, _merge_exactly, _exact_sum),
-        FLOAT: fold(FLOAT, _TOTAL, _merge_totals, inline(lambda total, count: (total, VALID))),
-    },
+_INT_SUM = Aggregator(
+    takes=(INT,),
+    gives=INT,
+    initial=(0, 0),
+    update=_add_exactly,
+    merge=_merge_exactly,
+    finalize=inline(lambda state, count, context: (state[0], OVERFLOW if state[1] else VALID)),
+    fused=True,
 )
-MEAN = Aggregate(
-    name="mean",
-    generic=mean_of_vectors,
-    forms={
-        INT: fold(FLOAT, _EXACT_TOTAL, _merge_exactly, _exact_mean),
-        FLOAT: fold(FLOAT, _TOTAL, _merge_totals, inline(lambda total, count: (total / count, VALID))),
-    },
+_FLOAT_SUM = Aggregator(
+    takes=(FLOAT,),
+    gives=FLOAT,
+    initial=(0.0,),
+    update=inline(lambda state, values, count, context: (state[0] + values[0],)),
+    merge=inline(lambda newer, newer_count, older, older_count, context: (newer[0] + older[0],)),
+    finalize=inline(lambda state, count, context: (state[0], VALID)),
+    fused=True,
 )
+_int_mean = inline(lambda state, count, context: ((state[0] + state[1] * 2.0**64) / count, VALID))
+_float_mean = inline(lambda state, count, context: (state[0] / count, VALID))
 
 
 @inline
-def _add_to_moments(state: tuple[float, float], value: float, count: int, pool: Pool) -> tuple[float, float]:
-    """Welford's update of the mean and of the sum of squared deviations from it."""
-    mean, squares = state
-    deviation = value - mean
-    # The reciprocal does not wait for the previous event's result, as a division would.
-    mean += deviation * (1.0 / count)
-    return mean, squares + deviation * (value - mean)
+def _add_vector(state: State, values: State, count: int, context: Context) -> State:
+    """The sums are at the start of the scratch space, and the state is their number."""
+    vector, sums = text_of(context.pool, values[0]), context.scratch.view(np.float64)
+    for place in range(len(vector) // WORD_BYTES):
+        sums[place] = number_at(vector, place) + (sums[place] if count > 1 else 0.0)
+    return (len(vector) // WORD_BYTES,)
 
 
 @inline
-def _merge_moments(
-    state: tuple[float, float], count: int, older: tuple[float, float], older_count: int, pool: Pool
-) -> tuple[float, float]:
-    """Chan's formula for the moments of two sets together."""
-    gap, share = older[0] - state[0], older_count / (count + older_count)
-    return state[0] + gap * share, state[1] + older[1] + gap * gap * count * share
+def _vector_sums(state: State, context: Context) -> Bytes:
+    return context.scratch[: state[0]].view(np.uint8)
 
 
 @inline
-def _add_to_spread(state: tuple[float, float, float], value: float, count: int, pool: Pool) -> tuple[float, ...]:
-    """Youngs and Cramer's update. It is as stable as Welford's, and each value waits for only one addition.
-
-    Values are taken from the first, so that equal ones give exactly zero.
-    """
-    origin, total, squares = state
-    origin = value if count == 1 else origin
-    size = float(count)
-    total += value - origin
-    gap = (value - origin) * size - total
-    return origin, total, squares + gap * (gap / max(size * (size - 1.0), 1.0))
+def _merge_vectors(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    left, right = text_of(context.pool, newer[0]), text_of(context.pool, older[0])
+    draft = reserve(context.pool, len(left))
+    if min(len(draft), len(right)) < len(left):
+        return (0,)
+    for place in range(len(left) // WORD_BYTES):
+        store_word(draft, place * WORD_BYTES, cell_from_float(number_at(left, place) + number_at(right, place)))
+    return (intern(context.pool, draft),)
 
 
 @inline
-def _variance(squares: float, count: int) -> tuple[float, int]:
-    return squares / (count - 1), VALID if count > 1 else NULL
+def _divide_vector(sums: Bytes, count: int, pool: Pool) -> tuple[int, int]:
+    draft = reserve(pool, len(sums))
+    if count == 0 or len(draft) < len(sums):
+        return 0, NULL
+    for place in range(len(sums) // WORD_BYTES):
+        if not abs(number_at(sums, place)) < math.inf:
+            return 0, NULL
+        store_word(draft, place * WORD_BYTES, cell_from_float(number_at(sums, place) / count))
+    return intern(pool, draft), VALID
 
 
-@inline
-def _deviation(squares: float, count: int) -> tuple[float, int]:
-    variance, status = _variance(squares, count)
-    return math.sqrt(variance), status
-
-
-_MOMENTS = AggregateState((0.0, 0.0), _add_to_moments)
-_SPREAD = AggregateState((0.0, 0.0, 0.0), _add_to_spread, kept=inline(lambda state: state[2]), costly=True)
-
-
-def _spread(name: str, finish: Callable[[float, int], tuple[float, int]]) -> Aggregate:
-    """A summary has room for two numbers, so it keeps Welford's moments."""
-    of_moments = inline(lambda moments, count: finish(moments[1], count))
-    summed_up = fold(FLOAT, _MOMENTS, _merge_moments, of_moments)
-    return Aggregate(name=name, forms={FLOAT: replace(summed_up, build=Fold(_SPREAD, finish))})
-
-
-VAR, STD = _spread("var", _variance), _spread("std", _deviation)
-
-
-@inline
-def _if_any(best: Any, count: int) -> tuple[Any, int]:
-    return best, VALID if count else NULL
-
-
-def _extreme(name: str, sign: int, worst_word: int, better: Callable[..., Any]) -> Aggregate:
-    @inline
-    def better_text(best: int, code: int, count: int, pool: Pool) -> int:
-        return code if count == 1 or compare(text_of(pool, code), text_of(pool, best)) * sign > 0 else best
-
-    def form(dtype: DType, worst: float, update: Callable[..., Any]) -> AggregateKernels:
-        merge = inline(lambda best, count, older, older_count, pool: update(best, older, count + 1, pool))
-        return fold(dtype, AggregateState(worst, update, costly=dtype is STR), merge, _if_any)
-
-    inline(better)
-    return Aggregate(
-        name=name,
-        forms={
-            **{dtype: form(dtype, worst_word, better) for dtype in (BOOL, INT, DATETIME)},
-            FLOAT: form(FLOAT, -sign * math.inf, better),
-            STR: form(STR, 0, better_text),
-        },
+def _vector_mean(dtype: DType) -> Aggregator | None:
+    if dtype.kind is not Kind.VECTOR:
+        return None
+    walked = Aggregator(
+        takes=(dtype,),
+        gives=dtype,
+        initial=(0,),
+        update=_add_vector,
+        finalize=inline(
+            lambda state, count, context: _divide_vector(_vector_sums(state, context), count, context.pool)
+        ),
+    )
+    return replace(
+        walked,
+        save=inline(lambda state, count, context: intern(context.pool, _vector_sums(state, context))),
+        merge=_merge_vectors,
+        finalize=inline(
+            lambda state, count, context: _divide_vector(text_of(context.pool, state[0]), count, context.pool)
+        ),
+        walk_with=walked,
     )
 
 
-MIN = _extreme("min", -1, INT_MAX, lambda best, value, count, pool: value if value < best else best)
-MAX = _extreme("max", 1, INT_MIN, lambda best, value, count, pool: value if value > best else best)
+SUM = Aggregate(name="sum", overloads=[_INT_SUM, _FLOAT_SUM])
+MEAN = Aggregate(
+    name="mean",
+    overloads=[replace(_INT_SUM, gives=FLOAT, finalize=_int_mean), replace(_FLOAT_SUM, finalize=_float_mean)],
+    generic=_vector_mean,
+)
 
 
-# Aggregates in which newer events count for more: `decayed_sum` and `last_n`.
+# `var`, `std`, `skew`, `kurtosis` and `corr` measure every value from an origin, which is the newest of them. So a
+# large offset costs no digits, and equal values give exactly zero.
 
-#: After so many half-lives nothing is left even of the largest float.
-_MAX_HALF_LIVES = 2100
 
-#: A sum as of its newest event, and that event's time. No weight is then above 1, however far apart the events are.
-Decayed = tuple[float, int]
+@inline
+def _add_to_spread(state: State, values: State, count: int, context: Context) -> State:
+    """Youngs and Cramer's update. It is as stable as Welford's, and each value waits for only one addition."""
+    squares, origin, total = state
+    origin = values[0] if count == 1 else origin
+    size = float(count)
+    total += values[0] - origin
+    gap = (values[0] - origin) * size - total
+    return squares + gap * (gap / max(size * (size - 1.0), 1.0)), origin, total
 
-_write_float = writer_for(DType.FLOAT)
+
+@inline
+def _merge_spreads(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    """Chan's formula, written for totals."""
+    squares, origin, total = newer
+    size, older_size = float(newer_count), float(older_count)
+    older_total = older[2] + (older[1] - origin) * older_size
+    gap = older_total * size - total * older_size
+    return squares + older[0] + gap * (gap / (size * older_size * (size + older_size))), origin, total + older_total
+
+
+_VARIANCE = Aggregator(
+    takes=(FLOAT,),
+    gives=FLOAT,
+    initial=(0.0, 0.0, 0.0),
+    update=_add_to_spread,
+    merge=_merge_spreads,
+    finalize=inline(lambda state, count, context: (state[0] / (count - 1), VALID if count > 1 else NULL)),
+    fused=True,
+    costly=True,
+    final_words=1,
+)
+_deviation = inline(lambda state, count, context: (math.sqrt(state[0] / (count - 1)), VALID if count > 1 else NULL))
+
+VAR = Aggregate(name="var", overloads=[_VARIANCE])
+STD = Aggregate(name="std", overloads=[replace(_VARIANCE, finalize=_deviation)])
+
+
+@inline
+def _merge_moments(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    """Pébay's formulas. After the origin and the mean come the sums of the deviations' powers, second to fourth."""
+    origin, mean, m2, m3, m4 = newer
+    older_origin, older_mean, older_m2, older_m3, older_m4 = older
+    share, older_share = newer_count / (newer_count + older_count), older_count / (newer_count + older_count)
+    gap = (older_origin - origin) + (older_mean - mean)
+    between = gap * gap * newer_count * older_share
+
+    m4 += older_m4 + between * gap * gap * (share * share - share * older_share + older_share * older_share)
+    m4 += 6 * gap * gap * (share * share * older_m2 + older_share * older_share * m2)
+    m4 += 4 * gap * (share * older_m3 - older_share * m3)
+    m3 += older_m3 + between * gap * (share - older_share) + 3 * gap * (share * older_m2 - older_share * m2)
+    return origin, mean + gap * older_share, m2 + older_m2 + between, m3, m4
+
+
+@inline
+def _add_to_moments(state: State, values: State, count: int, context: Context) -> State:
+    alone = values[0], 0.0, 0.0, 0.0, 0.0
+    return _merge_moments(state, count - 1, alone, 1, context) if count > 1 else alone
+
+
+@inline
+def _shape_status(state: State, count: int) -> int:
+    """As in Polars, values that differ only by the rounding of their mean have no shape."""
+    origin, mean, m2, _, _ = state
+    noise = _EPSILON * (origin + mean)
+    return VALID if max(noise * noise, _MIN_SQUARABLE) < m2 / count < math.inf else NULL
+
+
+@inline
+def _skew(state: State, count: int, context: Context) -> tuple[float, int]:
+    _, _, m2, m3, _ = state
+    return m3 / m2 * math.sqrt(count / m2), _shape_status(state, count)
+
+
+@inline
+def _kurtosis(state: State, count: int, context: Context) -> tuple[float, int]:
+    _, _, m2, _, m4 = state
+    return m4 / m2 / m2 * count - 3, _shape_status(state, count)
+
+
+_SKEW = Aggregator(
+    takes=(FLOAT,), gives=FLOAT, initial=(0.0,) * 5, update=_add_to_moments, merge=_merge_moments, finalize=_skew
+)
+
+SKEW = Aggregate(name="skew", overloads=[_SKEW])
+KURTOSIS = Aggregate(name="kurtosis", overloads=[replace(_SKEW, finalize=_kurtosis)])
+
+
+@inline
+def _merge_pairs(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    """Chan's formula. After the origins and the means come the sums of the products of the deviations."""
+    x_origin, y_origin, x_mean, y_mean, xx, yy, xy = newer
+    older_x_origin, older_y_origin, older_x_mean, older_y_mean, older_xx, older_yy, older_xy = older
+    older_share = older_count / (newer_count + older_count)
+    x_gap = (older_x_origin - x_origin) + (older_x_mean - x_mean)
+    y_gap = (older_y_origin - y_origin) + (older_y_mean - y_mean)
+    weight = newer_count * older_share
+    xx += older_xx + x_gap * x_gap * weight
+    yy += older_yy + y_gap * y_gap * weight
+    xy += older_xy + x_gap * y_gap * weight
+    return x_origin, y_origin, x_mean + x_gap * older_share, y_mean + y_gap * older_share, xx, yy, xy
+
+
+@inline
+def _add_pair(state: State, values: State, count: int, context: Context) -> State:
+    alone = values[0], values[1], 0.0, 0.0, 0.0, 0.0, 0.0
+    return _merge_pairs(state, count - 1, alone, 1, context) if count > 1 else alone
+
+
+@inline
+def _correlation(state: State, count: int, context: Context) -> tuple[float, int]:
+    _, _, _, _, xx, yy, xy = state
+    if not (xx > _MIN_SQUARABLE and yy > _MIN_SQUARABLE and xx * yy < math.inf):
+        return 0.0, NULL
+    return max(-1.0, min(1.0, xy / math.sqrt(xx * yy))), VALID
+
+
+_CORRELATION = Aggregator(
+    takes=(FLOAT, FLOAT), gives=FLOAT, initial=(0.0,) * 7, update=_add_pair, merge=_merge_pairs, finalize=_correlation
+)
+
+CORR = Aggregate(name="corr", arity=2, overloads=[_CORRELATION])
+
+
+# `min`, `max`, `min_by` and `max_by`. An older value has to be strictly better, so the newest of equal ones stays.
+
+#: `(value, best, pool)`: whether the value is better than the best so far.
+Better = Callable[[Any, Any, Pool], bool]
+
+_less = inline(lambda value, best, pool: value < best)
+_greater = inline(lambda value, best, pool: value > best)
+_less_text = inline(lambda code, best, pool: compare(text_of(pool, code), text_of(pool, best)) < 0)
+_greater_text = inline(lambda code, best, pool: compare(text_of(pool, code), text_of(pool, best)) > 0)
+_best_if_any = inline(lambda state, count, context: (state[0], VALID if count else NULL))
+
+
+def _extreme(dtype: DType, better: Better, worst: float) -> Aggregator:
+    is_text = dtype is STR
+
+    @inline
+    def update(state: State, values: State, count: int, context: Context) -> State:
+        # No text is worse than all others, so the first one is taken without a comparison.
+        return values if (is_text and count == 1) or better(values[0], state[0], context.pool) else state
+
+    @inline
+    def merge(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+        return older if better(older[0], newer[0], context.pool) else newer
+
+    return Aggregator(
+        takes=(dtype,),
+        gives=dtype,
+        initial=(worst,),
+        update=update,
+        merge=merge,
+        finalize=_best_if_any,
+        codes=(0,) if is_text else (),
+        fused=True,
+        costly=is_text,
+    )
+
+
+def _extremes(name: str, better: Better, better_text: Better, worst_word: int, worst_float: float) -> Aggregate:
+    of_words = _extreme(INT, better, worst_word)
+    overloads = [replace(of_words, takes=(dtype,), gives=dtype) for dtype in (DType.BOOL, INT, DType.DATETIME)]
+    overloads += [_extreme(FLOAT, better, worst_float), _extreme(STR, better_text, 0)]
+    return Aggregate(name=name, overloads=overloads, quotes_events=True)
+
+
+MIN = _extremes("min", _less, _less_text, INT_MAX, math.inf)
+MAX = _extremes("max", _greater, _greater_text, INT_MIN, -math.inf)
+
+
+def _extreme_by(name: str, better_number: Better, better_text: Better) -> Aggregate:
+    """The state is the chosen event's cell and status, and its value of `by`."""
+
+    def aggregator(dtype: DType, by_type: DType) -> Aggregator | None:
+        if by_type not in VALUE_TYPES:
+            return None
+        better = better_text if by_type is STR else better_number
+
+        @inline
+        def update(state: State, values: State, count: int, context: Context) -> State:
+            (cell, status), by = values
+            return (cell, status, by) if count == 1 or better(by, state[2], context.pool) else state
+
+        @inline
+        def merge(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+            return older if better(older[2], newer[2], context.pool) else newer
+
+        return Aggregator(
+            takes=(dtype, by_type),
+            gives=dtype,
+            initial=(0, NULL, 0.0 if by_type is FLOAT else 0),
+            update=update,
+            merge=merge,
+            finalize=_give_event,
+            keeps_nulls=True,
+            codes=tuple(place for place, held in ((0, dtype), (2, by_type)) if held.is_pooled),
+        )
+
+    return Aggregate(name=name, arity=2, generic=aggregator, quotes_events=True)
+
+
+MIN_BY = _extreme_by("min_by", _less, _less_text)
+MAX_BY = _extreme_by("max_by", _greater, _greater_text)
+
+
+# `decayed_sum`. The state is the sum as of its newest event, and that event's time. No weight is then above 1, however
+# far apart the events are.
 
 
 @inline
@@ -310,28 +444,14 @@ def _decay(value: float, age: int, half_life: int) -> float:
 
 
 @inline
-def _add_decayed(scan: Scanned, state: Decayed, value: float, event: int, count: int, half_life: int) -> Decayed:
-    time = scan.cells[TIME_SLOT, event]
-    newest = time if count == 1 else state[1]
-    return state[0] + _decay(value, newest - time, half_life), newest
+def _merge_decayed(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    newest = newer[1] if newer_count else older[1]
+    return newer[0] + _decay(older[0], newest - older[1], context.param), newest
 
 
 @inline
-def _merge_decayed(
-    total: int, newest: int, count: int, older: int, older_time: int, older_count: int, half_life: int, pool: Pool
-) -> tuple[int, int]:
-    older_now = _decay(float_from_cell(older), newest - older_time, half_life)
-    return cell_from_float(float_from_cell(total) + older_now), newest
-
-
-@inline
-def _decayed_at(total: int, newest: int, count: int, at: int, half_life: int, pool: Pool) -> tuple[int, int]:
-    return _write_float(_decay(float_from_cell(total), at - newest, half_life) + 0.0 if count else 0.0, VALID)
-
-
-@inline
-def _finish_decayed(scan: Scanned, state: Decayed, count: int, at: int, half_life: int) -> tuple[int, int]:
-    return _decayed_at(cell_from_float(state[0]), state[1], count, at, half_life, scan.pool)
+def _decayed_now(state: State, count: int, context: Context) -> tuple[float, int]:
+    return _decay(state[0], context.at - state[1], context.param) + 0.0 if count else 0.0, VALID
 
 
 def _read_half_life(params: Params) -> int:
@@ -340,81 +460,85 @@ def _read_half_life(params: Params) -> int:
     return int(params["half_life"])
 
 
-_save_decayed = inline(lambda scan, state: (cell_from_float(state[0]), state[1]))
-
 DECAYED_SUM = Aggregate(
     name="decayed_sum",
     params={"half_life": int},
     param=_read_half_life,
-    forms={
-        DType.FLOAT: accumulate(
-            DType.FLOAT,
-            Accumulator(inline(lambda scan, most: (0.0, 0)), _add_decayed, _finish_decayed),
-            Mergeable(_save_decayed, _merge_decayed, _decayed_at, pooled=False),
+    overloads=[
+        Aggregator(
+            takes=(FLOAT,),
+            gives=FLOAT,
+            initial=(0.0, 0),
+            update=inline(lambda state, values, count, context: _merge_decayed(state, count - 1, values, 1, context)),
+            merge=_merge_decayed,
+            finalize=_decayed_now,
+            reads_time=True,
         )
-    },
+    ],
 )
 
 
-# Until a list is finished, an item's count is NULL minus its status: 1 if valid, 0 if null, and negative if it failed.
-# So a failure counts only if it is among the last n.
+# `last_n`. The state is the list's length, and the scratch space has its cells and then their counts. Until the list is
+# finalized, an item's count is NULL minus its status: 1 if valid, 0 if null, and negative if it failed. So a failure
+# matters only if it is among the last n.
+
+_prepare_list = inline(lambda previous, max_count, context: (max_count,))
 
 
 @inline
-def _finish_list(code: int, b: int, count: int, at: int, n: int, pool: Pool) -> tuple[int, int]:
-    items, lowest = text_of(pool, code if count else 0), 0
+def _add_item(state: State, values: State, count: int, context: Context) -> State:
+    cell, status = values[0]
+    context.scratch[count - 1], context.scratch[state[0] + count - 1] = cell, NULL - status
+    return state
+
+
+@inline
+def _finalize_list(state: State, count: int, context: Context) -> tuple[int, int]:
+    items, lowest = text_of(context.pool, state[0]), 0
     for entry in range(entry_count(items)):
         lowest = min(lowest, count_at(items, entry))
-    return (0, NULL - lowest) if lowest < 0 else (code if count else 0, VALID)
+    return state[0], NULL - lowest if lowest < 0 else VALID
 
 
-def _last_n(dtype: DType) -> AggregateKernels:
+def _last_n(dtype: DType) -> Aggregator:
     is_pooled = dtype.is_pooled
 
     @inline
-    def of_events(scan: Scanned, chain: Any, far: Any, near: Any) -> tuple[int, int, int, int]:
-        size = min(near - far, chain["param"])
-        cells, counts = scan.scratch[:size], scan.scratch[size : 2 * size]
-        for entry in range(size):
-            event = scan.selected[near - 1 - entry]
-            cells[entry], counts[entry] = scan.cells[chain["value"], event], NULL - scan.status[chain["value"], event]
-        return size, VALID, intern_entries(scan.pool, cells, counts, is_pooled), 0
+    def save(state: State, count: int, context: Context) -> int:
+        size = state[0]
+        return intern_entries(context.pool, context.scratch[:size], context.scratch[size : 2 * size], is_pooled)
 
     @inline
-    def merge(a: int, b: int, count: int, c: int, d: int, older_count: int, n: int, pool: Pool) -> tuple[int, int]:
-        if count >= n:
-            return a, 0
-        newer, older = text_of(pool, a), text_of(pool, c)
-        draft = reserve(pool, len(newer) + len(older))
-        if len(draft) < len(newer) + len(older):
-            return 0, 0
-        first_older = entry_count(newer)
-        size = min(n, first_older + entry_count(older))
+    def merge(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+        if newer_count >= context.param:
+            return newer
+        newer_items, older_items = text_of(context.pool, newer[0]), text_of(context.pool, older[0])
+        draft = reserve(context.pool, len(newer_items) + len(older_items))
+        if len(draft) < len(newer_items) + len(older_items):
+            return (0,)
+        first_older = entry_count(newer_items)
+        size = min(context.param, first_older + entry_count(older_items))
         end = head_bytes(size)
         for entry in range(size):
-            items, place = (newer, entry) if entry < first_older else (older, entry - first_older)
+            items, place = (newer_items, entry) if entry < first_older else (older_items, entry - first_older)
             if is_pooled:
                 end = put_pooled_entry(draft, entry, bytes_at(items, place), count_at(items, place), end)
             else:
                 put_entry(draft, entry, item_at(items, place), count_at(items, place))
-        return intern(pool, draft[:end]), 0
+        return (intern(context.pool, draft[:end]),)
 
-    def build(given: DType, form: AggregateKernels, taken: DType) -> Callable[[Scanned, int, Chains, Slots], None]:
-        def list_newest(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
-            for position in range(len(scan.rows)):
-                row, ranks = scan.rows[position], scan.ranks[position]
-                for chain in chains:
-                    for window in range(chain["start"], chain["stop"]):
-                        far, near = np.int64(ranks[far_cuts[window]]), np.int64(ranks[chain["near_cut"]])
-                        size, _, code, _ = of_events(scan, chain, far, near)
-                        slot, outcome = first_slot + window, _finish_list(code, 0, size, 0, 0, scan.pool)
-                        scan.results[slot, row], scan.result_status[slot, row] = outcome
-
-        return list_newest
-
-    return AggregateKernels(
-        list_of(dtype), build, lambda given, form, taken: TileKernelSpec(of_events, merge, _finish_list, pooled=True)
+    return Aggregator(
+        takes=(dtype,),
+        gives=list_of(dtype),
+        initial=(0,),
+        update=_add_item,
+        merge=merge,
+        finalize=_finalize_list,
+        keeps_nulls=True,
+        prepare=_prepare_list,
+        save=save,
+        reads=Reads.NEWEST_N,
     )
 
 
-LAST_N = Aggregate(name="last_n", params={"n": int}, param=count_param, generic=_last_n)
+LAST_N = Aggregate(name="last_n", params={"n": int}, param=count_param, generic=_last_n, quotes_events=True)

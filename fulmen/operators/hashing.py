@@ -1,4 +1,7 @@
-"""The documented hash of a value, and the operators that put a value into a bucket."""
+"""The documented hash of a value, and the operators that put a value into a bucket.
+
+Users' models rest on these hashes, so they must never change.
+"""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,8 +14,6 @@ from fulmen.operators.machine import add_checked, float_from_cell, multiply_chec
 from fulmen.operators.node import Params, check_constant
 from fulmen.operators.types import INT_MAX, VALID, DType
 from fulmen.operators.values import FNV_OFFSET, FNV_PRIME, absorb, canonical_float, hash_bytes, mix
-
-# The documented hash of a value, and `fm.hash`. Users' models rest on these: they must never change.
 
 
 @inline

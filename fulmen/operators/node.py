@@ -1,4 +1,7 @@
-"""The node, which is the one shape that every operator has, its stable ID, and the nodes without inputs."""
+"""The node and its stable ID, and the operators that have no inputs.
+
+Every operator has this one shape. A node's ID is a hash of its meaning, so equal work merges across features.
+"""
 
 import hashlib
 import math
@@ -11,8 +14,6 @@ from typing import Any
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, Kind, Scalar
-
-# The node, the one shape that every operator has, and its stable ID.
 
 Params = Mapping[str, Any]
 

@@ -1,24 +1,20 @@
-"""The aggregates over a window's distribution: distinct values, frequencies and quantiles."""
+"""The aggregates over a window's distribution: distinct values, frequencies and quantiles.
+
+Each is an `Aggregator` that keeps the bulk of its state in the scratch space. The approximate ones can also save it in
+the pool and merge it exactly, so they are served from tiles.
+"""
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.aggregator import (
-    Accumulator,
-    Aggregate,
-    AggregateKernels,
-    Chains,
-    Mergeable,
-    Scanned,
-    accumulate,
-    count_param,
-)
+from fulmen.operators.aggregator import Aggregate, Aggregator, Context, State, count_param
 from fulmen.operators.hashing import HASHES
-from fulmen.operators.jit import Bytes, Ints, Slots, inline
+from fulmen.operators.jit import Bytes, Ints, inline
 from fulmen.operators.machine import (
     cell_from_float,
     float_from_cell,
@@ -53,54 +49,58 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIN_BUCKET_BITS = 8
 
 
-def _build_n_unique(
-    given: DType, form: AggregateKernels, taken: DType
-) -> Callable[[Scanned, int, Chains, Slots], None]:
-    is_float = given is DType.FLOAT
-
-    def count_distinct(scan: Scanned, first_slot: int, chains: Chains, far_cuts: Slots) -> None:
-        # A bucket is a cell and the number of the walk that put it there, so no walk has to empty the table.
-        buckets, cleared, walks = scan.scratch, 0, 0
-        for position in range(len(scan.rows)):
-            row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
-            for chain in chains:
-                cells, status = scan.cells[chain["value"]], scan.status[chain["value"]]
-                rank, bits = np.int64(ranks[chain["near_cut"]]), _MIN_BUCKET_BITS
-                while 1 << bits < 2 * (rank - ranks[far_cuts[chain["stop"] - 1]]):
-                    bits += 1
-                while cleared < 1 << bits:
-                    buckets[2 * cleared + 1] = 0
-                    cleared += 1
-                count, worst, walks = 0, 0, walks + 1
-                for window in range(chain["start"], chain["stop"]):
-                    far = np.int64(ranks[far_cuts[np.uint32(window)]])
-                    while rank > far:
-                        rank -= 1
-                        event = scan.selected[np.uint64(rank)]
-                        if status[event] != VALID:
-                            worst = max(worst, status[event] if status[event] > NULL else VALID)
-                            continue
-                        cell = canonical_float(float_from_cell(cells[event])) if is_float else cells[event]
-                        place = 2 * shift_right(multiply_checked(cell ^ shift_right(cell, 32), _GOLDEN)[0], 64 - bits)
-                        while (buckets[np.uint64(place + 1)] == walks) & (buckets[np.uint64(place)] != cell):
-                            place = (place + 2) & ((2 << bits) - 1)
-                        count += buckets[np.uint64(place + 1)] != walks
-                        buckets[np.uint64(place)], buckets[np.uint64(place + 1)] = cell, walks
-                    slot = np.uint32(first_slot + window)
-                    scan.results[slot, row], scan.result_status[slot, row] = count if worst == VALID else 0, worst
-
-    return count_distinct
+@inline
+def _prepare_set(previous: State, max_count: int, context: Context) -> State:
+    """A bucket is a cell and the number of the walk that put it there, so no walk has to empty the table."""
+    _, _, cleared, walk = previous
+    bits = _MIN_BUCKET_BITS
+    while 1 << bits < 2 * max_count:
+        bits += 1
+    while cleared < 1 << bits:
+        context.scratch[2 * cleared + 1] = 0
+        cleared += 1
+    return 0, bits, cleared, walk + 1
 
 
-N_UNIQUE = Aggregate(name="n_unique", forms=dict.fromkeys(VALUE_TYPES, AggregateKernels(DType.INT, _build_n_unique)))
+@inline
+def _add_to_set(state: State, values: State, count: int, context: Context) -> State:
+    (distinct, bits, cleared, walk), cell, buckets = state, values[0], context.scratch
+    place = 2 * shift_right(multiply_checked(cell ^ shift_right(cell, 32), _GOLDEN)[0], 64 - bits)
+    while (buckets[np.uint64(place + 1)] == walk) & (buckets[np.uint64(place)] != cell):
+        place = (place + 2) & ((2 << bits) - 1)
+    distinct += buckets[np.uint64(place + 1)] != walk
+    buckets[np.uint64(place)], buckets[np.uint64(place + 1)] = cell, walk
+    return distinct, bits, cleared, walk
+
+
+def _keyed(update: Callable[..., State], key: Callable[[float], int]) -> Callable[..., State]:
+    """An update for floats, from one for the words that stand for them."""
+    return inline(lambda state, values, count, context: update(state, (key(values[0]),), count, context))
+
+
+_count_distinct = inline(lambda state, count, context: (state[0], VALID))
+
+
+def _n_unique(dtype: DType) -> Aggregator:
+    return Aggregator(
+        takes=(dtype,),
+        gives=DType.INT,
+        initial=(0, 0, 0, 0),
+        update=_keyed(_add_to_set, canonical_float) if dtype is DType.FLOAT else _add_to_set,
+        finalize=_count_distinct,
+        prepare=_prepare_set,
+    )
+
+
+N_UNIQUE = Aggregate(name="n_unique", overloads=[*map(_n_unique, VALUE_TYPES)])
 
 
 # How often each value occurs: `counts_by` and `top_k`.
 #
-# A tally of at most `most` values divides the working space into its distinct cells, their counts and a copy of both to
-# sort, each `most` words long, and then a hash table of their places.
+# A tally divides the scratch space into its distinct cells, their counts and a copy of both to sort, each `capacity`
+# words long, and then a hash table of their places.
 
-#: The most values that it may take, the size of its hash table, and the number of distinct values so far.
+#: Its capacity, the size of its hash table, and the number of distinct values so far.
 Tally = tuple[int, int, int]
 #: `(pool, cell, count, other_cell, other_count)`: whether an entry comes before another.
 Order = Callable[[Pool, int, int, int, int], bool]
@@ -109,20 +109,20 @@ _FREE = -1
 
 
 @inline
-def begin_tally(scan: Scanned, most: int) -> Tally:
+def _prepare_tally(previous: Tally, capacity: int, context: Context) -> Tally:
     size = 2
-    while size < 2 * most:
+    while size < 2 * capacity:
         size *= 2
-    table = scan.scratch[4 * most :]
+    table = context.scratch[4 * capacity :]
     for bucket in range(size):
         table[bucket] = _FREE
-    return most, size, 0
+    return capacity, size, 0
 
 
 @inline
-def add_to_tally(scan: Scanned, tally: Tally, cell: int, event: int, count: int, param: int) -> Tally:
-    most, size, distinct = tally
-    cells, counts, table = scan.scratch, scan.scratch[most:], scan.scratch[4 * most :]
+def _add_to_tally(tally: Tally, values: State, count: int, context: Context) -> Tally:
+    (capacity, size, distinct), cell = tally, values[0]
+    cells, counts, table = context.scratch, context.scratch[capacity:], context.scratch[4 * capacity :]
     bucket = mix(cell) & (size - 1)
     while table[bucket] != _FREE and cells[table[bucket]] != cell:
         bucket = (bucket + 1) & (size - 1)
@@ -130,16 +130,14 @@ def add_to_tally(scan: Scanned, tally: Tally, cell: int, event: int, count: int,
         table[bucket], cells[distinct], counts[distinct] = distinct, cell, 0
         distinct += 1
     counts[table[bucket]] += 1
-    return most, size, distinct
+    return capacity, size, distinct
 
 
-@inline
-def _add_float(scan: Scanned, tally: Tally, value: float, event: int, count: int, param: int) -> Tally:
-    return add_to_tally(scan, tally, canonical_float(value), event, count, param)
+_add_float_to_tally = _keyed(_add_to_tally, canonical_float)
 
 
-def intern_in_order(before: Order, is_pooled: bool, as_list: bool) -> Callable[[Scanned, Tally, int], int]:
-    """Makes `(scan, tally, wanted)`, which gives the code of a tally's first so many entries, by a heap sort."""
+def _intern_in_order(before: Order, is_pooled: bool, as_list: bool) -> Callable[[Tally, int, Context], int]:
+    """Makes `(tally, wanted, context)`, which gives the code of a tally's first so many entries, by a heap sort."""
 
     @inline
     def sink(pool: Pool, cells: Ints, counts: Ints, size: int, place: int, cell: int, count: int) -> None:
@@ -154,15 +152,15 @@ def intern_in_order(before: Order, is_pooled: bool, as_list: bool) -> Callable[[
         cells[place], counts[place] = cell, count
 
     @inline
-    def intern_first(scan: Scanned, tally: Tally, wanted: int) -> int:
-        most, _, distinct = tally
-        size, found, pool = min(wanted, distinct), scan.scratch, scan.pool
-        cells, counts = found[2 * most : 2 * most + size], found[3 * most : 3 * most + size]
+    def intern_first(tally: Tally, wanted: int, context: Context) -> int:
+        capacity, _, distinct = tally
+        size, found, pool = min(wanted, distinct), context.scratch, context.pool
+        cells, counts = found[2 * capacity : 2 * capacity + size], found[3 * capacity : 3 * capacity + size]
         for place in range(size - 1, -1, -1):
-            sink(pool, cells, counts, size, place, found[place], found[most + place])
+            sink(pool, cells, counts, size, place, found[place], found[capacity + place])
         for place in range(size, distinct):
-            if before(pool, found[place], found[most + place], cells[0], counts[0]):
-                sink(pool, cells, counts, size, 0, found[place], found[most + place])
+            if before(pool, found[place], found[capacity + place], cells[0], counts[0]):
+                sink(pool, cells, counts, size, 0, found[place], found[capacity + place])
         for last in range(size - 1, -1, -1):
             cell, count = cells[last], counts[last]
             cells[last], counts[last] = cells[0], 1 if as_list else counts[0]
@@ -174,7 +172,7 @@ def intern_in_order(before: Order, is_pooled: bool, as_list: bool) -> Callable[[
 
 
 @inline
-def by_word(pool: Pool, cell: int, count: int, other: int, other_count: int) -> bool:
+def _by_word(pool: Pool, cell: int, count: int, other: int, other_count: int) -> bool:
     return cell < other
 
 
@@ -188,36 +186,45 @@ def _by_text(pool: Pool, cell: int, count: int, other: int, other_count: int) ->
     return compare(text_of(pool, cell), text_of(pool, other)) < 0
 
 
-def _frequency_kernels(dtype: DType, is_top: bool) -> AggregateKernels:
-    by_value = _by_text if dtype is DType.STR else _by_float if dtype is DType.FLOAT else by_word
+def _frequencies(dtype: DType, is_top: bool) -> Aggregator:
+    by_value = _by_text if dtype is DType.STR else _by_float if dtype is DType.FLOAT else _by_word
 
     @inline
     def by_frequency(pool: Pool, cell: int, count: int, other: int, other_count: int) -> bool:
         return count > other_count or (count == other_count and by_value(pool, cell, count, other, other_count))
 
-    intern_first = intern_in_order(by_frequency if is_top else by_value, dtype.is_pooled, as_list=is_top)
+    intern_first = _intern_in_order(by_frequency if is_top else by_value, dtype.is_pooled, as_list=is_top)
 
     @inline
-    def finish(scan: Scanned, tally: Tally, count: int, at: int, k: int) -> tuple[int, int]:
-        return intern_first(scan, tally, k if is_top else count), VALID
+    def finalize(tally: Tally, count: int, context: Context) -> tuple[int, int]:
+        return intern_first(tally, context.param if is_top else count, context), VALID
 
-    take: Callable[..., Any] = _add_float if dtype is DType.FLOAT else add_to_tally
-    return accumulate(list_of(dtype) if is_top else map_of(dtype), Accumulator(begin_tally, take, finish))
+    return Aggregator(
+        takes=(dtype,),
+        gives=list_of(dtype) if is_top else map_of(dtype),
+        initial=(0, 0, 0),
+        update=_add_float_to_tally if dtype is DType.FLOAT else _add_to_tally,
+        finalize=finalize,
+        prepare=_prepare_tally,
+    )
 
 
-COUNTS_BY = Aggregate(name="counts_by", forms={dtype: _frequency_kernels(dtype, is_top=False) for dtype in VALUE_TYPES})
+COUNTS_BY = Aggregate(
+    name="counts_by", overloads=[_frequencies(dtype, is_top=False) for dtype in VALUE_TYPES], quotes_events=True
+)
 TOP_K = Aggregate(
     name="top_k",
     params={"k": int},
     param=count_param,
-    forms={dtype: _frequency_kernels(dtype, is_top=True) for dtype in VALUE_TYPES},
+    overloads=[_frequencies(dtype, is_top=True) for dtype in VALUE_TYPES],
+    quotes_events=True,
 )
 
 
 # `approx_n_unique`: HyperLogLog over the documented hash, so the estimate depends on the set of values alone.
 
 _INDEX_BITS = 12
-#: A byte each, at the start of the working space.
+#: A byte each, at the start of the scratch space.
 _REGISTERS = 1 << _INDEX_BITS
 _MAX_ZEROS = 48
 #: Sums of 2 ** -register are kept as whole multiples of 1 / _ONE. They are then exact, in whatever order they are made.
@@ -230,9 +237,9 @@ Totals = tuple[int, int]
 
 
 @inline
-def _begin(scan: Scanned, most: int) -> Totals:
-    for word in range(_REGISTERS // WORD_BYTES if most else 0):
-        scan.scratch[word] = 0
+def _clear_registers(previous: Totals, max_count: int, context: Context) -> Totals:
+    for word in range(_REGISTERS // WORD_BYTES if max_count else 0):
+        context.scratch[word] = 0
     return 0, 0
 
 
@@ -242,8 +249,8 @@ def _weight(register: int) -> int:
 
 
 @inline
-def _add_hash(scan: Scanned, totals: Totals, hashed: int) -> Totals:
-    registers, place = scan.scratch.view(np.uint8), hashed & (_REGISTERS - 1)
+def _add_hash(totals: Totals, hashed: int, context: Context) -> Totals:
+    registers, place = context.scratch.view(np.uint8), hashed & (_REGISTERS - 1)
     old, new = int(registers[place]), 1 + min(trailing_zeros(shift_right(hashed, _INDEX_BITS)), _MAX_ZEROS)
     if new <= old:
         return totals
@@ -252,7 +259,7 @@ def _add_hash(scan: Scanned, totals: Totals, hashed: int) -> Totals:
 
 
 @inline
-def _estimate(totals: Totals) -> tuple[int, int]:
+def _estimate(totals: Totals, count: int, context: Context) -> tuple[int, int]:
     """Ertl's improved estimator, which needs no table of corrections for small counts."""
     filled, weights = totals
     if filled == 0:
@@ -266,51 +273,49 @@ def _estimate(totals: Totals) -> tuple[int, int]:
 
 
 @inline
-def _save(scan: Scanned, totals: Totals) -> tuple[int, int]:
-    return intern(scan.pool, scan.scratch.view(np.uint8)[:_REGISTERS]), 0
+def _save_registers(totals: Totals, count: int, context: Context) -> int:
+    return intern(context.pool, context.scratch.view(np.uint8)[:_REGISTERS])
 
 
 @inline
-def _merge(a: int, b: int, count: int, c: int, d: int, older: int, param: int, pool: Pool) -> tuple[int, int]:
-    left, right, draft = text_of(pool, a), text_of(pool, c), reserve(pool, _REGISTERS)
+def _merge_registers(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    left, right = text_of(context.pool, newer[0]), text_of(context.pool, older[0])
+    draft = reserve(context.pool, _REGISTERS)
     if min(len(left), len(right), len(draft)) < _REGISTERS:
-        return 0, 0
+        return (0,)
     for place in range(_REGISTERS):
         draft[place] = max(left[place], right[place])
-    return intern(pool, draft), 0
+    return (intern(context.pool, draft),)
 
 
 @inline
-def _estimate_saved(code: int, b: int, count: int, at: int, param: int, pool: Pool) -> tuple[int, int]:
-    registers, filled, weights = text_of(pool, code if count else 0), 0, 0
+def _estimate_saved(state: State, count: int, context: Context) -> tuple[int, int]:
+    registers, filled, weights = text_of(context.pool, state[0]), 0, 0
     for place in range(len(registers)):
         filled, weights = filled + (registers[place] != 0), weights + _weight(int(registers[place]))
-    return _estimate((filled, weights))
+    return _estimate((filled, weights), count, context)
 
 
-_finish = inline(lambda scan, totals, count, at, param: _estimate(totals))
-
-
-def _sketch_kernels(dtype: DType, hash_value: Callable[[Any], int]) -> AggregateKernels:
-    read = text_of if dtype.is_pooled else inline(lambda pool, value: value)
+def _hyperloglog(dtype: DType, hash_value: Callable[[Any], int]) -> Aggregator:
+    is_pooled = dtype.is_pooled
 
     @inline
-    def take(scan: Scanned, totals: Totals, value: Any, event: int, count: int, param: int) -> Totals:
-        return _add_hash(scan, totals, hash_value(read(scan.pool, value)))
+    def update(totals: Totals, values: State, count: int, context: Context) -> Totals:
+        return _add_hash(totals, hash_value(text_of(context.pool, values[0]) if is_pooled else values[0]), context)
 
-    mergeable = Mergeable(_save, _merge, _estimate_saved, pooled=True)
-    return accumulate(DType.INT, Accumulator(_begin, take, _finish), mergeable)
+    walked = Aggregator(
+        takes=(dtype,), gives=DType.INT, initial=(0, 0), update=update, finalize=_estimate, prepare=_clear_registers
+    )
+    return replace(walked, save=_save_registers, merge=_merge_registers, finalize=_estimate_saved, walk_with=walked)
 
 
-APPROX_N_UNIQUE = Aggregate(
-    name="approx_n_unique", forms={dtype: _sketch_kernels(dtype, HASHES[dtype]) for dtype in HASHES}
-)
+APPROX_N_UNIQUE = Aggregate(name="approx_n_unique", overloads=[*map(_hyperloglog, HASHES, HASHES.values())])
 
 
 # Quantiles, by linear interpolation between the two nearest values.
 #
 # The approximate one is the exact quantile of values rounded to seven significant bits. That leaves 64 values between
-# one power of two and the next, so a long history is summed up in a map from each to its count, and merging is exact.
+# one power of two and the next, so a tile is a map from each to its count, and merging is exact.
 
 #: Of the 53 significant bits of a float.
 _DROPPED_BITS = 46
@@ -344,11 +349,11 @@ def _position(count: int, q: int) -> tuple[int, float]:
 
 
 @inline
-def _between(low_key: int, high_key: int, fraction: float) -> tuple[int, int]:
+def _between(low_key: int, high_key: int, fraction: float) -> tuple[float, int]:
     low, high = _value(low_key), _value(high_key)
     # Across zero the difference may overflow. Elsewhere it is the more exact form.
     value = low * (1 - fraction) + high * fraction if low < 0 < high else low + (high - low) * fraction
-    return cell_from_float(min(value, high)), VALID
+    return min(value, high), VALID
 
 
 @inline
@@ -371,11 +376,11 @@ def _select(keys: Ints, rank: int) -> None:
 
 
 @inline
-def _quantile_of_keys(scan: Scanned, state: int, count: int, at: int, q: int) -> tuple[int, int]:
+def _quantile_of_keys(state: State, count: int, context: Context) -> tuple[float, int]:
     if count == 0:
-        return 0, NULL
-    keys = scan.scratch[:count]
-    rank, fraction = _position(count, q)
+        return 0.0, NULL
+    keys = context.scratch[:count]
+    rank, fraction = _position(count, context.param)
     _select(keys, rank)
     above = keys[count - 1]
     for place in range(rank + 1, count):
@@ -383,30 +388,20 @@ def _quantile_of_keys(scan: Scanned, state: int, count: int, at: int, q: int) ->
     return _between(keys[rank], above, fraction)
 
 
-def _listing(key: Any) -> Accumulator:
-    @inline
-    def take(scan: Scanned, state: int, value: float, event: int, count: int, q: int) -> int:
-        scan.scratch[count - 1] = key(value)
-        return state
-
-    return Accumulator(inline(lambda scan, most: 0), take, _quantile_of_keys)
+@inline
+def _append_key(state: State, values: State, count: int, context: Context) -> State:
+    context.scratch[count - 1] = values[0]
+    return state
 
 
 @inline
-def _tally_rounded(scan: Scanned, tally: Tally, value: float, event: int, count: int, q: int) -> Tally:
-    return add_to_tally(scan, tally, _rounded_key(value), event, count, q)
-
-
-_intern_tally = intern_in_order(by_word, is_pooled=False, as_list=False)
-
-
-@inline
-def _merge_counts(a: int, b: int, count: int, c: int, d: int, older: int, q: int, pool: Pool) -> tuple[int, int]:
-    left, right = text_of(pool, a), text_of(pool, c)
+def _merge_counts(newer: State, newer_count: int, older: State, older_count: int, context: Context) -> State:
+    pool = context.pool
+    left, right = text_of(pool, newer[0]), text_of(pool, older[0])
     left_entries, right_entries = entry_count(left), entry_count(right)
     draft = reserve(pool, len(left) + len(right))
     if len(draft) < len(left) + len(right):
-        return 0, 0
+        return (0,)
     on_left = on_right = entries = 0
     while on_left < left_entries or on_right < right_entries:
         left_key = item_at(left, on_left) if on_left < left_entries else INT_MAX
@@ -418,7 +413,7 @@ def _merge_counts(a: int, b: int, count: int, c: int, d: int, older: int, q: int
             total, on_right = total + count_at(right, on_right), on_right + 1
         put_entry(draft, entries, min(left_key, right_key), total)
         entries += 1
-    return intern(pool, draft[: head_bytes(entries)]), 0
+    return (intern(pool, draft[: head_bytes(entries)]),)
 
 
 @inline
@@ -430,20 +425,28 @@ def _key_of_rank(counts: Bytes, rank: int) -> int:
 
 
 @inline
-def _quantile_of_counts(code: int, b: int, count: int, at: int, q: int, pool: Pool) -> tuple[int, int]:
-    counts = text_of(pool, code)
-    if count == 0 or entry_count(counts) == 0:
-        return 0, NULL
-    rank, fraction = _position(count, q)
+def _quantile_of_counts(state: State, count: int, context: Context) -> tuple[float, int]:
+    counts = text_of(context.pool, state[0])
+    if entry_count(counts) == 0:
+        return 0.0, NULL
+    rank, fraction = _position(count, context.param)
     return _between(_key_of_rank(counts, rank), _key_of_rank(counts, rank + 1), fraction)
 
 
-_SKETCH = Mergeable(
-    save=inline(lambda scan, tally: (_intern_tally(scan, tally, INT_MAX), 0)),
+_EXACT_QUANTILE = Aggregator(
+    takes=(DType.FLOAT,), gives=DType.FLOAT, initial=(), update=_keyed(_append_key, _key), finalize=_quantile_of_keys
+)
+_ROUNDED_QUANTILE = Aggregator(
+    takes=(DType.FLOAT,),
+    gives=DType.FLOAT,
+    initial=(0, 0, 0),
+    update=_keyed(_add_to_tally, _rounded_key),
     merge=_merge_counts,
-    finish=_quantile_of_counts,
-    pooled=True,
-    intake=(begin_tally, _tally_rounded),
+    finalize=_quantile_of_counts,
+    prepare=_prepare_tally,
+    # A tally has no more entries than its count, so this saves them all.
+    save=_intern_in_order(_by_word, is_pooled=False, as_list=False),
+    walk_with=replace(_EXACT_QUANTILE, update=_keyed(_append_key, _rounded_key)),
 )
 
 
@@ -453,9 +456,5 @@ def _read_q(params: Params) -> int:
     return cell_from_float(params["q"])
 
 
-def _quantile(name: str, form: AggregateKernels) -> Aggregate:
-    return Aggregate(name=name, params={"q": float}, param=_read_q, forms={DType.FLOAT: form})
-
-
-QUANTILE = _quantile("quantile", accumulate(DType.FLOAT, _listing(_key)))
-APPROX_QUANTILE = _quantile("approx_quantile", accumulate(DType.FLOAT, _listing(_rounded_key), _SKETCH))
+QUANTILE = Aggregate(name="quantile", params={"q": float}, param=_read_q, overloads=[_EXACT_QUANTILE])
+APPROX_QUANTILE = Aggregate(name="approx_quantile", params={"q": float}, param=_read_q, overloads=[_ROUNDED_QUANTILE])

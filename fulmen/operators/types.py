@@ -5,8 +5,6 @@ from datetime import UTC, datetime, timedelta
 from enum import Enum, StrEnum
 from typing import Any
 
-# The types of values, and how a time is held.
-
 INT_MIN = -(2**63)
 INT_MAX = 2**63 - 1
 
@@ -142,10 +140,10 @@ LAST_STATUS = 255
 
 
 def utc_text(moment: datetime, timespec: str = "auto") -> str:
-    """Of a time in UTC."""
+    """Spells a time that is in UTC."""
     return moment.isoformat(timespec=timespec).replace("+00:00", "Z")
 
 
 def epoch_text(seconds: float | None, timespec: str = "microseconds") -> str | None:
-    """Of seconds since 1970. All texts of one `timespec` are equally long, so they sort as their times do."""
+    """Spells seconds since 1970. All texts of one `timespec` are equally long, so they sort as their times do."""
     return None if seconds is None else utc_text(datetime.fromtimestamp(seconds, UTC), timespec)

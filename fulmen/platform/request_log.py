@@ -1,4 +1,9 @@
-"""The request log: a sample of the requests that replicas answered, with their answers, as Parquet."""
+"""The request log: a sample of the requests that replicas answered, with their answers, as Parquet.
+
+A row is one request. Its answer is one list for each type, since a column for each feature would cost a replica a
+second for every file of a 20,000-feature plan. The files lie beside the event log's, so that every replica and command
+reaches them. Each file records which of its columns may hold a source's values, so that an entity can be erased.
+"""
 
 import time
 import uuid
@@ -18,39 +23,34 @@ from numpy.typing import NDArray
 from pyarrow import fs
 
 from fulmen.errors import StorageError
-from fulmen.operators.aggregates import FIRST, LAST, LAST_N, MAX, MIN
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node
-from fulmen.operators.sketches import COUNTS_BY, TOP_K
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.packing import arrow_type
 from fulmen.planner.printing import CANDIDATES_PREFIX
 from fulmen.planner.program import Field, Program
 from fulmen.planner.result import RunResult
-from fulmen.platform.eventlog.files import locate
+from fulmen.platform.eventlog.files import log_location
 from fulmen.platform.ingest.coerce import read_column
+from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import Settings
 
 if TYPE_CHECKING:
     from fulmen.platform.stores import Stores
 
-
-# The rows of the request log: one for each request, with its answer as one list for each type.
-#
-# A column for each feature would cost a replica a second for every file of a 20,000-feature plan.
-
 REQUEST_LOG_FORMAT = 1
-#: The starts of the columns' names. A list of values is named as in the dense form.
-REQUEST_PREFIX, CANDIDATE_PREFIX, VALUES, NOT_READY, WATERMARK = (
-    "request.",
-    "candidate.",
-    "values.",
-    "not_ready.",
-    "watermark.",
-)
+#: The prefixes of the columns' names. A list of values is named as in the dense form.
+REQUEST_PREFIX, CANDIDATE_PREFIX = "request.", "candidate."
+VALUES, NOT_READY, WATERMARK = "values.", "not_ready.", "watermark."
 
 _SESSION_KEY = b"fulmen"
+_FOLDER, _SUFFIX = "requests", ".parquet"
+#: The files are listed again once a writer has added this share of the limit.
+_SHARE_BETWEEN_TRIMS = 0.05
+_SECONDS_UNTIL_ABANDONED = 3600
+#: Stands for every value but null.
+_ANY = object()
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Session:
     only: tuple[str, ...]
     features: tuple[str, ...] | None
     model: str | None
-    #: That of each source read. It changes when stored rows are erased or rewritten.
+    #: The generation of each source that was read. It changes when stored rows are erased or rewritten.
     generations: dict[str, Any]
     #: For a source's column, the columns here that may hold its values.
     carriers: dict[str, list[str]]
@@ -93,8 +93,8 @@ class Served(NamedTuple):
 
 def to_rows(program: Program, served: Sequence[Served], replica: str) -> pa.Table:
     """Only the fields that the program reads are kept."""
-    results = [one.result for one in served]
-    listed = [[one.request] if one.result.candidate_count is None else one.candidates or [] for one in served]
+    results = [call.result for call in served]
+    listed = [[call.request] if call.result.candidate_count is None else call.candidates or [] for call in served]
     columns = {
         "at": pa.array([result.at for result in results], arrow_type(DType.DATETIME)),
         "replica": pa.array([replica] * len(served)),
@@ -105,24 +105,24 @@ def to_rows(program: Program, served: Sequence[Served], replica: str) -> pa.Tabl
         if field.per_candidate:
             columns[CANDIDATE_PREFIX + field.name] = _lists([_typed(field, candidates) for candidates in listed])
         else:
-            columns[REQUEST_PREFIX + field.name] = _typed(field, [one.request for one in served])
+            columns[REQUEST_PREFIX + field.name] = _typed(field, [call.request for call in served])
     dense, ready = [result.to_dense() for result in results], [result.dense_ready() for result in results]
     for name in ready[0]:
         flat = [
-            one[name].flatten().flatten() if name.startswith(CANDIDATES_PREFIX) else one[name].flatten()
-            for one in dense
+            answer[name].flatten().flatten() if name.startswith(CANDIDATES_PREFIX) else answer[name].flatten()
+            for answer in dense
         ]
         columns[VALUES + name] = _lists([_storable(values) for values in flat])
-        columns[NOT_READY + name] = _lists([pa.array(np.flatnonzero(~one[name])) for one in ready])
+        columns[NOT_READY + name] = _lists([pa.array(np.flatnonzero(~flags[name])) for flags in ready])
     lookups = [node for node in program.nodes if node.op is LOOKUP]
     for source in {node.params["source"] for node in lookups}:
-        own = [node.id for node in lookups if node.params["source"] == source]
-        columns[WATERMARK + source] = pa.array([max(result.watermarks[id] for id in own) for result in results])
+        ids = [node.id for node in lookups if node.params["source"] == source]
+        columns[WATERMARK + source] = pa.array([max(result.watermarks[id] for id in ids) for result in results])
     return pa.table(columns)
 
 
 def _typed(field: Field, given: Sequence[Mapping[str, object]]) -> pa.Array:
-    return _storable(read_column([one.get(field.name) for one in given], field.type).combine_chunks())
+    return _storable(read_column([fields.get(field.name) for fields in given], field.type).combine_chunks())
 
 
 def _lists(arrays: Sequence[pa.Array]) -> pa.LargeListArray:
@@ -188,15 +188,6 @@ def _restored(column: pa.ChunkedArray, dtype: DType) -> pa.Array:
     return pa.array(column.to_pylist(), arrow_type(dtype))
 
 
-# Where the request log's files are: beside the event log's, so that every replica and command reaches them.
-
-_FOLDER = "requests"
-_SUFFIX, _PARTIAL = ".parquet", ".partial"
-#: The files are listed again once a writer has added this share of the limit.
-_SHARE_BETWEEN_TRIMS = 0.05
-_SECONDS_UNTIL_ABANDONED = 3600
-
-
 class RequestLogFile(NamedTuple):
     #: In microseconds. It starts the file's name.
     written_at: int
@@ -212,30 +203,31 @@ class RequestLog:
         self._has_trimmed = False
 
     @cached_property
-    def _place(self) -> tuple[fs.FileSystem, str]:
+    def _folder(self) -> Location:
         url = self._settings.log_url
-        system, base = locate(url) if url else (fs.LocalFileSystem(), str(self._settings.data_dir))
-        return system, f"{base}/{_FOLDER}"
+        return (log_location(url) if url else Location(self._settings.data_dir.as_posix())) / _FOLDER
 
     @contextmanager
-    def _using(self) -> Iterator[tuple[fs.FileSystem, str]]:
+    def _using(self) -> Iterator[fs.FileSystem]:
         try:
-            yield self._place
+            yield self._folder.filesystem
         except (OSError, pa.ArrowException) as error:
             raise StorageError(f"Cannot use the request log: {error}") from error
 
-    def files(self, suffix: str = _SUFFIX) -> list[RequestLogFile]:
-        """Oldest first."""
-        with self._using() as (system, folder):
-            found = system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
-        stamped = [
-            (one.base_name.removeprefix(".").partition("-")[0], one) for one in found if one.path.endswith(suffix)
-        ]
-        return sorted(RequestLogFile(int(stamp), one.path, one.size) for stamp, one in stamped if stamp.isdecimal())
+    def files(self, *, drafts: bool = False) -> list[RequestLogFile]:
+        """The finished files, or else the drafts, whose names start with a point. Oldest first."""
+        with self._using():
+            found = self._folder.files()
+        files = []
+        for name, info in found.items():
+            stamp = name.removeprefix(".").partition("-")[0]
+            if stamp.isdecimal() and name.startswith(".") == drafts and (drafts or name.endswith(_SUFFIX)):
+                files.append(RequestLogFile(int(stamp), info.path, info.size))
+        return sorted(files)
 
     def read(self, file: RequestLogFile) -> tuple[Session, pa.Table] | None:
         """None if it has been deleted since it was listed."""
-        with self._using() as (system, _), suppress(FileNotFoundError):
+        with self._using() as system, suppress(FileNotFoundError):
             try:
                 with system.open_input_file(file.path) as source:
                     rows = pq.ParquetFile(source, page_checksum_verification=True).read()
@@ -256,27 +248,20 @@ class RequestLog:
             write_statistics=["at"],
             write_page_checksum=True,
         )
-        content, name = sink.getvalue(), f"{written_at}-{uuid.uuid4().hex}"
-        with self._using() as (system, folder):
-            path = draft = f"{folder}/{name}{_SUFFIX}"
-            # An object appears whole by itself. A file has to be moved into place.
-            if isinstance(system, fs.LocalFileSystem):
-                system.create_dir(folder)
-                draft = f"{folder}/.{name}{_PARTIAL}"
-            with system.open_output_stream(draft) as stream:
-                stream.write(content)
-            if draft != path:
-                system.move(draft, path)
+        content = sink.getvalue()
+        with self._using():
+            file = self._folder / f"{written_at}-{uuid.uuid4().hex}{_SUFFIX}"
+            file.write(content)
         self._written_since_trim += content.size
-        return RequestLogFile(written_at, path, content.size)
+        return RequestLogFile(written_at, file.path, content.size)
 
     def delete(self, file: RequestLogFile) -> None:
-        with self._using() as (system, _), suppress(FileNotFoundError):
+        with self._using() as system, suppress(FileNotFoundError):
             system.delete_file(file.path)
 
     def delete_drafts(self, older_than: float = 0) -> None:
-        """Of writers that were killed. Their age is in seconds."""
-        for draft in self.files(_PARTIAL):
+        """Deletes the unfinished files of writers that were killed. `older_than` is in seconds."""
+        for draft in self.files(drafts=True):
             if draft.written_at / 1e6 <= time.time() - older_than:
                 self.delete(draft)
 
@@ -291,14 +276,6 @@ class RequestLog:
             total += file.size
             if total > self._limit:
                 self.delete(file)
-
-
-# Finding an entity in the request log, and taking it out.
-
-#: The aggregates whose results are values of their events.
-_QUOTING = (FIRST, LAST, MIN, MAX, LAST_N, TOP_K, COUNTS_BY)
-#: Stands for every value but null.
-_ANY = object()
 
 
 def carriers_in(program: Program) -> dict[str, list[str]]:
@@ -322,8 +299,8 @@ def carriers_in(program: Program) -> dict[str, list[str]]:
             for column, part in zip(node.params["key"], node.inputs, strict=True):
                 carriers[column] |= fields.get(part.id, frozenset())
         elif isinstance(node.op, Aggregate):
-            if node.op in _QUOTING:
-                quoted[node.id] = union(quoted, node.inputs[1:])
+            if node.op.quotes_events:
+                quoted[node.id] = union(quoted, node.inputs[1:2])
         elif node.type.value != "events":
             for found in (fields, quoted):
                 if inherited := union(found, node.inputs):
@@ -355,11 +332,11 @@ def erase_requests(stores: "Stores", column: str, value: object, others: Mapping
                 if (found := log.read(file)) is None:
                     continue
                 session, rows = found
-                going = concerns(session, rows)
-                if not going.all():
-                    seen.add(log.write(session, rows.filter(~going), file.written_at))
+                erased = concerns(session, rows)
+                if not erased.all():
+                    seen.add(log.write(session, rows.filter(~erased), file.written_at))
                 log.delete(file)
-            removed += int(going.sum())
+            removed += int(erased.sum())
         # Another erasure's copy of a file has the same time, and stands beside that file if it was killed.
         with turn():
             waiting = [file for file in log.files() if file.written_at in times and file not in seen]

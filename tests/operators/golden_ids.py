@@ -2,7 +2,7 @@
 
 A changed ID means that configs already released no longer load. After adding an operator here, run:
 
-    python -m tests.operators.golden_ids > tests/golden_ids.json
+    python -m tests.operators.golden_ids > tests/operators/golden_ids.json
 """
 
 import json
@@ -86,6 +86,9 @@ EXPRESSIONS = {
     **{name: getattr(history, name)("tag", 3) for name in ("last_n", "top_k")},
     **{name: getattr(history, name)("tag") for name in ("approx_n_unique", "counts_by")},
     "decayed_sum": history.decayed_sum("price", "1d"),
+    **{name: getattr(history, name)("price") for name in ("skew", "kurtosis")},
+    **{name: getattr(history, name)("tag", "price") for name in ("min_by", "max_by")},
+    "corr": history.corr("user", "price"),
     "hash": fm.hash(word),
     "hash_next": fm.hash(word, n),
     "lower": word.str.lower(),

@@ -227,7 +227,7 @@ def test_udfs_among_the_operators(case):
 @pytest.mark.usefixtures("compiled")
 @settings(WITHOUT_SHRINKING, max_examples=8)
 @given(cases(batch_sizes=[250, 40, 1, 7], feature_count=500, most_requests=8))
-def test_summaries_of_long_histories(case):
+def test_tiles_of_long_histories(case):
     """Chunks of a few rows make every history a long one, with ties and edges on the chunks' own edges."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(index, "CHUNK_ROWS", 5)
@@ -243,7 +243,7 @@ def test_summaries_of_long_histories(case):
         engine = PlanEngine(Plan({name: configs[name] for name in names}), bench.store)
         terms = {name: terms[name] for name in names}
         stored = {source: [] for source in bench.sources}
-        # Served between ingests too, so that the cache holds summaries of chunks that late rows then replace.
+        # Served between ingests too, so that the cache holds tiles of chunks that late rows then replace.
         for (source, rows), (fields, at) in zip(case.batches, itertools.cycle(case.requests)):
             bench.ingest(source, as_table(rows))
             stored[source] += rows

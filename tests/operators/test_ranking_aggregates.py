@@ -91,7 +91,7 @@ EVENTS = 120_000
 
 @pytest.fixture(scope="module")
 def hot(tmp_path_factory):
-    """One event a second for one key: long enough to be served from summaries, while a backfill scans."""
+    """One event a second for one key: long enough to be served from tiles, while a backfill scans."""
     bench, chance = Workbench(tmp_path_factory.mktemp("hot")), np.random.default_rng(0)
     columns = {"user": int, "n": int, "x": float, "word": str, "look": fm.vector(2)}
     events = bench.declare(fm.events, "events", columns, "ts", ["user"])
@@ -134,7 +134,7 @@ def test_quantiles_against_numpy_and_the_error_of_the_approximate_one(hot):
         assert served[f"approx_quantile_{q}"] == pytest.approx(exact, rel=2**-7)
 
 
-def test_summaries_give_what_a_scan_gives(hot):
+def test_tiles_give_what_a_scan_gives(hot):
     bench, history, rows = hot
     window = history.within("100000s")
     exact = {"distinct": window.approx_n_unique("word"), "newest": window.last_n("word", 3000)}

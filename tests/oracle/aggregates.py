@@ -28,6 +28,8 @@ from tests.oracle.values import (
 TOLERANCE = 1e-9
 #: Past this, a sum of values or of their squares may overflow on the way, and is then null.
 _HUGE = 1e300
+#: Values that vary less than this have no shape and no correlation.
+_TINY = 1e-150
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Aggregator:
     arguments: str = ""
     #: The meaning gets each event's age too, as a second list.
     sees_ages: bool = False
+    #: The type of a second value. The meaning then gets a pair for each event.
+    also_takes: str | None = None
+
+    @property
+    def value_types(self):
+        return tuple(filter(None, [self.takes, self.also_takes]))
 
 
 def skipping_nulls(function, fewest=0):
@@ -121,6 +129,57 @@ def decayed_sum(half_life):
     return meaning
 
 
+def extreme_by(function):
+    def meaning(pairs):
+        if any(by is FAILED for _, by in pairs):
+            return FAILED
+        newest_first = [pair for pair in reversed(pairs) if pair[1] is not None]
+        return function(newest_first, key=lambda pair: pair[1])[0] if newest_first else None
+
+    return meaning
+
+
+def central_moment(rows, *powers):
+    """The mean product of the deviations in each column of the rows, each raised to its power."""
+    counts = [([Fraction(float(value)) for value in row], count) for row, count in Counter(rows).items()]
+    means = [sum(row[column] * count for row, count in counts) / len(rows) for column in range(len(powers))]
+    terms = (
+        count * math.prod((value - mean) ** power for value, mean, power in zip(row, means, powers, strict=True))
+        for row, count in counts
+    )
+    return sum(terms) / len(rows)
+
+
+def over_root(numerator, squared_denominator):
+    return math.sqrt(numerator**2 / squared_denominator) * (-1 if numerator < 0 else 1)
+
+
+def shape(power, less=0):
+    def meaning(values):
+        rows = [(value,) for value in values]
+        variance = central_moment(rows, 2)
+        floor = max((Fraction(sys.float_info.epsilon) * exact_sum(values) / len(values)) ** 2, Fraction(_TINY))
+        if variance < floor / 2:
+            return None
+        value = over_root(central_moment(rows, power), variance**power)
+        may_be_null = variance < 2 * floor or variance**power > Fraction(_HUGE / 1e20) ** 2
+        return About(value - less, TOLERANCE * max(1, abs(value)), may_be_null)
+
+    return skipping_nulls(meaning, fewest=2)
+
+
+def corr(pairs):
+    if any(FAILED in pair for pair in pairs):
+        return FAILED
+    rows = [pair for pair in pairs if None not in pair]
+    if not rows:
+        return None
+    xx, yy, xy = (len(rows) * central_moment(rows, *powers) for powers in ((2, 0), (0, 2), (1, 1)))
+    if min(xx, yy) < _TINY:
+        return None
+    return About(over_root(xy, xx * yy), TOLERANCE, may_overflow=max(xx, yy, xx * yy) > _HUGE)
+
+
 def last_n(count):
     return lambda values: FAILED if FAILED in values[-count:] else values[::-1][:count]
 
@@ -179,6 +238,19 @@ def _aggregators():
         variance = rounded(statistics.variance, power=2, squares=True)
         yield Aggregator("var", dtype, FLOAT, skipping_nulls(variance, fewest=2))
         yield Aggregator("std", dtype, FLOAT, skipping_nulls(rounded(statistics.stdev, squares=True), fewest=2))
+    for dtype in (INT, FLOAT):
+        yield Aggregator("skew", dtype, FLOAT, shape(3))
+    yield Aggregator("kurtosis", FLOAT, FLOAT, shape(4, less=3))
+    for dtype in (INT, FLOAT):
+        yield Aggregator("corr", FLOAT, FLOAT, corr, also_takes=dtype)
+    for function, dtype, by in (
+        (max, STR, FLOAT),
+        (max, FLOAT, INT),
+        (max, VECTOR, TIME),
+        (min, INT, STR),
+        (min, BOOL, FLOAT),
+    ):
+        yield Aggregator(f"{function.__name__}_by", dtype, dtype, extreme_by(function), also_takes=by)
 
 
 AGGREGATORS = [*_aggregators(), *_for_ranking()]

@@ -98,7 +98,10 @@ def every_signature():
     columns = {column.type: column for column in columns_of("clicks")}
     history = Lookup("clicks", {"user": fields[INT]})
     columns[list_of(STR)] = Call(_SPLIT, (columns[STR],))
-    aggregates = [Aggregate(each, history, (fields[BOOL],), (), columns.get(each.takes)) for each in AGGREGATORS]
+    aggregates = [
+        Aggregate(aggregator, history, (fields[BOOL],), (), tuple(map(columns.get, aggregator.value_types)))
+        for aggregator in AGGREGATORS
+    ]
     values = {aggregate.type: aggregate for aggregate in aggregates} | fields
     return aggregates + [
         Call(operator, tuple(values[dtype] for dtype in operator.takes)) for operator in OPERATORS + UDFS
@@ -190,9 +193,9 @@ class _Author:
         aggregator, lookup = self.chance.choice(AGGREGATORS), self.lookup(EVENT_KEYS)
         conditions = tuple(self.condition(lookup.source) for _ in range(self.chance.choice([0, 0, 0, 1, 1, 1, 1, 2])))
         depth = self.chance.choice([0, 0, 1, 2])
-        argument = aggregator.takes and self.expression(aggregator.takes, depth, lookup.source)
+        values = tuple(self.expression(dtype, depth, lookup.source) for dtype in aggregator.value_types)
         count = self.chance.randint(1, 3)
-        return [Aggregate(aggregator, lookup, conditions, self.windows(), argument) for _ in range(count)]
+        return [Aggregate(aggregator, lookup, conditions, self.windows(), values) for _ in range(count)]
 
     def add(self):
         if self.often(0.55):

@@ -170,7 +170,8 @@ class Aggregate(Term):
     conditions: tuple
     #: Pairs of a length and an offset, in microseconds.
     windows: tuple
-    argument: Term | None
+    #: What it takes from each event.
+    values: tuple
 
     @property
     def type(self):
@@ -179,7 +180,7 @@ class Aggregate(Term):
     def compute(self, request, event):
         rows = self.lookup.value(request)
         conditions = [part for condition in self.conditions for part in condition.conjuncts()]
-        read = [part for whole in filter(None, [*conditions, self.argument]) for part in whole.request_parts()]
+        read = [part for whole in [*conditions, *self.values] for part in whole.request_parts()]
         if rows is FAILED or any(part.value(request) is FAILED for part in read):
             return FAILED
         values, ages = [], []
@@ -191,7 +192,8 @@ class Aggregate(Term):
                     continue
                 if FAILED in verdicts:
                     return FAILED
-                values.append(self.argument.value(request, row) if self.argument else age)
+                found = tuple(value.value(request, row) for value in self.values) or (age,)
+                values.append(found if len(found) > 1 else found[0])
                 ages.append(age)
         meaning = self.aggregator.meaning
         return as_type(meaning(values, ages) if self.aggregator.sees_ages else meaning(values), self.type)
@@ -200,4 +202,5 @@ class Aggregate(Term):
         filters = [f".where({condition})" for condition in self.conditions]
         windows = [".within(timedelta(0, 0, {}), timedelta(0, 0, {}))".format(*window) for window in self.windows]
         steps = "".join(filters[:1] + windows + filters[1:])
-        return f"{self.lookup}{steps}.{self.aggregator.name}({self.argument or ''}{self.aggregator.arguments})"
+        values = ", ".join(map(repr, self.values))
+        return f"{self.lookup}{steps}.{self.aggregator.name}({values}{self.aggregator.arguments})"

@@ -1,4 +1,4 @@
-"""Keys with so many chunks that they are served from cached summaries."""
+"""Keys with so many chunks that they are served from cached tiles."""
 
 import tracemalloc
 from datetime import timedelta
@@ -69,13 +69,20 @@ def test_window_edges_are_exact_cold_and_warm(hot, at):
 
 
 def chunks_read(hot, engine, at):
+    """The chunks' IDs decide how they are grouped into tiles, and a store numbers them from a random start.
+
+    Here they count from 1, so that every run reads the same chunks. Only this function warms the cache for those IDs.
+    """
     read = []
 
     class Recording:
         def read(self, fetches):
             (history,) = reader.read(fetches)
             (outline,) = history.outlines.values()
-            recorded = outline._replace(read=lambda positions: read.extend(positions) or outline.read(positions))
+            recorded = outline._replace(
+                ids=outline.ids - outline.ids[0] + 1,
+                read=lambda positions: read.extend(positions) or outline.read(positions),
+            )
             return [history._replace(outlines={0: recorded})]
 
     program = engine.plan.select()
@@ -93,6 +100,7 @@ def test_a_warm_request_reads_only_the_chunks_at_its_edges(hot):
 def test_a_late_row_in_an_old_chunk_counts_at_once(tmp_path):
     hot = Hot(tmp_path)
     hot.check(EVENTS)
+    assert chunks_read(hot, hot.engine, EVENTS) > 80
     hot.bench.ingest("events", rows([60_000], [1_000_000]))
     assert chunks_read(hot, hot.engine, EVENTS) < 20
     served = hot.engine.get({"ad": 1}, at=second(EVENTS)).to_dict()
@@ -103,6 +111,7 @@ def test_a_late_row_in_an_old_chunk_counts_at_once(tmp_path):
 def test_appending_rewrites_no_old_chunk(tmp_path):
     hot = Hot(tmp_path)
     hot.check(EVENTS)
+    assert chunks_read(hot, hot.engine, EVENTS) > 80
     hot.bench.ingest("events", rows(range(EVENTS, EVENTS + 2000), np.zeros(2000, np.int64)))
     assert chunks_read(hot, hot.engine, EVENTS) < 10
 
@@ -115,7 +124,7 @@ def test_the_cache_keeps_under_its_cap_and_the_values_hold(tmp_path, cap):
         assert cap // 2 <= hot.bench.store.cache.nbytes <= cap
 
 
-def test_an_exact_aggregate_scans_beside_summarised_ones_and_says_so(hot):
+def test_an_exact_aggregate_scans_beside_tiled_ones_and_says_so(hot):
     features = {"count": hot.history.count(), "distinct": hot.history.within("2000s").n_unique("word")}
     assert hot.bench.values(features, {"ad": 1}, second(90_000)) == {"count": 90_000, "distinct": 2000}
     plan = plan_of(features | {"above": hot.history.where(hot.events.n > request.ad).count()})

@@ -1,4 +1,8 @@
-"""Groups the requests that can share their events, and fills a scan's frame with those events."""
+"""Groups the requests of a batch that can share their events, and fills a scan's frame with those events.
+
+Requests share when they have the same key, and the same values for everything of theirs that a filter or a row
+expression reads. Such a group's events are read, computed on and filtered once.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,12 +22,8 @@ from fulmen.planner.layout import MAX_CHUNK_ROWS, stored_columns
 from fulmen.planner.scan.filters import SCRATCH_PER_POSITION, Masks, Match, compared_column, group_by_match
 from fulmen.planner.steps import Constants, SlotMap, constant_steps, elementwise_steps
 
-# Finds the requests of a batch that can share their events.
-#
-# Requests share when they have the same key, and the same values for everything of theirs that a filter or a row
-# expression reads. Such a group's events are read, computed on and filtered once.
-
 _ONLY_ROW = np.zeros(1, np.int64)
+_NO_MATCHES = np.empty(0, np.int64)
 
 
 def sort_rows(frame: Frame, shared: Slots) -> Ints:
@@ -81,12 +81,12 @@ def form_groups(
     return count, count_events(chunks, groups[: count + 1], watermark, scratch), failed
 
 
-def slices(groups: Groups, most_events: int) -> Iterator[tuple[Groups, int, Sequence[int]]]:
+def slices(groups: Groups, max_events: int) -> Iterator[tuple[Groups, int, Sequence[int]]]:
     """Runs of groups with at most so many events, or of one group: each with its event count and its positions."""
     events, positions = groups["first_event"].copy(), groups["first_position"]
     start = 0
     while start < len(groups) - 1:
-        stop = max(start + 1, int(events.searchsorted(events[start] + most_events, "right")) - 1)
+        stop = max(start + 1, int(events.searchsorted(events[start] + max_events, "right")) - 1)
         yield groups[start : stop + 1], int(events[stop] - events[start]), (positions[start], positions[stop])
         start = stop
 
@@ -113,21 +113,18 @@ def spread_values(
                 status[first_slot + offset, event] = request_status[sources[offset], row]
 
 
-# Fills a scan's frame of events: stored columns, the request's values, row expressions, and the conditions' masks.
-
-_NO_MATCHES = np.empty(0, np.int64)
-
-
 class LoadedEvents(NamedTuple):
     masks: Cells
     #: Whether a condition failed for some event.
     failed: bool
-    #: See `matching.group_by_match`. Empty without a match.
+    #: See `group_by_match`. Empty without a match.
     matches: Ints
     scratch: Ints
 
 
 class EventFrame:
+    """Loads a scan's events: stored columns, the request's values, row expressions, and the conditions' masks."""
+
     def __init__(
         self,
         conditions: Sequence[Node],
@@ -159,14 +156,14 @@ class EventFrame:
         self._spread_to = self.slots.add(spread)
 
         depths: dict[str, int] = {}
-        levels: dict[int, list[Node]] = defaultdict(list)
+        by_depth: dict[int, list[Node]] = defaultdict(list)
         for node in nodes:
             if node.row_source and isinstance(node.op, Elementwise):
                 depths[node.id] = 1 + max(depths.get(source.id, 0) for source in node.inputs)
-                levels[depths[node.id]].append(node)
+                by_depth[depths[node.id]].append(node)
         self.steps = constant_steps(nodes, self.slots, constants)
-        for depth in sorted(levels):
-            self.steps += elementwise_steps(levels[depth], self.slots, constants)
+        for depth in sorted(by_depth):
+            self.steps += elementwise_steps(by_depth[depth], self.slots, constants)
         self.masks = Masks(conditions, self.slots, constants)
 
     def load(

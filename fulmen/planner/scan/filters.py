@@ -1,4 +1,10 @@
-"""Turns a scan's conditions into bitmaps, and lists the events that pass each filter."""
+"""Finds the events that pass each filter of a scan, and where its windows' bounds fall among them.
+
+1. `RequestInputs` finds the request's values that a filter reads, and picks one equality with such a value as a match.
+2. `Masks` turns each other condition into a bitmap over the events.
+3. `group_by_match` groups the events by the matched column, so that each request gathers its own.
+4. `FilteredEvents` lists the events of each filter once, as the AND of its bitmaps, and ranks every bound in that list.
+"""
 
 import math
 from collections import defaultdict
@@ -19,8 +25,6 @@ from fulmen.operators.values import mix
 from fulmen.planner.buffer import Buffer, Groups
 from fulmen.planner.steps import Constants, SlotMap
 
-# Finds the values of the request that an aggregate's work on events reads.
-
 
 class Match(NamedTuple):
     """A condition `column == value`. Events are grouped by the column once, and each request gathers its own."""
@@ -33,7 +37,7 @@ class Match(NamedTuple):
 class Inputs(NamedTuple):
     stream: StreamParts
     match: Match | None
-    #: Those that the other conditions and the aggregate's own expression read.
+    #: Those that the other conditions and the aggregate's own expressions read.
     values: tuple[Node, ...]
 
     @property
@@ -70,7 +74,9 @@ class RequestInputs:
             if parts.filtered.id not in self._of_filter:
                 self._of_filter[parts.filtered.id] = self._read_filter(parts)
             inputs = self._of_stream[stream.id] = Inputs(parts, *self._of_filter[parts.filtered.id][1:])
-        more = self._values(aggregate.inputs[1]) if len(aggregate.inputs) > 1 else ()
+        more: tuple[Node, ...] = ()
+        for expression in aggregate.inputs[1:]:
+            more += self._values(expression)
         return inputs._replace(values=inputs.values + more) if more else inputs
 
     def _read_filter(self, stream: StreamParts) -> Inputs:
@@ -87,7 +93,7 @@ class RequestInputs:
         return self._of_expression[expression.id]
 
 
-# Turns each condition of a scan into a bitmap over its events.
+# Bitmaps.
 
 #: A word of a bitmap covers 2 ** WORD_SHIFT events.
 WORD_SHIFT = 6
@@ -344,8 +350,8 @@ def group_by_match(
 
 # Lists the events that pass each filter, once, and finds where every window's edges fall in those lists.
 
-#: A filter is the AND of `filter_masks[first_mask:stop_mask]`, and is cut at `cut_edges[first_cut:stop_cut]`.
-_FILTER = np.dtype([(name, np.uint32) for name in ("first_mask", "stop_mask", "first_cut", "stop_cut")])
+#: A filter is the AND of `filter_masks[first_mask:stop_mask]`. Its bounds are `bound_edges[first_bound:stop_bound]`.
+_FILTER = np.dtype([(name, np.uint32) for name in ("first_mask", "stop_mask", "first_bound", "stop_bound")])
 _Filters = Annotated[NDArray[np.void], _FILTER, 1, True]
 
 # Events are written in bursts, needed or not: most filters are sparse, and a wrong branch costs more than the writes.
@@ -403,7 +409,7 @@ def select_events(
     masks: Cells,
     filters: _Filters,
     filter_masks: Slots,
-    cut_edges: Slots,
+    bound_edges: Slots,
     selected: Slots,
     ranks: Ranks,
     scratch: Ints,
@@ -413,10 +419,10 @@ def select_events(
     kept, before, filled = scratch[:words], scratch[words : 2 * words], scratch[2 * words : 3 * words]
     edges, count = scratch[3 * words :], 0
     _find_edges(cells[TIME_SLOT], at, rows, groups, matches, ages, edges)
-    for own in filters:
+    for filter_ in filters:
         if count + events + _BURST > len(selected):
             return False
-        first, second, third = _three_masks(masks, filter_masks[own["first_mask"] : own["stop_mask"]], kept)
+        first, second, third = _three_masks(masks, filter_masks[filter_["first_mask"] : filter_["stop_mask"]], kept)
         found = 0
         for word in range(words):
             bits = first[word] & second[word] & third[word]
@@ -426,13 +432,13 @@ def select_events(
         for place in range(found):
             word = filled[place]
             _list_events(kept[np.uint64(word)], word << WORD_SHIFT, selected, before[np.uint64(word)])
-        own_edges = cut_edges[own["first_cut"] : own["stop_cut"]]
+        filter_edges = bound_edges[filter_["first_bound"] : filter_["stop_bound"]]
         for position in range(len(rows)):
-            for cut in range(len(own_edges)):
-                event = edges[np.uint64(position * len(ages) + own_edges[cut])]
+            for bound in range(len(filter_edges)):
+                event = edges[np.uint64(position * len(ages) + filter_edges[bound])]
                 holder = np.uint64(event >> WORD_SHIFT)
                 rank = before[holder] + count_ones(kept[holder] & bits_below(event))
-                ranks[position, np.uint64(own["first_cut"] + cut)] = rank
+                ranks[position, np.uint64(filter_["first_bound"] + bound)] = rank
     return True
 
 
@@ -444,27 +450,27 @@ class FilteredEvents:
         for stream in streams:
             by_filter.setdefault(stream.filtered.id, (stream, set()))[1].update((stream.newest, stream.oldest))
 
-        #: The number of each cut, by the filter's ID and the edge's age.
-        self.cuts: dict[tuple[str, int], int] = {}
+        #: The number of each bound, by the filter's ID and the edge's age.
+        self.bounds: dict[tuple[str, int], int] = {}
         filters, filter_masks = [], list[int]()
-        for filter_id, (stream, own_ages) in by_filter.items():
-            first_mask, first_cut = len(filter_masks), len(self.cuts)
+        for filter_id, (stream, filter_ages) in by_filter.items():
+            first_mask, first_bound = len(filter_masks), len(self.bounds)
             # The condition that a scan matches on has no mask.
             filter_masks += [mask_numbers[node.id] for node in stream.predicates if node.id in mask_numbers]
             filter_masks += [EVERY_EVENT] * (first_mask + _MASKS_AT_ONCE - len(filter_masks))
-            self.cuts.update(((filter_id, age), cut) for cut, age in enumerate(sorted(own_ages), first_cut))
-            filters.append((first_mask, len(filter_masks), first_cut, len(self.cuts)))
+            self.bounds.update(((filter_id, age), bound) for bound, age in enumerate(sorted(filter_ages), first_bound))
+            filters.append((first_mask, len(filter_masks), first_bound, len(self.bounds)))
         self.ages = np.array(ages, np.int64)
         self.filter_count = len(filters)
-        #: Each cut's place in `ages`.
-        self.cut_edges = np.array([edge_of[age] for _, age in self.cuts], np.uint32)
-        self._tables = np.array(filters, _FILTER), np.array(filter_masks, np.uint32), self.cut_edges
+        #: Each bound's place in `ages`.
+        self.bound_edges = np.array([edge_of[age] for _, age in self.bounds], np.uint32)
+        self._tables = np.array(filters, _FILTER), np.array(filter_masks, np.uint32), self.bound_edges
 
     def run(
         self, buffer: Buffer, at: Ints, rows: Ints, groups: Groups, matches: Ints, masks: Cells
     ) -> tuple[Slots, Ranks]:
         cells = buffer.events.cells
-        ranks = buffer.ranks.shaped(len(rows), len(self.cuts))
+        ranks = buffer.ranks.shaped(len(rows), len(self.bounds))
         scratch = buffer.scratch.at_least(3 * masks.shape[1] + len(rows) * len(self.ages))
         selected = buffer.selected.at_least(2 * cells.shape[1] + _BURST)
         while not select_events.run(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fulmen.operators.aggregator import TIME_SLOT, Scanned
+from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Ints, Kernel
 from fulmen.operators.node import Node
 from fulmen.operators.types import NULL
@@ -15,6 +15,7 @@ from fulmen.planner.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
 from fulmen.planner.scan.events import EventFrame, form_groups, slices, sort_rows
 from fulmen.planner.scan.filters import FilteredEvents, Inputs, select_events
+from fulmen.planner.scan.kernels import Scanned
 from fulmen.planner.scan.tiles import LongHistories
 from fulmen.planner.scan.windows import (
     DEPENDENCY,
@@ -22,7 +23,7 @@ from fulmen.planner.scan.windows import (
     FILTERED,
     HistoryBounds,
     ScanWork,
-    chain_up,
+    nest_windows,
     passes_for,
     sliding_where_quicker,
     spread_event_failures,
@@ -50,37 +51,37 @@ class Scan:
 
         self._source, self._lookup_id, self._lookup_slot = lookup.params["source"], lookup.id, slots[lookup.id]
         self._match_slot = slots[match.value.id] if match else None
-        distinct = {node.id: node for own in conditions.values() for node in own}
-        values = dict.fromkeys(node.inputs[1] for node in nodes if len(node.inputs) > 1)
+        distinct = {node.id: node for listed in conditions.values() for node in listed}
+        values = dict.fromkeys(value for node in nodes for value in node.inputs[1:])
         self.events = events = EventFrame(list(distinct.values()), values, match, slots, constants)
         self._shared = np.array([self._lookup_slot, *events.spread_from], np.uint32)
         self._selection = FilteredEvents(list(streams.values()), events.masks.numbers)
         self._slice_events = max(_MIN_EVENTS_IN_A_SLICE, _CELLS_IN_A_SLICE // events.slots.size)
-        self._aggregations = chain_up(nodes, streams, self._selection.cuts, events.slots, slots)
+        self._aggregations = nest_windows(nodes, streams, self._selection.bounds, events.slots, slots)
         self._passes = passes_for(self._aggregations)
         self._long = None
         if not first.any and lookup.params["kind"] == "events":
             self._long = LongHistories(events, self._selection, self._aggregations)
 
-        cut_ages = self._selection.ages[self._selection.cut_edges]
-        self._limits = HistoryBounds(self._source, self._lookup_slot, self._aggregations, cut_ages)
+        bound_ages = self._selection.ages[self._selection.bound_edges]
+        self._limits = HistoryBounds(self._source, self._lookup_slot, self._aggregations, bound_ages)
 
         dependencies, filtered = [], []
         always = [lookup, match.value] if match else [lookup]
         inputs_of = dict(aggregates)
-        for each in self._aggregations:
-            for head, (_, near_cut, start, stop, _) in zip(each.heads, each.chains.tolist(), strict=True):
-                own = each.first_slot + start, each.first_slot + stop
-                dependencies += [(*own, slots[source.id]) for source in (*always, *inputs_of[head].values)]
+        for _, first_slot, nests, _, far_bounds, heads in self._aggregations:
+            for head, (near_bound, start, stop, _) in zip(heads, nests.tolist(), strict=True):
+                span = first_slot + start, first_slot + stop
+                dependencies += [(*span, slots[source.id]) for source in (*always, *inputs_of[head].values)]
                 for condition in conditions[head.inputs[0].id]:
                     if condition.id in events.computed:
-                        windows = enumerate(each.far_cuts[start:stop].tolist(), own[0])
-                        filtered += [(slot, near_cut, far_cut, events.slots[condition.id]) for slot, far_cut in windows]
+                        windows = enumerate(far_bounds[start:stop].tolist(), span[0])
+                        filtered += [(slot, near_bound, far, events.slots[condition.id]) for slot, far in windows]
         self._dependencies, self._filtered = np.array(dependencies, DEPENDENCY), np.array(filtered, FILTERED)
 
     @property
     def cut_count(self) -> int:
-        return len(self._selection.cuts)
+        return len(self._selection.bounds)
 
     @cached_property
     def _work(self) -> ScanWork:
@@ -109,8 +110,8 @@ class Scan:
         if count == 1 or events <= self._slice_events:
             self._run_slice(frame, buffer, history, groups[: count + 1], events, rows)
         else:
-            for some, own_events, (start, stop) in slices(groups[: count + 1], self._slice_events):
-                self._run_slice(frame, buffer, history, some, own_events, rows[start:stop])
+            for some, slice_events, (start, stop) in slices(groups[: count + 1], self._slice_events):
+                self._run_slice(frame, buffer, history, some, slice_events, rows[start:stop])
         if outlines and self._long:
             failed |= self._long.run(frame, buffer, self._lookup_slot, history)
         if self._limits.looks_ahead:
@@ -126,7 +127,7 @@ class Scan:
         masks, failed, matches, scratch = self.events.load(
             buffer, history.chunks.addresses, history.watermark, groups, events, frame, rows
         )
-        at, own = frame.cells[TIME_SLOT], buffer.events
+        at, loaded = frame.cells[TIME_SLOT], buffer.events
         selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
         if buffer.meter and (events > _EVENTS_WALKED_UNCOUNTED or frame.cells.shape[1] > 1) and self._work.walks:
             buffer.meter.add_work(self._work.of_walking(ranks))
@@ -137,7 +138,7 @@ class Scan:
                 order = np.argsort(matches[::2], kind="stable")
                 rows, ranks = rows[order], ranks[order]
             passes = sliding_where_quicker(passes, ranks)
-        given = frame.cells, frame.status, rows, at, own.cells, own.status, selected, ranks, scratch
+        given = frame.cells, frame.status, rows, at, loaded.cells, loaded.status, selected, ranks, scratch
         while True:
             scanned = Scanned(*given, buffer.strings.pool)
             for kernel, tables, _ in passes:
@@ -152,11 +153,13 @@ class Scan:
         yield from self.events.kernels()
         if len(self._filtered):
             yield spread_event_failures
-        yield from (each.kernel for each in self._passes)
+        yield from (kernel for kernel, _, _ in self._passes)
         if self._long:
             yield from self._long.kernels()
 
     def describe(self) -> Iterable[tuple[str, int]]:
-        own = [*self.events.describe(), ("filters", self._selection.filter_count)]
-        own += [(f"{each.op.name}({each.given or ''})", len(each.far_cuts)) for each in self._aggregations]
-        return [(f"{self._source}: {label}", count) for label, count in own if count]
+        counts = [*self.events.describe(), ("filters", self._selection.filter_count)]
+        for aggregation in self._aggregations:
+            op, given = aggregation.signature
+            counts.append((f"{op.name}({', '.join(given)})", len(aggregation.far_bounds)))
+        return [(f"{self._source}: {label}", count) for label, count in counts if count]

@@ -19,11 +19,14 @@ from fulmen.platform.authoring.expression import Expression, Sources, as_express
 from fulmen.platform.source import Source
 
 _BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
+#: In these aggregates a constant is likely meant as a number of events, so it is refused with this advice.
 _INSTEAD_OF_A_CONSTANT = {
     LAST: 'For the values of the newest n events, use last_n("column", n)',
     FIRST: 'For the value of the oldest event, use first("column")',
     aggregates.MIN: 'To bound a value, use min("column").clip(lo, hi)',
     aggregates.MAX: 'To bound a value, use max("column").clip(lo, hi). To test for any event, use count() > 0',
+    aggregates.MIN_BY: 'It gives the value of one event, as in min_by("item", "price")',
+    aggregates.MAX_BY: 'It gives the value of one event, as in max_by("item", "price")',
 }
 
 
@@ -114,16 +117,16 @@ class Stream(NotAValue):
             stream = stream.where(column_of(source, source.available_at) < Expression(make_node(NOW)))
         return stream._node
 
-    def _aggregate(self, op: Aggregate, x: object, **params: object) -> Expression:
-        value = column_of(self._source, x) if isinstance(x, str) else as_expression(x)
-        # A sum of a constant is a weighted count. Any other aggregate of one only hands it back.
-        if value._node.op is LITERAL and op not in (aggregates.SUM, DECAYED_SUM):
-            advice = _INSTEAD_OF_A_CONSTANT.get(op, "To count events, use count()")
-            raise DefinitionError(
-                f"{op.name}() takes a column's name or an expression over columns, not the constant {x!r:.60}. {advice}"
-            )
-        node = make_node(op, [self._visible(), value._node], **params)
-        return Expression(node, merge_sources(self._sources, value._sources))
+    def _aggregate(self, op: Aggregate, *arguments: object, **params: object) -> Expression:
+        values = [column_of(self._source, x) if isinstance(x, str) else as_expression(x) for x in arguments]
+        for x, value in zip(arguments, values, strict=True):
+            if value._node.op is LITERAL and op not in (aggregates.SUM, DECAYED_SUM):
+                raise DefinitionError(
+                    f"{op.name}() takes a column's name or an expression over columns, not the constant {x!r:.60}. "
+                    + _INSTEAD_OF_A_CONSTANT.get(op, "To count events, use count()")
+                )
+        node = make_node(op, [self._visible(), *(value._node for value in values)], **params)
+        return Expression(node, merge_sources(self._sources, *(value._sources for value in values)))
 
     def count(self) -> Expression:
         return Expression(make_node(COUNT, [self._visible()]), self._sources)
@@ -142,6 +145,14 @@ class Stream(NotAValue):
     def max(self, x: object) -> Expression:
         return self._aggregate(aggregates.MAX, x)
 
+    def min_by(self, x: object, by: object) -> Expression:
+        """`x` of the event with the least `by`, even if `x` is null. A null `by` is skipped. Of ties, the newest."""
+        return self._aggregate(aggregates.MIN_BY, x, by)
+
+    def max_by(self, x: object, by: object) -> Expression:
+        """`x` of the event with the greatest `by`, even if `x` is null. A null `by` is skipped. Of ties, the newest."""
+        return self._aggregate(aggregates.MAX_BY, x, by)
+
     def std(self, x: object) -> Expression:
         """The sample form: null for fewer than two values."""
         return self._aggregate(aggregates.STD, x)
@@ -149,6 +160,18 @@ class Stream(NotAValue):
     def var(self, x: object) -> Expression:
         """The sample form: null for fewer than two values."""
         return self._aggregate(aggregates.VAR, x)
+
+    def skew(self, x: object) -> Expression:
+        """With no correction for bias. Null unless there are two different values."""
+        return self._aggregate(aggregates.SKEW, x)
+
+    def kurtosis(self, x: object) -> Expression:
+        """Fisher's form, 0 for a normal distribution, with no correction for bias. Null unless two values differ."""
+        return self._aggregate(aggregates.KURTOSIS, x)
+
+    def corr(self, x: object, y: object) -> Expression:
+        """Pearson's correlation, over the events that have both values. Null unless both of them vary."""
+        return self._aggregate(aggregates.CORR, x, y)
 
     def n_unique(self, x: object) -> Expression:
         """Exact. Null is not counted."""
