@@ -1,5 +1,6 @@
 """The Ray Serve deployment and its autoscaling. Importing this imports Ray, so no command does."""
 
+import asyncio
 import logging
 import pkgutil
 import time
@@ -107,6 +108,11 @@ class ReplicaActor:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._replica.app
+
+    async def metrics(self) -> Any:
+        """The replica that is scraped calls this on all the others."""
+        # This loop is the one that answers requests.
+        return await asyncio.to_thread(self._replica.metrics)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._meter.read()

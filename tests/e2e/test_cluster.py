@@ -148,7 +148,9 @@ def test_a_deployed_replica_asks_for_a_token_and_shows_in_status(service, projec
     assert httpx.post(f"{service.url}/v1/features", json=QUERY, trust_env=False).status_code == 401
     status = project.status()
     (replica,) = service.replicas()
-    assert [(one["name"], one["release"]) for one in status["replicas"]] == [(replica["replica_id"], status["release"])]
+    assert [(held["name"], held["release"]) for held in status["replicas"]] == [
+        (replica["replica_id"], status["release"])
+    ]
 
 
 def test_an_embedded_store_is_refused_on_a_cluster_that_can_grow(ray, urls, make_project):
@@ -195,8 +197,9 @@ def test_a_release_through_the_jobs_api_passes_the_model_checks_and_the_gates(ra
     assert releases_held(root) == [report["release"]] * 2
     assert values(load, "most") == {2}
     assert load.with_feature("squared") == []
+    wait_until(lambda: all(job["end_time"] for job in service.jobs()))
     (job,) = service.jobs()
-    assert job["status"] == "SUCCEEDED"
+    assert job["status"] == "SUCCEEDED", job["message"]
     assert project.settings.registry_url not in json.dumps(job)
 
     project.rollback(release=report["release"])
