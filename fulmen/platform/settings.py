@@ -288,11 +288,11 @@ def on_this_node(settings: Settings) -> Settings:
     """Where the project's folder is missing, the working folder stands in for it. Embedded stores have no stand-in."""
     if settings.registry_url is None or settings.root.is_dir():
         return settings
-    return in_working_folder(settings)
+    return in_folder(settings, Path.cwd())
 
 
-def in_working_folder(settings: Settings) -> Settings:
-    return settings.model_copy(update={"root": Path.cwd(), "data_dir": Path.cwd() / ".fulmen"})
+def in_folder(settings: Settings, root: Path) -> Settings:
+    return settings.model_copy(update={"root": root, "data_dir": root / ".fulmen"})
 
 
 def require_extra(module: str, extra: str, setting: str) -> None:

@@ -41,10 +41,11 @@ from fulmen.platform.runtime.executor import (
     TaskOptions,
     find_ray,
     is_ray_connected,
+    job_folder,
     ray_tasks,
 )
 from fulmen.platform.runtime.threads import Periodic
-from fulmen.platform.settings import Settings, in_working_folder, on_this_node
+from fulmen.platform.settings import Settings, in_folder, on_this_node
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
@@ -361,7 +362,7 @@ def _readers_left(registry: RegistryReader, changes: Sequence[Change]) -> dict[s
 
 def finish_in_job(settings: Settings, submission: int, holder: str) -> None:
     """The entry point of a job that a command has submitted for its changes."""
-    stores = Stores(in_working_folder(settings) if is_ray_connected() else settings)
+    stores = Stores(in_folder(settings, job_folder()) if is_ray_connected() else settings)
     with _job_executor(settings) as executor:
         worker = QueueWorker(stores, executor)
         worker.adopt(submission, holder)

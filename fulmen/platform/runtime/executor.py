@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -355,12 +355,20 @@ class _LocalJob:
         return self._log.read_text(errors="replace")
 
 
+@cache
+def job_folder() -> Path:
+    """In a job on a cluster, the folder with the copies of its `files`."""
+    return Path.cwd()
+
+
 def _run_cluster_job() -> None:
     from fulmen.platform.runtime.ray import join
 
     def call() -> object:
+        # This comes first: once the job has joined, a node that shares this disk may unpack the folder anew.
+        pickled = (job_folder() / _JOB_FILE).read_bytes()
         join(os.environ["RAY_ADDRESS"])
-        return pickle.loads(Path(_JOB_FILE).read_bytes())()
+        return pickle.loads(pickled)()
 
     _run_job(None, call)
 
