@@ -22,7 +22,7 @@ from benchmarks.measure import duration, peak_bytes, show, show_target, show_tim
 from benchmarks.workload import DEFINITIONS, EVENTS_PER_USER, USERS
 from benchmarks.yardsticks.ads_limit import generate
 from benchmarks.yardsticks.ads_windows import NAMES, with_duckdb, with_polars
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.stores import Stores
 
 EVENTS_FOR_A_ROW = 10

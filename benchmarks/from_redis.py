@@ -24,7 +24,7 @@ def engine_on(server, workload):
     used = sum(node.client.info("memory")["used_memory_dataset"] for node in server.nodes)
     rows = len(workload.events)
     show(f"{type(server).__name__}: {rows:,} rows from the log", f"{duration(seconds)}, {used / rows:.1f} bytes a row")
-    engine = stores.engine(previous=workload.engine._inner)
+    engine = stores.engine(previous=workload.engine)
     engine.warm()
     return engine
 

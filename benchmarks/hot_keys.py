@@ -26,7 +26,7 @@ def run(workload):
         # Globs, since a list of thousands of names would cost more to look up than the short history to compute.
         globs = sorted({name.split("_", 3)[3] for name in names})
         globs = [f"{'any_any_' if title == 'ads-200' else ''}*[hd]_{ending}" for ending in globs]
-        assert sorted(engine._inner.select(globs).names) == sorted(names)
+        assert sorted(engine.plan.select(globs).names) == sorted(names)
 
         def get(user, number):
             return engine.get({"user_id": user}, at=NOW + timedelta(seconds=10 * number), features=globs)

@@ -8,7 +8,7 @@ from benchmarks.measure import show, show_target, show_times, side_by_side
 from benchmarks.workload import request
 from fulmen.operators.node import in_order
 from fulmen.planner.plan import Plan
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.stores import Stores
 
 MERGED, TOGETHER, ALONE = "CPU time, merged from 20,000 configs", "CPU time, one graph", "CPU time, every feature alone"
@@ -28,14 +28,14 @@ def _getter(engines):
 
 def run(workload):
     store = Stores(workload.project.settings).online
-    merged = workload.engine._inner
+    merged = workload.engine
     # Straight from authoring: these graphs were never cut into configs.
-    together = PlanEngine(Plan(workload.declared), store)
+    together = Engine(Plan(workload.declared), store)
     assert _node_ids(merged.plan) == _node_ids(together.plan)
     show("nodes in the configs", f"{merged.plan.nodes_before_merge:,}")
     show("nodes merged, the very same as in one graph", f"{merged.plan.node_count:,}")
 
-    alone = [PlanEngine(Plan({name: config}), store) for name, config in merged.plan.configs.items()]
+    alone = [Engine(Plan({name: config}), store) for name, config in merged.plan.configs.items()]
     contenders = {MERGED: _getter([merged]), TOGETHER: _getter([together]), ALONE: _getter(alone)}
     for get in contenders.values():
         workload.check(1, merged.plan.names, np.hstack(get(1))[0])

@@ -115,6 +115,6 @@ def run(workload):
         np.testing.assert_allclose(get(number)[0], expected, rtol=1e-9)
     limit()
     seconds = side_by_side({FULMEN: get, LIMIT: lambda _: limit()}, ROUNDS, CALLS)
-    show("nodes after merging", f"{engine._inner.plan.node_count:,}")
+    show("nodes after merging", f"{engine.plan.node_count:,}")
     show_times(seconds)
     show_target("against the limit", seconds[FULMEN] / seconds[LIMIT], at_most=150)

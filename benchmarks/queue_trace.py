@@ -145,7 +145,7 @@ def run(workload):
 
     engines = {name: project.engine() for name, project in projects.items()}
     ours, theirs = engines.values()
-    assert ours._inner.plan.id == theirs._inner.plan.id
+    assert ours.plan.id == theirs.plan.id
     assert ours.get({"user_id": 7}, at=NOW).to_dict() == theirs.get({"user_id": 7}, at=NOW).to_dict()
     requests = {
         f"{name}: serving CPU, on the same plan": lambda number, engine=engine: engine.get(

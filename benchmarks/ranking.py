@@ -51,7 +51,7 @@ def run(workload):
             as_declared = [name.replace("ad_", "any_any_", 1) for name in names[is_ad]]
             workload.compare(by_ad, orders[1][row], at, as_declared, matrix[row, is_ad])
 
-    contenders = {label: lambda number, get=get: get(number)._inner.to_dense() for label, get in getters.items()}
+    contenders = {label: lambda number, get=get: get(number).to_dense() for label, get in getters.items()}
     with feast_modes(views=1, rows=ADS) as feast:
         seconds = side_by_side(contenders | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)

@@ -18,7 +18,7 @@ def run(workload):
         return engine.get(fields, at=at).to_numpy()
 
     for number in range(0, len(requests), CALLS):
-        workload.check(number, engine._inner.plan.names, get(number)[0])
+        workload.check(number, engine.plan.names, get(number)[0])
     with feast_modes(views=100, rows=1) as feast:
         seconds = side_by_side({FULMEN: get, LIMIT: lambda _: limit()} | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 import fulmen as fm
 from benchmarks.measure import duration, peak_bytes, show, show_target
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.stores import Stores
 from tests.support.backends import MissingServerError, Redis
 

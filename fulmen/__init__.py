@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.release.report import ReleaseReport
     from fulmen.jobs.verify import VerifyReport
-    from fulmen.platform.authoring.constants import vector
-    from fulmen.platform.authoring.expression import Expression, atan2, hash, now, when
+    from fulmen.planner.result import Result
+    from fulmen.platform.authoring.expression import Expression, atan2, hash, now, vector, when
     from fulmen.platform.authoring.features import Feature, feature, label, model
     from fulmen.platform.authoring.sources import Events, Fields, Row, Table, candidate, events, request, table
     from fulmen.platform.authoring.streams import Stream
     from fulmen.platform.authoring.udf import UserFunction, udf
-    from fulmen.platform.facades import Engine, Result
+    from fulmen.platform.engine import Engine
     from fulmen.platform.ingest.pipeline import IngestReport
     from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
     from fulmen.platform.settings import Settings
@@ -42,8 +42,7 @@ _HOMES = {
     "fulmen.jobs.backfill.options": ["BackfillReport"],
     "fulmen.jobs.release.report": ["ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
-    "fulmen.platform.authoring.constants": ["vector"],
-    "fulmen.platform.authoring.expression": ["Expression", "atan2", "hash", "now", "when"],
+    "fulmen.platform.authoring.expression": ["Expression", "atan2", "hash", "now", "vector", "when"],
     "fulmen.platform.authoring.features": ["Feature", "feature", "label", "model"],
     "fulmen.platform.authoring.sources": [
         "Events",
@@ -57,7 +56,8 @@ _HOMES = {
     ],
     "fulmen.platform.authoring.streams": ["Stream"],
     "fulmen.platform.authoring.udf": ["UserFunction", "udf"],
-    "fulmen.platform.facades": ["Engine", "Result"],
+    "fulmen.platform.engine": ["Engine"],
+    "fulmen.planner.result": ["Result"],
     "fulmen.platform.ingest.pipeline": ["IngestReport"],
     "fulmen.platform.maintenance": ["CompactReport", "DoctorReport", "EraseReport"],
     "fulmen.platform.settings": ["Settings"],

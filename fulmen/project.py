@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.release.sources import SourceFinder
     from fulmen.jobs.verify import VerifyReport
-    from fulmen.platform.facades import Engine
+    from fulmen.platform.engine import Engine
     from fulmen.platform.ingest.formats import ReadArguments
     from fulmen.platform.ingest.pipeline import IngestReport, Progress
     from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
@@ -77,13 +77,13 @@ class Project:
 
         from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
         from fulmen.platform.ingest.pipeline import ingest
-        from fulmen.platform.maintenance import apply_schema_change, compact_if_due
+        from fulmen.platform.maintenance import compact_if_due
 
         if unknown := sorted(reading.keys() - ReadArguments.__optional_keys__):
             known = [*ReadArguments.__optional_keys__, "rejects", "idempotency_key", "progress"]
             raise InputError(f'ingest has no argument "{unknown[0]}".{suggestion(unknown[0], known)}')
         stores = self._stores
-        apply_schema_change(stores, [found.source])
+        stores.apply_schema_change([found.source])
         register = partial(found.register, stores.registry)
         report = ingest(
             found.source,
@@ -164,12 +164,11 @@ class Project:
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""
-        from fulmen.platform.background import keep_level_for
-        from fulmen.platform.facades import Engine
+        from fulmen.platform.background import sync_while_alive
 
         engine = self._stores.engine()
-        keep_level_for(engine, self._stores)
-        return Engine(engine)
+        sync_while_alive(engine, self._stores)
+        return engine
 
     def backfill(
         self,
@@ -190,9 +189,9 @@ class Project:
         `labels` adds labels, `draft` uses the definition files, and `repeat` takes all from an earlier result. What
         does not fit in memory is returned mapped from temporary files.
         """
-        from fulmen.jobs.backfill.api import BackfillRequest, for_result
+        from fulmen.jobs.backfill.api import BackfillRequest, backfill_to_table
 
-        return for_result(
+        return backfill_to_table(
             self._stores, BackfillRequest(rows, time, features, model, out, strict, more), dataset=dataset
         )
 
@@ -210,9 +209,9 @@ class Project:
         **more: "Unpack[BackfillArguments]",
     ) -> "BackfillReport":
         """`backfill` to a file alone, with a report in place of the table. `submit` runs it as a Ray job."""
-        from fulmen.jobs.backfill.api import BackfillRequest, for_report
+        from fulmen.jobs.backfill.api import BackfillRequest, backfill_to_file
 
-        return for_report(
+        return backfill_to_file(
             self._stores, BackfillRequest(rows, time, features, model, out, strict, more), submit=submit, wait=wait
         )
 

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError, NotReadyError, suggestion
-from fulmen.jobs.release.definitions import FOLDER, definition_files
 from fulmen.jobs.release.importer import Importer
+from fulmen.jobs.release.loader import FOLDER, definition_files
 from fulmen.operators.node import NOW, in_order
 from fulmen.planner.config import Config
 from fulmen.planner.plan import Plan
@@ -20,7 +20,7 @@ from fulmen.platform.authoring.declarations import FeatureDeclared, collecting
 from fulmen.platform.authoring.expression import Expression
 from fulmen.platform.authoring.features import Feature, evaluate
 from fulmen.platform.authoring.sources import source_of
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.memory_store import MemoryStore
 from fulmen.platform.source import Source
 from fulmen.platform.udf import UdfRunner
@@ -67,7 +67,7 @@ def values(
     # No config is marked as a label, so that the plan computes those too.
     plan = Plan({name: Config(name, output._node) for name, output in outputs.items()})
     with UdfRunner(_SECONDS_FOR_A_UDF) as udfs:
-        result = PlanEngine(plan, store, udfs).get({} if request is None else request, candidates, at)
+        result = Engine(plan, store, udfs).get({} if request is None else request, candidates, at)
     if result.errors:
         causes = [f"{name} is not ready: {cause}" for name, cause in result.errors.items()]
         raise NotReadyError("\n".join(causes[:_MAX_CAUSES_LISTED]))

@@ -238,7 +238,7 @@ def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
     for name, rows in report.purged_rows.items():
         say(f"Purged {count(rows, 'row')} of {name}.")
     if report.orphans_deleted:
-        say(f"Deleted {count(report.orphans_deleted, 'file')} that killed writers had left.")
+        say(f"Cleared away {count(report.orphans_deleted, 'orphan')}. `fulmen doctor` names those that were kept.")
     say(f"The event log had {count(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
 
 

@@ -12,7 +12,7 @@ import typer
 from fulmen.errors import FulmenError
 
 if TYPE_CHECKING:
-    from fulmen.platform.registry.transactions import RegistryReader
+    from fulmen.platform.registry.registry import RegistryReader
     from fulmen.project import Project
 
 

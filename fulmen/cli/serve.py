@@ -15,7 +15,7 @@ from fulmen.cli.output import count, say, say_json, say_table
 from fulmen.errors import InputError
 
 if TYPE_CHECKING:
-    from fulmen.platform.registry.database import Registry
+    from fulmen.platform.registry.registry import Registry
     from fulmen.platform.settings import Settings
 
 
@@ -52,7 +52,7 @@ def serve(
         from fulmen.platform.registry.views import describe_model
         from fulmen.platform.settings import load_settings
         from fulmen.platform.stores import Stores
-        from fulmen.serve.access import refuse_open_host
+        from fulmen.serve.middleware import refuse_open_host
         from fulmen.serve.server import serve_without_ray, serving
 
         count = None if replicas is None else _read_replicas(replicas)

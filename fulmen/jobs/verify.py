@@ -27,7 +27,7 @@ from fulmen.planner.config import Config
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, Index
-from fulmen.platform.authoring.constants import read_duration
+from fulmen.platform.authoring.expression import read_duration
 from fulmen.platform.engine import load_plan
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.values import read_value

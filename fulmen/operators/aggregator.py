@@ -145,10 +145,6 @@ class Aggregate(Operator):
             advice = "Take one value from it first, as in .get(0)."
         raise DefinitionError(f"{self.name}() does not take {' and '.join(given)}. {advice}")
 
-    def build_summary(self, given: Any) -> Any:
-        found = summary_kernels(self, given)
-        return found and _Summary(found.has_large_tiles)
-
 
 @cache
 def find_aggregator(op: Aggregate, given: tuple[DType, ...]) -> Aggregator | None:
@@ -170,16 +166,3 @@ def count_param(params: Params) -> int:
     if isinstance(count, bool) or not 1 <= count <= INT_MAX:
         raise DefinitionError(f"{name} is a positive whole number, not {count}")
     return int(count)
-
-
-class _Summary(NamedTuple):
-    pooled: bool
-
-
-def value_type(aggregate: Node) -> Any:
-    return tuple([value.type for value in aggregate.inputs[1:]])
-
-
-def summary_kernels(op: Aggregate, given: Any) -> Aggregator | None:
-    found = find_aggregator(op, given)
-    return found if found and found.merge else None

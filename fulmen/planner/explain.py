@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from fulmen.operators.aggregator import Aggregate, summary_kernels, value_type
+from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.elementwise import UDF, call_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME, Node, in_order
 from fulmen.operators.streams import AFTER, LOOKUP, WHERE, WITHIN, parts_of
@@ -35,7 +35,7 @@ def cost_of(nodes: Iterable[Node]) -> int:
 
 def _node_cost(node: Node) -> int:
     if isinstance(node.op, Aggregate):
-        return _AGGREGATE if summary_kernels(node.op, value_type(node)) else _SCANNING_AGGREGATE
+        return _AGGREGATE if aggregator_of(node).merge else _SCANNING_AGGREGATE
     if node.row_source:
         return _FOR_EVERY_EVENT
     return {LOOKUP: _LOOKUP, WHERE: _FILTER, WITHIN: 0, AFTER: 0, LITERAL: 0}.get(node.op, _VALUE)
@@ -48,12 +48,12 @@ def why_it_scans(aggregate: Node) -> str | None:
     if source["kind"] == "table" or aggregate.inputs[0].op is AFTER:
         return None
     if "available_at" in source:
-        return f"{source['source']} has available_at, so each request sees other rows and no summary can be kept"
-    if summary_kernels(aggregate.op, value_type(aggregate)) is None:
+        return f"{source['source']} has available_at, so each request sees other rows and no tile can be kept"
+    if aggregator_of(aggregate).merge is None:
         cheaper = {"n_unique": "approx_n_unique", "quantile": "approx_quantile"}.get(aggregate.op.name)
-        return f"{aggregate.op.name}() is exact and has no summary" + (f"; {cheaper}() has one" if cheaper else "")
+        return f"{aggregate.op.name}() is exact and has no tiles" + (f"; {cheaper}() has them" if cheaper else "")
     if RequestInputs().of(aggregate).any:
-        return f"the events that {aggregate.op.name}() takes depend on the request, so no summary can be kept"
+        return f"the events that {aggregate.op.name}() takes depend on the request, so no tile can be kept"
     return None
 
 

@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.aggregator import TIME_SLOT, Aggregate, summary_kernels, value_type
+from fulmen.operators.aggregator import TIME_SLOT, Aggregate, aggregator_of
 from fulmen.operators.elementwise import UDF, Elementwise, UdfCode, code_of
 from fulmen.operators.jit import Kernel
 from fulmen.operators.machine import cell_from_float
@@ -127,7 +127,7 @@ def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dic
         if isinstance(node.op, Aggregate):
             place = place[0], place[1] + 1
             stream, match, values = inputs = request_inputs.of(node)
-            by_rows = bool(match or values) or summary_kernels(node.op, value_type(node)) is None
+            by_rows = bool(match or values) or aggregator_of(node).merge is None
             reach[stream.lookup.id].cover(stream, by_rows)
             scan = stream.lookup.id, bool(values), match.condition.id if match else ""
             work[place][node.per_candidate].scans[scan].append((node, inputs))
@@ -194,7 +194,7 @@ class Program:
     @cached_property
     def batch_rows(self) -> int:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
-        cuts = max((step.cut_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
+        cuts = max((step.bound_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
         packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_PER_PACKED_VALUE
         return min(_MAX_BATCH_ROWS, _CELLS_PER_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
 

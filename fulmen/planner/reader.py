@@ -47,7 +47,7 @@ class Fetch(NamedTuple):
     #: If set, a key with a long history may be answered with an outline, and with its rows only from this time on.
     rows_since: int | None = None
     #: For a batch of many times: how long after each key's `since` tiles may stand in for rows, to save memory.
-    summarised_span: int = 0
+    tiled_span: int = 0
 
 
 class CachedTile(NamedTuple):
@@ -61,9 +61,9 @@ class CachedTile(NamedTuple):
 class TileCache:
     """Keeps tiles between requests, under a cap on memory. It is thread-safe, and evicts the least recently used."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes = most_bytes
-        self._tiles: LRUCache[TileKey, tuple[CachedTile, int]] = LRUCache(most_bytes, getsizeof=itemgetter(1))
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._tiles: LRUCache[TileKey, tuple[CachedTile, int]] = LRUCache(max_bytes, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
 
     @property
@@ -80,7 +80,7 @@ class TileCache:
     def put(self, key: TileKey, tile: CachedTile) -> None:
         texts = sum(map(len, tile.texts)) + _TEXT_OVERHEAD * len(tile.texts)
         size = _ENTRY_OVERHEAD + len(key[1]) + tile.words.nbytes + texts
-        if size <= self.most_bytes:
+        if size <= self.max_bytes:
             with self._lock:
                 self._tiles[key] = tile, size
 

@@ -193,12 +193,3 @@ def _short(text: str, width: int = _MAX_CELL_WIDTH) -> str:
 
 def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def __getattr__(name: str) -> Any:
-    """`RunResult` now lives in `fulmen.planner.outputs`."""
-    if name != "RunResult":
-        raise AttributeError(name)
-    from fulmen.planner.outputs import RunResult
-
-    return RunResult

@@ -126,8 +126,10 @@ def _call(node: Node, inputs: Sequence[_Text]) -> str:
             return f"{inputs[1].within(_ATOM)}.{name}({texts[0]})"
         case "udf":
             return f"{params['name']}({', '.join(texts)})"
-    if isinstance(node.op, Aggregate) and len(texts) > 1 and node.inputs[1].op.name == "column":
-        texts[1] = spell_constant(node.inputs[1].params["name"], DType.STR)
+    if isinstance(node.op, Aggregate):
+        for place, value in enumerate(node.inputs):
+            if value.op.name == "column":
+                texts[place] = spell_constant(value.params["name"], DType.STR)
     return f"{inputs[0].within(_ATOM)}.{spell_method(node, texts[1:])}"
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from fulmen.errors import InputError, NotFoundError, suggestion
 from fulmen.masking import TOKEN_PREFIX
 from fulmen.operators.types import epoch_text
-from fulmen.platform.registry.database import Registry
-from fulmen.platform.registry.transactions import TokenRecord
+from fulmen.platform.registry.registry import Registry, TokenRecord
 from fulmen.platform.settings import Settings
 
 READ, INGEST, ADMIN = SCOPES = ("read", "ingest", "admin")

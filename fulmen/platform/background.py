@@ -6,7 +6,6 @@ has no live writer. A server's tasks also compact and purge. Any number of proce
 
 import logging
 import math
-import threading
 import time
 import traceback
 import weakref
@@ -17,8 +16,8 @@ from typing import Self
 from fulmen.errors import FulmenError, StorageError
 from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.compaction import lags_behind
-from fulmen.platform.eventlog.records import Contents
-from fulmen.platform.maintenance import apply_schema_change, registered_sources, tidy
+from fulmen.platform.eventlog.manifest import Contents
+from fulmen.platform.maintenance import compact_source
 from fulmen.platform.online.store import SourceState
 from fulmen.platform.online.sync import is_synced
 from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
@@ -27,8 +26,8 @@ from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
-LOOK_SECONDS = 1.0
-TIDY_SECONDS = 10.0
+SYNC_SECONDS = 1.0
+COMPACT_SECONDS = 10.0
 
 #: Rows pass their retention even where nothing is ingested.
 _IDLE_COMPACT_SECONDS = 600
@@ -39,15 +38,10 @@ IDLE_SECONDS = 60.0
 
 _logger = logging.getLogger("fulmen.storage")
 
-_looking = ForkLock()
+_working = ForkLock()
 
 
-def run_background_tasks(stores: Stores, stop: threading.Event, *, tidies: Callable[[], bool] = lambda: True) -> None:
-    with BackgroundTasks(stores, compacts=tidies):
-        stop.wait()
-
-
-def keep_level_for(owner: object, stores: Stores) -> None:
+def sync_while_alive(owner: object, stores: Stores) -> None:
     """Runs the tasks for as long as `owner` lives. They remove nothing, and leave all writing to a child process."""
     tasks = BackgroundTasks(stores, compacts=lambda: False, process=SyncProcess(stores.settings))
     weakref.finalize(owner, tasks.stop)
@@ -70,7 +64,7 @@ class BackgroundTasks:
         self._errors: set[str] = set()
         self._last_errors: set[str] = set()
         self._is_stopping = False
-        self._periodic = Periodic(self._tick, LOOK_SECONDS)
+        self._periodic = Periodic(self._tick, SYNC_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +87,7 @@ class BackgroundTasks:
         self._run_round()
         # What fails slowly, as a large batch does on a full disk, is not tried again at once.
         backoff = min(time.monotonic() - start, _MAX_BACKOFF_SECONDS) if self._errors else 0
-        self._periodic.seconds = LOOK_SECONDS + backoff
+        self._periodic.seconds = SYNC_SECONDS + backoff
         if self._process is not None:
             self._process.close_if_idle()
 
@@ -101,23 +95,23 @@ class BackgroundTasks:
         self._last_errors, self._errors = self._errors, set()
         with self._logging_errors():
             self._stores.refresh_staleness()
-            with _looking:
-                sources = registered_sources(self._stores)
+            with _working:
+                sources = self._stores.registered_sources()
                 stored = self._stores.log.all_contents() if sources else {}
             for source in sources.values():
                 with self._logging_errors():
                     if self._is_stuck(source, stored.get(source.name)):
                         self._sync(source)
             if self._compacts() and stored:
-                with _looking:
+                with _working:
                     self._compact(sources, stored)
         if self._last_errors and not self._errors:
-            _logger.warning("The stores are kept level again.")
+            _logger.warning("The stores are in sync again.")
 
     def _is_stuck(self, source: Source, contents: Contents | None) -> bool:
         """A live writer catches up by itself, away from the requests, so it gets one round's time to show progress."""
         name = source.name
-        with _looking:
+        with _working:
             state = self._stores.online.state(name)
         if is_synced(state, contents, source) and not lags_behind(contents, source):
             self._behind.pop(name, None)
@@ -130,21 +124,21 @@ class BackgroundTasks:
         if self._process is not None:
             self._process.sync(source)
             return
-        with _looking:
-            apply_schema_change(self._stores, [source])
+        with _working:
+            self._stores.apply_schema_change([source])
             self._stores.online.catch_up(self._stores.log, [source])
 
     def _compact(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
         now, log = time.monotonic(), self._stores.log
-        is_due = now - self._compacted_at > (_IDLE_COMPACT_SECONDS if stored == self._compacted else TIDY_SECONDS)
-        if not (is_due and compaction.claim_maintenance(log, TIDY_SECONDS)):
+        is_due = now - self._compacted_at > (_IDLE_COMPACT_SECONDS if stored == self._compacted else COMPACT_SECONDS)
+        if not (is_due and compaction.claim_maintenance(log, COMPACT_SECONDS)):
             return
         self._compacted, self._compacted_at = stored, now
         for name in sorted(sources.keys() & stored.keys()):
             with self._logging_errors():
                 # The declaration is read again, since rows are about to be deleted by its retention.
-                tidy(self._stores, registered_sources(self._stores)[name], fully=False)
-        compaction.forget_expired_receipts(log)
+                compact_source(self._stores, self._stores.registered_sources()[name], fully=False)
+        compaction.forget_expired_load_keys(log)
         if now - self._orphans_removed_at > _ORPHAN_SECONDS:
             self._orphans_removed_at = now
             compaction.remove_orphans(log)
@@ -156,7 +150,7 @@ class BackgroundTasks:
         except Exception as error:
             if str(error) not in self._last_errors | self._errors:
                 is_foreseen = isinstance(error, FulmenError)
-                _logger.warning("The stores cannot be kept level for now. %s", error, exc_info=not is_foreseen)
+                _logger.warning("The stores cannot be kept in sync for now. %s", error, exc_info=not is_foreseen)
             self._errors.add(str(error))
 
 
@@ -201,7 +195,7 @@ def _sync_on_demand(channel: Channel, settings: Settings) -> None:
     while True:
         source, failure = channel.receive(), None
         try:
-            apply_schema_change(stores, [source])
+            stores.apply_schema_change([source])
             stores.online.catch_up(stores.log, [source])
         except Exception as error:
             failure = str(error) if isinstance(error, FulmenError) else traceback.format_exc()

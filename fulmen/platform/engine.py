@@ -23,16 +23,15 @@ from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.config import Config, ConfigLoader, collector_paused
 from fulmen.planner.outputs import RunResult
 from fulmen.planner.plan import Plan
-from fulmen.planner.program import Candidates, Field, Program
+from fulmen.planner.program import Candidates, Field
 from fulmen.planner.reader import Reader
 from fulmen.planner.references import split_reference
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
 from fulmen.platform.ingest.readers import whole_table
 from fulmen.platform.ingest.values import read_value
-from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import ItemKind, ModelColumn
+from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
-from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.udf import UdfRunner
 
 #: The loader forgets the nodes that left the plan once it has grown by this share, and by this many.
@@ -320,16 +319,3 @@ def _read_at(at: object) -> int:
     if not isinstance(micros, int):
         raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
     return micros
-
-
-class PlanEngine(Engine):
-    """`Engine` under its earlier name."""
-
-    def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
-        return self.plan.select(features, model)
-
-    def cached(self, features: Sequence[str] | None = None, model: str | None = None) -> Program | None:
-        return self.plan.cached(features, model)
-
-    def with_udfs(self, udfs: UdfRunner) -> "PlanEngine":
-        return PlanEngine(self.plan, self.store, udfs, self.release)

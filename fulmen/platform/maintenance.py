@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from fulmen.errors import FulmenError, InputError, NotFoundError, StorageError, suggestion
 from fulmen.masking import masked
 from fulmen.operators.types import SECOND, Kind
-from fulmen.planner.packing import arrow_type
+from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.compaction import lags_behind
 from fulmen.platform.eventlog.deletion import PURGE_DELAY, count_erasure, erase_rows, erasing, purge
@@ -64,7 +64,7 @@ class CompactReport:
         return asdict(self)
 
 
-def tidy(stores: Stores, source: Source, *, fully: bool) -> int:
+def compact_source(stores: Stores, source: Source, *, fully: bool) -> int:
     """Purges and merges one source, and returns how many rows it purged.
 
     Unless `fully`, it does only what is worth the work and disturbs no backfill.
@@ -97,8 +97,8 @@ def compact(stores: Stores) -> CompactReport:
     sources = stores.registered_sources()
     stores.apply_schema_change(sources.values())
     before = _count_files(stores)
-    purged = {name: rows for name, source in sources.items() if (rows := tidy(stores, source, fully=True))}
-    compaction.forget_expired_receipts(stores.log)
+    purged = {name: rows for name, source in sources.items() if (rows := compact_source(stores, source, fully=True))}
+    compaction.forget_expired_load_keys(stores.log)
     if purged:
         stores.online.scrub()
     return CompactReport(before, _count_files(stores), purged, compaction.remove_orphans(stores.log))
@@ -452,11 +452,3 @@ def _disagreements(source: Source | None, contents: Contents | None) -> list[str
         for column, dtype in source.columns.items()
         if contents.columns.get(column, dtype) != dtype
     ]
-
-
-def registered_sources(stores: Stores) -> dict[str, Source]:
-    return stores.registered_sources()
-
-
-def apply_schema_change(stores: Stores, sources: Iterable[Source]) -> None:
-    stores.apply_schema_change(sources)

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 
 from fulmen.errors import InputError, suggestion
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.chunks import encode_chunks
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, Located
-from fulmen.planner.packing import arrow_type
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
+from fulmen.platform.eventlog.files import progress_of
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import progress_of
 from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import INGESTED, Source

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
@@ -27,17 +27,14 @@ from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
-from fulmen.planner.packing import arrow_type
-from fulmen.planner.printing import CANDIDATES_PREFIX
+from fulmen.planner.arrow import arrow_type
+from fulmen.planner.outputs import RunResult
 from fulmen.planner.program import Field, Program
-from fulmen.planner.result import RunResult
+from fulmen.planner.result import CANDIDATES_PREFIX
 from fulmen.platform.eventlog.files import log_location
 from fulmen.platform.ingest.coerce import read_column
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import Settings
-
-if TYPE_CHECKING:
-    from fulmen.platform.stores import Stores
 
 REQUEST_LOG_FORMAT = 1
 #: The prefixes of the columns' names. A list of values is named as in the dense form.
@@ -49,8 +46,6 @@ _FOLDER, _SUFFIX = "requests", ".parquet"
 #: The files are listed again once a writer has added this share of the limit.
 _SHARE_BETWEEN_TRIMS = 0.05
 _SECONDS_UNTIL_ABANDONED = 3600
-#: Stands for every value but null.
-_ANY = object()
 
 
 @dataclass(frozen=True)
@@ -309,71 +304,3 @@ def carriers_in(program: Program) -> dict[str, list[str]]:
         for column in quoted.get(node.id, ()):
             carriers[column].add(VALUES + (CANDIDATES_PREFIX if node.per_candidate else "") + node.type)
     return {column: sorted(names) for column, names in carriers.items() if names}
-
-
-def erase_requests(stores: "Stores", column: str, value: object, others: Mapping[str, object] | None = None) -> int:
-    """Removes the requests that name this value of a column, or whose answers may quote it. Returns how many.
-
-    `others` has the rest of the entity's name. A request that gives other values for one of those columns stays.
-    """
-    log, removed = RequestLog(stores.settings), 0
-    concerns = partial(_concerns, column=column, value=value, others=others or {})
-    # Erasures take turns at a file: two that rewrote it at once would each keep a copy of the other's entity.
-    turn = partial(stores.log.manifest.transaction, write=True)
-    with turn():
-        log.delete_drafts()
-        waiting = log.files()
-    times, seen = {file.written_at for file in waiting}, set(waiting)
-    while waiting:
-        for file in waiting:
-            if (found := log.read(file)) is None or not concerns(*found).any():
-                continue
-            with turn():
-                if (found := log.read(file)) is None:
-                    continue
-                session, rows = found
-                erased = concerns(session, rows)
-                if not erased.all():
-                    seen.add(log.write(session, rows.filter(~erased), file.written_at))
-                log.delete(file)
-            removed += int(erased.sum())
-        # Another erasure's copy of a file has the same time, and stands beside that file if it was killed.
-        with turn():
-            waiting = [file for file in log.files() if file.written_at in times and file not in seen]
-        seen.update(waiting)
-    return removed
-
-
-def _concerns(
-    session: Session, rows: pa.Table, column: str, value: object, others: Mapping[str, object]
-) -> NDArray[np.bool_]:
-    found = _holding(rows, session.carriers.get(column, []), value)
-    for other, other_value in others.items():
-        carriers = session.carriers.get(other, [])
-        # An answer does not tell whose request it is, since it may quote any of the entity's neighbours.
-        fields = [name for name in carriers if not name.startswith(VALUES)]
-        found &= _holding(rows, carriers, other_value) | ~_holding(rows, fields, _ANY)
-    return found
-
-
-def _holding(rows: pa.Table, columns: list[str], value: object) -> NDArray[np.bool_]:
-    found = np.zeros(len(rows), np.bool_)
-    for name in columns:
-        found |= _holds(rows[name].combine_chunks(), value)
-    return found
-
-
-def _holds(values: pa.Array, wanted: Any) -> NDArray[np.bool_]:
-    if pa.types.is_map(values.type):
-        values = pa.ListArray.from_arrays(values.offsets, values.keys)
-    found = np.zeros(len(values), np.bool_)
-    if pa.types.is_nested(values.type):
-        found[pc.list_parent_indices(values).to_numpy()[_holds(values.flatten(), wanted)]] = True
-        return found
-    if wanted is _ANY:
-        return np.asarray(values.is_valid())
-    try:
-        # A field may have been cast on its way to being a key.
-        return np.asarray(pc.equal(values, pa.scalar(wanted).cast(values.type)).fill_null(False))
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return found

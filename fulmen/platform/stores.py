@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fulmen.errors import InputError, StorageError
-from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.registry import Registry
 from fulmen.platform.settings import SETTINGS_FILE, Settings, require_extra
 
 if TYPE_CHECKING:
     from fulmen.planner.plan import Plan
-    from fulmen.platform.engine import PlanEngine
+    from fulmen.platform.engine import Engine
     from fulmen.platform.eventlog.log import EventLog
     from fulmen.platform.online.redis import RedisStore
     from fulmen.platform.online.staleness import StalenessGuard
@@ -103,13 +103,13 @@ class Stores:
         """All live features and models, merged."""
         return self._load_plan(None, None, ())[0]
 
-    def engine(self, release: int | None = None, previous: "PlanEngine | None" = None) -> "PlanEngine":
+    def engine(self, release: int | None = None, previous: "Engine | None" = None) -> "Engine":
         """The plan of the committed release, or of a proposed one, over an online store that has caught up if it can.
 
         Only what differs from `previous` is loaded. The `models` setting keeps the plan to those models. Its kernels
         are not yet warm.
         """
-        from fulmen.platform.engine import PlanEngine
+        from fulmen.platform.engine import Engine
         from fulmen.platform.online.staleness import StalenessGuard
 
         plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
@@ -121,7 +121,7 @@ class Stores:
         guard = self._guard or StalenessGuard(self.online, self.log, settings.max_staleness, settings.online_timeout)
         guard.refresh()
         self._guard = guard
-        return PlanEngine(plan, guard, self.udfs, release)
+        return Engine(plan, guard, self.udfs, release)
 
     def refresh_staleness(self) -> None:
         """Tells the engines which batches the online store has to have by now, so that no request has to ask."""

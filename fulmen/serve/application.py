@@ -8,8 +8,8 @@ from ray import serve
 
 from fulmen.platform.runtime.executor import TaskOptions, ray_tasks
 from fulmen.platform.settings import Settings, load_settings, on_this_node, require_shared
-from fulmen.serve.access import refuse_open_host
 from fulmen.serve.deployment import replicas
+from fulmen.serve.middleware import refuse_open_host
 from fulmen.serve.server import REPLICA
 
 # So that it keeps no worker node from being removed.

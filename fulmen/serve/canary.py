@@ -14,8 +14,8 @@ from fulmen.errors import NotFoundError
 from fulmen.operators.elementwise import UdfOperator
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config
-from fulmen.planner.result import RunResult
-from fulmen.platform.engine import PlanEngine
+from fulmen.planner.outputs import RunResult
+from fulmen.platform.engine import Engine
 from fulmen.platform.registry.replicas import GateFailure, GateRules
 from fulmen.platform.udf import SWITCHED_OFF
 from fulmen.serve.schemas import Query, QuerySelection
@@ -33,7 +33,7 @@ _SLOWDOWN_ALLOWED = 1.5
 
 
 def judge(
-    old: PlanEngine, new: PlanEngine, queries: Sequence[Query], changed: Collection[str], rules: GateRules
+    old: Engine, new: Engine, queries: Sequence[Query], changed: Collection[str], rules: GateRules
 ) -> GateFailure | None:
     changed = frozenset(changed)
     if unloadable := {name: cause for name, cause in new.plan.skipped.items() if name in changed}:
@@ -43,8 +43,8 @@ def judge(
         return _compare(old, new, queries, changed, rules)
     # A UDF that a changed feature crashes must stay on for the live ones that call it, and for the old plan here.
     with new.udfs.another() as udfs:
-        new.select(calling).warm(udfs)
-        return _compare(old, new.with_udfs(udfs), queries, changed, rules)
+        new.plan.select(calling).warm(udfs)
+        return _compare(old, Engine(new.plan, new.store, udfs, new.release), queries, changed, rules)
 
 
 def _calls_a_udf(config: Config) -> bool:
@@ -52,7 +52,7 @@ def _calls_a_udf(config: Config) -> bool:
 
 
 def _compare(
-    old: PlanEngine, new: PlanEngine, queries: Sequence[Query], changed: frozenset[str], rules: GateRules
+    old: Engine, new: Engine, queries: Sequence[Query], changed: frozenset[str], rules: GateRules
 ) -> GateFailure | None:
     comparison = _CanaryComparison(old, new, changed)
     deadline = time.monotonic() + _SECONDS_FOR_ERRORS
@@ -64,7 +64,7 @@ def _compare(
 
 
 class _CanaryComparison:
-    def __init__(self, old: PlanEngine, new: PlanEngine, changed: frozenset[str]) -> None:
+    def __init__(self, old: Engine, new: Engine, changed: frozenset[str]) -> None:
         self._old, self._new, self._changed = old, new, changed
         self._fields_of = cache(lambda name: frozenset(new.plan.config(name).needs().fields))
         #: How many requests each feature failed. None stands for the request as a whole.
@@ -129,14 +129,14 @@ class _CanaryComparison:
         return GateFailure(f"not ready in {share}: {self._causes[worst]}", guilty)
 
 
-def _attempt(engine: PlanEngine, query: Query) -> RunResult | Exception:
+def _attempt(engine: Engine, query: Query) -> RunResult | Exception:
     try:
         return compute(engine, query)
     except Exception as error:
         return error
 
 
-def _slowdown(old: PlanEngine, new: PlanEngine, queries: Sequence[Query], rules: GateRules) -> GateFailure | None:
+def _slowdown(old: Engine, new: Engine, queries: Sequence[Query], rules: GateRules) -> GateFailure | None:
     """Each kind of request is judged apart, so that many quick ones cannot hide a kind that has become slow."""
     kinds: dict[tuple[QuerySelection, bool], list[Query]] = defaultdict(list)
     for query in queries:
@@ -147,7 +147,7 @@ def _slowdown(old: PlanEngine, new: PlanEngine, queries: Sequence[Query], rules:
     return None
 
 
-def _time(old: PlanEngine, new: PlanEngine, queries: Sequence[Query], allowance: float) -> GateFailure | None:
+def _time(old: Engine, new: Engine, queries: Sequence[Query], allowance: float) -> GateFailure | None:
     """Noise only adds time, so each query counts at its best. A plan fails only if it is too slow in every round."""
     best_old, best_new = [math.inf] * len(queries), [math.inf] * len(queries)
     deadline, rounds = time.monotonic() + _SECONDS_FOR_LATENCY, 0
@@ -165,7 +165,7 @@ def _time(old: PlanEngine, new: PlanEngine, queries: Sequence[Query], allowance:
     )
 
 
-def _milliseconds(engine: PlanEngine, query: Query) -> float:
+def _milliseconds(engine: Engine, query: Query) -> float:
     started = time.perf_counter()
     _attempt(engine, query)
     return (time.perf_counter() - started) * 1e3

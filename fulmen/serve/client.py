@@ -31,8 +31,7 @@ from numpy.typing import NDArray
 from fulmen.errors import AccessError, ConflictError, InputError, NotFoundError, UnavailableError
 from fulmen.masking import masked
 from fulmen.operators.types import SECOND, DType
-from fulmen.planner.printing import CANDIDATES_PREFIX, as_html, as_text, not_a_number
-from fulmen.platform.facades import Result
+from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, not_a_number
 from fulmen.platform.runtime.network import is_loopback
 from fulmen.serve.encoding import ARROW_STREAM, DenseAnswer, Layout, decode_dense, dense_headers
 
@@ -59,21 +58,26 @@ _Http = TypeVar("_Http", httpx.Client, httpx.AsyncClient)
 _Candidates: TypeAlias = Sequence[Mapping[str, object]] | pa.Table
 
 
-class RemoteResult:
+class RemoteResult(Result):
     """A server's answer, in the same forms as the engine's `RunResult`."""
 
-    def __init__(self, answer: DenseAnswer) -> None:
-        self._answer = answer
-        #: The ID of the plan that computed it.
-        self.plan: str = answer.plan
-        self.at: datetime = answer.at
-        #: The cause for each feature that is not ready, for one candidate or more.
-        self.errors: dict[str, str] = answer.errors
+    def __init__(self, answer: DenseAnswer, replica: str | None = None) -> None:
+        self._answer, self.replica, self.candidate_count = answer, replica, answer.candidates
         #: The same for all results with these names and types.
         self.layout: str = answer.layout.id
-        #: None if the request had no list of candidates.
-        self.candidate_count: int | None = answer.candidates
         self._shape = 1 if answer.candidates is None else answer.candidates, len(answer.layout.types)
+
+    @property
+    def plan(self) -> str:
+        return self._answer.plan
+
+    @property
+    def at(self) -> datetime:
+        return self._answer.at
+
+    @property
+    def errors(self) -> dict[str, str]:
+        return self._answer.errors
 
     @property
     def names(self) -> list[str]:
@@ -81,7 +85,6 @@ class RemoteResult:
 
     @property
     def ready(self) -> NDArray[np.bool_]:
-        """Shaped like `to_numpy()`: false where a value could not be computed. A null that was computed is ready."""
         ready, layout = np.ones(self._shape, np.bool_), self._answer.layout
         if self.errors:
             ready[:] = ~np.fromiter(map(self.errors.__contains__, layout.types), np.bool_)
@@ -92,11 +95,9 @@ class RemoteResult:
         return ready
 
     def to_dict(self) -> dict[str, Any]:
-        """Each feature's value, with None for null, or a list of values where it varies by candidate."""
         return self._answer.to_dict()
 
     def to_numpy(self) -> NDArray[np.float64]:
-        """A row for each candidate, or one row. Null is NaN, and a datetime is seconds since 1970."""
         lists = [(_known_type(name), places, values) for name, places, values in self._lists()]
         if pooled := [(places[0], dtype) for dtype, places, _ in lists if dtype.is_pooled]:
             place, dtype = min(pooled)
@@ -109,7 +110,6 @@ class RemoteResult:
         return matrix
 
     def to_arrow(self) -> pa.Table:
-        """A column for each feature, and a row for each candidate or else one row."""
         rows, arrays = self._shape[0], [None] * self._shape[1]
         for _, places, values in self._lists():
             by_row = np.arange(len(values)).reshape(-1, len(places))
@@ -126,11 +126,8 @@ class RemoteResult:
         for name, places in self._answer.layout.places.items():
             yield name, places, self._answer.values(name)
 
-    def __repr__(self) -> str:
-        return as_text(self, self._answer.layout.places)
-
-    def _repr_html_(self) -> str:
-        return as_html(self, self._answer.layout.places)
+    def _dense_form(self) -> tuple[pa.RecordBatch, Places]:
+        return self.to_dense(), self._answer.layout.places
 
 
 def _known_type(list_name: str) -> DType:
@@ -254,7 +251,7 @@ class _BaseClient(Generic[_Http]):
             if answer.layout is not known:
                 with self._layouts_lock:
                     self._layouts[key] = answer.layout
-            return Result(RemoteResult(answer), response.headers.get("Fulmen-Replica"))
+            return RemoteResult(answer, response.headers.get("Fulmen-Replica"))
 
         headers = dense_headers(known) | {"Content-Type": _JSON}
         return _Call(self._features_url, headers, body, read, self._deadline(timeout), self._retries, self._url)

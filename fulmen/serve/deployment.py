@@ -15,10 +15,10 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import LoggingConfig
 
 from fulmen.errors import FulmenError, InputError
+from fulmen.platform.runtime.network import is_loopback, port_in_use, url_of
 from fulmen.platform.runtime.ray import can_grow, join, refuse_embedded, this_node
 from fulmen.platform.settings import Settings, embedded, on_this_node
-from fulmen.serve.access import refuse_open_host
-from fulmen.serve.addresses import is_loopback, port_in_use, url_of
+from fulmen.serve.middleware import refuse_open_host
 
 APPLICATION = "fulmen"
 

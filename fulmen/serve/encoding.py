@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 
 from fulmen.errors import InputError, UnavailableError
 from fulmen.operators.types import utc_text
-from fulmen.planner.printing import CANDIDATES_PREFIX
+from fulmen.planner.result import CANDIDATES_PREFIX
 
 if TYPE_CHECKING:
+    from fulmen.planner.outputs import RunResult
     from fulmen.planner.program import Program
-    from fulmen.planner.result import RunResult
 
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
 #: The request header that names the layout that the caller holds. An answer in any other layout describes itself.

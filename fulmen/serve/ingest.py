@@ -18,7 +18,7 @@ from queue import SimpleQueue
 import pyarrow as pa
 
 from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, listed, suggestion
-from fulmen.platform.background import run_background_tasks
+from fulmen.platform.background import BackgroundTasks
 from fulmen.platform.ingest.http import Body, TooLargeError, is_json, unpacked
 from fulmen.platform.ingest.pipeline import IngestBatch, commit, essential_columns, prepare
 from fulmen.platform.ingest.readers import GZIP
@@ -205,6 +205,6 @@ def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
     pa.set_cpu_count(1)
     start_logging(settings, name, to_file=False)
     stores = Stores(settings)
-    threading.Thread(target=run_background_tasks, args=(stores, threading.Event()), daemon=True).start()
+    BackgroundTasks(stores)
     while True:
         replica.send(store_batches(stores, replica.receive()))

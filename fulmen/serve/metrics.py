@@ -26,7 +26,7 @@ from fulmen.masking import masked
 from fulmen.operators.types import SECOND, epoch_text
 from fulmen.platform.online.sync import lag_seconds
 from fulmen.platform.registry.records import OPEN_STATES, Change, ChangeState
-from fulmen.platform.replicas import ReplicaState
+from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 

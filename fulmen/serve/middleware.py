@@ -27,8 +27,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fulmen.errors import FulmenError, InputError
 from fulmen.platform.auth import ADMIN, INGEST, READ, digest_of, in_registry, in_settings, scopes_of
-from fulmen.platform.registry.database import Registry
-from fulmen.platform.registry.transactions import TokenRecord
+from fulmen.platform.registry.registry import Registry, TokenRecord
 from fulmen.platform.runtime.network import is_loopback
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores

@@ -19,15 +19,15 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, zip_longest
 
 from prometheus_client import Metric
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError, NotFoundError, StorageError
-from fulmen.planner.budget import limited_to
-from fulmen.platform.background import run_background_tasks
+from fulmen.planner.buffer import limited_to
+from fulmen.platform.background import BackgroundTasks
+from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.replicas import (
     CanaryResult,
     CanaryState,
@@ -37,14 +37,13 @@ from fulmen.platform.registry.replicas import (
     ReplicaState,
     ReplicaTarget,
 )
-from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
 from fulmen.serve.canary import judge
 from fulmen.serve.schemas import HTTPError, Query, request_budget
-from fulmen.serve.service import LoadedPlan, RecentRequests, Service, giving_way
+from fulmen.serve.service import LoadedPlan, RecentRequests, Service, yielding_gil
 
 #: One edit of the registry tends to follow another, so the poller looks often after each, and then ever less.
 _MIN_POLL_SECONDS = 0.025
@@ -121,7 +120,7 @@ class Replica:
         self.name = name
         self.stores = Stores(settings)
         self.service = Service(self.stores, name)
-        self._traffic = RecentRequests()
+        self._recent_requests = RecentRequests()
         self._lease = ServingLease(settings.lease_seconds)
         #: Guards the target, the plans and the canary result. It is never held over a build or a query.
         self._lock = threading.Lock()
@@ -176,10 +175,8 @@ class Replica:
         for thread in (self._reconciler, self._heartbeat, self._poller, watchdog):
             self._leaving.callback(thread.stop)
         # The process that stores rows, once there is one, compacts them too, away from the requests.
-        background_tasks = partial(
-            run_background_tasks, self.stores, self._closed, tidies=lambda: not self.service.rows.has_process()
-        )
-        threading.Thread(target=background_tasks, daemon=True).start()
+        background_tasks = BackgroundTasks(self.stores, compacts=lambda: not self.service.rows.has_process())
+        self._leaving.callback(background_tasks.stop)
 
     def close(self) -> None:
         self._closed.set()
@@ -214,7 +211,7 @@ class Replica:
                 response = await committed.answer(query, dense=dense, known_layout=known_layout)
             except FulmenError:
                 raise error from None
-        self._traffic.note(query)
+        self._recent_requests.note(query)
         return response
 
     async def _wait_for_lease(self) -> None:
@@ -318,9 +315,9 @@ class Replica:
             self._follow_target()
 
     def _build(self, release: int | None) -> LoadedPlan:
-        with giving_way():
+        with yielding_gil():
             engine = self.stores.engine(release, self._committed.engine)
-            return LoadedPlan(engine, self.service, self._traffic.selections())
+            return LoadedPlan(engine, self.service, self._recent_requests.selections())
 
     def _try_proposal(self, release: int, *, may_swap: bool) -> None:
         """Takes the steps that are due: build, pass the gate, swap, and after `gate_seconds` pass the gate again."""
@@ -336,8 +333,8 @@ class Replica:
         gate = pending.gate
         if gate is None or (gate.changed and time.monotonic() < pending.swapped_at + gate.rules.seconds):
             return
-        has_served = bool(self._traffic.queries(since=pending.swapped_at))
-        if has_served and (failure := self._judge(pending, self._traffic.queries(), gate.changed, gate.rules)):
+        has_served = bool(self._recent_requests.queries(since=pending.swapped_at))
+        if has_served and (failure := self._judge(pending, self._recent_requests.queries(), gate.changed, gate.rules)):
             return self._set_canary(release, CanaryResult(CanaryState.FAILED, failure.cause, failure.guilty))
         self._set_canary(release, CanaryResult(CanaryState.PASSED))
 
@@ -360,7 +357,7 @@ class Replica:
         gate = Gate.from_json(stored)
         probes = [Query(request=probe.request, at=probe.at.isoformat()) for probe in gate.probes]
         # In turns, so that both kinds are tried even if the gate runs out of time.
-        queries = list(filter(None, chain.from_iterable(zip_longest(self._traffic.queries(), probes))))
+        queries = list(filter(None, chain.from_iterable(zip_longest(self._recent_requests.queries(), probes))))
         if failure := self._judge(pending, queries, gate.changed, gate.rules):
             return failure
         with self._lock:

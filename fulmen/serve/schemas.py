@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from starlette.responses import Response
 
 from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, suggestion
-from fulmen.planner.budget import Budget, OverBudgetError
+from fulmen.planner.buffer import Budget, OverBudgetError
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import is_glob
 from fulmen.platform.settings import Settings

@@ -30,10 +30,10 @@ from fulmen.platform.runtime.executor import (
     sharing_ray,
 )
 from fulmen.platform.runtime.local_ray import start_local_ray
+from fulmen.platform.runtime.network import LOOPBACK, free_address, listen, url_of
 from fulmen.platform.runtime.process import Channel, end_descendants, supervised
 from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import Settings
-from fulmen.serve.addresses import LOOPBACK, free_address, listen, url_of
 
 REPLICA = "fulmen.serve.replica:Replica"
 

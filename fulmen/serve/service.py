@@ -24,13 +24,13 @@ from prometheus_client import Metric
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError
-from fulmen.planner.budget import BUDGET, Budget, OverBudgetError
+from fulmen.planner.buffer import BUDGET, Budget, OverBudgetError
 from fulmen.planner.explain import explain_plan
+from fulmen.planner.outputs import RunResult
 from fulmen.planner.program import Program
-from fulmen.planner.result import RunResult
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.online.store import reading_until
-from fulmen.platform.replicas import ReplicaState
+from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores
@@ -78,12 +78,12 @@ _Value = TypeVar("_Value")
 
 _logger = logging.getLogger("fulmen.request_log")
 _switch_lock = threading.Lock()
-#: For each `giving_way` block that is running, the switch interval from before the first of them.
+#: For each `yielding_gil` block that is running, the switch interval from before the first of them.
 _saved_intervals: list[float] = []
 
 
 @contextmanager
-def giving_way() -> Iterator[None]:
+def yielding_gil() -> Iterator[None]:
     """Wraps long work in a thread, so that it hardly delays requests.
 
     A request releases the GIL at each of its steps, and by default would wait 5 ms each time to get it back. So the
@@ -115,7 +115,7 @@ class RequestSampler:
         self._stores, self._replica = stores, replica
         self._share = stores.settings.request_log_share
         self._log = RequestLog(stores.settings)
-        self._waiting: list[tuple[PlanEngine, Query, RunResult]] = []
+        self._waiting: list[tuple[Engine, Query, RunResult]] = []
         self._waiting_bytes = 0
         self._adding, self._writing = threading.Lock(), threading.Lock()
         self._flusher: Periodic | None = None
@@ -126,7 +126,7 @@ class RequestSampler:
                 self._log_state = self._read_log_state()
             self._flusher = Periodic(self.flush, stores.settings.request_log_seconds)
 
-    def note(self, engine: PlanEngine, query: Query, result: RunResult) -> None:
+    def note(self, engine: Engine, query: Query, result: RunResult) -> None:
         if random.random() >= self._share or query.selection.features == ():
             return
         if self._waiting_bytes < _MAX_UNWRITTEN_BYTES:
@@ -166,12 +166,12 @@ class RequestSampler:
         # After an erasure the waiting requests are dropped, since they may name the erased entity.
         if before is None or before.erasures != now.erasures:
             return
-        groups: dict[tuple[PlanEngine, QuerySelection], list[Served]] = defaultdict(list)
+        groups: dict[tuple[Engine, QuerySelection], list[Served]] = defaultdict(list)
         for engine, query, result in waiting:
             groups[engine, query.selection].append(Served(query.request, query.candidates, result))
         written = []
         for (engine, selection), served in groups.items():
-            program = engine.select(*selection)
+            program = engine.plan.select(*selection)
             session = self._session(engine, selection, program, now.generations | before.generations)
             written.append(self._log.write(session, to_rows(program, served, self._replica)))
         if written and self._stores.log.erasures() != now.erasures:
@@ -180,7 +180,7 @@ class RequestSampler:
         self._log.trim()
 
     def _session(
-        self, engine: PlanEngine, selection: QuerySelection, program: Program, generations: dict[str, Any]
+        self, engine: Engine, selection: QuerySelection, program: Program, generations: dict[str, Any]
     ) -> Session:
         features, model = selection
         read = {index.source: generations.get(index.source) for index in program.reach}
@@ -245,7 +245,7 @@ class Service:
         """Runs work off the event loop. If the request's deadline passes before a thread is free, it never starts."""
         loop = asyncio.get_running_loop()
         if is_large:
-            return await loop.run_in_executor(self._large_threads, giving_way()(work))
+            return await loop.run_in_executor(self._large_threads, yielding_gil()(work))
         return await loop.run_in_executor(self._threads, work)
 
     def close(self) -> None:
@@ -254,11 +254,11 @@ class Service:
         self.sampler.close()
 
 
-def compute(engine: PlanEngine, query: Query) -> RunResult:
+def compute(engine: Engine, query: Query) -> RunResult:
     (features, model), candidates = query.selection, query.candidates
     if candidates == [] and not query.keep_empty:
         # An empty list means that there is nothing to rank, unless the request itself holds a candidate's fields.
-        fields = engine.select(features, model).fields
+        fields = engine.plan.select(features, model).fields
         candidates = None if any(field.per_candidate and field.name in query.request for field in fields) else []
     return engine.get(query.request, candidates, at=query.at or None, features=features, model=model)
 
@@ -266,12 +266,12 @@ def compute(engine: PlanEngine, query: Query) -> RunResult:
 class LoadedPlan:
     """A plan with its kernels warm. Constructing one is slow, so do it off the event loop."""
 
-    def __init__(self, engine: PlanEngine, service: Service, in_use: Iterable[QuerySelection] = ()) -> None:
+    def __init__(self, engine: Engine, service: Service, in_use: Iterable[QuerySelection] = ()) -> None:
         engine.warm()
         for selection in in_use:
             # This release may have retired a feature that the selection names.
             with suppress(FulmenError):
-                engine.select(*selection).warm(engine.udfs)
+                engine.plan.select(*selection).warm(engine.udfs)
         self.engine = engine
         self.release = engine.release
         self._service = service
@@ -289,7 +289,7 @@ class LoadedPlan:
         work. A run counts each cost before it spends it, so little work is done twice.
         """
         start, service = time.monotonic(), self._service
-        cached = self.engine.cached(*query.selection)
+        cached = self.engine.plan.cached(*query.selection)
         program = cached or await self._select(query)
         check_answer(len(program.names), len(program.per_candidate), len(query.candidates or ()), service.settings)
         describe = program if dense and known_layout not in (None, program.layout) else None
@@ -310,7 +310,7 @@ class LoadedPlan:
     async def _select(self, query: Query) -> Program:
         service = self._service
         work = await service.in_thread(partial(check_selection, query, self.engine.plan, service.settings))
-        select = partial(self.engine.select, *query.selection)
+        select = partial(self.engine.plan.select, *query.selection)
         return await service.in_thread(select, is_large=work > _THREAD_BUDGET.work)
 
     def _answer_in_thread(
@@ -354,7 +354,7 @@ class LoadedPlan:
     @cached_property
     def description(self) -> bytes:
         """The body of /v1/plan."""
-        program = self.engine.select()
+        program = self.engine.plan.select()
         types = dict(zip(program.names, program.types, strict=True))
         served = {
             "release": self.release,

@@ -18,8 +18,8 @@ import yaml
 
 import fulmen as fm
 from fulmen.platform.auth import create_token
+from fulmen.platform.runtime.network import LOOPBACK, free_address
 from fulmen.platform.stores import Stores
-from fulmen.serve.addresses import LOOPBACK, free_address
 from tests.support.growing_ray import growing_ray
 from tests.support.load import THREADS, under_load
 from tests.support.rollouts import SOURCES, command, define, releases_held

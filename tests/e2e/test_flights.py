@@ -188,7 +188,7 @@ def test_both_replicas_answer_from_the_same_plan(project, server):
     with ThreadPoolExecutor(4) as pool:
         responses = list(pool.map(server.client.get, ["/v1/plan"] * 100))
     assert len({response.headers["Fulmen-Replica"] for response in responses}) == 2
-    assert {response.json()["plan"] for response in responses} == {project.engine()._inner.plan.id}
+    assert {response.json()["plan"] for response in responses} == {project.engine().plan.id}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import fulmen as fm
 from fulmen.errors import StorageError
 from fulmen.jobs.release import api
 from fulmen.jobs.release.sample import make_probes
-from fulmen.platform.maintenance import tidy
+from fulmen.platform.maintenance import compact_source
 from fulmen.platform.stores import Stores
 
 DEFINITIONS = """
@@ -82,7 +82,7 @@ def test_no_purge_by_the_old_time_column_starts_once_the_new_one_is_registered(r
     stores, apply = Stores(retimed.settings), Stores.apply_schema_change
     old = stores.registered_sources()["orders"]
     monkeypatch.setattr(
-        Stores, "apply_schema_change", lambda *arguments: (tidy(stores, old, fully=True), apply(*arguments))
+        Stores, "apply_schema_change", lambda *arguments: (compact_source(stores, old, fully=True), apply(*arguments))
     )
     assert retimed.release(force=True).released == ["daily", "kept"]
     assert retimed.engine().get({"user": 1}).to_dict()["kept"] == 30

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import fulmen as fm
 from fulmen.cli.app import app
-from fulmen.platform.request_log import RequestLog, erase_requests
+from fulmen.platform.maintenance import erase_requests
+from fulmen.platform.request_log import RequestLog
 from fulmen.serve.schemas import Query
 from fulmen.serve.service import RequestSampler
 from tests.support.harness import second
@@ -46,7 +47,7 @@ class Server:
     """Answers and logs as a replica does."""
 
     def __init__(self, project):
-        self.project, self.engine = project, project.engine()._inner
+        self.project, self.engine = project, project.engine()
         self.sampler = RequestSampler(project._stores, "replica")
 
     def ask(self, at, candidates=None, features=None, model=None, **request):
@@ -92,7 +93,7 @@ def test_what_was_served_is_what_backfill_gives_at_the_versions_that_served_it(s
     file = project.settings.root / "features" / "features.py"
     file.write_text(file.read_text().replace('own.sum("price")', 'own.max("price")'))
     assert project.release().released == ["spend"]
-    server.engine = project.engine()._inner
+    server.engine = project.engine()
     server.ask(70, ADS[:2], viewer=1)
     server.sampler.flush()
 
@@ -222,11 +223,11 @@ def test_two_erasures_that_meet_at_a_file_both_hold(server, monkeypatch):
     def read_and_be_overtaken(log, file):
         monkeypatch.setattr(RequestLog, "read", read)
         found = read(log, file)
-        assert erase_requests(stores, "user", 2) == 1
+        assert erase_requests(stores, {"user": 2})[0] == 1
         return found
 
     monkeypatch.setattr(RequestLog, "read", read_and_be_overtaken)
-    assert erase_requests(stores, "user", 1) == 1
+    assert erase_requests(stores, {"user": 1})[0] == 1
     (file,) = RequestLog(stores.settings).files()
     assert pq.read_table(file.path)["request.viewer"].to_pylist() == [3]
 

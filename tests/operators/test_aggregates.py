@@ -208,3 +208,20 @@ def test_the_parts_of_a_key_do_not_run_together(bench):
     bench.ingest("pairs", [*rows, {"a": "", "b": None, "ts": second(0)}])
     counts = [(pairs.lookup(a=a, b=b).count(), count) for count, (a, b) in enumerate(keys, 1)]
     check(bench, 1, *counts, (pairs.lookup(a="", b=None).count(), 0))
+
+
+def test_a_constant_is_the_value_of_every_event(bench):
+    _, history = stream(bench, int, [1, None, 3])
+    check(
+        bench,
+        3,
+        (history.max(1), 1),
+        (history.within("1ms").max(1), None),
+        (history.min(7), 7),
+        (history.mean(7), 7.0),
+        (history.std(7), 0.0),
+        (history.n_unique(7), 1),
+        (history.counts_by(7), [(7, 3)]),
+        (history.top_k(3, 5), [3]),
+        (history.quantile(0.5, 0.9), 0.5),
+    )

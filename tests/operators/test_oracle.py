@@ -18,7 +18,7 @@ from fulmen.operators.node import in_order
 from fulmen.planner.config import OPERATORS
 from fulmen.planner.explain import why_it_scans
 from fulmen.planner.plan import Plan, build_plan
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.online import index
 from fulmen.platform.udf import UdfRunner
 from tests.oracle.strategies import COLUMNS, EVENT_KEYS, STATIC, TABLE_KEYS, cases, every_signature
@@ -170,7 +170,7 @@ def check(case, of_candidates=(), runner=None):
     with tempfile.TemporaryDirectory() as folder:
         bench = Workbench(Path(folder))
         configs = compile_terms(bench, terms, of_candidates)
-        engine = PlanEngine(build_plan(configs), bench.store, runner)
+        engine = Engine(build_plan(configs), bench.store, runner)
         assert engine.plan.select().types == tuple(term.type for term in terms.values())
         stored = ingest_all(bench, case)
         if of_candidates:
@@ -240,7 +240,7 @@ def test_tiles_of_long_histories(case):
             for name, config in configs.items()
         }
         names = [name for name, own in aggregates.items() if own == [configs[name].output] and not why_it_scans(own[0])]
-        engine = PlanEngine(Plan({name: configs[name] for name in names}), bench.store)
+        engine = Engine(Plan({name: configs[name] for name in names}), bench.store)
         terms = {name: terms[name] for name in names}
         stored = {source: [] for source in bench.sources}
         # Served between ingests too, so that the cache holds tiles of chunks that late rows then replace.

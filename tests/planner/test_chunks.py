@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fulmen.operators.types import DType
+from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys
 from fulmen.planner.layout import SEQUENCE, TIME
-from fulmen.planner.packing import ARROW_TYPES
 
 COLUMNS = {dtype.value: dtype for dtype in ARROW_TYPES}
 WIDTHS = st.sampled_from([0, 1, 255, 256, 65535, 65536, 2**32 - 1, 2**32, 2**63 - 1, -(2**63), -1])

@@ -15,7 +15,7 @@ import fulmen as fm
 from fulmen.planner.config import load_config
 from fulmen.planner.plan import build_plan
 from fulmen.planner.reader import CachedTile, TileCache, Unavailable
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from tests.oracle.values import INT_MAX
 from tests.support.harness import FAILED, Workbench, configs_of, exactly, outcomes, plan_of, run_batch, second
 
@@ -75,7 +75,7 @@ def test_a_config_that_cannot_be_loaded_is_left_out_and_the_rest_serve(bench, da
     # The sound ones on both sides have the same nodes, which must neither mend it nor be harmed by it.
     configs = configs_of(dict.fromkeys(["before", "damaged", "later"], request.n - 1))
     configs["damaged"] = damage(json.loads(configs["damaged"]))
-    engine = PlanEngine(build_plan(configs), bench.store)
+    engine = Engine(build_plan(configs), bench.store)
     assert list(engine.plan.skipped) == ["damaged"]
     assert re.search(cause, engine.plan.skipped["damaged"])
     assert engine.get({"n": 3}).to_dict() == {"before": 2, "later": 2}

@@ -8,9 +8,8 @@ import pyarrow as pa
 import pytest
 
 from fulmen.operators.types import DType, list_of, vector_of
-from fulmen.planner.arrow import dtype_of, load_frame, pool_to_arrow, to_array
+from fulmen.planner.arrow import arrow_type, dtype_of, load_frame, pool_to_arrow, to_array
 from fulmen.planner.buffer import Strings
-from fulmen.planner.packing import arrow_type
 
 
 def through_the_pool(column):

@@ -11,7 +11,7 @@ from fulmen.planner.config import Config
 from fulmen.planner.plan import Plan
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.expression import as_expression
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.memory_store import MemoryStore
 from tests.operators import golden_ids
 from tests.support.api import new_project, row, served
@@ -77,7 +77,7 @@ def test_a_huge_graph_prints_short():
 
 def result_of(features, fields, candidates=None):
     plan = Plan({name: Config(name, expression._node) for name, expression in features.items()})
-    return PlanEngine(plan, MemoryStore({}, {})).get(fields, candidates, at="2026-01-01")
+    return Engine(plan, MemoryStore({}, {})).get(fields, candidates, at="2026-01-01")
 
 
 def test_users_text_is_escaped():

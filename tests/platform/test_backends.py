@@ -15,10 +15,10 @@ from fulmen.operators.types import DAY, TIME_MAX, TIME_MIN
 from fulmen.planner.chunks import decode_chunks
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.reader import Index
-from fulmen.platform.engine import PlanEngine
-from fulmen.platform.eventlog.compaction import compact, forget_expired_receipts, remove_replaced
+from fulmen.platform.engine import Engine
+from fulmen.platform.eventlog.append import BatchPart
+from fulmen.platform.eventlog.compaction import compact, forget_expired_load_keys, remove_replaced
 from fulmen.platform.eventlog.deletion import erase_rows, erasing, purge
-from fulmen.platform.eventlog.records import BatchPart
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import CHUNK_ROWS, ID, LONG_HISTORY_CHUNKS, TAIL_ROWS, entries
 from fulmen.platform.online.store import Changes
@@ -59,12 +59,12 @@ def leftovers(request, deployment):
     return stored_bytes(request.getfixturevalue("redis_cluster_server" if "+cluster" in url else "redis_server"), url)
 
 
-def test_a_log_keeps_order_positions_and_receipts_through_compaction(logged):
+def test_a_log_keeps_order_positions_and_load_keys_through_compaction(logged):
     log = logged.log
-    log.append(EVENTS, [BatchPart(history([30, 10]), receipt="key:a\0", digest="one")])
-    assert log.append(EVENTS, [BatchPart(history([30, 10]), receipt="key:a\0", digest="one")]).rows == 0
+    log.append(EVENTS, [BatchPart(history([30, 10]), load_key="key:a\0", digest="one")])
+    assert log.append(EVENTS, [BatchPart(history([30, 10]), load_key="key:a\0", digest="one")]).rows == 0
     with pytest.raises(ConflictError):
-        log.append(EVENTS, [BatchPart(history([99]), receipt="key:a\0", digest="another")])
+        log.append(EVENTS, [BatchPart(history([99]), load_key="key:a\0", digest="another")])
     logged.append(history([20]))
     for _ in range(2):
         assert scanned(log) == scanned(pickle.loads(pickle.dumps(log))) == [(1, 30), (2, 10), (3, 20)]
@@ -77,13 +77,13 @@ def test_a_log_keeps_order_positions_and_receipts_through_compaction(logged):
     assert logged.served("a") == [[10, 20, 30]]
 
 
-def test_a_log_forgets_expired_receipts_and_ended_erasures_and_knows_its_lag(logged):
+def test_a_log_forgets_expired_load_keys_and_ended_erasures_and_knows_its_lag(logged):
     log = logged.log
     log.append(
-        EVENTS, [BatchPart(history([1]), str(lifetime), receipt_lifetime=lifetime) for lifetime in (None, -DAY, DAY)]
+        EVENTS, [BatchPart(history([1]), str(lifetime), load_key_lifetime=lifetime) for lifetime in (None, -DAY, DAY)]
     )
-    forget_expired_receipts(log)
-    assert [log.has_receipt("events", str(lifetime)) for lifetime in (None, -DAY, DAY)] == [True, False, True]
+    forget_expired_load_keys(log)
+    assert [log.has_load_key("events", str(lifetime)) for lifetime in (None, -DAY, DAY)] == [True, False, True]
     assert lag_seconds(logged.store, log, "events") > 0
 
     def unfinished():
@@ -104,8 +104,8 @@ def test_a_batch_that_fails_leaves_nothing_in_the_log(logged):
 
     logged.append(history([1]))
     with pytest.raises(fm.InputError):
-        logged.log.append(EVENTS, [BatchPart(history([3])), BatchPart(tables(), receipt="file:b")])
-    assert (scanned(logged.log), logged.log.has_receipt("events", "file:b")) == ([(1, 1)], False)
+        logged.log.append(EVENTS, [BatchPart(history([3])), BatchPart(tables(), load_key="file:b")])
+    assert (scanned(logged.log), logged.log.has_load_key("events", "file:b")) == ([(1, 1)], False)
 
 
 def test_concurrent_writers_of_a_log_count_each_id_once(logged):
@@ -276,7 +276,7 @@ def test_an_engine_answers_from_a_long_history_and_for_candidates(online, tmp_pa
     online.ingest(events(["a"] * size, np.arange(size) * 10**6, range(size)))
     online.ingest(batch(5))
     features = {"all": own.sum("value"), "hour": own.within("1h").count(), "yours": other.sum("value")}
-    engine = PlanEngine(plan_of(features), online.store)
+    engine = Engine(plan_of(features), online.store)
     for at in (size, 30_000, size):
         result = engine.get({"me": "a"}, [{"you": user} for user in [*USERS, "nobody"]], at=second(at))
         assert result.to_dict() == {"all": sum(range(at)), "hour": 3600, "yours": [5] * len(USERS) + [0]}

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release.definitions import SourceDefinition
+from fulmen.jobs.release.loader import SourceDefinition
 from fulmen.jobs.release.sources import settle_again, settle_source
 from fulmen.operators.types import DAY, TIME_MIN, DType
 from fulmen.planner.layout import TIME

@@ -23,7 +23,7 @@ from fulmen.operators.types import DAY, DType
 from fulmen.planner.layout import TIME
 from fulmen.planner.reader import CachedTile
 from fulmen.platform import background, maintenance
-from fulmen.platform.background import run_background_tasks
+from fulmen.platform.background import BackgroundTasks
 from fulmen.platform.eventlog import append as appending
 from fulmen.platform.eventlog import compaction, deletion
 from fulmen.platform.eventlog import manifest as schema
@@ -31,10 +31,9 @@ from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import prepare
-from fulmen.platform.maintenance import erase_requests, tidy
+from fulmen.platform.maintenance import compact_source, erase_requests
 from fulmen.platform.online import sync
-from fulmen.platform.online.index import index_keys
-from fulmen.platform.online.lmdb import LmdbStore
+from fulmen.platform.online.lmdb import LmdbStore, index_keys
 from fulmen.platform.online.lmdb_files import LmdbFiles
 from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.stores import Stores
@@ -79,22 +78,10 @@ def holding(folder, text):
     ]
 
 
-@contextmanager
-def background_tasks(stores):
-    stop = threading.Event()
-    thread = threading.Thread(target=run_background_tasks, args=(stores, stop))
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
 @pytest.fixture
 def quickly(monkeypatch):
-    monkeypatch.setattr(background, "LOOK_SECONDS", 0.02)
-    monkeypatch.setattr(background, "TIDY_SECONDS", 0.05)
+    monkeypatch.setattr(background, "SYNC_SECONDS", 0.02)
+    monkeypatch.setattr(background, "COMPACT_SECONDS", 0.05)
 
 
 def is_served(storage, key, values):
@@ -106,16 +93,16 @@ def test_servers_catch_up_rebuild_compact_and_outlast_an_outage(tmp_path, quickl
     stored = Registered(tmp_path)
     stored.add(["a"], [0], [0])
     count = compaction.FILES_TO_MERGE + 1
-    with background_tasks(stored.stores), background_tasks(Stores(stored.project.settings)):
+    with BackgroundTasks(stored.stores), BackgroundTasks(Stores(stored.project.settings)):
         for number in range(1, count):
             stored.log.append(EVENTS, [BatchPart(events(["a"], [number], [number]))])
         wait_until(lambda: is_served(stored, "a", list(range(count))))
         wait_until(lambda: len(stored.log.files("events", position=count)) < 3)
 
-        with background._looking:
+        with background._working:
             rows = (stored.log.path / "rows").rename(tmp_path / "unmounted")
             shutil.rmtree(stored.store.path)
-        wait_until(lambda: "cannot be kept level" in caplog.text)
+        wait_until(lambda: "cannot be kept in sync" in caplog.text)
         wait_until(lambda: hasattr(stored.read("a"), "cause"))
         rows.rename(stored.log.path / "rows")
         wait_until(lambda: is_served(stored, "a", list(range(count))))
@@ -141,7 +128,7 @@ def test_a_purge_counts_back_from_the_newest_row_and_is_announced_before_rows_go
     assert (stored.project.compact().purged_rows, stored.read("hot").purged_before) == ({}, None)
 
     stored.add([*users, "hot"], [*times, 30 * DAY], range(len(times) + 1))
-    assert tidy(stored.stores, stored.source, fully=False) == 0
+    assert compact_source(stored.stores, stored.source, fully=False) == 0
     contents = stored.log.contents("events")
     assert (contents.rows, contents.purged_before, stored.read("hot").purged_before) == (9003, 19 * DAY, 19 * DAY)
 
@@ -161,14 +148,14 @@ def test_a_purge_counts_back_from_the_newest_row_and_is_announced_before_rows_go
 def test_a_longer_retention_calls_off_a_purge_whose_rows_are_still_there(tmp_path, retention, cut, kept):
     stored = Registered(tmp_path, replace(EVENTS, retention=DAY))
     stored.add(["a"] * 3, [0, 5 * DAY, 9 * DAY], [0, 5, 9])
-    tidy(stored.stores, stored.source, fully=False)
+    compact_source(stored.stores, stored.source, fully=False)
     assert stored.read("a").purged_before == 7 * DAY
-    tidy(stored.stores, replace(EVENTS, retention=retention), fully=True)
+    compact_source(stored.stores, replace(EVENTS, retention=retention), fully=True)
     assert (stored.read("a").purged_before, stored.served("a")) == (cut, kept)
     assert stored.logged()["value"].to_pylist() == kept
 
     # What is gone stays gone, and readers go on knowing it.
-    tidy(stored.stores, EVENTS, fully=True)
+    compact_source(stored.stores, EVENTS, fully=True)
     assert stored.read("a").purged_before == cut
 
 
@@ -554,8 +541,8 @@ def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(t
     assert post("older", 8) + post("old", 7.1) + post("recent", 6.9) == 3
     stored.project.compact()
     assert (load(), post("recent"), post("old"), post("older", 8)) == (0, 0, 1, 1)
-    with background_tasks(stored.stores):
-        wait_until(lambda: not stored.log.has_receipt("events", "key:older"))
+    with BackgroundTasks(stored.stores):
+        wait_until(lambda: not stored.log.has_load_key("events", "key:older"))
     assert post("old") == 0
 
 

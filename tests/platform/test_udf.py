@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 import fulmen as fm
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.udf import UdfRunner
 from tests.support.harness import FAILED, Workbench, outcomes, plan_of, second
 
@@ -46,7 +46,7 @@ def bench(tmp_path):
 
 @pytest.fixture
 def engine(bench, runner):
-    return lambda **features: PlanEngine(plan_of(features), bench.store, runner)
+    return lambda **features: Engine(plan_of(features), bench.store, runner)
 
 
 def column(result, name):
@@ -154,7 +154,7 @@ def test_the_search_for_bad_rows_ends_in_time_and_is_no_hang(bench):
         raise ValueError("no")
 
     with UdfRunner(timeout=2) as runner:
-        result = PlanEngine(plan_of({"value": slow_to_refuse(item.n)}), bench.store, runner).get(
+        result = Engine(plan_of({"value": slow_to_refuse(item.n)}), bench.store, runner).get(
             {}, [{"n": n} for n in range(1000)]
         )
     assert not result.ready.any()

@@ -64,17 +64,17 @@ def client(server):
     ],
 )
 def test_the_result_is_the_engines(server, client, request_, candidates, features):
-    ours, theirs = (
-        source.get(request_, candidates, AT, features) for source in (client, fm.Engine(server.replica.live.engine))
-    )
-    assert (type(ours), ours.replica, theirs.replica) == (fm.Result, server.replica.name, None)
+    ours, theirs = (source.get(request_, candidates, AT, features) for source in (client, server.replica.live.engine))
+    assert (ours.replica, theirs.replica) == (server.replica.name, None)
+    assert isinstance(ours, fm.Result)
+    assert isinstance(theirs, fm.Result)
     for name in ("names", "errors", "at", "plan"):
         assert getattr(ours, name) == getattr(theirs, name)
     for name in ("layout", "candidate_count"):
-        assert getattr(ours._inner, name) == getattr(theirs._inner, name)
+        assert getattr(ours, name) == getattr(theirs, name)
     assert list(ours.to_dict().items()) == list(theirs.to_dict().items())
     assert (ours.to_arrow(), repr(ours)) == (theirs.to_arrow(), repr(theirs))
-    assert ours._inner.to_dense() == theirs._inner.to_dense()
+    assert ours.to_dense() == theirs.to_dense()
     np.testing.assert_array_equal(ours.ready, theirs.ready, strict=True)
     if features is not None:
         np.testing.assert_array_equal(ours.to_numpy(), theirs.to_numpy(), strict=True)
@@ -150,7 +150,7 @@ def test_a_retry_after_a_lost_answer_doubles_nothing_and_connections_are_kept(se
         report = proxied.ingest("events", [row(7)])
         results = [proxied.get({"user_id": 7}, features="count") for _ in range(2)]
     assert (report.rows, report.replayed, results[1].to_dict()) == (1, True, {"count": 1})
-    assert [layout for _, layout in seen[2:]] == [b"none", results[0]._inner.layout.encode()]
+    assert [layout for _, layout in seen[2:]] == [b"none", results[0].layout.encode()]
     assert len({connection for connection, _ in seen[1:]}) == 1
 
 

@@ -18,10 +18,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulmen as fm
-from fulmen.planner.budget import Budget, OverBudgetError, limited_to
+from fulmen.planner.buffer import Budget, OverBudgetError, limited_to
 from fulmen.planner.plan import Plan
-from fulmen.platform.engine import PlanEngine
-from fulmen.platform.replicas import GateRules
+from fulmen.platform.engine import Engine
+from fulmen.platform.registry.replicas import GateRules
 from fulmen.serve import schemas, service
 from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.replica import _PendingPlan
@@ -222,7 +222,7 @@ def test_the_defaults_are_above_real_use(project):
     names = [f"clicks_in_category_{number}_7d" for number in range(20_000)]
     body = json.dumps({"request": {}, "features": names, "candidates": [{"taste": [0.5] * 1_536}] * 500}).encode()
     query = schemas.read_query(body, schemas.weigh_query(body, settings), settings)
-    plan = Plan(dict.fromkeys(names, fm.Project(settings.root).engine()._inner.plan.config("count")))
+    plan = Plan(dict.fromkeys(names, fm.Project(settings.root).engine().plan.config("count")))
     schemas.check_selection(query, plan, settings)
     schemas.check_selection(
         Query(request={}, features=[f"clicks_in_category_{n}_*" for n in range(999)]), plan, settings
@@ -375,7 +375,7 @@ def test_building_the_tiles_of_a_long_history_is_not_refused(heavy_project):
 def test_the_gate_fails_a_plan_that_takes_a_recent_request_over_a_limit(heavy, monkeypatch):
     replica = heavy.replica
     whole, query = replica.live, Query(**ranking("*", 50) | {"features": ["d*"]})
-    before = PlanEngine(Plan({"distinct": whole.engine.plan.config("distinct")}), replica.stores.online)
+    before = Engine(Plan({"distinct": whole.engine.plan.config("distinct")}), replica.stores.online)
     trial = _PendingPlan(copy.copy(whole), lease_seconds=1)
     monkeypatch.setattr(whole, "engine", before)
     failure = replica._judge(trial, [query], ["dearer"], GateRules.of(replica.service.settings))
@@ -407,7 +407,7 @@ def test_a_large_request_is_answered_and_not_kept(project):
         for unread in (1, [1] * 200_000):
             answer = client.post("/v1/features", json=QUERY | {"request": {"user_id": 1, "unread": unread}})
             assert answer.json()["features"] == {"count": 0}
-        assert [query.request["unread"] for query in client.replica._traffic.queries()] == [1]
+        assert [query.request["unread"] for query in client.replica._recent_requests.queries()] == [1]
         large = json.dumps({"request": {"unread": [float("nan"), 2**70] * 100_000}, "features": 7})
         assert [client.post("/v1/features", content=body).status_code for body in (large, large[:-1])] == [422, 400]
 

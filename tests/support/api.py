@@ -12,7 +12,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import fulmen as fm
-from fulmen.serve.addresses import listen, url_of
+from fulmen.platform.runtime.network import listen, url_of
 from fulmen.serve.middleware import HeaderTimeoutProtocol
 from fulmen.serve.replica import Replica
 from tests.support.servers import PATIENCE, wait_until

@@ -8,10 +8,10 @@ import pyarrow as pa
 import fulmen as fm
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.run import backfill
-from fulmen.planner.packing import arrow_type
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.plan import build_plan
 from fulmen.platform.authoring.declarations import FeatureDeclared, SourceDeclared, collecting
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import ingest
 from fulmen.platform.memory_store import LogReader
@@ -102,7 +102,7 @@ class Workbench:
         ingest(self.sources[source], rows, self.log, self.store)
 
     def engine(self, features):
-        return PlanEngine(plan_of(features), self.store)
+        return Engine(plan_of(features), self.store)
 
     def log_reader(self, program):
         return LogReader(self.log, self.sources, program.needs.lookups)

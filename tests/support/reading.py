@@ -11,7 +11,7 @@ from fulmen.operators.types import DType
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.pipeline import IngestBatch
 from fulmen.platform.ingest.readers import InputFile
-from fulmen.platform.ingest.rows import Wanted
+from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.source import Source
 
 COLUMNS = {"user_id": DType.STR, "count": DType.INT, "price": DType.FLOAT}
@@ -31,7 +31,7 @@ def written(folder, content, name="rows.csv"):
 
 
 def as_ingest(path, block_bytes, options, source=SALES):
-    given = InputFile(path).input(Wanted(source.input_columns, block_bytes=block_bytes), options)
+    given = InputFile(path).input(ColumnSelection(source.input_columns, block_bytes=block_bytes), options)
     return [row for table in IngestBatch(source, options=options).read(given) for row in table.to_pylist()]
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from fulmen.planner.chunks import decode_chunks
 from fulmen.planner.layout import ROW_COUNT, SEQUENCE
 from fulmen.planner.reader import Unavailable
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from tests.support.storage import EVENTS, chunks_of, events, fetch

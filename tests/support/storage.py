@@ -6,9 +6,9 @@ import pyarrow as pa
 
 from fulmen.operators.machine import words_at
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
+from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.planner.chunks import decode_chunks, encode_keys
 from fulmen.planner.layout import locate
-from fulmen.planner.packing import ARROW_TYPES
 from fulmen.planner.reader import Fetch, History, Index
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import ingest

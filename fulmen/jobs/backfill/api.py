@@ -19,9 +19,8 @@ from fulmen.errors import DefinitionError, InputError, NotFoundError, suggestion
 from fulmen.jobs.backfill.manifest import read_manifest
 from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection, ProgressCallback
 from fulmen.jobs.backfill.run import backfill, submit_backfill, write_backfill
-from fulmen.jobs.release.definitions import Definitions, SourceDefinition, definition_files
 from fulmen.jobs.release.diff import columns_of
-from fulmen.jobs.release.loader import load_definitions, unloaded_note
+from fulmen.jobs.release.loader import Definitions, SourceDefinition, definition_files, load_definitions, unloaded_note
 from fulmen.jobs.release.sources import settle_source
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, needs_of
@@ -60,7 +59,7 @@ class BackfillRequest(NamedTuple):
     more: BackfillArguments
 
 
-def for_result(stores: Stores, request: BackfillRequest, *, dataset: bool | None) -> Any:
+def backfill_to_table(stores: Stores, request: BackfillRequest, *, dataset: bool | None) -> Any:
     """Returns an Arrow table or, if `dataset`, a Ray Dataset. With None it returns a Dataset if the rows are one."""
     if dataset and not is_ray_connected():
         raise InputError("A Ray Dataset lives in this process's Ray: call ray.init() first.")
@@ -68,7 +67,7 @@ def for_result(stores: Stores, request: BackfillRequest, *, dataset: bool | None
     return _to_dataset(table) if dataset or (dataset is None and _is_dataset(request.rows)) else table
 
 
-def for_report(stores: Stores, request: BackfillRequest, *, submit: bool, wait: bool) -> BackfillReport:
+def backfill_to_file(stores: Stores, request: BackfillRequest, *, submit: bool, wait: bool) -> BackfillReport:
     if request.out is None:
         raise InputError("out= is the path of a Parquet file. It cannot be None.")
     if submit:

@@ -23,16 +23,15 @@ from fulmen.jobs.backfill.shuffle import ShuffleFile, ShuffleStore
 from fulmen.jobs.backfill.stages import AT, HASH, ROW, RecordLayout, Records, to_records
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, TIME_MAX, TIME_MIN, DType
-from fulmen.planner.arrow import load_frame
+from fulmen.planner.arrow import arrow_type, load_frame
 from fulmen.planner.buffer import Strings
-from fulmen.planner.packing import arrow_type
 from fulmen.platform.ingest.coerce import RawColumn, is_number
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.pipeline import Block, read_blocks
 from fulmen.platform.ingest.readers import files_in, from_memory
 from fulmen.platform.ingest.rejects import Rejects
-from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
+from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, lacks_columns
 
 _WIDE = pa.int32()
 _INPUT_GROUP = "input"
@@ -295,7 +294,7 @@ class RowStream:
         folder_headers: Sequence[Iterable[Collection[str]]],
         time: str,
         fields: Mapping[str, DType],
-        wanted: Wanted,
+        wanted: ColumnSelection,
         options: ReadOptions,
         rejects: Rejects | None,
     ) -> None:
@@ -392,7 +391,7 @@ def stream_rows(
 ) -> RowStream:
     """Raises at once if a column is missing. With `rejects`, bad rows go to that file when the last row is read."""
     options = options or ReadOptions()
-    wanted = Wanted({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
+    wanted = ColumnSelection({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
     files = files_in(data, wanted, options)
     rejects_file = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options) for file in files]

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.shuffle import adapter_for
 from fulmen.jobs.backfill.sources import SourceSnapshot
-from fulmen.planner.packing import parts_of_binary
+from fulmen.planner.arrow import parts_of_binary
 from fulmen.platform.runtime.fs import Location
 
 MANIFEST_FORMAT = 1

@@ -39,7 +39,7 @@ from fulmen.jobs.backfill.stages import RecordView, digest_of, to_slots
 from fulmen.jobs.backfill.tasks import ComputedValues
 from fulmen.operators.jit import Cells, Statuses
 from fulmen.operators.types import NULL, VALID, DType
-from fulmen.planner.packing import arrow_type, bits, unpack
+from fulmen.planner.arrow import arrow_type, bits, unpack
 from fulmen.platform.runtime.fs import Location, publish
 from fulmen.platform.scratch import claim_on, private_folder, scratch_of
 from fulmen.platform.settings import Settings

@@ -43,8 +43,8 @@ from fulmen.jobs.backfill.tasks import work_of
 from fulmen.operators.node import Node
 from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import DType
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Needs, needs_of
-from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.scratch import private_folder, recorded, scratch_of

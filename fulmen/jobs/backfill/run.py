@@ -28,8 +28,8 @@ from fulmen.jobs.backfill.scheduler import TaskContextSpec, TaskResult, TaskSche
 from fulmen.jobs.backfill.sources import check_not_deleted
 from fulmen.jobs.backfill.tasks import ComputedValues, StageRun, compute_across_lookups, work_of
 from fulmen.operators.types import DType
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Config
-from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.runtime.executor import LostError, follow_job, is_ray_connected, report_progress, submit_job
 from fulmen.platform.settings import Settings

@@ -26,12 +26,12 @@ from fulmen.jobs.backfill.stages import WORD_BYTES
 from fulmen.operators.types import DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import Batch
+from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.ingest.coerce import BadValue, read_column
 from fulmen.platform.ingest.folders import data_files, folder_columns, missing_columns, refuse_files_of_tables
-from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions, needs_clues
+from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions, needs_inference
 from fulmen.platform.ingest.readers import open_parquet
-from fulmen.platform.ingest.rows import Input, RawRows, Wanted, lacks_columns
+from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, lacks_columns
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import Source
 
@@ -179,7 +179,7 @@ class _SourceFile:
     ) -> None:
         self.parquet, self._time, self._label, self._schema = parquet, source.time, label, parquet.schema_arrow
         self._types = {**columns, **({source.time: DType.DATETIME} if source.time else {})}
-        wanted, given = Wanted(source.input_columns | self._types), folder_columns(name)
+        wanted, given = ColumnSelection(source.input_columns | self._types), folder_columns(name)
         #: What the file calls each column, which may differ in case or spacing from its declared name.
         self._titles = dict(zip(wanted.named(label, self._schema.names), self._schema.names, strict=True))
         self._constants = dict(zip(wanted.named(label, list(given)), given.values(), strict=True))
@@ -243,13 +243,13 @@ class _SourceFile:
         formats = ColumnFormats(Input(self._label, blocks, {}), self._types, ReadOptions())
         # A task reads only a part of the file, but formats are inferred from all of it. The snapshot checked the times.
         others = [name for name in self._stored if name != self._time]
-        if any(needs_clues(self._schema.field(self._stored[name]).type, self._types[name]) for name in others):
+        if any(needs_inference(self._schema.field(self._stored[name]).type, self._types[name]) for name in others):
             formats.read_ahead()
         return formats
 
     def _typed(self, block: RawRows, name: str) -> pa.ChunkedArray:
         try:
-            column = read_column(block.columns[name], self._types[name], self._formats.spelling(block, name))
+            column = read_column(block.columns[name], self._types[name], self._formats.infer(block, name))
             if name == self._time and column.null_count:
                 raise BadValue(pc.index(column.is_null(), True).as_py(), "the time is missing, and every row needs one")
         except BadValue as bad:

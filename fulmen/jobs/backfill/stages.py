@@ -31,11 +31,10 @@ from fulmen.operators.machine import words_at
 from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, NOW, Node, in_order
 from fulmen.operators.streams import parts_of
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
-from fulmen.planner.arrow import pool_to_arrow, take_pooled
+from fulmen.planner.arrow import parts_of_binary, pool_to_arrow, take_pooled
 from fulmen.planner.buffer import Buffer, Frame, Strings, UdfExecutor
 from fulmen.planner.chunks import key_parts
 from fulmen.planner.config import OPERATORS, collector_paused, index_of
-from fulmen.planner.packing import parts_of_binary
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Index, Reader
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats

@@ -46,9 +46,9 @@ from fulmen.jobs.backfill.stages import (
     run_graph,
     statuses_in,
 )
-from fulmen.operators.aggregator import Aggregate, value_type
+from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.jit import Cells, Ints
-from fulmen.operators.types import NULL, Kind
+from fulmen.operators.types import NULL
 from fulmen.planner.layout import SEQUENCE, TIME, locate
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkDirectory, ChunkedEvents, MemoryReader, SourceStats
@@ -453,11 +453,8 @@ def _failures_in(records: Records) -> dict[str, NotReadyRows]:
 
 
 def _merges_sketches(graph: Graph) -> bool:
-    kinds = {(node.op, value_type(node), node.type) for node in graph.nodes if isinstance(node.op, Aggregate)}
-    return any(
-        (summary := op.build_summary(given)) and summary.pooled and (gives is not given or gives.kind is not Kind.PLAIN)
-        for op, given, gives in kinds
-    )
+    aggregators = {aggregator_of(node) for node in graph.nodes if isinstance(node.op, Aggregate)}
+    return any(aggregator.merge and aggregator.has_large_tiles for aggregator in aggregators)
 
 
 class _HotKeyReader:
@@ -501,9 +498,9 @@ class _HotKeyReader:
     def _history(self, fetch: Fetch) -> History | Unavailable:
         directory, outlines, needed = self._directory, {}, []
         for number, (start, stop) in enumerate(directory.spans(fetch).tolist()):
-            if fetch.summarised_span and self._events_in(start, stop) > self._max_events:
+            if fetch.tiled_span and self._events_in(start, stop) > self._max_events:
                 outlines[number] = self._outline(start, stop)
-                start += int(directory.last_times[start:stop].searchsorted(fetch.since[number] + fetch.summarised_span))
+                start += int(directory.last_times[start:stop].searchsorted(fetch.since[number] + fetch.tiled_span))
             needed.append(range(start, stop))
             self.peak_events = max(self.peak_events, self._events_in(start, stop))
         bounds = bounds_of([len(chunks) for chunks in needed])

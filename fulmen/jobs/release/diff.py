@@ -53,8 +53,8 @@ from fulmen.platform.registry.records import (
     Submission,
     Version,
 )
+from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
-from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.registry.views import RECENT, checked_name, touched_by, unknown_name
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
@@ -477,7 +477,6 @@ def _require_room(registry: RegistryReader, new: int, most: int) -> None:
 def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> None:
     if not sources:
         return
-    from fulmen.platform.maintenance import apply_schema_change
 
     stores.online.catch_up(stores.log, sources)
     with _holding_off_purges(stores, sources, redefined), stores.registry.write() as registry:
@@ -490,7 +489,7 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
             if settled is not None and settled != now:
                 registry.add_sources([settled])
     forced = [source for source in sources if source.name in redefined]
-    apply_schema_change(stores, forced)
+    stores.apply_schema_change(forced)
     stores.online.catch_up(stores.log, forced)
 
 

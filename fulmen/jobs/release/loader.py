@@ -132,13 +132,6 @@ def _refuse_folder(error: OSError) -> None:
     raise InputError(f"The folder {error.filename} cannot be read: {error.strerror}.")
 
 
-def resolve_targets(root: Path, targets: Sequence[Target]) -> tuple[list[str], int]:
-    """The same targets, for a process in any working folder, and how many files they need loaded."""
-    files = definition_files(root)
-    chosen, globs = split_targets(targets, root, files)
-    return [*sorted(chosen), *globs] if targets else [], len(files if globs else chosen)
-
-
 def split_targets(targets: Sequence[Target], root: Path, files: Sequence[str]) -> tuple[set[str], list[str]]:
     """The files, and the names or globs."""
     chosen: set[str] = set() if targets else set(files)

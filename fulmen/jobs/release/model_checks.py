@@ -19,7 +19,6 @@ from fulmen.errors import ConfigError, DefinitionError, FulmenError, InputError,
 from fulmen.jobs.backfill.inputs import stream_rows
 from fulmen.jobs.backfill.manifest import NOT_READY_KEY
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
-from fulmen.jobs.backfill.reader import LogReader
 from fulmen.jobs.backfill.run import backfill
 from fulmen.jobs.release.loader import MODEL_CHECKER, definition_files
 from fulmen.jobs.release.report import WARNED
@@ -33,6 +32,7 @@ from fulmen.planner.outputs import RunResult
 from fulmen.planner.plan import build_plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
+from fulmen.platform.memory_store import LogReader
 from fulmen.platform.registry.records import ItemKind
 from fulmen.platform.request_log import RequestLog
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess

@@ -24,10 +24,9 @@ import orjson
 from fulmen.errors import FulmenError, StorageError
 from fulmen.jobs.release.validate import screen
 from fulmen.planner.config import ConfigLoader, collector_paused
-from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
+from fulmen.platform.registry.registry import Registry, RegistryWriter
 from fulmen.platform.registry.replicas import CanaryState, Gate, GateFailure, GateRules, Probe, ReplicaRecord
-from fulmen.platform.registry.transactions import RegistryWriter
 from fulmen.platform.registry.views import OpenQueue
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores

@@ -26,9 +26,9 @@ from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import TIME
+from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import LogFile
-from fulmen.platform.replicas import Probe
+from fulmen.platform.registry.replicas import Probe
 from fulmen.platform.request_log import CANDIDATE_PREFIX, REQUEST_PREFIX, RequestLog
 from fulmen.platform.source import Source
 

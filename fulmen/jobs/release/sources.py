@@ -25,8 +25,8 @@ from fulmen.jobs.release.loader import (
     unloaded_note,
 )
 from fulmen.operators.types import DType, spell_duration
-from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Place, RequestField
+from fulmen.platform.registry.registry import Registry
 from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.stores import Stores
 

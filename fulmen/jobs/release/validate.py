@@ -26,7 +26,7 @@ from fulmen.platform.registry.records import (
     Submission,
     Version,
 )
-from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
+from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import lookups_in, states_otherwise
 from fulmen.platform.source import ModelSpec, Source
 

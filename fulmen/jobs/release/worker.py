@@ -33,7 +33,7 @@ from fulmen.jobs.release.validate import (
 from fulmen.planner.config import collector_paused
 from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.records import Change, ChangeState
-from fulmen.platform.registry.transactions import RegistryReader, RegistryWriter
+from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import OpenQueue
 from fulmen.platform.runtime.executor import (
     DaemonThreads,

@@ -15,8 +15,7 @@ from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.node import COLUMN, LITERAL, ROW_TIME, Node, in_order
 from fulmen.operators.types import NULL, VALID
-from fulmen.planner.budget import work_of_row
-from fulmen.planner.buffer import Buffer, Frame, Groups
+from fulmen.planner.buffer import Buffer, Frame, Groups, work_of_row
 from fulmen.planner.chunks import count_events, read_events
 from fulmen.planner.layout import MAX_CHUNK_ROWS, stored_columns
 from fulmen.planner.scan.filters import SCRATCH_PER_POSITION, Masks, Match, compared_column, group_by_match

@@ -80,12 +80,12 @@ class Scan:
         self._dependencies, self._filtered = np.array(dependencies, DEPENDENCY), np.array(filtered, FILTERED)
 
     @property
-    def cut_count(self) -> int:
+    def bound_count(self) -> int:
         return len(self._selection.bounds)
 
     @cached_property
     def _work(self) -> ScanWork:
-        return ScanWork(self._aggregations, self.events.work, self._selection.filter_count, self.cut_count)
+        return ScanWork(self._aggregations, self.events.work, self._selection.filter_count, self.bound_count)
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         history = buffer.histories[self._lookup_id]

@@ -15,8 +15,7 @@ from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import NULL, VALID, DType, from_micros
-from fulmen.planner.budget import work_of_value
-from fulmen.planner.buffer import Buffer, Frame
+from fulmen.planner.buffer import Buffer, Frame, work_of_value
 from fulmen.planner.scan.kernels import (
     NEST,
     NO_SLOT,

@@ -13,9 +13,16 @@ from fulmen.operators.sketches import APPROX_N_UNIQUE, APPROX_QUANTILE, COUNTS_B
 from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
 from fulmen.operators.types import INT_MAX, spell_duration
 from fulmen.planner.spelling import spell
-from fulmen.platform.authoring.constants import read_constant, read_count, read_duration
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, no_such_method
-from fulmen.platform.authoring.expression import Expression, Sources, as_expression, merge_sources
+from fulmen.platform.authoring.expression import (
+    Expression,
+    Sources,
+    as_expression,
+    merge_sources,
+    read_constant,
+    read_count,
+    read_duration,
+)
 from fulmen.platform.source import Source
 
 _BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
@@ -23,8 +30,6 @@ _BOTH_WAYS = "events lie either before the request, with within(), or after it, 
 _INSTEAD_OF_A_CONSTANT = {
     LAST: 'For the values of the newest n events, use last_n("column", n)',
     FIRST: 'For the value of the oldest event, use first("column")',
-    aggregates.MIN: 'To bound a value, use min("column").clip(lo, hi)',
-    aggregates.MAX: 'To bound a value, use max("column").clip(lo, hi). To test for any event, use count() > 0',
     aggregates.MIN_BY: 'It gives the value of one event, as in min_by("item", "price")',
     aggregates.MAX_BY: 'It gives the value of one event, as in max_by("item", "price")',
 }
@@ -120,10 +125,10 @@ class Stream(NotAValue):
     def _aggregate(self, op: Aggregate, *arguments: object, **params: object) -> Expression:
         values = [column_of(self._source, x) if isinstance(x, str) else as_expression(x) for x in arguments]
         for x, value in zip(arguments, values, strict=True):
-            if value._node.op is LITERAL and op not in (aggregates.SUM, DECAYED_SUM):
+            if value._node.op is LITERAL and op in _INSTEAD_OF_A_CONSTANT:
                 raise DefinitionError(
                     f"{op.name}() takes a column's name or an expression over columns, not the constant {x!r:.60}. "
-                    + _INSTEAD_OF_A_CONSTANT.get(op, "To count events, use count()")
+                    + _INSTEAD_OF_A_CONSTANT[op]
                 )
         node = make_node(op, [self._visible(), *(value._node for value in values)], **params)
         return Expression(node, merge_sources(self._sources, *(value._sources for value in values)))

@@ -20,7 +20,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.errors import ConflictError, StorageError
-from fulmen.planner.packing import arrow_type
+from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, split_into_files
 from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogManifest, ManifestTransaction, hashed
@@ -36,11 +36,11 @@ class BatchPart:
     #: An exception from an iterable aborts the whole batch.
     rows: pa.Table | Iterable[pa.Table]
     #: Names a file or an idempotency key. A source takes the rows of one load key once. With None they always count.
-    receipt: str | None = None
+    load_key: str | None = None
     #: A digest of the content. A known load key with another digest is a conflict.
     digest: str | None = None
     #: For how many microseconds, at least, the load key is remembered. None is for ever.
-    receipt_lifetime: int | None = None
+    load_key_lifetime: int | None = None
     #: A digest of the bytes that the rows were read from. If it equals the remembered one, `digest` may differ.
     bytes_digest: str | None = None
 
@@ -188,16 +188,16 @@ def _commit(
     outcomes, new_loads = [], dict[str, LoadRecord]()
     for part, earlier, span, example_rows in zip(parts, earlier_loads, spans, examples, strict=True):
         if earlier is not None:
-            outcomes.append(PartOutcome(False, first_rows=new_loads.get(part.receipt or "", earlier).rows))
+            outcomes.append(PartOutcome(False, first_rows=new_loads.get(part.load_key or "", earlier).rows))
             continue
         first, end = repeats.rows.searchsorted(span).tolist()
         added, differing_ids = span[1] - span[0] - (end - first), int(repeats.differs[first:end].sum())
         shown = [example_ids[row] for row in example_rows]
         outcomes.append(PartOutcome(True, added, end - first, differing_ids, shown, first_rows=added))
-        if part.receipt is not None:
-            expires_at = None if part.receipt_lifetime is None else now + part.receipt_lifetime
-            new_loads[part.receipt] = LoadRecord(_digest(part), added, expires_at)
-    manifest.add_receipts(source.name, new_loads)
+        if part.load_key is not None:
+            expires_at = None if part.load_key_lifetime is None else now + part.load_key_lifetime
+            new_loads[part.load_key] = LoadRecord(_digest(part), added, expires_at)
+    manifest.add_loads(source.name, new_loads)
     batch = _list_files(manifest, pending.folder, source, contents, files, now) if files else None
     pending.keep(manifest, files)
     return Appended(outcomes, batch)
@@ -216,9 +216,9 @@ def _earlier_loads(manifest: ManifestTransaction, source: str, parts: Sequence[B
     loads: list[LoadRecord | None] = []
     for part in parts:
         earlier = None
-        if part.receipt is not None:
-            earlier = seen.get(part.receipt) or manifest.receipt(source, part.receipt)
-            seen[part.receipt] = earlier or LoadRecord(_digest(part), 0)
+        if part.load_key is not None:
+            earlier = seen.get(part.load_key) or manifest.load(source, part.load_key)
+            seen[part.load_key] = earlier or LoadRecord(_digest(part), 0)
         if earlier is not None and not _has_same_content(part, earlier):
             raise ConflictError(
                 f"{source} has already taken other rows under this idempotency key, so these were not stored. "

@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType, Kind
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import WORD_BYTES
-from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.append import PendingFiles
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.files import FILE_BYTES, ORPHANS_FOLDER, LogFile, null_row_bytes, split_into_files
@@ -134,7 +134,7 @@ def remove_replaced(log: EventLog, grace_seconds: float, *, fully: bool = False)
             manifest.forget_replaced(paths)
 
 
-def forget_expired_receipts(log: EventLog) -> None:
+def forget_expired_load_keys(log: EventLog) -> None:
     now = time.time_ns() // 1000
     while True:
         with log.manifest.transaction() as manifest:
@@ -142,7 +142,7 @@ def forget_expired_receipts(log: EventLog) -> None:
         if last is None:
             return
         with log.manifest.transaction(write=True) as manifest:
-            manifest.forget_receipts(last)
+            manifest.forget_loads(last)
 
 
 def claim_maintenance(log: EventLog, seconds: float) -> bool:

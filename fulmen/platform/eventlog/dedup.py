@@ -22,9 +22,8 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
-from fulmen.planner.arrow import dtype_of
+from fulmen.planner.arrow import dtype_of, is_valid, pack, parts_of_binary, words_of
 from fulmen.planner.layout import SEQUENCE
-from fulmen.planner.packing import is_valid, pack, parts_of_binary, words_of
 from fulmen.platform.eventlog.manifest import ids
 from fulmen.platform.source import INGESTED
 

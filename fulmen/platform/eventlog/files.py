@@ -17,7 +17,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import SECOND, DType, Kind
@@ -125,11 +124,6 @@ def log_location(url: str) -> Location:
         return Location.of(url, Path())
     except InputError as error:
         raise InputError(f"The setting log_url is wrong. {error}") from None
-
-
-def locate(url: str) -> tuple[fs.FileSystem, str]:
-    place = log_location(url)
-    return place.filesystem, place.path
 
 
 def folder_of(source: str, parent: str = ROWS_FOLDER) -> str:

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
-from fulmen.planner.packing import arrow_type
 from fulmen.platform.eventlog.append import Appended, BatchPart, append_batch
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes
@@ -35,14 +35,14 @@ class EventLog:
         self, path: Path, files_url: str | None = None, database_url: str | None = None, timeout: float = 5
     ) -> None:
         self.path = path.absolute()
-        self._arguments = self.path, files_url, database_url, timeout
+        self.files_url, self.database_url, self.timeout = files_url, database_url, timeout
         self.folder = LogFolder(self.path, files_url)
         self.manifest = LogManifest(database_url or self.path / MANIFEST_FILE, timeout, self.folder)
         # This refuses a newer format before anyone depends on the log.
         self.position()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EventLog, self._arguments
+        return EventLog, (self.path, self.files_url, self.database_url, self.timeout)
 
     def position(self) -> int:
         """The sequence number of the last row committed to any source; 0 for an empty log."""
@@ -68,9 +68,9 @@ class EventLog:
         with self.manifest.transaction() as manifest:
             return manifest.has_batch(source, batch)
 
-    def has_receipt(self, source: str, load_key: str) -> bool:
+    def has_load_key(self, source: str, load_key: str) -> bool:
         with self.manifest.transaction() as manifest:
-            return manifest.receipt(source, load_key) is not None
+            return manifest.load(source, load_key) is not None
 
     def files(self, source: str, *, after: int = 0, position: int) -> list[LogFile]:
         """The files with the rows committed between two log positions, in order, and clipped to those rows."""

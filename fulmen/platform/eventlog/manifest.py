@@ -288,11 +288,11 @@ class ManifestTransaction:
             old = batches.delete().where(_batches.source == source, _batches.last_sequence <= last)
             self.connection.execute(old)
 
-    def receipt(self, source: str, load_key: str) -> LoadRecord | None:
+    def load(self, source: str, load_key: str) -> LoadRecord | None:
         row = self.connection.execute(_LOAD, {"name": source, "hash": hashed(load_key)}).first()
         return None if row is None else LoadRecord(*row)
 
-    def add_receipts(self, source: str, records: dict[str, LoadRecord]) -> None:
+    def add_loads(self, source: str, records: dict[str, LoadRecord]) -> None:
         if records:
             rows = [{"source": source, "receipt": hashed(key)} | record._asdict() for key, record in records.items()]
             self.connection.execute(_ADD_LOADS, rows)
@@ -304,7 +304,7 @@ class ManifestTransaction:
         last: int | None = self.connection.scalar(sa.select(sa.func.max(oldest.c.expires_at)))
         return last
 
-    def forget_receipts(self, expired_by: int) -> None:
+    def forget_loads(self, expired_by: int) -> None:
         self.connection.execute(loads.delete().where(_loads.expires_at <= expired_by))
 
     def unfinished_erasures(self) -> list[Erasure]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, DType, Kind, Scalar, from_micros, to_micros
-from fulmen.planner.packing import ARROW_TYPES, arrow_type, bits, is_valid, unpack
+from fulmen.planner.arrow import ARROW_TYPES, arrow_type, bits, is_valid, unpack
 from fulmen.platform.ingest.times import (
     DAY_FIRST,
     IN_REQUEST,

@@ -28,7 +28,7 @@ from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.coerce import as_null
 from fulmen.platform.ingest.formats import BACKSLASH_QUOTES, NO_QUOTES, ReadOptions
-from fulmen.platform.ingest.rows import BrokenRow, RawRows, Wanted
+from fulmen.platform.ingest.rows import BrokenRow, ColumnSelection, RawRows
 from fulmen.platform.ingest.times import ParseError, ParseOptions
 from fulmen.platform.ingest.values import NULL_WORDS, convert
 
@@ -138,7 +138,7 @@ class Header:
 
 
 def _find_header(
-    name: str, blocks: Iterator[Lines], wanted: Wanted, notes: dict[str, None]
+    name: str, blocks: Iterator[Lines], wanted: ColumnSelection, notes: dict[str, None]
 ) -> tuple[Header | None, Iterator[Lines]]:
     """The first line that names the most declared columns, and the lines after it. None for a blank file."""
     text = b""
@@ -192,11 +192,11 @@ def _as_header(lines: Sequence[str], start: int, separator: str) -> Header | Non
     return Header(separator, titles, is_padded, is_quoted, start, start + reader.line_num)
 
 
-def _count_declared(header: Header, wanted: Wanted) -> int:
+def _count_declared(header: Header, wanted: ColumnSelection) -> int:
     return len(set(map(wanted.meant_by, header.titles)) - {None})
 
 
-def _is_data(line: Header | None, header: Header, wanted: Wanted) -> bool:
+def _is_data(line: Header | None, header: Header, wanted: ColumnSelection) -> bool:
     """Whether a line is as wide as the header, and has digits wherever it has something under a number or a time."""
     if line is None or len(line.titles) != len(header.titles):
         return False
@@ -270,7 +270,7 @@ class _Grammar:
 def read_csv(
     name: str,
     from_start: Callable[[], Iterator[Lines]],
-    wanted: Wanted,
+    wanted: ColumnSelection,
     options: ReadOptions,
     notes: dict[str, None],
     is_whole: bool = True,
@@ -295,7 +295,7 @@ class _CsvReader:
         name: str,
         header: Header,
         again: Callable[[], Iterator[Lines]] | None,
-        wanted: Wanted,
+        wanted: ColumnSelection,
         options: ReadOptions,
         notes: dict[str, None],
     ) -> None:
@@ -319,9 +319,10 @@ class _CsvReader:
             if self._options.quoting is None and b'"' in lines.text and block.count < _count_lines(lines.text):
                 self._check_quoted_line_ends(lines)
             if self._options.null_values is None:
+                block = self._with_carried_na_as_text(block, lines)
                 self._track_null_words(block, lines, is_first=number == 0)
             yield self._wanted_part(_without_blank_rows(block), lines)
-        if _NA in self._first_places and not self._writes_null_as_na():
+        if _NA in self._first_places and self._na_witness is None and not self._writes_null_as_na:
             raise InputError(
                 f"{self._first_places[_NA]}: NA may be null, or text such as the code of Namibia, and nothing else in "
                 "the file tells. Say which with --null-values NA, or with --null-values '' if no word is null. Or "
@@ -434,6 +435,16 @@ class _CsvReader:
         matches = (pattern.fullmatch(lines.text) for lines, _ in self._records(self._again()))
         return bool(next(matches, None)) and all(matches)
 
+    def _with_carried_na_as_text(self, block: RawRows, lines: Lines) -> RawRows:
+        """In a column that is only carried, NA is never an error. It is text unless the file shows that it is null."""
+        carried = [
+            title for title in self._texts if title not in self._wanted.types and block.columns[title].null_count
+        ]
+        if not carried or not self._grammar.may_have_unquoted(_NA, lines.text) or self._writes_null_as_na:
+            return block
+        with_na = self._split(lines, [], [word for word in CSV_NULLS if word != _NA]).columns
+        return replace(block, columns=block.columns | {title: with_na[title] for title in carried})
+
     def _track_null_words(self, block: RawRows, lines: Lines, is_first: bool) -> None:
         """Finds the first place where each word that might also be text became null in a text column."""
         witness = self._na_witness
@@ -469,10 +480,11 @@ class _CsvReader:
     def _holds_values(self, block: RawRows, title: str) -> bool:
         return title in self._typed if title in self._wanted.types else bool(_are_values(block.columns[title], _NA))
 
+    @cached_property
     def _writes_null_as_na(self) -> bool:
         """Whether NA also stands for a number, or the writer would have quoted it as text, as R and readr do."""
         grammar = self._grammar
-        if self._na_witness is not None or self._stands_for_a_value(_NA) or self._anywhere(grammar.quoted_na):
+        if self._stands_for_a_value(_NA) or self._anywhere(grammar.quoted_na):
             return True
         # Some writers quote only the header, and some quote any text with a space. Neither alone proves anything.
         needless_quotes = grammar.quoted_phrase if grammar.header.is_quoted else grammar.quoted_word

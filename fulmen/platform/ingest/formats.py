@@ -372,7 +372,7 @@ class ColumnFormats:
         self._evidence: dict[tuple[str, str], dict[str, _Example]] = defaultdict(dict)
         self._has_read_ahead = False
 
-    def spelling(self, block: RawRows, column: str) -> ParseOptions:
+    def infer(self, block: RawRows, column: str) -> ParseOptions:
         """How to read a column of the next block. Raises InputError if the input does not say."""
         if not (self._has_read_ahead or _is_a_few_iso_times(block.columns.get(column))):
             self._gather(block, column)
@@ -473,7 +473,7 @@ class ColumnFormats:
         return InputError(f'{self._input.name}, {example.place()}, column "{column}": {show(example.value)} {text}.')
 
 
-def needs_clues(kind: pa.DataType, dtype: DType) -> bool:
+def needs_inference(kind: pa.DataType, dtype: DType) -> bool:
     """Whether a value in a column of this Arrow type may depend on the others."""
     if pa.types.is_null(kind):
         return False

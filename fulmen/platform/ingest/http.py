@@ -21,7 +21,7 @@ from fulmen.platform.ingest.coerce import holds_flat_lists
 from fulmen.platform.ingest.csv import Lines, read_csv, read_lines
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.readers import ARROW_FILE, ARROW_STREAM, DAMAGE, GZIP, read_json
-from fulmen.platform.ingest.rows import Input, RawRows, Wanted, from_table
+from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, from_table
 
 _NAME = "the body"
 _TEXT_BLOCK_BYTES = 2**20
@@ -58,7 +58,7 @@ class Body:
     max_bytes: int = 256 * 2**20
 
 
-def read_body(body: Body, wanted: Wanted) -> Input:
+def read_body(body: Body, wanted: ColumnSelection) -> Input:
     content = unpacked(body)
     form = _form_of(content, body.media_type)
     budget = _SizeBudget(body.max_bytes)
@@ -73,7 +73,7 @@ def read_body(body: Body, wanted: Wanted) -> Input:
         found = read_csv(_NAME, lambda: _lines(content), wanted, ReadOptions(), notes, is_whole=False)
     else:
         lines = _lines(content)
-        found = read_json(_NAME, lines, Wanted(wanted.types, block_bytes=_TEXT_BLOCK_BYTES))
+        found = read_json(_NAME, lines, ColumnSelection(wanted.types, block_bytes=_TEXT_BLOCK_BYTES))
     # Even `{}` takes a cell in every declared column.
     row_bytes = sum(8 * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype in wanted.types.values())
     blocks = []
@@ -113,7 +113,7 @@ def unpacked(body: Body) -> bytes:
     return content
 
 
-def _read_arrow(content: bytes, wanted: Wanted, budget: _SizeBudget) -> RawRows:
+def _read_arrow(content: bytes, wanted: ColumnSelection, budget: _SizeBudget) -> RawRows:
     """Only the wanted columns are checked, and only those are given out. Raises Arrow's errors too."""
     # A file is a stream and a footer. The footer could point anywhere, so it is not used.
     start = max(0, content.find(ARROW_STREAM)) if content.startswith(ARROW_FILE) else 0

@@ -23,15 +23,15 @@ import pyarrow.compute as pc
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
+from fulmen.platform.eventlog.append import Appended, BatchPart
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import Appended, BatchPart
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, flag, read_column
 from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns, missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
 from fulmen.platform.ingest.http import Body, read_body
 from fulmen.platform.ingest.readers import FolderHeaders, InputFile, files_in, from_memory
 from fulmen.platform.ingest.rejects import Reject, Rejects, cells_of
-from fulmen.platform.ingest.rows import PROBLEM_COLUMN, Input, RawRows, Wanted, lacks_columns, misspelling_of
+from fulmen.platform.ingest.rows import PROBLEM_COLUMN, ColumnSelection, Input, RawRows, lacks_columns, misspelling_of
 from fulmen.platform.ingest.values import show
 from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.online.store import OnlineStore
@@ -78,7 +78,7 @@ def read_blocks(
             found: dict[int, str] = {}
             try:
                 collected = None if set_aside is None else found
-                columns[name] = read_column(given, dtype, formats.spelling(raw, name), collected)
+                columns[name] = read_column(given, dtype, formats.infer(raw, name), collected)
                 if name in never_null and columns[name].null_count:
                     flag(collected, columns[name].is_null(), partial(_missing_time, given))
             except BadValue as bad:
@@ -170,7 +170,7 @@ class IngestBatch:
         """Any input may lack the `optional` columns."""
         self._source, self._optional, self._options = source, optional, options or _DEFAULT_OPTIONS
         self._rejects, self._progress = rejects, progress
-        self._wanted = Wanted(source.input_columns)
+        self._wanted = ColumnSelection(source.input_columns)
         self.parts: list[BatchPart] = []
         self.rows_read = 0
         self.ignored: list[str] = []
@@ -201,7 +201,7 @@ class IngestBatch:
             if isinstance(data, Body):
                 # The same bytes give other values once a column that they hold has been released.
                 bytes_digest = hashlib.sha256(data.content).hexdigest()
-                part = replace(part, receipt_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
+                part = replace(part, load_key_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
         self.parts.append(part)
 
     def add_files(self, files: Mapping[InputFile, FolderHeaders], key: str | None, log: EventLog) -> None:
@@ -218,7 +218,7 @@ class IngestBatch:
             first = first_with[identity]
             if first is not file and files[first] is headers and file.format is not None:
                 self.notes.append(f"{file.path} has the same content as {first.path}, so their rows count once.")
-            if first is not file or any(log.has_receipt(self._source.name, known) for known in identities[file]):
+            if first is not file or any(log.has_load_key(self._source.name, known) for known in identities[file]):
                 self._skipped.append(file.path)
                 continue
             given = file.input(self._wanted, self._options)
@@ -376,7 +376,7 @@ def commit(
     appended = log.append(source, [part for batch in batches for part in batch.parts], before_commit)
     sync_error = None
     try:
-        with unacknowledged(log, source.name, appended.batch):
+        with unacknowledged(log, appended.batch):
             open_store().catch_up(log, [source])
     except Exception as error:
         sync_error = error
@@ -407,7 +407,7 @@ def ingest(
     the `optional` columns.
     """
     options = options or _DEFAULT_OPTIONS
-    files = files_in(data, Wanted(source.input_columns), options)
+    files = files_in(data, ColumnSelection(source.input_columns), options)
     bad_rows = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
     if bad_rows is not None:
         bad_rows.columns = list(source.input_columns)

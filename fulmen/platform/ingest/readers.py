@@ -33,12 +33,12 @@ import pyarrow.parquet as pq
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType, Kind
-from fulmen.planner.packing import ARROW_TYPES
+from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.ingest.coerce import RawColumn
 from fulmen.platform.ingest.csv import FORMATS, Lines, read_csv, read_lines
 from fulmen.platform.ingest.folders import data_files, folder_columns, refuse_files_of_tables
-from fulmen.platform.ingest.formats import ReadOptions, needs_clues
-from fulmen.platform.ingest.rows import BrokenRow, Input, RawRows, Wanted, from_records, from_table
+from fulmen.platform.ingest.formats import ReadOptions, needs_inference
+from fulmen.platform.ingest.rows import BrokenRow, ColumnSelection, Input, RawRows, from_records, from_table
 from fulmen.platform.runtime.fs import Location
 
 ARROW_FILE = b"ARROW1"
@@ -97,7 +97,7 @@ def open_parquet(source: pa.NativeFile) -> pq.ParquetFile:
 
 
 def _read_parquet(
-    name: str, source: pa.NativeFile, wanted: Wanted, progress: Callable[[float], None]
+    name: str, source: pa.NativeFile, wanted: ColumnSelection, progress: Callable[[float], None]
 ) -> Iterator[RawRows]:
     """Calls `progress` with the share of the file that has been read."""
     try:
@@ -120,7 +120,7 @@ def _read_parquet(
         raise InputError(f"{name} is not a readable Parquet file: {error}") from error
 
 
-def _read_ipc(name: str, source: pa.NativeFile, is_file: bool, wanted: Wanted) -> Iterator[RawRows]:
+def _read_ipc(name: str, source: pa.NativeFile, is_file: bool, wanted: ColumnSelection) -> Iterator[RawRows]:
     try:
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
@@ -129,7 +129,9 @@ def _read_ipc(name: str, source: pa.NativeFile, is_file: bool, wanted: Wanted) -
         raise InputError(f"{name} is not a readable Arrow file: {error}") from error
 
 
-def _read_batches(name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], wanted: Wanted) -> Iterator[RawRows]:
+def _read_batches(
+    name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], wanted: ColumnSelection
+) -> Iterator[RawRows]:
     """Gives an empty block with the columns, and then the rows, with small batches joined and large ones cut."""
     yield from_table(name, _empty(schema), wanted)
     first = 1
@@ -153,7 +155,7 @@ def _blocks(schema: pa.Schema, batches: Iterable[pa.RecordBatch], block_bytes: i
         yield pa.Table.from_batches(pending, schema)
 
 
-def _block_rows(parquet: pq.ParquetFile, titles: list[str], wanted: Wanted) -> int:
+def _block_rows(parquet: pq.ParquetFile, titles: list[str], wanted: ColumnSelection) -> int:
     # The sizes in the footer are of encoded values, and a dictionary makes long text look short.
     probe = next(parquet.iter_batches(_PROBE_ROWS, columns=titles), None)
     row_bytes = 8 if probe is None else max(8, probe.nbytes // max(1, probe.num_rows))
@@ -172,7 +174,7 @@ def _empty(schema: pa.Schema) -> pa.Table:
     return pa.Table.from_batches([], schema)
 
 
-def read_json(name: str, blocks: Iterator[Lines], wanted: Wanted) -> Iterator[RawRows]:
+def read_json(name: str, blocks: Iterator[Lines], wanted: ColumnSelection) -> Iterator[RawRows]:
     start = next((block for block in blocks if block.text.strip()), Lines(1, b""))
     if _NOT_BY_LINE.match(start.text):
         text = b"".join(block.text for block in chain([start], blocks)).decode()
@@ -181,7 +183,7 @@ def read_json(name: str, blocks: Iterator[Lines], wanted: Wanted) -> Iterator[Ra
         yield from (_read_lines(name, block, wanted) for block in chain([start], blocks))
 
 
-def _read_lines(name: str, block: Lines, wanted: Wanted) -> RawRows:
+def _read_lines(name: str, block: Lines, wanted: ColumnSelection) -> RawRows:
     lines = list(map(bytes.strip, block.text.splitlines()))
     numbers: Sequence[int] = range(block.first, block.first + len(lines))
     if not all(lines):
@@ -201,7 +203,7 @@ def _read_lines(name: str, block: Lines, wanted: Wanted) -> RawRows:
     return from_records(name, records, wanted, kept, "line", broken)
 
 
-def _parse_plain(name: str, text: bytes, lines: Sequence[bytes], wanted: Wanted) -> pa.Table | None:
+def _parse_plain(name: str, text: bytes, lines: Sequence[bytes], wanted: ColumnSelection) -> pa.Table | None:
     """Parses a block with Arrow. None unless its values have the declared types, and all other fields are in row 1."""
     if {line[0] for line in lines} != set(b"{"):
         return None
@@ -228,7 +230,7 @@ def _parse_plain(name: str, text: bytes, lines: Sequence[bytes], wanted: Wanted)
     return table.drop_columns(empty)
 
 
-def _spelled_as(wanted: Wanted, column: str, sample: object) -> pa.DataType:
+def _spelled_as(wanted: ColumnSelection, column: str, sample: object) -> pa.DataType:
     dtype = wanted.types.get(column)
     if dtype is None:
         return _PLAIN_TYPES[type(sample)] if wanted.keep_others else pa.infer_type([sample])
@@ -239,7 +241,7 @@ def _spelled_as(wanted: Wanted, column: str, sample: object) -> pa.DataType:
     return pa.list_(pa.float64()) if dtype.kind is Kind.VECTOR else ARROW_TYPES[dtype]
 
 
-def _read_document(name: str, text: str, first_line: int, wanted: Wanted) -> Iterator[RawRows]:
+def _read_document(name: str, text: str, first_line: int, wanted: ColumnSelection) -> Iterator[RawRows]:
     """Reads JSON that is not one object a line. Errors name a row by its line, or by its number if all share one."""
     unit: Literal["line", "row"] = "line" if "\n" in text.strip() else "row"
     records: list[object] = []
@@ -321,7 +323,7 @@ class InputFile:
             raise self._unreadable(error) from error
         self.size = self._version[0]
 
-    def digests(self, wanted: Wanted) -> list[str]:
+    def digests(self, wanted: ColumnSelection) -> list[str]:
         """Digests of the content, however it is compressed, and of the declared columns that its folders give.
 
         The first has all those columns. The others are what it was before some of them were declared.
@@ -343,7 +345,7 @@ class InputFile:
                 digests.append(with_columns.hexdigest())
         return [*digests, digest.hexdigest()]
 
-    def input(self, wanted: Wanted, options: ReadOptions) -> Input:
+    def input(self, wanted: ColumnSelection, options: ReadOptions) -> Input:
         notes: dict[str, None] = {}
         return Input(str(self.path), lambda: self._blocks(wanted, options, notes), notes)
 
@@ -371,17 +373,17 @@ class InputFile:
     def _is_typed(self) -> bool:
         return self.format in ("Parquet", "Arrow")
 
-    def _blocks(self, wanted: Wanted, options: ReadOptions, notes: dict[str, None]) -> Iterator[RawRows]:
+    def _blocks(self, wanted: ColumnSelection, options: ReadOptions, notes: dict[str, None]) -> Iterator[RawRows]:
         blocks = self._stored_blocks(wanted, options, notes)
         return map(partial(self._with_folder_columns, wanted), blocks) if self._from_folders else blocks
 
-    def _added(self, wanted: Wanted, stored_names: Sequence[str]) -> dict[str, str | None]:
+    def _added(self, wanted: ColumnSelection, stored_names: Sequence[str]) -> dict[str, str | None]:
         """The wanted columns that only the folders give."""
         given = self._from_folders or {}
         named = zip(wanted.named(str(self.path), list(given)), given.values(), strict=True)
         return {name: value for name, value in named if name not in stored_names and wanted.keeps(name)}
 
-    def _with_folder_columns(self, wanted: Wanted, block: RawRows) -> RawRows:
+    def _with_folder_columns(self, wanted: ColumnSelection, block: RawRows) -> RawRows:
         if not (block.names or block.count):
             return block
         added: dict[str, RawColumn] = {}
@@ -391,7 +393,9 @@ class InputFile:
             added[name] = values if name in wanted.types else pa.chunked_array([values], pa.string())
         return replace(block, names=[*block.names, *added], columns=block.columns | added)
 
-    def _stored_blocks(self, wanted: Wanted, options: ReadOptions, notes: dict[str, None]) -> Iterator[RawRows]:
+    def _stored_blocks(
+        self, wanted: ColumnSelection, options: ReadOptions, notes: dict[str, None]
+    ) -> Iterator[RawRows]:
         if self._is_typed:
             return self._typed_blocks(wanted)
         lines = partial(self._lines, options.encoding, max(1, wanted.block_bytes // _TEXT_SHARE))
@@ -399,7 +403,7 @@ class InputFile:
             return read_json(str(self.path), lines(), wanted)
         return read_csv(str(self.path), lines, wanted, options, notes)
 
-    def _typed_blocks(self, wanted: Wanted) -> Iterator[RawRows]:
+    def _typed_blocks(self, wanted: ColumnSelection) -> Iterator[RawRows]:
         with self._open() as (stored, content), ExitStack() as stack:
             file = self._seekable(stored, content, stack)
             if self.format == "Parquet":
@@ -506,7 +510,7 @@ def files_at(path: Path) -> list[InputFile]:
 class FolderHeaders:
     """The distinct lists of columns that the files of one folder have. They are read when first iterated."""
 
-    def __init__(self, files: Sequence[InputFile], wanted: Wanted, options: ReadOptions) -> None:
+    def __init__(self, files: Sequence[InputFile], wanted: ColumnSelection, options: ReadOptions) -> None:
         self._files, self._wanted, self._options = files, wanted, options
 
     def __iter__(self) -> Iterator[tuple[str, ...]]:
@@ -517,7 +521,7 @@ class FolderHeaders:
         return {tuple(next(file.input(self._wanted, self._options).blocks()).names) for file in self._files}
 
 
-def files_in(data: object, wanted: Wanted, options: ReadOptions) -> dict[InputFile, FolderHeaders] | None:
+def files_in(data: object, wanted: ColumnSelection, options: ReadOptions) -> dict[InputFile, FolderHeaders] | None:
     """The files that `data` names, each with the headers of its folder. None if it holds the rows itself."""
     paths: Any = data if isinstance(data, list | tuple) else [data]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -532,7 +536,7 @@ def files_in(data: object, wanted: Wanted, options: ReadOptions) -> dict[InputFi
     return files
 
 
-def from_memory(data: object, wanted: Wanted) -> Input:
+def from_memory(data: object, wanted: ColumnSelection) -> Input:
     if isinstance(data, list | tuple):
         return _whole("the list", from_records("the list", data, wanted, range(1, len(data) + 1)))
     if _is_pandas(data):
@@ -551,7 +555,7 @@ def from_memory(data: object, wanted: Wanted) -> Input:
 
 def whole_table(data: object) -> RawRows:
     """A table's or a DataFrame's columns, under their exact names."""
-    every = Wanted({}, keep_others=True)
+    every = ColumnSelection({}, keep_others=True)
     return _from_pandas(data, every) if _is_pandas(data) else from_table(_TABLE, _as_table(data), every)
 
 
@@ -568,7 +572,7 @@ def _as_table(data: object) -> pa.Table:
         raise InputError(f"Cannot read the {type(data).__name__} as a table: {error}") from error
 
 
-def _from_pandas(frame: Any, wanted: Wanted) -> RawRows:
+def _from_pandas(frame: Any, wanted: ColumnSelection) -> RawRows:
     # A named index is data, as after `set_index("ts")`.
     levels = [level for level in frame.index.names if level is not None and level not in frame.columns]
     series = [(str(level), frame.index.get_level_values(level)) for level in levels]
@@ -584,15 +588,15 @@ def _whole(name: str, rows: RawRows) -> Input:
     return Input(name, [replace(rows, total=rows.count + len(rows.broken))].__iter__, {}, "memory")
 
 
-def _slices(table: pa.Table, wanted: Wanted) -> Iterator[RawRows]:
+def _slices(table: pa.Table, wanted: ColumnSelection) -> Iterator[RawRows]:
     for block in _read_batches(_TABLE, table.schema, table.to_batches(), wanted):
         yield replace(block, total=table.num_rows)
 
 
-def _from_stream(reader: pa.RecordBatchReader, wanted: Wanted) -> Input:
+def _from_stream(reader: pa.RecordBatchReader, wanted: ColumnSelection) -> Input:
     """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
     kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
-    if not any(needs_clues(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
+    if not any(needs_inference(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
         return Input(_TABLE, lambda: _read_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
 
     def blocks() -> Iterator[RawRows]:

@@ -28,7 +28,7 @@ _MAX_NAME_LENGTH = 60
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSelection:
     """The columns that a reader is asked for, and how the titles in an input are matched to them."""
 
     types: Mapping[str, DType]
@@ -111,7 +111,7 @@ class Input:
     origin: Literal["file", "memory", "request"] = "file"
 
 
-def from_table(name: str, table: pa.Table, wanted: Wanted, first: int = 1) -> RawRows:
+def from_table(name: str, table: pa.Table, wanted: ColumnSelection, first: int = 1) -> RawRows:
     names = wanted.named(name, table.column_names)
     columns = {title: table.column(index) for index, title in enumerate(names) if wanted.keeps(title)}
     return RawRows(names, columns, table.num_rows, first.__add__)
@@ -120,7 +120,7 @@ def from_table(name: str, table: pa.Table, wanted: Wanted, first: int = 1) -> Ra
 def from_records(
     name: str,
     records: Sequence[Any],
-    wanted: Wanted,
+    wanted: ColumnSelection,
     numbers: Sequence[int],
     unit: Literal["line", "row"] = "row",
     broken: Sequence[BrokenRow] = (),

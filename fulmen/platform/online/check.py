@@ -13,7 +13,7 @@ from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.reader import Index
 from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import Contents
+from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.index import (
     FIRST_TIME,
     HEAD_ENTRY_WORDS,

@@ -9,15 +9,12 @@ syncing, trimming and checking work on one slab of rows at a time.
 """
 
 import hashlib
-import json
 import struct
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -77,41 +74,6 @@ _SLAB_KEYS = 2**12
 #: busier than the merge. A run replaces its key's entries from `start` up to `stop`.
 _RUN = np.dtype([(name, np.int64) for name in ("start", "stop", "old_rows", "new_rows", "is_last")])
 _Run = tuple[int, int, int, int, bool]
-
-FORMAT_KEY = b"format"
-MOVING_KEY = b"moving"
-
-#: Big-endian, so that new chunks go to the end of their index's.
-CHUNK_ID = struct.Struct(">q")
-
-_NAME_BYTES = 7
-
-
-class IndexKeys(NamedTuple):
-    next_id: bytes
-    heads: bytes
-    chunks: bytes
-
-
-@cache
-def state_key(source: str) -> bytes:
-    return _name_hash(source) + b"a"
-
-
-def space_prefix(source: str, space: str = "") -> bytes:
-    """With no space, what all of the source's spaces start with."""
-    return _name_hash(source) + b"r" + bytes.fromhex(space)
-
-
-@lru_cache(maxsize=1024)
-def index_keys(space: str, index: Index) -> IndexKeys:
-    prefix = space_prefix(index.source, space)
-    start = prefix + _name_hash(*index.key)
-    return IndexKeys(prefix + bytes(8), start + b"h", start + b"c")
-
-
-def _name_hash(*names: str) -> bytes:
-    return hashlib.sha256(json.dumps(names).encode()).digest()[:_NAME_BYTES]
 
 
 def stored_key(key: bytes) -> bytes:

@@ -10,15 +10,18 @@
 Prefixes are whole words, so that values stay aligned and are read where they lie.
 """
 
+import hashlib
+import json
 import secrets
 import shutil
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, lru_cache, partial
 from itertools import islice, repeat, takewhile
 from operator import getitem
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import lmdb
 import numpy as np
@@ -29,7 +32,6 @@ from fulmen.planner.layout import DamagedRecordError, Located, locate
 from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.index import (
-    CHUNK_ID,
     ENTRY_BYTES,
     FIRST_TIME,
     HEAD_ENTRY_WORDS,
@@ -38,21 +40,16 @@ from fulmen.platform.online.index import (
     LAST_TIME,
     LONG_HISTORY_CHUNKS,
     MAX_PLAIN_KEY_BYTES,
-    MOVING_KEY,
     ONLY_TAIL_AT,
     TAIL_ID,
     WORD,
-    IndexKeys,
     choose,
     has_only_tail,
-    index_keys,
     outline,
-    space_prefix,
-    state_key,
     stored_key,
     tail,
 )
-from fulmen.platform.online.lmdb_files import INITIAL_MAP_SIZE, Environment, LmdbFiles
+from fulmen.platform.online.lmdb_files import INITIAL_MAP_SIZE, MOVING_KEY, Environment, LmdbFiles
 from fulmen.platform.online.store import Changes, SourceState, SourceWriter, lost_chunk, read_state, refusal
 from fulmen.platform.online.sync import catch_up, rebuild
 from fulmen.platform.source import Source
@@ -75,6 +72,38 @@ _NO_HEAD = bytes(WORD.size)
 _DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
 _INT64 = np.dtype(np.int64)
 _NO_SPANS = np.empty((0, 2), _INT64)
+
+#: Big-endian, so that new chunks go to the end of their index's.
+CHUNK_ID = struct.Struct(">q")
+
+_NAME_BYTES = 7
+
+
+class IndexKeys(NamedTuple):
+    next_id: bytes
+    heads: bytes
+    chunks: bytes
+
+
+@cache
+def state_key(source: str) -> bytes:
+    return _name_hash(source) + b"a"
+
+
+def space_prefix(source: str, space: str = "") -> bytes:
+    """With no space, what all of the source's spaces start with."""
+    return _name_hash(source) + b"r" + bytes.fromhex(space)
+
+
+@lru_cache(maxsize=1024)
+def index_keys(space: str, index: Index) -> IndexKeys:
+    prefix = space_prefix(index.source, space)
+    start = prefix + _name_hash(*index.key)
+    return IndexKeys(prefix + bytes(8), start + b"h", start + b"c")
+
+
+def _name_hash(*names: str) -> bytes:
+    return hashlib.sha256(json.dumps(names).encode()).digest()[:_NAME_BYTES]
 
 
 def transaction_bytes(sync_bytes: int) -> int:

@@ -19,13 +19,16 @@ import lmdb
 
 from fulmen.errors import StorageError
 from fulmen.planner.reader import TileCache
-from fulmen.platform.online.index import FORMAT_KEY, MOVING_KEY, ONLINE_FORMAT
+from fulmen.platform.online.index import ONLINE_FORMAT
 from fulmen.platform.online.store import REMEDY
 from fulmen.platform.runtime.fs import atomic_write, sync_folder
 from fulmen.platform.runtime.threads import wait_until
 
 #: Address space, not memory or disk. Large, because growing it makes a write start again.
 INITIAL_MAP_SIZE = 16 * 2**30
+
+FORMAT_KEY = b"format"
+MOVING_KEY = b"moving"
 
 _DATA_FILE = "data.mdb"
 _GROWTH = 4

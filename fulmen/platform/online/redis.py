@@ -626,7 +626,7 @@ class RedisStore:
         state = markers[0].state if are_consistent(markers) else None
         if state is not None and self._spaces.setdefault(source, state.space) != state.space:
             # The source was rebuilt, perhaps by an erase, so no tile of its old rows may stay in memory.
-            self._spaces[source], self.cache = state.space, TileCache(self.cache.most_bytes)
+            self._spaces[source], self.cache = state.space, TileCache(self.cache.max_bytes)
         return state
 
     def _catch_up(self, log: EventLog, source: Source, *, fail_fast: bool) -> None:

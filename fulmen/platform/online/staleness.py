@@ -22,8 +22,7 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, SECOND
 from fulmen.planner.reader import Fetch, History, Unavailable
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.manifest import batches, sources
-from fulmen.platform.eventlog.records import Batch
+from fulmen.platform.eventlog.manifest import Batch, batches, sources
 from fulmen.platform.online.store import OnlineStore, seconds_left
 from fulmen.platform.runtime.sql import postgres_engine
 from fulmen.platform.runtime.threads import ForkLock, Periodic
@@ -75,7 +74,7 @@ class Heartbeats:
     """
 
     def __init__(self, log: EventLog) -> None:
-        _, _, database_url, timeout = log._arguments
+        database_url, timeout = log.database_url, log.timeout
         self._file = None if database_url else log.path / _HEARTBEATS_FILE
         if database_url:
             self._engine = postgres_engine(database_url, timeout)
@@ -110,7 +109,7 @@ class Heartbeats:
 
 
 @contextmanager
-def unacknowledged(log: EventLog, source: str, batch: Batch | None) -> Iterator[None]:
+def unacknowledged(log: EventLog, batch: Batch | None) -> Iterator[None]:
     """The batch's sender waits while this block runs, so a large batch may take as long as it needs to be applied."""
     if batch is None:
         yield

@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 from fulmen.planner.reader import Index, Reader, Unavailable
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import Batch
+from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.source import Source
 
 #: The watermark of a source that has no rows.

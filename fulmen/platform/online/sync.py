@@ -19,11 +19,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, Kind
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, TIME, WORD_BYTES
-from fulmen.planner.packing import arrow_type
 from fulmen.planner.reader import Index
+from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import Contents, LogFile
+from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.index import (
     ENTRY_BYTES,
     FIRST_TIME,

@@ -16,8 +16,6 @@ head = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     # The committed release.
     Column("release", Integer, nullable=False),
-    # The last release that every replica is known to have reached.
-    Column("settled", Integer, nullable=False),
     # Counts write transactions, so that a reader can tell whether what it read earlier still holds.
     Column("edits", Integer, nullable=False),
     # The worker that may propose and commit releases.

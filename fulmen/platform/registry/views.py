@@ -14,10 +14,9 @@ from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import DType, epoch_text
 from fulmen.planner.config import ConfigLoader
 from fulmen.planner.references import split_reference
-from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Submission, Version
+from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.replicas import ReplicaState
-from fulmen.platform.registry.transactions import RegistryReader
 from fulmen.platform.source import ModelSpec, Source
 
 #: A change gains one point of priority each time that it has waited this long, so that nothing starves.

@@ -18,7 +18,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from fulmen.errors import FulmenError, InputError, NotFoundError
 from fulmen.operators.node import Node, in_order
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.registry.views import checked_name, describe_model, describe_releases, live_replicas
 from fulmen.platform.request_log import RequestLog
 from fulmen.serve.console.views import (
@@ -33,7 +33,7 @@ from fulmen.serve.console.views import (
 from fulmen.serve.metrics import SharedRead
 from fulmen.serve.schemas import Query as FeatureQuery
 from fulmen.serve.schemas import check_selection, route_docs
-from fulmen.serve.service import ServingReplica, giving_way
+from fulmen.serve.service import ServingReplica, yielding_gil
 
 _FOLDER = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -112,7 +112,7 @@ class _StatusPart:
     def _read_and_time(self) -> dict[str, Any]:
         started = time.thread_time()
         try:
-            with giving_way():
+            with yielding_gil():
                 return {"value": self._read()}
         except FulmenError as error:
             return {"error": str(error)}
@@ -128,9 +128,9 @@ def data_routes(replica: ServingReplica) -> APIRouter:
     replicas_part = _StatusPart(lambda: live_replicas(stores.registry))
     # With one thread for each kind of work, the console can neither crowd out requests nor take much memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
-    catalogs: WeakKeyDictionary[PlanEngine, Catalog] = WeakKeyDictionary()
+    catalogs: WeakKeyDictionary[Engine, Catalog] = WeakKeyDictionary()
 
-    def catalog_of(engine: PlanEngine) -> Catalog:
+    def catalog_of(engine: Engine) -> Catalog:
         if engine not in catalogs:
             catalogs[engine] = Catalog(engine, stores.settings.root.name)
         return catalogs[engine]
@@ -180,7 +180,7 @@ def data_routes(replica: ServingReplica) -> APIRouter:
 
 async def _answer(thread: ThreadPoolExecutor, work: Callable[[], object]) -> Response:
     def encoded() -> bytes:
-        with giving_way():
+        with yielding_gil():
             answer = work()
             return answer if isinstance(answer, bytes) else orjson.dumps(answer, option=orjson.OPT_UTC_Z)
 

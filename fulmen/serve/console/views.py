@@ -26,12 +26,12 @@ from fulmen.operators.streams import AFTER, LOOKUP, WHERE
 from fulmen.operators.types import DType, Kind, from_micros, utc_text
 from fulmen.planner.explain import cost_of, explain_feature, users_of
 from fulmen.planner.plan import Plan
-from fulmen.planner.printing import CANDIDATES_PREFIX
 from fulmen.planner.program import Program
 from fulmen.planner.references import split_reference
+from fulmen.planner.result import CANDIDATES_PREFIX
 from fulmen.planner.spelling import INFIXES, spell, spell_each, spell_method
-from fulmen.platform.engine import PlanEngine, ReleaseArchive
-from fulmen.platform.registry.database import Registry
+from fulmen.platform.engine import Engine, ReleaseArchive
+from fulmen.platform.registry.registry import Registry
 from fulmen.platform.registry.views import describe_feature
 from fulmen.platform.request_log import NOT_READY, VALUES, RequestLog
 from fulmen.platform.stores import Stores
@@ -71,8 +71,8 @@ class Catalog:
     It keeps no reference to its plan, so that both are freed when the plan is replaced.
     """
 
-    def __init__(self, engine: PlanEngine, project: str) -> None:
-        plan, nodes = engine.plan, engine.select().nodes
+    def __init__(self, engine: Engine, project: str) -> None:
+        plan, nodes = engine.plan, engine.plan.select().nodes
         self.users = users_of(plan)
         configs = dict(sorted((plan.configs | plan.labels).items()))
         loaded = plan.archive.live | plan.archive.pinned if isinstance(plan.archive, ReleaseArchive) else {}
@@ -107,8 +107,8 @@ class Catalog:
         self.body = orjson.dumps(described)
 
 
-def _model(engine: PlanEngine, name: str) -> dict[str, Any]:
-    program = engine.select(model=name)
+def _model(engine: Engine, name: str) -> dict[str, Any]:
+    program = engine.plan.select(model=name)
     return {
         "name": name,
         "columns": len(program.names),
@@ -254,7 +254,7 @@ def _histogram(ordered: NDArray[Any], dtype: DType) -> dict[str, Any]:
     }
 
 
-def served_values(log: RequestLog, engine: PlanEngine, output: Node) -> ValueSample | None:
+def served_values(log: RequestLog, engine: Engine, output: Node) -> ValueSample | None:
     """The newest logged values that this plan served. To read those of another plan, it would have to be built."""
     parts, size = [], 0
     for file in log.files()[: -_MAX_LOG_FILES - 1 : -1]:
@@ -263,7 +263,7 @@ def served_values(log: RequestLog, engine: PlanEngine, output: Node) -> ValueSam
         session, rows = found
         # A selection may name a version that this replica is not allowed to serve.
         with suppress(NotFoundError):
-            program = engine.select(session.features, session.model) if session.plan == engine.plan.id else None
+            program = engine.plan.select(session.features, session.model) if session.plan == engine.plan.id else None
             if program and program.layout == session.layout and (part := _values_in(rows, program, output)):
                 parts.append(part)
         size += rows.nbytes
@@ -292,7 +292,7 @@ def _values_in(rows: pa.Table, program: Program, output: Node) -> ValueSample | 
     return ValueSample(values, ~np.isin(places, failures), rows["at"].cast(pa.int64()).to_numpy().repeat(counts), [])
 
 
-def stored_values(stores: Stores, engine: PlanEngine, output: Node) -> ValueSample | None:
+def stored_values(stores: Stores, engine: Engine, output: Node) -> ValueSample | None:
     """Values computed for sampled requests. None if there are no rows, or no column to take some field from."""
     program, sampler = Program(engine.plan.id, {"value": output}), _sampler(stores, _SAMPLED_REQUESTS)
     if sampler is None or (recipe := sampler.recipe(program.nodes)) is None:
@@ -308,7 +308,7 @@ def stored_values(stores: Stores, engine: PlanEngine, output: Node) -> ValueSamp
     return computed[0]
 
 
-def _compute(stores: Stores, engine: PlanEngine, program: Program, requests: Requests) -> ValueSample:
+def _compute(stores: Stores, engine: Engine, program: Program, requests: Requests) -> ValueSample:
     fields, times = requests
     results, deadline = [], time.monotonic() + _MAX_SAMPLING_SECONDS
     # UDFs get separate workers. Otherwise a UDF that hangs on a sampled row would be switched off for real requests.

@@ -53,7 +53,7 @@ def test_many_batches_match_a_direct_count_and_serving(project):
     project.ingest("tiers", [{"user": "a", "tier": second, "since": at(second)} for second in changes])
     project.ingest("shops", [{"shop": 0, "city": "Oslo"}, {"shop": 1, "city": "Bonn"}, {"shop": 1, "city": "Rome"}])
     features = ["orders", "recent", "city", "tier"]
-    count = 2 * project.engine()._inner.plan.select(features).batch_rows + 1
+    count = 2 * project.engine().plan.select(features).batch_rows + 1
     asked = random.integers(11, 5000, count).tolist()
     rows = pa.table({"user": ["a"] * count, "ts": [at(second) for second in asked]})
 
@@ -234,3 +234,13 @@ def test_a_carried_csv_column_is_a_number_if_another_file_has_it_as_one(tmp_path
     pq.write_table(pa.table({"ts": [at(0)], "price": [2.5]}), tmp_path / "b.parquet")
     stream = stream_rows([tmp_path / "a.csv", tmp_path / "b.parquet"], "ts", {})
     assert [rows.table["price"].to_pylist() for rows in stream] == [[1.1], [2.5]]
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 2**20])
+@pytest.mark.parametrize(("score", "regions"), [("2", ["NA", None, "EU"]), ("NA", [None, None, "EU"])])
+def test_na_in_a_carried_csv_column_is_text_unless_the_file_shows_it_to_be_null(tmp_path, batch_bytes, score, regions):
+    path = tmp_path / "rows.csv"
+    path.write_text(f"ts,region,score\n2024-01-01,NA,1\n2024-01-01,,1\n2024-01-01,EU,{score}\n")
+    table = pa.concat_tables(rows.table for rows in stream_rows(path, "ts", {}, None, batch_bytes))
+    assert table["region"].to_pylist() == regions
+    assert table["score"].type == pa.int64()

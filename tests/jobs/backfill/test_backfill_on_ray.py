@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.examples import TRAINING_ROWS, create_project
 from fulmen.platform.ingest.coerce import read_column
 from fulmen.platform.stores import Stores

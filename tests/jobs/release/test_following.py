@@ -235,8 +235,8 @@ def test_a_replica_catches_up_with_its_selections_warm(tmp_path):
         project.release(define(tmp_path, "more", count_twice="history.count() * 2"))
         report = project.retire("square")
         wait_until(lambda: replica.state().release == report.release)
-        assert replica.live.engine.cached(["c*"], None).names == ("count", "count_twice")
-        assert replica.live.engine.cached(["t*"], None) is None
+        assert replica.live.engine.plan.cached(["c*"], None).names == ("count", "count_twice")
+        assert replica.live.engine.plan.cached(["t*"], None) is None
 
 
 def test_a_replica_goes_back_when_its_coordinator_dies_and_not_before(tmp_path):

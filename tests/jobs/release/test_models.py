@@ -78,8 +78,8 @@ def test_versions_serve_side_by_side_and_share_their_nodes(released):
     ship(project, a=features(spend=f"{SPEND} + 2"))
     assert values(project, features=["spend@2", "spend@1", "spend"]) == {"spend@2": 4.0, "spend@1": 3.0, "spend": 4.0}
     assert project.backfill([{"user": 2, "ts": "2024-02-01"}], features=["spend@1"])["spend@1"].to_pylist() == [3.0]
-    engine = project.engine()._inner
-    assert engine.select(["spend@1", "spend"]).node_count == engine.select(["spend"]).node_count + 2
+    engine = project.engine()
+    assert engine.plan.select(["spend@1", "spend"]).node_count == engine.plan.select(["spend"]).node_count + 2
     for selection, error, words in [
         ({"features": ["spend@3"]}, fm.NotFoundError, "its last is spend@2"),
         ({"features": ["spent@1"]}, fm.NotFoundError, 'Did you mean "spend"'),

@@ -71,7 +71,7 @@ def test_each_change_has_its_own_state_verdict_and_author(make_project, start_re
     eve = submit(project, ReleaseOptions("eve", priority=5), c=features(c="request.user + 1"))
     queue = project.status()["queue"]
     assert [(change["name"], change["state"], change["author"]) for change in queue[:1]] == [("c", "queued", "eve")]
-    assert (len(queue), project.engine()._inner.plan.names) == (4, ())
+    assert (len(queue), project.engine().plan.names) == (4, ())
 
     def falters_once(engine, changed):
         if not replica.rollouts[1:]:
@@ -127,7 +127,7 @@ def test_the_guilty_features_are_found_and_the_rest_ship(make_project, start_rep
     assert report.released == list(replica.engine.plan.names) == ["f0", "f1", "f3", "f4", "f6", "f7"]
     assert all("gate" in reason and "too slow" in reason for reason in report.rejected.values())
     assert (list(report.rejected), project.history("f2")["versions"]) == (["f2", "f5"], [])
-    assert replica.state() == ReplicaState("only", report.release, project.engine()._inner.plan.id)
+    assert replica.state() == ReplicaState("only", report.release, project.engine().plan.id)
     assert (len(replica.rollouts) == 2) == names_the_guilty
 
 
@@ -200,7 +200,7 @@ def test_the_queue_resumes_after_its_coordinator_is_killed(make_project, start_r
     replica = start_replica(project)
     killed = subprocess.run([sys.executable, "-c", KILLED, project.settings.root, step], timeout=240)
     assert (killed.returncode, states(project, "a")) == (-signal.SIGKILL, [state])
-    assert project.engine()._inner.plan.names == (("a",) if state == "live" else ())
+    assert project.engine().plan.names == (("a",) if state == "live" else ())
 
     report = replica.finish(ticket)
     assert (report.versions, replica.engine.release, project.status()["queue"]) == ({"a": 1}, report.release, [])

@@ -14,7 +14,7 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.release import worker
 from fulmen.planner.config import collector_paused
-from fulmen.platform.engine import PlanEngine
+from fulmen.platform.engine import Engine
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
 from tests.support import queues
@@ -214,7 +214,7 @@ def test_a_new_key_and_column_reach_rows_already_stored(make_project):
 
     # Not through Project.engine, which would index the key itself.
     stores = Stores(project.settings)
-    result = PlanEngine(stores.plan(), stores.online).get({"user": 1, "ad": 5})
+    result = Engine(stores.plan(), stores.online).get({"user": 1, "ad": 5})
     assert (result.to_dict(), result.errors) == ({"by_ad": 5.0, "count": 1, "dwell": None}, {})
 
 

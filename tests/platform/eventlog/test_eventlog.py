@@ -152,7 +152,7 @@ def test_a_stream_that_fails_leaves_nothing(storage, monkeypatch):
 
     with pytest.raises(fm.InputError, match="a bad row"):
         storage.log.append(EVENTS, [BatchPart(tables(), "file")])
-    assert (storage.log.has_receipt("events", "file"), list(storage.log.path.glob("rows/*/*"))) == (False, [])
+    assert (storage.log.has_load_key("events", "file"), list(storage.log.path.glob("rows/*/*"))) == (False, [])
 
 
 def test_a_part_whose_load_key_another_writer_brings_meanwhile_is_left_out_with_its_ids(storage):
@@ -415,4 +415,4 @@ def test_a_writer_whose_file_was_swept_commits_nothing(storage):
             [BatchPart(events(["a"], [1], [1]), "key")],
             lambda: log.sweep(log.unlisted_files()),
         )
-    assert (log.position(), log.has_receipt("events", "key")) == (0, False)
+    assert (log.position(), log.has_load_key("events", "key")) == (0, False)

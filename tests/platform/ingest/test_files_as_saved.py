@@ -21,7 +21,7 @@ from fulmen.operators.types import DType, to_micros
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.ingest.readers import InputFile
-from fulmen.platform.ingest.rows import Wanted
+from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.source import Source
 from tests.support.reading import COLUMNS, SALES, as_backfill, as_ingest, read, refusal, utc, written
@@ -368,7 +368,7 @@ def test_a_pipe_can_be_read_ahead(tmp_path):
 
 def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path):
     path = written(tmp_path, HEADER + ROW * 300)
-    blocks = InputFile(path).input(Wanted(COLUMNS, block_bytes=8000), ReadOptions()).blocks()
+    blocks = InputFile(path).input(ColumnSelection(COLUMNS, block_bytes=8000), ReadOptions()).blocks()
     next(blocks)
     with path.open("a") as file:
         file.write(ROW)

@@ -99,7 +99,7 @@ def test_unknown_keys_in_a_batch(load):
     project = load([event(1), event(1, key="b"), event(2, key="b")])
     rows = [row(5, key) for key in "bxay"]
     assert on_both_paths(project, "count", rows) == [2, 0, 1, 0]
-    for size in (1, 2, 3, project.engine()._inner.plan.select(["count"]).batch_rows + 3):
+    for size in (1, 2, 3, project.engine().plan.select(["count"]).batch_rows + 3):
         table = project.backfill((rows * size)[:size], time="ts", features=["count"])
         assert table["count"].to_pylist() == ([2, 0, 1, 0] * size)[:size]
 

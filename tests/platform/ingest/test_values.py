@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fulmen as fm
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
-from fulmen.planner.packing import ARROW_TYPES
+from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.ingest.coerce import FEW_VALUES, BadValue, read_column
 from fulmen.platform.ingest.times import ParseError, ParseOptions
 from fulmen.platform.ingest.values import convert, read_value

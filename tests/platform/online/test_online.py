@@ -13,24 +13,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fulmen as fm
-from fulmen.jobs.backfill.reader import LogReader
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.reader import Unavailable
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online import lmdb, lmdb_files
-from fulmen.platform.online.index import (
-    CHUNK_ROWS,
-    FORMAT_KEY,
-    TAIL_ROWS,
-    group_by_key,
-    index_keys,
-    state_key,
-    time_order,
-)
-from fulmen.platform.online.lmdb import LmdbStore
+from fulmen.platform.online.index import CHUNK_ROWS, FORMAT_KEY, TAIL_ROWS, group_by_key, time_order
+from fulmen.platform.online.lmdb import LmdbStore, index_keys, state_key
 from tests.support.remote import history
 from tests.support.servers import wait_until
 from tests.support.storage import EVENTS, Storage, events, fetch, rows_of

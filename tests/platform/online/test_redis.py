@@ -17,7 +17,7 @@ import pytest
 from redis import exceptions as redis_errors
 
 import fulmen as fm
-from fulmen.platform.background import keep_level_for
+from fulmen.platform.background import sync_while_alive
 from fulmen.platform.eventlog.deletion import erase_rows
 from fulmen.platform.online import redis_layout
 from fulmen.platform.online.check import check
@@ -308,7 +308,7 @@ def test_every_key_is_listed_once_without_keeping_them_in_memory(single):
 
 
 def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_server, single, monkeypatch):
-    monkeypatch.setattr("fulmen.platform.background.LOOK_SECONDS", 0.02)
+    monkeypatch.setattr("fulmen.platform.background.SYNC_SECONDS", 0.02)
     with single.stores.registry.write() as registry:
         registry.add_sources([EVENTS])
     single.ingest(batch(1))
@@ -318,7 +318,7 @@ def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_
         with pytest.raises(fm.StorageError, match="raise its maxmemory"):
             single.ingest(batch(2))
         owner = threading.Event()
-        keep_level_for(owner, single.stores)
+        sync_while_alive(owner, single.stores)
         assert single.batches() == [1]
         assert 0 < lag_seconds(single.store, single.log, "events") <= time.time() - started
     wait_until(lambda: single.batches() == [1, 2])
@@ -560,7 +560,7 @@ def test_probes_add_no_connections(redis_server, single):
 
 
 def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single, monkeypatch):
-    monkeypatch.setattr("fulmen.platform.background.LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("fulmen.platform.background.SYNC_SECONDS", 0.1)
     single.append(batch(1))
     source = fm.events("events", {"user": str, "value": int}, "ts", ["user"])
     user = fm.request({"user": str}).user
@@ -574,7 +574,7 @@ def test_an_engine_starts_without_redis_and_recovers_alone(redis_server, single,
 
     with redis_server.stopped():
         engine = single.stores.engine()
-        keep_level_for(engine, single.stores)
+        sync_while_alive(engine, single.stores)
         assert (get().to_dict(), list(get().errors)) == ({"count": None, "known": True}, ["count"])
         assert PASSWORD not in get().errors["count"] + repr(single.store) + repr(single.store.client.address)
     for _ in range(2):

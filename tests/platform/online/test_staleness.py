@@ -15,7 +15,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.platform import background
-from fulmen.platform.background import keep_level_for
+from fulmen.platform.background import sync_while_alive
 from fulmen.platform.eventlog import manifest as schema
 from fulmen.platform.eventlog.manifest import LogManifest
 from fulmen.platform.ingest.pipeline import ingest
@@ -153,7 +153,7 @@ def test_a_batch_is_not_overdue_while_its_sender_waits(tmp_path, monkeypatch):
     deployment.append(history([2]))
     age_batches(deployment, 2 * HOUR)
     assert refreshed() is None
-    with staleness.unacknowledged(deployment.log, "events", deployment.log.contents("events").latest):
+    with staleness.unacknowledged(deployment.log, deployment.log.contents("events").latest):
         wait_until(lambda: refreshed() == 1)
     with later(HOUR + 1):
         assert refreshed() is None
@@ -163,7 +163,7 @@ def test_a_batch_is_not_overdue_while_its_sender_waits(tmp_path, monkeypatch):
     deployment.append(history([4]))
     age_batches(deployment, 2 * HOUR)
     latest = deployment.log.contents("events").latest
-    with staleness.unacknowledged(deployment.log, "events", latest):
+    with staleness.unacknowledged(deployment.log, latest):
         wait_until(lambda: latest.last_sequence in staleness.Heartbeats(deployment.log).after(0))
         assert refreshed() is None
 
@@ -183,7 +183,7 @@ def test_a_sender_is_known_to_wait_while_the_manifest_is_locked(request, tmp_pat
 
     committed_at = commit_time()
     with ExitStack() as waiting, log.manifest.transaction(write=True):
-        waiting.enter_context(staleness.unacknowledged(log, "events", latest))
+        waiting.enter_context(staleness.unacknowledged(log, latest))
         wait_until(lambda: deployment.stores.refresh_staleness() or count(engine) == 1)
     assert commit_time() == committed_at
     with later(HOUR + 1):
@@ -221,7 +221,7 @@ def test_a_batch_whose_sender_was_still_waiting_is_looked_at_again_before_a_refu
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_does_not_wait_for_a_rebuild_and_its_child_notices_a_stale_store(redis_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(background, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(background, "SYNC_SECONDS", 0.02)
     deployment = deploy(tmp_path, online_url=redis_url)
     engine, owner = deployment.stores.engine(), threading.Event()
     assert count(engine) == 1
@@ -238,7 +238,7 @@ def test_a_fork_does_not_wait_for_a_rebuild_and_its_child_notices_a_stale_store(
     # The engine's attempt to catch up cannot end before this block does.
     with deployment.another_process().store.writing("events"):
         deployment.append(history([2]))
-        keep_level_for(owner, deployment.stores)
+        sync_while_alive(owner, deployment.stores)
         wait_until(syncing)
         (first,) = syncing()
         child = multiprocessing.get_context("fork").Process(target=read_in_a_fork)

@@ -12,7 +12,7 @@ import pytest
 from fulmen.operators.types import DType, vector_of
 from fulmen.planner.chunks import decode_chunks, encode_chunks, text_bytes_of_chunks
 from fulmen.planner.layout import MAX_CHUNK_ROWS, SEQUENCE, TIME
-from fulmen.platform.eventlog.records import BatchPart
+from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.online import index, lmdb, sync
 from fulmen.platform.online.check import check
 from fulmen.platform.online.lmdb import LmdbStore

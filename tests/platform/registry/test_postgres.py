@@ -14,7 +14,7 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.release.api import finish
 from fulmen.platform.registry import queue
-from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.registry import Registry
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.sql import begin_writing, postgres_engine
 from fulmen.platform.stores import Stores

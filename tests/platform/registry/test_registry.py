@@ -16,8 +16,8 @@ from alembic.migration import MigrationContext
 import fulmen as fm
 from fulmen.jobs.release.worker import QueueWorker
 from fulmen.platform.registry import migrations, schema
-from fulmen.platform.registry.database import Registry
 from fulmen.platform.registry.records import Action, Change, ItemKind, Submission
+from fulmen.platform.registry.registry import Registry
 from fulmen.platform.runtime import sql as bulk
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
@@ -216,7 +216,7 @@ def test_a_current_registry_opens_without_alembic(registry):
     release(registry, a="a1")
     script = """
 import pathlib, sys
-from fulmen.platform.registry.database import Registry
+from fulmen.platform.registry.registry import Registry
 with Registry(pathlib.Path(sys.argv[1])).write() as writing:
     print(writing.live_release(), "alembic" in sys.modules)
 """

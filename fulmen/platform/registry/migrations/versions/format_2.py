@@ -29,6 +29,8 @@ def upgrade() -> None:
     op.add_column("submissions", Column("settings", Text))
     op.add_column("releases", Column("gate", Text))
     op.add_column("releases", Column("reason", Text))
+    with op.batch_alter_table("head") as head:
+        head.drop_column("settled")
     # In format 1, the first replica of a registry in PostgreSQL created these. They held nothing that lasts.
     op.execute("DROP TABLE IF EXISTS fleet_calls")
     op.execute("DROP TABLE IF EXISTS fleet_replicas")

@@ -1,3 +1,0 @@
-from fulmen.platform.memory_store import LogReader
-
-__all__ = ["LogReader"]
