@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from fulmen.platform.settings import Settings
     from fulmen.platform.source import INGESTED
     from fulmen.project import Project
-    from fulmen.serve.client import AsyncClient, BatchReport, Client
+    from fulmen.serve.client import AsyncClient, Client
+    from fulmen.serve.encoding import BatchReport
 
 __version__ = "0.1.0"
 
@@ -63,7 +64,8 @@ _HOMES = {
     "fulmen.platform.settings": ["Settings"],
     "fulmen.platform.source": ["INGESTED"],
     "fulmen.project": ["Project"],
-    "fulmen.serve.client": ["AsyncClient", "BatchReport", "Client"],
+    "fulmen.serve.client": ["AsyncClient", "Client"],
+    "fulmen.serve.encoding": ["BatchReport"],
     "fulmen.errors": ["suggestion"],
 }
 

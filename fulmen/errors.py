@@ -12,7 +12,7 @@ class FulmenError(Exception):
     """The base of all Fulmen errors. Its text names the cause and is fit to show without a traceback."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(masked(one) if isinstance(one, str) else one for one in args))
+        super().__init__(*(masked(part) if isinstance(part, str) else part for part in args))
 
 
 class DefinitionError(FulmenError):

@@ -5,6 +5,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -104,7 +105,7 @@ def _add_data_routes(app: FastAPI, replica: ServingReplica) -> None:
         stored = await service.rows.write(batch)
         if not stored.replayed:
             service.metrics.rows.labels(name).inc(stored.rows)
-        return Response(stored.model_dump_json(), 200 if stored.served else 202, media_type="application/json")
+        return Response(orjson.dumps(stored), 200 if stored.served else 202, media_type="application/json")
 
 
 def _add_descriptions(app: FastAPI, replica: ServingReplica) -> None:

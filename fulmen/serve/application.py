@@ -6,7 +6,8 @@ from typing import Any
 
 from ray import serve
 
-from fulmen.platform.runtime.executor import TaskOptions, ray_tasks
+from fulmen.platform.runtime.executor import ray_tasks
+from fulmen.platform.runtime.ray_access import TaskOptions
 from fulmen.platform.settings import Settings, load_settings, on_this_node, require_shared
 from fulmen.serve.deployment import replicas
 from fulmen.serve.middleware import refuse_open_host

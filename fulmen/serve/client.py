@@ -15,7 +15,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, Generic, Self, TypeAlias, TypeVar
@@ -33,7 +33,7 @@ from fulmen.masking import masked
 from fulmen.operators.types import SECOND, DType
 from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, not_a_number
 from fulmen.platform.runtime.network import is_loopback
-from fulmen.serve.encoding import ARROW_STREAM, DenseAnswer, Layout, decode_dense, dense_headers
+from fulmen.serve.encoding import ARROW_STREAM, BatchReport, DenseAnswer, Layout, decode_dense, dense_headers
 
 TOKEN_VARIABLE = "FULMEN_TOKEN"
 
@@ -138,29 +138,6 @@ def _known_type(list_name: str) -> DType:
         raise InputError(
             f'The type "{spelling}" is newer than this client. Use to_dict() or to_arrow(), or upgrade Fulmen.'
         ) from None
-
-
-@dataclass(frozen=True)
-class BatchReport:
-    """What a server did with a batch of rows."""
-
-    source: str
-    #: How many rows the batch added when it first arrived.
-    rows: int
-    #: It had arrived before, under the same key, and was not stored again.
-    replayed: bool
-    #: False if the rows are durable, but the online store has yet to take them.
-    served: bool
-    #: In the batch, but not declared.
-    ignored_columns: list[str]
-    #: Declared, but not in the batch, and so stored as null.
-    absent_columns: list[str]
-    #: Rows left out because their id was stored already, and how many of those differed from the stored row.
-    repeated_ids: int
-    differing_ids: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import base64
 import struct
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -207,3 +207,26 @@ def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
     errors, candidates = orjson.loads(metadata[b"errors"]), orjson.loads(metadata[b"candidates"])
     ready_bits = orjson.loads(metadata.get(b"ready", b"{}"))
     return DenseAnswer(metadata[b"plan"].decode(), at, errors, known, lists, candidates, ready_bits)
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    """What a server did with a batch of rows."""
+
+    source: str
+    rows: int = field(metadata={"description": "How many the batch added, at its first arrival."})
+    replayed: bool = field(
+        metadata={"description": "It had arrived before, under the same key, and was not stored again."}
+    )
+    served: bool = field(
+        metadata={"description": "False if the rows are durable, but the online store has yet to take them."}
+    )
+    ignored_columns: list[str] = field(metadata={"description": "In the batch, but not declared."})
+    absent_columns: list[str] = field(
+        metadata={"description": "Declared, but not in the batch, and so stored as null."}
+    )
+    repeated_ids: int = field(metadata={"description": "Rows left out because their id was stored already."})
+    differing_ids: int = field(metadata={"description": "Those among them that differ from the stored row."})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -11,9 +11,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from queue import SimpleQueue
+from typing import Any
 
 import pyarrow as pa
 
@@ -27,8 +28,9 @@ from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProc
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
+from fulmen.serve.encoding import BatchReport
 from fulmen.serve.metrics import start_logging
-from fulmen.serve.schemas import BatchResponse, HTTPError, check_json_rows, check_row_count
+from fulmen.serve.schemas import HTTPError, check_json_rows, check_row_count
 
 UNSURE = " The rows may be stored or not. Sent again with the same Idempotency-Key, they count once."
 
@@ -57,14 +59,14 @@ class RowWriter:
 
     def __init__(self, settings: Settings, replica: str) -> None:
         self._settings, self._replica = settings, replica
-        self._waiting: SimpleQueue[tuple[PostedBatch, Future[BatchResponse]]] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[PostedBatch, Future[BatchReport]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._child: ChildProcess | None = None
 
-    async def write(self, batch: PostedBatch) -> BatchResponse:
+    async def write(self, batch: PostedBatch) -> BatchReport:
         if self._thread.ident is None:
             self._thread.start()
-        future = Future[BatchResponse]()
+        future = Future[BatchReport]()
         self._waiting.put((batch, future))
         return await asyncio.wrap_future(future)
 
@@ -90,19 +92,19 @@ class RowWriter:
                 futures.append(future)
                 size += len(batch.body)
         for future, outcome in zip(futures, self._store(batches), strict=True):
-            if isinstance(outcome, BatchResponse):
+            if isinstance(outcome, BatchReport):
                 future.set_result(outcome)
             else:
                 future.set_exception(outcome)
 
-    def _store(self, batches: list[PostedBatch]) -> list[BatchResponse | FulmenError]:
+    def _store(self, batches: list[PostedBatch]) -> list[BatchReport | FulmenError]:
         seconds = self._settings.ingest_timeout + _GRACE_SECONDS
         try:
             if self._child is None or not self._child.is_alive:
                 self.close()
                 self._child = ChildProcess(f"{__name__}:_store_on_demand", self._settings, self._replica)
             self._child.send(batches)
-            outcomes: list[BatchResponse | FulmenError] = self._child.receive(seconds)
+            outcomes: list[BatchReport | FulmenError] = self._child.receive(seconds)
             return outcomes
         except Exception as error:
             # Whatever it was, the thread must go on, and no later group may get this one's answer.
@@ -112,7 +114,7 @@ class RowWriter:
             return [HTTPError(503, f"The process that stores rows failed: {cause}.{UNSURE}") for _ in batches]
 
 
-def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchResponse | FulmenError]:
+def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchReport | FulmenError]:
     """Stores a group of batches, with one commit for each source. Each batch is whole, and fails alone."""
     try:
         # Read each time, since a column that was released a moment ago must not be dropped.
@@ -120,7 +122,7 @@ def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchR
             sources = registry.sources()
     except StorageError as error:
         return [error] * len(batches)
-    outcomes: dict[int, BatchResponse | FulmenError] = {}
+    outcomes: dict[int, BatchReport | FulmenError] = {}
     ready: dict[str, dict[int, IngestBatch]] = defaultdict(dict)
     for number, batch in enumerate(batches):
         try:
@@ -160,7 +162,7 @@ def _read(batch: PostedBatch, source: Source, settings: Settings) -> IngestBatch
     return prepared
 
 
-def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> list[BatchResponse | FulmenError]:
+def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> list[BatchReport | FulmenError]:
     try:
         committed = commit(source, batches, stores.log, lambda: stores.online)
     except StorageError as error:
@@ -179,10 +181,10 @@ def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> l
         if batch.ignored:
             _warn_of_ignored(source.name, listed(batch.ignored)[:_MAX_CHARACTERS_LOGGED])
     # The response takes those fields of the report that apply to a request.
-    return [
-        BatchResponse.model_validate(vars(report) | {"rows": first_rows, "served": sync_error is None})
-        for report, first_rows, sync_error in committed
+    reports: list[dict[str, Any]] = [
+        vars(report) | {"rows": rows, "served": error is None} for report, rows, error in committed
     ]
+    return [BatchReport(*(report[field.name] for field in fields(BatchReport))) for report in reports]
 
 
 @lru_cache(maxsize=256)

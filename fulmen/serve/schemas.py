@@ -20,7 +20,7 @@ from fulmen.planner.buffer import Budget, OverBudgetError
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import is_glob
 from fulmen.platform.settings import Settings
-from fulmen.serve.encoding import ARROW_STREAM, LAYOUT_HEADER
+from fulmen.serve.encoding import ARROW_STREAM, LAYOUT_HEADER, BatchReport
 
 KEY_HEADER = "Idempotency-Key"
 MAX_KEY_CHARACTERS = 255
@@ -135,7 +135,7 @@ class LargeQuery(Query):
     """A query that takes too much memory to be kept for the canary or the request log."""
 
 
-class FeaturesResponse(BaseModel):
+class Answer(BaseModel):
     plan: str = Field(description="The ID of the plan that computed every value here.")
     at: datetime
     features: dict[str, Any]
@@ -156,17 +156,6 @@ class LivePlan(BaseModel):
     per_candidate: list[str] = Field(description="The features that vary by candidate.")
     request: dict[str, str] = Field(description="The type of each field that a feature reads.")
     candidate_fields: list[str] = Field(description="Those of the fields that belong to a candidate.")
-
-
-class BatchResponse(BaseModel):
-    source: str
-    rows: int = Field(description="How many the batch added, at its first arrival.")
-    replayed: bool = Field(description="It had arrived before, under the same key, and was not stored again.")
-    served: bool = Field(description="False if the rows are durable, but the online store has yet to take them.")
-    ignored_columns: list[str] = Field(description="In the batch, but not declared.")
-    absent_columns: list[str] = Field(description="Declared, but not in the batch, and so stored as null.")
-    repeated_ids: int = Field(description="Rows left out because their id was stored already.")
-    differing_ids: int = Field(description="Those among them that differ from the stored row.")
 
 
 class Token(BaseModel):
@@ -369,7 +358,7 @@ def _header(name: str, description: str, **bounds: int) -> dict[str, Any]:
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 FEATURES_DOCS = route_docs(
     *(400, 404, 408, 413, 415, 422),
-    answers={200: {"model": FeaturesResponse, "content": {ARROW_STREAM: _BINARY}}},
+    answers={200: {"model": Answer, "content": {ARROW_STREAM: _BINARY}}},
     requestBody={"required": True, "content": {"application/json": {"schema": Query.model_json_schema()}}},
     parameters=[
         _header(LAYOUT_HEADER, 'The layout that you hold, or "none". A dense answer in any other carries its names.')
@@ -378,9 +367,9 @@ FEATURES_DOCS = route_docs(
 ROWS_DOCS = route_docs(
     *(404, 408, 409, 413, 415, 422),
     answers={
-        200: {"model": BatchResponse, "description": "The rows are durable, and every replica sees them."},
+        200: {"model": BatchReport, "description": "The rows are durable, and every replica sees them."},
         202: {
-            "model": BatchResponse,
+            "model": BatchReport,
             "description": "The rows are durable, and will be seen once the online store is back.",
         },
     },

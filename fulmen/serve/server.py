@@ -21,17 +21,10 @@ from typing import Any, NoReturn
 import psutil
 
 from fulmen.errors import FulmenError
-from fulmen.platform.runtime.executor import (
-    DaemonThreads,
-    RayAccess,
-    TaskOptions,
-    ray_of_server,
-    ray_tasks,
-    sharing_ray,
-)
-from fulmen.platform.runtime.local_ray import start_local_ray
+from fulmen.platform.runtime.executor import DaemonThreads, ray_tasks
 from fulmen.platform.runtime.network import LOOPBACK, free_address, listen, url_of
 from fulmen.platform.runtime.process import Channel, end_descendants, supervised
+from fulmen.platform.runtime.ray_access import RayAccess, TaskOptions, ray_of_server, sharing_ray, start_local_ray
 from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import Settings
 

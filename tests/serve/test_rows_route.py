@@ -140,18 +140,18 @@ def test_batches_that_share_a_commit_fail_alone(client, project):
     files = len(stores.log.files("events", position=stores.log.position()))
     outcomes = store_batches(stores, [batch(1, "a"), batch("bad"), batch(10), batch(1, "a"), batch(5, source="x")])
     assert [type(outcome).__name__ for outcome in outcomes] == [
-        "BatchResponse",
+        "BatchReport",
         "InputError",
-        "BatchResponse",
-        "BatchResponse",
+        "BatchReport",
+        "BatchReport",
         "NotFoundError",
     ]
     assert len(stores.log.files("events", position=stores.log.position())) == files + 1
     outcomes = store_batches(stores, [batch(100), batch(2, "a"), batch(1000, "b"), batch(3, "b")])
     assert [type(outcome).__name__ for outcome in outcomes] == [
-        "BatchResponse",
+        "BatchReport",
         "ConflictError",
-        "BatchResponse",
+        "BatchReport",
         "ConflictError",
     ]
     assert total(client, user) == 1111

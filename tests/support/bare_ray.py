@@ -1,6 +1,6 @@
 """A driver that only starts a Ray, for `fulmen serve` to join. It answers each message with Serve's applications."""
 
-from fulmen.platform.runtime.local_ray import start_local_ray
+from fulmen.platform.runtime.ray_access import start_local_ray
 
 
 def main(test, folder):

@@ -31,7 +31,8 @@ from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Config
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.runtime.executor import LostError, follow_job, is_ray_connected, report_progress, submit_job
+from fulmen.platform.runtime.executor import follow_job, is_ray_connected, report_progress, submit_job
+from fulmen.platform.runtime.process import LostError
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 

@@ -20,8 +20,10 @@ from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleFile, ShuffleStore
 from fulmen.jobs.backfill.stages import digest_of
 from fulmen.planner.reader import TileCache
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.runtime.executor import LostError, TaskOptions, find_ray, is_ray_connected, ray_tasks
+from fulmen.platform.runtime.executor import is_ray_connected, ray_tasks
 from fulmen.platform.runtime.fs import Location
+from fulmen.platform.runtime.process import LostError
+from fulmen.platform.runtime.ray_access import TaskOptions, find_ray
 from fulmen.platform.settings import Settings, on_this_node, require_shared
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import UdfRunner

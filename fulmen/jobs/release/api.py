@@ -19,16 +19,9 @@ from uuid import uuid4
 from fulmen.errors import FulmenError
 from fulmen.jobs.release.loader import Target, definition_files, load_selection, refuse_nesting, split_targets
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, Ticket, current_user, report_of
-from fulmen.platform.runtime.executor import (
-    DaemonThreads,
-    ProcessContext,
-    TaskOptions,
-    find_ray,
-    follow_job,
-    ray_of_server,
-    ray_tasks,
-    submit_job,
-)
+from fulmen.platform.runtime.executor import DaemonThreads, follow_job, ray_tasks, submit_job
+from fulmen.platform.runtime.process import ProcessContext
+from fulmen.platform.runtime.ray_access import TaskOptions, find_ray, ray_of_server
 from fulmen.platform.settings import Settings, require_shared
 
 if TYPE_CHECKING:

@@ -35,15 +35,9 @@ from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.records import Change, ChangeState
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import OpenQueue
-from fulmen.platform.runtime.executor import (
-    DaemonThreads,
-    ProcessContext,
-    TaskOptions,
-    find_ray,
-    is_ray_connected,
-    job_folder,
-    ray_tasks,
-)
+from fulmen.platform.runtime.executor import DaemonThreads, is_ray_connected, job_folder, ray_tasks
+from fulmen.platform.runtime.process import ProcessContext
+from fulmen.platform.runtime.ray_access import TaskOptions, find_ray
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings, in_folder, on_this_node
 from fulmen.platform.source import Source

@@ -437,9 +437,8 @@ class _CsvReader:
 
     def _with_carried_na_as_text(self, block: RawRows, lines: Lines) -> RawRows:
         """In a column that is only carried, NA is never an error. It is text unless the file shows that it is null."""
-        carried = [
-            title for title in self._texts if title not in self._wanted.types and block.columns[title].null_count
-        ]
+        undeclared = {title: block.columns[title] for title in self._texts if title not in self._wanted.types}
+        carried = [title for title, column in undeclared.items() if not isinstance(column, list) and column.null_count]
         if not carried or not self._grammar.may_have_unquoted(_NA, lines.text) or self._writes_null_as_na:
             return block
         with_na = self._split(lines, [], [word for word in CSV_NULLS if word != _NA]).columns

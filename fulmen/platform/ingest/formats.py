@@ -347,7 +347,7 @@ TIME_NUMBERS = _Ambiguity(
 
 
 @dataclass(frozen=True)
-class _Example:
+class _Occurrence:
     value: object
     unit: str
     #: Gives its line or row. That may be slow, so only an error or a note asks.
@@ -369,7 +369,7 @@ class ColumnFormats:
             name: [] if per_value else _open_ambiguities(dtype, options) for name, dtype in types.items()
         }
         #: By column and setting, the first example of each kind of evidence.
-        self._evidence: dict[tuple[str, str], dict[str, _Example]] = defaultdict(dict)
+        self._evidence: dict[tuple[str, str], dict[str, _Occurrence]] = defaultdict(dict)
         self._has_read_ahead = False
 
     def infer(self, block: RawRows, column: str) -> ParseOptions:
@@ -403,7 +403,7 @@ class ColumnFormats:
                     row = pc.index(mask, True).as_py()
                     given = block.columns[column]
                     value = given[row] if isinstance(given, list) else values[row].as_py()
-                    evidence[kind] = _Example(value, block.unit, partial(block.number, row))
+                    evidence[kind] = _Occurrence(value, block.unit, partial(block.number, row))
 
     def _settle(self, column: str, ambiguity: _Ambiguity, block: RawRows) -> str | None:
         evidence = self._evidence[column, ambiguity.setting]
@@ -469,7 +469,7 @@ class ColumnFormats:
         example = self._evidence[column, DECIMAL_MARK.setting].get(".")
         return self._types[column] is DType.INT and example is not None and "," not in str(example.value)
 
-    def _error(self, column: str, example: _Example, text: str) -> InputError:
+    def _error(self, column: str, example: _Occurrence, text: str) -> InputError:
         return InputError(f'{self._input.name}, {example.place()}, column "{column}": {show(example.value)} {text}.')
 
 

@@ -4,9 +4,7 @@ Threads and Ray tasks stand behind the standard `concurrent.futures.Executor`. A
 the top of a module, with arguments that pickle, and may run twice.
 """
 
-import fcntl
 import json
-import logging
 import os
 import pickle
 import shutil
@@ -17,8 +15,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -26,158 +23,18 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from fulmen import errors
 from fulmen.errors import FulmenError, StorageError
-from fulmen.platform.runtime.local_ray import start_local_ray
-from fulmen.platform.runtime.process import Channel, start_detached, supervised
+from fulmen.platform.runtime.process import CallOutcome, Channel, LostError, start_detached, supervised
+from fulmen.platform.runtime.ray_access import RayAccess, TaskOptions, start_local_ray
 from fulmen.platform.settings import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-#: In `data_dir`. It holds a private file for each running server, which says how to join its Ray.
-_SERVERS_FOLDER = "servers"
 _JOB_FILE = "fulmen.job"
 #: Starts each line of a job's log that is meant for `follow_job`.
 _REPORT_PREFIX = "fulmen job: "
 _JOB_POLL_SECONDS = 0.25
 _LAST_LINES = 3
-
-_logger = logging.getLogger("fulmen.tasks")
-
-
-class LostError(FulmenError):
-    """The process that was doing the work went away before it answered."""
-
-
-@dataclass(frozen=True)
-class CallOutcome:
-    """A call's value or exception, in a form that crosses to another process as it is."""
-
-    value: Any = None
-    error: Exception | None = None
-
-    @staticmethod
-    def of(function: Callable[..., object], *arguments: object) -> "CallOutcome":
-        try:
-            return CallOutcome(function(*arguments))
-        except FulmenError as error:
-            return CallOutcome(error=error)
-        except Exception as error:
-            _logger.exception("A call from another process failed.")
-            # Not every exception survives pickling, and the caller may not have loaded its library.
-            return CallOutcome(error=FulmenError(f"{type(error).__name__} in process {os.getpid()}: {error}"))
-
-    def result(self) -> Any:
-        if self.error is not None:
-            raise self.error
-        return self.value
-
-    def settle(self, future: Future[Any]) -> None:
-        if self.error is None:
-            future.set_result(self.value)
-        else:
-            future.set_exception(self.error)
-
-
-@dataclass(frozen=True)
-class RayAccess:
-    """How to join a running Ray."""
-
-    address: str
-    #: The variables with which to join it. They name the token's file, and may hold the token.
-    environment: dict[str, str] = field(repr=False)
-
-    def variables(self) -> dict[str, str]:
-        """What a process has to have before it imports Ray. Under `uv run`, Ray would upload the working folder."""
-        return {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **self.environment}
-
-
-def find_ray(settings: Settings) -> RayAccess | None:
-    """The Ray of the project's server on this machine, or else the one that its settings name."""
-    if access := ray_of_server(settings):
-        return access
-    return None if settings.ray_address is None else RayAccess(settings.ray_address, {})
-
-
-def ray_of_server(settings: Settings) -> RayAccess | None:
-    """Only of a server in this Python environment: another may hold another Fulmen, or lack what tasks import."""
-    for path in sorted((settings.data_dir / _SERVERS_FOLDER).glob("*.json")):
-        with suppress(OSError, ValueError, KeyError):
-            if path.stat().st_uid == os.getuid() and _is_locked(path):
-                record = json.loads(path.read_bytes())
-                if record["python"] == sys.prefix:
-                    return RayAccess(record["address"], record["environment"])
-    return None
-
-
-@contextmanager
-def sharing_ray(settings: Settings, access: RayAccess) -> Iterator[None]:
-    """Lets this user's commands find a server's Ray, for the length of the block.
-
-    The server locks its file. So one that a killed server left, or that was copied with the project, is ignored.
-    """
-    folder = settings.data_dir / _SERVERS_FOLDER
-    path = folder / f"{uuid.uuid4().hex[:12]}.json"
-    with ExitStack() as leaving:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for other in folder.glob("*.json"):
-                with suppress(OSError):
-                    if other.stat().st_size and not _is_locked(other):
-                        other.unlink()
-            file = leaving.enter_context(open(path, "x", opener=partial(os.open, mode=0o600)))
-            leaving.callback(path.unlink, missing_ok=True)
-            fcntl.flock(file, fcntl.LOCK_EX)
-            json.dump(asdict(access) | {"python": sys.prefix}, file)
-            file.flush()
-        except OSError as error:
-            raise StorageError(f"The server cannot leave its record in {folder}: {error}") from None
-        yield
-
-
-def _is_locked(path: Path) -> bool:
-    with path.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-@dataclass(frozen=True)
-class ProcessContext:
-    """The environment variables and the working folder of the process that made this."""
-
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
-    folder: str = field(default_factory=os.getcwd)
-
-    def run(self, call: Callable[[], T]) -> T:
-        """For a Ray worker, which runs one task at a time, and keeps Ray's own variables."""
-        before = dict(os.environ)
-        _set_environment(self.environment | {name: value for name, value in before.items() if name.startswith("RAY_")})
-        try:
-            # A command that did not wait may have left a folder that is gone by now.
-            with chdir(self.folder) if os.access(self.folder, os.X_OK) else nullcontext():
-                return call()
-        finally:
-            _set_environment(before)
-
-
-def _set_environment(environment: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update(environment)
-
-
-@dataclass(frozen=True)
-class TaskOptions:
-    #: Names the job and its tasks in Ray's dashboard, and in errors: "backfill" or "release".
-    kind: str
-    #: A task that reserves a CPU makes the autoscaler add nodes while it waits. One that does not starts at once.
-    reserves_cpu: bool = False
-    #: For tasks that need this machine's files.
-    on_this_node: bool = False
-    #: For tasks on this node that run users' code, which expects the variables and the folder of its command.
-    context: ProcessContext | None = None
 
 
 class DaemonThreads(Executor):

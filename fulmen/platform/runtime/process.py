@@ -6,6 +6,7 @@ which all that it started is ended. A detached one outlives its parent.
 
 import ctypes
 import fcntl
+import logging
 import math
 import os
 import pickle
@@ -23,11 +24,15 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import chdir, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
+
+from fulmen.errors import FulmenError
 
 if TYPE_CHECKING:
     import psutil
@@ -44,6 +49,69 @@ _GRACE_SECONDS = 20
 #: HAProxy's socket paths hold the temporary folder and a 56-character node ID, and may not pass 97 characters.
 _MAX_TEMP_ROOT = 16
 _PR_SET_CHILD_SUBREAPER = 36
+
+T = TypeVar("T")
+
+_logger = logging.getLogger("fulmen.tasks")
+
+
+class LostError(FulmenError):
+    """The process that was doing the work went away before it answered."""
+
+
+@dataclass(frozen=True)
+class CallOutcome:
+    """A call's value or exception, in a form that crosses to another process as it is."""
+
+    value: Any = None
+    error: Exception | None = None
+
+    @staticmethod
+    def of(function: Callable[..., object], *arguments: object) -> "CallOutcome":
+        try:
+            return CallOutcome(function(*arguments))
+        except FulmenError as error:
+            return CallOutcome(error=error)
+        except Exception as error:
+            _logger.exception("A call from another process failed.")
+            # Not every exception survives pickling, and the caller may not have loaded its library.
+            return CallOutcome(error=FulmenError(f"{type(error).__name__} in process {os.getpid()}: {error}"))
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    def settle(self, future: Future[Any]) -> None:
+        if self.error is None:
+            future.set_result(self.value)
+        else:
+            future.set_exception(self.error)
+
+
+@dataclass(frozen=True)
+class ProcessContext:
+    """The environment variables and the working folder of the process that made this."""
+
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+    folder: str = field(default_factory=os.getcwd)
+
+    def run(self, call: Callable[[], T]) -> T:
+        """For a Ray worker, which runs one task at a time, and keeps Ray's own variables."""
+        before = dict(os.environ)
+        _set_environment(self.environment | {name: value for name, value in before.items() if name.startswith("RAY_")})
+        try:
+            # A command that did not wait may have left a folder that is gone by now.
+            with chdir(self.folder) if os.access(self.folder, os.X_OK) else nullcontext():
+                return call()
+        finally:
+            _set_environment(before)
+
+
+def _set_environment(environment: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
 
 
 class ChildExitedError(Exception):

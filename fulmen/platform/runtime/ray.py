@@ -22,7 +22,8 @@ from ray.job_config import JobConfig
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from fulmen.errors import InputError
-from fulmen.platform.runtime.executor import CallOutcome, LostError, RayAccess, TaskOptions
+from fulmen.platform.runtime.process import CallOutcome, LostError
+from fulmen.platform.runtime.ray_access import RayAccess, TaskOptions
 from fulmen.platform.settings import ALL_STORES, Settings, require_shared
 
 P = ParamSpec("P")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import fulmen as fm
-from fulmen.platform.runtime.executor import RayAccess, find_ray, sharing_ray
+from fulmen.platform.runtime.ray_access import RayAccess, find_ray, sharing_ray
 from fulmen.platform.stores import Stores
 from fulmen.serve.replica import Replica
 from fulmen.serve.schemas import Query
