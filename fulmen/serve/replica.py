@@ -1,10 +1,11 @@
 """What one serving process holds, and how it goes from one release to the next.
 
-A replica hears of releases only through its row in the registry (see `registry/replicas.py`). Four threads share the
+A replica hears of releases only through its row in the registry (see `registry/replicas.py`). Five threads share the
 work, so that neither a long build nor a registry that hangs stops the others:
 
 - the poller reads the replica's target, and makes the swaps that need no build;
-- the reconciler builds the plan that the target asks for, and runs its canary;
+- the follower builds a committed release that the replica lacks, even while a proposal is still being built;
+- the reconciler builds the proposal that the target names, and runs its canary;
 - the heartbeat reports what is served, and renews the lease under which requests are answered;
 - the watchdog never touches the registry, and acts when that has been silent for too long.
 """
@@ -16,7 +17,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -28,6 +29,7 @@ from fulmen.errors import FulmenError, NotFoundError, StorageError
 from fulmen.planner.buffer import limited_to
 from fulmen.platform.background import BackgroundTasks
 from fulmen.platform.registry.registry import RegistryReader
+from fulmen.platform.registry.releases import COMMITTED
 from fulmen.platform.registry.replicas import (
     CanaryResult,
     CanaryState,
@@ -37,6 +39,7 @@ from fulmen.platform.registry.replicas import (
     ReplicaState,
     ReplicaTarget,
 )
+from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
@@ -105,6 +108,8 @@ class _PendingPlan:
     live: LoadedPlan
     lease_seconds: float
     expires: float = 0
+    #: It was committed, and so was a later release.
+    is_committed: bool = False
     #: From its swap on: the gate that it passed, and when, on the monotonic clock.
     gate: Gate | None = None
     swapped_at: float = 0
@@ -132,6 +137,8 @@ class Replica:
         self._target = ReplicaTarget(self._committed.release)
         #: The last target that the reconciler worked on. If that failed, it tries again only after a pause.
         self._attempted = self._target
+        #: Likewise the last committed release that the follower worked on.
+        self._followed = self._target.committed
         #: When the target was read and when the registry was last seen to change, on the monotonic clock.
         self._read_at = self._edited_at = -math.inf
         self._edits: int | None = None
@@ -152,8 +159,8 @@ class Replica:
         """The first build is long, and may have missed a release. Later releases wait for this replica."""
         while True:
             try:
-                self._report()
-            except StorageError:
+                self._within_a_lease(self._report)
+            except (StorageError, TimeoutError):
                 # A registry that cannot be written is followed all the same. The heartbeat logs why, and keeps trying.
                 with self.stores.registry.read() as registry:
                     self._read_target(registry, time.monotonic())
@@ -163,7 +170,8 @@ class Replica:
 
     def _start_threads(self) -> None:
         name, lease_seconds = self.name, self.service.settings.lease_seconds
-        self._reconciler = Periodic(self._reconcile, _RETRY_SECONDS, f"Replica {name} cannot catch up.", _logger)
+        self._reconciler = Periodic(self._reconcile, _RETRY_SECONDS, f"Replica {name} cannot try a release.", _logger)
+        self._follower = Periodic(self._follow, _RETRY_SECONDS, f"Replica {name} cannot catch up.", _logger)
         self._heartbeat = Periodic(
             self._report, lease_seconds / _HEARTBEATS_IN_A_LEASE, f"Replica {name} can pass no gate for now.", _logger
         )
@@ -171,8 +179,8 @@ class Replica:
         self._poller = Periodic(self._poll, _RETRY_SECONDS, f"Replica {name} stays on its release.", _logger)
         self._poller.wake()
         watchdog = Periodic(self._watch, lease_seconds / _WATCHES_IN_A_LEASE)
-        self._leaving.callback(self._deregister)
-        for thread in (self._reconciler, self._heartbeat, self._poller, watchdog):
+        self._leaving.callback(self._leave)
+        for thread in (self._reconciler, self._follower, self._heartbeat, self._poller, watchdog):
             self._leaving.callback(thread.stop)
         # The process that stores rows, once there is one, compacts them too, away from the requests.
         background_tasks = BackgroundTasks(self.stores, compacts=lambda: not self.service.rows.has_process())
@@ -182,10 +190,18 @@ class Replica:
         self._closed.set()
         self._leaving.close()
 
+    def _within_a_lease(self, write: Callable[[], None]) -> None:
+        """A registry that is locked must not keep a replica from starting or stopping. The write goes on meanwhile."""
+        DaemonThreads().submit(write).result(self.service.settings.lease_seconds)
+
+    def _leave(self) -> None:
+        """Deregisters, so that no rollout waits. If that fails, the replica is missed when its lease runs out."""
+        with suppress(StorageError, TimeoutError):
+            self._within_a_lease(self._deregister)
+
     def _deregister(self) -> None:
-        """So that no rollout waits for this replica. If it fails, the replica is missed when its lease runs out."""
         registry = self.stores.registry
-        with self._reporting, suppress(StorageError):
+        with self._reporting:
             if self._reported is not None and registry.exists():
                 with registry.write() as writing:
                     writing.replicas.deregister(self.name)
@@ -234,6 +250,8 @@ class Replica:
                 self._edits, self._edited_at = edits, started
             self._read_target(registry, started)
         self._poller.seconds = min(_MAX_POLL_SECONDS, _MIN_POLL_SECONDS + (started - self._edited_at) * _POLL_BACKOFF)
+        if not self._is_current() and self._target.committed != self._followed:
+            self._follower.wake()
         if self._target != self._attempted or self._canary == _RUNNING:
             self._reconciler.wake()
         if before != (self.live, self._canary):
@@ -245,6 +263,9 @@ class Replica:
         is_orphaned = target.proposed is not None and not registry.workers.has_coordinator()
         if is_orphaned:
             target = ReplicaTarget(target.committed)
+        # A later release may have been committed too since the last look. Dropping this one would be a step back.
+        if (pending := self._pending) and pending.live.release < target.committed:
+            pending.is_committed = registry.releases.state(pending.live.release) == COMMITTED
         with self._lock:
             if read_at < self._read_at:
                 return
@@ -262,7 +283,8 @@ class Replica:
         if pending is not None and pending.live.release == self._target.proposed:
             pending.renew()
         elif pending is not None:
-            if pending.live.release == self._target.committed:
+            was_committed = pending.is_committed or pending.live.release == self._target.committed
+            if was_committed and pending.live.release > self._committed.release:
                 self._committed = pending.live
             self._pending, self.live = None, self._committed
         self._lease.note_read(is_current=self._is_current())
@@ -275,8 +297,10 @@ class Replica:
                 return
             if self._reported is not None and not registry.exists():
                 raise StorageError(f"The registry {registry.name} is gone.")
-            started = time.time()
-            with registry.write(is_news=self._reported != (self.state(), self._canary)) as writing:
+            is_news = self._reported != (self.state(), self._canary)
+            # A replica that freezes here holds the writers' lock, so PostgreSQL takes that from it after a lease.
+            with registry.write(is_news=is_news, idle_seconds=settings.lease_seconds) as writing:
+                started = time.time()
                 self._read_target(writing, time.monotonic())
                 with self._lock:
                     report, is_current = (self.state(), self._canary), self._is_current()
@@ -297,9 +321,7 @@ class Replica:
 
     def _reconcile(self) -> None:
         target = self._attempted = self._target
-        if not self._is_current():
-            self._catch_up()
-        if target.proposed is not None and self._canary in (None, _RUNNING):
+        if target.proposed is not None and self._is_current() and self._canary in (None, _RUNNING):
             try:
                 self._try_proposal(target.proposed, may_swap=target.may_swap)
             except Exception as error:
@@ -307,11 +329,20 @@ class Replica:
         if self._reported != (self.state(), self._canary):
             self._heartbeat.wake()
 
+    def _follow(self) -> None:
+        self._followed = self._target.committed
+        if not self._is_current():
+            self._catch_up()
+            self._heartbeat.wake()
+            self._reconciler.wake()
+
     def _catch_up(self) -> None:
         plan = self._build(None)
         with self._lock:
-            self._committed = self.live = plan
-            self._pending = None
+            if plan.release > self._committed.release:
+                self._committed = plan
+            if plan.release > self.live.release:
+                self.live = plan
             self._follow_target()
 
     def _build(self, release: int | None) -> LoadedPlan:

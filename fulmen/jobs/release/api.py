@@ -22,6 +22,7 @@ from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, Ticket, cu
 from fulmen.platform.runtime.executor import DaemonThreads, follow_job, ray_tasks, submit_job
 from fulmen.platform.runtime.process import ProcessContext
 from fulmen.platform.runtime.ray_access import TaskOptions, find_ray, ray_of_server
+from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import Settings, require_shared
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ def finish(stores: "Stores", executor: Executor, ticket: Ticket) -> ReleaseRepor
 
     if ticket.submission is not None:
         QueueWorker(stores, executor).run(ticket.submission)
+    elif stores.registry.exists():
+        _await_replicas(stores)
     if stores.registry.exists():
         with stores.registry.read() as registry:
             is_work_left = needs_worker(registry)
@@ -98,6 +101,18 @@ def finish(stores: "Stores", executor: Executor, ticket: Ticket) -> ReleaseRepor
         if is_work_left:
             _resume_in_background(stores.settings)
     return report_of(stores, ticket)
+
+
+def _await_replicas(stores: "Stores") -> None:
+    """A command that finds nothing to do may be the retry of one whose release the replicas are still building."""
+
+    def have_reached() -> bool:
+        with stores.registry.read() as registry:
+            return registry.replicas.have_reached(release)
+
+    with stores.registry.read() as registry:
+        release = registry.live_release()
+    wait_until(have_reached)
 
 
 @contextmanager

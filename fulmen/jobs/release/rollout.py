@@ -314,14 +314,13 @@ class Coordinator:
         return set()
 
     def _watch_replicas(self, timeout: float) -> Iterator[list[ReplicaRecord]]:
-        started, edits = time.monotonic(), None
+        started = time.monotonic()
         while (waited := time.monotonic() - started) < timeout:
             with self._stores.registry.read() as registry:
-                if edits != (edits := registry.edits()):
-                    if registry.workers.coordinator() != self._lease.token:
-                        raise _ReplacedError
-                    if registry.queue.has_rollback():
-                        raise _PreemptedError
+                if registry.workers.coordinator() != self._lease.token:
+                    raise _ReplacedError
+                if registry.queue.has_rollback():
+                    raise _PreemptedError
                 records = registry.replicas.records()
             yield records
             time.sleep(poll_pause(waited))

@@ -158,7 +158,10 @@ class QueueWorker:
         owners = registry.queue.open_submissions()
         if submission is None:
             return self._lease.token not in owners.values() and not needs_worker(registry, grace=0)
-        return submission not in owners and registry.replicas.have_reached(registry.releases.last_of(submission) or 0)
+        if submission in owners:
+            return False
+        # With no release of its own, another command may just have done the same.
+        return registry.replicas.have_reached(registry.releases.last_of(submission) or registry.live_release())
 
     @collector_paused()
     def _next_step(self, registry: RegistryReader, submission: int | None) -> Callable[[], None] | None:

@@ -3,8 +3,8 @@
 redis-py finds the servers and pools the connections. This adds three things that its pipelines lack:
 
 1. One deadline covers a whole round trip to all nodes, connecting included, and a node that fails costs only its calls.
-2. Each reply comes with the epoch of the server that gave it: its run ID, which a restart or a failover changes. Either
-   also ends the connection, so the epoch is read once for each connection.
+2. Each reply comes with the epoch of the server that gave it: its run ID, which a restart or a failover changes. A
+   connection only ever reaches one run of one server, so the epoch is read once for each.
 3. A circuit breaker for each node, so that requests do not wait for one that is down.
 """
 
@@ -107,10 +107,11 @@ def read_address(url: str) -> RedisAddress:
     hosts, _, database = rest.partition("/")
     is_tls, is_cluster, is_sentinel = scheme.startswith("rediss"), "+cluster" in scheme, "+sentinel" in scheme
 
-    options = dict(parse_qsl(query, keep_blank_values=True))
+    options = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))
     known = ["prefix", *(_TLS_OPTIONS if is_tls else ()), *(_SENTINEL_OPTIONS if is_sentinel else ())]
     if not options.keys() <= set(known):
-        raise bad_url(url, _SETTING, f"its options can only be {', '.join(known)}")
+        # The unknown name may be the rest of a password that holds a "&".
+        raise bad_url(url.removesuffix(query), _SETTING, f"its options can only be {', '.join(known)}")
     prefix = options.get("prefix", "fulmen")
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", prefix):
         raise bad_url(url, _SETTING, "a prefix is letters, digits and _ . -")

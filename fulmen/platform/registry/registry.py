@@ -240,11 +240,11 @@ class Registry:
             yield RegistryReader(connection)
 
     @contextmanager
-    def write(self, *, is_news: bool = True) -> Iterator[RegistryWriter]:
+    def write(self, *, is_news: bool = True, idle_seconds: float | None = None) -> Iterator[RegistryWriter]:
         """One transaction, all or nothing. Writers take turns. With `is_news`, it wakes those who watch `edits`."""
         if not self._database.is_created():
             self._database.create(_migrate)
-        with self._transaction(write=True) as connection:
+        with self._transaction(write=True, idle_seconds=idle_seconds) as connection:
             yield RegistryWriter(connection)
             if is_news:
                 connection.execute(update(schema.head).values(edits=schema.head.c.edits + 1))
@@ -254,14 +254,14 @@ class Registry:
         self._database.scrub()
 
     @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[Connection]:
-        with self._database.transaction(write=write) as connection:
+    def _transaction(self, *, write: bool, idle_seconds: float | None = None) -> Iterator[Connection]:
+        with self._database.transaction(write=write, idle_seconds=idle_seconds) as connection:
             if self._format(connection) == schema.FORMAT:
                 yield connection
                 return
         with self._database.transaction(write=True) as connection:
             _migrate(connection)
-        with self._database.transaction(write=write) as connection:
+        with self._database.transaction(write=write, idle_seconds=idle_seconds) as connection:
             yield connection
 
     def _format(self, connection: Connection) -> int:

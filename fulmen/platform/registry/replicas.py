@@ -171,10 +171,6 @@ class Replicas:
         self, state: ReplicaState, canary: CanaryResult | None, seconds: float, *, is_current: bool, server_pid: int
     ) -> None:
         """Registers the replica, or renews its lease for that many seconds."""
-        if self._connection.dialect.name == "postgresql":
-            # A replica that freezes right here holds the writers' lock, so the server ends its transaction in time.
-            limit = f"SET LOCAL idle_in_transaction_session_timeout = {round(seconds * 1000)}"
-            self._connection.exec_driver_sql(limit)
         now = database_time(self._connection)
         row = {
             "registry_file": self._registry_file(),

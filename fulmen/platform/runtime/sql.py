@@ -57,9 +57,12 @@ class Database(ABC):
         self._options = options
 
     @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[Connection]:
-        """One consistent view, committed if the block ends without an error. Writers take turns, across processes."""
-        with self._explaining(), self._begin(write=write) as connection:
+    def transaction(self, *, write: bool = False, idle_seconds: float | None = None) -> Iterator[Connection]:
+        """One consistent view, committed if the block ends without an error. Writers take turns, across processes.
+
+        `idle_seconds` takes the place of the database's option of that name.
+        """
+        with self._explaining(), self._begin(write, idle_seconds or self._options.idle_seconds) as connection:
             yield connection
             connection.commit()
 
@@ -75,7 +78,7 @@ class Database(ABC):
         """Removes deleted values from the database's files, where those are ours."""
 
     @abstractmethod
-    def _begin(self, *, write: bool) -> AbstractContextManager[Connection]: ...
+    def _begin(self, write: bool, idle_seconds: float) -> AbstractContextManager[Connection]: ...
 
     @contextmanager
     def _explaining(self, verb: str = "used", errors: tuple[type[Exception], ...] = _SQL_ERRORS) -> Iterator[None]:
@@ -130,7 +133,7 @@ class SqliteDatabase(Database):
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
     @contextmanager
-    def _begin(self, *, write: bool) -> Iterator[Connection]:
+    def _begin(self, write: bool, idle_seconds: float) -> Iterator[Connection]:
         self._drop_stale_connections()
         # SQLite waits for its lock by polling, so the threads of one process queue here instead.
         with self._writer_queue if write else nullcontext(), self.engine.connect() as connection:
@@ -173,10 +176,10 @@ class PostgresDatabase(Database):
         """The files are the server's."""
 
     @contextmanager
-    def _begin(self, *, write: bool) -> Iterator[Connection]:
+    def _begin(self, write: bool, idle_seconds: float) -> Iterator[Connection]:
         with self.engine.connect() as connection:
             if write:
-                begin_writing(connection, self._options.writer_lock, self._options.idle_seconds)
+                begin_writing(connection, self._options.writer_lock, idle_seconds)
             else:
                 connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield connection
@@ -230,12 +233,12 @@ def postgres_engine(url: str, timeout: float) -> Engine:
     return engine
 
 
-def begin_writing(connection: Connection, lock: int, idle_seconds: int) -> None:
+def begin_writing(connection: Connection, lock: int, idle_seconds: float) -> None:
     """Begins a PostgreSQL transaction that waits for an advisory lock."""
     connection.exec_driver_sql(
         # Under a stricter level the view would date from before the wait for the lock.
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-        f"SET LOCAL idle_in_transaction_session_timeout = '{idle_seconds}s'; "
+        f"SET LOCAL idle_in_transaction_session_timeout = {round(idle_seconds * 1000)}; "
         # A server that is tuned for speed would acknowledge commits that its crash can still undo.
         "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; "
         f"SELECT pg_advisory_xact_lock({lock})"

@@ -24,6 +24,7 @@ from fulmen.platform.stores import Stores
 from fulmen.serve import replica as replica_module
 from fulmen.serve.replica import ServingLease
 from fulmen.serve.schemas import HTTPError, Query
+from tests.support.canaries import ScriptedReplica
 from tests.support.queues import HEADER, features, in_background, ship, states, submit
 from tests.support.servers import PATIENCE, wait_until
 
@@ -228,10 +229,54 @@ def test_a_rollback_does_not_wait_for_the_canary_of_another_release(project, sta
     releasing = in_background(replica.finish, submit(project, b=features(b="request.user")))
     wait_until(lambda: replica.rollouts)
     assert (project.rollback("a").versions, states(project, "b")) == ({"a": 1}, ["rolling out"])
+    # The canary is still running.
+    wait_until(lambda: replica.state().release == project.status()["release"])
+    assert answer(replica) == {"a": 1}
     go_on.set()
     assert releasing.result().released == ["b"]
     assert ("abandoned", "a rollback went first") in ended(project)
     assert answer(replica) == {"a": 1, "b": 0}
+
+
+@only_sqlite
+def test_a_replica_that_misses_the_look_between_two_commits_does_not_step_back(project, start_replica, monkeypatch):
+    release(project, 1)
+    replica, read_target = start_replica(project), ScriptedReplica._read_target
+
+    def miss_the_second_release(self, registry, read_at):
+        if registry.live_release() != 2:
+            read_target(self, registry, read_at)
+
+    monkeypatch.setattr(ScriptedReplica, "_read_target", miss_the_second_release)
+    release(project, 2)
+    with stalled_builds(replica):
+        retiring = in_background(project.retire, "a")
+        wait_until(lambda: replica._target.committed == 3)
+        assert answer(replica) == {"a": 2}
+    assert (retiring.result().release, answer(replica)) == (3, {})
+
+
+@only_sqlite
+def test_a_command_with_nothing_to_do_still_waits_for_the_replicas(project, start_replica, monkeypatch):
+    release(project, 1)
+    release(project, 2)
+    replica, looks = start_replica(project), []
+    with stalled_builds(replica):
+        in_background(project.rollback, "a")
+        wait_until(lambda: replica._target.committed == 3)
+        monkeypatch.setattr("fulmen.jobs.release.api.wait_until", lambda done: looks.append(done()) or wait_until(done))
+        again = in_background(project.release)
+        wait_until(lambda: looks or again.done())
+    assert (looks, again.result().released, answer(replica)) == ([False], [], {"a": 1})
+
+
+@only_sqlite
+def test_a_replica_starts_and_stops_while_the_registry_is_locked(project, start_replica):
+    release(project, 1)
+    with Stores(project.settings).registry.write():
+        replica = start_replica(project, lease_seconds=1)
+        assert answer(replica) == {"a": 1}
+        replica.close()
 
 
 @only_sqlite

@@ -648,6 +648,10 @@ def test_a_url_names_users_seeds_and_tls():
     address = read_address("rediss+cluster://ada:a%40b@127.0.0.1:7000,[::1]?ssl_ca_certs=/ca.pem")
     assert (address.user, address.password, address.prefix) == ("ada", "a@b", "fulmen")
     assert (address.endpoints, address.tls) == ((("127.0.0.1", 7000), ("::1", 6379)), {"ssl_ca_certs": "/ca.pem"})
+    assert "a+b" in str(vars(read_address("redis+sentinel://a/main?sentinel_password=a+b")))
+    with pytest.raises(fm.InputError, match="its options can only be") as refusal:
+        read_address("redis+sentinel://a/main?sentinel_password=ab&cdSECRET")
+    assert "SECRET" not in str(refusal.value)
     address = read_address("redis+sentinel://a,b:7/main/2")
     assert (address.endpoints, address.service, address.database) == ((("a", 26379), ("b", 7)), "main", 2)
 
