@@ -21,8 +21,9 @@ from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online import lmdb, lmdb_files
-from fulmen.platform.online.index import CHUNK_ROWS, FORMAT_KEY, TAIL_ROWS, group_by_key, time_order
+from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS, group_by_key, time_order
 from fulmen.platform.online.lmdb import LmdbStore, index_keys, state_key
+from fulmen.platform.online.lmdb_files import FORMAT_KEY
 from tests.support.remote import history
 from tests.support.servers import wait_until
 from tests.support.storage import EVENTS, Storage, events, fetch, rows_of
