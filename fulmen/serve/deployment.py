@@ -17,6 +17,7 @@ from ray.serve.schema import LoggingConfig
 from fulmen.errors import FulmenError, InputError
 from fulmen.platform.runtime.network import is_loopback, port_in_use, url_of
 from fulmen.platform.runtime.ray import can_grow, join, refuse_embedded, this_node
+from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.settings import Settings, embedded, on_this_node
 from fulmen.serve.middleware import refuse_open_host
 
@@ -102,6 +103,7 @@ class ReplicaActor:
 
     def __init__(self, settings: Settings, replica: str, *_companions: object) -> None:
         """A deployment belongs to the application by being among the arguments of this one."""
+        keep_connections_open()
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = pkgutil.resolve_name(replica)(on_this_node(settings), name)
         self._meter = LoadMeter(settings.target_cpu)

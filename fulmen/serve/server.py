@@ -25,6 +25,7 @@ from fulmen.platform.runtime.executor import DaemonThreads, ray_tasks
 from fulmen.platform.runtime.network import LOOPBACK, free_address, listen, url_of
 from fulmen.platform.runtime.process import Channel, end_descendants, supervised
 from fulmen.platform.runtime.ray_access import RayAccess, TaskOptions, ray_of_server, sharing_ray, start_local_ray
+from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import Settings
 
@@ -82,6 +83,7 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     from fulmen.serve.middleware import HeaderTimeoutProtocol
     from fulmen.serve.replica import Replica
 
+    keep_connections_open()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     with listen(settings.host, settings.port) as listener:
@@ -124,6 +126,7 @@ def fast_http_environment(folder: Path, receive_timeout: float) -> dict[str, str
 
 def drive(command: Channel, folder: Path, settings: Settings, replica: str) -> None:
     """The driver's entry point."""
+    keep_connections_open()
     on_stop = ExitStack()
     stopper = threading.Thread(target=_stop_with, args=(command, folder, on_stop))
     stopper.start()

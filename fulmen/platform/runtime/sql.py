@@ -31,6 +31,9 @@ T = TypeVar("T")
 _BATCH = 5_000
 _SQLITE_LOCK_WAIT_SECONDS = 600
 _SQL_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error)
+_SERVER_POOL_SIZE = 8
+
+_keeps_connections = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Database(ABC):
 
 class SqliteDatabase(Database):
     def __init__(self, path: Path, options: DatabaseOptions) -> None:
-        super().__init__(str(path), _sqlite_engine(path, wal=options.wal), options)
+        super().__init__(str(path), _sqlite_engine(path, wal=options.wal, keeps=_keeps_connections), options)
         self._path = path
         #: The process and the inode that the pooled connections belong to.
         self._pid = os.getpid()
@@ -192,10 +195,24 @@ def open_database(location: Path | str, options: DatabaseOptions, timeout: float
     return PostgresDatabase(location, options, timeout)
 
 
-def _sqlite_engine(path: Path, *, wal: bool) -> Engine:
+def keep_connections_open() -> None:
+    """For a server's process, which polls, and neither forks nor copies the files. Call it before opening any store.
+
+    Closing a connection to a write-ahead log locks the file for an instant, and a process that is frozen just then
+    would block every other.
+    """
+    global _keeps_connections
+    _keeps_connections = True
+
+
+def _sqlite_engine(path: Path, *, wal: bool, keeps: bool = False) -> Engine:
     url = sa.URL.create("sqlite", database=str(path))
     # The driver must begin no transaction of its own, since it would leave reads and schema changes outside.
     arguments = {"isolation_level": None, "timeout": _SQLITE_LOCK_WAIT_SECONDS, "check_same_thread": False}
+    if wal and keeps:
+        return sa.create_engine(
+            url, pool_size=_SERVER_POOL_SIZE, max_overflow=-1, connect_args=arguments, hide_parameters=True
+        )
     if wal:
         # Even an idle connection holds a lock on a write-ahead log. A fork, or a copy of the folder made by this
         # process, would drop that lock unnoticed, so no connection is kept.
