@@ -108,10 +108,10 @@ def _await_replicas(stores: "Stores") -> None:
 
     def have_reached() -> bool:
         with stores.registry.read() as registry:
-            return registry.replicas.have_reached(release)
+            return registry.replicas.have_reached(live)
 
     with stores.registry.read() as registry:
-        release = registry.live_release()
+        live = registry.live_release()
     wait_until(have_reached)
 
 
