@@ -1,7 +1,7 @@
 """Releasing: compile the definitions, queue each change, validate it alone, and roll the good ones out.
 
 api         what a command runs, and the choice of the worker for its changes
-loader      runs the definition files, in child processes (definitions, importer)
+loader      runs the definition files, in child processes (importer)
 diff        compares the definitions with the registry, and queues what has changed (sources)
 worker      takes queued changes through validation and model checks (validate, sample, model_checks)
 rollout     takes the ready ones through each replica's gate, and commits them
