@@ -141,7 +141,9 @@ def assert_equals_sql(backfilled, tmp_path):
     for name, file in (files | {name: RAW / f"{name}.csv" for name in ("airports", "planes", "weather")}).items():
         database.execute(f"CREATE TABLE raw_{name} AS FROM read_csv(?, nullstr = 'NA')", [str(file)])
     database.execute(TABLES)
-    database.register("asked", backfilled.select([*FIELDS, "ts"]).append_column("n", pa.array(range(len(backfilled)))))
+    # Before pandas 3 the example's times are nanoseconds, which DuckDB does not mix with its own.
+    asked = backfilled.select(FIELDS).append_column("ts", backfilled["ts"].cast(pa.timestamp("us", "UTC")))
+    database.register("asked", asked.append_column("n", pa.array(range(len(backfilled)))))
     columns = ", ".join(f"({sql}) AS {name}" for name, sql in SQL.items())
     expected = pa.table(database.sql(f"SELECT {columns} FROM asked r ORDER BY n")).to_pylist()
     for row, by_sql in zip(backfilled.to_pylist(), expected, strict=True):

@@ -213,6 +213,8 @@ class Sentinel(Redis):
             f"sentinel auth-pass main {PASSWORD}",
             # A test starts each failover itself, so that a slow machine cannot.
             "sentinel down-after-milliseconds main 600000",
+            # A failover that a busy machine spoils is tried again after twice this time, by default six minutes.
+            "sentinel failover-timeout main 10000",
         ]
         (self.folder / "sentinel.conf").write_text("\n".join(lines) + "\n")
 
