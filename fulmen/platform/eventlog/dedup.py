@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from fulmen.errors import StorageError
 from fulmen.planner.arrow import dtype_of, is_valid, pack, parts_of_binary, words_of
 from fulmen.planner.layout import SEQUENCE
-from fulmen.platform.eventlog.manifest import ids
+from fulmen.platform.eventlog.schema import ids
 from fulmen.platform.source import INGESTED
 
 Hashes = NDArray[np.uint64]

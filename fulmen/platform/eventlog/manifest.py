@@ -21,6 +21,7 @@ import sqlalchemy as sa
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.platform.eventlog.files import LogFile, LogFolder
+from fulmen.platform.eventlog.schema import batches, erasures, files, head, loads, replaced, sources, tables
 from fulmen.platform.runtime.sql import DatabaseOptions, open_database
 from fulmen.platform.source import INGESTED, Source
 
@@ -31,103 +32,6 @@ _HASH_BYTES = 16
 _OPTIONS = DatabaseOptions(
     "The event log's manifest", wal=False, marker_table="log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600
 )
-
-tables = sa.MetaData()
-
-head = sa.Table(
-    "log",
-    tables,
-    # Random. It starts the name of every file, so that no log ever deletes another's.
-    sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("format", sa.Integer, nullable=False),
-    # The sequence number of the last row committed.
-    sa.Column("position", sa.BigInteger, nullable=False),
-    # How often orphans have been set aside, and how often an entity has been erased.
-    sa.Column("sweeps", sa.BigInteger, nullable=False),
-    sa.Column("erasures", sa.BigInteger, nullable=False),
-    # Until this time, one process has claimed the compaction of all sources.
-    sa.Column("claimed_until", sa.BigInteger, nullable=False),
-)
-sources = sa.Table(
-    "log_sources",
-    tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("time", sa.Text),
-    sa.Column("id", sa.Text),
-    sa.Column("columns", sa.JSON, nullable=False),
-    sa.Column("batch", sa.Text, nullable=False),
-    sa.Column("last_sequence", sa.BigInteger, nullable=False),
-    sa.Column("rows", sa.BigInteger, nullable=False),
-    sa.Column("newest", sa.BigInteger),
-    sa.Column("generation", sa.BigInteger, nullable=False),
-    sa.Column("purged_before", sa.BigInteger),
-    sa.Column("purged_at", sa.BigInteger),
-    sa.Column("dropped_before", sa.BigInteger),
-)
-# The erasures that have begun and not ended.
-erasures = sa.Table(
-    "log_erasures",
-    tables,
-    # A hash of the two other columns, since a value may be too long for an index.
-    sa.Column("id", sa.LargeBinary, primary_key=True),
-    sa.Column("source", sa.Text, nullable=False),
-    # A JSON object of columns and their values as text.
-    sa.Column("entity", sa.Text, nullable=False),
-)
-batches = sa.Table(
-    "log_batches",
-    tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
-    sa.Column("id", sa.Text, nullable=False),
-    sa.Column("committed_at", sa.BigInteger, nullable=False),
-)
-files = sa.Table(
-    "log_files",
-    tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
-    sa.Column("first_sequence", sa.BigInteger, nullable=False),
-    sa.Column("path", sa.Text, nullable=False),
-    sa.Column("rows", sa.BigInteger, nullable=False),
-    sa.Column("memory_bytes", sa.BigInteger, nullable=False),
-    sa.Column("min_time", sa.BigInteger),
-    sa.Column("max_time", sa.BigInteger),
-    sa.Column("ingested_at", sa.BigInteger),
-)
-# Files that were listed once. They wait out a grace period, since a standby or a backup may still list them.
-# Older processes can do without this table, so it came with no new format: a log that lacks it gets it when opened.
-replaced = sa.Table(
-    "log_replaced",
-    tables,
-    sa.Column("path", sa.Text, primary_key=True),
-    sa.Column("replaced_at", sa.BigInteger, nullable=False),
-    sa.Index("log_replaced_by_time", "replaced_at"),
-)
-# The files and idempotency keys that each source has taken, by their load keys.
-loads = sa.Table(
-    "log_receipts",
-    tables,
-    sa.Column("source", sa.Text, primary_key=True),
-    sa.Column("receipt", sa.LargeBinary, primary_key=True),
-    sa.Column("digest", sa.LargeBinary),
-    sa.Column("rows", sa.BigInteger, nullable=False),
-    # Null for one that is kept for ever.
-    sa.Column("expires_at", sa.BigInteger),
-    sa.Index("log_receipts_by_expiry", "expires_at"),
-    sqlite_with_rowid=False,
-)
-# The index of stored ids, which dedup.py reads and writes.
-ids = sa.Table(
-    "log_ids",
-    tables,
-    sa.Column("piece", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-    sa.Column("source", sa.Text, nullable=False),
-    sa.Column("bucket", sa.Integer, nullable=False),
-    sa.Column("entries", sa.LargeBinary, nullable=False),
-    sa.Index("log_ids_by_bucket", "source", "bucket"),
-)
-
 
 _files, _batches, _loads, _erasures, _replaced = files.c, batches.c, loads.c, erasures.c, replaced.c
 _NAME = sa.bindparam("name", type_=sa.Text)
