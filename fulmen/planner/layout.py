@@ -22,6 +22,10 @@ from fulmen.operators.types import TIME_MIN, DType
 
 TIME = "__time"
 SEQUENCE = "__sequence"
+#: True in a row that deletes its key or its id.
+TOMBSTONE = "__deleted"
+#: Of a version of an event, the `updated_at` of the next version. Null in the last one.
+SUPERSEDED = "__superseded"
 
 #: The time of every row of a static table: before any request.
 STATIC_TIME = TIME_MIN - 1

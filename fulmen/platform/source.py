@@ -10,6 +10,8 @@ from fulmen.planner.reader import Index
 
 #: As `available_at`, the time at which the event log took the row. It is stored in a column of this name.
 INGESTED = "__ingested"
+#: The column of the event log with a batch's `as_of`, in a table with no time. Null in a batch that had none.
+AS_OF = "__as_of"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Source:
     retention: int | None = None
     #: The user's own Parquet, which backfill reads in place of the event log. A URL, or relative to the project.
     path: str | None = None
+    #: The column, or INGESTED, that orders the rows of one id as versions of one event.
+    updated_at: str | None = None
+    #: A column, and the value in it that makes a row a delete.
+    deleted: tuple[str, bool | int | str] | None = None
+    #: In microseconds. The online store may drop rows older than this, while the log keeps them.
+    online_retention: int | None = None
 
     @property
     def indexes(self) -> list[Index]:
@@ -58,12 +66,17 @@ class Source:
             "available_at": self.available_at,
             "retention": self.retention,
             "path": self.path,
+            "updated_at": self.updated_at,
+            "deleted": None if self.deleted is None else list(self.deleted),
+            "online_retention": self.online_retention,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         columns = {name: DType(dtype) for name, dtype in data["columns"].items()}
-        return replace(cls(**data), columns=columns, keys=tuple(tuple(key) for key in data["keys"]))
+        keys = tuple(tuple(key) for key in data["keys"])
+        deleted = None if data.get("deleted") is None else tuple(data["deleted"])
+        return cls(**data | {"columns": columns, "keys": keys, "deleted": deleted})
 
 
 @dataclass(frozen=True)
