@@ -90,7 +90,9 @@ class Window(Operator):
 LOOKUP = Lookup(
     name="lookup",
     params={"source": str, "kind": str, "time": (str, NoneType), "key": list},
-    optional={"id": str, "available_at": str},
+    # With `updated_at`, the rows are the versions that a request sees, and for a label the last ones. `deleted` is a
+    # column and the value in it that marks a delete.
+    optional={"id": str, "available_at": str, "updated_at": str, "deleted": list},
 )
 WHERE = Where(name="where")
 WITHIN = Window(name="within", params={"window": int, "offset": int})

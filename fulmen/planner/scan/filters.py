@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.machine import cell_from_float, count_ones, float_from_cell, subtract_checked, trailing_zeros
-from fulmen.operators.node import COLUMN, LITERAL, Node, in_order
-from fulmen.operators.scalar import EQUAL, LESS, LESS_EQUAL, count_below
-from fulmen.operators.streams import StreamParts, parts_of
+from fulmen.operators.node import COLUMN, LITERAL, NOW, Node, in_order, make_node
+from fulmen.operators.scalar import EQUAL, IS_NULL, LESS, LESS_EQUAL, OR, count_below
+from fulmen.operators.streams import WHERE, StreamParts, parts_of
 from fulmen.operators.types import INT_MAX, NULL, VALID, DType
 from fulmen.operators.values import mix
 from fulmen.planner.buffer import Buffer, Groups
+from fulmen.planner.layout import SUPERSEDED
 from fulmen.planner.steps import Constants, SlotMap
 
 
@@ -49,6 +50,22 @@ class Inputs(NamedTuple):
         return tuple(node for node in self.stream.predicates if not self.match or node.id != self.match.condition.id)
 
 
+def visible_parts(stream: Node) -> StreamParts:
+    """With the conditions that pick one version of each event: the one that holds at the time, or a label's last."""
+    parts = parts_of(stream)
+    params = parts.lookup.params
+    if "updated_at" not in params:
+        return parts
+    updated, superseded = (
+        make_node(COLUMN, (), DType.DATETIME, source=params["source"], name=name)
+        for name in (params["updated_at"], SUPERSEDED)
+    )
+    now, is_last = make_node(NOW), make_node(IS_NULL, [superseded])
+    holds = [make_node(LESS, [updated, now]), make_node(OR, [is_last, make_node(LESS_EQUAL, [now, superseded])])]
+    conditions = [is_last] if parts.newest < 0 else holds
+    return parts._replace(filtered=make_node(WHERE, [parts.lookup, *parts.predicates, *conditions]))
+
+
 def _as_match(condition: Node) -> Match | None:
     if condition.op is not EQUAL:
         return None
@@ -70,7 +87,7 @@ class RequestInputs:
         stream = aggregate.inputs[0]
         inputs = self._of_stream.get(stream.id)
         if inputs is None:
-            parts = parts_of(stream)
+            parts = visible_parts(stream)
             if parts.filtered.id not in self._of_filter:
                 self._of_filter[parts.filtered.id] = self._read_filter(parts)
             inputs = self._of_stream[stream.id] = Inputs(parts, *self._of_filter[parts.filtered.id][1:])

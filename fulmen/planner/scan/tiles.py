@@ -18,7 +18,7 @@ import numpy as np
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Cells, Ints, Kernel
-from fulmen.operators.streams import ALL_HISTORY, parts_of
+from fulmen.operators.streams import ALL_HISTORY
 from fulmen.operators.types import CAUSES, INT_MAX, INT_MIN, TIME_MAX, VALID
 from fulmen.operators.values import text_of
 from fulmen.planner.buffer import GROUP, Buffer, Frame
@@ -26,7 +26,7 @@ from fulmen.planner.chunks import measure_groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS, locate
 from fulmen.planner.reader import CachedTile, History, Outline
 from fulmen.planner.scan.events import EventFrame
-from fulmen.planner.scan.filters import FilteredEvents
+from fulmen.planner.scan.filters import FilteredEvents, visible_parts
 from fulmen.planner.scan.kernels import NEST, WORST, Nests, Scanned, TileKernels, tile_kernels, tile_slide_kernel
 from fulmen.planner.scan.windows import FILTERED, Aggregation, ScanWork, spread_event_failures_to_tiles
 
@@ -66,7 +66,7 @@ class TileBuilder:
 
     def __init__(self, events: EventFrame, aggregations: Sequence[Aggregation]) -> None:
         self._events = events
-        streams = [[parts_of(node.inputs[0]) for node in aggregation.heads] for aggregation in aggregations]
+        streams = [[visible_parts(node.inputs[0]) for node in aggregation.heads] for aggregation in aggregations]
         whole = [stream._replace(newest=0, oldest=ALL_HISTORY) for listed in streams for stream in listed]
         self._selection = FilteredEvents(whole, events.masks.numbers)
 
