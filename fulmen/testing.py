@@ -142,7 +142,7 @@ def _merge_sources(declared: Iterable[Source]) -> dict[str, Source]:
     for source in declared:
         known = sources.setdefault(source.name, source)
         columns = source.columns | known.columns
-        has_same_shape = all(vars(source)[part] == vars(known)[part] for part in ("kind", "time", "id", "available_at"))
+        has_same_shape = (source.kind, source.meaning) == (known.kind, known.meaning)
         if not has_same_shape or columns != known.columns | source.columns:
             raise DefinitionError(f"The source {source.name} is declared twice, in ways that contradict each other.")
         sources[source.name] = replace(known, columns=columns, keys=tuple(sorted({*known.keys, *source.keys})))

@@ -5,9 +5,9 @@ only in where their events come from.
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 
@@ -27,6 +27,14 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import INGESTED, Source
+from fulmen.platform.versions import (
+    deciding_columns,
+    find_bounds,
+    linking_columns,
+    log_columns,
+    stored_part,
+    stored_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -131,6 +139,17 @@ class MemoryReader:
         return stats.history(events.located, events.directory.spans(fetch), {})
 
 
+def scan_stored(log: EventLog, source: Source, columns: Mapping[str, DType], position: int) -> Iterator[pa.Table]:
+    """A source's rows as requests read them, in sequence order and a file at a time. See `versions.py`."""
+    bounds = None
+    if linking_columns(source) and (deciding := list(log.scan(source, deciding_columns(source), position=position))):
+        bounds = find_bounds(source, pa.concat_tables(deciding))
+        del deciding
+    for rows in log.scan(source, log_columns(source, columns), position=position):
+        if len(stored := stored_part(source, rows, columns, bounds)):
+            yield stored
+
+
 class LogReader(MemoryReader):
     """Loads the columns that `lookups` name from the event log. What is ingested after that stays invisible."""
 
@@ -143,7 +162,7 @@ class LogReader(MemoryReader):
             stats = SourceStats() if source else SourceStats.unregistered(index.source)
             if source and (contents := log.contents(source.name)):
                 contents.check(source)
-                tables = list(log.scan(source, columns, position=self.position))
+                tables = list(scan_stored(log, source, columns, self.position))
                 # Asked again, since a purge may have come just before the scan.
                 contents = log.contents(source.name) or contents
                 stats = SourceStats(contents.purged_before, log.newest(source.name, self.position))
@@ -188,27 +207,38 @@ class _WithArrival(Source):
 
 
 def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
-    """The rows as the event log would give them back, and the time up to which the source has progressed."""
-    has_arrival = source.available_at == INGESTED
-    read_as = _WithArrival(**vars(replace(source, available_at=None))) if has_arrival else source
+    """The rows as an online store would hold them, and the time up to which the source has progressed."""
+    rows = _checked(source, given)
+    if source.id is not None and source.updated_at is None:
+        rows = rows.take(pa.array(_first_of_each(rows[source.id].to_pylist()), pa.int64()))
+    newest, times = None, pa.array(np.full(len(rows), STATIC_TIME))
+    if source.time is not None:
+        # For the source's progress, a row that does not say when it was ingested is ingested now.
+        ingested = pa.repeat(pa.scalar(time.time_ns() // 1000, arrow_type(DType.DATETIME)), len(rows))
+        if INGESTED in rows.column_names:
+            ingested = pc.coalesce(rows[INGESTED], ingested)
+        newest, times = progress_of(rows[source.time], ingested), rows[source.time].cast(pa.int64())
+    logged = rows.append_column(TIME, times).append_column(SEQUENCE, pa.array(np.arange(1, len(rows) + 1)))
+    rows = stored_rows(source, logged, source.columns)
+    if source.available_at == INGESTED:
+        available = pc.coalesce(rows[INGESTED], rows[TIME].cast(arrow_type(DType.DATETIME)))
+        rows = rows.set_column(rows.column_names.index(INGESTED), INGESTED, available)
+    return rows, newest
+
+
+def _checked(source: Source, given: object) -> pa.Table:
+    """The rows as `ingest` reads them. Where the time of ingest matters they have INGESTED, which may be null."""
+    read_as = source
+    if INGESTED in source.columns or source.time is None:
+        options = {name: None for name in ("available_at", "updated_at") if getattr(source, name) == INGESTED}
+        read_as = _WithArrival(**vars(source) | options)
     prepared = prepare(read_as, given, optional=[INGESTED])
     if prepared.ignored and isinstance(given, list | tuple):
         stray = prepared.ignored[0]
         raise InputError(f'{source.name} has no column "{stray}".{suggestion(stray, source.input_columns)}')
-    rows = prepared.part.rows
-    if not isinstance(rows, pa.Table):
-        rows = pa.schema({name: arrow_type(dtype) for name, dtype in read_as.input_columns.items()}).empty_table()
-    if source.id is not None:
-        rows = rows.take(pa.array(_first_of_each(rows[source.id].to_pylist()), pa.int64()))
-    columns = {name: rows[name] for name in source.columns}
-    # For the source's progress, a row that does not say when it was ingested is ingested now.
-    ingested = pa.repeat(pa.scalar(time.time_ns() // 1000, arrow_type(DType.DATETIME)), len(rows))
-    if has_arrival:
-        ingested = pc.coalesce(rows[INGESTED], ingested)
-        columns[INGESTED] = pc.coalesce(rows[INGESTED], rows[source.time])
-    times = np.full(len(rows), STATIC_TIME) if source.time is None else rows[source.time].cast(pa.int64())
-    newest = None if source.time is None else progress_of(rows[source.time], ingested)
-    return pa.table(columns | {TIME: times, SEQUENCE: np.arange(1, len(rows) + 1)}), newest
+    if isinstance(prepared.part.rows, pa.Table):
+        return prepared.part.rows
+    return pa.schema({name: arrow_type(dtype) for name, dtype in read_as.input_columns.items()}).empty_table()
 
 
 def _first_of_each(ids: Sequence[object]) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from fulmen.operators.types import DType
 from fulmen.planner.reader import Index
 
-#: As `available_at`, the time at which the event log took the row. It is stored in a column of this name.
+#: As `available_at` or `updated_at`, the time at which the event log took the row. It is a column of the log.
 INGESTED = "__ingested"
 #: The column of the event log with a batch's `as_of`, in a table with no time. Null in a batch that had none.
 AS_OF = "__as_of"
@@ -20,13 +20,13 @@ class Source:
 
     name: str
     kind: Literal["events", "table"]
-    #: Every column but the time column. INGESTED is among them if it is `available_at`.
+    #: Every column but the time column. INGESTED is among them if it is `available_at` or `updated_at`.
     columns: dict[str, DType]
     #: None for a static table.
     time: str | None
     #: Sorted, and so are the columns of each key. The empty key is never declared: see `with_all`.
     keys: tuple[tuple[str, ...], ...]
-    #: Of the rows that have the same value in this column, only the first counts.
+    #: Of the rows that have the same value in this column, only the first counts, unless there is `updated_at`.
     id: str | None = None
     #: The column that says from when on a request could see the row.
     available_at: str | None = None
@@ -34,7 +34,7 @@ class Source:
     retention: int | None = None
     #: The user's own Parquet, which backfill reads in place of the event log. A URL, or relative to the project.
     path: str | None = None
-    #: The column, or INGESTED, that orders the rows of one id as versions of one event.
+    #: The column, or INGESTED, that orders the rows of one id as versions of one event. It may be the time column.
     updated_at: str | None = None
     #: A column, and the value in it that makes a row a delete.
     deleted: tuple[str, bool | int | str] | None = None
@@ -44,6 +44,11 @@ class Source:
     @property
     def indexes(self) -> list[Index]:
         return [Index(self.name, key) for key in self.keys]
+
+    @property
+    def meaning(self) -> dict[str, Any]:
+        """The options that say what stored rows mean. All declarations of a source have to agree on them."""
+        return {option: getattr(self, option) for option in ("time", "id", "available_at", "updated_at", "deleted")}
 
     @property
     def input_columns(self) -> dict[str, DType]:

@@ -17,12 +17,21 @@ from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
 from fulmen.platform.authoring.declarations import FieldsDeclared, Scope, SourceDeclared, announce, call_site
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError
-from fulmen.platform.authoring.expression import Expression, as_operand, merge_sources, read_duration, read_type
+from fulmen.platform.authoring.expression import (
+    Expression,
+    as_operand,
+    merge_sources,
+    read_constant,
+    read_duration,
+    read_type,
+)
 from fulmen.platform.authoring.streams import Stream, column_of
 from fulmen.platform.source import INGESTED, Source
 
 Key = str | Iterable[str]
+Deleted = str | tuple[str, bool | int | str]
 
+_MARKER_TYPES = DType.BOOL, DType.INT, DType.STR
 _SOURCE_NAME = re.compile(r"\w[\w.\-]{0,127}")
 
 
@@ -154,7 +163,12 @@ def _look_up(source: Source, given: Mapping[str, object]) -> Stream:
 
 
 def _stream(source: Source, key: Mapping[str, Expression]) -> Stream:
-    optional = {"id": source.id, "available_at": source.available_at}
+    optional = {
+        "id": source.id,
+        "available_at": source.available_at,
+        "updated_at": source.updated_at,
+        "deleted": source.deleted and [*source.deleted],
+    }
     node = make_node(
         LOOKUP,
         [value._node for value in key.values()],
@@ -236,17 +250,70 @@ def _with_id(source: Source, id: object) -> Source:
     return replace(source, id=id)
 
 
+def _with_datetime(source: Source, column: object, option: str, moment: str) -> Source:
+    """Adds the column that an option names, which need not be listed."""
+    if column != INGESTED:
+        _check_column_name(column, f"the {option} column of {source.name}")
+    if source.columns.get(str(column), DType.DATETIME) is not DType.DATETIME:
+        raise DefinitionError(
+            f'"{column}" says when a row of {source.name} {moment}, so its type is datetime. It need not be listed'
+        )
+    return source if column == source.time else replace(source, columns=source.columns | {str(column): DType.DATETIME})
+
+
 def _with_availability(source: Source, column: object) -> Source:
     if column is None or column == source.time:
         return source
-    if column != INGESTED:
-        _check_column_name(column, f"the available_at column of {source.name}")
-    if source.columns.get(str(column), DType.DATETIME) is not DType.DATETIME:
+    return replace(_with_datetime(source, column, "available_at", "became available"), available_at=str(column))
+
+
+def _with_versions(source: Source, column: object) -> Source:
+    if column is None:
+        return source
+    if source.id is None:
         raise DefinitionError(
-            f'"{column}" says when a row of {source.name} became available, so its type is datetime. '
-            "It need not be listed"
+            f"updated_at orders the versions of one event, so {source.name} needs an id that says which event a row "
+            'is a version of, as in id="payment_id"'
         )
-    return replace(source, columns=source.columns | {str(column): DType.DATETIME}, available_at=str(column))
+    return replace(_with_datetime(source, column, "updated_at", "was updated"), updated_at=str(column))
+
+
+def _with_deletes(source: Source, given: object) -> Source:
+    if given is None:
+        return source
+    if source.kind == "events" and source.updated_at is None:
+        raise DefinitionError(
+            f"a delete is a version of an event, so with deleted, {source.name} needs id and updated_at too, as in "
+            'id="payment_id", updated_at=fm.INGESTED'
+        )
+    pair = (given, True) if isinstance(given, str) else given
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+        raise DefinitionError(
+            f'deleted of {source.name} is a bool column, as in "gone", or a column and a value, as in ("op", "d"), '
+            f"not {given!r:.60}"
+        )
+    column, value = pair
+    identity = source.keys[0] if source.kind == "table" else (source.id,)
+    fitting = [name for name, dtype in source.columns.items() if dtype in _MARKER_TYPES and name not in identity]
+    if column not in fitting:
+        raise DefinitionError(
+            f"deleted of {source.name} names one of its bool, int or str columns other than its "
+            f'{"key" if source.kind == "table" else "id"}, and "{column}" is not one.{suggestion(column, fitting)}'
+        )
+    dtype = source.columns[column]
+    value, value_type = read_constant(value)
+    if value_type is not dtype or not isinstance(value, int | str):
+        raise DefinitionError(
+            f'"{column}" of {source.name} is {dtype}, so give the {dtype} in it that marks a delete, as in '
+            f'deleted=("{column}", ...), not {given!r:.60}'
+        )
+    return replace(source, deleted=(column, value))
+
+
+def _with_online_retention(source: Source, duration: str | timedelta | None) -> Source:
+    if duration is None:
+        return source
+    return replace(source, online_retention=read_duration(duration, "the online_retention"))
 
 
 def _with_path(source: Source, path: object) -> Source:
@@ -254,10 +321,10 @@ def _with_path(source: Source, path: object) -> Source:
         return source
     if not isinstance(path, str | os.PathLike) or not str(path):
         raise DefinitionError(f"the path of {source.name} names a Parquet file, a folder or a URL, not {path!r}")
-    if source.available_at == INGESTED:
+    if INGESTED in source.columns:
         raise DefinitionError(
             f"{source.name} is read in place from its path, where no row has a time of ingest. "
-            "Give available_at the name of a column"
+            f"Give {'available_at' if source.available_at == INGESTED else 'updated_at'} the name of a column"
         )
     return replace(source, path=str(path))
 
@@ -275,17 +342,24 @@ def events(
     *,
     id: str | None = None,
     available_at: str | None = None,
+    updated_at: str | None = None,
+    deleted: Deleted | None = None,
     retention: str | timedelta | None = None,
+    online_retention: str | timedelta | None = None,
     path: str | os.PathLike[str] | None = None,
 ) -> Events:
     """Things that happened, each at its `time`. Each of `keys` is a column, or a tuple of columns, to look up by.
 
-    Of the rows with one `id`, the first counts. A request sees a row only once its `available_at` (a column, or
-    `fm.INGESTED`) has passed too. No window is longer than `retention`, and older rows may be purged. With `path`,
-    backfill reads that Parquet in place.
+    Of the rows with one `id`, the first counts. With `updated_at` (a column, or `fm.INGESTED`) they are versions of one
+    event, and a request sees the latest before its time, unless `deleted` (a bool column, or a column and a value)
+    marks that as a delete. A request sees a row only once its `available_at` (a column, or `fm.INGESTED`) has passed.
+
+    No window is longer than `retention`, and older rows may be purged. `online_retention` bounds the online store
+    alone. With `path`, backfill reads that Parquet in place.
     """
     listed = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
     source = _with_availability(_with_id(_describe(name, "events", columns, time, listed), id), available_at)
+    source = _with_online_retention(_with_deletes(_with_versions(source, updated_at), deleted), online_retention)
     if retention is not None:
         source = replace(source, retention=read_duration(retention, "the retention"))
     return Events(_declare(_with_path(source, path)))
@@ -297,10 +371,18 @@ def table(
     key: Key,
     time: str | None = None,
     *,
+    deleted: Deleted | None = None,
+    online_retention: str | timedelta | None = None,
     path: str | os.PathLike[str] | None = None,
 ) -> Table:
-    """One current row for each key. With `time` its history is kept; without, the row ingested last always holds."""
-    return Table(_declare(_with_path(_describe(name, "table", columns, time, [key]), path)))
+    """One current row for each key, which holds from its `time`.
+
+    With no `time`, a key's first row holds from the beginning of time, and a later one from its ingest. A row that
+    `deleted` marks (a bool column, or a column and a value) leaves its key with no row. The online store answers
+    requests as far back as `online_retention`. With `path`, backfill reads that Parquet in place.
+    """
+    source = _with_deletes(_describe(name, "table", columns, time, [key]), deleted)
+    return Table(_declare(_with_path(_with_online_retention(source, online_retention), path)))
 
 
 def _declare_fields(fields: object, scope: Scope) -> Fields:
