@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from fulmen.errors import InputError, StorageError, suggestion
 from fulmen.masking import masked_url
+from fulmen.platform.streams.config import StreamSettings, read_streams
 
 SETTINGS_FILE = "fulmen.toml"
 _PREFIX = "FULMEN_"
@@ -53,6 +54,10 @@ class Settings(BaseModel):
     sync_megabytes: int = Field(1280, ge=1)
     #: How long the event log keeps a file after a merge, a purge or a changed source has replaced it.
     log_grace_seconds: float = Field(86_400, ge=0, allow_inf_nan=False)
+    #: By source, the Kafka topic that feeds it.
+    streams: dict[str, StreamSettings] = {}
+    #: How many processes of a server share out the partitions of the streams. 0 leaves them to `fulmen consume`.
+    consumers: int = Field(1, ge=0, le=1024)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     #: How many replicas serve; or the fewest and the most, written "MIN:MAX", between which they follow the load.
@@ -166,6 +171,11 @@ class Settings(BaseModel):
     def _read_replicas(cls, value: object) -> object:
         return read_replicas(value)
 
+    @field_validator("streams", mode="before")
+    @classmethod
+    def _read_streams(cls, value: object) -> object:
+        return read_streams(value)
+
     @field_validator("ray_address")
     @classmethod
     def _refuse_url(cls, address: str | None) -> str | None:
@@ -240,8 +250,10 @@ def load_settings(root: Path, given: Mapping[str, Any] | None = None) -> Setting
             name = str(fault["loc"][0])
             place = name if name in given else f"{root / SETTINGS_FILE}: {name}"
             place = _PREFIX + name.upper() if name in from_environment else place
-            shown = _shown(name, fault["input"])
-            faults.append(f"{place} cannot be {shown!r}: {fault['msg'].removeprefix('Value error, ')}.")
+            # The options of a stream may hold secrets.
+            shown = "used" if name == "streams" else repr(_shown(name, fault["input"]))
+            cause = fault["msg"].removeprefix("Value error, ")
+            faults.append(f"{place} cannot be {shown}: {cause}{'' if cause.endswith('?') else '.'}")
         raise InputError("\n".join(faults)) from None
 
 

@@ -97,3 +97,50 @@ ids = sa.Table(
     sa.Column("entries", sa.LargeBinary, nullable=False),
     sa.Index("log_ids_by_bucket", "source", "bucket"),
 )
+# How far each partition of a source's topic has been read. It moves in the transaction that commits those rows.
+stream_offsets = sa.Table(
+    "log_stream_offsets",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("partition", sa.Integer, primary_key=True),
+    # The topic's name, and the ID of its cluster.
+    sa.Column("topic", sa.Text, nullable=False),
+    sa.Column("next_offset", sa.BigInteger, nullable=False),
+    # The partition's end, as a consumer last saw it.
+    sa.Column("end_offset", sa.BigInteger, nullable=False),
+    # The last message that was read, by which a topic that was made anew is told from the old one.
+    sa.Column("last_offset", sa.BigInteger),
+    sa.Column("last_checksum", sa.BigInteger),
+    # How many messages have been read in all, and how many of them were set aside.
+    sa.Column("messages", sa.BigInteger, nullable=False),
+    sa.Column("rejected", sa.BigInteger, nullable=False),
+)
+# The consumers that share out a source's partitions. One that ended with an error stays until another takes over.
+stream_consumers = sa.Table(
+    "log_stream_consumers",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("expires_at", sa.BigInteger, nullable=False),
+    # Messages a second.
+    sa.Column("rate", sa.Double, nullable=False),
+    sa.Column("error", sa.Text),
+)
+# The messages that could not be read as rows, until they are loaded, discarded or erased.
+stream_rejects = sa.Table(
+    "log_stream_rejects",
+    tables,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("partition", sa.Integer, nullable=False),
+    sa.Column("offset", sa.BigInteger, nullable=False),
+    # Kafka's, in milliseconds.
+    sa.Column("timestamp", sa.BigInteger),
+    sa.Column("key", sa.LargeBinary),
+    sa.Column("value", sa.LargeBinary),
+    # The value as JSON, if it could be decoded.
+    sa.Column("document", sa.Text),
+    sa.Column("cause", sa.Text, nullable=False),
+    sa.Column("rejected_at", sa.BigInteger, nullable=False),
+    sa.Index("log_stream_rejects_by_time", "source", "rejected_at"),
+)
