@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from fulmen.jobs.release.report import ReleaseReport
     from fulmen.jobs.verify import VerifyReport
     from fulmen.planner.result import Result
-    from fulmen.platform.authoring.expression import Expression, atan2, hash, now, vector, when
+    from fulmen.platform.authoring.expression import Expression, vector
     from fulmen.platform.authoring.features import Feature, feature, label, model
+    from fulmen.platform.authoring.functions import atan2, coalesce, greatest, hash, haversine, least, lit, now, when
     from fulmen.platform.authoring.sources import Events, Fields, Row, Table, candidate, events, request, table
     from fulmen.platform.authoring.streams import Stream
     from fulmen.platform.authoring.udf import UserFunction, udf
@@ -43,7 +44,18 @@ _HOMES = {
     "fulmen.jobs.backfill.options": ["BackfillReport"],
     "fulmen.jobs.release.report": ["ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
-    "fulmen.platform.authoring.expression": ["Expression", "atan2", "hash", "now", "vector", "when"],
+    "fulmen.platform.authoring.expression": ["Expression", "vector"],
+    "fulmen.platform.authoring.functions": [
+        "atan2",
+        "coalesce",
+        "greatest",
+        "hash",
+        "haversine",
+        "least",
+        "lit",
+        "now",
+        "when",
+    ],
     "fulmen.platform.authoring.features": ["Feature", "feature", "label", "model"],
     "fulmen.platform.authoring.sources": [
         "Events",
@@ -66,7 +78,18 @@ _HOMES = {
     "fulmen.project": ["Project"],
     "fulmen.serve.client": ["AsyncClient", "Client"],
     "fulmen.serve.encoding": ["BatchReport"],
-    "fulmen.errors": ["suggestion"],
+}
+# What to write for the names that other libraries have, by those names.
+_INSTEAD = {
+    "col column": "take a column from its source, as in clicks.item_id",
+    "literal const": "use fm.lit(value)",
+    "min min_horizontal minimum": "use fm.least(a, b)",
+    "max max_horizontal maximum": "use fm.greatest(a, b)",
+    "concat concat_str format": "join texts with +",
+    "where if_else ifelse case": "use fm.when(p).then(a).otherwise(b)",
+    "today": 'use fm.now().dt.floor("1d")',
+    "atan": "use fm.atan2(x, 1)",
+    "join": "look a source up by an event's column, as in items.lookup(item_id=clicks.item_id)",
 }
 
 __all__ = [
@@ -105,10 +128,15 @@ __all__ = [
     "VerifyReport",
     "atan2",
     "candidate",
+    "coalesce",
     "events",
     "feature",
+    "greatest",
     "hash",
+    "haversine",
     "label",
+    "least",
+    "lit",
     "model",
     "now",
     "request",
@@ -133,6 +161,6 @@ if not TYPE_CHECKING:
             if name in names:
                 value = globals()[name] = getattr(import_module(module), name)
                 return value
-        from fulmen.errors import suggestion
+        from fulmen.errors import hint
 
-        raise AttributeError(f'fulmen has no "{name}".{suggestion(name, __all__)}')
+        raise AttributeError(f'fulmen has no "{name}".{hint(name, __all__, _INSTEAD)}')

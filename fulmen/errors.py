@@ -1,7 +1,7 @@
 """Every error that Fulmen raises on purpose."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fulmen.masking import masked
 
@@ -60,6 +60,31 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if 0 < len(names) <= _MAX_NAMES_LISTED:
         return f" Choose from: {', '.join(names)}."
     return ""
+
+
+def hint(name: str, known: Iterable[str], instead: Mapping[str, str]) -> str:
+    """As `suggestion`, for the name of an operator, where a similar name often computes something else.
+
+    `instead` has the right way for names that are missing, by those names with spaces between them. Otherwise only a
+    known name that is one slip of the fingers away is suggested.
+    """
+    for names, way in instead.items():
+        if name in names.split():
+            return f" Instead, {way}."
+    for candidate in sorted(known):
+        if _is_mistyped(name.lower(), candidate.lower()):
+            return f' Did you mean "{candidate}"?'
+    return " The operator reference lists what there is, and fm.udf computes anything else value by value."
+
+
+def _is_mistyped(typed: str, name: str) -> bool:
+    """Whether they differ by underscores, or by one letter or one swap. Names as short as `min` and `sin` never do."""
+    if typed.replace("_", "") == name.replace("_", ""):
+        return True
+    start = next((place for place, letter in enumerate(name) if typed[place : place + 1] != letter), len(name))
+    rest, wanted = typed[start:], name[start:]
+    is_slip = rest[1:] == wanted[1:] or rest[1:] == wanted or rest == wanted[1:] or rest[1::-1] + rest[2:] == wanted
+    return is_slip and len(name) > 3
 
 
 def listed(items: Sequence[str], most: int = 5) -> str:

@@ -1,14 +1,13 @@
-"""Operators over lists, maps and vectors."""
+"""Reading lists, maps and vectors, and reducing a list to one value."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from fulmen.operators.elementwise import Elementwise, Overload
 from fulmen.operators.jit import Bytes, inline
-from fulmen.operators.machine import float_from_cell
-from fulmen.operators.types import NULL, VALID, VALUE_TYPES, DType, Kind, list_of, map_of
+from fulmen.operators.machine import add_checked, float_from_cell
+from fulmen.operators.types import NULL, OVERFLOW, VALID, VALUE_TYPES, DType, Kind, list_of, map_of
 from fulmen.operators.values import (
     WORD_BYTES,
     Pool,
@@ -19,9 +18,8 @@ from fulmen.operators.values import (
     intern,
     item_at,
     number_at,
+    reader_for,
 )
-
-# Reading lists and maps.
 
 BOOL, INT, FLOAT, STR = DType.BOOL, DType.INT, DType.FLOAT, DType.STR
 
@@ -32,7 +30,9 @@ def _len_of(given: tuple[DType, ...]) -> Overload | None:
     return Overload(given, INT, _count_entries, reads_bytes=True) if given[0].kind in (Kind.LIST, Kind.MAP) else None
 
 
-LEN = Elementwise(name="len", spelling="len()", advice="It works on lists and maps.", generic=_len_of)
+LEN = Elementwise(
+    name="len", spelling="len()", advice="It works on lists and maps. For text, use .str.len().", generic=_len_of
+)
 
 
 # Each of these is negative, zero or positive as an entry's item is below, at or above the value.
@@ -157,57 +157,88 @@ GET = Elementwise(
 )
 
 
-# How alike two vectors are.
-
-#: Squared lengths between these have lost nothing to overflow or underflow, and nor does their product.
-_MIN_SAFE, _MAX_SAFE = 1e-150, 1e150
+@inline
+def _sum_exactly(packed: Bytes) -> tuple[int, int]:
+    """The true sum is `total + carries * 2**64`. A null item holds zero."""
+    total = carries = 0
+    for entry in range(entry_count(packed)):
+        total, overflowed = add_checked(total, item_at(packed, entry))
+        if overflowed:
+            carries += 1 if item_at(packed, entry) > 0 else -1
+    return total, carries
 
 
 @inline
-def _dot(left: Bytes, right: Bytes) -> tuple[float, int]:
+def _sum_floats(packed: Bytes) -> float:
     total = 0.0
-    for place in range(min(len(left), len(right)) // WORD_BYTES):
-        total += number_at(left, place) * number_at(right, place)
-    return total, VALID
+    for entry in range(entry_count(packed)):
+        total += float_from_cell(item_at(packed, entry))
+    return total
 
 
 @inline
-def _products(left: Bytes, right: Bytes, left_unit: float, right_unit: float) -> tuple[float, float, float]:
-    """The dot product and both squared lengths, with each vector measured in its unit."""
-    product = left_square = right_square = 0.0
-    for place in range(min(len(left), len(right)) // WORD_BYTES):
-        a, b = number_at(left, place) / left_unit, number_at(right, place) / right_unit
-        product, left_square, right_square = product + a * b, left_square + a * a, right_square + b * b
-    return product, left_square, right_square
+def _count_valid(packed: Bytes) -> int:
+    count = 0
+    for entry in range(entry_count(packed)):
+        count += count_at(packed, entry)
+    return count
 
 
 @inline
-def _largest(vector: Bytes) -> float:
-    largest = 0.0
-    for place in range(len(vector) // WORD_BYTES):
-        largest = max(largest, abs(number_at(vector, place)))
-    return largest
+def _sum_ints(packed: Bytes) -> tuple[int, int]:
+    total, carries = _sum_exactly(packed)
+    return total, OVERFLOW if carries else VALID
 
 
 @inline
-def _cosine(left: Bytes, right: Bytes) -> tuple[float, int]:
-    product, left_square, right_square = _products(left, right, 1.0, 1.0)
-    if not (_MIN_SAFE < left_square < _MAX_SAFE and _MIN_SAFE < right_square < _MAX_SAFE):
-        left_unit, right_unit = _largest(left), _largest(right)
-        if left_unit == 0 or right_unit == 0:
-            return 0.0, NULL
-        product, left_square, right_square = _products(left, right, left_unit, right_unit)
-    return max(-1.0, min(1.0, product / math.sqrt(left_square * right_square))), VALID
+def _mean_of_ints(packed: Bytes) -> tuple[float, int]:
+    total, carries = _sum_exactly(packed)
+    return (total + carries * 2.0**64) / _count_valid(packed), VALID
 
 
-def _of_two_vectors(name: str, rule: Callable[[Bytes, Bytes], tuple[float, int]]) -> Elementwise:
-    def overload(given: tuple[DType, ...]) -> Overload | None:
-        is_vector = given[0].kind is Kind.VECTOR
-        return Overload((given[0], given[0]), DType.FLOAT, rule, reads_bytes=True) if is_vector else None
-
-    advice = "It takes two vectors of one length."
-    return Elementwise(name=name, spelling=f"{name}()", advice=advice, commutative=True, generic=overload)
+def _reduction(name: str, advice: str, overloads: list[Overload]) -> Elementwise:
+    advice = f"{advice} To aggregate events, call {name}() on them, as in events.lookup(...).{name}(x)."
+    return Elementwise(name=f"list_{name}", spelling=f"{name}()", advice=advice, overloads=overloads)
 
 
-DOT = _of_two_vectors("dot", _dot)
-COSINE = _of_two_vectors("cosine", _cosine)
+def _over_numbers(name: str, of_ints: DType, on_ints: Callable[..., Any], on_floats: Callable[..., Any]) -> Elementwise:
+    overloads = [Overload((list_of(element),), of_ints, on_ints, reads_bytes=True) for element in (BOOL, INT)]
+    overloads.append(Overload((list_of(FLOAT),), FLOAT, inline(on_floats), reads_bytes=True))
+    return _reduction(name, "It works on a list of numbers.", overloads)
+
+
+@cache
+def _extreme_rule(element: DType, sign: int) -> Callable[..., Any]:
+    """Gives the first of the least items for a `sign` of -1, and of the greatest for 1."""
+    order, read = _order_for(element), reader_for(element, element)
+    value_at = bytes_at if element is STR else inline(lambda packed, entry: read(item_at(packed, entry)))
+
+    @inline
+    def find(packed: Bytes) -> int:
+        best = -1
+        for entry in range(entry_count(packed)):
+            if count_at(packed, entry) and (best < 0 or order(packed, entry, value_at(packed, best)) * sign > 0):
+                best = entry
+        # An index past the end gives null.
+        return entry_count(packed) if best < 0 else best
+
+    if element is STR:
+        return inline(lambda packed, pool: _get_pooled(packed, find(packed), pool))
+    get = _get_float if element is FLOAT else _get_word
+    return inline(lambda packed: get(packed, find(packed)))
+
+
+def _extreme(name: str, sign: int) -> Elementwise:
+    overloads = [
+        Overload((list_of(item),), item, _extreme_rule(item if item in (FLOAT, STR) else INT, sign), True, item is STR)
+        for item in VALUE_TYPES
+    ]
+    return _reduction(name, "It works on a list. Of several values, use fm.least() or fm.greatest().", overloads)
+
+
+LIST_SUM = _over_numbers("sum", INT, _sum_ints, lambda packed: (_sum_floats(packed), VALID))
+LIST_MEAN = _over_numbers(
+    "mean", FLOAT, _mean_of_ints, lambda packed: (_sum_floats(packed) / _count_valid(packed), VALID)
+)
+LIST_MIN = _extreme("min", -1)
+LIST_MAX = _extreme("max", 1)

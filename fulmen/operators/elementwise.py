@@ -1,4 +1,8 @@
-"""Operators that work value by value, the one loop that runs them, and the node of a user's function."""
+"""Operators that work value by value, the one loop that runs them, and the node of a user's function.
+
+An operator is a list of overloads. Each has a rule: an inline function from plain values to (value, status). The loop
+around the rule spreads nulls and failures, widens integers, and turns NaN and infinities into null.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +20,6 @@ from fulmen.operators.values import Pool, reader_for, text_of, widens, writer_fo
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-
-# Operators that work value by value, and the one loop that runs them all.
-#
-# An operator is a list of overloads. Each has a rule: an inline function from plain values to (value, status). The
-# loop around it spreads nulls and failures, widens integers, and turns NaN and infinities into null.
 
 #: One node of a step: the slots of up to three inputs, and where its table stands among the step's tables.
 CALL = np.dtype([(name, np.uint32) for name in ("a", "b", "c", "table_start", "table_stop")])
@@ -67,6 +65,8 @@ class Elementwise(Operator):
     commutative: bool = False
     #: The rule runs on nulls too, and gets each input as two arguments: its value and whether it is valid.
     sees_nulls: bool = False
+    #: The first input is a condition that chooses the second or the third. A failure of the other one is ignored.
+    chooses: bool = False
     #: Makes the integers that the rule gets as its last argument, from the node, when a plan is built.
     table: Callable[[Node, ToCell], Sequence[int]] | None = None
     check_params: Callable[[Params, DType], None] | None = None
@@ -129,8 +129,8 @@ def kernel_for(op: Elementwise, given: tuple[DType, ...]) -> Kernel[Callable[...
     overload = op.overload_for(given)
     assert isinstance(overload, Overload)
     arguments = tuple(
-        _argument(reader_for(own, taken), overload.reads_bytes and own.is_pooled, op.sees_nulls)
-        for own, taken in zip(given, overload.takes, strict=True)
+        _argument(reader_for(dtype, taken), overload.reads_bytes and dtype.is_pooled, op.sees_nulls)
+        for dtype, taken in zip(given, overload.takes, strict=True)
     )
     is_pooled = any(dtype.is_pooled for dtype in (*given, overload.gives))
     return _kernel(op, overload.rule, arguments, writer_for(overload.gives), overload.writes_bytes, is_pooled)
@@ -149,12 +149,16 @@ def _kernel(
     argument_a, argument_b, argument_c = [*arguments, _no_argument, _no_argument][:3]
     argument_table: _Argument = _table_argument if op.table else _no_argument
     argument_pool: _Argument = _pool_argument if writes_bytes else _no_argument
-    arity, tolerated = len(arguments), NULL if op.sees_nulls else VALID
+    arity, tolerated, chooses = len(arguments), NULL if op.sees_nulls else VALID, op.chooses
 
     @inline
     def compute(pool: Pool, cells: Cells, status: Statuses, inputs: Any, table: Any, slot: Any, row: Any) -> None:
         a, b, c = inputs
-        worst = max(status[a, row], status[b, row], status[c, row])
+        if chooses:
+            # A condition that is null or has failed holds zero.
+            worst = max(status[a, row], status[b, row] if cells[a, row] else status[c, row])
+        else:
+            worst = max(status[a, row], status[b, row], status[c, row])
         # A rule on numbers is safe to run on the zero that stands for a null, and then the loop vectorises.
         if is_pooled and worst > tolerated:
             cells[slot, row], status[slot, row] = 0, worst
@@ -170,7 +174,7 @@ def _kernel(
 
     def apply(pool: Pool, cells: Cells, status: Statuses, first_slot: int, calls: Calls, tables: Ints) -> None:
         if not is_pooled and cells.shape[1] == 1:
-            # Setting up a loop over the rows would cost more than its one turn.
+            # Setting up a loop over the rows would cost more than computing the one row.
             for number in range(len(calls)):
                 table = argument_table(tables, calls[number]["table_start"], calls[number]["table_stop"])
                 compute(
@@ -186,7 +190,7 @@ def _kernel(
     return Kernel(apply, f"{op.name}_{op.version}")
 
 
-# A user's function over Arrow arrays. Its node holds its source as text, which nothing here runs.
+# A UDF is a user's function over Arrow arrays. Its node holds its source as text, which only UDF workers run.
 
 
 class UdfCode(NamedTuple):

@@ -1,14 +1,20 @@
-"""Arithmetic, comparisons, three-valued logic and casts."""
+"""Arithmetic, comparisons, three-valued logic and casts.
+
+An operation on integers is exact or fails. A float that is not finite becomes null, in the loop around these rules.
+"""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fulmen.errors import DefinitionError
 from fulmen.operators.elementwise import ArrowOverload, Elementwise, Overload, ToCell
 from fulmen.operators.jit import Bytes, Ints, inline
-from fulmen.operators.machine import add_checked, multiply_checked, subtract_checked
+from fulmen.operators.machine import add_checked, float_from_cell, multiply_checked, subtract_checked
 from fulmen.operators.node import Node, Params, check_constant
 from fulmen.operators.types import (
     BAD_CAST,
@@ -22,17 +28,20 @@ from fulmen.operators.types import (
     VALUE_TYPES,
     DType,
 )
-from fulmen.operators.values import canonical_float, compare
+from fulmen.operators.values import Pool, canonical_float, compare, intern, reader_for
+from fulmen.operators.vectors import on_vectors
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-
-# Arithmetic. Integers stay exact or fail; a float that is not finite becomes null in the loop around these rules.
-
 BOOL, INT, FLOAT, STR, DATETIME = DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME
 
 _NEEDS_NUMBERS = "It works on numbers: convert with .cast(int) or .cast(float)."
+_FOR_VECTORS_TOO = ("add", "subtract", "multiply", "divide")
+
+#: The mean radius of the Earth, in kilometres.
+EARTH_RADIUS = 6371.0088
+MAX_DIGITS = 300
 
 
 @inline
@@ -76,9 +85,14 @@ def _numeric(
     commutative: bool = False,
 ) -> Elementwise:
     exact = [Overload((INT,) * arity, INT, inline(on_ints))] if on_ints else []
-    overloads = (*exact, *others, Overload((FLOAT,) * arity, FLOAT, inline(on_floats)))
+    rule, takes_vectors = inline(on_floats), name in _FOR_VECTORS_TOO
     return Elementwise(
-        name=name, spelling=spelling, overloads=overloads, advice=_NEEDS_NUMBERS, commutative=commutative
+        name=name,
+        spelling=spelling,
+        overloads=(*exact, *others, Overload((FLOAT,) * arity, FLOAT, rule)),
+        generic=on_vectors(rule) if takes_vectors else None,
+        advice=_NEEDS_NUMBERS + (" Two vectors need one length." if takes_vectors else ""),
+        commutative=commutative,
     )
 
 
@@ -114,11 +128,50 @@ EXP = _numeric("exp", "exp()", 1, lambda a: (math.exp(a), VALID))
 SIN = _numeric("sin", "sin()", 1, lambda a: (math.sin(a), VALID))
 COS = _numeric("cos", "cos()", 1, lambda a: (math.cos(a), VALID))
 ATAN2 = _numeric("atan2", "atan2()", 2, lambda y, x: (math.atan2(y, x), VALID))
+LOG = _numeric("log", "log()", 1, lambda a: (math.log(a), VALID))
+ROUND_DOWN = _numeric("round_down", "floor()", 1, lambda a: (np.floor(a), VALID), lambda a: (a, VALID))
+ROUND_UP = _numeric("round_up", "ceil()", 1, lambda a: (np.ceil(a), VALID), lambda a: (a, VALID))
+
+
+@inline
+def _round(value: float, table: Ints) -> tuple[float, int]:
+    """Polars' formula, with halves going to the even neighbour. A value too large to scale has no digits to lose."""
+    scale = float_from_cell(table[0])
+    rounded = np.rint(value * scale) / scale
+    return rounded if abs(rounded) < math.inf else value, VALID
+
+
+def _check_digits(params: Params, dtype: DType) -> None:
+    if not 0 <= params["digits"] <= MAX_DIGITS:
+        raise DefinitionError(f"round() keeps 0 to {MAX_DIGITS} digits. For tens, write (x / 10).round() * 10")
+
+
+ROUND = Elementwise(
+    name="round",
+    spelling="round()",
+    advice=_NEEDS_NUMBERS,
+    params={"digits": int},
+    check_params=_check_digits,
+    table=lambda node, to_cell: [to_cell(float(10 ** node.params["digits"]), FLOAT)],
+    overloads=[Overload((INT,), INT, inline(lambda value, table: (value, VALID))), Overload((FLOAT,), FLOAT, _round)],
+)
+
+
+def _haversine(from_latitude: float, to_latitude: float, eastward: float) -> tuple[float, int]:
+    """An operator has at most three inputs, so this one takes the difference of the longitudes."""
+    start, end = math.radians(from_latitude), math.radians(to_latitude)
+    across = math.cos(start) * math.cos(end) * math.sin(math.radians(eastward) / 2) ** 2
+    half_chord = math.sqrt(min(1.0, max(0.0, math.sin((end - start) / 2) ** 2 + across)))
+    return 2 * EARTH_RADIUS * math.asin(half_chord), VALID
+
+
+HAVERSINE = _numeric("haversine", "fm.haversine()", 3, _haversine)
 
 
 # Comparisons and membership. `a > b` is written as `b < a`, so that the two merge.
 
-# The table of an `is_in`. Its body is a bit for each cell of the span, or with a span of 0 the members in order.
+# The words of an `is_in` table. Members that lie close together are a bitmap of `span` bits, starting at the lowest.
+# Otherwise the span is 0, and the body is the members in order.
 _SPAN, _LOWEST, _BODY = range(3)
 _BITS_FOR_A_MEMBER = 256
 
@@ -128,7 +181,7 @@ _NEEDS_ONE_TYPE = "Both sides need one type: write the constant as that type, or
 def _comparison(
     name: str, spelling: str, rule: Callable[..., Any], on_bytes: Callable[..., Any] | None = None
 ) -> Elementwise:
-    """Text is compared by code unless `on_bytes` is given: codes tell equality, but have no order."""
+    """Text is compared by code unless `on_bytes` is given: equal texts have equal codes, but codes have no order."""
     inline(rule)
     overloads = [Overload((dtype, dtype), DType.BOOL, rule) for dtype in VALUE_TYPES]
     if on_bytes:
@@ -152,7 +205,7 @@ def count_below(ordered: Ints, value: int) -> int:
     low, size = 0, len(ordered)
     while size:
         half = size >> 1
-        # Arithmetic, since a branch here would be mispredicted every other time.
+        # This multiplies, because a branch here would be mispredicted every other time.
         low += (size - half) * (ordered[np.uint64(low + half)] < value)
         size = half
     return low
@@ -289,6 +342,7 @@ WHEN = Elementwise(
     spelling="when().then().otherwise()",
     advice=f"It starts with a condition. {_VALUES_NEED_ONE_TYPE}",
     sees_nulls=True,
+    chooses=True,
     overloads=[Overload((BOOL, dtype, dtype), dtype, _when) for dtype in VALUE_TYPES],
     generic=_for_any_pooled(lambda dtype: (BOOL, dtype, dtype, dtype), _when),
 )
@@ -298,6 +352,83 @@ CLIP = Elementwise(
     advice="It works on numbers, or on datetimes.",
     sees_nulls=True,
     overloads=[Overload((dtype,) * 3, dtype, _clip) for dtype in (DType.INT, DType.FLOAT, DType.DATETIME)],
+)
+
+
+def _extreme_of_two(name: str, sign: int) -> Elementwise:
+    """The lesser value for a `sign` of -1, and the greater for 1. A null is skipped."""
+
+    @inline
+    def of_numbers(a: Any, a_valid: bool, b: Any, b_valid: bool) -> tuple[Any, int]:
+        takes_b = b_valid and (not a_valid or (b > a if sign > 0 else b < a))
+        return b if takes_b else a, VALID if a_valid or b_valid else NULL
+
+    @inline
+    def of_texts(a: Bytes, a_valid: bool, b: Bytes, b_valid: bool, pool: Pool) -> tuple[int, int]:
+        takes_b = b_valid and (not a_valid or compare(b, a) * sign > 0)
+        return intern(pool, b if takes_b else a), VALID if a_valid or b_valid else NULL
+
+    overloads = [Overload((dtype, dtype), dtype, of_numbers) for dtype in VALUE_TYPES if dtype is not STR]
+    overloads.append(Overload((STR, STR), STR, of_texts, reads_bytes=True, writes_bytes=True))
+    return Elementwise(
+        name=name, spelling=f"fm.{name}()", advice=_VALUES_NEED_ONE_TYPE, sees_nulls=True, overloads=overloads
+    )
+
+
+LEAST = _extreme_of_two("least", -1)
+GREATEST = _extreme_of_two("greatest", 1)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Replace(Elementwise):
+    """Its inputs are a value and the default, which has the type of the result."""
+
+    def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
+        gives = super().result_type(inputs, params, declared)
+        if len(params["keys"]) != len(params["values"]) or None in params["keys"]:
+            raise DefinitionError("replace takes as many values as keys, and no key is null")
+        for key, value in zip(params["keys"], params["values"], strict=True):
+            check_constant(key, inputs[0].type)
+            check_constant(value, gives)
+        return gives
+
+
+def _replacements(node: Node, to_cell: ToCell) -> list[int]:
+    """The keys' cells in order, then their values' cells, and then their values' statuses."""
+    entries = sorted(
+        (to_cell(key, node.inputs[0].type), to_cell(value, node.type), NULL if value is None else VALID)
+        for key, value in zip(node.params["keys"], node.params["values"], strict=True)
+    )
+    return [word for column in zip(*entries, strict=True) for word in column]
+
+
+@cache
+def _replace_rule(has_float_keys: bool, read: Callable[[int], Any]) -> Callable[..., Any]:
+    cell_of: Callable[[Any], int] = canonical_float if has_float_keys else reader_for(INT, INT)
+
+    @inline
+    def replace(value: Any, valid: bool, default: Any, default_valid: bool, table: Ints) -> tuple[Any, int]:
+        count, cell = len(table) // 3, cell_of(value)
+        place = count_below(table[:count], cell)
+        if valid and place < count and table[place] == cell:
+            return read(table[count + place]), table[2 * count + place]
+        return default, VALID if default_valid else NULL
+
+    return replace
+
+
+REPLACE = Replace(
+    name="replace",
+    spelling="replace()",
+    advice="It works on numbers, text, bools and datetimes.",
+    params={"keys": list, "values": list},
+    sees_nulls=True,
+    table=_replacements,
+    overloads=[
+        Overload((key, value), value, _replace_rule(key is FLOAT, reader_for(value, value)))
+        for key in VALUE_TYPES
+        for value in VALUE_TYPES
+    ],
 )
 
 
@@ -333,7 +464,7 @@ def _parse_int(text: Bytes) -> tuple[int, int]:
     start = 1 if len(text) and (text[0] == _PLUS or text[0] == _MINUS) else 0
     if start == len(text):
         return 0, BAD_CAST
-    # Built up as a negative number, since the least int has no positive twin.
+    # The value is built up as a negative number, since the negation of the least int overflows.
     value = 0
     for place in range(start, len(text)):
         value, too_long = multiply_checked(value, 10)

@@ -1,4 +1,9 @@
-"""Time zones, and the parts of a datetime as a clock in one of them shows it."""
+"""Time zones, and the parts of a datetime as a clock in one of them shows it.
+
+A zone is read from the tzdata package, and laid out as a table of integers that a kernel can search. `ZoneInfo(name)`,
+Arrow and pandas prefer the system's zone files, whose age differs from machine to machine. A server and a backfill must
+agree, so every zone comes from `load_zone`.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,16 +20,12 @@ from fulmen.operators.scalar import checked_time, count_below
 from fulmen.operators.streams import LONGEST_WINDOW
 from fulmen.operators.types import DAY, HOUR, INT_MIN, SECOND, VALID, DType, from_micros, to_micros
 
-# Time zones: read from the tzdata package, and laid out as a table of integers that a kernel can search.
-#
-# `ZoneInfo(name)`, Arrow and pandas prefer the system's zone files, whose age differs from machine to machine. A server
-# and a backfill must agree, so every zone comes from `load_zone`.
-
 # No zone changed before the first of these. From 2100 on each follows a yearly rule, and so repeats with the calendar.
 _FIRST = to_micros(datetime(1840, 1, 1, tzinfo=UTC))
-_CALENDAR_CYCLE = 146_097 * DAY
+_DAYS_IN_400_YEARS = 146_097
+_CALENDAR_CYCLE = _DAYS_IN_400_YEARS * DAY
 _LAST = to_micros(datetime(2100, 1, 1, tzinfo=UTC)) + _CALENDAR_CYCLE
-# Shorter than the time between any two changes of one zone.
+# zoneinfo cannot list a zone's changes, so its offset is sampled. No zone has changed twice within this time.
 _PROBE_EVERY = 3 * DAY
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):([0-5][0-9])")
 
@@ -63,7 +64,7 @@ def find_zone(name: str) -> tzinfo:
 
 @cache
 def zone_table(name: str) -> tuple[int, ...]:
-    """The instants at which the zone's offset changes, then the offset from each on. zoneinfo lists none: we probe."""
+    """The instants at which the zone's offset changes, and then the offset that holds from each of them."""
     if name == "UTC":
         return INT_MIN, 0
     zone = find_zone(name)
@@ -86,7 +87,10 @@ def zone_table(name: str) -> tuple[int, ...]:
 
 @inline
 def _find_change(micros: int, zone: Ints) -> tuple[int, int]:
-    """The number of the last change at or before an instant, and how far the calendar was wound back to find it."""
+    """The number of the last change at or before an instant, and how far the instant was moved to find it.
+
+    An instant past the end of the table is moved back by whole cycles of 400 years.
+    """
     wound = max(0, (micros - _LAST) // _CALENDAR_CYCLE + 1) * _CALENDAR_CYCLE
     return count_below(zone[: len(zone) // 2], micros - wound + 1) - 1, wound
 
@@ -102,10 +106,12 @@ def last_change(micros: int, zone: Ints) -> int:
     return int(zone[change] + wound)
 
 
-# Parts of a datetime, as a clock in some zone shows it.
-
 #: 5 January 1970, from which weeks are counted.
 FIRST_MONDAY = 4 * DAY
+#: The days from 1 March of the year 0 to 1970. In a year that starts in March, the leap day comes last.
+_DAYS_BEFORE_1970 = 719_468
+_MARCH_OF_YEAR_0 = 2 - 1970 * 12
+_MAX_MONTHS = 9999 * 12
 
 _NEEDS_DATETIME = "It works on a datetime, such as fm.now() or a source's time column."
 
@@ -114,7 +120,8 @@ def _check(params: Params, dtype: DType) -> None:
     if "tz" in params:
         find_zone(params["tz"])
     lengths = [value for value in params.values() if isinstance(value, int)]
-    if params.get("every", 1) <= 0 or any(abs(length) > LONGEST_WINDOW for length in lengths):
+    is_too_long = any(abs(length) > LONGEST_WINDOW for length in lengths)
+    if params.get("every", 1) <= 0 or is_too_long or not 0 < params.get("months", 1) <= _MAX_MONTHS:
         raise DefinitionError("a length of time is more than 0 and at most 9,999 years")
 
 
@@ -133,11 +140,46 @@ def _weekday(time: int, zone: Ints) -> tuple[int, int]:
 
 
 @inline
+def _minute(time: int, zone: Ints) -> tuple[int, int]:
+    return (time + utc_offset(time, zone)) % HOUR // (60 * SECOND), VALID
+
+
+@inline
+def _first_day_of(month: int) -> int:
+    """The days from 1970 to the start of a month, which is counted from January 1970."""
+    year, since_march = divmod(month - _MARCH_OF_YEAR_0, 12)
+    # From March on, every five months have 153 days.
+    return year * 365 + year // 4 - year // 100 + year // 400 + (since_march * 153 + 2) // 5 - _DAYS_BEFORE_1970
+
+
+@inline
+def _month_and_day(time: int, zone: Ints) -> tuple[int, int]:
+    """The month, counted from January 1970, and the day of that month."""
+    days = (time + utc_offset(time, zone)) // DAY
+    # By the mean length of a month, this is at most one off.
+    month = days * 400 * 12 // _DAYS_IN_400_YEARS
+    month += int(_first_day_of(month + 1) <= days) - int(_first_day_of(month) > days)
+    return month, days - _first_day_of(month) + 1
+
+
+@inline
 def _floor(time: int, table: Ints) -> tuple[int, int]:
     every, origin, zone = table[0], table[1], table[2:]
     local = time + utc_offset(time, zone)
-    local -= (local - origin) % every
-    # The period starts when the clock shows `local`. No offset reaches a day, so these lie on both sides of that.
+    return _start_of_period(time, local - (local - origin) % every, every, zone)
+
+
+@inline
+def _floor_months(time: int, table: Ints) -> tuple[int, int]:
+    months, zone = table[0], table[1:]
+    month = _month_and_day(time, zone)[0]
+    return _start_of_period(time, _first_day_of(month - month % months) * DAY, DAY, zone)
+
+
+@inline
+def _start_of_period(time: int, local: int, every: int, zone: Ints) -> tuple[int, int]:
+    """The instant at which the zone's clock showed `local`, for the period of length `every` that holds `time`."""
+    # No offset is as long as a day, so these two hold before and after that instant.
     before, after = utc_offset(local - DAY, zone), utc_offset(local + DAY, zone)
     if before == after:
         return checked_time(local - before)
@@ -160,7 +202,7 @@ def _temporal(
 ) -> Elementwise:
     return Elementwise(
         name=name,
-        spelling=f"dt.{name}()",
+        spelling=f".dt.{name.removesuffix('_months')}()",
         advice=_NEEDS_DATETIME,
         params=params,
         check_params=_check,
@@ -171,6 +213,24 @@ def _temporal(
 
 HOUR_OF_DAY = _temporal("hour", DType.INT, _hour, _zone, tz=str)
 WEEKDAY = _temporal("weekday", DType.INT, _weekday, _zone, tz=str)
+MINUTE = _temporal("minute", DType.INT, _minute, _zone, tz=str)
+DAY_OF_MONTH = _temporal(
+    "day", DType.INT, inline(lambda time, zone: (_month_and_day(time, zone)[1], VALID)), _zone, tz=str
+)
+MONTH = _temporal(
+    "month", DType.INT, inline(lambda time, zone: (_month_and_day(time, zone)[0] % 12 + 1, VALID)), _zone, tz=str
+)
+YEAR = _temporal(
+    "year", DType.INT, inline(lambda time, zone: (_month_and_day(time, zone)[0] // 12 + 1970, VALID)), _zone, tz=str
+)
+FLOOR_MONTHS = _temporal(
+    "floor_months",
+    DType.DATETIME,
+    _floor_months,
+    lambda node, to_cell: (node.params["months"], *_zone(node, to_cell)),
+    months=int,
+    tz=str,
+)
 FLOOR = _temporal(
     "floor",
     DType.DATETIME,

@@ -1,5 +1,6 @@
 """The methods under `.str`, as Polars has them. Places and lengths count characters, which are code points."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fulmen.errors import DefinitionError
@@ -7,7 +8,7 @@ from fulmen.operators.elementwise import ArrowOverload, Elementwise, Overload
 from fulmen.operators.jit import Bytes, inline
 from fulmen.operators.node import Params
 from fulmen.operators.types import BAD_CAST, NULL, VALID, DType, list_of
-from fulmen.operators.values import Pool, head_bytes, intern, put_pooled_entry, reserve, same_bytes
+from fulmen.operators.values import Pool, copy_bytes, head_bytes, intern, put_pooled_entry, reserve, same_bytes
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -44,6 +45,22 @@ def _starts_character(byte: int) -> bool:
 
 
 @inline
+def _count_characters(text: Bytes) -> int:
+    count = 0
+    for place in range(len(text)):
+        count += _starts_character(text[place])
+    return count
+
+
+TEXT_LEN = Elementwise(
+    name="text_len",
+    spelling=".str.len()",
+    advice=_NEEDS_TEXT,
+    overloads=[Overload((STR,), INT, inline(lambda text: (_count_characters(text), VALID)), reads_bytes=True)],
+)
+
+
+@inline
 def _skip(text: Bytes, place: int, characters: int) -> int:
     """The place so many characters on, or else the end."""
     while characters > 0 and place < len(text):
@@ -61,8 +78,7 @@ def _slice(
     if length < 0:
         return 0, BAD_CAST
     if offset < 0:
-        for place in range(len(text)):
-            offset += _starts_character(text[place])
+        offset += _count_characters(text)
     start = _skip(text, 0, offset)
     stop = _skip(text, start, length + min(offset, 0)) if length_valid else len(text)
     return intern(pool, text[start:stop]), VALID
@@ -125,6 +141,35 @@ HAS_PART = Elementwise(
     spelling=".str.contains()",
     advice=_NEEDS_TEXT,
     overloads=[Overload((STR, STR), BOOL, _has_part, reads_bytes=True)],
+)
+
+
+def _on_two_texts(name: str, rule: Callable[[Bytes, Bytes], tuple[bool, int]]) -> Elementwise:
+    overloads = [Overload((STR, STR), BOOL, inline(rule), reads_bytes=True)]
+    return Elementwise(name=name, spelling=f".str.{name}()", advice=_NEEDS_TEXT, overloads=overloads)
+
+
+STARTS_WITH = _on_two_texts("starts_with", lambda text, part: (same_bytes(text[: len(part)], part), VALID))
+ENDS_WITH = _on_two_texts(
+    "ends_with", lambda text, part: (same_bytes(text[max(0, len(text) - len(part)) :], part), VALID)
+)
+
+
+@inline
+def _join(left: Bytes, right: Bytes, pool: Pool) -> tuple[int, int]:
+    draft = reserve(pool, len(left) + len(right))
+    if len(draft) < len(left) + len(right):
+        return 0, VALID
+    copy_bytes(left, draft)
+    copy_bytes(right, draft[len(left) :])
+    return intern(pool, draft), VALID
+
+
+CONCAT = Elementwise(
+    name="concat",
+    spelling="+",
+    advice="It adds two numbers, or joins two texts: convert one side with .cast().",
+    overloads=[Overload((STR, STR), STR, _join, reads_bytes=True, writes_bytes=True)],
 )
 
 

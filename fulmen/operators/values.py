@@ -1,4 +1,17 @@
-"""How kernels hold values: numbers in 64-bit cells, and text, lists, maps and vectors in a pool."""
+"""How kernels hold values.
+
+Every value is one 64-bit cell. A number, a bool or a time is the cell itself. Text, lists, maps and vectors are byte
+strings in a pool, which stores each distinct string once, and their cell is the string's code. So equal texts are equal
+integers. A cell that is not valid holds zero, which is safe to use as a code and equals every other such cell.
+
+A byte string contains no codes, so it means the same in any pool:
+
+- Text is UTF-8, and a vector is its floats.
+- A list or a map is a word that counts its entries, the entries, and then the bytes of its items if they are pooled.
+  An entry is two words: an item and a count. A pooled item is the offset of its bytes and their length. A map is sorted
+  by item. In a list the count is 1, or 0 for a null.
+- The empty string is an empty list or map. Kernels get it from a full pool, so it is also safe to read as a vector.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +27,6 @@ from fulmen.operators.machine import (
     store_word,
 )
 from fulmen.operators.types import NULL, VALID, DType
-
-# Every value is held in one 64-bit cell. These read a cell as a rule's argument and write a rule's result.
 
 _WIDER = {DType.BOOL: (DType.INT, DType.FLOAT), DType.INT: (DType.FLOAT,)}
 
@@ -46,9 +57,6 @@ def reader_for(given: DType, taken: DType) -> Callable[[int], Any]:
     return _read_float if given is DType.FLOAT else _read_word_as_float
 
 
-# A cell that is not valid holds zero, so that it is safe as a text code and equal to every other such cell.
-
-
 @inline
 def _write_word(value: int, status: int) -> tuple[int, int]:
     return (int(value) if status == VALID else 0), status
@@ -70,8 +78,6 @@ def canonical_float(value: float) -> int:
     return cell_from_float(value + 0.0)
 
 
-# Text inside kernels. A text value is its code in a pool, so that equal texts are equal integers.
-
 # The places in `Pool.counters`.
 SIZE = 0
 FULL = 1
@@ -89,7 +95,7 @@ class Pool(NamedTuple):
 
     offsets: Ints
     heap: Bytes
-    #: Open addressing, a power of two long, and at most half full.
+    #: A hash table with open addressing. Its length is a power of two, and it is at most half full.
     buckets: Ints
     counters: Ints
 
@@ -115,7 +121,7 @@ def mix(word: int) -> int:
 
 @inline
 def hash_bytes(text: Blob) -> int:
-    """Users' `hash_bucket` values rest on this: it must never change."""
+    """The values of `hash_bucket` depend on this function, so it must never change."""
     state = FNV_OFFSET
     for place in range(len(text)):
         state = absorb(state, text[place])
@@ -151,7 +157,7 @@ def copy_bytes(source: Blob, target: Bytes) -> None:
 
 @inline
 def _hash_for_pool(text: Blob) -> int:
-    """A word at a time, since a vector or a list is long. Nothing stored or served depends on it."""
+    """Hashes a word at a time, since vectors and lists are long. Nothing stored or served depends on it."""
     state, place = len(text), 0
     while place + 8 <= len(text):
         state = multiply_checked(state ^ load_word(text, place), _MIX_FIRST)[0]
@@ -198,16 +204,6 @@ def intern(pool: Pool, text: Blob) -> int:
     pool.counters[SIZE] = code + 1
     return int(code)
 
-
-# Lists, maps and vectors inside kernels. Each is one byte string in the pool, and its cell is that string's code.
-#
-# So it is computed and stored once, however many features read it. It holds no code, so it means the same in any pool.
-#
-# A vector is its floats. A list or a map is a word that counts its entries, the entries, and then the bytes of its
-# items if those are pooled themselves. An entry is two words: an item, and a count. A pooled item is the place of its
-# bytes and their length. A map is sorted by item. In a list the count is 1, or 0 for a null.
-#
-# No bytes at all are an empty list or map. They are safe to read as a vector too, since a full pool hands them out.
 
 WORD_BYTES = 8
 ENTRY_BYTES = 2 * WORD_BYTES

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
+from functools import reduce
 
 from fulmen.operators.temporal import load_zone
 from tests.oracle.values import (
@@ -30,6 +31,7 @@ from tests.oracle.values import (
     list_of,
     map_of,
     to_datetime,
+    to_micros,
 )
 
 WORD = 2**64
@@ -46,6 +48,8 @@ class Operator:
     sees_nulls: bool = False
     #: It gives an About, so it is drawn only as a whole feature.
     is_rounded: bool = False
+    #: The first operand chooses between the others, and only the chosen one can fail the result.
+    chooses: bool = False
 
 
 def real(function):
@@ -172,6 +176,49 @@ def floor_time(every, origin=0):
     return lambda time: (time - origin) // every * every + origin
 
 
+def floor_month(micros):
+    return to_micros(to_datetime(micros).replace(day=1, hour=0, minute=0, second=0, microsecond=0))
+
+
+def when(takes, gives):
+    spelling = "fm.when({0}).then({1})" + (".otherwise({2})" if len(takes) > 1 else "")
+    return Operator(spelling, (BOOL, *takes), gives, lambda p, a, b=None: a if p else b, sees_nulls=True, chooses=True)
+
+
+def braced(mapping):
+    return f"{{{mapping}}}"
+
+
+def over_values(pick):
+    return lambda *values: pick((value for value in values if value is not None), default=None)
+
+
+def add_up(items):
+    return reduce(operator.add, (item for item in items if item is not None), 0)
+
+
+def mean_of(items):
+    count = sum(item is not None for item in items)
+    return float(add_up(items)) / count if count else None
+
+
+def round_to_tenths(value):
+    return math.copysign(round(value * 10) / 10, value) if abs(value * 10) < math.inf else value
+
+
+def haversine(lat1, lon1, lat2, lon2):
+    """By the angle between the places' unit vectors. Far outside the globe's degrees, rounding decides the answer."""
+    if not math.isfinite(lon2 - lon1):
+        return None
+    if max(abs(lat1), abs(lat2), abs(lon2 - lon1)) > 1e4:
+        return About(0.0, 1e5)
+    a, b = (
+        (math.cos(lat) * math.cos(lon), math.cos(lat) * math.sin(lon), math.sin(lat))
+        for lat, lon in (map(math.radians, place) for place in ((lat1, 0.0), (lat2, lon2 - lon1)))
+    )
+    return About(2 * 6371.0088 * math.asin(min(1.0, math.dist(a, b) / 2)), 1e-3)
+
+
 def _arithmetic():
     for symbol, function in {"+": operator.add, "-": operator.sub, "*": operator.mul}.items():
         yield from (Operator(f"({{0}} {symbol} {{1}})", (dtype, dtype), dtype, function) for dtype in (INT, FLOAT))
@@ -189,10 +236,15 @@ def _arithmetic():
         yield Operator("(-{0})", (dtype,), dtype, operator.neg)
         yield Operator("{0}.abs()", (dtype,), dtype, abs)
         yield Operator("{0}.normalize(2, 4)", (dtype,), FLOAT, lambda value: (float(value) - 2) / 4)
-    for name in ("log1p", "sqrt", "exp", "sin", "cos"):
+    for name in ("log", "log1p", "sqrt", "exp", "sin", "cos"):
         yield Operator(f"{{0}}.{name}()", (FLOAT,), FLOAT, real(getattr(math, name)))
     yield Operator("{0}.log1p()", (INT,), FLOAT, real(lambda value: math.log1p(float(value))))
     yield Operator("fm.atan2({0}, {1})", (FLOAT, FLOAT), FLOAT, math.atan2)
+    for name, to_whole in (("floor", math.floor), ("ceil", math.ceil)):
+        yield Operator(f"{{0}}.{name}()", (FLOAT,), FLOAT, lambda x, to_whole=to_whole: math.copysign(to_whole(x), x))
+    yield Operator("{0}.round(1)", (FLOAT,), FLOAT, round_to_tenths)
+    spelling = "fm.haversine({0}, {1}, {2}, 10)"
+    yield Operator(spelling, (FLOAT,) * 3, FLOAT, lambda *degrees: haversine(*degrees, 10), is_rounded=True)
 
 
 def _conditions():
@@ -213,11 +265,15 @@ def _null_handling():
     yield Operator("({0} | {1})", (BOOL, BOOL), BOOL, sql_or, sees_nulls=True)
     for dtype in (INT, FLOAT, STR):
         yield Operator("{0}.is_null()", (dtype,), BOOL, lambda value: value is None, sees_nulls=True)
-        yield Operator("fm.when({0}).then({1})", (BOOL, dtype), dtype, lambda p, a: a if p else None, sees_nulls=True)
+        yield when((dtype,), dtype)
+        for name, pick in (("least", min), ("greatest", max)):
+            yield Operator(f"fm.{name}({{0}}, {{1}})", (dtype, dtype), dtype, over_values(pick), sees_nulls=True)
+    letters, numbers = {"a": 1, "": None, "é": 3}, {0.0: "zero", -2.5: "a", None: "none"}
+    yield Operator(f"{{0}}.replace({braced(letters)}, {{1}})", (STR, INT), INT, letters.get, sees_nulls=True)
+    yield Operator(f"{{0}}.replace({braced(numbers)})", (FLOAT,), STR, numbers.get, sees_nulls=True)
     for *takes, gives in (*[(dtype,) * 3 for dtype in (BOOL, INT, FLOAT, STR)], (INT, FLOAT, FLOAT)):
         yield Operator("{0}.fill_null({1})", (*takes,), gives, lambda a, b: b if a is None else a, sees_nulls=True)
-        spelling = "fm.when({0}).then({1}).otherwise({2})"
-        yield Operator(spelling, (BOOL, *takes), gives, lambda p, a, b: a if p else b, sees_nulls=True)
+        yield when(takes, gives)
     for dtype in (INT, FLOAT):
         yield Operator("{0}.clip({1}, {2})", (dtype,) * 3, dtype, clip, sees_nulls=True)
 
@@ -245,12 +301,23 @@ def _times():
     for zone in ("UTC", "America/New_York"):
         yield Operator(f"{{0}}.dt.hour({zone!r})", (TIME,), INT, lambda t, zone=zone: clock(t, zone).hour)
         yield Operator(f"{{0}}.dt.weekday({zone!r})", (TIME,), INT, lambda t, zone=zone: clock(t, zone).isoweekday())
+    for part in ("minute", "day", "month"):
+        meaning = operator.attrgetter(part)
+        yield Operator(
+            f"{{0}}.dt.{part}('Asia/Kolkata')", (TIME,), INT, lambda t, f=meaning: f(clock(t, "Asia/Kolkata"))
+        )
+    yield Operator("{0}.dt.year()", (TIME,), INT, lambda time: to_datetime(time).year)
+    yield Operator("{0}.dt.floor('1mo')", (TIME,), TIME, floor_month)
     yield Operator("{0}.dt.floor('7s')", (TIME,), TIME, floor_time(7 * SECOND))
     yield Operator("{0}.dt.floor('1w')", (TIME,), TIME, floor_time(7 * DAY, origin=4 * DAY))
     yield Operator("{0}.dt.floor('1d', tz='Etc/GMT+6')", (TIME,), TIME, floor_time(DAY, origin=DAY // 4))
 
 
 def _text():
+    yield Operator("({0} + {1})", (STR, STR), STR, operator.add)
+    yield Operator("{0}.str.len()", (STR,), INT, len)
+    yield Operator("{0}.str.starts_with({1})", (STR, STR), BOOL, str.startswith)
+    yield Operator("{0}.str.ends_with({1})", (STR, STR), BOOL, str.endswith)
     yield Operator("{0}.str.lower()", (STR,), STR, str.lower)
     yield Operator("{0}.str.slice({1}, {2})", (STR, INT, INT), STR, slice_text, sees_nulls=True)
     yield Operator("{0}.str.slice(-2)", (STR,), STR, lambda text: text[-2:])
@@ -277,11 +344,18 @@ def _lists_maps_and_vectors():
     yield Operator("{0}.get(1)", (map_of(FLOAT),), INT, lambda pairs: dict(pairs).get(1.0))
     yield Operator("{0}.get({1})", (list_of(VECTOR), INT), VECTOR, item_at)
     yield Operator("{0}.get({1})", (VECTOR, INT), FLOAT, item_at)
+    for dtype in (INT, FLOAT):
+        yield Operator("{0}.sum()", (list_of(dtype),), dtype, add_up)
+    yield Operator("{0}.mean()", (list_of(FLOAT),), FLOAT, mean_of)
+    yield Operator("{0}.min()", (list_of(FLOAT),), FLOAT, lambda items: over_values(min)(*items))
+    yield Operator("{0}.max()", (list_of(STR),), STR, lambda items: over_values(max)(*items))
+    yield Operator("({0} - {1})", (VECTOR, VECTOR), VECTOR, lambda a, b: list(map(operator.sub, a, b)))
+    yield Operator("({0} / {1})", (VECTOR, FLOAT), VECTOR, real(lambda vector, by: [number / by for number in vector]))
     yield Operator("{0}.dot({1})", (VECTOR, VECTOR), FLOAT, dot)
     yield Operator("{0}.cosine({1})", (VECTOR, VECTOR), FLOAT, cosine, is_rounded=True)
     for dtype in (VECTOR, list_of(STR)):
         yield Operator("{0}.is_null()", (dtype,), BOOL, lambda value: value is None, sees_nulls=True)
-        yield Operator("fm.when({0}).then({1})", (BOOL, dtype), dtype, lambda p, a: a if p else None, sees_nulls=True)
+        yield when((dtype,), dtype)
         yield Operator("{0}.fill_null({1})", (dtype, dtype), dtype, lambda a, b: b if a is None else a, sees_nulls=True)
 
 

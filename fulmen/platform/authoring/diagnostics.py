@@ -3,12 +3,87 @@
 from html import escape
 from typing import ClassVar, NoReturn
 
-from fulmen.errors import DefinitionError, suggestion
+from fulmen.errors import DefinitionError, hint
 from fulmen.operators.node import Node
 from fulmen.planner.spelling import spell
 
 _MAX_CHARACTERS = 2000
 _FRAME = "border-left:3px solid #e0a100;padding:2px 10px"
+
+#: By the class that lacks them: names that Polars, pandas or SQL have, and what to write here.
+_INSTEAD = {
+    "Stream": {
+        "filter query": "use .where(condition)",
+        "window rolling last_days between": 'use .within("7d"), .since(time) or .tail(n)',
+        "limit last_k latest recent": "use .tail(n) for the newest events, or .last_n(x, n) for their values",
+        "head first_n": "use .first(x) for the oldest event's value. Windows by position count from the newest",
+        "lag shift prev diff": "use .previous(x), which has a value for each event",
+        "lead next": 'use .after("1d").first(x) in an fm.label: a feature cannot see the future',
+        "join merge": "look a source up by an event's column, as in items.lookup(item_id=clicks.item_id)",
+        "group_by groupby value_counts histogram count_by": "use .counts_by(x), .sum_by(x, by) or .mean_by(x, by)",
+        "len size": "use .count()",
+        "count_if sum_if": "filter first, as in .where(condition).count()",
+        "count_distinct nunique": "use .n_unique(x)",
+        "unique distinct": "use .top_k(x, k) for the values, or .n_unique(x) for their number",
+        "mode": "use .top_k(x, 1).get(0)",
+        "avg average": "use .mean(x)",
+        "stddev stdev": "use .std(x)",
+        "percentile": "use .quantile(x, q), with q from 0 to 1",
+        "argmax arg_max idxmax": "use .max_by(x, by)",
+        "argmin arg_min idxmin": "use .min_by(x, by)",
+        "cov covariance": "write .corr(x, y) * .std(x) * .std(y)",
+        "ewm ewm_mean ema": "divide .decayed_sum(x, half_life) by .decayed_sum(1, half_life)",
+        "collect to_list implode sequence": "use .last_n(x, n)",
+        "sort sort_by order_by": "use .max_by(x, by) or .top_k(x, k). Events are always in time order",
+        "seconds_since_first": "subtract .first() of the time column from fm.now()",
+        "days_since_last hours_since_last minutes_since_last time_since_last": "divide .seconds_since_last()",
+    },
+    "Expression": {
+        "log2 log10": "divide .log() by the logarithm of the base, as in x.log() / math.log(10)",
+        "ln": "use .log()",
+        "pow exp2 square": "use **",
+        "expm1": "write x.exp() - 1",
+        "tan": "write x.sin() / x.cos()",
+        "atan arctan": "use fm.atan2(x, 1)",
+        "sign": "write (x > 0) - (x < 0)",
+        "is_not_null not_null notnull notna": "write ~x.is_null()",
+        "isna is_nan": "use .is_null(). NaN is null here",
+        "fillna fill_nan coalesce": "use .fill_null(value). NaN is null here",
+        "is_between between": "write (x >= low) & (x <= high)",
+        "is_not_in not_in": "write ~x.is_in(values)",
+        "astype": "use .cast(type)",
+        "map replace_strict map_dict": "use .replace(mapping, default)",
+        "apply map_elements map_batches": "write an fm.udf",
+        "cut qcut": "use .bucketize(edges)",
+        "hash": "use .hash_bucket(n) or fm.hash(x)",
+        "alias": "name the feature's function, or give fm.feature a name=",
+        "shift lag diff": "use .previous(x) on the events",
+        "list arr": "call a list's methods on the value itself, as in x.len()",
+        "first last": "use .get(0) or .get(-1) on a list, or call it on the events",
+        "norm": "write x.dot(x).sqrt()",
+        "lower split slice starts_with ends_with": "use the method under .str",
+        "minute hour weekday day month year": "use the method under .dt",
+    },
+    "TextMethods": {
+        "upper to_uppercase to_lowercase casefold": "compare texts in one case with .str.lower(), or write an fm.udf",
+        "len_chars length": "use .str.len()",
+        "head tail substr substring": "use .str.slice(offset, length)",
+        "match matches": "use .str.contains(pattern, literal=False)",
+        "cat concat join": "join texts with +",
+        "to_integer": "use .cast(int)",
+    },
+    "DatetimeMethods": {
+        "truncate date normalize month_start": 'use .dt.floor(every), as in .dt.floor("1d")',
+        "dayofweek day_of_week": "use .dt.weekday(), in which Monday is 1",
+        "second": 'write x - x.dt.floor("1m")',
+        "week": 'use .dt.floor("1w") for the start of the week',
+        "quarter": "write (x.dt.month() + 2) // 3",
+        "ordinal_day dayofyear": 'write (x - x.dt.floor("1y")) // 86400 + 1',
+        "epoch timestamp": "use .cast(int), which gives microseconds since 1970",
+        "total_seconds": "leave it out: a datetime minus a datetime is seconds",
+        "convert_time_zone tz_convert": 'pass the zone to the method, as in .dt.hour(tz="Europe/Paris")',
+    },
+}
 
 
 class NotAValue:
@@ -40,7 +115,7 @@ class UnknownNameError(DefinitionError, AttributeError):
 
 def no_such_method(called: str, owner: type, name: str) -> UnknownNameError:
     methods = [method for method in dir(owner) if not method.startswith("_")]
-    return UnknownNameError(f'{called} has no method "{name}".{suggestion(name, methods)}')
+    return UnknownNameError(f'{called} has no method "{name}".{hint(name, methods, _INSTEAD.get(owner.__name__, {}))}')
 
 
 def kind_of(node: Node) -> str:

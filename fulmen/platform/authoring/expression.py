@@ -6,7 +6,7 @@ type of the value beside it, so that equal meanings give equal nodes.
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from fractions import Fraction
 from typing import Any, NoReturn, get_args, get_origin
@@ -14,42 +14,10 @@ from typing import Any, NoReturn, get_args, get_origin
 import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.operators import temporal
-from fulmen.operators.collections import CONTAINS, COSINE, DOT, GET, LEN
+from fulmen.operators import collections, scalar, temporal, text, vectors
 from fulmen.operators.elementwise import Elementwise
-from fulmen.operators.hashing import BUCKETIZE, HASH, HASH_BUCKET, HASH_NEXT
-from fulmen.operators.node import LITERAL, NOW, Node, make_node
-from fulmen.operators.scalar import (
-    ABS,
-    ADD,
-    AND,
-    ATAN2,
-    CASTS,
-    CLIP,
-    COS,
-    DIVIDE,
-    EQUAL,
-    EXP,
-    FILL_NULL,
-    FLOOR_DIVIDE,
-    IS_IN,
-    IS_NULL,
-    LESS,
-    LESS_EQUAL,
-    LOG1P,
-    MULTIPLY,
-    NEGATE,
-    NOT,
-    NOT_EQUAL,
-    OR,
-    POWER,
-    REMAINDER,
-    SIN,
-    SQRT,
-    SUBTRACT,
-    WHEN,
-)
-from fulmen.operators.text import HAS_PART, LOWER, MATCHES, SLICE, SPLIT
+from fulmen.operators.hashing import BUCKETIZE, HASH_BUCKET
+from fulmen.operators.node import LITERAL, Node, make_node
 from fulmen.operators.types import (
     DAY,
     HOUR,
@@ -65,6 +33,7 @@ from fulmen.operators.types import (
     to_micros,
     vector_of,
 )
+from fulmen.operators.values import widens
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.diagnostics import NotAValue, card, no_such_method
 from fulmen.platform.ingest.times import parse_offset
@@ -79,13 +48,12 @@ _TYPES: dict[object, DType] = {
 }
 _UNITS = {"ms": 1000, "s": SECOND, "m": 60 * SECOND, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _PRINTED_EXPRESSION = re.compile(r"<(\S+ expression|feature \S+): .+>")
+_MONTHS_IN = {"mo": 1, "q": 3, "y": 12}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|w)"
 
 _WIDEST_FIRST = (DType.DATETIME, DType.FLOAT, DType.INT, DType.STR, DType.BOOL)
 
 Sources = tuple[Source, ...]
-
-Branches = tuple[tuple[object, object], ...]
 
 
 def read_type(given: object, what: str) -> DType:
@@ -267,6 +235,48 @@ def apply(op: Elementwise, *operands: object, conditions: int = 0, **params: Any
     return Expression(node_for(op, nodes, conditions, params), sources)
 
 
+def _type_of(operand: object) -> DType | None:
+    return operand._node.type if isinstance(operand, Expression) else read_constant(operand)[1]
+
+
+def _add(left: object, right: object) -> "Expression":
+    is_text = any(isinstance(side, str | Expression) and _type_of(side) is DType.STR for side in (left, right))
+    return apply(text.CONCAT if is_text else scalar.ADD, left, right)
+
+
+def _replace(value: "Expression", mapping: Mapping[Any, object], default: object) -> "Expression":
+    given = [_type_of(result) for result in (*mapping.values(), default)]
+    key_type, gives = value._node.type, next((dtype for dtype in _WIDEST_FIRST if dtype in given), value._node.type)
+    entries: dict[Any, Scalar] = {}
+    for key, result in mapping.items():
+        fitted, dtype = fit_constant(*read_constant(result), gives)
+        if fitted is not None and dtype is not gives:
+            raise DefinitionError(f"replace() gives values of one type, and {result!r} is no {gives}")
+        entries |= dict.fromkeys([None] if key is None else _members([key], "replace()", key_type), fitted)
+    otherwise = as_operand(default, gives)
+    if otherwise._node.type is not gives and widens([otherwise._node.type], [gives]):
+        otherwise = otherwise.cast(float if gives is DType.FLOAT else int)
+    elif otherwise._node.type is not gives:
+        raise DefinitionError(f"replace() gives values of one type, and its default is no {gives}")
+    keys = sorted(entries.keys() - {None})
+    replaced = apply(scalar.REPLACE, value, otherwise, keys=keys, values=[entries[key] for key in keys])
+    if None not in entries:
+        return replaced
+    return apply(scalar.WHEN, value.is_null(), Expression(literal(entries[None], gives)), replaced, conditions=1)
+
+
+def _members(values: object, what: str, dtype: DType) -> list[Any]:
+    """Those of the constants that a value of `dtype` can equal, in order."""
+    members = set[Any]()
+    for value, given_type in _constants(values, what, dtype):
+        if given_type is DType.FLOAT and dtype is DType.INT:
+            value = as_whole_number(value)
+        elif given_type is not dtype and value is not None:
+            raise DefinitionError(f"{what} on {dtype} takes values of that type, not {value!r}")
+        members.add(value + 0.0 if isinstance(value, float) else value)
+    return sorted(members - {None})
+
+
 def _compare(op: Elementwise, left: object, right: object) -> "Expression":
     if left is None or right is None:
         raise DefinitionError("a comparison with None is always null. Use .is_null(), or ~x.is_null()")
@@ -298,143 +308,164 @@ class Expression:
     def __add__(self, other: object) -> "Expression":
         if isinstance(other, timedelta):
             return apply(temporal.SHIFT, self, by=other // timedelta(microseconds=1))
-        return apply(ADD, self, other)
+        return _add(self, other)
 
     def __sub__(self, other: object) -> "Expression":
         """A datetime minus a datetime is float seconds."""
-        return self + -other if isinstance(other, timedelta) else apply(SUBTRACT, self, other)
+        return self + -other if isinstance(other, timedelta) else apply(scalar.SUBTRACT, self, other)
 
     def __mul__(self, other: object) -> "Expression":
-        return apply(MULTIPLY, self, other)
+        return apply(scalar.MULTIPLY, self, other)
 
     def __truediv__(self, other: object) -> "Expression":
         """Always a float. Null on zero."""
-        return apply(DIVIDE, self, other)
+        return apply(scalar.DIVIDE, self, other)
 
     def __floordiv__(self, other: object) -> "Expression":
         """Rounds towards minus infinity. Null on zero."""
-        return apply(FLOOR_DIVIDE, self, other)
+        return apply(scalar.FLOOR_DIVIDE, self, other)
 
     def __mod__(self, other: object) -> "Expression":
         """Has the sign of the divisor. Null on zero."""
-        return apply(REMAINDER, self, other)
+        return apply(scalar.REMAINDER, self, other)
 
     def __pow__(self, other: object) -> "Expression":
-        power = apply(POWER, self, other)
+        power = apply(scalar.POWER, self, other)
         exponent = power._node.inputs[1]
         if power._node.type is DType.INT and exponent.op is LITERAL and (exponent.params["value"] or 0) < 0:
             raise DefinitionError(f"an int to a negative power is no int. Write the power as a float: ** {other}.0")
         return power
 
-    __radd__ = __add__
+    def __radd__(self, other: object) -> "Expression":
+        return self + other if isinstance(other, timedelta) else _add(other, self)
+
     __rmul__ = __mul__
 
     def __rsub__(self, other: object) -> "Expression":
-        return apply(SUBTRACT, other, self)
+        return apply(scalar.SUBTRACT, other, self)
 
     def __rtruediv__(self, other: object) -> "Expression":
-        return apply(DIVIDE, other, self)
+        return apply(scalar.DIVIDE, other, self)
 
     def __rfloordiv__(self, other: object) -> "Expression":
-        return apply(FLOOR_DIVIDE, other, self)
+        return apply(scalar.FLOOR_DIVIDE, other, self)
 
     def __rmod__(self, other: object) -> "Expression":
-        return apply(REMAINDER, other, self)
+        return apply(scalar.REMAINDER, other, self)
 
     def __rpow__(self, other: object) -> "Expression":
-        return apply(POWER, other, self)
+        return apply(scalar.POWER, other, self)
 
     def __neg__(self) -> "Expression":
-        return apply(NEGATE, self)
+        return self * -1.0 if self._node.type.kind is Kind.VECTOR else apply(scalar.NEGATE, self)
 
     def __eq__(self, other: object) -> "Expression":  # type: ignore[override]
-        return _compare(EQUAL, self, other)
+        return _compare(scalar.EQUAL, self, other)
 
     def __ne__(self, other: object) -> "Expression":  # type: ignore[override]
-        return _compare(NOT_EQUAL, self, other)
+        return _compare(scalar.NOT_EQUAL, self, other)
 
     def __lt__(self, other: object) -> "Expression":
-        return _compare(LESS, self, other)
+        return _compare(scalar.LESS, self, other)
 
     def __le__(self, other: object) -> "Expression":
-        return _compare(LESS_EQUAL, self, other)
+        return _compare(scalar.LESS_EQUAL, self, other)
 
     def __gt__(self, other: object) -> "Expression":
-        return _compare(LESS, other, self)
+        return _compare(scalar.LESS, other, self)
 
     def __ge__(self, other: object) -> "Expression":
-        return _compare(LESS_EQUAL, other, self)
+        return _compare(scalar.LESS_EQUAL, other, self)
 
     def __and__(self, other: object) -> "Expression":
         """As in SQL: false & null is false."""
-        return apply(AND, self, other)
+        return apply(scalar.AND, self, other)
 
     def __or__(self, other: object) -> "Expression":
         """As in SQL: true | null is true."""
-        return apply(OR, self, other)
+        return apply(scalar.OR, self, other)
 
     __rand__ = __and__
     __ror__ = __or__
 
     def __invert__(self) -> "Expression":
-        return apply(NOT, self)
+        return apply(scalar.NOT, self)
 
     def is_null(self) -> "Expression":
-        return apply(IS_NULL, self)
+        return apply(scalar.IS_NULL, self)
 
     def fill_null(self, value: object) -> "Expression":
         """Replaces null. A value that is not ready stays not ready."""
-        return apply(FILL_NULL, self, value)
+        return apply(scalar.FILL_NULL, self, value)
 
     def is_in(self, values: Iterable[object]) -> "Expression":
         """Null for null. A None among the values matches nothing."""
         if isinstance(values, Expression) and values._node.type.kind is Kind.LIST:
             return values.contains(self)
-        dtype, members = self._node.type, set[Any]()
-        for value, given_type in _constants(values, "is_in()", dtype):
-            if given_type is DType.FLOAT and dtype is DType.INT:
-                value = as_whole_number(value)
-            elif given_type is not dtype and value is not None:
-                raise DefinitionError(f"is_in() on {dtype} takes values of that type, not {value!r}")
-            members.add(value + 0.0 if isinstance(value, float) else value)
-        return apply(IS_IN, self, values=sorted(members - {None}))
+        return apply(scalar.IS_IN, self, values=_members(values, "is_in()", self._node.type))
+
+    def replace(self, mapping: Mapping[Any, object], default: object = None) -> "Expression":
+        """The mapping's value for this key. Any other key, null too, gives `default`, which may be an expression."""
+        if not isinstance(mapping, Mapping) or any(isinstance(result, Expression) for result in mapping.values()):
+            raise DefinitionError('replace() takes a dict of constants, as in {"gold": 2}. For more, use fm.when()')
+        return _replace(self, mapping, default)
 
     def cast(self, type: type) -> "Expression":
         """A float loses its fraction, and a datetime is microseconds. A value that does not convert is not ready."""
         dtype = read_type(type, "the argument of cast()")
         if dtype is self._node.type:
             return self
-        if dtype not in CASTS:
+        if dtype not in scalar.CASTS:
             raise DefinitionError(f"nothing casts to {dtype}: declare the column or field as that type")
-        return apply(CASTS[dtype], self)
+        return apply(scalar.CASTS[dtype], self)
 
     def abs(self) -> "Expression":
-        return apply(ABS, self)
+        return apply(scalar.ABS, self)
 
     __abs__ = abs
 
+    def floor(self) -> "Expression":
+        """Of the value's own type. For a datetime, use `.dt.floor`."""
+        return apply(scalar.ROUND_DOWN, self)
+
+    def ceil(self) -> "Expression":
+        return apply(scalar.ROUND_UP, self)
+
+    def round(self, digits: int = 0) -> "Expression":
+        """Keeps so many digits after the point. A half goes to the even neighbour."""
+        count, given_type = read_constant(digits)
+        if given_type is not DType.INT:
+            raise DefinitionError(f"round() takes a whole number of digits, not {digits!r}")
+        return apply(scalar.ROUND, self, digits=count)
+
+    __round__ = round
+
+    def log(self) -> "Expression":
+        """The natural logarithm. Null at 0 and below."""
+        return apply(scalar.LOG, self)
+
     def log1p(self) -> "Expression":
         """Null at -1 and below."""
-        return apply(LOG1P, self)
+        return apply(scalar.LOG1P, self)
 
     def sqrt(self) -> "Expression":
         """Null below 0."""
-        return apply(SQRT, self)
+        return apply(scalar.SQRT, self)
 
     def exp(self) -> "Expression":
-        return apply(EXP, self)
+        return apply(scalar.EXP, self)
 
     def sin(self) -> "Expression":
-        return apply(SIN, self)
+        return apply(scalar.SIN, self)
 
     def cos(self) -> "Expression":
-        return apply(COS, self)
+        return apply(scalar.COS, self)
 
     def clip(self, lo: object = None, hi: object = None) -> "Expression":
         """A bound that is None or null does not bind."""
         if isinstance(lo, int | float) and isinstance(hi, int | float) and lo > hi:
             raise DefinitionError(f"clip() takes the lower bound first, and {lo} is above {hi}")
-        return apply(CLIP, self, lo, hi)
+        return apply(scalar.CLIP, self, lo, hi)
 
     def bucketize(self, edges: Sequence[object]) -> "Expression":
         """How many of the ascending edges are at or below the value: from 0 to len(edges)."""
@@ -460,24 +491,38 @@ class Expression:
 
     def len(self) -> "Expression":
         """The items of a list, nulls included, or the keys of a map."""
-        return apply(LEN, self)
+        return apply(collections.LEN, self)
 
     def contains(self, value: object) -> "Expression":
         """Whether a list has the item, or a map the key. Null for a null value."""
-        return apply(CONTAINS, self, as_operand(value, getattr(self._node.type, "element", DType.STR)))
+        return apply(collections.CONTAINS, self, as_operand(value, getattr(self._node.type, "element", DType.STR)))
 
     def get(self, key: object) -> "Expression":
         """A map's count for a key, or the item at an index, where -1 is the last. Null if there is none."""
         dtype = self._node.type
-        return apply(GET, self, as_operand(key, dtype.element if dtype.kind is Kind.MAP else DType.INT))
+        return apply(collections.GET, self, as_operand(key, dtype.element if dtype.kind is Kind.MAP else DType.INT))
+
+    def sum(self) -> "Expression":
+        """Of a list's items, skipping nulls. 0 over none."""
+        return apply(collections.LIST_SUM, self)
+
+    def mean(self) -> "Expression":
+        """Of a list's items, skipping nulls. Null over none, as `min` and `max` are."""
+        return apply(collections.LIST_MEAN, self)
+
+    def min(self) -> "Expression":
+        return apply(collections.LIST_MIN, self)
+
+    def max(self) -> "Expression":
+        return apply(collections.LIST_MAX, self)
 
     def dot(self, other: object) -> "Expression":
         """`other` is a vector of the same length, or a list of numbers."""
-        return apply(DOT, self, other)
+        return apply(vectors.DOT, self, other)
 
     def cosine(self, other: object) -> "Expression":
         """From -1 to 1. Null if either vector is all zeros."""
-        return apply(COSINE, self, other)
+        return apply(vectors.COSINE, self, other)
 
     @property
     def dt(self) -> "DatetimeMethods":
@@ -514,30 +559,39 @@ class Expression:
 class TextMethods:
     """Each argument is a constant or an expression. Places and lengths count characters."""
 
-    def __init__(self, text: Expression) -> None:
-        self._text = text
+    def __init__(self, value: Expression) -> None:
+        self._text = value
+
+    def len(self) -> Expression:
+        return apply(text.TEXT_LEN, self._text)
+
+    def starts_with(self, prefix: object) -> Expression:
+        return apply(text.STARTS_WITH, self._text, as_operand(prefix, DType.STR))
+
+    def ends_with(self, suffix: object) -> Expression:
+        return apply(text.ENDS_WITH, self._text, as_operand(suffix, DType.STR))
 
     def lower(self) -> Expression:
         """By Unicode's rules, in no particular language."""
-        return apply(LOWER, self._text)
+        return apply(text.LOWER, self._text)
 
     def slice(self, offset: object, length: object = None) -> Expression:
         """`length` characters from `offset`, or else all the rest. A negative offset counts from the end."""
         if isinstance(length, int) and length < 0:
             raise DefinitionError(f".str.slice() takes an offset and a length, and a length cannot be {length}")
-        return apply(SLICE, self._text, as_operand(offset, DType.INT), as_operand(length, DType.INT))
+        return apply(text.SLICE, self._text, as_operand(offset, DType.INT), as_operand(length, DType.INT))
 
     def split(self, by: object = " ") -> Expression:
         """A list of the pieces between separators, empty ones too. Splitting by "" gives the characters."""
-        return apply(SPLIT, self._text, as_operand(by, DType.STR))
+        return apply(text.SPLIT, self._text, as_operand(by, DType.STR))
 
     def contains(self, pattern: object, *, literal: bool = True) -> Expression:
         """Whether the text has this part. With `literal=False` it is a constant regular expression, in RE2's syntax."""
         if literal:
-            return apply(HAS_PART, self._text, as_operand(pattern, DType.STR))
+            return apply(text.HAS_PART, self._text, as_operand(pattern, DType.STR))
         if not isinstance(pattern, str):
             raise DefinitionError(f"a regular expression is constant text, not {pattern!r}")
-        return apply(MATCHES, self._text, pattern=read_constant(pattern)[0])
+        return apply(text.MATCHES, self._text, pattern=read_constant(pattern)[0])
 
     def __getattr__(self, name: str) -> NoReturn:
         raise no_such_method(".str", TextMethods, name)
@@ -549,6 +603,10 @@ class DatetimeMethods:
     def __init__(self, time: Expression) -> None:
         self._time = time
 
+    def minute(self, tz: str | tzinfo | None = None) -> Expression:
+        """From 0 to 59."""
+        return apply(temporal.MINUTE, self._time, tz=_zone_name(tz))
+
     def hour(self, tz: str | tzinfo | None = None) -> Expression:
         """From 0 to 23."""
         return apply(temporal.HOUR_OF_DAY, self._time, tz=_zone_name(tz))
@@ -557,8 +615,25 @@ class DatetimeMethods:
         """From 1 for Monday to 7 for Sunday."""
         return apply(temporal.WEEKDAY, self._time, tz=_zone_name(tz))
 
+    def day(self, tz: str | tzinfo | None = None) -> Expression:
+        """The day of the month, from 1."""
+        return apply(temporal.DAY_OF_MONTH, self._time, tz=_zone_name(tz))
+
+    def month(self, tz: str | tzinfo | None = None) -> Expression:
+        """From 1 to 12."""
+        return apply(temporal.MONTH, self._time, tz=_zone_name(tz))
+
+    def year(self, tz: str | tzinfo | None = None) -> Expression:
+        return apply(temporal.YEAR, self._time, tz=_zone_name(tz))
+
     def floor(self, every: str | timedelta, tz: str | tzinfo | None = None) -> Expression:
-        """The start of the period. Periods count from 1970, but those written in weeks start on a Monday."""
+        """The start of the period. Periods count from 1970, but those written in weeks start on a Monday.
+
+        `every` is a length of time, or calendar months, quarters or years: "1mo", "1q", "1y".
+        """
+        if isinstance(every, str) and (period := re.fullmatch(r"([0-9]{1,9})(mo|q|y)", every)):
+            months = int(period[1]) * _MONTHS_IN[period[2]]
+            return apply(temporal.FLOOR_MONTHS, self._time, months=months, tz=_zone_name(tz))
         origin = temporal.FIRST_MONDAY if isinstance(every, str) and every.endswith("w") else 0
         length = read_duration(every, "the period")
         return apply(temporal.FLOOR, self._time, every=length, origin=origin, tz=_zone_name(tz))
@@ -576,66 +651,3 @@ def _zone_name(tz: object) -> str:
         return str(tz)
     # Its name is not used, since a fixed offset that is called "CET" still has no summer time.
     return str(timezone(fixed.utcoffset(None))).removeprefix("UTC") or "UTC"
-
-
-def now() -> Expression:
-    """The request's time: `at` when serving, the row's time in a backfill."""
-    return Expression(make_node(NOW))
-
-
-def atan2(y: object, x: object) -> Expression:
-    return apply(ATAN2, y, x)
-
-
-def hash(*values: object) -> Expression:
-    """A 64-bit int for a cross of values, the same on every machine. Their order counts. Null if any is null."""
-    if not values:
-        raise DefinitionError("fm.hash() takes one or more values")
-    state = apply(HASH, as_expression(values[0]))
-    for value in values[1:]:
-        state = apply(HASH_NEXT, state, as_expression(value))
-    return state
-
-
-def when(condition: object) -> "When":
-    """Starts `when(p).then(a).otherwise(b)`. A null condition counts as false."""
-    return When((), condition)
-
-
-class When(NotAValue):
-    __slots__ = ("_condition", "_earlier")
-    _advice = "Finish it with .then(value).otherwise(value)"
-
-    def __init__(self, earlier: Branches, condition: object) -> None:
-        self._earlier, self._condition = earlier, condition
-
-    def then(self, value: object) -> "Then":
-        return Then((*self._earlier, (self._condition, value)))
-
-    def __repr__(self) -> str:
-        return "fm.when(...)"
-
-
-class Then(Expression):
-    """Already an expression: without `otherwise`, it is null where no condition holds."""
-
-    __slots__ = ("_branches",)
-
-    def __init__(self, branches: Branches) -> None:
-        self._branches = branches
-        chosen = self.otherwise(None)
-        super().__init__(chosen._node, chosen._sources)
-
-    def when(self, condition: object) -> When:
-        return When(self._branches, condition)
-
-    def otherwise(self, value: object) -> Expression:
-        branches = list(self._branches)
-        # A null takes its type from another branch, even from one that is tested earlier.
-        while value is None and len(branches) > 1 and branches[-1][1] is None:
-            branches.pop()
-        condition, last = branches.pop()
-        chosen = apply(WHEN, condition, last, value, conditions=1)
-        for condition, earlier in reversed(branches):
-            chosen = apply(WHEN, condition, earlier, chosen, conditions=1)
-        return chosen

@@ -46,7 +46,7 @@ def declare(text):
         ("ads.lookup(ad=1).ownr", 'Did you mean "owner"?'),
         ("ads.lookup(ad=1)[0]", 'no column "0"'),
         ("history.cuont()", 'Did you mean "count"?'),
-        ("count.fillna(0)", 'no method "fillna". Did you mean "fill_null"?'),
+        ("count.fillna(0)", 'no method "fillna". Instead, use .fill_null(value)'),
         ("fm.now().dt.hours()", 'Did you mean "hour"?'),
         ('fm.now().dt.hour(tz="Europe/Pari")', 'Did you mean "Europe/Paris"?'),
         ('fm.now().dt.hour(tz="localtime")', "localtime"),
