@@ -28,10 +28,10 @@ from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
 from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.versions import (
-    deciding_columns,
+    bounding_columns,
     find_bounds,
     linking_columns,
-    log_columns,
+    part_columns,
     stored_part,
     stored_rows,
 )
@@ -142,10 +142,10 @@ class MemoryReader:
 def scan_stored(log: EventLog, source: Source, columns: Mapping[str, DType], position: int) -> Iterator[pa.Table]:
     """A source's rows as requests read them, in sequence order and a file at a time. See `versions.py`."""
     bounds = None
-    if linking_columns(source) and (deciding := list(log.scan(source, deciding_columns(source), position=position))):
-        bounds = find_bounds(source, pa.concat_tables(deciding))
-        del deciding
-    for rows in log.scan(source, log_columns(source, columns), position=position):
+    if linking_columns(source) and (narrow := list(log.scan(source, bounding_columns(source), position=position))):
+        bounds = find_bounds(source, pa.concat_tables(narrow))
+        del narrow
+    for rows in log.scan(source, part_columns(source, columns), position=position):
         if len(stored := stored_part(source, rows, columns, bounds)):
             yield stored
 

@@ -33,7 +33,7 @@ Mask = NDArray[np.bool_]
 BOUND = "__bound"
 
 #: The end of an event's last version.
-_NEVER = INT_MAX
+NEVER = INT_MAX
 
 
 def stored_columns(source: Source, columns: Mapping[str, DType]) -> dict[str, DType]:
@@ -48,19 +48,30 @@ def stored_columns(source: Source, columns: Mapping[str, DType]) -> dict[str, DT
 
 def log_columns(source: Source, columns: Mapping[str, DType]) -> dict[str, DType]:
     """What to read of the log, so that `stored_rows` can give `columns`."""
-    wanted = {name: dtype for name, dtype in columns.items() if name not in (SUPERSEDED, source.time)}
-    return wanted | deciding_columns(source)
+    return part_columns(source, columns) | bounding_columns(source)
 
 
 def deciding_columns(source: Source) -> dict[str, DType]:
-    """The columns of the log that say when a row holds, beside TIME and SEQUENCE."""
-    marker = source.deleted[0] if source.deleted else None
-    if source.kind == "table":
-        moments = {} if source.time else {AS_OF: DType.DATETIME, INGESTED: DType.DATETIME}
-        return _declared(source, *source.keys[-1], marker) | {TOMBSTONE: DType.BOOL} | moments
-    if source.updated_at is None:
+    """The columns of the log that say whether and when a row holds, beside TIME and SEQUENCE."""
+    return log_columns(source, {})
+
+
+def bounding_columns(source: Source) -> dict[str, DType]:
+    """What `find_bounds` reads of the log. Empty if every row stands alone."""
+    if not (ids := linking_columns(source)):
         return {}
-    return _declared(source, source.id, source.updated_at, source.available_at, marker)
+    if source.kind == "table":
+        return _declared(source, *ids) | {AS_OF: DType.DATETIME, INGESTED: DType.DATETIME}
+    return _declared(source, *ids, source.updated_at, source.available_at)
+
+
+def part_columns(source: Source, columns: Mapping[str, DType]) -> dict[str, DType]:
+    """What to read of the log, so that `stored_part` can give `columns`."""
+    wanted = {name: dtype for name, dtype in columns.items() if name not in (SUPERSEDED, source.time)}
+    wanted |= _declared(source, source.deleted[0] if source.deleted else None)
+    if source.kind == "table":
+        return wanted | {TOMBSTONE: DType.BOOL}
+    return wanted if source.updated_at is None else wanted | _declared(source, source.updated_at, source.available_at)
 
 
 def stored_rows(source: Source, rows: pa.Table, columns: Mapping[str, DType], known: Mask | None = None) -> pa.Table:
@@ -80,7 +91,7 @@ def linking_columns(source: Source) -> tuple[str, ...]:
 
 
 def find_bounds(source: Source, rows: pa.Table) -> pa.Table:
-    """The first of two passes, for rows that do not fit in memory together. It reads only `deciding_columns`.
+    """The first of two passes, for rows that do not fit in memory together.
 
     `rows` is whole as for `stored_rows`. Returns SEQUENCE and BOUND of the rows that others bound: the end of a version
     that is not the last, or the time of a table's row that does not hold from the beginning.
@@ -113,29 +124,34 @@ def is_delete(source: Source, rows: pa.Table) -> Mask:
     return deletes
 
 
+def holds_before(source: Source, rows: pa.Table, until: int) -> bool:
+    """Whether any of these versions or deletes takes effect before `until`, whatever the time of its event."""
+    return bool((_starts(source, rows) < until).any())
+
+
 def _unbounded(source: Source) -> int:
-    return STATIC_TIME if source.kind == "table" else _NEVER
+    return STATIC_TIME if source.kind == "table" else NEVER
 
 
 def _bounds(source: Source, rows: pa.Table, known: Mask | None) -> Times:
-    return _table_times(source, rows, known) if source.kind == "table" else _version_ends(source, rows)
+    return _table_times(source, rows, known) if source.kind == "table" else version_ends(source, rows)
 
 
 def _stored(source: Source, rows: pa.Table, columns: Mapping[str, DType], bounds: Times | None) -> pa.Table:
     if source.kind == "table":
         rows = _with_tombstones(source, rows if bounds is None else _with_column(rows, TIME, pa.array(bounds)))
     elif bounds is not None:
-        rows = _visible_versions(source, rows, bounds)
+        rows = with_ends(source, rows, bounds)
     return rows.select([*stored_columns(source, columns), TIME, SEQUENCE])
 
 
-def _version_ends(source: Source, rows: pa.Table) -> Times:
-    """For each version, the first moment from which a later one of its id holds.
+def version_ends(source: Source, rows: pa.Table) -> Times:
+    """For each version, the first moment from which a later one of its id holds, or NEVER.
 
     Versions are ordered by `updated_at`, and then by ingest. One with no `updated_at` was stored before the source had
     that column, and comes first. A row with a null id is an event of its own.
     """
-    ends = np.full(len(rows), _NEVER)
+    ends = np.full(len(rows), NEVER)
     ids = _codes(rows[source.id])
     shared = np.flatnonzero((np.bincount(ids)[ids] > 1) & (ids > 0))
     if not len(shared):
@@ -151,10 +167,11 @@ def _version_ends(source: Source, rows: pa.Table) -> Times:
     return ends
 
 
-def _visible_versions(source: Source, rows: pa.Table, ends: Times) -> pa.Table:
+def with_ends(source: Source, rows: pa.Table, ends: Times) -> pa.Table:
+    """The versions that some request can see, with SUPERSEDED. `ends` is their part of `version_ends`."""
     moment = arrow_type(DType.DATETIME)
     is_seen = (np.maximum(_starts(source, rows), _times(rows, TIME, INT_MIN)) < ends) & ~is_delete(source, rows)
-    rows = _with_column(rows, SUPERSEDED, pa.array(ends, mask=ends == _NEVER).view(moment))
+    rows = _with_column(rows, SUPERSEDED, pa.array(ends, mask=ends == NEVER).view(moment))
     rows = rows if is_seen.all() else rows.filter(is_seen)
     updated = rows[_updated_column(source)].cast(moment)
     if updated.null_count:
@@ -166,7 +183,7 @@ def _with_tombstones(source: Source, rows: pa.Table) -> pa.Table:
     deletes = is_delete(source, rows)
     if deletes.any():
         places = pa.array(np.arange(len(rows)), mask=deletes)
-        for name in set(rows.column_names) - {*source.keys[-1], TIME, SEQUENCE}:
+        for name in set(rows.column_names) - {*source.keys[-1], TIME, SEQUENCE, TOMBSTONE}:
             rows = _with_column(rows, name, rows[name].take(places))
     return _with_column(rows, TOMBSTONE, pa.array(deletes, mask=~deletes))
 
