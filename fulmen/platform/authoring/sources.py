@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators.node import CANDIDATE, FIELD, make_node
@@ -83,7 +84,10 @@ class Row(_Named):
         self.__rows = rows
 
     def __getitem__(self, name: str) -> Expression:
-        return self.__rows.last(column_of(self.__rows._source, name))
+        source = self.__rows._source
+        if name == "as_of" and name not in source.input_columns:
+            raise UnknownNameError(f"as_of() comes before the lookup, as in {source.name}.as_of(...).lookup(...)")
+        return self.__rows.last(column_of(source, name))
 
     def __dir__(self) -> Iterable[str]:
         return self.__rows._source.input_columns
@@ -111,6 +115,15 @@ class _Stored(_Named):
             key = ", ".join(f"{column}=..." for column in source.keys[0])
             raise UnknownNameError(f"look {source.name} up before .{name}(), as in .lookup({key})")
         return column_of(source, name)
+
+    @property
+    def as_of(self) -> Any:
+        """`as_of(x).lookup(...)` sees the rows before the earlier of the datetime `x` and the request's time.
+
+        Windows under it count back from there. It sees none if `x` is null. A column named `as_of` hides this method.
+        """
+        source = self.__source
+        return column_of(source, "as_of") if "as_of" in source.input_columns else partial(SourceAsOf, source)
 
     def __dir__(self) -> Iterable[str]:
         return {*self.__source.input_columns, *(name for name in dir(type(self)) if not name.startswith("_"))}
@@ -143,6 +156,40 @@ class Table(_Stored):
         return Row(_look_up(source_of(self), key))
 
 
+class SourceAsOf(NotAValue):
+    """A source as it was at some time."""
+
+    __slots__ = ("_source", "_time")
+    _advice = "Look it up first, as in .lookup(key=request.key)"
+
+    def __init__(self, source: Source, time: object, /) -> None:
+        try:
+            self._source, self._time = source, as_operand(time, DType.DATETIME)
+        except DefinitionError as error:
+            raise DefinitionError(f"as_of() takes a datetime, such as clicks.ts or request.then: {error}") from None
+        if (dtype := self._time._node.type) is not DType.DATETIME:
+            raise DefinitionError(f"as_of() takes a datetime, such as clicks.ts or request.then, not {dtype}")
+
+    def lookup(self, /, **key: object) -> Any:
+        """As the source's own `lookup`."""
+        rows = _look_up(self._source, key, self._time)
+        return Row(rows) if self._source.kind == "table" else rows
+
+    def all(self) -> Stream:
+        if self._source.kind == "table":
+            raise DefinitionError(f"{self._source.name} is a table, which is read one key at a time: use .lookup(...)")
+        return _stream(self._source, {}, self._time)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        key = ", ".join(f"{column}=..." for column in self._source.keys[0])
+        raise UnknownNameError(f"look {self._source.name} up before .{name}, as in .as_of(...).lookup({key})")
+
+    def __repr__(self) -> str:
+        return f"the source {self._source.name} as of a time"
+
+
 def source_of(handle: object) -> Source:
     """What `fm.events` or `fm.table` declared."""
     if not isinstance(handle, _Stored):
@@ -151,7 +198,7 @@ def source_of(handle: object) -> Source:
     return source
 
 
-def _look_up(source: Source, given: Mapping[str, object]) -> Stream:
+def _look_up(source: Source, given: Mapping[str, object], as_of: Expression | None = None) -> Stream:
     key = tuple(sorted(given))
     if key not in source.keys:
         declared = " or ".join(f"({', '.join(known)})" for known in source.keys)
@@ -159,11 +206,13 @@ def _look_up(source: Source, given: Mapping[str, object]) -> Stream:
         if source.kind == "events" and set(key) <= set(source.columns):
             fix = " Add the key to its keys=." if key else " For every event, use .all()."
         raise DefinitionError(f"{source.name} is looked up by {declared}, not by ({', '.join(key)}).{fix}")
-    return _stream(source, {column: _key_value(source, column, given[column]) for column in key})
+    return _stream(source, {column: _key_value(source, column, given[column]) for column in key}, as_of)
 
 
-def _stream(source: Source, key: Mapping[str, Expression]) -> Stream:
+def _stream(source: Source, key: Mapping[str, Expression], as_of: Expression | None = None) -> Stream:
+    values = [*key.values(), *([] if as_of is None else [as_of])]
     optional = {
+        "as_of": None if as_of is None else True,
         "id": source.id,
         "available_at": source.available_at,
         "updated_at": source.updated_at,
@@ -171,14 +220,14 @@ def _stream(source: Source, key: Mapping[str, Expression]) -> Stream:
     }
     node = make_node(
         LOOKUP,
-        [value._node for value in key.values()],
+        [value._node for value in values],
         source=source.name,
         kind=source.kind,
         time=source.time,
         key=[*key],
         **{name: column for name, column in optional.items() if column is not None},
     )
-    return Stream(node, source, merge_sources((source,), *(value._sources for value in key.values())))
+    return Stream(node, source, merge_sources((source,), *(value._sources for value in values)))
 
 
 def _key_value(source: Source, column: str, given: object) -> Expression:
