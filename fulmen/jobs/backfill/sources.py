@@ -34,6 +34,14 @@ from fulmen.platform.ingest.readers import open_parquet
 from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, lacks_columns
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import Source
+from fulmen.platform.versions import (
+    deciding_columns,
+    holds_before,
+    linking_columns,
+    log_columns,
+    part_columns,
+    stored_part,
+)
 
 _FILES_OPENED_AT_ONCE = 16
 _BATCH_ROWS = 1 << 16
@@ -314,16 +322,19 @@ def gives_same_values(
     ):
         return False
     if old.path is not None or new.path is not None:
-        # A later file may hold the first row with some ID.
-        edge = None if source.id else until
+        # A file of any time may hold the first row or the last version of some ID.
         old_files, new_files = (
-            [file for file in snapshot.files if file.overlaps(None, edge)] for snapshot in (old, new)
+            [file for file in snapshot.files if source.id or file.overlaps(None, until)] for snapshot in (old, new)
         )
         return old.path == new.path and old_files == new_files
     if old.batch is None or not _is_same_history(old, new, source, log) or old.purged_before != new.purged_before:
         return False
     after, position = sorted((old.position, new.position))
-    return not any(map(len, log.scan(source, {}, position=position, after=after, until=until)))
+    if source.updated_at is None:
+        return not any(map(len, log.scan(source, {}, position=position, after=after, until=until)))
+    added = log.scan(source, deciding_columns(source), position=position, after=after)
+    # A label sees each event's last version, whenever that was made.
+    return not any(looks_ahead or holds_before(source, rows, until) for rows in added)
 
 
 def _is_same_history(old: SourceSnapshot, new: SourceSnapshot, source: Source, log: EventLog) -> bool:
@@ -372,8 +383,8 @@ class InputSplit:
     rows: int
     #: For a source that is read in place: the sequence number of each file's first row, and the file.
     files: tuple[tuple[int, FileSnapshot], ...] = ()
-    #: The sequence numbers of its rows whose ID came earlier.
-    duplicates: tuple[ShufflePart, ...] = ()
+    #: Its rows that other rows bound or repeat: see `versions.py`.
+    resolved: tuple[ShufflePart, ...] = ()
     #: The size of one event with all its columns, or 0 if that is not known.
     event_bytes: int = 0
 
@@ -392,17 +403,23 @@ class StageEvents:
     def only(self, names: Sequence[str]) -> "StageEvents":
         return replace(self, columns={name: self.columns[name] for name in names})
 
+    @property
+    def has_linked_rows(self) -> bool:
+        """Whether a row may depend on one in any other file, whatever their times."""
+        return bool(linking_columns(self.source) if self.source.path is None else self.source.id)
+
     def scan(self, log: EventLog, store: ShuffleStore, split: InputSplit) -> Iterator[pa.Table]:
-        """Tables of `columns`, TIME and SEQUENCE, none of them empty, in sequence order."""
-        duplicates = [store.get(part)[SEQUENCE].to_numpy() for part in split.duplicates]
-        for table in self._tables(log, split):
-            if duplicates:
-                table = table.filter(~np.isin(table[SEQUENCE].to_numpy(), np.concatenate(duplicates)))
-            if len(table):
+        """Tables of the stored rows with `columns`, TIME and SEQUENCE, none of them empty, in sequence order."""
+        found = pa.concat_tables(map(store.get, split.resolved)).sort_by(SEQUENCE) if split.resolved else None
+        for table in self.as_logged(log, split, part_columns(self.source, self.columns)):
+            if found is not None and not linking_columns(self.source):
+                table = table.filter(~np.isin(table[SEQUENCE].to_numpy(), found[SEQUENCE].to_numpy()))
+            if len(table := stored_part(self.source, table, self.columns, found)):
                 yield table
 
-    def _tables(self, log: EventLog, split: InputSplit) -> Iterator[pa.Table]:
-        source, columns, since, until = self.source, self.columns, self.since, self.until
+    def as_logged(self, log: EventLog, split: InputSplit, columns: Mapping[str, DType]) -> Iterator[pa.Table]:
+        """The split's rows as they came, with every version and delete."""
+        source, since, until = self.source, self.since, self.until
         if self.place is None:
             yield from log.scan(source, columns, position=split.position, after=split.after, since=since, until=until)
             return
@@ -414,29 +431,28 @@ class StageEvents:
         """A split for each file that may hold some of these events."""
         if self.place is not None:
             firsts = accumulate([file.rows for file in snapshot.files], initial=1)
-            # The first row of an ID may lie in any file, whatever its time.
-            since, until = (None, None) if self.source.id else (self.since, self.until)
             return [
                 InputSplit(first - 1, first - 1 + file.rows, file.rows, ((first, file),))
                 for first, file in zip(firsts, snapshot.files, strict=False)
-                if file.overlaps(since, until)
+                if file.rows and (self.has_linked_rows or file.overlaps(self.since, self.until))
             ]
         files = log.files(self.source.name, position=snapshot.position)
         return [
             InputSplit(file.span[0] - 1, file.span[1], file.rows, event_bytes=file.memory_bytes // file.rows)
             for file in files
-            if file.rows and _overlap(file.min_time, file.max_time, self.since, self.until)
+            if file.rows and (self.has_linked_rows or _overlap(file.min_time, file.max_time, self.since, self.until))
         ]
 
     def event_bytes(self, log: EventLog, store: ShuffleStore, files: Sequence[InputSplit]) -> int:
         """The size of one event in memory. With text columns it is an estimate."""
-        cells = WORD_BYTES * (2 + sum(getattr(dtype, "width", 1) for dtype in self.columns.values()))
-        if DType.STR not in self.columns.values() or sum(file.rows for file in files) <= _MIN_EVENTS_MEASURED:
+        columns = log_columns(self.source, self.columns)
+        cells = WORD_BYTES * (2 + sum(getattr(dtype, "width", 1) for dtype in columns.values()))
+        if DType.STR not in columns.values() or sum(file.rows for file in files) <= _MIN_EVENTS_MEASURED:
             return cells
         if self.place is None:
             return max(cells, *(file.event_bytes for file in files))
-        table = next(replace(self, since=None, until=None).scan(log, store, files[0]), None)
-        return cells if table is None else max(cells, int(table.nbytes // len(table)))
+        table = next(replace(self, since=None, until=None).as_logged(log, files[0], columns), None)
+        return cells if table is None or not len(table) else max(cells, int(table.nbytes // len(table)))
 
 
 def make_splits(files: Sequence[InputSplit], size: int) -> tuple[InputSplit, ...]:
