@@ -93,7 +93,7 @@ def declare(text):
         ("history.sum(events.price + ads.ad)", "cannot be mixed"),
         ('events.lookup(tag="a").count()', "Add the key to its keys="),
         ("events.lookup(user=request.word).count()", ".cast(int)"),
-        ("ads.lookup(ad=events.user).owner", "not one for each row"),
+        ("ads.lookup(ad=events.user).owner", "a value for each row of events"),
         ('history.within("7 days").count()', '"7d"'),
         ("history.within(7).count()", '"7d"'),
         ('history.within("0d").count()', "longer than zero"),
