@@ -20,6 +20,7 @@ INFIXES = {
     "or": ("|", _OR),
     "and": ("&", _AND),
     "add": ("+", _SUM),
+    "concat": ("+", _SUM),
     "subtract": ("-", _SUM),
     "multiply": ("*", _PRODUCT),
     "divide": ("/", _PRODUCT),
@@ -29,11 +30,6 @@ INFIXES = {
 }
 _MIRRORED = {"<": ">", "<=": ">="}
 _PREFIXES = {"negate": "-", "not": "~"}
-_METHODS = {
-    **{name: f"dt.{name}" for name in ("hour", "weekday", "floor")},
-    **{name: f"str.{name}" for name in ("lower", "slice", "split")},
-    **dict.fromkeys(("has_part", "matches"), "str.contains"),
-}
 _MAX_ITEMS = 12
 _MAX_CHARACTERS_OF_A_CONSTANT = 80
 _LINE = 88
@@ -120,8 +116,15 @@ def _call(node: Node, inputs: Sequence[_Text]) -> str:
             return f"fm.when({texts[0]}).then({texts[1]}).otherwise({texts[2]})"
         case "hash_next" if texts[0].startswith("fm.hash("):
             return f"{texts[0][:-1]}, {texts[1]})"
-        case "now" | "atan2" | "hash" | "hash_next":
+        case "now" | "atan2" | "hash" | "hash_next" | "least" | "greatest":
             return f"fm.{name.removesuffix('_next')}({', '.join(texts)})"
+        case "haversine":
+            return f"fm.haversine({texts[0]}, 0, {texts[1]}, {texts[2]})"
+        case "replace":
+            pairs = zip(params["keys"][:_MAX_ITEMS], params["values"], strict=False)
+            entries = [f"{spell_constant(a, node.inputs[0].type)}: {spell_constant(b, node.type)}" for a, b in pairs]
+            entries += ["..."] * (len(params["keys"]) > _MAX_ITEMS)
+            return f"{inputs[0].within(_ATOM)}.replace({{{', '.join(entries)}}}, {texts[1]})"
         case "dot" | "cosine" if node.inputs[0].op.name == "literal":
             return f"{inputs[1].within(_ATOM)}.{name}({texts[0]})"
         case "udf":
@@ -138,7 +141,9 @@ def spell_method(node: Node, arguments: Sequence[str] = ()) -> str:
     name = node.op.name
     if name.startswith("to_"):
         return f"cast({node.type})"
-    return f"{_METHODS.get(name, name)}({', '.join([*arguments, *_settings(node, node.params)])})"
+    if isinstance(node.op, Elementwise) and node.op.spelling.endswith("()") and name != "when":
+        name = node.op.spelling.removeprefix("fm").strip(".()")
+    return f"{name}({', '.join([*arguments, *_settings(node, node.params)])})"
 
 
 def _settings(node: Node, params: Mapping[str, Any]) -> list[str]:
@@ -149,11 +154,15 @@ def _settings(node: Node, params: Mapping[str, Any]) -> list[str]:
                 settings.insert(0, f'"{int(spell_duration(value).removesuffix("d")) // 7}w"')
             case "window" | "half_life" | "every":
                 settings.insert(0, f'"{spell_duration(value)}"')
+            case "months":
+                settings.insert(0, f'"{value}mo"')
             case "offset" if value:
                 settings.append(f'offset="{spell_duration(value)}"')
             case "tz" if value != "UTC":
                 settings.append(f"tz={spell_constant(value, DType.STR)}")
-            case "offset" | "tz" | "origin":
+            case "offset" | "tz" | "origin" | "keys":
+                pass
+            case "values" if "keys" in params:
                 pass
             case "pattern":
                 settings += [spell_constant(value, DType.STR), "literal=False"]

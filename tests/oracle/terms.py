@@ -106,6 +106,8 @@ class Call(Term):
 
     def compute(self, request, event):
         values = [operand.value(request, event) for operand in self.operands]
+        if self.operator.chooses and len(values) > (not_taken := 2 if values[0] else 1):
+            values[not_taken] = None
         if FAILED in values:
             return FAILED
         if None in values and not self.operator.sees_nulls:
