@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fulmen.errors import DefinitionError
 from fulmen.operators.jit import Ints
 from fulmen.operators.node import Node, Operator, Params
-from fulmen.operators.streams import check_row_expression, parts_of
+from fulmen.operators.streams import check_row_expression, lookup_of, parts_of
 from fulmen.operators.types import INT_MAX, DType, Kind
 from fulmen.operators.values import Pool, widens
 
@@ -144,6 +144,9 @@ class Aggregate(Operator):
         if any(dtype.kind is not Kind.PLAIN for dtype in given):
             advice = "Take one value from it first, as in .get(0)."
         raise DefinitionError(f"{self.name}() does not take {' and '.join(given)}. {advice}")
+
+    def row_source(self, inputs: tuple[Node, ...], params: Params) -> str | None:
+        return lookup_of(inputs[0]).row_source
 
 
 @cache

@@ -43,24 +43,46 @@ def check_row_expression(expression: Node, lookup: Node) -> None:
     if expression.type is DType.EVENTS:
         raise DefinitionError("a set of events is not a value: aggregate it first, as in .count()")
     if expression.row_source not in (None, source):
-        raise DefinitionError(f"these are rows of {source}, so they have no column of {expression.row_source}")
+        other = expression.row_source
+        raise DefinitionError(
+            f"these are rows of {source}, so they have no column of {other}. "
+            f"To join it, look it up by one of their columns, as in {other}.lookup(key={source}.column)"
+        )
+
+
+def lookup_of(node: Node) -> Node:
+    """The lookup that a set of events starts from, or that of an aggregate's events."""
+    while node.op is not LOOKUP:
+        node = node.inputs[0]
+    return node
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Lookup(Operator):
-    """The rows of one key. Its inputs are the key's values, in the order of the key's columns. `all()` has none."""
+    """The rows of one key. Its inputs are the key's values, in the order of the key's columns. `all()` has none.
+
+    With `as_of`, one more input is a time. If an input is a row expression, this is a join: see `joins.py`.
+    """
 
     def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
-        key = params["key"]
-        if params["kind"] not in ("events", "table") or len(inputs) != len(key) or key != sorted(map(str, key)):
+        key, times = params["key"], [DType.DATETIME] if "as_of" in params else []
+        is_sorted = key == sorted(map(str, key))
+        if params["kind"] not in ("events", "table") or len(inputs) != len(key) + len(times) or not is_sorted:
             raise DefinitionError("a lookup reads events or a table, with one value for each sorted key column")
-        for column, value in zip(key, inputs, strict=True):
-            if value.row_source or value.type is DType.EVENTS:
-                raise DefinitionError(
-                    f'the key "{column}" needs one value for the request, not one for each row. '
-                    "Use a request field, or an aggregate such as .last(...)"
-                )
+        if any(value.type is DType.EVENTS for value in inputs):
+            raise DefinitionError("a set of events is not a key: aggregate it first, as in .last(...)")
+        if [value.type for value in inputs[len(key) :]] != times:
+            raise DefinitionError(f"as_of() takes a datetime, not {inputs[-1].type}")
         return DType.EVENTS
+
+    def row_source(self, inputs: tuple[Node, ...], params: Params) -> str | None:
+        sources = sorted({value.row_source for value in inputs if value.row_source})
+        if len(sources) > 1:
+            raise DefinitionError(
+                f"{params['source']} is looked up by columns of {' and '.join(sources)}. "
+                "Its key and its as_of() come from one source, and from the request"
+            )
+        return sources[0] if sources else None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -92,7 +114,7 @@ LOOKUP = Lookup(
     params={"source": str, "kind": str, "time": (str, NoneType), "key": list},
     # With `updated_at`, the rows are the versions that a request sees, and for a label the last ones. `deleted` is a
     # column and the value in it that marks a delete.
-    optional={"id": str, "available_at": str, "updated_at": str, "deleted": list},
+    optional={"id": str, "available_at": str, "updated_at": str, "deleted": list, "as_of": bool},
 )
 WHERE = Where(name="where")
 WITHIN = Window(name="within", params={"window": int, "offset": int})

@@ -108,8 +108,9 @@ def _call(node: Node, inputs: Sequence[_Text]) -> str:
         case "row_time":
             return f"{params['source']}.<time>"
         case "lookup":
+            source = f"{params['source']}.as_of({texts.pop()})" if "as_of" in params else params["source"]
             key = ", ".join(f"{column}={text}" for column, text in zip(params["key"], texts, strict=True))
-            return f"{params['source']}.lookup({key})" if key else f"{params['source']}.all()"
+            return f"{source}.lookup({key})" if key else f"{source}.all()"
         case "last" if node.inputs[0].params.get("kind") == "table" and node.inputs[1].op.name == "column":
             return _member(texts[0], node.inputs[1].params["name"])
         case "when":
