@@ -234,7 +234,7 @@ def _read_values(chunk: FrozenInts, entry: FrozenInts, start: int, cells: Ints) 
 
 
 @inline
-def _chunk_at(address: int) -> FrozenInts:
+def chunk_at(address: int) -> FrozenInts:
     return words_at(address, words_at(address, HEADER_WORDS)[layout.CHUNK_WORDS])
 
 
@@ -244,19 +244,19 @@ def _entries(chunk: FrozenInts) -> FrozenInts:
 
 
 @inline
-def _times(chunk: FrozenInts) -> FrozenInts:
+def times_of(chunk: FrozenInts) -> FrozenInts:
     return chunk[HEADER_WORDS : HEADER_WORDS + chunk[layout.ROW_COUNT]]
 
 
 @inline
 def _rows_between(chunk: FrozenInts, since: int, until: int) -> tuple[int, int]:
-    times = _times(chunk)
+    times = times_of(chunk)
     start = 0 if times[0] >= since else count_below(times, since)
     return start, len(times) if times[-1] < until else count_below(times, until)
 
 
 @inline
-def _next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int, scratch: Ints) -> tuple[int, int]:
+def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int, scratch: Ints) -> tuple[int, int]:
     """The first unbroken run of rows, from `start` on, that the watermark has reached."""
     if chunk[layout.LAST_SEQUENCE] <= watermark:
         return start, stop
@@ -286,9 +286,7 @@ def _translate(pool: Pool, chunk: FrozenInts, entry: FrozenInts, cells: Ints, st
 
 
 @inline
-def _read_column(
-    pool: Pool, chunk: FrozenInts, tag: int, start: int, cells: Ints, status: Bytes, scratch: Ints
-) -> None:
+def read_column(pool: Pool, chunk: FrozenInts, tag: int, start: int, cells: Ints, status: Bytes, scratch: Ints) -> None:
     entry, left = _entries(chunk), chunk[layout.COLUMN_COUNT]
     while left and entry[layout.TAG] != tag:
         entry, left = entry[ENTRY_WORDS:], left - 1
@@ -315,10 +313,10 @@ def count_events(chunks: Ints, groups: Groups, watermark: int, scratch: Ints) ->
     for group in groups[:-1]:
         group["first_event"] = total
         for address in chunks[group["start"] : group["stop"]]:
-            chunk = _chunk_at(address)
+            chunk = chunk_at(address)
             start, stop = _rows_between(chunk, group["since"], group["until"])
             while start < stop:
-                first, start = _next_visible(chunk, start, stop, watermark, scratch)
+                first, start = next_visible(chunk, start, stop, watermark, scratch)
                 total += start - first
     groups[-1]["first_event"] = total
     return total
@@ -346,18 +344,18 @@ def read_events(
         for address in chunks[group["start"] : group["stop"]]:
             if pool.counters[FULL]:
                 return
-            chunk = _chunk_at(address)
+            chunk = chunk_at(address)
             start, stop = _rows_between(chunk, group["since"], group["until"])
             while start < stop:
-                first, start = _next_visible(chunk, start, stop, watermark, scratch)
+                first, start = next_visible(chunk, start, stop, watermark, scratch)
                 end = event + start - first
-                _widen(_times(chunk)[first:], 0, cells[TIME_SLOT][event:end])
+                _widen(times_of(chunk)[first:], 0, cells[TIME_SLOT][event:end])
                 time_status = status[TIME_SLOT][event:end]
                 for row in range(len(time_status)):
                     time_status[row] = VALID
                 for column in columns:
                     slot = column["slot"]
-                    _read_column(
+                    read_column(
                         pool, chunk, column["tag"], first, cells[slot][event:end], status[slot][event:end], scratch
                     )
                 event = end
