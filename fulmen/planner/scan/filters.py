@@ -8,13 +8,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen.operators.aggregator import TIME_SLOT
+from fulmen.operators.aggregator import TIME_SLOT, aggregator_of
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.machine import cell_from_float, count_ones, float_from_cell, subtract_checked, trailing_zeros
 from fulmen.operators.node import COLUMN, LITERAL, NOW, Node, in_order, make_node
@@ -23,6 +23,7 @@ from fulmen.operators.streams import WHERE, StreamParts, parts_of
 from fulmen.operators.types import INT_MAX, NULL, VALID, DType
 from fulmen.operators.values import mix
 from fulmen.planner.buffer import Buffer, Groups
+from fulmen.planner.fetch import TimeRange
 from fulmen.planner.layout import SUPERSEDED
 from fulmen.planner.steps import Constants, SlotMap
 
@@ -44,6 +45,20 @@ class Inputs(NamedTuple):
     @property
     def any(self) -> bool:
         return bool(self.match or self.values)
+
+    @property
+    def arguments(self) -> tuple[Node, ...]:
+        """The constants and values that the scan takes from the frame of the requests, one row at a time."""
+        return (self.match.value,) if self.match else ()
+
+    @property
+    def scan_key(self) -> Hashable:
+        """Aggregates share a scan if they agree in this. Those that read no value of the request can use tiles."""
+        return self.stream.lookup.id, bool(self.values), self.match and self.match.condition.id
+
+    def cover(self, reach: TimeRange, aggregate: Node) -> None:
+        """Widens what is fetched of the lookup to what the aggregate needs."""
+        reach.cover(self.stream, self.any or aggregator_of(aggregate).merge is None)
 
     @property
     def conditions(self) -> tuple[Node, ...]:

@@ -89,7 +89,8 @@ class Scan:
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         history = buffer.histories[self._lookup_id]
-        (chunks, _), spans, watermark, outlines, purged_before, newest = history
+        chunks, spans, watermark = history.chunks.addresses, history.spans, history.watermark
+        outlines, purged_before, newest = history.outlines, history.purged_before, history.newest
         rows = sort_rows(frame, self._shared)
         groups = buffer.groups.at_least(len(rows) + 1)
         scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS)
