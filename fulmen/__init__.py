@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.release.report import ReleaseReport
     from fulmen.jobs.verify import VerifyReport
     from fulmen.planner.result import Result
+    from fulmen.planner.tensors import to_tensors
     from fulmen.platform.authoring.expression import Expression, vector
     from fulmen.platform.authoring.features import Feature, feature, label, model
     from fulmen.platform.authoring.functions import atan2, coalesce, greatest, hash, haversine, least, lit, now, when
@@ -71,6 +72,7 @@ _HOMES = {
     "fulmen.platform.authoring.udf": ["UserFunction", "udf"],
     "fulmen.platform.engine": ["Engine"],
     "fulmen.planner.result": ["Result"],
+    "fulmen.planner.tensors": ["to_tensors"],
     "fulmen.platform.ingest.pipeline": ["IngestReport"],
     "fulmen.platform.maintenance": ["CompactReport", "DoctorReport", "EraseReport"],
     "fulmen.platform.settings": ["Settings"],
@@ -142,6 +144,7 @@ __all__ = [
     "request",
     "table",
     "testing",
+    "to_tensors",
     "udf",
     "vector",
     "when",

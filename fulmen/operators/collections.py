@@ -1,13 +1,16 @@
-"""Reading lists, maps and vectors, and reducing a list to one value."""
+"""Reading lists, maps and vectors, reducing a list to one value, and padding it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from fulmen.errors import DefinitionError
 from fulmen.operators.elementwise import Elementwise, Overload
-from fulmen.operators.jit import Bytes, inline
+from fulmen.operators.jit import Bytes, Ints, inline
 from fulmen.operators.machine import add_checked, float_from_cell
-from fulmen.operators.types import NULL, OVERFLOW, VALID, VALUE_TYPES, DType, Kind, list_of, map_of
+from fulmen.operators.node import Node, Params
+from fulmen.operators.types import MAX_PADDED_LENGTH, NULL, OVERFLOW, VALID, VALUE_TYPES, DType, Kind, list_of, map_of
 from fulmen.operators.values import (
     WORD_BYTES,
     Pool,
@@ -15,10 +18,15 @@ from fulmen.operators.values import (
     compare,
     count_at,
     entry_count,
+    head_bytes,
     intern,
     item_at,
     number_at,
+    put_entry,
+    put_pooled_entry,
     reader_for,
+    reserve,
+    writer_for,
 )
 
 BOOL, INT, FLOAT, STR = DType.BOOL, DType.INT, DType.FLOAT, DType.STR
@@ -87,6 +95,18 @@ def _count_in_map(order: Callable[[Bytes, int, Any], int]) -> Callable[..., tupl
 
 
 @cache
+def _float_in_map(order: Callable[[Bytes, int, Any], int]) -> Callable[..., tuple[float, int]]:
+    count_in_map = _count_in_map(order)
+
+    @inline
+    def float_in_map(packed: Bytes, key: Any) -> tuple[float, int]:
+        cell, status = count_in_map(packed, key)
+        return float_from_cell(cell), status
+
+    return float_in_map
+
+
+@cache
 def _search_map(order: Callable[[Bytes, int, Any], int]) -> Callable[..., tuple[bool, int]]:
     count_in_map = _count_in_map(order)
     return inline(lambda packed, key: (count_in_map(packed, key)[1] == VALID, VALID))
@@ -97,9 +117,13 @@ CONTAINS = Elementwise(
     spelling="contains()",
     advice="It looks for a value of their own type in a list, or among a map's keys. For text, use .str.contains().",
     overloads=[
-        Overload((container(element), element), BOOL, search(_order_for(element)), reads_bytes=True)
-        for container, search in ((list_of, _search_list), (map_of, _search_map))
+        Overload((container, element), BOOL, search(_order_for(element)), reads_bytes=True)
         for element in VALUE_TYPES
+        for container, search in (
+            (list_of(element), _search_list),
+            (map_of(element), _search_map),
+            (map_of(element, FLOAT), _search_map),
+        )
     ],
 )
 
@@ -151,7 +175,9 @@ GET = Elementwise(
     spelling="get()",
     advice="A list or a vector takes an int, and a map takes a key of its own type.",
     overloads=[
-        Overload((map_of(key), key), INT, _count_in_map(_order_for(key)), reads_bytes=True) for key in VALUE_TYPES
+        Overload((map_of(key, value), key), value, find(_order_for(key)), reads_bytes=True)
+        for key in VALUE_TYPES
+        for value, find in ((INT, _count_in_map), (FLOAT, _float_in_map))
     ],
     generic=_get_by_index,
 )
@@ -242,3 +268,67 @@ LIST_MEAN = _over_numbers(
 )
 LIST_MIN = _extreme("min", -1)
 LIST_MAX = _extreme("max", 1)
+
+
+@cache
+def _pad_cells(write: Callable[[Any, int], tuple[int, int]]) -> Callable[..., tuple[int, int]]:
+    @inline
+    def pad(packed: Bytes, valid: bool, fill: Any, fill_valid: bool, table: Ints, pool: Pool) -> tuple[int, int]:
+        length, entries, fill_cell = table[0], entry_count(packed) if valid else 0, write(fill, VALID)[0]
+        draft = reserve(pool, head_bytes(length))
+        if len(draft) < head_bytes(length):
+            return 0, VALID
+        for entry in range(length):
+            if entry < entries and count_at(packed, entry):
+                put_entry(draft, entry, item_at(packed, entry), 1)
+            else:
+                put_entry(draft, entry, fill_cell, int(fill_valid))
+        return intern(pool, draft), VALID
+
+    return pad
+
+
+@inline
+def _pad_pooled(packed: Bytes, valid: bool, fill: Bytes, fill_valid: bool, table: Ints, pool: Pool) -> tuple[int, int]:
+    length, entries, fill_bytes = table[0], entry_count(packed) if valid else 0, len(fill) if fill_valid else 0
+    end = size = head_bytes(length)
+    for entry in range(length):
+        size += len(bytes_at(packed, entry)) if entry < entries and count_at(packed, entry) else fill_bytes
+    draft = reserve(pool, size)
+    if len(draft) < size:
+        return 0, VALID
+    for entry in range(length):
+        if entry < entries and count_at(packed, entry):
+            end = put_pooled_entry(draft, entry, bytes_at(packed, entry), 1, end)
+        else:
+            end = put_pooled_entry(draft, entry, fill[:fill_bytes], int(fill_valid), end)
+    return intern(pool, draft), VALID
+
+
+def _pad_overload(given: tuple[DType, ...]) -> Overload | None:
+    if given[0].kind is not Kind.LIST:
+        return None
+    element = given[0].element
+    rule = _pad_pooled if element.is_pooled else _pad_cells(writer_for(element))
+    return Overload((given[0], element), list_of(element), rule, reads_bytes=True, writes_bytes=True)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pad(Elementwise):
+    """Its length is a part of its type, so that Arrow gets a fixed-size list."""
+
+    def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
+        if isinstance(params["n"], bool) or not 1 <= params["n"] <= MAX_PADDED_LENGTH:
+            raise DefinitionError(f"a padded list has from 1 to {MAX_PADDED_LENGTH:,} items")
+        return list_of(super().result_type(inputs, params, declared).element, params["n"])
+
+
+PAD = Pad(
+    name="pad",
+    spelling="pad()",
+    advice="It works on a list, such as that of last_n(), and fills it with a value of the type of its items.",
+    params={"n": int},
+    sees_nulls=True,
+    table=lambda node, to_cell: [node.params["n"]],
+    generic=_pad_overload,
+)

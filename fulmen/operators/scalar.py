@@ -27,6 +27,7 @@ from fulmen.operators.types import (
     VALID,
     VALUE_TYPES,
     DType,
+    list_of,
 )
 from fulmen.operators.values import Pool, canonical_float, compare, intern, reader_for
 from fulmen.operators.vectors import on_vectors
@@ -301,7 +302,9 @@ def _for_any_pooled(signature: Callable[[DType], tuple[DType, ...]], rule: Any) 
     """Lists, maps and vectors are passed on by their codes. `signature` gives the types taken, then the one given."""
 
     def overload(given: tuple[DType, ...]) -> Overload | None:
-        *takes, gives = signature(given[-1])
+        # A padded list beside one of another length is a plain list.
+        is_mixed = given[-1].length is not None and len({dtype for dtype in given if dtype.is_pooled}) > 1
+        *takes, gives = signature(list_of(given[-1].element) if is_mixed else given[-1])
         return Overload(tuple(takes), gives, rule) if given[-1].is_pooled else None
 
     return overload

@@ -4,6 +4,7 @@ Each is an `Aggregator` that keeps the bulk of its state in the scratch space. T
 the pool and merge it exactly, so they are served from tiles.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,6 +17,7 @@ from fulmen.operators.aggregator import Aggregate, Aggregator, Context, State, c
 from fulmen.operators.hashing import HASHES
 from fulmen.operators.jit import Bytes, Ints, inline
 from fulmen.operators.machine import (
+    add_checked,
     cell_from_float,
     float_from_cell,
     multiply_checked,
@@ -24,7 +26,7 @@ from fulmen.operators.machine import (
     unsigned_remainder,
 )
 from fulmen.operators.node import Params
-from fulmen.operators.types import INT_MAX, NULL, VALID, VALUE_TYPES, DType, list_of, map_of
+from fulmen.operators.types import INT_MAX, NULL, OVERFLOW, VALID, VALUE_TYPES, DType, list_of, map_of
 from fulmen.operators.values import (
     WORD_BYTES,
     Pool,
@@ -38,6 +40,7 @@ from fulmen.operators.values import (
     item_at,
     mix,
     put_entry,
+    reader_for,
     reserve,
     text_of,
 )
@@ -95,10 +98,10 @@ def _n_unique(dtype: DType) -> Aggregator:
 N_UNIQUE = Aggregate(name="n_unique", overloads=[*map(_n_unique, VALUE_TYPES)])
 
 
-# How often each value occurs: `counts_by` and `top_k`.
+# How often each value occurs: `counts_by`, `top_k` and `entropy`, and with a total for each, `sum_by` and `mean_by`.
 #
-# A tally divides the scratch space into its distinct cells, their counts and a copy of both to sort, each `capacity`
-# words long, and then a hash table of their places.
+# A tally divides the scratch space into its distinct cells, their counts, a copy of both to sort, and their totals,
+# each `capacity` words long, and then a hash table of their places.
 
 #: Its capacity, the size of its hash table, and the number of distinct values so far.
 Tally = tuple[int, int, int]
@@ -111,33 +114,50 @@ _FREE = -1
 @inline
 def _prepare_tally(previous: Tally, capacity: int, context: Context) -> Tally:
     size = 2
-    while size < 2 * capacity:
+    while 2 * size < 3 * capacity:
         size *= 2
-    table = context.scratch[4 * capacity :]
+    table = context.scratch[5 * capacity :]
     for bucket in range(size):
         table[bucket] = _FREE
     return capacity, size, 0
 
 
 @inline
-def _add_to_tally(tally: Tally, values: State, count: int, context: Context) -> Tally:
-    (capacity, size, distinct), cell = tally, values[0]
-    cells, counts, table = context.scratch, context.scratch[capacity:], context.scratch[4 * capacity :]
+def _place_in_tally(tally: Tally, cell: int, scratch: Ints) -> tuple[Tally, int]:
+    """Adds the cell if it is new, with a count and a total of zero."""
+    capacity, size, distinct = tally
+    cells, counts, table = scratch, scratch[capacity:], scratch[5 * capacity :]
     bucket = mix(cell) & (size - 1)
     while table[bucket] != _FREE and cells[table[bucket]] != cell:
         bucket = (bucket + 1) & (size - 1)
     if table[bucket] == _FREE:
-        table[bucket], cells[distinct], counts[distinct] = distinct, cell, 0
+        table[bucket], cells[distinct], counts[distinct], scratch[4 * capacity + distinct] = distinct, cell, 0, 0
         distinct += 1
-    counts[table[bucket]] += 1
-    return capacity, size, distinct
+    return (capacity, size, distinct), table[bucket]
+
+
+@inline
+def _add_to_tally(tally: Tally, values: State, count: int, context: Context) -> Tally:
+    tally, place = _place_in_tally(tally, values[0], context.scratch)
+    context.scratch[tally[0] + place] += 1
+    return tally
 
 
 _add_float_to_tally = _keyed(_add_to_tally, canonical_float)
 
 
-def _intern_in_order(before: Order, is_pooled: bool, as_list: bool) -> Callable[[Tally, int, Context], int]:
-    """Makes `(tally, wanted, context)`, which gives the code of a tally's first so many entries, by a heap sort."""
+@inline
+def _count_at(scratch: Ints, capacity: int, place: int) -> int:
+    return int(scratch[capacity + place])
+
+
+def _intern_in_order(
+    before: Order, is_pooled: bool, as_list: bool, word_at: Callable[[Ints, int, int], int] = _count_at
+) -> Callable[[Tally, int, Context], int]:
+    """Makes `(tally, wanted, context)`, which gives the code of a tally's first so many entries, by a heap sort.
+
+    `word_at` gives what stands beside each cell.
+    """
 
     @inline
     def sink(pool: Pool, cells: Ints, counts: Ints, size: int, place: int, cell: int, count: int) -> None:
@@ -157,7 +177,7 @@ def _intern_in_order(before: Order, is_pooled: bool, as_list: bool) -> Callable[
         size, found, pool = min(wanted, distinct), context.scratch, context.pool
         cells, counts = found[2 * capacity : 2 * capacity + size], found[3 * capacity : 3 * capacity + size]
         for place in range(size - 1, -1, -1):
-            sink(pool, cells, counts, size, place, found[place], found[capacity + place])
+            sink(pool, cells, counts, size, place, found[place], word_at(found, capacity, place))
         for place in range(size, distinct):
             if before(pool, found[place], found[capacity + place], cells[0], counts[0]):
                 sink(pool, cells, counts, size, 0, found[place], found[capacity + place])
@@ -186,8 +206,12 @@ def _by_text(pool: Pool, cell: int, count: int, other: int, other_count: int) ->
     return compare(text_of(pool, cell), text_of(pool, other)) < 0
 
 
+def _order_of(dtype: DType) -> Order:
+    return _by_text if dtype is DType.STR else _by_float if dtype is DType.FLOAT else _by_word
+
+
 def _frequencies(dtype: DType, is_top: bool) -> Aggregator:
-    by_value = _by_text if dtype is DType.STR else _by_float if dtype is DType.FLOAT else _by_word
+    by_value = _order_of(dtype)
 
     @inline
     def by_frequency(pool: Pool, cell: int, count: int, other: int, other_count: int) -> bool:
@@ -217,6 +241,94 @@ TOP_K = Aggregate(
     params={"k": int},
     param=count_param,
     overloads=[_frequencies(dtype, is_top=True) for dtype in VALUE_TYPES],
+    quotes_events=True,
+)
+
+
+@inline
+def _entropy(tally: Tally, count: int, context: Context) -> tuple[float, int]:
+    capacity, _, distinct = tally
+    total = 0.0
+    for place in range(distinct):
+        share = context.scratch[capacity + place] / count
+        total -= share * math.log(share)
+    return total, VALID if count else NULL
+
+
+ENTROPY = Aggregate(
+    name="entropy",
+    overloads=[replace(counted, gives=DType.FLOAT, finalize=_entropy) for counted in COUNTS_BY.overloads],
+)
+
+
+@inline
+def _add_int_at(scratch: Ints, capacity: int, place: int, value: int) -> None:
+    """The count holds the carries, so that the true sum is `total + count * 2**64`."""
+    total, overflowed = add_checked(scratch[4 * capacity + place], value)
+    scratch[4 * capacity + place] = total
+    if overflowed:
+        scratch[capacity + place] += 1 if value > 0 else -1
+
+
+@inline
+def _add_float_at(scratch: Ints, capacity: int, place: int, value: float) -> None:
+    scratch[4 * capacity + place] = cell_from_float(float_from_cell(scratch[4 * capacity + place]) + value)
+    scratch[capacity + place] += 1
+
+
+@inline
+def _total_at(scratch: Ints, capacity: int, place: int) -> int:
+    return int(scratch[4 * capacity + place])
+
+
+@inline
+def _mean_at(scratch: Ints, capacity: int, place: int) -> int:
+    return cell_from_float(float_from_cell(scratch[4 * capacity + place]) / scratch[capacity + place])
+
+
+def _by_group(value: DType, key: DType, word_at: Callable[[Ints, int, int], int]) -> Aggregator:
+    """The key comes first, since that is the value which the result quotes."""
+    is_exact = value is DType.INT
+    add: Callable[..., None] = _add_int_at if is_exact else _add_float_at
+    cell_of: Callable[[Any], int] = canonical_float if key is DType.FLOAT else reader_for(key, key)
+    intern_all = _intern_in_order(_order_of(key), key.is_pooled, as_list=False, word_at=word_at)
+
+    @inline
+    def update(tally: Tally, values: State, count: int, context: Context) -> Tally:
+        tally, place = _place_in_tally(tally, cell_of(values[0]), context.scratch)
+        add(context.scratch, tally[0], place, values[1])
+        return tally
+
+    @inline
+    def finalize(tally: Tally, count: int, context: Context) -> tuple[int, int]:
+        capacity, _, distinct = tally
+        for place in range(distinct):
+            if is_exact and context.scratch[capacity + place]:
+                return 0, OVERFLOW
+            if not is_exact and not abs(float_from_cell(context.scratch[4 * capacity + place])) < math.inf:
+                return 0, NULL
+        return intern_all(tally, distinct, context), VALID
+
+    return Aggregator(
+        takes=(key, value),
+        gives=map_of(key, value),
+        initial=(0, 0, 0),
+        update=update,
+        finalize=finalize,
+        prepare=_prepare_tally,
+    )
+
+
+SUM_BY = Aggregate(
+    name="sum_by",
+    arity=2,
+    overloads=[_by_group(value, key, _total_at) for key in VALUE_TYPES for value in (DType.INT, DType.FLOAT)],
+    quotes_events=True,
+)
+MEAN_BY = Aggregate(
+    name="mean_by",
+    arity=2,
+    overloads=[_by_group(DType.FLOAT, key, _mean_at) for key in VALUE_TYPES],
     quotes_events=True,
 )
 

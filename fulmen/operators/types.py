@@ -17,7 +17,8 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 MAX_VECTOR_WIDTH = 32_768
-_COMPOSITE = re.compile(r"(list|map|vector)\[(.+)\]")
+MAX_PADDED_LENGTH = 32_768
+_COMPOSITE = re.compile(r"(list|map|vector)\[(.+?)(?:,([1-9][0-9]{0,5}|float))?\]")
 
 
 class Kind(Enum):
@@ -30,7 +31,8 @@ class Kind(Enum):
 class DType(StrEnum):
     """What a node yields. The spellings are part of configs and IDs.
 
-    `list[T]`, `map[T]` (from T to a count) and `vector[n]` are members too, each made once, when first spelled.
+    These are members too, each made when it is first spelled: `list[T]`, `list[T,n]` (padded to exactly n items),
+    `map[T]` (from T to an int), `map[T,float]` and `vector[n]`.
     """
 
     kind: Kind
@@ -40,6 +42,10 @@ class DType(StrEnum):
     element: "DType"
     #: Only of a vector.
     width: int
+    #: Of a padded list. None for any other type.
+    length: int | None
+    #: Only of a map: the type of its values.
+    mapped: "DType"
 
     INT = "int"
     FLOAT = "float"
@@ -49,7 +55,7 @@ class DType(StrEnum):
     EVENTS = "events"
 
     def __init__(self, spelling: str) -> None:
-        self.kind, self.is_pooled = Kind.PLAIN, spelling == "str"
+        self.kind, self.is_pooled, self.length = Kind.PLAIN, spelling == "str", None
 
     @classmethod
     def _missing_(cls, value: object) -> Any:
@@ -58,25 +64,28 @@ class DType(StrEnum):
             return None
         member = str.__new__(cls, parts[0])
         member._name_ = member._value_ = parts[0]
-        member.kind, member.is_pooled = Kind(parts[1]), True
+        member.kind, member.is_pooled, member.length = Kind(parts[1]), True, None
         if member.kind is Kind.VECTOR:
             member.element, member.width = cls.FLOAT, int(parts[2])
-            is_sound = str(member.width) == parts[2] and 1 <= member.width <= MAX_VECTOR_WIDTH
+            is_sound = str(member.width) == parts[2] and 1 <= member.width <= MAX_VECTOR_WIDTH and not parts[3]
+        elif member.kind is Kind.MAP:
+            member.element, member.mapped = cls(parts[2]), cls(parts[3] or "int")
+            is_sound = member.element in VALUE_TYPES
         else:
-            member.element = cls(parts[2])
-            is_sound = member.element in VALUE_TYPES or (member.kind is Kind.LIST and member.element.is_pooled)
+            member.element, member.length = cls(parts[2]), int(parts[3]) if parts[3] else None
+            is_sound = member.element is not cls.EVENTS and (member.length or 0) <= MAX_PADDED_LENGTH
         return cls._value2member_map_.setdefault(parts[0], member) if is_sound else None
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return DType, (self.value,)
 
 
-def list_of(element: DType) -> DType:
-    return DType(f"list[{element}]")
+def list_of(element: DType, length: int | None = None) -> DType:
+    return DType(f"list[{element}]" if length is None else f"list[{element},{length}]")
 
 
-def map_of(key: DType) -> DType:
-    return DType(f"map[{key}]")
+def map_of(key: DType, value: DType = DType.INT) -> DType:
+    return DType(f"map[{key}]" if value is DType.INT else f"map[{key},{value}]")
 
 
 def vector_of(width: int) -> DType:

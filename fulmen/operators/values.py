@@ -9,7 +9,7 @@ A byte string contains no codes, so it means the same in any pool:
 - Text is UTF-8, and a vector is its floats.
 - A list or a map is a word that counts its entries, the entries, and then the bytes of its items if they are pooled.
   An entry is two words: an item and a count. A pooled item is the offset of its bytes and their length. A map is sorted
-  by item. In a list the count is 1, or 0 for a null.
+  by item, and its counts are the cells of its values. In a list the count is 1, or 0 for a null.
 - The empty string is an empty list or map. Kernels get it from a full pool, so it is also safe to read as a vector.
 """
 
@@ -26,14 +26,20 @@ from fulmen.operators.machine import (
     shift_right,
     store_word,
 )
-from fulmen.operators.types import NULL, VALID, DType
+from fulmen.operators.types import NULL, VALID, DType, list_of
 
 _WIDER = {DType.BOOL: (DType.INT, DType.FLOAT), DType.INT: (DType.FLOAT,)}
 
 
 def widens(given: Sequence[DType], taken: Sequence[DType]) -> bool:
-    """Whether values of the given types may stand where the others are taken: bool to int, and both to float."""
-    return len(given) == len(taken) and all(a is b or b in _WIDER.get(a, ()) for a, b in zip(given, taken, strict=True))
+    """Whether values of the given types may stand where the others are taken.
+
+    A bool widens to an int, both of those to a float, and a padded list to a list of any length.
+    """
+    return len(given) == len(taken) and all(
+        a is b or b in _WIDER.get(a, ()) or (a.length is not None and b is list_of(a.element))
+        for a, b in zip(given, taken, strict=True)
+    )
 
 
 @inline

@@ -44,9 +44,9 @@ _DTYPES = {**{known: dtype for dtype, known in ARROW_TYPES.items()}, pa.large_st
 def arrow_type(dtype: DType) -> pa.DataType:
     match dtype.kind:
         case Kind.LIST:
-            return pa.list_(arrow_type(dtype.element))
+            return pa.list_(arrow_type(dtype.element), dtype.length or -1)
         case Kind.MAP:
-            return pa.map_(arrow_type(dtype.element), pa.int64())
+            return pa.map_(arrow_type(dtype.element), arrow_type(dtype.mapped))
         case Kind.VECTOR:
             return pa.list_(pa.float64(), dtype.width)
     return ARROW_TYPES[dtype]
@@ -127,7 +127,7 @@ def _sorted_entries(dtype: DType, maps: pa.Array) -> tuple[Ints, pa.Array, Ints]
     entries = entries.group_by(["owner", "key"], use_threads=False).aggregate([("count", "last")])
     entries = entries.sort_by([("owner", "ascending"), ("key", "ascending")])
     lengths = np.bincount(entries["owner"].to_numpy(), minlength=len(lists))
-    return lengths, entries["key"].combine_chunks(), entries["count_last"].to_numpy()
+    return lengths, entries["key"].combine_chunks(), entries["count_last"].to_numpy().view(np.int64)
 
 
 def _pack_entries(element: DType, lengths: Ints, items: pa.Array, counts: Ints | None, valid: Mask) -> pa.Array:
@@ -201,7 +201,14 @@ def unpack(dtype: DType, binary: pa.Array) -> pa.Array:
     else:
         items = from_words(element, words[: len(counts)], present)
     if dtype.kind is Kind.MAP:
-        items = pa.StructArray.from_arrays([items, pa.array(counts)], fields=[kind.key_field, kind.item_field])
+        values = from_words(dtype.mapped, counts, present)
+        items = pa.StructArray.from_arrays([items, values], fields=[kind.key_field, kind.item_field])
+    if dtype.length is not None:
+        if binary.null_count:
+            # A fixed-size list has its items' places even where it is null.
+            filled = is_valid(binary).repeat(dtype.length)
+            items = items.take(pa.array(filled.cumsum() - 1, mask=~filled))
+        return pa.Array.from_buffers(kind, len(binary), [validity], children=[items])
     return pa.Array.from_buffers(kind, len(binary), [validity, pa.py_buffer(firsts.astype(np.int32))], children=[items])
 
 

@@ -121,7 +121,8 @@ class Outputs:
         self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
         #: The size of one row's values, but for text, lists and maps, whose sizes are known only once computed.
         self.row_bytes = _CELL_BYTES * sum(
-            len(of_type) * (dtype.width if dtype.kind is Kind.VECTOR else 1) for dtype, of_type in self.places.items()
+            len(of_type) * (dtype.width if dtype.kind is Kind.VECTOR else dtype.length or 1)
+            for dtype, of_type in self.places.items()
         )
         self.times = self.places.get(DType.DATETIME)
         is_float = kinds == DType.FLOAT

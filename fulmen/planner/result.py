@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.spelling import spell_constant
+from fulmen.planner.tensors import to_tensors
 
 #: In the dense form, starts the name of a list of features that vary by candidate.
 CANDIDATES_PREFIX = "candidates."
@@ -78,6 +79,10 @@ class Result(ABC):
     def to_arrow(self) -> pa.Table:
         """A column for each feature, and a row for each candidate or else one row."""
 
+    def to_tensors(self) -> dict[str, NDArray[Any]]:
+        """An array for each feature, with a row for each candidate or else one row. See `fm.to_tensors`."""
+        return to_tensors(self.to_arrow())
+
     @abstractmethod
     def _dense_form(self) -> tuple[pa.RecordBatch, Places]:
         """The values as one list for each type, and which features each list holds."""
@@ -92,7 +97,7 @@ class Result(ABC):
 def not_a_number(name: str, dtype: DType) -> InputError:
     what, fix = ("text", ".hash_bucket(n)") if dtype is DType.STR else (dtype, ".len() or .get(...)")
     return InputError(
-        f'to_numpy() holds only numbers, and "{name}" is {what}: use to_dict() or to_arrow(), '
+        f'to_numpy() holds only numbers, and "{name}" is {what}: use to_dict(), to_arrow() or to_tensors(), '
         f"leave it out with features=, or define it with {fix}"
     )
 

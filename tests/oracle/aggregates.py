@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tests.oracle.operators import hash_of
+from tests.oracle.operators import add_up, hash_of
 from tests.oracle.values import (
     BOOL,
     FAILED,
@@ -21,6 +21,7 @@ from tests.oracle.values import (
     VECTOR,
     About,
     AboutEach,
+    as_type,
     list_of,
     map_of,
 )
@@ -189,6 +190,30 @@ def counts_by(values):
     return sorted(Counter(value + 0.0 if isinstance(value, float) else value for value in values).items())
 
 
+def entropy(values):
+    shares = [count / len(values) for count in Counter(values).values()]
+    return About(-math.fsum(share * math.log(share) for share in shares), TOLERANCE)
+
+
+def by_group(is_mean):
+    """Floats are added newest first, and so have one result."""
+
+    def meaning(pairs):
+        if any(FAILED in pair for pair in pairs):
+            return FAILED
+        groups = {}
+        for value, key in reversed(pairs):
+            if key is not None and not (is_mean and value is None):
+                groups.setdefault(key, []).append(value or 0)
+        if is_mean:
+            means = {key: add_up(map(float, values)) / len(values) for key, values in groups.items()}
+            return sorted(means.items()) if all(map(math.isfinite, means.values())) else None
+        sums = {key: as_type(sum(values), INT) for key, values in groups.items()}
+        return FAILED if FAILED in sums.values() else sorted(sums.items())
+
+    return meaning
+
+
 def top_k(count):
     return skipping_nulls(lambda values: [key for key, _ in sorted(counts_by(values), key=lambda e: -e[1])[:count]])
 
@@ -212,6 +237,12 @@ def _for_ranking():
         yield Aggregator("top_k", dtype, list_of(dtype), top_k(count), f", {count}")
     for dtype in TYPES:
         yield Aggregator("counts_by", dtype, map_of(dtype), skipping_nulls(counts_by))
+    yield Aggregator("entropy", STR, FLOAT, skipping_nulls(entropy, fewest=1))
+    yield Aggregator("sum_by", INT, map_of(STR), by_group(is_mean=False), also_takes=STR)
+    yield Aggregator("mean_by", FLOAT, "map[int,float]", by_group(is_mean=True), also_takes=INT)
+    yield Aggregator("median", FLOAT, FLOAT, quantile(0.5))
+    yield Aggregator("any", BOOL, BOOL, skipping_nulls(any))
+    yield Aggregator("all", BOOL, BOOL, skipping_nulls(all))
     yield Aggregator("mean", VECTOR, VECTOR, skipping_nulls(mean_of_vectors, fewest=1))
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from functools import reduce
+from functools import partial, reduce
 
 from fulmen.operators.temporal import load_zone
 from tests.oracle.values import (
@@ -202,6 +202,10 @@ def mean_of(items):
     return float(add_up(items)) / count if count else None
 
 
+def third_of_padded(items, fill):
+    return fill if len(items or ()) < 3 or items[2] is None else items[2]
+
+
 def round_to_tenths(value):
     return math.copysign(round(value * 10) / 10, value) if abs(value * 10) < math.inf else value
 
@@ -346,6 +350,9 @@ def _lists_maps_and_vectors():
     yield Operator("{0}.get({1})", (VECTOR, INT), FLOAT, item_at)
     for dtype in (INT, FLOAT):
         yield Operator("{0}.sum()", (list_of(dtype),), dtype, add_up)
+    for dtype, fill in ((INT, -1), (STR, "pad")):
+        meaning = partial(third_of_padded, fill=fill)
+        yield Operator(f"{{0}}.pad(3, {fill!r}).get(-1)", (list_of(dtype),), dtype, meaning, sees_nulls=True)
     yield Operator("{0}.mean()", (list_of(FLOAT),), FLOAT, mean_of)
     yield Operator("{0}.min()", (list_of(FLOAT),), FLOAT, lambda items: over_values(min)(*items))
     yield Operator("{0}.max()", (list_of(STR),), STR, lambda items: over_values(max)(*items))

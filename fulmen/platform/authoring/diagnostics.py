@@ -58,6 +58,7 @@ _INSTEAD = {
         "hash": "use .hash_bucket(n) or fm.hash(x)",
         "alias": "name the feature's function, or give fm.feature a name=",
         "shift lag diff": "use .previous(x) on the events",
+        "pad_end extend_constant fill": "use .pad(n, value)",
         "list arr": "call a list's methods on the value itself, as in x.len()",
         "first last": "use .get(0) or .get(-1) on a list, or call it on the events",
         "norm": "write x.dot(x).sqrt()",

@@ -23,6 +23,7 @@ from fulmen.operators.types import (
     HOUR,
     INT_MAX,
     INT_MIN,
+    MAX_PADDED_LENGTH,
     MAX_VECTOR_WIDTH,
     SECOND,
     DType,
@@ -202,7 +203,8 @@ def _with_sequences(values: Sequence[object], op: Elementwise) -> Sequence[objec
 
     def fit(value: object) -> object:
         if isinstance(value, list | tuple | np.ndarray):
-            return sequence_literal(value, types[0])
+            fits = types[0].length in (None, len(value))
+            return sequence_literal(value, types[0] if fits else list_of(types[0].element))
         return literal(None, types[0]) if value is None else value
 
     return [fit(value) for value in values]
@@ -498,7 +500,7 @@ class Expression:
         return apply(collections.CONTAINS, self, as_operand(value, getattr(self._node.type, "element", DType.STR)))
 
     def get(self, key: object) -> "Expression":
-        """A map's count for a key, or the item at an index, where -1 is the last. Null if there is none."""
+        """A map's value for a key, or the item at an index, where -1 is the last. Null if there is none."""
         dtype = self._node.type
         return apply(collections.GET, self, as_operand(key, dtype.element if dtype.kind is Kind.MAP else DType.INT))
 
@@ -515,6 +517,23 @@ class Expression:
 
     def max(self) -> "Expression":
         return apply(collections.LIST_MAX, self)
+
+    def pad(self, n: int, value: object) -> "Expression":
+        """A list of exactly `n` items: cut or filled at its end, and with `value` for nulls. A null list is empty.
+
+        For a list of vectors, `value` is a vector or one number for all its places.
+        """
+        length, element = (
+            read_count(n, "the n of pad()", MAX_PADDED_LENGTH),
+            getattr(self._node.type, "element", DType.FLOAT),
+        )
+        if element.kind is Kind.VECTOR and isinstance(value, int | float):
+            value = [value] * element.width
+        elif element is DType.INT and isinstance(value, float) and as_whole_number(value) is not None:
+            value = int(value)
+        if isinstance(value, list | tuple | np.ndarray) and element.kind is not Kind.PLAIN:
+            value = Expression(sequence_literal(value, element))
+        return apply(collections.PAD, self, as_operand(value, element), n=length)
 
     def dot(self, other: object) -> "Expression":
         """`other` is a vector of the same length, or a list of numbers."""
