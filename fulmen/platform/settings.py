@@ -307,9 +307,9 @@ def in_folder(settings: Settings, root: Path) -> Settings:
     return settings.model_copy(update={"root": root, "data_dir": root / ".fulmen"})
 
 
-def require_extra(module: str, extra: str, setting: str) -> None:
+def require_extra(module: str, extra: str, name: str, kind: str = "The setting") -> None:
     if find_spec(module) is None:
-        raise StorageError(f"The setting {setting} needs the package {module}: pip install 'fulmen[{extra}]'")
+        raise StorageError(f"{kind} {name} needs the package {module}: pip install 'fulmen[{extra}]'")
 
 
 def check_url(url: str, setting: str, schemes: Sequence[str]) -> None:
