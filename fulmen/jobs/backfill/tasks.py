@@ -46,6 +46,7 @@ from fulmen.jobs.backfill.stages import (
     run_graph,
     statuses_in,
 )
+from fulmen.jobs.backfill.versions import resolved_splits
 from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.jit import Cells, Ints
 from fulmen.operators.types import NULL
@@ -261,14 +262,7 @@ class StageRun:
         events, splits = self._input.events, self._input.splits
         if events is None or not splits:
             return []
-        if events.place and (id := events.source.id):
-            # The event log drops a row whose ID came earlier at ingest. Files that are read in place still have it.
-            ids, count = replace(events, columns={id: events.source.columns[id]}, since=None, until=None), len(splits)
-            by_id = self._run(partition_ids, [(ids, split, number, count) for number, split in enumerate(splits)])
-            partitions = by_section(TaskResult.merge(by_id).files, count)
-            found = self._run(find_duplicates, [(parts, count) for parts in partitions if parts])
-            by_split = zip(splits, by_section(TaskResult.merge(found).files, count), strict=True)
-            splits = tuple(replace(split, duplicates=tuple(parts)) for split, parts in by_split)
+        splits = tuple(resolved_splits(self._run, self._budget, self._input))
         return [_EventRead(events, split, self._stage.index.key, wanted) for split in splits]
 
     def _hot_partitions(
@@ -323,33 +317,6 @@ def prepare_block(
 def merge_key_lists(context: TaskContext, group: str, files: Sequence[ShuffleFile]) -> TaskResult:
     hashes = np.concatenate([context.store.get_all(file)[0]["hashes"].to_numpy() for file in files])
     return TaskResult((context.store.put(group, pa.table({"hashes": np.unique(hashes)})),))
-
-
-def partition_ids(
-    context: TaskContext, group: str, events: StageEvents, split: InputSplit, number: int, count: int
-) -> TaskResult:
-    """Partitions the IDs of split `number` by their hash, into `count` sections."""
-    (id,) = events.columns
-    tables = [table.select([id, SEQUENCE]).drop_null() for table in events.scan(context.log, context.store, split)]
-    if not sum(map(len, tables)):
-        return TaskResult()
-    table = pa.concat_tables(tables).rename_columns(["id", SEQUENCE])
-    sequences = table[SEQUENCE].to_numpy()
-    keys = ShuffleKeys(hash_columns([table["id"]], sequences), sequences, sequences)
-    order, sizes = order_by(Partitioner(count).assign(keys), count)
-    table = table.take(order).append_column("split", pa.array(np.full(len(table), number)))
-    return TaskResult((context.store.put(group, table, sizes.tolist()),))
-
-
-def find_duplicates(context: TaskContext, group: str, parts: Sequence[ShufflePart], count: int) -> TaskResult:
-    """Stores the sequence numbers of rows whose ID came earlier, by split. The parts are in sequence order."""
-    table = pa.concat_tables(map(context.store.get, parts)).combine_chunks()
-    codes = table["id"].chunk(0).dictionary_encode().indices.to_numpy()
-    is_duplicate = np.ones(len(codes), np.bool_)
-    is_duplicate[np.unique(codes, return_index=True)[1]] = False
-    duplicates = table.filter(is_duplicate)
-    sizes = np.bincount(duplicates["split"].to_numpy(), minlength=count)
-    return TaskResult((context.store.put(group, duplicates.select([SEQUENCE]), sizes.tolist()),))
 
 
 def sample_events(context: TaskContext, group: str, read: _EventRead, stride: int) -> TaskResult:
