@@ -29,6 +29,10 @@ class TimeRange:
     longest: int = 0
     #: The longest of those that need the rows themselves, and cannot work from tiles.
     by_rows: int = 0
+    #: The same in a batch, where tiles cannot stand in for rows that its requests see differently.
+    by_rows_in_batch: int = 0
+    #: How many of the last rows before the request are likely needed, however old they are.
+    last_rows: int = 0
     #: Only the windows of a label reach past the request's time.
     ahead: int = 0
 
@@ -117,7 +121,9 @@ def _fetch_for(lookup: _FetchedLookup, frame: Frame, buffer: Buffer) -> Fetch | 
     # Even with no key, a label has to know how far the source has come.
     if not keys and not reach.ahead:
         return None
-    count, at, span = len(keys), buffer.at, reach.longest - reach.by_rows
+    is_batch = buffer.requests.cells.shape[1] > 1
+    count, at = len(keys), buffer.at
+    span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if is_batch else 0)
     if at is None:
         ranges = buffer.scratch.at_least(2 * count)
         _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, reach.ahead, count, ranges)
@@ -125,7 +131,7 @@ def _fetch_for(lookup: _FetchedLookup, frame: Frame, buffer: Buffer) -> Fetch | 
     else:
         since, until = [at - reach.longest] * count, [at + reach.ahead] * count
     # A batch of many times is quicker to compute from the rows.
-    may_use_tiles = span > 0 and not reach.ahead and buffer.requests.cells.shape[1] == 1
+    may_use_tiles = span > 0 and not reach.ahead and not is_batch
     return Fetch(
         lookup.by, keys, since, until, lookup.is_table, until[0] - reach.by_rows if may_use_tiles else None, span
     )

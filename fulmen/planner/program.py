@@ -9,7 +9,7 @@ module is indexed by `Node.per_candidate`.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.aggregator import TIME_SLOT, Aggregate, aggregator_of
+from fulmen.operators.aggregator import TIME_SLOT, Aggregate
 from fulmen.operators.elementwise import UDF, Elementwise, UdfCode, code_of
 from fulmen.operators.jit import Kernel
 from fulmen.operators.machine import cell_from_float
@@ -58,19 +58,17 @@ class _Work:
 
     lookups: list[Node] = dataclasses.field(default_factory=list)
     elementwise: list[Node] = dataclasses.field(default_factory=list)
-    #: Aggregates that read no value of the request get a scan of their own, which can share events and use tiles.
-    scans: dict[tuple[str, bool, str], list[tuple[Node, Inputs]]] = dataclasses.field(
-        default_factory=lambda: defaultdict(list)
-    )
+    scans: dict[Hashable, list[tuple[Node, Inputs]]] = dataclasses.field(default_factory=lambda: defaultdict(list))
 
     def operands(self) -> Iterable[Node]:
-        """What its steps read from their frame, but for the scans, which keep constants in a frame of their own."""
-        return (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
+        """What its steps read from their frame. A scan keeps the constants of its expressions in a frame of its own."""
+        yield from (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
+        yield from (node for scan in self.scans.values() for _, inputs in scan for node in inputs.arguments)
 
     def scanned(self) -> Iterable[Node]:
         for aggregates in self.scans.values():
             for _, inputs in aggregates:
-                yield from (inputs.stream.lookup, *inputs.values, *([inputs.match.value] if inputs.match else []))
+                yield from (inputs.stream.lookup, *inputs.values)
 
 
 class Schedule:
@@ -126,11 +124,9 @@ def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dic
                 place = places[source.id]
         if isinstance(node.op, Aggregate):
             place = place[0], place[1] + 1
-            stream, match, values = inputs = request_inputs.of(node)
-            by_rows = bool(match or values) or aggregator_of(node).merge is None
-            reach[stream.lookup.id].cover(stream, by_rows)
-            scan = stream.lookup.id, bool(values), match.condition.id if match else ""
-            work[place][node.per_candidate].scans[scan].append((node, inputs))
+            inputs = request_inputs.of(node)
+            inputs.cover(reach[inputs.stream.lookup.id], node)
+            work[place][node.per_candidate].scans[inputs.scan_key].append((node, inputs))
         elif isinstance(node.op, Elementwise) and node.row_source is None:
             place = place[0], place[1] + 1
             work[place][node.per_candidate].elementwise.append(node)
