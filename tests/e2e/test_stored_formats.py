@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 import fulmen as fm
-from fulmen.platform.eventlog.manifest import LOG_FORMAT
 from fulmen.platform.online.index import ONLINE_FORMAT
 from fulmen.platform.stores import Stores
 from tests.stored.make import RECEIPT, START, order
 
+ARCHIVES = sorted((Path(__file__).parents[1] / "stored").glob("format-*.zip"))
 AT = START + timedelta(hours=1003)
 HOURS = [*range(1003 - 30 * 24, 1000), 1002]
 EXPECTED = {
@@ -23,11 +23,11 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("version", range(1, LOG_FORMAT + 1))
-def test_a_project_stored_in_each_format_opens_and_gives_the_same_values(tmp_path, version):
-    shutil.unpack_archive(Path(__file__).parents[1] / "stored" / f"format-{version}.zip", tmp_path)
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.stem)
+def test_a_project_stored_in_each_format_opens_and_gives_the_same_values(tmp_path, archive):
+    shutil.unpack_archive(archive, tmp_path)
     project, request = fm.Project(tmp_path), {"user": 1, "shop": "süd"}
-    if version == ONLINE_FORMAT:
+    if archive.stem == f"format-{ONLINE_FORMAT}":
         # Before an engine could rebuild the online store, which would hide a change to its format.
         assert project.doctor().problems == []
         assert Stores(project.settings).online.state("orders").purged_before is not None

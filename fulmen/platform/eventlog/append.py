@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -21,17 +21,18 @@ from numpy.typing import NDArray
 
 from fulmen.errors import ConflictError, StorageError
 from fulmen.planner.arrow import arrow_type
+from fulmen.planner.layout import TOMBSTONE
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, split_into_files
 from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogManifest, ManifestTransaction, hashed
-from fulmen.platform.source import Source
+from fulmen.platform.source import INGESTED, Source
 
 MAX_EXAMPLES = 10
 
 
 @dataclass(frozen=True)
 class BatchPart:
-    """Some rows of a batch: the source's `input_columns`, in their canonical types."""
+    """Some rows of a batch: the source's `input_columns`, in their canonical types, and perhaps TOMBSTONE."""
 
     #: An exception from an iterable aborts the whole batch.
     rows: pa.Table | Iterable[pa.Table]
@@ -69,6 +70,8 @@ class Appended:
     parts: list[PartOutcome]
     #: None if it added no row.
     batch: Batch | None = None
+    #: Which of the source's batches it is, counted from 1.
+    number: int | None = None
 
     @property
     def rows(self) -> int:
@@ -132,20 +135,24 @@ def append_batch(
     source: Source,
     parts: Sequence[BatchPart],
     before_commit: Callable[[], object] | None,
+    in_transaction: Callable[[ManifestTransaction], object] | None,
 ) -> Appended:
     with manifest.transaction() as begun:
         _checked_contents(begun, source)
         earlier_loads = _earlier_loads(begun, source.name, parts)
-    with PendingFiles(manifest, folder, source.name, begun) as pending, BatchIds(source.id) as ids:
+    with PendingFiles(manifest, folder, source.name, begun) as pending, BatchIds.of(source) as ids:
         # Part `p` has the batch's rows from `bounds[p]` up to `bounds[p + 1]`.
         bounds = [0]
         files = []
-        for rows in split_into_files(_read_parts(source, parts, earlier_loads, bounds), FILE_BYTES):
-            files.append(pending.write(rows, source.time))
-            ids.add(rows)
+        for _, alike in groupby(_read_parts(source, parts, earlier_loads, bounds), lambda rows: rows.num_columns):
+            for rows in split_into_files(alike, FILE_BYTES):
+                files.append(pending.write(rows, source.time))
+                ids.add(rows)
         if before_commit is not None:
             before_commit()
         with manifest.transaction(write=True) as writing:
+            if in_transaction is not None:
+                in_transaction(writing)
             return _commit(writing, pending, source, parts, list(pairwise(bounds)), files, ids)
 
 
@@ -154,13 +161,15 @@ def _read_parts(
 ) -> Iterator[pa.Table]:
     """The rows of the parts that are new. As each part ends, the number of rows so far is added to `bounds`."""
     schema = pa.schema({name: arrow_type(dtype) for name, dtype in source.input_columns.items()})
+    with_tombstone = schema.append(pa.field(TOMBSTONE, pa.bool_()))
     count = 0
     for part, earlier in zip(parts, earlier_loads, strict=True):
         if earlier is None:
             for rows in [part.rows] if isinstance(part.rows, pa.Table) else part.rows:
                 count += rows.num_rows
-                chosen = rows.select(schema.names).replace_schema_metadata()
-                yield chosen if chosen.schema == schema else chosen.cast(schema)
+                wanted = with_tombstone if TOMBSTONE in rows.column_names else schema
+                chosen = rows.select(wanted.names).replace_schema_metadata()
+                yield chosen if chosen.schema == wanted else chosen.cast(wanted)
         bounds.append(count)
 
 
@@ -184,7 +193,8 @@ def _commit(
     example_ids = _ids_at(pending.folder, source, files, [row for rows in examples for row in rows])
     files = _drop_repeats(pending, source, files, skipped, repeats)
 
-    now = time.time_ns() // 1000
+    now = _commit_time(source, contents)
+    number = (1 if contents is None else contents.batch_count + 1) if files else None
     outcomes, new_loads = [], dict[str, LoadRecord]()
     for part, earlier, span, example_rows in zip(parts, earlier_loads, spans, examples, strict=True):
         if earlier is not None:
@@ -196,11 +206,19 @@ def _commit(
         outcomes.append(PartOutcome(True, added, end - first, differing_ids, shown, first_rows=added))
         if part.load_key is not None:
             expires_at = None if part.load_key_lifetime is None else now + part.load_key_lifetime
-            new_loads[part.load_key] = LoadRecord(_digest(part), added, expires_at)
+            new_loads[part.load_key] = LoadRecord(_digest(part), added, expires_at, number)
     manifest.add_loads(source.name, new_loads)
     batch = _list_files(manifest, pending.folder, source, contents, files, now) if files else None
     pending.keep(manifest, files)
-    return Appended(outcomes, batch)
+    return Appended(outcomes, batch, number)
+
+
+def _commit_time(source: Source, contents: Contents | None) -> int:
+    """Where the time of ingest orders the rows, it rises from batch to batch even if the writers' clocks differ."""
+    now = time.time_ns() // 1000
+    if contents is None or contents.ingested_at is None or not (source.time is None or source.updated_at == INGESTED):
+        return now
+    return max(now, contents.ingested_at + 1)
 
 
 def _checked_contents(manifest: ManifestTransaction, source: Source) -> Contents | None:
@@ -292,9 +310,11 @@ def _list_files(
     ]
     batch = Batch(uuid.uuid4().hex, numbered[-1].last_sequence)
     manifest.add_files(source.name, numbered)
-    manifest.add_batch(source.name, batch, now)
-    contents = contents or Contents(source.name, source.time, source.columns, batch, source.id)
+    contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
+    contents = replace(contents, batch_count=contents.batch_count + 1, ingested_at=now)
+    added = sum(file.rows for file in files)
+    manifest.add_batch(source.name, batch, now, contents.batch_count, added)
     newest = None if source.time is None else folder.newest(numbered, source.time, contents.newest)
-    rows = contents.rows + sum(file.rows for file in files)
+    rows = contents.rows + added
     manifest.put_contents(replace(contents.with_columns_of(source), latest=batch, rows=rows, newest=newest))
     return batch

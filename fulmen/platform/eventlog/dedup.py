@@ -4,6 +4,10 @@ The index of a source's stored ids is in the manifest, so it changes in the same
 three words: 128 bits of the id's hash, and a hash of its whole row. The index stores these hashes, so the functions
 that compute them are part of the log's format.
 
+In a source with `updated_at`, the id and that column together stand for the id. Of rows that agree in both, the later
+wins, so a row is a repeat only if it equals the last of them. Each such row that is stored has an entry, and a bucket
+keeps them in the order in which they came. With `fm.INGESTED` no row is a repeat, and there is no entry.
+
 An entry's first bits choose a bucket, and a bucket is a few segments of packed entries. A batch reads only the buckets
 of its own ids and adds one segment to each. So a small batch costs little however many ids are stored, and a large one
 costs a statement for each bucket, not for each id.
@@ -24,8 +28,9 @@ from numpy.typing import NDArray
 from fulmen.errors import StorageError
 from fulmen.planner.arrow import dtype_of, is_valid, pack, parts_of_binary, words_of
 from fulmen.planner.layout import SEQUENCE
+from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.eventlog.schema import ids
-from fulmen.platform.source import INGESTED
+from fulmen.platform.source import INGESTED, Source
 
 Hashes = NDArray[np.uint64]
 #: A row of words for each id. ROW, its place in the batch, is not stored.
@@ -43,10 +48,12 @@ _MAX_SEGMENTS = 8
 _PARTITIONS = 256
 _IDS_AT_ONCE = 2048
 _SPILL_BYTES = 32 * 2**20
+#: The content of an entry that no row is a repeat of.
+_UNKNOWN = 0
 
 _ids = ids.c
 _IN_BUCKETS = _ids.source == sa.bindparam("name"), _ids.bucket.in_(sa.bindparam("buckets", expanding=True))
-_SEGMENTS = sa.select(_ids.bucket, _ids.entries).where(*_IN_BUCKETS)
+_SEGMENTS = sa.select(_ids.bucket, _ids.entries).where(*_IN_BUCKETS).order_by(_ids.bucket, _ids.piece)
 _DELETE = ids.delete().where(*_IN_BUCKETS)
 _INSERT = ids.insert()
 
@@ -118,7 +125,7 @@ def _mix(words: Hashes) -> Hashes:
 
 @dataclass(frozen=True)
 class Repeats:
-    """The rows of a batch whose id an earlier row has."""
+    """The rows of a batch whose id an earlier row has, or that repeat a version."""
 
     #: Places in the batch, sorted.
     rows: NDArray[np.int64]
@@ -126,14 +133,15 @@ class Repeats:
     differs: NDArray[np.bool_]
 
 
-class BatchIds:
-    """The entries of any number of rows, in a temporary file once they are many. A null id has none."""
+class HashPartitions:
+    """Any number of entries, partitioned by their first word, and in a temporary file once they are many."""
 
-    def __init__(self, column: str | None) -> None:
-        self._column = column
+    def __init__(self, width: int) -> None:
+        """An entry has `width` words."""
+        self._width = width
         self._file = tempfile.SpooledTemporaryFile(_SPILL_BYTES)  # noqa: SIM115  (closed in __exit__)
         self._runs: list[NDArray[np.int64]] = []
-        self._count = self._rows = 0
+        self._count = 0
 
     def __enter__(self) -> Self:
         return self
@@ -141,35 +149,53 @@ class BatchIds:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, rows: pa.Table) -> None:
-        first, self._rows = self._rows, self._rows + rows.num_rows
-        if self._column not in rows.column_names:
-            return
-        ids = rows[self._column]
-        content = hash_rows(rows, set(rows.column_names) - {SEQUENCE, INGESTED})
-        places = np.arange(first, self._rows, dtype=np.uint64)
-        entries = np.column_stack([hash_values(ids, "high"), hash_values(ids, "low"), content, places])
+    def write(self, entries: Entries) -> None:
         first_bytes = (entries[:, HIGH] >> np.uint64(56)).astype(np.uint8)
         order = np.argsort(first_bytes, kind="stable")
-        order = order[ids.is_valid().to_numpy()[order]]
         try:
             self._file.write(entries.take(order, axis=0).tobytes())
             self._file.flush()
         except OSError as error:
-            raise StorageError(f"Cannot set a batch's ids aside in {tempfile.gettempdir()}: {error}") from error
+            raise StorageError(f"Cannot set a batch's hashes aside in {tempfile.gettempdir()}: {error}") from error
         self._runs.append(self._count + np.searchsorted(first_bytes[order], np.arange(_PARTITIONS + 1)))
         self._count += len(order)
 
-    def partitions(self) -> Iterator[Entries]:
-        """The entries, a few thousand at a time. All those of one bucket come together, in the order of their rows."""
-        size = (ROW + 1) * _WORD.itemsize
-        steps = min(_PARTITIONS, 1 + self._count // _IDS_AT_ONCE) if self._count else 0
+    def partitions(self, at_once: int = _IDS_AT_ONCE) -> Iterator[Entries]:
+        """The entries, some at a time. Those whose first byte is equal come together, in the order of their writing."""
+        size = self._width * _WORD.itemsize
+        steps = min(_PARTITIONS, 1 + self._count // at_once) if self._count else 0
         for first, end in pairwise(np.linspace(0, _PARTITIONS, steps + 1).astype(int)):
             parts = []
             for run in self._runs:
                 self._file.seek(int(run[first]) * size)
                 parts.append(self._file.read(int(run[end] - run[first]) * size))
-            yield np.frombuffer(b"".join(parts), np.uint64).reshape(-1, ROW + 1)
+            yield np.frombuffer(b"".join(parts), np.uint64).reshape(-1, self._width)
+
+
+class BatchIds(HashPartitions):
+    """The entries of the rows of a batch. A null id has none."""
+
+    def __init__(self, column: str | None, updated_at: str | None = None) -> None:
+        super().__init__(ROW + 1)
+        self._column, self.updated_at = None if updated_at == INGESTED else column, updated_at
+        self._rows = 0
+
+    @classmethod
+    def of(cls, source: Source | Contents) -> Self:
+        return cls(source.id, source.updated_at)
+
+    def add(self, rows: pa.Table) -> None:
+        first, self._rows = self._rows, self._rows + rows.num_rows
+        if self._column not in rows.column_names:
+            return
+        ids = rows[self._column]
+        high, low = hash_values(ids, "high"), hash_values(ids, "low")
+        if self.updated_at in rows.column_names:
+            high += hash_values(rows[self.updated_at], "high version")
+            low += hash_values(rows[self.updated_at], "low version")
+        content = hash_rows(rows, set(rows.column_names) - {SEQUENCE, INGESTED})
+        entries = np.column_stack([high, low, content, np.arange(first, self._rows, dtype=np.uint64)])
+        self.write(entries[ids.is_valid().to_numpy()] if ids.null_count else entries)
 
 
 class IdIndex:
@@ -183,13 +209,13 @@ class IdIndex:
             if len(skipped):
                 entries = entries[skipped.searchsorted(entries[:, ROW].astype(np.int64), "right") % 2 == 0]
             stored, crowded = self._read(entries)
-            entries, firsts, is_new = _match(stored, entries)
+            entries, earlier, is_new = _match(stored, entries, are_versions=batch.updated_at is not None)
             rows.append(entries[~is_new, ROW].astype(np.int64))
-            differs.append((entries[:, CONTENT] != firsts)[~is_new])
+            differs.append((entries[:, CONTENT] != earlier)[~is_new])
             new = entries[is_new, :ROW]
             if len(crowded):
                 self._delete(crowded)
-                new = np.concatenate([new, stored[np.isin(_buckets(stored), crowded)]])
+                new = np.concatenate([stored[np.isin(_buckets(stored), crowded)], new])
             self._insert(new)
         order = np.argsort(np.concatenate(rows))
         return Repeats(np.concatenate(rows)[order], np.concatenate(differs)[order])
@@ -205,6 +231,9 @@ class IdIndex:
         for entries in batch.partitions():
             stored, _ = self._read(entries)
             self._delete(_distinct_buckets(entries))
+            if batch.updated_at is not None:
+                self._insert(_without_versions(stored, entries))
+                continue
             kept, _, is_other = _match(_toggle_content(entries), _toggle_content(stored))
             self._insert(_toggle_content(kept[is_other]))
 
@@ -225,7 +254,7 @@ class IdIndex:
     def _insert(self, entries: Entries) -> None:
         if not len(entries):
             return
-        entries = entries.take(np.argsort(entries[:, HIGH]), axis=0)
+        entries = entries.take(np.argsort(entries[:, HIGH], kind="stable"), axis=0)
         all_buckets = _buckets(entries)
         starts = np.flatnonzero(np.diff(all_buckets, prepend=-1))
         buckets = all_buckets[starts]
@@ -253,8 +282,26 @@ def _toggle_content(entries: Entries) -> Entries:
     return mixed
 
 
-def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArray[np.bool_]]:
-    """The entries in another order, the content of the first row with each one's id, and whether it is that row."""
+def _without_versions(stored: Entries, removed: Entries) -> Entries:
+    """The stored entries, less one for each removed row. Which row of its version is then the last is not known."""
+    both = np.concatenate([removed[:, :ROW], stored])
+    order = np.lexsort((both[:, LOW], both[:, HIGH]))
+    both, is_stored = both[order], order >= len(removed)
+    is_first = np.r_[True, (both[1:, :CONTENT] != both[:-1, :CONTENT]).any(axis=1)][: len(both)]
+    groups, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
+    gone = np.bincount(groups[~is_stored], minlength=len(starts))[groups]
+    both[gone > 0, CONTENT] = _UNKNOWN
+    kept: Entries = both[np.arange(len(both)) - starts[groups] >= 2 * gone]
+    return kept
+
+
+def _match(
+    earlier: Entries, entries: Entries, *, are_versions: bool = False
+) -> tuple[Entries, Entries, NDArray[np.bool_]]:
+    """The entries in another order, the content of the row that each is compared with, and whether it is new.
+
+    That row is the first with its id, or for a version the one before it.
+    """
     # Most stored entries only share a bucket with a new one, and this filter drops them before the sort.
     rough = np.zeros(2**20, np.bool_)
     rough[entries[:, LOW] & np.uint64(len(rough) - 1)] = True
@@ -268,6 +315,11 @@ def _match(earlier: Entries, entries: Entries) -> tuple[Entries, Entries, NDArra
         high, low = both[order, HIGH], both[order, LOW]
     is_first = np.ones(len(order), np.bool_)
     is_first[1:] = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
-    firsts = both[order[is_first], CONTENT][np.cumsum(is_first) - 1]
+    if are_versions:
+        contents = both[order, CONTENT]
+        firsts = np.roll(contents, 1)
+        is_first |= contents != firsts
+    else:
+        firsts = both[order[is_first], CONTENT][np.cumsum(is_first) - 1]
     is_new = order >= len(earlier)
     return entries.take(order[is_new] - len(earlier), axis=0), firsts[is_new], is_first[is_new]

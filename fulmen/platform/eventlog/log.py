@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
@@ -21,7 +22,7 @@ from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.append import Appended, BatchPart, append_batch
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes
-from fulmen.platform.eventlog.manifest import MANIFEST_FILE, Batch, Contents, LogManifest
+from fulmen.platform.eventlog.manifest import MANIFEST_FILE, Batch, Contents, LogManifest, ManifestTransaction
 from fulmen.platform.source import Source
 
 
@@ -95,13 +96,18 @@ class EventLog:
         return self.newest(source, position)
 
     def append(
-        self, source: Source, parts: Sequence[BatchPart], before_commit: Callable[[], object] | None = None
+        self,
+        source: Source,
+        parts: Sequence[BatchPart],
+        before_commit: Callable[[], object] | None = None,
+        in_transaction: Callable[[ManifestTransaction], object] | None = None,
     ) -> Appended:
         """Commits the parts as one batch, or nothing. They are read in order, unless their load key is known.
 
-        `before_commit` runs once all have been written.
+        `before_commit` runs once all have been written. `in_transaction` runs first in the transaction that commits,
+        even if there is no row. An exception from either aborts the batch.
         """
-        return append_batch(self.manifest, self.folder, source, parts, before_commit)
+        return append_batch(self.manifest, self.folder, source, parts, before_commit, in_transaction)
 
     def scan(
         self,
@@ -158,7 +164,7 @@ class EventLog:
                 if not self._follow(contents, file, waiting, since):
                     raise
                 continue
-            if first < since or last >= until:
+            if first < since or last >= until or (contents.updated_at is not None and since > STATIC_TIME):
                 moments = rows[TIME].to_numpy()
                 rows = rows.filter((moments >= since) & (moments < until))
             yield from _with_nulls(rows, columns)
@@ -217,11 +223,13 @@ class EventLog:
         return True
 
     def _read_file(self, file: LogFile, columns: Mapping[str, DType], time: str | None) -> pa.Table:
-        """Those of the columns that the file has, TIME and SEQUENCE."""
+        """Those of the columns that the file has, TIME and SEQUENCE. A delete with no time has STATIC_TIME."""
         stored = self.folder.read(file, {*columns} if time is None else {*columns, time})
         names = set(stored.column_names)
         present = {name: dtype for name, dtype in columns.items() if name in names}
         times = np.full(stored.num_rows, STATIC_TIME) if time is None else stored[time].cast(pa.int64())
+        if time is not None and times.null_count:
+            times = times.fill_null(STATIC_TIME)
         arrays = [*(stored[name] for name in present), times, stored[SEQUENCE]]
         return pa.Table.from_arrays(arrays, schema=_schema(present))
 
@@ -268,12 +276,12 @@ def check_files(log: EventLog, source: str) -> list[str]:
         )
     if (listed := sum(file.rows for file in files)) != contents.rows:
         faults.append(f"The manifest counts {contents.rows:,} rows of {source}, and lists files with {listed:,}.")
-    with BatchIds(contents.id) as ids:
+    with BatchIds.of(contents) as ids:
         for file in files:
             try:
                 rows = log.folder.read(file)
                 _compare(file, rows, contents)
-                ids.add(rows.select([name for name in rows.column_names if name == contents.id]))
+                ids.add(rows.select([name for name in rows.column_names if name in (contents.id, contents.updated_at)]))
             except StorageError as error:
                 # It is no fault if the file has been merged into another meanwhile.
                 if file in log.files(source, after=file.first_sequence - 1, position=file.last_sequence):
@@ -297,7 +305,7 @@ def _compare(file: LogFile, rows: pa.Table, contents: Contents) -> None:
     numbers = rows[SEQUENCE].to_numpy() if SEQUENCE in rows.column_names else np.zeros(1, np.int64)
     is_sound = (numbers[0], numbers[-1]) == file.span and bool((np.diff(numbers) > 0).all())
     if is_sound and contents.time is not None:
-        times = rows[contents.time].cast(pa.int64()).to_numpy() if contents.time in rows.column_names else None
-        is_sound = times is not None and (times.min(), times.max()) == (file.min_time, file.max_time)
+        times = pc.min_max(rows[contents.time].cast(pa.int64())).as_py() if contents.time in rows.column_names else None
+        is_sound = times == {"min": file.min_time, "max": file.max_time}
     if not is_sound:
         raise StorageError(f"{file.path} of the event log has other rows than were committed")

@@ -21,11 +21,13 @@ import sqlalchemy as sa
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.platform.eventlog.files import LogFile, LogFolder
-from fulmen.platform.eventlog.schema import batches, erasures, files, head, loads, replaced, sources, tables
+from fulmen.platform.eventlog.schema import batches, erasures, files, head, receipts, replaced, sources, tables
 from fulmen.platform.runtime.sql import DatabaseOptions, open_database
 from fulmen.platform.source import INGESTED, Source
 
-LOG_FORMAT = 1
+LOG_FORMAT = 2
+#: How many of a source's batches are remembered. An online store that is further behind is rebuilt.
+BATCHES_KEPT = 100_000
 MANIFEST_FILE = "manifest.sqlite"
 
 _HASH_BYTES = 16
@@ -33,7 +35,7 @@ _OPTIONS = DatabaseOptions(
     "The event log's manifest", wal=False, marker_table="log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600
 )
 
-_files, _batches, _loads, _erasures, _replaced = files.c, batches.c, loads.c, erasures.c, replaced.c
+_files, _batches, _loads, _erasures, _replaced = files.c, batches.c, receipts.c, erasures.c, replaced.c
 _NAME = sa.bindparam("name", type_=sa.Text)
 
 # The statements of an append are built once, since building a statement costs more than running it.
@@ -41,9 +43,9 @@ _HEAD = sa.select(head)
 _SET_HEAD = head.update()
 _CONTENTS = sa.select(sources).where(sources.c.source == _NAME)
 _SET_CONTENTS = sources.update().where(sources.c.source == _NAME)
-_ADD_BATCH, _ADD_FILES, _ADD_LOADS = batches.insert(), files.insert(), loads.insert()
+_ADD_BATCH, _ADD_FILES, _ADD_LOADS = batches.insert(), files.insert(), receipts.insert()
 _BATCH = sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
-_LOAD = sa.select(_loads.digest, _loads.rows, _loads.expires_at).where(
+_LOAD = sa.select(_loads.digest, _loads.rows, _loads.expires_at, _loads.batch).where(
     _loads.source == _NAME, _loads.receipt == sa.bindparam("hash")
 )
 _FILES = (
@@ -92,6 +94,15 @@ class Contents:
     purged_at: int | None = None
     #: What `purged_before` was when rows were last removed.
     dropped_before: int | None = None
+    #: The options that make its rows versions or deletes. None if it has none: see `versioning_of`.
+    versioning: dict[str, Any] | None = None
+    #: The number of its last batch of rows, and when that was committed.
+    batch_count: int = 0
+    ingested_at: int | None = None
+
+    @property
+    def updated_at(self) -> str | None:
+        return (self.versioning or {}).get("updated_at")
 
     @property
     def whole_since(self) -> int:
@@ -99,7 +110,10 @@ class Contents:
         return INT_MIN if self.purged_before is None else self.purged_before
 
     def has_shape_of(self, source: Source) -> bool:
-        return (self.time, self.id) == (source.time, source.id)
+        return (self.time, self.id, self.versioning) == (source.time, source.id, versioning_of(source))
+
+    def with_shape_of(self, source: Source) -> "Contents":
+        return replace(self, time=source.time, id=source.id, versioning=versioning_of(source))
 
     def with_columns_of(self, source: Source) -> "Contents":
         """A new column is null in the old rows. But they do have a time of ingest, so gaining that needs a rebuild."""
@@ -109,8 +123,10 @@ class Contents:
 
     def check(self, source: Source) -> None:
         """Refuses a declaration under which the stored rows would mean something else."""
-        for option, stored, declared in (("time", self.time, source.time), ("id", self.id, source.id)):
-            if stored != declared:
+        stored_options = {"time": self.time, "id": self.id} | (self.versioning or {})
+        options = {"time": source.time, "id": source.id} | (versioning_of(source) or {})
+        for option in stored_options | options:
+            if (stored := stored_options.get(option)) != (declared := options.get(option)):
                 raise InputError(
                     f"{source.name} is stored with {option}={stored!r} but declared with {option}={declared!r}. "
                     "If a release has just changed that, try again, after `fulmen compact` if it was interrupted."
@@ -129,6 +145,17 @@ class LoadRecord(NamedTuple):
     digest: bytes | None
     rows: int
     expires_at: int | None = None
+    batch: int | None = None
+
+
+def versioning_of(source: Source) -> dict[str, Any] | None:
+    """The options, beside the time and the id, on which the rows of the online store depend, as JSON."""
+    options = {
+        "updated_at": source.updated_at,
+        "deleted": source.deleted and list(source.deleted),
+        "available_at": source.updated_at and source.available_at,
+    }
+    return {name: value for name, value in options.items() if value is not None} or None
 
 
 def hashed(text: str) -> bytes:
@@ -179,8 +206,10 @@ class ManifestTransaction:
         moment: int | None = self.connection.scalar(later.order_by(_batches.last_sequence).limit(1))
         return moment
 
-    def add_batch(self, source: str, batch: Batch, now: int) -> None:
-        self.connection.execute(_ADD_BATCH, vars(batch) | {"source": source, "committed_at": now})
+    def add_batch(self, source: str, batch: Batch, now: int, number: int | None = None, rows: int = 0) -> None:
+        """Only an ingest has a `number`."""
+        values = {"source": source, "committed_at": now, "number": number, "rows": rows}
+        self.connection.execute(_ADD_BATCH, vars(batch) | values)
         self.set_head(position=batch.last_sequence)
 
     def forget_batches(self, source: str, keep: int) -> None:
@@ -209,7 +238,7 @@ class ManifestTransaction:
         return last
 
     def forget_loads(self, expired_by: int) -> None:
-        self.connection.execute(loads.delete().where(_loads.expires_at <= expired_by))
+        self.connection.execute(receipts.delete().where(_loads.expires_at <= expired_by))
 
     def unfinished_erasures(self) -> list[Erasure]:
         stored = sa.select(_erasures.source, _erasures.entity).order_by(_erasures.source, _erasures.entity)
@@ -274,14 +303,14 @@ class LogManifest:
         """Creates the tables, unless there are files that a lost manifest must have listed."""
         self._database, self._place = open_database(location, _OPTIONS, timeout), folder.root
         with self._database.transaction() as connection:
-            if _exists(connection, replaced) and _exists(connection, head):
+            if _exists(connection, head) and self._begin(connection).head.format == LOG_FORMAT:
                 return
         with self._database.transaction(write=True) as connection:
             # Another process may have created or upgraded it while this one waited for the lock.
             if not _exists(connection, head):
                 self._create(connection, folder)
-            elif not _exists(connection, replaced):
-                _upgrade(self._begin(connection), folder)
+            elif (manifest := self._begin(connection)).head.format < LOG_FORMAT:
+                _upgrade(manifest, folder)
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[ManifestTransaction]:
@@ -315,8 +344,44 @@ def _exists(connection: sa.Connection, table: sa.Table) -> bool:
 
 
 def _upgrade(manifest: ManifestTransaction, folder: LogFolder) -> None:
-    """Upgrades a log with no table of replaced files. Its writers also counted wrongly dated rows as progress."""
-    replaced.create(manifest.connection)
+    """Brings a log of format 1 to the present one. A column that is added has to be nullable, or have a default."""
+    connection = manifest.connection
+    counted_wrong_dates = not _exists(connection, replaced)
+    tables.create_all(connection)
+    for table in tables.sorted_tables:
+        present = {column["name"] for column in sa.inspect(connection).get_columns(table.name)}
+        for column in table.columns:
+            if column.name not in present:
+                definition = sa.schema.CreateColumn(column).compile(connection)
+                connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
+    _number_batches(manifest)
+    if counted_wrong_dates:
+        _recount_progress(manifest, folder)
+    manifest.set_head(format=LOG_FORMAT)
+
+
+def _number_batches(manifest: ManifestTransaction) -> None:
+    """Each batch of format 1 has the sequence numbers after those of the batch before it, of whatever source."""
+    order = _batches.last_sequence
+    numbered = sa.select(
+        _batches.source,
+        order,
+        sa.func.row_number().over(partition_by=_batches.source, order_by=order).label("number"),
+        sa.func.count().over(partition_by=_batches.source).label("remembered"),
+        (order - sa.func.lag(order, 1, sa.literal_column("0")).over(order_by=order)).label("rows"),
+    ).subquery()
+    # The oldest batch of a source that has forgotten some would seem to have their rows too.
+    is_known = sa.or_(numbered.c.number > 1, numbered.c.remembered < BATCHES_KEPT)
+    update = batches.update().where(_batches.source == numbered.c.source, order == numbered.c.last_sequence, is_known)
+    manifest.connection.execute(update.values(number=numbered.c.number, rows=numbered.c.rows))
+    last = sa.select(sa.func.max(_batches.number), sa.func.max(_batches.committed_at))
+    for name, contents in manifest.all_contents().items():
+        count, ingested_at = manifest.connection.execute(last.where(_batches.source == name)).one()
+        manifest.put_contents(replace(contents, batch_count=count or 0, ingested_at=ingested_at))
+
+
+def _recount_progress(manifest: ManifestTransaction, folder: LogFolder) -> None:
+    """The writers of a log with no table of replaced files counted wrongly dated rows as progress."""
     for name, contents in manifest.all_contents().items():
         if contents.time is None or contents.newest is None:
             continue

@@ -33,6 +33,9 @@ sources = sa.Table(
     sa.Column("purged_before", sa.BigInteger),
     sa.Column("purged_at", sa.BigInteger),
     sa.Column("dropped_before", sa.BigInteger),
+    sa.Column("versioning", sa.JSON(none_as_null=True)),
+    sa.Column("batch_count", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("ingested_at", sa.BigInteger),
 )
 # The erasures that have begun and not ended.
 erasures = sa.Table(
@@ -51,6 +54,10 @@ batches = sa.Table(
     sa.Column("last_sequence", sa.BigInteger, primary_key=True),
     sa.Column("id", sa.Text, nullable=False),
     sa.Column("committed_at", sa.BigInteger, nullable=False),
+    # Null for a commit that is no ingest, such as an undo. The `rows` sequence numbers up to the last are the batch's.
+    sa.Column("number", sa.BigInteger),
+    sa.Column("rows", sa.BigInteger),
+    sa.Column("undone_at", sa.BigInteger),
 )
 files = sa.Table(
     "log_files",
@@ -66,7 +73,6 @@ files = sa.Table(
     sa.Column("ingested_at", sa.BigInteger),
 )
 # Files that were listed once. They wait out a grace period, since a standby or a backup may still list them.
-# Older processes can do without this table, so it came with no new format: a log that lacks it gets it when opened.
 replaced = sa.Table(
     "log_replaced",
     tables,
@@ -74,8 +80,34 @@ replaced = sa.Table(
     sa.Column("replaced_at", sa.BigInteger, nullable=False),
     sa.Index("log_replaced_by_time", "replaced_at"),
 )
-# The files and idempotency keys that each source has taken, by their load keys.
+# The files, tables and snapshots that each source has taken. `loads.Load` explains the columns.
 loads = sa.Table(
+    "log_loads",
+    tables,
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("batch", sa.BigInteger, nullable=False),
+    sa.Column("ingested_at", sa.BigInteger, nullable=False),
+    sa.Column("name", sa.Text),
+    sa.Column("place", sa.LargeBinary),
+    sa.Column("folder", sa.LargeBinary),
+    sa.Column("digest", sa.LargeBinary),
+    sa.Column("size", sa.BigInteger),
+    sa.Column("head", sa.LargeBinary),
+    sa.Column("version", sa.Text),
+    sa.Column("reading", sa.JSON, nullable=False),
+    sa.Column("as_of", sa.BigInteger),
+    sa.Column("snapshot_at", sa.BigInteger),
+    sa.Column("rows", sa.LargeBinary, nullable=False),
+    sa.Column("inherited", sa.LargeBinary, nullable=False),
+    sa.Column("replaced", sa.JSON, nullable=False),
+    sa.Column("has_repeats", sa.Boolean, nullable=False),
+    sa.Column("followed_by", sa.BigInteger),
+    sa.Column("counts", sa.Boolean, nullable=False),
+    *(sa.Index(f"log_loads_by_{name}", "source", name) for name in ("batch", "place", "folder", "digest", "head")),
+)
+# The idempotency keys that each source has taken, and the files that it took in format 1.
+receipts = sa.Table(
     "log_receipts",
     tables,
     sa.Column("source", sa.Text, primary_key=True),
@@ -84,6 +116,8 @@ loads = sa.Table(
     sa.Column("rows", sa.BigInteger, nullable=False),
     # Null for one that is kept for ever.
     sa.Column("expires_at", sa.BigInteger),
+    # The number of the batch that brought it. Null in format 1, and if there was no row.
+    sa.Column("batch", sa.BigInteger),
     sa.Index("log_receipts_by_expiry", "expires_at"),
     sqlite_with_rowid=False,
 )

@@ -25,6 +25,7 @@ from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
 from fulmen.platform.eventlog.append import Appended, BatchPart
 from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, flag, read_column
 from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns, missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
@@ -368,12 +369,13 @@ def commit(
     log: EventLog,
     open_store: Callable[[], OnlineStore],
     before_commit: Callable[[], None] | None = None,
+    in_transaction: Callable[[ManifestTransaction], object] | None = None,
 ) -> list[CommittedBatch]:
     """Appends all the batches to the log or none of them, and then syncs the online store.
 
     A failure to sync is returned and not raised, so that no caller takes it for a reason to send the rows again.
     """
-    appended = log.append(source, [part for batch in batches for part in batch.parts], before_commit)
+    appended = log.append(source, [part for batch in batches for part in batch.parts], before_commit, in_transaction)
     sync_error = None
     try:
         with unacknowledged(log, appended.batch):

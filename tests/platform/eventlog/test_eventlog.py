@@ -344,6 +344,7 @@ def test_a_log_whose_writer_took_such_a_row_for_progress_is_put_right_when_opene
         deletion.erase_rows(log, "events", {"value": pa.scalar(wrong)})
     with closing(sqlite3.connect(log.path / "manifest.sqlite")) as manifest, manifest:
         manifest.execute("DROP TABLE log_replaced")
+        manifest.execute("UPDATE log SET format = 1")
         manifest.execute("UPDATE log_sources SET newest = ?", (wrong,))
     assert EventLog(log.path).contents("events").newest == 90
 
