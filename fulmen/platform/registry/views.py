@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import Node, in_order
-from fulmen.operators.streams import LOOKUP, parts_of
-from fulmen.operators.types import DType, epoch_text
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
+from fulmen.operators.types import DType, epoch_text, spell_duration
 from fulmen.planner.config import ConfigLoader
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Submission, Version
@@ -126,7 +126,7 @@ class ServedLookup(NamedTuple):
     reach: int
 
 
-def served_lookups(registry: RegistryReader) -> Iterator[ServedLookup]:
+def served_lookups(registry: RegistryReader, *, labels: bool = True) -> Iterator[ServedLookup]:
     configs = registry.live_configs()
     for model, version in registry.live_versions(ItemKind.MODEL).items():
         for _, feature, pin in registry.model_columns(model, version):
@@ -134,14 +134,15 @@ def served_lookups(registry: RegistryReader) -> Iterator[ServedLookup]:
                 configs[f"{feature}@{pin}"] = registry.configs({feature: pin})[feature]
     loader = ConfigLoader()
     for feature, text in sorted(configs.items()):
-        for lookup, reach in lookups_in(loader, text):
+        for lookup, reach in lookups_in(loader, text, labels=labels):
             yield ServedLookup(feature, lookup, reach)
 
 
-def lookups_in(loader: ConfigLoader, config: str) -> Iterator[tuple[Node, int]]:
+def lookups_in(loader: ConfigLoader, config: str, *, labels: bool = True) -> Iterator[tuple[Node, int]]:
     """With the reach of each use. A config that does not load is served by nobody, and has none."""
     with suppress(ConfigError):
-        for node in in_order([loader.load(config)[0].output]):
+        loaded = loader.load(config)[0]
+        for node in in_order([loaded.output] if labels or not loaded.is_label else []):
             if node.type is not DType.EVENTS and node.inputs and node.inputs[0].type is DType.EVENTS:
                 stream = parts_of(node.inputs[0])
                 if stream.lookup.op is LOOKUP:
@@ -150,21 +151,35 @@ def lookups_in(loader: ConfigLoader, config: str) -> Iterator[tuple[Node, int]]:
 
 def states_otherwise(lookup: Node, source: Source) -> str | None:
     """How a stored lookup disagrees with its source, if it does. `available_at` cannot: it is part of the config."""
-    for option, now in (("time", source.time), ("id", source.id)):
+    for option, now in (("time", source.time), ("id", source.id), ("updated_at", source.updated_at)):
         if (then := lookup.params.get(option)) != now:
             return f"defined when {source.name} had {option}={then!r}, and it now has {option}={now!r}"
     return None
 
 
+def passes_online_retention(source: Source, reach: int) -> str | None:
+    """Why the online store cannot serve a window that reaches so far back, if it cannot."""
+    if source.kind == "table" or source.online_retention is None or reach <= source.online_retention:
+        return None
+    span = "all history" if reach >= ALL_HISTORY else spell_duration(reach)
+    kept = spell_duration(source.online_retention)
+    return f"reads {span} of {source.name}, whose online_retention is {kept}"
+
+
 def touched_by(registry: RegistryReader, old: Source, new: Source) -> list[str]:
     """The served features whose values may change, or cease to be ready, when a source is redefined."""
-    is_reread = (old.time, old.id, old.available_at) != (new.time, new.id, new.available_at)
+    is_reread = old.meaning != new.meaning
     touched = (
         feature
         for feature, lookup, reach in served_lookups(registry)
         if lookup.params["source"] == old.name and (is_reread or (new.retention is not None and reach > new.retention))
     )
-    return list(dict.fromkeys(touched))
+    cut_short = (
+        feature
+        for feature, lookup, reach in (served_lookups(registry, labels=False) if new.online_retention else ())
+        if lookup.params["source"] == old.name and passes_online_retention(new, reach)
+    )
+    return sorted({*touched, *cut_short})
 
 
 def describe_releases(registry: Registry, limit: int = _MAX_QUEUED_LISTED) -> dict[str, Any]:
