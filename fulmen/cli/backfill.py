@@ -44,7 +44,7 @@ _Ray = Annotated[
 
 def backfill(
     ctx: typer.Context,
-    rows: Annotated[list[Path], typer.Argument(metavar="ROWS", help="Files with request fields and a time.")],
+    rows: Annotated[list[str], typer.Argument(metavar="ROWS", help="Files or a table with request fields and a time.")],
     out: Annotated[str, typer.Option(metavar="PATH", help="The Parquet file to write, on a disk or in S3.")],
     time: Annotated[str | None, typer.Option(metavar="COL", help="The column that holds each row's time.")] = None,
     features: Features = None,

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -393,7 +394,7 @@ def stream_rows(
     options = options or ReadOptions()
     wanted = ColumnSelection({**fields, time: DType.DATETIME}, keep_others=True, block_bytes=batch_bytes)
     files = files_in(data, wanted, options)
-    rejects_file = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
+    rejects_file = None if rejects is None else Rejects(rejects, [Path(file.path) for file in files or ()], options)
     inputs = [from_memory(data, wanted)] if files is None else [file.input(wanted, options) for file in files]
     return RowStream(
         inputs, [()] if files is None else list(files.values()), time, fields, wanted, options, rejects_file

@@ -17,7 +17,7 @@ from fulmen.jobs.backfill.sources import SourceSnapshot
 from fulmen.planner.arrow import parts_of_binary
 from fulmen.platform.runtime.fs import Location
 
-MANIFEST_FORMAT = 1
+MANIFEST_FORMAT = 2
 MANIFEST_KEY = b"fulmen.manifest"
 #: In the result's schema metadata when `strict=False`: {feature: values that were not ready}, as JSON.
 NOT_READY_KEY = b"fulmen.not_ready"

@@ -40,6 +40,7 @@ from fulmen.jobs.backfill.tasks import ComputedValues
 from fulmen.operators.jit import Cells, Statuses
 from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.arrow import arrow_type, bits, unpack
+from fulmen.platform.connectors.tables import CATALOG_SCHEME
 from fulmen.platform.runtime.fs import Location, publish
 from fulmen.platform.scratch import claim_on, private_folder, scratch_of
 from fulmen.platform.settings import Settings
@@ -70,7 +71,8 @@ class Destination:
         if not isinstance(out, str | os.PathLike):
             raise InputError(f"out= is the path of a Parquet file. It cannot be {type(out).__name__}.")
         place = Location.of(out, Path.cwd())
-        for other in (settings.log_url or settings.data_dir / "log", *read_in_place):
+        folders = [path for path in read_in_place if not path.startswith(CATALOG_SCHEME)]
+        for other in (settings.log_url or settings.data_dir / "log", *folders):
             if place.is_within(Location.of(other, settings.root)):
                 whose = "a source's" if other in read_in_place else "the event log's"
                 raise InputError(f"Cannot write {place}: that place is {whose}.")

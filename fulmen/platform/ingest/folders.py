@@ -20,29 +20,30 @@ HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _FOLDER_MARKER = "_$folder$"
 
 
-class _TableFormat(NamedTuple):
+class TableFormat(NamedTuple):
     """A table whose metadata, and not its listing, says which files hold its rows."""
 
     name: str
     stale_rows: str = "were deleted or replaced"
     #: Matches the name of some entry of its metadata folder.
     entry: re.Pattern[str] = re.compile(".+")
+    advice: str = "Export the table as plain Parquet to another folder."
 
     def refusal(self, where: str) -> InputError:
-        return InputError(
-            f"{where}, whose files also keep rows that {self.stale_rows}. "
-            "Export the table as plain Parquet to another folder."
-        )
+        return InputError(f"{where}, whose files also keep rows that {self.stale_rows}. {self.advice}")
 
 
+#: Its groups are the file's number, in a table without a catalog and in one with a catalog.
+ICEBERG_METADATA = re.compile(r"(?:v(\d+)|(\d{5,})(?:-.+?)?)(?:\.gz)?\.metadata\.json(?:\.gz)?")
+_NAME_THE_TABLE = "Name the table's own folder."
+DELTA = TableFormat("Delta Lake", advice=_NAME_THE_TABLE)
+ICEBERG = TableFormat("Iceberg", entry=re.compile(rf"{ICEBERG_METADATA.pattern}|snap-.+\.avro"), advice=_NAME_THE_TABLE)
 #: By the name of the metadata folder at the table's root.
 _TABLE_FORMATS = {
-    "_delta_log": _TableFormat("Delta Lake"),
-    ".hoodie": _TableFormat("Hudi"),
-    "_spark_metadata": _TableFormat("Spark streaming", "were never committed, or were written twice"),
-    "metadata": _TableFormat(
-        "Iceberg", entry=re.compile(r"(v\d+|\d{5,}(-.+)?)(\.gz)?\.metadata\.json(\.gz)?|snap-.+\.avro")
-    ),
+    "_delta_log": DELTA,
+    ".hoodie": TableFormat("Hudi"),
+    "_spark_metadata": TableFormat("Spark streaming", "were never committed, or were written twice"),
+    "metadata": ICEBERG,
 }
 
 
@@ -55,7 +56,7 @@ def data_files(folder: object, names: Collection[str]) -> list[str]:
             subfolders.add("/".join(parts[: depth + 1]))
             if (table := _TABLE_FORMATS.get(part)) and table.entry.fullmatch(parts[depth + 1]):
                 root = "/".join([str(folder), *parts[:depth]])
-                raise table.refusal(f"Cannot read the {table.name} table {root}")
+                raise table.refusal(f"Cannot read the files of the {table.name} table {root}")
     # In a bucket, an object may stand for the folder of its own name.
     return sorted(name for name in names if name not in subfolders and not _is_hidden(name))
 
@@ -75,12 +76,12 @@ def refuse_files_of_tables(places: Iterable[Location]) -> None:
         spellings = [place] if place.url else [Location(way(place.path)) for way in (os.path.abspath, os.path.realpath)]
         for parent in (spelling.parent for spelling in spellings if spelling.parent not in checked):
             for folder in parent.lineage():
-                if folder not in checked and (table := _table_at(folder)):
+                if folder not in checked and (table := table_at(folder)):
                     raise table.refusal(f"{place} lies inside the {table.name} table {folder}")
                 checked.add(folder)
 
 
-def _table_at(folder: Location) -> _TableFormat | None:
+def table_at(folder: Location) -> TableFormat | None:
     for name, table in _TABLE_FORMATS.items():
         # Mostly there is no such folder. A user may also have no right to list what lies around the data.
         with suppress(OSError):
@@ -106,7 +107,7 @@ def missing_columns(
     missing = [column for column in needed if column not in names]
     if not missing:
         return []
-    essential = set() if source is None else {source.time, source.id, source.available_at}
+    essential = set() if source is None else {source.time, source.id, source.available_at, source.updated_at}
     keys = [] if source is None else [key for key in source.keys if key]
     if not any(all(column in names for column in key) for key in keys):
         essential.update(*keys)

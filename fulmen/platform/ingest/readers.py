@@ -1,8 +1,8 @@
 """Opens users' files and tables, and splits them into blocks of raw columns.
 
-`files_in` finds the files that a call names, and `InputFile` knows each one's compression and format. `from_memory`
-takes tables, DataFrames and lists of dicts. Either way the result is an `Input`, whose blocks have a bounded size.
-Parquet, Arrow IPC and JSON are read here, and CSV in a module of its own.
+`files_in` finds the files and tables that a call names. `InputFile` knows a file's compression and format.
+`from_memory` takes tables, DataFrames and lists of dicts. Either way the result is an `Input`, whose blocks have a
+bounded size. Arrow IPC and JSON are read here, CSV in a module of its own, and Parquet by the connectors' reader.
 """
 
 import bz2
@@ -19,7 +19,7 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -29,16 +29,25 @@ from typing import IO, Any, Literal
 
 import pyarrow as pa
 import pyarrow.json
-import pyarrow.parquet as pq
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.platform.connectors.parquet import ParquetReader
+from fulmen.platform.connectors.tables import TableInput, table_input
 from fulmen.platform.ingest.coerce import RawColumn
 from fulmen.platform.ingest.csv import FORMATS, Lines, read_csv, read_lines
 from fulmen.platform.ingest.folders import data_files, folder_columns, refuse_files_of_tables
 from fulmen.platform.ingest.formats import ReadOptions, needs_inference
-from fulmen.platform.ingest.rows import BrokenRow, ColumnSelection, Input, RawRows, from_records, from_table
+from fulmen.platform.ingest.rows import (
+    BrokenRow,
+    ColumnSelection,
+    Input,
+    RawRows,
+    from_batches,
+    from_records,
+    from_table,
+)
 from fulmen.platform.runtime.fs import Location
 
 ARROW_FILE = b"ARROW1"
@@ -46,10 +55,6 @@ ARROW_STREAM = b"\xff\xff\xff\xff"
 _PARQUET = b"PAR1"
 #: What Arrow raises for damaged data.
 DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError)
-
-_PROBE_ROWS = 256
-_MAX_BLOCK_ROWS = 2**20
-_READ_BUFFER_BYTES = 2**20
 
 _JSON_ADVICE = "Give one object on each line, or one list of objects"
 #: A list, or objects that are spread over lines, as `jq` prints them.
@@ -84,38 +89,26 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipf
 _TABLE = "the table"
 
 
-def open_parquet(source: pa.NativeFile) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        source,
-        # Spark's 96-bit times wrap around outside 1677 to 2262 when they are read as nanoseconds.
-        coerce_int96_timestamp_unit="us",
-        page_checksum_verification=True,
-        # Otherwise a row group is held whole, and it may be the whole file.
-        buffer_size=_READ_BUFFER_BYTES,
-        pre_buffer=False,
-    )
-
-
 def _read_parquet(
     name: str, source: pa.NativeFile, wanted: ColumnSelection, progress: Callable[[float], None]
 ) -> Iterator[RawRows]:
     """Calls `progress` with the share of the file that has been read."""
     try:
-        parquet = open_parquet(source)
-        schema = parquet.schema_arrow
-        head = replace(from_table(name, _empty(schema), wanted), total=parquet.metadata.num_rows)
+        reader = ParquetReader(source)
+        head = replace(next(from_batches(name, reader.schema, [], wanted)), total=reader.starts[-1])
         yield head
-        titles = {title: column for title, column in zip(schema.names, head.names, strict=True) if wanted.keeps(column)}
+        named = zip(reader.schema.names, head.names, strict=True)
+        titles = {title: column for title, column in named if wanted.keeps(column)}
         done = 0
-        for batch in parquet.iter_batches(_block_rows(parquet, list(titles), wanted), columns=list(titles)):
+        for batch, count in reader.batches(list(titles), reader.batch_rows(list(titles), wanted.block_bytes)):
             columns = {column: pa.chunked_array([batch[title]]) for title, column in titles.items()}
             for column, values in columns.items():
                 # Parquet does not check that text is UTF-8. Declared text is checked by row, later.
                 if column not in wanted.types or values.type not in (pa.string(), pa.large_string()):
                     values.validate(full=True)
-            first, done = done + 1, done + batch.num_rows
-            progress(done / max(1, parquet.metadata.num_rows))
-            yield replace(head, columns=columns, count=batch.num_rows, number=first.__add__)
+            first, done = done + 1, done + count
+            progress(done / reader.starts[-1])
+            yield replace(head, columns=columns, count=count, number=first.__add__)
     except DAMAGE as error:
         raise InputError(f"{name} is not a readable Parquet file: {error}") from error
 
@@ -124,54 +117,14 @@ def _read_ipc(name: str, source: pa.NativeFile, is_file: bool, wanted: ColumnSel
     try:
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        yield from _read_batches(name, reader.schema, map(_validated, batches), wanted)
+        yield from from_batches(name, reader.schema, map(_validated, batches), wanted)
     except DAMAGE as error:
         raise InputError(f"{name} is not a readable Arrow file: {error}") from error
-
-
-def _read_batches(
-    name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], wanted: ColumnSelection
-) -> Iterator[RawRows]:
-    """Gives an empty block with the columns, and then the rows, with small batches joined and large ones cut."""
-    yield from_table(name, _empty(schema), wanted)
-    first = 1
-    for table in _blocks(schema, batches, wanted.block_bytes):
-        yield from_table(name, table, wanted, first)
-        first += table.num_rows
-
-
-def _blocks(schema: pa.Schema, batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.Table]:
-    pending, size = [], 0
-    for batch in batches:
-        row_bytes = max(8, batch.nbytes // max(1, batch.num_rows))
-        step = max(1, min(_MAX_BLOCK_ROWS, block_bytes // row_bytes))
-        for start in range(0, batch.num_rows, step):
-            pending.append(batch.slice(start, step))
-            size += pending[-1].num_rows * row_bytes
-            if 2 * size >= block_bytes:
-                yield pa.Table.from_batches(pending, schema)
-                pending, size = [], 0
-    if pending:
-        yield pa.Table.from_batches(pending, schema)
-
-
-def _block_rows(parquet: pq.ParquetFile, titles: list[str], wanted: ColumnSelection) -> int:
-    # The sizes in the footer are of encoded values, and a dictionary makes long text look short.
-    probe = next(parquet.iter_batches(_PROBE_ROWS, columns=titles), None)
-    row_bytes = 8 if probe is None else max(8, probe.nbytes // max(1, probe.num_rows))
-    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    row_bytes = max([row_bytes, *(group.total_byte_size // max(1, group.num_rows) for group in groups)])
-    return max(1, min(_MAX_BLOCK_ROWS, wanted.block_bytes // row_bytes))
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch.validate(full=True)
     return batch
-
-
-def _empty(schema: pa.Schema) -> pa.Table:
-    # Not `empty_table`, which cannot build some types.
-    return pa.Table.from_batches([], schema)
 
 
 def read_json(name: str, blocks: Iterator[Lines], wanted: ColumnSelection) -> Iterator[RawRows]:
@@ -521,18 +474,26 @@ class FolderHeaders:
         return {tuple(next(file.input(self._wanted, self._options).blocks()).names) for file in self._files}
 
 
-def files_in(data: object, wanted: ColumnSelection, options: ReadOptions) -> dict[InputFile, FolderHeaders] | None:
-    """The files that `data` names, each with the headers of its folder. None if it holds the rows itself."""
+def files_in(
+    data: object, wanted: ColumnSelection, options: ReadOptions, query: str | None = None
+) -> dict[InputFile | TableInput, FolderHeaders] | None:
+    """The files and tables that `data` names, each with the headers of its folder. None if it holds the rows itself."""
     paths: Any = data if isinstance(data, list | tuple) else [data]
-    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+    are_paths = bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
+    if query is not None and not (are_paths and len(paths) == 1):
+        raise InputError("A query takes the URL of one database in place of the rows.")
+    if not are_paths:
         return None
     if "" in paths:
         raise InputError("The path of the rows is empty.")
-    files: dict[InputFile, FolderHeaders] = {}
+    files: dict[InputFile | TableInput, FolderHeaders] = {}
     for path in paths:
-        found = files_at(Path(path))
-        files |= dict.fromkeys(found, FolderHeaders(found, wanted, options))
-    refuse_files_of_tables(Location(str(file.path)) for file in files)
+        if table := table_input(os.fspath(path), query):
+            files[table] = FolderHeaders([], wanted, options)
+        else:
+            found = files_at(Path(path))
+            files |= dict.fromkeys(found, FolderHeaders(found, wanted, options))
+    refuse_files_of_tables(Location(str(file.path)) for file in files if isinstance(file, InputFile))
     return files
 
 
@@ -589,7 +550,7 @@ def _whole(name: str, rows: RawRows) -> Input:
 
 
 def _slices(table: pa.Table, wanted: ColumnSelection) -> Iterator[RawRows]:
-    for block in _read_batches(_TABLE, table.schema, table.to_batches(), wanted):
+    for block in from_batches(_TABLE, table.schema, table.to_batches(), wanted):
         yield replace(block, total=table.num_rows)
 
 
@@ -597,7 +558,7 @@ def _from_stream(reader: pa.RecordBatchReader, wanted: ColumnSelection) -> Input
     """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
     kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
     if not any(needs_inference(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
-        return Input(_TABLE, lambda: _read_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
+        return Input(_TABLE, lambda: from_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
 
     def blocks() -> Iterator[RawRows]:
         with pa.OSFile(str(path)) as file:

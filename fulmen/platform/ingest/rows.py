@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -19,6 +19,7 @@ from fulmen.platform.ingest.values import show
 
 #: Says in a file of rejects what was wrong with each row. It is never data.
 PROBLEM_COLUMN = "fulmen_problem"
+MAX_BLOCK_ROWS = 2**20
 
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])|[\s\ufeff]+")
 _NEARLY_THE_SAME = 0.8
@@ -115,6 +116,33 @@ def from_table(name: str, table: pa.Table, wanted: ColumnSelection, first: int =
     names = wanted.named(name, table.column_names)
     columns = {title: table.column(index) for index, title in enumerate(names) if wanted.keeps(title)}
     return RawRows(names, columns, table.num_rows, first.__add__)
+
+
+def from_batches(
+    name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], wanted: ColumnSelection
+) -> Iterator[RawRows]:
+    """Gives an empty block with the columns, and then the rows, with small batches joined and large ones cut."""
+    # Not `empty_table`, which cannot build some types.
+    yield from_table(name, pa.Table.from_batches([], schema), wanted)
+    first = 1
+    for table in _blocks(schema, batches, wanted.block_bytes):
+        yield from_table(name, table, wanted, first)
+        first += table.num_rows
+
+
+def _blocks(schema: pa.Schema, batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.Table]:
+    pending, size = [], 0
+    for batch in batches:
+        row_bytes = max(8, batch.nbytes // max(1, batch.num_rows))
+        step = max(1, min(MAX_BLOCK_ROWS, block_bytes // row_bytes))
+        for start in range(0, batch.num_rows, step):
+            pending.append(batch.slice(start, step))
+            size += pending[-1].num_rows * row_bytes
+            if 2 * size >= block_bytes:
+                yield pa.Table.from_batches(pending, schema)
+                pending, size = [], 0
+    if pending:
+        yield pa.Table.from_batches(pending, schema)
 
 
 def from_records(

@@ -13,7 +13,8 @@ from fulmen.jobs.backfill.manifest import read_manifest
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.output import Destination
 from fulmen.jobs.backfill.run import backfill, write_backfill
-from fulmen.jobs.backfill.sources import list_files, newest_time
+from fulmen.platform.connectors.events import SourceFiles
+from fulmen.platform.connectors.tables import connect
 from fulmen.platform.runtime.fs import Location
 from tests.support.harness import Workbench, config_of, plan_of, second
 
@@ -172,10 +173,10 @@ def test_rows_that_are_dated_after_the_time_of_reading_are_no_progress(bench, tm
     write(tmp_path / "events/b.parquet", [3, 50, 7, 60, 70, 80], [1] * 6, row_group_size=2)
     write(tmp_path / "events/c.parquet", [90], [1])
     declare(bench)
-    source, root = bench.sources["events"], Location(str(tmp_path / "events"))
-    files = list_files(source, root, {})
+    in_place = SourceFiles(bench.sources["events"], connect("events", tmp_path))
+    files = in_place.snapshot({})
     for now, newest in [(0, None), (2, 2), (6, 3), (7, 7), (49, 7), (79, 70), (99, 90)]:
-        assert newest_time(source, root, files, now * 10**6) == (newest and newest * 10**6)
+        assert in_place.newest_time(files, now * 10**6) == (newest and newest * 10**6)
 
 
 @pytest.mark.parametrize("moment", ["reading the rows", "writing"])

@@ -80,7 +80,7 @@ def lake(tmp_path):
     return tmp_path / "lake"
 
 
-def test_a_table_is_refused_from_above_at_its_root_and_from_inside(read, lake):
+def test_a_table_is_refused_from_above_and_from_inside_and_at_its_root_if_it_has_no_connector(read, lake):
     for number, (kind, marker) in enumerate(
         [
             ("Delta Lake", "_delta_log/00000000000000000000.json"),
@@ -93,7 +93,8 @@ def test_a_table_is_refused_from_above_at_its_root_and_from_inside(read, lake):
         table = lake / f"db{number}/orders"
         write(table / "data/day=1/0.parquet", tag=["deleted"])
         touch(table / marker)
-        for path in (table.parent, table, table / "data", table / "data/day=1", table / "data/day=1/0.parquet"):
+        roots = [] if kind in ("Delta Lake", "Iceberg") else [table]
+        for path in (table.parent, *roots, table / "data", table / "data/day=1", table / "data/day=1/0.parquet"):
             with pytest.raises(fm.InputError, match=rf"the {kind} table \S*/db{number}/orders, whose files"):
                 read(path)
 

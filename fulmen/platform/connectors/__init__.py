@@ -1,0 +1,1 @@
+"""Reads users' tables where they lie: Parquet folders, Delta Lake, Iceberg and SQL databases."""
