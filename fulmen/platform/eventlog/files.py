@@ -9,7 +9,7 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import SECOND, DType, Kind
@@ -35,6 +36,11 @@ _MAX_FOLDER_NAME = 100
 _TIMESTAMP = pa.timestamp("us", "UTC")
 #: Below this, threads cost more than they save.
 _THREADED_BYTES = 2**20
+#: A removal reads only the row groups that have its rows.
+_ROW_GROUP_BYTES = 4 * 2**20
+_WORD = np.dtype("<i8")
+
+Sequences = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,9 @@ class LogFile:
     ingested_at: int | None = None
     #: The first and last sequence numbers to read, where that is not the whole file.
     clip: tuple[int, int] | None = None
+    #: The deletion vector: the starts and stops of the runs of sequence numbers that have been removed, as words. The
+    #: file still has those rows, but they are never read and `rows` does not count them. Its other figures are bounds.
+    deleted: bytes | None = None
 
     @property
     def span(self) -> tuple[int, int]:
@@ -66,6 +75,13 @@ class LogFile:
             return rows
         start, stop = rows[SEQUENCE].to_numpy().searchsorted([self.clip[0], self.clip[1] + 1])
         return rows.slice(start, stop - start)
+
+    def without(self, sequences: Sequences) -> "LogFile":
+        """With some of its rows, in order, added to its deletion vector."""
+        breaks = np.diff(sequences) > 1
+        starts, stops = sequences[np.r_[True, breaks]], sequences[np.r_[breaks, True]] + 1
+        edges = np.sort(np.concatenate([np.frombuffer(self.deleted or b"", _WORD), starts, stops]))
+        return replace(self, rows=self.rows - len(sequences), deleted=edges.astype(_WORD).tobytes())
 
 
 def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
@@ -158,11 +174,7 @@ class LogFolder:
 
     def read_stored(self, path: str, columns: Collection[str] | None = None, *, threads: bool = False) -> pa.Table:
         """Those of the columns that the file has."""
-        with (
-            self.root.blamed(f"read {path} of the event log at"),
-            self._filesystem.open_input_file(self._absolute(path)) as stream,
-        ):
-            parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=self.root.url is not None)
+        with self._opened(path) as parquet:
             names = [name for name in parquet.schema_arrow.names if columns is None or name in columns]
             # Arrow takes a name with a point in it for a path, and may bring more columns than were asked for.
             return parquet.read(columns=names, use_threads=threads).select(names)
@@ -180,16 +192,34 @@ class LogFolder:
         """A listed file, whole: those of the columns that it has, INGESTED if that is among them, and SEQUENCE."""
         wanted = None if columns is None else {*columns, SEQUENCE}
         rows = self.read_stored(file.path, wanted, threads=file.memory_bytes > _THREADED_BYTES)
+        if file.ingested_at is not None:
+            numbers = np.arange(file.first_sequence, file.last_sequence + 1, dtype=np.int64)
+            if rows.num_columns and rows.num_rows != len(numbers):
+                raise _miscounted(file, rows.num_rows, len(numbers))
+            rows = _numbered(rows, numbers, file.ingested_at if wanted is None or INGESTED in wanted else None)
+        if file.deleted is not None:
+            edges = np.frombuffer(file.deleted, _WORD)
+            rows = rows.filter(edges.searchsorted(rows[SEQUENCE].to_numpy(), "right") % 2 == 0)
         if rows.num_columns and rows.num_rows != file.rows:
-            raise StorageError(
-                f"{file.path} of the event log has {rows.num_rows} rows, but {file.rows} were committed."
-            )
+            raise _miscounted(file, rows.num_rows, file.rows)
+        return rows
+
+    def read_some(self, file: LogFile, sequences: Sequences) -> pa.Table:
+        """Some rows of a listed file, in order and with every column. Only their row groups are read."""
         if file.ingested_at is None:
-            return rows
-        added = {SEQUENCE: pa.array(np.arange(file.first_sequence, file.first_sequence + file.rows, dtype=np.int64))}
-        if wanted is None or INGESTED in wanted:
-            added[INGESTED] = pa.array(np.full(file.rows, file.ingested_at)).view(_TIMESTAMP)
-        return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | added)
+            places = self.read_stored(file.path, [SEQUENCE])[SEQUENCE].to_numpy().searchsorted(sequences)
+        else:
+            places = sequences - file.first_sequence
+        with self._opened(file.path) as parquet:
+            sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+            starts = np.cumsum([0, *sizes])
+            by_group = enumerate(np.split(places, places.searchsorted(starts[1:-1])))
+            rows = pa.concat_tables(
+                parquet.read_row_group(group, use_threads=False).take(inside - starts[group])
+                for group, inside in by_group
+                if len(inside)
+            )
+        return rows if file.ingested_at is None else _numbered(rows, sequences, file.ingested_at)
 
     def newest(self, files: Iterable[LogFile], time: str, known: int | None = None) -> int | None:
         """How far some committed files take their source, or `known` if that is further. See `progress_of`.
@@ -198,9 +228,10 @@ class LogFolder:
         """
         for file in sorted(files, key=lambda file: file.max_time or 0, reverse=True):
             if file.max_time is None or (known is not None and file.max_time <= known):
-                break
+                continue
             if (
                 file.clip is None
+                and file.deleted is None
                 and file.ingested_at is not None
                 and file.max_time <= file.ingested_at + MAX_CLOCK_SKEW
             ):
@@ -249,6 +280,14 @@ class LogFolder:
         return f"{self.root.path}/{path}"
 
     @contextmanager
+    def _opened(self, path: str) -> Iterator[pq.ParquetFile]:
+        with (
+            self.root.blamed(f"read {path} of the event log at"),
+            self._filesystem.open_input_file(self._absolute(path)) as stream,
+        ):
+            yield pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=self.root.url is not None)
+
+    @contextmanager
     def _unless_gone(self, path: str) -> Iterator[None]:
         """Ignores a failure that comes of another process having removed the file."""
         try:
@@ -256,6 +295,18 @@ class LogFolder:
         except StorageError:
             if not self.absent([path]):
                 raise
+
+
+def _numbered(rows: pa.Table, sequences: Sequences, ingested_at: int | None) -> pa.Table:
+    """Rows of a batch's own file, with the columns that the manifest keeps for it."""
+    added = {SEQUENCE: pa.array(sequences)}
+    if ingested_at is not None:
+        added[INGESTED] = pa.array(np.full(len(sequences), ingested_at)).view(_TIMESTAMP)
+    return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | added)
+
+
+def _miscounted(file: LogFile, found: int, committed: int) -> StorageError:
+    return StorageError(f"{file.path} of the event log has {found} rows, but {committed} were committed.")
 
 
 def _encode(rows: pa.Table, time: str | None) -> pa.Buffer:
@@ -266,6 +317,7 @@ def _encode(rows: pa.Table, time: str | None) -> pa.Buffer:
     pq.write_table(
         rows,
         sink,
+        row_group_size=max(1, rows.num_rows * _ROW_GROUP_BYTES // max(rows.nbytes, _ROW_GROUP_BYTES)),
         use_dictionary=[field.name for field in rows.schema if pa.types.is_string(field.type)],
         column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
         write_statistics=timed,
