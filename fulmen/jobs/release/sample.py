@@ -355,10 +355,10 @@ def _count_empty(values: pa.Array) -> int:
 
 
 def _plain(values: pa.Array) -> pa.Array:
-    """The values that are not null: of lists and vectors their items, and of maps their counts."""
+    """The values that are not null: of lists and vectors their items, and of maps their values."""
     values = values.drop_null()
     if pa.types.is_map(values.type):
-        return pa.array([count for entries in values.to_pylist() for _, count in entries], pa.int64())
+        return pa.array([count for entries in values.to_pylist() for _, count in entries], values.type.item_type)
     return _plain(values.flatten()) if pa.types.is_nested(values.type) else values
 
 
