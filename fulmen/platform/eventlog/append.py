@@ -10,21 +10,21 @@
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import ConflictError, StorageError
+from fulmen.errors import ConflictError
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import TOMBSTONE
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, split_into_files
 from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogManifest, ManifestTransaction, hashed
+from fulmen.platform.eventlog.pending import PendingFiles
 from fulmen.platform.source import INGESTED, Source
 
 MAX_EXAMPLES = 10
@@ -88,45 +88,6 @@ class Appended:
     @property
     def differing_examples(self) -> list[Any]:
         return [example for part in self.parts for example in part.differing_examples][:MAX_EXAMPLES]
-
-
-class PendingFiles:
-    """The files of one change to a source, until its commit. Those not kept are deleted when the `with` block ends."""
-
-    def __init__(self, manifest: LogManifest, folder: LogFolder, source: str, begun: ManifestTransaction) -> None:
-        """`begun` is any transaction from before the first file is written."""
-        self.folder = folder
-        self._manifest, self._source, self._head = manifest, source, begun.head
-        self._unlisted: set[str] = set()
-        self._kept: set[str] = set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, StorageError) and self._kept:
-            # A commit that reports a failure may have succeeded, and only the next writer can tell. Without this
-            # check, each retry on a nearly full disk would leave more files on it.
-            with suppress(StorageError), self._manifest.transaction(write=True) as manifest:
-                self._unlisted |= self._kept - manifest.paths()
-        self.folder.discard(self._unlisted)
-
-    def write(self, rows: pa.Table, time: str | None) -> LogFile:
-        file = self.folder.write(self._head.id, self._source, rows, time)
-        self._unlisted.add(file.path)
-        return file
-
-    def keep(self, manifest: ManifestTransaction, files: Iterable[LogFile]) -> None:
-        """Call it last in the transaction that lists the files."""
-        paths = {file.path for file in files}
-        # A sweep raises this count before it moves any file, and moves them under the lock that is held here.
-        if manifest.head.sweeps != self._head.sweeps and self.folder.absent(paths):
-            raise StorageError(
-                f"Nothing of {self._source} was changed: its new files were cleared away before the commit, by an "
-                "erase that met them or because they had waited for a day. Try again."
-            )
-        self._unlisted -= paths
-        self._kept |= paths
 
 
 def append_batch(

@@ -302,6 +302,9 @@ def _has_lost_no_rows(before: Contents, now: Contents) -> bool:
 
 
 def _compare(file: LogFile, rows: pa.Table, contents: Contents) -> None:
+    if file.deleted is not None:
+        # The rows that were removed may have been the first or the last, so the manifest's figures are only bounds.
+        return
     numbers = rows[SEQUENCE].to_numpy() if SEQUENCE in rows.column_names else np.zeros(1, np.int64)
     is_sound = (numbers[0], numbers[-1]) == file.span and bool((np.diff(numbers) > 0).all())
     if is_sound and contents.time is not None:

@@ -71,6 +71,27 @@ files = sa.Table(
     sa.Column("min_time", sa.BigInteger),
     sa.Column("max_time", sa.BigInteger),
     sa.Column("ingested_at", sa.BigInteger),
+    sa.Column("deleted", sa.LargeBinary),
+)
+# Each undo, replaced load, erase and drop. `deletion.Removal` explains the columns.
+removals = sa.Table(
+    "log_removals",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("sequence", sa.BigInteger, primary_key=True),
+    sa.Column("cause", sa.Text, nullable=False),
+    sa.Column("first_removed", sa.BigInteger, nullable=False),
+    sa.Column("files", sa.Text),
+    sa.Column("traces", sa.Text),
+)
+# Digests of the entities that were erased, which erased.py reads and writes.
+erased = sa.Table(
+    "log_erased",
+    tables,
+    sa.Column("piece", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("columns", sa.JSON, nullable=False),
+    sa.Column("digests", sa.LargeBinary, nullable=False),
 )
 # Files that were listed once. They wait out a grace period, since a standby or a backup may still list them.
 replaced = sa.Table(
