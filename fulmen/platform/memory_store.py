@@ -211,6 +211,8 @@ def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
     rows = _checked(source, given)
     if source.id is not None and source.updated_at is None:
         rows = rows.take(pa.array(_first_of_each(rows[source.id].to_pylist()), pa.int64()))
+    elif source.updated_at not in (None, INGESTED):
+        rows = rows.take(pa.array(_without_repeats(source, rows), pa.int64()))
     newest, times = None, pa.array(np.full(len(rows), STATIC_TIME))
     if source.time is not None:
         # For the source's progress, a row that does not say when it was ingested is ingested now.
@@ -245,3 +247,15 @@ def _first_of_each(ids: Sequence[object]) -> list[int]:
     """The positions of the first row of each ID, and of all rows that have none."""
     firsts: dict[object, int] = {}
     return [row for row, id in enumerate(ids) if id is None or firsts.setdefault(id, row) == row]
+
+
+def _without_repeats(source: Source, rows: pa.Table) -> list[int]:
+    """The positions of the versions that differ from the last one with the same id and `updated_at`."""
+    last: dict[object, object] = {}
+    kept = []
+    for number, row in enumerate(rows.select(list(source.input_columns)).to_pylist()):
+        version = row[source.id], row[source.updated_at]
+        if row[source.id] is None or last.get(version) != row:
+            kept.append(number)
+        last[version] = row
+    return kept

@@ -8,7 +8,7 @@ A rollback or a retirement brings nothing new, so its changes are queued as read
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -26,7 +26,7 @@ from fulmen.jobs.release.loader import (
 )
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, Ticket
 from fulmen.jobs.release.sources import (
-    Touched,
+    SourceUse,
     describe,
     due_sources,
     field_conflict,
@@ -55,7 +55,14 @@ from fulmen.platform.registry.records import (
 )
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
-from fulmen.platform.registry.views import RECENT, checked_name, touched_by, unknown_name
+from fulmen.platform.registry.views import (
+    RECENT,
+    checked_name,
+    lookups_in,
+    passes_online_retention,
+    touched_by,
+    unknown_name,
+)
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
@@ -176,15 +183,13 @@ class Validator:
         sources: Mapping[str, Source],
         fields: Mapping[str, RequestField],
         force: bool,
-        touched: Touched,
-        is_purged: Callable[[str], bool],
+        use: SourceUse,
     ) -> None:
         by_name: dict[str, list[SourceDefinition]] = defaultdict(list)
         for definition in definitions.sources:
             by_name[definition.source.name].append(definition)
         self.settlements = {
-            name: settle_source(group, sources.get(name), force=force, touched=touched, is_purged=is_purged)
-            for name, group in by_name.items()
+            name: settle_source(group, sources.get(name), force=force, use=use) for name, group in by_name.items()
         }
 
         self._loader = ConfigLoader()
@@ -205,6 +210,8 @@ class Validator:
         for index, columns in needs.lookups.items():
             if cause := self._lookup_fault(feature, index, columns):
                 return cause
+        if cause := self._window_fault(feature, {index.source for index in needs.lookups}):
+            return cause
         for name, dtype in needs.fields.items():
             read = RequestField(dtype, "candidate" if name in needs.per_candidate else "request", feature.place)
             if field_conflict(name, read, self.fields.setdefault(name, read)):
@@ -233,6 +240,15 @@ class Validator:
             if source and (not index.key or index.key in source.keys) and columns.items() <= source.columns.items():
                 return None
         return f"it reads {index.source} as declared in a file that is rejected."
+
+    def _window_fault(self, feature: FeatureDefinition, read: Collection[str]) -> str | None:
+        """A label is never served, so the online store does not bound it."""
+        sources = {name: source for name in read if (source := self.settlements[name].source)}
+        if any(source.online_retention for source in sources.values()):
+            for lookup, reach in lookups_in(self._loader, feature.config, labels=False):
+                if cause := passes_online_retention(sources[lookup.params["source"]], reach):
+                    return f"it {cause}. Keep its window within that, or lengthen the online_retention."
+        return None
 
     def _as_declared(self, name: str, read: RequestField, feature: FeatureDefinition) -> RequestField:
         """Where the feature most likely got the field from: a config does not say."""
@@ -358,7 +374,7 @@ def diff_definitions(stores: Stores, selection: DefinitionSelection, options: Re
 def _diff(
     stores: Stores, registry: RegistryReader, selection: DefinitionSelection, options: ReleaseOptions
 ) -> ReleaseDiff:
-    settings, is_purged = stores.settings, stores.is_purged
+    settings = stores.settings
     unloaded = set(definition_files(settings.root)) - selection.definitions.files
     by_name: dict[str, list[FeatureDefinition]] = defaultdict(list)
     for definition in selection.definitions.features:
@@ -372,10 +388,16 @@ def _diff(
     touched: dict[str, list[str]] = {}
 
     def touch(old: Source, new: Source) -> list[str]:
-        touched[old.name] = touched_by(registry, old, new)
-        return touched[old.name]
+        features = touched_by(registry, old, new)
+        touched[old.name] = sorted({*touched.get(old.name, ()), *features})
+        return features
 
-    validator = Validator(selection.definitions, registered, registry.request_fields(), options.force, touch, is_purged)
+    def has_rows(name: str) -> bool:
+        contents = stores.log.contents(name) if stores.has_rows() else None
+        return contents is not None and contents.rows > 0
+
+    use = SourceUse(touch, found.changed, has_rows, stores.is_purged)
+    validator = Validator(selection.definitions, registered, registry.request_fields(), options.force, use)
     changes, nodes = feature_changes(found, validator, registry, settings)
     changes += model_changes(found, selected, changes, history, registry, settings.root)
     for number, change in enumerate(changes):

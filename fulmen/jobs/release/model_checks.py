@@ -34,6 +34,7 @@ from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.registry.records import ItemKind
+from fulmen.platform.registry.views import passes_online_retention
 from fulmen.platform.request_log import RequestLog
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings
@@ -319,8 +320,11 @@ class _SampleRunner:
                 yield start, program.run_batch(fields, requests.times[rows], recorder, udfs), recorder.store_errors
 
     def _reader(self, program: Program) -> AbstractContextManager[Reader]:
-        """A dry run may not index a new key, and reads the log instead."""
+        """A dry run may not index a new key, and a label may reach past an online retention. Those read the log."""
         stores, lookups = self._stores, program.needs.lookups
+        for index, (back, _) in program.reach.items():
+            if index.source in self._sources and passes_online_retention(self._sources[index.source], back):
+                return nullcontext(LogReader(stores.log, self._sources, lookups))
         if not self._is_indexed:
             with stores.registry.read() as registry:
                 registered = registry.sources()

@@ -31,6 +31,7 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.registry.replicas import Probe
 from fulmen.platform.request_log import CANDIDATE_PREFIX, REQUEST_PREFIX, RequestLog
 from fulmen.platform.source import Source
+from fulmen.platform.versions import is_delete, part_columns
 
 #: The newest files are read, until they hold this many rows for each request.
 _ROWS_PER_REQUEST = 100
@@ -126,8 +127,15 @@ class Sampler:
 
     def past_purges(self, windows: Iterable[tuple[str, int]]) -> int:
         """The first time at which no window (a source and a length) reaches purged rows, or now if they still do."""
-        purges = {name: rows.purged_before for name, rows in self._stored.items() if rows.purged_before is not None}
+        purges = {name: edge for name in self._stored if (edge := self._served_since(name)) is not None}
         return min(self._now, max((purges[name] + back for name, back in windows if name in purges), default=TIME_MIN))
+
+    def _served_since(self, name: str) -> int | None:
+        """From when on the online store is sure to have a source's rows. None if it has all."""
+        contents, kept = self._stored[name], self._sources[name].online_retention
+        if kept is None:
+            return contents.purged_before
+        return max(contents.whole_since, (self._now if contents.newest is None else contents.newest) - kept)
 
     def samples(self, recipe: Recipe) -> list[Requests]:
         """Requests that show what values a feature takes, the most realistic first.
@@ -147,7 +155,8 @@ class Sampler:
     def requests(self, recipe: Recipe) -> Requests:
         """Each comes at the first moment at which its row is seen, so that a row on which a feature fails is met."""
         anchor = self._sources[recipe.anchor]
-        bounds = [TIME, *(column for column in self._stored[anchor.name].columns if column == anchor.available_at)]
+        moments = anchor.available_at, anchor.updated_at
+        bounds = [TIME, *(column for column in self._stored[anchor.name].columns if column in moments)]
         self._read(anchor.name, [*bounds, *(column for _, source, column in recipe.origins if source == anchor.name)])
         visible = pc.max_element_wise(*(self._columns[anchor.name, column].cast(pa.int64()) for column in bounds))
         times = np.clip(visible.to_numpy() + 1, recipe.earliest, TIME_MAX)
@@ -218,8 +227,12 @@ class Sampler:
             return
         contents = self._stored[source]
         types = {column: contents.columns[column] for column in lacking if column != TIME}
-        rows = self._log.read(contents, self._newest_files(source), types)
-        chosen = np.random.default_rng(0).choice(rows.num_rows, min(self._size, rows.num_rows), replace=False)
+        declared = self._sources[source]
+        rows = self._log.read(contents, self._newest_files(source), part_columns(declared, types) | types)
+        # A delete has few values, or none, so it is a request only if there is nothing else.
+        deletes = is_delete(declared, rows)
+        usable = np.flatnonzero(~deletes | deletes.all())
+        chosen = usable[np.random.default_rng(0).choice(len(usable), min(self._size, len(usable)), replace=False)]
         for column in lacking:
             self._columns[source, column] = rows[column].take(chosen).combine_chunks()
 
@@ -258,7 +271,10 @@ def make_probes(log: EventLog, sources: Mapping[str, Source], outputs: Sequence[
     sampler = Sampler(log, sources, _PROBES)
     # Every changed feature answers every probe, so they allow for the longest window that there can be.
     read = {node.params["source"] for node in in_order(outputs) if node.op is LOOKUP}
-    earliest = sampler.past_purges((name, sources[name].retention or ALL_HISTORY) for name in read & sources.keys())
+    earliest = sampler.past_purges(
+        (name, min(sources[name].retention or ALL_HISTORY, sources[name].online_retention or ALL_HISTORY))
+        for name in read & sources.keys()
+    )
     recipes, probes = (sampler.recipe(in_order([output])) for output in outputs), []
     distinct = dict.fromkeys(recipe._replace(keys=frozenset(), earliest=earliest) for recipe in recipes if recipe)
     for recipe in distinct:

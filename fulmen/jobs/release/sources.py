@@ -31,13 +31,18 @@ from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.stores import Stores
 
 _MAX_NAMES_LISTED = 20
-
-#: Gives the live features that a change from one source to another would touch.
-Touched = Callable[[Source, Source], Sequence[str]]
+_WITHOUT_TIME = "hold from the start if they are their key's first, and otherwise from when they were ingested"
 
 
-def meaning(source: Source) -> tuple[str | None, str | None, str | None]:
-    return source.time, source.id, source.available_at
+class SourceUse(NamedTuple):
+    """What a release knows of the registered sources, beside their declarations."""
+
+    #: Gives the live features that a change from one source to another would touch.
+    touched: Callable[[Source, Source], Sequence[str]]
+    #: The features that the release brings a new version of.
+    changed: Collection[str]
+    has_rows: Callable[[str], bool]
+    is_purged: Callable[[str], bool]
 
 
 def longest(retentions: Iterable[int | None]) -> int | None:
@@ -50,44 +55,76 @@ def is_shortened(old: Source, new: Source) -> bool:
     return longest([old.retention, new.retention]) != new.retention
 
 
+def is_shortened_online(old: Source, new: Source) -> bool:
+    return longest([old.online_retention, new.online_retention]) != new.online_retention
+
+
 def is_redefined(old: Source, new: Source) -> bool:
-    return meaning(old) != meaning(new) or is_shortened(old, new)
+    return old.meaning != new.meaning or is_shortened(old, new) or is_shortened_online(old, new)
+
+
+def with_longest_retentions(source: Source, sources: Sequence[Source]) -> Source:
+    """Of several retentions the longest holds, so that none of the declarations loses rows that it counts on."""
+    online = longest(other.online_retention for other in sources)
+    return replace(source, retention=longest(other.retention for other in sources), online_retention=online)
 
 
 def with_meaning_of(source: Source, other: Source) -> Source:
     """A time column that is given up stays as an ordinary column, since stored rows have it."""
     columns = source.columns | ({} if source.time is None else {source.time: DType.DATETIME})
     columns = {name: dtype for name, dtype in columns.items() if name != other.time}
-    return replace(source, columns=columns, time=other.time, id=other.id, available_at=other.available_at)
+    return replace(source, columns=columns, **other.meaning)
 
 
 def describe(old: Source, new: Source) -> str:
     """What changes, and what becomes of the stored rows."""
-    changes = []
+    changes: list[tuple[str, object, object, str]] = []
     if old.time != new.time:
         rows = f'take their time from "{new.time}" where they have a value in it, and otherwise keep the time they had'
-        changes.append(
-            ("time", old.time, new.time, "count from the start, in the order ingested" if new.time is None else rows)
-        )
+        changes.append(("time", old.time, new.time, _WITHOUT_TIME if new.time is None else rows))
     if old.id != new.id:
         later = ", and a later row is left out if it repeats an id among them" if new.id else ""
-        changes.append(("id", old.id, new.id, f"all stay and count{later}"))
+        changes.append(("id", old.id, new.id, "all stay" if new.updated_at else f"all stay and count{later}"))
+    if old.updated_at != new.updated_at:
+        changes.append(("updated_at", old.updated_at, new.updated_at, _as_versions(old, new)))
+    if old.deleted != new.deleted:
+        rows = "that are marked so become deletes" if new.deleted else "are no longer deletes"
+        changes.append(("deleted", old.deleted, new.deleted, rows))
     if old.available_at != new.available_at:
         rows = {None: "are seen from their time on", INGESTED: "are seen from when they were ingested"}.get(
             new.available_at, f'are not seen if they have no value in "{new.available_at}"'
         )
         changes.append(("available_at", old.available_at, new.available_at, rows))
     if is_shortened(old, new):
-        before, after = (None if span is None else spell_duration(span) for span in (old.retention, new.retention))
-        changes.append(("retention", before, after, "that are older will be purged for good"))
+        changes.append(("retention", old.retention, new.retention, "that are older will be purged for good"))
+    if is_shortened_online(old, new):
+        rows = "that are older leave the online store, and stay in the log"
+        changes.append(("online_retention", old.online_retention, new.online_retention, rows))
     return " ".join(
         f"Its {option} changes from {spell(before)} to {spell(after)}: stored rows {rows}."
         for option, before, after, rows in changes
     )
 
 
-def spell(option: str | None) -> str:
-    return {None: "none", INGESTED: "fm.INGESTED"}.get(option, f'"{option}"')
+def _as_versions(old: Source, new: Source) -> str:
+    if new.updated_at is None:
+        return "are no longer versions"
+    rows = f'become versions that hold from their "{new.updated_at}", or come first if they have no value in it'
+    if new.updated_at == INGESTED:
+        rows = "become versions that hold from when they were ingested, and are not seen before"
+    if old.id is None or old.updated_at is not None:
+        return rows
+    return f"{rows}. Rows that were left out as repeats of an id do not come back: load them again with --replace"
+
+
+def spell(option: object) -> str:
+    """As a declaration has it. A number is a duration."""
+    if isinstance(option, tuple):
+        column, value = option
+        return spell(column) if value is True else f"({spell(column)}, {spell(value) if type(value) is str else value})"
+    if option is None or option == INGESTED:
+        return "none" if option is None else "fm.INGESTED"
+    return f'"{spell_duration(option) if isinstance(option, int) else option}"'
 
 
 def describe_touched(features: Sequence[str]) -> str:
@@ -119,8 +156,7 @@ def settle_source(
     registered: Source | None,
     *,
     force: bool = False,
-    touched: Touched | None = None,
-    is_purged: Callable[[str], bool] = lambda name: False,
+    use: SourceUse | None = None,
 ) -> Settlement:
     """What is registered wins, unless forced. Two declarations that conflict are both refused: a guess is final."""
     distinct: list[SourceDefinition] = []
@@ -128,7 +164,7 @@ def settle_source(
         if all(definition.source != other.source for other in distinct):
             distinct.append(definition)
 
-    disputes = list(_shape_disputes(distinct, registered, force, touched, is_purged))
+    disputes = list(_shape_disputes(distinct, registered, force, use))
     fitting = [declared for declared in distinct if all(dispute.definition is not declared for dispute in disputes)]
     if not fitting:
         return Settlement(registered, disputes)
@@ -136,27 +172,26 @@ def settle_source(
     base = replace(first, columns={}, keys=()) if registered is None else with_meaning_of(registered, first)
     disputes += _type_disputes(fitting, None if registered is None else base)
 
-    has_new_meaning = registered is None or meaning(registered) != meaning(first)
+    has_new_meaning = registered is None or registered.meaning != first.meaning
+    essential = {first.id, first.available_at, first.updated_at, first.deleted and first.deleted[0]} - {None}
     columns, keys = dict(base.columns), set(base.keys)
     for definition in fitting:
         refused = {dispute.column for dispute in disputes if dispute.definition is definition}
-        if has_new_meaning and not refused.isdisjoint({first.id, first.available_at} - {None}):
+        if has_new_meaning and not refused.isdisjoint(essential):
             # The source cannot be had without that column, so all that reads it is in dispute.
-            cause = next(dispute.cause for dispute in disputes if dispute.column in (first.id, first.available_at))
+            cause = next(dispute.cause for dispute in disputes if dispute.column in essential)
             return Settlement(registered, [*disputes, *(Dispute(declared, None, cause) for declared in fitting)])
         columns |= {name: dtype for name, dtype in definition.source.columns.items() if name not in refused}
         keys |= {key for key in definition.source.keys if refused.isdisjoint(key)}
-    retention = longest(declared.source.retention for declared in fitting)
+    base = with_longest_retentions(base, [declared.source for declared in fitting])
     path = next((declared.source.path for declared in fitting if declared.source.path is not None), None)
-    return Settlement(
-        replace(base, columns=columns, keys=tuple(sorted(keys)), retention=retention, path=path), disputes
-    )
+    return Settlement(replace(base, columns=columns, keys=tuple(sorted(keys)), path=path), disputes)
 
 
 def settle_again(source: Source, registered: Source | None, file: str = "") -> Settlement:
     """For a source that was settled earlier, since another process may have registered something in the meantime."""
     if registered is not None:
-        source = replace(source, retention=longest([source.retention, registered.retention]))
+        source = with_longest_retentions(source, [source, registered])
     return settle_source([SourceDefinition(source, file, Place(file))], registered)
 
 
@@ -176,36 +211,32 @@ def field_conflict(name: str, newcomer: RequestField, settled: RequestField) -> 
 
 
 def _shape(source: Source) -> str:
+    options = {option: value for option, value in source.meaning.items() if option != "time" and value is not None}
+    given = "".join(f", with {option}={spell(value)}" for option, value in options.items())
     if source.time is None:
-        return "a table with no time"
-    options = (("id", source.id), ("available_at", source.available_at))
-    given = "".join(f", with {option}={spell(column)}" for option, column in options if column is not None)
+        return f"a table with no time{given}"
     return f'{"events" if source.kind == "events" else "a table"} timed by "{source.time}"{given}'
 
 
 def _shape_disputes(
-    definitions: Sequence[SourceDefinition],
-    registered: Source | None,
-    force: bool,
-    touched: Touched | None,
-    is_purged: Callable[[str], bool],
+    definitions: Sequence[SourceDefinition], registered: Source | None, force: bool, use: SourceUse | None
 ) -> Iterator[Dispute]:
     for definition in definitions:
         cause = (
-            _retiming_fault(definition, registered, is_purged)
-            or _shape_fault(definition, definitions, registered, force, touched)
+            _retiming_fault(definition, registered, use)
+            or _shape_fault(definition, definitions, registered)
+            or _history_fault(definition, registered, use)
+            or _redefinition_fault(definition, definitions, registered, force, use)
             or _path_fault(definition, definitions)
         )
         if cause:
             yield Dispute(definition, None, cause)
 
 
-def _retiming_fault(
-    definition: SourceDefinition, registered: Source | None, is_purged: Callable[[str], bool]
-) -> str | None:
+def _retiming_fault(definition: SourceDefinition, registered: Source | None, use: SourceUse | None) -> str | None:
     """After a purge, the time cannot move to a stored column. A new column is safe, since every row keeps its time."""
     source = definition.source
-    if registered is None or source.time not in registered.columns or not is_purged(source.name):
+    if registered is None or source.time not in registered.columns or not (use and use.is_purged(source.name)):
         return None
     return (
         f'{source.name} is declared with time="{source.time}" at {definition.place}, but rows were purged by '
@@ -215,11 +246,7 @@ def _retiming_fault(
 
 
 def _shape_fault(
-    definition: SourceDefinition,
-    definitions: Sequence[SourceDefinition],
-    registered: Source | None,
-    force: bool,
-    touched: Touched | None,
+    definition: SourceDefinition, definitions: Sequence[SourceDefinition], registered: Source | None
 ) -> str | None:
     source, shape = definition.source, _shape(definition.source)
     others = [other for other in definitions if _shape(other.source) != shape]
@@ -237,17 +264,58 @@ def _shape_fault(
         return None
     if source.time is not None and registered.columns.get(source.time, DType.DATETIME) is not DType.DATETIME:
         return f"{said}, but that column is registered as {registered.columns[source.time]}. Give the time a new name."
-    # Of several retentions the longest holds, so that none of the declarations loses rows that it counts on.
-    new = replace(
-        source, retention=longest(declared.source.retention for declared in definitions if declared not in others)
-    )
-    if force or not is_redefined(registered, new):
+    return None
+
+
+def _history_fault(definition: SourceDefinition, registered: Source | None, use: SourceUse | None) -> str | None:
+    """Stored versions and deletes make sense only under the options that they came with."""
+    source = definition.source
+    if registered is None or use is None:
         return None
-    listed = "" if touched is None else f" {describe_touched(touched(registered, new))}"
+    fixed = [*(["id", "updated_at"] if registered.updated_at else []), *(["deleted"] if registered.deleted else [])]
+    option = next((option for option in fixed if registered.meaning[option] != source.meaning[option]), None)
+    if option is None or not use.has_rows(source.name):
+        return None
     return (
-        f"{source.name} is redefined at {definition.place}. {describe(registered, new)}{listed} "
-        "Put the declaration back, or release it with --force."
+        f"{source.name} is declared with {option}={spell(source.meaning[option])} at {definition.place}, but its rows "
+        f"were stored with {option}={spell(registered.meaning[option])}, and its "
+        f"{'deletes' if option == 'deleted' else 'versions'} would be misread. Put that back, or declare a source with "
+        "a new name and ingest into that."
     )
+
+
+def _redefinition_fault(
+    definition: SourceDefinition,
+    definitions: Sequence[SourceDefinition],
+    registered: Source | None,
+    force: bool,
+    use: SourceUse | None,
+) -> str | None:
+    alike = [declared.source for declared in definitions if _shape(declared.source) == _shape(definition.source)]
+    new = with_longest_retentions(definition.source, alike)
+    if registered is None or not is_redefined(registered, new):
+        return None
+    touched = [] if use is None else use.touched(registered, new)
+    said = f"{new.name} is redefined at {definition.place}. {describe(registered, new)}"
+    if use is not None and (left := _left_behind(registered, new, touched, use)):
+        return (
+            f"{said} {describe_touched(left).removesuffix('.')}, which this release does not bring up to date. Put the "
+            "declaration back, or release or retire those too, with --force. A model has to give up such a pin."
+        )
+    # The log keeps what the online store lets go, so that needs no force unless a live feature reads it.
+    is_harmless = not touched and registered.meaning == new.meaning and not is_shortened(registered, new)
+    if force or is_harmless:
+        return None
+    listed = "" if use is None else f" {describe_touched(touched)}"
+    return f"{said}{listed} Put the declaration back, or release it with --force."
+
+
+def _left_behind(old: Source, new: Source, touched: Sequence[str], use: SourceUse) -> list[str]:
+    """The live features that would count every version of an event, or would read rows that are no longer served."""
+    if old.updated_at == new.updated_at:
+        online_only = replace(old, retention=None, online_retention=new.online_retention)
+        touched = use.touched(old, online_only) if is_shortened_online(old, new) else []
+    return [feature for feature in touched if feature not in use.changed]
 
 
 def _path_fault(definition: SourceDefinition, definitions: Sequence[SourceDefinition]) -> str | None:
@@ -427,8 +495,12 @@ def _settled(declarations: Sequence[SourceDefinition], registered: Source | None
 
 
 def _keeping_options(source: Source | None, registered: Source | None) -> Source | None:
-    """Only a release removes a retention or a path, since an ingest may come from a checkout that never had them."""
+    """Only a release removes a retention or a path, since an ingest may come from a checkout that never had them.
+
+    Only a release changes an online retention, since only it knows how far the live features read.
+    """
     if source is None or registered is None:
         return source
     retention = registered.retention if source.retention is None else source.retention
-    return replace(source, retention=retention, path=source.path or registered.path)
+    path = source.path or registered.path
+    return replace(source, retention=retention, online_retention=registered.online_retention, path=path)
