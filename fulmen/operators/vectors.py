@@ -74,7 +74,7 @@ def _same_number(number: float, place: int) -> float:
 def _place_by_place(rule: Callable[..., Any], left_is_vector: bool, right_is_vector: bool) -> Callable[..., Any]:
     left_at: Callable[..., float] = number_at if left_is_vector else _same_number
     right_at: Callable[..., float] = number_at if right_is_vector else _same_number
-    size_of = inline(lambda left, right: len(left))
+    size_of: Callable[[Any, Any], int] = inline(lambda left, right: len(left))
     if not left_is_vector:
         size_of = inline(lambda left, right: len(right))
     elif right_is_vector:

@@ -39,4 +39,5 @@ def _tensor(name: str, column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
         values = pc.divide(micros.cast(pa.float64(), safe=False), float(SECOND))
     elif pa.types.is_boolean(values.type) and values.null_count:
         values = values.cast(pa.float64())
-    return np.require(values.to_numpy(zero_copy_only=False), requirements="W").reshape(shape)
+    flat: NDArray[Any] = np.require(values.to_numpy(zero_copy_only=False), requirements="W")
+    return flat.reshape(shape)
