@@ -26,6 +26,7 @@ NAMES = (
     "ingest",
     "sync_memory",
     "backfill",
+    "corrections",
     "from_redis",
     "console",
 )
