@@ -1,7 +1,8 @@
 """Checks that training matches serving: computes logged requests again by backfill, and compares the values.
 
 A value that differs is then computed twice more, from the log as its replica saw it and from the whole log. If those
-give the served and the backfilled value, late rows explain the difference. Otherwise it is a mismatch.
+give the served and the backfilled value, late rows explain the difference. Otherwise it is a mismatch, unless
+rows that the replica saw have left the log since.
 """
 
 import time
@@ -11,6 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,11 +26,13 @@ from fulmen.jobs.release.sample import distance
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, from_micros
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.config import Config
+from fulmen.planner.layout import SEQUENCE
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, Index
 from fulmen.platform.authoring.expression import read_duration
 from fulmen.platform.engine import load_plan
+from fulmen.platform.eventlog.deletion import DROP, Removal, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
@@ -36,6 +40,7 @@ from fulmen.platform.request_log import WATERMARK, Logged, RequestLog, Session
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import UdfRunner
+from fulmen.platform.versions import log_columns, stored_rows
 
 #: Each path adds floats up in its own order, so they agree only to this fraction of the feature's largest value.
 _TOLERANCE = 1e-9
@@ -45,6 +50,8 @@ _MAX_VALUES_KEPT = 2048
 _BYTES_REPLAYED_AT_ONCE = 128 << 20
 
 _Positions = NDArray[np.int64]
+#: A source's removals, each with the requests that had been able to see some of its rows.
+_Removed = list[tuple[Removal, NDArray[np.bool_]]]
 
 
 class Period(NamedTuple):
@@ -93,7 +100,7 @@ class FeatureReport:
     mismatches: int = 0
     #: They differ because of rows that were stored after the request, with a time before it.
     late: int = 0
-    #: The rows behind them have been purged, erased or rewritten since.
+    #: They differ, and rows behind them have since been removed or given another meaning.
     unverifiable: int = 0
     null_rate: float = 0
     #: The share that was not ready.
@@ -115,6 +122,8 @@ class VerifyReport:
     causes: Counter[str] = field(default_factory=Counter)
     #: How many requests could not be replayed, by the reason.
     skipped: Counter[str] = field(default_factory=Counter)
+    #: How many values could not be compared, by the reason.
+    unverifiable: Counter[str] = field(default_factory=Counter)
 
     @property
     def mismatched(self) -> list[str]:
@@ -268,20 +277,32 @@ class _Replayer:
 
     def __init__(self, stores: Stores, report: VerifyReport) -> None:
         self._stores, self._report = stores, report
-        self._position = stores.log.position()
-        self._contents = stores.log.all_contents()
+        with stores.log.manifest.transaction() as manifest:
+            self._position, self._contents = manifest.head.position, manifest.all_contents()
         with stores.registry.read() as registry:
             self._sources = registry.sources()
 
     def check(self, session: Session, rows: pa.Table, logged: Logged, configs: Mapping[str, Config]) -> None:
         """Adds what differs to the report. A value that was not ready when it was served has nothing to differ from."""
+        removed = {source: self._removed(source, rows, logged) for source in session.generations}
+        # A source that has taken the name of a dropped one may have other columns, so those requests are not replayed.
+        for name, config in configs.items():
+            for source in sorted({index.source for index in config.needs().lookups}):
+                if drop := next((gone for gone, hit in removed[source] if gone.cause == DROP and hit.all()), None):
+                    self._count_unverifiable(name, int(logged.ready[name].sum()), f"rows of {source} were {drop.fate}")
+                    configs = {other: kept for other, kept in configs.items() if other != name}
+                    break
+        if not configs:
+            return
         values, ready = replay(self._stores, configs, pa.table(logged.fields), logged.times, self._position)
         suspects: dict[str, _Positions] = {}
         for place, name in enumerate(configs):
             served = logged.values[name]
             differs = _differing(served, values[name].combine_chunks(), _magnitude(served)) | ~ready[:, place]
             if len(found := np.flatnonzero(differs & logged.ready[name])):
-                found = self._verifiable(session, name, configs[name], found, logged.times)
+                for reason, is_lost in self._losses(session, configs[name], logged.times, removed):
+                    self._count_unverifiable(name, int(is_lost[found].sum()), reason)
+                    found = found[~is_lost[found]]
             if len(found):
                 suspects[name] = found
         if not suspects:
@@ -304,17 +325,30 @@ class _Replayer:
     def _feature(self, name: str) -> FeatureReport:
         return self._report.features.setdefault(name, FeatureReport())
 
-    def _verifiable(
-        self, session: Session, name: str, config: Config, rows: _Positions, times: NDArray[np.int64]
-    ) -> _Positions:
-        """Leaves out, and counts, the rows whose events are no longer what they were."""
-        lost = np.zeros(len(rows), np.bool_)
-        for index, (back, _) in Program("", {name: config.output}).reach.items():
-            if (stored := self._contents.get(index.source)) is not None:
-                lost |= session.generations[index.source] not in (None, stored.generation)
-                lost |= stored.purged_before is not None and times[rows] - back < stored.purged_before
-        self._feature(name).unverifiable += int(lost.sum())
-        return rows[~lost]
+    def _count_unverifiable(self, name: str, count: int, reason: str) -> None:
+        if count:
+            self._feature(name).unverifiable += count
+            self._report.unverifiable[f"{reason} after they were served"] += count
+
+    def _removed(self, source: str, rows: pa.Table, logged: Logged) -> _Removed:
+        watermarks = rows[WATERMARK + source].to_numpy()[logged.requests]
+        with self._stores.log.manifest.transaction() as manifest:
+            later = removals(manifest, source, int(watermarks.min()))
+        return [(removal, removal.changes(watermarks)) for removal in later]
+
+    def _losses(
+        self, session: Session, config: Config, times: NDArray[np.int64], removed: Mapping[str, _Removed]
+    ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+        """Each reason why a feature's events are no longer what they were, with the requests that it concerns."""
+        for index, (back, _) in Program("", {"": config.output}).reach.items():
+            source = index.source
+            yield from ((f"rows of {source} were {removal.fate}", hit) for removal, hit in removed[source])
+            if (stored := self._contents.get(source)) is None:
+                continue
+            if session.generations[source] not in (None, stored.generation):
+                yield f"the declaration of {source} was changed", np.ones(len(times), np.bool_)
+            if stored.purged_before is not None:
+                yield f"rows of {source} were purged", times - back < stored.purged_before
 
     def _explained_by_late_rows(
         self,
@@ -367,29 +401,50 @@ class _KeyLoader:
     ) -> None:
         self._log, self._position, self._sources, self._lookups = log, position, sources, lookups
         self._keys: dict[Index, set[bytes]] = defaultdict(set)
-        self._tables: dict[Index, list[pa.Table]] = defaultdict(list)
-        self._events = {index: ChunkedEvents.of([], index.key) for index in lookups}
+        #: The keys' rows as the log has them, in sequence order.
+        self._rows: dict[Index, pa.Table] = {}
+        self._derived: dict[Index, tuple[int, ChunkedEvents]] = {}
 
     def as_of(self, watermarks: Mapping[str, int]) -> MemoryReader:
         """A reader that hides each source's rows past its watermark. A source that has none is seen whole."""
 
         def load(fetch: Fetch) -> tuple[ChunkedEvents, SourceStats]:
-            if lacking := set(fetch.keys) - self._keys[fetch.lookup]:
-                self._load(fetch.lookup, lacking)
-            return self._events[fetch.lookup], SourceStats(
-                watermark=watermarks.get(fetch.lookup.source, self._position)
-            )
+            index = fetch.lookup
+            if lacking := set(fetch.keys) - self._keys[index]:
+                self._load(index, lacking)
+            watermark = watermarks.get(index.source, self._position)
+            return self._events(index, watermark), SourceStats(watermark=watermark)
 
         return MemoryReader(load)
 
+    def _events(self, index: Index, watermark: int) -> ChunkedEvents:
+        source, rows = self._sources[index.source], self._rows.get(index)
+        if rows is None:
+            return ChunkedEvents.of([], index.key)
+        # A version that is hidden would still end the one before it, so those are derived for each watermark.
+        position = self._position if source.updated_at is None else watermark
+        if index not in self._derived or self._derived[index][0] != position:
+            seen = rows.slice(0, rows[SEQUENCE].to_numpy().searchsorted(position, "right"))
+            tables = [stored_rows(source, seen, self._lookups[index])] if len(seen) else []
+            self._derived[index] = position, ChunkedEvents.of(tables, index.key)
+        return self._derived[index][1]
+
     def _load(self, index: Index, keys: set[bytes]) -> None:
-        wanted, tables = pa.array(keys, pa.large_binary()), self._tables[index]
-        for rows in self._log.scan(self._sources[index.source], self._lookups[index], position=self._position):
-            tables.append(
-                rows.filter(pc.is_in(encode_keys([rows[name] for name in index.key]), wanted)) if index.key else rows
-            )
         self._keys[index] |= keys
-        self._events[index] = ChunkedEvents.of(tables, index.key)
+        source, wanted = self._sources[index.source], pa.array(self._keys[index], pa.large_binary())
+        scan = partial(self._log.scan, source, log_columns(source, self._lookups[index]), position=self._position)
+
+        def has_key(rows: pa.Table) -> pa.Array:
+            return pc.is_in(encode_keys([rows[name] for name in index.key]), wanted)
+
+        tables = [rows.filter(has_key(rows)) if index.key else rows for rows in scan()]
+        if tables and index.key and source.updated_at is not None:
+            # Other versions of these events may have other keys, or none.
+            ids = pc.unique(pa.concat_tables(tables)[source.id]).drop_null()
+            tables = [rows.filter(pc.or_(has_key(rows), pc.is_in(rows[source.id], ids))) for rows in scan()]
+        if tables:
+            self._rows[index] = pa.concat_tables(tables)
+        self._derived.pop(index, None)
 
 
 def _differing(served: pa.Array, replayed: pa.Array, scale: float) -> NDArray[np.bool_]:

@@ -5,13 +5,14 @@ import shutil
 import textwrap
 import threading
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
 import fulmen as fm
 from fulmen.cli.app import app
-from fulmen.platform.maintenance import erase_requests
+from fulmen.platform.erase import erase_requests
 from fulmen.platform.request_log import RequestLog
 from fulmen.serve.schemas import Query
 from fulmen.serve.service import RequestSampler
@@ -223,11 +224,11 @@ def test_two_erasures_that_meet_at_a_file_both_hold(server, monkeypatch):
     def read_and_be_overtaken(log, file):
         monkeypatch.setattr(RequestLog, "read", read)
         found = read(log, file)
-        assert erase_requests(stores, {"user": 2})[0] == 1
+        assert erase_requests(stores, pa.table({"user": [2]}))[0] == 1
         return found
 
     monkeypatch.setattr(RequestLog, "read", read_and_be_overtaken)
-    assert erase_requests(stores, {"user": 1})[0] == 1
+    assert erase_requests(stores, pa.table({"user": [1]}))[0] == 1
     (file,) = RequestLog(stores.settings).files()
     assert pq.read_table(file.path)["request.viewer"].to_pylist() == [3]
 

@@ -18,14 +18,15 @@ from fulmen.planner.reader import Index
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.compaction import compact, forget_expired_load_keys, remove_replaced
-from fulmen.platform.eventlog.deletion import erase_rows, erasing, purge
+from fulmen.platform.eventlog.erasure import erasing
+from fulmen.platform.eventlog.retention import purge
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import CHUNK_ROWS, ID, LONG_HISTORY_CHUNKS, TAIL_ROWS, entries
 from fulmen.platform.online.store import Changes
 from fulmen.platform.online.sync import lag_seconds, trim
 from tests.support.harness import Workbench, plan_of, second
 from tests.support.remote import USERS, Deployment, batch, history, stored_bytes, visible
-from tests.support.storage import EVENTS, events, fetch, rows_of
+from tests.support.storage import EVENTS, erase_in_log, events, fetch, rows_of
 
 #: The fixture that gives each setting.
 ONLINE_STORES = {"lmdb": {}, "redis": {"online_url": "redis_url"}, "cluster": {"online_url": "redis_cluster_url"}}
@@ -90,8 +91,8 @@ def test_a_log_forgets_expired_load_keys_and_ended_erasures_and_knows_its_lag(lo
         with log.manifest.transaction() as manifest:
             return [erasure.entity["user"] for erasure in manifest.unfinished_erasures()]
 
-    with erasing(log, "events", {"user": pa.scalar("a\0" * 5000)}):
-        with erasing(log, "events", {"user": pa.scalar("b")}):
+    with erasing(log, "events", pa.table({"user": ["a\0" * 5000]})):
+        with erasing(log, "events", pa.table({"user": ["b"]})):
             assert len(unfinished()) == 2
         assert unfinished() == ["a\0" * 5000]
     assert unfinished() == []
@@ -120,7 +121,7 @@ def test_concurrent_writers_of_a_log_count_each_id_once(logged):
 def test_erased_rows_leave_the_files_of_a_log(logged):
     logged.ingest(events(["a", "forgotten", "a"], [1, 2, 3], [1, 2, 3]))
     (before,) = logged.log.folder.listing()
-    assert erase_rows(logged.log, "events", {"user": pa.scalar("forgotten")}) == 1
+    assert erase_in_log(logged.log, user="forgotten") == 1
     assert (scanned(logged.log), before in logged.log.folder.listing()) == ([(1, 1), (3, 3)], False)
     logged.catch_up()
     assert logged.served("a", "forgotten") == [[1, 3], []]
@@ -213,7 +214,7 @@ def test_erased_and_purged_rows_leave_no_bytes_in_a_store(request, online):
         online.ingest(history(range(start, start + 2 * TAIL_ROWS), user), source)
     assert all(word in leftovers(request, online) for word in (b"forgotten", b"expired"))
 
-    erase_rows(online.log, "events", {"user": pa.scalar("forgotten")})
+    erase_in_log(online.log, user="forgotten")
     online.catch_up(source)
     purge(online.log, source, delay=0)
     online.catch_up(source)

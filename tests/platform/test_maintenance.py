@@ -22,19 +22,17 @@ from fulmen.cli.app import app
 from fulmen.operators.types import DAY, DType
 from fulmen.planner.layout import TIME
 from fulmen.planner.reader import CachedTile
-from fulmen.platform import background, maintenance
+from fulmen.platform import background, erase
 from fulmen.platform.background import BackgroundTasks
+from fulmen.platform.erase import erase_requests
 from fulmen.platform.eventlog import append as appending
-from fulmen.platform.eventlog import compaction, deletion
-from fulmen.platform.eventlog import manifest as schema
+from fulmen.platform.eventlog import compaction, deletion, erasure, schema
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import prepare
-from fulmen.platform.maintenance import compact_source, erase_requests
-from fulmen.platform.online import sync
+from fulmen.platform.maintenance import compact_source
 from fulmen.platform.online.lmdb import LmdbStore, index_keys
-from fulmen.platform.online.lmdb_files import LmdbFiles
 from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.stores import Stores
 from fulmen.serve import metrics
@@ -392,12 +390,13 @@ def die(*_):
     ("owner", "step"),
     [
         (Stores, "apply_schema_change"),
-        (deletion, "_filtered"),
-        (deletion, "_erase_unlisted"),
-        (deletion, "_erase_set_aside"),
-        (sync, "_feed"),
-        (LmdbFiles, "_point_to"),
-        (maintenance, "erase_requests"),
+        (deletion._Deletion, "_record"),
+        (LmdbStore, "catch_up"),
+        (LmdbStore, "scrub"),
+        (erasure, "forget_traces"),
+        (erase, "erase_unlisted"),
+        (erasure, "_erase_set_aside"),
+        (erase, "erase_requests"),
     ],
 )
 def test_an_erase_that_is_cut_short_is_reported_and_can_be_finished(tmp_path, monkeypatch, owner, step):
@@ -420,7 +419,7 @@ def test_the_commands_that_the_doctor_names_finish_erasures_of_any_value_from_a_
 ):
     stored = Registered(tmp_path, replace(EVENTS, columns=EVENTS.columns | {"new": DType.BOOL, "price": DType.FLOAT}))
     with monkeypatch.context() as patch:
-        patch.setattr(maintenance, "erase_requests", die)
+        patch.setattr(erase, "erase_requests", die)
         for entity in ({"user": "it's a=b"}, {"value": -7, "new": True, "price": 0.1, "ts": "2025-01-01T01:00+01:00"}):
             with pytest.raises(KeyboardInterrupt):
                 stored.project.erase("events", entity)
@@ -485,7 +484,7 @@ def test_an_erase_takes_a_request_with_some_of_its_values_only_if_no_other_row_h
     stored, missing = with_requests(tmp_path, [*visits, (9, "tv", 6)])
     if is_resumed:
         with monkeypatch.context() as patch:
-            patch.setattr(maintenance, "erase_requests", die)
+            patch.setattr(erase, "erase_requests", die)
             with pytest.raises(KeyboardInterrupt):
                 stored.project.erase("events", entity)
     report = stored.project.erase("events", entity)
@@ -513,7 +512,7 @@ def test_an_erase_finds_the_copy_of_a_request_log_file_that_a_killed_erase_left_
         return found
 
     monkeypatch.setattr(RequestLog, "read", read_and_be_overtaken)
-    erase_requests(stores, {"user": 1})
+    erase_requests(stores, pa.table({"user": [1]}))
     assert sorted(log.read(file)[1]["request.user"].to_pylist() for file in log.files()) == [[2], [2, 3]]
 
 

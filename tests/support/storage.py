@@ -10,6 +10,7 @@ from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.planner.chunks import decode_chunks, encode_keys
 from fulmen.planner.layout import locate
 from fulmen.planner.reader import Fetch, History, Index
+from fulmen.platform.eventlog.erasure import erase_rows, erase_unlisted
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import ingest
 from fulmen.platform.online.lmdb import LmdbStore
@@ -27,6 +28,14 @@ def events(users, times, values):
             "ts": pa.array(times, ARROW_TYPES[DType.DATETIME]),
         }
     )
+
+
+def erase_in_log(log, **values):
+    """From every file of EVENTS, the record of the removed rows too, so that an online store has to rebuild."""
+    targets = [pa.Table.from_pylist([values])]
+    rows = erase_rows(log, "events", targets)
+    erase_unlisted(log, EVENTS, targets)
+    return rows
 
 
 def fetch(*keys, column="user", since=TIME_MIN, until=TIME_MAX, with_previous=False):

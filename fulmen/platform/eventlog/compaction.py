@@ -6,7 +6,7 @@ an orphan is set aside and not deleted, and neither is touched while a listed fi
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate, groupby
@@ -18,19 +18,17 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType, Kind
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import WORD_BYTES
-from fulmen.platform.eventlog.append import PendingFiles
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.files import FILE_BYTES, ORPHANS_FOLDER, LogFile, null_row_bytes, split_into_files
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.manifest import Contents, ManifestTransaction, new_generation
+from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction, new_generation
+from fulmen.platform.eventlog.pending import PendingFiles
 from fulmen.platform.source import INGESTED, Source
 
 #: How many small neighbours make a merge worth its while.
 FILES_TO_MERGE = 16
 
 _MAX_FILES = 1024
-#: An online store that is further behind than this is rebuilt.
-_BATCHES_KEPT = 100_000
 #: No writer is expected to take longer from its first file to its commit.
 _ORPHAN_SECONDS = 24 * 3600
 #: How many rows one transaction deletes from the manifest, while writers wait.
@@ -51,25 +49,45 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
         group = None if contents is None else next(_groups(contents, files, fully), None)
         if contents is None or group is None:
             return saved
-        with PendingFiles(log.manifest, log.folder, source, begun) as pending:
-            try:
-                rows = pa.concat_tables(map(log.folder.read, group), promote_options="default").combine_chunks()
-            except StorageError:
-                with log.manifest.transaction() as manifest:
-                    if _is_listed(manifest, source, group):
-                        raise
-                return saved
-            merged = [pending.write(piece, contents.time) for piece in split_into_files([rows], FILE_BYTES)]
-            with log.manifest.transaction(write=True) as manifest:
-                if not _is_listed(manifest, source, group):
-                    return saved
-                manifest.replace_files(source, group, merged)
-                manifest.forget_batches(source, _BATCHES_KEPT)
-                pending.keep(manifest, merged)
+        merged = _merge(log, begun, contents, group)
+        if merged is None:
+            return saved
         saved += len(group) - len(merged)
         # Writers may add files as fast as they are merged.
         if group[-1] == files[-1]:
             return saved
+
+
+def apply_deletion_vectors(log: EventLog, source: str, paths: Collection[str] | None = None) -> None:
+    """Writes again, without the removed rows, the files that have a deletion vector: all, or those among `paths`."""
+    while True:
+        with log.manifest.transaction() as begun:
+            contents, files = begun.contents(source), begun.files(source)
+        due = [file for file in files if file.deleted is not None and (paths is None or file.path in paths)]
+        # One that another process has changed meanwhile is met again in the next round.
+        if contents is None or None not in [_merge(log, begun, contents, [file]) for file in due]:
+            return
+
+
+def _merge(log: EventLog, begun: ManifestTransaction, contents: Contents, group: list[LogFile]) -> list[LogFile] | None:
+    """Returns the files that take the group's place, or None if another process has changed it first."""
+    source = contents.source
+    with PendingFiles(log.manifest, log.folder, source, begun) as pending:
+        try:
+            rows = pa.concat_tables(map(log.folder.read, group), promote_options="default").combine_chunks()
+        except StorageError:
+            with log.manifest.transaction() as manifest:
+                if _is_listed(manifest, source, group):
+                    raise
+            return None
+        merged = [pending.write(piece, contents.time) for piece in split_into_files([rows], FILE_BYTES)]
+        with log.manifest.transaction(write=True) as manifest:
+            if not _is_listed(manifest, source, group):
+                return None
+            manifest.replace_files(source, group, merged)
+            manifest.forget_batches(source, BATCHES_KEPT)
+            pending.keep(manifest, merged)
+    return merged
 
 
 def _is_listed(manifest: ManifestTransaction, source: str, group: list[LogFile]) -> bool:
@@ -159,7 +177,7 @@ def claim_maintenance(log: EventLog, seconds: float) -> bool:
 
 
 def lags_behind(contents: Contents | None, source: Source) -> bool:
-    """Whether the stored rows are not yet under the source's `time`, `id` or `available_at`."""
+    """Whether the stored rows are not yet under the source's `time`, `id`, `available_at` and versioning."""
     if contents is None:
         return False
     return not contents.has_shape_of(source) or (INGESTED in source.columns and INGESTED not in contents.columns)
@@ -175,7 +193,7 @@ def rewrite_for_schema(log: EventLog, name: str, registered: Callable[[], Mappin
         if source is None or contents is None or not lags_behind(contents, source):
             return
         if not contents.has_shape_of(source):
-            replace(contents, time=source.time, id=source.id).check(source)
+            contents.with_shape_of(source).check(source)
             pending = cleaning.enter_context(PendingFiles(log.manifest, log.folder, name, manifest))
             contents = _rewrite(manifest, pending, contents, source, manifest.files(name))
         manifest.put_contents(contents.with_columns_of(source))
@@ -184,21 +202,23 @@ def rewrite_for_schema(log: EventLog, name: str, registered: Callable[[], Mappin
 def _rewrite(
     manifest: ManifestTransaction, pending: PendingFiles, contents: Contents, source: Source, files: list[LogFile]
 ) -> Contents:
-    written = []
-    with BatchIds(source.id) as ids:
-        for file in files:
-            rows = _retimed(pending.folder.read(file), contents.time, source.time)
-            ids.add(rows)
-            written.append(pending.write(rows, source.time))
-            manifest.replace_files(source.name, [file], written[-1:])
-        IdIndex(manifest.connection, source.name).refill(ids)
+    """Only a new time needs new files. The generation changes in any case, so that the online store is rebuilt."""
+    is_retimed, written = source.time != contents.time, []
+    if is_retimed or (source.id, source.updated_at) != (contents.id, contents.updated_at):
+        with BatchIds.of(source) as ids:
+            for file in files:
+                rows = _retimed(pending.folder.read(file), contents.time, source.time)
+                ids.add(rows)
+                if is_retimed:
+                    written.append(pending.write(rows, source.time))
+                    manifest.replace_files(source.name, [file], written[-1:])
+            IdIndex(manifest.connection, source.name).refill(ids)
     pending.keep(manifest, written)
-    contents = replace(contents, id=source.id, generation=new_generation())
-    if source.time == contents.time:
-        return contents
+    changed = replace(contents.with_shape_of(source), generation=new_generation())
+    if not is_retimed:
+        return changed
     return replace(
-        contents,
-        time=source.time,
+        changed,
         columns=contents.columns | ({} if contents.time is None else {contents.time: DType.DATETIME}),
         newest=None if source.time is None else pending.folder.newest(written, source.time),
     )

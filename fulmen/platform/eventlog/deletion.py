@@ -1,248 +1,304 @@
-"""Takes rows out of the log: those past their retention, and those of an entity that is erased.
+"""Takes rows out of the log. An undo, a replaced load, an erase and a purge all do it in the same way.
 
-A purge is announced first, so that readers stop trusting older times, and removes the rows later. An erase removes them
-at once, and also from every file that the log does not list.
+1. Each file that has such rows gets a successor. If all of its rows go, it has none. If it is small or loses many, it
+   is written again. Otherwise it stays, with the rows in its deletion vector, until a compaction writes it again.
+2. The rows that go are kept in files of their own, so that an online store can take out just those.
+3. One transaction lists the successors, forgets the rows' ids, and records the removal. The record takes the next
+   sequence number, as a batch with no rows, so an online store's watermark says whether it has applied it.
+
+A purge has no record, since the online store drops the same rows by their time.
 """
 
+import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial, reduce
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import DAY, HOUR, INT_MIN
-from fulmen.platform.eventlog.append import PendingFiles
+from fulmen.planner.layout import SEQUENCE
+from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.files import ORPHANS_FOLDER, LogFile, folder_of
-from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.manifest import Contents, Erasure, ManifestTransaction, new_generation
-from fulmen.platform.runtime.fs import DRAFT_SUFFIX
-from fulmen.platform.source import Source
+from fulmen.platform.eventlog.files import LogFile, LogFolder, Sequences
+from fulmen.platform.eventlog.manifest import Batch, Contents, LogManifest, ManifestTransaction
+from fulmen.platform.eventlog.pending import PendingFiles
 
-#: The time from announcing a purge to removing its rows, so that a backfill under way can finish.
-PURGE_DELAY = HOUR
-#: How long an erase waits for a file that may be in the middle of being written.
-_WRITE_SECONDS = 2
+UNDO, REPLACE, ERASE, DROP, PURGE = "undo", "replace", "erase", "drop", "purge"
 
-#: Says which rows of a table are to be removed, as a mask. None means none of them.
-_Predicate = Callable[[pa.Table], pa.ChunkedArray | None]
-_Entity = Mapping[str, pa.Scalar]
+_FATES = {UNDO: "undone", REPLACE: "replaced by a later load", ERASE: "erased", DROP: "dropped with their source"}
+
+#: A file up to this size is written again at once, and so is one that loses at least this share of its rows.
+SMALL_FILE_BYTES = 4 * 2**20
+_LARGE_SHARE = 1 / 8
+
+#: Gives the sequence numbers of a file's rows that are to go, in order.
+Selector = Callable[[LogFile], Sequences]
+NO_ROWS = np.empty(0, np.int64)
+
+_removals = schema.removals.c
+_AFTER = (
+    sa.select(_removals.sequence, _removals.cause, _removals.first_removed, _removals.files)
+    .where(_removals.source == sa.bindparam("name"), _removals.sequence > sa.bindparam("after"))
+    .order_by(_removals.sequence)
+)
 
 
-def purge(
-    log: EventLog, source: Source, delay: int = PURGE_DELAY, is_retimed: Callable[[], bool] = lambda: False
-) -> int:
-    """Moves `purged_before` on if retention allows, and removes rows that it passed `delay` ago. Returns how many.
+@dataclass(frozen=True)
+class Removal:
+    """The record of one commit that removed rows."""
 
-    `is_retimed` is called under the writers' lock, and says whether a release has since changed the time column.
+    #: Its own position in the log.
+    sequence: int
+    cause: str
+    #: The lowest sequence number among the rows.
+    first_removed: int
+    #: They have exactly those rows, and wait out a grace period like replaced files. None once an erase deleted them.
+    files: tuple[LogFile, ...] | None
+
+    @property
+    def fate(self) -> str:
+        """What became of the rows, as in "rows were erased"."""
+        return _FATES[self.cause]
+
+    def changes(self, positions: int | Sequences) -> NDArray[np.bool_]:
+        """Whether reading the log at each position gave other rows before this removal."""
+        return np.logical_and(self.first_removed <= positions, positions < self.sequence)
+
+
+def removals(manifest: ManifestTransaction, source: str, after: int = 0) -> list[Removal]:
+    """Those past a position, oldest first."""
+    return [
+        Removal(sequence, cause, first_removed, None if files is None else tuple(map(_from_json, json.loads(files))))
+        for sequence, cause, first_removed, files in manifest.connection.execute(
+            _AFTER, {"name": source, "after": after}
+        )
+    ]
+
+
+def removed_rows(folder: LogFolder, removal: Removal, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    """As `LogFolder.read` gives them. Raises StorageError if they are no longer kept."""
+    if removal.files is None:
+        raise StorageError("The event log no longer has the rows that were removed from it.")
+    for file in removal.files:
+        yield folder.read(file, columns)
+
+
+def remove_spans(
+    manifest: ManifestTransaction,
+    pending: PendingFiles,
+    contents: Contents,
+    spans: Sequence[tuple[int, int]] | NDArray[np.int64],
+    cause: str,
+) -> Contents:
+    """Removes the rows from each first to each last sequence number, within the caller's transaction.
+
+    The spans are in order and apart. The source's progress goes back with their rows. If any row went, the removal is
+    the latest batch of the result.
     """
-    now = time.time_ns() // 1000
-    with log.manifest.transaction() as manifest:
-        contents, files = manifest.contents(source.name), manifest.files(source.name)
-    if contents is None or contents.time is None or not files or not contents.has_shape_of(source):
-        return 0
-    oldest = min(file.min_time for file in files if file.min_time is not None)
-    horizon = INT_MIN
-    if source.retention is not None and contents.newest is not None:
-        # Counting back from the newest row keeps old history that has only just been loaded.
-        horizon = (min(now, contents.newest) - source.retention - DAY) // DAY * DAY
-    if contents.purged_before not in (None, contents.dropped_before) and horizon < contents.whole_since:
-        contents = _cancel_purge(log, contents)
-    if oldest < horizon and contents.whole_since < horizon:
-        contents = _announce_purge(log, contents, horizon, now, is_retimed)
-    before, column = contents.purged_before, contents.time
-    if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
-        return 0
+    if not len(spans):
+        return contents
+    edges = (np.asarray(spans, np.int64) + np.array([0, 1])).ravel()
 
-    def finish(latest: Contents) -> Contents:
-        if latest.whole_since < before:
-            raise StorageError(f"The retention of {source.name} was lengthened during a purge. Nothing was removed.")
-        is_further = latest.dropped_before is None or latest.dropped_before < before
-        return replace(latest, dropped_before=before) if is_further else latest
+    def select(file: LogFile) -> Sequences:
+        first, last = edges.searchsorted([file.first_sequence, file.last_sequence], "right")
+        if first == last and first % 2 == 0:
+            return NO_ROWS
+        numbers: Sequences = pending.folder.read(file, [])[SEQUENCE].to_numpy()
+        return numbers[edges.searchsorted(numbers, "right") % 2 == 1]
 
-    def is_expired(rows: pa.Table) -> pa.ChunkedArray:
-        return pc.less(rows[column].cast(pa.int64()), before)
-
-    return _remove(log, contents, lambda file: file.min_time is not None and file.min_time < before, is_expired, finish)
-
-
-def _cancel_purge(log: EventLog, seen: Contents) -> Contents:
-    """The retention has been lengthened since a purge was announced, and the rows are still there."""
-    with log.manifest.transaction(write=True) as manifest:
-        contents = _current_contents(manifest, seen)
-        contents = replace(contents, purged_before=contents.dropped_before)
-        manifest.put_contents(contents)
+    files = [
+        replace(file, clip=None) for file in manifest.files(contents.source, int(edges[0]) - 1, int(edges[-1]) - 1)
+    ]
+    with BatchIds.of(contents) as ids:
+        change = _Deletion(pending, contents, select, cause, ids)
+        contents, record = change.commit(manifest, contents, files)
+    latest = max((file.max_time for file in record if file.max_time is not None), default=None)
+    if contents.time is not None and contents.newest is not None and latest is not None and latest >= contents.newest:
+        newest = pending.folder.newest(manifest.files(contents.source), contents.time)
+        # A purge that those rows brought about is called off. The next compaction announces what is still due.
+        contents = replace(contents, newest=newest, purged_before=contents.dropped_before)
+    manifest.put_contents(contents)
     return contents
 
 
-def _announce_purge(log: EventLog, seen: Contents, horizon: int, now: int, is_retimed: Callable[[], bool]) -> Contents:
-    with log.manifest.transaction(write=True) as manifest:
-        contents = _current_contents(manifest, seen)
-        if contents.whole_since < horizon and not is_retimed():
-            contents = replace(contents, purged_before=horizon, purged_at=now)
-            manifest.put_contents(contents)
-    return contents
-
-
-@contextmanager
-def erasing(log: EventLog, source: str, entity: _Entity) -> Iterator[None]:
-    """The manifest lists the erasure as unfinished until a block for the same source and entity has ended well."""
-    erasure = Erasure(source, {name: str(value.as_py()) for name, value in entity.items()})
-    with log.manifest.transaction(write=True) as manifest:
-        manifest.add_erasure(erasure)
-    yield
-    with log.manifest.transaction(write=True) as manifest:
-        manifest.drop_erasure(erasure)
-
-
-def erase_rows(log: EventLog, source: str, entity: _Entity) -> int:
-    """Removes, all at once, the rows that have all these values, and returns how many."""
-    matches = partial(_matches, entity)
-
-    def has_entity(file: LogFile) -> bool:
-        return _any(matches(log.folder.read(file, entity)))
-
-    def finish(latest: Contents) -> Contents:
-        # The online store is rebuilt even if no row was found: it may hold some that the log has already purged.
-        return replace(latest, generation=new_generation())
-
-    contents = log.contents(source)
-    erased = 0 if contents is None else _remove(log, contents, has_entity, matches, finish)
-    time_column = None if contents is None else contents.time
-    _erase_unlisted(log, source, entity, time_column)
-    _erase_set_aside(log, source, entity, time_column)
-    return erased
-
-
-def count_erasure(log: EventLog) -> None:
-    """Raises `EventLog.erasures`, which replicas watch."""
-    with log.manifest.transaction(write=True) as manifest:
-        manifest.set_head(erasures=manifest.head.erasures + 1)
-
-
-def _matches(entity: _Entity, rows: pa.Table) -> pa.ChunkedArray | None:
-    if not set(entity) <= set(rows.column_names):
-        return None
-    return reduce(pc.and_, [pc.equal(rows[name], value).fill_null(False) for name, value in entity.items()])
-
-
-def _any(mask: pa.ChunkedArray | None) -> bool:
-    return mask is not None and bool(pc.any(mask).as_py())
-
-
-def _erase_unlisted(log: EventLog, source: str, entity: _Entity, time_column: str | None) -> None:
-    """Deletes the replaced files that may have the entity, even in their grace period, and sets such orphans aside."""
-    unlisted = {path: written for path, written in log.unlisted_files().items() if path.startswith(folder_of(source))}
-    with log.manifest.transaction() as manifest:
-        replaced = unlisted.keys() & manifest.replaced_paths()
-    # A file from before a change of the time column has the same rows under other times.
-    timeless = {name: value for name, value in entity.items() if name != time_column}
-    log.folder.delete(path for path in replaced if not timeless or _may_have(log, path, timeless, 0))
-    log.sweep(path for path in unlisted.keys() - replaced if _may_have(log, path, entity, unlisted[path]))
-
-
-def _may_have(log: EventLog, path: str, entity: _Entity, written_at: float) -> bool:
-    """True also for a file that cannot be read. If it is new, its writer first gets a moment to finish it."""
-    for is_last_try in (False, True):
-        with suppress(StorageError, pa.ArrowNotImplementedError):
-            return _any(_matches(entity, log.folder.read_stored(path, entity)))
-        if not is_last_try and not log.folder.absent([path]):
-            time.sleep(min(_WRITE_SECONDS, max(0, written_at + _WRITE_SECONDS - time.time())))
-    return True
-
-
-def _erase_set_aside(log: EventLog, source: str, entity: _Entity, time_column: str | None) -> None:
-    """Takes the entity's rows out of the orphans that were set aside, which may be the only copy of their other rows.
-
-    Those files change only under the writers' lock, so two erases cannot each keep a copy of the other's entity.
-    """
-    with log.manifest.transaction(write=True):
-        paths = {
-            path for path in log.folder.listing(ORPHANS_FOLDER) if path.startswith(folder_of(source, ORPHANS_FOLDER))
-        }
-        # An erase that was killed in the middle of a file has left these.
-        drafts = {path for path in paths if path.endswith(DRAFT_SUFFIX)}
-        log.folder.delete(drafts)
-    for path in paths - drafts:
-        with log.manifest.transaction(write=True):
-            rows = log.folder.read_if_intact(path)
-            kept = None if rows is None else _without_entity(rows, entity, time_column)
-            if kept is None or not kept.num_rows:
-                log.folder.delete([path])
-            elif kept is not rows:
-                log.folder.put(path, kept)
-
-
-def _without_entity(rows: pa.Table, entity: _Entity, time_column: str | None) -> pa.Table | None:
-    """The same table if it has no row of the entity. None if its columns have types that cannot be compared."""
-    if time_column not in rows.column_names and len(entity) > 1:
-        entity = {name: value for name, value in entity.items() if name != time_column}
-    try:
-        matches = _matches(entity, rows)
-    except pa.ArrowNotImplementedError:
-        return None
-    return rows.filter(pc.invert(matches)) if _any(matches) else rows
-
-
-def _remove(
-    log: EventLog,
+def remove_selected(
+    log_manifest: LogManifest,
+    folder: LogFolder,
     seen: Contents,
-    may_match: Callable[[LogFile], bool],
-    predicate: _Predicate,
-    finish: Callable[[Contents], Contents],
+    select: Selector,
+    cause: str,
+    finish: Callable[[Contents], Contents] = lambda contents: contents,
 ) -> int:
     """Removes rows in one commit, and returns how many. `finish` gives the source's contents after that commit.
 
-    Files are written again while others go on writing. Only those that came meanwhile are handled under the lock.
+    Files are read and written while others go on writing. Only those that came meanwhile are handled under the lock.
     """
     source = seen.source
-    with log.manifest.transaction() as begun:
-        _current_contents(begun, seen)
+    with log_manifest.transaction() as begun:
+        current_contents(begun, seen)
         files = begun.files(source)
-    with PendingFiles(log.manifest, log.folder, source, begun) as pending, BatchIds(seen.id) as removed_ids:
-
-        def successors_of(file: LogFile) -> list[LogFile]:
-            return _filtered(pending, seen, file, predicate, removed_ids) if may_match(file) else [file]
-
-        successors: dict[LogFile, list[LogFile]] = {}
+    with PendingFiles(log_manifest, folder, source, begun) as pending, BatchIds.of(seen) as ids:
+        change = _Deletion(pending, seen, select, cause, ids)
         for file in files:
             # If it has been merged away, the merged file is met below. If it is damaged, that is raised there.
             with suppress(StorageError):
-                successors[file] = successors_of(file)
-        with log.manifest.transaction(write=True) as manifest:
-            contents = _current_contents(manifest, seen)
-            written, removed = [], 0
-            for file in manifest.files(source):
-                new_files = successors[file] if file in successors else successors_of(file)
-                if new_files != [file]:
-                    manifest.replace_files(source, [file], new_files)
-                    written += new_files
-                    removed += file.rows - sum(new.rows for new in new_files)
-            IdIndex(manifest.connection, source).remove(removed_ids)
-            manifest.put_contents(finish(replace(contents, rows=contents.rows - removed)))
-            pending.keep(manifest, written)
-    return removed
+                change.prepare(file)
+        with log_manifest.transaction(write=True) as manifest:
+            before = current_contents(manifest, seen)
+            after, _ = change.commit(manifest, before, manifest.files(source))
+            manifest.put_contents(finish(after))
+    return before.rows - after.rows
 
 
-def _filtered(
-    pending: PendingFiles, contents: Contents, file: LogFile, predicate: _Predicate, removed_ids: BatchIds
-) -> list[LogFile]:
-    """What takes a file's place: itself, a copy with fewer rows, or nothing."""
-    rows = pending.folder.read(file)
-    matches = predicate(rows)
-    if not _any(matches):
-        return [file]
-    removed_ids.add(rows.filter(matches))
-    rows = rows.filter(pc.invert(matches))
-    return [pending.write(rows, contents.time)] if rows.num_rows else []
+def sequences_where(rows: pa.Table, mask: pa.ChunkedArray | None) -> Sequences:
+    """For a Selector. With no mask, no row is chosen."""
+    return NO_ROWS if mask is None else rows[SEQUENCE].filter(mask).to_numpy()
 
 
-def _current_contents(manifest: ManifestTransaction, seen: Contents) -> Contents:
+def current_contents(manifest: ManifestTransaction, seen: Contents) -> Contents:
     contents = manifest.contents(seen.source)
-    if contents is None or (contents.time, contents.id) != (seen.time, seen.id):
-        raise StorageError(f"The time or id of {seen.source} was changed meanwhile. Try again.")
+    if contents is None or _shape(contents) != _shape(seen):
+        raise StorageError(f"{seen.source} was dropped meanwhile, or its declaration was changed. Try again.")
     return contents
+
+
+def _shape(contents: Contents) -> tuple[object, ...]:
+    return contents.time, contents.id, contents.versioning
+
+
+class _FileChange(NamedTuple):
+    #: None if no row is left.
+    successor: LogFile | None
+    #: The rows that go. None in a purge.
+    removed: LogFile | None
+
+
+class _Deletion:
+    """One removal, from its first file to its commit."""
+
+    def __init__(self, pending: PendingFiles, seen: Contents, select: Selector, cause: str, ids: BatchIds) -> None:
+        self._pending, self._seen, self._select, self._cause, self._ids = pending, seen, select, cause, ids
+        self._changes: dict[LogFile, _FileChange | None] = {}
+
+    def prepare(self, file: LogFile) -> _FileChange | None:
+        """None if the file stays as it is. It needs no lock."""
+        if file not in self._changes:
+            sequences = self._select(file)
+            self._changes[file] = self._cut(file, sequences) if len(sequences) else None
+        return self._changes[file]
+
+    def _cut(self, file: LogFile, sequences: Sequences) -> _FileChange:
+        pending, folder, time_column = self._pending, self._pending.folder, self._seen.time
+        is_recorded = self._cause != PURGE
+        if len(sequences) == file.rows:
+            if self._seen.id is not None:
+                self._ids.add(folder.read(file))
+            return _FileChange(None, file if is_recorded else None)
+        if is_recorded and file.memory_bytes > SMALL_FILE_BYTES and len(sequences) < file.rows * _LARGE_SHARE:
+            going, successor = folder.read_some(file, sequences), file.without(sequences)
+        else:
+            rows = folder.read(file)
+            goes = np.zeros(file.rows, np.bool_)
+            goes[rows[SEQUENCE].to_numpy().searchsorted(sequences)] = True
+            going, successor = rows.filter(goes), pending.write(rows.filter(~goes), time_column)
+        self._ids.add(going)
+        return _FileChange(successor, pending.write(going, time_column) if is_recorded else None)
+
+    def commit(
+        self, manifest: ManifestTransaction, contents: Contents, files: Sequence[LogFile]
+    ) -> tuple[Contents, list[LogFile]]:
+        """Returns the source's new contents, for the caller to store, and the files of the record."""
+        source = contents.source
+        changes = {file: change for file in files if (change := self.prepare(file))}
+        successors = [change.successor for change in changes.values() if change.successor]
+        record = [change.removed for change in changes.values() if change.removed]
+        for file, (successor, _) in changes.items():
+            if successor is not None and successor.path == file.path:
+                is_it = schema.files.c.source == source, schema.files.c.last_sequence == file.last_sequence
+                vector = {"rows": successor.rows, "deleted": successor.deleted}
+                manifest.connection.execute(schema.files.update().where(*is_it), vector)
+            else:
+                manifest.replace_files(source, [file], [successor] if successor else [])
+        IdIndex(manifest.connection, source).remove(self._ids)
+        removed = sum(file.rows for file in changes) - sum(file.rows for file in successors)
+        contents = replace(contents, rows=contents.rows - removed)
+        old_paths = {file.path for file in changes}
+        if record:
+            contents = replace(contents, latest=self._record(manifest, record, old_paths))
+        self._pending.keep(manifest, [file for file in successors + record if file.path not in old_paths])
+        return contents, record
+
+    def _record(self, manifest: ManifestTransaction, record: list[LogFile], old_paths: set[str]) -> Batch:
+        source, now = self._seen.source, time.time_ns() // 1000
+        written = {file.path for file in record} - old_paths
+        if written:
+            manifest.connection.execute(
+                schema.replaced.insert(), [{"path": path, "replaced_at": now} for path in written]
+            )
+        batch = Batch(uuid.uuid4().hex, _next_sequence(manifest))
+        manifest.add_batch(source, batch, now)
+        row = {
+            "source": source,
+            "sequence": batch.last_sequence,
+            "cause": self._cause,
+            "first_removed": min(file.first_sequence for file in record),
+            "files": json.dumps([_to_json(file) for file in record]),
+            "traces": json.dumps(sorted(old_paths | written)) if self._cause == ERASE else None,
+        }
+        manifest.connection.execute(schema.removals.insert(), row)
+        return batch
+
+
+def _next_sequence(manifest: ManifestTransaction) -> int:
+    # `manifest.head` is from the start of the transaction, which may have removed rows once already.
+    return int(manifest.connection.execute(sa.select(schema.head.c.position)).scalar_one()) + 1
+
+
+def _to_json(file: LogFile) -> dict[str, Any]:
+    return vars(file) | {"deleted": file.deleted and file.deleted.hex()}
+
+
+def _from_json(fields: dict[str, Any]) -> LogFile:
+    return LogFile(**fields | {"deleted": fields["deleted"] and bytes.fromhex(fields["deleted"])})
+
+
+class Traces(NamedTuple):
+    """The files that still have the rows of one erase."""
+
+    source: str
+    sequence: int
+    paths: list[str]
+
+
+def traces(manifest: ManifestTransaction) -> list[Traces]:
+    query = sa.select(_removals.source, _removals.sequence, _removals.traces).where(_removals.traces.is_not(None))
+    rows = manifest.connection.execute(query)
+    return [Traces(source, sequence, json.loads(paths)) for source, sequence, paths in rows]
+
+
+def forget_traces(manifest: ManifestTransaction, erase: Traces, left: Collection[str]) -> None:
+    """Notes that an erase's record has been deleted, and all other files with its rows but those that are `left`."""
+    is_it = _removals.source == erase.source, _removals.sequence == erase.sequence
+    values = {"files": None, "traces": json.dumps(sorted(left)) if left else None}
+    manifest.connection.execute(schema.removals.update().where(*is_it), values)
+
+
+def remove_source(manifest: ManifestTransaction, source: str) -> None:
+    """Forgets all of a source. Only a record stays, which tells its past from that of a new source of its name."""
+    if files := manifest.files(source):
+        manifest.replace_files(source, files, [])
+    # An erase that is under way still has files to delete.
+    for table in set(schema.tables.sorted_tables) - {schema.removals, schema.erasures}:
+        if "source" in table.c:
+            manifest.connection.execute(table.delete().where(table.c.source == source))
+    sequence = _next_sequence(manifest)
+    manifest.set_head(position=sequence)
+    row = {"source": source, "sequence": sequence, "cause": DROP, "first_removed": 1}
+    manifest.connection.execute(schema.removals.insert(), row)

@@ -131,6 +131,10 @@ class Queue:
         self.update_each("reason", reasons)
         self.finish(reasons, ChangeState.REJECTED)
 
+    def reasons_with(self, text: str) -> list[str]:
+        quoting = select(changes.c.reason).where(changes.c.reason.contains(text, autoescape=True))
+        return list(self._connection.scalars(quoting.distinct()))
+
     def redact(self, text: str, replacement: str) -> None:
         quoting = changes.update().where(changes.c.reason.contains(text, autoescape=True))
         self._connection.execute(quoting.values(reason=func.replace(changes.c.reason, text, replacement)))

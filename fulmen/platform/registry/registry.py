@@ -31,6 +31,8 @@ from fulmen.platform.runtime.sql import DatabaseOptions, PostgresDatabase, open_
 from fulmen.platform.source import Source
 
 _FEW_NAMES = 1_000
+#: The only field of the version with which a source was dropped. Its value is the release that was live then.
+_DROPPED = "dropped_in"
 _IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
 _OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
 
@@ -183,10 +185,17 @@ class RegistryReader:
         return {row[0] for row in rows_among(self._connection, select(live_nodes.c.id), live_nodes.c.id, ids)}
 
     def sources(self) -> dict[str, Source]:
-        """The newest version of each source."""
+        """The newest version of each source that has not been dropped."""
         query = select(source_versions.c.name, source_versions.c.definition).order_by(source_versions.c.version)
         newest = {row.name: row.definition for row in self._connection.execute(query)}
-        return {name: Source.from_json(json.loads(definition)) for name, definition in newest.items()}
+        definitions = {name: json.loads(definition) for name, definition in newest.items()}
+        return {name: Source.from_json(fields) for name, fields in definitions.items() if _DROPPED not in fields}
+
+    def dropped_sources(self) -> dict[str, int]:
+        """For each name that was ever dropped, the last release whose versions meant the dropped source by it."""
+        query = select(source_versions.c.name, source_versions.c.definition).order_by(source_versions.c.version)
+        rows = self._connection.execute(query.where(source_versions.c.definition.startswith(f'{{"{_DROPPED}"')))
+        return {name: json.loads(definition)[_DROPPED] for name, definition in rows}
 
     def request_fields(self) -> dict[str, RequestField]:
         rows = self._connection.execute(select(request_fields))
@@ -199,14 +208,20 @@ class RegistryWriter(RegistryReader):
     def add_sources(self, sources: Iterable[Source]) -> None:
         """Stores each as the next version of its name."""
         for source in sources:
-            query = select(func.max(source_versions.c.version)).where(source_versions.c.name == source.name)
-            row = {
-                "name": source.name,
-                "version": (self._connection.scalar(query) or 0) + 1,
-                "created_at": datetime.now(UTC),
-                "definition": json.dumps(source.to_json()),
-            }
-            self._connection.execute(insert(source_versions), row)
+            self._add_source_version(source.name, source.to_json())
+
+    def drop_source(self, name: str) -> None:
+        self._add_source_version(name, {_DROPPED: self.live_release()})
+
+    def _add_source_version(self, name: str, definition: Mapping[str, object]) -> None:
+        query = select(func.max(source_versions.c.version)).where(source_versions.c.name == name)
+        row = {
+            "name": name,
+            "version": (self._connection.scalar(query) or 0) + 1,
+            "created_at": datetime.now(UTC),
+            "definition": json.dumps(definition),
+        }
+        self._connection.execute(insert(source_versions), row)
 
     def add_request_fields(self, fields: Mapping[str, RequestField]) -> None:
         for name, field in fields.items():

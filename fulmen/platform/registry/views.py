@@ -166,6 +166,18 @@ def passes_online_retention(source: Source, reach: int) -> str | None:
     return f"reads {span} of {source.name}, whose online_retention is {kept}"
 
 
+def reading_dropped(registry: RegistryReader, name: str, number: int) -> str | None:
+    """Why a version of a feature cannot be served again, if a source that it read has been dropped since."""
+    if not (dropped := registry.dropped_sources()):
+        return None
+    for version in registry.versions([name]).get(name, ()):
+        if version.number == number and version.kind == ItemKind.FEATURE:
+            for lookup, _ in lookups_in(ConfigLoader(), registry.configs({name: number})[name]):
+                if version.release <= dropped.get(source := lookup.params["source"], -1):
+                    return f"read the source {source}, which has been dropped since"
+    return None
+
+
 def touched_by(registry: RegistryReader, old: Source, new: Source) -> list[str]:
     """The served features whose values may change, or cease to be ready, when a source is redefined."""
     is_reread = old.meaning != new.meaning
@@ -282,6 +294,14 @@ def checked_name(name: object) -> str:
     if not (isinstance(name, str) and name.isprintable()):
         raise InputError(f"A feature or model is given by its name, not by {name!r}.")
     return name
+
+
+def registered_source(sources: Mapping[str, Source], name: object) -> Source:
+    if not isinstance(name, str):
+        raise InputError(f"A source is given by its name, as text, not by a {type(name).__name__}.")
+    if name not in sources:
+        raise NotFoundError(f'There is no registered source "{name}".{suggestion(name, sources)}')
+    return sources[name]
 
 
 def unknown_name(registry: RegistryReader, name: str) -> NotFoundError:

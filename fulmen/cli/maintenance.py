@@ -1,0 +1,134 @@
+"""The commands that check the stores or take rows out of them: `doctor`, `compact`, `erase`, `undo` and `drop`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fulmen.cli.data import read_fields
+from fulmen.cli.options import (
+    AsJson,
+    DecimalMark,
+    Encoding,
+    EpochUnit,
+    NullValues,
+    Quoting,
+    TimeFormat,
+    Timezone,
+    open_project,
+    sources,
+    split_words,
+)
+from fulmen.cli.output import count, say, say_json, say_table, working
+from fulmen.errors import InputError
+
+SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)]
+
+
+def doctor(
+    ctx: typer.Context,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="First build the online store anew from the log.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the registry, the event log and the online store against each other. Exits 1 on a problem."""
+    with working("Checking the stores"):
+        report = open_project(ctx).doctor(rebuild=rebuild)
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        if report.rebuilt:
+            say("The online store was rebuilt from the event log.", "green")
+        say_table((name, count(rows, "row")) for name, rows in report.rows.items())
+        for note in report.notes:
+            say(note, "yellow")
+        for problem in report.problems:
+            say(problem, "red")
+        say("The stores agree." if report.ok else f"{count(len(report.problems), 'problem')}.", "bold")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
+    """Merge the event log's small files, and purge the rows that are past their retention."""
+    with working("Compacting"):
+        report = open_project(ctx).compact()
+    if as_json:
+        say_json(report.to_dict())
+        return
+    for name, rows in report.purged_rows.items():
+        say(f"Purged {count(rows, 'row')} of {name}.")
+    if report.orphans_deleted:
+        say(f"Cleared away {count(report.orphans_deleted, 'orphan')}. `fulmen doctor` names those that were kept.")
+    say(f"The event log had {count(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
+
+
+def erase(
+    ctx: typer.Context,
+    source: SourceName,
+    entity: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Rows with all these values go.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", metavar="FILE", help="Many entities: a row each, under their columns' names."),
+    ] = None,
+    time_format: TimeFormat = None,
+    timezone: Timezone = None,
+    epoch_unit: EpochUnit = None,
+    decimal_mark: DecimalMark = None,
+    encoding: Encoding = None,
+    null_values: NullValues = None,
+    quoting: Quoting = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove an entity's rows from the event log, the online store, caches and the request log, for good."""
+    options = {
+        "time_format": time_format,
+        "timezone": timezone,
+        "epoch_unit": epoch_unit,
+        "decimal_mark": decimal_mark,
+        "encoding": encoding,
+        "null_values": split_words(null_values),
+        "quoting": quoting,
+    }
+    reading = {name: value for name, value in options.items() if value is not None}
+    if file is not None and entity:
+        raise InputError("Give either KEY=VALUE or --file, not both.")
+    if file is None and reading:
+        raise InputError(f"--{next(iter(reading)).replace('_', '-')} says how to read a file, and needs --file.")
+    with working("Erasing"):
+        report = open_project(ctx).erase(source, read_fields(entity or []) if file is None else file, **reading)
+    if as_json:
+        say_json(report.to_dict())
+        return
+    requests = count(report.logged_requests, "logged request")
+    say(f"Erased {count(report.rows, 'row')} of {report.source}, and {requests}.", "bold")
+    for note in report.notes:
+        say(note, "yellow")
+
+
+def undo(
+    ctx: typer.Context,
+    source: SourceName,
+    batch: Annotated[int, typer.Argument(metavar="BATCH", help="Its number, as `ingest` and `batches` print it.")],
+    as_json: AsJson = False,
+) -> None:
+    """Take a batch back, as if it had never been ingested. Its files can then be loaded again."""
+    with working("Undoing"):
+        report = open_project(ctx).undo(source, batch)
+    if as_json:
+        say_json(report.to_dict())
+        return
+    say(f"Undid batch {report.batch} of {report.source}, which removed {count(report.rows, 'row')}.", "bold")
+    for note in report.notes:
+        say(note, "yellow")
+
+
+def drop(ctx: typer.Context, source: SourceName, as_json: AsJson = False) -> None:
+    """Remove a source and all its rows, which frees its name. Refused while anything live reads it."""
+    with working("Dropping"):
+        report = open_project(ctx).drop(source)
+    if as_json:
+        say_json(report.to_dict())
+        return
+    say(f"Dropped {report.source}, with {count(report.rows, 'row')}.", "bold")
