@@ -94,7 +94,7 @@ def plan_backfill(
         stages = split_into_stages(
             [selection.outputs[column.name] for column in output.computed] if given.count else []
         )
-        reads = [_events_of(stage, settings, selection, given) for stage in stages.in_order]
+        reads = [_events_of(stage, settings, selection, given, snapshots) for stage in stages.in_order]
         files = [events.file_splits(snapshots[events.source.name], log) if events else [] for events in reads]
         values = given.count * len(output.computed)
         work = work_of(sum(file.rows for of_stage in files for file in of_stage), values)
@@ -349,7 +349,11 @@ def _row_bytes(given: InputSummary, selection: FeatureSelection, stages: Stages)
 
 
 def _events_of(
-    stage: Stage, settings: Settings, selection: FeatureSelection, given: InputSummary
+    stage: Stage,
+    settings: Settings,
+    selection: FeatureSelection,
+    given: InputSummary,
+    snapshots: Mapping[str, SourceSnapshot],
 ) -> StageEvents | None:
     source = selection.sources.get(stage.index.source)
     if source is None:
@@ -357,8 +361,8 @@ def _events_of(
     program = stage.after_shuffle.program
     back, ahead = program.reach[stage.index]
     since = None if back >= ALL_HISTORY else given.earliest - back
-    place = None if source.path is None else Location.of(source.path, settings.root)
-    return StageEvents(source, place, program.needs.lookups[stage.index], since, given.latest + ahead)
+    files = snapshots[source.name].source_files(source, settings.root)
+    return StageEvents(source, files, program.needs.lookups[stage.index], since, given.latest + ahead)
 
 
 def _shared_store(
