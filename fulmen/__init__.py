@@ -29,9 +29,11 @@ if TYPE_CHECKING:
     from fulmen.platform.authoring.sources import Events, Fields, Row, Table, candidate, events, request, table
     from fulmen.platform.authoring.streams import Stream
     from fulmen.platform.authoring.udf import UserFunction, udf
+    from fulmen.platform.doctor import DoctorReport
     from fulmen.platform.engine import Engine
+    from fulmen.platform.erase import EraseReport
     from fulmen.platform.ingest.pipeline import IngestReport
-    from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
+    from fulmen.platform.maintenance import CompactReport
     from fulmen.platform.settings import Settings
     from fulmen.platform.source import INGESTED
     from fulmen.project import Project
@@ -70,11 +72,13 @@ _HOMES = {
     ],
     "fulmen.platform.authoring.streams": ["Stream"],
     "fulmen.platform.authoring.udf": ["UserFunction", "udf"],
+    "fulmen.platform.doctor": ["DoctorReport"],
     "fulmen.platform.engine": ["Engine"],
+    "fulmen.platform.erase": ["EraseReport"],
     "fulmen.planner.result": ["Result"],
     "fulmen.planner.tensors": ["to_tensors"],
     "fulmen.platform.ingest.pipeline": ["IngestReport"],
-    "fulmen.platform.maintenance": ["CompactReport", "DoctorReport", "EraseReport"],
+    "fulmen.platform.maintenance": ["CompactReport"],
     "fulmen.platform.settings": ["Settings"],
     "fulmen.platform.source": ["INGESTED"],
     "fulmen.project": ["Project"],

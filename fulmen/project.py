@@ -1,7 +1,7 @@
 """`Project`: the Python interface to a project's folder and stores."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 from functools import cached_property, partial
@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.release.sources import SourceFinder
     from fulmen.jobs.verify import VerifyReport
+    from fulmen.platform.doctor import DoctorReport
     from fulmen.platform.engine import Engine
+    from fulmen.platform.erase import EraseReport
     from fulmen.platform.ingest.formats import ReadArguments
     from fulmen.platform.ingest.pipeline import IngestReport, Progress
-    from fulmen.platform.maintenance import CompactReport, DoctorReport, EraseReport
+    from fulmen.platform.maintenance import CompactReport
     from fulmen.platform.stores import Stores
 
 
@@ -100,13 +102,14 @@ class Project:
         compact_if_due(stores, source)
         return report
 
-    def erase(self, source: str, entity: Mapping[str, object] | None = None, /, **values: object) -> "EraseReport":
-        """Removes the rows that have all these values from every store, as in `erase("clicks", user_id=7)`."""
-        from fulmen.platform.maintenance import erase
+    def erase(self, source: str, entities: object = None, /, **values: object) -> "EraseReport":
+        """Removes the rows that have all these values from every store, as in `erase("clicks", user_id=7)`.
 
-        if not isinstance(source, str) or not isinstance(entity, Mapping | None):
-            raise InputError('erase takes the name of a source and some values, as in erase("clicks", user_id=7).')
-        return erase(self._stores, source, {**(entity or {}), **values})
+        For many entities, give a path, a table or a DataFrame with a row for each. It is read as `ingest` would.
+        """
+        from fulmen.platform.erase import erase
+
+        return erase(self._stores, source, entities, values)
 
     def compact(self) -> "CompactReport":
         """Merges the event log's small files, and purges the rows that are past their retention."""
@@ -116,7 +119,7 @@ class Project:
 
     def doctor(self, *, rebuild: bool = False) -> "DoctorReport":
         """Checks the three stores against each other, after building the online one anew if asked to."""
-        from fulmen.platform.maintenance import doctor
+        from fulmen.platform.doctor import doctor
 
         return doctor(self._stores, rebuild=rebuild)
 

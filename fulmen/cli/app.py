@@ -7,7 +7,8 @@ import typer
 
 from fulmen import __version__
 from fulmen.cli.backfill import backfill, verify
-from fulmen.cli.data import compact, doctor, erase, get, ingest, init
+from fulmen.cli.data import get, ingest, init
+from fulmen.cli.maintenance import compact, doctor, erase
 from fulmen.cli.release import check, explain, history, release, retire, rollback, status
 from fulmen.cli.serve import demo, serve, token
 
