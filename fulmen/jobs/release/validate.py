@@ -27,7 +27,7 @@ from fulmen.platform.registry.records import (
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import lookups_in, states_otherwise
+from fulmen.platform.registry.views import lookups_in, passes_online_retention, states_otherwise
 from fulmen.platform.source import ModelSpec, Source
 
 
@@ -103,6 +103,9 @@ def outdated_reverts(registry: RegistryReader, reverts: Sequence[Change]) -> dic
         for lookup, _ in lookups_in(loader, configs[change.name]) if change.name in configs else ():
             if cause := states_otherwise(lookup, sources[lookup.params["source"]]):
                 causes[change.id] = f"version {change.version} was {cause}. Put its definition back and release that."
+        for lookup, reach in lookups_in(loader, configs[change.name], labels=False) if change.name in configs else ():
+            if cause := passes_online_retention(sources[lookup.params["source"]], reach):
+                causes[change.id] = f"version {change.version} {cause}. Release a longer online_retention first."
     return causes
 
 
