@@ -119,6 +119,11 @@ def _call(node: Node, inputs: Sequence[_Text]) -> str:
             return f"{texts[0][:-1]}, {texts[1]})"
         case "now" | "atan2" | "hash" | "hash_next" | "least" | "greatest":
             return f"fm.{name.removesuffix('_next')}({', '.join(texts)})"
+        case "pad":
+            return f"{inputs[0].within(_ATOM)}.pad({params['n']}, {texts[1]})"
+        case "sum_by" if node.inputs[2].op.name == "fill_null":
+            # The method itself fills the nulls.
+            texts[2] = texts[2].rpartition(".fill_null(")[0] or texts[2]
         case "haversine":
             return f"fm.haversine({texts[0]}, 0, {texts[1]}, {texts[2]})"
         case "replace":
@@ -134,6 +139,8 @@ def _call(node: Node, inputs: Sequence[_Text]) -> str:
         for place, value in enumerate(node.inputs):
             if value.op.name == "column":
                 texts[place] = spell_constant(value.params["name"], DType.STR)
+        if name in ("sum_by", "mean_by"):
+            texts[1:] = texts[2], texts[1]
     return f"{inputs[0].within(_ATOM)}.{spell_method(node, texts[1:])}"
 
 

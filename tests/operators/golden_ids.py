@@ -116,6 +116,9 @@ EXPRESSIONS = {
     "floor_months": now.dt.floor("1mo"),
     **{f"list_{name}": getattr(history.last_n("price", 3), name)() for name in ("sum", "mean", "min", "max")},
     "vector_sum": taste + taste * 2.0,
+    "pad": history.last_n("price", 3).pad(3, 0),
+    "entropy": history.entropy("tag"),
+    **{name: getattr(history, name)("price", "tag") for name in ("sum_by", "mean_by")},
     "list_constant": word.str.split().fill_null(["a"]),
 }
 

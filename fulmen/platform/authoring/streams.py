@@ -9,9 +9,19 @@ from fulmen.operators.aggregates import COUNT, DECAYED_SUM, FIRST, LAST, LAST_N,
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.node import COLUMN, LITERAL, NOW, ROW_TIME, Node, in_order, make_node
 from fulmen.operators.scalar import AND
-from fulmen.operators.sketches import APPROX_N_UNIQUE, APPROX_QUANTILE, COUNTS_BY, N_UNIQUE, QUANTILE, TOP_K
+from fulmen.operators.sketches import (
+    APPROX_N_UNIQUE,
+    APPROX_QUANTILE,
+    COUNTS_BY,
+    ENTROPY,
+    MEAN_BY,
+    N_UNIQUE,
+    QUANTILE,
+    SUM_BY,
+    TOP_K,
+)
 from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
-from fulmen.operators.types import INT_MAX, spell_duration
+from fulmen.operators.types import INT_MAX, DType, spell_duration
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, no_such_method
 from fulmen.platform.authoring.expression import (
@@ -123,7 +133,7 @@ class Stream(NotAValue):
         return stream._node
 
     def _aggregate(self, op: Aggregate, *arguments: object, **params: object) -> Expression:
-        values = [column_of(self._source, x) if isinstance(x, str) else as_expression(x) for x in arguments]
+        values = [self._operand(x) for x in arguments]
         for x, value in zip(arguments, values, strict=True):
             if value._node.op is LITERAL and op in _INSTEAD_OF_A_CONSTANT:
                 raise DefinitionError(
@@ -217,6 +227,40 @@ class Stream(NotAValue):
     def counts_by(self, x: object) -> Expression:
         """A map from each value to its number of events. Null is not counted."""
         return self._aggregate(COUNTS_BY, x)
+
+    def sum_by(self, x: object, by: object) -> Expression:
+        """A map from each value of `by` to the sum of `x`, in which a null counts as 0. A null `by` is skipped."""
+        value = self._operand(x)
+        is_number = value._node.type in (DType.BOOL, DType.INT, DType.FLOAT)
+        return self._aggregate(SUM_BY, by, value.fill_null(0) if is_number else value)
+
+    def mean_by(self, x: object, by: object) -> Expression:
+        """A map from each value of `by` to the mean of `x`, over the events that have both."""
+        return self._aggregate(MEAN_BY, by, x)
+
+    def entropy(self, x: object) -> Expression:
+        """Of the shares that the values have among the events, in nats. Null is not counted. Null over nothing."""
+        return self._aggregate(ENTROPY, x)
+
+    def median(self, x: object) -> Expression:
+        return self.quantile(x, 0.5)
+
+    def any(self, x: object) -> Expression:
+        """Whether the condition is true for some event. Nulls are skipped. False over nothing."""
+        return self.max(self._condition(x, "any")).fill_null(False)
+
+    def all(self, x: object) -> Expression:
+        """Whether the condition is false for no event. True over nothing."""
+        return self.min(self._condition(x, "all")).fill_null(True)
+
+    def _operand(self, x: object) -> Expression:
+        return column_of(self._source, x) if isinstance(x, str) else as_expression(x)
+
+    def _condition(self, x: object, method: str) -> Expression:
+        value = self._operand(x)
+        if value._node.type is not DType.BOOL:
+            raise DefinitionError(f"{method}() takes a condition, not {value._node.type}: compare it, as in x > 0")
+        return value
 
     def seconds_since_last(self) -> Expression:
         """From the newest event to the request's time, as a float. Null over nothing."""
