@@ -8,7 +8,7 @@ import numpy as np
 
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Ints, Kernel
-from fulmen.operators.node import Node
+from fulmen.operators.node import NOW, Node, make_node
 from fulmen.operators.types import NULL
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS
@@ -42,6 +42,7 @@ class Scan:
     """The aggregates share a lookup and their match, if any. Either all of them read the request, or none does."""
 
     def __init__(self, aggregates: Sequence[tuple[Node, Inputs]], slots: SlotMap, constants: Constants) -> None:
+        slots[make_node(NOW).id] = TIME_SLOT
         nodes = [node for node, _ in aggregates]
         by_stream = {node.inputs[0].id: inputs for node, inputs in aggregates}
         conditions = {stream_id: inputs.conditions for stream_id, inputs in by_stream.items()}
