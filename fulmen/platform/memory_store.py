@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -232,7 +233,7 @@ def _checked(source: Source, given: object) -> pa.Table:
     """The rows as `ingest` reads them. Where the time of ingest matters they have INGESTED, which may be null."""
     read_as = source
     if INGESTED in source.columns or source.time is None:
-        options = {name: None for name in ("available_at", "updated_at") if getattr(source, name) == INGESTED}
+        options: dict[str, Any] = {option: None for option, value in source.meaning.items() if value == INGESTED}
         read_as = _WithArrival(**vars(source) | options)
     prepared = prepare(read_as, given, optional=[INGESTED])
     if prepared.ignored and isinstance(given, list | tuple):

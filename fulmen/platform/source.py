@@ -81,7 +81,8 @@ class Source:
         columns = {name: DType(dtype) for name, dtype in data["columns"].items()}
         keys = tuple(tuple(key) for key in data["keys"])
         deleted = None if data.get("deleted") is None else tuple(data["deleted"])
-        return cls(**data | {"columns": columns, "keys": keys, "deleted": deleted})
+        converted: dict[str, Any] = {"columns": columns, "keys": keys, "deleted": deleted}
+        return cls(**data | converted)
 
 
 @dataclass(frozen=True)
