@@ -18,7 +18,6 @@ from redis import exceptions as redis_errors
 
 import fulmen as fm
 from fulmen.platform.background import sync_while_alive
-from fulmen.platform.eventlog.deletion import erase_rows
 from fulmen.platform.online import redis_layout
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import TAIL_ROWS
@@ -30,7 +29,7 @@ from tests.support.backends import HOST, PASSWORD, Redis, RedisCluster, Sentinel
 from tests.support.harness import config_of
 from tests.support.queues import in_background, wait_until
 from tests.support.remote import USERS, Deployment, batch, history, stored_bytes
-from tests.support.storage import EVENTS, events, fetch
+from tests.support.storage import EVENTS, erase_in_log, events, fetch
 
 pytestmark = pytest.mark.usefixtures("short_linger")
 
@@ -130,7 +129,7 @@ def test_an_erasure_killed_at_any_point_stays_ready_and_ends_with_nothing_left(r
     cluster.ingest(batch(1))
     for number in itertools.count(2):
         cluster.ingest(history([1], "forgotten"))
-        erase_rows(cluster.log, "events", {"user": pa.scalar("forgotten")})
+        erase_in_log(cluster.log, user="forgotten")
         was_killed = dies_in_round_trip(cluster, number)
         assert reader.batches() == [1]
         cluster.catch_up()
