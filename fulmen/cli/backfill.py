@@ -176,6 +176,8 @@ def _say_verify_report(report: "VerifyReport") -> None:
         say(f"Not ready in {count(requests, 'request')}: {cause}")
     for why, requests in report.skipped.items():
         say(f"Skipped {count(requests, 'request')}. {why}", "yellow")
+    for why, values in report.unverifiable.items():
+        say(f"Could not compare {count(values, 'value')}: {why}.", "yellow")
     outcome = f"{count(len(report.mismatched), 'feature')} mismatched" if report.mismatched else "no mismatch"
     say(f"Replayed {count(report.requests, 'request')}: {outcome}.", "red" if report.mismatched else "green")
 

@@ -20,6 +20,7 @@ from fulmen.operators.types import DType
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.connectors.events import FileSnapshot, SourceFiles, overlap
 from fulmen.platform.connectors.tables import connect, reconnect
+from fulmen.platform.eventlog.deletion import REPLACE, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.runtime.fs import Location
@@ -74,7 +75,12 @@ def snapshot_source(
     contents.check(source)
     last_read = min(position, contents.latest.last_sequence)
     with log.manifest.transaction() as manifest:
-        log_id = manifest.head.id
+        log_id, later = manifest.head.id, removals(manifest, source.name, position)
+    if any(removal.cause == REPLACE and removal.changes(position) for removal in later):
+        raise InputError(
+            f"The event log no longer holds the rows that {source.name} had at position {position:,}: "
+            "some were replaced by a later load."
+        )
     return SourceSnapshot(
         last_read,
         log_id,
@@ -131,7 +137,16 @@ def _is_same_history(old: SourceSnapshot, new: SourceSnapshot, source: Source, l
         return True
     with log.manifest.transaction() as manifest:
         is_known = manifest.has_batch(source.name, old.batch) or manifest.has_forgotten(source.name, old.batch)
-    return is_known and (old.log, old.generation) == (new.log, new.generation)
+    return is_known and (old.log, old.generation) == (new.log, new.generation) and not _fate_of_rows(old, source, log)
+
+
+def _fate_of_rows(snapshot: SourceSnapshot, source: Source, log: EventLog) -> str | None:
+    """What has become of some of the snapshot's rows, if they have been removed since it was taken."""
+    if snapshot.batch is None:
+        return None
+    with log.manifest.transaction() as manifest:
+        later = removals(manifest, source.name, snapshot.batch.last_sequence)
+    return next((removal.fate for removal in later if removal.changes(snapshot.position)), None)
 
 
 def snapshot_for_repeat(old: SourceSnapshot, source: Source, log: EventLog, root: Path) -> SourceSnapshot:
@@ -143,20 +158,22 @@ def snapshot_for_repeat(old: SourceSnapshot, source: Source, log: EventLog, root
         raise InputError(f"The source {source.name} has gained or lost its path since, so the run cannot be repeated.")
     now = snapshot_source(source, {}, log, old.position, root)
     if not _is_same_history(old, now, source, log):
-        raise InputError(
-            f"The event log no longer holds the rows of {source.name} that this run read: "
-            "some were erased, or it is another log."
-        )
+        fate = _fate_of_rows(old, source, log)
+        cause = f"some were {fate}" if fate else "its declaration was changed, some were erased, or it is another log"
+        raise InputError(f"The event log no longer holds the rows of {source.name} that this run read: {cause}.")
     return replace(old, purged_before=now.purged_before)
 
 
 def check_not_deleted(snapshot: SourceSnapshot, source: Source, log: EventLog, since: int | None) -> None:
-    """Called at the end of a run, whose tasks may have read some files before an erasure or a purge and some after."""
+    """Called at the end of a run, whose tasks may have read some files before a removal or a purge and some after."""
     if snapshot.batch is None:
         return
     contents = log.contents(source.name)
-    if contents is None or contents.generation != snapshot.generation:
-        raise StorageError(f"Rows of {source.name} were erased while the backfill read them. Run it again.")
+    fate = _fate_of_rows(snapshot, source, log)
+    if fate or contents is None or contents.generation != snapshot.generation:
+        raise StorageError(
+            f"Rows of {source.name} were {fate or 'changed'} while the backfill read them. Run it again."
+        )
     dropped = contents.dropped_before
     if dropped is not None and all(edge is None or edge < dropped for edge in (snapshot.purged_before, since)):
         raise StorageError(f"Rows of {source.name} were purged while the backfill read them. Run it again.")
