@@ -179,7 +179,7 @@ def _caption(node: Node, text: str) -> str:
     if name in INFIXES:
         return f"a {INFIXES[name][0]} b"
     if name == "lookup":
-        return f"{node.params['source']}.lookup"
+        return f"{node.params['source']}{'.as_of' if 'as_of' in node.params else ''}.lookup"
     return f"{node.params['name']}()" if name == "udf" else spell_method(node).removesuffix("()")
 
 
