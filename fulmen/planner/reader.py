@@ -48,6 +48,8 @@ class Fetch(NamedTuple):
     rows_since: int | None = None
     #: For a batch of many times: how long after each key's `since` tiles may stand in for rows, to save memory.
     tiled_span: int = 0
+    #: Whether the keys come from events. A backfill's partition does not hold such keys.
+    is_join: bool = False
 
 
 class CachedTile(NamedTuple):
