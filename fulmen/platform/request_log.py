@@ -24,6 +24,7 @@ from pyarrow import fs
 
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.joins import key_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
@@ -291,7 +292,7 @@ def carriers_in(program: Program) -> dict[str, list[str]]:
         elif node.op is COLUMN:
             quoted[node.id] = frozenset([node.params["name"]])
         elif node.op is LOOKUP:
-            for column, part in zip(node.params["key"], node.inputs, strict=True):
+            for column, part in key_of(node).items():
                 carriers[column] |= fields.get(part.id, frozenset())
         elif isinstance(node.op, Aggregate):
             if node.op.quotes_events:

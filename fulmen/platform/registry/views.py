@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
+from fulmen.operators.joins import lags_of
 from fulmen.operators.node import Node, in_order
-from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
+from fulmen.operators.streams import ALL_HISTORY, parts_of
 from fulmen.operators.types import DType, epoch_text, spell_duration
 from fulmen.planner.config import ConfigLoader
 from fulmen.planner.references import split_reference
@@ -142,11 +143,13 @@ def lookups_in(loader: ConfigLoader, config: str, *, labels: bool = True) -> Ite
     """With the reach of each use. A config that does not load is served by nobody, and has none."""
     with suppress(ConfigError):
         loaded = loader.load(config)[0]
-        for node in in_order([loaded.output] if labels or not loaded.is_label else []):
+        nodes = in_order([loaded.output] if labels or not loaded.is_label else [])
+        lags = lags_of(nodes, unknown=0)
+        for node in nodes:
             if node.type is not DType.EVENTS and node.inputs and node.inputs[0].type is DType.EVENTS:
                 stream = parts_of(node.inputs[0])
-                if stream.lookup.op is LOOKUP:
-                    yield stream.lookup, stream.oldest
+                lag, is_table = lags.get(stream.lookup.id, 0), stream.lookup.params["kind"] == "table"
+                yield stream.lookup, lag if lag and is_table else min(stream.oldest + lag, ALL_HISTORY)
 
 
 def states_otherwise(lookup: Node, source: Source) -> str | None:
@@ -159,7 +162,9 @@ def states_otherwise(lookup: Node, source: Source) -> str | None:
 
 def passes_online_retention(source: Source, reach: int) -> str | None:
     """Why the online store cannot serve a window that reaches so far back, if it cannot."""
-    if source.kind == "table" or source.online_retention is None or reach <= source.online_retention:
+    # A table keeps the row that holds at each time, however old. Only `as_of` reaches back in it.
+    is_current_row = source.kind == "table" and reach >= ALL_HISTORY
+    if is_current_row or source.online_retention is None or reach <= source.online_retention:
         return None
     span = "all history" if reach >= ALL_HISTORY else spell_duration(reach)
     kept = spell_duration(source.online_retention)
