@@ -21,6 +21,7 @@ from fulmen.errors import StorageError
 from fulmen.jobs.release.report import NOT_SAMPLED
 from fulmen.jobs.release.validate import ValidationLimits
 from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.joins import key_of, lags_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, NOW, ROW_TIME, Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
@@ -94,7 +95,7 @@ class Sampler:
         keys = [
             SampleOrigin(part.params["name"], lookup.params["source"], column)
             for lookup in lookups
-            for column, part in zip(lookup.params["key"], lookup.inputs, strict=True)
+            for column, part in key_of(lookup).items()
             if _is_field(part)
         ]
         read = [*(origin.source for origin in keys), *(lookup.params["source"] for lookup in lookups)]
@@ -120,7 +121,10 @@ class Sampler:
         for origin in sorted(fitting, key=lambda origin: origin.source != anchor):
             origins.setdefault(origin.field, origin)
         streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate))
-        earliest = self.past_purges((stream.lookup.params["source"], stream.oldest) for stream in streams)
+        lags = lags_of(nodes, ALL_HISTORY)
+        earliest = self.past_purges(
+            (stream.lookup.params["source"], stream.oldest + lags.get(stream.lookup.id, 0)) for stream in streams
+        )
         under_keys = in_order(part for lookup in lookups for part in lookup.inputs)
         key_fields = frozenset(node.params["name"] for node in under_keys if _is_field(node))
         return Recipe(anchor, tuple(sorted(origins.values())), key_fields, earliest, tuple(logged.items()), guessed)
