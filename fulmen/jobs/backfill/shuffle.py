@@ -21,12 +21,12 @@ import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
-from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
+from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Statuses
 from fulmen.operators.machine import add_checked, float_from_cell, shift_right, unsigned_remainder
 from fulmen.operators.scalar import count_below
-from fulmen.operators.types import VALID
+from fulmen.operators.types import VALID, DType
 from fulmen.operators.values import Pool, canonical_float, hash_bytes, mix, text_of
-from fulmen.planner.arrow import dtype_of, load_frame
+from fulmen.planner.arrow import dtype_of, load_frame, parts_of_binary
 from fulmen.planner.buffer import Frame, Strings
 from fulmen.planner.chunks import KeyParts, key_parts
 from fulmen.platform.runtime.fs import Location, atomic_write
@@ -153,7 +153,7 @@ class ShuffleStore:
 
     def __init__(self, folder: Location, *, durable: bool = False, memory_bytes: int | None = None) -> None:
         self.folder, self.durable = folder, durable
-        self._is_private, self._free_bytes = memory_bytes is not None, memory_bytes or 0
+        self.is_private, self._free_bytes = memory_bytes is not None, memory_bytes or 0
         self._lock = threading.Lock()
         self._in_memory: dict[ShufflePart, tuple[pa.RecordBatch, int]] = {}
         #: The file that each section was spilled to, and its number in that file.
@@ -174,7 +174,7 @@ class ShuffleStore:
         for _, part in file.parts():
             (sections[part],) = table.slice(start, part.rows).to_batches()
             start += part.rows
-        if self._is_private:
+        if self.is_private:
             self._hold_or_spill(sections)
         elif sections:
             self._write(name, list(sections.values()))
@@ -186,7 +186,7 @@ class ShuffleStore:
             return pa.Table.from_batches([held[0]])
         name, number = self._spilled.get(part, (part.name, part.number))
         place = self.folder / name
-        open_file = pa.memory_map if self._is_private else place.filesystem.open_input_file
+        open_file = pa.memory_map if self.is_private else place.filesystem.open_input_file
         with place.blamed("read"), open_file(place.path) as file:
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             return pa.Table.from_batches([reader.get_batch(number)])
@@ -197,7 +197,7 @@ class ShuffleStore:
     def take(self, part: ShufflePart) -> pa.Table:
         """Reads a section that no other task needs. A shared store keeps it, since the task may have to run again."""
         table = self.get(part)
-        if self._is_private:
+        if self.is_private:
             with self._lock:
                 self._free(part)
         return table
@@ -357,6 +357,28 @@ def hash_keys(frame: Frame, strings: Strings, parts: KeyParts, ties: Ints) -> In
 def hash_columns(columns: list[pa.ChunkedArray], ties: Ints) -> Ints:
     strings, parts = Strings(), key_parts(range(len(columns)), [dtype_of(column) for column in columns])
     return hash_keys(load_frame(columns, len(ties), strings), strings, parts, ties)
+
+
+@Kernel
+def _hash_encoded_keys(offsets: FrozenInts, data: Blob, is_text: Bytes, hashes: Ints) -> None:
+    for row in range(len(hashes)):
+        state, place = 0, offsets[row]
+        for part in range(len(is_text)):
+            # A text's length has four bytes, and a cell has eight.
+            cell = 0
+            for _ in range(4 if is_text[part] else 8):
+                cell, place = cell << 8 | np.int64(data[place]), place + 1
+            if is_text[part]:
+                cell, place = hash_bytes(data[place : place + cell]), place + cell
+            state = mix(add_checked(state ^ cell, _GOLDEN_RATIO)[0])
+        hashes[row] = state
+
+
+def hash_encoded_keys(keys: pa.Array, types: Sequence[DType]) -> Ints:
+    """What `hash_columns` gives for the columns that `encode_keys` made these keys from."""
+    hashes, is_text = np.empty(len(keys), np.int64), np.array([dtype is DType.STR for dtype in types], np.uint8)
+    _hash_encoded_keys.run(*parts_of_binary(keys), is_text, hashes)
+    return hashes
 
 
 @Kernel
