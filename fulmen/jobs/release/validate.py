@@ -27,7 +27,7 @@ from fulmen.platform.registry.records import (
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import lookups_in, passes_online_retention, states_otherwise
+from fulmen.platform.registry.views import lookups_in, passes_online_retention, reading_dropped, states_otherwise
 from fulmen.platform.source import ModelSpec, Source
 
 
@@ -100,6 +100,9 @@ def outdated_reverts(registry: RegistryReader, reverts: Sequence[Change]) -> dic
     configs = registry.configs({change.name: change.version for change in features if change.version is not None})
     sources, loader, causes = registry.sources(), ConfigLoader(), {}
     for change in features:
+        if change.version is not None and (cause := reading_dropped(registry, change.name, change.version)):
+            causes[change.id] = f"version {change.version} {cause}. Release its definition again."
+            continue
         for lookup, _ in lookups_in(loader, configs[change.name]) if change.name in configs else ():
             if cause := states_otherwise(lookup, sources[lookup.params["source"]]):
                 causes[change.id] = f"version {change.version} was {cause}. Put its definition back and release that."
@@ -136,6 +139,8 @@ def lacking_columns(registry: RegistryReader, batch: Sequence[Change]) -> dict[i
                 causes.setdefault(model.id, f"it lists {reference}, which is not live.")
             elif pin is not None and pin > len(versions) + (coming and features[name].action == Action.RELEASE):
                 causes.setdefault(model.id, f"it lists {reference}, and the feature {name} has no such version.")
+            elif pin is not None and (cause := reading_dropped(registry, name, pin)):
+                causes.setdefault(model.id, f"it lists {reference}, and version {pin} of {name} {cause}.")
     return causes
 
 
