@@ -39,7 +39,8 @@ _files, _batches, _loads, _erasures, _replaced = files.c, batches.c, receipts.c,
 _NAME = sa.bindparam("name", type_=sa.Text)
 
 # The statements of an append are built once, since building a statement costs more than running it.
-_HEAD = sa.select(head)
+# It names no column, so that it reads the head of any format.
+_HEAD = sa.text(f"SELECT * FROM {head.name}")
 _SET_HEAD = head.update()
 _CONTENTS = sa.select(sources).where(sources.c.source == _NAME)
 _SET_CONTENTS = sources.update().where(sources.c.source == _NAME)
@@ -357,7 +358,7 @@ def _upgrade(manifest: ManifestTransaction, folder: LogFolder) -> None:
     _number_batches(manifest)
     if counted_wrong_dates:
         _recount_progress(manifest, folder)
-    manifest.set_head(format=LOG_FORMAT)
+    manifest.set_head(format=LOG_FORMAT, upgraded_at=manifest.head.position)
 
 
 def _number_batches(manifest: ManifestTransaction) -> None:

@@ -17,6 +17,8 @@ head = sa.Table(
     sa.Column("erasures", sa.BigInteger, nullable=False),
     # Until this time, one process has claimed the compaction of all sources.
     sa.Column("claimed_until", sa.BigInteger, nullable=False),
+    # The position at which a log of format 1 was upgraded.
+    sa.Column("upgraded_at", sa.BigInteger, nullable=False, server_default="0"),
 )
 sources = sa.Table(
     "log_sources",
