@@ -1,0 +1,309 @@
+"""What the log remembers of batches and of the files, tables and snapshots that they brought, and how one is undone.
+
+A load lists the sequence numbers of its input's rows. Some of those may have been stored by an earlier batch, as when a
+file has grown or a snapshot repeats a row. If that batch is undone, such rows pass to the later load, which would have
+stored them itself. No load keeps a value or a hash of any row.
+"""
+
+import re
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import sqlalchemy as sa
+from numpy.typing import NDArray
+
+from fulmen.errors import InputError, NotFoundError, listed
+from fulmen.operators.types import DType, from_micros
+from fulmen.planner.arrow import arrow_type
+from fulmen.planner.layout import SEQUENCE, TOMBSTONE
+from fulmen.platform.eventlog import schema
+from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction, new_generation
+from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.runtime.sql import execute_for_each, rows_among
+from fulmen.platform.source import AS_OF, INGESTED, Source
+
+_loads, _batches, _receipts = schema.loads.c, schema.batches.c, schema.receipts.c
+_MOMENT = arrow_type(DType.DATETIME)
+_ERASED = "(erased)"
+
+
+class Reading(TypedDict):
+    """How an input was read."""
+
+    #: The columns that were declared, and those of them that it lacked.
+    columns: list[str]
+    absent: list[str]
+    #: A digest of the reading options.
+    options: str
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """One input of a batch."""
+
+    #: The batch's number. A load that changed nothing goes with the last batch that has its rows, or with 0.
+    batch: int
+    ingested_at: int
+    reading: Reading
+    #: The input's rows in the log. Some may have been erased or purged since.
+    rows: Spans
+    #: What `batches` calls it.
+    name: str | None = None
+    #: Hashes of its path, of the folder that it was found in, and of its content.
+    place: bytes | None = None
+    folder: bytes | None = None
+    digest: bytes | None = None
+    #: The length of a text file's content, and a hash of its start, by which a file that begins with it finds it.
+    size: int | None = None
+    head: bytes | None = None
+    #: The snapshot of a Delta or Iceberg table that was read.
+    version: str | None = None
+    as_of: int | None = None
+    #: For a snapshot, the time from which its deletes hold.
+    snapshot_at: int | None = None
+    #: The rows that passed to it from batches that were undone.
+    inherited: Spans = field(default_factory=Spans)
+    #: The batches whose rows it removed.
+    replaced: list[int] = field(default_factory=list)
+    #: Whether rows of it were left out for their ids.
+    has_repeats: bool = False
+    #: The batch that read its input's next content.
+    followed_by: int | None = None
+    #: False once it has been undone or replaced. It is then only remembered.
+    counts: bool = True
+    id: int = 0
+
+
+def uses_ingest_time(source: Source) -> bool:
+    """Whether a row's time of ingest decides when it is seen."""
+    return source.time is None or INGESTED in source.columns
+
+
+class LoadTable:
+    """The loads of one source."""
+
+    def __init__(self, manifest: ManifestTransaction, source: str) -> None:
+        self._connection, self._source = manifest.connection, source
+        self._all = sa.select(schema.loads).where(_loads.source == source)
+
+    def among(self, column: str, values: Iterable[object]) -> list[Load]:
+        """Those that have one of the values, oldest first. They need not count."""
+        rows = rows_among(self._connection, self._all, _loads[column], set(values) - {None})
+        return sorted(map(_from_row, rows), key=lambda load: load.id)
+
+    def counting(self, *conditions: sa.ColumnElement[bool]) -> list[Load]:
+        query = self._all.where(_loads.counts, *conditions).order_by(_loads.id)
+        return list(map(_from_row, self._connection.execute(query)))
+
+    def unfollowed_in(self, folders: Collection[bytes]) -> list[Load]:
+        return self.counting(_loads.folder.in_(folders), _loads.followed_by.is_(None)) if folders else []
+
+    def last_snapshot(self) -> tuple[int, int] | None:
+        """Its batch and its time."""
+        query = self._all.with_only_columns(_loads.batch, _loads.snapshot_at)
+        query = query.where(_loads.counts, _loads.snapshot_at.is_not(None)).order_by(_loads.id.desc()).limit(1)
+        row = self._connection.execute(query).first()
+        return None if row is None else (row.batch, row.snapshot_at)
+
+    def state(self) -> tuple[Any, ...]:
+        """It changes when a load is added or undone."""
+        query = self._all.with_only_columns(sa.func.count(), sa.func.max(_loads.id)).where(_loads.counts)
+        return tuple(self._connection.execute(query).one())
+
+    def add(self, loads: Iterable[Load]) -> None:
+        rows = (_to_row({name: value for name, value in vars(load).items() if name != "id"}) for load in loads)
+        execute_for_each(self._connection, schema.loads.insert(), (row | {"source": self._source} for row in rows))
+
+    def change(self, load: Load, **values: Any) -> None:
+        self._connection.execute(schema.loads.update().where(_loads.id == load.id), _to_row(values))
+
+
+def _from_row(row: sa.Row[Any]) -> Load:
+    values = row._asdict() | {name: Spans.from_bytes(row._mapping[name]) for name in ("rows", "inherited")}
+    del values["source"]
+    return Load(**values)
+
+
+def _to_row(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.to_bytes() if isinstance(value, Spans) else value for name, value in values.items()}
+
+
+def _is_unrecorded_file(source: str) -> sa.ColumnElement[bool]:
+    # Every idempotency key has a digest.
+    return sa.and_(_receipts.source == source, _receipts.digest.is_(None), _receipts.batch.is_(None))
+
+
+def unrecorded_files(manifest: ManifestTransaction, source: str) -> dict[bytes, int]:
+    """The files that were loaded in format 1, which kept only a hash of their content and a count of their rows."""
+    query = sa.select(_receipts.receipt, _receipts.rows).where(_is_unrecorded_file(source))
+    return dict(manifest.connection.execute(query).tuples().all())
+
+
+def list_batches(manifest: ManifestTransaction, source: str) -> list[dict[str, Any]]:
+    """The batches that are remembered, oldest first."""
+    names: dict[int, list[str]] = {}
+    named = sa.select(_loads.batch, _loads.name).where(_loads.source == source, _loads.name.is_not(None))
+    for number, name in manifest.connection.execute(named.order_by(_loads.id)):
+        names.setdefault(number, []).append(name)
+    query = sa.select(schema.batches).where(_batches.source == source, _batches.number.is_not(None))
+    return [
+        {
+            "batch": row.number,
+            "at": from_micros(row.committed_at),
+            "rows": row.rows,
+            "files": names.get(row.number, []),
+            "undone": row.undone_at is not None,
+        }
+        for row in manifest.connection.execute(query.order_by(_batches.last_sequence))
+    ]
+
+
+def redact_names(manifest: ManifestTransaction, source: str, entities: pa.Table) -> None:
+    """Strikes erased values out of the names of loads, as out of user=7/part-0.csv.
+
+    A number or a short word is struck out only as the value of a folder: the 7 in day-7.csv is not the entity's.
+    """
+    values = {str(value) for column in entities.columns for value in column.to_pylist()}
+    texts = [value for value in values if len(value) > 3 and not (value.isdigit() and len(value) < 5)]
+    named = sa.select(_loads.id, _loads.name).where(_loads.source == source, _loads.name.is_not(None))
+    folder_value = re.compile(r"([^/\\=]+)=([^/\\]+)(?=[/\\])")
+    in_text = re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "$^")
+    for load, name in manifest.connection.execute(named).all():
+        redacted = folder_value.sub(
+            lambda found: f"{found[1]}={_ERASED}" if unquote(found[2]) in values else found[0], name
+        )
+        if (redacted := in_text.sub(_ERASED, redacted)) != name:
+            manifest.connection.execute(schema.loads.update().where(_loads.id == load), {"name": redacted})
+
+
+@dataclass(frozen=True)
+class Undo:
+    """What is left to do in the transaction that undoes a batch."""
+
+    source: Source
+    #: The rows to remove.
+    removed: Spans
+    #: The rows that stay, by the later load that they pass to.
+    passed: dict[Load, Spans]
+    notes: list[str]
+
+    def restamp(self, manifest: ManifestTransaction, pending: PendingFiles, contents: Contents) -> Contents:
+        """Gives the rows that stay the times that their new batches would have given them."""
+        has_snapshot = any(load.snapshot_at is not None for load in self.passed)
+        if not (has_snapshot or uses_ingest_time(self.source)):
+            return contents
+        passed, written = Spans.union(self.passed.values()), []
+        for file in manifest.files(contents.source):
+            if passed.meets(*file.span):
+                rows = pending.folder.read(file)
+                if (restamped := self._restamped(rows)) is not rows:
+                    written.append(pending.write(restamped, contents.time))
+                    manifest.replace_files(contents.source, [file], written[-1:])
+        if not written:
+            return contents
+        pending.keep(manifest, written)
+        newest = contents.time and pending.folder.newest(manifest.files(contents.source), contents.time)
+        return replace(contents, generation=new_generation(), newest=newest or None)
+
+    def _restamped(self, rows: pa.Table) -> pa.Table:
+        source = self.source
+        for load, spans in self.passed.items():
+            is_passed = spans.contains(rows[SEQUENCE].to_numpy())
+            if uses_ingest_time(source):
+                rows = _with_time(rows, INGESTED, is_passed, load.ingested_at)
+            if source.time is None:
+                rows = _with_time(rows, AS_OF, is_passed, load.as_of)
+            elif load.snapshot_at is not None and TOMBSTONE in rows.column_names:
+                is_tombstone = rows[TOMBSTONE].fill_null(False).to_numpy()
+                rows = _with_time(rows, source.time, is_passed & is_tombstone, load.snapshot_at)
+        return rows
+
+
+def _with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int | None) -> pa.Table:
+    if not where.any():
+        return rows
+    if name not in rows.column_names:
+        rows = rows.append_column(name, pa.nulls(len(rows), _MOMENT))
+    return rows.set_column(
+        rows.column_names.index(name), name, pc.if_else(where, pa.scalar(moment, _MOMENT), rows[name])
+    )
+
+
+def undo_batch(manifest: ManifestTransaction, source: Source, number: int) -> Undo:
+    """Marks a batch as undone, and forgets its files and its idempotency keys. The caller removes the rows."""
+    name, connection, table = source.name, manifest.connection, LoadTable(manifest, source.name)
+    batch = _batch_to_undo(manifest, name, number)
+    loads = table.counting()
+    own = [load for load in loads if load.batch == number]
+    _refuse_if_replacing(manifest, name, number, {other for load in own for other in load.replaced})
+
+    stored = Spans([batch.last_sequence - batch.rows + 1, batch.last_sequence + 1])
+    removed, passed, incomplete = Spans.union([stored, *(load.inherited for load in own)]), {}, set()
+    for load in loads:
+        if load.batch > number and (kept := load.rows & removed):
+            removed, passed[load] = removed - kept, kept
+            table.change(load, inherited=load.inherited | kept)
+    for load in loads:
+        if load.batch == number or (load.batch < number and load.rows & removed):
+            table.change(load, counts=False)
+        elif load.batch > number and load.has_repeats and removed:
+            incomplete.add(load.batch)
+            table.change(load, digest=None, version=None)
+        if load.followed_by == number:
+            table.change(load, followed_by=None)
+
+    is_it = _batches.source == name, _batches.last_sequence == batch.last_sequence
+    connection.execute(schema.batches.update().where(*is_it), {"undone_at": time.time_ns() // 1000})
+    connection.execute(schema.receipts.delete().where(_receipts.source == name, _receipts.batch == number))
+    if batch.last_sequence <= manifest.head.upgraded_at:
+        _forget_unrecorded(manifest, name, batch.rows)
+    notes = [
+        f"Rows that batch {heir} has too were kept, and are now part of it: {len(Spans.union(parts)):,}."
+        for heir in sorted({load.batch for load in passed})
+        if (parts := [spans for load, spans in passed.items() if load.batch == heir])
+    ]
+    if incomplete:
+        notes.append(
+            f"Later batches left out rows whose ids were stored: {listed(list(map(str, sorted(incomplete))))}. "
+            f"If batch {number} had those ids, load their files again to get the rows."
+        )
+    return Undo(source, removed, passed, notes)
+
+
+def _batch_to_undo(manifest: ManifestTransaction, source: str, number: int) -> sa.Row[Any]:
+    query = sa.select(schema.batches).where(_batches.source == source, _batches.number == number)
+    contents = manifest.contents(source)
+    if contents is None or not 0 < number <= contents.batch_count:
+        raise NotFoundError(f"{source} has no batch {number}. `fulmen batches {source}` lists those that it has.")
+    if (batch := manifest.connection.execute(query).first()) is None:
+        raise InputError(
+            f"Batch {number} of {source} is too old to undo: only the last {BATCHES_KEPT:,} are remembered. "
+            "`fulmen erase` removes rows by their values."
+        )
+    if batch.undone_at is not None:
+        raise InputError(f"Batch {number} of {source} has already been undone.")
+    return batch
+
+
+def _refuse_if_replacing(manifest: ManifestTransaction, source: str, number: int, replaced: set[int]) -> None:
+    query = sa.select(_batches.number).where(_batches.source == source, _batches.undone_at.is_(None))
+    if left := sorted(row.number for row in rows_among(manifest.connection, query, _batches.number, replaced)):
+        earlier = f"batch {listed(list(map(str, left)))}"
+        raise InputError(
+            f"Batch {number} of {source} took the place of rows of {earlier}, and an undo cannot bring those back. "
+            f"To get them, load the earlier file with replace. To be rid of both, undo {earlier} first."
+        )
+
+
+def _forget_unrecorded(manifest: ManifestTransaction, source: str, rows: int) -> None:
+    """Format 1 did not say which batch a file or a key came with, but the count of their rows mostly tells."""
+    alike = _receipts.source == source, _receipts.batch.is_(None), _receipts.rows == rows
+    if manifest.connection.scalar(sa.select(sa.func.count()).where(*alike)) == 1:
+        manifest.connection.execute(schema.receipts.delete().where(*alike))
