@@ -50,6 +50,8 @@ class Fetch(NamedTuple):
     tiled_span: int = 0
     #: Whether the keys come from events. A backfill's partition does not hold such keys.
     is_join: bool = False
+    #: A key that is answered with an outline also gets the chunks that hold so many of its last rows before `until`.
+    last_rows: int = 0
 
 
 class CachedTile(NamedTuple):
@@ -114,7 +116,7 @@ class History(NamedTuple):
     watermark: int
     #: By the key's place in the fetch.
     outlines: Mapping[int, Outline] = MappingProxyType({})
-    #: Rows before this time may have been purged, so a window that reaches them is not ready. None: none were.
+    #: Rows before this time may be gone, so a window that reaches them is not ready. None: all are here.
     purged_before: int | None = None
     #: The time of the source's newest row. A label is null until this has passed the end of its window.
     newest: int | None = None

@@ -1,7 +1,8 @@
 """The background tasks of a running server or a long-lived engine.
 
 About once a second they read the manifest for `max_staleness`, and sync each source whose online store is behind and
-has no live writer. A server's tasks also compact and purge. Any number of processes may run them at once.
+has no live writer. They see to it that a scrub that is due has a process. A server's tasks also compact and purge. Any
+number of processes may run them at once.
 """
 
 import logging
@@ -18,6 +19,7 @@ from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.compaction import lags_behind
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.maintenance import compact_source
+from fulmen.platform.online.scrub import resume_scrub
 from fulmen.platform.online.store import SourceState
 from fulmen.platform.online.sync import is_synced
 from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
@@ -102,6 +104,8 @@ class BackgroundTasks:
                 with self._logging_errors():
                     if self._is_stuck(source, stored.get(source.name)):
                         self._sync(source)
+            with self._logging_errors(), _working:
+                resume_scrub(self._stores)
             if self._compacts() and stored:
                 with _working:
                     self._compact(sources, stored)

@@ -2,7 +2,8 @@
 
 A key's rows lie in chunks, which never change, and its head lists them. A head is int64 words: the number of entries,
 an entry for each chunk in time order, and then the tail, if the key has one. The tail is a small chunk of the newest
-rows, and the last entry describes it.
+rows, and the last entry describes it. A table's wide rows have no tail: a key's newest row is a chunk of its own, so
+that neither a request nor the next refresh touches the earlier ones.
 
 This module reads heads, groups rows by key (backfill shares that), and merges new rows in. To bound their memory,
 syncing, trimming and checking work on one slab of rows at a time.
@@ -24,11 +25,22 @@ from numpy.typing import NDArray
 from fulmen.errors import StorageError
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
-from fulmen.planner.layout import ENTRY_WORDS, SEQUENCE, TIME, WORD_BYTES, DamagedRecordError, check_lengths
+from fulmen.planner.layout import (
+    ENTRY_WORDS,
+    SEQUENCE,
+    SUPERSEDED,
+    TIME,
+    TOMBSTONE,
+    WORD_BYTES,
+    DamagedRecordError,
+    check_lengths,
+)
 from fulmen.planner.reader import Fetch, Index, Outline, TileCache
-from fulmen.platform.online.store import Changes, IndexRecords, SourceWriter, lost_chunk
+from fulmen.platform.online.store import Changes, IndexRecords, lost_chunk
 
-ONLINE_FORMAT = 1
+ONLINE_FORMAT = 2
+#: Format 1 has the same records, and is stamped anew when it is opened or written.
+READABLE_FORMATS = (b"1", b"%d" % ONLINE_FORMAT)
 #: A longer key is stored with its hash. LMDB takes 511 bytes, prefixes included.
 MAX_PLAIN_KEY_BYTES = 256
 
@@ -49,7 +61,7 @@ LONG_HISTORY_CHUNKS = 24
 _FIRST_ID = slice((1 + ID) * WORD.size, (2 + ID) * WORD.size)
 _PACKED_TAIL_ID = WORD.pack(TAIL_ID)
 
-Head = bytes | memoryview
+Head = bytes | bytearray | memoryview
 
 CHUNK_ROWS = 1024
 
@@ -59,6 +71,8 @@ _FEW_ROWS = 4096
 #: Rows of up to 1 KB reach the limits on a chunk's and a tail's rows before these.
 CHUNK_BYTES = 2**20
 TAIL_BYTES = 2**17
+#: A row is wide if its text and vectors take this much more than a chunk of its own adds.
+_WIDE_ROW_BYTES = 256
 
 #: Decoding, merging and encoding hold a slab about a dozen times over, which comes to a fifth of the budget.
 _SLABS_IN_BUDGET = 64
@@ -111,6 +125,10 @@ def entries(head: Head) -> NDArray[np.int64]:
     return np.frombuffer(memoryview(head)[WORD.size : tail_start(head)], np.int64).reshape(-1, HEAD_ENTRY_WORDS)
 
 
+def chunk_ref(key: bytes, head: Head, chunk_id: int) -> ChunkRef:
+    return bytes(tail(head)) if chunk_id == TAIL_ID else (key, chunk_id)
+
+
 def choose(head: Head, fetch: Fetch, number: int, watermark: int) -> tuple[list[int], int | None]:
     """The IDs of the chunks that the fetch needs of its key `number`, and the first entry of its outline, if any."""
     check_head(head)
@@ -128,6 +146,8 @@ def choose(head: Head, fetch: Fetch, number: int, watermark: int) -> tuple[list[
     if count - first > LONG_HISTORY_CHUNKS and fetch.rows_since is not None:
         outlined = first
         first = _first_reaching(words, end, fetch.rows_since) if fetch.rows_since < until else count
+        if fetch.last_rows:
+            first = max(outlined, min(first, _first_of_last_rows(words, end, until, fetch.last_rows)))
     if words[end - HEAD_ENTRY_WORDS + FIRST_TIME] >= until:
         end = 1 + bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], until) * HEAD_ENTRY_WORDS
     return words[1 + first * HEAD_ENTRY_WORDS + ID : end : HEAD_ENTRY_WORDS].tolist(), outlined
@@ -137,8 +157,8 @@ def outline(
     head: Head, first: int, watermark: int, read: Callable[[list[int]], list[bytes]], cache: TileCache
 ) -> Outline:
     """`read` gives chunks by their IDs, never the tail, or raises StorageError."""
-    columns = entries(head)[first:].T.copy()
-    ids = columns[ID]
+    columns = entries(head)[first:].T
+    ids = columns[ID].copy()
     is_open = (ids == TAIL_ID) | (columns[LAST_SEQUENCE] > watermark)
 
     def read_at(positions: Iterable[int]) -> list[bytes]:
@@ -155,6 +175,15 @@ def _first_reaching(words: memoryview, end: int, since: int) -> int:
     if words[1 + LAST_TIME] >= since:
         return 0
     return bisect_left(words[1 + LAST_TIME : end : HEAD_ENTRY_WORDS], since)
+
+
+def _first_of_last_rows(words: memoryview, end: int, until: int, rows: int) -> int:
+    """The entry from which on there are so many rows in chunks that end before `until`, or else the first."""
+    first = _first_reaching(words, end, until)
+    while first and rows > 0:
+        first -= 1
+        rows -= words[1 + first * HEAD_ENTRY_WORDS + ROWS]
+    return first
 
 
 @dataclass(frozen=True)
@@ -322,6 +351,31 @@ class SlabReader:
                 yield {key: head for key, head in zip(keys, heads, strict=False) if head is not None}
                 keys = keys[len(heads) :]
 
+    def heads_of(self, keys: pa.LargeBinaryArray) -> Iterator[tuple[list[int], dict[bytes, bytes]]]:
+        """The heads that some distinct keys have, a slab at a time, and the places of those keys."""
+        start = 0
+        while start < len(keys):
+            stored = list(map(stored_key, keys[start : start + _SLAB_KEYS].to_pylist()))
+            heads = self.first_heads(stored)
+            places = [place for place, head in enumerate(heads, start) if head is not None]
+            yield places, {key: head for key, head in zip(stored, heads, strict=False) if head is not None}
+            start += len(heads)
+
+    def rows_of(
+        self, heads: Mapping[bytes, bytes], *, whole_keys: bool = False
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64], pa.Table]]:
+        """All rows of some keys, a slab at a time, after each chunk's key (its place in `heads`) and entry."""
+        directories = [head[WORD.size : tail_start(head)] for head in heads.values()]
+        listed = np.frombuffer(b"".join(directories), np.int64).reshape(-1, HEAD_ENTRY_WORDS)
+        counts = [len(directory) // ENTRY_BYTES for directory in directories]
+        owners, pairs = np.repeat(np.arange(len(heads)), counts), list(heads.items())
+        ids = zip(owners.tolist(), listed[:, ID].tolist(), strict=True)
+        chunks = [chunk_ref(*pairs[owner], chunk_id) for owner, chunk_id in ids]
+        bounds = bounds_of(counts) if whole_keys else np.arange(len(chunks) + 1)
+        for start, stop, rows in self.decoded(chunks, listed[:, ROWS], bounds) if chunks else ():
+            assert rows is not None
+            yield owners[bounds[start] : bounds[stop]], listed[bounds[start] : bounds[stop]], rows
+
     def decoded(
         self,
         chunks: Sequence[ChunkRef],
@@ -389,9 +443,7 @@ class Chunks:
         return [(keys[runs[at]], int(ids[at]), self.blob(at)) for at in np.flatnonzero(ids != TAIL_ID).tolist()]
 
 
-def add_rows(
-    writer: SourceWriter, space: str, index: Index, columns: Mapping[str, DType], rows: pa.Table, groups: Groups
-) -> None:
+def add_rows(reader: SlabReader, rows: pa.Table, groups: Groups, *, is_table: bool = False) -> None:
     """Merges a stretch of the log into the chunks of its keys. The store has all rows before that stretch.
 
     1. The new rows, by key and time, are taken a slab at a time. A key with more than a slab goes on in the next.
@@ -402,15 +454,12 @@ def add_rows(
     A key may thus be written several times, and its head is whole each time. The rows of one time reach it in the order
     of their sequence numbers, so a writer that takes over after a kill has only to leave out those that are there.
     """
-    reader = SlabReader(writer.records(space, index), index, columns, writer.sync_bytes)
-    sizes = row_bytes(rows, columns)
+    sizes = row_bytes(rows, reader.columns)
+    is_wide = is_table and _are_wide(reader, rows)
     start = 0
     while start < len(groups.order):
         # The slab has the rows from `start` up to `stop` in the groups' order, of the keys from `first` up to `end`.
         first = int(groups.bounds.searchsorted(start, "right")) - 1
-        if start > groups.bounds[first]:
-            # The last slab ended within this key, and what it wrote is about to be read.
-            writer.flush()
         end = min(first + _SLAB_KEYS, len(groups.keys))
         candidates = groups.order[start : groups.bounds[end]][: reader.slab_bytes // reader.fixed_row_bytes]
         stop = start + max(1, int(sizes.take(candidates).cumsum().searchsorted(reader.slab_bytes, "right")))
@@ -418,12 +467,24 @@ def add_rows(
         keys = list(map(stored_key, groups.keys[first:end].to_pylist()))
         heads = reader.first_heads(keys)
         bounds = groups.bounds[first : first + len(heads) + 1].clip(start, stop)
-        _add_slab(reader, keys[: len(heads)], heads, rows.take(groups.order[start : bounds[-1]]), bounds - start)
+        slab = rows.take(groups.order[start : bounds[-1]])
+        _add_slab(reader, keys[: len(heads)], heads, slab, bounds - start, is_wide)
         start = int(bounds[-1])
 
 
+def _are_wide(reader: SlabReader, rows: pa.Table) -> bool:
+    pooled = (rows[name] for name, dtype in reader.columns.items() if dtype.is_pooled)
+    size: float = sum(column.nbytes * (1 - column.null_count / max(1, len(rows))) for column in pooled)
+    return size > len(rows) * (_WIDE_ROW_BYTES + reader.chunk_overhead)
+
+
 def _add_slab(
-    reader: SlabReader, keys: list[bytes], heads: list[bytes | None], rows: pa.Table, bounds: NDArray[np.int64]
+    reader: SlabReader,
+    keys: list[bytes],
+    heads: list[bytes | None],
+    rows: pa.Table,
+    bounds: NDArray[np.int64],
+    is_wide: bool,
 ) -> None:
     directories = [b"" if head is None else head[WORD.size : tail_start(head)] for head in heads]
     rows, bounds = _unseen(reader, keys, heads, directories, rows, bounds)
@@ -443,7 +504,7 @@ def _add_slab(
             reopened.append(head[ONLY_TAIL_AT:])
             reopened_rows.append(words[ROWS])
             continue
-        for run in _find_runs(words, times[first_row:end_row], *limits):
+        for run in _find_runs(words, times[first_row:end_row], *limits, is_wide):
             run_words.extend(run)
             reopened_rows.extend(words[ROWS::HEAD_ENTRY_WORDS][run[0] : run[1]])
             for chunk_id in words[ID::HEAD_ENTRY_WORDS][run[0] : run[1]]:
@@ -458,7 +519,8 @@ def _add_slab(
         merged, slab_runs = rows[row_bounds[first] : row_bounds[end]], runs[first:end]
         if old is not None:
             merged = _interleave(old, merged, slab_runs)
-        chunks = encode(reader, merged, slab_runs["old_rows"] + slab_runs["new_rows"], slab_runs["is_last"] != 0)
+        counts = slab_runs["old_rows"] + slab_runs["new_rows"]
+        chunks = encode(reader, merged, counts, slab_runs["is_last"] != 0, is_wide=is_wide)
         added = chunks.added([keys[owner] for owner in owners[first:end]])
         removed = [chunk for chunk in reopened[chunk_bounds[first] : chunk_bounds[end]] if isinstance(chunk, tuple)]
         reader.records.write(Changes(list(splicer.heads(slab_runs, chunks)), added, removed))
@@ -485,7 +547,7 @@ def _unseen(
             listed = entries(head)
             overlaps = (listed[:, FIRST_TIME] <= times[stop - 1]) & (listed[:, LAST_TIME] >= times[start])
             for entry in listed[overlaps & (listed[:, LAST_SEQUENCE] >= numbers[start:stop].min())].tolist():
-                suspects.append(bytes(tail(head)) if entry[ID] == TAIL_ID else (key, entry[ID]))
+                suspects.append(chunk_ref(key, head, entry[ID]))
                 row_counts.append(entry[ROWS])
     is_new = np.ones(len(numbers), np.bool_)
     for _, _, stored in reader.decoded(suspects, np.array(row_counts, np.int64)):
@@ -500,16 +562,22 @@ def _row_limits(sizes: NDArray[np.int64]) -> tuple[int, int]:
     return min(CHUNK_ROWS, max(1, CHUNK_BYTES // mean)), min(TAIL_ROWS, TAIL_BYTES // mean)
 
 
-def _find_runs(words: memoryview, times: NDArray[np.int64], chunk_rows: int, tail_rows: int) -> list[_Run]:
+def _find_runs(
+    words: memoryview, times: NDArray[np.int64], chunk_rows: int, tail_rows: int, is_wide: bool
+) -> list[_Run]:
     """Which of a key's entries must be written again to take rows of these sorted times."""
     last_times = words[LAST_TIME::HEAD_ENTRY_WORDS]
     sizes = words[ROWS::HEAD_ENTRY_WORDS]
     count = len(sizes)
     closed = count - 1 if words[ID::HEAD_ENTRY_WORDS][-1] == TAIL_ID else count
-    # A tail that overflows tops up the last chunk, so that a trickle of rows still ends in full chunks. Wide rows
+    # A tail that overflows tops up the last chunk, so that a trickle of rows still ends in full chunks. Large rows
     # stop at two tails, which is a large chunk already, since each top-up writes all of it again.
     full = chunk_rows if tail_rows == TAIL_ROWS else 2 * tail_rows
-    if closed and sizes[closed - 1] < full and sum(sizes[closed:]) + len(times) > tail_rows:
+    if is_wide:
+        # A long run of single rows is joined, once, so that a key that changes often keeps a short head.
+        if min(closed, chunk_rows) >= TAIL_ROWS and sum(sizes[closed - TAIL_ROWS : closed]) == TAIL_ROWS:
+            closed -= TAIL_ROWS
+    elif closed and sizes[closed - 1] < full and sum(sizes[closed:]) + len(times) > tail_rows:
         closed -= 1
 
     runs = []
@@ -533,13 +601,20 @@ def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void]) -> pa.Tabl
     return rows.take(regroup(np.concatenate([old_runs, new_runs]), time_order(rows)))
 
 
-def encode(reader: SlabReader, rows: pa.Table, sizes: NDArray[np.int64], is_last: NDArray[np.bool_]) -> Chunks:
-    """Cuts runs of these sizes into chunks. A few rows at the end of a key's last run become its tail."""
+def encode(
+    reader: SlabReader, rows: pa.Table, sizes: NDArray[np.int64], is_last: NDArray[np.bool_], *, is_wide: bool = False
+) -> Chunks:
+    """Cuts runs of these sizes into chunks. A few rows at the end of a key's last run become its tail.
+
+    If the rows are wide, the last of them becomes a chunk of its own instead.
+    """
     widths, row_bounds = row_bytes(rows, reader.columns), bounds_of(sizes)
     byte_bounds, (full, _) = bounds_of(widths), _row_limits(widths)
     # An old chunk that overflows splits evenly, or each further late row would chip a tiny chunk off it.
     even_steps = np.ceil(sizes / np.maximum(1, np.ceil(sizes / full))).astype(np.int64)
-    bounds, _ = cut(row_bounds, np.where(is_last, full, even_steps))
+    bounds, _ = cut(row_bounds, np.where(is_last | (sizes == 0), full, even_steps))
+    if is_wide:
+        bounds = np.union1d(bounds, row_bounds[1:][is_last & (sizes > 0)] - 1)
     # Rows with long text may still make a chunk too large, and it is halved until they do not.
     while (is_large := (np.diff(byte_bounds[bounds]) > CHUNK_BYTES) & (np.diff(bounds) > 1)).any():
         bounds = np.union1d(bounds, (bounds[:-1] + bounds[1:])[is_large] // 2)
@@ -548,14 +623,16 @@ def encode(reader: SlabReader, rows: pa.Table, sizes: NDArray[np.int64], is_last
     is_stored = np.ones(len(chunk_rows), np.bool_)
     final_chunks = run_bounds[1:][is_last & (sizes > 0)] - 1
     is_small = (chunk_rows <= TAIL_ROWS) & (np.diff(byte_bounds[bounds]) <= TAIL_BYTES)
-    is_stored[final_chunks] = ~is_small[final_chunks]
+    is_stored[final_chunks] = is_wide | ~is_small[final_chunks]
     ids = np.full(len(chunk_rows), TAIL_ID)
     if count := int(is_stored.sum()):
         ids[is_stored] = reader.records.new_ids(count) + np.arange(count)
 
     times, starts = rows[TIME].to_numpy(), bounds[:-1]
     lasts = np.maximum.reduceat(rows[SEQUENCE].to_numpy(), starts)
-    data, offsets = encode_chunks(rows, bounds)
+    # A column that a chunk lacks is read as null, and these two mostly are.
+    unused = [name for name in (SUPERSEDED, TOMBSTONE) if name in reader.columns and rows[name].null_count == len(rows)]
+    data, offsets = encode_chunks(rows.drop_columns(unused) if unused else rows, bounds)
     listed = np.column_stack([times[starts], times[bounds[1:] - 1], chunk_rows, ids, lasts])
     return Chunks(run_bounds, listed, data.tobytes(), offsets.tolist())
 

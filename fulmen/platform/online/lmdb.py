@@ -6,6 +6,8 @@
     <source> r <space> 00000000              the next chunk ID
     <source> r <space> <index> c <chunk ID>  a chunk, which never changes
     <source> r <space> <index> h <key>       a key's head
+    <source> u <space> <index> h <key>       in the journal: the head as it was at the watermark
+    <source> u <space> <index> c <chunk ID>  in the journal, and empty: the chunk is deleted once the watermark moves
 
 Prefixes are whole words, so that values stay aligned and are read where they lie.
 """
@@ -51,7 +53,7 @@ from fulmen.platform.online.index import (
 )
 from fulmen.platform.online.lmdb_files import INITIAL_MAP_SIZE, MOVING_KEY, Environment, LmdbFiles
 from fulmen.platform.online.store import Changes, SourceState, SourceWriter, lost_chunk, read_state, refusal
-from fulmen.platform.online.sync import catch_up, rebuild
+from fulmen.platform.online.sync import catch_up, rebuild, trim_source
 from fulmen.platform.source import Source
 
 #: LMDB keeps a transaction's pages in memory, so a large batch takes several. Its watermark comes in the last.
@@ -62,6 +64,7 @@ _KEYS_AT_ONCE = 4096
 #: Pages that were read count as this process's memory until they are released, and so do their neighbours.
 _MAPPED_BYTES = 2**23
 _NO_ROOM_BYTES = 2**20
+_SMALL_STORE_BYTES = 2**23
 #: What Python's objects for a key and a value take.
 _RECORD_OVERHEAD = 160
 
@@ -77,6 +80,8 @@ _NO_SPANS = np.empty((0, 2), _INT64)
 CHUNK_ID = struct.Struct(">q")
 
 _NAME_BYTES = 7
+#: Where a record's key says whether it is a head or a chunk.
+_KIND_AT = 3 * WORD.size - 1
 
 
 class IndexKeys(NamedTuple):
@@ -100,6 +105,15 @@ def index_keys(space: str, index: Index) -> IndexKeys:
     prefix = space_prefix(index.source, space)
     start = prefix + _name_hash(*index.key)
     return IndexKeys(prefix + bytes(8), start + b"h", start + b"c")
+
+
+def _twin(key: bytes, part: bytes) -> bytes:
+    """The key of the same record among the rows (r) or in the journal (u)."""
+    return key[:_NAME_BYTES] + part + key[_NAME_BYTES + 1 :]
+
+
+def _is_chunk(key: bytes) -> bool:
+    return key[_KIND_AT] == ord("c")
 
 
 def _name_hash(*names: str) -> bytes:
@@ -126,23 +140,37 @@ class LmdbWriter:
         #: None deletes a record.
         self.pending: dict[bytes, bytes | None] = {}
         self._pending_bytes = self._read_bytes = 0
+        #: The last state that was put, and the pending records that its readers still need as they are stored.
+        self._state: SourceState | None = None
+        self._journaled: set[bytes] = set()
+        self._may_have_journal = False
 
     def state(self) -> SourceState | None:
-        return stored_state(self.environment, self._source)
+        return self._state or stored_state(self.environment, self._source)
 
     def put_state(self, state: SourceState) -> None:
-        record = state.to_bytes()
+        if state.is_changing:
+            # A writer may have been killed between moving the watermark and dropping its journal.
+            self._drop_journal()
+            self._may_have_journal = True
+        else:
+            # What is pending takes effect together with the watermark, so a small sync writes no journal at all.
+            self._journaled = set()
+        self._state, record = state, state.to_bytes()
         self.pending[state_key(self._source)] = record + b" " * (-len(record) % WORD.size)
 
     def records(self, space: str, index: Index) -> "LmdbRecords":
-        return LmdbRecords(self, index_keys(space, index))
+        is_journaled = self._state is not None and self._state.is_changing and self._state.serves(space, index)
+        return LmdbRecords(self, index_keys(space, index), is_journaled)
 
-    def put(self, records: dict[bytes, bytes | None]) -> None:
+    def put(self, records: dict[bytes, bytes | None], is_journaled: bool) -> None:
         """They take effect together."""
         self.pending |= records
+        if is_journaled:
+            self._journaled.update(key for key, value in records.items() if value is None or not _is_chunk(key))
         # A value is held here and in LMDB's pages, and however small it is, it may change a page of its own.
-        self._pending_bytes += 2 * sum(map(len, filter(None, records.values())))
-        self._pending_bytes += len(records) * self.environment.page_size
+        size = 2 * sum(map(len, filter(None, records.values()))) + len(records) * self.environment.page_size
+        self._pending_bytes += 2 * size if is_journaled else size
         if self._pending_bytes > transaction_bytes(self.sync_bytes):
             self.flush()
             self.environment.release_pages()
@@ -154,16 +182,28 @@ class LmdbWriter:
         if self._read_bytes > _MAPPED_BYTES:
             self._read_bytes = 0
             self.environment.release_pages()
-        return values
+        return list(map(self.pending.get, keys, values))
 
     def flush(self) -> None:
         if self.pending:
             self.environment.write(self._apply)
-            self.pending, self._pending_bytes = {}, 0
+            self.pending, self._journaled, self._pending_bytes = {}, set(), 0
+        if self._may_have_journal:
+            self._drop_journal()
 
     def keep_only(self, space: str | None) -> None:
         self.flush()
-        prefix, kept = space_prefix(self._source), None if space is None else space_prefix(self._source, space)
+        self._drop_journal()
+        self._delete_all(space_prefix(self._source), None if space is None else space_prefix(self._source, space))
+
+    def _drop_journal(self) -> None:
+        """Unless readers still need it. The chunks that it lists go with it."""
+        state = stored_state(self.environment, self._source)
+        if state is None or not state.is_changing:
+            self._delete_all(_twin(space_prefix(self._source), b"u"))
+            self._may_have_journal = False
+
+    def _delete_all(self, prefix: bytes, kept: bytes | None = None) -> None:
         at_once = min(_KEYS_AT_ONCE, 1 + transaction_bytes(self.sync_bytes) // self.environment.page_size)
         while True:
             with self.environment.reading() as transaction:
@@ -172,21 +212,28 @@ class LmdbWriter:
                     keys = _keys(transaction, prefix, kept + b"\xff" * 8, at_once)
             if not keys:
                 return
+            if prefix.endswith(b"u"):
+                keys += [_twin(key, b"r") for key in keys if _is_chunk(key)]
             self.environment.write(partial(_delete, keys=keys))
             self.environment.release_pages()
 
     def _apply(self, transaction: lmdb.Transaction) -> None:
-        _delete(transaction, [key for key, value in self.pending.items() if value is None])
+        deferred = set(filter(_is_chunk, self._journaled))
+        for key in self._journaled:
+            if (old := transaction.get(key)) is not None:
+                transaction.put(_twin(key, b"u"), b"" if key in deferred else old, overwrite=False)
+        _delete(transaction, [key for key, value in self.pending.items() if value is None and key not in deferred])
         transaction.cursor().putmulti([item for item in self.pending.items() if item[1] is not None])
 
 
 class LmdbRecords:
     """An IndexRecords."""
 
-    def __init__(self, writer: LmdbWriter, prefixes: IndexKeys) -> None:
-        self._writer, self._prefixes = writer, prefixes
+    def __init__(self, writer: LmdbWriter, prefixes: IndexKeys, is_journaled: bool) -> None:
+        self._writer, self._prefixes, self._is_journaled = writer, prefixes, is_journaled
 
     def keys(self) -> Iterator[list[bytes]]:
+        self._writer.flush()
         prefix = start = self._prefixes.heads
         while True:
             with self._writer.environment.reading() as transaction:
@@ -202,7 +249,7 @@ class LmdbRecords:
             # In a first load none of them is there, which one seek can tell.
             following = _keys(transaction, prefix, prefix + min(keys, default=b""), 1)
         if not keys or not following or following[0] > prefix + max(keys):
-            return [None] * len(keys)
+            return list(map(self._writer.pending.get, map(prefix.__add__, keys)))
         return self._writer.get([prefix + key for key in keys])
 
     def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
@@ -221,7 +268,7 @@ class LmdbRecords:
         records: dict[bytes, bytes | None] = {self._chunk_key(chunk_id): None for _, chunk_id in changes.removed}
         records |= {self._chunk_key(chunk_id): chunk for _, chunk_id, chunk in changes.added}
         records |= {prefix + key: head for key, head in changes.heads}
-        self._writer.put(records)
+        self._writer.put(records, self._is_journaled)
 
     def _chunk_key(self, chunk_id: int) -> bytes:
         return self._prefixes.chunks + CHUNK_ID.pack(chunk_id)
@@ -260,24 +307,14 @@ def read_in_bulk(
     words = np.frombuffer(b"".join(directories), np.int64)
     starts = sizes.cumsum() - sizes
     counts = words[starts]
-    if counts.max() > LONG_HISTORY_CHUNKS:
-        return None
-    if (sizes <= counts * HEAD_ENTRY_WORDS).any():
+    if (sizes <= counts.clip(0, LONG_HISTORY_CHUNKS) * HEAD_ENTRY_WORDS).any():
         raise DamagedRecordError
-
-    owners = np.repeat(np.arange(len(found)), counts)
-    numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-    entries = starts[owners] + 1 + numbers * HEAD_ENTRY_WORDS
-    since, until = np.array(fetch.since)[owners], np.array(fetch.until)[owners]
-    first_times = words[entries + FIRST_TIME]
-    if not fetch.with_previous:
-        reaches = words[entries + LAST_TIME] >= since
-    elif (words[entries + LAST_SEQUENCE] > watermark).any():
+    chosen = _last_chunks(found, counts, fetch, watermark) if fetch.with_previous and counts.max() > 1 else None
+    if chosen is None and counts.max() <= LONG_HISTORY_CHUNKS:
+        chosen = _overlapping_chunks(words, starts, fetch, watermark)
+    if chosen is None:
         return None
-    else:
-        reaches = (numbers == counts[owners] - 1) | (np.roll(first_times, -1) >= since)
-    wanted = reaches & (first_times < until)
-    owners, ids = owners[wanted], words[entries[wanted] + ID]
+    owners, ids = chosen
 
     is_tail = ids == TAIL_ID
     tail_starts = (WORD.size + counts[owners[is_tail]] * ENTRY_BYTES).tolist()
@@ -290,6 +327,41 @@ def read_in_bulk(
     addresses[is_tail], addresses[~is_tail] = tails.addresses, chunks.addresses
     bounds = owners.searchsorted(np.arange(len(found) + 1))
     return Located(addresses, (tails, chunks)), np.column_stack([bounds[:-1], bounds[1:]])
+
+
+def _last_chunks(
+    heads: list[Any], counts: NDArray[np.int64], fetch: Fetch, watermark: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    """The keys that have rows, and the ID of the last chunk of each, if a table's fetch needs no other chunk."""
+    owners = np.flatnonzero(counts)
+    ends = WORD.size + counts[owners] * ENTRY_BYTES
+    spans = map(slice, (ends - ENTRY_BYTES).tolist(), ends.tolist())
+    joined = b"".join(map(getitem, map(heads.__getitem__, owners.tolist()), spans))
+    if len(joined) != len(owners) * ENTRY_BYTES:
+        raise DamagedRecordError
+    last = np.frombuffer(joined, np.int64).reshape(-1, HEAD_ENTRY_WORDS)
+    suffices = (last[:, FIRST_TIME] < np.array(fetch.since)[owners]) & (last[:, LAST_SEQUENCE] <= watermark)
+    return (owners, last[:, ID]) if suffices.all() else None
+
+
+def _overlapping_chunks(
+    words: NDArray[np.int64], starts: NDArray[np.int64], fetch: Fetch, watermark: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    """The key and the ID of each chunk that the fetch needs. Each key's head begins at its start among the words."""
+    counts = words[starts]
+    owners = np.repeat(np.arange(len(counts)), counts)
+    numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    entries = starts[owners] + 1 + numbers * HEAD_ENTRY_WORDS
+    since, until = np.array(fetch.since)[owners], np.array(fetch.until)[owners]
+    first_times = words[entries + FIRST_TIME]
+    if not fetch.with_previous:
+        reaches = words[entries + LAST_TIME] >= since
+    elif (words[entries + LAST_SEQUENCE] > watermark).any():
+        return None
+    else:
+        reaches = (numbers == counts[owners] - 1) | (np.roll(first_times, -1) >= since)
+    wanted = reaches & (first_times < until)
+    return owners[wanted], words[entries[wanted] + ID]
 
 
 class LmdbSnapshot:
@@ -334,14 +406,18 @@ def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: TileCache) -> Hist
     index = fetch.lookup
     record = get(state_key(index.source))
     state = None if record is None else read_state(bytes(record))
-    refused = refusal(state, index)
+    refused = refusal(state, fetch)
     if refused is not None:
         return refused
     assert state is not None
     try:
-        return _history(get, fetch, state, cache)
+        return _history(partial(_journal_first, get) if state.is_changing else get, fetch, state, cache)
     except DamagedRecordError as error:
         return Unavailable(str(error))
+
+
+def _journal_first(get: Callable[..., Any], key: bytes, default: bytes | None = None) -> Any:
+    return get(_twin(key, b"u")) or get(key, default)
 
 
 def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cache: TileCache) -> History | Unavailable:
@@ -349,7 +425,7 @@ def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cach
     _, heads, chunks = prefixes = index_keys(state.space, index)
     watermark = state.applied.last_sequence
     if len(fetch.keys) >= MIN_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
-        return History(*bulk, watermark, {}, state.purged_before, state.newest)
+        return History(*bulk, watermark, {}, state.whole_since, state.newest)
 
     pieces: list[memoryview] = []
     spans = []
@@ -373,7 +449,7 @@ def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cach
                 pieces.append(piece)
         spans.append((start, len(pieces)))
     bounds = np.array(spans, _INT64) if spans else _NO_SPANS
-    return History(locate(pieces), bounds, watermark, outlines, state.purged_before, state.newest)
+    return History(locate(pieces), bounds, watermark, outlines, state.whole_since, state.newest)
 
 
 def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: list[int]) -> list[bytes]:
@@ -421,7 +497,19 @@ class LmdbStore:
         """Into a new file, so nothing of the old one has to be sound, and no other source is kept."""
         with self._explaining("rebuild"), self.files.replacing() as environment:
             for source in sources:
-                rebuild(LmdbWriter(environment, source.name, self._sync_bytes), log, source)
+                writer = LmdbWriter(environment, source.name, self._sync_bytes)
+                rebuild(writer, log, source)
+                trim_source(writer, log, source)
+
+    def drop(self, source: str) -> None:
+        if self.files.exists():
+            with self._explaining("update"), self.files.writing(source) as environment:
+                environment.write(partial(_delete, keys=[state_key(source)]))
+                LmdbWriter(environment, source, self._sync_bytes).keep_only(None)
+
+    def is_small(self) -> bool:
+        with self._explaining("read"):
+            return not self.files.exists() or self.files.current()[0].used_bytes() <= _SMALL_STORE_BYTES
 
     def scrub(self) -> None:
         if self.files.exists():

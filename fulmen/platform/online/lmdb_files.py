@@ -1,7 +1,7 @@
 """The embedded store's folder: the LMDB file that `current` names, its replacement, and the writers' locks.
 
 A process has one LMDB environment for each file, with a map that grows while threads read. LMDB keeps deleted bytes in
-its free pages and never shrinks, so erasing and rebuilding both make a new file.
+its free pages and never shrinks, so scrubbing and rebuilding both make a new file.
 """
 
 import os
@@ -19,7 +19,7 @@ import lmdb
 
 from fulmen.errors import StorageError
 from fulmen.planner.reader import TileCache
-from fulmen.platform.online.index import ONLINE_FORMAT
+from fulmen.platform.online.index import ONLINE_FORMAT, READABLE_FORMATS
 from fulmen.platform.online.store import REMEDY
 from fulmen.platform.runtime.fs import atomic_write, sync_folder
 from fulmen.platform.runtime.threads import wait_until
@@ -112,6 +112,9 @@ class Environment:
         finally:
             self.end_read(reader, transaction)
 
+    def used_bytes(self) -> int:
+        return int((self._lmdb.info()["last_pgno"] + 1) * self.page_size)
+
     def sync(self) -> None:
         self._lmdb.sync(True)
 
@@ -153,7 +156,7 @@ class Environment:
 
     def _adopt_size(self) -> None:
         """Follows another process that has written past the end of this one's map."""
-        used = (self._lmdb.info()["last_pgno"] + 1) * self.page_size
+        used = self.used_bytes()
         if used > self._lmdb.info()["map_size"]:
             self._resize(used * _GROWTH)
 
@@ -169,9 +172,9 @@ class Environment:
     def _check_format(self) -> None:
         with self.reading() as transaction:
             stamp = bytes(transaction.get(FORMAT_KEY, b""))
-        if not stamp:
-            self.write(lambda writing: writing.put(FORMAT_KEY, b"%d" % ONLINE_FORMAT, overwrite=False))
-        elif stamp != b"%d" % ONLINE_FORMAT:
+        if stamp in (b"", *READABLE_FORMATS[:-1]):
+            self.write(lambda writing: writing.put(FORMAT_KEY, READABLE_FORMATS[-1]))
+        elif stamp not in READABLE_FORMATS:
             raise StorageError(
                 f"The online store at {self.path} has format {stamp.decode(errors='replace')}, and this Fulmen reads "
                 f"{ONLINE_FORMAT}. Upgrade Fulmen, or build it anew with `fulmen doctor --rebuild`."

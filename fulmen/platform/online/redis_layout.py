@@ -5,6 +5,7 @@ A source is cut into shards, each of which lies in one slot of a cluster:
     <prefix>:{<tag>}:<source>              a shard's marker: a hash with the source's state and the writer's token
     <marker>:<space>:<index>:<key>         a hash of the key's head, and of its chunks by ID
     <marker>:<space>:retired:<chunk ID>    a chunk that was replaced, kept a while for requests under way
+    <marker>:<space>:retired:journal-<W>   a hash of the heads and chunks that a sync has changed, as at the watermark W
     <marker>:<space>:keys:                 a hash of every <index>:<key>, so that a lost one is noticed
     <marker>:lock                          in the first shard: who writes the source
 
@@ -13,6 +14,9 @@ Tags are four digits. <source> and <index> are hashes of the names, in hexadecim
 Each script works on one shard at one instant. KEYS[1] is the shard's marker, and ARGV[1] the server's epoch. The
 marker's field 'life' has the epoch in which the shard was last claimed, and 'vouched' the one in which its state was
 last verified. In both, the server's count of evicted keys follows the epoch.
+
+A request may go by a lower watermark than its shard has reached, so a journal stays for a while after its sync. The
+marker's field 'journal' has the watermark of the newest, and each has that of the one before in its empty field.
 """
 
 import hashlib
@@ -32,11 +36,12 @@ from fulmen.platform.online.index import (
     ID,
     LAST_TIME,
     LONG_HISTORY_CHUNKS,
-    ONLINE_FORMAT,
+    READABLE_FORMATS,
+    ROWS,
     TAIL_ID,
 )
 
-FORMAT = b"%d" % ONLINE_FORMAT
+FORMAT = READABLE_FORMATS[-1]
 #: The most primaries that a cluster can put to use. A lookup of many keys, and a commit, make a call for each shard.
 CLUSTER_SHARDS = 64
 _NAME_DIGITS = 16
@@ -146,6 +151,31 @@ local function is_lost(space, entry)
 end
 """
 
+_IS_READABLE = "(" + " or ".join(f"format == '{stamp.decode()}'" for stamp in READABLE_FORMATS) + ")"
+
+# A state's first sequence number is its watermark. `journals` gives those that a reader at a watermark has to consult,
+# oldest first, and `journaled` a head or a chunk from the first of them that has it.
+_JOURNALS = """
+local function watermark_of(state) return string.match(state or '', '"last_sequence": (%d+)') or '0' end
+local function journal_name(space, watermark) return marker .. ':' .. space .. ':retired:journal-' .. watermark end
+local function journals(space, newest, watermark)
+  local names, at = {}, newest
+  while at and at ~= '' and tonumber(at) >= tonumber(watermark) do
+    table.insert(names, 1, journal_name(space, at))
+    at = redis.call('HGET', names[1], '')
+    if not at then return nil end
+  end
+  return names
+end
+local function journaled(names, field)
+  for _, name in ipairs(names) do
+    local value = redis.call('HGET', name, field)
+    if value then return value end
+  end
+  return false
+end
+"""
+
 # A shard with no state is not served, and the next writer rebuilds the source.
 _INVALIDATE = "redis.call('HDEL', marker, 'state', 'space', 'vouched')"
 
@@ -155,14 +185,17 @@ SURVEY = _script("no-writes", f"return {_MARKER}")
 # Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
 # All other clients wait while a script runs. So it stops once it has spent its budget of bytes, and the caller asks
 # again for the remaining keys. A key whose chunks exceed the budget by themselves comes without them.
+# The heads are as at the watermark ARGV[8], or else at the shard's own.
 READ = _script(
     "no-writes",
     _LISTS,
+    _JOURNALS,
     f"""
 local index, with_previous = ARGV[2], ARGV[3] == '1'
 local since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
-local budget, spent = tonumber(ARGV[7]), 0
+local budget, spent, last_rows = tonumber(ARGV[7]), 0, tonumber(ARGV[9])
 local tail_id = struct.pack('<i8', {TAIL_ID})
+local kept = {{}}
 
 local function place(entry, word) return 1 + 8 * (1 + {HEAD_ENTRY_WORDS} * entry + word) end
 local first_id = place(0, {ID})
@@ -188,6 +221,11 @@ local function history(name, head)
   end
   if rows_since and count - first > {LONG_HISTORY_CHUNKS} then
     first = rows_since < before and entries_before(head, count, {LAST_TIME}, rows_since) or count
+    if last_rows > 0 then
+      local entry, left = entries_before(head, count, {LAST_TIME}, before), last_rows
+      while entry > 0 and left > 0 do entry, left = entry - 1, left - time(head, entry - 1, {ROWS}) end
+      first = math.min(first, entry)
+    end
   end
   local ids, size = {{}}, 0
   for entry = first, count - 1 do
@@ -200,21 +238,28 @@ local function history(name, head)
     end
   end
   local found = {{head}}
-  for number, id in ipairs(ids) do found[2 * number], found[2 * number + 1] = id, redis.call('HGET', name, id) end
-  spent = spent + size
+  for number, id in ipairs(ids) do
+    local chunk = redis.call('HGET', name, id) or journaled(kept, id)
+    found[2 * number], found[2 * number + 1], spent = id, chunk, spent + (chunk and #chunk or 0)
+  end
   return found
 end
 
-local answer, space = {{{_MARKER}}}, redis.call('HGET', marker, 'space')
-if space and answer[1][1] == '{FORMAT.decode()}' then
+local answer, space, journal = {{{_MARKER}}}, unpack(redis.call('HMGET', marker, 'space', 'journal'))
+local format = answer[1][1]
+if space and {_IS_READABLE} then
+  if journal then
+    kept = journals(space, journal, ARGV[8] ~= '' and ARGV[8] or watermark_of(answer[1][2]))
+    if not kept then return redis.error_reply('CHANGED rows were changed or erased under the request') end
+  end
   local start = marker .. ':' .. space .. ':' .. index .. ':'
-  for number = 8, #ARGV do
+  for number = 10, #ARGV do
     local name = start .. ARGV[number]
-    local head = redis.call('HGET', name, 'head')
+    local head = kept[1] and journaled(kept, index .. ':' .. ARGV[number]) or redis.call('HGET', name, 'head')
     if head then
-      answer[number - 6] = history(name, head)
+      answer[number - 8] = history(name, head)
     else
-      answer[number - 6] = is_lost(space, index .. ':' .. ARGV[number]) and {LOST}
+      answer[number - 8] = is_lost(space, index .. ':' .. ARGV[number]) and {LOST}
     end
     spent = spent + {BYTES_OF_A_KEY} + (head and #head or 0)
     if spent >= budget then break end
@@ -225,16 +270,19 @@ return answer
 )
 
 # Chunks of one key by their IDs. Like READ, it stops once it has spent its budget of bytes, ARGV[5].
+# ARGV[6] is the reader's watermark.
 READ_CHUNKS = _script(
     "no-writes",
+    _JOURNALS,
     """
 local space = marker .. ':' .. ARGV[2] .. ':'
 local name, chunks = space .. ARGV[3] .. ':' .. ARGV[4], {}
 local left = tonumber(ARGV[5])
-for number = 6, #ARGV do
+for number = 7, #ARGV do
   local id = ARGV[number]
   local chunk = redis.call('HGET', name, id) or redis.call('GET', space .. 'retired:' .. id)
-  chunks[number - 5], left = chunk, left - (chunk and #chunk or 0)
+    or journaled(journals(ARGV[2], redis.call('HGET', marker, 'journal'), ARGV[6]) or {}, id)
+  chunks[number - 6], left = chunk, left - (chunk and #chunk or 0)
   if left <= 0 then break end
 end
 return chunks
@@ -243,6 +291,8 @@ return chunks
 
 # A reader calls this when it finds that a key of the space ARGV[2] is lost.
 INVALIDATE = _script("allow-oom", f"if redis.call('HGET', marker, 'space') == ARGV[2] then {_INVALIDATE} end")
+
+FORGET_STATE = _script("allow-oom", _CHECK_TOKEN, _INVALIDATE, "return redis.call('HDEL', marker, 'listed', 'log')")
 
 # Takes or renews the lock for ARGV[3] milliseconds, or gives it up with 0. redis-py's Lock cannot be taken on a full
 # server, where a writer has to be able to delete what a failed rebuild has left.
@@ -264,13 +314,13 @@ CLAIM = _script(
     f"""
 redis.call('HSETNX', marker, 'format', '{FORMAT.decode()}')
 local format, last_claimed = unpack(redis.call('HMGET', marker, 'format', 'life'))
-if format == '{FORMAT.decode()}' then
+if {_IS_READABLE} then
   local claimed = epoch_and_evictions()
   -- The same epoch with another count of evictions: some keys may be gone.
   if last_claimed and last_claimed ~= claimed and string.match(last_claimed, '%S+') == ARGV[1] then
     {_INVALIDATE}
   end
-  redis.call('HSET', marker, 'fence', ARGV[2], 'life', claimed)
+  redis.call('HSET', marker, 'fence', ARGV[2], 'life', claimed, 'format', '{FORMAT.decode()}')
 end
 return {_MARKER}
 """,
@@ -279,15 +329,23 @@ return {_MARKER}
 # Naming a key that does not exist fails while the slot moves, when a scan may have missed some of its keys.
 CONFIRM = _script("no-writes", _CHECK_TOKEN, "return redis.call('EXISTS', marker .. ':none')")
 
-# The arguments are the state, its space, its serial and the log's ID. Nothing notices a lost key in a space that is
-# still being built, so that space is refused if any key has been evicted since the claim.
+# The arguments are the state, its space, its serial, the log's ID, and how long a finished journal stays. Nothing
+# notices a lost key in a space that is still being built, so that space is refused if any key has been evicted since
+# the claim.
 PUT_STATE = _script(
     "allow-oom",
     _CHECK_TOKEN,
     _EVICTIONS,
     _LISTS,
+    _JOURNALS,
     f"""
 if live_space ~= ARGV[4] and held[2] ~= epoch_and_evictions() then return redis.error_reply('{FENCED} writer') end
+local journal, state = unpack(redis.call('HMGET', marker, 'journal', 'state'))
+if live_space ~= ARGV[4] then
+  redis.call('HDEL', marker, 'journal')
+elseif journal == watermark_of(state) and journal ~= watermark_of(ARGV[3]) then
+  redis.call('PEXPIRE', journal_name(live_space, journal), ARGV[7])
+end
 if listed_space() ~= ARGV[4] then redis.call('HSET', marker .. ':' .. ARGV[4] .. ':keys:', '', '') end
 redis.call('HSET', marker, 'listed', ARGV[4] .. ' ' .. ARGV[5])
 if ARGV[6] ~= '' then redis.call('HSET', marker, 'log', ARGV[6]) end
@@ -315,13 +373,28 @@ return values
 """,
 )
 
+# After the space, the index and how long a replaced chunk stays comes the watermark that a sync that changes visible
+# rows is to reach, or 0. A shard that has reached it already is only given what it has, and needs no journal.
 # For each key: the key, its head or nothing, how many chunks go and come, the IDs that go, each new ID and chunk.
 WRITE = _script(
     "",
     _CHECK_TOKEN,
+    _JOURNALS,
     """
 local space = marker .. ':' .. ARGV[3] .. ':'
-local at = 6
+local journal
+if ARGV[6] ~= '0' and live_space == ARGV[3] then
+  local state, newest = unpack(redis.call('HMGET', marker, 'state', 'journal'))
+  local watermark = watermark_of(state)
+  if tonumber(watermark) < tonumber(ARGV[6]) then
+    journal = journal_name(live_space, watermark)
+    if newest ~= watermark then
+      redis.call('HSET', journal, '', newest or '')
+      redis.call('HSET', marker, 'journal', watermark)
+    end
+  end
+end
+local at = 7
 while at <= #ARGV do
   local entry, head = ARGV[4] .. ':' .. ARGV[at], ARGV[at + 1]
   local name = space .. entry
@@ -332,8 +405,14 @@ while at <= #ARGV do
   if live_space == ARGV[3] then
     for number = going, coming - 1 do
       local chunk = redis.call('HGET', name, ARGV[number])
-      if chunk then redis.call('SET', space .. 'retired:' .. ARGV[number], chunk, 'PX', ARGV[5]) end
+      if chunk and journal then
+        redis.call('HSET', journal, ARGV[number], chunk)
+      elseif chunk then
+        redis.call('SET', space .. 'retired:' .. ARGV[number], chunk, 'PX', ARGV[5])
+      end
     end
+    local old = journal and redis.call('HGET', name, 'head')
+    if old then redis.call('HSETNX', journal, entry, old) end
   end
   if head == '' then
     redis.call('HDEL', space .. 'keys:', entry)
@@ -349,17 +428,19 @@ return 1
 """,
 )
 
-# Deletes keys by what follows their marker, but never the rows that the shard serves.
+# Deletes keys by what follows their marker, but never the rows that the shard serves, which may be in a journal.
 DELETE = _script(
     "allow-oom",
     _CHECK_TOKEN,
+    _JOURNALS,
     """
+local open_journal = live_space and journal_name(live_space, watermark_of(redis.call('HGET', marker, 'state')))
 for number = 3, #ARGV do
-  local space, index = string.match(ARGV[number], '^:([^:]+):([^:]+):')
-  if space ~= live_space or index == 'retired' then redis.call('UNLINK', marker .. ARGV[number]) end
+  local name, space, index = marker .. ARGV[number], string.match(ARGV[number], '^:([^:]+):([^:]+):')
+  if space ~= live_space or (index == 'retired' and name ~= open_journal) then redis.call('UNLINK', name) end
 end
 return 1
 """,
 )
 
-SCRIPTS = (SURVEY, READ, READ_CHUNKS, INVALIDATE, LOCK, CLAIM, CONFIRM, PUT_STATE, GET, WRITE, DELETE)
+SCRIPTS = (SURVEY, READ, READ_CHUNKS, INVALIDATE, FORGET_STATE, LOCK, CLAIM, CONFIRM, PUT_STATE, GET, WRITE, DELETE)

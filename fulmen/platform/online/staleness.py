@@ -22,7 +22,8 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, SECOND
 from fulmen.planner.reader import Fetch, History, Unavailable
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.manifest import Batch, batches, sources
+from fulmen.platform.eventlog.manifest import Batch
+from fulmen.platform.eventlog.schema import batches, sources
 from fulmen.platform.online.store import OnlineStore, seconds_left
 from fulmen.platform.runtime.sql import postgres_engine
 from fulmen.platform.runtime.threads import ForkLock, Periodic

@@ -2,6 +2,10 @@
 
 Requests read through `OnlineStore.snapshot`. Syncing, trimming and checking are written once for all stores, against
 `SourceWriter` and `IndexRecords`.
+
+A request sees a batch whole or not at all, by two means. New rows are invisible until the watermark has reached them.
+And while a sync changes rows that are already visible, the store keeps a journal of the heads and chunks as they were,
+which readers consult first. So moving the watermark shows all of it at once.
 """
 
 import json
@@ -14,7 +18,7 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from fulmen.planner.reader import Index, Reader, Unavailable
+from fulmen.planner.reader import Fetch, Index, Reader, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.source import Source
@@ -42,14 +46,45 @@ class SourceState:
     keys: tuple[tuple[str, ...], ...]
     generation: int = 0
     purged_before: int | None = None
-    #: No row before this time is left.
+    #: The time before which the log has deleted its rows, and the one to which this store was last trimmed.
+    dropped_before: int | None = None
     trimmed_before: int | None = None
     newest: int | None = None
     #: The source has a `path`, and nothing has been ingested: its rows exist, but not here.
     is_elsewhere: bool = False
+    #: The parts of the declaration that the stored rows were derived by. None in a store of format 1.
+    derivation: str | None = None
+    #: The last watermark to be reached by changing visible rows, and the last to be reached by removing some.
+    changed: int = 0
+    removed: int = 0
+    #: By `online_retention`, rows before this time are not loaded, except for a table's last one of each key.
+    horizon: int | None = None
+    online_retention: int | None = None
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether a sync that changes visible rows is under way, or was killed. Its writes go through the journal."""
+        return self.changed > self.applied.last_sequence
+
+    @property
+    def whole_since(self) -> int | None:
+        """Windows that reach further back are not ready."""
+        return latest(self.purged_before, self.horizon)
+
+    @property
+    def loaded_since(self) -> int | None:
+        """Earlier rows are not loaded, and are trimmed."""
+        return latest(self.dropped_before, self.horizon)
+
+    def serves(self, space: str, index: Index) -> bool:
+        return space == self.space and index.key in self.keys
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self)).encode()
+
+
+def latest(*times: int | None) -> int | None:
+    return max((moment for moment in times if moment is not None), default=None)
 
 
 @lru_cache(maxsize=256)
@@ -63,8 +98,9 @@ def read_state(record: bytes) -> SourceState | None:
     return SourceState(**fields | batches | {"keys": tuple(map(tuple, fields["keys"]))})
 
 
-def refusal(state: SourceState | None, index: Index) -> Unavailable | None:
-    """Why a fetch from the index cannot be answered, if it cannot."""
+def refusal(state: SourceState | None, fetch: Fetch) -> Unavailable | None:
+    """Why a fetch cannot be answered, if it cannot."""
+    index = fetch.lookup
     if state is None:
         return Unavailable(f"the online store does not hold {index.source}. {REMEDY}")
     if state.is_elsewhere:
@@ -74,6 +110,8 @@ def refusal(state: SourceState | None, index: Index) -> Unavailable | None:
         )
     if index.key not in state.keys:
         return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {REMEDY}")
+    if state.derivation is None and fetch.with_previous and state.newest is None and state.applied != NO_BATCH:
+        return Unavailable(f"the online store has {index.source} from an earlier Fulmen, with no history. {REMEDY}")
     return None
 
 
@@ -99,12 +137,21 @@ class OnlineStore(Protocol):
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """Builds the sources from the log alone. The old rows are served until the new ones are whole."""
 
+    def drop(self, source: str) -> None:
+        """Deletes the source's state and all its records."""
+
     def scrub(self) -> None:
-        """Leaves no bytes of deleted records behind, in so far as the store controls its files."""
+        """Leaves no bytes of deleted records behind, in so far as the store controls its files. It visits all keys."""
+
+    def is_small(self) -> bool:
+        """Whether `scrub` takes less time than starting a process."""
 
 
 class SourceWriter(Protocol):
-    """One source's records. Writes take effect in the order given, at the next `flush` or sooner."""
+    """One source's records. Writes take effect in the order given, at the next `flush` or sooner.
+
+    The writer reads its own writes at once. While its state `is_changing`, it keeps the journal for readers.
+    """
 
     #: The memory that applying rows may take, counting the stored rows that they are merged with.
     sync_bytes: int
@@ -115,8 +162,7 @@ class SourceWriter(Protocol):
 
     def records(self, space: str, index: Index) -> "IndexRecords": ...
 
-    def flush(self) -> None:
-        """Nothing that was written is read back before this."""
+    def flush(self) -> None: ...
 
     def keep_only(self, space: str | None) -> None:
         """Deletes the source's records in every other space."""

@@ -1,73 +1,38 @@
 """Syncs an online store with the event log. Each operation can be cut short by a kill and run again.
 
-- Catching up applies the batches after the source's watermark, and builds the indexes that are missing.
+- Catching up applies the batches and removals after the source's watermark, and builds the indexes that are missing.
 - Rebuilding fills a new space from the whole log, and then switches the source's state to it.
-- Trimming takes out the rows that the log has purged.
+- Trimming takes out the rows that the log has purged, and those before the horizon of `online_retention`.
 
-The log is read in steps that fit in the writer's budget of memory.
+This module decides which is due, and moves the state. `update.py` writes the rows.
 """
 
-import math
+import json
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby, pairwise
+from functools import cache, partial
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from fulmen.operators.types import INT_MAX, INT_MIN, SECOND, Kind
-from fulmen.planner.arrow import arrow_type
-from fulmen.planner.layout import SEQUENCE, TIME, WORD_BYTES
-from fulmen.planner.reader import Index
-from fulmen.platform.eventlog.files import LogFile
+from fulmen.errors import StorageError
+from fulmen.operators.types import DAY, SECOND
+from fulmen.platform import versions
+from fulmen.platform.eventlog.deletion import removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
-from fulmen.platform.online.index import (
-    ENTRY_BYTES,
-    FIRST_TIME,
-    ID,
-    LAST_TIME,
-    ROWS,
-    TAIL_ID,
-    WORD,
-    ChunkRef,
-    SlabReader,
-    add_rows,
-    bounds_of,
-    encode,
-    entries,
-    group_by_key,
-    row_bytes,
-    spans_within,
-    tail,
-    time_order,
-)
-from fulmen.platform.online.store import NO_BATCH, Changes, OnlineStore, SourceState, SourceWriter
+from fulmen.platform.online.editing import trim_index
+from fulmen.platform.online.steps import LogPieces, LostRecordError
+from fulmen.platform.online.store import NO_BATCH, OnlineStore, SourceState, SourceWriter, latest
+from fulmen.platform.online.update import Update, index_readers, reloads_keys
+from fulmen.platform.online.version_index import VersionIndex
 from fulmen.platform.source import Source
 
-#: A step is a stretch of the log that is sorted at once. It has this share of the budget, and is that large because
-#: every further step writes most heads again. The merge has the rest, and what the sorting gives back.
-_STEP_SHARE = 7 / 8
-#: A column of a step is then below the 2 GiB that an Arrow array of text holds.
-_MAX_STEP_BYTES = 3 * 2**30
-#: Steps are made of pieces of log files, each with rows of at most this share of the budget.
-_PIECE_SHARE = 1 / 32
-#: What a row takes while it is sorted, beyond its own columns, its time and its sequence number.
-_SORTING_BYTES = 40
-#: Joining a column copies it, and the allocator cannot use the gaps that its pieces leave for the next step's copy.
-_JOINING_COPIES = 3
-#: What a distinct key takes while rows are grouped: hash tables, and copies of its values.
-_KEY_BYTES = 192
-_KEY_COPIES = 8
-
-_Keys = tuple[tuple[str, ...], ...]
+#: The horizon moves in steps of this share of the retention, or of a day at most, since each move visits every key.
+_STEPS_IN_A_RETENTION = 10
 
 
 def is_synced(state: SourceState | None, contents: Contents | None, source: Source) -> bool:
-    return state is not None and state == _synced(state, contents, source)
+    return state is not None and state == _synced(state, contents, source) and _cut_off(state) is None
 
 
 def lag_seconds(store: OnlineStore, log: EventLog, source: str) -> float:
@@ -83,18 +48,89 @@ def catch_up(store: OnlineStore, log: EventLog, sources: Iterable[Source]) -> No
         if not is_synced(store.state(source.name), log.contents(source.name), source):
             with store.writing(source.name) as writer:
                 catch_up_source(writer, log, source)
+                trim_source(writer, log, source)
+
+
+def catch_up_source(writer: SourceWriter, log: EventLog, source: Source) -> None:
+    while True:
+        name, state = source.name, writer.state()
+        with log.manifest.transaction() as manifest:
+            contents = manifest.contents(name)
+            if state is not None and state == (target := _synced(state, contents, source)):
+                return
+            if state is None or not (state.begun == NO_BATCH or manifest.has_batch(name, state.begun)):
+                # The rows here are another log's, or those of a source that has been dropped.
+                break
+            applied, begun = state.applied.last_sequence, state.begun.last_sequence
+            files = manifest.files(name, applied)
+            removed = [removal for removal in removals(manifest, name, applied) if removal.first_removed <= begun]
+        if not _can_replay(state, target, source) or (removed and state.is_changing and reloads_keys(source, state)):
+            break
+        position = target.applied.last_sequence
+        target = replace(
+            target,
+            changed=position if removed or source.updated_at or state.is_changing else state.changed,
+            removed=position if removed else state.removed,
+        )
+        writer.put_state(replace(state, begun=target.begun, changed=target.changed))
+        try:
+            if contents is not None:
+                old_files = cache(partial(log.files, name, position=applied))
+                pieces = LogPieces(log, contents, writer.sync_bytes)
+                Update(writer, source, pieces, state, target, old_files).run(removed, files)
+                if old_files.cache_info().misses and _has_lost_rows(log, name, position):
+                    continue
+        except LostRecordError:
+            break
+        except StorageError:
+            if _has_lost_rows(log, name, position):
+                continue
+            raise
+        writer.put_state(target)
+        writer.flush()
+        return
+    rebuild(writer, log, source)
+
+
+def _can_replay(state: SourceState, target: SourceState, source: Source) -> bool:
+    """Whether the stored rows can be brought to the target by what has happened in the log since."""
+    if (state.generation, state.derivation or "") != (target.generation, target.derivation):
+        return False
+    if state.horizon is not None and (target.horizon is None or target.horizon < state.horizon):
+        # Only plain events can be given their older rows without regard to those that they have.
+        return source.kind == "events" and source.updated_at is None
+    # The index by id has the columns of the keys that there were.
+    return source.updated_at is None or target.keys == state.keys
+
+
+def _has_lost_rows(log: EventLog, source: str, position: int) -> bool:
+    """Whether rows have been removed since the log was at a position, so that it can no longer be read as it was."""
+    with log.manifest.transaction() as manifest:
+        return any(removal.changes(position) for removal in removals(manifest, source, position))
 
 
 def rebuild(writer: SourceWriter, log: EventLog, source: Source) -> None:
-    old = writer.state()
+    old, name = writer.state(), source.name
     writer.keep_only(None if old is None else old.space)
     with log.manifest.transaction() as manifest:
-        contents, files = manifest.contents(source.name), manifest.files(source.name)
-    state = _synced(
-        SourceState(secrets.token_hex(8), NO_BATCH, NO_BATCH, () if old is None else old.keys), contents, source
-    )
-    _feed(writer, log, contents, state.space, state.keys, files)
-    writer.put_state(replace(state, trimmed_before=None if contents is None else contents.dropped_before))
+        contents, files = manifest.contents(name), manifest.files(name)
+        kept = old if old is not None and (old.begun == NO_BATCH or manifest.has_batch(name, old.begun)) else None
+        only_adds = kept and not source.updated_at and not removals(manifest, name, kept.applied.last_sequence)
+    empty = SourceState(secrets.token_hex(8), NO_BATCH, NO_BATCH, () if kept is None else kept.keys)
+    state = _synced(empty, contents, source)
+    if contents is not None:
+        try:
+            Update(writer, source, LogPieces(log, contents, writer.sync_bytes), empty, state, list).run([], files)
+        except StorageError:
+            if not _has_lost_rows(log, name, state.applied.last_sequence):
+                raise
+            rebuild(writer, log, source)
+            return
+        # Each step of a table brings its own last row before the horizon, so a table is still to be trimmed.
+        trimmed = None if source.kind == "table" else state.loaded_since
+        changed = kept.changed if kept and only_adds else state.applied.last_sequence
+        state = replace(state, trimmed_before=trimmed, changed=changed)
+    writer.put_state(state)
     writer.flush()
     writer.keep_only(state.space)
     writer.flush()
@@ -104,203 +140,63 @@ def _synced(state: SourceState, contents: Contents | None, source: Source) -> So
     """The state once the store has all that the log holds."""
     # The store's own keys stay: another process may know a newer declaration, and what it added must not fall behind.
     keys = tuple(sorted({*state.keys, *source.keys}))
+    derivation = derivation_of(source)
     if contents is None:
-        return SourceState(state.space, NO_BATCH, NO_BATCH, keys, is_elsewhere=source.path is not None)
-    return SourceState(
-        state.space,
+        return SourceState(state.space, NO_BATCH, NO_BATCH, keys, is_elsewhere=bool(source.path), derivation=derivation)
+    # Format 1 took late rows from before a purge too, and a longer retention brings rows back.
+    is_trimmed = state.derivation is not None and state.online_retention == source.online_retention
+    return replace(
+        state,
         applied=contents.latest,
         begun=contents.latest,
         keys=keys,
         generation=contents.generation,
         purged_before=contents.purged_before,
-        trimmed_before=state.trimmed_before,
+        dropped_before=contents.dropped_before,
+        trimmed_before=state.trimmed_before if is_trimmed else None,
         newest=contents.newest,
+        is_elsewhere=False,
+        derivation=derivation,
+        horizon=_horizon(state, contents, source),
+        online_retention=source.online_retention,
     )
 
 
-def catch_up_source(writer: SourceWriter, log: EventLog, source: Source) -> None:
-    state, name = writer.state(), source.name
-    if state is None:
-        rebuild(writer, log, source)
-        return
-    with log.manifest.transaction() as manifest:
-        contents = manifest.contents(name)
-        target = _synced(state, contents, source)
-        if target == state:
-            return
-        # Otherwise the rows here are another log's, or have since been erased or changed.
-        can_replay = target.generation == state.generation and (
-            state.begun == NO_BATCH or manifest.has_batch(name, state.begun)
-        )
-        missing = tuple(key for key in target.keys if key not in state.keys)
-        old_files = manifest.files(name, 0, state.applied.last_sequence) if missing else []
-        new_files = manifest.files(name, state.applied.last_sequence)
-    if not can_replay:
-        rebuild(writer, log, source)
-        return
-    writer.put_state(replace(state, begun=target.begun))
-    _feed(writer, log, contents, state.space, missing, old_files)
-    if missing:
-        writer.flush()
-    _feed(writer, log, contents, state.space, target.keys, new_files)
-    writer.put_state(target)
-    writer.flush()
+def derivation_of(source: Source) -> str:
+    """Empty if the source's rows are stored as they came."""
+    return json.dumps(source.meaning) if versions.linking_columns(source) or source.deleted else ""
 
 
-def _feed(
-    writer: SourceWriter, log: EventLog, contents: Contents | None, space: str, keys: _Keys, files: Sequence[LogFile]
-) -> None:
-    if contents is None:
-        return
-    # A key with a column that no batch has had is null in every row.
-    indexes = [Index(contents.source, key) for key in keys if set(key) <= set(contents.columns)]
-    if not indexes:
-        return
-    for number, step in enumerate(
-        _steps(log_pieces(log, contents, files, writer.sync_bytes), indexes, writer.sync_bytes)
-    ):
-        if number:
-            writer.flush()
-        rows = _joined(step)
-        by_time = time_order(rows)
-        for index in indexes:
-            add_rows(writer, space, index, contents.columns, rows, group_by_key(rows, index.key, by_time))
-        is_large = rows.nbytes > writer.sync_bytes * _PIECE_SHARE
-        del rows, by_time
-        if is_large:
-            pa.default_memory_pool().release_unused()
-
-
-def log_pieces(
-    log: EventLog, contents: Contents, files: Sequence[LogFile], sync_bytes: int, since: int = INT_MIN
-) -> Iterator[pa.Table]:
-    """The files' rows from a time on, in sequence order and with every column, in pieces that suit the budget."""
-
-    def lacking(file: LogFile) -> list[str]:
-        # A vector column that was added later may be far larger, all null, than the file. A file that is too small to
-        # have it is read without it, and the nulls are made for one piece at a time.
-        vectors = ((name, dtype.width) for name, dtype in contents.columns.items() if dtype.kind is Kind.VECTOR)
-        return [name for name, width in vectors if file.rows * width * WORD_BYTES > file.memory_bytes]
-
-    for absent, alike in groupby(files, lacking):
-        present = {name: dtype for name, dtype in contents.columns.items() if name not in absent}
-        for rows in log.tables(contents, list(alike), present, (since, INT_MAX)):
-            for start, stop in spans_within(row_bytes(rows, contents.columns), int(sync_bytes * _PIECE_SHARE)):
-                piece = rows[start:stop]
-                for name in absent:
-                    piece = piece.append_column(name, pa.nulls(len(piece), arrow_type(contents.columns[name])))
-                yield piece.select([*contents.columns, TIME, SEQUENCE])
-
-
-def _steps(pieces: Iterable[pa.Table], indexes: Sequence[Index], sync_bytes: int) -> Iterator[list[pa.Table]]:
-    limit = min(_MAX_STEP_BYTES, sync_bytes * _STEP_SHARE)
-    step: list[pa.Table] = []
-    #: What the step's rows take, its keys as they were last counted, and the keys of each piece since then.
-    size = counted_keys = later_keys = 0
-    for piece in pieces:
-        # A column is joined before the rows are sorted, so the two share their room.
-        joining = max(column.nbytes for column in piece.columns) * _JOINING_COPIES
-        piece_size, piece_keys = piece.nbytes + max(joining, len(piece) * _SORTING_BYTES), _key_bytes(piece, indexes)
-        room = limit - size - piece_size - piece_keys
-        if counted_keys + later_keys > room and later_keys > limit * _PIECE_SHARE:
-            # Pieces often have the same keys, so the step may be less full than it seems.
-            counted_keys, later_keys = _key_bytes(pa.concat_tables(step), indexes), 0
-        if step and counted_keys + later_keys > room:
-            yield step
-            step, size, counted_keys, later_keys = [], 0, 0, 0
-        step.append(piece)
-        size, later_keys = size + piece_size, later_keys + piece_keys
-    if step:
-        yield step
-
-
-def _key_bytes(rows: pa.Table, indexes: Sequence[Index]) -> int:
-    """The most that the distinct keys of some rows take while they are grouped, for one index at a time."""
-    sizes = []
-    for index in indexes:
-        distinct = [pc.unique(rows[name]) for name in index.key]
-        count = min(len(rows), math.prod(map(len, distinct)))
-        sizes.append(count * (_KEY_BYTES + _KEY_COPIES * sum(int(values.nbytes) // len(values) for values in distinct)))
-    return max(sizes)
-
-
-def _joined(pieces: list[pa.Table]) -> pa.Table:
-    """In one piece, which is far quicker to take rows from. It empties the list, to free each column as it goes."""
-    rows = pa.concat_tables(pieces)
-    pieces.clear()
-    for number, field in enumerate(rows.schema):
-        if rows.column(number).num_chunks > 1:
-            rows = rows.set_column(number, field, rows.column(number).combine_chunks())
-            pa.default_memory_pool().release_unused()
-    return rows
+def _horizon(state: SourceState, contents: Contents, source: Source) -> int | None:
+    """It counts back from the newest row, as `retention` does, so that last year's data can still be served."""
+    retention, newest = source.online_retention, contents.newest if source.time else time.time_ns() // 1000
+    if retention is None or newest is None:
+        return None
+    step = min(DAY, max(SECOND, retention // _STEPS_IN_A_RETENTION))
+    horizon = (newest - retention - step) // step * step
+    # A clock that lags, or the undo of the newest rows, moves it back only if the retention would otherwise be short.
+    stays = state.horizon is not None and retention == state.online_retention and state.horizon <= newest - retention
+    return latest(horizon, state.horizon) if stays else horizon
 
 
 def trim(store: OnlineStore, log: EventLog, source: str) -> None:
-    """Deletes purged rows. The store must have caught up, so that its readers already know what is gone."""
-    if _cut_off(store.state(source), log.contents(source)) is None:
+    """Catching up has trimmed the source."""
+
+
+def trim_source(writer: SourceWriter, log: EventLog, source: Source) -> None:
+    """It follows every sync, so readers already know which rows go."""
+    state = writer.state()
+    if state is None or (before := _cut_off(state)) is None or (contents := log.contents(source.name)) is None:
         return
-    with store.writing(source) as writer:
-        state, contents = writer.state(), log.contents(source)
-        before = _cut_off(state, contents)
-        if state is None or contents is None or before is None:
-            return
-        for key in state.keys:
-            index = Index(source, key)
-            reader = SlabReader(writer.records(state.space, index), index, contents.columns, writer.sync_bytes)
-            for heads in reader.all_heads():
-                _trim_keys(reader, heads, before)
-                writer.flush()
-        writer.put_state(replace(state, trimmed_before=before))
-        writer.flush()
+    readers = index_readers(writer, state, source, contents.columns)
+    if source.updated_at is not None:
+        readers.append(VersionIndex(writer, state, source, contents.columns, before).reader)
+    for reader in readers:
+        trim_index(reader, before, keeps_last=source.kind == "table")
+    writer.put_state(replace(state, trimmed_before=before))
+    writer.flush()
 
 
-def _cut_off(state: SourceState | None, contents: Contents | None) -> int | None:
-    if state is None or contents is None or contents.dropped_before in (None, state.trimmed_before):
-        return None
-    is_known = (state.purged_before, state.generation) == (contents.purged_before, contents.generation)
-    return contents.dropped_before if is_known else None
-
-
-def _trim_keys(reader: SlabReader, heads: dict[bytes, bytes], before: int) -> None:
-    shortened: dict[bytes, bytes | None] = {}
-    removed = []
-    #: The heads whose first chunk has rows on both sides of the cut.
-    split: dict[bytes, bytes] = {}
-    for key, head in heads.items():
-        if (listed := entries(head))[0, FIRST_TIME] >= before:
-            continue
-        first = int(listed[:, LAST_TIME].searchsorted(before))
-        rest = WORD.pack(len(listed) - first) + head[WORD.size + first * ENTRY_BYTES :]
-        if first:
-            removed += [(key, chunk_id) for chunk_id in listed[:first, ID].tolist() if chunk_id != TAIL_ID]
-            shortened[key] = rest if first < len(listed) else None
-        if first < len(listed) and listed[first, FIRST_TIME] < before:
-            split[key] = rest
-    if shortened:
-        reader.records.write(Changes(list(shortened.items()), [], removed))
-    if split:
-        _trim_first_chunks(reader, split, before)
-
-
-def _trim_first_chunks(reader: SlabReader, heads: dict[bytes, bytes], before: int) -> None:
-    keys, firsts = list(heads), np.array([entries(head)[0] for head in heads.values()])
-    reopened: list[ChunkRef] = [
-        bytes(tail(heads[key])) if chunk_id == TAIL_ID else (key, chunk_id)
-        for key, chunk_id in zip(keys, firsts[:, ID].tolist(), strict=True)
-    ]
-    for start, stop, rows in reader.decoded(reopened, firsts[:, ROWS]):
-        assert rows is not None
-        kept = rows[TIME].to_numpy() >= before
-        sizes = np.diff(bounds_of(kept)[bounds_of(firsts[start:stop, ROWS])])
-        chunks = encode(reader, rows.filter(kept), sizes, firsts[start:stop, ID] == TAIL_ID)
-        changed = []
-        for key, (first, end) in zip(keys[start:stop], pairwise(chunks.run_bounds.tolist()), strict=True):
-            old = heads[key]
-            if entries(old)[0, ID] != TAIL_ID:
-                rest = old[WORD.size + ENTRY_BYTES :]
-            else:
-                rest = chunks.blob(end - 1) if chunks.entries[end - 1, ID] == TAIL_ID else b""
-            count = len(entries(old)) - 1 + end - first
-            changed.append((key, WORD.pack(count) + chunks.entries[first:end].tobytes() + rest))
-        removed = [chunk for chunk in reopened[start:stop] if isinstance(chunk, tuple)]
-        reader.records.write(Changes(changed, chunks.added(keys[start:stop]), removed))
+def _cut_off(state: SourceState) -> int | None:
+    """The time before which rows are to be trimmed. None if they have been."""
+    return None if state.loaded_since in (None, state.trimmed_before) else state.loaded_since

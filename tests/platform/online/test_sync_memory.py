@@ -202,9 +202,9 @@ def test_trimming_the_first_chunk_of_many_keys(online, monkeypatch):
     rows = History(online, VECTORS, vectors)
     rows.append([str(number % 250) for number in range(10_000)], range(10_000))
     rows.load()
-    monkeypatch.setattr(sync, "_cut_off", lambda *_: 1000)
+    monkeypatch.setattr(sync, "_horizon", lambda *_: 1000)
     with within_budget():
-        sync.trim(online.store, online.log, "events")
+        rows.sync()
     rows.rows = [row for row in rows.rows if row[1] >= 1000]
     rows.assert_served()
 

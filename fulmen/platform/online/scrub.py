@@ -1,0 +1,93 @@
+"""Clears what an erase leaves in the online store: bytes in LMDB's free pages, and replaced chunks in Redis.
+
+That visits the whole store, so only a small one is scrubbed by the erase itself. For a larger one the erase leaves a
+mark in `data_dir`, and starts a process that outlives it. The mark goes only once a scrub that began after it has
+ended. If the process is killed, the next ingest, engine, server or `doctor` finds the mark and starts another.
+"""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fulmen.errors import StorageError
+from fulmen.platform.runtime.fs import atomic_write
+from fulmen.platform.runtime.process import Channel, start_detached
+from fulmen.platform.settings import Settings
+from fulmen.platform.stores import Stores
+
+#: The process waits this long, so that erases in a row share one scrub and do not wait for it.
+DELAY_SECONDS = 10
+#: No other process is started for this long after one was, be it that this one has failed or is still loading.
+_RESTART_SECONDS = 30
+
+
+def scrub_after_erase(stores: Stores) -> None:
+    """The online store must have caught up with the erase."""
+    with _folder(stores.settings) as folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / f"due-{secrets.token_hex(8)}"):
+            pass
+    if stores.online.is_small():
+        scrub(stores)
+    else:
+        resume_scrub(stores)
+
+
+def scrub(stores: Stores) -> None:
+    with _folder(stores.settings) as folder:
+        marks = list(folder.glob("due-*"))
+    for name in stores.log.all_contents():
+        with stores.online.writing(name) as writer:
+            # A rebuild that was killed may have left a partial copy of the source behind.
+            if (state := writer.state()) is not None:
+                writer.keep_only(state.space)
+    stores.online.scrub()
+    with _folder(stores.settings):
+        for mark in marks:
+            mark.unlink(missing_ok=True)
+
+
+def is_scrub_due(stores: Stores) -> bool:
+    with _folder(stores.settings) as folder:
+        return any(folder.glob("due-*"))
+
+
+def resume_scrub(stores: Stores) -> bool:
+    """Whether a scrub is due. If so, it sees to it that a process is at work."""
+    if not is_scrub_due(stores):
+        return False
+    with _folder(stores.settings) as folder:
+        started = folder / "started"
+        if started.exists() and abs(time.time() - started.stat().st_mtime) < _RESTART_SECONDS:
+            return True
+        try:
+            with FileLock(folder / "lock", timeout=0):
+                started.touch()
+        except Timeout:
+            return True
+        start_detached(f"{__name__}:_scrub_later", stores.settings, DELAY_SECONDS, log=folder / "log")
+    return True
+
+
+def _scrub_later(_: Channel, settings: Settings, delay: float) -> None:
+    with _folder(settings) as folder:
+        while any(folder.glob("due-*")):
+            with FileLock(folder / "lock"):
+                time.sleep(delay)
+                if any(folder.glob("due-*")):
+                    scrub(Stores(settings))
+            # An erase that comes after this starts a process of its own, and one that came before is met by the loop.
+            (folder / "started").unlink(missing_ok=True)
+
+
+@contextmanager
+def _folder(settings: Settings) -> Iterator[Path]:
+    folder = settings.data_dir / "scrub"
+    try:
+        yield folder
+    except OSError as error:
+        raise StorageError(f"Cannot record in {folder} that the online store is to be scrubbed: {error}") from error

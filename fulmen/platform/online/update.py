@@ -1,0 +1,265 @@
+"""Brings the rows of a source from one state to the next: takes out what the log has removed, and adds what is new.
+
+Whatever it writes has its final value, or is invisible until the watermark moves. So a writer that takes over after a
+kill starts again from the same watermark, and skips what it finds done.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fulmen.operators.types import INT_MIN, DType
+from fulmen.planner.chunks import encode_keys
+from fulmen.planner.layout import SEQUENCE, STATIC_TIME, SUPERSEDED, TIME
+from fulmen.planner.reader import Index
+from fulmen.platform import versions
+from fulmen.platform.eventlog.deletion import REPLACE, Removal
+from fulmen.platform.eventlog.files import LogFile
+from fulmen.platform.online.editing import Mask, delete_keys, delete_rows, find, update_rows
+from fulmen.platform.online.index import (
+    FIRST_TIME,
+    LAST_TIME,
+    ROWS,
+    Groups,
+    SlabReader,
+    add_rows,
+    bounds_of,
+    entries,
+    group_by_key,
+    spans_within,
+    time_order,
+)
+from fulmen.platform.online.steps import LogPieces, for_each_step
+from fulmen.platform.online.store import NO_BATCH, SourceState, SourceWriter
+from fulmen.platform.online.version_index import VersionIndex, stored_versions
+from fulmen.platform.source import INGESTED, Source
+
+#: The ends of new versions are held for as many rows at a time as there are this many bytes in the budget.
+_BYTES_OF_AN_END = 256
+
+_Read = Callable[[Mapping[str, DType]], Iterable[pa.Table]]
+
+
+def index_readers(
+    writer: SourceWriter, state: SourceState, source: Source, columns: Mapping[str, DType]
+) -> list[SlabReader]:
+    """Those of the indexes that requests read. `columns` are the log's: a key that it lacks is null in every row."""
+    stored = versions.stored_columns(source, columns)
+    indexes = [Index(source.name, key) for key in state.keys if set(key) <= set(columns)]
+    return [SlabReader(writer.records(state.space, index), index, stored, writer.sync_bytes) for index in indexes]
+
+
+def reloads_keys(source: Source, state: SourceState) -> bool:
+    """Whether a removal may have to load some keys anew from the log. That cannot be taken over after a kill."""
+    return source.kind == "table" and (source.time is None or state.horizon is not None)
+
+
+class Update:
+    """`old_files` gives the log's files up to the watermark of `state`. Most updates never call it."""
+
+    def __init__(
+        self,
+        writer: SourceWriter,
+        source: Source,
+        log: LogPieces,
+        state: SourceState,
+        target: SourceState,
+        old_files: Callable[[], Sequence[LogFile]],
+    ) -> None:
+        self._writer, self._source, self._log, self._old_files = writer, source, log, old_files
+        self._state, self._target = state, target
+        self._columns = columns = log.contents.columns
+        self._log_columns = columns | versions.log_columns(source, columns)
+        self._readers = index_readers(writer, target, source, columns)
+        self._since = target.loaded_since
+
+    def run(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
+        if not self._readers:
+            return
+        if self._source.kind == "table":
+            self._update_table(removals, files)
+        elif self._source.updated_at is not None:
+            self._update_versions(removals, files)
+        else:
+            self._update_events(removals, files)
+
+    def _update_events(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
+        log, columns, state = self._log, self._columns, self._state
+        self._each_step(log.removed(removals, self._key_columns()), delete_rows)
+        built = [reader for reader in self._readers if reader.index.key in state.keys]
+        if missing := [reader for reader in self._readers if reader not in built]:
+            self._each_step(log.of(self._old_files(), columns, self._since), self._add, missing)
+        if state.horizon is not None and (self._since is None or self._since < state.horizon):
+            self._each_step(log.of(self._old_files(), columns, self._since, state.horizon), self._add, built)
+        self._each_step(log.of(files, columns, self._since), self._add)
+
+    def _update_versions(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
+        """The index by id is brought up to date first, and then says where every version ends."""
+        source, log, sync_bytes = self._source, self._log, self._writer.sync_bytes
+        by_id = VersionIndex(self._writer, self._target, source, self._columns, self._since)
+        removed = partial(log.removed, removals, by_id.log_columns)
+        self._each_step((rows.filter(~versions.is_delete(source, rows)) for rows in removed()), delete_rows)
+        for_each_step(map(by_id.narrowed, removed()), [by_id.index], sync_bytes, by_id.delete)
+        for_each_step(map(by_id.narrowed, log.of(files, by_id.log_columns)), [by_id.index], sync_bytes, by_id.add)
+
+        def from_log(ids: pa.Array) -> Iterator[pa.Table]:
+            return log.with_keys([*self._old_files(), *files], by_id.log_columns, [str(source.id)], ids)
+
+        # A writer that was killed may have stored versions up to `begun`, with the ends that they had then.
+        applied, begun = self._state.applied.last_sequence, self._state.begun.last_sequence
+        set_ends = partial(update_rows, column=SUPERSEDED)
+        restored = (ends for rows in removed() for ends in by_id.ends_beside(rows, from_log))
+        self._each_step((_between(ends, 0, begun) for ends in restored), set_ends)
+
+        def stored_only(first: int, last: int, new: list[pa.Table], stored_until: int) -> Iterator[pa.Table]:
+            for ends in by_id.ends_after(applied, from_log):
+                new.append(_between(ends.select([SEQUENCE, SUPERSEDED]), first, last))
+                yield _between(ends, 0, stored_until)
+
+        for start, stop in spans_within(np.array([file.rows for file in files]), sync_bytes // _BYTES_OF_AN_END):
+            new: list[pa.Table] = []
+            span = files[start].span[0], files[stop - 1].span[1]
+            self._each_step(stored_only(*span, new, 0 if start else begun), set_ends)
+            pieces = log.of(files[start:stop], self._log_columns, self._since)
+            self._each_step(self._with_ends(pieces, new), self._add)
+
+    def _with_ends(self, pieces: Iterable[pa.Table], found: list[pa.Table]) -> Iterator[pa.Table]:
+        # No row has the sequence number 0, which stands here so that there is always one to search.
+        numbers = np.concatenate([[0], *(rows[SEQUENCE].to_numpy() for rows in found)])
+        ends = np.concatenate([[0], *(rows[SUPERSEDED].cast(pa.int64()).to_numpy() for rows in found)])
+        order = np.argsort(numbers)
+        numbers, ends = numbers[order], ends[order]
+        for rows in pieces:
+            places, is_found = find(numbers, rows)
+            yield stored_versions(self._source, rows, self._columns, np.where(is_found, ends[places], versions.NEVER))
+
+    def _update_table(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
+        source, log, reader = self._source, self._log, self._readers[-1]
+        key, deciding = reader.index.key, versions.deciding_columns(source) | self._key_columns()
+        self._each_step(chain.from_iterable(map(self._places, log.removed(removals, deciding))), delete_rows)
+        reloaded = self._keys_to_reload(removals, files, deciding)
+        old_files = self._old_files() if len(reloaded) else []
+        delete_keys(reader, reloaded)
+
+        def read(columns: Mapping[str, DType]) -> Iterable[pa.Table]:
+            return chain(log.with_keys(old_files, columns, key, reloaded), log.of(files, columns))
+
+        firsts = None if source.time else self._first_rows(read, [*old_files, *files], deciding)
+        stored = (
+            versions.stored_rows(source, rows, self._columns, None if firsts is None else ~find(firsts, rows)[1])
+            for rows in read(self._log_columns)
+        )
+        self._each_step(stored, self._add)
+
+    def _places(self, removed: pa.Table) -> Iterator[pa.Table]:
+        """A table's rows at each time at which they may be stored."""
+        keys = self._key_columns()
+        later = versions.stored_rows(self._source, removed, keys, np.ones(len(removed), np.bool_))
+        yield later.select([*keys, TIME, SEQUENCE])
+        if self._source.time is None:
+            yield removed.select([*keys, TIME, SEQUENCE])
+
+    def _keys_to_reload(
+        self, removals: Sequence[Removal], files: Sequence[LogFile], deciding: Mapping[str, DType]
+    ) -> pa.LargeBinaryArray:
+        """The keys of a table that may now have another first batch, or need a row that has been trimmed."""
+        source, horizon, reader = self._source, self._state.horizon, self._readers[-1]
+        found = [pa.array([], pa.large_binary())]
+
+        def keys_of(rows: pa.Table) -> pa.LargeBinaryArray:
+            return pc.unique(encode_keys([rows[name] for name in reader.index.key])).drop_null()
+
+        for rows in self._log.removed(removals if reloads_keys(source, self._state) else [], deciding):
+            if source.time is not None:
+                found.append(keys_of(rows.filter(pc.less(rows[TIME], horizon))))
+            elif horizon is not None:
+                found.append(keys_of(rows))
+            else:
+                keys, ingested = keys_of(rows), pc.min(rows[INGESTED].cast(pa.int64())).as_py()
+                for places, heads in reader.heads_of(keys):
+                    # A row that becomes its key's first is stored at its ingest, which came after the removed row's.
+                    times = ((listed[0, FIRST_TIME], listed[-1, LAST_TIME]) for listed in map(entries, heads.values()))
+                    is_due = [first != STATIC_TIME and last > ingested for first, last in times]
+                    found.append(keys.take(np.array(places, np.int64)[np.array(is_due, np.bool_)]))
+        if source.time is None and any(removal.cause == REPLACE for removal in removals):
+            # A file that is read again keeps its time of ingest, so its rows may come before those that are stored.
+            found += map(keys_of, self._log.of(files, deciding))
+        return pc.unique(pa.concat_arrays(found))
+
+    def _first_rows(
+        self, read: _Read, files: Sequence[LogFile], deciding: Mapping[str, DType]
+    ) -> NDArray[np.int64] | None:
+        """The sequence numbers of the new rows that hold from the beginning of time. None if all may."""
+        is_empty, ingests = self._state.applied == NO_BATCH, {file.ingested_at for file in files}
+        if is_empty and len(ingests) == 1 and None not in ingests:
+            return None
+        key, firsts = self._readers[-1].index.key, [np.zeros(1, np.int64)]
+        for rows in self._log.partitions(partial(read, deciding), key, sum(file.rows for file in files)):
+            stored = versions.stored_rows(self._source, rows, {}, None if is_empty else self._has_old_rows(rows))
+            firsts.append(stored[SEQUENCE].to_numpy()[stored[TIME].to_numpy() == STATIC_TIME])
+        return np.sort(np.concatenate(firsts))
+
+    def _has_old_rows(self, rows: pa.Table) -> Mask:
+        """Whether each row's key has a row up to the watermark."""
+        reader, applied = self._readers[-1], self._state.applied.last_sequence
+        keys = encode_keys([rows[name] for name in reader.index.key]).dictionary_encode()
+        # The last place stands for a null key.
+        is_known = np.zeros(len(keys.dictionary) + 1, np.bool_)
+        for places, heads in reader.heads_of(keys.dictionary):
+            if self._state.begun == self._state.applied:
+                is_known[places] = True
+                continue
+            # A writer that was killed may have given a key all that it has.
+            for owners, listed, stored in reader.rows_of(heads):
+                is_old = stored[SEQUENCE].to_numpy() <= applied
+                is_known[np.take(places, np.repeat(owners, listed[:, ROWS])[is_old])] = True
+        known: Mask = is_known[keys.indices.fill_null(-1).to_numpy()]
+        return known
+
+    def _key_columns(self) -> dict[str, DType]:
+        return {name: self._columns[name] for reader in self._readers for name in reader.index.key}
+
+    def _each_step(
+        self,
+        pieces: Iterable[pa.Table],
+        apply: Callable[[SlabReader, pa.Table, NDArray[np.int64]], None],
+        readers: Sequence[SlabReader] | None = None,
+    ) -> None:
+        """Applies each step to each index. It comes with its `time_order`."""
+        chosen = self._readers if readers is None else readers
+
+        def apply_to_all(rows: pa.Table) -> None:
+            by_time = time_order(rows)
+            for reader in chosen:
+                apply(reader, rows, by_time)
+
+        for_each_step(pieces, [reader.index for reader in chosen], self._writer.sync_bytes, apply_to_all)
+
+    def _add(self, reader: SlabReader, rows: pa.Table, by_time: NDArray[np.int64]) -> None:
+        groups, is_table = group_by_key(rows, reader.index.key, by_time), self._source.kind == "table"
+        if is_table and self._target.horizon is not None:
+            groups = _from_horizon(groups, rows[TIME].to_numpy(), self._target.horizon)
+        add_rows(reader, rows, groups, is_table=is_table)
+
+
+def _between(rows: pa.Table, first: int, last: int) -> pa.Table:
+    numbers = rows[SEQUENCE].to_numpy()
+    return rows.filter((numbers >= first) & (numbers <= last))
+
+
+def _from_horizon(groups: Groups, times: NDArray[np.int64], horizon: int) -> Groups:
+    """Without the rows that a later one has replaced before the horizon.
+
+    Rows of one time stay or go together, so that they still reach their key in order if the sync is repeated.
+    """
+    if not len(groups.order):
+        return groups
+    times = times[groups.order]
+    last_times = np.maximum.reduceat(np.where(times < horizon, times, INT_MIN), groups.bounds[:-1])
+    stays = times >= np.repeat(last_times, np.diff(groups.bounds))
+    return Groups(groups.keys, groups.order[stays], bounds_of(stays)[groups.bounds])
