@@ -12,12 +12,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from redis import exceptions as redis_errors
 
 import fulmen as fm
 from fulmen.platform.background import sync_while_alive
+from fulmen.platform.eventlog.deletion import ERASE, remove_selected
 from fulmen.platform.online import redis_layout
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import TAIL_ROWS
@@ -29,7 +31,7 @@ from tests.support.backends import HOST, PASSWORD, Redis, RedisCluster, Sentinel
 from tests.support.harness import config_of
 from tests.support.queues import in_background, wait_until
 from tests.support.remote import USERS, Deployment, batch, history, stored_bytes
-from tests.support.storage import EVENTS, erase_in_log, events, fetch
+from tests.support.storage import EVENTS, events, fetch
 
 pytestmark = pytest.mark.usefixtures("short_linger")
 
@@ -129,7 +131,9 @@ def test_an_erasure_killed_at_any_point_stays_ready_and_ends_with_nothing_left(r
     cluster.ingest(batch(1))
     for number in itertools.count(2):
         cluster.ingest(history([1], "forgotten"))
-        erase_in_log(cluster.log, user="forgotten")
+        row = np.array([cluster.log.position()])
+        select = lambda file, row=row: row[row == file.last_sequence]  # noqa: E731
+        remove_selected(cluster.log.manifest, cluster.log.folder, cluster.log.contents("events"), select, ERASE)
         was_killed = dies_in_round_trip(cluster, number)
         assert reader.batches() == [1]
         cluster.catch_up()
