@@ -120,6 +120,8 @@ class History(NamedTuple):
     purged_before: int | None = None
     #: The time of the source's newest row. A label is null until this has passed the end of its window.
     newest: int | None = None
+    #: Whether `purged_before` is the horizon of `online_retention`, so that the event log still has earlier rows.
+    is_trimmed: bool = False
 
 
 class Unavailable(NamedTuple):

@@ -425,7 +425,7 @@ def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cach
     _, heads, chunks = prefixes = index_keys(state.space, index)
     watermark = state.applied.last_sequence
     if len(fetch.keys) >= MIN_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
-        return History(*bulk, watermark, {}, state.whole_since, state.newest)
+        return History(*bulk, watermark, {}, state.whole_since, state.newest, state.is_trimmed)
 
     pieces: list[memoryview] = []
     spans = []
@@ -449,7 +449,7 @@ def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cach
                 pieces.append(piece)
         spans.append((start, len(pieces)))
     bounds = np.array(spans, _INT64) if spans else _NO_SPANS
-    return History(locate(pieces), bounds, watermark, outlines, state.whole_since, state.newest)
+    return History(locate(pieces), bounds, watermark, outlines, state.whole_since, state.newest, state.is_trimmed)
 
 
 def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: list[int]) -> list[bytes]:

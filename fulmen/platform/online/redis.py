@@ -243,7 +243,7 @@ class RedisSnapshot:
         # Each shard's rows are as far purged as its own state says.
         whole_since = latest(*(state.whole_since for state, _, _ in parts))
         bounds = np.array(spans, np.int64).reshape(-1, 2)
-        return History(locate(pieces), bounds, watermark, outlines, whole_since, pinned.newest)
+        return History(locate(pieces), bounds, watermark, outlines, whole_since, pinned.newest, pinned.is_trimmed)
 
     def _chunks(self, index: Index, space: str, key: bytes, ids: list[int]) -> list[bytes]:
         """A chunk never changes, so whichever server has one of that ID has the right one."""

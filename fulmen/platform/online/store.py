@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 from fulmen.planner.reader import Fetch, Index, Reader, Unavailable
@@ -66,10 +66,14 @@ class SourceState:
         """Whether a sync that changes visible rows is under way, or was killed. Its writes go through the journal."""
         return self.changed > self.applied.last_sequence
 
-    @property
+    @cached_property
     def whole_since(self) -> int | None:
         """Windows that reach further back are not ready."""
         return latest(self.purged_before, self.horizon)
+
+    @cached_property
+    def is_trimmed(self) -> bool:
+        return self.whole_since != self.purged_before
 
     @property
     def loaded_since(self) -> int | None:
