@@ -354,7 +354,24 @@ def hash_keys(frame: Frame, strings: Strings, parts: KeyParts, ties: Ints) -> In
     return hashes
 
 
+@Kernel
+def _hash_texts(offsets: FrozenInts, data: Blob, hashes: Ints) -> None:
+    for row in range(len(hashes)):
+        hashes[row] = hash_bytes(data[offsets[row] : offsets[row + 1]])
+
+
+def _text_hashes(texts: pa.Array) -> pa.Array:
+    hashes = np.empty(len(texts), np.int64)
+    _hash_texts.run(*parts_of_binary(texts.cast(pa.large_binary())), hashes)
+    return pa.array(hashes, mask=texts.is_null().to_numpy(zero_copy_only=False) if texts.null_count else None)
+
+
 def hash_columns(columns: list[pa.ChunkedArray], ties: Ints) -> Ints:
+    # Text is hashed where it lies. Pooling it first would take ten times as long for values that are all distinct.
+    columns = [
+        pa.chunked_array(map(_text_hashes, column.chunks), pa.int64()) if dtype_of(column) is DType.STR else column
+        for column in columns
+    ]
     strings, parts = Strings(), key_parts(range(len(columns)), [dtype_of(column) for column in columns])
     return hash_keys(load_frame(columns, len(ties), strings), strings, parts, ties)
 
