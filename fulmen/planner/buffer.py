@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +47,9 @@ Groups = Annotated[NDArray[np.void], GROUP, 1, True]
 
 _CELL, _STATUS = np.dtype(np.int64), np.dtype(np.uint8)
 _NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
+
+#: The numbers of a run's frames.
+REQUESTS, CANDIDATES, FIRST_JOIN = range(3)
 
 _MAX_IDLE = 4
 # A buffer that a large batch or a long history has stretched past this is dropped after use.
@@ -316,6 +319,28 @@ class Frame:
         return self._cells.nbytes + self._status.nbytes
 
 
+class JoinFrame(Frame):
+    """A row for each distinct record of one join, in one run. `join_steps.py` explains the words."""
+
+    __slots__ = ("at", "buckets", "listed", "position_count", "positions", "records", "rows", "span")
+
+    #: A hash table over the records, and the row of each listed event.
+    records: Cells
+    buckets: Ints
+    rows: Ints
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: From each slice of a scan: the events that it has listed, and the request at each of its positions.
+        self.listed: list[Cells] = []
+        self.positions: list[Ints] = []
+        self.position_count = 0
+        #: The time of all rows, if they have the same.
+        self.at: int | None = None
+        #: How much later than its time a row may yet be joined.
+        self.span = 0
+
+
 class Buffer:
     """Everything that a program writes while it runs on one batch."""
 
@@ -328,6 +353,10 @@ class Buffer:
     def __init__(self) -> None:
         #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
         self.requests, self.candidates, self.events = Frame(), Frame(), Frame()
+        #: By their numbers. Those of joins last for one run.
+        self.frames = [self.requests, self.candidates]
+        #: What the joins of a batch may still take, if it can be run again in smaller pieces.
+        self.max_join_bytes: int | None = None
         #: The program's own texts come first, so that their codes are known when it is built.
         self.strings = Strings()
         self.constants: Sequence[bytes] = ()
@@ -341,6 +370,9 @@ class Buffer:
         self.causes = CAUSES
         #: None in a run that has no budget.
         self.meter: Meter | None = None
+
+    def join_frame(self, number: int) -> JoinFrame:
+        return cast(JoinFrame, self.frames[number])
 
     def count_copy(self, frame: Frame, slots: Ints) -> None:
         """Call it before the text, lists, maps or vectors in these slots are copied out of the pool."""
@@ -382,6 +414,6 @@ def give_back(buffer: Buffer) -> None:
     if len(_idle) < _MAX_IDLE and buffer.nbytes <= _MAX_POOLED_BYTES:
         buffer.strings.forget_after(len(buffer.constants))
         buffer.histories.clear()
-        del buffer.reader, buffer.runner
-        buffer.causes = CAUSES
+        del buffer.reader, buffer.runner, buffer.frames[FIRST_JOIN:]
+        buffer.causes, buffer.max_join_bytes = CAUSES, None
         _idle.append(buffer)

@@ -17,6 +17,7 @@ import orjson
 from fulmen import operators
 from fulmen.errors import ConfigError, DefinitionError
 from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.joins import is_value, key_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node, Operator, in_order, make_node
 from fulmen.operators.streams import AFTER, LOOKUP, parts_of
 from fulmen.operators.types import DType
@@ -134,16 +135,21 @@ def needs_of(nodes: Iterable[Node]) -> Needs:
                 needs.per_candidate.add(node.params["name"])
         elif node.op is LOOKUP:
             columns = needs.lookups.setdefault(index_of(node), {})
-            columns.update(zip(node.params["key"], (value.type for value in node.inputs), strict=True))
+            columns.update({column: value.type for column, value in key_of(node).items()})
         elif isinstance(node.op, Aggregate):
             stream = parts_of(node.inputs[0])
             for expression in (*stream.predicates, *node.inputs[1:]):
                 if expression.row_source and (stream.lookup.id, expression.id) not in seen:
                     seen.add((stream.lookup.id, expression.id))
-                    parts = in_order([expression], lambda part: part.row_source is not None)
-                    columns = needs.lookups[index_of(stream.lookup)]
-                    columns.update({part.params["name"]: part.type for part in parts if part.op is COLUMN})
+                    needs.lookups[index_of(stream.lookup)].update(_columns_in(expression))
     return needs
+
+
+def _columns_in(expression: Node) -> dict[str, DType]:
+    """What a row expression reads of its own source, the keys of its joins included."""
+    parts = in_order([expression], lambda part: not is_value(part))
+    columns = (part for part in parts if part.op is COLUMN and part.row_source == expression.row_source)
+    return {column.params["name"]: column.type for column in columns}
 
 
 class ConfigLoader:

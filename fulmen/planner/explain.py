@@ -8,15 +8,20 @@ import orjson
 
 from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.elementwise import UDF, call_of
+from fulmen.operators.joins import evaluated_for, is_joined_value, time_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME, Node, in_order
-from fulmen.operators.streams import AFTER, LOOKUP, WHERE, WITHIN, parts_of
+from fulmen.operators.streams import AFTER, LOOKUP, WHERE, WITHIN, lookup_of, parts_of
 from fulmen.operators.types import DType, from_micros, spell_duration
+from fulmen.planner.buffer import CANDIDATES
 from fulmen.planner.plan import Plan
 from fulmen.planner.scan.filters import RequestInputs
 
 # What nodes cost a request, in about nanoseconds for a key with 1,000 events.
 _VALUE = 5
 _LOOKUP = 50_000
+# A join reads a key for each event that its windows keep, which is taken to be one in five.
+_JOIN = 200_000
+_JOINED_VALUE = 10_000
 _FILTER = 200
 # Only the trip to a worker can be known. A UDF's nodes share one if they have the same constants.
 _UDF = 200_000
@@ -34,6 +39,10 @@ def cost_of(nodes: Iterable[Node]) -> int:
 
 
 def _node_cost(node: Node) -> int:
+    if node.row_source and node.op is LOOKUP:
+        return _JOIN
+    if is_joined_value(node):
+        return _JOINED_VALUE
     if isinstance(node.op, Aggregate):
         return _AGGREGATE if aggregator_of(node).merge else _SCANNING_AGGREGATE
     if node.row_source:
@@ -52,6 +61,9 @@ def why_it_scans(aggregate: Node) -> str | None:
     if aggregator_of(aggregate).merge is None:
         cheaper = {"n_unique": "approx_n_unique", "quantile": "approx_quantile"}.get(aggregate.op.name)
         return f"{aggregate.op.name}() is exact and has no tiles" + (f"; {cheaper}() has them" if cheaper else "")
+    if joined := next((node for node, _ in evaluated_for(aggregate) if is_joined_value(node)), None):
+        other = lookup_of(joined).params["source"]
+        return f"{aggregate.op.name}() joins its events to {other}, whose rows may change, so no tile can be kept"
     if RequestInputs().of(aggregate).any:
         return f"the events that {aggregate.op.name}() takes depend on the request, so no tile can be kept"
     return None
@@ -66,8 +78,8 @@ def explain_plan(plan: Plan) -> dict[str, Any]:
         "nodes_before_merge": plan.nodes_before_merge,
         "nodes": program.node_count,
         "steps": [
-            {"step": label, "nodes": count, "per_candidate": per_candidate}
-            for step, per_candidate in program.steps
+            {"step": label, "nodes": count, "per_candidate": frame == CANDIDATES}
+            for step, frame in program.steps
             for label, count in step.describe()
         ],
         "cost": cost_of(program.nodes),
@@ -135,7 +147,8 @@ def _text(node: Node) -> str:
         return f"time of {params['source']}"
     if node.op is LOOKUP:
         source, key = params["source"], params["key"]
-        return f"lookup {source} by {', '.join(key)}" if key else f"all of {source}"
+        found = f"{'join' if node.row_source else 'lookup'} {source} by {', '.join(key)}" if key else f"all of {source}"
+        return f"{found}, as of a time" if time_of(node) else found
     if node.op is UDF:
         return f"udf {params['name']}"
     if node.op is AFTER:

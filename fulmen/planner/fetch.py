@@ -1,6 +1,7 @@
 """The step that reads: all lookups of one depth go to the reader in one call, each distinct key once."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, INT_MIN, VALID
-from fulmen.planner.buffer import Buffer, Frame
+from fulmen.planner.buffer import FIRST_JOIN, Buffer, Frame, JoinFrame
 from fulmen.planner.chunks import KeyParts, key_parts, number_keys
 from fulmen.planner.config import index_of
 from fulmen.planner.layout import locate
@@ -53,85 +54,101 @@ class _FetchedLookup(NamedTuple):
     slot: int
     reach: TimeRange
     is_table: bool
-    per_candidate: bool
+    frame: int
+    is_join: bool
 
 
 @Kernel
-def _time_ranges(
-    cells: Cells, status: Statuses, slot: int, back: int, ahead: int, key_count: int, ranges: Ints
-) -> None:
-    """Writes every key's `since`, then every key's `until`."""
-    for key in range(key_count):
-        ranges[key], ranges[key_count + key] = INT_MAX, INT_MIN
+def _time_ranges(cells: Cells, status: Statuses, slot: int, back: int, ahead: int, since: Ints, until: Ints) -> None:
+    """Widens each key's range to what its rows need."""
     for row in range(cells.shape[1]):
         if status[slot, row] == VALID:
             key, time = cells[slot, row], cells[TIME_SLOT, row]
-            ranges[key] = min(ranges[key], time - back)
-            ranges[key_count + key] = max(ranges[key_count + key], time + ahead)
+            since[key], until[key] = min(since[key], time - back), max(until[key], time + ahead)
 
 
 class FetchStep:
-    """Works on the frame of the requests and that of the candidates at once. `slots` is by `Node.per_candidate`."""
+    """Works on all frames at once. Each lookup comes with the number of its frame, by which `slots` goes too."""
 
-    def __init__(self, lookups: Sequence[Node], reach: Mapping[str, TimeRange], slots: Sequence[SlotMap]) -> None:
-        self._lookups = []
-        for node in lookups:
-            frame_slots, is_table = slots[node.per_candidate], node.params["kind"] == "table"
-            parts = key_parts([frame_slots[part.id] for part in node.inputs], [part.type for part in node.inputs])
+    def __init__(
+        self,
+        lookups: Sequence[tuple[Node, int]],
+        reach: Mapping[str, TimeRange],
+        slots: Sequence[SlotMap],
+        joins: Collection[str],
+    ) -> None:
+        """`joins` has the IDs of the lookups whose keys come from events. Those of one index share a fetch."""
+        by_fetch: dict[Index | str, list[_FetchedLookup]] = defaultdict(list)
+        for node, frame in lookups:
+            index, is_table, is_join = index_of(node), node.params["kind"] == "table", node.id in joins
+            parts = key_parts([slots[frame][part.id] for part in node.inputs], [part.type for part in node.inputs])
             time_range = TimeRange() if is_table else reach[node.id]
-            self._lookups.append(
-                _FetchedLookup(
-                    node.id, index_of(node), parts, frame_slots.add([node]), time_range, is_table, node.per_candidate
-                )
+            by_fetch[index if is_join else node.id].append(
+                _FetchedLookup(node.id, index, parts, slots[frame].add([node]), time_range, is_table, frame, is_join)
             )
+        self._by_fetch = list(by_fetch.values())
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         fetches, asked = [], []
-        for lookup in self._lookups:
-            frame = buffer.candidates if lookup.per_candidate else buffer.requests
-            buffer.histories[lookup.id] = NO_HISTORY
-            if fetch := _fetch_for(lookup, frame, buffer):
+        for lookups in self._by_fetch:
+            if fetch := _fetch_for(lookups, buffer):
                 fetches.append(fetch)
-                asked.append((lookup, frame))
+                asked.append(lookups)
         if not fetches:
             return
         try:
             answers = buffer.reader.read(fetches)
         except StorageError as error:
             answers = [Unavailable(str(error))] * len(fetches)
-        for (lookup, frame), answer in zip(asked, answers, strict=True):
-            if isinstance(answer, Unavailable):
-                status = frame.status[lookup.slot]
-                status[status == VALID] = buffer.status_for(answer.cause)
-            else:
-                buffer.histories[lookup.id] = answer
+        for lookups, answer in zip(asked, answers, strict=True):
+            for lookup in lookups:
+                if isinstance(answer, Unavailable):
+                    status = buffer.frames[lookup.frame].status[lookup.slot]
+                    status[status == VALID] = buffer.status_for(answer.cause)
+                else:
+                    buffer.histories[lookup.id] = answer
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [number_keys, _time_ranges]
 
     def describe(self) -> Iterable[tuple[str, int]]:
-        indexes = sorted({lookup.by for lookup in self._lookups})
-        return [("fetch " + ", ".join(f"{source}[{', '.join(key)}]" for source, key in indexes), len(self._lookups))]
+        indexes = sorted({lookups[0].by for lookups in self._by_fetch})
+        label = "fetch " + ", ".join(f"{source}[{', '.join(key)}]" for source, key in indexes)
+        return [(label, sum(map(len, self._by_fetch)))]
 
 
-def _fetch_for(lookup: _FetchedLookup, frame: Frame, buffer: Buffer) -> Fetch | None:
+def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | None:
     buffer.keys.forget_after(0)
-    buffer.keys.fill(number_keys.run, buffer.strings.pool, frame.cells, frame.status, lookup.parts, lookup.slot)
-    keys, reach = buffer.keys.to_list(), lookup.reach
+    for lookup in lookups:
+        frame, buffer.histories[lookup.id] = buffer.frames[lookup.frame], NO_HISTORY
+        buffer.keys.fill(number_keys.run, buffer.strings.pool, frame.cells, frame.status, lookup.parts, lookup.slot)
+    keys, lookup = buffer.keys.to_list(), lookups[0]
     # Even with no key, a label has to know how far the source has come.
-    if not keys and not reach.ahead:
+    if not keys and not any(other.reach.ahead for other in lookups):
         return None
+    count, reach, at = len(keys), lookup.reach, buffer.at
+    if lookup.frame >= FIRST_JOIN:
+        at = buffer.join_frame(lookup.frame).at if len(lookups) == 1 else None
+        if at is None:
+            # Tiles serve either one time or the requests of a batch, and these rows are neither.
+            return Fetch(lookup.by, keys, *_ranges_of(lookups, count, buffer), lookup.is_table, is_join=lookup.is_join)
     is_batch = buffer.requests.cells.shape[1] > 1
-    count, at = len(keys), buffer.at
     span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if is_batch else 0)
     if at is None:
-        ranges = buffer.scratch.at_least(2 * count)
-        _time_ranges.run(frame.cells, frame.status, lookup.slot, reach.longest, reach.ahead, count, ranges)
-        since, until = ranges[:count].tolist(), ranges[count : 2 * count].tolist()
+        since, until = _ranges_of(lookups, count, buffer)
     else:
         since, until = [at - reach.longest] * count, [at + reach.ahead] * count
     # A batch of many times is quicker to compute from the rows.
-    may_use_tiles = span > 0 and not reach.ahead and not is_batch
-    return Fetch(
-        lookup.by, keys, since, until, lookup.is_table, until[0] - reach.by_rows if may_use_tiles else None, span
-    )
+    rows_since = until[0] - reach.by_rows if span > 0 and not reach.ahead and not is_batch else None
+    return Fetch(lookup.by, keys, since, until, lookup.is_table, rows_since, span, is_join=lookup.is_join)
+
+
+def _ranges_of(lookups: Sequence[_FetchedLookup], count: int, buffer: Buffer) -> tuple[list[int], list[int]]:
+    ranges = buffer.scratch.at_least(2 * count)
+    since, until = ranges[:count], ranges[count : 2 * count]
+    since[:], until[:] = INT_MAX, INT_MIN
+    for lookup in lookups:
+        frame = buffer.frames[lookup.frame]
+        ahead = lookup.reach.ahead + (frame.span if isinstance(frame, JoinFrame) else 0)
+        _time_ranges.run(frame.cells, frame.status, lookup.slot, lookup.reach.longest, ahead, since, until)
+    return since.tolist(), until.tolist()

@@ -1,17 +1,11 @@
 """A program: the flat list of steps, over dense slots, that computes one list of features.
 
-A `Schedule` lays the graph out. A node's place in it is (stage, depth). A lookup starts a new stage, one past its
-key's, so that all lookups of one stage are fetched together. Within a stage, a node stands one deeper than its inputs.
-
-Nodes that vary by candidate have a frame of their own, and all others run once for the request. Every pair in this
-module is indexed by `Node.per_candidate`.
+`schedule.py` lays the steps out. Nodes that vary by candidate have a frame of their own, and all others run once for
+the request. Every pair in this module is indexed by `Node.per_candidate`.
 """
 
-import dataclasses
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -20,121 +14,37 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.aggregator import TIME_SLOT, Aggregate
-from fulmen.operators.elementwise import UDF, Elementwise, UdfCode, code_of
+from fulmen.operators.elementwise import UDF, UdfCode, code_of
 from fulmen.operators.jit import Kernel
+from fulmen.operators.joins import lags_of
 from fulmen.operators.machine import cell_from_float
-from fulmen.operators.node import CANDIDATE, FIELD, NOW, Node, in_order
-from fulmen.operators.streams import LOOKUP
+from fulmen.operators.node import Node, in_order
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.planner.arrow import dtype_of, load_column, read_entries
-from fulmen.planner.buffer import BUDGET, POOL_KERNELS, Buffer, Meter, UdfExecutor, give_back, take_buffer, work_of_row
+from fulmen.planner.buffer import (
+    BUDGET,
+    FIRST_JOIN,
+    POOL_KERNELS,
+    Buffer,
+    JoinFrame,
+    Meter,
+    UdfExecutor,
+    give_back,
+    take_buffer,
+    work_of_row,
+)
 from fulmen.planner.config import Needs, index_of, needs_of
-from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult
 from fulmen.planner.reader import Index, Reader
-from fulmen.planner.scan.filters import Inputs, RequestInputs
 from fulmen.planner.scan.step import Scan
-from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
-
-Place = tuple[int, int]
+from fulmen.planner.schedule import Field as Field
+from fulmen.planner.schedule import Schedule
 
 _CELLS_PER_BATCH = 1 << 22
 # A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
 _CELLS_PER_PACKED_VALUE = 512
 _MAX_BATCH_ROWS = 100_000
-
-
-class Field(NamedTuple):
-    name: str
-    type: DType
-    slot: int
-    per_candidate: bool
-
-
-@dataclass
-class _Work:
-    """The nodes at one place in one frame."""
-
-    lookups: list[Node] = dataclasses.field(default_factory=list)
-    elementwise: list[Node] = dataclasses.field(default_factory=list)
-    scans: dict[Hashable, list[tuple[Node, Inputs]]] = dataclasses.field(default_factory=lambda: defaultdict(list))
-
-    def operands(self) -> Iterable[Node]:
-        """What its steps read from their frame. A scan keeps the constants of its expressions in a frame of its own."""
-        yield from (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
-        yield from (node for scan in self.scans.values() for _, inputs in scan for node in inputs.arguments)
-
-    def scanned(self) -> Iterable[Node]:
-        for aggregates in self.scans.values():
-            for _, inputs in aggregates:
-                yield from (inputs.stream.lookup, *inputs.values)
-
-
-class Schedule:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
-        """`nodes` is all that the outputs need, each node after its inputs."""
-        self.slots, self.constants = (SlotMap(), SlotMap()), Constants()
-        #: Each with whether it runs on the frame of the candidates.
-        self.steps: list[tuple[Step, bool]] = []
-        self.fields: list[Field] = []
-        for node in nodes:
-            if node.op is NOW:
-                self.slots[False][node.id] = self.slots[True][node.id] = TIME_SLOT
-            elif node.op is FIELD or node.op is CANDIDATE:
-                slot = self.slots[node.per_candidate].add([node])
-                self.fields.append(Field(node.params["name"], node.type, slot, node.per_candidate))
-
-        work, reach = _place(nodes)
-        #: How far the windows of each lookup go, by its ID.
-        self.reach = reach
-        for per_candidate in (False, True):
-            read = [node for both in work.values() for node in both[per_candidate].operands()]
-            read += [] if per_candidate else outputs
-            self._add(constant_steps(read, self.slots[per_candidate], self.constants), per_candidate)
-        for _, (shared, varying) in sorted(work.items()):
-            self._broadcast([*varying.operands(), *varying.scanned()])
-            if shared.lookups or varying.lookups:
-                self._add([FetchStep(shared.lookups + varying.lookups, reach, self.slots)], False)
-            for per_candidate, part in ((False, shared), (True, varying)):
-                slots = self.slots[per_candidate]
-                self._add(
-                    [Scan(aggregates, slots, self.constants) for aggregates in part.scans.values()], per_candidate
-                )
-                self._add(elementwise_steps(part.elementwise, slots, self.constants), per_candidate)
-
-    def _add(self, steps: Iterable[Step], per_candidate: bool) -> None:
-        self.steps += [(step, per_candidate) for step in steps]
-
-    def _broadcast(self, read: Iterable[Node]) -> None:
-        request_slots, slots = self.slots
-        if absent := {node.id: node for node in read if node.id not in slots}:
-            self._add([Broadcast(list(absent.values()), request_slots, slots)], True)
-
-
-def _place(nodes: Sequence[Node]) -> tuple[dict[Place, tuple[_Work, _Work]], dict[str, TimeRange]]:
-    places: dict[str, Place] = {}
-    work: dict[Place, tuple[_Work, _Work]] = defaultdict(lambda: (_Work(), _Work()))
-    reach: dict[str, TimeRange] = defaultdict(TimeRange)
-    request_inputs = RequestInputs()
-    for node in nodes:
-        place = 0, 0
-        for source in node.inputs:
-            if places[source.id] > place:
-                place = places[source.id]
-        if isinstance(node.op, Aggregate):
-            place = place[0], place[1] + 1
-            inputs = request_inputs.of(node)
-            inputs.cover(reach[inputs.stream.lookup.id], node)
-            work[place][node.per_candidate].scans[inputs.scan_key].append((node, inputs))
-        elif isinstance(node.op, Elementwise) and node.row_source is None:
-            place = place[0], place[1] + 1
-            work[place][node.per_candidate].elementwise.append(node)
-        elif node.op is LOOKUP:
-            place = place[0] + 1, 0
-            work[place][node.per_candidate].lookups.append(node)
-        places[node.id] = place
-    return work, reach
 
 
 class Candidates(NamedTuple):
@@ -154,13 +64,16 @@ class Program:
         schedule = Schedule(self.nodes, self.outputs)
         self.fields, self.steps, self._reach = schedule.fields, schedule.steps, schedule.reach
         self._texts = [text.encode() for text in schedule.constants.texts]
-        self._slot_counts = [slots.size for slots in schedule.slots]
+        frame_slots = schedule.slots[:FIRST_JOIN]
+        self._slot_counts = [slots.size for slots in frame_slots]
+        #: The ID that each join's lookup runs under, and that which it has among `nodes`.
+        self._joined = {join.lookup.id: join.original.id for join in schedule.joins}
         self.names, self.types = tuple(features), tuple([node.type for node in self.outputs])
         varies = np.array([node.per_candidate for node in self.outputs], np.bool_)
         #: The features that vary by candidate.
         self.per_candidate = tuple(compress(self.names, varies.tolist()))
         self._outputs = []
-        for slots, in_frame in zip(schedule.slots, (~varies, varies), strict=True):
+        for slots, in_frame in zip(frame_slots, (~varies, varies), strict=True):
             mask = in_frame.tolist()
             output_slots = [slots[node.id] for node in compress(self.outputs, mask)]
             types = list(compress(self.types, mask))
@@ -176,10 +89,12 @@ class Program:
     def reach(self) -> dict[Index, tuple[int, int]]:
         """How far back and ahead of a request each index is read, in microseconds. A table goes all the way back."""
         reach: dict[Index, tuple[int, int]] = {}
-        for node in self.nodes:
-            if node.op is LOOKUP:
-                windows, (back, ahead) = self._reach[node.id], reach.get(index_of(node), (0, 0))
-                reach[index_of(node)] = max(back, windows.longest), max(ahead, windows.ahead)
+        lookups, lags = {node.id: node for node in self.nodes if node.op is LOOKUP}, lags_of(self.nodes, ALL_HISTORY)
+        for id, windows in self._reach.items():
+            lookup = lookups[self._joined.get(id, id)]
+            back, ahead = reach.get(index_of(lookup), (0, 0))
+            longest = min(windows.longest + lags.get(lookup.id, 0), ALL_HISTORY)
+            reach[index_of(lookup)] = max(back, longest), max(ahead, windows.ahead)
         return reach
 
     @cached_property
@@ -263,8 +178,9 @@ class Program:
 
     def run_steps(self, buffer: Buffer) -> NDArray[np.uint32]:
         """Returns the slot of each feature in the frame of the requests."""
-        for step, _ in self.steps:
-            step.run(buffer.requests, buffer)
+        frames = buffer.frames
+        for step, frame in self.steps:
+            step.run(frames[frame], buffer)
         return self._outputs[False].slots
 
     def _take_buffer(
@@ -282,15 +198,17 @@ class Program:
         buffer.requests.prepare(self._slot_counts[False], rows, times)
         if self.per_candidate:
             buffer.candidates.prepare(self._slot_counts[True], candidate_rows, times)
+        if self._joined:
+            buffer.frames += [JoinFrame() for _ in self._joined]
         return buffer
 
     def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> RunResult:
-        frames = buffer.requests, buffer.candidates
-        for step, per_candidate in self.steps:
-            step.run(frames[per_candidate], buffer)
+        self.run_steps(buffer)
         shared = self._outputs[False].gather(buffer.requests, buffer.strings)
         varying = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         watermarks = {lookup: history.watermark for lookup, history in buffer.histories.items()}
+        for id, original in self._joined.items():
+            watermarks[original] = max(watermarks.get(original, 0), watermarks.pop(id))
         result = RunResult(self._columns, shared, varying, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result

@@ -1,7 +1,8 @@
 """The steps that need no store: constants, elementwise operators, broadcasts to candidates, and UDFs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -247,6 +248,13 @@ def udf_steps(nodes: Iterable[Node], slots: SlotMap) -> list[CallUdf]:
     return [CallUdf(same, slots) for same in by_call.values()]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PlannedOperator(Elementwise):
+    """An operator that only the planner makes, and no config holds. It brings its own steps."""
+
+    steps: Callable[[Sequence[Node], SlotMap], list[Step]]
+
+
 def constant_steps(read: Iterable[Node], slots: SlotMap, constants: Constants) -> list[Step]:
     """A step for the constants among the nodes that a frame's other steps read."""
     literals = list({node.id: node for node in read if node.op is LITERAL}.values())
@@ -262,6 +270,9 @@ def elementwise_steps(nodes: Iterable[Node], slots: SlotMap, constants: Constant
     for (op, *given), group in alike.items():
         if op is UDF:
             steps += udf_steps(group, slots)
+            continue
+        if isinstance(op, PlannedOperator):
+            steps += op.steps(group, slots)
             continue
         overload = op.overload_for(tuple(given))
         if isinstance(overload, ArrowOverload):

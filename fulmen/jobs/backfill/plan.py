@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -45,6 +46,7 @@ from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Needs, needs_of
+from fulmen.planner.reader import Index
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.scratch import private_folder, recorded, scratch_of
@@ -64,7 +66,8 @@ class BackfillJob:
     #: The layout of the blocks' records of request fields.
     fields: RecordLayout
     stages: Stages
-    stage_inputs: Sequence[StageInput]
+    #: For each stage, its own events and then those of each index that it joins.
+    stage_inputs: Sequence[Sequence[StageInput]]
     output: OutputPlan
     #: It does not yet have what only the run can tell.
     report: BackfillReport
@@ -94,7 +97,11 @@ def plan_backfill(
         stages = split_into_stages(
             [selection.outputs[column.name] for column in output.computed] if given.count else []
         )
-        reads = [_events_of(stage, settings, selection, given, snapshots) for stage in stages.in_order]
+        reads = [
+            _events_of(stage, index, settings, selection, given, snapshots)
+            for stage in stages.in_order
+            for index in (stage.index, *stage.joined)
+        ]
         files = [events.file_splits(snapshots[events.source.name], log) if events else [] for events in reads]
         values = given.count * len(output.computed)
         work = work_of(sum(file.rows for of_stage in files for file in of_stage), values)
@@ -102,9 +109,8 @@ def plan_backfill(
 
         store = _shared_store(stack, settings, checked.destination, on_ray, snapshots) or private
         context = stack.enter_context(closing(TaskContext(settings, budget, store, log)))
-        stage_inputs = [
-            _stage_input(context, events, snapshots, of_stage) for events, of_stage in zip(reads, files, strict=True)
-        ]
+        inputs = (_stage_input(context, events, snapshots, found) for events, found in zip(reads, files, strict=True))
+        stage_inputs = [list(islice(inputs, 1 + len(stage.joined))) for stage in stages.in_order]
         blocks = _blocks(given, budget.block_rows(given.count, _row_bytes(given, selection, stages)), private, store)
         report = BackfillReport(
             out=None if checked.destination is None else str(checked.destination.place),
@@ -350,19 +356,20 @@ def _row_bytes(given: InputSummary, selection: FeatureSelection, stages: Stages)
 
 def _events_of(
     stage: Stage,
+    index: Index,
     settings: Settings,
     selection: FeatureSelection,
     given: InputSummary,
     snapshots: Mapping[str, SourceSnapshot],
 ) -> StageEvents | None:
-    source = selection.sources.get(stage.index.source)
+    source = selection.sources.get(index.source)
     if source is None:
         return None
     program = stage.after_shuffle.program
-    back, ahead = program.reach[stage.index]
+    back, ahead = program.reach[index]
     since = None if back >= ALL_HISTORY else given.earliest - back
     files = snapshots[source.name].source_files(source, settings.root)
-    return StageEvents(source, files, program.needs.lookups[stage.index], since, given.latest + ahead)
+    return StageEvents(source, files, program.needs.lookups[index], since, given.latest + ahead)
 
 
 def _shared_store(

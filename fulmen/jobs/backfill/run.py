@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,15 +66,15 @@ def run_backfill(
 
         with task_workers(context, on_ray=job.report.on_ray) as submit:
             scheduler = TaskScheduler(context, submit, meter, require_ready)
-            for stage, stage_input in zip(job.stages.in_order, job.stage_inputs, strict=True):
-                run = StageRun(scheduler, stage, stage_input, values)
+            for stage, (stage_input, *joined) in zip(job.stages.in_order, job.stage_inputs, strict=True):
+                run = StageRun(scheduler, stage, stage_input, dict(zip(stage.joined, joined, strict=True)), values)
                 if not run.reuse():
                     # 2. Shuffle: bring the rows and the events of each key together.
                     partitions = run.shuffle()
                     # 3. Compute: run the stage's program over each partition.
                     run.compute(partitions)
             compute_across_lookups(scheduler, job.stages.last, values)
-        for read in job.stage_inputs:
+        for read in chain.from_iterable(job.stage_inputs):
             if read.events:
                 check_not_deleted(read.snapshot, read.events.source, context.log, read.events.since)
         ready = ready_matrix(job.output, values, context.store) if with_ready else None
@@ -86,7 +87,7 @@ def run_backfill(
 def _total_work(job: BackfillJob) -> float:
     rows, stages = job.blocks.count, job.stages
     values = len(stages.last.outputs) + sum(len(stage.after_shuffle.outputs) for stage in stages.in_order)
-    events = sum(stage_input.count for stage_input in job.stage_inputs)
+    events = sum(stage_input.count for stage_input, *_ in job.stage_inputs)
     return max(1, work_of(events, rows * values) + writing_work(job.output, rows))
 
 

@@ -99,6 +99,8 @@ class TaskResult:
     warnings: tuple[str, ...] = ()
     #: How many tasks this result stands for.
     tasks: int = 1
+    #: The size of its files in memory, if the task tells it.
+    nbytes: int = 0
 
     @staticmethod
     def merge(results: Iterable["TaskResult"]) -> "TaskResult":

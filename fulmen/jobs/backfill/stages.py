@@ -3,7 +3,7 @@
 A stage computes the aggregates of one lookup, so that its rows and events can be partitioned by one key. An aggregate
 is placed in the stage of its lookup. Any other node is placed with the aggregates that it reads, if those are all in
 one stage. A node that is not placed is computed on blocks of rows in their input order: just before a stage that needs
-it, or after the last stage.
+it, or after the last stage. A join belongs to the aggregates that read it, and runs in their stage (`joins.py`).
 
 Values pass between graphs as one record for each row, so that moving a row is one copy, however many values it has. A
 record is 64-bit words: the row's number, its time, the hash of its key, a cell for each value, and then their status
@@ -27,14 +27,16 @@ from fulmen.errors import ConfigError
 from fulmen.jobs.backfill.shuffle import hash_keys
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.joins import is_value, key_of
 from fulmen.operators.machine import words_at
 from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, NOW, Node, in_order
-from fulmen.operators.streams import parts_of
+from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
 from fulmen.planner.arrow import parts_of_binary, pool_to_arrow, take_pooled
 from fulmen.planner.buffer import Buffer, Frame, Strings, UdfExecutor
 from fulmen.planner.chunks import key_parts
 from fulmen.planner.config import OPERATORS, collector_paused, index_of
+from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Index, Reader
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
@@ -321,6 +323,11 @@ class Stage:
     def id(self) -> str:
         return digest_of(self.before_shuffle.id, self.after_shuffle.id)
 
+    @property
+    def joined(self) -> list[Index]:
+        """The indexes that it looks up by the columns of events."""
+        return sorted({index_of(node) for node in self.after_shuffle.nodes if node.op is LOOKUP and node.row_source})
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -352,20 +359,16 @@ def split_into_stages(outputs: Sequence[Node]) -> Stages:
         after_shuffle = _graph_of_stage(wanted.pop(placement).values(), placement, placements)
         before_shuffle = Graph.cut([*lookup.inputs, *map(by_id.__getitem__, after_shuffle.inputs)], is_placed)
         want(before_shuffle.inputs)
-        stages.append(Stage(index_of(lookup), tuple(part.id for part in lookup.inputs), before_shuffle, after_shuffle))
+        key = tuple(part.id for part in key_of(lookup).values())
+        stages.append(Stage(index_of(lookup), key, before_shuffle, after_shuffle))
     return Stages(stages[::-1], last)
 
 
 def _graph_of_stage(outputs: Iterable[Node], placement: _Placement, placements: dict[str, _Placement]) -> Graph:
     def is_given(node: Node) -> bool:
-        return _is_value(node) and node.op not in (LITERAL, NOW) and placements[node.id] != placement
+        return is_value(node) and node.op not in (LITERAL, NOW) and placements[node.id] != placement
 
     return Graph.cut(outputs, is_given)
-
-
-def _is_value(node: Node) -> bool:
-    """Whether it has one value for each request, unlike a set of events or an expression over them."""
-    return node.row_source is None and node.type is not DType.EVENTS
 
 
 def _place_nodes(nodes: Sequence[Node]) -> dict[str, _Placement]:
@@ -377,12 +380,12 @@ def _place_nodes(nodes: Sequence[Node]) -> dict[str, _Placement]:
             *[beneath.get(source.id, ()) for source in node.inputs]
         )
         read.discard(_NO_AGGREGATE)
-        if isinstance(node.op, Aggregate):
+        if isinstance(node.op, Aggregate) and is_value(node):
             lookup = parts_of(node.inputs[0]).lookup.id
             placements[node.id] = _Placement(
                 max([other.depth + (other.lookup != lookup) for other in read], default=1), lookup
             )
-        elif not _is_value(node):
+        elif not is_value(node):
             placements[node.id], beneath[node.id] = _NO_AGGREGATE, frozenset(read)
         elif len(read) > 1:
             placements[node.id] = _Placement(max(read).depth, "")
@@ -474,6 +477,7 @@ def run_graph(
     reader: Reader = _NO_EVENTS,
     bounds: Sequence[int] | None = None,
     positions: Ints | None = None,
+    max_join_bytes: int | None = None,
 ) -> Records:
     """Computes the graph's outputs. `inputs` hold the same rows in the same order, and `bounds` cut them into batches.
 
@@ -488,9 +492,10 @@ def run_graph(
         [],
     )
     words[positions, :HEADER_WORDS] = headers
-    for start, stop in pairwise(bounds or [*range(0, len(headers), program.batch_rows), len(headers)]):
-        batch = slice(start, stop)
+
+    def run_batch(batch: slice) -> None:
         with program.batch(headers[batch, AT], reader, udfs) as buffer:
+            buffer.max_join_bytes = max_join_bytes
             for loader in loaders:
                 loader.load(batch, buffer)
             slots, frame = program.run_steps(buffer), buffer.requests
@@ -501,5 +506,21 @@ def run_graph(
                 places = [layout.places[id] for id in key]
                 parts = key_parts(slots[places].tolist(), [graph.outputs[place].type for place in places])
                 words[positions[batch], HASH] = hash_keys(frame, buffer.strings, parts, headers[batch, ROW])
+
+    _run_what_fits(run_batch, bounds or [*range(0, len(headers), program.batch_rows), len(headers)])
     in_order = take_packed(join_packed(packed), layout, np.argsort(positions)) if layout.pooled else packed[0]
     return Records(layout, words, in_order, causes.known)
+
+
+def _run_what_fits(run_batch: Callable[[slice], None], bounds: Sequence[int]) -> None:
+    """Runs the batches in order, and in smaller pieces for as long as their joins do not fit in memory."""
+    max_rows = bounds[-1]
+    for start, stop in pairwise(bounds):
+        done, max_rows = start, min(2 * max_rows, bounds[-1])
+        while done < stop:
+            end = min(stop, done + max_rows)
+            try:
+                run_batch(slice(done, end))
+                done = end
+            except BatchTooLargeError:
+                max_rows = (end - done) // 2

@@ -10,7 +10,8 @@ and `compute_hot_key` reads only those that a batch of rows needs.
 Every task reads from the store or from a source, puts new files in its group, and may run twice.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,6 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.jobs.backfill.inputs import Blocks
+from fulmen.jobs.backfill.joins import JOIN_DIVISOR, JoinedReader, JoinedSource, index_partition
 from fulmen.jobs.backfill.scheduler import NotReadyRows, TaskCall, TaskContext, TaskResult, TaskScheduler
 from fulmen.jobs.backfill.shuffle import (
     Partitioner,
@@ -140,6 +142,7 @@ class _ComputeSpec(NamedTuple):
     blocks: int
     #: How many events a task can hold at once.
     max_events: int
+    joined: Sequence[JoinedSource]
 
 
 @dataclass(frozen=True)
@@ -178,12 +181,20 @@ def _concatenated(tables: Iterable[pa.Table], min_bytes: int) -> Iterator[pa.Tab
 class StageRun:
     """Schedules the tasks of one stage, and adds what they compute to `values`."""
 
-    def __init__(self, scheduler: TaskScheduler, stage: Stage, stage_input: StageInput, values: ComputedValues) -> None:
+    def __init__(
+        self,
+        scheduler: TaskScheduler,
+        stage: Stage,
+        stage_input: StageInput,
+        joined: Mapping[Index, StageInput],
+        values: ComputedValues,
+    ) -> None:
         self._scheduler, self._stage, self._input, self._values = scheduler, stage, stage_input, values
+        self._joined = joined
         self._store, self._budget, self._blocks = scheduler.context.store, scheduler.context.budget, values.blocks
         self._block_inputs = values.inputs_of(stage.before_shuffle)
         parts = [[records.parts for records in block] for block in self._block_inputs]
-        self._group = f"stage-{digest_of(stage.id, stage_input, self._blocks, parts, self._budget)}"
+        self._group = f"stage-{digest_of(stage.id, stage_input, *joined.values(), self._blocks, parts, self._budget)}"
         self._shuffle_group = f"{self._group}/shuffle"
         self._work = work_of(stage_input.count, self._blocks.count * len(stage.after_shuffle.outputs))
         self._shuffle_work = work_of(stage_input.count, 0) * _SHUFFLE_FRACTION
@@ -209,13 +220,10 @@ class StageRun:
         wanted = None
         if lists_keys:
             (wanted,) = self._run(merge_key_lists, [([result.files[2] for result in prepared],)])[0].files
-        reads = self._event_reads(wanted)
+        reads = self._event_reads(self._input, stage.index, wanted)
 
-        sampled = self._run(
-            sample_events, [(read, stride_for(max_events)) for read in reads if event_count > max_events]
-        )
+        event_sample = self._sample_events(reads if event_count > max_events else [], max_events)
         row_sample = self._read_sample([result.files[1] for result in prepared])
-        event_sample = self._read_sample(TaskResult.merge(sampled).files)
         by_rows, by_events = choose_partitioners(row_sample, max_rows, event_sample, max_events)
 
         calls = [TaskCall(partition_events, (read, by_events), read.split.rows) for read in reads]
@@ -227,16 +235,16 @@ class StageRun:
         return self._hot_partitions(by_rows, rows, by_events, events) + cold
 
     def compute(self, partitions: Sequence[_Partition]) -> None:
-        scheduler, stage, snapshot = self._scheduler, self._stage, self._input.snapshot
-        stats = SourceStats(snapshot.purged_before, snapshot.newest)
+        scheduler, stage = self._scheduler, self._stage
         spec = _ComputeSpec(
             graph=stage.after_shuffle,
             lookup=stage.index,
-            stats=stats if self._input.events else SourceStats.unregistered(stage.index.source),
+            stats=_stats_of(self._input, stage.index),
             row_layout=stage.before_shuffle.layout,
             block_rows=self._blocks.size,
             blocks=len(self._blocks.columns),
             max_events=self._budget.max_events(self._input.event_bytes),
+            joined=[self._index_joined(index, read) for index, read in self._joined.items()],
         )
         calls = []
         for partition in partitions:
@@ -258,12 +266,31 @@ class StageRun:
     def _read_sample(self, files: Iterable[ShuffleFile]) -> ShuffleKeys:
         return ShuffleKeys.of([table for file in files for table in self._store.get_all(file)])
 
-    def _event_reads(self, wanted: ShuffleFile | None) -> list[_EventRead]:
-        events, splits = self._input.events, self._input.splits
-        if events is None or not splits:
+    def _sample_events(self, reads: Sequence[_EventRead], max_events: int) -> ShuffleKeys:
+        sampled = self._run(sample_events, [(read, stride_for(max_events)) for read in reads])
+        return self._read_sample(TaskResult.merge(sampled).files)
+
+    def _event_reads(self, read: StageInput, index: Index, wanted: ShuffleFile | None) -> list[_EventRead]:
+        if read.events is None or not read.splits:
             return []
-        splits = tuple(resolved_splits(self._run, self._budget, self._input))
-        return [_EventRead(events, split, self._stage.index.key, wanted) for split in splits]
+        splits = resolved_splits(self._run, self._budget, read)
+        return [_EventRead(read.events, split, index.key, wanted) for split in splits]
+
+    def _index_joined(self, index: Index, read: StageInput) -> JoinedSource:
+        """Every batch of rows searches every partition, so these are as few as memory allows."""
+        reads, max_events = self._event_reads(read, index, None), -(-self._budget.max_events(read.event_bytes) // 2)
+        sample = self._sample_events(reads if read.count > max_events else [], max_events)
+        _, partitioner = choose_partitioners(ShuffleKeys.of([]), 1, sample, max_events)
+        shuffled = TaskResult.merge(self._run(partition_events, [(part, partitioner) for part in reads]))
+        filled = {number: parts for number, parts in enumerate(by_section(shuffled.files, partitioner.count)) if parts}
+        types = tuple(self._stage.after_shuffle.program.needs.lookups[index][column] for column in index.key)
+        is_table = read.events is not None and read.events.source.kind == "table"
+        results = self._run(index_partition, [(index, types, is_table, parts) for parts in filled.values()])
+        tables = [
+            (number, part) for number, done in zip(filled, results, strict=True) for _, part in done.files[0].parts()
+        ]
+        nbytes = sum(result.nbytes for result in results)
+        return JoinedSource(index, types, _stats_of(read, index), partitioner, tuple(tables), nbytes)
 
     def _hot_partitions(
         self,
@@ -286,6 +313,12 @@ class StageRun:
             latest_first = reversed(by_rows.time_ranges_of(key))
             partitions += [_Partition(rows[number], time_ranges=history) for number in latest_first if rows[number]]
         return partitions
+
+
+def _stats_of(read: StageInput, index: Index) -> SourceStats:
+    if read.events is None:
+        return SourceStats.unregistered(index.source)
+    return SourceStats(read.snapshot.purged_before, read.snapshot.newest)
 
 
 def compute_across_lookups(scheduler: TaskScheduler, graph: Graph, values: ComputedValues) -> None:
@@ -405,7 +438,16 @@ def _compute_rows(
     order, sizes = order_by(rows.headers[:, ROW] // spec.block_rows, spec.blocks)
     positions = np.empty_like(order)
     positions[order] = np.arange(len(order))
-    records = run_graph(spec.graph, [rows], context.udfs, reader=reader, bounds=bounds, positions=positions)
+    with ExitStack() as files:
+        records = run_graph(
+            spec.graph,
+            [rows],
+            context.udfs,
+            reader=JoinedReader(context, spec.joined, reader, files) if spec.joined else reader,
+            bounds=bounds,
+            positions=positions,
+            max_join_bytes=context.budget.task_bytes // JOIN_DIVISOR,
+        )
     return TaskResult((context.store.put(group, records.to_table(), sizes.tolist()),), _failures_in(records))
 
 

@@ -1,0 +1,143 @@
+"""The sources that a stage joins. Any task may need any of their keys, so each is stored once as an index.
+
+The source is shuffled by its key, as a stage's own events are. `index_partition` turns each partition into a table of
+chunks, sorted by the hash of their key. `JoinedReader` searches those tables. It keeps them in memory if they fit in a
+share of the task's. Otherwise it maps one file at a time, and copies out the chunks that a batch needs.
+"""
+
+import mmap
+import tempfile
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulmen.jobs.backfill.scheduler import TaskContext, TaskResult
+from fulmen.jobs.backfill.shuffle import Partitioner, ShuffleKeys, ShufflePart, hash_encoded_keys
+from fulmen.operators.jit import Ints
+from fulmen.operators.types import INT_MAX, DType
+from fulmen.planner.arrow import parts_of_binary
+from fulmen.planner.layout import Located
+from fulmen.planner.reader import Fetch, History, Index, Reader, Unavailable
+from fulmen.platform.memory_store import ChunkedEvents, SourceStats
+from fulmen.platform.online.index import bounds_of
+from fulmen.platform.scratch import scratch_of
+
+#: The joined sources get one part in so many of a task's memory, and the joins of one batch get another.
+JOIN_DIVISOR = 4
+
+
+class JoinedSource(NamedTuple):
+    index: Index
+    #: The types of the key's columns.
+    key_types: tuple[DType, ...]
+    stats: SourceStats
+    partitioner: Partitioner
+    #: What `index_partition` stored for each partition that has rows, by its number, in order.
+    tables: tuple[tuple[int, ShufflePart], ...]
+    nbytes: int
+
+
+def index_partition(
+    context: TaskContext, group: str, index: Index, types: Sequence[DType], is_table: bool, rows: Sequence[ShufflePart]
+) -> TaskResult:
+    """Stores a row for each chunk."""
+    chunked = ChunkedEvents.of([context.store.take(part) for part in rows], index.key)
+    directory, count = chunked.directory, len(chunked.offsets) - 1
+    keys, key_bounds = pa.array(list(directory.numbers), pa.large_binary()), directory.key_bounds[:-1]
+    owners = np.repeat(np.arange(len(keys)), np.diff(key_bounds))
+    ends = directory.last_times
+    if is_table:
+        # A table's last row in a chunk holds until the key's next chunk begins.
+        ends = np.roll(directory.first_times, -1)
+        ends[key_bounds[1:] - 1] = INT_MAX
+    buffers = [None, pa.py_buffer(chunked.offsets), pa.py_buffer(chunked.data)]
+    hashes = hash_encoded_keys(keys, types)[owners]
+    table = pa.table(
+        {
+            "hash": hashes,
+            "key": keys.take(owners),
+            "start": directory.first_times,
+            "end": ends,
+            "chunk": pa.Array.from_buffers(pa.large_binary(), count, buffers),
+        }
+    ).take(np.argsort(hashes, kind="stable"))
+    return TaskResult((context.store.put(group, table),), nbytes=table.nbytes)
+
+
+class JoinedReader:
+    """Answers the fetches of joins from their sources' indexes, and passes the others on to the partition's reader."""
+
+    def __init__(self, context: TaskContext, sources: Sequence[JoinedSource], own: Reader, files: ExitStack) -> None:
+        """The files that it makes are closed with `files`."""
+        self._context, self._own, self._files = context, own, files
+        self._sources = {source.index: source for source in sources}
+        self._max_bytes = context.budget.task_bytes // JOIN_DIVISOR
+        self._fits = sum(source.nbytes for source in sources) <= self._max_bytes
+        self._held: dict[ShufflePart, pa.Table] = {}
+        self._copies: dict[ShufflePart, IO[bytes]] = {}
+
+    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+        return [self._history(fetch) if fetch.is_join else self._own.read([fetch])[0] for fetch in fetches]
+
+    def _history(self, fetch: Fetch) -> History | Unavailable:
+        source, keys = self._sources[fetch.lookup], pa.array(fetch.keys, pa.large_binary())
+        hashes = hash_encoded_keys(keys, source.key_types)
+        since, until = np.array(fetch.since, np.int64), np.array(fetch.until, np.int64)
+        owners, addresses, held = [hashes[:0]], [hashes[:0]], []
+        for part, wanted in _partitions_of(source, hashes):
+            table = self._table(part)
+            stored_hashes, starts, ends = (table[name].chunk(0).to_numpy() for name in ("hash", "start", "end"))
+            firsts, stops = (stored_hashes.searchsorted(hashes[wanted], side) for side in ("left", "right"))
+            asking = np.repeat(wanted, stops - firsts)
+            found = np.arange(len(asking)) + np.repeat(firsts - bounds_of(stops - firsts)[:-1], stops - firsts)
+            is_needed = (starts[found] < until[asking]) & (ends[found] >= since[asking])
+            is_needed &= pc.equal(table["key"].chunk(0).take(found), keys.take(asking)).to_numpy(zero_copy_only=False)
+            found, chunks = found[is_needed], table["chunk"].chunk(0)
+            offsets, data = parts_of_binary(chunks)
+            # More than its share stays in the file, whose pages the system can take back.
+            if not self._fits and (offsets[found + 1] - offsets[found]).sum() * len(source.tables) <= self._max_bytes:
+                (offsets, data), found = parts_of_binary(chunks.take(found)), np.arange(len(found))
+            owners.append(asking[is_needed])
+            addresses.append(data.ctypes.data + offsets[found])
+            held.append(data)
+        by_key = np.concatenate(owners)
+        bounds = bounds_of(np.bincount(by_key, minlength=len(keys)))
+        located = Located(np.concatenate(addresses)[np.argsort(by_key, kind="stable")], held)
+        return source.stats.history(located, np.column_stack([bounds[:-1], bounds[1:]]), {})
+
+    def _table(self, part: ShufflePart) -> pa.Table:
+        store = self._context.store
+        if self._fits:
+            return self._held[part] if part in self._held else self._held.setdefault(part, store.get(part))
+        if store.is_private:
+            return store.get(part)
+        # A shared store may be a bucket, which cannot be mapped. The copy has no name, so nothing is left behind.
+        if part not in self._copies:
+            folder, table = scratch_of(self._context.settings), store.get(part)
+            file = self._files.enter_context(tempfile.TemporaryFile(dir=folder if folder.is_dir() else None))  # noqa: SIM115
+            with pa.ipc.new_file(file, table.schema) as writer:
+                writer.write_table(table)
+            file.flush()
+            self._copies[part] = file
+        mapped = mmap.mmap(self._copies[part].fileno(), 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_file(pa.py_buffer(mapped)).read_all()
+
+
+def _partitions_of(source: JoinedSource, hashes: Ints) -> Iterator[tuple[ShufflePart, Ints]]:
+    """Each table that may have some of the keys, with their places in order of hash. A hot key is in several."""
+    partitioner, order = source.partitioner, np.argsort(hashes)
+    zeros = np.zeros(len(order), np.int64)
+    numbers = partitioner.assign(ShuffleKeys(hashes[order], zeros, zeros))
+    for number, part in source.tables:
+        if number < partitioner.cold:
+            wanted = order[numbers == number]
+        else:
+            hot = bisect_right(partitioner.firsts, number - partitioner.cold) - 1
+            wanted = np.flatnonzero(hashes == partitioner.hot[hot])
+        if len(wanted):
+            yield part, wanted

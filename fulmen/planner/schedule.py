@@ -1,0 +1,203 @@
+"""Lays a graph out as a flat list of steps over dense slots.
+
+A node's place is (stage, depth). A lookup starts a new stage, one past its key's, so that all lookups of one stage are
+fetched together. Within a stage, a node stands one deeper than its inputs.
+
+Every step runs on a frame. Frame 0 has the requests and frame 1 the candidates, so `Node.per_candidate` is the number
+of a node's frame. Each join adds a frame of its own.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fulmen.operators.aggregator import TIME_SLOT, Aggregate
+from fulmen.operators.elementwise import Elementwise
+from fulmen.operators.joins import is_value
+from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP
+from fulmen.operators.types import DType
+from fulmen.planner.buffer import CANDIDATES, FIRST_JOIN, REQUESTS
+from fulmen.planner.fetch import FetchStep, TimeRange
+from fulmen.planner.join_steps import FormRows, Join, ListKeys, SplitAtChanges, SpreadTimeStatus
+from fulmen.planner.joins import NOW_FIELD, REQUEST_TIME, JoinRewriter
+from fulmen.planner.scan.filters import Inputs, RequestInputs
+from fulmen.planner.scan.step import Scan
+from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
+from fulmen.planner.tables import TableRead, is_table_column
+
+Place = tuple[int, int]
+_Scans = dict[Hashable, list[tuple[Node, Inputs]]]
+
+
+class Field(NamedTuple):
+    name: str
+    type: DType
+    slot: int
+    per_candidate: bool
+
+
+@dataclass
+class _Work:
+    """The nodes at one place in one frame."""
+
+    lookups: list[Node] = dataclasses.field(default_factory=list)
+    elementwise: list[Node] = dataclasses.field(default_factory=list)
+    scans: _Scans = dataclasses.field(default_factory=lambda: defaultdict(list))
+    #: The columns of tables' rows, by the ID of their lookup.
+    table_columns: dict[str, list[Node]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    #: The scans that list the keys of a join, and the joins that take their keys from this frame.
+    listings: _Scans = dataclasses.field(default_factory=lambda: defaultdict(list))
+    joins: list[Join] = dataclasses.field(default_factory=list)
+
+    def operands(self) -> Iterable[Node]:
+        """What its steps read from their frame. A scan keeps the constants of its expressions in a frame of its own."""
+        yield from (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
+        yield from (node for inputs in self._scan_inputs() for node in inputs.arguments)
+        yield from (part for join in self.joins if not join.original.row_source for part in join.parts)
+
+    def scanned(self) -> Iterable[Node]:
+        for inputs in self._scan_inputs():
+            yield from (inputs.stream.lookup, *inputs.values)
+
+    def _scan_inputs(self) -> Iterable[Inputs]:
+        return (inputs for scan in (*self.scans.values(), *self.listings.values()) for _, inputs in scan)
+
+
+class Schedule:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+        """`nodes` is all that the outputs need, each node after its inputs."""
+        #: By the number of their frame.
+        self.slots, self.constants = [SlotMap(), SlotMap()], Constants()
+        #: Each with the number of its frame.
+        self.steps: list[tuple[Step, int]] = []
+        self.joins: list[Join] = []
+        #: How far the windows of each lookup go, by its ID.
+        self.reach: dict[str, TimeRange] = defaultdict(TimeRange)
+        self.work: dict[Place, dict[int, _Work]] = defaultdict(lambda: defaultdict(_Work))
+        self.fields = [
+            Field(node.params["name"], node.type, self.slots[node.per_candidate].add([node]), node.per_candidate)
+            for node in nodes
+            if node.op is FIELD or node.op is CANDIDATE
+        ]
+        _Placer(self).place(nodes)
+        for slots in self.slots:
+            slots[REQUEST_TIME.id] = TIME_SLOT
+        self._add_constants(REQUESTS, outputs)
+        self._add_constants(CANDIDATES)
+        for _, by_frame in sorted(self.work.items()):
+            if CANDIDATES in by_frame:
+                self._broadcast([*by_frame[CANDIDATES].operands(), *by_frame[CANDIDATES].scanned()])
+            self._add_fetch(by_frame)
+            for frame, work in sorted(by_frame.items()):
+                slots = self.slots[frame]
+                self._add([TableRead(columns, slots) for columns in work.table_columns.values()], frame)
+                self._add([Scan(aggregates, slots, self.constants) for aggregates in work.scans.values()], frame)
+                self._add([ListKeys(windows, slots, self.constants) for windows in work.listings.values()], frame)
+                self._add(elementwise_steps(work.elementwise, slots, self.constants), frame)
+        del self.work
+
+    def _add(self, steps: Iterable[Step], frame: int) -> None:
+        self.steps += [(step, frame) for step in steps]
+
+    def _add_constants(self, frame: int, outputs: Sequence[Node] = ()) -> None:
+        read = [node for by_frame in self.work.values() if frame in by_frame for node in by_frame[frame].operands()]
+        self._add(constant_steps([*read, *outputs], self.slots[frame], self.constants), frame)
+
+    def _broadcast(self, read: Iterable[Node]) -> None:
+        slots = self.slots[CANDIDATES]
+        if absent := {node.id: node for node in read if node.id not in slots}:
+            self._add([Broadcast(list(absent.values()), self.slots[REQUESTS], slots)], CANDIDATES)
+
+    def _add_fetch(self, by_frame: dict[int, _Work]) -> None:
+        """One read of the store, between the steps that give the joins among its lookups their rows."""
+        forming = []
+        for frame, work in by_frame.items():
+            for join in work.joins:
+                forming.append(FormRows(join, self.slots[join.home], self.slots[frame]))
+                self._add(forming[-1:], frame)
+        if lookups := [(node, frame) for frame, work in sorted(by_frame.items()) for node in work.lookups]:
+            keyed_by_events = {rows.join.lookup.id for rows in forming if rows.join.original.row_source}
+            self._add([FetchStep(lookups, self.reach, self.slots, keyed_by_events)], REQUESTS)
+        for rows in forming:
+            join = rows.join
+            if join.time_part >= 0:
+                self._add([SpreadTimeStatus(join)], join.number)
+            if join.shares_times:
+                self._add([SplitAtChanges(rows, self.slots[join.home])], join.home)
+            self._add_constants(join.number)
+
+
+class _Placer:
+    """Finds the places of the nodes of a join's frame, or of those of the requests and the candidates."""
+
+    def __init__(self, schedule: Schedule, join: Join | None = None) -> None:
+        self._schedule, self._frame = schedule, join.number if join else REQUESTS
+        self._start = (join.stage - 1, 0) if join else (0, 0)
+        self._places = dict.fromkeys([field.id for field in join.fields], self._start) if join else {}
+        #: The sets of events and the row expressions that have a join beneath them. They run only once rewritten.
+        self._holding_joins: set[str] = set()
+        self._earliest: dict[str, Place] = {}
+        self._request_inputs = RequestInputs()
+        self._rewriter = JoinRewriter(self, NOW_FIELD if join else REQUEST_TIME)
+
+    def place(self, nodes: Sequence[Node]) -> None:
+        places, holding_joins = self._places, self._holding_joins
+        for node in nodes:
+            if node.id in places:
+                continue
+            is_join = node.op is LOOKUP and (node.row_source is not None or "as_of" in node.params)
+            if is_join or (holding_joins and any(source.id in holding_joins for source in node.inputs)):
+                if not is_value(node):
+                    places[node.id] = self._start
+                    holding_joins.add(node.id)
+                    continue
+                node = self._rewriter.rewrite(node)
+            place = self._earliest.get(node.id, self._start)
+            for source in node.inputs:
+                if places[source.id] > place:
+                    place = places[source.id]
+            if isinstance(node.op, Aggregate):
+                place = place[0], place[1] + 1
+                self._add_aggregate(node, self._work_for(node, place))
+            elif isinstance(node.op, Elementwise) and node.row_source is None:
+                place = place[0], place[1] + 1
+                self._work_for(node, place).elementwise.append(node)
+            elif node.op is LOOKUP:
+                place = place[0] + 1, 0
+                self._work_for(node, place).lookups.append(node)
+            places[node.id] = place
+
+    def _work_for(self, node: Node, place: Place) -> _Work:
+        return self._schedule.work[place][self._frame or int(node.per_candidate)]
+
+    def _add_aggregate(self, node: Node, work: _Work) -> None:
+        if is_table_column(node):
+            self._schedule.reach[node.inputs[0].id].longest = ALL_HISTORY
+            work.table_columns[node.inputs[0].id].append(node)
+            return
+        inputs = self._request_inputs.of(node)
+        inputs.cover(self._schedule.reach[inputs.stream.lookup.id], node)
+        if "join" in node.params:
+            work.listings[node.params["join"], inputs.scan_key].append((node, inputs))
+        else:
+            work.scans[inputs.scan_key].append((node, inputs))
+
+    def place_of(self, node: Node) -> Place:
+        self.place(in_order([node], lambda part: part.id not in self._places))
+        return self._places[node.id]
+
+    def place_no_earlier(self, node: Node, place: Place) -> None:
+        self._earliest[node.id] = place
+
+    def open_join(self, make: Callable[[int, int], Join]) -> tuple[Join, "_Placer"]:
+        schedule = self._schedule
+        join = make(FIRST_JOIN + len(schedule.joins), self._frame)
+        schedule.joins.append(join)
+        schedule.slots.append(join.slots)
+        varies = not join.original.row_source and any(part.per_candidate for part in join.parts)
+        schedule.work[join.stage, 0][self._frame or int(varies)].joins.append(join)
+        self._places[join.joined_at.id] = join.stage, 0
+        return join, _Placer(schedule, join)
