@@ -1,7 +1,7 @@
 """A project's stores, opened from its settings alone: a replica has no definition files."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -88,6 +88,10 @@ class Stores:
         for source in sources:
             if lags_behind(self.log.contents(source.name), source):
                 rewrite_for_schema(self.log, source.name, self.registered_sources)
+
+    def catch_up(self, names: Collection[str]) -> None:
+        """Syncs the online store for those of the sources that are registered."""
+        self.online.catch_up(self.log, [source for name, source in self.registered_sources().items() if name in names])
 
     def has_rows(self) -> bool:
         """Creates no file."""
