@@ -27,6 +27,7 @@ NAMES = (
     "sync_memory",
     "backfill",
     "corrections",
+    "refreshes",
     "from_redis",
     "console",
 )
