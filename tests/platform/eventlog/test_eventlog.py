@@ -16,7 +16,7 @@ import fulmen as fm
 from fulmen.operators.types import HOUR, SECOND, DType
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.platform.eventlog import append as appending
-from fulmen.platform.eventlog import compaction, dedup, deletion
+from fulmen.platform.eventlog import compaction, dedup
 from fulmen.platform.eventlog import log as reading
 from fulmen.platform.eventlog.append import BatchPart, PartOutcome
 from fulmen.platform.eventlog.dedup import hash_values
@@ -24,7 +24,7 @@ from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import LOG_FORMAT
 from fulmen.platform.source import INGESTED
-from tests.support.storage import EVENTS, Storage, events
+from tests.support.storage import EVENTS, Storage, erase_in_log, events
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_an_erase_keeps_the_other_rows_of_orphans_wherever_the_log_is(tmp_path, 
         log_id = manifest.head.id
     for users in (["a", "b"], ["a"], ["c"]):
         log.folder.write(log_id, "events", events(users, [1] * len(users), [1] * len(users)), "ts")
-    deletion.erase_rows(log, "events", {"user": pa.scalar("a")})
+    erase_in_log(log, user="a")
     found = [
         [log.folder.read_stored(path)["user"].to_pylist() for path in log.folder.listing(parent)]
         for parent in ("rows", "orphans")
@@ -341,7 +341,7 @@ def test_a_log_whose_writer_took_such_a_row_for_progress_is_put_right_when_opene
     if is_merged:
         compaction.compact(log, "events", fully=True)
     if is_erased:
-        deletion.erase_rows(log, "events", {"value": pa.scalar(wrong)})
+        erase_in_log(log, value=wrong)
     with closing(sqlite3.connect(log.path / "manifest.sqlite")) as manifest, manifest:
         manifest.execute("DROP TABLE log_replaced")
         manifest.execute("UPDATE log SET format = 1")
