@@ -23,7 +23,6 @@ from fulmen.platform.connectors.tables import connect, reconnect
 from fulmen.platform.eventlog.deletion import REPLACE, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
-from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import Source
 from fulmen.platform.versions import (
     deciding_columns,
@@ -204,18 +203,6 @@ class StageEvents:
     columns: Mapping[str, DType]
     since: int | None
     until: int | None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.files, Location):
-            object.__setattr__(
-                self,
-                "files",
-                SourceFiles(self.source, connect(str(self.source.path if self.files.url else self.files), Path())),
-            )
-
-    @property
-    def place(self) -> SourceFiles | None:
-        return self.files
 
     def only(self, names: Sequence[str]) -> "StageEvents":
         return replace(self, columns={name: self.columns[name] for name in names})

@@ -65,7 +65,8 @@ class DatabaseConnector(Connector):
                 self._schema = self._save(result)
         except (Error, OSError, pa.ArrowException) as error:
             cause = " ".join(str(error).partition("Query was:")[0].split())
-            raise InputError(f"The query on {where} failed: {_without_password(cause, url)}") from None
+            hint = " A query is one SELECT statement." if "syntax error" in cause else ""
+            raise InputError(f"The query on {where} failed: {_without_password(cause, url)}{hint}") from None
         with self._path.open("rb") as file:
             self.snapshot = f"query:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
