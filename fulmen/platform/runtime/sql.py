@@ -27,6 +27,9 @@ from fulmen.platform.settings import check_url, require_extra
 
 T = TypeVar("T")
 
+#: In PostgreSQL, `fulmen migrate` creates this table before it copies anything, and all others when it has finished.
+MIGRATION_TABLE = "fulmen_migration"
+
 #: Keeps a statement below every database's limit on parameters, and a bulk write's memory small.
 _BATCH = 5_000
 _SQLITE_LOCK_WAIT_SECONDS = 600
@@ -167,8 +170,12 @@ class PostgresDatabase(Database):
         """Stays true, so that tables which vanish later are an error and not an empty database."""
         if not self._was_seen:
             with self._explaining(), self.engine.connect() as connection:
-                query = sa.text(f"SELECT to_regclass('{self._options.marker_table}') IS NOT NULL")
-                self._was_seen = bool(connection.scalar(query))
+                tests = (f"to_regclass('{name}') IS NOT NULL" for name in (self._options.marker_table, MIGRATION_TABLE))
+                self._was_seen, is_migrating = connection.execute(sa.text(f"SELECT {', '.join(tests)}")).one()
+            if is_migrating and not self._was_seen:
+                raise StorageError(
+                    f"A project has not finished moving to {self.name}. Run `fulmen migrate` where its files are."
+                )
         return self._was_seen
 
     def create(self, build_schema: Callable[[Connection], None]) -> None:
