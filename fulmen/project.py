@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from fulmen.jobs.backfill.api import BackfillArguments
     from fulmen.jobs.backfill.options import BackfillReport
+    from fulmen.jobs.migrate import MigrateReport
     from fulmen.jobs.release.sources import SourceFinder
     from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.doctor import DoctorReport
@@ -122,6 +123,12 @@ class Project:
         from fulmen.platform.doctor import doctor
 
         return doctor(self._stores, rebuild=rebuild)
+
+    def migrate(self) -> "MigrateReport":
+        """Copies the embedded stores to the URLs in the settings, and leaves them as they are. It can be run again."""
+        from fulmen.jobs.migrate import migrate
+
+        return migrate(self.settings)
 
     def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""

@@ -9,6 +9,7 @@ from fulmen import __version__
 from fulmen.cli.backfill import backfill, verify
 from fulmen.cli.data import get, ingest, init
 from fulmen.cli.maintenance import compact, doctor, erase
+from fulmen.cli.migrate import migrate
 from fulmen.cli.release import check, explain, history, release, retire, rollback, status
 from fulmen.cli.serve import demo, serve, token
 
@@ -51,6 +52,7 @@ for command in (
     doctor,
     compact,
     erase,
+    migrate,
 ):
     app.command()(command)
 app.add_typer(token)

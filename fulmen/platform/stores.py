@@ -39,6 +39,11 @@ class Stores:
                 f"{root} is not a Fulmen project: it has no features folder and no {SETTINGS_FILE}. "
                 "Name one with --project, or create one with `fulmen init DIR`."
             )
+        is_shared = settings.registry_url is not None or settings.log_url is not None
+        if is_shared and any((settings.data_dir / name).exists() for name in ("registry.sqlite", "log")):
+            from fulmen.platform.embedded import require_migrated
+
+            require_migrated(settings)
 
     @cached_property
     def log(self) -> "EventLog":
