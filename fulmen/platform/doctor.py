@@ -10,7 +10,7 @@ import numpy as np
 
 from fulmen.errors import FulmenError
 from fulmen.operators.types import SECOND
-from fulmen.platform.erase import finish_erasures
+from fulmen.platform.erase import resume_erasures
 from fulmen.platform.eventlog.compaction import lags_behind
 from fulmen.platform.eventlog.erasure import MANY
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW, ORPHANS_FOLDER
@@ -71,7 +71,11 @@ def doctor(stores: Stores, *, rebuild: bool = False) -> DoctorReport:
                 stores.online.rebuild(log, sources.values())
                 rebuilt = True
         with reporting():
-            finish_erasures(stores)
+            if resume_erasures(stores):
+                notes.append(
+                    "Erased rows are being cleared out of the stores' files. `fulmen compact` does it at once."
+                )
+            notes += _finish_drops(stores, sources)
         stored = log.all_contents()
         for name in sorted(sources.keys() | stored.keys()):
             source, contents = sources.get(name), stored.get(name)
@@ -98,6 +102,15 @@ def doctor(stores: Stores, *, rebuild: bool = False) -> DoctorReport:
             )
         notes += _files_set_aside(log)
     return DoctorReport(problems, notes, rows, rebuilt)
+
+
+def _finish_drops(stores: Stores, sources: Mapping[str, Source]) -> Iterator[str]:
+    with stores.registry.read() as registry:
+        dropped = registry.dropped_sources()
+    for name in sorted(dropped.keys() - sources.keys()):
+        if stores.log.contents(name) is None and stores.online.state(name) is not None:
+            stores.online.drop(name)
+            yield f"The online store still had {name}, which was dropped, and now has not."
 
 
 def _unfinished_erasures(log: EventLog) -> Iterator[str]:
@@ -165,7 +178,7 @@ def _disagreements(source: Source | None, contents: Contents | None) -> list[str
         return []
     name = contents.source
     if source is None:
-        return [f"The event log has rows of {name}, which is not registered. Declare it, and release."]
+        return [f"The event log has rows of {name}, which is not registered. Declare it and release, or drop it."]
     if lags_behind(contents, source):
         return [f"The rows of {name} are not yet under its new declaration. Run `fulmen compact`."]
     return [

@@ -1,20 +1,15 @@
 """Erases entities from every store. Each step is safe to repeat, so running it again finishes it.
 
-The rows are gone for every reader when `erase` returns. A large file of the event log that loses few rows is written
-again a little later, by `finish_erasures`, so that an erase costs what it removes and several share that work.
+The rows are gone for every reader when `erase` returns. Clearing their bytes out of large files is left to the scrub,
+so that an erase costs what it removes and several share that work.
 """
 
-import logging
-import os
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from itertools import chain, compress
-from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,17 +17,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.errors import FulmenError, InputError, suggestion
+from fulmen.errors import InputError, suggestion
 from fulmen.masking import masked
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog.dedup import hash_rows
-from fulmen.platform.eventlog.deletion import traces
 from fulmen.platform.eventlog.erasure import (
     count_erasure,
     erase_rows,
     erase_unlisted,
     erasing,
+    has_traces,
     matching,
     remove_traces,
     targets_of,
@@ -41,9 +36,8 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.ingest.values import read_value
-from fulmen.platform.online.sync import trim
+from fulmen.platform.online.scrub import is_scrub_due, resume_scrub, scrub_after_erase
 from fulmen.platform.registry.views import registered_source
-from fulmen.platform.runtime.threads import ForkLock
 from fulmen.platform.scratch import remove_abandoned, remove_unfinished, scratch_of
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -51,16 +45,8 @@ from fulmen.platform.stores import Stores
 if TYPE_CHECKING:
     from fulmen.platform.request_log import Session
 
-#: How long after an erase its process begins to write the large files again, unless it ends sooner.
-FINISH_SECONDS = 5.0
-
 #: Says whether rows of others have an entity's values in some of its columns. The entity is given by its place.
 _Shared = Callable[[frozenset[str], int], bool]
-
-_logger = logging.getLogger("fulmen.storage")
-_finishing = ForkLock()
-#: By process and project, the thread that waits to finish erasures.
-_waiting: dict[tuple[int, Path], threading.Thread] = {}
 
 
 @dataclass(frozen=True)
@@ -76,7 +62,7 @@ class EraseReport:
         return asdict(self)
 
 
-def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any] = MappingProxyType({})) -> EraseReport:
+def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any]) -> EraseReport:
     """`given` and `keywords` are one entity's values by column, or else an input with many and how to read it."""
     sources, log = stores.registered_sources(), stores.log
     source = registered_source(sources, name)
@@ -92,16 +78,15 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any] 
         stores.apply_schema_change([source])
         targets = targets_of(log, source, entities)
         rows = erase_rows(log, name, targets)
-        _erase_online(stores, source)
-        is_finished = finish_erasures(stores, rewrite=False)
+        stores.online.catch_up(log, [source])
+        scrub_after_erase(stores)
+        remove_traces(log, stores.catch_up, rewrite=False)
         erase_unlisted(log, source, targets)
         # Replicas now drop the requests that they have not yet logged, and later answers have nothing of the entity.
         count_erasure(log)
         requests, kept = erase_requests(stores, entities, _shared_with_others(log, source, entities))
         _redact_rejections(stores, entities)
         backfill_notes = _erase_backfill_work(stores, name)
-    if not is_finished:
-        _finish_soon(stores)
     request_notes = [
         f"Logged requests with only the given {' and '.join(sorted(columns))} were kept, since they may be those of "
         f"others: {count:,}. An erase by that alone removes them, and every row of {name} that has it."
@@ -111,53 +96,14 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any] 
     return EraseReport(name, rows, requests, notes)
 
 
-def _erase_online(stores: Stores, source: Source) -> None:
-    log, online, name = stores.log, stores.online, source.name
-    online.catch_up(log, [source])
-    # It may hold rows that the log has already purged.
-    trim(online, log, name)
-    with online.writing(name) as writer:
-        # A rebuild that was killed may have left a partial copy of the source behind.
-        state = writer.state()
-        writer.keep_only(None if state is None else state.space)
-        writer.flush()
-    online.scrub()
-
-
-def finish_erasures(stores: Stores, *, rewrite: bool = True) -> bool:
-    """Removes the bytes of erased rows from the event log. Returns whether none is left. Cheap if there are none.
-
-    Without `rewrite`, the files that the log still lists stay as they are.
-    """
-    with stores.log.manifest.transaction() as manifest:
-        unfinished = traces(manifest)
-    if not unfinished:
-        return True
-    names = {found.source for found in unfinished}
-    # The online store reads the removed rows, so it goes first.
-    stores.online.catch_up(
-        stores.log, [source for name, source in stores.registered_sources().items() if name in names]
-    )
-    return False not in [remove_traces(stores.log, found, rewrite=rewrite) for found in unfinished]
-
-
-def _finish_soon(stores: Stores) -> None:
-    """The thread is no daemon, so Python does not end before it has."""
-    key = os.getpid(), stores.settings.data_dir
-
-    def finish() -> None:
-        threading.main_thread().join(FINISH_SECONDS)
-        del _waiting[key]
-        try:
-            with _finishing:
-                if stores.registry.exists():
-                    finish_erasures(stores)
-        except FulmenError as error:
-            _logger.warning("Erased rows are still in the stores' files. Run `fulmen compact`. %s", error)
-
-    thread = threading.Thread(target=finish, name="fulmen-erase", daemon=False)
-    if _waiting.setdefault(key, thread) is thread:
-        thread.start()
+def resume_erasures(stores: Stores) -> bool:
+    """Goes on where an erase was killed after its commit. Returns whether a scrub is still due. Cheap if none is."""
+    if has_traces(stores.log):
+        if not is_scrub_due(stores):
+            stores.catch_up(stores.registered_sources())
+            scrub_after_erase(stores)
+        remove_traces(stores.log, stores.catch_up, rewrite=False)
+    return resume_scrub(stores)
 
 
 def _shared_with_others(log: EventLog, source: Source, entities: pa.Table) -> _Shared:

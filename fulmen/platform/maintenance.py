@@ -5,14 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from fulmen.errors import StorageError
-from fulmen.platform.doctor import DoctorReport as DoctorReport
-from fulmen.platform.doctor import doctor as doctor
-from fulmen.platform.erase import EraseReport as EraseReport
-from fulmen.platform.erase import erase as erase
-from fulmen.platform.erase import finish_erasures
+from fulmen.platform.erase import resume_erasures
 from fulmen.platform.eventlog import compaction
+from fulmen.platform.eventlog.erasure import has_traces
 from fulmen.platform.eventlog.retention import PURGE_DELAY, purge
-from fulmen.platform.online.sync import trim
+from fulmen.platform.online.scrub import is_scrub_due, scrub
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 
@@ -42,23 +39,22 @@ def compact_source(stores: Stores, source: Source, *, fully: bool) -> int:
     def is_retimed() -> bool:
         return stores.registered_sources().get(source.name, source).time != source.time
 
-    finish_erasures(stores)
+    if not fully:
+        resume_erasures(stores)
     purged = purge(stores.log, source, delay, is_retimed)
     compaction.compact(stores.log, source.name, fully=fully)
-    if fully:
-        compaction.apply_deletion_vectors(stores.log, source.name)
+    compaction.apply_deletion_vectors(stores.log, source.name)
     compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds, fully=fully)
     contents = stores.log.contents(source.name)
     if fully or (contents is not None and contents.purged_before is not None):
         stores.online.catch_up(stores.log, [source])
-        trim(stores.online, stores.log, source.name)
     return purged
 
 
 def compact_if_due(stores: Stores, source: str) -> None:
     """Runs after an ingest, for projects with no server. The rows are stored by then, so a failure is only logged."""
     try:
-        finish_erasures(stores)
+        resume_erasures(stores)
         compaction.compact(stores.log, source)
         compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds)
     except StorageError as error:
@@ -68,12 +64,11 @@ def compact_if_due(stores: Stores, source: str) -> None:
 def compact(stores: Stores) -> CompactReport:
     sources = stores.registered_sources()
     stores.apply_schema_change(sources.values())
-    finish_erasures(stores)
     before = _count_files(stores)
     purged = {name: rows for name, source in sources.items() if (rows := compact_source(stores, source, fully=True))}
     compaction.forget_expired_load_keys(stores.log)
-    if purged:
-        stores.online.scrub()
+    if purged or is_scrub_due(stores) or has_traces(stores.log):
+        scrub(stores)
     return CompactReport(before, _count_files(stores), purged, compaction.remove_orphans(stores.log))
 
 

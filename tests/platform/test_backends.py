@@ -23,7 +23,7 @@ from fulmen.platform.eventlog.retention import purge
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import CHUNK_ROWS, ID, LONG_HISTORY_CHUNKS, TAIL_ROWS, entries
 from fulmen.platform.online.store import Changes
-from fulmen.platform.online.sync import lag_seconds, trim
+from fulmen.platform.online.sync import lag_seconds
 from tests.support.harness import Workbench, plan_of, second
 from tests.support.remote import USERS, Deployment, batch, history, stored_bytes, visible
 from tests.support.storage import EVENTS, erase_in_log, events, fetch, rows_of
@@ -218,7 +218,6 @@ def test_erased_and_purged_rows_leave_no_bytes_in_a_store(request, online):
     online.catch_up(source)
     purge(online.log, source, delay=0)
     online.catch_up(source)
-    trim(online.store, online.log, "events")
     online.store.scrub()
     assert [word in leftovers(request, online) for word in (b"forgotten", b"expired", b"kept")] == [False, False, True]
     assert list(map(len, online.served("forgotten", "expired", "kept"))) == [0, 0, 2 * TAIL_ROWS]

@@ -15,10 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from typer.testing import CliRunner
 
 import fulmen as fm
-from fulmen.cli.app import app
 from fulmen.operators.types import DAY, DType
 from fulmen.planner.layout import TIME
 from fulmen.planner.reader import CachedTile
@@ -36,44 +34,12 @@ from fulmen.platform.online.lmdb import LmdbStore, index_keys
 from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.stores import Stores
 from fulmen.serve import metrics
+from tests.support.projects import Registered, holding
 from tests.support.servers import wait_until
 from tests.support.storage import EVENTS, Storage, events, rows_of
 
 SECRET = "forget-me-7f3a"
 BOTH_KEYS = replace(EVENTS, keys=((), ("user",), ("value",)), id="value")
-
-
-class Registered(Storage):
-    """A project with one registered source and no definitions."""
-
-    def __init__(self, root, source=EVENTS):
-        (root / "features").mkdir()
-        self.project, self.source = fm.Project(root), source
-        self.stores = Stores(self.project.settings)
-        self.path, self.log, self.store = self.project.settings.data_dir, self.stores.log, self.stores.online
-        self.register(source)
-
-    def register(self, source):
-        with self.stores.registry.write() as registry:
-            registry.add_sources([source])
-
-    def add(self, users, times, values):
-        return self.ingest(events(users, times, values), self.source)
-
-    def command(self, *words):
-        return CliRunner().invoke(app, ["--project", str(self.project.settings.root), *words])
-
-
-def holding(folder, text):
-    """The files that have it, in their bytes or once they are unpacked."""
-    # Closing LMDB's lock file here would drop this process's locks on it.
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "lock.mdb"]
-    return [
-        path
-        for path in files
-        if text.encode() in path.read_bytes()
-        or (path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict()))
-    ]
 
 
 @pytest.fixture

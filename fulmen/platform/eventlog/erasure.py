@@ -5,9 +5,8 @@ Entities are a table with a row for each. A row of the log is an entity's if it 
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import reduce
 
 import pyarrow as pa
@@ -18,15 +17,16 @@ from fulmen.platform.eventlog.compaction import apply_deletion_vectors
 from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.deletion import (
     ERASE,
-    Traces,
     forget_traces,
     remove_selected,
     sequences_where,
+    traces,
 )
 from fulmen.platform.eventlog.erased import ErasedEntities
 from fulmen.platform.eventlog.files import ORPHANS_FOLDER, LogFile, Sequences, folder_of
+from fulmen.platform.eventlog.loads import redact_names
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.eventlog.manifest import Erasure, new_generation
+from fulmen.platform.eventlog.manifest import Erasure
 from fulmen.platform.runtime.fs import DRAFT_SUFFIX
 from fulmen.platform.source import Source
 
@@ -79,30 +79,38 @@ def erase_rows(log: EventLog, source: str, targets: Targets) -> int:
         # This comes first, so that a reload at the same time cannot bring the rows back.
         for entities in targets:
             ErasedEntities(manifest, source).add(manifest, entities)
+            redact_names(manifest, source, entities)
 
     def select(file: LogFile) -> Sequences:
         rows = log.folder.read(file, _columns(targets))
         return sequences_where(rows, matching(targets, rows))
 
-    return remove_selected(
-        log.manifest, log.folder, contents, select, ERASE, lambda now: replace(now, generation=new_generation())
-    )
+    return remove_selected(log.manifest, log.folder, contents, select, ERASE)
 
 
-def remove_traces(log: EventLog, erase: Traces, *, rewrite: bool) -> bool:
-    """Deletes the files with an erase's rows, once the online store has applied it. Returns whether none is left.
+def remove_traces(log: EventLog, catch_up: Callable[[Collection[str]], object], *, rewrite: bool) -> None:
+    """Deletes the files that still have erased rows. Those that are listed stay, unless `rewrite` is given.
 
-    Those that are still listed stay, unless `rewrite` is given.
+    The online store reads the record of those rows, so `catch_up` is first called with the names of their sources.
     """
-    if rewrite:
-        apply_deletion_vectors(log, erase.source, erase.paths)
     with log.manifest.transaction() as manifest:
-        left = {file.path for file in manifest.files(erase.source)}.intersection(erase.paths)
-    log.folder.delete(set(erase.paths) - left)
-    if left != set(erase.paths):
-        with log.manifest.transaction(write=True) as manifest:
-            forget_traces(manifest, erase, left)
-    return not left
+        unfinished = traces(manifest)
+    if unfinished:
+        catch_up({erase.source for erase in unfinished})
+    for erase in unfinished:
+        if rewrite:
+            apply_deletion_vectors(log, erase.source, erase.paths)
+        with log.manifest.transaction() as manifest:
+            left = {file.path for file in manifest.files(erase.source)}.intersection(erase.paths)
+        if unlisted := set(erase.paths) - left:
+            log.folder.delete(unlisted)
+            with log.manifest.transaction(write=True) as manifest:
+                forget_traces(manifest, erase, left)
+
+
+def has_traces(log: EventLog) -> bool:
+    with log.manifest.transaction() as manifest:
+        return bool(traces(manifest))
 
 
 def count_erasure(log: EventLog) -> None:
@@ -140,6 +148,7 @@ def _any(mask: pa.ChunkedArray | None) -> bool:
 
 def erase_unlisted(log: EventLog, source: Source, targets: Targets) -> None:
     """Deletes the replaced files that may have a target, even in their grace period, and sets such orphans aside."""
+    _rewrite_undone(log, source.name, targets)
     folder = folder_of(source.name)
     unlisted = {path: written for path, written in log.unlisted_files().items() if path.startswith(folder)}
     with log.manifest.transaction() as manifest:
@@ -150,6 +159,15 @@ def erase_unlisted(log: EventLog, source: Source, targets: Targets) -> None:
     log.folder.delete(path for path in replaced if is_any_row or _may_have(log, path, timeless, 0))
     log.sweep(path for path in unlisted.keys() - replaced if _may_have(log, path, targets, unlisted[path]))
     _erase_set_aside(log, source, targets)
+
+
+def _rewrite_undone(log: EventLog, source: str, targets: Targets) -> None:
+    """A listed file may have a target among rows that an undo removed. One that an erase has marked is due anyway."""
+    with log.manifest.transaction() as manifest:
+        paths = {file.path for file in manifest.files(source) if file.deleted is not None}
+        paths.difference_update(*(erase.paths for erase in traces(manifest)))
+    if due := {path for path in paths if _may_have(log, path, targets, 0)}:
+        apply_deletion_vectors(log, source, due)
 
 
 def _without_column(entities: pa.Table, column: str | None) -> pa.Table:
