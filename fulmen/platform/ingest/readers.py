@@ -19,11 +19,11 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, combinations
+from itertools import chain, combinations, product
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -277,26 +277,35 @@ class InputFile:
         self.size = self._version[0]
 
     def digests(self, wanted: ColumnSelection) -> list[str]:
+        return self.digests_by_length(wanted, ()).popitem()[1]
+
+    def digests_by_length(self, wanted: ColumnSelection, sizes: Iterable[int]) -> dict[int, list[str]]:
         """Digests of the content, however it is compressed, and of the declared columns that its folders give.
 
-        The first has all those columns. The others are what it was before some of them were declared.
+        They are given by length, for the whole content and for each start of it that has one of the `sizes`. The
+        first of a list has all those columns. The others are what it was before some of them were declared.
         """
-        digest = hashlib.sha256()
+        digest, length, by_length = hashlib.sha256(), 0, {}
         with self._open() as (_, content):
-            while chunk := content.read(2**20):
-                digest.update(chunk)
+            for size in [*sorted(sizes), sys.maxsize]:
+                while chunk := content.read(min(2**20, size - length)) if length < size else b"":
+                    digest.update(chunk)
+                    length += len(chunk)
+                by_length[length] = digest.copy()
         # Equal files under shop=a and shop=b hold different rows.
         added = {}
         if self._from_folders:
             # The names in a text file cannot be known without the reading options, on which a digest must not depend.
             added = self._added(wanted, next(self._typed_blocks(wanted)).names if self._is_typed else ())
-        digests = []
-        for count in range(len(added), 0, -1):
-            for columns in combinations(sorted(added.items()), count):
-                with_columns = digest.copy()
-                with_columns.update(repr(list(columns)).encode())
-                digests.append(with_columns.hexdigest())
-        return [*digests, digest.hexdigest()]
+        subsets = [
+            chosen for count in range(len(added), -1, -1) for chosen in combinations(sorted(added.items()), count)
+        ]
+        digests: dict[int, list[str]] = {length: [] for length in by_length}
+        for length, columns in product(by_length, subsets):
+            with_columns = by_length[length].copy()
+            with_columns.update(repr(list(columns)).encode() if columns else b"")
+            digests[length].append(with_columns.hexdigest())
+        return digests
 
     def input(self, wanted: ColumnSelection, options: ReadOptions) -> Input:
         notes: dict[str, None] = {}
