@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fulmen.platform.maintenance import CompactReport
     from fulmen.platform.settings import Settings
     from fulmen.platform.source import INGESTED
+    from fulmen.platform.undo import DropReport, UndoReport
     from fulmen.project import Project
     from fulmen.serve.client import AsyncClient, Client
     from fulmen.serve.encoding import BatchReport
@@ -81,6 +82,7 @@ _HOMES = {
     "fulmen.platform.maintenance": ["CompactReport"],
     "fulmen.platform.settings": ["Settings"],
     "fulmen.platform.source": ["INGESTED"],
+    "fulmen.platform.undo": ["DropReport", "UndoReport"],
     "fulmen.project": ["Project"],
     "fulmen.serve.client": ["AsyncClient", "Client"],
     "fulmen.serve.encoding": ["BatchReport"],
@@ -110,6 +112,7 @@ __all__ = [
     "ConflictError",
     "DefinitionError",
     "DoctorReport",
+    "DropReport",
     "Engine",
     "EraseReport",
     "Events",
@@ -130,6 +133,7 @@ __all__ = [
     "Stream",
     "Table",
     "UnavailableError",
+    "UndoReport",
     "UserFunction",
     "VerifyReport",
     "atan2",

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fulmen.platform.ingest.pipeline import IngestReport, Progress
     from fulmen.platform.maintenance import CompactReport
     from fulmen.platform.stores import Stores
+    from fulmen.platform.undo import DropReport, UndoReport
 
 
 class Project:
@@ -111,6 +112,18 @@ class Project:
         from fulmen.platform.erase import erase
 
         return erase(self._stores, source, entities, values)
+
+    def undo(self, source: str, batch: int) -> "UndoReport":
+        """Takes a batch back, as if it had never been ingested. Its files can then be loaded again."""
+        from fulmen.platform.undo import undo
+
+        return undo(self._stores, source, batch)
+
+    def drop(self, source: str) -> "DropReport":
+        """Removes a source and all its rows, which frees its name. Refused while anything live reads it."""
+        from fulmen.platform.undo import drop
+
+        return drop(self._stores, source)
 
     def compact(self) -> "CompactReport":
         """Merges the event log's small files, and purges the rows that are past their retention."""

@@ -8,7 +8,7 @@ import typer
 from fulmen import __version__
 from fulmen.cli.backfill import backfill, verify
 from fulmen.cli.data import get, ingest, init
-from fulmen.cli.maintenance import compact, doctor, erase
+from fulmen.cli.maintenance import compact, doctor, drop, erase, undo
 from fulmen.cli.migrate import migrate
 from fulmen.cli.release import check, explain, history, release, retire, rollback, status
 from fulmen.cli.serve import demo, serve, token
@@ -52,6 +52,8 @@ for command in (
     doctor,
     compact,
     erase,
+    undo,
+    drop,
     migrate,
 ):
     app.command()(command)
