@@ -1,42 +1,50 @@
 """Appends a batch to the log, all or nothing.
 
 1. With no lock held, the batch's rows are written to files, and their ids are hashed. A part whose load key the source
-   has already taken is not read.
-2. One transaction on the manifest decides what counts: it looks up the load keys again, and then the ids. A file that
-   has repeats is written again without them.
+   has already taken is not read. The caller's rules may then revise the batch by what the log holds.
+2. One transaction on the manifest decides what counts. It looks up the load keys again, has the rules revise the batch
+   again if the source has changed, removes the rows that the batch replaces, and looks up the ids. A file that has
+   repeats is written again without them.
 3. The same transaction numbers the rows and lists the files. Its commit makes them part of the log.
 """
 
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import groupby, pairwise
-from typing import Any
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.errors import ConflictError
+from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
-from fulmen.planner.layout import TOMBSTONE
+from fulmen.planner.layout import SEQUENCE, TOMBSTONE
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
+from fulmen.platform.eventlog.deletion import REPLACE, remove_spans
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, split_into_files
 from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogManifest, ManifestTransaction, hashed
 from fulmen.platform.eventlog.pending import PendingFiles
-from fulmen.platform.source import INGESTED, Source
+from fulmen.platform.eventlog.spans import Numbers, Spans
+from fulmen.platform.source import AS_OF, INGESTED, Source
 
 MAX_EXAMPLES = 10
+
+_OPTIONAL_FIELDS = pa.field(TOMBSTONE, pa.bool_()), pa.field(AS_OF, arrow_type(DType.DATETIME))
 
 
 @dataclass(frozen=True)
 class BatchPart:
-    """Some rows of a batch: the source's `input_columns`, in their canonical types, and perhaps TOMBSTONE."""
+    """Some rows of a batch: the source's `input_columns`, in their canonical types, perhaps with TOMBSTONE or AS_OF."""
 
     #: An exception from an iterable aborts the whole batch.
     rows: pa.Table | Iterable[pa.Table]
-    #: Names a file or an idempotency key. A source takes the rows of one load key once. With None they always count.
+    #: Names an idempotency key. A source takes the rows of one load key once. With None they always count.
     load_key: str | None = None
     #: A digest of the content. A known load key with another digest is a conflict.
     digest: str | None = None
@@ -61,6 +69,12 @@ class PartOutcome:
     differing_examples: list[Any] = field(default_factory=list)
     #: What the part added when it first counted.
     first_rows: int = 0
+    first_sequence: int = field(default=0, compare=False)
+
+    @property
+    def sequences(self) -> Spans:
+        """Those of the rows that this call added."""
+        return Spans([self.first_sequence, self.first_sequence + self.rows])
 
 
 @dataclass(frozen=True)
@@ -68,10 +82,13 @@ class Appended:
     """The outcome of an append."""
 
     parts: list[PartOutcome]
-    #: None if it added no row.
+    #: None if it changed nothing.
     batch: Batch | None = None
     #: Which of the source's batches it is, counted from 1.
     number: int | None = None
+    committed_at: int = 0
+    #: The rows of the log that it took the place of.
+    removed_rows: int = 0
 
     @property
     def rows(self) -> int:
@@ -90,6 +107,64 @@ class Appended:
         return [example for part in self.parts for example in part.differing_examples][:MAX_EXAMPLES]
 
 
+class StagedBatch:
+    """A batch's rows in files that are not listed yet. A row's place is its number among them, from 0."""
+
+    def __init__(
+        self, pending: PendingFiles, source: Source, parts: Iterable[Iterable[pa.Table]], ids: BatchIds
+    ) -> None:
+        self.files: list[LogFile] = []
+        #: The first place of each part, and the one after its last.
+        self.spans: list[tuple[int, int]] = []
+        self.ids, self.count = ids, 0
+        #: Whether some rows have a time of ingest already.
+        self.is_stamped = False
+        self._read = lru_cache(maxsize=1)(pending.folder.read_stored)
+        for names, alike in groupby(self._counted(parts), lambda rows: rows.column_names):
+            self.is_stamped |= INGESTED in names
+            for rows in split_into_files(alike, FILE_BYTES):
+                self.files.append(pending.write(rows, source.time))
+                ids.add(rows)
+
+    def tables(self, part: int) -> Iterator[tuple[Numbers, pa.Table]]:
+        """A part's rows, each table after its places."""
+        first, end = self.spans[part]
+        for offset, file in _with_offsets(self.files):
+            start, stop = max(first, offset), min(end, offset + file.rows)
+            if start < stop:
+                yield np.arange(start, stop), self._read(file.path).slice(start - offset, stop - start)
+
+    def _counted(self, parts: Iterable[Iterable[pa.Table]]) -> Iterator[pa.Table]:
+        for tables in parts:
+            start = self.count
+            for rows in tables:
+                self.count += rows.num_rows
+                yield rows
+            self.spans.append((start, self.count))
+
+
+class Revision(NamedTuple):
+    """What some rules make of a batch."""
+
+    #: The rows to store for each part. None if they are those that were staged.
+    parts: Sequence[Iterable[pa.Table]] | None
+    #: The rows of the log that the batch takes the place of.
+    removed: Spans
+    #: Whether it is a batch even if it adds no row.
+    is_batch: bool
+    #: Runs last in the transaction that commits.
+    record: Callable[[ManifestTransaction, Appended], None]
+
+
+class BatchRules(Protocol):
+    """Decides what a batch stores, by what the log has already."""
+
+    def look(self, manifest: ManifestTransaction) -> bool:
+        """Reads what it needs of the manifest. False if nothing of that has changed since it last looked."""
+
+    def revise(self, staged: StagedBatch) -> Revision: ...
+
+
 def append_batch(
     manifest: LogManifest,
     folder: LogFolder,
@@ -97,66 +172,76 @@ def append_batch(
     parts: Sequence[BatchPart],
     before_commit: Callable[[], object] | None,
     in_transaction: Callable[[ManifestTransaction], object] | None,
+    rules: BatchRules | None,
 ) -> Appended:
     with manifest.transaction() as begun:
         _checked_contents(begun, source)
-        earlier_loads = _earlier_loads(begun, source.name, parts)
-    with PendingFiles(manifest, folder, source.name, begun) as pending, BatchIds.of(source) as ids:
-        # Part `p` has the batch's rows from `bounds[p]` up to `bounds[p + 1]`.
-        bounds = [0]
-        files = []
-        for _, alike in groupby(_read_parts(source, parts, earlier_loads, bounds), lambda rows: rows.num_columns):
-            for rows in split_into_files(alike, FILE_BYTES):
-                files.append(pending.write(rows, source.time))
-                ids.add(rows)
+        earlier_loads = _earlier_loads(begun, source.name, parts, rules)
+    with PendingFiles(manifest, folder, source.name, begun) as pending, ExitStack() as stack:
+
+        def stage(tables: Iterable[Iterable[pa.Table]]) -> StagedBatch:
+            return StagedBatch(pending, source, tables, stack.enter_context(BatchIds.of(source)))
+
+        def revise() -> tuple[StagedBatch, Revision | None]:
+            revision = None if rules is None or any(earlier_loads) else rules.revise(read)
+            return read if revision is None or revision.parts is None else stage(revision.parts), revision
+
+        schema = pa.schema({name: arrow_type(dtype) for name, dtype in source.input_columns.items()})
+        read = stage(
+            () if earlier else _tables_of(part, schema) for part, earlier in zip(parts, earlier_loads, strict=True)
+        )
+        staged, revision = revise()
         if before_commit is not None:
             before_commit()
         with manifest.transaction(write=True) as writing:
             if in_transaction is not None:
                 in_transaction(writing)
-            return _commit(writing, pending, source, parts, list(pairwise(bounds)), files, ids)
+            contents = _checked_contents(writing, source)
+            # Another writer may have committed the same load key while the files were written.
+            unread, earlier_loads = earlier_loads, _earlier_loads(writing, source.name, parts, rules)
+            # A part that was not read stays a repeat, even if its key has been undone or has expired since.
+            earlier_loads = [now or before for now, before in zip(earlier_loads, unread, strict=True)]
+            if rules is not None and (any(earlier_loads) or rules.look(writing)):
+                staged, revision = revise()
+            return _commit(writing, pending, source, contents, parts, earlier_loads, staged, revision)
 
 
-def _read_parts(
-    source: Source, parts: Sequence[BatchPart], earlier_loads: list[LoadRecord | None], bounds: list[int]
-) -> Iterator[pa.Table]:
-    """The rows of the parts that are new. As each part ends, the number of rows so far is added to `bounds`."""
-    schema = pa.schema({name: arrow_type(dtype) for name, dtype in source.input_columns.items()})
-    with_tombstone = schema.append(pa.field(TOMBSTONE, pa.bool_()))
-    count = 0
-    for part, earlier in zip(parts, earlier_loads, strict=True):
-        if earlier is None:
-            for rows in [part.rows] if isinstance(part.rows, pa.Table) else part.rows:
-                count += rows.num_rows
-                wanted = with_tombstone if TOMBSTONE in rows.column_names else schema
-                chosen = rows.select(wanted.names).replace_schema_metadata()
-                yield chosen if chosen.schema == wanted else chosen.cast(wanted)
-        bounds.append(count)
+def _tables_of(part: BatchPart, schema: pa.Schema) -> Iterator[pa.Table]:
+    for rows in [part.rows] if isinstance(part.rows, pa.Table) else part.rows:
+        wanted = schema
+        if rows.num_columns > len(schema):
+            wanted = pa.schema([*schema, *(field for field in _OPTIONAL_FIELDS if field.name in rows.column_names)])
+        chosen = rows.select(wanted.names).replace_schema_metadata()
+        yield chosen if chosen.schema == wanted else chosen.cast(wanted)
 
 
 def _commit(
     manifest: ManifestTransaction,
     pending: PendingFiles,
     source: Source,
+    contents: Contents | None,
     parts: Sequence[BatchPart],
-    spans: list[tuple[int, int]],
-    files: list[LogFile],
-    ids: BatchIds,
+    earlier_loads: list[LoadRecord | None],
+    staged: StagedBatch,
+    revision: Revision | None,
 ) -> Appended:
-    contents = _checked_contents(manifest, source)
-    # Another writer may have committed the same load key while the files were written.
-    earlier_loads = _earlier_loads(manifest, source.name, parts)
+    position, removed_rows = manifest.head.position, 0
+    if contents is not None and revision is not None and revision.removed:
+        before, contents = contents, remove_spans(manifest, pending, contents, revision.removed.pairs, REPLACE)
+        position, removed_rows = max(position, contents.latest.last_sequence), before.rows - contents.rows
+    spans = staged.spans
     skipped_spans = [span for span, earlier in zip(spans, earlier_loads, strict=True) if earlier is not None]
     skipped = np.array(skipped_spans, np.int64).ravel()
-    repeats = IdIndex(manifest.connection, source.name).add(ids, skipped)
+    repeats = IdIndex(manifest.connection, source.name).add(staged.ids, skipped)
     differing = repeats.rows[repeats.differs]
     examples = [differing[slice(*differing.searchsorted(span))][:MAX_EXAMPLES].tolist() for span in spans]
-    example_ids = _ids_at(pending.folder, source, files, [row for rows in examples for row in rows])
-    files = _drop_repeats(pending, source, files, skipped, repeats)
+    example_ids = _ids_at(pending.folder, source, staged.files, [row for rows in examples for row in rows])
+    files = _drop_repeats(pending, source, staged.files, skipped, repeats)
 
     now = _commit_time(source, contents)
-    number = (1 if contents is None else contents.batch_count + 1) if files else None
-    outcomes, new_loads = [], dict[str, LoadRecord]()
+    is_batch = bool(files or removed_rows or (revision is not None and revision.is_batch))
+    number = (1 if contents is None else contents.batch_count + 1) if is_batch else None
+    outcomes, new_loads, sequence = [], dict[str, LoadRecord](), position + 1
     for part, earlier, span, example_rows in zip(parts, earlier_loads, spans, examples, strict=True):
         if earlier is not None:
             outcomes.append(PartOutcome(False, first_rows=new_loads.get(part.load_key or "", earlier).rows))
@@ -164,14 +249,21 @@ def _commit(
         first, end = repeats.rows.searchsorted(span).tolist()
         added, differing_ids = span[1] - span[0] - (end - first), int(repeats.differs[first:end].sum())
         shown = [example_ids[row] for row in example_rows]
-        outcomes.append(PartOutcome(True, added, end - first, differing_ids, shown, first_rows=added))
+        outcomes.append(PartOutcome(True, added, end - first, differing_ids, shown, added, sequence))
+        sequence += added
         if part.load_key is not None:
             expires_at = None if part.load_key_lifetime is None else now + part.load_key_lifetime
             new_loads[part.load_key] = LoadRecord(_digest(part), added, expires_at, number)
     manifest.add_loads(source.name, new_loads)
-    batch = _list_files(manifest, pending.folder, source, contents, files, now) if files else None
+    files = [
+        _numbered(pending, source, file, position + 1 + start, now, staged) for start, file in _with_offsets(files)
+    ]
+    batch = _list_files(manifest, pending.folder, source, contents, files, position, now) if is_batch else None
+    appended = Appended(outcomes, batch, number, now, removed_rows)
+    if revision is not None:
+        revision.record(manifest, appended)
     pending.keep(manifest, files)
-    return Appended(outcomes, batch, number)
+    return appended
 
 
 def _commit_time(source: Source, contents: Contents | None) -> int:
@@ -189,8 +281,13 @@ def _checked_contents(manifest: ManifestTransaction, source: Source) -> Contents
     return contents
 
 
-def _earlier_loads(manifest: ManifestTransaction, source: str, parts: Sequence[BatchPart]) -> list[LoadRecord | None]:
-    """For each part, the load that it repeats, in the log or earlier in the batch. None for a part that is new."""
+def _earlier_loads(
+    manifest: ManifestTransaction, source: str, parts: Sequence[BatchPart], rules: BatchRules | None
+) -> list[LoadRecord | None]:
+    """For each part, the load that it repeats, in the log or earlier in the batch. None for a part that is new.
+
+    A batch with rules is one caller's, so a key stands for all of its parts.
+    """
     seen: dict[str, LoadRecord] = {}
     loads: list[LoadRecord | None] = []
     for part in parts:
@@ -204,6 +301,8 @@ def _earlier_loads(manifest: ManifestTransaction, source: str, parts: Sequence[B
                 "Send new rows under a new key."
             )
         loads.append(earlier)
+    if rules is not None and any(loads):
+        return [earlier or LoadRecord(None, 0) for earlier in loads]
     return loads
 
 
@@ -255,27 +354,33 @@ def _drop_repeats(
     return kept_files
 
 
+def _numbered(
+    pending: PendingFiles, source: Source, file: LogFile, first: int, now: int, staged: StagedBatch
+) -> LogFile:
+    """The manifest has one time of ingest for a file, so rows that bring their own are written again with it."""
+    if not staged.is_stamped or INGESTED not in (rows := pending.folder.read_stored(file.path)).column_names:
+        return replace(file, first_sequence=first, last_sequence=first + file.rows - 1, ingested_at=now)
+    ingested = rows[INGESTED].fill_null(pa.scalar(now, rows[INGESTED].type))
+    rows = rows.drop_columns(INGESTED).append_column(SEQUENCE, pa.array(np.arange(first, first + file.rows)))
+    return pending.write(rows.append_column(INGESTED, ingested), source.time)
+
+
 def _list_files(
     manifest: ManifestTransaction,
     folder: LogFolder,
     source: Source,
     contents: Contents | None,
     files: list[LogFile],
+    position: int,
     now: int,
 ) -> Batch:
-    """Numbers the files' rows on from the log's position, and lists them as one batch."""
-    first = manifest.head.position + 1
-    numbered = [
-        replace(file, first_sequence=first + start, last_sequence=first + start + file.rows - 1, ingested_at=now)
-        for start, file in _with_offsets(files)
-    ]
-    batch = Batch(uuid.uuid4().hex, numbered[-1].last_sequence)
-    manifest.add_files(source.name, numbered)
-    contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
-    contents = replace(contents, batch_count=contents.batch_count + 1, ingested_at=now)
+    """Lists the files as one batch, which follows `position`. One with no rows takes a sequence number too."""
     added = sum(file.rows for file in files)
+    batch = Batch(uuid.uuid4().hex, position + max(1, added))
+    contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
+    contents = replace(contents, latest=batch, batch_count=contents.batch_count + 1, ingested_at=now)
+    manifest.add_files(source.name, files)
     manifest.add_batch(source.name, batch, now, contents.batch_count, added)
-    newest = None if source.time is None else folder.newest(numbered, source.time, contents.newest)
-    rows = contents.rows + added
-    manifest.put_contents(replace(contents.with_columns_of(source), latest=batch, rows=rows, newest=newest))
+    newest = None if source.time is None else folder.newest(files, source.time, contents.newest)
+    manifest.put_contents(replace(contents.with_columns_of(source), rows=contents.rows + added, newest=newest))
     return batch

@@ -217,16 +217,17 @@ class Undo:
         for load, spans in self.passed.items():
             is_passed = spans.contains(rows[SEQUENCE].to_numpy())
             if uses_ingest_time(source):
-                rows = _with_time(rows, INGESTED, is_passed, load.ingested_at)
+                rows = with_time(rows, INGESTED, is_passed, load.ingested_at)
             if source.time is None:
-                rows = _with_time(rows, AS_OF, is_passed, load.as_of)
+                rows = with_time(rows, AS_OF, is_passed, load.as_of)
             elif load.snapshot_at is not None and TOMBSTONE in rows.column_names:
                 is_tombstone = rows[TOMBSTONE].fill_null(False).to_numpy()
-                rows = _with_time(rows, source.time, is_passed & is_tombstone, load.snapshot_at)
+                rows = with_time(rows, source.time, is_passed & is_tombstone, load.snapshot_at)
         return rows
 
 
-def _with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int | None) -> pa.Table:
+def with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int | None) -> pa.Table:
+    """The rows with a time in a column where a mask is true. If they lack the column, it is null in the others."""
     if not where.any():
         return rows
     if name not in rows.column_names:

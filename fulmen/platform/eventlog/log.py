@@ -19,9 +19,11 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
-from fulmen.platform.eventlog.append import Appended, BatchPart, append_batch
+from fulmen.platform.eventlog.append import Appended, BatchPart, BatchRules, append_batch
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
+from fulmen.platform.eventlog.deletion import removals
 from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes
+from fulmen.platform.eventlog.loads import list_batches
 from fulmen.platform.eventlog.manifest import MANIFEST_FILE, Batch, Contents, LogManifest, ManifestTransaction
 from fulmen.platform.source import Source
 
@@ -69,6 +71,10 @@ class EventLog:
         with self.manifest.transaction() as manifest:
             return manifest.has_batch(source, batch)
 
+    def batches(self, source: str) -> list[dict[str, Any]]:
+        with self.manifest.transaction() as manifest:
+            return list_batches(manifest, source)
+
     def has_load_key(self, source: str, load_key: str) -> bool:
         with self.manifest.transaction() as manifest:
             return manifest.load(source, load_key) is not None
@@ -101,13 +107,14 @@ class EventLog:
         parts: Sequence[BatchPart],
         before_commit: Callable[[], object] | None = None,
         in_transaction: Callable[[ManifestTransaction], object] | None = None,
+        rules: BatchRules | None = None,
     ) -> Appended:
         """Commits the parts as one batch, or nothing. They are read in order, unless their load key is known.
 
         `before_commit` runs once all have been written. `in_transaction` runs first in the transaction that commits,
         even if there is no row. An exception from either aborts the batch.
         """
-        return append_batch(self.manifest, self.folder, source, parts, before_commit, in_transaction)
+        return append_batch(self.manifest, self.folder, source, parts, before_commit, in_transaction, rules)
 
     def scan(
         self,
@@ -290,15 +297,16 @@ def check_files(log: EventLog, source: str) -> list[str]:
         for entries in ids.partitions():
             with log.manifest.transaction() as manifest:
                 now = manifest.contents(source)
-                if now is not None and _has_lost_no_rows(contents, now):
+                if now is not None and _has_lost_no_rows(manifest, contents, now):
                     missing += IdIndex(manifest.connection, source).count_missing(entries)
     if missing:
         faults.append(f"The manifest lacks {missing:,} of the ids of {source}, so their repeats would count again.")
     return faults
 
 
-def _has_lost_no_rows(before: Contents, now: Contents) -> bool:
-    return (now.generation, now.dropped_before) == (before.generation, before.dropped_before)
+def _has_lost_no_rows(manifest: ManifestTransaction, before: Contents, now: Contents) -> bool:
+    is_unchanged = (now.generation, now.dropped_before) == (before.generation, before.dropped_before)
+    return is_unchanged and not removals(manifest, before.source, before.latest.last_sequence)
 
 
 def _compare(file: LogFile, rows: pa.Table, contents: Contents) -> None:

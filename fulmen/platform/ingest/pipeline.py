@@ -2,13 +2,15 @@
 
 1. A reader splits an `Input` into blocks of raw columns.
 2. `read_blocks` gives each column its declared type, and stops at a bad row or sets it aside.
-3. An `IngestBatch` makes one caller's inputs into parts of the event log, each with the key by which it counts once.
+3. An `IngestBatch` makes one caller's inputs into parts of the event log. For files, tables and snapshots,
+   `reloads.LoadRules` decides which of their rows are new.
 4. `commit` appends batches to the log, syncs the online store, and reports on each batch.
 
 `ingest` runs all four steps. A server reads each request with `prepare`, and commits those that arrived together.
 """
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -23,26 +25,32 @@ import pyarrow.compute as pc
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
+from fulmen.planner.arrow import arrow_type
+from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.append import Appended, BatchPart
+from fulmen.platform.eventlog.loads import with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, flag, read_column
-from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns, missing_columns
+from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
 from fulmen.platform.ingest.http import Body, read_body
+from fulmen.platform.ingest.identity import NamedInput
 from fulmen.platform.ingest.readers import FolderHeaders, InputFile, files_in, from_memory
 from fulmen.platform.ingest.rejects import Reject, Rejects, cells_of
+from fulmen.platform.ingest.reloads import LoadOptions, LoadOutcome, LoadRules
 from fulmen.platform.ingest.rows import PROBLEM_COLUMN, ColumnSelection, Input, RawRows, lacks_columns, misspelling_of
 from fulmen.platform.ingest.values import show
 from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.online.store import OnlineStore
-from fulmen.platform.source import Source
+from fulmen.platform.source import AS_OF, Source
 
 SetAside = Callable[[list[Reject]], None] | None
 #: Gets the count of good rows read so far, and their share of the files' bytes (0 for other data), then 1 at the end.
 Progress = Callable[[int, float], None]
 
 _DEFAULT_OPTIONS = ReadOptions()
+_PLAIN_LOAD = LoadOptions()
 #: Senders make a key for every batch, so these cannot be kept for ever.
 _HTTP_KEY_LIFETIME = 7 * DAY
 
@@ -59,6 +67,17 @@ class Block:
         return table if self.kept is None else table.filter(self.kept)
 
 
+class Deletes(NamedTuple):
+    """Which rows are deletes, which may leave out what other rows need."""
+
+    column: str
+    value: object
+    #: The columns that they need too.
+    needed: Collection[str | None]
+    #: Makes the error for any other row, if the input has only the columns of deletes.
+    refusal: Callable[[], InputError] | None
+
+
 def read_blocks(
     source: Input,
     blocks: Iterator[RawRows],
@@ -66,22 +85,33 @@ def read_blocks(
     never_null: Collection[str],
     options: ReadOptions,
     set_aside: SetAside,
+    deletes: Deletes | None = None,
 ) -> Iterator[Block]:
     """`blocks` are those of `source`. Gives only the ones that have a good row."""
     formats = ColumnFormats(source, types, options)
+    # What the other columns need depends on the one that marks deletes.
+    in_order = sorted(types.items(), key=lambda column: deletes is None or column[0] != deletes.column)
     for raw in blocks:
         if not (raw.count or raw.broken):
             continue
         columns = {}
         problems: dict[int, dict[str, str]] = defaultdict(dict)
-        for name, dtype in types.items():
+        is_ordinary = None
+        for name, dtype in in_order:
             given = raw.columns[name] if name in raw.columns else pa.chunked_array([pa.nulls(raw.count)])
             found: dict[int, str] = {}
             try:
                 collected = None if set_aside is None else found
                 columns[name] = read_column(given, dtype, formats.infer(raw, name), collected)
+                if deletes is not None and name == deletes.column:
+                    is_ordinary = pc.not_equal(columns[name], deletes.value).fill_null(True)
+                    if deletes.refusal is not None and pc.any(is_ordinary).as_py():
+                        raise deletes.refusal()
                 if name in never_null and columns[name].null_count:
-                    flag(collected, columns[name].is_null(), partial(_missing_time, given))
+                    is_missing = columns[name].is_null()
+                    if deletes is not None and is_ordinary is not None and name not in deletes.needed:
+                        is_missing = pc.and_(is_missing, is_ordinary)
+                    flag(collected, is_missing, partial(_missing, "time" if dtype is DType.DATETIME else "id", given))
             except BadValue as bad:
                 found[bad.row] = str(bad)
             for row, text in found.items():
@@ -96,10 +126,10 @@ def read_blocks(
             yield Block(raw, columns, pa.array(np.isin(np.arange(raw.count), list(problems), invert=True)))
 
 
-def _missing_time(given: RawColumn, row: int) -> str:
+def _missing(noun: str, given: RawColumn, row: int) -> str:
     (value,) = cells_of(given, [row])
     cause = f": {show(value)} counts as null" if isinstance(value, str) and value else ""
-    return f"the time is missing, and every row needs one{cause}"
+    return f"the {noun} is missing, and every row needs one{cause}"
 
 
 def _first_error(name: str, raw: RawRows, problems: Mapping[int, Mapping[str, str]]) -> InputError:
@@ -115,14 +145,14 @@ def _rejected(
     given = {column: cells_of(values, rows) for column, values in raw.columns.items()}
     read = {column: cells_of(values, rows) for column, values in columns.items()}
     found = [
-        (row.number, Reject(f"{name}, {raw.unit} {row.number}: {row.problem}. It reads: {row.text}", {}, {}))
+        Reject(f"{name}, {raw.unit} {row.number}: {row.problem}. It reads: {row.text}", {}, {}, row.number)
         for row in raw.broken
     ]
     for position, row in enumerate(rows):
         good = {column: cells[position] for column, cells in read.items() if column not in problems[row]}
         others = {column: cells[position] for column, cells in given.items() if column not in good}
-        found.append((raw.number(row), Reject(_describe(name, raw, row, problems[row]), good, others)))
-    return [reject for _, reject in sorted(found, key=lambda numbered: numbered[0])]
+        found.append(Reject(_describe(name, raw, row, problems[row]), good, others, raw.number(row)))
+    return sorted(found, key=lambda reject: reject.number)
 
 
 def _describe(name: str, raw: RawRows, row: int, texts: Mapping[str, str]) -> str:
@@ -141,7 +171,7 @@ class IngestReport:
     absent_columns: list[str]
     #: Their content had been loaded before.
     skipped_files: list[str]
-    #: Rows left out because an earlier one has their `id`.
+    #: Rows left out because an earlier one has their `id`, or with `updated_at` because they repeat a version.
     repeated_ids: int = 0
     #: Those of them whose other values differ from that row's, and the first few of their IDs.
     differing_ids: int = 0
@@ -152,6 +182,16 @@ class IngestReport:
     replayed: bool = False
     #: How the input was read, where that is not plain.
     notes: list[str] = field(default_factory=list)
+    #: Which of the source's batches this is, for `undo`. None if the call changed nothing.
+    batch: int | None = None
+    #: Rows left out because an earlier load of their file had them, or because a snapshot did not change them.
+    skipped_rows: int = 0
+    #: Rows of earlier loads that were removed, since this one takes their place.
+    replaced_rows: int = 0
+    #: Keys of the table that a snapshot lacked.
+    deleted_keys: int = 0
+    #: Rows left out because their entity has been erased.
+    erased_rows: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -167,19 +207,17 @@ class IngestBatch:
         options: ReadOptions | None = None,
         rejects: Rejects | None = None,
         progress: Progress | None = None,
+        as_of: int | None = None,
     ) -> None:
         """Any input may lack the `optional` columns."""
         self._source, self._optional, self._options = source, optional, options or _DEFAULT_OPTIONS
-        self._rejects, self._progress = rejects, progress
+        self._rejects, self._progress, self._as_of = rejects, progress, as_of
         self._wanted = ColumnSelection(source.input_columns)
         self.parts: list[BatchPart] = []
         self.rows_read = 0
         self.ignored: list[str] = []
         self.absent: list[str] = []
         self.notes: list[str] = []
-        #: By its position in `parts`, the file that a part is read from.
-        self._paths: dict[int, Path] = {}
-        self._skipped: list[Path] = []
         self._bytes_read = self._total_bytes = 0
 
     @property
@@ -205,95 +243,134 @@ class IngestBatch:
                 part = replace(part, load_key_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
         self.parts.append(part)
 
-    def add_files(self, files: Mapping[InputFile, FolderHeaders], key: str | None, log: EventLog) -> None:
-        """Adds the files whose content the log does not have. They are read as it takes them."""
-        identities = {file: [f"file:{digest}" for digest in self._digests(file)] for file in files}
-        first_with: dict[str, InputFile] = {}
-        for file, (identity, *_) in identities.items():
-            first_with.setdefault(identity, file)
-        if key is not None:
-            digest = hashlib.sha256(" ".join(first_with).encode()).hexdigest()
-            self.parts.append(BatchPart([], _checked_key(key), digest))
-        for file, headers in files.items():
-            identity = identities[file][0]
-            first = first_with[identity]
-            if first is not file and files[first] is headers and file.format is not None:
-                self.notes.append(f"{file.path} has the same content as {first.path}, so their rows count once.")
-            if first is not file or any(log.has_load_key(self._source.name, known) for known in identities[file]):
-                self._skipped.append(file.path)
-                continue
-            given = file.input(self._wanted, self._options)
-            # A file whose every row is bad was most likely read with a wrong option, and will be tried again.
-            counts = self._rejects is None or self._has_good_row(given, headers)
-            self._paths[len(self.parts)] = file.path
-            self._total_bytes += file.size
-            self.parts.append(BatchPart(self._counted(self.read(given, headers), file), identity if counts else None))
+    def add_input(self, given: Input, set_aside: SetAside) -> None:
+        """Reads an input now, and adds its good rows."""
+        read = list(self._counted(self.read(given, set_aside=set_aside)))
+        self.parts.append(BatchPart(pa.concat_tables(read) if read else self._no_rows()))
 
-    def read(self, given: Input, folder_headers: Iterable[Collection[str]] = ()) -> Iterator[pa.Table]:
-        """The good rows of one input, as tables of the source's columns."""
-        declared = self._source.input_columns
-        seen: dict[str, None] = {}
+    def add_files(self, files: Mapping[NamedInput, FolderHeaders], key: str | None, rules: LoadRules) -> None:
+        """Adds the files and tables that the rules choose. They are read as the log takes them."""
+        if key is not None:
+            identities = dict.fromkeys(given.identities[0] for given in files)
+            digest = hashlib.sha256(" ".join(identities).encode()).hexdigest()
+            self.parts.append(BatchPart([], _checked_key(key), digest))
+        for named in rules.choose():
+            named.part = len(self.parts)
+            self._total_bytes += named.file.size
+            given = named.file.input(self._wanted, self._options)
+            # A file that was loaded in format 1 is read to find its rows, and may be older than some columns.
+            is_old = rules.unrecorded_rows(named) is not None
+            optional = self._source.columns.keys() - essential_columns(self._source) if is_old else ()
+            tables = self.read(given, files[named], named.columns, optional=optional)
+            self.parts.append(BatchPart(self._counted(tables, named.file)))
+
+    def has_columns(self, named: NamedInput, columns: Collection[str]) -> bool:
+        """Whether a file or a table has any of some declared columns."""
+        given = named.file.input(self._wanted, self._options)
+        return not set(columns).isdisjoint(_column_names(given, next(given.blocks()), columns) or ())
+
+    def read(
+        self,
+        given: Input,
+        folder_headers: Iterable[Collection[str]] = (),
+        seen: dict[str, None] | None = None,
+        *,
+        set_aside: SetAside = None,
+        optional: Collection[str] = (),
+    ) -> Iterator[pa.Table]:
+        """The good rows of one input, as tables of the source's columns. Its own columns are added to `seen`."""
+        declared, seen = self._source.input_columns, {} if seen is None else seen
         has_rows = False
-        for block in self._blocks(given, folder_headers, self._rejects.add if self._rejects else None, seen):
+        for block in self._blocks(
+            given, folder_headers, self._rejects.add if self._rejects else set_aside, seen, optional
+        ):
             seen |= dict.fromkeys(block.raw.names)
             has_rows = True
-            yield block.good(pa.table(block.columns))
+            yield self._completed(block.good(pa.table({name: block.columns[name] for name in declared})))
         ignored = (name for name in seen if name not in declared and name != PROBLEM_COLUMN)
         absent = (name for name in declared if has_rows and name not in seen)
         self.ignored = list(dict.fromkeys(chain(self.ignored, ignored)))
         self.absent = list(dict.fromkeys(chain(self.absent, absent)))
         self.notes += given.notes
 
-    def report(self, appended: Appended) -> IngestReport:
+    def report(self, appended: Appended, outcome: LoadOutcome | None = None) -> IngestReport:
         """`appended` has the outcomes of this batch's parts."""
-        # The log has the last word: another process may have loaded a file meanwhile.
-        repeats = [self._paths.get(position) for position, outcome in enumerate(appended.parts) if not outcome.counted]
+        outcome = outcome or LoadOutcome()
+        # To a source with an id, a row that an earlier load had is one more repeat.
+        repeats = outcome.skipped_rows if self._source.id is not None else 0
         return IngestReport(
             self._source.name,
-            rows=appended.rows,
+            rows=appended.rows - outcome.deleted_keys,
             ignored_columns=self.ignored,
             absent_columns=self.absent,
-            skipped_files=[str(path) for path in (*self._skipped, *repeats) if path is not None],
-            repeated_ids=appended.repeated_ids,
+            skipped_files=outcome.skipped_files,
+            repeated_ids=appended.repeated_ids + repeats,
             differing_ids=appended.differing_ids,
             differing_examples=appended.differing_examples,
             rejected_rows=self._rejects.count if self._rejects else 0,
-            replayed=None in repeats,
-            notes=[*self.notes, *(self._rejects.notes if self._rejects else ())],
+            replayed=not all(part.counted for part in appended.parts),
+            notes=[*self.notes, *outcome.notes, *(self._rejects.notes if self._rejects else ())],
+            batch=appended.number,
+            skipped_rows=outcome.skipped_rows - repeats,
+            replaced_rows=appended.removed_rows,
+            deleted_keys=outcome.deleted_keys,
+            erased_rows=outcome.erased_rows,
         )
 
     def _blocks(
-        self, given: Input, folder_headers: Iterable[Collection[str]], set_aside: SetAside, names: dict[str, None]
+        self,
+        given: Input,
+        folder_headers: Iterable[Collection[str]],
+        set_aside: SetAside,
+        names: dict[str, None],
+        optional: Collection[str],
     ) -> Iterator[Block]:
         """Checks that the input has the columns that it needs, and adds those of its first block to `names`."""
         source, declared = self._source, self._source.input_columns
         blocks = given.blocks()
         first = next(blocks)
         names |= dict.fromkeys(first.names)
-        required = [name for name in declared if name not in self._optional]
+        required = [name for name in declared if name not in self._optional and name not in optional]
         present = _column_names(given, first, required)
         if first.form == "records":
             # Records may leave a field out. But a row is useless without an essential one, and a near miss is a typo.
             essential = essential_columns(source)
             lacking = [name for name in required if name not in (present or ())]
             required = [name for name in lacking if name in essential or misspelling_of(name, present or (), declared)]
-        if present is not None and (missing := missing_columns(required, present, folder_headers, source)):
-            raise lacks_columns(given.name, missing, f"by {source.name}", present, declared)
-        times = [name for name in (source.time, source.available_at) if name in declared]
-        return read_blocks(given, chain([first], blocks), declared, times, self._options, set_aside)
+        missing = [] if present is None else missing_columns(required, present, folder_headers, source)
+        lacks = partial(lacks_columns, given.name, missing, f"by {source.name}", present or (), declared)
+        in_deletes = self._needed_in_deletes()
+        if missing and (source.deleted is None or not {source.deleted[0], *in_deletes}.isdisjoint(missing)):
+            raise lacks()
+        versioned = [source.id, source.updated_at] if source.updated_at else []
+        never_null = [name for name in (source.time, source.available_at, *versioned) if name in declared]
+        if source.deleted is None:
+            return read_blocks(given, chain([first], blocks), declared, never_null, self._options, set_aside)
+        deletes = Deletes(*source.deleted, in_deletes, lacks if missing else None)
+        return read_blocks(given, chain([first], blocks), declared, never_null, self._options, set_aside, deletes)
 
-    def _has_good_row(self, given: Input, folder_headers: FolderHeaders) -> bool:
-        return next(self._blocks(given, folder_headers, lambda _: None, {}), None) is not None
+    def _needed_in_deletes(self) -> set[str | None]:
+        source = self._source
+        if source.kind == "events":
+            return {source.id, source.updated_at}
+        return {*source.keys[-1], source.time if self._as_of is None else None}
 
-    def _digests(self, file: InputFile) -> list[str]:
-        """The first is the one to record. The log may know the file by any of them."""
-        digests, path = file.digests(self._wanted), file.path.as_posix()
-        if f"={DUCKDB_NULL}/" in path:
-            # A stored project may have loaded this folder's value as text, and its files must not count twice.
-            digests += InputFile(file.path, folder_columns(path, [HIVE_NULL])).digests(self._wanted)
-        return digests
+    def _completed(self, rows: pa.Table) -> pa.Table:
+        """The rows with the batch's `as_of`, and with a time from which each delete of a table's key is available."""
+        source, as_of = self._source, self._as_of
+        if source.time is None:
+            rows = rows if as_of is None else with_time(rows, AS_OF, np.ones(len(rows), np.bool_), as_of)
+        elif as_of is not None:
+            rows = with_time(rows, source.time, rows[source.time].is_null().to_numpy(), as_of)
+        if source.kind == "table" and source.deleted and source.time and source.available_at in rows.column_names:
+            available = pc.coalesce(rows[source.available_at], rows[source.time])
+            rows = rows.set_column(rows.column_names.index(source.available_at), source.available_at, available)
+        return rows
 
-    def _counted(self, tables: Iterator[pa.Table], file: InputFile | None = None) -> Iterator[pa.Table]:
+    def _no_rows(self) -> pa.Table:
+        return pa.schema({name: arrow_type(dtype) for name, dtype in self._source.input_columns.items()}).empty_table()
+
+    def _counted(self, tables: Iterator[pa.Table], file: InputFile | TableInput | None = None) -> Iterator[pa.Table]:
         """Passes the tables on, and reports the progress."""
         for table in tables:
             self.rows_read += table.num_rows
@@ -306,7 +383,7 @@ class IngestBatch:
 
 def essential_columns(source: Source) -> set[str]:
     """The columns without which a row of the source is useless."""
-    return set(filter(None, [source.time, source.id, source.available_at, *chain.from_iterable(source.keys)]))
+    return set(filter(None, [source.time, source.id, source.available_at, source.updated_at, *chain(*source.keys)]))
 
 
 def _column_names(given: Input, first: RawRows, sought: Collection[str]) -> list[str] | None:
@@ -370,12 +447,14 @@ def commit(
     open_store: Callable[[], OnlineStore],
     before_commit: Callable[[], None] | None = None,
     in_transaction: Callable[[ManifestTransaction], object] | None = None,
+    rules: LoadRules | None = None,
 ) -> list[CommittedBatch]:
     """Appends all the batches to the log or none of them, and then syncs the online store.
 
     A failure to sync is returned and not raised, so that no caller takes it for a reason to send the rows again.
     """
-    appended = log.append(source, [part for batch in batches for part in batch.parts], before_commit, in_transaction)
+    parts = [part for batch in batches for part in batch.parts]
+    appended = log.append(source, parts, before_commit, in_transaction, rules)
     sync_error = None
     try:
         with unacknowledged(log, appended.batch):
@@ -386,7 +465,10 @@ def commit(
     for batch in batches:
         outcomes = list(islice(remaining, len(batch.parts)))
         first_rows = sum(outcome.first_rows for outcome in outcomes)
-        committed.append(CommittedBatch(batch.report(Appended(outcomes)), first_rows, sync_error))
+        is_replay = not all(outcome.counted for outcome in outcomes)
+        own = Appended(outcomes) if is_replay else replace(appended, parts=outcomes)
+        outcome = rules and (rules.replayed() if is_replay else rules.outcome)
+        committed.append(CommittedBatch(batch.report(own, outcome), first_rows, sync_error))
     return committed
 
 
@@ -402,6 +484,8 @@ def ingest(
     rejects: object = None,
     idempotency_key: str | None = None,
     progress: Progress | None = None,
+    loading: LoadOptions = _PLAIN_LOAD,
+    query: str | None = None,
 ) -> IngestReport:
     """Stores all of `data` as one batch, or none of it. With `rejects`, bad rows go to that file and the rest count.
 
@@ -409,11 +493,19 @@ def ingest(
     the `optional` columns.
     """
     options = options or _DEFAULT_OPTIONS
-    files = files_in(data, ColumnSelection(source.input_columns), options)
-    bad_rows = None if rejects is None else Rejects(rejects, [file.path for file in files or ()], options)
+    wanted = ColumnSelection(source.input_columns)
+    files = files_in(data, wanted, options, query)
+    if files is None and loading.replace and not loading.snapshot:
+        raise InputError("replace takes the place of a file's earlier load, and these rows are in memory. Undo theirs.")
+    paths = [file.path for file in files or () if isinstance(file, InputFile)]
+    bad_rows = None if rejects is None else Rejects(rejects, paths, options)
     if bad_rows is not None:
         bad_rows.columns = list(source.input_columns)
-    batch = IngestBatch(source, optional, options, bad_rows, progress)
+    batch = IngestBatch(source, optional, options, bad_rows, progress, loading.as_of)
+    if loading.as_of is not None and source.time is not None and not (loading.snapshot or source.deleted):
+        batch.notes.append(
+            f"as_of changed nothing: the rows of {source.name} have their own time, and none is a delete."
+        )
 
     def finish_reading() -> None:
         if before_commit is not None:
@@ -425,11 +517,27 @@ def ingest(
             progress(batch.rows_read, 1.0)
 
     try:
-        if files is None:
+        rules = None
+        if files is not None or loading.snapshot:
+            folders = _folders(data) if files else []
+            inputs = {NamedInput(file, wanted, folders): headers for file, headers in (files or {}).items()}
+            rules = LoadRules(
+                log,
+                source,
+                loading,
+                options,
+                list(inputs),
+                batch.has_columns,
+                lambda: bool(bad_rows and bad_rows.count),
+            )
+        if files is None or rules is None:
             batch.add_rows(data, idempotency_key)
         else:
-            batch.add_files(files, idempotency_key, log)
-        ((report, _, sync_error),) = commit(source, [batch], log, lambda: store, finish_reading)
+            batch.add_files(inputs, idempotency_key, rules)
+        if loading.snapshot:
+            # The rules put the deletes here.
+            batch.parts.append(BatchPart([]))
+        ((report, _, sync_error),) = commit(source, [batch], log, lambda: store, finish_reading, rules=rules)
     finally:
         if bad_rows is not None:
             bad_rows.close()
@@ -440,3 +548,7 @@ def ingest(
     if sync_error is not None:
         raise sync_error
     return report
+
+
+def _folders(paths: Any) -> list[Path]:
+    return [Path(path) for path in (paths if isinstance(paths, list | tuple) else [paths]) if os.path.isdir(path)]  # noqa: PTH112

@@ -36,6 +36,8 @@ class Reject(NamedTuple):
     read: Mapping[str, object]
     #: The others, as they came.
     given: Mapping[str, object]
+    #: Its line or its row in the input.
+    number: int
 
 
 class Rejects:

@@ -139,7 +139,7 @@ def test_quotes_keep_csv_text_from_being_null(storage, write):
 
 def test_a_file_counts_once_by_its_content(storage, write):
     first, copy = write("first.csv", CSV), write("copy.csv.gz", gzip.compress(CSV.encode()))
-    assert storage.ingest([first, copy]) == IngestReport("events", 3, [], [], skipped_files=[str(copy)])
+    assert storage.ingest([first, copy]) == IngestReport("events", 3, [], [], [str(copy)], batch=1)
     report = storage.ingest(str(first))
     assert (report.rows, report.skipped_files) == (0, [str(first)])
     assert storage.ingest(write("first.csv", HEADER + "007,1,2024-01-01")).rows == 1
@@ -233,10 +233,10 @@ def test_a_folder_counts_once_though_the_columns_of_its_folders_are_declared_lat
     with_split = replace(EVENTS, columns={**EVENTS.columns, "split": DType.STR})
     with_both = replace(EVENTS, columns={**with_split.columns, "shop": DType.STR})
     assert storage.ingest(tmp_path / "rows").rows == len(TABLE)
-    assert storage.ingest(tmp_path / "rows", with_split).skipped_files == [str(path)]
-    pq.write_table(TABLE[:1], path)
-    assert storage.ingest(tmp_path / "rows", with_split).rows == 1
-    assert storage.ingest(tmp_path / "rows", with_both).skipped_files == [str(path)]
+    for source in (with_split, with_both):
+        assert storage.ingest(tmp_path / "rows", source).replaced_rows == len(TABLE)
+        assert storage.ingest(tmp_path / "rows", source).skipped_files == [str(path)]
+    assert storage.logged(with_both).select(["shop", "split"]).to_pylist() == [{"shop": "a", "split": "b"}] * len(TABLE)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,240 @@
+"""Compares the rows of a batch with rows of the log, by hashes of their values.
+
+`match_rows` pairs equal rows, as multisets. `compare_snapshot` finds what a snapshot changes in a table. Both write a
+few words for each row into partitions, and work through those one at a time. What they find is kept as runs of numbers:
+sequence numbers for the log's rows, and places in the batch for the batch's.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fulmen.operators.types import INT_MAX, INT_MIN, DType
+from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
+from fulmen.platform.eventlog.append import StagedBatch
+from fulmen.platform.eventlog.dedup import HashPartitions, hash_rows, hash_values
+from fulmen.platform.eventlog.files import LogFile
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.manifest import Contents
+from fulmen.platform.eventlog.spans import Numbers, Spans
+from fulmen.platform.source import AS_OF, INGESTED, Source
+from fulmen.platform.versions import deciding_columns, is_delete
+
+Mask = NDArray[np.bool_]
+#: Marks the rows of a table that take no part in a comparison.
+Exclude = Callable[[pa.Table], Mask]
+#: A row's time of ingest, and its batch's `as_of`.
+Stamp = tuple[int, int | None]
+
+_ENTRIES_AT_ONCE = 2**18
+_STAMP_COLUMNS = {INGESTED: DType.DATETIME, AS_OF: DType.DATETIME}
+#: In place of the number of a batch's part, for a row of the log.
+_STORED = -1
+_DROPPED, _RETIMED, _EXCLUDED = range(3)
+_RELIED_ON, _MISSING = range(2)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """A source's rows, as one transaction listed them."""
+
+    log: EventLog
+    contents: Contents | None
+    files: Sequence[LogFile]
+
+    def tables(
+        self, columns: Mapping[str, DType], spans: Spans | None = None, times: tuple[int, int] = (INT_MIN, INT_MAX)
+    ) -> Iterator[pa.Table]:
+        if self.contents is not None:
+            files = [file for file in self.files if spans is None or spans.meets(*file.span)]
+            for rows in self.log.tables(self.contents, files, columns, times):
+                yield rows if spans is None else rows.filter(spans.contains(rows[SEQUENCE].to_numpy()))
+
+    @property
+    def end(self) -> int:
+        return 1 + max((file.last_sequence for file in self.files), default=0)
+
+
+class _SpanSorter(HashPartitions):
+    """Takes distinct numbers in any order, each with a label, and gives the numbers of each label."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        super().__init__(3)
+        self._start, self._step = start, (stop - start) // 256 + 1
+
+    def add(self, numbers: Numbers, labels: Numbers | int) -> None:
+        self.write(_entries((numbers - self._start) // self._step << 56, numbers, labels))
+
+    def by_label(self) -> dict[int, Spans]:
+        edges = defaultdict(list)
+        for entries in self.partitions(_ENTRIES_AT_ONCE):
+            _, numbers, labels = entries.view(np.int64).T
+            order = np.lexsort((numbers, labels))
+            for start, stop in pairwise([*np.flatnonzero(_is_first(labels[order])), len(order)]):
+                edges[int(labels[order[start]])].append(Spans.of(numbers[order[start:stop]]).edges)
+        return defaultdict(Spans, {label: Spans(np.concatenate(parts)) for label, parts in edges.items()})
+
+
+@dataclass(frozen=True)
+class Matches:
+    #: The log's rows that took part.
+    compared: Spans = field(default_factory=Spans)
+    #: By the number of a part, those of them that equal its rows.
+    found: dict[int, Spans] = field(default_factory=lambda: defaultdict(Spans))
+    #: The batch's rows that equal one of the log which is to stay.
+    known: Spans = field(default_factory=Spans)
+    #: Those that equal one which is to be read again, by its stamp.
+    again: dict[Stamp, Spans] = field(default_factory=dict)
+
+
+def match_rows(
+    stored: Iterator[pa.Table],
+    staged: StagedBatch,
+    parts: Collection[int],
+    columns: Collection[str],
+    exclude: Exclude,
+    read_again: Spans,
+    end: int,
+) -> Matches:
+    """Pairs each row with at most one that has the same values in `columns`.
+
+    The stored rows have the columns that `exclude` reads, INGESTED and AS_OF. Their numbers are below `end`.
+    """
+    compared, as_of = [], {}
+    with HashPartitions(4) as hashes, _SpanSorter(0, end) as found, _SpanSorter(0, staged.count) as places:
+        for rows in stored:
+            rows = rows.filter(~exclude(rows))
+            numbers, ingested = rows[SEQUENCE].to_numpy(), _micros(rows[INGESTED])
+            compared.append(Spans.of(numbers))
+            hashes.write(_entries(hash_rows(rows, columns), numbers, _STORED, ingested))
+            firsts = np.flatnonzero(_is_first(ingested))
+            as_of |= zip(ingested[firsts].tolist(), rows[AS_OF].take(firsts).cast(pa.int64()).to_pylist(), strict=True)
+        if not any(compared):
+            return Matches()
+        for part in parts:
+            for numbers, rows in staged.tables(part):
+                hashes.write(_entries(hash_rows(rows, columns), numbers, part, 0)[~exclude(rows)])
+        for entries in hashes.partitions(_ENTRIES_AT_ONCE):
+            values, numbers, origins, ingested = entries.view(np.int64).T
+            old, new = _pairs(values, origins == _STORED)
+            found.add(numbers[old], origins[new])
+            places.add(numbers[new], np.where(read_again.contains(numbers[old]), ingested[old], INT_MIN))
+        by_time = places.by_label()
+        known = by_time.pop(INT_MIN, Spans())
+        again = {(moment, as_of[moment]): spans for moment, spans in by_time.items()}
+        return Matches(Spans.union(compared), found.by_label(), known, again)
+
+
+def _pairs(values: Numbers, is_stored: Mask) -> tuple[Numbers, Numbers]:
+    """Pairs the first stored entry of each value with its first new one, and so on. The stored ones come first."""
+    order = np.argsort(values, kind="stable")
+    is_first, is_stored = _is_first(values[order]), is_stored[order]
+    groups, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
+    counts = np.bincount(groups[is_stored], minlength=len(starts))[groups]
+    new = np.flatnonzero(~is_stored & (np.arange(len(order)) - starts[groups] < 2 * counts))
+    return order[new - counts[new]], order[new]
+
+
+def stamped_columns(source: Source) -> dict[str, DType]:
+    """What `match_rows` needs of the log."""
+    return source.input_columns | _STAMP_COLUMNS
+
+
+@dataclass(frozen=True)
+class SnapshotChanges:
+    #: The batch's rows that the table has already, or that a later row of the batch hides.
+    unchanged: Spans
+    #: Those that are dated before the row or the delete that they follow, and so hold from the snapshot's time.
+    retimed: Spans
+    excluded: Spans
+    #: The log's rows and deletes that the snapshot would have stored, had they not been there.
+    relied_on: Spans
+    #: The last row of each key that the snapshot lacks.
+    missing: Spans
+
+
+def compare_snapshot(
+    source: Source, stored: StoredRows, staged: StagedBatch, at: int, exclude: Exclude
+) -> SnapshotChanges:
+    """Compares all of a batch with the table as of `at`. A key whose rows are excluded stays as it is."""
+    values = [name for name in source.input_columns if name != source.time]
+
+    def entries_of(
+        rows: pa.Table, numbers: Numbers, origin: Numbers | int, *times: Numbers | int
+    ) -> NDArray[np.uint64]:
+        low = sum(hash_values(rows[name], f"key {name}") for name in source.keys[-1])
+        # A delete has no values.
+        content = (hash_rows(rows, values) | np.uint64(1)) * ~is_delete(source, rows)
+        return _entries(hash_rows(rows, source.keys[-1]), low, content, numbers, origin, *times)
+
+    with HashPartitions(7) as hashes, _SpanSorter(0, stored.end) as old, _SpanSorter(0, staged.count) as new:
+        for rows in stored.tables({name: source.columns[name] for name in values} | deciding_columns(source)):
+            times = (rows[TIME].to_numpy(), 0) if source.time else (_micros(rows[AS_OF]), _micros(rows[INGESTED]))
+            hashes.write(entries_of(rows, rows[SEQUENCE].to_numpy(), _STORED, *times))
+        for part in range(len(staged.spans)):
+            for numbers, rows in staged.tables(part):
+                moments = _micros(rows[source.time]) if source.time else at
+                hashes.write(entries_of(rows, numbers, exclude(rows).astype(np.int64), moments, 0))
+        for entries in hashes.partitions(_ENTRIES_AT_ONCE):
+            if len(entries):
+                _compare_keys(entries.view(np.int64), at, source.time is not None, old, new)
+        places, sequences = new.by_label(), old.by_label()
+    return SnapshotChanges(
+        places[_DROPPED], places[_RETIMED], places[_EXCLUDED], sequences[_RELIED_ON], sequences[_MISSING]
+    )
+
+
+def _compare_keys(entries: Numbers, at: int, has_time: bool, old: _SpanSorter, new: _SpanSorter) -> None:
+    """Compares all the rows of some keys. The stored entries come first, and both kinds are in their order."""
+    entries = entries[np.lexsort((entries[:, 1], entries[:, 0]))]
+    high, low, contents, numbers, origins, times, ingested = entries.T
+    is_first = _is_first(high) | _is_first(low)
+    keys, is_stored, is_new = np.cumsum(is_first) - 1, origins == _STORED, origins == 0
+    if not has_time:
+        # These are the times that `versions.stored_rows` gives.
+        firsts = np.minimum.reduceat(np.where(is_stored, ingested, INT_MAX), np.flatnonzero(is_first))
+        times = np.where(times > INT_MIN, times, np.where(ingested == firsts[keys], STATIC_TIME, ingested))
+    order = np.lexsort((times, keys))
+    moments = np.empty_like(keys)
+    moments[order] = np.cumsum(_is_first(keys[order]) | _is_first(times[order])) - 1
+
+    def last(groups: Numbers, among: Mask) -> Numbers:
+        """For each entry, the last of its group that is among those, or -1."""
+        chosen, lasts = order[among[order]], np.full(len(groups), -1)
+        chosen = chosen[_is_first(groups[chosen][::-1])[::-1]]
+        lasts[groups[chosen]] = chosen
+        return lasts[groups]
+
+    itself, current = np.arange(len(keys)), last(keys, is_stored & (times <= at))
+    holds, is_hidden = last(keys, is_new & (times <= at)) == itself, is_new & (last(moments, is_new) != itself)
+    # The row that is to hold is compared with the one that does, and any other with the stored row of its own time.
+    other = np.where(holds, current, last(moments, is_stored))
+    has_other = is_new & ~is_hidden & (other >= 0)
+    is_same = has_other & (contents == contents[other]) & ((times <= times[other]) | (not has_time))
+    new.add(numbers[is_same | is_hidden], _DROPPED)
+    new.add(numbers[has_other & ~is_same & (times < times[other])], _RETIMED)
+    new.add(numbers[origins > 0], _EXCLUDED)
+    is_missing = (current == itself) & (last(keys, ~is_stored) < 0)
+    old.add(numbers[other[is_same]], _RELIED_ON)
+    old.add(numbers[is_missing], np.where(contents[is_missing] == 0, _RELIED_ON, _MISSING))
+
+
+def _entries(*words: NDArray[np.integer] | int) -> NDArray[np.uint64]:
+    return np.column_stack([word.astype(np.uint64) for word in np.broadcast_arrays(*words)])
+
+
+def _is_first(values: Numbers) -> Mask:
+    """Which values differ from the one before them."""
+    is_first = np.ones(len(values), np.bool_)
+    is_first[1:] = values[1:] != values[:-1]
+    return is_first
+
+
+def _micros(times: pa.ChunkedArray) -> Numbers:
+    micros: Numbers = times.cast(pa.int64()).fill_null(INT_MIN).to_numpy()
+    return micros
