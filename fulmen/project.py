@@ -64,6 +64,11 @@ class Project:
         source: str,
         data: object,
         *,
+        snapshot: bool = False,
+        as_of: datetime | str | None = None,
+        replace: bool = False,
+        append: bool = False,
+        query: str | None = None,
         rejects: str | os.PathLike[str] | None = None,
         idempotency_key: str | None = None,
         progress: "Progress | None" = None,
@@ -74,6 +79,10 @@ class Project:
         The source is registered on first use. The same file twice counts once, and so does one `idempotency_key`. A
         bad row stops the call, unless `rejects` names a file to set it aside in. `time_format`, `timezone`,
         `epoch_unit`, `decimal_mark`, `encoding`, `null_values` and `quoting` settle what the input leaves unclear.
+
+        A `snapshot` is the whole of a table, so the keys that it lacks are deleted, from `as_of` or else from now.
+        Other events under a path that was loaded may need `replace` (in place of that load) or `append` (the new rows
+        only). With `query`, `data` is the URL of a database.
         """
         if not isinstance(source, str):
             raise InputError(f"ingest takes the name of a source first, as text, not a {type(source).__name__}.")
@@ -81,11 +90,15 @@ class Project:
 
         from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
         from fulmen.platform.ingest.pipeline import ingest
+        from fulmen.platform.ingest.reloads import LoadOptions
         from fulmen.platform.maintenance import compact_if_due
 
         if unknown := sorted(reading.keys() - ReadArguments.__optional_keys__):
-            known = [*ReadArguments.__optional_keys__, "rejects", "idempotency_key", "progress"]
+            known = [*ReadArguments.__optional_keys__, "rejects", "idempotency_key", "progress", "query"]
+            known += ["snapshot", "as_of", "replace", "append"]
             raise InputError(f'ingest has no argument "{unknown[0]}".{suggestion(unknown[0], known)}')
+        options = ReadOptions(**reading)
+        loading = LoadOptions.checked(found.source, options, as_of, snapshot=snapshot, replace=replace, append=append)
         stores = self._stores
         stores.apply_schema_change([found.source])
         register = partial(found.register, stores.registry)
@@ -96,13 +109,24 @@ class Project:
             stores.online,
             register,
             optional=found.undeclared_columns,
-            options=ReadOptions(**reading),
+            options=options,
             rejects=rejects,
             idempotency_key=idempotency_key,
             progress=progress,
+            loading=loading,
+            query=query,
         )
         compact_if_due(stores, source)
         return report
+
+    def batches(self, source: str) -> list[dict[str, Any]]:
+        """A source's batches, oldest first: each one's number as `batch`, `at`, `rows`, `files` and `undone`."""
+        if not isinstance(source, str):
+            raise InputError(f"batches takes the name of a source, as text, not a {type(source).__name__}.")
+        if source not in self._stores.registered_sources():
+            # This raises unless it is declared.
+            self._sources.find(source)
+        return self._stores.log.batches(source) if self._stores.has_rows() else []
 
     def erase(self, source: str, entities: object = None, /, **values: object) -> "EraseReport":
         """Removes the rows that have all these values from every store, as in `erase("clicks", user_id=7)`.
