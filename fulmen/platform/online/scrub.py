@@ -1,4 +1,4 @@
-"""Clears what an erase leaves in the online store: bytes in LMDB's free pages, and replaced chunks in Redis.
+"""Clears what an erase leaves: bytes in LMDB's free pages, replaced chunks in Redis, and rows in large log files.
 
 That visits the whole store, so only a small one is scrubbed by the erase itself. For a larger one the erase leaves a
 mark in `data_dir`, and starts a process that outlives it. The mark goes only once a scrub that began after it has
@@ -14,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fulmen.errors import StorageError
+from fulmen.platform.eventlog.erasure import remove_traces
 from fulmen.platform.runtime.fs import atomic_write
 from fulmen.platform.runtime.process import Channel, start_detached
 from fulmen.platform.settings import Settings
@@ -40,6 +41,7 @@ def scrub_after_erase(stores: Stores) -> None:
 def scrub(stores: Stores) -> None:
     with _folder(stores.settings) as folder:
         marks = list(folder.glob("due-*"))
+    remove_traces(stores.log, stores.catch_up, rewrite=True)
     for name in stores.log.all_contents():
         with stores.online.writing(name) as writer:
             # A rebuild that was killed may have left a partial copy of the source behind.
