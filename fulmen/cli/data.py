@@ -1,4 +1,4 @@
-"""The commands for a project's data: `init`, `get`, `ingest`, `doctor`, `compact` and `erase`."""
+"""The commands for a project's data: `init`, `get`, `ingest` and `batches`."""
 
 import json
 import shlex
@@ -149,8 +149,22 @@ def ingest(
     ctx: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)],
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE", help="CSV, JSON Lines, Arrow or Parquet, or a folder of them.")
+        list[str],
+        typer.Argument(
+            metavar="FILE", help="CSV, JSON Lines, Arrow or Parquet, a folder of them, or a Delta or Iceberg table."
+        ),
     ],
+    snapshot: Annotated[
+        bool, typer.Option("--snapshot", help="The rows are the whole table: delete the keys that they lack.")
+    ] = False,
+    as_of: Annotated[
+        str | None, typer.Option(metavar="TIME", help="From when a table's deletes hold, and rows that have no time.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Load a file in place of its earlier load.")] = False,
+    append: Annotated[bool, typer.Option("--append", help="Add only the rows that its earlier load lacked.")] = False,
+    query: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Read a database, whose URL is given as FILE.")
+    ] = None,
     time_format: TimeFormat = None,
     timezone: Timezone = None,
     epoch_unit: EpochUnit = None,
@@ -166,6 +180,11 @@ def ingest(
         report = open_project(ctx).ingest(
             source,
             files,
+            snapshot=snapshot,
+            as_of=as_of,
+            replace=replace,
+            append=append,
+            query=query,
             rejects=rejects,
             progress=lambda rows, share: show(_describe_progress(rows, share)),
             time_format=time_format,
@@ -188,6 +207,14 @@ def _describe_progress(rows: int, share: float) -> str:
 
 def _say_report(report: "IngestReport", rejects: Path | None) -> None:
     say(f"Ingested {count(report.rows, 'row')} into {report.source}.")
+    if report.replaced_rows:
+        say(f"Removed {count(report.replaced_rows, 'row')} of an earlier load, whose place this one takes.")
+    if report.deleted_keys:
+        say(f"Deleted {count(report.deleted_keys, 'key')} that the snapshot does not have.")
+    if report.skipped_rows:
+        say(f"Skipped {count(report.skipped_rows, 'row')} that {report.source} has already.")
+    if report.erased_rows:
+        say(f"Left out {count(report.erased_rows, 'row')} of erased entities. --replace brings them back.", "yellow")
     for file in report.skipped_files:
         say(f"Skipped {file}: it is already loaded.")
     if report.repeated_ids:
@@ -203,59 +230,30 @@ def _say_report(report: "IngestReport", rejects: Path | None) -> None:
         say(f"Stored as null, since the input lacks them: {', '.join(report.absent_columns)}", "yellow")
     for note in report.notes:
         say(note)
+    if report.batch is not None:
+        say(f"This is batch {report.batch}.")
 
 
-def doctor(
+def batches(
     ctx: typer.Context,
-    rebuild: Annotated[bool, typer.Option("--rebuild", help="First build the online store anew from the log.")] = False,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)],
     as_json: AsJson = False,
 ) -> None:
-    """Check the registry, the event log and the online store against each other. Exits 1 on a problem."""
-    with working("Checking the stores"):
-        report = open_project(ctx).doctor(rebuild=rebuild)
+    """List a source's batches, with the numbers that `undo` takes."""
+    found = open_project(ctx).batches(source)
     if as_json:
-        say_json(report.to_dict())
+        say_json({"source": source, "batches": found})
+    elif not found:
+        say(f"{source} has no batch.")
     else:
-        if report.rebuilt:
-            say("The online store was rebuilt from the event log.", "green")
-        say_table((name, count(rows, "row")) for name, rows in report.rows.items())
-        for note in report.notes:
-            say(note, "yellow")
-        for problem in report.problems:
-            say(problem, "red")
-        say("The stores agree." if report.ok else f"{count(len(report.problems), 'problem')}.", "bold")
-    if not report.ok:
-        raise typer.Exit(1)
-
-
-def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
-    """Merge the event log's small files, and purge the rows that are past their retention."""
-    with working("Compacting"):
-        report = open_project(ctx).compact()
-    if as_json:
-        say_json(report.to_dict())
-        return
-    for name, rows in report.purged_rows.items():
-        say(f"Purged {count(rows, 'row')} of {name}.")
-    if report.orphans_deleted:
-        say(f"Cleared away {count(report.orphans_deleted, 'orphan')}. `fulmen doctor` names those that were kept.")
-    say(f"The event log had {count(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
-
-
-def erase(
-    ctx: typer.Context,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The source's name.")],
-    entity: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="Rows with all these values go.")],
-    as_json: AsJson = False,
-) -> None:
-    """Remove an entity's rows from the event log, the online store, caches and the request log, for good."""
-    values = read_fields(entity)
-    with working("Erasing"):
-        report = open_project(ctx).erase(source, values)
-    if as_json:
-        say_json(report.to_dict())
-        return
-    requests = count(report.logged_requests, "logged request")
-    say(f"Erased {count(report.rows, 'row')} of {report.source}, and {requests}.", "bold")
-    for note in report.notes:
-        say(note, "yellow")
+        rows = (
+            (
+                str(batch["batch"]),
+                utc_text(batch["at"], "seconds"),
+                f"{batch['rows']:,}",
+                "yes" if batch["undone"] else "",
+                some(batch["files"]),
+            )
+            for batch in found
+        )
+        say_table([("batch", "at", "rows", "undone", "files"), *rows])
