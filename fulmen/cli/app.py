@@ -7,7 +7,7 @@ import typer
 
 from fulmen import __version__
 from fulmen.cli.backfill import backfill, verify
-from fulmen.cli.data import get, ingest, init
+from fulmen.cli.data import batches, get, ingest, init
 from fulmen.cli.maintenance import compact, doctor, drop, erase, undo
 from fulmen.cli.migrate import migrate
 from fulmen.cli.release import check, explain, history, release, retire, rollback, status
@@ -38,6 +38,7 @@ for command in (
     demo,
     init,
     ingest,
+    batches,
     check,
     release,
     rollback,
