@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.node import Node, in_order
-from fulmen.operators.types import DType, Kind, from_micros, spell_duration
+from fulmen.operators.types import SECOND, DType, Kind, from_micros, spell_duration
 
 _COMPARISON, _OR, _AND, _SUM, _PRODUCT, _PREFIX, _POWER, _ATOM = range(8)
 #: By operator: its sign, and how tightly that binds.
@@ -133,9 +133,11 @@ def _call(node: Node, inputs: Sequence[_Text]) -> str:
             return f"{inputs[0].within(_ATOM)}.replace({{{', '.join(entries)}}}, {texts[1]})"
         case "dot" | "cosine" if node.inputs[0].op.name == "literal":
             return f"{inputs[1].within(_ATOM)}.{name}({texts[0]})"
+        case "session" if node.inputs[1].op.name == "literal" and (node.inputs[1].params["value"] or 0) > 0:
+            texts[1] = f'"{spell_duration(round(node.inputs[1].params["value"] * SECOND))}"'
         case "udf":
             return f"{params['name']}({', '.join(texts)})"
-    if isinstance(node.op, Aggregate):
+    if isinstance(node.op, Aggregate) or name == "previous":
         for place, value in enumerate(node.inputs):
             if value.op.name == "column":
                 texts[place] = spell_constant(value.params["name"], DType.STR)

@@ -16,6 +16,7 @@ n, x, word, flag, now = request.n, request.x, request.word, request.flag, fm.now
 events = fm.events("events", {"user": int, "tag": str, "price": float}, "ts", ["user", ("user", "tag")])
 history = events.lookup(user=n)
 taste = fm.request({"taste": fm.vector(2)}).taste
+VERSIONS = {"id": "n", "updated_at": "changed", "deleted": ("op", "d")}
 
 
 @fm.udf(returns=float)
@@ -119,6 +120,11 @@ EXPRESSIONS = {
     "pad": history.last_n("price", 3).pad(3, 0),
     "entropy": history.entropy("tag"),
     **{name: getattr(history, name)("price", "tag") for name in ("sum_by", "mean_by")},
+    "tail": history.where(tag="a").tail(5).within("1d").count(),
+    "session": history.session("30m").where(tag="a").count(),
+    "since": history.since(now.dt.floor("1mo")).count(),
+    "previous": history.mean(events.ts - history.previous("ts")),
+    "versions": fm.events("paid", {"user": int, "n": int, "op": str}, "ts", "user", **VERSIONS).lookup(user=n).count(),
     "list_constant": word.str.split().fill_null(["a"]),
 }
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.oracle.aggregates import AGGREGATORS
 from tests.oracle.operators import OPERATORS, UDFS
-from tests.oracle.terms import Aggregate, Call, Column, Constant, Field, Lookup, Now, TableValue
+from tests.oracle.terms import Aggregate, Call, Column, Constant, Field, Lookup, Now, Previous, Stream, TableValue
 from tests.oracle.values import (
     BOOL,
     DAY,
@@ -71,6 +71,7 @@ _SPAN = 20
 _BUSY = {"user": 0.7, "tag": 0.7, "x": 0.3, "due": 0.4}
 _LENGTHS = [length * SECOND for length in (1, 2, 5, 5, 10, 10, 15, 15)] + [1, 5 * SECOND + 1, 3_000_000 * DAY]
 _OFFSETS = [0, 0, 0, 0, SECOND, 5 * SECOND, 1]
+_CUTS = {"tail": INT, "session": FLOAT, "since": TIME}
 _SPLIT = next(each for each in OPERATORS if each.spelling == "{0}.str.split()")
 
 
@@ -103,6 +104,10 @@ def every_signature():
         for aggregator in AGGREGATORS
     ]
     values = {aggregate.type: aggregate for aggregate in aggregates} | fields
+    cut = history
+    for method, dtype in _CUTS.items():
+        cut = Stream(cut, cut=(method, fields[dtype]))
+    aggregates.append(Aggregate(AGGREGATORS[0], cut, (Previous(Stream(history), columns[BOOL]),), (), ()))
     return aggregates + [
         Call(operator, tuple(values[dtype] for dtype in operator.takes)) for operator in OPERATORS + UDFS
     ]
@@ -197,8 +202,49 @@ class _Author:
         count = self.chance.randint(1, 3)
         return [Aggregate(aggregator, lookup, conditions, self.windows(), values) for _ in range(count)]
 
+    def comparison(self, lookup, depth):
+        """A condition that fails for no event."""
+        column = self.pick(columns_of(lookup.source), self.chance.choice([INT, STR, BOOL]))
+        sign = self.chance.choice(["==", "==", "!=", "<="] if column.type != BOOL else ["==", "!="])
+        operator = next(each for each in OPERATORS if f" {sign} " in each.spelling and each.takes == (column.type,) * 2)
+        if depth and self.often(0.3):
+            column = Previous(self.stream(lookup, depth - 1), column)
+        other = self.request_value(column.type) if self.often(0.5) else self.constant(column.type)
+        return Call(operator, (column, other))
+
+    def cut_argument(self, dtype):
+        if dtype == TIME and self.often(0.7):
+            return self.pick([value for value in self.values if value.type == TIME], TIME)
+        if self.often(0.3):
+            return self.request_value(dtype)
+        usual = {INT: [1, 2, 5, 40], FLOAT: [0.5, 1.0, 2.0, 5.0]}.get(dtype)
+        return Constant(dtype, self.chance.choice(usual)) if usual else self.constant(dtype)
+
+    def stream(self, lookup, depth, cuts=None):
+        """Conditions, windows and cuts in any order. `depth` is how deep `previous` may be nested in its conditions."""
+        stream, cuts = lookup, self.chance.choice([0, 0, 0, 1]) if cuts is None else cuts
+        for method in [*self.chance.choices(list(_CUTS), [3, 2, 1], k=cuts), None]:
+            conditions = tuple(self.comparison(lookup, depth) for _ in range(self.chance.choice([0, 0, 1, 1, 2])))
+            cut = method and (method, self.cut_argument(_CUTS[method]))
+            stream = Stream(stream, conditions, self.windows() if self.often(0.4) else (), cut)
+        return stream
+
+    def by_position(self):
+        aggregator, lookup = self.chance.choice(AGGREGATORS), self.lookup(EVENT_KEYS)
+        stream = self.stream(lookup, 2, self.chance.choice([0, 1, 1, 1, 2, 3]))
+        values = [
+            self.expression(dtype, self.chance.choice([0, 0, 1]), lookup.source) for dtype in aggregator.value_types
+        ]
+        if values and isinstance(values[0], Column) and self.often(0.4):
+            values[0] = Previous(self.stream(lookup, 1), values[0])
+        return [
+            Aggregate(aggregator, stream, (), self.windows(), tuple(values)) for _ in range(self.chance.randint(1, 2))
+        ]
+
     def add(self):
-        if self.often(0.55):
+        if self.often(0.12):
+            new = self.by_position()
+        elif self.often(0.55):
             new = self.aggregates()
         elif self.often(0.3):
             lookup = self.lookup(TABLE_KEYS)

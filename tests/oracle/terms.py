@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tests.oracle.aggregates import Aggregator
 from tests.oracle.operators import AND, Operator
-from tests.oracle.values import FAILED, FLOAT, TIME, as_type, to_datetime
+from tests.oracle.values import FAILED, FLOAT, SECOND, TIME, as_type, to_datetime
 
 term = dataclass(frozen=True, eq=False, repr=False)
 
@@ -116,6 +116,12 @@ class Call(Term):
             values = [as_type(value, FLOAT) if isinstance(value, int) else value for value in values]
         return as_type(self.operator.meaning(*values), self.type)
 
+    def request_parts(self):
+        if self.reads_events and self.operator.chooses:
+            # A branch fails only the events that take it.
+            return self.operands[0].request_parts()
+        return super().request_parts()
+
     def conjuncts(self):
         return [part for operand in self.operands for part in operand.conjuncts()] if self.operator is AND else [self]
 
@@ -147,6 +153,89 @@ class Lookup(Term):
 
 
 @term
+class Stream(Term):
+    """Its value is the events of a lookup, or of another stream, that some conditions, windows and a cut keep.
+
+    No condition may fail for an event. `cut` is a method's name and its argument.
+    """
+
+    inner: Term
+    conditions: tuple = ()
+    windows: tuple = ()
+    cut: tuple | None = None
+
+    @property
+    def source(self):
+        return self.inner.source
+
+    @property
+    def lookup(self):
+        return self.inner.lookup if isinstance(self.inner, Stream) else self.inner
+
+    def compute(self, request, event):
+        rows = self.inner.value(request)
+        read = [part for condition in self.conditions for part in condition.request_parts()]
+        if rows is FAILED or any(part.value(request) is FAILED for part in [*read, *(self.cut or ())[1:]]):
+            return FAILED
+        rows = [
+            row
+            for row in rows
+            if all(offset < request.at - row["ts"] <= offset + length for length, offset in self.windows)
+            and all(condition.value(request, row) for condition in self.conditions)
+        ]
+        return kept_by(self.cut[0], self.cut[1].value(request), rows, request.at) if self.cut else rows
+
+    def __repr__(self):
+        return f"{self.inner}{spell_steps(self.conditions, self.windows)}" + (
+            ".{}(fm.lit({}))" if self.cut and isinstance(self.cut[1], Constant) else ".{}({})" if self.cut else ""
+        ).format(*self.cut or ())
+
+
+def kept_by(method, argument, rows, at):
+    """What `tail`, `session` or `since` keeps of some rows, which stand oldest first."""
+    if argument is None:
+        return []
+    if method == "tail":
+        return rows[max(0, len(rows) - argument) :] if argument > 0 else []
+    if method == "since":
+        return [row for row in rows if row["ts"] >= argument]
+    times = [*(row["ts"] for row in rows), at]
+    pauses = [place for place in range(len(rows)) if times[place + 1] - times[place] > argument * SECOND]
+    return rows[pauses[-1] + 1 :] if pauses else rows
+
+
+def spell_steps(conditions, windows):
+    filters = [f".where({condition})" for condition in conditions]
+    spans = [".within(timedelta(0, 0, {}), timedelta(0, 0, {}))".format(*window) for window in windows]
+    return "".join(filters[:1] + spans + filters[1:])
+
+
+@term
+class Previous(Term):
+    stream: Stream
+    column: Column
+    reads_events = True
+
+    @property
+    def type(self):
+        return self.column.type
+
+    def request_parts(self):
+        return [self.stream]
+
+    def compute(self, request, event):
+        if self not in request.known:
+            kept, latest, request.known[self] = set(map(id, self.stream.value(request))), None, {}
+            for row in self.stream.lookup.value(request):
+                request.known[self][id(row)] = latest
+                latest = self.column.value(request, row) if id(row) in kept else latest
+        return request.known[self][id(event)]
+
+    def __repr__(self):
+        return f"{self.stream}.previous({self.column})"
+
+
+@term
 class TableValue(Term):
     lookup: Lookup
     column: Column
@@ -168,7 +257,7 @@ class TableValue(Term):
 @term
 class Aggregate(Term):
     aggregator: Aggregator
-    lookup: Lookup
+    lookup: Lookup | Stream
     conditions: tuple
     #: Pairs of a length and an offset, in microseconds.
     windows: tuple
@@ -201,8 +290,6 @@ class Aggregate(Term):
         return as_type(meaning(values, ages) if self.aggregator.sees_ages else meaning(values), self.type)
 
     def __repr__(self):
-        filters = [f".where({condition})" for condition in self.conditions]
-        windows = [".within(timedelta(0, 0, {}), timedelta(0, 0, {}))".format(*window) for window in self.windows]
-        steps = "".join(filters[:1] + windows + filters[1:])
+        steps = spell_steps(self.conditions, self.windows)
         values = ", ".join(map(repr, self.values))
         return f"{self.lookup}{steps}.{self.aggregator.name}({values}{self.aggregator.arguments})"

@@ -1,6 +1,6 @@
 """Finds the events that pass each filter of a scan, and where its windows' bounds fall among them.
 
-1. `RequestInputs` finds the request's values that a filter reads, and picks one equality with such a value as a match.
+1. `inputs.py` finds the request's values that a filter reads, and picks one equality with such a value as a match.
 2. `Masks` turns each other condition into a bitmap over the events.
 3. `group_by_match` groups the events by the matched column, so that each request gathers its own.
 4. `FilteredEvents` lists the events of each filter once, as the AND of its bitmaps, and ranks every bound in that list.
@@ -8,122 +8,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen.operators.aggregator import TIME_SLOT, aggregator_of
+from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.machine import cell_from_float, count_ones, float_from_cell, subtract_checked, trailing_zeros
-from fulmen.operators.node import COLUMN, LITERAL, NOW, Node, in_order, make_node
-from fulmen.operators.scalar import EQUAL, IS_NULL, LESS, LESS_EQUAL, OR, count_below
-from fulmen.operators.streams import WHERE, StreamParts, parts_of
+from fulmen.operators.node import COLUMN, LITERAL, Node
+from fulmen.operators.scalar import EQUAL, LESS, LESS_EQUAL, count_below
+from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, NULL, VALID, DType
 from fulmen.operators.values import mix
 from fulmen.planner.buffer import Buffer, Groups
-from fulmen.planner.fetch import TimeRange
-from fulmen.planner.layout import SUPERSEDED
+from fulmen.planner.scan.inputs import Inputs as Inputs
+from fulmen.planner.scan.inputs import RequestInputs as RequestInputs
 from fulmen.planner.steps import Constants, SlotMap
-
-
-class Match(NamedTuple):
-    """A condition `column == value`. Events are grouped by the column once, and each request gathers its own."""
-
-    condition: Node
-    column: Node
-    value: Node
-
-
-class Inputs(NamedTuple):
-    stream: StreamParts
-    match: Match | None
-    #: Those that the other conditions and the aggregate's own expressions read.
-    values: tuple[Node, ...]
-
-    @property
-    def any(self) -> bool:
-        return bool(self.match or self.values)
-
-    @property
-    def arguments(self) -> tuple[Node, ...]:
-        """The constants and values that the scan takes from the frame of the requests, one row at a time."""
-        return (self.match.value,) if self.match else ()
-
-    @property
-    def scan_key(self) -> Hashable:
-        """Aggregates share a scan if they agree in this. Those that read no value of the request can use tiles."""
-        return self.stream.lookup.id, bool(self.values), self.match and self.match.condition.id
-
-    def cover(self, reach: TimeRange, aggregate: Node) -> None:
-        """Widens what is fetched of the lookup to what the aggregate needs."""
-        reach.cover(self.stream, self.any or aggregator_of(aggregate).merge is None)
-
-    @property
-    def conditions(self) -> tuple[Node, ...]:
-        return tuple(node for node in self.stream.predicates if not self.match or node.id != self.match.condition.id)
-
-
-def visible_parts(stream: Node) -> StreamParts:
-    """With the conditions that pick one version of each event: the one that holds at the time, or a label's last."""
-    parts = parts_of(stream)
-    params = parts.lookup.params
-    if "updated_at" not in params:
-        return parts
-    updated, superseded = (
-        make_node(COLUMN, (), DType.DATETIME, source=params["source"], name=name)
-        for name in (params["updated_at"], SUPERSEDED)
-    )
-    now, is_last = make_node(NOW), make_node(IS_NULL, [superseded])
-    holds = [make_node(LESS, [updated, now]), make_node(OR, [is_last, make_node(LESS_EQUAL, [now, superseded])])]
-    conditions = [is_last] if parts.newest < 0 else holds
-    return parts._replace(filtered=make_node(WHERE, [parts.lookup, *parts.predicates, *conditions]))
-
-
-def _as_match(condition: Node) -> Match | None:
-    if condition.op is not EQUAL:
-        return None
-    column, value = condition.inputs if condition.inputs[0].op is COLUMN else condition.inputs[::-1]
-    if column.op is not COLUMN or value.row_source or value.op is LITERAL:
-        return None
-    return Match(condition, column, value) if column.type is value.type is not DType.FLOAT else None
-
-
-class RequestInputs:
-    """Remembers what it finds, since thousands of aggregates share a few expressions."""
-
-    def __init__(self) -> None:
-        self._of_expression: dict[str, tuple[Node, ...]] = {}
-        self._of_stream: dict[str, Inputs] = {}
-        self._of_filter: dict[str, Inputs] = {}
-
-    def of(self, aggregate: Node) -> Inputs:
-        stream = aggregate.inputs[0]
-        inputs = self._of_stream.get(stream.id)
-        if inputs is None:
-            parts = visible_parts(stream)
-            if parts.filtered.id not in self._of_filter:
-                self._of_filter[parts.filtered.id] = self._read_filter(parts)
-            inputs = self._of_stream[stream.id] = Inputs(parts, *self._of_filter[parts.filtered.id][1:])
-        more: tuple[Node, ...] = ()
-        for expression in aggregate.inputs[1:]:
-            more += self._values(expression)
-        return inputs._replace(values=inputs.values + more) if more else inputs
-
-    def _read_filter(self, stream: StreamParts) -> Inputs:
-        matches = filter(None, map(_as_match, stream.predicates))
-        # A candidate's value differs from row to row, and so gains the most.
-        inputs = Inputs(stream, max(matches, key=lambda match: match.value.per_candidate, default=None), ())
-        return inputs._replace(values=tuple(value for node in inputs.conditions for value in self._values(node)))
-
-    def _values(self, expression: Node) -> tuple[Node, ...]:
-        if expression.id not in self._of_expression:
-            nodes = in_order([expression], lambda node: node.row_source is not None)
-            values = tuple(node for node in nodes if node.row_source is None and node.op is not LITERAL)
-            self._of_expression[expression.id] = values
-        return self._of_expression[expression.id]
-
 
 # Bitmaps.
 
@@ -496,6 +398,10 @@ class FilteredEvents:
         self.filter_count = len(filters)
         #: Each bound's place in `ages`.
         self.bound_edges = np.array([edge_of[age] for _, age in self.bounds], np.uint32)
+        #: For each bound, its filter's stream, and the range of that filter's bounds.
+        self.streams = [by_filter[filter_id][0] for filter_id, _ in self.bounds]
+        ranges = np.array(filters, np.int64)[:, 2:]
+        self.filter_bounds = ranges.repeat(ranges[:, 1] - ranges[:, 0], axis=0)
         self._tables = np.array(filters, _FILTER), np.array(filter_masks, np.uint32), self.bound_edges
 
     def run(

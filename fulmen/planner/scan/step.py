@@ -7,25 +7,32 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Ints, Kernel
-from fulmen.operators.node import NOW, Node, make_node
-from fulmen.operators.types import NULL
+from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
+from fulmen.operators.node import LITERAL, Node
+from fulmen.operators.types import NULL, VALID
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
 from fulmen.planner.scan.events import EventFrame, form_groups, slices, sort_rows
-from fulmen.planner.scan.filters import FilteredEvents, Inputs, select_events
-from fulmen.planner.scan.kernels import Scanned
+from fulmen.planner.scan.filters import FilteredEvents, select_events
+from fulmen.planner.scan.inputs import Inputs, needed_by_every_event
+from fulmen.planner.scan.kernels import Scanned, slide_kernel
+from fulmen.planner.scan.loaded import ORDER, EventSlice
+from fulmen.planner.scan.lookback import GROWTH, LookBack
+from fulmen.planner.scan.positions import ClipWindows
 from fulmen.planner.scan.tiles import LongHistories
+from fulmen.planner.scan.visibility import changes_in, sweep_kernel, tree_for, visible_lists
 from fulmen.planner.scan.windows import (
     DEPENDENCY,
     EVENTS_WORTH_SLIDING,
     FILTERED,
+    Filtered,
     HistoryBounds,
+    Pass,
     ScanWork,
     nest_windows,
     passes_for,
-    sliding_where_quicker,
+    split_by_gain,
     spread_event_failures,
     spread_request_failures,
 )
@@ -37,48 +44,61 @@ _MIN_EVENTS_IN_A_SLICE = 1 << 11
 # For one row with no more events than this, counting the work of the walks would cost about as much as doing it.
 _EVENTS_WALKED_UNCOUNTED = 1 << 12
 
+_NO_MARKS = np.empty((0, 0), np.int64)
+
 
 class Scan:
-    """The aggregates share a lookup and their match, if any. Either all of them read the request, or none does."""
+    """Computes aggregates that have the same `Inputs.scan_key`.
+
+    A subclass that leaves itself no passes gets every window in `compute`, with the rows in the order of position.
+    """
 
     def __init__(self, aggregates: Sequence[tuple[Node, Inputs]], slots: SlotMap, constants: Constants) -> None:
-        slots[make_node(NOW).id] = TIME_SLOT
         nodes = [node for node, _ in aggregates]
         by_stream = {node.inputs[0].id: inputs for node, inputs in aggregates}
-        conditions = {stream_id: inputs.conditions for stream_id, inputs in by_stream.items()}
         streams = {stream_id: inputs.stream for stream_id, inputs in by_stream.items()}
         first = aggregates[0][1]
         lookup, match = first.stream.lookup, first.match
+        distinct = [inputs for _, inputs in aggregates] if first.is_positional else list(by_stream.values())
 
         self._source, self._lookup_id, self._lookup_slot = lookup.params["source"], lookup.id, slots[lookup.id]
-        self._match_slot = slots[match.value.id] if match else None
-        distinct = {node.id: node for listed in conditions.values() for node in listed}
+        arguments = {slots[node.id] for inputs in distinct for node in inputs.arguments if node.op is not LITERAL}
+        self._argument_slots = sorted(arguments)
         values = dict.fromkeys(value for node in nodes for value in node.inputs[1:])
-        self.events = events = EventFrame(list(distinct.values()), values, match, slots, constants)
-        self._shared = np.array([self._lookup_slot, *events.spread_from], np.uint32)
-        self._selection = FilteredEvents(list(streams.values()), events.masks.numbers)
+        self.events = events = EventFrame(distinct, values, slots, constants)
+        shared = [self._lookup_slot, *events.spread_from, *([TIME_SLOT] if first.needs_one_time else [])]
+        self._shared = np.array(shared, np.uint32)
+        self._selection = selection = FilteredEvents(list(streams.values()), events.masks.numbers)
         self._slice_events = max(_MIN_EVENTS_IN_A_SLICE, _CELLS_IN_A_SLICE // events.slots.size)
-        self._aggregations = nest_windows(nodes, streams, self._selection.bounds, events.slots, slots)
+        self._aggregations = nest_windows(nodes, streams, selection.bounds, events.slots, slots)
         self._passes = passes_for(self._aggregations)
         self._long = None
-        if not first.any and lookup.params["kind"] == "events":
-            self._long = LongHistories(events, self._selection, self._aggregations)
+        if first.allows_tiles and lookup.params["kind"] == "events":
+            self._long = LongHistories(events, selection, self._aggregations, slots)
 
-        bound_ages = self._selection.ages[self._selection.bound_edges]
+        bound_ages = selection.ages[selection.bound_edges]
         self._limits = HistoryBounds(self._source, self._lookup_slot, self._aggregations, bound_ages)
+        self._look_back, self._clip = None, None
+        if first.is_positional:
+            self._look_back = LookBack(distinct, self._shared, slots)
+            self._clip = ClipWindows(self._aggregations, selection.streams, bound_ages, selection.filter_bounds)
 
-        dependencies, filtered = [], []
-        always = [lookup, match.value] if match else [lookup]
+        dependencies, filtered, matched = [], [], []
         inputs_of = dict(aggregates)
         for _, first_slot, nests, _, far_bounds, heads in self._aggregations:
             for head, (near_bound, start, stop, _) in zip(heads, nests.tolist(), strict=True):
-                span = first_slot + start, first_slot + stop
-                dependencies += [(*span, slots[source.id]) for source in (*always, *inputs_of[head].values)]
-                for condition in conditions[head.inputs[0].id]:
+                inputs, span = inputs_of[head], (first_slot + start, first_slot + stop)
+                read = needed_by_every_event([*inputs.stream.predicates, *head.inputs[1:]]) if inputs.values else []
+                dependencies += [(*span, slots[source.id]) for source in (lookup, *inputs.arguments, *read)]
+                for condition in inputs.stream.predicates if events.computed else ():
                     if condition.id in events.computed:
                         windows = enumerate(far_bounds[start:stop].tolist(), span[0])
                         filtered += [(slot, near_bound, far, events.slots[condition.id]) for slot, far in windows]
-        self._dependencies, self._filtered = np.array(dependencies, DEPENDENCY), np.array(filtered, FILTERED)
+                if match and events.late_match_slot is not None:
+                    windows = enumerate(far_bounds[start:stop].tolist(), span[0])
+                    matched += [(slot, near_bound, far, events.late_match_slot) for slot, far in windows]
+        self._dependencies = np.array(dependencies, DEPENDENCY)
+        self._filtered, self._matched = np.array(filtered, FILTERED), np.array(matched, FILTERED)
 
     @property
     def bound_count(self) -> int:
@@ -89,71 +109,169 @@ class Scan:
         return ScanWork(self._aggregations, self.events.work, self._selection.filter_count, self.bound_count)
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
-        history = buffer.histories[self._lookup_id]
-        chunks, spans, watermark = history.chunks.addresses, history.spans, history.watermark
-        outlines, purged_before, newest = history.outlines, history.purged_before, history.newest
-        rows = sort_rows(frame, self._shared)
-        groups = buffer.groups.at_least(len(rows) + 1)
-        scratch = buffer.scratch.at_least(MAX_CHUNK_ROWS)
-        count, events, failed = form_groups.run(
-            frame.cells,
-            frame.status,
-            rows,
-            self._shared,
-            self._selection.ages,
-            chunks,
-            spans,
-            watermark,
-            groups,
-            scratch,
-        )
-        if buffer.meter:
-            buffer.meter.add_work(self._work.of_loading(events, len(rows)))
-        if count == 1 or events <= self._slice_events:
-            self._run_slice(frame, buffer, history, groups[: count + 1], events, rows)
+        history, rows = buffer.histories[self._lookup_id], sort_rows(frame, self._shared)
+        long = self._long if history.outlines and self._long and self._long.serves(buffer) else None
+        if self._look_back:
+            failed = self._run_by_position(frame, buffer, history, rows, long)
         else:
-            for some, slice_events, (start, stop) in slices(groups[: count + 1], self._slice_events):
-                self._run_slice(frame, buffer, history, some, slice_events, rows[start:stop])
-        if outlines and self._long:
-            failed |= self._long.run(frame, buffer, self._lookup_slot, history)
-        if self._limits.looks_ahead:
-            self._limits.blank_unfinished(frame, newest)
-        if purged_before is not None:
-            self._limits.fail_purged(frame, buffer, purged_before)
-        if failed or (self._match_slot is not None and frame.status[self._match_slot].max(initial=0) > NULL):
+            failed = self._run_by_time(frame, buffer, history, rows)
+            if long:
+                failed |= long.run(frame, buffer, self._lookup_slot, history)
+            if self._limits.looks_ahead:
+                self._limits.blank_unfinished(frame, history.newest)
+            if history.purged_before is not None:
+                self._limits.fail_purged(frame, buffer, history)
+        if failed or (self._argument_slots and frame.status[self._argument_slots].max(initial=0) > NULL):
             spread_request_failures.run(frame.cells, frame.status, self._dependencies)
 
-    def _run_slice(
-        self, frame: Frame, buffer: Buffer, history: History, groups: Groups, events: int, rows: Ints
-    ) -> None:
-        masks, failed, matches, scratch = self.events.load(
-            buffer, history.chunks.addresses, history.watermark, groups, events, frame, rows
+    def _run_by_time(self, frame: Frame, buffer: Buffer, history: History, rows: Ints) -> bool:
+        """Returns whether a shared value has failed."""
+        groups, scratch = buffer.groups.at_least(len(rows) + 1), buffer.scratch.at_least(MAX_CHUNK_ROWS)
+        chunks, watermark = history.chunks.addresses, history.watermark
+        requests = frame.cells, frame.status, rows, self._shared, self._selection.ages
+        count, events, failed = form_groups.run(*requests, chunks, history.spans, watermark, groups, scratch)
+        for loaded, slice_events in self._slices(frame, buffer, rows, groups[: count + 1], events):
+            self.events.load(loaded, chunks, watermark, slice_events, self.events.longest)
+            self._aggregate(loaded)
+        return failed
+
+    def _run_by_position(
+        self, frame: Frame, buffer: Buffer, history: History, rows: Ints, long: LongHistories | None
+    ) -> bool:
+        """Reads further back for as long as some window needs it. Returns whether a shared value has failed."""
+        assert self._look_back
+        assert self._clip
+        look_back, events = self._look_back, self.events
+        wanted, depth, is_partial = (
+            look_back.wanted(frame),
+            look_back.first_depth,
+            np.zeros(len(history.spans), np.uint8),
         )
-        at, loaded = frame.cells[TIME_SLOT], buffer.events
-        selected, ranks = self._selection.run(buffer, at, rows, groups, matches, masks)
+        if history.outlines and not long:
+            is_partial[list(history.outlines)] = True
+        purged = self._limits.purged(frame, buffer, history, events.longest)
+        # Only one request's fetch brings the last rows of a long history with it.
+        failed, failures, deepens = False, [], buffer.at is None
+        while len(rows):
+            if deepens and history.outlines:
+                history = look_back.deepened(frame, buffer, history, rows, wanted, depth, is_partial)
+            groups, count, any_failed = look_back.form_groups(frame, buffer, history, rows, wanted, depth, is_partial)
+            again = []
+            for loaded, slice_events in self._slices(frame, buffer, rows, groups, count):
+                loaded.purged = purged
+                events.load(loaded, history.chunks.addresses, history.watermark, slice_events, events.longest)
+                events.find_cuts(loaded)
+                if (found := self._clip.judge(loaded)) is None:
+                    again.append(loaded.rows)
+                    continue
+                failures += [(slots, loaded.rows, status) for slots, status in found]
+                self._aggregate(loaded)
+            rows = np.concatenate(again) if again else rows[:0]
+            failed, depth, deepens = failed or any_failed, depth * GROWTH, True
+        if long:
+            failed |= long.run(frame, buffer, self._lookup_slot, history)
+        for slots, some, status in failures:
+            # A null key never had any rows.
+            _fail(frame, np.ix_(slots, some), np.where(frame.status[self._lookup_slot, some] == VALID, status, VALID))
+        return failed
+
+    def _slices(
+        self, frame: Frame, buffer: Buffer, rows: Ints, groups: Groups, events: int
+    ) -> Iterable[tuple[EventSlice, int]]:
+        """Each with the number of its events, which have yet to be loaded."""
+        if buffer.meter:
+            buffer.meter.add_work(self._work.of_loading(events, len(rows)))
+        at = frame.cells[TIME_SLOT]
+        if len(groups) == 2 or events <= self._slice_events:
+            return [(EventSlice(buffer, frame, rows, at, groups), events)]
+        parts = slices(groups, self._slice_events)
+        return ((EventSlice(buffer, frame, rows[start:stop], at, some), count) for some, count, (start, stop) in parts)
+
+    def _select(self, loaded: EventSlice) -> tuple[Slots, Ranks, bool]:
+        """Lists the events of each filter, and ranks the bounds. Also returns whether a condition has failed."""
+        buffer = loaded.buffer
+        masks, failed = self.events.masks.write(buffer, buffer.events.cells.shape[1])
+        selected, ranks = self._selection.run(buffer, loaded.at, loaded.rows, loaded.groups, loaded.matches, masks)
+        if self._clip:
+            self._clip.clip(loaded, self.events.marks(buffer.events)[ORDER], selected, ranks)
+        return selected, ranks, failed
+
+    def _aggregate(self, loaded: EventSlice) -> None:
+        frame, buffer, rows, unmatched = loaded.requests, loaded.buffer, loaded.rows, None
+        events = buffer.events.cells.shape[1]
+        if (column := self.events.late_match_slot) is not None:
+            if buffer.events.status[column].max(initial=0) > NULL:
+                # Such an event may match any value, so its failure counts in every window that holds it.
+                unmatched = np.zeros_like(frame.status)
+                selection = self._select(loaded)[:2]
+                self._spread_failures(loaded, *selection, self._matched, np.empty_like(frame.cells), unmatched)
+            self.events.group_by_match(loaded, self.events.slots.size)
+        selected, ranks, failed = self._select(loaded)
         if buffer.meter and (events > _EVENTS_WALKED_UNCOUNTED or frame.cells.shape[1] > 1) and self._work.walks:
             buffer.meter.add_work(self._work.of_walking(ranks))
-        passes = self._passes
-        if events >= EVENTS_WORTH_SLIDING and buffer.requests.cells.shape[1] > 1:
-            if len(matches):
-                # Windows slide only along the events of one value.
-                order = np.argsort(matches[::2], kind="stable")
-                rows, ranks = rows[order], ranks[order]
-            passes = sliding_where_quicker(passes, ranks)
-        given = frame.cells, frame.status, rows, at, loaded.cells, loaded.status, selected, ranks, scratch
+        may_slide = events >= EVENTS_WORTH_SLIDING and buffer.requests.cells.shape[1] > 1 and bool(self._passes)
+        if loaded.is_in_flux:
+            self._compute_in_flux(loaded, selected, ranks, may_slide)
+        elif may_slide:
+            # Windows slide only along the events of one value.
+            order = np.argsort(loaded.matches[::2], kind="stable") if len(loaded.matches) else slice(None)
+            sorted_ranks = ranks[order]
+            walked, sliding = split_by_gain(self._passes, sorted_ranks, slide_kernel)
+            self.compute(frame, buffer, rows[order], selected, sorted_ranks, walked + sliding, loaded.scratch)
+        else:
+            self.compute(frame, buffer, rows, selected, ranks, self._passes, loaded.scratch)
+        if failed:
+            self._spread_failures(loaded, selected, ranks, self._filtered, frame.cells, frame.status)
+        if unmatched is not None:
+            _fail(frame, unmatched > NULL, unmatched[unmatched > NULL])
+
+    def _compute_in_flux(self, loaded: EventSlice, selected: Slots, ranks: Ranks, may_slide: bool) -> None:
+        frame, buffer, marks = loaded.requests, loaded.buffer, self.events.marks(loaded.buffer.events)
+        walked, swept = split_by_gain(self._passes, ranks, sweep_kernel) if may_slide else (self._passes, [])
+        if swept:
+            changes = changes_in(marks)
+            tree = tree_for([aggregations[0].signature for _, _, aggregations in swept], marks.shape[1])
+            swept = [sweep._replace(tables=(changes, tree, *sweep.tables)) for sweep in swept]
+            self.compute(frame, buffer, loaded.rows, selected, ranks, swept, loaded.scratch)
+        needed = [own for walking in walked for own in walking.aggregations] if swept else self._aggregations
+        for some, listed, own_ranks in visible_lists(marks, selected, ranks, needed, self._selection.filter_bounds):
+            self.compute(frame, buffer, loaded.rows[some], listed, own_ranks, walked, loaded.scratch)
+
+    def compute(
+        self,
+        frame: Frame,
+        buffer: Buffer,
+        rows: Ints,
+        selected: Slots,
+        ranks: Ranks,
+        passes: Sequence[Pass],
+        scratch: Ints,
+    ) -> None:
+        """Aggregates the windows of some rows, whose events are in `buffer.events`."""
+        at, events = frame.cells[TIME_SLOT], buffer.events
+        given = frame.cells, frame.status, rows, at, events.cells, events.status, selected, ranks, scratch
         while True:
             scanned = Scanned(*given, buffer.strings.pool)
             for kernel, tables, _ in passes:
                 kernel.run(scanned, *tables)
             if not buffer.strings.grow_if_full():
                 break
-        if failed:
-            spread_event_failures.run(scanned, self._filtered)
+
+    def _spread_failures(
+        self, loaded: EventSlice, selected: Slots, ranks: Ranks, filtered: Filtered, cells: Cells, status: Statuses
+    ) -> None:
+        events, pool = loaded.buffer.events, loaded.buffer.strings.pool
+        given = loaded.rows, loaded.at, events.cells, events.status, selected, ranks, loaded.scratch, pool
+        marks = self.events.marks(events) if loaded.is_in_flux else _NO_MARKS
+        spread_event_failures.run(Scanned(cells, status, *given), filtered, marks)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        yield from (form_groups, select_events, spread_request_failures)
-        yield from self.events.kernels()
-        if len(self._filtered):
+        yield from (select_events, spread_request_failures, *self.events.kernels())
+        if self._look_back and self._clip:
+            yield from (*self._look_back.kernels(), *self._clip.kernels())
+        else:
+            yield form_groups
+        if len(self._filtered) or len(self._matched):
             yield spread_event_failures
         yield from (kernel for kernel, _, _ in self._passes)
         if self._long:
@@ -165,3 +283,9 @@ class Scan:
             op, given = aggregation.signature
             counts.append((f"{op.name}({', '.join(given)})", len(aggregation.far_bounds)))
         return [(f"{self._source}: {label}", count) for label, count in counts if count]
+
+
+def _fail(frame: Frame, where: Any, status: np.ndarray) -> None:
+    """Gives the values at an index of the frame the failures among these statuses."""
+    frame.cells[where] = np.where(status > NULL, 0, frame.cells[where])
+    frame.status[where] = np.maximum(frame.status[where], status)

@@ -3,6 +3,9 @@
 A tile is an aggregate's state over one part of the history. The edges of a scan's windows divide the history into
 stretches. A stretch is the whole chunks inside it, whose tiles are cached, and the rows in the two chunks that its
 edges fall in, which are read every time.
+
+In a source with `available_at` or `updated_at`, a tile holds what one request saw. It serves all other requests between
+the last change in its chunks before that time and the next one, and is built again for any other.
 """
 
 import hashlib
@@ -17,7 +20,7 @@ import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Cells, Ints, Kernel
+from fulmen.operators.jit import Cells, Ints, Kernel, Slots
 from fulmen.operators.streams import ALL_HISTORY
 from fulmen.operators.types import CAUSES, INT_MAX, INT_MIN, TIME_MAX, VALID
 from fulmen.operators.values import text_of
@@ -26,9 +29,12 @@ from fulmen.planner.chunks import measure_groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS, locate
 from fulmen.planner.reader import CachedTile, History, Outline
 from fulmen.planner.scan.events import EventFrame
-from fulmen.planner.scan.filters import FilteredEvents, visible_parts
+from fulmen.planner.scan.filters import FilteredEvents
+from fulmen.planner.scan.inputs import visible_parts
 from fulmen.planner.scan.kernels import NEST, WORST, Nests, Scanned, TileKernels, tile_kernels, tile_slide_kernel
+from fulmen.planner.scan.loaded import EventSlice
 from fulmen.planner.scan.windows import FILTERED, Aggregation, ScanWork, spread_event_failures_to_tiles
+from fulmen.planner.steps import SlotMap
 
 #: A run of at most this many chunks is read. A longer one is merged from about as many shorter runs.
 _FAN_OUT = 8
@@ -36,6 +42,8 @@ _FAN_OUT = 8
 _MAX_WORDS = 1 << 20
 _CHUNKS_READ_AT_ONCE = 32
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+#: The last two words of a row of tiles, if its source has versions: it holds for requests in (after, until].
+_AFTER, _UNTIL = -2, -1
 _NO_STATUSES = np.empty((0, 0), np.uint8)
 
 
@@ -78,12 +86,14 @@ class TileBuilder:
             nests["start"], nests["stop"] = np.arange(len(nests)), np.arange(len(nests)) + 1
             self.aggregations.append(TiledAggregation(aggregation, kernels, self.words, nests))
             for node, stream, nest in zip(aggregation.heads, nest_streams, nests.tolist(), strict=True):
-                (near_bound, _, _, param), value_ids = nest, " ".join([value.id for value in node.inputs[1:]])
+                (near_bound, _, _, param), read = nest, (*stream.predicates, *node.inputs[1:])
+                value_ids = " ".join([value.id for value in read])
                 meaning.update(f"{node.op.name} {node.op.version} {param} {stream.filtered.id} {value_ids},".encode())
                 pooled += [self.words + place for place in kernels.codes]
                 computed = [condition.id for condition in stream.predicates if condition.id in events.computed]
                 filtered += [(self.words + WORST, near_bound, near_bound + 1, events.slots[id]) for id in computed]
                 self.words += kernels.words
+        self.words += 2 if events.visibility else 0
         #: Equal for scans whose tiles are interchangeable, in any program of any plan.
         self.id = meaning.digest()
         self._pooled, self._filtered = np.array(pooled, np.intp), np.array(filtered, FILTERED)
@@ -93,22 +103,22 @@ class TileBuilder:
         ]
         self._work = ScanWork(in_a_part, events.work, self._selection.filter_count, len(self._selection.bounds))
 
-    def build(self, buffer: Buffer, chunks: Ints, watermark: int, parts: Sequence[HistoryPart]) -> Cells:
-        """A row of words for each part."""
+    def build(self, buffer: Buffer, chunks: Ints, watermark: int, parts: Sequence[HistoryPart], at: int) -> Cells:
+        """A row of words for each part, as a request at that time sees it."""
         rows = np.arange(len(parts))
         groups = np.array([(*part, 0, number) for number, part in enumerate([*parts, HistoryPart(0, 0, 0, 0)])], GROUP)
         count = measure_groups.run(chunks, groups, watermark, buffer.scratch.at_least(1))
         if buffer.meter:
             buffer.meter.add_work(self._work.of_loading(count, len(parts)))
-        masks, failed, matches, scratch = self._events.load(
-            buffer, chunks, watermark, groups, count, buffer.requests, rows
-        )
+        read = EventSlice(buffer, buffer.requests, rows, np.full(len(parts), at), groups)
+        self._events.load(read, chunks, watermark, count, ALL_HISTORY)
+        masks, failed = self._events.masks.write(buffer, buffer.events.cells.shape[1])
         after_all = np.full(len(parts), TIME_MAX + 1)
-        selected, ranks = self._selection.run(buffer, after_all, rows, groups, matches, masks)
+        selected, ranks = self._selection.run(buffer, after_all, rows, read.groups, read.matches, masks)
         if buffer.meter:
             buffer.meter.add_work(self._work.of_walking(ranks))
         tiles, loaded = np.empty((len(parts), self.words), np.int64), buffer.events
-        given = tiles, _NO_STATUSES, rows, after_all, loaded.cells, loaded.status, selected, ranks, scratch
+        given = tiles, _NO_STATUSES, rows, after_all, loaded.cells, loaded.status, selected, ranks, read.scratch
         while True:
             scanned = Scanned(*given, buffer.strings.pool)
             for aggregation, kernels, first_word, nests in self.aggregations:
@@ -117,13 +127,20 @@ class TileBuilder:
                 break
         if failed:
             spread_event_failures_to_tiles.run(scanned, self._filtered)
+        if read.validity is not None:
+            tiles[:, _AFTER:] = read.validity
         return tiles
 
     def merge(self, buffer: Buffer, newest_first: Sequence[Ints]) -> Ints:
         tiles, merged = np.array(newest_first), np.empty(self.words, np.int64)
         for _, kernels, first_word, nests in self.aggregations:
             buffer.strings.fill(kernels.merge.run, tiles, first_word, nests, merged)
+        if self._events.visibility:
+            merged[_AFTER:] = tiles[:, _AFTER].max(), tiles[:, _UNTIL].min()
         return merged
+
+    def holds_at(self, words: Ints, at: int) -> bool:
+        return not self._events.visibility or bool(words[_AFTER] < at <= words[_UNTIL])
 
     def outlasts_the_run(self, buffer: Buffer, words: Ints) -> bool:
         """Not if it holds a UDF's failure, which may pass, and whose status has a meaning only in this run."""
@@ -164,15 +181,35 @@ def _divide(ids: Ints) -> list[int]:
     return [0, *(np.flatnonzero(heights == heights.max()) + 1).tolist(), len(ids)]
 
 
+class _Reading(NamedTuple):
+    """One key's long history, as a request sees it."""
+
+    buffer: Buffer
+    outline: Outline
+    watermark: int
+    at: int
+
+
 class LongHistories:
     """Computes, for the keys that were answered with an outline, those aggregates of a scan that can merge."""
 
-    def __init__(self, events: EventFrame, selection: FilteredEvents, aggregations: Sequence[Aggregation]) -> None:
+    def __init__(
+        self, events: EventFrame, selection: FilteredEvents, aggregations: Sequence[Aggregation], slots: SlotMap
+    ) -> None:
         self._events, self._selection = events, selection
         self._aggregations = [aggregation for aggregation in aggregations if aggregation.signature.aggregator.merge]
+        #: By the slot of a time that was given to `since`, the bounds that lie no earlier.
+        self._since: dict[int, list[int]] = defaultdict(list)
+        for bound, stream in enumerate(selection.streams):
+            for cut in stream.cuts:
+                self._since[slots[cut.inputs[1].id]].append(bound)
 
     def __bool__(self) -> bool:
         return bool(self._aggregations)
+
+    def serves(self, buffer: Buffer) -> bool:
+        """The rows of a batch can slide along the same tiles only if they see the same events, at fixed ages."""
+        return buffer.requests.cells.shape[1] == 1 or not (self._events.visibility or self._since)
 
     @cached_property
     def _builder(self) -> TileBuilder:
@@ -183,29 +220,49 @@ class LongHistories:
         at, failed = int(frame.cells[TIME_SLOT, 0]), False
         for key, outline in history.outlines.items():
             rows = np.flatnonzero((frame.cells[lookup_slot] == key) & (frame.status[lookup_slot] == VALID))
+            reading = _Reading(buffer, outline, history.watermark, at)
             try:
                 if buffer.requests.cells.shape[1] > 1:
-                    self._run_batch(frame, buffer, rows, outline, history.watermark)
-                    continue
-                tiles, newer_parts = self._stretches(buffer, outline, history.watermark, at - self._selection.ages)
+                    self._run_batch(frame, reading, rows)
+                elif self._since:
+                    self._run_since(frame, reading, rows)
+                else:
+                    self._run_request(frame, reading, rows, at - self._selection.ages, self._selection.bound_edges)
             except StorageError as error:
                 frame.status[lookup_slot, rows], failed = buffer.status_for(str(error)), True
-                continue
-            newer_parts = newer_parts[self._selection.bound_edges]
-            for aggregation, kernels, first_word, _ in self._builder.aggregations:
-                windows = aggregation.nests, aggregation.far_bounds, newer_parts
-                outputs = rows, aggregation.first_slot, frame.cells, frame.status
-                buffer.strings.fill(kernels.finalize.run, tiles, first_word, *windows, at, *outputs)
         return failed
 
-    def _run_batch(self, frame: Frame, buffer: Buffer, rows: Ints, outline: Outline, watermark: int) -> None:
+    def _run_request(self, frame: Frame, reading: _Reading, rows: Ints, edges: Ints, bound_edges: Ints | Slots) -> None:
+        """`edges` are times, newest first, and `bound_edges` has each bound's place among them."""
+        tiles, newer_parts = self._stretches(reading, edges)
+        newer_parts = newer_parts[bound_edges]
+        for aggregation, kernels, first_word, _ in self._builder.aggregations:
+            windows = aggregation.nests, aggregation.far_bounds, newer_parts
+            outputs = rows, aggregation.first_slot, frame.cells, frame.status
+            reading.buffer.strings.fill(kernels.finalize.run, tiles, first_word, *windows, reading.at, *outputs)
+
+    def _run_since(self, frame: Frame, reading: _Reading, rows: Ints) -> None:
+        """Candidates may differ in where their windows start. With a null start, a window is empty."""
+        at, slots, by_starts = reading.at, list(self._since), defaultdict(list)
+        starts = np.where(frame.status[slots] == VALID, frame.cells[slots], at)[:, rows].clip(max=at)
+        for row, own in zip(rows.tolist(), starts.T.tolist(), strict=True):
+            by_starts[tuple(own)].append(row)
+        for own, same in by_starts.items():
+            times = at - self._selection.ages[self._selection.bound_edges]
+            for start, bounds in zip(own, self._since.values(), strict=True):
+                times[bounds] = times[bounds].clip(min=start)
+            edges = np.array(sorted(set(times.tolist()), reverse=True))
+            self._run_request(frame, reading, np.array(same), edges, (-edges).searchsorted(-times))
+
+    def _run_batch(self, frame: Frame, reading: _Reading, rows: Ints) -> None:
         """The edges of all rows' windows cut the history into parts, along whose tiles the windows slide."""
+        buffer = reading.buffer
         at, ages, bound_edges = frame.cells[TIME_SLOT], self._selection.ages, self._selection.bound_edges
         rows, size = rows[np.argsort(at[rows])], max(1, _MAX_WORDS // (len(ages) * self._builder.words))
         for some in (rows[start : start + size] for start in range(0, len(rows), size)):
             edges, places = np.unique(at[some][:, None] - ages, return_inverse=True)
             opened, closed = (np.bincount(places[:, edge], minlength=len(edges)) for edge in (-1, 0))
-            tiles = self._parts(buffer, outline, watermark, edges, np.flatnonzero(np.cumsum(opened - closed)))
+            tiles = self._parts(reading, edges, np.flatnonzero(np.cumsum(opened - closed)))
             ranks, scratch = (
                 places[:, bound_edges].astype(np.uint32, order="C"),
                 buffer.scratch.at_least(MAX_CHUNK_ROWS),
@@ -219,8 +276,9 @@ class LongHistories:
                 if not buffer.strings.grow_if_full():
                     break
 
-    def _parts(self, buffer: Buffer, outline: Outline, watermark: int, edges: Ints, needed: Ints) -> Cells:
+    def _parts(self, reading: _Reading, edges: Ints, needed: Ints) -> Cells:
         """The tiles of what lies from each edge to the next, oldest first. Those not `needed` are left empty."""
+        outline = reading.outline
         ended, begun = outline.last_times.searchsorted(edges).tolist(), outline.first_times.searchsorted(edges).tolist()
         times, tiles = edges.tolist(), np.zeros((len(edges), self._builder.words), np.int64)
         short: dict[int, dict[int, tuple[range, int, int]]] = defaultdict(dict)
@@ -228,18 +286,19 @@ class LongHistories:
             chunks, span = range(ended[part], begun[part + 1]), (times[part], times[part + 1])
             if len(chunks) > _FAN_OUT and (start := begun[part]) < (stop := min(ended[part + 1], outline.closed)):
                 ends = [(range(stop, chunks.stop), *span), (range(chunks.start, start), *span)]
-                newer, older = self._read(buffer, outline, watermark, ends)
-                whole = self._whole_chunks(buffer, outline, watermark, start, stop)
-                tiles[part] = self._builder.merge(buffer, [newer, whole, older])
+                newer, older = self._read(reading, ends)
+                whole = self._whole_chunks(reading, start, stop)
+                tiles[part] = self._builder.merge(reading.buffer, [newer, whole, older])
             elif chunks:
                 short[chunks.start // _CHUNKS_READ_AT_ONCE][part] = (chunks, *span)
         for parts in short.values():
-            tiles[list(parts)] = self._read(buffer, outline, watermark, list(parts.values()))
+            tiles[list(parts)] = self._read(reading, list(parts.values()))
         return tiles
 
-    def _stretches(self, buffer: Buffer, outline: Outline, watermark: int, edges: Ints) -> tuple[Cells, Ints]:
+    def _stretches(self, reading: _Reading, edges: Ints) -> tuple[Cells, Ints]:
         """The tiles of the parts between the edges, newest first, and how many are newer than each edge."""
         # The chunks before `ended` lie wholly before an edge, and those from `begun` on lie wholly after it.
+        outline = reading.outline
         ended, begun = outline.last_times.searchsorted(edges).tolist(), outline.first_times.searchsorted(edges).tolist()
         times = edges.tolist()
         read: list[tuple[range, int, int]] = []
@@ -249,7 +308,7 @@ class LongHistories:
             start, stop = begun[far], min(ended[near], outline.closed)
             if start < stop:
                 read.append((range(stop, begun[near]), times[far], times[near]))
-                cached[len(read) + len(cached)] = self._whole_chunks(buffer, outline, watermark, start, stop)
+                cached[len(read) + len(cached)] = self._whole_chunks(reading, start, stop)
                 read.append((range(ended[far], start), times[far], times[near]))
             else:
                 read.append((range(ended[far], begun[near]), times[far], times[near]))
@@ -258,32 +317,33 @@ class LongHistories:
         tiles = np.empty((newer_parts[-1], self._builder.words), np.int64)
         if read:
             fresh = [part for part in range(len(tiles)) if part not in cached]
-            tiles[fresh] = self._read(buffer, outline, watermark, read)
+            tiles[fresh] = self._read(reading, read)
         for part, words in cached.items():
             tiles[part] = words
         return tiles, np.array(newer_parts)
 
-    def _read(self, buffer: Buffer, outline: Outline, watermark: int, parts: Sequence[tuple[range, int, int]]) -> Cells:
+    def _read(self, reading: _Reading, parts: Sequence[tuple[range, int, int]]) -> Cells:
         positions = sorted({position for chunks, _, _ in parts for position in chunks})
-        located = locate(outline.read(positions))
+        located = locate(reading.outline.read(positions))
         number = {position: number for number, position in enumerate(positions)}
         spans = [
             HistoryPart(number[chunks[0]], number[chunks[-1]] + 1, since, until) if chunks else HistoryPart(0, 0, 0, 0)
             for chunks, since, until in parts
         ]
-        return self._builder.build(buffer, located.addresses, watermark, spans)
+        return self._builder.build(reading.buffer, located.addresses, reading.watermark, spans, reading.at)
 
-    def _whole_chunks(self, buffer: Buffer, outline: Outline, watermark: int, start: int, stop: int) -> Ints:
+    def _whole_chunks(self, reading: _Reading, start: int, stop: int) -> Ints:
+        buffer, outline, _, at = reading
         builder, ids = self._builder, outline.ids[start:stop]
         key = builder.id, ids.tobytes()
-        if (cached := outline.cache.get(key)) is not None:
+        if (cached := outline.cache.get(key)) is not None and builder.holds_at(cached.words, at):
             return builder.from_cached(buffer, cached)
         if len(ids) <= _FAN_OUT:
             with buffer.meter.caching() if buffer.meter else nullcontext():
-                words: Ints = self._read(buffer, outline, watermark, [(range(start, stop), INT_MIN, INT_MAX)])[0]
+                words: Ints = self._read(reading, [(range(start, stop), INT_MIN, INT_MAX)])[0]
         else:
             runs = [(start + first, start + last) for first, last in pairwise(_divide(ids))]
-            words = builder.merge(buffer, [self._whole_chunks(buffer, outline, watermark, *run) for run in runs[::-1]])
+            words = builder.merge(buffer, [self._whole_chunks(reading, *run) for run in runs[::-1]])
         if builder.outlasts_the_run(buffer, words):
             outline.cache.put(key, builder.to_cached(buffer, words))
         return words

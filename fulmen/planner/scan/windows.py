@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ from fulmen.operators.aggregator import TIME_SLOT, Aggregate, Reads
 from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
-from fulmen.operators.types import NULL, VALID, DType, from_micros
+from fulmen.operators.types import INT_MIN, NULL, VALID, DType, from_micros
 from fulmen.planner.buffer import Buffer, Frame, work_of_value
+from fulmen.planner.reader import History
 from fulmen.planner.scan.kernels import (
     NEST,
     NO_SLOT,
@@ -24,9 +25,9 @@ from fulmen.planner.scan.kernels import (
     Scanned,
     Signature,
     fused_walk,
-    slide_kernel,
     walk_kernel,
 )
+from fulmen.planner.scan.loaded import is_seen
 from fulmen.planner.steps import SlotMap
 
 #: A batch with fewer events than this is always walked.
@@ -158,15 +159,22 @@ def passes_for(aggregations: Sequence[Aggregation]) -> list[Pass]:
     return passes + [_fused_pass(given, siblings) for given, siblings in fused.items()]
 
 
-def sliding_where_quicker(passes: Sequence[Pass], ranks: Ranks) -> list[Pass]:
-    """For a batch, in which walking every window may visit the same events again and again."""
-    chosen, totals = [], ranks.sum(axis=0, dtype=np.int64)
+def split_by_gain(
+    passes: Sequence[Pass], ranks: Ranks, kernel_for: Callable[[Signature], Kernel[Any] | None]
+) -> tuple[list[Pass], list[Pass]]:
+    """For a batch, in which walking every window may visit the same events again and again.
+
+    Returns the passes that are still walked, and those with a kernel that goes along the events only once.
+    """
+    walked, sliding, totals = [], [], ranks.sum(axis=0, dtype=np.int64)
     for walking in passes:
         siblings = walking.aggregations
-        sliding = [_single_pass(kernel, sibling) for sibling in siblings if (kernel := slide_kernel(sibling.signature))]
-        gains = len(sliding) == len(siblings) and any(_gains_by_sliding(sibling, ranks, totals) for sibling in siblings)
-        chosen += sliding if gains else [walking]
-    return chosen
+        own = [_single_pass(kernel, sibling) for sibling in siblings if (kernel := kernel_for(sibling.signature))]
+        if len(own) == len(siblings) and any(_gains_by_sliding(sibling, ranks, totals) for sibling in siblings):
+            sliding += own
+        else:
+            walked.append(walking)
+    return walked, sliding
 
 
 def _gains_by_sliding(aggregation: Aggregation, ranks: Ranks, totals: np.ndarray) -> bool:
@@ -232,15 +240,23 @@ class HistoryBounds:
         ends = frame.cells[TIME_SLOT] + self._ahead
         self._overwrite(frame, (self._ahead > 0) & (ends > newest if newest is not None else True), NULL)
 
-    def fail_purged(self, frame: Frame, buffer: Buffer, purged_before: int) -> None:
+    def fail_purged(self, frame: Frame, buffer: Buffer, history: History) -> None:
         times = frame.cells[TIME_SLOT]
-        if not len(times) or times.min() - self._longest >= purged_before:
-            return
+        purged_before, status = self.purged(frame, buffer, history, self._longest)
+        if status != VALID:
+            # A null key never had any rows.
+            reaches = (times - self._oldest < purged_before) & (frame.status[self._lookup_slot] == VALID)
+            self._overwrite(frame, reaches, status)
+
+    def purged(self, frame: Frame, buffer: Buffer, history: History, longest: int) -> tuple[int, int]:
+        """The time before which rows may be gone, and the status of what needs them. VALID if no window gets there."""
+        times, purged_before = frame.cells[TIME_SLOT], history.purged_before
+        if purged_before is None or not len(times) or times.min() - longest >= purged_before:
+            return INT_MIN, VALID
         since = from_micros(purged_before).isoformat()
-        status = buffer.status_for(f"its window reaches rows of {self._source} that were purged, those before {since}")
-        # A null key never had any rows.
-        reaches = (times - self._oldest < purged_before) & (frame.status[self._lookup_slot] == VALID)
-        self._overwrite(frame, reaches, status)
+        gone = "are past its online_retention" if history.is_trimmed else "were purged"
+        cause = f"its window reaches rows of {self._source} that {gone}, those before {since}"
+        return purged_before, buffer.status_for(cause)
 
     def _overwrite(self, frame: Frame, where: np.ndarray, status: int) -> None:
         frame.cells[self._slots] = np.where(where, 0, frame.cells[self._slots])
@@ -269,14 +285,17 @@ def spread_request_failures(cells: Cells, status: Statuses, dependencies: Depend
 
 
 @Kernel
-def spread_event_failures(scan: Scanned, filtered: Filtered) -> None:
-    """A condition that fails for an event counts in the windows that hold it, unless another condition drops it."""
+def spread_event_failures(scan: Scanned, filtered: Filtered, marks: Cells) -> None:
+    """A condition that fails for an event counts in the windows that hold it, unless another condition drops it.
+
+    `marks` is empty unless events are in flux.
+    """
     for aggregate in filtered:
         slot, states = aggregate["slot"], scan.status[aggregate["condition"]]
         for position in range(len(scan.rows)):
             row, ranks = scan.rows[position], scan.ranks[position]
             for event in scan.selected[ranks[aggregate["far_bound"]] : ranks[aggregate["near_bound"]]]:
-                if states[event] > NULL:
+                if states[event] > NULL and (not len(marks) or is_seen(marks, event, position)):
                     scan.results[slot, row] = 0
                     scan.result_status[slot, row] = max(scan.result_status[slot, row], states[event])
 

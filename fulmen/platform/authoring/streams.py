@@ -20,14 +20,28 @@ from fulmen.operators.sketches import (
     SUM_BY,
     TOP_K,
 )
-from fulmen.operators.streams import AFTER, ALL_HISTORY, WHERE, WITHIN, parts_of
-from fulmen.operators.types import INT_MAX, DType, spell_duration
+from fulmen.operators.streams import (
+    AFTER,
+    ALL_HISTORY,
+    PREVIOUS,
+    SESSION,
+    SINCE,
+    TAIL,
+    WHERE,
+    WITHIN,
+    Cut,
+    parts_of,
+    previous_in,
+    split_window,
+)
+from fulmen.operators.types import INT_MAX, SECOND, DType, spell_duration
 from fulmen.planner.spelling import spell
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, no_such_method
 from fulmen.platform.authoring.expression import (
     Expression,
     Sources,
     as_expression,
+    as_operand,
     merge_sources,
     read_constant,
     read_count,
@@ -83,12 +97,13 @@ class Stream(NotAValue):
         conditions += [column_of(self._source, name) == value for name, value in equalities.items()]
         if not conditions:
             return self
-        parts = parts_of(self._node)
-        by_id = {node.id: node for node in parts.predicates}
+        filtered, newest, oldest = split_window(self._node)
+        base, *earlier = filtered.inputs if filtered.op is WHERE else [filtered]
+        by_id = {node.id: node for node in earlier}
         by_id.update((node.id, node) for condition in conditions for node in _conjuncts(condition._node))
-        filtered = make_node(WHERE, [parts.lookup, *(by_id[key] for key in sorted(by_id))])
+        filtered = make_node(WHERE, [base, *(by_id[key] for key in sorted(by_id))])
         sources = merge_sources(self._sources, *(condition._sources for condition in conditions))
-        return self._windowed(filtered, parts.newest, parts.oldest, sources)
+        return self._windowed(filtered, newest, oldest, sources)
 
     def within(self, window: str | timedelta, offset: str | timedelta | None = None) -> "Stream":
         """Keeps [t - offset - window, t - offset). Of two windows, what lies in both is kept."""
@@ -96,9 +111,36 @@ class Stream(NotAValue):
         oldest = newest + read_duration(window, "the window")
         if self._node.op is AFTER:
             raise DefinitionError(_BOTH_WAYS)
-        parts = parts_of(self._node)
-        newest, oldest = max(newest, parts.newest), min(oldest, parts.oldest)
-        return self._windowed(parts.filtered, newest, max(newest, oldest), self._sources)
+        filtered, own_newest, own_oldest = split_window(self._node)
+        newest, oldest = max(newest, own_newest), min(oldest, own_oldest)
+        return self._windowed(filtered, newest, max(newest, oldest), self._sources)
+
+    def tail(self, n: object) -> "Stream":
+        """Keeps the last `n` events. Those with one time stand in the order of ingest."""
+        count = n if isinstance(n, Expression) else read_count(n, "the n of tail()", INT_MAX)
+        return self._cut(TAIL, as_expression(count))
+
+    def session(self, gap: object) -> "Stream":
+        """Keeps the events since the last pause longer than `gap`, which may be the pause before the request.
+
+        `gap` is a length of time, or an expression in seconds.
+        """
+        seconds = gap if isinstance(gap, Expression) else as_expression(read_duration(gap, "the gap") / SECOND)
+        return self._cut(SESSION, seconds.cast(float) if seconds._node.type is DType.INT else seconds)
+
+    def since(self, x: object) -> "Stream":
+        """Keeps the events at or after the datetime `x`, and none if it is null."""
+        return self._cut(SINCE, as_operand(x, DType.DATETIME))
+
+    def _cut(self, op: Cut, argument: Expression) -> "Stream":
+        node = make_node(op, [self._node, argument._node])
+        return Stream(node, self._source, merge_sources(self._sources, argument._sources))
+
+    def previous(self, x: object) -> Expression:
+        """A row expression: `x` of the latest of these events that comes before the event at hand, or null."""
+        value = self._operand(x)
+        node = make_node(PREVIOUS, [self._retained()._node, value._node])
+        return Expression(node, merge_sources(self._sources, value._sources))
 
     def after(self, window: str | timedelta) -> "Stream":
         """For an `fm.label`: keeps [t, t + window). Its aggregates are null until the source has passed that end."""
@@ -115,18 +157,24 @@ class Stream(NotAValue):
             return Stream(make_node(AFTER, [filtered], window=-newest), self._source, sources)
         return Stream(make_node(WITHIN, [filtered], window=oldest - newest, offset=newest), self._source, sources)
 
+    def _retained(self) -> "Stream":
+        """These events, no older than their source's retention."""
+        source = self._source
+        if source.retention is None:
+            return self
+        parts = parts_of(self._node)
+        if parts.oldest == ALL_HISTORY:
+            return self._windowed(parts.filtered, 0, source.retention, self._sources)
+        if (span := max(parts.oldest, -parts.newest)) > source.retention:
+            raise DefinitionError(
+                f"this window reaches {spell_duration(span)}, and {source.name} keeps its rows for only "
+                f"{spell_duration(source.retention)}. Shorten the window, or lengthen the retention"
+            )
+        return self
+
     def _visible(self) -> Node:
-        """These events under their source's own rules: no older than its retention, and available in time."""
-        source, stream = self._source, self
-        if source.retention is not None:
-            _, filtered, newest, oldest = parts_of(self._node)
-            if oldest == ALL_HISTORY:
-                stream = self._windowed(filtered, 0, source.retention, self._sources)
-            elif (span := max(oldest, -newest)) > source.retention:
-                raise DefinitionError(
-                    f"this window reaches {spell_duration(span)}, and {source.name} keeps its rows for only "
-                    f"{spell_duration(source.retention)}. Shorten the window, or lengthen the retention"
-                )
+        """These events under their source's own rules: retained, and available in time."""
+        source, stream = self._source, self._retained()
         # A label tells what happened, whenever that came to be known.
         if source.available_at is not None and self._node.op is not AFTER:
             stream = stream.where(column_of(source, source.available_at) < Expression(make_node(NOW)))
@@ -140,7 +188,13 @@ class Stream(NotAValue):
                     f"{op.name}() takes a column's name or an expression over columns, not the constant {x!r:.60}. "
                     + _INSTEAD_OF_A_CONSTANT[op]
                 )
-        node = make_node(op, [self._visible(), *(value._node for value in values)], **params)
+        stream, nodes = self, [*parts_of(self._node).predicates, *(value._node for value in values)]
+        if any(map(previous_in, nodes)):
+            if self._node.op is AFTER:
+                raise DefinitionError("previous() looks back from the request, so it does not go with after()")
+            # Only the newest events and those just before them then have to be read.
+            stream = self.tail(params.get("n", 1)) if op in (LAST, LAST_N) else self
+        node = make_node(op, [stream._visible(), *(value._node for value in values)], **params)
         return Expression(node, merge_sources(self._sources, *(value._sources for value in values)))
 
     def count(self) -> Expression:

@@ -1,0 +1,319 @@
+"""Which events a request sees, in a source with `available_at` or `updated_at`.
+
+An event is visible for an interval of time, and so to an interval of its group's positions (see `loaded.py`).
+
+1. `Visibility` finds those intervals as the events are read, and drops the events that no request sees. If none is left
+   in flux, as is always so for one request, the scan goes on as for any other source.
+2. Otherwise the events are still filtered only once. A long window that can merge is then computed by the *sweep*. It
+   keeps a tree of partial aggregates along the events, and mends it as the positions pass each change.
+3. For all other windows, `visible_lists` copies out the events that each request sees, for the usual kernels to walk.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fulmen.operators.aggregator import TIME_SLOT, Context, Reads
+from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
+from fulmen.operators.node import Params
+from fulmen.operators.scalar import count_below
+from fulmen.operators.types import VALID, DType
+from fulmen.planner.buffer import Groups
+from fulmen.planner.chunks import read_events
+from fulmen.planner.layout import SUPERSEDED, StoredColumns, stored_columns
+from fulmen.planner.scan.kernels import Nests, Partial, Scanned, Signature, _Merging, _stretch_aggregator
+from fulmen.planner.scan.loaded import FIRST, MARKS, NEVER, ORDER, STOP, EventSlice, events_of, is_seen, positions_of
+from fulmen.planner.scan.windows import Aggregation
+
+# The columns that decide when an event is visible, as they stand after the others. A source may lack the last.
+_UPDATED, _SUPERSEDED, _AVAILABLE = range(3)
+
+#: A leaf of the sweep's tree covers 2 ** _LEAF_SHIFT events.
+_LEAF_SHIFT = 3
+_LEAF = 1 << _LEAF_SHIFT
+
+#: The lists of visible events are made this many entries at a time, which fit the processor's cache.
+_LISTED_AT_ONCE = 1 << 16
+
+
+@Kernel
+def _mark_visible(
+    cells: Cells, status: Statuses, slot: int, longest: int, times: Ints, groups: Groups, marks: Cells, validity: Cells
+) -> tuple[int, bool]:
+    """Marks the events that some request sees, and makes the groups count only those.
+
+    Returns their number, and whether any is in flux. Their ORDER is their place in `cells`.
+    """
+    count, is_in_flux, (start, _), base = 0, False, events_of(groups, 0), groups[0]["first_event"]
+    for number in range(len(groups) - 1):
+        stop, (low, high) = groups[number + 1]["first_event"] - base, positions_of(groups, number)
+        groups[number]["first_event"] = count
+        own, earliest, after, until = times[low:high], 0, -NEVER, NEVER
+        latest = own[-1]
+        for event in range(start, stop):
+            time = cells[TIME_SLOT, event]
+            while own[earliest] <= time and earliest < len(own) - 1:
+                earliest += 1
+            # A row that was stored before its source had versions has no `updated_at`.
+            begins = cells[slot + _UPDATED, event] if status[slot + _UPDATED, event] == VALID else -NEVER
+            ends = cells[slot + _SUPERSEDED, event] if status[slot + _SUPERSEDED, event] == VALID else NEVER
+            if slot + _AVAILABLE < len(cells):
+                is_known = status[slot + _AVAILABLE, event] == VALID
+                begins = max(begins, cells[slot + _AVAILABLE, event] if is_known else NEVER)
+            for bound in (begins, ends):
+                after, until = (
+                    max(after, bound if bound < latest else after),
+                    min(until, bound if bound >= latest else until),
+                )
+            first, end = 0, NEVER
+            if begins >= own[earliest] or ends < latest:
+                if begins >= min(latest, time + longest) or ends < own[earliest]:
+                    continue
+                if begins >= own[earliest]:
+                    first = low + count_below(own, begins + 1)
+                if ends < min(latest, time + longest):
+                    end = low + count_below(own, ends + 1)
+                if first >= end:
+                    continue
+                is_in_flux |= first > 0 or end < NEVER
+            marks[ORDER, count], marks[FIRST, count], marks[STOP, count] = event, first, end
+            count += 1
+        validity[number, 0], validity[number, 1], start = after, until, stop
+    groups[-1]["first_event"] = count
+    return count, is_in_flux
+
+
+class Visibility:
+    """Fills a frame with the visible events: their times and columns, and from `marks_slot` on their marks."""
+
+    def __init__(self, lookup_params: Params, columns: StoredColumns, marks_slot: int) -> None:
+        # A column that a chunk lacks is read as null.
+        names = [lookup_params.get("updated_at", SUPERSEDED + "_never"), SUPERSEDED]
+        names += [lookup_params["available_at"]] if "available_at" in lookup_params else []
+        bounds = stored_columns([(name, DType.DATETIME) for name in names], marks_slot)
+        self._columns = np.array([*columns.tolist(), *bounds.tolist()], columns.dtype)
+        self._marks_slot, self.column_count = marks_slot, len(names)
+
+    def load(self, loaded: EventSlice, chunks: Ints, watermark: int, events: int, longest: int, slots: int) -> None:
+        """A change that comes more than `longest` after an event's time matters to no window."""
+        buffer, slot, groups = loaded.buffer, self._marks_slot, loaded.groups
+        shape = slot + self.column_count, events
+        cells, status, marks = np.empty(shape, np.int64), np.empty(shape, np.uint8), np.empty((MARKS, events), np.int64)
+        buffer.strings.fill(read_events.run, chunks, groups, watermark, self._columns, cells, status, loaded.scratch)
+        loaded.validity = np.empty((len(groups) - 1, 2), np.int64)
+        count, loaded.is_in_flux = _mark_visible.run(
+            cells, status, slot, longest, loaded.times, groups, marks, loaded.validity
+        )
+        buffer.events.resize(slots, count)
+        gather_events.run(cells, status, marks[ORDER], slot, buffer.events.cells, buffer.events.status)
+        buffer.events.cells[slot : slot + MARKS] = marks[:, :count]
+
+    def kernels(self) -> list[Kernel[Any]]:
+        return [_mark_visible, gather_events, _list_visible]
+
+
+@Kernel
+def gather_events(old: Cells, old_status: Statuses, sources: Ints, slots: int, cells: Cells, status: Statuses) -> None:
+    """Fills the first slots of each event from its source in another frame."""
+    for slot in range(slots):
+        for event in range(cells.shape[1]):
+            source = np.uint64(sources[event])
+            cells[slot, event], status[slot, event] = old[slot, source], old_status[slot, source]
+
+
+class Changes(NamedTuple):
+    """The moments at which an event in flux appears or disappears, in the order of their positions."""
+
+    marks: Cells
+    positions: Ints
+    events: Ints
+
+
+def changes_in(marks: Cells) -> Changes:
+    appearing, disappearing = np.flatnonzero(marks[FIRST]), np.flatnonzero(marks[STOP] < NEVER)
+    packed = np.concatenate([marks[FIRST, appearing] << 32 | appearing, marks[STOP, disappearing] << 32 | disappearing])
+    packed.sort()
+    return Changes(marks, packed >> 32, packed & 0xFFFFFFFF)
+
+
+def tree_for(signatures: Sequence[Signature], events: int) -> Ints:
+    """The memory that any of these sweeps needs over so many events."""
+    words = max(_Merging.of(signature.aggregator).words for signature in signatures)
+    return np.empty(4 * ((events >> _LEAF_SHIFT) + 1) * words, np.int64)
+
+
+@inline
+def _rank_of(selected: Slots, low: int, high: int, event: int) -> int:
+    """The first rank from `low` up to `high` that holds this event or a later one."""
+    return low + count_below(selected[low:high], event)
+
+
+@cache
+def sweep_kernel(signature: Signature) -> Kernel[Callable[..., None]] | None:
+    """None where the newest events alone tell the value, or where each merge would leave another value in the pool.
+
+    Node 1 of the tree is the root, the children of node `n` are `2n` and `2n + 1`, and the second is the newer.
+    """
+    aggregator = signature.aggregator
+    if not aggregator.merge or aggregator.save or aggregator.reads in (Reads.NEWEST, Reads.NEWEST_N):
+        return None
+    empty, words, store, load, join, result_of = _Merging.of(aggregator)
+    between = _stretch_aggregator(signature)
+
+    @inline
+    def fold(scan: Scanned, marks: Cells, inputs: Ints, far: int, near: int, position: int, context: Context) -> Any:
+        """The partial aggregate of the events between two ranks that the position sees."""
+        partial = empty
+        while near > far:
+            start = near
+            while start > far and is_seen(marks, scan.selected[np.uint64(start - 1)], position):
+                start -= 1
+            if start < near:
+                partial = join(partial, between(scan, inputs, start, near, context), context)
+            near = start - 1
+        return partial
+
+    @inline
+    def mend(tree: Ints, node: int, context: Context) -> None:
+        store(tree, node * words, join(load(tree, (2 * node + 1) * words), load(tree, 2 * node * words), context))
+
+    @inline
+    def add_nodes(tree: Ints, left: int, right: int, newer: Partial, older: Partial, context: Context) -> Any:
+        """Joins two partial aggregates with the leaves that lie between them."""
+        while left < right:
+            if left & 1:
+                older = join(load(tree, left * words), older, context)
+            if right & 1:
+                newer = join(newer, load(tree, (right - 1) * words), context)
+            left, right = (left + 1) >> 1, right >> 1
+        return join(newer, older, context)
+
+    def sweep(
+        scan: Scanned, changes: Changes, tree: Ints, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots
+    ) -> None:
+        marks, ranks = changes.marks, scan.ranks
+        for number in range(len(nests)):
+            nest, slots = nests[number], inputs[number]
+            context = Context(nest["param"], 0, tree[:0], scan.pool)
+            low, high, longest = NEVER, 0, 0
+            for position in range(len(ranks)):
+                far = np.int64(ranks[position, far_bounds[nest["stop"] - 1]])
+                near = np.int64(ranks[position, nest["near_bound"]])
+                low, high, longest = min(low, far), max(high, near), max(longest, near - far)
+            leaves = 1
+            while leaves << _LEAF_SHIFT < high - low:
+                leaves *= 2
+            # A node that is longer than every window is never read.
+            top = max(1, leaves // max(1, longest >> _LEAF_SHIFT))
+            for leaf in range(leaves):
+                start = low + (leaf << _LEAF_SHIFT)
+                store(
+                    tree, (leaves + leaf) * words, fold(scan, marks, slots, start, min(start + _LEAF, high), 0, context)
+                )
+            for node in range(leaves - 1, top - 1, -1):
+                mend(tree, node, context)
+
+            change = 0
+            for position in range(len(ranks)):
+                mended = -1
+                while change < len(changes.positions) and changes.positions[change] <= position:
+                    event = changes.events[change]
+                    change += 1
+                    rank = _rank_of(scan.selected, low, high, event)
+                    leaf = (rank - low) >> _LEAF_SHIFT
+                    if rank == high or scan.selected[rank] != event or leaf == mended:
+                        continue
+                    start, node, mended = low + (leaf << _LEAF_SHIFT), leaves + leaf, leaf
+                    store(
+                        tree, node * words, fold(scan, marks, slots, start, min(start + _LEAF, high), position, context)
+                    )
+                    while node >> 1 >= top:
+                        node >>= 1
+                        mend(tree, node, context)
+
+                row, near, partial = (
+                    np.uint32(scan.rows[position]),
+                    np.int64(ranks[position, nest["near_bound"]]),
+                    empty,
+                )
+                of_row = Context(context.param, scan.at[row], context.scratch, context.pool)
+                for window in range(nest["start"], nest["stop"]):
+                    far = np.int64(ranks[position, far_bounds[window]])
+                    left, right = (far - low + _LEAF - 1) >> _LEAF_SHIFT, (near - low) >> _LEAF_SHIFT
+                    newer_edge = low + (right << _LEAF_SHIFT) if left < right else far
+                    partial = join(partial, fold(scan, marks, slots, newer_edge, near, position, context), context)
+                    if left < right:
+                        older = fold(scan, marks, slots, far, low + (left << _LEAF_SHIFT), position, context)
+                        partial = add_nodes(tree, leaves + left, leaves + right, partial, older, context)
+                    near, slot = far, np.uint32(first_slot + window)
+                    scan.results[slot, row], scan.result_status[slot, row] = result_of(partial, of_row)
+
+    return Kernel(sweep, signature.name)
+
+
+# What one nest needs listed: its filter's bounds, its own near and far bound, and how many of the newest it reads.
+_FIRST_BOUND, _STOP_BOUND, _NEAR, _FAR, _LIMIT = range(5)
+
+
+@Kernel
+def _list_visible(
+    marks: Cells, selected: Slots, ranks: Ranks, needs: Cells, start: int, listed: Slots, new_ranks: Ranks
+) -> int:
+    """Lists for the positions from `start` on, and returns the first that did not fit. `needs` is sorted by filter."""
+    end = 0
+    for position in range(start, len(ranks)):
+        own, oldest, newest = ranks[position], NEVER, 0
+        for number in range(len(needs)):
+            need = needs[number]
+            far, rank, left = np.int64(own[need[_FAR]]), np.int64(own[need[_NEAR]]), need[_LIMIT]
+            newest = max(newest, rank)
+            if left >= rank - far:
+                rank = far
+            while rank > far and left:
+                rank -= 1
+                left -= is_seen(marks, selected[rank], position)
+            oldest = min(oldest, rank)
+            if number + 1 < len(needs) and needs[number + 1, _FIRST_BOUND] == need[_FIRST_BOUND]:
+                continue
+            if end + newest - oldest >= len(listed):
+                return position
+            for bound in range(need[_STOP_BOUND] - 1, need[_FIRST_BOUND] - 1, -1):
+                while oldest < min(np.int64(own[bound]), newest):
+                    event = selected[np.uint64(oldest)]
+                    listed[np.uint64(end)] = event
+                    end += is_seen(marks, event, position)
+                    oldest += 1
+                new_ranks[position, bound] = end
+            oldest, newest = NEVER, 0
+    return len(ranks)
+
+
+def visible_lists(
+    marks: Cells, selected: Slots, ranks: Ranks, aggregations: Sequence[Aggregation], filter_bounds: Cells
+) -> Iterator[tuple[slice, Slots, Ranks]]:
+    """Some positions at a time, with a `selected` and `ranks` for the aggregations that hold only what each one sees.
+
+    `filter_bounds` has, for each bound, the range of its filter's bounds.
+    """
+    tables = []
+    for aggregation in aggregations:
+        nests, reads = aggregation.nests, aggregation.signature.aggregator.reads
+        limit = (
+            nests["param"] if reads is Reads.NEWEST_N else np.full(len(nests), 1 if reads is Reads.NEWEST else NEVER)
+        )
+        near, far = nests["near_bound"], aggregation.far_bounds[nests["stop"] - 1]
+        tables.append(np.column_stack([filter_bounds[near], near, far, limit]))
+    if not tables:
+        return
+    needs = np.concatenate(tables)
+    needs = needs[np.argsort(needs[:, _FIRST_BOUND])]
+    start, listed, new_ranks = 0, np.empty(_LISTED_AT_ONCE, np.uint32), np.zeros_like(ranks)
+    while start < len(ranks):
+        stop = _list_visible.run(marks, selected, ranks, needs, start, listed, new_ranks)
+        if stop == start:
+            listed = np.empty(4 * len(listed), np.uint32)
+            continue
+        yield slice(start, stop), listed, new_ranks[start:stop]
+        start = stop
