@@ -10,11 +10,11 @@ from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.elementwise import UDF, call_of
 from fulmen.operators.joins import evaluated_for, is_joined_value, time_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME, Node, in_order
-from fulmen.operators.streams import AFTER, LOOKUP, WHERE, WITHIN, lookup_of, parts_of
+from fulmen.operators.streams import AFTER, LOOKUP, SINCE, WHERE, WITHIN, lookup_of, parts_of
 from fulmen.operators.types import DType, from_micros, spell_duration
 from fulmen.planner.buffer import CANDIDATES
 from fulmen.planner.plan import Plan
-from fulmen.planner.scan.filters import RequestInputs
+from fulmen.planner.scan.inputs import RequestInputs
 
 # What nodes cost a request, in about nanoseconds for a key with 1,000 events.
 _VALUE = 5
@@ -56,15 +56,19 @@ def why_it_scans(aggregate: Node) -> str | None:
     source = parts_of(aggregate.inputs[0]).lookup.params
     if source["kind"] == "table" or aggregate.inputs[0].op is AFTER:
         return None
-    if "available_at" in source:
-        return f"{source['source']} has available_at, so each request sees other rows and no tile can be kept"
+    inputs = RequestInputs().of(aggregate)
+    if any(cut.op is not SINCE for cut in inputs.stream.cuts):
+        # It reads only the newest chunks.
+        return None
+    if inputs.earlier:
+        return "previous() depends on the event before, so no tile can be kept"
     if aggregator_of(aggregate).merge is None:
         cheaper = {"n_unique": "approx_n_unique", "quantile": "approx_quantile"}.get(aggregate.op.name)
         return f"{aggregate.op.name}() is exact and has no tiles" + (f"; {cheaper}() has them" if cheaper else "")
     if joined := next((node for node, _ in evaluated_for(aggregate) if is_joined_value(node)), None):
         other = lookup_of(joined).params["source"]
         return f"{aggregate.op.name}() joins its events to {other}, whose rows may change, so no tile can be kept"
-    if RequestInputs().of(aggregate).any:
+    if inputs.any:
         return f"the events that {aggregate.op.name}() takes depend on the request, so no tile can be kept"
     return None
 

@@ -140,7 +140,7 @@ def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | Non
         since, until = [at - reach.longest] * count, [at + reach.ahead] * count
     # A batch of many times is quicker to compute from the rows.
     rows_since = until[0] - reach.by_rows if span > 0 and not reach.ahead and not is_batch else None
-    return Fetch(lookup.by, keys, since, until, lookup.is_table, rows_since, span, is_join=lookup.is_join)
+    return Fetch(lookup.by, keys, since, until, lookup.is_table, rows_since, span, lookup.is_join, reach.last_rows)
 
 
 def _ranges_of(lookups: Sequence[_FetchedLookup], count: int, buffer: Buffer) -> tuple[list[int], list[int]]:

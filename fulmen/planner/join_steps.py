@@ -31,7 +31,7 @@ from fulmen.planner.buffer import GROUP, REQUESTS, Buffer, Frame
 from fulmen.planner.chunks import measure_groups, read_events
 from fulmen.planner.layout import MAX_CHUNK_ROWS, SUPERSEDED, stored_columns
 from fulmen.planner.reader import History
-from fulmen.planner.scan.filters import Inputs
+from fulmen.planner.scan.inputs import Inputs
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.steps import Constants, SlotMap, Step
 

@@ -23,7 +23,7 @@ from fulmen.planner.buffer import CANDIDATES, FIRST_JOIN, REQUESTS
 from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.join_steps import FormRows, Join, ListKeys, SplitAtChanges, SpreadTimeStatus
 from fulmen.planner.joins import NOW_FIELD, REQUEST_TIME, JoinRewriter
-from fulmen.planner.scan.filters import Inputs, RequestInputs
+from fulmen.planner.scan.inputs import Inputs, RequestInputs
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
 from fulmen.planner.tables import TableRead, is_table_column
