@@ -1,0 +1,240 @@
+"""The messages that were set aside. They are rows of the manifest, stored in the transaction that passes their offsets.
+
+A user has them written to a file of JSON Lines, mends that, and loads it. Each line has its message's ID, and loading
+deletes the message in the transaction that commits its row, so no line counts twice.
+"""
+
+import json
+import re
+import time
+import uuid
+from base64 import b64decode, b64encode
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from fulmen.errors import ConflictError, InputError, StorageError
+from fulmen.masking import masked
+from fulmen.operators.types import DType
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.eventlog.schema import stream_rejects
+from fulmen.platform.ingest.rows import ColumnSelection
+from fulmen.platform.ingest.times import ParseError, ParseOptions
+from fulmen.platform.ingest.values import convert
+from fulmen.platform.runtime.fs import atomic_write
+from fulmen.platform.runtime.sql import batches, execute_for_each
+from fulmen.platform.source import Source
+from fulmen.platform.streams.decoding import Decoder, Undecodable
+
+_MAX_CAUSE_LENGTH = 1000
+#: How many are read in one transaction. A message may be a megabyte, and SQLite's writers wait for readers.
+_READ_AT_ONCE = 200
+_INTEGER = re.compile(rb"(?<!\d)\d{1,19}(?!\d)")
+_EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
+
+_rejects = stream_rejects.c
+
+
+@dataclass(frozen=True)
+class RejectedMessage:
+    """A row of `stream_rejects`, which describes the fields."""
+
+    source: str
+    partition: int
+    offset: int
+    timestamp: int | None
+    key: bytes | None
+    value: bytes | None
+    document: str | None
+    cause: str
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    rejected_at: int = field(default_factory=lambda: time.time_ns() // 1000)
+
+
+def stored_document(document: object) -> str | None:
+    try:
+        return None if isinstance(document, Undecodable) else json.dumps(document, default=_as_text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _as_text(value: object) -> str:
+    """For what Avro has and JSON lacks."""
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def stored_cause(cause: str) -> str:
+    """A cause may quote the names of a message's fields, which a database or a terminal need not take."""
+    text = masked(cause[:_MAX_CAUSE_LENGTH]).rstrip(".")
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def add_rejects(connection: sa.Connection, messages: Sequence[RejectedMessage]) -> None:
+    execute_for_each(connection, stream_rejects.insert(), map(vars, messages))
+
+
+def remove_rejects(connection: sa.Connection, ids: Sequence[str]) -> int:
+    return sum(
+        connection.execute(stream_rejects.delete().where(_rejects.id.in_(some))).rowcount for some in batches(ids)
+    )
+
+
+def take_rejects(connection: sa.Connection, ids: Sequence[str]) -> None:
+    """Removes them all, or fails."""
+    if remove_rejects(connection, ids) != len(ids):
+        raise ConflictError("Some of these messages were loaded or erased meanwhile, so none was loaded. Try again.")
+
+
+def summarise_rejects(connection: sa.Connection, source: str) -> tuple[int, str | None]:
+    """How many are set aside, and where and why the last one was."""
+    count = connection.execute(sa.select(sa.func.count()).where(_rejects.source == source)).scalar_one()
+    newest = sa.select(_rejects.partition, _rejects.offset, _rejects.cause).where(_rejects.source == source)
+    last = connection.execute(newest.order_by(_rejects.rejected_at.desc(), _rejects.offset.desc()).limit(1)).first()
+    return count, None if last is None else f"partition {last.partition}, offset {last.offset}: {last.cause}"
+
+
+def read_rejects(log: EventLog, source: str) -> Iterator[RejectedMessage]:
+    """In the order in which they were read."""
+    order = (_rejects.rejected_at, _rejects.partition, _rejects.offset)
+    with log.manifest.transaction() as manifest:
+        ids = iter(manifest.connection.scalars(sa.select(_rejects.id).filter_by(source=source).order_by(*order)).all())
+    while some := list(islice(ids, _READ_AT_ONCE)):
+        with log.manifest.transaction() as manifest:
+            rows = manifest.connection.execute(sa.select(stream_rejects).where(_rejects.id.in_(some)).order_by(*order))
+            messages = [RejectedMessage(**row._asdict()) for row in rows]
+        yield from messages
+
+
+def write_rejects(log: EventLog, source: str, path: Path) -> int:
+    """Returns how many it wrote."""
+    count = 0
+    try:
+        if path.exists():
+            raise InputError(f"{path} exists, and may hold messages that were mended. Name another file.")
+        with atomic_write(path) as file:
+            for message in read_rejects(log, source):
+                file.write(json.dumps(_line(message), ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+                count += 1
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+    return count
+
+
+def _line(message: RejectedMessage) -> dict[str, object]:
+    line: dict[str, object] = {name: getattr(message, name) for name in ("id", "partition", "offset", "cause")}
+    if message.key is not None:
+        line["key"] = message.key.decode(errors="backslashreplace")
+    if message.document is not None:
+        return line | {"value": json.loads(message.document)}
+    content = message.value or b""
+    if (text := _text_of(content)) is None:
+        return line | {"base64": b64encode(content).decode()}
+    return line | {"text": text}
+
+
+def _text_of(content: bytes) -> str | None:
+    try:
+        return None if b"\0" in content else content.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def read_mended(path: Path, decoder: Decoder) -> dict[str, tuple[int, Any]]:
+    """By message ID, the number of its line in the file, and its document."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    mended: dict[str, tuple[int, Any]] = {}
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            id, document = _read_line(json.loads(line), decoder)
+            if id in mended:
+                raise ValueError(f"it has the id of line {mended[id][0]}")
+        except (ValueError, RecursionError) as error:
+            cause = f"it is not valid JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else error
+            raise InputError(f"{path}, line {number}: {cause}. Nothing was loaded.") from None
+        mended[id] = number, document
+    return mended
+
+
+def _read_line(line: object, decoder: Decoder) -> tuple[str, Any]:
+    match line:
+        case {"id": str(id), "value": document}:
+            return id, document
+        case {"id": str(id), "text": str(text)}:
+            return id, decoder.decode([text.encode(errors="surrogatepass")])[0]
+        case {"id": str(id), "base64": str(text)}:
+            return id, decoder.decode([b64decode(text, validate=True)])[0]
+    raise ValueError('it needs the "id" that `fulmen stream rejects` wrote, and a "value", "text" or "base64"')
+
+
+def erase_rejects(log: EventLog, source: Source, entities: pa.Table) -> int:
+    """Removes the messages that have all the values of one of these rows, or may have. Returns how many."""
+    types = {name: source.input_columns[name] for name in entities.column_names}
+    wanted = ColumnSelection(types)
+
+    @cache
+    def entities_by_value(column: str) -> dict[Any, set[int]]:
+        places = defaultdict(set)
+        for place, value in enumerate(entities[column].to_pylist()):
+            places[convert(value, types[column])].add(place)
+        return places
+
+    def may_name_one(message: RejectedMessage) -> bool:
+        given = defaultdict(list)
+        for title, value in _fields_in(json.loads(message.document or "null")):
+            given[wanted.meant_by(title)].append(value)
+        named = []
+        for column, dtype in types.items():
+            places = entities_by_value(column)
+            held = _values_held(message, given[column], dtype, places.keys())
+            named.append({place for value in held for place in places.get(value, ())})
+        return bool(set.intersection(*named))
+
+    ids = [message.id for message in read_rejects(log, source.name) if may_name_one(message)]
+    if not ids:
+        return 0
+    with log.manifest.transaction(write=True) as manifest:
+        return remove_rejects(manifest.connection, ids)
+
+
+def _fields_in(document: object) -> Iterator[tuple[str, object]]:
+    """At any depth, so that both rows of a change event count."""
+    waiting = [document]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, dict):
+            yield from part.items()
+            waiting += part.values()
+        elif isinstance(part, list):
+            waiting += part
+
+
+def _values_held(
+    message: RejectedMessage, given: Sequence[object], dtype: DType, sought: Iterable[Any]
+) -> Iterable[Any]:
+    """A column's values if they can be read. Otherwise it searches the bytes, and errs towards erasing."""
+    with suppress(ParseError):
+        if read := [convert(value, dtype, _EACH_ALONE) for value in given if value is not None]:
+            return read
+    content = b" ".join([message.key or b"", message.value or b"", (message.document or "").encode()])
+    if dtype is DType.STR:
+        return [text for text in sought if text.encode() in content or json.dumps(text)[1:-1].encode() in content]
+    is_binary = message.document is None and _text_of(message.value or b"") is None
+    if dtype is DType.INT and not is_binary:
+        return [sign * int(digits) for digits in _INTEGER.findall(content) for sign in (1, -1)]
+    return sought
