@@ -14,7 +14,7 @@ COPY pyproject.toml constraints.txt LICENSE README.md /source/
 COPY fulmen /source/fulmen
 COPY configs /source/configs
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[demo,postgres,redis,s3]" boto3
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[demo,kafka,postgres,redis,s3]" boto3
 
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_SERVE_ENABLE_HA_PROXY=1 \

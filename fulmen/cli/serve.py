@@ -50,7 +50,7 @@ def serve(
         raise InputError("--host is empty. To listen on every interface, give 0.0.0.0.")
     with suppress(KeyboardInterrupt), interruptible():
         from fulmen.platform.registry.views import describe_model
-        from fulmen.platform.settings import load_settings
+        from fulmen.platform.settings import load_settings, require_extra
         from fulmen.platform.stores import Stores
         from fulmen.serve.middleware import refuse_open_host
         from fulmen.serve.server import serve_without_ray, serving
@@ -63,6 +63,8 @@ def serve(
         # Read here so that a wrong folder, a damaged registry or an unknown model is reported before Ray starts.
         stores = Stores(settings)
         refuse_open_host(settings)
+        if settings.streams and settings.consumers:
+            require_extra("confluent_kafka", "kafka", "streams")
         with stores.registry.read() as registry:
             if not registry.live_configs():
                 typer.echo("No feature is live yet. Release some with `fulmen release`.", err=True)

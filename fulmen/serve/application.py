@@ -9,7 +9,7 @@ from ray import serve
 from fulmen.platform.runtime.executor import ray_tasks
 from fulmen.platform.runtime.ray_access import TaskOptions
 from fulmen.platform.settings import Settings, load_settings, on_this_node, require_shared
-from fulmen.serve.deployment import replicas
+from fulmen.serve.deployment import consumers, replicas
 from fulmen.serve.middleware import refuse_open_host
 from fulmen.serve.server import REPLICA
 
@@ -36,4 +36,5 @@ def build(args: dict[str, Any]) -> serve.Application:
     settings = settings.model_copy(update={"host": "0.0.0.0"})
     refuse_open_host(settings)
     queue = serve.deployment(QueueHost, name="queue", ray_actor_options=_ON_THE_HEAD).bind(settings)
-    return replicas(settings, {"num_cpus": settings.replica_cpus}).bind(settings, REPLICA, queue)
+    placement = {"num_cpus": settings.replica_cpus}
+    return replicas(settings, placement).bind(settings, REPLICA, queue, *consumers(settings, placement))

@@ -19,6 +19,7 @@ from fulmen.platform.runtime.network import is_loopback, port_in_use, url_of
 from fulmen.platform.runtime.ray import can_grow, join, refuse_embedded, this_node
 from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.settings import Settings, embedded, on_this_node
+from fulmen.serve.consumers import ConsumerHost, consumer_count
 from fulmen.serve.middleware import refuse_open_host
 
 APPLICATION = "fulmen"
@@ -140,6 +141,22 @@ def replicas(settings: Settings, placement: dict[str, Any], logs: LoggingConfig 
     return deployment
 
 
+def consumers(settings: Settings, placement: dict[str, Any], logs: LoggingConfig = _QUIET) -> list[serve.Application]:
+    """The deployment that consumes the streams, if there are any. Give it to the replicas as a companion."""
+    if not consumer_count(settings):
+        return []
+    deployment = serve.deployment(
+        ConsumerHost,
+        name="consumer",
+        num_replicas=consumer_count(settings),
+        health_check_period_s=_SECONDS_BETWEEN_HEALTH_CHECKS,
+        # With CPUs of their own, they could keep replicas or tasks from being placed.
+        ray_actor_options=placement | {"num_cpus": 0},
+        logging_config=logs,
+    )
+    return [deployment.bind(settings)]
+
+
 def join_cluster(settings: Settings) -> None:
     join(str(settings.ray_address))
     refuse_embedded(settings)
@@ -168,7 +185,8 @@ def deploy(settings: Settings, replica: str) -> str:
     settings = settings.model_copy(update={"host": client.http_config.host or settings.host})
     refuse_open_host(settings)
     try:
-        serve.run(_placed(settings).bind(settings, replica), name=APPLICATION)
+        place = _place(settings)
+        serve.run(replicas(settings, *place).bind(settings, replica, *consumers(settings, *place)), name=APPLICATION)
     except RuntimeError as error:
         application = serve.status().applications.get(APPLICATION)
         reports = [status.message for status in application.deployments.values()] if application else []
@@ -176,13 +194,14 @@ def deploy(settings: Settings, replica: str) -> str:
     return url_of(settings.host, client.http_config.port)
 
 
-def _placed(settings: Settings) -> serve.Deployment:
+def _place(settings: Settings) -> tuple[dict[str, Any], LoggingConfig]:
+    """The placement of the actors, and where Ray logs for them."""
     if settings.ray_address is not None and not embedded(settings):
-        return replicas(settings, {"num_cpus": settings.replica_cpus})
+        return {"num_cpus": settings.replica_cpus}, _QUIET
     # Held to this node, since one that joins later would not have the stores.
     placement = {"num_cpus": cpus_on_one_machine(settings), "label_selector": this_node()}
     # A local Ray's own logs go with its temporary folder.
-    return replicas(settings, placement, _QUIET.model_copy(update={"logs_dir": str(settings.data_dir / "logs")}))
+    return placement, _QUIET.model_copy(update={"logs_dir": str(settings.data_dir / "logs")})
 
 
 def _last_cause(report: str) -> str:

@@ -1,7 +1,8 @@
 """A server's logs and metrics.
 
 Each replica counts its requests in `Metrics`. `Scraper` answers /metrics with those of all replicas, and with the state
-of the release queue and the sources. No label takes its values from features or callers, so the series stay few.
+of the release queue, the sources and the streams. No label takes its values from features or callers, so the series
+stay few.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ from statistics import fmean
 from typing import Any, Generic, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from fulmen.masking import masked
@@ -29,6 +30,7 @@ from fulmen.platform.registry.records import OPEN_STATES, Change, ChangeState
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
+from fulmen.platform.streams.status import describe_streams
 
 #: The values of the `route` label.
 ROUTES = FEATURES, ROWS, OTHER = "features", "rows", "other"
@@ -39,6 +41,16 @@ _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 _PART_TIMEOUT_SECONDS = 4
 _PEER_TIMEOUT_SECONDS = 3
 _RECENT_CHANGES = 100
+#: Each has its kind, its name, the field of a `StreamStatus` that it shows, and its help.
+_STREAM_METRICS: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str], ...] = (
+    (GaugeMetricFamily, "lag_messages", "lag", "Messages in Kafka that are not yet read."),
+    (GaugeMetricFamily, "messages_per_second", "rate", "How fast they were read in the last few seconds."),
+    (CounterMetricFamily, "messages", "messages", "Messages read."),
+    (CounterMetricFamily, "rejected_messages", "rejected", "Messages that were bad."),
+    (GaugeMetricFamily, "set_aside_messages", "set_aside", "Bad messages that wait to be mended."),
+    (GaugeMetricFamily, "consumers", "consumers", "Consumers that are running."),
+    (GaugeMetricFamily, "error", "error", "Whether an error holds up the stream."),
+)
 
 _HANDLER = "fulmen.serve"
 _LOG_FILE_BYTES = 50 << 20
@@ -204,6 +216,8 @@ class Scraper:
             "sources": partial(_sources, stores),
             "online": partial(_online, stores),
         }
+        if stores.settings.streams:
+            readers["streams"] = partial(_streams, stores)
         if peers is not None:
             readers["replicas"] = partial(_replicas, peers)
         self._parts = {part: SharedRead(partial(_read_or_log, part, read)) for part, read in readers.items()}
@@ -298,6 +312,19 @@ def _sources(stores: Stores) -> list[Metric]:
 def _online(stores: Stores) -> list[Metric]:
     lags = {name: lag_seconds(stores.online, stores.log, name) for name in stores.log.all_contents()}
     return [_gauge("fulmen_source_lag_seconds", "How long stored rows have waited to be served.", "source", lags)]
+
+
+def _streams(stores: Stores) -> list[Metric]:
+    streams = describe_streams(stores)
+    families: list[Metric] = []
+    for kind, name, field, documentation in _STREAM_METRICS:
+        family = kind(f"fulmen_stream_{name}", documentation, labels=["source"])
+        for stream in streams:
+            value = stream.error is not None if field == "error" else getattr(stream, field)
+            if value is not None:
+                family.add_metric([stream.source], value)
+        families.append(family)
+    return families
 
 
 def _gauge(name: str, documentation: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -45,6 +45,7 @@ from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
 from fulmen.serve.canary import judge
+from fulmen.serve.consumers import consumer_count
 from fulmen.serve.schemas import HTTPError, Query, request_budget
 from fulmen.serve.service import LoadedPlan, RecentRequests, Service, yielding_gil
 
@@ -182,8 +183,11 @@ class Replica:
         self._leaving.callback(self._leave)
         for thread in (self._reconciler, self._follower, self._heartbeat, self._poller, watchdog):
             self._leaving.callback(thread.stop)
-        # The process that stores rows, once there is one, compacts them too, away from the requests.
-        background_tasks = BackgroundTasks(self.stores, compacts=lambda: not self.service.rows.has_process())
+        # Consumers, and the process that stores rows once there is one, compact them too, away from the requests.
+        has_consumers = consumer_count(self.service.settings) > 0
+        background_tasks = BackgroundTasks(
+            self.stores, compacts=lambda: not (has_consumers or self.service.rows.has_process())
+        )
         self._leaving.callback(background_tasks.stop)
 
     def close(self) -> None:

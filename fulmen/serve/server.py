@@ -80,6 +80,7 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     import uvicorn
 
     from fulmen.jobs.release.worker import hosting_workers
+    from fulmen.serve.consumers import consumer_processes
     from fulmen.serve.middleware import HeaderTimeoutProtocol
     from fulmen.serve.replica import Replica
 
@@ -92,7 +93,8 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
         protocol: Any = partial(HeaderTimeoutProtocol, settings.receive_timeout)
         server = uvicorn.Server(uvicorn.Config(replica.app, http=protocol, log_level="warning", access_log=False))
         # Validation would slow this process's requests, so commands do their own.
-        with closing(replica), hosting_workers(settings, DaemonThreads(), takes_commands=False):
+        workers = hosting_workers(settings, DaemonThreads(), takes_commands=False)
+        with closing(replica), workers, consumer_processes(settings):
             on_ready(url_of(*listener.getsockname()[:2]))
             server.run([listener])
 

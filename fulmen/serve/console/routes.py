@@ -21,6 +21,7 @@ from fulmen.operators.node import Node, in_order
 from fulmen.platform.engine import Engine
 from fulmen.platform.registry.views import checked_name, describe_model, describe_releases, live_replicas
 from fulmen.platform.request_log import RequestLog
+from fulmen.platform.streams.status import describe_streams
 from fulmen.serve.console.views import (
     Catalog,
     describe_page,
@@ -123,9 +124,10 @@ class _StatusPart:
 
 def data_routes(replica: ServingReplica) -> APIRouter:
     router, stores = APIRouter(prefix="/v1/console"), replica.stores
-    # The two are read separately, so that the replicas stay fresh while a long queue is read less often.
+    # These are read separately, so that the replicas stay fresh while a long queue is read less often.
     releases_part = _StatusPart(lambda: describe_releases(stores.registry, _MAX_QUEUED_LISTED))
     replicas_part = _StatusPart(lambda: live_replicas(stores.registry))
+    streams_part = _StatusPart(lambda: describe_streams(stores) if stores.settings.streams else [])
     # With one thread for each kind of work, the console can neither crowd out requests nor take much memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
     catalogs: WeakKeyDictionary[Engine, Catalog] = WeakKeyDictionary()
@@ -142,9 +144,14 @@ def data_routes(replica: ServingReplica) -> APIRouter:
 
     @router.get("/status", **route_docs())
     async def status() -> Response:
-        """The release queue, and each replica's plan."""
-        releases, replicas = await asyncio.gather(releases_part.get(), replicas_part.get())
-        answer = {"answered_by": asdict(replica.state()), "releases": releases, "replicas": replicas}
+        """The release queue, each replica's plan, and the streams."""
+        releases, replicas, streams = await asyncio.gather(releases_part.get(), replicas_part.get(), streams_part.get())
+        answer = {
+            "answered_by": asdict(replica.state()),
+            "releases": releases,
+            "replicas": replicas,
+            "streams": streams,
+        }
         return Response(orjson.dumps(answer), media_type="application/json", headers=_NOT_STORED)
 
     @router.get("/features/{name}", **route_docs(404, 422))

@@ -10,8 +10,9 @@ import { releasesPage } from "./releases.js";
 import { requestPage } from "./request.js";
 import { searchPage } from "./search.js";
 import { listen, start, stop } from "./state.js";
+import { streamsPage } from "./streams.js";
 
-const LISTS = new Map([["features", searchPage], ["models", modelsPage], ["releases", releasesPage], ["try", requestPage]]);
+const LISTS = new Map([["features", searchPage], ["models", modelsPage], ["releases", releasesPage], ["streams", streamsPage], ["try", requestPage]]);
 const ITEMS = new Map([["features", featurePage], ["models", modelPage]]);
 const NO_SUCH_PAGE = "The console has no such page.";
 
@@ -87,12 +88,15 @@ function showPulse(tone, text) {
 
 listen("catalog", ({ project }) => fill(document.querySelector("#project"), project));
 listen("lost", () => showPulse("bad", "No connection"));
-listen("status", ({ answered_by, releases, replicas }) => {
+listen("status", ({ answered_by, releases, replicas, streams }) => {
+  document.querySelector("#streams").hidden = streams.value?.length === 0;
+  const heldUp = streams.value?.filter((stream) => stream.error).length;
   const queued = releases.value?.queued;
   const { release } = releases.value ?? answered_by;
   const facts = [release ? `Release ${release}` : "No release yet", replicas.value && counted(replicas.value.length, "replica")];
-  const tone = releases.error || replicas.error ? "bad" : queued ? "busy" : "good";
-  showPulse(tone, [...facts, queued && `${queued.toLocaleString("en-US")} queued`].filter(Boolean).join(" · "));
+  const tone = releases.error || replicas.error || heldUp ? "bad" : queued ? "busy" : "good";
+  facts.push(queued && `${queued.toLocaleString("en-US")} queued`, heldUp && `${counted(heldUp, "stream")} held up`);
+  showPulse(tone, facts.filter(Boolean).join(" · "));
 });
 access.addEventListener("refused", (event) => askForToken(event.detail));
 signOut.addEventListener("click", () => askForToken());

@@ -1,7 +1,9 @@
 // The pieces that several pages are made of.
 
+import { call } from "./api.js";
 import { fill, html, keepingFocus } from "./dom.js";
 import { ago, moment, number } from "./format.js";
+import { latestStatus, listen } from "./state.js";
 
 const PAGE_ROWS = 50;
 const TONES = { live: "good", committed: "good", rejected: "bad", abandoned: "bad", "rolled back": "warm", queued: "quiet", replaced: "quiet" };
@@ -68,6 +70,21 @@ export function narrowed(rows, draw) {
     fill(shown, kept.length ? draw(kept) : empty("No name has that in it."));
   };
   return [html("input.narrow", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", oninput }), shown];
+}
+
+/** What `draw` makes of the status, drawn again whenever that changes. */
+export async function followingStatus(draw, signal) {
+  const [body, warning] = [html("div.stack"), html("div.stack")];
+  function show(status) {
+    const fresh = html("div", null, draw(status));
+    // Drawing the same again would drop what the reader has selected.
+    if (fresh.textContent !== body.textContent) keepingFocus(body, () => fill(body, [...fresh.children]));
+    fill(warning);
+  }
+  show(latestStatus() ?? (await call("console/status", { signal })));
+  listen("status", show, signal);
+  listen("lost", (cause) => fill(warning, fault(`${cause} What is shown may be out of date.`)), signal);
+  return [warning, body];
 }
 
 export function remark(change) {

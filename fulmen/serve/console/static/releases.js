@@ -1,10 +1,8 @@
 // The release queue and each replica's plan, as they change.
 
-import { call } from "./api.js";
-import { fill, html, keepingFocus } from "./dom.js";
+import { html } from "./dom.js";
 import { counted, number } from "./format.js";
-import { badge, card, empty, fault, figures, heading, link, note, remark, stateBadge, table, when } from "./parts.js";
-import { latestStatus, listen } from "./state.js";
+import { badge, card, empty, fault, figures, followingStatus, heading, link, note, remark, stateBadge, table, when } from "./parts.js";
 
 function nameOf(change) {
   // What never shipped has no page, and what was retired has one for each version.
@@ -73,15 +71,6 @@ function drawn({ releases, replicas }) {
 }
 
 export async function releasesPage({ signal }) {
-  const [body, warning] = [html("div.stack"), html("div.stack")];
-  function show(status) {
-    const fresh = html("div", null, drawn(status));
-    // Drawing the same again would drop what the reader has selected.
-    if (fresh.textContent !== body.textContent) keepingFocus(body, () => fill(body, [...fresh.children]));
-    fill(warning);
-  }
-  show(latestStatus() ?? (await call("console/status", { signal })));
-  listen("status", show, signal);
-  listen("lost", (cause) => fill(warning, fault(`${cause} What is shown may be out of date.`)), signal);
-  return [heading("Releases", note("The queue in its order, and the plan that each replica holds. This page follows them.")), warning, body];
+  const about = note("The queue in its order, and the plan that each replica holds. This page follows them.");
+  return [heading("Releases", about), await followingStatus(drawn, signal)];
 }
