@@ -1,6 +1,7 @@
 """`Project`: the Python interface to a project's folder and stores."""
 
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
     from fulmen.jobs.backfill.api import BackfillArguments
     from fulmen.jobs.backfill.options import BackfillReport
+    from fulmen.jobs.consume import ConsumeReport, LoadRejectsReport, ResumeReport
     from fulmen.jobs.migrate import MigrateReport
     from fulmen.jobs.release.sources import SourceFinder
     from fulmen.jobs.verify import VerifyReport
@@ -128,6 +130,45 @@ class Project:
             self._sources.find(source)
         return self._stores.log.batches(source) if self._stores.has_rows() else []
 
+    def consume(self, *sources: str, until_idle: bool = False, stop: threading.Event | None = None) -> "ConsumeReport":
+        """Feeds these sources, or all that have a stream, from their Kafka topics. Each message counts once.
+
+        It returns once `stop` is set or, with `until_idle`, at the end of every partition. A source is registered on
+        first use.
+        """
+        names = self._streams(*sources)
+        for name in names:
+            self._sources.find(name).register(self._stores.registry, ())
+
+        from fulmen.jobs.consume import consume
+
+        return consume(self._stores, names, until_idle=until_idle, stop=stop or threading.Event())
+
+    def write_rejects(self, source: str, path: str | os.PathLike[str]) -> int:
+        """Writes the messages that the source's stream has set aside to a new file of JSON Lines, and counts them."""
+        from fulmen.platform.streams.rejects import write_rejects
+
+        return write_rejects(self._stores.log, self._streams(source)[0], Path(path))
+
+    def load_rejects(self, source: str, path: str | os.PathLike[str], *, discard: bool = False) -> "LoadRejectsReport":
+        """Loads the messages of such a file that are good now, each once. `discard` gives up its other ones."""
+        (name,) = self._streams(source)
+        from fulmen.jobs.consume import load_rejects
+
+        return load_rejects(self._stores, name, Path(path), discard=discard)
+
+    def resume_stream(self, source: str, *, from_end: bool = False) -> "ResumeReport":
+        """Moves the partitions that cannot be read on to their oldest message, or to their end."""
+        (name,) = self._streams(source)
+        from fulmen.jobs.consume import resume
+
+        return resume(self._stores, name, from_end=from_end)
+
+    def _streams(self, *sources: str) -> list[str]:
+        from fulmen.platform.streams.status import chosen_streams
+
+        return chosen_streams(self.settings, sources)
+
     def erase(self, source: str, entities: object = None, /, **values: object) -> "EraseReport":
         """Removes the rows that have all these values from every store, as in `erase("clicks", user_id=7)`.
 
@@ -203,11 +244,16 @@ class Project:
         return describe_history(self._stores.registry, name)
 
     def status(self) -> dict[str, Any]:
-        """The live release, the queue in its order, what ended last, and each replica's plan."""
+        """The live release, the queue in its order, what ended last, each replica's plan, and the streams."""
         from fulmen.platform.registry.views import describe_releases, live_replicas
 
-        registry = self._stores.registry
-        return describe_releases(registry) | {"replicas": [asdict(replica) for replica in live_replicas(registry)]}
+        registry, streams = self._stores.registry, []
+        if self.settings.streams:
+            from fulmen.platform.streams.status import describe_streams
+
+            streams = [asdict(stream) for stream in describe_streams(self._stores)]
+        replicas = [asdict(replica) for replica in live_replicas(registry)]
+        return describe_releases(registry) | {"replicas": replicas, "streams": streams}
 
     def engine(self) -> "Engine":
         """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""

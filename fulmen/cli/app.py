@@ -12,6 +12,7 @@ from fulmen.cli.maintenance import compact, doctor, drop, erase, undo
 from fulmen.cli.migrate import migrate
 from fulmen.cli.release import check, explain, history, release, retire, rollback, status
 from fulmen.cli.serve import demo, serve, token
+from fulmen.cli.streams import consume, stream
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -39,6 +40,7 @@ for command in (
     init,
     ingest,
     batches,
+    consume,
     check,
     release,
     rollback,
@@ -58,4 +60,5 @@ for command in (
     migrate,
 ):
     app.command()(command)
+app.add_typer(stream)
 app.add_typer(token)
