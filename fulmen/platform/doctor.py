@@ -22,6 +22,7 @@ from fulmen.platform.online.sync import is_synced
 from fulmen.platform.registry.views import served_lookups, states_otherwise
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
+from fulmen.platform.streams.status import check_streams
 
 _REBUILD = "`fulmen doctor --rebuild` builds it anew from the event log."
 _MAX_FILES_NAMED = 10
@@ -101,6 +102,9 @@ def doctor(stores: Stores, *, rebuild: bool = False) -> DoctorReport:
                 "were killed, or a failover lost their commits. They are never read, and are set aside after a day."
             )
         notes += _files_set_aside(log)
+        held_up, stream_notes = check_streams(stores)
+        problems += held_up
+        notes += stream_notes
     return DoctorReport(problems, notes, rows, rebuilt)
 
 

@@ -41,6 +41,7 @@ from fulmen.platform.registry.views import registered_source
 from fulmen.platform.scratch import remove_abandoned, remove_unfinished, scratch_of
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
+from fulmen.platform.streams.rejects import erase_rejects
 
 if TYPE_CHECKING:
     from fulmen.platform.request_log import Session
@@ -78,6 +79,7 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any])
         stores.apply_schema_change([source])
         targets = targets_of(log, source, entities)
         rows = erase_rows(log, name, targets)
+        messages = erase_rejects(log, source, entities)
         stores.online.catch_up(log, [source])
         scrub_after_erase(stores)
         remove_traces(log, stores.catch_up, rewrite=False)
@@ -93,6 +95,10 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any])
         for columns, count in kept.items()
     ]
     notes = [*_notes(source, sources, set(entities.column_names), rows), *request_notes, *backfill_notes]
+    if messages:
+        notes.append(f"Messages of the stream that were set aside were erased: {messages:,}.")
+    if name in stores.settings.streams:
+        notes.append(f"The Kafka topic of {name} was not touched. Its messages that are not yet read will be stored.")
     return EraseReport(name, rows, requests, notes)
 
 

@@ -12,6 +12,7 @@ from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.views import registered_source, served_lookups
 from fulmen.platform.stores import Stores
+from fulmen.platform.streams.offsets import forget_stream
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def drop(stores: Stores, name: str) -> DropReport:
         with log.manifest.transaction(write=True) as manifest:
             contents = manifest.contents(name)
             remove_source(manifest, name)
+            forget_stream(manifest.connection, name)
         if name in registry.sources():
             registry.drop_source(name)
     try:
