@@ -19,10 +19,11 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.aggregator import TIME_SLOT, Reads
+from fulmen.operators.elementwise import UDF
 from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
-from fulmen.operators.joins import time_of
+from fulmen.operators.joins import stays_in_scope, time_of
 from fulmen.operators.machine import add_checked
-from fulmen.operators.node import Node
+from fulmen.operators.node import Node, in_order
 from fulmen.operators.scalar import count_below
 from fulmen.operators.streams import lookup_of
 from fulmen.operators.types import INT_MAX, INT_MIN, NULL, VALID, DType
@@ -41,6 +42,7 @@ _WORDS_OF_A_PART = 2
 _NO_ROW = -1
 #: The time at which to join when every event has an earlier one of its own.
 _LATEST = INT_MAX
+_UNSTEADY_KEY = "a UDF in the key of a join failed, or gave two results for one event"
 
 # In the units of the work meter: finding a record, and reading one key from the store.
 _WORK_OF_A_RECORD = 8
@@ -439,17 +441,18 @@ def _read_joined(
     parts: Slots,
     time_slot: int,
     first_slot: int,
+    missing: int,
     cells: Cells,
     status: Statuses,
     words: Ints,
 ) -> None:
-    """An event with no record is one that no window keeps."""
+    """An event with no record, which is one that no window keeps, gets the status `missing`."""
     for event in range(cells.shape[1]):
         _write_parts(cells, status, parts, event, words)
         row = buckets[_find_record(records, buckets, words, cells[time_slot, event])]
         for number in range(len(sources)):
             if row == _NO_ROW:
-                cells[first_slot + number, event], status[first_slot + number, event] = 0, NULL
+                cells[first_slot + number, event], status[first_slot + number, event] = 0, missing
             else:
                 cells[first_slot + number, event] = joined[sources[number], row]
                 status[first_slot + number, event] = joined_status[sources[number], row]
@@ -463,6 +466,7 @@ class ReadJoined:
         self._parts = np.array([slots[part.id] for part in join.parts], np.uint32)
         self._sources = np.array([join.slots[node.params["value"]] for node in nodes], np.uint32)
         self._first_slot = slots.add(nodes)
+        self._has_udf = any(node.op is UDF for node in in_order(join.parts, stays_in_scope))
 
     @staticmethod
     def for_each_join(nodes: Sequence[Node], slots: SlotMap) -> list[Step]:
@@ -475,7 +479,10 @@ class ReadJoined:
         joined = buffer.join_frame(self._join.number)
         found = joined.records, joined.buckets, joined.cells, joined.status, self._sources
         words = np.empty(joined.records.shape[1], np.int64)
-        _read_joined.run(*found, self._parts, self._time_slot, self._first_slot, frame.cells, frame.status, words)
+        # A key is computed once for the listing and once here, and a UDF may fail only one of those times.
+        missing = buffer.status_for(_UNSTEADY_KEY) if self._has_udf else NULL
+        slots = self._parts, self._time_slot, self._first_slot
+        _read_joined.run(*found, *slots, missing, frame.cells, frame.status, words)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [_read_joined]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fulmen.operators.elementwise import UDF, UdfCode, code_of
 from fulmen.operators.jit import Kernel
-from fulmen.operators.joins import lags_of
+from fulmen.operators.joins import lags_of, time_of
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
@@ -66,8 +66,8 @@ class Program:
         self._texts = [text.encode() for text in schedule.constants.texts]
         frame_slots = schedule.slots[:FIRST_JOIN]
         self._slot_counts = [slots.size for slots in frame_slots]
-        #: The ID that each join's lookup runs under, and that which it has among `nodes`.
-        self._joined = {join.lookup.id: join.original.id for join in schedule.joins}
+        #: The lookup of each join, by the ID that it runs under.
+        self._joined = {join.lookup.id: join.original for join in schedule.joins}
         self.names, self.types = tuple(features), tuple([node.type for node in self.outputs])
         varies = np.array([node.per_candidate for node in self.outputs], np.bool_)
         #: The features that vary by candidate.
@@ -91,11 +91,19 @@ class Program:
         reach: dict[Index, tuple[int, int]] = {}
         lookups, lags = {node.id: node for node in self.nodes if node.op is LOOKUP}, lags_of(self.nodes, ALL_HISTORY)
         for id, windows in self._reach.items():
-            lookup = lookups[self._joined.get(id, id)]
+            lookup = self._joined.get(id) or lookups[id]
             back, ahead = reach.get(index_of(lookup), (0, 0))
-            longest = min(windows.longest + lags.get(lookup.id, 0), ALL_HISTORY)
-            reach[index_of(lookup)] = max(back, longest), max(ahead, windows.ahead)
+            lag = lags.get(lookup.id, ALL_HISTORY) if time_of(lookup) else 0
+            reach[index_of(lookup)] = max(back, min(windows.longest + lag, ALL_HISTORY)), max(ahead, windows.ahead)
         return reach
+
+    @cached_property
+    def _ran_as(self) -> dict[str, list[str]]:
+        """For each lookup among `nodes` that runs as a join, the IDs of the joins that read its index."""
+        lookups = [node for node in self.nodes if node.op is LOOKUP and node.id not in self._reach]
+        return {
+            node.id: [id for id, other in self._joined.items() if index_of(other) == index_of(node)] for node in lookups
+        }
 
     @cached_property
     def udfs(self) -> tuple[UdfCode, ...]:
@@ -207,8 +215,8 @@ class Program:
         shared = self._outputs[False].gather(buffer.requests, buffer.strings)
         varying = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         watermarks = {lookup: history.watermark for lookup, history in buffer.histories.items()}
-        for id, original in self._joined.items():
-            watermarks[original] = max(watermarks.get(original, 0), watermarks.pop(id))
+        if self._joined:
+            watermarks |= {id: max(map(watermarks.__getitem__, ran)) for id, ran in self._ran_as.items()}
         result = RunResult(self._columns, shared, varying, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result

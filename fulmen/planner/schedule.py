@@ -11,6 +11,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
@@ -141,7 +142,10 @@ class _Placer:
         self._holding_joins: set[str] = set()
         self._earliest: dict[str, Place] = {}
         self._request_inputs = RequestInputs()
-        self._rewriter = JoinRewriter(self, NOW_FIELD if join else REQUEST_TIME)
+
+    @cached_property
+    def _rewriter(self) -> JoinRewriter:
+        return JoinRewriter(self, REQUEST_TIME if self._frame == REQUESTS else NOW_FIELD)
 
     def place(self, nodes: Sequence[Node]) -> None:
         places, holding_joins = self._places, self._holding_joins

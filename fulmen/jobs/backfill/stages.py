@@ -26,13 +26,14 @@ import pyarrow as pa
 from fulmen.errors import ConfigError
 from fulmen.jobs.backfill.shuffle import hash_keys
 from fulmen.operators.aggregator import Aggregate
-from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Slots, Statuses
 from fulmen.operators.joins import is_value, key_of
 from fulmen.operators.machine import words_at
 from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, NOW, Node, in_order
 from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
-from fulmen.planner.arrow import parts_of_binary, pool_to_arrow, take_pooled
+from fulmen.operators.values import copy_bytes
+from fulmen.planner.arrow import bits, is_valid, parts_of_binary, pool_to_arrow, take_pooled
 from fulmen.planner.buffer import Buffer, Frame, Strings, UdfExecutor
 from fulmen.planner.chunks import key_parts
 from fulmen.planner.config import OPERATORS, collector_paused, index_of
@@ -99,7 +100,7 @@ def _bytes_of(dtype: DType, entries: int) -> int:
         return dtype.width * WORD_BYTES
     if dtype.kind is Kind.PLAIN:
         return _TEXT_BYTES if dtype.is_pooled else 0
-    return entries * (_ENTRY_BYTES + _bytes_of(dtype.element, _ENTRIES))
+    return (dtype.length or entries) * (_ENTRY_BYTES + _bytes_of(dtype.element, _ENTRIES))
 
 
 class CauseNumbering:
@@ -166,6 +167,27 @@ def join_packed(parts: Sequence[pa.Array]) -> pa.Array:
 def take_packed(packed: pa.Array, layout: RecordLayout, rows: Ints) -> pa.Array:
     count = len(layout.pooled)
     return packed.take((rows[:, None] * count + np.arange(count)).ravel()) if count else packed
+
+
+@Kernel
+def _copy_strings(offsets: FrozenInts, data: Blob, starts: Ints, target: Bytes) -> None:
+    for number in range(len(starts)):
+        copy_bytes(data[offsets[number] : offsets[number + 1]], target[starts[number] :])
+
+
+def _scatter_packed(parts: list[pa.Array], layout: RecordLayout, positions: Ints) -> pa.Array:
+    """Joins the parts, with row `i` at `positions[i]`. Each is copied once, and then taken off the list."""
+    count = len(layout.pooled)
+    places = (positions[:, None] * count + np.arange(count)).ravel()
+    offsets, valid = np.zeros(len(places) + 1, np.int64), np.empty(len(places), np.bool_)
+    offsets[places + 1] = np.concatenate([np.diff(parts_of_binary(part)[0]) for part in parts])
+    valid[places] = np.concatenate([is_valid(part) for part in parts])
+    data, stop = pa.allocate_buffer(int(offsets.cumsum(out=offsets)[-1])), len(places)
+    while parts:
+        start = stop - len(parts[-1])
+        _copy_strings.run(*parts_of_binary(parts.pop()), offsets[places[start:stop]], np.frombuffer(data, np.uint8))
+        stop = start
+    return pa.Array.from_buffers(pa.large_binary(), len(places), [bits(valid), pa.py_buffer(offsets), data])
 
 
 @dataclass(frozen=True)
@@ -508,7 +530,7 @@ def run_graph(
                 words[positions[batch], HASH] = hash_keys(frame, buffer.strings, parts, headers[batch, ROW])
 
     _run_what_fits(run_batch, bounds or [*range(0, len(headers), program.batch_rows), len(headers)])
-    in_order = take_packed(join_packed(packed), layout, np.argsort(positions)) if layout.pooled else packed[0]
+    in_order = _scatter_packed(packed, layout, positions) if layout.pooled else packed[0]
     return Records(layout, words, in_order, causes.known)
 
 
