@@ -328,6 +328,8 @@ class Stream(NotAValue):
                 f'these are many events, so "{name}" has no one value. Aggregate it, as in .last("{name}"), '
                 "or take the column from the source itself to write a condition"
             )
+        if name == "as_of":
+            raise UnknownNameError(f"as_of() comes before the lookup, as in {self._source.name}.as_of(...).lookup(...)")
         raise no_such_method("a set of events", Stream, name)
 
     def __repr__(self) -> str:
