@@ -126,6 +126,6 @@ def _read(record: Path) -> tuple[Location, list[str]]:
 
 def _forget_if_gone(record: Path, folder: Location) -> None:
     with suppress(OSError, StorageError):
-        if not folder.is_folder():
+        if folder.is_gone():
             record.unlink()
             record.with_suffix(".lock").unlink()

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -306,6 +306,27 @@ class S3(Server):
         return f"s3://{bucket}/log?endpoint_override={HOST}:{self.port}&scheme=http&region=us-east-1"
 
 
+class ExternalS3:
+    """A server that is already running at TEST_S3_ENDPOINT. It has to take the keys in AWS_VARIABLES."""
+
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
+
+    def paused(self):
+        pytest.skip("only a server that the tests started can be paused")
+
+    def new_url(self):
+        from pyarrow import fs
+
+        scheme, _, address = self.endpoint.partition("://")
+        bucket, options = (
+            f"test-{secrets.token_hex(4)}",
+            f"endpoint_override={address}&scheme={scheme}&region=us-east-1",
+        )
+        fs.FileSystem.from_uri(f"s3://{bucket}?{options}&allow_bucket_creation=true")[0].create_dir(bucket)
+        return f"s3://{bucket}/log?{options}"
+
+
 def installed(kind):
     """A server that is not yet started. Skips the test if its program is missing, unless REQUIRE_SERVERS=1."""
     try:
@@ -335,7 +356,11 @@ def postgres_server():
 
 @pytest.fixture(scope="session")
 def s3_server():
-    with installed(S3) as server, pytest.MonkeyPatch.context() as patch:
+    endpoint = os.environ.get("TEST_S3_ENDPOINT")
+    with (
+        nullcontext(ExternalS3(endpoint)) if endpoint else installed(S3) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for name, value in AWS_VARIABLES.items():
             patch.setenv(name, value)
         yield server

@@ -156,10 +156,19 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self.info().type == fs.FileType.Directory)
 
+    def is_gone(self) -> bool:
+        """Of a folder. Some S3 servers go on listing one for a while after its last object was deleted."""
+        with self.blamed("list"):
+            return not (self.files() if self.url else self.is_folder())
+
     def remove_folder(self) -> None:
         if self.is_folder():
             with self.blamed("remove"):
-                self.filesystem.delete_dir(self.path)
+                try:
+                    self.filesystem.delete_dir(self.path)
+                except OSError:
+                    if not self.is_gone():
+                        raise
 
     @contextmanager
     def blamed(self, verb: str) -> Iterator[None]:

@@ -161,7 +161,9 @@ def test_an_erasure_deletes_the_unfinished_work_that_read_its_source(project, ou
 
     assert [path.name for path in out.parent.iterdir()] == [".visits.parquet.partial"]
     if in_a_bucket:
-        assert len(system.get_file_info(fs.FileSelector(folder))) == 1
+        # Some servers go on listing a folder for a while after its last object has gone.
+        left = [info.path for info in system.get_file_info(fs.FileSelector(folder, recursive=True)) if info.is_file]
+        assert len({path.removeprefix(folder).split("/")[1] for path in left}) == 1
     assert project.write_backfill(ROWS, other, features=["visits"]).tasks == 0
     assert project.write_backfill(ROWS, out, features=["orders"]).resumed_tasks == 0
     assert not list((project.settings.data_dir / "scratch").iterdir())
