@@ -95,11 +95,7 @@ class DeltaConnector(LakehouseConnector):
     @contextmanager
     def _open(self, split: Split) -> Iterator[ParquetReader]:
         file, place = self._files[split.name], self._place(split.name)
-        partition = file.get("partition") or {}
         mapping = self._table.metadata().configuration.get("delta.columnMapping.mode", "none").lower()
-
-        def is_partition(field: pa.Field) -> bool:
-            return field.name in partition and field.equals(self.schema.field(field.name), check_metadata=True)
 
         def is_stored_as(field: pa.Field, stored: pa.Field) -> bool:
             if mapping == "id" and (id := metadata_of(stored, FIELD_ID)):
@@ -107,9 +103,8 @@ class DeltaConnector(LakehouseConnector):
             name = field.name if mapping == "none" else metadata_of(field, b"delta.columnMapping.physicalName")
             return bool(stored.name.lower() == (name or field.name).lower())
 
-        projection = Projection(
-            self.schema, is_stored_as, lambda field: partition[field.name] if is_partition(field) else None
-        )
+        partition = {name: file["partition"][name] for name in self._table.metadata().partition_columns}
+        projection = Projection(self.schema, is_stored_as, partition)
         with place.filesystem.open_input_file(place.path) as stream:
             yield ParquetReader(stream, projection, self._deleted(place, file.get("deletion_vector")))
 

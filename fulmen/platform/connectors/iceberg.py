@@ -129,13 +129,14 @@ class IcebergConnector(LakehouseConnector):
             return stored.name in names.get(str(metadata_of(field, FIELD_ID)), ())
 
         def default(field: pa.Field) -> object:
+            """Unlike in Delta Lake, a partition's value counts only where the file has none."""
             id = str(metadata_of(field, FIELD_ID))
             return partition[id] if id in partition else self._schema.find_field(int(id)).initial_default
 
         with self.blamed(self.root):
             deleted = [rows for file in task.delete_files for rows in _deleted(io, file, split.name)]
         with io.new_input(split.name).open() as stream:
-            projection = Projection(self.schema, is_stored_as, default)
+            projection = Projection(self.schema, is_stored_as, {}, default)
             yield ParquetReader(stream, projection, np.concatenate(deleted) if deleted else None)
 
     def _compactions_since(self, snapshot: str) -> list[tuple[str, str]] | None:

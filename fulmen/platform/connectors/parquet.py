@@ -30,40 +30,46 @@ class Projection:
     schema: pa.Schema
     #: Whether a field of the table is stored as a field of the file.
     is_stored_as: Callable[[pa.Field, pa.Field], bool]
-    #: The value of a field that the file does not store: its partition's, a default, or None.
-    default: Callable[[pa.Field], object]
+    #: By column, the value that the file's partition gives to all of its rows.
+    partition: Mapping[str, object]
+    #: The value of any other field that the file does not store.
+    default: Callable[[pa.Field], object] = lambda _: None
 
     def find(self, field: pa.Field, stored: Any) -> pa.Field | None:
         """`stored` is the file's schema, or a struct type in it."""
         return next((other for other in stored if self.is_stored_as(field, other)), None)
 
-    def constant(self, field: pa.Field, count: int) -> pa.Array:
-        value = self.default(field)
-        return (
-            pa.nulls(count, field.type) if value is None else pa.array([value], field.type).take(np.zeros(count, int))
-        )
+    def column(self, batch: pa.RecordBatch, title: str, stored: pa.Field | None) -> pa.Array:
+        field = self.schema.field(title)
+        if stored is not None:
+            return self._cast(batch[stored.name], field.type)
+        return _repeated(self.partition[title] if title in self.partition else self.default(field), field, len(batch))
 
-    def cast(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
+    def _cast(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
         """Arrow's own cast would match the fields of structs by name."""
         if pa.types.is_struct(kind):
             children = [
-                self.constant(field, len(array))
+                _repeated(self.default(field), field, len(array))
                 if (stored := self.find(field, array.type)) is None
-                else self.cast(array.field(stored.name), field.type)
+                else self._cast(array.field(stored.name), field.type)
                 for field in kind
             ]
             return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
         if pa.types.is_map(kind):
             array = pa.concat_arrays([array])
-            keys, items = self.cast(array.keys, kind.key_type), self.cast(array.items, kind.item_type)
+            keys, items = self._cast(array.keys, kind.key_type), self._cast(array.items, kind.item_type)
             return pa.MapArray.from_arrays(array.offsets, keys, items, kind, mask=array.is_null())
         if pa.types.is_nested(kind):
             # Concatenating restarts the offsets of a slice, which could not be given a mask.
             array = pa.concat_arrays([array.cast(pa.large_list(array.type.value_field))])
-            values = self.cast(array.values, kind.value_type)
+            values = self._cast(array.values, kind.value_type)
             return pa.LargeListArray.from_arrays(array.offsets, values, mask=array.is_null()).cast(kind)
         # Nanoseconds are cut, as the tables' own libraries cut them.
         return array.cast(kind, safe=getattr(array.type, "unit", None) != "ns")
+
+
+def _repeated(value: object, field: pa.Field, count: int) -> pa.Array:
+    return pa.nulls(count, field.type) if value is None else pa.array([value], field.type).take(np.zeros(count, int))
 
 
 class ParquetReader:
@@ -135,12 +141,10 @@ class ParquetReader:
         return self._deleted[self._deleted.searchsorted(start) : self._deleted.searchsorted(stop)]
 
     def _stored(self, title: str) -> pa.Field | None:
-        field = self.schema.field(title)
-        return field if self._projection is None else self._projection.find(field, self._stored_schema)
+        field, projection = self.schema.field(title), self._projection
+        if projection is None:
+            return field
+        return None if title in projection.partition else projection.find(field, self._stored_schema)
 
     def _column(self, batch: pa.RecordBatch, title: str, stored: pa.Field | None) -> pa.Array:
-        if self._projection is None:
-            return batch[title]
-        if stored is None:
-            return self._projection.constant(self.schema.field(title), len(batch))
-        return self._projection.cast(batch[stored.name], self.schema.field(title).type)
+        return batch[title] if self._projection is None else self._projection.column(batch, title, stored)

@@ -276,9 +276,6 @@ class InputFile:
             raise self._unreadable(error) from error
         self.size = self._version[0]
 
-    def digests(self, wanted: ColumnSelection) -> list[str]:
-        return self.digests_by_length(wanted, ()).popitem()[1]
-
     def digests_by_length(self, wanted: ColumnSelection, sizes: Iterable[int]) -> dict[int, list[str]]:
         """Digests of the content, however it is compressed, and of the declared columns that its folders give.
 
