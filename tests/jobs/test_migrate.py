@@ -78,7 +78,7 @@ def test_a_project_of_format_1_moves_whole_and_its_files_stay_as_they_were(
     assert project.doctor().problems == []
 
 
-def test_tokens_offsets_and_logged_requests_move_one_store_at_a_time(root, tmp_path, postgres_url):
+def test_tokens_offsets_loads_and_logged_requests_move_one_store_at_a_time(root, tmp_path, postgres_url):
     stores = Stores(fm.Project(root).settings)
     token = TokenRecord("ci", "0" * 64, "read", time.time())
     offset = {"source": "orders", "partition": 0, "topic": "t", "next_offset": 2**40, "end_offset": 2**40}
@@ -97,6 +97,8 @@ def test_tokens_offsets_and_logged_requests_move_one_store_at_a_time(root, tmp_p
     assert served(project) == expected
     project.ingest("shops", [{"shop": "north", "city": "Kiel"}])
     project.erase("visits", user=1)
+    (root / "visits.csv").write_text("user,ts\n2,2025-01-01\n")
+    loaded, batches = project.ingest("visits", root / "visits.csv").batch, project.batches("visits")
     erased = set((tmp_path / "shared").rglob("*.parquet"))
 
     in_vienna = f"{postgres_url}?options=-cTimeZone%3DEurope/Vienna"
@@ -105,6 +107,10 @@ def test_tokens_offsets_and_logged_requests_move_one_store_at_a_time(root, tmp_p
     assert set((tmp_path / "shared").rglob("*.parquet")) == erased
     project = fm.Project(root)
     assert project.engine().get({"shop": "north"}, features=["city"]).to_dict() == {"city": "Kiel"}
+    assert project.batches("visits") == batches
+    assert project.ingest("visits", root / "visits.csv").skipped_files
+    project.undo("visits", loaded)
+    assert project.ingest("visits", root / "visits.csv").batch == loaded + 1
     stores = Stores(project.settings)
     with stores.registry.read() as registry, stores.log.manifest.transaction() as manifest:
         assert registry.tokens.all() == [token]
@@ -179,14 +185,14 @@ def test_what_is_written_to_the_embedded_stores_meanwhile_is_never_lost(root, tm
         fm.Project(root).migrate()
 
 
-def test_a_target_that_holds_something_else_is_refused_and_left_alone(root, tmp_path, postgres_server):
+def test_a_target_that_holds_something_else_is_refused_and_left_alone(root, tmp_path, postgres_server, redis_url):
     with pytest.raises(fm.InputError, match="nowhere to migrate to"):
         fm.Project(root).migrate()
     taken = {"registry_url": postgres_server.new_url(), "log_url": f"file://{tmp_path}/taken"}
     free = {"registry_url": postgres_server.new_url(), "log_url": f"file://{tmp_path}/free"}
     other = unpack(tmp_path / "other")
     shutil.rmtree(other / ".fulmen")
-    opened(other, **taken).ingest("orders", [order(1)])
+    opened(other, **taken, online_url=redis_url).ingest("orders", [order(1)])
     for name, cause in [("registry_url", "holds another project"), ("log_url", "event log of another project")]:
         with pytest.raises(fm.InputError, match=cause):
             opened(root, **free | {name: taken[name]}).migrate()
@@ -196,4 +202,6 @@ def test_a_target_that_holds_something_else_is_refused_and_left_alone(root, tmp_
             opened(root, **free).migrate()
         assert connection.execute("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'").fetchone() == (1,)
     assert not (tmp_path / "free").exists()
+    with pytest.raises(fm.StorageError, match="another event log"):
+        opened(root, online_url=redis_url).migrate()
     assert fm.Project(other).doctor().rows == {"orders": 1}

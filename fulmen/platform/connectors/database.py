@@ -141,7 +141,7 @@ def _titles(cursor: Any, query: str) -> list[str]:
 
 @contextmanager
 def _query_postgres(url: str, query: str) -> Iterator[pa.RecordBatchReader]:
-    from adbc_driver_postgresql.dbapi import connect
+    from adbc_driver_postgresql.dbapi import connect  # type: ignore[import-untyped]
 
     if "connect_timeout" not in dict(parse_qsl(url.partition("?")[2])):
         url += f"{'&' if '?' in url else '?'}connect_timeout={_CONNECT_SECONDS}"

@@ -98,7 +98,7 @@ class SourceFiles:
         """The events of [since, until) in the row groups that begin within `rows`."""
         with self._open(file, columns) as opened:
             for group, start in enumerate(opened.starts[:-1]):
-                if start in rows and overlap(*(opened.stated_span(group) or (None, None)), since, until):
+                if start in rows and ((span := opened.stated_span(group)) is None or overlap(*span, since, until)):
                     for table in opened.read(group):
                         sequences = np.arange(len(table)) + first_sequence + start
                         start += len(table)

@@ -177,6 +177,18 @@ def test_rows_are_in_the_order_of_their_commits(bench, kind, folder):
     assert value(bench, declare(bench, path=folder, id="id").last_n("shop", 9)) == list("5432100")
 
 
+def test_versions_and_deletes_with_no_time_are_read_in_place(bench, folder):
+    def version(id, at, gone=False):
+        table = rows(id, changed=second(at), gone=gone)
+        return table.set_column(3, "ts", pa.nulls(1, table["ts"].type)) if gone else table
+
+    table = Delta(folder, first=version(1, 1))
+    for given in (version(1, 1), version(2, 2), version(1, 50, gone=True)):
+        table.append(given)
+    history = declare(bench, "o", COLUMNS | {"gone": bool}, path=folder, id="id", updated_at="changed", deleted="gone")
+    assert [value(bench, history.sum("id"), at) for at in (50, 51)] == [3, 2]
+
+
 def test_only_what_was_appended_is_read_again(kind, folder):
     table = kind(folder)
     table.append(rows(1))
