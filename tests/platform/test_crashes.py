@@ -35,5 +35,11 @@ def test_a_full_disk_loses_doubles_and_tears_nothing_wherever_it_strikes(outcome
     assert outcomes["fill_disk"].keys() == {"event log", "manifest", "online store"}
 
 
+def test_a_correction_killed_after_any_write_shows_every_event_once_in_one_version(outcomes):
+    outcome = outcomes["kill_a_correction_at_each_write"]
+    assert outcome["kills"] > 4
+    assert outcome["faults"] == []
+
+
 def test_a_hundred_kills_among_three_writers_lose_double_and_tear_nothing(outcomes):
     assert outcomes["kill_writers"]["acknowledged"] > outcomes["kill_writers"]["kills"] == 100

@@ -18,14 +18,17 @@ from pathlib import Path
 import pyarrow as pa
 
 from fulmen.errors import StorageError
-from fulmen.planner.layout import SEQUENCE
+from fulmen.operators.types import DType
+from fulmen.planner.chunks import decode_chunks
+from fulmen.planner.layout import SEQUENCE, SUPERSEDED
 from fulmen.platform.eventlog import append, compaction
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import check_files
 from fulmen.platform.online import index, lmdb
 from fulmen.platform.online.check import check
+from fulmen.platform.online.lmdb_files import Environment
 from tests.support.remote import history
-from tests.support.storage import EVENTS, Storage, events, fetch, rows_of
+from tests.support.storage import EVENTS, Storage, chunks_of, events, fetch, rows_of
 
 WRITERS = 3
 USERS = ["a", "b", "c", "d"]
@@ -126,6 +129,41 @@ def kill_writers(folder, kills=100):
     assert acknowledged <= batches_in(logged(storage))
     assert_stores_agree(storage)
     return {"kills": kills, "acknowledged": len(acknowledged)}
+
+
+def kill_a_correction_at_each_write(folder):
+    """Every event is corrected and moved to another user in each round. The process ends with no cleaning up."""
+    columns = EVENTS.columns | {"id": DType.INT, "changed": DType.DATETIME}
+    storage, source = Storage(folder), replace(EVENTS, columns=columns, id="id", updated_at="changed")
+
+    def correct(version):
+        users = USERS[version % 2 :] + USERS[: version % 2]
+        rows = events(users, range(len(users)), [version] * len(users))
+        changed = pa.array([version] * len(users), rows["ts"].type)
+        rows = rows.append_column("id", [range(len(users))]).append_column("changed", changed)
+        storage.log.append(source, [BatchPart(rows)])
+
+    def last_versions():
+        answer = storage.read(*USERS)
+        rows = decode_chunks(b"".join(chunks_of(answer)), {"value": DType.INT, SUPERSEDED: DType.DATETIME}).to_pylist()
+        return [row["value"] for row in rows if row[SEQUENCE] <= answer.watermark and row[SUPERSEDED] is None]
+
+    def sync_until(last_write):
+        write, writes = Environment.write, itertools.count(1)
+        Environment.write = lambda *given: (write(*given), next(writes) < last_write or os._exit(9))
+        lmdb.TRANSACTION_BYTES, index._SLAB_KEYS = 1, 2
+        storage.store.catch_up(storage.log, [source])
+
+    correct(0)
+    storage.store.catch_up(storage.log, [source])
+    for version in itertools.count(1):
+        correct(version)
+        was_killed = exit_code(fork(lambda: sync_until(version)))
+        assert last_versions() in ([version - 1] * len(USERS), [version] * len(USERS))
+        storage.store.catch_up(storage.log, [source])
+        assert last_versions() == [version] * len(USERS)
+        if not was_killed:
+            return {"kills": version - 1, "faults": check(storage.store, storage.log, source)}
 
 
 def fill_disk(folder):
@@ -230,5 +268,6 @@ def grow_the_map(folder, size=3000):
 
 if __name__ == "__main__":
     # The last changes constants for good.
-    for scene in (ingest_in_a_child, outlive_the_parent, grow_the_map, fill_disk, kill_writers):
+    scenes = ingest_in_a_child, outlive_the_parent, grow_the_map, kill_a_correction_at_each_write, fill_disk
+    for scene in (*scenes, kill_writers):
         print(json.dumps({scene.__name__: scene(Path(sys.argv[1], scene.__name__))}), flush=True)

@@ -8,7 +8,7 @@ ended. If the process is killed, the next ingest, engine, server or `doctor` fin
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -22,8 +22,8 @@ from fulmen.platform.stores import Stores
 
 #: The process waits this long, so that erases in a row share one scrub and do not wait for it.
 DELAY_SECONDS = 10
-#: No other process is started for this long after one was, be it that this one has failed or is still loading.
-_RESTART_SECONDS = 30
+#: The longest that the process is taken to need until it holds the lock.
+_LOADING_SECONDS = 30
 
 
 def scrub_after_erase(stores: Stores) -> None:
@@ -62,28 +62,31 @@ def resume_scrub(stores: Stores) -> bool:
     """Whether a scrub is due. If so, it sees to it that a process is at work."""
     if not is_scrub_due(stores):
         return False
-    with _folder(stores.settings) as folder:
-        started = folder / "started"
-        if started.exists() and abs(time.time() - started.stat().st_mtime) < _RESTART_SECONDS:
-            return True
-        try:
-            with FileLock(folder / "lock", timeout=0):
-                started.touch()
-        except Timeout:
-            return True
-        start_detached(f"{__name__}:_scrub_later", stores.settings, DELAY_SECONDS, log=folder / "log")
+    with _folder(stores.settings) as folder, suppress(Timeout), FileLock(folder / "lock", timeout=0):
+        if not _is_loading(folder / "pid"):
+            process = start_detached(f"{__name__}:_scrub_later", stores.settings, DELAY_SECONDS, log=folder / "log")
+            (folder / "pid").write_text(str(process.pid))
     return True
+
+
+def _is_loading(pid_file: Path) -> bool:
+    import psutil
+
+    with suppress(FileNotFoundError, ValueError, psutil.Error):
+        is_recent = abs(time.time() - pid_file.stat().st_mtime) < _LOADING_SECONDS
+        return is_recent and psutil.Process(int(pid_file.read_text())).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _scrub_later(_: Channel, settings: Settings, delay: float) -> None:
     with _folder(settings) as folder:
+        # An erase that finds the lock held starts no process, so its mark is looked for once the lock is free.
         while any(folder.glob("due-*")):
             with FileLock(folder / "lock"):
+                (folder / "pid").unlink(missing_ok=True)
                 time.sleep(delay)
                 if any(folder.glob("due-*")):
                     scrub(Stores(settings))
-            # An erase that comes after this starts a process of its own, and one that came before is met by the loop.
-            (folder / "started").unlink(missing_ok=True)
 
 
 @contextmanager

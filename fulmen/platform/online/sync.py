@@ -179,10 +179,6 @@ def _horizon(state: SourceState, contents: Contents, source: Source) -> int | No
     return latest(horizon, state.horizon) if stays else horizon
 
 
-def trim(store: OnlineStore, log: EventLog, source: str) -> None:
-    """Catching up has trimmed the source."""
-
-
 def trim_source(writer: SourceWriter, log: EventLog, source: Source) -> None:
     """It follows every sync, so readers already know which rows go."""
     state = writer.state()

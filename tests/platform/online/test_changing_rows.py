@@ -80,6 +80,14 @@ def within(rows, horizon, is_table):
     return [row for place, row in enumerate(rows) if row[1] >= horizon or place in last.values()]
 
 
+def remove_from_log(log, spans):
+    with (
+        log.manifest.transaction(write=True) as manifest,
+        PendingFiles(log.manifest, log.folder, "events", manifest) as pending,
+    ):
+        deletion.remove_spans(manifest, pending, manifest.contents("events"), spans, deletion.UNDO)
+
+
 class Model:
     """Appends to the log and removes from it, and knows what the store should then hold."""
 
@@ -108,11 +116,8 @@ class Model:
                 self.rows[number.as_py()] = rows[value.as_py()] | {"ingested": at.value}
             self.batches.append((before + 1, log.position()))
 
-    def remove(self, *spans, cause=deletion.UNDO):
-        log = self.online.log
-        with log.manifest.transaction(write=True) as manifest:  # noqa: SIM117
-            with PendingFiles(log.manifest, log.folder, "events", manifest) as pending:
-                deletion.remove_spans(manifest, pending, manifest.contents("events"), spans, cause)
+    def remove(self, *spans):
+        remove_from_log(self.online.log, spans)
         self.rows = {at: row for at, row in self.rows.items() if not any(low <= at <= high for low, high in spans)}
 
     def change(self):
@@ -353,6 +358,37 @@ def test_older_rows_are_not_loaded_are_trimmed_and_come_back_with_a_longer_reten
         model.sync()
         assert stored_days() == [*range(first, 41), 45]
         model.assert_synced()
+
+
+@stores("lmdb", "redis")
+def test_a_refresh_of_wide_rows_neither_writes_nor_serves_the_earlier_ones(online, monkeypatch):
+    monkeypatch.setattr(index, "TAIL_ROWS", 4)
+    source = replace(TABLE, columns={"user": DType.STR, "value": DType.STR}, deleted=None)
+    users = [str(number) for number in range(lmdb.MIN_KEYS)]
+
+    def newest_chunks(at):
+        with online.store.snapshot() as reader:
+            [answer] = reader.read([fetch(*users, since=at, until=at, with_previous=True)])
+            assert decode_chunks(b"".join(chunks_of(answer)), {})[TIME].to_pylist() == [at - 1] * len(users)
+            return chunks_of(answer)
+
+    def chunk_ids():
+        with online.store.writing("events") as writer:
+            records = writer.records(writer.state().space, source.indexes[0])
+            return index.entries(records.heads(fetch(users[0]).keys)[0])[:, index.ID].tolist()
+
+    ids = []
+    for day in range(5):
+        ts = pa.array([day] * len(users), arrow_type(DType.DATETIME))
+        online.ingest(pa.table({"user": users, "value": [f"{day:01000d}"] * len(users), "ts": ts}), source)
+        assert max(map(len, newest_chunks(day + 1))) < 1500
+        ids.append(chunk_ids())
+        if day == 3:
+            newest_chunks(2)
+    assert all(later[:-1] == earlier for earlier, later in itertools.pairwise(ids[:4]))
+    # A long run of single rows has been joined.
+    assert len(ids[4]) == 2
+    assert check(online.store, online.log, source) == []
 
 
 @stores("lmdb", "redis_cluster")

@@ -17,6 +17,7 @@ from fulmen.platform.online import index, lmdb, sync
 from fulmen.platform.online.check import check
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.online.lmdb_files import Environment
+from tests.platform.online.test_changing_rows import remove_from_log
 from tests.support.remote import Deployment, history
 from tests.support.storage import EVENTS, Storage, chunks_of, events, fetch, rows_of
 
@@ -207,6 +208,30 @@ def test_trimming_the_first_chunk_of_many_keys(online, monkeypatch):
         rows.sync()
     rows.rows = [row for row in rows.rows if row[1] >= 1000]
     rows.assert_served()
+
+
+def test_corrections_and_their_undo_that_are_larger_than_the_budget(online):
+    columns = VECTORS.columns | {"id": DType.INT, "changed": DType.DATETIME}
+    source = replace(VECTORS, columns=columns, id="id", updated_at="changed")
+
+    def append(ids, version):
+        rows = events([str(number % 50) for number in ids], ids, ids).append_column("payload", vectors(ids))
+        changed = pa.array([version] * len(ids), rows["ts"].type)
+        online.append(rows.append_column("id", [ids]).append_column("changed", changed), source)
+
+    for version in range(2):
+        append([-1], version)
+        online.catch_up(source)
+    for version in range(2):
+        before = online.log.position()
+        for start in range(0, 8000, 1000):
+            append(range(start, start + 1000), version)
+        with within_budget():
+            online.catch_up(source)
+    remove_from_log(online.log, [(before + 1, online.log.position())])
+    with within_budget():
+        online.catch_up(source)
+    assert check(online.store, online.log, source) == []
 
 
 def test_a_transaction_changes_few_pages_however_small_its_records(tmp_path, monkeypatch):
