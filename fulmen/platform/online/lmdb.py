@@ -471,6 +471,8 @@ class LmdbStore:
         self._sync_bytes = sync_bytes
         self.path = path.absolute()
         self.files = LmdbFiles(self.path, map_size, cache_bytes)
+        #: Of each source, the last removal that the cached tiles have come after.
+        self._removed: dict[str, int] = {}
 
     @property
     def cache(self) -> TileCache:
@@ -483,7 +485,12 @@ class LmdbStore:
 
     def state(self, source: str) -> SourceState | None:
         with self._explaining("read"):
-            return stored_state(self.files.current()[0], source) if self.files.exists() else None
+            state = stored_state(self.files.current()[0], source) if self.files.exists() else None
+            if state is not None and self._removed.setdefault(source, state.removed) != state.removed:
+                # Rows may have been erased, so no tile of them may stay in memory.
+                self._removed[source] = state.removed
+                self.files.drop_cache()
+            return state
 
     @contextmanager
     def writing(self, source: str) -> Iterator[SourceWriter]:

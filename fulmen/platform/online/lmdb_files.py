@@ -262,6 +262,9 @@ class LmdbFiles:
         self._check_at = time.monotonic() + _FILE_CHECK_SECONDS
         return opened
 
+    def drop_cache(self) -> None:
+        self._open = self.current()[0], TileCache(self._cache_bytes)
+
     def exists(self) -> bool:
         return (self.path / _POINTER).exists()
 

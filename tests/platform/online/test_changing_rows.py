@@ -309,6 +309,21 @@ def test_a_journal_stays_while_it_is_needed_and_then_expires(online, redis_serve
     model.assert_synced()
 
 
+@stores("lmdb", "redis")
+def test_a_process_drops_its_tiles_once_it_sees_a_removal(online):
+    model = Model(online, EVENTS)
+    for _ in range(2):
+        model.append()
+        model.sync()
+    cache = online.store.cache
+    online.store.state("events")
+    assert online.store.cache is cache
+    model.remove((1, 1))
+    online.another_process().catch_up(EVENTS)
+    online.store.state("events")
+    assert online.store.cache is not cache
+
+
 @stores("lmdb")
 def test_a_correction_reads_few_of_a_large_stores_records(online, monkeypatch):
     model = Model(online, VERSIONS)

@@ -52,7 +52,7 @@ def test_the_erase_does_not_copy_a_large_store_and_a_killed_scrub_is_taken_over(
     monkeypatch.setattr(scrub, "DELAY_SECONDS", 0)
     report = project.doctor()
     assert report.ok
-    assert any("erase" in note for note in report.notes)
+    assert any("Erased rows" in note for note in report.notes)
     assert wait_until(lambda: started[1].poll() is not None, 120)
     assert not scrub.is_scrub_due(stores)
     assert not has_trace(project)

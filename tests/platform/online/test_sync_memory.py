@@ -211,11 +211,12 @@ def test_trimming_the_first_chunk_of_many_keys(online, monkeypatch):
 
 
 def test_corrections_and_their_undo_that_are_larger_than_the_budget(online):
-    columns = VECTORS.columns | {"id": DType.INT, "changed": DType.DATETIME}
-    source = replace(VECTORS, columns=columns, id="id", updated_at="changed")
+    columns = TEXTS.columns | {"id": DType.INT, "changed": DType.DATETIME}
+    source = replace(TEXTS, columns=columns, id="id", updated_at="changed")
 
     def append(ids, version):
-        rows = events([str(number % 50) for number in ids], ids, ids).append_column("payload", vectors(ids))
+        rows = events([str(number % 50) for number in ids], ids, ids)
+        rows = rows.append_column("payload", [[f"{number:040000d}" for number in ids]])
         changed = pa.array([version] * len(ids), rows["ts"].type)
         online.append(rows.append_column("id", [ids]).append_column("changed", changed), source)
 
@@ -224,8 +225,8 @@ def test_corrections_and_their_undo_that_are_larger_than_the_budget(online):
         online.catch_up(source)
     for version in range(2):
         before = online.log.position()
-        for start in range(0, 8000, 1000):
-            append(range(start, start + 1000), version)
+        for start in range(0, 120, 10):
+            append(range(start, start + 10), version)
         with within_budget():
             online.catch_up(source)
     remove_from_log(online.log, [(before + 1, online.log.position())])
