@@ -346,7 +346,7 @@ class _Replayer:
             if (stored := self._contents.get(source)) is None:
                 continue
             if session.generations[source] not in (None, stored.generation):
-                yield f"the declaration of {source} was changed", np.ones(len(times), np.bool_)
+                yield f"rows of {source} were given another meaning", np.ones(len(times), np.bool_)
             if stored.purged_before is not None:
                 yield f"rows of {source} were purged", times - back < stored.purged_before
 

@@ -157,11 +157,6 @@ def remove_selected(
     return before.rows - after.rows
 
 
-def sequences_where(rows: pa.Table, mask: pa.ChunkedArray | None) -> Sequences:
-    """For a Selector. With no mask, no row is chosen."""
-    return NO_ROWS if mask is None else rows[SEQUENCE].filter(mask).to_numpy()
-
-
 def current_contents(manifest: ManifestTransaction, seen: Contents) -> Contents:
     contents = manifest.contents(seen.source)
     if contents is None or _shape(contents) != _shape(seen):

@@ -7,7 +7,7 @@ import hashlib
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import partial, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,11 +19,10 @@ from fulmen.platform.eventlog.deletion import (
     ERASE,
     forget_traces,
     remove_selected,
-    sequences_where,
     traces,
 )
 from fulmen.platform.eventlog.erased import ErasedEntities
-from fulmen.platform.eventlog.files import ORPHANS_FOLDER, LogFile, Sequences, folder_of
+from fulmen.platform.eventlog.files import ORPHANS_FOLDER, folder_of
 from fulmen.platform.eventlog.loads import redact_names
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Erasure
@@ -81,10 +80,7 @@ def erase_rows(log: EventLog, source: str, targets: Targets) -> int:
             ErasedEntities(manifest, source).add(manifest, entities)
             redact_names(manifest, source, entities)
 
-    def select(file: LogFile) -> Sequences:
-        rows = log.folder.read(file, _columns(targets))
-        return sequences_where(rows, matching(targets, rows))
-
+    select = partial(log.folder.find, columns=_columns(targets), matches=partial(matching, targets))
     return remove_selected(log.manifest, log.folder, contents, select, ERASE)
 
 

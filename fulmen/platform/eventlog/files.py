@@ -7,7 +7,7 @@ those, but after a failover they may be the only copy of a batch.
 
 import uuid
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +38,8 @@ _TIMESTAMP = pa.timestamp("us", "UTC")
 _THREADED_BYTES = 2**20
 #: A removal reads only the row groups that have its rows.
 _ROW_GROUP_BYTES = 4 * 2**20
+#: Text gets no dictionary if at least this share of the first so many rows is distinct.
+_DICTIONARY_SAMPLE, _DISTINCT_SHARE = 4096, 0.93
 _WORD = np.dtype("<i8")
 
 Sequences = NDArray[np.int64]
@@ -75,6 +77,10 @@ class LogFile:
             return rows
         start, stop = rows[SEQUENCE].to_numpy().searchsorted([self.clip[0], self.clip[1] + 1])
         return rows.slice(start, stop - start)
+
+    def keeps(self, sequences: Sequences) -> NDArray[np.bool_]:
+        """Which of its rows are not in its deletion vector."""
+        return np.asarray(np.frombuffer(self.deleted or b"", _WORD).searchsorted(sequences, "right") % 2 == 0)
 
     def without(self, sequences: Sequences) -> "LogFile":
         """With some of its rows, in order, added to its deletion vector."""
@@ -198,11 +204,24 @@ class LogFolder:
                 raise _miscounted(file, rows.num_rows, len(numbers))
             rows = _numbered(rows, numbers, file.ingested_at if wanted is None or INGESTED in wanted else None)
         if file.deleted is not None:
-            edges = np.frombuffer(file.deleted, _WORD)
-            rows = rows.filter(edges.searchsorted(rows[SEQUENCE].to_numpy(), "right") % 2 == 0)
+            rows = rows.filter(file.keeps(rows[SEQUENCE].to_numpy()))
         if rows.num_columns and rows.num_rows != file.rows:
             raise _miscounted(file, rows.num_rows, file.rows)
         return rows
+
+    def find(
+        self, file: LogFile, columns: Collection[str], matches: Callable[[pa.Table], pa.ChunkedArray | None]
+    ) -> Sequences:
+        """The sequence numbers of a listed file's rows that match in some stored columns. Only those are numbered."""
+        mask = matches(self.read_stored(file.path, columns))
+        places: Sequences = (
+            np.empty(0, np.int64) if mask is None else pc.indices_nonzero(mask).to_numpy().view(np.int64)
+        )
+        if file.ingested_at is None and len(places):
+            sequences: Sequences = self.read_stored(file.path, [SEQUENCE])[SEQUENCE].to_numpy()[places]
+        else:
+            sequences = places + file.first_sequence
+        return sequences[file.keeps(sequences)]
 
     def read_some(self, file: LogFile, sequences: Sequences) -> pa.Table:
         """Some rows of a listed file, in order and with every column. Only their row groups are read."""
@@ -313,12 +332,18 @@ def _encode(rows: pa.Table, time: str | None) -> pa.Buffer:
     # Only the time has statistics: they would repeat other values in the footer, and nothing reads them.
     timed = [] if time is None else [time]
     rising = [name for name in (SEQUENCE, INGESTED) if name in rows.column_names]
+    group_rows = max(1, rows.num_rows * _ROW_GROUP_BYTES // max(rows.nbytes, _ROW_GROUP_BYTES))
+    texts = [field.name for field in rows.schema if pa.types.is_string(field.type)]
+    if group_rows < rows.num_rows:
+        # Each row group would build a dictionary of ids anew, and then give it up.
+        sample = rows.slice(0, _DICTIONARY_SAMPLE)
+        texts = [name for name in texts if len(pc.unique(sample[name])) < _DISTINCT_SHARE * sample.num_rows]
     sink = pa.BufferOutputStream()
     pq.write_table(
         rows,
         sink,
-        row_group_size=max(1, rows.num_rows * _ROW_GROUP_BYTES // max(rows.nbytes, _ROW_GROUP_BYTES)),
-        use_dictionary=[field.name for field in rows.schema if pa.types.is_string(field.type)],
+        row_group_size=group_rows,
+        use_dictionary=texts,
         column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
         write_statistics=timed,
         write_page_checksum=True,

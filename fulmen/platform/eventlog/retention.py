@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 from fulmen.errors import StorageError
 from fulmen.operators.types import DAY, HOUR, INT_MAX, INT_MIN
 from fulmen.planner.arrow import arrow_type
+from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog.deletion import (
     NO_ROWS,
     PURGE,
     Selector,
     current_contents,
     remove_selected,
-    sequences_where,
 )
 from fulmen.platform.eventlog.files import LogFile, Sequences
 from fulmen.platform.eventlog.log import EventLog
@@ -72,8 +72,7 @@ def _expired_rows(log: EventLog, source: Source, before: int) -> Selector:
     def select(file: LogFile) -> Sequences:
         if source.time is None or file.min_time is None or file.min_time >= before:
             return NO_ROWS
-        rows = log.folder.read(file, [source.time])
-        return sequences_where(rows, pc.less(rows[source.time].cast(pa.int64()), before))
+        return log.folder.find(file, [source.time], lambda rows: pc.less(rows[0].cast(pa.int64()), before))
 
     return select
 
@@ -86,12 +85,14 @@ def _expired_events(log: EventLog, source: Source, before: int) -> Selector:
     assert updated_at is not None
 
     def read(file: LogFile) -> tuple[pa.Table, pa.ChunkedArray]:
-        """Also returns which rows are old. A delete with no time is as old as its `updated_at`."""
+        """Also returns which rows are old. A version counts by the later of its time and its `updated_at`."""
         rows = log.folder.read(file, [id_column, time_column, updated_at])
         if id_column not in rows.column_names:
             rows = rows.append_column(id_column, pa.nulls(len(rows), no_ids.type))
-        times = pc.coalesce(*(rows[name] for name in (time_column, updated_at) if name in rows.column_names))
-        return rows, pc.less(times.cast(pa.int64()), before).fill_null(False)
+        times = pc.max_element_wise(
+            *(rows[name].cast(pa.int64()) for name in (time_column, updated_at) if name in rows.column_names)
+        )
+        return rows, pc.less(times, before).fill_null(False)
 
     def ids_among(is_old: bool, known: pa.Array | None = None) -> pa.Array:
         found = [no_ids]
@@ -108,7 +109,9 @@ def _expired_events(log: EventLog, source: Source, before: int) -> Selector:
     def select(file: LogFile) -> Sequences:
         rows, old = read(file)
         ids = rows[id_column]
-        return sequences_where(rows, pc.and_(old, pc.or_(ids.is_null(), pc.is_in(ids, expired_ids))))
+        is_expired = pc.and_(old, pc.or_(ids.is_null(), pc.is_in(ids, expired_ids)))
+        sequences: Sequences = rows[SEQUENCE].filter(is_expired).to_numpy()
+        return sequences
 
     return select
 
