@@ -237,9 +237,8 @@ def test_a_purge_takes_the_versions_of_an_event_together(tmp_path):
     assert logged_versions(stored) == [(row["id"], row["value"]) for row in rows[4:]]
     assert stored.log.contents("events").dropped_before == 19 * DAY
     assert stored.project.doctor().problems == []
-    served = stored.served("a")
-    assert (stored.project.doctor(rebuild=True).problems, stored.served("a")[-2:]) == ([], served[-2:])
-    assert served[-2:] == [27, 30]
+    assert stored.served("a") == [25, 27, 6, 30]
+    assert (stored.project.doctor(rebuild=True).problems, stored.served("a")) == ([], [25, 27, 6, 30])
 
 
 def test_a_source_that_gains_versions_and_deletes_has_its_stores_derived_again(tmp_path):
