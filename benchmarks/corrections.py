@@ -15,9 +15,9 @@ from benchmarks.backfill import rows_from, shuffled
 from benchmarks.measure import show, show_target, show_times, side_by_side
 from benchmarks.workload import DEFINITIONS, EVENTS_PER_USER, request
 from benchmarks.yardsticks.ads_limit import NOW, generate
-from benchmarks.yardsticks.ads_windows import NAMES
 from fulmen.operators.types import DAY, to_micros
 
+FEATURES = 200
 USERS = 1000
 CORRECTED_SHARE = 0.1
 ROUNDS, CALLS = 20, 50
@@ -34,7 +34,7 @@ def make_project(folder, *batches):
     (folder / "features").mkdir(parents=True)
     (folder / "features" / DEFINITIONS.name).write_text(text)
     project = fm.Project(folder)
-    assert len(project.release("any_any_*").released) == len(NAMES)
+    assert len(project.release("any_any_*").released) == FEATURES
     for batch in batches:
         project.ingest("ad_events", batch)
     return project
@@ -62,7 +62,8 @@ def run(workload, clock=time.perf_counter):
         is_mine = (events["user_id"].to_numpy() == user) & (times < to_micros(at))
         is_wrong = is_corrected[is_mine] & (corrected_at[is_mine] >= to_micros(at)) & (label == CORRECTED)
         as_known = with_price(events.filter(is_mine), is_wrong)
-        workload.compare(as_known, user, at, NAMES, [values[name] for name in NAMES])
+        names = [name for name in values if name.startswith("any_any_")]
+        workload.compare(as_known, user, at, names, [values[name] for name in names])
 
     def user_and_time(number):
         fields, at = request(number + 1)
@@ -83,7 +84,7 @@ def run(workload, clock=time.perf_counter):
         for row in project.backfill(rows).slice(0, CHECKED).to_pylist():
             check(label, row["user_id"], row["ts"], row)
 
-    show(f"{len(NAMES)} features, {len(events):,} events, {len(corrections):,} corrections, {len(rows):,} rows", "")
+    show(f"{FEATURES} features, {len(events):,} events, {len(corrections):,} corrections, {len(rows):,} rows", "")
     serving = {label: lambda number, get=get: get(number).to_dense() for label, get in getters.items()}
     seconds = side_by_side(serving, ROUNDS, CALLS, clock)
     show_times({f"a request, {label}": taken for label, taken in seconds.items()})
