@@ -28,6 +28,7 @@ NAMES = (
     "backfill",
     "corrections",
     "refreshes",
+    "erase",
     "from_redis",
     "console",
 )
