@@ -86,6 +86,8 @@ def run(workload, clock=time.perf_counter):
 
     show(f"{FEATURES} features, {len(events):,} events, {len(corrections):,} corrections, {len(rows):,} rows", "")
     serving = {label: lambda number, get=get: get(number).to_dense() for label, get in getters.items()}
+    # The first read of a user maps its pages, so each is read once beforehand.
+    side_by_side(serving, ROUNDS, CALLS)
     seconds = side_by_side(serving, ROUNDS, CALLS, clock)
     show_times({f"a request, {label}": taken for label, taken in seconds.items()})
     show_target("a request, against the plain source", seconds[CORRECTED] / seconds[PLAIN], at_most=1.5)
