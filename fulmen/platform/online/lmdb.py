@@ -30,7 +30,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
-from fulmen.planner.layout import DamagedRecordError, Located, locate
+from fulmen.planner.layout import CHUNK_WORDS, DamagedRecordError, Located, locate
 from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.index import (
@@ -70,6 +70,8 @@ _RECORD_OVERHEAD = 160
 
 #: With fewer keys, setting up the arrays costs more than a loop.
 MIN_KEYS = 24
+#: Copying a head of this many words costs less than finding out where it lies.
+_SMALL_HEAD_WORDS = 256
 
 _NO_HEAD = bytes(WORD.size)
 _DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
@@ -300,6 +302,8 @@ def read_in_bulk(
     if max(map(len, fetch.keys)) > MAX_PLAIN_KEY_BYTES:
         return None
     found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
+    if only_tails := _small_tails(found):
+        return only_tails
     directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
     sizes, odd_bytes = np.divmod(np.fromiter(map(len, directories), np.int64, len(found)), WORD.size)
     if odd_bytes.any() or not sizes.all():
@@ -327,6 +331,22 @@ def read_in_bulk(
     addresses[is_tail], addresses[~is_tail] = tails.addresses, chunks.addresses
     bounds = owners.searchsorted(np.arange(len(found) + 1))
     return Located(addresses, (tails, chunks)), np.column_stack([bounds[:-1], bounds[1:]])
+
+
+def _small_tails(heads: list[Any]) -> tuple[Located, NDArray[np.int64]] | None:
+    """Copies the heads into one buffer, if they are small and sound and none has more than a tail."""
+    sizes, odd_bytes = np.divmod(np.fromiter(map(len, heads), np.int64, len(heads)), WORD.size)
+    ends, has_rows, tail_at = sizes.cumsum(), sizes > 1, ONLY_TAIL_AT // WORD.size
+    if ends[-1] > _SMALL_HEAD_WORDS * len(heads) or odd_bytes.any() or not sizes.all():
+        return None
+    words, starts = np.frombuffer(b"".join(heads), np.int64), ends - sizes
+    tails, tail_sizes = starts[has_rows] + tail_at, sizes[has_rows] - tail_at
+    if (words[starts] != has_rows).any() or tail_sizes.min(initial=1) < 1:
+        return None
+    if (words[tails - HEAD_ENTRY_WORDS + ID] != TAIL_ID).any() or (words[tails + CHUNK_WORDS] != tail_sizes).any():
+        return None
+    stops = has_rows.cumsum()
+    return Located(words.ctypes.data + tails * WORD.size, words), np.column_stack([stops - has_rows, stops])
 
 
 def _last_chunks(
