@@ -7,7 +7,7 @@ stored them itself. No load keeps a value or a hash of any row.
 
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 from urllib.parse import unquote
@@ -32,6 +32,8 @@ from fulmen.platform.source import AS_OF, INGESTED, Source
 _loads, _batches, _receipts = schema.loads.c, schema.batches.c, schema.receipts.c
 _MOMENT = arrow_type(DType.DATETIME)
 _ERASED = "(erased)"
+_RECENT_LOADS = 1000
+_LOADS_AT_ONCE = 16
 
 
 class Reading(TypedDict):
@@ -72,7 +74,7 @@ class Load:
     inherited: Spans = field(default_factory=Spans)
     #: The batches whose rows it removed.
     replaced: list[int] = field(default_factory=list)
-    #: Whether rows of it were left out for their ids.
+    #: Whether rows of it that the log does not have were left out for their ids.
     has_repeats: bool = False
     #: The batch that read its input's next content.
     followed_by: int | None = None
@@ -93,17 +95,37 @@ class LoadTable:
         self._connection, self._source = manifest.connection, source
         self._all = sa.select(schema.loads).where(_loads.source == source)
 
-    def among(self, column: str, values: Iterable[object]) -> list[Load]:
-        """Those that have one of the values, oldest first. They need not count."""
-        rows = rows_among(self._connection, self._all, _loads[column], set(values) - {None})
+    def seen(self, column: str, values: Iterable[object]) -> set[Any]:
+        """Those of the values that any load has had, whether or not it counts."""
+        query = self._all.with_only_columns(_loads[column]).distinct()
+        return {row[0] for row in rows_among(self._connection, query, _loads[column], set(values) - {None})}
+
+    def latest(self, column: str, values: Iterable[object]) -> dict[Any, Load]:
+        """For each of the values, the last load with it that counts."""
+        query = self._all.with_only_columns(sa.func.max(_loads.id)).where(_loads.counts).group_by(_loads[column])
+        ids = [row[0] for row in rows_among(self._connection, query, _loads[column], set(values) - {None})]
+        return {getattr(load, column): load for load in self.among("id", ids)}
+
+    def among(self, column: str, values: Iterable[object], *conditions: sa.ColumnElement[bool]) -> list[Load]:
+        """Those that count and have one of the values, oldest first."""
+        query = self._all.where(_loads.counts, *conditions)
+        rows = rows_among(self._connection, query, _loads[column], set(values) - {None})
         return sorted(map(_from_row, rows), key=lambda load: load.id)
 
-    def counting(self, *conditions: sa.ColumnElement[bool]) -> list[Load]:
-        query = self._all.where(_loads.counts, *conditions).order_by(_loads.id)
-        return list(map(_from_row, self._connection.execute(query)))
+    def with_heads(self, heads: Iterable[bytes]) -> list[Load]:
+        """Of a file that has grown again and again, only the recent loads are given."""
+        last = self._connection.scalar(self._all.with_only_columns(sa.func.max(_loads.id))) or 0
+        return self.among("head", heads, sa.or_(_loads.followed_by.is_(None), _loads.id > last - _RECENT_LOADS))
 
-    def unfollowed_in(self, folders: Collection[bytes]) -> list[Load]:
-        return self.counting(_loads.folder.in_(folders), _loads.followed_by.is_(None)) if folders else []
+    def unfollowed_in(self, folders: Iterable[bytes | None]) -> list[Load]:
+        return self.among("folder", folders, _loads.followed_by.is_(None))
+
+    def counting(self) -> Iterator[Load]:
+        """All that count, oldest first. They are read a few at a time, since a snapshot's may be large."""
+        query = self._all.with_only_columns(_loads.id).where(_loads.counts).order_by(_loads.id)
+        ids = self._connection.scalars(query).all()
+        for start in range(0, len(ids), _LOADS_AT_ONCE):
+            yield from self.among("id", ids[start : start + _LOADS_AT_ONCE])
 
     def last_snapshot(self) -> tuple[int, int] | None:
         """Its batch and its time."""
@@ -126,7 +148,8 @@ class LoadTable:
 
 
 def _from_row(row: sa.Row[Any]) -> Load:
-    values = row._asdict() | {name: Spans.from_bytes(row._mapping[name]) for name in ("rows", "inherited")}
+    values = row._asdict()
+    values.update((name, Spans.from_bytes(values[name])) for name in ("rows", "inherited"))
     del values["source"]
     return Load(**values)
 
@@ -143,7 +166,14 @@ def _is_unrecorded_file(source: str) -> sa.ColumnElement[bool]:
 def unrecorded_files(manifest: ManifestTransaction, source: str) -> dict[bytes, int]:
     """The files that were loaded in format 1, which kept only a hash of their content and a count of their rows."""
     query = sa.select(_receipts.receipt, _receipts.rows).where(_is_unrecorded_file(source))
-    return dict(manifest.connection.execute(query).tuples().all())
+    return {row.receipt: row.rows for row in manifest.connection.execute(query)}
+
+
+def batch_spans(manifest: ManifestTransaction, source: str, first: int, last: int) -> list[Spans]:
+    """The rows of each batch that has any between two sequence numbers."""
+    query = sa.select(_batches.last_sequence + 1, _batches.rows).where(_batches.source == source, _batches.rows > 0)
+    query = query.where(_batches.last_sequence >= first, _batches.last_sequence - _batches.rows < last)
+    return [Spans([stop - rows, stop]) for stop, rows in manifest.connection.execute(query)]
 
 
 def list_batches(manifest: ManifestTransaction, source: str) -> list[dict[str, Any]]:
@@ -241,21 +271,20 @@ def undo_batch(manifest: ManifestTransaction, source: Source, number: int) -> Un
     """Marks a batch as undone, and forgets its files and its idempotency keys. The caller removes the rows."""
     name, connection, table = source.name, manifest.connection, LoadTable(manifest, source.name)
     batch = _batch_to_undo(manifest, name, number)
-    loads = table.counting()
-    own = [load for load in loads if load.batch == number]
+    own = table.among("batch", [number])
     _refuse_if_replacing(manifest, name, number, {other for load in own for other in load.replaced})
 
     stored = Spans([batch.last_sequence - batch.rows + 1, batch.last_sequence + 1])
-    removed, passed, incomplete = Spans.union([stored, *(load.inherited for load in own)]), {}, set()
-    for load in loads:
+    removed, passed, has_repeats = Spans.union([stored, *(load.inherited for load in own)]), {}, False
+    for load in table.counting():
         if load.batch > number and (kept := load.rows & removed):
             removed, passed[load] = removed - kept, kept
             table.change(load, inherited=load.inherited | kept)
-    for load in loads:
+    for load in table.counting():
         if load.batch == number or (load.batch < number and load.rows & removed):
             table.change(load, counts=False)
-        elif load.batch > number and load.has_repeats and removed:
-            incomplete.add(load.batch)
+        elif load.has_repeats and removed and (load.batch > number or load.ingested_at > batch.committed_at):
+            has_repeats = True
             table.change(load, digest=None, version=None)
         if load.followed_by == number:
             table.change(load, followed_by=None)
@@ -270,10 +299,10 @@ def undo_batch(manifest: ManifestTransaction, source: Source, number: int) -> Un
         for heir in sorted({load.batch for load in passed})
         if (parts := [spans for load, spans in passed.items() if load.batch == heir])
     ]
-    if incomplete:
+    if has_repeats:
         notes.append(
-            f"Later batches left out rows whose ids were stored: {listed(list(map(str, sorted(incomplete))))}. "
-            f"If batch {number} had those ids, load their files again to get the rows."
+            f"Later files had rows that were left out for their ids. If batch {number} had those ids, load the files "
+            "again to get the rows."
         )
     return Undo(source, removed, passed, notes)
 

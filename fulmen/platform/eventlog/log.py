@@ -234,8 +234,8 @@ class EventLog:
         stored = self.folder.read(file, {*columns} if time is None else {*columns, time})
         names = set(stored.column_names)
         present = {name: dtype for name, dtype in columns.items() if name in names}
-        times = np.full(stored.num_rows, STATIC_TIME) if time is None else stored[time].cast(pa.int64())
-        if time is not None and times.null_count:
+        times = pa.array(np.full(stored.num_rows, STATIC_TIME)) if time is None else stored[time].cast(pa.int64())
+        if times.null_count:
             times = times.fill_null(STATIC_TIME)
         arrays = [*(stored[name] for name in present), times, stored[SEQUENCE]]
         return pa.Table.from_arrays(arrays, schema=_schema(present))

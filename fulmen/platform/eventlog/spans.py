@@ -44,10 +44,11 @@ class Spans:
     @property
     def pairs(self) -> Numbers:
         """A row for each run, with its first and its last number."""
-        return self.edges.reshape(-1, 2) - np.array([0, 1])
+        pairs: Numbers = self.edges.reshape(-1, 2) - np.array([0, 1])
+        return pairs
 
     def __len__(self) -> int:
-        return int(self._lengths().sum())
+        return int((self.edges[1::2] - self.edges[::2]).sum())
 
     def __or__(self, other: "Spans") -> "Spans":
         return Spans.union([self, other])
@@ -71,6 +72,3 @@ class Spans:
     def meets(self, first: int, last: int) -> bool:
         before, after = self.edges.searchsorted([first, last], "right")
         return bool(before != after or before % 2)
-
-    def _lengths(self) -> Numbers:
-        return self.edges[1::2] - self.edges[::2]

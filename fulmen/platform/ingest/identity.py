@@ -88,47 +88,45 @@ class LoadHistory:
         self.last_snapshot = table.last_snapshot() if source.kind == "table" else None
         self.unrecorded = unrecorded_files(manifest, source.name) if manifest.head.upgraded_at and inputs else {}
         self.unrecorded_rows = Spans([1, manifest.head.upgraded_at + 1])
-        self.in_folders = table.unfollowed_in({given.folder for given in inputs if given.folder})
+        self.in_folders = table.unfollowed_in(given.folder for given in inputs)
         #: Whether a later row hides an earlier one, so that the same content may mean something new.
         self._is_ordered = source.time is None or source.updated_at == INGESTED
         self._last_batch = contents.batch_count if contents and source.kind == "events" else None
-        self._by: dict[tuple[str, bytes | None], list[Load]] = defaultdict(list)
-        for column, values in (
-            ("place", [given.place for given in inputs]),
-            ("digest", [digest for given in inputs for digest in given.digests]),
-            ("head", [head for given in inputs for head in given.heads]),
-        ):
-            for load in table.among(column, values):
-                self._by[column, getattr(load, column)].append(load)
-        followers = (load.followed_by for given in inputs if (load := self.with_content_of(given)))
-        self._followers = [load for load in table.among("batch", followers) if load.counts]
+        places, digests = [given.place for given in inputs], [digest for given in inputs for digest in given.digests]
+        self._seen = table.seen("place", places) | table.seen("digest", digests)
+        self._by_place, self._by_digest = table.latest("place", places), table.latest("digest", digests)
+        self._by_head: dict[bytes | None, list[Load]] = defaultdict(list)
+        for load in table.with_heads(head for given in inputs for head in given.heads if source.kind == "events"):
+            self._by_head[load.head].append(load)
+        followers = (same.followed_by for given in inputs if (same := self.with_content_of(given)))
+        self._followers = table.among("batch", followers)
 
     def has_seen(self, given: NamedInput) -> bool:
         """Whether its path or its content has been loaded, even by a batch that was undone."""
-        return bool(self._by["place", given.place]) or any(self._by["digest", digest] for digest in given.digests)
+        return not self._seen.isdisjoint([given.place, *given.digests])
 
     def at_place_of(self, given: NamedInput) -> Load | None:
-        return next((load for load in reversed(self._by["place", given.place]) if load.counts), None)
+        return self._by_place.get(given.place)
 
     def with_content_of(self, given: NamedInput) -> Load | None:
-        loads = (load for digest in given.digests for load in reversed(self._by["digest", digest]))
+        if (latest := self.at_place_of(given)) and latest.digest == given.digests[0]:
+            return latest
+        loads = (self._by_digest[digest] for digest in given.digests if digest in self._by_digest)
         return next((load for load in loads if self._stands_for(given, load)), None)
 
     def with_start_of(self, given: NamedInput) -> Load | None:
-        loads = [load for head in given.heads for load in self._by["head", head] if self._stands_for(given, load)]
+        loads = [load for head in given.heads for load in self._by_head[head] if self._stands_for(given, load)]
         digest = given.longest_start((load.size or 0, load.digest) for load in loads)
         return next((load for load in reversed(loads) if digest and load.digest == digest), None)
 
     def is_contained(self, load: Load) -> bool:
         """Whether the rows of a load are now those of a later one, as when its file has grown."""
-        followers = [other for other in self._followers if other.batch == load.followed_by and other.id > load.id]
-        return bool(followers) and (not load.rows or any(load.rows & other.rows for other in followers))
+        followers = (other for other in self._followers if other.batch == load.followed_by and other.id > load.id)
+        return load.followed_by is not None and (not load.rows or any(load.rows & other.rows for other in followers))
 
     def _stands_for(self, given: NamedInput, load: Load) -> bool:
-        if not (load.counts and self._is_ordered):
-            return load.counts
         latest = self.at_place_of(given)
-        return (latest is not None and latest.id == load.id) or load.batch == self._last_batch
+        return not self._is_ordered or (latest is not None and latest.id == load.id) or load.batch == self._last_batch
 
 
 def _is_named(path: Path) -> bool:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.append import StagedBatch
-from fulmen.platform.eventlog.dedup import HashPartitions, hash_rows, hash_values
+from fulmen.platform.eventlog.dedup import Entries, HashPartitions, hash_rows, hash_values
 from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
@@ -36,7 +36,9 @@ _STAMP_COLUMNS = {INGESTED: DType.DATETIME, AS_OF: DType.DATETIME}
 #: In place of the number of a batch's part, for a row of the log.
 _STORED = -1
 _DROPPED, _RETIMED, _EXCLUDED = range(3)
-_RELIED_ON, _MISSING = range(2)
+_RELIED_ON, _MISSING, _CHANGED = range(3)
+#: A table with this many times the rows of a snapshot is compared in two passes.
+_LONG_HISTORY = 2
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class StoredRows:
         if self.contents is not None:
             files = [file for file in self.files if spans is None or spans.meets(*file.span)]
             for rows in self.log.tables(self.contents, files, columns, times):
-                yield rows if spans is None else rows.filter(spans.contains(rows[SEQUENCE].to_numpy()))
+                is_wanted = None if spans is None else spans.contains(rows[SEQUENCE].to_numpy())
+                yield rows if is_wanted is None or is_wanted.all() else rows.filter(is_wanted)
 
     @property
     def end(self) -> int:
@@ -105,7 +108,7 @@ def match_rows(
 
     The stored rows have the columns that `exclude` reads, INGESTED and AS_OF. Their numbers are below `end`.
     """
-    compared, as_of = [], {}
+    compared, as_of = [], dict[int, int | None]()
     with HashPartitions(4) as hashes, _SpanSorter(0, end) as found, _SpanSorter(0, staged.count) as places:
         for rows in stored:
             rows = rows.filter(~exclude(rows))
@@ -156,24 +159,42 @@ class SnapshotChanges:
     relied_on: Spans
     #: The last row of each key that the snapshot lacks.
     missing: Spans
+    #: The rows of the log that a row of the batch was compared with, and differs from.
+    changed: Spans
 
 
 def compare_snapshot(
     source: Source, stored: StoredRows, staged: StagedBatch, at: int, exclude: Exclude
 ) -> SnapshotChanges:
     """Compares all of a batch with the table as of `at`. A key whose rows are excluded stays as it is."""
+    needed = None
+    if stored.contents is not None and stored.contents.rows > staged.count * _LONG_HISTORY:
+        # Without their values all rows are equal, so this finds those that matter, and no others are read in full.
+        changes = _compare_table(source, stored, None, staged, at, exclude, [])
+        needed = changes.changed | changes.relied_on | changes.missing
     values = [name for name in source.input_columns if name != source.time]
+    return _compare_table(source, stored, needed, staged, at, exclude, values)
 
-    def entries_of(
-        rows: pa.Table, numbers: Numbers, origin: Numbers | int, *times: Numbers | int
-    ) -> NDArray[np.uint64]:
-        low = sum(hash_values(rows[name], f"key {name}") for name in source.keys[-1])
+
+def _compare_table(
+    source: Source,
+    stored: StoredRows,
+    spans: Spans | None,
+    staged: StagedBatch,
+    at: int,
+    exclude: Exclude,
+    values: list[str],
+) -> SnapshotChanges:
+    def entries_of(rows: pa.Table, numbers: Numbers, origin: Numbers | int, *times: Numbers | int) -> Entries:
+        low = np.sum([hash_values(rows[name], f"key {name}") for name in source.keys[-1]], axis=0)
         # A delete has no values.
         content = (hash_rows(rows, values) | np.uint64(1)) * ~is_delete(source, rows)
         return _entries(hash_rows(rows, source.keys[-1]), low, content, numbers, origin, *times)
 
     with HashPartitions(7) as hashes, _SpanSorter(0, stored.end) as old, _SpanSorter(0, staged.count) as new:
-        for rows in stored.tables({name: source.columns[name] for name in values} | deciding_columns(source)):
+        for rows in stored.tables(
+            {name: source.columns[name] for name in (*source.keys[-1], *values)} | deciding_columns(source), spans
+        ):
             times = (rows[TIME].to_numpy(), 0) if source.time else (_micros(rows[AS_OF]), _micros(rows[INGESTED]))
             hashes.write(entries_of(rows, rows[SEQUENCE].to_numpy(), _STORED, *times))
         for part in range(len(staged.spans)):
@@ -185,7 +206,12 @@ def compare_snapshot(
                 _compare_keys(entries.view(np.int64), at, source.time is not None, old, new)
         places, sequences = new.by_label(), old.by_label()
     return SnapshotChanges(
-        places[_DROPPED], places[_RETIMED], places[_EXCLUDED], sequences[_RELIED_ON], sequences[_MISSING]
+        places[_DROPPED],
+        places[_RETIMED],
+        places[_EXCLUDED],
+        sequences[_RELIED_ON],
+        sequences[_MISSING],
+        sequences[_CHANGED],
     )
 
 
@@ -220,11 +246,11 @@ def _compare_keys(entries: Numbers, at: int, has_time: bool, old: _SpanSorter, n
     new.add(numbers[has_other & ~is_same & (times < times[other])], _RETIMED)
     new.add(numbers[origins > 0], _EXCLUDED)
     is_missing = (current == itself) & (last(keys, ~is_stored) < 0)
-    old.add(numbers[other[is_same]], _RELIED_ON)
+    old.add(numbers[other[has_other]], np.where(is_same[has_other], _RELIED_ON, _CHANGED))
     old.add(numbers[is_missing], np.where(contents[is_missing] == 0, _RELIED_ON, _MISSING))
 
 
-def _entries(*words: NDArray[np.integer] | int) -> NDArray[np.uint64]:
+def _entries(*words: NDArray[np.integer] | int) -> Entries:
     return np.column_stack([word.astype(np.uint64) for word in np.broadcast_arrays(*words)])
 
 

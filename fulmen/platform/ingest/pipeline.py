@@ -467,7 +467,7 @@ def commit(
         first_rows = sum(outcome.first_rows for outcome in outcomes)
         is_replay = not all(outcome.counted for outcome in outcomes)
         own = Appended(outcomes) if is_replay else replace(appended, parts=outcomes)
-        outcome = rules and (rules.replayed() if is_replay else rules.outcome)
+        outcome = None if rules is None else rules.replayed() if is_replay else rules.outcome
         committed.append(CommittedBatch(batch.report(own, outcome), first_rows, sync_error))
     return committed
 

@@ -29,7 +29,7 @@ from fulmen.planner.layout import TOMBSTONE
 from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.append import Appended, Revision, StagedBatch
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
-from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, uses_ingest_time, with_time
+from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, batch_spans, uses_ingest_time, with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.eventlog.spans import Spans
@@ -217,7 +217,9 @@ class _Plan:
         #: By input, the loads that it follows, and its rows that the log has already.
         self._earlier: dict[NamedInput | None, list[Load]] = defaultdict(list)
         self._known: dict[NamedInput | None, Spans] = defaultdict(Spans)
+        self._stamp_of: dict[NamedInput, Stamp] = {}
         self._snapshot_at: int | None = None
+        self._repeated: Matches | None = None
 
     def take_snapshot(self) -> None:
         source, last = self._source, self._history.last_snapshot
@@ -341,9 +343,10 @@ class _Plan:
         self.removed |= Spans.union(removed)
         for given in inputs:
             self._known[given] = matches.found[given.part] - self.removed
-            load = same_bytes.get(given) or next(iter(self._earlier[given]), None)
-            if load and (options.replace or (load.id in whole and load.size == given.size)):
-                self._stamps.append(((load.ingested_at, load.as_of), self._places(given)))
+            for load in self._earlier[given][:1] if uses_ingest_time(source) else ():
+                if options.replace or (load.id in whole and load.size == given.size):
+                    self._stamp_of[given] = load.ingested_at, load.as_of
+                    self._stamps.append((self._stamp_of[given], self._places(given)))
         is_same = all(given in same_bytes and same_bytes[given].size == given.size for given in inputs)
         self._stamps += matches.again.items() if is_same or not options.replace else ()
         self._skip(matches.known)
@@ -361,24 +364,23 @@ class _Plan:
 
         Returns the inputs that have any of those rows.
         """
-        source, options, staged = self._source, self._options, self._staged
+        source, options = self._source, self._options
         counts = {given: self._rules.unrecorded_rows(given) for given in inputs}
         is_exposed = source.kind == "events" and source.id is None
         inputs = [given for given in inputs if counts[given] is not None or is_exposed]
         if not inputs:
             return []
-        times = [moment for file in staged.files for moment in (file.min_time, file.max_time) if moment is not None]
-        period = (min(times), max(times) + 1) if times else (INT_MIN, INT_MAX)
+        spans, period = self._history.unrecorded_rows - self.removed, self._period()
 
         def old_rows() -> Iterator[pa.Table]:
-            return self._stored.tables(stamped_columns(source), self._history.unrecorded_rows - self.removed, period)
+            return self._stored.tables(stamped_columns(source), spans, period)
 
         shared = {name for rows in old_rows() for name in source.input_columns if rows[name].null_count < len(rows)}
         matches = self._match(old_rows(), inputs, shared, Spans([0, INT_MAX]))
-        matched, sizes = Spans.union(matches.again.values()), set(self._history.unrecorded.values())
+        matched = Spans.union(matches.again.values())
         for given in inputs:
             found, places, count = matches.found[given.part], self._places(given), counts[given]
-            is_whole = len(found) in sizes if count is None else len(found) == count
+            is_whole = self._are_whole_files(found) if count is None else len(found) == count
             is_lost = bool(count) and not found and self._has_included_row(given)
             if not options.append and (is_lost or (found and not is_whole and (count is None or options.replace))):
                 raise InputError(
@@ -400,6 +402,21 @@ class _Plan:
                 self._skip(places & matched)
                 self.outcome.skipped_files += [given.name] if count is not None and not options.append else []
         return [given for given in inputs if matches.found[given.part]]
+
+    def _are_whole_files(self, found: Spans) -> bool:
+        """Whether some rows of format 1 are whole batches, or as many as one file of a batch of several had."""
+        if not found:
+            return False
+        with self._stored.log.manifest.transaction() as manifest:
+            batches = batch_spans(manifest, self._source.name, int(found.edges[0]), int(found.edges[-1]) - 1)
+        counts = set(self._history.unrecorded.values())
+        parts = [(len(batch & found), len(batch)) for batch in batches]
+        return all(part in (0, whole) or (part in counts and whole not in counts) for part, whole in parts)
+
+    def _period(self) -> tuple[int, int]:
+        """The times within which the batch's rows lie. A delete may have none."""
+        times = [time for file in self._staged.files for time in (file.min_time, file.max_time) if time is not None]
+        return (min(times), max(times) + 1) if times and self._source.deleted is None else (INT_MIN, INT_MAX)
 
     def _match(self, rows: Iterator[pa.Table], inputs: list[NamedInput], columns: set[str], again: Spans) -> Matches:
         parts = [given.part for given in inputs]
@@ -508,15 +525,14 @@ class _Plan:
     def _load_of(self, given: NamedInput, common: Load, appended: Appended) -> Load:
         part, declared = appended.parts[given.part], list(self._source.input_columns)
         absent = [name for name in declared if name not in given.columns]
-        stamp = next(
-            (stamp for stamp, spans in self._stamps if spans.edges.tolist() == self._places(given).edges.tolist()), None
-        )
+        ingested_at, as_of = self._stamp_of.get(given, (common.ingested_at, None))
+        repeated = self._find_repeated(given) if part.repeated_ids > part.differing_ids else Spans()
         return replace(
             common,
-            ingested_at=stamp[0] if stamp else common.ingested_at,
-            as_of=stamp[1] if stamp and common.as_of is None else common.as_of,
+            ingested_at=ingested_at,
+            as_of=as_of if common.as_of is None else common.as_of,
             reading=Reading(columns=declared, absent=absent, options=self._rules.reading_digest),
-            rows=self._known[given] | part.sequences,
+            rows=Spans.union([self._known[given], repeated, part.sequences]),
             name=given.name.encode(errors="backslashreplace").decode() if appended.number else None,
             place=given.place,
             folder=given.folder,
@@ -524,8 +540,16 @@ class _Plan:
             size=given.size,
             head=given.heads[-1] if given.heads else None,
             version=given.version,
-            has_repeats=part.repeated_ids > 0,
+            has_repeats=part.repeated_ids > len(repeated),
         )
+
+    def _find_repeated(self, given: NamedInput) -> Spans:
+        """The rows of the log that equal those of an input, which were left out for their ids."""
+        if self._repeated is None:
+            others = Spans([1, self._stored.end]) - Spans.union([self.removed, *self._known.values()])
+            rows = self._stored.tables(stamped_columns(self._source), others, self._period())
+            self._repeated = self._match(rows, self._inputs, set(self._source.input_columns), Spans())
+        return self._repeated.found[given.part]
 
 
 def _now() -> int:

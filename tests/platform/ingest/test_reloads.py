@@ -1,0 +1,360 @@
+"""Loading files of events again."""
+
+import gzip
+import random
+import shutil
+import sqlite3
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import fulmen as fm
+from fulmen.operators.types import DAY, HOUR, DType
+from fulmen.planner.layout import TIME
+from fulmen.platform.eventlog import schema
+from fulmen.platform.eventlog.append import BatchPart
+from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.ingest.identity import NamedInput
+from fulmen.platform.ingest.readers import InputFile
+from fulmen.platform.ingest.rows import ColumnSelection
+from fulmen.platform.source import INGESTED
+from tests.stored.make import order
+from tests.support.loading import WITH_FEE, Loader, lines
+from tests.support.projects import holding, killed_at_each_write
+from tests.support.storage import EVENTS, events
+
+
+@pytest.fixture
+def loader(tmp_path):
+    return Loader(tmp_path / "project")
+
+
+def test_spans_behave_as_sets():
+    chance = random.Random(1)
+    for _ in range(200):
+        left, right = ({number for number in range(30) if chance.random() < share} for share in (chance.random(), 0.5))
+        first, second = (Spans.of(np.array(sorted(numbers), np.int64)) for numbers in (left, right))
+        for spans, numbers in [
+            (first | second, left | right),
+            (first & second, left & right),
+            (first - second, left - right),
+        ]:
+            stored = Spans.from_bytes(spans.to_bytes())
+            assert set(np.flatnonzero(stored.contains(np.arange(31)))) == numbers
+            assert (len(stored), stored.meets(5, 8)) == (len(numbers), bool(numbers & {5, 6, 7, 8}))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "values"),
+    [
+        ("copy.csv", lines(1, 2, 2), {}, [1, 2, 2]),
+        ("log.csv", lines(1, 2, 2, 2, 3), {}, [1, 2, 2, 2, 3]),
+        ("other.csv.gz", gzip.compress(lines(1, 2, 2, 3).encode()), {}, [1, 2, 2, 3]),
+        ("other.csv", lines(2, 1), {}, [1, 2, 2, 2, 1]),
+        ("log.csv", lines(4, 5), {}, [1, 2, 2, 4, 5]),
+        ("log.csv", lines(2, 4, 2, 1, 1), {}, [1, 2, 2, 4, 1]),
+        ("log.csv", lines(2, 1, 2).replace(",7,", ",8,"), {}, [1, 2, 2]),
+        ("log.csv", lines(1, 2, 4), {"append": True}, [1, 2, 2, 4]),
+        ("log.csv", lines(1, 2, 4), {"replace": True}, [1, 2, 4]),
+        ("log.csv", lines(), {"replace": True}, []),
+    ],
+)
+def test_a_second_load_adds_what_is_new(loader, name, content, options, values):
+    loader.load("log.csv", lines(1, 2, 2))
+    loader.load(name, content, **options)
+    assert loader.column() == values
+    assert loader.load(name, content).skipped_files == [str(loader.root / name)]
+    assert loader.column() == values
+
+
+def test_other_events_that_share_some_rows_need_a_choice(loader):
+    loader.load("log.csv", lines(1, 2, 2))
+    with pytest.raises(
+        fm.InputError, match=r"log.csv was loaded before \(batch 1\).* 2 are here.* 1 are not.*replace.*append"
+    ):
+        loader.load("log.csv", lines(1, 2, 4))
+    assert (loader.column(), len(loader.log.batches("events")), loader.log.orphans()) == ([1, 2, 2], 1, {})
+
+
+def test_a_rolling_export_is_appended_and_replace_takes_all_rows_of_the_last(loader):
+    for values in [(1, 2, 3), (2, 3, 4), (3, 4, 5)]:
+        report = loader.load("log.csv", lines(*values), append=True)
+    assert (report.rows, report.skipped_rows, report.batch) == (1, 2, 3)
+    assert loader.load("log.csv", lines(4, 6), replace=True).replaced_rows == 3
+    assert loader.column() == [1, 2, 4, 6]
+    loader.assert_sound()
+
+
+def test_a_replaced_file_can_be_loaded_again(loader):
+    loader.load("log.csv", lines(1, 2))
+    loader.load("log.csv", lines(1, 2, 3))
+    loader.load("log.csv", lines(9), replace=True)
+    assert loader.load("old.csv", lines(1, 2)).rows == 2
+    assert loader.column() == [9, 1, 2]
+
+
+def test_a_last_line_that_was_cut_short_gives_way_to_the_whole_one(loader):
+    loader.load("log.csv", lines(1, 250)[:-2])
+    assert loader.column() == [1, 25]
+    report = loader.load("rotated.csv", lines(1, 250, 3))
+    assert (loader.column(), report.rows, report.skipped_rows, report.replaced_rows) == ([1, 250, 3], 2, 1, 1)
+    loader.assert_sound()
+
+
+def test_of_two_files_in_one_call_the_start_of_the_other_counts_once(loader):
+    report = loader.ingest([loader.write("a.csv", lines(1, 2)), loader.write("b.csv", lines(1, 2, 3))])
+    assert (loader.column(), report.skipped_files) == ([1, 2, 3], [str(loader.root / "a.csv")])
+
+
+@pytest.mark.parametrize("values", [(1, 2), (1, 2, 3), (3, 2, 1)])
+def test_a_file_is_read_again_for_a_column_that_it_always_had(loader, values):
+    loader.load("log.csv", lines(1))
+    loader.load("log.csv", lines(1, 2))
+    loader.load("no_fee.csv", "user,ts,value\na,2025-03-01,9\n")
+    loader.declare(WITH_FEE)
+    assert loader.ingest(loader.root / "no_fee.csv").skipped_files
+    assert loader.load("log.csv", lines(*values)).replaced_rows == 2
+    assert loader.load("first.csv", lines(1)).skipped_files
+    assert (loader.column(), loader.column("fee")) == ([9, *values], [None] + [7] * len(values))
+    loader.assert_sound()
+
+
+def test_a_file_that_is_read_with_other_options_takes_its_own_place(loader):
+    def times():
+        return next(loader.log.scan(EVENTS, {}, position=loader.log.position()))[TIME].to_pylist()
+
+    loader.load("log.csv", lines(1, 2))
+    before = times()
+    assert loader.load("log.csv", lines(1, 2), timezone="+02:00").replaced_rows == 2
+    assert times() == [time - 2 * HOUR for time in before]
+    assert loader.load("log.csv", lines(1, 2), timezone="+02:00").batch is None
+
+
+def test_rows_that_are_read_again_keep_their_times_of_ingest(tmp_path):
+    late = {"available_at": INGESTED, "columns": EVENTS.columns | {INGESTED: DType.DATETIME}}
+    loader = Loader(tmp_path, replace(EVENTS, **late))
+    loader.load("log.csv", lines(1))
+    loader.load("log.csv", lines(1, 2))
+    before = loader.column(INGESTED)
+    loader.declare(replace(loader.source, columns=loader.source.columns | WITH_FEE.columns))
+    loader.load("log.csv", lines(1, 2, 3))
+    assert loader.column(INGESTED)[:2] == before
+    assert loader.column(INGESTED)[2] > before[1] > before[0]
+    loader.assert_sound()
+
+
+def test_a_source_with_an_id_needs_no_choice_and_can_replace(tmp_path):
+    loader = Loader(tmp_path, replace(WITH_FEE, id="value"))
+    loader.load("log.csv", lines(1, 2))
+    report = loader.load("log.csv", lines(2, 3))
+    assert (report.rows, report.repeated_ids, loader.column()) == (1, 1, [1, 2, 3])
+    loader.load("log.csv", lines(2, 3).replace(",7,", ",8,"), replace=True)
+    assert loader.column("fee") == [7, 8, 8]
+    loader.assert_sound()
+
+
+def test_a_folder_whose_files_are_rewritten_adds_only_new_rows(loader):
+    def put(name, *values):
+        pq.write_table(pyarrow.csv.read_csv(loader.write("scratch.csv", lines(*values))), folder / name)
+
+    (folder := loader.root / "rows").mkdir()
+    put("expired.parquet", 9)
+    put("0.parquet", 1, 2)
+    put("1.parquet", 2, 3)
+    loader.ingest(folder)
+    shutil.rmtree(folder)
+    folder.mkdir()
+    put("0.parquet", 3, 2, 2)
+    put("compacted.parquet", 1)
+    assert loader.ingest(folder).batch is None
+    (folder / "compacted.parquet").unlink()
+    put("later.parquet", 4, 1)
+    assert loader.ingest(folder).rows == 1
+    assert sorted(loader.column()) == [1, 2, 2, 3, 4, 9]
+    (folder / "0.parquet").unlink()
+    put("mended.parquet", 3, 5)
+    with pytest.raises(fm.InputError, match=r"has left its folder.*replace"):
+        loader.ingest(folder)
+    loader.ingest(folder, replace=True)
+    assert sorted(loader.column()) == [1, 3, 4, 5, 9]
+
+
+@pytest.mark.parametrize("values", [(1, 2), (1, 2, 3), (3, 2, 1)])
+def test_a_reload_brings_an_erased_entity_back_only_with_replace(loader, values):
+    erased = "zebediah,2025-03-01,7,50\n"
+    path = "user=zebediah/log.csv"
+    loader.load(path, lines() + erased + lines(1, 2).partition("\n")[2])
+    loader.project.erase("events", user="zebediah")
+    loader.declare(WITH_FEE)
+    content = lines() + erased + lines(*values).partition("\n")[2]
+    assert not holding(loader.log.path, "zebediah")
+    assert loader.load("copy.csv" if values[0] == 1 else path, content).erased_rows == 1
+    assert loader.column() == list(values)
+    loader.load(path, content, replace=True)
+    assert loader.column() == [50, *values]
+    assert loader.load(path, content + "zebediah,2025-03-02,7,51\n").rows == 1
+
+
+def test_rows_that_were_purged_are_neither_missed_nor_brought_back(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, retention=5 * DAY))
+    loader.load("log.csv", lines(1, 20))
+    assert loader.project.compact().purged_rows == {"events": 1}
+    loader.load("log.csv", lines(21, 20, 1))
+    assert loader.column() == [20, 21]
+
+
+def test_any_undo_leaves_what_the_other_loads_would_have_stored(tmp_path):
+    chance = random.Random(3)
+    for trial in range(4):
+        loader, contents = Loader(tmp_path / str(trial)), [[]]
+        for _ in range(4):
+            contents.append(contents[-1] + chance.choices(range(4), k=2))
+            if trial % 2:
+                chance.shuffle(contents[-1])
+            loader.load("log.csv", lines(*contents[-1]))
+        left = [1, 2, 3, 4]
+        while left:
+            loader.undo(left.pop(chance.randrange(len(left))))
+            assert Counter(loader.column()) == Counter(contents[max(left, default=0)])
+        assert loader.load("log.csv", lines(*contents[2])).rows == 4
+    loader.assert_sound()
+
+
+def test_a_batch_that_replaced_rows_is_undone_only_after_theirs(loader):
+    loader.load("log.csv", lines(1))
+    loader.load("log.csv", lines(2), replace=True)
+    with pytest.raises(fm.InputError, match=r"took the place of rows of batch 1.*undo batch 1 first"):
+        loader.undo(2)
+    assert (loader.undo(1).rows, loader.undo(2).rows, loader.column()) == (0, 1, [])
+
+
+def test_an_undo_keeps_the_rows_that_a_later_file_repeated_by_their_ids(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("monday.csv", lines(1, 2))
+    assert loader.load("tuesday.csv", lines(2, 3)).repeated_ids == 1
+    assert (loader.undo(1).rows, loader.column()) == (1, [2, 3])
+    assert (loader.undo(2).rows, loader.column()) == (2, [])
+
+
+def test_an_undo_lets_a_file_whose_ids_were_taken_be_loaded_again(tmp_path):
+    loader = Loader(tmp_path, replace(WITH_FEE, id="value"))
+    loader.load("wrong.csv", lines(1).replace(",7,", ",700,"))
+    loader.load("right.csv", lines(1, 2))
+    loader.load("all_repeats.csv", lines(1))
+    assert "load the files again" in loader.undo(1).notes[0]
+    assert loader.load("all_repeats.csv", lines(1)).rows == 1
+    assert loader.load("right.csv", lines(1, 2)).rows == 0
+    assert (loader.column(), loader.column("fee")) == ([2, 1], [7, 7])
+
+
+def test_batches_are_numbered_and_an_undo_frees_an_idempotency_key(loader):
+    rows = [{"user": "a", "value": 1, "ts": "2025-03-01"}]
+    assert loader.ingest(rows, idempotency_key="once").batch == 1
+    assert loader.ingest(rows, idempotency_key="once").batch is None
+    assert loader.load("log.csv", lines(2, 3)).batch == 2
+    loader.undo(1)
+    assert loader.ingest(rows, idempotency_key="once").batch == 3
+    listed = [
+        (batch["batch"], batch["rows"], batch["files"], batch["undone"]) for batch in loader.log.batches("events")
+    ]
+    assert listed == [(1, 1, [], True), (2, 2, [str(loader.root / "log.csv")], False), (3, 1, [], False)]
+
+
+def test_statements_run_in_the_transaction_of_a_batch_even_if_it_has_no_rows(loader):
+    def fenced(manifest):
+        manifest.set_head(erasures=7)
+        raise fm.ConflictError("fenced")
+
+    with pytest.raises(fm.ConflictError):
+        loader.log.append(EVENTS, [BatchPart(events(["a"], [1], [1]))], in_transaction=fenced)
+    assert (loader.log.erasures(), loader.log.position()) == (0, 0)
+    loader.log.append(EVENTS, [], in_transaction=lambda manifest: manifest.set_head(erasures=8))
+    assert loader.log.erasures() == 8
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_two_loaders_at_once_store_each_row_once(request, tmp_path, monkeypatch, database):
+    if database == "postgres":
+        monkeypatch.setenv("FULMEN_REGISTRY_URL", request.getfixturevalue("postgres_url"))
+    loader, both_have_read = Loader(tmp_path), Barrier(2)
+    loader.load("log.csv", lines(1))
+
+    def load(path):
+        return loader.ingest(path, before_commit=lambda _: both_have_read.wait(60)).rows
+
+    for count in (2, 3):
+        paths = [loader.write(name, lines(*range(1, count + 1))) for name in ("log.csv", "copy.csv")]
+        with ThreadPoolExecutor(2) as pool:
+            assert sorted(pool.map(load, paths)) == [0, 1]
+    loader.load("log.csv", lines(1, 2, 3), timezone="+01:00")
+    loader.undo(1)
+    assert loader.column() == [1, 2, 3]
+    loader.assert_sound()
+
+
+def test_a_replacement_that_is_killed_is_whole_or_absent(loader):
+    loader.load("log.csv", lines(1, 2))
+    path = loader.write("log.csv", lines(2, 3))
+    with killed_at_each_write(loader.project) as copies:
+        loader.ingest(path, replace=True)
+    outcomes = set()
+    for copy in copies:
+        survivor = Loader(copy.settings.root)
+        outcomes.add(tuple(survivor.column()))
+        survivor.ingest(path, replace=True)
+        assert survivor.column() == [2, 3]
+        survivor.assert_sound()
+    assert outcomes == {(1, 2), (2, 3)}
+
+
+def as_in_format_1(loader, *paths):
+    """Turns the log into what format 1 kept of the same loads, and opens it again."""
+    with closing(sqlite3.connect(loader.log.path / "manifest.sqlite")) as manifest, manifest:
+        counts = [rows for (rows,) in manifest.execute("SELECT rows FROM log_batches ORDER BY number")]
+        for path, rows in zip(paths, counts, strict=True):
+            digest = NamedInput(InputFile(path), ColumnSelection(EVENTS.input_columns)).digests[0]
+            manifest.execute("INSERT INTO log_receipts (source, receipt, rows) VALUES ('events', ?, ?)", (digest, rows))
+        manifest.execute(f"DROP TABLE {schema.loads.name}")
+        manifest.execute("ALTER TABLE log_batches DROP COLUMN number")
+        manifest.execute("ALTER TABLE log_batches DROP COLUMN rows")
+        manifest.execute("UPDATE log SET format = 1")
+    return Loader(loader.root)
+
+
+def test_files_that_were_loaded_in_format_1_are_found_by_their_rows(loader):
+    files = {"same.csv": (1, 2), "grown.csv": (3, 4, 5), "changed.csv": (6, 7, 8, 9), "undone.csv": (10,)}
+    for name, values in files.items():
+        loader.load(name, lines(*values))
+    loader = as_in_format_1(loader, *(loader.root / name for name in files))
+    with pytest.raises(fm.InputError, match=r"before this log was upgraded.*undo it"):
+        loader.ingest(loader.root / "same.csv", timezone="+02:00")
+    with pytest.raises(fm.InputError, match=r"Of its 3 rows, 2 are stored.*append"):
+        loader.load("changed.csv", lines(6, 7, 20))
+    assert loader.ingest(loader.root / "undone.csv").skipped_files
+    assert loader.load("grown.csv", lines(3, 4, 5, 11)).rows == 1
+    assert loader.load("changed.csv", lines(6, 7, 20), append=True).rows == 1
+    loader.undo(4)
+    assert loader.ingest(loader.root / "undone.csv").rows == 1
+    loader.declare(WITH_FEE)
+    assert loader.ingest(loader.root / "same.csv").replaced_rows == 2
+    assert (sorted(loader.column()), loader.column("fee").count(7)) == ([*range(1, 12), 20], 2)
+    loader.assert_sound()
+
+
+def test_the_batches_of_a_project_in_format_1_are_numbered_and_can_be_undone(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[2] / "stored" / "format-1.zip", tmp_path)
+    project = fm.Project(tmp_path)
+    assert [(batch["batch"], batch["rows"]) for batch in project.batches("orders")] == [(1, 1000), (2, 2), (3, 1)]
+    assert project.undo("orders", 3).rows == 1
+    assert project.ingest("orders", [order(1002)]).batch == 4
+    assert project.ingest("shops", [{"shop": "north", "city": "Linz"}], snapshot=True).deleted_keys == 1
+    assert project.engine().get({"user": 1, "shop": "süd"}, features=["city"]).to_dict() == {"city": None}
+    assert project.doctor().problems == []
