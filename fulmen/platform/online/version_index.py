@@ -106,7 +106,7 @@ class VersionIndex:
         incomplete = []
         for _, heads in self.reader.heads_of(encode_keys([pa.array(buckets)])):
             for _, _, narrow in self.reader.rows_of(heads, whole_keys=True):
-                rows = narrow.select([*self.log_columns, SEQUENCE]).append_column(TIME, narrow[_EVENT_TIME])
+                rows = narrow.select([*self.log_columns, _EVENT_TIME, SEQUENCE]).rename_columns({_EVENT_TIME: TIME})
                 if not (affected := is_affected(rows)).all():
                     rows = rows.filter(self._shares_id(rows, affected))
                 is_ahead = (_times(rows, self._updated) < self._since) & (_times(rows, TIME) >= self._since)

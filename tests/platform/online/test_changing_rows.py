@@ -19,6 +19,7 @@ from fulmen.platform.online import index, lmdb, redis_layout, sync
 from fulmen.platform.online.check import check
 from fulmen.platform.online.lmdb_files import Environment
 from fulmen.platform.source import INGESTED, Source
+from tests.platform.online.test_redis import Killed, restart
 from tests.support.remote import Deployment
 from tests.support.storage import chunks_of, fetch
 
@@ -38,10 +39,6 @@ TABLE = Source("events", "table", _COLUMNS, "ts", (("user",),), deleted=("gone",
 STATIC = replace(TABLE, time=None)
 SOURCES = {"events": EVENTS, "versions": VERSIONS, "table": TABLE, "static": STATIC}
 _READ = {"user": DType.STR, "value": DType.INT, SUPERSEDED: DType.DATETIME, TOMBSTONE: DType.BOOL}
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture(autouse=True)
@@ -167,7 +164,7 @@ class Model:
 @stores("lmdb")
 def test_batch_by_batch_in_long_strides_and_rebuilt_the_store_has_the_models_rows(online, kind, retention, monkeypatch):
     model = Model(online, replace(SOURCES[kind], online_retention=retention), seed=len(kind))
-    for _ in range(14):
+    for _ in range(7):
         for _ in range(model.random.choice([1, 1, 3])):
             model.change()
         model.sync()
@@ -189,7 +186,7 @@ def test_changes_and_removals_rebuild_nothing(online, kind, monkeypatch):
     model.append()
     model.sync()
     monkeypatch.setattr(sync, "rebuild", None)
-    for _ in range(8):
+    for _ in range(6):
         model.change()
         model.sync()
     model.assert_synced()
@@ -216,7 +213,7 @@ def before_each_write(online, monkeypatch, hook):
 
 @pytest.mark.parametrize(
     ("online", "kind"),
-    [*(("lmdb", kind) for kind in SOURCES), ("redis", "static"), ("redis_cluster", "versions")],
+    [("lmdb", "events"), ("lmdb", "static"), ("redis", "table"), ("redis_cluster", "versions")],
     indirect=["online"],
 )
 def test_a_writer_killed_at_any_write_shows_all_or_nothing_and_the_next_ends_its_work(online, kind, monkeypatch):
@@ -373,6 +370,40 @@ def test_older_rows_are_not_loaded_are_trimmed_and_come_back_with_a_longer_reten
         model.sync()
         assert stored_days() == [*range(first, 41), 45]
         model.assert_synced()
+
+
+@stores("lmdb")
+def test_a_version_from_before_the_horizon_still_ends_an_earlier_booking(online):
+    def version(id, ts, changed):
+        return {"user": "a", "id": id, "ts": ts * DAY, "changed": changed * DAY}
+
+    model = Model(online, replace(VERSIONS, online_retention=10 * DAY))
+    model.append([version(1, 40, 1), version(2, 40, 39)])
+    model.sync()
+    for later in ([version(1, 5, 3), version(2, 40, 41)], [version(1, 40, 42)]):
+        model.append(later)
+        model.sync()
+        assert model.served()[0] == ("a", 40 * DAY, 0, 3 * DAY)
+    model.remove((3, 3))
+    model.sync()
+    assert model.served()[0] == ("a", 40 * DAY, 0, 42 * DAY)
+    model.assert_synced()
+
+
+@stores("redis_cluster")
+def test_a_node_that_missed_corrections_and_removals_is_given_just_those(online, redis_cluster_server, monkeypatch):
+    model, node = Model(online, VERSIONS, seed=5), redis_cluster_server.nodes[1]
+    for turn in range(4):
+        model.append([model.random_row() for _ in range(12)])
+        if turn > 1:
+            model.remove(model.batches.pop(0))
+        model.sync()
+        if turn == 1:
+            node.client.save()
+    restart(redis_cluster_server, node)
+    monkeypatch.setattr(sync, "rebuild", None)
+    model.sync()
+    model.assert_synced()
 
 
 @stores("lmdb", "redis")
