@@ -1,6 +1,6 @@
-"""A table with no time, whose keys get another first batch through a replaced load or an undo."""
+"""Replaced loads, undos and online retentions, as the requests of a project see them."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -53,3 +53,31 @@ def test_after_an_undo_a_batch_with_no_as_of_comes_before_one_that_has_it(projec
     project.undo("plans", first.batch)
     assert (plans(project, LONG_AGO), plans(project, SUMMER)) == (["silver", None], ["gold", "gold"])
     assert plans(project, None) == ["gold", "gold"]
+
+
+RETAINED = """
+import fulmen as fm
+
+orders = fm.events("orders", {"user": int}, time="ts", keys=["user"], online_retention="10d")
+limits = fm.table("limits", {"user": int, "limit": int}, key="user", time="ts", online_retention="10d")
+request = fm.request({"user": int})
+fm.feature(lambda: orders.lookup(user=request.user).within("10d").count(), name="orders_10d")
+fm.feature(lambda: orders.lookup(user=request.user).within("1d").count(), name="orders_1d")
+fm.feature(lambda: limits.lookup(user=request.user).limit, name="limit")
+"""
+
+
+def test_only_what_needs_rows_past_the_online_retention_is_not_ready(make_project):
+    def day(number):
+        return LONG_AGO + timedelta(days=number)
+
+    project = make_project(RETAINED)
+    project.release()
+    project.ingest("orders", [{"user": 1, "ts": day(number)} for number in range(41)])
+    project.ingest("limits", [{"user": 1, "limit": number, "ts": day(number)} for number in (0, 5, 40)])
+    now, earlier, long_ago = (project.engine().get({"user": 1}, at=day(number)) for number in (40, 35, 3))
+    assert now.to_dict() == {"orders_10d": 10, "orders_1d": 1, "limit": 5}
+    assert set(earlier.errors) == {"orders_10d"}
+    assert set(long_ago.errors) == {"orders_10d", "orders_1d", "limit"}
+    assert all("online_retention" in cause and "2020-01-30" in cause for cause in long_ago.errors.values())
+    assert project.backfill([{"user": 1, "ts": day(3)}]).to_pylist()[0]["orders_10d"] == 3
