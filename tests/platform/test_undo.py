@@ -315,3 +315,28 @@ def test_a_backfill_is_repeated_exactly_or_fails_with_the_cause(project, tmp_pat
         project.write_backfill(rows, tmp_path / "overtaken.parquet", features=["clicked"], progress=undo_meanwhile)
     with pytest.raises(fm.InputError, match="some were undone"):
         project.write_backfill(rows, tmp_path / "third.parquet", repeat=out)
+
+
+def test_a_replaced_load_is_named_by_verify_and_by_a_repeat_and_a_snapshot_disturbs_neither(project, tmp_path):
+    file, first, rows = tmp_path / "clicks.csv", tmp_path / "first.parquet", [{"card": 1, "ts": second(50)}]
+    file.write_text(f"card,ts\n1,{second(1)}\n1,{second(2)}\n")
+    project.ingest("clicks", file)
+    project.ingest("cards", [{"card": 1, "tier": "gold"}, {"card": 2, "tier": "gold"}], snapshot=True)
+    sampler, query = RequestSampler(project._stores, "replica"), Query(request={"card": 1})
+    sampler.note(engine := project.engine(), query, engine.get(query.request))
+    sampler.close()
+    position = project.write_backfill(rows, first, features=["clicked", "tier"]).position
+
+    project.ingest("cards", [{"card": 2, "tier": "gold"}], snapshot=True)
+    project.write_backfill(rows, tmp_path / "again.parquet", repeat=first)
+    assert pq.read_table(tmp_path / "again.parquet").to_pylist() == pq.read_table(first).to_pylist()
+
+    file.write_text(f"card,ts\n1,{second(3)}\n")
+    project.ingest("clicks", file, replace=True)
+    report = project.verify()
+    assert (report.mismatched, report.features["tier"].late) == ([], 0)
+    assert report.unverifiable == {"rows of clicks were replaced by a later load after they were served": 1}
+    for options in ({"repeat": first}, {"position": position, "features": ["clicked"]}):
+        with pytest.raises(fm.InputError, match="replaced by a later load"):
+            project.write_backfill(rows, tmp_path / "third.parquet", **options)
+    assert project.doctor().problems == []

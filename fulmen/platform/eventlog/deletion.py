@@ -29,6 +29,7 @@ from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.files import LogFile, LogFolder, Sequences
 from fulmen.platform.eventlog.manifest import Batch, Contents, LogManifest, ManifestTransaction
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.spans import Spans
 
 UNDO, REPLACE, ERASE, DROP, PURGE = "undo", "replace", "erase", "drop", "purge"
 
@@ -104,18 +105,16 @@ def remove_spans(
     """
     if not len(spans):
         return contents
-    edges = (np.asarray(spans, np.int64) + np.array([0, 1])).ravel()
+    going = Spans(np.add(spans, [0, 1]))
 
     def select(file: LogFile) -> Sequences:
-        first, last = edges.searchsorted([file.first_sequence, file.last_sequence], "right")
-        if first == last and first % 2 == 0:
+        if not going.meets(*file.span):
             return NO_ROWS
         numbers: Sequences = pending.folder.read(file, [])[SEQUENCE].to_numpy()
-        return numbers[edges.searchsorted(numbers, "right") % 2 == 1]
+        return numbers[going.contains(numbers)]
 
-    files = [
-        replace(file, clip=None) for file in manifest.files(contents.source, int(edges[0]) - 1, int(edges[-1]) - 1)
-    ]
+    between = manifest.files(contents.source, int(going.edges[0]) - 1, int(going.edges[-1]) - 1)
+    files = [replace(file, clip=None) for file in between]
     with BatchIds.of(contents) as ids:
         change = _Deletion(pending, contents, select, cause, ids)
         contents, record = change.commit(manifest, contents, files)
@@ -261,7 +260,7 @@ def _to_json(file: LogFile) -> dict[str, Any]:
 
 
 def _from_json(fields: dict[str, Any]) -> LogFile:
-    return LogFile(**fields | {"deleted": fields["deleted"] and bytes.fromhex(fields["deleted"])})
+    return replace(LogFile(**fields), deleted=fields["deleted"] and bytes.fromhex(fields["deleted"]))
 
 
 class Traces(NamedTuple):

@@ -72,5 +72,4 @@ class ErasedEntities:
     def _digested(self, hashes: Hashes) -> Hashes:
         words = hashes.astype(_WORD).view("V8").tolist()
         slow = np.frombuffer(b"".join(hashlib.sha256(self._salt + word).digest()[:8] for word in words), _WORD)
-        digests: Hashes = (hashes >> _SLOW_BITS << _SLOW_BITS) | (slow >> _QUICK_BITS)
-        return digests
+        return np.asarray((hashes >> _SLOW_BITS << _SLOW_BITS) | (slow >> _QUICK_BITS), np.uint64)

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import SECOND, DType, Kind
 from fulmen.planner.layout import SEQUENCE, WORD_BYTES
+from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.runtime.fs import DRAFT_SUFFIX, Location
 from fulmen.platform.settings import check_url
 from fulmen.platform.source import INGESTED
@@ -40,7 +41,6 @@ _THREADED_BYTES = 2**20
 _ROW_GROUP_BYTES = 4 * 2**20
 #: Text gets no dictionary if at least this share of the first so many rows is distinct.
 _DICTIONARY_SAMPLE, _DISTINCT_SHARE = 4096, 0.93
-_WORD = np.dtype("<i8")
 
 Sequences = NDArray[np.int64]
 
@@ -63,8 +63,8 @@ class LogFile:
     ingested_at: int | None = None
     #: The first and last sequence numbers to read, where that is not the whole file.
     clip: tuple[int, int] | None = None
-    #: The deletion vector: the starts and stops of the runs of sequence numbers that have been removed, as words. The
-    #: file still has those rows, but they are never read and `rows` does not count them. Its other figures are bounds.
+    #: The deletion vector: the sequence numbers that have been removed, as `Spans.to_bytes` gives them. The file still
+    #: has those rows, but they are never read and `rows` does not count them. Its other figures are bounds.
     deleted: bytes | None = None
 
     @property
@@ -80,14 +80,16 @@ class LogFile:
 
     def keeps(self, sequences: Sequences) -> NDArray[np.bool_]:
         """Which of its rows are not in its deletion vector."""
-        return np.asarray(np.frombuffer(self.deleted or b"", _WORD).searchsorted(sequences, "right") % 2 == 0)
+        return ~self._deleted_spans.contains(sequences)
 
     def without(self, sequences: Sequences) -> "LogFile":
         """With some of its rows, in order, added to its deletion vector."""
-        breaks = np.diff(sequences) > 1
-        starts, stops = sequences[np.r_[True, breaks]], sequences[np.r_[breaks, True]] + 1
-        edges = np.sort(np.concatenate([np.frombuffer(self.deleted or b"", _WORD), starts, stops]))
-        return replace(self, rows=self.rows - len(sequences), deleted=edges.astype(_WORD).tobytes())
+        deleted = self._deleted_spans | Spans.of(sequences)
+        return replace(self, rows=self.rows - len(sequences), deleted=deleted.to_bytes())
+
+    @property
+    def _deleted_spans(self) -> Spans:
+        return Spans() if self.deleted is None else Spans.from_bytes(self.deleted)
 
 
 def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
