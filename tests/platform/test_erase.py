@@ -1,7 +1,9 @@
 """Erasing from large files, many entities at once, and rows that have versions. Also purging those."""
 
+import os
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pandas as pd
 import pyarrow as pa
@@ -45,7 +47,8 @@ def large_files(monkeypatch):
     started = []
     monkeypatch.setattr(deletion, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(files, "_ROW_GROUP_BYTES", 400)
-    monkeypatch.setattr(scrub, "start_detached", lambda *arguments, **_: started.append(arguments))
+    process = SimpleNamespace(pid=os.getpid())
+    monkeypatch.setattr(scrub, "start_detached", lambda *arguments, **_: started.append(arguments) or process)
     return started
 
 
