@@ -158,3 +158,27 @@ def test_with_no_cluster_a_job_outlives_its_command_on_a_ray_of_its_own(project,
     assert '"on_ray": true' in log.read_text()
     assert pq.read_table(out) == expected
     assert not (home / ".ray").exists()
+
+
+CORRECTED = """
+import fulmen as fm
+
+orders = fm.events("orders", {"id": int, "user": int}, "ts", ["user"], id="id", updated_at="changed")
+fm.feature(lambda: orders.lookup(user=fm.request({"user": int}).user).count(), name="orders")
+"""
+
+
+def _in_small_tasks(cluster, root, rows):
+    project = fm.Project(root)
+    project.settings = project.settings.model_copy(update={"backfill_megabytes": 1})
+    return project.backfill(rows, ray=True)["orders"].to_pylist()
+
+
+def test_versions_that_move_between_keys_are_resolved_across_tasks(cluster, make_project):
+    project, ids = make_project(CORRECTED), np.arange(900)
+    assert project.release().rejected == {}
+    for user, moved, day in [(3, ids[:100], "05"), (1, ids, "01"), (2, ids[:600], "03")]:
+        version = {"user": user, "ts": "2025-01-01", "changed": f"2025-01-{day}"}
+        project.ingest("orders", [version | {"id": id} for id in moved.tolist()])
+    rows = [{"user": user, "ts": f"2025-01-{day}"} for day in ("02", "04", "06") for user in (1, 2, 3)]
+    assert cluster.call(_in_small_tasks, project.settings.root, rows) == [900, 0, 0, 300, 600, 0, 300, 500, 100]
