@@ -9,6 +9,7 @@ import typer
 
 from fulmen.cli.options import AsJson, features, features_and_models, open_project
 from fulmen.cli.output import count, say, say_json, say_table, some, working
+from fulmen.cli.streams import say_streams
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
 
 Targets = Annotated[
@@ -193,7 +194,7 @@ def history(
 
 
 def status(ctx: typer.Context, as_json: AsJson = False) -> None:
-    """Show the live release, the queue in its order, and each replica's plan."""
+    """Show the live release, the queue in its order, each replica's plan, and the streams."""
     report = open_project(ctx).status()
     if as_json:
         say_json(report)
@@ -210,6 +211,7 @@ def status(ctx: typer.Context, as_json: AsJson = False) -> None:
     if report["replicas"]:
         rows = [(replica["name"], str(replica["release"]), replica["plan"]) for replica in report["replicas"]]
         say_table([("replica", "release", "plan"), *rows])
+    say_streams(report["streams"])
 
 
 def _describe_changes(changes: list[dict[str, Any]]) -> None:

@@ -38,7 +38,7 @@ def consume(
     for source, read in report.streams.items():
         say(f"Read {count(read.messages, 'message')}, and added {count(read.rows, 'row')} to {source}.")
         if read.rejected:
-            say(f"Set {count(read.rejected, 'bad message')} aside. The last is at {read.last_rejection}.", "yellow")
+            say(f"Set {count(read.rejected, 'bad message')} aside. The last is at {read.last_rejection}", "yellow")
             say(f"To mend them: fulmen stream rejects {source} FILE", "yellow")
 
 
@@ -79,7 +79,7 @@ def load(
         if report.still_bad:
             say(f"Still bad, and still set aside: {count(len(report.still_bad), 'message')}.", "yellow")
         for line, cause in list(report.still_bad.items())[:_MAX_LINES_SHOWN]:
-            say(f"{file}, line {line}: {cause}.")
+            say(f"{file}, line {line}: {cause}")
     if report.still_bad:
         raise typer.Exit(1)
 
@@ -123,4 +123,4 @@ def say_streams(streams: list[dict[str, Any]]) -> None:
         if entry["error"]:
             say(f"{entry['source']} is held up. {entry['error']}", "red")
         if entry["last_rejection"]:
-            say(f"The last bad message for {entry['source']} is at {entry['last_rejection']}.", "yellow")
+            say(f"The last bad message for {entry['source']} is at {entry['last_rejection']}", "yellow")

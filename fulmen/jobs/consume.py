@@ -17,10 +17,10 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import as_completed, wait
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +117,7 @@ class StreamConsumer:
                 self._stop.wait(random.uniform(0, BATCH_SECONDS))
             except Exception as error:
                 pause = RETRY_SECONDS[0] if self._error is None else min(2 * pause, longest)
-                self._set_error(error, logs=isinstance(error, waits_for) or not self._until_idle)
+                self._set_error(error, logs=isinstance(error, waits_for))
                 if not isinstance(error, waits_for):
                     raise
                 self._stop.wait(pause)
@@ -219,9 +219,14 @@ class StreamConsumer:
         return moved
 
     def _rejected(self, message: Message, document: object, cause: str) -> rejects.RejectedMessage:
-        content = message.key(), message.value(), rejects.stored_document(document)
         return rejects.RejectedMessage(
-            self._source, *place_of(message), timestamp_of(message), *content, rejects.stored_cause(cause)
+            self._source,
+            *place_of(message),
+            timestamp=timestamp_of(message),
+            key=message.key(),
+            value=message.value(),
+            document=rejects.stored_document(document),
+            cause=rejects.stored_cause(cause),
         )
 
     def _moved(self, fetched: Fetched, offsets: Offsets, bad: Sequence[rejects.RejectedMessage]) -> Offsets:
@@ -259,7 +264,8 @@ class StreamConsumer:
 
     def _set_error(self, error: Exception | None, *, logs: bool = True) -> None:
         is_foreseen = isinstance(error, FulmenError | None)
-        text = error and rejects.stored_cause(str(error) if is_foreseen else f"It failed with {error!r}") + "."
+        cause = str(error) if is_foreseen else f"It failed with {error!r}"
+        text = None if error is None else rejects.stored_cause(cause)
         if text == self._error:
             return
         self._error = text
@@ -297,7 +303,7 @@ def _missed(offsets: Offsets, spans: Mapping[int, range]) -> dict[int, int]:
     return {partition: count for partition, count in counts.items() if count > 0}
 
 
-def _some(partitions: Any) -> str:
+def _some(partitions: Iterable[int]) -> str:
     return listed([str(partition) for partition in sorted(partitions)])
 
 
@@ -306,14 +312,18 @@ def consume(stores: Stores, sources: Sequence[str], *, until_idle: bool, stop: t
     # A topic may be made only with its first message, and a database may be restarted.
     waits_for = (UnavailableError,) if until_idle else (UnavailableError, NotFoundError, StorageError)
     consumers = {source: StreamConsumer(stores, source, stop, until_idle=until_idle) for source in sources}
+    errors: list[BaseException] = []
     with BackgroundTasks(stores):
-        runs = [DaemonThreads().submit(consumer.run, waits_for) for consumer in consumers.values()]
+        runs = {DaemonThreads().submit(consumer.run, waits_for): source for source, consumer in consumers.items()}
         try:
-            errors = [error for run in runs if (error := run.exception()) is not None]
+            for run in as_completed(runs):
+                if (error := run.exception()) is not None:
+                    errors.append(error)
+                    if not (until_idle or all(other.done() for other in runs)):
+                        _logger.warning("The stream of %s has ended, and the others go on. %s", runs[run], error)
         except BaseException:
             stop.set()
-            for run in runs:
-                run.exception()
+            wait(runs)
             raise
     if errors:
         is_one = len(errors) == 1 or not all(isinstance(error, FulmenError) for error in errors)
@@ -327,20 +337,16 @@ def consume(stores: Stores, sources: Sequence[str], *, until_idle: bool, stop: t
 def hosting_consumers(stores: Stores) -> Iterator[None]:
     """For a server. Every stream runs in a thread for the length of the block, and no error ends it."""
     stop = threading.Event()
-
-    def run(source: str) -> None:
-        StreamConsumer(stores, source, stop).run(waits_for=(Exception,))
-
+    consumers = [StreamConsumer(stores, source, stop) for source in stores.settings.streams]
     # Serving comes first. Threads inherit this from the one that starts them.
     os.nice(_NICENESS)
     with BackgroundTasks(stores):
-        runs = list(map(partial(DaemonThreads().submit, run), stores.settings.streams))
+        runs = [DaemonThreads().submit(consumer.run, (Exception,)) for consumer in consumers]
         try:
             yield
         finally:
             stop.set()
-            for ending in runs:
-                ending.exception()
+            wait(runs)
 
 
 @dataclass(frozen=True)
@@ -389,7 +395,7 @@ class LoadRejectsReport:
     skipped: int
     discarded: int
     #: By line, why its message is still bad, and so is still set aside.
-    still_bad: dict[int, str] = field(default_factory=dict)
+    still_bad: dict[int, str]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -48,7 +48,7 @@ def unwrapped(document: Any) -> object:
         images = (part for part in (document["schema"] or {}).get("fields", ()) if part["field"] in _IMAGES)
         types = {
             field["field"]: reader
-            for field in next(images, {}).get("fields", ())
+            for field in next((image["fields"] for image in images), ())
             if "name" in field and (reader := _reader(field["name"], field.get("parameters", {}).get("scale")))
         }
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -75,8 +75,10 @@ def avro_logical_types(schemas: Sequence[Any]) -> LogicalTypes:
 
 def with_logical_types(envelope: Any, types: LogicalTypes) -> object:
     """A value that does not fit its type stays, and is a fault only if its column is declared."""
-    for row in [envelope.get(image) for image in _IMAGES] if isinstance(envelope, dict) else ():
-        for name in types.keys() & row.keys() if isinstance(row, dict) else ():
+    for row in map(envelope.get, _IMAGES) if isinstance(envelope, dict) else ():
+        if not isinstance(row, dict):
+            continue
+        for name in types.keys() & row.keys():
             if row[name] is not None:
                 with suppress(ArithmeticError, KeyError, TypeError, ValueError):
                     row[name] = types[name](row[name])

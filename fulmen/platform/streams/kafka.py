@@ -24,7 +24,7 @@ _DEFAULT_OPTIONS = {
     # librdkafka asks for a name, although no group is joined.
     "group.id": "fulmen",
     "client.id": "fulmen",
-    "fetch.wait.max.ms": "100",
+    "fetch.wait.max.ms": "50",
     # By default, fetching rests for a second each time that its queue is full.
     "fetch.queue.backoff.ms": "10",
     # Its errors come through a callback too, where they are masked and not repeated.

@@ -23,7 +23,7 @@ from fulmen.platform.ingest.pipeline import IngestBatch
 from fulmen.platform.ingest.rejects import Reject
 from fulmen.platform.ingest.rows import ColumnSelection, Input, from_records, lacks_columns
 from fulmen.platform.ingest.times import ParseError
-from fulmen.platform.ingest.values import convert
+from fulmen.platform.ingest.values import convert, show
 from fulmen.platform.source import Source
 from fulmen.platform.streams.debezium import ChangeReader
 from fulmen.platform.streams.decoding import Undecodable
@@ -130,7 +130,7 @@ class MessageReader:
         if document is None:
             raise ValueError("it has no value. Send a delete as a row that the source's `deleted` marks")
         if not isinstance(document, dict):
-            raise ValueError(f"it has to be one object with a row's fields, not a {type(document).__name__}")
+            raise ValueError(f"it has to be one object with a row's fields, not {show(document)}")
         if document.get(_FLATTENED_DELETE) in (True, "true"):
             return self._changes.row({"op": "d", "before": document, "ts_ms": document.get("__source_ts_ms")})
         return document

@@ -75,8 +75,9 @@ def _as_text(value: object) -> str:
 
 
 def stored_cause(cause: str) -> str:
-    """A cause may quote the names of a message's fields, which a database or a terminal need not take."""
-    text = masked(cause[:_MAX_CAUSE_LENGTH]).rstrip(".")
+    """As a sentence. It may quote the names of a message's fields, which a database or a terminal need not take."""
+    text = masked(cause[:_MAX_CAUSE_LENGTH])
+    text += "" if text.endswith((".", "?")) else "."
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 

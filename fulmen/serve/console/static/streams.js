@@ -22,7 +22,7 @@ function streamCard(stream) {
       ["Read", number(stream.messages), `by ${counted(stream.consumers, "running consumer")}`],
       ["Set aside", number(stream.set_aside), `of ${number(stream.rejected)} ever`],
     ),
-    stream.last_rejection && note(`The last bad message is at ${stream.last_rejection}. To mend it: `, mending),
+    stream.last_rejection && note(`The last bad message is at ${stream.last_rejection} To mend it: `, mending),
   );
 }
 
