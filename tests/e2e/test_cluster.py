@@ -21,6 +21,7 @@ from fulmen.platform.auth import create_token
 from fulmen.platform.runtime.network import LOOPBACK, free_address
 from fulmen.platform.stores import Stores
 from tests.support.growing_ray import growing_ray
+from tests.support.kafka import Broker
 from tests.support.load import THREADS, under_load
 from tests.support.rollouts import SOURCES, command, define, releases_held
 from tests.support.servers import FULMEN, PATIENCE, fulmen_serve, wait_until
@@ -82,14 +83,14 @@ class Service:
             base_url=ray.dashboard, headers={"Authorization": f"Bearer {rays_token}"}, trust_env=False, timeout=PATIENCE
         )
 
-    def deploy(self, **overrides):
+    def deploy(self, settings=(), **overrides):
         """Sends what `serve deploy` does. Overriding the replicas' deployment restarts none of them."""
         config = yaml.safe_load(SERVE_CONFIG.read_text())
         # The nodes share this machine's ports, so only one can have a proxy.
         config |= {"proxy_location": "HeadOnly", "http_options": {"host": LOOPBACK, "port": httpx.URL(self.url).port}}
         (application,) = config["applications"]
         application["args"] |= {"replicas": "1:2", "target_cpu": 0.2, "upscale_seconds": 2, "downscale_seconds": 2}
-        application["args"] |= {"lease_seconds": 5, "online_timeout": 4}
+        application["args"] |= {"lease_seconds": 5, "online_timeout": 4} | dict(settings)
         application["deployments"] = [{"name": "replica", **overrides}]
         self._dashboard.put("/api/serve/applications/", json=config).raise_for_status()
 
@@ -322,3 +323,18 @@ def test_a_submitted_backfill_gets_a_node_of_its_own_while_the_replica_holds_eve
         report["job"]
     ]
     wait_until(lambda: not ray.workers(), pause=0.5)
+
+
+def test_a_stream_in_the_serve_config_is_consumed(service):
+    def count():
+        query = {"request": {"user_id": 8}, "features": ["count"]}
+        with suppress(httpx.HTTPError):
+            answer = httpx.post(f"{service.url}/v1/features", json=query, headers=service.headers, trust_env=False)
+            return answer.raise_for_status().json()["features"]["count"]
+
+    with Broker() as broker:
+        topic = broker.topic()
+        topic.send(*[{"user_id": 8, "amount": 1}] * 5, partition=None)
+        service.deploy({"streams": {"events": {"url": topic.url}}})
+        wait_until(lambda: count() == 5, pause=0.5)
+        assert len(service.application()["deployments"]["consumer"]["replicas"]) == 1

@@ -37,7 +37,7 @@ class Reader:
         self.names = {"fm": fm, "__name__": "manual"}
         #: Whether a definition file has been saved since the last release.
         self.has_drafts = False
-        self.monkeypatch, self._leaving = monkeypatch, leaving
+        self.monkeypatch, self.leaving = monkeypatch, leaving
         self._address = None
         monkeypatch.setattr("fulmen.serve.server.serving", self._serving)
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)
@@ -91,7 +91,7 @@ class Reader:
         return printed
 
     def serve(self, settings):
-        server = self._leaving.enter_context(served(SimpleNamespace(settings=settings)))
+        server = self.leaving.enter_context(served(SimpleNamespace(settings=settings)))
         self._address = server.url.removeprefix("http://")
         return server
 

@@ -13,6 +13,7 @@ import fulmen as fm
 from tests.manual.pages import ROOT, blocks
 from tests.manual.reader import Reader
 from tests.support.api import served
+from tests.support.kafka import Broker
 
 #: These begin in an empty folder. All others begin in the quick start's project, as it is after its first release.
 _FROM_NOTHING = {"README", "examples", "features", "from-feast", "quickstart", "udfs"}
@@ -95,6 +96,12 @@ def _serving(reader):
     reader.serve(fm.Project(".").settings)
 
 
+def _streams(reader):
+    broker = reader.leaving.enter_context(Broker())
+    broker.topic("ad-events")
+    reader.monkeypatch.setenv("KAFKA_BROKERS", broker.address)
+
+
 def _flights(reader):
     shutil.copytree(ROOT / "configs/flights/features", "features", dirs_exist_ok=True)
 
@@ -115,6 +122,7 @@ _SCENES = {
     "input": _input,
     "models": _models,
     "releasing": _changed_ctr,
+    "streams": _streams,
     "testing": _flights,
     "verify": _logged_requests,
 }
