@@ -76,7 +76,7 @@ def _after(seconds):
     return stop
 
 
-def _latencies(workload, address, turn):
+def serving_latencies(workload, address, turn):
     bodies = [orjson.dumps(dict(zip(("request", "at"), request(turn * CALLS + n), strict=True))) for n in range(CALLS)]
     with closing(HTTPConnection(address)) as connection:
         layout = decode_dense(post(connection, "/v1/features", bodies[0], dense_headers())).layout
@@ -93,12 +93,12 @@ def _latencies(workload, address, turn):
 def _serve_beside_ingest(workload, address, feed):
     batches, alone, beside, rates = feed.batches(1_000, as_arrow=False), [], [], []
     for turn in range(ROUNDS):
-        alone += _latencies(workload, address, 2 * turn)
+        alone += serving_latencies(workload, address, 2 * turn)
         stop = threading.Event()
         with ThreadPoolExecutor(1) as thread:
             rate = thread.submit(feed.send, batches, stop)
             try:
-                beside += _latencies(workload, address, 2 * turn + 1)
+                beside += serving_latencies(workload, address, 2 * turn + 1)
             finally:
                 stop.set()
         rates.append(rate.result())
