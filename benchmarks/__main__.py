@@ -18,6 +18,7 @@ NAMES = (
     "throughput",
     "soak",
     "live_ingest",
+    "kafka",
     "rollout",
     "queue_trace",
     "ranking",
