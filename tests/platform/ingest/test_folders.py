@@ -10,8 +10,11 @@ from pyarrow import fs
 import fulmen as fm
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.run import backfill
+from fulmen.platform.eventlog.schema import receipts
 from fulmen.platform.ingest.folders import folder_columns
+from fulmen.platform.ingest.identity import NamedInput
 from fulmen.platform.ingest.readers import InputFile
+from fulmen.platform.ingest.rows import ColumnSelection
 from tests.support.harness import Workbench, config_of, plan_of, second
 from tests.support.storage import Storage
 
@@ -140,14 +143,18 @@ def test_the_partitions_of_nulls_are_null(read, lake):
     assert read(lake) == ["NULL", None, None, "null"]
 
 
-def test_a_file_that_was_loaded_with_the_text_null_does_not_count_again(bench, lake, monkeypatch):
+def test_a_file_that_was_loaded_with_the_text_null_does_not_count_again(bench, lake):
     write(lake / "tag=NULL/0.parquet")
     history = history_of(bench)
-    with monkeypatch.context() as patch:
-        as_text = InputFile(lake / "tag=NULL/0.parquet", folder_columns("tag=NULL/0.parquet", nulls=()))
-        patch.setattr("fulmen.platform.ingest.readers.files_at", lambda _: [as_text])
+    bench.ingest("events", [{"user": 1, "ts": second(1), "tag": "NULL"}])
+    # Only format 1 read the folder so, and all that it kept of the file was this receipt.
+    as_text = InputFile(lake / "tag=NULL/0.parquet", folder_columns("tag=NULL/0.parquet", nulls=()))
+    digest = NamedInput(as_text, ColumnSelection(bench.sources["events"].input_columns)).digests[0]
+    with bench.log.manifest.transaction(write=True) as manifest:
+        manifest.connection.execute(receipts.insert(), {"source": "events", "receipt": digest, "rows": 1})
+        manifest.set_head(upgraded_at=manifest.head.position)
+    with pytest.raises(fm.InputError, match="was loaded before this log was upgraded"):
         bench.ingest("events", lake)
-    bench.ingest("events", lake)
     assert oldest_first(bench, history) == ["NULL"]
 
 
