@@ -133,6 +133,12 @@ def test_an_interrupted_backfill_resumes_with_little_memory(project, expected, t
     assert pq.read_table(out).select(NAMES).to_pydict() == expected
 
 
+def test_a_backfill_that_works_in_a_bucket(project, expected, tmp_path, s3_url, monkeypatch):
+    monkeypatch.setenv("FULMEN_SCRATCH_URL", s3_url)
+    found = fm.Project(project.settings.root).backfill(ROWS, features=["rating"], out=tmp_path / "out.parquet")
+    assert found["rating"].to_pylist() == expected["rating"]
+
+
 def test_sources_in_place_and_a_change_to_a_joined_one(make_project, expected, tmp_path):
     definitions, out = DEFINITIONS, tmp_path / "result" / "out.parquet"
     for name, table in SOURCES.items():

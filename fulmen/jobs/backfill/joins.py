@@ -1,16 +1,13 @@
 """The sources that a stage joins. Any task may need any of their keys, so each is stored once as an index.
 
 The source is shuffled by its key, as a stage's own events are. `index_partition` turns each partition into a table of
-chunks, sorted by the hash of their key. `JoinedReader` searches those tables. It keeps them in memory if they fit in a
-share of the task's. Otherwise it maps one file at a time, and copies out the chunks that a batch needs.
+chunks, sorted by the hash of their key. `JoinedReader` searches those tables. If they fit in memory, they stay
+mapped, and chunks are read where they lie. Otherwise it maps one table at a time, and copies what a batch needs.
 """
 
-import mmap
-import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,10 +22,11 @@ from fulmen.planner.layout import Located
 from fulmen.planner.reader import Fetch, History, Index, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkedEvents, SourceStats
 from fulmen.platform.online.index import bounds_of
-from fulmen.platform.scratch import scratch_of
 
-#: The joined sources get one part in so many of a task's memory, and the joins of one batch get another.
+#: The joins of one batch get one part in so many of a task's memory.
 JOIN_DIVISOR = 4
+#: Joined sources fit in memory if they take at most one part in so many of the store's, which all tasks share.
+_STORE_DIVISOR = 2
 
 
 class JoinedSource(NamedTuple):
@@ -72,14 +70,12 @@ def index_partition(
 class JoinedReader:
     """Answers the fetches of joins from their sources' indexes, and passes the others on to the partition's reader."""
 
-    def __init__(self, context: TaskContext, sources: Sequence[JoinedSource], own: Reader, files: ExitStack) -> None:
-        """The files that it makes are closed with `files`."""
-        self._context, self._own, self._files = context, own, files
+    def __init__(self, context: TaskContext, sources: Sequence[JoinedSource], own: Reader) -> None:
+        self._tables, self._own = context.mapped, own
         self._sources = {source.index: source for source in sources}
         self._max_bytes = context.budget.task_bytes // JOIN_DIVISOR
-        self._fits = sum(source.nbytes for source in sources) <= self._max_bytes
-        self._held: dict[ShufflePart, pa.Table] = {}
-        self._copies: dict[ShufflePart, IO[bytes]] = {}
+        self._fits = sum(source.nbytes for source in sources) <= context.budget.store_bytes // _STORE_DIVISOR
+        self._tables.keep_only({part for source in sources for _, part in source.tables})
 
     def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
         return [self._history(fetch) if fetch.is_join else self._own.read([fetch])[0] for fetch in fetches]
@@ -90,7 +86,7 @@ class JoinedReader:
         since, until = np.array(fetch.since, np.int64), np.array(fetch.until, np.int64)
         owners, addresses, held = [hashes[:0]], [hashes[:0]], []
         for part, wanted in _partitions_of(source, hashes):
-            table = self._table(part)
+            table = self._tables.get(part, keep=self._fits)
             stored_hashes, starts, ends = (table[name].chunk(0).to_numpy() for name in ("hash", "start", "end"))
             firsts, stops = (stored_hashes.searchsorted(hashes[wanted], side) for side in ("left", "right"))
             asking = np.repeat(wanted, stops - firsts)
@@ -109,23 +105,6 @@ class JoinedReader:
         bounds = bounds_of(np.bincount(by_key, minlength=len(keys)))
         located = Located(np.concatenate(addresses)[np.argsort(by_key, kind="stable")], held)
         return source.stats.history(located, np.column_stack([bounds[:-1], bounds[1:]]), {})
-
-    def _table(self, part: ShufflePart) -> pa.Table:
-        store = self._context.store
-        if self._fits:
-            return self._held[part] if part in self._held else self._held.setdefault(part, store.get(part))
-        if store.is_private:
-            return store.get(part)
-        # A shared store may be a bucket, which cannot be mapped. The copy has no name, so nothing is left behind.
-        if part not in self._copies:
-            folder, table = scratch_of(self._context.settings), store.get(part)
-            file = self._files.enter_context(tempfile.TemporaryFile(dir=folder if folder.is_dir() else None))  # noqa: SIM115
-            with pa.ipc.new_file(file, table.schema) as writer:
-                writer.write_table(table)
-            file.flush()
-            self._copies[part] = file
-        mapped = mmap.mmap(self._copies[part].fileno(), 0, access=mmap.ACCESS_READ)
-        return pa.ipc.open_file(pa.py_buffer(mapped)).read_all()
 
 
 def _partitions_of(source: JoinedSource, hashes: Ints) -> Iterator[tuple[ShufflePart, Ints]]:

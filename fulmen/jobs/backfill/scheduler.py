@@ -4,19 +4,25 @@ A task is identified by its function and its arguments, which name the files tha
 reused, so a checkpoint can never stand for stale work.
 """
 
+import mmap
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from fulmen.errors import InputError
 from fulmen.jobs.backfill.options import ProgressMeter
-from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleFile, ShuffleStore
+from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleFile, ShufflePart, ShuffleStore
 from fulmen.jobs.backfill.stages import digest_of
 from fulmen.planner.reader import TileCache
 from fulmen.platform.eventlog.log import EventLog
@@ -24,6 +30,7 @@ from fulmen.platform.runtime.executor import is_ray_connected, ray_tasks
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.runtime.process import LostError
 from fulmen.platform.runtime.ray_access import TaskOptions, find_ray
+from fulmen.platform.scratch import scratch_of
 from fulmen.platform.settings import Settings, on_this_node, require_shared
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import UdfRunner
@@ -33,6 +40,48 @@ _MARKER = "marker"
 #: The tile cache gets one part in so many of a task's memory.
 _CACHE_DIVISOR = 8
 _NICENESS = 5
+_COPIED_BYTES = 1 << 23
+
+
+class MappedTables:
+    """Maps the tables that many tasks of this process search, so that they share one copy. It is thread-safe."""
+
+    def __init__(self, store: ShuffleStore, scratch: Path) -> None:
+        self._store, self._scratch, self._lock = store, scratch, threading.Lock()
+        self._kept: dict[ShufflePart, pa.Table] = {}
+        #: A bucket cannot be mapped. These files have no name, so nothing of them is left behind.
+        self._copies: dict[ShufflePart, IO[bytes]] = {}
+
+    def get(self, part: ShufflePart, *, keep: bool) -> pa.Table:
+        """Unless the table is kept, the pages that are read of it go back to the system when it is dropped."""
+        with self._lock:
+            table = self._kept[part] if part in self._kept else self._map(part)
+            if keep:
+                self._kept[part] = table
+            return table
+
+    def keep_only(self, parts: Collection[ShufflePart]) -> None:
+        with self._lock:
+            self._kept = {part: table for part, table in self._kept.items() if part in parts}
+            for part in self._copies.keys() - set(parts):
+                self._copies.pop(part).close()
+
+    def _map(self, part: ShufflePart) -> pa.Table:
+        if self._store.is_private:
+            return self._store.get(part)
+        place = self._store.folder / part.name
+        with place.blamed("read"):
+            if place.url is None:
+                with pa.memory_map(place.path) as file:
+                    return pa.Table.from_batches([pa.ipc.open_file(file).get_batch(part.number)])
+            if part not in self._copies:
+                copy = tempfile.TemporaryFile(dir=self._scratch if self._scratch.is_dir() else None)  # noqa: SIM115
+                with place.filesystem.open_input_stream(place.path) as stream:
+                    shutil.copyfileobj(stream, copy, _COPIED_BYTES)
+                copy.flush()
+                self._copies[part] = copy
+            mapped = pa.py_buffer(mmap.mmap(self._copies[part].fileno(), 0, access=mmap.ACCESS_READ))
+        return pa.Table.from_batches([pa.ipc.open_file(mapped).get_batch(part.number)])
 
 
 @dataclass
@@ -49,8 +98,10 @@ class TaskContext:
         # With its own UDF workers, a bad row here cannot switch a UDF off for an engine in this process.
         self.udfs = UdfRunner(self.settings.udf_timeout, 2 * self.budget.threads, for_backfill=True)
         self.cache = TileCache(self.budget.task_bytes // _CACHE_DIVISOR)
+        self.mapped = MappedTables(self.store, scratch_of(self.settings))
 
     def close(self) -> None:
+        self.mapped.keep_only(())
         self.udfs.__exit__()
 
     def export(self) -> "TaskContextSpec":

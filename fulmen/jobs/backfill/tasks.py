@@ -11,7 +11,6 @@ Every task reads from the store or from a source, puts new files in its group, a
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -253,6 +252,7 @@ class StageRun:
         result = TaskResult.merge(scheduler.run(f"{self._group}/values", calls, self._work - self._shuffle_work))
         tasks = scheduler.tasks_run + scheduler.tasks_reused - self._tasks_before
         scheduler.checkpoint(f"{self._group}/done", replace(result, tasks=tasks))
+        scheduler.context.mapped.keep_only(())
         self._store.clear(self._shuffle_group)
         self._add_values(result)
 
@@ -438,16 +438,15 @@ def _compute_rows(
     order, sizes = order_by(rows.headers[:, ROW] // spec.block_rows, spec.blocks)
     positions = np.empty_like(order)
     positions[order] = np.arange(len(order))
-    with ExitStack() as files:
-        records = run_graph(
-            spec.graph,
-            [rows],
-            context.udfs,
-            reader=JoinedReader(context, spec.joined, reader, files) if spec.joined else reader,
-            bounds=bounds,
-            positions=positions,
-            max_join_bytes=context.budget.task_bytes // JOIN_DIVISOR,
-        )
+    records = run_graph(
+        spec.graph,
+        [rows],
+        context.udfs,
+        reader=JoinedReader(context, spec.joined, reader) if spec.joined else reader,
+        bounds=bounds,
+        positions=positions,
+        max_join_bytes=context.budget.task_bytes // JOIN_DIVISOR,
+    )
     return TaskResult((context.store.put(group, records.to_table(), sizes.tolist()),), _failures_in(records))
 
 
