@@ -384,7 +384,7 @@ def _hash_encoded_keys(offsets: FrozenInts, data: Blob, is_text: Bytes, hashes: 
             # A text's length has four bytes, and a cell has eight.
             cell = 0
             for _ in range(4 if is_text[part] else 8):
-                cell, place = cell << 8 | np.int64(data[place]), place + 1
+                cell, place = cell << 8 | int(np.int64(data[place])), place + 1
             if is_text[part]:
                 cell, place = hash_bytes(data[place : place + cell]), place + cell
             state = mix(add_checked(state ^ cell, _GOLDEN_RATIO)[0])
