@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
+from fulmen.operators.types import INT_MAX
 from fulmen.platform.eventlog.compaction import apply_deletion_vectors
 from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.deletion import (
@@ -61,9 +62,17 @@ def targets_of(log: EventLog, source: Source, entities: pa.Table) -> Targets:
     contents = log.contents(source.name)
     if contents is None or source.updated_at is None or entities.column_names == [source.id]:
         return [entities]
-    columns = {name: source.input_columns[name] for name in [*entities.column_names, source.id] if name is not None}
-    scanned = log.tables(contents, log.files(source.name, position=log.position()), columns)
-    found = [rows.filter(matching([entities], rows)).select([source.id]).drop_null() for rows in scanned]
+    files, found = log.files(source.name, position=INT_MAX), []
+    try:
+        for file in files:
+            if len(sequences := log.folder.find(file, entities.column_names, partial(matching, [entities]))):
+                rows = log.folder.read_some(file, sequences)
+                found += [rows.select([source.id]).drop_null()] if source.id in rows.column_names else []
+    except StorageError:
+        if set(files) <= set(log.files(source.name, position=INT_MAX)):
+            raise
+        # A file was replaced and deleted meanwhile.
+        return targets_of(log, source, entities)
     if not any(map(len, found)):
         return [entities]
     return [entities, pa.concat_tables(found).group_by(source.id, use_threads=False).aggregate([])]
