@@ -16,10 +16,12 @@ class Spans:
     """It takes room by its runs, so the rows of one load are mostly two numbers."""
 
     def __init__(self, edges: ArrayLike = ()) -> None:
-        """`edges` is the first number of each run and the one after its last, in order."""
-        numbers, counts = np.unique(np.asarray(edges, np.int64), return_counts=True)
-        # Where one run ends and the next begins, there is no edge.
-        self.edges: Numbers = numbers[counts % 2 == 1]
+        """`edges` is the first number of each run and the one after its last, in any order."""
+        self.edges: Numbers = np.asarray(edges, np.int64).ravel()
+        if (self.edges[1:] <= self.edges[:-1]).any():
+            # Where one run ends and the next begins, there is no edge.
+            numbers, counts = np.unique(self.edges, return_counts=True)
+            self.edges = numbers[counts % 2 == 1]
 
     @classmethod
     def of(cls, numbers: Numbers) -> Self:
@@ -29,7 +31,10 @@ class Spans:
 
     @classmethod
     def union(cls, sets: Iterable["Spans"]) -> Self:
-        runs = np.concatenate([np.empty(0, np.int64), *(spans.edges for spans in sets)]).reshape(-1, 2)
+        edges = [spans.edges for spans in sets if len(spans.edges)]
+        if len(edges) < 2:
+            return cls(*edges)
+        runs = np.concatenate(edges).reshape(-1, 2)
         starts, stops = np.sort(runs[:, 0]), np.sort(runs[:, 1])
         gaps = np.flatnonzero(starts[1:] > stops[:-1])
         return cls(np.concatenate([starts[:1], stops[gaps], starts[gaps + 1], stops[-1:]]))

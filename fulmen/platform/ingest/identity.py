@@ -6,8 +6,9 @@ grown is found by the digests of its first 1, 2, 4... bytes: one of those is the
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.erased import ErasedEntities
@@ -30,8 +31,10 @@ _HEAD_SIZES = [2**power for power in range(48)]
 class NamedInput:
     """A file or a table, and what tells it from others."""
 
-    def __init__(self, file: InputFile | TableInput, wanted: ColumnSelection, folders: Sequence[Path] = ()) -> None:
-        """`folders` are those that the call names."""
+    def __init__(
+        self, file: InputFile | TableInput, wanted: ColumnSelection, folders: Mapping[Path, bytes] | None = None
+    ) -> None:
+        """`folders` has the hash of each folder that the call names."""
         self.file, self.name, self._wanted = file, str(file.path), wanted
         self.place: bytes | None = hashed(self.name)
         self.folder = self.version = None
@@ -41,24 +44,23 @@ class NamedInput:
         else:
             # A link to the latest export stays one path, and a pipe has none.
             self.place = hashed(str(file.path.parent.resolve() / file.path.name)) if _is_named(file.path) else None
-            self.folder = next((hashed(str(path.resolve())) for path in folders if path in file.path.parents), None)
+            self.folder = next(
+                (place for path, place in (folders or {}).items() if file.path.is_relative_to(path)), None
+            )
             by_size = file.digests_by_length(wanted, _HEAD_SIZES)
         self.size = max(by_size)
         #: Of its content. The first is the one to record, and the log may know it by any of them.
         self.identities = [f"file:{digest}" for digest in by_size[self.size]]
         self.digests = [hashed(identity) for identity in self.identities]
+        is_text = file.format in ("CSV", "JSON")
         #: Only text can grow at its end.
-        self.heads = [hashed(by_size[size][-1]) for size in _HEAD_SIZES if size in by_size and self._is_text]
+        self.heads = [hashed(by_size[size][-1]) for size in _HEAD_SIZES if size in by_size and is_text]
         self._starts: dict[int, list[bytes]] = {}
         #: The load that it is read from the end of, if a table's own log tells what has been added since.
         self.base: Load | None = None
         #: Its part of the batch, and the names of its columns, once it is read.
         self.part = -1
         self.columns: dict[str, None] = {}
-
-    @property
-    def _is_text(self) -> bool:
-        return self.file.format in ("CSV", "JSON")
 
     def longest_start(self, others: Iterable[tuple[int, bytes | None]]) -> bytes | None:
         """Of some contents, by size and digest, the longest that this one begins with and goes on from."""
@@ -127,6 +129,13 @@ class LoadHistory:
     def _stands_for(self, given: NamedInput, load: Load) -> bool:
         latest = self.at_place_of(given)
         return not self._is_ordered or (latest is not None and latest.id == load.id) or load.batch == self._last_batch
+
+
+def folders_in(data: Any) -> dict[Path, bytes]:
+    """The folders among the paths of a call, each with the hash by which its loads are known."""
+    paths = [Path(path) for path in (data if isinstance(data, list | tuple) else [data])]
+    # Unlike `Path.is_dir`, this raises nothing for a URL that is too long to be a path.
+    return {path: hashed(str(path.resolve())) for path in paths if os.path.isdir(path)}  # noqa: PTH112
 
 
 def _is_named(path: Path) -> bool:

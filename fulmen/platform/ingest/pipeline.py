@@ -10,13 +10,11 @@
 """
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +33,7 @@ from fulmen.platform.ingest.coerce import BadValue, RawColumn, flag, read_column
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
 from fulmen.platform.ingest.http import Body, read_body
-from fulmen.platform.ingest.identity import NamedInput
+from fulmen.platform.ingest.identity import NamedInput, folders_in
 from fulmen.platform.ingest.readers import FolderHeaders, InputFile, files_in, from_memory
 from fulmen.platform.ingest.rejects import Reject, Rejects, cells_of
 from fulmen.platform.ingest.reloads import LoadOptions, LoadOutcome, LoadRules
@@ -519,7 +517,7 @@ def ingest(
     try:
         rules = None
         if files is not None or loading.snapshot:
-            folders = _folders(data) if files else []
+            folders = folders_in(data) if files else {}
             inputs = {NamedInput(file, wanted, folders): headers for file, headers in (files or {}).items()}
             rules = LoadRules(
                 log,
@@ -548,7 +546,3 @@ def ingest(
     if sync_error is not None:
         raise sync_error
     return report
-
-
-def _folders(paths: Any) -> list[Path]:
-    return [Path(path) for path in (paths if isinstance(paths, list | tuple) else [paths]) if os.path.isdir(path)]  # noqa: PTH112

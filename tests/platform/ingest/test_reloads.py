@@ -3,10 +3,8 @@
 import gzip
 import random
 import shutil
-import sqlite3
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from threading import Barrier
@@ -21,6 +19,8 @@ from fulmen.operators.types import DAY, HOUR, DType
 from fulmen.planner.layout import TIME
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.append import BatchPart
+from fulmen.platform.eventlog.loads import list_batches
+from fulmen.platform.eventlog.manifest import LoadRecord
 from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.ingest.identity import NamedInput
 from fulmen.platform.ingest.readers import InputFile
@@ -317,19 +317,27 @@ def test_a_replacement_that_is_killed_is_whole_or_absent(loader):
 
 def as_in_format_1(loader, *paths):
     """Turns the log into what format 1 kept of the same loads, and opens it again."""
-    with closing(sqlite3.connect(loader.log.path / "manifest.sqlite")) as manifest, manifest:
-        counts = [rows for (rows,) in manifest.execute("SELECT rows FROM log_batches ORDER BY number")]
-        for path, rows in zip(paths, counts, strict=True):
-            digest = NamedInput(InputFile(path), ColumnSelection(EVENTS.input_columns)).digests[0]
-            manifest.execute("INSERT INTO log_receipts (source, receipt, rows) VALUES ('events', ?, ?)", (digest, rows))
-        manifest.execute(f"DROP TABLE {schema.loads.name}")
-        manifest.execute("ALTER TABLE log_batches DROP COLUMN number")
-        manifest.execute("ALTER TABLE log_batches DROP COLUMN rows")
-        manifest.execute("UPDATE log SET format = 1")
+    with loader.log.manifest.transaction(write=True) as manifest:
+        for path, batch in zip(paths, list_batches(manifest, "events"), strict=True):
+            identity = NamedInput(InputFile(path), ColumnSelection(EVENTS.input_columns)).identities[0]
+            manifest.add_loads("events", {identity: LoadRecord(None, batch["rows"])})
+        manifest.set_head(format=1)
+        schema.loads.drop(manifest.connection)
+        for table, column in [
+            ("log", "upgraded_at"),
+            ("log_batches", "number"),
+            ("log_batches", "rows"),
+            ("log_sources", "batch_count"),
+        ]:
+            manifest.connection.exec_driver_sql(f"ALTER TABLE {table} DROP COLUMN {column}")
     return Loader(loader.root)
 
 
-def test_files_that_were_loaded_in_format_1_are_found_by_their_rows(loader):
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_files_that_were_loaded_in_format_1_are_found_by_their_rows(request, tmp_path, monkeypatch, database):
+    if database == "postgres":
+        monkeypatch.setenv("FULMEN_REGISTRY_URL", request.getfixturevalue("postgres_url"))
+    loader = Loader(tmp_path)
     files = {"same.csv": (1, 2), "grown.csv": (3, 4, 5), "changed.csv": (6, 7, 8, 9), "undone.csv": (10,)}
     for name, values in files.items():
         loader.load(name, lines(*values))
