@@ -10,6 +10,7 @@ Whatever goes wrong, the session ends and the next one starts from the stored of
 be it from a broker that was down, a commit that may have failed, or another consumer that was quicker.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -24,8 +25,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from confluent_kafka import Message
-
 from fulmen.errors import FulmenError, InputError, NotFoundError, StorageError, UnavailableError, listed
 from fulmen.platform.background import BackgroundTasks
 from fulmen.platform.eventlog.manifest import ManifestTransaction
@@ -38,7 +37,7 @@ from fulmen.platform.stores import Stores
 from fulmen.platform.streams import offsets as stored
 from fulmen.platform.streams import rejects
 from fulmen.platform.streams.decoding import Decoder
-from fulmen.platform.streams.kafka import Fetched, TopicReader, checksum, place_of, timestamp_of
+from fulmen.platform.streams.kafka import Fetched, TopicReader
 from fulmen.platform.streams.messages import MessageReader
 from fulmen.platform.streams.offsets import Offsets, OffsetsMovedError, PartitionOffset
 
@@ -197,15 +196,15 @@ class StreamConsumer:
 
     def _commit(self, fetched: Fetched, offsets: Offsets) -> Offsets:
         """Returns the offsets that moved."""
-        messages, stores = fetched.messages, self._stores
+        messages, stores = fetched.values, self._stores
         if not messages and all(end <= offsets[partition].next_offset for partition, end in fetched.ends.items()):
             if all(offset.next_offset >= self._ends[partition] for partition, offset in offsets.items()):
                 self._set_error(None)
             return {}
         self._decoder = self._decoder or Decoder(self._stream)
-        documents, reader = self._decoder.decode(list(map(Message.value, messages))), self._current_reader()
-        batch, causes = reader.read(documents, lambda place: timestamp_of(messages[place]))
-        bad = [self._rejected(messages[place], documents[place], causes[place]) for place in sorted(causes)]
+        documents, reader = self._decoder.decode(messages), self._current_reader()
+        batch, causes = reader.read(documents, fetched.timestamp)
+        bad = [self._rejected(fetched, place, documents[place], causes[place]) for place in sorted(causes)]
         moved = self._moved(fetched, offsets, bad)
 
         def record(manifest: ManifestTransaction) -> None:
@@ -218,28 +217,28 @@ class StreamConsumer:
         self._set_error(committed.sync_error)
         return moved
 
-    def _rejected(self, message: Message, document: object, cause: str) -> rejects.RejectedMessage:
+    def _rejected(self, fetched: Fetched, place: int, document: object, cause: str) -> rejects.RejectedMessage:
         return rejects.RejectedMessage(
             self._source,
-            *place_of(message),
-            timestamp=timestamp_of(message),
-            key=message.key(),
-            value=message.value(),
+            partition=fetched.partitions[place],
+            offset=fetched.offsets[place],
+            timestamp=fetched.timestamp(place),
+            key=fetched.keys[place],
+            value=fetched.values[place],
             document=rejects.stored_document(document),
             cause=rejects.stored_cause(cause),
         )
 
     def _moved(self, fetched: Fetched, offsets: Offsets, bad: Sequence[rejects.RejectedMessage]) -> Offsets:
         """Offsets have gaps, where a transaction has its marker or a message was compacted away."""
-        partitions = list(map(Message.partition, fetched.messages))
-        counts, lasts = Counter(partitions), dict(zip(partitions, fetched.messages, strict=True))
+        counts, lasts = Counter(fetched.partitions), dict(zip(fetched.partitions, itertools.count()))
         rejected, moved = Counter(message.partition for message in bad), {}
         for partition in offsets.keys() & {*lasts, *fetched.ends}:
             offset = offsets[partition]
             next_offset = max(offset.next_offset, fetched.ends.get(partition, 0))
             if (last := lasts.get(partition)) is not None:
-                offset = replace(offset, last_offset=place_of(last)[1], last_checksum=checksum(last))
-                next_offset = max(next_offset, place_of(last)[1] + 1)
+                offset = replace(offset, last_offset=fetched.offsets[last], last_checksum=fetched.checksum(last))
+                next_offset = max(next_offset, fetched.offsets[last] + 1)
             moved[partition] = replace(
                 offset,
                 next_offset=next_offset,

@@ -14,7 +14,7 @@ from fulmen.jobs import consume
 from fulmen.platform.eventlog.schema import stream_offsets
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams import offsets
-from fulmen.platform.streams.kafka import TopicReader
+from fulmen.platform.streams.kafka import Fetched, TopicReader
 from tests.manual.pages import ROOT
 from tests.streams.conftest import DEFINITIONS
 from tests.support.kafka import Broker, consuming, logged, stream_of, with_streams
@@ -151,14 +151,13 @@ def test_the_markers_of_transactions_are_no_lag(project, broker, topic):
 
 def test_gaps_are_passed(project, topic, monkeypatch):
     """The mock compacts nothing, so messages are dropped on their way: the second, and the last two."""
-    fetch = TopicReader.fetch
+    add = Fetched.add
 
-    def compacted(self, *arguments, **keywords):
-        fetched = fetch(self, *arguments, **keywords)
-        return fetched._replace(messages=[message for message in fetched.messages if message.offset() not in (1, 3, 4)])
+    def compacted(self, events):
+        add(self, [event for event in events if event.error() or event.offset() not in (1, 3, 4)])
 
     topic.send(*clicks(range(5)))
-    monkeypatch.setattr(TopicReader, "fetch", compacted)
+    monkeypatch.setattr(Fetched, "add", compacted)
     assert (read(project).messages, stream_of(project)["lag"]) == (2, 0)
     topic.send(*clicks([5]))
     read(project)

@@ -8,7 +8,10 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from operator import itemgetter
+from typing import Any, Self
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
@@ -19,7 +22,10 @@ from fulmen.platform.streams.offsets import PartitionOffset
 #: How long the brokers may take over one answer.
 ANSWER_SECONDS = 5.0
 
-_MAX_MESSAGES = 100_000
+#: The limits of one batch.
+_MAX_MESSAGES, _MAX_BYTES = 100_000, 64 << 20
+#: Fewer than the new objects that set off a garbage collection.
+_MESSAGES_AT_ONCE = 500
 _DEFAULT_OPTIONS = {
     # librdkafka asks for a name, although no group is joined.
     "group.id": "fulmen",
@@ -34,11 +40,40 @@ _REFUSALS = (KafkaError._AUTHENTICATION, KafkaError.TOPIC_AUTHORIZATION_FAILED, 
 _ELAPSED = re.compile(r" \(after \d+ms.*")
 
 
-class Fetched(NamedTuple):
-    #: In order within each partition.
-    messages: list[Message]
+@dataclass
+class Fetched:
+    """Messages as columns, in order within each partition.
+
+    The client's own objects are dropped at once, since a large batch of them keeps Python's garbage collector busy.
+    """
+
+    partitions: list[Any] = field(default_factory=list)
+    offsets: list[Any] = field(default_factory=list)
+    #: In milliseconds, and negative where a message has none.
+    timestamps: list[int] = field(default_factory=list)
+    keys: list[bytes | None] = field(default_factory=list)
+    values: list[bytes | None] = field(default_factory=list)
     #: The partitions whose end was reached, with the offset there. It is past any transaction's marker.
-    ends: dict[int, int]
+    ends: dict[Any, Any] = field(default_factory=dict)
+
+    def add(self, events: list[Message]) -> None:
+        """Raises the first error among them."""
+        for event in (others := list(filter(Message.error, events))):
+            if (error := event.error()) is not None and error.code() != KafkaError._PARTITION_EOF:
+                raise KafkaException(error)
+            self.ends[event.partition()] = event.offset()
+        messages = list(filterfalse(Message.error, events)) if others else events
+        self.partitions += map(Message.partition, messages)
+        self.offsets += map(Message.offset, messages)
+        self.timestamps += map(itemgetter(1), map(Message.timestamp, messages))
+        self.keys += map(Message.key, messages)
+        self.values += map(Message.value, messages)
+
+    def timestamp(self, place: int) -> int | None:
+        return self.timestamps[place] if self.timestamps[place] >= 0 else None
+
+    def checksum(self, place: int) -> int:
+        return zlib.crc32(self.values[place] or b"", zlib.crc32(b"%d" % self.timestamps[place]))
 
 
 class TopicReader:
@@ -111,12 +146,10 @@ class TopicReader:
         while waiting:
             if time.monotonic() > deadline:
                 raise self._unavailable("it gave no messages in time")
-            messages, ends = self.fetch(ANSWER_SECONDS, most=1)
-            for message in messages:
-                offset = offsets[partition := place_of(message)[0]]
-                if message.offset() == offset.last_offset and checksum(message) != offset.last_checksum:
+            first = self.fetch(ANSWER_SECONDS, most=1)
+            for partition in {*first.ends, *first.partitions} & waiting.keys():
+                if first.offsets == [waiting[partition]] and first.checksum(0) != offsets[partition].last_checksum:
                     found.add(partition)
-            for partition in {*ends, *(place_of(message)[0] for message in messages)} & waiting.keys():
                 del waiting[partition]
                 deadline = time.monotonic() + 2 * ANSWER_SECONDS
                 with self._explaining():
@@ -130,16 +163,17 @@ class TopicReader:
                 self._consumer.incremental_assign([self._at(*start) for start in starts.items()])
 
     def fetch(self, seconds: float, most: int = _MAX_MESSAGES) -> Fetched:
-        """All that comes within this time."""
+        """All that comes within this time, and then whatever is waiting, since a backlog is best stored in bulk."""
+        fetched, size, deadline = Fetched(), 0, time.monotonic() + seconds
         with self._explaining():
-            messages = self._consumer.consume(most, seconds)
-            ends = {}
-            for event in list(filter(Message.error, messages)):
-                error = event.error()
-                if error is not None and error.code() != KafkaError._PARTITION_EOF:
-                    raise KafkaException(error)
-                partition, ends[partition] = place_of(event)
-        return Fetched([message for message in messages if not message.error()] if ends else messages, ends)
+            while most > 0 and size < _MAX_BYTES:
+                asked = min(most, _MESSAGES_AT_ONCE)
+                events = self._consumer.consume(asked, max(0, deadline - time.monotonic()))
+                fetched.add(events)
+                if len(events) < asked:
+                    break
+                most, size = most - asked, size + sum(map(len, events))
+        return fetched
 
     def _at(self, partition: int, offset: int = 0) -> TopicPartition:
         return TopicPartition(self.topic, partition, offset)
@@ -167,21 +201,3 @@ class TopicReader:
 
     def _unavailable(self, cause: str) -> UnavailableError:
         return UnavailableError(f"Waiting for {self.topic} from Kafka at {self._brokers}: {cause}.")
-
-
-def place_of(message: Message) -> tuple[int, int]:
-    """Its partition and its offset."""
-    partition, offset = message.partition(), message.offset()
-    assert partition is not None
-    assert offset is not None
-    return partition, offset
-
-
-def timestamp_of(message: Message) -> int | None:
-    """In milliseconds."""
-    milliseconds = message.timestamp()[1]
-    return milliseconds if milliseconds >= 0 else None
-
-
-def checksum(message: Message) -> int:
-    return zlib.crc32(message.value() or b"", zlib.crc32(b"%d" % message.timestamp()[1]))
