@@ -28,6 +28,13 @@ SERVING_ROUNDS, SECONDS = 4, 5
 #: Each tick ends with an impression of this user, whose count shows how far the served rows have come.
 PROBE = KEYS
 COUNT = "any_any_90d_impression_count"
+ONE_KEY = """
+import fulmen as fm
+
+columns = {"user_id": int, "ad_id": int, "action": str, "category": str, "device": str, "price": float, "dwell": float}
+ad_events = fm.events("ad_events", columns, time="ts", keys=["user_id"])
+fm.feature(lambda: ad_events.lookup(user_id=fm.request({"user_id": int}).user_id).count(), name="count")
+"""
 
 
 def _rows(count, lot):
@@ -57,7 +64,7 @@ def _parse_only(address, topic, first):
             left -= len(list(map(orjson.loads, map(Message.value, consumer.consume(min(left, 1000), 1)))))
 
 
-def _read_backlogs(project, broker, topic):
+def _read_backlogs(label, project, broker, topic):
     """The first round is not counted, since it loads the kernels."""
     sent, bare, ours = [], [], []
     for turn in range(BACKLOG_ROUNDS + 1):
@@ -70,10 +77,21 @@ def _read_backlogs(project, broker, topic):
         bare.append(BACKLOG / (middle - start))
         ours.append(BACKLOG / (time.perf_counter() - middle))
     bare, ours = np.median(bare[1:]), np.median(ours[1:])
-    show("a bare consumer that only parses, with orjson", f"{bare:,.0f} rows/s")
-    show("Fulmen, until they are stored and served", f"{ours:,.0f} rows/s")
-    show_target("against the bare consumer", ours / bare, at_least=0.1)
+    show(label, f"{ours:,.0f} rows/s")
+    show_target(f"against a consumer that only parses ({bare:,.0f} rows/s)", ours / bare, at_least=0.1)
     return sent
+
+
+def _read_into_new_source(root, broker):
+    (root / "features").mkdir(parents=True)
+    (root / "features" / "events.py").write_text(ONE_KEY)
+    topic = broker.topic()
+    project = _with_stream(root, topic)
+    assert project.release().released == ["count"]
+    _read_backlogs(f"a backlog over {KEYS:,} keys, until it is served", project, broker, topic)
+    served = project.engine().get({"user_id": 7}, at=NOW + LATER).to_dict()
+    assert served == {"count": (BACKLOG_ROUNDS + 1) * BACKLOG // KEYS}
+    shutil.rmtree(root)
 
 
 def _produce(address, topic, lot, start):
@@ -143,9 +161,10 @@ def run(workload):
     # A copy, so that the other benchmarks do not find these rows.
     root = shutil.copytree(workload.project.settings.root, workload.folder / "kafka")
     with Broker() as broker:
+        _read_into_new_source(workload.folder / "kafka-one-key", broker)
         topic = broker.topic()
         project = _with_stream(root, topic)
-        sent = _read_backlogs(project, broker, topic)
+        sent = _read_backlogs("the same into ads-20k, with its history and its two keys", project, broker, topic)
         with serving(project.settings) as server, fm.Client(server.url) as client:
             sent += _stream_beside_serving(workload, server.url.removeprefix("http://"), broker, topic)
             events, at = pa.concat_tables([workload.events, *sent]), NOW + LATER
