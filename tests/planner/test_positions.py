@@ -1,4 +1,4 @@
-"""Windows by position and events that change, against a brute force and DuckDB, in serving and in backfills."""
+"""Windows by position and events that change, against a brute force, in serving and in backfills."""
 
 import random
 from datetime import datetime, timedelta

@@ -23,8 +23,6 @@ from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, NULL, VALID, DType
 from fulmen.operators.values import mix
 from fulmen.planner.buffer import Buffer, Groups
-from fulmen.planner.scan.inputs import Inputs as Inputs
-from fulmen.planner.scan.inputs import RequestInputs as RequestInputs
 from fulmen.planner.steps import Constants, SlotMap
 
 # Bitmaps.

@@ -29,8 +29,8 @@ from fulmen.planner.steps import SlotMap
 GROWTH = 8
 #: A group of many requests reads this much further for each, since a second try would cost them all.
 _DEPTH_FOR_A_ROW = 16
-#: A low guess at the rows in a chunk of a long history.
-_ROWS_IN_A_CHUNK = 512
+#: A guess at the rows in a chunk of a long history.
+_ROWS_IN_A_CHUNK = 1024
 
 
 @inline
