@@ -3,7 +3,7 @@
 import itertools
 import json
 import tempfile
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pyarrow as pa
@@ -147,11 +147,20 @@ def check_backfill(bench, plan, case, served, runner):
         assert exactly(table[name].to_pylist()) == exactly([None if r[name] is FAILED else r[name] for r in served])
 
 
+def ingest(bench, stored, source, rows):
+    bench.ingest(source, as_table(rows))
+    if source == STATIC:
+        # A key's first batch holds from the beginning of time, and a later one from its ingest.
+        (key,), now = TABLE_KEYS[STATIC], {"ts": to_micros(datetime.now(UTC))}
+        known = {tuple(map(row.get, key)) for row in stored[source]}
+        rows = [row | now if tuple(map(row.get, key)) in known else row for row in rows]
+    stored[source] += rows
+
+
 def ingest_all(bench, case):
     stored = {source: [] for source in bench.sources}
     for source, rows in case.batches:
-        bench.ingest(source, as_table(rows))
-        stored[source] += rows
+        ingest(bench, stored, source, rows)
     return stored
 
 
@@ -245,8 +254,7 @@ def test_tiles_of_long_histories(case):
         stored = {source: [] for source in bench.sources}
         # Served between ingests too, so that the cache holds tiles of chunks that late rows then replace.
         for (source, rows), (fields, at) in zip(case.batches, itertools.cycle(case.requests)):
-            bench.ingest(source, as_table(rows))
-            stored[source] += rows
+            ingest(bench, stored, source, rows)
             check_against_brute_force(terms, serve(engine, fields, at), Request(fields, at, stored))
         for fields, at in case.requests:
             check_against_brute_force(terms, serve(engine, fields, at), Request(fields, at, stored))

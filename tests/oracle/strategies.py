@@ -205,8 +205,9 @@ class _Author:
     def comparison(self, lookup, depth):
         """A condition that fails for no event."""
         column = self.pick(columns_of(lookup.source), self.chance.choice([INT, STR, BOOL]))
-        sign = self.chance.choice(["==", "==", "!=", "<="] if column.type != BOOL else ["==", "!="])
-        operator = next(each for each in OPERATORS if f" {sign} " in each.spelling and each.takes == (column.type,) * 2)
+        fitting = [each for each in OPERATORS if each.takes == (column.type,) * 2]
+        sign = self.chance.choice(["==", "==", "!=", "<="] if column.type != BOOL else ["=="])
+        operator = next(each for each in fitting if sign in each.spelling)
         if depth and self.often(0.3):
             column = Previous(self.stream(lookup, depth - 1), column)
         other = self.request_value(column.type) if self.often(0.5) else self.constant(column.type)

@@ -67,7 +67,7 @@ def test_row_windows_agree_with_sql(tmp_path):
     # A request just after some events stands where the last of them does.
     expected = (
         duckdb.connect()
-        .execute(
+        .sql(
             """
         WITH lagged AS (
             SELECT *, n - lag(n) OVER byUser AS step, epoch(ts) - lag(epoch(ts)) OVER byUser AS pause FROM numbered

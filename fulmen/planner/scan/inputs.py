@@ -41,8 +41,12 @@ class Inputs(NamedTuple):
     values: tuple[Node, ...]
     #: The streams from which those take `previous` values.
     earlier: tuple[StreamParts, ...] = ()
-    #: Whether the aggregate can merge. It is kept only where a stream has cuts.
+    #: Whether the aggregate can merge.
     merges: bool = True
+    #: The constants and values that the scan takes from the frame of the requests, one row at a time.
+    arguments: tuple[Node, ...] = ()
+    #: Aggregates share a scan if they agree in this. Those that read no value of the request can use tiles.
+    scan_key: Hashable = None
 
     @property
     def any(self) -> bool:
@@ -63,26 +67,26 @@ class Inputs(NamedTuple):
 
     @property
     def allows_tiles(self) -> bool:
-        """Whether each event adds the same for any request, and the window's edges are known times."""
-        return self.merges and not (self.any or self.earlier) and all(cut.op is SINCE for cut in self.stream.cuts)
+        """Whether its scan may use tiles: each event adds the same for any request, and the edges are known times."""
+        if self.any or self.earlier:
+            return False
+        return not self.stream.cuts or (self.merges and all(cut.op is SINCE for cut in self.stream.cuts))
 
     @property
     def needs_one_time(self) -> bool:
         """Whether requests can share their events only if they have the same time."""
         return any(stream.cuts or stream.newest for stream in self.earlier)
 
-    @property
-    def arguments(self) -> tuple[Node, ...]:
-        """The constants and values that the scan takes from the frame of the requests, one row at a time."""
-        matched = (self.match.value,) if self.match else ()
-        return (*matched, *(cut.inputs[1] for cut in self.cuts)) if self.is_positional else matched
-
-    @property
-    def scan_key(self) -> Hashable:
-        """Aggregates share a scan if they agree in this. Those that read no value of the request can use tiles."""
-        stream, match = self.stream, self.match
-        kind = (self.allows_tiles, self.needs_one_time) if self.is_positional else stream.newest < 0
-        return stream.lookup.id, bool(self.values), match and (match.condition.id, match.is_early), kind
+    def completed(self) -> "Inputs":
+        """With the `arguments` and the `scan_key` that follow from the rest."""
+        stream, match, values, earlier, merges, _, _ = self
+        arguments: tuple[Node, ...] = (match.value,) if match else ()
+        kind: Hashable = stream.newest < 0
+        if self.is_positional:
+            arguments += tuple(cut.inputs[1] for cut in self.cuts)
+            kind = self.allows_tiles, self.needs_one_time
+        key = stream.lookup.id, bool(values), match and (match.condition.id, match.is_early), kind
+        return Inputs(stream, match, values, earlier, merges, arguments, key)
 
     @property
     def last_rows(self) -> int:
@@ -96,18 +100,18 @@ class Inputs(NamedTuple):
             return max(guess * _FILTER_RATIO, _ROWS_FOR_FILTER) if guess else 0
         return 2 * guess if visibility_columns(self.stream) else guess
 
-    def cover(self, reach: TimeRange, aggregate: Node) -> None:
+    def cover(self, reach: TimeRange, *_: object) -> None:
         """Widens what is fetched of the lookup to what the aggregate needs."""
         stream = self.stream
-        if self.is_positional:
+        if stream.cuts or self.earlier:
             reach.cover(stream, by_rows=not stream.cuts)
             for earlier in self.earlier:
                 reach.cover(earlier, by_rows=False)
             reach.last_rows = max(reach.last_rows, self.last_rows)
         else:
-            reach.cover(stream, by_rows=self.any or aggregator_of(aggregate).merge is None)
-            if visibility_columns(stream):
-                reach.by_rows_in_batch = max(reach.by_rows_in_batch, stream.oldest)
+            reach.cover(stream, bool(self.match or self.values) or not self.merges)
+            if stream.oldest > reach.by_rows_in_batch and visibility_columns(stream):
+                reach.by_rows_in_batch = stream.oldest
 
 
 def visibility_columns(stream: StreamParts) -> list[str]:
@@ -185,23 +189,28 @@ class RequestInputs:
 
     def __init__(self) -> None:
         self._of_expression: dict[str, tuple[tuple[Node, ...], tuple[StreamParts, ...]]] = {}
-        self._of_stream: dict[tuple[str, bool], Inputs] = {}
-        self._of_filter: dict[tuple[str, bool, bool], Inputs] = {}
+        self._of_operands: dict[Hashable, tuple[tuple[Node, ...], tuple[StreamParts, ...], bool]] = {}
+        self._of_stream: dict[tuple[str, bool, bool], Inputs] = {}
+        self._of_filter: dict[tuple[str, bool, bool, bool], Inputs] = {}
 
     def of(self, aggregate: Node) -> Inputs:
-        values, earlier = self._read(aggregate.inputs[1:])
-        stream, has_previous = aggregate.inputs[0], bool(earlier)
-        inputs = self._of_stream.get((stream.id, has_previous))
-        if inputs is None:
-            parts = visible_parts(stream)
-            key = parts.filtered.id, parts.newest < 0, has_previous
-            if key not in self._of_filter:
-                self._of_filter[key] = self._read_filter(parts, has_previous)
-            inputs = self._of_stream[stream.id, has_previous] = Inputs(parts, *self._of_filter[key][1:])
+        stream, operands = aggregate.inputs[0], (aggregate.op, aggregate.inputs[1:])
+        if (read := self._of_operands.get(operands)) is None:
+            merges = aggregator_of(aggregate).merge is not None
+            read = self._of_operands[operands] = *self._read(operands[1]), merges
+        values, earlier, merges = read
         if values or earlier:
-            inputs = inputs._replace(values=inputs.values + values, earlier=inputs.earlier + earlier)
-        if inputs.stream.cuts and aggregator_of(aggregate).merge is None:
-            inputs = inputs._replace(merges=False)
+            own = self._of_events(stream, bool(earlier), merges)
+            return own._replace(values=own.values + values, earlier=own.earlier + earlier).completed()
+        return self._of_stream.get((stream.id, False, merges)) or self._of_events(stream, False, merges)
+
+    def _of_events(self, stream: Node, has_previous: bool, merges: bool) -> Inputs:
+        if (inputs := self._of_stream.get((stream.id, has_previous, merges))) is None:
+            parts = visible_parts(stream)
+            key = parts.filtered.id, parts.newest < 0, has_previous, merges
+            if key not in self._of_filter:
+                self._of_filter[key] = self._read_filter(parts, has_previous)._replace(merges=merges).completed()
+            inputs = self._of_stream[stream.id, has_previous, merges] = Inputs(parts, *self._of_filter[key][1:])
         return inputs
 
     def _read_filter(self, stream: StreamParts, has_previous: bool) -> Inputs:

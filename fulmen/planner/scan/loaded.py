@@ -8,8 +8,6 @@ positions from FIRST up to STOP. Most events are seen by every request whose win
 NEVER there. The others are *in flux*.
 """
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from fulmen.operators.jit import Cells, Ints, inline
@@ -21,30 +19,24 @@ MARKS = 3
 #: Later than any time or position, and yet safe to add a time to.
 NEVER = 2**62
 
-NO_MATCHES = np.empty(0, np.int64)
 
-
-@dataclass(slots=True)
 class EventSlice:
-    buffer: Buffer
-    #: The frame of the requests, and its row for each position.
-    requests: Frame
-    rows: Ints
-    #: The time of each row of that frame.
-    at: Ints
-    groups: Groups
     #: Rows before this time may be gone, and a value that needs them gets this status.
-    purged: tuple[int, int] = (INT_MIN, VALID)
+    purged = INT_MIN, VALID
 
-    # The rest is filled in as the events are loaded.
-    scratch: Ints = field(init=False)
+    # These are filled in as the events are loaded.
+    scratch: Ints
     #: See `group_by_match`.
-    matches: Ints = field(default_factory=lambda: NO_MATCHES)
-    is_in_flux: bool = False
+    matches: Ints = np.empty(0, np.int64)
+    is_in_flux = False
     #: For each group of a source with versions, the times (after, until] at which a request sees the same events.
     validity: Cells | None = None
-    #: What each cut has found, by its ID. See `positions.py`.
-    cuts: dict[str, Cells] = field(default_factory=dict)
+
+    def __init__(self, buffer: Buffer, requests: Frame, rows: Ints, at: Ints, groups: Groups) -> None:
+        """`rows` has the row of `requests` for each position, and `at` has the time of each row."""
+        self.buffer, self.requests, self.rows, self.at, self.groups = buffer, requests, rows, at, groups
+        #: What each cut has found, by its ID. See `positions.py`.
+        self.cuts: dict[str, Cells] = {}
 
     @property
     def times(self) -> Ints:

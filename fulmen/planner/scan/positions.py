@@ -70,8 +70,10 @@ def _next_change(marks: Cells, event: int, position: int) -> int:
 @inline
 def _tail_start(marks: Cells, kept: Ints, low: int, near: int, length: int, position: int, is_in_flux: bool) -> int:
     """The rank of the oldest of the last so many events, or -1 if there are fewer."""
+    if near - low < length:
+        return -1
     if not is_in_flux:
-        return near - length if near - low >= length else -1
+        return near - length
     while near > low and length:
         near -= 1
         length -= is_seen(marks, kept[near], position)
@@ -257,7 +259,7 @@ def _find_predecessors(
                     predecessor = kept[rank] if verdict == VALID else -verdict
                     if times[kept[rank]] < at[end - 1] - oldest:
                         change = min(change, count_below(at[low:high], times[kept[rank]] + oldest + 1) + low)
-                if own[_FAILED_TIME] >= edge:
+                if own[_FAILURE] != VALID and own[_FAILED_TIME] >= edge:
                     predecessor = -own[_FAILURE]
                 if reach < purged_before:
                     predecessor = -purged
