@@ -28,6 +28,7 @@ NAMES = (
     "sync_memory",
     "backfill",
     "corrections",
+    "joins",
     "refreshes",
     "erase",
     "from_redis",
