@@ -23,6 +23,7 @@ NAMES = (
     "queue_trace",
     "ranking",
     "hot_keys",
+    "tail",
     "irregular",
     "ingest",
     "sync_memory",
