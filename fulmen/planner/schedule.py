@@ -183,7 +183,7 @@ class _Placer:
             work.table_columns[node.inputs[0].id].append(node)
             return
         inputs = self._request_inputs.of(node)
-        inputs.cover(self._schedule.reach[inputs.stream.lookup.id], node)
+        inputs.cover(self._schedule.reach[inputs.stream.lookup.id])
         if "join" in node.params:
             work.listings[node.params["join"], inputs.scan_key].append((node, inputs))
         else:
