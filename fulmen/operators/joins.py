@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.node import ROW_TIME, Node, in_order
-from fulmen.operators.streams import ALL_HISTORY, LOOKUP, lookup_of, parts_of
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP, PREVIOUS, lookup_of, parts_of
 from fulmen.operators.types import DType
 
 
@@ -37,13 +37,9 @@ def stays_in_scope(node: Node) -> bool:
     return not (is_value(node) or node.op is LOOKUP or isinstance(node.op, Aggregate))
 
 
-def reads_other_events(node: Node) -> bool:
-    """Whether it is a row expression that takes its value from another event of a stream, as `previous` does."""
-    return node.row_source is not None and stays_in_scope(node) and any(map(_is_stream, node.inputs[:1]))
-
-
-def _is_stream(node: Node) -> bool:
-    return node.type is DType.EVENTS
+def joined_in(root: Node) -> list[Node]:
+    """The joined values that a row expression or a set of events reads in its own scope."""
+    return list(filter(is_joined_value, in_order([root], stays_in_scope)))
 
 
 def evaluated_for(aggregate: Node) -> Iterator[tuple[Node, Node]]:
@@ -51,10 +47,10 @@ def evaluated_for(aggregate: Node) -> Iterator[tuple[Node, Node]]:
     waiting: list[tuple[Iterable[Node], Node]] = [(aggregate.inputs, aggregate.inputs[0])]
     while waiting:
         roots, stream = waiting.pop()
-        for node in in_order(roots, lambda node: stays_in_scope(node) and not reads_other_events(node)):
+        for node in in_order(roots, lambda node: stays_in_scope(node) and node.op is not PREVIOUS):
             if is_joined_value(node):
                 waiting.append((lookup_of(node).inputs, stream))
-            elif reads_other_events(node):
+            elif node.op is PREVIOUS:
                 waiting.append((node.inputs, node.inputs[0]))
             yield node, stream
 

@@ -8,7 +8,7 @@ import orjson
 
 from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.elementwise import UDF, call_of
-from fulmen.operators.joins import evaluated_for, is_joined_value, time_of
+from fulmen.operators.joins import evaluated_for, is_joined_value, joined_in, time_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, ROW_TIME, Node, in_order
 from fulmen.operators.streams import AFTER, LOOKUP, SINCE, WHERE, WITHIN, lookup_of, parts_of
 from fulmen.operators.types import DType, from_micros, spell_duration
@@ -57,7 +57,9 @@ def why_it_scans(aggregate: Node) -> str | None:
     if source["kind"] == "table" or aggregate.inputs[0].op is AFTER:
         return None
     inputs = RequestInputs().of(aggregate)
-    if any(cut.op is not SINCE for cut in inputs.stream.cuts):
+    if counting := next((cut for cut in inputs.stream.cuts if cut.op is not SINCE), None):
+        if joined_in(counting):
+            return f"a condition before {counting.op.name}() reads a join, so every event of the window is joined"
         # It reads only the newest chunks.
         return None
     if inputs.earlier:

@@ -16,17 +16,21 @@ from functools import cache
 from typing import Protocol
 
 from fulmen.operators.aggregator import Aggregate, Aggregator, Reads, aggregator_of
-from fulmen.operators.joins import (
-    evaluated_for,
-    is_joined_value,
-    is_value,
-    reads_other_events,
-    stays_in_scope,
-    time_of,
-)
+from fulmen.operators.joins import evaluated_for, is_joined_value, is_value, joined_in, stays_in_scope, time_of
 from fulmen.operators.node import COLUMN, FIELD, LITERAL, NOW, ROW_TIME, Node, Operator, in_order, make_node
 from fulmen.operators.scalar import LESS
-from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, WHERE, WITHIN, lookup_of, parts_of
+from fulmen.operators.streams import (
+    AFTER,
+    ALL_HISTORY,
+    LOOKUP,
+    PREVIOUS,
+    SINCE,
+    TAIL,
+    WHERE,
+    WITHIN,
+    lookup_of,
+    parts_of,
+)
 from fulmen.operators.types import DType
 from fulmen.planner.join_steps import Join, ReadJoined
 from fulmen.planner.steps import PlannedOperator
@@ -38,9 +42,9 @@ READ_JOINED = PlannedOperator(name="joined", spelling="a joined value", steps=Re
 _JOINED_AT = Operator(name="joined_at")
 
 #: Whether these keep an event does not depend on any other event.
-_PLAIN_FILTERS = ("where", "within", "after", "since")
+_PLAIN_FILTERS = (WHERE, WITHIN, AFTER, SINCE)
 #: What these keep changes only when a row passes an edge of a window.
-_PLAIN_STREAMS = ("lookup", "where", "within", "tail", "since")
+_PLAIN_STREAMS = (LOOKUP, WHERE, WITHIN, TAIL, SINCE)
 
 
 class Placer(Protocol):
@@ -87,7 +91,7 @@ class JoinRewriter:
             scope = self._scope_of(aggregate.inputs[0])
             node = replace(aggregate, inputs=tuple([self._rewritten(source, scope) for source in aggregate.inputs]))
             evaluated = list(evaluated_for(node))
-            reads_own_events = not any(reads_other_events(part) for part, _ in evaluated)
+            reads_own_events = not any(part.op is PREVIOUS for part, _ in evaluated)
             for part, stream in evaluated:
                 if part.op is READ_JOINED:
                     self._list_keys(part.params["join"], stream, node if reads_own_events else None)
@@ -96,7 +100,7 @@ class JoinRewriter:
         return node
 
     def _scope_of(self, stream: Node) -> _Scope:
-        choosing = [source for link in _chain(stream)[1:] for source in link.inputs[1:] if not _holds_join(source)]
+        choosing = [source for link in _chain(stream)[1:] for source in link.inputs[1:] if not joined_in(source)]
         lookup, looks_ahead = lookup_of(stream), parts_of(stream).newest < 0
         stage = max(map(self._stage_of, [lookup, *choosing]))
         return self._scopes.setdefault((lookup.id, stage, looks_ahead), _Scope(stage, looks_ahead))
@@ -174,7 +178,7 @@ class JoinRewriter:
         """A stream that needs nothing from this stage on. It has every event that this one keeps or has to look at."""
         known, *links = _chain(stream)
         for link in links:
-            if known is not link.inputs[0] and link.op.name not in _PLAIN_FILTERS:
+            if known is not link.inputs[0] and link.op not in _PLAIN_FILTERS:
                 # Which events are the last few is not known yet, and any newer event may decide it.
                 return _no_older_than(known, parts_of(stream).oldest)
             given = [source for source in link.inputs[1:] if self._stage_of(source) < stage]
@@ -210,10 +214,6 @@ def _chain(stream: Node) -> list[Node]:
     while chain[-1].op is not LOOKUP:
         chain.append(chain[-1].inputs[0])
     return chain[::-1]
-
-
-def _holds_join(root: Node) -> bool:
-    return any(map(is_joined_value, in_order([root], stays_in_scope)))
 
 
 def _substitute(root: Node, known: dict[str, Node], for_joined: Callable[[Node], Node]) -> Node:
@@ -268,7 +268,7 @@ def _ages_of(aggregate: Node) -> set[int] | None:
         return None
     ages = {0}
     for node, _ in evaluated_for(aggregate):
-        if node.type is DType.EVENTS and node.op.name not in _PLAIN_STREAMS:
+        if node.type is DType.EVENTS and node.op not in _PLAIN_STREAMS:
             return None
         if node.op is WITHIN:
             ages |= {node.params["offset"], node.params["offset"] + node.params["window"]}

@@ -221,6 +221,9 @@ def test_explain_shows_a_shared_join(shop):
     explained = explain_feature(plan, "sum1")
     assert [node["shared"] for node in explained["graph"] if node["text"] == "join items by item"] == [19]
     assert explained["must_scan"] == ["sum() joins its events to items, whose rows may change, so no tile can be kept"]
+    is_odd = shop.item.category == 1
+    plan = plan_of({"all": shop.mine.where(is_odd).tail(5).count(), "few": shop.mine.tail(5).where(is_odd).count()})
+    assert [len(explain_feature(plan, name)["must_scan"]) for name in ("all", "few")] == [1, 0]
 
 
 @pytest.mark.parametrize(
