@@ -372,12 +372,9 @@ class _Replayer:
         with UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
 
             def compute(subset: _Positions, watermarks: Mapping[str, int]) -> pa.Table:
-                reader, tables = loader.as_of(watermarks), []
-                for start in range(0, len(subset), program.batch_rows):
-                    batch = subset[start : start + program.batch_rows]
-                    fields = {field: column.take(batch) for field, column in logged.fields.items()}
-                    tables.append(program.run_batch(fields, logged.times[batch], reader, udfs).to_arrow())
-                return pa.concat_tables(tables)
+                fields = {field: column.take(subset) for field, column in logged.fields.items()}
+                results = program.run_batches(fields, logged.times[subset], loader.as_of(watermarks), udfs)
+                return pa.concat_tables(result.to_arrow() for _, result in results)
 
             # All rows at once first, so that the reader goes through the log once for their keys.
             now, seen = compute(asked, {}), []

@@ -117,9 +117,9 @@ def _list_events(
     for event in range(len(firsts)):
         firsts[event], lasts[event] = INT_MAX, _NO_ROW
     for window in windows:
-        old_far, old_near = 0, 0
+        old_far = old_near = np.int64(0)
         for position in range(len(ranks) + 1):
-            far, near = 0, 0
+            far = near = np.int64(0)
             if position < len(ranks):
                 far, near = np.int64(ranks[position, window[1]]), np.int64(ranks[position, window[0]])
                 near = far + max(0, min(near - far, window[2]))

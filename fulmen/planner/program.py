@@ -4,11 +4,11 @@
 the request. Every pair in this module is indexed by `Node.per_candidate`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import compress
-from typing import Any, NamedTuple
+from itertools import compress, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,7 @@ from fulmen.planner.buffer import (
     work_of_row,
 )
 from fulmen.planner.config import Needs, index_of, needs_of
+from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult
 from fulmen.planner.reader import Index, Reader
 from fulmen.planner.scan.step import Scan
@@ -45,6 +46,9 @@ _CELLS_PER_BATCH = 1 << 22
 # A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
 _CELLS_PER_PACKED_VALUE = 512
 _MAX_BATCH_ROWS = 100_000
+_MAX_JOIN_BYTES = 128 << 20
+
+T = TypeVar("T")
 
 
 class Candidates(NamedTuple):
@@ -170,12 +174,25 @@ class Program:
         times: NDArray[np.int64],
         reader: Reader,
         runner: UdfExecutor | None = None,
+        max_join_bytes: int | None = None,
     ) -> RunResult:
         """Runs a request with one candidate for each time. The fields are columns of their own Arrow types."""
         buffer = self._take_buffer(len(times), len(times), times, reader, runner)
+        buffer.max_join_bytes = max_join_bytes
         for field in self.fields:
             _load_field(buffer, field, fields.get(field.name), None)
         return self._run(buffer, int(times.max()) if len(times) else 0, None)
+
+    def run_batches(
+        self, fields: Mapping[str, pa.Array], times: NDArray[np.int64], reader: Reader, runner: UdfExecutor | None
+    ) -> Iterator[tuple[int, RunResult]]:
+        """As `run_batch`, in pieces that take modest memory. Each comes with the number of its first row."""
+
+        def run(rows: slice) -> RunResult:
+            some = {name: values[rows] for name, values in fields.items()}
+            return self.run_batch(some, times[rows], reader, runner, _MAX_JOIN_BYTES)
+
+        return run_what_fits(run, [*range(0, len(times), self.batch_rows), len(times)])
 
     @contextmanager
     def batch(self, times: NDArray[np.int64], reader: Reader, runner: UdfExecutor | None) -> Iterator[Buffer]:
@@ -220,6 +237,22 @@ class Program:
         result = RunResult(self._columns, shared, varying, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result
+
+
+def run_what_fits(run: Callable[[slice], T], bounds: Sequence[int]) -> Iterator[tuple[int, T]]:
+    """Runs the batches between the bounds, in smaller pieces where their joins do not fit. Gives each one's start."""
+    max_rows = bounds[-1]
+    for start, stop in pairwise(bounds):
+        done, max_rows = start, min(2 * max_rows, bounds[-1])
+        while done < stop:
+            end = min(stop, done + max_rows)
+            try:
+                result = run(slice(done, end))
+            except BatchTooLargeError:
+                max_rows = (end - done) // 2
+                continue
+            yield done, result
+            done = end
 
 
 def _load_field(buffer: Buffer, field: Field, column: pa.Array | None, lacking: NDArray[np.bool_] | None) -> None:

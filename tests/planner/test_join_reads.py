@@ -206,6 +206,15 @@ def test_a_batch_shares_its_keys(shop):
     assert store.calls == [{"clicks": [1]}, {"items": [3, 4, 5, 43, 44]}]
 
 
+def test_a_batch_whose_joins_are_too_large_runs_in_pieces(shop, monkeypatch):
+    monkeypatch.setattr("fulmen.planner.program._MAX_JOIN_BYTES", 20_000)
+    program, times = plan_of({"sum": shop.mine.within("4s").sum(shop.item.item)}).select(), np.arange(4, CLICKS, 2)
+    with shop.store.snapshot() as reader:
+        pieces = list(program.run_batches({"user": pa.array([1] * len(times))}, times * 1_000_000, reader, None))
+    assert len(pieces) > 1
+    assert [row["sum"] for _, result in pieces for row in outcomes(result)] == (2 * times - 6).tolist()
+
+
 def test_the_work_of_a_join_is_counted(shop):
     own, joined = (shop.engine({"sum": shop.mine.sum(x)}) for x in (shop.clicks.item, shop.item.seller))
     with limited_to(Budget(work=5000, answer_bytes=1000)):

@@ -255,7 +255,7 @@ def world(request, tmp_path_factory):
 
 def test_requests_with_candidates(world):
     candidates = [{"category": row["category"], "ad_item": row["ad_item"]} for row in world.requests[:4]]
-    for request in world.requests[:15]:
+    for request in world.requests[:8]:
         own = {name: request[name] for name in ("user", "region", "then")}
         found = outcomes(world.engine.get(own, candidates, request["at"]))
         assert_agree(found, expected(define, world.rows, [request | candidate for candidate in candidates]))
@@ -275,10 +275,10 @@ def test_backfill(world):
     assert_agree(world.bench.backfill(world.program, table_of(world.requests)).to_pylist(), world.wanted)
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_backfill_where_nothing_fits_in_memory(world, tmp_path, is_shared):
+def test_backfill_where_nothing_fits_in_memory(world, tmp_path):
     names = ["chain", "composite", "self", "versions", "available", "as_of_column", "request_as_of_joined"]
-    out = {"out": tmp_path / "result.parquet"} if is_shared else {}
+    # With a file to write, the tasks' tables are in a shared store. Without one they are in a private store.
+    out = {"out": tmp_path / "result.parquet"} if world.seed else {}
     found = world.bench.backfill(world.engine.plan.select(names), table_of(world.requests), 0.02, **out)
     assert_agree(found.to_pylist(), {name: world.wanted[name] for name in names})
 

@@ -30,7 +30,7 @@ _STORE_DIVISOR = 2
 
 
 class JoinedSource(NamedTuple):
-    index: Index
+    lookup: Index
     #: The types of the key's columns.
     key_types: tuple[DType, ...]
     stats: SourceStats
@@ -72,7 +72,7 @@ class JoinedReader:
 
     def __init__(self, context: TaskContext, sources: Sequence[JoinedSource], own: Reader) -> None:
         self._tables, self._own = context.mapped, own
-        self._sources = {source.index: source for source in sources}
+        self._sources = {source.lookup: source for source in sources}
         self._max_bytes = context.budget.task_bytes // JOIN_DIVISOR
         self._fits = sum(source.nbytes for source in sources) <= context.budget.store_bytes // _STORE_DIVISOR
         self._tables.keep_only({part for source in sources for _, part in source.tables})

@@ -16,7 +16,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,8 +36,7 @@ from fulmen.planner.arrow import bits, is_valid, parts_of_binary, pool_to_arrow,
 from fulmen.planner.buffer import Buffer, Frame, Strings, UdfExecutor
 from fulmen.planner.chunks import key_parts
 from fulmen.planner.config import OPERATORS, collector_paused, index_of
-from fulmen.planner.join_steps import BatchTooLargeError
-from fulmen.planner.program import Program
+from fulmen.planner.program import Program, run_what_fits
 from fulmen.planner.reader import Index, Reader
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
 
@@ -507,15 +505,11 @@ def run_graph(
     """
     program, layout, headers = graph.program, graph.layout, inputs[0].headers
     positions = np.arange(len(headers)) if positions is None else positions
-    words, loaders, causes, packed = (
-        np.empty((len(headers), layout.words), np.int64),
-        _field_loaders(graph, inputs),
-        CauseNumbering(),
-        [],
-    )
+    words = np.empty((len(headers), layout.words), np.int64)
+    loaders, causes = _field_loaders(graph, inputs), CauseNumbering()
     words[positions, :HEADER_WORDS] = headers
 
-    def run_batch(batch: slice) -> None:
+    def run_batch(batch: slice) -> pa.Array:
         with program.batch(headers[batch, AT], reader, udfs) as buffer:
             buffer.max_join_bytes = max_join_bytes
             for loader in loaders:
@@ -523,26 +517,13 @@ def run_graph(
             slots, frame = program.run_steps(buffer), buffer.requests
             if (renumbered := causes.adopt(buffer.causes)) is not None:
                 frame.status[slots] = renumbered[frame.status[slots]]
-            packed.append(to_records(layout, frame, buffer.strings, slots, positions[batch], words))
             if key is not None:
                 places = [layout.places[id] for id in key]
                 parts = key_parts(slots[places].tolist(), [graph.outputs[place].type for place in places])
                 words[positions[batch], HASH] = hash_keys(frame, buffer.strings, parts, headers[batch, ROW])
+            return to_records(layout, frame, buffer.strings, slots, positions[batch], words)
 
-    _run_what_fits(run_batch, bounds or [*range(0, len(headers), program.batch_rows), len(headers)])
+    bounds = bounds or [*range(0, len(headers), program.batch_rows), len(headers)]
+    packed = [strings for _, strings in run_what_fits(run_batch, bounds)]
     in_order = _scatter_packed(packed, layout, positions) if layout.pooled else packed[0]
     return Records(layout, words, in_order, causes.known)
-
-
-def _run_what_fits(run_batch: Callable[[slice], None], bounds: Sequence[int]) -> None:
-    """Runs the batches in order, and in smaller pieces for as long as their joins do not fit in memory."""
-    max_rows = bounds[-1]
-    for start, stop in pairwise(bounds):
-        done, max_rows = start, min(2 * max_rows, bounds[-1])
-        while done < stop:
-            end = min(stop, done + max_rows)
-            try:
-                run_batch(slice(done, end))
-                done = end
-            except BatchTooLargeError:
-                max_rows = (end - done) // 2

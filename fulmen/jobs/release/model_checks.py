@@ -313,11 +313,9 @@ class _SampleRunner:
             program = Program("sample", outputs)
         # A runner for each run, so that none meets a UDF that an earlier one switched off.
         with self._reader(program) as reader, UdfRunner(self._stores.settings.udf_timeout, for_backfill=True) as udfs:
-            for start in range(0, len(requests.times), program.batch_rows):
-                rows = slice(start, start + program.batch_rows)
-                fields = {name: values[rows] for name, values in requests.fields.items()}
-                recorder = _RecordingReader(reader)
-                yield start, program.run_batch(fields, requests.times[rows], recorder, udfs), recorder.store_errors
+            recorder = _RecordingReader(reader)
+            for start, result in program.run_batches(requests.fields, requests.times, recorder, udfs):
+                yield start, result, recorder.store_errors
 
     def _reader(self, program: Program) -> AbstractContextManager[Reader]:
         """A dry run may not index a new key, and a label may reach past an online retention. Those read the log."""
