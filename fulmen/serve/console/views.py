@@ -317,7 +317,7 @@ def _compute(stores: Stores, engine: Engine, program: Program, requests: Request
             part = slice(start, start + _REQUESTS_PER_BATCH)
             batch = {name: values[part] for name, values in fields.items()}
             with stores.online.snapshot() as reader:
-                results.append(program.run_batch(batch, times[part], reader, udfs))
+                results += [result for _, result in program.run_batches(batch, times[part], reader, udfs)]
             if time.monotonic() > deadline:
                 break
     values = pa.concat_tables(result.to_arrow() for result in results)["value"].combine_chunks()
