@@ -17,7 +17,7 @@ from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 ALL_HISTORY = 2**62
 LONGEST_WINDOW = TIME_MAX - TIME_MIN
 
-_NOT_AHEAD = "{}() looks back from the request, so it does not go with after(). Use where() there"
+NOT_AHEAD = "{}() looks back from the request, so it does not go with after()"
 
 
 class StreamParts(NamedTuple):
@@ -142,8 +142,10 @@ class Window(Operator):
     def result_type(self, inputs: tuple[Node, ...], params: Params, declared: DType | None) -> DType:
         if len(inputs) != 1 or inputs[0].op not in (LOOKUP, WHERE, *CUTS):
             raise DefinitionError(f"{self.name} takes a lookup, filtered or not")
-        if self is AFTER and (cuts := parts_of(inputs[0]).cuts):
-            raise DefinitionError(_NOT_AHEAD.format(cuts[0].op.name))
+        if self is AFTER:
+            parts = parts_of(inputs[0])
+            if looking_back := [*parts.cuts, *(node for own in parts.predicates for node in previous_in(own))]:
+                raise DefinitionError(NOT_AHEAD.format(looking_back[0].op.name))
         if not all(0 <= length <= LONGEST_WINDOW for length in params.values()):
             raise DefinitionError("a window and its offset are between 0 and 9,999 years long")
         return DType.EVENTS
@@ -153,7 +155,7 @@ def _check_stream(op: Operator, inputs: tuple[Node, ...]) -> None:
     if len(inputs) != 2 or inputs[0].type is not DType.EVENTS:
         raise DefinitionError(f"{op.name}() takes a set of events and one value")
     if inputs[0].op is AFTER:
-        raise DefinitionError(_NOT_AHEAD.format(op.name))
+        raise DefinitionError(NOT_AHEAD.format(op.name))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

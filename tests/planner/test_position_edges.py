@@ -232,6 +232,7 @@ def test_they_are_spelled_as_written_and_share_their_work(huge):
         (lambda mine, events: mine.after("1h").tail(5), "does not go with after"),
         (lambda mine, events: mine.session("1h").where(n=1).after("1h"), "does not go with after"),
         (lambda mine, events: mine.after("1h").sum(mine.previous("n")), "does not go with after"),
+        (lambda mine, events: mine.after("1h").where(mine.previous("n") > 0).count(), "does not go with after"),
         (lambda mine, events: events.all().sum(mine.previous("n")), "same lookup of events"),
     ],
 )

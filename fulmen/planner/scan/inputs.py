@@ -100,7 +100,7 @@ class Inputs(NamedTuple):
             return max(guess * _FILTER_RATIO, _ROWS_FOR_FILTER) if guess else 0
         return 2 * guess if visibility_columns(self.stream) else guess
 
-    def cover(self, reach: TimeRange, *_: object) -> None:
+    def cover(self, reach: TimeRange) -> None:
         """Widens what is fetched of the lookup to what the aggregate needs."""
         stream = self.stream
         if stream.cuts or self.earlier:

@@ -325,7 +325,7 @@ class TakePrevious:
         _take_previous.run(cells, status, *taken, frame.cells, frame.status)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        return [_find_predecessors, _take_previous]
+        return [_find_predecessors, _take_previous, gather_events]
 
     def describe(self) -> Iterable[tuple[str, int]]:
         return [("previous", len(self._sources))]

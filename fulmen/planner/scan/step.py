@@ -21,7 +21,7 @@ from fulmen.planner.scan.loaded import ORDER, EventSlice
 from fulmen.planner.scan.lookback import GROWTH, LookBack
 from fulmen.planner.scan.positions import ClipWindows
 from fulmen.planner.scan.tiles import LongHistories
-from fulmen.planner.scan.visibility import changes_in, sweep_kernel, tree_for, visible_lists
+from fulmen.planner.scan.visibility import SWEEP_COST, changes_in, sweep_kernel, tree_for, visible_lists
 from fulmen.planner.scan.windows import (
     DEPENDENCY,
     EVENTS_WORTH_SLIDING,
@@ -227,7 +227,9 @@ class Scan:
 
     def _compute_in_flux(self, loaded: EventSlice, selected: Slots, ranks: Ranks, may_slide: bool) -> None:
         frame, buffer, marks = loaded.requests, loaded.buffer, self.events.marks(loaded.buffer.events)
-        walked, swept = split_by_gain(self._passes, ranks, sweep_kernel) if may_slide else (self._passes, [])
+        walked, swept = (
+            split_by_gain(self._passes, ranks, sweep_kernel, SWEEP_COST) if may_slide else (self._passes, [])
+        )
         if swept:
             changes = changes_in(marks)
             tree = tree_for([aggregations[0].signature for _, _, aggregations in swept], marks.shape[1])

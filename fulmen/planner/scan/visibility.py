@@ -33,6 +33,8 @@ _UPDATED, _SUPERSEDED, _AVAILABLE = range(3)
 #: A leaf of the sweep's tree covers 2 ** _LEAF_SHIFT events.
 _LEAF_SHIFT = 3
 _LEAF = 1 << _LEAF_SHIFT
+#: A window from the tree costs about so many times as much as one that slides.
+SWEEP_COST = 16
 
 #: The lists of visible events are made this many entries at a time, which fit the processor's cache.
 _LISTED_AT_ONCE = 1 << 16

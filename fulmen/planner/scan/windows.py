@@ -160,29 +160,30 @@ def passes_for(aggregations: Sequence[Aggregation]) -> list[Pass]:
 
 
 def split_by_gain(
-    passes: Sequence[Pass], ranks: Ranks, kernel_for: Callable[[Signature], Kernel[Any] | None]
+    passes: Sequence[Pass], ranks: Ranks, kernel_for: Callable[[Signature], Kernel[Any] | None], cost: int = 1
 ) -> tuple[list[Pass], list[Pass]]:
     """For a batch, in which walking every window may visit the same events again and again.
 
-    Returns the passes that are still walked, and those with a kernel that goes along the events only once.
+    Returns the passes that are still walked, and those with a kernel that goes along the events only once. Such a
+    kernel takes `cost` times as long as the slide to put a window together.
     """
     walked, sliding, totals = [], [], ranks.sum(axis=0, dtype=np.int64)
     for walking in passes:
         siblings = walking.aggregations
         own = [_single_pass(kernel, sibling) for sibling in siblings if (kernel := kernel_for(sibling.signature))]
-        if len(own) == len(siblings) and any(_gains_by_sliding(sibling, ranks, totals) for sibling in siblings):
+        if len(own) == len(siblings) and any(_gains_by_sliding(sibling, ranks, totals, cost) for sibling in siblings):
             sliding += own
         else:
             walked.append(walking)
     return walked, sliding
 
 
-def _gains_by_sliding(aggregation: Aggregation, ranks: Ranks, totals: np.ndarray) -> bool:
+def _gains_by_sliding(aggregation: Aggregation, ranks: Ranks, totals: np.ndarray, cost: int) -> bool:
     nests, far_bounds, longest = aggregation.nests, aggregation.far_bounds, aggregation.nests["stop"] - 1
     walks = totals[aggregation.by_window["near_bound"]] - totals[far_bounds]
     spanned = ranks[-1, nests["near_bound"]].astype(np.int64) - ranks[0, far_bounds[longest]]
     slid = np.minimum(walks, 2 * np.repeat(spanned, aggregation.window_counts)).sum()
-    return bool(walks[longest].sum() > slid + _EVENTS_WORTH_A_WINDOW * len(ranks) * len(walks))
+    return bool(walks[longest].sum() > slid + cost * _EVENTS_WORTH_A_WINDOW * len(ranks) * len(walks))
 
 
 def _single_pass(kernel: Kernel[Any], aggregation: Aggregation) -> Pass:

@@ -23,6 +23,7 @@ from fulmen.operators.sketches import (
 from fulmen.operators.streams import (
     AFTER,
     ALL_HISTORY,
+    NOT_AHEAD,
     PREVIOUS,
     SESSION,
     SINCE,
@@ -191,7 +192,7 @@ class Stream(NotAValue):
         stream, nodes = self, [*parts_of(self._node).predicates, *(value._node for value in values)]
         if any(map(previous_in, nodes)):
             if self._node.op is AFTER:
-                raise DefinitionError("previous() looks back from the request, so it does not go with after()")
+                raise DefinitionError(NOT_AHEAD.format(PREVIOUS.name))
             # Only the newest events and those just before them then have to be read.
             stream = self.tail(params.get("n", 1)) if op in (LAST, LAST_N) else self
         node = make_node(op, [stream._visible(), *(value._node for value in values)], **params)
