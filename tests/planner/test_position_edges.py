@@ -210,6 +210,25 @@ def test_a_backfill_divides_a_huge_key_by_time(huge):
     assert found["pause"].to_pylist()[2:] == np.where(at % 100 == 11, 11, 1)[2:].tolist()
 
 
+def test_a_backfill_of_a_busy_key_that_changes_agrees_with_serving(tmp_path):
+    random, bench, count = np.random.default_rng(1), Workbench(tmp_path), 40_000
+    events = bench.declare(fm.events, "events", COLUMNS | {"id": int}, "ts", ["user"], id="id", updated_at="changed")
+    ids = np.concatenate([np.arange(count), random.choice(count, count // 5)])
+    delays = np.where(np.arange(len(ids)) < count, 0, random.integers(1, count, len(ids)))
+    values = {"id": ids, "user": [1] * len(ids), "n": random.integers(0, 10**6, len(ids))}
+    bench.ingest("events", pa.table(values | {"ts": times(ids), "changed": times(ids + delays)}))
+    mine = events.lookup(user=request.user)
+    features = {}
+    for name, own in {"all": mine, "window": mine.within("9000s", offset="7s"), "tail": mine.tail(5000)}.items():
+        features |= {f"{name}_sum": own.sum("n"), f"{name}_first": own.first("n"), f"{name}_count": own.count()}
+        features |= {f"{name}_decayed": own.decayed_sum("n", "1h")}
+    engine, at = bench.engine(features), np.arange(0, 2 * count, 40)
+    found = bench.backfill(engine.plan.select(), pa.table({"user": [1] * len(at), "at": times(at)}))
+    for row in found.to_pylist()[::53]:
+        for name, value in engine.get({"user": 1}, at=row["at"]).to_dict().items():
+            assert row[name] == (pytest.approx(value, rel=1e-12) if isinstance(value, float) else value), name
+
+
 def test_they_are_spelled_as_written_and_share_their_work(huge):
     stream = huge.mine.session("30m").where(n=1).tail(5).since(request.start)
     assert spell(stream.sum(huge.mine.previous("n"))._node) == (

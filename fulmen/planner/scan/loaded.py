@@ -8,6 +8,8 @@ positions from FIRST up to STOP. Most events are seen by every request whose win
 NEVER there. The others are *in flux*.
 """
 
+from typing import Any
+
 import numpy as np
 
 from fulmen.operators.jit import Cells, Ints, inline
@@ -42,6 +44,12 @@ class EventSlice:
     def times(self) -> Ints:
         """Of each position."""
         return self.at.take(self.rows)
+
+
+@inline
+def signed(number: Any) -> int:
+    """A rank or a status as a plain int. In a kernel, a difference of unsigned numbers is unsigned."""
+    return int(np.int64(number))
 
 
 @inline

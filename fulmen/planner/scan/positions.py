@@ -23,7 +23,18 @@ from fulmen.operators.streams import CUTS, LONGEST_WINDOW, SESSION, SINCE, TAIL,
 from fulmen.operators.types import NULL, SECOND, VALID
 from fulmen.planner.buffer import Groups
 from fulmen.planner.scan.inputs import visible_parts
-from fulmen.planner.scan.loaded import FIRST, MARKS, NEVER, ORDER, STOP, EventSlice, events_of, is_seen, positions_of
+from fulmen.planner.scan.loaded import (
+    FIRST,
+    MARKS,
+    NEVER,
+    ORDER,
+    STOP,
+    EventSlice,
+    events_of,
+    is_seen,
+    positions_of,
+    signed,
+)
 from fulmen.planner.scan.visibility import gather_events
 from fulmen.planner.scan.windows import Aggregation
 from fulmen.planner.steps import SlotMap
@@ -56,7 +67,7 @@ def _verdict(cells: Cells, status: Statuses, conditions: Slots, event: int) -> i
     for slot in conditions:
         if status[slot, event] <= NULL and not cells[slot, event]:
             return NULL
-        worst = max(worst, np.int64(status[slot, event]))
+        worst = max(worst, signed(status[slot, event]))
     return worst
 
 
@@ -197,8 +208,8 @@ class FindCut:
         found = loaded.cuts[self._id] = _cut_of(loaded, self._inner_id).copy()
         words = np.empty((_KNOWN_UNTIL + 1, frame.cells.shape[1] + 1), np.int64)
         events = frame.cells, frame.status, self._marks_slot, loaded.is_in_flux
-        given = requests.cells[slot], requests.status[slot], loaded.at, loaded.rows, loaded.groups, loaded.matches
-        _find_cut.run(*events, *self._settings, *given, words, found)
+        arguments, groups = (requests.cells[slot], requests.status[slot]), (loaded.groups, loaded.matches)
+        _find_cut.run(*events, *self._settings, *arguments, loaded.at, loaded.rows, *groups, words, found)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [_find_cut]
@@ -354,7 +365,7 @@ def _judge_windows(
                     return False, False
                 failure = cut[position, _FAILURE] if cut[position, _FAILED_TIME] >= edge else VALID
                 failures[window, position] = purged if reach < purged_before else failure
-                worst = max(worst, np.int64(failures[window, position]))
+                worst = max(worst, signed(failures[window, position]))
     return True, worst > NULL
 
 
@@ -364,12 +375,12 @@ def _clip_ranks(cut: Cells, order: Ints, selected: Slots, filters: Cells, ranks:
     for position in range(len(ranks)):
         own = ranks[position]
         for bounds in filters:
-            low, high = np.int64(own[bounds[1] - 1]), np.int64(own[bounds[0]])
+            low, high = signed(own[bounds[1] - 1]), signed(own[bounds[0]])
             while low < high:
                 middle = (low + high) >> 1
                 low, high = (middle + 1, high) if order[selected[middle]] < cut[position, _START] else (low, middle)
             for bound in range(bounds[0], bounds[1]):
-                own[bound] = max(np.int64(own[bound]), low)
+                own[bound] = max(signed(own[bound]), low)
 
 
 #: The slots of some windows, and a status for each position, by which some of them are not ready.

@@ -268,7 +268,8 @@ class Scan:
         spread_event_failures.run(Scanned(cells, status, *given), filtered, marks)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        yield from (select_events, spread_request_failures, *self.events.kernels())
+        yield from (select_events, spread_request_failures)
+        yield from self.events.kernels()
         if self._look_back and self._clip:
             yield from (*self._look_back.kernels(), *self._clip.kernels())
         else:

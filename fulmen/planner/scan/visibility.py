@@ -24,7 +24,18 @@ from fulmen.planner.buffer import Groups
 from fulmen.planner.chunks import read_events
 from fulmen.planner.layout import SUPERSEDED, StoredColumns, stored_columns
 from fulmen.planner.scan.kernels import Nests, Partial, Scanned, Signature, _Merging, _stretch_aggregator
-from fulmen.planner.scan.loaded import FIRST, MARKS, NEVER, ORDER, STOP, EventSlice, events_of, is_seen, positions_of
+from fulmen.planner.scan.loaded import (
+    FIRST,
+    MARKS,
+    NEVER,
+    ORDER,
+    STOP,
+    EventSlice,
+    events_of,
+    is_seen,
+    positions_of,
+    signed,
+)
 from fulmen.planner.scan.windows import Aggregation
 
 # The columns that decide when an event is visible, as they stand after the others. A source may lack the last.
@@ -147,7 +158,7 @@ def tree_for(signatures: Sequence[Signature], events: int) -> Ints:
 
 
 @inline
-def _rank_of(selected: Slots, low: int, high: int, event: int) -> int:
+def _rank_of(selected: Any, low: int, high: int, event: int) -> int:
     """The first rank from `low` up to `high` that holds this event or a later one."""
     return low + count_below(selected[low:high], event)
 
@@ -201,8 +212,8 @@ def sweep_kernel(signature: Signature) -> Kernel[Callable[..., None]] | None:
             context = Context(nest["param"], 0, tree[:0], scan.pool)
             low, high, longest = NEVER, 0, 0
             for position in range(len(ranks)):
-                far = np.int64(ranks[position, far_bounds[nest["stop"] - 1]])
-                near = np.int64(ranks[position, nest["near_bound"]])
+                far = signed(ranks[position, far_bounds[nest["stop"] - 1]])
+                near = signed(ranks[position, nest["near_bound"]])
                 low, high, longest = min(low, far), max(high, near), max(longest, near - far)
             leaves = 1
             while leaves << _LEAF_SHIFT < high - low:
@@ -237,12 +248,12 @@ def sweep_kernel(signature: Signature) -> Kernel[Callable[..., None]] | None:
 
                 row, near, partial = (
                     np.uint32(scan.rows[position]),
-                    np.int64(ranks[position, nest["near_bound"]]),
+                    signed(ranks[position, nest["near_bound"]]),
                     empty,
                 )
                 of_row = Context(context.param, scan.at[row], context.scratch, context.pool)
                 for window in range(nest["start"], nest["stop"]):
-                    far = np.int64(ranks[position, far_bounds[window]])
+                    far = signed(ranks[position, far_bounds[window]])
                     left, right = (far - low + _LEAF - 1) >> _LEAF_SHIFT, (near - low) >> _LEAF_SHIFT
                     newer_edge = low + (right << _LEAF_SHIFT) if left < right else far
                     partial = join(partial, fold(scan, marks, slots, newer_edge, near, position, context), context)
@@ -269,7 +280,7 @@ def _list_visible(
         own, oldest, newest = ranks[position], NEVER, 0
         for number in range(len(needs)):
             need = needs[number]
-            far, rank, left = np.int64(own[need[_FAR]]), np.int64(own[need[_NEAR]]), need[_LIMIT]
+            far, rank, left = signed(own[need[_FAR]]), signed(own[need[_NEAR]]), need[_LIMIT]
             newest = max(newest, rank)
             if left >= rank - far:
                 rank = far
@@ -282,7 +293,7 @@ def _list_visible(
             if end + newest - oldest >= len(listed):
                 return position
             for bound in range(need[_STOP_BOUND] - 1, need[_FIRST_BOUND] - 1, -1):
-                while oldest < min(np.int64(own[bound]), newest):
+                while oldest < min(signed(own[bound]), newest):
                     event = selected[np.uint64(oldest)]
                     listed[np.uint64(end)] = event
                     end += is_seen(marks, event, position)
