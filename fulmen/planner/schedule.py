@@ -101,7 +101,7 @@ class Schedule:
         del self.work
 
     def _add(self, steps: Iterable[Step], frame: int) -> None:
-        self.steps += [(step, frame) for step in steps]
+        self.steps += [(step, int(frame)) for step in steps]
 
     def _add_constants(self, frame: int, outputs: Sequence[Node] = ()) -> None:
         read = [node for by_frame in self.work.values() if frame in by_frame for node in by_frame[frame].operands()]
@@ -148,37 +148,35 @@ class _Placer:
         return JoinRewriter(self, REQUEST_TIME if self._frame == REQUESTS else NOW_FIELD)
 
     def place(self, nodes: Sequence[Node]) -> None:
-        places, holding_joins = self._places, self._holding_joins
+        places, holding_joins, start = self._places, self._holding_joins, self._start
+        work, frame = self._schedule.work, self._frame
         for node in nodes:
             if node.id in places:
                 continue
             is_join = node.op is LOOKUP and (node.row_source is not None or "as_of" in node.params)
             if is_join or (holding_joins and any(source.id in holding_joins for source in node.inputs)):
                 if not is_value(node):
-                    places[node.id] = self._start
+                    places[node.id] = start
                     holding_joins.add(node.id)
                     continue
                 node = self._rewriter.rewrite(node)
-            place = self._earliest.get(node.id, self._start)
+            place = self._earliest.get(node.id, start) if holding_joins else start
             for source in node.inputs:
                 if places[source.id] > place:
                     place = places[source.id]
             if isinstance(node.op, Aggregate):
                 place = place[0], place[1] + 1
-                self._add_aggregate(node, self._work_for(node, place))
+                self._add_aggregate(node, work[place][frame or node.per_candidate])
             elif isinstance(node.op, Elementwise) and node.row_source is None:
                 place = place[0], place[1] + 1
-                self._work_for(node, place).elementwise.append(node)
+                work[place][frame or node.per_candidate].elementwise.append(node)
             elif node.op is LOOKUP:
                 place = place[0] + 1, 0
-                self._work_for(node, place).lookups.append(node)
+                work[place][frame or node.per_candidate].lookups.append(node)
             places[node.id] = place
 
-    def _work_for(self, node: Node, place: Place) -> _Work:
-        return self._schedule.work[place][self._frame or int(node.per_candidate)]
-
     def _add_aggregate(self, node: Node, work: _Work) -> None:
-        if is_table_column(node):
+        if node.inputs[0].op is LOOKUP and is_table_column(node):
             self._schedule.reach[node.inputs[0].id].longest = ALL_HISTORY
             work.table_columns[node.inputs[0].id].append(node)
             return

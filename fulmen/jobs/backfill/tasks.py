@@ -51,7 +51,7 @@ from fulmen.jobs.backfill.versions import resolved_splits
 from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.jit import Cells, Ints
 from fulmen.operators.types import NULL
-from fulmen.planner.layout import SEQUENCE, TIME, locate
+from fulmen.planner.layout import ENTRY_WORDS, SEQUENCE, TIME, WORD_BYTES, locate
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkDirectory, ChunkedEvents, MemoryReader, SourceStats
 from fulmen.platform.online.index import bounds_of
@@ -278,12 +278,14 @@ class StageRun:
 
     def _index_joined(self, index: Index, read: StageInput) -> JoinedSource:
         """Every batch of rows searches every partition, so these are as few as memory allows."""
-        reads, max_events = self._event_reads(read, index, None), -(-self._budget.max_events(read.event_bytes) // 2)
+        reads, columns = self._event_reads(read, index, None), self._stage.after_shuffle.program.needs.lookups[index]
+        # A key may have a single row, whose chunk still has an entry for each column.
+        max_events = self._budget.max_events(read.event_bytes + ENTRY_WORDS * WORD_BYTES * (1 + len(columns)))
         sample = self._sample_events(reads if read.count > max_events else [], max_events)
         _, partitioner = choose_partitioners(ShuffleKeys.of([]), 1, sample, max_events)
         shuffled = TaskResult.merge(self._run(partition_events, [(part, partitioner) for part in reads]))
         filled = {number: parts for number, parts in enumerate(by_section(shuffled.files, partitioner.count)) if parts}
-        types = tuple(self._stage.after_shuffle.program.needs.lookups[index][column] for column in index.key)
+        types = tuple(columns[column] for column in index.key)
         is_table = read.events is not None and read.events.source.kind == "table"
         results = self._run(index_partition, [(index, types, is_table, parts) for parts in filled.values()])
         tables = [
