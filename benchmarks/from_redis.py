@@ -47,7 +47,7 @@ def run(workload):
             for number in range(0, len(requests), CALLS):
                 workload.check(number, sorted(workload.declared), get(engine, number)[0])
         contenders = {name: partial(get, engine) for name, engine in engines.items()}
-        with feast_modes(views=100, rows=1) as feast:
+        with feast_modes([200] * 100, rows=1) as feast:
             seconds = side_by_side(contenders | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
     if feast:

@@ -52,7 +52,7 @@ def run(workload):
             workload.compare(by_ad, orders[1][row], at, as_declared, matrix[row, is_ad])
 
     contenders = {label: lambda number, get=get: get(number).to_dense() for label, get in getters.items()}
-    with feast_modes(views=1, rows=ADS) as feast:
+    with feast_modes([200], rows=ADS) as feast:
         seconds = side_by_side(contenders | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
     show_target(

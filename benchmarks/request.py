@@ -19,7 +19,7 @@ def run(workload):
 
     for number in range(0, len(requests), CALLS):
         workload.check(number, engine.plan.names, get(number)[0])
-    with feast_modes(views=100, rows=1) as feast:
+    with feast_modes([200] * 100, rows=1) as feast:
         seconds = side_by_side({FULMEN: get, LIMIT: lambda _: limit()} | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
     show_target("against the limit", seconds[FULMEN] / seconds[LIMIT], at_most=6)

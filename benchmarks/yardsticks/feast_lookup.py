@@ -1,15 +1,18 @@
 """Feast on Redis, looking up precomputed floats: less work than computing them.
 
-usage: PYTHON feast_lookup.py VIEWS ROWS [--precompute]
-Prepares to look up VIEWS x 200 features for ROWS keys. Then, for each line on standard input, it looks them up once and
-prints "done". PYTHON has feast[redis], in an environment of its own (it pins pandas 2); redis-server is on PATH.
+usage: PYTHON feast_lookup.py WIDTHS ROWS [--precompute]
+WIDTHS is the number of features in each view, as in 5,6,5,6. Prepares to look them all up for ROWS keys. Then, for each
+number on standard input, it looks them up so many times and prints the median seconds. PYTHON has feast[redis], in an
+environment of its own (it pins pandas 2); redis-server is on PATH.
 """
 
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import redirect_stdout
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -27,14 +30,14 @@ entity_key_serialization_version: 3
 """
 
 
-def prepare(root, port, view_count, row_count, precompute):
+def prepare(root, port, widths, row_count, precompute):
     (root / "feature_store.yaml").write_text(SETTINGS.replace("PORT", port))
     entity = Entity(name="entity", join_keys=["id"], value_type=ValueType.INT64)
     views, frames = [], []
-    for v in range(view_count):
-        names = [f"f{v}_{i}" for i in range(200)]
+    for v, width in enumerate(widths):
+        names = [f"f{v}_{i}" for i in range(width)]
         frames.append(
-            pd.DataFrame(np.random.rand(row_count, 200), columns=names).assign(
+            pd.DataFrame(np.random.rand(row_count, width), columns=names).assign(
                 id=range(row_count), ts=datetime.now(UTC)
             )
         )
@@ -50,7 +53,7 @@ def prepare(root, port, view_count, row_count, precompute):
         if precompute and view is views[-1]:
             store.precompute_feature_service("all")
     service, rows = store.get_feature_service("all"), [{"id": n} for n in range(row_count)]
-    assert store.get_online_features(service, rows).to_dict()["f0_5"] == frames[0]["f0_5"].tolist()
+    assert store.get_online_features(service, rows).to_dict()["f0_3"] == frames[0]["f0_3"].tolist()
     return lambda: store.get_online_features(service, rows)
 
 
@@ -68,9 +71,9 @@ with (
 ):
     try:
         time.sleep(1)
-        look_up = prepare(Path(folder), port, int(sys.argv[1]), int(sys.argv[2]), "--precompute" in sys.argv)
-        for _ in sys.stdin:
-            look_up()
-            print("done", file=answers, flush=True)
+        widths = [int(width) for width in sys.argv[1].split(",")]
+        look_up = prepare(Path(folder), port, widths, int(sys.argv[2]), "--precompute" in sys.argv)
+        for line in sys.stdin:
+            print(statistics.median(timeit.repeat(look_up, number=1, repeat=int(line))), file=answers, flush=True)
     finally:
         server.terminate()
