@@ -37,6 +37,9 @@ def test_the_ads_example_counts_right(ads_project):
     events, ads, advertisers, users = (
         pd.read_parquet(root / "data" / f"{name}.parquet") for name in ("ad_events", "ads", "advertisers", "users")
     )
+    assert "category" not in events
+    events = events.join(ads.set_index("ad_id").category, on="ad_id")
+    sessions = []
     for row in ads_project.backfill(pd.read_parquet(root / TRAINING_ROWS).tail(20), time="ts").to_pylist():
         ad = ads.set_index("ad_id").loc[row["ad_id"]]
         company = advertisers.set_index("advertiser").loc[ad.advertiser]
@@ -48,6 +51,15 @@ def test_the_ads_example_counts_right(ads_project):
         day = events[(age > 0) & (age <= 1)]
         assert row["advertiser_ctr_1d"] == smoothed_ctr(day[day.advertiser == ad.advertiser])
         assert row["same_country"] == (company.country == users.set_index("user_id").country[row["user_id"]])
+        clicks = events[own & (events.action == "click")][::-1]
+        assert row["last_clicked_ads"] == [*clicks.ad_id, *[-1] * 10][:10]
+        assert row["last_clicked_categories"] == [*clicks.category, *[""] * 10][:10]
+        newest_first = events[own][::-1]
+        pauses = newest_first.ts.shift(fill_value=row["ts"]) - newest_first.ts
+        session = newest_first[(pauses <= pd.Timedelta(minutes=30)).cummin()]
+        assert row["session_impressions"] == sum(session.action == "impression")
+        sessions.append(row["session_impressions"])
+    assert max(sessions) > 2
 
 
 def test_the_ads_example_trains_a_model_and_ranks_through_the_server(ads_project, monkeypatch, capfd):

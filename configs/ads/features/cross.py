@@ -4,13 +4,13 @@ import fulmen as fm
 
 from ad import ad, company, smoothed_ctr
 from sources import candidate, request, users
-from user import history, impressions
+from user import event_ad, history, impressions
 
 
 @fm.feature(owner="ranking", tags=["ctr"])
 def category_ctr_30d():
-    """How this user responded to ads of the same category. The user's events are read once for all candidates."""
-    return smoothed_ctr(history.where(category=ad.category).within("30d"))
+    """How this user responded to ads of the same category. The user's events are joined once for all candidates."""
+    return smoothed_ctr(history.where(event_ad.category == ad.category).within("30d"))
 
 
 @fm.feature

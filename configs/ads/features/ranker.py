@@ -7,6 +7,7 @@ fm.model(
     features=[
         "ctr_7d",
         "clicks_7d",
+        "session_impressions",
         "ad_ctr_7d",
         "advertiser_ctr_1d",
         "advertiser_rating",

@@ -6,10 +6,10 @@ import fulmen as fm
 request = fm.request({"user_id": int})
 candidate = fm.candidate({"ad_id": int})
 
-# `action` is "impression" or "click". Only a click has a price.
+# `action` is "impression" or "click". Only a click has a price. An ad's category is in `ads` alone.
 ad_events = fm.events(
     "ad_events",
-    {"user_id": int, "ad_id": int, "advertiser": str, "action": str, "category": str, "price": float},
+    {"user_id": int, "ad_id": int, "advertiser": str, "action": str, "price": float},
     time="ts",
     keys=["user_id", "ad_id", "advertiser"],
 )

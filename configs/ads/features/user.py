@@ -2,11 +2,14 @@
 
 import fulmen as fm
 
-from sources import ad_events, request
+from sources import ad_events, ads, request
 
 history = ad_events.lookup(user_id=request.user_id)
 clicks = history.where(action="click")
 impressions = history.where(action="impression")
+
+# A join: for each event, the row of its ad.
+event_ad = ads.lookup(ad_id=ad_events.ad_id)
 
 
 @fm.feature
@@ -37,6 +40,24 @@ def spend_30d():
 def hours_since_click():
     """Null for a user who has never clicked."""
     return clicks.seconds_since_last() / 3600
+
+
+@fm.feature
+def session_impressions():
+    """Ads this user was shown since the last pause of over 30 minutes; 0 during such a pause."""
+    return history.session("30m").where(action="impression").count()
+
+
+@fm.feature(tags=["sequence"])
+def last_clicked_ads():
+    """The ten ads that this user clicked last, newest first, padded with -1."""
+    return clicks.last_n("ad_id", 10).pad(10, -1)
+
+
+@fm.feature(tags=["sequence"])
+def last_clicked_categories():
+    """The categories of those ads, place by place."""
+    return clicks.last_n(event_ad.category, 10).pad(10, "")
 
 
 for window in ("1h", "1d"):

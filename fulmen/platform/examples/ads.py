@@ -9,6 +9,8 @@ _ADVERTISERS = 20
 _IMPRESSIONS = 200_000
 _HISTORY = pd.Timedelta(days=30)
 _LONGEST_CLICK_SECONDS = 60
+_MEAN_SESSION_IMPRESSIONS = 5
+_LONGEST_PAUSE_SECONDS = 180
 _CATEGORIES = np.array(["books", "cars", "fashion", "food", "games", "travel"])
 _COUNTRIES = np.array(["BR", "DE", "JP", "US"])
 
@@ -17,6 +19,7 @@ _FAVOURITE_CATEGORY = 3
 _SAME_COUNTRY = 1.5
 _EACH_STAR = 1.2
 _EACH_EARLIER_SHOWING = 0.7
+_EACH_EARLIER_AD_OF_THE_SESSION = 0.9
 
 
 def tables() -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
@@ -39,14 +42,7 @@ def tables() -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
             "updated_at": start,
         }
     )
-    seconds = np.sort(random.integers(1, int(_HISTORY.total_seconds()) - _LONGEST_CLICK_SECONDS, size=_IMPRESSIONS))
-    shown = pd.DataFrame(
-        {
-            "user_id": random.integers(_USERS, size=_IMPRESSIONS),
-            "ad_id": random.integers(_ADS, size=_IMPRESSIONS),
-            "ts": start + pd.to_timedelta(seconds, unit="s"),
-        }
-    )
+    shown = _sessions(start, random)
     impressions = shown.join(ads[["advertiser", "category"]], on="ad_id").assign(action="impression")
     clicked = random.random(_IMPRESSIONS) < _chance_of_click(impressions, users, advertisers, random)
     clicks = impressions.assign(
@@ -55,7 +51,27 @@ def tables() -> tuple[dict[str, pd.DataFrame], pd.DataFrame]:
         price=random.lognormal(-0.5, 0.6, _IMPRESSIONS).round(2),
     )
     events = pd.concat([impressions, clicks[clicked]]).sort_values("ts", kind="stable")
-    return {"ad_events": events, "ads": ads, "advertisers": advertisers, "users": users}, shown.assign(clicked=clicked)
+    events = events.drop(columns=["category", "session"])
+    training_rows = shown.drop(columns="session").assign(clicked=clicked)
+    return {"ad_events": events, "ads": ads, "advertisers": advertisers, "users": users}, training_rows
+
+
+def _sessions(start: pd.Timestamp, random: np.random.Generator) -> pd.DataFrame:
+    """The impressions in time order. In a session, one user sees a few ads with short pauses between them."""
+    session = np.cumsum(random.random(_IMPRESSIONS) < 1 / _MEAN_SESSION_IMPRESSIONS)
+    count = session[-1] + 1
+    pauses = pd.Series(random.integers(1, _LONGEST_PAUSE_SECONDS, size=_IMPRESSIONS))
+    elapsed = pauses.groupby(session).cumsum()
+    latest_start = int(_HISTORY.total_seconds()) - elapsed.max() - _LONGEST_CLICK_SECONDS
+    shown = pd.DataFrame(
+        {
+            "user_id": random.integers(_USERS, size=count)[session],
+            "ad_id": random.integers(_ADS, size=_IMPRESSIONS),
+            "ts": start + pd.to_timedelta(random.integers(latest_start, size=count)[session] + elapsed, unit="s"),
+            "session": session,
+        }
+    )
+    return shown.sort_values("ts", kind="stable", ignore_index=True)
 
 
 def _chance_of_click(
@@ -74,4 +90,5 @@ def _chance_of_click(
         * _SAME_COUNTRY**is_local
         * _EACH_STAR ** (company.rating.to_numpy() - 3)
         * _EACH_EARLIER_SHOWING ** shown.groupby(["user_id", "ad_id"]).cumcount()
+        * _EACH_EARLIER_AD_OF_THE_SESSION ** shown.groupby("session").cumcount()
     )
