@@ -40,13 +40,14 @@ if TYPE_CHECKING:
 _FIRST_REQUEST = {
     "ads": "user_id=7 ad_id=3",
     "flights": "tailnum=N14228 carrier=UA origin=EWR dest=IAH --at 2013-07-01T18:00Z",
+    "fraud": "payment_id=new card=7 merchant=3 amount=250 lat=48.86 lon=2.35",
 }
 
 
 def init(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to create the project in.")],
     example: Annotated[
-        str, typer.Option(metavar="flights|ads", help="Real flights, or generated ads to rank.")
+        str, typer.Option(metavar="flights|ads|fraud", help="Real flights, or generated ads or payments.")
     ] = "ads",
     as_json: AsJson = False,
 ) -> None:

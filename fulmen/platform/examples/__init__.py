@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fulmen.errors import InputError, NotFoundError, StorageError, suggestion
 
-EXAMPLES = ("flights", "ads")
-#: In every example, the rows to backfill: what was predicted, when (`ts`), and how it turned out.
+EXAMPLES = ("flights", "ads", "fraud")
+#: In every example, the rows to backfill: what was predicted, and when (`ts`).
 TRAINING_ROWS = Path("data/training_rows.parquet")
 
 
