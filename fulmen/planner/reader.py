@@ -122,6 +122,8 @@ class History(NamedTuple):
     newest: int | None = None
     #: Whether `purged_before` is the horizon of `online_retention`, so that the event log still has earlier rows.
     is_trimmed: bool = False
+    #: Whether the rows are versions of events, so that only a lookup with `updated_at` can read them. None: not known.
+    has_versions: bool | None = None
 
 
 class Unavailable(NamedTuple):

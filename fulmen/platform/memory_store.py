@@ -48,6 +48,7 @@ class SourceStats:
     watermark: int = INT_MAX
     #: Why the source cannot be read at all.
     unavailable: str | None = None
+    has_versions: bool | None = None
 
     @staticmethod
     def unregistered(source: str) -> "SourceStats":
@@ -58,7 +59,9 @@ class SourceStats:
     ) -> History | Unavailable:
         if self.unavailable is not None:
             return Unavailable(self.unavailable)
-        return History(chunks, spans, self.watermark, outlines, self.purged_before, self.newest)
+        return History(
+            chunks, spans, self.watermark, outlines, self.purged_before, self.newest, False, self.has_versions
+        )
 
 
 @dataclass(frozen=True)
