@@ -49,4 +49,4 @@ $(INSTALLED): pyproject.toml constraints.txt
 # Feast pins an older pandas, so the benchmarks run it from an environment of its own.
 feast:
 	$(PYTHON) -m venv .venv-feast
-	.venv-feast/bin/python -m pip install --quiet --disable-pip-version-check 'feast[redis]==0.68.*'
+	.venv-feast/bin/python -m pip install --quiet --disable-pip-version-check 'feast[redis]==0.69.*'

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.workload import Workload
 
 NAMES = (
+    "flights",
     "request",
     "independence",
     "build",
