@@ -123,7 +123,7 @@ EXPRESSIONS = {
     "tail": history.where(tag="a").tail(5).within("1d").count(),
     "session": history.session("30m").where(tag="a").count(),
     "since": history.since(now.dt.floor("1mo")).count(),
-    "previous": history.mean(events.ts - history.previous("ts")),
+    "previous": history.mean(events.price - history.previous("price")),
     "versions": fm.events("paid", {"user": int, "n": int, "op": str}, "ts", "user", **VERSIONS).lookup(user=n).count(),
     "list_constant": word.str.split().fill_null(["a"]),
 }

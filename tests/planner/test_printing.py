@@ -20,7 +20,7 @@ MARKUP = '<img src=x onerror="alert(1)">'
 request = fm.request({"n": int, "x": float, "word": str, "flag": bool, "taste": fm.vector(2), "if": int})
 n, x, events = request.n, request.x, golden_ids.events
 #: Their sources or types cannot be told from the text.
-NOT_READ_BACK = {"datetime", "null", "row_time", "table", "static_table", "guarded"}
+NOT_READ_BACK = {"datetime", "null", "row_time", "table", "static_table", "guarded", "versions"}
 READ_BACK = {name: one for name, one in golden_ids.EXPRESSIONS.items() if name not in NOT_READ_BACK} | {
     "grouping": (n - (x - 1)) * -((n + 1) ** 2) / (x / 2) % 3,
     "powers": (-x) ** (x**2) + (x**n) ** -1.5 + (-2) ** n,
