@@ -150,6 +150,10 @@ def test_logged_requests_verify_and_show_in_the_console(project):
             server.get(page).raise_for_status()
             logged, stored = (server.get(f"{page}/values?origin={origin}").json() for origin in ("served", "stored"))
             assert (logged["summary"]["count"], stored["summary"]["count"]) == (report.features[name].values, 117)
+            assert logged["summary"]["measure"] == ("length" if name in MAPS else "element")
+        kinds = server.get("/v1/console/features/kinds/values?origin=served").json()["summary"]
+        assert {kind["value"]: kind["count"] for kind in kinds["categories"]} == {"": 64, "hat": 30, "toy": 30}
+        assert kinds["items"] == 31 * 4
         form = server.get("/v1/console/form?model=ranker").json()
         assert [field["name"] for field in form["fields"]] == ["item", "user"]
 

@@ -194,12 +194,12 @@ class ValueSample(NamedTuple):
 
 
 def summarise(sample: ValueSample, dtype: DType) -> dict[str, Any]:
-    """The data of a chart. A list or a map is measured by its length, and a vector by its numbers."""
+    """The data of a chart. A list or a map is measured by its length, and a vector or a padded list by its items."""
     computed = sample.values.filter(pa.array(sample.ready))
     values, measure = computed.drop_null(), "value"
-    if dtype.kind is Kind.VECTOR:
-        values, dtype, measure = pc.list_flatten(values), DType.FLOAT, "element"
-    elif dtype.kind is not Kind.PLAIN:
+    while dtype.kind is Kind.VECTOR or dtype.length is not None:
+        values, dtype, measure = pc.list_flatten(values).drop_null(), dtype.element, "element"
+    if dtype.kind is not Kind.PLAIN:
         lists = values.cast(pa.list_(values.type.field(0))) if dtype.kind is Kind.MAP else values
         values, dtype, measure = pc.list_value_length(lists).cast(pa.int64()), DType.INT, "length"
     summary = {
@@ -211,6 +211,8 @@ def summarise(sample: ValueSample, dtype: DType) -> dict[str, Any]:
         "until": from_micros(int(sample.times.max())),
         "measure": measure,
     }
+    if measure == "element":
+        summary["items"] = len(values)
     if not len(values):
         return summary
     if dtype in (DType.STR, DType.BOOL):

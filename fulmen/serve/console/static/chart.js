@@ -17,7 +17,7 @@ const ORIGINS = {
     none: "No request can be sampled for it: there are no rows, or it reads a field that no stored column is named like.",
   },
 };
-const MEASURES = { length: " The chart shows their lengths.", element: " The chart shows the numbers in them." };
+const MEASURES = { length: " The chart shows their lengths.", element: " The chart shows the items in them." };
 
 const tile = ([label, value]) => html("div", null, html("dt", null, label), html("dd", null, value));
 
@@ -34,11 +34,11 @@ function histogram({ bins }) {
   return html("div.chart", null, html("div.histogram", { role: "img", "aria-label": "Histogram" }, bins.map(bar)), axis);
 }
 
-function ranking({ categories, count }) {
+function ranking({ categories, count, items = count }) {
   const line = (one) => [
     html("code", { title: exact(one.value) }, exact(one.value)),
     html("div.track", null, html("div", { style: { width: `${(100 * one.count) / categories[0].count}%` } })),
-    html("span", null, percent(one.count, count)),
+    html("span", null, percent(one.count, items)),
   ];
   return html("div.ranking", null, categories.map(line));
 }
