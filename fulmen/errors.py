@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from fulmen.masking import masked
 
@@ -65,25 +66,29 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def hint(name: str, known: Iterable[str], instead: Mapping[str, str]) -> str:
     """As `suggestion`, for the name of an operator, where a similar name often computes something else.
 
-    `instead` has the right way for names that are missing, by those names with spaces between them. Otherwise only a
-    known name that is one slip of the fingers away is suggested.
+    `instead` has the right way for names that are missing, by those names or globs with spaces between them. Otherwise
+    only a known name that is one slip of the fingers away is suggested.
     """
     for names, way in instead.items():
-        if name in names.split():
+        if any(fnmatchcase(name, pattern) for pattern in names.split()):
             return f" Instead, {way}."
-    for candidate in sorted(known):
+    for candidate in sorted(known, key=lambda other: (other[:1] != name[:1], other)):
         if _is_mistyped(name.lower(), candidate.lower()):
             return f' Did you mean "{candidate}"?'
     return " The operator reference lists what there is, and fm.udf computes anything else value by value."
 
 
 def _is_mistyped(typed: str, name: str) -> bool:
-    """Whether they differ by underscores, or by one letter or one swap. Names as short as `min` and `sin` never do."""
+    """Whether they differ by underscores, or by one letter or one swap, in a way that seldom makes another word.
+
+    So `min` is not `sin`, `sort` is not `sqrt`, and `rsplit` is not `split`.
+    """
     if typed.replace("_", "") == name.replace("_", ""):
         return True
     start = next((place for place, letter in enumerate(name) if typed[place : place + 1] != letter), len(name))
     rest, wanted = typed[start:], name[start:]
-    is_slip = rest[1:] == wanted[1:] or rest[1:] == wanted or rest == wanted[1:] or rest[1::-1] + rest[2:] == wanted
+    is_replaced, is_added = rest[1:] == wanted[1:] and len(name) > 5, rest[1:] == wanted and start > 0
+    is_slip = is_replaced or is_added or rest == wanted[1:] or rest[1::-1] + rest[2:] == wanted
     return is_slip and len(name) > 3
 
 
