@@ -347,14 +347,19 @@ class Buffer:
     #: Set for the length of a run.
     reader: Reader
     runner: UdfExecutor | None
-    #: The time of the one request. None for a batch.
+    #: The time of all requests. None if each has its own.
     at: int | None
+    #: Whether many rows share their work by sliding windows, as a backfill's do. Served requests do not, even in a
+    #: batch, so that each gets the values that it would get alone.
+    slides: bool
 
     def __init__(self) -> None:
         #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
         self.requests, self.candidates, self.events = Frame(), Frame(), Frame()
         #: By their numbers. Those of joins last for one run.
         self.frames = [self.requests, self.candidates]
+        #: The request of each candidate. None if there is one request, or one candidate for each.
+        self.owners: Ints | None = None
         #: What the joins of a batch may still take, if it can be run again in smaller pieces.
         self.max_join_bytes: int | None = None
         #: The program's own texts come first, so that their codes are known when it is built.
@@ -373,6 +378,10 @@ class Buffer:
 
     def join_frame(self, number: int) -> JoinFrame:
         return cast(JoinFrame, self.frames[number])
+
+    def requests_of(self, frame: Frame, rows: Ints) -> Ints:
+        """For rows of candidates that have owners, the rows of their requests. Other rows stay as they are."""
+        return self.owners[rows] if self.owners is not None and frame is self.candidates else rows
 
     def count_copy(self, frame: Frame, slots: Ints) -> None:
         """Call it before the text, lists, maps or vectors in these slots are copied out of the pool."""
@@ -415,5 +424,5 @@ def give_back(buffer: Buffer) -> None:
         buffer.strings.forget_after(len(buffer.constants))
         buffer.histories.clear()
         del buffer.reader, buffer.runner, buffer.frames[FIRST_JOIN:]
-        buffer.causes, buffer.max_join_bytes = CAUSES, None
+        buffer.causes, buffer.max_join_bytes, buffer.owners = CAUSES, None, None
         _idle.append(buffer)

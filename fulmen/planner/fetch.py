@@ -132,14 +132,13 @@ def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | Non
         if at is None:
             # Tiles serve either one time or the requests of a batch, and these rows are neither.
             return Fetch(lookup.by, keys, *_ranges_of(lookups, count, buffer), lookup.is_table, is_join=lookup.is_join)
-    is_batch = buffer.requests.cells.shape[1] > 1
-    span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if is_batch else 0)
+    span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if buffer.slides else 0)
     if at is None:
         since, until = _ranges_of(lookups, count, buffer)
     else:
         since, until = [at - reach.longest] * count, [at + reach.ahead] * count
-    # A batch of many times is quicker to compute from the rows.
-    rows_since = until[0] - reach.by_rows if span > 0 and not reach.ahead and not is_batch else None
+    # Windows that slide are quicker to compute from the rows.
+    rows_since = min(since) + span if span > 0 and not reach.ahead and not buffer.slides else None
     return Fetch(lookup.by, keys, since, until, lookup.is_table, rows_since, span, lookup.is_join, reach.last_rows)
 
 

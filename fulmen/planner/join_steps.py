@@ -170,7 +170,7 @@ class ListKeys(Scan):
         given = events.cells, events.status, self._parts, selected, ranks, self._windows, joined.position_count
         kept = _list_events.run(*given, spans[0], spans[1], listed)
         joined.listed.append(listed[:kept] if 2 * kept > count else listed[:kept].copy())
-        joined.positions.append(rows)
+        joined.positions.append(buffer.requests_of(frame, rows))
         joined.position_count += len(rows)
         _reserve(buffer, listed[:kept].nbytes)
 
@@ -267,7 +267,7 @@ class FormRows:
         if self._own_parts is not None:
             rows = np.arange(frame.cells.shape[1])
             words = [values[slot] for slot in self._own_parts for values in (frame.cells, frame.status)]
-            joined.listed, joined.positions = [np.column_stack([*words, rows, rows])], [rows]
+            joined.listed, joined.positions = [np.column_stack([*words, rows, rows])], [buffer.requests_of(frame, rows)]
         if len(joined.listed) != 1:
             none = np.empty((0, _WORDS_OF_A_PART * len(self.join.parts) + 2), np.int64)
             joined.listed = [np.concatenate([none, *joined.listed])]

@@ -18,7 +18,7 @@ from fulmen.operators.machine import float_from_cell, load_word, multiply_checke
 from fulmen.operators.types import NULL, SECOND, VALID, VALUE_TYPES, DType, Kind, from_micros
 from fulmen.planner.arrow import arrow_type, pool_to_arrow, to_array
 from fulmen.planner.buffer import Frame, Strings
-from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, not_a_number
+from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, Results, not_a_number
 
 OutputPlaces = NDArray[np.intp]
 
@@ -181,6 +181,13 @@ class Values:
     @property
     def nbytes(self) -> int:
         return int(self._cells.nbytes + self._status.nbytes + sum([values.nbytes for values in self.pooled.values()]))
+
+    def take(self, rows: Ints) -> "Values":
+        pooled = {
+            dtype: values.take((np.arange(len(self.outputs.places[dtype]))[:, None] * self.rows + rows).ravel())
+            for dtype, values in self.pooled.items()
+        }
+        return Values(self.outputs, self.outputs.in_order, self.cells.take(rows, 1), self.status.take(rows, 1), pooled)
 
     def may_have_failed(self) -> bool:
         return bool(self._status.max(initial=VALID) > NULL)
@@ -377,11 +384,14 @@ class RunResult(Result):
                     arrays[position] = values.slice(number * rows, rows)
         return pa.Table.from_arrays(arrays, names=self.names)
 
-    def to_dense(self) -> pa.RecordBatch:
+    def to_dense(self, offsets: Ints | None = None) -> pa.RecordBatch:
         """A row for the request, with one fixed-size list for each type, its features in the order of `names`.
 
-        Features that vary by candidate stand apart, in a list that holds such a list for each candidate.
+        Features that vary by candidate stand apart, in a list that holds such a list for each candidate. For many
+        requests, `offsets` tells which candidates are whose.
         """
+        if offsets is None:
+            offsets = np.arange(self._shared.rows + 1) * (self._parts[-1].rows // max(self._shared.rows, 1))
         lists = {}
         for part in self._parts:
             for dtype, places in part.outputs.places.items():
@@ -389,10 +399,7 @@ class RunResult(Result):
                 if part is self._shared:
                     lists[dtype.value] = values
                 else:
-                    offsets = np.arange(self._shared.rows + 1, dtype=np.int32) * (
-                        part.rows // max(self._shared.rows, 1)
-                    )
-                    lists[CANDIDATES_PREFIX + dtype] = pa.ListArray.from_arrays(offsets, values)
+                    lists[CANDIDATES_PREFIX + dtype] = pa.ListArray.from_arrays(offsets.astype(np.int32), values)
         return pa.RecordBatch.from_arrays(list(lists.values()), names=list(lists))
 
     def dense_buffers(self) -> list[tuple[NDArray[np.int64], NDArray[np.uint8]]] | None:
@@ -416,3 +423,48 @@ class RunResult(Result):
             for part in self._parts
             for dtype, places in part.outputs.places.items()
         }
+
+
+class RunResults(Results):
+    """The results of many requests that ran as one batch. A request's own is copied out when it is asked for."""
+
+    def __init__(self, batch: RunResult, times: Sequence[int], candidate_counts: Sequence[int | None]) -> None:
+        super().__init__(candidate_counts)
+        self._batch = batch
+        #: Each request's, in microseconds.
+        self.times = times
+        self.plan, self.layout, self.nbytes = batch.plan, batch.layout, batch.nbytes
+
+    def result(self, number: int) -> RunResult:
+        batch, rows = self._batch, np.arange(self.offsets[number], self.offsets[number + 1])
+        values = batch._shared.take(np.array([number])), batch._varying and batch._varying.take(rows)
+        at, count = self.times[number], self.candidate_counts[number]
+        return RunResult(batch._columns, *values, batch._causes, at, count, batch.watermarks)
+
+    def _stack(self, owners: Ints) -> RunResult:
+        batch = self._batch
+        return RunResult(batch._columns, batch._shared.take(owners), batch._varying, batch._causes, 0, None, {})
+
+    @cached_property
+    def errors(self) -> dict[int, dict[str, str]]:
+        if not self._batch.errors:
+            return {}
+        shared, *varying = (
+            np.flatnonzero(part.status.max(axis=0, initial=VALID) > NULL) for part in self._batch._parts
+        )
+        failed = set(shared.tolist()).union(*(self.offsets.searchsorted(rows, "right") - 1 for rows in varying))
+        return {number: self.result(number).errors for number in sorted(map(int, failed))}
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        names, shared, varying = self._batch._columns.names, self._batch._shared, self._batch._varying
+        listed = np.empty((len(self), len(names)), object)
+        listed[:, shared.outputs.positions] = shared.to_objects().T
+        if varying is not None:
+            blocks = np.split(varying.to_objects(), self.offsets[1:-1], axis=1)
+            for row, block, count in zip(listed, blocks, self.candidate_counts, strict=False):
+                row[varying.outputs.positions] = block[:, 0] if count is None else np.fromiter(block.tolist(), object)
+        return [dict(zip(names, row, strict=True)) for row in listed.tolist()]
+
+    def to_dense(self) -> pa.RecordBatch:
+        """As `RunResult.to_dense`, with a row for each request."""
+        return self._batch.to_dense(self.offsets)

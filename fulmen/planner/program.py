@@ -36,8 +36,9 @@ from fulmen.planner.buffer import (
 )
 from fulmen.planner.config import Needs, index_of, needs_of
 from fulmen.planner.join_steps import BatchTooLargeError
-from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult
+from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult, RunResults
 from fulmen.planner.reader import Index, Reader
+from fulmen.planner.result import row_offsets
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.schedule import Field as Field
 from fulmen.planner.schedule import Schedule
@@ -57,6 +58,14 @@ class Candidates(NamedTuple):
     columns: Mapping[Field, pa.Array]
     #: For a field that only some have, which candidates lack it.
     lacking: Mapping[Field, NDArray[np.bool_]]
+
+
+class ReadRequest(NamedTuple):
+    """One request of many, as `Program.run_one` takes its parts."""
+
+    values: Mapping[Field, Scalar | bytes]
+    candidates: Candidates | None
+    at: int
 
 
 class Program:
@@ -151,9 +160,34 @@ class Program:
         Without `candidates` it also holds the fields of the one candidate.
         """
         buffer = self._take_buffer(1, candidates.size if candidates else 1, at, reader, runner)
+        self._load(buffer, values, candidates, 0, 0)
+        return self._run(buffer, at, candidates.size if candidates else None)
+
+    def run_many(self, requests: Sequence[ReadRequest], reader: Reader, runner: UdfExecutor | None) -> RunResults:
+        """Runs the requests as one batch, in which each gets the values that `run_one` would give it."""
+        times = [request.at for request in requests]
+        counts = [request.candidates.size if request.candidates else None for request in requests]
+        offsets = row_offsets(counts)
+        owners = np.arange(len(requests)).repeat(np.diff(offsets))
+        at = times[0] if len(set(times)) == 1 else np.array(times, np.int64)
+        buffer = self._take_buffer(len(requests), len(owners), at, reader, runner, owners)
+        for row, (request, start) in enumerate(zip(requests, offsets.tolist(), strict=False)):
+            self._load(buffer, request.values, request.candidates, row, start)
+        return RunResults(self._run(buffer, 0, None), times, counts)
+
+    def _load(
+        self,
+        buffer: Buffer,
+        values: Mapping[Field, Scalar | bytes],
+        candidates: Candidates | None,
+        row: int,
+        start: int,
+    ) -> None:
+        """Writes one request's fields. Its candidates take the rows from `start` on."""
         for field in self.fields:
             if field.per_candidate and candidates:
-                _load_field(buffer, field, candidates.columns.get(field), candidates.lacking.get(field))
+                rows = slice(start, start + candidates.size)
+                _load_field(buffer, field, candidates.columns.get(field), candidates.lacking.get(field), rows)
                 continue
             value = values.get(field)
             if value is None:
@@ -164,9 +198,8 @@ class Program:
                 cell, state = cell_from_float(value), VALID
             else:
                 cell, state = buffer.strings.code_of(value.encode() if isinstance(value, str) else value), VALID
-            frame = buffer.candidates if field.per_candidate else buffer.requests
-            frame.cells[field.slot, 0], frame.status[field.slot, 0] = cell, state
-        return self._run(buffer, at, candidates.size if candidates else None)
+            frame, place = (buffer.candidates, start) if field.per_candidate else (buffer.requests, row)
+            frame.cells[field.slot, place], frame.status[field.slot, place] = cell, state
 
     def run_batch(
         self,
@@ -180,7 +213,7 @@ class Program:
         buffer = self._take_buffer(len(times), len(times), times, reader, runner)
         buffer.max_join_bytes = max_join_bytes
         for field in self.fields:
-            _load_field(buffer, field, fields.get(field.name), None)
+            _load_field(buffer, field, fields.get(field.name), None, slice(None))
         return self._run(buffer, int(times.max()) if len(times) else 0, None)
 
     def run_batches(
@@ -209,7 +242,13 @@ class Program:
         return self._outputs[False].slots
 
     def _take_buffer(
-        self, rows: int, candidate_rows: int, times: int | NDArray[np.int64], reader: Reader, runner: UdfExecutor | None
+        self,
+        rows: int,
+        candidate_rows: int,
+        times: int | NDArray[np.int64],
+        reader: Reader,
+        runner: UdfExecutor | None,
+        owners: NDArray[np.int64] | None = None,
     ) -> Buffer:
         meter = None
         if budget := BUDGET.get():
@@ -220,9 +259,11 @@ class Program:
         buffer = take_buffer(self._texts)
         buffer.meter = buffer.strings.meter = buffer.keys.meter = meter
         buffer.reader, buffer.runner, buffer.at = reader, runner, times if isinstance(times, int) else None
+        buffer.owners, buffer.slides = owners, rows > 1 and owners is None
         buffer.requests.prepare(self._slot_counts[False], rows, times)
         if self.per_candidate:
-            buffer.candidates.prepare(self._slot_counts[True], candidate_rows, times)
+            own_times = times if owners is None or isinstance(times, int) else times[owners]
+            buffer.candidates.prepare(self._slot_counts[True], candidate_rows, own_times)
         if self._joined:
             buffer.frames += [JoinFrame() for _ in self._joined]
         return buffer
@@ -255,9 +296,11 @@ def run_what_fits(run: Callable[[slice], T], bounds: Sequence[int]) -> Iterator[
             done = end
 
 
-def _load_field(buffer: Buffer, field: Field, column: pa.Array | None, lacking: NDArray[np.bool_] | None) -> None:
+def _load_field(
+    buffer: Buffer, field: Field, column: pa.Array | None, lacking: NDArray[np.bool_] | None, rows: slice
+) -> None:
     frame = buffer.candidates if field.per_candidate else buffer.requests
-    cells, status = frame.cells[field.slot], frame.status[field.slot]
+    cells, status = frame.cells[field.slot, rows], frame.status[field.slot, rows]
     if column is None or dtype_of(column) is not field.type:
         cells[:], status[:] = 0, buffer.status_for(_missing(field))
         return

@@ -1,4 +1,4 @@
-"""`fm.Result`: what an engine and a client both return, and how it is shown in a terminal or a notebook.
+"""`fm.Result` and `fm.Results`: what an engine and a client return, and how it is shown in a terminal or a notebook.
 
 The client imports this module, so it loads no kernels.
 """
@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
@@ -92,6 +93,82 @@ class Result(ABC):
 
     def _repr_html_(self) -> str:
         return _as_html(_preview(self, *self._dense_form()))
+
+
+class Results(Sequence[Result]):
+    """A `Result` for each request of a `get_many`, in their order.
+
+    The `to_` methods and `ready` stack those of all requests: a row for each candidate, or for a request with none.
+    """
+
+    def __init__(self, candidate_counts: Sequence[int | None]) -> None:
+        #: For each request. None for one that had no list of candidates.
+        self.candidate_counts = candidate_counts
+        #: Request `i` has the rows from `offsets[i]` up to `offsets[i + 1]`.
+        self.offsets = row_offsets(candidate_counts)
+
+    @abstractmethod
+    def result(self, number: int) -> Result:
+        """One request's. Indexing gives the same."""
+
+    @abstractmethod
+    def _stack(self, owners: NDArray[np.int64]) -> Result:
+        """The values of all rows, given the request of each."""
+
+    @property
+    @abstractmethod
+    def errors(self) -> dict[int, dict[str, str]]:
+        """By a request's number, the cause for each of its features that is not ready. Other requests are left out."""
+
+    @cached_property
+    def _stacked(self) -> Result:
+        return self._stack(np.arange(len(self)).repeat(np.diff(self.offsets)))
+
+    @property
+    def names(self) -> list[str]:
+        """The features, in the order of the columns."""
+        return self._stacked.names
+
+    @property
+    def ready(self) -> NDArray[np.bool_]:
+        """Shaped like `to_numpy()`: false where a value could not be computed."""
+        ready = np.ones((self.offsets[-1], len(self.names)), np.bool_)
+        for number in self.errors:
+            ready[self.offsets[number] : self.offsets[number + 1]] = self[number].ready
+        return ready
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Each request's `to_dict()`."""
+        return [result.to_dict() for result in self]
+
+    def to_numpy(self) -> NDArray[np.float64]:
+        return self._stacked.to_numpy()
+
+    def to_arrow(self) -> pa.Table:
+        return self._stacked.to_arrow()
+
+    def to_tensors(self) -> dict[str, NDArray[Any]]:
+        return self._stacked.to_tensors()
+
+    def __len__(self) -> int:
+        return len(self.candidate_counts)
+
+    @overload
+    def __getitem__(self, index: int) -> Result: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Result]: ...
+    def __getitem__(self, index: int | slice) -> Result | list[Result]:
+        numbers = range(len(self))[index]
+        return self.result(numbers) if isinstance(numbers, int) else list(map(self.result, numbers))
+
+    def __repr__(self) -> str:
+        failed = f", {len(self.errors):,} of them with values that are not ready" if self.errors else ""
+        return f"Results: {_counted(len(self.names), 'feature')} for {_counted(len(self), 'request')}{failed}"
+
+
+def row_offsets(candidate_counts: Sequence[int | None]) -> NDArray[np.int64]:
+    """Where each request's rows start, and where the last one's end. With no list of candidates, it has one row."""
+    return np.cumsum([0, *(1 if count is None else count for count in candidate_counts)])
 
 
 def not_a_number(name: str, dtype: DType) -> InputError:

@@ -184,6 +184,11 @@ class Broadcast:
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         requests = buffer.requests
+        if buffer.owners is not None:
+            picked = np.ix_(self._sources, buffer.owners)
+            slots = slice(self._first_slot, self._first_slot + len(self._sources))
+            frame.cells[slots], frame.status[slots] = requests.cells[picked], requests.status[picked]
+            return
         _repeat.run(requests.cells, requests.status, self._sources, self._first_slot, frame.cells, frame.status)
 
     def kernels(self) -> Iterable[Kernel[Any]]:

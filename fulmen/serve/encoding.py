@@ -1,13 +1,14 @@
 """The dense Arrow form of an answer, as the server writes it and the client reads it.
 
 An answer is an IPC stream of one batch, with one fixed-size list for each type. Everything else is in the schema's
-metadata. The features' names, its `Layout`, are sent only to a caller that does not have them yet.
+metadata. The features' names, its `Layout`, are sent only to a caller that does not have them yet. The answer to many
+requests has a row for each, and lists under `requests` what the metadata says of a single one.
 """
 
 import base64
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -20,11 +21,11 @@ from cachetools import FIFOCache
 from numpy.typing import NDArray
 
 from fulmen.errors import InputError, UnavailableError
-from fulmen.operators.types import utc_text
+from fulmen.operators.types import from_micros, utc_text
 from fulmen.planner.result import CANDIDATES_PREFIX
 
 if TYPE_CHECKING:
-    from fulmen.planner.outputs import RunResult
+    from fulmen.planner.outputs import RunResult, RunResults
     from fulmen.planner.program import Program
 
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
@@ -93,6 +94,33 @@ class DenseAnswer:
         return dict(zip(self.layout.types, listed.tolist(), strict=True))
 
 
+@dataclass(frozen=True)
+class DenseBatchAnswer:
+    """A decoded answer to many requests."""
+
+    plan: str
+    layout: Layout
+    lists: pa.RecordBatch
+    #: Each one's `at`, `errors` and `candidates`, and perhaps `ready`.
+    requests: list[dict[str, Any]]
+
+    def answer(self, number: int) -> DenseAnswer:
+        own, row = self.requests[number], self.lists.slice(number, 1)
+        at = datetime.fromisoformat(own["at"])
+        return DenseAnswer(self.plan, at, own["errors"], self.layout, row, own["candidates"], own.get("ready", {}))
+
+    def stacked(self, owners: NDArray[np.int64]) -> DenseAnswer:
+        """The values of all rows, given the request of each, as if they were the candidates of one request."""
+        columns = [
+            pa.ListArray.from_arrays(np.arange(len(owners) + 1, dtype=np.int32), column.flatten())
+            if name.startswith(CANDIDATES_PREFIX)
+            else column.take(owners)
+            for name, column in zip(self.lists.schema.names, self.lists.columns, strict=True)
+        ]
+        lists = pa.RecordBatch.from_arrays(columns, names=self.lists.schema.names)
+        return DenseAnswer(self.plan, from_micros(0), {}, self.layout, lists, len(owners), {})
+
+
 class _StreamTemplate(NamedTuple):
     """The bytes that all answers of one layout share, if they hold only one request's numbers and times.
 
@@ -150,9 +178,26 @@ def encode_dense(result: "RunResult", describe: "Program | None" = None) -> byte
                 schema = result.to_dense().schema.with_metadata(_metadata(result, at, None))
                 template = _templates[key] = _StreamTemplate.of(schema)
         return b"".join(template.fill(at, buffers))
-    lists = result.to_dense()
-    schema = lists.schema.with_metadata(_metadata(result, at, describe))
-    if result.nbytes > _MAX_JOINED_BYTES:
+    return _stream(result.to_dense(), _metadata(result, at, describe), result.nbytes)
+
+
+def encode_dense_batch(results: "RunResults", describe: "Program | None" = None) -> bytes | memoryview:
+    """As `encode_dense`, with a row for each request."""
+    requests: list[dict[str, Any]] = [
+        {"at": utc_text(from_micros(at)), "errors": {}, "candidates": count}
+        for at, count in zip(results.times, results.candidate_counts, strict=True)
+    ]
+    for number, errors in results.errors.items():
+        requests[number]["errors"] = errors
+        if results.candidate_counts[number]:
+            requests[number]["ready"] = _ready_bits(results.result(number))
+    metadata = {"format": _FORMAT, "plan": results.plan, "layout": results.layout, "requests": orjson.dumps(requests)}
+    return _stream(results.to_dense(), metadata | _names(describe), results.nbytes)
+
+
+def _stream(lists: pa.RecordBatch, metadata: Mapping[str, object], nbytes: int) -> bytes | memoryview:
+    schema = lists.schema.with_metadata(metadata)
+    if nbytes > _MAX_JOINED_BYTES:
         # Arrow writes it with one copy, and without the GIL.
         stream = pa.allocate_buffer(schema.serialize().size + pa.ipc.get_record_batch_size(lists) + len(_END_OF_STREAM))
         with pa.ipc.new_stream(pa.FixedSizeBufferWriter(stream), schema) as writer:
@@ -173,11 +218,14 @@ def _metadata(result: "RunResult", at: bytes, describe: "Program | None") -> dic
     }
     if result.errors and result.candidate_count:
         metadata["ready"] = orjson.dumps(_ready_bits(result))
-    if describe is not None:
-        metadata["names"] = orjson.dumps(describe.names)
-        metadata["types"] = orjson.dumps(describe.types)
-        metadata["per_candidate"] = orjson.dumps(describe.per_candidate)
-    return metadata
+    return metadata | _names(describe)
+
+
+def _names(program: "Program | None") -> dict[str, bytes]:
+    if program is None:
+        return {}
+    parts = {"names": program.names, "types": program.types, "per_candidate": program.per_candidate}
+    return {key: orjson.dumps(part) for key, part in parts.items()}
 
 
 def _ready_bits(result: "RunResult") -> dict[str, str]:
@@ -191,6 +239,20 @@ def _ready_bits(result: "RunResult") -> dict[str, str]:
 
 def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
     """Reads the answer to a request that was sent with `dense_headers(known)`."""
+    lists, metadata, layout = _read_stream(body, known)
+    at = datetime.fromisoformat(metadata[b"at"].decode())
+    errors, candidates = orjson.loads(metadata[b"errors"]), orjson.loads(metadata[b"candidates"])
+    ready_bits = orjson.loads(metadata.get(b"ready", b"{}"))
+    return DenseAnswer(metadata[b"plan"].decode(), at, errors, layout, lists, candidates, ready_bits)
+
+
+def decode_dense_batch(body: bytes, known: Layout | None = None) -> DenseBatchAnswer:
+    """As `decode_dense`, for many requests."""
+    lists, metadata, layout = _read_stream(body, known)
+    return DenseBatchAnswer(metadata[b"plan"].decode(), layout, lists, orjson.loads(metadata[b"requests"]))
+
+
+def _read_stream(body: bytes, known: Layout | None) -> tuple[pa.RecordBatch, dict[bytes, bytes], Layout]:
     lists = pa.ipc.open_stream(body).read_next_batch()
     metadata = lists.schema.metadata
     if metadata[b"format"] != _FORMAT:
@@ -203,10 +265,7 @@ def decode_dense(body: bytes, known: Layout | None = None) -> DenseAnswer:
         )
     if known is None or known.id != layout_id:
         raise InputError(f"The answer has layout {layout_id} and no names. Ask with the {LAYOUT_HEADER} header.")
-    at = datetime.fromisoformat(metadata[b"at"].decode())
-    errors, candidates = orjson.loads(metadata[b"errors"]), orjson.loads(metadata[b"candidates"])
-    ready_bits = orjson.loads(metadata.get(b"ready", b"{}"))
-    return DenseAnswer(metadata[b"plan"].decode(), at, errors, known, lists, candidates, ready_bits)
+    return lists, metadata, known
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from fulmen.platform.stores import Stores
 from fulmen.platform.streams.status import describe_streams
 
 #: The values of the `route` label.
-ROUTES = FEATURES, ROWS, OTHER = "features", "rows", "other"
+ROUTES = FEATURES, BATCH, ROWS, OTHER = "features", "batch", "rows", "other"
 
 _STAGES = ("parse", "wait", "compute", "encode")
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
@@ -130,6 +130,7 @@ class Metrics:
         self.parse, self.wait, self.compute, self.encode = map(stages.labels, _STAGES)
         self._not_ready_answers = counter("fulmen_not_ready_answers", "Answers with a feature not ready.")
         self._not_ready_features = counter("fulmen_not_ready_features", "Features answered as not ready.")
+        self.batched = counter("fulmen_batched_requests", "Requests answered within calls of /v1/features/batch.")
         self.rows = counter("fulmen_ingested_rows", "Rows stored over HTTP.", ["source"])
         self.pending = gauge("fulmen_pending_requests", "Requests that the replica holds.")
         self.skipped = gauge("fulmen_plan_skipped", "Live features and models that the plan left out.")
