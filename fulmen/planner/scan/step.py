@@ -209,7 +209,7 @@ class Scan:
         selected, ranks, failed = self._select(loaded)
         if buffer.meter and (events > _EVENTS_WALKED_UNCOUNTED or frame.cells.shape[1] > 1) and self._work.walks:
             buffer.meter.add_work(self._work.of_walking(ranks))
-        may_slide = events >= EVENTS_WORTH_SLIDING and buffer.requests.cells.shape[1] > 1 and bool(self._passes)
+        may_slide = events >= EVENTS_WORTH_SLIDING and buffer.slides and bool(self._passes)
         if loaded.is_in_flux:
             self._compute_in_flux(loaded, selected, ranks, may_slide)
         elif may_slide:

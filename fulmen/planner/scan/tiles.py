@@ -209,7 +209,7 @@ class LongHistories:
 
     def serves(self, buffer: Buffer) -> bool:
         """The rows of a batch can slide along the same tiles only if they see the same events, at fixed ages."""
-        return buffer.requests.cells.shape[1] == 1 or not (self._events.visibility or self._since)
+        return not (buffer.slides and (self._events.visibility or self._since))
 
     @cached_property
     def _builder(self) -> TileBuilder:
@@ -217,17 +217,19 @@ class LongHistories:
 
     def run(self, frame: Frame, buffer: Buffer, lookup_slot: int, history: History) -> bool:
         """Returns whether a lookup has failed on the way."""
-        at, failed = int(frame.cells[TIME_SLOT, 0]), False
+        times, failed = frame.cells[TIME_SLOT], False
         for key, outline in history.outlines.items():
             rows = np.flatnonzero((frame.cells[lookup_slot] == key) & (frame.status[lookup_slot] == VALID))
-            reading = _Reading(buffer, outline, history.watermark, at)
             try:
-                if buffer.requests.cells.shape[1] > 1:
-                    self._run_batch(frame, reading, rows)
-                elif self._since:
-                    self._run_since(frame, reading, rows)
-                else:
-                    self._run_request(frame, reading, rows, at - self._selection.ages, self._selection.bound_edges)
+                if buffer.slides:
+                    self._run_batch(frame, _Reading(buffer, outline, history.watermark, int(times[0])), rows)
+                    continue
+                for at in set(times[rows].tolist()):
+                    reading, same = _Reading(buffer, outline, history.watermark, at), rows[times[rows] == at]
+                    if self._since:
+                        self._run_since(frame, reading, same)
+                    else:
+                        self._run_request(frame, reading, same, at - self._selection.ages, self._selection.bound_edges)
             except StorageError as error:
                 frame.status[lookup_slot, rows], failed = buffer.status_for(str(error)), True
         return failed
