@@ -108,6 +108,10 @@ class Stream(NotAValue):
 
     def within(self, window: str | timedelta, offset: str | timedelta | None = None) -> "Stream":
         """Keeps [t - offset - window, t - offset). Of two windows, what lies in both is kept."""
+        if isinstance(window, int):
+            raise DefinitionError(
+                f'the window is {window}. Write a length such as "7d", or .tail(n) for the last events'
+            )
         newest = 0 if offset is None else read_duration(offset, "the offset", allow_zero=True)
         oldest = newest + read_duration(window, "the window")
         if self._node.op is AFTER:
@@ -131,6 +135,8 @@ class Stream(NotAValue):
 
     def since(self, x: object) -> "Stream":
         """Keeps the events at or after the datetime `x`, and none if it is null."""
+        if isinstance(x, timedelta) or (isinstance(x, str) and x[:-1].isdigit() and x[-1] in "smhdw"):
+            raise DefinitionError(f"since() takes a datetime. For a length of time, use .within({x!r})")
         return self._cut(SINCE, as_operand(x, DType.DATETIME))
 
     def _cut(self, op: Cut, argument: Expression) -> "Stream":
@@ -198,7 +204,9 @@ class Stream(NotAValue):
         node = make_node(op, [stream._visible(), *(value._node for value in values)], **params)
         return Expression(node, merge_sources(self._sources, *(value._sources for value in values)))
 
-    def count(self) -> Expression:
+    def count(self, *refused: NoReturn) -> Expression:
+        if refused:
+            raise DefinitionError("count() counts events. To count the values of x, write .where(~x.is_null()).count()")
         return Expression(make_node(COUNT, [self._visible()]), self._sources)
 
     def sum(self, x: object) -> Expression:

@@ -11,7 +11,14 @@ ORDERS = fm.events("orders", {"user": int, "shop": str, "amount": float}, "ts", 
 MINE = ORDERS.lookup(user=1)
 AMOUNTS, SHOPS = [4.0, 9.0, 2.0, 5.0], "abaa"
 ROWS = [{"user": 1, "shop": SHOPS[n], "amount": AMOUNTS[n], "ts": f"2025-01-0{n + 1}"} for n in range(4)]
-NAMES = {"fm": fm, "events": MINE, "x": ORDERS.amount, "by": ORDERS.shop, "values": MINE.last_n("amount", 4)}
+NAMES = {
+    "fm": fm,
+    "source": ORDERS,
+    "events": MINE,
+    "x": ORDERS.amount,
+    "by": ORDERS.shop,
+    "values": MINE.last_n("amount", 4),
+}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +42,9 @@ NAMES = {"fm": fm, "events": MINE, "x": ORDERS.amount, "by": ORDERS.shop, "value
         ("events.drawdown", "as_of(", None),
         ("events.cumsum", "as_of(", None),
         ("events[-1]", ".last(", None),
+        ("events.count(x)", ".where(~x.is_null()).count()", 4),
+        ("events.within(10)", ".tail(n)", None),
+        ("events.since('7d')", ".within('7d')", None),
         ("x.n_unique", "events.lookup(...).n_unique(", None),
         ("x.rolling_mean", ".within(", None),
         ("x.nvl", ".fill_null(value)", None),
