@@ -200,7 +200,7 @@ def test_no_attribute_hides_a_column():
     events, table = fm.events("e", columns, "ts", ["name"]), fm.table("t", columns, "name")
     for holder in (events, table, table.lookup(name=1), fm.request(columns), fm.candidate(columns)):
         assert {type(getattr(holder, name)) for name in columns} == {fm.Expression}
-        assert set(columns) <= set(dir(holder)) <= {*columns, "ts", "lookup", "all"}
+        assert set(columns) <= set(dir(holder)) <= {*columns, "ts", "lookup", "all", "as_of"}
 
 
 def test_a_feature_can_be_copied():
