@@ -1,10 +1,11 @@
 """Single machine instructions that Numba has no spelling for.
 
-The bodies here say what each means. In a kernel, `native.py` puts the instruction in their place.
+The bodies here say what each means. In a kernel, `native.py` or `linking.py` puts the instruction in their place.
 """
 
 import ctypes
 import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,3 +71,38 @@ def cell_from_float(value: float) -> int:
 def words_at(address: int, count: int) -> NDArray[np.int64]:
     """The memory at an address as an array. Whoever gave the address keeps that memory alive."""
     return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+# `linking.py` explains how one kernel calls another.
+
+#: The words that pass an array, before its shape and its strides.
+ARRAY_WORDS = 5
+MAX_CALL_WORDS = 136
+
+
+class Parameter(NamedTuple):
+    """An array that a kernel takes."""
+
+    dtype: np.dtype[Any]
+    dimensions: int
+
+
+class Entry(NamedTuple):
+    """Where a kernel's machine code starts, and what it takes, with tuples taken apart. None stands for an int."""
+
+    address: int
+    parameters: tuple[Parameter | None, ...]
+
+
+def call_kernel(address: int, result: int, words: NDArray[np.int64]) -> bool:
+    """Calls a kernel with MAX_CALL_WORDS words, and returns whether it ended without an exception.
+
+    What it returns is written at the address `result`: a word for each int, and a byte for a bool.
+    """
+    function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * (MAX_CALL_WORDS + 2))(address)
+    exception = ctypes.c_int64()
+    return function(result, ctypes.addressof(exception), *words[:MAX_CALL_WORDS].tolist()) in (0, -2)
