@@ -42,7 +42,7 @@ from fulmen.platform.embedded import (
 )
 from fulmen.platform.eventlog import schema as log_schema
 from fulmen.platform.eventlog.files import ROWS_FOLDER, LogFolder
-from fulmen.platform.eventlog.manifest import LogManifest
+from fulmen.platform.eventlog.manifest import PATHS, LogManifest
 from fulmen.platform.registry import schema as registry_schema
 from fulmen.platform.registry.migrations import upgrade
 from fulmen.platform.registry.queue import has_exited
@@ -132,7 +132,7 @@ def _listed_files(settings: Settings, embedded: EmbeddedStores, *, is_shared: bo
     with _reading(settings, embedded, embedded.manifest_file, is_shared=is_shared) as manifest:
         if manifest is None or not has_table(manifest, log_schema.head.name):
             return None, set()
-        return state_in(None, manifest).log_id, set(manifest.scalars(sa.select(log_schema.files.c.path)))
+        return state_in(None, manifest).log_id, set(manifest.scalars(PATHS))
 
 
 def _refuse_running(settings: Settings, embedded: EmbeddedStores, *, is_shared: bool) -> None:
@@ -265,7 +265,7 @@ def _copy_tables(
         registry, manifest = (
             stack.enter_context(embedded.reading(file)) if file else None for file in (registry_file, manifest_file)
         )
-        in_snapshot = set(manifest.scalars(sa.select(log_schema.files.c.path))) if manifest else set()
+        in_snapshot = set(manifest.scalars(PATHS)) if manifest else set()
         target = stack.enter_context(shared_database(settings).transaction(write=True))
         if not _drop_tables(target, state, settings):
             return counts

@@ -28,7 +28,7 @@ migrations = sa.Table(MIGRATION_TABLE, sa.MetaData(), sa.Column("state", sa.Text
 
 _RECORD_FILE = "migration.json"
 _OPTIONS = DatabaseOptions(
-    "The database", wal=True, marker_table=MIGRATION_TABLE, writer_lock=int.from_bytes(b"fulmen:m"), idle_seconds=3600
+    "The database", marker_table=MIGRATION_TABLE, writer_lock=int.from_bytes(b"fulmen:m"), idle_seconds=3600
 )
 
 

@@ -74,4 +74,4 @@ def compact(stores: Stores) -> CompactReport:
 
 def _count_files(stores: Stores) -> int:
     with stores.log.manifest.transaction() as manifest:
-        return len(manifest.paths())
+        return manifest.file_count()

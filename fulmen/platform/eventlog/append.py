@@ -6,6 +6,8 @@
    again if the source has changed, removes the rows that the batch replaces, and looks up the ids. A file that has
    repeats is written again without them.
 3. The same transaction numbers the rows and lists the files. Its commit makes them part of the log.
+
+With `append_ahead`, a small batch is a write-ahead file, and that transaction is all that is synced.
 """
 
 import time
@@ -13,8 +15,8 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import groupby
+from functools import cached_property, lru_cache
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -27,9 +29,16 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, TOMBSTONE
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
 from fulmen.platform.eventlog.deletion import REPLACE, remove_spans
-from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, split_into_files
+from fulmen.platform.eventlog.files import (
+    FILE_BYTES,
+    WRITE_AHEAD_BYTES,
+    LogFile,
+    LogFolder,
+    split_into_files,
+    write_ahead_file,
+)
 from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogManifest, ManifestTransaction, hashed
-from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.pending import PendingFiles, WriteAheadFiles
 from fulmen.platform.eventlog.spans import Numbers, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
 
@@ -77,6 +86,15 @@ class PartOutcome:
         return Spans([self.first_sequence, self.first_sequence + self.rows])
 
 
+class Listing(NamedTuple):
+    """What one commit added to the manifest."""
+
+    #: The source's batch before this one.
+    previous: Batch | None
+    contents: Contents
+    files: list[LogFile]
+
+
 @dataclass(frozen=True)
 class Appended:
     """The outcome of an append."""
@@ -89,6 +107,8 @@ class Appended:
     committed_at: int = 0
     #: The rows of the log that it took the place of.
     removed_rows: int = 0
+    #: Enough for an online store that has all earlier batches to apply this one.
+    listing: Listing | None = field(default=None, repr=False, compare=False)
 
     @property
     def rows(self) -> int:
@@ -110,21 +130,31 @@ class Appended:
 class StagedBatch:
     """A batch's rows in files that are not listed yet. A row's place is its number among them, from 0."""
 
-    def __init__(
-        self, pending: PendingFiles, source: Source, parts: Iterable[Iterable[pa.Table]], ids: BatchIds
-    ) -> None:
+    def __init__(self, folder: LogFolder, ids: BatchIds) -> None:
         self.files: list[LogFile] = []
         #: The first place of each part, and the one after its last.
         self.spans: list[tuple[int, int]] = []
         self.ids, self.count = ids, 0
         #: Whether some rows have a time of ingest already.
         self.is_stamped = False
-        self._read = lru_cache(maxsize=1)(pending.folder.read_stored)
+        self._folder = folder
+
+    @cached_property
+    def _read(self) -> Callable[[str], pa.Table]:
+        return lru_cache(maxsize=1)(self._folder.read_stored)
+
+    def write(self, pending: PendingFiles, source: Source, parts: Iterable[Iterable[pa.Table]]) -> None:
         for names, alike in groupby(self._counted(parts), lambda rows: rows.column_names):
             self.is_stamped |= INGESTED in names
             for rows in split_into_files(alike, FILE_BYTES):
                 self.files.append(pending.write(rows, source.time))
-                ids.add(rows)
+                self.ids.add(rows)
+
+    def write_ahead(self, source: Source, rows: pa.Table, part_rows: Iterable[int]) -> None:
+        self.spans, self.count = list(pairwise(accumulate(part_rows, initial=0))), rows.num_rows
+        if rows.num_rows:
+            self.files.append(write_ahead_file(rows, source.time))
+            self.ids.add(rows)
 
     def tables(self, part: int) -> Iterator[tuple[Numbers, pa.Table]]:
         """A part's rows, each table after its places."""
@@ -180,13 +210,15 @@ def append_batch(
     with PendingFiles(manifest, folder, source.name, begun) as pending, ExitStack() as stack:
 
         def stage(tables: Iterable[Iterable[pa.Table]]) -> StagedBatch:
-            return StagedBatch(pending, source, tables, stack.enter_context(BatchIds.of(source)))
+            staged = StagedBatch(folder, stack.enter_context(BatchIds.of(source)))
+            staged.write(pending, source, tables)
+            return staged
 
         def revise() -> tuple[StagedBatch, Revision | None]:
             revision = None if rules is None or any(earlier_loads) else rules.revise(read)
             return read if revision is None or revision.parts is None else stage(revision.parts), revision
 
-        schema = pa.schema({name: arrow_type(dtype) for name, dtype in source.input_columns.items()})
+        schema = input_schema(source)
         read = stage(
             () if earlier else _tables_of(part, schema) for part, earlier in zip(parts, earlier_loads, strict=True)
         )
@@ -204,6 +236,40 @@ def append_batch(
             if rules is not None and (any(earlier_loads) or rules.look(writing)):
                 staged, revision = revise()
             return _commit(writing, pending, source, contents, parts, earlier_loads, staged, revision)
+
+
+def append_ahead(
+    manifest: LogManifest,
+    folder: LogFolder,
+    source: Source,
+    parts: Sequence[BatchPart],
+    in_transaction: Callable[[ManifestTransaction], object] | None,
+) -> Appended:
+    """A batch that is too large for a write-ahead file, or is not read yet, is appended in the usual way."""
+    schema = input_schema(source)
+    tables = [part.rows for part in parts if isinstance(part.rows, pa.Table) and part.rows.schema == schema]
+    rows = pa.concat_tables(tables) if len(tables) == len(parts) else None
+    if rows is None or rows.nbytes > WRITE_AHEAD_BYTES:
+        return append_batch(manifest, folder, source, parts, None, in_transaction, None)
+    with BatchIds.of(source) as ids:
+        staged = StagedBatch(folder, ids)
+        staged.write_ahead(source, rows.combine_chunks(), map(len, tables))
+        with manifest.transaction(write=True) as writing:
+            if in_transaction is not None:
+                in_transaction(writing)
+            contents = _checked_contents(writing, source)
+            earlier_loads = _earlier_loads(writing, source.name, parts, None)
+            pending = WriteAheadFiles(manifest, folder, source.name, writing)
+            return _commit(writing, pending, source, contents, parts, earlier_loads, staged, None)
+
+
+def input_schema(source: Source) -> pa.Schema:
+    return _schema_of(tuple(source.input_columns.items()))
+
+
+@lru_cache(maxsize=1024)
+def _schema_of(columns: tuple[tuple[str, DType], ...]) -> pa.Schema:
+    return pa.schema({name: arrow_type(dtype) for name, dtype in columns})
 
 
 def _tables_of(part: BatchPart, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -233,23 +299,21 @@ def _commit(
     skipped_spans = [span for span, earlier in zip(spans, earlier_loads, strict=True) if earlier is not None]
     skipped = np.array(skipped_spans, np.int64).ravel()
     repeats = IdIndex(manifest.connection, source.name).add(staged.ids, skipped)
-    differing = repeats.rows[repeats.differs]
-    examples = [differing[slice(*differing.searchsorted(span))][:MAX_EXAMPLES].tolist() for span in spans]
-    example_ids = _ids_at(pending.folder, source, staged.files, [row for rows in examples for row in rows])
+    repeated = _repeated_in_parts(pending.folder, source, staged, repeats)
     files = _drop_repeats(pending, source, staged.files, skipped, repeats)
 
     now = _commit_time(source, contents)
     is_batch = bool(files or removed_rows or (revision is not None and revision.is_batch))
     number = (1 if contents is None else contents.batch_count + 1) if is_batch else None
     outcomes, new_loads, sequence = [], dict[str, LoadRecord](), position + 1
-    for part, earlier, span, example_rows in zip(parts, earlier_loads, spans, examples, strict=True):
+    for part, earlier, span, (repeated_ids, differing_ids, shown) in zip(
+        parts, earlier_loads, spans, repeated, strict=True
+    ):
         if earlier is not None:
             outcomes.append(PartOutcome(False, first_rows=new_loads.get(part.load_key or "", earlier).rows))
             continue
-        first, end = repeats.rows.searchsorted(span).tolist()
-        added, differing_ids = span[1] - span[0] - (end - first), int(repeats.differs[first:end].sum())
-        shown = [example_ids[row] for row in example_rows]
-        outcomes.append(PartOutcome(True, added, end - first, differing_ids, shown, added, sequence))
+        added = span[1] - span[0] - repeated_ids
+        outcomes.append(PartOutcome(True, added, repeated_ids, differing_ids, shown, added, sequence))
         sequence += added
         if part.load_key is not None:
             expires_at = None if part.load_key_lifetime is None else now + part.load_key_lifetime
@@ -258,12 +322,28 @@ def _commit(
     files = [
         _numbered(pending, source, file, position + 1 + start, now, staged) for start, file in _with_offsets(files)
     ]
-    batch = _list_files(manifest, pending.folder, source, contents, files, position, now) if is_batch else None
-    appended = Appended(outcomes, batch, number, now, removed_rows)
+    listing = _list_files(manifest, pending.folder, source, contents, files, position, now) if is_batch else None
+    appended = Appended(outcomes, listing.contents.latest if listing else None, number, now, removed_rows, listing)
     if revision is not None:
         revision.record(manifest, appended)
     pending.keep(manifest, files)
     return appended
+
+
+def _repeated_in_parts(
+    folder: LogFolder, source: Source, staged: StagedBatch, repeats: Repeats
+) -> list[tuple[int, int, list[Any]]]:
+    """Of each part: how many rows repeat an id, how many of those differ, and the first few of their ids."""
+    if not len(repeats.rows):
+        return [(0, 0, []) for _ in staged.spans]
+    differing = repeats.rows[repeats.differs]
+    by_part = [differing[slice(*differing.searchsorted(span))] for span in staged.spans]
+    ids = _ids_at(folder, source, staged.files, [row for rows in by_part for row in rows[:MAX_EXAMPLES].tolist()])
+    counts = np.diff(repeats.rows.searchsorted(staged.spans)).ravel().tolist()
+    return [
+        (count, len(rows), [ids[row] for row in rows[:MAX_EXAMPLES].tolist()])
+        for count, rows in zip(counts, by_part, strict=True)
+    ]
 
 
 def _commit_time(source: Source, contents: Contents | None) -> int:
@@ -332,7 +412,7 @@ def _ids_at(folder: LogFolder, source: Source, files: list[LogFile], rows: list[
     for start, file in _with_offsets(files):
         inside = [row for row in rows if start <= row < start + file.rows]
         if inside and source.id is not None:
-            column = folder.read_stored(file.path, [source.id])[source.id]
+            column = folder.stored(file, [source.id])[source.id]
             values |= {row: column[row - start].as_py() for row in inside}
     return values
 
@@ -350,7 +430,7 @@ def _drop_repeats(
         if kept.all():
             kept_files.append(file)
         elif kept.any():
-            kept_files.append(pending.write(pending.folder.read_stored(file.path).filter(kept), source.time))
+            kept_files.append(pending.write(pending.folder.stored(file).filter(kept), source.time))
     return kept_files
 
 
@@ -373,14 +453,23 @@ def _list_files(
     files: list[LogFile],
     position: int,
     now: int,
-) -> Batch:
+) -> Listing:
     """Lists the files as one batch, which follows `position`. One with no rows takes a sequence number too."""
     added = sum(file.rows for file in files)
     batch = Batch(uuid.uuid4().hex, position + max(1, added))
+    previous = None if contents is None else contents.latest
     contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
-    contents = replace(contents, latest=batch, batch_count=contents.batch_count + 1, ingested_at=now)
+    number = contents.batch_count + 1
     manifest.add_files(source.name, files)
-    manifest.add_batch(source.name, batch, now, contents.batch_count, added)
+    manifest.add_batch(source.name, batch, now, number, added)
     newest = None if source.time is None else folder.newest(files, source.time, contents.newest)
-    manifest.put_contents(replace(contents.with_columns_of(source), rows=contents.rows + added, newest=newest))
-    return batch
+    contents = replace(
+        contents.with_columns_of(source),
+        latest=batch,
+        batch_count=number,
+        ingested_at=now,
+        rows=contents.rows + added,
+        newest=newest,
+    )
+    manifest.put_contents(contents)
+    return Listing(previous, contents, files)

@@ -1,5 +1,7 @@
 """Rewrites the log's files without losing a row: merges small ones, applies a changed schema, and cleans up.
 
+A merge always writes Parquet, so it is also what takes write-ahead files out of the manifest.
+
 The manifest can go back in time, as when a standby that lags is promoted. So a replaced file stays for a grace period,
 an orphan is set aside and not deleted, and neither is touched while a listed file is missing.
 """
@@ -74,7 +76,7 @@ def _merge(log: EventLog, begun: ManifestTransaction, contents: Contents, group:
     source = contents.source
     with PendingFiles(log.manifest, log.folder, source, begun) as pending:
         try:
-            rows = pa.concat_tables(map(log.folder.read, group), promote_options="default").combine_chunks()
+            rows = log.folder.read_many(group).combine_chunks()
         except StorageError:
             with log.manifest.transaction() as manifest:
                 if _is_listed(manifest, source, group):
@@ -108,10 +110,10 @@ def _groups(contents: Contents, files: Sequence[LogFile], fully: bool) -> Iterat
         run = list(neighbours) if is_small else []
         # A file joins only what is at least as large as itself, so a row is written again only a few times in all.
         rest = sum(map(merged_bytes, run))
-        while run and not fully and 2 * merged_bytes(run[0]) > rest:
+        while run and not fully and run[0].content is None and 2 * merged_bytes(run[0]) > rest:
             rest -= merged_bytes(run.pop(0))
-        if len(run) >= (2 if fully else FILES_TO_MERGE):
-            totals = accumulate(map(merged_bytes, run[:_MAX_FILES]))
+        if len(run) >= (2 if fully else FILES_TO_MERGE) or (fully and run and run[0].content is not None):
+            totals = accumulate(map(merged_bytes, run[: _MAX_FILES + sum(file.content is not None for file in run)]))
             yield [file for file, total in zip(run, totals, strict=False) if total <= FILE_BYTES]
 
 

@@ -149,6 +149,9 @@ class HashPartitions:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    def __len__(self) -> int:
+        return self._count
+
     def write(self, entries: Entries) -> None:
         first_bytes = (entries[:, HIGH] >> np.uint64(56)).astype(np.uint8)
         order = np.argsort(first_bytes, kind="stable")
@@ -205,6 +208,8 @@ class IdIndex:
     def add(self, batch: BatchIds, skipped: NDArray[np.int64]) -> Repeats:
         """Adds the ids that are new, and returns the other rows. `skipped` has starts and stops of rows to omit."""
         rows, differs = [np.empty(0, np.int64)], [np.empty(0, np.bool_)]
+        if not len(batch):
+            return Repeats(rows[0], differs[0])
         for entries in batch.partitions():
             if len(skipped):
                 entries = entries[skipped.searchsorted(entries[:, ROW].astype(np.int64), "right") % 2 == 0]

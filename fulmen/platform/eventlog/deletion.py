@@ -191,17 +191,21 @@ class _Deletion:
     def _cut(self, file: LogFile, sequences: Sequences) -> _FileChange:
         pending, folder, time_column = self._pending, self._pending.folder, self._seen.time
         is_recorded = self._cause != PURGE
-        if len(sequences) == file.rows:
+        # The record can name the file itself, unless its bytes go with its listing.
+        if len(sequences) == file.rows and not (is_recorded and file.content is not None):
             if self._seen.id is not None:
                 self._ids.add(folder.read(file))
             return _FileChange(None, file if is_recorded else None)
-        if is_recorded and file.memory_bytes > SMALL_FILE_BYTES and len(sequences) < file.rows * _LARGE_SHARE:
+        is_large = file.memory_bytes > SMALL_FILE_BYTES and file.content is None
+        successor: LogFile | None
+        if is_recorded and is_large and len(sequences) < file.rows * _LARGE_SHARE:
             going, successor = folder.read_some(file, sequences), file.without(sequences)
         else:
             rows = folder.read(file)
             goes = np.zeros(file.rows, np.bool_)
             goes[rows[SEQUENCE].to_numpy().searchsorted(sequences)] = True
-            going, successor = rows.filter(goes), pending.write(rows.filter(~goes), time_column)
+            going = rows.filter(goes)
+            successor = None if goes.all() else pending.write(rows.filter(~goes), time_column)
         self._ids.add(going)
         return _FileChange(successor, pending.write(going, time_column) if is_recorded else None)
 
@@ -223,7 +227,7 @@ class _Deletion:
         IdIndex(manifest.connection, source).remove(self._ids)
         removed = sum(file.rows for file in changes) - sum(file.rows for file in successors)
         contents = replace(contents, rows=contents.rows - removed)
-        old_paths = {file.path for file in changes}
+        old_paths = {file.path for file in changes if file.content is None}
         if record:
             contents = replace(contents, latest=self._record(manifest, record, old_paths))
         self._pending.keep(manifest, [file for file in successors + record if file.path not in old_paths])

@@ -53,8 +53,11 @@ def erasing(log: EventLog, source: str, entities: pa.Table) -> Iterator[None]:
     with log.manifest.transaction(write=True) as manifest:
         manifest.add_erasure(erasure)
     yield
+    log.manifest.scrub()
     with log.manifest.transaction(write=True) as manifest:
         manifest.drop_erasure(erasure)
+    # The journal now has the record of the erasure, with its values.
+    log.manifest.empty_journal()
 
 
 def targets_of(log: EventLog, source: Source, entities: pa.Table) -> Targets:

@@ -3,13 +3,18 @@
 `rows/source=NAME/` has a source's files. None is ever changed, or read before the manifest lists it.
 `orphans/source=NAME/` has files that were set aside, because the manifest has no record of them. The log never reads
 those, but after a failover they may be the only copy of a batch.
+
+A small batch from a server or a stream is a *write-ahead file*. It is listed and read like any other, but its bytes
+are Arrow and lie in the manifest's own row, so that one commit makes it durable. Compaction turns it into Parquet.
 """
 
 import uuid
+import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from urllib.parse import quote
 
@@ -32,8 +37,11 @@ FILE_BYTES = 64 * 2**20
 #: How far a sender's clock may run ahead of the writer's.
 MAX_CLOCK_SKEW = 60 * SECOND
 ROWS_FOLDER, ORPHANS_FOLDER = "rows", "orphans"
+#: The most that the rows of a write-ahead file take in memory, and how its path starts.
+WRITE_AHEAD_BYTES, WRITE_AHEAD_PREFIX = 2**17, "write-ahead/"
 
 _MAX_FOLDER_NAME = 100
+_CHECKSUM_BYTES = 4
 _TIMESTAMP = pa.timestamp("us", "UTC")
 #: Below this, threads cost more than they save.
 _THREADED_BYTES = 2**20
@@ -66,6 +74,8 @@ class LogFile:
     #: The deletion vector: the sequence numbers that have been removed, as `Spans.to_bytes` gives them. The file still
     #: has those rows, but they are never read and `rows` does not count them. Its other figures are bounds.
     deleted: bytes | None = None
+    #: Of a write-ahead file, an Arrow stream and its CRC-32. They come with the listing, so no reader can miss them.
+    content: bytes | None = field(default=None, repr=False, compare=False)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -90,6 +100,41 @@ class LogFile:
     @property
     def _deleted_spans(self) -> Spans:
         return Spans() if self.deleted is None else Spans.from_bytes(self.deleted)
+
+
+def write_ahead_file(rows: pa.Table, time: str | None) -> LogFile:
+    """A batch's own file. It is nowhere but in memory until it is listed."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    stream = sink.getvalue().to_pybytes()
+    path = WRITE_AHEAD_PREFIX + uuid.uuid4().hex
+    size = rows.get_total_buffer_size()
+    return LogFile(path, rows.num_rows, size, *_time_range(rows, time), content=stream + _checksum(stream))
+
+
+def schema_bytes(content: bytes) -> bytes:
+    """The first message of a write-ahead file, which is a marker, a length, and its schema."""
+    return content[: 8 + int.from_bytes(content[4:8], "little")]
+
+
+def _checksum(stream: bytes) -> bytes:
+    return zlib.crc32(stream).to_bytes(_CHECKSUM_BYTES)
+
+
+def _decoded(path: str, content: bytes, columns: Collection[str] | None) -> pa.Table:
+    stream = content[:-_CHECKSUM_BYTES]
+    if _checksum(stream) != content[-_CHECKSUM_BYTES:]:
+        raise StorageError(f"{path}, which is in the event log's manifest, fails its checksum.")
+    rows = pa.ipc.open_stream(stream).read_all()
+    return rows if columns is None else rows.select([name for name in rows.schema.names if name in columns])
+
+
+def _time_range(rows: pa.Table, time: str | None) -> tuple[int | None, int | None]:
+    if time is None:
+        return None, None
+    extremes = pc.min_max(rows[time])
+    return extremes[0].value, extremes[1].value
 
 
 def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
@@ -171,10 +216,9 @@ class LogFolder:
         except StorageError:
             self.discard([path])
             raise
-        times = {"min": None, "max": None} if time is None else pc.min_max(rows[time].cast(pa.int64())).as_py()
         numbers = rows[SEQUENCE] if SEQUENCE in rows.column_names else None
         span = (0, 0) if numbers is None else (numbers[0].as_py(), numbers[-1].as_py())
-        return LogFile(path, rows.num_rows, rows.nbytes, times["min"], times["max"], *span)
+        return LogFile(path, rows.num_rows, rows.nbytes, *_time_range(rows, time), *span)
 
     def put(self, path: str, rows: pa.Table, time: str | None = None) -> None:
         with self.root.blamed("write to the event log at"):
@@ -186,6 +230,12 @@ class LogFolder:
             names = [name for name in parquet.schema_arrow.names if columns is None or name in columns]
             # Arrow takes a name with a point in it for a path, and may bring more columns than were asked for.
             return parquet.read(columns=names, use_threads=threads).select(names)
+
+    def stored(self, file: LogFile, columns: Collection[str] | None = None) -> pa.Table:
+        """As `read_stored`, also of a write-ahead file."""
+        if file.content is not None:
+            return _decoded(file.path, file.content, columns)
+        return self.read_stored(file.path, columns, threads=file.memory_bytes > _THREADED_BYTES)
 
     def read_if_intact(self, path: str) -> pa.Table | None:
         """None if the file is damaged or gone. A failure to reach it is an error, and is not taken for damage."""
@@ -199,7 +249,7 @@ class LogFolder:
     def read(self, file: LogFile, columns: Collection[str] | None = None) -> pa.Table:
         """A listed file, whole: those of the columns that it has, INGESTED if that is among them, and SEQUENCE."""
         wanted = None if columns is None else {*columns, SEQUENCE}
-        rows = self.read_stored(file.path, wanted, threads=file.memory_bytes > _THREADED_BYTES)
+        rows = self.stored(file, wanted)
         if file.ingested_at is not None:
             numbers = np.arange(file.first_sequence, file.last_sequence + 1, dtype=np.int64)
             if rows.num_columns and rows.num_rows != len(numbers):
@@ -211,11 +261,33 @@ class LogFolder:
             raise _miscounted(file, rows.num_rows, file.rows)
         return rows
 
+    def read_many(self, files: Iterable[LogFile], columns: Collection[str] | None = None) -> pa.Table:
+        """As `read`, for neighbouring files. Write-ahead files may be thousands, so they are numbered together."""
+        tables = []
+        for is_write_ahead, alike in groupby(files, lambda file: file.content is not None):
+            run = list(alike)
+            if not is_write_ahead:
+                tables += [self.read(file, columns) for file in run]
+                continue
+            parts = [self.stored(file) for file in run]
+            for file, part in zip(run, parts, strict=True):
+                if part.num_rows != file.rows:
+                    raise _miscounted(file, part.num_rows, file.rows)
+            rows = parts[0] if len(parts) == 1 else pa.concat_tables(parts, promote_options="default").combine_chunks()
+            numbers = np.concatenate([np.arange(file.first_sequence, file.last_sequence + 1) for file in run])
+            ingested = None
+            if columns is None or INGESTED in columns:
+                ingested = np.repeat(np.array([file.ingested_at for file in run]), [file.rows for file in run])
+            if columns is not None:
+                rows = rows.select([name for name in rows.schema.names if name in columns])
+            tables.append(_numbered(rows, numbers, ingested))
+        return tables[0] if len(tables) == 1 else pa.concat_tables(tables, promote_options="default")
+
     def find(
         self, file: LogFile, columns: Collection[str], matches: Callable[[pa.Table], pa.ChunkedArray | None]
     ) -> Sequences:
         """The sequence numbers of a listed file's rows that match in some stored columns. Only those are numbered."""
-        mask = matches(self.read_stored(file.path, columns))
+        mask = matches(self.read_stored(file.path, columns) if file.content is None else self.stored(file, columns))
         places: Sequences = (
             np.empty(0, np.int64) if mask is None else pc.indices_nonzero(mask).to_numpy().view(np.int64)
         )
@@ -227,6 +299,8 @@ class LogFolder:
 
     def read_some(self, file: LogFile, sequences: Sequences) -> pa.Table:
         """Some rows of a listed file, in order and with every column. Only their row groups are read."""
+        if file.content is not None:
+            return self.read(file).take(sequences - file.first_sequence)
         if file.ingested_at is None:
             places = self.read_stored(file.path, [SEQUENCE])[SEQUENCE].to_numpy().searchsorted(sequences)
         else:
@@ -318,12 +392,12 @@ class LogFolder:
                 raise
 
 
-def _numbered(rows: pa.Table, sequences: Sequences, ingested_at: int | None) -> pa.Table:
+def _numbered(rows: pa.Table, sequences: Sequences, ingested_at: int | NDArray[np.int64] | None) -> pa.Table:
     """Rows of a batch's own file, with the columns that the manifest keeps for it."""
     added = {SEQUENCE: pa.array(sequences)}
     if ingested_at is not None:
         added[INGESTED] = pa.array(np.full(len(sequences), ingested_at)).view(_TIMESTAMP)
-    return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | added)
+    return pa.Table.from_arrays([*rows.columns, *added.values()], [*rows.schema.names, *added])
 
 
 def _miscounted(file: LogFile, found: int, committed: int) -> StorageError:

@@ -19,13 +19,15 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
-from fulmen.platform.eventlog.append import Appended, BatchPart, BatchRules, append_batch
+from fulmen.platform.eventlog.append import Appended, BatchPart, BatchRules, append_ahead, append_batch
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.deletion import removals
-from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes
+from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes, schema_bytes
 from fulmen.platform.eventlog.loads import list_batches
 from fulmen.platform.eventlog.manifest import MANIFEST_FILE, Batch, Contents, LogManifest, ManifestTransaction
 from fulmen.platform.source import Source
+
+_RUN_BYTES = 2**20
 
 
 class EventLog:
@@ -116,6 +118,15 @@ class EventLog:
         """
         return append_batch(self.manifest, self.folder, source, parts, before_commit, in_transaction, rules)
 
+    def append_ahead(
+        self,
+        source: Source,
+        parts: Sequence[BatchPart],
+        in_transaction: Callable[[ManifestTransaction], object] | None = None,
+    ) -> Appended:
+        """As `append`, for a writer of many batches. A small one stays in the manifest until the next compaction."""
+        return append_ahead(self.manifest, self.folder, source, parts, in_transaction)
+
     def scan(
         self,
         source: Source,
@@ -159,16 +170,16 @@ class EventLog:
         since, until = times
         waiting = deque(files)
         # One merged file takes the place of many, and is not read again for each.
-        read = lru_cache(maxsize=1)(partial(self._read_file, columns=columns, time=contents.time))
+        read = lru_cache(maxsize=1)(partial(self._read_files, columns=columns, time=contents.time))
         while waiting:
-            file = waiting.popleft()
-            first, last = _times(file)
+            file, *others = run = _next_run(waiting)
+            first, last = min(_times(one)[0] for one in run), max(_times(one)[1] for one in run)
             if last < since or first >= until:
                 continue
             try:
-                rows = file.clipped(read(replace(file, clip=None)))
+                rows = file.clipped(read((file if file.clip is None else replace(file, clip=None), *others)))
             except StorageError:
-                if not self._follow(contents, file, waiting, since):
+                if file.content is not None or not self._follow(contents, file, waiting, since):
                     raise
                 continue
             if first < since or last >= until or (contents.updated_at is not None and since > STATIC_TIME):
@@ -229,9 +240,9 @@ class EventLog:
             raise StorageError(f"Rows of {contents.source} were purged or retimed while they were read. Try again.")
         return True
 
-    def _read_file(self, file: LogFile, columns: Mapping[str, DType], time: str | None) -> pa.Table:
-        """Those of the columns that the file has, TIME and SEQUENCE. A delete with no time has STATIC_TIME."""
-        stored = self.folder.read(file, {*columns} if time is None else {*columns, time})
+    def _read_files(self, files: Sequence[LogFile], columns: Mapping[str, DType], time: str | None) -> pa.Table:
+        """Those of the columns that the files have, TIME and SEQUENCE. A delete with no time has STATIC_TIME."""
+        stored = self.folder.read_many(files, {*columns} if time is None else {*columns, time})
         names = set(stored.column_names)
         present = {name: dtype for name, dtype in columns.items() if name in names}
         times = pa.array(np.full(stored.num_rows, STATIC_TIME)) if time is None else stored[time].cast(pa.int64())
@@ -239,6 +250,19 @@ class EventLog:
             times = times.fill_null(STATIC_TIME)
         arrays = [*(stored[name] for name in present), times, stored[SEQUENCE]]
         return pa.Table.from_arrays(arrays, schema=_schema(present))
+
+
+def _next_run(waiting: deque[LogFile]) -> list[LogFile]:
+    """Takes the first file. Whole write-ahead files of one schema are read together, since each has so few rows."""
+    run = [waiting.popleft()]
+    if (content := run[0].content) is None or run[0].clip is not None:
+        return run
+    size, schema = run[0].memory_bytes, schema_bytes(content)
+    while waiting and (file := waiting[0]).clip is None and (file.content or b"").startswith(schema):
+        if (size := size + file.memory_bytes) > _RUN_BYTES:
+            break
+        run.append(waiting.popleft())
+    return run
 
 
 def _with_nulls(rows: pa.Table, columns: Mapping[str, DType]) -> Iterator[pa.Table]:

@@ -1,6 +1,7 @@
 """The manifest: the SQL tables that say what is in the log. A Parquet file is part of it only while it is listed here.
 
-Ids and load keys are hashed, so the manifest holds no values of rows, except for times and unfinished erasures.
+Ids and load keys are hashed. Beside times, the only values of rows here are those of write-ahead files, of a stream's
+bad messages and of unfinished erasures.
 
 Every transaction reads the table `log` and refuses a newer `format`, so a migration also stops the older processes
 that are running. A later format has to keep that table's columns, or they would fail with a worse message.
@@ -12,7 +13,8 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +22,9 @@ import sqlalchemy as sa
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
-from fulmen.platform.eventlog.files import LogFile, LogFolder
+from fulmen.platform.eventlog.files import WRITE_AHEAD_PREFIX, LogFile, LogFolder
 from fulmen.platform.eventlog.schema import batches, erasures, files, head, receipts, replaced, sources, tables
-from fulmen.platform.runtime.sql import DatabaseOptions, open_database
+from fulmen.platform.runtime.sql import DatabaseOptions, Prepared, open_database
 from fulmen.platform.source import INGESTED, Source
 
 LOG_FORMAT = 2
@@ -32,29 +34,52 @@ MANIFEST_FILE = "manifest.sqlite"
 
 _HASH_BYTES = 16
 _OPTIONS = DatabaseOptions(
-    "The event log's manifest", wal=False, marker_table="log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600
+    "The event log's manifest", "log", writer_lock=int.from_bytes(b"fulmen:l"), idle_seconds=600, holds_rows=True
 )
 
 _files, _batches, _loads, _erasures, _replaced = files.c, batches.c, receipts.c, erasures.c, replaced.c
 _NAME = sa.bindparam("name", type_=sa.Text)
 
-# The statements of an append are built once, since building a statement costs more than running it.
+#: The paths of the listed files that lie in the log's folder. It is a query that every format can answer.
+PATHS = sa.select(_files.path).where(~_files.path.startswith(WRITE_AHEAD_PREFIX))
+
 # It names no column, so that it reads the head of any format.
-_HEAD = sa.text(f"SELECT * FROM {head.name}")
-_SET_HEAD = head.update()
-_CONTENTS = sa.select(sources).where(sources.c.source == _NAME)
-_SET_CONTENTS = sources.update().where(sources.c.source == _NAME)
-_ADD_BATCH, _ADD_FILES, _ADD_LOADS = batches.insert(), files.insert(), receipts.insert()
-_BATCH = sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
-_LOAD = sa.select(_loads.digest, _loads.rows, _loads.expires_at, _loads.batch).where(
-    _loads.source == _NAME, _loads.receipt == sa.bindparam("hash")
+_HEAD = Prepared(sa.text(f"SELECT * FROM {head.name}"))
+_SET_HEAD = Prepared(head.update())
+_SOURCE_ROWS = sa.select(
+    *(sa.cast(column, sa.Text) if isinstance(column.type, sa.JSON) else column for column in sources.c)
 )
-_FILES = (
-    sa.select(*(column for column in _files if column is not _files.source))
+_ALL_CONTENTS, _CONTENTS = Prepared(_SOURCE_ROWS), Prepared(_SOURCE_ROWS.where(sources.c.source == _NAME))
+_SET_CONTENTS = Prepared(sources.update().where(sources.c.source == _NAME))
+_ADD_BATCH, _ADD_FILES, _ADD_LOADS = Prepared(batches.insert()), Prepared(files.insert()), Prepared(receipts.insert())
+_BATCH = Prepared(
+    sa.select(_batches.id).where(_batches.source == _NAME, _batches.last_sequence == sa.bindparam("last"))
+)
+_LOAD = Prepared(
+    sa.select(_loads.digest, _loads.rows, _loads.expires_at, _loads.batch).where(
+        _loads.source == _NAME, _loads.receipt == sa.bindparam("hash")
+    )
+)
+_SOURCE_FIELDS = sources.c.keys()
+_FILE_FIELDS = [field.name for field in fields(LogFile) if field.name in _files]
+_FILES = Prepared(
+    sa.select(*(_files[name] for name in _FILE_FIELDS))
     .where(_files.source == _NAME, _files.last_sequence > sa.bindparam("after"))
     .where(_files.first_sequence <= sa.bindparam("position"))
     .order_by(_files.last_sequence)
 )
+
+
+class LogHead(NamedTuple):
+    """The row of the table `log`, which `schema.py` explains."""
+
+    id: str
+    format: int
+    position: int
+    sweeps: int
+    erasures: int
+    claimed_until: int
+    upgraded_at: int = 0
 
 
 @dataclass(frozen=True)
@@ -174,27 +199,27 @@ class ManifestTransaction:
 
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
-        #: The row of the table `log`, as it was when the transaction began.
-        self.head = connection.execute(_HEAD).one()
+        #: As it was when the transaction began.
+        self.head = LogHead(*_HEAD.run(connection).fetchall()[0][: len(LogHead._fields)])
 
     def set_head(self, **values: int) -> None:
-        self.connection.execute(_SET_HEAD, values)
+        _SET_HEAD.run(self.connection, values)
 
     def contents(self, source: str) -> Contents | None:
-        stored = self.connection.execute(_CONTENTS, {"name": source}).first()
-        return None if stored is None else _contents(stored._asdict())
+        stored = _CONTENTS.run(self.connection, {"name": source}).fetchall()
+        return _contents(*stored[0]) if stored else None
 
     def all_contents(self) -> dict[str, Contents]:
-        return {row.source: _contents(row._asdict()) for row in self.connection.execute(sa.select(sources))}
+        return {row[0]: _contents(*row) for row in _ALL_CONTENTS.run(self.connection).fetchall()}
 
     def put_contents(self, contents: Contents) -> None:
         values = vars(contents) | {"batch": contents.latest.id, "last_sequence": contents.latest.last_sequence}
         del values["latest"]
-        if not self.connection.execute(_SET_CONTENTS, values | {"name": contents.source}).rowcount:
+        if not _SET_CONTENTS.run(self.connection, values | {"name": contents.source}).rowcount:
             self.connection.execute(sources.insert(), values)
 
     def has_batch(self, source: str, batch: Batch) -> bool:
-        return bool(self.connection.scalar(_BATCH, {"name": source, "last": batch.last_sequence}) == batch.id)
+        return (batch.id,) in _BATCH.run(self.connection, {"name": source, "last": batch.last_sequence}).fetchall()
 
     def has_forgotten(self, source: str, batch: Batch) -> bool:
         """Whether the batch is older than all that are remembered."""
@@ -210,7 +235,7 @@ class ManifestTransaction:
     def add_batch(self, source: str, batch: Batch, now: int, number: int | None = None, rows: int = 0) -> None:
         """Only an ingest has a `number`."""
         values = {"source": source, "committed_at": now, "number": number, "rows": rows}
-        self.connection.execute(_ADD_BATCH, vars(batch) | values)
+        _ADD_BATCH.run(self.connection, vars(batch) | values)
         self.set_head(position=batch.last_sequence)
 
     def forget_batches(self, source: str, keep: int) -> None:
@@ -223,13 +248,13 @@ class ManifestTransaction:
             self.connection.execute(old)
 
     def load(self, source: str, load_key: str) -> LoadRecord | None:
-        row = self.connection.execute(_LOAD, {"name": source, "hash": hashed(load_key)}).first()
-        return None if row is None else LoadRecord(*row)
+        stored = _LOAD.run(self.connection, {"name": source, "hash": hashed(load_key)}).fetchall()
+        return LoadRecord(*stored[0]) if stored else None
 
     def add_loads(self, source: str, records: dict[str, LoadRecord]) -> None:
         if records:
             rows = [{"source": source, "receipt": hashed(key)} | record._asdict() for key, record in records.items()]
-            self.connection.execute(_ADD_LOADS, rows)
+            _ADD_LOADS.run(self.connection, rows)
 
     def last_expiry(self, now: int, limit: int) -> int | None:
         """The latest expiry among the `limit` load keys that expired first. None if none has expired."""
@@ -256,28 +281,34 @@ class ManifestTransaction:
     def files(self, source: str, after: int = 0, position: int = INT_MAX) -> list[LogFile]:
         """The files with the rows between two positions, in order, and clipped to those rows."""
         files = []
-        for row in self.connection.execute(_FILES, {"name": source, "after": after, "position": position}):
-            file = LogFile(**row._asdict())
+        for row in _FILES.run(
+            self.connection, {"name": source, "after": int(after), "position": int(position)}
+        ).fetchall():
+            file = LogFile(**dict(zip(_FILE_FIELDS, row, strict=True)))
             span = max(after + 1, file.first_sequence), min(position, file.last_sequence)
             if span[0] <= span[1]:
                 files.append(file if span == file.span else replace(file, clip=span))
         return files
 
+    def file_count(self) -> int:
+        return int(self.connection.execute(sa.select(sa.func.count()).select_from(files)).scalar_one())
+
     def paths(self) -> set[str]:
-        return set(self.connection.scalars(sa.select(_files.path)))
+        return set(self.connection.scalars(PATHS))
 
     def add_files(self, source: str, files: Sequence[LogFile]) -> None:
         if files:
-            rows = [{name: value for name, value in vars(file).items() if name in _files} for file in files]
-            self.connection.execute(_ADD_FILES, [row | {"source": source} for row in rows])
+            rows = [{name: getattr(file, name) for name in _FILE_FIELDS} for file in files]
+            _ADD_FILES.run(self.connection, [row | {"source": source} for row in rows])
 
     def replace_files(self, source: str, old: Sequence[LogFile], new: Sequence[LogFile]) -> None:
-        """The old files are neighbours, and all are listed. Their grace period starts here."""
+        """The old files are neighbours, and all are listed. The grace period of the Parquet ones starts here."""
         span = _files.last_sequence.between(old[0].last_sequence, old[-1].last_sequence)
         self.connection.execute(files.delete().where(_files.source == source, span))
         self.add_files(source, new)
         now = time.time_ns() // 1000
-        self.connection.execute(replaced.insert(), [{"path": file.path, "replaced_at": now} for file in old])
+        if waiting := [{"path": file.path, "replaced_at": now} for file in old if file.content is None]:
+            self.connection.execute(replaced.insert(), waiting)
 
     def replaced_paths(self, replaced_by: int = INT_MAX, limit: int | None = None) -> list[str]:
         """The files that were replaced at or before a time, oldest first. An erase may have deleted some already."""
@@ -288,10 +319,18 @@ class ManifestTransaction:
         self.connection.execute(replaced.delete().where(_replaced.path.in_(paths)))
 
 
-def _contents(row: dict[str, Any]) -> Contents:
+@lru_cache(maxsize=4096)
+def _contents(*values: Any) -> Contents:
+    """It is cached, since every server reads those of all sources once a second."""
+    row = dict(zip(_SOURCE_FIELDS, values, strict=True))
     latest = Batch(row.pop("batch"), row.pop("last_sequence"))
-    columns = {name: DType(kind) for name, kind in row.pop("columns").items()}
-    return Contents(latest=latest, columns=columns, **row)
+    columns, versioning = _column_types(row.pop("columns")), json.loads(row.pop("versioning") or "null")
+    return Contents(latest=latest, columns=columns, versioning=versioning, **row)
+
+
+@lru_cache(maxsize=1024)
+def _column_types(text: str) -> dict[str, DType]:
+    return {name: DType(kind) for name, kind in json.loads(text).items()}
 
 
 def _erasure_row(erasure: Erasure) -> dict[str, Any]:
@@ -318,6 +357,13 @@ class LogManifest:
         """Commits when the block ends without an error. Writers take turns, across processes too."""
         with self._database.transaction(write=write) as connection:
             yield self._begin(connection)
+
+    def scrub(self) -> None:
+        """Leaves nothing of removed write-ahead files in SQLite's pages, and nothing at all in its journal."""
+        self._database.scrub_table(files)
+
+    def empty_journal(self) -> None:
+        self._database.empty_journal()
 
     def _create(self, connection: sa.Connection, folder: LogFolder) -> None:
         if folder.listing():

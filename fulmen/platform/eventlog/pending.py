@@ -7,7 +7,7 @@ from typing import Self
 import pyarrow as pa
 
 from fulmen.errors import StorageError
-from fulmen.platform.eventlog.files import LogFile, LogFolder
+from fulmen.platform.eventlog.files import LogFile, LogFolder, write_ahead_file
 from fulmen.platform.eventlog.manifest import LogManifest, ManifestTransaction
 
 
@@ -48,3 +48,13 @@ class PendingFiles:
             )
         self._unlisted -= paths
         self._kept |= paths
+
+
+class WriteAheadFiles(PendingFiles):
+    """They are stored by the very commit that lists them, so there is never one to delete."""
+
+    def write(self, rows: pa.Table, time: str | None) -> LogFile:
+        return write_ahead_file(rows, time)
+
+    def keep(self, manifest: ManifestTransaction, files: Iterable[LogFile]) -> None:
+        pass

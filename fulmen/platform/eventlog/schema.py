@@ -74,6 +74,8 @@ files = sa.Table(
     sa.Column("max_time", sa.BigInteger),
     sa.Column("ingested_at", sa.BigInteger),
     sa.Column("deleted", sa.LargeBinary),
+    # The rows of a small batch, until a compaction moves them into Parquet. `files.LogFile` explains the columns.
+    sa.Column("content", sa.LargeBinary),
 )
 # Each undo, replaced load, erase and drop. `deletion.Removal` explains the columns.
 removals = sa.Table(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from fulmen.platform.registry.schema import (
     tokens,
     versions,
 )
-from fulmen.platform.runtime.sql import DatabaseOptions, PostgresDatabase, open_database, rows_among
+from fulmen.platform.runtime.sql import DatabaseOptions, PostgresDatabase, Prepared, open_database, rows_among
 from fulmen.platform.source import Source
 
 _FEW_NAMES = 1_000
@@ -35,10 +36,12 @@ _FEW_NAMES = 1_000
 _DROPPED = "dropped_in"
 _IS_LIVE = and_(live.c.name == versions.c.name, live.c.version == versions.c.version)
 _OF_A_LIVE_MODEL = and_(live.c.name == model_columns.c.model, live.c.version == model_columns.c.version)
-
+_EDITS = Prepared(select(head.c.edits))
+_FORMAT = Prepared(text("SELECT version_num FROM alembic_version"))
+_SOURCES = Prepared(select(source_versions.c.name, source_versions.c.definition).order_by(source_versions.c.version))
 
 _OPTIONS = DatabaseOptions(
-    "The registry", wal=True, marker_table="alembic_version", writer_lock=int.from_bytes(b"fulmen:r"), idle_seconds=60
+    "The registry", marker_table="alembic_version", writer_lock=int.from_bytes(b"fulmen:r"), idle_seconds=60
 )
 
 
@@ -91,7 +94,7 @@ class RegistryReader:
 
     def edits(self) -> int:
         """Differs between two transactions if anything was written between them."""
-        return int(self._connection.execute(select(head.c.edits)).scalar_one())
+        return int(_EDITS.run(self._connection).fetchall()[0][0])
 
     def live_versions(
         self, kind: ItemKind, names: Collection[str] | None = None, release: int | None = None
@@ -186,10 +189,8 @@ class RegistryReader:
 
     def sources(self) -> dict[str, Source]:
         """The newest version of each source that has not been dropped."""
-        query = select(source_versions.c.name, source_versions.c.definition).order_by(source_versions.c.version)
-        newest = {row.name: row.definition for row in self._connection.execute(query)}
-        definitions = {name: json.loads(definition) for name, definition in newest.items()}
-        return {name: Source.from_json(fields) for name, fields in definitions.items() if _DROPPED not in fields}
+        newest: dict[str, str] = dict(_SOURCES.run(self._connection).fetchall())
+        return {name: source for name, definition in newest.items() if (source := _source(definition))}
 
     def dropped_sources(self) -> dict[str, int]:
         """For each name that was ever dropped, the last release whose versions meant the dropped source by it."""
@@ -200,6 +201,13 @@ class RegistryReader:
     def request_fields(self) -> dict[str, RequestField]:
         rows = self._connection.execute(select(request_fields))
         return {row.name: RequestField(DType(row.type), row.scope, Place(row.file, row.line)) for row in rows}
+
+
+@lru_cache(maxsize=4096)
+def _source(definition: str) -> Source | None:
+    """None for one that was dropped. It is cached, since every server reads all sources once a second."""
+    fields = json.loads(definition)
+    return None if _DROPPED in fields else Source.from_json(fields)
 
 
 class RegistryWriter(RegistryReader):
@@ -280,7 +288,7 @@ class Registry:
             yield connection
 
     def _format(self, connection: Connection) -> int:
-        stamp = str(connection.scalar(text("SELECT version_num FROM alembic_version")))
+        stamp = str(next((row[0] for row in _FORMAT.run(connection).fetchall()), None))
         if not stamp.isdecimal():
             raise StorageError(
                 f"{self.name} holds another application's tables, at Alembic revision {stamp}. "

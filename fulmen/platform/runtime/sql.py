@@ -9,20 +9,22 @@ import sqlite3
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection, Engine, Executable, Select
+from sqlalchemy.dialects import sqlite
 
 from fulmen.errors import StorageError
 from fulmen.masking import masked_url
+from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import check_url, require_extra
 
 T = TypeVar("T")
@@ -33,8 +35,10 @@ MIGRATION_TABLE = "fulmen_migration"
 #: Keeps a statement below every database's limit on parameters, and a bulk write's memory small.
 _BATCH = 5_000
 _SQLITE_LOCK_WAIT_SECONDS = 600
+_SQLITE_RETRY_SECONDS = 0.005
 _SQL_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error)
 _SERVER_POOL_SIZE = 8
+_SQLITE = sqlite.dialect(paramstyle="named")
 
 _keeps_connections = False
 
@@ -43,14 +47,45 @@ _keeps_connections = False
 class DatabaseOptions:
     #: Starts every error message, as in "The registry".
     title: str
-    #: SQLite: whether it keeps a write-ahead log, so that readers never wait, or else a rollback journal.
-    wal: bool
     #: PostgreSQL: a table that exists once the schema has been created.
     marker_table: str
     #: PostgreSQL: the advisory lock by which writers take turns.
     writer_lock: int
     #: PostgreSQL: the server ends a write whose process is silent for this long, so a frozen machine frees the lock.
     idle_seconds: int
+    #: SQLite: it holds users' rows, so what is deleted is overwritten at once, and `scrub_table` can do the rest.
+    holds_rows: bool = False
+
+
+class Prepared:
+    """A statement that runs for each small batch, where SQLAlchemy would take ten times as long as SQLite does.
+
+    For SQLite it is compiled once and handed straight to the driver, so it may select only numbers, text and bytes.
+    """
+
+    def __init__(self, statement: Any) -> None:
+        self._statement = statement
+        self._compiled = cache(self._compile)
+
+    def run(self, connection: Connection, values: Mapping[str, Any] | Sequence[Mapping[str, Any]] = ()) -> Any:
+        """Runs it once, or once for each in a list. The result has `fetchall`, `fetchone` and `rowcount`."""
+        if connection.dialect.name != _SQLITE.name:
+            return connection.execute(self._statement, values or None)
+        rows = values if isinstance(values, list) else [values or {}]
+        text, converters = self._compiled(tuple(rows[0]))
+        if converters:
+            rows = [{**row, **{name: convert(row[name]) for name, convert in converters}} for row in rows]
+        driver = _driver(connection)
+        return driver.execute(text, rows[0]) if len(rows) == 1 else driver.executemany(text, rows)
+
+    def _compile(self, names: tuple[str, ...]) -> tuple[str, list[tuple[str, Callable[[Any], Any]]]]:
+        compiled = self._statement.compile(dialect=_SQLITE, column_keys=names)
+        converters = {name: compiled.binds[name].type.dialect_impl(_SQLITE).bind_processor(_SQLITE) for name in names}
+        return str(compiled), [(name, convert) for name, convert in converters.items() if convert is not None]
+
+
+def _driver(connection: Connection) -> sqlite3.Connection:
+    return cast(sqlite3.Connection, connection.connection.dbapi_connection)
 
 
 class Database(ABC):
@@ -84,6 +119,14 @@ class Database(ABC):
         """Removes deleted values from the database's files, where those are ours."""
 
     @abstractmethod
+    def scrub_table(self, table: sa.Table) -> None:
+        """As `scrub`, for a database that `holds_rows`. It takes time only by the size of this table."""
+
+    @abstractmethod
+    def empty_journal(self) -> None:
+        """Removes the earlier copies of pages that a journal has, where that is ours."""
+
+    @abstractmethod
     def _begin(self, write: bool, idle_seconds: float) -> AbstractContextManager[Connection]: ...
 
     @contextmanager
@@ -98,7 +141,9 @@ class Database(ABC):
 
 class SqliteDatabase(Database):
     def __init__(self, path: Path, options: DatabaseOptions) -> None:
-        super().__init__(str(path), _sqlite_engine(path, wal=options.wal, keeps=_keeps_connections), options)
+        super().__init__(str(path), _sqlite_engine(path, keeps=_keeps_connections), options)
+        if options.holds_rows:
+            sa.event.listen(self.engine, "connect", _configure_for_rows)
         self._path = path
         #: The process and the inode that the pooled connections belong to.
         self._pid = os.getpid()
@@ -127,23 +172,38 @@ class SqliteDatabase(Database):
     def scrub(self) -> None:
         with self._explaining(), self.engine.connect() as connection:
             connection.exec_driver_sql("VACUUM")
-            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.empty_journal()
+
+    def scrub_table(self, table: sa.Table) -> None:
+        # A row that has moved to another page may have left a copy in the unused part of the old one.
+        with self.transaction(write=True) as connection:
+            rows = [row._asdict() for row in connection.execute(table.select())]
+            connection.execute(table.delete())
+            execute_for_each(connection, table.insert(), rows)
+        self.empty_journal()
+
+    def empty_journal(self) -> None:
+        """SQLite waits for readers and writers here, but not for another process's checkpoint."""
+        with self._explaining(), self.engine.connect() as connection:
+            checkpoint = partial(connection.exec_driver_sql, "PRAGMA wal_checkpoint(TRUNCATE)")
+            if not wait_until(lambda: not checkpoint().scalar(), _SQLITE_LOCK_WAIT_SECONDS, _SQLITE_RETRY_SECONDS):
+                raise sqlite3.OperationalError("another process keeps its write-ahead log in use")
 
     def _build(self, draft: Path, build_schema: Callable[[Connection], None]) -> None:
         # This engine has no pool, so the file is closed before it is renamed.
-        with _sqlite_engine(draft, wal=True).connect() as connection:
+        with _sqlite_engine(draft).connect() as connection:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             build_schema(connection)
             connection.commit()
-            if self._options.wal:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
     @contextmanager
     def _begin(self, write: bool, idle_seconds: float) -> Iterator[Connection]:
         self._drop_stale_connections()
         # SQLite waits for its lock by polling, so the threads of one process queue here instead.
         with self._writer_queue if write else nullcontext(), self.engine.connect() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            connection.begin()
+            _driver(connection).execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield connection
 
     def _drop_stale_connections(self) -> None:
@@ -185,6 +245,12 @@ class PostgresDatabase(Database):
     def scrub(self) -> None:
         """The files are the server's."""
 
+    def scrub_table(self, table: sa.Table) -> None:
+        """The files are the server's."""
+
+    def empty_journal(self) -> None:
+        """The files are the server's."""
+
     @contextmanager
     def _begin(self, write: bool, idle_seconds: float) -> Iterator[Connection]:
         with self.engine.connect() as connection:
@@ -212,29 +278,37 @@ def keep_connections_open() -> None:
     _keeps_connections = True
 
 
-def _sqlite_engine(path: Path, *, wal: bool, keeps: bool = False) -> Engine:
+def _sqlite_engine(path: Path, *, keeps: bool = False) -> Engine:
     url = sa.URL.create("sqlite", database=str(path))
     # The driver must begin no transaction of its own, since it would leave reads and schema changes outside.
     arguments = {"isolation_level": None, "timeout": _SQLITE_LOCK_WAIT_SECONDS, "check_same_thread": False}
-    if wal and keeps:
+    if keeps:
         return sa.create_engine(
             url, pool_size=_SERVER_POOL_SIZE, max_overflow=-1, connect_args=arguments, hide_parameters=True
         )
-    if wal:
-        # Even an idle connection holds a lock on a write-ahead log. A fork, or a copy of the folder made by this
-        # process, would drop that lock unnoticed, so no connection is kept.
-        return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments, hide_parameters=True)
-    engine = sa.create_engine(url, pool_size=2, max_overflow=-1, connect_args=arguments, hide_parameters=True)
-    sa.event.listen(engine, "connect", _configure_journal)
-    return engine
+    # Even an idle connection holds a lock on a write-ahead log. A fork, or a copy of the folder made by this process,
+    # would drop that lock unnoticed, so no connection is kept.
+    return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments, hide_parameters=True)
 
 
-def _configure_journal(connection: sqlite3.Connection, _: object) -> None:
-    # FULL would not sync the removal of the journal, and that removal is the commit.
-    connection.execute("PRAGMA synchronous = EXTRA")
-    connection.execute("PRAGMA secure_delete = ON")
-    # Readers are shut out from the moment that a transaction outgrows its cache.
-    connection.execute("PRAGMA cache_size = -65536")
+def _configure_for_rows(connection: sqlite3.Connection, _: object) -> None:
+    def has_write_ahead_log() -> bool:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+        except sqlite3.OperationalError as error:
+            # Of two processes that change the mode at once, SQLite refuses one without waiting.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            return False
+        return True
+
+    if not wait_until(has_write_ahead_log, _SQLITE_LOCK_WAIT_SECONDS, _SQLITE_RETRY_SECONDS):
+        raise sqlite3.OperationalError("database is locked")
+    # With FULL each commit is synced, whatever default SQLite was built with.
+    connection.executescript(
+        "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; "
+        "PRAGMA cache_size = -65536; PRAGMA journal_size_limit = 16777216"
+    )
 
 
 @cache
