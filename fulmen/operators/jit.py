@@ -16,6 +16,8 @@ from typing import Annotated, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fulmen.operators.machine import Entry
+
 # A kernel's annotations are its one compiled signature: the metadata is (dtype, dimensions, writable).
 Ints = Annotated[NDArray[np.int64], np.int64, 1, True]
 Bytes = Annotated[NDArray[np.uint8], np.uint8, 1, True]
@@ -52,7 +54,7 @@ class Kernel(Generic[F]):
 
     @cached_property
     def run(self) -> F:
-        from fulmen.operators import native
+        from fulmen.operators import linking, native  # noqa: F401
 
         with _compiling:
             while _unregistered:
@@ -64,6 +66,14 @@ class Kernel(Generic[F]):
             self._function.__qualname__ = f"{self.name}_{digest.hexdigest()[:12]}"
             self._checked = native.compile_kernel(self._function)
             return self._checked if Kernel.check_arguments else native.unchecked(self._checked)
+
+    @cached_property
+    def entry(self) -> Entry:
+        """For a call from another kernel."""
+        from fulmen.operators import linking
+
+        self.load()
+        return linking.entry_of(self._checked)
 
     def load(self) -> None:
         """Compiles now, or loads from the disk cache, so that no request has to."""
