@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.release.report import ReleaseReport
     from fulmen.jobs.verify import VerifyReport
-    from fulmen.planner.result import Result
+    from fulmen.planner.result import Result, Results
     from fulmen.planner.tensors import to_tensors
     from fulmen.platform.authoring.expression import Expression, vector
     from fulmen.platform.authoring.features import Feature, feature, label, model
@@ -76,7 +76,7 @@ _HOMES = {
     "fulmen.platform.doctor": ["DoctorReport"],
     "fulmen.platform.engine": ["Engine"],
     "fulmen.platform.erase": ["EraseReport"],
-    "fulmen.planner.result": ["Result"],
+    "fulmen.planner.result": ["Result", "Results"],
     "fulmen.planner.tensors": ["to_tensors"],
     "fulmen.platform.ingest.pipeline": ["IngestReport"],
     "fulmen.platform.maintenance": ["CompactReport"],
@@ -131,6 +131,7 @@ __all__ = [
     "Project",
     "ReleaseReport",
     "Result",
+    "Results",
     "Row",
     "Settings",
     "StorageError",
