@@ -558,6 +558,13 @@ class Expression:
 
     __int__ = __float__
 
+    def __getitem__(self, key: object) -> NoReturn:
+        raise DefinitionError(
+            "an expression takes no [...]. Use .get(key), .pad(n, value) or .str.slice(offset, length)"
+        )
+
+    __iter__ = None
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)

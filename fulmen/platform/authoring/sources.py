@@ -17,7 +17,7 @@ from fulmen.operators.node import CANDIDATE, FIELD, make_node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
 from fulmen.platform.authoring.declarations import FieldsDeclared, Scope, SourceDeclared, announce, call_site
-from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError
+from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, no_such_method
 from fulmen.platform.authoring.expression import (
     Expression,
     as_operand,
@@ -111,7 +111,9 @@ class _Stored(_Named):
                 f"{source.name} is a table, which is read one key at a time. "
                 "To aggregate all its rows, declare them with fm.events"
             )
-        if not is_column and hasattr(Stream, str(name)):
+        if not is_column and name in ("join", "join_asof", "merge"):
+            raise no_such_method(source.name, Stream, name)
+        if not is_column and (hasattr(Stream, str(name)) or name in ("filter", "group_by", "groupby")):
             key = ", ".join(f"{column}=..." for column in source.keys[0])
             raise UnknownNameError(f"look {source.name} up before .{name}(), as in .lookup({key})")
         return column_of(source, name)
