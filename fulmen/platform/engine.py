@@ -21,11 +21,12 @@ from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.config import Config, ConfigLoader, collector_paused
-from fulmen.planner.outputs import RunResult
+from fulmen.planner.outputs import RunResult, RunResults
 from fulmen.planner.plan import Plan
-from fulmen.planner.program import Candidates, Field
+from fulmen.planner.program import Candidates, Field, Program, ReadRequest
 from fulmen.planner.reader import Reader
 from fulmen.planner.references import split_reference
+from fulmen.planner.requests import Rows, Times, naming_request, split_requests
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
 from fulmen.platform.ingest.readers import whole_table
 from fulmen.platform.ingest.values import read_value
@@ -239,9 +240,38 @@ class Engine:
         `candidates` is a list of dicts, an Arrow table or a DataFrame. Without it, one candidate's fields may stand in
         the request. A field that is left out makes the features that read it not ready. Other fields are ignored.
         """
+        program = self.plan.select(features, model)
+        values, listed = self._read_fields(program, request, candidates)
+        micros = _read_at(at)
+        with self.store.snapshot() as reader:
+            return program.run_one(values, micros, reader, listed, self.udfs)
+
+    def get_many(
+        self,
+        requests: Rows,
+        candidates: Sequence[Rows | None] | None = None,
+        at: Times | None = None,
+        features: Sequence[str] | None = None,
+        model: str | None = None,
+    ) -> RunResults:
+        """As `get`, for a list or a table of requests, which run as one batch on one snapshot of the store.
+
+        `candidates` has an entry for each request: its own candidates, or None. `at` is one time, or one for each.
+        """
+        program, now, read = self.plan.select(features, model), _read_at(None), []
+        for number, (request, own, own_time) in enumerate(split_requests(requests, candidates, at)):
+            with naming_request(number):
+                values, listed = self._read_fields(program, request, own)
+                read.append(ReadRequest(values, listed, now if own_time is None else _read_at(own_time)))
+        with self.store.snapshot() as reader:
+            return program.run_many(read, reader, self.udfs)
+
+    @staticmethod
+    def _read_fields(
+        program: Program, request: Mapping[str, object], candidates: Rows | None
+    ) -> tuple[dict[Field, Any], Candidates | None]:
         if type(request) is not dict and not isinstance(request, Mapping):
             raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
-        program = self.plan.select(features, model)
         listed = None if candidates is None else read_candidates(candidates, program.fields, request)
         values = {}
         for field in program.fields:
@@ -257,9 +287,7 @@ class Engine:
                     f'"{field.name}" is a field of each candidate, but the request has it beside `candidates`. '
                     "Move it into every candidate, or leave `candidates` out to ask for this one alone."
                 )
-        micros = _read_at(at)
-        with self.store.snapshot() as reader:
-            return program.run_one(values, micros, reader, listed, self.udfs)
+        return values, listed
 
 
 def read_candidates(given: Any, fields: Sequence[Field], request: Mapping[str, object]) -> Candidates:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -127,12 +127,69 @@ class Query(BaseModel):
 
     @property
     def selection(self) -> QuerySelection:
-        features = self.features if self.keep_empty else self.features or None
-        return QuerySelection(None if features is None else tuple(features), self.model or None)
+        return _selection_of(self)
 
 
 class LargeQuery(Query):
     """A query that takes too much memory to be kept for the canary or the request log."""
+
+
+def _as_in_query(name: str) -> Any:
+    return Query.model_fields[name]
+
+
+class BatchEntry(BaseModel):
+    """One request of many."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    request: dict[str, Any] = _as_in_query("request")
+    candidates: list[dict[str, Any]] | None = _as_in_query("candidates")
+    at: str | None = Field(default=None, description="An ISO time. By default, the batch's.")
+
+
+class BatchQuery(BaseModel):
+    """Many requests for the same features. An optional field that is null or empty is left out."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", json_schema_extra={"examples": [{"requests": [{"request": {}}]}]}
+    )
+
+    requests: list[BatchEntry] = Field(fail_fast=True)
+    features: list[str] | None = _as_in_query("features")
+    model: str | None = _as_in_query("model")
+    at: str | None = Field(default=None, description="The time of the requests that have none. By default, now.")
+    keep_empty: bool | None = _as_in_query("keep_empty")
+
+    @property
+    def selection(self) -> QuerySelection:
+        return _selection_of(self)
+
+    @property
+    def rows(self) -> int:
+        """Its candidates, among which a request that has none counts as one."""
+        return sum(len(entry.candidates or ()) or 1 for entry in self.requests)
+
+    def query(self, number: int) -> Query:
+        """One of its requests, as it would be sent alone."""
+        entry = self.requests[number]
+        shared: dict[str, Any] = {"features": self.features, "model": self.model, "keep_empty": self.keep_empty}
+        return Query.model_construct(
+            request=entry.request, candidates=entry.candidates, at=entry.at or self.at, **shared
+        )
+
+
+class LargeBatchQuery(BatchQuery):
+    """As `LargeQuery`."""
+
+
+AnyQuery = Query | BatchQuery
+_Query = TypeVar("_Query", Query, BatchQuery)
+
+
+def _selection_of(query: AnyQuery) -> QuerySelection:
+    features = query.features if query.keep_empty else query.features or None
+    return QuerySelection(None if features is None else tuple(features), query.model or None)
 
 
 class Answer(BaseModel):
@@ -140,6 +197,10 @@ class Answer(BaseModel):
     at: datetime
     features: dict[str, Any]
     errors: dict[str, str] = Field(description="The cause for each feature that is null because it is not ready.")
+
+
+class BatchAnswer(BaseModel):
+    results: list[Answer] = Field(description="One for each request, in their order.")
 
 
 class LivePlan(BaseModel):
@@ -220,13 +281,15 @@ def measure_json(text: bytes) -> JsonSize:
     return JsonSize(nesting, values, outer_commas, (first, second, third), deeper, fields)
 
 
-def weigh_query(body: bytes, settings: Settings) -> int:
+def weigh_query(body: bytes, settings: Settings, kind: type[AnyQuery] = Query) -> int:
     """Checks a body against the limits, and estimates its bytes once parsed. That is 0 for a short body."""
     if len(body) <= _SHORT_BODY_BYTES and body.count(b"{") + body.count(b"[") <= settings.max_nesting:
         return 0
     size = _checked_json(body, settings)
     if size.outer_commas >= _MAX_QUERY_FIELDS:
-        raise InputError(f"The body has to be one object, with no fields but {', '.join(Query.model_fields)}.")
+        raise InputError(f"The body has to be one object, with no fields but {', '.join(kind.model_fields)}.")
+    if kind is BatchQuery:
+        _check_batch(size.objects[2], settings)
     # Candidates are the objects at depth two. An object in a request's field counts too, but no feature can read one.
     _check_candidates(size.objects[2], settings)
     return len(body) + _parsed_bytes(size.values, sum(size.objects) + size.deep_objects + size.fields, settings)
@@ -239,10 +302,18 @@ def read_query(body: bytes, weight: int, settings: Settings) -> Query:
     return query
 
 
-def _parse_query(body: bytes, kind: type[Query]) -> Query:
+def read_batch_query(body: bytes, weight: int, settings: Settings) -> BatchQuery:
+    """As `read_query`."""
+    batch = _parse_query(body, LargeBatchQuery if weight > _MAX_KEPT_BYTES else BatchQuery)
+    _check_batch(batch.rows, settings)
+    return batch
+
+
+def _parse_query(body: bytes, kind: type[_Query]) -> _Query:
+    is_large = kind is LargeQuery or kind is LargeBatchQuery
     try:
         # model_validate_json builds a second tree of the values first, which would double a large query's memory.
-        return kind.model_validate(from_json(body)) if kind is LargeQuery else kind.model_validate_json(body)
+        return kind.model_validate(from_json(body)) if is_large else kind.model_validate_json(body)
     except ValidationError as error:
         problems = error.errors()
     except ValueError as error:
@@ -253,13 +324,15 @@ def _parse_query(body: bytes, kind: type[Query]) -> Query:
     for problem in problems[:_MAX_ERRORS_LISTED]:
         path = ".".join(map(str, problem["loc"]))[:_MAX_PATH_CHARACTERS]
         if problem["type"] == "extra_forbidden":
-            sentences.append(f'The body has an unknown field "{path}".{suggestion(path, Query.model_fields)}')
+            known = (kind if len(problem["loc"]) == 1 else BatchEntry).model_fields
+            hint = suggestion(str(problem["loc"][-1])[:_MAX_PATH_CHARACTERS], known)
+            sentences.append(f'The body has an unknown field "{path}".{hint}')
         else:
             sentences.append(f"{path or 'The body'}: {problem['msg']}.")
     raise InputError(" ".join(sentences))
 
 
-def check_selection(query: Query, plan: Plan, settings: Settings) -> int:
+def check_selection(query: AnyQuery, plan: Plan, settings: Settings) -> int:
     """Estimates the work of matching the query's names against the plan, and raises if it is over a limit."""
     names = query.features or [query.model or ""]
     if (longest := max(map(len, names))) > _MAX_NAME_CHARACTERS:
@@ -284,6 +357,14 @@ def check_answer(features: int, per_candidate: int, candidates: int, settings: S
     if values > settings.max_values:
         asked = f"{per_candidate:,} features times {candidates:,} candidates" if candidates else "The features"
         raise over_limit(f"{asked} make an answer of {values:,} values", "max_values", settings.max_values)
+
+
+def check_batch_answer(features: int, per_candidate: int, batch: BatchQuery, settings: Settings) -> None:
+    """As `check_answer`, for all requests together."""
+    values = (features - per_candidate) * len(batch.requests) + per_candidate * batch.rows
+    if values > settings.max_values:
+        excess = f"{features:,} features for {len(batch.requests):,} requests make an answer of {values:,} values"
+        raise over_limit(excess, "max_values", settings.max_values)
 
 
 def request_budget(settings: Settings, *, dense: bool) -> Budget:
@@ -341,6 +422,12 @@ def _check_candidates(candidates: int, settings: Settings) -> None:
         raise over_limit(f"The request has {candidates:,} candidates", "max_candidates", settings.max_candidates)
 
 
+def _check_batch(rows: int, settings: Settings) -> None:
+    if rows > settings.max_candidates:
+        excess = f"The batch has {rows:,} candidates, counting a request that has none as one"
+        raise over_limit(excess, "max_candidates", settings.max_candidates)
+
+
 def route_docs(*errors: int, answers: dict[int, dict[str, Any]] | None = None, **extra: Any) -> dict[str, Any]:
     """FastAPI's arguments that describe a route which takes a token, and may fail with these statuses."""
     statuses = sorted({*errors, 401, 403, 503, 504})
@@ -353,17 +440,27 @@ def _header(name: str, description: str, **bounds: int) -> dict[str, Any]:
     return {"name": name, "in": "header", "schema": {"type": "string", **bounds}, "description": description}
 
 
-# These two routes read their bodies and headers by hand, because FastAPI's handling of parameters costs as much as
+# These routes read their bodies and headers by hand, because FastAPI's handling of parameters costs as much as
 # computing the features. So the OpenAPI schema has to be told of them here.
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
-FEATURES_DOCS = route_docs(
-    *(400, 404, 408, 413, 415, 422),
-    answers={200: {"model": Answer, "content": {ARROW_STREAM: _BINARY}}},
-    requestBody={"required": True, "content": {"application/json": {"schema": Query.model_json_schema()}}},
-    parameters=[
-        _header(LAYOUT_HEADER, 'The layout that you hold, or "none". A dense answer in any other carries its names.')
-    ],
-)
+
+
+def _features_docs(query: type[AnyQuery], answer: type[BaseModel]) -> dict[str, Any]:
+    schema = query.model_json_schema()
+    # A reference to the schema's own definitions would point nowhere in the OpenAPI document.
+    if definitions := schema.pop("$defs", None):
+        schema["properties"]["requests"]["items"] = definitions[BatchEntry.__name__]
+    layout = 'The layout that you hold, or "none". A dense answer in any other carries its names.'
+    return route_docs(
+        *(400, 404, 408, 413, 415, 422),
+        answers={200: {"model": answer, "content": {ARROW_STREAM: _BINARY}}},
+        requestBody={"required": True, "content": {"application/json": {"schema": schema}}},
+        parameters=[_header(LAYOUT_HEADER, layout)],
+    )
+
+
+FEATURES_DOCS = _features_docs(Query, Answer)
+BATCH_DOCS = _features_docs(BatchQuery, BatchAnswer)
 ROWS_DOCS = route_docs(
     *(404, 408, 409, 413, 415, 422),
     answers={
