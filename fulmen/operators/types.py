@@ -18,6 +18,8 @@ _MICROSECOND = timedelta(microseconds=1)
 
 MAX_VECTOR_WIDTH = 32_768
 MAX_PADDED_LENGTH = 32_768
+#: Of a list in a column or a field.
+MAX_LIST_LENGTH = 65_536
 _COMPOSITE = re.compile(r"(list|map|vector)\[(.+?)(?:,([1-9][0-9]{0,5}|float))?\]")
 
 
@@ -95,7 +97,7 @@ def vector_of(width: int) -> DType:
 #: The plain types of values, each before those that it widens to.
 VALUE_TYPES = (DType.BOOL, DType.INT, DType.FLOAT, DType.STR, DType.DATETIME)
 
-#: One value outside the engine. A datetime is its UTC microseconds, a vector is its floats' bytes, and None is null.
+#: One value outside the engine. A datetime is its UTC microseconds, a vector or a list is its bytes, and None is null.
 Scalar = int | float | bool | str | bytes | None
 
 

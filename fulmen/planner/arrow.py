@@ -115,6 +115,16 @@ def pack(dtype: DType, array: pa.Array) -> pa.Array:
     return _pack_entries(dtype.element, lengths.astype(np.int64), items, counts, is_valid(array))
 
 
+def packed_bytes(dtype: DType, column: pa.ChunkedArray) -> int:
+    """The most that a column's values take in a pool."""
+    if dtype is DType.STR:
+        return int(pc.sum(pc.binary_length(column)).as_py() or 0)
+    if dtype.kind is Kind.LIST:
+        items = pc.list_flatten(column)
+        return len(column) * WORD_BYTES + len(items) * ENTRY_BYTES + packed_bytes(dtype.element, items)
+    return len(column) * dtype.width * WORD_BYTES if dtype.kind is Kind.VECTOR else 0
+
+
 def _sorted_entries(dtype: DType, maps: pa.Array) -> tuple[Ints, pa.Array, Ints]:
     """Each map's entries by key. Of a repeated key the last holds, and an entry with a null in it is left out."""
     lists = maps.cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import repeat
-from operator import contains, methodcaller
+from operator import contains
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -28,8 +28,10 @@ from fulmen.planner.reader import Reader
 from fulmen.planner.references import split_reference
 from fulmen.planner.requests import Rows, Times, naming_request, split_requests
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
+from fulmen.platform.ingest.nested import ABSENT, has_field, value_at, values_at, with_nested
 from fulmen.platform.ingest.readers import whole_table
-from fulmen.platform.ingest.values import read_value
+from fulmen.platform.ingest.rows import ColumnSelection
+from fulmen.platform.ingest.values import NoObject, read_value
 from fulmen.platform.registry.records import ItemKind, ModelColumn
 from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
@@ -275,13 +277,16 @@ class Engine:
         listed = None if candidates is None else read_candidates(candidates, program.fields, request)
         values = {}
         for field in program.fields:
-            if field.name not in request:
+            value = value_at(request, field.name) if "." in field.name else request.get(field.name, ABSENT)
+            if value is ABSENT:
                 continue
             if not (listed and field.per_candidate):
-                values[field] = read_value(request[field.name], field.type, f'the request field "{field.name}"')
+                values[field] = read_value(value, field.type, f'the request field "{field.name}"')
             # An older version of a feature, which a model still pins, may read that name from the request.
-            elif listed.size and not any(
-                other.name == field.name and not other.per_candidate for other in program.fields
+            elif (
+                listed.size
+                and _is_given(request, field.name)
+                and not any(other.name == field.name and not other.per_candidate for other in program.fields)
             ):
                 raise InputError(
                     f'"{field.name}" is a field of each candidate, but the request has it beside `candidates`. '
@@ -293,8 +298,11 @@ class Engine:
 def read_candidates(given: Any, fields: Sequence[Field], request: Mapping[str, object]) -> Candidates:
     """From a list of dicts or a table. Only the fields that features read are looked at."""
     wanted = [field for field in fields if field.per_candidate]
+    nested = {field.name: field.type for field in fields if "." in field.name}
     if hasattr(given, "__arrow_c_stream__"):
         table = whole_table(given)
+        if nested:
+            table = with_nested(table, ColumnSelection(nested, keep_others=True))
         for field in _request_fields_among(table.columns, fields):
             _require_repeated(table.columns[field.name], field, request)
         present = [field for field in wanted if field.name in table.columns]
@@ -303,14 +311,24 @@ def read_candidates(given: Any, fields: Sequence[Field], request: Mapping[str, o
         )
     if not isinstance(given, list | tuple) or not all(issubclass(kind, Mapping) for kind in set(map(type, given))):
         raise InputError('candidates is a list of dicts, as in [{"ad_id": 1}, {"ad_id": 2}], or a table')
-    for field in _request_fields_among(set().union(*given), fields):
-        _require_repeated([candidate[field.name] for candidate in given if field.name in candidate], field, request)
+    for field in _request_fields_among(set().union(nested, *given), fields):
+        if repeats := [candidate for candidate in given if _is_given(candidate, field.name)]:
+            _require_repeated(values_at(repeats, field.name), field, request)
     columns, lacking = {}, {}
     for field in wanted:
-        columns[field] = _read_candidate_column(list(map(methodcaller("get", field.name), given)), field)
+        columns[field] = _read_candidate_column(values_at(given, field.name), field)
         if columns[field].null_count:
-            lacking[field] = ~np.fromiter(map(contains, given, repeat(field.name)), np.bool_, len(given))
+            has = map(has_field if field.name in nested else contains, given, repeat(field.name))
+            lacking[field] = ~np.fromiter(has, np.bool_, len(given))
     return Candidates(len(given), columns, lacking)
+
+
+def _is_given(record: Mapping[str, object], name: str) -> bool:
+    """A null parent does not count, since a request and its candidates may each have some of that object's fields."""
+    if name in record:
+        return True
+    value = value_at(record, name)
+    return not (value is None or value is ABSENT or isinstance(value, NoObject))
 
 
 def _request_fields_among(names: Collection[str], fields: Sequence[Field]) -> list[Field]:
@@ -319,9 +337,12 @@ def _request_fields_among(names: Collection[str], fields: Sequence[Field]) -> li
 
 def _require_repeated(column: RawColumn, field: Field, request: Mapping[str, object]) -> None:
     """Candidates may hold a field of the request only if they repeat its value, as the rows of a join do."""
-    if field.name in request:
+    if has_field(request, field.name):
         with suppress(BadValue):
-            values, expected = read_column(column, field.type), read_column([request[field.name]], field.type)
+            values, expected = (
+                read_column(column, field.type),
+                read_column(values_at([request], field.name), field.type),
+            )
             if values.equals(expected.take(np.zeros(len(values), np.intp))):
                 return
     raise InputError(

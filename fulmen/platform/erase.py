@@ -255,7 +255,7 @@ def _erase_backfill_work(stores: Stores, source: str) -> list[str]:
 
 
 def _erasable_columns(source: Source) -> dict[str, DType]:
-    return {name: dtype for name, dtype in source.input_columns.items() if dtype.kind is not Kind.VECTOR}
+    return {name: dtype for name, dtype in source.input_columns.items() if dtype.kind is Kind.PLAIN}
 
 
 def _read_entity(source: Source, entity: Mapping[str, object]) -> pa.Table:

@@ -34,6 +34,7 @@ from fulmen.planner.program import Field, Program
 from fulmen.planner.result import CANDIDATES_PREFIX
 from fulmen.platform.eventlog.files import log_location
 from fulmen.platform.ingest.coerce import read_column
+from fulmen.platform.ingest.nested import values_at
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import Settings
 
@@ -118,7 +119,7 @@ def to_rows(program: Program, served: Sequence[Served], replica: str) -> pa.Tabl
 
 
 def _typed(field: Field, given: Sequence[Mapping[str, object]]) -> pa.Array:
-    return _storable(read_column([fields.get(field.name) for fields in given], field.type).combine_chunks())
+    return _storable(read_column(values_at(given, field.name), field.type).combine_chunks())
 
 
 def _lists(arrays: Sequence[pa.Array]) -> pa.LargeListArray:

@@ -16,6 +16,7 @@ from fulmen.operators.node import in_order
 from fulmen.planner.config import Config
 from fulmen.planner.outputs import RunResult
 from fulmen.platform.engine import Engine
+from fulmen.platform.ingest.nested import has_field
 from fulmen.platform.registry.replicas import GateFailure, GateRules
 from fulmen.platform.udf import SWITCHED_OFF
 from fulmen.serve.schemas import Query, QuerySelection
@@ -98,7 +99,6 @@ class _CanaryComparison:
         old_errors = old.errors if isinstance(old, RunResult) else {}
         was_ready = set(old.names).difference(old_errors) if isinstance(old, RunResult) else set()
         old_causes = set(old_errors.values())
-        given = set(query.request) | set.intersection(*map(set, query.candidates or [{}]))
         return {
             name: cause
             for name, cause in new.errors.items()
@@ -106,7 +106,7 @@ class _CanaryComparison:
             and name not in old_errors
             and (name in was_ready or cause not in old_causes)
             # Callers cannot send a new field before a feature asks for it.
-            and self._fields_of(name) <= given
+            and all(_is_sent(query, field) for field in self._fields_of(name))
         }
 
     def failure(self, rate: float) -> GateFailure | None:
@@ -169,3 +169,7 @@ def _milliseconds(engine: Engine, query: Query) -> float:
     started = time.perf_counter()
     _attempt(engine, query)
     return (time.perf_counter() - started) * 1e3
+
+
+def _is_sent(query: Query, field: str) -> bool:
+    return has_field(query.request, field) or all(has_field(candidate, field) for candidate in query.candidates or [{}])

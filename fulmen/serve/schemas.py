@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from starlette.responses import Response
 
 from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, suggestion
+from fulmen.operators.types import MAX_LIST_LENGTH
 from fulmen.planner.buffer import Budget, OverBudgetError
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import is_glob
@@ -26,6 +27,10 @@ KEY_HEADER = "Idempotency-Key"
 MAX_KEY_CHARACTERS = 255
 SECURITY_SCHEMES = {"token": {"type": "http", "scheme": "bearer", "description": "From `fulmen token create`."}}
 
+_FIELD_FORMS = (
+    f"A list is an array of up to {MAX_LIST_LENGTH:,} items. "
+    'A nested field is given as {"props": {"price": 1}} or as {"props.price": 1}.'
+)
 _RETRY_SOON = {"Retry-After": "1"}
 _STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422))
 _STATUS_DESCRIPTIONS = {
@@ -112,9 +117,9 @@ class Query(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"request": {}}]})
 
-    request: dict[str, Any] = Field(description="The request's fields, by name.")
+    request: dict[str, Any] = Field(description=f"The request's fields, by name. {_FIELD_FORMS}")
     candidates: list[dict[str, Any]] | None = Field(
-        default=None, description="Each candidate's fields, by name.", fail_fast=True
+        default=None, description=f"Each candidate's fields, by name. {_FIELD_FORMS}", fail_fast=True
     )
     features: list[str] | None = Field(
         default=None, description='Names, globs or versions ("name@3"). By default, every live feature.', fail_fast=True
@@ -290,8 +295,9 @@ def weigh_query(body: bytes, settings: Settings, kind: type[AnyQuery] = Query) -
         raise InputError(f"The body has to be one object, with no fields but {', '.join(kind.model_fields)}.")
     if kind is BatchQuery:
         _check_batch(size.objects[2], settings)
-    # Candidates are the objects at depth two. An object in a request's field counts too, but no feature can read one.
-    _check_candidates(size.objects[2], settings)
+    # Candidates are the objects at depth two. So are the parents of a request's nested fields, of which there are few.
+    if size.objects[2] > settings.max_candidates + _MAX_QUERY_FIELDS:
+        _check_candidates(size.objects[2], settings)
     return len(body) + _parsed_bytes(size.values, sum(size.objects) + size.deep_objects + size.fields, settings)
 
 

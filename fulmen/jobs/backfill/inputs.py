@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import chain
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -161,6 +162,8 @@ class _InputTypes:
 
     def add(self, input_name: str, block: RawRows) -> None:
         for name, column in block.columns.items():
+            if name in block.nested:
+                continue
             types = self._types.setdefault(name, set())
             if name in self._declared:
                 kind = _typed_as(block, column)
@@ -274,7 +277,20 @@ def _is_null(value: object) -> bool:
 
 
 def _from_objects(values: list[object]) -> pa.Array:
-    return pa.array([None if _is_null(value) else value for value in values])
+    values = [None if _is_null(value) else value for value in values]
+    try:
+        return pa.array(values)
+    except pa.ArrowNotImplementedError:
+        # Arrow makes no UUID inside a dict or a list.
+        return pa.array(list(map(_with_uuids_as_text, values)))
+
+
+def _with_uuids_as_text(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _with_uuids_as_text(field) for name, field in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_uuids_as_text, value))
+    return str(value) if isinstance(value, UUID) else value
 
 
 @dataclass(frozen=True)
@@ -451,7 +467,7 @@ def read_input(
         if fingerprinted:
             carried = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
             digests.add(carried | rows.fields | {time: pa.array(rows.times)})
-    columns = {name: digests.digest(name) for name in stream.schema.names}
+    columns = {name: digests.digest(name) for name in (*stream.schema.names, *names, time)}
     fingerprint = Fingerprint(count, time, columns, tuple(sorted({*names} - {time}))) if fingerprinted else None
     return InputSummary(categories.schema, layout, files, count, nbytes, earliest, latest, fingerprint)
 

@@ -24,7 +24,7 @@ from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.joins import key_of, lags_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, NOW, ROW_TIME, Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
-from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, from_micros
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, Kind, from_micros
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import TIME
 from fulmen.platform.eventlog.files import LogFile
@@ -194,7 +194,9 @@ class Sampler:
 
     def _logged_values(self, field: str, dtype: DType) -> pa.Array:
         """What callers have sent lately. It is empty if the request log has nothing but nulls for the field."""
-        columns = [column for name, column in self._logged_fields if name == field and column.type == arrow_type(dtype)]
+        logged = pa.large_list(arrow_type(dtype.element)) if dtype.kind is Kind.LIST else arrow_type(dtype)
+        columns = [column for name, column in self._logged_fields if name == field and column.type == logged]
+        columns = [column.cast(arrow_type(dtype)) for column in columns]
         values = pa.concat_arrays([pa.nulls(0, arrow_type(dtype)), *columns])
         if values.null_count == len(values):
             return values[:0]

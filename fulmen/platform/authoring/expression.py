@@ -63,9 +63,13 @@ def read_type(given: object, what: str) -> DType:
         return _TYPES[given]
     if isinstance(given, DType) and given.kind is Kind.VECTOR:
         return given
+    if get_origin(given) is list and get_args(given) in ((int,), (float,), (str,)):
+        return list_of(_TYPES[get_args(given)[0]])
+    if dict in (given, get_origin(given)):
+        raise DefinitionError(f'{what} is {given!r}. Declare each field of an object by its path, as in "props.price"')
     raise DefinitionError(
         f"{what} is {given!r}, which is not a type here. Use int, float, bool, str or datetime "
-        "(from datetime import datetime), without quotes, or fm.vector(n)"
+        "(from datetime import datetime), without quotes, or list[int], list[float], list[str] or fm.vector(n)"
     )
 
 

@@ -237,6 +237,11 @@ def _key_value(source: Source, column: str, given: object) -> Expression:
     value = as_operand(given, dtype)
     if dtype is DType.FLOAT and value._node.type is DType.INT:
         return value.cast(float)
+    if value._node.type.kind is Kind.LIST:
+        raise DefinitionError(
+            f"{source.name}.{column} is looked up with a list, which cannot be a key. Take one item with .get(), "
+            "or keep the events whose column is in the list with .where(column.is_in(items))"
+        )
     if value._node.type is not dtype:
         raise DefinitionError(
             f"{source.name}.{column} is {dtype}, and is looked up with {value._node.type}. "
@@ -266,8 +271,8 @@ def _read_key(key: Any, columns: Mapping[str, DType], owner: str) -> tuple[str, 
                 f"a key of {owner} is made of its columns other than the time, and {name!r} is not one."
                 f"{suggestion(str(name), columns)}"
             )
-        if columns[name].kind is Kind.VECTOR:
-            raise DefinitionError(f'"{name}" is a vector, so it cannot be part of a key of {owner}')
+        if columns[name].kind is not Kind.PLAIN:
+            raise DefinitionError(f'"{name}" is a {columns[name].kind.value}, so it cannot be part of a key of {owner}')
     if not names or len(set(names)) < len(names):
         raise DefinitionError(f"a key of {owner} names one or more columns, each once, not {key!r}")
     return tuple(sorted(names))

@@ -6,7 +6,7 @@ The rows are numbered by file and then by row, as the event log would number the
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -18,9 +18,10 @@ from fulmen.operators.types import DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.connectors.connector import Connector, Split
 from fulmen.platform.connectors.parquet import ParquetReader
-from fulmen.platform.ingest.coerce import BadValue, read_column
+from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions, needs_inference
+from fulmen.platform.ingest.nested import with_nested
 from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, lacks_columns
 from fulmen.platform.source import Source
 from fulmen.platform.versions import deciding_columns, is_delete
@@ -141,8 +142,12 @@ class _SourceFile:
         #: What the file calls each column, which may differ in case or spacing from its declared name.
         self._titles = dict(zip(wanted.named(label, reader.schema.names), reader.schema.names, strict=True))
         self._constants = dict(zip(wanted.named(label, list(given)), given.values(), strict=True))
-        self._stored = {name: self._titles[name] for name in self._types if name in self._titles}
+        self._wanted = ColumnSelection(self._types)
+        self._stored = {name: title for name, title in self._titles.items() if self._wanted.keeps(name)}
         self.header = tuple(self._titles | self._constants)
+        if wanted.parents:
+            head = self._no_rows(wanted)
+            self.header = tuple(dict.fromkeys([*head.names, *sorted(head.unseen), *self._constants]))
         if self._time is not None and self._time not in self.header:
             raise lacks_columns(label, [self._time], "as the time of each row", self.header, wanted.types)
 
@@ -188,15 +193,23 @@ class _SourceFile:
     def _blocks(self, group: int) -> Iterator[RawRows]:
         first = 1 + self.starts[group]
         for batch, count in self._reader.batches(list(self._stored.values()), _BATCH_ROWS, group):
-            columns = {name: pa.chunked_array([self._column(batch, name, count)]) for name in self._types}
-            yield RawRows(list(columns), columns, count, first.__add__)
+            stored: dict[str, RawColumn] = {
+                name: pa.chunked_array([batch[title]]) for name, title in self._stored.items()
+            }
+            block = with_nested(RawRows(list(stored), stored, count, first.__add__), self._wanted)
+            others = {name: self._constant(name, count) for name in self._types if name not in block.columns}
+            yield replace(block, columns=block.columns | others)
             first += count
 
-    def _column(self, batch: Mapping[str, pa.Array], name: str, count: int) -> pa.Array:
-        if name in self._stored:
-            return batch[self._stored[name]]
-        # A column that neither the file nor its path gives is null.
-        return pa.repeat(pa.scalar(self._constants.get(name), pa.string()), count)
+    def _no_rows(self, wanted: ColumnSelection) -> RawRows:
+        """An empty block, for the names and types of the columns, nested ones too."""
+        kept = {name: self._reader.schema.field(title) for name, title in self._titles.items() if wanted.keeps(name)}
+        columns: dict[str, RawColumn] = {name: pa.chunked_array([], field.type) for name, field in kept.items()}
+        return with_nested(RawRows(list(self._titles), columns, 0), wanted)
+
+    def _constant(self, name: str, count: int) -> RawColumn:
+        """A column that neither the file nor its path gives is null."""
+        return pa.chunked_array([pa.repeat(pa.scalar(self._constants.get(name), pa.string()), count)])
 
     @cached_property
     def _formats(self) -> ColumnFormats:
@@ -206,7 +219,10 @@ class _SourceFile:
 
         formats = ColumnFormats(Input(self._label, blocks, {}), self._types, ReadOptions())
         # A task reads only a part of the file, but formats are inferred from all of it. The snapshot checked the times.
-        kinds = {name: self._reader.schema.field(title).type for name, title in self._stored.items()}
+        head = self._no_rows(self._wanted)
+        # A field of JSON text may hold anything.
+        kinds = dict.fromkeys(head.unseen, pa.string())
+        kinds |= {name: getattr(column, "type", pa.string()) for name, column in head.columns.items()}
         if any(needs_inference(kind, self._types[name]) for name, kind in kinds.items() if name != self._time):
             formats.read_ahead()
         return formats

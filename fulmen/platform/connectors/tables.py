@@ -20,6 +20,7 @@ from fulmen.platform.connectors.database import DATABASE_SCHEMES, NUMERIC, Datab
 from fulmen.platform.connectors.parquet import metadata_of
 from fulmen.platform.ingest.folders import DELTA, ICEBERG, ICEBERG_METADATA, table_at
 from fulmen.platform.ingest.formats import ReadOptions
+from fulmen.platform.ingest.nested import input_with_nested
 from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, from_batches
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import require_extra
@@ -103,7 +104,7 @@ class TableInput:
         return None if files is None else type(self)(self._connector, files)
 
     def input(self, wanted: ColumnSelection, options: ReadOptions) -> Input:
-        return Input(self.path, lambda: self._blocks(wanted), {})
+        return input_with_nested(Input(self.path, lambda: self._blocks(wanted), {}), wanted)
 
     def _blocks(self, wanted: ColumnSelection) -> Iterator[RawRows]:
         names = wanted.named(self.path, self._schema.names)

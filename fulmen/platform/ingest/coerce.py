@@ -1,11 +1,12 @@
 """Reads a whole column as its declared type.
 
 `values.convert` has the rules for one value. Arrow's kernels convert a column only where they are known to give the
-same values: plain numbers and times, typed columns, and lists of numbers. Each such fast path raises ArrowInvalid or
+same values: plain numbers and times, typed columns, lists and vectors. Each such fast path raises ArrowInvalid or
 returns None if it meets anything else, and the column's distinct values then go through `convert`.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import chain
 from types import NoneType
@@ -15,8 +16,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fulmen.operators.types import DAY, SECOND, TIME_MAX, TIME_MIN, DType, Kind, Scalar, from_micros, to_micros
+from fulmen.operators.types import (
+    DAY,
+    MAX_LIST_LENGTH,
+    SECOND,
+    TIME_MAX,
+    TIME_MIN,
+    DType,
+    Kind,
+    Scalar,
+    from_micros,
+    to_micros,
+)
 from fulmen.planner.arrow import ARROW_TYPES, arrow_type, bits, is_valid, unpack
+from fulmen.platform.ingest.lists import TOO_LONG, parse_plain_lists
 from fulmen.platform.ingest.times import (
     DAY_FIRST,
     IN_REQUEST,
@@ -27,7 +40,15 @@ from fulmen.platform.ingest.times import (
     in_zone,
     unit_by_size,
 )
-from fulmen.platform.ingest.values import EXACT_INTEGER_LIMITS, INFINITE_TIMES, NULL_WORDS, convert, show
+from fulmen.platform.ingest.values import (
+    EXACT_INTEGER_LIMITS,
+    INFINITE_TIMES,
+    NULL_WORDS,
+    PLAIN_ITEMS,
+    convert,
+    is_flat_array,
+    show,
+)
 
 #: Collects, by row, a text that quotes the value and gives the reason. With None, the first bad value raises.
 Problems: TypeAlias = dict[int, str] | None
@@ -42,7 +63,7 @@ _TEXT_CHUNK_ROWS = 2**16
 #: Where the dashes stand among the 32 hexadecimal digits of a UUID.
 _UUID_DASHES = (8, 12, 16, 20)
 _UNIT_MICROS = {"day": DAY, "s": SECOND, "ms": 1000, "us": 1}
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _JSON_NUMBER = r"\s*-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?\s*"
 _JSON_NUMBERS = rf"^\[{_JSON_NUMBER}(,{_JSON_NUMBER})*\]$"
 _TRIAL_ROWS = 100
@@ -75,9 +96,11 @@ def read_column(
     column: RawColumn, dtype: DType, options: ParseOptions = IN_REQUEST, problems: Problems = None
 ) -> pa.ChunkedArray:
     """The column in the canonical Arrow type of `dtype`. A bad value raises BadValue, or is null and in `problems`."""
+    if isinstance(column, list) and len(column) <= FEW_VALUES:
+        return _convert_each(column, dtype, options, problems)
+    if dtype.kind is Kind.LIST and (lists := _as_arrow_lists(column, dtype)) is not None:
+        return _read_lists(lists, dtype, problems)
     if isinstance(column, list):
-        if len(column) <= FEW_VALUES:
-            return _convert_each(column, dtype, options, problems)
         is_vector = dtype.kind is Kind.VECTOR
         typed = _read_plain_vectors(column, dtype) if is_vector else _from_uniform_objects(column)
         if typed is None:
@@ -161,6 +184,28 @@ def decoded(text: pa.ChunkedArray) -> list[object]:
     return [None if value is None else value.decode(errors="surrogateescape") for value in values]
 
 
+def cells_of(column: RawColumn, rows: list[int]) -> list[Any]:
+    """Some of a column's values as Python objects, even those that Python cannot hold."""
+    if isinstance(column, list):
+        return [column[row] for row in rows]
+    values = unwrap(column).take(pa.array(rows, pa.int64()))
+    if is_text(values.type):
+        return decoded(values)
+    if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+        counts, unit = counts_of(values)
+        outside: dict[int, str] = {}
+        times = read_column(values, DType.DATETIME, problems=outside).cast(pa.timestamp("us")).to_pylist()
+        zone = "" if getattr(values.type, "tz", None) is None else "Z"
+        return [
+            f"{counts[row]} {unit} since 1970" if row in outside else time and time.isoformat() + zone
+            for row, time in enumerate(times)
+        ]
+    try:
+        return list(values.to_pylist())
+    except (ValueError, OverflowError):
+        return [values[row : row + 1].to_string() for row in range(len(values))]
+
+
 def _nulls(column: pa.ChunkedArray, dtype: DType) -> pa.ChunkedArray:
     return pa.chunked_array([pa.nulls(len(column), arrow_type(dtype))])
 
@@ -179,6 +224,8 @@ def _from_uniform_objects(values: list[object]) -> pa.ChunkedArray | None:
 def _read_plain(column: pa.ChunkedArray, dtype: DType, options: ParseOptions) -> pa.ChunkedArray | None:
     if dtype.kind is Kind.VECTOR:
         return _read_plain_vectors(column, dtype)
+    if dtype.kind is Kind.LIST:
+        return None
     if is_text(column.type):
         return _as_string(column) if dtype is DType.STR else _parse_plain(column, dtype, options)
     if dtype is DType.DATETIME:
@@ -220,7 +267,7 @@ def _convert_distinct(
     column: pa.ChunkedArray, dtype: DType, options: ParseOptions, problems: Problems
 ) -> pa.ChunkedArray:
     kind = column.type
-    if dtype.kind is Kind.VECTOR and holds_flat_lists(kind):
+    if dtype.kind is Kind.VECTOR and _holds_flat_lists(kind):
         return _convert_each(column.to_pylist(), dtype, options, problems)
     if not (is_number(kind) or is_text(kind) or _is_binary(kind) or pa.types.is_boolean(kind)):
         flag(problems, column.is_valid(), lambda _: f"a value of the Arrow type {kind} cannot be read as {dtype}")
@@ -257,9 +304,9 @@ def _convert_each(values: Sequence[object], dtype: DType, options: ParseOptions,
                 raise BadValue(row, f"{show(value)} {reason}") from None
             problems[row] = f"{show(value)} {reason}"
             converted.append(None)
-    is_vector = dtype.kind is Kind.VECTOR
+    is_plain = dtype.kind is Kind.PLAIN
     array = (
-        unpack(dtype, pa.array(converted, pa.large_binary())) if is_vector else pa.array(converted, ARROW_TYPES[dtype])
+        pa.array(converted, ARROW_TYPES[dtype]) if is_plain else unpack(dtype, pa.array(converted, pa.large_binary()))
     )
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
 
@@ -353,6 +400,67 @@ def _naive(micros: int) -> datetime:
     return from_micros(micros).replace(tzinfo=None)
 
 
+def _as_arrow_lists(column: RawColumn, dtype: DType) -> pa.ChunkedArray | None:
+    """The column as Arrow's lists, whose items may have any type. None if its values have to be read one by one."""
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if isinstance(column, list):
+            kinds = set(map(type, column)) - {NoneType}
+            if kinds != {str}:
+                return _lists_from_objects(column, kinds, dtype)
+            column = pa.chunked_array([pa.array(column, pa.large_string())])
+        column = unwrap(column)
+        if isinstance(column.type, pa.FixedShapeTensorType) and len(column.type.shape) == 1:
+            return pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type)
+        if is_text(column.type) and column.null_count < len(column):
+            return parse_plain_lists(column, dtype)
+        if isinstance(column.type, LIST_TYPES):
+            return column
+    return None
+
+
+def _lists_from_objects(values: list[Any], kinds: set[type], dtype: DType) -> pa.ChunkedArray | None:
+    if np.ndarray in kinds:
+        values = [value.tolist() if is_flat_array(value) else value for value in values]
+        kinds = set(map(type, values)) - {NoneType}
+    # Left to itself, Arrow would read True among floats as 1.0, and 1.5 among ints as 1.
+    if kinds <= {list, tuple}:
+        items = set(map(type, chain.from_iterable(filter(None, values))))
+        # pandas makes floats of the ints in a column of lists that has a null item.
+        for element in (dtype.element, DType.FLOAT) if dtype.element is DType.INT else (dtype.element,):
+            if items <= PLAIN_ITEMS[element]:
+                kind = pa.large_string() if element is DType.STR else ARROW_TYPES[element]
+                return pa.chunked_array([pa.array(values, pa.large_list(kind))])
+    return None
+
+
+def _read_lists(column: pa.ChunkedArray, dtype: DType, problems: Problems) -> pa.ChunkedArray:
+    """Reads the items of many lists as one column."""
+    chunks = []
+    for start in range(0, len(column), _TEXT_CHUNK_ROWS):
+        lists = column.slice(start, _TEXT_CHUNK_ROWS)
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        refused = dict.fromkeys(np.flatnonzero(lengths > MAX_LIST_LENGTH).tolist(), f"the list {TOO_LONG}")
+        if refused and problems is None:
+            raise BadValue(start + min(refused), refused[min(refused)])
+        offsets, is_null = np.append(0, lengths.cumsum()), lists.is_null().to_numpy().copy()
+        bad_items: dict[int, str] = {}
+        try:
+            items = read_column(pc.list_flatten(lists), dtype.element, problems=None if problems is None else bad_items)
+        except BadValue as bad:
+            row = int(offsets.searchsorted(bad.row, "right")) - 1
+            raise BadValue(start + row, f"the list has a bad item: {bad}") from None
+        for item, text in sorted(bad_items.items()):
+            refused.setdefault(int(offsets.searchsorted(item, "right")) - 1, f"the list has a bad item: {text}")
+        if problems is not None:
+            problems.update({start + row: text for row, text in refused.items()})
+        read = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items.combine_chunks(), mask=pa.array(is_null))
+        if refused:
+            is_null[list(refused)] = True
+            read = read.take(pa.array(np.arange(len(read)), mask=is_null))
+        chunks.append(read)
+    return pa.chunked_array(chunks, arrow_type(dtype))
+
+
 def _read_plain_vectors(column: pa.ChunkedArray | list[object], dtype: DType) -> pa.ChunkedArray | None:
     """None unless each value is null, or a list of the right count of numbers, or such a list as JSON text."""
     try:
@@ -362,11 +470,11 @@ def _read_plain_vectors(column: pa.ChunkedArray | list[object], dtype: DType) ->
         return None
 
 
-def holds_flat_lists(kind: pa.DataType) -> bool:
+def _holds_flat_lists(kind: pa.DataType) -> bool:
     """Whether the type is a list of what might be numbers, so that its values are worth reading one by one."""
     if isinstance(kind, pa.FixedShapeTensorType):
         kind = kind.storage_type if len(kind.shape) == 1 else kind
-    if not isinstance(kind, _LIST_TYPES):
+    if not isinstance(kind, LIST_TYPES):
         return False
     item = kind.value_type
     is_number = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_decimal(item)
@@ -400,7 +508,7 @@ def _as_lists(array: pa.Array) -> pa.Array:
 
 
 def _from_lists(lists: pa.Array, dtype: DType) -> pa.Array:
-    item = lists.type.value_type if isinstance(lists.type, _LIST_TYPES) else pa.null()
+    item = lists.type.value_type if isinstance(lists.type, LIST_TYPES) else pa.null()
     if not (pa.types.is_floating(item) or pa.types.is_integer(item)):
         raise pa.ArrowInvalid("not lists of numbers")
     if pc.any(pc.not_equal(pc.list_value_length(lists), dtype.width)).as_py():

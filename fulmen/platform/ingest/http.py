@@ -17,9 +17,10 @@ import pyarrow.compute as pc
 
 from fulmen.errors import InputError
 from fulmen.operators.types import Kind
-from fulmen.platform.ingest.coerce import holds_flat_lists
+from fulmen.platform.ingest.coerce import LIST_TYPES
 from fulmen.platform.ingest.csv import Lines, read_csv, read_lines
 from fulmen.platform.ingest.formats import ReadOptions
+from fulmen.platform.ingest.nested import with_nested
 from fulmen.platform.ingest.readers import ARROW_FILE, ARROW_STREAM, DAMAGE, GZIP, read_json
 from fulmen.platform.ingest.rows import ColumnSelection, Input, RawRows, from_table
 
@@ -79,7 +80,7 @@ def read_body(body: Body, wanted: ColumnSelection) -> Input:
     blocks = []
     for block in found:
         budget.spend(block.count * row_bytes)
-        blocks.append(block)
+        blocks.append(with_nested(block, wanted))
         if block.broken:
             break
     return Input(_NAME, blocks.__iter__, notes, "request")
@@ -135,10 +136,23 @@ def _read_arrow(content: bytes, wanted: ColumnSelection, budget: _SizeBudget) ->
         for column, position in positions.items():
             array = batch.column(position)
             decoded.spend(_ARRAY_BYTES + len(array))
-            _check(f'{_NAME}, column "{column}"', array, decoded)
+            place = f'{_NAME}, column "{column}"'
+            if wanted.parent_named(column) is None and _is_composite(array.type):
+                raise _unreadable_type(place, array.type)
+            _check(place, array, decoded)
             chunks[column].append(array)
     columns = {column: pa.chunked_array(chunks[column], reader.schema.types[at]) for column, at in positions.items()}
     return replace(head, columns=columns, count=count)
+
+
+def _is_composite(kind: pa.DataType) -> bool:
+    """Whether it is more than a plain value or a list of those."""
+    kind = kind.value_type if isinstance(kind, LIST_TYPES) else kind
+    return bool(pa.types.is_nested(kind)) and not pa.types.is_run_end_encoded(kind)
+
+
+def _unreadable_type(place: str, kind: pa.DataType) -> InputError:
+    return InputError(f"{place}: no declared type can hold the Arrow type {str(kind)[:200]}.")
 
 
 def _check(place: str, array: pa.Array, budget: _SizeBudget) -> int:
@@ -162,12 +176,18 @@ def _check(place: str, array: pa.Array, budget: _SizeBudget) -> int:
         budget.spend(int(views[::4].sum(dtype=np.uint64)))
         array.validate(full=True)
         return int(views[::4].max(initial=0))
-    if pa.types.is_nested(kind) and not holds_flat_lists(kind):
-        raise InputError(f"{place}: no declared type can hold the Arrow type {str(kind)[:200]}.")
+    if pa.types.is_struct(kind):
+        budget.spend(kind.num_fields * (_ARRAY_BYTES + len(array)))
+        largest = sum(_check(place, array.field(number), budget) for number in range(kind.num_fields))
+        array.validate(full=True)
+        return max(_CELL_BYTES, largest)
+    if pa.types.is_union(kind):
+        raise _unreadable_type(place, kind)
+    item_bytes = max(_CELL_BYTES, _check(place, array.values, budget)) if pa.types.is_nested(kind) else 0
     array.validate(full=True)
-    if pa.types.is_nested(kind):
-        item_bytes = max(_CELL_BYTES, _check(place, array.values, budget))
-        lengths = pc.list_value_length(array).cast(pa.float64(), safe=False)
+    if item_bytes:
+        lengths = pc.pairwise_diff(array.offsets) if pa.types.is_map(kind) else pc.list_value_length(array)
+        lengths = lengths.cast(pa.float64(), safe=False)
         budget.spend(int(pc.sum(lengths).as_py() or 0) * item_bytes)
         return int(pc.max(lengths).as_py() or 0) * item_bytes
     if _has_offsets(kind):

@@ -32,13 +32,14 @@ import pyarrow.json
 
 from fulmen.errors import InputError
 from fulmen.operators.types import DType, Kind
-from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.planner.arrow import arrow_type
 from fulmen.platform.connectors.parquet import ParquetReader
 from fulmen.platform.connectors.tables import TableInput, table_input
 from fulmen.platform.ingest.coerce import RawColumn
 from fulmen.platform.ingest.csv import FORMATS, Lines, read_csv, read_lines
 from fulmen.platform.ingest.folders import data_files, folder_columns, refuse_files_of_tables
 from fulmen.platform.ingest.formats import ReadOptions, needs_inference
+from fulmen.platform.ingest.nested import input_with_nested
 from fulmen.platform.ingest.rows import (
     BrokenRow,
     ColumnSelection,
@@ -186,12 +187,14 @@ def _parse_plain(name: str, text: bytes, lines: Sequence[bytes], wanted: ColumnS
 def _spelled_as(wanted: ColumnSelection, column: str, sample: object) -> pa.DataType:
     dtype = wanted.types.get(column)
     if dtype is None:
+        if isinstance(sample, dict) and not wanted.keep_others and (parent := wanted.parent_named(column)):
+            return pa.struct({key: _spelled_as(wanted, f"{parent}.{key}", value) for key, value in sample.items()})
         return _PLAIN_TYPES[type(sample)] if wanted.keep_others else pa.infer_type([sample])
     if isinstance(sample, str):
         return pa.string()
     if dtype is DType.DATETIME:
         return pa.int64() if isinstance(sample, int) else pa.string()
-    return pa.list_(pa.float64()) if dtype.kind is Kind.VECTOR else ARROW_TYPES[dtype]
+    return pa.list_(pa.float64()) if dtype.kind is Kind.VECTOR else arrow_type(dtype)
 
 
 def _read_document(name: str, text: str, first_line: int, wanted: ColumnSelection) -> Iterator[RawRows]:
@@ -306,7 +309,7 @@ class InputFile:
 
     def input(self, wanted: ColumnSelection, options: ReadOptions) -> Input:
         notes: dict[str, None] = {}
-        return Input(str(self.path), lambda: self._blocks(wanted, options, notes), notes)
+        return input_with_nested(Input(str(self.path), lambda: self._blocks(wanted, options, notes), notes), wanted)
 
     @cached_property
     def format(self) -> Literal["Parquet", "Arrow", "JSON", "CSV"] | None:
@@ -504,6 +507,10 @@ def files_in(
 
 
 def from_memory(data: object, wanted: ColumnSelection) -> Input:
+    return input_with_nested(_from_memory(data, wanted), wanted)
+
+
+def _from_memory(data: object, wanted: ColumnSelection) -> Input:
     if isinstance(data, list | tuple):
         return _whole("the list", from_records("the list", data, wanted, range(1, len(data) + 1)))
     if _is_pandas(data):
@@ -563,7 +570,8 @@ def _slices(table: pa.Table, wanted: ColumnSelection) -> Iterator[RawRows]:
 def _from_stream(reader: pa.RecordBatchReader, wanted: ColumnSelection) -> Input:
     """A stream can be read only once. If its spelling may have to be settled by reading ahead, it goes to a file."""
     kinds = dict(zip(wanted.named(_TABLE, reader.schema.names), reader.schema.types, strict=True))
-    if not any(needs_inference(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items()):
+    may_read_ahead = any(needs_inference(kinds.get(name, pa.null()), dtype) for name, dtype in wanted.types.items())
+    if not (may_read_ahead or any(map(wanted.parent_named, kinds))):
         return Input(_TABLE, lambda: from_batches(_TABLE, reader.schema, _batches(reader), wanted), {}, "memory")
 
     def blocks() -> Iterator[RawRows]:

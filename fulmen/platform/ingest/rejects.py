@@ -10,18 +10,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from itertools import count
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fulmen.errors import InputError, StorageError
-from fulmen.operators.types import DType
-from fulmen.platform.ingest.coerce import RawColumn, counts_of, decoded, is_text, read_column, unwrap
+from fulmen.platform.ingest.coerce import cells_of as cells_of
 from fulmen.platform.ingest.csv import CSV_NULLS
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.readers import JSON_SUFFIXES
 from fulmen.platform.ingest.rows import PROBLEM_COLUMN
+from fulmen.platform.ingest.values import GivenTwice, NoObject
 from fulmen.platform.runtime.fs import publish
 
 _OTHER_FORMATS = {".parquet", ".arrow", ".arrows", ".feather", ".gz", ".zip", ".bz2", ".xz", ".zst", ".xlsx"}
@@ -105,28 +104,6 @@ class Rejects:
         return self._separator.join(map(_csv_cell, values)) + "\n"
 
 
-def cells_of(column: RawColumn, rows: list[int]) -> list[Any]:
-    """Some of a column's values as Python objects, even those that Python cannot hold."""
-    if isinstance(column, list):
-        return [column[row] for row in rows]
-    values = unwrap(column).take(pa.array(rows, pa.int64()))
-    if is_text(values.type):
-        return decoded(values)
-    if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
-        counts, unit = counts_of(values)
-        outside: dict[int, str] = {}
-        times = read_column(values, DType.DATETIME, problems=outside).cast(pa.timestamp("us")).to_pylist()
-        zone = "" if getattr(values.type, "tz", None) is None else "Z"
-        return [
-            f"{counts[row]} {unit} since 1970" if row in outside else time and time.isoformat() + zone
-            for row, time in enumerate(times)
-        ]
-    try:
-        return list(values.to_pylist())
-    except (ValueError, OverflowError):
-        return [values[row : row + 1].to_string() for row in range(len(values))]
-
-
 def _csv_cell(value: object) -> str:
     value = _plain(value)
     if value is None:
@@ -143,6 +120,11 @@ def _json(value: object) -> str:
 
 
 def _plain(value: object) -> object:
+    # These are written so that they stay bad values until they are mended.
+    if isinstance(value, NoObject):
+        return {value.parent: value.value}
+    if isinstance(value, GivenTwice):
+        return {"flat": value.value, "nested": value.other}
     if isinstance(value, np.ndarray | np.number | np.bool_):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):

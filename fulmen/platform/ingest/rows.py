@@ -43,6 +43,18 @@ class ColumnSelection:
         counts = Counter(map(_loosely, self.types))
         return {_loosely(name): name for name in self.types if counts[_loosely(name)] == 1}
 
+    @cached_property
+    def parents(self) -> dict[str, str]:
+        """The objects that may hold a nested column, such as `a` and `a.b` for `a.b.c`, by name and in lower case."""
+        paths = {name[:end] for name in self.types if "." in name for end, mark in enumerate(name) if mark == "."}
+        return {path.casefold(): path for path in sorted(paths)} | {path: path for path in paths}
+
+    def parent_named(self, title: str) -> str | None:
+        return self.parents.get(title) or self.parents.get(title.casefold())
+
+    def below(self, parent: str) -> list[str]:
+        return [name for name in self.types if name.startswith(f"{parent}.")]
+
     def meant_by(self, title: str) -> str | None:
         """The declared column that a title spells, in any case and with or without spaces."""
         return title if title in self.types else self._by_loose_name.get(_loosely(title))
@@ -63,7 +75,9 @@ class ColumnSelection:
         return names
 
     def keeps(self, name: str) -> bool:
-        return name in self.types or (self.keep_others and name != PROBLEM_COLUMN)
+        if name in self.types or (self.keep_others and name != PROBLEM_COLUMN):
+            return True
+        return self.parent_named(name) is not None
 
 
 class BrokenRow(NamedTuple):
@@ -96,6 +110,10 @@ class RawRows:
     broken: Sequence[BrokenRow] = ()
     #: The rows in the whole input, if they are known without reading it.
     total: int | None = None
+    #: The columns that were taken out of structs or objects, and are none of the input's own.
+    nested: Collection[str] = ()
+    #: Nested columns that `names` may lack only because no object of this block has that field.
+    unseen: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -182,8 +200,13 @@ def lacks_columns(
 def misspelling_of(name: str, names: Collection[str], known: Collection[str]) -> str | None:
     """The one of `names`, other than the `known` ones, that is nearly this name."""
     others = {_loosely(other): other for other in list(names)[:_MAX_NAMES_COMPARED] if other not in known}
-    nearest = get_close_matches(_loosely(name), others, n=1, cutoff=_NEARLY_THE_SAME)
-    return others[nearest[0]] if nearest else None
+    for nearest in get_close_matches(_loosely(name), others, n=_MAX_NAMES, cutoff=_NEARLY_THE_SAME):
+        # The long name of a parent must not make its fields look alike.
+        (parent, _, field), (other_parent, _, other) = name.rpartition("."), others[nearest].rpartition(".")
+        is_sibling = bool(parent) and parent == other_parent
+        if not is_sibling or get_close_matches(_loosely(field), [_loosely(other)], cutoff=_NEARLY_THE_SAME):
+            return others[nearest]
+    return None
 
 
 def _not_a_record(number: int, value: object) -> BrokenRow:

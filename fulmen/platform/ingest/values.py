@@ -8,14 +8,18 @@ import math
 import re
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from types import NoneType
 from typing import Any
 from uuid import UUID
 
 import numpy as np
 
 from fulmen.errors import InputError
-from fulmen.operators.types import INT_MAX, INT_MIN, DType, Kind, Scalar
+from fulmen.operators.types import INT_MAX, INT_MIN, MAX_LIST_LENGTH, DType, Kind, Scalar
+from fulmen.platform.ingest.lists import TOO_LONG, pack_list, parse_list
 from fulmen.platform.ingest.times import (
     IN_REQUEST,
     ParseError,
@@ -49,8 +53,31 @@ _SHORTENED_FROM = 10**11
 _BOOLS = {"true": True, "false": False, "1": True, "0": False}
 _BOOLS_IN_ROWS = _BOOLS | dict.fromkeys(["t", "yes", "y", "1.0"], True) | dict.fromkeys(["f", "no", "n", "0.0"], False)
 
+#: The Python types that the items of a list may have as they are.
+PLAIN_ITEMS: dict[DType, set[type]] = {
+    DType.INT: {int, NoneType},
+    DType.FLOAT: {float, int, NoneType},
+    DType.STR: {str, NoneType},
+}
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
+
+
+@dataclass(frozen=True)
+class NoObject:
+    """Stands for a nested field whose parent has this value, which is no object."""
+
+    value: object
+    parent: str
+
+
+@dataclass(frozen=True)
+class GivenTwice:
+    """Stands for a field that a row has both flat and nested."""
+
+    value: object
+    other: object
 
 
 def read_value(value: object, dtype: DType, what: str) -> Scalar:
@@ -65,15 +92,22 @@ def convert(value: object, dtype: DType, options: ParseOptions = IN_REQUEST) -> 
     """`read_value` for callers that name the place themselves. Raises ParseError."""
     if value is None:
         return None
-    if type(value) not in (int, str) and _is_missing(value):
-        return None
+    if type(value) not in (int, str):
+        if is_missing(value):
+            return None
+        if type(value) is NoObject:
+            raise ParseError(f'is the value of "{value.parent}", which has to be an object with fields')
+        if type(value) is GivenTwice:
+            return _read_agreed(value, dtype, options)
     if dtype is DType.STR:
         text = _read_str(value)
         return None if text in options.null_values else text
     if options.in_rows and isinstance(value, str) and value.strip().lower() in NULL_WORDS:
         return None
     try:
-        return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _READERS[dtype](value, options)
+        if dtype.kind is Kind.PLAIN:
+            return _READERS[dtype](value, options)
+        return _read_vector(value, dtype.width) if dtype.kind is Kind.VECTOR else _read_list(value, dtype.element)
     except ParseError:
         if isinstance(value, str) and value in options.null_values:
             return None
@@ -82,12 +116,23 @@ def convert(value: object, dtype: DType, options: ParseOptions = IN_REQUEST) -> 
 
 def show(value: object) -> str:
     """A value as an error quotes it: short, and with control characters escaped."""
+    if isinstance(value, NoObject | GivenTwice):
+        return show(value.value)
     if isinstance(value, int) and value.bit_length() > 256:
         return f"a number of {value.bit_length()} bits"
     return _short.repr(value.item() if isinstance(value, np.number | np.bool_) else value)
 
 
-def _is_missing(value: object) -> bool:
+def _read_agreed(given: GivenTwice, dtype: DType, options: ParseOptions) -> Scalar:
+    first = convert(given.value, dtype, options)
+    with suppress(ParseError):
+        second = convert(given.other, dtype, options)
+        if first is None or second is None or first == second:
+            return second if first is None else first
+    raise ParseError(f"differs from {show(given.other)}, and the field is given twice: flat and nested. Keep one")
+
+
+def is_missing(value: object) -> bool:
     if isinstance(value, float | np.floating):
         return not math.isfinite(value)
     if isinstance(value, Decimal):
@@ -214,6 +259,31 @@ def _read_element(element: object) -> Scalar:
         return convert(element, DType.FLOAT)
     except ParseError:
         raise ParseError(f"is not a vector: {show(element)} is not a float") from None
+
+
+def _read_list(value: Any, element: DType) -> bytes | None:
+    if isinstance(value, str) and (value := parse_list(value, element)) is None:
+        return None
+    if not (isinstance(value, list | tuple) or is_flat_array(value)):
+        raise ParseError(f"is not a list of {element}")
+    if len(value) > MAX_LIST_LENGTH:
+        raise ParseError(TOO_LONG)
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    if (kinds := set(map(type, items))) <= PLAIN_ITEMS[element]:
+        with suppress(OverflowError, UnicodeError):
+            return pack_list(items, element, NoneType in kinds)
+    read = []
+    for item in items:
+        try:
+            read.append(convert(item, element))
+        except ParseError as reason:
+            raise ParseError(f"has a bad item: {show(item)} {reason}") from None
+    return pack_list(read, element, has_nulls=True)
+
+
+def is_flat_array(value: object) -> bool:
+    """An array of times does not count, since its `tolist` may give ints."""
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind not in "mM"
 
 
 def _read_datetime(value: Any, options: ParseOptions) -> int | None:

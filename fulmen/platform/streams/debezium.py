@@ -15,6 +15,7 @@ from typing import Any
 
 from fulmen.operators.types import DAY, TIME_MAX, DType, from_micros
 from fulmen.planner.layout import TOMBSTONE
+from fulmen.platform.ingest.nested import ABSENT, value_at
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.ingest.times import ParseError, ParseOptions
 from fulmen.platform.ingest.values import convert, show
@@ -119,6 +120,7 @@ class ChangeReader:
         #: The column that orders the rows of one key or id, unless the time of ingest does.
         order = source.time if source.kind == "table" else source.updated_at
         self._order = order if order in columns else None
+        self._nested = [name for name in columns if "." in name]
         self._times = [name for name, dtype in columns.items() if dtype is DType.DATETIME]
 
     def row(self, envelope: Any) -> dict[str, Any] | None:
@@ -160,6 +162,7 @@ class ChangeReader:
         # An exact name goes before one in another case. No message may set the log's own columns.
         row = {name: value for title, value in image.items() if (name := self._declared(title)) and name != TOMBSTONE}
         row |= {name: image[name] for name in row.keys() & image.keys()}
+        row |= {name: value for name in self._nested if (value := value_at(image, name)) is not ABSENT}
         for name in self._times:
             if type(days := row.get(name)) is int and days and abs(days) < _MAX_DAYS:
                 with suppress(OverflowError):

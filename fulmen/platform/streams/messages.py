@@ -19,6 +19,7 @@ import pyarrow as pa
 from fulmen.errors import InputError, listed
 from fulmen.planner.layout import TOMBSTONE
 from fulmen.platform.eventlog.append import BatchPart
+from fulmen.platform.ingest.nested import has_field, value_at, with_nested
 from fulmen.platform.ingest.pipeline import IngestBatch
 from fulmen.platform.ingest.rejects import Reject
 from fulmen.platform.ingest.rows import ColumnSelection, Input, from_records, lacks_columns
@@ -60,6 +61,7 @@ class MessageReader:
         self._wanted, self._changes = ColumnSelection(source.input_columns), ChangeReader(source)
         self._check = lru_cache(_FIELD_LISTS_KEPT)(self._check_fields)
         self._has_warned = False
+        self._nested = [name for name in source.input_columns if "." in name]
 
     def read(self, documents: Sequence[Any], timestamp: Callable[[int], int | None]) -> ReadMessages:
         """`timestamp` gives Kafka's time of the message at a place, in milliseconds."""
@@ -90,8 +92,12 @@ class MessageReader:
             return False
         return all(
             _FLATTENED_DELETE not in fields and not any(self._check(fields)[:3])
-            for fields in set(map(tuple, documents))
+            for fields in set(map(self._titles if self._nested else tuple, documents))
         )
+
+    def _titles(self, row: dict[str, Any]) -> tuple[str, ...]:
+        """Those of its fields, and the paths of the nested columns that it has."""
+        return (*row, *(name for name in self._nested if name not in row and has_field(row, name)))
 
     def _rows(
         self,
@@ -105,7 +111,7 @@ class MessageReader:
             try:
                 if (row := self._row(document)) is None:
                     continue
-                check = self._check(tuple(row))
+                check = self._check(self._titles(row))
                 if check.fault or (check.lacks_key and not self._is_delete(row, check)):
                     raise ValueError(check.fault or check.lacks_key)
             except ValueError as error:
@@ -142,11 +148,8 @@ class MessageReader:
         except InputError as error:
             return _FieldCheck(str(error))
 
-        def has(column: str) -> bool:
-            return column in names or column.partition(".")[0] in names
-
         def lack_of(columns: Sequence[str]) -> str | None:
-            missing = [column for column in columns if not has(column)]
+            missing = [column for column in columns if column not in names]
             declared = source.input_columns
             return str(lacks_columns(_NAME, missing, f"by {source.name}", names, declared)) if missing else None
 
@@ -157,7 +160,7 @@ class MessageReader:
         return _FieldCheck(
             lack_of([source.id] if source.id else []),
             key_faults[0] if key_faults and all(key_faults) else None,
-            tuple(name for name in times if name is not None and not has(name)),
+            tuple(name for name in times if name is not None and name not in names),
             titles[names.index(marker)] if marker in names else None,
         )
 
@@ -165,14 +168,14 @@ class MessageReader:
         if check.marker is not None and self.source.deleted is not None:
             column, value = self.source.deleted
             with suppress(ParseError):
-                return bool(convert(row[check.marker], self.source.columns[column]) == value)
+                return bool(convert(value_at(row, check.marker), self.source.columns[column]) == value)
         return False
 
     def _add(self, batch: IngestBatch, rows: Sequence[Any], places: Sequence[int], causes: dict[int, str]) -> None:
         """Adds the good rows to the batch, in their order."""
         rejects: list[Reject] = []
         try:
-            raw = from_records(_NAME, rows, self._wanted, places)
+            raw = with_nested(from_records(_NAME, rows, self._wanted, places), self._wanted)
             batch.add_input(Input(_NAME, [raw].__iter__, {}, "request"), rejects.extend)
         except MemoryError:
             raise
