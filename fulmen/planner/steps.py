@@ -8,11 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from fulmen.operators.collections import CONTAINS, LIST_MAX, LIST_MEAN, LIST_MIN, LIST_SUM
 from fulmen.operators.elementwise import CALL, UDF, ArrowOverload, Elementwise, UdfCode, call_of, code_of, kernel_for
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses
 from fulmen.operators.machine import cell_from_float
-from fulmen.operators.node import LITERAL, Node
-from fulmen.operators.types import BAD_CAST, NULL, VALID, DType, Scalar
+from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, Node, in_order
+from fulmen.operators.types import BAD_CAST, NULL, VALID, DType, Kind, Scalar
+from fulmen.operators.values import ENTRY_BYTES
 from fulmen.planner.arrow import arrow_type, load_column, pack, parts_of_binary, pool_to_arrow, to_array
 from fulmen.planner.buffer import Buffer, Frame, UdfResult
 
@@ -99,6 +101,17 @@ class Fill:
         return [("constants", len(self._values))]
 
 
+_LIST_WALKS = (CONTAINS, LIST_SUM, LIST_MEAN, LIST_MIN, LIST_MAX)
+#: Reading four items takes about as long as visiting one event.
+_LIST_BYTES_PER_UNIT = 4 * ENTRY_BYTES
+
+
+def _reads_given_list(node: Node) -> bool:
+    return node.op in _LIST_WALKS and any(
+        below.op in (FIELD, CANDIDATE, COLUMN) and below.type.kind is Kind.LIST for below in in_order(node.inputs[:1])
+    )
+
+
 class Apply:
     """Runs one operator's kernel over all its nodes at one depth."""
 
@@ -117,10 +130,15 @@ class Apply:
             inputs = [slots[source.id] for source in node.inputs] + [0, 0]
             calls.append((*inputs[:3], starts[table], starts[table] + len(table)))
         self._calls, self._tables = np.array(calls, CALL), np.array(tables, np.int64)
+        #: The lists that are read item by item, and whose length the caller or the data decides.
+        self._long_lists = [slots[node.inputs[0].id] for node in nodes if _reads_given_list(node)]
         self._first_slot = slots.add(nodes)
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
         kernel, strings = self._kernel.run, buffer.strings
+        if self._long_lists and buffer.meter:
+            size = strings.bytes_of(frame.cells[self._long_lists], frame.status[self._long_lists])
+            buffer.meter.add_work(size // _LIST_BYTES_PER_UNIT)
         if self._may_fill_pool:
             strings.fill(kernel, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
         else:
