@@ -5,9 +5,9 @@ from numbers import Integral
 from typing import Any
 
 from fulmen.errors import InputError, StorageError, listed
-from fulmen.platform.eventlog.deletion import UNDO, remove_source, remove_spans
-from fulmen.platform.eventlog.loads import undo_batch
+from fulmen.platform.eventlog.deletion import remove_source
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.undoing import undo_batch
 from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.views import registered_source, served_lookups
@@ -21,7 +21,7 @@ class UndoReport:
     batch: int
     #: How many left the event log.
     rows: int
-    #: What it means for later batches.
+    #: What it means for other batches.
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -37,19 +37,15 @@ def undo(stores: Stores, name: str, batch: int) -> UndoReport:
     with log.manifest.transaction() as begun:
         pending = PendingFiles(log.manifest, log.folder, name, begun)
     with pending, log.manifest.transaction(write=True) as manifest:
-        undone, before = undo_batch(manifest, source, int(batch)), manifest.contents(name)
-        assert before is not None
-        before.check(source)
-        after = undone.restamp(manifest, pending, remove_spans(manifest, pending, before, undone.removed.pairs, UNDO))
-        manifest.put_contents(after)
+        undone = undo_batch(manifest, pending, source, int(batch))
     try:
-        with unacknowledged(log, after.latest):
+        with unacknowledged(log, undone.contents.latest):
             stores.online.catch_up(log, [source])
     except StorageError as error:
         raise StorageError(
             f"Batch {batch} of {name} is undone in the event log, but the online store has not caught up yet. {error}"
         ) from error
-    return UndoReport(name, int(batch), before.rows - after.rows, undone.notes)
+    return UndoReport(name, int(batch), undone.removed_rows, undone.notes)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
-"""What the log remembers of batches and of the files, tables and snapshots that they brought, and how one is undone.
+"""What the log remembers of batches and of the files, tables and snapshots that they brought.
 
 A load lists the sequence numbers of its input's rows. Some of those may have been stored by an earlier batch, as when a
-file has grown or a snapshot repeats a row. If that batch is undone, such rows pass to the later load, which would have
-stored them itself. No load keeps a value or a hash of any row.
+file has grown or a snapshot repeats a row. No load keeps a value or a hash of any row.
 """
 
 import re
-import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 from urllib.parse import unquote
 
@@ -18,16 +16,13 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fulmen.errors import InputError, NotFoundError, listed
 from fulmen.operators.types import DType, from_micros
 from fulmen.planner.arrow import arrow_type
-from fulmen.planner.layout import SEQUENCE, TOMBSTONE
 from fulmen.platform.eventlog import schema
-from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction, new_generation
-from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.runtime.sql import execute_for_each, rows_among
-from fulmen.platform.source import AS_OF, INGESTED, Source
+from fulmen.platform.source import INGESTED, Source
 
 _loads, _batches, _receipts = schema.loads.c, schema.batches.c, schema.receipts.c
 _MOMENT = arrow_type(DType.DATETIME)
@@ -44,6 +39,16 @@ class Reading(TypedDict):
     absent: list[str]
     #: A digest of the reading options.
     options: str
+
+
+class Replaced(TypedDict):
+    """What an undo needs to bring back the rows that a batch removed. Each set of rows is `Spans.to_bytes` in hex."""
+
+    rows: str
+    #: By the ID of each load that the batch changed, those of them that it had.
+    by_load: dict[str, str]
+    #: The source's time column then.
+    time: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +77,8 @@ class Load:
     snapshot_at: int | None = None
     #: The rows that passed to it from batches that were undone.
     inherited: Spans = field(default_factory=Spans)
-    #: The batches whose rows it removed.
-    replaced: list[int] = field(default_factory=list)
+    #: What its batch took the place of. Only the batch's first load has it.
+    replaced: Replaced | None = None
     #: Whether rows of it that the log does not have were left out for their ids.
     has_repeats: bool = False
     #: The batch that read its input's next content.
@@ -110,6 +115,15 @@ class LoadTable:
         """Those that count and have one of the values, oldest first."""
         query = self._all.where(_loads.counts, *conditions)
         rows = rows_among(self._connection, query, _loads[column], set(values) - {None})
+        return sorted(map(_from_row, rows), key=lambda load: load.id)
+
+    def of_batch(self, number: int) -> list[Load]:
+        """Whether or not they count."""
+        return list(map(_from_row, self._connection.execute(self._all.where(_loads.batch == number))))
+
+    def with_ids(self, ids: Iterable[int]) -> list[Load]:
+        """Whether or not they count, oldest first."""
+        rows = rows_among(self._connection, self._all, _loads.id, set(ids))
         return sorted(map(_from_row, rows), key=lambda load: load.id)
 
     def with_heads(self, heads: Iterable[bytes]) -> list[Load]:
@@ -213,49 +227,6 @@ def redact_names(manifest: ManifestTransaction, source: str, entities: pa.Table)
             manifest.connection.execute(schema.loads.update().where(_loads.id == load), {"name": redacted})
 
 
-@dataclass(frozen=True)
-class Undo:
-    """What is left to do in the transaction that undoes a batch."""
-
-    source: Source
-    #: The rows to remove.
-    removed: Spans
-    #: The rows that stay, by the later load that they pass to.
-    passed: dict[Load, Spans]
-    notes: list[str]
-
-    def restamp(self, manifest: ManifestTransaction, pending: PendingFiles, contents: Contents) -> Contents:
-        """Gives the rows that stay the times that their new batches would have given them."""
-        has_snapshot = any(load.snapshot_at is not None for load in self.passed)
-        if not (has_snapshot or uses_ingest_time(self.source)):
-            return contents
-        passed, written = Spans.union(self.passed.values()), []
-        for file in manifest.files(contents.source):
-            if passed.meets(*file.span):
-                rows = pending.folder.read(file)
-                if (restamped := self._restamped(rows)) is not rows:
-                    written.append(pending.write(restamped, contents.time))
-                    manifest.replace_files(contents.source, [file], written[-1:])
-        if not written:
-            return contents
-        pending.keep(manifest, written)
-        newest = contents.time and pending.folder.newest(manifest.files(contents.source), contents.time)
-        return replace(contents, generation=new_generation(), newest=newest or None)
-
-    def _restamped(self, rows: pa.Table) -> pa.Table:
-        source = self.source
-        for load, spans in self.passed.items():
-            is_passed = spans.contains(rows[SEQUENCE].to_numpy())
-            if uses_ingest_time(source):
-                rows = with_time(rows, INGESTED, is_passed, load.ingested_at)
-            if source.time is None:
-                rows = with_time(rows, AS_OF, is_passed, load.as_of)
-            elif load.snapshot_at is not None and TOMBSTONE in rows.column_names:
-                is_tombstone = rows[TOMBSTONE].fill_null(False).to_numpy()
-                rows = with_time(rows, source.time, is_passed & is_tombstone, load.snapshot_at)
-        return rows
-
-
 def with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int | None) -> pa.Table:
     """The rows with a time in a column where a mask is true. If they lack the column, it is null in the others."""
     if not where.any():
@@ -265,75 +236,3 @@ def with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int |
     return rows.set_column(
         rows.column_names.index(name), name, pc.if_else(where, pa.scalar(moment, _MOMENT), rows[name])
     )
-
-
-def undo_batch(manifest: ManifestTransaction, source: Source, number: int) -> Undo:
-    """Marks a batch as undone, and forgets its files and its idempotency keys. The caller removes the rows."""
-    name, connection, table = source.name, manifest.connection, LoadTable(manifest, source.name)
-    batch = _batch_to_undo(manifest, name, number)
-    own = table.among("batch", [number])
-    _refuse_if_replacing(manifest, name, number, {other for load in own for other in load.replaced})
-
-    stored = Spans([batch.last_sequence - batch.rows + 1, batch.last_sequence + 1])
-    removed, passed, has_repeats = Spans.union([stored, *(load.inherited for load in own)]), {}, False
-    for load in table.counting():
-        if load.batch > number and (kept := load.rows & removed):
-            removed, passed[load] = removed - kept, kept
-            table.change(load, inherited=load.inherited | kept)
-    for load in table.counting():
-        if load.batch == number or (load.batch < number and load.rows & removed):
-            table.change(load, counts=False)
-        elif load.has_repeats and removed and (load.batch > number or load.ingested_at > batch.committed_at):
-            has_repeats = True
-            table.change(load, digest=None, version=None)
-        if load.followed_by == number:
-            table.change(load, followed_by=None)
-
-    is_it = _batches.source == name, _batches.last_sequence == batch.last_sequence
-    connection.execute(schema.batches.update().where(*is_it), {"undone_at": time.time_ns() // 1000})
-    connection.execute(schema.receipts.delete().where(_receipts.source == name, _receipts.batch == number))
-    if batch.last_sequence <= manifest.head.upgraded_at:
-        _forget_unrecorded(manifest, name, batch.rows)
-    notes = [
-        f"Rows that batch {heir} has too were kept, and are now part of it: {len(Spans.union(parts)):,}."
-        for heir in sorted({load.batch for load in passed})
-        if (parts := [spans for load, spans in passed.items() if load.batch == heir])
-    ]
-    if has_repeats:
-        notes.append(
-            f"Later files had rows that were left out for their ids. If batch {number} had those ids, load the files "
-            "again to get the rows."
-        )
-    return Undo(source, removed, passed, notes)
-
-
-def _batch_to_undo(manifest: ManifestTransaction, source: str, number: int) -> sa.Row[Any]:
-    query = sa.select(schema.batches).where(_batches.source == source, _batches.number == number)
-    contents = manifest.contents(source)
-    if contents is None or not 0 < number <= contents.batch_count:
-        raise NotFoundError(f"{source} has no batch {number}. `fulmen batches {source}` lists those that it has.")
-    if (batch := manifest.connection.execute(query).first()) is None:
-        raise InputError(
-            f"Batch {number} of {source} is too old to undo: only the last {BATCHES_KEPT:,} are remembered. "
-            "`fulmen erase` removes rows by their values."
-        )
-    if batch.undone_at is not None:
-        raise InputError(f"Batch {number} of {source} has already been undone.")
-    return batch
-
-
-def _refuse_if_replacing(manifest: ManifestTransaction, source: str, number: int, replaced: set[int]) -> None:
-    query = sa.select(_batches.number).where(_batches.source == source, _batches.undone_at.is_(None))
-    if left := sorted(row.number for row in rows_among(manifest.connection, query, _batches.number, replaced)):
-        earlier = f"batch {listed(list(map(str, left)))}"
-        raise InputError(
-            f"Batch {number} of {source} took the place of rows of {earlier}, and an undo cannot bring those back. "
-            f"To get them, load the earlier file with replace. To be rid of both, undo {earlier} first."
-        )
-
-
-def _forget_unrecorded(manifest: ManifestTransaction, source: str, rows: int) -> None:
-    """Format 1 did not say which batch a file or a key came with, but the count of their rows mostly tells."""
-    alike = _receipts.source == source, _receipts.batch.is_(None), _receipts.rows == rows
-    if manifest.connection.scalar(sa.select(sa.func.count()).where(*alike)) == 1:
-        manifest.connection.execute(schema.receipts.delete().where(*alike))

@@ -29,7 +29,7 @@ from fulmen.planner.layout import TOMBSTONE
 from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.append import Appended, Revision, StagedBatch
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
-from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, batch_spans, uses_ingest_time, with_time
+from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, Replaced, batch_spans, uses_ingest_time, with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.eventlog.spans import Spans
@@ -340,6 +340,8 @@ class _Plan:
                 )
             elif lost and load.rows & found and not (options.append or source.id):
                 raise self._overlap_error(load, inputs, len(load.rows & found), len(lost))
+        if options.replace and source.id is not None and source.updated_at is None:
+            removed.append(self._rows_with_ids(inputs, source.id))
         self.removed |= Spans.union(removed)
         for given in inputs:
             self._known[given] = matches.found[given.part] - self.removed
@@ -350,6 +352,18 @@ class _Plan:
         is_same = all(given in same_bytes and same_bytes[given].size == given.size for given in inputs)
         self._stamps += matches.again.items() if is_same or not options.replace else ()
         self._skip(matches.known)
+
+    def _rows_with_ids(self, inputs: list[NamedInput], column: str) -> Spans:
+        """The rows of all loads of the inputs' paths that have one of their ids.
+
+        The last load lacks a row that it corrected, since the correction was left out as a repeat.
+        """
+        with self._stored.log.manifest.transaction() as manifest:
+            loads = LoadTable(manifest, self._source.name).among("place", (given.place for given in inputs))
+        spans = Spans.union(load.rows for load in loads if load.has_repeats or load.followed_by is not None)
+        rows = self._stored.tables(stamped_columns(self._source), spans)
+        with_id = (table.filter(table[column].is_valid()) for table in rows)
+        return Spans.union(self._match(with_id, inputs, {column}, Spans()).found.values())
 
     def _overlap_error(self, load: Load, inputs: list[NamedInput], found: int, lost: int) -> InputError:
         given = next((given for given in inputs if given.place == load.place), None)
@@ -492,7 +506,7 @@ class _Plan:
                 for _, rows in self._staged.tables(part):
                     self._history.erased.forget(manifest, rows)
         blank = Load(batch, appended.committed_at, Reading(columns=[], absent=[], options=""), Spans())
-        common = replace(blank, as_of=options.as_of, replaced=replaced)
+        common = replace(blank, as_of=options.as_of)
         if options.snapshot:
             common = replace(
                 common, snapshot_at=appended.committed_at if self._snapshot_at is None else self._snapshot_at
@@ -501,26 +515,29 @@ class _Plan:
                 part.sequences for part in appended.parts
             )
         loads = [self._load_of(given, common, appended) for given in self._inputs]
+        if loads and appended.number:
+            loads[0] = replace(loads[0], replaced=replaced)
         table.add(loads or ([replace(common, rows=self._known[None])] if options.snapshot else []))
 
-    def _take_rows_from(self, table: LoadTable, earlier: Collection[int]) -> list[int]:
-        """Takes the removed rows out of the loads that had them, and returns the batches of those."""
-        batches, digests = set(), {digest for given in self._inputs for digest in given.digests}
+    def _take_rows_from(self, table: LoadTable, earlier: Collection[int]) -> Replaced | None:
+        """Takes the removed rows out of the loads that had them."""
+        by_load, digests = {}, {digest for given in self._inputs for digest in given.digests}
         for load in table.counting() if self.removed or (self._options.replace and earlier) else ():
             left = load.rows - self.removed
             if len(left) == len(load.rows) and load.id not in earlier:
                 continue
-            if len(left) < len(load.rows):
-                batches.add(load.batch)
-                if load.snapshot_at is not None:
-                    raise InputError(
-                        f"This would replace rows of {self._source.name} that belong to a snapshot, batch "
-                        f"{load.batch}. Load it as a snapshot, or undo that batch first."
-                    )
+            if len(left) < len(load.rows) and load.snapshot_at is not None:
+                raise InputError(
+                    f"This would replace rows of {self._source.name} that belong to a snapshot, batch "
+                    f"{load.batch}. Load it as a snapshot, or undo that batch first."
+                )
+            by_load[str(load.id)] = (load.rows & self.removed).to_bytes().hex()
             # The shorter content of a file that has grown still counts as loaded, unless that was given up.
             is_over = load.digest in digests or (self._options.replace and not left)
             table.change(load, rows=left, counts=not is_over)
-        return sorted(batches)
+        if not (by_load or self.removed):
+            return None
+        return Replaced(rows=self.removed.to_bytes().hex(), by_load=by_load, time=self._source.time)
 
     def _load_of(self, given: NamedInput, common: Load, appended: Appended) -> Load:
         part, declared = appended.parts[given.part], list(self._source.input_columns)
@@ -540,7 +557,7 @@ class _Plan:
             size=given.size,
             head=given.heads[-1] if given.heads else None,
             version=given.version,
-            has_repeats=part.repeated_ids > len(repeated),
+            has_repeats=part.repeated_ids > len(repeated) or bool(given.base and given.base.has_repeats),
         )
 
     def _find_repeated(self, given: NamedInput) -> Spans:

@@ -228,12 +228,53 @@ def test_any_undo_leaves_what_the_other_loads_would_have_stored(tmp_path):
     loader.assert_sound()
 
 
-def test_a_batch_that_replaced_rows_is_undone_only_after_theirs(loader):
+def test_undoing_a_batch_that_replaced_rows_brings_them_back_in_their_order(loader):
+    loader.load("log.csv", lines(1, 2))
+    loader.load("other.csv", lines(3))
+    loader.load("log.csv", lines(1, 2, 4))
+    loader.project.compact()
+    loader.load("log.csv", lines(5), replace=True)
+    report = loader.undo(4)
+    assert (report.rows, report.notes) == (1, ["Rows that it had taken the place of are back: 3."])
+    assert loader.column() == [1, 2, 3, 4]
+    assert loader.load("log.csv", lines(1, 2, 4)).rows == 0
+    assert (loader.undo(3).rows, loader.undo(1).rows, loader.column()) == (1, 2, [3])
+    loader.assert_sound()
+
+
+def test_replaced_rows_do_not_come_back_after_an_erase_has_deleted_their_file(loader):
     loader.load("log.csv", lines(1))
-    loader.load("log.csv", lines(2), replace=True)
-    with pytest.raises(fm.InputError, match=r"took the place of rows of batch 1.*undo batch 1 first"):
+    loader.load("log.csv", lines(2, user="b"), replace=True)
+    loader.project.erase("events", user="a")
+    with pytest.raises(fm.InputError, match=r"those are gone.*undo batch 1 first"):
         loader.undo(2)
     assert (loader.undo(1).rows, loader.undo(2).rows, loader.column()) == (0, 1, [])
+
+
+def test_replaced_rows_do_not_come_back_beside_later_rows_with_their_ids(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("log.csv", lines(1))
+    loader.load("log.csv", lines(2), replace=True)
+    loader.load("other.csv", lines(1, user="b"))
+    with pytest.raises(fm.InputError, match="later batches have some of their ids"):
+        loader.undo(2)
+    assert loader.column() == [2, 1]
+    loader.assert_sound()
+
+
+def test_replace_takes_a_correction_that_a_plain_load_has_left_out_for_its_id(tmp_path):
+    loader = Loader(tmp_path, replace(WITH_FEE, id="value"))
+    loader.load("log.csv", lines(1, 2).replace(",7,1", ",700,1"))
+    assert loader.load("log.csv", lines(1, 2, 3)).differing_ids == 1
+    assert loader.load("log.csv", lines(1, 2, 3), replace=True).replaced_rows == 3
+    assert loader.column("fee") == [7, 7, 7]
+
+
+def test_an_undo_says_that_rows_in_no_file_may_have_been_kept_out_by_its_ids(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    for user in "ab":
+        loader.ingest([{"user": user, "ts": "2025-03-01", "value": 1}])
+    assert "left out as repeats" in loader.undo(1).notes[0]
 
 
 def test_an_undo_keeps_the_rows_that_a_later_file_repeated_by_their_ids(tmp_path):
@@ -249,7 +290,7 @@ def test_an_undo_lets_a_file_whose_ids_were_taken_be_loaded_again(tmp_path):
     loader.load("wrong.csv", lines(1).replace(",7,", ",700,"))
     loader.load("right.csv", lines(1, 2))
     loader.load("all_repeats.csv", lines(1))
-    assert "load the files again" in loader.undo(1).notes[0]
+    assert "load their files again" in loader.undo(1).notes[0]
     assert loader.load("all_repeats.csv", lines(1)).rows == 1
     assert loader.load("right.csv", lines(1, 2)).rows == 0
     assert (loader.column(), loader.column("fee")) == ([2, 1], [7, 7])
