@@ -320,7 +320,8 @@ class StageRun:
 def _stats_of(read: StageInput, index: Index) -> SourceStats:
     if read.events is None:
         return SourceStats.unregistered(index.source)
-    return SourceStats(read.snapshot.purged_before, read.snapshot.newest)
+    has_versions = read.events.source.updated_at is not None
+    return SourceStats(read.snapshot.purged_before, read.snapshot.newest, has_versions=has_versions)
 
 
 def compute_across_lookups(scheduler: TaskScheduler, graph: Graph, values: ComputedValues) -> None:
