@@ -2,23 +2,24 @@
 
 1. `read_lines` decodes the bytes, and cuts them into blocks of whole lines. JSON is read through it too.
 2. `_find_header` finds the header below any title, and with it the separator.
-3. `_whole_records` moves the end of each block out of any quotes, and takes out the lines whose quotes are wrong.
-4. Arrow splits the records into cells.
-
-Step 3 is ours because Arrow knows no line numbers, lets an open quote swallow the rest of the file, reads `"b"c` as
-`bc`, and with an escape character also drops the backslashes of unquoted cells.
+3. Arrow splits each block into cells.
+4. Arrow knows no line numbers, lets an open quote swallow the rows after it, and reads `"b"c` as `bc`. So a block whose
+   quotes are not simple, or that Arrow refuses, first goes through Python's strict reader, which finds the bad lines.
+5. `_CsvReader` decides what the file leaves open: whether a backslash escapes, and whether NA is null.
 """
 
 import codecs
 import csv
+import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, reduce
 from itertools import chain
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -27,10 +28,9 @@ import webencodings
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.coerce import as_null
-from fulmen.platform.ingest.formats import BACKSLASH_QUOTES, NO_QUOTES, ReadOptions
+from fulmen.platform.ingest.formats import BACKSLASH_QUOTES, NO_QUOTES, STANDARD_QUOTES, ReadOptions
 from fulmen.platform.ingest.rows import BrokenRow, ColumnSelection, RawRows
-from fulmen.platform.ingest.times import ParseError, ParseOptions
-from fulmen.platform.ingest.values import NULL_WORDS, convert
+from fulmen.platform.ingest.values import NULL_WORDS
 
 FORMATS = "CSV, JSON Lines, Parquet or Arrow"
 
@@ -38,6 +38,9 @@ _ADVICE = (
     "Name its encoding with --encoding, as in cp1252, cp1250, shift_jis, utf-16-le or utf-32, or save it as UTF-8. "
     f"If it is not text, save it as {FORMATS}."
 )
+#: Bytes that do not fit become a character that cannot be encoded, so the error of encoding tells their line.
+_MARK_BAD_BYTES = "fulmen-mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\ud800", getattr(error, "end", 0)))
 _NUL_IN_FIRST_LINE = re.compile(rb"[^\r\n\0]*\0")
 
 _SEPARATORS = ",;\t|"
@@ -45,7 +48,6 @@ _LINES_SEARCHED = 100
 _BYTES_SEARCHED = 2**20
 _MAX_COLUMNS = 50_000
 _FIRST_LINES = re.compile(rb"\s*(?:[^\r\n]*(?:\r\n|\r|\n)){0,%d}" % _LINES_SEARCHED)
-_STARTS_AS_NUMBER = re.compile(r"[+-]?\.?\d")
 
 #: Null in every column unless quoted, if the user has not listed other words.
 CSV_NULLS = ["", "NA", "null", "NULL", "\\N"]
@@ -54,16 +56,18 @@ CSV_NULLS = ["", "NA", "null", "NULL", "\\N"]
 _NA = "NA"
 #: Numbers, dates and truth values as programs write them.
 _NOT_TEXT = r"^(?:-?[0-9][0-9.,:/ TZeE+-]*|TRUE|FALSE|True|False|true|false)$"
-_LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d.,][\d\s.,'eE+-]*")
-_LIKE_A_TIME = re.compile(r"\d{4}|\d[-/.]\w+[-/.]\d")
-#: A quote that is still open after this much is taken to have no end.
-_MAX_RECORD_BYTES = 64 * 2**20
+#: What R writes without quotes.
+_BARE_IN_R = r"[-+.0-9]|(?:Inf|NaN|NA|TRUE|FALSE)$"
 _BAD_QUOTE = "a quote is not closed, or text follows it (if the file quotes no cell, give --quoting none)"
-_LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
-_OPEN_QUOTE = rb'"[^"]*+(?>(?:""[^"]*+)*)'
-_OPEN_QUOTE_WITH_ESCAPES = rb'"[^"\\]*+(?>(?:(?:""|\\(?s:.))[^"\\]*+)*)'
+_QUOTE = ord('"')
+_SPACE_AFTER_QUOTE = re.compile(rf'" +[{_SEPARATORS}\r\n]'.encode())
 _ESCAPE = re.compile(rb'\\["\\]')
 _UNESCAPED = {b'\\"': b'""', b"\\\\": b"\\"}
+
+#: A quote that is still open after this much is taken to have no end.
+_MAX_RECORD_BYTES = 64 * 2**20
+# Python has one limit for all readers in a process, and its default of 128 kB is too low for a cell.
+csv.field_size_limit(max(csv.field_size_limit(), _MAX_RECORD_BYTES))
 
 
 class Lines(NamedTuple):
@@ -77,51 +81,24 @@ def _count_lines(text: bytes) -> int:
     return text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 
 
-def read_lines(name: str, stream: IO[bytes], encoding: str | None, block_bytes: int) -> Iterator[Lines]:
+def read_lines(name: str, stream: Any, encoding: str | None, block_bytes: int) -> Iterator[Lines]:
     """The text is UTF-8, unless a byte-order mark or else `encoding` says otherwise."""
-    chunks = iter(partial(stream.read, block_bytes), b"")
-    for lines in _whole_lines(_decoded(name, chunks, encoding or "utf-8"), block_bytes):
-        if lines.first == 1 and _NUL_IN_FIRST_LINE.match(lines.text):
-            raise InputError(f"{name} has NUL characters in its first line. {_ADVICE}")
-        yield lines
-
-
-def _whole_lines(chunks: Iterable[bytes], block_bytes: int) -> Iterator[Lines]:
-    first, size = 1, 0
-    pending: list[bytes] = []
-    for chunk in chunks:
-        size += len(chunk)
-        # A carriage return at the very end may be the first half of a line end.
-        end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
-        if end and size >= block_bytes:
-            text = b"".join([*pending, chunk[:end]])
-            yield Lines(first, text)
-            first, pending, size = first + _count_lines(text), [chunk[end:]], len(chunk) - end
-        else:
-            pending.append(chunk)
-    if rest := b"".join(pending):
-        yield Lines(first, rest if rest.endswith(b"\n") else rest + b"\n")
-
-
-def _decoded(name: str, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    codec = codecs.lookup(encoding)
-    # webencodings would take the byte-order mark of UTF-32 for that of UTF-16, with which it begins.
-    decoder = (
-        codec.incrementaldecoder("strict")
-        if codec.name.startswith("utf-32")
-        else webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codec), "strict")
-    )
-    line = 1
-    for chunk in chain(chunks, [b""]):
-        try:
-            encoded = decoder.decode(chunk, final=not chunk).encode()
-        except UnicodeError as error:
-            used = getattr(decoder, "encoding", None) or webencodings.Encoding(encoding, codec)
-            if isinstance(error, UnicodeDecodeError):
-                line += used.codec_info.decode(error.object[: error.start], "ignore")[0].count("\n")
-            raise InputError(f"{name}, line {line}: this is not {used.name.upper()} text. {_ADVICE}") from None
-        line += encoded.count(b"\n")
-        yield encoded
+    buffered, codec, first = io.BufferedReader(stream), codecs.lookup(encoding or "utf-8"), 1
+    try:
+        # webencodings would take the byte-order mark of UTF-32 for that of UTF-16, with which it begins.
+        if not codec.name.startswith("utf-32"):
+            codec = webencodings.decode(buffered.peek()[:4], webencodings.Encoding(codec.name, codec))[1].codec_info
+        with io.TextIOWrapper(buffered, codec.name, _MARK_BAD_BYTES, newline="") as reader:
+            while block := reader.read(block_bytes) + reader.readline():
+                text = (block.removeprefix("\ufeff") if first == 1 else block).encode()
+                if first == 1 and _NUL_IN_FIRST_LINE.match(text):
+                    raise InputError(f"{name} has NUL characters in its first line. {_ADVICE}")
+                yield Lines(first, text if text.endswith((b"\r", b"\n")) else text + b"\n")
+                first += _count_lines(text)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeEncodeError):
+            first += _count_lines(error.object[: error.start].encode())
+        raise InputError(f"{name}, line {first}: this is not {codec.name.upper()} text. {_ADVICE}") from None
 
 
 @dataclass(frozen=True)
@@ -169,7 +146,8 @@ def _find_header(
             "next ones. A CSV file needs a header, with commas, semicolons, tabs or bars between the names."
         )
     for number in filled[: filled.index(header.start)]:
-        if _is_data(_as_header(lines, number, header.separator), header, wanted):
+        cells = above.titles if (above := _as_header(lines, number, header.separator)) else []
+        if 2 * cells.count("") < len(cells) and _has_values(cells, header, wanted):
             raise InputError(
                 f"{name}, line {number + 1}: this looks like a row, but the header is on line {header.start + 1}."
             )
@@ -196,75 +174,176 @@ def _count_declared(header: Header, wanted: ColumnSelection) -> int:
     return len(set(map(wanted.meant_by, header.titles)) - {None})
 
 
-def _is_data(line: Header | None, header: Header, wanted: ColumnSelection) -> bool:
-    """Whether a line is as wide as the header, and has digits wherever it has something under a number or a time."""
-    if line is None or len(line.titles) != len(header.titles):
+def _has_values(cells: list[str], header: Header, wanted: ColumnSelection, nulls: Sequence[str] = ()) -> bool | None:
+    """Whether cells fill the header, with digits under each number and time. None if they have nothing there."""
+    if len(cells) != len(header.titles):
         return False
-    types = (wanted.types.get(wanted.meant_by(title) or "") for title in header.titles)
-    numeric = (DType.INT, DType.FLOAT, DType.DATETIME)
-    pairs = zip(line.titles, types, strict=True)
-    cells = [cell for cell, dtype in pairs if dtype in numeric and cell.lower() not in NULL_WORDS]
-    is_mostly_filled = 2 * line.titles.count("") < len(line.titles)
-    return is_mostly_filled and bool(cells) and all(map(_STARTS_AS_NUMBER.match, cells))
+    fits = [
+        any(map(str.isdigit, cell))
+        for title, cell in zip(header.titles, map(str.strip, cells), strict=True)
+        if wanted.types.get(wanted.meant_by(title) or "") in (DType.INT, DType.FLOAT, DType.DATETIME)
+        and not (cell.lower() in NULL_WORDS or cell in nulls)
+    ]
+    return all(fits) if fits else None
 
 
-class _Grammar:
-    """The records and cells of standard CSV, or of CSV in whose quoted cells a backslash escapes, as Spark's does."""
+@dataclass(frozen=True)
+class _Dialect:
+    header: Header
+    quoting: str
 
-    def __init__(self, header: Header, has_escapes: bool = False) -> None:
-        self.header, self._has_escapes = header, has_escapes
-        self.separator = header.separator.encode()
-        mark, pad = re.escape(self.separator), rb" *+" if header.is_padded else b""
-        open_quote = _OPEN_QUOTE_WITH_ESCAPES if has_escapes else _OPEN_QUOTE
-        quoted, bare = open_quote + b'"', rb'(?!")[^%s\r\n]*+' % mark
-        cell = rb"%s(?>%s *+|%s)" % (pad, quoted, bare)
-        leading = rb"(?>(?:%s%s)*)" % (cell, mark)
-        self.record = re.compile(leading + cell + rb"(?>\r\n|\r|\n)")
-        self.records = re.compile(rb"(?>(?:%s)*)" % self.record.pattern)
-        # Skips all but the quoted cells that hold a line end, and so fails if there is none.
-        one_line = rb'"[^"\r\n]*+(?>(?:""[^"\r\n]*+)*)"'
-        self.line_end_in_quotes = re.compile(rb'(?>(?:%s(?>%s *+|%s)[%s\r\n])*) *"' % (pad, one_line, bare, mark))
-        self.unfinished = re.compile(leading + pad + open_quote + rb"\Z")
-        self.cell = re.compile(rb"%s(?:(%s) *|(%s))(%s|\r\n|\r|\n)" % (pad, quoted, bare, mark))
-        spaced = rb" *+%s *+" % quoted
-        full = rb"%s(?>(?:%s%s)*)%s" % (spaced, mark, spaced, b"" if header.titles[-1] else mark + b"?")
-        self.all_quoted = re.compile(rb"(?>(?:(?>%s|[ %s]*+)[\r\n])*)" % (full, mark))
-        self.spaces_after_quote = re.compile(rb'" +[%s\r\n]' % mark)
-        start, end = rb"(?<![^%s\r\n])%s" % (mark, pad), rb"(?=[%s\r\n])" % mark
-        self._quoted_cell = re.compile(start + quoted)
-        self._starts_with_quote = re.compile(start + rb'("[^%s\r\n]*+)' % mark)
-        self.quoted_word = re.compile(start + rb'"\w+"' + end)
-        self.quoted_phrase = re.compile(start + rb'"[^"%s\r\n]+"' % mark + end)
-        self.quoted_na = re.compile(start + b'"%s"' % _NA.encode() + end)
-        not_text = rb"[-+.0-9][^%s\r\n]*+|(?:Inf|NaN|NA|TRUE|FALSE|)%s" % (mark, end)
-        self.all_text_quoted = re.compile(rb"(?>(?:%s(?>%s|%s)[%s\r\n])*)" % (pad, quoted, not_text, mark))
+    def is_simple(self, text: bytes) -> bool:
+        """Whether Arrow can be trusted with it: each line is a row, and quotes stand only around whole cells."""
+        if self.header.is_padded or (self.quoting == BACKSLASH_QUOTES and _ESCAPE.search(text)):
+            return False
+        if self.quoting == NO_QUOTES or b'"' not in text:
+            return True
+        data = np.frombuffer(text, np.uint8)
+        quotes, line_ends = np.flatnonzero(data == _QUOTE), np.flatnonzero((data == ord("\n")) | (data == ord("\r")))
+        if (np.searchsorted(quotes, line_ends) % 2).any():
+            return False
+        # Before the first byte, index -1 finds the line end that the text ends with.
+        neighbours = data[quotes[::2] - 1].tobytes() + data[quotes[1::2] + 1].tobytes()
+        return not neighbours.translate(None, b'"\r\n' + self.header.separator.encode())
 
-    def as_standard(self, records: bytes) -> bytes:
-        """Whole records, with their escaped quotes doubled instead."""
-        if not self._has_escapes:
-            return records
-        return self._quoted_cell.sub(lambda cell: _ESCAPE.sub(lambda found: _UNESCAPED[found[0]], cell[0]), records)
+    def records(self, lines: Sequence[bytes], start: int) -> Iterator[tuple[list[bytes], int]]:
+        """From that line on, the lines of each record as standard CSV, and its width. Raises csv.Error."""
+        taken: list[bytes] = []
 
-    def with_quotes_as_text(self, lines: Lines) -> Lines:
-        """Lines in which a quote is a character like any other, as standard CSV."""
-        text = self._starts_with_quote.sub(lambda cell: b'"%s"' % cell[1].replace(b'"', b'""'), lines.text)
-        return Lines(lines.first, text)
+        def as_needed() -> Iterator[str]:
+            for number in range(start, len(lines)):
+                line = lines[number]
+                if self.header.is_padded or _QUOTE in line or taken:
+                    # The reader takes another line for the same record only while a quote is open.
+                    line = self._as_standard(b'"' + line)[1:] if taken else self._as_standard(line)
+                taken.append(line)
+                yield line.decode()
 
-    def numbered(self, lines: Lines) -> Iterator[tuple[int, bytes]]:
-        """Each record that Arrow gives, with the line where it starts."""
-        line = lines.first
-        for record in self.record.findall(lines.text):
-            if record.strip(b"\r\n"):
-                yield line, record
-            line += _count_lines(record)
+        quoting = csv.QUOTE_NONE if self.quoting == NO_QUOTES else csv.QUOTE_MINIMAL
+        for cells in csv.reader(as_needed(), delimiter=self.header.separator, quoting=quoting, strict=True):
+            yield taken, len(cells)
+            taken = []
 
-    def may_have_unquoted(self, word: str, text: bytes) -> bool:
+    def _as_standard(self, line: bytes) -> bytes:
+        """Removes spaces around cells, and doubles escaped quotes.
+
+        Neither library allows a space after a quote, and their escape character also drops the backslash of C:\\temp.
+        """
+        has_escapes = self.quoting == BACKSLASH_QUOTES and b"\\" in line
+        if not (has_escapes or self.header.is_padded or _SPACE_AFTER_QUOTE.search(line)):
+            return line
+        parts = self._cell_start.split(line)
+        if has_escapes:
+            parts[1::2] = [_ESCAPE.sub(lambda found: _UNESCAPED[found[0]], cell or b"") for cell in parts[1::2]]
+        return b"".join(filter(None, parts))
+
+    @cached_property
+    def _cell_start(self) -> re.Pattern[bytes]:
+        """Matches the spaces that start a cell, and a quoted cell, which it captures, with the spaces after it."""
+        mark, pad = re.escape(self.header.separator), " *" if self.header.is_padded else ""
+        inside = r'[^"\\]+|""|\\.' if self.quoting == BACKSLASH_QUOTES else '[^"]+|""'
+        quoted = "()" if self.quoting == NO_QUOTES else rf'(?:("(?:{inside})*+"?)(?: +(?=[{mark}\r\n]))?)?'
+        return re.compile(f"(?<![^{mark}]){pad}{quoted}".encode(), re.DOTALL)
+
+    def parse(self, text: bytes, titles: list[str], nulls: list[str]) -> dict[str, pa.ChunkedArray]:
+        """The columns of standard CSV. A word is null only without quotes."""
+        names = [str(number) for number in range(len(titles))]
+        table = pyarrow.csv.read_csv(
+            # Arrow refuses empty text, and would drop a byte-order mark at the start of a block.
+            pa.BufferReader(b"\n" + text),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=min(len(text) + 2, 2**31 - 1), use_threads=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.header.separator,
+                quote_char=self.quoting != NO_QUOTES and '"',
+                newlines_in_values=b'"' in text,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=nulls,
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+        return dict(zip(titles, table.columns, strict=True))
+
+
+class _Block:
+    """The cells of some lines, under their titles."""
+
+    def __init__(self, lines: Lines, dialect: _Dialect, titles: list[str], nulls: list[str], may_go_on: bool) -> None:
+        self._lines, self._dialect, self._titles = lines, dialect, titles
+        #: The good rows, as standard CSV.
+        self.text = lines.text
+        self.broken: list[BrokenRow] = []
+        #: The lines of each record that has several, by the number of its first.
+        self.spanning: dict[int, list[bytes]] = {}
+        #: A last record whose quote the next block may close.
+        self.unfinished: Lines | None = None
+        if dialect.is_simple(lines.text):
+            with suppress(pa.ArrowInvalid):
+                self.cells = dialect.parse(lines.text, titles, nulls)
+                return
+        good = dict(self._read_strictly(may_go_on))
+        self.text, self.numbers = b"".join(good.values()), list(good)
+        self.cells = dialect.parse(self.text, titles, nulls)
+
+    def _read_strictly(self, may_go_on: bool) -> Iterator[tuple[int, bytes]]:
+        """Each good record, with the number of its first line."""
+        lines, first, start = self._lines.text.splitlines(keepends=True), self._lines.first, 0
+        columns, blank = len(self._titles), self._dialect.header.separator.encode() + b" \t\r\n\x1a"
+        while start < len(lines):
+            try:
+                for taken, width in self._dialect.records(lines, start):
+                    if len(taken) > 1:
+                        self.spanning[first + start] = taken
+                    if width == columns:
+                        yield first + start, b"".join(taken)
+                    elif (text := b"".join(lines[start : start + len(taken)])).strip(blank):
+                        problem = f"{width} value{'s' * (width != 1)}, but the header has {columns} columns"
+                        self.broken.append(BrokenRow(first + start, problem, text.decode().rstrip("\r\n")))
+                    start += len(taken)
+            except csv.Error as error:
+                if may_go_on and "end of data" in str(error) and sum(map(len, lines[start:])) < _MAX_RECORD_BYTES:
+                    self.unfinished = Lines(first + start, b"".join(lines[start:]))
+                    return
+                # Only its first line is given up, so that the rows after a stray quote are still read.
+                self.broken.append(BrokenRow(first + start, _BAD_QUOTE, lines[start].decode().rstrip("\r\n")))
+                start += 1
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        """The line of each row. Unless the strict reader has set them, each line that is not empty is a row."""
+        return [number for number, line in enumerate(self.text.splitlines(), self._lines.first) if line]
+
+    def rows(self, cells: dict[str, pa.ChunkedArray]) -> RawRows:
+        """All but the blank ones, such as ",,,"."""
+        header, first = self._dialect.header, cells[self._titles[0]]
+        kept: Sequence[int] = range(len(first))
+        if pc.any(_is_blank(first)).as_py():
+            indices = pc.indices_nonzero(pc.invert(reduce(pc.and_, map(_is_blank, cells.values()))))
+            kept, cells = indices.to_numpy(), {title: pc.take(column, indices) for title, column in cells.items()}
+        return RawRows(
+            self._titles,
+            dict(cells),
+            len(kept),
+            lambda row: self.numbers[kept[row]],
+            "line",
+            "csv",
+            header.separator,
+            not all(header.titles),
+            self.broken,
+        )
+
+    @cached_property
+    def written(self) -> dict[str, pa.ChunkedArray]:
+        """The cells with their quotes, if they have any. Arrow leaves those in when each is written three times."""
+        return self._dialect.parse(self.text.replace(b'"', b'"""'), self._titles, [""])
+
+    def may_have_unquoted(self, word: str) -> bool:
         """A quick test for a cell that is just this word. The word comes first, since a literal is found fastest."""
-        literal, mark = word.encode(), re.escape(self.separator)
-        return bool(re.search(rb"%s(?<![^%s\r\n ]%s)[%s\r\n]" % (literal, mark, literal, mark), text))
-
-    def width(self, record: bytes) -> int:
-        return len(self.cell.findall(record)) if b'"' in record else record.count(self.separator) + 1
+        mark = re.escape(self._dialect.header.separator)
+        return bool(re.search(rf"{word}(?<![^{mark}\r\n]{word})[{mark}\r\n]".encode(), self.text))
 
 
 def read_csv(
@@ -282,9 +361,9 @@ def read_csv(
         return
 
     def again() -> Iterator[Lines]:
-        return _find_header(name, from_start(), wanted, {})[1]
+        return _find_header(name, from_start(), wanted, {})[1] if is_whole else iter(())
 
-    yield from _CsvReader(name, header, again if is_whole else None, wanted, options, notes).blocks(blocks)
+    yield from _CsvReader(name, header, again, wanted, options, notes).blocks(blocks)
 
 
 class _CsvReader:
@@ -294,14 +373,13 @@ class _CsvReader:
         self,
         name: str,
         header: Header,
-        again: Callable[[], Iterator[Lines]] | None,
+        again: Callable[[], Iterator[Lines]],
         wanted: ColumnSelection,
         options: ReadOptions,
         notes: dict[str, None],
     ) -> None:
         self._name, self._wanted, self._options, self._notes = name, wanted, options, notes
-        self._is_whole, self._again = again is not None, again or (lambda: iter(()))
-        self._grammar = _Grammar(header)
+        self._header, self._again = header, again
         titles = [title or f"column {number}" for number, title in enumerate(header.titles, start=1)]
         self._titles = wanted.named(name, titles)
         self._typed = [title for title in self._titles if wanted.types.get(title, DType.STR) is not DType.STR]
@@ -309,83 +387,63 @@ class _CsvReader:
         self._stands_for_a_value = cache(self._find_among_values)
         #: For NA, null and NULL, the line and column where each first stands unquoted among text.
         self._first_places: dict[str, str] = {}
-        #: A column that has NA, and so far only numbers, times or bools besides. It saves a pass over the file.
-        self._na_witness: str | None = None
 
     def blocks(self, body: Iterator[Lines]) -> Iterator[RawRows]:
         """An unquoted NA is read as null at once. If the file never shows that it is, the error comes at the end."""
-        for number, (lines, broken) in enumerate(self._records(body)):
-            block = self._split(lines, broken, CSV_NULLS if self._options.null_values is None else [""])
-            if self._options.quoting is None and b'"' in lines.text and block.count < _count_lines(lines.text):
-                self._check_quoted_line_ends(lines)
+        for block in self._split(body, CSV_NULLS if self._options.null_values is None else [""]):
+            if self._options.quoting is None:
+                self._check_quoted_line_ends(block)
             if self._options.null_values is None:
-                block = self._with_carried_na_as_text(block, lines)
-                self._track_null_words(block, lines, is_first=number == 0)
-            yield self._wanted_part(_without_blank_rows(block), lines)
-        if _NA in self._first_places and self._na_witness is None and not self._writes_null_as_na:
+                self._keep_carried_na(block)
+                self._track_null_words(block)
+            yield self._wanted_part(block.rows(block.cells), block.text)
+        if _NA in self._first_places and not self._writes_null_as_na:
             raise InputError(
                 f"{self._first_places[_NA]}: NA may be null, or text such as the code of Namibia, and nothing else in "
                 "the file tells. Say which with --null-values NA, or with --null-values '' if no word is null. Or "
                 "leave null cells empty, and quote the text."
             )
 
-    def _records(self, body: Iterator[Lines]) -> Iterator[tuple[Lines, list[BrokenRow]]]:
-        if self._options.quoting == NO_QUOTES:
-            return ((self._grammar.with_quotes_as_text(lines), []) for lines in body)
-        # Text with no escape in it reads the same by either grammar.
-        return _whole_records(body, lambda text: self._grammar_of_file if _ESCAPE.search(text) else self._grammar)
+    def _split(self, body: Iterator[Lines], nulls: list[str], quoting: str | None = None) -> Iterator[_Block]:
+        """A record that a block leaves unfinished is read with the next one."""
+        unfinished: Lines | None = None
+        for lines in chain(body, [None]):
+            text = Lines(unfinished.first, unfinished.text + (lines.text if lines else b"")) if unfinished else lines
+            if text is None:
+                return
+            dialect = _Dialect(self._header, quoting or self._options.quoting or self._quoting_for(text))
+            try:
+                block = _Block(text, dialect, self._titles, nulls, may_go_on=lines is not None)
+            except pa.ArrowException as error:
+                raise InputError(f"{self._name}, from line {text.first} on, is not readable as CSV: {error}") from error
+            unfinished = block.unfinished
+            yield block
+
+    def _quoting_for(self, lines: Lines) -> str:
+        """Text with no escape in it reads the same either way."""
+        return BACKSLASH_QUOTES if _ESCAPE.search(lines.text) and self._has_escapes else STANDARD_QUOTES
 
     @cached_property
-    def _grammar_of_file(self) -> _Grammar:
+    def _has_escapes(self) -> bool:
         """In `"27\\" monitor"` the backslash escapes, and in `"C:\\"` it does not. The wrong reading breaks rows."""
-        standard, escaped = self._grammar, _Grammar(self._grammar.header, has_escapes=True)
-        if self._options.quoting is not None:
-            return escaped if self._options.quoting == BACKSLASH_QUOTES else standard
+
+        def count_broken(quoting: str) -> int:
+            return sum(len(block.broken) for block in self._split(self._again(), [""], quoting))
+
         if not any(b'\\"' in lines.text for lines in self._again()):
-            return standard
-        broken = self._count_broken(standard)
-        return escaped if broken and self._count_broken(escaped) < broken else standard
+            return False
+        broken = count_broken(STANDARD_QUOTES)
+        return broken > 0 and count_broken(BACKSLASH_QUOTES) < broken
 
-    def _count_broken(self, grammar: _Grammar) -> int:
-        records = _whole_records(self._again(), lambda _: grammar)
-        return sum(len(self._split(lines, broken, [""]).broken) for lines, broken in records)
-
-    def _split(self, lines: Lines, broken: list[BrokenRow], nulls: list[str]) -> RawRows:
-        """All columns of some whole records. A record of the wrong width joins the broken rows."""
-        grammar, titles = self._grammar, self._titles
-        numbered = cache(lambda: list(grammar.numbered(lines)))
-        try:
-            cells = _parse(lines.text, grammar, nulls)
-        except pa.ArrowException:
-            whole = []
-            for line, record in numbered():
-                if (width := grammar.width(record)) == len(titles):
-                    whole.append((line, record))
-                elif record.strip(grammar.separator + b" \t\r\n\x1a"):
-                    problem = f"{width} value{'s' * (width != 1)}, but the header has {len(titles)} columns"
-                    broken.append(BrokenRow(line, problem, record.decode().rstrip("\r\n")))
-            numbered()[:] = whole
-            try:
-                cells = _parse(b"".join(record for _, record in whole), grammar, nulls)
-            except pa.ArrowException as error:
-                raise InputError(
-                    f"{self._name}, from line {lines.first} on, is not readable as CSV: {error}"
-                ) from error
-        columns = dict(zip(titles, cells.columns, strict=True))
-        separator, has_untitled = grammar.header.separator, not all(grammar.header.titles)
-        return RawRows(
-            titles, columns, len(cells), lambda row: numbered()[row][0], "line", "csv", separator, has_untitled, broken
-        )
-
-    def _wanted_part(self, block: RawRows, lines: Lines) -> RawRows:
+    def _wanted_part(self, block: RawRows, text: bytes) -> RawRows:
         """Arrow has made null of the unquoted words. This adds the words that are null even in quotes."""
         if (words := self._options.null_values) is None:
-            quoted = [word for word in CSV_NULLS if b'"' in lines.text and f'"{word}"'.encode() in lines.text]
+            quoted = [word for word in CSV_NULLS if b'"' in text and f'"{word}"'.encode() in text]
             words = list(filter(self._is_null_in_quotes, quoted))
         # A separator at the end of each line makes a column with no title and no values.
         columns = {
             title: block.columns[title]
-            for title, written in zip(self._titles, self._grammar.header.titles, strict=True)
+            for title, written in zip(self._titles, self._header.titles, strict=True)
             if written or pc.count(block.columns[title]).as_py()
         }
         kept = {
@@ -395,14 +453,10 @@ class _CsvReader:
         }
         return replace(block, names=list(columns), columns=kept)
 
-    def _check_quoted_line_ends(self, lines: Lines) -> None:
+    def _check_quoted_line_ends(self, block: _Block) -> None:
         """In a file that quotes nothing, `"red shoes` and a later `tv 55"` would swallow the rows between them."""
-        grammar = self._grammar
-        if not grammar.line_end_in_quotes.match(lines.text):
-            return
-        for line, record in grammar.numbered(lines):
-            first, *others = record.splitlines()
-            if others and self._is_row(first) and self._is_row(others[-1]):
+        for line, (first, *others) in block.spanning.items():
+            if self._is_row(first) and self._is_row(others[-1]):
                 raise InputError(
                     f"{self._name}, line {line}: a quote opens here and closes on line {line + len(others)}, yet each "
                     "of the two lines looks like a row. Say which with --quoting none, if quotes are part of the "
@@ -411,17 +465,11 @@ class _CsvReader:
 
     def _is_row(self, line: bytes) -> bool:
         """Whether a line, split at every separator, has the header's columns with numbers and times in their places."""
-        separator = self._grammar.header.separator
+        separator = self._header.separator
         cells = line.decode().split(separator)
-        if len(cells) != len(self._titles):
-            return False
-        fits = []
-        for title, cell in zip(self._titles, map(str.strip, cells), strict=True):
-            dtype = self._wanted.types.get(title)
-            if dtype in (DType.INT, DType.FLOAT, DType.DATETIME) and cell.lower() not in NULL_WORDS:
-                fits.append(_looks_like(cell, dtype, self._options.parse_options))
+        has_values = _has_values(cells, self._header, self._wanted, self._options.null_values or ())
         # Commas are common in prose, so their count alone shows nothing.
-        return all(fits) and (bool(fits) or (separator != "," and len(cells) > 1))
+        return separator != "," and len(cells) > 1 if has_values is None else has_values
 
     def _is_null_in_quotes(self, word: str) -> bool:
         """A program that quotes even numbers and times has no way to write null but in quotes."""
@@ -429,75 +477,61 @@ class _CsvReader:
 
     @cached_property
     def _quotes_everything(self) -> bool:
-        return bool(self._typed) and self._all_of_file(self._grammar.all_quoted)
+        return bool(self._typed) and self._quotes_all_but(None)
 
-    def _all_of_file(self, pattern: re.Pattern[bytes]) -> bool:
-        matches = (pattern.fullmatch(lines.text) for lines, _ in self._records(self._again()))
-        return bool(next(matches, None)) and all(matches)
+    def _quotes_all_but(self, bare: str | None) -> bool:
+        """Whether every cell is in quotes, but for empty ones and those that start like `bare`, if that is given."""
+        has_quotes = False
+        for block in self._split(self._again(), [""]):
+            has_quotes = has_quotes or b'"' in block.text
+            columns = block.rows(block.written).columns
+            for cells, title in zip(columns.values(), self._header.titles, strict=True):
+                fits = pc.match_substring_regex(cells, f'^(?:"|{bare})') if bare else pc.starts_with(cells, '"')
+                if not pc.all(pc.fill_null(fits, bool(bare) or not title), min_count=0).as_py():
+                    return False
+        return has_quotes and self._options.quoting != NO_QUOTES
 
-    def _with_carried_na_as_text(self, block: RawRows, lines: Lines) -> RawRows:
+    def _keep_carried_na(self, block: _Block) -> None:
         """In a column that is only carried, NA is never an error. It is text unless the file shows that it is null."""
-        undeclared = {title: block.columns[title] for title in self._texts if title not in self._wanted.types}
-        carried = [title for title, column in undeclared.items() if not isinstance(column, list) and column.null_count]
-        if not carried or not self._grammar.may_have_unquoted(_NA, lines.text) or self._writes_null_as_na:
-            return block
-        with_na = self._split(lines, [], [word for word in CSV_NULLS if word != _NA]).columns
-        return replace(block, columns=block.columns | {title: with_na[title] for title in carried})
+        carried = [title for title in self._texts if title not in self._wanted.types and block.cells[title].null_count]
+        if carried and block.may_have_unquoted(_NA) and not self._writes_null_as_na:
+            for title in carried:
+                block.cells[title] = pc.if_else(pc.equal(block.written[title], _NA), _NA, block.cells[title])
 
-    def _track_null_words(self, block: RawRows, lines: Lines, is_first: bool) -> None:
-        """Finds the first place where each word that might also be text became null in a text column."""
-        witness = self._na_witness
-        if witness is not None and witness not in self._typed and _are_values(block.columns[witness], _NA) is False:
-            self._na_witness = None
-        with_nulls = [title for title in self._texts if pc.count(block.columns[title], "only_null").as_py()]
-        declared = [title for title in with_nulls if title in self._wanted.types]
-        sought = {
-            word: titles
-            for word, titles in {_NA: with_nulls, "null": declared, "NULL": declared}.items()
-            if titles and word not in self._first_places and self._grammar.may_have_unquoted(word, lines.text)
-        }
-        if not sought:
-            return
-        written = self._split(lines, [], [""]).columns
-        for word, titles in sought.items():
-            # Only Arrow knows which cells were quoted: those are the ones that it left alone.
-            masks = {
-                title: pc.and_(pc.equal(written[title], word), pc.is_null(block.columns[title])) for title in titles
-            }
-            cells = [(pc.index(mask, True).as_py(), title) for title, mask in masks.items() if pc.any(mask).as_py()]
-            if cells:
-                row, title = min(cells, key=lambda cell: (cell[0], cell[1] not in self._wanted.types, cell[1]))
-                place = self._first_places[word] = f'{self._name}, line {block.number(row)}, column "{title}"'
+    def _track_null_words(self, block: _Block) -> None:
+        """Finds the first place where each word that might also be text became null in a declared text column."""
+        titles = [title for title in self._texts if title in self._wanted.types and block.cells[title].null_count]
+        for word in (_NA, "null", "NULL"):
+            if not titles or word in self._first_places or not block.may_have_unquoted(word):
+                continue
+            firsts = [(pc.index(block.written[title], word).as_py(), title) for title in titles]
+            if found := [(row, title) for row, title in firsts if row >= 0]:
+                row, title = min(found)
+                place = self._first_places[word] = f'{self._name}, line {block.numbers[row]}, column "{title}"'
                 if word != _NA:
-                    self._notes[f"{place}: {word} was read as null. If it is text, quote it or give --null-values."] = (
-                        None
-                    )
-        if is_first and self._is_whole and _NA in self._first_places:
-            with_na = (title for title, cells in written.items() if _has(cells, _NA))
-            self._na_witness = next((title for title in with_na if self._holds_values(block, title)), None)
-
-    def _holds_values(self, block: RawRows, title: str) -> bool:
-        return title in self._typed if title in self._wanted.types else bool(_are_values(block.columns[title], _NA))
+                    note = f"{place}: {word} was read as null. If it is text, quote it or give --null-values."
+                    self._notes[note] = None
 
     @cached_property
     def _writes_null_as_na(self) -> bool:
         """Whether NA also stands for a number, or the writer would have quoted it as text, as R and readr do."""
-        grammar = self._grammar
-        if self._stands_for_a_value(_NA) or self._anywhere(grammar.quoted_na):
+        if self._stands_for_a_value(_NA) or self._has_quoted(_NA):
             return True
         # Some writers quote only the header, and some quote any text with a space. Neither alone proves anything.
-        needless_quotes = grammar.quoted_phrase if grammar.header.is_quoted else grammar.quoted_word
-        return self._anywhere(needless_quotes) and self._all_of_file(grammar.all_text_quoted)
+        needs_no_quotes = rf'[^"{self._header.separator}\r\n]+' if self._header.is_quoted else r"\w+"
+        return self._has_quoted(needs_no_quotes) and self._quotes_all_but(_BARE_IN_R)
 
-    def _anywhere(self, pattern: re.Pattern[bytes]) -> bool:
-        return any(b'"' in lines.text and pattern.search(lines.text) for lines, _ in self._records(self._again()))
+    def _has_quoted(self, pattern: str) -> bool:
+        blocks = self._split(self._again(), [""]) if self._options.quoting != NO_QUOTES else ()
+        columns = (cells for block in blocks if b'"' in block.text for cells in block.written.values())
+        return any(pc.any(pc.match_substring_regex(cells, f'^"{pattern}"$')).as_py() for cells in columns)
 
     def _find_among_values(self, word: str) -> bool:
         """Whether the word is in a column that is not text: by its declaration, or else by all its other cells."""
         has_word, has_values, has_text = set[str](), set[str](), set[str]()
-        for lines, broken in self._records(self._again()):
-            columns = self._split(lines, broken, [other for other in CSV_NULLS if other != _NA]).columns
-            has_word.update(title for title, cells in columns.items() if _has(cells, word))
+        for block in self._split(self._again(), [other for other in CSV_NULLS if other != _NA]):
+            columns = block.cells
+            has_word.update(title for title, cells in columns.items() if pc.index(cells, word).as_py() >= 0)
             if has_word.intersection(self._typed):
                 return True
             for title in columns.keys() - self._wanted.types.keys() - has_text:
@@ -506,82 +540,10 @@ class _CsvReader:
         return bool(has_word & has_values - has_text)
 
 
-def _has(cells: pa.ChunkedArray, word: str) -> bool:
-    return bool(pc.any(pc.equal(cells, word)).as_py())
-
-
 def _are_values(cells: pa.ChunkedArray, word: str) -> bool | None:
     """Whether the cells other than this word are all numbers, times or bools. None if there are no others."""
     are_values: bool | None = pc.all(pc.match_substring_regex(as_null(pc.unique(cells), [word]), _NOT_TEXT)).as_py()
     return are_values
-
-
-def _looks_like(cell: str, dtype: DType, options: ParseOptions) -> bool:
-    """Whether a cell is a number or a time under the user's options, or has the shape of one."""
-    with suppress(ParseError):
-        convert(cell, dtype, options)
-        return True
-    return bool(_LIKE_A_TIME.search(cell) if dtype is DType.DATETIME else _LIKE_A_NUMBER.fullmatch(cell))
-
-
-def _whole_records(
-    blocks: Iterator[Lines], grammar_for: Callable[[bytes], _Grammar]
-) -> Iterator[tuple[Lines, list[BrokenRow]]]:
-    """Moves the end of each block out of any quotes, and blanks the lines whose quotes are wrong."""
-    carried = Lines(0, b"")
-    for block in chain(blocks, [None]):
-        first = carried.first if carried.text or block is None else block.first
-        text, carried = carried.text + (b"" if block is None else block.text), Lines(0, b"")
-        if b'"' not in text:
-            if block is not None:
-                yield Lines(first, text), []
-            continue
-        grammar, pieces, broken = grammar_for(text), [], []
-        start, line = 0, first
-        while good := grammar.records.match(text, start):
-            pieces.append(grammar.as_standard(good[0]))
-            line += _count_lines(good[0])
-            bad = _LINE.match(text, good.end())
-            if bad is None:
-                break
-            may_go_on = block is not None and len(text) - good.end() < _MAX_RECORD_BYTES
-            if may_go_on and grammar.unfinished.match(text, good.end()):
-                carried = Lines(line, text[good.end() :])
-                break
-            broken.append(BrokenRow(line, _BAD_QUOTE, bad[1].decode()))
-            pieces.append(b"\r\n")
-            start, line = bad.end(), line + 1
-        yield Lines(first, b"".join(pieces)), broken
-
-
-def _parse(text: bytes, grammar: _Grammar, nulls: list[str]) -> pa.Table:
-    if grammar.header.is_padded or (b'"' in text and grammar.spaces_after_quote.search(text)):
-        text = b"".join(chain.from_iterable(grammar.cell.findall(text)))
-    names = [str(number) for number in range(len(grammar.header.titles))]
-    return pyarrow.csv.read_csv(
-        # Arrow refuses empty text, and would drop a byte-order mark at the start of a block.
-        pa.BufferReader(b"\n" + text),
-        pyarrow.csv.ReadOptions(column_names=names, block_size=min(len(text) + 2, 2**31 - 1), use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=grammar.header.separator, newlines_in_values=b'"' in text),
-        pyarrow.csv.ConvertOptions(
-            check_utf8=False,
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=nulls,
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=False,
-        ),
-    )
-
-
-def _without_blank_rows(block: RawRows) -> RawRows:
-    """Drops rows such as ",,,"."""
-    if not pc.any(_is_blank(block.columns[block.names[0]])).as_py():
-        return block
-    kept = pc.indices_nonzero(pc.invert(reduce(pc.and_, map(_is_blank, block.columns.values()))))
-    if len(kept) == block.count:
-        return block
-    columns = {title: pc.take(cells, kept) for title, cells in block.columns.items()}
-    return replace(block, columns=columns, count=len(kept), number=lambda row: block.number(kept[row].as_py()))
 
 
 def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
