@@ -30,7 +30,7 @@ from fulmen.planner.layout import SEQUENCE
 from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, Index
-from fulmen.platform.authoring.expression import read_duration
+from fulmen.platform.authoring.constants import read_duration
 from fulmen.platform.engine import load_plan
 from fulmen.platform.eventlog.deletion import DROP, Removal, removals
 from fulmen.platform.eventlog.log import EventLog

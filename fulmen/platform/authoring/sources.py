@@ -16,16 +16,10 @@ from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators.node import CANDIDATE, FIELD, make_node
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
+from fulmen.platform.authoring.constants import read_constant, read_duration, read_type
 from fulmen.platform.authoring.declarations import FieldsDeclared, Scope, SourceDeclared, announce, call_site
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, no_such_method
-from fulmen.platform.authoring.expression import (
-    Expression,
-    as_operand,
-    merge_sources,
-    read_constant,
-    read_duration,
-    read_type,
-)
+from fulmen.platform.authoring.expression import Expression, as_operand, merge_sources
 from fulmen.platform.authoring.streams import Stream, column_of
 from fulmen.platform.source import INGESTED, Source
 

@@ -24,8 +24,9 @@ from typing import Any, NamedTuple, overload
 from fulmen.errors import DefinitionError
 from fulmen.operators.elementwise import UDF
 from fulmen.operators.node import Node, in_order, make_node
+from fulmen.platform.authoring.constants import read_result_type
 from fulmen.platform.authoring.diagnostics import NotAValue
-from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources, read_result_type
+from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources
 
 _INDENT = "    "
 _OPENING, _CLOSING = ("(", "[", "{"), (")", "]", "}")
