@@ -22,6 +22,10 @@ from fulmen.planner.steps import SlotMap
 
 NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
+_OTHER_VERSIONING = (
+    "this version of the feature is from when {} {} updated_at. Release the feature again, and make a new engine."
+)
+
 
 @dataclass
 class TimeRange:
@@ -56,6 +60,7 @@ class _FetchedLookup(NamedTuple):
     is_table: bool
     frame: int
     is_join: bool
+    has_versions: bool
 
 
 @Kernel
@@ -83,8 +88,9 @@ class FetchStep:
             index, is_table, is_join = index_of(node), node.params["kind"] == "table", node.id in joins
             parts = key_parts([slots[frame][part.id] for part in node.inputs], [part.type for part in node.inputs])
             time_range = TimeRange() if is_table else reach[node.id]
+            slot, has_versions = slots[frame].add([node]), "updated_at" in node.params
             by_fetch[index if is_join else node.id].append(
-                _FetchedLookup(node.id, index, parts, slots[frame].add([node]), time_range, is_table, frame, is_join)
+                _FetchedLookup(node.id, index, parts, slot, time_range, is_table, frame, is_join, has_versions)
             )
         self._by_fetch = list(by_fetch.values())
 
@@ -103,10 +109,14 @@ class FetchStep:
         for lookups, answer in zip(asked, answers, strict=True):
             for lookup in lookups:
                 if isinstance(answer, Unavailable):
-                    status = buffer.frames[lookup.frame].status[lookup.slot]
-                    status[status == VALID] = buffer.status_for(answer.cause)
-                else:
+                    cause = answer.cause
+                elif answer.has_versions is lookup.has_versions or answer.has_versions is None:
                     buffer.histories[lookup.id] = answer
+                    continue
+                else:
+                    cause = _OTHER_VERSIONING.format(lookup.by.source, "had an" if lookup.has_versions else "had no")
+                status = buffer.frames[lookup.frame].status[lookup.slot]
+                status[status == VALID] = buffer.status_for(cause)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [number_keys, _time_ranges]
