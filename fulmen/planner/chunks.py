@@ -9,7 +9,6 @@ from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.operators.aggregator import TIME_SLOT
@@ -19,7 +18,7 @@ from fulmen.operators.scalar import count_below
 from fulmen.operators.types import INT_MAX, INT_MIN, NULL, VALID, DType, Kind
 from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, canonical_float, intern, reserve, text_of
 from fulmen.planner import layout
-from fulmen.planner.arrow import dtype_of, load_frame, pool_to_arrow, take_pooled, to_array
+from fulmen.planner.arrow import dtype_of, load_frame, packed_bytes, pool_to_arrow, take_pooled, to_array
 from fulmen.planner.buffer import GROUP, Frame, Groups, Strings
 from fulmen.planner.layout import ENTRY_WORDS, HEADER_WORDS, WORD_BYTES, StoredColumns, locate, split
 
@@ -146,14 +145,14 @@ def _make_room(pool: Pool, size: int) -> None:
 def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
     names = [layout.SEQUENCE, *(name for name in rows.column_names if name not in (layout.TIME, layout.SEQUENCE))]
     types = [dtype_of(rows[name]) for name in names]
-    vector_bytes = sum(dtype.width * WORD_BYTES * len(rows) for dtype in types if dtype.kind is Kind.VECTOR)
+    text_bytes = sum(
+        packed_bytes(dtype, rows[name]) for name, dtype in zip(names, types, strict=True) if dtype.is_pooled
+    )
     strings = Strings()
-    if vector_bytes:
-        # A pool that grows on the way hashes and copies its vectors again each time.
-        strings.fill(_make_room.run, min(vector_bytes, _MAX_RESERVED_BYTES))
+    if any(dtype.kind is not Kind.PLAIN for dtype in types):
+        # A pool that grows on the way hashes and copies its lists and vectors again each time.
+        strings.fill(_make_room.run, min(text_bytes, _MAX_RESERVED_BYTES))
     frame = load_frame([rows[layout.TIME], *(rows[name] for name in names)], len(rows), strings)
-    texts = [rows[name] for name, dtype in zip(names, types, strict=True) if dtype is DType.STR]
-    text_bytes = vector_bytes + sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
     # At worst a cell, a null flag and a dictionary offset for each value, and four words of slack for each column.
     max_words = (
         3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))
@@ -204,7 +203,7 @@ def _measure_text(words: FrozenInts, bounds: Ints, sizes: Ints) -> None:
 
 
 def text_bytes_of_chunks(chunks: Sequence[bytes]) -> NDArray[np.int64]:
-    """The most that the text and vectors of each chunk take once decoded. A chunk stores a repeated value only once."""
+    """The most that each chunk's text, lists and vectors take once decoded. It stores a repeated value only once."""
     sizes = np.zeros(len(chunks), np.int64)
     bounds = np.cumsum([0, *map(len, chunks)]) // WORD_BYTES
     _measure_text.run(np.frombuffer(b"".join(chunks), np.int64, bounds[-1]), bounds, sizes)

@@ -23,19 +23,19 @@ import pyarrow.compute as pc
 
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
-from fulmen.planner.arrow import arrow_type
+from fulmen.planner.arrow import arrow_type, dtype_of, pack, parts_of_binary
 from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.append import Appended, BatchPart
 from fulmen.platform.eventlog.loads import with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
-from fulmen.platform.ingest.coerce import BadValue, RawColumn, flag, read_column
+from fulmen.platform.ingest.coerce import BadValue, RawColumn, cells_of, flag, read_column
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
 from fulmen.platform.ingest.http import Body, read_body
 from fulmen.platform.ingest.identity import NamedInput, folders_in
 from fulmen.platform.ingest.readers import FolderHeaders, InputFile, files_in, from_memory
-from fulmen.platform.ingest.rejects import Reject, Rejects, cells_of
+from fulmen.platform.ingest.rejects import Reject, Rejects
 from fulmen.platform.ingest.reloads import LoadOptions, LoadOutcome, LoadRules
 from fulmen.platform.ingest.rows import PROBLEM_COLUMN, ColumnSelection, Input, RawRows, lacks_columns, misspelling_of
 from fulmen.platform.ingest.values import show
@@ -335,6 +335,9 @@ class IngestBatch:
             essential = essential_columns(source)
             lacking = [name for name in required if name not in (present or ())]
             required = [name for name in lacking if name in essential or misspelling_of(name, present or (), declared)]
+        elif first.unseen:
+            # So may the objects in a column of a table.
+            required = [name for name in required if name not in first.unseen or name in essential_columns(source)]
         missing = [] if present is None else missing_columns(required, present, folder_headers, source)
         lacks = partial(lacks_columns, given.name, missing, f"by {source.name}", present or (), declared)
         in_deletes = self._needed_in_deletes()
@@ -385,10 +388,10 @@ def essential_columns(source: Source) -> set[str]:
 
 
 def _column_names(given: Input, first: RawRows, sought: Collection[str]) -> list[str] | None:
-    """The input's columns, or None if it is empty. Records are read on for as long as a `sought` field is missing."""
+    """The input's columns, or None if it is empty. Objects are read on for as long as a `sought` field is missing."""
     names = dict.fromkeys(first.names)
     has_rows = bool(first.count)
-    if first.form == "records" and not all(name in names for name in sought):
+    if (first.form == "records" or first.unseen) and not all(name in names for name in sought):
         for block in given.blocks():
             names |= dict.fromkeys(block.names)
             has_rows |= bool(block.count)
@@ -416,6 +419,9 @@ def _digest(tables: Sequence[pa.Table]) -> str:
             digest.update(pc.binary_length(values).to_numpy().tobytes())
             for chunk in values.chunks:
                 digest.update("".join(chunk.to_pylist()).encode())
+        elif pa.types.is_list(values.type):
+            offsets, data = parts_of_binary(pack(dtype_of(values), values.combine_chunks()))
+            digest.update(offsets.tobytes() + data.tobytes())
         else:
             digest.update((pc.list_flatten(values) if pa.types.is_nested(values.type) else values).to_numpy().tobytes())
     return digest.hexdigest()
