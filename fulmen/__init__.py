@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from fulmen.jobs.verify import VerifyReport
     from fulmen.planner.result import Result, Results
     from fulmen.planner.tensors import to_tensors
-    from fulmen.platform.authoring.expression import Expression, vector
+    from fulmen.platform.authoring.constants import vector
+    from fulmen.platform.authoring.expression import Expression
     from fulmen.platform.authoring.features import Feature, feature, label, model
     from fulmen.platform.authoring.functions import atan2, coalesce, greatest, hash, haversine, least, lit, now, when
     from fulmen.platform.authoring.sources import Events, Fields, Row, Table, candidate, events, request, table
@@ -48,7 +49,8 @@ _HOMES = {
     "fulmen.jobs.backfill.options": ["BackfillReport"],
     "fulmen.jobs.release.report": ["ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
-    "fulmen.platform.authoring.expression": ["Expression", "vector"],
+    "fulmen.platform.authoring.constants": ["vector"],
+    "fulmen.platform.authoring.expression": ["Expression"],
     "fulmen.platform.authoring.functions": [
         "atan2",
         "coalesce",

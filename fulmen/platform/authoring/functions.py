@@ -10,15 +10,9 @@ from fulmen.operators.hashing import HASH, HASH_NEXT
 from fulmen.operators.node import NOW, make_node
 from fulmen.operators.scalar import ATAN2, FILL_NULL, GREATEST, HAVERSINE, LEAST, SUBTRACT, WHEN
 from fulmen.operators.types import VALUE_TYPES, DType, list_of
+from fulmen.platform.authoring.constants import read_constant, sequence_literal
 from fulmen.platform.authoring.diagnostics import NotAValue
-from fulmen.platform.authoring.expression import (
-    Expression,
-    apply,
-    as_expression,
-    as_operand,
-    read_constant,
-    sequence_literal,
-)
+from fulmen.platform.authoring.expression import Expression, apply, as_expression, as_operand
 
 Branches = tuple[tuple[object, object], ...]
 
