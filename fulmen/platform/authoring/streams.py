@@ -37,17 +37,9 @@ from fulmen.operators.streams import (
 )
 from fulmen.operators.types import INT_MAX, SECOND, DType, spell_duration
 from fulmen.planner.spelling import spell
+from fulmen.platform.authoring.constants import read_constant, read_count, read_duration
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, no_such_method
-from fulmen.platform.authoring.expression import (
-    Expression,
-    Sources,
-    as_expression,
-    as_operand,
-    merge_sources,
-    read_constant,
-    read_count,
-    read_duration,
-)
+from fulmen.platform.authoring.expression import Expression, Sources, as_expression, as_operand, merge_sources
 from fulmen.platform.source import Source
 
 _BOTH_WAYS = "events lie either before the request, with within(), or after it, with after(). Use one of the two"
