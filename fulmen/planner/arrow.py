@@ -115,14 +115,28 @@ def pack(dtype: DType, array: pa.Array) -> pa.Array:
     return _pack_entries(dtype.element, lengths.astype(np.int64), items, counts, is_valid(array))
 
 
-def packed_bytes(dtype: DType, column: pa.ChunkedArray) -> int:
-    """The most that a column's values take in a pool."""
+def varies_in_size(dtype: DType) -> bool:
+    """Of the types that a column may have."""
+    return dtype is DType.STR or dtype.kind is Kind.LIST
+
+
+def packed_sizes(dtype: DType, column: pa.ChunkedArray) -> Ints:
+    """The most that each value of a column of text or lists takes in a pool. In Arrow it takes no more."""
+    measure = pc.binary_length if dtype is DType.STR else pc.list_value_length
+    lengths: Ints = measure(column).fill_null(0).to_numpy()
     if dtype is DType.STR:
-        return int(pc.sum(pc.binary_length(column)).as_py() or 0)
-    if dtype.kind is Kind.LIST:
-        items = pc.list_flatten(column)
-        return len(column) * WORD_BYTES + len(items) * ENTRY_BYTES + packed_bytes(dtype.element, items)
-    return len(column) * dtype.width * WORD_BYTES if dtype.kind is Kind.VECTOR else 0
+        return lengths
+    sizes: Ints = WORD_BYTES + lengths.astype(np.int64) * ENTRY_BYTES
+    if dtype.element.is_pooled:
+        sizes += np.diff(_offsets(packed_sizes(dtype.element, pc.list_flatten(column)))[_offsets(lengths)])
+    return sizes
+
+
+def packed_bytes(dtype: DType, column: pa.ChunkedArray) -> int:
+    """The most that a column of a pooled type takes in a pool."""
+    if dtype.kind is Kind.VECTOR:
+        return len(column) * dtype.width * WORD_BYTES
+    return int(packed_sizes(dtype, column).sum())
 
 
 def _sorted_entries(dtype: DType, maps: pa.Array) -> tuple[Ints, pa.Array, Ints]:

@@ -467,7 +467,7 @@ def read_input(
         if fingerprinted:
             carried = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
             digests.add(carried | rows.fields | {time: pa.array(rows.times)})
-    columns = {name: digests.digest(name) for name in (*stream.schema.names, *names, time)}
+    columns = {name: digests.digest(name) for name in stream.schema.names}
     fingerprint = Fingerprint(count, time, columns, tuple(sorted({*names} - {time}))) if fingerprinted else None
     return InputSummary(categories.schema, layout, files, count, nbytes, earliest, latest, fingerprint)
 

@@ -17,6 +17,7 @@ from fulmen.errors import InputError, StorageError
 from fulmen.jobs.backfill.shuffle import ShufflePart, ShuffleStore
 from fulmen.jobs.backfill.stages import WORD_BYTES
 from fulmen.operators.types import DType
+from fulmen.planner.arrow import varies_in_size
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.connectors.events import FileSnapshot, SourceFiles, overlap
 from fulmen.platform.connectors.tables import connect, reconnect
@@ -248,10 +249,10 @@ class StageEvents:
         ]
 
     def event_bytes(self, log: EventLog, store: ShuffleStore, files: Sequence[InputSplit]) -> int:
-        """The size of one event in memory. With text columns it is an estimate."""
+        """The size of one event in memory. With text or lists it is an estimate."""
         columns = log_columns(self.source, self.columns)
         cells = WORD_BYTES * (2 + sum(getattr(dtype, "width", 1) for dtype in columns.values()))
-        if DType.STR not in columns.values() or sum(file.rows for file in files) <= _MIN_EVENTS_MEASURED:
+        if not any(map(varies_in_size, columns.values())) or sum(file.rows for file in files) <= _MIN_EVENTS_MEASURED:
             return cells
         if self.files is None:
             return max(cells, *(file.event_bytes for file in files))

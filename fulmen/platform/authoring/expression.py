@@ -31,7 +31,6 @@ from fulmen.platform.authoring.constants import (
     read_type,
     sequence_literal,
 )
-from fulmen.platform.authoring.constants import vector as vector
 from fulmen.platform.authoring.diagnostics import card, no_such_method
 from fulmen.platform.ingest.times import parse_offset
 from fulmen.platform.source import Source

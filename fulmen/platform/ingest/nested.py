@@ -108,15 +108,19 @@ def _fields_below(
 ) -> Iterator[tuple[str, RawColumn | None]]:
     """Each field's path, with its values if it is declared. Adds to `unseen` those that only other rows may have."""
     column = column if isinstance(column, list) else unwrap(column)
-    if isinstance(column, list) or not pa.types.is_struct(column.type):
+    is_struct = not isinstance(column, list) and pa.types.is_struct(column.type)
+    if not is_struct:
         unseen.update(wanted.below(parent))
     fields, faults = _fields_of(column, parent)
+    exact = {f"{parent}.{title}" for title, _ in fields}
     for title, values in fields:
         path = f"{parent}.{title}"
         name, inner = wanted.meant_by(path), wanted.parent_named(path)
-        if name is not None and name.startswith(f"{parent}."):
+        # In a struct, an exact name goes first. Objects may each spell it their own way.
+        is_hidden = is_struct and name != path and name in exact
+        if name is not None and name.startswith(f"{parent}.") and not is_hidden:
             yield name, values()
-        elif inner is None and path not in wanted.types:
+        elif inner is None:
             yield path, None
         if inner is not None:
             yield from _fields_below(inner, values(), wanted, unseen)

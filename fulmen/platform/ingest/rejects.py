@@ -15,7 +15,6 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from fulmen.errors import InputError, StorageError
-from fulmen.platform.ingest.coerce import cells_of as cells_of
 from fulmen.platform.ingest.csv import CSV_NULLS
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.readers import JSON_SUFFIXES
