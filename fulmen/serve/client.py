@@ -18,7 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -31,9 +32,19 @@ from numpy.typing import NDArray
 from fulmen.errors import AccessError, ConflictError, InputError, NotFoundError, UnavailableError
 from fulmen.masking import masked
 from fulmen.operators.types import SECOND, DType
-from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, not_a_number
+from fulmen.planner.requests import Rows, Times, naming_request, split_requests
+from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, Results, not_a_number
 from fulmen.platform.runtime.network import is_loopback
-from fulmen.serve.encoding import ARROW_STREAM, BatchReport, DenseAnswer, Layout, decode_dense, dense_headers
+from fulmen.serve.encoding import (
+    ARROW_STREAM,
+    BatchReport,
+    DenseAnswer,
+    DenseBatchAnswer,
+    Layout,
+    decode_dense,
+    decode_dense_batch,
+    dense_headers,
+)
 
 TOKEN_VARIABLE = "FULMEN_TOKEN"
 
@@ -55,7 +66,7 @@ _JSON_OPTIONS = orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_NON_STR_KEYS
 
 _Value = TypeVar("_Value")
 _Http = TypeVar("_Http", httpx.Client, httpx.AsyncClient)
-_Candidates: TypeAlias = Sequence[Mapping[str, object]] | pa.Table
+_Answer = TypeVar("_Answer", DenseAnswer, DenseBatchAnswer)
 
 
 class RemoteResult(Result):
@@ -130,6 +141,24 @@ class RemoteResult(Result):
         return self.to_dense(), self._answer.layout.places
 
 
+class RemoteResults(Results):
+    """A server's answer to many requests."""
+
+    def __init__(self, answer: DenseBatchAnswer, replica: str | None = None) -> None:
+        super().__init__([request["candidates"] for request in answer.requests])
+        self._answer, self._replica = answer, replica
+
+    def result(self, number: int) -> RemoteResult:
+        return RemoteResult(self._answer.answer(number), self._replica)
+
+    def _stack(self, owners: NDArray[np.int64]) -> RemoteResult:
+        return RemoteResult(self._answer.stacked(owners))
+
+    @cached_property
+    def errors(self) -> dict[int, dict[str, str]]:
+        return {number: request["errors"] for number, request in enumerate(self._answer.requests) if request["errors"]}
+
+
 def _known_type(list_name: str) -> DType:
     spelling = list_name.removeprefix(CANDIDATES_PREFIX)
     try:
@@ -201,6 +230,7 @@ class _BaseClient(Generic[_Http]):
             raise InputError(f"retries is a whole number from 0 on, not {retries!r}.")
         self._url, self._timeout, self._retries = str(parsed).rstrip("/"), _checked_seconds(timeout), retries
         self._features_url = httpx.URL(f"{self._url}/v1/features")
+        self._batch_url = httpx.URL(f"{self._url}/v1/features/batch")
         #: The last layout of each selection of features, so that the server need not send its names again.
         self._layouts: LRUCache[object, Layout] = LRUCache(_MAX_LAYOUTS)
         self._layouts_lock = threading.Lock()
@@ -217,21 +247,42 @@ class _BaseClient(Generic[_Http]):
     ) -> _Call[Result]:
         names = _as_names(features)
         body = encode_query(request, candidates, at, names, model)
+        return self._dense_call(self._features_url, body, (names, str(model)), decode_dense, RemoteResult, timeout)
+
+    def _get_many_call(
+        self, requests: object, candidates: object, at: object, features: object, model: object, timeout: float | None
+    ) -> _Call[Results]:
+        names, entries = _as_names(features), []
+        for number, request in enumerate(split_requests(requests, candidates, at)):
+            with naming_request(number):
+                entries.append(orjson.Fragment(_to_json(_request_entry(*request))))
+        body = _to_json({"requests": entries} | _selection(names, model))
+        return self._dense_call(self._batch_url, body, (names, str(model)), decode_dense_batch, RemoteResults, timeout)
+
+    def _dense_call(
+        self,
+        url: httpx.URL,
+        body: bytes,
+        selection: object,
+        decode: Callable[[bytes, Layout | None], _Answer],
+        wrap: Callable[[_Answer, str | None], _Value],
+        timeout: float | None,
+    ) -> _Call[_Value]:
         # The cache compares its key several times, which is slow for thousands of names. A collision is harmless: the
         # server sends the names whenever its layout is not the one that the request gives.
-        key = hash((names, str(model)))
+        key = hash(selection)
         with self._layouts_lock:
             known = self._layouts.get(key)
 
-        def read(response: httpx.Response) -> Result:
-            answer = decode_dense(response.content, known)
+        def read(response: httpx.Response) -> _Value:
+            answer = decode(response.content, known)
             if answer.layout is not known:
                 with self._layouts_lock:
                     self._layouts[key] = answer.layout
-            return RemoteResult(answer, response.headers.get("Fulmen-Replica"))
+            return wrap(answer, response.headers.get("Fulmen-Replica"))
 
         headers = dense_headers(known) | {"Content-Type": _JSON}
-        return _Call(self._features_url, headers, body, read, self._deadline(timeout), self._retries, self._url)
+        return _Call(url, headers, body, read, self._deadline(timeout), self._retries, self._url)
 
     def _ingest_call(
         self, source: object, data: object, idempotency_key: str | None, timeout: float
@@ -268,7 +319,7 @@ class Client(_BaseClient[httpx.Client]):
     def get(
         self,
         request: Mapping[str, object],
-        candidates: _Candidates | None = None,
+        candidates: Rows | None = None,
         at: datetime | str | None = None,
         features: Sequence[str] | None = None,
         model: str | None = None,
@@ -277,6 +328,19 @@ class Client(_BaseClient[httpx.Client]):
     ) -> Result:
         """A model's features, or some by name, glob or `name@3`, or all, from the rows before `at` (now)."""
         return self._send(self._get_call(request, candidates, at, features, model, timeout))
+
+    def get_many(
+        self,
+        requests: Rows,
+        candidates: Sequence[Rows | None] | None = None,
+        at: Times | None = None,
+        features: Sequence[str] | None = None,
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Results:
+        """As `get`, for a list or a table of requests. `candidates` has an entry for each, and `at` may have."""
+        return self._send(self._get_many_call(requests, candidates, at, features, model, timeout))
 
     def ingest(
         self, source: str, data: object, *, idempotency_key: str | None = None, timeout: float = _INGEST_SECONDS
@@ -314,7 +378,7 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     async def get(
         self,
         request: Mapping[str, object],
-        candidates: _Candidates | None = None,
+        candidates: Rows | None = None,
         at: datetime | str | None = None,
         features: Sequence[str] | None = None,
         model: str | None = None,
@@ -323,6 +387,19 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     ) -> Result:
         """As `Client.get`."""
         return await self._send(self._get_call(request, candidates, at, features, model, timeout))
+
+    async def get_many(
+        self,
+        requests: Rows,
+        candidates: Sequence[Rows | None] | None = None,
+        at: Times | None = None,
+        features: Sequence[str] | None = None,
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Results:
+        """As `Client.get_many`."""
+        return await self._send(self._get_many_call(requests, candidates, at, features, model, timeout))
 
     async def ingest(
         self, source: str, data: object, *, idempotency_key: str | None = None, timeout: float = _INGEST_SECONDS
@@ -356,19 +433,30 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
 def encode_query(
     request: object, candidates: object, at: object, features: Sequence[str] | None, model: object
 ) -> bytes:
+    return _to_json(_request_entry(request, candidates, at) | _selection(features, model))
+
+
+def _selection(features: Sequence[str] | None, model: object) -> dict[str, object]:
+    _refuse_empty("model", model)
+    return {"features": features, "model": model, "keep_empty": True}
+
+
+def _refuse_empty(name: str, value: object) -> None:
+    """The server would take an empty text for "left out", and answer with every feature, or as of now."""
+    if isinstance(value, str) and not value:
+        raise InputError(f"{name} is empty. Give it a value, or leave it out.")
+
+
+def _request_entry(request: object, candidates: object, at: object) -> dict[str, object]:
     if not isinstance(request, Mapping):
         raise InputError(f'a request is a dict of fields, as in {{"user_id": 7}}, not a {type(request).__name__}')
-    # The server would take these for "left out", and answer with every feature, or as of now.
-    for name, value in (("model", model), ("at", at)):
-        if isinstance(value, str) and not value:
-            raise InputError(f"{name} is empty. Give it a value, or leave it out.")
+    _refuse_empty("at", at)
     # NaT and NaN are sent as null, which would mean now.
     if at is not None and _to_json(at) == b"null":
         raise InputError(f'"at" is a datetime or ISO text, not {at!r}')
     if hasattr(candidates, "__arrow_c_stream__"):
         candidates = _table(candidates).to_pylist()
-    query = {"request": request, "candidates": candidates, "at": at, "features": features, "model": model}
-    return _to_json(query | {"keep_empty": True})
+    return {"request": request, "candidates": candidates, "at": at}
 
 
 def encode_rows(data: object) -> tuple[bytes, str]:

@@ -24,9 +24,10 @@ from prometheus_client import Metric
 from starlette.responses import Response
 
 from fulmen.errors import FulmenError
+from fulmen.operators.types import from_micros
 from fulmen.planner.buffer import BUDGET, Budget, OverBudgetError
 from fulmen.planner.explain import explain_plan
-from fulmen.planner.outputs import RunResult
+from fulmen.planner.outputs import RunResult, RunResults
 from fulmen.planner.program import Program
 from fulmen.platform.engine import Engine
 from fulmen.platform.online.store import reading_until
@@ -34,16 +35,21 @@ from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores
-from fulmen.serve.encoding import ARROW_STREAM, encode_dense
+from fulmen.serve.encoding import ARROW_STREAM, encode_dense, encode_dense_batch
 from fulmen.serve.ingest import RowWriter
 from fulmen.serve.metrics import Metrics, peers_of_this_process, start_logging
 from fulmen.serve.middleware import Admission, TokenCache
 from fulmen.serve.schemas import (
+    AnyQuery,
+    BatchEntry,
+    BatchQuery,
+    LargeBatchQuery,
     LargeQuery,
     Query,
     QuerySelection,
     budget_error,
     check_answer,
+    check_batch_answer,
     check_selection,
     request_budget,
 )
@@ -127,9 +133,17 @@ class RequestSampler:
             self._flusher = Periodic(self.flush, stores.settings.request_log_seconds)
 
     def note(self, engine: Engine, query: Query, result: RunResult) -> None:
-        if random.random() >= self._share or query.selection.features == ():
-            return
-        if self._waiting_bytes < _MAX_UNWRITTEN_BYTES:
+        if random.random() < self._share:
+            self._keep(engine, query, result)
+
+    def note_batch(self, engine: Engine, batch: BatchQuery, results: RunResults) -> None:
+        """Each request has the same chance as one that came alone, and is logged as such a one."""
+        for number in range(len(results)):
+            if random.random() < self._share:
+                self._keep(engine, batch.query(number), results.result(number))
+
+    def _keep(self, engine: Engine, query: Query, result: RunResult) -> None:
+        if self._waiting_bytes < _MAX_UNWRITTEN_BYTES and query.selection.features != ():
             size = result.nbytes + _BYTES_PER_REQUEST + _BYTES_PER_CANDIDATE * (result.candidate_count or 0)
             with self._adding:
                 self._waiting.append((engine, query, result))
@@ -199,13 +213,15 @@ class RecentRequests:
         self._selections: FIFOCache[int, tuple[float, QuerySelection]] = FIFOCache(_RECENT_SELECTIONS)
         self._lock = threading.Lock()
 
-    def note(self, query: Query) -> None:
-        """Records a query that was answered."""
+    def note(self, query: AnyQuery) -> None:
+        """Records a query that was answered. One request stands for a batch, so that the canary stays short."""
         now, selection = time.monotonic(), query.selection
         with self._lock:
             self._selections[hash(selection)] = now, selection
-            if type(query) is not LargeQuery:
+            if type(query) is Query:
                 self._queries.append((now, query))
+            elif type(query) is BatchQuery and query.requests:
+                self._queries.append((now, query.query(random.randrange(len(query.requests)))))
 
     def queries(self, since: float = float("-inf")) -> list[Query]:
         """The latest first. `since` is on the monotonic clock."""
@@ -255,12 +271,22 @@ class Service:
 
 
 def compute(engine: Engine, query: Query) -> RunResult:
-    (features, model), candidates = query.selection, query.candidates
-    if candidates == [] and not query.keep_empty:
-        # An empty list means that there is nothing to rank, unless the request itself holds a candidate's fields.
-        fields = engine.plan.select(features, model).fields
-        candidates = None if any(field.per_candidate and field.name in query.request for field in fields) else []
-    return engine.get(query.request, candidates, at=query.at or None, features=features, model=model)
+    return engine.get(query.request, _candidates_of(query, query, engine), query.at or None, *query.selection)
+
+
+def _compute_batch(engine: Engine, batch: BatchQuery) -> RunResults:
+    requests = [entry.request for entry in batch.requests]
+    candidates = [_candidates_of(entry, batch, engine) for entry in batch.requests]
+    times = [entry.at or batch.at or None for entry in batch.requests]
+    return engine.get_many(requests, candidates, times, *batch.selection)
+
+
+def _candidates_of(entry: Query | BatchEntry, query: AnyQuery, engine: Engine) -> list[dict[str, Any]] | None:
+    if entry.candidates != [] or query.keep_empty:
+        return entry.candidates
+    # An empty list means that there is nothing to rank, unless the request itself holds a candidate's fields.
+    fields = engine.plan.select(*query.selection).fields
+    return None if any(field.per_candidate and field.name in entry.request for field in fields) else []
 
 
 class LoadedPlan:
@@ -281,7 +307,7 @@ class LoadedPlan:
         #: The first is for an answer as JSON, and the second for a dense one.
         self._loop_budgets = [_within(_LOOP_BUDGET, request_budget(settings, dense=dense)) for dense in (False, True)]
 
-    async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
+    async def answer(self, query: AnyQuery, *, dense: bool, known_layout: str | None) -> Response:
         """Quick work runs on the event loop, which saves a hop to a thread and back. Slow work must not block it.
 
         Nothing in a request tells how long its keys' histories are. So it starts with a small budget. If that runs out,
@@ -291,9 +317,14 @@ class LoadedPlan:
         start, service = time.monotonic(), self._service
         cached = self.engine.plan.cached(*query.selection)
         program = cached or await self._select(query)
-        check_answer(len(program.names), len(program.per_candidate), len(query.candidates or ()), service.settings)
+        if isinstance(query, Query):
+            check_answer(len(program.names), len(program.per_candidate), len(query.candidates or ()), service.settings)
+            is_small = not query.candidates
+        else:
+            check_batch_answer(len(program.names), len(program.per_candidate), query, service.settings)
+            is_small = False
         describe = program if dense and known_layout not in (None, program.layout) else None
-        if self._may_use_loop and not (cached is None or program.udfs or query.candidates):
+        if self._may_use_loop and is_small and not (cached is None or program.udfs):
             response = self._answer_within(self._loop_budgets[dense], query, dense, describe)
             if response is not None:
                 return response
@@ -307,24 +338,26 @@ class LoadedPlan:
         assert response is not None
         return response
 
-    async def _select(self, query: Query) -> Program:
+    async def _select(self, query: AnyQuery) -> Program:
         service = self._service
         work = await service.in_thread(partial(check_selection, query, self.engine.plan, service.settings))
         select = partial(self.engine.plan.select, *query.selection)
         return await service.in_thread(select, is_large=work > _THREAD_BUDGET.work)
 
     def _answer_in_thread(
-        self, query: Query, dense: bool, describe: Program | None, start: float, budget: Budget
+        self, query: AnyQuery, dense: bool, describe: Program | None, start: float, budget: Budget
     ) -> Response | None:
         self._service.metrics.wait.observe(time.monotonic() - start)
         with reading_until(start + self._service.settings.request_timeout * _STORE_SHARE_OF_DEADLINE):
             return self._answer_within(budget, query, dense, describe)
 
-    def _answer_within(self, budget: Budget, query: Query, dense: bool, describe: Program | None) -> Response | None:
+    def _answer_within(self, budget: Budget, query: AnyQuery, dense: bool, describe: Program | None) -> Response | None:
         """None if the budget ran out, but the settings allow a larger one."""
         token = BUDGET.set(budget)
         try:
-            return self._answer(query, dense, describe)
+            if isinstance(query, Query):
+                return self._answer(query, dense, describe)
+            return self._answer_batch(query, dense, describe)
         except OverBudgetError as error:
             refusal = budget_error(error, self._service.settings, dense=dense)
         finally:
@@ -341,14 +374,30 @@ class LoadedPlan:
         if dense:
             response = Response(encode_dense(result, describe), media_type=ARROW_STREAM)
         else:
-            answer = {"plan": result.plan, "at": result.at, "features": _json_values(result), "errors": result.errors}
-            response = Response(_to_json(answer), media_type="application/json")
+            response = Response(_json_answer(result), media_type="application/json")
         metrics.encode.observe(time.perf_counter() - computed)
         metrics.compute.observe(computed - start)
         if type(query) is not LargeQuery:
             self._service.sampler.note(self.engine, query, result)
         if result.errors:
             metrics.count_not_ready(len(result.errors))
+        return response
+
+    def _answer_batch(self, batch: BatchQuery, dense: bool, describe: Program | None) -> Response:
+        start, metrics = time.perf_counter(), self._service.metrics
+        results = _compute_batch(self.engine, batch)
+        computed = time.perf_counter()
+        if dense:
+            response = Response(encode_dense_batch(results, describe), media_type=ARROW_STREAM)
+        else:
+            response = Response(_json_answers(results), media_type="application/json")
+        metrics.encode.observe(time.perf_counter() - computed)
+        metrics.compute.observe(computed - start)
+        metrics.batched.inc(len(results))
+        if type(batch) is not LargeBatchQuery:
+            self._service.sampler.note_batch(self.engine, batch, results)
+        for errors in results.errors.values():
+            metrics.count_not_ready(len(errors))
         return response
 
     @cached_property
@@ -377,13 +426,27 @@ class ServingReplica(Protocol):
     def live(self) -> LoadedPlan: ...
     def state(self) -> ReplicaState: ...
     def metrics(self) -> list[Metric]: ...
-    async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response: ...
+    async def answer(self, query: AnyQuery, *, dense: bool, known_layout: str | None) -> Response: ...
 
 
 def _within(share: Budget, whole: Budget) -> Budget:
     return Budget(
         min(share.work, whole.work), min(share.answer_bytes, whole.answer_bytes), share.cached_work, whole.deadline
     )
+
+
+def _json_answer(result: RunResult) -> bytes:
+    return _to_json({"plan": result.plan, "at": result.at, "features": _json_values(result), "errors": result.errors})
+
+
+def _json_answers(results: RunResults) -> bytes:
+    if results.nbytes > _MAX_BYTES_ENCODED_AT_ONCE:
+        return b'{"results":[%b]}' % b",".join([_json_answer(results.result(number)) for number in range(len(results))])
+    answers = [
+        {"plan": results.plan, "at": from_micros(at), "features": values, "errors": results.errors.get(number, {})}
+        for number, (at, values) in enumerate(zip(results.times, results.to_dicts(), strict=True))
+    ]
+    return _to_json({"results": answers})
 
 
 def _json_values(result: RunResult) -> dict[str, Any]:
