@@ -1,11 +1,14 @@
 """Runs the store's scripts on one Redis, on the primary that Sentinel names, or on the nodes of a cluster.
 
-redis-py finds the servers and pools the connections. This adds three things that its pipelines lack:
+redis-py's Redis, Sentinel and map of a cluster's slots find the servers and pool the connections. This adds:
 
-1. One deadline covers a whole round trip to all nodes, connecting included, and a node that fails costs only its calls.
-2. Each reply comes with the epoch of the server that gave it: its run ID, which a restart or a failover changes. A
+1. One deadline for a whole round trip to all nodes, connecting included.
+2. With each reply, the epoch of the server that gave it: its run ID, which a restart or a failover changes. A
    connection only ever reaches one run of one server, so the epoch is read once for each.
 3. A circuit breaker for each node, so that requests do not wait for one that is down.
+
+The round trip does not use RedisCluster's pipeline. That fails the calls to all nodes when it cannot connect to one,
+and takes two to three times the CPU. A single server is the same round trip with one node.
 """
 
 import ipaddress

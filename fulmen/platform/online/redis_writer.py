@@ -115,7 +115,10 @@ class BusyError(StorageError):
 
 @contextmanager
 def locked(client: RedisClient, keys: Keyspace, token: str, lease: float, *, wait: bool) -> Iterator[None]:
-    """A holder that dies, or stalls, loses the lock within `lease` seconds."""
+    """A holder that dies, or stalls, loses the lock within `lease` seconds.
+
+    This is not redis-py's Lock, whose SET a full server refuses. Dropping a source to make room needs the lock too.
+    """
 
     def hold(seconds: float) -> bool:
         return bool(client.run([ScriptCall(0, LOCK, keys.markers[0], (token, round(seconds * 1000)))])[0].value)
