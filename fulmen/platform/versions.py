@@ -156,7 +156,7 @@ def version_ends(source: Source, rows: pa.Table) -> Times:
     shared = np.flatnonzero((np.bincount(ids)[ids] > 1) & (ids > 0))
     if not len(shared):
         return ends
-    updated = _times(rows, _updated_column(source), INT_MIN)
+    updated = times_in(rows, _updated_column(source))
     order = shared[np.lexsort((rows[SEQUENCE].to_numpy()[shared], updated[shared], ids[shared]))]
     ids, starts = ids[order], _starts(source, rows)[order]
     if source.available_at is not None:
@@ -170,7 +170,7 @@ def version_ends(source: Source, rows: pa.Table) -> Times:
 def with_ends(source: Source, rows: pa.Table, ends: Times) -> pa.Table:
     """The versions that some request can see, with SUPERSEDED. `ends` is their part of `version_ends`."""
     moment = arrow_type(DType.DATETIME)
-    is_seen = (np.maximum(_starts(source, rows), _times(rows, TIME, INT_MIN)) < ends) & ~is_delete(source, rows)
+    is_seen = (np.maximum(_starts(source, rows), times_in(rows, TIME)) < ends) & ~is_delete(source, rows)
     rows = _with_column(rows, SUPERSEDED, pa.array(ends, mask=ends == NEVER).view(moment))
     rows = rows if is_seen.all() else rows.filter(is_seen)
     updated = rows[_updated_column(source)].cast(moment)
@@ -190,14 +190,14 @@ def _with_tombstones(source: Source, rows: pa.Table) -> pa.Table:
 
 def _table_times(source: Source, rows: pa.Table, known: Mask | None) -> Times:
     """The times of the rows of a table with no time column. The rows of one batch share their time of ingest."""
-    ingested = _times(rows, INGESTED, STATIC_TIME)
+    ingested = times_in(rows, INGESTED, STATIC_TIME)
     is_first = np.ones(len(rows), np.bool_) if known is None else ~known
     if is_first.any() and ingested.min() < ingested.max():
         keys = _codes(pa.chunked_array([encode_keys([rows[name] for name in source.keys[-1]])]))
         firsts = np.full(keys.max() + 1, INT_MAX)
         np.minimum.at(firsts, keys, ingested)
         is_first &= ingested == firsts[keys]
-    as_of = _times(rows, AS_OF, INT_MIN)
+    as_of = times_in(rows, AS_OF)
     return np.where(as_of > INT_MIN, as_of, np.where(is_first, STATIC_TIME, ingested))
 
 
@@ -207,8 +207,8 @@ def _updated_column(source: Source) -> str:
 
 def _starts(source: Source, rows: pa.Table) -> Times:
     """From when each version takes the place of those before it. Until it is available, it hides none of them."""
-    starts = _times(rows, _updated_column(source), INT_MIN)
-    return starts if source.available_at is None else np.maximum(starts, _times(rows, source.available_at, INT_MIN))
+    starts = times_in(rows, _updated_column(source))
+    return starts if source.available_at is None else np.maximum(starts, times_in(rows, source.available_at))
 
 
 def _least_from_here(values: Times, groups: NDArray[np.int32]) -> Times:
@@ -227,7 +227,8 @@ def _codes(column: pa.ChunkedArray) -> NDArray[np.int32]:
     return codes
 
 
-def _times(rows: pa.Table, name: str, missing: int) -> Times:
+def times_in(rows: pa.Table, name: str, missing: int = INT_MIN) -> Times:
+    """A column as microseconds, with `missing` for a null, or for all rows if they lack it."""
     if name not in rows.column_names:
         return np.full(len(rows), missing)
     column = rows[name].cast(pa.int64())

@@ -136,7 +136,7 @@ def gather_events(old: Cells, old_status: Statuses, sources: Ints, slots: int, c
             cells[slot, event], status[slot, event] = old[slot, source], old_status[slot, source]
 
 
-class Changes(NamedTuple):
+class VisibilityChanges(NamedTuple):
     """The moments at which an event in flux appears or disappears, in the order of their positions."""
 
     marks: Cells
@@ -144,11 +144,11 @@ class Changes(NamedTuple):
     events: Ints
 
 
-def changes_in(marks: Cells) -> Changes:
+def changes_in(marks: Cells) -> VisibilityChanges:
     appearing, disappearing = np.flatnonzero(marks[FIRST]), np.flatnonzero(marks[STOP] < NEVER)
     packed = np.concatenate([marks[FIRST, appearing] << 32 | appearing, marks[STOP, disappearing] << 32 | disappearing])
     packed.sort()
-    return Changes(marks, packed >> 32, packed & 0xFFFFFFFF)
+    return VisibilityChanges(marks, packed >> 32, packed & 0xFFFFFFFF)
 
 
 def tree_for(signatures: Sequence[Signature], events: int) -> Ints:
@@ -204,7 +204,13 @@ def sweep_kernel(signature: Signature) -> Kernel[Callable[..., None]] | None:
         return join(newer, older, context)
 
     def sweep(
-        scan: Scanned, changes: Changes, tree: Ints, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots
+        scan: Scanned,
+        changes: VisibilityChanges,
+        tree: Ints,
+        first_slot: int,
+        nests: Nests,
+        inputs: Cells,
+        far_bounds: Slots,
     ) -> None:
         marks, ranks = changes.marks, scan.ranks
         for number in range(len(nests)):

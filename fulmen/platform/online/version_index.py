@@ -27,6 +27,7 @@ from fulmen.platform.online.editing import Mask, delete_rows
 from fulmen.platform.online.index import SlabReader, add_rows, group_by_key, time_order
 from fulmen.platform.online.store import SourceState, SourceWriter
 from fulmen.platform.source import Source
+from fulmen.platform.versions import times_in
 
 _BUCKET, _EVENT_TIME = "__bucket", "__event_time"
 _BUCKET_BITS = 18
@@ -63,7 +64,7 @@ class VersionIndex:
         """The rows as this index stores them."""
         if rows[self._id].null_count:
             rows = rows.filter(rows[self._id].is_valid())
-        buckets, dates = self._buckets(rows), np.maximum(_times(rows, TIME), _times(rows, self._updated))
+        buckets, dates = self._buckets(rows), np.maximum(times_in(rows, TIME), times_in(rows, self._updated))
         added = {_BUCKET: buckets, _EVENT_TIME: rows[TIME], TIME: dates, SEQUENCE: rows[SEQUENCE]}
         narrow = pa.table({name: rows[name] for name in self.log_columns} | added)
         is_older = dates < self._since
@@ -109,7 +110,7 @@ class VersionIndex:
                 rows = narrow.select([*self.log_columns, _EVENT_TIME, SEQUENCE]).rename_columns({_EVENT_TIME: TIME})
                 if not (affected := is_affected(rows)).all():
                     rows = rows.filter(self._shares_id(rows, affected))
-                is_ahead = (_times(rows, self._updated) < self._since) & (_times(rows, TIME) >= self._since)
+                is_ahead = (times_in(rows, self._updated) < self._since) & (times_in(rows, TIME) >= self._since)
                 if is_ahead.any():
                     incomplete.append(encode_keys([rows[self._id].filter(is_ahead)]))
                     rows = rows.filter(~self._shares_id(rows, is_ahead))
@@ -122,16 +123,11 @@ class VersionIndex:
         return np.asarray(pc.is_in(rows[self._id], rows[self._id].filter(chosen).combine_chunks()))
 
     def _with_ends(self, rows: pa.Table, ends: versions.Times, is_wanted: Mask) -> pa.Table:
-        is_stored = ~versions.is_delete(self._source, rows) & (_times(rows, TIME) >= self._since)
+        is_stored = ~versions.is_delete(self._source, rows) & (times_in(rows, TIME) >= self._since)
         return rows.append_column(SUPERSEDED, _as_column(ends)).filter(is_wanted & is_stored)
 
     def _buckets(self, rows: pa.Table) -> NDArray[np.int64]:
         return (hash_values(rows[self._id], "bucket") >> np.uint64(64 - _BUCKET_BITS)).astype(np.int64)
-
-
-def _times(rows: pa.Table, name: str) -> versions.Times:
-    times: versions.Times = rows[name].cast(pa.int64()).fill_null(INT_MIN).to_numpy()
-    return times
 
 
 def _as_column(ends: versions.Times) -> pa.Array:
