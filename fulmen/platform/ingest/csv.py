@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -219,7 +219,7 @@ class _Dialect:
                 taken.append(line)
                 yield line.decode()
 
-        quoting = csv.QUOTE_NONE if self.quoting == NO_QUOTES else csv.QUOTE_MINIMAL
+        quoting: Final = csv.QUOTE_NONE if self.quoting == NO_QUOTES else csv.QUOTE_MINIMAL
         for cells in csv.reader(as_needed(), delimiter=self.header.separator, quoting=quoting, strict=True):
             yield taken, len(cells)
             taken = []
