@@ -25,7 +25,7 @@ from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
 from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
-from fulmen.planner.reader import History, Reader
+from fulmen.planner.reader import History, Reader, RequestHistories
 
 #: Memory that is filled on the way counts as work too, so that a bound on the work also bounds the memory.
 BYTES_PER_UNIT = 4
@@ -99,6 +99,10 @@ class Meter:
         self._work = self._cached_work = self._answer_bytes = 0
         self._is_caching = False
 
+    @property
+    def work_left(self) -> int:
+        return self._budget.work - self._work
+
     def add_work(self, units: int) -> None:
         budget = self._budget
         if self._is_caching:
@@ -165,7 +169,7 @@ def _intern_many(pool: Pool, offsets: FrozenInts, data: Blob, codes: Ints) -> No
 
 
 @Kernel
-def _forget_after(pool: Pool, keep: int) -> None:
+def forget_after(pool: Pool, keep: int) -> None:
     # Newest first, which leaves the buckets just as they were before each was added.
     for code in range(pool.counters[SIZE] - 1, keep - 1, -1):
         pool.buckets[find_bucket(pool, text_of(pool, code))] = NO_CODE
@@ -178,7 +182,7 @@ def _fill_buckets(pool: Pool) -> None:
         pool.buckets[find_bucket(pool, text_of(pool, code))] = code
 
 
-POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_one, _intern_many, _forget_after, _fill_buckets)
+POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_one, _intern_many, forget_after, _fill_buckets)
 
 
 def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
@@ -233,7 +237,7 @@ class Strings:
         return codes
 
     def forget_after(self, keep: int) -> None:
-        _forget_after.run(self.pool, keep)
+        forget_after.run(self.pool, keep)
 
     def to_list(self) -> list[bytes]:
         size = self._counters[SIZE]
@@ -266,11 +270,11 @@ class Strings:
 class Arena(Generic[T]):
     """An array that takes any shape and keeps its memory. Its contents are lost when the shape changes."""
 
-    __slots__ = ("_memory", "_shape", "_view", "nbytes")
+    __slots__ = ("_shape", "_view", "memory", "nbytes")
 
     def __init__(self, dtype: type[T] | np.dtype[T]) -> None:
-        self._memory: NDArray[T] = np.empty(0, dtype)
-        self._view, self.nbytes = self._memory, 0
+        self.memory: NDArray[T] = np.empty(0, dtype)
+        self._view, self.nbytes = self.memory, 0
         self._shape: tuple[int, ...] = (0,)
 
     def shaped(self, *shape: int) -> NDArray[T]:
@@ -280,24 +284,24 @@ class Arena(Generic[T]):
         return self._view
 
     def at_least(self, size: int) -> NDArray[T]:
-        if size > len(self._memory):
-            self._memory = np.empty(size + size // 2, self._memory.dtype)
-            self._view, self._shape, self.nbytes = self._memory, self._memory.shape, self._memory.nbytes
-        return self._memory
+        if size > len(self.memory):
+            self.memory = np.empty(size + size // 2, self.memory.dtype)
+            self._view, self._shape, self.nbytes = self.memory, self.memory.shape, self.memory.nbytes
+        return self.memory
 
 
 class Frame:
     """A column for each slot: 64-bit cells as Arrow lays them out, and a status beside each."""
 
-    __slots__ = ("_cells", "_status", "cells", "status")
+    __slots__ = ("cell_arena", "cells", "status", "status_arena")
 
     def __init__(self, slots: int = 0, rows: int = 0) -> None:
-        self._cells, self._status = Arena(_CELL), Arena(_STATUS)
+        self.cell_arena, self.status_arena = Arena(_CELL), Arena(_STATUS)
         self.resize(slots, rows)
 
     def resize(self, slots: int, rows: int) -> None:
-        self.cells = self._cells.shaped(slots, rows)
-        self.status = self._status.shaped(slots, rows)
+        self.cells = self.cell_arena.shaped(slots, rows)
+        self.status = self.status_arena.shaped(slots, rows)
 
     def prepare(self, slots: int, rows: int, times: int | Ints) -> None:
         """Readies the frame for a run. A single row gets new memory, which its result takes over instead of a copy."""
@@ -316,7 +320,7 @@ class Frame:
 
     @property
     def nbytes(self) -> int:
-        return self._cells.nbytes + self._status.nbytes
+        return self.cell_arena.nbytes + self.status_arena.nbytes
 
 
 class JoinFrame(Frame):
@@ -339,6 +343,25 @@ class JoinFrame(Frame):
         self.at: int | None = None
         #: How much later than its time a row may yet be joined.
         self.span = 0
+
+
+class Histories(dict[str, History]):
+    """What each lookup has fetched, by its ID."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Answers that a tape has read whole, with their lookups' IDs. They are taken apart only for a step in Python.
+        self.whole: list[tuple[Sequence[str], RequestHistories]] = []
+
+    def __missing__(self, lookup_id: str) -> History:
+        (history,) = (answers[ids.index(lookup_id)] for ids, answers in self.whole if lookup_id in ids)
+        return cast(History, history)
+
+    def watermarks(self) -> dict[str, int]:
+        watermarks = {lookup_id: history.watermark for lookup_id, history in self.items()}
+        for ids, answers in self.whole:
+            watermarks.update(zip(ids, answers.facts.watermarks, strict=True))
+        return watermarks
 
 
 class Buffer:
@@ -369,12 +392,31 @@ class Buffer:
         self.masks, self.scratch, self.matches = Arena(np.int64), Arena(np.int64), Arena(np.int64)
         self.selected, self.ranks = Arena(np.uint32), Arena(np.uint32)
         self.groups = Arena(GROUP)
-        #: What each lookup fetched, by its ID.
-        self.histories: dict[str, History] = {}
+        self.histories = Histories()
         #: Why a value is not ready, by its status.
         self.causes = CAUSES
         #: None in a run that has no budget.
         self.meter: Meter | None = None
+
+    def memory(self) -> tuple[Any, ...]:
+        """All arrays that a tape works on, in the order in which it takes them."""
+        requests, candidates, events = self.requests, self.candidates, self.events
+        return (
+            self.strings.pool,
+            self.keys.pool,
+            requests.cells,
+            requests.status,
+            candidates.cells,
+            candidates.status,
+            events.cell_arena.memory,
+            events.status_arena.memory,
+            self.masks.memory,
+            self.scratch.memory,
+            self.matches.memory,
+            self.selected.memory,
+            self.ranks.memory,
+            self.groups.memory,
+        )
 
     def join_frame(self, number: int) -> JoinFrame:
         return cast(JoinFrame, self.frames[number])
@@ -423,6 +465,7 @@ def give_back(buffer: Buffer) -> None:
     if len(_idle) < _MAX_IDLE and buffer.nbytes <= _MAX_POOLED_BYTES:
         buffer.strings.forget_after(len(buffer.constants))
         buffer.histories.clear()
+        buffer.histories.whole.clear()
         del buffer.reader, buffer.runner, buffer.frames[FIRST_JOIN:]
         buffer.causes, buffer.max_join_bytes, buffer.owners = CAUSES, None, None
         _idle.append(buffer)

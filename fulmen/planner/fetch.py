@@ -1,11 +1,13 @@
 """The step that reads: all lookups of one depth go to the reader in one call, each distinct key once."""
 
+import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import pyarrow as pa
 
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
@@ -13,12 +15,22 @@ from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, INT_MIN, VALID
-from fulmen.planner.buffer import FIRST_JOIN, Buffer, Frame, JoinFrame
+from fulmen.planner.buffer import FIRST_JOIN, REQUESTS, Buffer, Frame, JoinFrame, forget_after
 from fulmen.planner.chunks import KeyParts, key_parts, number_keys
 from fulmen.planner.config import index_of
-from fulmen.planner.layout import locate
-from fulmen.planner.reader import Fetch, History, Index, Unavailable
+from fulmen.planner.layout import WORD_BYTES, Located, locate
+from fulmen.planner.reader import (
+    Fetch,
+    FetchList,
+    History,
+    Index,
+    RequestFetches,
+    RequestHistories,
+    SourceFacts,
+    Unavailable,
+)
 from fulmen.planner.steps import SlotMap
+from fulmen.planner.tape import HISTORY_WORDS, Recorder
 
 NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
@@ -100,23 +112,20 @@ class FetchStep:
             if fetch := _fetch_for(lookups, buffer):
                 fetches.append(fetch)
                 asked.append(lookups)
-        if not fetches:
+        if fetches:
+            _keep(_read(fetches, buffer), asked, buffer)
+
+    def record(self, tape: Recorder) -> None:
+        """Ends its step itself, since Python reads the store in any case."""
+        own = [lookup for lookups in self._by_fetch for lookup in lookups if lookup.frame == REQUESTS]
+        recorded = _RecordedFetch(self, own, tape)
+        if len(own) < len(self._by_fetch):
+            tape.end_step(recorded.run)
             return
-        try:
-            answers = buffer.reader.read(fetches)
-        except StorageError as error:
-            answers = [Unavailable(str(error))] * len(fetches)
-        for lookups, answer in zip(asked, answers, strict=True):
-            for lookup in lookups:
-                if isinstance(answer, Unavailable):
-                    cause = answer.cause
-                elif answer.has_versions is lookup.has_versions or answer.has_versions is None:
-                    buffer.histories[lookup.id] = answer
-                    continue
-                else:
-                    cause = _OTHER_VERSIONING.format(lookup.by.source, "had an" if lookup.has_versions else "had no")
-                status = buffer.frames[lookup.frame].status[lookup.slot]
-                status[status == VALID] = buffer.status_for(cause)
+        tape.call(forget_after, tape.keys, 0)
+        for lookup in own:
+            tape.call(number_keys, tape.keys, tape.strings, tape.requests, lookup.parts, lookup.slot)
+        tape.end_step(recorded.run, recorded.read)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [number_keys, _time_ranges]
@@ -125,6 +134,93 @@ class FetchStep:
         indexes = sorted({lookups[0].by for lookups in self._by_fetch})
         label = "fetch " + ", ".join(f"{source}[{', '.join(key)}]" for source, key in indexes)
         return [(label, sum(map(len, self._by_fetch)))]
+
+
+class _RecordedFetch:
+    """Reads for a tape, and writes into its registers what the lookups in the frame of the request have got."""
+
+    def __init__(self, step: FetchStep, lookups: Sequence[_FetchedLookup], tape: Recorder) -> None:
+        self._step, self._lookups, self._ids = step, lookups, [lookup.id for lookup in lookups]
+        self._slots = slice(lookups[0].slot, lookups[-1].slot + 1) if lookups else slice(0)
+        ranges = [([-lookup.reach.longest], [lookup.reach.ahead]) for lookup in lookups]
+        self._listed = FetchList([_fetch(own, [], *times, False) for own, times in zip(lookups, ranges, strict=True)])
+        #: A store gives the same facts until its rows change, so they are compared with the lookups only then.
+        self._agreed: SourceFacts | None = None
+        self._offset = tape.add_histories(self._ids).start * WORD_BYTES
+        self._pack_into = struct.Struct(f"={len(HISTORY_WORDS) * len(lookups)}q").pack_into
+
+    def run(self, buffer: Buffer, registers: Ints) -> None:
+        self._step.run(buffer.requests, buffer)
+        self._write_each(buffer, registers)
+
+    def read(self, buffer: Buffer, registers: Ints) -> None:
+        """The tape has put the keys of all lookups into one pool, and their codes into the lookups' slots."""
+        frame = buffer.requests
+        if any(frame.status[self._slots].tobytes()):
+            self.run(buffer, registers)
+            return
+        codes = frame.cells[self._slots, 0]
+        keys = list(map(buffer.keys.to_list().__getitem__, codes.tolist()))
+        # Each key is now the first of its own fetch.
+        codes.fill(0)
+        answers = _read(RequestFetches(self._listed, keys, cast(int, buffer.at)), buffer)
+        if type(answers) is not RequestHistories or not self._agree_with(answers.facts):
+            buffer.histories.update(dict.fromkeys(self._ids, NO_HISTORY))
+            _keep(answers, [[lookup] for lookup in self._lookups], buffer)
+            self._write_each(buffer, registers)
+            return
+        buffer.histories.whole.append((self._ids, answers))
+        address, bounds, outlines = _address_of(answers.chunks), answers.bounds, answers.outlines
+        words: list[int] = []
+        for number, facts in enumerate(answers.facts.by_fetch):
+            purged = INT_MIN if facts.purged_before is None else facts.purged_before
+            words += address, bounds[number], bounds[number + 1], facts.watermark, 1, number in outlines, purged
+        self._pack_into(registers, self._offset, *words)
+
+    def _agree_with(self, facts: SourceFacts) -> bool:
+        if facts is not self._agreed and not all(map(_agrees, self._lookups, facts.by_fetch)):
+            return False
+        self._agreed = facts
+        return True
+
+    def _write_each(self, buffer: Buffer, registers: Ints) -> None:
+        words: list[int] = []
+        for history in map(buffer.histories.__getitem__, self._ids):
+            spans, purged = history.spans.tolist(), INT_MIN if history.purged_before is None else history.purged_before
+            address, span = _address_of(history.chunks), spans[0] if spans else (0, 0)
+            words += address, *span, history.watermark, len(spans), len(history.outlines), purged
+        self._pack_into(registers, self._offset, *words)
+
+
+def _address_of(chunks: Located) -> int:
+    # NumPy takes several times as long to tell.
+    return cast(int, pa.py_buffer(chunks.addresses).address)
+
+
+def _read(fetches: Sequence[Fetch], buffer: Buffer) -> Sequence[History | Unavailable]:
+    try:
+        return buffer.reader.read(fetches)
+    except StorageError as error:
+        return [Unavailable(str(error))] * len(fetches)
+
+
+def _keep(answers: Sequence[History | Unavailable], asked: Sequence[Sequence[_FetchedLookup]], buffer: Buffer) -> None:
+    """`asked` has the lookups of each fetch."""
+    for lookups, answer in zip(asked, answers, strict=True):
+        for lookup in lookups:
+            if isinstance(answer, Unavailable):
+                cause = answer.cause
+            elif _agrees(lookup, answer):
+                buffer.histories[lookup.id] = answer
+                continue
+            else:
+                cause = _OTHER_VERSIONING.format(lookup.by.source, "had an" if lookup.has_versions else "had no")
+            status = buffer.frames[lookup.frame].status[lookup.slot]
+            status[status == VALID] = buffer.status_for(cause)
+
+
+def _agrees(lookup: _FetchedLookup, history: History) -> bool:
+    return history.has_versions is lookup.has_versions or history.has_versions is None
 
 
 def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | None:
@@ -142,13 +238,18 @@ def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | Non
         if at is None:
             # Tiles serve either one time or the requests of a batch, and these rows are neither.
             return Fetch(lookup.by, keys, *_ranges_of(lookups, count, buffer), lookup.is_table, is_join=lookup.is_join)
-    span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if buffer.slides else 0)
     if at is None:
         since, until = _ranges_of(lookups, count, buffer)
     else:
         since, until = [at - reach.longest] * count, [at + reach.ahead] * count
+    return _fetch(lookup, keys, since, until, buffer.slides)
+
+
+def _fetch(lookup: _FetchedLookup, keys: list[bytes], since: list[int], until: list[int], slides: bool) -> Fetch:
+    reach = lookup.reach
+    span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if slides else 0)
     # Windows that slide are quicker to compute from the rows.
-    rows_since = min(since) + span if span > 0 and not reach.ahead and not buffer.slides else None
+    rows_since = min(since) + span if span > 0 and not reach.ahead and not slides else None
     return Fetch(lookup.by, keys, since, until, lookup.is_table, rows_since, span, lookup.is_join, reach.last_rows)
 
 

@@ -6,7 +6,7 @@ the request. Every pair in this module is indexed by `Node.per_candidate`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,6 +35,7 @@ from fulmen.planner.buffer import (
     work_of_row,
 )
 from fulmen.planner.config import Needs, index_of, needs_of
+from fulmen.planner.fetch import FetchStep
 from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult, RunResults
 from fulmen.planner.reader import Index, Reader
@@ -42,12 +43,16 @@ from fulmen.planner.result import row_offsets
 from fulmen.planner.scan.step import Scan
 from fulmen.planner.schedule import Field as Field
 from fulmen.planner.schedule import Schedule
+from fulmen.planner.steps import Step, is_recorded
+from fulmen.planner.tape import TAPE_KERNELS, Recorder, Tape
 
 _CELLS_PER_BATCH = 1 << 22
 # A guess at the size of a list, map or vector: the pool keeps each row's until the batch ends.
 _CELLS_PER_PACKED_VALUE = 512
 _MAX_BATCH_ROWS = 100_000
 _MAX_JOIN_BYTES = 128 << 20
+#: Recording a tape costs about as much as so many requests without one.
+RUNS_BEFORE_TAPE = 8
 
 T = TypeVar("T")
 
@@ -93,6 +98,7 @@ class Program:
             self._outputs.append(Outputs(np.flatnonzero(in_frame).tolist(), types, output_slots, slots.size))
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
+        self._runs = 0
 
     @cached_property
     def needs(self) -> Needs:
@@ -137,11 +143,23 @@ class Program:
             node for node in self.nodes if node.per_candidate and not node.row_source and node.type is not DType.EVENTS
         )
 
+    @cached_property
+    def _tape(self) -> Tape:
+        tape = Recorder(self._slot_counts)
+        for step, frame in self.steps:
+            if isinstance(step, FetchStep):
+                step.record(tape)
+                continue
+            if frame < FIRST_JOIN and is_recorded(step):
+                step.record(tape.candidates if frame else tape.requests, tape)
+            tape.end_step(partial(_run_step, step, frame))
+        return tape.finish()
+
     def warm(self, runner: UdfExecutor | None = None) -> None:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
         if self.udfs and runner:
             runner.warm(self.udfs)
-        kernels: list[Kernel[Any]] = [*POOL_KERNELS, *OUTPUT_KERNELS]
+        kernels: list[Kernel[Any]] = [*POOL_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
         if any(node.type.kind in (Kind.LIST, Kind.MAP) for node in self.nodes):
             kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
@@ -269,15 +287,24 @@ class Program:
         return buffer
 
     def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> RunResult:
-        self.run_steps(buffer)
+        is_single = buffer.at is not None and buffer.requests.cells.shape[1] == 1
+        if is_single and self._runs >= RUNS_BEFORE_TAPE:
+            self._tape.play(buffer)
+        else:
+            self._runs += is_single
+            self.run_steps(buffer)
         shared = self._outputs[False].gather(buffer.requests, buffer.strings)
         varying = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
-        watermarks = {lookup: history.watermark for lookup, history in buffer.histories.items()}
+        watermarks = buffer.histories.watermarks()
         if self._joined:
             watermarks |= {id: max(map(watermarks.__getitem__, ran)) for id, ran in self._ran_as.items()}
         result = RunResult(self._columns, shared, varying, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result
+
+
+def _run_step(step: Step, frame: int, buffer: Buffer, _: object) -> None:
+    step.run(buffer.frames[frame], buffer)
 
 
 def run_what_fits(run: Callable[[slice], T], bounds: Sequence[int]) -> Iterator[tuple[int, T]]:

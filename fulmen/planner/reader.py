@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from cachetools import LRUCache
 
@@ -54,6 +54,38 @@ class Fetch(NamedTuple):
     last_rows: int = 0
 
 
+class FetchList:
+    """What every request of a program fetches at one depth, with no keys, and as for a request at time zero.
+
+    It is hashed by identity, so a store can cache what it derives from one.
+    """
+
+    def __init__(self, fetches: Sequence[Fetch]) -> None:
+        self.fetches = fetches
+        self.sources = tuple(dict.fromkeys(fetch.lookup.source for fetch in fetches))
+
+
+class RequestFetches(Sequence[Fetch]):
+    """The fetches of one request, each with one key. A store may answer them with `RequestHistories`.
+
+    Then no object is made for each. To any other reader, this is a list of fetches.
+    """
+
+    __slots__ = ("at", "keys", "listed")
+
+    def __init__(self, listed: FetchList, keys: list[bytes], at: int) -> None:
+        self.listed, self.keys, self.at = listed, keys, at
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, number: Any) -> Any:
+        index, _, (since,), (until,), with_previous, rows_since, *others = self.listed.fetches[number]
+        times = [since + self.at], [until + self.at]
+        rows_since = None if rows_since is None else rows_since + self.at
+        return Fetch(index, [self.keys[number]], *times, with_previous, rows_since, *others)
+
+
 class CachedTile(NamedTuple):
     """The partial aggregates of some chunks."""
 
@@ -63,7 +95,10 @@ class CachedTile(NamedTuple):
 
 
 class TileCache:
-    """Keeps tiles between requests, under a cap on memory. It is thread-safe, and evicts the least recently used."""
+    """Keeps tiles between requests, under a cap on memory. It is thread-safe, and evicts the least recently used.
+
+    A store across the network keeps chunks here too: their IDs as the words, and their bytes as the texts.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -124,6 +159,33 @@ class History(NamedTuple):
     is_trimmed: bool = False
     #: Whether the rows are versions of events, so that only a lookup with `updated_at` can read them. None: not known.
     has_versions: bool | None = None
+
+
+class SourceFacts(NamedTuple):
+    """What the answers to a `FetchList` say apart from their rows, as histories with no `chunks` or `spans`."""
+
+    by_source: Mapping[str, History]
+    by_fetch: Sequence[History]
+    watermarks: Sequence[int]
+
+
+class RequestHistories(Sequence[History]):
+    """The answers to `RequestFetches`. Fetch `n` has the chunks from `bounds[n]` up to `bounds[n + 1]`."""
+
+    __slots__ = ("bounds", "chunks", "facts", "outlines")
+
+    def __init__(self, facts: SourceFacts, chunks: Located, bounds: list[int], outlines: Mapping[int, Outline]) -> None:
+        self.facts, self.chunks, self.bounds, self.outlines = facts, chunks, bounds, outlines
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, number: Any) -> Any:
+        import numpy as np
+
+        facts, spans = self.facts.by_fetch[number], np.array([self.bounds[number : number + 2]], np.int64)
+        outlines = {0: self.outlines[number]} if number in self.outlines else {}
+        return History(self.chunks, spans, facts.watermark, outlines, *facts[4:])
 
 
 class Unavailable(NamedTuple):

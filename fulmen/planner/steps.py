@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from fulmen.operators.types import BAD_CAST, NULL, VALID, DType, Kind, Scalar
 from fulmen.operators.values import ENTRY_BYTES
 from fulmen.planner.arrow import arrow_type, load_column, pack, parts_of_binary, pool_to_arrow, to_array
 from fulmen.planner.buffer import Buffer, Frame, UdfResult
+from fulmen.planner.tape import FrameView, Recorder
 
 
 class Step(Protocol):
@@ -29,6 +30,17 @@ class Step(Protocol):
 
     def describe(self) -> Iterable[tuple[str, int]]:
         """What it does, and to how many nodes."""
+
+
+class RecordedStep(Step, Protocol):
+    """A step that can go on the tape of a single request."""
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        """Records the kernel calls of `run`, or else nothing at all."""
+
+
+def is_recorded(step: object) -> TypeGuard[RecordedStep]:
+    return getattr(step, "can_record", False)
 
 
 class Constants:
@@ -83,6 +95,7 @@ class Fill:
         #: The lists and vectors among them, which get their codes in each run.
         self._packed_places = np.array(places, np.int64)
         self._packed = parts_of_binary(pa.concat_arrays(packed)) if packed else None
+        self.can_record = not packed
         self._values = np.array(cells, np.int64)
         self._states = np.array([NULL if value is None else VALID for value in values], np.uint8)
 
@@ -93,6 +106,9 @@ class Fill:
             buffer.strings.add_all(*self._packed, codes)
             values[self._packed_places] = codes
         _fill.run(frame.cells, frame.status, self._first_slot, values, self._states)
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        tape.call(_fill, frame, self._first_slot, self._values, self._states)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [_fill]
@@ -114,6 +130,8 @@ def _reads_given_list(node: Node) -> bool:
 
 class Apply:
     """Runs one operator's kernel over all its nodes at one depth."""
+
+    can_record = True
 
     def __init__(self, op: Elementwise, nodes: Sequence[Node], slots: SlotMap, constants: Constants) -> None:
         given = tuple(source.type for source in nodes[0].inputs)
@@ -143,6 +161,11 @@ class Apply:
             strings.fill(kernel, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
         else:
             kernel(strings.pool, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        if self._long_lists:
+            tape.require_at_most(tape.has_budget, 0)
+        tape.call(self._kernel, tape.strings, frame, self._first_slot, self._calls, self._tables)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [self._kernel]
@@ -196,6 +219,8 @@ def _repeat(
 class Broadcast:
     """Repeats values of the request beside each of its candidates."""
 
+    can_record = True
+
     def __init__(self, nodes: Sequence[Node], request_slots: SlotMap, slots: SlotMap) -> None:
         self._sources = np.array([request_slots[node.id] for node in nodes], np.uint32)
         self._first_slot = slots.add(nodes)
@@ -208,6 +233,9 @@ class Broadcast:
             frame.cells[slots], frame.status[slots] = requests.cells[picked], requests.status[picked]
             return
         _repeat.run(requests.cells, requests.status, self._sources, self._first_slot, frame.cells, frame.status)
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        tape.call(_repeat, tape.requests, self._sources, self._first_slot, frame)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [_repeat]

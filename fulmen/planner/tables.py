@@ -19,6 +19,7 @@ from fulmen.planner.buffer import Buffer, Frame, work_of_value
 from fulmen.planner.chunks import chunk_at, next_visible, read_column, times_of
 from fulmen.planner.layout import MAX_CHUNK_ROWS, TOMBSTONE, WORD_BYTES, StoredColumns, stored_columns
 from fulmen.planner.steps import SlotMap
+from fulmen.planner.tape import FrameView, Recorder
 
 _TOMBSTONE_TAG = int(stored_columns([(TOMBSTONE, DType.BOOL)], 0)["tag"][0])
 
@@ -118,6 +119,7 @@ class TableRead:
         columns = [node for node in nodes if node.inputs[1].op is COLUMN]
         named = [(node.inputs[1].params["name"], node.type) for node in columns]
         self._columns = stored_columns(named, slots.add(columns))
+        self.can_record = at_slot == TIME_SLOT
         self._outputs = slice(self._first_slot, slots.size)
         self._work_of_key = 1 + sum(work_of_value(node.type) for node in columns)
 
@@ -141,6 +143,16 @@ class TableRead:
         )
         if history.purged_before is not None:
             self._fail_purged(frame, buffer, history.purged_before)
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        if frame is not tape.requests:
+            return
+        history = tape.histories[self._lookup_id]
+        tape.require_at_most(history.purged_before, tape.at)
+        tape.add_work(tape.compute(history.key_count, self._work_of_key, plus=self._count))
+        stored = history.chunks, history.spans, history.watermark
+        slots, scratch = (self._key_slot, TIME_SLOT, self._first_slot), tape.at_least(tape.scratch, MAX_CHUNK_ROWS + 2)
+        tape.call(read_rows, tape.strings, stored, slots, self._columns, frame, scratch)
 
     def _fail_purged(self, frame: Frame, buffer: Buffer, purged_before: int) -> None:
         """The store keeps each key's last row before `purged_before`, so it can answer for that time and later."""

@@ -24,15 +24,16 @@ from fulmen.planner.scan.inputs import Inputs, is_request_value, row_nodes, visi
 from fulmen.planner.scan.loaded import FIRST, MARKS, NEVER, ORDER, STOP, EventSlice
 from fulmen.planner.scan.positions import FindCut, TakePrevious
 from fulmen.planner.scan.visibility import Visibility
-from fulmen.planner.steps import Constants, SlotMap, Step, constant_steps, elementwise_steps
+from fulmen.planner.steps import Constants, SlotMap, Step, constant_steps, elementwise_steps, is_recorded
+from fulmen.planner.tape import FrameView, HistoryView, Recorder, Register, View
 
-_ONLY_ROW = np.zeros(1, np.int64)
+ONLY_ROW = np.zeros(1, np.int64)
 
 
 def sort_rows(frame: Frame, shared: Slots) -> Ints:
     """The frame's rows, those of one group together and in time order."""
     if frame.cells.shape[1] == 1:
-        return _ONLY_ROW
+        return ONLY_ROW
     return np.lexsort((frame.cells[TIME_SLOT], *frame.cells[shared], *frame.status[shared]))
 
 
@@ -218,13 +219,37 @@ class EventFrame:
             else:
                 step.run(frame, buffer)
 
+    @property
+    def can_record(self) -> bool:
+        is_plain = not self.visibility and not self._is_positional and self.late_match_slot is None
+        return is_plain and all(map(is_recorded, self.steps))
+
+    def record(self, tape: Recorder, history: HistoryView, groups: View, count: Register) -> tuple[FrameView, View]:
+        """As `load`, for one request. Returns the events and the matches."""
+        frame, requests = tape.events(self.slots.size, count), tape.requests
+        scratch = tape.at_least(tape.scratch, tape.compute(count, SCRATCH_PER_EVENT, plus=self._fixed_scratch(1)))
+        tape.call(read_events, tape.strings, history.chunks, groups, history.watermark, self._columns, frame, scratch)
+        matches = tape.shaped(tape.matches, 2 if self._match else 0)
+        if self._match:
+            column, wanted = self._match[0], requests.slot(self._match[1])
+            tape.call(group_by_match, frame, self._spread_to, column, wanted, ONLY_ROW, groups, matches, scratch)
+        if len(self.spread_from):
+            tape.call(spread_values, requests, ONLY_ROW, groups, self.spread_from, self._spread_to, frame)
+        for step in self.steps:
+            assert is_recorded(step)
+            step.record(frame, tape)
+        return frame, matches
+
     def find_cuts(self, loaded: EventSlice) -> None:
         for step in self._cut_steps:
             step.run(loaded)
 
     def _reserve_scratch(self, loaded: EventSlice, events: int) -> None:
-        for_match = SCRATCH_PER_POSITION * len(loaded.rows) if self._match else 0
-        loaded.scratch = loaded.buffer.scratch.at_least(MAX_CHUNK_ROWS + SCRATCH_PER_EVENT * events + for_match)
+        size = self._fixed_scratch(len(loaded.rows)) + SCRATCH_PER_EVENT * events
+        loaded.scratch = loaded.buffer.scratch.at_least(size)
+
+    def _fixed_scratch(self, positions: int) -> int:
+        return MAX_CHUNK_ROWS + (SCRATCH_PER_POSITION * positions if self._match else 0)
 
     def group_by_match(self, loaded: EventSlice, filled_slots: int) -> None:
         assert self._match

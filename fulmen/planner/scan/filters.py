@@ -24,6 +24,7 @@ from fulmen.operators.types import INT_MAX, NULL, VALID, DType
 from fulmen.operators.values import mix
 from fulmen.planner.buffer import Buffer, Groups
 from fulmen.planner.steps import Constants, SlotMap
+from fulmen.planner.tape import FrameView, Recorder, Register, View
 
 # Bitmaps.
 
@@ -194,6 +195,16 @@ class Masks:
         if len(self._bounded):
             write_bounded_masks.run(frame.cells, frame.status, self._bounded, masks)
         return masks, failed
+
+    def record(self, tape: Recorder, events: FrameView, count: Register) -> View:
+        masks = tape.shaped(tape.masks, self._count, tape.compute(count, shift=WORD_SHIFT, plus=1))
+        failed, *_ = tape.call(
+            write_masks, events, self._matched, self._constants, self._targets, self._computed, masks
+        )
+        tape.require_at_most(failed, 0)
+        if len(self._bounded):
+            tape.call(write_bounded_masks, events, self._bounded, masks)
+        return masks
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [write_masks, write_bounded_masks] if len(self._bounded) else [write_masks]
@@ -416,3 +427,12 @@ class FilteredEvents:
                 buffer.meter.add_work(len(selected))
             selected = buffer.selected.at_least(2 * len(selected))
         return selected, ranks
+
+    def record(self, tape: Recorder, events: FrameView, positions: tuple[object, ...], masks: View) -> View:
+        """For one row. `positions` are the `at`, `rows`, `groups` and `matches` of `run`. Returns the ranks."""
+        ranks = tape.shaped(tape.ranks, 1, len(self.bounds))
+        scratch = tape.at_least(tape.scratch, tape.compute(masks.shape[1], 3, plus=len(self.ages)))
+        given = events.cells, positions, self.ages, masks, self._tables
+        fits, *_ = tape.call(select_events, given, tape.selected, ranks, scratch)
+        tape.require_at_most(1, fits)
+        return ranks

@@ -13,7 +13,7 @@ from fulmen.operators.types import NULL, VALID
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
-from fulmen.planner.scan.events import EventFrame, form_groups, slices, sort_rows
+from fulmen.planner.scan.events import ONLY_ROW, EventFrame, form_groups, slices, sort_rows
 from fulmen.planner.scan.filters import FilteredEvents, select_events
 from fulmen.planner.scan.inputs import Inputs, needed_by_every_event
 from fulmen.planner.scan.kernels import Scanned, slide_kernel
@@ -37,6 +37,7 @@ from fulmen.planner.scan.windows import (
     spread_request_failures,
 )
 from fulmen.planner.steps import Constants, SlotMap
+from fulmen.planner.tape import FrameView, Recorder
 
 # Groups are worked through in slices whose events fit the processor's cache.
 _CELLS_IN_A_SLICE = 1 << 17
@@ -123,6 +124,32 @@ class Scan:
                 self._limits.fail_purged(frame, buffer, history)
         if failed or (self._argument_slots and frame.status[self._argument_slots].max(initial=0) > NULL):
             spread_request_failures.run(frame.cells, frame.status, self._dependencies)
+
+    @property
+    def can_record(self) -> bool:
+        return bool(self._passes) and not self._limits.looks_ahead and self.events.can_record
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        """The course of `run` for one row, all of whose events are at hand, if no event fails."""
+        if frame is not tape.requests:
+            return
+        history, ages, work = tape.histories[self._lookup_id], self._selection.ages, self._work
+        tape.require_at_most(history.outline_count, 0)
+        tape.require_at_most(history.purged_before, tape.compute(tape.at, plus=-int(ages[-1])))
+        groups, scratch = tape.shaped(tape.groups, 2), tape.at_least(tape.scratch, MAX_CHUNK_ROWS)
+        stored = history.chunks, history.spans, history.watermark
+        _, count, failed = tape.call(form_groups, frame, ONLY_ROW, self._shared, ages, stored, groups, scratch)
+        tape.require_at_most(failed, 0)
+        tape.add_work(tape.compute(count, work.event_work, plus=work.of_loading(0, 1)))
+        if work.walks:
+            tape.require_at_most(tape.compute(count, tape.has_budget), _EVENTS_WALKED_UNCOUNTED)
+        events, matches = self.events.record(tape, history, groups, count)
+        masks, at = self.events.masks.record(tape, events, count), frame.slot(TIME_SLOT).cells
+        ranks = self._selection.record(tape, events, (at, ONLY_ROW, groups, matches), masks)
+        for kernel, tables, _ in self._passes:
+            tape.call(kernel, (frame, ONLY_ROW, at, events, tape.selected, ranks, scratch, tape.strings), tables)
+        if self._argument_slots:
+            tape.call(spread_request_failures, frame, self._dependencies)
 
     def _run_by_time(self, frame: Frame, buffer: Buffer, history: History, rows: Ints) -> bool:
         """Returns whether a shared value has failed."""

@@ -104,7 +104,7 @@ class ScanWork:
     """Counts a scan's work in the units of `planner.budget`, before it is done."""
 
     def __init__(self, aggregations: Sequence[Aggregation], event_work: int, filters: int, bounds: int) -> None:
-        self._event_work, self._bounds = event_work + filters // _FILTERS_PER_UNIT, bounds
+        self.event_work, self._bounds = event_work + filters // _FILTERS_PER_UNIT, bounds
         #: A window's length is its near bound's rank minus its far bound's, so all walks are one dot product.
         self._weights = np.zeros(bounds, np.int64)
         #: For each aggregate of the newest n events: the bounds of its windows, their `n`, and the work of one item.
@@ -131,7 +131,7 @@ class ScanWork:
 
     def of_loading(self, events: int, rows: int) -> int:
         """Reading and filtering the events, and finding the bounds of each row's windows."""
-        return events * self._event_work + rows * self._bounds
+        return events * self.event_work + rows * self._bounds
 
     def of_walking(self, ranks: Ranks) -> int:
         work = sum(ranks.dot(self._weights).tolist())
