@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from fulmen.errors import InputError, StorageError, suggestion
 from fulmen.masking import masked_url
-from fulmen.platform.streams.config import StreamSettings, read_streams
+from fulmen.platform.stream_settings import StreamSettings, read_streams
 
 SETTINGS_FILE = "fulmen.toml"
 _PREFIX = "FULMEN_"

@@ -14,7 +14,7 @@ import fulmen as fm
 from fulmen.operators.types import DType, to_micros
 from fulmen.platform.ingest import pipeline
 from fulmen.platform.source import Source
-from fulmen.platform.streams.config import StreamSettings
+from fulmen.platform.stream_settings import StreamSettings
 from fulmen.platform.streams.decoding import Decoder
 from fulmen.platform.streams.messages import MessageReader
 from tests.support.kafka import SchemaRegistry, consuming, logged, stream_of, with_streams

@@ -1,1 +1,1 @@
-"""Kafka topics as the input of sources: their settings, offsets, messages, and the messages that were set aside."""
+"""Kafka topics as the input of sources: their offsets, messages, and the messages that were set aside."""

@@ -16,8 +16,8 @@ from cachetools import LRUCache
 from fulmen.errors import InputError, UnavailableError
 from fulmen.masking import masked_url
 from fulmen.platform.settings import require_extra
+from fulmen.platform.stream_settings import StreamSettings, expanded
 from fulmen.platform.streams import debezium
-from fulmen.platform.streams.config import StreamSettings, expanded
 
 #: A registry's serializers start each message with a zero byte and the ID of its schema.
 _HEADER_BYTES = 5

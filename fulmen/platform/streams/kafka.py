@@ -16,7 +16,7 @@ from typing import Any, Self
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from fulmen.errors import InputError, NotFoundError, UnavailableError
-from fulmen.platform.streams.config import StreamSettings, expanded
+from fulmen.platform.stream_settings import StreamSettings, expanded
 from fulmen.platform.streams.offsets import PartitionOffset
 
 #: How long the brokers may take over one answer.
