@@ -11,7 +11,8 @@ A source is cut into shards, each of which lies in one slot of a cluster:
 
 Tags are four digits. <source> and <index> are hashes of the names, in hexadecimal.
 
-Each script works on one shard at one instant. KEYS[1] is the shard's marker, and ARGV[1] the server's epoch. The
+Each script but READ_REQUEST works on one shard, at one instant.
+KEYS[1] is the shard's marker, and ARGV[1] the server's epoch. The
 marker's field 'life' has the epoch in which the shard was last claimed, and 'vouched' the one in which its state was
 last verified. In both, the server's count of evicted keys follows the epoch.
 
@@ -22,6 +23,7 @@ marker's field 'journal' has the watermark of the newest, and each has that of t
 import hashlib
 import json
 import re
+import struct
 from collections.abc import Sequence
 from functools import cache
 from itertools import count
@@ -133,7 +135,8 @@ local function epoch_and_evictions()
 end
 """
 
-_MARKER = "redis.call('HMGET', marker, 'format', 'state', 'vouched', 'serial', 'log', 'listed')"
+_MARKER_FIELDS = "'format', 'state', 'vouched', 'serial', 'log', 'listed'"
+_MARKER = f"redis.call('HMGET', marker, {_MARKER_FIELDS})"
 
 # Redis evicts whole keys, and forgets that it has at a restart or a CONFIG RESETSTAT. So each space lists its keys in
 # one hash, with an empty field to show that the list itself is not lost. A key that is neither there nor listed has
@@ -181,21 +184,14 @@ _INVALIDATE = "redis.call('HDEL', marker, 'state', 'space', 'vouched')"
 
 SURVEY = _script("no-writes", f"return {_MARKER}")
 
-# The marker, then each key's head with the chunks that `index.choose` will most likely want, after their IDs.
+# `open` gives a shard's marker, and its space if that can be read. `find` then gives a key's head, with the chunks that
+# `index.choose` will most likely want after their IDs, but for those whose IDs are in `known`.
 # Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
-# All other clients wait while a script runs. So it stops once it has spent its budget of bytes, and the caller asks
-# again for the remaining keys. A key whose chunks exceed the budget by themselves comes without them.
-# The heads are as at the watermark ARGV[8], or else at the shard's own.
-READ = _script(
-    "no-writes",
-    _LISTS,
-    _JOURNALS,
-    f"""
-local index, with_previous = ARGV[2], ARGV[3] == '1'
-local since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
-local budget, spent, last_rows = tonumber(ARGV[7]), 0, tonumber(ARGV[9])
+# A key whose chunks exceed the budget of bytes by themselves comes without them.
+_HEADS = f"""
+local index, with_previous, since, before, rows_since, last_rows, budget
+local spent, known, kept = 0, '', {{}}
 local tail_id = struct.pack('<i8', {TAIL_ID})
-local kept = {{}}
 
 local function place(entry, word) return 1 + 8 * (1 + {HEAD_ENTRY_WORDS} * entry + word) end
 local first_id = place(0, {ID})
@@ -219,7 +215,8 @@ local function history(name, head)
   else
     first = entries_before(head, count, {LAST_TIME}, since)
   end
-  if rows_since and count - first > {LONG_HISTORY_CHUNKS} then
+  if rows_since and count - first > {LONG_HISTORY_CHUNKS}
+    and time(head, first + {LONG_HISTORY_CHUNKS}, {FIRST_TIME}) < before then
     first = rows_since < before and entries_before(head, count, {LAST_TIME}, rows_since) or count
     if last_rows > 0 then
       local entry, left = entries_before(head, count, {LAST_TIME}, before), last_rows
@@ -232,7 +229,7 @@ local function history(name, head)
     if time(head, entry, {FIRST_TIME}) > before then break end
     local at = place(entry, {ID})
     local id = string.sub(head, at, at + 7)
-    if id ~= tail_id then
+    if id ~= tail_id and not string.find(known, id, 1, true) then
       ids[#ids + 1], size = id, size + redis.call('HSTRLEN', name, id)
       if size > budget then return {{head}} end
     end
@@ -245,27 +242,82 @@ local function history(name, head)
   return found
 end
 
-local answer, space, journal = {{{_MARKER}}}, unpack(redis.call('HMGET', marker, 'space', 'journal'))
-local format = answer[1][1]
-if space and {_IS_READABLE} then
-  if journal then
-    kept = journals(space, journal, ARGV[8] ~= '' and ARGV[8] or watermark_of(answer[1][2]))
-    if not kept then return redis.error_reply('CHANGED rows were changed or erased under the request') end
-  end
-  local start = marker .. ':' .. space .. ':' .. index .. ':'
-  for number = 10, #ARGV do
-    local name = start .. ARGV[number]
-    local head = kept[1] and journaled(kept, index .. ':' .. ARGV[number]) or redis.call('HGET', name, 'head')
-    if head then
-      answer[number - 8] = history(name, head)
-    else
-      answer[number - 8] = is_lost(space, index .. ':' .. ARGV[number]) and {LOST}
-    end
-    spent = spent + {BYTES_OF_A_KEY} + (head and #head or 0)
-    if spent >= budget then break end
-  end
+local function open(watermark)
+  local fields = redis.call('HMGET', marker, {_MARKER_FIELDS}, 'space', 'journal')
+  local journal, space, format = table.remove(fields), table.remove(fields), fields[1]
+  kept, is_list_lost = {{}}, nil
+  if not (space and {_IS_READABLE}) then return fields end
+  if journal then kept = journals(space, journal, watermark ~= '' and watermark or watermark_of(fields[2])) end
+  return fields, space
+end
+
+local function find(space, key)
+  local entry = index .. ':' .. key
+  local name = marker .. ':' .. space .. ':' .. entry
+  local head = kept[1] and journaled(kept, entry) or redis.call('HGET', name, 'head')
+  spent = spent + {BYTES_OF_A_KEY} + (head and #head or 0)
+  if head then return history(name, head) end
+  return is_lost(space, entry) and {LOST}
+end
+"""
+_REQUIRE_JOURNALS = (
+    "if not kept then return redis.error_reply('CHANGED rows were changed or erased under the request') end"
+)
+
+# The marker, then what is found of each key, as at the watermark ARGV[8] or else at the shard's own.
+# All other clients wait while a script runs. So it stops once it has spent its budget, and the caller asks again for
+# the remaining keys.
+READ = _script(
+    "no-writes",
+    _LISTS,
+    _JOURNALS,
+    _HEADS,
+    f"""
+index, with_previous = ARGV[2], ARGV[3] == '1'
+since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+budget, last_rows = tonumber(ARGV[7]), tonumber(ARGV[9])
+local fields, space = open(ARGV[8])
+{_REQUIRE_JOURNALS}
+local answer = {{fields}}
+for number = 10, space and #ARGV or 0 do
+  answer[number - 8] = find(space, ARGV[number])
+  if spent >= budget then break end
 end
 return answer
+""",
+)
+
+#: One fetch for READ_REQUEST: its source's number, `with_previous`, `last_rows`, whether it has `rows_since`, its
+#: three times as for a request at time zero, and the hash of its index.
+REQUEST_FETCH = struct.Struct(f"<7d{_NAME_DIGITS}s")
+
+# All fetches of one request, on a single server. ARGV has the request's time, the budget of each key, the fetches end
+# to end, their keys, the known IDs of each, and the sources' markers. It gives the markers' fields, and what is found.
+READ_REQUEST = _script(
+    "no-writes",
+    _LISTS,
+    _JOURNALS,
+    _HEADS,
+    f"""
+local at, count = tonumber(ARGV[2]), #ARGV[4] / {REQUEST_FETCH.size}
+local markers, spaces, journals_of, found = {{}}, {{}}, {{}}, {{}}
+budget = tonumber(ARGV[3])
+for source = 1, #ARGV - 4 - 2 * count do
+  marker = ARGV[4 + 2 * count + source]
+  markers[source], spaces[source] = open('')
+  {_REQUIRE_JOURNALS}
+  journals_of[source] = kept
+end
+for number = 1, count do
+  local source, previous, has_rows_since
+  source, previous, last_rows, has_rows_since, since, before, rows_since, index =
+    struct.unpack('<dddddddc{_NAME_DIGITS}', ARGV[4], 1 + (number - 1) * {REQUEST_FETCH.size})
+  with_previous, since, before = previous == 1, since + at, before + at
+  rows_since = has_rows_since == 1 and rows_since + at
+  marker, kept, known, is_list_lost = ARGV[4 + 2 * count + source], journals_of[source], ARGV[4 + count + number], nil
+  found[number] = spaces[source] and find(spaces[source], ARGV[4 + number]) or false
+end
+return {{markers, found}}
 """,
 )
 
@@ -443,4 +495,18 @@ return 1
 """,
 )
 
-SCRIPTS = (SURVEY, READ, READ_CHUNKS, INVALIDATE, FORGET_STATE, LOCK, CLAIM, CONFIRM, PUT_STATE, GET, WRITE, DELETE)
+SCRIPTS = (
+    SURVEY,
+    READ,
+    READ_REQUEST,
+    READ_CHUNKS,
+    INVALIDATE,
+    FORGET_STATE,
+    LOCK,
+    CLAIM,
+    CONFIRM,
+    PUT_STATE,
+    GET,
+    WRITE,
+    DELETE,
+)
