@@ -20,8 +20,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal, NoReturn, Protocol, cast, overload
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.node import in_order
-from fulmen.operators.streams import AFTER
+from fulmen.operators.aggregates import COUNT
+from fulmen.operators.collections import PAD
+from fulmen.operators.joins import key_of
+from fulmen.operators.node import Node, in_order, make_node
+from fulmen.operators.streams import AFTER, LOOKUP, lookup_of
 from fulmen.planner.config import Config
 from fulmen.planner.references import split_reference
 from fulmen.planner.spelling import spell
@@ -34,7 +37,8 @@ from fulmen.platform.authoring.declarations import (
     is_user_code,
 )
 from fulmen.platform.authoring.diagnostics import NotAValue, UnknownNameError, card, kind_of
-from fulmen.platform.authoring.expression import Expression, Sources, as_expression
+from fulmen.platform.authoring.expression import Expression, Sources, as_expression, as_node
+from fulmen.platform.authoring.functions import when
 from fulmen.platform.authoring.udf import check_udfs
 from fulmen.platform.source import ModelSpec
 
@@ -95,12 +99,30 @@ def evaluate(function: Definition, is_label: bool) -> Expression:
             f"this has a value for each row of {source}, and a feature needs one for the request. "
             "Look the source up, then aggregate or take a column"
         )
-    if not is_label and any(node.op is AFTER for node in in_order([expression._node])):
+    nodes = in_order([expression._node])
+    if not any(node.op is AFTER for node in nodes):
+        return expression
+    if not is_label:
         raise DefinitionError(
             "it reads events from after the request, which no server can know. "
             "Declare it with fm.label, or use within()"
         )
-    return expression
+    return _null_until_finished(expression, nodes)
+
+
+def _null_until_finished(label: Expression, nodes: list[Node]) -> Expression:
+    """A window that has not ended gives null, which `pad` would fill and an aggregate over a join would skip."""
+    padded = {node.id for node in in_order(node for node in nodes if node.op is PAD)}
+    for window in (node for node in nodes if node.op is AFTER):
+        if (lookup := lookup_of(window)).row_source:
+            # Whether a window has ended does not depend on its key, and a null key reads no rows.
+            params = {name: value for name, value in lookup.params.items() if name != "as_of"}
+            no_key = [as_node(None, part.type) for part in key_of(lookup).values()]
+            window = make_node(AFTER, [make_node(LOOKUP, no_key, **params)], **window.params)
+        elif window.id not in padded:
+            continue
+        label = when(~Expression(make_node(COUNT, [window])).is_null()).then(label).otherwise(None)
+    return label
 
 
 def _compile(name: str, output: Expression, description: object, owner: object, tags: object, is_label: bool) -> Config:

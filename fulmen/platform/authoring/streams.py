@@ -302,11 +302,11 @@ class Stream(NotAValue):
 
     def any(self, x: object) -> Expression:
         """Whether the condition is true for some event. Nulls are skipped. False over nothing."""
-        return self.max(self._condition(x, "any")).fill_null(False)
+        return self.sum(self._condition(x, "any")) > 0
 
     def all(self, x: object) -> Expression:
         """Whether the condition is false for no event. True over nothing."""
-        return self.min(self._condition(x, "all")).fill_null(True)
+        return self.sum(~self._condition(x, "all")) == 0
 
     def _operand(self, x: object) -> Expression:
         return column_of(self._source, x) if isinstance(x, str) else as_expression(x)
