@@ -29,7 +29,7 @@ _INSTEAD = {
         ),
         "lead next": 'use .after("1d").first(x) in an fm.label: a feature cannot see the future',
         "join* *_join merge*": "look a source up by an event's column, as in items.lookup(item_id=clicks.item_id)",
-        "group_by groupby value_counts histogram count_by *_cate *_cate_where": (
+        "group_by groupby value_counts histogram count_by std_by median_by *_cate *_cate_where": (
             "use .counts_by(x), .sum_by(x, by) or .mean_by(x, by), or for one group .where(by == key).max(x)"
         ),
         "agg aggregate select": "call the aggregate itself, as in .sum(x), in a feature of its own",
@@ -52,6 +52,9 @@ _INSTEAD = {
         ),
         "avg average": "use .mean(x)",
         "stddev stdev stddev_samp": "use .std(x)",
+        "skewness kurt": "use .skew(x) or .kurtosis(x)",
+        "correlation pearson*": "use .corr(x, y)",
+        "slope regr_slope": "write .corr(x, y) * .std(y) / .std(x)",
         "percentile": "use .quantile(x, q), with q from 0 to 1",
         "argmax arg_max idxmax": "use .max_by(x, by)",
         "argmin arg_min idxmin": "use .min_by(x, by)",
@@ -83,7 +86,7 @@ _INSTEAD = {
         "cut qcut": "use .bucketize(edges)",
         "hash": "use .hash_bucket(n) or fm.hash(x)",
         "alias": "name the feature's function, or give fm.feature a name=",
-        "shift lag diff": "use .previous(x) on the events",
+        "shift lag diff previous": "use .previous(x) on the events",
         "over rolling* cum*": 'aggregate the events, as in events.lookup(...).within("7d").mean(x)',
         "pad_* padding extend_constant fill": "use .pad(n, value), which fills at the end",
         "head tail slice": "use .pad(n, value) for a list's first items, .get(index) for one, or .str.slice for text",

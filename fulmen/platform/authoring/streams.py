@@ -104,6 +104,11 @@ class Stream(NotAValue):
             raise DefinitionError(
                 f'the window is {window}. Write a length such as "7d", or .tail(n) for the last events'
             )
+        if isinstance(window, Expression) or (isinstance(window, str) and window.endswith(("mo", "q", "y"))):
+            raise DefinitionError(
+                f'the window is {window!r}. Write a fixed length such as "30d", or give its start, '
+                'as in .since(fm.now().dt.floor("1mo"))'
+            )
         newest = 0 if offset is None else read_duration(offset, "the offset", allow_zero=True)
         oldest = newest + read_duration(window, "the window")
         if self._node.op is AFTER:
@@ -135,9 +140,14 @@ class Stream(NotAValue):
         node = make_node(op, [self._node, argument._node])
         return Stream(node, self._source, merge_sources(self._sources, argument._sources))
 
-    def previous(self, x: object) -> Expression:
+    def previous(self, x: object, *refused: NoReturn) -> Expression:
         """A row expression: `x` of the latest of these events that comes before the event at hand, or null."""
         value = self._operand(x)
+        if refused or value._node.op is LITERAL:
+            raise DefinitionError(
+                "previous() takes a column's name or an expression over columns, and goes one event back. "
+                'For two, write events.previous(events.previous("column"))'
+            )
         node = make_node(PREVIOUS, [self._retained()._node, value._node])
         return Expression(node, merge_sources(self._sources, value._sources))
 
@@ -163,7 +173,10 @@ class Stream(NotAValue):
             return self
         parts = parts_of(self._node)
         if parts.oldest == ALL_HISTORY:
-            return self._windowed(parts.filtered, 0, source.retention, self._sources)
+            kept = self._windowed(parts.filtered, 0, source.retention, self._sources)
+            # Under `as_of` that window counts back from an earlier time, so it would reach purged rows.
+            edge = Expression(make_node(NOW)) - timedelta(microseconds=source.retention)
+            return kept.since(edge) if "as_of" in parts.lookup.params else kept
         if (span := max(parts.oldest, -parts.newest)) > source.retention:
             raise DefinitionError(
                 f"this window reaches {spell_duration(span)}, and {source.name} keeps its rows for only "
@@ -198,7 +211,10 @@ class Stream(NotAValue):
 
     def count(self, *refused: NoReturn) -> Expression:
         if refused:
-            raise DefinitionError("count() counts events. To count the values of x, write .where(~x.is_null()).count()")
+            raise DefinitionError(
+                "count() counts events. To count some of them, write .where(condition).count(), "
+                "and for the values of x, .where(~x.is_null()).count()"
+            )
         return Expression(make_node(COUNT, [self._visible()]), self._sources)
 
     def sum(self, x: object) -> Expression:
@@ -285,13 +301,11 @@ class Stream(NotAValue):
 
     def sum_by(self, x: object, by: object) -> Expression:
         """A map from each value of `by` to the sum of `x`, in which a null counts as 0. A null `by` is skipped."""
-        value = self._operand(x)
-        is_number = value._node.type in (DType.BOOL, DType.INT, DType.FLOAT)
-        return self._aggregate(SUM_BY, by, value.fill_null(0) if is_number else value)
+        return self._aggregate(SUM_BY, by, self._number(x, "sum_by").fill_null(0))
 
     def mean_by(self, x: object, by: object) -> Expression:
         """A map from each value of `by` to the mean of `x`, over the events that have both."""
-        return self._aggregate(MEAN_BY, by, x)
+        return self._aggregate(MEAN_BY, by, self._number(x, "mean_by"))
 
     def entropy(self, x: object) -> Expression:
         """Of the shares that the values have among the events, in nats. Null is not counted. Null over nothing."""
@@ -310,6 +324,14 @@ class Stream(NotAValue):
 
     def _operand(self, x: object) -> Expression:
         return column_of(self._source, x) if isinstance(x, str) else as_expression(x)
+
+    def _number(self, x: object, method: str) -> Expression:
+        value = self._operand(x)
+        if value._node.type not in (DType.BOOL, DType.INT, DType.FLOAT):
+            raise DefinitionError(
+                f"{method}() takes a number and then what to group it by, not {value._node.type} first"
+            )
+        return value
 
     def _condition(self, x: object, method: str) -> Expression:
         value = self._operand(x)
