@@ -23,7 +23,7 @@ from fulmen.jobs.release.validate import ValidationLimits
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.joins import key_of, lags_of
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, NOW, ROW_TIME, Node, in_order
-from fulmen.operators.streams import ALL_HISTORY, LOOKUP, parts_of
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP, PREVIOUS, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, Kind, from_micros
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import TIME
@@ -120,7 +120,7 @@ class Sampler:
         # The anchor's columns come first, so that the fields of a request come from one row.
         for origin in sorted(fitting, key=lambda origin: origin.source != anchor):
             origins.setdefault(origin.field, origin)
-        streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate))
+        streams = (parts_of(node.inputs[0]) for node in nodes if isinstance(node.op, Aggregate) or node.op is PREVIOUS)
         lags = lags_of(nodes, ALL_HISTORY)
         earliest = self.past_purges(
             (stream.lookup.params["source"], stream.oldest + lags.get(stream.lookup.id, 0)) for stream in streams
