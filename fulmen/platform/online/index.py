@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import DType, Kind
+from fulmen.planner.arrow import packed_sizes, varies_in_size
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
 from fulmen.planner.layout import (
     ENTRY_WORDS,
@@ -290,16 +291,16 @@ def cut(bounds: NDArray[np.int64], steps: NDArray[np.int64]) -> tuple[NDArray[np
 
 
 def fixed_row_bytes(columns: Mapping[str, DType]) -> int:
-    """What a decoded row takes, with its time and sequence number but without its text. A null takes as much."""
+    """What a decoded row takes, with its time and sequence number but without text and lists. A null takes as much."""
     return WORD_BYTES * (2 + sum(dtype.width if dtype.kind is Kind.VECTOR else 1 for dtype in columns.values()))
 
 
 def row_bytes(rows: pa.Table, columns: Mapping[str, DType]) -> NDArray[np.int64]:
-    """What each row takes in memory. The table need not have the columns that are not text."""
+    """What each row takes in memory. The table need not have the columns that are neither text nor lists."""
     sizes = np.full(rows.num_rows, fixed_row_bytes(columns))
     for name, dtype in columns.items():
-        if dtype is DType.STR:
-            sizes += pc.binary_length(rows[name]).fill_null(0).to_numpy()
+        if varies_in_size(dtype):
+            sizes += packed_sizes(dtype, rows[name])
     return sizes
 
 
@@ -328,7 +329,7 @@ class SlabReader:
         self.fixed_row_bytes = fixed_row_bytes(columns)
         #: A chunk describes each of its columns, which outweighs the values of a key with few rows.
         self.chunk_overhead = (len(columns) + 2) * ENTRY_WORDS * WORD_BYTES
-        self._has_text = DType.STR in columns.values()
+        self._has_text = any(map(varies_in_size, columns.values()))
 
     def first_heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """The heads of the first keys, until they fill a slab. There is at least one."""
