@@ -20,16 +20,20 @@ from fulmen.serve.ingest import UNSURE, PostedBatch
 from fulmen.serve.metrics import Scraper
 from fulmen.serve.middleware import CONTEXT, Middleware, RequestContext
 from fulmen.serve.schemas import (
+    BATCH_DOCS,
     FEATURES_DOCS,
     KEY_HEADER,
     MAX_KEY_CHARACTERS,
     ROWS_DOCS,
     SECURITY_SCHEMES,
+    AnyQuery,
+    BatchQuery,
     Health,
     HTTPError,
     LivePlan,
     Query,
     Token,
+    read_batch_query,
     read_query,
     route_docs,
     weigh_query,
@@ -86,11 +90,16 @@ async def _raise_to_middleware(_: Request, error: Exception) -> Response:
 def _add_data_routes(app: FastAPI, replica: ServingReplica) -> None:
     service = replica.service
 
-    # `Middleware` calls `_answer_features` directly. The route is here for the OpenAPI schema and for a wrong method.
+    # `Middleware` calls `_answer_features` directly. These routes are here for OpenAPI and for a wrong method.
     @app.post("/v1/features", **FEATURES_DOCS)
     async def compute_features(request: Request) -> Response:
         """Computes features, as JSON or, on `Accept: application/vnd.apache.arrow.stream`, in the dense Arrow form."""
-        return await _answer_features(replica, request.scope[CONTEXT])
+        return await _answer_features(replica, request.scope[CONTEXT], is_batch=False)
+
+    @app.post("/v1/features/batch", **BATCH_DOCS)
+    async def compute_batch(request: Request) -> Response:
+        """Computes the same features for many requests, each with its own fields, candidates and time."""
+        return await _answer_features(replica, request.scope[CONTEXT], is_batch=True)
 
     @app.post("/v1/sources/{name}/rows", **ROWS_DOCS)
     async def send_rows(name: str, request: Request) -> Response:
@@ -159,24 +168,24 @@ def _add_operations(app: FastAPI, replica: ServingReplica) -> None:
         replica.service.tokens.refresh()
 
 
-async def _answer_features(replica: ServingReplica, context: RequestContext) -> Response:
-    body, service = context.body or b"", replica.service
+async def _answer_features(replica: ServingReplica, context: RequestContext, is_batch: bool) -> Response:
+    body, service, kind = context.body or b"", replica.service, BatchQuery if is_batch else Query
     if len(body) <= _MAX_BYTES_PARSED_ON_LOOP:
-        if weight := weigh_query(body, service.settings):
+        if weight := weigh_query(body, service.settings, kind):
             service.admission.bodies.hold(context, weight)
-        query = _parse(body, weight, service)
+        query = _parse(body, weight, service, is_batch)
     else:
-        weight = await service.in_thread(partial(weigh_query, body, service.settings), is_large=True)
+        weight = await service.in_thread(partial(weigh_query, body, service.settings, kind), is_large=True)
         service.admission.bodies.hold(context, weight)
-        query = await service.in_thread(partial(_parse, body, weight, service), is_large=True)
+        query = await service.in_thread(partial(_parse, body, weight, service, is_batch), is_large=True)
     accept, layout = context.headers.get(b"accept", b""), context.headers.get(_LAYOUT)
     dense = accept == _ARROW or _prefers_arrow(accept.decode("latin-1"))
     return await replica.answer(query, dense=dense, known_layout=None if layout is None else layout.decode("latin-1"))
 
 
-def _parse(body: bytes, weight: int, service: Service) -> Query:
+def _parse(body: bytes, weight: int, service: Service, is_batch: bool) -> AnyQuery:
     start = time.perf_counter()
-    query = read_query(body, weight, service.settings)
+    query = (read_batch_query if is_batch else read_query)(body, weight, service.settings)
     service.metrics.parse.observe(time.perf_counter() - start)
     return query
 

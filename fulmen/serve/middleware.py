@@ -31,7 +31,7 @@ from fulmen.platform.registry.registry import Registry, TokenRecord
 from fulmen.platform.runtime.network import is_loopback
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
-from fulmen.serve.metrics import FEATURES, OTHER, ROWS, Metrics
+from fulmen.serve.metrics import BATCH, FEATURES, OTHER, ROWS, Metrics
 from fulmen.serve.schemas import HTTPError, error_response, over_limit
 
 #: The key under which a route finds its `RequestContext` in the ASGI scope.
@@ -65,10 +65,12 @@ class _Policy(NamedTuple):
 
 
 _FEATURES = _Policy(FEATURES, READ)
+_BATCH = _Policy(BATCH, READ)
 _ROWS = _Policy(ROWS, INGEST, "ingest_timeout")
 _PUBLIC = _Policy(OTHER, None)
 _POLICIES = {
     "/v1/features": _FEATURES,
+    "/v1/features/batch": _BATCH,
     "/healthz": _Policy(OTHER, None, None),
     "/metrics": _Policy(OTHER, READ, None),
     "/": _PUBLIC,
@@ -239,14 +241,14 @@ class Admission:
 class Middleware:
     """The ASGI app of a replica.
 
-    It hands `POST /v1/features` straight to `features`, because FastAPI's layers would cost as much as computing the
-    features. Every other request goes on to `routes`.
+    It hands `POST /v1/features` and `/v1/features/batch` straight to `features`, telling it whether it has a batch,
+    because FastAPI's layers would cost as much as computing the features. Every other request goes on to `routes`.
     """
 
     def __init__(
         self,
         routes: ASGIApp,
-        features: Callable[[RequestContext], Awaitable[Response]],
+        features: Callable[[RequestContext, bool], Awaitable[Response]],
         *,
         replica_name: str,
         settings: Settings,
@@ -338,11 +340,11 @@ class Middleware:
             if others_may_wait:
                 # Requests that wait in the event loop are counted as load only once they get a turn.
                 await asyncio.sleep(0)
-            if not (has_body and policy is _FEATURES):
+            if not (has_body and (policy is _FEATURES or policy is _BATCH)):
                 scope[CONTEXT] = context
                 await self._routes(scope, receive, send)
                 return
-            response = await self._features(context)
+            response = await self._features(context, policy is _BATCH)
         finally:
             self._admission.leave()
         if len(response.body) > _SEND_CHUNK_BYTES:

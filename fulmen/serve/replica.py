@@ -46,7 +46,7 @@ from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
 from fulmen.serve.canary import judge
 from fulmen.serve.consumers import consumer_count
-from fulmen.serve.schemas import HTTPError, Query, request_budget
+from fulmen.serve.schemas import AnyQuery, HTTPError, Query, request_budget
 from fulmen.serve.service import LoadedPlan, RecentRequests, Service, yielding_gil
 
 #: One edit of the registry tends to follow another, so the poller looks often after each, and then ever less.
@@ -217,7 +217,7 @@ class Replica:
     def metrics(self) -> list[Metric]:
         return self.service.metrics.families(self.state())
 
-    async def answer(self, query: Query, *, dense: bool, known_layout: str | None) -> Response:
+    async def answer(self, query: AnyQuery, *, dense: bool, known_layout: str | None) -> Response:
         if not self._lease.is_valid():
             await self._wait_for_lease()
         live, committed = self.live, self._committed
