@@ -27,6 +27,7 @@ from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import packed_sizes, varies_in_size
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
 from fulmen.planner.layout import (
+    CHUNK_WORDS,
     ENTRY_WORDS,
     SEQUENCE,
     SUPERSEDED,
@@ -34,7 +35,6 @@ from fulmen.planner.layout import (
     TOMBSTONE,
     WORD_BYTES,
     DamagedRecordError,
-    check_lengths,
 )
 from fulmen.planner.reader import Fetch, Index, Outline, TileCache
 from fulmen.platform.online.store import Changes, IndexRecords, lost_chunk
@@ -104,12 +104,20 @@ def has_only_tail(head: Head) -> bool:
 
 def check_head(head: Head) -> None:
     """Raises DamagedRecordError unless it is as long as its entries and its tail say."""
-    if len(head) < ONLY_TAIL_AT or not ONLY_TAIL_AT <= (start := tail_start(head)) <= len(head):
+    if len(head) % WORD.size or len(head) < ONLY_TAIL_AT:
         raise DamagedRecordError
-    if WORD.unpack_from(head, start - ENTRY_BYTES + ID * WORD.size)[0] == TAIL_ID:
-        check_lengths([memoryview(head)[start:]])
-    elif start != len(head):
+    _entries_end(memoryview(head).cast("q"))
+
+
+def _entries_end(words: memoryview) -> int:
+    """Also checks the head's length."""
+    end, size = 1 + words[0] * HEAD_ENTRY_WORDS, len(words)
+    if not HEAD_ENTRY_WORDS < end <= size:
         raise DamagedRecordError
+    has_tail = words[end - HEAD_ENTRY_WORDS + ID] == TAIL_ID
+    if (end < size) != has_tail or (has_tail and words[end + CHUNK_WORDS] != size - end):
+        raise DamagedRecordError
+    return end
 
 
 def tail_start(head: Head) -> int:
@@ -130,28 +138,33 @@ def chunk_ref(key: bytes, head: Head, chunk_id: int) -> ChunkRef:
     return bytes(tail(head)) if chunk_id == TAIL_ID else (key, chunk_id)
 
 
-def choose(head: Head, fetch: Fetch, number: int, watermark: int) -> tuple[list[int], int | None]:
-    """The IDs of the chunks that the fetch needs of its key `number`, and the first entry of its outline, if any."""
-    check_head(head)
+def choose(head: Head, fetch: Fetch, number: int, watermark: int, at: int = 0) -> tuple[list[int], int | None]:
+    """The IDs of the chunks that the fetch needs of its key `number`, and the first entry of its outline, if any.
+
+    The fetch's times count from `at`.
+    """
+    if len(head) % WORD.size or len(head) < ONLY_TAIL_AT:
+        raise DamagedRecordError
     words = memoryview(head).cast("q")
-    count, until = words[0], fetch.until[number]
-    end = 1 + count * HEAD_ENTRY_WORDS
+    since, until, end = fetch.since[number] + at, fetch.until[number] + at, _entries_end(words)
+    stop = words[0]
+    if words[end - HEAD_ENTRY_WORDS + FIRST_TIME] >= until:
+        stop = bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], until)
     if fetch.with_previous:
-        first = max(0, bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], fetch.since[number]) - 1)
+        first = max(0, bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], since) - 1)
         # The rows before `since` in such a chunk may all be invisible.
         while first and words[1 + first * HEAD_ENTRY_WORDS + LAST_SEQUENCE] > watermark:
             first -= 1
     else:
-        first = _first_reaching(words, end, fetch.since[number])
+        first = _first_reaching(words, end, since)
     outlined = None
-    if count - first > LONG_HISTORY_CHUNKS and fetch.rows_since is not None:
-        outlined = first
-        first = _first_reaching(words, end, fetch.rows_since) if fetch.rows_since < until else count
+    if stop - first > LONG_HISTORY_CHUNKS and fetch.rows_since is not None:
+        outlined, rows_since = first, fetch.rows_since + at
+        first = _first_reaching(words, end, rows_since) if rows_since < until else stop
         if fetch.last_rows:
             first = max(outlined, min(first, _first_of_last_rows(words, end, until, fetch.last_rows)))
-    if words[end - HEAD_ENTRY_WORDS + FIRST_TIME] >= until:
-        end = 1 + bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], until) * HEAD_ENTRY_WORDS
-    return words[1 + first * HEAD_ENTRY_WORDS + ID : end : HEAD_ENTRY_WORDS].tolist(), outlined
+    ids = words[1 + first * HEAD_ENTRY_WORDS + ID : 1 + stop * HEAD_ENTRY_WORDS : HEAD_ENTRY_WORDS]
+    return ids.tolist(), outlined
 
 
 def outline(

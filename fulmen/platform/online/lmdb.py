@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
 from itertools import islice, repeat, takewhile
-from operator import getitem
+from operator import add, getitem
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -31,7 +31,18 @@ from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
 from fulmen.planner.layout import CHUNK_WORDS, DamagedRecordError, Located, locate
-from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
+from fulmen.planner.reader import (
+    Fetch,
+    FetchList,
+    History,
+    Index,
+    Reader,
+    RequestFetches,
+    RequestHistories,
+    SourceFacts,
+    TileCache,
+    Unavailable,
+)
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.index import (
     ENTRY_BYTES,
@@ -52,6 +63,7 @@ from fulmen.platform.online.index import (
     tail,
 )
 from fulmen.platform.online.lmdb_files import INITIAL_MAP_SIZE, MOVING_KEY, Environment, LmdbFiles
+from fulmen.platform.online.requests import facts_of, histories_of
 from fulmen.platform.online.store import Changes, SourceState, SourceWriter, lost_chunk, read_state, refusal
 from fulmen.platform.online.sync import catch_up, rebuild, trim_source
 from fulmen.platform.source import Source
@@ -412,14 +424,40 @@ class LmdbSnapshot:
             self._environment.end_read(self, self._transaction)
             self._transaction = None
 
-    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+    def read(self, fetches: Sequence[Fetch]) -> Sequence[History | Unavailable]:
         failure = self._failure
         if self._transaction is not None:
             try:
-                return [_answer(self._transaction.get, fetch, self._cache) for fetch in fetches]
+                get = self._transaction.get
+                whole = _answer_request(get, fetches, self._cache) if type(fetches) is RequestFetches else None
+                return whole or [_answer(get, fetch, self._cache) for fetch in fetches]
             except lmdb.Error as error:
                 failure = str(error)
         return [Unavailable(f"the online store cannot be read: {failure}")] * len(fetches)
+
+
+def _answer_request(get: Callable[..., Any], fetches: RequestFetches, cache: TileCache) -> RequestHistories | None:
+    listed = fetches.listed
+    found = _request_keys(listed, *map(bytes, map(get, map(state_key, listed.sources), repeat(b""))))
+    if found is None or max(map(len, fetches.keys)) > MAX_PLAIN_KEY_BYTES:
+        return None
+    facts, heads, chunks = found
+
+    def read(number: int, ids: list[int]) -> list[bytes]:
+        return _read_chunks(get, listed.fetches[number].lookup, chunks[number], ids)
+
+    return histories_of(fetches, facts, map(get, map(add, heads, fetches.keys)), read, cache)
+
+
+@lru_cache(maxsize=256)
+def _request_keys(listed: FetchList, *records: bytes) -> tuple[SourceFacts, list[bytes], list[bytes]] | None:
+    """Given the state of each source: the facts, and for each fetch what its heads' and its chunks' keys start with."""
+    states = dict(zip(listed.sources, map(read_state, records), strict=True))
+    spaces = {source: state.space for source, state in states.items() if state and not state.is_changing}
+    if len(spaces) < len(states) or (facts := facts_of(listed, states)) is None:
+        return None
+    prefixes = [index_keys(spaces[fetch.lookup.source], fetch.lookup) for fetch in listed.fetches]
+    return facts, [own.heads for own in prefixes], [own.chunks for own in prefixes]
 
 
 def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: TileCache) -> History | Unavailable:
@@ -445,7 +483,7 @@ def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cach
     _, heads, chunks = prefixes = index_keys(state.space, index)
     watermark = state.applied.last_sequence
     if len(fetch.keys) >= MIN_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
-        return History(*bulk, watermark, {}, state.whole_since, state.newest, state.is_trimmed)
+        return History(*bulk, watermark, {}, state.whole_since, *state.traits)
 
     pieces: list[memoryview] = []
     spans = []
@@ -469,7 +507,7 @@ def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cach
                 pieces.append(piece)
         spans.append((start, len(pieces)))
     bounds = np.array(spans, _INT64) if spans else _NO_SPANS
-    return History(locate(pieces), bounds, watermark, outlines, state.whole_since, state.newest, state.is_trimmed)
+    return History(locate(pieces), bounds, watermark, outlines, state.whole_since, *state.traits)
 
 
 def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: list[int]) -> list[bytes]:
@@ -477,7 +515,7 @@ def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: 
         chunks = [get(prefix + CHUNK_ID.pack(chunk_id)) for chunk_id in ids]
     except lmdb.Error as error:
         raise StorageError(f"the online store cannot be read: {error}") from error
-    if any(chunk is None for chunk in chunks):
+    if not all(chunks):
         raise StorageError(lost_chunk(index))
     return chunks
 

@@ -10,18 +10,30 @@ served until a writer has synced it again.
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fulmen.errors import StorageError
-from fulmen.planner.layout import locate
-from fulmen.planner.reader import Fetch, History, Index, Reader, TileCache, Unavailable
+from fulmen.planner.layout import check_lengths, locate
+from fulmen.planner.reader import (
+    CachedTile,
+    Fetch,
+    FetchList,
+    History,
+    Index,
+    Reader,
+    RequestFetches,
+    SourceFacts,
+    TileCache,
+    TileKey,
+    Unavailable,
+)
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.online.index import ONLY_TAIL_AT, TAIL_ID, WORD, choose, outline, stored_key, tail
+from fulmen.platform.online.index import ID, ONLY_TAIL_AT, TAIL_ID, WORD, choose, entries, outline, stored_key, tail
 from fulmen.platform.online.redis_client import RedisClient, Reply, ScriptCall, read_address
 from fulmen.platform.online.redis_layout import (
     ANY_NAME,
@@ -31,6 +43,8 @@ from fulmen.platform.online.redis_layout import (
     LOST,
     READ,
     READ_CHUNKS,
+    READ_REQUEST,
+    REQUEST_FETCH,
     SURVEY,
     Keyspace,
     name_hash,
@@ -45,6 +59,7 @@ from fulmen.platform.online.redis_writer import (
     locked,
     read_marker,
 )
+from fulmen.platform.online.requests import facts_of, histories_of
 from fulmen.platform.online.store import (
     REMEDY,
     SourceState,
@@ -70,6 +85,10 @@ _SMALL_STORE_KEYS = 20_000
 _READ_TRIP_BYTES = 2 << 20
 _MIN_READ_CALL_BYTES = 256 << 10
 _KEYS_IN_A_CALL = _READ_TRIP_BYTES // BYTES_OF_A_KEY
+
+#: The chunks that are cached of one key. Each request sends their IDs.
+_MAX_CACHED_CHUNKS = 128
+_NO_CHUNKS = CachedTile(np.empty(0, np.int64), [])
 
 _UNREADABLE = "the online store cannot be read: {}"
 _FOREIGN = (
@@ -99,6 +118,40 @@ class _ShardRead(NamedTuple):
     found: list[Any]
 
 
+@lru_cache(maxsize=256)
+def _request_arguments(listed: FetchList) -> tuple[bytes, list[bytes]]:
+    """The fetches for READ_REQUEST, and the name under which the chunks of each one's keys are cached."""
+    packed, names = b"", []
+    for (source, key), _, (since,), (until,), with_previous, rows_since, _, _, last_rows in listed.fetches:
+        times = rows_since is not None, since, until, rows_since or 0
+        packed += REQUEST_FETCH.pack(
+            listed.sources.index(source) + 1, with_previous, last_rows, *times, name_hash(*key)
+        )
+        names.append(name_hash(source, *key))
+    return packed, names
+
+
+@lru_cache(maxsize=256)
+def _request_states(
+    listed: FetchList, epoch: bytes, log_id: bytes | None, *fields: tuple[bytes | None, ...]
+) -> tuple[SourceFacts, dict[str, SourceState]] | None:
+    """Given the marker of each source. None unless all are served."""
+    states = {}
+    for source, marker in zip(listed.sources, (read_marker(own, epoch) for own in fields), strict=True):
+        if marker.state is None or marker.is_foreign(log_id) or not are_consistent([marker]):
+            return None
+        states[source] = marker.state
+    facts = facts_of(listed, states)
+    return facts and (facts, states)
+
+
+def _cache_chunks(cache: TileCache, name: TileKey, head: bytes, chunks: dict[int, bytes]) -> None:
+    """Keeps the last of them that the head still lists."""
+    listed = set(entries(head)[:, ID].tolist())
+    ids = [chunk_id for chunk_id in chunks if chunk_id in listed][-_MAX_CACHED_CHUNKS:]
+    cache.put(name, CachedTile(np.array(ids, np.int64), list(map(chunks.__getitem__, ids))))
+
+
 class RedisSnapshot:
     """A Reader, which as a rule takes one round trip for each read.
 
@@ -118,7 +171,51 @@ class RedisSnapshot:
     def __exit__(self, *_: object) -> None:
         """It holds no connection between reads."""
 
-    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
+    def read(self, fetches: Sequence[Fetch]) -> Sequence[History | Unavailable]:
+        whole = None
+        if type(fetches) is RequestFetches and not self._pinned and not self._store.client.address.is_cluster:
+            with suppress(StorageError):
+                whole = self._read_request(fetches)
+        return whole or self._read_each(list(fetches))
+
+    def _read_request(self, fetches: RequestFetches) -> Sequence[History | Unavailable] | None:
+        """One call reads all heads. Chunks never change, so the server sends only those that are not cached."""
+        store, listed, keys = self._store, fetches.listed, list(map(stored_key, fetches.keys))
+        packed, indexes = _request_arguments(listed)
+        names = list(zip(indexes, keys, strict=True))
+        cached = [store.cache.get(name) or _NO_CHUNKS for name in names]
+        markers = [store.keyspace(source).markers[0] for source in listed.sources]
+        budget, known = max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES), [ids.tobytes() for ids, _ in cached]
+        arguments = fetches.at, budget, packed, *keys, *known, *markers
+        (outcome,) = self._run([ScriptCall(0, READ_REQUEST, markers[0], arguments)])
+        if isinstance(outcome, str):
+            return [Unavailable(_UNREADABLE.format(outcome))] * len(keys)
+        fields, found = outcome.value
+        served = _request_states(listed, outcome.epoch, store.log_id, *map(tuple, fields))
+        if served is None or LOST in found:
+            return None
+        facts, self._pinned = served
+        cache = store.cache_for(self._pinned)
+
+        def read(number: int, ids: list[int]) -> list[bytes]:
+            (known_ids, known_chunks), (head, *sent) = cached[number], found[number]
+            places = known_ids.tolist()
+            if all(map(places.__contains__, ids)):
+                return [known_chunks[places.index(chunk_id)] for chunk_id in ids]
+            chunks = dict(zip(places, known_chunks, strict=True)) | _sent_chunks(sent)
+            if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
+                index = listed.fetches[number].lookup
+                read = self._chunks(index, self._pinned[index.source].space, keys[number], missing)
+                chunks.update(zip(missing, read, strict=True))
+            wanted = [chunks[chunk_id] for chunk_id in ids]
+            check_lengths(list(chunks.values()))
+            _cache_chunks(cache, names[number], head, chunks)
+            return wanted
+
+        heads = [record[0] if type(record) is list else record for record in found]
+        return histories_of(fetches, facts, heads, read, cache)
+
+    def _read_each(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
         keys = [list(map(stored_key, fetch.keys)) for fetch in fetches]
         answers, pinned_before = self._ask(fetches, keys), set(self._pinned)
         self._pin(fetches, answers)
@@ -243,7 +340,7 @@ class RedisSnapshot:
         # Each shard's rows are as far purged as its own state says.
         whole_since = latest(*(state.whole_since for state, _, _ in parts))
         bounds = np.array(spans, np.int64).reshape(-1, 2)
-        return History(locate(pieces), bounds, watermark, outlines, whole_since, pinned.newest, pinned.is_trimmed)
+        return History(locate(pieces), bounds, watermark, outlines, whole_since, *pinned.traits)
 
     def _chunks(self, index: Index, space: str, key: bytes, ids: list[int]) -> list[bytes]:
         """A chunk never changes, so whichever server has one of that ID has the right one."""
@@ -267,12 +364,15 @@ def _has_changed_since(state: SourceState, watermark: int) -> bool:
     return min(state.changed, state.applied.last_sequence) > watermark
 
 
+def _sent_chunks(sent: list[Any]) -> dict[int, bytes]:
+    """From IDs and chunks in turn. The script sends None for a chunk that it did not find."""
+    return {WORD.unpack(sent[at])[0]: sent[at + 1] for at in range(0, len(sent), 2) if sent[at + 1] is not None}
+
+
 def _chosen(found: list[Any], ids: list[int], read: Callable[[list[int]], list[bytes]]) -> list[bytes | memoryview]:
     """The script knows no watermark, so a table's last visible row may lie further back than the chunks it sent."""
-    chunks: dict[int, Any] = {TAIL_ID: tail(found[0])}
-    for at in range(1, len(found), 2):
-        chunks[WORD.unpack(found[at])[0]] = found[at + 1]
-    if missing := [chunk_id for chunk_id in ids if chunks.get(chunk_id) is None]:
+    chunks: dict[int, Any] = {TAIL_ID: tail(found[0]), **_sent_chunks(found[1:])}
+    if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
         chunks.update(zip(missing, read(missing), strict=True))
     return [chunks[chunk_id] for chunk_id in ids]
 
@@ -301,6 +401,15 @@ class RedisStore:
 
     def snapshot(self) -> AbstractContextManager[Reader]:
         return RedisSnapshot(self)
+
+    def cache_for(self, states: Mapping[str, SourceState]) -> TileCache:
+        """The cache for rows of these states. After an erasure it is a new one, so that no trace stays in memory."""
+        cache = self.cache
+        for source, state in states.items():
+            if self._tiled.setdefault(source, now := (state.space, state.removed)) != now:
+                self._tiled[source] = now
+                self.cache = cache = TileCache(cache.max_bytes)
+        return cache
 
     def state(self, source: str) -> SourceState | None:
         """None also while its shards disagree, or a server that holds some has restarted."""
@@ -366,9 +475,8 @@ class RedisStore:
         if any(marker.is_foreign(self.log_id) for marker in markers):
             raise self.client.error(_FOREIGN.format(source))
         state = markers[0].state if are_consistent(markers) else None
-        if state is not None and self._tiled.setdefault(source, now := (state.space, state.removed)) != now:
-            # Rows may have been erased, so no tile of them may stay in memory.
-            self._tiled[source], self.cache = now, TileCache(self.cache.max_bytes)
+        if state is not None:
+            self.cache_for({source: state})
         return state
 
     def _catch_up(self, log: EventLog, source: Source, *, fail_fast: bool) -> None:

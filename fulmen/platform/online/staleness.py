@@ -20,7 +20,7 @@ import sqlalchemy as sa
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, SECOND
-from fulmen.planner.reader import Fetch, History, Unavailable
+from fulmen.planner.reader import Fetch, History, RequestHistories, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.eventlog.schema import batches, sources
@@ -220,8 +220,15 @@ class _GuardedSnapshot:
     def __exit__(self, *_: object) -> None:
         self._snapshot.__exit__(None, None, None)
 
-    def read(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
-        answers = list(self._reader.read(fetches))
+    def read(self, fetches: Sequence[Fetch]) -> Sequence[History | Unavailable]:
+        given = self._reader.read(fetches)
+        if type(given) is RequestHistories:
+            for source, facts in given.facts.by_source.items():
+                if self._guard.checked(source, facts, self._now) is not facts:
+                    break
+            else:
+                return given
+        answers = list(given)
         for number, answer in enumerate(answers):
             if isinstance(answer, History):
                 answers[number] = self._guard.checked(fetches[number].lookup.source, answer, self._now)

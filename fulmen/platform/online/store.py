@@ -72,8 +72,10 @@ class SourceState:
         return latest(self.purged_before, self.horizon)
 
     @cached_property
-    def is_trimmed(self) -> bool:
-        return self.whole_since != self.purged_before
+    def traits(self) -> tuple[int | None, bool, bool]:
+        """The fields of a `History` after `purged_before`."""
+        has_versions = json.loads(self.derivation or "{}").get("updated_at") is not None
+        return self.newest, self.whole_since != self.purged_before, has_versions
 
     @property
     def loaded_since(self) -> int | None:
