@@ -263,8 +263,15 @@ class _Plan:
             self._compare(compared, same_bytes)
         reloads = {*compared, *(given for given in self._inputs if history.has_seen(given))}
         if history.unrecorded:
-            others = [given for given in self._inputs if given not in reloads]
+            # A load that was undone counts for nothing here: the rows of format 1 that it found are still there.
+            others = [given for given in self._inputs if given not in compared and not history.at_place_of(given)]
             reloads.update(self._compare_unrecorded(others))
+            if options.replace and not reloads:
+                raise InputError(
+                    f"No load is known to have had this path or these rows, but some of {self._source.name} are from "
+                    f"{_SINCE_UPGRADE}. To replace one, find it with `fulmen batches {self._source.name}` and undo it. "
+                    "Then load this without replace."
+                )
         if options.replace and not reloads:
             self.outcome.notes.append("Nothing was replaced: no load had this path or this content.")
         for given in reloads if not options.replace and (history.erased or self._purged_before > INT_MIN) else ():

@@ -398,6 +398,20 @@ def test_files_that_were_loaded_in_format_1_are_found_by_their_rows(request, tmp
     loader.assert_sound()
 
 
+def test_a_file_of_format_1_counts_once_after_its_reload_was_undone(loader):
+    loader.load("log.csv", lines(1, 2))
+    loader = as_in_format_1(loader, loader.root / "log.csv")
+    with pytest.raises(fm.InputError, match="Then load this without replace"):
+        loader.load("log.csv", lines(7), replace=True)
+    for source in (EVENTS, WITH_FEE):
+        loader.declare(source)
+        loader.undo(loader.load("log.csv", lines(1, 2, 3)).batch)
+        assert loader.column() == [1, 2]
+    loader.load("log.csv", lines(1, 2, 3))
+    assert loader.column() == [1, 2, 3]
+    loader.assert_sound()
+
+
 def test_the_batches_of_a_project_in_format_1_are_numbered_and_can_be_undone(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[2] / "stored" / "format-1.zip", tmp_path)
     project = fm.Project(tmp_path)
