@@ -105,6 +105,36 @@ def _write_values(chunk: Ints, entry: Ints, end: int, cells: Ints, status: Bytes
     return end
 
 
+@inline
+def write_chunk(
+    chunk: Ints,
+    cells: Cells,
+    status: Statuses,
+    start: int,
+    stop: int,
+    columns: StoredColumns,
+    pool: Pool,
+    renumbered: Ints,
+    texts: Ints,
+) -> int:
+    """Writes some rows of a frame into zeroed words, and returns how many it took."""
+    chunk[layout.ROW_COUNT], chunk[layout.COLUMN_COUNT] = stop - start, len(columns)
+    for row in range(start, stop):
+        chunk[HEADER_WORDS + row - start] = cells[TIME_SLOT, row]
+        chunk[layout.LAST_SEQUENCE] = max(chunk[layout.LAST_SEQUENCE], cells[columns[0]["slot"], row])
+    entry = chunk[HEADER_WORDS + stop - start :]
+    end = HEADER_WORDS + stop - start + len(columns) * ENTRY_WORDS
+    for column in columns:
+        values, states = cells[column["slot"]][start:stop], status[column["slot"]][start:stop]
+        entry[layout.TAG] = column["tag"]
+        if column["is_pooled"]:
+            end = _write_dictionary(chunk, entry, end, values, states, pool, renumbered, texts)
+        end = _write_values(chunk, entry, end, values, states)
+        entry = entry[ENTRY_WORDS:]
+    chunk[layout.CHUNK_WORDS] = end
+    return end
+
+
 @Kernel
 def _write_chunks(
     words: Ints,
@@ -120,21 +150,8 @@ def _write_chunks(
     chunk = words
     for number in range(len(sizes)):
         start, stop = bounds[number], bounds[number + 1]
-        chunk[layout.ROW_COUNT], chunk[layout.COLUMN_COUNT] = stop - start, len(columns)
-        for row in range(start, stop):
-            chunk[HEADER_WORDS + row - start] = cells[TIME_SLOT, row]
-            chunk[layout.LAST_SEQUENCE] = max(chunk[layout.LAST_SEQUENCE], cells[columns[0]["slot"], row])
-        entry = chunk[HEADER_WORDS + stop - start :]
-        end = HEADER_WORDS + stop - start + len(columns) * ENTRY_WORDS
-        for column in columns:
-            values, states = cells[column["slot"]][start:stop], status[column["slot"]][start:stop]
-            entry[layout.TAG] = column["tag"]
-            if column["is_pooled"]:
-                end = _write_dictionary(chunk, entry, end, values, states, pool, renumbered, texts)
-            end = _write_values(chunk, entry, end, values, states)
-            entry = entry[ENTRY_WORDS:]
-        chunk[layout.CHUNK_WORDS] = sizes[number] = end
-        chunk = chunk[end:]
+        sizes[number] = write_chunk(chunk, cells, status, start, stop, columns, pool, renumbered, texts)
+        chunk = chunk[sizes[number] :]
 
 
 @Kernel

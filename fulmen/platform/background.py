@@ -1,8 +1,8 @@
 """The background tasks of a running server or a long-lived engine.
 
 About once a second they read the manifest for `max_staleness`, and sync each source whose online store is behind and
-has no live writer. They see to it that a scrub that is due has a process. A server's tasks also compact and purge. Any
-number of processes may run them at once.
+has no live writer. Of the sources that have not changed, they check only a few each time. They see to it that a scrub
+that is due has a process. A server's tasks also compact and purge. Any number of processes may run them at once.
 """
 
 import logging
@@ -35,6 +35,8 @@ COMPACT_SECONDS = 10.0
 _IDLE_COMPACT_SECONDS = 600
 _ORPHAN_SECONDS = 3600
 _MAX_BACKOFF_SECONDS = 15
+#: How many sources are checked in a round although nothing has changed. If one is not in sync, all are checked.
+_SPOT_CHECKS = 4
 #: How long the child process stays after its last sync.
 IDLE_SECONDS = 60.0
 
@@ -61,8 +63,10 @@ class BackgroundTasks:
         self._stores, self._compacts, self._process = stores, compacts, process
         #: The states of the sources that were behind in the last round.
         self._behind: dict[str, SourceState | None] = {}
+        #: What the others were in sync with, the least recently checked first.
+        self._synced: dict[str, tuple[Source, Contents | None]] = {}
         self._compacted: dict[str, Contents] = {}
-        self._compacted_at = self._orphans_removed_at = -math.inf
+        self._compacted_at = self._all_compacted_at = self._orphans_removed_at = -math.inf
         self._errors: set[str] = set()
         self._last_errors: set[str] = set()
         self._is_stopping = False
@@ -100,10 +104,7 @@ class BackgroundTasks:
             with _working:
                 sources = self._stores.registered_sources()
                 stored = self._stores.log.all_contents() if sources else {}
-            for source in sources.values():
-                with self._logging_errors():
-                    if self._is_stuck(source, stored.get(source.name)):
-                        self._sync(source)
+            self._check_sources(sources, stored)
             with self._logging_errors(), _working:
                 resume_scrub(self._stores)
             if self._compacts() and stored:
@@ -111,6 +112,26 @@ class BackgroundTasks:
                     self._compact(sources, stored)
         if self._last_errors and not self._errors:
             _logger.warning("The stores are in sync again.")
+
+    def _check_sources(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
+        unchanged = [name for name, seen in self._synced.items() if seen == (sources.get(name), stored.get(name))]
+        self._synced = {name: self._synced[name] for name in unchanged[_SPOT_CHECKS:]}
+        checked = unchanged[:_SPOT_CHECKS]
+        for name in checked:
+            self._check_source(sources[name], stored.get(name))
+        if any(name not in self._synced for name in checked):
+            # The online store has lost one source, or cannot be read, and so it may be with the others.
+            self._synced = {}
+        for name, source in sources.items():
+            if name not in self._synced and name not in checked:
+                self._check_source(source, stored.get(name))
+
+    def _check_source(self, source: Source, contents: Contents | None) -> None:
+        with self._logging_errors():
+            if self._is_stuck(source, contents):
+                self._sync(source)
+            elif source.name not in self._behind:
+                self._synced[source.name] = source, contents
 
     def _is_stuck(self, source: Source, contents: Contents | None) -> bool:
         """A live writer catches up by itself, away from the requests, so it gets one round's time to show progress."""
@@ -134,11 +155,16 @@ class BackgroundTasks:
 
     def _compact(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
         now, log = time.monotonic(), self._stores.log
-        is_due = now - self._compacted_at > (_IDLE_COMPACT_SECONDS if stored == self._compacted else COMPACT_SECONDS)
-        if not (is_due and compaction.claim_maintenance(log, COMPACT_SECONDS)):
+        is_all_due = now - self._all_compacted_at > _IDLE_COMPACT_SECONDS
+        due = [name for name in sources if name in stored and (is_all_due or stored[name] != self._compacted.get(name))]
+        if not (
+            due and now - self._compacted_at > COMPACT_SECONDS and compaction.claim_maintenance(log, COMPACT_SECONDS)
+        ):
             return
         self._compacted, self._compacted_at = stored, now
-        for name in sorted(sources.keys() & stored.keys()):
+        if is_all_due:
+            self._all_compacted_at = now
+        for name in sorted(due):
             with self._logging_errors():
                 # The declaration is read again, since rows are about to be deleted by its retention.
                 compact_source(self._stores, self._stores.registered_sources()[name], fully=False)

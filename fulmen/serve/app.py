@@ -74,6 +74,7 @@ def create_app(replica: ServingReplica) -> Middleware:
     return Middleware(
         app,
         partial(_answer_features, replica),
+        partial(_store_rows, service),
         replica_name=service.name,
         settings=service.settings,
         tokens=service.tokens,
@@ -90,7 +91,7 @@ async def _raise_to_middleware(_: Request, error: Exception) -> Response:
 def _add_data_routes(app: FastAPI, replica: ServingReplica) -> None:
     service = replica.service
 
-    # `Middleware` calls `_answer_features` directly. These routes are here for OpenAPI and for a wrong method.
+    # `Middleware` calls their functions directly. These routes are here for OpenAPI and for a wrong method.
     @app.post("/v1/features", **FEATURES_DOCS)
     async def compute_features(request: Request) -> Response:
         """Computes features, as JSON or, on `Accept: application/vnd.apache.arrow.stream`, in the dense Arrow form."""
@@ -104,17 +105,7 @@ def _add_data_routes(app: FastAPI, replica: ServingReplica) -> None:
     @app.post("/v1/sources/{name}/rows", **ROWS_DOCS)
     async def send_rows(name: str, request: Request) -> Response:
         """Stores a JSON list of rows, JSON Lines or Arrow: all of the batch or none. Needs the ingest scope."""
-        context: RequestContext = request.scope[CONTEXT]
-        _refuse_cross_origin(context)
-        key = context.header(KEY_HEADER)
-        if key is not None and not 0 < len(key) <= MAX_KEY_CHARACTERS:
-            raise InputError(f"{KEY_HEADER} has {len(key):,} characters, and may have 1 to {MAX_KEY_CHARACTERS}.")
-        context.timeout_advice = UNSURE
-        batch = PostedBatch(name, context.body or b"", context.header("Content-Type") or "", key)
-        stored = await service.rows.write(batch)
-        if not stored.replayed:
-            service.metrics.rows.labels(name).inc(stored.rows)
-        return Response(orjson.dumps(stored), 200 if stored.served else 202, media_type="application/json")
+        return await _store_rows(service, name, request.scope[CONTEXT])
 
 
 def _add_descriptions(app: FastAPI, replica: ServingReplica) -> None:
@@ -181,6 +172,19 @@ async def _answer_features(replica: ServingReplica, context: RequestContext, is_
     accept, layout = context.headers.get(b"accept", b""), context.headers.get(_LAYOUT)
     dense = accept == _ARROW or _prefers_arrow(accept.decode("latin-1"))
     return await replica.answer(query, dense=dense, known_layout=None if layout is None else layout.decode("latin-1"))
+
+
+async def _store_rows(service: Service, source: str, context: RequestContext) -> Response:
+    _refuse_cross_origin(context)
+    key = context.header(KEY_HEADER)
+    if key is not None and not 0 < len(key) <= MAX_KEY_CHARACTERS:
+        raise InputError(f"{KEY_HEADER} has {len(key):,} characters, and may have 1 to {MAX_KEY_CHARACTERS}.")
+    context.timeout_advice = UNSURE
+    batch = PostedBatch(source, context.body or b"", context.header("Content-Type") or "", key)
+    stored = await service.rows.write(batch)
+    if not stored.replayed:
+        service.metrics.rows.labels(source).inc(stored.rows)
+    return Response(orjson.dumps(stored), 200 if stored.served else 202, media_type="application/json")
 
 
 def _parse(body: bytes, weight: int, service: Service, is_batch: bool) -> AnyQuery:

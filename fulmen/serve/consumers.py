@@ -33,11 +33,13 @@ class ConsumerHost:
         import pyarrow as pa
 
         from fulmen.jobs.consume import hosting_consumers
+        from fulmen.serve.ingest import warm_up_writing
 
         settings = on_this_node(settings)
         keep_connections_open()
         pa.set_cpu_count(1)
         start_logging(settings, f"consumer-{os.getpid()}", to_file=logs_to_file)
+        warm_up_writing()
         self._running.enter_context(hosting_consumers(Stores(settings)))
 
     def __del__(self) -> None:

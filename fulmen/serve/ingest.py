@@ -2,29 +2,42 @@
 
 A child process of the replica does that. In a thread, reading and storing a batch would hold the GIL, which a feature
 request gives up at each of its steps. `RowWriter` is the replica's side, and `store_batches` is the child's.
+
+Each source has one group of batches with the child at a time, in a thread of its own there. The batches that arrive
+meanwhile form its next group, and so share a commit. No source waits for another's group.
 """
 
 import asyncio
+import gc
 import logging
 import os
-import threading
-from collections import defaultdict
+import pickle
+import sys
+import tempfile
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field, fields
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import fields
 from functools import lru_cache
-from queue import SimpleQueue
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, listed, suggestion
+from fulmen.operators.types import DType
 from fulmen.platform.background import BackgroundTasks
+from fulmen.platform.eventlog.log import EventLog
+from fulmen.platform.ingest.flat import MAX_FLAT_BYTES
 from fulmen.platform.ingest.http import Body, TooLargeError, is_json, unpacked
 from fulmen.platform.ingest.pipeline import IngestBatch, commit, essential_columns, prepare
 from fulmen.platform.ingest.readers import GZIP
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
-from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
+from fulmen.platform.online.index import TAIL_ROWS
+from fulmen.platform.online.lmdb import LmdbStore
+from fulmen.platform.runtime.process import MESSAGE_LENGTH, Channel, ChildExitedError, ChildProcess, framed
+from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -42,33 +55,88 @@ _NICENESS = 5
 #: How much larger than the largest body its rows may be once decoded: "0," becomes eight bytes, and a null as many.
 _GROWTH = 8
 _MAX_CHARACTERS_LOGGED = 500
+_MAX_SOURCES_AT_ONCE = 64
+_GIL_SWITCH_SECONDS = 0.0005
 
 _logger = logging.getLogger("fulmen.rows")
 
 
-@dataclass(frozen=True)
-class PostedBatch:
+Outcome = BatchReport | FulmenError
+
+
+class PostedBatch(NamedTuple):
     source: str
-    body: bytes = field(repr=False)
+    body: bytes
     media_type: str
     idempotency_key: str | None
 
 
+class _ChildConnection:
+    """The event loop's end of the socket to one child. Answers come in any order, each with its source."""
+
+    def __init__(self, child: ChildProcess) -> None:
+        self.child = child
+        self._answers: dict[str, asyncio.Future[list[Outcome]]] = {}
+        self._opening = asyncio.ensure_future(asyncio.open_connection(sock=child.duplicate_socket()))
+        self._receiving = asyncio.create_task(self._receive())
+
+    @property
+    def is_open(self) -> bool:
+        return not self._receiving.done() and self.child.is_alive
+
+    async def store(self, source: str, batches: list[PostedBatch]) -> list[Outcome]:
+        answer = self._answers[source] = asyncio.get_running_loop().create_future()
+        _, writer = await self._opening
+        writer.write(framed((source, batches)))
+        return await answer
+
+    async def _receive(self) -> None:
+        reader, writer = await self._opening
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    (length,) = MESSAGE_LENGTH.unpack(await reader.readexactly(MESSAGE_LENGTH.size))
+                    source, outcomes = pickle.loads(await reader.readexactly(length))
+                    if (answer := self._answers.pop(source, None)) is not None and not answer.done():
+                        answer.set_result(outcomes)
+        finally:
+            writer.close()
+            for answer in self._answers.values():
+                if not answer.done():
+                    answer.set_exception(EOFError("it ended"))
+
+
 class RowWriter:
-    """The batches that arrive during one commit go into the next together. The process starts with the first."""
+    """Call `write` on one event loop. The process starts with the first batch, unless it was started ahead."""
 
     def __init__(self, settings: Settings, replica: str) -> None:
         self._settings, self._replica = settings, replica
-        self._waiting: SimpleQueue[tuple[PostedBatch, Future[BatchReport]]] = SimpleQueue()
-        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        #: A source is here for as long as a task writes its batches.
+        self._waiting: dict[str, deque[tuple[PostedBatch, asyncio.Future[BatchReport]]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._child: ChildProcess | None = None
+        self._connection: _ChildConnection | None = None
+
+    def start(self) -> ChildProcess:
+        self.close()
+        self._child = ChildProcess(f"{__name__}:_store_on_demand", self._settings, self._replica)
+        return self._child
+
+    def wait_until_ready(self) -> None:
+        """For a process that was started ahead. If it has failed, the first batch starts another."""
+        if self._child is not None:
+            with suppress(ChildExitedError, TimeoutError):
+                self._child.receive(_GRACE_SECONDS)
 
     async def write(self, batch: PostedBatch) -> BatchReport:
-        if self._thread.ident is None:
-            self._thread.start()
-        future = Future[BatchReport]()
-        self._waiting.put((batch, future))
-        return await asyncio.wrap_future(future)
+        future: asyncio.Future[BatchReport] = asyncio.get_running_loop().create_future()
+        if batch.source not in self._waiting:
+            self._waiting[batch.source] = deque()
+            task = asyncio.create_task(self._write_waiting(batch.source))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._waiting[batch.source].append((batch, future))
+        return await future
 
     def has_process(self) -> bool:
         return self._child is not None and self._child.is_alive
@@ -77,52 +145,52 @@ class RowWriter:
         if self._child is not None:
             self._child.close()
 
-    def _keep_writing(self) -> None:
-        while True:
-            self._write_group()
-
-    def _write_group(self) -> None:
-        batches: list[PostedBatch] = []
-        futures, size = [], 0
-        while not batches or (size < _MAX_GROUP_BYTES and not self._waiting.empty()):
-            batch, future = self._waiting.get()
-            # A batch whose deadline has passed is dropped.
-            if future.set_running_or_notify_cancel():
-                batches.append(batch)
-                futures.append(future)
-                size += len(batch.body)
-        for future, outcome in zip(futures, self._store(batches), strict=True):
-            if isinstance(outcome, BatchReport):
-                future.set_result(outcome)
-            else:
-                future.set_exception(outcome)
-
-    def _store(self, batches: list[PostedBatch]) -> list[BatchReport | FulmenError]:
-        seconds = self._settings.ingest_timeout + _GRACE_SECONDS
+    async def _write_waiting(self, source: str) -> None:
+        waiting = self._waiting[source]
         try:
-            if self._child is None or not self._child.is_alive:
-                self.close()
-                self._child = ChildProcess(f"{__name__}:_store_on_demand", self._settings, self._replica)
-            self._child.send(batches)
-            outcomes: list[BatchReport | FulmenError] = self._child.receive(seconds)
-            return outcomes
+            while waiting:
+                group, size = [], 0
+                while waiting and size < _MAX_GROUP_BYTES:
+                    batch, future = waiting.popleft()
+                    # A batch whose deadline has passed is dropped.
+                    if not future.cancelled():
+                        group.append((batch, future))
+                        size += len(batch.body)
+                outcomes = await self._store(source, [batch for batch, _ in group]) if group else []
+                for (_, future), outcome in zip(group, outcomes, strict=True):
+                    if future.cancelled():
+                        continue
+                    if isinstance(outcome, BatchReport):
+                        future.set_result(outcome)
+                    else:
+                        future.set_exception(outcome)
+        finally:
+            del self._waiting[source]
+
+    async def _store(self, source: str, batches: list[PostedBatch]) -> list[Outcome]:
+        seconds, connection = self._settings.ingest_timeout + _GRACE_SECONDS, self._connection
+        try:
+            if connection is None or not connection.is_open:
+                unused = self._child if connection is None and self.has_process() else None
+                connection = self._connection = _ChildConnection(unused or self.start())
+            async with asyncio.timeout(seconds):
+                return await connection.store(source, batches)
         except Exception as error:
-            # Whatever it was, the thread must go on, and no later group may get this one's answer.
-            self.close()
-            causes = {ChildExitedError: "it ended", TimeoutError: f"it gave no answer in {seconds:g} s"}
-            cause = causes.get(type(error), str(error))
+            # Whatever it was, no later group may get this one's answer.
+            if connection is not None:
+                connection.child.close()
+            cause = f"it gave no answer in {seconds:g} s" if isinstance(error, TimeoutError) else str(error)
             return [HTTPError(503, f"The process that stores rows failed: {cause}.{UNSURE}") for _ in batches]
 
 
-def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[BatchReport | FulmenError]:
+def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[Outcome]:
     """Stores a group of batches, with one commit for each source. Each batch is whole, and fails alone."""
     try:
-        # Read each time, since a column that was released a moment ago must not be dropped.
-        with stores.registry.read() as registry:
-            sources = registry.sources()
+        # It is asked each time, since a column that was released a moment ago must not be dropped.
+        sources = stores.registry.current_sources()
     except StorageError as error:
         return [error] * len(batches)
-    outcomes: dict[int, BatchReport | FulmenError] = {}
+    outcomes: dict[int, Outcome] = {}
     ready: dict[str, dict[int, IngestBatch]] = defaultdict(dict)
     for number, batch in enumerate(batches):
         try:
@@ -150,19 +218,26 @@ def _read(batch: PostedBatch, source: Source, settings: Settings) -> IngestBatch
         body = Body(unpacked(Body(batch.body, batch.media_type, max_bytes)), batch.media_type, max_bytes * _GROWTH)
         if body.content.startswith(GZIP):
             raise InputError("The body is compressed twice.")
-        if is_json(body):
+        if is_json(body) and not _is_within_limits(body.content, settings):
             check_json_rows(body.content, settings)
         # The registry keeps every column that was ever declared, and a sender may be older or newer than any of them.
         prepared = prepare(source, body, optional=optional, idempotency_key=batch.idempotency_key)
     except TooLargeError as error:
         raise HTTPError(413, f"{error} The limit follows from the server's max_body_megabytes setting.") from None
-    if misspelt := [name for name in prepared.absent if misspelling_of(name, prepared.ignored, declared)]:
+    if prepared.ignored and (
+        misspelt := [name for name in prepared.absent if misspelling_of(name, prepared.ignored, declared)]
+    ):
         raise lacks_columns("the body", misspelt, f"by {source.name}", prepared.ignored, declared)
     check_row_count(prepared.rows_read, settings)
     return prepared
 
 
-def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> list[BatchReport | FulmenError]:
+def _is_within_limits(text: bytes, settings: Settings) -> bool:
+    """Whether JSON is so small that it need not be measured before it is parsed."""
+    return len(text) <= MAX_FLAT_BYTES and text.count(b"[") + text.count(b"{") <= settings.max_nesting
+
+
+def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> list[Outcome]:
     try:
         committed = commit(source, batches, stores.log, lambda: stores.online)
     except StorageError as error:
@@ -206,7 +281,32 @@ def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
     os.nice(_NICENESS)
     pa.set_cpu_count(1)
     start_logging(settings, name, to_file=False)
+    keep_connections_open()
+    # A small batch would otherwise wait 5 ms at each of its steps while another thread compacts.
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     stores = Stores(settings)
+    warm_up_writing()
+    gc.freeze()
     BackgroundTasks(stores)
+
+    def store(source: str, batches: list[PostedBatch]) -> None:
+        try:
+            replica.send((source, store_batches(stores, batches)))
+        except Exception as error:
+            replica.send((source, [_as_outcome(error)] * len(batches)))
+
+    # No source has this name. The message says that the process is ready.
+    replica.send(("", []))
+    threads = ThreadPoolExecutor(_MAX_SOURCES_AT_ONCE)
     while True:
-        replica.send(store_batches(stores, replica.receive()))
+        threads.submit(store, *replica.receive())
+
+
+def warm_up_writing() -> None:
+    """Stores a few rows in a temporary folder, so that the first real batch waits for no import and no kernel."""
+    source = Source("warm", "events", {"key": DType.INT, "text": DType.STR}, "time", (("key",),))
+    with suppress(OSError, StorageError), tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
+        log, store = EventLog(Path(folder, "log")), LmdbStore(Path(folder, "online"))
+        for count in (1, 1, 2 * TAIL_ROWS):
+            body = b"[%b]" % b",".join([b'{"key": 1, "text": "a", "time": "2024-01-01T00:00:00Z"}'] * count)
+            commit(source, [prepare(source, Body(body, "application/json"))], log, lambda: store)

@@ -13,6 +13,7 @@ import asyncio
 import hmac
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -49,6 +50,7 @@ _SECONDS_BETWEEN_LOGGED_ERRORS = 1
 #: nginx's status for a caller that hung up. It is counted, but never sent.
 _CLIENT_CLOSED = 499
 _CLOSE = {"Connection": "close"}
+_ROWS_PATH = re.compile("/v1/sources/([^/]+)/rows")
 
 _logger = logging.getLogger("fulmen.http")
 
@@ -241,14 +243,15 @@ class Admission:
 class Middleware:
     """The ASGI app of a replica.
 
-    It hands `POST /v1/features` and `/v1/features/batch` straight to `features`, telling it whether it has a batch,
-    because FastAPI's layers would cost as much as computing the features. Every other request goes on to `routes`.
+    It hands `POST /v1/features` and `/v1/features/batch` straight to `features`, telling it whether it has a batch, and
+    posted rows to `rows`. FastAPI's layers would cost as much as the work. Every other request goes on to `routes`.
     """
 
     def __init__(
         self,
         routes: ASGIApp,
         features: Callable[[RequestContext, bool], Awaitable[Response]],
+        rows: Callable[[str, RequestContext], Awaitable[Response]],
         *,
         replica_name: str,
         settings: Settings,
@@ -256,7 +259,7 @@ class Middleware:
         admission: Admission,
         metrics: Metrics,
     ) -> None:
-        self._routes, self._features = routes, features
+        self._routes, self._features, self._rows = routes, features, rows
         self._settings, self._tokens, self._admission, self._metrics = settings, tokens, admission, metrics
         self._replica_header = (b"fulmen-replica", replica_name.encode())
         self._last_logged: dict[int, float] = {}
@@ -340,11 +343,14 @@ class Middleware:
             if others_may_wait:
                 # Requests that wait in the event loop are counted as load only once they get a turn.
                 await asyncio.sleep(0)
-            if not (has_body and (policy is _FEATURES or policy is _BATCH)):
+            if has_body and (policy is _FEATURES or policy is _BATCH):
+                response = await self._features(context, policy is _BATCH)
+            elif has_body and policy is _ROWS and (path := _ROWS_PATH.fullmatch(scope["path"])):
+                response = await self._rows(path[1], context)
+            else:
                 scope[CONTEXT] = context
                 await self._routes(scope, receive, send)
                 return
-            response = await self._features(context, policy is _BATCH)
         finally:
             self._admission.leave()
         if len(response.body) > _SEND_CHUNK_BYTES:

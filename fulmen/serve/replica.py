@@ -40,6 +40,7 @@ from fulmen.platform.registry.replicas import (
     ReplicaTarget,
 )
 from fulmen.platform.runtime.executor import DaemonThreads
+from fulmen.platform.runtime.sql import is_server_process
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
@@ -126,6 +127,9 @@ class Replica:
         self.name = name
         self.stores = Stores(settings)
         self.service = Service(self.stores, name)
+        if is_server_process() and self.stores.registered_sources():
+            # It warms up while the plan is built.
+            self.service.rows.start()
         self._recent_requests = RecentRequests()
         self._lease = ServingLease(settings.lease_seconds)
         #: Guards the target, the plans and the canary result. It is never held over a build or a query.
@@ -148,6 +152,7 @@ class Replica:
         self._reported: tuple[ReplicaState, CanaryResult | None] | None = None
         self._closed = threading.Event()
         self.app = create_app(self)
+        self.service.rows.wait_until_ready()
         # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
         gc.collect()
         gc.freeze()

@@ -4,9 +4,9 @@
 2. `read_blocks` gives each column its declared type, and stops at a bad row or sets it aside.
 3. An `IngestBatch` makes one caller's inputs into parts of the event log. For files, tables and snapshots,
    `reloads.LoadRules` decides which of their rows are new.
-4. `commit` appends batches to the log, syncs the online store, and reports on each batch.
+4. The parts are appended to the log, the online store is synced, and each batch gets its report.
 
-`ingest` runs all four steps. A server reads each request with `prepare`, and commits those that arrived together.
+`ingest` runs all four steps. A server reads each request with `prepare`, and `commit`s those that came together.
 """
 
 import hashlib
@@ -30,6 +30,7 @@ from fulmen.platform.eventlog.loads import with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, cells_of, flag, read_column
+from fulmen.platform.ingest.flat import FlatRows, read_flat
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions
 from fulmen.platform.ingest.http import Body, read_body
@@ -226,20 +227,38 @@ class IngestBatch:
 
     def add_rows(self, data: object, key: str | None, *, read_now: bool = False) -> None:
         """Adds a `Body`, or rows in memory. Without a key or `read_now`, they are read as the log takes them."""
-        given = read_body(data, self._wanted) if isinstance(data, Body) else from_memory(data, self._wanted)
-        tables = self._counted(self.read(given))
-        if key is None and not read_now:
-            self.parts.append(BatchPart(tables))
-            return
-        read = list(tables)
-        part = BatchPart(pa.concat_tables(read) if read else [])
-        if key is not None:
-            part = BatchPart(part.rows, _checked_key(key), _digest(read))
-            if isinstance(data, Body):
-                # The same bytes give other values once a column that they hold has been released.
-                bytes_digest = hashlib.sha256(data.content).hexdigest()
-                part = replace(part, load_key_lifetime=_HTTP_KEY_LIFETIME, bytes_digest=bytes_digest)
+        digest: Callable[[], str]
+        if isinstance(data, Body) and (flat := self._read_flat(data)) is not None:
+            part, digest = BatchPart(self._completed(flat.table())), flat.digest
+        else:
+            given = read_body(data, self._wanted) if isinstance(data, Body) else from_memory(data, self._wanted)
+            tables = self._counted(self.read(given))
+            if key is None and not read_now:
+                self.parts.append(BatchPart(tables))
+                return
+            read = list(tables)
+            part, digest = BatchPart(pa.concat_tables(read) if read else []), partial(_digest, read)
+        if key is not None and isinstance(data, Body):
+            # The same bytes give other values once a column that they hold has been released.
+            bytes_digest = hashlib.sha256(data.content).hexdigest()
+            part = BatchPart(part.rows, _checked_key(key), digest(), _HTTP_KEY_LIFETIME, bytes_digest)
+        elif key is not None:
+            part = BatchPart(part.rows, _checked_key(key), digest())
         self.parts.append(part)
+
+    def _read_flat(self, body: Body) -> FlatRows | None:
+        declared = self._wanted.types
+        if self._options is not _DEFAULT_OPTIONS or self._rejects or self._progress or self._as_of is not None:
+            return None
+        if (flat := read_flat(body, self._wanted, essential_columns(self._source))) is None:
+            return None
+        absent = [name for name in declared if name not in flat.fields]
+        if any(name not in self._optional for name in absent):
+            return None
+        self.absent += absent
+        self.ignored += [name for name in flat.fields if name not in declared and name != PROBLEM_COLUMN]
+        self.rows_read += len(flat.values)
+        return flat
 
     def add_input(self, given: Input, set_aside: SetAside) -> None:
         """Reads an input now, and adds its good rows."""
@@ -449,20 +468,27 @@ def commit(
     batches: Sequence[IngestBatch],
     log: EventLog,
     open_store: Callable[[], OnlineStore],
-    before_commit: Callable[[], None] | None = None,
     in_transaction: Callable[[ManifestTransaction], object] | None = None,
-    rules: LoadRules | None = None,
 ) -> list[CommittedBatch]:
-    """Appends all the batches to the log or none of them, and then syncs the online store.
+    """For servers and streams. Appends all the batches to the log or none of them, and then syncs the online store.
 
     A failure to sync is returned and not raised, so that no caller takes it for a reason to send the rows again.
     """
-    parts = [part for batch in batches for part in batch.parts]
-    appended = log.append(source, parts, before_commit, in_transaction, rules)
+    appended = log.append_ahead(source, [part for batch in batches for part in batch.parts], in_transaction)
+    return _sync(batches, appended, log, lambda: open_store().catch_up(log, [source], appended.listing))
+
+
+def _sync(
+    batches: Sequence[IngestBatch],
+    appended: Appended,
+    log: EventLog,
+    catch_up: Callable[[], None],
+    rules: LoadRules | None = None,
+) -> list[CommittedBatch]:
     sync_error = None
     try:
         with unacknowledged(log, appended.batch):
-            open_store().catch_up(log, [source])
+            catch_up()
     except Exception as error:
         sync_error = error
     committed, remaining = [], iter(appended.parts)
@@ -470,7 +496,7 @@ def commit(
         outcomes = list(islice(remaining, len(batch.parts)))
         first_rows = sum(outcome.first_rows for outcome in outcomes)
         is_replay = not all(outcome.counted for outcome in outcomes)
-        own = Appended(outcomes) if is_replay else replace(appended, parts=outcomes)
+        own = Appended(outcomes) if is_replay else appended if len(batches) == 1 else replace(appended, parts=outcomes)
         outcome = None if rules is None else rules.replayed() if is_replay else rules.outcome
         committed.append(CommittedBatch(batch.report(own, outcome), first_rows, sync_error))
     return committed
@@ -541,7 +567,8 @@ def ingest(
         if loading.snapshot:
             # The rules put the deletes here.
             batch.parts.append(BatchPart([]))
-        ((report, _, sync_error),) = commit(source, [batch], log, lambda: store, finish_reading, rules=rules)
+        appended = log.append(source, batch.parts, finish_reading, rules=rules)
+        ((report, _, sync_error),) = _sync([batch], appended, log, lambda: store.catch_up(log, [source]), rules)
     finally:
         if bad_rows is not None:
             bad_rows.close()

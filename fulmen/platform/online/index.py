@@ -73,7 +73,7 @@ _FEW_ROWS = 4096
 CHUNK_BYTES = 2**20
 TAIL_BYTES = 2**17
 #: A row is wide if its text and vectors take this much more than a chunk of its own adds.
-_WIDE_ROW_BYTES = 256
+WIDE_ROW_BYTES = 256
 
 #: Decoding, merging and encoding hold a slab about a dozen times over, which comes to a fifth of the budget.
 _SLABS_IN_BUDGET = 64
@@ -489,7 +489,7 @@ def add_rows(reader: SlabReader, rows: pa.Table, groups: Groups, *, is_table: bo
 def _are_wide(reader: SlabReader, rows: pa.Table) -> bool:
     pooled = (rows[name] for name, dtype in reader.columns.items() if dtype.is_pooled)
     size: float = sum(column.nbytes * (1 - column.null_count / max(1, len(rows))) for column in pooled)
-    return size > len(rows) * (_WIDE_ROW_BYTES + reader.chunk_overhead)
+    return size > len(rows) * (WIDE_ROW_BYTES + reader.chunk_overhead)
 
 
 def _add_slab(

@@ -43,6 +43,7 @@ from fulmen.planner.reader import (
     TileCache,
     Unavailable,
 )
+from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.index import (
     ENTRY_BYTES,
@@ -555,8 +556,8 @@ class LmdbStore:
         with self._explaining("update"), self.files.writing(source) as environment:
             yield LmdbWriter(environment, source, self._sync_bytes)
 
-    def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
-        catch_up(self, log, sources)
+    def catch_up(self, log: EventLog, sources: Iterable[Source], listing: Listing | None = None) -> None:
+        catch_up(self, log, sources, listing)
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """Into a new file, so nothing of the old one has to be sound, and no other source is kept."""

@@ -4,13 +4,14 @@ A process has one LMDB environment for each file, with a map that grows while th
 its free pages and never shrinks, so scrubbing and rebuilding both make a new file.
 """
 
+import fcntl
+import hashlib
 import os
 import shutil
 import threading
 import time
 import uuid
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -36,9 +37,6 @@ _MAX_READERS = 4096
 _RESIZE_WAIT_SECONDS = 30
 
 _POINTER = "current"
-#: Sources share this many locks, so that there is a known set to take when all must wait.
-_LOCKS = 16
-_LOCK_POLL_SECONDS = 0.004
 _FILE_CHECK_SECONDS = 1.0
 
 _FileId = tuple[int, int]
@@ -241,8 +239,6 @@ class LmdbFiles:
     def _reset(self) -> None:
         self._open: tuple[Environment, TileCache] | None = None
         self._check_at = 0.0
-        # The file locks poll, so threads queue here.
-        self._thread_locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def recent(self) -> tuple[Environment, TileCache]:
         # Deleted files stay readable, so a server would otherwise go on answering from a folder that is gone.
@@ -271,16 +267,16 @@ class LmdbFiles:
     @contextmanager
     def writing(self, source: str) -> Iterator[Environment]:
         if not self.exists():
-            with self._locked(*range(_LOCKS)):
+            with self._locked(None):
                 if not self.exists():
                     self._point_to(self._create())
-        with self._locked(zlib.crc32(source.encode()) % _LOCKS):
+        with self._locked(source):
             yield self.current()[0]
 
     @contextmanager
     def replacing(self) -> Iterator[Environment]:
         """An empty file, which takes the present one's place if the block ends well. Writers wait, readers do not."""
-        with self._locked(*range(_LOCKS)):
+        with self._locked(None):
             try:
                 environment = self._create()
                 yield environment
@@ -333,24 +329,39 @@ class LmdbFiles:
                 shutil.rmtree(folder.rename(folder.with_name(f"store-{uuid.uuid4().hex}")))
 
     @contextmanager
-    def _locked(self, *numbers: int) -> Iterator[None]:
-        """The system frees the locks of a process that dies."""
-        from filelock import FileLock
-
+    def _locked(self, source: str | None) -> Iterator[None]:
+        """Shuts out the other writers of a source, or with None all writers."""
         with ExitStack() as held:
-            for number in numbers:
-                held.enter_context(self._thread_locks[number])
-                held.enter_context(
-                    FileLock(self.path / "locks" / str(number)).acquire(poll_interval=_LOCK_POLL_SECONDS)
-                )
+            if source is not None:
+                held.enter_context(self._lock(hashlib.sha256(source.encode()).hexdigest()[:16], fcntl.LOCK_EX))
+            # Writers of several sources may overlap for ever, so none enters while one waits for them all.
+            with self._lock("entry", fcntl.LOCK_EX):
+                held.enter_context(self._lock("all", fcntl.LOCK_EX if source is None else fcntl.LOCK_SH))
             yield
+
+    @contextmanager
+    def _lock(self, name: str, mode: int) -> Iterator[None]:
+        """It also holds among threads. The system frees the locks of a process that dies."""
+        path = f"{self.path}/locks/{name}"
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            (self.path / "locks").mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, mode)
+            yield
+        finally:
+            # Closing it would not be enough if the process has forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
 _instances: weakref.WeakSet[LmdbFiles] = weakref.WeakSet()
 
 
 def _reset_all() -> None:
-    """A forked child opens each store anew, and has none of the threads that held its locks."""
+    """A forked child opens each store anew, with a cache of its own."""
     for files in _instances:
         files._reset()
 

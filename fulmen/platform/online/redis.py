@@ -32,6 +32,7 @@ from fulmen.planner.reader import (
     TileKey,
     Unavailable,
 )
+from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.index import ID, ONLY_TAIL_AT, TAIL_ID, WORD, choose, entries, outline, stored_key, tail
 from fulmen.platform.online.redis_client import RedisClient, Reply, ScriptCall, read_address
@@ -418,15 +419,15 @@ class RedisStore:
     def writing(self, source: str) -> AbstractContextManager[SourceWriter]:
         return self._writing(self.keyspace(source))
 
-    def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
+    def catch_up(self, log: EventLog, sources: Iterable[Source], listing: Listing | None = None) -> None:
         self._read_log_id(log)
         for source in sources:
-            self._catch_up(log, source, fail_fast=False)
+            self._catch_up(log, source, listing, fail_fast=False)
 
     def try_catch_up(self, log: EventLog, source: Source) -> None:
         """For an engine, which has to start even if the server is down. It waits for no other writer."""
         self._read_log_id(log)
-        self._catch_up(log, source, fail_fast=True)
+        self._catch_up(log, source, None, fail_fast=True)
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """It also replaces the rows of another event log."""
@@ -479,14 +480,15 @@ class RedisStore:
             self.cache_for({source: state})
         return state
 
-    def _catch_up(self, log: EventLog, source: Source, *, fail_fast: bool) -> None:
+    def _catch_up(self, log: EventLog, source: Source, listing: Listing | None, *, fail_fast: bool) -> None:
         """With `fail_fast`, it waits for the server only as a request would, and not for another writer."""
 
         def attempt() -> None:
-            if not is_synced(self._state(source.name, fail_fast=fail_fast), log.contents(source.name), source):
+            state = self._state(source.name, fail_fast=fail_fast)
+            if not is_synced(state, listing.contents if listing else log.contents(source.name), source):
                 writing = self._writing(self.keyspace(source.name), repairs=True, wait=not fail_fast)
                 with suppress(BusyError), writing as writer:
-                    catch_up_source(writer, log, source)
+                    catch_up_source(writer, log, source, listing)
                     writer.finish()
                     trim_source(writer, log, source)
 

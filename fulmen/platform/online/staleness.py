@@ -10,10 +10,11 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import NamedTuple, Self
 
 import sqlalchemy as sa
@@ -58,7 +59,7 @@ _LAST_OVERDUE = (
     .limit(1)
     .scalar_subquery()
 )
-_FIRST_DUE = sa.select(_sources.source, _LAST_OVERDUE)
+_FIRST_DUE = sa.select(_sources.source, _sources.batch, _sources.last_sequence, _LAST_OVERDUE)
 _DUE = (
     sa.select(_batches.last_sequence, _batches.committed_at)
     .where(_batches.source == sa.bindparam("name"), _batches.last_sequence >= sa.bindparam("first"))
@@ -109,14 +110,49 @@ class Heartbeats:
             raise StorageError(f"Cannot use the heartbeats of ingests: {getattr(error, 'orig', error)}") from error
 
 
-@contextmanager
-def unacknowledged(log: EventLog, batch: Batch | None) -> Iterator[None]:
+class _Senders:
+    """Those of this process that wait. One thread beats for all, since starting one costs a tenth of a small batch."""
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        #: By a lock that is held during a heartbeat: since when the sender has waited, and for what.
+        self._waiting: dict[threading.Lock, tuple[float, EventLog, Batch]] = {}
+        self._lock = threading.Lock()
+        self._thread: Periodic | None = None
+
+    @contextmanager
+    def waiting(self, log: EventLog, batch: Batch) -> Iterator[None]:
+        beating = threading.Lock()
+        with self._lock:
+            self._waiting[beating] = time.monotonic(), log, batch
+            self._thread = self._thread or Periodic(self._beat, HEARTBEAT_SECONDS)
+        try:
+            yield
+        finally:
+            with beating, self._lock:
+                self._waiting.pop(beating, None)
+
+    def _beat(self) -> None:
+        with self._lock:
+            waiting = dict(self._waiting)
+            if not waiting and self._thread is not None:
+                self._thread.stop()
+                self._thread = None
+        for beating, (since, log, batch) in waiting.items():
+            with beating, suppress(StorageError):
+                if beating in self._waiting and time.monotonic() - since >= HEARTBEAT_SECONDS / 2:
+                    Heartbeats(log).beat(batch)
+
+
+_senders = _Senders()
+
+
+def unacknowledged(log: EventLog, batch: Batch | None) -> AbstractContextManager[None]:
     """The batch's sender waits while this block runs, so a large batch may take as long as it needs to be applied."""
-    if batch is None:
-        yield
-        return
-    with Periodic(lambda: Heartbeats(log).beat(batch), HEARTBEAT_SECONDS):
-        yield
+    return nullcontext() if batch is None else _senders.waiting(log, batch)
 
 
 class _DueBatch(NamedTuple):
@@ -133,6 +169,8 @@ class StalenessGuard:
         self._store, self._log, self._max_staleness, self._timeout = store, log, max_staleness, timeout
         self._heartbeats = Heartbeats(log)
         self._due: dict[str, list[_DueBatch]] = {}
+        #: What is due of each idle source, by the ID of its last batch. It is not read again.
+        self._overdue: dict[str, list[_DueBatch]] = {}
         self._read_at = self._refresh_at = self._expires_at = self._wait_until = 0.0
         self._refresher = threading.Thread()
 
@@ -185,11 +223,16 @@ class StalenessGuard:
     def _read_due(self, overdue: float, soon_overdue: float) -> dict[str, list[_DueBatch]]:
         """Of each source, the last batch acknowledged by the time `overdue`, and the later ones by `soon_overdue`."""
         due, limits = {}, {"overdue": _micros(overdue), "soon_overdue": _micros(soon_overdue)}
+        overdue_batches = {}
         with _reading_manifest:
             beats = self._heartbeats.after(limits["overdue"])
             with self._log.manifest.transaction() as manifest:
                 execute = manifest.connection.execute
-                for source, first in execute(_FIRST_DUE, limits | {"first_waiting": min(beats, default=INT_MAX)}).all():
+                firsts = execute(_FIRST_DUE, limits | {"first_waiting": min(beats, default=INT_MAX)}).all()
+                for source, latest, position, first in firsts:
+                    if first == position and latest in self._overdue:
+                        due[source] = overdue_batches[latest] = self._overdue[latest]
+                        continue
                     rows = execute(_DUE, limits | {"name": source, "first": first or 0})
                     acknowledged = {last: max(committed_at, beats.get(last, 0)) for last, committed_at in rows}
                     due[source] = [
@@ -197,6 +240,9 @@ class StalenessGuard:
                         for last, moment in acknowledged.items()
                         if moment <= limits["soon_overdue"]
                     ]
+                    if first == position:
+                        overdue_batches[latest] = due[source]
+            self._overdue = overdue_batches
         return due
 
 

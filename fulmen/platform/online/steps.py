@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -37,6 +37,8 @@ _KEY_BYTES = 192
 _KEY_COPIES = 8
 #: What a row with only its keys and times takes, while it is found out when the row holds.
 _NARROW_ROW_BYTES = 320
+#: Measuring so few rows would take longer than storing them.
+_FEW_ROWS, _FEW_BYTES, _SMALL_SHARE = 4096, 2**20, 1 / 1024
 
 
 class LostRecordError(StorageError):
@@ -105,8 +107,15 @@ class LogPieces:
                 yield _joined(parts)
 
     def _cut(self, rows: pa.Table, columns: Mapping[str, DType]) -> Iterator[pa.Table]:
+        if rows.schema.names == [*columns, TIME, SEQUENCE] and is_small(rows, self.sync_bytes):
+            yield rows
+            return
         for start, stop in spans_within(row_bytes(rows, columns), int(self.sync_bytes * _PIECE_SHARE)):
             yield _with_nulls(rows[start:stop], columns).select([*columns, TIME, SEQUENCE])
+
+
+def is_small(rows: pa.Table, sync_bytes: int) -> bool:
+    return len(rows) <= _FEW_ROWS and rows.get_total_buffer_size() <= sync_bytes * _SMALL_SHARE
 
 
 def _with_nulls(rows: pa.Table, columns: Mapping[str, DType]) -> pa.Table:
@@ -122,18 +131,26 @@ def for_each_step(
     for step in _steps(filter(len, pieces), indexes, sync_bytes) if indexes else ():
         rows = _joined(step)
         apply(rows)
-        is_large = rows.nbytes > sync_bytes * _PIECE_SHARE
+        is_large = not is_small(rows, sync_bytes) and rows.nbytes > sync_bytes * _PIECE_SHARE
         del rows
         if is_large:
             pa.default_memory_pool().release_unused()
 
 
 def _steps(pieces: Iterable[pa.Table], indexes: Sequence[Index], sync_bytes: int) -> Iterator[list[pa.Table]]:
+    pieces = iter(pieces)
+    first = list(islice(pieces, 1))
+    if first and is_small(first[0], sync_bytes):
+        first += islice(pieces, 1)
+        if len(first) == 1:
+            yield first
+            return
     limit = min(_MAX_STEP_BYTES, sync_bytes * _STEP_SHARE)
     step: list[pa.Table] = []
     #: What the step's rows take, its keys as they were last counted, and the keys of each piece since then.
     size = counted_keys = later_keys = 0
-    for piece in pieces:
+    # The list gives its pieces up, so that they are freed with their step.
+    for piece in chain((first.pop(0) for _ in range(len(first))), pieces):
         # A column is joined before the rows are sorted, so the two share their room.
         joining = max(column.nbytes for column in piece.columns) * _JOINING_COPIES
         piece_size, piece_keys = piece.nbytes + max(joining, len(piece) * _SORTING_BYTES), _key_bytes(piece, indexes)
@@ -164,6 +181,8 @@ def _joined(pieces: list[pa.Table]) -> pa.Table:
     """In one piece, which is far quicker to take rows from. It empties the list, to free each column as it goes."""
     rows = pa.concat_tables(pieces)
     pieces.clear()
+    if len(rows) <= _FEW_ROWS and rows.get_total_buffer_size() <= _FEW_BYTES:
+        return rows.combine_chunks()
     for number, field in enumerate(rows.schema):
         if rows.column(number).num_chunks > 1:
             rows = rows.set_column(number, field, rows.column(number).combine_chunks())

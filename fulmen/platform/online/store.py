@@ -14,11 +14,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 from fulmen.planner.reader import Fetch, Index, Reader, Unavailable
+from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.source import Source
@@ -86,7 +87,8 @@ class SourceState:
         return space == self.space and index.key in self.keys
 
     def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return json.dumps(fields | {"applied": vars(self.applied), "begun": vars(self.begun)}).encode()
 
 
 def latest(*times: int | None) -> int | None:
@@ -137,8 +139,11 @@ class OnlineStore(Protocol):
     def writing(self, source: str) -> AbstractContextManager["SourceWriter"]:
         """Waits until nobody else writes the source. A writer that dies must not hold it for ever."""
 
-    def catch_up(self, log: EventLog, sources: Iterable[Source]) -> None:
-        """Applies what the store lacks of the log, and builds missing indexes."""
+    def catch_up(self, log: EventLog, sources: Iterable[Source], listing: Listing | None = None) -> None:
+        """Applies what the store lacks of the log, and builds missing indexes.
+
+        The writer of a batch gives its `listing` and its one source, which mostly saves reading the log.
+        """
 
     def rebuild(self, log: EventLog, sources: Iterable[Source]) -> None:
         """Builds the sources from the log alone. The old rows are served until the new ones are whole."""

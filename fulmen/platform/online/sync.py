@@ -17,7 +17,8 @@ from functools import cache, partial
 from fulmen.errors import StorageError
 from fulmen.operators.types import DAY, SECOND
 from fulmen.platform import versions
-from fulmen.platform.eventlog.deletion import removals
+from fulmen.platform.eventlog.append import Listing
+from fulmen.platform.eventlog.deletion import Removal, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.editing import trim_index
@@ -43,27 +44,34 @@ def lag_seconds(store: OnlineStore, log: EventLog, source: str) -> float:
     return 0 if committed_at is None else max(0, time.time() - committed_at / SECOND)
 
 
-def catch_up(store: OnlineStore, log: EventLog, sources: Iterable[Source]) -> None:
+def catch_up(store: OnlineStore, log: EventLog, sources: Iterable[Source], listing: Listing | None = None) -> None:
     for source in sources:
-        if not is_synced(store.state(source.name), log.contents(source.name), source):
+        if listing is not None or not is_synced(store.state(source.name), log.contents(source.name), source):
             with store.writing(source.name) as writer:
-                catch_up_source(writer, log, source)
+                catch_up_source(writer, log, source, listing)
                 trim_source(writer, log, source)
 
 
-def catch_up_source(writer: SourceWriter, log: EventLog, source: Source) -> None:
+def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing: Listing | None = None) -> None:
+    """If `listing` is that of the very next batch, the manifest is not read."""
     while True:
         name, state = source.name, writer.state()
-        with log.manifest.transaction() as manifest:
-            contents = manifest.contents(name)
-            if state is not None and state == (target := _synced(state, contents, source)):
-                return
-            if state is None or not (state.begun == NO_BATCH or manifest.has_batch(name, state.begun)):
-                # The rows here are another log's, or those of a source that has been dropped.
-                break
-            applied, begun = state.applied.last_sequence, state.begun.last_sequence
-            files = manifest.files(name, applied)
-            removed = [removal for removal in removals(manifest, name, applied) if removal.first_removed <= begun]
+        removed: list[Removal] = []
+        contents: Contents | None
+        if state is not None and listing is not None and state.applied == state.begun == listing.previous:
+            contents, files, listing = listing.contents, listing.files, None
+            target, applied = _synced(state, contents, source), state.applied.last_sequence
+        else:
+            with log.manifest.transaction() as manifest:
+                contents = manifest.contents(name)
+                if state is not None and state == (target := _synced(state, contents, source)):
+                    return
+                if state is None or not (state.begun == NO_BATCH or manifest.has_batch(name, state.begun)):
+                    # The rows here are another log's, or those of a source that has been dropped.
+                    break
+                applied, begun = state.applied.last_sequence, state.begun.last_sequence
+                files = manifest.files(name, applied)
+                removed = [removal for removal in removals(manifest, name, applied) if removal.first_removed <= begun]
         if not _can_replay(state, target, source) or (removed and state.is_changing and reloads_keys(source, state)):
             break
         position = target.applied.last_sequence

@@ -34,8 +34,9 @@ from fulmen.platform.online.index import (
     spans_within,
     time_order,
 )
-from fulmen.platform.online.steps import LogPieces, for_each_step
+from fulmen.platform.online.steps import LogPieces, for_each_step, is_small
 from fulmen.platform.online.store import NO_BATCH, SourceState, SourceWriter
+from fulmen.platform.online.tails import SmallBatch
 from fulmen.platform.online.version_index import VersionIndex, stored_versions
 from fulmen.platform.source import INGESTED, Source
 
@@ -90,13 +91,14 @@ class Update:
 
     def _update_events(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
         log, columns, state = self._log, self._columns, self._state
-        self._each_step(log.removed(removals, self._key_columns()), delete_rows)
+        if removals:
+            self._each_step(log.removed(removals, self._key_columns()), delete_rows)
         built = [reader for reader in self._readers if reader.index.key in state.keys]
         if missing := [reader for reader in self._readers if reader not in built]:
             self._each_step(log.of(self._old_files(), columns, self._since), self._add, missing)
         if state.horizon is not None and (self._since is None or self._since < state.horizon):
             self._each_step(log.of(self._old_files(), columns, self._since, state.horizon), self._add, built)
-        self._each_step(log.of(files, columns, self._since), self._add)
+        self._add_new(log.of(files, columns, self._since))
 
     def _update_versions(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
         """The index by id is brought up to date first, and then says where every version ends."""
@@ -126,7 +128,7 @@ class Update:
             span = files[start].span[0], files[stop - 1].span[1]
             self._each_step(stored_only(*span, new, 0 if start else begun), set_ends)
             pieces = log.of(files[start:stop], self._log_columns, self._since)
-            self._each_step(self._with_ends(pieces, new), self._add)
+            self._add_new(self._with_ends(pieces, new))
 
     def _with_ends(self, pieces: Iterable[pa.Table], found: list[pa.Table]) -> Iterator[pa.Table]:
         # No row has the sequence number 0, which stands here so that there is always one to search.
@@ -154,7 +156,7 @@ class Update:
             versions.stored_rows(source, rows, self._columns, None if firsts is None else ~find(firsts, rows)[1])
             for rows in read(self._log_columns)
         )
-        self._each_step(stored, self._add)
+        self._add_new(stored)
 
     def _places(self, removed: pa.Table) -> Iterator[pa.Table]:
         """A table's rows at each time at which they may be stored."""
@@ -239,6 +241,25 @@ class Update:
                 apply(reader, rows, by_time)
 
         for_each_step(pieces, [reader.index for reader in chosen], self._writer.sync_bytes, apply_to_all)
+
+    def _add_new(self, pieces: Iterable[pa.Table]) -> None:
+        """Adds rows that are in sequence order to every index. A few go straight to the tails of their keys."""
+        is_table, horizon = self._source.kind == "table", self._target.horizon
+
+        def add(rows: pa.Table) -> None:
+            # Of a table's rows before the horizon, only some are stored.
+            has_old_rows = is_table and horizon is not None and pc.min(rows[TIME]).as_py() < horizon
+            if has_old_rows or not is_small(rows, self._writer.sync_bytes):
+                by_time = time_order(rows)
+                for reader in self._readers:
+                    self._add(reader, rows, by_time)
+                return
+            batch = SmallBatch(rows, self._readers[0].columns)
+            for reader in self._readers:
+                if (left := batch.add_to_tails(reader, is_table=is_table)) is not None:
+                    self._add(reader, left, time_order(left))
+
+        for_each_step(pieces, [reader.index for reader in self._readers], self._writer.sync_bytes, add)
 
     def _add(self, reader: SlabReader, rows: pa.Table, by_time: NDArray[np.int64]) -> None:
         groups, is_table = group_by_key(rows, reader.index.key, by_time), self._source.kind == "table"

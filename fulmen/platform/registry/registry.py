@@ -245,6 +245,7 @@ class Registry:
         self._database = open_database(location, _OPTIONS, timeout)
         #: Where it is, without any password.
         self.name = self._database.name
+        self._sources: tuple[int, dict[str, Source]] = (-1, {})
 
     def exists(self) -> bool:
         """Asks no server: a registry that a URL names is taken to exist."""
@@ -271,6 +272,14 @@ class Registry:
             yield RegistryWriter(connection)
             if is_news:
                 connection.execute(update(schema.head).values(edits=schema.head.c.edits + 1))
+
+    def current_sources(self) -> Mapping[str, Source]:
+        """`RegistryReader.sources`, for a writer that asks before each batch. They are read again after any edit."""
+        with self.read() as registry:
+            known = self._sources
+            if (edits := registry.edits()) != known[0]:
+                known = self._sources = edits, registry.sources()
+        return known[1]
 
     def scrub(self) -> None:
         """Leaves no overwritten text in a SQLite file or in its write-ahead log. PostgreSQL's files are its own."""

@@ -37,7 +37,8 @@ from fulmen.errors import FulmenError
 if TYPE_CHECKING:
     import psutil
 
-_LENGTH = struct.Struct("<Q")
+#: Stands before each message.
+MESSAGE_LENGTH = struct.Struct("<Q")
 _STDERR = 2
 _POLL_SECONDS = 0.05
 #: A child that stops in the middle of a message for this long is taken for lost.
@@ -126,6 +127,11 @@ class ChildExitedError(Exception):
             super().__init__(f"exited with status {status}")
 
 
+def framed(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return MESSAGE_LENGTH.pack(len(data)) + data
+
+
 class Channel:
     """One end of a socket that carries pickled messages. Any thread may send, and one at a time may receive."""
 
@@ -140,10 +146,10 @@ class Channel:
         self._socket.close()
 
     def send(self, message: object, timeout: float | None = None) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data = framed(message)
         with self._sending:
             self._socket.settimeout(timeout)
-            self._socket.sendall(_LENGTH.pack(len(data)) + data)
+            self._socket.sendall(data)
 
     def poll(self, timeout: float | None = 0, events: int = select.POLLIN) -> bool:
         """Whether there is a message to receive, or the other end has closed."""
@@ -154,7 +160,7 @@ class Channel:
     def receive(self, timeout: float | None = None) -> Any:
         """Raises EOFError once the other end has closed."""
         self._socket.settimeout(timeout)
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        (length,) = MESSAGE_LENGTH.unpack(self._read(MESSAGE_LENGTH.size))
         return pickle.loads(self._read(length))
 
     def _read(self, length: int) -> bytearray:
@@ -191,6 +197,10 @@ class ChildProcess:
     @property
     def is_alive(self) -> bool:
         return self.close.alive and self._process.poll() is None
+
+    def duplicate_socket(self) -> socket.socket:
+        """For an event loop, which from then on exchanges the `framed` messages itself."""
+        return socket.socket(fileno=os.dup(self._channel.fileno()))
 
     def send(self, message: object, timeout: float | None = None) -> None:
         """Raises TimeoutError if the child does not read it. That the child has died is for `receive` to tell."""

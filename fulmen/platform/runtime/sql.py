@@ -278,6 +278,10 @@ def keep_connections_open() -> None:
     _keeps_connections = True
 
 
+def is_server_process() -> bool:
+    return _keeps_connections
+
+
 def _sqlite_engine(path: Path, *, keeps: bool = False) -> Engine:
     url = sa.URL.create("sqlite", database=str(path))
     # The driver must begin no transaction of its own, since it would leave reads and schema changes outside.

@@ -195,10 +195,10 @@ def test_a_slow_ingest_leaves_its_source_served(tmp_path, monkeypatch, route):
     deployment = deploy(tmp_path)
     engine, catch_up = deployment.stores.engine(), deployment.store.catch_up
 
-    def slowly(log, sources):
+    def slowly(*arguments):
         age_batches(deployment, 2 * HOUR)
         wait_until(lambda: deployment.stores.refresh_staleness() or count(engine) == 1)
-        catch_up(log, sources)
+        catch_up(*arguments)
 
     monkeypatch.setattr(deployment.store, "catch_up", slowly)
     if route == "ingest":
