@@ -10,8 +10,8 @@
 With `append_ahead`, a small batch is a write-ahead file, and that transaction is all that is synced.
 """
 
+import secrets
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -248,12 +248,12 @@ def append_ahead(
     """A batch that is too large for a write-ahead file, or is not read yet, is appended in the usual way."""
     schema = input_schema(source)
     tables = [part.rows for part in parts if isinstance(part.rows, pa.Table) and part.rows.schema == schema]
-    rows = pa.concat_tables(tables) if len(tables) == len(parts) else None
-    if rows is None or rows.nbytes > WRITE_AHEAD_BYTES:
+    # This size is quick to tell, and too large if the rows are a slice of others.
+    if not 0 < len(tables) == len(parts) or sum(rows.get_total_buffer_size() for rows in tables) > WRITE_AHEAD_BYTES:
         return append_batch(manifest, folder, source, parts, None, in_transaction, None)
     with BatchIds.of(source) as ids:
         staged = StagedBatch(folder, ids)
-        staged.write_ahead(source, rows.combine_chunks(), map(len, tables))
+        staged.write_ahead(source, pa.concat_tables(tables).combine_chunks(), map(len, tables))
         with manifest.transaction(write=True) as writing:
             if in_transaction is not None:
                 in_transaction(writing)
@@ -456,7 +456,7 @@ def _list_files(
 ) -> Listing:
     """Lists the files as one batch, which follows `position`. One with no rows takes a sequence number too."""
     added = sum(file.rows for file in files)
-    batch = Batch(uuid.uuid4().hex, position + max(1, added))
+    batch = Batch(secrets.token_hex(16), position + max(1, added))
     previous = None if contents is None else contents.latest
     contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
     number = contents.batch_count + 1

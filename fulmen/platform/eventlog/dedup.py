@@ -17,8 +17,9 @@ import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Self
+from typing import IO, Self
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +48,7 @@ _MAX_SEGMENTS = 8
 #: A batch's ids are partitioned by the first byte of their hash, and are looked up a few partitions at a time.
 _PARTITIONS = 256
 _IDS_AT_ONCE = 2048
+_FEW_IDS = 256
 _SPILL_BYTES = 32 * 2**20
 #: The content of an entry that no row is a repeat of.
 _UNKNOWN = 0
@@ -133,21 +135,28 @@ class Repeats:
     differs: NDArray[np.bool_]
 
 
+_NO_REPEATS = Repeats(np.empty(0, np.int64), np.empty(0, np.bool_))
+
+
 class HashPartitions:
     """Any number of entries, partitioned by their first word, and in a temporary file once they are many."""
 
     def __init__(self, width: int) -> None:
         """An entry has `width` words."""
         self._width = width
-        self._file = tempfile.SpooledTemporaryFile(_SPILL_BYTES)  # noqa: SIM115  (closed in __exit__)
         self._runs: list[NDArray[np.int64]] = []
         self._count = 0
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.SpooledTemporaryFile(_SPILL_BYTES)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        if "_file" in vars(self):
+            self._file.close()
 
     def __len__(self) -> int:
         return self._count
@@ -189,7 +198,7 @@ class BatchIds(HashPartitions):
 
     def add(self, rows: pa.Table) -> None:
         first, self._rows = self._rows, self._rows + rows.num_rows
-        if self._column not in rows.column_names:
+        if self._column is None or self._column not in rows.column_names:
             return
         ids = rows[self._column]
         high, low = hash_values(ids, "high"), hash_values(ids, "low")
@@ -207,9 +216,9 @@ class IdIndex:
 
     def add(self, batch: BatchIds, skipped: NDArray[np.int64]) -> Repeats:
         """Adds the ids that are new, and returns the other rows. `skipped` has starts and stops of rows to omit."""
-        rows, differs = [np.empty(0, np.int64)], [np.empty(0, np.bool_)]
         if not len(batch):
-            return Repeats(rows[0], differs[0])
+            return _NO_REPEATS
+        rows, differs = [_NO_REPEATS.rows], [_NO_REPEATS.differs]
         for entries in batch.partitions():
             if len(skipped):
                 entries = entries[skipped.searchsorted(entries[:, ROW].astype(np.int64), "right") % 2 == 0]
@@ -277,7 +286,8 @@ def _buckets(entries: Entries) -> NDArray[np.int64]:
 
 
 def _distinct_buckets(entries: Entries) -> NDArray[np.int64]:
-    return np.flatnonzero(np.bincount(_buckets(entries)))
+    buckets = _buckets(entries)
+    return np.unique(buckets) if len(buckets) < _FEW_IDS else np.flatnonzero(np.bincount(buckets))
 
 
 def _toggle_content(entries: Entries) -> Entries:
@@ -308,7 +318,7 @@ def _match(
     That row is the first with its id, or for a version the one before it.
     """
     # Most stored entries only share a bucket with a new one, and this filter drops them before the sort.
-    rough = np.zeros(2**20, np.bool_)
+    rough = np.zeros(2**12 if len(entries) < _FEW_IDS else 2**20, np.bool_)
     rough[entries[:, LOW] & np.uint64(len(rough) - 1)] = True
     earlier = earlier[rough[earlier[:, LOW] & np.uint64(len(rough) - 1)]]
     both = np.concatenate([earlier[:, :ROW], entries[:, :ROW]])

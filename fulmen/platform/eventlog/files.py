@@ -8,6 +8,7 @@ A small batch from a server or a stream is a *write-ahead file*. It is listed an
 are Arrow and lie in the manifest's own row, so that one commit makes it durable. Compaction turns it into Parquet.
 """
 
+import secrets
 import uuid
 import zlib
 from bisect import bisect_right
@@ -38,7 +39,7 @@ FILE_BYTES = 64 * 2**20
 MAX_CLOCK_SKEW = 60 * SECOND
 ROWS_FOLDER, ORPHANS_FOLDER = "rows", "orphans"
 #: The most that the rows of a write-ahead file take in memory, and how its path starts.
-WRITE_AHEAD_BYTES, WRITE_AHEAD_PREFIX = 2**17, "write-ahead/"
+WRITE_AHEAD_BYTES, WRITE_AHEAD_PREFIX = 2**18, "write-ahead/"
 
 _MAX_FOLDER_NAME = 100
 _CHECKSUM_BYTES = 4
@@ -76,6 +77,8 @@ class LogFile:
     deleted: bytes | None = None
     #: Of a write-ahead file, an Arrow stream and its CRC-32. They come with the listing, so no reader can miss them.
     content: bytes | None = field(default=None, repr=False, compare=False)
+    #: The same rows, in the process that wrote them.
+    in_memory: pa.Table | None = field(default=None, repr=False, compare=False)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -108,9 +111,11 @@ def write_ahead_file(rows: pa.Table, time: str | None) -> LogFile:
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_table(rows)
     stream = sink.getvalue().to_pybytes()
-    path = WRITE_AHEAD_PREFIX + uuid.uuid4().hex
+    path = WRITE_AHEAD_PREFIX + secrets.token_hex(16)
     size = rows.get_total_buffer_size()
-    return LogFile(path, rows.num_rows, size, *_time_range(rows, time), content=stream + _checksum(stream))
+    return LogFile(
+        path, rows.num_rows, size, *_time_range(rows, time), content=stream + _checksum(stream), in_memory=rows
+    )
 
 
 def schema_bytes(content: bytes) -> bytes:
@@ -133,6 +138,8 @@ def _decoded(path: str, content: bytes, columns: Collection[str] | None) -> pa.T
 def _time_range(rows: pa.Table, time: str | None) -> tuple[int | None, int | None]:
     if time is None:
         return None, None
+    if rows.num_rows == 1:
+        return (rows[time][0].value,) * 2
     extremes = pc.min_max(rows[time])
     return extremes[0].value, extremes[1].value
 

@@ -143,6 +143,8 @@ class Contents:
 
     def with_columns_of(self, source: Source) -> "Contents":
         """A new column is null in the old rows. But they do have a time of ingest, so gaining that needs a rebuild."""
+        if source.columns.items() <= self.columns.items():
+            return self
         gains_ingested = INGESTED in source.columns and INGESTED not in self.columns
         generation = new_generation() if gains_ingested else self.generation
         return replace(self, columns=self.columns | source.columns, generation=generation)

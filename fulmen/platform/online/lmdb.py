@@ -158,7 +158,7 @@ class LmdbWriter:
         #: The last state that was put, and the pending records that its readers still need as they are stored.
         self._state: SourceState | None = None
         self._journaled: set[bytes] = set()
-        self._may_have_journal = False
+        self._is_state_pending = self._may_have_journal = False
 
     def state(self) -> SourceState | None:
         return self._state or stored_state(self.environment, self._source)
@@ -171,8 +171,7 @@ class LmdbWriter:
         else:
             # What is pending takes effect together with the watermark, so a small sync writes no journal at all.
             self._journaled = set()
-        self._state, record = state, state.to_bytes()
-        self.pending[state_key(self._source)] = record + b" " * (-len(record) % WORD.size)
+        self._state, self._is_state_pending = state, True
 
     def records(self, space: str, index: Index) -> "LmdbRecords":
         is_journaled = self._state is not None and self._state.is_changing and self._state.serves(space, index)
@@ -200,6 +199,9 @@ class LmdbWriter:
         return list(map(self.pending.get, keys, values))
 
     def flush(self) -> None:
+        if self._state is not None and self._is_state_pending:
+            record, self._is_state_pending = self._state.to_bytes(), False
+            self.pending[state_key(self._source)] = record + b" " * (-len(record) % WORD.size)
         if self.pending:
             self.environment.write(self._apply)
             self.pending, self._journaled, self._pending_bytes = {}, set(), 0
@@ -260,11 +262,12 @@ class LmdbRecords:
 
     def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
         prefix = self._prefixes.heads
-        with self._writer.environment.reading() as transaction:
-            # In a first load none of them is there, which one seek can tell.
-            following = _keys(transaction, prefix, prefix + min(keys, default=b""), 1)
-        if not keys or not following or following[0] > prefix + max(keys):
-            return list(map(self._writer.pending.get, map(prefix.__add__, keys)))
+        if len(keys) >= MIN_KEYS:
+            with self._writer.environment.reading() as transaction:
+                # In a first load none of them is there, which one seek can tell.
+                following = _keys(transaction, prefix, prefix + min(keys), 1)
+            if not following or following[0] > prefix + max(keys):
+                return list(map(self._writer.pending.get, map(prefix.__add__, keys)))
         return self._writer.get([prefix + key for key in keys])
 
     def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:

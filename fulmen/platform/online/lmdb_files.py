@@ -13,7 +13,9 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from io import FileIO
 from pathlib import Path
 
 import lmdb
@@ -40,6 +42,9 @@ _POINTER = "current"
 _FILE_CHECK_SECONDS = 1.0
 
 _FileId = tuple[int, int]
+
+#: A writer finds its file anew for each batch, and joining paths would take most of that time.
+_joined = lru_cache(maxsize=64)(Path.joinpath)
 
 
 class Environment:
@@ -224,7 +229,7 @@ def open_environment(path: Path, map_size: int, *, create: bool = False) -> Envi
 
 def _file_id(path: Path) -> _FileId | None:
     try:
-        status = (path / _DATA_FILE).stat()
+        status = _joined(path, _DATA_FILE).stat()
     except OSError:
         return None
     return status.st_dev, status.st_ino
@@ -233,6 +238,7 @@ def _file_id(path: Path) -> _FileId | None:
 class LmdbFiles:
     def __init__(self, path: Path, map_size: int, cache_bytes: int) -> None:
         self.path, self._map_size, self._cache_bytes = path, map_size, cache_bytes
+        self._pointer, self._locks = path / _POINTER, f"{path}/locks/"
         self._reset()
         _instances.add(self)
 
@@ -262,7 +268,7 @@ class LmdbFiles:
         self._open = self.current()[0], TileCache(self._cache_bytes)
 
     def exists(self) -> bool:
-        return (self.path / _POINTER).exists()
+        return self._pointer.exists()
 
     @contextmanager
     def writing(self, source: str) -> Iterator[Environment]:
@@ -295,7 +301,7 @@ class LmdbFiles:
             if name is None:
                 raise StorageError(f"There is no online store at {self.path}. {REMEDY}")
             try:
-                return open_environment(self.path / name, self._map_size)
+                return open_environment(_joined(self.path, name), self._map_size)
             except StorageError:
                 # It may have been replaced since the pointer was read.
                 if name == (name := self._name()):
@@ -303,7 +309,8 @@ class LmdbFiles:
 
     def _name(self) -> str | None:
         try:
-            return (self.path / _POINTER).read_bytes().decode("ascii", "replace").strip().replace("\0", "")
+            with FileIO(self._pointer) as file:
+                return file.readall().decode("ascii", "replace").strip().replace("\0", "")
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -318,7 +325,7 @@ class LmdbFiles:
     def _point_to(self, environment: Environment) -> None:
         environment.sync()
         sync_folder(environment.path)
-        with atomic_write(self.path / _POINTER) as file:
+        with atomic_write(self._pointer) as file:
             file.write(environment.path.name.encode())
 
     def _delete_others(self) -> None:
@@ -331,30 +338,41 @@ class LmdbFiles:
     @contextmanager
     def _locked(self, source: str | None) -> Iterator[None]:
         """Shuts out the other writers of a source, or with None all writers."""
-        with ExitStack() as held:
-            if source is not None:
-                held.enter_context(self._lock(hashlib.sha256(source.encode()).hexdigest()[:16], fcntl.LOCK_EX))
+        held = [] if source is None else [self._lock(_lock_name(source), fcntl.LOCK_EX)]
+        try:
             # Writers of several sources may overlap for ever, so none enters while one waits for them all.
-            with self._lock("entry", fcntl.LOCK_EX):
-                held.enter_context(self._lock("all", fcntl.LOCK_EX if source is None else fcntl.LOCK_SH))
-            yield
-
-    @contextmanager
-    def _lock(self, name: str, mode: int) -> Iterator[None]:
-        """It also holds among threads. The system frees the locks of a process that dies."""
-        path = f"{self.path}/locks/{name}"
-        try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            (self.path / "locks").mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, mode)
+            held.append(self._lock("entry", fcntl.LOCK_EX))
+            held.insert(0, self._lock("all", fcntl.LOCK_EX if source is None else fcntl.LOCK_SH))
+            _unlock(held.pop())
             yield
         finally:
-            # Closing it would not be enough if the process has forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            for descriptor in held:
+                _unlock(descriptor)
+
+    def _lock(self, name: str, mode: int) -> int:
+        """It also holds among threads. The system frees the locks of a process that dies."""
+        try:
+            descriptor = os.open(self._locks + name, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            Path(self._locks).mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self._locks + name, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, mode)
+        except BaseException:
             os.close(descriptor)
+            raise
+        return descriptor
+
+
+@cache
+def _lock_name(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def _unlock(descriptor: int) -> None:
+    # Closing it would not be enough if the process has forked meanwhile.
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 _instances: weakref.WeakSet[LmdbFiles] = weakref.WeakSet()

@@ -11,14 +11,14 @@ import json
 import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import DAY, SECOND
 from fulmen.platform import versions
 from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.deletion import Removal, removals
+from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.editing import trim_index
@@ -75,18 +75,15 @@ def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing
         if not _can_replay(state, target, source) or (removed and state.is_changing and reloads_keys(source, state)):
             break
         position = target.applied.last_sequence
-        target = replace(
-            target,
-            changed=position if removed or source.updated_at or state.is_changing else state.changed,
-            removed=position if removed else state.removed,
-        )
+        if removed or source.updated_at or state.is_changing:
+            target = replace(target, changed=position, removed=position if removed else state.removed)
         writer.put_state(replace(state, begun=target.begun, changed=target.changed))
         try:
             if contents is not None:
-                old_files = cache(partial(log.files, name, position=applied))
+                old_files = _OldFiles(log, name, applied)
                 pieces = LogPieces(log, contents, writer.sync_bytes)
                 Update(writer, source, pieces, state, target, old_files).run(removed, files)
-                if old_files.cache_info().misses and _has_lost_rows(log, name, position):
+                if old_files.listed is not None and _has_lost_rows(log, name, position):
                     continue
         except LostRecordError:
             break
@@ -98,6 +95,21 @@ def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing
         writer.flush()
         return
     rebuild(writer, log, source)
+
+
+@dataclass
+class _OldFiles:
+    """Lists the files up to a position when it is first called."""
+
+    log: EventLog
+    source: str
+    position: int
+    listed: list[LogFile] | None = None
+
+    def __call__(self) -> list[LogFile]:
+        if self.listed is None:
+            self.listed = self.log.files(self.source, position=self.position)
+        return self.listed
 
 
 def _can_replay(state: SourceState, target: SourceState, source: Source) -> bool:

@@ -4,19 +4,22 @@ Most rows of a live stream are the newest of their key, and fit in its tail. One
 rows in their places and writes it again. The rows of all other keys are left to `add_rows`.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
-from fulmen.operators.types import VALID, DType
-from fulmen.operators.values import FULL, NO_CODE, Pool
+from fulmen.operators.jit import Cells, Ints, Kernel, Statuses, inline
+from fulmen.operators.machine import float_from_cell, words_at
+from fulmen.operators.types import NULL, VALID, DType
+from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, intern
 from fulmen.planner import layout
-from fulmen.planner.arrow import load_frame
+from fulmen.planner.arrow import load_column
 from fulmen.planner.buffer import Strings
 from fulmen.planner.chunks import KeyParts, chunk_at, key_parts, number_keys, read_column, times_of, write_chunk
 from fulmen.planner.layout import SEQUENCE, SUPERSEDED, TIME, TOMBSTONE, WORD_BYTES, StoredColumns, locate
@@ -38,6 +41,38 @@ from fulmen.platform.online.index import (
 from fulmen.platform.online.store import Changes
 
 _SEQUENCE_SLOT = TIME_SLOT + 1
+_STRING = pa.string()
+_WORD, _FLOAT, _BOOL, _TEXT = range(4)
+_KINDS = {DType.INT: _WORD, DType.DATETIME: _WORD, DType.FLOAT: _FLOAT, DType.BOOL: _BOOL, DType.STR: _TEXT}
+
+
+#: A column in its canonical type, or one number for all rows, or consecutive numbers.
+Values: TypeAlias = pa.ChunkedArray | int | range
+
+
+@inline
+def _is_set(address: int, place: int) -> bool:
+    return bool(words_at(address, place // 64 + 1).view(np.uint8)[place // 8] >> (place % 8) & 1)
+
+
+@Kernel
+def _load_plain(pool: Pool, arrays: Cells, cells: Cells, status: Statuses) -> None:
+    """As `load_column`, for several columns at once. Each row of `arrays` describes the buffers of one."""
+    for array in arrays:
+        slot, kind, first, validity, values, texts = array[0], array[1], array[2], array[3], array[4], array[5]
+        for row in range(cells.shape[1]):
+            place = first + row
+            cell, is_valid = 0, not validity or _is_set(validity, place)
+            if is_valid and kind == _BOOL:
+                cell = int(_is_set(values, place))
+            elif is_valid and kind == _TEXT:
+                offsets = words_at(values, place // 2 + 2).view(np.int32)
+                heap = words_at(texts, offsets[place + 1] // WORD_BYTES + 1).view(np.uint8)
+                cell = intern(pool, heap[offsets[place] : offsets[place + 1]])
+            elif is_valid:
+                cell = words_at(values, place + 1)[place]
+                is_valid = kind != _FLOAT or math.isfinite(float_from_cell(cell))
+            cells[slot, row], status[slot, row] = (cell, VALID) if is_valid else (0, NULL)
 
 
 @Kernel
@@ -95,6 +130,14 @@ def _extend_tails(
         ends[key] = end
 
 
+@Kernel
+def _longest(pool: Pool) -> int:
+    longest = 0
+    for code in range(pool.counters[SIZE]):
+        longest = max(longest, pool.offsets[code + 1] - pool.offsets[code])
+    return longest
+
+
 class FrameLayout:
     """The slots of a batch: the time, the sequence number, the columns, and one for the code of each row's key."""
 
@@ -104,6 +147,8 @@ class FrameLayout:
         self.is_last_optional = SUPERSEDED in self.types or TOMBSTONE in self.types
         self.stored = layout.stored_columns([(SEQUENCE, DType.INT), *self.types.items()], _SEQUENCE_SLOT)
         self.slots = {name: slot for slot, name in enumerate(self.types, _SEQUENCE_SLOT + 1)}
+        self.loaded = [(TIME, TIME_SLOT, DType.INT), (SEQUENCE, _SEQUENCE_SLOT, DType.INT)]
+        self.loaded += [(name, self.slots[name], dtype) for name, dtype in self.types.items()]
         self.pooled_count = sum(dtype.is_pooled for dtype in self.types.values())
         self.key_parts = lru_cache(self._key_parts)
 
@@ -117,17 +162,36 @@ _layout_of = lru_cache(maxsize=1024)(FrameLayout)
 class SmallBatch:
     """Stored rows in sequence order. They are loaded once for all indexes that have these columns."""
 
-    def __init__(self, rows: pa.Table, columns: Mapping[str, DType]) -> None:
-        self._rows, self._layout, self._strings = rows, _layout_of(tuple(columns.items())), Strings()
-        loaded = [rows[name] for name in (TIME, SEQUENCE, *self._layout.types, TIME)]
-        self._frame = load_frame(loaded, len(rows), self._strings)
-        self._times, self._sequences = self._frame.cells[: _SEQUENCE_SLOT + 1].tolist()
+    def __init__(self, count: int, values: Mapping[str, Values], columns: Mapping[str, DType]) -> None:
+        """`values` has TIME, SEQUENCE and those of the columns that are not null."""
+        self._layout, self._strings = _layout_of(tuple(columns.items())), Strings()
+        shape = len(self._layout.loaded) + 1, count
+        self._cells, self._status = np.zeros(shape, np.int64), np.full(shape, VALID, np.uint8)
+        self._load(values)
+        self._times, self._sequences = self._cells[: _SEQUENCE_SLOT + 1].tolist()
         self._text_bytes = self._longest_text() * self._layout.pooled_count
 
-    def add_to_tails(self, reader: SlabReader, *, is_table: bool = False) -> pa.Table | None:
-        """Returns the rows that are left for `add_rows`, if there are any."""
-        if is_table and self._text_bytes > index.WIDE_ROW_BYTES:
-            return self._rows
+    def _load(self, values: Mapping[str, Values]) -> None:
+        plain = []
+        for name, slot, dtype in self._layout.loaded:
+            column = values.get(name)
+            if column is None:
+                self._status[slot] = NULL
+            elif isinstance(column, int | range):
+                self._cells[slot] = column
+            elif dtype in _KINDS and column.num_chunks == 1 and (dtype is not DType.STR or column.type == _STRING):
+                array = column.chunk(0)
+                addresses = [0 if buffer is None else buffer.address for buffer in array.buffers()]
+                plain.append([slot, _KINDS[dtype], array.offset, *addresses, 0][:6])
+            else:
+                load_column(column, self._cells[slot], self._status[slot], self._strings)
+        if plain:
+            self._strings.fill(_load_plain.run, np.array(plain, np.int64), self._cells, self._status)
+
+    def add_to_tails(self, reader: SlabReader, *, is_table: bool = False) -> Sequence[int]:
+        """Returns the places of the rows that are left for `add_rows`, in order."""
+        if (is_table and self._text_bytes > index.WIDE_ROW_BYTES) or not _fits(reader, self._text_bytes):
+            return range(len(self._times))
         keys, places = self._by_key(reader.index.key)
         heads = reader.first_heads(keys)
         chosen: list[tuple[bytes, bytes, memoryview | None, list[int]]] = []
@@ -140,15 +204,15 @@ class SmallBatch:
         if chosen:
             chosen_keys, closed, tails, chosen_places = zip(*chosen, strict=True)
             if (extended := self._extended(reader, list(tails), list(chosen_places))) is None:
-                return self._rows
+                return range(len(self._times))
             counts = (WORD.pack(len(entries) // ENTRY_BYTES + 1) for entries in closed)
             new_heads = map(b"".join, zip(counts, closed, extended, strict=True))
             reader.records.write(Changes(list(zip(chosen_keys, new_heads, strict=True)), [], []))
-        return self._rows.take(sorted(chain.from_iterable(left))) if left else None
+        return sorted(chain.from_iterable(left))
 
     def _by_key(self, key: tuple[str, ...]) -> tuple[list[bytes], list[list[int]]]:
         """The distinct keys, and the places of the rows of each. A row with a null key is among none."""
-        cells, status, pool = self._frame.cells, self._frame.status, Strings()
+        cells, status, pool = self._cells, self._status, Strings()
         pool.fill(number_keys.run, self._strings.pool, cells, status, self._layout.key_parts(key), len(cells) - 1)
         places: list[list[int]] = [[] for _ in range(len(pool))]
         for row, (code, state) in enumerate(zip(cells[-1].tolist(), status[-1].tolist(), strict=True)):
@@ -194,10 +258,8 @@ class SmallBatch:
             + (sum(len(tail) for tail in tails if tail is not None) + self._text_bytes * len(order)) // WORD_BYTES
             + len(tails) * (HEAD_ENTRY_WORDS + layout.HEADER_WORDS + len(stored) * (layout.ENTRY_WORDS + 4))
         )
-        if (reader.fixed_row_bytes + self._text_bytes) * tail_rows > index.TAIL_BYTES:
-            return None
         shape, ends = (len(stored) + 1, tail_rows), np.empty(len(tails), np.int64)
-        new = self._frame.cells, self._frame.status, order, bounds, stored, self._layout.is_last_optional
+        new = self._cells, self._status, order, bounds, stored, self._layout.is_last_optional
         scratch = np.empty(shape, np.int64), np.empty(shape, np.uint8)
         while True:
             words, renumbered = np.zeros(max_words, np.int64), np.full(len(strings.pool.offsets), NO_CODE)
@@ -205,11 +267,15 @@ class SmallBatch:
             _extend_tails.run(strings.pool, words, ends, addresses, *new, *scratch, renumbered, texts)
             if not strings.grow_if_full():
                 break
-        if (reader.fixed_row_bytes + self._longest_text() * self._layout.pooled_count) * tail_rows > index.TAIL_BYTES:
+        if not _fits(reader, self._longest_text() * self._layout.pooled_count):
             return None
         stops = ends.tolist()
         return [words.data[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
 
     def _longest_text(self) -> int:
-        offsets = self._strings.pool.offsets[: len(self._strings) + 1]
-        return int((offsets[1:] - offsets[:-1]).max(initial=0))
+        return _longest.run(self._strings.pool)
+
+
+def _fits(reader: SlabReader, text_bytes: int) -> bool:
+    """Whether a full tail of such rows is within the limit on its bytes."""
+    return (reader.fixed_row_bytes + text_bytes) * index.TAIL_ROWS <= index.TAIL_BYTES

@@ -5,7 +5,7 @@ kill starts again from the same watermark, and skips what it finds done.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -36,7 +36,7 @@ from fulmen.platform.online.index import (
 )
 from fulmen.platform.online.steps import LogPieces, for_each_step, is_small
 from fulmen.platform.online.store import NO_BATCH, SourceState, SourceWriter
-from fulmen.platform.online.tails import SmallBatch
+from fulmen.platform.online.tails import SmallBatch, Values
 from fulmen.platform.online.version_index import VersionIndex, stored_versions
 from fulmen.platform.source import INGESTED, Source
 
@@ -75,9 +75,12 @@ class Update:
         self._writer, self._source, self._log, self._old_files = writer, source, log, old_files
         self._state, self._target = state, target
         self._columns = columns = log.contents.columns
-        self._log_columns = columns | versions.log_columns(source, columns)
         self._readers = index_readers(writer, target, source, columns)
         self._since = target.loaded_since
+
+    @cached_property
+    def _log_columns(self) -> dict[str, DType]:
+        return self._columns | versions.log_columns(self._source, self._columns)
 
     def run(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
         if not self._readers:
@@ -98,7 +101,20 @@ class Update:
             self._each_step(log.of(self._old_files(), columns, self._since), self._add, missing)
         if state.horizon is not None and (self._since is None or self._since < state.horizon):
             self._each_step(log.of(self._old_files(), columns, self._since, state.horizon), self._add, built)
-        self._add_new(log.of(files, columns, self._since))
+        if not (len(files) == 1 and self._add_from_memory(files[0])):
+            self._add_new(log.of(files, columns, self._since))
+
+    def _add_from_memory(self, file: LogFile) -> bool:
+        """For events that this process has just written ahead. False if they have to be read in the usual way."""
+        rows, time, (first, last) = file.in_memory, self._source.time, file.span
+        if rows is None or file.min_time is None or file.ingested_at is None or time is None:
+            return False
+        if (self._since is not None and file.min_time < self._since) or not is_small(rows, self._writer.sync_bytes):
+            return False
+        values = dict(zip(rows.schema.names, rows.columns, strict=True))
+        values |= {TIME: values[time], SEQUENCE: range(first, last + 1), INGESTED: file.ingested_at}
+        self._add_small(len(rows), values, lambda: pa.concat_tables(self._log.of([file], self._columns)))
+        return True
 
     def _update_versions(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
         """The index by id is brought up to date first, and then says where every version ends."""
@@ -254,12 +270,16 @@ class Update:
                 for reader in self._readers:
                     self._add(reader, rows, by_time)
                 return
-            batch = SmallBatch(rows, self._readers[0].columns)
-            for reader in self._readers:
-                if (left := batch.add_to_tails(reader, is_table=is_table)) is not None:
-                    self._add(reader, left, time_order(left))
+            self._add_small(len(rows), dict(zip(rows.schema.names, rows.columns, strict=True)), lambda: rows)
 
         for_each_step(pieces, [reader.index for reader in self._readers], self._writer.sync_bytes, add)
+
+    def _add_small(self, count: int, values: Mapping[str, Values], as_table: Callable[[], pa.Table]) -> None:
+        batch = SmallBatch(count, values, self._readers[0].columns)
+        for reader in self._readers:
+            if places := batch.add_to_tails(reader, is_table=self._source.kind == "table"):
+                left = as_table().take(np.array(places))
+                self._add(reader, left, time_order(left))
 
     def _add(self, reader: SlabReader, rows: pa.Table, by_time: NDArray[np.int64]) -> None:
         groups, is_table = group_by_key(rows, reader.index.key, by_time), self._source.kind == "table"

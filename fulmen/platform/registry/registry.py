@@ -275,10 +275,13 @@ class Registry:
 
     def current_sources(self) -> Mapping[str, Source]:
         """`RegistryReader.sources`, for a writer that asks before each batch. They are read again after any edit."""
+        known = self._sources
+        if known[1] and self._database.is_created():
+            with self._database.transaction() as connection:
+                if _EDITS.run(connection).fetchall() == [(known[0],)]:
+                    return known[1]
         with self.read() as registry:
-            known = self._sources
-            if (edits := registry.edits()) != known[0]:
-                known = self._sources = edits, registry.sources()
+            known = self._sources = registry.edits(), registry.sources()
         return known[1]
 
     def scrub(self) -> None:

@@ -7,7 +7,6 @@ the PostgreSQL of `registry_url`, which they share.
 import os
 import sqlite3
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -37,7 +36,7 @@ _BATCH = 5_000
 _SQLITE_LOCK_WAIT_SECONDS = 600
 _SQLITE_RETRY_SECONDS = 0.005
 _SQL_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error)
-_SERVER_POOL_SIZE = 8
+_MAX_IDLE_CONNECTIONS = 8
 _SQLITE = sqlite.dialect(paramstyle="named")
 
 _keeps_connections = False
@@ -97,15 +96,14 @@ class Database(ABC):
         self.engine = engine
         self._options = options
 
-    @contextmanager
-    def transaction(self, *, write: bool = False, idle_seconds: float | None = None) -> Iterator[Connection]:
+    @abstractmethod
+    def transaction(
+        self, *, write: bool = False, idle_seconds: float | None = None
+    ) -> AbstractContextManager[Connection]:
         """One consistent view, committed if the block ends without an error. Writers take turns, across processes.
 
         `idle_seconds` takes the place of the database's option of that name.
         """
-        with self._explaining(), self._begin(write, idle_seconds or self._options.idle_seconds) as connection:
-            yield connection
-            connection.commit()
 
     @abstractmethod
     def is_created(self) -> bool: ...
@@ -126,30 +124,33 @@ class Database(ABC):
     def empty_journal(self) -> None:
         """Removes the earlier copies of pages that a journal has, where that is ours."""
 
-    @abstractmethod
-    def _begin(self, write: bool, idle_seconds: float) -> AbstractContextManager[Connection]: ...
-
     @contextmanager
     def _explaining(self, verb: str = "used", errors: tuple[type[Exception], ...] = _SQL_ERRORS) -> Iterator[None]:
         try:
             yield
         except errors as error:
-            # These are the driver's own words, without the statement and parameters that SQLAlchemy adds.
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise StorageError(f"{self._options.title} {self.name} cannot be {verb}: {cause}.") from None
+            raise self._error(error, verb) from None
+
+    def _error(self, error: Exception, verb: str = "used") -> StorageError:
+        # These are the driver's own words, without the statement and parameters that SQLAlchemy adds.
+        cause = str(getattr(error, "orig", error)).partition("\n")[0]
+        return StorageError(f"{self._options.title} {self.name} cannot be {verb}: {cause}.")
 
 
 class SqliteDatabase(Database):
     def __init__(self, path: Path, options: DatabaseOptions) -> None:
-        super().__init__(str(path), _sqlite_engine(path, keeps=_keeps_connections), options)
+        super().__init__(str(path), _sqlite_engine(path), options)
         if options.holds_rows:
             sa.event.listen(self.engine, "connect", _configure_for_rows)
         self._path = path
-        #: The process and the inode that the pooled connections belong to.
+        #: The process and the inode that the idle connections belong to.
         self._pid = os.getpid()
         self._inode: int | None = None
         self._writer_queue = threading.Lock()
-        weakref.finalize(self, self.engine.dispose)
+        self._idle: list[Connection] = []
+        # Even an idle connection holds a lock on a write-ahead log. A fork, or a copy of the folder made by this
+        # process, would drop that lock unnoticed, so only a server keeps any.
+        self._max_idle = _MAX_IDLE_CONNECTIONS if _keeps_connections else 0
 
     def is_created(self) -> bool:
         return os.path.lexists(self._path)
@@ -190,7 +191,7 @@ class SqliteDatabase(Database):
                 raise sqlite3.OperationalError("another process keeps its write-ahead log in use")
 
     def _build(self, draft: Path, build_schema: Callable[[Connection], None]) -> None:
-        # This engine has no pool, so the file is closed before it is renamed.
+        # The file is closed before it is renamed.
         with _sqlite_engine(draft).connect() as connection:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             build_schema(connection)
@@ -198,26 +199,49 @@ class SqliteDatabase(Database):
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
     @contextmanager
-    def _begin(self, write: bool, idle_seconds: float) -> Iterator[Connection]:
+    def transaction(self, *, write: bool = False, idle_seconds: float | None = None) -> Iterator[Connection]:
         self._drop_stale_connections()
-        # SQLite waits for its lock by polling, so the threads of one process queue here instead.
-        with self._writer_queue if write else nullcontext(), self.engine.connect() as connection:
-            connection.begin()
-            _driver(connection).execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield connection
+        idle = self._idle
+        try:
+            # SQLite waits for its lock by polling, so the threads of one process queue here instead.
+            with self._writer_queue if write else nullcontext():
+                connection = self._connection()
+                try:
+                    driver = _driver(connection)
+                    driver.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    yield connection
+                    # SQLAlchemy knows of the transaction only if it has run a statement in it.
+                    (connection if connection.in_transaction() else driver).commit()
+                except BaseException:
+                    connection.close()
+                    raise
+            if len(idle) < self._max_idle:
+                idle.append(connection)
+            else:
+                connection.close()
+        except _SQL_ERRORS as error:
+            raise self._error(error) from None
+
+    def _connection(self) -> Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.engine.connect()
 
     def _drop_stale_connections(self) -> None:
-        """A pooled connection must outlive neither a fork nor the deletion of its file."""
+        """An idle connection must outlive neither a fork nor the deletion of its file."""
         if self._pid != os.getpid():
             self._pid, self._inode, self._writer_queue = os.getpid(), None, threading.Lock()
         try:
-            inode = self._path.stat().st_ino
+            inode = os.stat(self.name).st_ino  # noqa: PTH116  (it is four times as quick)
         except OSError:
             inode = None
             with self._explaining(errors=(OSError,)):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
         if inode is None or inode != self._inode:
-            self.engine.dispose()
+            stale, self._idle = self._idle, []
+            for connection in stale:
+                connection.close()
             self._inode = inode
 
 
@@ -252,13 +276,14 @@ class PostgresDatabase(Database):
         """The files are the server's."""
 
     @contextmanager
-    def _begin(self, write: bool, idle_seconds: float) -> Iterator[Connection]:
-        with self.engine.connect() as connection:
+    def transaction(self, *, write: bool = False, idle_seconds: float | None = None) -> Iterator[Connection]:
+        with self._explaining(), self.engine.connect() as connection:
             if write:
-                begin_writing(connection, self._options.writer_lock, idle_seconds)
+                begin_writing(connection, self._options.writer_lock, idle_seconds or self._options.idle_seconds)
             else:
                 connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield connection
+            connection.commit()
 
 
 def open_database(location: Path | str, options: DatabaseOptions, timeout: float) -> Database:
@@ -282,16 +307,10 @@ def is_server_process() -> bool:
     return _keeps_connections
 
 
-def _sqlite_engine(path: Path, *, keeps: bool = False) -> Engine:
+def _sqlite_engine(path: Path) -> Engine:
     url = sa.URL.create("sqlite", database=str(path))
     # The driver must begin no transaction of its own, since it would leave reads and schema changes outside.
     arguments = {"isolation_level": None, "timeout": _SQLITE_LOCK_WAIT_SECONDS, "check_same_thread": False}
-    if keeps:
-        return sa.create_engine(
-            url, pool_size=_SERVER_POOL_SIZE, max_overflow=-1, connect_args=arguments, hide_parameters=True
-        )
-    # Even an idle connection holds a lock on a write-ahead log. A fork, or a copy of the folder made by this process,
-    # would drop that lock unnoticed, so no connection is kept.
     return sa.create_engine(url, poolclass=sa.NullPool, connect_args=arguments, hide_parameters=True)
 
 
