@@ -102,7 +102,7 @@ class Update:
         if state.horizon is not None and (self._since is None or self._since < state.horizon):
             self._each_step(log.of(self._old_files(), columns, self._since, state.horizon), self._add, built)
         if not (len(files) == 1 and self._add_from_memory(files[0])):
-            self._add_new(log.of(files, columns, self._since))
+            self._add_new(log.of(files, columns, self._since), files)
 
     def _add_from_memory(self, file: LogFile) -> bool:
         """For events that this process has just written ahead. False if they have to be read in the usual way."""
@@ -144,7 +144,7 @@ class Update:
             span = files[start].span[0], files[stop - 1].span[1]
             self._each_step(stored_only(*span, new, 0 if start else begun), set_ends)
             pieces = log.of(files[start:stop], self._log_columns, self._since)
-            self._add_new(self._with_ends(pieces, new))
+            self._add_new(self._with_ends(pieces, new), files)
 
     def _with_ends(self, pieces: Iterable[pa.Table], found: list[pa.Table]) -> Iterator[pa.Table]:
         # No row has the sequence number 0, which stands here so that there is always one to search.
@@ -172,7 +172,7 @@ class Update:
             versions.stored_rows(source, rows, self._columns, None if firsts is None else ~find(firsts, rows)[1])
             for rows in read(self._log_columns)
         )
-        self._add_new(stored)
+        self._add_new(stored, files)
 
     def _places(self, removed: pa.Table) -> Iterator[pa.Table]:
         """A table's rows at each time at which they may be stored."""
@@ -258,8 +258,13 @@ class Update:
 
         for_each_step(pieces, [reader.index for reader in chosen], self._writer.sync_bytes, apply_to_all)
 
-    def _add_new(self, pieces: Iterable[pa.Table]) -> None:
-        """Adds rows that are in sequence order to every index. A few go straight to the tails of their keys."""
+    def _add_new(self, pieces: Iterable[pa.Table], files: Sequence[LogFile]) -> None:
+        """Adds rows that are in sequence order to every index. A few go straight to the tails of their keys.
+
+        That takes a kernel of its own, which is not worth compiling unless the files are from a server or a stream.
+        """
+        if all(file.content is None for file in files):
+            return self._each_step(pieces, self._add)
         is_table, horizon = self._source.kind == "table", self._target.horizon
 
         def add(rows: pa.Table) -> None:
