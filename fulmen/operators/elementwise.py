@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fulmen.errors import DefinitionError
 from fulmen.operators.jit import Cells, Ints, Kernel, Statuses, inline
 from fulmen.operators.node import LITERAL, Node, Operator, Params
-from fulmen.operators.types import NULL, VALID, DType, Scalar
+from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.operators.values import Pool, reader_for, text_of, widens, writer_for
 
 if TYPE_CHECKING:
@@ -29,6 +29,12 @@ Calls = Annotated[NDArray[np.void], CALL, 1, True]
 ToCell = Callable[[Scalar, DType], int]
 
 _Argument = Callable[..., tuple[Any, ...]]
+
+_HOW_TO_MIX = (
+    "Look one up by a column of the other, and take a value from that. Inside such a join, the outer event gives only "
+    "the key and the time: for the joined events from its time on, subtract the count() under as_of() from the whole."
+)
+_FOR_EACH_ITEM = "It does not apply to each item of a list. Apply it to the events' values, as in last_n(x * 2, n)."
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Elementwise(Operator):
     def row_source(self, inputs: tuple[Node, ...], params: Params) -> str | None:
         sources = sorted({node.row_source for node in inputs if node.row_source})
         if len(sources) > 1:
-            raise DefinitionError(f"columns of {' and '.join(sources)} cannot be mixed: look one of them up first")
+            raise DefinitionError(f"columns of {' and '.join(sources)} cannot be mixed. {_HOW_TO_MIX}")
         return sources[0] if sources else None
 
 
@@ -93,7 +99,9 @@ def _overload_for(op: Elementwise, given: tuple[DType, ...]) -> Overload | Arrow
     for overload in (*op.overloads, made):
         if overload and widens(given, overload.takes):
             return overload
-    raise DefinitionError(f"{op.spelling} does not take {' and '.join(given)}. {op.advice}".strip())
+    items = [dtype.element if dtype.kind is Kind.LIST else dtype for dtype in given]
+    advice = _FOR_EACH_ITEM if any(widens(items, overload.takes) for overload in op.overloads) else op.advice
+    raise DefinitionError(f"{op.spelling} does not take {' and '.join(given)}. {advice}".strip())
 
 
 @cache
