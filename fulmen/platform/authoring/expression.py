@@ -181,11 +181,18 @@ class Expression:
     def __add__(self, other: object) -> "Expression":
         if isinstance(other, timedelta):
             return apply(temporal.SHIFT, self, by=other // timedelta(microseconds=1))
+        self._refuse_shift(other)
         return _add(self, other)
 
     def __sub__(self, other: object) -> "Expression":
         """A datetime minus a datetime is float seconds."""
+        self._refuse_shift(other)
         return self + -other if isinstance(other, timedelta) else apply(scalar.SUBTRACT, self, other)
+
+    def _refuse_shift(self, other: object) -> None:
+        is_length = isinstance(other, int | float) or (isinstance(other, str) and re.fullmatch(r"\d+[a-z]+", other))
+        if is_length and self._node.type is DType.DATETIME:
+            raise DefinitionError(f"a datetime moves by a timedelta, as in x - timedelta(days=1), not by {other!r}")
 
     def __mul__(self, other: object) -> "Expression":
         return apply(scalar.MULTIPLY, self, other)

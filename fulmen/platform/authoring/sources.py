@@ -81,6 +81,11 @@ class Row(_Named):
         source = self.__rows._source
         if name == "as_of" and name not in source.input_columns:
             raise UnknownNameError(f"as_of() comes before the lookup, as in {source.name}.as_of(...).lookup(...)")
+        if name not in source.input_columns and hasattr(Stream, str(name)):
+            raise UnknownNameError(
+                f"{source.name} is a table, so a lookup gives one row and has no .{name}(). Take one of its columns. "
+                f"Whether there is a row is ~row.{source.keys[0][0]}.is_null()"
+            )
         return self.__rows.last(column_of(source, name))
 
     def __dir__(self) -> Iterable[str]:
