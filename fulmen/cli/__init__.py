@@ -8,6 +8,7 @@ import sys
 
 from fulmen.errors import FulmenError
 from fulmen.masking import MaskingFormatter
+from fulmen.operators import before_first_compilation
 
 
 def main() -> None:
@@ -15,6 +16,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     from fulmen.cli.app import app
 
+    before_first_compilation.append(_compile_alongside)
     # A name that the terminal's encoding lacks must not end a report half way.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -25,3 +27,9 @@ def main() -> None:
     except FulmenError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+
+
+def _compile_alongside() -> None:
+    from fulmen.cli.kernels import compile_alongside
+
+    compile_alongside()

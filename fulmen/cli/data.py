@@ -1,5 +1,6 @@
 """The commands for a project's data: `init`, `get`, `ingest` and `batches`."""
 
+import gc
 import json
 import shlex
 import shutil
@@ -94,8 +95,16 @@ def get(
 ) -> None:
     """Answer one request, with no server."""
     request = read_fields(fields or [])
+    # Most of this command's time goes to imports, whose objects the collector would walk again and again.
+    gc.disable()
+    ctx.call_on_close(gc.enable)
+    from fulmen.platform.settings import load_settings
+    from fulmen.platform.stores import Stores
+
     with working("Computing"):
-        result = open_project(ctx).engine().get(request, at=at, features=split_features(features), model=model)
+        # A project's engine would also start the tasks that keep it in sync.
+        engine = Stores(load_settings(ctx.obj)).engine()
+        result = engine.get(request, at=at, features=split_features(features), model=model)
     values = _with_json_keys(result.to_dict())
     if as_json:
         say_json({"plan": result.plan, "at": result.at, "features": values, "errors": result.errors})

@@ -1,22 +1,24 @@
 """Marks plain functions as kernels, to be compiled by Numba on first use.
 
 Authoring imports the operator families for their type rules and must not load Numba, so nothing here does until a
-kernel is called.
+kernel is called that no earlier process has compiled.
 """
 
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cached_property
-from pathlib import Path
+from operator import call
 from types import CodeType, FunctionType, ModuleType
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fulmen.operators.machine import Entry
+from fulmen.operators import before_first_compilation, loader
+from fulmen.operators.machine import ARRAY_WORDS, MAX_CALL_WORDS, Entry, Parameter
 
 # A kernel's annotations are its one compiled signature: the metadata is (dtype, dimensions, writable).
 Ints = Annotated[NDArray[np.int64], np.int64, 1, True]
@@ -32,6 +34,7 @@ Blob = Annotated[NDArray[np.uint8], np.uint8, 1, False]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _unregistered: list[Callable[..., Any]] = []
+_by_symbol: dict[str, loader.Loaded] = {}
 _compiling = threading.RLock()
 
 
@@ -44,40 +47,93 @@ def inline(function: F) -> F:
 class Kernel(Generic[F]):
     """A function that runs as machine code, without the GIL, and allocates nothing."""
 
-    #: Working out the types of the arguments takes ten times as long as a small kernel runs. They all come from
+    #: Checking the arrays' types and layouts takes ten times as long as a small kernel runs. They all come from
     #: Fulmen's own code, so only the tests have them checked against the annotations.
     check_arguments = False
 
     def __init__(self, function: F, variant: str = "") -> None:
-        self._function = function
+        self.function = function
         self.name = f"{function.__name__}_{variant}".strip("_")
 
     @cached_property
     def run(self) -> F:
-        from fulmen.operators import linking, native  # noqa: F401
-
-        with _compiling:
-            while _unregistered:
-                native.register(_unregistered.pop())
-            # Numba names a cache file after the function, and checks only that function's own source file. This name
-            # tells the variants of one template apart, and changes with whatever is compiled into the kernel.
-            digest = hashlib.sha256(Path(native.__file__).read_bytes())
-            digest.update("\0".join(_describe(self._function, set())).encode())
-            self._function.__qualname__ = f"{self.name}_{digest.hexdigest()[:12]}"
-            self._checked = native.compile_kernel(self._function)
-            return self._checked if Kernel.check_arguments else native.unchecked(self._checked)
+        function = self._loaded.function
+        return cast(F, _checking(function, self.function) if Kernel.check_arguments else function)
 
     @cached_property
     def entry(self) -> Entry:
         """For a call from another kernel."""
-        from fulmen.operators import linking
+        parameters = tuple(_parameters(self.function))
+        assert sum(ARRAY_WORDS + 2 * array.dimensions if array else 1 for array in parameters) <= MAX_CALL_WORDS
+        return Entry(self._loaded.address, parameters)
 
-        self.load()
-        return linking.entry_of(self._checked)
+    @cached_property
+    def _symbol(self) -> str:
+        """Tells the variants of one template apart, and changes with whatever is compiled into the kernel."""
+        digest = hashlib.sha256(loader.toolchain())
+        digest.update("\0".join(_describe(self.function, set())).encode())
+        return f"{re.sub(r'[^0-9A-Za-z]+', '_', self.name)}_{digest.hexdigest()[:16]}"
+
+    @cached_property
+    def _loaded(self) -> loader.Loaded:
+        with _compiling:
+            if (symbol := self._symbol) not in _by_symbol:
+                _by_symbol[symbol] = loader.load(symbol, loader.read(symbol) or self._compile())
+            return _by_symbol[symbol]
+
+    def _compile(self) -> bytes:
+        while before_first_compilation:
+            before_first_compilation.pop()()
+        from fulmen.operators import native
+
+        while _unregistered:
+            native.register(_unregistered.pop())
+        code = native.compile_kernel(self.function, self._symbol)
+        loader.write(self._symbol, code)
+        return code
 
     def load(self) -> None:
         """Compiles now, or loads from the disk cache, so that no request has to."""
         _ = self.run
+
+
+def _hints(annotated: Any) -> list[Any]:
+    """Of a function's parameters, or of a named tuple's fields."""
+    return [hint for name, hint in get_type_hints(annotated, include_extras=True).items() if name != "return"]
+
+
+def _parameters(annotated: Any) -> Iterator[Parameter | None]:
+    for hint in _hints(annotated):
+        if hasattr(hint, "_fields"):
+            yield from _parameters(hint)
+        else:
+            yield None if hint is int else Parameter(np.dtype(hint.__metadata__[0]), hint.__metadata__[1])
+
+
+def _checking(compiled: Callable[..., Any], annotated: Callable[..., Any]) -> Callable[..., Any]:
+    check = _checker_of_all(annotated)
+
+    def run(*arguments: object) -> Any:
+        if not check(arguments):
+            raise TypeError(f"{annotated.__name__} was given an argument that is not as it is annotated")
+        return compiled(*arguments)
+
+    return run
+
+
+def _checker_of_all(annotated: Any) -> Callable[[Any], bool]:
+    checks = list(map(_checker, _hints(annotated)))
+    return lambda values: all(map(call, checks, values))
+
+
+def _checker(hint: Any) -> Callable[[Any], bool]:
+    if hint is int or hint is bool:
+        return lambda value: isinstance(value, int | np.integer | np.bool_)
+    if hasattr(hint, "_fields"):
+        return _checker_of_all(hint)
+    dtype, _, writable = hint.__metadata__
+    dtype = np.dtype(dtype)
+    return lambda array: array.dtype == dtype and (flags := array.flags).c_contiguous and flags.writeable >= writable
 
 
 def _describe(value: object, seen: set[object]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Single machine instructions that Numba has no spelling for.
 
-The bodies here say what each means. In a kernel, `native.py` or `linking.py` puts the instruction in their place.
+The bodies here say what each means. In a kernel, `native.py` puts the instruction in their place.
 """
 
 import ctypes
@@ -77,7 +77,10 @@ def address_of(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
 
-# `linking.py` explains how one kernel calls another.
+# One kernel can call another that is known only by its address. Numba passes a kernel each int as one word, and each
+# array as its fields in turn: an owner, a Python object, the number of items, the size of one, the address, the shape
+# and the strides. Two pointers come first, for the result and for an exception. The caller clears the stack, so a
+# kernel never notices that it was given more words than it takes.
 
 #: The words that pass an array, before its shape and its strides.
 ARRAY_WORDS = 5

@@ -1,26 +1,40 @@
 """The one module that imports Numba: it compiles kernels and maps `machine.py` to instructions."""
 
-import logging
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, TypeVar, cast, get_type_hints
+import ctypes
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast, get_type_hints
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import caching
+from numba import _helperlib, types
+from numba.core import callconv, cgutils, compiler
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.imputils import impl_ret_borrowed
+from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, register_jitable, type_callable
+from numba.np import arrayobj
 
-from fulmen.operators import machine
-
-F = TypeVar("F", bound=Callable[..., Any])
+from fulmen.operators import loader, machine
+from fulmen.operators.machine import ARRAY_WORDS, MAX_CALL_WORDS
 
 # Without the runtime a kernel cannot allocate, and pays for no reference counts on the arrays that it passes around.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
-_logger = logging.getLogger("fulmen.plan")
+_OBJECT = ir.IntType(8).as_pointer()
+#: How NumPy's array object starts: Python's header up to the type, the type, the data, the dimensions and the shape.
+_ARRAY_OBJECT = ir.LiteralStructType(
+    [
+        ir.ArrayType(ir.IntType(8), object.__basicsize__ - 8),
+        _OBJECT,
+        _OBJECT,
+        ir.IntType(32),
+        ir.IntType(64).as_pointer(),
+    ]
+)
 
 
 def register(function: Callable[..., Any]) -> None:
@@ -30,57 +44,159 @@ def register(function: Callable[..., Any]) -> None:
     register_jitable(forceinline=True, no_cpython_wrapper=True, **options)(function)
 
 
-def compile_kernel(function: F) -> F:
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+def compile_kernel(function: Callable[..., Any], name: str) -> bytes:
+    """An object file that holds the kernel under this name, and its entry from Python."""
+    with global_compiler_lock, _collector_paused():
+        context, argument_types = cpu_target.target_context, _argument_types(function)
+        context.refresh()
+        flags = compiler.Flags()
+        cpu_target.options.parse_as_flags(flags, {**_OPTIONS, "nopython": True, "no_cpython_wrapper": True})
+        flags.no_compile = True
+        with _only_translating(context.codegen()) as codegen:
+            result = compiler.compile_extra(
+                cpu_target.typing_context, context, function, argument_types, None, flags, {}
+            )
+            _check_convention(result)
+            result.library.add_ir_module(_entry(result, name))
+            result.library.add_ir_module(_no_reference_counts(context))
+            result.library.finalize()
+        module = result.library._final_module
+        kernel = module.get_function(result.fndesc.llvm_func_name)
+        kernel.name = name
+        kernel.add_function_attribute("noinline")
+        for value in (*module.functions, *module.global_variables):
+            assert not value.name.startswith("numba.dynamic.globals"), f"{name} holds an address of this process"
+            if not value.is_declaration and value.name not in (name, loader.entry_name(name)):
+                value.linkage = "internal"
+        passes, builder = codegen._module_pass_manager()
+        passes.run(module, builder)
+        _require_symbols(module, name)
+        return cast(bytes, codegen._tm.emit_object(module))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes millions of small objects, and looking for cycles among them would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        dispatcher._cache = _KernelCache(function)
-    except RuntimeError:
-        _logger.warning("Compiling %s, which no folder can keep. Set NUMBA_CACHE_DIR.", function.__name__)
-    dispatcher.compile(_argument_types(function))
-    dispatcher.disable_compile()
-    return cast(F, dispatcher)
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _accepting_read_only(locator: Any) -> Any:
-    """Numba passes over a cache folder that it cannot write. This takes one that already holds the kernel."""
+class _UnoptimizedLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Holds a function's IR for linking, and no more.
 
-    class ReadOnlyLocator(locator):  # type: ignore[misc]
-        def __init__(self, function: Any, file: str) -> None:
-            super().__init__(function, file)
-            self._index_files = f"*.{function.__qualname__}-*.nbi"
+    Numba would optimise each callee and make machine code of it, and then again in every caller. A kernel needs that
+    once, when it is whole.
+    """
 
-        def ensure_cache_path(self) -> None:
-            try:
-                super().ensure_cache_path()
-            except OSError:
-                if not any(Path(self.get_cache_path()).glob(self._index_files)):
-                    raise
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
 
-    return ReadOnlyLocator
+    def _optimize_final_module(self) -> None:
+        pass
 
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
-class _KernelCacheFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
-    _locator_classes = tuple(
-        map(
-            _accepting_read_only,
-            (caching.UserProvidedCacheLocator, caching.InTreeCacheLocator, caching.UserWideCacheLocator),
-        )
-    )
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
 
 
-class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
-    _impl_class = _KernelCacheFiles
+@contextmanager
+def _only_translating(codegen: Any) -> Iterator[Any]:
+    """Numba's compiler lock keeps other code from being compiled meanwhile."""
+    codegen._library_class, codegen.set_env = _UnoptimizedLibrary, lambda name, environment: None
+    try:
+        yield codegen
+    finally:
+        del codegen._library_class, codegen.set_env
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        # A full or read-only disk costs the next process a compilation, and must not fail this one's request.
-        with suppress(OSError):
-            super().save_overload(signature, compiled)
+
+def _check_convention(result: Any) -> None:
+    """`machine.call_kernel` relies on how Numba passes an array."""
+    taken = result.target_context.call_conv.get_function_type(types.none, [_WORDS]).args
+    assert len(taken) == 2 + ARRAY_WORDS + 2, "Numba has changed how it passes arguments"
 
 
-def unchecked(compiled: F) -> F:
-    """The same machine code, entered without Numba's dispatch on the types of the arguments."""
-    (overload,) = cast(Any, compiled).overloads.values()
-    return cast(F, overload.entry_point)
+def _no_reference_counts(context: Any) -> Any:
+    """These take the place of the runtime's functions, since no array of a kernel has a count."""
+    module = context.create_module("reference_counts")
+    for name in ("NRT_incref", "NRT_decref"):
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_OBJECT]), name)
+        ir.IRBuilder(function.append_basic_block()).ret_void()
+    return module
+
+
+def _require_symbols(module: Any, name: str) -> None:
+    """LLVM would end the process that loads a kernel with a symbol that it cannot find."""
+    loader.linker()
+    process = ctypes.CDLL(None)
+    for value in (*module.functions, *module.global_variables):
+        if value.is_declaration and not value.name.startswith("llvm."):
+            is_helper = value.name.startswith("numba_") and value.name.removeprefix("numba_") in _helperlib.c_helpers
+            assert is_helper or hasattr(process, value.name), f"{name} calls {value.name}, which only Numba provides"
+
+
+def _entry(result: Any, name: str) -> Any:
+    """A function in CPython's fast calling convention, whose `self` is NumPy's array type. It releases the GIL.
+
+    It reads the arrays' fields in place. Numba's own wrapper takes longer to compile and to run than most kernels.
+    """
+    context, signature = result.target_context, result.signature
+    module = context.create_module(name)
+    kind = ir.FunctionType(_OBJECT, [_OBJECT, _OBJECT.as_pointer(), ir.IntType(64)])
+    entry = ir.Function(module, kind, loader.entry_name(name))
+    builder = ir.IRBuilder(entry.append_basic_block())
+    python, (array_type, given, count) = context.get_python_api(builder), entry.args
+    refusal = entry.append_basic_block()
+    with builder.goto_block(refusal):
+        python.err_set_string("PyExc_TypeError", f"{name} was given other arguments than it takes")
+        builder.ret(python.get_null_object())
+
+    def require(condition: Any) -> None:
+        rest = entry.append_basic_block()
+        builder.cbranch(condition, rest, refusal).set_weights([1000, 1])
+        builder.position_at_end(rest)
+
+    def unbox(value: Any, kind: Any) -> Any:
+        if isinstance(kind, types.BaseTuple):
+            require(builder.icmp_signed("==", python.tuple_size(value), count.type(len(kind))))
+            items = [unbox(python.tuple_getitem(value, place), item) for place, item in enumerate(kind)]
+            return context.make_tuple(builder, kind, items)
+        if kind == types.boolean:
+            return cgutils.is_not_null(builder, python.object_istrue(value))
+        if kind == types.int64:
+            return python.long_as_longlong(value)
+        fields = builder.bitcast(value, _ARRAY_OBJECT.as_pointer())
+        _, own_type, data, dimensions, shape = cgutils.unpack_tuple(builder, builder.load(fields), 5)
+        require(builder.icmp_unsigned("==", own_type, array_type))
+        require(builder.icmp_signed("==", dimensions, dimensions.type(kind.ndim)))
+        sizes = [builder.load(cgutils.gep_inbounds(builder, shape, axis)) for axis in range(kind.ndim)]
+        strides = [count.type(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        array = context.make_array(kind)(context, builder)
+        data = builder.bitcast(data, array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()
+
+    require(builder.icmp_signed("==", count, count.type(len(signature.args))))
+    objects = [builder.load(cgutils.gep_inbounds(builder, given, place)) for place in range(len(signature.args))]
+    arguments = list(map(unbox, objects, signature.args))
+    require(cgutils.is_null(builder, python.err_occurred()))
+    kernel, thread = context.declare_function(module, result.fndesc), python.save_thread()
+    status, value = context.call_conv.call_function(builder, kernel, signature.return_type, signature.args, arguments)
+    python.restore_thread(thread)
+    with builder.if_then(status.is_error, likely=False):
+        python.err_set_string("PyExc_RuntimeError", f"{name} raised an exception")
+        builder.ret(python.get_null_object())
+    builder.ret(python.from_native_value(types.unliteral(signature.return_type), value, None))
+    return module
 
 
 def _argument_types(annotated: Any) -> tuple[Any, ...]:
@@ -157,3 +273,37 @@ def _words_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
 
 type_callable(machine.words_at)(lambda context: lambda address, count: _WORDS(_WORD, _WORD))
 lower_builtin(machine.words_at, _WORD, _WORD)(_words_at)
+
+
+def _call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    address, result, words = arguments
+    word, code = ir.IntType(64), ir.IntType(32)
+    data = context.make_array(signature.args[2])(context, builder, words).data
+    given = [builder.load(cgutils.gep_inbounds(builder, data, place)) for place in range(MAX_CALL_WORDS)]
+    exception = builder.ptrtoint(cgutils.alloca_once(builder, word), word)
+    function = builder.inttoptr(address, ir.FunctionType(code, [word] * (MAX_CALL_WORDS + 2)).as_pointer())
+    outcome = builder.call(function, [result, exception, *given])
+    return builder.or_(*(builder.icmp_signed("==", outcome, ok) for ok in (callconv.RETCODE_OK, callconv.RETCODE_NONE)))
+
+
+def _address_of(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.ptrtoint(context.make_array(signature.args[0])(context, builder, arguments[0]).data, ir.IntType(64))
+
+
+type_callable(machine.call_kernel)(lambda context: lambda address, result, words: types.boolean(_WORD, _WORD, words))
+lower_builtin(machine.call_kernel, _WORD, _WORD, types.Array)(_call)
+type_callable(machine.address_of)(lambda context: lambda array: _WORD)
+lower_builtin(machine.address_of, types.Array)(_address_of)
+
+
+@lower_builtin("array.view", types.Array, types.NumberClass)  # type: ignore[untyped-decorator]
+def _view(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Numba's handles any layout, and takes a third of a second to compile for each pair of types."""
+    source, target = signature.args[0], signature.return_type
+    if context.codegen()._library_class is not _UnoptimizedLibrary or (source.ndim, source.layout) != (1, "C"):
+        return arrayobj.array_view(context, builder, signature, arguments)
+    old, new = context.make_array(source)(context, builder, arguments[0]), context.make_array(target)(context, builder)
+    old_size, size = (old.nitems.type(context.get_abi_sizeof(array.data.type.pointee)) for array in (old, new))
+    shape, data = [builder.udiv(builder.mul(old.nitems, old_size), size)], builder.bitcast(old.data, new.data.type)
+    context.populate_array(new, data=data, shape=shape, strides=[size], itemsize=size, meminfo=old.meminfo)
+    return impl_ret_borrowed(context, builder, target, new._getvalue())

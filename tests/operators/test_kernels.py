@@ -13,6 +13,7 @@ import fulmen
 from fulmen.operators.jit import _describe
 
 PROBE = """
+import sys
 import numpy as np
 from fulmen.operators.jit import Ints, Kernel
 from fulmen.planner import layout
@@ -21,7 +22,7 @@ def read(words: Ints) -> int:
     return words[layout.WIDTH]
 
 kernel = Kernel(read)
-print(kernel.run(np.arange(10) * 100), "loaded" if kernel._checked.stats.cache_hits else "compiled")
+print(kernel.run(np.arange(10) * 100), "compiled" if "numba" in sys.modules else "loaded")
 """
 
 
@@ -84,4 +85,4 @@ def test_a_warm_cache_is_used_where_nothing_can_be_written(installed, is_moved):
 def test_kernels_run_with_no_cache_at_all(installed):
     make_read_only(installed)
     assert run(installed) == "100 compiled\n"
-    assert list(installed.rglob("*.nbi")) == []
+    assert list(installed.rglob("*.kernel")) == []
