@@ -9,7 +9,9 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import closing
 from functools import cached_property, partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ import pyarrow.parquet as pq
 import fulmen as fm
 from benchmarks.feast_runner import feast_modes
 from benchmarks.load import press
-from benchmarks.measure import duration, show, show_target, show_times, side_by_side
+from benchmarks.measure import duration, post, show, show_target, show_times, side_by_side
 from benchmarks.yardsticks import flights_polars
 from benchmarks.yardsticks.flights_limit import NAMES, limit_for
 from fulmen.operators.types import to_micros
@@ -37,6 +39,7 @@ CHECKED_REQUESTS = 300
 #: How many of the 22 features belong to the plane, the carrier, the airport and the route.
 FEAST_VIEWS = [5, 6, 5, 6]
 CONNECTIONS, LOAD_ROUNDS, LOAD_SECONDS = 8, 3, 1.5
+BATCH_SIZE = 100
 ALL, ONE_COLUMN = "all 24 features", "one table column"
 
 
@@ -146,6 +149,32 @@ def _under_load(flights, label, url):
     show_target("against the rate of one column", rate[ALL] / rate[ONE_COLUMN], at_least=0.5)
 
 
+def _in_batches(flights, url):
+    """The flights of a batch are drawn from the whole year, so that they share next to nothing."""
+    entries = [{"request": fields, "at": at} for fields, at in flights.requests]
+    batches = [entries[start : start + BATCH_SIZE] for start in range(0, len(entries), BATCH_SIZE)]
+    singly = [list(map(orjson.dumps, batch)) for batch in batches]
+    together = [orjson.dumps({"requests": batch}) for batch in batches]
+    one, many = f"{BATCH_SIZE} flights in one call", f"in {BATCH_SIZE} calls"
+    with closing(HTTPConnection(url.removeprefix("http://").rstrip("/"))) as connection:
+        contenders = {
+            one: lambda number: post(connection, "/v1/features/batch", together[number], {}),
+            many: lambda number: [post(connection, "/v1/features", body, {}) for body in singly[number]],
+        }
+        results = orjson.loads(contenders[one](0))["results"]
+        assert results == list(map(orjson.loads, contenders[many](0)))
+        for number, result in enumerate(results):
+            flights.check(number, result["features"])
+        seconds = side_by_side(contenders, len(batches) // 2, 2)
+    show_times(seconds)
+    show_target("one call against many", seconds[one] / seconds[many], at_most=0.5)
+
+
+def batch(flights):
+    with fulmen_serve(flights.root, "--no-ray") as server:
+        _in_batches(flights, str(server.client.base_url))
+
+
 def without_ray(flights):
     with fulmen_serve(flights.root, "--no-ray") as server:
         _under_load(flights, "--no-ray", str(server.client.base_url))
@@ -174,7 +203,7 @@ def backfill(flights):
     show_target("as fast as Polars", seconds[polars] / seconds[ours], at_least=2.5)
 
 
-PARTS = {part.__name__: part for part in (in_process, from_redis, without_ray, on_ray, backfill)}
+PARTS = {part.__name__: part for part in (in_process, from_redis, without_ray, on_ray, batch, backfill)}
 
 
 def run(workload):
