@@ -35,6 +35,7 @@ NAMES = (
     "erase",
     "from_redis",
     "console",
+    "first_run",
 )
 
 
