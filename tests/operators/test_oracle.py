@@ -34,6 +34,7 @@ from tests.oracle.values import (
     WIDTH,
     About,
     AboutEach,
+    list_of,
     to_datetime,
     to_micros,
 )
@@ -42,13 +43,15 @@ from tests.support.harness import Workbench, configs_of, exactly, outcomes, run_
 PYTHON_TYPES = {BOOL: bool, INT: int, FLOAT: float, STR: str, TIME: datetime, VECTOR: fm.vector(WIDTH)}
 ARROW_TYPES = {BOOL: pa.bool_(), INT: pa.int64(), FLOAT: pa.float64(), STR: pa.string(), TIME: pa.timestamp("us")}
 ARROW_TYPES[VECTOR] = pa.list_(pa.float64())
+PYTHON_TYPES |= {list_of(item): list[PYTHON_TYPES[item]] for item in (INT, FLOAT, STR)}
+ARROW_TYPES |= {list_of(item): pa.list_(ARROW_TYPES[item]) for item in (INT, FLOAT, STR)}
 
 # A failure names its one feature and request, and each step of shrinking would cost several ingests.
 WITHOUT_SHRINKING = settings(phases=[Phase.generate])
 
 
 #: The fields that are a candidate's, in the tests that have candidates.
-OF_CANDIDATES = ("tag", "n", "flag", "taste")
+OF_CANDIDATES = ("tag", "n", "flag", "taste", "ids")
 
 
 @fm.udf(returns=float)

@@ -27,6 +27,7 @@ from tests.oracle.values import (
 )
 
 COLUMNS = {"user": INT, "tag": STR, "n": INT, "x": FLOAT, "word": STR, "flag": BOOL, "due": TIME, "taste": VECTOR}
+COLUMNS |= {"ids": list_of(INT), "scores": list_of(FLOAT), "words": list_of(STR)}
 #: The empty key is `all()`.
 EVENT_KEYS = {"clicks": [("user",), ("tag",), ("user", "tag"), ("x", "flag")], "sales": [("user",), ("due",), ()]}
 TABLE_KEYS = {"profiles": [("user",)], "labels": [("tag", "flag")]}
@@ -39,7 +40,9 @@ _COMMON = {
     STR: ["a", "", "1", "-2"],
     TIME: [0, 5 * SECOND, -1],
     VECTOR: [[1.0, 0.0, 0.5], [0.1, -2.5, 3.0], [0.0, 0.0, 0.0], [-1.0, 1.0, 1.0]],
-    list_of(STR): [[], ["a", None, ""]],
+    list_of(INT): [[1, 2, 1], [], [None, 0, -1], [3]],
+    list_of(FLOAT): [[0.5, 1.0], [], [None, -2.5]],
+    list_of(STR): [[], ["a", None, ""], ["1"]],
 }
 _RARE = {
     BOOL: [False],
@@ -63,7 +66,9 @@ _RARE = {
     ],
     TIME: [TIME_MIN, TIME_MAX, 1_615_705_200 * SECOND, 1_636_264_800 * SECOND - 1],
     VECTOR: [[1e308, -1e308, 1.0], [5e-324, -0.0, 1e-200], [1e160, 1e160, 1e9 + 0.25]],
-    list_of(STR): [["é"]],
+    list_of(INT): [[None], [INT_MAX, INT_MAX, INT_MIN], list(range(300))],
+    list_of(FLOAT): [[None], [-0.0, 5e-324], [1e308, 1e308]],
+    list_of(STR): [["é"], [None], ["z" * 300, "a\0"]],
 }
 #: Rows and requests fall within SPAN of one of these. The second is just before New York's clocks went back.
 _EPOCHS = [-10 * SECOND, 1_636_264_790 * SECOND, TIME_MIN, TIME_MAX - 21 * SECOND]
@@ -98,7 +103,6 @@ def every_signature():
     fields = {dtype: Field(dtype, name) for name, dtype in COLUMNS.items()} | {TIME: Now()}
     columns = {column.type: column for column in columns_of("clicks")}
     history = Lookup("clicks", {"user": fields[INT]})
-    columns[list_of(STR)] = Call(_SPLIT, (columns[STR],))
     aggregates = [
         Aggregate(aggregator, history, (fields[BOOL],), (), tuple(map(columns.get, aggregator.value_types)))
         for aggregator in AGGREGATORS
@@ -134,8 +138,8 @@ class _Author:
         return self.pick(self.fields if self.often(0.5) and dtype in COLUMNS.values() else self.values, dtype)
 
     def operators(self):
-        """Those for which there are operands: a list or a map has to come from an earlier feature."""
-        known = {value.type for value in self.values} | {list_of(STR)}
+        """Those for which there are operands: a map, and some lists, have to come from an earlier feature."""
+        known = {value.type for value in self.values}
         return [each for each in self.all_operators if known.issuperset(each.takes)]
 
     def constant(self, dtype):
@@ -145,7 +149,7 @@ class _Author:
         giving = [each for each in self.operators() if each.gives == dtype and not each.is_rounded] if depth else []
         if giving:
             return self.call(self.chance.choice(giving), depth, source)
-        if dtype == list_of(STR) and (self.often(0.3) or all(value.type != dtype for value in self.values)):
+        if dtype == list_of(STR) and self.often(0.3):
             return self.call(_SPLIT, 1, source)
         if source and self.often(0.8) and dtype in COLUMNS.values():
             return self.pick(columns_of(source), dtype)
