@@ -57,7 +57,7 @@ def test_spans_behave_as_sets():
     [
         ("copy.csv", lines(1, 2, 2), {}, [1, 2, 2]),
         ("log.csv", lines(1, 2, 2, 2, 3), {}, [1, 2, 2, 2, 3]),
-        ("other.csv.gz", gzip.compress(lines(1, 2, 2, 3).encode()), {}, [1, 2, 2, 3]),
+        ("other.csv.gz", gzip.compress(lines(1, 2, 2, 3).encode(), mtime=0), {}, [1, 2, 2, 3]),
         ("other.csv", lines(2, 1), {}, [1, 2, 2, 2, 1]),
         ("log.csv", lines(4, 5), {}, [1, 2, 2, 4, 5]),
         ("log.csv", lines(2, 4, 2, 1, 1), {}, [1, 2, 2, 4, 1]),
