@@ -6,7 +6,7 @@ Every operator has this one shape. A node's ID is a hash of its meaning, so equa
 import hashlib
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from types import NoneType
@@ -113,19 +113,29 @@ def in_order(outputs: Iterable[Node], descend: Callable[[Node], bool] | None = N
     A node for which `descend` is false is listed without its inputs.
     """
     ordered: dict[str, Node] = {}
-    for output in outputs:
-        stack = [(output, False)]
-        while stack:
-            node, inputs_done = stack.pop()
+    # The nodes on the way down, each with those of its neighbours that are yet to be visited.
+    above: list[tuple[Node, Iterator[Node]]] = []
+    waiting = iter(outputs)
+    while True:
+        for node in waiting:
             if node.id in ordered:
                 continue
-            if inputs_done or (descend is not None and not descend(node)):
-                ordered[node.id] = node
-                continue
-            stack.append((node, True))
-            for source in reversed(node.inputs):
-                if source.id not in ordered:
-                    stack.append((source, False))
+            if descend is None or descend(node):
+                for source in node.inputs:
+                    if source.id not in ordered:
+                        break
+                else:
+                    ordered[node.id] = node
+                    continue
+                above.append((node, waiting))
+                waiting = iter(node.inputs)
+                break
+            ordered[node.id] = node
+        else:
+            if not above:
+                break
+            node, waiting = above.pop()
+            ordered[node.id] = node
     return list(ordered.values())
 
 

@@ -99,7 +99,7 @@ class _Arrangement:
         self.of_type = {dtype: slots[of_type] for dtype, of_type in places.items()}
         self.is_float = np.zeros(size, np.uint8)
         self.is_float[slots] = is_float
-        used = np.unique(slots)
+        used = np.flatnonzero(np.bincount(slots))
         changes = used[np.flatnonzero(np.diff(self.is_float[used], prepend=0))]
         self.runs = np.array([0, *changes, size], np.uint32)
 

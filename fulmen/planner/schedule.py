@@ -55,16 +55,16 @@ class _Work:
 
     def operands(self) -> Iterable[Node]:
         """What its steps read from their frame. A scan keeps the constants of its expressions in a frame of its own."""
-        yield from (source for node in (*self.lookups, *self.elementwise) for source in node.inputs)
-        yield from (node for inputs in self._scan_inputs() for node in inputs.arguments)
-        yield from (part for join in self.joins if not join.original.row_source for part in join.parts)
+        read = [source for node in (*self.lookups, *self.elementwise) for source in node.inputs]
+        read += [node for inputs in self._scan_inputs() for node in inputs.arguments]
+        return read + [part for join in self.joins if not join.original.row_source for part in join.parts]
 
     def scanned(self) -> Iterable[Node]:
         for inputs in self._scan_inputs():
             yield from (inputs.stream.lookup, *inputs.values)
 
     def _scan_inputs(self) -> Iterable[Inputs]:
-        return (inputs for scan in (*self.scans.values(), *self.listings.values()) for _, inputs in scan)
+        return [inputs for scan in (*self.scans.values(), *self.listings.values()) for _, inputs in scan]
 
 
 class Schedule:
@@ -142,6 +142,8 @@ class _Placer:
         self._holding_joins: set[str] = set()
         self._earliest: dict[str, Place] = {}
         self._request_inputs = RequestInputs()
+        #: By the ID of a stream, the last inputs over it that its lookup's reach was made to cover.
+        self._covered: dict[str, Inputs] = {}
 
     @cached_property
     def _rewriter(self) -> JoinRewriter:
@@ -176,12 +178,15 @@ class _Placer:
             places[node.id] = place
 
     def _add_aggregate(self, node: Node, work: _Work) -> None:
-        if node.inputs[0].op is LOOKUP and is_table_column(node):
-            self._schedule.reach[node.inputs[0].id].longest = ALL_HISTORY
-            work.table_columns[node.inputs[0].id].append(node)
+        stream = node.inputs[0]
+        if stream.op is LOOKUP and is_table_column(node):
+            self._schedule.reach[stream.id].longest = ALL_HISTORY
+            work.table_columns[stream.id].append(node)
             return
         inputs = self._request_inputs.of(node)
-        inputs.cover(self._schedule.reach[inputs.stream.lookup.id])
+        if self._covered.get(stream.id) is not inputs:
+            self._covered[stream.id] = inputs
+            inputs.cover(self._schedule.reach[inputs.stream.lookup.id])
         if "join" in node.params:
             work.listings[node.params["join"], inputs.scan_key].append((node, inputs))
         else:

@@ -134,11 +134,12 @@ class EventFrame:
     ) -> None:
         """`inputs` share a scan. `values` are what its aggregates take from each event."""
         stream, match = inputs[0].stream, inputs[0].match
-        conditions = list({node.id: node for own in inputs for node in own.conditions}.values())
+        by_filter = {own.stream.filtered.id: own for own in inputs}.values()
+        conditions = list({node.id: node for own in by_filter for node in own.conditions}.values())
         compared = {node.id: column for node in conditions if (column := compared_column(node))}
         #: The conditions that have a slot of their own. Only those can fail.
         self.computed = {node.id for node in conditions if node.id not in compared}
-        cuts = {cut.id: cut for own in inputs for cut in own.stream.cuts}
+        cuts = {cut.id: cut for own in by_filter for cut in own.stream.cuts}
         self._matched_early = match.condition.id if match and match.is_early else None
         expressions = [
             *(compared.get(node.id, node) for node in conditions),

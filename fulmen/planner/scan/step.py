@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ class Scan:
         self._source, self._lookup_id, self._lookup_slot = lookup.params["source"], lookup.id, slots[lookup.id]
         arguments = {slots[node.id] for inputs in distinct for node in inputs.arguments if node.op is not LITERAL}
         self._argument_slots = sorted(arguments)
-        values = dict.fromkeys(value for node in nodes for value in node.inputs[1:])
+        values = dict.fromkeys(chain.from_iterable({node.inputs[1:]: None for node in nodes}))
         self.events = events = EventFrame(distinct, values, slots, constants)
         shared = [self._lookup_slot, *events.spread_from, *([TIME_SLOT] if first.needs_one_time else [])]
         self._shared = np.array(shared, np.uint32)
@@ -85,10 +86,13 @@ class Scan:
             self._clip = ClipWindows(self._aggregations, selection.streams, bound_ages, selection.filter_bounds)
 
         dependencies, filtered, matched = [], [], []
-        inputs_of = dict(aggregates)
+        inputs_of = dict(aggregates) if first.values or first.is_positional else {}
         for _, first_slot, nests, _, far_bounds, heads in self._aggregations:
             for head, (near_bound, start, stop, _) in zip(heads, nests.tolist(), strict=True):
-                inputs, span = inputs_of[head], (first_slot + start, first_slot + stop)
+                inputs, span = (
+                    inputs_of.get(head) or by_stream[head.inputs[0].id],
+                    (first_slot + start, first_slot + stop),
+                )
                 read = needed_by_every_event([*inputs.stream.predicates, *head.inputs[1:]]) if inputs.values else []
                 dependencies += [(*span, slots[source.id]) for source in (lookup, *inputs.arguments, *read)]
                 for condition in inputs.stream.predicates if events.computed else ():

@@ -5,6 +5,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -75,17 +76,20 @@ def nest_windows(
     """Gives the nested windows of one aggregate neighbouring slots, shortest first. `streams` is by stream ID."""
     by_signature: dict[Signature, _Windows] = defaultdict(lambda: defaultdict(list))
     # Thousands of aggregates share a few operators and values.
-    known: dict[tuple[Aggregate, tuple[Node, ...]], tuple[_Windows, tuple[int, ...]]] = {}
+    known: dict[tuple[object, tuple[Node, ...]], tuple[_Windows, tuple[int, ...], Any]] = {}
+    edges = {
+        id: (bounds[own.filtered.id, own.newest], bounds[own.filtered.id, own.oldest]) for id, own in streams.items()
+    }
     for node in aggregates:
-        op, values, stream = node.op, node.inputs[1:], streams[node.inputs[0].id]
-        assert isinstance(op, Aggregate)
-        if (op, values) not in known:
+        op, values, (near_bound, far_bound) = node.op, node.inputs[1:], edges[node.inputs[0].id]
+        if (found := known.get((op, values))) is None:
+            assert isinstance(op, Aggregate)
             signature = Signature(op, tuple(value.type for value in values))
             times = [TIME_SLOT] if signature.aggregator.reads_time else []
-            known[op, values] = by_signature[signature], (*(event_slots[value.id] for value in values), *times)
-        by_nest, value_slots = known[op, values]
-        nest = bounds[stream.filtered.id, stream.newest], value_slots, op.param(node.params) if op.param else 0
-        by_nest[nest].append((bounds[stream.filtered.id, stream.oldest], node))
+            value_slots = *(event_slots[value.id] for value in values), *times
+            found = known[op, values] = by_signature[signature], value_slots, op.param
+        by_nest, value_slots, param_of = found
+        by_nest[near_bound, value_slots, param_of(node.params) if param_of else 0].append((far_bound, node))
 
     aggregations = []
     for signature, by_nest in by_signature.items():
@@ -94,7 +98,7 @@ def nest_windows(
             nests.append((near_bound, len(windows), len(windows) + len(nested), param))
             inputs.append(value_slots)
             heads.append(nested[0][1])
-            windows += sorted(nested, key=lambda window: window[0])
+            windows += sorted(nested, key=itemgetter(0))
         tables = np.array(nests, NEST), np.array(inputs, np.int64), np.array([far for far, _ in windows], np.uint32)
         aggregations.append(Aggregation(signature, slots.add([node for _, node in windows]), *tables, heads))
     return aggregations
