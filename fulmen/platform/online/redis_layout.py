@@ -11,10 +11,9 @@ A source is cut into shards, each of which lies in one slot of a cluster:
 
 Tags are four digits. <source> and <index> are hashes of the names, in hexadecimal.
 
-Each script but READ_REQUEST works on one shard, at one instant.
-KEYS[1] is the shard's marker, and ARGV[1] the server's epoch. The
-marker's field 'life' has the epoch in which the shard was last claimed, and 'vouched' the one in which its state was
-last verified. In both, the server's count of evicted keys follows the epoch.
+Each script but READ_REQUEST works on one shard, at one instant. KEYS[1] is the shard's marker, and ARGV[1] the server's
+epoch. The marker's field 'life' has the epoch in which the shard was last claimed, and 'vouched' the one in which its
+state was last verified. In both, the server's count of evicted keys follows the epoch.
 
 A request may go by a lower watermark than its shard has reached, so a journal stays for a while after its sync. The
 marker's field 'journal' has the watermark of the newest, and each has that of the one before in its empty field.
@@ -315,7 +314,7 @@ for number = 1, count do
   with_previous, since, before = previous == 1, since + at, before + at
   rows_since = has_rows_since == 1 and rows_since + at
   marker, kept, known, is_list_lost = ARGV[4 + 2 * count + source], journals_of[source], ARGV[4 + count + number], nil
-  found[number] = spaces[source] and find(spaces[source], ARGV[4 + number]) or false
+  found[number] = not spaces[source] and {LOST} or find(spaces[source], ARGV[4 + number])
 end
 return {{markers, found}}
 """,

@@ -75,3 +75,14 @@ def test_erased_rows_leave_the_cache(served, notice):
     notice(served)
     assert store.cache.nbytes == 0
     assert served.get() == ({"own": 0, "b": 2}, 0)
+
+
+@pytest.mark.parametrize("lost", ["key", "space"])
+def test_what_the_server_has_lost_is_not_ready_though_it_is_cached(served, redis_server, lost):
+    served.get()
+    client, (marker,) = redis_server.nodes[0].client, served.deployment.store.keyspace("events").markers
+    if lost == "space":
+        client.hdel(marker, "space")
+    else:
+        client.delete(*client.scan_iter(marker + b":*a"))
+    assert "lost keys" in served.engine.get({"user": "a"}, at=second(1)).errors["own"]
