@@ -247,7 +247,10 @@ class Validator:
         if any(source.online_retention for source in sources.values()):
             for lookup, reach in lookups_in(self._loader, feature.config, labels=False):
                 if cause := passes_online_retention(sources[lookup.params["source"]], reach):
-                    return f"it {cause}. Keep its window within that, or lengthen the online_retention."
+                    return (
+                        f"it {cause}. Keep its window within that, or lengthen the online_retention. "
+                        "A join, previous(), tail(), session() and since() need a within() too."
+                    )
         return None
 
     def _as_declared(self, name: str, read: RequestField, feature: FeatureDefinition) -> RequestField:
