@@ -27,8 +27,8 @@ from fulmen.planner.reader import Index
 OPERATORS = {
     op.name: op
     for module in iter_modules(operators.__path__)
-    # That module loads Numba, which authoring must not.
-    if module.name != "native"
+    # Those modules load Numba, which authoring must not.
+    if module.name not in ("linking", "native")
     for op in vars(import_module(f"{operators.__name__}.{module.name}")).values()
     if isinstance(op, Operator)
 }
