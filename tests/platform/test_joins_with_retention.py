@@ -1,6 +1,6 @@
 """Joins and `previous` over a source whose old rows have been purged."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import fulmen as fm
 
@@ -11,7 +11,7 @@ pays = fm.events("pays", {"card": int, "shop": int}, time="ts", keys=["card", "s
 mine = pays.lookup(card=fm.request({"card": int}).card)
 fm.feature(lambda: %s, name="tested")
 """
-START = datetime(2025, 1, 1)
+START = datetime(2025, 1, 1, tzinfo=UTC)
 
 
 def served_and_backfilled(tmp_path, expression):
