@@ -36,6 +36,16 @@ _DECIMAL, _VARIABLE_DECIMAL = "org.apache.kafka.connect.data.Decimal", "io.debez
 _IMAGES = ("before", "after")
 #: PostgreSQL leaves a large value out of an update that does not change it.
 _UNAVAILABLE = "__debezium_unavailable_value"
+#: What Debezium puts in its place in a text, an array of texts, an array of integers, and an hstore's two forms.
+_PLACEHOLDERS = (
+    _UNAVAILABLE,
+    [_UNAVAILABLE],
+    list(_UNAVAILABLE.encode()),
+    {_UNAVAILABLE: _UNAVAILABLE},
+    f'{{"{_UNAVAILABLE}":"{_UNAVAILABLE}"}}',
+)
+#: The timestamps that stand for PostgreSQL's `infinity` and `-infinity`, which are null as they are in a file.
+_INFINITE_TIMES = (9223372036825200000, -9223372036832400000)
 #: With no schema, a number up to this in a datetime column is a DATE. As a timestamp it would be in the first hour.
 _MAX_DAYS = 3_000_000
 _EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
@@ -115,7 +125,8 @@ class ChangeReader:
     def __init__(self, source: Source) -> None:
         self._source = source
         columns = source.input_columns
-        self._declared = lru_cache(maxsize=1024)(ColumnSelection(columns).meant_by)
+        self._wanted = ColumnSelection(columns)
+        self._declared = lru_cache(maxsize=1024)(self._wanted.meant_by)
         self._identity = source.keys[-1] if source.kind == "table" else (source.id,)
         #: The column that orders the rows of one key or id, unless the time of ingest does.
         order = source.time if source.kind == "table" else source.updated_at
@@ -137,8 +148,9 @@ class ChangeReader:
         row = self._declared_columns(envelope[image])
         if op == "d":
             return self._delete(row, envelope)
-        if unavailable := [name for name, value in row.items() if value == _UNAVAILABLE]:
-            raise ValueError(f'Debezium left out the value of "{unavailable[0]}". Give the table REPLICA IDENTITY FULL')
+        for title, value in envelope[image].items():
+            if value in _PLACEHOLDERS and (self._declared(title) or self._wanted.parent_named(title)):
+                raise ValueError(f'Debezium left out the value of "{title}". Give the table REPLICA IDENTITY FULL')
         if self._order is not None and row.get(self._order) is None:
             row.pop(self._order, None)
             if (changed_at := _changed_at(envelope)) is not None:
@@ -164,7 +176,9 @@ class ChangeReader:
         row |= {name: image[name] for name in row.keys() & image.keys()}
         row |= {name: value for name in self._nested if (value := value_at(image, name)) is not ABSENT}
         for name in self._times:
-            if type(days := row.get(name)) is int and days and abs(days) < _MAX_DAYS:
+            if row.get(name) in _INFINITE_TIMES:
+                row[name] = None
+            elif type(days := row.get(name)) is int and days and abs(days) < _MAX_DAYS:
                 with suppress(OverflowError):
                     row[name] = _time_text(days * DAY)
         return row
@@ -180,12 +194,20 @@ class ChangeReader:
         row = {name: before.get(name) for name in chain(map(str, self._identity), *source.keys)}
         marker, value = source.deleted or (TOMBSTONE, True)
         if self._order is not None and (moment := _changed_at(envelope)) is not None:
-            # The row's own time may come from a clock that is ahead. Of equal times, the later ingested counts.
-            with suppress(ParseError):
-                own = convert(before.get(self._order), DType.DATETIME, _EACH_ALONE)
-                moment = max(moment, own) if isinstance(own, int) else moment
+            if self._order in before:
+                moment = _after_own_time(moment, before[self._order])
             row[self._order] = _time_text(moment)
         return row | {marker: value}
+
+
+def _after_own_time(changed_at: int, value: object) -> int:
+    """The time of a delete whose row has a time of its own. Of equal times, the later ingested counts."""
+    with suppress(ParseError):
+        if isinstance(own := convert(value, DType.DATETIME, _EACH_ALONE), int) and own > 0:
+            # It may come from a clock that is ahead.
+            return max(changed_at, own)
+    # PostgreSQL has not sent it, and it may lie anywhere in a millisecond that `ts_ms` has cut off.
+    return changed_at if changed_at % 1000 else changed_at + 999
 
 
 def _changed_at(envelope: dict[str, Any]) -> int | None:
