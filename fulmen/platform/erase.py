@@ -78,8 +78,9 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any])
     with erasing(log, name, entities):
         stores.apply_schema_change([source])
         targets = targets_of(log, source, entities)
+        # The messages go first, since the ids of the entities' events cannot be found again once the rows are gone.
+        messages = erase_rejects(log, source, *targets)
         rows = erase_rows(log, name, targets)
-        messages = erase_rejects(log, source, entities)
         stores.online.catch_up(log, [source])
         scrub_after_erase(stores)
         remove_traces(log, stores.catch_up, rewrite=False)

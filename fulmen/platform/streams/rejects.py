@@ -10,15 +10,16 @@ import time
 import uuid
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import orjson
 import pyarrow as pa
 import sqlalchemy as sa
 
@@ -27,6 +28,7 @@ from fulmen.masking import masked
 from fulmen.operators.types import DType
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.schema import stream_rejects
+from fulmen.platform.ingest.nested import ABSENT, value_at
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.ingest.times import ParseError, ParseOptions
 from fulmen.platform.ingest.values import convert
@@ -38,6 +40,8 @@ from fulmen.platform.streams.decoding import Decoder, Undecodable
 _MAX_CAUSE_LENGTH = 1000
 #: How many are read in one transaction. A message may be a megabyte, and SQLite's writers wait for readers.
 _READ_AT_ONCE = 200
+#: A document that is nested deeper is kept only as bytes, so that whoever reads it has stack enough.
+_MAX_DEPTH = 100
 _INTEGER = re.compile(rb"(?<!\d)\d{1,19}(?!\d)")
 _EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
 
@@ -61,10 +65,20 @@ class RejectedMessage:
 
 
 def stored_document(document: object) -> str | None:
-    try:
-        return None if isinstance(document, Undecodable) else json.dumps(document, default=_as_text)
-    except (ValueError, RecursionError):
+    if isinstance(document, Undecodable) or next(islice(_levels(document), _MAX_DEPTH, None), None):
         return None
+    try:
+        return json.dumps(document, default=_as_text)
+    except ValueError:
+        return None
+
+
+def _levels(document: object) -> Iterator[list[Any]]:
+    """The objects and lists at each depth."""
+    level = [document]
+    while level := [part for part in level if isinstance(part, dict | list)]:
+        yield level
+        level = [inner for part in level for inner in (part.values() if isinstance(part, dict) else part)]
 
 
 def _as_text(value: object) -> str:
@@ -137,11 +151,19 @@ def _line(message: RejectedMessage) -> dict[str, object]:
     if message.key is not None:
         line["key"] = message.key.decode(errors="backslashreplace")
     if message.document is not None:
-        return line | {"value": json.loads(message.document)}
+        return line | {"value": _with_all_digits(json.loads(message.document), message.value or b"")}
     content = message.value or b""
     if (text := _text_of(content)) is None:
         return line | {"base64": b64encode(content).decode()}
     return line | {"text": text}
+
+
+def _with_all_digits(document: object, content: bytes) -> object:
+    """The decoder reads an integer of more than 64 bits as a float, and a user who mends it needs its digits."""
+    with suppress(ValueError, RecursionError):
+        if orjson.loads(content) == document:
+            return json.loads(content)
+    return document
 
 
 def _text_of(content: bytes) -> str | None:
@@ -183,8 +205,18 @@ def _read_line(line: object, decoder: Decoder) -> tuple[str, Any]:
     raise ValueError('it needs the "id" that `fulmen stream rejects` wrote, and a "value", "text" or "base64"')
 
 
-def erase_rejects(log: EventLog, source: Source, entities: pa.Table) -> int:
-    """Removes the messages that have all the values of one of these rows, or may have. Returns how many."""
+def erase_rejects(log: EventLog, source: Source, entities: pa.Table, *event_ids: pa.Table) -> int:
+    """Removes the messages that may be an entity's, and the versions of its events. Returns how many."""
+    tests = [_matcher(source, entities, guesses=True), *(_matcher(source, ids, guesses=False) for ids in event_ids)]
+    ids = [message.id for message in read_rejects(log, source.name) if any(test(message) for test in tests)]
+    if not ids:
+        return 0
+    with log.manifest.transaction(write=True) as manifest:
+        return remove_rejects(manifest.connection, ids)
+
+
+def _matcher(source: Source, entities: pa.Table, *, guesses: bool) -> Callable[[RejectedMessage], bool]:
+    """Tells whether a message has all the values of one of these rows, or with `guesses` whether it may have."""
     types = {name: source.input_columns[name] for name in entities.column_names}
     wanted = ColumnSelection(types)
 
@@ -197,41 +229,36 @@ def erase_rejects(log: EventLog, source: Source, entities: pa.Table) -> int:
 
     def may_name_one(message: RejectedMessage) -> bool:
         given = defaultdict(list)
-        for title, value in _fields_in(json.loads(message.document or "null")):
-            given[wanted.meant_by(title)].append(value)
+        # At any depth, so that both rows of a change event count.
+        for part in chain.from_iterable(_levels(json.loads(message.document or "null"))):
+            for title, value in _fields_of(part, types):
+                given[wanted.meant_by(title)].append(value)
         named = []
         for column, dtype in types.items():
             places = entities_by_value(column)
-            held = _values_held(message, given[column], dtype, places.keys())
+            held = _values_read(given[column], dtype) or (_values_guessed(message, dtype, places) if guesses else ())
             named.append({place for value in held for place in places.get(value, ())})
         return bool(set.intersection(*named))
 
-    ids = [message.id for message in read_rejects(log, source.name) if may_name_one(message)]
-    if not ids:
-        return 0
-    with log.manifest.transaction(write=True) as manifest:
-        return remove_rejects(manifest.connection, ids)
+    return may_name_one
 
 
-def _fields_in(document: object) -> Iterator[tuple[str, object]]:
-    """At any depth, so that both rows of a change event count."""
-    waiting = [document]
-    while waiting:
-        part = waiting.pop()
-        if isinstance(part, dict):
-            yield from part.items()
-            waiting += part.values()
-        elif isinstance(part, list):
-            waiting += part
+def _fields_of(part: object, columns: Iterable[str]) -> Iterator[tuple[str, object]]:
+    if isinstance(part, dict):
+        yield from part.items()
+        yield from ((name, value) for name in columns if "." in name and (value := value_at(part, name)) is not ABSENT)
 
 
-def _values_held(
-    message: RejectedMessage, given: Sequence[object], dtype: DType, sought: Iterable[Any]
-) -> Iterable[Any]:
-    """A column's values if they can be read. Otherwise it searches the bytes, and errs towards erasing."""
-    with suppress(ParseError):
-        if read := [convert(value, dtype, _EACH_ALONE) for value in given if value is not None]:
-            return read
+def _values_read(given: Sequence[object], dtype: DType) -> list[Any]:
+    """None of them if any cannot be read."""
+    try:
+        return [convert(value, dtype, _EACH_ALONE) for value in given if value is not None]
+    except ParseError:
+        return []
+
+
+def _values_guessed(message: RejectedMessage, dtype: DType, sought: Iterable[Any]) -> Iterable[Any]:
+    """It searches the bytes, and errs towards erasing."""
     content = b" ".join([message.key or b"", message.value or b"", (message.document or "").encode()])
     if dtype is DType.STR:
         return [text for text in sought if text.encode() in content or json.dumps(text)[1:-1].encode() in content]
