@@ -5,11 +5,18 @@ from dataclasses import replace
 
 import pytest
 
+import fulmen as fm
 from fulmen.operators.types import DType, list_of
 from tests.streams.test_formats import DEBEZIUM, EVENTS, by_day, change, day, read
-from tests.support.kafka import with_streams
+from tests.support.kafka import stream_of, with_streams
 
 UNAVAILABLE = "__debezium_unavailable_value"
+ORDERS = """
+import fulmen as fm
+
+orders = fm.events("orders", {"id": int, "user": int, "n": int}, time="ts", keys=["user"], id="id")
+fm.feature(lambda: orders.lookup(user=fm.request({"user": int}).user).count(), name="count")
+"""
 
 
 def set_aside(project, source, folder):
@@ -83,3 +90,28 @@ def test_an_erase_reaches_the_versions_that_have_only_an_events_id(bare, topic, 
     project.consume(until_idle=True)
     project.erase("payments", user=4711)
     assert [line["offset"] for line in set_aside(project, "payments", tmp_path)] == [2, 3]
+
+
+def test_an_erase_leaves_no_copy_of_a_message_that_moved_between_pages(project, topic):
+    for turn in range(4):
+        users = [(turn + number * number) % 7 for number in range(300)]
+        topic.send(
+            *({"user": user, "n": "x", "page": f"<{user}>" * (3 + place % 41)} for place, user in enumerate(users))
+        )
+    project.consume(until_idle=True)
+    for user in range(6):
+        project.erase("clicks", user=user)
+        files = [path for path in project.settings.data_dir.rglob("*") if path.is_file()]
+        assert [path for path in files if f"<{user}><{user}>".encode() in path.read_bytes()] == []
+    assert stream_of(project)["set_aside"] > 0
+
+
+def test_a_message_with_other_values_under_a_known_id_is_reported(tmp_path, topic, caplog):
+    (tmp_path / "features").mkdir()
+    (tmp_path / "features" / "all.py").write_text(ORDERS)
+    fm.Project(tmp_path).release()
+    project = with_streams(fm.Project(tmp_path), orders=topic)
+    topic.send(*({"id": 1, "user": 1, "n": n, "ts": "2025-03-01"} for n in (1, 1, 5)))
+    report = project.consume(until_idle=True).streams["orders"]
+    assert (report.messages, report.rows, report.differing_ids) == (3, 1, 1)
+    assert "declare orders with updated_at" in caplog.text
