@@ -239,6 +239,13 @@ class Strings:
     def forget_after(self, keep: int) -> None:
         forget_after.run(self.pool, keep)
 
+    def text_of(self, code: int) -> str:
+        """A copy for an answer, which counts towards its size."""
+        start, stop = self._offsets[code], self._offsets[code + 1]
+        if self.meter:
+            self.meter.add_to_answer(stop - start)
+        return str(self._heap[start:stop], "utf-8")
+
     def to_list(self) -> list[bytes]:
         size = self._counters[SIZE]
         heap = self._heap[: self._offsets[size]].tobytes()

@@ -248,8 +248,11 @@ def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | Non
 def _fetch(lookup: _FetchedLookup, keys: list[bytes], since: list[int], until: list[int], slides: bool) -> Fetch:
     reach = lookup.reach
     span = reach.longest - max(reach.by_rows, reach.by_rows_in_batch if slides else 0)
-    # Windows that slide are quicker to compute from the rows.
-    rows_since = min(since) + span if span > 0 and not reach.ahead and not slides else None
+    rows_since = None
+    # Windows that slide are quicker to compute from the rows. So are short ones at times far apart, though together
+    # they cover a long history.
+    if span > 0 and not (reach.ahead or slides) and max(until) - min(since) <= 2 * reach.longest:
+        rows_since = min(since) + span
     return Fetch(lookup.by, keys, since, until, lookup.is_table, rows_since, span, lookup.is_join, reach.last_rows)
 
 

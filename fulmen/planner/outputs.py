@@ -27,7 +27,12 @@ _BYTES_TO_BITS = 0x0102040810204080
 _CELL_BYTES = 8
 _TYPE_ORDER = {dtype: place for place, dtype in enumerate(VALUE_TYPES)}
 
+_STR, _FLOAT = DType.STR, DType.FLOAT
+_FROM_CELL: dict[DType, Callable[[int], object]] = {DType.INT: int, DType.BOOL: bool, DType.DATETIME: from_micros}
+
 _LAYOUT_DIGITS = 16
+#: Up to so many values of one row are quicker to convert one by one than with NumPy or Arrow.
+_FEW_VALUES = 64
 
 
 @Kernel
@@ -124,6 +129,9 @@ class Outputs:
             len(of_type) * (dtype.width if dtype.kind is Kind.VECTOR else dtype.length or 1)
             for dtype, of_type in self.places.items()
         )
+        self._has_few_texts = self.pooled == [DType.STR] and len(self.places[DType.STR]) <= _FEW_VALUES
+        #: The slot and the type of each, if they are few.
+        self.few = list(zip(slots, types, strict=True)) if len(slots) <= _FEW_VALUES else None
         self.times = self.places.get(DType.DATETIME)
         is_float = kinds == DType.FLOAT
         self.slots = np.array(slots, np.uint32)
@@ -131,6 +139,13 @@ class Outputs:
         self.in_order = _Arrangement(np.arange(len(slots), dtype=np.uint32), is_float, self.places, len(slots))
 
     def gather(self, frame: Frame, strings: Strings) -> "Values":
+        if self._has_few_texts and frame.cells.shape[1] == 1:
+            cells, status = frame.give_away()
+            texts = [
+                strings.text_of(cells.item(slot)) if status.item(slot) == VALID else None
+                for slot in self._in_frame.of_type[DType.STR].tolist()
+            ]
+            return Values(self, self._in_frame, cells, status, texts)
         pooled = {}
         for dtype in self.pooled:
             slots, pool = self._in_frame.of_type[dtype], pool_to_arrow(strings, pa.large_binary())
@@ -156,12 +171,24 @@ class Values:
     """The values of the `Outputs` of one frame, in memory of their own."""
 
     def __init__(
-        self, outputs: Outputs, arrangement: _Arrangement, cells: Cells, status: Statuses, pooled: dict[DType, pa.Array]
+        self,
+        outputs: Outputs,
+        arrangement: _Arrangement,
+        cells: Cells,
+        status: Statuses,
+        pooled: dict[DType, pa.Array] | list[str | None],
     ) -> None:
+        """If all pooled values are a few texts, they may be given as a list."""
         self.outputs, self._arrangement, self._cells, self._status = outputs, arrangement, cells, status
-        #: Text, lists, maps and vectors: for each such type, its features' values one after another.
-        self.pooled = pooled
+        self._pooled = pooled
         self.rows: int = cells.shape[1]
+
+    @property
+    def pooled(self) -> dict[DType, pa.Array]:
+        """Text, lists, maps and vectors: for each such type, its features' values one after another."""
+        if isinstance(pooled := self._pooled, list):
+            pooled = self._pooled = {DType.STR: pa.array(pooled, arrow_type(DType.STR))}
+        return pooled
 
     @cached_property
     def _in_order(self) -> tuple[Cells, Statuses]:
@@ -205,6 +232,22 @@ class Values:
         if self.outputs.times is not None:
             matrix[:, self.outputs.times] /= SECOND
         return matrix
+
+    def to_list(self) -> list[Any]:
+        """Python's values for the only row."""
+        pooled = self._pooled
+        if self.outputs.few is None or self._arrangement is self.outputs.in_order or (pooled and type(pooled) is dict):
+            return self.to_objects()[:, 0].tolist()  # type: ignore[no-any-return]
+        texts, states, raw = iter(pooled), self._status.tobytes(), self._cells.data.cast("B")
+        words, floats, values = raw.cast("q"), raw.cast("d"), list[Any]()
+        for slot, dtype in self.outputs.few:
+            if dtype is _STR:
+                values.append(next(texts))
+            elif states[slot] != VALID:
+                values.append(None)
+            else:
+                values.append(floats[slot] if dtype is _FLOAT else _FROM_CELL[dtype](words[slot]))
+        return values
 
     def to_objects(self) -> NDArray[np.object_]:
         """Python's values, indexed [feature, row]."""
@@ -354,6 +397,8 @@ class RunResult(Result):
         return self._side_by_side([part.to_floats() for part in self._parts])
 
     def to_dict(self) -> dict[str, Any]:
+        if self._varying is None and self._shared.rows == 1:
+            return dict(zip(self._columns.names, self._shared.to_list(), strict=True))
         listed = np.empty(len(self._columns.names), object)
         for part in self._parts:
             objects = part.to_objects()
