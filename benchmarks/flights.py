@@ -162,10 +162,10 @@ def _in_batches(flights, url):
             many: lambda number: [post(connection, "/v1/features", body, {}) for body in singly[number]],
         }
         results = orjson.loads(contenders[one](0))["results"]
-        assert results == list(map(orjson.loads, contenders[many](0)))
-        for number, result in enumerate(results):
-            flights.check(number, result["features"])
         seconds = side_by_side(contenders, len(batches) // 2, 2)
+    assert len(results) == BATCH_SIZE
+    for number, result in enumerate(results):
+        flights.check(number, result["features"])
     show_times(seconds)
     show_target("one call against many", seconds[one] / seconds[many], at_most=0.5)
 

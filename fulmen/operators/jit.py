@@ -133,7 +133,13 @@ def _checker(hint: Any) -> Callable[[Any], bool]:
         return _checker_of_all(hint)
     dtype, _, writable = hint.__metadata__
     dtype = np.dtype(dtype)
-    return lambda array: array.dtype == dtype and (flags := array.flags).c_contiguous and flags.writeable >= writable
+
+    def check(array: Any) -> bool:
+        if not (isinstance(array, np.ndarray) and array.dtype == dtype):
+            return False
+        return array.flags.c_contiguous and (array.flags.writeable or not writable)
+
+    return check
 
 
 def _describe(value: object, seen: set[object]) -> Iterator[str]:

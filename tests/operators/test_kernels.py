@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fulmen
-from fulmen.operators.jit import _describe
+from fulmen.operators.jit import Ints, Kernel, _describe
 
 PROBE = """
 import sys
@@ -86,3 +86,34 @@ def test_kernels_run_with_no_cache_at_all(installed):
     make_read_only(installed)
     assert run(installed) == "100 compiled\n"
     assert list(installed.rglob("*.kernel")) == []
+
+
+def test_a_damaged_file_is_compiled_again(installed):
+    run(installed)
+    (file,) = installed.rglob("*.kernel")
+    file.write_bytes(file.read_bytes()[:-100])
+    assert [run(installed), run(installed)] == ["100 compiled\n", "100 loaded\n"]
+
+
+def test_a_program_can_use_numba_itself_after_kernels_were_compiled_or_loaded(installed):
+    own = "import numba\nprint(numba.njit(lambda words: words.view(np.uint8).reshape(2, 8).sum())(np.arange(2)))"
+    (installed / "probe.py").write_text(PROBE + own)
+    assert [run(installed), run(installed)] == ["100 compiled\n1\n", "100 loaded\n1\n"]
+
+
+def _halves(words: Ints, place: int) -> tuple[int, bool]:
+    if place < 0:
+        raise ValueError
+    return words.view(np.uint32)[place], len(words.view(np.uint8)) == 16
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_call_that_goes_wrong_raises(monkeypatch, checked):
+    monkeypatch.setattr(Kernel, "check_arguments", checked)
+    kernel, words = Kernel(_halves).run, np.array([1, 7])
+    assert kernel(words, np.int64(2)) == (7, True)
+    for arguments in [(words,), (words, "2"), (words[None], 0), (None, 0), *[(words.astype(float), 0)] * checked]:
+        with pytest.raises(TypeError):
+            kernel(*arguments)
+    with pytest.raises(RuntimeError, match="halves"):
+        kernel(words, -1)

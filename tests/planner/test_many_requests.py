@@ -130,3 +130,11 @@ def test_the_smallest_batches(joined, count):
 def test_bad_input_names_its_request(joined, arguments, message):
     with pytest.raises(fm.InputError, match=message):
         joined.get_many(**{"requests": [{}, {}]} | arguments)
+
+
+def test_one_row_of_few_values_reads_as_a_batch_does(tmp_path):
+    request = fm.request({"name": str, "other": str, "count": int, "then": datetime})
+    features = {"name": request.name, "half": request.count / 2, "other": request.other, "many": request.count > 1}
+    engine = Workbench(tmp_path).engine(features | {"count": request.count, "then": request.then})
+    requests = [{"name": "süd", "other": "", "count": -3, "then": second(5)}, {"other": "x", "count": None}, {}]
+    assert_as_alone(engine, requests, [None] * 3, [second(0)] * 3)

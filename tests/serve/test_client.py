@@ -294,7 +294,7 @@ def test_it_loads_neither_ray_nor_numba(server):
     script = f"""
 import sys, fulmen as fm
 result = fm.Client({server.url!r}).get({{"user_id": 1}}, features="total")
-print(result.to_dict(), result.to_numpy().shape, [name for name in ("ray", "numba", "fastapi") if name in sys.modules])
+print(result.to_dict(), result.to_numpy().shape, sorted(sys.modules.keys() & {{"ray", "llvmlite", "fastapi"}}))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed == f"{{'total': {2**62 + 3}}} (1, 1) []\n"

@@ -136,7 +136,7 @@ def test_the_server_validates_in_a_ray_task_for_a_command_that_stays_light(root,
     file = define(root, "handed", handed="history.count() + 40")
     with (root / file).open("a") as definitions:
         definitions.write(REPORTS_ITS_RAY_JOB)
-    script = "import sys, fulmen as fm; print(fm.Project(sys.argv[1]).release(sys.argv[2]), 'numba' in sys.modules)"
+    script = "import sys, fulmen as fm; print(fm.Project(sys.argv[1]).release(sys.argv[2]), 'llvmlite' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script, root, file], text=True, timeout=PATIENCE)
     assert "released=['handed']" in output
     assert "in the job 01000000" in output
