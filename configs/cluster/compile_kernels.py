@@ -6,7 +6,9 @@ from pathlib import Path
 import fulmen as fm
 import pyarrow.parquet as pq
 from fulmen.platform.examples import EXAMPLES, TRAINING_ROWS, create_project
+from fulmen.serve.ingest import warm_up_writing
 
+warm_up_writing()
 for example in EXAMPLES:
     with tempfile.TemporaryDirectory() as folder:
         files = create_project(Path(folder), example)

@@ -168,7 +168,7 @@ def kill_a_correction_at_each_write(folder):
 
 def fill_disk(folder):
     """No file may grow past a limit, which rises until the batch fits: first the log fails, then the online store."""
-    storage, rows, failures = Storage(folder), 4000, Counter()
+    storage, rows, failures = Storage(folder), 12_000, Counter()
     for batch in (0, 1):
         send(storage, batch, rows)
     for batch in (2, 3):

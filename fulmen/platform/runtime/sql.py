@@ -70,7 +70,7 @@ class Prepared:
         """Runs it once, or once for each in a list. The result has `fetchall`, `fetchone` and `rowcount`."""
         if connection.dialect.name != _SQLITE.name:
             return connection.execute(self._statement, values or None)
-        rows = values if isinstance(values, list) else [values or {}]
+        rows = [values] if isinstance(values, Mapping) else values or [{}]
         text, converters = self._compiled(tuple(rows[0]))
         if converters:
             rows = [{**row, **{name: convert(row[name]) for name, convert in converters}} for row in rows]
