@@ -65,6 +65,8 @@ class StreamReport:
     #: The messages that were set aside, and the place and cause of the last.
     rejected: int = 0
     last_rejection: str | None = None
+    #: The messages that were left out because an earlier row has their `id`, although their other values differ.
+    differing_ids: int = 0
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,7 @@ class StreamConsumer:
 
         (committed,) = commit(reader.source, [batch], stores.log, lambda: stores.online, in_transaction=record)
         self._count(len(messages), committed.report.rows, bad)
+        self._count_differing(committed.report.differing_ids)
         # The rows are safe, and the background tasks will serve them once the online store is back.
         self._set_error(committed.sync_error)
         return moved
@@ -260,6 +263,15 @@ class StreamConsumer:
             self._warned_at = time.monotonic()
             # The cause is left out, since it quotes values, and no erase reaches a log.
             _logger.warning("Bad messages for %s are being set aside. `fulmen status` says why.", self._source)
+
+    def _count_differing(self, count: int) -> None:
+        if count and not self.report.differing_ids:
+            _logger.warning(
+                "Messages are left out whose id is that of an earlier row, although their other values differ. If "
+                "they are corrections, declare %s with updated_at.",
+                self._source,
+            )
+        self.report.differing_ids += count
 
     def _set_error(self, error: Exception | None, *, logs: bool = True) -> None:
         is_foreseen = isinstance(error, FulmenError | None)

@@ -115,3 +115,10 @@ def test_a_message_with_other_values_under_a_known_id_is_reported(tmp_path, topi
     report = project.consume(until_idle=True).streams["orders"]
     assert (report.messages, report.rows, report.differing_ids) == (3, 1, 1)
     assert "declare orders with updated_at" in caplog.text
+
+
+def test_a_parent_that_is_no_object_is_bad_beside_a_message_with_the_flat_field():
+    source = replace(EVENTS, columns={"user": DType.INT, "props.price": DType.FLOAT})
+    values = [{"props": 4}, {"props.price": 1}, {"props": {"price": 2}}, {"props.price": 3, "props": 4}]
+    messages = [{"user": 1} | fields for fields in values]
+    assert read(messages, source) == [read([message], source)[0] for message in messages]

@@ -23,7 +23,17 @@ import sqlalchemy as sa
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.platform.eventlog.files import WRITE_AHEAD_PREFIX, LogFile, LogFolder
-from fulmen.platform.eventlog.schema import batches, erasures, files, head, receipts, replaced, sources, tables
+from fulmen.platform.eventlog.schema import (
+    batches,
+    erasures,
+    files,
+    head,
+    receipts,
+    replaced,
+    sources,
+    stream_rejects,
+    tables,
+)
 from fulmen.platform.runtime.sql import DatabaseOptions, Prepared, open_database
 from fulmen.platform.source import INGESTED, Source
 
@@ -361,8 +371,8 @@ class LogManifest:
             yield self._begin(connection)
 
     def scrub(self) -> None:
-        """Leaves nothing of removed write-ahead files in SQLite's pages, and nothing at all in its journal."""
-        self._database.scrub_table(files)
+        """Leaves nothing of removed write-ahead files and bad messages in SQLite's pages or in its journal."""
+        self._database.scrub_tables(files, stream_rejects)
 
     def empty_journal(self) -> None:
         self._database.empty_journal()

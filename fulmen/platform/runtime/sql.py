@@ -52,7 +52,7 @@ class DatabaseOptions:
     writer_lock: int
     #: PostgreSQL: the server ends a write whose process is silent for this long, so a frozen machine frees the lock.
     idle_seconds: int
-    #: SQLite: it holds users' rows, so what is deleted is overwritten at once, and `scrub_table` can do the rest.
+    #: SQLite: it holds users' rows, so what is deleted is overwritten at once, and `scrub_tables` can do the rest.
     holds_rows: bool = False
 
 
@@ -117,8 +117,8 @@ class Database(ABC):
         """Removes deleted values from the database's files, where those are ours."""
 
     @abstractmethod
-    def scrub_table(self, table: sa.Table) -> None:
-        """As `scrub`, for a database that `holds_rows`. It takes time only by the size of this table."""
+    def scrub_tables(self, *tables: sa.Table) -> None:
+        """As `scrub`, for a database that `holds_rows`. It takes time only by the size of these tables."""
 
     @abstractmethod
     def empty_journal(self) -> None:
@@ -175,12 +175,15 @@ class SqliteDatabase(Database):
             connection.exec_driver_sql("VACUUM")
         self.empty_journal()
 
-    def scrub_table(self, table: sa.Table) -> None:
+    def scrub_tables(self, *tables: sa.Table) -> None:
         # A row that has moved to another page may have left a copy in the unused part of the old one.
         with self.transaction(write=True) as connection:
-            rows = [row._asdict() for row in connection.execute(table.select())]
-            connection.execute(table.delete())
-            execute_for_each(connection, table.insert(), rows)
+            for table in tables:
+                # The rows wait in SQLite's temporary file, since they may not fit in memory.
+                connection.exec_driver_sql(f"CREATE TEMP TABLE kept AS SELECT * FROM {table.name}")
+                connection.execute(table.delete())
+                connection.exec_driver_sql(f"INSERT INTO {table.name} SELECT * FROM kept")
+                connection.exec_driver_sql("DROP TABLE kept")
         self.empty_journal()
 
     def empty_journal(self) -> None:
@@ -269,7 +272,7 @@ class PostgresDatabase(Database):
     def scrub(self) -> None:
         """The files are the server's."""
 
-    def scrub_table(self, table: sa.Table) -> None:
+    def scrub_tables(self, *tables: sa.Table) -> None:
         """The files are the server's."""
 
     def empty_journal(self) -> None:
