@@ -235,6 +235,13 @@ def test_explain_shows_a_shared_join(shop):
     assert [len(explain_feature(plan, name)["must_scan"]) for name in ("all", "few")] == [1, 0]
 
 
+def test_a_joined_sequence_reads_only_the_newest_events(shop):
+    sequence, newest = shop.mine.last_n(shop.item.seller, 5), shop.mine.last(shop.item.seller)
+    plan = plan_of({"sequence": sequence, "newest": newest})
+    assert [explain_feature(plan, name)["must_scan"] for name in plan.names] == [[], []]
+    assert repr(sequence) == repr(shop.mine.tail(5).last_n(shop.item.seller, 5))
+
+
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [

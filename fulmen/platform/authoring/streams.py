@@ -7,6 +7,7 @@ from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators import aggregates
 from fulmen.operators.aggregates import COUNT, DECAYED_SUM, FIRST, LAST, LAST_N, SECONDS_SINCE_LAST
 from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.joins import joined_in
 from fulmen.operators.node import COLUMN, LITERAL, NOW, ROW_TIME, Node, in_order, make_node
 from fulmen.operators.scalar import AND
 from fulmen.operators.sketches import (
@@ -201,13 +202,18 @@ class Stream(NotAValue):
                     + _INSTEAD_OF_A_CONSTANT[op]
                 )
         stream, nodes = self, [*parts_of(self._node).predicates, *(value._node for value in values)]
-        if any(map(previous_in, nodes)):
-            if self._node.op is AFTER:
-                raise DefinitionError(NOT_AHEAD.format(PREVIOUS.name))
-            # Only the newest events and those just before them then have to be read.
-            stream = self.tail(params.get("n", 1)) if op in (LAST, LAST_N) else self
+        reads_previous = any(map(previous_in, nodes))
+        if reads_previous and self._node.op is AFTER:
+            raise DefinitionError(NOT_AHEAD.format(PREVIOUS.name))
+        if op in (LAST, LAST_N) and (reads_previous or self._joins_without_a_tail(values[0]._node)):
+            # Neither can use tiles. With a tail, only the newest events of a long history are read.
+            stream = self.tail(params.get("n", 1))
         node = make_node(op, [stream._visible(), *(value._node for value in values)], **params)
         return Expression(node, merge_sources(self._sources, *(value._sources for value in values)))
+
+    def _joins_without_a_tail(self, value: Node) -> bool:
+        is_open = self._node.op is not AFTER and all(cut.op is not TAIL for cut in parts_of(self._node).cuts)
+        return is_open and bool(joined_in(value))
 
     def count(self, *refused: NoReturn) -> Expression:
         if refused:
