@@ -7,7 +7,7 @@ file has grown or a snapshot repeats a row. No load keeps a value or a hash of a
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import unquote
 
 import numpy as np
@@ -39,6 +39,8 @@ class Reading(TypedDict):
     absent: list[str]
     #: A digest of the reading options.
     options: str
+    #: Of a snapshot, the earlier deletes of the keys that it lacked, as `Spans.to_bytes` in hex.
+    still_missing: NotRequired[str]
 
 
 class Replaced(TypedDict):

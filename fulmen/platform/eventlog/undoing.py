@@ -17,7 +17,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from fulmen.errors import InputError, NotFoundError
-from fulmen.planner.layout import SEQUENCE, TOMBSTONE
+from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.deletion import NO_ROWS, REPLACE, UNDO, removals, remove_spans, removed_rows
@@ -142,9 +142,9 @@ def _restamped(source: Source, rows: pa.Table, passed: Mapping[Load, Spans]) -> 
             rows = with_time(rows, INGESTED, is_passed, load.ingested_at)
         if source.time is None:
             rows = with_time(rows, AS_OF, is_passed, load.as_of)
-        elif load.snapshot_at is not None and TOMBSTONE in rows.column_names:
-            is_tombstone = rows[TOMBSTONE].fill_null(False).to_numpy()
-            rows = with_time(rows, source.time, is_passed & is_tombstone, load.snapshot_at)
+        elif "still_missing" in load.reading:
+            is_implied = _spans(load.reading["still_missing"]).contains(rows[SEQUENCE].to_numpy())
+            rows = with_time(rows, source.time, is_passed & is_implied, load.snapshot_at)
     return rows
 
 

@@ -36,7 +36,7 @@ _STAMP_COLUMNS = {INGESTED: DType.DATETIME, AS_OF: DType.DATETIME}
 #: In place of the number of a batch's part, for a row of the log.
 _STORED = -1
 _DROPPED, _RETIMED, _EXCLUDED = range(3)
-_RELIED_ON, _MISSING, _CHANGED = range(3)
+_RELIED_ON, _MISSING, _CHANGED, _STILL_MISSING = range(4)
 #: A table with this many times the rows of a snapshot is compared in two passes.
 _LONG_HISTORY = 2
 
@@ -161,6 +161,8 @@ class SnapshotChanges:
     missing: Spans
     #: The rows of the log that a row of the batch was compared with, and differs from.
     changed: Spans
+    #: Those of `relied_on` that are deletes of keys which the snapshot lacks.
+    still_missing: Spans
 
 
 def compare_snapshot(
@@ -209,9 +211,10 @@ def _compare_table(
         places[_DROPPED],
         places[_RETIMED],
         places[_EXCLUDED],
-        sequences[_RELIED_ON],
+        sequences[_RELIED_ON] | sequences[_STILL_MISSING],
         sequences[_MISSING],
         sequences[_CHANGED],
+        sequences[_STILL_MISSING],
     )
 
 
@@ -247,7 +250,7 @@ def _compare_keys(entries: Numbers, at: int, has_time: bool, old: _SpanSorter, n
     new.add(numbers[origins > 0], _EXCLUDED)
     is_missing = (current == itself) & (last(keys, ~is_stored) < 0)
     old.add(numbers[other[has_other]], np.where(is_same[has_other], _RELIED_ON, _CHANGED))
-    old.add(numbers[is_missing], np.where(contents[is_missing] == 0, _RELIED_ON, _MISSING))
+    old.add(numbers[is_missing], np.where(contents[is_missing] == 0, _STILL_MISSING, _MISSING))
 
 
 def _entries(*words: NDArray[np.integer] | int) -> Entries:

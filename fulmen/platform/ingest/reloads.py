@@ -210,7 +210,7 @@ class _Plan:
         self.outcome = LoadOutcome([*rules.unread.skipped_files], notes=[*rules.unread.notes])
         self._inputs = list(rules.chosen)
         #: Rows of the log.
-        self.removed = self._missing = Spans()
+        self.removed = self._missing = self._still_missing = Spans()
         #: Rows of the batch: those that are not stored, and those that get the snapshot's time or an earlier stamp.
         self._dropped = self._retimed = Spans()
         self._stamps: list[tuple[Stamp, Spans]] = []
@@ -227,7 +227,7 @@ class _Plan:
         if at is None and source.time is not None:
             at = max(_now(), last[1] if last else INT_MIN)
         changes = compare_snapshot(source, self._stored, self._staged, INT_MAX if at is None else at, self._is_erased)
-        self._snapshot_at, self._missing = at, changes.missing
+        self._snapshot_at, self._missing, self._still_missing = at, changes.missing, changes.still_missing
         if self._missing and self._rules.has_rejects():
             self.outcome.notes.append(
                 f"No key was deleted, since a bad row may be that of a key which seems to be missing: "
@@ -524,7 +524,10 @@ class _Plan:
         loads = [self._load_of(given, common, appended) for given in self._inputs]
         if loads and appended.number:
             loads[0] = replace(loads[0], replaced=replaced)
-        table.add(loads or ([replace(common, rows=self._known[None])] if options.snapshot else []))
+        if options.snapshot:
+            loads = loads or [replace(common, rows=self._known[None])]
+            loads[0].reading["still_missing"] = self._still_missing.to_bytes().hex()
+        table.add(loads)
 
     def _take_rows_from(self, table: LoadTable, earlier: Collection[int]) -> Replaced | None:
         """Takes the removed rows out of the loads that had them."""
