@@ -20,6 +20,8 @@ NAMES = (
     "soak",
     "live_ingest",
     "kafka",
+    "long_stream",
+    "idle",
     "rollout",
     "queue_trace",
     "ranking",
