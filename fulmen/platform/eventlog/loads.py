@@ -192,13 +192,13 @@ def batch_spans(manifest: ManifestTransaction, source: str, first: int, last: in
     return [Spans([stop - rows, stop]) for stop, rows in manifest.connection.execute(query)]
 
 
-def list_batches(manifest: ManifestTransaction, source: str) -> list[dict[str, Any]]:
-    """The batches that are remembered, oldest first."""
+def list_batches(manifest: ManifestTransaction, source: str, after: int = 0) -> list[dict[str, Any]]:
+    """The batches that are remembered, oldest first, from the one whose number follows `after`."""
     names: dict[int, list[str]] = {}
     named = sa.select(_loads.batch, _loads.name).where(_loads.source == source, _loads.name.is_not(None))
-    for number, name in manifest.connection.execute(named.order_by(_loads.id)):
+    for number, name in manifest.connection.execute(named.where(_loads.batch > after).order_by(_loads.id)):
         names.setdefault(number, []).append(name)
-    query = sa.select(schema.batches).where(_batches.source == source, _batches.number.is_not(None))
+    query = sa.select(schema.batches).where(_batches.source == source, _batches.number > after)
     return [
         {
             "batch": row.number,

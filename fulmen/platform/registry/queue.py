@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, text, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, text, update
 
 from fulmen.operators.types import DType
 from fulmen.platform.registry.records import OPEN_STATES, Action, Change, ChangeState, Place, RequestField, Submission
@@ -63,9 +63,17 @@ class Queue:
         rows = rows_among(self._connection, _CHANGES.order_by(changes.c.id), changes.c.id, ids)
         return list(map(Change._make, rows))
 
-    def last_finished(self, count: int) -> list[Change]:
-        query = _CHANGES.where(~_IS_OPEN).order_by(changes.c.id.desc()).limit(count)
+    def last_finished(self, count: int, *, skip: int = 0, state: str = "", name_part: str = "") -> list[Change]:
+        """Newest first. `state` and `name_part` narrow them, unless they are empty."""
+        query = _CHANGES.where(*_finished_with(name_part)).order_by(changes.c.id.desc()).offset(skip).limit(count)
+        if state:
+            query = query.where(changes.c.state == state)
         return list(map(Change._make, self._connection.execute(query).all()))
+
+    def count_finished(self, name_part: str = "") -> dict[str, int]:
+        """How many have ended in each state."""
+        query = select(changes.c.state, func.count()).where(*_finished_with(name_part)).group_by(changes.c.state)
+        return {row[0]: row[1] for row in self._connection.execute(query).all()}
 
     def configs(self, ids: Iterable[int]) -> dict[int, str]:
         rows = rows_among(self._connection, select(queued_configs), queued_configs.c.change, ids)
@@ -161,6 +169,10 @@ class Queue:
             changes.c.submission == submission,
         )
         self._connection.execute(update(changes).where(*unfinished).values(state=ChangeState.QUEUED, trial=None))
+
+
+def _finished_with(name_part: str) -> list[ColumnElement[bool]]:
+    return [~_IS_OPEN, changes.c.name.icontains(name_part, autoescape=True)] if name_part else [~_IS_OPEN]
 
 
 class Workers:

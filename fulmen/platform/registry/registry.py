@@ -183,6 +183,21 @@ class RegistryReader:
                 found.setdefault(feature, []).append(model)
         return found
 
+    def columns_reading(self, feature: str) -> list[tuple[str, int, int | None]]:
+        """Each committed version of a live model that has the feature: its name, its number and the column's pin."""
+        column, release = model_columns.c, self.live_release()
+        query = (
+            select(column.model, column.version, column.pin, column.pinned_in)
+            .join(live, live.c.name == column.model)
+            .join(versions, and_(versions.c.name == column.model, versions.c.version == column.version))
+            .where(column.feature == feature, versions.c.release <= release)
+            .order_by(column.model, column.version.desc(), column.position)
+        )
+        return [
+            (model, version, None if pinned_in and pinned_in > release else pin)
+            for model, version, pin, pinned_in in self._connection.execute(query).all()
+        ]
+
     def live_nodes(self, ids: Iterable[str]) -> set[str]:
         """Those among the IDs that the live plan holds."""
         return {row[0] for row in rows_among(self._connection, select(live_nodes.c.id), live_nodes.c.id, ids)}

@@ -231,6 +231,18 @@ def describe_releases(registry: Registry, limit: int = _MAX_QUEUED_LISTED) -> di
         }
 
 
+def describe_finished(registry: Registry, count: int, skip: int, state: str, name_part: str) -> dict[str, Any]:
+    """One page of the changes that have ended, newest first, and how many with such a name there are in each state."""
+    with registry.read() as reading:
+        changes = reading.queue.last_finished(count, skip=skip, state=state, name_part=name_part)
+        names = {change.name for change in changes}
+        live = reading.live_versions(ItemKind.FEATURE, names) | reading.live_versions(ItemKind.MODEL, names)
+        return {
+            "counts": reading.queue.count_finished(name_part),
+            "changes": [entry | {"live": live.get(entry["name"])} for entry in _describe_changes(reading, changes)],
+        }
+
+
 def live_replicas(registry: Registry) -> list[ReplicaState]:
     """As each last reported, sorted by name."""
     with registry.read() as reading:
