@@ -19,7 +19,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check uv
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile --resolution lowest-direct \
-		--requirements pyproject.toml $(addprefix --extra ,delta demo iceberg kafka postgres redis s3 sql)
+		--requirements pyproject.toml $(addprefix --extra ,delta demo iceberg kafka onnx postgres redis s3 sql)
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile -e '.[dev]'
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/python -m pytest -n 2 --dist loadfile -m 'not ray'
 

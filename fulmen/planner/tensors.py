@@ -22,6 +22,14 @@ def to_tensors(table: pa.Table | pa.RecordBatch) -> dict[str, NDArray[Any]]:
     return {name: _tensor(name, column) for name, column in zip(table.schema.names, table.columns, strict=True)}
 
 
+def from_tensor(values: NDArray[Any]) -> pa.Array:
+    """The column of which `to_tensors` would give this array: a fixed-size list for each axis after the first."""
+    column = pa.array(values.ravel(), pa.string() if values.dtype.kind == "O" else None)
+    for length in reversed(values.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, length) if length else pa.array([], pa.list_(column.type, 0))
+    return column
+
+
 def _tensor(name: str, column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     shape, values = [len(column)], column
     while pa.types.is_fixed_size_list(values.type):

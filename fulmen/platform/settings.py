@@ -135,6 +135,8 @@ class Settings(BaseModel):
     max_feature_nodes: int = Field(100_000, ge=1)
     #: The most changes that may wait in the release queue. Rollbacks and retirements are always taken.
     max_queued_changes: int = Field(200_000, ge=1)
+    #: The largest ONNX file of a model, with its external data. The format itself holds no more than 2 GB.
+    max_model_megabytes: int = Field(256, ge=1, le=2000)
     #: The seconds that a client may take over a request's headers, or stay silent in its body.
     receive_timeout: float = Field(10, gt=0, le=3600)
     #: The seconds that a request may take, from its first byte to its answer.

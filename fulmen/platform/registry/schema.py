@@ -1,6 +1,17 @@
 """The registry's tables. Features and models share one set of names. The queue's times are seconds since 1970."""
 
-from sqlalchemy import Boolean, Column, DateTime, Double, ForeignKey, ForeignKeyConstraint, Index, MetaData, Table
+from sqlalchemy import (
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    LargeBinary,
+    MetaData,
+    Table,
+)
 
 from fulmen.platform.runtime.sql import Integer, Text
 
@@ -194,6 +205,15 @@ model_columns = Table(
     # Set if the pin is not the author's: the release that changed the feature without this model's checks.
     Column("pinned_in", Integer),
     Index("model_columns_by_feature", "feature"),
+)
+
+#: The ONNX files that models' configs name, in pieces, so that no statement is large. Never changed.
+model_files = Table(
+    "model_files",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
 )
 
 source_versions = Table(

@@ -1,7 +1,7 @@
 """Replicas, and what a rollout and its worker need to know: the registry becomes the only channel between them."""
 
 from alembic import op
-from sqlalchemy import Boolean, Column, Double
+from sqlalchemy import Boolean, Column, Double, LargeBinary
 
 from fulmen.platform.runtime.sql import Integer, Text
 
@@ -24,6 +24,12 @@ def upgrade() -> None:
         Column("target", Integer),
         Column("may_swap", Boolean, nullable=False),
         Column("canary", Text),
+    )
+    op.create_table(
+        "model_files",
+        Column("sha256", Text, primary_key=True),
+        Column("position", Integer, primary_key=True),
+        Column("content", LargeBinary, nullable=False),
     )
     op.add_column("runners", Column("workspace", Text))
     op.add_column("submissions", Column("settings", Text))
