@@ -194,11 +194,12 @@ def test_a_table_gives_its_latest_row_before_the_request(bench, at, boss, grand_
     check(bench, at, (first, boss), (staff.lookup(user=first).boss, grand_boss))
 
 
-def test_a_static_table_gives_the_row_ingested_last_at_any_time(bench):
+def test_a_static_table_gives_its_first_row_before_any_ingest_and_then_its_last(bench):
     names = bench.declare(fm.table, "names", {"user": int, "name": str}, "user")
     bench.ingest("names", [{"user": 1, "name": "old"}])
     bench.ingest("names", [{"user": 1, "name": "newer"}, {"user": 1, "name": "newest"}])
-    check(bench, -62_135_596_800, (names.lookup(user=request.user).name, "newest"), (names.lookup(user=2).name, None))
+    for at, name in [(-62_135_596_800, "old"), (100_000_000_000, "newest")]:
+        check(bench, at, (names.lookup(user=request.user).name, name), (names.lookup(user=2).name, None))
 
 
 def test_the_parts_of_a_key_do_not_run_together(bench):

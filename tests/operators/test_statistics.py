@@ -221,13 +221,14 @@ def test_candidates_agree_with_polars(shop):
 
 @pytest.mark.parametrize("user", [SHORT, LONG])
 def test_a_backfill_slides_and_agrees_with_polars(shop, user, monkeypatch):
-    chosen, choose = [], windows.sliding_where_quicker
+    chosen, choose = [], windows.split_by_gain
 
-    def recording(passes, ranks):
-        chosen[:] = choose(passes, ranks)
-        return chosen
+    def recording(*arguments):
+        walked, sliding = choose(*arguments)
+        chosen[:] = walked + sliding
+        return walked, sliding
 
-    monkeypatch.setattr("fulmen.planner.scan.step.sliding_where_quicker", recording)
+    monkeypatch.setattr("fulmen.planner.scan.step.split_by_gain", recording)
     program, times = shop.engine(shop.events.lookup(user=request.user)).plan.select(), range(0, EVENTS[user], 149)
     requests, reader = [{"user": user}] * len(times), shop.bench.log_reader(program)
     backfilled = outcomes(run_batch(program, requests, [second(at) for at in times], reader))

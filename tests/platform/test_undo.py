@@ -132,9 +132,12 @@ def test_the_file_the_ids_and_the_key_of_an_undone_batch_count_again(tmp_path):
 
     assert [report.batch for report in load() + load()] == [1, 2, None, None]
     stored.project.compact()
-    assert stored.command("undo", "events", "1").stdout == "Undid batch 1 of events, which removed 1 row.\n"
+    done, note = stored.command("undo", "events", "1").stdout.splitlines()
+    assert done == "Undid batch 1 of events, which removed 1 row."
+    assert note.startswith("If rows with its ids came after batch 1, they were left out as repeats.")
     answer = json.loads(stored.command("undo", "events", "2", "--json").stdout)
-    assert (answer, stored.served("a")) == ({"source": "events", "batch": 2, "rows": 1, "notes": []}, [])
+    notes = [note.replace("batch 1", "batch 2")]
+    assert (answer, stored.served("a")) == ({"source": "events", "batch": 2, "rows": 1, "notes": notes}, [])
     assert ([report.batch for report in load()], stored.served("a")) == ([3, 4], [1, 2])
 
     for source, number, cause in [

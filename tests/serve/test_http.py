@@ -220,6 +220,7 @@ def test_the_api_describes_itself(client):
     body = schema["paths"]["/v1/features"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert {path for path in schema["paths"] if not path.startswith("/v1/console/")} == {
         "/v1/features",
+        "/v1/features/batch",
         "/v1/features/{name}",
         "/v1/models/{name}",
         "/v1/releases",

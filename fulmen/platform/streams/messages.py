@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate, groupby, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,8 @@ class MessageReader:
             rows = self._rows(documents, timestamp, causes, tombstones)
             documents, places = list(rows.values()), list(rows)
         batch = IngestBatch(self.source, optional=self.source.input_columns)
-        self._add(batch, documents, places, causes)
+        for run in self._runs(documents):
+            self._add(batch, documents[run], places[run], causes)
         if tombstones - causes.keys():
             table = pa.concat_tables(part.rows for part in batch.parts)
             marks = pa.array([place in tombstones or None for place in places if place not in causes], pa.bool_())
@@ -94,6 +96,14 @@ class MessageReader:
             _FLATTENED_DELETE not in fields and not any(self._check(fields)[:3])
             for fields in set(map(self._titles if self._nested else tuple, documents))
         )
+
+    def _runs(self, rows: Sequence[dict[str, Any]]) -> list[slice]:
+        """Stretches of rows that give the same nested columns flat, which changes how their parents are read."""
+        if not self._nested:
+            return [slice(None)]
+        flat = ([title for title in row if "." in title] for row in rows)
+        ends = accumulate((len(list(run)) for _, run in groupby(flat)), initial=0)
+        return list(starmap(slice, pairwise(ends)))
 
     def _titles(self, row: dict[str, Any]) -> tuple[str, ...]:
         """Those of its fields, and the paths of the nested columns that it has."""

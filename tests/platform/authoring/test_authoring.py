@@ -185,7 +185,7 @@ def test_a_name_holds_nothing_that_globs_or_routes_would_read(name):
         ('fm.table("t", {"__time": int}, "__time")', 'does not start with "__"'),
         ('fm.table("t", {"a": int}, ("a", "a"))', "each once"),
         ('fm.request({"a": fm.vector(0)})', "the length of a vector"),
-        ('fm.request({"a": list[int]})', "fm.vector(n)"),
+        ('fm.request({"a": list})', "fm.vector(n)"),
         ('fm.table("t", {"a": fm.vector(2)}, "a")', "cannot be part of a key"),
         ('fm.request(["a"])', "takes names and types"),
     ],
