@@ -183,6 +183,9 @@ def test_long_histories_on_both_sides(tmp_path):
     moments = [count - 5, 100, count]
     for seen in moments:
         assert bench.values(features, {"user": 1}, second(seen)) == expected(seen)
+        # Alone, this join shares its fetch with none that needs the rows, so tiles serve it.
+        alone = bench.values({"total_now": features["total_now"]}, {"user": 1}, second(seen))
+        assert alone == {"total_now": expected(seen)["total_now"]}
     assert bench.store.cache.nbytes > 0
     rows = pa.table({"user": [1] * len(moments), "at": list(map(second, moments))})
     found = bench.backfill(plan_of(features).select(), rows, megabytes=4).select(list(features))
