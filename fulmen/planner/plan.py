@@ -46,6 +46,8 @@ class Plan:
         skipped: Mapping[str, str] | None = None,
         models: Mapping[str, Mapping[str, Config]] | None = None,
         archive: Archive | None = None,
+        *,
+        weights: Mapping[str, str | None] | None = None,
     ) -> None:
         self.configs = {name: configs[name] for name in sorted(configs)}
         #: Only a backfill computes labels, so they are no part of `configs`, `names` or the plan's ID.
@@ -56,9 +58,12 @@ class Plan:
         #: Each model's columns, in order.
         self.models = dict(sorted((models or {}).items()))
         self.archive = archive
+        #: The SHA-256 of the ONNX file of each model that has one.
+        self.weights = {model: sha256 for model, sha256 in sorted((weights or {}).items()) if sha256}
         outputs = [f"{name} {config.output.id}" for name, config in self.configs.items()]
         for model, columns in self.models.items():
             outputs += [f"{model} {reference} {config.output.id}" for reference, config in columns.items()]
+        outputs += [f"{model} {sha256}" for model, sha256 in self.weights.items()]
         self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
         #: By the features asked for, or by the name of a model's version.
         self._programs: LRUCache[tuple[str, ...] | str, _CachedProgram] = LRUCache(

@@ -4,6 +4,7 @@ A plan is built from the registry. Given the plan before it, only the configs th
 """
 
 import dataclasses
+import logging
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,11 +14,13 @@ from datetime import datetime
 from itertools import repeat
 from operator import contains
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
-from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
+from fulmen.errors import ConfigError, FulmenError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.config import Config, ConfigLoader, collector_paused
@@ -35,11 +38,19 @@ from fulmen.platform.ingest.values import NoObject, read_value
 from fulmen.platform.registry.records import ItemKind, ModelColumn
 from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
+from fulmen.platform.scoring import Scorer, Tensors, Weights
+from fulmen.platform.source import weights_in
 from fulmen.platform.udf import UdfRunner
 
 #: The loader forgets the nodes that left the plan once it has grown by this share, and by this many.
 _GROWTH_SHARE = 0.25
 _GROWTH_NODES = 1_000
+#: Callers choose which earlier versions of models they ask for, so only so many of those stay loaded.
+_MAX_EARLIER_SCORERS = 8
+
+#: The scorers that some plan holds, so that a release loads no weights again that it leaves as they are.
+_scorers_in_use = WeakValueDictionary[object, Scorer]()
+_logger = logging.getLogger("fulmen.plan")
 
 
 class _LoadedConfig(NamedTuple):
@@ -87,6 +98,43 @@ class ReleaseArchive:
     live: dict[str, _LoadedConfig] = dataclasses.field(default_factory=dict)
     #: The versions that its models pin, by reference.
     pinned: dict[str, _LoadedConfig] = dataclasses.field(default_factory=dict)
+    #: For each of the plan's models, the SHA-256 of its ONNX file, or None.
+    weights: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._scorers: dict[str, Scorer] = {}
+        self._earlier_scorers: LRUCache[str, Scorer] = LRUCache(_MAX_EARLIER_SCORERS)
+        self._loading, self._recalling = threading.Lock(), threading.Lock()
+
+    def scorer(self, reference: str, program: Program) -> Scorer:
+        """Of the model whose program this is. Its file is loaded on first use."""
+        if scorer := self._scorers.get(reference):
+            return scorer
+        with self._recalling:
+            if scorer := self._earlier_scorers.get(reference):
+                return scorer
+        sha256 = self._sha256_of(reference)
+        key = reference, sha256, program.names, program.types
+        with self._loading:
+            if (scorer := _scorers_in_use.get(key)) is None:
+                with self.registry.read() as registry:
+                    content = registry.model_files.get(sha256)
+                columns = dict(zip(program.names, program.types, strict=True))
+                scorer = _scorers_in_use[key] = Weights(reference, content, columns).load()
+        with self._recalling:
+            (self._scorers if reference in self.weights else self._earlier_scorers)[reference] = scorer
+        return scorer
+
+    def _sha256_of(self, reference: str) -> str:
+        """Of the ONNX file of a model that the plan can select."""
+        if reference in self.weights:
+            sha256 = self.weights[reference]
+        else:
+            with self.registry.read() as registry:
+                sha256 = _stored_sha256(registry, reference, {})
+        if sha256 is None:
+            raise NotFoundError(f'the model "{reference}" has no ONNX file, and so no score. Name one with onnx=.')
+        return sha256
 
     def feature(self, name: str, version: int) -> Config:
         if self.only and name not in {*self.live, *(split_reference(reference)[0] for reference in self.pinned)}:
@@ -134,6 +182,20 @@ class ReleaseArchive:
             raise NotFoundError(f'the model "{name}" is retired')
 
 
+def _stored_sha256(registry: RegistryReader, reference: str, live: Mapping[str, int]) -> str | None:
+    name, pin = split_reference(reference)
+    return weights_in(registry.configs({name: pin or live[name]})[name])
+
+
+def scorer_of(plan: Plan, model: object) -> Scorer:
+    if not isinstance(model, str):
+        raise InputError(f'a model is asked for by name, as in model="ranker" or "ranker@4", not by {model!r}')
+    program = plan.select(model=model)
+    if not isinstance(plan.archive, ReleaseArchive):
+        raise NotFoundError(f'the model "{model}" is not released, and so has no weights.')
+    return plan.archive.scorer(model, program)
+
+
 def _usable(reference: str, loaded: _LoadedConfig) -> Config:
     if isinstance(loaded.config, str):
         raise NotFoundError(f'the feature "{reference}" cannot be loaded: {loaded.config}')
@@ -163,6 +225,8 @@ def load_plan(
             except NotFoundError as error:
                 skipped[reference] = str(error)
         archive.pinned = pinned
+        live_models = reading.live_versions(ItemKind.MODEL, release=release)
+        archive.weights = {reference: _stored_sha256(reading, reference, live_models) for reference in models}
 
     configs, size = {}, 0
     for name, loaded in (archive.live | pinned if only else archive.live).items():
@@ -172,7 +236,7 @@ def load_plan(
             configs[name] = loaded.config
             size += 0 if loaded.config.is_label else loaded.size
     loader.trim(config for group in (configs, *models.values()) for config in group.values())
-    plan = Plan(configs, skipped, models, archive)
+    plan = Plan(configs, skipped, models, archive, weights=archive.weights)
     plan.nodes_before_merge = size
     return plan, release
 
@@ -225,9 +289,14 @@ class Engine:
         return f"<engine of release {self.release}, with {len(self.plan.names):,} features>"
 
     def warm(self) -> None:
-        """Does now what would slow the first requests: lays out the steps, loads kernels and starts UDF workers."""
+        """Does now what would slow the first requests: loads programs, kernels and weights, and starts UDF workers."""
         for model in (None, *self.plan.models):
             self.plan.select(model=model).warm(self.udfs)
+        for model in self.plan.weights:
+            try:
+                scorer_of(self.plan, model)
+            except FulmenError as error:
+                _logger.warning("The model %s gives no scores: %s", model, error)
 
     def get(
         self,
@@ -267,6 +336,19 @@ class Engine:
                 read.append(ReadRequest(values, listed, now if own_time is None else _read_at(own_time)))
         with self.store.snapshot() as reader:
             return program.run_many(read, reader, self.udfs)
+
+    def predict(
+        self,
+        request: Mapping[str, object],
+        candidates: Sequence[Mapping[str, object]] | pa.Table | None = None,
+        at: datetime | str | None = None,
+        model: str | None = None,
+    ) -> Tensors:
+        """Runs a model's ONNX file on its features: an array for each output, with a row for each candidate.
+
+        With no candidates it has one row. It raises NotReadyError if one of the model's values is not ready.
+        """
+        return scorer_of(self.plan, model).predict(self.get(request, candidates, at, model=model))
 
     @staticmethod
     def _read_fields(

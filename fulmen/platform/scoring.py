@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import DefinitionError, NotReadyError, listed, suggestion
+from fulmen.errors import ConfigError, DefinitionError, NotReadyError, listed, suggestion
 from fulmen.operators.types import CAUSES, DType, Kind
 from fulmen.planner.references import split_reference
 from fulmen.planner.result import Result
@@ -71,6 +71,12 @@ class Weights(NamedTuple):
     model: str
     content: bytes
     columns: Mapping[str, DType]
+
+    def load(self) -> "Scorer":
+        try:
+            return Scorer(self)
+        except DefinitionError as error:
+            raise ConfigError(f"The ONNX file of the model {self.model} {error}") from None
 
 
 class _Input(NamedTuple):
@@ -219,12 +225,8 @@ class Scorer:
         return outputs
 
 
-def require_runtime(model: str) -> None:
-    require_extra("onnxruntime", "onnx", model, "The ONNX file of the model")
-
-
 def _open_session(model: str, content: bytes) -> Any:
-    require_runtime(model)
+    require_extra("onnxruntime", "onnx", model, "The ONNX file of the model")
     # onnxruntime reports to its makers unless this is set before it starts.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

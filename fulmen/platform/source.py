@@ -100,16 +100,32 @@ class ModelSpec:
     file: str | None = None
     #: That file and those that it imports, as they were released. Each byte is one character.
     texts: dict[str, str] = field(default_factory=dict)
+    #: The path of its ONNX file, and the SHA-256 under which the registry has it. A release fills that in.
+    onnx: str | None = None
+    onnx_sha256: str | None = None
+
+    @property
+    def is_judged_by_score(self) -> bool:
+        return bool(self.onnx and self.holdout and not self.check)
+
+    @property
+    def has_check(self) -> bool:
+        """Whether a change to one of its features has to go before its holdout, after validation."""
+        return bool(self.check) or self.is_judged_by_score
 
     @property
     def declaration_id(self) -> str:
-        """Globs expand again when this changes. An edit to the body of the check does not change it."""
+        """Globs expand again when this changes. New weights, or an edit to the body of the check, do not change it."""
         limits = self.max_null_change, self.max_shift
         return _digest([self.features, self.holdout, self.time, limits, self.check is not None])
 
     @property
+    def output_id(self) -> str:
+        return _digest([self.declaration_id, self.onnx_sha256]) if self.onnx_sha256 else self.declaration_id
+
+    @property
     def digest(self) -> str:
-        return _digest([self.declaration_id, self.check])
+        return _digest([self.output_id, self.check])
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -117,6 +133,14 @@ class ModelSpec:
     @classmethod
     def from_json(cls, text: str) -> Self:
         return cls(**json.loads(text))
+
+
+def weights_in(config: str) -> str | None:
+    """The `onnx_sha256` in a model's config. One that is damaged has none, and the model's columns still serve."""
+    try:
+        return ModelSpec.from_json(config).onnx_sha256
+    except (ValueError, TypeError):
+        return None
 
 
 def _digest(value: object) -> str:

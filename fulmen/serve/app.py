@@ -24,6 +24,7 @@ from fulmen.serve.schemas import (
     FEATURES_DOCS,
     KEY_HEADER,
     MAX_KEY_CHARACTERS,
+    PREDICT_DOCS,
     ROWS_DOCS,
     SECURITY_SCHEMES,
     AnyQuery,
@@ -35,6 +36,7 @@ from fulmen.serve.schemas import (
     Token,
     read_batch_query,
     read_query,
+    read_score_query,
     route_docs,
     weigh_query,
 )
@@ -74,6 +76,7 @@ def create_app(replica: ServingReplica) -> Middleware:
     return Middleware(
         app,
         partial(_answer_features, replica),
+        partial(_answer_score, replica),
         partial(_store_rows, service),
         replica_name=service.name,
         settings=service.settings,
@@ -101,6 +104,11 @@ def _add_data_routes(app: FastAPI, replica: ServingReplica) -> None:
     async def compute_batch(request: Request) -> Response:
         """Computes the same features for many requests, each with its own fields, candidates and time."""
         return await _answer_features(replica, request.scope[CONTEXT], is_batch=True)
+
+    @app.post("/v1/models/{name}/predict", **PREDICT_DOCS)
+    async def predict(name: str, request: Request) -> Response:
+        """Runs the ONNX file of a model, or of `name@4`, on its features. In Arrow, each output is a column."""
+        return await _answer_score(replica, name, request.scope[CONTEXT])
 
     @app.post("/v1/sources/{name}/rows", **ROWS_DOCS)
     async def send_rows(name: str, request: Request) -> Response:
@@ -159,16 +167,22 @@ def _add_operations(app: FastAPI, replica: ServingReplica) -> None:
         replica.service.tokens.refresh()
 
 
-async def _answer_features(replica: ServingReplica, context: RequestContext, is_batch: bool) -> Response:
+async def _answer_score(replica: ServingReplica, model: str, context: RequestContext) -> Response:
+    return await _answer_features(replica, context, is_batch=False, scored=model)
+
+
+async def _answer_features(
+    replica: ServingReplica, context: RequestContext, is_batch: bool, scored: str | None = None
+) -> Response:
     body, service, kind = context.body or b"", replica.service, BatchQuery if is_batch else Query
     if len(body) <= _MAX_BYTES_PARSED_ON_LOOP:
         if weight := weigh_query(body, service.settings, kind):
             service.admission.bodies.hold(context, weight)
-        query = _parse(body, weight, service, is_batch)
+        query = _parse(body, weight, service, is_batch, scored)
     else:
         weight = await service.in_thread(partial(weigh_query, body, service.settings, kind), is_large=True)
         service.admission.bodies.hold(context, weight)
-        query = await service.in_thread(partial(_parse, body, weight, service, is_batch), is_large=True)
+        query = await service.in_thread(partial(_parse, body, weight, service, is_batch, scored), is_large=True)
     accept, layout = context.headers.get(b"accept", b""), context.headers.get(_LAYOUT)
     dense = accept == _ARROW or _prefers_arrow(accept.decode("latin-1"))
     return await replica.answer(query, dense=dense, known_layout=None if layout is None else layout.decode("latin-1"))
@@ -187,9 +201,10 @@ async def _store_rows(service: Service, source: str, context: RequestContext) ->
     return Response(orjson.dumps(stored), 200 if stored.served else 202, media_type="application/json")
 
 
-def _parse(body: bytes, weight: int, service: Service, is_batch: bool) -> AnyQuery:
+def _parse(body: bytes, weight: int, service: Service, is_batch: bool, scored: str | None) -> AnyQuery:
     start = time.perf_counter()
-    query = (read_batch_query if is_batch else read_query)(body, weight, service.settings)
+    read = partial(read_score_query, scored) if scored else read_batch_query if is_batch else read_query
+    query: AnyQuery = read(body, weight, service.settings)
     service.metrics.parse.observe(time.perf_counter() - start)
     return query
 

@@ -10,12 +10,13 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from statistics import median
 
-from fulmen.errors import NotFoundError
+from fulmen.errors import FulmenError, NotFoundError
 from fulmen.operators.elementwise import UdfOperator
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config
 from fulmen.planner.outputs import RunResult
-from fulmen.platform.engine import Engine
+from fulmen.planner.references import split_reference
+from fulmen.platform.engine import Engine, scorer_of
 from fulmen.platform.ingest.nested import has_field
 from fulmen.platform.registry.replicas import GateFailure, GateRules
 from fulmen.platform.udf import SWITCHED_OFF
@@ -39,6 +40,12 @@ def judge(
     changed = frozenset(changed)
     if unloadable := {name: cause for name, cause in new.plan.skipped.items() if name in changed}:
         return GateFailure(f"its config does not load there: {next(iter(unloadable.values()))}", tuple(unloadable))
+    for model in new.plan.weights:
+        if (name := split_reference(model)[0]) in changed:
+            try:
+                scorer_of(new.plan, model)
+            except FulmenError as error:
+                return GateFailure(f"its weights do not load there: {error}", (name,))
     calling = [name for name in sorted(changed & new.plan.configs.keys()) if _calls_a_udf(new.plan.configs[name])]
     if not calling:
         return _compare(old, new, queries, changed, rules)
@@ -131,16 +138,20 @@ class _CanaryComparison:
 
 def _attempt(engine: Engine, query: Query) -> RunResult | Exception:
     try:
-        return compute(engine, query)
+        result = compute(engine, query)
+        # A value that is not ready is its feature's fault, which the result tells.
+        if query.wants_score and not result.errors:
+            scorer_of(engine.plan, query.model).predict(result)
+        return result
     except Exception as error:
         return error
 
 
 def _slowdown(old: Engine, new: Engine, queries: Sequence[Query], rules: GateRules) -> GateFailure | None:
     """Each kind of request is judged apart, so that many quick ones cannot hide a kind that has become slow."""
-    kinds: dict[tuple[QuerySelection, bool], list[Query]] = defaultdict(list)
+    kinds: dict[tuple[QuerySelection, bool, bool], list[Query]] = defaultdict(list)
     for query in queries:
-        kinds[query.selection, bool(query.candidates)].append(query)
+        kinds[query.selection, bool(query.candidates), query.wants_score].append(query)
     for alike in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_TIMED]:
         if failure := _time(old, new, alike[:_QUERIES_TIMED], rules.latency_ms):
             return failure

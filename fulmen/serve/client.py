@@ -29,7 +29,7 @@ import pyarrow as pa
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from fulmen.errors import AccessError, ConflictError, InputError, NotFoundError, UnavailableError
+from fulmen.errors import AccessError, ConflictError, InputError, NotFoundError, NotReadyError, UnavailableError
 from fulmen.masking import masked
 from fulmen.operators.types import SECOND, DType
 from fulmen.planner.requests import Rows, Times, naming_request, split_requests
@@ -43,6 +43,7 @@ from fulmen.serve.encoding import (
     Layout,
     decode_dense,
     decode_dense_batch,
+    decode_scores,
     dense_headers,
 )
 
@@ -201,6 +202,8 @@ class _Call(Generic[_Value]):
         if isinstance(outcome, Exception):
             is_late = isinstance(outcome, httpx.TimeoutException | TimeoutError)
             cause = "it timed out" if is_late else str(outcome) or type(outcome).__name__
+        elif _is_not_ready(outcome):
+            raise NotReadyError(_detail(outcome))
         elif outcome.status_code in _RETRIED_STATUSES or _is_from_a_proxy(outcome):
             cause = f"{outcome.status_code}: {_detail(outcome)}"
             with suppress(ValueError):
@@ -258,6 +261,18 @@ class _BaseClient(Generic[_Http]):
                 entries.append(orjson.Fragment(_to_json(_request_entry(*request))))
         body = _to_json({"requests": entries} | _selection(names, model))
         return self._dense_call(self._batch_url, body, (names, str(model)), decode_dense_batch, RemoteResults, timeout)
+
+    def _predict_call(
+        self, request: object, candidates: object, at: object, model: object, timeout: float | None
+    ) -> _Call[dict[str, NDArray[Any]]]:
+        if not (isinstance(model, str) and model.isprintable() and model.strip(".")):
+            raise InputError(f'a model is asked for by name, as in model="ranker" or "ranker@4", not by {model!r:.60}')
+        url = httpx.URL(f"{self._url}/v1/models/{quote(model, safe='')}/predict")
+        headers, body = (
+            {"Accept": ARROW_STREAM, "Content-Type": _JSON},
+            encode_query(request, candidates, at, None, None),
+        )
+        return _Call(url, headers, body, _read_scores, self._deadline(timeout), self._retries, self._url)
 
     def _dense_call(
         self,
@@ -342,6 +357,18 @@ class Client(_BaseClient[httpx.Client]):
         """As `get`, for a list or a table of requests. `candidates` has an entry for each, and `at` may have."""
         return self._send(self._get_many_call(requests, candidates, at, features, model, timeout))
 
+    def predict(
+        self,
+        request: Mapping[str, object],
+        candidates: Rows | None = None,
+        at: datetime | str | None = None,
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> dict[str, NDArray[Any]]:
+        """An array for each output of a model's ONNX file. It raises NotReadyError if a value is not ready."""
+        return self._send(self._predict_call(request, candidates, at, model, timeout))
+
     def ingest(
         self, source: str, data: object, *, idempotency_key: str | None = None, timeout: float = _INGEST_SECONDS
     ) -> BatchReport:
@@ -400,6 +427,18 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     ) -> Results:
         """As `Client.get_many`."""
         return await self._send(self._get_many_call(requests, candidates, at, features, model, timeout))
+
+    async def predict(
+        self,
+        request: Mapping[str, object],
+        candidates: Rows | None = None,
+        at: datetime | str | None = None,
+        model: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> dict[str, NDArray[Any]]:
+        """As `Client.predict`."""
+        return await self._send(self._predict_call(request, candidates, at, model, timeout))
 
     async def ingest(
         self, source: str, data: object, *, idempotency_key: str | None = None, timeout: float = _INGEST_SECONDS
@@ -512,6 +551,10 @@ def _jsonable(value: object) -> object:
     raise TypeError
 
 
+def _read_scores(response: httpx.Response) -> dict[str, NDArray[Any]]:
+    return decode_scores(response.content)
+
+
 def _read_report(response: httpx.Response) -> BatchReport:
     report = orjson.loads(response.content)
     return BatchReport(**{field.name: report[field.name] for field in fields(BatchReport)})
@@ -553,6 +596,12 @@ def _header_text(value: object, name: str) -> str:
 def _is_from_a_proxy(response: httpx.Response) -> bool:
     """Serve's proxies answer with 500 where others use 502, 503 or 504. A replica names itself in its own answers."""
     return response.status_code == httpx.codes.INTERNAL_SERVER_ERROR and "Fulmen-Replica" not in response.headers
+
+
+def _is_not_ready(response: httpx.Response) -> bool:
+    with suppress(ValueError, TypeError):
+        return "not_ready" in orjson.loads(response.content)
+    return False
 
 
 def _detail(response: httpx.Response) -> str:

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError, UnavailableError
 from fulmen.operators.types import from_micros, utc_text
 from fulmen.planner.result import CANDIDATES_PREFIX
+from fulmen.planner.tensors import from_tensor, to_tensors
 
 if TYPE_CHECKING:
     from fulmen.planner.outputs import RunResult, RunResults
@@ -195,6 +196,16 @@ def encode_dense_batch(results: "RunResults", describe: "Program | None" = None)
     return _stream(results.to_dense(), metadata | _names(describe), results.nbytes)
 
 
+def encode_scores(outputs: Mapping[str, NDArray[Any]], result: "RunResult") -> bytes | memoryview:
+    """A column for each output of a model, and a row for each candidate. `result` has the features that it ran on."""
+    columns = pa.record_batch({name: from_tensor(values) for name, values in outputs.items()})
+    return _stream(columns, {"format": _FORMAT, "plan": result.plan, "at": utc_text(result.at)}, columns.nbytes)
+
+
+def decode_scores(body: bytes) -> dict[str, NDArray[Any]]:
+    return to_tensors(_read_batch(body))
+
+
 def _stream(lists: pa.RecordBatch, metadata: Mapping[str, object], nbytes: int) -> bytes | memoryview:
     schema = lists.schema.with_metadata(metadata)
     if nbytes > _MAX_JOINED_BYTES:
@@ -252,11 +263,16 @@ def decode_dense_batch(body: bytes, known: Layout | None = None) -> DenseBatchAn
     return DenseBatchAnswer(metadata[b"plan"].decode(), layout, lists, orjson.loads(metadata[b"requests"]))
 
 
+def _read_batch(body: bytes) -> pa.RecordBatch:
+    batch = pa.ipc.open_stream(body).read_next_batch()
+    if (format := batch.schema.metadata[b"format"]) != _FORMAT:
+        raise UnavailableError(f"The answer has format {format.decode()}. Upgrade Fulmen to read it.")
+    return batch
+
+
 def _read_stream(body: bytes, known: Layout | None) -> tuple[pa.RecordBatch, dict[bytes, bytes], Layout]:
-    lists = pa.ipc.open_stream(body).read_next_batch()
+    lists = _read_batch(body)
     metadata = lists.schema.metadata
-    if metadata[b"format"] != _FORMAT:
-        raise UnavailableError(f"The answer has format {metadata[b'format'].decode()}. Upgrade Fulmen to read it.")
     layout_id = metadata[b"layout"].decode()
     if b"names" in metadata:
         names, types = orjson.loads(metadata[b"names"]), orjson.loads(metadata[b"types"])

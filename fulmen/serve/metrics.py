@@ -33,9 +33,9 @@ from fulmen.platform.stores import Stores
 from fulmen.platform.streams.status import describe_streams
 
 #: The values of the `route` label.
-ROUTES = FEATURES, BATCH, ROWS, OTHER = "features", "batch", "rows", "other"
+ROUTES = FEATURES, BATCH, PREDICT, ROWS, OTHER = "features", "batch", "predict", "rows", "other"
 
-_STAGES = ("parse", "wait", "compute", "encode")
+_STAGES = ("parse", "wait", "compute", "score", "encode")
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 # Prometheus waits ten seconds for a scrape by default.
 _PART_TIMEOUT_SECONDS = 4
@@ -126,8 +126,8 @@ class Metrics:
         self._requests = cache(counter("fulmen_requests", "Requests answered.", ["route", "status"]).labels)
         latency = histogram("fulmen_request_seconds", "The time in the replica, of answers with 2xx.", ["route"])
         self._latencies = {route: latency.labels(route) for route in ROUTES}
-        stages = histogram("fulmen_stage_seconds", "The time of each stage of /v1/features.", ["stage"])
-        self.parse, self.wait, self.compute, self.encode = map(stages.labels, _STAGES)
+        stages = histogram("fulmen_stage_seconds", "The time of each stage of a query.", ["stage"])
+        self.parse, self.wait, self.compute, self.score, self.encode = map(stages.labels, _STAGES)
         self._not_ready_answers = counter("fulmen_not_ready_answers", "Answers with a feature not ready.")
         self._not_ready_features = counter("fulmen_not_ready_features", "Features answered as not ready.")
         self.batched = counter("fulmen_batched_requests", "Requests answered within calls of /v1/features/batch.")

@@ -32,7 +32,7 @@ from fulmen.platform.registry.registry import Registry, TokenRecord
 from fulmen.platform.runtime.network import is_loopback
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
-from fulmen.serve.metrics import BATCH, FEATURES, OTHER, ROWS, Metrics
+from fulmen.serve.metrics import BATCH, FEATURES, OTHER, PREDICT, ROWS, Metrics
 from fulmen.serve.schemas import HTTPError, error_response, over_limit
 
 #: The key under which a route finds its `RequestContext` in the ASGI scope.
@@ -51,6 +51,7 @@ _SECONDS_BETWEEN_LOGGED_ERRORS = 1
 _CLIENT_CLOSED = 499
 _CLOSE = {"Connection": "close"}
 _ROWS_PATH = re.compile("/v1/sources/([^/]+)/rows")
+_PREDICT_PATH = re.compile("/v1/models/([^/]+)/predict")
 
 _logger = logging.getLogger("fulmen.http")
 
@@ -68,6 +69,7 @@ class _Policy(NamedTuple):
 
 _FEATURES = _Policy(FEATURES, READ)
 _BATCH = _Policy(BATCH, READ)
+_PREDICT = _Policy(PREDICT, READ)
 _ROWS = _Policy(ROWS, INGEST, "ingest_timeout")
 _PUBLIC = _Policy(OTHER, None)
 _POLICIES = {
@@ -244,13 +246,14 @@ class Middleware:
     """The ASGI app of a replica.
 
     It hands `POST /v1/features` and `/v1/features/batch` straight to `features`, telling it whether it has a batch, and
-    posted rows to `rows`. FastAPI's layers would cost as much as the work. Every other request goes on to `routes`.
+    likewise to `predict` and `rows`. FastAPI's layers would cost as much as the work. All else goes on to `routes`.
     """
 
     def __init__(
         self,
         routes: ASGIApp,
         features: Callable[[RequestContext, bool], Awaitable[Response]],
+        predict: Callable[[str, RequestContext], Awaitable[Response]],
         rows: Callable[[str, RequestContext], Awaitable[Response]],
         *,
         replica_name: str,
@@ -259,7 +262,7 @@ class Middleware:
         admission: Admission,
         metrics: Metrics,
     ) -> None:
-        self._routes, self._features, self._rows = routes, features, rows
+        self._routes, self._features, self._predict, self._rows = routes, features, predict, rows
         self._settings, self._tokens, self._admission, self._metrics = settings, tokens, admission, metrics
         self._replica_header = (b"fulmen-replica", replica_name.encode())
         self._last_logged: dict[int, float] = {}
@@ -345,6 +348,8 @@ class Middleware:
                 await asyncio.sleep(0)
             if has_body and (policy is _FEATURES or policy is _BATCH):
                 response = await self._features(context, policy is _BATCH)
+            elif has_body and policy is _PREDICT and (path := _PREDICT_PATH.fullmatch(scope["path"])):
+                response = await self._predict(path[1], context)
             elif has_body and policy is _ROWS and (path := _ROWS_PATH.fullmatch(scope["path"])):
                 response = await self._rows(path[1], context)
             else:
@@ -466,6 +471,8 @@ def _policy_of(scope: Scope) -> _Policy:
         path = path[len(root) :]
     if policy := _POLICIES.get(path):
         return policy
+    if _PREDICT_PATH.fullmatch(path):
+        return _PREDICT
     if path.startswith("/v1/sources/"):
         return _ROWS
     if path.startswith("/v1/tokens"):

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -20,6 +20,7 @@ from fulmen.operators.types import MAX_LIST_LENGTH
 from fulmen.planner.buffer import Budget, OverBudgetError
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import is_glob
+from fulmen.platform.scoring import NoScoreError
 from fulmen.platform.settings import Settings
 from fulmen.serve.encoding import ARROW_STREAM, LAYOUT_HEADER, BatchReport
 
@@ -96,12 +97,15 @@ def error_response(error: FulmenError) -> Response:
         half = _MAX_DETAIL_CHARACTERS // 2
         cause = f"{cause[:half]} ... {cause[-half:]}"
     # json.dumps escapes all but ASCII. The caller's text may hold lone surrogates, which UTF-8 cannot encode.
-    return Response(json.dumps({"detail": cause}), status, headers, "application/json")
+    body = {"detail": cause} | ({"not_ready": error.causes} if isinstance(error, NoScoreError) else {})
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
 def _status_of(error: FulmenError) -> int:
     if isinstance(error, HTTPError):
         return error.status
+    if isinstance(error, NoScoreError) and error.is_lasting:
+        return 422
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), 503)
 
 
@@ -116,6 +120,7 @@ class Query(BaseModel):
     """Which features to compute, for what and as of when. An optional field that is null or empty is left out."""
 
     model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"request": {}}]})
+    wants_score: ClassVar[bool] = False
 
     request: dict[str, Any] = Field(description=f"The request's fields, by name. {_FIELD_FORMS}")
     candidates: list[dict[str, Any]] | None = Field(
@@ -137,6 +142,16 @@ class Query(BaseModel):
 
 class LargeQuery(Query):
     """A query that takes too much memory to be kept for the canary or the request log."""
+
+
+class ScoreQuery(Query):
+    """A query for the outputs of its model's ONNX file."""
+
+    wants_score = True
+
+
+class LargeScoreQuery(ScoreQuery):
+    """As `LargeQuery`."""
 
 
 def _as_in_query(name: str) -> Any:
@@ -204,6 +219,13 @@ class Answer(BaseModel):
     errors: dict[str, str] = Field(description="The cause for each feature that is null because it is not ready.")
 
 
+class ScoreAnswer(BaseModel):
+    plan: str = Field(description="The ID of the plan that holds both the weights and the features.")
+    at: datetime
+    model: str
+    outputs: dict[str, list[Any]] = Field(description="Each output, with an entry for each candidate or else one.")
+
+
 class BatchAnswer(BaseModel):
     results: list[Answer] = Field(description="One for each request, in their order.")
 
@@ -239,6 +261,7 @@ class Health(BaseModel):
 
 class Fault(BaseModel):
     detail: str
+    not_ready: dict[str, str] = Field({}, description="Only where a model gives no score: the cause for each value.")
 
 
 @dataclass(frozen=True)
@@ -308,6 +331,16 @@ def read_query(body: bytes, weight: int, settings: Settings) -> Query:
     return query
 
 
+def read_score_query(model: str, body: bytes, weight: int, settings: Settings) -> Query:
+    """As `read_query`, for the model that the path names."""
+    query = _parse_query(body, LargeScoreQuery if weight > _MAX_KEPT_BYTES else ScoreQuery)
+    _check_candidates(len(query.candidates or ()), settings)
+    if query.model and query.model != model:
+        raise InputError("The body names another model than the path. Leave it out of the body.")
+    query.model = model
+    return query
+
+
 def read_batch_query(body: bytes, weight: int, settings: Settings) -> BatchQuery:
     """As `read_query`."""
     batch = _parse_query(body, LargeBatchQuery if weight > _MAX_KEPT_BYTES else BatchQuery)
@@ -316,7 +349,7 @@ def read_batch_query(body: bytes, weight: int, settings: Settings) -> BatchQuery
 
 
 def _parse_query(body: bytes, kind: type[_Query]) -> _Query:
-    is_large = kind is LargeQuery or kind is LargeBatchQuery
+    is_large = kind is LargeQuery or kind is LargeBatchQuery or kind is LargeScoreQuery
     try:
         # model_validate_json builds a second tree of the values first, which would double a large query's memory.
         return kind.model_validate(from_json(body)) if is_large else kind.model_validate_json(body)
@@ -363,6 +396,13 @@ def check_answer(features: int, per_candidate: int, candidates: int, settings: S
     if values > settings.max_values:
         asked = f"{per_candidate:,} features times {candidates:,} candidates" if candidates else "The features"
         raise over_limit(f"{asked} make an answer of {values:,} values", "max_values", settings.max_values)
+
+
+def check_scores(width: int, candidates: int, settings: Settings) -> None:
+    """A model's inputs repeat the values of the request for each candidate, so all count. So do its outputs."""
+    if (values := width * candidates) > settings.max_values:
+        excess = f"The model's inputs and outputs for {candidates:,} candidates have {values:,} values"
+        raise over_limit(excess, "max_values", settings.max_values)
 
 
 def check_batch_answer(features: int, per_candidate: int, batch: BatchQuery, settings: Settings) -> None:
@@ -467,6 +507,9 @@ def _features_docs(query: type[AnyQuery], answer: type[BaseModel]) -> dict[str, 
 
 FEATURES_DOCS = _features_docs(Query, Answer)
 BATCH_DOCS = _features_docs(BatchQuery, BatchAnswer)
+PREDICT_DOCS = _features_docs(Query, ScoreAnswer)
+# A score always comes with its names.
+PREDICT_DOCS["openapi_extra"]["parameters"] = []
 ROWS_DOCS = route_docs(
     *(404, 408, 409, 413, 415, 422),
     answers={

@@ -29,13 +29,13 @@ from fulmen.planner.buffer import BUDGET, Budget, OverBudgetError
 from fulmen.planner.explain import explain_plan
 from fulmen.planner.outputs import RunResult, RunResults
 from fulmen.planner.program import Program
-from fulmen.platform.engine import Engine
+from fulmen.platform.engine import Engine, scorer_of
 from fulmen.platform.online.store import reading_until
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores
-from fulmen.serve.encoding import ARROW_STREAM, encode_dense, encode_dense_batch
+from fulmen.serve.encoding import ARROW_STREAM, encode_dense, encode_dense_batch, encode_scores
 from fulmen.serve.ingest import RowWriter
 from fulmen.serve.metrics import Metrics, peers_of_this_process, start_logging
 from fulmen.serve.middleware import Admission, TokenCache
@@ -45,11 +45,14 @@ from fulmen.serve.schemas import (
     BatchQuery,
     LargeBatchQuery,
     LargeQuery,
+    LargeScoreQuery,
     Query,
     QuerySelection,
+    ScoreQuery,
     budget_error,
     check_answer,
     check_batch_answer,
+    check_scores,
     check_selection,
     request_budget,
 )
@@ -218,7 +221,7 @@ class RecentRequests:
         now, selection = time.monotonic(), query.selection
         with self._lock:
             self._selections[hash(selection)] = now, selection
-            if type(query) is Query:
+            if type(query) is Query or type(query) is ScoreQuery:
                 self._queries.append((now, query))
             elif type(query) is BatchQuery and query.requests:
                 self._queries.append((now, query.query(random.randrange(len(query.requests)))))
@@ -298,6 +301,8 @@ class LoadedPlan:
             # This release may have retired a feature that the selection names.
             with suppress(FulmenError):
                 engine.plan.select(*selection).warm(engine.udfs)
+                if selection.model is not None:
+                    scorer_of(engine.plan, selection.model)
         self.engine = engine
         self.release = engine.release
         self._service = service
@@ -319,7 +324,8 @@ class LoadedPlan:
         program = cached or await self._select(query)
         if isinstance(query, Query):
             check_answer(len(program.names), len(program.per_candidate), len(query.candidates or ()), service.settings)
-            is_small = not query.candidates
+            # Nothing tells how long a model's own work takes.
+            is_small = not (query.candidates or query.wants_score)
         else:
             check_batch_answer(len(program.names), len(program.per_candidate), query, service.settings)
             is_small = False
@@ -356,7 +362,7 @@ class LoadedPlan:
         token = BUDGET.set(budget)
         try:
             if isinstance(query, Query):
-                return self._answer(query, dense, describe)
+                return self._answer_score(query, dense) if query.wants_score else self._answer(query, dense, describe)
             return self._answer_batch(query, dense, describe)
         except OverBudgetError as error:
             refusal = budget_error(error, self._service.settings, dense=dense)
@@ -381,6 +387,33 @@ class LoadedPlan:
             self._service.sampler.note(self.engine, query, result)
         if result.errors:
             metrics.count_not_ready(len(result.errors))
+        return response
+
+    def _answer_score(self, query: Query, dense: bool) -> Response:
+        service, metrics = self._service, self._service.metrics
+        scorer = scorer_of(self.engine.plan, query.model)
+        check_scores(scorer.width, len(query.candidates or ()), service.settings)
+        start = time.perf_counter()
+        result = compute(self.engine, query)
+        computed = time.perf_counter()
+        metrics.compute.observe(computed - start)
+        if type(query) is not LargeScoreQuery:
+            service.sampler.note(self.engine, query, result)
+        if result.errors:
+            metrics.count_not_ready(len(result.errors))
+        outputs = scorer.predict(result)
+        scored = time.perf_counter()
+        metrics.score.observe(scored - computed)
+        size = sum(values.nbytes for values in outputs.values())
+        if size > request_budget(service.settings, dense=dense).answer_bytes:
+            raise OverBudgetError(0, size)
+        if dense:
+            response = Response(encode_scores(outputs, result), media_type=ARROW_STREAM)
+        else:
+            lists = {name: values.tolist() for name, values in outputs.items()}
+            answer = {"plan": result.plan, "at": result.at, "model": query.model, "outputs": lists}
+            response = Response(_to_json(answer), media_type="application/json")
+        metrics.encode.observe(time.perf_counter() - scored)
         return response
 
     def _answer_batch(self, batch: BatchQuery, dense: bool, describe: Program | None) -> Response:

@@ -223,6 +223,7 @@ def test_the_api_describes_itself(client):
         "/v1/features/batch",
         "/v1/features/{name}",
         "/v1/models/{name}",
+        "/v1/models/{name}/predict",
         "/v1/releases",
         "/v1/plan",
         "/v1/sources/{name}/rows",

@@ -114,6 +114,8 @@ class ChangeNeeds(NamedTuple):
     fields: tuple[str, ...] = ()
     #: Of a model: its columns.
     columns: tuple[str, ...] = ()
+    #: Of a model with new weights: the features whose changes come with them, and have to go live with them.
+    trained_on: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps(self)

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, NullPool, and_, create_engine, delete, func, 
 from fulmen.errors import NotFoundError, StorageError
 from fulmen.operators.types import DType
 from fulmen.platform.registry import schema
+from fulmen.platform.registry.model_files import ModelFiles
 from fulmen.platform.registry.queue import Queue, Workers
 from fulmen.platform.registry.records import ItemKind, ModelColumn, Place, RequestField, Version
 from fulmen.platform.registry.releases import ABANDONED, Releases
@@ -29,7 +30,7 @@ from fulmen.platform.registry.schema import (
     versions,
 )
 from fulmen.platform.runtime.sql import DatabaseOptions, PostgresDatabase, Prepared, open_database, rows_among
-from fulmen.platform.source import Source
+from fulmen.platform.source import ModelSpec, Source
 
 _FEW_NAMES = 1_000
 #: The only field of the version with which a source was dropped. Its value is the release that was live then.
@@ -87,6 +88,7 @@ class RegistryReader:
         self.replicas = Replicas(connection)
         self.workers = Workers(connection)
         self.tokens = Tokens(connection)
+        self.model_files = ModelFiles(connection)
 
     def live_release(self) -> int:
         """The number of the committed release; 0 before the first."""
@@ -157,6 +159,11 @@ class RegistryReader:
     def names(self) -> list[str]:
         """Every name that was ever released."""
         return list(self._connection.scalars(select(versions.c.name).distinct()))
+
+    def live_specs(self, models: Collection[str], release: int | None = None) -> dict[str, ModelSpec]:
+        """Of those of the models that are live."""
+        configs = self.configs(self.live_versions(ItemKind.MODEL, models, release))
+        return {name: ModelSpec.from_json(text) for name, text in configs.items()}
 
     def model_columns(self, model: str, version: int, release: int | None = None) -> list[ModelColumn]:
         column = model_columns.c

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
@@ -21,6 +22,7 @@ from fulmen.platform.registry.schema import (
     versions,
 )
 from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
+from fulmen.platform.source import weights_in
 
 PROPOSED, COMMITTED, ABANDONED = "proposed", "committed", "abandoned"
 
@@ -136,7 +138,9 @@ class Releases:
         execute_for_each(self._connection, insert(model_columns), rows)
 
     def _pin_unchecked_columns(self, proposed: Sequence[Move]) -> None:
-        """Only a model's live version checks a change. So its other versions pin a feature that it does not read."""
+        """Only a model's live version checks a change. So its other versions pin a feature that it does not read,
+        and those with other weights pin any.
+        """
         features = {move.name: move for move in proposed if move.kind == ItemKind.FEATURE}
         column = model_columns.c
         query = select(column.model, column.version, column.position, column.feature).where(column.pin.is_(None))
@@ -144,13 +148,19 @@ class Releases:
         models = select(live.c.name, live.c.version).where(live.c.kind == ItemKind.MODEL)
         serving: dict[str, int | None] = {**_numbers(self._connection.execute(models).all())}
         serving |= {move.name: move.new_version for move in proposed if move.kind == ItemKind.MODEL}
+        weights = cache(self._weights)
         checked = {(row.model, row.feature) for row in following if serving.get(row.model) == row.version}
         for model, version, position, feature in following:
-            if (model, feature) not in checked:
+            own = weights(model, version)
+            if (model, feature) not in checked or (own and own != weights(model, serving[model])):
                 move = features[feature]
                 place = column.model == model, column.version == version, column.position == position
                 pinning = update(model_columns).where(*place).values(pin=move.old_version, pinned_in=move.release)
                 self._connection.execute(pinning)
+
+    def _weights(self, model: str, version: int | None) -> str | None:
+        query = select(versions.c.config).where(versions.c.name == model, versions.c.version == version)
+        return weights_in(self._connection.execute(query).scalar_one())
 
     def commit(self, node_uses: Mapping[str, int]) -> None:
         """Makes the proposed releases live. `node_uses` is how many more features, or fewer, then hold each node."""

@@ -67,7 +67,11 @@ class OpenQueue:
         }
 
         awaited = self._awaited(by_name)
-        waits |= {id: changes[0].name for id, changes in awaited.items() if changes}
+        for model in self._models():
+            # New weights do not wait for the changes that they were trained on, but ship with them.
+            together = {(model.submission, name) for name in model.reads.trained_on}
+            if first := next((c for c in awaited[model.id] if (c.submission, c.name) not in together), None):
+                waits[model.id] = first.name
         return {id: models[0] for id, models in self._going_first(awaited).items()} | waits
 
     def models_going_first(self) -> dict[int, list[str]]:
@@ -93,11 +97,13 @@ class OpenQueue:
 
     def _going_first(self, awaited: Mapping[int, Sequence[Change]]) -> dict[int, list[str]]:
         dropping: dict[int, list[Change]] = defaultdict(list)
+        # A model may be waiting for the group of such a change, so the change must not wait for a model.
+        grouped = {change.id for group in retrained_groups(self.changes) for change in group}
         for model in self._models():
             followed = set(model.reads.columns)
             for change in self.changes:
                 is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
-                if is_dropped and change.submission == model.submission:
+                if is_dropped and change.submission == model.submission and change.id not in grouped:
                     dropping[change.id].append(model)
         # Without this, two models that swap features would wait for each other.
         stuck = {id for id, changes in awaited.items() if any(change.id in dropping for change in changes)}
@@ -106,6 +112,17 @@ class OpenQueue:
 
     def _models(self) -> list[Change]:
         return [change for change in self.changes if change.kind == ItemKind.MODEL and change.action == Action.RELEASE]
+
+
+def retrained_groups(changes: Sequence[Change]) -> list[list[Change]]:
+    """The changes that have to go live together: new weights, and the changed features that they were trained on."""
+    groups: list[set[tuple[int, str]]] = []
+    for model in changes:
+        if model.kind == ItemKind.MODEL and model.reads.trained_on:
+            members = {(model.submission, name) for name in (model.name, *model.reads.trained_on)}
+            joined = members.union(*(group for group in groups if group & members))
+            groups = [*(group for group in groups if not group & members), joined]
+    return [[change for change in changes if (change.submission, change.name) in group] for group in groups]
 
 
 def _features_of(model: Change) -> set[str]:
@@ -294,11 +311,13 @@ def describe_model(registry: Registry, reference: str) -> dict[str, Any]:
             )
             pinned = pin is not None
             columns.append({"name": column_label, "type": read.type, "version": read.number, "pinned": pinned})
+        sha256 = spec.onnx_sha256
         return history | {
             "version": version.number,
             "features": [column.reference for column in listed],
             "columns": columns,
             "declared": spec.features,
+            "onnx": sha256 and {"file": spec.onnx, "sha256": sha256, "bytes": reading.model_files.size(sha256)},
             "holdout": spec.holdout,
             "time": spec.time,
             "check": spec.check is not None,
