@@ -103,7 +103,7 @@ class Project:
         loading = LoadOptions.checked(found.source, options, as_of, snapshot=snapshot, replace=replace, append=append)
         stores = self._stores
         stores.apply_schema_change([found.source])
-        register = partial(found.register, stores.registry)
+        register = partial(found.register, stores)
         report = ingest(
             found.source,
             data,
@@ -138,7 +138,7 @@ class Project:
         """
         names = self._streams(*sources)
         for name in names:
-            self._sources.find(name).register(self._stores.registry, ())
+            self._sources.find(name).register(self._stores, ())
 
         from fulmen.jobs.consume import consume
 

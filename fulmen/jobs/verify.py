@@ -36,6 +36,7 @@ from fulmen.platform.eventlog.deletion import DROP, Removal, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
+from fulmen.platform.registry.views import mistyped_column
 from fulmen.platform.request_log import WATERMARK, Logged, RequestLog, Session
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -287,6 +288,10 @@ class _Replayer:
         removed = {source: self._removed(source, rows, logged) for source in session.generations}
         # A source that has taken the name of a dropped one may have other columns, so those requests are not replayed.
         for name, config in configs.items():
+            if mistyped_column(config, self._sources):
+                self._count_unverifiable(name, int(logged.ready[name].sum()), "a column was given another type")
+                configs = {other: kept for other, kept in configs.items() if other != name}
+                continue
             for source in sorted({index.source for index in config.needs().lookups}):
                 if drop := next((gone for gone, hit in removed[source] if gone.cause == DROP and hit.all()), None):
                     self._count_unverifiable(name, int(logged.ready[name].sum()), f"rows of {source} were {drop.fate}")

@@ -145,6 +145,17 @@ def needs_of(nodes: Iterable[Node]) -> Needs:
     return needs
 
 
+def columns_read(nodes: Iterable[Node]) -> set[tuple[str, str, DType]]:
+    """Each source, column and type. Two versions of a feature may read one column with two types."""
+    read: set[tuple[str, str, DType]] = set()
+    for node in nodes:
+        if node.op is COLUMN:
+            read.add((str(node.row_source), node.params["name"], node.type))
+        elif node.op is LOOKUP:
+            read.update((node.params["source"], column, value.type) for column, value in key_of(node).items())
+    return read
+
+
 def _columns_in(expression: Node) -> dict[str, DType]:
     """What a row expression reads of its own source, the keys of its joins included."""
     parts = in_order([expression], lambda part: not is_value(part))

@@ -19,7 +19,7 @@ from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.check import check
 from fulmen.platform.online.store import NO_BATCH
 from fulmen.platform.online.sync import is_synced
-from fulmen.platform.registry.views import served_lookups, states_otherwise
+from fulmen.platform.registry.views import mistyped_readers, served_lookups, states_otherwise
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams.status import check_streams
@@ -174,6 +174,10 @@ def _registry_faults(stores: Stores, sources: Mapping[str, Source]) -> list[str]
                 cause = states_otherwise(lookup, sources[name])
             if cause is not None and feature not in causes.setdefault(cause, [])[-1:]:
                 causes[cause].append(feature)
+        for name, source in sources.items():
+            for column in source.retyped:
+                if readers := mistyped_readers(registry, source, column):
+                    causes[f'defined when "{column}" of {name} had another type'] = readers
     return faults + [f"Release or retire {', '.join(features)}: {cause}." for cause, features in causes.items()]
 
 
@@ -188,5 +192,5 @@ def _disagreements(source: Source | None, contents: Contents | None) -> list[str
     return [
         f'Column "{column}" of {name} is stored as {contents.columns[column]} but registered as {dtype}.'
         for column, dtype in source.columns.items()
-        if contents.columns.get(column, dtype) != dtype
+        if contents.has_other_type(column, dtype)
     ]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -40,6 +41,8 @@ class Source:
     deleted: tuple[str, bool | int | str] | None = None
     #: In microseconds. The online store may drop rows older than this, while the log keeps them.
     online_retention: int | None = None
+    #: The columns that were once registered with another type, by which an old plan may still read them. Sorted.
+    retyped: tuple[str, ...] = ()
 
     @property
     def indexes(self) -> list[Index]:
@@ -60,6 +63,10 @@ class Source:
         """With the index that `all()` reads. It copies every row, so it waits until a release needs it."""
         return replace(self, keys=tuple(sorted({*self.keys, ()})))
 
+    def changed_types(self, columns: Mapping[str, DType]) -> dict[str, DType]:
+        """Those of some columns that this source has with another type."""
+        return {name: dtype for name, dtype in columns.items() if self.columns.get(name, dtype) != dtype}
+
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
@@ -74,6 +81,7 @@ class Source:
             "updated_at": self.updated_at,
             "deleted": None if self.deleted is None else list(self.deleted),
             "online_retention": self.online_retention,
+            "retyped": list(self.retyped),
         }
 
     @classmethod
@@ -82,7 +90,7 @@ class Source:
         keys = tuple(tuple(key) for key in data["keys"])
         deleted = None if data.get("deleted") is None else tuple(data["deleted"])
         converted: dict[str, Any] = {"columns": columns, "keys": keys, "deleted": deleted}
-        return cls(**data | converted)
+        return cls(**data | converted | {"retyped": tuple(data.get("retyped", ()))})
 
 
 @dataclass(frozen=True)

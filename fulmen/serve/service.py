@@ -189,6 +189,9 @@ class RequestSampler:
         written = []
         for (engine, selection), served in groups.items():
             program = engine.plan.select(*selection)
+            # An old version may read a field in another way than a live one, and a file has one column for it.
+            if len({field.name for field in program.fields}) < len(program.fields):
+                continue
             session = self._session(engine, selection, program, now.generations | before.generations)
             written.append(self._log.write(session, to_rows(program, served, self._replica)))
         if written and self._stores.log.erasures() != now.erasures:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +30,10 @@ from fulmen.jobs.release.sources import (
     describe,
     due_sources,
     field_conflict,
+    obstacle_to_type,
     settle_again,
     settle_source,
+    standing_fields,
     unread_sources,
 )
 from fulmen.jobs.release.validate import ChangeStatus, kind_conflict, live_version, misfits, status_of
@@ -363,7 +365,7 @@ class ReleaseDiff:
     refused: list[Change]
     #: Extended, and read by a feature that is live as it is, or by none. So they wait for no change.
     sources_at_once: list[Source]
-    #: Those among them that are forced to another meaning, as they were registered.
+    #: Those among them that are forced to another meaning or get another type, as they were registered.
     redefined: dict[str, Source]
     report: ReleaseReport
 
@@ -399,8 +401,11 @@ def _diff(
         contents = stores.log.contents(name) if stores.has_rows() else None
         return contents is not None and contents.rows > 0
 
-    use = SourceUse(touch, found.changed, has_rows, stores.is_purged)
-    validator = Validator(selection.definitions, registered, registry.request_fields(), options.force, use)
+    obstacle = partial(obstacle_to_type, stores, registry, found.changed)
+    use = SourceUse(touch, found.changed, has_rows, stores.is_purged, obstacle)
+    declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
+    standing = standing_fields(registry, declared, found.changed if options.force else ())
+    validator = Validator(selection.definitions, registered, standing, options.force, use)
     changes, nodes = feature_changes(found, validator, registry, settings)
     changes += model_changes(found, selected, changes, history, registry, settings.root)
     for number, change in enumerate(changes):
@@ -504,7 +509,7 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
         return
 
     stores.online.catch_up(stores.log, sources)
-    with _holding_off_purges(stores, sources, redefined), stores.registry.write() as registry:
+    with _holding_off_writers(stores, sources, redefined), stores.registry.write() as registry:
         registered = registry.sources()
         for source in sources:
             now = registered.get(source.name)
@@ -519,18 +524,21 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
 
 
 @contextmanager
-def _holding_off_purges(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> Iterator[None]:
-    """The time may move to another column only if no row was purged, and a purge may have come since the check."""
-    retimed = [
-        source.name for source in sources if source.name in redefined and source.time in redefined[source.name].columns
-    ]
-    if not retimed:
+def _holding_off_writers(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> Iterator[None]:
+    """A type may change only with no rows, and the time may move only with none purged. Both are checked again."""
+    changes = [(redefined[source.name], source) for source in sources if source.name in redefined]
+    retimed = [old.name for old, new in changes if new.time in old.columns]
+    retyped = [new for old, new in changes if old.changed_types(new.columns)]
+    if not (retimed or retyped):
         yield
         return
     with stores.log.manifest.transaction(write=True) as manifest:
         for name in retimed:
             if (contents := manifest.contents(name)) is not None and contents.purged_before is not None:
                 raise InputError(f"Nothing was released, since rows of {name} were purged meanwhile. Run it again.")
+        for new in retyped:
+            if (contents := manifest.contents(new.name)) and contents.rows and new.changed_types(contents.columns):
+                raise InputError(f"Nothing was released, since {new.name} got rows meanwhile. Run it again.")
         yield
 
 

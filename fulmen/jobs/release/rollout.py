@@ -22,7 +22,8 @@ from uuid import uuid4
 import orjson
 
 from fulmen.errors import FulmenError, StorageError
-from fulmen.jobs.release.validate import screen
+from fulmen.jobs.release.sources import field_conflict
+from fulmen.jobs.release.validate import fields_of, revived_versions, screen
 from fulmen.planner.config import ConfigLoader, collector_paused
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
 from fulmen.platform.registry.registry import Registry, RegistryWriter
@@ -350,8 +351,12 @@ def _commit(registry: RegistryWriter, batch: Sequence[Change], release: int) -> 
     submissions = registry.queue.submissions(change.submission for change in batch)
     read = {(change.submission, change.reads.fields) for change in batch}
     fields = {name: submissions[id].fields[name] for id, names in read for name in names}
-    registered = registry.request_fields()
-    registry.add_request_fields({name: field for name, field in fields.items() if name not in registered})
+    for _, reference, config in revived_versions(registry, batch):
+        fields = dict(fields_of(reference, config)) | fields
+    known = registry.request_fields()
+    registry.put_request_fields(
+        {name: field for name, field in fields.items() if name not in known or field_conflict(name, field, known[name])}
+    )
     registry.releases.commit({id: count for id, count in uses.items() if count})
 
 

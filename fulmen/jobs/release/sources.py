@@ -2,7 +2,8 @@
 
 A source only grows. A column or key that a declaration leaves out stays registered, so neither a stale checkout nor
 another team's narrower declaration takes anything from a live feature, or from a version that may come back. A change
-that gives stored rows another meaning needs `--force`.
+that gives stored rows another meaning needs `--force`. A column's type is free while the source has no rows, and a
+request field is free while nothing live reads it.
 
 A release registers the sources that `due_sources` picks. An ingest finds its source with a `SourceFinder`, and
 registers it on first use.
@@ -11,10 +12,11 @@ registers it on first use.
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fulmen.errors import DefinitionError, NotFoundError, suggestion
+from fulmen.errors import ConflictError, DefinitionError, NotFoundError, listed, suggestion
 from fulmen.jobs.release.loader import (
     Definitions,
     DefinitionSelection,
@@ -24,14 +26,19 @@ from fulmen.jobs.release.loader import (
     load_definitions,
     unloaded_note,
 )
+from fulmen.operators.node import CANDIDATE, FIELD, make_node
 from fulmen.operators.types import DType, spell_duration
 from fulmen.platform.registry.records import Place, RequestField
-from fulmen.platform.registry.registry import Registry
+from fulmen.platform.registry.registry import RegistryReader
+from fulmen.platform.registry.views import mistyped_readers, served_configs
 from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.stores import Stores
 
 _MAX_NAMES_LISTED = 20
 _WITHOUT_TIME = "hold from the start if they are their key's first, and otherwise from when they were ingested"
+
+#: Given a source with a new type for one column, it says why that cannot be had, if it cannot.
+TypeObstacle = Callable[[Source, str], str | None]
 
 
 class SourceUse(NamedTuple):
@@ -43,6 +50,7 @@ class SourceUse(NamedTuple):
     changed: Collection[str]
     has_rows: Callable[[str], bool]
     is_purged: Callable[[str], bool]
+    type_obstacle: TypeObstacle | None = None
 
 
 def longest(retentions: Iterable[int | None]) -> int | None:
@@ -100,10 +108,15 @@ def describe(old: Source, new: Source) -> str:
     if is_shortened_online(old, new):
         rows = "that are older leave the online store, and stay in the log"
         changes.append(("online_retention", old.online_retention, new.online_retention, rows))
-    return " ".join(
+    sentences = [
         f"Its {option} changes from {spell(before)} to {spell(after)}: stored rows {rows}."
         for option, before, after, rows in changes
-    )
+    ]
+    sentences += [
+        f'Its column "{column}" changes from {old.columns[column]} to {dtype}.'
+        for column, dtype in old.changed_types(new.columns).items()
+    ]
+    return " ".join(sentences)
 
 
 def _as_versions(old: Source, new: Source) -> str:
@@ -157,8 +170,12 @@ def settle_source(
     *,
     force: bool = False,
     use: SourceUse | None = None,
+    type_obstacle: TypeObstacle | None = None,
 ) -> Settlement:
-    """What is registered wins, unless forced. Two declarations that conflict are both refused: a guess is final."""
+    """What is registered wins, unless forced. Two declarations that conflict are both refused: a guess is final.
+
+    A column gets another type only if `type_obstacle`, or that of `use`, is there to allow it.
+    """
     distinct: list[SourceDefinition] = []
     for definition in definitions:
         if all(definition.source != other.source for other in distinct):
@@ -170,7 +187,8 @@ def settle_source(
         return Settlement(registered, disputes)
     first = fitting[0].source
     base = replace(first, columns={}, keys=()) if registered is None else with_meaning_of(registered, first)
-    disputes += _type_disputes(fitting, None if registered is None else base)
+    base, obstacles = _with_new_types(base, fitting, type_obstacle if use is None else use.type_obstacle)
+    disputes += _type_disputes(fitting, None if registered is None else base, obstacles)
 
     has_new_meaning = registered is None or registered.meaning != first.meaning
     essential = {first.id, first.available_at, first.updated_at, first.deleted and first.deleted[0]} - {None}
@@ -188,26 +206,101 @@ def settle_source(
     return Settlement(replace(base, columns=columns, keys=tuple(sorted(keys)), path=path), disputes)
 
 
-def settle_again(source: Source, registered: Source | None, file: str = "") -> Settlement:
+def _with_new_types(
+    source: Source, definitions: Sequence[SourceDefinition], type_obstacle: TypeObstacle | None
+) -> tuple[Source, dict[str, str]]:
+    """Takes each new type on which the declarations agree, unless it meets an obstacle. Also returns those."""
+    obstacles: dict[str, str] = {}
+    for column in sorted({name for declared in definitions for name in source.changed_types(declared.source.columns)}):
+        dtype, *others = {
+            declared.source.columns[column] for declared in definitions if column in declared.source.columns
+        }
+        if type_obstacle is None or others:
+            continue
+        retyped = tuple(sorted({*source.retyped, column}))
+        changed = replace(source, columns=source.columns | {column: dtype}, retyped=retyped)
+        if obstacle := type_obstacle(changed, column):
+            obstacles[column] = obstacle
+        else:
+            source = changed
+    return source, obstacles
+
+
+def obstacle_in_log(stores: Stores, source: Source, column: str) -> str | None:
+    """A `TypeObstacle` for what is only tried, and so changes nothing for a live feature."""
+    if not stores.has_rows():
+        return None
+    from fulmen.platform.eventlog.erased import ErasedEntities
+
+    with stores.log.manifest.transaction() as manifest:
+        contents = manifest.contents(source.name)
+        if contents is not None and contents.rows:
+            # A writer that had not heard of a new type may have stored the first rows. The way back is open then.
+            is_stored_so = contents.columns.get(column) == source.columns[column]
+            return None if is_stored_so else "A column's type cannot change while the source has rows."
+        if ErasedEntities(manifest, source.name).are_known_by(column):
+            return "Entities were erased by it, and under another type a reload would bring them back."
+    return None
+
+
+def obstacle_to_type(
+    stores: Stores, registry: RegistryReader, changed: Collection[str], source: Source, column: str
+) -> str | None:
+    """A `TypeObstacle` for what is registered. `changed` has the features that get a new version along with it."""
+    if obstacle := obstacle_in_log(stores, source, column):
+        return obstacle
+    if left := [name for name in mistyped_readers(registry, source, column) if name not in changed]:
+        return (
+            f"The source has no rows, so a release can change the type, if it brings all that read it up to date: "
+            f"{listed(left)}. Or retire those."
+        )
+    return None
+
+
+def settle_again(
+    source: Source, registered: Source | None, file: str = "", type_obstacle: TypeObstacle | None = None
+) -> Settlement:
     """For a source that was settled earlier, since another process may have registered something in the meantime."""
     if registered is not None:
         source = with_longest_retentions(source, [source, registered])
-    return settle_source([SourceDefinition(source, file, Place(file))], registered)
+    return settle_source([SourceDefinition(source, file, Place(file))], registered, type_obstacle=type_obstacle)
 
 
 def field_conflict(name: str, newcomer: RequestField, settled: RequestField) -> str | None:
-    """Request and candidate fields merge by name, and a name keeps its type and its scope."""
+    """Request and candidate fields merge by name, and a name has one type and one scope."""
+    to_change = "To change it, retire all that reads it first, or release all that together with --force."
     if newcomer.scope != settled.scope:
         return (
             f'"{name}" is declared as a {newcomer.scope} field at {newcomer.place}, but it is already a '
-            f"{settled.scope} field, from {settled.place}. Declare it with fm.{settled.scope}, or give it a new name."
+            f"{settled.scope} field, from {settled.place}. Declare it with fm.{settled.scope}, or give it a new name. "
+            f"{to_change}"
         )
     if newcomer.type != settled.type:
         return (
             f'{newcomer.scope} field "{name}" is declared as {newcomer.type} at {newcomer.place}, but it is already '
-            f"{settled.type}, from {settled.place}. Keep {settled.type} and use cast(), or give the field a new name."
+            f"{settled.type}, from {settled.place}. Keep {settled.type} and use cast(), or give the field a new name. "
+            f"{to_change}"
         )
     return None
+
+
+def standing_fields(
+    registry: RegistryReader, newcomers: Iterable[tuple[str, RequestField]], replaced: Collection[str] = ()
+) -> dict[str, RequestField]:
+    """The registered fields, except those that a newcomer declares otherwise and that nothing live reads.
+
+    The features and models in `replaced` are about to change, and do not count as live.
+    """
+    fields = registry.request_fields()
+    if contested := {name for name, field in newcomers if field_conflict(name, field, fields.get(name, field))}:
+        configs = served_configs(registry, replaced).values()
+        for name in contested:
+            dtype, scope, _ = fields[name]
+            # A config lists the ID of each of its nodes.
+            node = make_node(CANDIDATE if scope == "candidate" else FIELD, (), dtype, name=name)
+            if not any(node.id in config for config in configs):
+                del fields[name]
+    return fields
 
 
 def _shape(source: Source) -> str:
@@ -328,7 +421,9 @@ def _path_fault(definition: SourceDefinition, definitions: Sequence[SourceDefini
     return None
 
 
-def _type_disputes(definitions: Sequence[SourceDefinition], registered: Source | None) -> Iterator[Dispute]:
+def _type_disputes(
+    definitions: Sequence[SourceDefinition], registered: Source | None, obstacles: Mapping[str, str]
+) -> Iterator[Dispute]:
     for definition in definitions:
         for column, dtype in definition.source.columns.items():
             stored = registered.columns.get(column) if registered else None
@@ -339,9 +434,10 @@ def _type_disputes(definitions: Sequence[SourceDefinition], registered: Source |
                 yield Dispute(definition, column, cause)
             elif stored is not None and stored != dtype:
                 agreeing = [other for other in others if other.source.columns[column] == stored]
+                obstacle = f" {obstacles[column]}" if column in obstacles else ""
                 cause = (
-                    f"{said}, but it is registered as {stored}{_as_at(agreeing)}. A column's type cannot change: "
-                    f"keep {stored} and use cast(), or add a column with a new name."
+                    f"{said}, but it is registered as {stored}{_as_at(agreeing)}.{obstacle} "
+                    f"You can keep {stored} and use cast(), or add a column with a new name."
                 )
                 yield Dispute(definition, column, cause)
 
@@ -353,14 +449,14 @@ def _as_at(agreeing: Sequence[SourceDefinition]) -> str:
 class DueSources(NamedTuple):
     """The sources that a release registers.
 
-    A source that only rejected features read is left out: its types could never change, and may be why they failed.
+    A source that only rejected features read is left out: its declaration may be why they failed.
     """
 
     #: All that the changes read. Each is registered with the first of them to ship.
     with_changes: dict[str, Source]
     #: New or extended, and waiting for no change.
     at_once: dict[str, Source]
-    #: Those among `at_once` that are forced to another meaning, as they are registered now.
+    #: Those among `at_once` that are forced to another meaning or get another type, as they are registered now.
     redefined: dict[str, Source]
 
 
@@ -377,7 +473,11 @@ def due_sources(
     free = read_as_live | {name for name in unread if not settlements[name].disputes}
     # Stored rows cannot have two meanings, so a forced one comes first and the changes are judged under it.
     known = sorted((free | read_by_changes) & settled.keys() & registered.keys())
-    redefined = {name: registered[name] for name in known if is_redefined(registered[name], settled[name])}
+    redefined = {
+        name: old
+        for name in known
+        if is_redefined(old := registered[name], settled[name]) or old.changed_types(settled[name].columns)
+    }
     due = sorted((free | redefined.keys()) & settled.keys())
     return DueSources(
         with_changes={name: settled[name] for name in sorted(read_by_changes)},
@@ -414,7 +514,7 @@ class FoundSource:
             return set()
         return set(self.source.columns).difference(*(declared.source.columns for declared in self.declarations))
 
-    def register(self, registry: Registry, ignored: Collection[str]) -> None:
+    def register(self, stores: Stores, ignored: Collection[str]) -> None:
         """Refuses to drop a column that a broken declaration may want: the same file is never loaded again."""
         for (file, text), column in itertools.product(self.doubtful.items(), sorted(ignored)):
             if _quotes(text, column):
@@ -422,12 +522,16 @@ class FoundSource:
                     f'Nothing was loaded, since the column "{column}" would be lost: {file} seems to declare it for '
                     f"{self.source.name}, and is rejected. `fulmen check {file}` says why."
                 )
+        name = self.source.name
         if self.is_registered:
+            if stores.registry.current_sources().get(name, self.source).changed_types(self.source.columns):
+                raise ConflictError(f"Nothing was loaded, since a column of {name} got another type meanwhile.")
             return
-        with registry.write() as writing:
+        with stores.registry.write() as writing:
             # Settled again, since another process may have registered something else in the meantime.
-            registered = writing.sources().get(self.source.name)
-            settled = settle_again(self.source, registered, self.declarations[0].file)
+            registered = writing.sources().get(name)
+            obstacle = partial(obstacle_to_type, stores, writing, ())
+            settled = settle_again(self.source, registered, self.declarations[0].file, obstacle)
             if settled.disputes:
                 raise DefinitionError(settled.disputes[0].cause)
             source = _keeping_options(settled.source, registered)
@@ -448,14 +552,15 @@ class SourceFinder:
         definitions = self._load(name)
         declarations = _declarations(name, definitions)
         with self._stores.registry.read() as registry:
-            registered = registry.sources()
-        source = _settled(declarations, registered.get(name))
+            registered, obstacle = registry.sources(), partial(obstacle_to_type, self._stores, registry, ())
+            settlement = settle_source(declarations, registered.get(name), type_obstacle=obstacle)
+        source = _accepted(settlement, declarations, registered.get(name))
         if source is None:
             # A file may have failed for a reason outside it, such as a missing module, so the next call tries again.
             self._loaded = {}
             known = {*registered, *(definition.source.name for definition in definitions.sources)}
             raise NotFoundError(f'There is no source "{name}".{suggestion(name, known)}{unloaded_note(definitions)}')
-        disputed = [dispute.definition.file for dispute in settle_source(declarations, registered.get(name)).disputes]
+        disputed = [dispute.definition.file for dispute in settlement.disputes]
         doubtful = {file: self._texts.get(file, "") for file in (*definitions.failures, *disputed)}
         doubtful = {file: text for file, text in doubtful.items() if _quotes(text, name)}
         return FoundSource(source, declarations, source == registered.get(name), doubtful)
@@ -485,9 +590,10 @@ def _declarations(name: str, definitions: Definitions) -> list[SourceDefinition]
     return [definition for definition in definitions.sources if definition.source.name == name]
 
 
-def _settled(declarations: Sequence[SourceDefinition], registered: Source | None) -> Source | None:
+def _accepted(
+    settlement: Settlement, declarations: Sequence[SourceDefinition], registered: Source | None
+) -> Source | None:
     """Rows are stored only by a declaration that is wholly accepted: otherwise some column would be lost or misread."""
-    settlement = settle_source(declarations, registered)
     disputed = [dispute.definition.source for dispute in settlement.disputes]
     if disputed and all(declaration.source in disputed for declaration in declarations):
         raise DefinitionError(settlement.disputes[0].cause)

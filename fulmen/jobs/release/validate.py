@@ -7,13 +7,15 @@ look at the ready ones, in the transaction that proposes them.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fulmen.errors import ConfigError
 from fulmen.jobs.release.report import HELD
-from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again
-from fulmen.planner.config import ConfigLoader, load_config
+from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again, standing_fields
+from fulmen.planner.config import Config, ConfigLoader, load_config
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import (
     Action,
@@ -22,12 +24,19 @@ from fulmen.platform.registry.records import (
     ItemKind,
     ModelColumn,
     Move,
+    Place,
     RequestField,
     Submission,
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import lookups_in, passes_online_retention, reading_dropped, states_otherwise
+from fulmen.platform.registry.views import (
+    lookups_in,
+    mistyped_column,
+    passes_online_retention,
+    reading_dropped,
+    states_otherwise,
+)
 from fulmen.platform.source import ModelSpec, Source
 
 
@@ -73,20 +82,31 @@ def settle_sources(
 
 
 def declaration_conflicts(
-    registry: RegistryReader, submission: Submission, changes: Sequence[Change], config_of: Callable[[Change], str]
+    registry: RegistryReader,
+    submission: Submission,
+    changes: Sequence[Change],
+    config_of: Callable[[Change], str],
+    others: Sequence[Change] = (),
 ) -> dict[int, str]:
-    """The changes that read a column or field which someone else has since registered differently."""
+    """The changes that read a column or field which is registered differently.
+
+    With `--force`, a field changes if these changes and `others` replace all that reads it.
+    """
     causes = {}
     for name, settlement in settle_sources(submission, changes, registry.sources()).items():
         for dispute in settlement.disputes:
             for change in changes:
                 if name in change.reads.sources and _reads(config_of(change), name, dispute.column):
                     causes[change.id] = dispute.cause
-    registered = registry.request_fields()
-    for name, field in submission.fields.items():
-        if cause := field_conflict(name, field, registered.get(name, field)):
-            causes |= {change.id: cause for change in changes if name in change.reads.fields}
-    return causes
+    while True:
+        count, going = len(causes), {change.name for change in (*changes, *others) if change.id not in causes}
+        registered = standing_fields(registry, submission.fields.items(), going if submission.force else ())
+        for name, field in submission.fields.items():
+            if cause := field_conflict(name, field, registered.get(name, field)):
+                causes |= {change.id: cause for change in changes if name in change.reads.fields}
+        # A feature that is rejected for one field stays live, and so holds its other fields.
+        if len(causes) == count or not submission.force:
+            return causes
 
 
 def _reads(config: str, source: str, column: str | None) -> bool:
@@ -120,6 +140,7 @@ def misfits(registry: RegistryReader, batch: Sequence[Change]) -> dict[int, str]
         features = {change.name: change for change in rest if change.kind == ItemKind.FEATURE}
         models = {change: _columns(registry, change) for change in rest if change.kind == ItemKind.MODEL}
         found = _feature_misfits(registry, features, models) or lacking_columns(registry, rest)
+        found = found or mistyped_versions(registry, rest)
         if not found:
             return causes
         causes |= found
@@ -141,6 +162,56 @@ def lacking_columns(registry: RegistryReader, batch: Sequence[Change]) -> dict[i
                 causes.setdefault(model.id, f"it lists {reference}, and the feature {name} has no such version.")
             elif pin is not None and (cause := reading_dropped(registry, name, pin)):
                 causes.setdefault(model.id, f"it lists {reference}, and version {pin} of {name} {cause}.")
+    return causes
+
+
+def revived_versions(registry: RegistryReader, batch: Sequence[Change]) -> list[tuple[Change, str, Config]]:
+    """The stored versions of features that the changes would serve, by a rollback or a model's pin, as `name@3`."""
+    wanted: dict[int, list[tuple[Change, str]]] = defaultdict(list)
+    for change in batch:
+        if change.kind == ItemKind.MODEL:
+            for _, name, pin in _columns(registry, change):
+                if pin is not None:
+                    wanted[pin].append((change, name))
+        elif change.action != Action.RELEASE and change.version is not None:
+            wanted[change.version].append((change, change.name))
+    loader, revived = ConfigLoader(), []
+    for number, named in wanted.items():
+        configs = registry.configs({name: number for _, name in named})
+        for change, name in named:
+            # A version may be yet to come, and one that is damaged reads nothing.
+            with suppress(KeyError, ConfigError):
+                revived.append((change, f"{name}@{number}", loader.load(configs[name])[0]))
+    return revived
+
+
+def fields_of(reference: str, config: Config) -> list[tuple[str, RequestField]]:
+    needs = config.needs()
+    return [
+        (name, RequestField(dtype, "candidate" if name in needs.per_candidate else "request", Place(reference)))
+        for name, dtype in needs.fields.items()
+    ]
+
+
+def mistyped_versions(registry: RegistryReader, batch: Sequence[Change]) -> dict[int, str]:
+    """The changes that would bring back a version from before a column or a field that it reads was declared anew."""
+    if not (revived := revived_versions(registry, batch)):
+        return {}
+    read = [(change, *field) for change, reference, config in revived for field in fields_of(reference, config)]
+    fields = standing_fields(registry, [(name, field) for _, name, field in read], {change.name for change in batch})
+    for id, submission in registry.queue.submissions(change.submission for change in batch).items():
+        names = {name for change in batch if change.submission == id for name in change.reads.fields}
+        fields |= {name: submission.fields[name] for name in names}
+    causes, sources = {}, registry.sources()
+    for change, name, field in read:
+        if field_conflict(name, field, now := fields.setdefault(name, field)):
+            causes[change.id] = (
+                f'{field.place} reads "{name}" as a {field.scope} field of type {field.type}, and it is now a '
+                f"{now.scope} field of type {now.type}, from {now.place}. Retire what reads it that way first."
+            )
+    for change, reference, config in revived:
+        if cause := mistyped_column(config, sources):
+            causes[change.id] = f"{reference} {cause}."
     return causes
 
 
@@ -253,7 +324,10 @@ def plan_validation(
     """`readers` has the models that follow each feature."""
     plan = ValidationPlan()
     history = registry.versions(change.name for change in changes)
-    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id])
+    others = (
+        [change for change in registry.queue.changes_of(submission.id) if change.is_open] if submission.force else []
+    )
+    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id], others)
     for change in changes:
         versions = history.get(change.name, [])
         status = status_of(change.output_id, change.digest, versions, submission.force)

@@ -26,6 +26,7 @@ from fulmen.jobs.release.validate import (
     ModelUnderCheck,
     ValidationResult,
     lacking_columns,
+    mistyped_versions,
     models_under_check,
     plan_validation,
     sources_as_proposed,
@@ -308,14 +309,17 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
     changes = [change._replace(id=number) for number, change in enumerate(diff.changes, 1)]
     configs = {change.id: diff.configs[change.name] for change in changes}
     # The stored rows keep their meaning in a dry run, so a forced source is tried as they have it.
-    as_stored = {
-        name: with_meaning_of(source, diff.redefined.get(name, source))
-        for name, source in diff.submission.sources.items()
-    }
+    proposed = diff.submission.sources
+    as_stored = {name: _as_registered(source, diff.redefined.get(name, source)) for name, source in proposed.items()}
     settings, submission = stores.settings, replace(diff.submission, sources=as_stored)
     with stores.registry.read() as registry:
         plan = plan_validation(registry, submission, changes, configs, _readers_left(registry, changes))
         sources = sources_as_proposed(registry, submission, changes)
+        # A source whose types change has no rows, so it can be tried with the new ones.
+        for name, new in proposed.items():
+            sources[name] = replace(
+                sources[name], columns=sources[name].columns | sources[name].changed_types(new.columns)
+            )
         models = {names: models_under_check(registry, names) for names in set(plan.checked_by.values())}
         history = registry.versions(change.name for change in changes)
 
@@ -333,7 +337,8 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
     ]:
         faults |= future.result().faults
     with stores.registry.read() as registry:
-        faults |= lacking_columns(registry, [change for change in changes if change.id not in faults])
+        passed = [change for change in changes if change.id not in faults]
+        faults |= mistyped_versions(registry, passed) | lacking_columns(registry, passed)
 
     ended = [
         change._replace(state=ChangeState.REJECTED, reason=change.because(faults[change.id]))
@@ -344,6 +349,11 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
         for change in changes
     ]
     return completed(diff.report, ended, {source.name for source in diff.sources_at_once})
+
+
+def _as_registered(source: Source, registered: Source) -> Source:
+    source = with_meaning_of(source, registered)
+    return replace(source, columns=source.columns | source.changed_types(registered.columns))
 
 
 def _readers_left(registry: RegistryReader, changes: Sequence[Change]) -> dict[str, list[str]]:

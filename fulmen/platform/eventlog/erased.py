@@ -36,6 +36,9 @@ class ErasedEntities:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
+    def are_known_by(self, column: str) -> bool:
+        return any(column in columns for columns in self._digests)
+
     def matches(self, rows: pa.Table) -> NDArray[np.bool_]:
         """Which rows belong to an erased entity."""
         found = np.zeros(rows.num_rows, np.bool_)

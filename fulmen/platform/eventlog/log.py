@@ -163,7 +163,7 @@ class EventLog:
         A file that has been replaced and deleted since it was listed is read from the files that now have its rows.
         """
         for name, dtype in columns.items():
-            if contents.columns.get(name, dtype) != dtype:
+            if contents.has_other_type(name, dtype):
                 raise StorageError(
                     f'Column "{name}" of {contents.source} is stored as {contents.columns[name]}, not as {dtype}.'
                 )

@@ -152,12 +152,16 @@ class Contents:
         return replace(self, time=source.time, id=source.id, versioning=versioning_of(source))
 
     def with_columns_of(self, source: Source) -> "Contents":
-        """A new column is null in the old rows. But they do have a time of ingest, so gaining that needs a rebuild."""
+        """A new column is null in the old rows. Gaining the time of ingest needs a rebuild, and so does a new type."""
         if source.columns.items() <= self.columns.items():
             return self
         gains_ingested = INGESTED in source.columns and INGESTED not in self.columns
-        generation = new_generation() if gains_ingested else self.generation
+        generation = new_generation() if gains_ingested or source.changed_types(self.columns) else self.generation
         return replace(self, columns=self.columns | source.columns, generation=generation)
+
+    def has_other_type(self, column: str, dtype: DType) -> bool:
+        """With no rows it has none: the next batch brings the types."""
+        return self.rows > 0 and self.columns.get(column, dtype) != dtype
 
     def check(self, source: Source) -> None:
         """Refuses a declaration under which the stored rows would mean something else."""
@@ -170,7 +174,7 @@ class Contents:
                     "If a release has just changed that, try again, after `fulmen compact` if it was interrupted."
                 )
         for name, dtype in source.input_columns.items():
-            if self.columns.get(name, dtype) != dtype:
+            if self.has_other_type(name, dtype):
                 raise InputError(
                     f'Column "{name}" of {source.name} is stored as {self.columns[name]} but declared as {dtype}. '
                     "Restore the declaration, or declare a source under a new name and ingest into that."

@@ -17,6 +17,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from fulmen.errors import InputError, NotFoundError
+from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
@@ -231,11 +232,17 @@ class _Restoration:
         with BatchIds.of(contents) as ids:
             for rows in removed_rows(self._pending.folder, self._removal):
                 if len(rows := rows.filter(self._rows.contains(rows[SEQUENCE].to_numpy()))):
+                    self._refuse_other_types(rows)
                     written += self._put_back(rows)
                     count += len(rows)
                     ids.add(rows)
             self._index(ids)
         return _rewritten(self._manifest, self._pending, replace(contents, rows=contents.rows + count), written)
+
+    def _refuse_other_types(self, rows: pa.Table) -> None:
+        for name in self._source.retyped:
+            if name in rows.column_names and rows[name].type != arrow_type(self._source.input_columns[name]):
+                raise self._refusal(f'the type of "{name}" has changed since')
 
     def _put_back(self, rows: pa.Table) -> list[LogFile]:
         """Merges rows with the files among whose sequence numbers they lie."""

@@ -253,8 +253,9 @@ class RegistryWriter(RegistryReader):
         }
         self._connection.execute(insert(source_versions), row)
 
-    def add_request_fields(self, fields: Mapping[str, RequestField]) -> None:
+    def put_request_fields(self, fields: Mapping[str, RequestField]) -> None:
         for name, field in fields.items():
+            self._connection.execute(delete(request_fields).where(request_fields.c.name == name))
             row = {"name": name, "type": field.type.value, "scope": field.scope, **field.place._asdict()}
             self._connection.execute(insert(request_fields), row)
 

@@ -3,9 +3,9 @@
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
@@ -13,7 +13,7 @@ from fulmen.operators.joins import lags_of
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, parts_of
 from fulmen.operators.types import DType, epoch_text, spell_duration
-from fulmen.planner.config import ConfigLoader
+from fulmen.planner.config import Config, ConfigLoader, columns_read
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Submission, Version
 from fulmen.platform.registry.registry import Registry, RegistryReader
@@ -144,14 +144,19 @@ class ServedLookup(NamedTuple):
     reach: int
 
 
-def served_lookups(registry: RegistryReader, *, labels: bool = True) -> Iterator[ServedLookup]:
-    configs = registry.live_configs()
+def served_configs(registry: RegistryReader, without: Collection[str] = ()) -> dict[str, str]:
+    """Those of the live features, and as `name@3` those that live models pin. `without` has features and models."""
+    configs = {name: text for name, text in registry.live_configs().items() if name not in without}
     for model, version in registry.live_versions(ItemKind.MODEL).items():
-        for _, feature, pin in registry.model_columns(model, version):
+        for _, feature, pin in () if model in without else registry.model_columns(model, version):
             if pin is not None:
                 configs[f"{feature}@{pin}"] = registry.configs({feature: pin})[feature]
+    return configs
+
+
+def served_lookups(registry: RegistryReader, *, labels: bool = True) -> Iterator[ServedLookup]:
     loader = ConfigLoader()
-    for feature, text in sorted(configs.items()):
+    for feature, text in sorted(served_configs(registry).items()):
         for lookup, reach in lookups_in(loader, text, labels=labels):
             yield ServedLookup(feature, lookup, reach)
 
@@ -175,6 +180,25 @@ def states_otherwise(lookup: Node, source: Source) -> str | None:
         if (then := lookup.params.get(option)) != now:
             return f"defined when {source.name} had {option}={then!r}, and it now has {option}={now!r}"
     return None
+
+
+def mistyped_column(config: Config, sources: Mapping[str, Source]) -> str | None:
+    """How a version of a feature disagrees with the type that one of its columns has now, if it does."""
+    for source, column, dtype in sorted(columns_read(in_order([config.output]))):
+        if source in sources and (now := sources[source].columns.get(column, dtype)) != dtype:
+            return f'reads "{column}" of {source} as {dtype}, and it is now {now}'
+    return None
+
+
+def mistyped_readers(registry: RegistryReader, source: Source, column: str) -> list[str]:
+    """The served features that read a column with another type than the source gives it."""
+    loader, readers = ConfigLoader(), []
+    only = {source.name: replace(source, columns={column: source.input_columns[column]})}
+    for feature, text in sorted(served_configs(registry).items()):
+        with suppress(ConfigError):
+            if mistyped_column(loader.load(text)[0], only):
+                readers.append(feature)
+    return readers
 
 
 def passes_online_retention(source: Source, reach: int) -> str | None:
@@ -213,7 +237,10 @@ def touched_by(registry: RegistryReader, old: Source, new: Source) -> list[str]:
         for feature, lookup, reach in (served_lookups(registry, labels=False) if new.online_retention else ())
         if lookup.params["source"] == old.name and passes_online_retention(new, reach)
     )
-    return sorted({*touched, *cut_short})
+    retyped = (
+        feature for column in old.changed_types(new.columns) for feature in mistyped_readers(registry, new, column)
+    )
+    return sorted({*touched, *cut_short, *retyped})
 
 
 def describe_releases(registry: Registry, limit: int = _MAX_QUEUED_LISTED) -> dict[str, Any]:

@@ -186,6 +186,7 @@ def test_a_newcomer_that_conflicts_with_a_registered_source_loses_alone(make_pro
 def test_a_changed_type_is_refused_whether_or_not_a_feature_reads_it(make_project):
     project = make_project({"a.py": definitions(count="mine().count()")})
     project.release()
+    project.ingest("events", ROWS)
     source = registered(project)
     as_int = COLUMNS.replace("float", "int")
     write(project, "a.py", definitions(columns=as_int, count="mine().count()"))

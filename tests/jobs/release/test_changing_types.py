@@ -1,0 +1,142 @@
+"""A field is free once nothing live reads it, and a column's type while its source has no rows."""
+
+import pytest
+
+import fulmen as fm
+from tests.support.api import served
+
+AT = "2024-02-01"
+SUM, MEAN = 'mine.sum("price")', 'mine.mean("price")'
+
+
+def define(project, *, price="int", user="int", scope="request", model=None, **features):
+    lines = [
+        "import fulmen as fm",
+        f'events = fm.events("events", {{"user": {user}, "price": {price}}}, time="ts", keys=["user"])',
+        f'fields = fm.{scope}({{"user": {user}}})',
+        "mine = events.lookup(user=fields.user)",
+        *(f'fm.feature(lambda: {body}, name="{name}")' for name, body in features.items()),
+        f'fm.model("ranker", {model})' if model else "",
+    ]
+    (project.settings.root / "features" / "a.py").write_text("\n".join(lines))
+    return project
+
+
+@pytest.fixture
+def project(make_project):
+    return make_project({"a.py": ""})
+
+
+def rows(*prices, user=1):
+    return [{"user": user, "price": price, "ts": "2024-01-01"} for price in prices]
+
+
+def values(project, user=1):
+    """Served and backfilled alike."""
+    result = project.engine().get({"user": user}, at=AT)
+    (row,) = project.backfill([{"user": user, "ts": AT}]).select(result.names).to_pylist()
+    assert (result.errors, result.to_dict()) == ({}, row)
+    return row
+
+
+def test_a_field_is_free_once_no_live_feature_or_pin_reads_it(project):
+    define(project, echo="fields.user", model=["echo@1"]).release()
+    assert define(project, echo="fm.lit(0)", model=["echo@1"]).release().released == ["echo"]
+    report = define(project, user="str", text="fields.user", model=["echo@1"]).release("text")
+    assert "it is already int" in report.rejected["text"]
+
+    assert define(project, model=["echo"]).release().released == ["ranker"]
+    define(project, user="str", scope="candidate", text="fields.user")
+    assert project.check("text").released == project.release("text").released == ["text"]
+    assert project.engine().get({}, [{"user": "a"}]).to_dict() == {"echo": 0, "text": ["a"]}
+
+    # Nothing brings the old reading back beside the new one.
+    old = 'echo@1 reads "user" as a request field of type int'
+    with pytest.raises(fm.InputError, match=old):
+        project.rollback("echo")
+    with pytest.raises(fm.InputError, match=old):
+        project.rollback("ranker")
+    define(project, user="str", scope="candidate", model=["text", "echo@1"])
+    assert old in project.check("ranker").rejected["ranker"]
+    assert old in project.release("ranker").rejected["ranker"]
+
+    # A rollback takes a free field back.
+    project.retire("text")
+    assert project.rollback("echo").released == ["echo"]
+    assert (
+        "already a request field"
+        in define(project, user="str", scope="candidate", new="fields.user").release().rejected["new"]
+    )
+
+
+def test_force_changes_a_field_and_a_key_with_all_that_read_them(project):
+    define(project, spend=SUM, count="mine.count()", model=["count"]).release()
+    define(project, user="str", spend=SUM, count="mine.count()", model=["count"])
+    assert "--force" in project.release().rejected["spend"]
+    assert "spend" in project.release("spend", force=True).rejected
+    assert project.check(force=True).released == project.release(force=True).released == ["count", "spend"]
+    project.ingest("events", rows(2, 3, user="a"))
+    assert values(project, "a") == {"count": 2, "spend": 5}
+    assert project.doctor().problems == []
+
+
+def test_a_column_changes_with_its_readers_while_there_are_no_rows(project):
+    define(project, spend=SUM, mean=MEAN, count="mine.count()", model=["mean"]).release()
+    batch = project.ingest("events", rows(2, 3)).batch
+    with served(project, request_log_share=1) as server:
+        server.post("/v1/features", json={"request": {"user": 1}, "at": AT}).raise_for_status()
+        define(project, price="float", spend=SUM, mean=MEAN, count="mine.count()", model=["mean"])
+        assert "while the source has rows" in project.release().rejected["spend"]
+
+        project.undo("events", batch)
+        with pytest.raises(fm.DefinitionError, match=r"a release can change the type.*mean.*spend"):
+            project.ingest("events", rows(2.5))
+        assert "mean" in project.release("spend").rejected["spend"]
+        checked, report = project.check(), project.release()
+        assert checked.released == report.released == ["mean", "spend"]
+        assert report.redefined == {"events": 'Its column "price" changes from int to float.'}
+
+        server.post("/v1/sources/events/rows", json=rows(2.5, 3)).raise_for_status()
+        answer = server.post("/v1/features", json={"request": {"user": 1}, "at": AT}).json()
+        assert answer["features"] == values(project) == {"count": 2, "mean": 2.75, "spend": 5.5}
+
+    with pytest.raises(fm.InputError, match='spend@1 reads "price" of events as int, and it is now float'):
+        project.rollback("spend")
+    verified = project.verify()
+    assert (verified.features["spend"].mismatches, verified.features["spend"].unverifiable) == (0, 1)
+    assert project.doctor().problems == []
+
+
+def test_an_ingest_takes_a_new_type_that_nothing_reads(project, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("user,price,ts\n1,007,2024-01-01\n")
+    project.undo("events", define(project).ingest("events", file).batch)
+    assert define(project, price="str", last='mine.last("price")').ingest("events", file).rows == 1
+    project.release()
+    assert values(project) == {"last": "007"}
+
+    project.retire("last")
+    project.drop("events")
+    assert define(project, price="float", last='mine.last("price")').release().released == ["last"]
+    project.ingest("events", file)
+    assert values(project) == {"last": 7.0}
+
+
+def test_a_reader_that_is_rejected_after_all_is_not_ready_rather_than_wrong(project):
+    define(project, spend=SUM, mean=MEAN, model=["spend"]).release()
+    report = define(project, price="float", spend=SUM, mean=MEAN, model=["spend"]).release()
+    assert (report.released, list(report.rejected)) == (["mean"], ["spend"])
+    project.ingest("events", rows(2.5))
+    assert project.engine().get({"user": 1}, at=AT, features=["mean"]).to_dict() == {"mean": 2.5}
+    assert project.doctor().problems == ['Release or retire spend: defined when "price" of events had another type.']
+
+
+def test_a_new_type_brings_back_no_erased_or_replaced_rows(project, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("user,price,ts\n1,7,2024-01-01\n")
+    define(project).ingest("events", file)
+    project.erase("events", user=2)
+    file.write_text("user,price,ts\n")
+    emptying = project.ingest("events", file, replace=True)
+    assert "were erased" in define(project, user="str").release().rejected["features/a.py"]
+    assert define(project, price="float").release().sources == ["events"]
+    with pytest.raises(fm.InputError, match='the type of "price" has changed since'):
+        project.undo("events", emptying.batch)
