@@ -1,6 +1,6 @@
 """The protocol by which every aggregate is written, and the operator that picks an aggregator by its types.
 
-The loops that run an aggregator over windows of events are in `planner/scan/kernels.py`.
+The loops that run an aggregator over windows of events are in `planner/scan/kernels.py` and `slides.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,6 +48,19 @@ class Reads(Enum):
     NEWEST_N = auto()
 
 
+class SlidingAggregator(NamedTuple):
+    """An aggregate whose events can be retracted. Its state is a `Multiset`, and `context.scratch` stays its own.
+
+    It has to give exactly what its `Aggregator` gives, whichever events have come and gone.
+    """
+
+    #: `(multiset, values, event, sign, context)` adds an event if `sign` is 1, and retracts it if that is -1. Events
+    #: are numbered from zero, and come in any order.
+    update: Callable[..., None]
+    #: `(multiset, count, context)` gives (value, status).
+    finalize: Callable[..., tuple[Any, int]]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Aggregator:
     """One aggregate over values of the types `takes`. All its functions are `@inline`.
@@ -88,6 +101,7 @@ class Aggregator:
       fused state slows that walk for the others, unless it is `costly`: then it is updated only where it is wanted.
     - `final_words`: `finalize` reads only so many words of the state, so the fused walk need not keep the others.
     - `walk_with`: another aggregator with the same results, which takes this one's place in the walk.
+    - `slide_with`: it takes this one's place in the slide, where merging is impossible or would fill the pool.
     """
 
     takes: tuple[DType, ...]
@@ -108,6 +122,7 @@ class Aggregator:
     costly: bool = False
     final_words: int | None = None
     walk_with: "Aggregator | None" = None
+    slide_with: SlidingAggregator | None = None
 
     @property
     def has_large_tiles(self) -> bool:

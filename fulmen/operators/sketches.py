@@ -1,19 +1,20 @@
 """The aggregates over a window's distribution: distinct values, frequencies and quantiles.
 
 Each is an `Aggregator` that keeps the bulk of its state in the scratch space. The approximate ones can also save it in
-the pool and merge it exactly, so they are served from tiles.
+the pool and merge it exactly, so they are served from tiles. In a backfill they slide over a `Multiset`.
 """
 
 import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.aggregator import Aggregate, Aggregator, Context, State, count_param
+from fulmen.operators.aggregator import Aggregate, Aggregator, Context, SlidingAggregator, State, count_param
 from fulmen.operators.hashing import HASHES
 from fulmen.operators.jit import Bytes, Ints, inline
 from fulmen.operators.machine import (
@@ -22,8 +23,26 @@ from fulmen.operators.machine import (
     float_from_cell,
     multiply_checked,
     shift_right,
+    subtract_checked,
     trailing_zeros,
     unsigned_remainder,
+)
+from fulmen.operators.multisets import (
+    CELL,
+    COUNT,
+    LOWER,
+    MEMBER,
+    OWN_ROWS,
+    OWN_TOTALS,
+    UPPER,
+    Heaps,
+    Multiset,
+    change_count,
+    has_changes,
+    heaps_with,
+    number_of,
+    root_key,
+    take_change,
 )
 from fulmen.operators.node import Params
 from fulmen.operators.types import INT_MAX, NULL, OVERFLOW, VALID, VALUE_TYPES, DType, list_of, map_of
@@ -84,7 +103,21 @@ def _keyed(update: Callable[..., State], key: Callable[[float], int]) -> Callabl
 _count_distinct = inline(lambda state, count, context: (state[0], VALID))
 
 
+def _cell_reader(dtype: DType) -> Callable[[Any], int]:
+    """Gives the word by which a value is counted."""
+    return canonical_float if dtype is DType.FLOAT else reader_for(dtype, dtype)
+
+
 def _n_unique(dtype: DType) -> Aggregator:
+    cell_of = _cell_reader(dtype)
+
+    @inline
+    def slide(window: Multiset, values: State, event: int, sign: int, context: Context) -> None:
+        number = number_of(window, cell_of(values[0]))
+        old = window.table[COUNT, number]
+        window.table[COUNT, number] = old + sign
+        window.totals[OWN_TOTALS] += min(old + sign, 1) - min(old, 1)
+
     return Aggregator(
         takes=(dtype,),
         gives=DType.INT,
@@ -92,6 +125,7 @@ def _n_unique(dtype: DType) -> Aggregator:
         update=_keyed(_add_to_set, canonical_float) if dtype is DType.FLOAT else _add_to_set,
         finalize=_count_distinct,
         prepare=_prepare_set,
+        slide_with=SlidingAggregator(slide, inline(lambda window, count, context: (window.totals[OWN_TOTALS], VALID))),
     )
 
 
@@ -210,6 +244,59 @@ def _order_of(dtype: DType) -> Order:
     return _by_text if dtype is DType.STR else _by_float if dtype is DType.FLOAT else _by_word
 
 
+# In a slide, the values that the result needs are kept in the lower heap. They are copied out as a tally, from which
+# the walk's own `finalize` makes the result.
+
+_SUM, _CARRIES = OWN_ROWS, OWN_ROWS + 1
+_PLAIN_HEAPS = heaps_with(None)
+
+
+@cache
+def _counter(dtype: DType) -> Callable[..., None]:
+    cell_of = _cell_reader(dtype)
+
+    @inline
+    def count_value(window: Multiset, values: State, event: int, sign: int, context: Context) -> None:
+        change_count(window, cell_of(values[0]), sign)
+
+    return count_value
+
+
+def _heaps_by(by_value: Order) -> Heaps:
+    @inline
+    def tie_break(window: Multiset, pool: Pool, number: int, other: int) -> bool:
+        return by_value(pool, window.table[CELL, number], 0, window.table[CELL, other], 0)
+
+    return heaps_with(tie_break)
+
+
+def _through_tally(finalize: Callable[..., Any], top: Heaps | None = None, has_sums: bool = False) -> Any:
+    """With `top`, only the most frequent values are needed."""
+    (insert, remove, divide_at), is_top = top or _PLAIN_HEAPS, top is not None
+
+    @inline
+    def finalize_window(window: Multiset, count: int, context: Context) -> Any:
+        (totals, table, _), pool, tally = window, context.pool, context.scratch
+        while has_changes(window):
+            number, old, new = take_change(window)
+            if old != new and (is_top or min(old, new) == 0):
+                if old:
+                    remove(window, pool, number)
+                if new:
+                    insert(window, pool, -new if is_top else 0, number)
+        distinct = totals[LOWER] + totals[UPPER]
+        size = min(context.param, distinct) if is_top else distinct
+        divide_at(window, pool, size)
+        for place in range(size):
+            number = table[MEMBER + LOWER, place]
+            tally[place], tally[size + place] = table[CELL, number], table[_CARRIES if has_sums else COUNT, number]
+            if has_sums:
+                tally[4 * size + place] = table[_SUM, number]
+        return finalize((size, 0, size), count, context)
+
+    return finalize_window
+
+
 def _frequencies(dtype: DType, is_top: bool) -> Aggregator:
     by_value = _order_of(dtype)
 
@@ -230,6 +317,9 @@ def _frequencies(dtype: DType, is_top: bool) -> Aggregator:
         update=_add_float_to_tally if dtype is DType.FLOAT else _add_to_tally,
         finalize=finalize,
         prepare=_prepare_tally,
+        slide_with=SlidingAggregator(
+            _counter(dtype), _through_tally(finalize, _heaps_by(by_value) if is_top else None)
+        ),
     )
 
 
@@ -245,20 +335,51 @@ TOP_K = Aggregate(
 )
 
 
+# The entropy of counts `c` that add up to `n` is `(n log n - sum(c log c)) / n`. Each term is a multiple of 2 ** -52,
+# and they are added as two whole numbers. So the sum is exact, in whatever order it is made.
+
+_HIGH_UNIT, _LOW_UNIT = 2.0**20, 2.0**32
+
+
+@inline
+def _entropy_term(count: int) -> tuple[int, int]:
+    scaled = count * math.log(count) * _HIGH_UNIT if count > 1 else 0.0
+    return int(scaled), int((scaled - int(scaled)) * _LOW_UNIT)
+
+
+@inline
+def _entropy_of_terms(high: int, low: int, count: int) -> tuple[float, int]:
+    all_high, all_low = _entropy_term(count)
+    return (all_high - high + (all_low - low) / _LOW_UNIT) / _HIGH_UNIT / count, VALID if count else NULL
+
+
 @inline
 def _entropy(tally: Tally, count: int, context: Context) -> tuple[float, int]:
     capacity, _, distinct = tally
-    total = 0.0
+    high = low = 0
     for place in range(distinct):
-        share = context.scratch[capacity + place] / count
-        total -= share * math.log(share)
-    return total, VALID if count else NULL
+        term = _entropy_term(context.scratch[capacity + place])
+        high, low = high + term[0], low + term[1]
+    return _entropy_of_terms(high, low, count)
 
 
-ENTROPY = Aggregate(
-    name="entropy",
-    overloads=[replace(counted, gives=DType.FLOAT, finalize=_entropy) for counted in COUNTS_BY.overloads],
-)
+@inline
+def _entropy_of_window(window: Multiset, count: int, context: Context) -> tuple[float, int]:
+    totals = window.totals[OWN_TOTALS:]
+    while has_changes(window):
+        _, old, new = take_change(window)
+        (old_high, old_low), (high, low) = _entropy_term(old), _entropy_term(new)
+        totals[0] += high - old_high
+        totals[1] += low - old_low
+    return _entropy_of_terms(totals[0], totals[1], count)
+
+
+def _entropy_for(counted: Aggregator) -> Aggregator:
+    sliding = SlidingAggregator(_counter(counted.takes[0]), _entropy_of_window)
+    return replace(counted, gives=DType.FLOAT, finalize=_entropy, slide_with=sliding)
+
+
+ENTROPY = Aggregate(name="entropy", overloads=[*map(_entropy_for, COUNTS_BY.overloads)])
 
 
 @inline
@@ -290,7 +411,7 @@ def _by_group(value: DType, key: DType, word_at: Callable[[Ints, int, int], int]
     """The key comes first, since that is the value which the result quotes."""
     is_exact = value is DType.INT
     add: Callable[..., None] = _add_int_at if is_exact else _add_float_at
-    cell_of: Callable[[Any], int] = canonical_float if key is DType.FLOAT else reader_for(key, key)
+    cell_of = _cell_reader(key)
     intern_all = _intern_in_order(_order_of(key), key.is_pooled, as_list=False, word_at=word_at)
 
     @inline
@@ -309,6 +430,20 @@ def _by_group(value: DType, key: DType, word_at: Callable[[Ints, int, int], int]
                 return 0, NULL
         return intern_all(tally, distinct, context), VALID
 
+    @inline
+    def slide(window: Multiset, values: State, event: int, sign: int, context: Context) -> None:
+        table, number = window.table, change_count(window, cell_of(values[0]), sign)
+        if sign > 0 and table[COUNT, number] == 1:
+            table[_SUM, number] = table[_CARRIES, number] = 0
+        total, overflowed = (
+            add_checked(table[_SUM, number], values[1])
+            if sign > 0
+            else subtract_checked(table[_SUM, number], values[1])
+        )
+        table[_SUM, number] = total
+        if overflowed:
+            table[_CARRIES, number] += sign if values[1] > 0 else -sign
+
     return Aggregator(
         takes=(key, value),
         gives=map_of(key, value),
@@ -316,6 +451,8 @@ def _by_group(value: DType, key: DType, word_at: Callable[[Ints, int, int], int]
         update=update,
         finalize=finalize,
         prepare=_prepare_tally,
+        # A float that was subtracted again would leave its rounding behind.
+        slide_with=SlidingAggregator(slide, _through_tally(finalize, has_sums=True)) if is_exact else None,
     )
 
 
@@ -361,9 +498,15 @@ def _weight(register: int) -> int:
 
 
 @inline
+def _register_for(hashed: int) -> tuple[int, int]:
+    """Its place, and the least that it holds from now on."""
+    return hashed & (_REGISTERS - 1), 1 + min(trailing_zeros(shift_right(hashed, _INDEX_BITS)), _MAX_ZEROS)
+
+
+@inline
 def _add_hash(totals: Totals, hashed: int, context: Context) -> Totals:
-    registers, place = context.scratch.view(np.uint8), hashed & (_REGISTERS - 1)
-    old, new = int(registers[place]), 1 + min(trailing_zeros(shift_right(hashed, _INDEX_BITS)), _MAX_ZEROS)
+    registers, (place, new) = context.scratch.view(np.uint8), _register_for(hashed)
+    old = int(registers[place])
     if new <= old:
         return totals
     registers[place] = new
@@ -408,17 +551,55 @@ def _estimate_saved(state: State, count: int, context: Context) -> tuple[int, in
     return _estimate((filled, weights), count, context)
 
 
+@inline
+def _greatest_held(held: int) -> int:
+    return _MAX_ZEROS + 1 - trailing_zeros(held) if held else 0
+
+
+@inline
+def _estimate_of_window(window: Multiset, count: int, context: Context) -> tuple[int, int]:
+    """It counts pairs of a register and a value. A word of the scratch space has a bit for each that a register has."""
+    totals, held = window.totals[OWN_TOTALS:], context.scratch
+    if not totals[2]:
+        totals[2] = 1
+        for place in range(_REGISTERS):
+            held[place] = 0
+    while has_changes(window):
+        number, old_count, new_count = take_change(window)
+        if (old_count == 0) != (new_count == 0):
+            place, value = window.table[CELL, number] & (_REGISTERS - 1), window.table[CELL, number] >> _INDEX_BITS
+            old = _greatest_held(held[place])
+            held[place] ^= 1 << (_MAX_ZEROS + 1 - value)
+            new = _greatest_held(held[place])
+            totals[0] += min(new, 1) - min(old, 1)
+            totals[1] += _weight(new) - _weight(old)
+    return _estimate((totals[0], totals[1]), count, context)
+
+
 def _hyperloglog(dtype: DType, hash_value: Callable[[Any], int]) -> Aggregator:
     is_pooled = dtype.is_pooled
+    hash_of = inline(lambda value, pool: hash_value(text_of(pool, value) if is_pooled else value))
 
     @inline
     def update(totals: Totals, values: State, count: int, context: Context) -> Totals:
-        return _add_hash(totals, hash_value(text_of(context.pool, values[0]) if is_pooled else values[0]), context)
+        return _add_hash(totals, hash_of(values[0], context.pool), context)
+
+    @inline
+    def slide(window: Multiset, values: State, event: int, sign: int, context: Context) -> None:
+        place, value = _register_for(hash_of(values[0], context.pool))
+        change_count(window, value << _INDEX_BITS | place, sign)
 
     walked = Aggregator(
         takes=(dtype,), gives=DType.INT, initial=(0, 0), update=update, finalize=_estimate, prepare=_clear_registers
     )
-    return replace(walked, save=_save_registers, merge=_merge_registers, finalize=_estimate_saved, walk_with=walked)
+    return replace(
+        walked,
+        save=_save_registers,
+        merge=_merge_registers,
+        finalize=_estimate_saved,
+        walk_with=walked,
+        slide_with=SlidingAggregator(slide, _estimate_of_window),
+    )
 
 
 APPROX_N_UNIQUE = Aggregate(name="approx_n_unique", overloads=[*map(_hyperloglog, HASHES, HASHES.values())])
@@ -433,6 +614,7 @@ APPROX_N_UNIQUE = Aggregate(name="approx_n_unique", overloads=[*map(_hyperloglog
 _DROPPED_BITS = 46
 _HALF_STEP = 1 << (_DROPPED_BITS - 1)
 _LARGEST = cell_from_float(sys.float_info.max)
+_EVENTS_BETWEEN_DIVISIONS = 512
 
 
 @inline
@@ -545,8 +727,39 @@ def _quantile_of_counts(state: State, count: int, context: Context) -> tuple[flo
     return _between(_key_of_rank(counts, rank), _key_of_rank(counts, rank + 1), fraction)
 
 
+def _sliding_quantile(key: Callable[[float], int]) -> SlidingAggregator:
+    """The lower heap has the events up to the quantile, so the two nearest values are the heaps' roots."""
+    insert, remove, divide_at = _PLAIN_HEAPS
+
+    @inline
+    def update(window: Multiset, values: State, event: int, sign: int, context: Context) -> None:
+        if sign < 0:
+            remove(window, context.pool, event)
+            return
+        insert(window, context.pool, key(values[0]), event)
+        # A long window that is being filled is divided now and then, so that most events go straight to their heap.
+        count = window.totals[LOWER] + window.totals[UPPER]
+        if event % _EVENTS_BETWEEN_DIVISIONS == 0:
+            divide_at(window, context.pool, _position(count, context.param)[0] + 1)
+
+    @inline
+    def finalize(window: Multiset, count: int, context: Context) -> tuple[float, int]:
+        if count == 0:
+            return 0.0, NULL
+        rank, fraction = _position(count, context.param)
+        divide_at(window, context.pool, rank + 1)
+        return _between(root_key(window, LOWER), root_key(window, UPPER if rank + 1 < count else LOWER), fraction)
+
+    return SlidingAggregator(update, finalize)
+
+
 _EXACT_QUANTILE = Aggregator(
-    takes=(DType.FLOAT,), gives=DType.FLOAT, initial=(), update=_keyed(_append_key, _key), finalize=_quantile_of_keys
+    takes=(DType.FLOAT,),
+    gives=DType.FLOAT,
+    initial=(),
+    update=_keyed(_append_key, _key),
+    finalize=_quantile_of_keys,
+    slide_with=_sliding_quantile(_key),
 )
 _ROUNDED_QUANTILE = Aggregator(
     takes=(DType.FLOAT,),
@@ -558,7 +771,8 @@ _ROUNDED_QUANTILE = Aggregator(
     prepare=_prepare_tally,
     # A tally has no more entries than its count, so this saves them all.
     save=_intern_in_order(_by_word, is_pooled=False, as_list=False),
-    walk_with=replace(_EXACT_QUANTILE, update=_keyed(_append_key, _rounded_key)),
+    walk_with=replace(_EXACT_QUANTILE, update=_keyed(_append_key, _rounded_key), slide_with=None),
+    slide_with=_sliding_quantile(_rounded_key),
 )
 
 

@@ -9,8 +9,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.planner.explain import explain_feature
-from fulmen.planner.scan import windows
-from fulmen.planner.scan.kernels import tile_slide_kernel
+from fulmen.planner.scan.slides import Slides, tile_slide_kernel
 from fulmen.platform.request_log import carriers_in
 from tests.operators.test_aggregates import check, request, stream
 from tests.support.harness import FAILED, Workbench, outcomes, plan_of, run_batch, second
@@ -221,18 +220,17 @@ def test_candidates_agree_with_polars(shop):
 
 @pytest.mark.parametrize("user", [SHORT, LONG])
 def test_a_backfill_slides_and_agrees_with_polars(shop, user, monkeypatch):
-    chosen, choose = [], windows.split_by_gain
+    walked, compute = [], Slides.compute
 
-    def recording(*arguments):
-        walked, sliding = choose(*arguments)
-        chosen[:] = walked + sliding
-        return walked, sliding
+    def recording(slides, passes):
+        walked.append(compute(slides, passes))
+        return walked[-1]
 
-    monkeypatch.setattr("fulmen.planner.scan.step.split_by_gain", recording)
+    monkeypatch.setattr(Slides, "compute", recording)
     program, times = shop.engine(shop.events.lookup(user=request.user)).plan.select(), range(0, EVENTS[user], 149)
     requests, reader = [{"user": user}] * len(times), shop.bench.log_reader(program)
     backfilled = outcomes(run_batch(program, requests, [second(at) for at in times], reader))
-    assert {kernel.name.partition("_")[0] for kernel, _, _ in chosen} == {"slide"}
+    assert walked == [[]]
     assert backfilled[::7] == [shop.by_polars(user, at) for at in times[::7]]
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.planner.scan import inputs, lookback, step, visibility, windows
+from fulmen.planner.scan import inputs, lookback, slides, step, visibility
 from fulmen.platform.online import index
 from tests.oracle.terms import kept_by
 from tests.support.harness import Workbench, outcomes, run_batch, second
@@ -170,7 +170,7 @@ def small_limits(monkeypatch):
         lookback: {"_ROWS_IN_A_CHUNK": 4},
         step: {"EVENTS_WORTH_SLIDING": 50, "_MIN_EVENTS_IN_A_SLICE": 1, "_CELLS_IN_A_SLICE": 4000},
         visibility: {"_LISTED_AT_ONCE": 64},
-        windows: {"_EVENTS_WORTH_A_WINDOW": 1},
+        slides: {"_EVENTS_WORTH_A_WINDOW": 1},
     }.items():
         for name, value in limits.items():
             monkeypatch.setattr(module, name, value)

@@ -1,4 +1,4 @@
-"""Derives the kernels of an aggregate from its `Aggregator`: the walk, the fused walk, the slide and the tiles.
+"""Derives the kernels of an aggregate from its `Aggregator`: the walk, the fused walk and the tiles.
 
 A scan lists the events that pass each filter in `selected`, oldest first. A *bound* is one end of a window on one such
 list, and `ranks[position, bound]` is where it falls in `selected` for one request. The *near* bound is the newer end,
@@ -6,6 +6,7 @@ and the *far* bound the older. A *nest* is a set of nested windows: those of one
 values and their near bound. One walk from the newest event back computes them all.
 
 A *partial* aggregate is (count, worst failure, state) for a stretch of events. A *tile* is one that is stored in words.
+`slides.py` makes a backfill's kernels of the same parts.
 
 Numba removes a branch on a flag of the enclosing function before it checks types, so such flags cost nothing.
 """
@@ -139,9 +140,7 @@ def _event_reader(readers: tuple[_Function, ...], keeps_nulls: bool, reads_time:
 
 
 @cache
-def _event_loop(update: _Function, read: _Function, input_count: int) -> _Function:
-    load_slots = _word_codec((int,) * input_count)[1]
-
+def _event_loop(update: _Function, load_slots: _Function, read: _Function) -> _Function:
     @inline
     def add_events(scan: Scanned, inputs: Ints, far: int, near: int, partial: Partial, context: Context) -> Partial:
         """Adds the events between two ranks, newest first."""
@@ -159,14 +158,19 @@ def _event_loop(update: _Function, read: _Function, input_count: int) -> _Functi
     return add_events
 
 
-def _event_loop_for(aggregator: Aggregator, given: tuple[DType, ...]) -> _Function:
+def event_reader_for(aggregator: Aggregator, given: tuple[DType, ...]) -> tuple[_Function, _Function]:
+    """`load_slots(inputs, 0)`, which makes a tuple of a nest's inputs, and the `_event_reader` that takes it."""
     readers, as_word = list(map(reader_for, given, aggregator.takes)), reader_for(DType.INT, DType.INT)
     if aggregator.keeps_nulls:
         readers[0] = as_word
     if aggregator.reads_time:
         readers.append(as_word)
     read = _event_reader(tuple(readers), aggregator.keeps_nulls, aggregator.reads_time)
-    return _event_loop(aggregator.update, read, len(readers))
+    return _word_codec((int,) * len(readers))[1], read
+
+
+def _event_loop_for(aggregator: Aggregator, given: tuple[DType, ...]) -> _Function:
+    return _event_loop(aggregator.update, *event_reader_for(aggregator, given))
 
 
 #: `(far, near, param)` gives the ranks between which the events are read.
@@ -249,8 +253,8 @@ def _tile_codec(kinds: tuple[type, ...]) -> tuple[_Function, _Function]:
     return store_tile, load_tile
 
 
-class _Merging(NamedTuple):
-    """What the slide and the tiles do with partial aggregates."""
+class Partials(NamedTuple):
+    """What the slides and the tiles do with partial aggregates."""
 
     empty: Partial
     words: int
@@ -258,13 +262,16 @@ class _Merging(NamedTuple):
     load: _Function
     join: _Function
     result_of: _Function
+    #: `(scan, inputs, far, near, context)` gives the partial aggregate of the events between two ranks.
+    between: _Function
 
     @classmethod
-    def of(cls, aggregator: Aggregator) -> "_Merging":
-        empty = _empty_partial(aggregator)
+    def of(cls, signature: Signature) -> "Partials":
+        aggregator = signature.aggregator
+        empty, between = _empty_partial(aggregator), _stretch_aggregator(signature)
         store, load = _tile_codec(tuple(map(type, empty[2])))
         result_of = _finalizer(aggregator.finalize, _cell_writer(aggregator))
-        return cls(empty, STATE + len(empty[2]), store, load, _joiner(aggregator.merge), result_of)
+        return cls(empty, STATE + len(empty[2]), store, load, _joiner(aggregator.merge), result_of, between)
 
 
 @inline
@@ -515,80 +522,6 @@ def _fused_walker(states: _FusedStates, results: _FusedResults) -> _Function:
     return walk_fused
 
 
-# The slide computes many windows of one length along the same events, as a backfill has them.
-#
-# 1. Take a run of windows that all hold one point, the pivot. Each is an older half and a newer half.
-# 2. The older halves nest, so one walk back from the pivot gives them all. They are kept in the scratch space.
-# 3. One walk forward from the pivot gives the newer halves, and each is merged with its older half.
-#
-# An event is visited at most twice for each window length, however many requests see it.
-
-
-@cache
-def slide_kernel(signature: Signature) -> WindowKernel | None:
-    """None where the edges alone tell the value, or where each merge would leave another value in the pool."""
-    aggregator = signature.aggregator
-    if not aggregator.merge or aggregator.save or aggregator.reads is not Reads.ALL:
-        return None
-    return Kernel(_slider(aggregator, _stretch_aggregator(signature)), signature.name)
-
-
-@cache
-def tile_slide_kernel(signature: Signature) -> WindowKernel:
-    """Slides along tiles in place of events. `scan.cells` has a row for each, and a nest's input is its first word."""
-    empty, _, _, load, join, _ = _Merging.of(signature.aggregator)
-
-    @inline
-    def merge_tiles(scan: Scanned, inputs: Ints, far: int, near: int, context: Context) -> Partial:
-        partial = empty
-        for tile in range(near - 1, far - 1, -1):
-            partial = join(partial, load(scan.cells[tile], inputs[0]), context)
-        return partial
-
-    return Kernel(_slider(signature.aggregator, merge_tiles), f"tiles_{signature.name}")
-
-
-def _slider(aggregator: Aggregator, between: _Function) -> _Function:
-    """`between(scan, inputs, far, near, context)` gives the partial aggregate of what lies between two ranks."""
-    empty, words, store, load, join, result_of = _Merging.of(aggregator)
-
-    @inline
-    def slide_window(scan: Scanned, nest: np.void, inputs: Ints, far_bound: int, slot: int) -> None:
-        ranks, halves, near_bound = scan.ranks, scan.scratch, nest["near_bound"]
-        context = Context(nest["param"], 0, halves[:0], scan.pool)
-        cells, status, start = scan.results[slot], scan.result_status[slot], 0
-        while start < len(ranks):
-            pivot, stop = np.int64(ranks[start, near_bound]), start + 1
-            while (
-                stop < min(len(ranks), start + len(halves) // words)
-                and ranks[stop - 1, far_bound] <= ranks[stop, far_bound] <= pivot
-                and ranks[stop - 1, near_bound] <= ranks[stop, near_bound]
-            ):
-                stop += 1
-            older, edge = empty, pivot
-            for position in range(stop - 1, start - 1, -1):
-                far = np.int64(ranks[np.uint32(position), far_bound])
-                if far < edge:
-                    older, edge = join(older, between(scan, inputs, far, edge, context), context), far
-                store(halves, (position - start) * words, older)
-            newer, edge = empty, pivot
-            for position in range(start, stop):
-                near, row = np.int64(ranks[np.uint32(position), near_bound]), np.uint32(scan.rows[np.uint32(position)])
-                if near > edge:
-                    newer, edge = join(between(scan, inputs, edge, near, context), newer, context), near
-                whole = join(newer, load(halves, (position - start) * words), context)
-                of_row = Context(context.param, scan.at[row], context.scratch, context.pool)
-                cells[row], status[row] = result_of(whole, of_row)
-            start = stop
-
-    def slide(scan: Scanned, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots) -> None:
-        for number in range(len(nests)):
-            for window in range(nests[number]["start"], nests[number]["stop"]):
-                slide_window(scan, nests[number], inputs[number], far_bounds[window], first_slot + window)
-
-    return slide
-
-
 # Tiles. A row of `tiles` covers one part of a history, and has a tile for every nest of a scan.
 
 
@@ -604,8 +537,8 @@ class TileKernels(NamedTuple):
 @cache
 def tile_kernels(signature: Signature) -> TileKernels:
     """For an aggregator that has `merge`."""
-    aggregator, aggregate_stretch = signature.aggregator, _stretch_aggregator(signature)
-    empty, words, store, load, join, result_of = _Merging.of(aggregator)
+    aggregator = signature.aggregator
+    empty, words, store, load, join, result_of, aggregate_stretch = Partials.of(signature)
 
     def build_tiles(scan: Scanned, first_word: int, nests: Nests, inputs: Cells) -> None:
         """Each position is a part, whose events lie between a nest's near bound and the bound after it."""

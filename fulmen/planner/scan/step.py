@@ -17,15 +17,15 @@ from fulmen.planner.reader import History
 from fulmen.planner.scan.events import ONLY_ROW, EventFrame, form_groups, slices, sort_rows
 from fulmen.planner.scan.filters import FilteredEvents, select_events
 from fulmen.planner.scan.inputs import Inputs, needed_by_every_event
-from fulmen.planner.scan.kernels import Scanned, slide_kernel
+from fulmen.planner.scan.kernels import Scanned
 from fulmen.planner.scan.loaded import ORDER, EventSlice
 from fulmen.planner.scan.lookback import GROWTH, LookBack
 from fulmen.planner.scan.positions import ClipWindows
+from fulmen.planner.scan.slides import EVENTS_WORTH_SLIDING, Slides
 from fulmen.planner.scan.tiles import LongHistories
-from fulmen.planner.scan.visibility import SWEEP_COST, changes_in, sweep_kernel, tree_for, visible_lists
+from fulmen.planner.scan.visibility import visible_lists
 from fulmen.planner.scan.windows import (
     DEPENDENCY,
-    EVENTS_WORTH_SLIDING,
     FILTERED,
     Filtered,
     HistoryBounds,
@@ -33,7 +33,6 @@ from fulmen.planner.scan.windows import (
     ScanWork,
     nest_windows,
     passes_for,
-    split_by_gain,
     spread_event_failures,
     spread_request_failures,
 )
@@ -240,33 +239,21 @@ class Scan:
         selected, ranks, failed = self._select(loaded)
         if buffer.meter and (events > _EVENTS_WALKED_UNCOUNTED or frame.cells.shape[1] > 1) and self._work.walks:
             buffer.meter.add_work(self._work.of_walking(ranks))
-        may_slide = events >= EVENTS_WORTH_SLIDING and buffer.slides and bool(self._passes)
+        walked = self._passes
+        if events >= EVENTS_WORTH_SLIDING and buffer.slides and walked:
+            walked = Slides(loaded, selected, ranks, self.events.marks(buffer.events)).compute(walked)
         if loaded.is_in_flux:
-            self._compute_in_flux(loaded, selected, ranks, may_slide)
-        elif may_slide:
-            # Windows slide only along the events of one value.
-            order = np.argsort(loaded.matches[::2], kind="stable") if len(loaded.matches) else slice(None)
-            sorted_ranks = ranks[order]
-            walked, sliding = split_by_gain(self._passes, sorted_ranks, slide_kernel)
-            self.compute(frame, buffer, rows[order], selected, sorted_ranks, walked + sliding, loaded.scratch)
+            self._walk_in_flux(loaded, selected, ranks, walked)
         else:
-            self.compute(frame, buffer, rows, selected, ranks, self._passes, loaded.scratch)
+            self.compute(frame, buffer, rows, selected, ranks, walked, loaded.scratch)
         if failed:
             self._spread_failures(loaded, selected, ranks, self._filtered, frame.cells, frame.status)
         if unmatched is not None:
             _fail(frame, unmatched > NULL, unmatched[unmatched > NULL])
 
-    def _compute_in_flux(self, loaded: EventSlice, selected: Slots, ranks: Ranks, may_slide: bool) -> None:
+    def _walk_in_flux(self, loaded: EventSlice, selected: Slots, ranks: Ranks, walked: Sequence[Pass]) -> None:
         frame, buffer, marks = loaded.requests, loaded.buffer, self.events.marks(loaded.buffer.events)
-        walked, swept = (
-            split_by_gain(self._passes, ranks, sweep_kernel, SWEEP_COST) if may_slide else (self._passes, [])
-        )
-        if swept:
-            changes = changes_in(marks)
-            tree = tree_for([aggregations[0].signature for _, _, aggregations in swept], marks.shape[1])
-            swept = [sweep._replace(tables=(changes, tree, *sweep.tables)) for sweep in swept]
-            self.compute(frame, buffer, loaded.rows, selected, ranks, swept, loaded.scratch)
-        needed = [own for walking in walked for own in walking.aggregations] if swept else self._aggregations
+        needed = [own for walking in walked for own in walking.aggregations] if self._passes else self._aggregations
         for some, listed, own_ranks in visible_lists(marks, selected, ranks, needed, self._selection.filter_bounds):
             self.compute(frame, buffer, loaded.rows[some], listed, own_ranks, walked, loaded.scratch)
 

@@ -31,8 +31,9 @@ from fulmen.planner.reader import CachedTile, History, Outline
 from fulmen.planner.scan.events import EventFrame
 from fulmen.planner.scan.filters import FilteredEvents
 from fulmen.planner.scan.inputs import visible_parts
-from fulmen.planner.scan.kernels import NEST, WORST, Nests, Scanned, TileKernels, tile_kernels, tile_slide_kernel
+from fulmen.planner.scan.kernels import NEST, WORST, Nests, Scanned, TileKernels, tile_kernels
 from fulmen.planner.scan.loaded import EventSlice
+from fulmen.planner.scan.slides import tile_slide_kernel
 from fulmen.planner.scan.windows import FILTERED, Aggregation, ScanWork, spread_event_failures_to_tiles
 from fulmen.planner.steps import SlotMap
 

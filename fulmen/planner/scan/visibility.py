@@ -4,26 +4,23 @@ An event is visible for an interval of time, and so to an interval of its group'
 
 1. `Visibility` finds those intervals as the events are read, and drops the events that no request sees. If none is left
    in flux, as is always so for one request, the scan goes on as for any other source.
-2. Otherwise the events are still filtered only once. A long window that can merge is then computed by the *sweep*. It
-   keeps a tree of partial aggregates along the events, and mends it as the positions pass each change.
+2. Otherwise the events are still filtered only once. In a backfill, long windows then slide: see `slides.py`.
 3. For all other windows, `visible_lists` copies out the events that each request sees, for the usual kernels to walk.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from fulmen.operators.aggregator import TIME_SLOT, Context, Reads
-from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
+from fulmen.operators.aggregator import TIME_SLOT, Reads
+from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
 from fulmen.operators.node import Params
 from fulmen.operators.scalar import count_below
 from fulmen.operators.types import VALID, DType
 from fulmen.planner.buffer import Groups
 from fulmen.planner.chunks import read_events
 from fulmen.planner.layout import SUPERSEDED, StoredColumns, stored_columns
-from fulmen.planner.scan.kernels import Nests, Partial, Scanned, Signature, _Merging, _stretch_aggregator
 from fulmen.planner.scan.loaded import (
     FIRST,
     MARKS,
@@ -40,12 +37,6 @@ from fulmen.planner.scan.windows import Aggregation
 
 # The columns that decide when an event is visible, as they stand after the others. A source may lack the last.
 _UPDATED, _SUPERSEDED, _AVAILABLE = range(3)
-
-#: A leaf of the sweep's tree covers 2 ** _LEAF_SHIFT events.
-_LEAF_SHIFT = 3
-_LEAF = 1 << _LEAF_SHIFT
-#: A window from the tree costs about so many times as much as one that slides.
-SWEEP_COST = 16
 
 #: The lists of visible events are made this many entries at a time, which fit the processor's cache.
 _LISTED_AT_ONCE = 1 << 16
@@ -134,142 +125,6 @@ def gather_events(old: Cells, old_status: Statuses, sources: Ints, slots: int, c
         for event in range(cells.shape[1]):
             source = np.uint64(sources[event])
             cells[slot, event], status[slot, event] = old[slot, source], old_status[slot, source]
-
-
-class VisibilityChanges(NamedTuple):
-    """The moments at which an event in flux appears or disappears, in the order of their positions."""
-
-    marks: Cells
-    positions: Ints
-    events: Ints
-
-
-def changes_in(marks: Cells) -> VisibilityChanges:
-    appearing, disappearing = np.flatnonzero(marks[FIRST]), np.flatnonzero(marks[STOP] < NEVER)
-    packed = np.concatenate([marks[FIRST, appearing] << 32 | appearing, marks[STOP, disappearing] << 32 | disappearing])
-    packed.sort()
-    return VisibilityChanges(marks, packed >> 32, packed & 0xFFFFFFFF)
-
-
-def tree_for(signatures: Sequence[Signature], events: int) -> Ints:
-    """The memory that any of these sweeps needs over so many events."""
-    words = max(_Merging.of(signature.aggregator).words for signature in signatures)
-    return np.empty(4 * ((events >> _LEAF_SHIFT) + 1) * words, np.int64)
-
-
-@inline
-def _rank_of(selected: Any, low: int, high: int, event: int) -> int:
-    """The first rank from `low` up to `high` that holds this event or a later one."""
-    return low + count_below(selected[low:high], event)
-
-
-@cache
-def sweep_kernel(signature: Signature) -> Kernel[Callable[..., None]] | None:
-    """None where the newest events alone tell the value, or where each merge would leave another value in the pool.
-
-    Node 1 of the tree is the root, the children of node `n` are `2n` and `2n + 1`, and the second is the newer.
-    """
-    aggregator = signature.aggregator
-    if not aggregator.merge or aggregator.save or aggregator.reads in (Reads.NEWEST, Reads.NEWEST_N):
-        return None
-    empty, words, store, load, join, result_of = _Merging.of(aggregator)
-    between = _stretch_aggregator(signature)
-
-    @inline
-    def fold(scan: Scanned, marks: Cells, inputs: Ints, far: int, near: int, position: int, context: Context) -> Any:
-        """The partial aggregate of the events between two ranks that the position sees."""
-        partial = empty
-        while near > far:
-            start = near
-            while start > far and is_seen(marks, scan.selected[np.uint64(start - 1)], position):
-                start -= 1
-            if start < near:
-                partial = join(partial, between(scan, inputs, start, near, context), context)
-            near = start - 1
-        return partial
-
-    @inline
-    def mend(tree: Ints, node: int, context: Context) -> None:
-        store(tree, node * words, join(load(tree, (2 * node + 1) * words), load(tree, 2 * node * words), context))
-
-    @inline
-    def add_nodes(tree: Ints, left: int, right: int, newer: Partial, older: Partial, context: Context) -> Any:
-        """Joins two partial aggregates with the leaves that lie between them."""
-        while left < right:
-            if left & 1:
-                older = join(load(tree, left * words), older, context)
-            if right & 1:
-                newer = join(newer, load(tree, (right - 1) * words), context)
-            left, right = (left + 1) >> 1, right >> 1
-        return join(newer, older, context)
-
-    def sweep(
-        scan: Scanned,
-        changes: VisibilityChanges,
-        tree: Ints,
-        first_slot: int,
-        nests: Nests,
-        inputs: Cells,
-        far_bounds: Slots,
-    ) -> None:
-        marks, ranks = changes.marks, scan.ranks
-        for number in range(len(nests)):
-            nest, slots = nests[number], inputs[number]
-            context = Context(nest["param"], 0, tree[:0], scan.pool)
-            low, high, longest = NEVER, 0, 0
-            for position in range(len(ranks)):
-                far = signed(ranks[position, far_bounds[nest["stop"] - 1]])
-                near = signed(ranks[position, nest["near_bound"]])
-                low, high, longest = min(low, far), max(high, near), max(longest, near - far)
-            leaves = 1
-            while leaves << _LEAF_SHIFT < high - low:
-                leaves *= 2
-            # A node that is longer than every window is never read.
-            top = max(1, leaves // max(1, longest >> _LEAF_SHIFT))
-            for leaf in range(leaves):
-                start = low + (leaf << _LEAF_SHIFT)
-                store(
-                    tree, (leaves + leaf) * words, fold(scan, marks, slots, start, min(start + _LEAF, high), 0, context)
-                )
-            for node in range(leaves - 1, top - 1, -1):
-                mend(tree, node, context)
-
-            change = 0
-            for position in range(len(ranks)):
-                mended = -1
-                while change < len(changes.positions) and changes.positions[change] <= position:
-                    event = changes.events[change]
-                    change += 1
-                    rank = _rank_of(scan.selected, low, high, event)
-                    leaf = (rank - low) >> _LEAF_SHIFT
-                    if rank == high or scan.selected[rank] != event or leaf == mended:
-                        continue
-                    start, node, mended = low + (leaf << _LEAF_SHIFT), leaves + leaf, leaf
-                    store(
-                        tree, node * words, fold(scan, marks, slots, start, min(start + _LEAF, high), position, context)
-                    )
-                    while node >> 1 >= top:
-                        node >>= 1
-                        mend(tree, node, context)
-
-                row, near, partial = (
-                    np.uint32(scan.rows[position]),
-                    signed(ranks[position, nest["near_bound"]]),
-                    empty,
-                )
-                of_row = Context(context.param, scan.at[row], context.scratch, context.pool)
-                for window in range(nest["start"], nest["stop"]):
-                    far = signed(ranks[position, far_bounds[window]])
-                    left, right = (far - low + _LEAF - 1) >> _LEAF_SHIFT, (near - low) >> _LEAF_SHIFT
-                    newer_edge = low + (right << _LEAF_SHIFT) if left < right else far
-                    partial = join(partial, fold(scan, marks, slots, newer_edge, near, position, context), context)
-                    if left < right:
-                        older = fold(scan, marks, slots, far, low + (left << _LEAF_SHIFT), position, context)
-                        partial = add_nodes(tree, leaves + left, leaves + right, partial, older, context)
-                    near, slot = far, np.uint32(first_slot + window)
-                    scan.results[slot, row], scan.result_status[slot, row] = result_of(partial, of_row)
-
-    return Kernel(sweep, signature.name)
 
 
 # What one nest needs listed: its filter's bounds, its own near and far bound, and how many of the newest it reads.

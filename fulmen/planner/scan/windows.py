@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
 
@@ -31,10 +31,6 @@ from fulmen.planner.scan.kernels import (
 from fulmen.planner.scan.loaded import is_seen
 from fulmen.planner.steps import SlotMap
 
-#: A batch with fewer events than this is always walked.
-EVENTS_WORTH_SLIDING = 4096
-# Putting one window together from its halves costs about as much as walking so many events.
-_EVENTS_WORTH_A_WINDOW = 12
 # A filter is an AND of bitmaps, which takes many events at once.
 _FILTERS_PER_UNIT = 32
 
@@ -50,6 +46,11 @@ class Aggregation(NamedTuple):
     far_bounds: Slots
     #: One node of each nest.
     heads: list[Node]
+
+    @property
+    def tables(self) -> tuple[int, Nests, Cells, Slots]:
+        """What a `WindowKernel` takes after the scan."""
+        return self.first_slot, self.nests, self.inputs, self.far_bounds
 
     @property
     def window_counts(self) -> Slots:
@@ -159,40 +160,8 @@ def passes_for(aggregations: Sequence[Aggregation]) -> list[Pass]:
         if aggregation.signature.aggregator.fused:
             fused[aggregation.signature.given[0]].append(aggregation)
         else:
-            passes.append(_single_pass(walk_kernel(aggregation.signature), aggregation))
+            passes.append(Pass(walk_kernel(aggregation.signature), aggregation.tables, [aggregation]))
     return passes + [_fused_pass(given, siblings) for given, siblings in fused.items()]
-
-
-def split_by_gain(
-    passes: Sequence[Pass], ranks: Ranks, kernel_for: Callable[[Signature], Kernel[Any] | None], cost: int = 1
-) -> tuple[list[Pass], list[Pass]]:
-    """For a batch, in which walking every window may visit the same events again and again.
-
-    Returns the passes that are still walked, and those with a kernel that goes along the events only once. Such a
-    kernel takes `cost` times as long as the slide to put a window together.
-    """
-    walked, sliding, totals = [], [], ranks.sum(axis=0, dtype=np.int64)
-    for walking in passes:
-        siblings = walking.aggregations
-        own = [_single_pass(kernel, sibling) for sibling in siblings if (kernel := kernel_for(sibling.signature))]
-        if len(own) == len(siblings) and any(_gains_by_sliding(sibling, ranks, totals, cost) for sibling in siblings):
-            sliding += own
-        else:
-            walked.append(walking)
-    return walked, sliding
-
-
-def _gains_by_sliding(aggregation: Aggregation, ranks: Ranks, totals: np.ndarray, cost: int) -> bool:
-    nests, far_bounds, longest = aggregation.nests, aggregation.far_bounds, aggregation.nests["stop"] - 1
-    walks = totals[aggregation.by_window["near_bound"]] - totals[far_bounds]
-    spanned = ranks[-1, nests["near_bound"]].astype(np.int64) - ranks[0, far_bounds[longest]]
-    slid = np.minimum(walks, 2 * np.repeat(spanned, aggregation.window_counts)).sum()
-    return bool(walks[longest].sum() > slid + cost * _EVENTS_WORTH_A_WINDOW * len(ranks) * len(walks))
-
-
-def _single_pass(kernel: Kernel[Any], aggregation: Aggregation) -> Pass:
-    tables = aggregation.first_slot, aggregation.nests, aggregation.inputs, aggregation.far_bounds
-    return Pass(kernel, tables, [aggregation])
 
 
 def _fused_pass(given: DType, siblings: Sequence[Aggregation]) -> Pass:
