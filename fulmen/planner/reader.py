@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -86,12 +88,27 @@ class RequestFetches(Sequence[Fetch]):
         return Fetch(index, [self.keys[number]], *times, with_previous, rows_since, *others)
 
 
+@dataclass(frozen=True, eq=False)
+class TileLayout:
+    """Which tile stands where in a row of words."""
+
+    #: Equal for rows that are interchangeable, in any program of any plan.
+    id: bytes
+    lookup_id: str
+    #: For each tile, a hash of its aggregate and its filter. It has the words from its bound up to the next.
+    names: NDArray[np.bytes_]
+    bounds: NDArray[np.int64]
+    #: The words that are codes in a pool.
+    pooled: NDArray[np.int64]
+
+
 class CachedTile(NamedTuple):
     """The partial aggregates of some chunks."""
 
     words: NDArray[np.int64]
     #: The texts that some of the words stand for. Their codes mean nothing outside the request that made them.
     texts: list[bytes]
+    layout: TileLayout | None = None
 
 
 class TileCache:
@@ -103,6 +120,8 @@ class TileCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self._tiles: LRUCache[TileKey, tuple[CachedTile, int]] = LRUCache(max_bytes, getsizeof=itemgetter(1))
+        #: A layout is listed for as long as some tile has it.
+        self._layouts: WeakValueDictionary[bytes, TileLayout] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     @property
@@ -121,7 +140,14 @@ class TileCache:
         size = _ENTRY_OVERHEAD + len(key[1]) + tile.words.nbytes + texts
         if size <= self.max_bytes:
             with self._lock:
+                if tile.layout is not None:
+                    tile = tile._replace(layout=self._layouts.setdefault(tile.layout.id, tile.layout))
                 self._tiles[key] = tile, size
+
+    def layouts(self) -> list[TileLayout]:
+        """Those of the cached tiles, the latest first."""
+        with self._lock:
+            return list(self._layouts.values())[::-1]
 
 
 class Outline(NamedTuple):

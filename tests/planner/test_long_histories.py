@@ -8,7 +8,9 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
+from fulmen.operators.types import INT_MIN
 from fulmen.planner.explain import explain_feature
+from fulmen.planner.scan.tiles import TileBuilder
 from fulmen.platform.online.lmdb import LmdbStore
 from tests.support.harness import FAILED, Workbench, outcomes, plan_of, run_batch, second
 
@@ -95,6 +97,38 @@ def test_a_warm_request_reads_only_the_chunks_at_its_edges(hot):
     engine = hot.bench.engine({"mean": hot.history.within(timedelta(seconds=90_000)).mean("n")})
     assert chunks_read(hot, engine, 95_000) > 80
     assert chunks_read(hot, engine, 95_001) == 2
+
+
+def test_another_program_builds_only_the_tiles_that_none_has_cached(tmp_path, monkeypatch):
+    hot, built = Hot(tmp_path), []
+    odd, build = hot.history.where(hot.events.n % 2 == 1), TileBuilder.build
+
+    def recording(builder, buffer, chunks, watermark, parts, at):
+        if parts[0].since == INT_MIN:
+            built.append(len(builder.layout.names))
+        return build(builder, buffer, chunks, watermark, parts, at)
+
+    def tiles_built(*names):
+        """How many tiles it has built of each run of whole chunks, having checked the values."""
+        built.clear()
+        engine = hot.bench.engine({name: features[name][0] for name in names})
+        for at in (EVENTS, EVENTS + 1):
+            assert engine.get({"ad": 1}, at=second(at)).to_dict() == {name: features[name][1] for name in names}
+        return set(built)
+
+    monkeypatch.setattr(TileBuilder, "build", recording)
+    features = {
+        "sum": (hot.history.sum("n"), sum(range(EVENTS))),
+        "first": (hot.history.first("word"), "w0"),
+        "odd_sum": (odd.sum("n"), sum(range(1, EVENTS, 2))),
+        "odd_first": (odd.first("word"), "w1"),
+        "odd_last": (odd.last_n("word", 2), ["w99999", "w99997"]),
+        "odd_sum_of_a_year": (odd.within("365d").sum("n"), sum(range(1, EVENTS, 2))),
+    }
+    assert tiles_built("sum", "first") == {2}
+    assert tiles_built("sum", "first", "odd_first") == {1}
+    assert tiles_built("odd_sum", "odd_last") == {2}
+    assert tiles_built("first") == tiles_built("odd_sum_of_a_year") == tiles_built(*features) == set()
 
 
 def test_a_late_row_in_an_old_chunk_counts_at_once(tmp_path):

@@ -4,6 +4,10 @@ A tile is an aggregate's state over one part of the history. The edges of a scan
 stretches. A stretch is the whole chunks inside it, whose tiles are cached, and the rows in the two chunks that its
 edges fall in, which are read every time.
 
+A tile is known by its aggregate, its filter and its chunks. The tiles that one scan needs of some chunks are cached
+together as a row, since a request may need thousands. A scan that lacks a row takes what it can from the rows of other
+scans, and builds only the rest. So a release, or another list of features, leaves the tiles warm.
+
 In a source with `available_at` or `updated_at`, a tile holds what one request saw. It serves all other requests between
 the last change in its chunks before that time and the next one, and is built again for any other.
 """
@@ -12,11 +16,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, lru_cache
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
@@ -27,7 +32,7 @@ from fulmen.operators.values import text_of
 from fulmen.planner.buffer import GROUP, Buffer, Frame
 from fulmen.planner.chunks import measure_groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS, locate
-from fulmen.planner.reader import CachedTile, History, Outline
+from fulmen.planner.reader import CachedTile, History, Outline, TileLayout
 from fulmen.planner.scan.events import EventFrame
 from fulmen.planner.scan.filters import FilteredEvents
 from fulmen.planner.scan.inputs import visible_parts
@@ -46,6 +51,8 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 #: The last two words of a row of tiles, if its source has versions: it holds for requests in (after, until].
 _AFTER, _UNTIL = -2, -1
 _NO_STATUSES = np.empty((0, 0), np.uint8)
+_NAME_BYTES = 16
+_ABSENT = -1
 
 
 class HistoryPart(NamedTuple):
@@ -70,6 +77,28 @@ class TiledAggregation(NamedTuple):
         return self.first_word + self.kernels.words * np.arange(len(self.whole_nests))
 
 
+def _to_cached(buffer: Buffer, layout: TileLayout, words: Ints) -> CachedTile:
+    pool = buffer.strings.pool
+    return CachedTile(words, [text_of(pool, code).tobytes() for code in words[layout.pooled].tolist()], layout)
+
+
+def _from_cached(buffer: Buffer, layout: TileLayout, cached: CachedTile) -> Ints:
+    if not cached.texts:
+        return cached.words
+    words = cached.words.copy()
+    words[layout.pooled] = buffer.strings.add_list(cached.texts)
+    return words
+
+
+@lru_cache(maxsize=64)
+def _places_in(other: TileLayout, layout: TileLayout) -> Ints:
+    """For each word of the layout's tiles, where the other layout has it."""
+    order, sizes = other.names.argsort(), np.diff(layout.bounds)
+    found = order.take(other.names.searchsorted(layout.names, sorter=order), mode="clip")
+    places = np.arange(layout.bounds[-1]) + (other.bounds[found] - layout.bounds[:-1]).repeat(sizes)
+    return np.where((other.names[found] == layout.names).repeat(sizes), places, _ABSENT)
+
+
 class TileBuilder:
     """Builds and merges the tiles of one scan. Those of one part of a history stand in one row of words."""
 
@@ -80,7 +109,7 @@ class TileBuilder:
         self._selection = FilteredEvents(whole, events.masks.numbers)
 
         self.aggregations: list[TiledAggregation] = []
-        self.words, pooled, filtered, meaning = 0, [], [], hashlib.sha256()
+        self.words, pooled, filtered, names, bounds = 0, [], [], [], [0]
         for aggregation, nest_streams in zip(aggregations, streams, strict=True):
             kernels, nests = tile_kernels(aggregation.signature), aggregation.nests.copy()
             nests["near_bound"] = [self._selection.bounds[stream.filtered.id, 0] for stream in nest_streams]
@@ -89,15 +118,19 @@ class TileBuilder:
             for node, stream, nest in zip(aggregation.heads, nest_streams, nests.tolist(), strict=True):
                 (near_bound, _, _, param), read = nest, (*stream.predicates, *node.inputs[1:])
                 value_ids = " ".join([value.id for value in read])
-                meaning.update(f"{node.op.name} {node.op.version} {param} {stream.filtered.id} {value_ids},".encode())
+                meaning = f"{node.op.name} {node.op.version} {param} {stream.filtered.id} {value_ids}"
+                names.append(hashlib.sha256(meaning.encode()).digest()[:_NAME_BYTES])
                 pooled += [self.words + place for place in kernels.codes]
                 computed = [condition.id for condition in stream.predicates if condition.id in events.computed]
                 filtered += [(self.words + WORST, near_bound, near_bound + 1, events.slots[id]) for id in computed]
                 self.words += kernels.words
+                bounds.append(self.words)
         self.words += 2 if events.visibility else 0
-        #: Equal for scans whose tiles are interchangeable, in any program of any plan.
-        self.id = meaning.digest()
-        self._pooled, self._filtered = np.array(pooled, np.intp), np.array(filtered, FILTERED)
+        tables = np.array(names, f"S{_NAME_BYTES}"), np.array(bounds), np.array(pooled, np.int64)
+        self.layout = TileLayout(hashlib.sha256(b"".join(names)).digest(), whole[0].lookup.id, *tables)
+        self._filtered = np.array(filtered, FILTERED)
+        #: The last result of `narrowed`, and its tiles. After a release, all chunks mostly lack the same ones.
+        self._narrowed: tuple[bytes, TileBuilder] | None = None
         in_a_part = [
             aggregation._replace(nests=nests, far_bounds=nests["near_bound"] + 1)
             for aggregation, _, _, nests in self.aggregations
@@ -140,6 +173,41 @@ class TileBuilder:
             merged[_AFTER:] = tiles[:, _AFTER].max(), tiles[:, _UNTIL].min()
         return merged
 
+    def borrow(self, reading: "_Reading", ids: bytes) -> tuple[Ints, NDArray[np.bool_]]:
+        """A row with the tiles of these chunks that other scans have cached, and which of its words are lacking."""
+        cache, layout = reading.outline.cache, self.layout
+        words, lacking = np.empty(self.words, np.int64), np.ones(layout.bounds[-1], np.bool_)
+        if self._events.visibility:
+            words[_AFTER:] = INT_MIN, INT_MAX
+        for other in cache.layouts():
+            cached = cache.get((other.id, ids)) if other.lookup_id == layout.lookup_id else None
+            if cached is None or not self.holds_at(cached.words, reading.at):
+                continue
+            places = _places_in(other, layout)
+            if len(taken := np.flatnonzero(lacking & (places != _ABSENT))):
+                self.copy(_from_cached(reading.buffer, other, cached), places[taken], words, taken)
+                lacking[taken] = False
+                if not lacking.any():
+                    break
+        return words, lacking
+
+    def copy(self, source: Ints, places: Ints, target: Ints, target_places: Ints) -> None:
+        """Copies tiles from one row to another, which then holds only for as long as both did."""
+        target[target_places] = source[places]
+        if self._events.visibility:
+            target[_AFTER:] = max(target[_AFTER], source[_AFTER]), min(target[_UNTIL], source[_UNTIL])
+
+    def narrowed(self, lacking: NDArray[np.bool_]) -> "TileBuilder":
+        """A builder of only the tiles that have these words, in the same order."""
+        wanted = lacking[self.layout.bounds[:-1]]
+        if (known := self._narrowed) is None or known[0] != wanted.tobytes():
+            some, counts = [], [len(tiled.whole_nests) for tiled in self.aggregations]
+            for (own, *_), kept in zip(self.aggregations, np.split(wanted, np.cumsum(counts[:-1])), strict=True):
+                if heads := list(compress(own.heads, kept)):
+                    some.append(own._replace(nests=own.nests[kept], inputs=own.inputs[kept], heads=heads))
+            known = self._narrowed = wanted.tobytes(), TileBuilder(self._events, some)
+        return known[1]
+
     def holds_at(self, words: Ints, at: int) -> bool:
         return not self._events.visibility or bool(words[_AFTER] < at <= words[_UNTIL])
 
@@ -159,17 +227,6 @@ class TileBuilder:
                     return False
         return True
 
-    def to_cached(self, buffer: Buffer, words: Ints) -> CachedTile:
-        pool = buffer.strings.pool
-        return CachedTile(words, [text_of(pool, code).tobytes() for code in words[self._pooled].tolist()])
-
-    def from_cached(self, buffer: Buffer, cached: CachedTile) -> Ints:
-        if not cached.texts:
-            return cached.words
-        words = cached.words.copy()
-        words[self._pooled] = buffer.strings.add_list(cached.texts)
-        return words
-
 
 def _divide(ids: Ints) -> list[int]:
     """Where to split a run of chunks into shorter runs.
@@ -183,12 +240,13 @@ def _divide(ids: Ints) -> list[int]:
 
 
 class _Reading(NamedTuple):
-    """One key's long history, as a request sees it."""
+    """One key's long history, as a request sees it, and the builder of the tiles that are wanted of it."""
 
     buffer: Buffer
     outline: Outline
     watermark: int
     at: int
+    builder: TileBuilder
 
 
 class LongHistories:
@@ -223,10 +281,12 @@ class LongHistories:
             rows = np.flatnonzero((frame.cells[lookup_slot] == key) & (frame.status[lookup_slot] == VALID))
             try:
                 if buffer.slides:
-                    self._run_batch(frame, _Reading(buffer, outline, history.watermark, int(times[0])), rows)
+                    reading = _Reading(buffer, outline, history.watermark, int(times[0]), self._builder)
+                    self._run_batch(frame, reading, rows)
                     continue
                 for at in set(times[rows].tolist()):
-                    reading, same = _Reading(buffer, outline, history.watermark, at), rows[times[rows] == at]
+                    reading = _Reading(buffer, outline, history.watermark, at, self._builder)
+                    same = rows[times[rows] == at]
                     if self._since:
                         self._run_since(frame, reading, same)
                     else:
@@ -333,23 +393,31 @@ class LongHistories:
             HistoryPart(number[chunks[0]], number[chunks[-1]] + 1, since, until) if chunks else HistoryPart(0, 0, 0, 0)
             for chunks, since, until in parts
         ]
-        return self._builder.build(reading.buffer, located.addresses, reading.watermark, spans, reading.at)
+        return reading.builder.build(reading.buffer, located.addresses, reading.watermark, spans, reading.at)
 
     def _whole_chunks(self, reading: _Reading, start: int, stop: int) -> Ints:
-        buffer, outline, _, at = reading
-        builder, ids = self._builder, outline.ids[start:stop]
-        key = builder.id, ids.tobytes()
-        if (cached := outline.cache.get(key)) is not None and builder.holds_at(cached.words, at):
-            return builder.from_cached(buffer, cached)
-        if len(ids) <= _FAN_OUT:
+        buffer, outline, _, at, builder = reading
+        layout, ids = builder.layout, outline.ids[start:stop].tobytes()
+        if (cached := outline.cache.get((layout.id, ids))) is not None and builder.holds_at(cached.words, at):
+            return _from_cached(buffer, layout, cached)
+        words, lacking = builder.borrow(reading, ids)
+        if lacking.all():
+            words = self._build_whole(reading, start, stop)
+        elif len(places := np.flatnonzero(lacking)):
+            rest = self._build_whole(reading._replace(builder=builder.narrowed(lacking)), start, stop)
+            builder.copy(rest, np.arange(len(places)), words, places)
+        if builder.outlasts_the_run(buffer, words):
+            outline.cache.put((layout.id, ids), _to_cached(buffer, layout, words))
+        return words
+
+    def _build_whole(self, reading: _Reading, start: int, stop: int) -> Ints:
+        buffer = reading.buffer
+        if stop - start <= _FAN_OUT:
             with buffer.meter.caching() if buffer.meter else nullcontext():
                 words: Ints = self._read(reading, [(range(start, stop), INT_MIN, INT_MAX)])[0]
-        else:
-            runs = [(start + first, start + last) for first, last in pairwise(_divide(ids))]
-            words = builder.merge(buffer, [self._whole_chunks(reading, *run) for run in runs[::-1]])
-        if builder.outlasts_the_run(buffer, words):
-            outline.cache.put(key, builder.to_cached(buffer, words))
-        return words
+            return words
+        runs = [(start + first, start + last) for first, last in pairwise(_divide(reading.outline.ids[start:stop]))]
+        return reading.builder.merge(buffer, [self._whole_chunks(reading, *run) for run in runs[::-1]])
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         yield measure_groups
