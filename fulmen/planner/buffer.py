@@ -320,6 +320,12 @@ class Frame:
             self.resize(slots, rows)
             self.cells[TIME_SLOT], self.status[TIME_SLOT] = times, VALID
 
+    def part(self, slots: slice) -> "Frame":
+        """Some slots as a frame that shares their memory, and cannot be resized."""
+        part = Frame.__new__(Frame)
+        part.cells, part.status = self.cells[slots], self.status[slots]
+        return part
+
     def give_away(self) -> tuple[Cells, Statuses]:
         memory = self.cells, self.status
         self.cells, self.status = _NO_CELLS, _NO_STATUSES

@@ -1,15 +1,15 @@
 """The plan: every live config merged by node ID, from which programs are selected."""
 
 import hashlib
+import random
 import sys
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import attrgetter
-from typing import NamedTuple, Protocol
-
-from cachetools import LRUCache
+from itertools import count
+from typing import Protocol
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
@@ -21,7 +21,13 @@ _ID_DIGITS = 16
 # Callers choose the selections, so the cache of their programs is bounded. The programs for all features and for the
 # live models are kept outside it.
 _MAX_CACHED_PROGRAMS = 256
-_MAX_CACHED_NODES = 200_000
+_MAX_CACHED_BYTES = 128 << 20
+#: About what a program takes for each of its nodes, and its key for each name.
+_NODE_BYTES, _NAME_BYTES = 200, 80
+
+#: The features asked for, the name of a model, or None for all features.
+_Selection = tuple[str, ...] | str | None
+_next_use = count().__next__
 
 
 class Archive(Protocol):
@@ -32,9 +38,60 @@ class Archive(Protocol):
     def model(self, name: str, version: int) -> Mapping[str, Config]: ...
 
 
-class _CachedProgram(NamedTuple):
+@dataclass(slots=True)
+class _CachedProgram:
     program: Program
     weight: int
+    #: False for a program of an earlier plan, which is brought up to date when it is first asked for.
+    is_current: bool = True
+    last_use: int = field(default_factory=_next_use)
+
+
+class _ProgramCache:
+    """Thread-safe. Programs of no weight stay.
+
+    To make room it drops the less recently used of two programs chosen at random. Dropping the least recently used of
+    all would miss every time once callers take turns with one more list than fits.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[_Selection, _CachedProgram] = {}
+        self._lock = threading.Lock()
+
+    def for_next_plan(self, kept: Container[_Selection]) -> "_ProgramCache":
+        """Of those that have no weight, it holds only the selections that are `kept`."""
+        cache = _ProgramCache()
+        with self._lock:
+            entries = [(key, entry) for key, entry in self._entries.items() if entry.weight or key in kept]
+        cache._entries = {key: replace(entry, is_current=False) for key, entry in entries}
+        return cache
+
+    def current(self, key: _Selection) -> Program | None:
+        try:
+            entry = self._entries[key]
+        except (KeyError, TypeError):  # `Plan._expand` explains what is wrong with a key that cannot be hashed.
+            return None
+        entry.last_use = _next_use()
+        return entry.program if entry.is_current else None
+
+    def any(self, key: _Selection) -> Program | None:
+        entry = self._entries.get(key)
+        return entry.program if entry else None
+
+    def put(self, key: _Selection, program: Program, *, stays: bool) -> Program:
+        # A list that repeats its names is far larger than its program. The floor bounds the number of programs.
+        size = program.node_count * _NODE_BYTES + len(key or ()) * _NAME_BYTES
+        weight = 0 if stays else max(size, _MAX_CACHED_BYTES // _MAX_CACHED_PROGRAMS)
+        with self._lock:
+            self._entries[key] = added = _CachedProgram(program, weight)
+            others = [item for item in self._entries.items() if item[1].weight and item[1] is not added]
+            excess = weight + sum(entry.weight for _, entry in others) - _MAX_CACHED_BYTES
+            while excess > 0 and others and not stays:
+                drawn = random.sample(range(len(others)), min(2, len(others)))
+                dropped, entry = others.pop(min(drawn, key=lambda place: others[place][1].last_use))
+                del self._entries[dropped]
+                excess -= entry.weight
+        return program
 
 
 class Plan:
@@ -48,7 +105,9 @@ class Plan:
         archive: Archive | None = None,
         *,
         weights: Mapping[str, str | None] | None = None,
+        previous: "Plan | None" = None,
     ) -> None:
+        """It takes over the programs of a `previous` plan, and rebuilds of each only what has changed."""
         self.configs = {name: configs[name] for name in sorted(configs)}
         #: Only a backfill computes labels, so they are no part of `configs`, `names` or the plan's ID.
         self.labels = {name: self.configs.pop(name) for name, config in list(self.configs.items()) if config.is_label}
@@ -65,12 +124,8 @@ class Plan:
             outputs += [f"{model} {reference} {config.output.id}" for reference, config in columns.items()]
         outputs += [f"{model} {sha256}" for model, sha256 in self.weights.items()]
         self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
-        #: By the features asked for, or by the name of a model's version.
-        self._programs: LRUCache[tuple[str, ...] | str, _CachedProgram] = LRUCache(
-            _MAX_CACHED_NODES, attrgetter("weight")
-        )
-        self._model_programs: dict[str, Program] = {}
-        self._lock = threading.Lock()
+        self._programs = previous._programs.for_next_plan({None, *self.models}) if previous else _ProgramCache()
+        self._building_all = threading.Lock()
 
     @cached_property
     def nodes_before_merge(self) -> int:
@@ -80,30 +135,25 @@ class Plan:
     def node_count(self) -> int:
         return len(in_order(config.output for config in self.configs.values()))
 
-    @cached_property
-    def _everything(self) -> Program:
-        return self._program_for(self.configs)
-
     def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
         """The program for a model; or for some names, globs and `name@3`, in their order; or for all, by name."""
-        if model is not None:
-            return self.cached(features, model) or self._select_model(model)
-        if features is None:
-            return self._everything
-        patterns = _as_patterns(features)
-        program = self.cached(patterns)
-        if program is None:
-            configs = self._expand(patterns, self.names)
-            program = self._everything if tuple(configs) == self.names else self._program_for(configs)
-            self._remember(patterns, program)
-        return program
+        key = _selection(features, model)
+        if program := self._programs.current(key):
+            return program
+        if key is None:
+            with self._building_all:
+                return self._programs.current(key) or self._programs.put(
+                    key, self._build(key, self.configs), stays=True
+                )
+        if isinstance(key, str):
+            return self._programs.put(key, self._build(key, self._columns_of(key)), stays=key in self.models)
+        configs = self._expand(key, self.names)
+        program = self.select() if tuple(configs) == self.names else self._build(key, configs)
+        return self._programs.put(key, program, stays=False)
 
     def cached(self, features: Sequence[str] | None, model: str | None = None) -> Program | None:
         """The program, if `select` would return it without building it."""
-        if model is not None:
-            _check_model(features, model)
-            return self._model_programs.get(model) or self._recall(model)
-        return self.__dict__.get("_everything") if features is None else self._recall(_as_patterns(features))
+        return self._programs.current(_selection(features, model))
 
     def names_to_match(self, globs: Iterable[str]) -> int:
         """How many comparisons of a glob with a name `select` would make."""
@@ -140,13 +190,6 @@ class Plan:
             raise InputError(f'"{other}" is a feature, not a label: list it under features')
         return columns | added
 
-    def _select_model(self, reference: str) -> Program:
-        program = self._program_for(self._columns_of(reference))
-        if reference in self.models:
-            return self._model_programs.setdefault(reference, program)
-        self._remember(reference, program)
-        return program
-
     def _columns_of(self, reference: str) -> Mapping[str, Config]:
         if reference in self.models:
             return self.models[reference]
@@ -158,10 +201,11 @@ class Plan:
         return self.archive.model(name, version)
 
     @collector_paused()
-    def _program_for(self, configs: Mapping[str, Config]) -> Program:
+    def _build(self, key: _Selection, configs: Mapping[str, Config]) -> Program:
         if label := next((name for name, config in configs.items() if config.is_label), None):
             raise InputError(f'"{label}" is a label: it tells what happens next, so only a backfill computes it')
-        return Program(self.id, {reference: config.output for reference, config in configs.items()})
+        features, earlier = {reference: config.output for reference, config in configs.items()}, self._programs.any(key)
+        return earlier.updated(self.id, features) if earlier else Program(self.id, features)
 
     def _expand(self, patterns: Sequence[str], names: Sequence[str]) -> dict[str, Config]:
         """`names` are sorted."""
@@ -183,24 +227,18 @@ class Plan:
             configs |= {reference: self.config(reference) for reference in found if reference not in configs}
         return configs
 
-    def _recall(self, key: tuple[str, ...] | str) -> Program | None:
-        with self._lock:
-            try:
-                return self._programs[key].program
-            except (KeyError, TypeError):  # `_expand` explains what is wrong with a key that cannot be hashed.
-                return None
-
-    def _remember(self, key: tuple[str, ...] | str, program: Program) -> None:
-        # A list that repeats its names is far larger than its program. The floor bounds the number of programs.
-        weight = max(program.node_count, len(key), _MAX_CACHED_NODES // _MAX_CACHED_PROGRAMS)
-        with self._lock:
-            self._programs[key] = _CachedProgram(program, min(weight, _MAX_CACHED_NODES))
-
 
 def _with_prefix(glob: str, names: Sequence[str]) -> range:
     """The positions of the sorted names that start with the glob's literal prefix. No other name can match it."""
     prefix = literal_prefix(glob)
     return range(bisect_left(names, prefix), bisect_left(names, prefix + chr(sys.maxunicode)))
+
+
+def _selection(features: Sequence[str] | None, model: str | None) -> _Selection:
+    if model is None:
+        return None if features is None else _as_patterns(features)
+    _check_model(features, model)
+    return model
 
 
 def _check_model(features: Sequence[str] | None, model: object) -> None:
@@ -211,7 +249,7 @@ def _check_model(features: Sequence[str] | None, model: object) -> None:
 
 
 def _as_patterns(features: Iterable[str]) -> tuple[str, ...]:
-    if not isinstance(features, Iterable):
+    if type(features) is not list and not isinstance(features, Iterable):
         raise InputError(f"features is a list of names or globs, not {features!r}")
     return (features,) if isinstance(features, str) else tuple(features)
 

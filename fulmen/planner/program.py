@@ -6,6 +6,7 @@ the request. Every pair in this module is indexed by `Node.per_candidate`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property, partial
 from itertools import compress, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -40,7 +41,7 @@ from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult, RunResults
 from fulmen.planner.reader import Index, Reader
 from fulmen.planner.result import row_offsets
-from fulmen.planner.scan.step import Scan
+from fulmen.planner.scan.step import Scan, ScanStep
 from fulmen.planner.schedule import Field as Field
 from fulmen.planner.schedule import Schedule
 from fulmen.planner.steps import Step, is_recorded
@@ -76,10 +77,12 @@ class ReadRequest(NamedTuple):
 class Program:
     """Thread-safe: every run takes a buffer of its own from the pool."""
 
-    def __init__(self, plan_id: str, features: Mapping[str, Node]) -> None:
+    def __init__(self, plan_id: str, features: Mapping[str, Node], earlier: "Program | None" = None) -> None:
+        """It takes from an `earlier` program the scans that have the same aggregates."""
         self.outputs = tuple(features.values())
         self.nodes = in_order(self.outputs)
-        schedule = Schedule(self.nodes, self.outputs)
+        schedule = Schedule(self.nodes, self.outputs, earlier._built if earlier else None)
+        self._built = schedule.built
         self.fields, self.steps, self._reach = schedule.fields, schedule.steps, schedule.reach
         self._texts = [text.encode() for text in schedule.constants.texts]
         frame_slots = schedule.slots[:FIRST_JOIN]
@@ -99,6 +102,15 @@ class Program:
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
         self._runs = 0
+
+    def updated(self, plan_id: str, features: Mapping[str, Node]) -> "Program":
+        """The program for the same selection in a later plan. Only what differs is built."""
+        if tuple(features.values()) != self.outputs or tuple(features) != self.names:
+            return Program(plan_id, features, self)
+        same = copy(self)
+        same._columns = copy(self._columns)
+        same._columns.plan_id = plan_id
+        return same
 
     @cached_property
     def needs(self) -> Needs:
@@ -132,7 +144,7 @@ class Program:
     @cached_property
     def batch_rows(self) -> int:
         """How many rows fill a buffer of modest size. Odd, so that the slots of one row spread over the cache."""
-        cuts = max((step.bound_count for step, _ in self.steps if isinstance(step, Scan)), default=0)
+        cuts = max((step.bound_count for step, _ in self.steps if isinstance(step, Scan | ScanStep)), default=0)
         packed = sum(node.type.kind is not Kind.PLAIN for node in self.nodes) * _CELLS_PER_PACKED_VALUE
         return min(_MAX_BATCH_ROWS, _CELLS_PER_BATCH // (sum(self._slot_counts) + cuts + packed)) | 1
 

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
@@ -25,12 +26,15 @@ from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.join_steps import FormRows, Join, ListKeys, SplitAtChanges, SpreadTimeStatus
 from fulmen.planner.joins import NOW_FIELD, REQUEST_TIME, JoinRewriter
 from fulmen.planner.scan.inputs import Inputs, RequestInputs
-from fulmen.planner.scan.step import Scan
+from fulmen.planner.scan.step import MovableScan, ScanStep
 from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
 from fulmen.planner.tables import TableRead, is_table_column
 
 Place = tuple[int, int]
 _Scans = dict[Hashable, list[tuple[Node, Inputs]]]
+
+#: A program keeps the texts of the one before until they have doubled, and grown by this many more.
+_SPARE_TEXTS = 256
 
 
 class Field(NamedTuple):
@@ -67,11 +71,24 @@ class _Work:
         return [inputs for scan in (*self.scans.values(), *self.listings.values()) for _, inputs in scan]
 
 
+class BuiltScans(NamedTuple):
+    """The scans of a program, for that of the next release. Their tables hold the codes of these texts."""
+
+    scans: Sequence[MovableScan] = ()
+    texts: Sequence[str] = ("",)
+    #: How many texts there were when no scan was last reused. Later ones are only added, so some may be of no use.
+    fresh_texts: int = 0
+
+
 class Schedule:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], earlier: BuiltScans | None = None) -> None:
         """`nodes` is all that the outputs need, each node after its inputs."""
+        if earlier is None or len(earlier.texts) > 2 * earlier.fresh_texts + _SPARE_TEXTS:
+            earlier = BuiltScans()
+        # Nodes are compared by identity. Plans share theirs, but for those that are rewritten for one program's joins.
+        reusable, scans = {frozenset(scan.nodes): scan for scan in earlier.scans}, []
         #: By the number of their frame.
-        self.slots, self.constants = [SlotMap(), SlotMap()], Constants()
+        self.slots, self.constants = [SlotMap(), SlotMap()], Constants(earlier.texts)
         #: Each with the number of its frame.
         self.steps: list[tuple[Step, int]] = []
         self.joins: list[Join] = []
@@ -95,10 +112,15 @@ class Schedule:
             for frame, work in sorted(by_frame.items()):
                 slots = self.slots[frame]
                 self._add([TableRead(columns, slots) for columns in work.table_columns.values()], frame)
-                self._add([Scan(aggregates, slots, self.constants) for aggregates in work.scans.values()], frame)
+                for aggregates in work.scans.values():
+                    scan = reusable.get(frozenset(map(itemgetter(0), aggregates))) if reusable else None
+                    scans.append(scan or MovableScan(aggregates, self.constants))
+                    self._add([ScanStep(scans[-1], slots)], frame)
                 self._add([ListKeys(windows, slots, self.constants) for windows in work.listings.values()], frame)
                 self._add(elementwise_steps(work.elementwise, slots, self.constants), frame)
         del self.work
+        texts = list(self.constants.texts)
+        self.built = BuiltScans(scans, texts, earlier.fresh_texts or len(texts))
 
     def _add(self, steps: Iterable[Step], frame: int) -> None:
         self.steps += [(step, int(frame)) for step in steps]

@@ -46,9 +46,9 @@ def is_recorded(step: object) -> TypeGuard[RecordedStep]:
 class Constants:
     """Turns a program's constants into cells. Its texts get the first codes of every buffer's pool."""
 
-    def __init__(self) -> None:
-        # A cell that is not valid holds 0, so that code has to exist.
-        self.texts = {"": 0}
+    def __init__(self, texts: Iterable[str] = ("",)) -> None:
+        """A cell that is not valid holds 0, so that code has to exist."""
+        self.texts = {text: code for code, text in enumerate(texts)}
 
     def to_cell(self, value: Scalar, dtype: DType) -> int:
         """The cell by which a constant is matched, so -0.0 is 0.0."""

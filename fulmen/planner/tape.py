@@ -157,7 +157,14 @@ class FrameView(NamedTuple):
 
     def slot(self, number: int) -> "FrameView":
         """Of a frame with one row."""
-        return FrameView(*(View(part.dtype, part.address, (1,), number * part.dtype.itemsize) for part in self))
+        return self._from(number, (1,))
+
+    def part(self, slots: slice) -> "FrameView":
+        """Of a frame with one row."""
+        return self._from(slots.start, (slots.stop - slots.start, 1))
+
+    def _from(self, slot: int, shape: tuple[int, ...]) -> "FrameView":
+        return FrameView(*(own._replace(shape=shape, offset=own.offset + slot * own.dtype.itemsize) for own in self))
 
 
 class HistoryView(NamedTuple):

@@ -236,7 +236,7 @@ def load_plan(
             configs[name] = loaded.config
             size += 0 if loaded.config.is_label else loaded.size
     loader.trim(config for group in (configs, *models.values()) for config in group.values())
-    plan = Plan(configs, skipped, models, archive, weights=archive.weights)
+    plan = Plan(configs, skipped, models, archive, weights=archive.weights, previous=previous)
     plan.nodes_before_merge = size
     return plan, release
 

@@ -131,7 +131,8 @@ def test_a_selection_runs_only_its_own_steps_and_reads_once_for_each_depth(bench
     assert plan.select(["own"]) is plan.select(["own"])
 
 
-def test_a_plan_keeps_the_programs_that_were_used_last():
+def test_a_plan_keeps_the_programs_that_were_used_last(monkeypatch):
+    monkeypatch.setattr("fulmen.planner.plan._MAX_CACHED_BYTES", 2**20)
     plan = plan_of({f"plus_{number}": request.n + number for number in range(300)})
     favourite = plan.select(["plus_0"])
     for name in plan.names:
@@ -142,6 +143,16 @@ def test_a_plan_keeps_the_programs_that_were_used_last():
     huge = ["plus_1"] * 300_000
     assert plan.select(huge) is plan.cached(huge)
     assert plan.cached(["plus_0"]) is None
+
+
+def test_lists_that_take_turns_mostly_stay_cached_though_not_all_fit(monkeypatch):
+    monkeypatch.setattr("fulmen.planner.plan._MAX_CACHED_PROGRAMS", 32)
+    monkeypatch.setattr("fulmen.planner.plan.random", random.Random(0))
+    plan, found = plan_of({f"plus_{number}": request.n + number for number in range(36)}), []
+    for name in plan.names * 5:
+        found.append(plan.cached([name]) is not None)
+        plan.select([name])
+    assert sum(found[36:]) > len(found[36:]) / 2
 
 
 def test_a_tile_that_is_larger_than_the_cache_evicts_nothing():

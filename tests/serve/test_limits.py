@@ -232,7 +232,8 @@ def test_the_defaults_are_above_real_use(project):
     assert (query.features, len(query.candidates)) == (names, 500)
 
 
-def test_long_lists_of_names_do_not_pile_up(client):
+def test_long_lists_of_names_do_not_pile_up(client, monkeypatch):
+    monkeypatch.setattr("fulmen.planner.plan._MAX_CACHED_BYTES", 10 * 2**20)
     plan, lists = client.replica.live.engine.plan, [["count"] * size for size in (100_001, 100_002)]
     for names in lists:
         plan.select(names)

@@ -134,8 +134,6 @@ class Scan:
 
     def record(self, frame: FrameView, tape: Recorder) -> None:
         """The course of `run` for one row, all of whose events are at hand, if no event fails."""
-        if frame is not tape.requests:
-            return
         history, ages, work = tape.histories[self._lookup_id], self._selection.ages, self._work
         tape.require_at_most(history.outline_count, 0)
         tape.require_at_most(history.purged_before, tape.compute(tape.at, plus=-int(ages[-1])))
@@ -146,7 +144,7 @@ class Scan:
         tape.add_work(tape.compute(count, work.event_work, plus=work.of_loading(0, 1)))
         if work.walks:
             tape.require_at_most(tape.compute(count, tape.has_budget), _EVENTS_WALKED_UNCOUNTED)
-        events, matches = self.events.record(tape, history, groups, count)
+        events, matches = self.events.record(tape, frame, history, groups, count)
         masks, at = self.events.masks.record(tape, events, count), frame.slot(TIME_SLOT).cells
         ranks = self._selection.record(tape, events, (at, ONLY_ROW, groups, matches), masks)
         for kernel, tables, _ in self._passes:
@@ -304,6 +302,70 @@ class Scan:
             op, given = aggregation.signature
             counts.append((f"{op.name}({', '.join(given)})", len(aggregation.far_bounds)))
         return [(f"{self._source}: {label}", count) for label, count in counts if count]
+
+
+@Kernel
+def _copy_slots(cells: Cells, status: Statuses, sources: Slots, targets: Slots, first_slot: int) -> None:
+    for number in range(len(sources)):
+        source, target = sources[number], first_slot + targets[number]
+        for row in range(cells.shape[1]):
+            cells[target, row], status[target, row] = cells[source, row], status[source, row]
+
+
+class _OwnSlots(SlotMap):
+    """Makes room for whatever a scan reads of its frame."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: dict[str, int] = {}
+
+    def __missing__(self, node_id: str) -> int:
+        if node_id not in self.inputs:
+            self.inputs[node_id] = self.size
+            self.size += 1
+        return self.inputs[node_id]
+
+
+class MovableScan:
+    """A scan that numbers its slots for itself, so that any program with the same aggregates can use its tables."""
+
+    def __init__(self, aggregates: Sequence[tuple[Node, Inputs]], constants: Constants) -> None:
+        slots = _OwnSlots()
+        self.scan, self.nodes = Scan(aggregates, slots, constants), [node for node, _ in aggregates]
+        self.size, self.input_ids, self.output_ids = slots.size, list(slots.inputs), list(slots)
+        self.input_slots = np.array([TIME_SLOT, *slots.inputs.values()], np.uint32)
+        self.output_slots = np.fromiter(slots.values(), np.uint32, len(slots))
+
+
+class ScanStep:
+    """Gives a scan a range of a frame's slots as a frame of its own, and copies its inputs there."""
+
+    def __init__(self, movable: MovableScan, slots: SlotMap) -> None:
+        self.movable, self._scan, self.can_record = movable, movable.scan, movable.scan.can_record
+        sources = np.array([TIME_SLOT, *map(slots.__getitem__, movable.input_ids)], np.uint32)
+        self._slots = slice(slots.size, slots.size + movable.size)
+        self._copies = sources, movable.input_slots, slots.size
+        slots.update(zip(movable.output_ids, (movable.output_slots + slots.size).tolist(), strict=True))
+        slots.size += movable.size
+
+    @property
+    def bound_count(self) -> int:
+        return self._scan.bound_count
+
+    def run(self, frame: Frame, buffer: Buffer) -> None:
+        _copy_slots.run(frame.cells, frame.status, *self._copies)
+        self._scan.run(frame.part(self._slots), buffer)
+
+    def record(self, frame: FrameView, tape: Recorder) -> None:
+        if frame is tape.requests:
+            tape.call(_copy_slots, frame, self._copies)
+            self._scan.record(frame.part(self._slots), tape)
+
+    def kernels(self) -> Iterable[Kernel[Any]]:
+        return [_copy_slots, *self._scan.kernels()]
+
+    def describe(self) -> Iterable[tuple[str, int]]:
+        return self._scan.describe()
 
 
 def _fail(frame: Frame, where: Any, status: np.ndarray) -> None:
