@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.migrate import MigrateReport
     from fulmen.jobs.release.sources import SourceFinder
     from fulmen.jobs.verify import VerifyReport
+    from fulmen.platform.authoring.features import Feature
     from fulmen.platform.doctor import DoctorReport
     from fulmen.platform.engine import Engine
     from fulmen.platform.erase import EraseReport
@@ -267,7 +268,7 @@ class Project:
         self,
         rows: object,
         time: str = "ts",
-        features: Sequence[str] | None = None,
+        features: "Sequence[str | Feature] | None" = None,
         model: str | None = None,
         out: str | os.PathLike[str] | None = None,
         strict: bool = True,
@@ -277,6 +278,7 @@ class Project:
     ) -> "pa.Table":
         """Every row, in its order, and then each feature (a model's, some, or all) as it stood at the row's `time`.
 
+        `features` and `labels` have names, globs, and objects that need not be released.
         `rows` is anything that `ingest` takes, or a Ray Dataset, for which one is returned unless `dataset=False`.
         `out` is a Parquet file to write as well. A value that is not ready is an error, or null with `strict=False`.
         `labels` adds labels, `draft` uses the definition files, and `repeat` takes all from an earlier result. What
@@ -293,7 +295,7 @@ class Project:
         rows: object,
         out: str | os.PathLike[str],
         time: str = "ts",
-        features: Sequence[str] | None = None,
+        features: "Sequence[str | Feature] | None" = None,
         model: str | None = None,
         strict: bool = True,
         *,

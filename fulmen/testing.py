@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
@@ -18,11 +17,10 @@ from fulmen.planner.config import Config
 from fulmen.planner.plan import Plan
 from fulmen.platform.authoring.declarations import FeatureDeclared, collecting
 from fulmen.platform.authoring.expression import Expression
-from fulmen.platform.authoring.features import Feature, evaluate
-from fulmen.platform.authoring.sources import source_of
+from fulmen.platform.authoring.features import Feature
+from fulmen.platform.authoring.objects import merged_sources, named_expressions, rows_by_name
 from fulmen.platform.engine import Engine
 from fulmen.platform.memory_store import MemoryStore
-from fulmen.platform.source import Source
 from fulmen.platform.udf import UdfRunner
 
 __all__ = ["load", "value", "values"]
@@ -58,9 +56,9 @@ def values(
     candidates: Sequence[Mapping[str, object]] | None = None,
 ) -> dict[str, Any]:
     """As `value`, by name, for a list of features or a dict of features and expressions. They run as one plan."""
-    outputs = {name: _expression(given) for name, given in _named(features).items()}
-    sources = _merge_sources(source for output in outputs.values() for source in output._sources)
-    store = MemoryStore(sources, _rows_by_name({} if rows is None else rows, sources))
+    outputs = named_expressions(features)
+    sources = merged_sources(source for output in outputs.values() for source in output._sources)
+    store = MemoryStore(sources, rows_by_name("rows", {} if rows is None else rows, sources))
     reads_now = any(node.op is NOW for node in in_order(output._node for output in outputs.values()))
     if at is None and (reads_now or any(source.time for source in sources.values())):
         raise InputError('The result depends on the time of the request. Give one, as in at="2026-01-31T12:00Z".')
@@ -113,49 +111,3 @@ def _isolated_modules() -> Iterator[None]:
     finally:
         remove_modules()
         sys.modules.update(earlier)
-
-
-def _named(features: object) -> dict[str, object]:
-    if isinstance(features, Mapping) and all(isinstance(name, str) for name in features):
-        return dict(features)
-    listed: list[Any] = list(features) if isinstance(features, Iterable) else [None]
-    if not all(isinstance(feature, Feature) for feature in listed):
-        raise InputError("values() takes a list of features, or a dict from names to features and expressions.")
-    named: dict[str, object] = {}
-    for feature in listed:
-        if named.setdefault(feature.name, feature) is not feature:
-            raise InputError(f'Two of the features are named "{feature.name}". Pass a dict that names them apart.')
-    return named
-
-
-def _expression(given: object) -> Expression:
-    if isinstance(given, Feature) and given._config is None:
-        raise DefinitionError(f"{given.name}: {given._error}")
-    if isinstance(given, str):
-        raise InputError(f'Pass the feature itself, not its name. fm.testing.load(FILE)["{given}"] finds it.')
-    return evaluate(given if callable(given) else lambda: given, is_label=True)
-
-
-def _merge_sources(declared: Iterable[Source]) -> dict[str, Source]:
-    """As in a release, declarations of one source may differ in the columns and keys that they list."""
-    sources: dict[str, Source] = {}
-    for source in declared:
-        known = sources.setdefault(source.name, source)
-        columns = source.columns | known.columns
-        has_same_shape = (source.kind, source.meaning) == (known.kind, known.meaning)
-        if not has_same_shape or columns != known.columns | source.columns:
-            raise DefinitionError(f"The source {source.name} is declared twice, in ways that contradict each other.")
-        sources[source.name] = replace(known, columns=columns, keys=tuple(sorted({*known.keys, *source.keys})))
-    return sources
-
-
-def _rows_by_name(rows: object, sources: Mapping[str, Source]) -> dict[str, object]:
-    if not isinstance(rows, Mapping):
-        raise InputError('rows= is a dict from each source to its rows, as in {ad_events: [{"user_id": 7, ...}]}.')
-    by_name = {key if isinstance(key, str) else source_of(key).name: given for key, given in rows.items()}
-    if len(by_name) < len(rows):
-        raise InputError("rows= has a source twice. Put its rows in one list.")
-    # Taking a source that is left out for empty would let a misspelt name pass.
-    if lacking := [name for name in sources if name not in by_name]:
-        raise InputError(f'rows= lacks the source "{lacking[0]}". Give it its rows, or [] for none.')
-    return by_name

@@ -202,12 +202,20 @@ def _search(
 
 
 @dataclass(frozen=True)
-class _WithArrival(Source):
+class SourceWithArrival(Source):
     """A source whose rows may say when they were ingested."""
 
     @property
     def input_columns(self) -> dict[str, DType]:
         return super().input_columns | {INGESTED: DType.DATETIME}
+
+
+def as_read(source: Source) -> Source:
+    """How to read a source's literal rows. Where the time of ingest matters, they may give it as INGESTED."""
+    if INGESTED not in source.columns and source.time is not None:
+        return source
+    options: dict[str, Any] = {option: None for option, value in source.meaning.items() if value == INGESTED}
+    return SourceWithArrival(**vars(source) | options)
 
 
 def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
@@ -234,10 +242,7 @@ def _stored(source: Source, given: object) -> tuple[pa.Table, int | None]:
 
 def _checked(source: Source, given: object) -> pa.Table:
     """The rows as `ingest` reads them. Where the time of ingest matters they have INGESTED, which may be null."""
-    read_as = source
-    if INGESTED in source.columns or source.time is None:
-        options: dict[str, Any] = {option: None for option, value in source.meaning.items() if value == INGESTED}
-        read_as = _WithArrival(**vars(source) | options)
+    read_as = as_read(source)
     prepared = prepare(read_as, given, optional=[INGESTED])
     if prepared.ignored and isinstance(given, list | tuple):
         stray = prepared.ignored[0]

@@ -1,13 +1,15 @@
 """Turns the arguments of `Project.backfill` and `Project.write_backfill` into a run.
 
-The features to compute are released ones, drafts from the definition files, or those of an earlier run.
+The features to compute are released ones, drafts from the definition files or from objects, or those of an earlier run.
 """
 
 import logging
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,25 +23,29 @@ from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, Featur
 from fulmen.jobs.backfill.run import backfill, submit_backfill, write_backfill
 from fulmen.jobs.release.diff import columns_of
 from fulmen.jobs.release.loader import Definitions, SourceDefinition, definition_files, load_definitions, unloaded_note
-from fulmen.jobs.release.sources import settle_source
+from fulmen.jobs.release.sources import SourceFinder, obstacle_in_log, settle_source
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, needs_of
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
+from fulmen.platform.authoring.features import Feature
+from fulmen.platform.authoring.objects import config_of, features_by_name, merged_sources
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
-from fulmen.platform.registry.records import ItemKind, Version
+from fulmen.platform.registry.records import ItemKind, Place, Version
 from fulmen.platform.runtime.executor import is_ray_connected
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 
 Names = Sequence[str] | None
+#: Names, globs and features that need not be released.
+Wanted = Sequence[str | Feature] | None
 
 _logger = logging.getLogger("fulmen.backfill")
 
 
 class BackfillArguments(ReadArguments, total=False):
-    labels: Sequence[str] | None
+    labels: Wanted
     draft: bool
     repeat: str | os.PathLike[str] | None
     overwrite: bool
@@ -52,7 +58,7 @@ class BackfillArguments(ReadArguments, total=False):
 class BackfillRequest(NamedTuple):
     rows: object
     time: str
-    features: Sequence[str] | None
+    features: Wanted
     model: str | None
     out: str | os.PathLike[str] | None
     strict: bool
@@ -94,21 +100,23 @@ def _parse_request(stores: Stores, request: BackfillRequest) -> tuple[FeatureSel
 
 def select_features(
     stores: Stores,
-    features: Names = None,
+    wanted: Wanted = None,
     model: str | None = None,
-    labels: Names = None,
+    labels: Wanted = None,
     *,
     draft: bool = False,
     repeat: str | os.PathLike[str] | None = None,
 ) -> FeatureSelection:
+    (features, objects), (label_names, label_objects) = _split(wanted), _split(labels)
+    objects = features_by_name([*objects.values(), *label_objects.values()])
     if repeat is not None:
-        if draft or (features, model, labels) != (None, None, None):
+        if draft or (features, model, label_names) != (None, None, None):
             raise InputError(
                 "A run that is repeated has its own features: leave out features, model, labels and draft."
             )
         return _repeated(stores, repeat)
-    drafts = _Drafts(stores) if draft else None
-    configs = drafts.choose(features, model, labels) if drafts else stores.plan().for_training(features, model, labels)
+    drafts = _Drafts(stores, objects, with_files=draft) if draft or objects else None
+    configs = (drafts.choose if drafts else stores.plan().for_training)(features, model, label_names)
     if features is None and not configs:
         what = "is defined" if draft else "is live"
         raise NotFoundError(
@@ -124,6 +132,22 @@ def select_features(
     return FeatureSelection(
         outputs, sources, {column: number for column, number in versions.items() if number is not None}
     )
+
+
+def _split(wanted: Wanted) -> tuple[Names, dict[str, Feature]]:
+    """The names and globs, in which each object stands by its name, and the objects."""
+    if isinstance(wanted, Feature):
+        wanted = [wanted]
+    if isinstance(wanted, str) or not isinstance(wanted, Iterable):
+        return wanted, {}
+    listed = list(wanted)
+    objects = features_by_name(entry for entry in listed if isinstance(entry, Feature))
+    if both := [entry for entry in listed if isinstance(entry, str) and entry in objects]:
+        raise InputError(
+            f'"{both[0]}" is listed by name and as an object, and there is one column for it. To compare the two, give '
+            f'the object another name, or list a released version such as "{both[0]}@1".'
+        )
+    return [entry.name if isinstance(entry, Feature) else entry for entry in listed], objects
 
 
 def _version(column: str, id: str, history: Mapping[str, Sequence[Version]]) -> int | None:
@@ -155,7 +179,7 @@ def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
                 texts[column] = text
     configs = {column: loader.load(text)[0] for column, text in texts.items()}
     if unreleased := [column for column in manifest.features if column not in configs]:
-        drafts = _Drafts(stores)
+        drafts = _Drafts(stores, {}, with_files=True)
         found = {column: drafts.configs[column] for column in unreleased if column in drafts.configs}
         configs, sources = configs | found, sources | drafts.sources(found, sources)
     for column, feature in manifest.features.items():
@@ -168,11 +192,12 @@ def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
 
 
 class _Drafts:
-    """The definition files as they are. A live feature that they do not define stays as it was released."""
+    """Feature objects, and under them the definition files as they are. Any other live feature stays as released."""
 
-    def __init__(self, stores: Stores) -> None:
+    def __init__(self, stores: Stores, objects: Mapping[str, Feature], *, with_files: bool) -> None:
         self._stores, loader = stores, ConfigLoader()
-        self._found: Definitions = load_definitions(stores.settings, definition_files(stores.settings.root))
+        settings = stores.settings
+        self._found = load_definitions(settings, definition_files(settings.root)) if with_files else Definitions()
         self.configs: dict[str, Config] = {}
         self._models: dict[str, ModelSpec] = {}
         self._faults: dict[str, str] = {}
@@ -186,6 +211,9 @@ class _Drafts:
                 != definition.output_id
             ):
                 self._faults[definition.name] = definition.reason("it is defined twice, in different ways.")
+        self.configs |= {name: config_of(feature) for name, feature in objects.items()}
+        self._faults = {name: fault for name, fault in self._faults.items() if name not in objects}
+        self._of_objects = merged_sources(source for feature in objects.values() for source in feature._sources)
 
     def choose(self, features: Names, model: str | None, labels: Names) -> dict[str, Config]:
         live, faults = self._stores.plan(), self._faults
@@ -229,9 +257,15 @@ class _Drafts:
         declared: dict[str, list[SourceDefinition]] = defaultdict(list)
         for definition in self._found.sources:
             declared[definition.source.name].append(definition)
-        settled = {}
+        for name, source in self._of_objects.items():
+            if source.path is None and not declared[name]:
+                # This raises for a source that the project does not know, which would otherwise read as empty.
+                known = registered.get(name) or SourceFinder(self._stores).find(name).source
+                source = replace(source, path=known.path)
+            declared[name].append(SourceDefinition(source, "", Place("a feature object")))
+        settled, obstacle = {}, partial(obstacle_in_log, self._stores)
         for index, columns in needs_of(in_order(config.output for config in configs.values())).lookups.items():
-            settlement = settle_source(declared[index.source], registered.get(index.source))
+            settlement = settle_source(declared[index.source], registered.get(index.source), type_obstacle=obstacle)
             if disputes := [
                 dispute for dispute in settlement.disputes if dispute.column is None or dispute.column in columns
             ]:

@@ -68,6 +68,10 @@ def collecting() -> Iterator[list[Declared]]:
         _listeners.pop()
 
 
+def is_collecting() -> bool:
+    return bool(_listeners)
+
+
 def announce(declared: Declared) -> None:
     if _listeners:
         _listeners[-1].append(declared)

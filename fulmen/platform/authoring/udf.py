@@ -3,28 +3,34 @@
 The function is shipped as source, so this module finds that source, adds the imports that it needs, and refuses it if
 it reaches for anything else. The source is written in one layout, so that its ID follows its code and nothing else.
 That is done on tokens, since `ast.unparse` and `ast.dump` change between Python versions.
+
+A function from a notebook or a prompt can only be tried, since a release reads files. Its imports may stand in another
+cell, so they are found by their values. Where Python keeps no source at all, its bytecode stands in for that.
 """
 
 import ast
 import builtins
+import dis
 import inspect
 import io
 import linecache
+import marshal
 import symtable
 import sys
 import tokenize
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, overload
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.elementwise import UDF
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.platform.authoring.constants import read_result_type
+from fulmen.platform.authoring.declarations import is_collecting
 from fulmen.platform.authoring.diagnostics import NotAValue
 from fulmen.platform.authoring.expression import Expression, as_expression, merge_sources
 
@@ -110,6 +116,11 @@ class UdfOrigin(NamedTuple):
     decorated: bool
     globals: Mapping[str, Any]
 
+    @property
+    def is_interactive(self) -> bool:
+        """Whether it is in a notebook's cell, at a prompt or in `python -c`, and so can never be released."""
+        return not is_collecting() and not ("__file__" in self.globals and Path(self.file).is_file())
+
 
 class _ModuleSource(NamedTuple):
     text: str
@@ -149,12 +160,23 @@ def _imports_needed(text: str, function: ast.FunctionDef, file: _ModuleSource, o
     enclosing = _enclosing_names(file.scope, function) or set()
     top_level = {symbol.get_name() for symbol in file.scope.get_symbols() if symbol.is_local()}
     paths = {ast.unparse(node) for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    outside = {name for name in reached if name in origin.globals or name in top_level or not hasattr(builtins, name)}
+    return _imports_for(outside | (reached & enclosing), enclosing, file.tree, paths, origin)
+
+
+def _imports_for(
+    names: Set[str], enclosing: Set[str], tree: ast.Module, paths: Set[str], origin: UdfOrigin
+) -> set[str]:
+    """Raises for a name that no import gives."""
     imports, refused = set[str](), []
-    for name in sorted(reached):
+    for name in sorted(names):
         if name in enclosing:
             refused.append(f'"{name}", a variable of the code around it (a closure)')
-        elif name in origin.globals or name in top_level or not hasattr(builtins, name):
-            found = set(_imports_of(name, origin.globals.get(name, _MISSING), file.tree, paths))
+        else:
+            value = origin.globals.get(name, _MISSING)
+            found = set(_imports_of(name, value, tree, paths))
+            if not found and origin.is_interactive:
+                found = set(_imports_by_value(name, value, paths))
             imports |= found
             if not found:
                 refused.append(f'the global "{name}"')
@@ -185,7 +207,7 @@ def _enclosing_names(scope: symtable.SymbolTable, function: ast.FunctionDef) -> 
     return None
 
 
-def _imports_of(name: str, value: object, tree: ast.Module, paths: set[str]) -> Iterator[str]:
+def _imports_of(name: str, value: object, tree: ast.Module, paths: Set[str]) -> Iterator[str]:
     """The file's imports that give the name its value. `paths` are the dotted names that the function uses."""
     for statement in _top_level_imports(tree):
         for alias in statement.names:
@@ -197,6 +219,55 @@ def _imports_of(name: str, value: object, tree: ast.Module, paths: set[str]) -> 
                     yield f"import {alias.name if renamed or alias.name in paths else name}{renamed}\n"
             elif not statement.level and getattr(_library(statement.module), alias.name, _library(None)) is value:
                 yield f"from {statement.module} import {alias.name}{renamed}\n"
+
+
+def _imports_by_value(name: str, value: object, paths: Set[str]) -> Iterator[str]:
+    if isinstance(value, ModuleType):
+        if value.__name__ == name and _library(name) is value:
+            submodules = [path for path in paths if path.startswith(f"{name}.") and path in sys.modules]
+            yield from (f"import {path}\n" for path in submodules or [name])
+        elif _library(value.__name__) is value:
+            yield f"import {value.__name__} as {name}\n"
+        return
+    # A constant such as pi does not say where it is from.
+    for module in (getattr(value, "__module__", None), "math", "numpy"):
+        for original in (name, getattr(value, "__name__", name)):
+            if module != "__main__" and getattr(_library(module), original, _library(None)) is value:
+                yield f"from {module} import {original}{'' if original == name else f' as {name}'}\n"
+                return
+
+
+def source_from_bytecode(function: FunctionType, origin: UdfOrigin) -> str:
+    """Code that makes the function again, in a worker with the same version of Python."""
+    code = function.__code__
+    loaded, paths = _globals_loaded(code)
+    outside = {name for name in loaded - {code.co_name} if name in origin.globals or not hasattr(builtins, name)}
+    imports = _imports_for(outside | {*code.co_freevars}, {*code.co_freevars}, ast.Module([], []), paths, origin)
+    try:
+        packed = marshal.dumps((code, function.__defaults__, function.__kwdefaults__))
+    except ValueError:
+        raise DefinitionError("with no source to read them from, its default values have to be plain ones") from None
+    return "".join(sorted(imports)) + (
+        f"__code, __defaults, __named = __import__('marshal').loads({packed!r})\n"
+        f"{code.co_name} = __import__('types').FunctionType(__code, globals(), None, __defaults)\n"
+        f"{code.co_name}.__kwdefaults__ = __named\n"
+    )
+
+
+def _globals_loaded(code: CodeType) -> tuple[set[str], set[str]]:
+    """The global names that the code reads, and the dotted names that start with them."""
+    names, paths, path = set[str](), set[str](), None
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            names.add(path := instruction.argval)
+        elif path is not None and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            paths.add(path := f"{path}.{instruction.argval}")
+        else:
+            path = None
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        inner_names, inner_paths = _globals_loaded(inner)
+        names, paths = names | inner_names, paths | inner_paths
+    return names, paths
 
 
 def _top_level_imports(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
@@ -229,6 +300,8 @@ class UserFunction(NotAValue):
         for origin in _origins(function, caller):
             try:
                 found = standalone_source(origin)
+                if not found and not origin.decorated and origin.is_interactive and inspect.isfunction(function):
+                    found = function.__code__.co_name, source_from_bytecode(function, origin)
             except DefinitionError as error:
                 self._fault = f"{self!r} ({Path(origin.file).name}:{origin.line}) cannot be used: {error}"
                 return
