@@ -19,6 +19,7 @@ from fulmen.errors import (
 if TYPE_CHECKING:
     from fulmen import testing
     from fulmen.jobs.backfill.options import BackfillReport
+    from fulmen.jobs.backfill.standalone import backfill
     from fulmen.jobs.release.report import ReleaseReport
     from fulmen.jobs.verify import VerifyReport
     from fulmen.planner.result import Result, Results
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that a definition file pays for neither the stores nor the engine.
 _HOMES = {
     "fulmen.jobs.backfill.options": ["BackfillReport"],
+    "fulmen.jobs.backfill.standalone": ["backfill"],
     "fulmen.jobs.release.report": ["ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
     "fulmen.platform.authoring.constants": ["vector"],
@@ -144,6 +146,7 @@ __all__ = [
     "UserFunction",
     "VerifyReport",
     "atan2",
+    "backfill",
     "candidate",
     "coalesce",
     "events",

@@ -256,11 +256,12 @@ class Project:
         replicas = [asdict(replica) for replica in live_replicas(registry)]
         return describe_releases(registry) | {"replicas": replicas, "streams": streams}
 
-    def engine(self) -> "Engine":
-        """The live features as one plan. It is thread-safe and sees later ingests, but not later releases."""
+    def engine(self, *, follow: bool = False) -> "Engine":
+        """The live features as one plan. It is thread-safe and sees later ingests, and with `follow` later releases."""
         from fulmen.platform.background import sync_while_alive
+        from fulmen.platform.following import FollowingEngine
 
-        engine = self._stores.engine()
+        engine = FollowingEngine(self._stores) if follow else self._stores.engine()
         sync_while_alive(engine, self._stores)
         return engine
 

@@ -110,7 +110,7 @@ class Stores:
 
     def plan(self) -> "Plan":
         """All live features and models, merged."""
-        return self._load_plan(None, None, ())[0]
+        return self.load_plan(None, None, ())[0]
 
     def engine(self, release: int | None = None, previous: "Engine | None" = None) -> "Engine":
         """The plan of the committed release, or of a proposed one, over an online store that has caught up if it can.
@@ -121,7 +121,7 @@ class Stores:
         from fulmen.platform.engine import Engine
         from fulmen.platform.online.staleness import StalenessGuard
 
-        plan, release = self._load_plan(release, previous.plan if previous else None, self.settings.models)
+        plan, release = self.load_plan(release, previous.plan if previous else None, self.settings.models)
         # Sources only grow, so those read after the plan hold all that it needs.
         sources = self.registered_sources()
         self.apply_schema_change(sources.values())
@@ -154,7 +154,7 @@ class Stores:
         for cause in causes:
             _storage_logger.warning("Features that read the online store may not be ready. %s", cause)
 
-    def _load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:
+    def load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:
         from fulmen.platform.engine import load_plan
 
         plan, release = load_plan(self.registry, release, previous, only)

@@ -7,13 +7,12 @@ the plan of one release, ready to answer, and decides whether a query runs on th
 import asyncio
 import logging
 import random
-import sys
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -34,6 +33,7 @@ from fulmen.platform.online.store import reading_until
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
 from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.runtime.threads import yielding_gil as yielding_gil
 from fulmen.platform.stores import Stores
 from fulmen.serve.encoding import ARROW_STREAM, encode_dense, encode_dense_batch, encode_scores
 from fulmen.serve.ingest import RowWriter
@@ -67,7 +67,6 @@ _THREADS = 32
 _LARGE_WORK_THREADS = 2
 #: The rest of the deadline is left for answering with the features that do not need the store.
 _STORE_SHARE_OF_DEADLINE = 0.8
-_GIL_SWITCH_SECONDS = 0.0002
 #: A larger result is turned into JSON piece by piece.
 _MAX_BYTES_ENCODED_AT_ONCE = 2 << 20
 _JSON_PIECE_BYTES = 64 << 10
@@ -86,28 +85,6 @@ _RECENT_SELECTION_SECONDS = 900
 _Value = TypeVar("_Value")
 
 _logger = logging.getLogger("fulmen.request_log")
-_switch_lock = threading.Lock()
-#: For each `yielding_gil` block that is running, the switch interval from before the first of them.
-_saved_intervals: list[float] = []
-
-
-@contextmanager
-def yielding_gil() -> Iterator[None]:
-    """Wraps long work in a thread, so that it hardly delays requests.
-
-    A request releases the GIL at each of its steps, and by default would wait 5 ms each time to get it back. So the
-    interpreter switches threads more often for as long as any such block runs.
-    """
-    with _switch_lock:
-        _saved_intervals.append(_saved_intervals[0] if _saved_intervals else sys.getswitchinterval())
-        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        with _switch_lock:
-            saved = _saved_intervals.pop()
-            if not _saved_intervals:
-                sys.setswitchinterval(saved)
 
 
 class _LogState(NamedTuple):

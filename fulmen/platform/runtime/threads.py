@@ -4,9 +4,11 @@ import atexit
 import logging
 import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self, TypeVar
 
 from fulmen.errors import FulmenError
@@ -14,8 +16,13 @@ from fulmen.errors import FulmenError
 T = TypeVar("T")
 
 _EXIT_WAIT_SECONDS = 5
+_GIL_SWITCH_SECONDS = 0.0002
 
 _logger = logging.getLogger("fulmen.background")
+
+_switch_lock = threading.Lock()
+#: For each `yielding_gil` block that is running, the switch interval from before the first of them.
+_saved_intervals: list[float] = []
 
 
 class Periodic:
@@ -103,3 +110,22 @@ class ForkLock:
 
     def _renew(self) -> None:
         self._lock = threading.RLock()
+
+
+@contextmanager
+def yielding_gil() -> Iterator[None]:
+    """Wraps long work in a thread, so that it hardly delays requests.
+
+    A request releases the GIL at each of its steps, and by default would wait 5 ms each time to get it back. So the
+    interpreter switches threads more often for as long as any such block runs.
+    """
+    with _switch_lock:
+        _saved_intervals.append(_saved_intervals[0] if _saved_intervals else sys.getswitchinterval())
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        with _switch_lock:
+            saved = _saved_intervals.pop()
+            if not _saved_intervals:
+                sys.setswitchinterval(saved)
