@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ import pyarrow as pa
 
 from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, listed, suggestion
 from fulmen.operators.types import DType
+from fulmen.planner.arrow import read_entries
 from fulmen.platform.background import BackgroundTasks
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.flat import MAX_FLAT_BYTES
@@ -286,6 +288,11 @@ def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     stores = Stores(settings)
     warm_up_writing()
+    # A store that cannot be reached is for the first batch to report.
+    with suppress(FulmenError):
+        for source in islice(stores.registry.current_sources(), 1):
+            stores.log.contents(source)
+            stores.online.state(source)
     gc.freeze()
     BackgroundTasks(stores)
 
@@ -304,6 +311,7 @@ def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
 
 def warm_up_writing() -> None:
     """Stores a few rows in a temporary folder, so that the first real batch waits for no import and no kernel."""
+    read_entries.load()
     source = Source("warm", "events", {"key": DType.INT, "text": DType.STR}, "time", (("key",),))
     with suppress(OSError, StorageError), tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
         log, store = EventLog(Path(folder, "log")), LmdbStore(Path(folder, "online"))

@@ -127,7 +127,7 @@ class Replica:
         self.name = name
         self.stores = Stores(settings)
         self.service = Service(self.stores, name)
-        if is_server_process() and self.stores.registered_sources():
+        if is_server_process():
             # It warms up while the plan is built.
             self.service.rows.start()
         self._recent_requests = RecentRequests()
@@ -152,7 +152,8 @@ class Replica:
         self._reported: tuple[ReplicaState, CanaryResult | None] | None = None
         self._closed = threading.Event()
         self.app = create_app(self)
-        self.service.rows.wait_until_ready()
+        if self.stores.registered_sources():
+            self.service.rows.wait_until_ready()
         # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
         gc.collect()
         gc.freeze()

@@ -47,6 +47,23 @@ MAX_EXAMPLES = 10
 _OPTIONAL_FIELDS = pa.field(TOMBSTONE, pa.bool_()), pa.field(AS_OF, arrow_type(DType.DATETIME))
 
 
+@dataclass
+class PlainRows:
+    """A few rows as Python's values. Arrow takes as long for one row as for twenty, so parts are converted together."""
+
+    row_type: pa.StructType
+    values: list[tuple[Any, ...]]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        yield self.table()
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(self.values, self.row_type))])
+
+
 @dataclass(frozen=True)
 class BatchPart:
     """Some rows of a batch: the source's `input_columns`, in their canonical types, perhaps with TOMBSTONE or AS_OF."""
@@ -246,14 +263,12 @@ def append_ahead(
     in_transaction: Callable[[ManifestTransaction], object] | None,
 ) -> Appended:
     """A batch that is too large for a write-ahead file, or is not read yet, is appended in the usual way."""
-    schema = input_schema(source)
-    tables = [part.rows for part in parts if isinstance(part.rows, pa.Table) and part.rows.schema == schema]
-    # This size is quick to tell, and too large if the rows are a slice of others.
-    if not 0 < len(tables) == len(parts) or sum(rows.get_total_buffer_size() for rows in tables) > WRITE_AHEAD_BYTES:
+    given = [part.rows for part in parts if isinstance(part.rows, PlainRows | pa.Table)]
+    if not 0 < len(given) == len(parts) or (rows := _joined_if_small(given, input_schema(source))) is None:
         return append_batch(manifest, folder, source, parts, None, in_transaction, None)
     with BatchIds.of(source) as ids:
         staged = StagedBatch(folder, ids)
-        staged.write_ahead(source, pa.concat_tables(tables).combine_chunks(), map(len, tables))
+        staged.write_ahead(source, rows, map(len, given))
         with manifest.transaction(write=True) as writing:
             if in_transaction is not None:
                 in_transaction(writing)
@@ -261,6 +276,21 @@ def append_ahead(
             earlier_loads = _earlier_loads(writing, source.name, parts, None)
             pending = WriteAheadFiles(manifest, folder, source.name, writing)
             return _commit(writing, pending, source, contents, parts, earlier_loads, staged, None)
+
+
+def _joined_if_small(parts: Sequence[PlainRows | pa.Table], schema: pa.Schema) -> pa.Table | None:
+    """None if the rows are too many for a write-ahead file, or have other columns than the schema."""
+    tables: list[pa.Table] = []
+    for row_type, alike in groupby(parts, lambda rows: rows.row_type if isinstance(rows, PlainRows) else None):
+        if row_type is None:
+            tables += alike
+        else:
+            tables.append(PlainRows(row_type, [row for rows in alike for row in rows.values]).table())
+    # This size is quick to tell, and too large if the rows are a slice of others.
+    size = sum([rows.get_total_buffer_size() for rows in tables])
+    if size > WRITE_AHEAD_BYTES or any(rows.schema != schema for rows in tables):
+        return None
+    return (tables[0] if len(tables) == 1 else pa.concat_tables(tables)).combine_chunks()
 
 
 def input_schema(source: Source) -> pa.Schema:
@@ -457,7 +487,7 @@ def _list_files(
     """Lists the files as one batch, which follows `position`. One with no rows takes a sequence number too."""
     added = sum(file.rows for file in files)
     batch = Batch(secrets.token_hex(16), position + max(1, added))
-    previous = None if contents is None else contents.latest
+    stored, previous = contents, None if contents is None else contents.latest
     contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
     number = contents.batch_count + 1
     manifest.add_files(source.name, files)
@@ -471,5 +501,5 @@ def _list_files(
         rows=contents.rows + added,
         newest=newest,
     )
-    manifest.put_contents(contents)
+    manifest.put_contents(contents, stored)
     return Listing(previous, contents, files)

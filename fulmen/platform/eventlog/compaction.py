@@ -79,22 +79,17 @@ def _merge(log: EventLog, begun: ManifestTransaction, contents: Contents, group:
             rows = log.folder.read_many(group).combine_chunks()
         except StorageError:
             with log.manifest.transaction() as manifest:
-                if _is_listed(manifest, source, group):
+                if manifest.lists(source, group):
                     raise
             return None
         merged = [pending.write(piece, contents.time) for piece in split_into_files([rows], FILE_BYTES)]
         with log.manifest.transaction(write=True) as manifest:
-            if not _is_listed(manifest, source, group):
+            if not manifest.lists(source, group):
                 return None
             manifest.replace_files(source, group, merged)
             manifest.forget_batches(source, BATCHES_KEPT)
             pending.keep(manifest, merged)
     return merged
-
-
-def _is_listed(manifest: ManifestTransaction, source: str, group: list[LogFile]) -> bool:
-    """False once another process has replaced any of the files."""
-    return manifest.files(source, group[0].first_sequence - 1, group[-1].last_sequence) == group
 
 
 def _groups(contents: Contents, files: Sequence[LogFile], fully: bool) -> Iterator[list[LogFile]]:

@@ -12,7 +12,7 @@ import secrets
 import uuid
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -107,10 +107,7 @@ class LogFile:
 
 def write_ahead_file(rows: pa.Table, time: str | None) -> LogFile:
     """A batch's own file. It is nowhere but in memory until it is listed."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
-        writer.write_table(rows)
-    stream = sink.getvalue().to_pybytes()
+    stream = b"".join([rows.schema.serialize(), *[batch.serialize() for batch in rows.to_batches()]])
     path = WRITE_AHEAD_PREFIX + secrets.token_hex(16)
     size = rows.get_total_buffer_size()
     return LogFile(
@@ -127,11 +124,16 @@ def _checksum(stream: bytes) -> bytes:
     return zlib.crc32(stream).to_bytes(_CHECKSUM_BYTES)
 
 
-def _decoded(path: str, content: bytes, columns: Collection[str] | None) -> pa.Table:
-    stream = content[:-_CHECKSUM_BYTES]
-    if _checksum(stream) != content[-_CHECKSUM_BYTES:]:
-        raise StorageError(f"{path}, which is in the event log's manifest, fails its checksum.")
-    rows = pa.ipc.open_stream(stream).read_all()
+def _decoded(files: Sequence[LogFile], columns: Collection[str] | None) -> pa.Table:
+    """The rows of write-ahead files that have one schema. Their streams have no end marker, and so can be joined."""
+    messages = [schema_bytes(files[0].content or b"")]
+    for file in files:
+        content = file.content or b""
+        stream = content[:-_CHECKSUM_BYTES]
+        if _checksum(stream) != content[-_CHECKSUM_BYTES:]:
+            raise StorageError(f"{file.path}, which is in the event log's manifest, fails its checksum.")
+        messages.append(stream[len(messages[0]) :])
+    rows = pa.ipc.open_stream(b"".join(messages)).read_all()
     return rows if columns is None else rows.select([name for name in rows.schema.names if name in columns])
 
 
@@ -241,7 +243,7 @@ class LogFolder:
     def stored(self, file: LogFile, columns: Collection[str] | None = None) -> pa.Table:
         """As `read_stored`, also of a write-ahead file."""
         if file.content is not None:
-            return _decoded(file.path, file.content, columns)
+            return _decoded([file], columns)
         return self.read_stored(file.path, columns, threads=file.memory_bytes > _THREADED_BYTES)
 
     def read_if_intact(self, path: str) -> pa.Table | None:
@@ -271,20 +273,21 @@ class LogFolder:
     def read_many(self, files: Iterable[LogFile], columns: Collection[str] | None = None) -> pa.Table:
         """As `read`, for neighbouring files. Write-ahead files may be thousands, so they are numbered together."""
         tables = []
-        for is_write_ahead, alike in groupby(files, lambda file: file.content is not None):
+        for schema, alike in groupby(files, lambda file: file.content and schema_bytes(file.content)):
             run = list(alike)
-            if not is_write_ahead:
+            if schema is None:
                 tables += [self.read(file, columns) for file in run]
                 continue
-            parts = [self.stored(file) for file in run]
-            for file, part in zip(run, parts, strict=True):
-                if part.num_rows != file.rows:
-                    raise _miscounted(file, part.num_rows, file.rows)
-            rows = parts[0] if len(parts) == 1 else pa.concat_tables(parts, promote_options="default").combine_chunks()
-            numbers = np.concatenate([np.arange(file.first_sequence, file.last_sequence + 1) for file in run])
+            rows, counts = _decoded(run, None).combine_chunks(), np.array([file.rows for file in run])
+            if rows.num_rows != counts.sum():
+                # Reading them one by one names the file.
+                tables += [self.read(file, columns) for file in run]
+                continue
+            firsts = np.array([file.first_sequence for file in run])
+            numbers = np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(rows.num_rows)
             ingested = None
             if columns is None or INGESTED in columns:
-                ingested = np.repeat(np.array([file.ingested_at for file in run]), [file.rows for file in run])
+                ingested = np.repeat(np.array([file.ingested_at for file in run]), counts)
             if columns is not None:
                 rows = rows.select([name for name in rows.schema.names if name in columns])
             tables.append(_numbered(rows, numbers, ingested))

@@ -72,12 +72,13 @@ _LOAD = Prepared(
 )
 _SOURCE_FIELDS = sources.c.keys()
 _FILE_FIELDS = [field.name for field in fields(LogFile) if field.name in _files]
-_FILES = Prepared(
+_FILE_ROWS = (
     sa.select(*(_files[name] for name in _FILE_FIELDS))
     .where(_files.source == _NAME, _files.last_sequence > sa.bindparam("after"))
     .where(_files.first_sequence <= sa.bindparam("position"))
     .order_by(_files.last_sequence)
 )
+_FILES, _FILE_VERSIONS = Prepared(_FILE_ROWS), Prepared(_FILE_ROWS.with_only_columns(_files.path, _files.deleted))
 
 
 class LogHead(NamedTuple):
@@ -228,9 +229,12 @@ class ManifestTransaction:
     def all_contents(self) -> dict[str, Contents]:
         return {row[0]: _contents(*row) for row in _ALL_CONTENTS.run(self.connection).fetchall()}
 
-    def put_contents(self, contents: Contents) -> None:
-        values = vars(contents) | {"batch": contents.latest.id, "last_sequence": contents.latest.last_sequence}
-        del values["latest"]
+    def put_contents(self, contents: Contents, stored: Contents | None = None) -> None:
+        """Given what is `stored`, it writes only the fields that differ."""
+        known = {} if stored is None else vars(stored)
+        values = {name: value for name, value in vars(contents).items() if name not in known or value != known[name]}
+        values |= {"batch": contents.latest.id, "last_sequence": contents.latest.last_sequence}
+        values.pop("latest", None)
         if not _SET_CONTENTS.run(self.connection, values | {"name": contents.source}).rowcount:
             self.connection.execute(sources.insert(), values)
 
@@ -305,6 +309,12 @@ class ManifestTransaction:
             if span[0] <= span[1]:
                 files.append(file if span == file.span else replace(file, clip=span))
         return files
+
+    def lists(self, source: str, neighbours: Sequence[LogFile]) -> bool:
+        """Whether it still has just these files for their rows. It reads no content, since writers may be waiting."""
+        span = {"name": source, "after": neighbours[0].first_sequence - 1, "position": neighbours[-1].last_sequence}
+        listed = _FILE_VERSIONS.run(self.connection, span).fetchall()
+        return list(map(tuple, listed)) == [(file.path, file.deleted) for file in neighbours]
 
     def file_count(self) -> int:
         return int(self.connection.execute(sa.select(sa.func.count()).select_from(files)).scalar_one())

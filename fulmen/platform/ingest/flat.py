@@ -11,12 +11,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.platform.eventlog.append import PlainRows
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.http import Body, is_json
 from fulmen.platform.ingest.rows import ColumnSelection
@@ -33,17 +34,14 @@ _decoder = json.JSONDecoder(object_pairs_hook=tuple)
 
 class FlatRows(NamedTuple):
     types: Mapping[str, DType]
-    #: The values of each row, in the order of `types`.
-    values: list[tuple[Any, ...]]
+    #: The values of each row are in the order of `types`.
+    rows: PlainRows
     #: Those that any row has, declared or not.
     fields: dict[str, None]
 
-    def table(self) -> pa.Table:
-        return pa.Table.from_struct_array(pa.array(self.values, _row_type(tuple(self.types.items()))))
-
     def digest(self) -> str:
         """What `pipeline` computes from the table."""
-        digest, columns = hashlib.sha256(), dict(zip(self.types, zip(*self.values, strict=True), strict=True))
+        digest, columns = hashlib.sha256(), dict(zip(self.types, zip(*self.rows.values, strict=True), strict=True))
         for name in sorted(columns):
             if not (present := [value for value in columns[name] if value is not None]):
                 continue
@@ -59,7 +57,7 @@ class FlatRows(NamedTuple):
 def read_flat(body: Body, wanted: ColumnSelection, never_null: Collection[str]) -> FlatRows | None:
     """None unless the body is one object or a list of them, each with good values and with all of `never_null`."""
     types = wanted.types
-    if len(body.content) > MAX_FLAT_BYTES or not is_json(body) or _row_type(tuple(types.items())) is None:
+    if len(body.content) > MAX_FLAT_BYTES or not is_json(body) or (row_type := _row_type(tuple(types.items()))) is None:
         return None
     try:
         parsed = _decoder.decode(text := body.content.decode())
@@ -77,7 +75,9 @@ def read_flat(body: Body, wanted: ColumnSelection, never_null: Collection[str]) 
         if wanted.meant_by(field) or any(isinstance(row.get(field), tuple | list) for row in records):
             return None
     places = [place for place, name in enumerate(types) if name in never_null]
-    return None if any(row[place] is None for row in values for place in places) else FlatRows(types, values, fields)
+    if any(row[place] is None for row in values for place in places):
+        return None
+    return FlatRows(types, PlainRows(row_type, values), fields)
 
 
 @lru_cache(maxsize=1024)

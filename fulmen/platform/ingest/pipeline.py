@@ -25,7 +25,7 @@ from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
 from fulmen.planner.arrow import arrow_type, dtype_of, pack, parts_of_binary
 from fulmen.platform.connectors.tables import TableInput
-from fulmen.platform.eventlog.append import Appended, BatchPart
+from fulmen.platform.eventlog.append import Appended, BatchPart, PlainRows
 from fulmen.platform.eventlog.loads import with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
@@ -223,13 +223,16 @@ class IngestBatch:
     def part(self) -> BatchPart:
         """The only part of a batch that names no files."""
         (part,) = self.parts
-        return part
+        return replace(part, rows=part.rows.table()) if isinstance(part.rows, PlainRows) else part
 
     def add_rows(self, data: object, key: str | None, *, read_now: bool = False) -> None:
         """Adds a `Body`, or rows in memory. Without a key or `read_now`, they are read as the log takes them."""
         digest: Callable[[], str]
         if isinstance(data, Body) and (flat := self._read_flat(data)) is not None:
-            part, digest = BatchPart(self._completed(flat.table())), flat.digest
+            part, digest = (
+                BatchPart(self._completed(flat.rows.table()) if self._source.deleted else flat.rows),
+                flat.digest,
+            )
         else:
             given = read_body(data, self._wanted) if isinstance(data, Body) else from_memory(data, self._wanted)
             tables = self._counted(self.read(given))
@@ -257,7 +260,7 @@ class IngestBatch:
             return None
         self.absent += absent
         self.ignored += [name for name in flat.fields if name not in declared and name != PROBLEM_COLUMN]
-        self.rows_read += len(flat.values)
+        self.rows_read += len(flat.rows)
         return flat
 
     def add_input(self, given: Input, set_aside: SetAside) -> None:
