@@ -25,6 +25,7 @@ ROUTES = {
     ("GET", "/v1/models/{name}"): "read",
     ("GET", "/metrics"): "read",
     **{("GET", f"/v1/console/{part}"): "read" for part in ("catalog", "status", "form", "models/{name}")},
+    **{("GET", f"/v1/console/{part}"): "read" for part in ("changes", "sources", "sources/{name}", "nodes/{name}")},
     **{("GET", f"/v1/console/features/{part}"): "read" for part in ("{name}", "{name}/values")},
     ("POST", "/v1/sources/{name}/rows"): "ingest",
     ("GET", "/v1/tokens"): "admin",

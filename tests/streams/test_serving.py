@@ -54,8 +54,8 @@ def test_the_metrics_and_the_console_show_the_streams(bare, broker, topic, monke
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(server.url)
-        page.get_by_role("link", name="Streams").click()
-        card = page.get_by_role("region", name="clicks")
+        page.get_by_role("link", name="Sources").click()
+        card = page.get_by_role("region", name="Stream of clicks")
         expect(card).to_contain_text("no consumer")
         assert samples(server, "fulmen_stream_lag_messages") == []
         with consuming(project):

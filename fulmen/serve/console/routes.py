@@ -17,20 +17,19 @@ import orjson
 from fastapi import APIRouter, Query, Request, Response
 
 from fulmen.errors import FulmenError, InputError, NotFoundError
-from fulmen.operators.node import Node, in_order
+from fulmen.operators.node import in_order
+from fulmen.planner.config import Config
+from fulmen.planner.plan import Plan
 from fulmen.platform.engine import Engine
-from fulmen.platform.registry.views import checked_name, describe_model, describe_releases, live_replicas
+from fulmen.platform.registry.registry import Registry
+from fulmen.platform.registry.views import checked_name, describe_finished, describe_releases
 from fulmen.platform.request_log import RequestLog
+from fulmen.platform.settings import Settings
+from fulmen.platform.source_status import describe_sources
 from fulmen.platform.streams.status import describe_streams
-from fulmen.serve.console.views import (
-    Catalog,
-    describe_page,
-    example_requests,
-    fields_of,
-    served_values,
-    stored_values,
-    summarise,
-)
+from fulmen.serve.console import views
+from fulmen.serve.console.values import example_requests, served_values, stored_values, summarise, why_unsampled
+from fulmen.serve.console.views import Catalog
 from fulmen.serve.metrics import SharedRead
 from fulmen.serve.schemas import Query as FeatureQuery
 from fulmen.serve.schemas import check_selection, route_docs
@@ -56,6 +55,7 @@ _HEADERS = {
 _NOT_STORED = {"Cache-Control": "no-store"}
 
 _MAX_QUEUED_LISTED = 100
+_CHANGES_IN_A_PAGE = 20
 _STATUS_TIMEOUT_SECONDS = 3
 _STATUS_FRESH_SECONDS = 0.5
 #: A long queue is read less often, so that reading it takes at most this share of a core.
@@ -126,8 +126,9 @@ def data_routes(replica: ServingReplica) -> APIRouter:
     router, stores = APIRouter(prefix="/v1/console"), replica.stores
     # These are read separately, so that the replicas stay fresh while a long queue is read less often.
     releases_part = _StatusPart(lambda: describe_releases(stores.registry, _MAX_QUEUED_LISTED))
-    replicas_part = _StatusPart(lambda: live_replicas(stores.registry))
+    replicas_part = _StatusPart(lambda: _replicas(stores.registry))
     streams_part = _StatusPart(lambda: describe_streams(stores) if stores.settings.streams else [])
+    sources_part = _StatusPart(lambda: describe_sources(stores))
     # With one thread for each kind of work, the console can neither crowd out requests nor take much memory.
     describing, sampling = ThreadPoolExecutor(1, "fulmen-console"), ThreadPoolExecutor(1, "fulmen-console-sample")
     catalogs: WeakKeyDictionary[Engine, Catalog] = WeakKeyDictionary()
@@ -152,14 +153,36 @@ def data_routes(replica: ServingReplica) -> APIRouter:
             "replicas": replicas,
             "streams": streams,
         }
-        return Response(orjson.dumps(answer), media_type="application/json", headers=_NOT_STORED)
+        return _json(orjson.dumps(answer))
+
+    @router.get("/changes", **route_docs(422))
+    async def changes(skip: Annotated[int, Query(ge=0, lt=2**31)] = 0, state: str = "", name: str = "") -> Response:
+        """A page of the changes that have ended, which a state or a part of their name may narrow."""
+        wanted = _CHANGES_IN_A_PAGE, skip, checked_name(state), checked_name(name)
+        return await _answer(describing, lambda: describe_finished(stores.registry, *wanted) | {"size": wanted[0]})
+
+    @router.get("/sources", **route_docs())
+    async def sources() -> Response:
+        """Each source's rows, freshness, lag and stream."""
+        return _json(orjson.dumps(await sources_part.get()))
+
+    @router.get("/sources/{name}", **route_docs(404, 422))
+    async def source_page(name: str) -> Response:
+        """A source's declaration and last batches."""
+        return await _answer(describing, lambda: views.source_page(stores, name))
+
+    @router.get("/nodes/{name}", **route_docs(422))
+    async def node_users(name: str) -> Response:
+        """The features that use the node with this ID."""
+        engine = replica.live.engine
+        return await _answer(describing, lambda: views.node_users(engine.plan, catalog_of(engine).users, name))
 
     @router.get("/features/{name}", **route_docs(404, 422))
     async def feature_page(name: str) -> Response:
         """A feature's versions, models, cost and graph."""
         engine = replica.live.engine
         return await _answer(
-            describing, lambda: describe_page(stores.registry, engine.plan, catalog_of(engine).users, name)
+            describing, lambda: views.feature_page(stores.registry, engine.plan, catalog_of(engine).users, name)
         )
 
     @router.get("/features/{name}/values", **route_docs(404, 422))
@@ -170,15 +193,22 @@ def data_routes(replica: ServingReplica) -> APIRouter:
     @router.get("/models/{name}", **route_docs(404, 422))
     async def model_page(name: str) -> Response:
         """A model's columns and versions."""
-        return await _answer(describing, lambda: describe_model(stores.registry, name))
+        return await _answer(describing, lambda: views.model_page(stores.registry, name))
 
     @router.get("/form", **route_docs(404, 413, 422))
     async def form(features: Annotated[list[str], Query(default_factory=list)], model: str = "") -> Response:
         """The fields that some features or a model read, and a few requests made from stored rows."""
 
         def describe() -> dict[str, Any]:
-            nodes = _nodes_of(replica, features, model)
-            return {"fields": fields_of(nodes), "examples": example_requests(stores, nodes)}
+            plan = replica.live.engine.plan
+            configs = _selected(plan, stores.settings, features, model)
+            nodes = plan.select().nodes if configs is plan.configs else in_order(one.output for one in configs.values())
+            return {
+                "fields": views.fields_of(nodes),
+                "examples": example_requests(stores, nodes),
+                "per_candidate": [column for column, config in configs.items() if config.output.per_candidate],
+                "pins": views.pins_of(stores.registry, model) if model else {},
+            }
 
         return await _answer(sampling, describe)
 
@@ -191,18 +221,31 @@ async def _answer(thread: ThreadPoolExecutor, work: Callable[[], object]) -> Res
             answer = work()
             return answer if isinstance(answer, bytes) else orjson.dumps(answer, option=orjson.OPT_UTC_Z)
 
-    body = await asyncio.get_running_loop().run_in_executor(thread, encoded)
+    return _json(await asyncio.get_running_loop().run_in_executor(thread, encoded))
+
+
+def _json(body: bytes) -> Response:
     return Response(body, media_type="application/json", headers=_NOT_STORED)
 
 
-def _nodes_of(replica: ServingReplica, features: list[str], model: str) -> list[Node]:
+def _replicas(registry: Registry) -> list[dict[str, Any]]:
+    """Those that are alive, and those that have lately fallen silent without being known to have exited."""
+    with registry.read() as reading:
+        records = reading.replicas.records()
+    return [
+        asdict(record.state) | {"is_silent": not record.is_alive}
+        for record in records
+        if record.is_expected and not record.has_exited
+    ]
+
+
+def _selected(plan: Plan, settings: Settings, features: list[str], model: str) -> dict[str, Config]:
     """This builds no program, so that typing in the form evicts none from the plan's cache."""
-    plan = replica.live.engine.plan
     if not (features or model):
-        return plan.select().nodes
-    check_selection(FeatureQuery(request={}, features=features), plan, replica.stores.settings)
+        return plan.configs
+    check_selection(FeatureQuery(request={}, features=features), plan, settings)
     configs = plan.for_training(features or None, model or None)
-    return in_order(config.output for config in configs.values() if not config.is_label)
+    return {column: config for column, config in configs.items() if not config.is_label}
 
 
 def _values(replica: ServingReplica, name: str, origin: str) -> dict[str, Any]:
@@ -213,6 +256,8 @@ def _values(replica: ServingReplica, name: str, origin: str) -> dict[str, Any]:
     served = None if origin == "stored" else served_values(RequestLog(stores.settings), engine, output)
     if origin != "served" and (served is None or len(served.values) < _MIN_SERVED_VALUES):
         stored = stored_values(stores, engine, output)
-        if stored or not served:
-            return {"origin": "stored", "summary": stored and summarise(stored, output.type)}
+        if stored:
+            return {"origin": "stored", "summary": summarise(stored, output.type)}
+        if not served:
+            return {"origin": "stored", "summary": None, "cause": why_unsampled(stores, output)}
     return {"origin": "served", "summary": served and summarise(served, output.type)}

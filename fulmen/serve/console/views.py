@@ -1,39 +1,33 @@
-"""What the console shows: the catalog of a plan, a feature's page, and the distribution of a feature's values.
+"""What the console shows: the catalog of a plan, and the pages of a feature, a model and a source."""
 
-The values come from the request log (`served_values`), or are computed for requests that are made from stored rows, as
-a release's model checks make them (`stored_values`). All of this is slow work, for a thread.
-"""
-
-import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import orjson
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from fulmen.errors import NotFoundError
-from fulmen.jobs.release.sample import Requests, Sampler, varies
+from fulmen.masking import masked
 from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
-from fulmen.operators.streams import AFTER, LOOKUP, WHERE
-from fulmen.operators.types import DType, Kind, from_micros, utc_text
+from fulmen.operators.streams import LOOKUP, WHERE
+from fulmen.operators.types import spell_duration
 from fulmen.planner.explain import cost_of, explain_feature, users_of
 from fulmen.planner.plan import Plan
-from fulmen.planner.program import Program
 from fulmen.planner.references import split_reference
-from fulmen.planner.result import CANDIDATES_PREFIX
 from fulmen.planner.spelling import INFIXES, spell, spell_each, spell_method
 from fulmen.platform.engine import Engine, ReleaseArchive
+from fulmen.platform.eventlog.loads import list_batches
+from fulmen.platform.registry.records import ItemKind
 from fulmen.platform.registry.registry import Registry
-from fulmen.platform.registry.views import describe_feature
-from fulmen.platform.request_log import NOT_READY, VALUES, RequestLog
+from fulmen.platform.registry.views import (
+    checked_name,
+    describe_feature,
+    describe_history,
+    describe_model,
+    registered_source,
+)
+from fulmen.platform.source import INGESTED
 from fulmen.platform.stores import Stores
 
 _MAX_DESCRIPTION_CHARACTERS = 200
@@ -45,24 +39,9 @@ _MAX_CHANGES = 50
 _MAX_NODE_CHARACTERS = 300
 _MAX_DEFINITION_CHARACTERS = 2000
 
-# The chart of its values.
-_BINS = 24
-_MAX_CATEGORIES = 8
-_MAX_CATEGORY_CHARACTERS = 200
-_QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
-
-# How much of the request log is read.
-_ENOUGH_VALUES = 5000
-_MAX_LOG_FILES = 100
-_MAX_LOG_BYTES = 64 << 20
-
-# Requests that are made from stored rows.
-_SAMPLED_REQUESTS = 1000
-_REQUESTS_PER_BATCH = 100
-#: Sampling stops after this long, so keys with long histories get a smaller sample.
-_MAX_SAMPLING_SECONDS = 2
-_MAX_CAUSES = 3
-_EXAMPLES = 12
+# A source's page.
+_MAX_BATCHES = 200
+_MAX_FILES_NAMED = 3
 
 
 class Catalog:
@@ -101,10 +80,21 @@ class Catalog:
             "nodes": len(nodes),
             "cost": cost_of(nodes),
             "skipped": plan.skipped,
+            "pinned": _pinned(plan),
             "features": features,
             "models": [_model(engine, name) for name in plan.models],
         }
         self.body = orjson.dumps(described)
+
+
+def _pinned(plan: Plan) -> dict[str, list[str]]:
+    """The sources of each version that a live model pins, unless it is among the plan's features."""
+    pinned = plan.archive.pinned if isinstance(plan.archive, ReleaseArchive) else {}
+    return {
+        reference: sorted({node.params["source"] for node in in_order([loaded.config.output]) if node.op is LOOKUP})
+        for reference, loaded in pinned.items()
+        if reference not in plan.configs and not isinstance(loaded.config, str)
+    }
 
 
 def _model(engine: Engine, name: str) -> dict[str, Any]:
@@ -125,12 +115,36 @@ def fields_of(nodes: list[Node]) -> list[dict[str, Any]]:
     ]
 
 
-def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], reference: str) -> dict[str, Any]:
-    """The page of a live feature or label, or of a version such as `name@3`, without its values."""
-    described = describe_feature(registry, reference)
-    name = described["name"]
-    # The replica may be a release ahead of the registry or behind it, and the graph must be that of this version.
-    version = f"{name}@{described['version']}"
+def pins_of(registry: Registry, model: str) -> dict[str, str]:
+    """The version, as `name@3`, of each column that a model pins. A column's name does not always say."""
+    name, version = split_reference(model)
+    with registry.read() as reading:
+        version = version or reading.live_versions(ItemKind.MODEL, [name]).get(name, 0)
+        columns = reading.model_columns(name, version)
+    return {column.reference: f"{column.feature}@{column.pin}" for column in columns if column.pin is not None}
+
+
+def _history_and_version(registry: Registry, reference: str) -> tuple[dict[str, Any], str | None]:
+    """A bare name stands for its live version, or for its last if it is retired. One that never shipped has none."""
+    name, pin = split_reference(checked_name(reference))
+    history = describe_history(registry, name)
+    history["changes"] = history["changes"][-_MAX_CHANGES:]
+    number = history["live"] or max((version["version"] for version in history["versions"]), default=None)
+    return history, reference if pin is not None else number and f"{name}@{number}"
+
+
+def model_page(registry: Registry, reference: str) -> dict[str, Any]:
+    history, version = _history_and_version(registry, reference)
+    return describe_model(registry, version) | history if version else history
+
+
+def feature_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[str]], reference: str) -> dict[str, Any]:
+    """The page of a feature or label, or of a version such as `name@3`, without its values."""
+    history, version = _history_and_version(registry, reference)
+    if version is None:
+        return history
+    described, name = describe_feature(registry, version) | history, history["name"]
+    # The replica may be a release ahead of the registry, and the graph must be that of this version.
     config, explained = plan.config(version), explain_feature(plan, version, users)
     nodes = in_order([config.output])
     texts, drawn = spell_each(nodes, _MAX_NODE_CHARACTERS), _nearest(config.output)
@@ -147,12 +161,35 @@ def describe_page(registry: Registry, plan: Plan, users: Mapping[str, Sequence[s
         if node.id in drawn
     ]
     return (explained | described) | {
-        "changes": described["changes"][-_MAX_CHANGES:],
+        "models": _models_reading(registry, name, described["live"]),
         "is_label": config.is_label,
         "definition": spell(config.output, _MAX_DEFINITION_CHARACTERS, in_lines=True),
         "shared_nodes": sum(entry["shared"] > 0 for entry in explained["graph"]),
         "graph": graph,
     }
+
+
+def _models_reading(registry: Registry, feature: str, live: int | None) -> list[dict[str, Any]]:
+    """Each version of a model that can be served and has the feature, with the feature's version that it gets."""
+    with registry.read() as reading:
+        columns, models = reading.columns_reading(feature), reading.live_versions(ItemKind.MODEL)
+    return [
+        {
+            "name": model,
+            "version": number,
+            "is_live": models[model] == number,
+            "reads": pin or live,
+            "pinned": bool(pin),
+        }
+        for model, number, pin in columns
+    ]
+
+
+def node_users(plan: Plan, users: Mapping[str, Sequence[str]], id: str) -> dict[str, Any]:
+    """A node's text, and all the features that use it. A release may have taken it out of the plan."""
+    features = users.get(id, ())
+    nodes = in_order([plan.config(features[0]).output]) if features else []
+    return {"text": spell_each(nodes, _MAX_NODE_CHARACTERS).get(id), "features": features}
 
 
 def _sharers(users: Sequence[str], feature: str) -> list[str]:
@@ -183,174 +220,29 @@ def _caption(node: Node, text: str) -> str:
     return f"{node.params['name']}()" if name == "udf" else spell_method(node).removesuffix("()")
 
 
-class ValueSample(NamedTuple):
-    """Some values of one feature."""
-
-    values: pa.Array
-    ready: NDArray[np.bool_]
-    #: The time of each value's request.
-    times: NDArray[np.int64]
-    causes: list[str]
-
-
-def summarise(sample: ValueSample, dtype: DType) -> dict[str, Any]:
-    """The data of a chart. A list or a map is measured by its length, and a vector or a padded list by its items."""
-    computed = sample.values.filter(pa.array(sample.ready))
-    values, measure = computed.drop_null(), "value"
-    while dtype.kind is Kind.VECTOR or dtype.length is not None:
-        values, dtype, measure = pc.list_flatten(values).drop_null(), dtype.element, "element"
-    if dtype.kind is not Kind.PLAIN:
-        lists = values.cast(pa.list_(values.type.field(0))) if dtype.kind is Kind.MAP else values
-        values, dtype, measure = pc.list_value_length(lists).cast(pa.int64()), DType.INT, "length"
-    summary = {
-        "count": len(sample.values),
-        "nulls": computed.null_count,
-        "not_ready": len(sample.values) - len(computed),
-        "causes": sample.causes,
-        "since": from_micros(int(sample.times.min())),
-        "until": from_micros(int(sample.times.max())),
-        "measure": measure,
+def source_page(stores: Stores, name: str) -> dict[str, Any]:
+    """A source's declaration, and its last batches, newest first."""
+    source = registered_source(stores.registered_sources(), name)
+    times = {option: getattr(source, option) for option in ("available_at", "updated_at")}
+    spans = {option: getattr(source, option) for option in ("retention", "online_retention")}
+    options = {
+        "keys": ", ".join(key[0] if len(key) == 1 else f"({', '.join(key)})" for key in source.keys if key),
+        "time": source.time,
+        "id": source.id,
+        **{option: "fm.INGESTED" if column == INGESTED else column for option, column in times.items()},
+        "deleted": source.deleted and f"{source.deleted[0]} == {source.deleted[1]!r}",
+        **{option: span and spell_duration(span) for option, span in spans.items()},
     }
-    if measure == "element":
-        summary["items"] = len(values)
-    if not len(values):
-        return summary
-    if dtype in (DType.STR, DType.BOOL):
-        return summary | _categories(values)
-    return summary | _histogram(
-        np.sort((values if dtype is DType.FLOAT else values.cast(pa.int64())).to_numpy()), dtype
-    )
-
-
-def _categories(values: pa.Array) -> dict[str, Any]:
-    counted = pa.Table.from_struct_array(pc.value_counts(values))
-    top = counted.sort_by([("counts", "descending"), ("values", "ascending")]).slice(0, _MAX_CATEGORIES).to_pylist()
-    categories = [{"value": _truncated(row["values"]), "count": row["counts"]} for row in top]
-    return {"categories": categories, "distinct": len(counted)}
-
-
-def _truncated(value: object) -> object:
-    is_long = isinstance(value, str) and len(value) > _MAX_CATEGORY_CHARACTERS
-    return f"{str(value)[:_MAX_CATEGORY_CHARACTERS]}..." if is_long else value
-
-
-def _histogram(ordered: NDArray[Any], dtype: DType) -> dict[str, Any]:
-    """A bin runs from `low` up to `high`. Of floats, only the last one includes its `high`."""
-    low, high = ordered[0].item(), ordered[-1].item()
-    if dtype is DType.FLOAT:
-        # The edges are interpolated, because high - low may overflow.
-        inner = (low * (1 - share / _BINS) + high * (share / _BINS) for share in range(1, _BINS))
-        starts = sorted({low, *(edge for edge in inner if low < edge < high)})
-        ends = [*starts[1:], high]
-    else:
-        # Python's integers neither round nor overflow.
-        width = (high - low) // _BINS + 1
-        starts = list(range(low, high + 1, width))
-        ends = [min(start + width - 1, high) for start in starts]
-    counts = np.diff([*ordered.searchsorted(np.array(starts, ordered.dtype)), len(ordered)]).tolist()
-    shown = from_micros if dtype is DType.DATETIME else lambda number: number
-    bins = zip(starts, ends, counts, strict=True)
+    batches = []
+    if stores.has_rows():
+        with stores.log.manifest.transaction() as manifest:
+            if contents := manifest.contents(name):
+                batches = list_batches(manifest, name, after=contents.batch_count - _MAX_BATCHES)
     return {
-        "bins": [{"low": shown(start), "high": shown(end), "count": count} for start, end, count in bins],
-        "quantiles": {name: shown(ordered[round(q * (len(ordered) - 1))].item()) for name, q in _QUANTILES.items()},
+        "columns": list(source.input_columns.items()),
+        "options": {option: value for option, value in options.items() if value},
+        "last_batches": [
+            batch | {"files": list(map(masked, batch["files"][:_MAX_FILES_NAMED])), "file_count": len(batch["files"])}
+            for batch in reversed(batches)
+        ],
     }
-
-
-def served_values(log: RequestLog, engine: Engine, output: Node) -> ValueSample | None:
-    """The newest logged values that this plan served. To read those of another plan, it would have to be built."""
-    parts, size = [], 0
-    for file in log.files()[: -_MAX_LOG_FILES - 1 : -1]:
-        if (found := log.read(file)) is None:
-            continue
-        session, rows = found
-        # A selection may name a version that this replica is not allowed to serve.
-        with suppress(NotFoundError):
-            program = engine.plan.select(session.features, session.model) if session.plan == engine.plan.id else None
-            if program and program.layout == session.layout and (part := _values_in(rows, program, output)):
-                parts.append(part)
-        size += rows.nbytes
-        if size > _MAX_LOG_BYTES or sum(len(part.values) for part in parts) >= _ENOUGH_VALUES:
-            break
-    if not parts:
-        return None
-    values, ready, times, _ = zip(*parts, strict=True)
-    return ValueSample(pa.concat_arrays(values), np.concatenate(ready), np.concatenate(times), [])
-
-
-def _values_in(rows: pa.Table, program: Program, output: Node) -> ValueSample | None:
-    """Each row has one list for the features of a type and scope, in which the candidates follow each other."""
-    listed = [
-        node.id for node in program.outputs if node.type is output.type and node.per_candidate == output.per_candidate
-    ]
-    counts = rows["candidates"].to_numpy() if output.per_candidate else np.ones(len(rows), np.int64)
-    if output.id not in listed or not counts.sum():
-        return None
-    column, width = (CANDIDATES_PREFIX if output.per_candidate else "") + output.type, len(listed)
-    places = np.arange(counts.sum()) * width + listed.index(output.id)
-    failed = rows[NOT_READY + column].combine_chunks()
-    starts = (np.cumsum(counts) - counts) * width
-    failures = starts[pc.list_parent_indices(failed).to_numpy()] + failed.flatten().to_numpy()
-    values = pc.list_flatten(rows[VALUES + column]).take(places).combine_chunks()
-    return ValueSample(values, ~np.isin(places, failures), rows["at"].cast(pa.int64()).to_numpy().repeat(counts), [])
-
-
-def stored_values(stores: Stores, engine: Engine, output: Node) -> ValueSample | None:
-    """Values computed for sampled requests. None if there are no rows, or no column to take some field from."""
-    program, sampler = Program(engine.plan.id, {"value": output}), _sampler(stores, _SAMPLED_REQUESTS)
-    if sampler is None or (recipe := sampler.recipe(program.nodes)) is None:
-        return None
-    samples = sampler.samples(recipe)
-    # A label looks ahead, so at a row's own time it would always count that row.
-    is_label = any(node.op is AFTER for node in program.nodes)
-    computed = []
-    for requests in samples[-1:] if is_label else samples:
-        computed.append(_compute(stores, engine, program, requests))
-        if varies(computed[-1].values):
-            return computed[-1]
-    return computed[0]
-
-
-def _compute(stores: Stores, engine: Engine, program: Program, requests: Requests) -> ValueSample:
-    fields, times = requests
-    results, deadline = [], time.monotonic() + _MAX_SAMPLING_SECONDS
-    # UDFs get separate workers. Otherwise a UDF that hangs on a sampled row would be switched off for real requests.
-    with engine.udfs.another() as udfs:
-        for start in range(0, len(times), _REQUESTS_PER_BATCH):
-            part = slice(start, start + _REQUESTS_PER_BATCH)
-            batch = {name: values[part] for name, values in fields.items()}
-            with stores.online.snapshot() as reader:
-                results += [result for _, result in program.run_batches(batch, times[part], reader, udfs)]
-            if time.monotonic() > deadline:
-                break
-    values = pa.concat_tables(result.to_arrow() for result in results)["value"].combine_chunks()
-    causes = sorted({cause for result in results for cause in result.errors.values()})[:_MAX_CAUSES]
-    return ValueSample(values, np.concatenate([result.ready[:, 0] for result in results]), times[: len(values)], causes)
-
-
-def example_requests(stores: Stores, nodes: list[Node]) -> list[dict[str, Any]]:
-    """A few requests for the form, with values as text. Only keys are given if some field matches no column."""
-    if (sampler := _sampler(stores, _EXAMPLES)) is None:
-        return []
-    lookups = [node for node in nodes if node.op is LOOKUP]
-    keys = [part for lookup in lookups for part in lookup.inputs if part.op in (FIELD, CANDIDATE)]
-    if (recipe := sampler.recipe(nodes) or sampler.recipe([*keys, *lookups])) is None:
-        return []
-    fields, times = sampler.samples(recipe)[0]
-    return [
-        {"at": from_micros(micros), "fields": {name: _as_text(values[row].as_py()) for name, values in fields.items()}}
-        for row, micros in enumerate(times.tolist())
-    ]
-
-
-def _sampler(stores: Stores, size: int) -> Sampler | None:
-    if not stores.has_rows():
-        return None
-    with stores.registry.read() as registry:
-        sources = registry.sources()
-    return Sampler(stores.log, sources, size)
-
-
-def _as_text(value: object) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    return utc_text(value) if isinstance(value, datetime) else orjson.dumps(value).decode()

@@ -8,9 +8,12 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 import fulmen as fm
+from fulmen.platform.stores import Stores
 from tests.support.api import samples
+from tests.support.browser import chromium
 from tests.support.load import under_load
 from tests.support.rollouts import REPORTS_ITS_RAY_JOB, SOURCES, command, define, releases_held
 from tests.support.servers import FULMEN, PATIENCE, fulmen_serve, wait_until
@@ -182,6 +185,34 @@ def test_one_scrape_reports_every_replica(server, load):
     answered = samples(server.client, "fulmen_requests_total", route="features", status="200")
     assert {sample.labels["replica"] for sample in answered} == names
     assert all(sample.value >= 3 for sample in answered)
+
+
+def test_the_console_names_a_frozen_replica_and_shows_the_others(root, server):
+    with chromium() as browser:
+        page, errors = browser.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(f"{server.client.base_url}#/releases")
+        replicas = page.get_by_role("region", name="Replicas")
+        expect(replicas.locator(".badge")).to_have_text(["up to date"] * REPLICAS)
+        frozen, project = processes(server, "ray::ServeReplica")[0], fm.Project(root)
+        names = {replica["name"] for replica in project.status()["replicas"]}
+        try:
+            # Frozen within a heartbeat, it would hold SQLite's lock and silence the others too.
+            with Stores(project.settings).registry.write():
+                frozen.suspend()
+                wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
+            silent = replicas.get_by_role("row").filter(has_text="not responding")
+            expect(page.locator("#pulse")).to_contain_text(f"{REPLICAS} replicas · 1 not responding")
+            expect(page.locator("#pulse")).to_have_class("bad")
+            (name,) = names - {replica["name"] for replica in project.status()["replicas"]}
+            expect(silent).to_contain_text(name)
+            expect(replicas.locator(".badge.good")).to_have_count(REPLICAS - 1)
+            page.evaluate("location.hash = '#/features/count'")
+            expect(page.locator(".histogram")).to_be_visible()
+        finally:
+            frozen.resume()
+        expect(page.locator("#pulse")).to_have_class("good")
+        assert errors == []
 
 
 def test_rows_sent_to_one_replica_are_seen_by_all(server):

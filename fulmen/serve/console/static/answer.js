@@ -18,7 +18,7 @@ function shown(value, isFailed, isRounded = false) {
 }
 
 function cell({ value, cause, mayVary }, count) {
-  // JSON does not tell a list of candidates' values from a value that is a list. The catalog does.
+  // JSON does not tell a list of candidates' values from a value that is a list. The form does.
   if (!mayVary || !Array.isArray(value) || value.length !== count) return shown(value, cause !== undefined);
   // Nor does it tell for which candidates a feature failed, unless only one is null.
   const isSure = value.filter((one) => one === null).length === 1;
@@ -32,15 +32,17 @@ function command(body) {
   return `curl ${quoted(new URL("v1/features", location.href).href)}${header} -d ${quoted(JSON.stringify(body))}`;
 }
 
-export function answerCard({ plan, at, features, errors }, body, milliseconds, catalog) {
+/** `sent` has the answer, the body, how long it took, and what the form knew of the columns. */
+export function answerCard({ answer: { plan, at, features, errors }, body, milliseconds, per_candidate, pins }) {
   const causes = new Map(Object.entries(errors));
-  const varying = new Set(catalog.features.filter((one) => one.per_candidate).map((one) => one.name));
+  const varying = new Set(per_candidate);
+  const versions = new Map(Object.entries(pins));
   const rows = Object.entries(features).map(([name, value]) => ({ name, value, cause: causes.get(name), mayVary: varying.has(name) }));
   const columns = [
-    ["Feature", (row) => [link("feature", row.name), html("div.reason", null, row.cause)]],
+    ["Feature", (row) => [link("feature", versions.get(row.name) ?? row.name, row.name), html("div.reason", null, row.cause)]],
     ["Value", (row) => cell(row, body.candidates?.length), "code value"],
   ];
-  const [filter, list] = narrowed(rows, (kept) => pagedTable(columns, kept));
+  const [filter, list] = narrowed("answer", rows, (left) => pagedTable("answer", columns, left));
   const showFailed = () => {
     filter.value = "not ready";
     filter.dispatchEvent(new Event("input"));

@@ -1,6 +1,8 @@
 // Calls to the server, with the token, and with 64-bit integers kept exact.
 
 const TOKEN = "fulmen.token";
+// A little longer than a server takes, by default, to give up on a request itself.
+const TIMEOUT_SECONDS = 35;
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 
 /** Fires "refused" when the server wants another token. */
@@ -27,16 +29,18 @@ export function parseExactly(text) {
 }
 
 /** A GET, or a POST of `body`. Paths are relative, so that the console also works under a proxy's prefix. */
-export async function call(path, { body, signal } = {}) {
+export async function call(path, { body, signal, seconds = TIMEOUT_SECONDS } = {}) {
   const secret = token.get();
   const headers = { Accept: "application/json", ...(secret && { Authorization: `Bearer ${secret}` }) };
   const post = body && { method: "POST", body: JSON.stringify(body) };
+  const timeout = AbortSignal.timeout(seconds * 1000);
   let response, text;
   try {
-    response = await fetch(`v1/${path}`, { headers, signal, ...post });
+    response = await fetch(`v1/${path}`, { headers, signal: signal ? AbortSignal.any([signal, timeout]) : timeout, ...post });
     text = await response.text();
   } catch (error) {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+    if (signal?.aborted) throw error;
+    throw new Error(timeout.aborted ? `The server has not answered within ${seconds} s.` : "The server cannot be reached.");
   }
   if (response.ok) return parseExactly(text);
   const cause = causeIn(text) ?? `The server answered ${response.status}.`;

@@ -3,28 +3,34 @@
 import { access, token } from "./api.js";
 import { fill, html } from "./dom.js";
 import { featurePage } from "./feature.js";
-import { counted } from "./format.js";
+import { ago, counted } from "./format.js";
+import { enterVisit, forgetVisits, kept } from "./memory.js";
 import { modelPage, modelsPage } from "./models.js";
 import { fault, heading, note } from "./parts.js";
 import { releasesPage } from "./releases.js";
 import { requestPage } from "./request.js";
 import { searchPage } from "./search.js";
+import { sourcePage, sourcesPage } from "./sources.js";
 import { listen, start, stop } from "./state.js";
-import { streamsPage } from "./streams.js";
 
-const LISTS = new Map([["features", searchPage], ["models", modelsPage], ["releases", releasesPage], ["streams", streamsPage], ["try", requestPage]]);
-const ITEMS = new Map([["features", featurePage], ["models", modelPage]]);
+const LISTS = new Map([["features", searchPage], ["models", modelsPage], ["sources", sourcesPage], ["releases", releasesPage], ["try", requestPage]]);
+const ITEMS = new Map([["features", featurePage], ["models", modelPage], ["sources", sourcePage]]);
 const NO_SUCH_PAGE = "The console has no such page.";
 
 const main = document.querySelector("main");
 const pulse = document.querySelector("#pulse");
+const lost = document.querySelector("#lost");
 const signOut = document.querySelector("#sign-out");
 let visit = new AbortController();
 let isSigningIn = false;
+/** How far down the page that is drawn has been scrolled. */
+let scrolled = {};
 
 async function showPage() {
   if (isSigningIn) return;
   visit.abort();
+  scrolled.y = scrollY;
+  enterVisit();
   const { signal } = (visit = new AbortController());
   const [, given, name, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/);
   const section = given || "features";
@@ -43,7 +49,8 @@ async function showPage() {
   if (signal.aborted) return;
   fill(main, content).ariaBusy = "false";
   document.title = [main.querySelector("h1")?.firstChild.textContent, "Fulmen"].filter(Boolean).join(" · ");
-  scrollTo(0, 0);
+  scrolled = kept("scrolled", { y: 0 });
+  scrollTo(0, scrolled.y);
   // So that Tab goes on from the new page, and a screen reader starts there.
   (main.querySelector("#search") ?? main).focus({ preventScroll: true });
 }
@@ -66,7 +73,8 @@ function askForToken(cause) {
   visit.abort();
   stop();
   token.forget();
-  pulse.hidden = signOut.hidden = true;
+  forgetVisits();
+  pulse.hidden = lost.hidden = signOut.hidden = true;
   fill(document.querySelector("#project"));
   // A header takes no other characters.
   const input = html("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
@@ -87,15 +95,22 @@ function showPulse(tone, text) {
 }
 
 listen("catalog", ({ project }) => fill(document.querySelector("#project"), project));
-listen("lost", () => showPulse("bad", "No connection"));
+listen("lost", (cause) => {
+  showPulse("bad", "No answer");
+  fill(lost, `${cause} What is shown may be out of date.`).hidden = false;
+});
 listen("status", ({ answered_by, releases, replicas, streams }) => {
-  document.querySelector("#streams").hidden = streams.value?.length === 0;
+  lost.hidden = true;
+  for (const time of main.querySelectorAll("time")) {
+    if (time.textContent !== ago(time.dateTime)) time.textContent = ago(time.dateTime);
+  }
+  const silent = replicas.value?.filter((replica) => replica.is_silent).length;
   const heldUp = streams.value?.filter((stream) => stream.error).length;
   const queued = releases.value?.queued;
   const { release } = releases.value ?? answered_by;
   const facts = [release ? `Release ${release}` : "No release yet", replicas.value && counted(replicas.value.length, "replica")];
-  const tone = releases.error || replicas.error || heldUp ? "bad" : queued ? "busy" : "good";
-  facts.push(queued && `${queued.toLocaleString("en-US")} queued`, heldUp && `${counted(heldUp, "stream")} held up`);
+  const tone = releases.error || replicas.error || silent || heldUp ? "bad" : queued ? "busy" : "good";
+  facts.push(silent && `${silent} not responding`, queued && `${queued.toLocaleString("en-US")} queued`, heldUp && `${counted(heldUp, "stream")} held up`);
   showPulse(tone, facts.filter(Boolean).join(" · "));
 });
 access.addEventListener("refused", (event) => askForToken(event.detail));
@@ -108,4 +123,5 @@ addEventListener("keydown", (event) => {
   if (search) search.focus();
   else location.hash = "#/features";
 });
+history.scrollRestoration = "manual";
 begin();

@@ -3,18 +3,17 @@
 import { call } from "./api.js";
 import { fill, html } from "./dom.js";
 import { brief, counted, exact, number, percent, span } from "./format.js";
+import { kept } from "./memory.js";
 import { card, empty, fault, note } from "./parts.js";
 
 const ORIGINS = {
   served: {
     title: "Served",
     source: "from the request log, as this plan served them",
-    none: "The request log holds no value of it from this plan yet.",
   },
   stored: {
     title: "Stored rows",
     source: "computed for requests sampled from the newest stored rows",
-    none: "No request can be sampled for it: there are no rows, or it reads a field that no stored column is named like.",
   },
 };
 const MEASURES = { length: " The chart shows their lengths.", element: " The chart shows the items in them." };
@@ -43,8 +42,8 @@ function ranking({ categories, count, items = count }) {
   return html("div.ranking", null, categories.map(line));
 }
 
-function drawn({ origin, summary }) {
-  if (!summary) return empty(ORIGINS[origin].none);
+function drawn({ origin, summary, cause }) {
+  if (!summary) return empty(cause ?? "The request log holds no value of it from this plan yet.");
   const { count, nulls, not_ready, quantiles = {}, distinct } = summary;
   const shares = [["null", percent(nulls, count)], ["not ready", percent(not_ready, count)]];
   const facts = [...Object.entries(quantiles).map(([name, value]) => [name, brief(value)]), ...(distinct ? [["distinct", number(distinct)]] : [])];
@@ -63,8 +62,10 @@ export function valuesCard(name, signal) {
   const buttons = new Map(
     Object.entries(ORIGINS).map(([origin, { title }]) => [origin, html("button", { type: "button", onclick: () => load(origin) }, title)]),
   );
+  const chosen = kept("values", { origin: "" });
   let latest;
   async function load(origin) {
+    chosen.origin = origin;
     const asked = (latest = call(`console/features/${encodeURIComponent(name)}/values?origin=${origin}`, { signal }));
     body.ariaBusy = "true";
     const found = await asked.catch((error) => ({ origin, error }));
@@ -72,6 +73,6 @@ export function valuesCard(name, signal) {
     for (const [own, button] of buttons) button.ariaPressed = String(own === found.origin);
     fill(body, found.error ? fault(found.error.message) : drawn(found)).ariaBusy = "false";
   }
-  load("");
+  load(chosen.origin);
   return card("Values", html("div.switch", null, [...buttons.values()]), body);
 }

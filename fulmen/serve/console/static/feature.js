@@ -1,12 +1,15 @@
 // One feature's page.
 
-import { call } from "./api.js";
 import { valuesCard } from "./chart.js";
 import { html } from "./dom.js";
-import { cost } from "./format.js";
+import { followingReleases } from "./follow.js";
+import { cost, number } from "./format.js";
 import { graphCard } from "./graph.js";
-import { address, badge, card, heading, history, link, note, typeOf, versionBadge, wrappable } from "./parts.js";
+import { historyCards, notices, referenceOf, unreleasedPage, versionBadge } from "./history.js";
+import { address, badge, card, heading, link, note, typeOf, wrappable } from "./parts.js";
 import { facetLink } from "./search.js";
+
+const MOST_MODELS = 40;
 
 function costCard(feature) {
   const line = (label, nanoseconds, look) => [
@@ -24,14 +27,20 @@ function costCard(feature) {
   );
 }
 
-function modelsCard({ models }) {
-  const listed = html("div.sharers", null, models.map((name) => link("model", name)));
-  return card("Models", null, models.length ? listed : note("No declared model reads it, so none checks its changes."));
+/** The versions of models that read this version, and the live ones that read another. */
+function modelsCard({ name, version, models }) {
+  const modelLink = (model) => link("model", model.is_live ? model.name : `${model.name}@${model.version}`);
+  const entry = (model) => html("span", null, modelLink(model), model.pinned && [" ", badge("pinned", "warm")]);
+  const other = (model) => note(modelLink(model), " reads ", link("feature", `${name}@${model.reads}`, `version ${model.reads}`), ".");
+  const readers = models.filter((model) => model.reads === version).sort((one, next) => next.is_live - one.is_live);
+  const more = readers.length - MOST_MODELS;
+  const listed = html("div.sharers", null, readers.slice(0, MOST_MODELS).map(entry), more > 0 && `and ${number(more)} more`);
+  const others = models.filter((model) => model.is_live && model.reads !== version);
+  return card("Models", null, readers.length ? listed : note("No model reads this version."), others.map(other));
 }
 
-export async function featurePage({ name, signal }) {
-  const feature = await call(`console/features/${encodeURIComponent(name)}`, { signal });
-  const label = feature.version === feature.live ? feature.name : `${feature.name}@${feature.version}`;
+function drawn(feature, signal) {
+  if (!feature.version) return unreleasedPage(feature);
   const title = [
     html("span.code", null, wrappable(feature.name)),
     typeOf(feature.type),
@@ -41,11 +50,18 @@ export async function featurePage({ name, signal }) {
     feature.owner && facetLink("owner", feature.owner),
     feature.tags.map((tag) => facetLink("tag", tag)),
   ];
-  const attempt = !feature.is_label && html("a.button.primary", { href: address("try", { features: label }) }, "Try it");
+  const attempt = !feature.is_label && html("a.button.primary", { href: address("try", { features: referenceOf(feature) }) }, "Try it");
+  // The values are asked for by version, so that a release cannot put another version's under this graph.
+  const values = valuesCard(`${feature.name}@${feature.version}`, signal);
   return [
     heading(title, feature.description && html("p.about", null, feature.description), attempt),
+    notices(feature),
     graphCard(feature),
-    html("div.pair.uneven", null, valuesCard(label, signal), html("div.stack", null, costCard(feature), modelsCard(feature))),
-    history(feature),
+    html("div.pair.uneven", null, values, html("div.stack", null, costCard(feature), modelsCard(feature))),
+    historyCards(feature),
   ];
+}
+
+export function featurePage({ name, signal }) {
+  return followingReleases(`console/features/${encodeURIComponent(name)}`, (feature) => drawn(feature, signal), signal);
 }

@@ -21,12 +21,16 @@ export function cost(nanoseconds) {
   return `${number(Number((nanoseconds / size).toPrecision(3)))} ${unit}`;
 }
 
+export function duration(seconds) {
+  for (const [size, unit] of [[365.25 * 86400, "y"], [86400, "d"], [3600, "h"], [60, "min"], [1, "s"]]) {
+    if (seconds >= size) return `${Math.floor(seconds / size)} ${unit}`;
+  }
+  return seconds ? `${Math.ceil(seconds * 1000)} ms` : "0 s";
+}
+
 export function ago(iso) {
   const seconds = Math.max(0, (Date.now() - Date.parse(iso)) / 1000);
-  for (const [size, unit] of [[86400, "d"], [3600, "h"], [60, "min"]]) {
-    if (seconds >= size) return `${Math.floor(seconds / size)} ${unit} ago`;
-  }
-  return "just now";
+  return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
 }
 
 /** With every digit. */

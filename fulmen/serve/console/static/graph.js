@@ -3,7 +3,7 @@
 import { fill, html, svg } from "./dom.js";
 import { counted, number } from "./format.js";
 import { layOut } from "./layout.js";
-import { card, link, note, typeOf } from "./parts.js";
+import { address, card, link, note, typeOf } from "./parts.js";
 
 const NODE_HEIGHT = 46;
 const PADDING = 11;
@@ -60,7 +60,7 @@ function drawNode(box, choose) {
 
 function describe(node) {
   const more = node.shared - node.sharers.length;
-  const sharers = [node.sharers.map((name) => link("feature", name)), more > 0 && html("span", null, `and ${number(more)} more`)];
+  const sharers = [node.sharers.map((name) => link("feature", name)), more > 0 && html("a", { href: address("features", { node: node.id }) }, `and ${number(more)} more`)];
   const sharing = node.shared ? `Computed once, for this and ${counted(node.shared, "other feature")}:` : "No other feature uses it.";
   return [html("div", null, html("code", null, node.text), " ", typeOf(node.type)), html("div.sharers", null, html("span", null, sharing), sharers)];
 }

@@ -1,9 +1,10 @@
 // The list of models, and one model's page.
 
-import { call } from "./api.js";
 import { fill, html } from "./dom.js";
+import { followingReleases } from "./follow.js";
 import { cost, number, percent } from "./format.js";
-import { address, badge, card, empty, figures, heading, history, link, narrowed, note, pagedTable, typeOf, versionBadge } from "./parts.js";
+import { historyCards, notices, referenceOf, unreleasedPage, versionBadge } from "./history.js";
+import { address, badge, card, empty, figures, heading, link, narrowed, note, pagedTable, typeOf } from "./parts.js";
 import { getCatalog, listen } from "./state.js";
 
 const MOST_PATTERNS = 6;
@@ -16,7 +17,7 @@ const MODELS = [
 ];
 const COLUMNS = [
   ["#", (one) => number(one.place), "right tight"],
-  ["Feature", (one) => link("feature", one.name), "wide"],
+  ["Feature", (one) => link("feature", one.pinned ? `${one.name.split("@")[0]}@${one.version}` : one.name, one.name), "wide"],
   ["Type", (one) => typeOf(one.type), "extra"],
   ["Version", (one) => [one.pinned && badge("pinned", "warm"), " ", one.version], "right"],
 ];
@@ -24,22 +25,22 @@ const COLUMNS = [
 export async function modelsPage({ signal }) {
   const list = html("section.card");
   const none = empty("No model is live. Declare one with ", html("code", null, 'fm.model("ranker", features=[...])'), " and release it.");
-  const show = ({ models }) => fill(list, models.length ? pagedTable(MODELS, models) : none);
+  const show = ({ models }) => fill(list, models.length ? pagedTable("models", MODELS, models) : none);
   show(await getCatalog());
   listen("catalog", show, signal);
   return [heading("Models", note("A model is an ordered list of features, and checks each change to one of them.")), list];
 }
 
-export async function modelPage({ name, signal }) {
-  const model = await call(`console/models/${encodeURIComponent(name)}`, { signal });
-  const label = model.version === model.live ? model.name : `${model.name}@${model.version}`;
+function drawn(model) {
+  if (!model.version) return unreleasedPage(model);
   const columns = model.columns.map((column, place) => ({ ...column, place }));
-  const [filter, list] = narrowed(columns, (rows) => pagedTable(COLUMNS, rows, 25));
+  const [filter, list] = narrowed("columns", columns, (rows) => pagedTable("columns", COLUMNS, rows, 25));
   const more = model.declared.length - MOST_PATTERNS;
   const declared = note("Declared as ", html("code", null, model.declared.slice(0, MOST_PATTERNS).join(", ")), more > 0 && ` and ${number(more)} more`);
-  const attempt = html("a.button.primary", { href: address("try", { model: label }) }, "Try it");
+  const attempt = model.live && html("a.button.primary", { href: address("try", { model: referenceOf(model) }) }, "Try it");
   return [
     heading([html("span.code", null, model.name), versionBadge(model)], declared, attempt),
+    notices(model),
     figures(
       ["Columns", number(columns.length), `${number(columns.filter((one) => one.pinned).length)} pinned`],
       ["Shift allowed", model.max_shift, "standard deviations"],
@@ -47,6 +48,10 @@ export async function modelPage({ name, signal }) {
       ["Check of its own", model.check ? "Yes" : "No", model.holdout ? `holdout ${model.holdout}` : "no holdout"],
     ),
     card("Columns", filter, list),
-    history(model),
+    historyCards(model),
   ];
+}
+
+export function modelPage({ name, signal }) {
+  return followingReleases(`console/models/${encodeURIComponent(name)}`, drawn, signal);
 }

@@ -1,12 +1,11 @@
 // The pieces that several pages are made of.
 
-import { call } from "./api.js";
 import { fill, html, keepingFocus } from "./dom.js";
 import { ago, moment, number } from "./format.js";
-import { latestStatus, listen } from "./state.js";
+import { kept } from "./memory.js";
 
 const PAGE_ROWS = 50;
-const TONES = { live: "good", committed: "good", rejected: "bad", abandoned: "bad", "rolled back": "warm", queued: "quiet", replaced: "quiet" };
+const TONES = { live: "good", committed: "good", rejected: "bad", abandoned: "bad", "rolled back": "warm", retired: "warm", queued: "quiet", "was live": "quiet" };
 
 export const address = (page, query) => `#/${page}${query ? `?${new URLSearchParams(query)}` : ""}`;
 export const pageOf = (kind, name) => `#/${kind}s/${encodeURIComponent(name)}`;
@@ -43,80 +42,49 @@ export function table(columns, rows) {
   return html("div.scroll", null, html("table", null, html("thead", null, head), html("tbody", null, rows.map(line))));
 }
 
+/** The place in a list, with Previous and Next. It is nothing if all rows fit on one page. */
+export function pager(first, size, total, turnTo) {
+  const end = Math.min(total, first + size);
+  const turn = (text, to, disabled) => html("button", { type: "button", disabled, onclick: () => turnTo(to) }, text);
+  const place = html("span", null, `${number(first + 1)}–${number(end)} of ${number(total)}`);
+  return total > size && html("div.pager", null, place, turn("Previous", first - size, first === 0), turn("Next", end, end === total));
+}
+
+/** The first row that the visit's table of this name shows. */
+export const placeIn = (name) => kept(`place in ${name}`, { first: 0 });
+
 /** A table that draws one page at a time, however many rows it has. */
-export function pagedTable(columns, rows, size = PAGE_ROWS) {
-  const element = html("div");
+export function pagedTable(name, columns, rows, size = PAGE_ROWS) {
+  const [element, place] = [html("div"), placeIn(name)];
   const show = (first) => {
-    const end = Math.min(rows.length, first + size);
-    const turn = (text, to, disabled) => html("button", { type: "button", disabled, onclick: () => turnTo(to) }, text);
-    const place = html("span", null, `${number(first + 1)}–${number(end)} of ${number(rows.length)}`);
-    const turns = [turn("Previous", first - size, first === 0), turn("Next", end, end === rows.length)];
-    fill(element, table(columns, rows.slice(first, end)), rows.length > size && html("div.pager", null, place, turns));
+    place.first = first;
+    fill(element, table(columns, rows.slice(first, first + size)), pager(first, size, rows.length, turnTo));
   };
   const turnTo = (first) => {
     keepingFocus(element, () => show(first));
     if (element.getBoundingClientRect().top < 0) element.scrollIntoView();
   };
-  show(0);
+  show(place.first < rows.length ? place.first : 0);
   return element;
 }
 
-/** A box that narrows `rows` by their names or causes, and the element that `draw` fills with those left. */
-export function narrowed(rows, draw) {
-  const shown = html("div", null, draw(rows));
-  const oninput = ({ target }) => {
-    const wanted = target.value.trim().toLowerCase();
-    const kept = rows.filter(({ name, cause }) => (cause ? `${name} not ready ${cause}` : name).toLowerCase().includes(wanted));
-    fill(shown, kept.length ? draw(kept) : empty("No name has that in it."));
-  };
-  return [html("input.narrow", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", oninput }), shown];
+export function filterBox(value, oninput) {
+  return html("input.narrow", { type: "search", value, placeholder: "Filter by name", "aria-label": "Filter by name", oninput });
 }
 
-/** What `draw` makes of the status, drawn again whenever that changes. */
-export async function followingStatus(draw, signal) {
-  const [body, warning] = [html("div.stack"), html("div.stack")];
-  function show(status) {
-    const fresh = html("div", null, draw(status));
-    // Drawing the same again would drop what the reader has selected.
-    if (fresh.textContent !== body.textContent) keepingFocus(body, () => fill(body, [...fresh.children]));
-    fill(warning);
+/** A box that narrows `rows` by their names or causes, and the element in which `draw` makes the table `list` of the rest. */
+export function narrowed(list, rows, draw) {
+  const [shown, filter] = [html("div"), kept(`filter of ${list}`, { text: "" })];
+  function show() {
+    const wanted = filter.text.trim().toLowerCase();
+    const left = wanted ? rows.filter(({ name, cause }) => (cause ? `${name} not ready ${cause}` : name).toLowerCase().includes(wanted)) : rows;
+    fill(shown, left.length ? draw(left) : empty("No name has that in it."));
   }
-  show(latestStatus() ?? (await call("console/status", { signal })));
-  listen("status", show, signal);
-  listen("lost", (cause) => fill(warning, fault(`${cause} What is shown may be out of date.`)), signal);
-  return [warning, body];
-}
-
-export function remark(change) {
-  if (change.waits_for) return `waits for ${change.waits_for}`;
-  return change.reason ?? (change.accepted && `accepted: ${change.accepted}`);
-}
-
-/** The versions of a feature or model, and the changes to it, newest first. */
-export function history(item) {
-  const versions = table(
-    [
-      ["Version", (one) => link(item.kind, `${item.name}@${one.version}`, `@${one.version}`)],
-      ["State", (one) => (one.live ? badge("live", "good") : badge("not live"))],
-      ["Declared at", (one) => one.place, "code loose"],
-    ],
-    item.versions.toReversed(),
-  );
-  const last = Math.max(...item.changes.map((one) => (one.state === "live" ? one.release : 0)));
-  const changes = pagedTable(
-    [
-      ["Change", (one) => [one.action, one.version && ` @${one.version}`, html("div.reason", null, remark(one))]],
-      ["Outcome", (one) => stateBadge(one.state === "live" && one.release < last ? "replaced" : one.state)],
-      ["Release", (one) => one.release, "extra"],
-      ["By", (one) => one.author, "extra"],
-      ["When", (one) => when(one.queued_at)],
-    ],
-    item.changes.toReversed(),
-    10,
-  );
-  return html("div.pair.uneven", null, card("Changes", null, changes), card("Versions", null, versions));
-}
-
-export function versionBadge(item) {
-  return item.version === item.live ? badge(`version ${item.version}, live`, "good") : badge(`version ${item.version}, not live`, "warm");
+  const oninput = ({ target }) => {
+    filter.text = target.value;
+    placeIn(list).first = 0;
+    show();
+  };
+  show();
+  return [filterBox(filter.text, oninput), shown];
 }

@@ -3,8 +3,10 @@
 import { answerCard } from "./answer.js";
 import { call } from "./api.js";
 import { fill, html, keepingFocus } from "./dom.js";
+import { redraw } from "./follow.js";
+import { kept } from "./memory.js";
 import { card, empty, fault, heading, note, table, typeOf } from "./parts.js";
-import { getCatalog } from "./state.js";
+import { getCatalog, listen } from "./state.js";
 
 const SAMPLED_CANDIDATES = 3;
 const QUOTED = /^"(.*)"$/s;
@@ -76,24 +78,41 @@ class Form {
 }
 
 export async function requestPage({ query, signal }) {
-  const catalog = await getCatalog();
-  const form = new Form();
-  const problem = html("div.stack");
-  const answer = html("div", null, card("Answer", null, empty("Send a request to see its features here.")));
-  const models = new Set([...catalog.models.map(({ name }) => name), ...query.getAll("model")]);
-  const option = (name) => html("option", { value: name, selected: name === query.get("model") }, name);
-  const model = html("select", { onchange: choose }, html("option", { value: "" }, "None"), [...models].map(option));
-  const features = html("input.code", { value: query.get("features"), placeholder: "all, or names and globs", onchange: choose });
+  let catalog = await getCatalog();
+  const visit = kept("try", { form: new Form(), model: query.get("model") ?? "", features: query.get("features") ?? "", sent: null });
+  const { form } = visit;
+  const [problem, outdated] = [html("div.stack"), html("div.stack")];
+  const answer = html("div", null, visit.sent ? answerCard(visit.sent) : card("Answer", null, empty("Send a request to see its features here.")));
+  const model = html("select", { onchange: choose });
+  const modelField = html("label.field", null, "Model", model);
+  const oninput = () => (visit.features = features.value);
+  const features = html("input.code", { value: visit.features, placeholder: "all, or names and globs", oninput, onchange: choose });
   const sample = button("Fill from a stored row", () => form.fillFromRow());
   const selection = () => (model.value ? { model: model.value } : { features: features.value.match(/[^\s,]+/g) ?? undefined });
   let latest;
 
+  function showCatalog() {
+    const models = new Set([...catalog.models.map(({ name }) => name), ...query.getAll("model"), visit.model].filter(Boolean));
+    const option = (name) => html("option", { value: name, selected: name === visit.model }, name);
+    fill(model, html("option", { value: "" }, "None"), [...models].map(option));
+    modelField.hidden = models.size === 0;
+    showAge();
+    return choose();
+  }
+
+  function showAge() {
+    const { sent } = visit;
+    const isOld = sent && catalog.release !== sent.release && catalog.plan !== sent.answer.plan;
+    redraw(outdated, isOld && html("p.caution", { role: "status" }, `Release ${catalog.release} has changed the plan since this answer. Send the request again.`));
+  }
+
   async function choose() {
+    visit.model = model.value;
     features.disabled = model.value !== "";
     const pairs = Object.entries(selection()).flatMap(([name, given = []]) => [given].flat().map((one) => [name, one]));
-    const asked = (latest = call(`console/form?${new URLSearchParams(pairs)}`, { signal }));
-    const { fields = form.fields, examples = [], error } = await asked.catch((error) => ({ error }));
-    if (asked !== latest) return;
+    const asked = (latest = call(`console/form?${new URLSearchParams(pairs)}`, { signal }).catch((error) => ({ error })));
+    const { fields = form.fields, examples = [], error } = await asked;
+    if (asked !== latest || signal.aborted) return;
     const isSame = JSON.stringify(fields) === JSON.stringify(form.fields) && form.element.hasChildNodes();
     Object.assign(form, { fields, examples });
     // The reader may be typing in it by now.
@@ -105,27 +124,39 @@ export async function requestPage({ query, signal }) {
   async function onsubmit(event) {
     event.preventDefault();
     if (submit.ariaBusy === "true") return;
-    const body = { ...form.body(), ...selection() };
-    const started = performance.now();
     // Disabling it would drop the focus.
     submit.ariaBusy = "true";
+    // The selection may have changed just now, and the fields with it.
+    const { per_candidate = [], pins = {} } = await latest;
+    const body = { ...form.body(), ...selection() };
+    const [started, { release }] = [performance.now(), catalog];
     try {
       const answered = await call("features", { body, signal });
-      fill(answer, answerCard(answered, body, performance.now() - started, await getCatalog()));
+      visit.sent = { answer: answered, body, milliseconds: performance.now() - started, release, per_candidate, pins };
+      fill(answer, answerCard(visit.sent));
     } catch (error) {
+      if (signal.aborted) return;
+      visit.sent = null;
       fill(answer, card("Answer", null, fault(error.message)));
     }
     submit.ariaBusy = "false";
+    showAge();
     // On a narrow screen it stands below the form.
     if (answer.getBoundingClientRect().top > innerHeight / 2) answer.scrollIntoView();
   }
 
+  function oncatalog(newest) {
+    catalog = newest;
+    showCatalog();
+  }
+
   const submit = html("button.primary", null, "Send");
-  await choose();
+  listen("catalog", oncatalog, signal);
+  await showCatalog();
   const inputs = html(
     "form.stack.request",
     { onsubmit },
-    html("label.field", { hidden: models.size === 0 }, "Model", model),
+    modelField,
     html("label.field", null, "Features", features),
     problem,
     form.element,
@@ -133,5 +164,5 @@ export async function requestPage({ query, signal }) {
     html("div.actions", null, submit, sample),
   );
   const about = note("It is a real request to ", html("code", null, "POST /v1/features"), ".");
-  return [heading("Try a request", about), html("div.pair.form", null, card("Request", null, inputs), answer)];
+  return [heading("Try a request", about), html("div.pair.form", null, card("Request", null, inputs), html("div.stack", null, outdated, answer))];
 }

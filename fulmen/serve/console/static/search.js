@@ -1,8 +1,9 @@
 // The list of features, searched in the browser.
 
+import { call } from "./api.js";
 import { fill, html } from "./dom.js";
 import { cost, counted, number, percent } from "./format.js";
-import { address, badge, card, empty, figures, heading, link, note, pageOf, pagedTable, typeOf } from "./parts.js";
+import { address, badge, card, empty, fault, figures, heading, link, note, pageOf, pagedTable, placeIn, typeOf } from "./parts.js";
 import { getCatalog, listen } from "./state.js";
 
 const FACETS = new Map([
@@ -11,6 +12,9 @@ const FACETS = new Map([
   ["source", (feature) => feature.sources],
   ["type", (feature) => [feature.type]],
 ]);
+
+// A quote opens only at the start of a term or of a facet's value. Elsewhere it is a character like any other.
+const TERM = /(\w+:)?"((?:\\.|[^"\\])*)"?|\S+/g;
 
 function matchesGlob(name, [first, ...pieces]) {
   const last = pieces.pop();
@@ -23,15 +27,25 @@ function matchesGlob(name, [first, ...pieces]) {
 }
 
 function testFor(term) {
-  const [, facet, value] = term.match(/^(\w+):(.+)$/) ?? [];
+  const [, facet, value] = term.match(/^(\w+):(.*)$/s) ?? [];
   if (FACETS.has(facet)) return (feature) => FACETS.get(facet)(feature).some((own) => own.toLowerCase() === value);
   const pieces = term.split("*");
   return pieces.length > 1 ? (feature) => matchesGlob(feature.lowerName, pieces) : (feature) => feature.words.includes(term);
 }
 
+function termOf([whole, facet = "", quoted]) {
+  if (quoted === undefined) return whole;
+  try {
+    return facet + JSON.parse(`"${quoted}"`);
+  } catch {
+    // Its backslash is no escape.
+    return facet + quoted;
+  }
+}
+
 /** Every term has to match. An exact name comes first, and then those that have all terms in their name. */
 function search(features, text) {
-  const terms = (text.toLowerCase().match(/(?:"[^"]*"|[^\s"])+/g) ?? []).map((term) => term.replaceAll('"', ""));
+  const terms = [...text.matchAll(TERM)].map((match) => termOf(match).toLowerCase());
   const tests = terms.map(testFor);
   const ranks = [[], [], []];
   for (const feature of features.filter((one) => tests.every((test) => test(one)))) {
@@ -41,8 +55,10 @@ function search(features, text) {
   return [].concat(...ranks);
 }
 
+export const facetTerm = (facet, value) => `${facet}:${/[\s"]/.test(value) ? JSON.stringify(value) : value}`;
+
 export function facetLink(facet, value) {
-  const q = `${facet}:${/\s/.test(value) ? `"${value}"` : value}`;
+  const q = facetTerm(facet, value);
   return html("a.chip", { href: address("features", { q }), title: `All with this ${facet}` }, facet === "tag" ? `#${value}` : value);
 }
 
@@ -65,8 +81,17 @@ function overview(catalog) {
       ["Nodes saved by sharing", before ? percent(before - catalog.nodes, before) : "0%"],
       ["Estimated cost", cost(catalog.cost), "for all features"],
     ),
-    skipped.length > 0 && card("Left out of the plan", null, pagedTable([["Name", ([name]) => name, "code"], ["Cause", ([, cause]) => cause]], skipped, 5)),
+    skipped.length > 0 && card("Left out of the plan", null, pagedTable("skipped", [["Name", ([name]) => name, "code"], ["Cause", ([, cause]) => cause]], skipped, 5)),
   ];
+}
+
+/** The features that use a node. It writes into `scope` which node that is. */
+async function usersOf(node, catalog, scope, signal) {
+  const { text, features } = await call(`console/nodes/${encodeURIComponent(node)}`, { signal });
+  const which = text ? ["Only those that use ", html("code", null, text), ". "] : "The plan does not have this node. ";
+  fill(scope, html("p.note.scope", null, which, html("a", { href: address("features") }, "Show all features")));
+  const names = new Set(features);
+  return catalog.features.filter(({ name }) => names.has(name));
 }
 
 function moveTo(event, element) {
@@ -75,9 +100,9 @@ function moveTo(event, element) {
 }
 
 export async function searchPage({ query, signal }) {
-  let catalog = await getCatalog();
-  let found, columns;
-  const [top, list, tally] = [html("div.stack"), html("div"), html("span.tally", { role: "status" })];
+  const node = query.get("node");
+  let features, found, columns;
+  const [top, scope, list, tally] = [html("div.stack"), html("div"), html("div"), html("span.tally", { role: "status" })];
   const input = html("input", {
     id: "search",
     type: "search",
@@ -87,8 +112,9 @@ export async function searchPage({ query, signal }) {
     autocomplete: "off",
     spellcheck: "false",
     oninput() {
+      placeIn("features").first = 0;
       show();
-      history.replaceState(null, "", address("features", input.value && { q: input.value }));
+      history.replaceState(history.state, "", address("features", (node || input.value) && { ...(node && { node }), q: input.value }));
     },
     onkeydown(event) {
       if (event.key === "Enter" && found.length) location.hash = pageOf("feature", found[0].name);
@@ -101,19 +127,19 @@ export async function searchPage({ query, signal }) {
     if (row && event.key === "ArrowUp") moveTo(event, row.previousElementSibling?.querySelector(".name") ?? input);
   });
   function show() {
-    found = search(catalog.features, input.value);
-    const none = catalog.features.length ? "No feature matches." : ["No feature is live yet. Run ", html("code", null, "fulmen release"), "."];
-    fill(list, found.length ? pagedTable(columns, found) : empty(none));
-    fill(tally, `${number(found.length)} of ${number(catalog.features.length)}`);
+    found = search(features, input.value);
+    const none = features.length || node ? "No feature matches." : ["No feature is live yet. Run ", html("code", null, "fulmen release"), "."];
+    fill(list, found.length ? pagedTable("features", columns, found) : empty(none));
+    fill(tally, `${number(found.length)} of ${number(features.length)}`);
   }
-  function showAll(newest) {
-    catalog = newest;
+  async function showAll(catalog) {
+    features = node ? await usersOf(node, catalog, scope, signal) : catalog.features;
     columns = catalog.features.some((one) => one.owner || one.tags.length) ? COLUMNS : COLUMNS.toSpliced(3, 1);
     const about = note(`Release ${catalog.release}, served as plan `, html("code", null, catalog.plan));
     fill(top, heading("Features", catalog.release > 0 && about), catalog.release > 0 && overview(catalog));
     show();
   }
-  showAll(catalog);
-  listen("catalog", showAll, signal);
-  return [top, html("section.card", null, html("div.search", null, input, tally), list)];
+  await showAll(await getCatalog());
+  listen("catalog", (catalog) => showAll(catalog).catch(({ message }) => fill(scope, fault(message))), signal);
+  return [top, html("section.card", null, html("div.search", null, input, tally), scope, list)];
 }

@@ -3,12 +3,15 @@
 import { call } from "./api.js";
 
 const POLL_MILLISECONDS = 1500;
+// The server waits 3 s for its stores before it answers without them.
+const STATUS_TIMEOUT_SECONDS = 5;
 
 /** Fires "catalog", "status" and "lost", each with its news as the detail. */
 const news = new EventTarget();
 let catalog = null;
 let status = null;
 let polling = null;
+let isRenewing = false;
 
 export function listen(kind, listener, signal) {
   news.addEventListener(kind, (event) => listener(event.detail), { signal });
@@ -27,9 +30,11 @@ export function getCatalog() {
 }
 
 export const latestStatus = () => status;
+const readStatus = (signal) => call("console/status", { signal, seconds: STATUS_TIMEOUT_SECONDS });
+export const getStatus = async (signal) => status ?? readStatus(signal);
 
 async function readCatalog() {
-  const read = await call("console/catalog");
+  const read = await call("console/catalog", { signal: polling?.signal });
   const columns = Object.entries(read.features);
   read.features = read.features.name.map((_, place) => {
     const feature = {};
@@ -40,6 +45,7 @@ async function readCatalog() {
     feature.words = words.join("\n").toLowerCase();
     return feature;
   });
+  catalog = Promise.resolve(read);
   tell("catalog", read);
   return read;
 }
@@ -59,14 +65,22 @@ export async function start() {
 
 async function poll(signal) {
   try {
-    status = await call("console/status", { signal });
-    tell("status", status);
-    // Not during a rollout, when each answer may come from a replica with another plan.
-    const committed = status.releases.value?.release;
-    if (status.answered_by.release === committed && (await getCatalog()).release !== committed) {
-      catalog = Promise.resolve(await readCatalog());
-    }
+    status = await readStatus(signal);
   } catch (error) {
     if (!signal.aborted) tell("lost", error.message);
+    return;
   }
+  tell("status", status);
+  // Not during a rollout, when each answer may come from a replica with another plan.
+  if (status.answered_by.release === status.releases.value?.release) renewCatalog(status.answered_by.release);
+}
+
+/** Polling goes on meanwhile, since a large catalog is slow. If it fails, the next poll tries again. */
+async function renewCatalog(committed) {
+  if (isRenewing) return;
+  isRenewing = true;
+  await getCatalog()
+    .then(({ release }) => release === committed || readCatalog())
+    .catch(({ message }) => polling && tell("lost", message));
+  isRenewing = false;
 }
