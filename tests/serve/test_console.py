@@ -33,7 +33,7 @@ DEFINITIONS = f"""
 import fulmen as fm
 
 events = fm.events("events", {{"user": int, "action": str, "amount": int}}, time="ts", keys=["user"])
-request, item = fm.request({{"user": int, {MARKUP!r}: str}}), fm.candidate({{"action": str}})
+request, item = fm.request({{"user": int, {MARKUP!r}: str}}), fm.candidate({{"action": str, "person": int}})
 history = events.lookup(user=request.user)
 clicks = history.where(action="click").count()
 
@@ -44,13 +44,13 @@ markup = {MARKUP!r}
 fm.feature(lambda: history.last("action"), name="last_action", description=markup, owner=markup, tags=[markup])
 fm.feature(lambda: history.counts_by("action"), name="actions")
 fm.feature(lambda: history.where(action=item.action).count(), name="item_count")
-fm.feature(lambda: request[{MARKUP!r}] == {MARKUP!r}, name="constructor")
+fm.feature(lambda: (request[{MARKUP!r}] == {MARKUP!r}) & (history.count() > 0), name="constructor")
 fm.feature(lambda: fm.when(clicks > 0).then(1).otherwise(0), name="version")
 fm.feature(lambda: events[{MARKUP!r}], name="broken")
 fm.feature(lambda: history.seconds_since_last() / 3600, name="pause", tags=['27"', 'a "b" \\\\'])
 fm.feature(lambda: fm.now().dt.hour(), name="hour")
 people = fm.table("people", {{"user": int, "age": int, "gone": bool}}, key="user", deleted="gone")
-fm.feature(lambda: people.lookup(user=request.user).age, name="age")
+fm.feature(lambda: people.lookup(user=item.person).age, name="age")
 fm.label(lambda: history.after("1h").count(), name="next_hour")
 for number in range(60):
     fm.feature(lambda: request.user % (number + 2), name=f"rest_{{number:02}}")
@@ -163,32 +163,6 @@ def test_all_that_share_a_node_can_be_opened(visit):
     page.reload()
     expect(page.locator("tbody .name")).to_have_text(["next_hour"])
     expect(visit("features?node=none").locator(".scope")).to_contain_text("The plan does not have this node.")
-
-
-def test_back_brings_the_lists_page_and_the_form(visit):
-    page = visit("features")
-    page.get_by_role("button", name="Next").click()
-    page.get_by_role("link", name="rest_59").scroll_into_view_if_needed()
-    scrolled = page.evaluate("scrollY")
-    page.get_by_role("link", name="rest_59").click()
-    page.get_by_role("link", name="Try it").click()
-    page.get_by_label("Features").fill("item_count rest_59")
-    page.get_by_label("user", exact=True).fill("3")
-    page.get_by_label("action of candidate 0").fill("click")
-    page.get_by_role("button", name="Send").click()
-    page.get_by_role("link", name="item_count").click()
-    expect(page.locator("h1")).to_contain_text("item_count")
-
-    page.go_back()
-    for label, text in {"Features": "item_count rest_59", "user": "3", "action of candidate 0": "click"}.items():
-        expect(page.get_by_label(label, exact=True)).to_have_value(text)
-    expect(page.locator("td.value")).to_have_text(["1", "3"])
-    page.go_back()
-    page.go_back()
-    expect(page.locator(".pager span")).to_have_text("51\N{EN DASH}73 of 73")
-    assert page.evaluate("scrollY") == scrolled > 0
-    page.get_by_label("Search features").fill("rest")
-    expect(page.locator(".pager span")).to_have_text("1\N{EN DASH}50 of 60")
 
 
 def test_a_rejection_is_counted_and_found_among_many_changes(visit):
@@ -319,6 +293,32 @@ def test_a_request_with_candidates_keeps_every_digit(visit):
     expect(page.locator("td.value")).to_have_text(["not ready"])
     page.get_by_role("button", name="Fill from a stored row").click()
     assert int(page.get_by_label("user", exact=True).input_value()) in (BIG, 2, 3)
+
+
+def test_back_brings_the_lists_page_and_the_form(visit):
+    page = visit("features")
+    page.get_by_role("button", name="Next").click()
+    page.get_by_role("link", name="rest_59").scroll_into_view_if_needed()
+    scrolled = page.evaluate("scrollY")
+    page.get_by_role("link", name="rest_59").click()
+    page.get_by_role("link", name="Try it").click()
+    page.get_by_label("Features").fill("item_count rest_59")
+    page.get_by_label("user", exact=True).fill("3")
+    page.get_by_label("action of candidate 0").fill("click")
+    page.get_by_role("button", name="Send").click()
+    page.get_by_role("link", name="item_count").click()
+    expect(page.locator("h1")).to_contain_text("item_count")
+
+    page.go_back()
+    for label, text in {"Features": "item_count rest_59", "user": "3", "action of candidate 0": "click"}.items():
+        expect(page.get_by_label(label, exact=True)).to_have_value(text)
+    expect(page.locator("td.value")).to_have_text(["1", "3"])
+    page.go_back()
+    page.go_back()
+    expect(page.locator(".pager span")).to_have_text("51\N{EN DASH}73 of 73")
+    assert page.evaluate("scrollY") == scrolled > 0
+    page.get_by_label("Search features").fill("rest")
+    expect(page.locator(".pager span")).to_have_text("1\N{EN DASH}50 of 60")
 
 
 def test_the_keyboard_keeps_its_place(visit):
@@ -486,6 +486,14 @@ def test_sources_show_their_rows_freshness_lag_batches_and_readers(visit, projec
     expect(visit("sources/evnets").get_by_role("alert")).to_contain_text('Did you mean "events"?')
 
 
+def test_a_call_that_one_replica_leaves_unanswered_is_sent_again(visit):
+    page, held = visit("models", in_new_tab=True), []
+    page.route("**/v1/console/models/ranker", lambda route: held.append(route), times=1)
+    page.get_by_role("link", name="ranker").click()
+    expect(page.locator("h1")).to_contain_text("version 2, live")
+    assert len(held) == 1
+
+
 def test_a_hung_server_does_not_stay_green(visit, server):
     page, may_go_on = visit("models"), threading.Event()
     pulse = page.locator("#pulse")
@@ -496,7 +504,7 @@ def test_a_hung_server_does_not_stay_green(visit, server):
             state = server.replica.state
             patch.setattr(server.replica, "state", lambda: may_go_on.wait(PATIENCE) and state())
             expect(pulse).to_have_class("bad")
-            expect(page.get_by_role("alert")).to_contain_text("The server has not answered within 5 s.")
+            expect(page.get_by_role("alert")).to_contain_text("The server has not answered within 6 s.")
     finally:
         may_go_on.set()
     expect(pulse).to_have_class("good")

@@ -179,10 +179,12 @@ def why_unsampled(stores: Stores, output: Node) -> str:
         return "No source has rows yet."
     nodes = in_order([output])
     lookups = [node for node in nodes if node.op is LOOKUP]
-    if empty := sorted({node.params["source"] for node in lookups if sampler.recipe([node]) is None}):
+    stored = {name for name, contents in stores.log.all_contents().items() if contents.rows}
+    if empty := sorted({node.params["source"] for node in lookups} - stored):
         return f"There are no rows in {listed(empty)}."
-    fields = (node for node in nodes if node.op in (FIELD, CANDIDATE) and sampler.recipe([node, *lookups]) is None)
-    if names := sorted(f'"{node.params["name"]}"' for node in fields):
+    keys = {part.id for lookup in lookups for part in lookup.inputs}
+    fields = (node for node in nodes if node.op in (FIELD, CANDIDATE) and node.id not in keys)
+    if names := sorted(f'"{node.params["name"]}"' for node in fields if sampler.recipe([node]) is None):
         return f"No stored column has the name and the type of {listed(names)}, so no request can be made from rows."
     return "It reads no source, no field and no time, so it has the same value for every request."
 

@@ -3,6 +3,7 @@
 const TOKEN = "fulmen.token";
 // A little longer than a server takes, by default, to give up on a request itself.
 const TIMEOUT_SECONDS = 35;
+const SECOND_TRY_SECONDS = 4;
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 
 /** Fires "refused" when the server wants another token. */
@@ -28,6 +29,27 @@ export function parseExactly(text) {
   );
 }
 
+/** A GET that has had no answer is sent again, since its replica may hang while others work. The first answer wins. */
+async function fetchText(url, options) {
+  const ended = new AbortController();
+  const signal = AbortSignal.any([options.signal, ended.signal]);
+  async function attempt() {
+    // A browser holds back a request while the same one is under way, unless its cache is left out.
+    const response = await fetch(url, { ...options, signal, cache: "no-store" });
+    return [response, await response.text()];
+  }
+  let timer;
+  const again = new Promise((resolve) => {
+    if (!options.body) timer = setTimeout(() => resolve(attempt()), SECOND_TRY_SECONDS * 1000);
+  });
+  try {
+    return await Promise.race([attempt(), again]);
+  } finally {
+    clearTimeout(timer);
+    ended.abort();
+  }
+}
+
 /** A GET, or a POST of `body`. Paths are relative, so that the console also works under a proxy's prefix. */
 export async function call(path, { body, signal, seconds = TIMEOUT_SECONDS } = {}) {
   const secret = token.get();
@@ -36,8 +58,7 @@ export async function call(path, { body, signal, seconds = TIMEOUT_SECONDS } = {
   const timeout = AbortSignal.timeout(seconds * 1000);
   let response, text;
   try {
-    response = await fetch(`v1/${path}`, { headers, signal: signal ? AbortSignal.any([signal, timeout]) : timeout, ...post });
-    text = await response.text();
+    [response, text] = await fetchText(`v1/${path}`, { headers, signal: signal ? AbortSignal.any([signal, timeout]) : timeout, ...post });
   } catch (error) {
     if (signal?.aborted) throw error;
     throw new Error(timeout.aborted ? `The server has not answered within ${seconds} s.` : "The server cannot be reached.");

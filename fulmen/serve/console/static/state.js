@@ -4,7 +4,7 @@ import { call } from "./api.js";
 
 const POLL_MILLISECONDS = 1500;
 // The server waits 3 s for its stores before it answers without them.
-const STATUS_TIMEOUT_SECONDS = 5;
+const STATUS_TIMEOUT_SECONDS = 6;
 
 /** Fires "catalog", "status" and "lost", each with its news as the detail. */
 const news = new EventTarget();
