@@ -19,6 +19,8 @@ from tests.support.servers import wait_until
 PUBLIC = "192.0.2.1"
 ROUTES = {
     ("POST", "/v1/features"): "read",
+    ("POST", "/v1/features/batch"): "read",
+    ("POST", "/v1/models/{name}/predict"): "read",
     ("GET", "/v1/plan"): "read",
     ("GET", "/v1/releases"): "read",
     ("GET", "/v1/features/{name}"): "read",
@@ -166,8 +168,8 @@ def test_tokens_outlast_a_registry_whose_file_is_gone(project):
     assert cache.authorize(header, "read") == "ranker"
 
 
-def test_tokens_reach_a_replica_through_postgresql_and_outlast_it(project, postgres_server):
-    settings = project.settings.model_copy(update={"registry_url": postgres_server.new_url()})
+def test_tokens_reach_a_replica_through_postgresql_and_outlast_it(make_project, postgres_server):
+    settings = make_project("").settings.model_copy(update={"registry_url": postgres_server.new_url()})
     header = f"Bearer {create_token(Stores(settings).registry, settings, 'ranker', ['read'])}".encode()
     cache = TokenCache(settings, Stores(settings).registry)
     with postgres_server.stopped():

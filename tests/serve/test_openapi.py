@@ -52,7 +52,7 @@ def test_every_operation(client, mode):
             tried.add(case.operation.label)
 
         check()
-    assert len(tried) == (2 if mode is GenerationMode.NEGATIVE else 20)
+    assert len(tried) == (4 if mode is GenerationMode.NEGATIVE else 22)
 
 
 @settings(max_examples=30)
