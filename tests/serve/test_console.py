@@ -44,7 +44,7 @@ markup = {MARKUP!r}
 fm.feature(lambda: history.last("action"), name="last_action", description=markup, owner=markup, tags=[markup])
 fm.feature(lambda: history.counts_by("action"), name="actions")
 fm.feature(lambda: history.where(action=item.action).count(), name="item_count")
-fm.feature(lambda: (request[{MARKUP!r}] == {MARKUP!r}) & (history.count() > 0), name="constructor")
+fm.feature(lambda: (request[{MARKUP!r}] == {MARKUP!r}) & (history.min("amount") > 0), name="constructor")
 fm.feature(lambda: fm.when(clicks > 0).then(1).otherwise(0), name="version")
 fm.feature(lambda: events[{MARKUP!r}], name="broken")
 fm.feature(lambda: history.seconds_since_last() / 3600, name="pause", tags=['27"', 'a "b" \\\\'])
