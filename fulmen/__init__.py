@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fulmen import testing
     from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.backfill.standalone import backfill
-    from fulmen.jobs.release.report import ReleaseReport
+    from fulmen.jobs.release.report import LockReport, ReleaseReport
     from fulmen.jobs.verify import VerifyReport
     from fulmen.planner.result import Result, Results
     from fulmen.planner.tensors import to_tensors
@@ -49,7 +49,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "fulmen.jobs.backfill.options": ["BackfillReport"],
     "fulmen.jobs.backfill.standalone": ["backfill"],
-    "fulmen.jobs.release.report": ["ReleaseReport"],
+    "fulmen.jobs.release.report": ["LockReport", "ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
     "fulmen.platform.authoring.constants": ["vector"],
     "fulmen.platform.authoring.expression": ["Expression"],
@@ -130,6 +130,7 @@ __all__ = [
     "FulmenError",
     "IngestReport",
     "InputError",
+    "LockReport",
     "NotFoundError",
     "NotReadyError",
     "Project",

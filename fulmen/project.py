@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from fulmen.errors import InputError, suggestion
 from fulmen.jobs.release import api as releases
-from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
+from fulmen.jobs.release.report import LockReport, ReleaseOptions, ReleaseReport
 from fulmen.platform.settings import load_settings
 
 # Each method imports what only it needs, so that a command starts without loading the others' libraries.
@@ -209,9 +209,11 @@ class Project:
 
         return migrate(self.settings)
 
-    def check(self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False) -> ReleaseReport:
+    def check(
+        self, *targets: str | os.PathLike[str], force: bool = False, accept: bool = False, sync: bool = False
+    ) -> ReleaseReport:
         """What `release` would report, after the same validation and model checks. Stores nothing."""
-        return releases.check(self.settings, targets, ReleaseOptions(force=force, accept=accept))
+        return releases.check(self.settings, targets, ReleaseOptions(force=force, accept=accept, sync=sync))
 
     def release(
         self,
@@ -219,16 +221,24 @@ class Project:
         priority: int = 0,
         force: bool = False,
         accept: bool = False,
+        sync: bool = False,
         wait: bool = True,
     ) -> ReleaseReport:
         """Makes each good feature and model live on every replica, whatever becomes of the others.
 
         A target is a name, a glob of names, or a file relative to the project; none means everything. `force`
-        releases held definitions, and `accept` passes a shift in a feature that a model reads. With `wait=False`
-        it returns once the changes are queued.
+        releases held definitions, and `accept` passes a shift in a feature that a model reads. `sync` also retires
+        what no file declares. With `wait=False` it returns once the changes are queued.
         """
-        options = ReleaseOptions(priority=priority, force=force, accept=accept)
+        options = ReleaseOptions(priority=priority, force=force, accept=accept, sync=sync)
         return releases.release(self.settings, targets, options, wait=wait)
+
+    def lock(self, *, expand: Sequence[str] = ()) -> LockReport:
+        """Writes fulmen.lock, with which these files give the same models in any registry.
+
+        It holds each model's columns and pinned configs. The globs of the models in `expand` are matched anew.
+        """
+        return releases.lock(self._stores, [expand] if isinstance(expand, str) else expand)
 
     def rollback(self, name: str | None = None, to: int | None = None, *, release: int | None = None) -> ReleaseReport:
         """Makes a feature's or model's previous version live, or version `to`; or reverts all of a `release`."""
@@ -238,8 +248,29 @@ class Project:
         """Stops serving a feature or model. A feature that a live model reads is refused."""
         return releases.retire(self._stores, name)
 
+    def features(self) -> list[dict[str, Any]]:
+        """The live features and labels, by name: each one's version, type, owner, commit and models."""
+        from fulmen.platform.registry.views import list_features
+
+        return list_features(self._stores.registry)
+
+    def models(self) -> list[dict[str, Any]]:
+        """The live models, by name: each one's version, commit and columns."""
+        from fulmen.platform.registry.views import list_models
+
+        return list_models(self._stores.registry)
+
+    def sources(self) -> list[dict[str, Any]]:
+        """The registered sources, by name: each one's rows, freshness and lag, and the features that read it."""
+        from fulmen.platform.source_status import describe_sources, features_by_source
+
+        readers = features_by_source(self._stores.registry)
+        return [
+            asdict(source) | {"features": readers.get(source.name, [])} for source in describe_sources(self._stores)
+        ]
+
     def history(self, name: str) -> dict[str, Any]:
-        """A feature's or model's versions, and every change to it that was asked for."""
+        """A feature's or model's versions with their commits and diffs, and every change to it that was asked for."""
         from fulmen.platform.registry.views import describe_history
 
         return describe_history(self._stores.registry, name)

@@ -8,9 +8,10 @@ import typer
 from fulmen import __version__
 from fulmen.cli.backfill import backfill, verify
 from fulmen.cli.data import batches, get, ingest, init
+from fulmen.cli.listing import list_live
 from fulmen.cli.maintenance import compact, doctor, drop, erase, undo
 from fulmen.cli.migrate import migrate
-from fulmen.cli.release import check, explain, history, release, retire, rollback, status
+from fulmen.cli.release import check, explain, history, lock, release, retire, rollback, status
 from fulmen.cli.serve import demo, serve, token
 from fulmen.cli.streams import consume, stream
 
@@ -43,6 +44,7 @@ for command in (
     consume,
     check,
     release,
+    lock,
     rollback,
     retire,
     history,
@@ -60,5 +62,6 @@ for command in (
     migrate,
 ):
     app.command()(command)
+app.command("list")(list_live)
 app.add_typer(stream)
 app.add_typer(token)

@@ -5,8 +5,9 @@ Users' text is never read as markup, and no line is wrapped, so that the output 
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -47,6 +48,11 @@ def working(activity: str) -> Iterator[None]:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def commit_of(entry: Mapping[str, Any]) -> str:
+    """The short form of a version's or a change's commit, as `git describe --dirty` marks it."""
+    return f"{(entry['commit'] or '')[:10]}{'-dirty' if entry['dirty'] else ''}"
 
 
 def some(names: Sequence[str]) -> str:

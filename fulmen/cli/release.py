@@ -1,14 +1,15 @@
-"""The commands for releases: `check`, `release`, `rollback`, `retire`, `history`, `status` and `explain`."""
+"""The commands for releases: `check`, `release`, `lock`, `rollback`, `retire`, `history`, `status` and `explain`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
-from fulmen.cli.options import AsJson, features, features_and_models, open_project
-from fulmen.cli.output import count, say, say_json, say_table, some, working
+from fulmen.cli.options import AsJson, features, features_and_models, models, open_project
+from fulmen.cli.output import commit_of, count, say, say_json, say_table, some, working
 from fulmen.cli.streams import say_streams
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
 
@@ -18,6 +19,9 @@ Targets = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", help="Release held definitions, and redefined sources, too.")]
 Accept = Annotated[bool, typer.Option("--accept", help="Pass an intended shift in a model's feature, on record.")]
+Sync = Annotated[
+    bool, typer.Option("--sync", help="Also retire what no file declares, and exit 1 if anything is held.")
+]
 
 #: If more features than this have the same fault at the same line, only the first is shown in full.
 _MAX_REPEATS = 3
@@ -31,14 +35,18 @@ def check(
     priority: Annotated[int, typer.Option(metavar="N", help="Has no effect: nothing is queued.")] = 0,
     force: Force = False,
     accept: Accept = False,
+    sync: Sync = False,
     as_json: AsJson = False,
 ) -> None:
     """Show what a release would do, and store nothing. Exits 1 if any feature would be rejected."""
     # Refused as a release would refuse it.
     ReleaseOptions(priority=priority)
     with working("Checking"):
-        report = open_project(ctx).check(*targets or (), force=force, accept=accept)
-    _finish(report, "to release", as_json)
+        report = open_project(ctx).check(*targets or (), force=force, accept=accept, sync=sync)
+    if not as_json:
+        for name, diff in report.diffs.items():
+            _say_diff(f"{name}, against its live version:", diff)
+    _finish(report, "to release", "to retire", as_json, sync)
 
 
 def release(
@@ -47,27 +55,38 @@ def release(
     priority: Annotated[int, typer.Option(metavar="N", help="Higher goes first in the queue.")] = 0,
     force: Force = False,
     accept: Accept = False,
+    sync: Sync = False,
     wait: Annotated[bool, typer.Option(help="Return when each change is live, or as soon as it is queued.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Make each good feature and model live. Exits 1 if any is rejected; the rest ship all the same."""
     with working("Releasing"):
-        report = open_project(ctx).release(*targets or (), priority=priority, force=force, accept=accept, wait=wait)
-    _finish(report, "released", as_json)
+        report = open_project(ctx).release(
+            *targets or (), priority=priority, force=force, accept=accept, sync=sync, wait=wait
+        )
+    _finish(report, "released", "retired", as_json, sync)
 
 
-def _finish(report: ReleaseReport, released: str, as_json: bool) -> None:
+def _say_diff(title: str, diff: str) -> None:
+    say(title, "bold")
+    for line in diff.split("\n") if diff else ():
+        say(f"  {line}", {"+": "green", "-": "red"}.get(line[0]))
+
+
+def _finish(report: ReleaseReport, released: str, retired: str, as_json: bool, sync: bool) -> None:
     if as_json:
         say_json(report.to_dict())
     else:
-        _describe(report, released)
-    if report.rejected:
+        _describe(report, released, retired, sync)
+    if report.rejected or (sync and report.held):
         raise typer.Exit(1)
 
 
-def _describe(report: ReleaseReport, released: str) -> None:
+def _describe(report: ReleaseReport, released: str, retired: str, sync: bool) -> None:
     if report.released:
         say(f"{released.capitalize()}: {some(report.released)}", "green")
+    if report.retired:
+        say(f"{retired.capitalize()}: {some(report.retired)}", "green")
     if report.queued:
         say(f"Queued: {some(report.queued)}", "green")
         say("  `fulmen status` shows how they fare.")
@@ -87,13 +106,22 @@ def _describe(report: ReleaseReport, released: str) -> None:
     for source, how in report.redefined.items():
         say(f"{source} is redefined. {how}", "yellow")
         say(f"  Touches: {', '.join(report.touched[source]) or 'no live feature'}")
+    if report.undeclared and not sync:
+        say(f"Live, and declared in no file: {some(report.undeclared)}", "yellow")
+        say("  `fulmen release --sync` retires them.")
     if report.held:
         say(f"Held: {some(report.held)}", "yellow")
-        say("  Each equals a version that was replaced, rolled back or retired. --force brings one back.")
+        held: dict[str, list[str]] = defaultdict(list)
+        for name, reason in report.held_reasons.items():
+            held[reason].append(name)
+        for reason, names in held.items():
+            say(f"  {some(names)}: {reason}")
+        say("  Bring the checkout up to date, with its whole history, or use --force.")
     describe_rejections(report.rejected)
     queued = f"{len(report.queued):,} queued, " if report.queued else ""
+    gone = f"{len(report.retired):,} {retired}, " if sync else ""
     totals = (
-        f"{queued}{len(report.released):,} {released}, {len(report.unchanged):,} unchanged, "
+        f"{queued}{len(report.released):,} {released}, {gone}{len(report.unchanged):,} unchanged, "
         f"{len(report.held):,} held, {len(report.rejected):,} rejected."
     )
     say(totals if report.release is None else f"{totals} Release {report.release} is live.", "bold")
@@ -112,6 +140,24 @@ def describe_rejections(rejected: Mapping[str, str]) -> None:
             say("  " + rejected[name].replace("\n", "\n  "))
         if others := names[len(shown) :]:
             say(f"    The same for {some(others)}.")
+
+
+def lock(
+    ctx: typer.Context,
+    expand: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Match this model's globs anew.", autocompletion=models)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write fulmen.lock, with which a commit gives the same models in any registry."""
+    with working("Locking"):
+        report = open_project(ctx).lock(expand=expand or ())
+    if as_json:
+        say_json(asdict(report))
+        return
+    if report.changed:
+        say(f"Changed: {some(report.changed)}", "green")
+    say(f"fulmen.lock has {count(len(report.models), 'model')}.", "bold")
 
 
 def rollback(
@@ -177,7 +223,7 @@ def history(
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Show every change to a feature or model: who asked for it, when, and what came of it."""
+    """Show every change to a feature or model: who asked for it, when, and what came of it, with each diff."""
     report = open_project(ctx).history(name)
     if as_json:
         say_json(report)
@@ -185,12 +231,16 @@ def history(
     liveness = "not live" if report["live"] is None else f"version {report['live']} is live"
     say(f"{report['name']}: a {report['kind']}" + ("." if report["kind"] == "file" else f"; {liveness}."), "bold")
     last = max((change["release"] or 0 for change in report["changes"]), default=0)
-    rows = [("queued at", "author", "action", "version", "release", "state", "")]
+    rows = [("queued at", "author", "action", "version", "release", "commit", "state", "")]
     for change in report["changes"]:
         state = "replaced" if change["state"] == "live" and 0 < (change["release"] or 0) < last else change["state"]
-        numbers = str(change["version"] or ""), str(change["release"] or "")
+        numbers = str(change["version"] or ""), str(change["release"] or ""), commit_of(change)
         rows.append((_when(change["queued_at"]), change["author"], _action(change), *numbers, state, _remark(change)))
     say_table(rows)
+    for version in report["versions"]:
+        if version["diff"] is not None:
+            say()
+            _say_diff(f"Version {version['version']}, from {version['place']}:", version["diff"])
 
 
 def status(ctx: typer.Context, as_json: AsJson = False) -> None:
@@ -232,7 +282,7 @@ def _describe_changes(changes: list[dict[str, Any]]) -> None:
 
 
 def _action(change: dict[str, Any]) -> str:
-    return " ".join([change["action"], *(f"--{flag}" for flag in ("force", "accept") if change[flag])])
+    return " ".join([change["action"], *(f"--{flag}" for flag in ("force", "accept", "sync") if change[flag])])
 
 
 def _remark(change: dict[str, Any]) -> str:

@@ -21,17 +21,17 @@ from fulmen.errors import DefinitionError, InputError, NotFoundError, suggestion
 from fulmen.jobs.backfill.manifest import read_manifest
 from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection, ProgressCallback
 from fulmen.jobs.backfill.run import backfill, submit_backfill, write_backfill
-from fulmen.jobs.release.diff import columns_of
 from fulmen.jobs.release.loader import Definitions, SourceDefinition, definition_files, load_definitions, unloaded_note
+from fulmen.jobs.release.lock import columns_of, locked_columns
 from fulmen.jobs.release.sources import SourceFinder, obstacle_in_log, settle_source
 from fulmen.operators.node import in_order
-from fulmen.planner.config import Config, ConfigLoader, needs_of
+from fulmen.planner.config import Config, ConfigLoader, load_config, needs_of
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
 from fulmen.platform.authoring.features import Feature
 from fulmen.platform.authoring.objects import config_of, features_by_name, merged_sources
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
-from fulmen.platform.registry.records import ItemKind, Place, Version
+from fulmen.platform.registry.records import ChangeNeeds, ItemKind, Place, Version
 from fulmen.platform.runtime.executor import is_ray_connected
 from fulmen.platform.runtime.fs import Location
 from fulmen.platform.source import ModelSpec, Source
@@ -152,8 +152,11 @@ def _split(wanted: Wanted) -> tuple[Names, dict[str, Feature]]:
 
 def _version(column: str, id: str, history: Mapping[str, Sequence[Version]]) -> int | None:
     name, pinned_version = split_reference(column)
+    # With a lock file, a pinned column may be served from a version of another number.
     same = [(version.live, version.number) for version in history.get(name, ()) if version.output_id == id]
-    return pinned_version or (max(same)[1] if same else None)
+    if any(number == pinned_version for _, number in same):
+        return pinned_version
+    return max(same)[1] if same else None
 
 
 def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
@@ -233,10 +236,14 @@ class _Drafts:
 
     def _columns(self, model: str, plan: Plan, live: Plan) -> dict[str, Config]:
         if model in self._models:
-            columns = columns_of(self._models[model], plan.names, self._faults, plan.labels)
-            if isinstance(columns, str):
+            spec = self._models[model]
+            locked = locked_columns(self._stores.settings.root, [spec]).get(model, ChangeNeeds())
+            if isinstance(locked, str):
+                raise DefinitionError(f"The model {model} cannot be backfilled: {locked}")
+            spec, pins = replace(spec, features=list(locked.columns) or spec.features), locked.pins
+            if isinstance(columns := columns_of(spec, plan.names, self._faults, plan.labels), str):
                 raise DefinitionError(f"The model {model} cannot be backfilled: {columns}")
-            return {column: plan.config(column) for column in columns}
+            return {column: load_config(pins[column]) if column in pins else plan.config(column) for column in columns}
         released = live.for_training(model=model)
         return {
             column: plan.config(column)

@@ -3,6 +3,8 @@
 api         what a command runs, and the choice of the worker for its changes
 loader      runs the definition files, in child processes (importer)
 diff        compares the definitions with the registry, and queues what has changed (sources)
+holds       tells a revert from an old checkout, by what git knows (checkout)
+lock        a model's columns, and the file that makes them the same in every registry
 worker      takes queued changes through validation and model checks (validate, sample, model_checks)
 rollout     takes the ready ones through each replica's gate, and commits them
 report      tells the command what came of each

@@ -1,4 +1,4 @@
-"""`check`, `release`, `rollback` and `retire`, as a command runs them.
+"""`check`, `release`, `lock`, `rollback` and `retire`, as a command runs them.
 
 The command compiles the definitions, compares them with the registry, and queues what has changed. A queue worker takes
 it from there, and this module chooses which: a server's, one in a job, or one in the command.
@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from fulmen.errors import FulmenError
-from fulmen.jobs.release.loader import Target, definition_files, load_selection, refuse_nesting, split_targets
-from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, Ticket, current_user, report_of
+from fulmen.errors import FulmenError, InputError
+from fulmen.jobs.release.checkout import Checkout
+from fulmen.jobs.release.loader import FOLDER, Target, definition_files, load_selection, refuse_nesting, split_targets
+from fulmen.jobs.release.report import LockReport, ReleaseOptions, ReleaseReport, Ticket, current_user, report_of
 from fulmen.platform.runtime.executor import DaemonThreads, follow_job, ray_tasks, submit_job
 from fulmen.platform.runtime.process import ProcessContext
 from fulmen.platform.runtime.ray_access import TaskOptions, find_ray, ray_of_server
@@ -54,9 +55,26 @@ def release(settings: Settings, targets: Sequence[Target], options: ReleaseOptio
         from fulmen.jobs.release.diff import submit_release
 
         ticket = submit_release(stores, diff)
-        if diff.changes and ticket.submission is not None:
+        if (diff.changes or diff.retirements) and ticket.submission is not None:
             _choose_worker(stores, ticket.submission, wait=wait)
         return finish(stores, executor, ticket) if wait else report_of(stores, ticket)
+
+
+def lock(stores: "Stores", expand: Sequence[str]) -> LockReport:
+    """Writes the lock file, and stores nothing."""
+    from fulmen.jobs.release.lock import write_lock
+
+    root = _with_definitions(stores.settings.root, "Nothing was locked")
+    definitions = load_selection(stores.settings, (), DaemonThreads()).definitions
+    with stores.registry.read() as registry:
+        return write_lock(root, definitions, registry, expand)
+
+
+def _with_definitions(root: Path, outcome: str) -> Path:
+    """A folder that only names a registry declares nothing, which must not be taken for a wish to have nothing."""
+    if not (root / FOLDER).is_dir():
+        raise InputError(f"{outcome}, since {root} has no {FOLDER} folder.")
+    return root
 
 
 def rollback(stores: "Stores", name: str | None, to: int | None, release: int | None) -> ReleaseReport:
@@ -78,12 +96,17 @@ def compile_changes(
     settings: Settings, executor: Executor, targets: Sequence[Target], options: ReleaseOptions
 ) -> tuple["Stores", "ReleaseDiff"]:
     """Runs the definitions that the targets need, and compares them with the registry."""
+    if options.sync:
+        if targets:
+            raise InputError("--sync (sync=True) takes the whole project, so name no feature or file beside it.")
+        _with_definitions(settings.root, "Nothing can be synced")
     loading = DaemonThreads().submit(load_selection, settings, targets, executor)
     from fulmen.jobs.release.diff import diff_definitions
     from fulmen.platform.stores import Stores
 
     stores = Stores(settings)
-    return stores, diff_definitions(stores, loading.result(), options)
+    checkout = Checkout(settings.root)
+    return stores, diff_definitions(stores, loading.result(), options, checkout)
 
 
 def finish(stores: "Stores", executor: Executor, ticket: Ticket) -> ReleaseReport:

@@ -10,12 +10,14 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
+from fulmen.errors import ConfigError, InputError, NotFoundError
+from fulmen.jobs.release.checkout import Checkout
+from fulmen.jobs.release.holds import definition_hold, hold_source, retirement_hold
 from fulmen.jobs.release.loader import (
     Definitions,
     DefinitionSelection,
@@ -24,8 +26,10 @@ from fulmen.jobs.release.loader import (
     SourceDefinition,
     definition_files,
 )
+from fulmen.jobs.release.lock import columns_of, locked_columns, with_columns
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport, Ticket
 from fulmen.jobs.release.sources import (
+    Settlement,
     SourceUse,
     describe,
     due_sources,
@@ -36,13 +40,13 @@ from fulmen.jobs.release.sources import (
     standing_fields,
     unread_sources,
 )
-from fulmen.jobs.release.validate import ChangeStatus, kind_conflict, live_version, misfits, status_of
+from fulmen.jobs.release.validate import equal_earlier, is_live, kind_conflict, live_version, misfits
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.config import ConfigLoader, collector_paused, needs_of
 from fulmen.planner.explain import cost_of
 from fulmen.planner.reader import Index
-from fulmen.planner.references import is_glob, matching, split_reference
+from fulmen.platform.registry.diffs import diff_of, feature_outline, model_outline, stored_outline
 from fulmen.platform.registry.records import (
     Action,
     Change,
@@ -50,8 +54,10 @@ from fulmen.platform.registry.records import (
     ChangeState,
     ItemKind,
     Move,
+    PastMove,
     Place,
     RequestField,
+    Revision,
     Submission,
     Version,
 )
@@ -62,6 +68,7 @@ from fulmen.platform.registry.views import (
     checked_name,
     lookups_in,
     passes_online_retention,
+    states_otherwise,
     touched_by,
     unknown_name,
 )
@@ -81,30 +88,7 @@ _COMMAND_SETTINGS = {
     "gate_latency_ms",
 }
 _MAX_NUMBER = 2**31
-
-
-def columns_of(
-    spec: ModelSpec, known: Collection[str], broken: Collection[str], training_labels: Collection[str]
-) -> list[str] | str:
-    """A model's columns, or why it has none. `known` features are live or queued, and `broken` were rejected."""
-    names = sorted(name for name in known if name not in training_labels)
-    references: list[str] = []
-    for pattern in spec.features:
-        name, pin = split_reference(pattern)
-        # A glob that froze without a feature that was meant for it would lack the column for ever.
-        if missing := matching(name, sorted(broken)) if pin is None else None:
-            return f"it lists {missing[0]}, which is rejected."
-        if name in training_labels:
-            return f'it lists "{name}", which is a label. A model is served, and a label cannot be.'
-        if is_glob(pattern):
-            if not (matches := matching(pattern, names)):
-                return f'no feature that is live or in this release matches "{pattern}".'
-            references += matches
-        elif pin is None and name not in known:
-            return f'it lists "{name}", which is neither live nor in this release.{suggestion(name, names)}'
-        else:
-            references.append(pattern)
-    return list(dict.fromkeys(references))
+_MAX_DIFFS = 50
 
 
 @dataclass
@@ -113,7 +97,8 @@ class Classification:
 
     changed: dict[str, FeatureDefinition] = field(default_factory=dict)
     unchanged: dict[str, FeatureDefinition] = field(default_factory=dict)
-    held: list[str] = field(default_factory=list)
+    #: With the reason.
+    held: dict[str, str] = field(default_factory=dict)
     rejected: dict[str, str] = field(default_factory=dict)
     causes: set[str] = field(default_factory=set)
 
@@ -123,19 +108,33 @@ class Classification:
 
 
 def classify(
-    selected: dict[str, list[FeatureDefinition]], history: dict[str, list[Version]], force: bool, unloaded: set[str]
+    selected: dict[str, list[FeatureDefinition]],
+    history: dict[str, list[Version]],
+    locked: Mapping[str, ChangeNeeds | str],
+    registry: RegistryReader,
+    checkout: Checkout,
+    force: bool,
+    unloaded: set[str],
 ) -> Classification:
     found = Classification()
+    earlier = {
+        name: numbers
+        for name, (definition, *_) in selected.items()
+        if not force and (numbers := equal_earlier(definition.output_id, definition.digest, history.get(name, ())))
+    }
+    moves = registry.releases.moves_to(earlier)
     for name, (definition, *others) in selected.items():
         versions = history.get(name, [])
         if reason := _clash(definition, others) or definition.fault:
             found.rejected[name] = reason
         elif cause := kind_conflict(definition.kind, versions):
             found.reject(definition, cause)
-        elif (status := status_of(definition.output_id, definition.digest, versions, force)) is ChangeStatus.UNCHANGED:
+        elif isinstance(lock_fault := locked.get(name), str):
+            found.reject(definition, lock_fault)
+        elif is_live(definition.digest, versions):
             found.unchanged[name] = definition
-        elif status is ChangeStatus.HELD:
-            found.held.append(name)
+        elif name in moves and (cause := definition_hold(earlier[name], live_version(versions), moves[name], checkout)):
+            found.held[name] = cause
         elif not force and (cause := _unloaded_rival(live_version(versions), unloaded)):
             found.reject(definition, cause)
         else:
@@ -194,6 +193,7 @@ class Validator:
             name: settle_source(group, sources.get(name), force=force, use=use) for name, group in by_name.items()
         }
 
+        self._registered, self._has_rows = sources, use.has_rows
         self._loader = ConfigLoader()
         self._field_definitions = definitions.fields
         self.fields = dict(fields)
@@ -222,6 +222,30 @@ class Validator:
         whole = sorted(index.source for index in needs.lookups if not index.key)
         recorded = config.output.type.value + (LABEL_SUFFIX if config.is_label else "")
         return CheckedFeature(nodes, ChangeNeeds(tuple(sources), tuple(whole), tuple(sorted(needs.fields))), recorded)
+
+    def inspect_pinned(self, model: FeatureDefinition, config: str) -> CheckedFeature | str:
+        """For a config from the lock file, which may read keys and columns that no file declares any longer."""
+        for index, columns in self._loader.load(config)[0].needs().lookups.items():
+            registered = self._registered.get(index.source)
+            settlement = self.settlements.get(index.source, Settlement(registered, []))
+            if (source := settlement.source) is None:
+                return f"it reads the source {index.source}, which is neither registered nor soundly declared."
+            for column, dtype in columns.items():
+                if source.columns.get(column, dtype) != dtype:
+                    return f'it reads "{column}" of {source.name} as {dtype}, which is now {source.columns[column]}.'
+                if column not in source.columns and self._has_rows(source.name):
+                    return (
+                        f'it reads "{column}" of {source.name}, whose rows were stored without that. Declare it again.'
+                    )
+            keys = tuple(sorted({*source.keys, index.key} if index.key else source.keys))
+            source = replace(source, columns=source.columns | columns, keys=keys)
+            self.settlements[source.name] = replace(settlement, source=source)
+        for lookup, _ in lookups_in(self._loader, config):
+            if (source := self.settlements[lookup.params["source"]].source) and (
+                cause := states_otherwise(lookup, source)
+            ):
+                return f"it was {cause}."
+        return self.inspect(model._replace(config=config))
 
     def declaration_faults(self) -> Iterator[tuple[SourceDefinition | FieldDefinition, str]]:
         """Every refused declaration and its cause, whether or not a feature reads it."""
@@ -304,6 +328,9 @@ def model_changes(
     history: dict[str, list[Version]],
     registry: RegistryReader,
     root: Path,
+    locked: Mapping[str, ChangeNeeds | str],
+    leaving: Collection[str],
+    validator: Validator,
 ) -> list[Change]:
     """The models whose columns can be had from the live features and those that are coming."""
     _refuse_missing_holdouts(found, root)
@@ -314,23 +341,51 @@ def model_changes(
     live_features = registry.versions(registry.live_versions(ItemKind.FEATURE))
     types = {name: version.type for name, versions in live_features.items() for version in versions if version.live}
     types |= {change.name: change.type for change in (*queued, *coming) if change.kind == ItemKind.FEATURE}
-    known = set(types)
+    known = types.keys() - leaving
     training_labels = {name for name, recorded in types.items() if str(recorded).endswith(LABEL_SUFFIX)}
     broken = {name for name in found.rejected if selected[name][0].kind == ItemKind.FEATURE} - known
     changes = []
     for model in models:
         live = live_version(history.get(model.name, ()))
-        if live and live.output_id == model.output_id:
-            references: list[str] | str = [
-                column.reference for column in registry.model_columns(model.name, live.number)
-            ]
+        spec, needs = ModelSpec.from_json(model.config), locked.get(model.name)
+        listed = needs.columns if isinstance(needs, ChangeNeeds) else spec.features
+        if gone := next((name for name in listed if name in leaving), None):
+            needs = f'it lists "{gone}", which no file declares.'
+        elif needs is None and live and _declaration_of(registry, model.name, live) == spec.declaration_id:
+            needs = registry.model_needs(model.name, live.number)
+        elif isinstance(
+            columns := columns_of(replace(spec, features=list(listed)), known, broken, training_labels), str
+        ):
+            needs = columns
+        elif isinstance(needs, ChangeNeeds):
+            needs = _with_reads_of_pins(model, needs, validator, registry)
         else:
-            references = columns_of(ModelSpec.from_json(model.config), known, broken, training_labels)
-        if isinstance(references, str):
-            found.reject(model, references)
+            needs = ChangeNeeds(columns=tuple(columns))
+        if isinstance(needs, str):
+            found.reject(model, needs)
         else:
-            changes.append(change_for(model, needs=ChangeNeeds(columns=tuple(references)).to_json()))
+            changes.append(change_for(model, needs=needs.to_json()))
     return changes
+
+
+def _declaration_of(registry: RegistryReader, model: str, version: Version) -> str:
+    return ModelSpec.from_json(registry.configs({model: version.number})[model]).declaration_id
+
+
+def _with_reads_of_pins(
+    model: FeatureDefinition, needs: ChangeNeeds, validator: Validator, registry: RegistryReader
+) -> ChangeNeeds | str:
+    """The registry may never have had a version from the lock file, so the model registers what that reads."""
+    sources, whole, fields = set[str](), set[str](), set[str]()
+    for reference, config in needs.pins.items():
+        name = reference.partition("@")[0]
+        conflict = kind_conflict(ItemKind.FEATURE, registry.versions([name]).get(name, ()))
+        if isinstance(checked := conflict or validator.inspect_pinned(model, config), str):
+            return f"its column {reference} cannot be served: {checked}"
+        sources.update(checked.needs.sources)
+        whole.update(checked.needs.whole)
+        fields.update(checked.needs.fields)
+    return needs._replace(sources=tuple(sorted(sources)), whole=tuple(sorted(whole)), fields=tuple(sorted(fields)))
 
 
 def change_for(definition: FeatureDefinition, **values: object) -> Change:
@@ -368,16 +423,24 @@ class ReleaseDiff:
     #: Those among them that are forced to another meaning or get another type, as they were registered.
     redefined: dict[str, Source]
     report: ReleaseReport
+    #: Of what no file declares. They go after the changes, one of which may take a model off such a feature.
+    retirements: list[Change]
 
 
 @collector_paused()
-def diff_definitions(stores: Stores, selection: DefinitionSelection, options: ReleaseOptions) -> ReleaseDiff:
+def diff_definitions(
+    stores: Stores, selection: DefinitionSelection, options: ReleaseOptions, checkout: Checkout
+) -> ReleaseDiff:
     with stores.registry.read() as registry:
-        return _diff(stores, registry, selection, options)
+        return _diff(stores, registry, selection, options, checkout)
 
 
 def _diff(
-    stores: Stores, registry: RegistryReader, selection: DefinitionSelection, options: ReleaseOptions
+    stores: Stores,
+    registry: RegistryReader,
+    selection: DefinitionSelection,
+    options: ReleaseOptions,
+    checkout: Checkout,
 ) -> ReleaseDiff:
     settings = stores.settings
     unloaded = set(definition_files(settings.root)) - selection.definitions.files
@@ -387,7 +450,14 @@ def _diff(
     selected = {name: by_name[name] for name in sorted(selection.features)}
     # The name of a feature that did not compile may be no text that a database takes.
     history = registry.versions(name for name in selected if name.isprintable())
-    found = classify(selected, history, options.force, unloaded)
+    models = [first for first, *_ in selected.values() if first.kind == ItemKind.MODEL and not first.fault]
+    locked = locked_columns(settings.root, [ModelSpec.from_json(model.config) for model in models])
+    for model in models:
+        if isinstance(columns := locked.get(model.name), ChangeNeeds) and model.name in history:
+            history[model.name] = with_columns(registry, model.name, model.output_id, columns, history[model.name])
+    found = classify(selected, history, locked, registry, checkout, options.force, unloaded)
+    undeclared = _undeclared(registry, selection)
+    retirements, staying = _retirements(registry, undeclared, selection, options, checkout)
 
     registered = registry.sources()
     touched: dict[str, list[str]] = {}
@@ -406,11 +476,15 @@ def _diff(
     declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
     standing = standing_fields(registry, declared, found.changed if options.force else ())
     validator = Validator(selection.definitions, registered, standing, options.force, use)
+    held_sources = {} if options.force else _hold_sources(validator.settlements, registered, registry, checkout)
     changes, nodes = feature_changes(found, validator, registry, settings)
-    changes += model_changes(found, selected, changes, history, registry, settings.root)
-    for number, change in enumerate(changes):
-        if live := live_version(history.get(change.name, ())):
-            changes[number] = change._replace(base=live.number)
+    leaving = {change.name for change in retirements}
+    changes += model_changes(found, selected, changes, history, registry, settings.root, locked, leaving, validator)
+    release = registry.live_release()
+    changes = [
+        change._replace(base=_number(live_version(history.get(change.name, ()))), judged_at=release)
+        for change in changes
+    ]
 
     needs = {change.reads for change in changes}
     fields = {name: validator.fields[name] for reads in needs for name in reads.fields}
@@ -424,9 +498,17 @@ def _diff(
     for name, old in redefined.items():
         touch(old, at_once[name])
     file_faults = _file_faults(selection, validator, found.causes)
+    held = dict(sorted((held_sources | staying | found.held).items()))
+    compared = {name: ChangeNeeds() for name in found.held} | {change.name: change.reads for change in changes}
+    compared |= {
+        name: columns for name, columns in locked.items() if name in found.held and not isinstance(columns, str)
+    }
     report = ReleaseReport(
         unchanged=list(found.unchanged),
-        held=found.held,
+        held=list(held),
+        held_reasons=held,
+        undeclared=list(undeclared),
+        diffs=_diffs(registry, compared, selected, history),
         rejected=found.rejected | file_faults,
         models=_features_by_model(registry, changes),
         nodes=nodes,
@@ -444,9 +526,77 @@ def _diff(
         for file, reason in file_faults.items()
     ]
     overrides = settings.model_dump(include=_COMMAND_SETTINGS)
-    submission = Submission(options.author, options.priority, options.force, options.accept, sources, fields, overrides)
+    asked = options.author, options.priority, options.force, options.accept
+    submission = Submission(*asked, sources, fields, overrides, checkout.revision, options.sync)
     configs = {change.name: found.changed[change.name].config for change in changes}
-    return ReleaseDiff(submission, changes, configs, refused, list(at_once.values()), redefined, report)
+    return ReleaseDiff(submission, changes, configs, refused, list(at_once.values()), redefined, report, retirements)
+
+
+def _undeclared(registry: RegistryReader, selection: DefinitionSelection) -> dict[str, list[Version]]:
+    """The versions of each live name that no file declares. One whose own file did not load is not among them."""
+    if not selection.is_everything:
+        return {}
+    live = registry.live_versions(ItemKind.FEATURE) | registry.live_versions(ItemKind.MODEL)
+    return {
+        name: versions
+        for name, versions in sorted(registry.versions(live.keys() - selection.features).items())
+        if versions[live[name] - 1].place.file not in selection.definitions.failures
+    }
+
+
+def _retirements(
+    registry: RegistryReader,
+    undeclared: Mapping[str, Sequence[Version]],
+    selection: DefinitionSelection,
+    options: ReleaseOptions,
+    checkout: Checkout,
+) -> tuple[list[Change], dict[str, str]]:
+    """What a sync retires, and why the rest is held."""
+    if not options.sync:
+        return [], {}
+    if broken := min(selection.definitions.failures, default=None):
+        return [], dict.fromkeys(undeclared, f"it may have moved to {broken}, which does not load.")
+    live = {name: version for name, versions in undeclared.items() for version in versions if version.live}
+    moves = registry.releases.moves_to(live)
+    held = {
+        name: cause
+        for name, version in live.items()
+        if not options.force and (cause := retirement_hold(version, moves[name], checkout))
+    }
+    return [_revert(Action.RETIRE, name, undeclared[name], None) for name in live if name not in held], held
+
+
+def _hold_sources(
+    settlements: dict[str, Settlement], registered: Mapping[str, Source], registry: RegistryReader, checkout: Checkout
+) -> dict[str, str]:
+    """Puts the options that are held back into the settlements, and returns the reasons."""
+    held = {}
+    for name, settlement in settlements.items():
+        if settlement.source and name in registered and settlement.source != registered[name]:
+            source, cause = hold_source(settlement.source, registry.source_history(name), checkout)
+            if cause:
+                settlements[name], held[name] = replace(settlement, source=source), cause
+    return held
+
+
+def _diffs(
+    registry: RegistryReader,
+    compared: Mapping[str, ChangeNeeds],
+    selected: Mapping[str, Sequence[FeatureDefinition]],
+    history: Mapping[str, Sequence[Version]],
+) -> dict[str, str]:
+    """`compared` has the columns of each model, if they are known."""
+    live = {name: version for name in sorted(compared) if (version := live_version(history.get(name, ())))}
+    diffs = {}
+    for name, version in list(live.items())[:_MAX_DIFFS]:
+        config, needs = selected[name][0].config, compared[name]
+        if version.kind == ItemKind.FEATURE:
+            new = feature_outline(config)
+        else:
+            stored = registry.model_needs(name, version.number)
+            new = model_outline(config, needs.columns or stored.columns, stored.pins | needs.pins)
+        diffs[name] = diff_of(stored_outline(registry, name, version.kind, version.number), new)
+    return diffs
 
 
 def _storable(text: str) -> str:
@@ -475,14 +625,15 @@ def _file_faults(selection: DefinitionSelection, validator: Validator, causes_to
 
 def submit_release(stores: Stores, diff: ReleaseDiff) -> Ticket:
     """Registers the sources that wait for no change, queues the changes, and records the rejections."""
-    _register(stores, diff.sources_at_once, diff.redefined)
+    _register(stores, diff.sources_at_once, diff.redefined, diff.submission.revision)
     with stores.registry.read() as reading:
         refused = [change._replace(finished_at=time.time()) for change in _not_yet_recorded(reading, diff.refused)]
-    if not (diff.changes or refused):
+    changes = diff.changes + diff.retirements
+    if not (changes or refused):
         return Ticket(None, diff.report)
     with stores.registry.write() as registry:
-        _require_room(registry, len(diff.changes), stores.settings.max_queued_changes)
-        return Ticket(registry.queue.add(diff.submission, diff.changes + refused, diff.configs), diff.report)
+        _require_room(registry, len(changes), stores.settings.max_queued_changes)
+        return Ticket(registry.queue.add(diff.submission, changes + refused, diff.configs), diff.report)
 
 
 def _not_yet_recorded(registry: RegistryReader, refused: Sequence[Change]) -> list[Change]:
@@ -504,7 +655,9 @@ def _require_room(registry: RegistryReader, new: int, most: int) -> None:
         )
 
 
-def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source]) -> None:
+def _register(
+    stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source], revision: Revision | None
+) -> None:
     if not sources:
         return
 
@@ -517,7 +670,7 @@ def _register(stores: Stores, sources: Sequence[Source], redefined: Mapping[str,
                 raise InputError(f"Nothing was released, since {source.name} was changed meanwhile. Run it again.")
             settled = source if source.name in redefined else settle_again(source, now).source
             if settled is not None and settled != now:
-                registry.add_sources([settled])
+                registry.add_sources([settled], revision)
     forced = [source for source in sources if source.name in redefined]
     stores.apply_schema_change(forced)
     stores.online.catch_up(stores.log, forced)
@@ -574,7 +727,7 @@ def _submit_reverts(stores: Stores, changes: Sequence[Change], report: ReleaseRe
 
 def _rollback_of_name(registry: RegistryReader, name: str, to: int | None) -> tuple[list[Change], ReleaseReport]:
     versions = _versions(registry, name)
-    live, moves = live_version(versions), registry.releases.moves_to(name)
+    live, moves = live_version(versions), registry.releases.moves_to([name]).get(name, [])
     to = to or _previous(name, live, moves)
     if to > len(versions):
         raise NotFoundError(f"{name} has no version {to}: its last is {len(versions)}.")
@@ -588,12 +741,14 @@ def _rollback_of_name(registry: RegistryReader, name: str, to: int | None) -> tu
     return changes, ReleaseReport(same_change=same, same_change_release=live.release if same else None)
 
 
-def _previous(name: str, live: Version | None, moves: Sequence[Move]) -> int:
+def _previous(name: str, live: Version | None, moves: Sequence[PastMove]) -> int:
     """What the live version replaced when it first came, so that rolling back twice goes back twice."""
+    if not moves:
+        raise InputError(f"{name} was never live here: it only came as a model's pin. Release its definition.")
     if live is None:
         assert moves[-1].old_version is not None
         return moves[-1].old_version
-    replaced = next(move.old_version for move in moves if move.release == live.release)
+    replaced = next(move.old_version for move in moves if move.new_version == live.number)
     if replaced is None and live.number == 1:
         raise InputError(f"{name} has no earlier version to go back to. To take it out, retire it.")
     return replaced or live.number - 1

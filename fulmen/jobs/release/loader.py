@@ -4,7 +4,6 @@ A file is named by its path in the project, as in "features/ctr.py". The child r
 crashes it, that file fails alone, and another child takes the rest.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fulmen.errors import DefinitionError, InputError, NotFoundError, suggestion
 from fulmen.operators.types import DType
-from fulmen.platform.registry.records import ItemKind, Place, RequestField
+from fulmen.platform.registry.records import ItemKind, Place, RequestField, config_digest
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess, current_function
 from fulmen.platform.source import ModelSpec, Source
 
@@ -270,7 +269,7 @@ def _decode(file: str, batch: dict[str, list[Any]], found: Definitions) -> None:
     read = [Source.from_json(source) for source in batch["read"]]
     for name, place, positions, config, output_id, fault in batch["features"]:
         sources = tuple(read[position] for position in positions)
-        compiled = config, output_id, hashlib.sha256(config.encode()).hexdigest()[:32]
+        compiled = config, output_id, config_digest(config)
         found.features.append(FeatureDefinition(name, ItemKind.FEATURE, file, Place(*place), *compiled, sources, fault))
     for name, place, config, fault in batch["models"]:
         spec = None if fault else ModelSpec.from_json(config)
@@ -288,6 +287,8 @@ class DefinitionSelection:
     features: set[str]
     #: The files whose own faults are reported.
     files: set[str]
+    #: Whether no target was given.
+    is_everything: bool
 
 
 def load_selection(settings: "Settings", targets: Sequence[Target], workers: Executor) -> DefinitionSelection:
@@ -305,7 +306,7 @@ def load_selection(settings: "Settings", targets: Sequence[Target], workers: Exe
             raise NotFoundError(_nothing_matches(glob, names, files, definitions))
         features.update(matched)
         chosen.update(suspects)
-    return DefinitionSelection(definitions, features, chosen)
+    return DefinitionSelection(definitions, features, chosen, not targets)
 
 
 def unloaded_note(definitions: Definitions) -> str:

@@ -32,26 +32,35 @@ class ReleaseOptions:
     priority: int = 0
     force: bool = False
     accept: bool = False
+    sync: bool = False
 
     def __post_init__(self) -> None:
         if type(self.priority) is not int or abs(self.priority) > _MAX_PRIORITY:
             raise InputError(f"A priority is a whole number within {_MAX_PRIORITY:,} of 0, not {self.priority!r}.")
-        if not isinstance(self.force, bool) or not isinstance(self.accept, bool):
-            raise InputError("force= and accept= are True or False.")
+        if not all(isinstance(flag, bool) for flag in (self.force, self.accept, self.sync)):
+            raise InputError("force=, accept= and sync= are True or False.")
 
 
 @dataclass(frozen=True)
 class ReleaseReport:
-    """Each feature and model stands in exactly one of the first five, sorted by name."""
+    """Each feature and model stands in at most one of the first six, sorted by name."""
 
     released: list[str] = field(default_factory=list)
     unchanged: list[str] = field(default_factory=list)
-    #: Equal to a version that was replaced, rolled back or retired, so released only when forced.
+    #: Left as they are unless forced, since they may undo something newer. A source may be among them.
     held: list[str] = field(default_factory=list)
     #: The reason, by the name of the feature or model, or by the path of the file.
     rejected: dict[str, str] = field(default_factory=dict)
     #: Still on their way, since the command did not wait.
     queued: list[str] = field(default_factory=list)
+    #: Taken out by `sync`.
+    retired: list[str] = field(default_factory=list)
+    #: Why each is held.
+    held_reasons: dict[str, str] = field(default_factory=dict)
+    #: What was live and no file declares. It is known only to a command without targets.
+    undeclared: list[str] = field(default_factory=list)
+    #: How the first 50 changed or held definitions differ from their live versions.
+    diffs: dict[str, str] = field(default_factory=dict)
     #: The version that each released name now has; None if it is no longer live.
     versions: dict[str, int | None] = field(default_factory=dict)
     #: The shifts that `accept` passed.
@@ -79,6 +88,15 @@ class ReleaseReport:
 
 
 @dataclass(frozen=True)
+class LockReport:
+    path: str
+    #: The columns of each model.
+    models: dict[str, list[str]]
+    #: The models that the file has gained or lost, or has with other columns.
+    changed: list[str]
+
+
+@dataclass(frozen=True)
 class Ticket:
     #: None if nothing was queued.
     submission: int | None
@@ -99,14 +117,14 @@ def report_of(stores: "Stores", ticket: Ticket) -> ReleaseReport:
 
 def completed(first: ReleaseReport, changes: Sequence["Change"], registered: Collection[str]) -> ReleaseReport:
     """Adds what came of the changes to what was decided before they were queued."""
-    unchanged, held, rejected = list(first.unchanged), list(first.held), dict(first.rejected)
+    unchanged, held, rejected = list(first.unchanged), dict(first.held_reasons), dict(first.rejected)
     shipped: dict[str, Change] = {}
     queued = []
     for change in changes:
         if change.is_open:
             queued.append(change.name)
         elif change.reason == change.because(HELD):
-            held.append(change.name)
+            held[change.name] = HELD
         elif change.is_rejected:
             rejected.setdefault(change.name, change.reason or "")
         elif change.reason is not None:
@@ -116,9 +134,12 @@ def completed(first: ReleaseReport, changes: Sequence["Change"], registered: Col
     shipped = dict(sorted(shipped.items()))
     read = {name for change in shipped.values() for name in change.reads.sources}
     remarks = {name: change.accepted for name, change in shipped.items() if change.accepted}
+    undeclared = set(first.undeclared)
     return replace(
         first,
-        released=list(shipped),
+        released=[name for name in shipped if name not in undeclared],
+        retired=[name for name in shipped if name in undeclared],
+        held_reasons=dict(sorted(held.items())),
         unchanged=sorted(unchanged),
         held=sorted(held),
         rejected=dict(sorted(rejected.items())),

@@ -122,12 +122,15 @@ def next_batch(queue: OpenQueue, ordered: Sequence[Change]) -> list[Change]:
         if change.state == ChangeState.MODEL_CHECKS and change.attempts >= _ATTEMPTS_BEFORE_PRECEDENCE
         for model in queue.readers.get(change.name, ())
     }
+    # A sync's retirements wait for its other changes, which may take a model off the feature.
+    releasing = {change.submission for change in ordered if change.action == Action.RELEASE}
     ready = [
         change
         for change in ordered
         if change.state == ChangeState.ROLLING_OUT
         and (change.ready_at or 0) <= queue.now
         and change.submission not in validating
+        and (change.action == Action.RELEASE or change.submission not in releasing)
         and (change.trial is None or reserved.isdisjoint(queue.readers.get(change.name, ())))
     ]
     if not ready:

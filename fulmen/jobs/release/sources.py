@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fulmen.errors import ConflictError, DefinitionError, NotFoundError, listed, suggestion
+from fulmen.jobs.release.checkout import Checkout
+from fulmen.jobs.release.holds import hold_source
 from fulmen.jobs.release.loader import (
     Definitions,
     DefinitionSelection,
@@ -527,6 +529,7 @@ class FoundSource:
             if stores.registry.current_sources().get(name, self.source).changed_types(self.source.columns):
                 raise ConflictError(f"Nothing was loaded, since a column of {name} got another type meanwhile.")
             return
+        checkout = Checkout(stores.settings.root)
         with stores.registry.write() as writing:
             # Settled again, since another process may have registered something else in the meantime.
             registered = writing.sources().get(name)
@@ -535,8 +538,9 @@ class FoundSource:
             if settled.disputes:
                 raise DefinitionError(settled.disputes[0].cause)
             source = _keeping_options(settled.source, registered)
+            source = source and hold_source(source, writing.source_history(name), checkout)[0]
             if source is not None and source != registered:
-                writing.add_sources([source])
+                writing.add_sources([source], checkout.revision)
 
 
 class SourceFinder:

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 from fulmen.errors import ConfigError
+from fulmen.jobs.release.lock import with_columns
 from fulmen.jobs.release.report import HELD
 from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again, standing_fields
 from fulmen.planner.config import Config, ConfigLoader, load_config
@@ -40,22 +40,17 @@ from fulmen.platform.registry.views import (
 from fulmen.platform.source import ModelSpec, Source
 
 
-class ChangeStatus(Enum):
-    CHANGED = auto()
-    UNCHANGED = auto()
-    HELD = auto()
+def is_live(digest: str | None, versions: Sequence[Version]) -> bool:
+    return any(version.live and version.digest == digest for version in versions)
 
 
-def status_of(output_id: str | None, digest: str | None, versions: Sequence[Version], force: bool) -> ChangeStatus:
+def equal_earlier(output_id: str | None, digest: str | None, versions: Sequence[Version]) -> list[int]:
+    """The versions, other than the live one, that a definition would bring back."""
     live = live_version(versions)
-    if live and live.digest == digest:
-        return ChangeStatus.UNCHANGED
     if live and live.output_id == output_id:
         # Only the description, owner, tags or the body of a check change, and those may be stale too.
-        was_replaced = any(version.digest == digest for version in versions)
-    else:
-        was_replaced = any(version.output_id == output_id for version in versions)
-    return ChangeStatus.HELD if was_replaced and not force else ChangeStatus.CHANGED
+        return [] if live.digest == digest else [version.number for version in versions if version.digest == digest]
+    return [version.number for version in versions if version.output_id == output_id]
 
 
 def live_version(versions: Sequence[Version]) -> Version | None:
@@ -96,7 +91,8 @@ def declaration_conflicts(
     for name, settlement in settle_sources(submission, changes, registry.sources()).items():
         for dispute in settlement.disputes:
             for change in changes:
-                if name in change.reads.sources and _reads(config_of(change), name, dispute.column):
+                configs = change.reads.pinned or [config_of(change)] if name in change.reads.sources else []
+                if any(_reads(config, name, dispute.column) for config in configs):
                     causes[change.id] = dispute.cause
     while True:
         count, going = len(causes), {change.name for change in (*changes, *others) if change.id not in causes}
@@ -132,14 +128,17 @@ def outdated_reverts(registry: RegistryReader, reverts: Sequence[Change]) -> dic
     return causes
 
 
-def misfits(registry: RegistryReader, batch: Sequence[Change]) -> dict[int, str]:
-    """The changes to leave out, so that every live model keeps all its columns and their types."""
+def misfits(registry: RegistryReader, batch: Sequence[Change], *, sync: bool = False) -> dict[int, str]:
+    """The changes to leave out, so that every live model keeps all its columns and their types.
+
+    A sync retires a feature that models only pin, since it would not be live in an empty registry either.
+    """
     causes: dict[int, str] = {}
     while True:
         rest = [change for change in batch if change.id not in causes]
         features = {change.name: change for change in rest if change.kind == ItemKind.FEATURE}
         models = {change: _columns(registry, change) for change in rest if change.kind == ItemKind.MODEL}
-        found = _feature_misfits(registry, features, models) or lacking_columns(registry, rest)
+        found = _feature_misfits(registry, features, models, sync) or lacking_columns(registry, rest)
         found = found or mistyped_versions(registry, rest)
         if not found:
             return causes
@@ -230,7 +229,9 @@ def _leaves(change: Change) -> bool:
 
 def _columns(registry: RegistryReader, model: Change) -> list[ModelColumn]:
     if model.action == Action.RELEASE:
-        return [ModelColumn(reference, *split_reference(reference)) for reference in model.reads.columns]
+        # A pin that comes with its config needs nothing of the registry.
+        pins = model.reads.pins
+        return [ModelColumn(column, *split_reference(column)) for column in model.reads.columns if column not in pins]
     return [] if model.version is None else registry.model_columns(model.name, model.version)
 
 
@@ -249,11 +250,11 @@ def _readers(
 
 
 def _feature_misfits(
-    registry: RegistryReader, features: Mapping[str, Change], models: Mapping[Change, list[ModelColumn]]
+    registry: RegistryReader, features: Mapping[str, Change], models: Mapping[Change, list[ModelColumn]], sync: bool
 ) -> dict[int, str]:
     causes = {}
     leaving = {name for name, change in features.items() if _leaves(change)}
-    for name, readers in _readers(registry, leaving, models, pinned_too=True).items():
+    for name, readers in _readers(registry, leaving, models, pinned_too=not sync).items():
         causes[features[name].id] = f"{_models(readers)} it. Release each without it, or retire each, first."
     following = _readers(registry, features.keys() - leaving, models, pinned_too=False)
     for name, versions in registry.versions(following).items():
@@ -330,11 +331,12 @@ def plan_validation(
     plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id], others)
     for change in changes:
         versions = history.get(change.name, [])
-        status = status_of(change.output_id, change.digest, versions, submission.force)
-        if status is ChangeStatus.UNCHANGED:
+        if change.kind == ItemKind.MODEL:
+            versions = with_columns(registry, change.name, change.output_id, change.reads, versions)
+        if is_live(change.digest, versions):
             plan.faults.pop(change.id, None)
             plan.redundant.append(change.id)
-        elif status is ChangeStatus.HELD:
+        elif not submission.force and _is_held(registry, change, versions):
             plan.faults[change.id] = HELD
         elif cause := kind_conflict(change.kind, versions) or _overtaken(change, live_version(versions), submission):
             plan.faults[change.id] = cause
@@ -360,6 +362,14 @@ def plan_validation(
         if checking := tuple(spec.name for spec in models if spec.check):
             plan.checked_by[change.id] = checking
     return plan
+
+
+def _is_held(registry: RegistryReader, change: Change, versions: Sequence[Version]) -> bool:
+    """The command has judged the name's past by its checkout. A worker has none, so it holds on any later move."""
+    if not equal_earlier(change.output_id, change.digest, versions):
+        return False
+    moves = registry.releases.moves_to([change.name]).get(change.name, ())
+    return any(move.release > (change.judged_at or 0) for move in moves)
 
 
 def _overtaken(change: Change, live: Version | None, submission: Submission) -> str | None:
@@ -414,7 +424,8 @@ def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
     """Returns the changes that can go live together, and registers their sources. Others end or are judged again."""
     reverts = [change for change in batch if change.action != Action.RELEASE]
     batch = _current_reverts(registry, reverts) if reverts else _still_valid(registry, batch)
-    batch = _without(registry, batch, misfits(registry, batch))
+    sync = any(asked.sync for asked in registry.queue.submissions(change.submission for change in reverts).values())
+    batch = _without(registry, batch, misfits(registry, batch, sync=sync))
 
     by_submission: dict[int, list[Change]] = defaultdict(list)
     for change in batch:
@@ -431,11 +442,12 @@ def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
         changes = _without(registry, changes, conflicts)
         registered = registry.sources()
         settled = [settlement.source for settlement in settle_sources(submission, changes, registered).values()]
-        registry.add_sources(source for source in settled if source and source != registered.get(source.name))
+        extended = (source for source in settled if source and source != registered.get(source.name))
+        registry.add_sources(extended, submission.revision)
         fields |= submission.fields
         passed += changes
     # A model may have counted on a feature that has just dropped out.
-    return passed if len(passed) == len(batch) else _without(registry, passed, misfits(registry, passed))
+    return passed if len(passed) == len(batch) else _without(registry, passed, misfits(registry, passed, sync=sync))
 
 
 def _without(registry: RegistryWriter, batch: Sequence[Change], causes: dict[int, str]) -> list[Change]:

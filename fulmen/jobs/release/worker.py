@@ -26,6 +26,7 @@ from fulmen.jobs.release.validate import (
     ModelUnderCheck,
     ValidationResult,
     lacking_columns,
+    misfits,
     mistyped_versions,
     models_under_check,
     plan_validation,
@@ -339,14 +340,17 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
     with stores.registry.read() as registry:
         passed = [change for change in changes if change.id not in faults]
         faults |= mistyped_versions(registry, passed) | lacking_columns(registry, passed)
+        leaving = [change._replace(id=number) for number, change in enumerate(diff.retirements, len(changes) + 1)]
+        if leaving:
+            going = [change for change in changes if change.id not in faults] + leaving
+            faults |= {id: cause for id, cause in misfits(registry, going, sync=True).items() if id > len(changes)}
+    versions = {change.id: len(history.get(change.name, ())) + 1 for change in changes}
 
     ended = [
         change._replace(state=ChangeState.REJECTED, reason=change.because(faults[change.id]))
         if change.id in faults
-        else change._replace(
-            state=ChangeState.LIVE, version=len(history.get(change.name, ())) + 1, accepted=accepted.get(change.id)
-        )
-        for change in changes
+        else change._replace(state=ChangeState.LIVE, version=versions.get(change.id), accepted=accepted.get(change.id))
+        for change in changes + leaving
     ]
     return completed(diff.report, ended, {source.name for source in diff.sources_at_once})
 

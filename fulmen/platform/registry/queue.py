@@ -17,7 +17,16 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, text, update
 
 from fulmen.operators.types import DType
-from fulmen.platform.registry.records import OPEN_STATES, Action, Change, ChangeState, Place, RequestField, Submission
+from fulmen.platform.registry.records import (
+    OPEN_STATES,
+    Action,
+    Change,
+    ChangeState,
+    Place,
+    RequestField,
+    Submission,
+    read_revision,
+)
 from fulmen.platform.registry.schema import changes, head, queued_configs, runners, submissions
 from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
 from fulmen.platform.source import Source
@@ -88,6 +97,8 @@ class Queue:
                 sources={source["name"]: Source.from_json(source) for source in sources},
                 fields={name: RequestField(DType(dtype), scope, Place(*place)) for name, dtype, scope, place in fields},
                 settings=json.loads(values.pop("settings") or "{}"),
+                revision=read_revision(values.pop("revision")),
+                sync=bool(values.pop("sync")),
                 **values,
             )
         return found
@@ -106,6 +117,8 @@ class Queue:
             "accept": submission.accept,
             "declarations": json.dumps([sources, fields]),
             "settings": json.dumps(submission.settings),
+            "revision": submission.revision and submission.revision.to_json(),
+            "sync": submission.sync,
         }
         self._connection.execute(insert(submissions), row)
         first = (self._connection.scalar(select(func.max(changes.c.id))) or 0) + 1

@@ -1,5 +1,6 @@
 """What goes into the registry and comes out of it."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,13 @@ from typing import NamedTuple
 
 from fulmen.operators.types import DType
 from fulmen.platform.source import Source
+
+#: In the project's folder. It is also the place of a version that a model brought from there.
+LOCK_FILE = "fulmen.lock"
+
+
+def config_digest(config: str) -> str:
+    return hashlib.sha256(config.encode()).hexdigest()[:32]
 
 
 class ItemKind(StrEnum):
@@ -48,6 +56,25 @@ class Place(NamedTuple):
         return self.file if self.line is None else f"{self.file}:{self.line}"
 
 
+class Revision(NamedTuple):
+    """What a checkout's definitions were, in git's terms."""
+
+    commit: str
+    #: The object IDs of the files that differed from the commit.
+    edits: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(self)
+
+
+@lru_cache(maxsize=256)
+def read_revision(text: str | None) -> Revision | None:
+    if text is None:
+        return None
+    commit, edits = json.loads(text)
+    return Revision(commit, tuple(edits))
+
+
 class Version(NamedTuple):
     """A stored version of a feature or model, without its config."""
 
@@ -74,7 +101,7 @@ class ModelColumn(NamedTuple):
     #: Its name in a result: "ctr", or "ctr@3".
     reference: str
     feature: str
-    #: None while it follows the feature's releases.
+    #: None while it follows the feature's releases. With a lock file, it need not be the number in the reference.
     pin: int | None
 
 
@@ -87,6 +114,16 @@ class Move(NamedTuple):
     change: int
     old_version: int | None
     new_version: int | None
+
+
+class PastMove(NamedTuple):
+    """A committed move of one name, with what asked for it."""
+
+    release: int
+    action: str
+    old_version: int | None
+    new_version: int | None
+    revision: Revision | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +139,10 @@ class Submission:
     fields: Mapping[str, RequestField] = field(default_factory=dict)
     #: The command's settings for validation and the gate, which stand above those of the worker.
     settings: Mapping[str, float] = field(default_factory=dict)
+    #: None outside git, and for a rollback or a retirement by name.
+    revision: Revision | None = None
+    #: Whether it also retires what no file declares.
+    sync: bool = False
     id: int = 0
     created_at: float = 0
     owner: str | None = None
@@ -116,6 +157,13 @@ class ChangeNeeds(NamedTuple):
     columns: tuple[str, ...] = ()
     #: Of a model with new weights: the features whose changes come with them, and have to go live with them.
     trained_on: tuple[str, ...] = ()
+    #: The config of each pinned column, in their order. If it is empty, a pin's number is that of this registry.
+    pinned: tuple[str, ...] = ()
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """`pinned`, by column."""
+        return dict(zip((column for column in self.columns if "@" in column), self.pinned, strict=False))
 
     def to_json(self) -> str:
         return json.dumps(self)
@@ -136,7 +184,7 @@ class Change(NamedTuple):
     #: The version that it makes live. A new one is numbered when it is proposed.
     version: int | None = None
     release: int | None = None
-    #: The release that was live when its validation began.
+    #: The release that was live when it was submitted, or when its validation last began.
     judged_at: int | None = None
     #: The same for changes whose model checks built on each other.
     trial: int | None = None

@@ -16,7 +16,16 @@ from fulmen.operators.types import DType
 from fulmen.platform.registry import schema
 from fulmen.platform.registry.model_files import ModelFiles
 from fulmen.platform.registry.queue import Queue, Workers
-from fulmen.platform.registry.records import ItemKind, ModelColumn, Place, RequestField, Version
+from fulmen.platform.registry.records import (
+    ChangeNeeds,
+    ItemKind,
+    ModelColumn,
+    Place,
+    RequestField,
+    Revision,
+    Version,
+    read_revision,
+)
 from fulmen.platform.registry.releases import ABANDONED, Releases
 from fulmen.platform.registry.replicas import Replicas
 from fulmen.platform.registry.schema import (
@@ -175,6 +184,12 @@ class RegistryReader:
             for reference, feature, pin, pinned_in in rows
         ]
 
+    def model_needs(self, model: str, version: int) -> ChangeNeeds:
+        """Its columns, with the configs of those that its author pinned."""
+        columns = self.model_columns(model, version)
+        pinned = (self.configs({name: pin})[name] for reference, name, pin in columns if pin and reference != name)
+        return ChangeNeeds(columns=tuple(column.reference for column in columns), pinned=tuple(pinned))
+
     def readers(self, features: Collection[str], *, pinned_too: bool = False) -> dict[str, list[str]]:
         """The live models that follow each feature, sorted. A feature with none is left out."""
         column = model_columns.c
@@ -214,6 +229,18 @@ class RegistryReader:
         newest: dict[str, str] = dict(_SOURCES.run(self._connection).fetchall())
         return {name: source for name, definition in newest.items() if (source := _source(definition))}
 
+    def source_history(self, name: str) -> list[tuple[Source, Revision | None]]:
+        """Each version since the name was last dropped, oldest first."""
+        stored = source_versions.c
+        query = select(stored.definition, stored.revision).where(stored.name == name).order_by(stored.version)
+        history: list[tuple[Source, Revision | None]] = []
+        for definition, revision in self._connection.execute(query).all():
+            if source := _source(definition):
+                history.append((source, read_revision(revision)))
+            else:
+                history.clear()
+        return history
+
     def dropped_sources(self) -> dict[str, int]:
         """For each name that was ever dropped, the last release whose versions meant the dropped source by it."""
         query = select(source_versions.c.name, source_versions.c.definition).order_by(source_versions.c.version)
@@ -235,21 +262,22 @@ def _source(definition: str) -> Source | None:
 class RegistryWriter(RegistryReader):
     """Stores what it is given: whether a change is allowed is for the release job to judge."""
 
-    def add_sources(self, sources: Iterable[Source]) -> None:
+    def add_sources(self, sources: Iterable[Source], revision: Revision | None = None) -> None:
         """Stores each as the next version of its name."""
         for source in sources:
-            self._add_source_version(source.name, source.to_json())
+            self._add_source_version(source.name, source.to_json(), revision)
 
     def drop_source(self, name: str) -> None:
-        self._add_source_version(name, {_DROPPED: self.live_release()})
+        self._add_source_version(name, {_DROPPED: self.live_release()}, None)
 
-    def _add_source_version(self, name: str, definition: Mapping[str, object]) -> None:
+    def _add_source_version(self, name: str, definition: Mapping[str, object], revision: Revision | None) -> None:
         query = select(func.max(source_versions.c.version)).where(source_versions.c.name == name)
         row = {
             "name": name,
             "version": (self._connection.scalar(query) or 0) + 1,
             "created_at": datetime.now(UTC),
             "definition": json.dumps(definition),
+            "revision": revision and revision.to_json(),
         }
         self._connection.execute(insert(source_versions), row)
 

@@ -1,14 +1,26 @@
 """Proposing a release, and then committing or abandoning it. Replicas can load it from the moment it is proposed."""
 
+import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
 
 from fulmen.planner.references import split_reference
-from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Move
+from fulmen.platform.registry.records import (
+    LOCK_FILE,
+    Action,
+    Change,
+    ChangeState,
+    ItemKind,
+    Move,
+    PastMove,
+    Revision,
+    config_digest,
+    read_revision,
+)
 from fulmen.platform.registry.schema import (
     changes,
     head,
@@ -19,6 +31,7 @@ from fulmen.platform.registry.schema import (
     queued_configs,
     releases,
     replicas,
+    submissions,
     versions,
 )
 from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
@@ -71,15 +84,31 @@ class Releases:
         query = _MOVES.where(releases.c.submission == submission, releases.c.state == COMMITTED)
         return list(map(Move._make, self._connection.execute(query).all()))
 
-    def moves_to(self, name: str) -> list[Move]:
-        """The committed ones, in order."""
-        query = _MOVES.where(moves.c.name == name, releases.c.state == COMMITTED)
-        return list(map(Move._make, self._connection.execute(query).all()))
+    def moves_to(self, names: Iterable[str]) -> dict[str, list[PastMove]]:
+        """The committed ones, in order. A name that was never live is left out."""
+        query = (
+            select(moves.c.name, moves.c.release, changes.c.action, moves.c.old_version, moves.c.new_version)
+            .add_columns(submissions.c.revision)
+            .select_from(moves.join(releases).join(changes, changes.c.id == moves.c.change))
+            .join(submissions, submissions.c.id == releases.c.submission)
+            .where(releases.c.state == COMMITTED)
+            .order_by(moves.c.release)
+        )
+        found: dict[str, list[PastMove]] = {}
+        for name, release, action, old, new, revision in rows_among(self._connection, query, moves.c.name, names):
+            found.setdefault(name, []).append(PastMove(release, action, old, new, read_revision(revision)))
+        return found
+
+    def revisions(self, numbers: Iterable[int]) -> dict[int, Revision | None]:
+        """The checkout from which each release came."""
+        query = select(releases.c.number, submissions.c.revision).join(submissions)
+        rows = rows_among(self._connection, query, releases.c.number, set(numbers))
+        return {number: read_revision(revision) for number, revision in rows}
 
     def touched(self, after: int, until: int) -> set[str]:
-        """The names that these releases move, abandoned ones too."""
-        query = select(moves.c.name).where(moves.c.release > after, moves.c.release <= until)
-        return set(self._connection.scalars(query).all())
+        """The names that these releases move, abandoned ones too, and the features that their models pin."""
+        moved = select(moves.c.name).where(moves.c.release > after, moves.c.release <= until)
+        return {*self._connection.scalars(moved), *self._connection.scalars(_pinned_by(moved))}
 
     def gate(self, number: int) -> str | None:
         """The Gate of a release that is being rolled out, as JSON."""
@@ -127,15 +156,40 @@ class Releases:
         self._connection.execute(insert(versions).from_select(columns, arriving))
         for model in members:
             if model.kind == ItemKind.MODEL and model.id in new:
-                self._add_columns(model.name, new[model.id], model.reads.columns)
+                self._add_columns(model, new[model.id], release)
 
-    def _add_columns(self, model: str, version: int, references: Sequence[str]) -> None:
-        rows = []
-        for position, reference in enumerate(references):
+    def _add_columns(self, model: Change, version: int, release: int) -> None:
+        rows, pins = [], model.reads.pins
+        for position, reference in enumerate(model.reads.columns):
             feature, pin = split_reference(reference)
-            place = {"model": model, "version": version, "position": position}
+            if reference in pins:
+                pin = self._version_for(feature, pin, pins[reference], release)
+            place = {"model": model.name, "version": version, "position": position}
             rows.append(place | {"reference": reference, "feature": feature, "pin": pin})
         execute_for_each(self._connection, insert(model_columns), rows)
+
+    def _version_for(self, feature: str, pin: int | None, config: str, release: int) -> int:
+        """A version that computes what a pinned config does. If there is none, one is stored without going live."""
+        document = json.loads(config)
+        output, dtype = document["output"], document["nodes"][-1]["type"]
+        query = select(versions.c.version, versions.c.output_id, versions.c.type).where(versions.c.name == feature)
+        stored = self._connection.execute(query.order_by(versions.c.version)).all()
+        # The type tells a feature from a label of the same graph.
+        if equal := [int(row.version) for row in stored if (row.output_id, row.type) == (output, dtype)]:
+            return pin if pin is not None and pin in equal else equal[-1]
+        row = {
+            "name": feature,
+            "version": len(stored) + 1,
+            "kind": ItemKind.FEATURE,
+            "release": release,
+            "output_id": output,
+            "digest": config_digest(config),
+            "type": dtype,
+            "file": LOCK_FILE,
+            "config": config,
+        }
+        self._connection.execute(insert(versions), row)
+        return len(stored) + 1
 
     def _pin_unchecked_columns(self, proposed: Sequence[Move]) -> None:
         """Only a model's live version checks a change. So its other versions pin a feature that it does not read,
@@ -201,10 +255,10 @@ class Releases:
             column = model_columns.c
             unpinning = update(model_columns).where(column.pinned_in == number).values(pin=None, pinned_in=None)
             self._connection.execute(unpinning)
-            in_release = (
-                versions.c.name.in_(select(moves.c.name).where(moves.c.release == number)),
-                versions.c.release == number,
-            )
+            moved = select(moves.c.name).where(moves.c.release == number)
+            brought = versions.c.name.in_(_pinned_by(moved)), versions.c.release == number
+            self._connection.execute(delete(versions).where(*brought))
+            in_release = versions.c.name.in_(moved), versions.c.release == number
             models = select(versions.c.name, versions.c.version).where(*in_release, versions.c.kind == ItemKind.MODEL)
             dropping = delete(model_columns).where(
                 column.model == bindparam("name"), column.version == bindparam("number")
@@ -224,6 +278,12 @@ class Releases:
         later = releases.c.number > select(head.c.release).scalar_subquery()
         query = select(releases.c.number).where(later, releases.c.state == PROPOSED).order_by(releases.c.number)
         return list(self._connection.scalars(query))
+
+
+def _pinned_by(models: Select[Any]) -> Select[Any]:
+    """A model's release may have stored a version of each of these, from the lock file."""
+    column = model_columns.c
+    return select(column.feature).where(column.model.in_(models), column.pin.is_not(None))
 
 
 def _numbers(rows: Iterable[Any]) -> dict[str, int]:

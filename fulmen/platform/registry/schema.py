@@ -84,6 +84,10 @@ submissions = Table(
     Column("owner", Text),
     # The command's settings for validation and the gate, as JSON. Null if the worker's own apply.
     Column("settings", Text),
+    # The Revision of the command's checkout, as JSON. It is that of each version that the submission brings.
+    Column("revision", Text),
+    # Whether it also retires what no file declares. Null in format 1.
+    Column("sync", Boolean),
 )
 
 #: The queue, and its history. `Change` explains the columns.
@@ -223,6 +227,8 @@ source_versions = Table(
     Column("version", Integer, primary_key=True),
     Column("created_at", DateTime(timezone=True), nullable=False),
     Column("definition", Text, nullable=False),
+    # As in `submissions`.
+    Column("revision", Text),
 )
 
 #: `TokenRecord` explains the columns.

@@ -1,12 +1,14 @@
 """What is derived from the registry: the queue's order, who reads a source, and reports as plain data."""
 
-import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Self
+
+import orjson
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
 from fulmen.operators.joins import lags_of
@@ -15,7 +17,8 @@ from fulmen.operators.streams import ALL_HISTORY, parts_of
 from fulmen.operators.types import DType, epoch_text, spell_duration
 from fulmen.planner.config import Config, ConfigLoader, columns_read
 from fulmen.planner.references import split_reference
-from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Submission, Version
+from fulmen.platform.registry.diffs import Outline, diff_of, stored_outline
+from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Revision, Submission, Version
 from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.source import ModelSpec, Source
@@ -25,6 +28,8 @@ AGEING_SECONDS = 60
 _MAX_QUEUED_LISTED = 1_000
 #: How many ended changes, and how many releases, `status` shows.
 RECENT = 20
+#: Of how many versions, from the newest back, a history has the diff.
+_MAX_DIFFS = 100
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,10 @@ class OpenQueue:
         awaited = {}
         for model in self._models():
             needed = (change for name in _features_of(model) for change in by_name.get(name, ()))
+            # A retirement comes last in its submission.
+            needed = (
+                change for change in needed if (change.submission, change.action) != (model.submission, Action.RETIRE)
+            )
             pins = {split_reference(reference) for reference in model.reads.columns}
             awaited[model.id] = [
                 change for change in needed if change.submission <= model.submission and _is_needed(change, pins)
@@ -300,26 +309,82 @@ def describe_history(registry: Registry, name: str) -> dict[str, Any]:
     """
     with registry.read() as reading:
         changes = reading.queue.changes_to([checked_name(name)])
-        if not changes:
-            raise unknown_name(reading, name)
         versions = reading.versions([name]).get(name, [])
+        if not (changes or versions):
+            raise unknown_name(reading, name)
         of_its_file = reading.queue.changes_to(version.place.file for version in versions if version.live)
         changes += [change for change in of_its_file if change.id > changes[0].id]
-        return _history(reading, name, versions, sorted(changes, key=lambda change: change.id))
+        history = _history(reading, name, versions, sorted(changes, key=lambda change: change.id))
+        diffs = version_diffs(reading, name, versions[-_MAX_DIFFS:])
+        return history | {"versions": [entry | {"diff": diffs.get(entry["version"])} for entry in history["versions"]]}
+
+
+def version_diffs(registry: RegistryReader, name: str, versions: Sequence[Version]) -> dict[int, str]:
+    """By number: how each differs from the version that it replaced, or from nothing."""
+    replaced = {move.release: move.old_version for move in registry.releases.moves_to([name]).get(name, ())}
+
+    @cache
+    def outline(number: int | None) -> Outline:
+        return Outline() if number is None else stored_outline(registry, name, versions[0].kind, number)
+
+    return {
+        version.number: diff_of(outline(replaced.get(version.release)), outline(version.number)) for version in versions
+    }
+
+
+def list_features(registry: Registry) -> list[dict[str, Any]]:
+    """The live features and labels, sorted by name."""
+    with registry.read() as reading:
+        configs = reading.live_configs()
+        readers = reading.readers(configs, pinned_too=True)
+        return [
+            entry | _about(configs[entry["name"]]) | {"models": readers.get(entry["name"], [])}
+            for entry in _list_live(reading, ItemKind.FEATURE)
+        ]
+
+
+def list_models(registry: Registry) -> list[dict[str, Any]]:
+    """The live models, sorted by name."""
+    with registry.read() as reading:
+        entries = _list_live(reading, ItemKind.MODEL)
+        for entry in entries:
+            del entry["type"]
+            entry["columns"] = [column.reference for column in reading.model_columns(entry["name"], entry["version"])]
+        return entries
+
+
+def _list_live(registry: RegistryReader, kind: ItemKind) -> list[dict[str, Any]]:
+    numbers = registry.live_versions(kind)
+    live = {name: versions[numbers[name] - 1] for name, versions in sorted(registry.versions(numbers).items())}
+    revisions = registry.releases.revisions(version.release for version in live.values())
+    return [{"name": name} | _describe_version(version, revisions) for name, version in live.items()]
+
+
+def _about(config: str) -> dict[str, Any]:
+    try:
+        document = orjson.loads(config)
+    except ValueError:
+        document = {}
+    return {key: document.get(key) for key in ("description", "owner", "tags")}
+
+
+def _describe_version(version: Version, revisions: Mapping[int, Revision | None]) -> dict[str, Any]:
+    described = {"version": version.number, "release": version.release, "type": version.type}
+    return described | {"place": str(version.place)} | _describe_revision(revisions[version.release])
+
+
+def _describe_revision(revision: Revision | None) -> dict[str, Any]:
+    return {"commit": revision and revision.commit, "dirty": bool(revision and revision.edits)}
 
 
 def describe_feature(registry: Registry, reference: str) -> dict[str, Any]:
     """The live version of a feature, or `name@3`, with its history."""
     with registry.read() as reading:
         name, version, history = _find(reading, ItemKind.FEATURE, reference)
-        try:
-            config = json.loads(reading.configs({name: version.number})[name])
-        except ValueError:
-            config = {}
         return history | {
             "version": version.number,
             "type": version.type,
-            **{key: config.get(key) for key in ("description", "owner", "tags")},
+            **_about(reading.configs({name: version.number})[name]),
             "models": reading.readers([name], pinned_too=True).get(name, []),
         }
 
@@ -386,20 +451,12 @@ def _find(registry: RegistryReader, kind: ItemKind, reference: str) -> tuple[str
 def _history(
     registry: RegistryReader, name: str, versions: Sequence[Version], changes: Sequence[Change]
 ) -> dict[str, Any]:
+    revisions = registry.releases.revisions(version.release for version in versions)
     return {
         "name": name,
         "kind": versions[0].kind if versions else changes[-1].kind,
         "live": next((version.number for version in versions if version.live), None),
-        "versions": [
-            {
-                "version": version.number,
-                "live": version.live,
-                "release": version.release,
-                "type": version.type,
-                "place": str(version.place),
-            }
-            for version in versions
-        ],
+        "versions": [_describe_version(version, revisions) | {"live": version.live} for version in versions],
         "changes": _describe_changes(registry, changes),
     }
 
@@ -415,6 +472,8 @@ def _describe_changes(registry: RegistryReader, changes: Sequence[Change]) -> li
             "priority": submission.priority,
             "force": submission.force,
             "accept": submission.accept,
+            "sync": submission.sync,
+            **_describe_revision(submission.revision),
             "cost": change.cost,
             "queued_at": epoch_text(submission.created_at),
             "started_at": epoch_text(change.started_at),

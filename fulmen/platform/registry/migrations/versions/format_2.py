@@ -33,6 +33,9 @@ def upgrade() -> None:
     )
     op.add_column("runners", Column("workspace", Text))
     op.add_column("submissions", Column("settings", Text))
+    op.add_column("submissions", Column("revision", Text))
+    op.add_column("submissions", Column("sync", Boolean))
+    op.add_column("source_versions", Column("revision", Text))
     op.add_column("releases", Column("gate", Text))
     op.add_column("releases", Column("reason", Text))
     with op.batch_alter_table("head") as head:
