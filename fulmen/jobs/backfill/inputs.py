@@ -21,10 +21,11 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError, listed
 from fulmen.jobs.backfill.manifest import ColumnDigests, Fingerprint
 from fulmen.jobs.backfill.options import Progress, ProgressCallback
+from fulmen.jobs.backfill.records import Headers, RecordLayout, Records, RecordWriter
+from fulmen.jobs.backfill.scheduler import map_ahead
 from fulmen.jobs.backfill.shuffle import ShuffleFile, ShuffleStore
-from fulmen.jobs.backfill.stages import AT, HASH, ROW, RecordLayout, Records, to_records
 from fulmen.operators.node import Node
-from fulmen.operators.types import CAUSES, TIME_MAX, TIME_MIN, DType
+from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 from fulmen.planner.arrow import arrow_type, load_frame
 from fulmen.planner.buffer import Strings
 from fulmen.platform.ingest.coerce import RawColumn, is_number
@@ -423,7 +424,7 @@ class InputSummary:
 
     schema: pa.Schema
     layout: RecordLayout
-    #: For each batch, a file with the input's columns and one with the records of its request fields.
+    #: For each batch, a file with the input's columns and one with its times and its request fields.
     files: Sequence[tuple[ShuffleFile, ShuffleFile]]
     count: int
     nbytes: int
@@ -456,10 +457,8 @@ def read_input(
     categories = _DictionaryWidener(stream.schema)
     digests, files, count, nbytes, earliest, latest = ColumnDigests(), [], 0, 0, TIME_MAX, TIME_MIN
     for rows in stream:
-        records = _records_of(rows, layout, names, count)
-        files.append(
-            (store.put(_INPUT_GROUP, categories.widen(rows.table)), store.put(_INPUT_GROUP, records.to_table()))
-        )
+        read = pa.table([rows.times, *(rows.fields[name] for name in names)], ["at", *layout.ids])
+        files.append((store.put(_INPUT_GROUP, categories.widen(rows.table)), store.put(_INPUT_GROUP, read)))
         count, nbytes = count + len(rows.times), nbytes + rows.table.nbytes
         earliest, latest = min(earliest, int(rows.times.min())), max(latest, int(rows.times.max()))
         if on_progress:
@@ -472,21 +471,25 @@ def read_input(
     return InputSummary(categories.schema, layout, files, count, nbytes, earliest, latest, fingerprint)
 
 
-def _records_of(rows: RowBatch, layout: RecordLayout, names: Sequence[str], first: int) -> Records:
-    count, strings = len(rows.times), Strings()
-    frame = load_frame([rows.fields[name] for name in names], count, strings)
-    words, positions = np.empty((count, layout.words), np.int64), np.arange(count)
-    words[:, ROW], words[:, AT], words[:, HASH] = first + positions, rows.times, 0
-    packed = to_records(layout, frame, strings, np.arange(len(names), dtype=np.uint32), positions, words)
-    return Records(layout, words, packed, CAUSES)
+def split_into_blocks(
+    given: InputSummary, size: int, source: ShuffleStore, target: ShuffleStore, group: str, threads: int
+) -> Blocks:
+    def put(numbered: tuple[int, tuple[pa.Table, pa.Table]]) -> tuple[ShuffleFile, ShuffleFile]:
+        block, (columns, fields) = numbered
+        return target.put(group, columns), target.put(group, _records_of(fields, given.layout, block * size).to_table())
+
+    columns = (_with_indices_of(given.schema, table) for file, _ in given.files for table in source.get_all(file))
+    fields = (table for _, file in given.files for table in source.get_all(file))
+    files = list(map_ahead(threads, put, enumerate(zip(rebatch(size, columns), rebatch(size, fields), strict=True))))
+    return Blocks(given.count, size, tuple(file for file, _ in files), tuple(file for _, file in files))
 
 
-def split_into_blocks(given: InputSummary, size: int, source: ShuffleStore, target: ShuffleStore, group: str) -> Blocks:
-    def cut(tables: Iterable[pa.Table]) -> tuple[ShuffleFile, ...]:
-        return tuple(target.put(group, block) for block in rebatch(size, tables))
-
-    columns = cut(_with_indices_of(given.schema, table) for file, _ in given.files for table in source.get_all(file))
-    return Blocks(given.count, size, columns, cut(table for _, file in given.files for table in source.get_all(file)))
+def _records_of(fields: pa.Table, layout: RecordLayout, first_row: int) -> Records:
+    count, strings, writer = len(fields), Strings(), RecordWriter(layout, len(fields))
+    frame, positions = load_frame(fields.columns, count, strings), np.arange(count)
+    headers = Headers(first_row + positions, frame.cells[0], np.zeros(count, np.int64))
+    writer.write(positions, headers, frame, np.arange(1, fields.num_columns, dtype=np.uint32), strings)
+    return writer.records()
 
 
 def discard_input(store: ShuffleStore) -> None:

@@ -6,13 +6,11 @@ The result goes to a table, to a Parquet file, or to both. The file appears in o
 import json
 import os
 import uuid
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,11 +31,11 @@ from fulmen.jobs.backfill.manifest import (
     read_manifest,
 )
 from fulmen.jobs.backfill.options import ProgressMeter
-from fulmen.jobs.backfill.scheduler import TaskContext
+from fulmen.jobs.backfill.records import RecordView
+from fulmen.jobs.backfill.scheduler import TaskContext, map_ahead
 from fulmen.jobs.backfill.shuffle import ShuffleStore
-from fulmen.jobs.backfill.stages import RecordView, digest_of, to_slots
+from fulmen.jobs.backfill.stages import digest_of
 from fulmen.jobs.backfill.tasks import ComputedValues
-from fulmen.operators.jit import Cells, Statuses
 from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.arrow import arrow_type, bits, unpack
 from fulmen.platform.connectors.tables import CATALOG_SCHEME
@@ -52,9 +50,6 @@ _MAX_BYTES_MOVED = 5 * 10**9
 _OWNER = "owner"
 #: The cost of writing one value, in the unit of `work_of`.
 _WORK_IN_MEMORY, _WORK_TO_PARQUET = 0.25, 1.0
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -264,7 +259,7 @@ def write_result(
         if destination:
             write = stack.enter_context(destination.writing(schema, output.input_columns, scratch_of(context.settings)))
         items = enumerate(stack.enter_context(closing(_kept_columns(output, blocks))))
-        for table, stored in stack.enter_context(closing(_map_ahead(context.budget.threads, assemble, items))):
+        for table, stored in stack.enter_context(closing(map_ahead(context.budget.threads, assemble, items))):
             if destination:
                 write(table)
             tables += stored
@@ -288,7 +283,7 @@ def ready_matrix(output: OutputPlan, values: ComputedValues, store: ShuffleStore
     for block in range(len(blocks.columns)) if values.failures else ():
         for rows in values.of_block(block, store.get):
             held = [number for number, column in enumerate(output.computed) if column.id in rows.layout.places]
-            _, status = _by_column(rows, [output.computed[number] for number in held])
+            _, status = rows.columns([output.computed[number].id for number in held])
             ready[block * blocks.size :][: len(rows), held] = status.T <= NULL
     return ready
 
@@ -301,35 +296,15 @@ def _kept_columns(output: OutputPlan, blocks: Blocks) -> Generator[pa.Table | No
         yield from [None] * len(blocks.columns)
 
 
-def _by_column(rows: RecordView, columns: Sequence[FeatureColumn]) -> tuple[Cells, Statuses]:
-    """Both are indexed [column, row]."""
-    places = np.array([rows.layout.places[column.id] for column in columns], np.uint32)
-    cells, status = np.empty((len(columns), len(rows)), np.int64), np.empty((len(columns), len(rows)), np.uint8)
-    to_slots(rows, places, np.arange(len(columns), dtype=np.uint32), cells, status)
-    return cells, status
-
-
 def _to_arrays(rows: RecordView, wanted: Sequence[FeatureColumn]) -> dict[str, pa.Array]:
     """An array for each of the wanted columns that the records hold."""
     held = [column for column in wanted if column.id in rows.layout.places]
-    cells, status = _by_column(rows, held)
+    cells, status = rows.columns([column.id for column in held])
     validity, arrays = np.packbits(status == VALID, axis=1, bitorder="little"), {}
-    for number, (name, id, dtype) in enumerate(held):
+    for number, (name, _, dtype) in enumerate(held):
         if dtype.is_pooled:
-            arrays[name] = unpack(dtype, rows.packed_at([rows.layout.places[id]]))
+            arrays[name] = unpack(dtype, rows.strings_of(cells[number], status[number]))
         else:
             body = bits(cells[number] != 0) if dtype is DType.BOOL else pa.py_buffer(cells[number])
             arrays[name] = pa.Array.from_buffers(arrow_type(dtype), len(rows), [pa.py_buffer(validity[number]), body])
     return arrays
-
-
-def _map_ahead(threads: int, function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`map` in threads. Unlike an executor's, it takes only as many items at once as it has threads."""
-    with ThreadPoolExecutor(threads, "fulmen-backfill") as pool:
-        started: deque[Future[R]] = deque()
-        for item in items:
-            started.append(pool.submit(function, item))
-            if len(started) == threads:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()

@@ -27,6 +27,7 @@ from fulmen.jobs.backfill.inputs import (
 from fulmen.jobs.backfill.manifest import BackfillManifest, Fingerprint, ManifestFeature
 from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection
 from fulmen.jobs.backfill.output import Destination, FeatureColumn, OutputPlan
+from fulmen.jobs.backfill.records import RECORD_FORMAT, RecordLayout
 from fulmen.jobs.backfill.scheduler import TaskContext, TaskContextSpec, wants_ray
 from fulmen.jobs.backfill.shuffle import MemoryBudget, ShuffleStore, private_store
 from fulmen.jobs.backfill.sources import (
@@ -39,7 +40,7 @@ from fulmen.jobs.backfill.sources import (
     snapshot_for_repeat,
     snapshot_source,
 )
-from fulmen.jobs.backfill.stages import RecordLayout, Stage, Stages, digest_of, is_field, split_into_stages
+from fulmen.jobs.backfill.stages import Stage, Stages, digest_of, is_field, split_into_stages
 from fulmen.jobs.backfill.tasks import work_of
 from fulmen.operators.node import Node
 from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, parts_of
@@ -111,7 +112,7 @@ def plan_backfill(
         context = stack.enter_context(closing(TaskContext(settings, budget, store, log)))
         inputs = (_stage_input(context, events, snapshots, found) for events, found in zip(reads, files, strict=True))
         stage_inputs = [list(islice(inputs, 1 + len(stage.joined))) for stage in stages.in_order]
-        blocks = _blocks(given, budget.block_rows(given.count, _row_bytes(given, selection, stages)), private, store)
+        blocks = _blocks(given, budget.block_rows(given.count, _row_bytes(given, selection, stages)), private, context)
         report = BackfillReport(
             out=None if checked.destination is None else str(checked.destination.place),
             rows=given.count,
@@ -439,10 +440,10 @@ def _stage_input(
     return StageInput(events, snapshot, *context.store.checkpointed(name, _Splits, split))
 
 
-def _blocks(given: InputSummary, size: int, private: ShuffleStore, store: ShuffleStore) -> Blocks:
+def _blocks(given: InputSummary, size: int, private: ShuffleStore, context: TaskContext) -> Blocks:
     # All later work is named after the blocks, so none is reused from another version, whose records may differ.
-    schema = given.schema.serialize().to_pybytes().hex()
-    name = f"rows-{digest_of(version('fulmen'), given.fingerprint, schema, given.layout, size)}"
-    blocks = store.checkpointed(name, Blocks, lambda: split_into_blocks(given, size, private, store, name))
+    store, threads, schema = context.store, context.budget.threads, given.schema.serialize().to_pybytes().hex()
+    name = f"rows-{digest_of(version('fulmen'), RECORD_FORMAT, given.fingerprint, schema, given.layout, size)}"
+    blocks = store.checkpointed(name, Blocks, lambda: split_into_blocks(given, size, private, store, name, threads))
     discard_input(private)
     return blocks

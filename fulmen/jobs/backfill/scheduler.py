@@ -11,12 +11,13 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -41,6 +42,9 @@ _MARKER = "marker"
 _CACHE_DIVISOR = 8
 _NICENESS = 5
 _COPIED_BYTES = 1 << 23
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class MappedTables:
@@ -275,3 +279,15 @@ def _run_on_ray_worker(spec: TaskContextSpec, group: str, call: TaskCall) -> Tas
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
+
+
+def map_ahead(threads: int, function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """`map` in threads. Unlike an executor's, it takes only as many items at once as it has threads."""
+    with ThreadPoolExecutor(threads, "fulmen-backfill") as pool:
+        started: deque[Future[R]] = deque()
+        for item in items:
+            started.append(pool.submit(function, item))
+            if len(started) == threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()

@@ -52,7 +52,7 @@ _BYTES_TO_SORT_AN_EVENT = 64
 #: A row is held as records, as columns, and on its way to a file.
 _COPIES_OF_A_ROW = 3
 #: Hashing is uneven, so a partition may be this many times its intended size.
-_SLACK = 2
+SLACK = 2
 
 #: A private store starts a new file after so many bytes, so that it can delete files early without making too many.
 _SPILL_FILE_BYTES = 1 << 20
@@ -87,14 +87,14 @@ class MemoryBudget:
         return _size(rows, _MIN_ROWS, min(limit, _MAX_ROWS))
 
     def partition_rows(self, rows: int, row_bytes: int) -> int:
-        return _size(rows, _MIN_ROWS, self.task_bytes // (_SLACK * 2 * row_bytes))
+        return _size(rows, _MIN_ROWS, self.task_bytes // (SLACK * 2 * row_bytes))
 
     def max_events(self, event_bytes: int) -> int:
         """How many a task can hold at once."""
         return max(1, self.task_bytes // (_COPIES_OF_AN_EVENT * event_bytes + _BYTES_TO_SORT_AN_EVENT))
 
     def partition_events(self, events: int, event_bytes: int) -> int:
-        return _size(events, _MIN_EVENTS, self.max_events(event_bytes) // (_SLACK * 2))
+        return _size(events, _MIN_EVENTS, self.max_events(event_bytes) // (SLACK * 2))
 
 
 def _size(total: int, minimum: int, limit: int) -> int:

@@ -15,10 +15,9 @@ import pyarrow as pa
 
 from fulmen.errors import InputError, StorageError
 from fulmen.jobs.backfill.shuffle import ShufflePart, ShuffleStore
-from fulmen.jobs.backfill.stages import WORD_BYTES
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import varies_in_size
-from fulmen.planner.layout import SEQUENCE
+from fulmen.planner.layout import SEQUENCE, WORD_BYTES
 from fulmen.platform.connectors.events import FileSnapshot, SourceFiles, overlap
 from fulmen.platform.connectors.tables import connect, reconnect
 from fulmen.platform.eventlog.deletion import REPLACE, removals

@@ -10,6 +10,7 @@ and `compute_hot_key` reads only those that a batch of rows needs.
 Every task reads from the store or from a source, puts new files in its group, and may run twice.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -21,8 +22,10 @@ import pyarrow.compute as pc
 
 from fulmen.jobs.backfill.inputs import Blocks
 from fulmen.jobs.backfill.joins import JOIN_DIVISOR, JoinedReader, JoinedSource, index_partition
+from fulmen.jobs.backfill.records import AT, HASH, ROW, RecordLayout, Records, RecordView, statuses_in
 from fulmen.jobs.backfill.scheduler import NotReadyRows, TaskCall, TaskContext, TaskResult, TaskScheduler
 from fulmen.jobs.backfill.shuffle import (
+    SLACK,
     Partitioner,
     ShuffleFile,
     ShuffleKeys,
@@ -34,19 +37,7 @@ from fulmen.jobs.backfill.shuffle import (
     stride_for,
 )
 from fulmen.jobs.backfill.sources import InputSplit, StageEvents, StageInput
-from fulmen.jobs.backfill.stages import (
-    AT,
-    HASH,
-    ROW,
-    Graph,
-    RecordLayout,
-    Records,
-    RecordView,
-    Stage,
-    digest_of,
-    run_graph,
-    statuses_in,
-)
+from fulmen.jobs.backfill.stages import Graph, Stage, digest_of, run_graph
 from fulmen.jobs.backfill.versions import resolved_splits
 from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.jit import Cells, Ints
@@ -54,7 +45,7 @@ from fulmen.operators.types import NULL
 from fulmen.planner.layout import ENTRY_WORDS, SEQUENCE, TIME, WORD_BYTES, locate
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkDirectory, ChunkedEvents, MemoryReader, SourceStats
-from fulmen.platform.online.index import bounds_of
+from fulmen.platform.online.index import bounds_of, regroup, time_order
 
 #: What a value and an event cost, roughly, in one unit. This decides only the progress shown, and where a job runs.
 _WORK_OF_A_VALUE = 1
@@ -67,8 +58,9 @@ _MAX_ROWS_LISTED = 1 << 16
 #: Events are partitioned in tables that take one part in so many of a task's memory.
 _PARTITIONING_DIVISOR = 8
 
+_SORTED_HASH_BITS = (1 << 31) - 1
 #: A batch of ordinary keys is smaller than `Program.batch_rows`, so that its frame stays in the processor's cache.
-_COLD_BATCH_ROWS = 2047
+_COLD_BATCH_ROWS = 8191
 _COLD_BATCH_DIVISOR = 8
 #: Batches that merge lists or sketches are small, since each merge leaves a value in the pool until the batch ends.
 _BATCH_ROWS_WITH_SKETCHES = 31
@@ -221,7 +213,7 @@ class StageRun:
             (wanted,) = self._run(merge_key_lists, [([result.files[2] for result in prepared],)])[0].files
         reads = self._event_reads(self._input, stage.index, wanted)
 
-        event_sample = self._sample_events(reads if event_count > max_events else [], max_events)
+        event_sample = self._sample_events(reads if event_count > SLACK * max_events else [], max_events)
         row_sample = self._read_sample([result.files[1] for result in prepared])
         by_rows, by_events = choose_partitioners(row_sample, max_rows, event_sample, max_events)
 
@@ -367,7 +359,7 @@ def partition_rows(
     (table,) = context.store.get_all(file)
     records = Records.from_table(layout, table)
     order, sizes = order_by(partitioner.assign(_shuffle_keys(records.words)), partitioner.count)
-    return TaskResult((context.store.put(group, records.take(order).to_table(), sizes.tolist()),))
+    return TaskResult((context.store.put(group, records.take(order).to_table(sizes.tolist()), sizes.tolist()),))
 
 
 def partition_events(context: TaskContext, group: str, read: _EventRead, partitioner: Partitioner) -> TaskResult:
@@ -400,9 +392,17 @@ def sort_time_range(context: TaskContext, group: str, key: Sequence[str], events
 def compute_partition(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
     events = ChunkedEvents.of([context.store.take(part) for part in partition.events], spec.lookup.key)
     rows = _sorted_rows(context, spec, partition)
-    size = min(_COLD_BATCH_ROWS, spec.graph.program.batch_rows // _COLD_BATCH_DIVISOR | 1)
-    bounds = [*range(0, len(rows), size), len(rows)]
+    bounds = _bounds_between_keys(rows.headers.hashes, spec.graph.program.batch_rows)
     return _compute_rows(context, group, spec, rows, MemoryReader.of(events, spec.stats), bounds)
+
+
+def _bounds_between_keys(hashes: Ints, max_rows: int) -> list[int]:
+    """Cuts rows into batches. A key is cut only if it must be, since each batch reads its windows' events anew."""
+    size, bounds = min(_COLD_BATCH_ROWS, max_rows // _COLD_BATCH_DIVISOR | 1), [0]
+    ends = [*(np.flatnonzero(hashes[1:] != hashes[:-1]) + 1).tolist(), len(hashes)]
+    while (start := bounds[-1]) < len(hashes):
+        bounds.append(min(ends[min(bisect_left(ends, start + size), len(ends) - 1)], start + max_rows))
+    return bounds
 
 
 def compute_hot_key(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
@@ -410,7 +410,7 @@ def compute_hot_key(context: TaskContext, group: str, spec: _ComputeSpec, partit
     rows, size = _sorted_rows(context, spec, partition), spec.graph.program.batch_rows
     if reader.is_too_long and _merges_sketches(spec.graph):
         size = min(size, _BATCH_ROWS_WITH_SKETCHES)
-    result = _compute_rows(context, group, spec, rows, reader, reader.batch_bounds(rows.headers[:, AT], size))
+    result = _compute_rows(context, group, spec, rows, reader, reader.batch_bounds(rows.headers.times, size))
     if reader.peak_events <= 2 * spec.max_events:
         return result
     warning = (
@@ -431,14 +431,16 @@ def _shuffle_keys(words: Cells) -> ShuffleKeys:
 
 def _sorted_rows(context: TaskContext, spec: _ComputeSpec, partition: _Partition) -> RecordView:
     rows = RecordView.of(spec.row_layout, map(context.store.take, partition.rows))
-    return rows[np.lexsort((rows.headers[:, AT], rows.headers[:, HASH]))]
+    _, times, hashes = rows.headers
+    # Two keys that share these bits are mixed, which costs a scan some time and nothing else.
+    return rows.take(regroup(hashes & _SORTED_HASH_BITS, time_order(pa.table({TIME: times}))))
 
 
 def _compute_rows(
     context: TaskContext, group: str, spec: _ComputeSpec, rows: RecordView, reader: Reader, bounds: Sequence[int]
 ) -> TaskResult:
     """Stores the values with a section for each block."""
-    order, sizes = order_by(rows.headers[:, ROW] // spec.block_rows, spec.blocks)
+    order, sizes = order_by(rows.headers.rows // spec.block_rows, spec.blocks)
     positions = np.empty_like(order)
     positions[order] = np.arange(len(order))
     records = run_graph(
@@ -450,7 +452,9 @@ def _compute_rows(
         positions=positions,
         max_join_bytes=context.budget.task_bytes // JOIN_DIVISOR,
     )
-    return TaskResult((context.store.put(group, records.to_table(), sizes.tolist()),), _failures_in(records))
+    return TaskResult(
+        (context.store.put(group, records.to_table(sizes.tolist()), sizes.tolist()),), _failures_in(records)
+    )
 
 
 def _failures_in(records: Records) -> dict[str, NotReadyRows]:

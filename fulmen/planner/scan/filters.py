@@ -301,6 +301,8 @@ _Filters = Annotated[NDArray[np.void], _FILTER, 1, True]
 _BURST = 4
 # One loop joins this many masks, so a filter with fewer is filled up with the one that keeps every event.
 _MASKS_AT_ONCE = 3
+# So many times are compared at once, which is quicker than a search among them.
+_NEARBY = 16
 
 
 @inline
@@ -315,8 +317,15 @@ def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, matches: Ints
             if len(matches):
                 start, stop = matches[2 * position], matches[2 * position + 1]
             for edge in range(len(ages)):
-                older = count_below(times[start:stop], at[rows[position]] - ages[edge])
-                edges[position * len(ages) + edge] = start + older
+                place, time, low, high = position * len(ages) + edge, at[rows[position]] - ages[edge], start, stop
+                if absolute > group["first_position"] and not len(matches):
+                    # A group's positions are in time order, so the edge is mostly close to that of the one before.
+                    low = edges[np.uint64(place - len(ages))]
+                    if low + _NEARBY < stop and times[np.uint64(low + _NEARBY)] >= time:
+                        for event in range(low, low + _NEARBY):
+                            low += times[np.uint64(event)] < time
+                        high = low
+                edges[np.uint64(place)] = low + count_below(times[low:high], time)
 
 
 @inline

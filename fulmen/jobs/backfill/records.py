@@ -1,0 +1,397 @@
+"""The form in which values pass between a backfill's graphs: one record for each row.
+
+Moving a row is then one copy, however many values it has. A record is 64-bit words: the row's number, its time, the
+hash of its key, a cell for each value, and then their status bytes.
+
+Text, lists, maps and vectors travel beside the records as byte strings, and their cell is the string's number. Rows
+share a string that they repeat, so a key is copied and pooled once for many rows. Each section of a stored table has
+strings of its own, listed with its first row.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.jit import Blob, Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.machine import words_at
+from fulmen.operators.node import Node
+from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
+from fulmen.operators.values import FULL, Pool, copy_bytes, intern
+from fulmen.planner.arrow import bits, parts_of_binary, pool_to_arrow
+from fulmen.planner.buffer import Buffer, Frame, Strings
+from fulmen.planner.program import Field
+from fulmen.platform.online.index import bounds_of
+
+#: Work that an earlier run has left is reused only if it has the same.
+RECORD_FORMAT = 2
+ROW, AT, HASH = range(3)
+HEADER_WORDS = 3
+WORD_BYTES = 8
+
+# Guesses, for sizing the work before any value is known.
+_TEXT_BYTES = 64
+_ENTRY_BYTES = 16
+_ENTRIES = 64
+
+#: Records are transposed this many rows at a time, so that both they and the slots are used a cache line at a time.
+_TRANSPOSED_ROWS = 64
+_CODE_BITS = 32
+
+
+@dataclass(frozen=True)
+class RecordLayout:
+    """Which values a record holds."""
+
+    ids: tuple[str, ...]
+    #: The places, among `ids`, of those that are byte strings.
+    pooled: tuple[int, ...]
+    #: About what one row takes.
+    nbytes: int
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node]) -> Self:
+        pooled = tuple(place for place, node in enumerate(nodes) if node.type.is_pooled)
+        nbytes = _words_for(len(nodes)) * WORD_BYTES + sum(_packed_bytes(nodes[place]) for place in pooled)
+        return cls(tuple(node.id for node in nodes), pooled, nbytes)
+
+    @property
+    def words(self) -> int:
+        return _words_for(len(self.ids))
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {id: place for place, id in enumerate(self.ids)}
+
+
+def _words_for(values: int) -> int:
+    return HEADER_WORDS + values + -(-values // WORD_BYTES)
+
+
+def _packed_bytes(node: Node) -> int:
+    counted = isinstance(node.op, Aggregate) and node.type.kind is Kind.LIST
+    return _bytes_of(node.type, min(next(iter(node.params.values()), _ENTRIES), 1 << 16) if counted else _ENTRIES)
+
+
+def _bytes_of(dtype: DType, entries: int) -> int:
+    if dtype.kind is Kind.VECTOR:
+        return dtype.width * WORD_BYTES
+    if dtype.kind is Kind.PLAIN:
+        return _TEXT_BYTES if dtype.is_pooled else 0
+    return (dtype.length or entries) * (_ENTRY_BYTES + _bytes_of(dtype.element, _ENTRIES))
+
+
+class CauseNumbering:
+    """Each run of a program numbers its own causes of failure. This gives those of several runs one numbering."""
+
+    def __init__(self, known: Sequence[str] = CAUSES) -> None:
+        self.known = tuple(known)
+
+    def adopt(self, causes: Sequence[str]) -> Bytes | None:
+        """The new status for each old one, or None if all stay as they are."""
+        if tuple(causes) == self.known[: len(causes)]:
+            return None
+        statuses = np.arange(LAST_STATUS + 1, dtype=np.uint8)
+        for status, cause in enumerate(causes[len(CAUSES) :], len(CAUSES)):
+            if cause not in self.known and len(self.known) < LAST_STATUS:
+                self.known = (*self.known, cause)
+            elif cause not in self.known:
+                self.known, cause = (*self.known[:LAST_STATUS], "one of many causes"), "one of many causes"
+            statuses[status] = self.known.index(cause)
+        return statuses
+
+
+def statuses_in(words: Cells, layout: RecordLayout) -> Bytes:
+    """Indexed [row, value]. It shares the records' memory."""
+    start = (HEADER_WORDS + len(layout.ids)) * WORD_BYTES
+    return words.view(np.uint8)[:, start : start + len(layout.ids)]
+
+
+class Headers(NamedTuple):
+    rows: Ints
+    times: Ints
+    hashes: Ints
+
+
+@inline
+def _bytes_at(address: int, length: int) -> Blob:
+    return words_at(address, length // WORD_BYTES + 1).view(np.uint8)[:length]
+
+
+@Kernel
+def _copy_strings(addresses: Ints, offsets: Ints, target: Bytes) -> None:
+    for number in range(len(addresses)):
+        copy_bytes(_bytes_at(addresses[number], offsets[number + 1] - offsets[number]), target[offsets[number] :])
+
+
+class ByteStrings(NamedTuple):
+    """The strings of several arrays, numbered as one, where they lie."""
+
+    addresses: Ints
+    lengths: Ints
+    owners: Sequence[pa.Array]
+
+    @staticmethod
+    def of(arrays: Sequence[pa.Array]) -> "ByteStrings":
+        parts, none = list(map(parts_of_binary, arrays)), np.empty(0, np.int64)
+        addresses = np.concatenate([none, *(offsets[:-1] + data.ctypes.data for offsets, data in parts)])
+        return ByteStrings(
+            addresses, np.concatenate([none, *(offsets[1:] - offsets[:-1] for offsets, _ in parts)]), arrays
+        )
+
+    def take(self, numbers: Ints, valid: np.ndarray | None = None) -> pa.Array:
+        """A copy as large binary. With `valid`, the numbers are those of the places where it is true."""
+        offsets = bounds_of(self.lengths.take(numbers))
+        data = pa.allocate_buffer(int(offsets[-1]))
+        _copy_strings.run(self.addresses.take(numbers), offsets, np.frombuffer(data, np.uint8))
+        if valid is not None:
+            offsets = offsets.take(bounds_of(valid))
+        buffers = [None if valid is None else bits(valid), pa.py_buffer(offsets), data]
+        return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+@Kernel
+def _renumber(
+    words: Cells, rows: Ints, bounds: Ints, values: int, pooled: Slots, first: int, seen: Ints, used: Ints
+) -> None:
+    """Also turns `bounds` into those of each section's strings in `used`."""
+    count = 0
+    for section in range(len(bounds) - 1):
+        own, start, bounds[section] = rows[bounds[section] : bounds[section + 1]], count, count
+        for row in own:
+            record = words[np.uint64(row)][HEADER_WORDS:]
+            statuses = record[values:].view(np.uint8)
+            for place in pooled:
+                if statuses[place] == VALID:
+                    old = np.uint64(record[place])
+                    if seen[old] < start:
+                        seen[old], used[count] = count, record[place]
+                        count += 1
+                    record[place] = first + seen[old] - start
+    bounds[-1] = count
+
+
+def _number_strings(
+    layout: RecordLayout, words: Cells, rows: Ints, sizes: Sequence[int], strings: int, first: int = 0
+) -> tuple[Ints, Ints]:
+    """Numbers the strings of each section of some rows anew, from `first` on. There were so many to choose from.
+
+    Returns their old numbers, and the bounds of the sections among those.
+    """
+    bounds, pooled = bounds_of(sizes), np.array(layout.pooled, np.uint32)
+    used = np.empty(len(rows) * len(pooled), np.int64)
+    _renumber.run(words, rows, bounds, len(layout.ids), pooled, first, np.full(strings, -1), used)
+    return used[: bounds[-1]], bounds
+
+
+_read_causes = lru_cache(lambda text: tuple(json.loads(text)))
+
+
+@dataclass(frozen=True)
+class Records:
+    layout: RecordLayout
+    #: Indexed [row, word].
+    words: Cells
+    #: Large binary, numbered through.
+    strings: Sequence[pa.Array]
+    causes: tuple[str, ...]
+
+    def take(self, rows: Ints) -> "Records":
+        return replace(self, words=self.words.take(rows, axis=0))
+
+    def to_table(self, sizes: Sequence[int] | None = None) -> pa.Table:
+        """For a store, in sections of these sizes. It takes the words over, and changes the cells of their strings."""
+        layout, count = self.layout, len(self.words)
+        kind, sizes = pa.binary(layout.words * WORD_BYTES), sizes or [count]
+        columns = {"words": pa.Array.from_buffers(kind, count, [None, pa.py_buffer(self.words)])}
+        if layout.pooled:
+            strings = ByteStrings.of(self.strings)
+            used, bounds = _number_strings(layout, self.words, np.arange(count), sizes, len(strings.lengths))
+            columns["strings"] = pa.LargeListArray.from_arrays(bounds.repeat([1, *sizes]), strings.take(used))
+        return pa.table(columns, metadata={"causes": json.dumps(self.causes)})
+
+    @classmethod
+    def from_table(cls, layout: RecordLayout, table: pa.Table) -> Self:
+        """Of one section. It shares the table's memory, which is not to be written to."""
+        records = table.column(0).chunk(0)
+        start = records.offset * layout.words * WORD_BYTES
+        words = np.frombuffer(records.buffers()[1], np.int64, len(records) * layout.words, start)
+        strings = [table.column(1).chunk(0)[0].values] if layout.pooled else []
+        return cls(layout, words.reshape(-1, layout.words), strings, _read_causes(table.schema.metadata[b"causes"]))
+
+
+@Kernel
+def _to_records(cells: Cells, status: Statuses, slots: Slots, headers: Headers, positions: Ints, words: Cells) -> None:
+    for row in range(len(positions)):
+        record = words[np.uint64(positions[row])]
+        record[len(record) - 1] = 0
+        record[ROW], record[AT], record[HASH] = headers.rows[row], headers.times[row], headers.hashes[row]
+        statuses = record[HEADER_WORDS + len(slots) :].view(np.uint8)
+        for number in range(len(slots)):
+            record[HEADER_WORDS + number], statuses[number] = cells[slots[number], row], status[slots[number], row]
+
+
+class RecordWriter:
+    """Makes records of frames, a batch at a time."""
+
+    def __init__(self, layout: RecordLayout, count: int) -> None:
+        self._layout, self._words = layout, np.empty((count, layout.words), np.int64)
+        self._strings, self._string_count = list[pa.Array](), 0
+
+    def write(self, positions: Ints, headers: Headers, frame: Frame, slots: Slots, pool: Strings) -> None:
+        """Row `i` of the frame goes to the record at `positions[i]`."""
+        _to_records.run(frame.cells, frame.status, slots, headers, positions, self._words)
+        if self._layout.pooled:
+            used, _ = _number_strings(
+                self._layout, self._words, positions, [len(positions)], len(pool), self._string_count
+            )
+            self._strings.append(pool_to_arrow(pool, pa.large_binary()).take(used))
+            self._string_count += len(used)
+
+    def records(self, causes: tuple[str, ...] = CAUSES) -> Records:
+        return Records(self._layout, self._words, self._strings, causes)
+
+
+@Kernel
+def _read_headers(pointers: Ints, headers: Headers) -> None:
+    for row in range(len(pointers)):
+        record = words_at(pointers[row], HEADER_WORDS)
+        headers.rows[row], headers.times[row], headers.hashes[row] = record[ROW], record[AT], record[HASH]
+
+
+@Kernel
+def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
+    for first in range(0, len(pointers), _TRANSPOSED_ROWS):
+        records = pointers[first : first + _TRANSPOSED_ROWS]
+        for number in range(len(places)):
+            place, slot_cells, slot_status = places[number], cells[slots[number]][first:], status[slots[number]][first:]
+            for row in range(len(records)):
+                record = words_at(records[row] + HEADER_WORDS * WORD_BYTES, 2 * values)
+                slot_cells[row] = record[place]
+                slot_status[row] = record[np.uint32(values + (place >> 3))] >> ((place & 7) << 3)
+
+
+@dataclass(frozen=True)
+class RecordView:
+    """Records of one layout in some order, which can be changed without copying them."""
+
+    layout: RecordLayout
+    #: For each row, a pointer to its record, and where the strings of its section begin among `strings`.
+    pointers: Ints
+    first_strings: Ints
+    strings: ByteStrings
+    causes: tuple[str, ...]
+    #: Keeps the records alive.
+    owners: Sequence[Cells]
+
+    @classmethod
+    def of(cls, layout: RecordLayout, sections: Iterable[pa.Table]) -> Self:
+        causes, owners, strings = CauseNumbering(), [], list[pa.Array]()
+        for table in sections:
+            records = Records.from_table(layout, table)
+            words = records.words
+            if (renumbered := causes.adopt(records.causes)) is not None:
+                words = words.copy()
+                statuses = statuses_in(words, layout)
+                statuses[:] = renumbered[statuses]
+            owners.append(words)
+            strings += records.strings
+        step, starts = layout.words * WORD_BYTES, [words.ctypes.data for words in owners]
+        sizes = list(map(len, owners))
+        pointers = np.arange(0, sum(sizes) * step, step)
+        pointers += (np.array(starts) - bounds_of(sizes)[:-1] * step).repeat(sizes)
+        firsts = bounds_of(list(map(len, strings)))[:-1].repeat(sizes) if layout.pooled else pointers[:0]
+        return cls(layout, pointers, firsts, ByteStrings.of(strings), causes.known, owners)
+
+    def __len__(self) -> int:
+        return len(self.pointers)
+
+    @cached_property
+    def headers(self) -> Headers:
+        headers = Headers(*np.empty((HEADER_WORDS, len(self)), np.int64))
+        _read_headers.run(self.pointers, headers)
+        return headers
+
+    def take(self, rows: Ints) -> "RecordView":
+        firsts = self.first_strings.take(rows) if self.layout.pooled else self.first_strings
+        return replace(self, pointers=self.pointers.take(rows), first_strings=firsts)
+
+    def by_row(self) -> "RecordView":
+        """Sorts by row number. The numbers have to be consecutive."""
+        rows = self.headers.rows
+        if (rows[1:] > rows[:-1]).all():
+            return self
+        order = np.empty(len(rows), np.int64)
+        order[rows - rows.min()] = np.arange(len(rows))
+        return self.take(order)
+
+    def columns(self, ids: Sequence[str]) -> tuple[Cells, Statuses]:
+        """Both are indexed [value, row]."""
+        places = np.array([self.layout.places[id] for id in ids], np.uint32)
+        cells, status = np.empty((len(ids), len(self)), np.int64), np.empty((len(ids), len(self)), np.uint8)
+        _to_slots.run(self.pointers, len(self.layout.ids), places, np.arange(len(ids), dtype=np.uint32), cells, status)
+        return cells, status
+
+    def strings_of(self, cells: Ints, status: Bytes) -> pa.Array:
+        """One of the `columns` as large binary."""
+        valid = status == VALID
+        return self.strings.take((cells + self.first_strings)[valid], valid)
+
+
+@Kernel
+def _pool_strings(
+    pool: Pool,
+    pointers: Ints,
+    first_strings: Ints,
+    addresses: Ints,
+    lengths: Ints,
+    known: Ints,
+    batch: int,
+    places: Slots,
+    slots: Slots,
+    cells: Cells,
+    status: Statuses,
+) -> None:
+    """`known` has the code of each string, and above it the last batch that has pooled the string."""
+    for field in range(len(places)):
+        place, own_cells, own_status = HEADER_WORDS + places[field], cells[slots[field]], status[slots[field]]
+        for row in range(len(pointers)):
+            if own_status[row] == VALID:
+                number = np.uint64(first_strings[row] + words_at(pointers[row], place + 1)[place])
+                if known[number] >> _CODE_BITS != batch:
+                    code = intern(pool, _bytes_at(addresses[number], lengths[number]))
+                    if pool.counters[FULL]:
+                        return
+                    known[number] = batch << _CODE_BITS | code
+                own_cells[row] = known[number] & (1 << _CODE_BITS) - 1
+
+
+class FieldLoader:
+    """Loads those of a program's fields that some records hold, a batch at a time."""
+
+    def __init__(self, rows: RecordView, fields: Iterable[Field]) -> None:
+        held = [field for field in fields if field.name in rows.layout.places]
+        self._rows, self._known, self._batches = rows, np.zeros(len(rows.strings.lengths), np.int64), 0
+        self._places = np.array([rows.layout.places[field.name] for field in held], np.uint32)
+        self._slots = np.array([field.slot for field in held], np.uint32)
+        is_pooled = np.array([field.type.is_pooled for field in held], np.bool_)
+        self._pooled = self._places[is_pooled], self._slots[is_pooled]
+
+    def load(self, batch: slice, buffer: Buffer) -> None:
+        rows, frame, slots, causes = self._rows, buffer.requests, self._slots, CauseNumbering(buffer.causes)
+        if not len(slots):
+            return
+        _to_slots.run(rows.pointers[batch], len(rows.layout.ids), self._places, slots, frame.cells, frame.status)
+        if (renumbered := causes.adopt(rows.causes)) is not None:
+            frame.status[slots], buffer.causes = renumbered[frame.status[slots]], causes.known
+        if len(self._pooled[0]):
+            self._batches += 1
+            strings = rows.first_strings[batch], *rows.strings[:2], self._known, self._batches
+            buffer.strings.fill(
+                _pool_strings.run, rows.pointers[batch], *strings, *self._pooled, frame.cells, frame.status
+            )
