@@ -4,6 +4,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,10 +15,10 @@ from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
-from fulmen.operators.types import INT_MAX, INT_MIN, VALID
+from fulmen.operators.types import INT_MAX, INT_MIN, VALID, DType
 from fulmen.planner.buffer import FIRST_JOIN, REQUESTS, Buffer, Frame, JoinFrame, forget_after
 from fulmen.planner.chunks import KeyParts, key_parts, number_keys
-from fulmen.planner.config import index_of
+from fulmen.planner.config import columns_read, index_of
 from fulmen.planner.layout import WORD_BYTES, Located, locate
 from fulmen.planner.reader import (
     Fetch,
@@ -34,9 +35,7 @@ from fulmen.planner.tape import HISTORY_WORDS, Recorder
 
 NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
-_OTHER_VERSIONING = (
-    "this version of the feature is from when {} {} updated_at. Release the feature again, and make a new engine."
-)
+_REMEDY = "Release the feature again, and make a new engine."
 
 
 @dataclass
@@ -93,8 +92,13 @@ class FetchStep:
         reach: Mapping[str, TimeRange],
         slots: Sequence[SlotMap],
         joins: Collection[str],
+        nodes: Sequence[Node],
     ) -> None:
-        """`joins` has the IDs of the lookups whose keys come from events. Those of one index share a fetch."""
+        """`joins` has the IDs of the lookups whose keys come from events. Those of one index share a fetch.
+
+        `nodes` are those of the whole program.
+        """
+        self._nodes = nodes
         by_fetch: dict[Index | str, list[_FetchedLookup]] = defaultdict(list)
         for node, frame in lookups:
             index, is_table, is_join = index_of(node), node.params["kind"] == "table", node.id in joins
@@ -113,7 +117,40 @@ class FetchStep:
                 fetches.append(fetch)
                 asked.append(lookups)
         if fetches:
-            _keep(_read(fetches, buffer), asked, buffer)
+            self.keep(_read(fetches, buffer), asked, buffer)
+
+    def keep(
+        self, answers: Sequence[History | Unavailable], asked: Sequence[Sequence[_FetchedLookup]], buffer: Buffer
+    ) -> None:
+        """`asked` has the lookups of each fetch."""
+        for lookups, answer in zip(asked, answers, strict=True):
+            for lookup in lookups:
+                if isinstance(answer, Unavailable):
+                    cause: str | None = answer.cause
+                elif (cause := self.disagreement(lookup, answer)) is None:
+                    buffer.histories[lookup.id] = answer
+                    continue
+                status = buffer.frames[lookup.frame].status[lookup.slot]
+                status[status == VALID] = buffer.status_for(str(cause))
+
+    def disagreement(self, lookup: _FetchedLookup, history: History) -> str | None:
+        """Why a lookup would misread the rows, if it is from before their source was declared anew."""
+        source = lookup.by.source
+        if history.has_versions is not lookup.has_versions and history.has_versions is not None:
+            had = "had an" if lookup.has_versions else "had no"
+            return f"this version of the feature is from when {source} {had} updated_at. {_REMEDY}"
+        for column, stored in history.retyped:
+            for dtype in self._types_read.get((source, column), ()):
+                if dtype.value != stored:
+                    return f'a feature of this request reads "{column}" of {source} as {dtype}, not {stored}. {_REMEDY}'
+        return None
+
+    @cached_property
+    def _types_read(self) -> dict[tuple[str, str], list[DType]]:
+        types = defaultdict(list)
+        for source, column, dtype in sorted(columns_read(self._nodes)):
+            types[source, column].append(dtype)
+        return types
 
     def record(self, tape: Recorder) -> None:
         """Ends its step itself, since Python reads the store in any case."""
@@ -166,7 +203,7 @@ class _RecordedFetch:
         answers = _read(RequestFetches(self._listed, keys, cast(int, buffer.at)), buffer)
         if type(answers) is not RequestHistories or not self._agree_with(answers.facts):
             buffer.histories.update(dict.fromkeys(self._ids, NO_HISTORY))
-            _keep(answers, [[lookup] for lookup in self._lookups], buffer)
+            self._step.keep(answers, [[lookup] for lookup in self._lookups], buffer)
             self._write_each(buffer, registers)
             return
         buffer.histories.whole.append((self._ids, answers))
@@ -178,7 +215,7 @@ class _RecordedFetch:
         self._pack_into(registers, self._offset, *words)
 
     def _agree_with(self, facts: SourceFacts) -> bool:
-        if facts is not self._agreed and not all(map(_agrees, self._lookups, facts.by_fetch)):
+        if facts is not self._agreed and any(map(self._step.disagreement, self._lookups, facts.by_fetch)):
             return False
         self._agreed = facts
         return True
@@ -202,25 +239,6 @@ def _read(fetches: Sequence[Fetch], buffer: Buffer) -> Sequence[History | Unavai
         return buffer.reader.read(fetches)
     except StorageError as error:
         return [Unavailable(str(error))] * len(fetches)
-
-
-def _keep(answers: Sequence[History | Unavailable], asked: Sequence[Sequence[_FetchedLookup]], buffer: Buffer) -> None:
-    """`asked` has the lookups of each fetch."""
-    for lookups, answer in zip(asked, answers, strict=True):
-        for lookup in lookups:
-            if isinstance(answer, Unavailable):
-                cause = answer.cause
-            elif _agrees(lookup, answer):
-                buffer.histories[lookup.id] = answer
-                continue
-            else:
-                cause = _OTHER_VERSIONING.format(lookup.by.source, "had an" if lookup.has_versions else "had no")
-            status = buffer.frames[lookup.frame].status[lookup.slot]
-            status[status == VALID] = buffer.status_for(cause)
-
-
-def _agrees(lookup: _FetchedLookup, history: History) -> bool:
-    return history.has_versions is lookup.has_versions or history.has_versions is None
 
 
 def _fetch_for(lookups: Sequence[_FetchedLookup], buffer: Buffer) -> Fetch | None:

@@ -185,6 +185,8 @@ class History(NamedTuple):
     is_trimmed: bool = False
     #: Whether the rows are versions of events, so that only a lookup with `updated_at` can read them. None: not known.
     has_versions: bool | None = None
+    #: The columns that once had another type, each with the one that the rows have.
+    retyped: tuple[tuple[str, str], ...] = ()
 
 
 class SourceFacts(NamedTuple):

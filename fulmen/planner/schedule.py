@@ -87,6 +87,7 @@ class Schedule:
             earlier = BuiltScans()
         # Nodes are compared by identity. Plans share theirs, but for those that are rewritten for one program's joins.
         reusable, scans = {frozenset(scan.nodes): scan for scan in earlier.scans}, []
+        self._nodes = nodes
         #: By the number of their frame.
         self.slots, self.constants = [SlotMap(), SlotMap()], Constants(earlier.texts)
         #: Each with the number of its frame.
@@ -143,7 +144,7 @@ class Schedule:
                 self._add(forming[-1:], frame)
         if lookups := [(node, frame) for frame, work in sorted(by_frame.items()) for node in work.lookups]:
             keyed_by_events = {rows.join.lookup.id for rows in forming if rows.join.original.row_source}
-            self._add([FetchStep(lookups, self.reach, self.slots, keyed_by_events)], REQUESTS)
+            self._add([FetchStep(lookups, self.reach, self.slots, keyed_by_events, self._nodes)], REQUESTS)
         for rows in forming:
             join = rows.join
             if join.time_part >= 0:

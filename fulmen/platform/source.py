@@ -90,7 +90,8 @@ class Source:
         keys = tuple(tuple(key) for key in data["keys"])
         deleted = None if data.get("deleted") is None else tuple(data["deleted"])
         converted: dict[str, Any] = {"columns": columns, "keys": keys, "deleted": deleted}
-        return cls(**data | converted | {"retyped": tuple(data.get("retyped", ()))})
+        converted["retyped"] = tuple(data.get("retyped", ()))
+        return cls(**data | converted)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ class SourceState:
     #: By `online_retention`, rows before this time are not loaded, except for a table's last one of each key.
     horizon: int | None = None
     online_retention: int | None = None
+    #: The columns that once had another type, each with the one that the rows have.
+    retyped: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_changing(self) -> bool:
@@ -73,10 +75,10 @@ class SourceState:
         return latest(self.purged_before, self.horizon)
 
     @cached_property
-    def traits(self) -> tuple[int | None, bool, bool]:
+    def traits(self) -> tuple[int | None, bool, bool, tuple[tuple[str, str], ...]]:
         """The fields of a `History` after `purged_before`."""
         has_versions = json.loads(self.derivation or "{}").get("updated_at") is not None
-        return self.newest, self.whole_since != self.purged_before, has_versions
+        return self.newest, self.whole_since != self.purged_before, has_versions, self.retyped
 
     @property
     def loaded_since(self) -> int | None:
@@ -103,7 +105,8 @@ def read_state(record: bytes) -> SourceState | None:
     except ValueError:
         return None
     batches = {name: Batch(**fields[name]) for name in ("applied", "begun")}
-    return SourceState(**fields | batches | {"keys": tuple(map(tuple, fields["keys"]))})
+    tuples = {name: tuple(map(tuple, fields.get(name, ()))) for name in ("keys", "retyped")}
+    return SourceState(**fields | batches | tuples)
 
 
 def refusal(state: SourceState | None, fetch: Fetch) -> Unavailable | None:

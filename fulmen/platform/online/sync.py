@@ -163,6 +163,7 @@ def _synced(state: SourceState, contents: Contents | None, source: Source) -> So
     derivation = derivation_of(source)
     if contents is None:
         return SourceState(state.space, NO_BATCH, NO_BATCH, keys, is_elsewhere=bool(source.path), derivation=derivation)
+    retyped = sorted({*source.retyped, *dict(state.retyped)} & contents.columns.keys()) if contents.rows else []
     # Format 1 took late rows from before a purge too, and a longer retention brings rows back.
     is_trimmed = state.derivation is not None and state.online_retention == source.online_retention
     return replace(
@@ -179,6 +180,7 @@ def _synced(state: SourceState, contents: Contents | None, source: Source) -> So
         derivation=derivation,
         horizon=_horizon(state, contents, source),
         online_retention=source.online_retention,
+        retyped=tuple((column, contents.columns[column].value) for column in retyped),
     )
 
 

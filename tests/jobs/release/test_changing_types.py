@@ -83,6 +83,7 @@ def test_force_changes_a_field_and_a_key_with_all_that_read_them(project):
 def test_a_column_changes_with_its_readers_while_there_are_no_rows(project):
     define(project, spend=SUM, mean=MEAN, count="mine.count()", model=["mean"]).release()
     batch = project.ingest("events", rows(2, 3)).batch
+    stale = project.engine()
     with served(project, request_log_share=1) as server:
         server.post("/v1/features", json={"request": {"user": 1}, "at": AT}).raise_for_status()
         define(project, price="float", spend=SUM, mean=MEAN, count="mine.count()", model=["mean"])
@@ -100,6 +101,8 @@ def test_a_column_changes_with_its_readers_while_there_are_no_rows(project):
         answer = server.post("/v1/features", json={"request": {"user": 1}, "at": AT}).json()
         assert answer["features"] == values(project) == {"count": 2, "mean": 2.75, "spend": 5.5}
 
+    assert 'reads "price" of events as int, not float' in stale.get({"user": 1}, at=AT).errors["spend"]
+    assert "as int, not float" in project.engine().get({"user": 1}, at=AT, features=["spend@1"]).errors["spend@1"]
     with pytest.raises(fm.InputError, match='spend@1 reads "price" of events as int, and it is now float'):
         project.rollback("spend")
     verified = project.verify()
@@ -126,6 +129,7 @@ def test_a_reader_that_is_rejected_after_all_is_not_ready_rather_than_wrong(proj
     report = define(project, price="float", spend=SUM, mean=MEAN, model=["spend"]).release()
     assert (report.released, list(report.rejected)) == (["mean"], ["spend"])
     project.ingest("events", rows(2.5))
+    assert "spend" in project.engine().get({"user": 1}, at=AT).errors
     assert project.engine().get({"user": 1}, at=AT, features=["mean"]).to_dict() == {"mean": 2.5}
     assert project.doctor().problems == ['Release or retire spend: defined when "price" of events had another type.']
 
