@@ -56,6 +56,13 @@ class Checkout:
             return None
         return f"this checkout has never had the uncommitted edits to commit {revision.commit[:10]}"
 
+    @cached_property
+    def later_commits(self) -> set[str]:
+        """Those in the clone that descend from the checkout. Edits make it newer than any of them."""
+        if self.revision is None or self.revision.edits:
+            return set()
+        return set(self._git("rev-list", "--all", "--ancestry-path", f"^{self.revision.commit}", "--").split())
+
     def _read_revision(self) -> Revision | None:
         # Before the first commit, this prints nothing.
         commit = self._git("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--").strip()

@@ -9,7 +9,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from fulmen.errors import ConfigError, InputError, NotFoundError
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.holds import definition_hold, hold_source, retirement_hold
+from fulmen.jobs.release.holds import definition_hold, hold_source, retirement_hold, superseded
 from fulmen.jobs.release.loader import (
     Definitions,
     DefinitionSelection,
@@ -139,6 +139,10 @@ def classify(
             found.reject(definition, cause)
         else:
             found.changed[name] = definition
+    replaced = {name: live for name in found.changed if not force and (live := live_version(history.get(name, ())))}
+    for name, reason in superseded(replaced, registry, checkout).items():
+        del found.changed[name]
+        found.held[name] = reason
     return found
 
 
@@ -368,8 +372,11 @@ def model_changes(
     return changes
 
 
-def _declaration_of(registry: RegistryReader, model: str, version: Version) -> str:
-    return ModelSpec.from_json(registry.configs({model: version.number})[model]).declaration_id
+def _declaration_of(registry: RegistryReader, model: str, version: Version) -> str | None:
+    # A damaged config must not keep its model from being replaced.
+    with suppress(ValueError, TypeError):
+        return ModelSpec.from_json(registry.configs({model: version.number})[model]).declaration_id
+    return None
 
 
 def _with_reads_of_pins(
@@ -471,7 +478,7 @@ def _diff(
         contents = stores.log.contents(name) if stores.has_rows() else None
         return contents is not None and contents.rows > 0
 
-    obstacle = partial(obstacle_to_type, stores, registry, found.changed)
+    obstacle = partial(obstacle_to_type, stores, registry, found.changed, force=options.force)
     use = SourceUse(touch, found.changed, has_rows, stores.is_purged, obstacle)
     declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
     standing = standing_fields(registry, declared, found.changed if options.force else ())

@@ -3,14 +3,18 @@
 Both bring back something that was replaced. Only the revert descends from the commit that replaced it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.platform.registry.records import Action, PastMove, Revision, Version
+from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.source import Source
 
-#: All else that a declaration could take back either stays registered or needs `--force`.
+SourceHistory = Sequence[tuple[Source, Revision | None]]
+
+#: A declaration can take these back without `--force`. So it can a column's type, while the source has no rows.
 _SOURCE_OPTIONS = ("retention", "online_retention", "path")
 
 
@@ -48,6 +52,21 @@ def _revision_of(live: Version, moves: Sequence[PastMove]) -> Revision | None:
     return next((move.revision for move in moves if move.release == live.release), None)
 
 
+def superseded(live: Mapping[str, Version], registry: RegistryReader, checkout: Checkout) -> dict[str, str]:
+    """The names whose live version came from a later commit, as when CI runs two jobs out of order, with the reason.
+
+    This registry may have skipped the checkout's definition, which then equals no version.
+    """
+    if not (live and checkout.later_commits):
+        return {}
+    revisions = registry.releases.revisions(version.release for version in live.values())
+    return {
+        name: f"version {version.number} is live, and its commit {revision.commit[:10]} is later than this checkout."
+        for name, version in live.items()
+        if (revision := revisions[version.release]) and revision.commit in checkout.later_commits
+    }
+
+
 def retirement_hold(live: Version, moves: Sequence[PastMove], checkout: Checkout) -> str | None:
     """Why something that no file declares has to stay, if it does."""
     if moves[-1].action == Action.ROLLBACK and moves[-1].old_version is None:
@@ -57,18 +76,23 @@ def retirement_hold(live: Version, moves: Sequence[PastMove], checkout: Checkout
     return f"no file declares it, but {cause}, which released it." if cause else None
 
 
-def hold_source(
-    settled: Source, history: Sequence[tuple[Source, Revision | None]], checkout: Checkout
-) -> tuple[Source, str | None]:
+def hold_source(settled: Source, history: SourceHistory, checkout: Checkout) -> tuple[Source, str | None]:
     """The source with the registered options in place of those that are held, and why they are."""
     causes = []
-    for option in _SOURCE_OPTIONS if history else ():
-        values = [getattr(source, option) for source, _ in history]
-        declared = getattr(settled, option)
-        if declared == values[-1] or declared not in (None, *values):
-            continue
-        since = max((position + 1 for position, value in enumerate(values) if value != values[-1]), default=0)
-        if (revision := history[since][1]) and (cause := checkout.is_behind(revision)):
-            settled = replace(settled, **{option: values[-1]})
+    for option in _SOURCE_OPTIONS:
+        if cause := source_hold(settled, attrgetter(option), history, checkout):
+            settled = replace(settled, **{option: getattr(history[-1][0], option)})
             causes.append(f"the source keeps its {option}: {cause}.")
     return settled, " ".join(causes) or None
+
+
+def source_hold(
+    declared: Source, part: Callable[[Source], object], history: SourceHistory, checkout: Checkout
+) -> str | None:
+    """Why one part of a source may not be removed or go back to an earlier value, if that is what is declared."""
+    values = [part(source) for source, _ in history]
+    if not values or part(declared) == values[-1] or part(declared) not in (None, *values):
+        return None
+    since = max((position + 1 for position, value in enumerate(values) if value != values[-1]), default=0)
+    revision = history[since][1]
+    return checkout.is_behind(revision) if revision else None

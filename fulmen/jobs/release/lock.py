@@ -6,6 +6,7 @@ a registry serves it from whichever version computes the same, and stores one if
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,10 @@ def with_columns(
 ) -> list[Version]:
     """A model's versions, in which one with the same declaration and other columns no longer equals it."""
 
-    def outputs(configs: Sequence[str]) -> list[str]:
-        return [orjson.loads(config)["output"] for config in configs]
+    def outputs(configs: Sequence[str]) -> list[str] | None:
+        with suppress(ValueError, KeyError, TypeError):
+            return [orjson.loads(config)["output"] for config in configs]
+        return None
 
     def differs(version: Version) -> bool:
         stored = registry.model_needs(model, version.number)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from fulmen.errors import ConflictError, DefinitionError, NotFoundError, listed, suggestion
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.holds import hold_source
+from fulmen.jobs.release.holds import hold_source, source_hold
 from fulmen.jobs.release.loader import (
     Definitions,
     DefinitionSelection,
@@ -246,11 +246,14 @@ def obstacle_in_log(stores: Stores, source: Source, column: str) -> str | None:
 
 
 def obstacle_to_type(
-    stores: Stores, registry: RegistryReader, changed: Collection[str], source: Source, column: str
+    stores: Stores, registry: RegistryReader, changed: Collection[str], source: Source, column: str, force: bool = False
 ) -> str | None:
     """A `TypeObstacle` for what is registered. `changed` has the features that get a new version along with it."""
     if obstacle := obstacle_in_log(stores, source, column):
         return obstacle
+    history, checkout = [] if force else registry.source_history(source.name), Checkout(stores.settings.root)
+    if cause := source_hold(source, lambda version: version.columns.get(column), history, checkout):
+        return f"It had that type before, and {cause}. Bring the checkout up to date, or release it with --force."
     if left := [name for name in mistyped_readers(registry, source, column) if name not in changed]:
         return (
             f"The source has no rows, so a release can change the type, if it brings all that read it up to date: "

@@ -15,7 +15,8 @@ from fulmen.platform.registry.records import ItemKind
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.source import ModelSpec
 
-_MAX_LINE = 2_000
+_MAX_CHARACTERS = 2_000
+_MAX_LINES = 200
 
 
 class Outline(NamedTuple):
@@ -34,7 +35,7 @@ def feature_outline(text: str) -> Outline:
     except ConfigError as error:
         return Outline([f"({error})"])
     nodes = in_order([config.output])
-    definition = spell(config.output, _MAX_LINE, in_lines=True).split("\n")
+    definition = spell(config.output, _MAX_CHARACTERS, in_lines=True).split("\n")
     for code in sorted({node.params["code"] for node in nodes if node.op is UDF}):
         definition += code.splitlines()
     definition.append(f"type: {config.output.type}{' label' if config.is_label else ''}")
@@ -53,7 +54,10 @@ def model_outline(text: str, columns: Sequence[str], pins: dict[str, str]) -> Ou
     for column in columns:
         definition.append(f"column {column}")
         definition += [f"    {line}" for line in pinned.get(column, Outline()).definition]
-    options = asdict(ModelSpec.from_json(text))
+    try:
+        options = asdict(ModelSpec.from_json(text))
+    except (ValueError, TypeError):
+        options = {"config": "damaged"}
     shown = {key: value for key, value in options.items() if key not in ("name", "file", "texts") and value is not None}
     nodes = [line for outline in pinned.values() for line in outline.nodes]
     return Outline(definition, nodes, [f"{key}: {_json(value)}" for key, value in shown.items()])
@@ -73,6 +77,8 @@ def diff_of(old: Outline, new: Outline) -> str:
     lines = _changed(before, after, context=1)
     if old.definition == new.definition:
         lines += _changed(old.nodes, new.nodes, context=0)
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = [f"... and {len(lines) - _MAX_LINES:,} more lines"]
     # Control characters would act on a terminal.
     return "\n".join(line if line.isprintable() else line.encode("unicode_escape").decode() for line in lines)
 

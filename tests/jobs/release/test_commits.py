@@ -149,15 +149,18 @@ def test_a_checkout_is_read_in_a_hook_and_survives_a_broken_git(repository, monk
     assert "git cannot be run" in caplog.text
 
 
-def test_a_revert_that_is_overtaken_in_the_queue_is_held(repository):
+def test_a_revert_or_a_commit_that_is_overtaken_is_held(repository):
     project = repository.open()
     for number in (1, 2):
         repository.commit(a=features(a=plus(number)))
         project.release()
     repository.revert()
     stores, late = compile_changes(project.settings, DaemonThreads(), [], ReleaseOptions())
+    skipped = repository.commit(a=features(a=plus(9)))
     repository.commit(a=features(a=plus(3)))
     project.release()
+    git(repository.top, "checkout", skipped)
+    assert "later than this checkout" in project.release().held_reasons["a"]
     assert finish(stores, DaemonThreads(), submit_release(stores, late)).held == ["a"]
     assert values(project) == {"a": 5}
 
@@ -183,6 +186,18 @@ def test_an_old_checkout_does_not_lift_a_retention(repository):
     assert "other" in values(project)
     repository.revert()
     assert (project.release().sources, days()) == (["events"], 9000)
+
+
+def test_an_old_checkout_does_not_bring_back_a_columns_type(repository):
+    project = repository.open()
+    repository.commit(a=HEADER.replace('"price": float', '"price": int'))
+    project.release()
+    old = repository.clone("old")
+    repository.commit(a=HEADER)
+    assert project.release().sources == ["events"]
+    assert "does not descend" in old.release().rejected["features/a.py"]
+    with pytest.raises(fm.DefinitionError, match="does not descend"):
+        old.ingest("events", ROWS)
 
 
 def test_sync_retires_what_no_file_declares_after_the_models_have_let_go(repository, fulmen, monkeypatch):
