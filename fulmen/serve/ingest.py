@@ -12,12 +12,13 @@ import gc
 import logging
 import os
 import pickle
+import socket
 import sys
 import tempfile
+import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import fields
 from functools import lru_cache
 from itertools import islice
@@ -58,6 +59,7 @@ _NICENESS = 5
 _GROWTH = 8
 _MAX_CHARACTERS_LOGGED = 500
 _MAX_SOURCES_AT_ONCE = 64
+_RECEIVE_BYTES = 1 << 16
 _GIL_SWITCH_SECONDS = 0.0005
 
 _logger = logging.getLogger("fulmen.rows")
@@ -73,39 +75,35 @@ class PostedBatch(NamedTuple):
     idempotency_key: str | None
 
 
-class _ChildConnection:
-    """The event loop's end of the socket to one child. Answers come in any order, each with its source."""
+class _WriterProcess:
+    """The child, and the sockets to its threads. Each socket carries one group at a time, and then its outcomes."""
 
-    def __init__(self, child: ChildProcess) -> None:
-        self.child = child
-        self._answers: dict[str, asyncio.Future[list[Outcome]]] = {}
-        self._opening = asyncio.ensure_future(asyncio.open_connection(sock=child.duplicate_socket()))
-        self._receiving = asyncio.create_task(self._receive())
+    def __init__(self, settings: Settings, replica: str) -> None:
+        self.child = ChildProcess(f"{__name__}:_store_on_demand", settings, replica)
+        self._idle: list[socket.socket] = []
 
-    @property
-    def is_open(self) -> bool:
-        return not self._receiving.done() and self.child.is_alive
-
-    async def store(self, source: str, batches: list[PostedBatch]) -> list[Outcome]:
-        answer = self._answers[source] = asyncio.get_running_loop().create_future()
-        _, writer = await self._opening
-        writer.write(framed((source, batches)))
-        return await answer
-
-    async def _receive(self) -> None:
-        reader, writer = await self._opening
+    async def store(self, batches: list[PostedBatch]) -> list[Outcome]:
+        loop, answer = asyncio.get_running_loop(), bytearray()
+        end = self._idle.pop() if self._idle else self.child.connect()
         try:
-            with suppress(EOFError, OSError):
-                while True:
-                    (length,) = MESSAGE_LENGTH.unpack(await reader.readexactly(MESSAGE_LENGTH.size))
-                    source, outcomes = pickle.loads(await reader.readexactly(length))
-                    if (answer := self._answers.pop(source, None)) is not None and not answer.done():
-                        answer.set_result(outcomes)
-        finally:
-            writer.close()
-            for answer in self._answers.values():
-                if not answer.done():
-                    answer.set_exception(EOFError("it ended"))
+            await loop.sock_sendall(end, framed(batches))
+            head = MESSAGE_LENGTH.size
+            while len(answer) < head or len(answer) < head + MESSAGE_LENGTH.unpack_from(answer)[0]:
+                if not (piece := await loop.sock_recv(end, _RECEIVE_BYTES)):
+                    raise EOFError("it ended")
+                answer += piece
+        except BaseException:
+            # No later group may get this one's answer.
+            end.close()
+            raise
+        self._idle.append(end)
+        outcomes: list[Outcome] = pickle.loads(answer[head:])
+        return outcomes
+
+    def close(self) -> None:
+        self.child.close()
+        while self._idle:
+            self._idle.pop().close()
 
 
 class RowWriter:
@@ -116,19 +114,21 @@ class RowWriter:
         #: A source is here for as long as a task writes its batches.
         self._waiting: dict[str, deque[tuple[PostedBatch, asyncio.Future[BatchReport]]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._child: ChildProcess | None = None
-        self._connection: _ChildConnection | None = None
+        self._turns = asyncio.Semaphore(_MAX_SOURCES_AT_ONCE)
+        self._process: _WriterProcess | None = None
 
-    def start(self) -> ChildProcess:
-        self.close()
-        self._child = ChildProcess(f"{__name__}:_store_on_demand", self._settings, self._replica)
-        return self._child
+    def start(self) -> _WriterProcess:
+        """Starts the process, unless it is running."""
+        if self._process is None or not self._process.child.is_alive:
+            self.close()
+            self._process = _WriterProcess(self._settings, self._replica)
+        return self._process
 
     def wait_until_ready(self) -> None:
         """For a process that was started ahead. If it has failed, the first batch starts another."""
-        if self._child is not None:
+        if self._process is not None:
             with suppress(ChildExitedError, TimeoutError):
-                self._child.receive(_GRACE_SECONDS)
+                self._process.child.receive(_GRACE_SECONDS)
 
     async def write(self, batch: PostedBatch) -> BatchReport:
         future: asyncio.Future[BatchReport] = asyncio.get_running_loop().create_future()
@@ -141,11 +141,11 @@ class RowWriter:
         return await future
 
     def has_process(self) -> bool:
-        return self._child is not None and self._child.is_alive
+        return self._process is not None and self._process.child.is_alive
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child.close()
+        if self._process is not None:
+            self._process.close()
 
     async def _write_waiting(self, source: str) -> None:
         waiting = self._waiting[source]
@@ -158,7 +158,7 @@ class RowWriter:
                     if not future.cancelled():
                         group.append((batch, future))
                         size += len(batch.body)
-                outcomes = await self._store(source, [batch for batch, _ in group]) if group else []
+                outcomes = await self._store([batch for batch, _ in group]) if group else []
                 for (_, future), outcome in zip(group, outcomes, strict=True):
                     if future.cancelled():
                         continue
@@ -169,18 +169,15 @@ class RowWriter:
         finally:
             del self._waiting[source]
 
-    async def _store(self, source: str, batches: list[PostedBatch]) -> list[Outcome]:
-        seconds, connection = self._settings.ingest_timeout + _GRACE_SECONDS, self._connection
+    async def _store(self, batches: list[PostedBatch]) -> list[Outcome]:
+        seconds, process = self._settings.ingest_timeout + _GRACE_SECONDS, None
         try:
-            if connection is None or not connection.is_open:
-                unused = self._child if connection is None and self.has_process() else None
-                connection = self._connection = _ChildConnection(unused or self.start())
-            async with asyncio.timeout(seconds):
-                return await connection.store(source, batches)
+            async with self._turns, asyncio.timeout(seconds):
+                process = self.start()
+                return await process.store(batches)
         except Exception as error:
-            # Whatever it was, no later group may get this one's answer.
-            if connection is not None:
-                connection.child.close()
+            if process is not None:
+                process.close()
             cause = f"it gave no answer in {seconds:g} s" if isinstance(error, TimeoutError) else str(error)
             return [HTTPError(503, f"The process that stores rows failed: {cause}.{UNSURE}") for _ in batches]
 
@@ -295,18 +292,19 @@ def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
             stores.online.state(source)
     gc.freeze()
     BackgroundTasks(stores)
-
-    def store(source: str, batches: list[PostedBatch]) -> None:
-        try:
-            replica.send((source, store_batches(stores, batches)))
-        except Exception as error:
-            replica.send((source, [_as_outcome(error)] * len(batches)))
-
-    # No source has this name. The message says that the process is ready.
-    replica.send(("", []))
-    threads = ThreadPoolExecutor(_MAX_SOURCES_AT_ONCE)
+    replica.send("ready")
     while True:
-        threads.submit(store, *replica.receive())
+        threading.Thread(target=_store_groups, args=(replica.accept(), stores), daemon=True).start()
+
+
+def _store_groups(channel: Channel, stores: Stores) -> None:
+    with closing(channel), suppress(EOFError, OSError):
+        while True:
+            batches = channel.receive()
+            try:
+                channel.send(store_batches(stores, batches))
+            except Exception as error:
+                channel.send([_as_outcome(error)] * len(batches))
 
 
 def warm_up_writing() -> None:

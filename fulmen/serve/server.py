@@ -103,6 +103,13 @@ def fast_http_environment(folder: Path, receive_timeout: float) -> dict[str, str
     """HAProxy straight to the replicas, with no file or port shared with another server on this machine."""
     first_replica_port = random.choice(_REPLICA_PORTS) + random.randrange(500)
     seconds = math.ceil(receive_timeout)
+    rules = [
+        f"timeout http-request {seconds}s",
+        # With this header, Serve starts no tasks to watch for a caller that hangs up. The defaults can add one only
+        # as a request's ID.
+        "unique-id-header x-request-disconnect-disabled",
+        "unique-id-format ?1",
+    ]
     return {
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -113,8 +120,8 @@ def fast_http_environment(folder: Path, receive_timeout: float) -> dict[str, str
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_address()[1]),
         # Later than a replica gives up on a stalled body, since HAProxy would answer 400 and not 408.
         "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(seconds + 5),
-        # Serve has no variable for the time that headers may take, but copies this one into HAProxy's defaults.
-        "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": f"leastconn\n    timeout http-request {seconds}s",
+        # Serve has no variable for these rules, but copies this one into HAProxy's defaults.
+        "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "\n    ".join(["leastconn", *rules]),
         "RAY_SERVE_HAPROXY_METRICS_PORT": "0",
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),

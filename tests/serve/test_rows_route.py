@@ -169,7 +169,7 @@ def test_rows_are_durable_while_the_online_store_is_down(tmp_path_factory, redis
 def test_a_killed_writer_is_replaced_and_a_retry_counts_once(client):
     user, key = next(USERS), {"Idempotency-Key": "killed"}
     send(client, [])
-    writer = psutil.Process(client.replica.service.rows._child._process.pid)
+    writer = psutil.Process(client.replica.service.rows.start().child._process.pid)
     writer.suspend()
     with ThreadPoolExecutor(1) as thread:
         sending = thread.submit(send, client, [row(user)], key)

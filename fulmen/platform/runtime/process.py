@@ -26,7 +26,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import chdir, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
@@ -163,6 +163,23 @@ class Channel:
         (length,) = MESSAGE_LENGTH.unpack(self._read(MESSAGE_LENGTH.size))
         return pickle.loads(self._read(length))
 
+    def connect(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, self._sending, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            socket.send_fds(self._socket, [b"\0"], [theirs.fileno()])
+            on_failure.pop_all()
+        ours.setblocking(False)
+        return ours
+
+    def accept(self) -> "Channel":
+        """Waits for the other end to `connect`. Raises EOFError once that has closed."""
+        self._socket.settimeout(None)
+        if not (descriptors := socket.recv_fds(self._socket, 1, 1)[1]):
+            raise EOFError
+        os.set_inheritable(descriptors[0], False)
+        return Channel(socket.socket(fileno=descriptors[0]))
+
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)
         rest = memoryview(data)
@@ -198,9 +215,9 @@ class ChildProcess:
     def is_alive(self) -> bool:
         return self.close.alive and self._process.poll() is None
 
-    def duplicate_socket(self) -> socket.socket:
-        """For an event loop, which from then on exchanges the `framed` messages itself."""
-        return socket.socket(fileno=os.dup(self._channel.fileno()))
+    def connect(self) -> socket.socket:
+        """For an event loop: a further socket, for `framed` messages, to a child that does nothing but `accept`."""
+        return self._channel.connect()
 
     def send(self, message: object, timeout: float | None = None) -> None:
         """Raises TimeoutError if the child does not read it. That the child has died is for `receive` to tell."""
