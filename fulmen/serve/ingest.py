@@ -51,6 +51,8 @@ from fulmen.serve.schemas import HTTPError, check_json_rows, check_row_count
 UNSURE = " The rows may be stored or not. Sent again with the same Idempotency-Key, they count once."
 
 _MAX_GROUP_BYTES = 4 << 20
+#: So few batches cost less than a further commit.
+_SMALL_GROUP = 8
 #: The first start on a machine compiles kernels, and is worth finishing even when its caller has given up.
 _GRACE_SECONDS = 300
 #: Not the lowest priority, since the child holds locks that other writers wait for.
@@ -148,17 +150,21 @@ class RowWriter:
             self._process.close()
 
     async def _write_waiting(self, source: str) -> None:
-        waiting = self._waiting[source]
+        waiting, answered = self._waiting[source], 0
         try:
             while waiting:
-                group, size = [], 0
-                while waiting and size < _MAX_GROUP_BYTES:
+                # A group takes at most half of the senders, counting those that were just answered. The child then
+                # stores one half while this process talks to the other, and the two do not wait for each other in turn.
+                max_batches = max(_SMALL_GROUP, (len(waiting) + answered + 1) // 2)
+                group, size = list[tuple[PostedBatch, asyncio.Future[BatchReport]]](), 0
+                while waiting and size < _MAX_GROUP_BYTES and len(group) < max_batches:
                     batch, future = waiting.popleft()
                     # A batch whose deadline has passed is dropped.
                     if not future.cancelled():
                         group.append((batch, future))
                         size += len(batch.body)
                 outcomes = await self._store([batch for batch, _ in group]) if group else []
+                answered = len(group)
                 for (_, future), outcome in zip(group, outcomes, strict=True):
                     if future.cancelled():
                         continue
