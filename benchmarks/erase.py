@@ -11,7 +11,7 @@ import pyarrow as pa
 
 import fulmen as fm
 from benchmarks.measure import duration, show, show_target, show_times, side_by_side
-from fulmen.platform.online import scrub
+from fulmen.platform import scrub
 
 DEFINITIONS = """
 import fulmen as fm

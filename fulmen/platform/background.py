@@ -19,11 +19,11 @@ from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.compaction import lags_behind
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.maintenance import compact_source
-from fulmen.platform.online.scrub import resume_scrub
 from fulmen.platform.online.store import SourceState
 from fulmen.platform.online.sync import is_synced
 from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
 from fulmen.platform.runtime.threads import ForkLock, Periodic
+from fulmen.platform.scrub import resume_scrub
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores

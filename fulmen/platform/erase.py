@@ -36,9 +36,9 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.ingest.values import read_value
-from fulmen.platform.online.scrub import is_scrub_due, resume_scrub, scrub_after_erase
 from fulmen.platform.registry.views import registered_source
 from fulmen.platform.scratch import remove_abandoned, remove_unfinished, scratch_of
+from fulmen.platform.scrub import is_scrub_due, resume_scrub, scrub_after_erase
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams.rejects import erase_rejects

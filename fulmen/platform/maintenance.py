@@ -9,7 +9,7 @@ from fulmen.platform.erase import resume_erasures
 from fulmen.platform.eventlog import compaction
 from fulmen.platform.eventlog.erasure import has_traces
 from fulmen.platform.eventlog.retention import PURGE_DELAY, purge
-from fulmen.platform.online.scrub import is_scrub_due, scrub
+from fulmen.platform.scrub import is_scrub_due, scrub
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 

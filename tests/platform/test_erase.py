@@ -13,12 +13,12 @@ import pytest
 import fulmen as fm
 from fulmen.operators.types import DAY, DType
 from fulmen.planner.layout import SEQUENCE
+from fulmen.platform import scrub
 from fulmen.platform.eventlog import compaction, deletion, files
 from fulmen.platform.eventlog.erased import ErasedEntities
 from fulmen.platform.eventlog.erasure import erase_rows
 from fulmen.platform.eventlog.log import check_files
 from fulmen.platform.eventlog.pending import PendingFiles
-from fulmen.platform.online import scrub
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.source import INGESTED, Source
