@@ -97,6 +97,10 @@ class ParseOptions:
     per_value: bool = False
 
 
+#: For a value of a message, which has no column around it to infer a format from.
+EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
+
+
 IN_REQUEST = ParseOptions()
 
 

@@ -17,7 +17,7 @@ from fulmen.operators.types import DAY, TIME_MAX, DType, from_micros
 from fulmen.planner.layout import TOMBSTONE
 from fulmen.platform.ingest.nested import ABSENT, value_at
 from fulmen.platform.ingest.rows import ColumnSelection
-from fulmen.platform.ingest.times import ParseError, ParseOptions
+from fulmen.platform.ingest.times import EACH_ALONE, ParseError
 from fulmen.platform.ingest.values import convert, show
 from fulmen.platform.source import Source
 
@@ -48,7 +48,6 @@ _PLACEHOLDERS = (
 _INFINITE_TIMES = (9223372036825200000, -9223372036832400000)
 #: With no schema, a number up to this in a datetime column is a DATE. As a timestamp it would be in the first hour.
 _MAX_DAYS = 3_000_000
-_EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
 
 
 def unwrapped(document: Any) -> object:
@@ -203,7 +202,7 @@ class ChangeReader:
 def _after_own_time(changed_at: int, value: object) -> int:
     """The time of a delete whose row has a time of its own. Of equal times, the later ingested counts."""
     with suppress(ParseError):
-        if isinstance(own := convert(value, DType.DATETIME, _EACH_ALONE), int) and own > 0:
+        if isinstance(own := convert(value, DType.DATETIME, EACH_ALONE), int) and own > 0:
             # It may come from a clock that is ahead.
             return max(changed_at, own)
     # PostgreSQL has not sent it, and it may lie anywhere in a millisecond that `ts_ms` has cut off.

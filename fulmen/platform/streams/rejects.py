@@ -30,7 +30,7 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.schema import stream_rejects
 from fulmen.platform.ingest.nested import ABSENT, value_at
 from fulmen.platform.ingest.rows import ColumnSelection
-from fulmen.platform.ingest.times import ParseError, ParseOptions
+from fulmen.platform.ingest.times import EACH_ALONE, ParseError
 from fulmen.platform.ingest.values import convert
 from fulmen.platform.runtime.fs import atomic_write
 from fulmen.platform.runtime.sql import batches, execute_for_each
@@ -43,7 +43,6 @@ _READ_AT_ONCE = 200
 #: A document that is nested deeper is kept only as bytes, so that whoever reads it has stack enough.
 _MAX_DEPTH = 100
 _INTEGER = re.compile(rb"(?<!\d)\d{1,19}(?!\d)")
-_EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
 
 _rejects = stream_rejects.c
 
@@ -252,7 +251,7 @@ def _fields_of(part: object, columns: Iterable[str]) -> Iterator[tuple[str, obje
 def _values_read(given: Sequence[object], dtype: DType) -> list[Any]:
     """None of them if any cannot be read."""
     try:
-        return [convert(value, dtype, _EACH_ALONE) for value in given if value is not None]
+        return [convert(value, dtype, EACH_ALONE) for value in given if value is not None]
     except ParseError:
         return []
 
