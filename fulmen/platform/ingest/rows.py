@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from fulmen.errors import InputError
+from fulmen.errors import InputError, listed
 from fulmen.operators.types import DType
 from fulmen.platform.ingest.coerce import RawColumn
 from fulmen.platform.ingest.values import show
@@ -192,9 +192,9 @@ def lacks_columns(
     name: str, missing: Sequence[str], needed_by: str, names: Collection[str], known: Collection[str]
 ) -> InputError:
     alike = misspelling_of(missing[0], names, known)
-    hint = f'Did you mean "{alike}"?' if alike else f"It has {_listed(list(names)) or 'no columns'}."
+    hint = f'Did you mean "{alike}"?' if alike else f"It has {_quoted(list(names)) or 'no columns'}."
     noun = "column" if len(missing) == 1 else "columns"
-    return InputError(f"{name} lacks the {noun} {_listed(missing)}, needed {needed_by}. {hint}")
+    return InputError(f"{name} lacks the {noun} {_quoted(missing)}, needed {needed_by}. {hint}")
 
 
 def misspelling_of(name: str, names: Collection[str], known: Collection[str]) -> str | None:
@@ -218,6 +218,5 @@ def _loosely(name: str) -> str:
     return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", name[: 4 * _MAX_NAME_LENGTH]).casefold())
 
 
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f'"{name[:_MAX_NAME_LENGTH]}"' for name in names[:_MAX_NAMES])
-    return shown if len(names) <= _MAX_NAMES else f"{shown} and {len(names) - _MAX_NAMES} more"
+def _quoted(names: Sequence[str]) -> str:
+    return listed([f'"{name[:_MAX_NAME_LENGTH]}"' for name in names], _MAX_NAMES)
