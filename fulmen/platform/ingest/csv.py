@@ -268,7 +268,7 @@ class _Dialect:
         return dict(zip(titles, table.columns, strict=True))
 
 
-class _Block:
+class _ParsedLines:
     """The cells of some lines, under their titles."""
 
     def __init__(self, lines: Lines, dialect: _Dialect, titles: list[str], nulls: list[str], may_go_on: bool) -> None:
@@ -404,7 +404,7 @@ class _CsvReader:
                 "leave null cells empty, and quote the text."
             )
 
-    def _split(self, body: Iterator[Lines], nulls: list[str], quoting: str | None = None) -> Iterator[_Block]:
+    def _split(self, body: Iterator[Lines], nulls: list[str], quoting: str | None = None) -> Iterator[_ParsedLines]:
         """A record that a block leaves unfinished is read with the next one."""
         unfinished: Lines | None = None
         for lines in chain(body, [None]):
@@ -413,7 +413,7 @@ class _CsvReader:
                 return
             dialect = _Dialect(self._header, quoting or self._options.quoting or self._quoting_for(text))
             try:
-                block = _Block(text, dialect, self._titles, nulls, may_go_on=lines is not None)
+                block = _ParsedLines(text, dialect, self._titles, nulls, may_go_on=lines is not None)
             except pa.ArrowException as error:
                 raise InputError(f"{self._name}, from line {text.first} on, is not readable as CSV: {error}") from error
             unfinished = block.unfinished
@@ -453,7 +453,7 @@ class _CsvReader:
         }
         return replace(block, names=list(columns), columns=kept)
 
-    def _check_quoted_line_ends(self, block: _Block) -> None:
+    def _check_quoted_line_ends(self, block: _ParsedLines) -> None:
         """In a file that quotes nothing, `"red shoes` and a later `tv 55"` would swallow the rows between them."""
         for line, (first, *others) in block.spanning.items():
             if self._is_row(first) and self._is_row(others[-1]):
@@ -491,14 +491,14 @@ class _CsvReader:
                     return False
         return has_quotes and self._options.quoting != NO_QUOTES
 
-    def _keep_carried_na(self, block: _Block) -> None:
+    def _keep_carried_na(self, block: _ParsedLines) -> None:
         """In a column that is only carried, NA is never an error. It is text unless the file shows that it is null."""
         carried = [title for title in self._texts if title not in self._wanted.types and block.cells[title].null_count]
         if carried and block.may_have_unquoted(_NA) and not self._writes_null_as_na:
             for title in carried:
                 block.cells[title] = pc.if_else(pc.equal(block.written[title], _NA), _NA, block.cells[title])
 
-    def _track_null_words(self, block: _Block) -> None:
+    def _track_null_words(self, block: _ParsedLines) -> None:
         """Finds the first place where each word that might also be text became null in a declared text column."""
         titles = [title for title in self._texts if title in self._wanted.types and block.cells[title].null_count]
         for word in (_NA, "null", "NULL"):

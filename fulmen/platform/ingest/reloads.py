@@ -192,7 +192,7 @@ class LoadRules:
         return LoadOutcome([given.name for given in self.inputs])
 
     def revise(self, staged: StagedBatch) -> Revision:
-        plan = _Plan(self, staged)
+        plan = _LoadPlan(self, staged)
         if self.options.snapshot:
             plan.take_snapshot()
         else:
@@ -201,7 +201,7 @@ class LoadRules:
         return Revision(plan.parts(), plan.removed, self.options.snapshot, plan.record)
 
 
-class _Plan:
+class _LoadPlan:
     """What becomes of a staged batch, given the log as the rules last saw it."""
 
     def __init__(self, rules: LoadRules, staged: StagedBatch) -> None:
