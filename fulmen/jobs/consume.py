@@ -30,9 +30,9 @@ from fulmen.platform.background import BackgroundTasks
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.ingest.pipeline import commit
 from fulmen.platform.maintenance import compact_if_due
+from fulmen.platform.registry.views import registered_source
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.threads import Periodic
-from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams import offsets as stored
 from fulmen.platform.streams import rejects
@@ -189,7 +189,7 @@ class StreamConsumer:
             edits = registry.edits()
             if self._reader is not None and edits == self._registry_edits:
                 return self._reader
-            source = _registered(registry.sources(), self._source)
+            source = registered_source(registry.sources(), self._source)
         if self._reader is None or self._reader.source != source:
             self._stores.apply_schema_change([source])
             self._reader = MessageReader(source, is_debezium=self._stream.format == "debezium")
@@ -303,12 +303,6 @@ class StreamConsumer:
             )
 
 
-def _registered(sources: Mapping[str, Source], name: str) -> Source:
-    if name not in sources:
-        raise NotFoundError(f'No source "{name}" is registered. `fulmen release` registers a new one.')
-    return sources[name]
-
-
 def _missed(offsets: Offsets, spans: Mapping[int, range]) -> dict[int, int]:
     counts = {p: spans[p].start - offset.next_offset for p, offset in offsets.items() if p in spans}
     return {partition: count for partition, count in counts.items() if count > 0}
@@ -413,7 +407,7 @@ class LoadRejectsReport:
 
 
 def load_rejects(stores: Stores, name: str, path: Path, *, discard: bool) -> LoadRejectsReport:
-    source, stream = _registered(stores.registered_sources(), name), stores.settings.streams[name]
+    source, stream = registered_source(stores.registered_sources(), name), stores.settings.streams[name]
     mended = rejects.read_mended(path, Decoder(stream))
     timestamps = {message.id: message.timestamp for message in rejects.read_rejects(stores.log, name)}
     ids = [id for id in mended if id in timestamps]

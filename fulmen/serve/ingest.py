@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import fields
 from functools import lru_cache
@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from fulmen.errors import ConflictError, FulmenError, InputError, NotFoundError, StorageError, listed, suggestion
+from fulmen.errors import ConflictError, FulmenError, InputError, StorageError, listed
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import read_entries
 from fulmen.platform.background import BackgroundTasks
@@ -39,6 +39,7 @@ from fulmen.platform.ingest.readers import GZIP
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
 from fulmen.platform.online.index import TAIL_ROWS
 from fulmen.platform.online.lmdb import LmdbStore
+from fulmen.platform.registry.views import registered_source
 from fulmen.platform.runtime.process import MESSAGE_LENGTH, Channel, ChildExitedError, ChildProcess, framed
 from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.settings import Settings
@@ -199,7 +200,7 @@ def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[Outcom
     ready: dict[str, dict[int, IngestBatch]] = defaultdict(dict)
     for number, batch in enumerate(batches):
         try:
-            prepared = _read(batch, _source(batch.source, sources), stores.settings)
+            prepared = _read(batch, registered_source(sources, batch.source), stores.settings)
         except Exception as error:
             outcomes[number] = _as_outcome(error)
         else:
@@ -207,13 +208,6 @@ def store_batches(stores: Stores, batches: Sequence[PostedBatch]) -> list[Outcom
     for name, numbered in ready.items():
         outcomes.update(zip(numbered, _commit(stores, sources[name], list(numbered.values())), strict=True))
     return [outcomes[number] for number in range(len(batches))]
-
-
-def _source(name: str, sources: Mapping[str, Source]) -> Source:
-    if name not in sources:
-        hint = suggestion(name, sources)
-        raise NotFoundError(f'No source "{name}" is registered.{hint} `fulmen release` registers a new one.')
-    return sources[name]
 
 
 def _read(batch: PostedBatch, source: Source, settings: Settings) -> IngestBatch:

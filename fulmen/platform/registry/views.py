@@ -428,7 +428,8 @@ def registered_source(sources: Mapping[str, Source], name: object) -> Source:
     if not isinstance(name, str):
         raise InputError(f"A source is given by its name, as text, not by a {type(name).__name__}.")
     if name not in sources:
-        raise NotFoundError(f'There is no registered source "{name}".{suggestion(name, sources)}')
+        hint = suggestion(name, sources)
+        raise NotFoundError(f'No source "{name}" is registered.{hint} `fulmen release` registers a new one.')
     return sources[name]
 
 
