@@ -30,6 +30,7 @@ NAMES = (
     "irregular",
     "ingest",
     "sync_memory",
+    "small_keys",
     "backfill",
     "corrections",
     "joins",

@@ -87,6 +87,8 @@ def canonical_float(value: float) -> int:
 # The places in `Pool.counters`.
 SIZE = 0
 FULL = 1
+#: The address of the process's schemas of chunks. A kernel that is cached on disk cannot hold an address itself.
+SCHEMAS = 2
 
 NO_CODE = -1
 

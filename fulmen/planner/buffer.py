@@ -25,6 +25,7 @@ from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
 from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
+from fulmen.planner.layout import SCHEMAS_ADDRESS
 from fulmen.planner.reader import History, Reader, RequestHistories
 
 #: Memory that is filled on the way counts as work too, so that a bound on the work also bounds the memory.
@@ -187,7 +188,8 @@ POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_one, _intern_many, forget_after
 
 def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
     offsets = np.zeros(capacity + 1, np.int64)
-    return Pool(offsets, np.empty(heap_bytes, np.uint8), np.full(2 * capacity, NO_CODE), np.zeros(2, np.int64))
+    counters = np.array([0, 0, SCHEMAS_ADDRESS], np.int64)
+    return Pool(offsets, np.empty(heap_bytes, np.uint8), np.full(2 * capacity, NO_CODE), counters)
 
 
 class Strings:

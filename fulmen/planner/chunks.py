@@ -12,15 +12,47 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Bytes, Cells, FrozenInts, Ints, Kernel, Statuses, inline
-from fulmen.operators.machine import float_from_cell, subtract_checked, words_at
+from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Statuses, inline
+from fulmen.operators.machine import (
+    float_from_cell,
+    load_word,
+    shift_right,
+    store_word,
+    subtract_checked,
+    trailing_zeros,
+    words_at,
+)
 from fulmen.operators.scalar import count_below
 from fulmen.operators.types import INT_MAX, INT_MIN, NULL, VALID, DType, Kind
-from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, canonical_float, intern, reserve, text_of
+from fulmen.operators.values import (
+    FULL,
+    NO_CODE,
+    SCHEMAS,
+    SIZE,
+    Pool,
+    canonical_float,
+    copy_bytes,
+    intern,
+    reserve,
+    text_of,
+)
 from fulmen.planner import layout
 from fulmen.planner.arrow import dtype_of, load_frame, packed_bytes, pool_to_arrow, take_pooled, to_array
 from fulmen.planner.buffer import GROUP, Frame, Groups, Strings
-from fulmen.planner.layout import ENTRY_WORDS, HEADER_WORDS, WORD_BYTES, StoredColumns, locate, split
+from fulmen.planner.layout import (
+    BASE_SHIFT,
+    HAS_NULLS,
+    HEADER_WORDS,
+    IS_POOLED,
+    SCHEMA_BUCKETS,
+    SCHEMA_WORDS,
+    WIDTH_BITS,
+    WORD_BYTES,
+    Schema,
+    StoredColumns,
+    locate,
+    split,
+)
 
 # Rows are encoded this many at a time, which bounds the memory that it takes.
 _ROWS_AT_ONCE = 1 << 16
@@ -35,31 +67,19 @@ _LENGTH_BYTES = 4
 
 
 @inline
-def _words_for(size: int) -> int:
-    return (size + WORD_BYTES - 1) // WORD_BYTES
+def _offset_bytes(size: int) -> int:
+    """Of each offset in a chunk or a body of this size."""
+    return 1 if size < 1 << 8 else 2 if size < 1 << 16 else 4 if size < 1 << 32 else 8
 
 
 @inline
-def _write_dictionary(
-    chunk: Ints, entry: Ints, end: int, codes: Ints, status: Bytes, pool: Pool, renumbered: Ints, texts: Ints
-) -> int:
-    """Also turns the codes of the pool into those of the chunk."""
-    count = 0
-    for row in range(len(codes)):
-        if status[row] == VALID:
-            if renumbered[codes[row]] == NO_CODE:
-                renumbered[codes[row]], texts[count] = count, codes[row]
-                count += 1
-            codes[row] = renumbered[codes[row]]
-    entry[layout.DICTIONARY], entry[layout.TEXT_COUNT] = end, count
-    offsets, heap = chunk[end:], chunk[end + count + 1 :].view(np.uint8)
-    for number in range(count):
-        text = text_of(pool, texts[number])
-        for place in range(len(text)):
-            heap[offsets[number] + place] = text[place]
-        offsets[number + 1] = offsets[number] + len(text)
-        renumbered[texts[number]] = NO_CODE
-    return end + count + 1 + _words_for(offsets[count])
+def _size_with_offsets(size: int, count: int, unit: int) -> int:
+    """The least size, in whole units, that also holds so many offsets of the width that goes with it."""
+    total, width = 0, 0
+    while _offset_bytes(total) > width:
+        width = _offset_bytes(total)
+        total = (size + count * width + unit - 1) // unit * unit
+    return total
 
 
 @inline
@@ -69,39 +89,80 @@ def _narrow(target: NDArray[np.integer], cells: Ints, status: Bytes, base: int) 
 
 
 @inline
-def _write_values(chunk: Ints, entry: Ints, end: int, cells: Ints, status: Bytes) -> int:
-    low, high, nulls = INT_MAX, INT_MIN, 0
-    for row in range(len(cells)):
+def _renumber(codes: Ints, status: Bytes, renumbered: Ints, texts: Ints) -> int:
+    """Turns the codes of the pool into those of the chunk, lists the former in `texts`, and returns their number."""
+    count = 0
+    for row in range(len(codes)):
+        if status[row] == VALID:
+            if renumbered[codes[row]] == NO_CODE:
+                renumbered[codes[row]], texts[count] = count, codes[row]
+                count += 1
+            codes[row] = renumbered[codes[row]]
+    for code in texts[:count]:
+        renumbered[code] = NO_CODE
+    return count
+
+
+@inline
+def _write_dictionary(data: Bytes, start: int, end: int, pool: Pool, texts: Ints) -> int:
+    """Adds it to the body that lies from `start` up to `end`, and returns the new end."""
+    size = 0
+    for code in texts:
+        size += len(text_of(pool, code))
+    width = _offset_bytes(_size_with_offsets(end - start + size, len(texts), 1))
+    size = 0
+    for code in texts:
+        size += len(text_of(pool, code))
+        store_word(data, end, size)
+        end += width
+    for code in texts:
+        text = text_of(pool, code)
+        copy_bytes(text, data[end:])
+        end += len(text)
+    return end
+
+
+@inline
+def _write_values(data: Bytes, start: int, cells: Ints, status: Bytes, text_count: int) -> int:
+    """Returns where they end. A number is stored as a whole word, and whatever comes next overwrites the excess."""
+    low, high, rows, nulls = INT_MAX, INT_MIN, len(cells), 0
+    for row in range(rows):
         if status[row] == VALID:
             low, high = min(low, cells[row]), max(high, cells[row])
         else:
             nulls += 1
-    if nulls == len(cells):
-        low = high = 0
+    if nulls == rows:
+        return start
     spread, overflowed = subtract_checked(high, low)
-    body = chunk[end:]
-    if overflowed or spread >> 32:
-        width, low = 8, 0
-        _narrow(body, cells, status, low)
-    elif spread >> 16:
-        width = 4
-        _narrow(body.view(np.uint32), cells, status, low)
-    elif spread >> 8:
-        width = 2
-        _narrow(body.view(np.uint16), cells, status, low)
-    elif spread:
-        width = 1
-        _narrow(body.view(np.uint8), cells, status, low)
+    width = 8 if overflowed else _offset_bytes(spread) if spread else 0
+    low = 0 if width == 8 else low
+    base, base_bytes = text_count or low, 1
+    while base_bytes < 8 and (base >> (8 * base_bytes - 1)) != (base >> 63):
+        base_bytes += 1
+    at = start + 1 + base_bytes
+    end = at + rows * (width + (nulls > 0))
+    if not text_count and not nulls and end - start >= rows * WORD_BYTES:
+        width, low, at, end = 8, 0, start, start + rows * WORD_BYTES
     else:
-        width = 0
-    entry[layout.WIDTH], entry[layout.BASE], entry[layout.VALUES] = width, low, end
-    end += _words_for(width * len(cells))
+        data[start] = trailing_zeros(2 * width or 1) | (HAS_NULLS if nulls else 0) | base_bytes << BASE_SHIFT
+        store_word(data, start + 1, base)
+    body = data[at : at + rows * width]
+    if width == 8:
+        _narrow(body.view(np.int64), cells, status, low)
+    elif width == 4:
+        _narrow(body.view(np.uint32), cells, status, low)
+    elif width == 2:
+        _narrow(body.view(np.uint16), cells, status, low)
+    elif width == 1:
+        _narrow(body, cells, status, low)
     if nulls:
-        entry[layout.NULLS] = end
-        flags = chunk[end:].view(np.uint8)
-        for row in range(len(cells)):
+        flags = data[end - rows :]
+        for row in range(rows):
             flags[row] = status[row] != VALID
-        end += _words_for(len(cells))
+        if not text_count and end - start == rows * WORD_BYTES:
+            # A body of that length would be taken for plain cells.
+            data[end] = 0
+            end += 1
     return end
 
 
@@ -113,26 +174,47 @@ def write_chunk(
     start: int,
     stop: int,
     columns: StoredColumns,
+    schema_id: int,
     pool: Pool,
     renumbered: Ints,
     texts: Ints,
 ) -> int:
-    """Writes some rows of a frame into zeroed words, and returns how many it took."""
-    chunk[layout.ROW_COUNT], chunk[layout.COLUMN_COUNT] = stop - start, len(columns)
+    """Writes some rows of a frame into words that `max_words` has counted, and returns how many it took.
+
+    `columns` are as their schema has arranged them. If `schema_id` is 0, the chunk has their tags itself.
+    """
+    chunk[layout.ROW_COUNT], chunk[layout.SCHEMA], last = stop - start, schema_id or len(columns), 0
     for row in range(start, stop):
         chunk[HEADER_WORDS + row - start] = cells[TIME_SLOT, row]
-        chunk[layout.LAST_SEQUENCE] = max(chunk[layout.LAST_SEQUENCE], cells[columns[0]["slot"], row])
-    entry = chunk[HEADER_WORDS + stop - start :]
-    end = HEADER_WORDS + stop - start + len(columns) * ENTRY_WORDS
-    for column in columns:
-        values, states = cells[column["slot"]][start:stop], status[column["slot"]][start:stop]
-        entry[layout.TAG] = column["tag"]
-        if column["is_pooled"]:
-            end = _write_dictionary(chunk, entry, end, values, states, pool, renumbered, texts)
-        end = _write_values(chunk, entry, end, values, states)
-        entry = entry[ENTRY_WORDS:]
-    chunk[layout.CHUNK_WORDS] = end
-    return end
+        last = max(last, cells[columns[0]["slot"], row])
+    end = HEADER_WORDS + stop - start
+    for column in columns[: 0 if schema_id else len(columns)]:
+        chunk[end] = column["tag"]
+        end += 1
+    # The offsets wait at the far end until their width is known.
+    data, offsets = chunk.view(np.uint8), chunk[len(chunk) - len(columns) - 1 :]
+    offsets[0] = end = end * WORD_BYTES
+    for number in range(len(columns)):
+        slot = columns[number]["slot"]
+        if slot != TIME_SLOT:
+            values, states = cells[slot][start:stop], status[slot][start:stop]
+            count = _renumber(values, states, renumbered, texts) if columns[number]["tag"] & IS_POOLED else 0
+            end = _write_values(data, end, values, states, count)
+            end = _write_dictionary(data, offsets[number], end, pool, texts[:count]) if count else end
+        offsets[number + 1] = end
+    size = _size_with_offsets(end, len(offsets), WORD_BYTES)
+    width = _offset_bytes(size)
+    store_word(data, end, 0)
+    for number in range(len(columns), -1, -1):
+        store_word(data, size - (number + 1) * width, offsets[number])
+    chunk[layout.CHUNK_WORDS], chunk[layout.LAST_SEQUENCE] = size // WORD_BYTES, last
+    return size // WORD_BYTES
+
+
+def max_words(chunks: int, rows: int, columns: int, text_bytes: int) -> int:
+    """Enough to write so many chunks in turn. A value is at worst a code, a null flag and an offset in a dictionary."""
+    fixed = HEADER_WORDS + (columns + 1) * layout.COLUMN_BYTES // WORD_BYTES
+    return (chunks + 1) * fixed + rows * (1 + 2 * columns) + text_bytes // WORD_BYTES
 
 
 @Kernel
@@ -143,6 +225,7 @@ def _write_chunks(
     status: Statuses,
     bounds: Ints,
     columns: StoredColumns,
+    schema_id: int,
     pool: Pool,
     renumbered: Ints,
     texts: Ints,
@@ -150,7 +233,7 @@ def _write_chunks(
     chunk = words
     for number in range(len(sizes)):
         start, stop = bounds[number], bounds[number + 1]
-        sizes[number] = write_chunk(chunk, cells, status, start, stop, columns, pool, renumbered, texts)
+        sizes[number] = write_chunk(chunk, cells, status, start, stop, columns, schema_id, pool, renumbered, texts)
         chunk = chunk[sizes[number] :]
 
 
@@ -159,7 +242,7 @@ def _make_room(pool: Pool, size: int) -> None:
     reserve(pool, size)
 
 
-def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
+def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints, schema: Schema | None) -> Ints:
     names = [layout.SEQUENCE, *(name for name in rows.column_names if name not in (layout.TIME, layout.SEQUENCE))]
     types = [dtype_of(rows[name]) for name in names]
     text_bytes = sum(
@@ -170,21 +253,20 @@ def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints) -> Ints:
         # A pool that grows on the way hashes and copies its lists and vectors again each time.
         strings.fill(_make_room.run, min(text_bytes, _MAX_RESERVED_BYTES))
     frame = load_frame([rows[layout.TIME], *(rows[name] for name in names)], len(rows), strings)
-    # At worst a cell, a null flag and a dictionary offset for each value, and four words of slack for each column.
-    max_words = (
-        3 * frame.cells.size + text_bytes // WORD_BYTES + len(sizes) * (HEADER_WORDS + len(names) * (ENTRY_WORDS + 4))
-    )
-    words = np.zeros(max_words, np.int64)
     columns = layout.stored_columns(zip(names, types, strict=True), TIME_SLOT + 1)
+    columns, schema_id = (columns, 0) if schema is None else (schema.arrange(columns), schema.id)
+    words = np.empty(max_words(len(sizes), len(rows), len(columns), text_bytes), np.int64)
     scratch = np.full(len(strings), NO_CODE), np.empty(len(strings), np.int64)
-    _write_chunks.run(words, sizes, frame.cells, frame.status, bounds, columns, strings.pool, *scratch)
+    _write_chunks.run(words, sizes, frame.cells, frame.status, bounds, columns, schema_id, strings.pool, *scratch)
     return words[: sizes.sum()].copy()
 
 
-def encode_chunks(rows: pa.Table, bounds: NDArray[np.int64]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def encode_chunks(
+    rows: pa.Table, bounds: NDArray[np.int64], schema: Schema | None = None
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Makes a chunk of each `rows[bounds[i]:bounds[i + 1]]`, which is in (TIME, SEQUENCE) order.
 
-    Returns the chunks end to end, and the byte offsets that divide them.
+    Returns the chunks end to end, and the byte offsets that divide them. Without a schema, each has its own tags.
     """
     bounds = np.asarray(bounds, np.int64)
     counts = np.diff(bounds)
@@ -195,35 +277,86 @@ def encode_chunks(rows: pa.Table, bounds: NDArray[np.int64]) -> tuple[NDArray[np
     while first < len(counts):
         last = int(np.searchsorted(bounds, bounds[first] + _ROWS_AT_ONCE, "right")) - 1
         part = rows.slice(bounds[first], bounds[last] - bounds[first])
-        parts.append(_encode_part(part, bounds[first : last + 1] - bounds[first], sizes[first + 1 : last + 1]))
+        parts.append(_encode_part(part, bounds[first : last + 1] - bounds[first], sizes[first + 1 : last + 1], schema))
         first = last
     return np.concatenate(parts).view(np.uint8), np.cumsum(sizes) * WORD_BYTES
 
 
+@inline
+def chunk_at(address: int) -> FrozenInts:
+    return words_at(address, words_at(address, HEADER_WORDS)[layout.CHUNK_WORDS])
+
+
+@inline
+def times_of(chunk: FrozenInts) -> FrozenInts:
+    return chunk[HEADER_WORDS : HEADER_WORDS + chunk[layout.ROW_COUNT]]
+
+
+@inline
+def _tags_of(chunk: FrozenInts, schemas: int) -> FrozenInts:
+    """`schemas` is the address of the process's table of them. `check_lengths` refuses a chunk of any other."""
+    schema = chunk[layout.SCHEMA]
+    if schema < layout.MIN_SCHEMA_ID:
+        return chunk[HEADER_WORDS + chunk[layout.ROW_COUNT] :][:schema]
+    address = words_at(schemas, SCHEMA_BUCKETS)[schema & (SCHEMA_BUCKETS - 1)]
+    while address:
+        entry = words_at(address, SCHEMA_WORDS)
+        if entry[layout.SCHEMA_ID] == schema:
+            return words_at(address + SCHEMA_WORDS * WORD_BYTES, entry[layout.TAG_COUNT])
+        address = entry[layout.NEXT]
+    return chunk[:0]
+
+
+@inline
+def _number_before(data: Blob, end: int, width: int) -> int:
+    """It loads the word that ends there, which the header keeps within the chunk."""
+    return shift_right(load_word(data, end - WORD_BYTES), 64 - 8 * width)
+
+
+@inline
+def _body(data: Blob, position: int) -> tuple[int, int]:
+    width = _offset_bytes(len(data))
+    end = len(data) - position * width
+    return _number_before(data, end, width), _number_before(data, end - width, width)
+
+
+@inline
+def _flags(data: Blob, start: int) -> tuple[int, int, int, bool]:
+    """Of the body at `start`: its base, where its differences start, their width, and whether any row is null."""
+    flags = int(data[start])
+    at = start + 1 + (flags >> BASE_SHIFT)
+    base = load_word(data, at - WORD_BYTES) >> (64 - 8 * (flags >> BASE_SHIFT))
+    return base, at, 1 << (flags & WIDTH_BITS) >> 1, bool(flags & HAS_NULLS)
+
+
 @Kernel
-def _measure_text(words: FrozenInts, bounds: Ints, sizes: Ints) -> None:
-    # Every place is reached by a slice, which cannot leave a chunk that is damaged.
+def _measure_text(words: FrozenInts, bounds: Ints, schemas: int, sizes: Ints) -> None:
     for number in range(len(sizes)):
         chunk = words[bounds[number] : bounds[number + 1]]
         if len(chunk) < HEADER_WORDS:
             continue
-        rows = chunk[layout.ROW_COUNT]
-        entries = chunk[HEADER_WORDS + rows :][: chunk[layout.COLUMN_COUNT] * ENTRY_WORDS]
-        for column in range(len(entries) // ENTRY_WORDS):
-            entry = entries[column * ENTRY_WORDS :]
-            offsets = chunk[entry[layout.DICTIONARY] :][: entry[layout.TEXT_COUNT] + 1]
+        data, rows, tags = chunk.view(np.uint8), chunk[layout.ROW_COUNT], _tags_of(chunk, schemas)
+        # The limits here keep every read within a chunk that is damaged.
+        for position in range(min(len(tags), (len(data) - WORD_BYTES) // _offset_bytes(len(data)) - 1)):
+            start, stop = _body(data, position)
+            if not (tags[position] & IS_POOLED and WORD_BYTES <= start < stop <= len(data)):
+                continue
+            if start + (data[start] >> BASE_SHIFT) >= stop:
+                continue
+            count, at, width, has_nulls = _flags(data, start)
+            at, width = min(stop, max(at, at + rows * (width + has_nulls))), _offset_bytes(stop - start)
             total, longest = 0, 0
-            for text in range(len(offsets) - 1):
-                length = offsets[text + 1] - offsets[text]
-                total, longest = total + length, max(longest, length)
-            sizes[number] += max(0, total + (rows - entry[layout.TEXT_COUNT]) * longest)
+            for text in range(min(count, (stop - at) // width)):
+                end = _number_before(data, at + (text + 1) * width, width)
+                total, longest = end, max(longest, end - total)
+            sizes[number] += max(0, total + (rows - count) * longest)
 
 
 def text_bytes_of_chunks(chunks: Sequence[bytes]) -> NDArray[np.int64]:
     """The most that each chunk's text, lists and vectors take once decoded. It stores a repeated value only once."""
     sizes = np.zeros(len(chunks), np.int64)
     bounds = np.cumsum([0, *map(len, chunks)]) // WORD_BYTES
-    _measure_text.run(np.frombuffer(b"".join(chunks), np.int64, bounds[-1]), bounds, sizes)
+    _measure_text.run(np.frombuffer(b"".join(chunks), np.int64, bounds[-1]), bounds, layout.SCHEMAS_ADDRESS, sizes)
     return sizes
 
 
@@ -234,34 +367,29 @@ def _widen(source: NDArray[np.integer], base: int, cells: Ints) -> None:
 
 
 @inline
-def _read_values(chunk: FrozenInts, entry: FrozenInts, start: int, cells: Ints) -> None:
-    body, base, width = chunk[entry[layout.VALUES] :], entry[layout.BASE], entry[layout.WIDTH]
+def _read_values(data: Blob, at: int, width: int, base: int, cells: Ints) -> None:
+    body = data[at : at + len(cells) * width]
     if width == 8:
-        _widen(body[start:], base, cells)
+        _widen(body.view(np.int64), base, cells)
     elif width == 4:
-        _widen(body.view(np.uint32)[start:], base, cells)
+        _widen(body.view(np.uint32), base, cells)
     elif width == 2:
-        _widen(body.view(np.uint16)[start:], base, cells)
+        _widen(body.view(np.uint16), base, cells)
     elif width == 1:
-        _widen(body.view(np.uint8)[start:], base, cells)
+        _widen(body, base, cells)
     else:
         for row in range(len(cells)):
             cells[row] = base
 
 
 @inline
-def chunk_at(address: int) -> FrozenInts:
-    return words_at(address, words_at(address, HEADER_WORDS)[layout.CHUNK_WORDS])
-
-
-@inline
-def _entries(chunk: FrozenInts) -> FrozenInts:
-    return chunk[HEADER_WORDS + chunk[layout.ROW_COUNT] :]
-
-
-@inline
-def times_of(chunk: FrozenInts) -> FrozenInts:
-    return chunk[HEADER_WORDS : HEADER_WORDS + chunk[layout.ROW_COUNT]]
+def _sequence_of(chunk: FrozenInts, row: int) -> int:
+    data = chunk.view(np.uint8)
+    start, stop = _body(data, 0)
+    if stop - start == chunk[layout.ROW_COUNT] * WORD_BYTES:
+        return load_word(data, start + row * WORD_BYTES)
+    base, at, width, _ = _flags(data, start)
+    return base + _number_before(data, at + (row + 1) * width, width) if width else base
 
 
 @inline
@@ -278,8 +406,7 @@ def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int, scrat
         return start, stop
     end = start
     while end < stop:
-        _read_values(chunk, _entries(chunk), end, scratch[:1])
-        if scratch[0] > watermark:
+        if _sequence_of(chunk, end) > watermark:
             if end > start:
                 break
             start += 1
@@ -288,38 +415,45 @@ def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int, scrat
 
 
 @inline
-def _translate(pool: Pool, chunk: FrozenInts, entry: FrozenInts, cells: Ints, status: Bytes, codes: Ints) -> None:
-    """Turns the chunk's text codes into the pool's."""
-    count = entry[layout.TEXT_COUNT]
-    offsets = chunk[entry[layout.DICTIONARY] :]
-    heap = offsets[count + 1 :].view(np.uint8)
-    whole_dictionary = count <= len(cells)
+def _translate(
+    pool: Pool, data: Blob, at: int, width: int, count: int, cells: Ints, status: Bytes, codes: Ints
+) -> None:
+    """Turns the codes of the dictionary that starts `at` into the pool's."""
+    heap, whole_dictionary = data[at + count * width :], count <= len(cells)
     for place in range(count if whole_dictionary else len(cells)):
         number = place if whole_dictionary else cells[place]
-        codes[number] = intern(pool, heap[offsets[number] : offsets[number + 1]])
+        start = _number_before(data, at + number * width, width) if number else 0
+        codes[number] = intern(pool, heap[start : _number_before(data, at + (number + 1) * width, width)])
     for row in range(len(cells)):
         cells[row] = codes[np.uint32(cells[row])] if status[row] == VALID else 0
 
 
 @inline
-def read_column(pool: Pool, chunk: FrozenInts, tag: int, start: int, cells: Ints, status: Bytes, scratch: Ints) -> None:
-    entry, left = _entries(chunk), chunk[layout.COLUMN_COUNT]
-    while left and entry[layout.TAG] != tag:
-        entry, left = entry[ENTRY_WORDS:], left - 1
-    if not left:
+def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints, status: Bytes, scratch: Ints) -> None:
+    """Unpacks as many rows as there are cells, from row `first` on. A column that the chunk lacks is null."""
+    tags, position = _tags_of(chunk, pool.counters[SCHEMAS]), 0
+    while position < len(tags) and tags[np.uint32(position)] != tag:
+        position += 1
+    data, rows, is_pooled = chunk.view(np.uint8), chunk[layout.ROW_COUNT], tag & IS_POOLED
+    start, stop = _body(data, position) if position < len(tags) else (0, 0)
+    if start == stop:
         for row in range(len(cells)):
             cells[row], status[row] = 0, NULL
         return
-    _read_values(chunk, entry, start, cells)
-    if entry[layout.NULLS]:
-        nulls = chunk[entry[layout.NULLS] :].view(np.uint8)[start:]
+    is_plain = not is_pooled and stop - start == rows * WORD_BYTES
+    base, at, width, has_nulls = (0, start, WORD_BYTES, False) if is_plain else _flags(data, start)
+    _read_values(data, at + first * width, width, 0 if is_pooled else base, cells)
+    at += rows * width
+    if has_nulls:
+        nulls = data[at + first :]
         for row in range(len(cells)):
             cells[row], status[row] = (0, NULL) if nulls[row] else (cells[row], VALID)
+        at += rows
     else:
         for row in range(len(cells)):
             status[row] = VALID
-    if entry[layout.DICTIONARY]:
-        _translate(pool, chunk, entry, cells, status, scratch)
+    if is_pooled:
+        _translate(pool, data, at, _offset_bytes(stop - start), base, cells, status, scratch)
 
 
 @inline

@@ -1,15 +1,24 @@
 """The stored form of a chunk, and where chunks lie in memory. Changing the form changes the online store's format.
 
-A chunk is little-endian 64-bit words: a header, the rows' times, an entry for each column, then the columns' bodies.
-Positions count words from the start of the chunk, so chunks can be laid end to end. A column's values are its base plus
-an unsigned number of 0, 1, 2 or 4 bytes, or else whole cells. Text and vectors are numbers in the chunk's dictionary.
+A chunk is a whole number of little-endian 64-bit words, so that chunks can be laid end to end:
+
+1. The header, and a word for each row's time.
+2. A tag for each column, unless the header names a `Schema` that has them. The first column is the sequence number.
+3. The columns' bodies, with no padding between them.
+4. From the chunk's end backwards, the byte offsets that divide the bodies.
+
+A body is empty if the column is null throughout. If it has 8 bytes a row and is not text, it is the cells themselves.
+Any other has a byte of flags, a base, each row's difference from the base, and a byte for each row if any is null.
+Text, lists and vectors are numbers in a dictionary, which follows: where each text ends, and then their bytes. The
+dictionary's length takes the place of the base. An offset has 1, 2, 4 or 8 bytes, by the size of its chunk or body.
 """
 
 import hashlib
 import struct
+import threading
 from collections.abc import Iterable, Sequence
-from functools import reduce
-from operator import attrgetter, or_
+from functools import cache
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -33,31 +42,76 @@ MAX_CHUNK_ROWS = 65_535
 
 WORD_BYTES = 8
 
-# The header.
-CHUNK_WORDS, ROW_COUNT, COLUMN_COUNT, LAST_SEQUENCE = range(4)
+# The header. SCHEMA is the ID of a schema, or else the number of tags that follow the times.
+CHUNK_WORDS, ROW_COUNT, SCHEMA, LAST_SEQUENCE = range(4)
 HEADER_WORDS = 4
+MIN_SCHEMA_ID = 1 << 62
 
-# A column's entry. The first column is the sequence number. NULLS is the place of a byte for each row, or 0 if none is
-# null. DICTIONARY is the place of TEXT_COUNT + 1 byte offsets, followed by the bytes that they divide.
-TAG, WIDTH, BASE, VALUES, NULLS, DICTIONARY, TEXT_COUNT = range(7)
-ENTRY_WORDS = 7
+#: The most that a column takes in a chunk beside its values: its tag, its offset, its flags and its base.
+COLUMN_BYTES = 32
+
+# The flags of a body: log2 of twice the bytes of a difference, whether any row is null, and the bytes of the base.
+WIDTH_BITS, HAS_NULLS, BASE_SHIFT = 0b111, 0b1000, 4
+
+#: This bit of a tag is set if the column has a dictionary.
+IS_POOLED = 1
+
+# The words of a registered schema, before its tags. NEXT is the address of the next in its bucket, or 0.
+SCHEMA_ID, NEXT, TAG_COUNT = range(3)
+SCHEMA_WORDS = 3
+SCHEMA_BUCKETS = 1024
 
 #: A column of chunks, and its slot in a frame.
-STORED_COLUMN = np.dtype([("tag", np.int64), ("slot", np.uint32), ("is_pooled", np.bool_)], align=True)
+STORED_COLUMN = np.dtype([("tag", np.int64), ("slot", np.uint32)], align=True)
 StoredColumns = Annotated[NDArray[np.void], STORED_COLUMN, 1, True]
 
 _DAMAGED = "the online store has a record of the wrong length. Run `fulmen doctor --rebuild`."
+_NO_SCHEMA = "the online store has a chunk of unknown columns. Run `fulmen doctor --rebuild`."
 _ADDRESS_OF = attrgetter("address")
-_read_word_count = struct.Struct(f"={CHUNK_WORDS * WORD_BYTES}xq").unpack_from
+_read_header = struct.Struct(f"={HEADER_WORDS}q").unpack_from
+
+
+@cache
+def tag_of(name: str, dtype: DType) -> int:
+    """It covers the type too, so that cells are never read as another type."""
+    digest = hashlib.sha256(f"{dtype.value}:{name}".encode()).digest()
+    return int.from_bytes(digest[:WORD_BYTES], "little", signed=True) & ~IS_POOLED | dtype.is_pooled
 
 
 def stored_columns(columns: Iterable[tuple[str, DType]], first_slot: int) -> StoredColumns:
-    """The tag covers the type too, so that cells are never read as another type."""
-    described = []
-    for slot, (name, dtype) in enumerate(columns, first_slot):
-        digest = hashlib.sha256(f"{dtype.value}:{name}".encode()).digest()
-        described.append((int.from_bytes(digest[:WORD_BYTES], "little", signed=True), slot, dtype.is_pooled))
-    return np.array(described, STORED_COLUMN)
+    return np.array([(tag_of(*column), slot) for slot, column in enumerate(columns, first_slot)], STORED_COLUMN)
+
+
+class Schema(NamedTuple):
+    """The tags that a store's chunks share. In each chunk, they would outweigh the values of a key with few rows."""
+
+    id: int
+    tags: tuple[int, ...]
+
+    def arrange(self, columns: StoredColumns) -> StoredColumns:
+        """The schema's columns, each with the slot that it has among `columns`. Slot 0 stands for one that is null."""
+        slots = dict(columns.tolist())
+        assert slots.keys() <= set(self.tags)
+        return np.array([(tag, slots.get(tag, 0)) for tag in self.tags], STORED_COLUMN)
+
+
+#: The schemas that this process has seen, as a hash table of addresses that kernels read. It only grows.
+_buckets = np.zeros(SCHEMA_BUCKETS, np.int64)
+_registered: dict[int, Ints] = {}
+_registering = threading.Lock()
+SCHEMAS_ADDRESS = _buckets.ctypes.data
+
+
+def register_schema(packed_tags: bytes) -> Schema:
+    """Lets kernels read the chunks of this schema. Its ID is a hash of its tags, so it means the same everywhere."""
+    schema_id = MIN_SCHEMA_ID | int.from_bytes(hashlib.sha256(packed_tags).digest()) % MIN_SCHEMA_ID
+    tags, bucket = np.frombuffer(packed_tags, np.int64).tolist(), schema_id % SCHEMA_BUCKETS
+    if schema_id not in _registered:
+        with _registering:
+            words = np.array([schema_id, _buckets[bucket], len(tags), *tags], np.int64)
+            if schema_id not in _registered:
+                _buckets[bucket], _registered[schema_id] = words.ctypes.data, words
+    return Schema(schema_id, tuple(tags))
 
 
 class DamagedRecordError(StorageError, ValueError):
@@ -76,23 +130,24 @@ class Located(NamedTuple):
 
 
 def locate(chunks: Sequence[bytes | memoryview]) -> Located:
-    """Only a chunk that is not aligned to a word is copied. Raises DamagedRecordError."""
+    """A chunk need not be aligned to a word. Raises DamagedRecordError."""
     buffers = list(map(pa.py_buffer, chunks))
     check_lengths(buffers)
-    addresses = list(map(_ADDRESS_OF, buffers))
-    if reduce(or_, addresses, 0) % WORD_BYTES:
-        for number in [number for number, address in enumerate(addresses) if address % WORD_BYTES]:
-            buffers[number] = pa.py_buffer(np.frombuffer(chunks[number], np.int64).copy())
-            addresses[number] = buffers[number].address
-    return Located(np.array(addresses, np.int64), buffers)
+    return Located(np.array(list(map(_ADDRESS_OF, buffers)), np.int64), buffers)
 
 
 def check_lengths(chunks: Sequence[bytes | memoryview | pa.Buffer]) -> None:
-    """Raises DamagedRecordError unless each chunk is as long as its header says. Its `len` has to count bytes."""
+    """Raises DamagedRecordError unless each chunk is as long as its header says, and of a known schema.
+
+    Its `len` has to count bytes.
+    """
     try:
         for chunk in chunks:
-            if _read_word_count(chunk)[0] * WORD_BYTES != len(chunk):
+            words, _, schema, _ = _read_header(chunk)
+            if words * WORD_BYTES != len(chunk):
                 raise DamagedRecordError
+            if schema >= MIN_SCHEMA_ID and schema not in _registered:
+                raise DamagedRecordError(_NO_SCHEMA)
     except struct.error:
         raise DamagedRecordError from None
 

@@ -17,11 +17,11 @@ from fulmen.operators.types import NULL, VALID, DType, from_micros
 from fulmen.operators.values import FULL, Pool
 from fulmen.planner.buffer import Buffer, Frame, work_of_value
 from fulmen.planner.chunks import chunk_at, next_visible, read_column, times_of
-from fulmen.planner.layout import MAX_CHUNK_ROWS, TOMBSTONE, WORD_BYTES, StoredColumns, stored_columns
+from fulmen.planner.layout import MAX_CHUNK_ROWS, TOMBSTONE, WORD_BYTES, StoredColumns, stored_columns, tag_of
 from fulmen.planner.steps import SlotMap
 from fulmen.planner.tape import FrameView, Recorder
 
-_TOMBSTONE_TAG = int(stored_columns([(TOMBSTONE, DType.BOOL)], 0)["tag"][0])
+_TOMBSTONE_TAG = tag_of(TOMBSTONE, DType.BOOL)
 
 
 def is_table_column(node: Node) -> bool:

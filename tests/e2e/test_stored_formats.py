@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import fulmen as fm
+from fulmen.planner.reader import Fetch, Index
 from fulmen.platform.online.index import ONLINE_FORMAT
 from fulmen.platform.stores import Stores
 from tests.stored.make import RECEIPT, START, order
@@ -44,3 +45,24 @@ def test_a_project_stored_in_each_format_opens_and_gives_the_same_values(tmp_pat
     assert (report.rows, report.repeated_ids, report.differing_ids) == (1, 2, 1)
     assert len(project.check().unchanged) == len(EXPECTED) + 1
     assert project.doctor().problems == []
+
+
+@pytest.mark.parametrize("first", ["doctor", "ingest"])
+def test_the_rows_of_format_1_are_not_ready_until_a_command_has_rebuilt_them(tmp_path, first):
+    shutil.unpack_archive(ARCHIVES[0], tmp_path)
+    project = fm.Project(tmp_path)
+    store = Stores(project.settings).online
+
+    def read():
+        with store.snapshot() as reader:
+            return reader.read([Fetch(Index("orders", ("user",)), [(1).to_bytes(8)], [0], [2**62], False)])[0]
+
+    assert "in the format of an earlier Fulmen" in read().cause
+    if first == "doctor":
+        assert project.doctor().problems == []
+    else:
+        assert project.ingest("orders", [order(1001, user=5)]).rows == 1
+    assert read().spans[0, 1] > 0
+    assert project.engine().get({"user": 1, "shop": "süd"}, features=["orders"], at=AT).to_dict() == {
+        "orders": len(HOURS)
+    }

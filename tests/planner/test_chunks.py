@@ -1,15 +1,40 @@
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys
-from fulmen.planner.layout import SEQUENCE, TIME
+from fulmen.planner.layout import SEQUENCE, TIME, DamagedRecordError, register_schema, stored_columns
 
 COLUMNS = {dtype.value: dtype for dtype in ARROW_TYPES}
-WIDTHS = st.sampled_from([0, 1, 255, 256, 65535, 65536, 2**32 - 1, 2**32, 2**63 - 1, -(2**63), -1])
+SCHEMA = register_schema(
+    stored_columns([(SEQUENCE, DType.INT), ("other", DType.STR), *reversed(COLUMNS.items())], 0)["tag"].tobytes()
+)
+WIDTHS = st.sampled_from(
+    [
+        0,
+        1,
+        127,
+        128,
+        -128,
+        -129,
+        2**39,
+        2**47,
+        -(2**55),
+        255,
+        256,
+        65535,
+        65536,
+        2**32 - 1,
+        2**32,
+        2**63 - 1,
+        -(2**63),
+        -1,
+    ]
+)
 ROWS = st.lists(
     st.fixed_dictionaries(
         {
@@ -30,14 +55,39 @@ def table_of(rows):
     return table.append_column(TIME, numbers).append_column(SEQUENCE, numbers)
 
 
-@given(ROWS, st.integers(1, 12))
-def test_rows_come_back_as_they_went_in(rows, chunk_rows):
+@given(ROWS, st.integers(1, 12), st.sampled_from([None, SCHEMA]))
+def test_rows_come_back_as_they_went_in(rows, chunk_rows, schema):
     table = table_of(rows)
-    data, offsets = encode_chunks(table, np.array([*range(0, len(rows), chunk_rows), len(rows)]))
+    data, offsets = encode_chunks(table, np.array([*range(0, len(rows), chunk_rows), len(rows)]), schema)
     assert decode_chunks(data.tobytes(), COLUMNS).equals(table)
     for number in range(len(offsets) - 1):
         alone = decode_chunks(data[offsets[number] : offsets[number + 1]].tobytes(), COLUMNS)
         assert alone.equals(table.slice(number * chunk_rows, chunk_rows))
+
+
+@pytest.mark.parametrize("lengths", [range(300), range(65_400, 65_560)])
+def test_chunks_and_texts_of_every_size_at_which_offsets_widen(lengths):
+    texts = [text for length in lengths for text in ("x" * length, "y")]
+    numbers = np.arange(len(texts))
+    table = pa.table({"str": texts, "int": numbers, TIME: numbers, SEQUENCE: numbers})
+    data, _ = encode_chunks(table, np.arange(0, len(texts) + 1, 2))
+    assert decode_chunks(data.tobytes(), {"str": DType.STR, "int": DType.INT}).equals(table)
+
+
+def test_values_and_nulls_that_take_as_much_as_plain_cells_are_told_apart():
+    values = [value for base in range(8, 62) for value in (2**base, 2**base + 2**17, None, 2**base, None, 2**base)]
+    numbers = np.arange(len(values))
+    table = pa.table({"int": values, TIME: numbers, SEQUENCE: numbers})
+    for rows in (1, 2, 3):
+        data, _ = encode_chunks(table, np.arange(0, len(values) + 1, rows))
+        assert decode_chunks(data.tobytes(), {"int": DType.INT}).equals(table)
+
+
+def test_a_chunk_whose_schema_is_unknown_is_refused_and_not_read_as_nulls():
+    table = pa.table({"int": [1], TIME: [5], SEQUENCE: [1]})
+    data, _ = encode_chunks(table, np.array([0, 1]), SCHEMA._replace(id=SCHEMA.id + 1))
+    with pytest.raises(DamagedRecordError, match="unknown columns"):
+        decode_chunks(data.tobytes(), {"int": DType.INT})
 
 
 def test_many_rows_of_distinct_long_texts():

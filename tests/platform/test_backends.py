@@ -21,7 +21,7 @@ from fulmen.platform.eventlog.compaction import compact, forget_expired_load_key
 from fulmen.platform.eventlog.erasure import erasing
 from fulmen.platform.eventlog.retention import purge
 from fulmen.platform.online.check import check
-from fulmen.platform.online.index import CHUNK_ROWS, ID, LONG_HISTORY_CHUNKS, TAIL_ROWS, entries
+from fulmen.platform.online.index import CHUNK_ROWS, ID, LONG_HISTORY_CHUNKS, TAIL_ROWS, entries, with_entries
 from fulmen.platform.online.store import Changes
 from fulmen.platform.online.sync import lag_seconds
 from tests.support.harness import Workbench, plan_of, second
@@ -244,7 +244,7 @@ def test_a_record_that_is_cut_short_is_not_read(online, rows):
 
     with online.store.writing("events") as writer:
         (head,) = records(writer).heads([key])
-        chunk_id = int(entries(head)[0, ID])
+        chunk_id = int(entries(with_entries(head))[0, ID])
         (chunk,) = records(writer).chunks([(key, chunk_id)])
     lengths = [1, 8, 40, 48, -64, -8, -1]
     damages = [Changes([(key, head[:length])], [], []) for length in lengths]

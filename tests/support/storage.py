@@ -45,7 +45,6 @@ def fetch(*keys, column="user", since=TIME_MIN, until=TIME_MAX, with_previous=Fa
 
 def chunks_of(history):
     addresses = history.chunks.addresses.tolist()
-    assert all(address % 8 == 0 for address in addresses)
     return [words_at(address, words_at(address, 1)[0]).tobytes() for address in addresses]
 
 

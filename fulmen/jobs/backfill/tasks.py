@@ -42,7 +42,7 @@ from fulmen.jobs.backfill.versions import resolved_splits
 from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.jit import Cells, Ints
 from fulmen.operators.types import NULL
-from fulmen.planner.layout import ENTRY_WORDS, SEQUENCE, TIME, WORD_BYTES, locate
+from fulmen.planner.layout import COLUMN_BYTES, SEQUENCE, TIME, locate
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkDirectory, ChunkedEvents, MemoryReader, SourceStats
 from fulmen.platform.online.index import bounds_of, regroup, time_order
@@ -271,8 +271,8 @@ class StageRun:
     def _index_joined(self, index: Index, read: StageInput) -> JoinedSource:
         """Every batch of rows searches every partition, so these are as few as memory allows."""
         reads, columns = self._event_reads(read, index, None), self._stage.after_shuffle.program.needs.lookups[index]
-        # A key may have a single row, whose chunk still has an entry for each column.
-        max_events = self._budget.max_events(read.event_bytes + ENTRY_WORDS * WORD_BYTES * (1 + len(columns)))
+        # A key may have a single row, whose chunk still describes each column.
+        max_events = self._budget.max_events(read.event_bytes + COLUMN_BYTES * (1 + len(columns)))
         sample = self._sample_events(reads if read.count > max_events else [], max_events)
         _, partitioner = choose_partitioners(ShuffleKeys.of([]), 1, sample, max_events)
         shuffled = TaskResult.merge(self._run(partition_events, [(part, partitioner) for part in reads]))

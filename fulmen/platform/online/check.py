@@ -63,7 +63,7 @@ def check(store: OnlineStore, log: EventLog, source: Source) -> list[str]:
             return [f"The online store has rows of {name} from another event log, or from long ago."]
         if contents is None:
             return []
-        if (state.generation, state.derivation or "") != (contents.generation, derivation_of(source)):
+        if (state.generation, state.derivation) != (contents.generation, derivation_of(source)):
             return [f"The online store has rows of {name} from before its declaration or its format changed."]
         # Until it has caught up, the store may rightly have rows that the log no longer gives, or changed ones.
         is_comparable = not (state.is_changing or any(removal.changes(applied) for removal in removed))

@@ -27,7 +27,7 @@ from fulmen.platform.online.index import (
     encode,
     entries,
     group_by_key,
-    has_only_tail,
+    lists_only_tail,
     tail_start,
 )
 from fulmen.platform.online.store import Changes
@@ -69,7 +69,7 @@ def update_rows(reader: SlabReader, rows: pa.Table, by_time: NDArray[np.int64], 
 def delete_keys(reader: SlabReader, keys: pa.LargeBinaryArray) -> None:
     for _, heads in reader.heads_of(keys):
         removed = [(key, chunk_id) for key, head in heads.items() for chunk_id in _stored_ids(entries(head))]
-        reader.records.write(Changes([(key, None) for key in heads], [], removed))
+        reader.write(Changes([(key, None) for key in heads], [], removed))
 
 
 def trim_index(reader: SlabReader, before: int, *, keeps_last: bool) -> None:
@@ -99,7 +99,7 @@ def trim_index(reader: SlabReader, before: int, *, keeps_last: bool) -> None:
             if first < len(listed) and listed[first, FIRST_TIME] < before and listed[first, ROWS] > 1:
                 chosen.append((key, 0))
         if shortened:
-            reader.records.write(Changes(shortened, [], removed))
+            reader.write(Changes(shortened, [], removed))
         _rewrite(reader, heads, chosen, edit)
 
 
@@ -121,7 +121,7 @@ def _edit_rows(reader: SlabReader, rows: pa.Table, by_time: NDArray[np.int64], e
     for places, heads in reader.heads_of(groups.keys):
         chosen = []
         for place, (key, head) in zip(places, heads.items(), strict=True):
-            if has_only_tail(head):
+            if lists_only_tail(head):
                 chosen.append((key, 0))
                 continue
             listed, span = entries(head), slice(groups.bounds[place], groups.bounds[place + 1])
@@ -164,6 +164,6 @@ def _rewrite(
             WORD.pack_into(head, 0, WORD.unpack_from(head)[0] + end - first - 1)
         new_heads = [(key, bytes(edited[key]) if len(edited[key]) > WORD.size else None) for key in dict.fromkeys(keys)]
         removed = [(key, ids[number]) for number, key in zip(touched, keys, strict=True) if ids[number] != TAIL_ID]
-        reader.records.write(Changes(new_heads, chunks.added(keys), removed))
+        reader.write(Changes(new_heads, chunks.added(keys), removed))
         # Only the last key may have chunks to come.
         edited = {keys[-1]: edited[keys[-1]]}

@@ -5,6 +5,9 @@ an entry for each chunk in time order, and then the tail, if the key has one. Th
 rows, and the last entry describes it. A table's wide rows have no tail: a key's newest row is a chunk of its own, so
 that neither a request nor the next refresh touches the earlier ones.
 
+Most keys have only a tail. Their head is stored with no entry, as a zero and the tail. Requests read it so, while
+`SlabReader` gives it its entry and takes that away again, so that a writer meets heads of one form.
+
 This module reads heads, groups rows by key (backfill shares that), and merges new rows in. To bound their memory,
 syncing, trimming and checking work on one slab of rows at a time.
 """
@@ -24,23 +27,25 @@ from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import DType, Kind
+from fulmen.planner import layout
 from fulmen.planner.arrow import packed_sizes, varies_in_size
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
 from fulmen.planner.layout import (
     CHUNK_WORDS,
-    ENTRY_WORDS,
+    COLUMN_BYTES,
+    HEADER_WORDS,
+    ROW_COUNT,
     SEQUENCE,
-    SUPERSEDED,
     TIME,
-    TOMBSTONE,
     WORD_BYTES,
     DamagedRecordError,
+    Schema,
 )
 from fulmen.planner.reader import Fetch, Index, Outline, TileCache
 from fulmen.platform.online.store import Changes, IndexRecords, lost_chunk
 
 ONLINE_FORMAT = 2
-#: Format 1 has the same records, and is stamped anew when it is opened or written.
+#: A store of format 1 is stamped anew when it is opened or written. Each of its sources is then rebuilt.
 READABLE_FORMATS = (b"1", b"%d" % ONLINE_FORMAT)
 #: A longer key is stored with its hash. LMDB takes 511 bytes, prefixes included.
 MAX_PLAIN_KEY_BYTES = 256
@@ -53,14 +58,16 @@ HEAD_ENTRY_WORDS = 5
 ENTRY_BYTES = HEAD_ENTRY_WORDS * WORD.size
 TAIL_ID = 0
 TAIL_ROWS = 128
-#: Where the tail starts in a head that has no other entry.
-ONLY_TAIL_AT = WORD.size + ENTRY_BYTES
+#: How the stored head of a key with only a tail starts, and where the tail does.
+NO_ENTRIES = WORD.pack(0)
+ONLY_TAIL_AT = WORD.size
 
 #: Up to this many chunks, reading them all costs no more than working from tiles.
 LONG_HISTORY_CHUNKS = 24
 
 _FIRST_ID = slice((1 + ID) * WORD.size, (2 + ID) * WORD.size)
 _PACKED_TAIL_ID = WORD.pack(TAIL_ID)
+_ONE_ENTRY = struct.Struct(f"={1 + HEAD_ENTRY_WORDS}q")
 
 Head = bytes | bytearray | memoryview
 
@@ -74,6 +81,8 @@ CHUNK_BYTES = 2**20
 TAIL_BYTES = 2**17
 #: A row is wide if its text and vectors take this much more than a chunk of its own adds.
 WIDE_ROW_BYTES = 256
+
+_CHUNK_OBJECT_BYTES = 192
 
 #: Decoding, merging and encoding hold a slab about a dozen times over, which comes to a fifth of the budget.
 _SLABS_IN_BUDGET = 64
@@ -99,14 +108,32 @@ def stored_key(key: bytes) -> bytes:
 
 
 def has_only_tail(head: Head) -> bool:
+    """Of a head as it is stored."""
+    return head[:ONLY_TAIL_AT] == NO_ENTRIES
+
+
+def lists_only_tail(head: Head) -> bool:
+    """Of a head with its entries."""
     return head[_FIRST_ID] == _PACKED_TAIL_ID
 
 
-def check_head(head: Head) -> None:
-    """Raises DamagedRecordError unless it is as long as its entries and its tail say."""
-    if len(head) % WORD.size or len(head) < ONLY_TAIL_AT:
+def with_entries(head: bytes) -> bytes:
+    """A stored head, with an entry even if it has only a tail. Raises DamagedRecordError if its length is wrong."""
+    if len(head) % WORD.size or len(head) < _ONE_ENTRY.size:
         raise DamagedRecordError
-    _entries_end(memoryview(head).cast("q"))
+    words = memoryview(head).cast("q")
+    if words[0]:
+        _entries_end(words)
+        return head
+    chunk = words[1:]
+    if chunk[CHUNK_WORDS] != len(chunk) or not 0 < (rows := chunk[ROW_COUNT]) < len(chunk) - HEADER_WORDS:
+        raise DamagedRecordError
+    first, last = chunk[HEADER_WORDS], chunk[HEADER_WORDS + rows - 1]
+    return _ONE_ENTRY.pack(1, first, last, rows, TAIL_ID, chunk[layout.LAST_SEQUENCE]) + chunk
+
+
+def _as_stored(head: bytes | None) -> bytes | None:
+    return NO_ENTRIES + head[_ONE_ENTRY.size :] if head is not None and lists_only_tail(head) else head
 
 
 def _entries_end(words: memoryview) -> int:
@@ -143,7 +170,7 @@ def choose(head: Head, fetch: Fetch, number: int, watermark: int, at: int = 0) -
 
     The fetch's times count from `at`.
     """
-    if len(head) % WORD.size or len(head) < ONLY_TAIL_AT:
+    if len(head) % WORD.size or len(head) < _ONE_ENTRY.size:
         raise DamagedRecordError
     words = memoryview(head).cast("q")
     since, until, end = fetch.since[number] + at, fetch.until[number] + at, _entries_end(words)
@@ -336,17 +363,24 @@ class SlabReader:
     3. What has been read is measured as it will be once decoded, and is decoded a slab at a time.
     """
 
-    def __init__(self, records: IndexRecords, index: Index, columns: Mapping[str, DType], sync_bytes: int) -> None:
-        self.records, self.index, self.columns = records, index, columns
+    def __init__(
+        self, records: IndexRecords, index: Index, columns: Mapping[str, DType], schema: Schema | None, sync_bytes: int
+    ) -> None:
+        self.records, self.index, self.columns, self.schema = records, index, columns, schema
         self.slab_bytes = max(1, min(_MAX_SLAB_BYTES, sync_bytes // _SLABS_IN_BUDGET))
         self.fixed_row_bytes = fixed_row_bytes(columns)
-        #: A chunk describes each of its columns, which outweighs the values of a key with few rows.
-        self.chunk_overhead = (len(columns) + 2) * ENTRY_WORDS * WORD_BYTES
+        #: What a chunk takes beside its rows, with Python's objects for it.
+        self.chunk_overhead = _CHUNK_OBJECT_BYTES + (len(columns) + 1) * COLUMN_BYTES
         self._has_text = any(map(varies_in_size, columns.values()))
+
+    def write(self, changes: Changes) -> None:
+        self.records.write(changes._replace(heads=[(key, _as_stored(head)) for key, head in changes.heads]))
 
     def first_heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """The heads of the first keys, until they fill a slab. There is at least one."""
-        # Earlier versions limited a tail by its rows alone.
+        return [None if head is None else with_entries(head) for head in self.first_stored_heads(keys)]
+
+    def first_stored_heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
         largest = max(TAIL_ROWS * self.fixed_row_bytes, TAIL_BYTES if self._has_text else 0) + self.chunk_overhead
         at_once = max(1, self.slab_bytes // largest)
         heads: list[bytes | None] = []
@@ -515,7 +549,7 @@ def _add_slab(
         words = memoryview(directory).cast("q")
         if words[ID] == TAIL_ID:
             run_words.extend((0, 1, words[ROWS], end_row - first_row, True))
-            reopened.append(head[ONLY_TAIL_AT:])
+            reopened.append(head[_ONE_ENTRY.size :])
             reopened_rows.append(words[ROWS])
             continue
         for run in _find_runs(words, times[first_row:end_row], *limits, is_wide):
@@ -537,7 +571,7 @@ def _add_slab(
         chunks = encode(reader, merged, counts, slab_runs["is_last"] != 0, is_wide=is_wide)
         added = chunks.added([keys[owner] for owner in owners[first:end]])
         removed = [chunk for chunk in reopened[chunk_bounds[first] : chunk_bounds[end]] if isinstance(chunk, tuple)]
-        reader.records.write(Changes(list(splicer.heads(slab_runs, chunks)), added, removed))
+        reader.write(Changes(list(splicer.heads(slab_runs, chunks)), added, removed))
 
 
 def _unseen(
@@ -644,9 +678,7 @@ def encode(
 
     times, starts = rows[TIME].to_numpy(), bounds[:-1]
     lasts = np.maximum.reduceat(rows[SEQUENCE].to_numpy(), starts)
-    # A column that a chunk lacks is read as null, and these two mostly are.
-    unused = [name for name in (SUPERSEDED, TOMBSTONE) if name in reader.columns and rows[name].null_count == len(rows)]
-    data, offsets = encode_chunks(rows.drop_columns(unused) if unused else rows, bounds)
+    data, offsets = encode_chunks(rows, bounds, reader.schema)
     listed = np.column_stack([times[starts], times[bounds[1:] - 1], chunk_rows, ids, lasts])
     return Chunks(run_bounds, listed, data.tobytes(), offsets.tolist())
 

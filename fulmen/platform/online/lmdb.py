@@ -1,15 +1,13 @@
 """The embedded online store, in LMDB. Its records are:
 
-    format                                   the format version, as text
-    moving                                   present once another file is about to take this one's place
-    <source> a                               the source's state
-    <source> r <space> 00000000              the next chunk ID
-    <source> r <space> <index> c <chunk ID>  a chunk, which never changes
-    <source> r <space> <index> h <key>       a key's head
-    <source> u <space> <index> h <key>       in the journal: the head as it was at the watermark
-    <source> u <space> <index> c <chunk ID>  in the journal, and empty: the chunk is deleted once the watermark moves
-
-Prefixes are whole words, so that values stay aligned and are read where they lie.
+format                                   the format version, as text
+moving                                   present once another file is about to take this one's place
+<source> a                               the source's state
+<source> r <space> 00000000              the next chunk ID
+<source> r <space> <index> c <chunk ID>  a chunk, which never changes
+<source> r <space> <index> h <key>       a key's head
+<source> u <space> <index> h <key>       in the journal: the head as it was at the watermark
+<source> u <space> <index> c <chunk ID>  in the journal, and empty: the chunk is deleted once the watermark moves
 """
 
 import hashlib
@@ -86,7 +84,8 @@ MIN_KEYS = 24
 #: Copying a head of this many words costs less than finding out where it lies.
 _SMALL_HEAD_WORDS = 256
 
-_NO_HEAD = bytes(WORD.size)
+_ABSENT = -1
+_NO_HEAD = WORD.pack(_ABSENT)
 _DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
 _INT64 = np.dtype(np.int64)
 _NO_SPANS = np.empty((0, 2), _INT64)
@@ -200,8 +199,7 @@ class LmdbWriter:
 
     def flush(self) -> None:
         if self._state is not None and self._is_state_pending:
-            record, self._is_state_pending = self._state.to_bytes(), False
-            self.pending[state_key(self._source)] = record + b" " * (-len(record) % WORD.size)
+            self.pending[state_key(self._source)], self._is_state_pending = self._state.to_bytes(), False
         if self.pending:
             self.environment.write(self._apply)
             self.pending, self._journaled, self._pending_bytes = {}, set(), 0
@@ -318,23 +316,25 @@ def read_in_bulk(
     if max(map(len, fetch.keys)) > MAX_PLAIN_KEY_BYTES:
         return None
     found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
-    if only_tails := _small_tails(found):
-        return only_tails
+    if small := _small_tails(found):
+        return small
     directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
     sizes, odd_bytes = np.divmod(np.fromiter(map(len, directories), np.int64, len(found)), WORD.size)
     if odd_bytes.any() or not sizes.all():
         raise DamagedRecordError
     words = np.frombuffer(b"".join(directories), np.int64)
     starts = sizes.cumsum() - sizes
-    counts = words[starts]
+    only_tails, counts = np.flatnonzero(words[starts] == 0), words[starts].clip(0)
     if (sizes <= counts.clip(0, LONG_HISTORY_CHUNKS) * HEAD_ENTRY_WORDS).any():
         raise DamagedRecordError
     chosen = _last_chunks(found, counts, fetch, watermark) if fetch.with_previous and counts.max() > 1 else None
     if chosen is None and counts.max() <= LONG_HISTORY_CHUNKS:
-        chosen = _overlapping_chunks(words, starts, fetch, watermark)
+        chosen = _overlapping_chunks(words, starts, counts, fetch, watermark)
     if chosen is None:
         return None
     owners, ids = chosen
+    places = owners.searchsorted(only_tails)
+    owners, ids = np.insert(owners, places, only_tails), np.insert(ids, places, TAIL_ID)
 
     is_tail = ids == TAIL_ID
     tail_starts = (WORD.size + counts[owners[is_tail]] * ENTRY_BYTES).tolist()
@@ -357,9 +357,7 @@ def _small_tails(heads: list[Any]) -> tuple[Located, NDArray[np.int64]] | None:
         return None
     words, starts = np.frombuffer(b"".join(heads), np.int64), ends - sizes
     tails, tail_sizes = starts[has_rows] + tail_at, sizes[has_rows] - tail_at
-    if (words[starts] != has_rows).any() or tail_sizes.min(initial=1) < 1:
-        return None
-    if (words[tails - HEAD_ENTRY_WORDS + ID] != TAIL_ID).any() or (words[tails + CHUNK_WORDS] != tail_sizes).any():
+    if (words[starts] != np.where(has_rows, 0, _ABSENT)).any() or (words[tails + CHUNK_WORDS] != tail_sizes).any():
         return None
     stops = has_rows.cumsum()
     return Located(words.ctypes.data + tails * WORD.size, words), np.column_stack([stops - has_rows, stops])
@@ -381,10 +379,9 @@ def _last_chunks(
 
 
 def _overlapping_chunks(
-    words: NDArray[np.int64], starts: NDArray[np.int64], fetch: Fetch, watermark: int
+    words: NDArray[np.int64], starts: NDArray[np.int64], counts: NDArray[np.int64], fetch: Fetch, watermark: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
     """The key and the ID of each chunk that the fetch needs. Each key's head begins at its start among the words."""
-    counts = words[starts]
     owners = np.repeat(np.arange(len(counts)), counts)
     numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
     entries = starts[owners] + 1 + numbers * HEAD_ENTRY_WORDS

@@ -300,8 +300,6 @@ class RedisSnapshot:
                 [ScriptCall(shard, INVALIDATE, self._store.keyspace(index.source).markers[shard], (state.space,))]
             )
             return Unavailable(f"the online store has lost keys of {index.source}, as by an eviction. {REMEDY}")
-        if not marker.lists_keys and None in found:
-            return Unavailable(f"the online store does not list the keys of {index.source} yet. {REMEDY}")
         return _ShardRead(state, numbers[: len(found)], found)
 
     def _pin(self, fetches: Sequence[Fetch], answers: Sequence[list[_ShardRead] | Unavailable]) -> None:

@@ -6,9 +6,10 @@ A source is cut into shards, each of which lies in one slot of a cluster:
     <marker>:<space>:<index>:<key>         a hash of the key's head, and of its chunks by ID
     <marker>:<space>:retired:<chunk ID>    a chunk that was replaced, kept a while for requests under way
     <marker>:<space>:retired:journal-<W>   a hash of the heads and chunks that a sync has changed, as at the watermark W
-    <marker>:<space>:keys:                 a hash of every <index>:<key>, so that a lost one is noticed
+    <marker>:<space>:keys:                 a hash of every <index>:<key>: its head if that is a small tail, else empty
     <marker>:lock                          in the first shard: who writes the source
 
+A key with a small tail has no hash of its own, which would take more memory than its rows.
 Tags are four digits. <source> and <index> are hashes of the names, in hexadecimal.
 
 Each script but READ_REQUEST works on one shard, at one instant. KEYS[1] is the shard's marker, and ARGV[1] the server's
@@ -37,6 +38,7 @@ from fulmen.platform.online.index import (
     ID,
     LAST_TIME,
     LONG_HISTORY_CHUNKS,
+    NO_ENTRIES,
     READABLE_FORMATS,
     ROWS,
     TAIL_ID,
@@ -55,6 +57,8 @@ FENCED = "FENCED"
 LOST = -1
 #: What reading a key counts for against a call's budget of bytes, beside its chunks.
 BYTES_OF_A_KEY = 512
+#: A larger head has a hash of its own, so that a list stays small enough to move between the nodes of a cluster.
+SMALL_HEAD_BYTES = 1024
 
 Argument = bytes | str | int
 
@@ -134,24 +138,27 @@ local function epoch_and_evictions()
 end
 """
 
-_MARKER_FIELDS = "'format', 'state', 'vouched', 'serial', 'log', 'listed'"
+_MARKER_FIELDS = "'format', 'state', 'vouched', 'serial', 'log'"
 _MARKER = f"redis.call('HMGET', marker, {_MARKER_FIELDS})"
 
 # Redis evicts whole keys, and forgets that it has at a restart or a CONFIG RESETSTAT. So each space lists its keys in
 # one hash, with an empty field to show that the list itself is not lost. A key that is neither there nor listed has
-# never had a row. The marker's 'listed' has the space and the serial of the last state whose writer kept the
-# list.
+# never had a row. The marker's 'listed' has the space whose list has been begun.
+# `stored_head` gives a head or false, and whether the key is lost.
 _LISTS = """
-local function listed_space() return string.match(redis.call('HGET', marker, 'listed') or '', '%S+') end
 local is_list_lost
-local function is_lost(space, entry)
-  local list = marker .. ':' .. space .. ':keys:'
-  if is_list_lost == nil then
-    is_list_lost = listed_space() == space and not redis.call('HGET', list, '')
+local function stored_head(space, entry)
+  local start = marker .. ':' .. space .. ':'
+  local listed = redis.call('HGET', start .. 'keys:', entry)
+  if listed == '' then
+    local head = redis.call('HGET', start .. entry, 'head')
+    return head, not head
   end
-  return is_list_lost or redis.call('HGET', list, entry)
+  if not listed and is_list_lost == nil then is_list_lost = not redis.call('HGET', start .. 'keys:', '') end
+  return listed, not listed and is_list_lost
 end
 """
+_ONLY_TAIL = "local function has_only_tail(head) return string.sub(head, 1, 8) == '" + "\\0" * len(NO_ENTRIES) + "' end"
 
 _IS_READABLE = "(" + " or ".join(f"format == '{stamp.decode()}'" for stamp in READABLE_FORMATS) + ")"
 
@@ -193,7 +200,7 @@ local spent, known, kept = 0, '', {{}}
 local tail_id = struct.pack('<i8', {TAIL_ID})
 
 local function place(entry, word) return 1 + 8 * (1 + {HEAD_ENTRY_WORDS} * entry + word) end
-local first_id = place(0, {ID})
+{_ONLY_TAIL}
 local function time(head, entry, word) return (struct.unpack('<i8', head, place(entry, word))) end
 local function entries_before(head, count, word, limit)
   local low, high = 0, count
@@ -205,7 +212,6 @@ local function entries_before(head, count, word, limit)
 end
 
 local function history(name, head)
-  if string.sub(head, first_id, first_id + 7) == tail_id then return head end
   local count = #head >= 8 and struct.unpack('<i8', head)
   if not count or place(count, 0) > #head + 1 then return {{head}} end
   local first
@@ -252,11 +258,11 @@ end
 
 local function find(space, key)
   local entry = index .. ':' .. key
-  local name = marker .. ':' .. space .. ':' .. entry
-  local head = kept[1] and journaled(kept, entry) or redis.call('HGET', name, 'head')
+  local head, is_lost = kept[1] and journaled(kept, entry)
+  if not head then head, is_lost = stored_head(space, entry) end
   spent = spent + {BYTES_OF_A_KEY} + (head and #head or 0)
-  if head then return history(name, head) end
-  return is_lost(space, entry) and {LOST}
+  if not head then return is_lost and {LOST} end
+  return has_only_tail(head) and head or history(marker .. ':' .. space .. ':' .. entry, head)
 end
 """
 _REQUIRE_JOURNALS = (
@@ -387,7 +393,6 @@ PUT_STATE = _script(
     "allow-oom",
     _CHECK_TOKEN,
     _EVICTIONS,
-    _LISTS,
     _JOURNALS,
     f"""
 if live_space ~= ARGV[4] and held[2] ~= epoch_and_evictions() then return redis.error_reply('{FENCED} writer') end
@@ -397,8 +402,10 @@ if live_space ~= ARGV[4] then
 elseif journal == watermark_of(state) and journal ~= watermark_of(ARGV[3]) then
   redis.call('PEXPIRE', journal_name(live_space, journal), ARGV[7])
 end
-if listed_space() ~= ARGV[4] then redis.call('HSET', marker .. ':' .. ARGV[4] .. ':keys:', '', '') end
-redis.call('HSET', marker, 'listed', ARGV[4] .. ' ' .. ARGV[5])
+if redis.call('HGET', marker, 'listed') ~= ARGV[4] then
+  redis.call('HSET', marker .. ':' .. ARGV[4] .. ':keys:', '', '')
+  redis.call('HSET', marker, 'listed', ARGV[4])
+end
 if ARGV[6] ~= '' then redis.call('HSET', marker, 'log', ARGV[6]) end
 return redis.call('HSET', marker, 'state', ARGV[3], 'space', ARGV[4], 'serial', ARGV[5], 'vouched', held[2])
 """,
@@ -412,15 +419,31 @@ GET = _script(
     f"""
 local start, values = marker .. ':' .. ARGV[3] .. ':' .. ARGV[4] .. ':', {{}}
 for at = 5, #ARGV, 2 do
-  local value = redis.call('HGET', start .. ARGV[at], ARGV[at + 1])
-  local lacks_head = not value and ARGV[at + 1] == 'head'
-  if lacks_head and live_space == ARGV[3] and is_lost(live_space, ARGV[4] .. ':' .. ARGV[at]) then
+  local value, is_lost
+  if ARGV[at + 1] == 'head' then
+    value, is_lost = stored_head(ARGV[3], ARGV[4] .. ':' .. ARGV[at])
+  else
+    value = redis.call('HGET', start .. ARGV[at], ARGV[at + 1])
+  end
+  if is_lost and live_space == ARGV[3] then
     {_INVALIDATE}
     return redis.error_reply('{FENCED} writer')
   end
   values[#values + 1] = value
 end
 return values
+""",
+)
+
+# Goes on from the cursor ARGV[5] through the keys of the space ARGV[3] and the index ARGV[4], by about ARGV[6] entries.
+LIST_KEYS = _script(
+    "no-writes",
+    _CHECK_TOKEN,
+    """
+local list, keys = marker .. ':' .. ARGV[3] .. ':keys:', {}
+local cursor, found = unpack(redis.call('HSCAN', list, ARGV[5], 'MATCH', ARGV[4] .. ':*', 'COUNT', ARGV[6]))
+for at = 1, #found, 2 do keys[#keys + 1] = string.sub(found[at], #ARGV[4] + 2) end
+return {cursor, keys}
 """,
 )
 
@@ -431,9 +454,10 @@ WRITE = _script(
     "",
     _CHECK_TOKEN,
     _JOURNALS,
-    """
+    _ONLY_TAIL,
+    f"""
 local space = marker .. ':' .. ARGV[3] .. ':'
-local journal
+local list, journal = space .. 'keys:'
 if ARGV[6] ~= '0' and live_space == ARGV[3] then
   local state, newest = unpack(redis.call('HMGET', marker, 'state', 'journal'))
   local watermark = watermark_of(state)
@@ -448,7 +472,7 @@ end
 local at = 7
 while at <= #ARGV do
   local entry, head = ARGV[4] .. ':' .. ARGV[at], ARGV[at + 1]
-  local name = space .. entry
+  local name, listed = space .. entry, redis.call('HGET', list, entry)
   local going = at + 4
   local coming = going + tonumber(ARGV[at + 2])
   at = coming + 2 * tonumber(ARGV[going - 1])
@@ -462,17 +486,17 @@ while at <= #ARGV do
         redis.call('SET', space .. 'retired:' .. ARGV[number], chunk, 'PX', ARGV[5])
       end
     end
-    local old = journal and redis.call('HGET', name, 'head')
+    local old = journal and (listed == '' and redis.call('HGET', name, 'head') or listed ~= '' and listed)
     if old then redis.call('HSETNX', journal, entry, old) end
   end
-  if head == '' then
-    redis.call('HDEL', space .. 'keys:', entry)
-    redis.call('UNLINK', name)
+  if head == '' or (#head <= {SMALL_HEAD_BYTES} and has_only_tail(head)) then
+    if listed == '' then redis.call('UNLINK', name) end
+    if head == '' then redis.call('HDEL', list, entry) else redis.call('HSET', list, entry, head) end
   else
-    local is_new = redis.call('HSET', name, 'head', head) == 1
+    redis.call('HSET', name, 'head', head)
     for number = going, coming - 1 do redis.call('HDEL', name, ARGV[number]) end
     for number = coming, at - 1, 2 do redis.call('HSET', name, ARGV[number], ARGV[number + 1]) end
-    if is_new then redis.call('HSET', space .. 'keys:', entry, '') end
+    if listed ~= '' then redis.call('HSET', list, entry, '') end
   end
 end
 return 1
@@ -506,6 +530,7 @@ SCRIPTS = (
     CONFIRM,
     PUT_STATE,
     GET,
+    LIST_KEYS,
     WRITE,
     DELETE,
 )

@@ -18,11 +18,7 @@ from typing import NamedTuple
 from fulmen.errors import StorageError
 from fulmen.planner.layout import check_lengths
 from fulmen.planner.reader import Index
-from fulmen.platform.online.index import (
-    READABLE_FORMATS,
-    WORD,
-    check_head,
-)
+from fulmen.platform.online.index import READABLE_FORMATS, WORD
 from fulmen.platform.online.redis_client import RedisClient, Reply, ScriptCall
 from fulmen.platform.online.redis_layout import (
     CLAIM,
@@ -32,6 +28,7 @@ from fulmen.platform.online.redis_layout import (
     FORGET_STATE,
     FORMAT,
     GET,
+    LIST_KEYS,
     LOCK,
     PUT_STATE,
     WRITE,
@@ -60,6 +57,7 @@ _MIN_ITEM_BYTES = 1 << 10
 _WRITE_TRIP_BYTES = 8 << 20
 _HEADS_AT_ONCE = 4096
 _CHUNKS_AT_ONCE = 512
+_KEYS_IN_A_SCAN = 1024
 
 _HEAD = b"head"
 
@@ -74,36 +72,33 @@ class Marker(NamedTuple):
     serial: int
     #: The ID of the event log that the rows came from.
     log: bytes | None
-    #: False if the state was put by a release that did not list its keys. Only a rebuild lists them all.
-    lists_keys: bool
 
     def is_foreign(self, log: bytes | None) -> bool:
         return log is not None and self.log not in (None, log)
 
 
 def read_marker(fields: Sequence[bytes | None], epoch: bytes) -> Marker:
-    stamp, record, verified, serial, log, listed = fields
+    stamp, record, verified, serial, log = fields
     if stamp not in (None, *READABLE_FORMATS):
         raise StorageError(
             f"The online store has format {(stamp or b'').decode(errors='replace')}, and this Fulmen reads "
             f"{FORMAT.decode()}. Upgrade Fulmen, or give online_url another prefix to have it built again."
         )
     state = None if record is None else read_state(record)
-    lists_keys = listed is not None and listed.partition(b" ")[2] == serial
     is_verified = verified is not None and verified.partition(b" ")[0] == epoch
-    return Marker(state, is_verified, int(serial or 0), log, lists_keys)
+    return Marker(state, is_verified, int(serial or 0), log)
 
 
 def are_consistent(markers: Sequence[Marker]) -> bool:
     """Whether all shards are served, and from one state."""
-    return all(marker.is_verified and marker.lists_keys and marker == markers[0] for marker in markers)
+    return all(marker.is_verified and marker == markers[0] for marker in markers)
 
 
 def oldest_state(markers: Sequence[Marker]) -> SourceState | None:
     """The state from which replaying the log repairs every shard. None if only a rebuild will."""
     by_age = sorted(markers, key=lambda marker: marker.serial)
-    states = [marker.state for marker in by_age if marker.state and marker.lists_keys]
-    if len(states) < len(markers) or any(state.space != states[0].space for state in states):
+    states = [marker.state for marker in by_age if marker.state]
+    if len(states) < len(markers) or len({(state.space, state.schemas) for state in states}) > 1:
         return None
     begun = max((state.begun for state in states), key=lambda batch: batch.last_sequence)
     return replace(states[0], begun=begun, changed=max(state.changed for state in states))
@@ -214,13 +209,11 @@ class RedisRecords:
         self._next_id = 1 + secrets.randbits(62)
 
     def keys(self) -> Iterator[list[bytes]]:
-        start = b":%s:%s:" % self._place
         # A scan may repeat keys. Those that were seen go to a temporary database, which spills to disk as it grows.
         try:
             with closing(sqlite3.connect("")) as seen:
                 seen.execute("CREATE TABLE keys (key BLOB PRIMARY KEY) WITHOUT ROWID")
-                for found in self._fence.scan(start):
-                    keys = sorted(suffix[len(start) :] for _, suffix in found)
+                for keys in map(sorted, self._scan()):
                     insert = "INSERT OR IGNORE INTO keys VALUES (?)"
                     if new_keys := [key for key in keys if seen.execute(insert, (key,)).rowcount]:
                         yield new_keys
@@ -228,11 +221,7 @@ class RedisRecords:
             raise StorageError(f"Cannot list the online store's keys in a temporary file: {error}") from error
 
     def heads(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        heads = self._get([(key, _HEAD) for key in keys], _HEADS_AT_ONCE)
-        for head in heads:
-            if head is not None:
-                check_head(head)
-        return heads
+        return self._get([(key, _HEAD) for key in keys], _HEADS_AT_ONCE)
 
     def chunks(self, wanted: Sequence[tuple[bytes, int]]) -> list[bytes | None]:
         chunks = self._get([(key, WORD.pack(chunk_id)) for key, chunk_id in wanted], _CHUNKS_AT_ONCE)
@@ -258,6 +247,15 @@ class RedisRecords:
                 yield self._fence.keys.shard_of(key), arguments, len(head or b"") + sum(map(len, new))
 
         self._fence.run_for_each(WRITE, (*self._place, RETIRED_MILLISECONDS, self._journal_until), items())
+
+    def _scan(self) -> Iterator[list[bytes]]:
+        cursors = dict.fromkeys(range(len(self._fence.keys.markers)), b"0")
+        while cursors:
+            count = _KEYS_IN_A_SCAN // len(cursors)
+            calls = [(shard, (*self._place, cursor, count)) for shard, cursor in cursors.items()]
+            found = [reply.value for reply in self._fence.run(LIST_KEYS, calls)]
+            cursors = {shard: cursor for shard, (cursor, _) in zip(cursors, found, strict=True) if cursor != b"0"}
+            yield [key for _, keys in found for key in keys]
 
     def _get(self, fields: Sequence[tuple[bytes, bytes]], at_once: int) -> list[bytes | None]:
         values: list[bytes | None] = [None] * len(fields)
@@ -297,6 +295,10 @@ class RedisWriter:
     def put_state(self, state: SourceState) -> None:
         if self._state is None or state.space != self._state.space:
             self._is_repairing = False
+        elif self._is_repairing and state.schemas != self._state.schemas:
+            # The shards that are still served would get chunks of a schema that their readers do not know.
+            self._fence.run_everywhere(FORGET_STATE)
+            raise FencedError("The source has gained a column while its shards disagree, and has to be rebuilt.")
         self._state = state
         if not self._is_repairing:
             self._publish(state)

@@ -8,16 +8,20 @@ And while a sync changes rows that are already visible, the store keeps a journa
 which readers consult first. So moving the watermark shows all of it at once.
 """
 
+import base64
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate, starmap
 from typing import NamedTuple, Protocol
 
+from fulmen.operators.types import DType
+from fulmen.planner.layout import SEQUENCE, WORD_BYTES, Schema, register_schema, tag_of
 from fulmen.planner.reader import Fetch, Index, Reader, Unavailable
 from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.log import EventLog
@@ -28,6 +32,9 @@ from fulmen.platform.source import Source
 NO_BATCH = Batch("", 0)
 
 REMEDY = "A running server, or the next ingest, release or engine start, builds it from the event log."
+
+#: Stands for the derivation of rows in format 1, which cannot be read. No source has it, so they are rebuilt.
+_FORMAT_1 = '{"format": 1}'
 
 #: Carries a request's deadline to a store that waits on the network.
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
@@ -53,8 +60,8 @@ class SourceState:
     newest: int | None = None
     #: The source has a `path`, and nothing has been ingested: its rows exist, but not here.
     is_elsewhere: bool = False
-    #: The parts of the declaration that the stored rows were derived by. None in a store of format 1.
-    derivation: str | None = None
+    #: The parts of the declaration that the stored rows were derived by.
+    derivation: str = ""
     #: The last watermark to be reached by changing visible rows, and the last to be reached by removing some.
     changed: int = 0
     removed: int = 0
@@ -63,6 +70,9 @@ class SourceState:
     online_retention: int | None = None
     #: The columns that once had another type, each with the one that the rows have.
     retyped: tuple[tuple[str, str], ...] = ()
+    #: The schemas of the chunks, oldest first. Each is the tags that it adds to the one before, in base64.
+    #: A schema is put here before any chunk names it, so whoever has read the state can read the chunks.
+    schemas: tuple[str, ...] = ()
 
     @property
     def is_changing(self) -> bool:
@@ -88,9 +98,31 @@ class SourceState:
     def serves(self, space: str, index: Index) -> bool:
         return space == self.space and index.key in self.keys
 
+    def schema_for(self, columns: Mapping[str, DType]) -> Schema | None:
+        """The newest, if it has these columns. Without one, a chunk lists its own."""
+        return _register(self.schemas) if self.schemas_with(columns) == self.schemas else None
+
+    def schemas_with(self, columns: Mapping[str, DType]) -> tuple[str, ...]:
+        return _extended(self.schemas, tuple(columns.items()))
+
     def to_bytes(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return json.dumps(fields | {"applied": vars(self.applied), "begun": vars(self.begun)}).encode()
+
+
+@lru_cache(maxsize=1024)
+def _register(schemas: tuple[str, ...]) -> Schema | None:
+    """Returns the last."""
+    return [None, *map(register_schema, accumulate(map(base64.b64decode, schemas)))][-1]
+
+
+@lru_cache(maxsize=1024)
+def _extended(schemas: tuple[str, ...], columns: tuple[tuple[str, DType], ...]) -> tuple[str, ...]:
+    last = _register(schemas)
+    known = set(last.tags if last else ())
+    added = [tag for tag in starmap(tag_of, [(SEQUENCE, DType.INT), *columns]) if tag not in known]
+    packed = b"".join(tag.to_bytes(WORD_BYTES, "little", signed=True) for tag in added)
+    return (*schemas, base64.b64encode(packed).decode()) if added else schemas
 
 
 def latest(*times: int | None) -> int | None:
@@ -104,9 +136,12 @@ def read_state(record: bytes) -> SourceState | None:
         fields = json.loads(record)
     except ValueError:
         return None
+    if "schemas" not in fields:
+        fields["derivation"] = _FORMAT_1
+    _register(schemas := tuple(fields.get("schemas", ())))
     batches = {name: Batch(**fields[name]) for name in ("applied", "begun")}
     tuples = {name: tuple(map(tuple, fields.get(name, ()))) for name in ("keys", "retyped")}
-    return SourceState(**fields | batches | tuples)
+    return SourceState(**fields | batches | tuples | {"schemas": schemas})
 
 
 def refusal(state: SourceState | None, fetch: Fetch) -> Unavailable | None:
@@ -121,8 +156,8 @@ def refusal(state: SourceState | None, fetch: Fetch) -> Unavailable | None:
         )
     if index.key not in state.keys:
         return Unavailable(f"the online store has no index of {index.source} by {', '.join(index.key)}. {REMEDY}")
-    if state.derivation is None and fetch.with_previous and state.newest is None and state.applied != NO_BATCH:
-        return Unavailable(f"the online store has {index.source} from an earlier Fulmen, with no history. {REMEDY}")
+    if state.derivation == _FORMAT_1:
+        return Unavailable(f"the online store has {index.source} in the format of an earlier Fulmen. {REMEDY}")
     return None
 
 

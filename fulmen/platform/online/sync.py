@@ -77,7 +77,7 @@ def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing
         position = target.applied.last_sequence
         if removed or source.updated_at or state.is_changing:
             target = replace(target, changed=position, removed=position if removed else state.removed)
-        writer.put_state(replace(state, begun=target.begun, changed=target.changed))
+        writer.put_state(replace(state, begun=target.begun, changed=target.changed, schemas=target.schemas))
         try:
             if contents is not None:
                 old_files = _OldFiles(log, name, applied)
@@ -114,7 +114,7 @@ class _OldFiles:
 
 def _can_replay(state: SourceState, target: SourceState, source: Source) -> bool:
     """Whether the stored rows can be brought to the target by what has happened in the log since."""
-    if (state.generation, state.derivation or "") != (target.generation, target.derivation):
+    if (state.generation, state.derivation) != (target.generation, target.derivation):
         return False
     if state.horizon is not None and (target.horizon is None or target.horizon < state.horizon):
         # Only plain events can be given their older rows without regard to those that they have.
@@ -164,8 +164,8 @@ def _synced(state: SourceState, contents: Contents | None, source: Source) -> So
     if contents is None:
         return SourceState(state.space, NO_BATCH, NO_BATCH, keys, is_elsewhere=bool(source.path), derivation=derivation)
     retyped = sorted({*source.retyped, *dict(state.retyped)} & contents.columns.keys()) if contents.rows else []
-    # Format 1 took late rows from before a purge too, and a longer retention brings rows back.
-    is_trimmed = state.derivation is not None and state.online_retention == source.online_retention
+    # A longer retention brings rows back.
+    is_trimmed = state.online_retention == source.online_retention
     return replace(
         state,
         applied=contents.latest,
@@ -181,6 +181,7 @@ def _synced(state: SourceState, contents: Contents | None, source: Source) -> So
         horizon=_horizon(state, contents, source),
         online_retention=source.online_retention,
         retyped=tuple((column, contents.columns[column].value) for column in retyped),
+        schemas=state.schemas_with(versions.stored_columns(source, contents.columns)),
     )
 
 

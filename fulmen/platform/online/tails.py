@@ -21,8 +21,17 @@ from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, intern
 from fulmen.planner import layout
 from fulmen.planner.arrow import load_column
 from fulmen.planner.buffer import Strings
-from fulmen.planner.chunks import KeyParts, chunk_at, key_parts, number_keys, read_column, times_of, write_chunk
-from fulmen.planner.layout import SEQUENCE, SUPERSEDED, TIME, TOMBSTONE, WORD_BYTES, StoredColumns, locate
+from fulmen.planner.chunks import (
+    KeyParts,
+    chunk_at,
+    key_parts,
+    max_words,
+    number_keys,
+    read_column,
+    times_of,
+    write_chunk,
+)
+from fulmen.planner.layout import SEQUENCE, TIME, WORD_BYTES, Schema, StoredColumns, locate
 from fulmen.platform.online import index
 from fulmen.platform.online.index import (
     ENTRY_BYTES,
@@ -35,7 +44,6 @@ from fulmen.platform.online.index import (
     TAIL_ID,
     WORD,
     SlabReader,
-    check_head,
     stored_key,
 )
 from fulmen.platform.online.store import Changes
@@ -86,7 +94,7 @@ def _extend_tails(
     order: Ints,
     bounds: Ints,
     columns: StoredColumns,
-    is_last_optional: bool,
+    schema_id: int,
     cells: Cells,
     status: Statuses,
     renumbered: Ints,
@@ -106,7 +114,8 @@ def _extend_tails(
                 count += 1
             for column in columns:
                 slot = column["slot"]
-                read_column(pool, old, column["tag"], 0, cells[slot][:count], status[slot][:count], scratch)
+                if slot != TIME_SLOT:
+                    read_column(pool, old, column["tag"], 0, cells[slot][:count], status[slot][:count], scratch)
             if pool.counters[FULL]:
                 return
         for row in order[bounds[key] : bounds[key + 1]]:
@@ -119,12 +128,10 @@ def _extend_tails(
             for other in range(len(cells)):
                 cells[other, place], status[other, place] = new_cells[other, row], new_status[other, row]
             count += 1
-        is_unused = is_last_optional
-        for row in range(count):
-            is_unused &= status[len(status) - 1, row] != VALID
         entry, chunk = words[end:], words[end + HEAD_ENTRY_WORDS :]
-        used = columns[: len(columns) - int(is_unused)]
-        end += HEAD_ENTRY_WORDS + write_chunk(chunk, cells, status, 0, count, used, pool, renumbered, scratch)
+        end += HEAD_ENTRY_WORDS + write_chunk(
+            chunk, cells, status, 0, count, columns, schema_id, pool, renumbered, scratch
+        )
         entry[FIRST_TIME], entry[LAST_TIME] = cells[TIME_SLOT, 0], cells[TIME_SLOT, count - 1]
         entry[ROWS], entry[ID], entry[LAST_SEQUENCE] = count, TAIL_ID, chunk[layout.LAST_SEQUENCE]
         ends[key] = end
@@ -141,11 +148,10 @@ def _longest(pool: Pool) -> int:
 class FrameLayout:
     """The slots of a batch: the time, the sequence number, the columns, and one for the code of each row's key."""
 
-    def __init__(self, columns: tuple[tuple[str, DType], ...]) -> None:
-        # A chunk leaves these out if they are null throughout. No source has both.
-        self.types = dict(sorted(columns, key=lambda column: column[0] in (SUPERSEDED, TOMBSTONE)))
-        self.is_last_optional = SUPERSEDED in self.types or TOMBSTONE in self.types
-        self.stored = layout.stored_columns([(SEQUENCE, DType.INT), *self.types.items()], _SEQUENCE_SLOT)
+    def __init__(self, columns: tuple[tuple[str, DType], ...], schema: Schema | None) -> None:
+        self.types = dict(columns)
+        stored = layout.stored_columns([(SEQUENCE, DType.INT), *columns], _SEQUENCE_SLOT)
+        self.stored, self.schema_id = (stored, 0) if schema is None else (schema.arrange(stored), schema.id)
         self.slots = {name: slot for slot, name in enumerate(self.types, _SEQUENCE_SLOT + 1)}
         self.loaded = [(TIME, TIME_SLOT, DType.INT), (SEQUENCE, _SEQUENCE_SLOT, DType.INT)]
         self.loaded += [(name, self.slots[name], dtype) for name, dtype in self.types.items()]
@@ -162,9 +168,11 @@ _layout_of = lru_cache(maxsize=1024)(FrameLayout)
 class SmallBatch:
     """Stored rows in sequence order. They are loaded once for all indexes that have these columns."""
 
-    def __init__(self, count: int, values: Mapping[str, Values], columns: Mapping[str, DType]) -> None:
+    def __init__(
+        self, count: int, values: Mapping[str, Values], columns: Mapping[str, DType], schema: Schema | None
+    ) -> None:
         """`values` has TIME, SEQUENCE and those of the columns that are not null."""
-        self._layout, self._strings = _layout_of(tuple(columns.items())), Strings()
+        self._layout, self._strings = _layout_of(tuple(columns.items()), schema), Strings()
         shape = len(self._layout.loaded) + 1, count
         self._cells, self._status = np.zeros(shape, np.int64), np.full(shape, VALID, np.uint8)
         self._load(values)
@@ -207,7 +215,7 @@ class SmallBatch:
                 return range(len(self._times))
             counts = (WORD.pack(len(entries) // ENTRY_BYTES + 1) for entries in closed)
             new_heads = map(b"".join, zip(counts, closed, extended, strict=True))
-            reader.records.write(Changes(list(zip(chosen_keys, new_heads, strict=True)), [], []))
+            reader.write(Changes(list(zip(chosen_keys, new_heads, strict=True)), [], []))
         return sorted(chain.from_iterable(left))
 
     def _by_key(self, key: tuple[str, ...]) -> tuple[list[bytes], list[list[int]]]:
@@ -226,7 +234,6 @@ class SmallBatch:
             return None
         if head is None:
             return b"", None
-        check_head(head)
         words = memoryview(head).cast("q")
         end = 1 + words[0] * HEAD_ENTRY_WORDS
         if max(words[1 + LAST_SEQUENCE : end : HEAD_ENTRY_WORDS]) >= self._sequences[rows[0]]:
@@ -252,17 +259,13 @@ class SmallBatch:
         order = np.array(list(chain.from_iterable(places)), np.int64)
         bounds = np.array([0, *accumulate(map(len, places))], np.int64)
         old_rows = sum(WORD.unpack_from(tail, layout.ROW_COUNT * WORD_BYTES)[0] for tail in tails if tail is not None)
-        # At worst a cell, a null flag and a dictionary offset for each value, and some slack for each column.
-        max_words = (
-            (3 * len(stored) + 1) * (old_rows + len(order))
-            + (sum(len(tail) for tail in tails if tail is not None) + self._text_bytes * len(order)) // WORD_BYTES
-            + len(tails) * (HEAD_ENTRY_WORDS + layout.HEADER_WORDS + len(stored) * (layout.ENTRY_WORDS + 4))
-        )
-        shape, ends = (len(stored) + 1, tail_rows), np.empty(len(tails), np.int64)
-        new = self._cells, self._status, order, bounds, stored, self._layout.is_last_optional
+        text_bytes = sum(len(tail) for tail in tails if tail is not None) + self._text_bytes * len(order)
+        size = len(tails) * HEAD_ENTRY_WORDS + max_words(len(tails), old_rows + len(order), len(stored), text_bytes)
+        shape, ends = (len(self._layout.loaded), tail_rows), np.empty(len(tails), np.int64)
+        new = self._cells, self._status, order, bounds, stored, self._layout.schema_id
         scratch = np.empty(shape, np.int64), np.empty(shape, np.uint8)
         while True:
-            words, renumbered = np.zeros(max_words, np.int64), np.full(len(strings.pool.offsets), NO_CODE)
+            words, renumbered = np.empty(size, np.int64), np.full(len(strings.pool.offsets), NO_CODE)
             texts = np.empty(tail_rows, np.int64)
             _extend_tails.run(strings.pool, words, ends, addresses, *new, *scratch, renumbered, texts)
             if not strings.grow_if_full():

@@ -52,7 +52,10 @@ def index_readers(
     """Those of the indexes that requests read. `columns` are the log's: a key that it lacks is null in every row."""
     stored = versions.stored_columns(source, columns)
     indexes = [Index(source.name, key) for key in state.keys if set(key) <= set(columns)]
-    return [SlabReader(writer.records(state.space, index), index, stored, writer.sync_bytes) for index in indexes]
+    schema = state.schema_for(stored)
+    return [
+        SlabReader(writer.records(state.space, index), index, stored, schema, writer.sync_bytes) for index in indexes
+    ]
 
 
 def reloads_keys(source: Source, state: SourceState) -> bool:
@@ -280,7 +283,7 @@ class Update:
         for_each_step(pieces, [reader.index for reader in self._readers], self._writer.sync_bytes, add)
 
     def _add_small(self, count: int, values: Mapping[str, Values], as_table: Callable[[], pa.Table]) -> None:
-        batch = SmallBatch(count, values, self._readers[0].columns)
+        batch = SmallBatch(count, values, self._readers[0].columns, self._readers[0].schema)
         for reader in self._readers:
             if places := batch.add_to_tails(reader, is_table=self._source.kind == "table"):
                 left = as_table().take(np.array(places))

@@ -56,7 +56,7 @@ class VersionIndex:
         self.log_columns = versions.deciding_columns(source) | keys
         self.index = Index(source.name, (_BUCKET,))
         stored = self.log_columns | {_BUCKET: DType.INT, _EVENT_TIME: DType.INT}
-        self.reader = SlabReader(writer.records(state.space, self.index), self.index, stored, writer.sync_bytes)
+        self.reader = SlabReader(writer.records(state.space, self.index), self.index, stored, None, writer.sync_bytes)
         #: By bucket: whether it has been given a row, and whether it has been given one too old to keep.
         self._is_touched, self._has_older = np.zeros((2, 1 << _BUCKET_BITS), np.bool_)
 

@@ -464,17 +464,3 @@ def test_check_finds_a_wrong_end_of_a_version_and_a_lost_one(online, monkeypatch
     faults = check(online.store, online.log, VERSIONS)
     assert any("by user differs" in fault and "other values" in fault for fault in faults)
     assert any("by id differs" in fault for fault in faults)
-
-
-@stores("lmdb", "redis")
-def test_a_table_with_no_time_from_format_1_is_not_served_until_it_is_rebuilt(online):
-    model = Model(online, replace(STATIC, deleted=None))
-    for _ in range(3):
-        model.append()
-    model.sync()
-    with online.store.writing("events") as writer:
-        writer.put_state(replace(writer.state(), derivation=None))
-        writer.flush()
-    assert "from an earlier Fulmen" in online.served("a", with_previous=True)
-    model.sync()
-    model.assert_synced()

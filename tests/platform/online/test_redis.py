@@ -18,9 +18,10 @@ import pytest
 from redis import exceptions as redis_errors
 
 import fulmen as fm
+from fulmen.operators.types import DType
 from fulmen.platform.background import sync_while_alive
 from fulmen.platform.eventlog.deletion import ERASE, remove_selected
-from fulmen.platform.online import redis_layout
+from fulmen.platform.online import redis_layout, redis_writer
 from fulmen.platform.online.check import check
 from fulmen.platform.online.index import TAIL_ROWS
 from fulmen.platform.online.redis_client import ACL_RULES, StoreConnection, read_address
@@ -54,6 +55,11 @@ def single(redis_url, tmp_path):
 @pytest.fixture
 def cluster(redis_cluster_url, tmp_path):
     return Deployment(tmp_path, online_url=redis_cluster_url)
+
+
+def large_batch(number):
+    """So many rows that each key has a hash of its own."""
+    return pa.concat_tables([batch(number)] * (TAIL_ROWS + 1))
 
 
 class Killed(BaseException):
@@ -110,7 +116,7 @@ def restart(server, node):
 
 def test_a_writer_killed_at_any_point_neither_shows_half_a_batch_nor_doubles_a_row(redis):
     # So that the next row of each key replaces a chunk.
-    redis.ingest(pa.concat_tables([batch(100)] * (TAIL_ROWS + 1)))
+    redis.ingest(large_batch(100))
     before = redis.batches()
     for number in itertools.count():
         redis.append(batch(number))
@@ -234,13 +240,12 @@ def test_an_evicting_policy_is_refused_and_evicted_keys_are_not_zeros(redis_serv
 def test_evicted_keys_are_not_zeros_once_the_server_has_forgotten_evicting(redis_server, single, forgetting, first):
     redis_server.client.flushall()
     redis_server.client.config_resetstat()
-    users = [str(number) for number in range(2000)]
-    rows = events(users, [1] * len(users), [1] * len(users))
+    users, count = [f"user {number}" for number in range(200)], TAIL_ROWS + 1
+    rows = pa.concat_tables([events(users, [1] * len(users), [1] * len(users))] * count)
     single.ingest(rows)
     # Under this policy the marker and the list of keys stay, as they would by being used all the time.
-    for key in redis_server.client.keys("*user*") + redis_server.client.keys("*[0-9]5*"):
-        if redis_server.client.hexists(key, "head"):
-            redis_server.client.expire(key, 3600)
+    for key in redis_server.client.keys("*user*"):
+        redis_server.client.expire(key, 3600)
     limit = redis_server.client.info("memory")["used_memory"] - 50_000
     with configured(redis_server, **{"maxmemory-policy": "volatile-lru", "maxmemory": limit}):
         wait_until(lambda: redis_server.client.info("stats")["evicted_keys"])
@@ -255,7 +260,7 @@ def test_evicted_keys_are_not_zeros_once_the_server_has_forgotten_evicting(redis
         assert "has lost keys" in single.served(*users)
         assert single.store.state("events") is None
     single.ingest(rows)
-    assert single.served(*users, "nobody") == [[1, 1]] * len(users) + [[]]
+    assert single.served(*users, "nobody") == [[1, 1] * count] * len(users) + [[]]
 
 
 def test_a_key_that_is_lost_with_the_list_of_keys_is_noticed(server, redis):
@@ -268,38 +273,40 @@ def test_a_key_that_is_lost_with_the_list_of_keys_is_noticed(server, redis):
     assert redis.batches() == [1]
 
 
-@pytest.mark.parametrize("written", ["wholly", "since"])
-def test_keys_that_an_earlier_release_did_not_list_are_not_zeros_when_lost(server, redis, written):
-    redis.ingest(batch(1))
-    prefix = redis.store.client.address.prefix
-    for client in (node.client for node in server.nodes):
-        for listing in client.keys(f"{prefix}:*:keys:"):
-            marker = listing.rsplit(b":", 3)[0]
-            if written == "wholly":
-                client.delete(listing)
-                client.hdel(marker, "listed")
-            else:
-                client.hdel(listing, "no such entry", *filter(None, client.hkeys(listing)))
-                client.hincrby(marker, "serial")
+def test_a_key_moves_between_the_list_and_a_hash_of_its_own_as_it_grows_and_shrinks(redis_server, single):
+    def own_hashes():
+        return len(redis_server.client.keys(f"{single.store.client.address.prefix}:*user*"))
 
-    def lose(user):
-        assert sum(node.client.delete(key) for node in server.nodes for key in node.client.keys(f"{prefix}:*{user}*"))
-
-    lose(USERS[3])
-    assert (redis.served(USERS[4]), "does not list" in redis.served(USERS[3])) == ([[1]], True)
-    redis.ingest(history([2]))
-    assert (redis.batches(), redis.served("nobody")) == ([1], [[]])
-    lose(USERS[4])
-    assert "has lost keys" in redis.served(USERS[4])
+    single.ingest(batch(1))
+    assert (own_hashes(), single.batches()) == (0, [1])
+    first = single.log.position() + 1
+    single.ingest(history(range(TAIL_ROWS - 1), USERS[0]))
+    assert (own_hashes(), len(single.served(USERS[0])[0])) == (1, TAIL_ROWS)
+    rows = np.arange(first, single.log.position() + 1)
+    select = lambda file: rows[rows <= file.last_sequence]  # noqa: E731
+    remove_selected(single.log.manifest, single.log.folder, single.log.contents("events"), select, ERASE)
+    single.catch_up()
+    assert (own_hashes(), single.batches()) == (0, [1])
 
 
-def test_every_key_is_listed_once_without_keeping_them_in_memory(single):
+def test_a_source_that_gains_a_column_while_its_shards_disagree_is_rebuilt(redis_cluster_server, cluster):
+    cluster.ingest(batch(1))
+    space, node = cluster.store.state("events").space, redis_cluster_server.nodes[-1]
+    node.client.save()
+    restart(redis_cluster_server, node)
+    wider = replace(EVENTS, columns=EVENTS.columns | {"price": DType.FLOAT})
+    cluster.ingest(batch(2).append_column("price", pa.array([2.5] * len(USERS))), wider)
+    assert (cluster.batches(), cluster.store.state("events").space != space) == ([1, 2], True)
+    assert check(cluster.store, cluster.log, wider) == []
+
+
+def test_every_key_is_listed_once_without_keeping_them_in_memory(single, monkeypatch):
     users = [f"{number:0200}" for number in range(10_000)]
     single.ingest(events(users, [1] * len(users), [1] * len(users)))
-    client = single.store.client
-    names = [name for found in client.scan(f"{client.address.prefix}:*{'0' * 100}*".encode()) for name in found] * 2
     # A scan repeats keys when the server resizes its table.
-    client.scan = lambda _: (names[start : start + 100] for start in range(0, len(names), 100))
+    scan = redis_writer.RedisRecords._scan
+    monkeypatch.setattr(redis_writer.RedisRecords, "_scan", lambda self: itertools.chain(scan(self), scan(self)))
+    monkeypatch.setattr(redis_writer, "_KEYS_IN_A_SCAN", 100)
     with single.store.writing("events") as writer:
         records = writer.records(writer.state().space, EVENTS.indexes[0])
         tracemalloc.start()
@@ -329,7 +336,7 @@ def test_a_full_server_goes_on_serving_shows_its_lag_and_catches_up_alone(redis_
 
 
 def test_a_slot_that_moves_is_not_ready_and_then_found_at_its_new_node(redis_cluster_server, cluster):
-    cluster.ingest(batch(1))
+    cluster.ingest(large_batch(1))
     clients = {node.client: node for node in redis_cluster_server.nodes}
     old, new = list(clients)[:2]
     key = next(key for key in old.keys(cluster.store.client.address.prefix + ":*") if b"user" in key)
@@ -345,7 +352,7 @@ def test_a_slot_that_moves_is_not_ready_and_then_found_at_its_new_node(redis_clu
         client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", names[new])
     assert "a slot is moving" in during
     cluster.ingest(batch(2))
-    assert cluster.batches() == [1, 2]
+    assert cluster.batches() == [1] * (TAIL_ROWS + 1) + [2]
 
 
 def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
@@ -450,9 +457,8 @@ def test_a_key_that_is_evicted_during_a_rebuild_is_not_a_zero(redis_server, sing
     def evict(calls, _):
         if calls[0].script is redis_layout.PUT_STATE and not evictions:
             client = redis_server.client
-            for key in client.keys("*:keys:") + client.keys("*[0-9]5*"):
-                if client.type(key) == b"hash" and not client.hexists(key, "format"):
-                    client.expire(key, 3600)
+            for key in client.keys("*:keys:"):
+                client.expire(key, 3600)
             before = client.info("stats")["evicted_keys"]
             with configured(redis_server, **{"maxmemory-policy": "volatile-lru", "maxmemory": 1}):
                 wait_until(lambda: not client.keys("*:keys:"))
@@ -460,14 +466,14 @@ def test_a_key_that_is_evicted_during_a_rebuild_is_not_a_zero(redis_server, sing
 
     before_each_round_trip(writer, evict)
     writer.catch_up()
-    assert (evictions[0] > 1, single.served(*users)) == (True, [[1]] * len(users))
+    assert (evictions[0] > 0, single.served(*users)) == (True, [[1]] * len(users))
 
 
 def test_keys_spread_over_a_cluster_and_a_depth_takes_one_round_trip(redis_cluster_server, cluster, monkeypatch):
     users = [str(number) for number in range(900)]
     cluster.ingest(pa.concat_tables([events(users, [1] * 900, [1] * 900), history(range(5000))]))
-    pattern = cluster.store.client.address.prefix + ":*"
-    assert all(250 < len(node.client.keys(pattern)) < 400 for node in redis_cluster_server.nodes)
+    for client in (node.client for node in redis_cluster_server.nodes):
+        assert 250 < sum(map(client.hlen, client.keys(cluster.store.client.address.prefix + ":*:keys:"))) < 400
 
     steps = []
     for name in ("send", "receive"):
