@@ -186,7 +186,10 @@ class RedisSnapshot:
         names = list(zip(indexes, keys, strict=True))
         cached = [store.cache.get(name) or _NO_CHUNKS for name in names]
         markers = [store.keyspace(source).markers[0] for source in listed.sources]
-        budget, known = max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES), [ids.tobytes() for ids, _ in cached]
+        budget, known = (
+            max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES),
+            [tile.words.tobytes() for tile in cached],
+        )
         arguments = fetches.at, budget, packed, *keys, *known, *markers
         (outcome,) = self._run([ScriptCall(0, READ_REQUEST, markers[0], arguments)])
         if isinstance(outcome, str):
@@ -199,7 +202,7 @@ class RedisSnapshot:
         cache = store.cache_for(self._pinned)
 
         def read(number: int, ids: list[int]) -> list[bytes]:
-            (known_ids, known_chunks), (head, *sent) = cached[number], found[number]
+            (known_ids, known_chunks, _), (head, *sent) = cached[number], found[number]
             places = known_ids.tolist()
             if all(map(places.__contains__, ids)):
                 return [known_chunks[places.index(chunk_id)] for chunk_id in ids]
