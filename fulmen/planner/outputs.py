@@ -394,6 +394,8 @@ class RunResult(Result):
     def to_numpy(self) -> NDArray[np.float64]:
         if (place := self._columns.first_pooled) is not None:
             raise not_a_number(self._columns.names[place], self._columns.types[place])
+        if self._varying is None and self._shared.rows == self._rows:
+            return self._shared.to_floats()
         return self._side_by_side([part.to_floats() for part in self._parts])
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@
 the request. Every pair in this module is indexed by `Node.per_candidate`.
 """
 
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -16,17 +17,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.operators.elementwise import UDF, UdfCode, code_of
-from fulmen.operators.jit import Kernel
+from fulmen.operators.jit import Blob, Cells, Kernel, Statuses
 from fulmen.operators.joins import lags_of, time_of
-from fulmen.operators.machine import cell_from_float
+from fulmen.operators.machine import address_of, cell_from_float, words_at
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
+from fulmen.operators.values import WORD_BYTES, Pool, intern
 from fulmen.planner.arrow import dtype_of, load_column, read_entries
 from fulmen.planner.buffer import (
     BUDGET,
     FIRST_JOIN,
     POOL_KERNELS,
+    REQUESTS,
     Buffer,
     JoinFrame,
     Meter,
@@ -55,6 +58,9 @@ _MAX_JOIN_BYTES = 128 << 20
 #: Recording a tape costs about as much as so many requests without one.
 RUNS_BEFORE_TAPE = 8
 
+_POOLED = str, bytes
+_WORDS_OF_A_TEXT = 4
+
 T = TypeVar("T")
 
 
@@ -72,6 +78,21 @@ class ReadRequest(NamedTuple):
     values: Mapping[Field, Scalar | bytes]
     candidates: Candidates | None
     at: int
+
+
+@Kernel
+def _load_texts(
+    pool: Pool, count: int, packed: Blob, cells: Cells, status: Statuses, varying: Cells, varying_status: Statuses
+) -> None:
+    """`packed` has the frame, the slot, the row and the length of each text, and then their bytes."""
+    words, start = words_at(address_of(packed), _WORDS_OF_A_TEXT * count), _WORDS_OF_A_TEXT * count * WORD_BYTES
+    for first in range(0, len(words), _WORDS_OF_A_TEXT):
+        slot, row, stop = words[first + 1], words[first + 2], start + words[first + 3]
+        code, start = intern(pool, packed[start:stop]), stop
+        if words[first] == REQUESTS:
+            cells[slot, row], status[slot, row] = code, VALID
+        else:
+            varying[slot, row], varying_status[slot, row] = code, VALID
 
 
 class Program:
@@ -171,7 +192,7 @@ class Program:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
         if self.udfs and runner:
             runner.warm(self.udfs)
-        kernels: list[Kernel[Any]] = [*POOL_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
+        kernels: list[Kernel[Any]] = [_load_texts, *POOL_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
         if any(node.type.kind in (Kind.LIST, Kind.MAP) for node in self.nodes):
             kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
@@ -214,22 +235,27 @@ class Program:
         start: int,
     ) -> None:
         """Writes one request's fields. Its candidates take the rows from `start` on."""
+        frames, texts, places = buffer.frames, [], array("q")
         for field in self.fields:
             if field.per_candidate and candidates:
                 rows = slice(start, start + candidates.size)
                 _load_field(buffer, field, candidates.columns.get(field), candidates.lacking.get(field), rows)
                 continue
-            value = values.get(field)
+            value, place = values.get(field), start if field.per_candidate else row
+            if isinstance(value, _POOLED):
+                texts.append(text := value.encode() if isinstance(value, str) else value)
+                places.extend((field.per_candidate, field.slot, place, len(text)))
+                continue
             if value is None:
                 cell, state = 0, NULL if field in values else buffer.status_for(_missing(field))
-            elif isinstance(value, int):
-                cell, state = value, VALID
-            elif isinstance(value, float):
-                cell, state = cell_from_float(value), VALID
             else:
-                cell, state = buffer.strings.code_of(value.encode() if isinstance(value, str) else value), VALID
-            frame, place = (buffer.candidates, start) if field.per_candidate else (buffer.requests, row)
+                cell, state = cell_from_float(value) if isinstance(value, float) else value, VALID
+            frame = frames[field.per_candidate]
             frame.cells[field.slot, place], frame.status[field.slot, place] = cell, state
+        if texts:
+            packed, shared, varying = np.frombuffer(b"".join([places, *texts]), np.uint8), *frames[:FIRST_JOIN]
+            given = shared.cells, shared.status, varying.cells, varying.status
+            buffer.strings.fill(_load_texts.run, len(texts), packed, *given)
 
     def run_batch(
         self,

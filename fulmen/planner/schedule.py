@@ -37,7 +37,8 @@ _Scans = dict[Hashable, list[tuple[Node, Inputs]]]
 _SPARE_TEXTS = 256
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Field:
     name: str
     type: DType
     slot: int

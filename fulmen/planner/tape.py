@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.machine import ARRAY_WORDS, MAX_CALL_WORDS, Parameter, address_of, call_kernel
 from fulmen.operators.types import INT_MAX
@@ -69,6 +70,7 @@ def _play(
     operands: Cells,
     registers: Ints,
     start: int,
+    work_left: int,
     strings: Pool,
     keys: Pool,
     request_cells: Cells,
@@ -85,6 +87,7 @@ def _play(
     groups: Groups,
 ) -> int:
     """Returns the instruction at which it stopped. `Recorder` has the arrays in the same order."""
+    registers[_AT], registers[_WORK], registers[_WORK_LEFT] = request_cells[TIME_SLOT, 0], 0, work_left
     _bind_pool(registers, 0, strings)
     _bind_pool(registers, 4, keys)
     _bind(registers, 8, request_cells)
@@ -190,7 +193,7 @@ class Recorder:
     """What a step's `record` works with. Its arrays stand for those of the `Buffer` that have the same names."""
 
     def __init__(self, slot_counts: Sequence[int]) -> None:
-        self._initial = [INT_MAX if number == _WORK_LEFT else 0 for number in range(_FIRST_FREE)]
+        self._initial = [0] * _FIRST_FREE
         self._constants: dict[int, int] = {}
         self._instructions: list[tuple[int, ...]] = []
         self._operands: list[tuple[int, ...]] = []
@@ -323,24 +326,21 @@ class Tape(NamedTuple):
 
     def play(self, buffer: Buffer) -> None:
         """For one request, whose fields are in the frames."""
-        registers, meter, place = self.initial_registers.copy(), buffer.meter, 0
-        registers[_AT] = buffer.at
-        while place < len(self.exits):
-            if not self.always_ends[place]:
+        instructions, operands, registers, exits, always_ends, _ = self
+        registers, meter, place, work_left = registers.copy(), buffer.meter, 0, INT_MAX
+        while place < len(exits):
+            if not always_ends[place]:
                 if meter:
-                    registers[_WORK], registers[_WORK_LEFT], registers[_HAS_BUDGET] = (
-                        0,
-                        min(meter.work_left, INT_MAX),
-                        1,
-                    )
-                place = _play.run(self.instructions, self.operands, registers, place, *buffer.memory())
+                    registers[_HAS_BUDGET], work_left = 1, min(meter.work_left, INT_MAX)
+                place = _play.run(instructions, operands, registers, place, work_left, *buffer.memory())
                 if meter:
                     meter.add_work(registers.item(_WORK))
-                if place == len(self.exits):
+                if place == len(exits):
                     return
-                buffer.strings.grow_if_full()
-                buffer.keys.grow_if_full()
-            in_python, place = self.exits[place]
+                if not always_ends[place]:
+                    buffer.strings.grow_if_full()
+                    buffer.keys.grow_if_full()
+            in_python, place = exits[place]
             in_python(buffer, registers)
 
 

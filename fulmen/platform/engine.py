@@ -22,7 +22,7 @@ from cachetools import LRUCache
 
 from fulmen.errors import ConfigError, FulmenError, InputError, NotFoundError, suggestion
 from fulmen.operators.node import in_order
-from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, to_micros
+from fulmen.operators.types import INT_MAX, INT_MIN, TIME_MAX, TIME_MIN, DType, to_micros
 from fulmen.planner.config import Config, ConfigLoader, collector_paused
 from fulmen.planner.outputs import RunResult, RunResults
 from fulmen.planner.plan import Plan
@@ -45,6 +45,7 @@ from fulmen.platform.udf import UdfRunner
 #: The loader forgets the nodes that left the plan once it has grown by this share, and by this many.
 _GROWTH_SHARE = 0.25
 _GROWTH_NODES = 1_000
+_PLAIN_TYPES: dict[type, DType] = {int: DType.INT, float: DType.FLOAT, str: DType.STR}
 #: Callers choose which earlier versions of models they ask for, so only so many of those stay loaded.
 _MAX_EARLIER_SCORERS = 8
 
@@ -359,11 +360,18 @@ class Engine:
         listed = None if candidates is None else read_candidates(candidates, program.fields, request)
         values = {}
         for field in program.fields:
-            value = value_at(request, field.name) if "." in field.name else request.get(field.name, ABSENT)
+            value: Any = value_at(request, field.name) if "." in field.name else request.get(field.name, ABSENT)
             if value is ABSENT:
                 continue
             if not (listed and field.per_candidate):
-                values[field] = read_value(value, field.type, f'the request field "{field.name}"')
+                # The commonest values skip the general reader, whose checks would slow every request.
+                kind = type(value)
+                is_plain = _PLAIN_TYPES.get(kind) is field.type and (
+                    value.isascii() if kind is str else INT_MIN <= value <= INT_MAX
+                )
+                values[field] = (
+                    value if is_plain else read_value(value, field.type, f'the request field "{field.name}"')
+                )
             # An older version of a feature, which a model still pins, may read that name from the request.
             elif (
                 listed.size

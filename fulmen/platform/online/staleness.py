@@ -21,7 +21,7 @@ import sqlalchemy as sa
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, SECOND
-from fulmen.planner.reader import Fetch, History, RequestHistories, Unavailable
+from fulmen.planner.reader import Fetch, History, RequestHistories, SourceFacts, Unavailable
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
 from fulmen.platform.eventlog.schema import batches, sources
@@ -171,6 +171,7 @@ class StalenessGuard:
         self._due: dict[str, list[_DueBatch]] = {}
         #: What is due of each idle source, by the ID of its last batch. It is not read again.
         self._overdue: dict[str, list[_DueBatch]] = {}
+        self._complete: tuple[object, object] = None, None
         self._read_at = self._refresh_at = self._expires_at = self._wait_until = 0.0
         self._refresher = threading.Thread()
 
@@ -203,6 +204,15 @@ class StalenessGuard:
             f"the online store has lacked rows of {source} for longer than max_staleness ({self._max_staleness:g} s). "
             "They are safe in the event log. The store may be full: `fulmen doctor` says why it cannot catch up."
         )
+
+    def lacks_nothing(self, facts: SourceFacts, now: float) -> bool:
+        """Whether these sources have every batch that is or soon will be due. It compares the same facts only once."""
+        due, (known_facts, known_due) = self._due, self._complete
+        if facts is not known_facts or due is not known_due:
+            if any(self._due_at(source, own.watermark) < math.inf for source, own in facts.by_source.items()):
+                return False
+            self._complete = facts, due
+        return now <= self._refresh_at
 
     def _due_at(self, source: str, watermark: int) -> float:
         due = self._due.get(source)
@@ -269,6 +279,8 @@ class _GuardedSnapshot:
     def read(self, fetches: Sequence[Fetch]) -> Sequence[History | Unavailable]:
         given = self._reader.read(fetches)
         if type(given) is RequestHistories:
+            if self._guard.lacks_nothing(given.facts, self._now):
+                return given
             for source, facts in given.facts.by_source.items():
                 if self._guard.checked(source, facts, self._now) is not facts:
                     break
