@@ -9,10 +9,13 @@ from hypothesis.internal.conjecture import providers
 import fulmen as fm
 from fulmen.cli import main
 from fulmen.operators.jit import Kernel
+from fulmen.planner import program
 
 pytest_plugins = ["tests.support.backends"]
 
 Kernel.check_arguments = True
+# A test makes few requests, and they should take the way that nearly all take in a server. Batches run the steps.
+program.RUNS_BEFORE_TAPE = 0
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

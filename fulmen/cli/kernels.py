@@ -11,7 +11,7 @@ _COMMON_KERNELS = (
     "fulmen.planner.scan.filters:select_events",
     "fulmen.planner.scan.filters:group_by_match",
     "fulmen.planner.scan.filters:write_masks",
-    "fulmen.planner.buffer:_intern_one",
+    "fulmen.planner.program:_load_texts",
     "fulmen.planner.scan.events:form_groups",
 )
 

@@ -193,10 +193,14 @@ def check(case, of_candidates=(), runner=None):
             check_against_brute_force(terms, values, Request(fields, at, stored))
 
         fields, times = zip(*case.requests, strict=True)
-        for name, config in configs.items():
+        for number, (name, config) in enumerate(configs.items()):
+            own, expected = Engine(build_plan({name: config}), bench.store, runner), [{name: r[name]} for r in served]
             with bench.store.snapshot() as reader:
-                alone = outcomes(run_batch(build_plan({name: config}).select(), fields, times, reader, runner))
-            assert exactly(alone) == exactly([{name: values[name]} for values in served]), terms[name]
+                alone = outcomes(run_batch(own.plan.select(), fields, times, reader, runner))
+            assert exactly(alone) == exactly(expected), terms[name]
+            # A merged scan seldom stays on its tape, since one of its many expressions fails or needs Arrow.
+            chosen = number % len(served)
+            assert exactly(serve(own, *case.requests[chosen])) == exactly(expected[chosen]), terms[name]
 
         check_backfill(bench, engine.plan, case, served, runner)
 

@@ -1,6 +1,8 @@
 """A request that is played from a tape has to get exactly what the steps give it in Python."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -89,6 +91,22 @@ def test_a_tape_gives_what_the_steps_give(shop, monkeypatch, with_others, long_h
             assert (row["count"], row["words"]) == ((seen >= at - 3600).sum(), min(len(seen), 500))
     (row, *_) = both_ways(engine, {"user": "some"}, candidates, at=second(9000))
     assert (row["matching"], row["above"], row["last"]) == (FAILED, FAILED, "word 499")
+
+
+def test_threads_share_a_tape_from_its_recording_on(shop, monkeypatch):
+    monkeypatch.setattr(buffer, "_MAX_IDLE", 2)
+    features = shop.native | shop.others
+    cases = list(product([*SIZES, None], ["word 2", "x" * 5000], [3, 1200, 9000]))
+
+    def ask(engine, case):
+        user, word, at = case
+        result = engine.get({"user": user, "word": word, "limit": at % 7}, [{"item": at % 5}], at=second(at))
+        return exactly(outcomes(result)), result.errors
+
+    with taped(False):
+        expected = list(map(partial(ask, shop.bench.engine(features)), cases))
+    with taped(True), ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(partial(ask, shop.bench.engine(features)), cases * 8)) == expected * 8
 
 
 def test_a_usual_request_runs_no_step_in_python(shop, monkeypatch):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fulmen as fm
-from fulmen.planner import program
 from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog.deletion import ERASE, remove_selected
 from fulmen.platform.online.index import CHUNK_ROWS
@@ -40,8 +39,7 @@ class Served:
 
 
 @pytest.fixture
-def served(redis_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(program, "RUNS_BEFORE_TAPE", 0)
+def served(redis_url, tmp_path):
     deployment = Deployment(tmp_path, online_url=redis_url)
     deployment.ingest(history(range(0, 2 * ROWS, 2)))
     deployment.ingest(history([1, 2], "b"))
