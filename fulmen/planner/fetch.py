@@ -110,6 +110,15 @@ class FetchStep:
             )
         self._by_fetch = list(by_fetch.values())
 
+    def widened(self, reach: Mapping[str, TimeRange], nodes: Sequence[Node]) -> "FetchStep":
+        """The same step for a program that has more nodes, whose windows may go further."""
+        step = FetchStep([], reach, [], (), nodes)
+        step._by_fetch = [
+            [own if own.is_table else own._replace(reach=reach[own.id]) for own in lookups]
+            for lookups in self._by_fetch
+        ]
+        return step
+
     def run(self, frame: Frame, buffer: Buffer) -> None:
         fetches, asked = [], []
         for lookups in self._by_fetch:

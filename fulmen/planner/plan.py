@@ -23,7 +23,7 @@ _ID_DIGITS = 16
 _MAX_CACHED_PROGRAMS = 256
 _MAX_CACHED_BYTES = 128 << 20
 #: About what a program takes for each of its nodes, and its key for each name.
-_NODE_BYTES, _NAME_BYTES = 200, 80
+_NODE_BYTES, _NAME_BYTES = 280, 80
 
 #: The features asked for, the name of a model, or None for all features.
 _Selection = tuple[str, ...] | str | None

@@ -20,7 +20,7 @@ from fulmen.operators.elementwise import UDF, UdfCode, code_of
 from fulmen.operators.jit import Blob, Cells, Kernel, Statuses
 from fulmen.operators.joins import lags_of, time_of
 from fulmen.operators.machine import address_of, cell_from_float, words_at
-from fulmen.operators.node import Node, in_order
+from fulmen.operators.node import Node
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.operators.values import WORD_BYTES, Pool, intern
@@ -99,12 +99,16 @@ class Program:
     """Thread-safe: every run takes a buffer of its own from the pool."""
 
     def __init__(self, plan_id: str, features: Mapping[str, Node], earlier: "Program | None" = None) -> None:
-        """It takes from an `earlier` program the scans that have the same aggregates."""
+        """It takes over what it can of the steps of an `earlier` program."""
         self.outputs = tuple(features.values())
-        self.nodes = in_order(self.outputs)
-        schedule = Schedule(self.nodes, self.outputs, earlier._built if earlier else None)
-        self._built = schedule.built
-        self.fields, self.steps, self._reach = schedule.fields, schedule.steps, schedule.reach
+        schedule = earlier._schedule.updated(self.outputs) if earlier else Schedule(self.outputs)
+        self.nodes, self.fields, self.steps, self._reach = (
+            schedule.nodes,
+            schedule.fields,
+            schedule.steps,
+            schedule.reach,
+        )
+        self._schedule: Schedule = schedule
         self._texts = [text.encode() for text in schedule.constants.texts]
         frame_slots = schedule.slots[:FIRST_JOIN]
         self._slot_counts = [slots.size for slots in frame_slots]

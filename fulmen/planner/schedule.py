@@ -5,15 +5,19 @@ fetched together. Within a stage, a node stands one deeper than its inputs.
 
 Every step runs on a frame. Frame 0 has the requests and frame 1 the candidates, so `Node.per_candidate` is the number
 of a node's frame. Each join adds a frame of its own.
+
+After a release, a schedule is made from the one before. It takes over each scan whose aggregates are the same. Where
+the release only adds a few nodes to a large graph, it takes over all steps, and those of the new nodes follow them.
 """
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from operator import itemgetter
-from typing import NamedTuple
 
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
 from fulmen.operators.elementwise import Elementwise
@@ -35,6 +39,10 @@ _Scans = dict[Hashable, list[tuple[Node, Inputs]]]
 
 #: A program keeps the texts of the one before until they have doubled, and grown by this many more.
 _SPARE_TEXTS = 256
+#: A smaller graph is laid out anew in a few milliseconds.
+MIN_EXTENDED_NODES = 5_000
+#: Added aggregates read their events a second time, so they may only be this share of a graph.
+MAX_ADDED_SHARE = 1 / 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -72,37 +80,70 @@ class _Work:
         return [inputs for scan in (*self.scans.values(), *self.listings.values()) for _, inputs in scan]
 
 
-class BuiltScans(NamedTuple):
-    """The scans of a program, for that of the next release. Their tables hold the codes of these texts."""
-
-    scans: Sequence[MovableScan] = ()
-    texts: Sequence[str] = ("",)
-    #: How many texts there were when no scan was last reused. Later ones are only added, so some may be of no use.
-    fresh_texts: int = 0
-
-
 class Schedule:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], earlier: BuiltScans | None = None) -> None:
-        """`nodes` is all that the outputs need, each node after its inputs."""
-        if earlier is None or len(earlier.texts) > 2 * earlier.fresh_texts + _SPARE_TEXTS:
-            earlier = BuiltScans()
-        # Nodes are compared by identity. Plans share theirs, but for those that are rewritten for one program's joins.
-        reusable, scans = {frozenset(scan.nodes): scan for scan in earlier.scans}, []
-        self._nodes = nodes
+    def __init__(self, outputs: Sequence[Node], earlier: "Schedule | None" = None) -> None:
+        if earlier and len(earlier.constants.texts) > 2 * earlier._fresh_texts + _SPARE_TEXTS:
+            earlier = None
+        #: All that the outputs need, each node after its inputs.
+        self.nodes, self._outputs = in_order(outputs), outputs
         #: By the number of their frame.
-        self.slots, self.constants = [SlotMap(), SlotMap()], Constants(earlier.texts)
+        self.slots = [SlotMap(), SlotMap()]
+        # The tables of a scan hold the codes of texts, so those have to stay.
+        self.constants = Constants(earlier.constants.texts) if earlier else Constants()
         #: Each with the number of its frame.
         self.steps: list[tuple[Step, int]] = []
         self.joins: list[Join] = []
+        self.fields: list[Field] = []
         #: How far the windows of each lookup go, by its ID.
         self.reach: dict[str, TimeRange] = defaultdict(TimeRange)
+        #: The schedule that this one extends, if it does.
+        self._base: Schedule | None = None
+        self._lay_out(self.nodes, outputs, [], earlier.steps if earlier else [])
+        #: How many texts there were when none was last taken over.
+        self._fresh_texts: int = earlier._fresh_texts if earlier else len(self.constants.texts)
+
+    def updated(self, outputs: Sequence[Node]) -> "Schedule":
+        """Nodes are compared by identity, since successive plans share theirs."""
+        return (self._base or self)._extended(outputs) or Schedule(outputs, self)
+
+    def _extended(self, outputs: Sequence[Node]) -> "Schedule | None":
+        """None unless all its outputs are still wanted, and the others add few nodes and no lookup."""
+        if len(self.nodes) < MIN_EXTENDED_NODES or not (wanted := set(outputs)).issuperset(self._outputs):
+            return None
+        wanted.difference_update(self._outputs)
+        added_outputs = list(filter(wanted.__contains__, outputs))
+        needed = in_order(added_outputs, lambda node: not self._has_slot(node))
+        added = [node for node in needed if not self._has_slot(node)]
+        if len(added) > len(self.nodes) * MAX_ADDED_SHARE or any(node.op is LOOKUP for node in added):
+            return None
+        extended = copy(self)
+        extended._base, extended.nodes = self, [*self.nodes, *filterfalse(set(self.nodes).__contains__, added)]
+        extended.slots, extended.constants = list(map(copy, self.slots)), Constants(self.constants.texts)
+        extended.reach = defaultdict(TimeRange, {id: copy(reach) for id, reach in self.reach.items()})
+        extended.steps, extended.fields = [], list(self.fields)
+        extended._lay_out(added, added_outputs, list(filter(self._has_slot, needed)), [])
+        extended.steps[:0] = [
+            (step.widened(extended.reach, extended.nodes) if isinstance(step, FetchStep) else step, frame)
+            for step, frame in self.steps
+        ]
+        return extended
+
+    def _has_slot(self, node: Node) -> bool:
+        return node.id in self.slots[node.per_candidate]
+
+    def _lay_out(
+        self, nodes: Sequence[Node], outputs: Sequence[Node], computed: Sequence[Node], earlier: list[tuple[Step, int]]
+    ) -> None:
+        """Adds steps for the nodes, which may read those that are `computed` by then."""
+        # Nodes that are rewritten for a join belong to one schedule, so their scans are never found here.
+        built = {frozenset(step.movable.nodes): step.movable for step, _ in earlier if isinstance(step, ScanStep)}
         self.work: dict[Place, dict[int, _Work]] = defaultdict(lambda: defaultdict(_Work))
-        self.fields = [
+        self.fields += [
             Field(node.params["name"], node.type, self.slots[node.per_candidate].add([node]), node.per_candidate)
             for node in nodes
             if node.op is FIELD or node.op is CANDIDATE
         ]
-        _Placer(self).place(nodes)
+        _Placer(self, computed=computed).place(nodes)
         for slots in self.slots:
             slots[REQUEST_TIME.id] = TIME_SLOT
         self._add_constants(REQUESTS, outputs)
@@ -115,14 +156,11 @@ class Schedule:
                 slots = self.slots[frame]
                 self._add([TableRead(columns, slots) for columns in work.table_columns.values()], frame)
                 for aggregates in work.scans.values():
-                    scan = reusable.get(frozenset(map(itemgetter(0), aggregates))) if reusable else None
-                    scans.append(scan or MovableScan(aggregates, self.constants))
-                    self._add([ScanStep(scans[-1], slots)], frame)
+                    scan = built.get(frozenset(map(itemgetter(0), aggregates))) if built else None
+                    self._add([ScanStep(scan or MovableScan(aggregates, self.constants), slots)], frame)
                 self._add([ListKeys(windows, slots, self.constants) for windows in work.listings.values()], frame)
                 self._add(elementwise_steps(work.elementwise, slots, self.constants), frame)
         del self.work
-        texts = list(self.constants.texts)
-        self.built = BuiltScans(scans, texts, earlier.fresh_texts or len(texts))
 
     def _add(self, steps: Iterable[Step], frame: int) -> None:
         self.steps += [(step, int(frame)) for step in steps]
@@ -145,7 +183,7 @@ class Schedule:
                 self._add(forming[-1:], frame)
         if lookups := [(node, frame) for frame, work in sorted(by_frame.items()) for node in work.lookups]:
             keyed_by_events = {rows.join.lookup.id for rows in forming if rows.join.original.row_source}
-            self._add([FetchStep(lookups, self.reach, self.slots, keyed_by_events, self._nodes)], REQUESTS)
+            self._add([FetchStep(lookups, self.reach, self.slots, keyed_by_events, self.nodes)], REQUESTS)
         for rows in forming:
             join = rows.join
             if join.time_part >= 0:
@@ -158,10 +196,10 @@ class Schedule:
 class _Placer:
     """Finds the places of the nodes of a join's frame, or of those of the requests and the candidates."""
 
-    def __init__(self, schedule: Schedule, join: Join | None = None) -> None:
+    def __init__(self, schedule: Schedule, join: Join | None = None, computed: Sequence[Node] = ()) -> None:
         self._schedule, self._frame = schedule, join.number if join else REQUESTS
         self._start = (join.stage - 1, 0) if join else (0, 0)
-        self._places = dict.fromkeys([field.id for field in join.fields], self._start) if join else {}
+        self._places = dict.fromkeys([node.id for node in (join.fields if join else computed)], self._start)
         #: The sets of events and the row expressions that have a join beneath them. They run only once rewritten.
         self._holding_joins: set[str] = set()
         self._earliest: dict[str, Place] = {}

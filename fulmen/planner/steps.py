@@ -64,6 +64,13 @@ class SlotMap(dict[str, int]):
         super().__init__()
         self.size = 1
 
+    def __copy__(self) -> "SlotMap":
+        """Many times as fast as the default, which sets each item."""
+        other = SlotMap()
+        other.update(self)
+        other.size = self.size
+        return other
+
     def add(self, nodes: Sequence[Node]) -> int:
         """Gives the nodes consecutive slots, and returns the first."""
         first = self.size
