@@ -11,6 +11,7 @@ import fulmen as fm
 from fulmen.jobs.release.api import compile_changes, finish
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.diff import submit_release
+from fulmen.jobs.release.loader import file_text, load_definitions
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
@@ -52,6 +53,22 @@ class Repository:
     def clone(self, name, *options):
         git(self.folder, "clone", *options, self.top.as_uri(), name)
         return self.open(root=self.folder / name / self.root.name)
+
+
+LOADED = {}
+
+
+@pytest.fixture(autouse=True)
+def load_each_text_once(monkeypatch):
+    """These tests release the same files over and over, and a child process for each would take most of their time."""
+
+    def load(settings, wanted):
+        key = tuple((file, file_text(settings.root, file)) for file in wanted)
+        if key not in LOADED:
+            LOADED[key] = load_definitions(settings, wanted)
+        return LOADED[key]
+
+    monkeypatch.setattr("fulmen.jobs.release.loader.load_definitions", load)
 
 
 @pytest.fixture
@@ -108,12 +125,12 @@ def test_what_was_rolled_back_or_retired_by_name_stays_held(repository):
 
 def test_uncommitted_edits_are_undone_only_by_a_checkout_that_has_had_them(repository):
     project = repository.open()
-    repository.commit(a=features(a=plus(1)))
+    repository.commit(a=features(a=plus(1), b=plus(1)))
     project.release()
     repository.commit()
     other = repository.clone("other")
     git(other.settings.root, "commit", "--allow-empty", "--message", "Other work")
-    write(project, a=features(a=plus(2)))
+    write(project, a=features(a=plus(2), b=plus(1)))
     project.release()
     assert [version["dirty"] for version in project.history("a")["versions"]] == [False, True]
     assert "uncommitted edits" in other.release().held_reasons["a"]
@@ -152,17 +169,17 @@ def test_a_checkout_is_read_in_a_hook_and_survives_a_broken_git(repository, monk
 def test_a_revert_or_a_commit_that_is_overtaken_is_held(repository):
     project = repository.open()
     for number in (1, 2):
-        repository.commit(a=features(a=plus(number)))
+        repository.commit(a=features(a=plus(number), b=plus(1)))
         project.release()
     repository.revert()
     stores, late = compile_changes(project.settings, DaemonThreads(), [], ReleaseOptions())
-    skipped = repository.commit(a=features(a=plus(9)))
-    repository.commit(a=features(a=plus(3)))
+    skipped = repository.commit(a=features(a=plus(4), b=plus(1)))
+    repository.commit(a=features(a=plus(3), b=plus(1)))
     project.release()
     git(repository.top, "checkout", skipped)
     assert "later than this checkout" in project.release().held_reasons["a"]
     assert finish(stores, DaemonThreads(), submit_release(stores, late)).held == ["a"]
-    assert values(project) == {"a": 5}
+    assert values(project) == {"a": 5, "b": 3}
 
 
 def test_an_old_checkout_does_not_lift_a_retention(repository):
