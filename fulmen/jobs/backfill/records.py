@@ -21,7 +21,7 @@ from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.jit import Blob, Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.machine import words_at
 from fulmen.operators.node import Node
-from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
+from fulmen.operators.types import CAUSES, LAST_STATUS, NULL, VALID, DType, Kind
 from fulmen.operators.values import FULL, Pool, copy_bytes, intern
 from fulmen.planner.arrow import bits, parts_of_binary, pool_to_arrow
 from fulmen.planner.buffer import Buffer, Frame, Strings
@@ -189,6 +189,14 @@ def _number_strings(
     return used[: bounds[-1]], bounds
 
 
+@Kernel
+def _worst_statuses(words: Cells, worst: Bytes) -> None:
+    for row in range(len(words)):
+        statuses = words[row][HEADER_WORDS + len(worst) :].view(np.uint8)
+        for place in range(len(worst)):
+            worst[place] = max(worst[place], statuses[place])
+
+
 _read_causes = lru_cache(lambda text: tuple(json.loads(text)))
 
 
@@ -203,6 +211,12 @@ class Records:
 
     def take(self, rows: Ints) -> "Records":
         return replace(self, words=self.words.take(rows, axis=0))
+
+    def failed_places(self) -> list[int]:
+        """Those of the values that have failed in some row."""
+        worst = np.zeros(len(self.layout.ids), np.uint8)
+        _worst_statuses.run(self.words, worst)
+        return [*map(int, np.flatnonzero(worst > NULL))]
 
     def to_table(self, sizes: Sequence[int] | None = None) -> pa.Table:
         """For a store, in sections of these sizes. It takes the words over, and changes the cells of their strings."""

@@ -22,7 +22,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
 from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Statuses
-from fulmen.operators.machine import add_checked, float_from_cell, shift_right, unsigned_remainder
+from fulmen.operators.machine import add_checked, float_from_cell, shift_right
 from fulmen.operators.scalar import count_below
 from fulmen.operators.types import VALID, DType
 from fulmen.operators.values import Pool, canonical_float, hash_bytes, mix, text_of
@@ -56,6 +56,8 @@ SLACK = 2
 
 #: A private store starts a new file after so many bytes, so that it can delete files early without making too many.
 _SPILL_FILE_BYTES = 1 << 20
+#: A private store is nearly empty while this share of its memory is free.
+_AMPLE_SHARE = 7 / 8
 #: A sample holds about this many rows or events of each partition.
 _SAMPLED_OF_A_PARTITION = 128
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
@@ -154,11 +156,12 @@ class ShuffleStore:
     def __init__(self, folder: Location, *, durable: bool = False, memory_bytes: int | None = None) -> None:
         self.folder, self.durable = folder, durable
         self.is_private, self._free_bytes = memory_bytes is not None, memory_bytes or 0
+        self._ample_bytes = self._free_bytes * _AMPLE_SHARE
         self._lock = threading.Lock()
         self._in_memory: dict[ShufflePart, tuple[pa.RecordBatch, int]] = {}
         #: The file that each section was spilled to, and its number in that file.
         self._spilled: dict[ShufflePart, tuple[str, int]] = {}
-        #: How many sections of each such file have not been taken.
+        #: How many sections of each such file, or of a table that is held whole, have not been taken.
         self._untaken: Counter[str] = Counter()
         self._has_spilled, self._cleanup = False, ExitStack()
 
@@ -175,7 +178,8 @@ class ShuffleStore:
             (sections[part],) = table.slice(start, part.rows).to_batches()
             start += part.rows
         if self.is_private:
-            self._hold_or_spill(sections)
+            if not self._hold_whole(name, table, sections):
+                self._hold_or_spill(sections)
         elif sections:
             self._write(name, list(sections.values()))
         return file
@@ -232,6 +236,17 @@ class ShuffleStore:
             self.save_checkpoint(name, value := compute())
         return value
 
+    def _hold_whole(self, name: str, table: pa.Table, sections: dict[ShufflePart, pa.RecordBatch]) -> bool:
+        """While the store is nearly empty, sections are not copied. Their table then stays until the last is taken."""
+        nbytes = table.get_total_buffer_size()
+        with self._lock:
+            if len(sections) < 2 or self._free_bytes - nbytes < self._ample_bytes:
+                return False
+            self._free_bytes -= nbytes
+            self._in_memory |= {part: (batch, nbytes) for part, batch in sections.items()}
+            self._untaken[name] = len(sections)
+        return True
+
     def _hold_or_spill(self, sections: dict[ShufflePart, pa.RecordBatch]) -> None:
         spilling, spilling_bytes = {}, 0
         for part, batch in sections.items():
@@ -271,14 +286,18 @@ class ShuffleStore:
 
     def _free(self, part: ShufflePart) -> None:
         if part in self._in_memory:
-            self._free_bytes += self._in_memory.pop(part)[1]
+            _, nbytes = self._in_memory.pop(part)
+            self._free_bytes += nbytes if self._was_last_of(part.name) else 0
             return
         name, _ = self._spilled.pop(part)
-        self._untaken[name] -= 1
-        if not self._untaken[name]:
-            del self._untaken[name]
+        if self._was_last_of(name):
             with (place := self.folder / name).blamed("remove"):
                 Path(place.path).unlink()
+
+    def _was_last_of(self, name: str) -> bool:
+        if (left := self._untaken.pop(name, 1) - 1) > 0:
+            self._untaken[name] = left
+        return not left
 
     def _write(self, name: str, batches: Sequence[pa.RecordBatch]) -> None:
         with self._writing(name) as stream, pa.ipc.new_file(stream, batches[0].schema) as writer:
@@ -307,10 +326,10 @@ def private_store(parent: Path, memory_bytes: int) -> AbstractContextManager[Shu
 class ShuffleKeys(NamedTuple):
     """What decides the partition of each row or event."""
 
-    hashes: Ints
-    times: Ints
+    hashes: FrozenInts
+    times: FrozenInts
     #: The row's number or the event's sequence, which orders those that have the same time.
-    ties: Ints
+    ties: FrozenInts
 
     def sample(self, stride: int) -> pa.Table:
         """Picks one in `stride`. The choice does not depend on how they are batched."""
@@ -331,7 +350,10 @@ def stride_for(partition_size: int) -> int:
 
 
 @Kernel
-def _hash_keys(pool: Pool, cells: Cells, status: Statuses, parts: KeyParts, ties: Ints, hashes: Ints) -> None:
+def _hash_keys(
+    pool: Pool, known: Ints, cells: Cells, status: Statuses, parts: KeyParts, ties: FrozenInts, hashes: Ints
+) -> None:
+    """`known` has the hash of each text of the pool, or 0 until it is needed."""
     for row in range(len(hashes)):
         state = 0
         for part in parts:
@@ -341,7 +363,9 @@ def _hash_keys(pool: Pool, cells: Cells, status: Statuses, parts: KeyParts, ties
                 state = mix(~ties[row])
                 break
             if part["is_text"]:
-                cell = hash_bytes(text_of(pool, cell))
+                if not known[cell]:
+                    known[cell] = hash_bytes(text_of(pool, cell))
+                cell = known[cell]
             elif part["is_float"]:
                 cell = canonical_float(float_from_cell(cell))
             state = mix(add_checked(state ^ cell, _GOLDEN_RATIO)[0])
@@ -350,7 +374,7 @@ def _hash_keys(pool: Pool, cells: Cells, status: Statuses, parts: KeyParts, ties
 
 def hash_keys(frame: Frame, strings: Strings, parts: KeyParts, ties: Ints) -> Ints:
     hashes = np.empty(len(ties), np.int64)
-    _hash_keys.run(strings.pool, frame.cells, frame.status, parts, np.array(ties), hashes)
+    _hash_keys.run(strings.pool, np.zeros(len(strings), np.int64), frame.cells, frame.status, parts, ties, hashes)
     return hashes
 
 
@@ -399,12 +423,14 @@ def hash_encoded_keys(keys: pa.Array, types: Sequence[DType]) -> Ints:
 
 
 @Kernel
-def _assign(keys: Cells, cold: int, hot: Ints, firsts: Ints, cut_times: Ints, cut_ties: Ints, numbers: Ints) -> None:
-    hashes, times, ties = keys[0], keys[1], keys[2]
+def _assign(
+    keys: ShuffleKeys, cold: int, hot: Ints, firsts: Ints, cut_times: Ints, cut_ties: Ints, numbers: Ints
+) -> None:
+    hashes, times, ties = keys
     for row in range(len(numbers)):
         key = count_below(hot, hashes[row]) if len(hot) else 0
         if key == len(hot) or hot[key] != hashes[row]:
-            numbers[row] = unsigned_remainder(shift_right(hashes[row], 32), cold)
+            numbers[row] = shift_right(hashes[row], 32) * cold >> 32
             continue
         low, high = firsts[key], firsts[key + 1] - 1
         while low < high:
@@ -439,14 +465,23 @@ class Partitioner:
         numbers = np.empty(len(keys.hashes), np.int64)
         hot, firsts = np.array(self.hot, np.int64), np.array(self.firsts, np.int64)
         times, ties = np.array(self.cut_times, np.int64), np.array(self.cut_ties, np.int64)
-        _assign.run(np.array(keys, order="C"), self.cold, hot, firsts, times, ties, numbers)
+        _assign.run(ShuffleKeys(*map(np.ascontiguousarray, keys)), self.cold, hot, firsts, times, ties, numbers)
         return numbers
+
+
+@Kernel
+def _counting_sort(numbers: Ints, ends: Ints, order: Ints) -> None:
+    for row in range(len(numbers)):
+        number = np.uint64(numbers[row])
+        order[np.uint64(ends[number])] = row
+        ends[number] += 1
 
 
 def order_by(numbers: Ints, count: int) -> tuple[Ints, Ints]:
     """The stable order of small numbers, and how many there are of each."""
-    # NumPy sorts 8 and 16 bits by radix.
-    return np.argsort(numbers.astype(np.min_scalar_type(count)), kind="stable"), np.bincount(numbers, minlength=count)
+    order, sizes = np.empty(len(numbers), np.int64), np.bincount(numbers, minlength=count)
+    _counting_sort.run(numbers, sizes.cumsum() - sizes, order)
+    return order, sizes
 
 
 def choose_partitioners(

@@ -30,7 +30,7 @@ from fulmen.jobs.backfill.shuffle import hash_keys
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.jit import Ints
 from fulmen.operators.joins import is_value, key_of
-from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, NOW, Node, in_order
+from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, NOW, Node, in_order
 from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.buffer import UdfExecutor
@@ -94,6 +94,13 @@ class Graph:
     @collector_paused()
     def program(self) -> Program:
         return Program(self.id, {node.id: node for node in self.outputs})
+
+    def unread(self, index: Index) -> list[str]:
+        """Those of the key's columns that serve only to find the events."""
+        read = {node.params["name"] for node in self.nodes if node.op is COLUMN}
+        lookups = (node.params for node in self.nodes if node.op is LOOKUP)
+        read.update(params.get(option) for params in lookups for option in ("available_at", "updated_at"))
+        return [column for column in index.key if column not in read]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_json, (self._json,)

@@ -127,6 +127,7 @@ class _ComputeSpec(NamedTuple):
 
     graph: Graph
     lookup: Index
+    unread: Sequence[str]
     stats: SourceStats
     row_layout: RecordLayout
     block_rows: int
@@ -230,6 +231,7 @@ class StageRun:
         spec = _ComputeSpec(
             graph=stage.after_shuffle,
             lookup=stage.index,
+            unread=stage.after_shuffle.unread(stage.index),
             stats=_stats_of(self._input, stage.index),
             row_layout=stage.before_shuffle.layout,
             block_rows=self._blocks.size,
@@ -296,7 +298,9 @@ class StageRun:
         """Sorts the events of the hot keys that have rows. Each time range of a key's rows gets all of its events."""
         keys = [key for key in range(len(by_rows.hot)) if any(rows[number] for number in by_rows.time_ranges_of(key))]
         filled = [number for key in keys for number in by_events.time_ranges_of(key) if events[number]]
-        results = self._run(sort_time_range, [(self._stage.index.key, events[number]) for number in filled])
+        index = self._stage.index
+        columns = index.key, self._stage.after_shuffle.unread(index)
+        results = self._run(sort_time_range, [(*columns, events[number]) for number in filled])
         chunked = {
             number: result.files for number, result in zip(filled, results, strict=True) if any(result.files[0].rows)
         }
@@ -372,9 +376,11 @@ def partition_events(context: TaskContext, group: str, read: _EventRead, partiti
     return TaskResult(tuple(files))
 
 
-def sort_time_range(context: TaskContext, group: str, key: Sequence[str], events: Sequence[ShufflePart]) -> TaskResult:
+def sort_time_range(
+    context: TaskContext, group: str, key: Sequence[str], unread: Sequence[str], events: Sequence[ShufflePart]
+) -> TaskResult:
     """Stores a table that describes each chunk of the events, and then the chunks."""
-    chunked = ChunkedEvents.of([context.store.take(part) for part in events], key)
+    chunked = ChunkedEvents.of([context.store.take(part) for part in events], key, unread)
     directory, count = chunked.directory, len(chunked.offsets) - 1
     keys = pa.array(list(directory.numbers), pa.large_binary())
     described = {
@@ -390,7 +396,7 @@ def sort_time_range(context: TaskContext, group: str, key: Sequence[str], events
 
 
 def compute_partition(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
-    events = ChunkedEvents.of([context.store.take(part) for part in partition.events], spec.lookup.key)
+    events = ChunkedEvents.of([context.store.take(part) for part in partition.events], spec.lookup.key, spec.unread)
     rows = _sorted_rows(context, spec, partition)
     bounds = _bounds_between_keys(rows.headers.hashes, spec.graph.program.batch_rows)
     return _compute_rows(context, group, spec, rows, MemoryReader.of(events, spec.stats), bounds)
@@ -432,8 +438,9 @@ def _shuffle_keys(words: Cells) -> ShuffleKeys:
 def _sorted_rows(context: TaskContext, spec: _ComputeSpec, partition: _Partition) -> RecordView:
     rows = RecordView.of(spec.row_layout, map(context.store.take, partition.rows))
     _, times, hashes = rows.headers
+    order = time_order(pa.table({TIME: times}))
     # Two keys that share these bits are mixed, which costs a scan some time and nothing else.
-    return rows.take(regroup(hashes & _SORTED_HASH_BITS, time_order(pa.table({TIME: times}))))
+    return rows.take(order if partition.time_ranges else regroup(hashes & _SORTED_HASH_BITS, order))
 
 
 def _compute_rows(
@@ -459,7 +466,7 @@ def _compute_rows(
 
 def _failures_in(records: Records) -> dict[str, NotReadyRows]:
     statuses, failures = statuses_in(records.words, records.layout), {}
-    for place in np.flatnonzero(statuses.max(axis=0, initial=0) > NULL).tolist():
+    for place in records.failed_places():
         failed = np.flatnonzero(statuses[:, place] > NULL)
         first = failed[records.words[failed, ROW].argmin()]
         cause = records.causes[statuses[first, place]]
