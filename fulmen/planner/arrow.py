@@ -53,7 +53,7 @@ def arrow_type(dtype: DType) -> pa.DataType:
 
 
 def is_valid(array: pa.Array) -> Mask:
-    valid: Mask = array.is_valid().to_numpy(zero_copy_only=False)
+    valid: Mask = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(len(array), np.bool_)
     return valid
 
 

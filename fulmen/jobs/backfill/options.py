@@ -33,10 +33,10 @@ class ProgressMeter:
 
     def __init__(self, on_progress: ProgressCallback | None, rows: int, total: float) -> None:
         self._on_progress, self._rows, self._total = on_progress, rows, total
-        self._started, self._done, self._resumed, self._activity = time.monotonic(), 0.0, 0.0, ""
+        self._started, self._done, self._resumed, self.activity = time.monotonic(), 0.0, 0.0, ""
 
     def begin(self, activity: str) -> None:
-        self._activity = activity
+        self.activity = activity
         self.advance(0)
 
     def advance(self, work: float, *, resumed: bool = False) -> None:
@@ -47,7 +47,7 @@ class ProgressMeter:
         rows = min(self._rows, round(self._rows * self._done / self._total))
         rate = self._rows * (self._done - self._resumed) / self._total / (time.monotonic() - self._started)
         left = (self._rows - rows) / rate if rate else None
-        self._on_progress(Progress(self._activity, rows, self._rows, rate or None, left))
+        self._on_progress(Progress(self.activity, rows, self._rows, rate or None, left))
 
 
 @dataclass(frozen=True)

@@ -112,10 +112,20 @@ def statuses_in(words: Cells, layout: RecordLayout) -> Bytes:
     return words.view(np.uint8)[:, start : start + len(layout.ids)]
 
 
+def _empty_cells(rows: int, columns: int) -> Cells:
+    """From Arrow's pool, which reuses the pages that NumPy would give back to the system and fault in again."""
+    return np.frombuffer(pa.allocate_buffer(rows * columns * WORD_BYTES), np.int64).reshape(rows, columns)
+
+
 class Headers(NamedTuple):
     rows: Ints
     times: Ints
     hashes: Ints
+
+
+@inline
+def _status_in(record: Ints, values: int, place: int) -> int:
+    return int(record[np.uint64(HEADER_WORDS + values + (place >> 3))] >> ((place & 7) << 3) & LAST_STATUS)
 
 
 @inline
@@ -164,15 +174,14 @@ def _renumber(
     for section in range(len(bounds) - 1):
         own, start, bounds[section] = rows[bounds[section] : bounds[section + 1]], count, count
         for row in own:
-            record = words[np.uint64(row)][HEADER_WORDS:]
-            statuses = record[values:].view(np.uint8)
+            record = words[np.uint64(row)]
             for place in pooled:
-                if statuses[place] == VALID:
-                    old = np.uint64(record[place])
+                if _status_in(record, values, np.int64(place)) == VALID:
+                    old = np.uint64(record[np.uint64(HEADER_WORDS + place)])
                     if seen[old] < start:
-                        seen[old], used[count] = count, record[place]
+                        seen[old], used[count] = count, old
                         count += 1
-                    record[place] = first + seen[old] - start
+                    record[np.uint64(HEADER_WORDS + place)] = first + seen[old] - start
     bounds[-1] = count
 
 
@@ -190,11 +199,10 @@ def _number_strings(
 
 
 @Kernel
-def _worst_statuses(words: Cells, worst: Bytes) -> None:
+def _join_statuses(words: Cells, seen: Ints) -> None:
     for row in range(len(words)):
-        statuses = words[row][HEADER_WORDS + len(worst) :].view(np.uint8)
-        for place in range(len(worst)):
-            worst[place] = max(worst[place], statuses[place])
+        for word in range(len(seen)):
+            seen[word] |= words[row, np.uint64(words.shape[1] - len(seen) + word)]
 
 
 _read_causes = lru_cache(lambda text: tuple(json.loads(text)))
@@ -210,13 +218,15 @@ class Records:
     causes: tuple[str, ...]
 
     def take(self, rows: Ints) -> "Records":
-        return replace(self, words=self.words.take(rows, axis=0))
+        return replace(self, words=self.words.take(rows, 0, _empty_cells(len(rows), self.layout.words), "clip"))
 
     def failed_places(self) -> list[int]:
         """Those of the values that have failed in some row."""
-        worst = np.zeros(len(self.layout.ids), np.uint8)
-        _worst_statuses.run(self.words, worst)
-        return [*map(int, np.flatnonzero(worst > NULL))]
+        values = len(self.layout.ids)
+        seen = np.zeros(self.layout.words - HEADER_WORDS - values, np.int64)
+        # Only a failure has a bit that NULL lacks.
+        _join_statuses.run(self.words, seen)
+        return [*map(int, np.flatnonzero(seen.view(np.uint8)[:values] > NULL))]
 
     def to_table(self, sizes: Sequence[int] | None = None) -> pa.Table:
         """For a store, in sections of these sizes. It takes the words over, and changes the cells of their strings."""
@@ -242,19 +252,19 @@ class Records:
 @Kernel
 def _to_records(cells: Cells, status: Statuses, slots: Slots, headers: Headers, positions: Ints, words: Cells) -> None:
     for row in range(len(positions)):
-        record = words[np.uint64(positions[row])]
-        record[len(record) - 1] = 0
+        record, statuses = words[np.uint64(positions[row])], 0
         record[ROW], record[AT], record[HASH] = headers.rows[row], headers.times[row], headers.hashes[row]
-        statuses = record[HEADER_WORDS + len(slots) :].view(np.uint8)
         for number in range(len(slots)):
-            record[HEADER_WORDS + number], statuses[number] = cells[slots[number], row], status[slots[number], row]
+            statuses = (statuses if number & 7 else 0) | np.int64(status[slots[number], row]) << ((number & 7) << 3)
+            record[np.uint64(HEADER_WORDS + number)] = cells[slots[number], row]
+            record[np.uint64(HEADER_WORDS + len(slots) + (number >> 3))] = statuses
 
 
 class RecordWriter:
     """Makes records of frames, a batch at a time."""
 
     def __init__(self, layout: RecordLayout, count: int) -> None:
-        self._layout, self._words = layout, np.empty((count, layout.words), np.int64)
+        self._layout, self._words = layout, _empty_cells(count, layout.words)
         self._strings, self._string_count = list[pa.Array](), 0
 
     def write(self, positions: Ints, headers: Headers, frame: Frame, slots: Slots, pool: Strings) -> None:
@@ -285,9 +295,9 @@ def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: C
         for number in range(len(places)):
             place, slot_cells, slot_status = places[number], cells[slots[number]][first:], status[slots[number]][first:]
             for row in range(len(records)):
-                record = words_at(records[row] + HEADER_WORDS * WORD_BYTES, 2 * values)
-                slot_cells[row] = record[place]
-                slot_status[row] = record[np.uint32(values + (place >> 3))] >> ((place & 7) << 3)
+                record = words_at(records[row], HEADER_WORDS + 2 * values)
+                slot_cells[row] = record[np.uint64(HEADER_WORDS + place)]
+                slot_status[row] = _status_in(record, values, np.int64(place))
 
 
 @dataclass(frozen=True)
@@ -347,7 +357,7 @@ class RecordView:
     def columns(self, ids: Sequence[str]) -> tuple[Cells, Statuses]:
         """Both are indexed [value, row]."""
         places = np.array([self.layout.places[id] for id in ids], np.uint32)
-        cells, status = np.empty((len(ids), len(self)), np.int64), np.empty((len(ids), len(self)), np.uint8)
+        cells, status = _empty_cells(len(ids), len(self)), np.empty((len(ids), len(self)), np.uint8)
         _to_slots.run(self.pointers, len(self.layout.ids), places, np.arange(len(ids), dtype=np.uint32), cells, status)
         return cells, status
 

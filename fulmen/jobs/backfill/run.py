@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import partial
@@ -26,7 +26,9 @@ from fulmen.jobs.backfill.options import (
 from fulmen.jobs.backfill.output import OutputPlan, ready_matrix, write_result, writing_work
 from fulmen.jobs.backfill.plan import BackfillJob, PlannedBackfill, plan_backfill, reopen_plan
 from fulmen.jobs.backfill.scheduler import TaskContextSpec, TaskResult, TaskScheduler, task_workers
-from fulmen.jobs.backfill.sources import check_not_deleted
+from fulmen.jobs.backfill.shuffle import MemoryBudget
+from fulmen.jobs.backfill.sources import StageInput, check_not_deleted
+from fulmen.jobs.backfill.stages import Stage
 from fulmen.jobs.backfill.tasks import ComputedValues, StageRun, compute_across_lookups, work_of
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
@@ -39,6 +41,8 @@ from fulmen.platform.stores import Stores
 
 _REPLAY_TIME_COLUMN = "__at"
 _PROGRESS_SECONDS = 1
+#: Stages that run side by side shuffle at most one part in so many of the store's memory.
+_SIDE_BY_SIDE_DIVISOR = 2
 
 _logger = logging.getLogger("fulmen.backfill")
 
@@ -66,14 +70,18 @@ def run_backfill(
 
         with task_workers(context, on_ray=job.report.on_ray) as submit:
             scheduler = TaskScheduler(context, submit, meter, require_ready)
-            for stage, (stage_input, *joined) in zip(job.stages.in_order, job.stage_inputs, strict=True):
-                run = StageRun(scheduler, stage, stage_input, dict(zip(stage.joined, joined, strict=True)), values)
-                if not run.reuse():
-                    # 2. Shuffle: bring the rows and the events of each key together.
-                    partitions = run.shuffle()
-                    # 3. Compute: run the stage's program over each partition.
-                    run.compute(partitions)
-            compute_across_lookups(scheduler, job.stages.last, values)
+            for together in _side_by_side(job, context.budget):
+                # 2. Shuffle: bring the rows and the events of each key together.
+                # 3. Compute: run the stage's program over each partition.
+                runs = [
+                    StageRun(scheduler, stage, own, dict(zip(stage.joined, joined, strict=True)), values)
+                    for stage, (own, *joined) in together
+                ]
+                scheduler.run(*((run.activity, run.flow()) for run in runs))
+                for run in runs:
+                    run.add_values()
+            if job.stages.last.outputs:
+                scheduler.run(("features across lookups", compute_across_lookups(job.stages.last, values)))
         for read in chain.from_iterable(job.stage_inputs):
             if read.events:
                 check_not_deleted(read.snapshot, read.events.source, context.log, read.events.since)
@@ -82,6 +90,23 @@ def run_backfill(
         # 4. Write: put the values of all stages beside the input's columns.
         table = write_result(job.output, values, context, meter, private_store if with_table else None)
     return BackfillResult(_final_report(job, values, scheduler), table, ready)
+
+
+def _side_by_side(job: BackfillJob, budget: MemoryBudget) -> list[list[tuple[Stage, Sequence[StageInput]]]]:
+    """Small stages have too few tasks to keep all cores busy, so those that fit in memory together run together.
+
+    A stage runs after those that it reads, and alone if it has joins, whose indexes are shared by all tasks.
+    """
+    sets: list[list[tuple[Stage, Sequence[StageInput]]]] = []
+    free, computed = 0, set[str]()
+    for stage, inputs in zip(job.stages.in_order, job.stage_inputs, strict=True):
+        nbytes = inputs[0].count * inputs[0].event_bytes + job.blocks.count * stage.before_shuffle.layout.nbytes
+        if nbytes >= free or stage.joined or not computed.isdisjoint(stage.before_shuffle.inputs):
+            sets.append([])
+            free, computed = 0 if stage.joined else budget.store_bytes // _SIDE_BY_SIDE_DIVISOR, set()
+        sets[-1].append((stage, inputs))
+        free, computed = free - nbytes, computed | {*stage.after_shuffle.layout.ids}
+    return sets
 
 
 def _total_work(job: BackfillJob) -> float:

@@ -11,12 +11,14 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import IO, Any, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -180,6 +182,38 @@ class TaskCall(NamedTuple):
     weight: int = 1
 
 
+class Round(NamedTuple):
+    """Tasks that may run at once."""
+
+    group: str
+    calls: Sequence[TaskCall]
+    #: By how much they advance the meter together.
+    work: float = 0
+
+    @staticmethod
+    def of(group: str, task: Callable[..., TaskResult], calls: Iterable[tuple[object, ...]]) -> "Round":
+        """One task for each list of arguments."""
+        return Round(group, [TaskCall(task, arguments) for arguments in calls])
+
+
+#: Work of several rounds. It yields each, and is sent their results in the order of the calls.
+Flow = Generator[Round, list[TaskResult], T]
+
+
+class _OpenRound(NamedTuple):
+    activity: str
+    flow: Flow[None]
+    tasks: Round
+    #: The work of a call of weight 1.
+    unit: float
+    #: For each call, the name of its checkpoint, and its result once there is one.
+    names: Sequence[str]
+    results: list[TaskResult | None]
+
+    def missing(self) -> list[int]:
+        return [number for number, result in enumerate(self.results) if result is None]
+
+
 #: Starts a call, with the group to put its files in.
 SubmitTask = Callable[[str, TaskCall], Future[TaskResult]]
 
@@ -196,25 +230,53 @@ class TaskScheduler:
         self.context, self.meter = context, meter
         self._submit, self._require_ready = submit, require_ready
         self.tasks_run = self.tasks_reused = 0
+        self._tasks_by_group: Counter[str] = Counter()
         self.warnings: list[str] = []
 
-    def run(self, group: str, calls: Sequence[TaskCall], work: float = 0) -> list[TaskResult]:
-        """Returns the results in the order of the calls, which together advance the meter by `work`."""
-        durable = self.context.store.durable
+    def run(self, *flows: tuple[str, Flow[None]]) -> None:
+        """Runs flows side by side. Each comes with the activity that is shown as its progress."""
+        started: dict[Future[TaskResult], tuple[_OpenRound, int]] = {}
+        finished: SimpleQueue[Future[TaskResult]] = SimpleQueue()
+
+        def go_on(activity: str, flow: Flow[None], results: Any) -> None:
+            with suppress(StopIteration):
+                while not (opened := self._open(activity, flow, flow.send(results))).missing():
+                    results = opened.results
+                for number in opened.missing():
+                    future = self._submit(opened.tasks.group, opened.tasks.calls[number])
+                    started[future] = opened, number
+                    future.add_done_callback(finished.put)
+
+        for activity, flow in flows:
+            self.meter.begin(activity)
+            go_on(activity, flow, None)
+        while started:
+            opened, number = started.pop(future := finished.get())
+            self._record(opened, number, future.result())
+            if all(opened.results):
+                go_on(opened.activity, opened.flow, opened.results)
+
+    def _open(self, activity: str, flow: Flow[None], tasks: Round) -> _OpenRound:
+        (group, calls, work), durable = tasks, self.context.store.durable
         names = [f"{group}/{digest_of(call.task.__name__, call.arguments) if durable else ''}" for call in calls]
-        results = {number: result for number, name in enumerate(names) if (result := self.reuse(name))}
-        unit = work / max(1, sum(call.weight for call in calls))
-        self.meter.advance(unit * sum(calls[number].weight for number in results) if calls else work, resumed=True)
-        started = {self._submit(group, call): number for number, call in enumerate(calls) if number not in results}
-        for future in as_completed(started):
-            number, result = started[future], future.result()
-            self.checkpoint(names[number], result)
-            results[number], self.tasks_run = result, self.tasks_run + 1
-            self.warnings += sorted({*result.warnings} - {*self.warnings})
-            if self._require_ready:
-                self._require_ready(result)
-            self.meter.advance(unit * calls[number].weight)
-        return [results[number] for number in range(len(calls))]
+        results, unit = list(map(self.reuse, names)), work / max(1, sum(call.weight for call in calls))
+        self._tasks_by_group[group.partition("/")[0]] += len(calls)
+        reused = sum(call.weight for call in compress(calls, results))
+        self.meter.advance(unit * reused if calls else work, resumed=True)
+        return _OpenRound(activity, flow, tasks, unit, names, results)
+
+    def _record(self, opened: _OpenRound, number: int, result: TaskResult) -> None:
+        self.checkpoint(opened.names[number], result)
+        opened.results[number], self.tasks_run = result, self.tasks_run + 1
+        self.warnings += sorted({*result.warnings} - {*self.warnings})
+        if self._require_ready:
+            self._require_ready(result)
+        self.meter.activity = opened.activity
+        self.meter.advance(opened.unit * opened.tasks.calls[number].weight)
+
+    def tasks_in(self, group: str) -> int:
+        """How many have been asked for in a group and in those under it."""
+        return self._tasks_by_group[group]
 
     def checkpoint(self, name: str, result: TaskResult) -> None:
         if self.context.store.durable:

@@ -42,6 +42,8 @@ _MIN_MEGABYTES_FOR_A_THREAD = 64
 _TARGET_TASKS = 32
 _MIN_ROWS = 1 << 15
 _MIN_EVENTS = 1 << 18
+_AMPLE_ROWS = 1 << 16
+_TASKS_FOR_A_THREAD = 3
 _MAX_ROWS = 1 << 20
 #: Arrow's text arrays end at 2 GiB.
 _MAX_TASK_BYTES = 2 << 30
@@ -57,7 +59,7 @@ SLACK = 2
 #: A private store starts a new file after so many bytes, so that it can delete files early without making too many.
 _SPILL_FILE_BYTES = 1 << 20
 #: A private store is nearly empty while this share of its memory is free.
-_AMPLE_SHARE = 7 / 8
+_AMPLE_SHARE = 3 / 4
 #: A sample holds about this many rows or events of each partition.
 _SAMPLED_OF_A_PARTITION = 128
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
@@ -86,10 +88,14 @@ class MemoryBudget:
 
     def block_rows(self, rows: int, row_bytes: int) -> int:
         limit = self.task_bytes // (_COPIES_OF_A_ROW * row_bytes)
-        return _size(rows, _MIN_ROWS, min(limit, _MAX_ROWS))
+        return _size(rows, self._min_rows(rows), min(limit, _MAX_ROWS))
 
     def partition_rows(self, rows: int, row_bytes: int) -> int:
-        return _size(rows, _MIN_ROWS, self.task_bytes // (SLACK * 2 * row_bytes))
+        return _size(rows, self._min_rows(rows), self.task_bytes // (SLACK * 2 * row_bytes))
+
+    def _min_rows(self, rows: int) -> int:
+        """Each block has a section for each partition, so fewer of both cost less, as long as all threads have work."""
+        return max(_MIN_ROWS, min(_AMPLE_ROWS, -(-rows // (_TASKS_FOR_A_THREAD * self.threads))))
 
     def max_events(self, event_bytes: int) -> int:
         """How many a task can hold at once."""

@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 from fulmen.jobs.backfill.inputs import Blocks
 from fulmen.jobs.backfill.joins import JOIN_DIVISOR, JoinedReader, JoinedSource, index_partition
 from fulmen.jobs.backfill.records import AT, HASH, ROW, RecordLayout, Records, RecordView, statuses_in
-from fulmen.jobs.backfill.scheduler import NotReadyRows, TaskCall, TaskContext, TaskResult, TaskScheduler
+from fulmen.jobs.backfill.scheduler import Flow, NotReadyRows, Round, TaskCall, TaskContext, TaskResult, TaskScheduler
 from fulmen.jobs.backfill.shuffle import (
     SLACK,
     Partitioner,
@@ -171,7 +171,7 @@ def _concatenated(tables: Iterable[pa.Table], min_bytes: int) -> Iterator[pa.Tab
 
 
 class StageRun:
-    """Schedules the tasks of one stage, and adds what they compute to `values`."""
+    """Lists the tasks of one stage, and adds what they compute to `values`."""
 
     def __init__(
         self,
@@ -190,17 +190,27 @@ class StageRun:
         self._shuffle_group = f"{self._group}/shuffle"
         self._work = work_of(stage_input.count, self._blocks.count * len(stage.after_shuffle.outputs))
         self._shuffle_work = work_of(stage_input.count, 0) * _SHUFFLE_FRACTION
-        self._tasks_before = scheduler.tasks_run + scheduler.tasks_reused
-        scheduler.meter.begin(f"{stage.index.source} by {', '.join(stage.index.key) or 'all'}")
+        self._result = TaskResult()
+        self.activity = f"{stage.index.source} by {', '.join(stage.index.key) or 'all'}"
 
-    def reuse(self) -> bool:
-        """Takes the values of an earlier run that finished this stage, if there was one."""
-        if result := self._scheduler.reuse(f"{self._group}/done"):
-            self._scheduler.meter.advance(self._work, resumed=True)
-            self._add_values(result)
-        return result is not None
+    def flow(self) -> Flow[None]:
+        """It takes the values of an earlier run that finished this stage, if there was one."""
+        scheduler, name = self._scheduler, f"{self._group}/done"
+        if result := scheduler.reuse(name):
+            scheduler.meter.advance(self._work, resumed=True)
+        else:
+            partitions = yield from self._shuffle()
+            result = yield from self._compute(partitions)
+            scheduler.checkpoint(name, replace(result, tasks=scheduler.tasks_in(self._group)))
+            scheduler.context.mapped.keep_only(())
+            self._store.clear(self._shuffle_group)
+        self._result = result
 
-    def shuffle(self) -> list[_Partition]:
+    def add_values(self) -> None:
+        by_block = by_section(self._result.files, len(self._blocks.columns))
+        self._values.add(self._stage.after_shuffle, by_block, self._result.failures)
+
+    def _shuffle(self) -> Flow[list[_Partition]]:
         """Returns the partitions that have rows, those that take longest first."""
         stage, layout, event_count = self._stage, self._stage.before_shuffle.layout, self._input.count
         max_rows = self._budget.partition_rows(self._blocks.count, layout.nbytes + stage.after_shuffle.layout.nbytes)
@@ -208,26 +218,31 @@ class StageRun:
 
         lists_keys = bool(stage.key) and self._blocks.count <= _MAX_ROWS_LISTED
         options = stage.key, stride_for(max_rows), lists_keys
-        prepared = self._run(prepare_block, [(stage.before_shuffle, inputs, *options) for inputs in self._block_inputs])
+        prepared = yield self._round(
+            prepare_block, [(stage.before_shuffle, inputs, *options) for inputs in self._block_inputs]
+        )
         wanted = None
         if lists_keys:
-            (wanted,) = self._run(merge_key_lists, [([result.files[2] for result in prepared],)])[0].files
-        reads = self._event_reads(self._input, stage.index, wanted)
+            (merged,) = yield self._round(merge_key_lists, [([result.files[2] for result in prepared],)])
+            (wanted,) = merged.files
+        reads = yield from self._event_reads(self._input, stage.index, wanted)
 
-        event_sample = self._sample_events(reads if event_count > SLACK * max_events else [], max_events)
+        event_sample = yield from self._sample_events(reads if event_count > SLACK * max_events else [], max_events)
         row_sample = self._read_sample([result.files[1] for result in prepared])
         by_rows, by_events = choose_partitioners(row_sample, max_rows, event_sample, max_events)
 
         calls = [TaskCall(partition_events, (read, by_events), read.split.rows) for read in reads]
         calls += [TaskCall(partition_rows, (layout, result.files[0], by_rows)) for result in prepared]
-        results = self._scheduler.run(self._shuffle_group, calls, self._shuffle_work)
+        results = yield Round(self._shuffle_group, calls, self._shuffle_work)
         events = by_section(TaskResult.merge(results[: len(reads)]).files, by_events.count)
         rows = by_section(TaskResult.merge(results[len(reads) :]).files, by_rows.count)
         cold = [_Partition(rows[number], events[number]) for number in range(by_rows.cold) if rows[number]]
-        return self._hot_partitions(by_rows, rows, by_events, events) + cold
+        return (yield from self._hot_partitions(by_rows, rows, by_events, events)) + cold
 
-    def compute(self, partitions: Sequence[_Partition]) -> None:
-        scheduler, stage = self._scheduler, self._stage
+    def _compute(self, partitions: Sequence[_Partition]) -> Flow[TaskResult]:
+        stage, joined = self._stage, []
+        for index, read in self._joined.items():
+            joined.append((yield from self._index_joined(index, read)))
         spec = _ComputeSpec(
             graph=stage.after_shuffle,
             lookup=stage.index,
@@ -237,51 +252,43 @@ class StageRun:
             block_rows=self._blocks.size,
             blocks=len(self._blocks.columns),
             max_events=self._budget.max_events(self._input.event_bytes),
-            joined=[self._index_joined(index, read) for index, read in self._joined.items()],
+            joined=joined,
         )
         calls = []
         for partition in partitions:
             task = compute_hot_key if partition.time_ranges else compute_partition
             calls.append(TaskCall(task, (spec, partition), sum(part.rows for part in partition.rows)))
-        result = TaskResult.merge(scheduler.run(f"{self._group}/values", calls, self._work - self._shuffle_work))
-        tasks = scheduler.tasks_run + scheduler.tasks_reused - self._tasks_before
-        scheduler.checkpoint(f"{self._group}/done", replace(result, tasks=tasks))
-        scheduler.context.mapped.keep_only(())
-        self._store.clear(self._shuffle_group)
-        self._add_values(result)
+        return TaskResult.merge((yield Round(f"{self._group}/values", calls, self._work - self._shuffle_work)))
 
-    def _add_values(self, result: TaskResult) -> None:
-        by_block = by_section(result.files, len(self._blocks.columns))
-        self._values.add(self._stage.after_shuffle, by_block, result.failures)
-
-    def _run(self, task: Callable[..., TaskResult], calls: Iterable[tuple[object, ...]]) -> list[TaskResult]:
-        return self._scheduler.run(self._shuffle_group, [TaskCall(task, arguments) for arguments in calls])
+    def _round(self, task: Callable[..., TaskResult], calls: Iterable[tuple[object, ...]]) -> Round:
+        return Round.of(self._shuffle_group, task, calls)
 
     def _read_sample(self, files: Iterable[ShuffleFile]) -> ShuffleKeys:
         return ShuffleKeys.of([table for file in files for table in self._store.get_all(file)])
 
-    def _sample_events(self, reads: Sequence[_EventRead], max_events: int) -> ShuffleKeys:
-        sampled = self._run(sample_events, [(read, stride_for(max_events)) for read in reads])
+    def _sample_events(self, reads: Sequence[_EventRead], max_events: int) -> Flow[ShuffleKeys]:
+        sampled = yield self._round(sample_events, [(read, stride_for(max_events)) for read in reads])
         return self._read_sample(TaskResult.merge(sampled).files)
 
-    def _event_reads(self, read: StageInput, index: Index, wanted: ShuffleFile | None) -> list[_EventRead]:
+    def _event_reads(self, read: StageInput, index: Index, wanted: ShuffleFile | None) -> Flow[list[_EventRead]]:
         if read.events is None or not read.splits:
             return []
-        splits = resolved_splits(self._run, self._budget, read)
+        splits = yield from resolved_splits(self._shuffle_group, self._budget, read)
         return [_EventRead(read.events, split, index.key, wanted) for split in splits]
 
-    def _index_joined(self, index: Index, read: StageInput) -> JoinedSource:
+    def _index_joined(self, index: Index, read: StageInput) -> Flow[JoinedSource]:
         """Every batch of rows searches every partition, so these are as few as memory allows."""
-        reads, columns = self._event_reads(read, index, None), self._stage.after_shuffle.program.needs.lookups[index]
+        reads = yield from self._event_reads(read, index, None)
+        columns = self._stage.after_shuffle.program.needs.lookups[index]
         # A key may have a single row, whose chunk still describes each column.
         max_events = self._budget.max_events(read.event_bytes + COLUMN_BYTES * (1 + len(columns)))
-        sample = self._sample_events(reads if read.count > max_events else [], max_events)
+        sample = yield from self._sample_events(reads if read.count > max_events else [], max_events)
         _, partitioner = choose_partitioners(ShuffleKeys.of([]), 1, sample, max_events)
-        shuffled = TaskResult.merge(self._run(partition_events, [(part, partitioner) for part in reads]))
+        shuffled = TaskResult.merge((yield self._round(partition_events, [(part, partitioner) for part in reads])))
         filled = {number: parts for number, parts in enumerate(by_section(shuffled.files, partitioner.count)) if parts}
         types = tuple(columns[column] for column in index.key)
         is_table = read.events is not None and read.events.source.kind == "table"
-        results = self._run(index_partition, [(index, types, is_table, parts) for parts in filled.values()])
+        results = yield self._round(index_partition, [(index, types, is_table, parts) for parts in filled.values()])
         tables = [
             (number, part) for number, done in zip(filled, results, strict=True) for _, part in done.files[0].parts()
         ]
@@ -294,13 +301,13 @@ class StageRun:
         rows: list[list[ShufflePart]],
         by_events: Partitioner,
         events: list[list[ShufflePart]],
-    ) -> list[_Partition]:
+    ) -> Flow[list[_Partition]]:
         """Sorts the events of the hot keys that have rows. Each time range of a key's rows gets all of its events."""
         keys = [key for key in range(len(by_rows.hot)) if any(rows[number] for number in by_rows.time_ranges_of(key))]
         filled = [number for key in keys for number in by_events.time_ranges_of(key) if events[number]]
         index = self._stage.index
         columns = index.key, self._stage.after_shuffle.unread(index)
-        results = self._run(sort_time_range, [(*columns, events[number]) for number in filled])
+        results = yield self._round(sort_time_range, [(*columns, events[number]) for number in filled])
         chunked = {
             number: result.files for number, result in zip(filled, results, strict=True) if any(result.files[0].rows)
         }
@@ -320,13 +327,11 @@ def _stats_of(read: StageInput, index: Index) -> SourceStats:
     return SourceStats(read.snapshot.purged_before, read.snapshot.newest, has_versions=has_versions)
 
 
-def compute_across_lookups(scheduler: TaskScheduler, graph: Graph, values: ComputedValues) -> None:
+def compute_across_lookups(graph: Graph, values: ComputedValues) -> Flow[None]:
     """Computes the outputs that belong to no stage. That needs no shuffle."""
-    if graph.outputs:
-        scheduler.meter.begin("features across lookups")
-        calls = [TaskCall(compute_block, (graph, inputs)) for inputs in values.inputs_of(graph)]
-        result = TaskResult.merge(scheduler.run("last", calls, work_of(0, values.blocks.count * len(graph.outputs))))
-        values.add(graph, _by_file(result.files), result.failures)
+    calls = [TaskCall(compute_block, (graph, inputs)) for inputs in values.inputs_of(graph)]
+    result = TaskResult.merge((yield Round("last", calls, work_of(0, values.blocks.count * len(graph.outputs)))))
+    values.add(graph, _by_file(result.files), result.failures)
 
 
 def prepare_block(

@@ -9,13 +9,13 @@ decide this go through a shuffle of their own, by id:
 The stage then reads each split together with its list. A row that stands alone, as most do, is in no list.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from fulmen.jobs.backfill.scheduler import TaskContext, TaskResult
+from fulmen.jobs.backfill.scheduler import Flow, Round, TaskContext, TaskResult
 from fulmen.jobs.backfill.shuffle import (
     MemoryBudget,
     Partitioner,
@@ -30,22 +30,23 @@ from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.platform.source import Source
 from fulmen.platform.versions import bounding_columns, find_bounds, linking_columns
 
-#: Runs a task once for each list of arguments.
-RunTasks = Callable[[Callable[..., TaskResult], Iterable[tuple[object, ...]]], list[TaskResult]]
 
-
-def resolved_splits(run: RunTasks, budget: MemoryBudget, read: StageInput) -> Sequence[InputSplit]:
+def resolved_splits(group: str, budget: MemoryBudget, read: StageInput) -> Flow[Sequence[InputSplit]]:
     """The stage's splits, each with what the others say about its rows."""
     events, splits = read.events, read.splits
     if events is None or not events.has_linked_rows:
         return splits
     count = -(-read.count // budget.partition_events(read.count, read.event_bytes))
-    by_split = run(partition_ids, [(replace(events, since=None, until=None), split, count) for split in splits])
+    by_split = yield Round.of(
+        group, partition_ids, [(replace(events, since=None, until=None), split, count) for split in splits]
+    )
     partitions: list[dict[int, ShufflePart]] = [{} for _ in range(count)]
     for number, result in enumerate(by_split):
         for section, part in (numbered for file in result.files for numbered in file.parts()):
             partitions[section][number] = part
-    found = run(resolve_ids, [(events.source, [*parts.items()], len(splits)) for parts in partitions if parts])
+    found = yield Round.of(
+        group, resolve_ids, [(events.source, [*parts.items()], len(splits)) for parts in partitions if parts]
+    )
     listed = by_section(TaskResult.merge(found).files, len(splits))
     return [replace(split, resolved=tuple(parts)) for split, parts in zip(splits, listed, strict=True)]
 

@@ -30,10 +30,12 @@ from fulmen.planner.tape import FrameView, HistoryView, Recorder, Register, View
 ONLY_ROW = np.zeros(1, np.int64)
 
 
-def sort_rows(frame: Frame, shared: Slots) -> Ints:
+def sort_rows(frame: Frame, shared: Slots, may_be_sorted: bool) -> Ints:
     """The frame's rows, those of one group together and in time order."""
     if frame.cells.shape[1] == 1:
         return ONLY_ROW
+    if may_be_sorted and _is_sorted.run(frame.cells, frame.status, shared):
+        return np.arange(frame.cells.shape[1])
     return np.lexsort((frame.cells[TIME_SLOT], *frame.cells[shared], *frame.status[shared]))
 
 
@@ -43,6 +45,17 @@ def _agree(cells: Cells, status: Statuses, shared: Slots, row: int, other: int) 
     for slot in shared:
         differences += cells[slot, row] != cells[slot, other] or status[slot, row] != status[slot, other]
     return differences == 0
+
+
+@Kernel
+def _is_sorted(cells: Cells, status: Statuses, shared: Slots) -> bool:
+    """A backfill's rows mostly are. Their keys are numbered as they come, and `shared` starts with that number."""
+    for row in range(1, cells.shape[1]):
+        if cells[shared[0], row] <= cells[shared[0], row - 1] and not (
+            _agree(cells, status, shared, row, row - 1) and cells[TIME_SLOT, row] >= cells[TIME_SLOT, row - 1]
+        ):
+            return False
+    return True
 
 
 @inline

@@ -48,6 +48,13 @@ class VisibilityChanges(NamedTuple):
     events: Ints
 
 
+@Kernel
+def _add_up(ranks: Ranks, totals: Ints) -> None:
+    for position in range(len(ranks)):
+        for bound in range(len(totals)):
+            totals[bound] += ranks[position, bound]
+
+
 class Slides:
     """Computes those passes over one slice that gain by sliding."""
 
@@ -91,7 +98,8 @@ class Slides:
 
     @cached_property
     def _rank_totals(self) -> Ints:
-        totals: Ints = np.einsum("pb->b", self._ranks, dtype=np.int64)
+        totals = np.zeros(self._ranks.shape[1], np.int64)
+        _add_up.run(self._ranks, totals)
         return totals
 
     def _gains(self, aggregation: Aggregation) -> bool:

@@ -113,7 +113,7 @@ class Scan:
         return ScanWork(self._aggregations, self.events.work, self._selection.filter_count, self.bound_count)
 
     def run(self, frame: Frame, buffer: Buffer) -> None:
-        history, rows = buffer.histories[self._lookup_id], sort_rows(frame, self._shared)
+        history, rows = buffer.histories[self._lookup_id], sort_rows(frame, self._shared, buffer.slides)
         long = self._long if history.outlines and self._long and self._long.serves(buffer) else None
         if self._look_back:
             failed = self._run_by_position(frame, buffer, history, rows, long)
