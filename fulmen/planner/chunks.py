@@ -539,10 +539,23 @@ def _put(heap: Bytes, end: int, value: int, size: int) -> int:
     return end + size
 
 
+@inline
+def _repeats_key(cells: Cells, status: Statuses, parts: KeyParts, row: int) -> bool:
+    """A backfill's rows are sorted by key."""
+    differences, this, last = 0, np.uint64(row), np.uint64(row - 1)
+    for part in parts:
+        slot = part["slot"]
+        differences += (cells[slot, this] != cells[slot, last]) | (status[slot, this] != status[slot, last])
+    return differences == 0
+
+
 @Kernel
 def number_keys(keys: Pool, strings: Pool, cells: Cells, status: Statuses, parts: KeyParts, slot: int) -> None:
     """Gives each row, in `slot`, the code of its key in `keys`. A key with a null or failed part takes that status."""
     for row in range(cells.shape[1]):
+        if row and _repeats_key(cells, status, parts, row):
+            cells[slot, row], status[slot, row] = cells[slot, row - 1], status[slot, row - 1]
+            continue
         worst, size = VALID, 0
         for part in parts:
             worst = max(worst, status[part["slot"], row])
