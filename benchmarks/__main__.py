@@ -25,6 +25,7 @@ NAMES = (
     "rollout",
     "queue_trace",
     "ranking",
+    "predict",
     "hot_keys",
     "tail",
     "irregular",

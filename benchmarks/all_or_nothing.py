@@ -40,7 +40,8 @@ def _failed_on_data(stores, executor, diff):
     faults = plan.faults or validate(stores.settings, sources, plan.cases, False, False).faults
     if not faults:
         checks = [
-            executor.submit(check_models, stores.settings, sources, models[id], {id: configs[id]}) for id in models
+            executor.submit(check_models, stores.settings, sources, models[id], {id: configs[id]}, False)
+            for id in models
         ]
         faults = [id for check in checks for id in check.result().faults]
     return {changes[id].name for id in faults}

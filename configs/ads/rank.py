@@ -1,4 +1,4 @@
-"""Trains a click model on a backfill, tests it on later rows, and ranks ads through a running `fulmen serve`.
+"""Trains a click model on a backfill, releases it as an ONNX file, and ranks ads through a running `fulmen serve`.
 
 The data is generated, so the AUC shows that the path works and says nothing about real ads.
 """
@@ -11,61 +11,55 @@ import fulmen as fm
 import numpy as np
 import pandas as pd
 
+try:
+    from skl2onnx import to_onnx
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import roc_auc_score
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+except ModuleNotFoundError as error:
+    sys.exit(f"Training needs the package {error.name}: pip install 'fulmen[demo]'")
+
 HERE = Path(__file__).parent
 MODEL = "ranker"
 
 
-class ClickModel:
-    """Logistic regression on standardised columns. A null counts as the column's mean."""
-
-    def __init__(self, features, clicked):
-        features = features.astype(float)
-        self.mean, self.spread = features.mean(), features.std().replace(0, 1)
-        inputs = self.inputs(features)
-        self.weights = np.zeros(inputs.shape[1])
-        for _ in range(10):  # Newton's method, with a small ridge penalty
-            chance = 1 / (1 + np.exp(-inputs @ self.weights))
-            slope = inputs.T @ (chance - clicked.to_numpy()) + self.weights
-            curvature = (inputs.T * chance * (1 - chance)) @ inputs + np.eye(len(self.weights))
-            self.weights -= np.linalg.solve(curvature, slope)
-
-    def inputs(self, features):
-        scaled = (features[self.mean.index].astype(float) - self.mean) / self.spread
-        return np.column_stack([scaled.fillna(0), np.ones(len(scaled))])
-
-    def predict(self, features):
-        return 1 / (1 + np.exp(-self.inputs(features) @ self.weights))
-
-
-def auc(scores, clicked):
-    """The chance that a clicked ad scores above one that was not clicked."""
-    ranks = pd.Series(scores).rank()[clicked.to_numpy()]
-    return (ranks.mean() - (len(ranks) + 1) / 2) / (len(scores) - len(ranks))
-
-
 def train(project):
     impressions = pd.read_parquet(HERE / "data" / "training_rows.parquet")
-    # Each row gets the features as they stood just before the ad was shown.
-    rows = project.backfill(impressions, time="ts", model=MODEL).to_pandas()
-    names = list(rows.columns[len(impressions.columns) :])
-    is_earlier = rows.ts < rows.ts.quantile(0.8)
-    earlier, later = rows[is_earlier], rows[~is_earlier]
-    model = ClickModel(earlier[names], earlier.clicked)
-    print(f"Trained on {len(earlier):,} generated impressions, with {len(names)} features.")
-    print(f"AUC on the {len(later):,} later ones: {auc(model.predict(later), later.clicked):.3f} (0.5 is chance)")
-    return model
+    # Each row gets the features as they stood just before the ad was shown. With `draft`, they are those of the
+    # files, so that an edited feature and the weights for it can be released together.
+    table = project.backfill(impressions, time="ts", model=MODEL, draft=True)
+    columns = fm.to_tensors(table.drop_columns(list(impressions.columns)))
+    features, clicked = np.column_stack(list(columns.values())).astype(np.float32), impressions.clicked.astype(int)
+    is_earlier = (impressions.ts < impressions.ts.quantile(0.8)).to_numpy()
+
+    model = make_pipeline(SimpleImputer(), StandardScaler(), LogisticRegression())
+    model.fit(features[is_earlier], clicked[is_earlier])
+    auc = roc_auc_score(clicked[~is_earlier], model.predict_proba(features[~is_earlier])[:, 1])
+    print(f"Trained on {is_earlier.sum():,} generated impressions, with {len(columns)} features.")
+    print(f"AUC on the {(~is_earlier).sum():,} later ones: {auc:.3f} (0.5 is chance)")
+
+    # The exporter would give the graph a random name, and the same weights would then be a new version each time.
+    exported = to_onnx(model, features[:1], name=MODEL, options={"zipmap": False})
+    (HERE / "ranker.onnx").write_bytes(exported.SerializeToString())
+    impressions[~is_earlier].to_parquet(HERE / "data" / "holdout.parquet", index=False)
 
 
-def rank(model, url, user_id):
-    ad_ids = pd.read_parquet(HERE / "data" / "ads.parquet").ad_id.tolist()
+def release(project):
+    report = project.release()
+    if report.rejected:
+        sys.exit("\n".join(report.rejected.values()))
+    print(f"Live: {MODEL}@{project.history(MODEL)['live']}")
+
+
+def rank(url, user_id):
+    ads = pd.read_parquet(HERE / "data" / "ads.parquet", columns=["ad_id", "advertiser", "category"])
     with fm.Client(url) as client:
-        result = client.get({"user_id": user_id}, candidates=[{"ad_id": ad_id} for ad_id in ad_ids], model=MODEL)
-    if result.errors:
-        sys.exit(f"The server could not compute every feature: {result.errors}")
-    features = result.to_arrow().to_pandas().set_index(pd.Index(ad_ids, name="ad_id"))
-    best = features.assign(chance=model.predict(features)).nlargest(5, "chance")
-    print(f"\nThe best of {len(ad_ids)} ads for user {user_id}:")
-    print(best.reset_index().to_string(index=False, float_format="{:.3f}".format))
+        outputs = client.predict({"user_id": user_id}, candidates=ads[["ad_id"]], model=MODEL)
+    best = ads.assign(chance=outputs["probabilities"][:, 1]).nlargest(5, "chance")
+    print(f"\nThe best of {len(ads)} ads for user {user_id}:")
+    print(best.to_string(index=False, float_format="{:.3f}".format))
 
 
 if __name__ == "__main__":
@@ -75,8 +69,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     try:
         project = fm.Project(HERE)
-        url = options.url or f"http://{project.settings.host}:{project.settings.port}"
-        rank(train(project), url, options.user)
+        train(project)
+        release(project)
+        rank(options.url or f"http://{project.settings.host}:{project.settings.port}", options.user)
     except fm.UnavailableError as error:
         sys.exit(f"{error}\nIs `fulmen serve` running?")
     except fm.FulmenError as error:

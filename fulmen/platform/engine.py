@@ -38,7 +38,7 @@ from fulmen.platform.ingest.values import NoObject, read_value
 from fulmen.platform.registry.records import ItemKind, ModelColumn
 from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
-from fulmen.platform.scoring import Scorer, Tensors, Weights
+from fulmen.platform.scoring import Scorer, Tensors, Weights, no_weights
 from fulmen.platform.source import weights_in
 from fulmen.platform.udf import UdfRunner
 
@@ -114,7 +114,7 @@ class ReleaseArchive:
         with self._recalling:
             if scorer := self._earlier_scorers.get(reference):
                 return scorer
-        sha256 = self._sha256_of(reference)
+        sha256 = self.sha256_of(reference)
         key = reference, sha256, program.names, program.types
         with self._loading:
             if (scorer := _scorers_in_use.get(key)) is None:
@@ -126,7 +126,7 @@ class ReleaseArchive:
             (self._scorers if reference in self.weights else self._earlier_scorers)[reference] = scorer
         return scorer
 
-    def _sha256_of(self, reference: str) -> str:
+    def sha256_of(self, reference: str) -> str:
         """Of the ONNX file of a model that the plan can select."""
         if reference in self.weights:
             sha256 = self.weights[reference]
@@ -134,7 +134,7 @@ class ReleaseArchive:
             with self.registry.read() as registry:
                 sha256 = _stored_sha256(registry, reference, {})
         if sha256 is None:
-            raise NotFoundError(f'the model "{reference}" has no ONNX file, and so no score. Name one with onnx=.')
+            raise no_weights(reference)
         return sha256
 
     def feature(self, name: str, version: int) -> Config:

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import ConfigError, DefinitionError, NotReadyError, listed, suggestion
+from fulmen.errors import ConfigError, DefinitionError, NotFoundError, NotReadyError, listed, suggestion
 from fulmen.operators.types import CAUSES, DType, Kind
 from fulmen.planner.references import split_reference
 from fulmen.planner.result import Result
@@ -63,6 +63,10 @@ class NoScoreError(NotReadyError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NotReadyError, self.args
+
+
+def no_weights(model: str) -> NotFoundError:
+    return NotFoundError(f'the model "{model}" has no ONNX file, and so no score. Name one with onnx=.')
 
 
 class Weights(NamedTuple):

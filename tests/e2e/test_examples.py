@@ -62,7 +62,7 @@ def test_the_ads_example_counts_right(ads_project):
     assert max(sessions) > 2
 
 
-def test_the_ads_example_trains_a_model_and_ranks_through_the_server(ads_project, monkeypatch, capfd):
+def test_the_ads_example_trains_a_model_releases_it_and_ranks_through_the_server(ads_project, monkeypatch, capfd):
     with served(ads_project) as server:
         monkeypatch.setattr(sys, "argv", ["rank.py", "--url", server.url])
         runpy.run_path(str(ads_project.settings.root / "rank.py"), run_name="__main__")
@@ -74,8 +74,9 @@ def test_the_ads_example_trains_a_model_and_ranks_through_the_server(ads_project
     chances = [float(ad["chance"]) for ad in best]
     assert len(chances) == 5
     assert chances == sorted(chances, reverse=True)
-    values = ads_project.engine().get({"user_id": 7}, [{"ad_id": ad["ad_id"]} for ad in best]).to_dict()
-    assert [float(ad["advertiser_rating"]) for ad in best] == values["advertiser_rating"]
+    assert "Live: ranker@2" in out
+    outputs = ads_project.engine().predict({"user_id": 7}, [{"ad_id": ad["ad_id"]} for ad in best], model="ranker")
+    assert outputs["probabilities"][:, 1] == pytest.approx(chances, abs=0.001)
 
 
 def test_an_example_overwrites_nothing(tmp_path):
@@ -107,6 +108,7 @@ def test_the_demo_runs_through_and_keeps_out_of_the_users_stores(tmp_path):
     assert "336,776 flights by 24 features" in demo.stdout
     assert "agree on all 4,800 values" in demo.stdout
     assert "rolled back: " in demo.stdout
+    assert "agree on all 200 scores" in demo.stdout
     assert list(tmp_path.iterdir()) == []
 
 

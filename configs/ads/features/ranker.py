@@ -1,6 +1,11 @@
-"""The columns of the model that rank.py trains, in their order."""
+"""The model that rank.py trains: its columns in their order, and its weights."""
+
+from pathlib import Path
 
 import fulmen as fm
+
+# The example comes untrained, and rank.py writes these two files. Once you keep them with the code, name them outright.
+is_trained = Path("ranker.onnx").exists()
 
 fm.model(
     "ranker",
@@ -15,4 +20,6 @@ fm.model(
         "times_shown_7d",
         "same_country",
     ],
+    onnx="ranker.onnx" if is_trained else None,
+    holdout="data/holdout.parquet" if is_trained else None,
 )

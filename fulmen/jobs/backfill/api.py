@@ -24,16 +24,19 @@ from fulmen.jobs.backfill.run import backfill, submit_backfill, write_backfill
 from fulmen.jobs.release.loader import Definitions, SourceDefinition, definition_files, load_definitions, unloaded_note
 from fulmen.jobs.release.lock import columns_of, locked_columns
 from fulmen.jobs.release.sources import SourceFinder, obstacle_in_log, settle_source
+from fulmen.jobs.release.weights import file_fault, read_onnx
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, load_config, needs_of
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
 from fulmen.platform.authoring.features import Feature
 from fulmen.platform.authoring.objects import config_of, features_by_name, merged_sources
+from fulmen.platform.engine import ReleaseArchive
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
 from fulmen.platform.registry.records import ChangeNeeds, ItemKind, Place, Version
 from fulmen.platform.runtime.executor import is_ray_connected
 from fulmen.platform.runtime.fs import Location
+from fulmen.platform.scoring import Weights, no_weights
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 
@@ -46,6 +49,7 @@ _logger = logging.getLogger("fulmen.backfill")
 
 class BackfillArguments(ReadArguments, total=False):
     labels: Wanted
+    score: bool
     draft: bool
     repeat: str | os.PathLike[str] | None
     overwrite: bool
@@ -93,7 +97,7 @@ def _parse_request(stores: Stores, request: BackfillRequest) -> tuple[FeatureSel
         return {name: more.pop(name) for name in names if name in more}
 
     reading = ReadOptions(**take(*ReadArguments.__optional_keys__))
-    selection = select_features(stores, request.features, request.model, **take("labels", "draft", "repeat"))
+    selection = select_features(stores, request.features, request.model, **take("labels", "score", "draft", "repeat"))
     rows = _from_dataset(request.rows) if _is_dataset(request.rows) else request.rows
     return selection, rows, BackfillOptions(request.time, request.out, request.strict, reading=reading, **more)
 
@@ -104,6 +108,7 @@ def select_features(
     model: str | None = None,
     labels: Wanted = None,
     *,
+    score: bool = False,
     draft: bool = False,
     repeat: str | os.PathLike[str] | None = None,
 ) -> FeatureSelection:
@@ -114,9 +119,17 @@ def select_features(
             raise InputError(
                 "A run that is repeated has its own features: leave out features, model, labels and draft."
             )
-        return _repeated(stores, repeat)
+        repeated = _repeated(stores, repeat)
+        if score and repeated.weights is None:
+            raise InputError("The run that is to be repeated added no score, so this one cannot.")
+        return repeated
+    if score and model is None:
+        raise InputError("A score needs a model: name one with --model (model=).")
     drafts = _Drafts(stores, objects, with_files=draft) if draft or objects else None
-    configs = (drafts.choose if drafts else stores.plan().for_training)(features, model, label_names)
+    plan = stores.plan()
+    configs = (
+        drafts.choose(plan, features, model, label_names) if drafts else plan.for_training(features, model, label_names)
+    )
     if features is None and not configs:
         what = "is defined" if draft else "is live"
         raise NotFoundError(
@@ -129,9 +142,19 @@ def select_features(
         sources |= drafts.sources(configs, sources)
     versions = {column: _version(column, config.output.id, history) for column, config in configs.items()}
     outputs = {column: config.output for column, config in configs.items()}
-    return FeatureSelection(
-        outputs, sources, {column: number for column, number in versions.items() if number is not None}
-    )
+    weights = None
+    if score and model is not None:
+        columns = {column: config.output.type for column, config in configs.items() if not config.is_label}
+        weights = Weights(model, (drafts and drafts.onnx_file(model)) or _released_file(stores, plan, model), columns)
+    released = {column: number for column, number in versions.items() if number is not None}
+    return FeatureSelection(outputs, sources, released, weights=weights)
+
+
+def _released_file(stores: Stores, plan: Plan, model: str) -> bytes:
+    assert isinstance(plan.archive, ReleaseArchive)
+    sha256 = plan.archive.sha256_of(model)
+    with stores.registry.read() as registry:
+        return registry.model_files.get(sha256)
 
 
 def _split(wanted: Wanted) -> tuple[Names, dict[str, Feature]]:
@@ -189,9 +212,14 @@ def _repeated(stores: Stores, earlier: object) -> FeatureSelection:
         if column not in configs or configs[column].output.id != feature.id:
             raise NotFoundError(f'{place} was made with a "{column}" that is neither in the registry nor defined now.')
     versions |= {column: feature.version for column, feature in manifest.features.items() if feature.version}
-    return FeatureSelection(
-        {column: configs[column].output for column in manifest.features}, sources, versions, manifest
-    )
+    outputs, weights = {column: configs[column].output for column in manifest.features}, None
+    if score := manifest.score:
+        with stores.registry.read() as registry:
+            if registry.model_files.size(score.sha256) is None:
+                raise NotFoundError(f"{place} was scored with weights of {score.model} that were never released here.")
+            content = registry.model_files.get(score.sha256)
+        weights = Weights(score.model, content, {column: outputs[column].type for column in score.columns})
+    return FeatureSelection(outputs, sources, versions, manifest, weights)
 
 
 class _Drafts:
@@ -218,8 +246,8 @@ class _Drafts:
         self._faults = {name: fault for name, fault in self._faults.items() if name not in objects}
         self._of_objects = merged_sources(source for feature in objects.values() for source in feature._sources)
 
-    def choose(self, features: Names, model: str | None, labels: Names) -> dict[str, Config]:
-        live, faults = self._stores.plan(), self._faults
+    def choose(self, live: Plan, features: Names, model: str | None, labels: Names) -> dict[str, Config]:
+        faults = self._faults
         configs = {
             name: config for name, config in (live.configs | live.labels | self.configs).items() if name not in faults
         }
@@ -251,6 +279,17 @@ class _Drafts:
             else config
             for column, config in released.items()
         }
+
+    def onnx_file(self, model: str) -> bytes | None:
+        """None if no file declares the model."""
+        if (spec := self._models.get(model)) is None:
+            return None
+        if spec.onnx is None:
+            raise no_weights(model)
+        try:
+            return read_onnx(self._stores.settings, spec)
+        except DefinitionError as error:
+            raise DefinitionError(f"The model {model} cannot be scored: {file_fault(spec, error)}") from None
 
     def refuse_unloaded(self, configs: Mapping[str, Config], history: Mapping[str, Sequence[Version]]) -> None:
         """Raises if a feature's file does not load, or else its live version would silently stand in for the draft."""

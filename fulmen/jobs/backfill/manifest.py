@@ -115,6 +115,15 @@ class ManifestFeature:
 
 
 @dataclass(frozen=True)
+class ManifestScore:
+    """The weights that gave the score, and the columns that they read."""
+
+    model: str
+    sha256: str
+    columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class BackfillManifest:
     #: The values are those of the event log at this position.
     position: int
@@ -122,6 +131,7 @@ class BackfillManifest:
     rows: Fingerprint | None
     features: dict[str, ManifestFeature]
     sources: dict[str, SourceSnapshot]
+    score: ManifestScore | None = None
     format: int = MANIFEST_FORMAT
 
     def to_json(self) -> bytes:

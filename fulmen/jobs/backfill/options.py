@@ -10,6 +10,7 @@ from typing import Any
 from fulmen.jobs.backfill.manifest import BackfillManifest
 from fulmen.operators.node import Node, in_order
 from fulmen.platform.ingest.formats import ReadOptions
+from fulmen.platform.scoring import Weights
 from fulmen.platform.source import Source
 
 
@@ -60,6 +61,8 @@ class FeatureSelection:
     versions: Mapping[str, int] = field(default_factory=dict)
     #: The manifest of the run that this one repeats.
     repeated: BackfillManifest | None = None
+    #: Those whose outputs are added after the columns.
+    weights: Weights | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:

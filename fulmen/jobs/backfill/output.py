@@ -40,6 +40,7 @@ from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.arrow import arrow_type, bits, unpack
 from fulmen.platform.connectors.tables import CATALOG_SCHEME
 from fulmen.platform.runtime.fs import Location, publish
+from fulmen.platform.scoring import Weights
 from fulmen.platform.scratch import claim_on, private_folder, scratch_of
 from fulmen.platform.settings import Settings
 
@@ -215,6 +216,7 @@ class OutputPlan:
     #: It does not yet have the counts of values that are not ready.
     manifest: BackfillManifest
     strict: bool
+    weights: Weights | None
 
     def not_ready(self, values: ComputedValues) -> dict[str, int]:
         return {name: values.failures[id].count for name, id, _ in self.computed if id in values.failures}
@@ -242,6 +244,8 @@ def write_result(
     """
     blocks, store, destination = values.blocks, context.store, output.destination
     schema, tables = output.schema_with_metadata(output.not_ready(values)), []
+    scorer, scored = (output.weights.load(), output.weights.columns) if output.weights else (None, {})
+    failing = [column for column in output.computed if column.name in scored and column.id in values.failures]
 
     def assemble(item: tuple[int, pa.Table | None]) -> tuple[pa.Table, list[pa.Table]]:
         block, kept = item
@@ -249,8 +253,15 @@ def write_result(
         for given in [*store.get_all(blocks.columns[block]), *([] if kept is None else [kept])]:
             arrays.update(zip(given.column_names, given.columns, strict=True))
         # A feature that is just a request field replaces the input's column of that name.
-        for rows in values.of_block(block, store.take):
+        records = list(values.of_block(block, store.take))
+        for rows in records:
             arrays.update(_to_arrays(rows, output.computed))
+        if scorer:
+            features = pa.table({name: arrays[name] for name in scored})
+            ready = None if output.strict else _all_ready(records, failing, len(features))
+            arrays.update(
+                zip([field.name for field in scorer.fields], scorer.score_table(features, ready), strict=True)
+            )
         table = pa.Table.from_arrays([arrays[name] for name in output.schema.names], schema=output.schema)
         return table, table_store.get_all(table_store.put("result", table)) if table_store else []
 
@@ -285,6 +296,14 @@ def ready_matrix(output: OutputPlan, values: ComputedValues, store: ShuffleStore
             held = [number for number, column in enumerate(output.computed) if column.id in rows.layout.places]
             _, status = rows.columns([output.computed[number].id for number in held])
             ready[block * blocks.size :][: len(rows), held] = status.T <= NULL
+    return ready
+
+
+def _all_ready(records: Sequence[RecordView], columns: Sequence[FeatureColumn], count: int) -> NDArray[np.bool_]:
+    ready = np.ones(count, np.bool_)
+    for rows in records:
+        _, status = rows.columns([column.id for column in columns if column.id in rows.layout.places])
+        ready &= (status <= NULL).all(axis=0)
     return ready
 
 

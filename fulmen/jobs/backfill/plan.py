@@ -4,6 +4,7 @@ Nothing is written beside the output until every check has passed. Unless a run 
 the log as it stands, so an earlier run's work is reused only if nothing that the rows can see has changed.
 """
 
+import hashlib
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -24,7 +25,7 @@ from fulmen.jobs.backfill.inputs import (
     split_into_blocks,
     stream_rows,
 )
-from fulmen.jobs.backfill.manifest import BackfillManifest, Fingerprint, ManifestFeature
+from fulmen.jobs.backfill.manifest import BackfillManifest, Fingerprint, ManifestFeature, ManifestScore
 from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, FeatureSelection
 from fulmen.jobs.backfill.output import Destination, FeatureColumn, OutputPlan
 from fulmen.jobs.backfill.records import RECORD_FORMAT, RecordLayout
@@ -401,8 +402,16 @@ def _plan_output(checked: _CheckedInput, selection: FeatureSelection, options: B
     given, outputs = checked.given, selection.outputs
     types = dict(zip(given.schema.names, given.schema.types, strict=True))
     features = {name: ManifestFeature(selection.versions.get(name), node.id) for name, node in outputs.items()}
+    types |= {name: arrow_type(node.type) for name, node in outputs.items()}
+    score = None
+    if weights := selection.weights:
+        score = ManifestScore(weights.model, hashlib.sha256(weights.content).hexdigest(), tuple(weights.columns))
+        scores = {field.name: field.type for field in weights.load().fields}
+        if clash := next((name for name in scores if name in types), None):
+            raise InputError(f'The score would go in a column "{clash}", which is there already. Rename or drop that.')
+        types |= scores
     return OutputPlan(
-        schema=pa.schema(types | {name: arrow_type(node.type) for name, node in outputs.items()}),
+        schema=pa.schema(types),
         input_columns=given.schema.names,
         computed=[
             FeatureColumn(name, node.id, node.type) for name, node in outputs.items() if name not in checked.kept
@@ -410,8 +419,9 @@ def _plan_output(checked: _CheckedInput, selection: FeatureSelection, options: B
         kept=[name for name in outputs if name in checked.kept],
         earlier_id=checked.earlier.id if checked.earlier else "",
         destination=checked.destination,
-        manifest=BackfillManifest(checked.position, given.fingerprint, features, checked.snapshots),
+        manifest=BackfillManifest(checked.position, given.fingerprint, features, checked.snapshots, score),
         strict=options.strict,
+        weights=weights,
     )
 
 

@@ -41,6 +41,7 @@ from fulmen.jobs.release.sources import (
     unread_sources,
 )
 from fulmen.jobs.release.validate import equal_earlier, is_live, kind_conflict, live_version, misfits
+from fulmen.jobs.release.weights import fit_weights, with_weights
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.config import ConfigLoader, collector_paused, needs_of
@@ -48,6 +49,7 @@ from fulmen.planner.explain import cost_of
 from fulmen.planner.reader import Index
 from fulmen.platform.registry.diffs import diff_of, feature_outline, model_outline, stored_outline
 from fulmen.platform.registry.records import (
+    LABEL_SUFFIX,
     Action,
     Change,
     ChangeNeeds,
@@ -76,8 +78,6 @@ from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 
-#: Ends a label's type in the registry, so that a model is kept from labels as it is from a change of type.
-LABEL_SUFFIX = " label"
 #: These go with a submission, so that its worker follows the command's settings wherever it runs.
 _COMMAND_SETTINGS = {
     "sample_size",
@@ -432,6 +432,8 @@ class ReleaseDiff:
     report: ReleaseReport
     #: Of what no file declares. They go after the changes, one of which may take a model off such a feature.
     retirements: list[Change]
+    #: The ONNX files of the changed models, by their SHA-256.
+    files: dict[str, bytes]
 
 
 @collector_paused()
@@ -455,6 +457,7 @@ def _diff(
     for definition in selection.definitions.features:
         by_name[definition.name].append(definition)
     selected = {name: by_name[name] for name in sorted(selection.features)}
+    onnx_files = with_weights(selected, settings)
     # The name of a feature that did not compile may be no text that a database takes.
     history = registry.versions(name for name in selected if name.isprintable())
     models = [first for first, *_ in selected.values() if first.kind == ItemKind.MODEL and not first.fault]
@@ -492,6 +495,7 @@ def _diff(
         change._replace(base=_number(live_version(history.get(change.name, ()))), judged_at=release)
         for change in changes
     ]
+    changes, onnx_files = _fitting_weights(changes, found, onnx_files, registry, settings)
 
     needs = {change.reads for change in changes}
     fields = {name: validator.fields[name] for reads in needs for name in reads.fields}
@@ -536,7 +540,30 @@ def _diff(
     asked = options.author, options.priority, options.force, options.accept
     submission = Submission(*asked, sources, fields, overrides, checkout.revision, options.sync)
     configs = {change.name: found.changed[change.name].config for change in changes}
-    return ReleaseDiff(submission, changes, configs, refused, list(at_once.values()), redefined, report, retirements)
+    return ReleaseDiff(
+        submission, changes, configs, refused, list(at_once.values()), redefined, report, retirements, onnx_files
+    )
+
+
+def _fitting_weights(
+    changes: Sequence[Change],
+    found: Classification,
+    files: Mapping[str, bytes],
+    registry: RegistryReader,
+    settings: Settings,
+) -> tuple[list[Change], dict[str, bytes]]:
+    """Rejects the models whose ONNX files do not fit. Returns the other changes, and the files that they need."""
+    coming, needed = {change.name: change for change in changes}, {}
+    for model in (change for change in changes if change.kind == ItemKind.MODEL):
+        spec = ModelSpec.from_json(found.changed[model.name].config)
+        if (sha256 := spec.onnx_sha256) is None:
+            continue
+        fitted = fit_weights(model, spec, files[sha256], coming, found.rejected, registry, settings)
+        if isinstance(fitted, str):
+            found.reject(found.changed[coming.pop(model.name).name], fitted)
+        else:
+            coming[model.name], needed[sha256] = fitted, files[sha256]
+    return list(coming.values()), needed
 
 
 def _undeclared(registry: RegistryReader, selection: DefinitionSelection) -> dict[str, list[Version]]:
@@ -640,6 +667,8 @@ def submit_release(stores: Stores, diff: ReleaseDiff) -> Ticket:
         return Ticket(None, diff.report)
     with stores.registry.write() as registry:
         _require_room(registry, len(changes), stores.settings.max_queued_changes)
+        for sha256, content in diff.files.items():
+            registry.model_files.add(sha256, content)
         return Ticket(registry.queue.add(diff.submission, changes + refused, diff.configs), diff.report)
 
 

@@ -1,19 +1,23 @@
 """Tries changed features on sampled requests, and models on their holdouts.
 
 `try_on_sample` finds the features that fail on stored rows, and those whose values shift under a model. The features
-run merged, but each is judged by its own values alone. `run_checks` then calls the models' own check functions.
+run merged, but each is judged by its own values alone. `run_checks` then calls the models' own check functions, or
+measures how far their scores move.
 """
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import islice
+from functools import cached_property
+from itertools import compress, islice, repeat
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fulmen.errors import ConfigError, DefinitionError, FulmenError, InputError, NotFoundError, StorageError
 from fulmen.jobs.backfill.inputs import stream_rows
@@ -37,12 +41,14 @@ from fulmen.platform.registry.records import ItemKind
 from fulmen.platform.registry.views import passes_online_retention
 from fulmen.platform.request_log import RequestLog
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
+from fulmen.platform.scoring import Scorer, Weights
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.udf import SWITCHED_OFF, UdfRunner
 
 _SECONDS_TO_START = 120
+_IF_INTENDED = "If that is intended, release it with --accept."
 
 _FEATURES_WARMED = 200
 #: Finding the feature that switched a UDF off costs a process or a timeout each time, and thousands may share a UDF.
@@ -97,6 +103,71 @@ class CheckProcess:
         return cause
 
 
+class ScoreCheck:
+    """The check of a model that has weights and a holdout, and no check of its own: how far a change moves its score.
+
+    Each row's score is compared with its own, so a change that swaps values between rows shows too.
+    """
+
+    def __init__(self, stores: Stores, model: ModelUnderCheck) -> None:
+        self._stores, self._model = stores, model
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        spec, loader = self._model.spec, ConfigLoader()
+        assert spec.onnx_sha256 is not None
+        with self._stores.registry.read() as registry:
+            content = registry.model_files.get(spec.onnx_sha256)
+        types = {reference: loader.load(text)[0].output.type for reference, text in self._model.configs.items()}
+        return Weights(spec.name, content, types).load()
+
+    def fault(self, old: pa.Table, new: pa.Table) -> str | None:
+        spec, everywhere = self._model.spec, np.ones(len(old), np.bool_)
+        try:
+            fields = self._scorer.fields
+            before, after = (self._scorer.score_table(table, everywhere) for table in (old, new))
+        except FulmenError as error:
+            return f"the holdout of the model {spec.name} cannot be scored: {error}"
+        # A classifier's label follows from its probabilities, and jumps where they hardly move.
+        is_float = [pa.types.is_floating(_items(column).type) for column in before]
+        for field, then, now in compress(
+            zip(fields, before, after, strict=True), is_float if any(is_float) else repeat(1)
+        ):
+            had, has = _has_score(then), _has_score(now)
+            if lost := np.count_nonzero(had & ~has):
+                return f"it leaves {lost:,} of the {len(old):,} rows in the holdout of {spec.name} with no score."
+            shift, unit = _score_shift(then.filter(had), now.filter(had))
+            if shift > spec.max_shift:
+                return (
+                    f"it moves the score {field.name} by {shift:.3g} {unit} on {len(old):,} rows of the holdout, "
+                    f"and the model {spec.name} allows {spec.max_shift:g}."
+                )
+        return None
+
+
+def _items(scores: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.list_flatten(scores, recursive=True) if pa.types.is_nested(scores.type) else scores
+
+
+def _has_score(scores: pa.ChunkedArray) -> NDArray[np.bool_]:
+    has: NDArray[np.bool_] = scores.is_valid().to_numpy().copy()
+    if has.any() and pa.types.is_floating((items := _items(scores)).type):
+        has[has.copy()] = np.isfinite(items.to_numpy().reshape(has.sum(), -1)).all(axis=1)
+    return has
+
+
+def _score_shift(old: pa.ChunkedArray, new: pa.ChunkedArray) -> tuple[float, str]:
+    """The mean change of a row's score, over the old scores' spread; or over their size, if all are equal."""
+    if not len(old):
+        return 0, ""
+    before, after = (_items(scores).to_numpy().reshape(len(old), -1) for scores in (old, new))
+    if before.dtype.kind != "f":
+        return float((before != after).mean()), "(the share of its values that change)"
+    before, after = before.astype(np.float64), after.astype(np.float64)
+    spread = before.std(axis=0).mean() if (before != before[0]).any() else np.abs(before).max() or 1
+    return float(np.abs(after - before).mean() / spread), "standard deviations"
+
+
 def compare_on_holdouts(stores: Stores, sources: Mapping[str, Source], comparisons: Sequence[Comparison]) -> None:
     """Features run in groups that read the same fields and sources, so that a missing column fails only its readers."""
     groups: dict[tuple[ValidationLimits, frozenset[object]], list[Comparison]] = defaultdict(list)
@@ -137,9 +208,14 @@ def _sample_rows(path: Path, time: str, fields: Mapping[str, DType], size: int) 
 
 
 def run_checks(
-    stores: Stores, sources: Mapping[str, Source], models: Sequence[ModelUnderCheck], configs: Mapping[int, str]
-) -> dict[int, str]:
-    """The cause for each change that fails.
+    stores: Stores,
+    sources: Mapping[str, Source],
+    models: Sequence[ModelUnderCheck],
+    configs: Mapping[int, str],
+    *,
+    accept: bool,
+) -> ValidationResult:
+    """`accept` passes what a `ScoreCheck` finds, but not what a model's own check does.
 
     Changes go before the check one at a time, each on top of those that have passed, as if they had been released
     in turn. So a good one cannot cover for a bad one, and two that are only bad together do not both ship.
@@ -147,19 +223,27 @@ def run_checks(
     loader = ConfigLoader()
     changed = {id: loader.load(text)[0] for id, text in configs.items()}
     outputs = {config.name: config.output for config in changed.values()}
-    faults = {}
+    faults, accepted = {}, []
     with ExitStack() as stack:
-        processes = [stack.enter_context(CheckProcess(stores.settings, model.spec)) for model in models]
+        checks = [
+            stack.enter_context(CheckProcess(stores.settings, model.spec))
+            if model.spec.check
+            else ScoreCheck(stores, model)
+            for model in models
+        ]
         holdouts = [_Holdout(stores, sources, model, outputs, loader) for model in models]
         for id, config in changed.items():
-            for process, holdout in zip(processes, holdouts, strict=True):
-                if cause := holdout.fault(config.name, process):
-                    faults[id] = cause
+            for check, holdout in zip(checks, holdouts, strict=True):
+                cause, may_accept = holdout.fault(config.name, check), isinstance(check, ScoreCheck)
+                if cause and accept and may_accept:
+                    accepted.append((id, cause))
+                elif cause:
+                    faults[id] = f"{cause} {_IF_INTENDED}" if may_accept else cause
                     break
             else:
                 for holdout in holdouts:
                     holdout.adopt(config.name)
-    return faults
+    return ValidationResult(faults, _joined((id, cause) for id, cause in accepted if id not in faults))
 
 
 class _Holdout:
@@ -190,13 +274,13 @@ class _Holdout:
         else:
             self._compute(self._changed)
 
-    def fault(self, name: str, process: CheckProcess) -> str | None:
+    def fault(self, name: str, check: CheckProcess | ScoreCheck) -> str | None:
         if name not in self._changed:
             return None
-        return self._faults.get(name) or process.fault(self._table, self._with(name))
+        return self._faults.get(name) or check.fault(self._table, self._with(name))
 
     def adopt(self, name: str) -> None:
-        if name in self._changed:
+        if name in self._columns:
             self._table = self._with(name)
 
     def _with(self, name: str) -> pa.Table:
@@ -368,8 +452,7 @@ def try_on_sample(
     warned = {id: WARNED + warning for id, warning in warnings.items() if id not in moved}
     if accept:
         return ValidationResult(runner.faults, moved | warned)
-    advice = "If that is intended, release it with --accept."
-    return ValidationResult(runner.faults | {id: f"{cause} {advice}" for id, cause in moved.items()}, warned)
+    return ValidationResult(runner.faults | {id: f"{cause} {_IF_INTENDED}" for id, cause in moved.items()}, warned)
 
 
 def _joined(remarks: Iterable[tuple[int, str]]) -> dict[int, str]:

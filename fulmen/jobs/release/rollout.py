@@ -28,8 +28,9 @@ from fulmen.planner.config import ConfigLoader, collector_paused
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
 from fulmen.platform.registry.registry import Registry, RegistryWriter
 from fulmen.platform.registry.replicas import CanaryState, Gate, GateFailure, GateRules, Probe, ReplicaRecord
-from fulmen.platform.registry.views import OpenQueue
+from fulmen.platform.registry.views import OpenQueue, retrained_groups
 from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.source import weights_in
 from fulmen.platform.stores import Stores
 
 _RENEWALS_IN_A_LEASE = 4
@@ -133,6 +134,9 @@ def next_batch(queue: OpenQueue, ordered: Sequence[Change]) -> list[Change]:
         and (change.action == Action.RELEASE or change.submission not in releasing)
         and (change.trial is None or reserved.isdisjoint(queue.readers.get(change.name, ())))
     ]
+    for group in retrained_groups(ordered):
+        if not (ids := {change.id for change in group}) <= {change.id for change in ready}:
+            ready = [change for change in ready if change.id not in ids]
     if not ready:
         return []
     first = ready[0]
@@ -188,9 +192,13 @@ class Coordinator:
             if failure is None:
                 continue
             guilty = [change for change in tried if change.name in failure.guilty]
-            suspects = [change for change in tried if change.kind == ItemKind.FEATURE] or tried
-            if not guilty and (len(suspects) == 1 or failed_halves >= _MAX_FAILED_HALVES):
-                guilty = suspects
+            suspects = self._gated(tried) or tried
+            # New weights cannot be tried apart from the features that change with them.
+            together = retrained_groups(tried)
+            grouped = {change.id for group in together for change in group}
+            parts = together + [[change] for change in suspects if change.id not in grouped]
+            if not guilty and (len(parts) == 1 or failed_halves >= _MAX_FAILED_HALVES):
+                guilty = [change for part in parts for change in part]
             if guilty:
                 cause = f"it failed the rollout's gate, and every replica was put back: {failure.cause}"
                 with self._write() as registry:
@@ -198,7 +206,7 @@ class Coordinator:
                 groups.append([change.id for change in tried])
             else:
                 failed_halves += 1
-                half = {change.id for change in suspects[: len(suspects) // 2]}
+                half = {change.id for part in parts[: len(parts) // 2] for change in part}
                 groups.append([change.id for change in tried if change.id not in half])
                 groups.append([change.id for change in tried if change.id in half])
 
@@ -240,7 +248,13 @@ class Coordinator:
             (submission,) = registry.queue.submissions([batch[0].submission]).values()
         rules = GateRules.of(self._stores.settings.model_copy(update=submission.settings))
         features = [change for change in batch if change.kind == ItemKind.FEATURE]
-        return Gate(rules, [change.name for change in features], self._probes(features))
+        return Gate(rules, [change.name for change in self._gated(batch)], self._probes(features))
+
+    def _gated(self, batch: Sequence[Change]) -> list[Change]:
+        """The changes that bring something for a replica to run: features, and models with weights."""
+        with self._stores.registry.read() as registry:
+            specs = registry.queue.configs(change.id for change in batch if change.kind == ItemKind.MODEL)
+        return [change for change in batch if change.kind == ItemKind.FEATURE or weights_in(specs.get(change.id, ""))]
 
     def _probes(self, features: Sequence[Change]) -> list[Probe]:
         stores = self._stores

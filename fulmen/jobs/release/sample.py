@@ -322,7 +322,8 @@ class Comparison:
         requests = "rows of the holdout" if is_holdout else "sampled requests"
         if guesses:
             requests += f" (which take {self._guessed})"
-        found = list(shifts(old, new, [self.limits], requests))
+        is_left_to_the_score = is_holdout and self.limits.by_score and varies(old)
+        found = [] if is_left_to_the_score else list(shifts(old, new, [self.limits], requests))
         if varies(old) or (is_holdout and found):
             self.is_decided, self.shifts = True, found
         elif is_holdout:

@@ -15,6 +15,7 @@ from fulmen.errors import ConfigError
 from fulmen.jobs.release.lock import with_columns
 from fulmen.jobs.release.report import HELD
 from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again, standing_fields
+from fulmen.jobs.release.weights import judging_readers, untrained_reverts, whole_groups
 from fulmen.planner.config import Config, ConfigLoader, load_config
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import (
@@ -35,6 +36,7 @@ from fulmen.platform.registry.views import (
     mistyped_column,
     passes_online_retention,
     reading_dropped,
+    retrained_groups,
     states_otherwise,
 )
 from fulmen.platform.source import ModelSpec, Source
@@ -245,7 +247,8 @@ def _readers(
         readers[name] = [model for model in live if model not in changing]
     for model, columns in models.items():
         for name in {column.feature for column in columns if pinned_too or column.pin is None}:
-            readers[name].append(model.name)
+            if pinned_too or name not in model.reads.trained_on:
+                readers[name].append(model.name)
     return {name: readers[name] for name in readers if readers[name] and name in names}
 
 
@@ -260,7 +263,7 @@ def _feature_misfits(
     for name, versions in registry.versions(following).items():
         if cause := type_conflict(features[name], live_version(versions), following[name]):
             causes[features[name].id] = cause
-    return causes
+    return causes | untrained_reverts(registry, features, following)
 
 
 def _models(names: Sequence[str]) -> str:
@@ -274,6 +277,8 @@ class ValidationLimits(NamedTuple):
     #: The file of requests on which shifts are measured, if the model has one, and its time column.
     holdout: str | None = None
     time: str = "ts"
+    #: Where the feature varies on the holdout, how far it moves the score decides instead.
+    by_score: bool = False
 
 
 class Case(NamedTuple):
@@ -311,7 +316,7 @@ class ValidationPlan:
     #: With nothing to run: models, and features that compute what they did before.
     passed: list[int] = dataclasses.field(default_factory=list)
     cases: list[Case] = dataclasses.field(default_factory=list)
-    #: The cases that models with a `check=` read, and those models.
+    #: The cases that models check on their holdouts, and those models.
     checked_by: dict[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
@@ -343,6 +348,8 @@ def plan_validation(
     decided = {*plan.faults, *plan.redundant}
     rest = [change for change in changes if change.id not in decided]
 
+    submitted = [*changes, *(registry.queue.changes_of(submission.id) if readers else ())]
+    readers = judging_readers(registry, readers, submitted)
     specs = specs_of_readers(registry, readers)
     live_configs = registry.configs(registry.live_versions(ItemKind.FEATURE, readers))
     for change in rest:
@@ -355,12 +362,18 @@ def plan_validation(
             continue
         models = [specs[model] for model in readers.get(change.name, ())]
         limits = tuple(
-            ValidationLimits(spec.name, spec.max_null_change, spec.max_shift, spec.holdout, spec.time)
+            ValidationLimits(
+                spec.name, spec.max_null_change, spec.max_shift, spec.holdout, spec.time, spec.is_judged_by_score
+            )
             for spec in models
         )
         plan.cases.append(Case(change.id, change.name, configs[change.id], live_configs.get(change.name), limits))
-        if checking := tuple(spec.name for spec in models if spec.check):
+        if checking := tuple(spec.name for spec in models if spec.has_check):
             plan.checked_by[change.id] = checking
+    # Changes that have to ship together go before the checks in one trial.
+    for group in retrained_groups(submitted):
+        ids = [change.id for change in group if change.id in plan.checked_by]
+        plan.checked_by |= dict.fromkeys(ids, tuple(sorted({model for id in ids for model in plan.checked_by[id]})))
     return plan
 
 
@@ -387,7 +400,7 @@ def sources_as_proposed(
 
 
 def specs_of_readers(registry: RegistryReader, readers: Mapping[str, Sequence[str]]) -> dict[str, ModelSpec]:
-    return _live_specs(registry, sorted({model for models in readers.values() for model in models}))
+    return registry.live_specs(sorted({model for models in readers.values() for model in models}))
 
 
 def models_involved(registry: RegistryReader, submission: int) -> list[ModelSpec]:
@@ -398,14 +411,9 @@ def models_involved(registry: RegistryReader, submission: int) -> list[ModelSpec
     return [*reading.values(), *map(ModelSpec.from_json, coming.values())]
 
 
-def _live_specs(registry: RegistryReader, models: Sequence[str]) -> dict[str, ModelSpec]:
-    configs = registry.configs(registry.live_versions(ItemKind.MODEL, models))
-    return {name: ModelSpec.from_json(text) for name, text in configs.items()}
-
-
 def models_under_check(registry: RegistryReader, names: Sequence[str]) -> list[ModelUnderCheck]:
     """Those that are still live, and still have a check."""
-    specs = _live_specs(registry, names)
+    specs = registry.live_specs(names)
     models = []
     for name, version in sorted(registry.live_versions(ItemKind.MODEL, names).items()):
         columns = registry.model_columns(name, version)
@@ -415,14 +423,14 @@ def models_under_check(registry: RegistryReader, names: Sequence[str]) -> list[M
             reference: live[feature] if pin is None else registry.configs({feature: pin})[feature]
             for reference, feature, pin in columns
         }
-        if specs[name].check:
+        if specs[name].has_check:
             models.append(ModelUnderCheck(specs[name], configs))
     return models
 
 
 def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
     """Returns the changes that can go live together, and registers their sources. Others end or are judged again."""
-    reverts = [change for change in batch if change.action != Action.RELEASE]
+    offered, reverts = batch, [change for change in batch if change.action != Action.RELEASE]
     batch = _current_reverts(registry, reverts) if reverts else _still_valid(registry, batch)
     sync = any(asked.sync for asked in registry.queue.submissions(change.submission for change in reverts).values())
     batch = _without(registry, batch, misfits(registry, batch, sync=sync))
@@ -446,8 +454,10 @@ def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
         registry.add_sources(extended, submission.revision)
         fields |= submission.fields
         passed += changes
-    # A model may have counted on a feature that has just dropped out.
-    return passed if len(passed) == len(batch) else _without(registry, passed, misfits(registry, passed, sync=sync))
+    # A model may have counted on a feature that has just dropped out, and new weights take their features along.
+    while len(passed := whole_groups(registry, offered, passed)) < len(batch):
+        batch, passed = passed, _without(registry, passed, misfits(registry, passed, sync=sync))
+    return passed
 
 
 def _without(registry: RegistryWriter, batch: Sequence[Change], causes: dict[int, str]) -> list[Change]:
@@ -473,7 +483,7 @@ def _still_valid(registry: RegistryWriter, batch: Sequence[Change]) -> list[Chan
     moves: dict[str, Move] = {move.name: move for move in registry.releases.moves(since, registry.live_release())}
     readers = registry.readers([change.name for change in batch])
     specs = specs_of_readers(registry, readers)
-    checked = {name for name, spec in specs.items() if spec.check}
+    checked = {name for name, spec in specs.items() if spec.has_check}
     # For each model with a check: the releases that changed its columns, and the trials that those came from.
     siblings: dict[str, list[tuple[int, int | None]]] = defaultdict(list)
     if checked:
@@ -506,4 +516,4 @@ def _still_valid(registry: RegistryWriter, batch: Sequence[Change]) -> list[Chan
 
     # A model waits for the next rollout if one of its columns is in this one, unchecked by it.
     features = {change.name for change in valid if change.kind == ItemKind.FEATURE}
-    return [change for change in valid if features.isdisjoint(change.reads.columns)]
+    return [change for change in valid if features.isdisjoint({*change.reads.columns} - {*change.reads.trained_on})]

@@ -32,6 +32,7 @@ from fulmen.jobs.release.validate import (
     plan_validation,
     sources_as_proposed,
 )
+from fulmen.jobs.release.weights import group_faults
 from fulmen.planner.config import collector_paused
 from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.records import Change, ChangeState
@@ -93,12 +94,16 @@ def validate(
 
 
 def check_models(
-    settings: Settings, sources: Mapping[str, Source], models: Sequence[ModelUnderCheck], configs: Mapping[int, str]
+    settings: Settings,
+    sources: Mapping[str, Source],
+    models: Sequence[ModelUnderCheck],
+    configs: Mapping[int, str],
+    accept: bool,
 ) -> ValidationResult:
-    """Puts each changed feature, given by the ID of its change, before the `check=` of each model."""
+    """Puts each changed feature, given by the ID of its change, before each model's `check=` or its score."""
     from fulmen.jobs.release.model_checks import run_checks
 
-    return ValidationResult(run_checks(Stores(on_this_node(settings)), sources, models, configs), {})
+    return run_checks(Stores(on_this_node(settings)), sources, models, configs, accept=accept)
 
 
 @dataclass
@@ -267,6 +272,7 @@ class QueueWorker:
             sources,
             models,
             {id: configs[id] for id in ids},
+            submission.accept,
         )
         self._start(_Task(ChangeState.MODEL_CHECKS, changes, partial(self._executor.submit, check_models, *arguments)))
 
@@ -334,12 +340,15 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
         if change.id in plan.checked_by and change.id not in faults:
             groups[plan.checked_by[change.id]][change.id] = configs[change.id]
     for future in [
-        executor.submit(check_models, settings, sources, models[names], group) for names, group in groups.items()
+        executor.submit(check_models, settings, sources, models[names], group, submission.accept)
+        for names, group in groups.items()
     ]:
         faults |= future.result().faults
+        accepted |= future.result().accepted
     with stores.registry.read() as registry:
         passed = [change for change in changes if change.id not in faults]
         faults |= mistyped_versions(registry, passed) | lacking_columns(registry, passed)
+        faults |= group_faults(changes, faults)
         leaving = [change._replace(id=number) for number, change in enumerate(diff.retirements, len(changes) + 1)]
         if leaving:
             going = [change for change in changes if change.id not in faults] + leaving

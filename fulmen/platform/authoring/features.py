@@ -293,6 +293,7 @@ def model(
     name: str,
     features: Iterable[str | Feature],
     *,
+    onnx: str | os.PathLike[str] | None = None,
     holdout: str | os.PathLike[str] | None = None,
     time: str = "ts",
     check: Check | None = None,
@@ -301,9 +302,12 @@ def model(
 ) -> None:
     """Declares a model: names, globs and `name@3` pins, in the order of its columns.
 
+    `onnx` is the file of its weights, which is released with it, and which `predict` runs on the columns.
+
     A change to a column is refused if it changes the type, moves the share of nulls by more than `max_null_change`,
     or moves the values by more than `max_shift` standard deviations. Then `check(old, new)` gets the `holdout` file,
-    timed by its column `time`, backfilled with the live and the proposed features, and must return true.
+    timed by its column `time`, backfilled with the live and the proposed features, and must return true. With
+    `onnx`, a `holdout` and no `check`, `max_shift` bounds how far the change moves the score instead.
 
     A fault here rejects this model, and nothing else in its file.
     """
@@ -313,8 +317,9 @@ def model(
             raise DefinitionError('a model\'s name is up to 255 letters, digits, "_", ".", ":" and "-"')
         if not (isinstance(time, str) and time):
             raise DefinitionError("time= names the holdout's column that holds each row's time")
-        if not isinstance(holdout, str | os.PathLike | None):
-            raise DefinitionError(f"holdout= is the path of a file, not a {type(holdout).__name__}")
+        for option, path in (("onnx", onnx), ("holdout", holdout)):
+            if not isinstance(path, str | os.PathLike | None):
+                raise DefinitionError(f"{option}= is the path of a file, not a {type(path).__name__}")
         spec = ModelSpec(
             name,
             _patterns(features),
@@ -323,6 +328,7 @@ def model(
             _threshold("max_null_change", max_null_change),
             _threshold("max_shift", max_shift),
             None if check is None else fingerprint(_taking_two(check)),
+            onnx=None if onnx is None else _portable(onnx),
         )
     except Exception as error:
         announce(ModelDeclared(location, module_file, str(name), None, None, describe_exception(error)[1]))

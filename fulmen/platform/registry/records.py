@@ -13,6 +13,8 @@ from fulmen.platform.source import Source
 
 #: In the project's folder. It is also the place of a version that a model brought from there.
 LOCK_FILE = "fulmen.lock"
+#: Ends a label's type in the registry, so that a model is kept from labels as it is from a change of type.
+LABEL_SUFFIX = " label"
 
 
 def config_digest(config: str) -> str:

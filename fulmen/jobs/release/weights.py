@@ -1,0 +1,241 @@
+"""Takes a model's ONNX file through a release, so that its weights and its features never disagree.
+
+1. `with_weights` reads the file, and makes its SHA-256 a part of the model's definition.
+2. `fit_weights` tries it on the types of the columns, in a child process, and notes which of those change with it.
+3. The registry stores the file as the change is queued.
+4. New weights and the features that change with them go live in one release or not at all (`whole_groups`). The live
+   weights do not judge such a change, since they never meet it.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fulmen.errors import DefinitionError, FulmenError
+from fulmen.jobs.release.loader import FeatureDefinition
+from fulmen.operators.types import DType
+from fulmen.planner.config import load_config
+from fulmen.planner.references import split_reference
+from fulmen.platform.registry.records import LABEL_SUFFIX, Action, Change, ItemKind
+from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
+from fulmen.platform.registry.views import retrained_groups
+from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
+from fulmen.platform.settings import Settings, require_extra
+from fulmen.platform.source import ModelSpec
+
+_SECONDS_TO_START = 120
+#: Beside a name that starts with the model's, external data may have these. So no other file gets into a model.
+_DATA_SUFFIXES = (".data", ".bin", ".weights")
+
+
+def read_onnx(settings: Settings, spec: ModelSpec) -> bytes:
+    """The model's file, with its external data in it. The text of a DefinitionError follows the file's name."""
+    assert spec.onnx is not None
+    path = settings.root / spec.onnx
+    try:
+        if not path.is_file():
+            raise DefinitionError("is not a file." if path.exists() else "does not exist.")
+        _require_size(path.stat().st_size, settings)
+        content = path.read_bytes()
+        # A tensor that is in another file has an entry of this name.
+        return _with_external_data(content, path, spec.name, settings) if b"location" in content else content
+    except (OSError, ValueError) as error:
+        raise DefinitionError(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _require_size(size: int, settings: Settings) -> None:
+    if size > (limit := settings.max_model_megabytes) << 20:
+        raise DefinitionError(f"has {size / 2**20:,.1f} MB, and the max_model_megabytes setting allows {limit:,}.")
+
+
+def _with_external_data(content: bytes, path: Path, model: str, settings: Settings) -> bytes:
+    require_extra("onnx", "onnx", model, "The ONNX file of the model")
+    from onnx import ModelProto, TensorProto, checker, external_data_helper
+
+    from fulmen.platform.scoring import refusing_as_no_model
+
+    with refusing_as_no_model():
+        proto = ModelProto.FromString(content)
+    external = [tensor for tensor in _tensors_in(proto) if tensor.data_location == TensorProto.EXTERNAL]
+    size = len(content)
+    for tensor in external:
+        info = external_data_helper.ExternalDataInfo(tensor)
+        name = info.location
+        is_data = name.startswith(path.name) or name.endswith(_DATA_SUFFIXES)
+        if not is_data or Path(name).name != name or (path.parent / name).is_symlink():
+            raise DefinitionError(
+                f"keeps weights in {name!r:.200}. External data has to be a file beside it, and no link, whose name "
+                f"starts with {path.name} or ends in {' or '.join(_DATA_SUFFIXES)}."
+            )
+        if not (path.parent / name).is_file():
+            raise DefinitionError(f"keeps weights in {name!r:.200}, which does not exist.")
+        size += info.length or (path.parent / name).stat().st_size - (info.offset or 0)
+        _require_size(size, settings)
+        try:
+            external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
+        except checker.ValidationError as error:
+            raise DefinitionError(f"keeps weights in {name!r:.200}, which cannot be read: {error}") from None
+    return proto.SerializeToString(deterministic=True) if external else content
+
+
+def _tensors_in(message: Any) -> Iterator[Any]:
+    """All of them, wherever they stand. The library's own walk leaves out sparse ones."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors_in(part)
+
+
+def with_weights(selected: dict[str, list[FeatureDefinition]], settings: Settings) -> dict[str, bytes]:
+    """Completes the definitions of the models that have an ONNX file, or gives them a fault. Returns the files."""
+    files = {}
+    for definitions in selected.values():
+        for number, model in enumerate(definitions):
+            if model.kind != ItemKind.MODEL or model.fault or (spec := ModelSpec.from_json(model.config)).onnx is None:
+                continue
+            try:
+                content = read_onnx(settings, spec)
+            except FulmenError as error:
+                definitions[number] = model._replace(fault=model.reason(file_fault(spec, error)))
+                continue
+            sha256 = hashlib.sha256(content).hexdigest()
+            spec, files[sha256] = replace(spec, onnx_sha256=sha256), content
+            definitions[number] = model._replace(config=spec.to_json(), output_id=spec.output_id, digest=spec.digest)
+    return files
+
+
+def file_fault(spec: ModelSpec, error: FulmenError) -> str:
+    return f"its ONNX file, {spec.onnx}, {error}" if isinstance(error, DefinitionError) else str(error)
+
+
+def fit_weights(
+    model: Change,
+    spec: ModelSpec,
+    content: bytes,
+    coming: Mapping[str, Change],
+    rejected: Collection[str],
+    registry: RegistryReader,
+    settings: Settings,
+) -> Change | str:
+    """The model's change with its `trained_on`, or why it cannot ship. `coming` has the other changes by name."""
+    live = registry.live_specs([model.name]).get(model.name)
+    is_retrained = live is None or live.onnx_sha256 != spec.onnx_sha256
+    queued = {change.name: change for change in registry.queue.open_changes() if change.action == Action.RELEASE}
+    history = registry.versions({split_reference(reference)[0] for reference in model.reads.columns})
+    types, trained_on, pins = {}, [], model.reads.pins
+    for reference in model.reads.columns:
+        name, pin = split_reference(reference)
+        if reference in pins:
+            types[reference] = load_config(pins[reference]).output.type
+            continue
+        stored = next((v for v in history.get(name, ()) if (v.live if pin is None else v.number == pin)), None)
+        if is_retrained and pin is None and name in rejected:
+            return f"its new weights come with a change to {name}, which is rejected."
+        change = None if stored and pin else coming.get(name) or queued.get(name)
+        if (known := change or stored) is None or known.kind != ItemKind.FEATURE:
+            return f"it lists {reference}, and the feature {name} has no such version."
+        if str(known.type).endswith(LABEL_SUFFIX):
+            return f"it lists {reference}, which is a label. A model is served, and a label cannot be."
+        types[reference] = DType(str(known.type))
+        if is_retrained and change and name in coming and change.base is not None:
+            trained_on.append(name)
+    try:
+        _try_in_child(model.name, content, types, settings.load_timeout)
+    except FulmenError as error:
+        return file_fault(spec, error)
+    return model._replace(needs=model.reads._replace(trained_on=tuple(trained_on)).to_json())
+
+
+def _try_in_child(model: str, content: bytes, types: Mapping[str, DType], timeout: float) -> None:
+    """A file can make onnxruntime hang or crash, which must not take the other changes along."""
+    require_extra("onnxruntime", "onnx", model, "The ONNX file of the model")
+    with ChildProcess(f"{__name__}:try_weights", model, content, types) as child:
+        try:
+            child.receive(_SECONDS_TO_START)
+            cause = child.receive(timeout)
+        except TimeoutError:
+            cause = (
+                f"is still being tried after {timeout:g} seconds. If it needs longer, raise the load_timeout setting."
+            )
+        except ChildExitedError as ending:
+            cause = f"cannot be run: the process that tried it {ending}."
+    if cause:
+        raise DefinitionError(cause)
+
+
+def try_weights(parent: Channel, model: str, content: bytes, types: Mapping[str, DType]) -> None:
+    """Says that it has started, and then why the file does not fit, or None."""
+    from fulmen.platform.scoring import Scorer, Weights
+
+    parent.send(None)
+    try:
+        Scorer(Weights(model, content, types))
+    except FulmenError as error:
+        parent.send(str(error))
+    else:
+        parent.send(None)
+
+
+def judging_readers(
+    registry: RegistryReader, readers: Mapping[str, Sequence[str]], submitted: Sequence[Change]
+) -> dict[str, Sequence[str]]:
+    """Leaves out each model whose weights are replaced along with the feature, unless it has a `check=`."""
+    retrained = {change.name: change.reads.trained_on for change in submitted if change.is_open}
+    specs = registry.live_specs([name for name, features in retrained.items() if features])
+    excused = {name: retrained[name] for name, spec in specs.items() if spec.onnx_sha256 and not spec.check}
+    left = {name: [model for model in models if name not in excused.get(model, ())] for name, models in readers.items()}
+    return {name: models for name, models in left.items() if models}
+
+
+def group_faults(submitted: Sequence[Change], rejected: Collection[int]) -> dict[int, str]:
+    """The other changes of each group in which one is rejected."""
+    causes = {}
+    for group in retrained_groups(submitted):
+        if failed := next((change for change in group if change.id in rejected), None):
+            models = " and ".join(change.name for change in group if change.kind == ItemKind.MODEL)
+            cause = f"the new weights of {models} ship with their changed features, and {failed.name} is rejected."
+            causes |= {change.id: cause for change in group if change.id not in rejected}
+    return causes
+
+
+def whole_groups(registry: RegistryWriter, offered: Sequence[Change], passed: Sequence[Change]) -> list[Change]:
+    """Those of the `passed` changes whose whole group has passed. The rest of a group ends, or is judged again."""
+    involved = {change.submission for change in offered if change.kind == ItemKind.MODEL or change.base is not None}
+    submitted = [change for submission in involved for change in registry.queue.changes_of(submission)]
+    # Only these may be touched, since a task may be at work on any other.
+    ready = {change.id for change in offered} & {change.id for change in submitted if change.is_open}
+    causes = group_faults(submitted, {change.id for change in submitted if change.is_rejected})
+    registry.queue.reject([change for change in offered if change.id in ready], causes)
+    left_out, going = set(causes), {change.id for change in passed}
+    for group in retrained_groups([change for change in submitted if change.is_open and change.id not in causes]):
+        if not going.issuperset(ids := {change.id for change in group}):
+            # Judged at one time, they go before the other models' checks together, and so can ship together.
+            registry.queue.judge_again(ids & ready, "judged again, along with the rest of its retraining")
+            left_out |= ids
+    return [change for change in passed if change.id not in left_out]
+
+
+def untrained_reverts(
+    registry: RegistryReader, features: Mapping[str, Change], following: Mapping[str, Sequence[str]]
+) -> dict[int, str]:
+    """The rollbacks that would put a feature back to before the weights that came with it, or later ones."""
+    reverts = [change for change in features.values() if change.action == Action.ROLLBACK and change.name in following]
+    history = registry.versions({name for change in reverts for name in (change.name, *following[change.name])})
+    causes = {}
+    for change in reverts:
+        # A model shares a release with a feature that it follows only if that feature is in its `trained_on`.
+        undone = {v.release for v in history[change.name] if (change.version or 0) < v.number <= (change.base or 0)}
+        for model in following[change.name]:
+            versions = history.get(model, [])
+            live = next((version.number for version in versions if version.live), 0)
+            if joint := next((v for v in versions if v.release in undone and v.number <= live), None):
+                causes[change.id] = (
+                    f"it changed together with the weights of {model}@{joint.number}, in release {joint.release}. "
+                    f"Roll that release back, or first roll {model} back to an earlier version."
+                )
+    return causes
