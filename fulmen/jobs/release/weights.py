@@ -194,7 +194,7 @@ def judging_readers(
 
 def group_faults(submitted: Sequence[Change], rejected: Collection[int]) -> dict[int, str]:
     """The other changes of each group in which one is rejected."""
-    causes = {}
+    causes: dict[int, str] = {}
     for group in retrained_groups(submitted):
         if failed := next((change for change in group if change.id in rejected), None):
             models = " and ".join(change.name for change in group if change.kind == ItemKind.MODEL)

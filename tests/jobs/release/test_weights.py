@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pyarrow.parquet as pq
 import pytest
-from fulmen.jobs.release.weights import read_onnx
 
 import fulmen as fm
+from fulmen.jobs.release.weights import read_onnx
 from fulmen.platform.registry.replicas import GateFailure
 from fulmen.platform.registry.views import describe_model
 from fulmen.platform.source import ModelSpec
