@@ -13,6 +13,7 @@ _COMMON_KERNELS = (
     "fulmen.planner.scan.filters:write_masks",
     "fulmen.planner.program:_load_texts",
     "fulmen.planner.scan.events:form_groups",
+    "fulmen.platform.online.histories:_choose_chunks",
 )
 
 #: A child ends when it is collected, and so with the command.

@@ -9,7 +9,7 @@ converted to that unit. Nothing is counted unless the caller has set a budget, a
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -159,11 +159,6 @@ class UdfExecutor(Protocol):
 
 
 @Kernel
-def _intern_one(pool: Pool, text: Blob) -> int:
-    return intern(pool, text)
-
-
-@Kernel
 def _intern_many(pool: Pool, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
     for place in range(len(codes)):
         codes[place] = intern(pool, data[offsets[place] : offsets[place + 1]])
@@ -183,7 +178,7 @@ def _fill_buckets(pool: Pool) -> None:
         pool.buckets[find_bucket(pool, text_of(pool, code))] = code
 
 
-POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_one, _intern_many, forget_after, _fill_buckets)
+POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_many, forget_after, _fill_buckets)
 
 
 def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
@@ -225,9 +220,6 @@ class Strings:
             return False
         self._grow()
         return True
-
-    def code_of(self, text: bytes) -> int:
-        return self.fill(_intern_one.run, np.frombuffer(text, np.uint8))
 
     def add_all(self, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
         """Writes to `codes` the code of each string of an Arrow large-binary array."""
@@ -365,17 +357,20 @@ class Histories(dict[str, History]):
 
     def __init__(self) -> None:
         super().__init__()
-        #: Answers that a tape has read whole, with their lookups' IDs. They are taken apart only for a step in Python.
-        self.whole: list[tuple[Sequence[str], RequestHistories]] = []
+        #: Answers that a tape has read whole, each after its lookups' watermarks by ID. They are taken apart only for
+        #: a step in Python.
+        self.whole: list[tuple[Mapping[str, int], RequestHistories]] = []
 
     def __missing__(self, lookup_id: str) -> History:
-        (history,) = (answers[ids.index(lookup_id)] for ids, answers in self.whole if lookup_id in ids)
+        (history,) = (answers[list(ids).index(lookup_id)] for ids, answers in self.whole if lookup_id in ids)
         return cast(History, history)
 
-    def watermarks(self) -> dict[str, int]:
+    def watermarks(self) -> Mapping[str, int]:
+        if not self and len(self.whole) == 1:
+            return self.whole[0][0]
         watermarks = {lookup_id: history.watermark for lookup_id, history in self.items()}
-        for ids, answers in self.whole:
-            watermarks.update(zip(ids, answers.facts.watermarks, strict=True))
+        for some, _ in self.whole:
+            watermarks.update(some)
         return watermarks
 
 

@@ -1,11 +1,11 @@
 """The step that reads: all lookups of one depth go to the reader in one call, each distinct key once."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from fulmen.operators.types import INT_MAX, INT_MIN, VALID, DType
 from fulmen.planner.buffer import FIRST_JOIN, REQUESTS, Buffer, Frame, JoinFrame, forget_after
 from fulmen.planner.chunks import KeyParts, key_parts, number_keys
 from fulmen.planner.config import columns_read, index_of
-from fulmen.planner.layout import WORD_BYTES, Located, locate
+from fulmen.planner.layout import Located, locate
 from fulmen.planner.reader import (
     Fetch,
     FetchList,
@@ -31,7 +31,7 @@ from fulmen.planner.reader import (
     Unavailable,
 )
 from fulmen.planner.steps import SlotMap
-from fulmen.planner.tape import HISTORY_WORDS, Recorder
+from fulmen.planner.tape import Recorder
 
 NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
 
@@ -182,6 +182,13 @@ class FetchStep:
         return [(label, sum(map(len, self._by_fetch)))]
 
 
+class _AgreedFacts(NamedTuple):
+    facts: SourceFacts
+    words: Ints
+    #: By the ID of each lookup, in their order.
+    watermarks: Mapping[str, int]
+
+
 class _RecordedFetch:
     """Reads for a tape, and writes into its registers what the lookups in the frame of the request have got."""
 
@@ -191,9 +198,8 @@ class _RecordedFetch:
         ranges = [([-lookup.reach.longest], [lookup.reach.ahead]) for lookup in lookups]
         self._listed = FetchList([_fetch(own, [], *times, False) for own, times in zip(lookups, ranges, strict=True)])
         #: A store gives the same facts until its rows change, so they are compared with the lookups only then.
-        self._agreed: SourceFacts | None = None
-        self._offset = tape.add_histories(self._ids).start * WORD_BYTES
-        self._pack_into = struct.Struct(f"={len(HISTORY_WORDS) * len(lookups)}q").pack_into
+        self._agreed: _AgreedFacts | None = None
+        self._registers = tape.add_histories(self._ids)
 
     def run(self, buffer: Buffer, registers: Ints) -> None:
         self._step.run(buffer.requests, buffer)
@@ -209,38 +215,47 @@ class _RecordedFetch:
         keys = list(map(buffer.keys.to_list().__getitem__, codes.tolist()))
         # Each key is now the first of its own fetch.
         codes.fill(0)
-        answers = _read(RequestFetches(self._listed, keys, cast(int, buffer.at)), buffer)
-        if type(answers) is not RequestHistories or not self._agree_with(answers.facts):
-            buffer.histories.update(dict.fromkeys(self._ids, NO_HISTORY))
-            self._step.keep(answers, [[lookup] for lookup in self._lookups], buffer)
-            self._write_each(buffer, registers)
-            return
-        buffer.histories.whole.append((self._ids, answers))
-        address, bounds, outlines = _address_of(answers.chunks), answers.bounds, answers.outlines
-        words: list[int] = []
-        for number, facts in enumerate(answers.facts.by_fetch):
-            purged = INT_MIN if facts.purged_before is None else facts.purged_before
-            words += address, bounds[number], bounds[number + 1], facts.watermark, 1, number in outlines, purged
-        self._pack_into(registers, self._offset, *words)
+        at: Any = buffer.at
+        answers = _read(RequestFetches(self._listed, keys, at), buffer)
+        if type(answers) is RequestHistories and not answers.outlines:
+            agreed = self._agreed
+            if agreed := agreed if agreed and agreed.facts is answers.facts else self._agree_with(answers.facts):
+                buffer.histories.whole.append((agreed.watermarks, answers))
+                addresses, spans, facts = self._registers
+                registers[addresses], registers[spans] = _address_of(answers.chunks), answers.spans.ravel()
+                registers[facts] = agreed.words
+                return
+        buffer.histories.update(dict.fromkeys(self._ids, NO_HISTORY))
+        self._step.keep(answers, [[lookup] for lookup in self._lookups], buffer)
+        self._write_each(buffer, registers)
 
-    def _agree_with(self, facts: SourceFacts) -> bool:
-        if facts is not self._agreed and any(map(self._step.disagreement, self._lookups, facts.by_fetch)):
-            return False
-        self._agreed = facts
-        return True
+    def _agree_with(self, facts: SourceFacts) -> _AgreedFacts | None:
+        if any(map(self._step.disagreement, self._lookups, facts.by_fetch)):
+            return None
+        words = np.array([_fact_words(history, 1) for history in facts.by_fetch], np.int64).ravel()
+        watermarks = {id: history.watermark for id, history in zip(self._ids, facts.by_fetch, strict=True)}
+        agreed = self._agreed = _AgreedFacts(facts, words, MappingProxyType(watermarks))
+        return agreed
 
     def _write_each(self, buffer: Buffer, registers: Ints) -> None:
-        words: list[int] = []
+        addresses, spans, facts = [], list[int](), list[int]()
         for history in map(buffer.histories.__getitem__, self._ids):
-            spans, purged = history.spans.tolist(), INT_MIN if history.purged_before is None else history.purged_before
-            address, span = _address_of(history.chunks), spans[0] if spans else (0, 0)
-            words += address, *span, history.watermark, len(spans), len(history.outlines), purged
-        self._pack_into(registers, self._offset, *words)
+            addresses.append(_address_of(history.chunks))
+            spans += history.spans[0].tolist() if len(history.spans) else (0, 0)
+            facts += _fact_words(history, len(history.spans))
+        registers[self._registers.addresses.start : self._registers.facts.stop] = addresses + spans + facts
+
+
+def _fact_words(history: History, key_count: int) -> tuple[int, ...]:
+    """As `HistoryView` has them."""
+    purged_before = INT_MIN if history.purged_before is None else history.purged_before
+    return history.watermark, purged_before, key_count, len(history.outlines)
 
 
 def _address_of(chunks: Located) -> int:
     # NumPy takes several times as long to tell.
-    return cast(int, pa.py_buffer(chunks.addresses).address)
+    address: int = pa.py_buffer(chunks.addresses).address
+    return address
 
 
 def _read(fetches: Sequence[Fetch], buffer: Buffer) -> Sequence[History | Unavailable]:

@@ -66,7 +66,7 @@ STORED_COLUMN = np.dtype([("tag", np.int64), ("slot", np.uint32)], align=True)
 StoredColumns = Annotated[NDArray[np.void], STORED_COLUMN, 1, True]
 
 _DAMAGED = "the online store has a record of the wrong length. Run `fulmen doctor --rebuild`."
-_NO_SCHEMA = "the online store has a chunk of unknown columns. Run `fulmen doctor --rebuild`."
+NO_SCHEMA = "the online store has a chunk of unknown columns. Run `fulmen doctor --rebuild`."
 _ADDRESS_OF = attrgetter("address")
 _read_header = struct.Struct(f"={HEADER_WORDS}q").unpack_from
 
@@ -147,7 +147,7 @@ def check_lengths(chunks: Sequence[bytes | memoryview | pa.Buffer]) -> None:
             if words * WORD_BYTES != len(chunk):
                 raise DamagedRecordError
             if schema >= MIN_SCHEMA_ID and schema not in _registered:
-                raise DamagedRecordError(_NO_SCHEMA)
+                raise DamagedRecordError(NO_SCHEMA)
     except struct.error:
         raise DamagedRecordError from None
 

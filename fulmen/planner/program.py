@@ -339,7 +339,8 @@ class Program:
         varying = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         watermarks = buffer.histories.watermarks()
         if self._joined:
-            watermarks |= {id: max(map(watermarks.__getitem__, ran)) for id, ran in self._ran_as.items()}
+            joined = {id: max(map(watermarks.__getitem__, ran)) for id, ran in self._ran_as.items()}
+            watermarks = {**watermarks, **joined}
         result = RunResult(self._columns, shared, varying, buffer.causes, at, candidate_count, watermarks)
         give_back(buffer)
         return result

@@ -65,6 +65,8 @@ class FetchList:
     def __init__(self, fetches: Sequence[Fetch]) -> None:
         self.fetches = fetches
         self.sources = tuple(dict.fromkeys(fetch.lookup.source for fetch in fetches))
+        #: For a store: the version of its data at the last read, and what it derived from that.
+        self.last_read: tuple[object, Any] = None, None
 
 
 class RequestFetches(Sequence[Fetch]):
@@ -194,24 +196,23 @@ class SourceFacts(NamedTuple):
 
     by_source: Mapping[str, History]
     by_fetch: Sequence[History]
-    watermarks: Sequence[int]
 
 
 class RequestHistories(Sequence[History]):
-    """The answers to `RequestFetches`. Fetch `n` has the chunks from `bounds[n]` up to `bounds[n + 1]`."""
+    """The answers to `RequestFetches`. Each fetch has one row of `spans`."""
 
-    __slots__ = ("bounds", "chunks", "facts", "outlines")
+    __slots__ = ("chunks", "facts", "outlines", "spans")
 
-    def __init__(self, facts: SourceFacts, chunks: Located, bounds: list[int], outlines: Mapping[int, Outline]) -> None:
-        self.facts, self.chunks, self.bounds, self.outlines = facts, chunks, bounds, outlines
+    def __init__(
+        self, facts: SourceFacts, chunks: Located, spans: NDArray[np.int64], outlines: Mapping[int, Outline]
+    ) -> None:
+        self.facts, self.chunks, self.spans, self.outlines = facts, chunks, spans, outlines
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return len(self.spans)
 
     def __getitem__(self, number: Any) -> Any:
-        import numpy as np
-
-        facts, spans = self.facts.by_fetch[number], np.array([self.bounds[number : number + 2]], np.int64)
+        facts, spans = self.facts.by_fetch[number], self.spans[number : number + 1]
         outlines = {0: self.outlines[number]} if number in self.outlines else {}
         return History(self.chunks, spans, facts.watermark, outlines, *facts[4:])
 

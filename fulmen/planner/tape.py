@@ -171,19 +171,28 @@ class FrameView(NamedTuple):
 
 
 class HistoryView(NamedTuple):
-    """The answer for the one key of a lookup. `fetch.py` writes these registers, in the order of HISTORY_WORDS."""
+    """The answer for the one key of a lookup. `fetch.py` writes these registers."""
 
     chunks: View
     spans: View
     watermark: Register
+    purged_before: Register
     #: 0 if the key is null.
     key_count: Register
     #: 1 if it was answered with an outline.
     outline_count: Register
-    purged_before: Register
 
 
-HISTORY_WORDS = ("address", "start", "stop", "watermark", "key_count", "outline_count", "purged_before")
+class HistoryRegisters(NamedTuple):
+    """Where the answers to some lookups stand among the registers, one lookup after another in each range."""
+
+    addresses: slice
+    spans: slice
+    #: The other fields of a `HistoryView`, in their order.
+    facts: slice
+
+
+_FACT_WORDS = len(HistoryView._fields) - 2
 
 #: What Python does where the native run ends. It also gets the registers.
 Exit = Callable[[Buffer, Ints], None]
@@ -247,15 +256,17 @@ class Recorder:
         self._work = self.compute(units, plus=Register(_WORK))
         self.require_at_most(self._work, Register(_WORK_LEFT))
 
-    def add_histories(self, lookup_ids: Sequence[str]) -> slice:
-        """Gives the place among the registers at which the lookups' HISTORY_WORDS stand, one lookup after another."""
-        first = len(self._initial)
-        for lookup_id in lookup_ids:
-            start = self._allocate(len(HISTORY_WORDS))
-            address, span, stop, *others = map(Register, range(start, len(self._initial)))
-            spans = View(_CELL, Register(_REGISTERS_ADDRESS), (1, 2), span.number * WORD_BYTES)
-            self.histories[lookup_id] = HistoryView(View(_CELL, address, (stop,)), spans, *others)
-        return slice(first, len(self._initial))
+    def add_histories(self, lookup_ids: Sequence[str]) -> HistoryRegisters:
+        count = len(lookup_ids)
+        addresses, spans, facts = (self._allocate(count * words) for words in (1, 2, _FACT_WORDS))
+        for number, lookup_id in enumerate(lookup_ids):
+            span, first = spans + 2 * number, facts + _FACT_WORDS * number
+            self.histories[lookup_id] = HistoryView(
+                View(_CELL, Register(addresses + number), (Register(span + 1),)),
+                View(_CELL, Register(_REGISTERS_ADDRESS), (1, 2), span * WORD_BYTES),
+                *map(Register, range(first, first + _FACT_WORDS)),
+            )
+        return HistoryRegisters(slice(addresses, spans), slice(spans, facts), slice(facts, len(self._initial)))
 
     def end_step(self, instead: Exit, afterwards: Exit | None = None) -> None:
         """Python runs `instead` if the step has recorded nothing or cannot get to its end, and else `afterwards`."""

@@ -35,6 +35,7 @@ from fulmen.platform.ingest.nested import ABSENT, has_field, value_at, values_at
 from fulmen.platform.ingest.readers import whole_table
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.ingest.values import NoObject, read_value
+from fulmen.platform.online.histories import READ_KERNELS
 from fulmen.platform.registry.records import ItemKind, ModelColumn
 from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
@@ -291,6 +292,8 @@ class Engine:
 
     def warm(self) -> None:
         """Does now what would slow the first requests: loads programs, kernels and weights, and starts UDF workers."""
+        for kernel in READ_KERNELS:
+            kernel.load()
         for model in (None, *self.plan.models):
             self.plan.select(model=model).warm(self.udfs)
         for model in self.plan.weights:

@@ -3,13 +3,12 @@
 import random
 
 import fulmen as fm
-from fulmen.platform.online.lmdb import MIN_KEYS
 from tests.support.harness import Workbench, second
 
 
 def test_events_and_tables_with_tails_chunks_both_or_neither(tmp_path):
     bench, rng = Workbench(tmp_path), random.Random(0)
-    sizes = [rng.choice([0, 1, 100, 200, 1050, 2100]) for _ in range(MIN_KEYS + 6)]
+    sizes = [rng.choice([0, 1, 100, 200, 1050, 2100]) for _ in range(30)]
     rows = [{"ad": ad, "n": n, "ts": second(n + ad)} for ad, size in enumerate(sizes) for n in range(size)]
     events = bench.declare(fm.events, "events", {"ad": int, "n": int}, "ts", "ad")
     table = bench.declare(fm.table, "table", {"ad": int, "n": int}, "ad", "ts")

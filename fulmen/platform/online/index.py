@@ -8,15 +8,15 @@ that neither a request nor the next refresh touches the earlier ones.
 Most keys have only a tail. Their head is stored with no entry, as a zero and the tail. Requests read it so, while
 `SlabReader` gives it its entry and takes that away again, so that a writer meets heads of one form.
 
-This module reads heads, groups rows by key (backfill shares that), and merges new rows in. To bound their memory,
-syncing, trimming and checking work on one slab of rows at a time.
+`histories.py` reads heads for a request. This module groups rows by key (backfill shares that), and merges new rows in.
+To bound their memory, syncing, trimming and checking work on one slab of rows at a time.
 """
 
 import hashlib
 import struct
 from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -41,7 +41,7 @@ from fulmen.planner.layout import (
     DamagedRecordError,
     Schema,
 )
-from fulmen.planner.reader import Fetch, Index, Outline, TileCache
+from fulmen.planner.reader import Index
 from fulmen.platform.online.store import Changes, IndexRecords, lost_chunk
 
 ONLINE_FORMAT = 2
@@ -58,9 +58,8 @@ HEAD_ENTRY_WORDS = 5
 ENTRY_BYTES = HEAD_ENTRY_WORDS * WORD.size
 TAIL_ID = 0
 TAIL_ROWS = 128
-#: How the stored head of a key with only a tail starts, and where the tail does.
+#: How the stored head of a key with only a tail starts.
 NO_ENTRIES = WORD.pack(0)
-ONLY_TAIL_AT = WORD.size
 
 #: Up to this many chunks, reading them all costs no more than working from tiles.
 LONG_HISTORY_CHUNKS = 24
@@ -105,11 +104,6 @@ def stored_key(key: bytes) -> bytes:
         return key
     # The result is longer than any plain key, so none can be mistaken for it.
     return key[:MAX_PLAIN_KEY_BYTES] + hashlib.sha256(key).digest()
-
-
-def has_only_tail(head: Head) -> bool:
-    """Of a head as it is stored."""
-    return head[:ONLY_TAIL_AT] == NO_ENTRIES
 
 
 def lists_only_tail(head: Head) -> bool:
@@ -163,68 +157,6 @@ def entries(head: Head) -> NDArray[np.int64]:
 
 def chunk_ref(key: bytes, head: Head, chunk_id: int) -> ChunkRef:
     return bytes(tail(head)) if chunk_id == TAIL_ID else (key, chunk_id)
-
-
-def choose(head: Head, fetch: Fetch, number: int, watermark: int, at: int = 0) -> tuple[list[int], int | None]:
-    """The IDs of the chunks that the fetch needs of its key `number`, and the first entry of its outline, if any.
-
-    The fetch's times count from `at`.
-    """
-    if len(head) % WORD.size or len(head) < _ONE_ENTRY.size:
-        raise DamagedRecordError
-    words = memoryview(head).cast("q")
-    since, until, end = fetch.since[number] + at, fetch.until[number] + at, _entries_end(words)
-    stop = words[0]
-    if words[end - HEAD_ENTRY_WORDS + FIRST_TIME] >= until:
-        stop = bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], until)
-    if fetch.with_previous:
-        first = max(0, bisect_left(words[1 + FIRST_TIME : end : HEAD_ENTRY_WORDS], since) - 1)
-        # The rows before `since` in such a chunk may all be invisible.
-        while first and words[1 + first * HEAD_ENTRY_WORDS + LAST_SEQUENCE] > watermark:
-            first -= 1
-    else:
-        first = _first_reaching(words, end, since)
-    outlined = None
-    if stop - first > LONG_HISTORY_CHUNKS and fetch.rows_since is not None:
-        outlined, rows_since = first, fetch.rows_since + at
-        first = _first_reaching(words, end, rows_since) if rows_since < until else stop
-        if fetch.last_rows:
-            first = max(outlined, min(first, _first_of_last_rows(words, end, until, fetch.last_rows)))
-    ids = words[1 + first * HEAD_ENTRY_WORDS + ID : 1 + stop * HEAD_ENTRY_WORDS : HEAD_ENTRY_WORDS]
-    return ids.tolist(), outlined
-
-
-def outline(
-    head: Head, first: int, watermark: int, read: Callable[[list[int]], list[bytes]], cache: TileCache
-) -> Outline:
-    """`read` gives chunks by their IDs, never the tail, or raises StorageError."""
-    columns = entries(head)[first:].T
-    ids = columns[ID].copy()
-    is_open = (ids == TAIL_ID) | (columns[LAST_SEQUENCE] > watermark)
-
-    def read_at(positions: Iterable[int]) -> list[bytes]:
-        wanted = [int(ids[position]) for position in positions]
-        stored = [chunk_id for chunk_id in wanted if chunk_id != TAIL_ID]
-        chunks = iter(read(stored) if stored else ())
-        return [bytes(tail(head)) if chunk_id == TAIL_ID else next(chunks) for chunk_id in wanted]
-
-    closed = int(is_open.argmax()) if is_open.any() else len(ids)
-    return Outline(columns[FIRST_TIME], columns[LAST_TIME], ids, closed, read_at, cache)
-
-
-def _first_reaching(words: memoryview, end: int, since: int) -> int:
-    if words[1 + LAST_TIME] >= since:
-        return 0
-    return bisect_left(words[1 + LAST_TIME : end : HEAD_ENTRY_WORDS], since)
-
-
-def _first_of_last_rows(words: memoryview, end: int, until: int, rows: int) -> int:
-    """The entry from which on there are so many rows in chunks that end before `until`, or else the first."""
-    first = _first_reaching(words, end, until)
-    while first and rows > 0:
-        first -= 1
-        rows -= words[1 + first * HEAD_ENTRY_WORDS + ROWS]
-    return first
 
 
 @dataclass(frozen=True)

@@ -19,16 +19,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
 from itertools import islice, repeat, takewhile
-from operator import add, getitem
+from operator import add
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import lmdb
-import numpy as np
-from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
-from fulmen.planner.layout import CHUNK_WORDS, DamagedRecordError, Located, locate
 from fulmen.planner.reader import (
     Fetch,
     FetchList,
@@ -37,32 +34,14 @@ from fulmen.planner.reader import (
     Reader,
     RequestFetches,
     RequestHistories,
-    SourceFacts,
     TileCache,
     Unavailable,
 )
 from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.online.index import (
-    ENTRY_BYTES,
-    FIRST_TIME,
-    HEAD_ENTRY_WORDS,
-    ID,
-    LAST_SEQUENCE,
-    LAST_TIME,
-    LONG_HISTORY_CHUNKS,
-    MAX_PLAIN_KEY_BYTES,
-    ONLY_TAIL_AT,
-    TAIL_ID,
-    WORD,
-    choose,
-    has_only_tail,
-    outline,
-    stored_key,
-    tail,
-)
+from fulmen.platform.online.histories import NO_HEAD, RequestRead, find_chunks, request_read, wanted_of
+from fulmen.platform.online.index import MAX_PLAIN_KEY_BYTES, WORD, stored_key
 from fulmen.platform.online.lmdb_files import INITIAL_MAP_SIZE, MOVING_KEY, Environment, LmdbFiles
-from fulmen.platform.online.requests import facts_of, histories_of
 from fulmen.platform.online.store import Changes, SourceState, SourceWriter, lost_chunk, read_state, refusal
 from fulmen.platform.online.sync import catch_up, rebuild, trim_source
 from fulmen.platform.source import Source
@@ -79,16 +58,8 @@ _SMALL_STORE_BYTES = 2**23
 #: What Python's objects for a key and a value take.
 _RECORD_OVERHEAD = 160
 
-#: With fewer keys, setting up the arrays costs more than a loop.
+#: With fewer keys, looking whether any of them is stored costs more than it saves.
 MIN_KEYS = 24
-#: Copying a head of this many words costs less than finding out where it lies.
-_SMALL_HEAD_WORDS = 256
-
-_ABSENT = -1
-_NO_HEAD = WORD.pack(_ABSENT)
-_DIRECTORY = slice(WORD.size + LONG_HISTORY_CHUNKS * ENTRY_BYTES)
-_INT64 = np.dtype(np.int64)
-_NO_SPANS = np.empty((0, 2), _INT64)
 
 #: Big-endian, so that new chunks go to the end of their index's.
 CHUNK_ID = struct.Struct(">q")
@@ -306,97 +277,6 @@ def _delete(transaction: lmdb.Transaction, keys: list[bytes]) -> None:
         transaction.delete(key)
 
 
-def read_in_bulk(
-    get: Callable[..., Any], prefixes: IndexKeys, fetch: Fetch, watermark: int
-) -> tuple[Located, NDArray[np.int64]] | None:
-    """Reads many keys with no Python for each, since a ranking request has hundreds.
-
-    Returns the chunks and each key's span among them, or None if some key needs `index.choose`.
-    """
-    if max(map(len, fetch.keys)) > MAX_PLAIN_KEY_BYTES:
-        return None
-    found = list(map(get, map(prefixes.heads.__add__, fetch.keys), repeat(_NO_HEAD)))
-    if small := _small_tails(found):
-        return small
-    directories: list[Any] = list(map(getitem, found, repeat(_DIRECTORY)))
-    sizes, odd_bytes = np.divmod(np.fromiter(map(len, directories), np.int64, len(found)), WORD.size)
-    if odd_bytes.any() or not sizes.all():
-        raise DamagedRecordError
-    words = np.frombuffer(b"".join(directories), np.int64)
-    starts = sizes.cumsum() - sizes
-    only_tails, counts = np.flatnonzero(words[starts] == 0), words[starts].clip(0)
-    if (sizes <= counts.clip(0, LONG_HISTORY_CHUNKS) * HEAD_ENTRY_WORDS).any():
-        raise DamagedRecordError
-    chosen = _last_chunks(found, counts, fetch, watermark) if fetch.with_previous and counts.max() > 1 else None
-    if chosen is None and counts.max() <= LONG_HISTORY_CHUNKS:
-        chosen = _overlapping_chunks(words, starts, counts, fetch, watermark)
-    if chosen is None:
-        return None
-    owners, ids = chosen
-    places = owners.searchsorted(only_tails)
-    owners, ids = np.insert(owners, places, only_tails), np.insert(ids, places, TAIL_ID)
-
-    is_tail = ids == TAIL_ID
-    tail_starts = (WORD.size + counts[owners[is_tail]] * ENTRY_BYTES).tolist()
-    with_tails = map(found.__getitem__, owners[is_tail].tolist())
-    tails = locate(list(map(getitem, with_tails, map(slice, tail_starts, repeat(None)))))
-    stored = list(map(get, map(prefixes.chunks.__add__, map(CHUNK_ID.pack, ids[~is_tail].tolist()))))
-    if not all(stored):
-        return None
-    chunks, addresses = locate(stored), np.empty(len(ids), np.int64)
-    addresses[is_tail], addresses[~is_tail] = tails.addresses, chunks.addresses
-    bounds = owners.searchsorted(np.arange(len(found) + 1))
-    return Located(addresses, (tails, chunks)), np.column_stack([bounds[:-1], bounds[1:]])
-
-
-def _small_tails(heads: list[Any]) -> tuple[Located, NDArray[np.int64]] | None:
-    """Copies the heads into one buffer, if they are small and sound and none has more than a tail."""
-    sizes, odd_bytes = np.divmod(np.fromiter(map(len, heads), np.int64, len(heads)), WORD.size)
-    ends, has_rows, tail_at = sizes.cumsum(), sizes > 1, ONLY_TAIL_AT // WORD.size
-    if ends[-1] > _SMALL_HEAD_WORDS * len(heads) or odd_bytes.any() or not sizes.all():
-        return None
-    words, starts = np.frombuffer(b"".join(heads), np.int64), ends - sizes
-    tails, tail_sizes = starts[has_rows] + tail_at, sizes[has_rows] - tail_at
-    if (words[starts] != np.where(has_rows, 0, _ABSENT)).any() or (words[tails + CHUNK_WORDS] != tail_sizes).any():
-        return None
-    stops = has_rows.cumsum()
-    return Located(words.ctypes.data + tails * WORD.size, words), np.column_stack([stops - has_rows, stops])
-
-
-def _last_chunks(
-    heads: list[Any], counts: NDArray[np.int64], fetch: Fetch, watermark: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-    """The keys that have rows, and the ID of the last chunk of each, if a table's fetch needs no other chunk."""
-    owners = np.flatnonzero(counts)
-    ends = WORD.size + counts[owners] * ENTRY_BYTES
-    spans = map(slice, (ends - ENTRY_BYTES).tolist(), ends.tolist())
-    joined = b"".join(map(getitem, map(heads.__getitem__, owners.tolist()), spans))
-    if len(joined) != len(owners) * ENTRY_BYTES:
-        raise DamagedRecordError
-    last = np.frombuffer(joined, np.int64).reshape(-1, HEAD_ENTRY_WORDS)
-    suffices = (last[:, FIRST_TIME] < np.array(fetch.since)[owners]) & (last[:, LAST_SEQUENCE] <= watermark)
-    return (owners, last[:, ID]) if suffices.all() else None
-
-
-def _overlapping_chunks(
-    words: NDArray[np.int64], starts: NDArray[np.int64], counts: NDArray[np.int64], fetch: Fetch, watermark: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-    """The key and the ID of each chunk that the fetch needs. Each key's head begins at its start among the words."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-    entries = starts[owners] + 1 + numbers * HEAD_ENTRY_WORDS
-    since, until = np.array(fetch.since)[owners], np.array(fetch.until)[owners]
-    first_times = words[entries + FIRST_TIME]
-    if not fetch.with_previous:
-        reaches = words[entries + LAST_TIME] >= since
-    elif (words[entries + LAST_SEQUENCE] > watermark).any():
-        return None
-    else:
-        reaches = (numbers == counts[owners] - 1) | (np.roll(first_times, -1) >= since)
-    wanted = reaches & (first_times < until)
-    return owners[wanted], words[entries[wanted] + ID]
-
-
 class LmdbSnapshot:
     """A Reader inside a `with` block. A store that cannot be read gives Unavailable, not an exception."""
 
@@ -430,38 +310,45 @@ class LmdbSnapshot:
         if self._transaction is not None:
             try:
                 get = self._transaction.get
-                whole = _answer_request(get, fetches, self._cache) if type(fetches) is RequestFetches else None
-                return whole or [_answer(get, fetch, self._cache) for fetch in fetches]
+                whole = self._answer_request(self._transaction, fetches) if type(fetches) is RequestFetches else None
+                return [_answer(get, fetch, self._cache) for fetch in fetches] if whole is None else whole
             except lmdb.Error as error:
                 failure = str(error)
         return [Unavailable(f"the online store cannot be read: {failure}")] * len(fetches)
 
-
-def _answer_request(get: Callable[..., Any], fetches: RequestFetches, cache: TileCache) -> RequestHistories | None:
-    listed = fetches.listed
-    found = _request_keys(listed, *map(bytes, map(get, map(state_key, listed.sources), repeat(b""))))
-    if found is None or max(map(len, fetches.keys)) > MAX_PLAIN_KEY_BYTES:
-        return None
-    facts, heads, chunks = found
-
-    def read(number: int, ids: list[int]) -> list[bytes]:
-        return _read_chunks(get, listed.fetches[number].lookup, chunks[number], ids)
-
-    return histories_of(fetches, facts, map(get, map(add, heads, fetches.keys)), read, cache)
+    def _answer_request(self, transaction: lmdb.Transaction, fetches: RequestFetches) -> RequestHistories | None:
+        """None if there is anything to explain, such as a missing index or a damaged record."""
+        listed, get, version = fetches.listed, transaction.get, (self._environment.token, transaction.id())
+        if (known := listed.last_read)[0] != version:
+            states = map(bytes, map(get, map(state_key, listed.sources), repeat(b"")))
+            known = listed.last_read = version, _request_keys(listed, *states)
+        if known[1] is None:
+            return None
+        (facts, wanted), head_prefixes, chunk_prefixes = known[1]
+        heads = list(map(get, map(add, head_prefixes, _stored_keys(fetches.keys)), repeat(NO_HEAD)))
+        read = partial(_read_chunks, get, listed.fetches, chunk_prefixes)
+        try:
+            return RequestHistories(facts, *find_chunks(heads, wanted, fetches.at, read, self._cache))
+        except StorageError:
+            return None
 
 
 @lru_cache(maxsize=256)
-def _request_keys(listed: FetchList, *records: bytes) -> tuple[SourceFacts, list[bytes], list[bytes]] | None:
-    """Given the state of each source: the facts, and for each fetch what its heads' and its chunks' keys start with."""
+def _request_keys(listed: FetchList, *records: bytes) -> tuple[RequestRead, list[bytes], list[bytes]] | None:
+    """Given the state of each source. Also gives what each fetch's keys of heads and of chunks start with."""
     states = dict(zip(listed.sources, map(read_state, records), strict=True))
     spaces = {source: state.space for source, state in states.items() if state and not state.is_changing}
-    if len(spaces) < len(states) or (facts := facts_of(listed, states)) is None:
+    if len(spaces) < len(states) or (shared := request_read(listed, states)) is None:
         return None
     prefixes = [index_keys(spaces[fetch.lookup.source], fetch.lookup) for fetch in listed.fetches]
-    return facts, [own.heads for own in prefixes], [own.chunks for own in prefixes]
+    return shared, [own.heads for own in prefixes], [own.chunks for own in prefixes]
 
 
-def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: TileCache) -> History | Unavailable:
+def _stored_keys(keys: list[bytes]) -> list[bytes]:
+    return keys if max(map(len, keys), default=0) <= MAX_PLAIN_KEY_BYTES else list(map(stored_key, keys))
+
+
+def _answer(get: Callable[..., Any], fetch: Fetch, cache: TileCache) -> History | Unavailable:
     index = fetch.lookup
     record = get(state_key(index.source))
     state = None if record is None else read_state(bytes(record))
@@ -469,55 +356,31 @@ def _answer(get: Callable[[bytes], Any], fetch: Fetch, cache: TileCache) -> Hist
     if refused is not None:
         return refused
     assert state is not None
+    get, count = partial(_journal_first, get) if state.is_changing else get, len(fetch.keys)
+    prefixes, watermark = index_keys(state.space, index), state.applied.last_sequence
+    heads = list(map(get, map(prefixes.heads.__add__, _stored_keys(fetch.keys)), repeat(NO_HEAD)))
+    read = partial(_read_chunks, get, [fetch] * count, [prefixes.chunks] * count)
     try:
-        return _history(partial(_journal_first, get) if state.is_changing else get, fetch, state, cache)
-    except DamagedRecordError as error:
+        chunks, spans, outlines = find_chunks(heads, wanted_of(fetch, watermark), 0, read, cache)
+    except StorageError as error:
         return Unavailable(str(error))
+    return History(chunks, spans, watermark, outlines, state.whole_since, *state.traits)
 
 
 def _journal_first(get: Callable[..., Any], key: bytes, default: bytes | None = None) -> Any:
     return get(_twin(key, b"u")) or get(key, default)
 
 
-def _history(get: Callable[[bytes], Any], fetch: Fetch, state: SourceState, cache: TileCache) -> History | Unavailable:
-    index = fetch.lookup
-    _, heads, chunks = prefixes = index_keys(state.space, index)
-    watermark = state.applied.last_sequence
-    if len(fetch.keys) >= MIN_KEYS and (bulk := read_in_bulk(get, prefixes, fetch, watermark)):
-        return History(*bulk, watermark, {}, state.whole_since, *state.traits)
-
-    pieces: list[memoryview] = []
-    spans = []
-    outlines = {}
-    for number, key in enumerate(fetch.keys):
-        start = len(pieces)
-        head = get(heads + stored_key(key))
-        if head is None:
-            pass
-        elif has_only_tail(head):
-            # Most keys have only a tail, and the kernel that reads it cuts it by time anyway.
-            pieces.append(head[ONLY_TAIL_AT:])
-        else:
-            ids, first = choose(head, fetch, number, watermark)
-            if first is not None:
-                outlines[number] = outline(head, first, watermark, partial(_read_chunks, get, index, chunks), cache)
-            for chunk_id in ids:
-                piece = tail(head) if chunk_id == TAIL_ID else get(chunks + CHUNK_ID.pack(chunk_id))
-                if piece is None:
-                    return Unavailable(lost_chunk(index))
-                pieces.append(piece)
-        spans.append((start, len(pieces)))
-    bounds = np.array(spans, _INT64) if spans else _NO_SPANS
-    return History(locate(pieces), bounds, watermark, outlines, state.whole_since, *state.traits)
-
-
-def _read_chunks(get: Callable[[bytes], Any], index: Index, prefix: bytes, ids: list[int]) -> list[bytes]:
+def _read_chunks(
+    get: Callable[[bytes], Any], fetches: Sequence[Fetch], prefixes: Sequence[bytes], keys: list[int], ids: list[int]
+) -> list[bytes]:
+    """`fetches` and `prefixes` are by the number of a key."""
     try:
-        chunks = [get(prefix + CHUNK_ID.pack(chunk_id)) for chunk_id in ids]
+        chunks = list(map(get, map(add, map(prefixes.__getitem__, keys), map(CHUNK_ID.pack, ids))))
     except lmdb.Error as error:
         raise StorageError(f"the online store cannot be read: {error}") from error
     if not all(chunks):
-        raise StorageError(lost_chunk(index))
+        raise StorageError(lost_chunk(fetches[keys[list(map(bool, chunks)).index(False)]].lookup))
     return chunks
 
 

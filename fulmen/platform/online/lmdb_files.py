@@ -50,6 +50,8 @@ _joined = lru_cache(maxsize=64)(Path.joinpath)
 class Environment:
     def __init__(self, path: Path, map_size: int) -> None:
         self.path = path
+        #: Stands for this environment where a reference to it would keep its file open.
+        self.token = object()
         # The log is the truth, so a power cut may cost the last commit (metasync) but not the store's integrity.
         self._lmdb = lmdb.open(
             str(path),

@@ -10,6 +10,7 @@ served until a writer has synced it again.
 
 import secrets
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache, partial
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fulmen.errors import StorageError
-from fulmen.planner.layout import check_lengths, locate
+from fulmen.planner.layout import check_lengths
 from fulmen.planner.reader import (
     CachedTile,
     Fetch,
@@ -27,14 +28,15 @@ from fulmen.planner.reader import (
     Index,
     Reader,
     RequestFetches,
-    SourceFacts,
+    RequestHistories,
     TileCache,
     TileKey,
     Unavailable,
 )
 from fulmen.platform.eventlog.append import Listing
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.online.index import ID, ONLY_TAIL_AT, TAIL_ID, WORD, choose, entries, outline, stored_key, tail
+from fulmen.platform.online.histories import NO_HEAD, RequestRead, find_chunks, request_read, wanted_of
+from fulmen.platform.online.index import ID, WORD, entries, stored_key
 from fulmen.platform.online.redis_client import RedisClient, Reply, ScriptCall, read_address
 from fulmen.platform.online.redis_layout import (
     ANY_NAME,
@@ -60,7 +62,6 @@ from fulmen.platform.online.redis_writer import (
     locked,
     read_marker,
 )
-from fulmen.platform.online.requests import facts_of, histories_of
 from fulmen.platform.online.store import (
     REMEDY,
     SourceState,
@@ -135,15 +136,15 @@ def _request_arguments(listed: FetchList) -> tuple[bytes, list[bytes]]:
 @lru_cache(maxsize=256)
 def _request_states(
     listed: FetchList, epoch: bytes, log_id: bytes | None, *fields: tuple[bytes | None, ...]
-) -> tuple[SourceFacts, dict[str, SourceState]] | None:
+) -> tuple[RequestRead, dict[str, SourceState]] | None:
     """Given the marker of each source. None unless all are served."""
     states = {}
     for source, marker in zip(listed.sources, (read_marker(own, epoch) for own in fields), strict=True):
         if marker.state is None or marker.is_foreign(log_id) or not are_consistent([marker]):
             return None
         states[source] = marker.state
-    facts = facts_of(listed, states)
-    return facts and (facts, states)
+    shared = request_read(listed, states)
+    return shared and (shared, states)
 
 
 def _cache_chunks(cache: TileCache, name: TileKey, head: bytes, chunks: dict[int, bytes]) -> None:
@@ -198,7 +199,7 @@ class RedisSnapshot:
         served = _request_states(listed, outcome.epoch, store.log_id, *map(tuple, fields))
         if served is None or LOST in found:
             return None
-        facts, self._pinned = served
+        (facts, wanted), self._pinned = served
         cache = store.cache_for(self._pinned)
 
         def read(number: int, ids: list[int]) -> list[bytes]:
@@ -211,13 +212,11 @@ class RedisSnapshot:
                 index = listed.fetches[number].lookup
                 read = self._chunks(index, self._pinned[index.source].space, keys[number], missing)
                 chunks.update(zip(missing, read, strict=True))
-            wanted = [chunks[chunk_id] for chunk_id in ids]
             check_lengths(list(chunks.values()))
             _cache_chunks(cache, names[number], head, chunks)
-            return wanted
+            return [chunks[chunk_id] for chunk_id in ids]
 
-        heads = [record[0] if type(record) is list else record for record in found]
-        return histories_of(fetches, facts, heads, read, cache)
+        return RequestHistories(facts, *find_chunks(_heads(found), wanted, fetches.at, partial(_by_key, read), cache))
 
     def _read_each(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
         keys = [list(map(stored_key, fetch.keys)) for fetch in fetches]
@@ -317,32 +316,28 @@ class RedisSnapshot:
     def _history(self, fetch: Fetch, keys: list[bytes], parts: list[_ShardRead]) -> History | Unavailable:
         pinned = self._pinned[fetch.lookup.source]
         watermark = pinned.applied.last_sequence
-        pieces: list[bytes | memoryview] = []
-        spans = [(0, 0)] * len(keys)
-        outlines = {}
+        records: list[Any] = [None] * len(keys)
+        spaces = [""] * len(keys)
         for state, numbers, found in parts:
             is_behind = state.applied.last_sequence < watermark
             if state.space != pinned.space and (is_behind or _has_changed_since(state, watermark)):
                 return Unavailable(f"the online store is switching to rebuilt rows of {fetch.lookup.source}")
             for number, record in zip(numbers, found, strict=True):
-                if record is None:
-                    continue
-                start = len(pieces)
-                if isinstance(record, bytes):
-                    pieces.append(record[ONLY_TAIL_AT:])
-                    spans[number] = start, start + 1
-                    continue
-                head = record[0]
-                read = partial(self._chunks, fetch.lookup, state.space, keys[number])
-                ids, outlined = choose(head, fetch, number, watermark)
-                pieces += _chosen(record, ids, read)
-                spans[number] = start, len(pieces)
-                if outlined is not None:
-                    outlines[number] = outline(head, outlined, watermark, read, self._store.cache)
+                records[number], spaces[number] = record, state.space
+
+        def read(number: int, ids: list[int]) -> list[bytes]:
+            """The script knows no watermark, so a table's last visible row may lie before the chunks that it sent."""
+            chunks = _sent_chunks(records[number][1:])
+            if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
+                more = self._chunks(fetch.lookup, spaces[number], keys[number], missing)
+                chunks.update(zip(missing, more, strict=True))
+            return [chunks[chunk_id] for chunk_id in ids]
+
+        wanted, cache = wanted_of(fetch, watermark), self._store.cache
+        chunks, spans, outlines = find_chunks(_heads(records), wanted, 0, partial(_by_key, read), cache)
         # Each shard's rows are as far purged as its own state says.
         whole_since = latest(*(state.whole_since for state, _, _ in parts))
-        bounds = np.array(spans, np.int64).reshape(-1, 2)
-        return History(locate(pieces), bounds, watermark, outlines, whole_since, *pinned.traits)
+        return History(chunks, spans, watermark, outlines, whole_since, *pinned.traits)
 
     def _chunks(self, index: Index, space: str, key: bytes, ids: list[int]) -> list[bytes]:
         """A chunk never changes, so whichever server has one of that ID has the right one."""
@@ -371,12 +366,16 @@ def _sent_chunks(sent: list[Any]) -> dict[int, bytes]:
     return {WORD.unpack(sent[at])[0]: sent[at + 1] for at in range(0, len(sent), 2) if sent[at + 1] is not None}
 
 
-def _chosen(found: list[Any], ids: list[int], read: Callable[[list[int]], list[bytes]]) -> list[bytes | memoryview]:
-    """The script knows no watermark, so a table's last visible row may lie further back than the chunks it sent."""
-    chunks: dict[int, Any] = {TAIL_ID: tail(found[0]), **_sent_chunks(found[1:])}
-    if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
-        chunks.update(zip(missing, read(missing), strict=True))
-    return [chunks[chunk_id] for chunk_id in ids]
+def _heads(found: list[Any]) -> list[bytes]:
+    return [record[0] if type(record) is list else NO_HEAD if record is None else record for record in found]
+
+
+def _by_key(read: Callable[[int, list[int]], list[bytes]], keys: list[int], ids: list[int]) -> list[bytes]:
+    """Reads the chunks of one key at a time. `keys` are in order."""
+    chunks: list[bytes] = []
+    while (start := len(chunks)) < len(ids):
+        chunks += read(keys[start], ids[start : bisect_right(keys, keys[start], start)])
+    return chunks
 
 
 class RedisStore:

@@ -191,7 +191,7 @@ _INVALIDATE = "redis.call('HDEL', marker, 'state', 'space', 'vouched')"
 SURVEY = _script("no-writes", f"return {_MARKER}")
 
 # `open` gives a shard's marker, and its space if that can be read. `find` then gives a key's head, with the chunks that
-# `index.choose` will most likely want after their IDs, but for those whose IDs are in `known`.
+# `find_chunks` will most likely want after their IDs, but for those whose IDs are in `known`.
 # Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
 # A key whose chunks exceed the budget of bytes by themselves comes without them.
 _HEADS = f"""
