@@ -38,7 +38,7 @@ from fulmen.jobs.backfill.stages import digest_of
 from fulmen.jobs.backfill.tasks import ComputedValues
 from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.arrow import arrow_type, bits, unpack
-from fulmen.platform.connectors.tables import CATALOG_SCHEME
+from fulmen.platform.ingest.connectors.tables import CATALOG_SCHEME
 from fulmen.platform.runtime.fs import Location, publish
 from fulmen.platform.scoring import Weights
 from fulmen.platform.scratch import claim_on, private_folder, scratch_of

@@ -18,11 +18,11 @@ from fulmen.jobs.backfill.shuffle import ShufflePart, ShuffleStore
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import varies_in_size
 from fulmen.planner.layout import SEQUENCE, WORD_BYTES
-from fulmen.platform.connectors.events import FileSnapshot, SourceFiles, overlap
-from fulmen.platform.connectors.tables import connect, reconnect
 from fulmen.platform.eventlog.deletion import REPLACE, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Batch
+from fulmen.platform.ingest.connectors.events import FileSnapshot, SourceFiles, overlap
+from fulmen.platform.ingest.connectors.tables import connect, reconnect
 from fulmen.platform.source import Source
 from fulmen.platform.versions import (
     deciding_columns,

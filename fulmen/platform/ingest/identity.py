@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.erased import ErasedEntities
 from fulmen.platform.eventlog.loads import Load, LoadTable, unrecorded_files
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction, hashed
 from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.ingest.connectors.tables import TableInput
 from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns
 from fulmen.platform.ingest.matching import (
     StoredRows,

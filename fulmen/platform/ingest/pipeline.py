@@ -24,12 +24,12 @@ import pyarrow.compute as pc
 from fulmen.errors import InputError, StorageError
 from fulmen.operators.types import DAY, DType
 from fulmen.planner.arrow import arrow_type, dtype_of, pack, parts_of_binary
-from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.append import Appended, BatchPart, PlainRows
 from fulmen.platform.eventlog.loads import with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, cells_of, flag, read_column
+from fulmen.platform.ingest.connectors.tables import TableInput
 from fulmen.platform.ingest.flat import FlatRows, read_flat
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions

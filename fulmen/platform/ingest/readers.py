@@ -33,9 +33,9 @@ import pyarrow.json
 from fulmen.errors import InputError
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import arrow_type
-from fulmen.platform.connectors.parquet import ParquetReader
-from fulmen.platform.connectors.tables import TableInput, table_input
 from fulmen.platform.ingest.coerce import RawColumn
+from fulmen.platform.ingest.connectors.parquet import ParquetReader
+from fulmen.platform.ingest.connectors.tables import TableInput, table_input
 from fulmen.platform.ingest.csv import FORMATS, Lines, read_csv, read_lines
 from fulmen.platform.ingest.folders import data_files, folder_columns, refuse_files_of_tables
 from fulmen.platform.ingest.formats import ReadOptions, needs_inference

@@ -26,13 +26,13 @@ from fulmen.errors import ConflictError, InputError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, from_micros, utc_text
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import TOMBSTONE
-from fulmen.platform.connectors.tables import TableInput
 from fulmen.platform.eventlog.append import Appended, Revision, StagedBatch
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
 from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, Replaced, batch_spans, uses_ingest_time, with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.ingest.connectors.tables import TableInput
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.identity import LoadHistory, NamedInput
 from fulmen.platform.ingest.matching import (

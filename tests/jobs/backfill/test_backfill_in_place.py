@@ -13,8 +13,8 @@ from fulmen.jobs.backfill.manifest import read_manifest
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.output import Destination
 from fulmen.jobs.backfill.run import backfill, write_backfill
-from fulmen.platform.connectors.events import SourceFiles
-from fulmen.platform.connectors.tables import connect
+from fulmen.platform.ingest.connectors.events import SourceFiles
+from fulmen.platform.ingest.connectors.tables import connect
 from fulmen.platform.runtime.fs import Location
 from tests.support.harness import Workbench, config_of, plan_of, second
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from fulmen.errors import FulmenError, InputError
-from fulmen.platform.connectors.parquet import ParquetReader
+from fulmen.platform.ingest.connectors.parquet import ParquetReader
 from fulmen.platform.ingest.folders import data_files, folder_columns, refuse_files_of_tables
 from fulmen.platform.runtime.fs import Location
 

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 from fulmen.errors import InputError
 from fulmen.masking import masked_url
 from fulmen.operators.types import DType
-from fulmen.platform.connectors.connector import Connector, ParquetConnector, Split
-from fulmen.platform.connectors.database import DATABASE_SCHEMES, NUMERIC, DatabaseConnector
-from fulmen.platform.connectors.parquet import metadata_of
+from fulmen.platform.ingest.connectors.connector import Connector, ParquetConnector, Split
+from fulmen.platform.ingest.connectors.database import DATABASE_SCHEMES, NUMERIC, DatabaseConnector
+from fulmen.platform.ingest.connectors.parquet import metadata_of
 from fulmen.platform.ingest.folders import DELTA, ICEBERG, ICEBERG_METADATA, table_at
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.nested import input_with_nested
@@ -26,8 +26,8 @@ from fulmen.platform.runtime.fs import Location
 from fulmen.platform.settings import require_extra
 
 if TYPE_CHECKING:
-    from fulmen.platform.connectors.delta import DeltaConnector
-    from fulmen.platform.connectors.iceberg import IcebergConnector
+    from fulmen.platform.ingest.connectors.delta import DeltaConnector
+    from fulmen.platform.ingest.connectors.iceberg import IcebergConnector
 
 CATALOG_SCHEME = "iceberg://"
 
@@ -58,14 +58,14 @@ def _root(given: str | os.PathLike[str], base: Path) -> Location | str:
 
 def _delta(root: Location) -> "type[DeltaConnector]":
     require_extra("deltalake", "delta", str(root), "The Delta Lake table")
-    from fulmen.platform.connectors.delta import DeltaConnector
+    from fulmen.platform.ingest.connectors.delta import DeltaConnector
 
     return DeltaConnector
 
 
 def _iceberg(root: Location | str) -> "type[IcebergConnector]":
     require_extra("pyiceberg", "iceberg", str(root), "The Iceberg table")
-    from fulmen.platform.connectors.iceberg import IcebergConnector
+    from fulmen.platform.ingest.connectors.iceberg import IcebergConnector
 
     return IcebergConnector
 

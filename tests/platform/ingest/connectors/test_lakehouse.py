@@ -13,7 +13,7 @@ import fulmen as fm
 from fulmen.jobs.backfill.manifest import read_manifest
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.run import backfill, write_backfill
-from fulmen.platform.connectors.tables import connect, table_input
+from fulmen.platform.ingest.connectors.tables import connect, table_input
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.runtime.fs import Location

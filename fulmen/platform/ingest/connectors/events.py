@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
-from fulmen.platform.connectors.connector import Connector, Split
-from fulmen.platform.connectors.parquet import ParquetReader
 from fulmen.platform.ingest.coerce import BadValue, RawColumn, read_column
+from fulmen.platform.ingest.connectors.connector import Connector, Split
+from fulmen.platform.ingest.connectors.parquet import ParquetReader
 from fulmen.platform.ingest.folders import missing_columns
 from fulmen.platform.ingest.formats import ColumnFormats, ReadOptions, needs_inference
 from fulmen.platform.ingest.nested import with_nested

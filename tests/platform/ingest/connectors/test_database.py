@@ -9,7 +9,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.operators.types import DType
-from fulmen.platform.connectors.tables import table_input
+from fulmen.platform.ingest.connectors.tables import table_input
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.pipeline import read_blocks
 from fulmen.platform.ingest.rows import ColumnSelection

@@ -26,8 +26,8 @@ from pyiceberg.table.snapshots import Operation, Snapshot, ancestors_of
 from pyiceberg.transforms import IdentityTransform
 
 from fulmen.errors import InputError, listed
-from fulmen.platform.connectors.connector import LakehouseConnector, Split
-from fulmen.platform.connectors.parquet import FIELD_ID, ParquetReader, Projection, metadata_of
+from fulmen.platform.ingest.connectors.connector import LakehouseConnector, Split
+from fulmen.platform.ingest.connectors.parquet import FIELD_ID, ParquetReader, Projection, metadata_of
 from fulmen.platform.ingest.folders import ICEBERG_METADATA
 from fulmen.platform.runtime.fs import Location
 

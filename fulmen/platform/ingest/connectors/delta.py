@@ -15,8 +15,8 @@ from deltalake import DeltaTable
 from numpy.typing import NDArray
 
 from fulmen.errors import InputError, listed
-from fulmen.platform.connectors.connector import LakehouseConnector, Split
-from fulmen.platform.connectors.parquet import FIELD_ID, ParquetReader, Projection, metadata_of
+from fulmen.platform.ingest.connectors.connector import LakehouseConnector, Split
+from fulmen.platform.ingest.connectors.parquet import FIELD_ID, ParquetReader, Projection, metadata_of
 from fulmen.platform.runtime.fs import Location
 
 _MAX_READER_VERSION = 3

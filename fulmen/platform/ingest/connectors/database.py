@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 
 from fulmen.errors import InputError, StorageError
 from fulmen.masking import HIDDEN, masked, masked_url
-from fulmen.platform.connectors.connector import Connector, Split
-from fulmen.platform.connectors.parquet import ParquetReader
+from fulmen.platform.ingest.connectors.connector import Connector, Split
+from fulmen.platform.ingest.connectors.parquet import ParquetReader
 from fulmen.platform.settings import require_extra
 
 #: In a field's metadata, marks text that holds a database's exact numbers.
