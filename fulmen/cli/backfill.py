@@ -22,8 +22,8 @@ from fulmen.cli.options import (
     split_features,
     split_words,
 )
-from fulmen.cli.output import count, say, say_json, say_table, status_line, working
-from fulmen.errors import InputError
+from fulmen.cli.output import say, say_json, say_table, status_line, working
+from fulmen.errors import InputError, counted
 from fulmen.operators.types import utc_text
 
 if TYPE_CHECKING:
@@ -105,26 +105,26 @@ def backfill(
     elif wait:
         _say_report(report, shown, rejects)
     else:
-        say(f"Submitted. The job ({report.job}) will write {count(report.rows, 'row')} to {shown}.")
+        say(f"Submitted. The job ({report.job}) will write {counted(report.rows, 'row')} to {shown}.")
 
 
 def _say_report(report: "BackfillReport", out: str | None, rejects: Path | None) -> None:
-    size = f"{count(report.rows, 'row')} and {count(len(report.columns), 'column')}"
+    size = f"{counted(report.rows, 'row')} and {counted(len(report.columns), 'column')}"
     say(f"Wrote {size} to {out}, as of log position {report.position:,}.")
     if report.kept:
-        say(f"Computed {count(len(report.computed), 'feature')}, and kept {len(report.kept):,} that the file had.")
+        say(f"Computed {counted(len(report.computed), 'feature')}, and kept {len(report.kept):,} that the file had.")
     if report.resumed_tasks:
-        say(f"Resumed an earlier run, which had finished {count(report.resumed_tasks, 'task')}.")
+        say(f"Resumed an earlier run, which had finished {counted(report.resumed_tasks, 'task')}.")
     if report.rejected_rows:
-        say(f"Set {count(report.rejected_rows, 'bad row')} aside in {rejects}.", "yellow")
+        say(f"Set {counted(report.rejected_rows, 'bad row')} aside in {rejects}.", "yellow")
     for note in report.notes:
         say(note, "yellow")
 
 
 def describe_progress(progress: "Progress") -> str:
     if progress.total is None:
-        return f"Read {count(progress.rows, 'row')}"
-    text = f"{progress.rows:,} of {count(progress.total, 'row')}"
+        return f"Read {counted(progress.rows, 'row')}"
+    text = f"{progress.rows:,} of {counted(progress.total, 'row')}"
     if progress.rows_per_second is not None and progress.seconds_left is not None:
         text += f", {progress.rows_per_second:,.0f} rows/s, {timedelta(seconds=round(progress.seconds_left))} left"
     return f"{text} ({progress.activity})"
@@ -175,13 +175,13 @@ def _say_verify_report(report: "VerifyReport") -> None:
         for example in feature.late_examples[:1]:
             say(f"Late rows changed {name}: {_describe_example(example)}")
     for cause, requests in report.causes.most_common(_MAX_FEATURES_SHOWN):
-        say(f"Not ready in {count(requests, 'request')}: {cause}")
+        say(f"Not ready in {counted(requests, 'request')}: {cause}")
     for why, requests in report.skipped.items():
-        say(f"Skipped {count(requests, 'request')}. {why}", "yellow")
+        say(f"Skipped {counted(requests, 'request')}. {why}", "yellow")
     for why, values in report.unverifiable.items():
-        say(f"Could not compare {count(values, 'value')}: {why}.", "yellow")
-    outcome = f"{count(len(report.mismatched), 'feature')} mismatched" if report.mismatched else "no mismatch"
-    say(f"Replayed {count(report.requests, 'request')}: {outcome}.", "red" if report.mismatched else "green")
+        say(f"Could not compare {counted(values, 'value')}: {why}.", "yellow")
+    outcome = f"{counted(len(report.mismatched), 'feature')} mismatched" if report.mismatched else "no mismatch"
+    say(f"Replayed {counted(report.requests, 'request')}: {outcome}.", "red" if report.mismatched else "green")
 
 
 def _urgency(feature: "FeatureReport") -> tuple[float, ...]:

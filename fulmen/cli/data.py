@@ -30,8 +30,8 @@ from fulmen.cli.options import (
     split_features,
     split_words,
 )
-from fulmen.cli.output import count, say, say_json, say_table, some, status_line, working
-from fulmen.errors import InputError
+from fulmen.cli.output import say, say_json, say_table, some, status_line, working
+from fulmen.errors import InputError, counted
 from fulmen.operators.types import utc_text
 
 if TYPE_CHECKING:
@@ -212,28 +212,33 @@ def ingest(
 
 
 def _describe_progress(rows: int, share: float) -> str:
-    return f"Storing and indexing {count(rows, 'row')}" if share == 1 else f"Read {count(rows, 'row')} ({share:.0%})"
+    return (
+        f"Storing and indexing {counted(rows, 'row')}" if share == 1 else f"Read {counted(rows, 'row')} ({share:.0%})"
+    )
 
 
 def _say_report(report: "IngestReport", rejects: Path | None) -> None:
-    say(f"Ingested {count(report.rows, 'row')} into {report.source}.")
+    say(f"Ingested {counted(report.rows, 'row')} into {report.source}.")
     if report.replaced_rows:
-        say(f"Removed {count(report.replaced_rows, 'row')} of an earlier load, whose place this one takes.")
+        say(f"Removed {counted(report.replaced_rows, 'row')} of an earlier load, whose place this one takes.")
     if report.deleted_keys:
-        say(f"Deleted {count(report.deleted_keys, 'key')} that the snapshot does not have.")
+        say(f"Deleted {counted(report.deleted_keys, 'key')} that the snapshot does not have.")
     if report.skipped_rows:
-        say(f"Skipped {count(report.skipped_rows, 'row')} that {report.source} has already.")
+        say(f"Skipped {counted(report.skipped_rows, 'row')} that {report.source} has already.")
     if report.erased_rows:
-        say(f"Left out {count(report.erased_rows, 'row')} of erased entities. --replace brings them back.", "yellow")
+        say(f"Left out {counted(report.erased_rows, 'row')} of erased entities. --replace brings them back.", "yellow")
     for file in report.skipped_files:
         say(f"Skipped {file}: it is already loaded.")
     if report.repeated_ids:
-        say(f"Left out {count(report.repeated_ids, 'row')} with an id that had been seen before.")
+        say(f"Left out {counted(report.repeated_ids, 'row')} with an id that had been seen before.")
     if report.differing_ids:
         examples = ", ".join(map(repr, report.differing_examples))
         say(f"{report.differing_ids:,} of them had other values than the row that counts, as for {examples}.", "yellow")
     if report.rejected_rows:
-        say(f"Set {count(report.rejected_rows, 'bad row')} aside in {rejects}. Mend that file and ingest it.", "yellow")
+        say(
+            f"Set {counted(report.rejected_rows, 'bad row')} aside in {rejects}. Mend that file and ingest it.",
+            "yellow",
+        )
     if report.ignored_columns:
         say(f"Ignored columns that {report.source} does not declare: {', '.join(report.ignored_columns)}", "yellow")
     if report.absent_columns:

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from fulmen.cli.options import AsJson, open_project
-from fulmen.cli.output import commit_of, count, say, say_json, say_table, some
+from fulmen.cli.output import commit_of, say, say_json, say_table, some
+from fulmen.errors import counted
 
 
 class Listed(StrEnum):
@@ -32,7 +33,7 @@ def list_live(
         say_json(found)
         return
     for position, (name, entries) in enumerate(found.items()):
-        say(("\n" if position else "") + count(len(entries), name.removesuffix("s")), "bold")
+        say(("\n" if position else "") + counted(len(entries), name.removesuffix("s")), "bold")
         if rows := [kinds[name][1](entry) for entry in entries]:
             say_table([list(rows[0]), *([_printable(cell) for cell in row.values()] for row in rows)])
 

@@ -19,8 +19,8 @@ from fulmen.cli.options import (
     sources,
     split_words,
 )
-from fulmen.cli.output import count, say, say_json, say_table, working
-from fulmen.errors import InputError
+from fulmen.cli.output import say, say_json, say_table, working
+from fulmen.errors import InputError, counted
 
 SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)]
 
@@ -38,12 +38,12 @@ def doctor(
     else:
         if report.rebuilt:
             say("The online store was rebuilt from the event log.", "green")
-        say_table((name, count(rows, "row")) for name, rows in report.rows.items())
+        say_table((name, counted(rows, "row")) for name, rows in report.rows.items())
         for note in report.notes:
             say(note, "yellow")
         for problem in report.problems:
             say(problem, "red")
-        say("The stores agree." if report.ok else f"{count(len(report.problems), 'problem')}.", "bold")
+        say("The stores agree." if report.ok else f"{counted(len(report.problems), 'problem')}.", "bold")
     if not report.ok:
         raise typer.Exit(1)
 
@@ -56,10 +56,10 @@ def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
         say_json(report.to_dict())
         return
     for name, rows in report.purged_rows.items():
-        say(f"Purged {count(rows, 'row')} of {name}.")
+        say(f"Purged {counted(rows, 'row')} of {name}.")
     if report.orphans_deleted:
-        say(f"Cleared away {count(report.orphans_deleted, 'orphan')}. `fulmen doctor` names those that were kept.")
-    say(f"The event log had {count(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
+        say(f"Cleared away {counted(report.orphans_deleted, 'orphan')}. `fulmen doctor` names those that were kept.")
+    say(f"The event log had {counted(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
 
 
 def erase(
@@ -101,8 +101,8 @@ def erase(
     if as_json:
         say_json(report.to_dict())
         return
-    requests = count(report.logged_requests, "logged request")
-    say(f"Erased {count(report.rows, 'row')} of {report.source}, and {requests}.", "bold")
+    requests = counted(report.logged_requests, "logged request")
+    say(f"Erased {counted(report.rows, 'row')} of {report.source}, and {requests}.", "bold")
     for note in report.notes:
         say(note, "yellow")
 
@@ -119,7 +119,7 @@ def undo(
     if as_json:
         say_json(report.to_dict())
         return
-    say(f"Undid batch {report.batch} of {report.source}, which removed {count(report.rows, 'row')}.", "bold")
+    say(f"Undid batch {report.batch} of {report.source}, which removed {counted(report.rows, 'row')}.", "bold")
     for note in report.notes:
         say(note, "yellow")
 
@@ -131,4 +131,4 @@ def drop(ctx: typer.Context, source: SourceName, as_json: AsJson = False) -> Non
     if as_json:
         say_json(report.to_dict())
         return
-    say(f"Dropped {report.source}, with {count(report.rows, 'row')}.", "bold")
+    say(f"Dropped {report.source}, with {counted(report.rows, 'row')}.", "bold")

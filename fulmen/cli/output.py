@@ -46,10 +46,6 @@ def working(activity: str) -> Iterator[None]:
         yield
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def commit_of(entry: Mapping[str, Any]) -> str:
     """The short form of a version's or a change's commit, as `git describe --dirty` marks it."""
     return f"{(entry['commit'] or '')[:10]}{'-dirty' if entry['dirty'] else ''}"

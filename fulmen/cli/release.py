@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from fulmen.cli.options import AsJson, features, features_and_models, models, open_project
-from fulmen.cli.output import commit_of, count, say, say_json, say_table, some, working
+from fulmen.cli.output import commit_of, say, say_json, say_table, some, working
 from fulmen.cli.streams import say_streams
+from fulmen.errors import counted
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
 
 Targets = Annotated[
@@ -91,7 +92,7 @@ def _describe(report: ReleaseReport, released: str, retired: str, sync: bool) ->
         say(f"Queued: {some(report.queued)}", "green")
         say("  `fulmen status` shows how they fare.")
     if any(report.nodes.values()):
-        say(f"{count(report.nodes['new'], 'new node')}, and {report.nodes['shared']:,} shared with the live plan.")
+        say(f"{counted(report.nodes['new'], 'new node')}, and {report.nodes['shared']:,} shared with the live plan.")
     for model, names in report.models.items():
         say(f"Touches the model {model}: {some(names)}")
     for name, shift in report.accepted.items():
@@ -157,7 +158,7 @@ def lock(
         return
     if report.changed:
         say(f"Changed: {some(report.changed)}", "green")
-    say(f"fulmen.lock has {count(len(report.models), 'model')}.", "bold")
+    say(f"fulmen.lock has {counted(len(report.models), 'model')}.", "bold")
 
 
 def rollback(
@@ -250,14 +251,14 @@ def status(ctx: typer.Context, as_json: AsJson = False) -> None:
         say_json(report)
         return
     say(f"Release {report['release']} is live." if report["release"] else "Nothing is released yet.", "bold")
-    say(f"\n{count(report['queued'], 'change')} in the queue.")
+    say(f"\n{counted(report['queued'], 'change')} in the queue.")
     _describe_changes(report["queue"][:_MAX_QUEUED_SHOWN])
     if not all(change["attended"] for change in report["queue"]):
         say("Some have no process working on them. The next release, or a server, takes them over.", "yellow")
     if report["recent"]:
         say("\nLast ended:")
         _describe_changes(report["recent"][:_MAX_RECENT_SHOWN])
-    say(f"\n{count(len(report['replicas']), 'replica')} serving.")
+    say(f"\n{counted(len(report['replicas']), 'replica')} serving.")
     if report["replicas"]:
         rows = [(replica["name"], str(replica["release"]), replica["plan"]) for replica in report["replicas"]]
         say_table([("replica", "release", "plan"), *rows])
@@ -317,8 +318,8 @@ def explain(
 def _describe_plan(plan: dict[str, Any]) -> None:
     say(f"Plan {plan['plan']}", "bold")
     say(
-        f"{count(plan['features'], 'feature')}: {count(plan['nodes_before_merge'], 'node')} before merging, "
-        f"{plan['nodes']:,} after, in {count(len(plan['steps']), 'step')}."
+        f"{counted(plan['features'], 'feature')}: {counted(plan['nodes_before_merge'], 'node')} before merging, "
+        f"{plan['nodes']:,} after, in {counted(len(plan['steps']), 'step')}."
     )
     if plan["steps"]:
         say()
@@ -339,7 +340,7 @@ def _describe_feature(feature: dict[str, Any]) -> None:
     rows = [("node", "what", "inputs", "type", "shared with")]
     for node in feature["graph"]:
         inputs = " ".join(short[source] for source in node["inputs"])
-        shared = count(node["shared"], "feature") if node["shared"] else ""
+        shared = counted(node["shared"], "feature") if node["shared"] else ""
         rows.append((short[node["id"]], node["text"], inputs, node["type"], shared))
     say_table(rows)
     scope = " for each candidate" if feature["per_candidate"] else ""

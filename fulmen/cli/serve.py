@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fulmen.cli.options import AsJson
-from fulmen.cli.output import count, say, say_json, say_table
-from fulmen.errors import InputError
+from fulmen.cli.output import say, say_json, say_table
+from fulmen.errors import InputError, counted
 
 if TYPE_CHECKING:
     from fulmen.platform.registry.registry import Registry
@@ -185,7 +185,7 @@ def forget(ctx: typer.Context, as_json: AsJson = False) -> None:
     if as_json:
         say_json({"forgotten": forgotten})
     else:
-        say(f"Forgot {count(forgotten, 'revoked token')}.")
+        say(f"Forgot {counted(forgotten, 'revoked token')}.")
 
 
 def _open(ctx: typer.Context) -> tuple["Registry", "Settings"]:

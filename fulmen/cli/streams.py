@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from fulmen.cli.options import AsJson, open_project, sources
-from fulmen.cli.output import count, say, say_json, say_table, working
+from fulmen.cli.output import say, say_json, say_table, working
 from fulmen.cli.serve import interruptible
+from fulmen.errors import counted
 
 _MAX_LINES_SHOWN = 10
 
@@ -36,9 +37,9 @@ def consume(
         say_json(report.to_dict())
         return
     for source, read in report.streams.items():
-        say(f"Read {count(read.messages, 'message')}, and added {count(read.rows, 'row')} to {source}.")
+        say(f"Read {counted(read.messages, 'message')}, and added {counted(read.rows, 'row')} to {source}.")
         if read.rejected:
-            say(f"Set {count(read.rejected, 'bad message')} aside. The last is at {read.last_rejection}", "yellow")
+            say(f"Set {counted(read.rejected, 'bad message')} aside. The last is at {read.last_rejection}", "yellow")
             say(f"To mend them: fulmen stream rejects {source} FILE", "yellow")
 
 
@@ -54,7 +55,7 @@ def rejects(
     if as_json:
         say_json({"source": source, "messages": written})
     else:
-        say(f"Wrote {count(written, 'message')} to {file}.")
+        say(f"Wrote {counted(written, 'message')} to {file}.")
 
 
 @stream.command()
@@ -71,13 +72,15 @@ def load(
     if as_json:
         say_json(report.to_dict())
     else:
-        say(f"Loaded {count(report.loaded, 'message')}, and added {count(report.rows, 'row')} to {source}.")
+        say(f"Loaded {counted(report.loaded, 'message')}, and added {counted(report.rows, 'row')} to {source}.")
         if report.skipped:
-            say(f"Skipped {count(report.skipped, 'line')} with a message that is not set aside for {source} any more.")
+            say(
+                f"Skipped {counted(report.skipped, 'line')} with a message that is not set aside for {source} any more."
+            )
         if report.discarded:
-            say(f"Discarded {count(report.discarded, 'bad message')}.")
+            say(f"Discarded {counted(report.discarded, 'bad message')}.")
         if report.still_bad:
-            say(f"Still bad, and still set aside: {count(len(report.still_bad), 'message')}.", "yellow")
+            say(f"Still bad, and still set aside: {counted(len(report.still_bad), 'message')}.", "yellow")
         for line, cause in list(report.still_bad.items())[:_MAX_LINES_SHOWN]:
             say(f"{file}, line {line}: {cause}")
     if report.still_bad:
@@ -97,7 +100,7 @@ def resume(
     if as_json:
         say_json(report.to_dict())
     elif report.offsets:
-        say(f"Moved {count(len(report.offsets), 'partition')}, and skipped {count(report.skipped, 'message')}.")
+        say(f"Moved {counted(len(report.offsets), 'partition')}, and skipped {counted(report.skipped, 'message')}.")
     else:
         say(f"Every partition of {source} can be read on from where it is, so none was moved.")
 

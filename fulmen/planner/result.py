@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import InputError
+from fulmen.errors import InputError, counted
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.spelling import spell_constant
 from fulmen.planner.tensors import to_tensors
@@ -163,7 +163,7 @@ class Results(Sequence[Result]):
 
     def __repr__(self) -> str:
         failed = f", {len(self.errors):,} of them with values that are not ready" if self.errors else ""
-        return f"Results: {_counted(len(self.names), 'feature')} for {_counted(len(self), 'request')}{failed}"
+        return f"Results: {counted(len(self.names), 'feature')} for {counted(len(self), 'request')}{failed}"
 
 
 def row_offsets(candidate_counts: Sequence[int | None]) -> NDArray[np.int64]:
@@ -233,8 +233,8 @@ def _preview(result: Result, dense: pa.RecordBatch, places: Places) -> _Preview:
         notes.append(f"Not ready: {_short(first)}{others}: {_short(cause, _MAX_CAUSE_LENGTH)}")
     if len(causes) > _MAX_CAUSES:
         notes.append(f"{len(causes) - _MAX_CAUSES:,} more causes are in .errors.")
-    candidates = "" if count is None else f" for {_counted(count, 'candidate')}"
-    title = f"Result: {_counted(len(names), 'feature')}{candidates} at {result.at.isoformat()}"
+    candidates = "" if count is None else f" for {counted(count, 'candidate')}"
+    title = f"Result: {counted(len(names), 'feature')}{candidates} at {result.at.isoformat()}"
     return _Preview(title + (f", {len(errors):,} not ready" if errors else ""), rows, notes)
 
 
@@ -271,7 +271,3 @@ def _spelt_value(value: object, dtype: DType) -> str:
 def _short(text: str, width: int = _MAX_CELL_WIDTH) -> str:
     shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[: width + 1])
     return shown if len(shown) <= width else shown[: width - 3] + "..."
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
