@@ -184,3 +184,8 @@ CANDIDATE = Leaf(name="candidate", params={"name": str}, reads_candidate=True)
 NOW = Leaf(name="now", only_type=DType.DATETIME)
 COLUMN = Leaf(name="column", params={"source": str, "name": str})
 ROW_TIME = Leaf(name="row_time", params={"source": str}, only_type=DType.DATETIME)
+
+
+def is_field(node: Node) -> bool:
+    """Whether it is a field of the request or of a candidate."""
+    return node.op is FIELD or node.op is CANDIDATE

@@ -18,7 +18,7 @@ from fulmen import operators
 from fulmen.errors import ConfigError, DefinitionError
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.joins import is_value, key_of
-from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node, Operator, in_order, make_node
+from fulmen.operators.node import COLUMN, Node, Operator, in_order, is_field, make_node
 from fulmen.operators.streams import AFTER, LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.reader import Index
@@ -129,7 +129,7 @@ def needs_of(nodes: Iterable[Node]) -> Needs:
     needs = Needs({}, {}, set())
     seen: set[tuple[str, str]] = set()
     for node in nodes:
-        if node.op is FIELD or node.op is CANDIDATE:
+        if is_field(node):
             needs.fields[node.params["name"]] = node.type
             if node.per_candidate:
                 needs.per_candidate.add(node.params["name"])

@@ -25,7 +25,7 @@ from pyarrow import fs
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.joins import key_of
-from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, Node
+from fulmen.operators.node import COLUMN, Node, is_field
 from fulmen.operators.streams import LOOKUP
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import arrow_type
@@ -285,7 +285,7 @@ def carriers_in(program: Program) -> dict[str, list[str]]:
         return frozenset().union(*[found[node.id] for node in nodes if node.id in found])
 
     for node in program.nodes:
-        if node.op is FIELD or node.op is CANDIDATE:
+        if is_field(node):
             column = (CANDIDATE_PREFIX if node.per_candidate else REQUEST_PREFIX) + node.params["name"]
             fields[node.id] = frozenset([column])
             carriers[node.params["name"]].add(column)

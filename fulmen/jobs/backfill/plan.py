@@ -41,9 +41,9 @@ from fulmen.jobs.backfill.sources import (
     snapshot_for_repeat,
     snapshot_source,
 )
-from fulmen.jobs.backfill.stages import Stage, Stages, digest_of, is_field, split_into_stages
+from fulmen.jobs.backfill.stages import Stage, Stages, digest_of, split_into_stages
 from fulmen.jobs.backfill.tasks import work_of
-from fulmen.operators.node import Node
+from fulmen.operators.node import Node, is_field
 from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type

@@ -30,7 +30,7 @@ from fulmen.jobs.backfill.shuffle import hash_keys
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.jit import Ints
 from fulmen.operators.joins import is_value, key_of
-from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, NOW, Node, in_order
+from fulmen.operators.node import COLUMN, FIELD, LITERAL, NOW, Node, in_order, is_field
 from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.buffer import UdfExecutor
@@ -58,10 +58,6 @@ def _plain(value: Any) -> object:
     if isinstance(value, Graph):
         return value.id
     return list(value) if isinstance(value, tuple) else [getattr(value, field.name) for field in fields(value)]
-
-
-def is_field(node: Node) -> bool:
-    return node.op is FIELD or node.op is CANDIDATE
 
 
 class Graph:

@@ -22,7 +22,7 @@ from fulmen.jobs.release.report import NOT_SAMPLED
 from fulmen.jobs.release.validate import ValidationLimits
 from fulmen.operators.aggregator import Aggregate
 from fulmen.operators.joins import key_of, lags_of
-from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, NOW, ROW_TIME, Node, in_order
+from fulmen.operators.node import COLUMN, NOW, ROW_TIME, Node, in_order, is_field
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP, PREVIOUS, parts_of
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType, Kind, from_micros
 from fulmen.planner.arrow import arrow_type
@@ -90,13 +90,13 @@ class Sampler:
         comes from the request log, from the column that it is combined with, or from a column of its type. Such values
         serve to compare two versions, but a feature that fails on them may be sound.
         """
-        fields = {node.params["name"]: node.type for node in nodes if _is_field(node)}
+        fields = {node.params["name"]: node.type for node in nodes if is_field(node)}
         lookups = [node for node in nodes if node.op is LOOKUP and node.params["source"] in self._stored]
         keys = [
             SampleOrigin(part.params["name"], lookup.params["source"], column)
             for lookup in lookups
             for column, part in key_of(lookup).items()
-            if _is_field(part)
+            if is_field(part)
         ]
         read = [*(origin.source for origin in keys), *(lookup.params["source"] for lookup in lookups)]
         namesakes = [SampleOrigin(name, source, name) for source in (*read, *self._stored) for name in fields]
@@ -126,7 +126,7 @@ class Sampler:
             (stream.lookup.params["source"], stream.oldest + lags.get(stream.lookup.id, 0)) for stream in streams
         )
         under_keys = in_order(part for lookup in lookups for part in lookup.inputs)
-        key_fields = frozenset(node.params["name"] for node in under_keys if _is_field(node))
+        key_fields = frozenset(node.params["name"] for node in under_keys if is_field(node))
         return Recipe(anchor, tuple(sorted(origins.values())), key_fields, earliest, tuple(logged.items()), guessed)
 
     def past_purges(self, windows: Iterable[tuple[str, int]]) -> int:
@@ -251,10 +251,6 @@ class Sampler:
         return files
 
 
-def _is_field(node: Node) -> bool:
-    return node.op is FIELD or node.op is CANDIDATE
-
-
 def _combined_columns(field: str, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]:
     """The source and name of each column that meets the field in some node, those that meet it sooner first."""
     columns: dict[str, dict[tuple[str, str], None]] = {}
@@ -267,7 +263,7 @@ def _combined_columns(field: str, nodes: Sequence[Node]) -> Iterator[tuple[str, 
             columns[node.id][node.params["source"], node.params["name"] if node.op is COLUMN else TIME] = None
         elif node.op is LOOKUP:
             columns[node.id] = dict.fromkeys((node.params["source"], column) for column in node.params["key"])
-        if (_is_field(node) and node.params["name"] == field) or any(source.id in reading_field for source in inputs):
+        if (is_field(node) and node.params["name"] == field) or any(source.id in reading_field for source in inputs):
             reading_field.add(node.id)
             yield from columns[node.id]
 
