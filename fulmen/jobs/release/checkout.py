@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fulmen.errors import StorageError
 from fulmen.jobs.release.loader import FOLDER, definition_files
-from fulmen.platform.registry.records import LOCK_FILE, Revision
+from fulmen.platform.registry.records import LOCK_FILE, GitRevision
 
 _TIMEOUT_SECONDS = 120
 _FILES_IN_A_COMMAND = 200
@@ -26,7 +26,7 @@ class Checkout:
         self._root = root
         self._contents_since: dict[str, set[str]] = {}
         #: None unless git tracks some of the definitions.
-        self.revision: Revision | None = None
+        self.revision: GitRevision | None = None
         if any((folder / ".git").exists() for folder in (root, *root.parents)):
             try:
                 self.revision = self._read_revision()
@@ -43,7 +43,7 @@ class Checkout:
             return f"this clone is too shallow to tell whether it descends from commit {commit[:10]}"
         return f"this checkout does not descend from commit {commit[:10]}"
 
-    def is_behind(self, revision: Revision) -> str | None:
+    def is_behind(self, revision: GitRevision) -> str | None:
         """As `lacks`. If files were edited on top of the commit, the checkout also has to have had those edits."""
         if (cause := self.lacks(revision.commit)) or not revision.edits:
             return cause
@@ -63,7 +63,7 @@ class Checkout:
             return set()
         return set(self._git("rev-list", "--all", "--ancestry-path", f"^{self.revision.commit}", "--").split())
 
-    def _read_revision(self) -> Revision | None:
+    def _read_revision(self) -> GitRevision | None:
         # Before the first commit, this prints nothing.
         commit = self._git("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--").strip()
         listing = self._git("ls-tree", "-r", "-z", commit, "--", FOLDER, LOCK_FILE) if commit else ""
@@ -76,7 +76,7 @@ class Checkout:
         for start in range(0, len(files), _FILES_IN_A_COMMAND):
             contents += self._git("hash-object", "--", *files[start : start + _FILES_IN_A_COMMAND]).split()
         edits = {content for file, content in zip(files, contents, strict=True) if committed.get(file) != content}
-        return Revision(commit, tuple(sorted(edits)))
+        return GitRevision(commit, tuple(sorted(edits)))
 
     def _is_readable(self, file: str) -> bool:
         with suppress(OSError), (self._root / file).open("rb"):

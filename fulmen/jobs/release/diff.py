@@ -54,12 +54,12 @@ from fulmen.platform.registry.records import (
     Change,
     ChangeNeeds,
     ChangeState,
+    GitRevision,
     ItemKind,
     Move,
     PastMove,
     Place,
     RequestField,
-    Revision,
     Submission,
     Version,
 )
@@ -692,7 +692,7 @@ def _require_room(registry: RegistryReader, new: int, most: int) -> None:
 
 
 def _register(
-    stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source], revision: Revision | None
+    stores: Stores, sources: Sequence[Source], redefined: Mapping[str, Source], revision: GitRevision | None
 ) -> None:
     if not sources:
         return

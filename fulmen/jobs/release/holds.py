@@ -8,11 +8,11 @@ from dataclasses import replace
 from operator import attrgetter
 
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.platform.registry.records import Action, PastMove, Revision, Version
+from fulmen.platform.registry.records import Action, GitRevision, PastMove, Version
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.source import Source
 
-SourceHistory = Sequence[tuple[Source, Revision | None]]
+SourceHistory = Sequence[tuple[Source, GitRevision | None]]
 
 #: A declaration can take these back without `--force`. So it can a column's type, while the source has no rows.
 _SOURCE_OPTIONS = ("retention", "online_retention", "path")
@@ -48,7 +48,7 @@ def _ends(move: PastMove, number: int) -> bool:
     return number == move.old_version
 
 
-def _revision_of(live: Version, moves: Sequence[PastMove]) -> Revision | None:
+def _revision_of(live: Version, moves: Sequence[PastMove]) -> GitRevision | None:
     return next((move.revision for move in moves if move.release == live.release), None)
 
 

@@ -19,7 +19,7 @@ _MAX_CHARACTERS = 2_000
 _MAX_LINES = 200
 
 
-class Outline(NamedTuple):
+class VersionOutline(NamedTuple):
     """A version as text."""
 
     #: What it computes, as an author would write it.
@@ -29,41 +29,41 @@ class Outline(NamedTuple):
     about: Sequence[str] = ()
 
 
-def feature_outline(text: str) -> Outline:
+def feature_outline(text: str) -> VersionOutline:
     try:
         config = load_config(text)
     except ConfigError as error:
-        return Outline([f"({error})"])
+        return VersionOutline([f"({error})"])
     nodes = in_order([config.output])
     definition = spell(config.output, _MAX_CHARACTERS, in_lines=True).split("\n")
     for code in sorted({node.params["code"] for node in nodes if node.op is UDF}):
         definition += code.splitlines()
     definition.append(f"type: {config.output.type}{' label' if config.is_label else ''}")
     about = {"description": config.description, "owner": config.owner, "tags": config.tags}
-    return Outline(
+    return VersionOutline(
         definition,
         [f"{node.op.name}: {node.type} {_json(node.params)}" for node in nodes],
         [f"{key}: {_json(value)}" for key, value in about.items() if value],
     )
 
 
-def model_outline(text: str, columns: Sequence[str], pins: dict[str, str]) -> Outline:
+def model_outline(text: str, columns: Sequence[str], pins: dict[str, str]) -> VersionOutline:
     """`pins` has the config of each pinned column."""
     pinned = {reference: feature_outline(config) for reference, config in pins.items()}
     definition = []
     for column in columns:
         definition.append(f"column {column}")
-        definition += [f"    {line}" for line in pinned.get(column, Outline()).definition]
+        definition += [f"    {line}" for line in pinned.get(column, VersionOutline()).definition]
     try:
         options = asdict(ModelSpec.from_json(text))
     except (ValueError, TypeError):
         options = {"config": "damaged"}
     shown = {key: value for key, value in options.items() if key not in ("name", "file", "texts") and value is not None}
     nodes = [line for outline in pinned.values() for line in outline.nodes]
-    return Outline(definition, nodes, [f"{key}: {_json(value)}" for key, value in shown.items()])
+    return VersionOutline(definition, nodes, [f"{key}: {_json(value)}" for key, value in shown.items()])
 
 
-def stored_outline(registry: RegistryReader, name: str, kind: str, version: int) -> Outline:
+def stored_outline(registry: RegistryReader, name: str, kind: str, version: int) -> VersionOutline:
     text = registry.configs({name: version})[name]
     if kind == ItemKind.FEATURE:
         return feature_outline(text)
@@ -71,7 +71,7 @@ def stored_outline(registry: RegistryReader, name: str, kind: str, version: int)
     return model_outline(text, needs.columns, needs.pins)
 
 
-def diff_of(old: Outline, new: Outline) -> str:
+def diff_of(old: VersionOutline, new: VersionOutline) -> str:
     """Each line starts with "-", "+" or a space, and "..." stands between parts that are far apart."""
     before, after = [*old.definition, *old.about], [*new.definition, *new.about]
     lines = _changed(before, after, context=1)

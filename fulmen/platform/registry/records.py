@@ -58,7 +58,7 @@ class Place(NamedTuple):
         return self.file if self.line is None else f"{self.file}:{self.line}"
 
 
-class Revision(NamedTuple):
+class GitRevision(NamedTuple):
     """What a checkout's definitions were, in git's terms."""
 
     commit: str
@@ -70,11 +70,11 @@ class Revision(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def read_revision(text: str | None) -> Revision | None:
+def read_revision(text: str | None) -> GitRevision | None:
     if text is None:
         return None
     commit, edits = json.loads(text)
-    return Revision(commit, tuple(edits))
+    return GitRevision(commit, tuple(edits))
 
 
 class Version(NamedTuple):
@@ -125,7 +125,7 @@ class PastMove(NamedTuple):
     action: str
     old_version: int | None
     new_version: int | None
-    revision: Revision | None
+    revision: GitRevision | None
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Submission:
     #: The command's settings for validation and the gate, which stand above those of the worker.
     settings: Mapping[str, float] = field(default_factory=dict)
     #: None outside git, and for a rollback or a retirement by name.
-    revision: Revision | None = None
+    revision: GitRevision | None = None
     #: Whether it also retires what no file declares.
     sync: bool = False
     id: int = 0

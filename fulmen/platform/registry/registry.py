@@ -18,11 +18,11 @@ from fulmen.platform.registry.model_files import ModelFiles
 from fulmen.platform.registry.queue import Queue, Workers
 from fulmen.platform.registry.records import (
     ChangeNeeds,
+    GitRevision,
     ItemKind,
     ModelColumn,
     Place,
     RequestField,
-    Revision,
     Version,
     read_revision,
 )
@@ -229,11 +229,11 @@ class RegistryReader:
         newest: dict[str, str] = dict(_SOURCES.run(self._connection).fetchall())
         return {name: source for name, definition in newest.items() if (source := _source(definition))}
 
-    def source_history(self, name: str) -> list[tuple[Source, Revision | None]]:
+    def source_history(self, name: str) -> list[tuple[Source, GitRevision | None]]:
         """Each version since the name was last dropped, oldest first."""
         stored = source_versions.c
         query = select(stored.definition, stored.revision).where(stored.name == name).order_by(stored.version)
-        history: list[tuple[Source, Revision | None]] = []
+        history: list[tuple[Source, GitRevision | None]] = []
         for definition, revision in self._connection.execute(query).all():
             if source := _source(definition):
                 history.append((source, read_revision(revision)))
@@ -262,7 +262,7 @@ def _source(definition: str) -> Source | None:
 class RegistryWriter(RegistryReader):
     """Stores what it is given: whether a change is allowed is for the release job to judge."""
 
-    def add_sources(self, sources: Iterable[Source], revision: Revision | None = None) -> None:
+    def add_sources(self, sources: Iterable[Source], revision: GitRevision | None = None) -> None:
         """Stores each as the next version of its name."""
         for source in sources:
             self._add_source_version(source.name, source.to_json(), revision)
@@ -270,7 +270,7 @@ class RegistryWriter(RegistryReader):
     def drop_source(self, name: str) -> None:
         self._add_source_version(name, {_DROPPED: self.live_release()}, None)
 
-    def _add_source_version(self, name: str, definition: Mapping[str, object], revision: Revision | None) -> None:
+    def _add_source_version(self, name: str, definition: Mapping[str, object], revision: GitRevision | None) -> None:
         query = select(func.max(source_versions.c.version)).where(source_versions.c.name == name)
         row = {
             "name": name,

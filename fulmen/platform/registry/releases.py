@@ -14,10 +14,10 @@ from fulmen.platform.registry.records import (
     Action,
     Change,
     ChangeState,
+    GitRevision,
     ItemKind,
     Move,
     PastMove,
-    Revision,
     config_digest,
     read_revision,
 )
@@ -99,7 +99,7 @@ class Releases:
             found.setdefault(name, []).append(PastMove(release, action, old, new, read_revision(revision)))
         return found
 
-    def revisions(self, numbers: Iterable[int]) -> dict[int, Revision | None]:
+    def revisions(self, numbers: Iterable[int]) -> dict[int, GitRevision | None]:
         """The checkout from which each release came."""
         query = select(releases.c.number, submissions.c.revision).join(submissions)
         rows = rows_among(self._connection, query, releases.c.number, set(numbers))

@@ -84,7 +84,7 @@ submissions = Table(
     Column("owner", Text),
     # The command's settings for validation and the gate, as JSON. Null if the worker's own apply.
     Column("settings", Text),
-    # The Revision of the command's checkout, as JSON. It is that of each version that the submission brings.
+    # The GitRevision of the command's checkout, as JSON. It is that of each version that the submission brings.
     Column("revision", Text),
     # Whether it also retires what no file declares. Null in format 1.
     Column("sync", Boolean),

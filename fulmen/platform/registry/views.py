@@ -17,8 +17,8 @@ from fulmen.operators.streams import ALL_HISTORY, parts_of
 from fulmen.operators.types import DType, epoch_text, spell_duration
 from fulmen.planner.config import Config, ConfigLoader, columns_read
 from fulmen.planner.references import split_reference
-from fulmen.platform.registry.diffs import Outline, diff_of, stored_outline
-from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind, Revision, Submission, Version
+from fulmen.platform.registry.diffs import VersionOutline, diff_of, stored_outline
+from fulmen.platform.registry.records import Action, Change, ChangeState, GitRevision, ItemKind, Submission, Version
 from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.source import ModelSpec, Source
@@ -324,8 +324,8 @@ def version_diffs(registry: RegistryReader, name: str, versions: Sequence[Versio
     replaced = {move.release: move.old_version for move in registry.releases.moves_to([name]).get(name, ())}
 
     @cache
-    def outline(number: int | None) -> Outline:
-        return Outline() if number is None else stored_outline(registry, name, versions[0].kind, number)
+    def outline(number: int | None) -> VersionOutline:
+        return VersionOutline() if number is None else stored_outline(registry, name, versions[0].kind, number)
 
     return {
         version.number: diff_of(outline(replaced.get(version.release)), outline(version.number)) for version in versions
@@ -368,12 +368,12 @@ def _about(config: str) -> dict[str, Any]:
     return {key: document.get(key) for key in ("description", "owner", "tags")}
 
 
-def _describe_version(version: Version, revisions: Mapping[int, Revision | None]) -> dict[str, Any]:
+def _describe_version(version: Version, revisions: Mapping[int, GitRevision | None]) -> dict[str, Any]:
     described = {"version": version.number, "release": version.release, "type": version.type}
     return described | {"place": str(version.place)} | _describe_revision(revisions[version.release])
 
 
-def _describe_revision(revision: Revision | None) -> dict[str, Any]:
+def _describe_revision(revision: GitRevision | None) -> dict[str, Any]:
     return {"commit": revision and revision.commit, "dirty": bool(revision and revision.edits)}
 
 
