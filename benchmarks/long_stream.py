@@ -8,19 +8,18 @@ from http.client import HTTPConnection
 import numpy as np
 import orjson
 import psutil
-import sqlalchemy as sa
 from confluent_kafka import Producer
 
 import fulmen as fm
 from benchmarks.measure import post, show, show_target
-from fulmen.platform.eventlog import schema
-from fulmen.platform.eventlog.manifest import BATCHES_KEPT
+from fulmen.platform.eventlog.compaction import FILES_TO_MERGE
 from fulmen.platform.stores import Stores
 from tests.support.kafka import Broker
 from tests.support.servers import fulmen_serve, wait_until
 
 SECONDS = int(os.environ.get("STREAM_SECONDS", "600"))
 KEYS, PARTITIONS, TICKS_A_SECOND, MESSAGES_IN_A_TICK = 10_000, 4, 50, 100
+SOURCES = ("streamed", "posted")
 DEFINITIONS = """
 import fulmen as fm
 
@@ -39,17 +38,8 @@ def _sample(server, log):
     """The online store's mapped file grows with its rows, and is not counted as memory."""
     memory = [process.memory_info() for process in (server, *server.children(recursive=True))]
     with log.manifest.transaction() as manifest:
-        rows = {
-            table: manifest.connection.scalar(sa.select(sa.func.count()).select_from(table))
-            for table in schema.tables.sorted_tables
-        }
-    batches = rows.pop(schema.batches)
-    return (
-        sum(used.rss - used.shared for used in memory) / 2**20,
-        len(log.folder.listing()),
-        sum(rows.values()),
-        batches,
-    )
+        listed, written_ahead = len(manifest.paths()), sum(manifest.written_ahead(name)[0] for name in SOURCES)
+    return sum(used.rss - used.shared for used in memory) / 2**20, listed, len(log.folder.listing()), written_ahead
 
 
 def run(workload):
@@ -58,9 +48,7 @@ def run(workload):
     (root / "features" / "features.py").write_text(DEFINITIONS)
     with Broker() as broker:
         topic = broker.topic()
-        # Replaced files stay for the grace period, so their number levels off only after that, by default a day.
-        settings = f'log_grace_seconds = {SECONDS / 5}\n[streams.streamed]\nurl = "{topic.url}"\n'
-        (root / "fulmen.toml").write_text(settings)
+        (root / "fulmen.toml").write_text(f'[streams.streamed]\nurl = "{topic.url}"\n')
         project = fm.Project(root)
         assert not project.release().rejected
         log, samples, ticks = Stores(project.settings).log, [], SECONDS * TICKS_A_SECOND
@@ -77,15 +65,18 @@ def run(workload):
                     samples.append(_sample(server, log))
             seconds, streamed = time.monotonic() - start, ticks * MESSAGES_IN_A_TICK
             assert not producer.flush()
+            producer.close()
             connection.close()
             counts = {"streamed_count": len(range(7, streamed, KEYS)), "posted_count": len(range(7, ticks, KEYS))}
             wait_until(lambda: log.contents("streamed").rows == streamed)
             wait_until(lambda: client.get({"user": 7}).to_dict() == counts)
     show(f"rows in {seconds:.0f} s, from Kafka and one by one over HTTP", f"{streamed:,} and {ticks:,}")
-    quarters = np.array([quarter.mean(axis=0) for quarter in np.array_split(np.array(samples), 4)]).T
-    limits = {"MB in the server's processes": 1.15, "files of the log": 1.5, "rows of the manifest": 1.5}
-    for (label, limit), means in zip(limits.items(), quarters, strict=False):
-        show(f"{label}, quarter by quarter", ", ".join(f"{mean:,.0f}" for mean in means))
-        show_target("the last against the second", means[3] / means[1], at_most=limit)
-    show("and batches that can be undone", f"{samples[-1][3]:,}, of at most {BATCHES_KEPT:,} for each source")
+    memory, listed, on_disk, written_ahead = np.array(samples).T
+    quarters = [quarter.mean() for quarter in np.array_split(memory, 4)]
+    show("MB in the server's processes, quarter by quarter", ", ".join(f"{mean:,.0f}" for mean in quarters))
+    show_target("the last against the second", quarters[3] / quarters[1], at_most=1.15)
+    batches = sum(log.contents(name).batch_count for name in SOURCES)
+    show(f"of {batches:,} batches, the most that the manifest held at once", f"{written_ahead.max():,.0f}")
+    show_target("the most files that the log listed", listed.max(), at_most=FILES_TO_MERGE * len(SOURCES), unit="")
+    show("files on disk at the end, with those in their grace period", f"{on_disk[-1]:,.0f}")
     shutil.rmtree(root)

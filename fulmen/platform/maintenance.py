@@ -42,7 +42,8 @@ def compact_source(stores: Stores, source: Source, *, fully: bool) -> int:
     if not fully:
         resume_erasures(stores)
     purged = purge(stores.log, source, delay, is_retimed)
-    compaction.compact(stores.log, source.name, fully=fully)
+    if fully or not compaction.is_gathering(stores.log, source.name):
+        compaction.compact(stores.log, source.name, fully=fully)
     compaction.apply_deletion_vectors(stores.log, source.name)
     compaction.remove_replaced(stores.log, stores.settings.log_grace_seconds, fully=fully)
     contents = stores.log.contents(source.name)

@@ -19,6 +19,7 @@ import pytest
 import fulmen as fm
 from fulmen.errors import InputError
 from fulmen.operators.types import DType
+from fulmen.planner.layout import SEQUENCE
 from fulmen.platform import background
 from fulmen.platform.eventlog import compaction, schema
 from fulmen.platform.eventlog.log import check_files
@@ -26,6 +27,7 @@ from fulmen.platform.ingest import flat
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import commit, essential_columns, prepare
 from fulmen.platform.ingest.rows import ColumnSelection
+from fulmen.platform.maintenance import compact_source
 from fulmen.platform.online.check import check
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -161,6 +163,31 @@ def test_a_flush_leaves_only_parquet_and_no_reader_misses_a_row(tmp_path_factory
     assert list(log.folder.listing()) == [listed(log)[0].path]
     assert log.read(log.contents("events"), before, source.columns)["amount"].to_pylist() == list(range(20))
     assert pa.concat_tables(log.scan(source, source.columns, position=halfway))["amount"].to_pylist() == list(range(10))
+
+
+@pytest.mark.parametrize("limit", [{"FLUSH_FILES": 20}, {"FLUSH_BYTES": 100}, {"FLUSH_SECONDS": 0}], ids=str)
+def test_a_server_flushes_once_the_batches_are_many_or_large_or_old(tmp_path, urls, monkeypatch, limit):
+    deployment = Deployment(tmp_path, **urls)
+    for moment in range(20):
+        deployment.log.append_ahead(EVENTS, [prepare(EVENTS, events(["a"], [moment], [moment])).part])
+    compact_source(deployment.stores, EVENTS, fully=False)
+    assert (len(listed(deployment.log)), deployment.log.folder.listing()) == (20, {})
+    monkeypatch.setattr(compaction, *limit, *limit.values())
+    compact_source(deployment.stores, EVENTS, fully=False)
+    assert [(file.rows, file.content) for file in listed(deployment.log)] == [(20, None)]
+
+
+def test_a_flush_reads_batches_of_several_schemas_between_those_of_another_source(tmp_path):
+    log, wider = Deployment(tmp_path).log, replace(PLAIN, columns=COLUMNS | {"more": DType.INT})
+    for number, source in enumerate([PLAIN, PLAIN, wider, wider, PLAIN]):
+        body = Body(json.dumps([{"user": "a", "value": number, "more": 7, "ts": "2024-01-01"}] * 2).encode(), "")
+        for own in (source, replace(source, name="other")):
+            log.append_ahead(own, prepare(own, body, optional=COLUMNS).parts * 2)
+    compaction.compact(log, "events", fully=True)
+    rows = log.read(log.contents("events"), listed(log), wider.columns).to_pydict()
+    assert rows[SEQUENCE] == [8 * batch + row for batch in range(5) for row in range(1, 5)]
+    assert rows["value"] == [batch for batch in range(5) for _ in range(4)]
+    assert rows["more"] == [None] * 8 + [7] * 8 + [None] * 4
 
 
 def test_undo_erase_and_backfill_race_a_writer_and_its_flushes(tmp_path_factory, urls):

@@ -30,6 +30,9 @@ from fulmen.platform.source import INGESTED, Source
 #: How many small neighbours make a merge worth its while.
 FILES_TO_MERGE = 16
 
+#: A server leaves a source's write-ahead files in the manifest until they are this many, this large or this old.
+FLUSH_FILES, FLUSH_BYTES, FLUSH_SECONDS = 4096, 4 * 2**20, 300
+
 _MAX_FILES = 1024
 #: No writer is expected to take longer from its first file to its commit.
 _ORPHAN_SECONDS = 24 * 3600
@@ -52,12 +55,20 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
         if contents is None or group is None:
             return saved
         merged = _merge(log, begun, contents, group)
+        pa.default_memory_pool().release_unused()
         if merged is None:
             return saved
         saved += len(group) - len(merged)
         # Writers may add files as fast as they are merged.
         if group[-1] == files[-1]:
             return saved
+
+
+def is_gathering(log: EventLog, source: str) -> bool:
+    """Whether it is too early to merge the source's write-ahead files. Each merge adds a file to the disk."""
+    with log.manifest.transaction() as manifest:
+        count, size, oldest = manifest.written_ahead(source)
+    return 0 < count < FLUSH_FILES and size < FLUSH_BYTES and abs(time.time() - oldest / SECOND) < FLUSH_SECONDS
 
 
 def apply_deletion_vectors(log: EventLog, source: str, paths: Collection[str] | None = None) -> None:

@@ -316,6 +316,13 @@ class ManifestTransaction:
         listed = _FILE_VERSIONS.run(self.connection, span).fetchall()
         return list(map(tuple, listed)) == [(file.path, file.deleted) for file in neighbours]
 
+    def written_ahead(self, source: str) -> tuple[int, int, int]:
+        """How many write-ahead files the source has, the size of their rows, and when the first was committed."""
+        totals = sa.select(sa.func.count(), sa.func.sum(_files.memory_bytes), sa.func.min(_files.ingested_at))
+        stored = self.connection.execute(totals.where(_files.source == source, _files.content.is_not(None)))
+        count, size, oldest = stored.one()
+        return count, int(size or 0), oldest or 0
+
     def file_count(self) -> int:
         return int(self.connection.execute(sa.select(sa.func.count()).select_from(files)).scalar_one())
 
