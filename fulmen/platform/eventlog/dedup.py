@@ -14,12 +14,15 @@ costs a statement for each bucket, not for each id.
 """
 
 import hashlib
+import math
+import struct
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,10 +30,12 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
-from fulmen.planner.arrow import dtype_of, is_valid, pack, parts_of_binary, words_of
+from fulmen.operators.types import DType
+from fulmen.planner.arrow import ARROW_TYPES, dtype_of, is_valid, pack, parts_of_binary, words_of
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.eventlog.schema import ids
+from fulmen.platform.runtime.sql import Prepared
 from fulmen.platform.source import INGESTED, Source
 
 Hashes = NDArray[np.uint64]
@@ -49,6 +54,7 @@ _MAX_SEGMENTS = 8
 _PARTITIONS = 256
 _IDS_AT_ONCE = 2048
 _FEW_IDS = 256
+_FEW_VALUES, _FEW_BYTES = 16, 512
 _SPILL_BYTES = 32 * 2**20
 #: The content of an entry that no row is a repeat of.
 _UNKNOWN = 0
@@ -57,16 +63,21 @@ _ids = ids.c
 _IN_BUCKETS = _ids.source == sa.bindparam("name"), _ids.bucket.in_(sa.bindparam("buckets", expanding=True))
 _SEGMENTS = sa.select(_ids.bucket, _ids.entries).where(*_IN_BUCKETS).order_by(_ids.bucket, _ids.piece)
 _DELETE = ids.delete().where(*_IN_BUCKETS)
-_INSERT = ids.insert()
+_SEGMENTS_OF_ONE = Prepared(
+    sa.select(_ids.bucket, _ids.entries).where(_IN_BUCKETS[0], _ids.bucket == sa.bindparam("one")).order_by(_ids.piece)
+)
+_INSERT = Prepared(ids.insert())
 
 
 def hash_values(column: pa.ChunkedArray, seed: str) -> Hashes:
     """64 bits for each value, unrelated to those under any other seed. A null has 0."""
-    start = np.uint64(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little"))
+    start = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little")
+    if (values := _few_plain_values(column)) is not None:
+        return np.array([_hash_value(value, start) for value in values], np.uint64)
     hashes = [np.empty(0, np.uint64)]
     for chunk in column.chunks:
         step = max(1, len(chunk) * _BYTES_AT_ONCE // max(1, chunk.nbytes))
-        hashes += [_hash_array(chunk.slice(first, step), start) for first in range(0, len(chunk), step)]
+        hashes += [_hash_array(chunk.slice(first, step), np.uint64(start)) for first in range(0, len(chunk), step)]
     return np.concatenate(hashes)
 
 
@@ -76,6 +87,28 @@ def hash_rows(rows: pa.Table, names: Iterable[str]) -> Hashes:
     for name in names:
         total += hash_values(rows[name], f"column {name}")
     return total
+
+
+def _few_plain_values(column: pa.ChunkedArray) -> list[Any] | None:
+    """Python's values, with ints for times, if hashing them one by one is quicker than calling NumPy."""
+    if len(column) > _FEW_VALUES or (kind := column.type) not in ARROW_TYPES.values():
+        return None
+    if kind == ARROW_TYPES[DType.DATETIME]:
+        return [moment.value for moment in column]
+    return column.to_pylist() if column.get_total_buffer_size() <= _FEW_BYTES else None
+
+
+def _hash_value(value: int | float | str | None, seed: int) -> int:
+    """What `_hash_each` gives for it."""
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return 0
+    if isinstance(value, str):
+        data, golden = value.encode(), int(_GOLDEN)
+        words = enumerate((int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8)), 1)
+        value = sum(_mix_word(word ^ _mix_word(place * golden + seed)) for place, word in words) + len(data) * golden
+    elif isinstance(value, float):
+        value = int.from_bytes(struct.pack("<d", value + 0.0), "little")
+    return _mix_word(_mix_word(value ^ seed) + seed)
 
 
 def _hash_array(array: pa.Array, seed: np.uint64) -> Hashes:
@@ -123,6 +156,14 @@ def _mix(words: Hashes) -> Hashes:
     words *= np.uint64(0x94D049BB133111EB)
     words ^= words >> np.uint64(31)
     return words
+
+
+def _mix_word(word: int) -> int:
+    """`_mix` of an int's lowest 64 bits."""
+    word %= 2**64
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+    return word ^ word >> 31
 
 
 @dataclass(frozen=True)
@@ -176,7 +217,7 @@ class HashPartitions:
         """The entries, some at a time. Those whose first byte is equal come together, in the order of their writing."""
         size = self._width * _WORD.itemsize
         steps = min(_PARTITIONS, 1 + self._count // at_once) if self._count else 0
-        for first, end in pairwise(np.linspace(0, _PARTITIONS, steps + 1).astype(int)):
+        for first, end in pairwise(step * _PARTITIONS // max(1, steps) for step in range(steps + 1)):
             parts = []
             for run in self._runs:
                 self._file.seek(int(run[first]) * size)
@@ -256,11 +297,14 @@ class IdIndex:
 
     def _read(self, entries: Entries) -> tuple[Entries, NDArray[np.int64]]:
         """What the entries' buckets hold, and which of them are in too many segments."""
-        wanted = {"name": self._source, "buckets": _distinct_buckets(entries).tolist()}
-        segments = self._connection.execute(_SEGMENTS, wanted).all()
-        buckets, counts = np.unique(np.array([segment[0] for segment in segments], np.int64), return_counts=True)
+        name, buckets = self._source, _distinct_buckets(entries).tolist()
+        if len(buckets) == 1:
+            segments = _SEGMENTS_OF_ONE.run(self._connection, {"name": name, "one": buckets[0]}).fetchall()
+        else:
+            segments = self._connection.execute(_SEGMENTS, {"name": name, "buckets": buckets}).all()
         stored = np.frombuffer(b"".join([segment[1] for segment in segments]), _WORD).reshape(-1, ROW)
-        return stored, buckets[counts >= _MAX_SEGMENTS]
+        counts = Counter([segment[0] for segment in segments])
+        return stored, np.array([bucket for bucket, count in counts.items() if count >= _MAX_SEGMENTS], np.int64)
 
     def _delete(self, buckets: NDArray[np.int64]) -> None:
         self._connection.execute(_DELETE, {"name": self._source, "buckets": buckets.tolist()})
@@ -268,9 +312,9 @@ class IdIndex:
     def _insert(self, entries: Entries) -> None:
         if not len(entries):
             return
-        entries = entries.take(np.argsort(entries[:, HIGH], kind="stable"), axis=0)
+        entries = entries.take(entries[:, HIGH].argsort(kind="stable"), axis=0)
         all_buckets = _buckets(entries)
-        starts = np.flatnonzero(np.diff(all_buckets, prepend=-1))
+        (starts,) = np.concatenate([[True], all_buckets[1:] != all_buckets[:-1]]).nonzero()
         buckets = all_buckets[starts]
         data, size = entries.astype(_WORD).tobytes(), ROW * _WORD.itemsize
         spans = pairwise([*(starts * size).tolist(), len(data)])
@@ -278,7 +322,7 @@ class IdIndex:
             {"source": self._source, "bucket": bucket, "entries": data[start:stop]}
             for bucket, (start, stop) in zip(buckets.tolist(), spans, strict=True)
         ]
-        self._connection.execute(_INSERT, segments)
+        _INSERT.run(self._connection, segments)
 
 
 def _buckets(entries: Entries) -> NDArray[np.int64]:
@@ -317,6 +361,8 @@ def _match(
 
     That row is the first with its id, or for a version the one before it.
     """
+    if len(entries) == 1 and not (earlier[:, LOW] == entries[0, LOW]).any():
+        return entries, entries[:, CONTENT], np.ones(1, np.bool_)
     # Most stored entries only share a bucket with a new one, and this filter drops them before the sort.
     rough = np.zeros(2**12 if len(entries) < _FEW_IDS else 2**20, np.bool_)
     rough[entries[:, LOW] & np.uint64(len(rough) - 1)] = True

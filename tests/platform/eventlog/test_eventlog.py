@@ -210,6 +210,23 @@ def test_values_that_nearly_agree_have_different_hashes():
     assert [hash_values(pa.chunked_array([[text]]), "seed")[0] for text in texts] == hashes
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([0, 1, -1, 2**63 - 1, -(2**63), None]),
+        pa.array([0.0, -0.0, 1.5, -1e308, 5e-324, float("inf"), float("nan"), None]),
+        pa.array([True, False, None]),
+        pa.array([0, -1, 1_700_000_000_000_000, None], pa.timestamp("us", "UTC")),
+        pa.array(["", "\0", "a", "1234567", "12345678", "123456789", "ü€" * 20, None]),
+    ],
+    ids=lambda values: str(values.type),
+)
+def test_a_value_has_the_same_hash_among_few_and_among_many(values):
+    for seed in map(str, range(20)):
+        among_many = hash_values(pa.chunked_array([values] * 100), seed)
+        assert hash_values(pa.chunked_array([values]), seed).tolist() == among_many[: len(values)].tolist()
+
+
 def test_writers_at_once_store_each_id_once(storage):
     source = replace(EVENTS, id="value")
 
