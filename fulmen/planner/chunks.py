@@ -211,6 +211,7 @@ def write_chunk(
     return size // WORD_BYTES
 
 
+@inline
 def max_words(chunks: int, rows: int, columns: int, text_bytes: int) -> int:
     """Enough to write so many chunks in turn. A value is at worst a code, a null flag and an offset in a dictionary."""
     fixed = HEADER_WORDS + (columns + 1) * layout.COLUMN_BYTES // WORD_BYTES

@@ -12,7 +12,7 @@ from fulmen.planner.layout import locate
 from fulmen.planner.reader import Fetch, History, Index
 from fulmen.platform.eventlog.erasure import erase_rows, erase_unlisted
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.ingest.pipeline import ingest
+from fulmen.platform.ingest.pipeline import commit, ingest, prepare
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.source import Source
 
@@ -61,6 +61,12 @@ class Storage:
 
     def ingest(self, data, source=EVENTS, **options):
         return ingest(source, data, self.log, self.store, **options)
+
+    def commit(self, data, source=EVENTS):
+        """As a server or a stream does."""
+        (committed,) = commit(source, [prepare(source, data)], self.log, lambda: self.store)
+        if committed.sync_error:
+            raise committed.sync_error
 
     def read(self, *keys, **options):
         with self.store.snapshot() as reader:

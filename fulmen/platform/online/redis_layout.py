@@ -165,7 +165,7 @@ _IS_READABLE = "(" + " or ".join(f"format == '{stamp.decode()}'" for stamp in RE
 # A state's first sequence number is its watermark. `journals` gives those that a reader at a watermark has to consult,
 # oldest first, and `journaled` a head or a chunk from the first of them that has it.
 _JOURNALS = """
-local function watermark_of(state) return string.match(state or '', '"last_sequence": (%d+)') or '0' end
+local function watermark_of(state) return string.match(state or '', '"last_sequence": ?(%d+)') or '0' end
 local function journal_name(space, watermark) return marker .. ':' .. space .. ':retired:journal-' .. watermark end
 local function journals(space, newest, watermark)
   local names, at = {}, newest

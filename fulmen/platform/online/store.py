@@ -9,7 +9,6 @@ which readers consult first. So moving the watermark shows all of it at once.
 """
 
 import base64
-import json
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +18,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, starmap
 from typing import NamedTuple, Protocol
+
+import orjson
 
 from fulmen.operators.types import DType
 from fulmen.planner.layout import SEQUENCE, WORD_BYTES, Schema, register_schema, tag_of
@@ -87,7 +88,7 @@ class SourceState:
     @cached_property
     def traits(self) -> tuple[int | None, bool, bool, tuple[tuple[str, str], ...]]:
         """The fields of a `History` after `purged_before`."""
-        has_versions = json.loads(self.derivation or "{}").get("updated_at") is not None
+        has_versions = orjson.loads(self.derivation or "{}").get("updated_at") is not None
         return self.newest, self.whole_since != self.purged_before, has_versions, self.retyped
 
     @property
@@ -107,7 +108,7 @@ class SourceState:
 
     def to_bytes(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        return json.dumps(fields | {"applied": vars(self.applied), "begun": vars(self.begun)}).encode()
+        return orjson.dumps(fields)
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +134,7 @@ def latest(*times: int | None) -> int | None:
 def read_state(record: bytes) -> SourceState | None:
     """None for a record that has been cut short, so that the source is rebuilt as one that was lost."""
     try:
-        fields = json.loads(record)
+        fields = orjson.loads(record)
     except ValueError:
         return None
     if "schemas" not in fields:

@@ -54,6 +54,7 @@ def catch_up(store: OnlineStore, log: EventLog, sources: Iterable[Source], listi
 
 def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing: Listing | None = None) -> None:
     """If `listing` is that of the very next batch, the manifest is not read."""
+    is_live = listing is not None
     while True:
         name, state = source.name, writer.state()
         removed: list[Removal] = []
@@ -82,7 +83,7 @@ def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing
             if contents is not None:
                 old_files = _OldFiles(log, name, applied)
                 pieces = LogPieces(log, contents, writer.sync_bytes)
-                Update(writer, source, pieces, state, target, old_files).run(removed, files)
+                Update(writer, source, pieces, state, target, old_files, is_live=is_live).run(removed, files)
                 if old_files.listed is not None and _has_lost_rows(log, name, position):
                     continue
         except LostRecordError:

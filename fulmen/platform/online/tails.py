@@ -1,40 +1,31 @@
 """Adds a small batch to the tails of its keys, without the way through Arrow that `index.add_rows` takes.
 
-Most rows of a live stream are the newest of their key, and fit in its tail. One kernel reads each such tail, puts the
+Most rows of a live stream are the newest of their key, and fit in its tail. One kernel reads each such head, puts the
 rows in their places and writes it again. The rows of all other keys are left to `add_rows`.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from itertools import accumulate, chain
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from itertools import accumulate
+from operator import itemgetter, or_
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Cells, Ints, Kernel, Statuses, inline
+from fulmen.operators.jit import Cells, FrozenInts, Ints, Kernel, Statuses, inline
 from fulmen.operators.machine import float_from_cell, words_at
-from fulmen.operators.types import NULL, VALID, DType
-from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, intern
+from fulmen.operators.types import INT_MIN, NULL, VALID, DType
+from fulmen.operators.values import FULL, NO_CODE, Pool, intern
 from fulmen.planner import layout
 from fulmen.planner.arrow import load_column
 from fulmen.planner.buffer import Strings
-from fulmen.planner.chunks import (
-    KeyParts,
-    chunk_at,
-    key_parts,
-    max_words,
-    number_keys,
-    read_column,
-    times_of,
-    write_chunk,
-)
-from fulmen.planner.layout import SEQUENCE, TIME, WORD_BYTES, Schema, StoredColumns, locate
+from fulmen.planner.chunks import KeyParts, key_parts, max_words, number_keys, read_column, times_of, write_chunk
+from fulmen.planner.layout import SEQUENCE, TIME, WORD_BYTES, DamagedRecordError, Schema, StoredColumns
 from fulmen.platform.online import index
 from fulmen.platform.online.index import (
-    ENTRY_BYTES,
     FIRST_TIME,
     HEAD_ENTRY_WORDS,
     ID,
@@ -42,7 +33,6 @@ from fulmen.platform.online.index import (
     LAST_TIME,
     ROWS,
     TAIL_ID,
-    WORD,
     SlabReader,
     stored_key,
 )
@@ -84,65 +74,132 @@ def _load_plain(pool: Pool, arrays: Cells, cells: Cells, status: Statuses) -> No
 
 
 @Kernel
+def _group_rows(cells: Cells, status: Statuses, order: Ints, bounds: Ints) -> None:
+    """Sorts the rows stably by the codes of their keys, which are in the last slot. `bounds` comes with zeros."""
+    codes, states = cells[len(cells) - 1], status[len(cells) - 1]
+    for row in range(len(codes)):
+        bounds[codes[row]] += states[row] == VALID
+    for key in range(1, len(bounds)):
+        bounds[key] += bounds[key - 1]
+    for row in range(len(codes) - 1, -1, -1):
+        if states[row] == VALID:
+            bounds[codes[row]] -= 1
+            order[bounds[codes[row]]] = row
+
+
+@inline
+def _count_closed(head: FrozenInts, schema: int, cells: Cells, rows: Ints, tail_rows: int) -> int:
+    """How many of a head's entries are no tail. Negative if it is damaged, or if a row does not go in its tail."""
+    count = head[0]
+    if not 0 <= count <= (len(head) - 1) // HEAD_ENTRY_WORDS:
+        return -1
+    tail = head[1 + count * HEAD_ENTRY_WORDS :]
+    has_tail = count == 0 or head[1 + (count - 1) * HEAD_ENTRY_WORDS + ID] == TAIL_ID
+    closed, last_sequence, last_time = count - (count > 0 and has_tail), 0, INT_MIN
+    if has_tail != (len(tail) > layout.HEADER_WORDS):
+        return -1
+    if has_tail:
+        if tail[layout.CHUNK_WORDS] != len(tail) or tail[layout.SCHEMA] != schema:
+            return -1
+        tail_rows, last_sequence = tail_rows - tail[layout.ROW_COUNT], tail[layout.LAST_SEQUENCE]
+    for number in range(closed):
+        entry = head[1 + number * HEAD_ENTRY_WORDS :]
+        last_sequence, last_time = max(last_sequence, entry[LAST_SEQUENCE]), entry[LAST_TIME]
+    for row in rows:
+        # A writer that was killed may have given the key some of the rows.
+        if cells[TIME_SLOT, row] < last_time or cells[_SEQUENCE_SLOT, row] <= last_sequence:
+            return -1
+    return closed if len(rows) <= tail_rows else -1
+
+
+@inline
+def _insert(cells: Cells, status: Statuses, count: int, new_cells: Cells, new_status: Statuses, row: int) -> None:
+    """Puts a new row among so many others, after those of its own time."""
+    place = count
+    while place and cells[TIME_SLOT, place - 1] > new_cells[TIME_SLOT, row]:
+        place -= 1
+    for slot in range(len(cells)):
+        for later in range(count, place, -1):
+            cells[slot, later], status[slot, later] = cells[slot, later - 1], status[slot, later - 1]
+        cells[slot, place], status[slot, place] = new_cells[slot, row], new_status[slot, row]
+
+
+@inline
+def _text_bytes(pool: Pool, columns: StoredColumns, cells: Cells, status: Statuses, count: int) -> int:
+    size = 0
+    for column in columns:
+        slot = column["slot"]
+        for row in range(count if column["tag"] & layout.IS_POOLED and slot != TIME_SLOT else 0):
+            if status[slot, row] == VALID:
+                size += pool.offsets[cells[slot, row] + 1] - pool.offsets[cells[slot, row]]
+    return size
+
+
+@Kernel
 def _extend_tails(
     pool: Pool,
+    first: int,
+    old: FrozenInts,
+    old_bounds: Ints,
     words: Ints,
-    ends: Ints,
-    tails: Ints,
+    new_bounds: Ints,
     new_cells: Cells,
     new_status: Statuses,
     order: Ints,
     bounds: Ints,
     columns: StoredColumns,
     schema_id: int,
+    row_bytes: int,
+    max_row_bytes: int,
+    max_tail_bytes: int,
     cells: Cells,
     status: Statuses,
     renumbered: Ints,
     scratch: Ints,
-) -> None:
-    """Writes each key's entry and new tail into `words`, and where they end into `ends`.
+) -> int:
+    """Writes the new heads of the keys from `first` on into `words`. Returns the key at which the pool became full.
 
-    `tails` has the address of each old tail, or 0. The key's rows are `order[bounds[key]:bounds[key + 1]]`.
+    A key that is left to `add_rows` gets an empty one. Its rows are `order[bounds[key]:bounds[key + 1]]`. `cells` has
+    room for a full tail, and a row takes `row_bytes` without its text.
     """
-    end = 0
-    for key in range(len(tails)):
+    for key in range(first, len(new_bounds) - 1):
+        head, rows = old[old_bounds[key] : old_bounds[key + 1]], order[bounds[key] : bounds[key + 1]]
+        new_bounds[key + 1] = new_bounds[key]
+        closed = _count_closed(head, schema_id or len(columns), new_cells, rows, cells.shape[1]) if len(head) else 0
+        if closed < 0 or len(rows) > cells.shape[1]:
+            continue
         count = 0
-        if tails[key]:
-            old = chunk_at(tails[key])
-            for moment in times_of(old):
+        if len(head) and (closed < head[0] or not closed):
+            tail = head[1 + head[0] * HEAD_ENTRY_WORDS :]
+            for moment in times_of(tail):
                 cells[TIME_SLOT, count], status[TIME_SLOT, count] = moment, VALID
                 count += 1
             for column in columns:
                 slot = column["slot"]
                 if slot != TIME_SLOT:
-                    read_column(pool, old, column["tag"], 0, cells[slot][:count], status[slot][:count], scratch)
+                    read_column(pool, tail, column["tag"], 0, cells[slot][:count], status[slot][:count], scratch)
             if pool.counters[FULL]:
-                return
-        for row in order[bounds[key] : bounds[key + 1]]:
-            place = count
-            # A row goes after those of its own time.
-            while place and cells[TIME_SLOT, place - 1] > new_cells[TIME_SLOT, row]:
-                for other in range(len(cells)):
-                    cells[other, place], status[other, place] = cells[other, place - 1], status[other, place - 1]
-                place -= 1
-            for other in range(len(cells)):
-                cells[other, place], status[other, place] = new_cells[other, row], new_status[other, row]
+                return key
+        for row in rows:
+            _insert(cells, status, count, new_cells, new_status, row)
             count += 1
-        entry, chunk = words[end:], words[end + HEAD_ENTRY_WORDS :]
-        end += HEAD_ENTRY_WORDS + write_chunk(
-            chunk, cells, status, 0, count, columns, schema_id, pool, renumbered, scratch
-        )
-        entry[FIRST_TIME], entry[LAST_TIME] = cells[TIME_SLOT, 0], cells[TIME_SLOT, count - 1]
-        entry[ROWS], entry[ID], entry[LAST_SEQUENCE] = count, TAIL_ID, chunk[layout.LAST_SEQUENCE]
-        ends[key] = end
-
-
-@Kernel
-def _longest(pool: Pool) -> int:
-    longest = 0
-    for code in range(pool.counters[SIZE]):
-        longest = max(longest, pool.offsets[code + 1] - pool.offsets[code])
-    return longest
+        text_bytes, new = _text_bytes(pool, columns, cells, status, count), words[new_bounds[key] :]
+        tail_at = 1 + (closed + 1) * HEAD_ENTRY_WORDS if closed else 1
+        if text_bytes > min(max_tail_bytes - count * row_bytes, count * max_row_bytes):
+            continue
+        if tail_at + max_words(1, count, len(columns), text_bytes) > len(new):
+            continue
+        chunk = new[tail_at:]
+        size = write_chunk(chunk, cells, status, 0, count, columns, schema_id, pool, renumbered, scratch)
+        new_bounds[key + 1] += tail_at + size
+        new[0] = closed + 1 if closed else 0
+        if closed:
+            for place in range(1, tail_at - HEAD_ENTRY_WORDS):
+                new[place] = head[place]
+            entry = new[tail_at - HEAD_ENTRY_WORDS :]
+            entry[FIRST_TIME], entry[LAST_TIME] = cells[TIME_SLOT, 0], cells[TIME_SLOT, count - 1]
+            entry[ROWS], entry[ID], entry[LAST_SEQUENCE] = count, TAIL_ID, chunk[layout.LAST_SEQUENCE]
+    return len(new_bounds) - 1
 
 
 class FrameLayout:
@@ -155,7 +212,6 @@ class FrameLayout:
         self.slots = {name: slot for slot, name in enumerate(self.types, _SEQUENCE_SLOT + 1)}
         self.loaded = [(TIME, TIME_SLOT, DType.INT), (SEQUENCE, _SEQUENCE_SLOT, DType.INT)]
         self.loaded += [(name, self.slots[name], dtype) for name, dtype in self.types.items()]
-        self.pooled_count = sum(dtype.is_pooled for dtype in self.types.values())
         self.key_parts = lru_cache(self._key_parts)
 
     def _key_parts(self, key: tuple[str, ...]) -> KeyParts:
@@ -176,8 +232,6 @@ class SmallBatch:
         shape = len(self._layout.loaded) + 1, count
         self._cells, self._status = np.zeros(shape, np.int64), np.full(shape, VALID, np.uint8)
         self._load(values)
-        self._times, self._sequences = self._cells[: _SEQUENCE_SLOT + 1].tolist()
-        self._text_bytes = self._longest_text() * self._layout.pooled_count
 
     def _load(self, values: Mapping[str, Values]) -> None:
         plain = []
@@ -196,89 +250,48 @@ class SmallBatch:
         if plain:
             self._strings.fill(_load_plain.run, np.array(plain, np.int64), self._cells, self._status)
 
-    def add_to_tails(self, reader: SlabReader, *, is_table: bool = False) -> Sequence[int]:
-        """Returns the places of the rows that are left for `add_rows`, in order."""
-        if (is_table and self._text_bytes > index.WIDE_ROW_BYTES) or not _fits(reader, self._text_bytes):
-            return range(len(self._times))
-        keys, places = self._by_key(reader.index.key)
-        heads = reader.first_heads(keys)
-        chosen: list[tuple[bytes, bytes, memoryview | None, list[int]]] = []
-        left = places[len(heads) :]
-        for key, head, rows in zip(keys, heads, places, strict=False):
-            if (parts := self._split(head, rows)) is None:
-                left.append(rows)
-            else:
-                chosen.append((key, *parts, rows))
-        if chosen:
-            chosen_keys, closed, tails, chosen_places = zip(*chosen, strict=True)
-            if (extended := self._extended(reader, list(tails), list(chosen_places))) is None:
-                return range(len(self._times))
-            counts = (WORD.pack(len(entries) // ENTRY_BYTES + 1) for entries in closed)
-            new_heads = map(b"".join, zip(counts, closed, extended, strict=True))
-            reader.write(Changes(list(zip(chosen_keys, new_heads, strict=True)), [], []))
-        return sorted(chain.from_iterable(left))
-
-    def _by_key(self, key: tuple[str, ...]) -> tuple[list[bytes], list[list[int]]]:
-        """The distinct keys, and the places of the rows of each. A row with a null key is among none."""
+    def add_to_tails(self, reader: SlabReader, *, is_table: bool = False) -> list[int]:
+        """Returns the places of the rows that are left for `add_rows`, in order. A null key's rows are not stored."""
         cells, status, pool = self._cells, self._status, Strings()
-        pool.fill(number_keys.run, self._strings.pool, cells, status, self._layout.key_parts(key), len(cells) - 1)
-        places: list[list[int]] = [[] for _ in range(len(pool))]
-        for row, (code, state) in enumerate(zip(cells[-1].tolist(), status[-1].tolist(), strict=True)):
-            if state == VALID:
-                places[code].append(row)
-        return list(map(stored_key, pool.to_list())), places
-
-    def _split(self, head: bytes | None, rows: list[int]) -> tuple[bytes, memoryview | None] | None:
-        """The entries of a key's chunks, and its tail if it has one. None unless the rows all belong in that tail."""
-        if len(rows) > index.TAIL_ROWS:
-            return None
-        if head is None:
-            return b"", None
-        words = memoryview(head).cast("q")
-        end = 1 + words[0] * HEAD_ENTRY_WORDS
-        if max(words[1 + LAST_SEQUENCE : end : HEAD_ENTRY_WORDS]) >= self._sequences[rows[0]]:
-            # A writer that was killed may have given it some of the rows.
-            return None
-        tail = None
-        if words[end - HEAD_ENTRY_WORDS + ID] == TAIL_ID:
-            if words[end + layout.ROW_COUNT] + len(rows) > index.TAIL_ROWS:
-                return None
-            tail, end = memoryview(head)[end * WORD_BYTES :], end - HEAD_ENTRY_WORDS
-        if end > 1 and min(self._times[row] for row in rows) < words[end - HEAD_ENTRY_WORDS + LAST_TIME]:
-            return None
-        return head[WORD_BYTES : end * WORD_BYTES], tail
+        parts = self._layout.key_parts(reader.index.key)
+        pool.fill(number_keys.run, self._strings.pool, cells, status, parts, len(cells) - 1)
+        keys = list(map(stored_key, pool.to_list()))
+        order, bounds = np.empty(cells.shape[1], np.int64), np.zeros(len(keys) + 1, np.int64)
+        _group_rows.run(cells, status, order, bounds)
+        left: list[int] = []
+        start = 0
+        while start < len(keys):
+            heads = self._extended(reader, reader.first_stored_heads(keys[start:]), order, bounds[start:], is_table)
+            if written := sorted(filter(itemgetter(1), zip(keys[start:], heads, strict=False))):
+                reader.records.write(Changes(written, [], []))
+            if len(written) < len(heads):
+                for key in (key for key, head in enumerate(heads, start) if not head):
+                    left += order[bounds[key] : bounds[key + 1]].tolist()
+            start += len(heads)
+        return sorted(left)
 
     def _extended(
-        self, reader: SlabReader, tails: list[memoryview | None], places: list[list[int]]
-    ) -> list[memoryview] | None:
-        """Each key's entry with its new tail. None if some tail might be too large."""
+        self, reader: SlabReader, heads: list[bytes | None], order: Ints, bounds: Ints, is_table: bool
+    ) -> list[bytes]:
+        """The new heads as they are stored. An empty one stands for a key that is left to `add_rows`."""
         strings, stored, tail_rows = self._strings, self._layout.stored, index.TAIL_ROWS
-        located = locate([tail for tail in tails if tail is not None])
-        found = iter(located.addresses.tolist())
-        addresses = np.array([0 if tail is None else next(found) for tail in tails], np.int64)
-        order = np.array(list(chain.from_iterable(places)), np.int64)
-        bounds = np.array([0, *accumulate(map(len, places))], np.int64)
-        old_rows = sum(WORD.unpack_from(tail, layout.ROW_COUNT * WORD_BYTES)[0] for tail in tails if tail is not None)
-        text_bytes = sum(len(tail) for tail in tails if tail is not None) + self._text_bytes * len(order)
-        size = len(tails) * HEAD_ENTRY_WORDS + max_words(len(tails), old_rows + len(order), len(stored), text_bytes)
-        shape, ends = (len(self._layout.loaded), tail_rows), np.empty(len(tails), np.int64)
-        new = self._cells, self._status, order, bounds, stored, self._layout.schema_id
-        scratch = np.empty(shape, np.int64), np.empty(shape, np.uint8)
-        while True:
-            words, renumbered = np.empty(size, np.int64), np.full(len(strings.pool.offsets), NO_CODE)
-            texts = np.empty(tail_rows, np.int64)
-            _extend_tails.run(strings.pool, words, ends, addresses, *new, *scratch, renumbered, texts)
-            if not strings.grow_if_full():
-                break
-        if not _fits(reader, self._longest_text() * self._layout.pooled_count):
-            return None
-        stops = ends.tolist()
-        return [words.data[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
-
-    def _longest_text(self) -> int:
-        return _longest.run(self._strings.pool)
-
-
-def _fits(reader: SlabReader, text_bytes: int) -> bool:
-    """Whether a full tail of such rows is within the limit on its bytes."""
-    return (reader.fixed_row_bytes + text_bytes) * index.TAIL_ROWS <= index.TAIL_BYTES
+        sizes = [0 if head is None else len(head) for head in heads]
+        if b"" in heads or reduce(or_, sizes) % WORD_BYTES:
+            raise DamagedRecordError
+        old = np.frombuffer(b"".join(filter(None, heads)), np.int64)
+        old_bounds, new_bounds = np.array([0, *accumulate(sizes)]) // WORD_BYTES, np.zeros(len(heads) + 1, np.int64)
+        # This is nearly always room enough. The keys that find none are left.
+        room = max_words(len(heads), len(order) + tail_rows, len(stored), len(strings.pool.heap))
+        words, shape = np.empty(2 * len(old) + room, np.int64), (len(self._layout.loaded), tail_rows)
+        given = old, old_bounds, words, new_bounds, self._cells, self._status, order, bounds
+        limits = reader.fixed_row_bytes, index.WIDE_ROW_BYTES if is_table else index.TAIL_BYTES, index.TAIL_BYTES
+        frame, done = (np.empty(shape, np.int64), np.empty(shape, np.uint8)), 0
+        while done < len(heads):
+            strings.grow_if_full()
+            scratch = np.full(len(strings.pool.offsets), NO_CODE), np.empty(tail_rows, np.int64)
+            done = _extend_tails.run(
+                strings.pool, done, *given, stored, self._layout.schema_id, *limits, *frame, *scratch
+            )
+        ends = (new_bounds * WORD_BYTES).tolist()
+        data = words.data.cast("B")[: ends[-1]].tobytes()
+        return list(map(data.__getitem__, map(slice, ends, ends[1:])))

@@ -64,7 +64,10 @@ def reloads_keys(source: Source, state: SourceState) -> bool:
 
 
 class Update:
-    """`old_files` gives the log's files up to the watermark of `state`. Most updates never call it."""
+    """`old_files` gives the log's files up to the watermark of `state`. Most updates never call it.
+
+    With `is_live`, the writer is a server or a stream, for which a kernel that extends tails is worth compiling.
+    """
 
     def __init__(
         self,
@@ -74,9 +77,11 @@ class Update:
         state: SourceState,
         target: SourceState,
         old_files: Callable[[], Sequence[LogFile]],
+        *,
+        is_live: bool = False,
     ) -> None:
         self._writer, self._source, self._log, self._old_files = writer, source, log, old_files
-        self._state, self._target = state, target
+        self._state, self._target, self._is_live = state, target, is_live
         self._columns = columns = log.contents.columns
         self._readers = index_readers(writer, target, source, columns)
         self._since = target.loaded_since
@@ -105,7 +110,7 @@ class Update:
         if state.horizon is not None and (self._since is None or self._since < state.horizon):
             self._each_step(log.of(self._old_files(), columns, self._since, state.horizon), self._add, built)
         if not (len(files) == 1 and self._add_from_memory(files[0])):
-            self._add_new(log.of(files, columns, self._since), files)
+            self._add_new(log.of(files, columns, self._since))
 
     def _add_from_memory(self, file: LogFile) -> bool:
         """For events that this process has just written ahead. False if they have to be read in the usual way."""
@@ -147,7 +152,7 @@ class Update:
             span = files[start].span[0], files[stop - 1].span[1]
             self._each_step(stored_only(*span, new, 0 if start else begun), set_ends)
             pieces = log.of(files[start:stop], self._log_columns, self._since)
-            self._add_new(self._with_ends(pieces, new), files)
+            self._add_new(self._with_ends(pieces, new))
 
     def _with_ends(self, pieces: Iterable[pa.Table], found: list[pa.Table]) -> Iterator[pa.Table]:
         # No row has the sequence number 0, which stands here so that there is always one to search.
@@ -175,7 +180,7 @@ class Update:
             versions.stored_rows(source, rows, self._columns, None if firsts is None else ~find(firsts, rows)[1])
             for rows in read(self._log_columns)
         )
-        self._add_new(stored, files)
+        self._add_new(stored)
 
     def _places(self, removed: pa.Table) -> Iterator[pa.Table]:
         """A table's rows at each time at which they may be stored."""
@@ -261,19 +266,16 @@ class Update:
 
         for_each_step(pieces, [reader.index for reader in chosen], self._writer.sync_bytes, apply_to_all)
 
-    def _add_new(self, pieces: Iterable[pa.Table], files: Sequence[LogFile]) -> None:
-        """Adds rows that are in sequence order to every index. A few go straight to the tails of their keys.
-
-        That takes a kernel of its own, which is not worth compiling unless the files are from a server or a stream.
-        """
-        if all(file.content is None for file in files):
+    def _add_new(self, pieces: Iterable[pa.Table]) -> None:
+        """Adds rows that are in sequence order to every index. A live writer's go straight to their keys' tails."""
+        if not self._is_live:
             return self._each_step(pieces, self._add)
-        is_table, horizon = self._source.kind == "table", self._target.horizon
+        is_table, horizon, first = self._source.kind == "table", self._target.horizon, self._readers[0]
 
         def add(rows: pa.Table) -> None:
             # Of a table's rows before the horizon, only some are stored.
             has_old_rows = is_table and horizon is not None and pc.min(rows[TIME]).as_py() < horizon
-            if has_old_rows or not is_small(rows, self._writer.sync_bytes):
+            if has_old_rows or rows.nbytes + len(rows) * first.fixed_row_bytes > first.slab_bytes:
                 by_time = time_order(rows)
                 for reader in self._readers:
                     self._add(reader, rows, by_time)

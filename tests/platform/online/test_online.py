@@ -49,7 +49,7 @@ def chunks(storage):
 
 
 SIZES = st.sampled_from([1, 3, TAIL_ROWS, TAIL_ROWS + 1, CHUNK_ROWS, CHUNK_ROWS + 1, 3 * CHUNK_ROWS])
-BATCHES = st.tuples(SIZES, st.integers(-50, 50), st.sampled_from([1, 3, 60]), st.sampled_from([1, 4]))
+BATCHES = st.tuples(SIZES, st.integers(-50, 50), st.sampled_from([1, 3, 60]), st.sampled_from([1, 4]), st.booleans())
 
 
 @settings(max_examples=40)
@@ -60,11 +60,11 @@ def test_both_readers_hold_every_row_in_order(batches, since, length):
     every_row = []
     with tempfile.TemporaryDirectory() as folder:
         storage = Storage(folder)
-        for size, start, spread, user_count in batches:
+        for size, start, spread, user_count, is_live in batches:
             users = [names[number] for number in random.integers(0, user_count, size)]
             times = (start + random.integers(0, spread, size)).tolist()
             sequences = range(len(every_row) + 1, len(every_row) + 1 + size)
-            storage.ingest(events(users, times, sequences))
+            (storage.commit if is_live else storage.ingest)(events(users, times, sequences))
             every_row += zip(users, times, sequences, sequences, strict=True)
 
         offline = LogReader(storage.log, {"events": EVENTS}, {EVENTS.indexes[0]: EVENTS.columns})
@@ -85,6 +85,23 @@ def test_both_readers_hold_every_row_in_order(batches, since, length):
             assert set(inside) <= set(windowed)
             assert set(previous + inside) <= set(with_previous)
     assert answers[0][0].watermark == offline.position == len(every_row)
+
+
+def test_a_stream_extends_tails_of_distinct_texts_through_a_new_column(storage):
+    random, users, batches = np.random.default_rng(0), [str(number) for number in range(30)], []
+    source = replace(EVENTS, columns=EVENTS.columns | {"note": DType.STR})
+    for number in range(20):
+        rows = events(random.choice(users, 250), random.integers(number * 10, number * 10 + 15, 250), range(250))
+        rows = rows.append_column("note", [[f"{number} {row}" * (row % 40) or None for row in range(250)]])
+        if number >= 8:
+            source = replace(source, columns=source.columns | {"price": DType.FLOAT})
+            rows = rows.append_column("price", [random.random(250)])
+        storage.commit(rows, source)
+        batches.append(rows)
+    every_row = pa.concat_tables(batches, promote_options="default").sort_by("ts").drop_columns("ts").to_pylist()
+    for user in users:
+        served = rows_of(storage.read(user), columns=source.columns).select(list(source.columns))
+        assert served.to_pylist() == [row for row in every_row if row["user"] == user]
 
 
 def test_thousands_of_keys_survive_a_second_batch(storage):
