@@ -3,6 +3,7 @@
 The tests share the project and run in this order. The later ones release to it.
 """
 
+import hashlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from fulmen.serve.console import routes
 from fulmen.serve.console.values import ValueSample, summarise
 from tests.support.api import served
 from tests.support.browser import chromium
+from tests.support.onnx_files import linear, save
 from tests.support.servers import PATIENCE
 
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -58,7 +60,7 @@ deep = request.user.cast(float)
 for number in range(150):
     deep = deep * 0.5 + clicks
 fm.feature(lambda: deep, name="deep")
-fm.model("ranker", ["item_count", "largest", "clicks"])
+fm.model("ranker", ["item_count", "largest", "clicks"], onnx="m.onnx")
 """
 ROWS = [
     {"user": BIG, "action": "click", "amount": BIG, "ts": "2026-01-01T10:00Z"},
@@ -74,6 +76,7 @@ def project(tmp_path_factory):
     (root / "features").mkdir()
     (root / "features" / "all.py").write_text(DEFINITIONS)
     project = fm.Project(root)
+    save(project, linear(0.5, 10, 100))
     assert list(project.release().rejected) == ["broken"]
     project.ingest("events", ROWS)
     return project
@@ -277,8 +280,8 @@ def test_a_request_with_candidates_keeps_every_digit(visit):
     page.get_by_label("action of candidate 0").fill("none")
     page.get_by_label("action of candidate 1").fill(MARKUP)
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("ol.each li")).to_have_text(["0", "1"])
-    expect(page.locator("td.value").nth(1)).to_have_text(str(BIG))
+    expect(card(page, "Answer").locator("li")).to_have_text(["0", "1"])
+    expect(card(page, "Answer").locator("td.value").nth(1)).to_have_text(str(BIG))
 
     page.get_by_label("user", exact=True).fill(MARKUP)
     page.get_by_role("button", name="Send").click()
@@ -288,11 +291,26 @@ def test_a_request_with_candidates_keeps_every_digit(visit):
     expect(page.get_by_label(MARKUP, exact=True)).to_be_visible()
     page.get_by_label("user", exact=True).fill("null")
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("td.value")).to_have_text(["not ready", "null"])
+    expect(card(page, "Answer").locator("td.value")).to_have_text(["not ready", "null"])
     page.get_by_role("button", name="1 not ready").click()
-    expect(page.locator("td.value")).to_have_text(["not ready"])
+    expect(card(page, "Answer").locator("td.value")).to_have_text(["not ready"])
     page.get_by_role("button", name="Fill from a stored row").click()
     assert int(page.get_by_label("user", exact=True).input_value()) in (BIG, 2, 3)
+
+
+def test_a_models_file_is_shown_and_gives_a_score(visit, project):
+    page = visit("models/ranker")
+    digest = hashlib.sha256((project.settings.root / "m.onnx").read_bytes()).hexdigest()
+    expect(card(page, "ONNX file").locator("dd")).to_contain_text(["m.onnx", "bytes", digest])
+    page.get_by_role("link", name="Try it").click()
+    page.get_by_label("user", exact=True).fill("3")
+    page.get_by_role("button", name="Add a candidate").click()
+    page.get_by_label("action of candidate 0").fill("click")
+    page.get_by_role("button", name="Send").click()
+    expect(card(page, "Score").get_by_role("alert")).to_contain_text("item_count")
+    page.get_by_label("action of candidate 1").fill("none")
+    page.get_by_role("button", name="Send").click()
+    expect(card(page, "Score").locator("li")).to_have_text(["150.5", "150"])
 
 
 def test_back_brings_the_lists_page_and_the_form(visit):
@@ -312,7 +330,7 @@ def test_back_brings_the_lists_page_and_the_form(visit):
     page.go_back()
     for label, text in {"Features": "item_count rest_59", "user": "3", "action of candidate 0": "click"}.items():
         expect(page.get_by_label(label, exact=True)).to_have_value(text)
-    expect(page.locator("td.value")).to_have_text(["1", "3"])
+    expect(card(page, "Answer").locator("td.value")).to_have_text(["1", "3"])
     page.go_back()
     page.go_back()
     expect(page.locator(".pager span")).to_have_text("51\N{EN DASH}73 of 73")
@@ -334,7 +352,7 @@ def test_the_keyboard_keeps_its_place(visit):
     for name in ("Add a candidate", "Remove candidate 0", "Send"):
         page.get_by_role("button", name=name).press("Enter")
         expect(page.get_by_role("button", name=name)).to_be_focused()
-    expect(page.locator("td.value")).to_have_count(3)
+    expect(card(page, "Answer").locator("td.value")).to_have_count(3)
 
 
 def test_the_browser_refuses_markup_and_other_origins(visit, server):
@@ -400,13 +418,13 @@ def test_open_pages_follow_a_release(visit, project):
         expect(card(page, "Values")).to_contain_text(f"max{BIG:,}")
     form.get_by_label("user", exact=True).fill("3")
     form.get_by_role("button", name="Send").click()
-    expect(form.locator("td.value")).to_have_count(3)
+    expect(card(form, "Answer").locator("td.value")).to_have_count(3)
     expect(model.locator("h1")).to_contain_text("version 1, live")
 
     file = project.settings.root / "features" / "all.py"
     changed = file.read_text().replace('history.max("amount")', 'history.max("amount") * 0 - 7')
     changed = changed.replace("history.where(action=item.action).count()", "history.count()")
-    file.write_text(changed.replace('["item_count", "largest", "clicks"]', '["item_count@1", "constructor"]'))
+    file.write_text(changed.replace('["item_count", "largest", "clicks"], onnx="m.onnx"', '["item_count@1", "constructor"]'))
     assert project.release("largest", "item_count", "ranker").released == ["item_count", "largest", "ranker"]
 
     expect(feature.locator("h1")).to_contain_text("version 2, live")
@@ -437,7 +455,7 @@ def test_a_pinned_column_leads_to_its_own_version(visit):
         page.get_by_label("action of candidate 0").fill("none")
         page.get_by_label("action of candidate 1").fill("click")
         page.get_by_role("button", name="Send").click()
-        expect(page.locator("ol.each li")).to_have_text(["0", "1"])
+        expect(card(page, "Answer").locator("li")).to_have_text(["0", "1"])
         expect(page.locator("tbody .name").first).to_have_attribute("href", "#/features/item_count%401")
 
 

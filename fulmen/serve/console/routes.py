@@ -207,7 +207,7 @@ def data_routes(replica: ServingReplica) -> APIRouter:
                 "fields": views.fields_of(nodes),
                 "examples": example_requests(stores, nodes),
                 "per_candidate": [column for column, config in configs.items() if config.output.per_candidate],
-                "pins": views.pins_of(stores.registry, model) if model else {},
+                **(views.model_in_form(stores.registry, model) if model else {}),
             }
 
         return await _answer(sampling, describe)

@@ -27,7 +27,7 @@ from fulmen.platform.registry.views import (
     describe_model,
     registered_source,
 )
-from fulmen.platform.source import INGESTED
+from fulmen.platform.source import INGESTED, ModelSpec
 from fulmen.platform.stores import Stores
 
 _MAX_DESCRIPTION_CHARACTERS = 200
@@ -101,6 +101,7 @@ def _model(engine: Engine, name: str) -> dict[str, Any]:
     program = engine.plan.select(model=name)
     return {
         "name": name,
+        "has_score": name in engine.plan.weights,
         "columns": len(program.names),
         "per_candidate": len(program.per_candidate),
         "nodes": program.node_count,
@@ -115,13 +116,16 @@ def fields_of(nodes: list[Node]) -> list[dict[str, Any]]:
     ]
 
 
-def pins_of(registry: Registry, model: str) -> dict[str, str]:
-    """The version, as `name@3`, of each column that a model pins. A column's name does not always say."""
+def model_in_form(registry: Registry, model: str) -> dict[str, Any]:
+    """Whether it has a score, and each pinned column's version as `name@3`. A column's name does not always say."""
     name, version = split_reference(model)
     with registry.read() as reading:
         version = version or reading.live_versions(ItemKind.MODEL, [name]).get(name, 0)
-        columns = reading.model_columns(name, version)
-    return {column.reference: f"{column.feature}@{column.pin}" for column in columns if column.pin is not None}
+        columns, spec = reading.model_columns(name, version), reading.configs({name: version}).get(name)
+    return {
+        "pins": {column.reference: f"{column.feature}@{column.pin}" for column in columns if column.pin is not None},
+        "has_score": spec is not None and ModelSpec.from_json(spec).onnx_sha256 is not None,
+    }
 
 
 def _history_and_version(registry: Registry, reference: str) -> tuple[dict[str, Any], str | None]:

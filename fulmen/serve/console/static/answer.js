@@ -3,7 +3,7 @@
 import { token } from "./api.js";
 import { html } from "./dom.js";
 import { counted, exact, moment, number } from "./format.js";
-import { badge, card, link, narrowed, note, pagedTable } from "./parts.js";
+import { badge, card, fault, link, narrowed, note, pagedTable, table } from "./parts.js";
 
 const MOST_CHARACTERS = 2000;
 
@@ -26,14 +26,24 @@ function cell({ value, cause, mayVary }, count) {
   return html("ol.each", null, value.map((one) => html("li", null, each(one))));
 }
 
-function command(body) {
+function command(path, body) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const header = token.get() ? ' -H "Authorization: Bearer $FULMEN_TOKEN"' : "";
-  return `curl ${quoted(new URL("v1/features", location.href).href)}${header} -d ${quoted(JSON.stringify(body))}`;
+  const url = new URL(`v1/${path}`, location.href).href;
+  return html("pre.definition", null, `curl ${quoted(url)}${header} -d ${quoted(JSON.stringify(body))}`);
 }
 
-/** `sent` has the answer, the body, how long it took, and what the form knew of the columns. */
-export function answerCard({ answer: { plan, at, features, errors }, body, milliseconds, per_candidate, pins }) {
+function scoreCard({ path, body, outputs, error }) {
+  if (error) return card("Score", null, fault(error.message));
+  const count = body.candidates?.length;
+  const value = ([, rows]) => (count === undefined ? shown(rows[0], false) : cell({ value: rows, mayVary: true }, count));
+  return card("Score", null, table([["Output", ([name]) => name, "code"], ["Value", value, "code value"]], Object.entries(outputs)), command(path, body));
+}
+
+/** `sent` has the answer, the body, how long it took, any score, and what the form knew of the columns. */
+export const answerCards = (sent) => [sent.score && scoreCard(sent.score), featuresCard(sent)];
+
+function featuresCard({ answer: { plan, at, features, errors }, body, milliseconds, per_candidate, pins }) {
   const causes = new Map(Object.entries(errors));
   const varying = new Set(per_candidate);
   const versions = new Map(Object.entries(pins));
@@ -50,5 +60,5 @@ export function answerCard({ answer: { plan, at, features, errors }, body, milli
   const properties = { type: "button", title: "Show only these", onclick: showFailed };
   const failed = causes.size > 0 && [", ", html("button.badge.bad", properties, `${number(causes.size)} not ready`)];
   const about = note(counted(rows.length, "feature"), failed, ` as of ${moment(at)} UTC, from plan `, html("code", null, plan), `, in ${Math.ceil(milliseconds)} ms there and back.`);
-  return card("Answer", filter, about, list, html("pre.definition", null, command(body)));
+  return card("Answer", filter, about, list, command("features", body));
 }

@@ -21,6 +21,11 @@ export function cost(nanoseconds) {
   return `${number(Number((nanoseconds / size).toPrecision(3)))} ${unit}`;
 }
 
+export function bytes(count) {
+  const [size, unit] = count >= 1e6 ? [1e6, "MB"] : count >= 1e3 ? [1e3, "kB"] : [1, "bytes"];
+  return `${number(Number((count / size).toPrecision(3)))} ${unit}`;
+}
+
 export function duration(seconds) {
   for (const [size, unit] of [[365.25 * 86400, "y"], [86400, "d"], [3600, "h"], [60, "min"], [1, "s"]]) {
     if (seconds >= size) return `${Math.floor(seconds / size)} ${unit}`;

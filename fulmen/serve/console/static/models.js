@@ -2,14 +2,14 @@
 
 import { fill, html } from "./dom.js";
 import { followingReleases } from "./follow.js";
-import { cost, number, percent } from "./format.js";
+import { bytes, cost, number, percent } from "./format.js";
 import { historyCards, notices, referenceOf, unreleasedPage, versionBadge } from "./history.js";
-import { address, badge, card, empty, figures, heading, link, narrowed, note, pagedTable, typeOf } from "./parts.js";
+import { address, badge, card, empty, figures, heading, link, narrowed, note, pagedTable, properties, typeOf } from "./parts.js";
 import { getCatalog, listen } from "./state.js";
 
 const MOST_PATTERNS = 6;
 const MODELS = [
-  ["Model", (one) => link("model", one.name), "wide"],
+  ["Model", (one) => [link("model", one.name), one.has_score && badge("ONNX")], "wide"],
   ["Columns", (one) => number(one.columns), "right"],
   ["Per candidate", (one) => number(one.per_candidate), "right extra"],
   ["Nodes", (one) => number(one.nodes), "right extra"],
@@ -31,6 +31,11 @@ export async function modelsPage({ signal }) {
   return [heading("Models", note("A model is an ordered list of features, and checks each change to one of them.")), list];
 }
 
+function weightsCard(name, onnx) {
+  const facts = { file: onnx.file, size: bytes(onnx.bytes), "SHA-256": onnx.sha256, route: `POST /v1/models/${name}/predict` };
+  return card("ONNX file", null, properties(facts));
+}
+
 function drawn(model) {
   if (!model.version) return unreleasedPage(model);
   const columns = model.columns.map((column, place) => ({ ...column, place }));
@@ -45,8 +50,9 @@ function drawn(model) {
       ["Columns", number(columns.length), `${number(columns.filter((one) => one.pinned).length)} pinned`],
       ["Shift allowed", model.max_shift, "standard deviations"],
       ["Change in nulls allowed", percent(model.max_null_change, 1)],
-      ["Check of its own", model.check ? "Yes" : "No", model.holdout ? `holdout ${model.holdout}` : "no holdout"],
+      ["Check of its own", model.check ? "Yes" : model.onnx && model.holdout ? "Its score" : "No", model.holdout ? `holdout ${model.holdout}` : "no holdout"],
     ),
+    model.onnx && weightsCard(referenceOf(model), model.onnx),
     card("Columns", filter, list),
     historyCards(model),
   ];

@@ -35,6 +35,11 @@ export function figures(...listed) {
   return html("dl.figures", null, listed.map(tile));
 }
 
+/** Names and their values, one pair a line. */
+export function properties(values) {
+  return html("dl.properties", null, Object.entries(values).map(([name, value]) => [html("dt", null, name), html("dd.code", null, value)]));
+}
+
 /** Each column is [heading, row => cell, class]. A narrow screen goes without those of the class "extra". */
 export function table(columns, rows) {
   const line = (row) => html("tr", null, columns.map(([, cell, look]) => html("td", { class: look }, cell(row))));

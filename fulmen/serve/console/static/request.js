@@ -1,6 +1,6 @@
 // A form that sends a request. Values go as text, which the server reads by their types, so none is rounded here.
 
-import { answerCard } from "./answer.js";
+import { answerCards } from "./answer.js";
 import { call } from "./api.js";
 import { fill, html, keepingFocus } from "./dom.js";
 import { redraw } from "./follow.js";
@@ -77,12 +77,18 @@ class Form {
   }
 }
 
+/** A request that gets no score still has its features shown, since they tell why. */
+async function scoreOf({ model, ...body }, signal) {
+  const path = `models/${encodeURIComponent(model)}/predict`;
+  return { path, body, ...(await call(path, { body, signal }).catch((error) => ({ error }))) };
+}
+
 export async function requestPage({ query, signal }) {
   let catalog = await getCatalog();
   const visit = kept("try", { form: new Form(), model: query.get("model") ?? "", features: query.get("features") ?? "", sent: null });
   const { form } = visit;
   const [problem, outdated] = [html("div.stack"), html("div.stack")];
-  const answer = html("div", null, visit.sent ? answerCard(visit.sent) : card("Answer", null, empty("Send a request to see its features here.")));
+  const answer = html("div.stack", null, visit.sent ? answerCards(visit.sent) : card("Answer", null, empty("Send a request to see its features here.")));
   const model = html("select", { onchange: choose });
   const modelField = html("label.field", null, "Model", model);
   const oninput = () => (visit.features = features.value);
@@ -127,13 +133,16 @@ export async function requestPage({ query, signal }) {
     // Disabling it would drop the focus.
     submit.ariaBusy = "true";
     // The selection may have changed just now, and the fields with it.
-    const { per_candidate = [], pins = {} } = await latest;
+    const { per_candidate = [], pins = {}, has_score } = await latest;
     const body = { ...form.body(), ...selection() };
     const [started, { release }] = [performance.now(), catalog];
     try {
       const answered = await call("features", { body, signal });
-      visit.sent = { answer: answered, body, milliseconds: performance.now() - started, release, per_candidate, pins };
-      fill(answer, answerCard(visit.sent));
+      const milliseconds = performance.now() - started;
+      const score = has_score && (await scoreOf({ ...body, at: answered.at }, signal));
+      if (signal.aborted) return;
+      visit.sent = { answer: answered, body, milliseconds, score, release, per_candidate, pins };
+      fill(answer, answerCards(visit.sent));
     } catch (error) {
       if (signal.aborted) return;
       visit.sent = null;
@@ -163,6 +172,6 @@ export async function requestPage({ query, signal }) {
     note("An empty box leaves its field out. Write ", html("code", null, "null"), " for null, and ", html("code", null, '""'), " for empty text."),
     html("div.actions", null, submit, sample),
   );
-  const about = note("It is a real request to ", html("code", null, "POST /v1/features"), ".");
+  const about = note("It is a real request to ", html("code", null, "POST /v1/features"), ". A model with an ONNX file is also asked for its score.");
   return [heading("Try a request", about), html("div.pair.form", null, card("Request", null, inputs), html("div.stack", null, outdated, answer))];
 }

@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { fill, html } from "./dom.js";
 import { redraw, refreshing } from "./follow.js";
 import { ago, counted, duration, moment, number } from "./format.js";
-import { address, badge, card, empty, fault, figures, heading, link, narrowed, note, pagedTable, table, typeOf, when, wrappable } from "./parts.js";
+import { address, badge, card, empty, fault, figures, heading, link, narrowed, note, pagedTable, properties, table, typeOf, when, wrappable } from "./parts.js";
 import { facetTerm } from "./search.js";
 import { getCatalog, latestStatus, listen } from "./state.js";
 
@@ -57,8 +57,8 @@ const lagFault = (source) => source && fault(`The lag is unknown. ${source.error
 function drawList(sources, readers) {
   const columns = [
     ["Source", (row) => [link("source", row.name), html("div.summary", null, row.kind, row.stream && ", from a stream")]],
-    ["Rows", (row) => number(row.rows), "right"],
-    ["Newest row", (row) => row.newest && when(row.newest), "extra"],
+    ["Rows", (row) => number(row.rows), "right extra"],
+    ["Newest row", (row) => row.newest && when(row.newest)],
     ["Last ingest", (row) => row.ingested_at && when(row.ingested_at), "extra"],
     ["Online store", lagOf, "tight"],
     ["Batches", (row) => number(row.batches), "right extra"],
@@ -96,7 +96,6 @@ function drawSource(source, { columns, options, last_batches }) {
   const { rows, batches, newest, ingested_at, lag_seconds, path } = source;
   const timed = (label, iso) => [label, iso ? ago(iso) : "None", iso && `${moment(iso)} UTC`];
   const cut = batches > last_batches.length && html("span.tally", null, `the last ${last_batches.length} of ${number(batches)}`);
-  const declared = Object.entries({ ...options, ...(path && { path }) }).map(([option, value]) => [html("dt", null, option), html("dd.code", null, value)]);
   const typed = table([["Column", ([name]) => wrappable(name), "code loose"], ["Type", ([, type]) => typeOf(type), "right"]], columns);
   return [
     heading([html("span.code", null, wrappable(source.name)), badge(source.kind), lagOf(source)]),
@@ -112,7 +111,7 @@ function drawSource(source, { columns, options, last_batches }) {
       "div.pair.uneven",
       null,
       card("Batches", cut, last_batches.length ? pagedTable("batches", BATCHES, last_batches, 10) : empty("Nothing has been ingested.")),
-      card("Declaration", null, html("dl.options", null, declared), typed),
+      card("Declaration", null, properties({ ...options, ...(path && { path }) }), typed),
     ),
   ];
 }
