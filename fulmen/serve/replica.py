@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import chain, zip_longest
 
 from prometheus_client import Metric
@@ -152,6 +153,8 @@ class Replica:
         self._reported: tuple[ReplicaState, CanaryResult | None] | None = None
         self._closed = threading.Event()
         self.app = create_app(self)
+        # Arrow imports pandas at its first conversion, which would hold up a request for a third of a second.
+        import_module("pandas")
         if self.stores.registered_sources():
             self.service.rows.wait_until_ready()
         # Builds set off full collections, each of which would hold up requests while it walked all that is here by now.
