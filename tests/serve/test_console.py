@@ -5,6 +5,7 @@ The tests share the project and run in this order. The later ones release to it.
 
 import hashlib
 import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -77,6 +78,8 @@ def project(tmp_path_factory):
     (root / "features" / "all.py").write_text(DEFINITIONS)
     project = fm.Project(root)
     save(project, linear(0.5, 10, 100))
+    for command in ("init -q", "add .", "-c user.name=a -c user.email=a@example.com commit -qm first"):
+        subprocess.run(["git", *command.split()], cwd=root, check=True)
     assert list(project.release().rejected) == ["broken"]
     project.ingest("events", ROWS)
     return project
@@ -424,7 +427,9 @@ def test_open_pages_follow_a_release(visit, project):
     file = project.settings.root / "features" / "all.py"
     changed = file.read_text().replace('history.max("amount")', 'history.max("amount") * 0 - 7')
     changed = changed.replace("history.where(action=item.action).count()", "history.count()")
-    file.write_text(changed.replace('["item_count", "largest", "clicks"], onnx="m.onnx"', '["item_count@1", "constructor"]'))
+    file.write_text(
+        changed.replace('["item_count", "largest", "clicks"], onnx="m.onnx"', '["item_count@1", "constructor"]')
+    )
     assert project.release("largest", "item_count", "ranker").released == ["item_count", "largest", "ranker"]
 
     expect(feature.locator("h1")).to_contain_text("version 2, live")
@@ -436,6 +441,16 @@ def test_open_pages_follow_a_release(visit, project):
     expect(form.get_by_role("status")).to_contain_text("has changed the plan since this answer")
     expect(form.get_by_label(MARKUP, exact=True)).to_be_visible()
     expect(form.get_by_label("user", exact=True)).to_have_value("3")
+
+
+def test_a_version_shows_its_commit_and_what_it_changed(visit, project):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=project.settings.root, text=True)[:10]
+    page = visit("features/largest")
+    expect(card(page, "Versions").locator("code")).to_have_text([f"{commit}-dirty", commit])
+    changed = card(page, "What version 2 changed")
+    expect(changed.locator("del")).to_have_text('- events.lookup(user=request.user).max("amount")')
+    expect(changed.locator("ins")).to_contain_text('.max("amount") * 0 - 7')
+    expect(card(visit("models/ranker"), "What version 2 changed")).to_contain_text("+ column constructor")
 
 
 def test_a_pinned_column_leads_to_its_own_version(visit):

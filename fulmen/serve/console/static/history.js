@@ -27,8 +27,19 @@ export function notices({ kind, name, version, live, changes }) {
   const last = changes.at(-1);
   return [
     live && version !== live && html("p.caution", null, `This is version ${version}. `, link(kind, name, `Version ${live} is live.`)),
-    last.state === "rejected" && fault(`The last change was rejected. ${last.reason}`),
+    last?.state === "rejected" && fault(`The last change was rejected. ${last.reason}`),
   ];
+}
+
+/** As `git describe --dirty` marks it. */
+const commitOf = ({ commit, dirty }) => commit && html("code", { title: commit }, commit.slice(0, 10), dirty && "-dirty");
+
+/** How the version that is shown differs from the one that it replaced. */
+function diffCard({ version, versions }) {
+  const diff = version !== versions[0].version && versions.find((row) => row.version === version)?.diff;
+  if (!diff) return null;
+  const line = (text) => html({ "-": "del", "+": "ins" }[text[0]] ?? "div", null, text);
+  return card(`What version ${version} changed`, null, html("pre.definition.diff", null, diff.split("\n").map(line)));
 }
 
 function changesCard(item) {
@@ -36,7 +47,7 @@ function changesCard(item) {
     ["Change", (row) => [row.action, row.version && ` @${row.version}`, html("div.reason", null, remark(row))]],
     ["Outcome", (row) => outcomeBadge(row, item.live)],
     ["Release", (row) => row.release, "extra"],
-    ["By", (row) => row.author, "extra"],
+    ["By", (row) => [row.author, html("div.reason", null, commitOf(row))], "extra"],
     ["When", (row) => when(row.queued_at)],
   ];
   return card("Changes", null, pagedTable("changes", columns, item.changes.toReversed(), 10));
@@ -47,10 +58,10 @@ export function historyCards(item) {
   const columns = [
     ["Version", (row) => link(item.kind, `${item.name}@${row.version}`, `@${row.version}`)],
     ["State", (row) => (row.live ? badge("live", "good") : badge("not live"))],
-    ["Declared at", (row) => row.place, "code loose"],
+    ["Declared at", (row) => [row.place, html("div.reason", null, commitOf(row))], "code loose"],
   ];
   const versions = pagedTable("versions", columns, item.versions.toReversed(), 10);
-  return html("div.pair.uneven", null, changesCard(item), card("Versions", null, versions));
+  return [diffCard(item), html("div.pair.uneven", null, changesCard(item), card("Versions", null, versions))];
 }
 
 /** The page of a name that has been rejected, or is still in the queue, and has no version. */

@@ -17,7 +17,7 @@ function nameOf(change) {
   return [name, change.kind !== "feature" && badge(change.kind), html("div.reason", null, remark(change))];
 }
 
-const action = (row) => [row.action, row.force && " --force", row.accept && " --accept"];
+const action = (row) => [row.action, row.force && " --force", row.accept && " --accept", row.sync && " --sync"];
 const QUEUE = [
   ["Name", nameOf, "wide"],
   ["Action", action, "tight extra"],
