@@ -42,14 +42,14 @@ from fulmen.platform.registry.replicas import (
 )
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.sql import is_server_process
-from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.runtime.threads import Periodic, yielding_gil
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
 from fulmen.serve.canary import judge
 from fulmen.serve.consumers import consumer_count
 from fulmen.serve.schemas import AnyQuery, HTTPError, Query, request_budget
-from fulmen.serve.service import LoadedPlan, RecentRequests, Service, yielding_gil
+from fulmen.serve.service import LoadedPlan, RecentRequests, Service
 
 #: One edit of the registry tends to follow another, so the poller looks often after each, and then ever less.
 _MIN_POLL_SECONDS = 0.025

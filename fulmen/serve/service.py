@@ -32,8 +32,7 @@ from fulmen.platform.engine import Engine, scorer_of
 from fulmen.platform.online.store import reading_until
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
-from fulmen.platform.runtime.threads import Periodic
-from fulmen.platform.runtime.threads import yielding_gil as yielding_gil
+from fulmen.platform.runtime.threads import Periodic, yielding_gil
 from fulmen.platform.stores import Stores
 from fulmen.serve.encoding import ARROW_STREAM, encode_dense, encode_dense_batch, encode_scores
 from fulmen.serve.ingest import RowWriter

@@ -24,6 +24,7 @@ from fulmen.platform.engine import Engine
 from fulmen.platform.registry.registry import Registry
 from fulmen.platform.registry.views import checked_name, describe_finished, describe_releases
 from fulmen.platform.request_log import RequestLog
+from fulmen.platform.runtime.threads import yielding_gil
 from fulmen.platform.settings import Settings
 from fulmen.platform.source_status import describe_sources
 from fulmen.platform.streams.status import describe_streams
@@ -33,7 +34,7 @@ from fulmen.serve.console.views import Catalog
 from fulmen.serve.metrics import SharedRead
 from fulmen.serve.schemas import Query as FeatureQuery
 from fulmen.serve.schemas import check_selection, route_docs
-from fulmen.serve.service import ServingReplica, yielding_gil
+from fulmen.serve.service import ServingReplica
 
 _FOLDER = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
