@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -52,6 +53,7 @@ _NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
 #: The numbers of a run's frames.
 REQUESTS, CANDIDATES, FIRST_JOIN = range(3)
 
+_NBYTES = attrgetter("nbytes")
 _MAX_IDLE = 4
 # A buffer that a large batch or a long history has stretched past this is dropped after use.
 _MAX_POOLED_BYTES = 32 << 20
@@ -248,6 +250,11 @@ class Strings:
         offsets = self._offsets[: size + 1].tolist()
         return list(map(heap.__getitem__, map(slice, offsets, offsets[1:])))
 
+    def take(self, codes: list[int]) -> list[bytes]:
+        offsets = self._offsets
+        heap = self._heap[: offsets[self._counters[SIZE]]].tobytes()
+        return [heap[offsets[code] : offsets[code + 1]] for code in codes]
+
     def bytes_of(self, cells: Cells, status: Statuses) -> int:
         """The size of a copy of the valid values among these. The pool holds each only once."""
         codes, offsets = cells[status == VALID], self.pool.offsets
@@ -325,10 +332,6 @@ class Frame:
         self.cells, self.status = _NO_CELLS, _NO_STATUSES
         return memory
 
-    @property
-    def nbytes(self) -> int:
-        return self.cell_arena.nbytes + self.status_arena.nbytes
-
 
 class JoinFrame(Frame):
     """A row for each distinct record of one join, in one run. `join_steps.py` explains the words."""
@@ -402,6 +405,9 @@ class Buffer:
         self.masks, self.scratch, self.matches = Arena(np.int64), Arena(np.int64), Arena(np.int64)
         self.selected, self.ranks = Arena(np.uint32), Arena(np.uint32)
         self.groups = Arena(GROUP)
+        frames = [arena for frame in (*self.frames, self.events) for arena in (frame.cell_arena, frame.status_arena)]
+        lists = self.masks, self.scratch, self.matches, self.selected, self.ranks, self.groups
+        self._memory_holders = *frames, *lists, self.strings, self.keys
         self.histories = Histories()
         #: Why a value is not ready, by its status.
         self.causes = CAUSES
@@ -450,9 +456,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        frames = self.requests.nbytes + self.candidates.nbytes + self.events.nbytes
-        lists = self.masks.nbytes + self.matches.nbytes + self.selected.nbytes + self.ranks.nbytes + self.groups.nbytes
-        return frames + lists + self.scratch.nbytes + self.strings.nbytes + self.keys.nbytes
+        return sum(map(_NBYTES, self._memory_holders))
 
 
 # All programs share one pool, since callers can create any number of programs but only a few runs overlap.
@@ -473,7 +477,7 @@ def take_buffer(constants: Sequence[bytes]) -> Buffer:
 
 def give_back(buffer: Buffer) -> None:
     if len(_idle) < _MAX_IDLE and buffer.nbytes <= _MAX_POOLED_BYTES:
-        buffer.strings.forget_after(len(buffer.constants))
+        forget_after.run(buffer.strings.pool, len(buffer.constants))
         buffer.histories.clear()
         buffer.histories.whole.clear()
         del buffer.reader, buffer.runner, buffer.frames[FIRST_JOIN:]

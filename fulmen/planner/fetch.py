@@ -83,6 +83,16 @@ def _time_ranges(cells: Cells, status: Statuses, slot: int, back: int, ahead: in
             since[key], until[key] = min(since[key], time - back), max(until[key], time + ahead)
 
 
+@Kernel
+def _take_codes(cells: Cells, status: Statuses, first_slot: int, codes: Ints) -> int:
+    """Moves out the codes of one row's keys, since each is the first of its own fetch. Returns their worst status."""
+    worst = VALID
+    for number in range(len(codes)):
+        codes[number], cells[first_slot + number, 0] = cells[first_slot + number, 0], 0
+        worst = max(worst, status[first_slot + number, 0])
+    return worst
+
+
 class FetchStep:
     """Works on all frames at once. Each lookup comes with the number of its frame, by which `slots` goes too."""
 
@@ -171,10 +181,12 @@ class FetchStep:
         tape.call(forget_after, tape.keys, 0)
         for lookup in own:
             tape.call(number_keys, tape.keys, tape.strings, tape.requests, lookup.parts, lookup.slot)
+        worst, *_ = tape.call(_take_codes, tape.requests, own[0].slot, recorded.codes)
+        tape.require_at_most(worst, VALID)
         tape.end_step(recorded.run, recorded.read)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        return [number_keys, _time_ranges]
+        return [number_keys, _time_ranges, _take_codes]
 
     def describe(self) -> Iterable[tuple[str, int]]:
         indexes = sorted({lookups[0].by for lookups in self._by_fetch})
@@ -194,27 +206,20 @@ class _RecordedFetch:
 
     def __init__(self, step: FetchStep, lookups: Sequence[_FetchedLookup], tape: Recorder) -> None:
         self._step, self._lookups, self._ids = step, lookups, [lookup.id for lookup in lookups]
-        self._slots = slice(lookups[0].slot, lookups[-1].slot + 1) if lookups else slice(0)
         ranges = [([-lookup.reach.longest], [lookup.reach.ahead]) for lookup in lookups]
         self._listed = FetchList([_fetch(own, [], *times, False) for own, times in zip(lookups, ranges, strict=True)])
         #: A store gives the same facts until its rows change, so they are compared with the lookups only then.
         self._agreed: _AgreedFacts | None = None
         self._registers = tape.add_histories(self._ids)
+        self.codes, self._codes = tape.add_words(len(lookups))
 
     def run(self, buffer: Buffer, registers: Ints) -> None:
         self._step.run(buffer.requests, buffer)
         self._write_each(buffer, registers)
 
     def read(self, buffer: Buffer, registers: Ints) -> None:
-        """The tape has put the keys of all lookups into one pool, and their codes into the lookups' slots."""
-        frame = buffer.requests
-        if any(frame.status[self._slots].tobytes()):
-            self.run(buffer, registers)
-            return
-        codes = frame.cells[self._slots, 0]
-        keys = list(map(buffer.keys.to_list().__getitem__, codes.tolist()))
-        # Each key is now the first of its own fetch.
-        codes.fill(0)
+        """The tape has put the keys of all lookups into one pool, and their codes into registers."""
+        keys = buffer.keys.take(registers[self._codes].tolist())
         at: Any = buffer.at
         answers = _read(RequestFetches(self._listed, keys, at), buffer)
         if type(answers) is RequestHistories and not answers.outlines:

@@ -137,7 +137,7 @@ class Plan:
 
     def select(self, features: Sequence[str] | None = None, model: str | None = None) -> Program:
         """The program for a model; or for some names, globs and `name@3`, in their order; or for all, by name."""
-        key = _selection(features, model)
+        key = tuple(features) if type(features) is list and model is None else _selection(features, model)
         if program := self._programs.current(key):
             return program
         if key is None:
@@ -249,7 +249,7 @@ def _check_model(features: Sequence[str] | None, model: object) -> None:
 
 
 def _as_patterns(features: Iterable[str]) -> tuple[str, ...]:
-    if type(features) is not list and not isinstance(features, Iterable):
+    if not isinstance(features, Iterable):
         raise InputError(f"features is a list of names or globs, not {features!r}")
     return (features,) if isinstance(features, str) else tuple(features)
 

@@ -60,6 +60,7 @@ RUNS_BEFORE_TAPE = 8
 
 _POOLED = str, bytes
 _WORDS_OF_A_TEXT = 4
+_BYTE = np.dtype(np.uint8)
 
 T = TypeVar("T")
 
@@ -239,7 +240,8 @@ class Program:
         start: int,
     ) -> None:
         """Writes one request's fields. Its candidates take the rows from `start` on."""
-        frames, texts, places = buffer.frames, [], array("q")
+        frames, texts = buffer.frames, []
+        places: list[int] = []
         for field in self.fields:
             if field.per_candidate and candidates:
                 rows = slice(start, start + candidates.size)
@@ -248,7 +250,7 @@ class Program:
             value, place = values.get(field), start if field.per_candidate else row
             if isinstance(value, _POOLED):
                 texts.append(text := value.encode() if isinstance(value, str) else value)
-                places.extend((field.per_candidate, field.slot, place, len(text)))
+                places += field.per_candidate, field.slot, place, len(text)
                 continue
             if value is None:
                 cell, state = 0, NULL if field in values else buffer.status_for(_missing(field))
@@ -257,9 +259,11 @@ class Program:
             frame = frames[field.per_candidate]
             frame.cells[field.slot, place], frame.status[field.slot, place] = cell, state
         if texts:
-            packed, shared, varying = np.frombuffer(b"".join([places, *texts]), np.uint8), *frames[:FIRST_JOIN]
-            given = shared.cells, shared.status, varying.cells, varying.status
-            buffer.strings.fill(_load_texts.run, len(texts), packed, *given)
+            packed = np.frombuffer(array("q", places).tobytes() + b"".join(texts), _BYTE)
+            shared, varying = buffer.requests, buffer.candidates
+            buffer.strings.fill(
+                _load_texts.run, len(texts), packed, shared.cells, shared.status, varying.cells, varying.status
+            )
 
     def run_batch(
         self,

@@ -256,6 +256,11 @@ class Recorder:
         self._work = self.compute(units, plus=Register(_WORK))
         self.require_at_most(self._work, Register(_WORK_LEFT))
 
+    def add_words(self, count: int) -> tuple[View, slice]:
+        """Registers for a kernel to fill: as its array, and as their place for Python to read."""
+        first = self._allocate(count)
+        return View(_CELL, Register(_REGISTERS_ADDRESS), (count,), first * WORD_BYTES), slice(first, first + count)
+
     def add_histories(self, lookup_ids: Sequence[str]) -> HistoryRegisters:
         count = len(lookup_ids)
         addresses, spans, facts = (self._allocate(count * words) for words in (1, 2, _FACT_WORDS))

@@ -25,7 +25,6 @@ from fulmen.planner.layout import (
     WORD_BYTES,
     DamagedRecordError,
     Located,
-    locate,
 )
 from fulmen.planner.reader import Fetch, FetchList, History, Outline, SourceFacts, TileCache
 from fulmen.platform.online import index
@@ -62,6 +61,7 @@ _DAMAGED, _UNKNOWN_SCHEMA = -1, -2
 #: Copying a head of this size costs less than finding out where it lies.
 _SMALL_HEAD_BYTES = 4096
 _ADDRESS_OF = attrgetter("address")
+_WORD, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 
 
 @inline
@@ -154,6 +154,20 @@ def _choose_chunks(
     return count, stored, outlines
 
 
+@Kernel
+def _place_chunks(found: Ints, schemas: int, chosen: Cells) -> int:
+    """`found` has the addresses of the stored chunks, and then their sizes. Returns 0 if all are sound."""
+    count = len(found) // 2
+    for number in range(count):
+        chunk = words_at(found[number], found[count + number] // WORD_BYTES)
+        if len(chunk) <= HEADER_WORDS or found[count + number] % WORD_BYTES or chunk[CHUNK_WORDS] != len(chunk):
+            return _DAMAGED
+        if not len(_tags_of(chunk, schemas)):
+            return _UNKNOWN_SCHEMA
+        chosen[_ADDRESSES, chosen[_PLACES, number]] = found[number]
+    return 0
+
+
 def wanted_of(fetch: Fetch, watermark: int) -> Cells:
     """A row for each of its keys."""
     wanted = np.empty((len(fetch.since), _WATERMARK + 1), np.int64)
@@ -170,22 +184,23 @@ def find_chunks(
     sizes, keys = array("q", map(len, heads)), len(heads)
     are_copied = sum(sizes) <= _SMALL_HEAD_BYTES * keys
     rest = heads if are_copied else [array("q", map(_ADDRESS_OF, map(pa.py_buffer, heads)))]
-    packed, spans = np.frombuffer(b"".join([sizes, *rest]), np.uint8), np.empty((keys, 2), np.int64)
+    packed, spans = np.frombuffer(b"".join([sizes, *rest]), _BYTE), np.empty((keys, 2), _WORD)
     limit = index.LONG_HISTORY_CHUNKS
     room, count = 0, 2 * keys + limit
     while count > room:
-        room, chosen = count, np.empty((_OUTLINED_FROM + 1, count), np.int64)
+        room, chosen = count, np.empty((_OUTLINED_FROM + 1, count), _WORD)
         count, stored, long = _choose_chunks.run(packed, are_copied, wanted, at, limit, SCHEMAS_ADDRESS, spans, chosen)
+    chunks, outlines = [], {}
+    if stored:
+        chunks = list(map(pa.py_buffer, read(*chosen[_KEYS:_PLACES, :stored].tolist())))
+        found = np.array([*map(_ADDRESS_OF, chunks), *map(len, chunks)], _WORD)
+        count = _place_chunks.run(found, SCHEMAS_ADDRESS, chosen) or count
     if count < 0:
         raise DamagedRecordError() if count == _DAMAGED else DamagedRecordError(NO_SCHEMA)
-    addresses, chunks, outlines = chosen[_ADDRESSES, :count], None, {}
-    if stored:
-        chunks = locate(read(*chosen[_KEYS:_PLACES, :stored].tolist()))
-        addresses[chosen[_PLACES, :stored]] = chunks.addresses
     for key, first in chosen[_OUTLINED_KEYS:, :long].T.tolist() if long else ():
         watermark = wanted.item(key, _WATERMARK)
         outlines[key] = _outline(heads[key], first, watermark, partial(_read_of_one, read, key), cache)
-    return Located(addresses, (heads, packed, chunks)), spans, outlines
+    return Located(chosen[_ADDRESSES, :count], (heads, packed, chunks)), spans, outlines
 
 
 def _read_of_one(read: ReadChunks, key: int, ids: list[int]) -> list[bytes]:
@@ -230,4 +245,4 @@ def request_read(listed: FetchList, states: Mapping[str, SourceState | None]) ->
     return RequestRead(SourceFacts(by_source, by_fetch), np.concatenate(list(wanted)))
 
 
-READ_KERNELS: tuple[Kernel[Any], ...] = (_choose_chunks,)
+READ_KERNELS: tuple[Kernel[Any], ...] = (_choose_chunks, _place_chunks)
