@@ -91,6 +91,11 @@ class Graph:
     def program(self) -> Program:
         return Program(self.id, {node.id: node for node in self.outputs})
 
+    @cached_property
+    def row_bytes(self) -> int:
+        """About what one row takes in a batch."""
+        return RecordLayout.of([node for node in self.nodes if is_value(node)]).nbytes
+
     def unread(self, index: Index) -> list[str]:
         """Those of the key's columns that serve only to find the events."""
         read = {node.params["name"] for node in self.nodes if node.op is COLUMN}

@@ -62,6 +62,8 @@ _SORTED_HASH_BITS = (1 << 31) - 1
 #: A batch of ordinary keys is smaller than `Program.batch_rows`, so that its frame stays in the processor's cache.
 _COLD_BATCH_ROWS = 8191
 _COLD_BATCH_DIVISOR = 8
+#: The values of a busy key's batch take one part in so many of a task's memory. Their pool may take more.
+_BATCH_DIVISOR = 16
 #: Batches that merge lists or sketches are small, since each merge leaves a value in the pool until the batch ends.
 _BATCH_ROWS_WITH_SKETCHES = 31
 
@@ -403,14 +405,20 @@ def sort_time_range(
 def compute_partition(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
     events = ChunkedEvents.of([context.store.take(part) for part in partition.events], spec.lookup.key, spec.unread)
     rows = _sorted_rows(context, spec, partition)
-    bounds = _bounds_between_keys(rows.headers.hashes, spec.graph.program.batch_rows)
+    size = min(_COLD_BATCH_ROWS, spec.graph.program.batch_rows // _COLD_BATCH_DIVISOR | 1)
+    bounds = _bounds_between_keys(rows.headers.hashes, size, _rows_of_one_key(context, spec))
     return _compute_rows(context, group, spec, rows, MemoryReader.of(events, spec.stats), bounds)
 
 
-def _bounds_between_keys(hashes: Ints, max_rows: int) -> list[int]:
-    """Cuts rows into batches. A key is cut only if it must be, since each batch reads its windows' events anew."""
-    size, bounds = min(_COLD_BATCH_ROWS, max_rows // _COLD_BATCH_DIVISOR | 1), [0]
-    ends = [*(np.flatnonzero(hashes[1:] != hashes[:-1]) + 1).tolist(), len(hashes)]
+def _rows_of_one_key(context: TaskContext, spec: _ComputeSpec) -> int:
+    """How many a batch takes. It is as many as fit, since each batch reads its windows' events anew."""
+    rows = spec.graph.program.batch_rows
+    return rows if spec.joined else max(rows, context.budget.task_bytes // _BATCH_DIVISOR // spec.graph.row_bytes | 1)
+
+
+def _bounds_between_keys(hashes: Ints, size: int, max_rows: int) -> list[int]:
+    """Cuts rows into batches of about `size`. A key is cut only to keep within `max_rows`."""
+    bounds, ends = [0], [*(np.flatnonzero(hashes[1:] != hashes[:-1]) + 1).tolist(), len(hashes)]
     while (start := bounds[-1]) < len(hashes):
         bounds.append(min(ends[min(bisect_left(ends, start + size), len(ends) - 1)], start + max_rows))
     return bounds
@@ -418,7 +426,7 @@ def _bounds_between_keys(hashes: Ints, max_rows: int) -> list[int]:
 
 def compute_hot_key(context: TaskContext, group: str, spec: _ComputeSpec, partition: _Partition) -> TaskResult:
     reader = _HotKeyReader(context, partition.time_ranges, spec.stats, spec.max_events)
-    rows, size = _sorted_rows(context, spec, partition), spec.graph.program.batch_rows
+    rows, size = _sorted_rows(context, spec, partition), _rows_of_one_key(context, spec)
     if reader.is_too_long and _merges_sketches(spec.graph):
         size = min(size, _BATCH_ROWS_WITH_SKETCHES)
     result = _compute_rows(context, group, spec, rows, reader, reader.batch_bounds(rows.headers.times, size))
