@@ -52,7 +52,7 @@ function drawn({ origin, summary, cause }) {
     summary.bins ? histogram(summary) : summary.categories ? ranking(summary) : empty("There is no value to chart."),
     html("dl.facts", null, [...facts, ...shares].map(tile)),
     summary.causes.map((cause) => fault(`Not ready: ${cause}`)),
-    note(`${counted(count, "value")} ${ORIGINS[origin].source}, ${period}.`, MEASURES[summary.measure]),
+    note(`${counted(count, "value")} ${ORIGINS[origin].source}, `, html("span.tight", null, period), ".", MEASURES[summary.measure]),
   ];
 }
 
