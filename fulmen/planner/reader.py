@@ -137,6 +137,11 @@ class TileCache:
             except KeyError:
                 return None
 
+    def get_all(self, keys: Iterable[TileKey], default: CachedTile) -> list[CachedTile]:
+        tiles = self._tiles
+        with self._lock:
+            return [tiles[key][0] if key in tiles else default for key in keys]
+
     def put(self, key: TileKey, tile: CachedTile) -> None:
         texts = sum(map(len, tile.texts)) + _TEXT_OVERHEAD * len(tile.texts)
         size = _ENTRY_OVERHEAD + len(key[1]) + tile.words.nbytes + texts

@@ -116,7 +116,7 @@ class _ShardRead(NamedTuple):
     state: SourceState
     #: The places of its keys in the fetch.
     numbers: list[int]
-    #: For each key: None, a head that holds all its rows, or a list of its head and the ID and bytes of some chunks.
+    #: For each key: None, its head, or a list of its head and the ID and bytes of some chunks.
     found: list[Any]
 
 
@@ -185,12 +185,10 @@ class RedisSnapshot:
         store, listed, keys = self._store, fetches.listed, list(map(stored_key, fetches.keys))
         packed, indexes = _request_arguments(listed)
         names = list(zip(indexes, keys, strict=True))
-        cached = [store.cache.get(name) or _NO_CHUNKS for name in names]
+        cached = store.cache.get_all(names, _NO_CHUNKS)
         markers = [store.keyspace(source).markers[0] for source in listed.sources]
-        budget, known = (
-            max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES),
-            [tile.words.tobytes() for tile in cached],
-        )
+        budget = max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES)
+        known = [chunks.words.tobytes() for chunks in cached]
         arguments = fetches.at, budget, packed, *keys, *known, *markers
         (outcome,) = self._run([ScriptCall(0, READ_REQUEST, markers[0], arguments)])
         if isinstance(outcome, str):
@@ -200,23 +198,23 @@ class RedisSnapshot:
         if served is None or LOST in found:
             return None
         (facts, wanted), self._pinned = served
-        cache = store.cache_for(self._pinned)
+        cache, heads = store.cache_for(self._pinned), _heads(found)
 
         def read(number: int, ids: list[int]) -> list[bytes]:
-            (known_ids, known_chunks, _), (head, *sent) = cached[number], found[number]
+            known_ids, known_chunks, _ = cached[number]
             places = known_ids.tolist()
             if all(map(places.__contains__, ids)):
                 return [known_chunks[places.index(chunk_id)] for chunk_id in ids]
-            chunks = dict(zip(places, known_chunks, strict=True)) | _sent_chunks(sent)
+            chunks = dict(zip(places, known_chunks, strict=True)) | _sent_chunks(found[number])
             if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
                 index = listed.fetches[number].lookup
                 read = self._chunks(index, self._pinned[index.source].space, keys[number], missing)
                 chunks.update(zip(missing, read, strict=True))
             check_lengths(list(chunks.values()))
-            _cache_chunks(cache, names[number], head, chunks)
+            _cache_chunks(cache, names[number], heads[number], chunks)
             return [chunks[chunk_id] for chunk_id in ids]
 
-        return RequestHistories(facts, *find_chunks(_heads(found), wanted, fetches.at, partial(_by_key, read), cache))
+        return RequestHistories(facts, *find_chunks(heads, wanted, fetches.at, partial(_by_key, read), cache))
 
     def _read_each(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
         keys = [list(map(stored_key, fetch.keys)) for fetch in fetches]
@@ -327,7 +325,7 @@ class RedisSnapshot:
 
         def read(number: int, ids: list[int]) -> list[bytes]:
             """The script knows no watermark, so a table's last visible row may lie before the chunks that it sent."""
-            chunks = _sent_chunks(records[number][1:])
+            chunks = _sent_chunks(records[number])
             if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
                 more = self._chunks(fetch.lookup, spaces[number], keys[number], missing)
                 chunks.update(zip(missing, more, strict=True))
@@ -361,9 +359,10 @@ def _has_changed_since(state: SourceState, watermark: int) -> bool:
     return min(state.changed, state.applied.last_sequence) > watermark
 
 
-def _sent_chunks(sent: list[Any]) -> dict[int, bytes]:
-    """From IDs and chunks in turn. The script sends None for a chunk that it did not find."""
-    return {WORD.unpack(sent[at])[0]: sent[at + 1] for at in range(0, len(sent), 2) if sent[at + 1] is not None}
+def _sent_chunks(found: Any) -> dict[int, bytes]:
+    """Those that came with a head. The script sends None for a chunk that it did not find."""
+    places = range(1, len(found), 2) if type(found) is list else ()
+    return {WORD.unpack(found[at])[0]: found[at + 1] for at in places if found[at + 1] is not None}
 
 
 def _heads(found: list[Any]) -> list[bytes]:

@@ -20,7 +20,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,6 +54,7 @@ _ATTEMPTS = 4
 _KEYS_IN_A_SCAN = 5_000
 #: Past the deadline, what has already arrived is still taken.
 _MIN_WAIT_SECONDS = 0.005
+_TIMEOUT_TOLERANCE = 0.02
 
 _PROBE_INTERVAL_SECONDS = 0.2
 #: Probing ends when nobody has asked for the node for this long.
@@ -152,14 +153,19 @@ def _endpoint(url: str, text: str, default_port: int) -> Endpoint:
     raise bad_url(url, _SETTING, "a server is HOST or HOST:PORT")
 
 
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
+class _TimeLimit:
     """Bounds all that this thread waits for on any connection, also inside redis-py."""
-    token = _deadline.set(time.monotonic() + seconds)
-    try:
-        yield
-    finally:
-        _deadline.reset(token)
+
+    __slots__ = ("_token",)
+
+    def __init__(self, seconds: float) -> None:
+        self._token = _deadline.set(time.monotonic() + seconds)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _deadline.reset(self._token)
 
 
 class DeadlineConnection(Connection):
@@ -176,8 +182,14 @@ class DeadlineConnection(Connection):
         self.socket_timeout = self.socket_connect_timeout = self.seconds_left()
         return super()._connect()  # type: ignore[no-untyped-call]
 
+    def limit_wait(self) -> None:
+        """Setting a socket's time-out is a system call, and one request's is nearly that of the one before."""
+        seconds, current = self.seconds_left(), self._sock and self._sock.gettimeout()
+        if not current or abs(seconds - current) > seconds * _TIMEOUT_TOLERANCE:
+            self.update_current_socket_timeout(seconds)
+
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
-        self.update_current_socket_timeout(self.seconds_left())
+        self.limit_wait()
         super().send_packed_command(command, check_health)  # type: ignore[no-untyped-call]
 
 
@@ -204,7 +216,8 @@ class StoreConnection(DeadlineConnection):
         replies = []
         for _ in range(count):
             try:
-                replies.append(self.read_response(timeout=self.seconds_left()))
+                self.limit_wait()
+                replies.append(self.read_response())
             except ResponseError as error:
                 replies.append(error)
         return replies
@@ -402,7 +415,7 @@ class RedisClient:
 
     def command(self, node: RedisNode, *command: Argument) -> Any:
         try:
-            with _time_limit(self._write_timeout):
+            with _TimeLimit(self._write_timeout):
                 return node.redis.execute_command(*command)  # type: ignore[no-untyped-call]
         except RedisError as error:
             raise self.error(self._describe(node.name, error)) from None
@@ -433,7 +446,7 @@ class RedisClient:
             self._reset()
         outcomes: list[Reply | str] = ["its slots keep moving"] * len(calls)
         pending: Sequence[int] = range(len(calls))
-        with _time_limit(seconds):
+        with _TimeLimit(seconds):
             if not self._owners:
                 try:
                     if fail_fast and (cause := self._seeds_breaker.failure()):
@@ -544,7 +557,7 @@ class RedisClient:
 
     def _probe_seeds(self) -> str | None:
         try:
-            with _time_limit(self._probe_timeout):
+            with _TimeLimit(self._probe_timeout):
                 if not self._owners:
                     self._open_cluster()
         except _CLIENT_ERRORS as error:
@@ -553,13 +566,13 @@ class RedisClient:
 
     def _probe(self, name: str, redis: Redis) -> str | None:
         try:
-            with _time_limit(self._probe_timeout):
+            with _TimeLimit(self._probe_timeout):
                 redis.ping()
         except RedisError as error:
             # The next connection asks the Sentinels again. In a cluster, the other nodes know who has taken over.
             redis.connection_pool.disconnect(inuse_connections=False)
             if (cluster := self._cluster) is not None:
-                with suppress(*_CLIENT_ERRORS), _time_limit(self._probe_timeout):
+                with suppress(*_CLIENT_ERRORS), _TimeLimit(self._probe_timeout):
                     cluster.initialize(list(self.address.endpoints), last_failed_node_name=name)
                     self._find_owners(cluster)
             return self._describe(name, error)

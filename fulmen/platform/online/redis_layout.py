@@ -33,8 +33,8 @@ from zlib import crc32
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from fulmen.platform.online.index import (
+    ENTRY_BYTES,
     FIRST_TIME,
-    HEAD_ENTRY_WORDS,
     ID,
     LAST_TIME,
     LONG_HISTORY_CHUNKS,
@@ -190,61 +190,74 @@ _INVALIDATE = "redis.call('HDEL', marker, 'state', 'space', 'vouched')"
 
 SURVEY = _script("no-writes", f"return {_MARKER}")
 
-# `open` gives a shard's marker, and its space if that can be read. `find` then gives a key's head, with the chunks that
-# `find_chunks` will most likely want after their IDs, but for those whose IDs are in `known`.
+
+def _place(entry: str, word: int) -> str:
+    """Lua for where a word of an entry starts in a head. A call of a function would take longer than the read."""
+    return f"{1 + 8 * (1 + word)} + {ENTRY_BYTES} * ({entry})"
+
+
+def _word(entry: str, word: int) -> str:
+    return f"unpack_word('<i8', head, {_place(entry, word)})"
+
+
+# `open` gives a shard's marker, and its space if that can be read. `find` then gives a key's head, or a list of that
+# and the chunks that `find_chunks` will most likely want, each after its ID. It leaves out those whose IDs are in
+# `known`. A key with such chunks has a hash of its own, so it is not looked for in the list.
 # Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
 # A key whose chunks exceed the budget of bytes by themselves comes without them.
 _HEADS = f"""
 local index, with_previous, since, before, rows_since, last_rows, budget
 local spent, known, kept = 0, '', {{}}
 local tail_id = struct.pack('<i8', {TAIL_ID})
-
-local function place(entry, word) return 1 + 8 * (1 + {HEAD_ENTRY_WORDS} * entry + word) end
+local unpack_word, substring = struct.unpack, string.sub
 {_ONLY_TAIL}
-local function time(head, entry, word) return (struct.unpack('<i8', head, place(entry, word))) end
+
 local function entries_before(head, count, word, limit)
-  local low, high = 0, count
+  local low, high, first = 0, count, 9 + 8 * word
   while low < high do
-    local middle = math.floor((low + high) / 2)
-    if time(head, middle, word) < limit then low = middle + 1 else high = middle end
+    local middle = low + high
+    middle = (middle - middle % 2) / 2
+    if unpack_word('<i8', head, first + {ENTRY_BYTES} * middle) < limit then low = middle + 1 else high = middle end
   end
   return low
 end
 
+local function first_wanted(head, count)
+  if with_previous then return math.max(0, entries_before(head, count, {FIRST_TIME}, since) - 1) end
+  return entries_before(head, count, {LAST_TIME}, since)
+end
+
+local function first_beside_tiles(head, count)
+  local first = rows_since < before and entries_before(head, count, {LAST_TIME}, rows_since) or count
+  if last_rows == 0 then return first end
+  local entry, left = entries_before(head, count, {LAST_TIME}, before), last_rows
+  while entry > 0 and left > 0 do entry, left = entry - 1, left - {_word("entry - 1", ROWS)} end
+  return math.min(first, entry)
+end
+
 local function history(name, head)
-  local count = #head >= 8 and struct.unpack('<i8', head)
-  if not count or place(count, 0) > #head + 1 then return {{head}} end
-  local first
-  if with_previous then
-    first = math.max(0, entries_before(head, count, {FIRST_TIME}, since) - 1)
-  else
-    first = entries_before(head, count, {LAST_TIME}, since)
-  end
+  local count = #head >= 8 and unpack_word('<i8', head)
+  if not count or 8 + count * {ENTRY_BYTES} > #head then return head end
+  local first, size, found = first_wanted(head, count), 0
   if rows_since and count - first > {LONG_HISTORY_CHUNKS}
-    and time(head, first + {LONG_HISTORY_CHUNKS}, {FIRST_TIME}) < before then
-    first = rows_since < before and entries_before(head, count, {LAST_TIME}, rows_since) or count
-    if last_rows > 0 then
-      local entry, left = entries_before(head, count, {LAST_TIME}, before), last_rows
-      while entry > 0 and left > 0 do entry, left = entry - 1, left - time(head, entry - 1, {ROWS}) end
-      first = math.min(first, entry)
-    end
+    and {_word(f"first + {LONG_HISTORY_CHUNKS}", FIRST_TIME)} < before then
+    first = first_beside_tiles(head, count)
   end
-  local ids, size = {{}}, 0
   for entry = first, count - 1 do
-    if time(head, entry, {FIRST_TIME}) > before then break end
-    local at = place(entry, {ID})
-    local id = string.sub(head, at, at + 7)
+    if {_word("entry", FIRST_TIME)} > before then break end
+    local at = {_place("entry", ID)}
+    local id = substring(head, at, at + 7)
     if id ~= tail_id and not string.find(known, id, 1, true) then
-      ids[#ids + 1], size = id, size + redis.call('HSTRLEN', name, id)
-      if size > budget then return {{head}} end
+      found, size = found or {{head}}, size + redis.call('HSTRLEN', name, id)
+      if size > budget then return head end
+      found[#found + 1], found[#found + 2] = id, false
     end
   end
-  local found = {{head}}
-  for number, id in ipairs(ids) do
-    local chunk = redis.call('HGET', name, id) or journaled(kept, id)
-    found[2 * number], found[2 * number + 1], spent = id, chunk, spent + (chunk and #chunk or 0)
+  for at = 2, found and #found or 0, 2 do
+    local chunk = redis.call('HGET', name, found[at]) or journaled(kept, found[at])
+    found[at + 1], spent = chunk, spent + (chunk and #chunk or 0)
   end
-  return found
+  return found or head
 end
 
 local function open(watermark)
@@ -258,11 +271,12 @@ end
 
 local function find(space, key)
   local entry = index .. ':' .. key
-  local head, is_lost = kept[1] and journaled(kept, entry)
+  local name, is_lost = marker .. ':' .. space .. ':' .. entry
+  local head = kept[1] and journaled(kept, entry) or known ~= '' and redis.call('HGET', name, 'head')
   if not head then head, is_lost = stored_head(space, entry) end
   spent = spent + {BYTES_OF_A_KEY} + (head and #head or 0)
   if not head then return is_lost and {LOST} end
-  return has_only_tail(head) and head or history(marker .. ':' .. space .. ':' .. entry, head)
+  return has_only_tail(head) and head or history(name, head)
 end
 """
 _REQUIRE_JOURNALS = (
