@@ -12,6 +12,7 @@ from benchmarks.workload import Workload
 NAMES = (
     "flights",
     "request",
+    "selections",
     "independence",
     "build",
     "memory",
@@ -22,6 +23,7 @@ NAMES = (
     "kafka",
     "long_stream",
     "idle",
+    "rebuild",
     "rollout",
     "queue_trace",
     "ranking",

@@ -1,4 +1,4 @@
-"""A key with 1,000,000 events against one with 1,000, on the aggregates that have summaries.
+"""A key with 1,000,000 events against one with 1,000, on the aggregates that have tiles.
 
 Each request is ten seconds after the last, so every window edge keeps moving and crosses into other chunks.
 """
@@ -8,18 +8,42 @@ from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from benchmarks.measure import duration, show, show_target, show_times, side_by_side
 from benchmarks.yardsticks.ads_limit import NOW, generate
 
 ORDINARY, HOT = 0, 1
 ROUNDS, CALLS = 10, 100
+NEW_FEATURE = """
+import fulmen as fm
+from ads_features import ad_events, request
+
+fm.feature(lambda: ad_events.lookup(user_id=request.user_id).where(ad_events.price > 3).count(), name="dear")
+"""
+
+
+def _after_a_release(workload, project, events, globs, cold):
+    """The first request of a new plan with one more aggregate in the scan. Its engine shares only the tiles."""
+    (project.settings.root / "features" / "dear.py").write_text(NEW_FEATURE)
+    assert len(project.release("features/dear.py").released) == 1
+    engine, at = project.engine(), NOW + timedelta(seconds=10 * ROUNDS * CALLS)
+    engine.plan.select([*globs, "dear"]).warm()
+    start = time.perf_counter()
+    result = engine.get({"user_id": HOT}, at=at, features=[*globs, "dear"])
+    seconds = time.perf_counter() - start
+    *values, dear = result.to_numpy()[0]
+    workload.compare(events, HOT, at, result.names[:-1], values)
+    assert dear == events.filter((pc.field("user_id") == HOT) & (pc.field("price") > 3)).num_rows
+    show("ads-20k, 1,000,000 events, first after a release of one more", duration(seconds))
+    show("against the cold one", f"{seconds / cold:.2f}x")
 
 
 def run(workload):
     hot = generate(1, 1_000_000, seed=1)
     events = pa.concat_tables([generate(1, 1000), hot.set_column(0, "user_id", pa.array(np.full(len(hot), HOT)))])
-    engine = workload.make_project("hot-keys", events).engine()
+    project = workload.make_project("hot-keys", events)
+    engine = project.engine()
     engine.warm()
     mergeable = [name for name in workload.declared if not name.endswith("ads_clicked")]
     for title, names in (("ads-200", mergeable[:192]), ("ads-20k", mergeable)):
@@ -43,3 +67,4 @@ def run(workload):
         show_times(seconds)
         show(f"{title}, 1,000,000 events, cold", duration(cold))
         show_target("warm against 1,000 events", seconds[labels[HOT]] / seconds[labels[ORDINARY]], at_most=20)
+    _after_a_release(workload, project, events, globs, cold)

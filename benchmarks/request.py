@@ -22,6 +22,6 @@ def run(workload):
     with feast_modes([200] * 100, rows=1) as feast:
         seconds = side_by_side({FULMEN: get, LIMIT: lambda _: limit()} | feast, ROUNDS, CALLS, slow=feast)
     show_times(seconds)
-    show_target("against the limit", seconds[FULMEN] / seconds[LIMIT], at_most=6)
+    show_target("against the limit", seconds[FULMEN] / seconds[LIMIT], at_most=4)
     if feast:
         show("as fast as Feast's faster mode", f"{min(map(seconds.get, feast)) / seconds[FULMEN]:,.0f}x")

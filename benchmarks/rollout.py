@@ -109,4 +109,5 @@ def run(workload):
         }
     )
     show("each of those, the first right after the server started", ", ".join(map(duration, alone)))
+    show_target("from the command to live", statistics.median(alone), at_most=1, unit=" s")
     show_target("against releasing everything", (releasing + starting) / statistics.median(alone), at_least=3.6)

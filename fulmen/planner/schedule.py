@@ -16,7 +16,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import filterfalse
 from operator import itemgetter
 
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
@@ -117,7 +116,7 @@ class Schedule:
         if len(added) > len(self.nodes) * MAX_ADDED_SHARE or any(node.op is LOOKUP for node in added):
             return None
         extended = copy(self)
-        extended._base, extended.nodes = self, [*self.nodes, *filterfalse(set(self.nodes).__contains__, added)]
+        extended._base, extended.nodes = self, [*self.nodes, *(node for node in added if node.id not in self._node_ids)]
         extended.slots, extended.constants = list(map(copy, self.slots)), Constants(self.constants.texts)
         extended.reach = defaultdict(TimeRange, {id: copy(reach) for id, reach in self.reach.items()})
         extended.steps, extended.fields = [], list(self.fields)
@@ -127,6 +126,10 @@ class Schedule:
             for step, frame in self.steps
         ]
         return extended
+
+    @cached_property
+    def _node_ids(self) -> set[str]:
+        return {node.id for node in self.nodes}
 
     def _has_slot(self, node: Node) -> bool:
         return node.id in self.slots[node.per_candidate]
