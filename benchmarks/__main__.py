@@ -35,6 +35,7 @@ NAMES = (
     "sync_memory",
     "small_keys",
     "backfill",
+    "skew",
     "corrections",
     "joins",
     "refreshes",
