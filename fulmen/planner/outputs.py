@@ -19,6 +19,7 @@ from fulmen.operators.types import NULL, SECOND, VALID, VALUE_TYPES, DType, Kind
 from fulmen.planner.arrow import arrow_type, pool_to_arrow, to_array
 from fulmen.planner.buffer import Frame, Strings
 from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, Results, not_a_number
+from fulmen.planner.tensors import to_tensor
 
 OutputPlaces = NDArray[np.intp]
 
@@ -430,6 +431,23 @@ class RunResult(Result):
                 for number, position in enumerate(part.outputs.positions[places].tolist()):
                     arrays[position] = values.slice(number * rows, rows)
         return pa.Table.from_arrays(arrays, names=self.names)
+
+    def to_tensors(self) -> dict[str, NDArray[Any]]:
+        """Converts all features of one type at once, which costs little more than converting one."""
+        names, tensors = self._columns.names, list[Any]([None] * len(self._columns.names))
+        for part in self._parts:
+            for dtype, places in part.outputs.places.items():
+                values, positions = part.of_type(dtype, "C"), part.outputs.positions[places].tolist()
+                # A null makes floats of its own feature's ints or bools, and of no other's.
+                step = 1 if values.null_count and dtype not in (_FLOAT, _STR) else len(places)
+                for start in range(0, len(places), step):
+                    block = to_tensor(names[positions[start]], values.slice(start * part.rows, step * part.rows))
+                    block = block.reshape(step, part.rows, *block.shape[1:])
+                    if part.rows != self._rows:
+                        block = block.repeat(self._rows, axis=1)
+                    for position, tensor in zip(positions[start : start + step], block, strict=True):
+                        tensors[position] = tensor
+        return dict(zip(names, tensors, strict=True))
 
     def to_dense(self, offsets: Ints | None = None) -> pa.RecordBatch:
         """A row for the request, with one fixed-size list for each type, its features in the order of `names`.

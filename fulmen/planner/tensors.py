@@ -19,7 +19,7 @@ def to_tensors(table: pa.Table | pa.RecordBatch) -> dict[str, NDArray[Any]]:
     """
     if not isinstance(table, pa.Table | pa.RecordBatch):
         raise InputError(f"to_tensors() takes the Arrow table of a backfill, not a {type(table).__name__}.")
-    return {name: _tensor(name, column) for name, column in zip(table.schema.names, table.columns, strict=True)}
+    return {name: to_tensor(name, column) for name, column in zip(table.schema.names, table.columns, strict=True)}
 
 
 def from_tensor(values: NDArray[Any]) -> pa.Array:
@@ -30,7 +30,8 @@ def from_tensor(values: NDArray[Any]) -> pa.Array:
     return column
 
 
-def _tensor(name: str, column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+def to_tensor(name: str, column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """`name` is for the error if the column is no tensor."""
     shape, values = [len(column)], column
     while pa.types.is_fixed_size_list(values.type):
         shape.append(values.type.list_size)

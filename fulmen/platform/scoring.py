@@ -16,11 +16,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.errors import ConfigError, DefinitionError, NotFoundError, NotReadyError, listed, suggestion
+from fulmen.errors import ConfigError, DefinitionError, FulmenError, NotFoundError, NotReadyError, listed, suggestion
 from fulmen.operators.types import CAUSES, DType, Kind
 from fulmen.planner.references import split_reference
 from fulmen.planner.result import Result
 from fulmen.planner.tensors import from_tensor, to_tensors
+from fulmen.platform.runtime.process import Channel
 from fulmen.platform.settings import require_extra
 
 Tensors = dict[str, NDArray[Any]]
@@ -102,11 +103,14 @@ class Scorer:
         self._inputs = _match_inputs(declared, columns)
         #: None if the file takes any number of rows.
         self._batch = _batch_size(declared)
-        self._is_one_matrix = (
-            len(self._inputs) == 1
+        #: Plain numbers into floats of one type, which is the usual case, are taken from one matrix.
+        self._takes_floats = (
+            len({entry.dtype for entry in self._inputs}) == 1
             and self._inputs[0].dtype.kind == "f"
             and not any(dtype.is_pooled for dtype in columns.values())
         )
+        self._places = {name: place for place, name in enumerate(columns)}
+        self._read = list(dict.fromkeys(name for entry in self._inputs for name in entry.columns))
         self._never_null = {name: entry for entry in self._inputs if entry.dtype.kind != "f" for name in entry.columns}
         #: How many values the inputs and the outputs have for one row.
         self.width = sum(math.prod(entry.shape) for entry in self._inputs)
@@ -133,25 +137,29 @@ class Scorer:
     def predict(self, result: Result) -> Tensors:
         """Each output, with a row for each of the result's. Raises NoScoreError unless every row gets a score."""
         if result.candidate_count == 0:
-            return self._no_rows()
+            return {name: empty.copy() for name, empty in self._empty.items()}
         if result.errors:
             causes = {name: f"is not ready: {cause}" for name, cause in result.errors.items()}
             raise NoScoreError(self.model, causes, is_lasting=all(map(_is_the_requests_fault, result.errors.values())))
-        if not self._is_one_matrix:
-            return self._predict_table(result.to_arrow())
-        (entry,), matrix = self._inputs, result.to_numpy()
-        return self._run({entry.name: self._converted(matrix, entry)}, len(matrix))
+        rows = result.candidate_count or 1
+        if self._takes_floats:
+            return self._run(self._float_feeds(result.to_numpy()), rows)
+        # A column that no input reads may be no tensor.
+        reads_all = len(self._read) == len(self._places)
+        tensors = result.to_tensors() if reads_all else to_tensors(result.to_arrow().select(self._read))
+        return self._predict_tensors(tensors, rows)
 
     def score_table(self, table: pa.Table, ready: NDArray[np.bool_] | None = None) -> list[pa.ChunkedArray]:
         """A column for each of `fields`. With `ready`, the rows that are not, or have a null that the file cannot take,
         get null. Without, such a null raises NoScoreError.
         """
-        table = table.select(list(dict.fromkeys(name for entry in self._inputs for name in entry.columns)))
+        table = table.select(self._read)
         scored = np.ones(len(table), np.bool_) if ready is None else ready.copy()
         for name in () if ready is None else self._never_null:
             scored &= table[name].is_valid().to_numpy(zero_copy_only=False)
         usable, step = table if scored.all() else table.filter(scored), max(1, _VALUES_AT_ONCE // self.width)
-        parts = [self._predict_table(usable.slice(start, step)) for start in range(0, len(usable), step)]
+        pieces = (usable.slice(start, step) for start in range(0, len(usable), step))
+        parts = [self._predict_tensors(to_tensors(piece), len(piece)) for piece in pieces]
         columns = [
             pa.chunked_array([from_tensor(part[name]).cast(field.type) for part in parts], field.type)
             for name, field in zip(self._empty, self.fields, strict=True)
@@ -172,29 +180,35 @@ class Scorer:
             fields.append(pa.field(f"{split_reference(self.model)[0]}.{name}", kind))
         return fields
 
-    def _no_rows(self) -> Tensors:
-        return {name: empty.copy() for name, empty in self._empty.items()}
-
-    def _predict_table(self, table: pa.Table) -> Tensors:
-        if nulls := [name for name in self._never_null if table[name].null_count]:
+    def _predict_tensors(self, tensors: Tensors, rows: int) -> Tensors:
+        if nulls := [name for name in self._never_null if _has_null(tensors[name])]:
             advice = "which has no NaN. Define the feature with fill_null()"
             causes = {name: f"is null, and {_described(self._never_null[name])}, {advice}" for name in nulls}
             raise NoScoreError(self.model, causes, is_lasting=True)
-        tensors = to_tensors(table.select(list({name for entry in self._inputs for name in entry.columns})))
+        return self._run(self._feeds(tensors, rows), rows)
+
+    # A number beyond the range of a float32 becomes infinite, as it does in training.
+    @np.errstate(over="ignore")
+    def _float_feeds(self, matrix: NDArray[np.float64]) -> Tensors:
+        first, rows = self._inputs[0], len(matrix)
+        if len(self._inputs) == 1:
+            return {first.name: matrix.astype(first.dtype, copy=False).reshape(rows, *first.shape)}
+        columns, places = matrix.T.astype(first.dtype, "C"), self._places
+        return {name: columns[places[column]].reshape(rows, *shape) for name, _, (column,), shape in self._inputs}
+
+    @np.errstate(over="ignore")
+    def _feeds(self, tensors: Tensors, rows: int) -> Tensors:
         feeds = {}
         for entry in self._inputs:
-            parts = [tensors[name].reshape(len(table), -1) for name in entry.columns]
-            feeds[entry.name] = self._converted(parts[0] if len(parts) == 1 else np.hstack(parts), entry)
-        return self._run(feeds, len(table))
-
-    def _converted(self, matrix: NDArray[Any], entry: _Input) -> NDArray[Any]:
-        # A number beyond the range of a float32 becomes infinite, as it does in training.
-        with np.errstate(over="ignore"):
-            converted = matrix.astype(entry.dtype, order="C", copy=False)
-        if entry.dtype.kind in "iu" and converted is not matrix and not np.array_equal(converted, matrix):
-            cause = f"has a value that is out of range, as {_described(entry)}"
-            raise NoScoreError(self.model, {listed(entry.columns): cause}, is_lasting=True)
-        return converted.reshape(len(matrix), *entry.shape)
+            values = tensors[entry.columns[0]]
+            if len(entry.columns) > 1:
+                values = np.hstack([tensors[name].reshape(rows, -1) for name in entry.columns])
+            converted = values.astype(entry.dtype, "C", copy=False)
+            if converted is not values and entry.dtype.kind in "iu" and not np.array_equal(converted, values):
+                cause = f"has a value that is out of range, as {_described(entry)}"
+                raise NoScoreError(self.model, {listed(entry.columns): cause}, is_lasting=True)
+            feeds[entry.name] = converted.reshape(rows, *entry.shape)
+        return feeds
 
     def _run(self, feeds: Tensors, rows: int) -> Tensors:
         if self._batch in (None, rows):
@@ -227,6 +241,17 @@ class Scorer:
                 values = values[np.newaxis]
             outputs[name] = values
         return outputs
+
+
+def try_weights(parent: Channel, model: str, content: bytes, columns: Mapping[str, DType]) -> None:
+    """For a release's child process. It says that it has started, and then why the file does not fit, or None."""
+    parent.send(None)
+    try:
+        Scorer(Weights(model, content, columns))
+    except FulmenError as error:
+        parent.send(str(error))
+    else:
+        parent.send(None)
 
 
 def _open_session(model: str, content: bytes) -> Any:
@@ -262,6 +287,11 @@ def _cause(error: Exception) -> str:
 
 def _is_the_requests_fault(cause: str) -> bool:
     return cause in CAUSES or cause.startswith(("the request has no ", "a candidate has no "))
+
+
+def _has_null(tensor: NDArray[Any]) -> bool:
+    """For a column of ints, bools or text. `to_tensors` makes floats of the first two if one is null."""
+    return tensor.dtype.kind == "f" or (tensor.dtype.kind == "O" and None in tensor.ravel().tolist())
 
 
 def _described(entry: _Input) -> str:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
+from fulmen.planner.program import Program
 from tests.oracle.values import INT_MAX
 
 DEFINITIONS = """
@@ -73,6 +74,14 @@ def test_a_request_and_a_backfill_give_the_same_tensors(project, tmp_path):
     for result in (table, pq.read_table(tmp_path / "out.parquet")):
         assert result["items"].type.list_size == 3
         assert_tensors(fm.to_tensors(result.select(names)), EXPECTED)
+
+
+def test_a_null_makes_floats_of_its_own_feature_alone():
+    item = fm.candidate({"a": int, "b": int})
+    outputs = {"a": item.a._node, "b": item.b._node}
+    fields = {"a": pa.array([1, None]), "b": pa.array([2**60 + 1, 3])}
+    tensors = Program("plan", outputs).run_batch(fields, np.zeros(2, np.int64), None).to_tensors()
+    assert_tensors(tensors, {"a": np.array([1, np.nan]), "b": np.array([2**60 + 1, 3])})
 
 
 def test_an_unknown_key_is_all_padding(project):

@@ -25,9 +25,11 @@ def project(tmp_path_factory):
     inputs = "(int64[N] count, float[N, 1] item_half, string[N] text_item)"
     body = "score = Neg(item_half) n = Identity(count) tag = Identity(text_item)"
     save(project, onnx_model(f"{inputs} => (float[N, 1] score, int64[N] n, string[N] tag)", body))
+    named = onnx_model("(double[N] item_double, double[N] count) => (y)", "y = Sub(item_double, count)")
+    save(project, named, "floats.onnx")
     declared = model("m", ["count", "item_half", "text_item"], onnx='"m.onnx"') + model("plain", ["count"])
-    write(project, m=declared)
-    assert project.release().released == ["m", "plain"]
+    write(project, m=declared + model("floats", ["count", "mean", "item_double"], onnx='"floats.onnx"'))
+    assert project.release().released == ["floats", "m", "plain"]
     return project
 
 
@@ -47,6 +49,7 @@ def test_json_and_both_clients_give_what_the_engine_does(project, server):
             return await client.predict(*arguments, model="m@1")
 
     with fm.Client(server.url) as client:
+        assert client.predict(USER, ITEMS, model="floats")["y"].tolist() == [0, 6]
         for arguments in [(USER, ITEMS), (USER | ITEMS[0],), (USER, []), (USER, ITEMS, "2020-01-01")]:
             expected = project.engine().predict(*arguments, model="m")
             for found in (client.predict(*arguments, model="m"), asyncio.run(ask(*arguments))):

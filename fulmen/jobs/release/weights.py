@@ -21,7 +21,7 @@ from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import LABEL_SUFFIX, Action, Change, ItemKind
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import retrained_groups
-from fulmen.platform.runtime.process import Channel, ChildExitedError, ChildProcess
+from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings, require_extra
 from fulmen.platform.source import ModelSpec
 
@@ -154,7 +154,7 @@ def fit_weights(
 def _try_in_child(model: str, content: bytes, types: Mapping[str, DType], timeout: float) -> None:
     """A file can make onnxruntime hang or crash, which must not take the other changes along."""
     require_extra("onnxruntime", "onnx", model, "The ONNX file of the model")
-    with ChildProcess(f"{__name__}:try_weights", model, content, types) as child:
+    with ChildProcess("fulmen.platform.scoring:try_weights", model, content, types) as child:
         try:
             child.receive(_SECONDS_TO_START)
             cause = child.receive(timeout)
@@ -166,19 +166,6 @@ def _try_in_child(model: str, content: bytes, types: Mapping[str, DType], timeou
             cause = f"cannot be run: the process that tried it {ending}."
     if cause:
         raise DefinitionError(cause)
-
-
-def try_weights(parent: Channel, model: str, content: bytes, types: Mapping[str, DType]) -> None:
-    """Says that it has started, and then why the file does not fit, or None."""
-    from fulmen.platform.scoring import Scorer, Weights
-
-    parent.send(None)
-    try:
-        Scorer(Weights(model, content, types))
-    except FulmenError as error:
-        parent.send(str(error))
-    else:
-        parent.send(None)
 
 
 def judging_readers(
