@@ -35,8 +35,7 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-#: Python's functions point to these, and do not own them.
-_definitions: list[_MethodDefinition] = []
+_keep_for_ever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -131,5 +130,6 @@ def load(name: str, code: bytes) -> Loaded:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     definition = _MethodDefinition(name.encode(), engine.get_function_address(entry_name(name)), _METH_FASTCALL)
-    _definitions.append(definition)
+    # The function does not own its definition, and reads it even as the interpreter exits and clears every module.
+    _keep_for_ever(definition)
     return Loaded(_new_function(ctypes.addressof(definition), np.ndarray, None), engine.get_function_address(name))
