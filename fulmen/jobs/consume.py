@@ -41,7 +41,7 @@ from fulmen.platform.streams.kafka import Fetched, TopicReader
 from fulmen.platform.streams.messages import MessageReader
 from fulmen.platform.streams.offsets import Offsets, OffsetsMovedError, PartitionOffset
 
-#: How long messages gather before they are committed. A commit costs much the same for one row as for hundreds.
+#: How often messages are committed, unless a commit takes longer. Part of its cost is the same for any number of rows.
 BATCH_SECONDS = 0.1
 #: How often the brokers are asked for the partitions, which also shows that they are up.
 DESCRIBE_SECONDS = 2.0
@@ -131,17 +131,19 @@ class StreamConsumer:
             description, consumers = topic.describe(), self._consumers
             offsets = self._starting_offsets(topic, *description, consumers)
             topic.assign({partition: offset.next_offset for partition, offset in offsets.items()})
-            described_at = time.monotonic()
+            described_at = fetched_at = time.monotonic()
             while not (self._stop.is_set() or (consumers != self._consumers and not self._until_idle)):
                 if self._until_idle and all(offsets[p].next_offset >= self._goals[p] for p in offsets):
                     self._stores.online.catch_up(self._stores.log, [self._current_reader().source])
                     self._set_error(None)
                     return True
-                fetched = topic.fetch(BATCH_SECONDS)
                 if time.monotonic() > described_at + DESCRIBE_SECONDS:
                     if topic.describe() != description:
                         break
                     described_at = time.monotonic()
+                # Messages have been gathering since the last fetch, through its commit.
+                fetched = topic.fetch(fetched_at + BATCH_SECONDS - time.monotonic())
+                fetched_at = time.monotonic()
                 self._ends = self._ends | topic.known_ends(offsets)
                 offsets |= self._commit(fetched, offsets)
                 self._goals |= {p: min(end, self._goals[p]) for p, end in fetched.ends.items() if self._until_idle}
