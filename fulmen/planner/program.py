@@ -198,7 +198,7 @@ class Program:
         if self.udfs and runner:
             runner.warm(self.udfs)
         kernels: list[Kernel[Any]] = [_load_texts, *POOL_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
-        if any(node.type.kind in (Kind.LIST, Kind.MAP) for node in self.nodes):
+        if any(dtype.kind in (Kind.LIST, Kind.MAP) for dtype in {node.type for node in self.nodes}):
             kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
             kernel.load()

@@ -265,10 +265,11 @@ def _load_live(
         is_committed = registry.releases.state(earlier.release) == COMMITTED
         common = min(earlier.release if is_committed else earlier.base, archive.release)
         touched = registry.releases.touched(common, max(earlier.release, archive.release))
-        kept = earlier.live.keys() - touched if names is None else (earlier.live.keys() - touched) & names
-        archive.live = {name: loaded for name, loaded in earlier.live.items() if name in kept}
+        archive.live = dict(earlier.live)
+        for name in touched if names is None else touched | (earlier.live.keys() - names):
+            archive.live.pop(name, None)
         archive.pinned = {key: pin for key, pin in earlier.pinned.items() if split_reference(key)[0] not in touched}
-        stale = touched if names is None else names - kept
+        stale = touched if names is None else names - archive.live.keys()
     versions = registry.live_versions(ItemKind.FEATURE, stale, archive.release)
     archive.live |= archive.load(registry, versions)
 
