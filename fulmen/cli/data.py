@@ -186,6 +186,9 @@ def ingest(
     as_json: AsJson = False,
 ) -> None:
     """Load rows into a source, all or none. The same file twice counts once."""
+    from fulmen.cli.kernels import compile_ahead
+
+    compile_ahead()
     with status_line("Ingesting") as show:
         report = open_project(ctx).ingest(
             source,

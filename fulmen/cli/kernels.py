@@ -3,6 +3,7 @@
 import os
 import pkgutil
 
+from fulmen.operators import loader
 from fulmen.platform.runtime.process import Channel, ChildProcess
 
 #: Nearly every project needs these. The command comes to them last, so that the two seldom compile the same one.
@@ -22,8 +23,14 @@ _children: list[ChildProcess] = []
 
 def compile_alongside() -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if cores > 1:
+    if cores > 1 and not _children:
         _children.append(ChildProcess(f"{__name__}:_compile"))
+
+
+def compile_ahead() -> None:
+    """For a command that is sure to need kernels. On a new machine, the child starts before the command's imports."""
+    if not loader.has_any():
+        compile_alongside()
 
 
 def _compile(_: Channel) -> None:

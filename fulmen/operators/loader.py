@@ -91,6 +91,10 @@ def read(name: str) -> bytes | None:
     return None
 
 
+def has_any() -> bool:
+    return any(any(folder.glob("*.kernel")) for folder in _folders())
+
+
 def write(name: str, code: bytes) -> None:
     # A full or read-only disk costs the next process a compilation, and must not fail this one's request.
     for folder in _folders():
