@@ -578,7 +578,9 @@ def _estimate_of_window(window: Multiset, count: int, context: Context) -> tuple
 
 def _hyperloglog(dtype: DType, hash_value: Callable[[Any], int]) -> Aggregator:
     is_pooled = dtype.is_pooled
-    hash_of = inline(lambda value, pool: hash_value(text_of(pool, value) if is_pooled else value))
+    hash_of: Callable[[Any, Pool], int] = inline(
+        lambda value, pool: hash_value(text_of(pool, value) if is_pooled else value)
+    )
 
     @inline
     def update(totals: Totals, values: State, count: int, context: Context) -> Totals:

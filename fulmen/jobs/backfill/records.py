@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -124,7 +124,7 @@ class Headers(NamedTuple):
 
 
 @inline
-def _status_in(record: Ints, values: int, place: int) -> int:
+def _status_in(record: Ints, values: int, place: Any) -> int:
     return int(record[np.uint64(HEADER_WORDS + values + (place >> 3))] >> ((place & 7) << 3) & LAST_STATUS)
 
 
@@ -255,7 +255,9 @@ def _to_records(cells: Cells, status: Statuses, slots: Slots, headers: Headers, 
         record, statuses = words[np.uint64(positions[row])], 0
         record[ROW], record[AT], record[HASH] = headers.rows[row], headers.times[row], headers.hashes[row]
         for number in range(len(slots)):
-            statuses = (statuses if number & 7 else 0) | np.int64(status[slots[number], row]) << ((number & 7) << 3)
+            statuses = (statuses if number & 7 else 0) | int(np.int64(status[slots[number], row])) << (
+                (number & 7) << 3
+            )
             record[np.uint64(HEADER_WORDS + number)] = cells[slots[number], row]
             record[np.uint64(HEADER_WORDS + len(slots) + (number >> 3))] = statuses
 

@@ -134,9 +134,8 @@ class Slides:
         else:
             kernel, memory = slide_kernel(signature), ()
         given = frame.cells, frame.status, self._rows, loaded.at, events.cells, events.status, self._selected
-        strings.fill(
-            lambda pool: kernel.run(Scanned(*given, self._ranks, loaded.scratch, pool), *memory, *aggregation.tables)
-        )
+        run: Callable[..., None] = kernel.run
+        strings.fill(lambda pool: run(Scanned(*given, self._ranks, loaded.scratch, pool), *memory, *aggregation.tables))
 
 
 # The slide by halves computes many windows of one length along the same events.

@@ -64,6 +64,8 @@ def features_of(shop):
         "same_ad": own.where(ad=candidate.ad).within("200s").sum("price"),
         "prior": clicks.all().mean("price"),
         "risky": clicks.all().within("2000s").sum((clicks.n == 77).cast(int) * 2**62 * 2),
+        "own_key": of_ad.within("40s").last_n("ad", 2),
+        "usual_ads": own.within("900s").top_k("ad", 2),
         "share": own.count() / of_ad.count(),
         "above_own_mean": of_ad.where(clicks.price > own.mean("price")).within("500s").count(),
         "above_floor": own.where(clicks.price > ad.floor).within("50s").count(),
@@ -187,3 +189,14 @@ def test_small_sections_spill_into_one_file_that_goes_with_the_last(tmp_path):
             assert store.take(part)["n"].to_pylist() == [section]
         assert not list(tmp_path.glob("*/*"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_table_that_is_held_whole_gives_back_its_memory_with_its_last_section(tmp_path):
+    rows = 2**10
+    with private_store(tmp_path, memory_bytes=80 * rows) as store:
+        file = store.put("group", pa.table({"n": np.arange(2 * rows)}), [rows, rows])
+        for (_, part), spills in zip(file.parts(), [True, False], strict=True):
+            store.take(part)
+            store.put("large", pa.table({"n": np.arange(9 * rows)}))
+            assert bool(list(tmp_path.glob("*/*"))) == spills
+            store.clear("large")
