@@ -1,4 +1,4 @@
-"""Rows a second over HTTP on Ray Serve, and what they do to the latency of ads-20k on the same replica."""
+"""Rows a second over HTTP, and what they do to the latency of ads-20k on the same replica."""
 
 import selectors
 import shutil
@@ -10,6 +10,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from datetime import timedelta
+from functools import partial
 from http.client import HTTPConnection
 
 import numpy as np
@@ -25,6 +26,7 @@ from fulmen.operators.types import to_micros
 from fulmen.serve.client import encode_rows
 from fulmen.serve.encoding import decode_dense, dense_headers
 from fulmen.serve.server import serving
+from tests.support.servers import fulmen_serve
 
 ROUTE = "/v1/sources/ad_events/rows"
 SECONDS = 5
@@ -71,9 +73,8 @@ class Feed:
 class SingleRows:
     """Senders on plain sockets in one thread, which take about as little CPU as wrk. Each row is the newest so far."""
 
-    def __init__(self, address):
-        self._address = address
-        rows = generate(USERS, 50, seed=2)
+    def __init__(self):
+        rows = generate(USERS, 100, seed=2)
         rows = rows.take(np.random.default_rng(2).permutation(len(rows)))
         moments = pa.array(to_micros(NOW + LATER / 100) + np.arange(len(rows)), rows["ts"].type)
         self._rows = rows.set_column(rows.column_names.index("ts"), "ts", moments)
@@ -83,9 +84,9 @@ class SingleRows:
     def sent(self):
         return self._rows.slice(0, self._count)
 
-    def send(self, senders, seconds, *, with_keys=False):
+    def send(self, address, senders, seconds, *, with_keys=False):
         """The rows that were acknowledged in a second."""
-        host, _, port = self._address.partition(":")
+        host, _, port = address.partition(":")
         with selectors.DefaultSelector() as selector, ExitStack() as stack:
             connections = [stack.enter_context(socket.create_connection((host, port))) for _ in range(senders)]
             first, start = self._count, time.perf_counter()
@@ -109,7 +110,7 @@ class SingleRows:
     def _post(self, connection, with_key):
         body, self._count = self._bodies[self._count], self._count + 1
         key = f"Idempotency-Key: {self._count}\r\n" if with_key else ""
-        headers = f"POST {ROUTE} HTTP/1.1\r\nHost: {self._address}\r\n{key}Content-Length: {len(body)}\r\n\r\n"
+        headers = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\n{key}Content-Length: {len(body)}\r\n\r\n"
         connection.sendall(headers.encode() + body)
 
 
@@ -123,19 +124,17 @@ def _durable_commits(path, seconds):
         return count / (time.perf_counter() - start)
 
 
-def send_single_rows(address, folder):
-    """Returns what was sent."""
-    rows, rates = SingleRows(address), []
-    show("the first batch after a start", duration(1 / rows.send(1, 0)))
+def send_single_rows(rows, label, url, folder):
+    send, rates = partial(rows.send, url.removeprefix("http://").rstrip("/")), []
+    show(f"the first batch after a start, {label}", duration(1 / send(1, 0)))
     for _ in range(SINGLE_ROUNDS):
         baseline = _durable_commits(folder / "baseline.sqlite", SINGLE_SECONDS)
-        rates.append([baseline, *(rows.send(senders, SINGLE_SECONDS) for senders in SHARES)])
+        rates.append([baseline, *(send(senders, SINGLE_SECONDS) for senders in SHARES)])
     baseline, *ours = np.median(rates, axis=0)
     for (senders, share), rate in zip(SHARES.items(), ours, strict=True):
-        show(f"single rows as JSON, {senders} at a time", f"{rate:,.0f} rows/s")
+        show(f"single rows as JSON, {senders} at a time, {label}", f"{rate:,.0f} rows/s")
         show_target(f"against SQLite's durable commits ({baseline:,.0f} a second)", rate / baseline, at_least=share)
-        show("the same with idempotency keys", f"{rows.send(senders, SINGLE_SECONDS, with_keys=True):,.0f} rows/s")
-    return rows.sent
+        show("the same with idempotency keys", f"{send(senders, SINGLE_SECONDS, with_keys=True):,.0f} rows/s")
 
 
 def _after(seconds):
@@ -182,10 +181,14 @@ def run(workload):
     # A copy, so that the other benchmarks do not find these rows.
     root = shutil.copytree(workload.project.settings.root, workload.folder / "live-ingest")
     settings = fm.Project(root).settings.model_copy(update={"port": 0, "replicas": 1})
+    single_rows = SingleRows()
+    with fulmen_serve(root, "--no-ray") as command:
+        send_single_rows(single_rows, "--no-ray", str(command.client.base_url), root)
     with serving(settings) as server, fm.Client(server.url) as client:
         address = server.url.removeprefix("http://")
         feed = Feed(address)
-        singles = send_single_rows(address, root)
+        send_single_rows(single_rows, "on Ray Serve", server.url, root)
+        singles = single_rows.sent
         _serve_beside_ingest(workload, address, feed)
         for label, size, as_arrow in WAYS:
             batches = feed.batches(size, as_arrow)

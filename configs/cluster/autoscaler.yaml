@@ -52,12 +52,12 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
-# Serve has no variable for the time that headers may take, but copies this one into HAProxy's defaults.
+# Serve has no variable for these rules, but copies this one into HAProxy's defaults.
 head_start_ray_commands:
   - ray stop
-  - RAY_SERVE_HAPROXY_BALANCE_ALGORITHM=$'leastconn\n    timeout http-request 10s'
+  - RAY_SERVE_HAPROXY_BALANCE_ALGORITHM=$'leastconn\n    timeout http-request 10s\n    unique-id-header x-request-disconnect-disabled\n    unique-id-format ?1'
     ray start --head --port=6379 --dashboard-host=0.0.0.0 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - RAY_SERVE_HAPROXY_BALANCE_ALGORITHM=$'leastconn\n    timeout http-request 10s'
+  - RAY_SERVE_HAPROXY_BALANCE_ALGORITHM=$'leastconn\n    timeout http-request 10s\n    unique-id-header x-request-disconnect-disabled\n    unique-id-format ?1'
     ray start --address=$RAY_HEAD_IP:6379

@@ -41,8 +41,8 @@ spec:
             - name: ray-head
               image: fulmen:0.1.0
               env: &header-timeout
-                # Serve has no variable for the time that headers may take, but copies this one into HAProxy's defaults.
-                - {name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM, value: "leastconn\n    timeout http-request 10s"}
+                # Serve has no variable for these rules, but copies this one into HAProxy's defaults.
+                - {name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM, value: "leastconn\n    timeout http-request 10s\n    unique-id-header x-request-disconnect-disabled\n    unique-id-format ?1"}
               envFrom:
                 - secretRef:
                     name: fulmen-stores

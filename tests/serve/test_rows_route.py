@@ -1,5 +1,6 @@
 """POST /v1/sources/{name}/rows."""
 
+import asyncio
 import gzip
 import itertools
 import json
@@ -155,6 +156,22 @@ def test_batches_that_share_a_commit_fail_alone(client, project):
         "ConflictError",
     ]
     assert total(client, user) == 1111
+
+
+def test_many_senders_are_stored_in_two_halves_and_each_gets_its_own_answer(client, project):
+    user, writer = next(USERS), client.replica.service.rows
+
+    async def send_together():
+        # The names make the answer of a group longer than one read of its socket.
+        bodies = [json.dumps([row(user) | {str(number) * 5_000: 1}] * number).encode() for number in range(1, 25)]
+        return await asyncio.gather(*(writer.write(PostedBatch("events", body, "", None)) for body in bodies))
+
+    reports = asyncio.run(send_together())
+    assert [(report.rows, report.ignored_columns) for report in reports] == [
+        (number, [str(number) * 5_000]) for number in range(1, 25)
+    ]
+    assert [batch["rows"] for batch in project.batches("events")[-2:]] == [sum(range(1, 13)), sum(range(13, 25))]
+    assert total(client, user) == sum(range(1, 25))
 
 
 def test_rows_are_durable_while_the_online_store_is_down(tmp_path_factory, redis_server):
