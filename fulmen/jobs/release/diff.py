@@ -45,7 +45,7 @@ from fulmen.jobs.release.weights import fit_weights, with_weights
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.config import ConfigLoader, collector_paused, needs_of
-from fulmen.planner.explain import cost_of
+from fulmen.planner.cost import cost_of
 from fulmen.planner.reader import Index
 from fulmen.platform.registry.diffs import diff_of, feature_outline, model_outline, stored_outline
 from fulmen.platform.registry.records import (

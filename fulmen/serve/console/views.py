@@ -12,7 +12,8 @@ from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
 from fulmen.operators.streams import LOOKUP, WHERE
 from fulmen.operators.types import spell_duration
-from fulmen.planner.explain import cost_of, explain_feature, users_of
+from fulmen.planner.cost import cost_of
+from fulmen.planner.explain import explain_feature, users_of
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
 from fulmen.planner.spelling import INFIXES, spell, spell_each, spell_method
