@@ -13,6 +13,7 @@ import fulmen as fm
 from fulmen.jobs.release.weights import read_onnx
 from fulmen.platform.registry.replicas import GateFailure
 from fulmen.platform.registry.views import describe_model
+from fulmen.platform.scoring import Scorer, Weights
 from fulmen.platform.source import ModelSpec
 from fulmen.platform.stores import Stores
 from tests.support.onnx_files import linear, onnx_model, save
@@ -38,7 +39,10 @@ def template(tmp_path_factory):
 
 
 @pytest.fixture
-def project(template, tmp_path):
+def project(template, tmp_path, monkeypatch, request):
+    # A child process for each release is slow, and only bad files need one.
+    if "bad_file" not in request.node.name:
+        monkeypatch.setattr("fulmen.jobs.release.weights._try_in_child", lambda *given: Scorer(Weights(*given[:3])))
     return fm.Project(shutil.copytree(template, tmp_path / "project"))
 
 
@@ -171,10 +175,13 @@ def test_new_weights_and_their_changed_features_ship_and_roll_back_as_one(projec
     assert (score(project), score(project, "m@2")) == ([20], [100])
 
 
-def test_a_feature_cannot_go_back_to_before_the_weights_that_came_with_it(project):
-    write(project, a=features(**BODIES | {"spend": f"{SPEND} * 100"}))
+def test_features_that_other_models_check_ship_with_the_weights_and_cannot_go_back_alone(project):
+    # The two features have different checks to pass, which would otherwise put them in different rollouts.
+    lenient = {"before": "def check(old, new): return True", "check": "check", "max_shift": 1e9}
+    ship(project, n=model("both", ["spend", "twice"], **lenient) + model("one", ["twice"], **lenient))
+    write(project, a=features(spend=f"{SPEND} * 100", twice=SPEND))
     save(project, linear(0.5, 0))
-    project.release()
+    assert project.release().released == ["m", "spend", "twice"]
     with pytest.raises(fm.InputError, match="changed together with the weights of m@2"):
         project.rollback("spend")
     project.rollback("m")
