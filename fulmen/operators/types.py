@@ -13,7 +13,6 @@ HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 
 
 MAX_VECTOR_WIDTH = 32_768
@@ -105,7 +104,9 @@ def to_micros(time: datetime) -> int:
     """UTC microseconds since 1970. A time with no zone is UTC, whatever the machine's zone."""
     if time.utcoffset() is None:
         time = time.replace(tzinfo=UTC)
-    return (time - _EPOCH) // _MICROSECOND
+    # Dividing by a microsecond takes twice as long.
+    elapsed = time - _EPOCH
+    return elapsed.days * DAY + elapsed.seconds * SECOND + elapsed.microseconds
 
 
 def from_micros(micros: int) -> datetime:

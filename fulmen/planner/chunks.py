@@ -1,7 +1,8 @@
 """Writes and reads chunks, which hold the rows of one key in time order, and encodes the keys that name them.
 
 `layout.py` describes a chunk. A key is its parts in turn: text as a 4-byte length and its UTF-8, and anything else as
-its cell, both big-endian. Requests and ingests encode keys with the same kernel, so they cannot disagree.
+its cell, both big-endian. Requests and ingests encode keys with the same kernel. Only where a single request's
+fields are its keys does `encode_key_part` take its place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -294,7 +295,7 @@ def times_of(chunk: FrozenInts) -> FrozenInts:
 
 
 @inline
-def _tags_of(chunk: FrozenInts, schemas: int) -> FrozenInts:
+def tags_of(chunk: FrozenInts, schemas: int) -> FrozenInts:
     """`schemas` is the address of the process's table of them. `check_lengths` refuses a chunk of any other."""
     schema = chunk[layout.SCHEMA]
     if schema < layout.MIN_SCHEMA_ID:
@@ -336,7 +337,7 @@ def _measure_text(words: FrozenInts, bounds: Ints, schemas: int, sizes: Ints) ->
         chunk = words[bounds[number] : bounds[number + 1]]
         if len(chunk) < HEADER_WORDS:
             continue
-        data, rows, tags = chunk.view(np.uint8), chunk[layout.ROW_COUNT], _tags_of(chunk, schemas)
+        data, rows, tags = chunk.view(np.uint8), chunk[layout.ROW_COUNT], tags_of(chunk, schemas)
         # The limits here keep every read within a chunk that is damaged.
         for position in range(min(len(tags), (len(data) - WORD_BYTES) // _offset_bytes(len(data)) - 1)):
             start, stop = _body(data, position)
@@ -432,7 +433,7 @@ def _translate(
 @inline
 def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints, status: Bytes, scratch: Ints) -> None:
     """Unpacks as many rows as there are cells, from row `first` on. A column that the chunk lacks is null."""
-    tags, position = _tags_of(chunk, pool.counters[SCHEMAS]), 0
+    tags, position = tags_of(chunk, pool.counters[SCHEMAS]), 0
     while position < len(tags) and tags[np.uint32(position)] != tag:
         position += 1
     data, rows, is_pooled = chunk.view(np.uint8), chunk[layout.ROW_COUNT], tag & IS_POOLED
@@ -526,6 +527,14 @@ def decode_chunks(data: bytes, columns: Mapping[str, DType]) -> pa.Table:
         for slot, (name, dtype) in enumerate({layout.TIME: DType.INT, **stored}.items())
     }
     return pa.table({name: arrays[name] for name in (*columns, layout.TIME, layout.SEQUENCE)})
+
+
+def encode_key_part(value: str | int) -> bytes:
+    """As `number_keys` has it, for any type but a float."""
+    if isinstance(value, str):
+        text = value.encode()
+        return len(text).to_bytes(_LENGTH_BYTES) + text
+    return value.to_bytes(_CELL_BYTES, signed=True)
 
 
 def key_parts(slots: Sequence[int], types: Sequence[DType]) -> KeyParts:

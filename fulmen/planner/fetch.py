@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, INT_MIN, VALID, DType
 from fulmen.planner.buffer import FIRST_JOIN, REQUESTS, Buffer, Frame, JoinFrame, forget_after
-from fulmen.planner.chunks import KeyParts, key_parts, number_keys
+from fulmen.planner.chunks import KeyParts, encode_key_part, key_parts, number_keys
 from fulmen.planner.config import columns_read, index_of
 from fulmen.planner.layout import Located, locate
 from fulmen.planner.reader import (
@@ -30,7 +30,7 @@ from fulmen.planner.reader import (
     SourceFacts,
     Unavailable,
 )
-from fulmen.planner.steps import SlotMap
+from fulmen.planner.steps import Field, SlotMap
 from fulmen.planner.tape import Recorder
 
 NO_HISTORY = History(locate([]), np.zeros((0, 2), np.int64), 0)
@@ -185,6 +185,15 @@ class FetchStep:
         tape.require_at_most(worst, VALID)
         tape.end_step(recorded.run, recorded.read)
 
+    def opening(self, fields: Collection[Field], tape: Recorder) -> "OpeningFetch | None":
+        """Instead of `record`, if every key is made of these fields."""
+        lookups = [lookup for lookups in self._by_fetch for lookup in lookups]
+        by_slot = {field.slot: field for field in fields if not field.per_candidate and field.type is not DType.FLOAT}
+        keys = [tuple(map(by_slot.get, lookup.parts["slot"].tolist())) for lookup in lookups]
+        if any(lookup.frame != REQUESTS for lookup in lookups) or any(None in key for key in keys):
+            return None
+        return OpeningFetch(self, lookups, cast(list[tuple[Field, ...]], keys), tape)
+
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [number_keys, _time_ranges, _take_codes]
 
@@ -219,7 +228,9 @@ class _RecordedFetch:
 
     def read(self, buffer: Buffer, registers: Ints) -> None:
         """The tape has put the keys of all lookups into one pool, and their codes into registers."""
-        keys = buffer.keys.take(registers[self._codes].tolist())
+        self.read_keys(buffer, registers, buffer.keys.take(registers[self._codes].tolist()))
+
+    def read_keys(self, buffer: Buffer, registers: Ints, keys: list[bytes]) -> None:
         at: Any = buffer.at
         answers = _read(RequestFetches(self._listed, keys, at), buffer)
         if type(answers) is RequestHistories and not answers.outlines:
@@ -249,6 +260,31 @@ class _RecordedFetch:
             spans += history.spans[0].tolist() if len(history.spans) else (0, 0)
             facts += _fact_words(history, len(history.spans))
         registers[self._registers.addresses.start : self._registers.facts.stop] = addresses + spans + facts
+
+
+class OpeningFetch(_RecordedFetch):
+    """A fetch whose keys are fields of the request. It is made before the tape starts, which saves a stop."""
+
+    def __init__(
+        self, step: FetchStep, lookups: Sequence[_FetchedLookup], keys: Sequence[tuple[Field, ...]], tape: Recorder
+    ) -> None:
+        super().__init__(step, lookups, tape)
+        self.lookup_ids, self.slots = frozenset(self._ids), [lookup.slot for lookup in lookups]
+        self.fields = list(dict.fromkeys(field for key in keys for field in key))
+        # The fields are encoded first, and then the keys that have several parts, or none.
+        joined = list(dict.fromkeys(key for key in keys if len(key) != 1))
+        self._joined = [list(map(self.fields.index, key)) for key in joined]
+        self._places = list(map([*((field,) for field in self.fields), *joined].index, keys))
+
+    def keys_of(self, values: Mapping[Field, Any]) -> list[bytes] | None:
+        """None if a field is null or missing."""
+        given: list[Any] = list(map(values.get, self.fields))
+        if None in given:
+            return None
+        parts = list(map(encode_key_part, given))
+        for places in self._joined:
+            parts.append(b"".join(map(parts.__getitem__, places)))
+        return list(map(parts.__getitem__, self._places))
 
 
 def _fact_words(history: History, key_count: int) -> tuple[int, ...]:

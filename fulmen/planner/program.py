@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property, partial
-from itertools import compress, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from fulmen.operators.elementwise import UDF, UdfCode, code_of
 from fulmen.operators.jit import Blob, Cells, Kernel, Statuses
 from fulmen.operators.joins import lags_of, time_of
 from fulmen.operators.machine import address_of, cell_from_float, words_at
-from fulmen.operators.node import Node
+from fulmen.operators.node import Node, is_field
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.operators.values import WORD_BYTES, Pool, intern
@@ -39,14 +39,14 @@ from fulmen.planner.buffer import (
     work_of_row,
 )
 from fulmen.planner.config import Needs, index_of, needs_of
-from fulmen.planner.fetch import FetchStep
+from fulmen.planner.fetch import FetchStep, OpeningFetch
 from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult, RunResults
 from fulmen.planner.reader import Index, Reader
 from fulmen.planner.result import row_offsets
 from fulmen.planner.scan.step import Scan, ScanStep
-from fulmen.planner.schedule import Field as Field
 from fulmen.planner.schedule import Schedule
+from fulmen.planner.steps import Field as Field
 from fulmen.planner.steps import Step, is_recorded
 from fulmen.planner.tape import TAPE_KERNELS, Recorder, Tape
 
@@ -94,6 +94,14 @@ def _load_texts(
             cells[slot, row], status[slot, row] = code, VALID
         else:
             varying[slot, row], varying_status[slot, row] = code, VALID
+
+
+class _Recording(NamedTuple):
+    tape: Tape
+    opening: OpeningFetch | None
+    #: Once the opening fetch has its keys: the fields that other steps read, and the slots that are just set to zero.
+    fields: Sequence[Field]
+    zeroed: NDArray[np.intp]
 
 
 class Program:
@@ -182,16 +190,28 @@ class Program:
         )
 
     @cached_property
-    def _tape(self) -> Tape:
-        tape = Recorder(self._slot_counts)
+    def _recording(self) -> _Recording:
+        tape, opening = Recorder(self._slot_counts), None
         for step, frame in self.steps:
             if isinstance(step, FetchStep):
-                step.record(tape)
+                # Only the first fetch can have nothing but fields in its keys.
+                if self._joined or opening or not (opening := step.opening(self.fields, tape)):
+                    step.record(tape)
                 continue
             if frame < FIRST_JOIN and is_recorded(step):
                 step.record(tape.candidates if frame else tape.requests, tape)
             tape.end_step(partial(_run_step, step, frame))
-        return tape.finish()
+        unread = self._only_read_by(opening) if opening else []
+        zeroed = np.array([*(opening.slots if opening else ()), *(field.slot for field in unread)], np.intp)
+        return _Recording(tape.finish(), opening, [field for field in self.fields if field not in unread], zeroed)
+
+    def _only_read_by(self, fetch: OpeningFetch) -> list[Field]:
+        """Those of its fields that are text, which takes long to load."""
+        if not (texts := [field for field in fetch.fields if field.type.is_pooled]):
+            return []
+        inputs = chain.from_iterable(node.inputs for node in self.nodes if node.id not in fetch.lookup_ids)
+        read = {node.params["name"] for node in chain(inputs, self.outputs) if is_field(node)}
+        return [field for field in texts if field.name not in read]
 
     def warm(self, runner: UdfExecutor | None = None) -> None:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
@@ -216,8 +236,30 @@ class Program:
         Without `candidates` it also holds the fields of the one candidate.
         """
         buffer = self._take_buffer(1, candidates.size if candidates else 1, at, reader, runner)
-        self._load(buffer, values, candidates, 0, 0)
-        return self._run(buffer, at, candidates.size if candidates else None)
+        self._compute_one(buffer, values, candidates)
+        return self._result(buffer, at, candidates.size if candidates else None)
+
+    def _compute_one(
+        self, buffer: Buffer, values: Mapping[Field, Scalar | bytes], candidates: Candidates | None
+    ) -> None:
+        if self._runs < RUNS_BEFORE_TAPE:
+            self._runs += 1
+            self._load(buffer, self.fields, values, candidates, 0, 0)
+            self.run_steps(buffer)
+            return
+        tape, opening, fields, zeroed = self._recording
+        registers = tape.initial_registers.copy()
+        if opening and (keys := opening.keys_of(values)):
+            buffer.requests.cells.put(zeroed, 0)
+            buffer.requests.status.put(zeroed, VALID)
+            if fields:
+                self._load(buffer, fields, values, candidates, 0, 0)
+            opening.read_keys(buffer, registers, keys)
+        else:
+            self._load(buffer, self.fields, values, candidates, 0, 0)
+            if opening:
+                opening.run(buffer, registers)
+        tape.play(buffer, registers)
 
     def run_many(self, requests: Sequence[ReadRequest], reader: Reader, runner: UdfExecutor | None) -> RunResults:
         """Runs the requests as one batch, in which each gets the values that `run_one` would give it."""
@@ -227,13 +269,18 @@ class Program:
         owners = np.arange(len(requests)).repeat(np.diff(offsets))
         at = times[0] if len(set(times)) == 1 else np.array(times, np.int64)
         buffer = self._take_buffer(len(requests), len(owners), at, reader, runner, owners)
-        for row, (request, start) in enumerate(zip(requests, offsets.tolist(), strict=False)):
-            self._load(buffer, request.values, request.candidates, row, start)
-        return RunResults(self._run(buffer, 0, None), times, counts)
+        if len(requests) == 1:
+            self._compute_one(buffer, requests[0].values, requests[0].candidates)
+        else:
+            for row, (request, start) in enumerate(zip(requests, offsets.tolist(), strict=False)):
+                self._load(buffer, self.fields, request.values, request.candidates, row, start)
+            self.run_steps(buffer)
+        return RunResults(self._result(buffer, 0, None), times, counts)
 
     def _load(
         self,
         buffer: Buffer,
+        fields: Sequence[Field],
         values: Mapping[Field, Scalar | bytes],
         candidates: Candidates | None,
         row: int,
@@ -242,7 +289,7 @@ class Program:
         """Writes one request's fields. Its candidates take the rows from `start` on."""
         frames, texts = buffer.frames, []
         places: list[int] = []
-        for field in self.fields:
+        for field in fields:
             if field.per_candidate and candidates:
                 rows = slice(start, start + candidates.size)
                 _load_field(buffer, field, candidates.columns.get(field), candidates.lacking.get(field), rows)
@@ -278,7 +325,8 @@ class Program:
         buffer.max_join_bytes = max_join_bytes
         for field in self.fields:
             _load_field(buffer, field, fields.get(field.name), None, slice(None))
-        return self._run(buffer, int(times.max()) if len(times) else 0, None)
+        self.run_steps(buffer)
+        return self._result(buffer, int(times.max()) if len(times) else 0, None)
 
     def run_batches(
         self, fields: Mapping[str, pa.Array], times: NDArray[np.int64], reader: Reader, runner: UdfExecutor | None
@@ -332,13 +380,7 @@ class Program:
             buffer.frames += [JoinFrame() for _ in self._joined]
         return buffer
 
-    def _run(self, buffer: Buffer, at: int, candidate_count: int | None) -> RunResult:
-        is_single = buffer.at is not None and buffer.requests.cells.shape[1] == 1
-        if is_single and self._runs >= RUNS_BEFORE_TAPE:
-            self._tape.play(buffer)
-        else:
-            self._runs += is_single
-            self.run_steps(buffer)
+    def _result(self, buffer: Buffer, at: int, candidate_count: int | None) -> RunResult:
         shared = self._outputs[False].gather(buffer.requests, buffer.strings)
         varying = self._outputs[True].gather(buffer.candidates, buffer.strings) if self.per_candidate else None
         watermarks = buffer.histories.watermarks()

@@ -23,14 +23,13 @@ from fulmen.operators.elementwise import Elementwise
 from fulmen.operators.joins import is_value
 from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
-from fulmen.operators.types import DType
 from fulmen.planner.buffer import CANDIDATES, FIRST_JOIN, REQUESTS
 from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.join_steps import FormRows, Join, ListKeys, SplitAtChanges, SpreadTimeStatus
 from fulmen.planner.joins import NOW_FIELD, REQUEST_TIME, JoinRewriter
 from fulmen.planner.scan.inputs import Inputs, RequestInputs
 from fulmen.planner.scan.step import MovableScan, ScanStep
-from fulmen.planner.steps import Broadcast, Constants, SlotMap, Step, constant_steps, elementwise_steps
+from fulmen.planner.steps import Broadcast, Constants, Field, SlotMap, Step, constant_steps, elementwise_steps
 from fulmen.planner.tables import TableRead, is_table_column
 
 Place = tuple[int, int]
@@ -42,14 +41,6 @@ _SPARE_TEXTS = 256
 MIN_EXTENDED_NODES = 5_000
 #: Added aggregates read their events a second time, so they may only be this share of a graph.
 MAX_ADDED_SHARE = 1 / 16
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Field:
-    name: str
-    type: DType
-    slot: int
-    per_candidate: bool
 
 
 @dataclass

@@ -43,6 +43,14 @@ def is_recorded(step: object) -> TypeGuard[RecordedStep]:
     return getattr(step, "can_record", False)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Field:
+    name: str
+    type: DType
+    slot: int
+    per_candidate: bool
+
+
 class Constants:
     """Turns a program's constants into cells. Its texts get the first codes of every buffer's pool."""
 

@@ -340,10 +340,10 @@ class Tape(NamedTuple):
     always_ends: list[bool]
     tables: list[NDArray[Any]]
 
-    def play(self, buffer: Buffer) -> None:
-        """For one request, whose fields are in the frames."""
-        instructions, operands, registers, exits, always_ends, _ = self
-        registers, meter, place, work_left = registers.copy(), buffer.meter, 0, INT_MAX
+    def play(self, buffer: Buffer, registers: Ints) -> None:
+        """For one request, whose fields are in the frames. `registers` start as a copy of the initial ones."""
+        instructions, operands, _, exits, always_ends, _ = self
+        meter, place, work_left = buffer.meter, 0, INT_MAX
         while place < len(exits):
             if not always_ends[place]:
                 if meter:

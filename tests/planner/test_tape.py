@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import datetime
 from functools import partial
 from itertools import product
 
@@ -107,6 +108,20 @@ def test_threads_share_a_tape_from_its_recording_on(shop, monkeypatch):
         expected = list(map(partial(ask, shop.bench.engine(features)), cases))
     with taped(True), ThreadPoolExecutor(8) as threads:
         assert list(threads.map(partial(ask, shop.bench.engine(features)), cases * 8)) == expected * 8
+
+
+def test_fields_give_the_keys_that_an_ingest_gave(tmp_path):
+    types = {"text": str, "number": int, "flag": bool, "time": datetime, "real": float}
+    rows = [("", -(2**63), False, second(-1.5), -0.0), ("é" * 300, 2**63 - 1, True, second(7), 1.5)]
+    bench, fields, keys = Workbench(tmp_path), fm.request(types), [*((name,) for name in types), tuple(types)[:4]]
+    events = bench.declare(fm.events, "events", types, "ts", keys, with_all=True)
+    rows = [dict(zip(types, row, strict=True)) for row in rows]
+    bench.ingest("events", pa.Table.from_pylist([row | {"ts": second(0)} for row in rows]))
+    counts = {"_".join(key): events.lookup(**{name: fields[name] for name in key}).count() for key in keys}
+    engine = bench.engine(counts | {"all": events.all().count(), "echo": fields.text})
+    for row, names in product(rows, [["text"], ["text*", "number", "flag", "time", "all", "echo"], None]):
+        (served,) = both_ways(engine, row, at=second(1), features=names)
+        assert served == {name: {"all": 2, "echo": row["text"]}.get(name, 1) for name in served}
 
 
 def test_a_usual_request_runs_no_step_in_python(shop, monkeypatch):

@@ -16,7 +16,7 @@ import pyarrow as pa
 from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, inline
 from fulmen.operators.machine import address_of, words_at
 from fulmen.operators.types import INT_MIN
-from fulmen.planner.chunks import _tags_of
+from fulmen.planner.chunks import tags_of
 from fulmen.planner.layout import (
     CHUNK_WORDS,
     HEADER_WORDS,
@@ -135,7 +135,7 @@ def _choose_chunks(
         if table[key] % WORD_BYTES or not _is_whole(head):
             return _DAMAGED, 0, 0
         tail_at = 1 + head[0] * HEAD_ENTRY_WORDS
-        if tail_at < len(head) and not len(_tags_of(head[tail_at:], schemas)):
+        if tail_at < len(head) and not len(tags_of(head[tail_at:], schemas)):
             return _UNKNOWN_SCHEMA, 0, 0
         # A tail alone has no entry, and the kernel that reads it cuts it by time anyway.
         start, stop, outlined = _wanted_entries(head, wanted[key], at, long_history) if head[0] else (0, 1, _NO_OUTLINE)
@@ -162,7 +162,7 @@ def _place_chunks(found: Ints, schemas: int, chosen: Cells) -> int:
         chunk = words_at(found[number], found[count + number] // WORD_BYTES)
         if len(chunk) <= HEADER_WORDS or found[count + number] % WORD_BYTES or chunk[CHUNK_WORDS] != len(chunk):
             return _DAMAGED
-        if not len(_tags_of(chunk, schemas)):
+        if not len(tags_of(chunk, schemas)):
             return _UNKNOWN_SCHEMA
         chosen[_ADDRESSES, chosen[_PLACES, number]] = found[number]
     return 0
