@@ -297,7 +297,7 @@ class LogFolder:
         self, file: LogFile, columns: Collection[str], matches: Callable[[pa.Table], pa.ChunkedArray | None]
     ) -> Sequences:
         """The sequence numbers of a listed file's rows that match in some stored columns. Only those are numbered."""
-        mask = matches(self.read_stored(file.path, columns) if file.content is None else self.stored(file, columns))
+        mask = matches(self.stored(file, columns))
         places: Sequences = (
             np.empty(0, np.int64) if mask is None else pc.indices_nonzero(mask).to_numpy().view(np.int64)
         )

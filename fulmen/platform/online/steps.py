@@ -100,11 +100,14 @@ class LogPieces:
 
     def partitions(self, read: Callable[[], Iterable[pa.Table]], key: Sequence[str], rows: int) -> Iterator[pa.Table]:
         """Some narrow rows, with all those of one key in one table. They are read again for each table."""
-        count = math.ceil(rows * _NARROW_ROW_BYTES / self.sync_bytes)
+        count = self.partition_count(rows)
         for number in range(count):
             parts = [part if count == 1 else part.filter(hash_rows(part, key) % count == number) for part in read()]
             if sum(map(len, parts)):
                 yield _joined(parts)
+
+    def partition_count(self, rows: int) -> int:
+        return math.ceil(rows * _NARROW_ROW_BYTES / self.sync_bytes)
 
     def _cut(self, rows: pa.Table, columns: Mapping[str, DType]) -> Iterator[pa.Table]:
         if rows.schema.names == [*columns, TIME, SEQUENCE] and is_small(rows, self.sync_bytes):

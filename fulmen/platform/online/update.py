@@ -142,8 +142,16 @@ class Update:
         restored = (ends for rows in removed() for ends in by_id.ends_beside(rows, from_log))
         self._each_step((_between(ends, 0, begun) for ends in restored), set_ends)
 
+        def changed_ends() -> Iterator[pa.Table]:
+            count = sum(file.rows for file in files)
+            if applied or log.partition_count(count) > 1:
+                return by_id.ends_after(applied, from_log)
+            # A first load that fits in memory is read again far sooner than every bucket of the index is.
+            whole = log.partitions(partial(log.of, files, by_id.log_columns), [str(source.id)], count)
+            return map(by_id.ends_among, whole)
+
         def stored_only(first: int, last: int, new: list[pa.Table], stored_until: int) -> Iterator[pa.Table]:
-            for ends in by_id.ends_after(applied, from_log):
+            for ends in changed_ends():
                 new.append(_between(ends.select([SEQUENCE, SUPERSEDED]), first, last))
                 yield _between(ends, 0, stored_until)
 

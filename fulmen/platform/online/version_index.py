@@ -90,6 +90,12 @@ class VersionIndex:
                 earlier[is_old] = versions.version_ends(self._source, rows.filter(is_old))
             yield self._with_ends(rows, ends, ends != earlier)
 
+    def ends_among(self, rows: pa.Table) -> pa.Table:
+        """As `ends_after` the watermark 0, from all rows of the log and with no read of this index."""
+        rows = rows.filter(rows[self._id].is_valid()) if rows[self._id].null_count else rows
+        ends = versions.version_ends(self._source, rows)
+        return self._with_ends(rows, ends, ends != versions.NEVER)
+
     def ends_beside(self, removed: pa.Table, from_log: LogLookup) -> Iterator[pa.Table]:
         """All versions that are left of the ids of some removed rows, with SUPERSEDED."""
         ids = removed[self._id].combine_chunks()
