@@ -104,6 +104,21 @@ def test_a_stream_extends_tails_of_distinct_texts_through_a_new_column(storage):
         assert served.to_pylist() == [row for row in every_row if row["user"] == user]
 
 
+@pytest.mark.parametrize("rows", [3, CHUNK_ROWS + 3])
+def test_a_stream_does_not_extend_a_head_that_is_cut_short(storage, rows):
+    storage.ingest(history(range(rows)))
+    key = index_keys(storage.store.state("events").space, EVENTS.indexes[0]).heads + fetch("a").keys[0]
+    with storage.store.files.current()[0].reading() as transaction:
+        head = bytes(transaction.get(key))
+    for length in (0, 1, 8, 40, -8, -1):
+        edit(storage, lambda transaction, length=length: transaction.put(key, head[:length]))
+        with pytest.raises(fm.StorageError, match="wrong length"):
+            storage.commit(history([rows]))
+    edit(storage, lambda transaction: transaction.put(key, head))
+    storage.store.catch_up(storage.log, [EVENTS])
+    assert storage.served("a") == [*range(rows), *[rows] * 6]
+
+
 def test_thousands_of_keys_survive_a_second_batch(storage):
     users = [str(number) for number in range(10_000)]
     storage.ingest(events(users, [2] * len(users), range(len(users))))

@@ -1,6 +1,7 @@
 """What goes wrong with Redis: lost data, outages, and writers that die or stall. None may give a wrong value."""
 
 import itertools
+import json
 import multiprocessing
 import re
 import shutil
@@ -298,6 +299,29 @@ def test_a_source_that_gains_a_column_while_its_shards_disagree_is_rebuilt(redis
     cluster.ingest(batch(2).append_column("price", pa.array([2.5] * len(USERS))), wider)
     assert (cluster.batches(), cluster.store.state("events").space != space) == ([1, 2], True)
     assert check(cluster.store, cluster.log, wider) == []
+
+
+def test_rows_in_format_1_are_not_ready_until_they_are_rebuilt_and_then_deleted(server, redis):
+    redis.ingest(batch(1))
+    state, keyspace = redis.store.state("events"), redis.store.keyspace("events")
+    old_state = {"space": "ab" * 8, "applied": vars(state.applied), "begun": vars(state.begun), "keys": state.keys}
+    # One entry, and a tail with one row and the 7 words that described its sequence number.
+    old_head = np.array([1, 1, 1, 1, 0, 1, 12, 1, 1, 1, 1, 7, 0, 1, 12, 0, 0, 0]).tobytes()
+    (key,) = fetch(USERS[0]).keys
+    for client in (node.client for node in server.nodes):
+        for listing in client.keys(keyspace.any_marker + b":*:keys:"):
+            marker = listing[: len(keyspace.any_marker)]
+            client.delete(listing)
+            client.hdel(marker, "listed")
+            client.hset(marker, mapping={"format": 1, "state": json.dumps(old_state), "space": old_state["space"]})
+            client.hset(b":".join([marker, b"ab" * 8, redis_layout.name_hash("user"), key]), "head", old_head)
+
+    assert "in the format of an earlier Fulmen" in redis.served(USERS[0], "nobody")
+    writer, seen = redis.another_process(), []
+    before_each_round_trip(writer, lambda *_: seen.append(redis.batches()))
+    writer.ingest(batch(2))
+    assert [batches for batches, _ in itertools.groupby(seen)] == [None, [1, 2]]
+    assert old_head not in stored_bytes(server, redis.settings.online_url)
 
 
 def test_every_key_is_listed_once_without_keeping_them_in_memory(single, monkeypatch):
