@@ -1,4 +1,4 @@
-"""Adds a small batch to the tails of its keys, without the way through Arrow that `index.add_rows` takes.
+"""Adds a batch from a server or a stream to the tails of its keys, without the way through Arrow of `add_rows`.
 
 Most rows of a live stream are the newest of their key, and fit in its tail. One kernel reads each such head, puts the
 rows in their places and writes it again. The rows of all other keys are left to `add_rows`.
