@@ -12,31 +12,37 @@ import pyarrow.compute as pc
 
 from benchmarks.measure import duration, show, show_target, show_times, side_by_side
 from benchmarks.yardsticks.ads_limit import NOW, generate
+from fulmen.platform.engine import Engine, load_plan
+from fulmen.platform.stores import Stores
 
 ORDINARY, HOT = 0, 1
 ROUNDS, CALLS = 10, 100
-NEW_FEATURE = """
+#: The globs below match this name.
+NEW_NAME = "dear_90d_click_count"
+NEW_FEATURE = f"""
 import fulmen as fm
 from ads_features import ad_events, request
 
-fm.feature(lambda: ad_events.lookup(user_id=request.user_id).where(ad_events.price > 3).count(), name="dear")
+fm.feature(lambda: ad_events.lookup(user_id=request.user_id).where(ad_events.price > 3).count(), name="{NEW_NAME}")
 """
 
 
-def _after_a_release(workload, project, events, globs, cold):
-    """The first request of a new plan with one more aggregate in the scan. Its engine shares only the tiles."""
+def _after_a_release(workload, project, engine, events, globs):
+    """The first requests of the next plan. Only the new feature has to read the key's events."""
     (project.settings.root / "features" / "dear.py").write_text(NEW_FEATURE)
     assert len(project.release("features/dear.py").released) == 1
-    engine, at = project.engine(), NOW + timedelta(seconds=10 * ROUNDS * CALLS)
-    engine.plan.select([*globs, "dear"]).warm()
-    start = time.perf_counter()
-    result = engine.get({"user_id": HOT}, at=at, features=[*globs, "dear"])
-    seconds = time.perf_counter() - start
-    *values, dear = result.to_numpy()[0]
-    workload.compare(events, HOT, at, result.names[:-1], values)
-    assert dear == events.filter((pc.field("user_id") == HOT) & (pc.field("price") > 3)).num_rows
-    show("ads-20k, 1,000,000 events, first after a release of one more", duration(seconds))
-    show("against the cold one", f"{seconds / cold:.2f}x")
+    plan, _ = load_plan(Stores(project.settings).registry, previous=engine.plan)
+    engine, at = Engine(plan, engine.store), NOW + timedelta(seconds=10 * ROUNDS * CALLS)
+    dear = events.filter((pc.field("user_id") == HOT) & (pc.field("price") > 3)).num_rows
+    for label, features in {"after a release of one more": globs, "for another list of features": globs[::2]}.items():
+        plan.select(features).warm()
+        start = time.perf_counter()
+        result = engine.get({"user_id": HOT}, at=at, features=features)
+        show(f"ads-20k, 1,000,000 events, first {label}", duration(time.perf_counter() - start))
+        values = dict(zip(result.names, result.to_numpy()[0], strict=True))
+        if features is globs or NEW_NAME in values:
+            assert values.pop(NEW_NAME) == dear
+        workload.compare(events, HOT, at, list(values), list(values.values()))
 
 
 def run(workload):
@@ -67,4 +73,4 @@ def run(workload):
         show_times(seconds)
         show(f"{title}, 1,000,000 events, cold", duration(cold))
         show_target("warm against 1,000 events", seconds[labels[HOT]] / seconds[labels[ORDINARY]], at_most=20)
-    _after_a_release(workload, project, events, globs, cold)
+    _after_a_release(workload, project, engine, events, globs)

@@ -124,7 +124,9 @@ class Plan:
             outputs += [f"{model} {reference} {config.output.id}" for reference, config in columns.items()]
         outputs += [f"{model} {sha256}" for model, sha256 in self.weights.items()]
         self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
-        self._programs = previous._programs.for_next_plan({None, *self.models}) if previous else _ProgramCache()
+        self._programs: _ProgramCache = (
+            previous._programs.for_next_plan({None, *self.models}) if previous else _ProgramCache()
+        )
         self._building_all = threading.Lock()
 
     @cached_property

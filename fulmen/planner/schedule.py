@@ -79,7 +79,7 @@ class Schedule:
         #: By the number of their frame.
         self.slots = [SlotMap(), SlotMap()]
         # The tables of a scan hold the codes of texts, so those have to stay.
-        self.constants = Constants(earlier.constants.texts) if earlier else Constants()
+        self.constants: Constants = Constants(earlier.constants.texts) if earlier else Constants()
         #: Each with the number of its frame.
         self.steps: list[tuple[Step, int]] = []
         self.joins: list[Join] = []

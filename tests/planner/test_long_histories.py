@@ -1,7 +1,8 @@
 """Keys with so many chunks that they are served from cached tiles."""
 
 import tracemalloc
-from datetime import timedelta
+from datetime import datetime, timedelta
+from itertools import cycle
 
 import numpy as np
 import pyarrow as pa
@@ -129,6 +130,23 @@ def test_another_program_builds_only_the_tiles_that_none_has_cached(tmp_path, mo
     assert tiles_built("sum", "first", "odd_first") == {1}
     assert tiles_built("odd_sum", "odd_last") == {2}
     assert tiles_built("first") == tiles_built("odd_sum_of_a_year") == tiles_built(*features) == set()
+
+
+def test_a_borrowed_tile_holds_only_while_the_same_rows_are_available(tmp_path):
+    bench, seconds = Workbench(tmp_path), np.arange(40_000)
+    columns = {"ad": int, "n": int, "word": str, "known": datetime}
+    events = bench.declare(fm.events, "events", columns, "ts", ["ad"], available_at="known")
+    known = np.where(seconds % 5000 == 0, seconds + 50_000, seconds)
+    bench.ingest("events", rows(seconds, seconds).append_column("known", rows(known, known)["ts"]))
+    own = events.lookup(ad=request.ad)
+    engine = bench.engine({"count": own.count(), "sum": own.sum("n"), "first": own.first("word")})
+    selections = cycle([["count"], ["sum", "count"], ["first"], None, ["sum"]])
+    for at in (45_000, 45_001, 62_000, 62_001, 62_002, 45_002, 99_000, 62_003, 99_001, 45_003, 70_000, 99_002):
+        seen = seconds[known < at]
+        expected = {"count": len(seen), "sum": seen.sum(), "first": f"w{seen[0]}"}
+        served = engine.get({"ad": 1}, at=second(at), features=next(selections)).to_dict()
+        assert served == {name: expected[name] for name in served}
+    assert len(bench.store.cache.layouts()) >= 5
 
 
 def test_a_late_row_in_an_old_chunk_counts_at_once(tmp_path):

@@ -91,12 +91,13 @@ def _from_cached(buffer: Buffer, layout: TileLayout, cached: CachedTile) -> Ints
 
 
 @lru_cache(maxsize=64)
-def _places_in(other: TileLayout, layout: TileLayout) -> Ints:
-    """For each word of the layout's tiles, where the other layout has it."""
+def _places_in(other: TileLayout, layout: TileLayout) -> Ints | None:
+    """For each word of the layout's tiles, where the other layout has it. None if they have no tile in common."""
     order, sizes = other.names.argsort(), np.diff(layout.bounds)
     found = order.take(other.names.searchsorted(layout.names, sorter=order), mode="clip")
     places = np.arange(layout.bounds[-1]) + (other.bounds[found] - layout.bounds[:-1]).repeat(sizes)
-    return np.where((other.names[found] == layout.names).repeat(sizes), places, _ABSENT)
+    is_common = other.names[found] == layout.names
+    return np.where(is_common.repeat(sizes), places, _ABSENT) if is_common.any() else None
 
 
 class TileBuilder:
@@ -180,11 +181,12 @@ class TileBuilder:
         if self._events.visibility:
             words[_AFTER:] = INT_MIN, INT_MAX
         for other in cache.layouts():
-            cached = cache.get((other.id, ids)) if other.lookup_id == layout.lookup_id else None
+            is_related = other.lookup_id == layout.lookup_id and other.id != layout.id
+            cached = cache.get((other.id, ids)) if is_related else None
             if cached is None or not self.holds_at(cached.words, reading.at):
                 continue
             places = _places_in(other, layout)
-            if len(taken := np.flatnonzero(lacking & (places != _ABSENT))):
+            if places is not None and len(taken := np.flatnonzero(lacking & (places != _ABSENT))):
                 self.copy(_from_cached(reading.buffer, other, cached), places[taken], words, taken)
                 lacking[taken] = False
                 if not lacking.any():

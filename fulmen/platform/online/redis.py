@@ -189,7 +189,7 @@ class RedisSnapshot:
         markers = [store.keyspace(source).markers[0] for source in listed.sources]
         budget = max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES)
         known = [chunks.words.tobytes() for chunks in cached]
-        arguments = fetches.at, budget, packed, *keys, *known, *markers
+        arguments: Sequence[bytes | int] = fetches.at, budget, packed, *keys, *known, *markers
         (outcome,) = self._run([ScriptCall(0, READ_REQUEST, markers[0], arguments)])
         if isinstance(outcome, str):
             return [Unavailable(_UNREADABLE.format(outcome))] * len(keys)
