@@ -10,7 +10,7 @@ import math
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
@@ -102,7 +102,7 @@ class BackgroundTasks:
         with self._logging_errors():
             self._stores.refresh_staleness()
             with _working:
-                sources = self._stores.registered_sources()
+                sources = self._stores.registry.current_sources()
                 stored = self._stores.log.all_contents() if sources else {}
             self._check_sources(sources, stored)
             with self._logging_errors(), _working:
@@ -113,7 +113,7 @@ class BackgroundTasks:
         if self._last_errors and not self._errors:
             _logger.warning("The stores are in sync again.")
 
-    def _check_sources(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
+    def _check_sources(self, sources: Mapping[str, Source], stored: dict[str, Contents]) -> None:
         unchanged = [name for name, seen in self._synced.items() if seen == (sources.get(name), stored.get(name))]
         self._synced = {name: self._synced[name] for name in unchanged[_SPOT_CHECKS:]}
         checked = unchanged[:_SPOT_CHECKS]
@@ -153,7 +153,7 @@ class BackgroundTasks:
             self._stores.apply_schema_change([source])
             self._stores.online.catch_up(self._stores.log, [source])
 
-    def _compact(self, sources: dict[str, Source], stored: dict[str, Contents]) -> None:
+    def _compact(self, sources: Mapping[str, Source], stored: dict[str, Contents]) -> None:
         now, log = time.monotonic(), self._stores.log
         is_all_due = now - self._all_compacted_at > _IDLE_COMPACT_SECONDS
         due = [name for name in sources if name in stored and (is_all_due or stored[name] != self._compacted.get(name))]

@@ -33,6 +33,9 @@ from fulmen.platform.source import Source
 
 _CHANGES = select(*(changes.c[name] for name in Change._fields))
 _IS_OPEN = changes.c.state.in_(OPEN_STATES)
+_OWNERS = select(submissions.c.id, submissions.c.owner).where(
+    submissions.c.id.in_(select(changes.c.submission).where(_IS_OPEN))
+)
 
 
 class Queue:
@@ -49,9 +52,7 @@ class Queue:
 
     def open_submissions(self) -> dict[int, str | None]:
         """The owner of each submission that has an open change."""
-        ids = select(changes.c.submission).where(_IS_OPEN)
-        query = select(submissions.c.id, submissions.c.owner).where(submissions.c.id.in_(ids))
-        return {row[0]: row[1] for row in self._connection.execute(query).all()}
+        return {row[0]: row[1] for row in self._connection.execute(_OWNERS).all()}
 
     def has_rollback(self) -> bool:
         """Whether a rollback is ready to go."""

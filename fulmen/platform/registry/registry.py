@@ -65,6 +65,9 @@ class TokenRecord(NamedTuple):
     revoked_at: float | None = None
 
 
+_TOKENS = Prepared(select(*(tokens.c[name] for name in TokenRecord._fields)).order_by(tokens.c.created_at))
+
+
 class Tokens:
     """The records of bearer tokens. A revoked one stays, so that revoking the last does not open a server."""
 
@@ -73,8 +76,7 @@ class Tokens:
 
     def all(self) -> list[TokenRecord]:
         """Oldest first."""
-        query = select(*(tokens.c[name] for name in TokenRecord._fields)).order_by(tokens.c.created_at)
-        return list(map(TokenRecord._make, self._connection.execute(query).all()))
+        return list(map(TokenRecord._make, _TOKENS.run(self._connection).fetchall()))
 
     def add(self, record: TokenRecord) -> None:
         self._connection.execute(insert(tokens), record._asdict())

@@ -20,15 +20,22 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from pydantic_core import to_jsonable_python
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from fulmen.platform.registry.queue import database_time, has_exited, this_machine
 from fulmen.platform.registry.releases import ABANDONED
 from fulmen.platform.registry.schema import head, releases, replicas
+from fulmen.platform.runtime.sql import Prepared
 from fulmen.platform.settings import Settings
 
 #: For this long after its lease ran out, a replica is expected back, or another in its place.
 _EXPECTED_BACK_SECONDS = 60
+
+_TARGET = Prepared(
+    select(head.c.release, replicas.c.target, replicas.c.may_swap).select_from(
+        head.outerjoin(replicas, replicas.c.name == bindparam("replica"))
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -154,10 +161,7 @@ class Replicas:
         return all(has_exited(machine, pid) for machine, pid in self._connection.execute(query).all())
 
     def target_of(self, name: str) -> ReplicaTarget:
-        query = select(head.c.release, replicas.c.target, replicas.c.may_swap)
-        committed, proposed, may_swap = self._connection.execute(
-            query.select_from(head.outerjoin(replicas, replicas.c.name == name))
-        ).one()
+        ((committed, proposed, may_swap),) = _TARGET.run(self._connection, {"replica": name}).fetchall()
         return ReplicaTarget(committed, proposed, bool(may_swap))
 
     def set_target(self, release: int, *, swapping: str, build_everywhere: bool) -> None:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 #: Stands before each message.
 MESSAGE_LENGTH = struct.Struct("<Q")
 _STDERR = 2
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _SUPERVISOR_POLL_SECONDS = 0.05, 0.25
 #: A child that stops in the middle of a message for this long is taken for lost.
 _STALL_SECONDS = 60
 #: The socket of a child that dies closes a moment before its exit status can be had.
@@ -400,7 +400,7 @@ def _supervise(parent: Channel, function: str) -> None:
         command = _command(function, parent.fileno(), folder=folder)
         child = subprocess.Popen(command, pass_fds=[parent.fileno()], cwd=folder, process_group=0)
         while child.poll() is None and not signals:
-            if parent.poll(_POLL_SECONDS, select.POLLHUP):
+            if parent.poll(_SUPERVISOR_POLL_SECONDS, select.POLLHUP):
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(_GRACE_SECONDS)
                 break
