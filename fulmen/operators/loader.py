@@ -120,6 +120,9 @@ def linker() -> Any:
         sys.modules.pop(spec.name, None)
     for name, address in helpers.c_helpers.items():
         llvm.add_symbol(f"numba_{name}", address)
+    # Numba's code takes these names for the classes themselves, while Python exports pointers to them.
+    for error in (TypeError, RuntimeError):
+        llvm.add_symbol(f"PyExc_{error.__name__}", id(error))
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)

@@ -101,6 +101,11 @@ def test_a_program_can_use_numba_itself_after_kernels_were_compiled_or_loaded(in
     assert [run(installed), run(installed)] == ["100 compiled\n1\n", "100 loaded\n1\n"]
 
 
+def test_a_kernel_that_is_loaded_without_numba_can_raise(installed):
+    (installed / "probe.py").write_text(PROBE + "try:\n    kernel.run()\nexcept TypeError:\n    print('refused')")
+    assert [run(installed), run(installed)] == ["100 compiled\nrefused\n", "100 loaded\nrefused\n"]
+
+
 def _halves(words: Ints, place: int) -> tuple[int, bool]:
     if place < 0:
         raise ValueError
