@@ -14,7 +14,7 @@ kernel plays the tape, and calls the very kernels that `Step.run` would.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,9 +36,12 @@ _COMPUTE = 1
 _REQUIRE = 2
 _INSTRUCTION_WORDS = 6
 
-# An operand is a row too. An int has no dimensions, and stands in the register that would hold an array's address.
-_DIMENSIONS, _ITEM_BYTES, _ADDRESS, _OFFSET, _ROWS, _COLUMNS = range(6)
-_OPERAND_WORDS = 6
+#: An int has no dimensions, and stands in the register that would hold an array's address. The fields are unsigned,
+#: which spares each index a test for being negative.
+_OPERAND = np.dtype(
+    [(name, np.uint32) for name in ("dimensions", "item_bytes", "address", "offset", "rows", "columns")]
+)
+Operands = Annotated[NDArray[np.void], _OPERAND, 1, True]
 
 # The first registers are the words of the call in progress. The arrays follow, each as its address and its length.
 _FIRST_ARRAY = MAX_CALL_WORDS
@@ -64,10 +67,30 @@ def _bind_pool(registers: Ints, number: int, pool: Pool) -> None:
     _bind(registers, number + 3, pool.counters)
 
 
+@inline
+def _pass_operand(registers: Ints, operand: Any, word: int) -> int:
+    """Writes it to the words of the call from this one on, and returns the next."""
+    dimensions, value = np.int64(operand["dimensions"]), registers[operand["address"]]
+    if not dimensions:
+        registers[np.uint64(word)] = value
+        return word + 1
+    size, rows, columns = np.int64(operand["item_bytes"]), registers[operand["rows"]], registers[operand["columns"]]
+    address, shape = value + np.int64(operand["offset"]), word + ARRAY_WORDS
+    registers[np.uint64(word)], registers[np.uint64(word + 1)] = 0, 0
+    registers[np.uint64(word + 2)], registers[np.uint64(word + 3)] = rows * columns, size
+    registers[np.uint64(word + 4)], registers[np.uint64(shape)], registers[np.uint64(shape + 1)] = (
+        address,
+        rows,
+        columns,
+    )
+    registers[np.uint64(shape + dimensions)], registers[np.uint64(shape + 2 * dimensions - 1)] = size * columns, size
+    return int(shape + 2 * dimensions)
+
+
 @Kernel
 def _play(
     instructions: Cells,
-    operands: Cells,
+    operands: Operands,
     registers: Ints,
     start: int,
     work_left: int,
@@ -114,22 +137,8 @@ def _play(
                 return number
         else:
             word = 0
-            for operand in range(third, fourth):
-                dimensions, value = operands[operand, _DIMENSIONS], registers[operands[operand, _ADDRESS]]
-                if not dimensions:
-                    registers[word] = value
-                    word += 1
-                    continue
-                size, rows = operands[operand, _ITEM_BYTES], registers[operands[operand, _ROWS]]
-                columns = registers[operands[operand, _COLUMNS]]
-                registers[word], registers[word + 1] = 0, 0
-                registers[word + 2], registers[word + 3] = rows * columns, size
-                registers[word + 4] = value + operands[operand, _OFFSET]
-                word += ARRAY_WORDS
-                registers[word], registers[word + 1] = rows, columns
-                registers[word + dimensions] = size * columns
-                word += 2 * dimensions
-                registers[word - 1] = size
+            for operand in operands[third:fourth]:
+                word = _pass_operand(registers, operand, word)
             succeeded = call_kernel(second, address_of(registers) + WORD_BYTES * first, registers)
             if not succeeded or strings.counters[FULL] or keys.counters[FULL]:
                 return number
@@ -286,7 +295,7 @@ class Recorder:
 
     def finish(self) -> "Tape":
         instructions = np.array(self._instructions, _CELL).reshape(-1, _INSTRUCTION_WORDS)
-        operands = np.array(self._operands, _CELL).reshape(-1, _OPERAND_WORDS)
+        operands = np.array(self._operands, _OPERAND)
         never = _REQUIRE, self._register_of(1), self._register_of(0)
         always_ends = [instruction[: len(never)] == never for instruction in self._instructions]
         return Tape(instructions, operands, np.array(self._initial, _CELL), self._exits, always_ends, self._tables)
@@ -332,7 +341,7 @@ class Tape(NamedTuple):
     """Immutable: each run has registers of its own."""
 
     instructions: Cells
-    operands: Cells
+    operands: Operands
     initial_registers: Ints
     #: For each instruction: what Python does if the native run ends there, and the instruction to go on with.
     exits: list[tuple[Exit, int]]
