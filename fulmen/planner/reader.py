@@ -6,11 +6,12 @@ Every command imports this module for `Index`, so it does not load NumPy.
 from __future__ import annotations
 
 import threading
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
 #: What is aggregated, and the IDs of the chunks. A late row makes a new chunk ID, so an entry is never out of date.
 TileKey = tuple[bytes, bytes]
 
-# The bytes that Python's objects add to an entry of the tile cache, and to each of its texts.
+# The bytes that Python's objects add to an entry of the tile cache, and to each of its texts or chunks.
 _ENTRY_OVERHEAD = 500
 _TEXT_OVERHEAD = 48
+_CHUNK_OVERHEAD = 128
 
 
 class Index(NamedTuple):
@@ -65,8 +67,8 @@ class FetchList:
     def __init__(self, fetches: Sequence[Fetch]) -> None:
         self.fetches = fetches
         self.sources = tuple(dict.fromkeys(fetch.lookup.source for fetch in fetches))
-        #: For a store: the version of its data at the last read, and what it derived from that.
-        self.last_read: tuple[object, Any] = None, None
+        #: For a store: whose data it last read and in which version, and what it derived from that.
+        self.last_read: tuple[tuple[object, Any], Any] = ("", None), None
 
 
 class RequestFetches(Sequence[Fetch]):
@@ -113,15 +115,26 @@ class CachedTile(NamedTuple):
     layout: TileLayout | None = None
 
 
+class CachedChunks(NamedTuple):
+    """Some chunks of one key."""
+
+    by_id: dict[int, bytes]
+    #: Those IDs as words, end to end.
+    ids: bytes
+
+
+_NO_CHUNKS = CachedChunks({}, b"")
+
+
 class TileCache:
     """Keeps tiles between requests, under a cap on memory. It is thread-safe, and evicts the least recently used.
 
-    A store across the network keeps chunks here too: their IDs as the words, and their bytes as the texts.
+    A store across the network keeps chunks here too, by their index and their key.
     """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self._tiles: LRUCache[TileKey, tuple[CachedTile, int]] = LRUCache(max_bytes, getsizeof=itemgetter(1))
+        self._tiles: LRUCache[TileKey, tuple[Any, int]] = LRUCache(max_bytes, getsizeof=itemgetter(1))
         #: A layout is listed for as long as some tile has it.
         self._layouts: WeakValueDictionary[bytes, TileLayout] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -133,14 +146,20 @@ class TileCache:
     def get(self, key: TileKey) -> CachedTile | None:
         with self._lock:
             try:
-                return self._tiles[key][0]
+                return cast(CachedTile, self._tiles[key][0])
             except KeyError:
                 return None
 
-    def get_all(self, keys: Iterable[TileKey], default: CachedTile) -> list[CachedTile]:
+    def get_chunks(self, keys: Iterable[TileKey]) -> list[CachedChunks]:
         tiles = self._tiles
         with self._lock:
-            return [tiles[key][0] if key in tiles else default for key in keys]
+            return [tiles[key][0] if key in tiles else _NO_CHUNKS for key in keys]
+
+    def put_chunks(self, key: TileKey, by_id: dict[int, bytes]) -> None:
+        size = _ENTRY_OVERHEAD + len(key[1]) + sum(map(len, by_id.values())) + _CHUNK_OVERHEAD * len(by_id)
+        if size <= self.max_bytes:
+            with self._lock:
+                self._tiles[key] = CachedChunks(by_id, array("q", by_id).tobytes()), size
 
     def put(self, key: TileKey, tile: CachedTile) -> None:
         texts = sum(map(len, tile.texts)) + _TEXT_OVERHEAD * len(tile.texts)

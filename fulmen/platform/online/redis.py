@@ -14,14 +14,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
-
-import numpy as np
 
 from fulmen.errors import StorageError
 from fulmen.planner.layout import check_lengths
 from fulmen.planner.reader import (
-    CachedTile,
     Fetch,
     FetchList,
     History,
@@ -90,7 +88,7 @@ _KEYS_IN_A_CALL = _READ_TRIP_BYTES // BYTES_OF_A_KEY
 
 #: The chunks that are cached of one key. Each request sends their IDs.
 _MAX_CACHED_CHUNKS = 128
-_NO_CHUNKS = CachedTile(np.empty(0, np.int64), [])
+_IDS_OF = attrgetter("ids")
 
 _UNREADABLE = "the online store cannot be read: {}"
 _FOREIGN = (
@@ -121,8 +119,8 @@ class _ShardRead(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _request_arguments(listed: FetchList) -> tuple[bytes, list[bytes]]:
-    """The fetches for READ_REQUEST, and the name under which the chunks of each one's keys are cached."""
+def _request_arguments(listed: FetchList, prefix: str) -> tuple[bytes, list[bytes], list[bytes]]:
+    """The fetches and markers for READ_REQUEST, and the name under which the chunks of each fetch are cached."""
     packed, names = b"", []
     for (source, key), _, (since,), (until,), with_previous, rows_since, _, _, last_rows in listed.fetches:
         times = rows_since is not None, since, until, rows_since or 0
@@ -130,12 +128,11 @@ def _request_arguments(listed: FetchList) -> tuple[bytes, list[bytes]]:
             listed.sources.index(source) + 1, with_previous, last_rows, *times, name_hash(*key)
         )
         names.append(name_hash(source, *key))
-    return packed, names
+    return packed, [Keyspace(prefix, name_hash(source), 1).markers[0] for source in listed.sources], names
 
 
-@lru_cache(maxsize=256)
 def _request_states(
-    listed: FetchList, epoch: bytes, log_id: bytes | None, *fields: tuple[bytes | None, ...]
+    listed: FetchList, epoch: bytes, log_id: bytes | None, fields: Sequence[Sequence[bytes | None]]
 ) -> tuple[RequestRead, dict[str, SourceState]] | None:
     """Given the marker of each source. None unless all are served."""
     states = {}
@@ -151,7 +148,7 @@ def _cache_chunks(cache: TileCache, name: TileKey, head: bytes, chunks: dict[int
     """Keeps the last of them that the head still lists."""
     listed = set(entries(head)[:, ID].tolist())
     ids = [chunk_id for chunk_id in chunks if chunk_id in listed][-_MAX_CACHED_CHUNKS:]
-    cache.put(name, CachedTile(np.array(ids, np.int64), list(map(chunks.__getitem__, ids))))
+    cache.put_chunks(name, {chunk_id: chunks[chunk_id] for chunk_id in ids})
 
 
 class RedisSnapshot:
@@ -183,38 +180,45 @@ class RedisSnapshot:
     def _read_request(self, fetches: RequestFetches) -> Sequence[History | Unavailable] | None:
         """One call reads all heads. Chunks never change, so the server sends only those that are not cached."""
         store, listed, keys = self._store, fetches.listed, list(map(stored_key, fetches.keys))
-        packed, indexes = _request_arguments(listed)
+        packed, markers, indexes = _request_arguments(listed, store.client.address.prefix)
         names = list(zip(indexes, keys, strict=True))
-        cached = store.cache.get_all(names, _NO_CHUNKS)
-        markers = [store.keyspace(source).markers[0] for source in listed.sources]
+        cached = store.cache.get_chunks(names)
         budget = max(_READ_TRIP_BYTES // len(keys), _MIN_READ_CALL_BYTES)
-        known = [chunks.words.tobytes() for chunks in cached]
-        arguments: Sequence[bytes | int] = fetches.at, budget, packed, *keys, *known, *markers
+        known = map(_IDS_OF, cached)
+        last_version, served = listed.last_read
+        known_version = last_version[1] if last_version[0] == store.log_id else b""
+        arguments: Sequence[bytes | int] = fetches.at, budget, packed, known_version, *keys, *known, *markers
         (outcome,) = self._run([ScriptCall(0, READ_REQUEST, markers[0], arguments)])
         if isinstance(outcome, str):
             return [Unavailable(_UNREADABLE.format(outcome))] * len(keys)
-        fields, found = outcome.value
-        served = _request_states(listed, outcome.epoch, store.log_id, *map(tuple, fields))
+        version, found, *fields = outcome.value
+        if fields:
+            served = _request_states(listed, outcome.epoch, store.log_id, fields)
+            listed.last_read = (store.log_id, version), served
         if served is None or LOST in found:
             return None
         (facts, wanted), self._pinned = served
         cache, heads = store.cache_for(self._pinned), _heads(found)
 
-        def read(number: int, ids: list[int]) -> list[bytes]:
-            known_ids, known_chunks, _ = cached[number]
-            places = known_ids.tolist()
-            if all(map(places.__contains__, ids)):
-                return [known_chunks[places.index(chunk_id)] for chunk_id in ids]
-            chunks = dict(zip(places, known_chunks, strict=True)) | _sent_chunks(found[number])
-            if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks]:
+        def read_key(number: int, ids: list[int]) -> list[bytes]:
+            chunks, sent = cached[number].by_id, _sent_chunks(found[number])
+            if missing := [chunk_id for chunk_id in ids if chunk_id not in chunks and chunk_id not in sent]:
                 index = listed.fetches[number].lookup
-                read = self._chunks(index, self._pinned[index.source].space, keys[number], missing)
-                chunks.update(zip(missing, read, strict=True))
-            check_lengths(list(chunks.values()))
-            _cache_chunks(cache, names[number], heads[number], chunks)
+                more = self._chunks(index, self._pinned[index.source].space, keys[number], missing)
+                sent.update(zip(missing, more, strict=True))
+            if sent:
+                check_lengths(list(sent.values()))
+                chunks = chunks | sent
+                _cache_chunks(cache, names[number], heads[number], chunks)
             return [chunks[chunk_id] for chunk_id in ids]
 
-        return RequestHistories(facts, *find_chunks(heads, wanted, fetches.at, partial(_by_key, read), cache))
+        def read(numbers: list[int], ids: list[int]) -> list[bytes]:
+            try:
+                return [cached[number].by_id[chunk_id] for number, chunk_id in zip(numbers, ids, strict=True)]
+            except KeyError:
+                return _by_key(read_key, numbers, ids)
+
+        return RequestHistories(facts, *find_chunks(heads, wanted, fetches.at, read, cache))
 
     def _read_each(self, fetches: Sequence[Fetch]) -> list[History | Unavailable]:
         keys = [list(map(stored_key, fetch.keys)) for fetch in fetches]

@@ -200,9 +200,9 @@ def _word(entry: str, word: int) -> str:
     return f"unpack_word('<i8', head, {_place(entry, word)})"
 
 
-# `open` gives a shard's marker, and its space if that can be read. `find` then gives a key's head, or a list of that
-# and the chunks that `find_chunks` will most likely want, each after its ID. It leaves out those whose IDs are in
-# `known`. A key with such chunks has a hash of its own, so it is not looked for in the list.
+# `open` gives a shard's space if that can be read, and a text that changes with its state.
+# `find` then gives a key's head, or a list of that and the chunks that `find_chunks` will most likely want, each after
+# its ID. It leaves out those whose IDs are in `known`. A key with such chunks is not looked for in the list.
 # Lua's numbers are doubles, which round large times, so every comparison errs towards sending a chunk.
 # A key whose chunks exceed the budget of bytes by themselves comes without them.
 _HEADS = f"""
@@ -261,12 +261,14 @@ local function history(name, head)
 end
 
 local function open(watermark)
-  local fields = redis.call('HMGET', marker, {_MARKER_FIELDS}, 'space', 'journal')
-  local journal, space, format = table.remove(fields), table.remove(fields), fields[1]
+  local format, verified, serial, space, journal =
+    unpack(redis.call('HMGET', marker, 'format', 'vouched', 'serial', 'space', 'journal'))
   kept, is_list_lost = {{}}, nil
-  if not (space and {_IS_READABLE}) then return fields end
-  if journal then kept = journals(space, journal, watermark ~= '' and watermark or watermark_of(fields[2])) end
-  return fields, space
+  if not (space and {_IS_READABLE}) then return nil, '' end
+  if journal then
+    kept = journals(space, journal, watermark ~= '' and watermark or watermark_of(redis.call('HGET', marker, 'state')))
+  end
+  return space, space .. ' ' .. (serial or '') .. ' ' .. (verified or '')
 end
 
 local function find(space, key)
@@ -295,9 +297,9 @@ READ = _script(
 index, with_previous = ARGV[2], ARGV[3] == '1'
 since, before, rows_since = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
 budget, last_rows = tonumber(ARGV[7]), tonumber(ARGV[9])
-local fields, space = open(ARGV[8])
+local space = open(ARGV[8])
 {_REQUIRE_JOURNALS}
-local answer = {{fields}}
+local answer = {{{_MARKER}}}
 for number = 10, space and #ARGV or 0 do
   answer[number - 8] = find(space, ARGV[number])
   if spent >= budget then break end
@@ -311,7 +313,8 @@ return answer
 REQUEST_FETCH = struct.Struct(f"<7d{_NAME_DIGITS}s")
 
 # All fetches of one request, on a single server. ARGV has the request's time, the budget of each key, the fetches end
-# to end, their keys, the known IDs of each, and the sources' markers. It gives the markers' fields, and what is found.
+# to end, the version of the markers that the caller knows, the keys, the known IDs of each, and the sources' markers.
+# It gives the markers' version, what is found, and the markers' fields if that version is another.
 READ_REQUEST = _script(
     "no-writes",
     _LISTS,
@@ -319,11 +322,11 @@ READ_REQUEST = _script(
     _HEADS,
     f"""
 local at, count = tonumber(ARGV[2]), #ARGV[4] / {REQUEST_FETCH.size}
-local markers, spaces, journals_of, found = {{}}, {{}}, {{}}, {{}}
+local version, spaces, journals_of, found, first_marker = {{}}, {{}}, {{}}, {{}}, 6 + 2 * count
 budget = tonumber(ARGV[3])
-for source = 1, #ARGV - 4 - 2 * count do
-  marker = ARGV[4 + 2 * count + source]
-  markers[source], spaces[source] = open('')
+for source = 1, #ARGV - first_marker + 1 do
+  marker = ARGV[first_marker + source - 1]
+  spaces[source], version[source] = open('')
   {_REQUIRE_JOURNALS}
   journals_of[source] = kept
 end
@@ -333,10 +336,16 @@ for number = 1, count do
     struct.unpack('<dddddddc{_NAME_DIGITS}', ARGV[4], 1 + (number - 1) * {REQUEST_FETCH.size})
   with_previous, since, before = previous == 1, since + at, before + at
   rows_since = has_rows_since == 1 and rows_since + at
-  marker, kept, known, is_list_lost = ARGV[4 + 2 * count + source], journals_of[source], ARGV[4 + count + number], nil
-  found[number] = not spaces[source] and {LOST} or find(spaces[source], ARGV[4 + number])
+  marker, kept = ARGV[first_marker + source - 1], journals_of[source]
+  known, is_list_lost = ARGV[5 + count + number], nil
+  found[number] = not spaces[source] and {LOST} or find(spaces[source], ARGV[5 + number])
 end
-return {{markers, found}}
+local answer = {{ARGV[1] .. ',' .. table.concat(version, ','), found}}
+for number = first_marker, answer[1] == ARGV[5] and 0 or #ARGV do
+  marker = ARGV[number]
+  answer[#answer + 1] = {_MARKER}
+end
+return answer
 """,
 )
 

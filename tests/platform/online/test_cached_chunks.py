@@ -58,6 +58,16 @@ def test_only_new_chunks_are_sent(served):
     assert served.get() == (values, 0)
 
 
+def test_a_marker_is_sent_only_when_it_has_changed(served):
+    def markers_sent():
+        served.get()
+        return len(served.trips[0][0].value[2:])
+
+    assert (markers_sent(), markers_sent()) == (1, 0)
+    served.deployment.another_process().ingest(history([3], "b"))
+    assert (markers_sent(), markers_sent(), served.get()[0]["b"]) == (1, 0, 3)
+
+
 @pytest.mark.parametrize("notice", [Served.get, lambda served: served.deployment.store.state("events")])
 def test_erased_rows_leave_the_cache(served, notice):
     served.get()
