@@ -23,6 +23,7 @@ from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.erasure import (
+    Searched,
     count_erasure,
     erase_rows,
     erase_unlisted,
@@ -77,10 +78,11 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any])
         entities = _read_entities(source, given, ReadOptions(**keywords))
     with erasing(log, name, entities):
         stores.apply_schema_change([source])
-        targets = targets_of(log, source, entities)
+        searched: Searched = {}
+        targets = targets_of(log, source, entities, searched)
         # The messages go first, since the ids of the entities' events cannot be found again once the rows are gone.
         messages = erase_rejects(log, source, *targets)
-        rows = erase_rows(log, name, targets)
+        rows = erase_rows(log, name, targets, searched)
         stores.online.catch_up(log, [source])
         scrub_after_erase(stores)
         remove_traces(log, stores.catch_up, rewrite=False)

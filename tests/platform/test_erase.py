@@ -77,7 +77,7 @@ def test_removals_and_merges_in_any_order_leave_the_other_rows_as_they_were(tmp_
             compaction.compact(log, "events", fully=True)
         position, user, first = log.position(), f"user {chance.randrange(25)}", chance.choice(list(expected))
         last = first + chance.choice([0, 3, 90])
-        erase_rows(log, "events", [pa.table({"user": [user]})])
+        erase_rows(log, "events", [pa.table({"user": [user]})], {})
         with log.manifest.transaction(write=True) as manifest:
             with PendingFiles(log.manifest, log.folder, "events", manifest) as pending:
                 deletion.remove_spans(manifest, pending, manifest.contents("events"), [(first, last)], deletion.UNDO)

@@ -33,7 +33,7 @@ def events(users, times, values):
 def erase_in_log(log, **values):
     """From every file of EVENTS, the record of the removed rows too, so that an online store has to rebuild."""
     targets = [pa.Table.from_pylist([values])]
-    rows = erase_rows(log, "events", targets)
+    rows = erase_rows(log, "events", targets, {})
     erase_unlisted(log, EVENTS, targets)
     return rows
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -23,7 +24,7 @@ from fulmen.platform.eventlog.deletion import (
     traces,
 )
 from fulmen.platform.eventlog.erased import ErasedEntities
-from fulmen.platform.eventlog.files import ORPHANS_FOLDER, folder_of
+from fulmen.platform.eventlog.files import ORPHANS_FOLDER, LogFile, Sequences, folder_of
 from fulmen.platform.eventlog.loads import redact_names
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Erasure
@@ -39,6 +40,8 @@ _INCOMPARABLE = (pa.ArrowNotImplementedError, pa.ArrowTypeError, pa.ArrowInvalid
 
 #: Several tables of entities, each with its own columns.
 Targets = Sequence[pa.Table]
+#: By file, the rows of the first of them.
+Searched = dict[LogFile, Sequences]
 
 
 @contextmanager
@@ -60,28 +63,36 @@ def erasing(log: EventLog, source: str, entities: pa.Table) -> Iterator[None]:
     log.manifest.empty_journal()
 
 
-def targets_of(log: EventLog, source: Source, entities: pa.Table) -> Targets:
-    """The entities, and the ids of their events if those have versions: one may have other keys, or be a delete."""
+def targets_of(log: EventLog, source: Source, entities: pa.Table, searched: Searched) -> Targets:
+    """The entities, and the ids of their events if those have versions: one may have other keys, or be a delete.
+
+    It notes in `searched` what it finds of the entities, so that `erase_rows` need not read their columns again.
+    """
     contents = log.contents(source.name)
     if contents is None or source.updated_at is None or entities.column_names == [source.id]:
         return [entities]
     files, found = log.files(source.name, position=INT_MAX), []
     try:
         for file in files:
-            if len(sequences := log.folder.find(file, entities.column_names, partial(matching, [entities]))):
+            searched[file] = sequences = _find(log, file, [entities])
+            if len(sequences):
                 rows = log.folder.read_some(file, sequences)
                 found += [rows.select([source.id]).drop_null()] if source.id in rows.column_names else []
     except StorageError:
         if set(files) <= set(log.files(source.name, position=INT_MAX)):
             raise
         # A file was replaced and deleted meanwhile.
-        return targets_of(log, source, entities)
+        return targets_of(log, source, entities, searched)
     if not any(map(len, found)):
         return [entities]
     return [entities, pa.concat_tables(found).group_by(source.id, use_threads=False).aggregate([])]
 
 
-def erase_rows(log: EventLog, source: str, targets: Targets) -> int:
+def _find(log: EventLog, file: LogFile, targets: Targets) -> Sequences:
+    return log.folder.find(file, _columns(targets), partial(matching, targets))
+
+
+def erase_rows(log: EventLog, source: str, targets: Targets, searched: Searched) -> int:
     """Removes the targets' rows from the listed files, all at once, and returns how many."""
     contents = log.contents(source)
     if contents is None:
@@ -92,7 +103,11 @@ def erase_rows(log: EventLog, source: str, targets: Targets) -> int:
             ErasedEntities(manifest, source).add(manifest, entities)
             redact_names(manifest, source, entities)
 
-    select = partial(log.folder.find, columns=_columns(targets), matches=partial(matching, targets))
+    def select(file: LogFile) -> Sequences:
+        if file not in searched:
+            return _find(log, file, targets)
+        return np.union1d(searched[file], _find(log, file, targets[1:])) if targets[1:] else searched[file]
+
     return remove_selected(log.manifest, log.folder, contents, select, ERASE)
 
 
