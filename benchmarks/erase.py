@@ -5,6 +5,7 @@ follows in another process, once for all erasures of some seconds, and is timed 
 """
 
 import time
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,11 @@ payments = fm.events("payments", {"user": int, "shop": str, "amount": float}, ti
 request = fm.request({"user": int})
 fm.feature(lambda: payments.lookup(user=request.user).count(), name="payments_made")
 """
+WITH_VERSIONS = (
+    DEFINITIONS.replace('"user": int', '"user": str')
+    .replace('"shop"', '"id": str, "shop"')
+    .replace('time="ts"', 'time="ts", id="id", updated_at="changed_at"')
+)
 SIZES = (50_000, 500_000)
 ROUNDS = 9
 
@@ -48,6 +54,35 @@ def make_project(root, keys):
     return project, batches
 
 
+def make_project_with_versions(root, keys):
+    (root / "features").mkdir(parents=True)
+    (root / "features" / "payments.py").write_text(WITH_VERSIONS)
+    project, rows = fm.Project(root), payments(np.tile([f"user {number}" for number in range(keys)], 2))
+    assert project.release().released == ["payments_made"]
+    rows = rows.append_column("id", [[f"payment {number}" for number in range(len(rows))]])
+    project.ingest("payments", rows.append_column("changed_at", rows["ts"]))
+    project.compact()
+    return project
+
+
+def erase_versions(workload):
+    projects = {keys: make_project_with_versions(workload.folder / f"erase-versions-{keys}", keys) for keys in SIZES}
+
+    def erase(project, number):
+        assert project.erase("payments", user=f"user {number}").rows == 2
+
+    calls = {f"erase with updated_at among {keys:,} text keys": partial(erase, projects[keys]) for keys in SIZES}
+    seconds = side_by_side(calls, ROUNDS, 1)
+    show_times(seconds)
+    small, large = seconds.values()
+    show_target("erase with updated_at: ten times the keys", large / small, at_most=2)
+    for project in projects.values():
+        scrub.scrub(project._stores)
+        engine = project.engine()
+        counts = [engine.get({"user": f"user {user}"}).to_dict()["payments_made"] for user in range(ROUNDS + 1)]
+        assert counts == [0] * ROUNDS + [2]
+
+
 def run(workload):
     projects = {keys: make_project(workload.folder / f"erase-{keys}", keys) for keys in SIZES}
 
@@ -65,6 +100,7 @@ def run(workload):
 
     # The later work must not fall into another call's time.
     delay, scrub.DELAY_SECONDS = scrub.DELAY_SECONDS, 20
+    erase_versions(workload)
     for action, caller in (("undo", undoer), ("erase", eraser)):
         labels = {keys: f"{action} among {keys:,} keys" for keys in SIZES}
         seconds = side_by_side({labels[keys]: caller(*projects[keys]) for keys in SIZES}, ROUNDS, 1)
