@@ -221,7 +221,7 @@ class Recorder:
         self._work: Register | None = None
 
         pool = _CELL, _STATUS, _CELL, _CELL
-        types = *pool, *pool, *(_CELL, _STATUS) * 3, _CELL, _CELL, _CELL, _SLOT, _SLOT, GROUP
+        types: tuple[Any, ...] = *pool, *pool, *(_CELL, _STATUS) * 3, _CELL, _CELL, _CELL, _SLOT, _SLOT, GROUP
         places = range(_FIRST_ARRAY, _FIRST_ARRAY + 2 * len(types), 2)
         arrays = [View(dtype, Register(at), (Register(at + 1),)) for dtype, at in zip(types, places, strict=True)]
         self.strings, self.keys, self._events = tuple(arrays[:4]), tuple(arrays[4:8]), arrays[12:14]
