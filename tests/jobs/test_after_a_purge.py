@@ -6,7 +6,7 @@ import pytest
 
 import fulmen as fm
 from fulmen.errors import StorageError
-from fulmen.jobs.release import diff
+from fulmen.jobs.release import submit
 from fulmen.jobs.release.sample import make_probes
 from fulmen.platform.maintenance import compact_source
 from fulmen.platform.stores import Stores
@@ -71,8 +71,8 @@ def retimed(make_project):
 
 
 def test_a_purge_between_the_check_and_the_change_of_a_time_column_stops_the_change(retimed, monkeypatch):
-    register = diff._register
-    monkeypatch.setattr(diff, "_register", lambda *arguments: (retimed.compact(), register(*arguments)))
+    register = submit._register
+    monkeypatch.setattr(submit, "_register", lambda *arguments: (retimed.compact(), register(*arguments)))
     with pytest.raises(fm.InputError, match="rows of orders were purged meanwhile"):
         retimed.release(force=True)
     assert Stores(retimed.settings).registered_sources()["orders"].time == "ts"

@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fulmen.jobs.release.api import compile_changes
-from fulmen.jobs.release.diff import submit_release
 from fulmen.jobs.release.report import ReleaseOptions
+from fulmen.jobs.release.submit import submit_release
 from fulmen.platform.runtime.executor import DaemonThreads
 
 HEADER = """\

@@ -2,7 +2,9 @@
 
 api         what a command runs, and the choice of the worker for its changes
 loader      runs the definition files, in child processes (importer)
-diff        compares the definitions with the registry, and queues what has changed (sources)
+diff        compares the definitions with the registry (classify, changes, sources, weights)
+submit      queues what has changed
+reverts     queues a rollback or a retirement
 holds       tells a revert from an old checkout, by what git knows (checkout)
 lock        a model's columns, and the file that makes them the same in every registry
 worker      takes queued changes through validation and model checks (validate, sample, model_checks)

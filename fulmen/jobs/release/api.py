@@ -52,7 +52,7 @@ def release(settings: Settings, targets: Sequence[Target], options: ReleaseOptio
         require_shared(settings, "The cluster at ray_dashboard_url has to reach this project's stores")
     with _executor_for(settings, targets) as executor:
         stores, diff = compile_changes(settings, executor, targets, options)
-        from fulmen.jobs.release.diff import submit_release
+        from fulmen.jobs.release.submit import submit_release
 
         ticket = submit_release(stores, diff)
         if (diff.changes or diff.retirements) and ticket.submission is not None:
@@ -79,14 +79,14 @@ def _with_definitions(root: Path, outcome: str) -> Path:
 
 def rollback(stores: "Stores", name: str | None, to: int | None, release: int | None) -> ReleaseReport:
     """It has nothing to validate, and has to work when Ray does not. So its worker is always in the command."""
-    from fulmen.jobs.release.diff import submit_rollback
+    from fulmen.jobs.release.reverts import submit_rollback
 
     refuse_nesting()
     return finish(stores, DaemonThreads(), submit_rollback(stores, name, to, release, current_user()))
 
 
 def retire(stores: "Stores", name: str) -> ReleaseReport:
-    from fulmen.jobs.release.diff import submit_retirement
+    from fulmen.jobs.release.reverts import submit_retirement
 
     refuse_nesting()
     return finish(stores, DaemonThreads(), submit_retirement(stores, name, current_user()))

@@ -59,6 +59,10 @@ def live_version(versions: Sequence[Version]) -> Version | None:
     return next((version for version in versions if version.live), None)
 
 
+def live_number(versions: Sequence[Version]) -> int | None:
+    return next((version.number for version in versions if version.live), None)
+
+
 def kind_conflict(kind: str, versions: Sequence[Version]) -> str | None:
     if versions and versions[-1].kind != kind:
         return f"that is the name of a {versions[-1].kind}, from {versions[-1].place}. Give the {kind} another."

@@ -10,9 +10,9 @@ import pytest
 import fulmen as fm
 from fulmen.jobs.release.api import compile_changes, finish
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.diff import submit_release
 from fulmen.jobs.release.loader import file_text, load_definitions
 from fulmen.jobs.release.report import ReleaseOptions
+from fulmen.jobs.release.submit import submit_release
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
 from tests.support.queues import HEADER, ROWS, SPEND, features, model, values, write
