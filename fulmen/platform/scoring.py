@@ -151,7 +151,7 @@ class Scorer:
 
     def score_table(self, table: pa.Table, ready: NDArray[np.bool_] | None = None) -> list[pa.ChunkedArray]:
         """A column for each of `fields`. With `ready`, the rows that are not, or have a null that the file cannot take,
-        get null. Without, such a null raises NoScoreError.
+        get null. Without, such a null raises NoScoreError, as any other row that gets no score does either way.
         """
         table = table.select(self._read)
         scored = np.ones(len(table), np.bool_) if ready is None else ready.copy()
@@ -168,6 +168,16 @@ class Scorer:
             return columns
         places = pa.array(scored.cumsum() - 1, mask=~scored)
         return [column.take(places) for column in columns]
+
+    def scorable(self, table: pa.Table, ready: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Those of the `ready` rows on which `score_table` does not raise. It finds the others by halving."""
+        try:
+            self.score_table(table, ready)
+        except NoScoreError:
+            if (half := len(table) // 2) == 0:
+                return np.zeros(1, np.bool_)
+            return np.hstack([self.scorable(table[:half], ready[:half]), self.scorable(table[half:], ready[half:])])
+        return ready
 
     @property
     def fields(self) -> list[pa.Field]:

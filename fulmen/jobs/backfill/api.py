@@ -8,6 +8,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -29,6 +30,7 @@ from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, load_config, needs_of
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
+from fulmen.platform.authoring.expression import Expression
 from fulmen.platform.authoring.features import Feature
 from fulmen.platform.authoring.objects import config_of, features_by_name, merged_sources
 from fulmen.platform.engine import ReleaseArchive
@@ -159,11 +161,20 @@ def _released_file(stores: Stores, plan: Plan, model: str) -> bytes:
 
 def _split(wanted: Wanted) -> tuple[Names, dict[str, Feature]]:
     """The names and globs, in which each object stands by its name, and the objects."""
-    if isinstance(wanted, Feature):
+    if isinstance(wanted, Feature | Expression):
         wanted = [wanted]
     if isinstance(wanted, str) or not isinstance(wanted, Iterable):
         return wanted, {}
     listed = list(wanted)
+    # Of a dict only the keys would count, and so a live feature would stand in for the definition beside its name.
+    values = list(wanted.values()) if isinstance(wanted, Mapping) else []
+    if any(isinstance(entry, Expression) for entry in listed) or any(
+        isinstance(value, Expression) or callable(value) for value in values
+    ):
+        raise InputError(
+            "A project's backfill takes a list of names, globs and features, and no dict or bare expression. "
+            'Make a feature of one with fm.feature(lambda: ..., name="...").'
+        )
     objects = features_by_name(entry for entry in listed if isinstance(entry, Feature))
     if both := [entry for entry in listed if isinstance(entry, str) and entry in objects]:
         raise InputError(
@@ -255,6 +266,8 @@ class _Drafts:
         try:
             if isinstance(model, str) and model not in faults:
                 models[model] = self._columns(model, plan, live)
+                if label := next((name for name, config in models[model].items() if config.is_label), None):
+                    raise InputError(f'The label "{label}" has the name of a column of the model {model}. Rename it.')
             chosen = Plan(configs, plan.skipped, models, live.archive).for_training(features, model, labels)
         except NotFoundError as error:
             raise NotFoundError(f"{error}{unloaded_note(self._found)}") from None
@@ -265,7 +278,7 @@ class _Drafts:
     def _columns(self, model: str, plan: Plan, live: Plan) -> dict[str, Config]:
         if model in self._models:
             spec = self._models[model]
-            locked = locked_columns(self._stores.settings.root, [spec]).get(model, ChangeNeeds())
+            locked = locked_columns(self._stores.settings.root, [spec]).get(model) or self._kept_columns(spec)
             if isinstance(locked, str):
                 raise DefinitionError(f"The model {model} cannot be backfilled: {locked}")
             spec, pins = replace(spec, features=list(locked.columns) or spec.features), locked.pins
@@ -279,6 +292,15 @@ class _Drafts:
             else config
             for column, config in released.items()
         }
+
+    def _kept_columns(self, spec: ModelSpec) -> ChangeNeeds:
+        """A release expands no glob again while the declaration stays the same, so new weights get these columns."""
+        # A model whose stored config is damaged is released anew.
+        with self._stores.registry.read() as registry, suppress(ValueError, TypeError):
+            for name, version in registry.live_versions(ItemKind.MODEL, [spec.name]).items():
+                if registry.live_specs([name])[name].declaration_id == spec.declaration_id:
+                    return registry.model_needs(name, version)
+        return ChangeNeeds()
 
     def onnx_file(self, model: str) -> bytes | None:
         """None if no file declares the model."""

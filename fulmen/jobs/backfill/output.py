@@ -4,6 +4,7 @@ The result goes to a table, to a Parquet file, or to both. The file appears in o
 """
 
 import json
+import logging
 import os
 import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -40,7 +41,7 @@ from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.arrow import arrow_type, bits, unpack
 from fulmen.platform.ingest.connectors.tables import CATALOG_SCHEME
 from fulmen.platform.runtime.fs import Location, publish
-from fulmen.platform.scoring import Weights
+from fulmen.platform.scoring import NoScoreError, Scorer, Weights
 from fulmen.platform.scratch import claim_on, private_folder, scratch_of
 from fulmen.platform.settings import Settings
 
@@ -51,6 +52,8 @@ _MAX_BYTES_MOVED = 5 * 10**9
 _OWNER = "owner"
 #: The cost of writing one value, in the unit of `work_of`.
 _WORK_IN_MEMORY, _WORK_TO_PARQUET = 0.25, 1.0
+
+_logger = logging.getLogger("fulmen.backfill")
 
 
 @dataclass(frozen=True)
@@ -246,6 +249,7 @@ def write_result(
     schema, tables = output.schema_with_metadata(output.not_ready(values)), []
     scorer, scored = (output.weights.load(), output.weights.columns) if output.weights else (None, {})
     failing = [column for column in output.computed if column.name in scored and column.id in values.failures]
+    refusals: list[str] = []
 
     def assemble(item: tuple[int, pa.Table | None]) -> tuple[pa.Table, list[pa.Table]]:
         block, kept = item
@@ -259,9 +263,7 @@ def write_result(
         if scorer:
             features = pa.table({name: arrays[name] for name in scored})
             ready = None if output.strict else _all_ready(records, failing, len(features))
-            arrays.update(
-                zip([field.name for field in scorer.fields], scorer.score_table(features, ready), strict=True)
-            )
+            arrays.update(_scores(scorer, features, ready, refusals))
         table = pa.Table.from_arrays([arrays[name] for name in output.schema.names], schema=output.schema)
         return table, table_store.get_all(table_store.put("result", table)) if table_store else []
 
@@ -275,12 +277,28 @@ def write_result(
                 write(table)
             tables += stored
             meter.advance(writing_work(output, len(table)))
+    if refusals:
+        _logger.warning("Some scores are null. %s", refusals[0])
     if destination:
         store.folder.remove_folder()
         destination.work_store.folder.remove_folder()
     if table_store is None:
         return None
     return pa.concat_tables(tables).replace_schema_metadata(schema.metadata) if tables else schema.empty_table()
+
+
+def _scores(
+    scorer: Scorer, features: pa.Table, ready: NDArray[np.bool_] | None, refusals: list[str]
+) -> dict[str, pa.ChunkedArray]:
+    """With `ready`, a row that the model refuses gets null, and the reason is added to `refusals`."""
+    try:
+        columns = scorer.score_table(features, ready)
+    except NoScoreError as error:
+        if ready is None:
+            raise
+        refusals.append(str(error))
+        columns = scorer.score_table(features, scorer.scorable(features, ready))
+    return dict(zip([field.name for field in scorer.fields], columns, strict=True))
 
 
 def writing_work(output: OutputPlan, rows: int) -> float:

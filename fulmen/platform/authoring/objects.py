@@ -31,6 +31,8 @@ def named_expressions(features: object) -> dict[str, Expression]:
     """From a list of features, or a dict from names to features and expressions."""
     if isinstance(features, Mapping) and all(isinstance(name, str) for name in features):
         return {name: _expression(given) for name, given in features.items()}
+    if hasattr(features, "__arrow_c_stream__"):
+        raise InputError("The first argument is the list of features, not a table. The rows come after it.")
     listed: list[Any] = (
         list(features) if isinstance(features, Iterable) and not isinstance(features, str) else [features]
     )
@@ -63,8 +65,13 @@ def merged_sources(declared: Iterable[Source]) -> dict[str, Source]:
                 f"The source {source.name} is declared twice, in ways that contradict each other. "
                 "If you have changed it, declare the features that read it again too."
             )
-        keys = tuple(sorted({*known.keys, *source.keys}))
-        sources[source.name] = replace(known, columns=source.columns | known.columns, keys=keys)
+        if known.path and source.path and known.path != source.path:
+            raise DefinitionError(
+                f"The source {source.name} is declared with two paths, {known.path} and {source.path}. "
+                "If you have changed it, declare the features that read it again too."
+            )
+        keys, path = tuple(sorted({*known.keys, *source.keys})), known.path or source.path
+        sources[source.name] = replace(known, columns=source.columns | known.columns, keys=keys, path=path)
     return sources
 
 

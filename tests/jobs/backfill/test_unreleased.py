@@ -117,6 +117,22 @@ def test_a_missing_or_wrong_source_is_named(arguments, cause):
         fm.backfill([cell()["spent"]], ROWS, **arguments)
 
 
+def test_rows_in_the_place_of_the_features_are_named():
+    with pytest.raises(fm.InputError, match="list of features, not a table"):
+        fm.backfill(pd.DataFrame(ROWS), [cell()["spent"]])
+
+
+def test_a_source_has_one_path_whichever_feature_comes_first(tmp_path):
+    def total(path):
+        return fm.events("filed", {"card": int, "amount": float}, time="ts", keys=["card"], path=path).lookup(card=1)
+
+    pq.write_table(pa.Table.from_pylist(PAYMENTS[:1]), path := str(tmp_path / "a.parquet"))
+    table = fm.backfill({"a": total(None).count(), "b": total(path).sum("amount")}, ROWS[:1])
+    assert computed(table) == {"a": [1], "b": [1000]}
+    with pytest.raises(fm.DefinitionError, match=r"two paths, .*a\.parquet and b\.parquet"):
+        fm.backfill({"a": total(path).count(), "b": total("b.parquet").count()}, ROWS)
+
+
 def test_rows_arrive_as_they_do_in_a_test(tmp_path, monkeypatch):
     columns, card = {"card": int, "id": int, "x": int}, fm.request({"card": int}).card
     late = fm.events("late", columns, time="ts", keys=["card"], available_at=fm.INGESTED)
@@ -186,6 +202,9 @@ def test_a_project_takes_objects_among_names_and_releases_nothing(project, tmp_p
 
     with pytest.raises(fm.InputError, match="by name and as an object"):
         project.backfill(ROWS, features=[names["spent"], "spent"])
+    for unnamed in ({"spent": by_shop}, {"spent": by_shop()}, [by_shop()], by_shop()):
+        with pytest.raises(fm.InputError, match="no dict or bare expression"):
+            project.backfill(ROWS, features=unnamed)
     with pytest.raises(fm.NotFoundError, match=r'no source "paymnets"\. Did you mean'):
         project.backfill(ROWS, features=[cell(DEFINITIONS.replace('"payments"', '"paymnets"'))["spent"]])
     with pytest.raises(fm.DefinitionError, match="registered as float"):

@@ -207,6 +207,29 @@ def test_new_weights_do_not_ship_without_their_features_nor_those_without_them(p
     assert (report.released, list(report.rejected), score(project)) == (["fresh"], ["m", "spend"], [20])
 
 
+def test_a_draft_has_the_columns_that_the_release_will_give_the_model(project):
+    def drafted():
+        return project.backfill(HOLDOUT[:1], model="m", draft=True).column_names[2:]
+
+    write(project, b=features(twelve=f"{SPEND} * 12"))
+    assert drafted() == ["spend", "twice"]
+    write(project, m=model("m", ["spend", "tw*"]))
+    assert drafted() == ["spend", "twelve", "twice"]
+    with pytest.raises(fm.InputError, match='label "spend" has the name of a column'):
+        project.backfill(HOLDOUT, model="m", labels=[fm.label(lambda: fm.request({"user": int}).user, name="spend")])
+
+
+def test_a_backfill_that_is_not_strict_has_no_score_only_where_the_file_fails(project, caplog):
+    body = "i = Cast<to=7>(x) y = Gather(w, i)"
+    save(project, onnx_model("(float[N, 2] x) => (float[N, 2] y)", body, w=np.arange(7, dtype="f")))
+    rows = [HOLDOUT[number] for number in (0, 9, 2, 1, 8)]
+    with pytest.raises(fm.NotReadyError, match="out of data bounds"):
+        project.backfill(rows, model="m", score=True, draft=True)
+    table = project.backfill(rows, model="m", score=True, draft=True, strict=False)
+    assert table["m.y"].to_pylist() == [[1, 2], None, [3, 6], [2, 4], None]
+    assert "out of data bounds" in caplog.text
+
+
 def test_a_backfill_adds_the_score(project, fulmen):
     out, rows = project.settings.root / "out.parquet", project.settings.root / "holdout.csv"
     table = project.backfill(HOLDOUT, model="m", score=True)
