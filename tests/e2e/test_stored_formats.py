@@ -1,3 +1,4 @@
+import json
 import shutil
 from datetime import timedelta
 from pathlib import Path
@@ -8,7 +9,7 @@ import fulmen as fm
 from fulmen.planner.reader import Fetch, Index
 from fulmen.platform.online.index import ONLINE_FORMAT
 from fulmen.platform.stores import Stores
-from tests.stored.make import RECEIPT, START, order
+from tests.stored.make import CHANGING, HISTORY, RECEIPT, ROWS, START, day, order, payment
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "stored").glob("format-*.zip"))
 AT = START + timedelta(hours=1003)
@@ -44,6 +45,37 @@ def test_a_project_stored_in_each_format_opens_and_gives_the_same_values(tmp_pat
     report = project.ingest("orders", [order(999), order(1000, user=5), order(1001)])
     assert (report.rows, report.repeated_ids, report.differing_ids) == (1, 2, 1)
     assert len(project.check().unchanged) == len(EXPECTED) + 1
+    assert project.doctor().problems == []
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda archive: archive.stem)
+def test_stored_versions_loads_streams_weights_requests_and_backfills_open(tmp_path, archive):
+    shutil.unpack_archive(archive, tmp_path)
+    project, names = fm.Project(root := tmp_path / CHANGING), ["spent", "tags", "tiers"]
+    if archive.stem == f"format-{ONLINE_FORMAT}":
+        assert project.doctor().problems == []
+
+    engine, expected = project.engine(), [dict(zip(names, values, strict=True)) for values in HISTORY.values()]
+    assert [engine.get({"card": 1}, at=row["ts"]).to_dict() for row in ROWS] == expected
+    assert project.backfill(ROWS, repeat=root / "training.parquet").select(names).to_pylist() == expected
+    assert project.write_backfill(ROWS, root / "training.parquet").kept == names
+    assert engine.get({"card": 2}).to_dict()["tags"] is None
+    assert engine.predict({"card": 1}, model="risk")["score"].tolist() == [522]
+    verified = project.verify(since=START)
+    assert (verified.requests, verified.mismatched, verified.skipped) == (1, [], {})
+    assert sorted(project.check(sync=True).unchanged) == sorted([*names, "risk"])
+
+    assert [batch["undone"] for batch in project.batches("payments")] == [False, False, True, False, False]
+    assert len(project.ingest("payments", root / "payments.jsonl").skipped_files) == 1
+    (root / "grown.jsonl").write_text((root / "payments.jsonl").read_text() + json.dumps(payment(7, 100)))
+    report = project.ingest("payments", root / "grown.jsonl")
+    assert (report.rows, report.repeated_ids) == (1, 2)
+    project.undo("payments", 5)
+    assert engine.get({"card": 1}, at=day(8)).to_dict()["spent"] == 114
+
+    (root / "fulmen.toml").write_text('[streams.payments]\nurl = "kafka://127.0.0.1:1/payments"')
+    assert fm.Project(root).write_rejects("payments", root / "bad.jsonl") == 1
+    assert [(stream["messages"], stream["rejected"]) for stream in fm.Project(root).status()["streams"]] == [(2, 1)]
     assert project.doctor().problems == []
 
 
