@@ -27,8 +27,10 @@ def consume(
     as_json: AsJson = False,
 ) -> None:
     """Feed sources from their Kafka topics, until SIGINT or SIGTERM. Each message counts once."""
+    from fulmen.platform.online.lmdb_files import deferring_flushes
+
     report = None
-    with suppress(KeyboardInterrupt), interruptible():
+    with suppress(KeyboardInterrupt), interruptible(), deferring_flushes():
         report = open_project(ctx).consume(*names or (), until_idle=until_idle)
     if report is None:
         # A script that waits for the end of the topics must not take an interruption for it.

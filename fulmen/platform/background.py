@@ -2,7 +2,8 @@
 
 About once a second they read the manifest for `max_staleness`, and sync each source whose online store is behind and
 has no live writer. Of the sources that have not changed, they check only a few each time. They see to it that a scrub
-that is due has a process. A server's tasks also compact and purge. Any number of processes may run them at once.
+that is due has a process. A server's tasks also compact and purge, and flush the online store once its writers
+pause. Any number of processes may run them at once.
 """
 
 import logging
@@ -30,6 +31,8 @@ from fulmen.platform.stores import Stores
 
 SYNC_SECONDS = 1.0
 COMPACT_SECONDS = 10.0
+#: How long the writers of the online store have to pause before it is flushed.
+FLUSH_SECONDS = 5.0
 
 #: Rows pass their retention even where nothing is ingested.
 _IDLE_COMPACT_SECONDS = 600
@@ -77,6 +80,8 @@ class BackgroundTasks:
 
     def __exit__(self, *_: object) -> None:
         self._periodic.stop(wait=True)
+        with self._logging_errors():
+            self._stores.online.flush()
 
     def stop(self) -> None:
         """Does not wait. The thread ends the child process, which may be in the middle of a sync."""
@@ -107,6 +112,9 @@ class BackgroundTasks:
             self._check_sources(sources, stored)
             with self._logging_errors(), _working:
                 resume_scrub(self._stores)
+            if self._process is None and stored:
+                with self._logging_errors(), _working:
+                    self._stores.online.flush(FLUSH_SECONDS)
             if self._compacts() and stored:
                 with _working:
                     self._compact(sources, stored)

@@ -33,12 +33,14 @@ class ConsumerHost:
         import pyarrow as pa
 
         from fulmen.jobs.consume import hosting_consumers
+        from fulmen.platform.online.lmdb_files import deferring_flushes
         from fulmen.serve.ingest import warm_up_writing
 
         settings = on_this_node(settings)
         keep_connections_open()
         pa.set_cpu_count(1)
         start_logging(settings, f"consumer-{os.getpid()}", to_file=logs_to_file)
+        self._running.enter_context(deferring_flushes())
         warm_up_writing()
         self._running.enter_context(hosting_consumers(Stores(settings)))
 

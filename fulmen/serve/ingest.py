@@ -39,6 +39,7 @@ from fulmen.platform.ingest.readers import GZIP
 from fulmen.platform.ingest.rows import lacks_columns, misspelling_of
 from fulmen.platform.online.index import TAIL_ROWS
 from fulmen.platform.online.lmdb import LmdbStore
+from fulmen.platform.online.lmdb_files import deferring_flushes
 from fulmen.platform.registry.views import registered_source
 from fulmen.platform.runtime.process import MESSAGE_LENGTH, Channel, ChildExitedError, ChildProcess, framed
 from fulmen.platform.runtime.sql import keep_connections_open
@@ -274,6 +275,7 @@ def _as_outcome(error: Exception) -> FulmenError:
     return HTTPError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
 
+@deferring_flushes()
 def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
     """The child process. It is killed when the replica ends, which at no instant leaves a part of a batch stored."""
     # Serving comes first.

@@ -161,6 +161,7 @@ class Replica:
         gc.collect()
         gc.freeze()
         self._leaving = ExitStack()
+        self._leaving.callback(self._flush_online_store)
         self._leaving.callback(self.service.close)
         self._join()
         self._start_threads()
@@ -211,6 +212,13 @@ class Replica:
         """Deregisters, so that no rollout waits. If that fails, the replica is missed when its lease runs out."""
         with suppress(StorageError, TimeoutError):
             self._within_a_lease(self._deregister)
+
+    def _flush_online_store(self) -> None:
+        """The process that stores rows has been killed by now, and may have left commits unflushed."""
+        try:
+            self.stores.online.flush()
+        except StorageError as error:
+            _logger.warning("The online store will be rebuilt if the machine restarts. %s", error)
 
     def _deregister(self) -> None:
         registry = self.stores.registry

@@ -441,9 +441,15 @@ class LmdbStore:
             return not self.files.exists() or self.files.current()[0].used_bytes() <= _SMALL_STORE_BYTES
 
     def scrub(self) -> None:
-        if self.files.exists():
+        if self.path.exists():
             with self._explaining("rewrite"), self.files.replacing() as environment:
-                _copy(self.files.current()[0], environment, transaction_bytes(self._sync_bytes))
+                # A file that was lost in a crash is not copied, but its bytes have to go too.
+                if self.files.exists():
+                    _copy(self.files.current()[0], environment, transaction_bytes(self._sync_bytes))
+
+    def flush(self, idle_seconds: float = 0) -> None:
+        with self._explaining("flush"):
+            self.files.flush(idle_seconds)
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[None]:

@@ -2,6 +2,13 @@
 
 A process has one LMDB environment for each file, with a map that grows while threads read. LMDB keeps deleted bytes in
 its free pages and never shrinks, so scrubbing and rebuilding both make a new file.
+
+The event log is the truth, so a process that stores many small batches does not flush them (`deferring_flushes`). A
+kill loses nothing, since the system has the pages. A crash of the machine may leave any mix of old and new ones, so:
+
+1. Before an unflushed commit, a durable marker beside the file names this boot of the machine.
+2. Whoever flushes the file removes the marker. Both steps hold LMDB's write lock, so no commit comes between.
+3. A file whose marker names another boot is never opened. It counts as deleted, and is built anew from the log.
 """
 
 import fcntl
@@ -41,10 +48,34 @@ _RESIZE_WAIT_SECONDS = 30
 _POINTER = "current"
 _FILE_CHECK_SECONDS = 1.0
 
+_MARKER = "unflushed"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 _FileId = tuple[int, int]
 
 #: A writer finds its file anew for each batch, and joining paths would take most of that time.
 _joined = lru_cache(maxsize=64)(Path.joinpath)
+
+_defers_flushes = False
+
+
+@contextmanager
+def deferring_flushes() -> Iterator[None]:
+    """For the whole process, and the files that it opens in the block. Its background tasks flush them in a pause."""
+    global _defers_flushes
+    before, _defers_flushes = _defers_flushes, _boot_id() is not None
+    try:
+        yield
+    finally:
+        _defers_flushes = before
+
+
+@cache
+def _boot_id() -> bytes | None:
+    try:
+        return _BOOT_ID.read_bytes().strip() or None
+    except OSError:
+        return None
 
 
 class Environment:
@@ -52,6 +83,9 @@ class Environment:
         self.path = path
         #: Stands for this environment where a reference to it would keep its file open.
         self.token = object()
+        self._marker, self._marked_at = path / _MARKER, 0
+        # LMDB takes this choice only when it opens a file.
+        self._commits_flush = not _defers_flushes
         # The log is the truth, so a power cut may cost the last commit (metasync) but not the store's integrity.
         self._lmdb = lmdb.open(
             str(path),
@@ -59,6 +93,7 @@ class Environment:
             max_readers=_MAX_READERS,
             # A spare transaction keeps its reader's slot, which a forked child would take from under its parent.
             max_spare_txns=0,
+            sync=self._commits_flush,
             metasync=False,
             readahead=False,
             create=False,
@@ -120,11 +155,45 @@ class Environment:
     def used_bytes(self) -> int:
         return int((self._lmdb.info()["last_pgno"] + 1) * self.page_size)
 
-    def sync(self) -> None:
-        self._lmdb.sync(True)
-
     def write(self, change: Callable[[lmdb.Transaction], object]) -> None:
         """Runs `change` in one transaction, and again from the start if the map had to grow."""
+
+        def mark_and_change(transaction: lmdb.Transaction) -> None:
+            self._mark()
+            change(transaction)
+
+        self._transact(change if self._commits_flush else mark_and_change)
+        if (self._commits_flush or not _defers_flushes) and self._marker.exists():
+            self.flush()
+
+    def flush(self) -> None:
+        """Makes the commits of all processes durable."""
+
+        def unmark(_: lmdb.Transaction) -> None:
+            self._lmdb.sync(True)
+            # A rebuild may have deleted the whole folder.
+            with suppress(FileNotFoundError):
+                self._marker.unlink()
+                sync_folder(self.path)
+
+        # Most pages are written before the lock is taken, so that writers hardly wait.
+        self._lmdb.sync(True)
+        self._transact(unmark)
+
+    def _mark(self) -> None:
+        try:
+            marked_at = self._marker.stat().st_ctime_ns
+        except FileNotFoundError:
+            with atomic_write(self._marker) as file:
+                file.write(_boot_id() or b"")
+            self._marked_at = self._marker.stat().st_ctime_ns
+        else:
+            if marked_at != self._marked_at:
+                # The process that wrote it may have been killed before its name was durable.
+                sync_folder(self.path)
+                self._marked_at = marked_at
+
+    def _transact(self, change: Callable[[lmdb.Transaction], object]) -> None:
         with self._lock:
             # The slot of a killed reader would keep old pages from being used again.
             self._lmdb.reader_check()
@@ -270,7 +339,17 @@ class LmdbFiles:
         self._open = self.current()[0], TileCache(self._cache_bytes)
 
     def exists(self) -> bool:
-        return self._pointer.exists()
+        name = self._name()
+        return name is not None and not self._has_crashed(name)
+
+    def flush(self, idle_seconds: float) -> None:
+        """If there are unflushed commits, and there has been none for so long."""
+        if (name := self._name()) is None or not (self.path / name / _MARKER).exists() or self._has_crashed(name):
+            return
+        # A rebuild may delete the file meanwhile.
+        with suppress(FileNotFoundError):
+            if abs(time.time() - (self.path / name / _DATA_FILE).stat().st_mtime) >= idle_seconds:
+                self.current()[0].flush()
 
     @contextmanager
     def writing(self, source: str) -> Iterator[Environment]:
@@ -278,6 +357,7 @@ class LmdbFiles:
             with self._locked(None):
                 if not self.exists():
                     self._point_to(self._create())
+                    self._delete_others()
         with self._locked(source):
             yield self.current()[0]
 
@@ -302,12 +382,24 @@ class LmdbFiles:
         while True:
             if name is None:
                 raise StorageError(f"There is no online store at {self.path}. {REMEDY}")
+            if self._has_crashed(name):
+                raise StorageError(f"The machine stopped before the online store at {self.path} was flushed. {REMEDY}")
             try:
                 return open_environment(_joined(self.path, name), self._map_size)
             except StorageError:
                 # It may have been replaced since the pointer was read.
                 if name == (name := self._name()):
                     raise
+
+    def _has_crashed(self, name: str) -> bool:
+        """Whether the file had unflushed commits when its machine stopped."""
+        try:
+            with FileIO(_joined(self.path, name, _MARKER)) as marker:
+                return marker.readall() != _boot_id()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise StorageError(f"Cannot read the online store at {self.path}: {error}") from error
 
     def _name(self) -> str | None:
         try:
@@ -325,7 +417,7 @@ class LmdbFiles:
         return open_environment(folder, self._map_size, create=True)
 
     def _point_to(self, environment: Environment) -> None:
-        environment.sync()
+        environment.flush()
         sync_folder(environment.path)
         with atomic_write(self._pointer) as file:
             file.write(environment.path.name.encode())

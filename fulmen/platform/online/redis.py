@@ -444,6 +444,9 @@ class RedisStore:
         with self._writing(self.keyspace(source)) as writer:
             writer.drop()
 
+    def flush(self, idle_seconds: float = 0) -> None:
+        """The server's own settings decide what it keeps."""
+
     def is_small(self) -> bool:
         self._survey(self._keyspace(ANY_NAME), fail_fast=False)
         return bool(sum(self.client.command(node, "DBSIZE") for node in self.client.primaries()) <= _SMALL_STORE_KEYS)

@@ -193,6 +193,9 @@ class OnlineStore(Protocol):
     def scrub(self) -> None:
         """Leaves no bytes of deleted records behind, in so far as the store controls its files. It visits all keys."""
 
+    def flush(self, idle_seconds: float = 0) -> None:
+        """Spares a rebuild after the machine stops. It does nothing if anyone has written within `idle_seconds`."""
+
     def is_small(self) -> bool:
         """Whether `scrub` takes less time than starting a process."""
 
