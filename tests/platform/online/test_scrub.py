@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fulmen.platform.online import lmdb, scrub
+from fulmen.platform import scrub
+from fulmen.platform.online import lmdb
 from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.stores import Stores
 
