@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fulmen import testing
     from fulmen.jobs.backfill.options import BackfillReport
     from fulmen.jobs.backfill.standalone import backfill
+    from fulmen.jobs.consume import ConsumeReport, LoadRejectsReport, ResumeReport
+    from fulmen.jobs.migrate import MigrateReport
     from fulmen.jobs.release.report import LockReport, ReleaseReport
     from fulmen.jobs.verify import VerifyReport
     from fulmen.planner.result import Result, Results
@@ -49,6 +51,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "fulmen.jobs.backfill.options": ["BackfillReport"],
     "fulmen.jobs.backfill.standalone": ["backfill"],
+    "fulmen.jobs.consume": ["ConsumeReport", "LoadRejectsReport", "ResumeReport"],
+    "fulmen.jobs.migrate": ["MigrateReport"],
     "fulmen.jobs.release.report": ["LockReport", "ReleaseReport"],
     "fulmen.jobs.verify": ["VerifyReport"],
     "fulmen.platform.authoring.constants": ["vector"],
@@ -118,6 +122,7 @@ __all__ = [
     "CompactReport",
     "ConfigError",
     "ConflictError",
+    "ConsumeReport",
     "DefinitionError",
     "DoctorReport",
     "DropReport",
@@ -130,13 +135,16 @@ __all__ = [
     "FulmenError",
     "IngestReport",
     "InputError",
+    "LoadRejectsReport",
     "LockReport",
+    "MigrateReport",
     "NotFoundError",
     "NotReadyError",
     "Project",
     "ReleaseReport",
     "Result",
     "Results",
+    "ResumeReport",
     "Row",
     "Settings",
     "StorageError",
