@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -267,7 +268,14 @@ class RegistryWriter(RegistryReader):
     def add_sources(self, sources: Iterable[Source], revision: GitRevision | None = None) -> None:
         """Stores each as the next version of its name."""
         for source in sources:
-            self._add_source_version(source.name, source.to_json(), revision)
+            self._add_source_version(source.name, self._with_former_types(source).to_json(), revision)
+
+    def _with_former_types(self, source: Source) -> Source:
+        """A plan from before a drop may still read a column by the type that it had then."""
+        query = select(source_versions.c.definition).where(source_versions.c.name == source.name)
+        former = filter(None, map(_source, self._connection.scalars(query).all()))
+        retyped = {column for old in former for column in old.changed_types(source.columns)}
+        return replace(source, retyped=tuple(sorted({*source.retyped, *retyped})))
 
     def drop_source(self, name: str) -> None:
         self._add_source_version(name, {_DROPPED: self.live_release()}, None)

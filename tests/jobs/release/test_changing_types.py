@@ -117,11 +117,13 @@ def test_an_ingest_takes_a_new_type_that_nothing_reads(project, tmp_path):
     project.release()
     assert values(project) == {"last": "007"}
 
+    stale = project.engine()
     project.retire("last")
     project.drop("events")
     assert define(project, price="float", last='mine.last("price")').release().released == ["last"]
     project.ingest("events", file)
     assert values(project) == {"last": 7.0}
+    assert 'reads "price" of events as str, not float' in stale.get({"user": 1}, at=AT).errors["last"]
 
 
 def test_a_reader_that_is_rejected_after_all_is_not_ready_rather_than_wrong(project):
