@@ -402,7 +402,7 @@ def _rows_between(chunk: FrozenInts, since: int, until: int) -> tuple[int, int]:
 
 
 @inline
-def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int, scratch: Ints) -> tuple[int, int]:
+def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int) -> tuple[int, int]:
     """The first unbroken run of rows, from `start` on, that the watermark has reached."""
     if chunk[layout.LAST_SEQUENCE] <= watermark:
         return start, stop
@@ -459,7 +459,7 @@ def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints
 
 
 @inline
-def count_events(chunks: Ints, groups: Groups, watermark: int, scratch: Ints) -> int:
+def count_events(chunks: Ints, groups: Groups, watermark: int) -> int:
     """Sets every group's `first_event`, and returns the total."""
     total = 0
     for group in groups[:-1]:
@@ -468,15 +468,15 @@ def count_events(chunks: Ints, groups: Groups, watermark: int, scratch: Ints) ->
             chunk = chunk_at(address)
             start, stop = _rows_between(chunk, group["since"], group["until"])
             while start < stop:
-                first, start = next_visible(chunk, start, stop, watermark, scratch)
+                first, start = next_visible(chunk, start, stop, watermark)
                 total += start - first
     groups[-1]["first_event"] = total
     return total
 
 
 @Kernel
-def measure_groups(chunks: Ints, groups: Groups, watermark: int, scratch: Ints) -> int:
-    return count_events(chunks, groups, watermark, scratch)
+def measure_groups(chunks: Ints, groups: Groups, watermark: int) -> int:
+    return count_events(chunks, groups, watermark)
 
 
 @Kernel
@@ -499,7 +499,7 @@ def read_events(
             chunk = chunk_at(address)
             start, stop = _rows_between(chunk, group["since"], group["until"])
             while start < stop:
-                first, start = next_visible(chunk, start, stop, watermark, scratch)
+                first, start = next_visible(chunk, start, stop, watermark)
                 end = event + start - first
                 _widen(times_of(chunk)[first:], 0, cells[TIME_SLOT][event:end])
                 time_status = status[TIME_SLOT][event:end]
@@ -518,7 +518,7 @@ def decode_chunks(data: bytes, columns: Mapping[str, DType]) -> pa.Table:
     located, scratch = locate(split(data)), np.empty(layout.MAX_CHUNK_ROWS, np.int64)
     groups = np.array([(0, len(located.addresses), INT_MIN, INT_MAX, 0, 0)] * 2, GROUP)
     stored = {layout.SEQUENCE: DType.INT, **columns}
-    frame, strings = Frame(len(stored) + 1, measure_groups.run(located.addresses, groups, INT_MAX, scratch)), Strings()
+    frame, strings = Frame(len(stored) + 1, measure_groups.run(located.addresses, groups, INT_MAX)), Strings()
     wanted = layout.stored_columns(stored.items(), TIME_SLOT + 1)
     strings.fill(read_events.run, located.addresses, groups, INT_MAX, wanted, frame.cells, frame.status, scratch)
     texts = pool_to_arrow(strings, pa.large_binary())

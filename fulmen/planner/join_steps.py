@@ -394,7 +394,7 @@ class SplitAtChanges:
         groups["start"][:-1], groups["stop"][:-1] = history.spans.T
         # With no window, an old row can still change by one of its columns.
         groups["since"], groups["until"] = INT_MIN if len(self._columns) else since - self._ages[-1], until
-        size = measure_groups.run(chunks, groups, watermark, scratch)
+        size = measure_groups.run(chunks, groups, watermark)
         _reserve(buffer, size * (len(self._ages) + len(self._columns)) * GROUP.itemsize)
         rows = Frame(1 + len(self._columns), size)
         buffer.strings.fill(read_events.run, chunks, groups, watermark, self._columns, rows.cells, rows.status, scratch)

@@ -33,7 +33,7 @@ def is_table_column(node: Node) -> bool:
 
 
 @inline
-def _last_before(chunks: Ints, time: int, watermark: int, scratch: Ints) -> tuple[int, int]:
+def _last_before(chunks: Ints, time: int, watermark: int) -> tuple[int, int]:
     """The address of the chunk that has the last visible row before `time`, and the row's place in it. 0 if none."""
     low, high = 0, len(chunks)
     while low < high:
@@ -45,7 +45,7 @@ def _last_before(chunks: Ints, time: int, watermark: int, scratch: Ints) -> tupl
     for number in range(low - 1, -1, -1):
         chunk = chunk_at(chunks[number])
         for place in range(count_below(times_of(chunk), time) - 1, -1, -1):
-            first, end = next_visible(chunk, place, place + 1, watermark, scratch)
+            first, end = next_visible(chunk, place, place + 1, watermark)
             if first < end:
                 return chunks[number], place
     return 0, 0
@@ -80,9 +80,7 @@ def read_rows(
         key, state = cells[key_slot, row], max(status[key_slot, row], status[at_slot, row])
         address, place = 0, 0
         if state == VALID:
-            address, place = _last_before(
-                chunks[spans[key, 0] : spans[key, 1]], cells[at_slot, row], watermark, scratch
-            )
+            address, place = _last_before(chunks[spans[key, 0] : spans[key, 1]], cells[at_slot, row], watermark)
         if address and unpacked[2 * key] == address + place * WORD_BYTES:
             earlier = unpacked[2 * key + 1]
             for slot in range(first_slot, end_slot):

@@ -100,11 +100,10 @@ def form_groups(
     spans: Cells,
     watermark: int,
     groups: Groups,
-    scratch: Ints,
 ) -> tuple[int, int, bool]:
     """Returns the number of groups, the number of their events, and whether any shared value has failed."""
     count, failed = group_rows(cells, status, rows, shared, ages, spans, groups)
-    return count, count_events(chunks, groups[: count + 1], watermark, scratch), failed
+    return count, count_events(chunks, groups[: count + 1], watermark), failed
 
 
 def slices(groups: Groups, max_events: int) -> Iterator[tuple[Groups, int, Sequence[int]]]:

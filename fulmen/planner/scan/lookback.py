@@ -19,7 +19,7 @@ from fulmen.operators.streams import SINCE, parts_of
 from fulmen.operators.types import VALID
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.chunks import count_events
-from fulmen.planner.layout import HEADER_WORDS, MAX_CHUNK_ROWS, ROW_COUNT, Located, locate
+from fulmen.planner.layout import HEADER_WORDS, ROW_COUNT, Located, locate
 from fulmen.planner.reader import History
 from fulmen.planner.scan.events import group_rows
 from fulmen.planner.scan.inputs import Inputs
@@ -58,7 +58,6 @@ def _form_short_groups(
     spans: Cells,
     watermark: int,
     groups: Groups,
-    scratch: Ints,
     wanted: Ints,
     depth: int,
     is_partial: Bytes,
@@ -86,7 +85,7 @@ def _form_short_groups(
                 break
             left -= older
         group["start"], group["stop"] = max(low, _chunks_before(chunks, low, stop, group["since"]) - 1), stop
-    return count, count_events(chunks, groups[: count + 1], watermark, scratch), failed
+    return count, count_events(chunks, groups[: count + 1], watermark), failed
 
 
 class LookBack:
@@ -112,7 +111,7 @@ class LookBack:
         self, frame: Frame, buffer: Buffer, history: History, rows: Ints, wanted: Ints, depth: int, is_partial: Bytes
     ) -> tuple[Groups, int, bool]:
         """The groups, the number of their events, and whether any shared value has failed."""
-        groups, scratch = buffer.groups.at_least(len(rows) + 1), buffer.scratch.at_least(MAX_CHUNK_ROWS)
+        groups = buffer.groups.at_least(len(rows) + 1)
         stored = history.chunks.addresses, history.spans, history.watermark
         count, events, failed = _form_short_groups.run(
             frame.cells,
@@ -122,7 +121,6 @@ class LookBack:
             self._ages,
             *stored,
             groups,
-            scratch,
             wanted,
             depth,
             is_partial,

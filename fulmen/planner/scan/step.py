@@ -139,7 +139,7 @@ class Scan:
         tape.require_at_most(history.purged_before, tape.compute(tape.at, plus=-int(ages[-1])))
         groups, scratch = tape.shaped(tape.groups, 2), tape.at_least(tape.scratch, MAX_CHUNK_ROWS)
         stored = history.chunks, history.spans, history.watermark
-        _, count, failed = tape.call(form_groups, frame, ONLY_ROW, self._shared, ages, stored, groups, scratch)
+        _, count, failed = tape.call(form_groups, frame, ONLY_ROW, self._shared, ages, stored, groups)
         tape.require_at_most(failed, 0)
         tape.add_work(tape.compute(count, work.event_work, plus=work.of_loading(0, 1)))
         if work.walks:
@@ -154,10 +154,10 @@ class Scan:
 
     def _run_by_time(self, frame: Frame, buffer: Buffer, history: History, rows: Ints) -> bool:
         """Returns whether a shared value has failed."""
-        groups, scratch = buffer.groups.at_least(len(rows) + 1), buffer.scratch.at_least(MAX_CHUNK_ROWS)
+        groups = buffer.groups.at_least(len(rows) + 1)
         chunks, watermark = history.chunks.addresses, history.watermark
         requests = frame.cells, frame.status, rows, self._shared, self._selection.ages
-        count, events, failed = form_groups.run(*requests, chunks, history.spans, watermark, groups, scratch)
+        count, events, failed = form_groups.run(*requests, chunks, history.spans, watermark, groups)
         for loaded, slice_events in self._slices(frame, buffer, rows, groups[: count + 1], events):
             self.events.load(loaded, chunks, watermark, slice_events, self.events.longest)
             self._aggregate(loaded)

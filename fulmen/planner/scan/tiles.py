@@ -142,7 +142,7 @@ class TileBuilder:
         """A row of words for each part, as a request at that time sees it."""
         rows = np.arange(len(parts))
         groups = np.array([(*part, 0, number) for number, part in enumerate([*parts, HistoryPart(0, 0, 0, 0)])], GROUP)
-        count = measure_groups.run(chunks, groups, watermark, buffer.scratch.at_least(1))
+        count = measure_groups.run(chunks, groups, watermark)
         if buffer.meter:
             buffer.meter.add_work(self._work.of_loading(count, len(parts)))
         read = EventSlice(buffer, buffer.requests, rows, np.full(len(parts), at), groups)
