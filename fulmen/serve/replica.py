@@ -205,7 +205,7 @@ class Replica:
         self._leaving.close()
 
     def _within_a_lease(self, write: Callable[[], None]) -> None:
-        """A registry that is locked must not keep a replica from starting or stopping. The write goes on meanwhile."""
+        """A store that is locked must not keep a replica from starting or stopping. The write goes on meanwhile."""
         DaemonThreads().submit(write).result(self.service.settings.lease_seconds)
 
     def _leave(self) -> None:
@@ -216,9 +216,9 @@ class Replica:
     def _flush_online_store(self) -> None:
         """The process that stores rows has been killed by now, and may have left commits unflushed."""
         try:
-            self.stores.online.flush()
-        except StorageError as error:
-            _logger.warning("The online store will be rebuilt if the machine restarts. %s", error)
+            self._within_a_lease(self.stores.online.flush)
+        except (StorageError, TimeoutError) as error:
+            _logger.warning("The online store is not flushed, so a reboot may cost a rebuild: %r", error)
 
     def _deregister(self) -> None:
         registry = self.stores.registry

@@ -357,6 +357,7 @@ class LmdbFiles:
             with self._locked(None):
                 if not self.exists():
                     self._point_to(self._create())
+                    # There may be a file that was lost in a crash.
                     self._delete_others()
         with self._locked(source):
             yield self.current()[0]
