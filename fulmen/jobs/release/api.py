@@ -53,7 +53,13 @@ def release(settings: Settings, targets: Sequence[Target], options: ReleaseOptio
     with _executor_for(settings, targets) as executor:
         stores, diff = compile_changes(settings, executor, targets, options)
         from fulmen.jobs.release.submit import submit_release
+        from fulmen.jobs.release.worker import QueueWorker
 
+        if diff.earlier:
+            _logger.warning("Earlier changes to these definitions are still queued, so this release waits for them.")
+            for submission in diff.earlier:
+                QueueWorker(stores, executor).run(submission)
+            stores, diff = compile_changes(settings, executor, targets, options)
         ticket = submit_release(stores, diff)
         if (diff.changes or diff.retirements) and ticket.submission is not None:
             _choose_worker(stores, ticket.submission, wait=wait)

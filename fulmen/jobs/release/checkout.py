@@ -15,6 +15,8 @@ _TIMEOUT_SECONDS = 120
 _FILES_IN_A_COMMAND = 200
 #: A hook is run with these, and they would make git take the project's folder for the top of the repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+#: How `git ls-files` marks a submodule, and a file that a sparse checkout leaves out.
+_SUBMODULE_MODE, _SPARSE_TAG = "160000", "S"
 
 _logger = logging.getLogger("fulmen.release")
 
@@ -62,6 +64,18 @@ class Checkout:
         if self.revision is None or self.revision.edits:
             return set()
         return set(self._git("rev-list", "--all", "--ancestry-path", f"^{self.revision.commit}", "--").split())
+
+    def absent_part(self) -> str | None:
+        """A path among the definitions that nobody has deleted, and that this clone lacks all the same."""
+        listing = self._git("ls-files", "--stage", "-t", "-z", "--", FOLDER) if self.revision else ""
+        for about, _, file in (entry.partition("\t") for entry in listing.split("\0") if entry):
+            tag, mode, *_ = about.split()
+            path = self._root / file
+            if mode == _SUBMODULE_MODE and path.is_dir() and not any(path.iterdir()):
+                return file
+            if (tag == _SPARSE_TAG or path.is_symlink()) and not path.exists():
+                return file
+        return None
 
     def _read_revision(self) -> GitRevision | None:
         # Before the first commit, this prints nothing.

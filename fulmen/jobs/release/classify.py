@@ -1,25 +1,19 @@
-"""Classifies each selected definition as changed, unchanged, held or rejected, and finds what a sync retires."""
+"""Classifies each selected definition as changed, unchanged, held or rejected."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.holds import definition_hold, hold_source, retirement_hold, superseded
+from fulmen.jobs.release.holds import definition_hold, hold_source, superseded
 from fulmen.jobs.release.loader import (
-    DefinitionSelection,
     FeatureDefinition,
 )
-from fulmen.jobs.release.report import ReleaseOptions
-from fulmen.jobs.release.reverts import revert_to
 from fulmen.jobs.release.sources import (
     Settlement,
 )
 from fulmen.jobs.release.validate import equal_earlier, is_live, kind_conflict, live_version
 from fulmen.platform.registry.records import (
-    Action,
-    Change,
     ChangeNeeds,
-    ItemKind,
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader
@@ -102,40 +96,6 @@ def _unloaded_rival(live: Version | None, unloaded: Collection[str]) -> str | No
         f"another definition of it is live, from {live.place}, and that file was not loaded. Rename this one; "
         "or, if it has moved here, release both files together or use --force."
     )
-
-
-def find_undeclared(registry: RegistryReader, selection: DefinitionSelection) -> dict[str, list[Version]]:
-    """The versions of each live name that no file declares. One whose own file did not load is not among them."""
-    if not selection.is_everything:
-        return {}
-    live = registry.live_versions(ItemKind.FEATURE) | registry.live_versions(ItemKind.MODEL)
-    return {
-        name: versions
-        for name, versions in sorted(registry.versions(live.keys() - selection.features).items())
-        if versions[live[name] - 1].place.file not in selection.definitions.failures
-    }
-
-
-def sync_retirements(
-    registry: RegistryReader,
-    undeclared: Mapping[str, Sequence[Version]],
-    selection: DefinitionSelection,
-    options: ReleaseOptions,
-    checkout: Checkout,
-) -> tuple[list[Change], dict[str, str]]:
-    """What a sync retires, and why the rest is held."""
-    if not options.sync:
-        return [], {}
-    if broken := min(selection.definitions.failures, default=None):
-        return [], dict.fromkeys(undeclared, f"it may have moved to {broken}, which does not load.")
-    live = {name: version for name, versions in undeclared.items() for version in versions if version.live}
-    moves = registry.releases.moves_to(live)
-    held = {
-        name: cause
-        for name, version in live.items()
-        if not options.force and (cause := retirement_hold(version, moves[name], checkout))
-    }
-    return [revert_to(Action.RETIRE, name, undeclared[name], None) for name in live if name not in held], held
 
 
 def hold_sources(

@@ -10,7 +10,7 @@ from functools import partial
 
 from fulmen.jobs.release.changes import Validator, change_for, feature_changes, fitting_weights, model_changes
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.classify import classify, find_undeclared, hold_sources, sync_retirements
+from fulmen.jobs.release.classify import classify, hold_sources
 from fulmen.jobs.release.loader import (
     DefinitionSelection,
     FeatureDefinition,
@@ -25,6 +25,14 @@ from fulmen.jobs.release.sources import (
     obstacle_to_type,
     standing_fields,
     unread_sources,
+)
+from fulmen.jobs.release.sync import (
+    Outgoing,
+    find_outgoing,
+    find_undeclared,
+    hold_frozen_models,
+    sync_retirements,
+    with_freed_fields,
 )
 from fulmen.jobs.release.validate import live_number, live_version
 from fulmen.jobs.release.weights import with_weights
@@ -74,6 +82,8 @@ class ReleaseDiff:
     retirements: list[Change]
     #: The ONNX files of the changed models, by their SHA-256.
     files: dict[str, bytes]
+    #: The submissions in the queue that would undo what this one finds live. It has to be made anew after them.
+    earlier: list[int]
 
 
 @collector_paused()
@@ -108,6 +118,12 @@ def _diff(
     found = classify(selected, history, locked, registry, checkout, options.force, unloaded)
     undeclared = find_undeclared(registry, selection)
     retirements, staying = sync_retirements(registry, undeclared, selection, options, checkout)
+    leaving = {change.name for change in retirements}
+    declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
+    outgoing = Outgoing()
+    if options.sync:
+        hold_frozen_models(found, selected, registry, options.force)
+        outgoing = find_outgoing(registry, found.changed, leaving, declared, options.force)
 
     registered = registry.sources()
     touched: dict[str, list[str]] = {}
@@ -121,14 +137,13 @@ def _diff(
         contents = stores.log.contents(name) if stores.has_rows() else None
         return contents is not None and contents.rows > 0
 
-    obstacle = partial(obstacle_to_type, stores, registry, found.changed, force=options.force)
-    use = SourceUse(touch, found.changed, has_rows, stores.is_purged, obstacle)
-    declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
-    standing = standing_fields(registry, declared, found.changed if options.force else ())
+    replaced = {*found.changed, *outgoing.references}
+    obstacle = partial(obstacle_to_type, stores, registry, replaced, force=options.force)
+    use = SourceUse(touch, replaced, has_rows, stores.is_purged, obstacle)
+    standing = standing_fields(registry, declared, {*outgoing.frees, *(found.changed if options.force else ())})
     validator = Validator(selection.definitions, registered, standing, options.force, use)
     held_sources = {} if options.force else hold_sources(validator.settlements, registered, registry, checkout)
     changes, nodes = feature_changes(found, validator, registry, settings)
-    leaving = {change.name for change in retirements}
     changes += model_changes(found, selected, changes, history, registry, settings.root, locked, leaving, validator)
     release = registry.live_release()
     changes = [change._replace(base=live_number(history.get(change.name, ())), judged_at=release) for change in changes]
@@ -136,6 +151,7 @@ def _diff(
 
     needs = {change.reads for change in changes}
     fields = {name: validator.fields[name] for reads in needs for name in reads.fields}
+    changes, retirements = (with_freed_fields(part, outgoing, set(fields)) for part in (changes, retirements))
     sources, at_once, redefined = due_sources(
         validator.settlements,
         registered,
@@ -177,8 +193,31 @@ def _diff(
     asked = options.author, options.priority, options.force, options.accept
     submission = Submission(*asked, sources, fields, overrides, checkout.revision, options.sync)
     configs = {change.name: found.changed[change.name].config for change in changes}
+    earlier = _earlier_submissions(registry, selected.keys(), found.unchanged, checkout, options.sync)
     return ReleaseDiff(
-        submission, changes, configs, refused, list(at_once.values()), redefined, report, retirements, onnx_files
+        submission,
+        changes,
+        configs,
+        refused,
+        list(at_once.values()),
+        redefined,
+        report,
+        retirements,
+        onnx_files,
+        earlier,
+    )
+
+
+def _earlier_submissions(
+    registry: RegistryReader, declared: Collection[str], unchanged: Collection[str], checkout: Checkout, sync: bool
+) -> list[int]:
+    """A revert finds nothing to do while the commit that it reverts is still queued, as after a cancelled job."""
+    queued = registry.queue.open_changes()
+    ids = {change.submission for change in queued if change.name in unchanged or (sync and change.name not in declared)}
+    return sorted(
+        id
+        for id, submission in registry.queue.submissions(ids).items()
+        if sync or (submission.revision and not checkout.is_behind(submission.revision))
     )
 
 

@@ -125,13 +125,14 @@ def next_batch(queue: OpenQueue, ordered: Sequence[Change]) -> list[Change]:
     }
     # A sync's retirements wait for its other changes, which may take a model off the feature.
     releasing = {change.submission for change in ordered if change.action == Action.RELEASE}
+    early = queue.early_retirements()
     ready = [
         change
         for change in ordered
         if change.state == ChangeState.ROLLING_OUT
         and (change.ready_at or 0) <= queue.now
         and change.submission not in validating
-        and (change.action == Action.RELEASE or change.submission not in releasing)
+        and (change.action == Action.RELEASE or change.submission not in releasing or change.id in early)
         and (change.trial is None or reserved.isdisjoint(queue.readers.get(change.name, ())))
     ]
     for group in retrained_groups(ordered):

@@ -296,16 +296,24 @@ def standing_fields(
 
     The features and models in `replaced` are about to change, and do not count as live.
     """
+    free = {name for name, readers in contested_fields(registry, newcomers, replaced).items() if not readers}
+    return {name: field for name, field in registry.request_fields().items() if name not in free}
+
+
+def contested_fields(
+    registry: RegistryReader, newcomers: Iterable[tuple[str, RequestField]], replaced: Collection[str] = ()
+) -> dict[str, list[str]]:
+    """For each field that a newcomer declares otherwise: the live features, and the pins, that read it as it is."""
     fields = registry.request_fields()
-    if contested := {name for name, field in newcomers if field_conflict(name, field, fields.get(name, field))}:
-        configs = served_configs(registry, replaced).values()
-        for name in contested:
-            dtype, scope, _ = fields[name]
-            # A config lists the ID of each of its nodes.
-            node = make_node(CANDIDATE if scope == "candidate" else FIELD, (), dtype, name=name)
-            if not any(node.id in config for config in configs):
-                del fields[name]
-    return fields
+    contested = {name for name, field in newcomers if field_conflict(name, field, fields.get(name, field))}
+    configs = served_configs(registry, replaced) if contested else {}
+    ids = {name: field_id(name, fields[name]) for name in contested}
+    return {name: [reference for reference, config in configs.items() if id in config] for name, id in ids.items()}
+
+
+def field_id(name: str, field: RequestField) -> str:
+    """The ID of the field's node, which stands in the text of every config that reads it."""
+    return make_node(CANDIDATE if field.scope == "candidate" else FIELD, (), field.type, name=name).id
 
 
 def _shape(source: Source) -> str:

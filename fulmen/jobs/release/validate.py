@@ -63,6 +63,13 @@ def live_number(versions: Sequence[Version]) -> int | None:
     return next((version.number for version in versions if version.live), None)
 
 
+def frozen_columns(registry: RegistryReader, model: str) -> dict[str, int]:
+    """The features that a live model lists by name and yet keeps at one version, as it may after a rollback."""
+    number = registry.live_versions(ItemKind.MODEL, [model]).get(model)
+    columns = registry.model_columns(model, number) if number else []
+    return {feature: pin for reference, feature, pin in columns if pin is not None and reference == feature}
+
+
 def kind_conflict(kind: str, versions: Sequence[Version]) -> str | None:
     if versions and versions[-1].kind != kind:
         return f"that is the name of a {versions[-1].kind}, from {versions[-1].place}. Give the {kind} another."
@@ -88,10 +95,11 @@ def declaration_conflicts(
     changes: Sequence[Change],
     config_of: Callable[[Change], str],
     others: Sequence[Change] = (),
+    gone: Collection[str] = (),
 ) -> dict[int, str]:
     """The changes that read a column or field which is registered differently.
 
-    With `--force`, a field changes if these changes and `others` replace all that reads it.
+    With `--force`, a field changes if these changes and `others` replace all that reads it. Those in `gone` read none.
     """
     causes = {}
     for name, settlement in settle_sources(submission, changes, registry.sources()).items():
@@ -102,7 +110,7 @@ def declaration_conflicts(
                     causes[change.id] = dispute.cause
     while True:
         count, going = len(causes), {change.name for change in (*changes, *others) if change.id not in causes}
-        registered = standing_fields(registry, submission.fields.items(), going if submission.force else ())
+        registered = standing_fields(registry, submission.fields.items(), {*going, *gone} if submission.force else gone)
         for name, field in submission.fields.items():
             if cause := field_conflict(name, field, registered.get(name, field)):
                 causes |= {change.id: cause for change in changes if name in change.reads.fields}
@@ -330,19 +338,21 @@ def plan_validation(
     changes: Sequence[Change],
     configs: Mapping[int, str],
     readers: Mapping[str, Sequence[str]],
+    gone: Collection[str] = (),
 ) -> ValidationPlan:
-    """`readers` has the models that follow each feature."""
+    """`readers` has the models that follow each feature. In a dry run, `gone` has what would have freed its fields."""
     plan = ValidationPlan()
     history = registry.versions(change.name for change in changes)
     others = (
         [change for change in registry.queue.changes_of(submission.id) if change.is_open] if submission.force else []
     )
-    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id], others)
+    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id], others, gone)
     for change in changes:
         versions = history.get(change.name, [])
         if change.kind == ItemKind.MODEL:
             versions = with_columns(registry, change.name, change.output_id, change.reads, versions)
-        if is_live(change.digest, versions):
+        is_forced_model = submission.force and change.kind == ItemKind.MODEL
+        if is_live(change.digest, versions) and not (is_forced_model and frozen_columns(registry, change.name)):
             plan.faults.pop(change.id, None)
             plan.redundant.append(change.id)
         elif not submission.force and _is_held(registry, change, versions):

@@ -320,7 +320,8 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
     as_stored = {name: _as_registered(source, diff.redefined.get(name, source)) for name, source in proposed.items()}
     settings, submission = stores.settings, replace(diff.submission, sources=as_stored)
     with stores.registry.read() as registry:
-        plan = plan_validation(registry, submission, changes, configs, _readers_left(registry, changes))
+        gone = {change.name for change in (*changes, *diff.retirements) if change.reads.frees}
+        plan = plan_validation(registry, submission, changes, configs, _readers_left(registry, changes), gone)
         sources = sources_as_proposed(registry, submission, changes)
         # A source whose types change has no rows, so it can be tried with the new ones.
         for name, new in proposed.items():

@@ -161,6 +161,8 @@ class ChangeNeeds(NamedTuple):
     trained_on: tuple[str, ...] = ()
     #: The config of each pinned column, in their order. If it is empty, a pin's number is that of this registry.
     pinned: tuple[str, ...] = ()
+    #: Of a change in a sync: the fields that it gives up, so that others in the sync can read them with another type.
+    frees: tuple[str, ...] = ()
 
     @property
     def pins(self) -> dict[str, str]:

@@ -77,7 +77,40 @@ class OpenQueue:
             together = {(model.submission, name) for name in model.reads.trained_on}
             if first := next((c for c in awaited[model.id] if (c.submission, c.name) not in together), None):
                 waits[model.id] = first.name
-        return {id: models[0] for id, models in self._going_first(awaited).items()} | waits
+        waits = {id: models[0] for id, models in self._going_first(awaited).items()} | waits
+        return self._waits_for_fields(waits) | waits
+
+    def _waits_for_fields(self, waits: Mapping[int, str]) -> dict[int, str]:
+        """A sync's change waits for those that free one of its fields, unless they in turn can only wait."""
+        freeing = [change for change in self.changes if change.reads.frees]
+        holders = {(change.submission, field): change.name for change in freeing for field in change.reads.frees}
+        if not holders:
+            return {}
+        waiting = {
+            change: holders[change.submission, field]
+            for change in self.changes
+            for field in change.reads.fields
+            if (change.submission, field) in holders
+        }
+        moving = self._releasing({*waits, *(change.id for change in waiting)})
+        moving |= {change.submission for change in freeing if change.action == Action.RETIRE}
+        return {change.id: name for change, name in waiting.items() if change.submission in moving}
+
+    def early_retirements(self) -> set[int]:
+        """Those that free a field, once the rest of their sync has gone as far as it can without that."""
+        freeing = [change for change in self.changes if change.action == Action.RETIRE and change.reads.frees]
+        releasing = self._releasing(self.waits().keys()) if freeing else set()
+        return {change.id for change in freeing if change.submission not in releasing}
+
+    def _releasing(self, waiting: Collection[int]) -> set[int]:
+        """The submissions with a new version that does not wait, either itself or with its retraining."""
+        stopped = set(waiting)
+        for group in retrained_groups(self.changes):
+            if not stopped.isdisjoint(ids := {change.id for change in group}):
+                stopped |= ids
+        return {
+            change.submission for change in self.changes if change.action == Action.RELEASE and change.id not in stopped
+        }
 
     def models_going_first(self) -> dict[int, list[str]]:
         """For each change, the models that drop or pin its feature before it is judged, and so do not check it."""

@@ -14,7 +14,9 @@ from fulmen.jobs.release.loader import file_text, load_definitions
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.jobs.release.submit import submit_release
 from fulmen.platform.runtime.executor import DaemonThreads
+from fulmen.platform.scoring import Scorer, Weights
 from fulmen.platform.stores import Stores
+from tests.support.onnx_files import linear, save
 from tests.support.queues import HEADER, ROWS, SPEND, features, model, values, write
 
 
@@ -410,3 +412,115 @@ def test_the_commands_show_diffs_and_list_what_is_live(repository, fulmen, monke
     assert all(word in run("list") for word in ("3 features", "1 source", "1 model", "features/a.py"))
     assert "spend" not in run("list", "models")
     assert "1 model" in run("lock")
+
+
+def test_one_sync_retires_the_last_readers_of_a_type_and_brings_the_new_type(repository):
+    def as_text(**bodies):
+        return features(**bodies).replace('"user": int', '"user": str')
+
+    project, zero = repository.open(), "fm.lit(0)"
+    models = model("drops", ["old", "zero"]) + model("gone", ["old@1"]) + model("late", ["zero", "spare"])
+    repository.commit(a=features(old=SPEND, zero=zero, spare=zero, other=plus(1)), m=models)
+    project.release()
+
+    bodies = {"new": SPEND, "zero": zero, "other": zero}
+    repository.commit(a=as_text(**bodies), m=model("drops", ["zero"]) + model("late", ["zero", "new"]))
+    for report in (project.check(sync=True), project.release(sync=True)):
+        assert report.rejected == {}
+        assert (report.released, report.retired) == (["drops", "late", "new", "other"], ["gone", "old", "spare"])
+    project.ingest("events", [{"user": "a", "price": 2.0, "tag": "", "ts": "2024-01-01"}])
+    assert project.engine().get({"user": "a"}, model="late").to_dict() == {"zero": 0, "new": 2.0}
+
+
+def test_a_field_keeps_its_type_while_a_model_waits_for_the_new_one(repository, start_replica):
+    project = repository.open()
+    field = "import fulmen as fm\nrequest = fm.request({{'user': {}}})\nfm.feature(lambda: request.user, name={!r})"
+    repository.commit(a=field.format("int", "old"), m=model("ranker", ["old"]))
+    project.release()
+    repository.commit(a=field.format("str", "new"), m=model("ranker", ["new"]))
+    for report in (project.check(sync=True), project.release(sync=True)):
+        assert (list(report.rejected), report.released, report.retired) == (["new", "old", "ranker"], [], [])
+    assert values(project, model="ranker") == {"old": 2}
+
+    # Without the model it changes, through a replica's gate, and one rollback undoes all of that.
+    start_replica(project, lambda engine, changed: None)
+    repository.commit(m="")
+    report = project.release(sync=True)
+    assert (report.released, report.retired) == (["new"], ["old", "ranker"])
+    assert project.rollback(release=report.release).rejected == {}
+    assert values(project) == values(project, model="ranker") == {"old": 2}
+
+
+def test_weights_follow_a_lock_a_sync_and_a_revert(repository, monkeypatch):
+    def scores():
+        return [project.engine().predict({"user": 2}, model="m")["score"].tolist() for project in projects]
+
+    monkeypatch.setattr("fulmen.jobs.release.weights._try_in_child", lambda *given: Scorer(Weights(*given[:3])))
+    production, empty = projects = [repository.open(), repository.open("empty")]
+    write(production, a=features(n_a=plus(1), b=plus(2)), m=model("m", ["n_*", "b@1"], onnx='"m.onnx"'))
+    save(production, linear(1, 10))
+    production.lock()
+    repository.commit()
+    production.release(sync=True)
+    old = repository.clone("old")
+
+    write(production, a=features(n_a=plus(3), n_b=plus(4)))
+    save(production, linear(1, 100, 10))
+    production.lock(expand=["m"])
+    repository.commit()
+    assert (production.release(sync=True).retired, empty.release(sync=True).rejected) == (["b"], {})
+    assert scores() == [[645], [645]]
+    assert old.release(sync=True).held == ["b", "m", "n_a", "n_b"]
+
+    repository.revert()
+    for project in projects:
+        report = project.release(sync=True)
+        assert (report.released, report.retired, report.rejected) == (["b", "m", "n_a"], ["n_b"], {})
+    assert scores() == [[43], [43]]
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_revert_outlasts_what_a_cancelled_job_left_in_the_queue(repository, sync):
+    project = repository.open()
+    repository.commit(a=features(a=plus(1)))
+    project.release()
+    repository.commit(a=features(a=plus(2), b=plus(2)))
+    submit_release(*compile_changes(project.settings, DaemonThreads(), [], ReleaseOptions()))
+    repository.revert()
+    report = project.release(sync=sync)
+    assert (report.released, report.retired, project.status()["queued"]) == (["a"], ["b"] if sync else [], 0)
+    assert values(project)["a"] == 3
+
+
+def test_sync_holds_a_model_that_a_rollback_left_on_an_old_version_of_a_feature(repository):
+    project = repository.open()
+    repository.commit(a=features(a=plus(1), b=plus(1)), m=model("ranker", ["a"]))
+    project.release()
+    repository.commit(a=features(a=plus(2), b=plus(1)), m=model("ranker", ["b"]))
+    project.release()
+    project.rollback("ranker")
+    repository.commit(m=model("ranker", ["a"]))
+    assert "a@1" in project.release(sync=True).held_reasons["ranker"]
+    assert values(project, model="ranker") == {"a": 3}
+    assert project.release(sync=True, force=True).released == ["ranker"]
+    assert (values(project, model="ranker"), project.release(sync=True).held) == ({"a": 4}, [])
+
+
+def test_sync_retires_nothing_from_a_clone_that_lacks_a_part(repository):
+    project, shared = repository.open(), repository.folder / "shared"
+    git(repository.folder, "init", "shared")
+    (shared / "s.py").write_text(features(s=plus(1)))
+    git(shared, "add", "--all")
+    git(shared, "commit", "--message", "Share")
+    git(repository.root, "-c", "protocol.file.allow=always", "submodule", "add", shared, "features/shared")
+    repository.commit(a=features(a=plus(1)), b=features(b=plus(1)))
+    assert project.release(sync=True).released == ["a", "b", "s"]
+    assert "features/shared" in repository.clone("plain").release(sync=True).held_reasons["s"]
+
+    (repository.root / "features" / "b.py").unlink()
+    assert project.check(sync=True).retired == ["b"]
+    git(repository.root, "update-index", "--skip-worktree", "features/b.py")
+    assert "features/b.py" in project.release(sync=True).held_reasons["b"]
+    (repository.root / "features" / "a_link").symlink_to("nowhere")
+    git(repository.root, "add", "features/a_link")
+    assert Checkout(repository.root).absent_part() == "features/a_link"

@@ -1,0 +1,150 @@
+"""What `--sync` adds to a release, so that the registry ends up as the commit would leave an empty one."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from fulmen.jobs.release.checkout import Checkout
+from fulmen.jobs.release.classify import Classification
+from fulmen.jobs.release.holds import retirement_hold
+from fulmen.jobs.release.loader import DefinitionSelection, FeatureDefinition
+from fulmen.jobs.release.report import ReleaseOptions
+from fulmen.jobs.release.reverts import revert_to
+from fulmen.jobs.release.sources import contested_fields, field_conflict, field_id
+from fulmen.jobs.release.validate import frozen_columns
+from fulmen.planner.references import matching
+from fulmen.platform.registry.records import Action, Change, ItemKind, RequestField, Version
+from fulmen.platform.registry.registry import RegistryReader
+from fulmen.platform.source import ModelSpec
+
+
+def find_undeclared(registry: RegistryReader, selection: DefinitionSelection) -> dict[str, list[Version]]:
+    """The versions of each live name that no file declares. One whose own file did not load is not among them."""
+    if not selection.is_everything:
+        return {}
+    live = registry.live_versions(ItemKind.FEATURE) | registry.live_versions(ItemKind.MODEL)
+    return {
+        name: versions
+        for name, versions in sorted(registry.versions(live.keys() - selection.features).items())
+        if versions[live[name] - 1].place.file not in selection.definitions.failures
+    }
+
+
+def sync_retirements(
+    registry: RegistryReader,
+    undeclared: Mapping[str, Sequence[Version]],
+    selection: DefinitionSelection,
+    options: ReleaseOptions,
+    checkout: Checkout,
+) -> tuple[list[Change], dict[str, str]]:
+    """What a sync retires, and why the rest is held."""
+    if not options.sync:
+        return [], {}
+    if broken := min(selection.definitions.failures, default=None):
+        return [], dict.fromkeys(undeclared, f"it may have moved to {broken}, which does not load.")
+    if undeclared and (absent := checkout.absent_part()):
+        return [], dict.fromkeys(undeclared, f"it may be declared in {absent}, which is not checked out.")
+    live = {name: version for name, versions in undeclared.items() for version in versions if version.live}
+    moves = registry.releases.moves_to(live)
+    held = {
+        name: cause
+        for name, version in live.items()
+        if not options.force and (cause := retirement_hold(version, moves[name], checkout))
+    }
+    return [revert_to(Action.RETIRE, name, undeclared[name], None) for name in live if name not in held], held
+
+
+def hold_frozen_models(
+    found: Classification, selected: Mapping[str, Sequence[FeatureDefinition]], registry: RegistryReader, force: bool
+) -> None:
+    """Holds each unchanged model that keeps another version of a feature than is declared. `force` releases it anew."""
+    for model in [definition for definition in found.unchanged.values() if definition.kind == ItemKind.MODEL]:
+        frozen = frozen_columns(registry, model.name)
+        history = registry.versions(frozen)
+        stale = [
+            f"{name}@{pin}"
+            for name, pin in frozen.items()
+            if name not in selected or history[name][pin - 1].output_id != selected[name][0].output_id
+        ]
+        if not stale:
+            continue
+        del found.unchanged[model.name]
+        if force:
+            found.changed[model.name] = model
+        else:
+            found.held[model.name] = (
+                f"it was rolled back to a version that keeps {stale[0]}, which is not what the files declare. "
+                "Pin that in its list, or retrain it."
+            )
+
+
+class Outgoing(NamedTuple):
+    """What a sync takes out before it needs the types that they read."""
+
+    #: Live features, and as `name@3` the versions that live models pin.
+    references: Collection[str] = ()
+    #: By the name of a feature or model, the fields that are free for another type once its change is live.
+    frees: Mapping[str, set[str]] = {}
+
+
+def find_outgoing(
+    registry: RegistryReader,
+    changed: Mapping[str, FeatureDefinition],
+    leaving: Collection[str],
+    declared: Sequence[tuple[str, RequestField]],
+    force: bool,
+) -> Outgoing:
+    registered = registry.request_fields()
+    contested = contested_fields(registry, declared, changed if force else ())
+    new_ids = {
+        field_id(name, field)
+        for name, field in declared
+        if name in contested and field_conflict(name, field, registered[name])
+    }
+    waiting = {name for name, definition in changed.items() if any(id in definition.config for id in new_ids)}
+    removers = _removers(registry, changed, leaving, waiting)
+    frees: dict[str, set[str]] = defaultdict(set)
+    for name, readers in contested.items():
+        old_id = field_id(name, registered[name])
+        rewritten = {
+            reader: {reader}
+            for reader in readers
+            if reader in changed and reader not in waiting and old_id not in changed[reader].config
+        }
+        if all(reader in removers or reader in rewritten for reader in readers):
+            for reader in readers:
+                for remover in rewritten.get(reader) or removers[reader]:
+                    frees[remover].add(name)
+    return Outgoing(removers.keys(), frees)
+
+
+def _removers(
+    registry: RegistryReader, changed: Mapping[str, FeatureDefinition], leaving: Collection[str], waiting: set[str]
+) -> dict[str, set[str]]:
+    """For each retired feature and each pin that no model keeps, the names whose changes take it out.
+
+    A model that lists a feature which is `waiting` for a field's new type keeps its columns until that is live.
+    """
+    removers, kept = {name: {name} for name in leaving}, set()
+    for model, version in registry.live_versions(ItemKind.MODEL).items():
+        listed = ModelSpec.from_json(changed[model].config).features if model in changed else []
+        goes_first = model in leaving or (
+            model in changed and not any(matching(pattern, waiting) for pattern in listed)
+        )
+        for column, feature, pin in registry.model_columns(model, version):
+            reference = feature if pin is None else f"{feature}@{pin}"
+            if not goes_first or column in listed:
+                kept.add(reference)
+            elif pin is not None or feature in leaving:
+                removers.setdefault(reference, set()).add(model)
+    return {reference: names for reference, names in removers.items() if reference not in kept}
+
+
+def with_freed_fields(changes: Sequence[Change], outgoing: Outgoing, wanted: set[str]) -> list[Change]:
+    """Marks the changes that free a `wanted` field, so that the queue takes them before the field's new readers."""
+    return [
+        change._replace(needs=change.reads._replace(frees=tuple(sorted(freed))).to_json())
+        if (freed := wanted.intersection(outgoing.frees.get(change.name, ())))
+        else change
+        for change in changes
+    ]
