@@ -18,8 +18,8 @@ from fulmen.platform.settings import load_settings
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from fulmen.jobs.backfill.api import BackfillArguments
     from fulmen.jobs.backfill.options import BackfillReport
+    from fulmen.jobs.backfill_api import BackfillArguments
     from fulmen.jobs.consume import ConsumeReport, LoadRejectsReport, ResumeReport
     from fulmen.jobs.migrate import MigrateReport
     from fulmen.jobs.release.sources import SourceFinder
@@ -316,7 +316,7 @@ class Project:
         `labels` adds labels, `draft` uses the definition files, and `repeat` takes all from an earlier result. What
         does not fit in memory is returned mapped from temporary files.
         """
-        from fulmen.jobs.backfill.api import BackfillRequest, backfill_to_table
+        from fulmen.jobs.backfill_api import BackfillRequest, backfill_to_table
 
         return backfill_to_table(
             self._stores, BackfillRequest(rows, time, features, model, out, strict, more), dataset=dataset
@@ -336,7 +336,7 @@ class Project:
         **more: "Unpack[BackfillArguments]",
     ) -> "BackfillReport":
         """`backfill` to a file alone, with a report in place of the table. `submit` runs it as a Ray job."""
-        from fulmen.jobs.backfill.api import BackfillRequest, backfill_to_file
+        from fulmen.jobs.backfill_api import BackfillRequest, backfill_to_file
 
         return backfill_to_file(
             self._stores, BackfillRequest(rows, time, features, model, out, strict, more), submit=submit, wait=wait

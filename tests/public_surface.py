@@ -31,7 +31,7 @@ def _signature(function):
 def _keywords_of(parameter):
     if not str(parameter.annotation).startswith("Unpack["):
         return []
-    from fulmen.jobs.backfill.api import BackfillArguments
+    from fulmen.jobs.backfill_api import BackfillArguments
     from fulmen.platform.ingest.formats import ReadArguments
 
     known = {kind.__name__: kind for kind in (BackfillArguments, ReadArguments)}

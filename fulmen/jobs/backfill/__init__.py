@@ -1,6 +1,6 @@
 """Training data: the serving plan, run over the event log as of each row's own time.
 
-`api` turns a call's arguments into features and options. `run.run_backfill` then takes four steps:
+`jobs.backfill_api` turns a call's arguments into features and options. `run.run_backfill` then takes four steps:
 
 1. Plan (`plan`). It reads the rows into blocks (`inputs`), takes a snapshot of each source (`sources`), and splits the
    features into one stage for each lookup (`stages`).
