@@ -29,7 +29,7 @@ from fulmen.jobs.release.sources import (
     settle_source,
 )
 from fulmen.jobs.release.validate import kind_conflict, live_version
-from fulmen.jobs.release.weights import fit_weights
+from fulmen.jobs.release.weights import fit_weights, moved_column
 from fulmen.operators.node import Node, in_order
 from fulmen.operators.types import DType
 from fulmen.planner.config import ConfigLoader, needs_of
@@ -310,6 +310,7 @@ def fitting_weights(
     files: Mapping[str, bytes],
     registry: RegistryReader,
     settings: Settings,
+    accept: bool,
 ) -> tuple[list[Change], dict[str, bytes]]:
     """Rejects the models whose ONNX files do not fit. Returns the other changes, and the files that they need."""
     coming, needed = {change.name: change for change in changes}, {}
@@ -318,6 +319,8 @@ def fitting_weights(
         if (sha256 := spec.onnx_sha256) is None:
             continue
         fitted = fit_weights(model, spec, files[sha256], coming, found.rejected, registry, settings)
+        if not (isinstance(fitted, str) or accept):
+            fitted = moved_column(model, spec, files[sha256], registry) or fitted
         if isinstance(fitted, str):
             found.reject(found.changed[coming.pop(model.name).name], fitted)
         else:

@@ -147,7 +147,7 @@ def _diff(
     changes += model_changes(found, selected, changes, history, registry, settings.root, locked, leaving, validator)
     release = registry.live_release()
     changes = [change._replace(base=live_number(history.get(change.name, ())), judged_at=release) for change in changes]
-    changes, onnx_files = fitting_weights(changes, found, onnx_files, registry, settings)
+    changes, onnx_files = fitting_weights(changes, found, onnx_files, registry, settings, options.accept)
 
     needs = {change.reads for change in changes}
     fields = {name: validator.fields[name] for reads in needs for name in reads.fields}

@@ -151,6 +151,28 @@ def fit_weights(
     return model._replace(needs=model.reads._replace(trained_on=tuple(trained_on)).to_json())
 
 
+def moved_column(model: Change, spec: ModelSpec, content: bytes, registry: RegistryReader) -> str | None:
+    """Why the model's live weights would misread its columns, if they take one matrix and a column changes place."""
+    live = registry.live_specs([model.name]).get(model.name)
+    if live is None or model.base is None or live.onnx_sha256 != spec.onnx_sha256:
+        return None
+    before = [column.feature for column in registry.model_columns(model.name, model.base)]
+    after = [split_reference(reference)[0] for reference in model.reads.columns]
+    moved = next((new for old, new in zip(before, after, strict=False) if new != old and new in before), None)
+    if moved is None:
+        return None
+    require_extra("onnx", "onnx", model.name, "The ONNX file of the model")
+    from onnx import ModelProto
+
+    graph = ModelProto.FromString(content).graph
+    if len({given.name for given in graph.input} - {tensor.name for tensor in graph.initializer}) > 1:
+        return None
+    return (
+        f"its column {moved} changes place, but its ONNX file is the same and reads the columns by position. "
+        "Put the order back, or use --accept if the live order was wrong."
+    )
+
+
 def _try_in_child(model: str, content: bytes, types: Mapping[str, DType], timeout: float) -> None:
     """A file can make onnxruntime hang or crash, which must not take the other changes along."""
     require_extra("onnxruntime", "onnx", model, "The ONNX file of the model")

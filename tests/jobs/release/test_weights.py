@@ -69,6 +69,12 @@ def test_weights_are_versions_that_roll_back_and_need_no_file_once_released(proj
     assert (score(project), project.engine().plan.id != second) == ([20], True)
 
 
+def test_the_same_weights_get_their_columns_in_another_order_only_if_accepted(project):
+    write(project, m=RANKER.replace("'spend', 'tw*'", "'tw*', 'spend'"))
+    assert ("twice changes place" in project.release().rejected["m"], score(project)) == (True, [20])
+    assert (project.release(accept=True).released, score(project)) == (["m"], [40])
+
+
 def test_predict_names_what_it_lacks(project):
     ship(project, n=model("plain", ["spend"]))
     engine = project.engine()
