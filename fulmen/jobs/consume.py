@@ -32,6 +32,7 @@ from fulmen.platform.ingest.pipeline import commit
 from fulmen.platform.maintenance import compact_if_due
 from fulmen.platform.registry.views import registered_source
 from fulmen.platform.runtime.executor import DaemonThreads
+from fulmen.platform.runtime.process import release_free_memory
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams import offsets as stored
@@ -141,6 +142,7 @@ class StreamConsumer:
                     if topic.describe() != description:
                         break
                     described_at = time.monotonic()
+                    release_free_memory()
                 # Messages have been gathering since the last fetch, through its commit.
                 fetched = topic.fetch(fetched_at + BATCH_SECONDS - time.monotonic())
                 fetched_at = time.monotonic()

@@ -25,6 +25,7 @@ from fulmen.platform.eventlog.files import FILE_BYTES, ORPHANS_FOLDER, LogFile, 
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction, new_generation
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.runtime.process import release_free_memory
 from fulmen.platform.source import INGESTED, Source
 
 #: How many small neighbours make a merge worth its while.
@@ -55,7 +56,7 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
         if contents is None or group is None:
             return saved
         merged = _merge(log, begun, contents, group)
-        pa.default_memory_pool().release_unused()
+        release_free_memory()
         if merged is None:
             return saved
         saved += len(group) - len(merged)

@@ -109,6 +109,16 @@ class ProcessContext:
             _set_environment(before)
 
 
+def release_free_memory() -> None:
+    """Gives the system what the allocators keep after a burst of work, by which a long-lived process would creep up."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    # Only glibc has it.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _set_environment(environment: Mapping[str, str]) -> None:
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
