@@ -7,8 +7,9 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/fulmen demo
 
+# Three processes keep two cores busy, since many tests wait for servers and leases.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not ray'
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m 'not ray'
 
 # One at a time, since each Ray keeps two cores busy.
 test-ray: $(INSTALLED)
@@ -21,7 +22,7 @@ test-lowest:
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile --resolution lowest-direct \
 		--requirements pyproject.toml $(addprefix --extra ,delta demo iceberg kafka onnx postgres redis s3 sql)
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile -e '.[dev]'
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/python -m pytest -n 2 --dist loadfile -m 'not ray'
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/python -m pytest -n 3 --dist loadfile -m 'not ray'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
+import gc
 import itertools
+import os
 import sys
 import textwrap
 
@@ -23,6 +25,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis also draws on the constants of whatever modules are loaded, and so on which tests ran before.
 providers._get_local_constants = lambda: providers._local_constants
+
+# The tests start over a thousand processes, and NumPy's idle threads would spin in each.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Every full collection would walk the tests and all the libraries that they import."""
+    gc.freeze()
 
 
 @pytest.fixture

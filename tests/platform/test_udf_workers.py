@@ -131,7 +131,9 @@ def test_a_spinning_worker_ends_when_its_parent_is_killed():
             worker.kill()
 
 
-def test_a_server_answers_while_a_request_waits_on_a_udf(make_project):
+def test_a_server_answers_while_a_request_waits_on_a_udf(make_project, monkeypatch):
+    # A server needs the real pandas.
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
     project = make_project("""
     import fulmen as fm
 

@@ -191,7 +191,9 @@ def load_definitions(settings: "Settings", wanted: Sequence[str], *, with_featur
     files = definition_files(settings.root)
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
         settled = len(definitions.files) + len(definitions.failures)
-        with ChildProcess(LOADER, settings.root, files, remaining, definitions.failures, with_features) as child:
+        arguments = settings.root, files, remaining, definitions.failures, with_features
+        # Starting the threads of NumPy's linear algebra would take a fifth of this child's time.
+        with ChildProcess(LOADER, *arguments, variables={"OPENBLAS_NUM_THREADS": "1"}) as child:
             ending = _watch(child, definitions, settings.load_timeout)
         if len(definitions.files) + len(definitions.failures) == settled:
             raise DefinitionError(f"The process that loads definitions {ending} before it ran {remaining[0]}.")
