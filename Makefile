@@ -2,20 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-ray test-lowest lint bench install feast
+.PHONY: demo test test-slow test-ray test-lowest lint bench install feast
 
 demo: $(INSTALLED)
 	$(BIN)/fulmen demo
 
 # Three processes keep two cores busy, since many tests wait for servers and leases.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 3 --dist loadfile -m 'not ray'
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m 'not ray and not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m 'slow and not ray'
 
 # One at a time, since each Ray keeps two cores busy.
 test-ray: $(INSTALLED)
 	$(BIN)/python -m pytest -m ray
 
-# The same tests on the lowest versions that pyproject.toml allows. The second install adds only the tools.
+# The tests that need no Ray, on the lowest versions that pyproject.toml allows. The second install adds only the tools.
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check uv

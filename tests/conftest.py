@@ -33,6 +33,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 def pytest_collection_finish():
     """Every full collection would walk the tests and all the libraries that they import."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ def quick_start(tmp_path_factory):
         yield begin_quick_start(tmp_path_factory.mktemp("manual"))
 
 
+@pytest.mark.slow
 @each_of([page for page in PAGES if any(not block.not_run for block in blocks(page))])
 def test_the_examples_run(page, quick_start, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

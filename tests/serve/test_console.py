@@ -29,6 +29,8 @@ from tests.support.browser import chromium
 from tests.support.onnx_files import linear, save
 from tests.support.servers import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="alert(1)">'
 #: A float cannot tell it from the next integer.
 BIG = 2**62 + 1

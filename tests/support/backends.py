@@ -5,6 +5,7 @@ empty prefix, database or bucket on one. A test that stops, pauses or empties a 
 """
 
 import importlib.util
+import itertools
 import os
 import pwd
 import secrets
@@ -35,6 +36,10 @@ AWS_VARIABLES = {
 
 _PATIENCE = 120
 _SLOTS = 16384
+# A port is chosen some time before its server binds it, so each test process counts through a range of its own.
+_PORTS = 2500
+_FIRST_PORT = 12000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8 * _PORTS
+_port_numbers = itertools.count(secrets.randbelow(_PORTS))
 
 
 class MissingServerError(Exception):
@@ -44,7 +49,7 @@ class MissingServerError(Exception):
 def free_port():
     """Below the ports of outgoing connections, one of which could take it while its server restarts."""
     while True:
-        port = 12000 + secrets.randbelow(20000)
+        port = _FIRST_PORT + next(_port_numbers) % _PORTS
         with suppress(OSError), socket.create_server((HOST, port)):
             return port
 

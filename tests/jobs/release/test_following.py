@@ -20,6 +20,8 @@ from fulmen.serve.schemas import Query
 from tests.support.rollouts import SOURCES, command, define, releases_held
 from tests.support.servers import FULMEN, PATIENCE, fulmen_serve, wait_until
 
+pytestmark = pytest.mark.slow
+
 RANKER = "import fulmen as fm; fm.model('ranker', features=['total', 'count'])"
 
 
