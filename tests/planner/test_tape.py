@@ -35,7 +35,16 @@ class Shop:
         times = pa.array(seconds * 10**6, pa.timestamp("us", "UTC"))
         bench.ingest("events", pa.table({**columns, "word": [f"word {n % 500}" for n in seconds], "ts": times}))
         bench.ingest("users", pa.table({"user": ["few", "some"], "favourite": [3, 4], "town": ["Oslo", None]}))
+        # Every fifth event is a later version of the one before it, and all are known up to 90 seconds late.
+        changing = {"id": int, "user": str, "item": int, "word": str}
+        options = {"id": "id", "updated_at": "changed", "available_at": "known"}
+        versions = bench.declare(fm.events, "versions", changing, "ts", ["user"], **options)
+        ids, delays = np.arange(len(seconds)) - (seconds % 5 == 4), seconds % 4 * 30
+        late = {"id": ids, "changed": times, "known": pa.array((seconds + delays) * 10**6, times.type)}
+        words = [f"word {n % 50}" for n in seconds]
+        bench.ingest("versions", pa.table({**columns, **late, "word": words, "ts": times}))
         own, user = events.lookup(user=request.user), users.lookup(user=request.user)
+        changed = versions.lookup(user=request.user).within("10m")
         self.native = {
             "count": own.within("1h").count(),
             "mean": own.within("10m").where(events.item > 2).mean("item") * 2,
@@ -44,6 +53,9 @@ class Shop:
             "matching": own.where(word=request.word).count(),
             "above": own.where(events.item * 2 > request.limit).sum("item"),
             "town": user.town,
+            "changed": changed.where(versions.item * 2 > request.limit).sum("item"),
+            "changed_words": changed.n_unique("word"),
+            "changed_matching": changed.where(word=request.word).count(),
             "of_favourite": events.lookup(item=user.favourite).within("1m").count(),
         }
         self.others = {

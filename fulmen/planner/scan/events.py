@@ -234,16 +234,19 @@ class EventFrame:
 
     @property
     def can_record(self) -> bool:
-        is_plain = not self.visibility and not self._is_positional and self.late_match_slot is None
+        is_plain = not self._is_positional and self.late_match_slot is None
         return is_plain and all(map(is_recorded, self.steps))
 
     def record(
         self, tape: Recorder, requests: FrameView, history: HistoryView, groups: View, count: Register
     ) -> tuple[FrameView, View]:
         """As `load`, for one request. Returns the events and the matches."""
-        frame = tape.events(self.slots.size, count)
         scratch = tape.at_least(tape.scratch, tape.compute(count, SCRATCH_PER_EVENT, plus=self._fixed_scratch(1)))
-        tape.call(read_events, tape.strings, history.chunks, groups, history.watermark, self._columns, frame, scratch)
+        if self.visibility:
+            frame = tape.events(self.slots.size, self.visibility.record(tape, history, groups, count, scratch))
+        else:
+            frame, stored = tape.events(self.slots.size, count), (history.chunks, groups, history.watermark)
+            tape.call(read_events, tape.strings, stored, self._columns, frame, scratch)
         matches = tape.shaped(tape.matches, 2 if self._match else 0)
         if self._match:
             column, wanted = self._match[0], requests.slot(self._match[1])

@@ -145,7 +145,7 @@ class Scan:
         if work.walks:
             tape.require_at_most(tape.compute(count, tape.has_budget), _EVENTS_WALKED_UNCOUNTED)
         events, matches = self.events.record(tape, frame, history, groups, count)
-        masks, at = self.events.masks.record(tape, events, count), frame.slot(TIME_SLOT).cells
+        masks, at = self.events.masks.record(tape, events, events.cells.shape[1]), frame.slot(TIME_SLOT).cells
         ranks = self._selection.record(tape, events, (at, ONLY_ROW, groups, matches), masks)
         for kernel, tables, _ in self._passes:
             tape.call(kernel, (frame, ONLY_ROW, at, events, tape.selected, ranks, scratch, tape.strings), tables)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fulmen.operators.aggregator import TIME_SLOT, Reads
-from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
+from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.node import Params
 from fulmen.operators.scalar import count_below
 from fulmen.operators.types import VALID, DType
@@ -34,12 +34,42 @@ from fulmen.planner.scan.loaded import (
     signed,
 )
 from fulmen.planner.scan.windows import Aggregation
+from fulmen.planner.tape import HistoryView, Recorder, Register, View
 
 # The columns that decide when an event is visible, as they stand after the others. A source may lack the last.
 _UPDATED, _SUPERSEDED, _AVAILABLE = range(3)
 
 #: The lists of visible events are made this many entries at a time, which fit the processor's cache.
 _LISTED_AT_ONCE = 1 << 16
+
+
+@inline
+def _interval(cells: Cells, status: Statuses, slot: int, event: int) -> tuple[int, int]:
+    """Requests see the event after the first of these times, and up to the second."""
+    # A row that was stored before its source had versions has no `updated_at`.
+    begins = cells[slot + _UPDATED, event] if status[slot + _UPDATED, event] == VALID else -NEVER
+    ends = cells[slot + _SUPERSEDED, event] if status[slot + _SUPERSEDED, event] == VALID else NEVER
+    if slot + _AVAILABLE < len(cells):
+        is_known = status[slot + _AVAILABLE, event] == VALID
+        begins = max(begins, cells[slot + _AVAILABLE, event] if is_known else NEVER)
+    return begins, ends
+
+
+@Kernel
+def _keep_visible(cells: Cells, status: Statuses, slot: int, at: int, groups: Groups, kept: Ints) -> int:
+    """For one request: turns the frame, in its own memory, into one of the visible events. Returns their number."""
+    count, events = 0, cells.shape[1]
+    for event in range(events):
+        begins, ends = _interval(cells, status, slot, event)
+        kept[count] = event
+        count += (begins < at) & (ends >= at)
+    words, states = cells.reshape(cells.size), status.reshape(status.size)
+    for column in range(slot if count < events else 0):
+        for event in range(count):
+            source, target = np.uint64(column * events + kept[event]), np.uint64(column * count + event)
+            words[target], states[target] = words[source], states[source]
+    groups[1]["first_event"] = groups[0]["first_event"] + count
+    return count
 
 
 @Kernel
@@ -60,12 +90,7 @@ def _mark_visible(
             time = cells[TIME_SLOT, event]
             while own[earliest] <= time and earliest < len(own) - 1:
                 earliest += 1
-            # A row that was stored before its source had versions has no `updated_at`.
-            begins = cells[slot + _UPDATED, event] if status[slot + _UPDATED, event] == VALID else -NEVER
-            ends = cells[slot + _SUPERSEDED, event] if status[slot + _SUPERSEDED, event] == VALID else NEVER
-            if slot + _AVAILABLE < len(cells):
-                is_known = status[slot + _AVAILABLE, event] == VALID
-                begins = max(begins, cells[slot + _AVAILABLE, event] if is_known else NEVER)
+            begins, ends = _interval(cells, status, slot, event)
             for bound in (begins, ends):
                 after, until = (
                     max(after, bound if bound < latest else after),
@@ -110,12 +135,21 @@ class Visibility:
         count, loaded.is_in_flux = _mark_visible.run(
             cells, status, slot, longest, loaded.times, groups, marks, loaded.validity
         )
+        if len(loaded.rows) == 1:
+            # A tape reads all events into this frame, and finds room for them the next time.
+            buffer.events.resize(slots, events)
         buffer.events.resize(slots, count)
         gather_events.run(cells, status, marks[ORDER], slot, buffer.events.cells, buffer.events.status)
         buffer.events.cells[slot : slot + MARKS] = marks[:, :count]
 
+    def record(self, tape: Recorder, history: HistoryView, groups: View, events: Register, scratch: View) -> Register:
+        """As `load` for one request, whose events need no marks. Returns their number."""
+        frame = tape.events(self._marks_slot + self.column_count, events)
+        tape.call(read_events, tape.strings, history.chunks, groups, history.watermark, self._columns, frame, scratch)
+        return tape.call(_keep_visible, frame, self._marks_slot, tape.at, groups, scratch)[0]
+
     def kernels(self) -> list[Kernel[Any]]:
-        return [_mark_visible, gather_events, _list_visible]
+        return [_keep_visible, _mark_visible, gather_events, _list_visible]
 
 
 @Kernel
