@@ -50,7 +50,8 @@ def main(names):
     if unknown := set(names) - set(NAMES):
         sys.exit(f"No such benchmark: {', '.join(sorted(unknown))}. Choose from: {', '.join(NAMES)}.")
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
-    with tempfile.TemporaryDirectory(prefix="fulmen-bench-") as folder:
+    # An engine that is still alive rebuilds its online store while the folder is being removed.
+    with tempfile.TemporaryDirectory(prefix="fulmen-bench-", ignore_cleanup_errors=True) as folder:
         workload = Workload(Path(folder))
         for name in names or NAMES:
             module = importlib.import_module(f"benchmarks.{name}")
