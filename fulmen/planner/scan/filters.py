@@ -196,7 +196,7 @@ class Masks:
             write_bounded_masks.run(frame.cells, frame.status, self._bounded, masks)
         return masks, failed
 
-    def record(self, tape: Recorder, events: FrameView, count: Register) -> View:
+    def record(self, tape: Recorder, events: FrameView, count: Register | int) -> View:
         masks = tape.shaped(tape.masks, self._count, tape.compute(count, shift=WORD_SHIFT, plus=1))
         failed, *_ = tape.call(
             write_masks, events, self._matched, self._constants, self._targets, self._computed, masks
