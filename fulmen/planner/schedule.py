@@ -137,7 +137,7 @@ class Schedule:
             for node in nodes
             if node.op is FIELD or node.op is CANDIDATE
         ]
-        _Placer(self, computed=computed).place(nodes)
+        _SchedulePlacer(self, computed=computed).place(nodes)
         for slots in self.slots:
             slots[REQUEST_TIME.id] = TIME_SLOT
         self._add_constants(REQUESTS, outputs)
@@ -187,7 +187,7 @@ class Schedule:
             self._add_constants(join.number)
 
 
-class _Placer:
+class _SchedulePlacer:
     """Finds the places of the nodes of a join's frame, or of those of the requests and the candidates."""
 
     def __init__(self, schedule: Schedule, join: Join | None = None, computed: Sequence[Node] = ()) -> None:
@@ -255,7 +255,7 @@ class _Placer:
     def place_no_earlier(self, node: Node, place: Place) -> None:
         self._earliest[node.id] = place
 
-    def open_join(self, make: Callable[[int, int], Join]) -> tuple[Join, "_Placer"]:
+    def open_join(self, make: Callable[[int, int], Join]) -> tuple[Join, "_SchedulePlacer"]:
         schedule = self._schedule
         join = make(FIRST_JOIN + len(schedule.joins), self._frame)
         schedule.joins.append(join)
@@ -263,4 +263,4 @@ class _Placer:
         varies = not join.original.row_source and any(part.per_candidate for part in join.parts)
         schedule.work[join.stage, 0][self._frame or int(varies)].joins.append(join)
         self._places[join.joined_at.id] = join.stage, 0
-        return join, _Placer(schedule, join)
+        return join, _SchedulePlacer(schedule, join)

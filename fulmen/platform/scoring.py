@@ -84,7 +84,7 @@ class Weights(NamedTuple):
             raise ConfigError(f"The ONNX file of the model {self.model} {error}") from None
 
 
-class _Input(NamedTuple):
+class _ModelInput(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     #: Their values stand side by side in it.
@@ -304,11 +304,11 @@ def _has_null(tensor: NDArray[Any]) -> bool:
     return tensor.dtype.kind == "f" or (tensor.dtype.kind == "O" and None in tensor.ravel().tolist())
 
 
-def _described(entry: _Input) -> str:
+def _described(entry: _ModelInput) -> str:
     return f'the input "{entry.name}" is {"text" if entry.dtype.kind == "O" else entry.dtype}'
 
 
-def _match_inputs(declared: Sequence[Any], columns: Mapping[str, DType]) -> list[_Input]:
+def _match_inputs(declared: Sequence[Any], columns: Mapping[str, DType]) -> list[_ModelInput]:
     if not declared:
         raise DefinitionError("has no input.")
     if len(declared) == 1:
@@ -332,10 +332,10 @@ def _column_named(name: str, columns: Mapping[str, DType]) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _fitted(declared: Any, columns: Mapping[str, DType]) -> _Input:
+def _fitted(declared: Any, columns: Mapping[str, DType]) -> _ModelInput:
     if (dtype := _TENSOR_TYPES.get(declared.type)) is None:
         raise DefinitionError(f'has an input "{declared.name}" of the type {declared.type}, which no feature has.')
-    entry, shapes = _Input(declared.name, dtype, tuple(columns), ()), []
+    entry, shapes = _ModelInput(declared.name, dtype, tuple(columns), ()), []
     for column, column_type in columns.items():
         element, shape = _as_tensor(column, column_type)
         if element not in _TAKES[dtype.kind]:

@@ -174,7 +174,7 @@ class TileBuilder:
             merged[_AFTER:] = tiles[:, _AFTER].max(), tiles[:, _UNTIL].min()
         return merged
 
-    def borrow(self, reading: "_Reading", ids: bytes) -> tuple[Ints, NDArray[np.bool_]]:
+    def borrow(self, reading: "_TileReading", ids: bytes) -> tuple[Ints, NDArray[np.bool_]]:
         """A row with the tiles of these chunks that other scans have cached, and which of its words are lacking."""
         cache, layout = reading.outline.cache, self.layout
         words, lacking = np.empty(self.words, np.int64), np.ones(layout.bounds[-1], np.bool_)
@@ -241,7 +241,7 @@ def _divide(ids: Ints) -> list[int]:
     return [0, *(np.flatnonzero(heights == heights.max()) + 1).tolist(), len(ids)]
 
 
-class _Reading(NamedTuple):
+class _TileReading(NamedTuple):
     """One key's long history, as a request sees it, and the builder of the tiles that are wanted of it."""
 
     buffer: Buffer
@@ -283,11 +283,11 @@ class LongHistories:
             rows = np.flatnonzero((frame.cells[lookup_slot] == key) & (frame.status[lookup_slot] == VALID))
             try:
                 if buffer.slides:
-                    reading = _Reading(buffer, outline, history.watermark, int(times[0]), self._builder)
+                    reading = _TileReading(buffer, outline, history.watermark, int(times[0]), self._builder)
                     self._run_batch(frame, reading, rows)
                     continue
                 for at in set(times[rows].tolist()):
-                    reading = _Reading(buffer, outline, history.watermark, at, self._builder)
+                    reading = _TileReading(buffer, outline, history.watermark, at, self._builder)
                     same = rows[times[rows] == at]
                     if self._since:
                         self._run_since(frame, reading, same)
@@ -297,7 +297,9 @@ class LongHistories:
                 frame.status[lookup_slot, rows], failed = buffer.status_for(str(error)), True
         return failed
 
-    def _run_request(self, frame: Frame, reading: _Reading, rows: Ints, edges: Ints, bound_edges: Ints | Slots) -> None:
+    def _run_request(
+        self, frame: Frame, reading: _TileReading, rows: Ints, edges: Ints, bound_edges: Ints | Slots
+    ) -> None:
         """`edges` are times, newest first, and `bound_edges` has each bound's place among them."""
         tiles, newer_parts = self._stretches(reading, edges)
         newer_parts = newer_parts[bound_edges]
@@ -306,7 +308,7 @@ class LongHistories:
             outputs = rows, aggregation.first_slot, frame.cells, frame.status
             reading.buffer.strings.fill(kernels.finalize.run, tiles, first_word, *windows, reading.at, *outputs)
 
-    def _run_since(self, frame: Frame, reading: _Reading, rows: Ints) -> None:
+    def _run_since(self, frame: Frame, reading: _TileReading, rows: Ints) -> None:
         """Candidates may differ in where their windows start. With a null start, a window is empty."""
         at, slots, by_starts = reading.at, list(self._since), defaultdict(list)
         starts = np.where(frame.status[slots] == VALID, frame.cells[slots], at)[:, rows].clip(max=at)
@@ -319,7 +321,7 @@ class LongHistories:
             edges = np.array(sorted(set(times.tolist()), reverse=True))
             self._run_request(frame, reading, np.array(same), edges, (-edges).searchsorted(-times))
 
-    def _run_batch(self, frame: Frame, reading: _Reading, rows: Ints) -> None:
+    def _run_batch(self, frame: Frame, reading: _TileReading, rows: Ints) -> None:
         """The edges of all rows' windows cut the history into parts, along whose tiles the windows slide."""
         buffer = reading.buffer
         at, ages, bound_edges = frame.cells[TIME_SLOT], self._selection.ages, self._selection.bound_edges
@@ -341,7 +343,7 @@ class LongHistories:
                 if not buffer.strings.grow_if_full():
                     break
 
-    def _parts(self, reading: _Reading, edges: Ints, needed: Ints) -> Cells:
+    def _parts(self, reading: _TileReading, edges: Ints, needed: Ints) -> Cells:
         """The tiles of what lies from each edge to the next, oldest first. Those not `needed` are left empty."""
         outline = reading.outline
         ended, begun = outline.last_times.searchsorted(edges).tolist(), outline.first_times.searchsorted(edges).tolist()
@@ -360,7 +362,7 @@ class LongHistories:
             tiles[list(parts)] = self._read(reading, list(parts.values()))
         return tiles
 
-    def _stretches(self, reading: _Reading, edges: Ints) -> tuple[Cells, Ints]:
+    def _stretches(self, reading: _TileReading, edges: Ints) -> tuple[Cells, Ints]:
         """The tiles of the parts between the edges, newest first, and how many are newer than each edge."""
         # The chunks before `ended` lie wholly before an edge, and those from `begun` on lie wholly after it.
         outline = reading.outline
@@ -387,7 +389,7 @@ class LongHistories:
             tiles[part] = words
         return tiles, np.array(newer_parts)
 
-    def _read(self, reading: _Reading, parts: Sequence[tuple[range, int, int]]) -> Cells:
+    def _read(self, reading: _TileReading, parts: Sequence[tuple[range, int, int]]) -> Cells:
         positions = sorted({position for chunks, _, _ in parts for position in chunks})
         located = locate(reading.outline.read(positions))
         number = {position: number for number, position in enumerate(positions)}
@@ -397,7 +399,7 @@ class LongHistories:
         ]
         return reading.builder.build(reading.buffer, located.addresses, reading.watermark, spans, reading.at)
 
-    def _whole_chunks(self, reading: _Reading, start: int, stop: int) -> Ints:
+    def _whole_chunks(self, reading: _TileReading, start: int, stop: int) -> Ints:
         buffer, outline, _, at, builder = reading
         layout, ids = builder.layout, outline.ids[start:stop].tobytes()
         if (cached := outline.cache.get((layout.id, ids))) is not None and builder.holds_at(cached.words, at):
@@ -412,7 +414,7 @@ class LongHistories:
             outline.cache.put((layout.id, ids), _to_cached(buffer, layout, words))
         return words
 
-    def _build_whole(self, reading: _Reading, start: int, stop: int) -> Ints:
+    def _build_whole(self, reading: _TileReading, start: int, stop: int) -> Ints:
         buffer = reading.buffer
         if stop - start <= _FAN_OUT:
             with buffer.meter.caching() if buffer.meter else nullcontext():
