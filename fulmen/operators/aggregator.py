@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.jit import Ints
+from fulmen.operators.jit import Ints, inline
 from fulmen.operators.node import Node, Operator, Params
 from fulmen.operators.streams import check_row_expression, lookup_of, parts_of
 from fulmen.operators.types import INT_MAX, DType, Kind
@@ -176,6 +176,11 @@ def aggregator_of(aggregate: Node) -> Aggregator:
     aggregator = find_aggregator(aggregate.op, tuple([value.type for value in aggregate.inputs[1:]]))
     assert aggregator is not None
     return aggregator
+
+
+def keyed(update: Callable[..., State], key: Callable[[float], int]) -> Callable[..., State]:
+    """An update for floats, from one for the words that stand for them."""
+    return inline(lambda state, values, count, context: update(state, (key(values[0]),), count, context))
 
 
 def count_param(params: Params) -> int:

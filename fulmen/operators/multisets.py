@@ -192,3 +192,7 @@ def heaps_with(tie_break: TieBreak | None) -> Heaps:
             push(values, pool, 1 - side, key, member)
 
     return Heaps(insert, remove, divide_at)
+
+
+#: For values whose keys alone order them.
+PLAIN_HEAPS = heaps_with(None)

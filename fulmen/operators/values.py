@@ -84,6 +84,11 @@ def canonical_float(value: float) -> int:
     return cell_from_float(value + 0.0)
 
 
+def key_reader(dtype: DType) -> Callable[[Any], int]:
+    """Gives the word by which a value is counted."""
+    return canonical_float if dtype is DType.FLOAT else reader_for(dtype, dtype)
+
+
 # The places in `Pool.counters`.
 SIZE = 0
 FULL = 1

@@ -7,20 +7,12 @@ from fulmen.errors import DefinitionError, suggestion
 from fulmen.operators import aggregates
 from fulmen.operators.aggregates import COUNT, DECAYED_SUM, FIRST, LAST, LAST_N, SECONDS_SINCE_LAST
 from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.distinct import APPROX_N_UNIQUE, N_UNIQUE
+from fulmen.operators.frequencies import COUNTS_BY, ENTROPY, MEAN_BY, SUM_BY, TOP_K
 from fulmen.operators.joins import joined_in
 from fulmen.operators.node import COLUMN, LITERAL, NOW, ROW_TIME, Node, in_order, make_node
+from fulmen.operators.quantiles import APPROX_QUANTILE, QUANTILE
 from fulmen.operators.scalar import AND
-from fulmen.operators.sketches import (
-    APPROX_N_UNIQUE,
-    APPROX_QUANTILE,
-    COUNTS_BY,
-    ENTROPY,
-    MEAN_BY,
-    N_UNIQUE,
-    QUANTILE,
-    SUM_BY,
-    TOP_K,
-)
 from fulmen.operators.streams import (
     AFTER,
     ALL_HISTORY,
