@@ -24,6 +24,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+# Every definition file needs this, so the fork server imports it for all.
+import fulmen.platform.authoring.sources  # noqa: F401
 from fulmen.errors import DefinitionError
 from fulmen.jobs.release.loader import FOLDER, file_text
 from fulmen.platform.authoring.declarations import (

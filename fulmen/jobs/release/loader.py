@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fulmen.errors import DefinitionError, InputError, NotFoundError, suggestion
 from fulmen.operators.types import DType
 from fulmen.platform.registry.records import ItemKind, Place, RequestField, config_digest
+from fulmen.platform.runtime.fork_server import ForkedProcess
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess, current_function
 from fulmen.platform.source import ModelSpec, Source
 
@@ -32,9 +33,10 @@ Target = str | os.PathLike[str]
 LOADER = "fulmen.jobs.release.importer:run_files"
 MODEL_CHECKER = "fulmen.jobs.release.importer:run_check"
 
+#: NumPy's linear algebra would otherwise start threads, which take time and do not survive a fork.
+_LOADER_VARIABLES = {"OPENBLAS_NUM_THREADS": "1"}
+
 _POLL_SECONDS = 0.1
-
-
 #: A file's time limit grows by one `load_timeout` for this many declarations.
 _DECLARATIONS_PER_LIMIT = 25_000
 #: A loop that declares for ever would thus never time out. This ends it before it fills the memory.
@@ -192,9 +194,11 @@ def load_definitions(settings: "Settings", wanted: Sequence[str], *, with_featur
     while remaining := [file for file in wanted if file not in definitions.files and file not in definitions.failures]:
         settled = len(definitions.files) + len(definitions.failures)
         arguments = settings.root, files, remaining, definitions.failures, with_features
-        # Starting the threads of NumPy's linear algebra would take a fifth of this child's time.
-        with ChildProcess(LOADER, *arguments, variables={"OPENBLAS_NUM_THREADS": "1"}) as child:
-            ending = _watch(child, definitions, settings.load_timeout)
+        try:
+            with ForkedProcess(LOADER, *arguments, variables=_LOADER_VARIABLES) as child:
+                ending = _watch(child, definitions, settings.load_timeout)
+        except ChildExitedError as error:
+            ending = str(error)
         if len(definitions.files) + len(definitions.failures) == settled:
             raise DefinitionError(f"The process that loads definitions {ending} before it ran {remaining[0]}.")
     return definitions

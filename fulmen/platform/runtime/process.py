@@ -30,7 +30,7 @@ from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 
 from fulmen.errors import FulmenError
 
@@ -39,12 +39,12 @@ if TYPE_CHECKING:
 
 #: Stands before each message.
 MESSAGE_LENGTH = struct.Struct("<Q")
-_STDERR = 2
+STDERR = 2
 _POLL_SECONDS, _SUPERVISOR_POLL_SECONDS = 0.05, 0.25
 #: A child that stops in the middle of a message for this long is taken for lost.
 _STALL_SECONDS = 60
 #: The socket of a child that dies closes a moment before its exit status can be had.
-_EXIT_SECONDS = 5
+EXIT_SECONDS = 5
 #: A supervised child has this long to stop in order.
 _GRACE_SECONDS = 20
 #: HAProxy's socket paths hold the temporary folder and a 56-character node ID, and may not pass 97 characters.
@@ -100,13 +100,13 @@ class ProcessContext:
     def run(self, call: Callable[[], T]) -> T:
         """For a Ray worker, which runs one task at a time, and keeps Ray's own variables."""
         before = dict(os.environ)
-        _set_environment(self.environment | {name: value for name, value in before.items() if name.startswith("RAY_")})
+        set_environment(self.environment | {name: value for name, value in before.items() if name.startswith("RAY_")})
         try:
             # A command that did not wait may have left a folder that is gone by now.
             with chdir(self.folder) if os.access(self.folder, os.X_OK) else nullcontext():
                 return call()
         finally:
-            _set_environment(before)
+            set_environment(before)
 
 
 def release_free_memory() -> None:
@@ -119,7 +119,7 @@ def release_free_memory() -> None:
         trim(0)
 
 
-def _set_environment(environment: Mapping[str, str]) -> None:
+def set_environment(environment: Mapping[str, str]) -> None:
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
@@ -175,20 +175,28 @@ class Channel:
 
     def connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        with theirs, self._sending, ExitStack() as on_failure:
+        with theirs, ExitStack() as on_failure:
             on_failure.callback(ours.close)
-            socket.send_fds(self._socket, [b"\0"], [theirs.fileno()])
+            self.send_descriptors([theirs.fileno()])
             on_failure.pop_all()
         ours.setblocking(False)
         return ours
 
     def accept(self) -> "Channel":
         """Waits for the other end to `connect`. Raises EOFError once that has closed."""
+        return Channel(socket.socket(fileno=self.receive_descriptors(1)[0]))
+
+    def send_descriptors(self, descriptors: Sequence[int]) -> None:
+        with self._sending:
+            socket.send_fds(self._socket, [b"\0"], descriptors)
+
+    def receive_descriptors(self, count: int) -> list[int]:
         self._socket.settimeout(None)
-        if not (descriptors := socket.recv_fds(self._socket, 1, 1)[1]):
+        if not (descriptors := socket.recv_fds(self._socket, 1, count)[1]):
             raise EOFError
-        os.set_inheritable(descriptors[0], False)
-        return Channel(socket.socket(fileno=descriptors[0]))
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return descriptors
 
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)
@@ -200,6 +208,17 @@ class Channel:
         return data
 
 
+class ProcessHandle(Protocol):
+    """What a parent uses of a `subprocess.Popen`."""
+
+    pid: int
+    returncode: int | None
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
 class ChildProcess:
     """Runs `function(parent, *arguments)`, where `parent` is a `Channel` to this object.
 
@@ -208,12 +227,16 @@ class ChildProcess:
 
     def __init__(self, function: str, *arguments: object, variables: Mapping[str, str] | None = None) -> None:
         reading, writing = os.pipe()
-        lifeline = FileIO(writing, "w")
-        with FileIO(reading):
-            self._process, self._channel = _start(function, variables, lifeline=reading)
-        self.close = weakref.finalize(self, _end, self._process, os.getpid(), self._channel, lifeline)
+        with FileIO(reading), ExitStack() as on_failure:
+            lifeline = on_failure.enter_context(FileIO(writing, "w"))
+            self._process, self._channel = self._start(function, variables or {}, reading)
+            on_failure.pop_all()
+        self.close = weakref.finalize(self, end_child, self._process, os.getpid(), self._channel, lifeline)
         _children.add(self)
         self.send(arguments)
+
+    def _start(self, function: str, variables: Mapping[str, str], lifeline: int) -> tuple[ProcessHandle, Channel]:
+        return start_child(function, variables, lifeline)
 
     def __enter__(self) -> Self:
         return self
@@ -249,7 +272,7 @@ class ChildProcess:
             if self.close.alive and self._channel.poll():
                 return self._channel.receive(_STALL_SECONDS)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+            self._process.wait(EXIT_SECONDS)
         status = self._process.returncode
         if self.close.alive:
             # Whatever the child started has to go too.
@@ -271,22 +294,23 @@ def _let_go_after_fork() -> None:
 os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
-def _end(process: "subprocess.Popen[bytes]", parent: int, channel: Channel, lifeline: FileIO) -> None:
+def end_child(process: ProcessHandle, parent: int, *ends: Channel | FileIO) -> None:
+    """Kills the child's group, unless this is only a fork of its `parent`, and closes this side of its pipes."""
     if os.getpid() == parent:
         # A child that was found dead long ago may have left its number to another.
         if process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    channel.close()
-    lifeline.close()
+    for end in ends:
+        end.close()
 
 
 def start_detached(function: str, *arguments: object, log: Path) -> "subprocess.Popen[bytes]":
     """Runs `function(parent, *arguments)` to its end, whatever becomes of this process. It prints into `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
-        process, channel = _start(function, log=output)
+        process, channel = start_child(function, log=output)
     try:
         channel.send(arguments)
     finally:
@@ -304,7 +328,7 @@ def supervised(function: str, *arguments: object) -> Iterator[Channel]:
     everything below itself, and removes the temporary `folder`.
     """
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    supervisor, channel = _start(f"{__name__}:_supervise", {"PYTHONPATH": path})
+    supervisor, channel = start_child(f"{__name__}:_supervise", {"PYTHONPATH": path})
     try:
         channel.send((function,))
         channel.send(arguments)
@@ -334,7 +358,7 @@ def _command(function: str, channel: int, lifeline: int = -1, folder: str = "") 
     return [sys.executable, "-P", "-u", "-c", program, function, str(channel), str(lifeline), folder]
 
 
-def _start(
+def start_child(
     function: str, variables: Mapping[str, str] | None = None, lifeline: int = -1, log: IO[bytes] | None = None
 ) -> tuple["subprocess.Popen[bytes]", Channel]:
     environment = dict(os.environ)
@@ -347,7 +371,7 @@ def _start(
             _command(function, theirs.fileno(), lifeline),
             stdin=subprocess.DEVNULL,
             # Never the parent's stdout, which may be carrying JSON.
-            stdout=log or _STDERR,
+            stdout=log or STDERR,
             stderr=log,
             pass_fds=[descriptor for descriptor in (theirs.fileno(), lifeline) if descriptor >= 0],
             env=environment | dict(variables or {}),
@@ -358,24 +382,29 @@ def _start(
 
 
 def _main() -> None:
-    """The start of every child."""
-    global _current_function
-    _current_function, descriptor, lifeline, folder = sys.argv[1:]
+    """The start of every child that is a new Python."""
+    function, descriptor, lifeline, folder = sys.argv[1:]
     del sys.argv[1:]
     end = socket.socket(fileno=int(descriptor))
     end.set_inheritable(False)
-    parent = Channel(end)
-    if int(lifeline) >= 0:
-        _die_with_parent(int(lifeline))
+    run_as_child(function, Channel(end), int(lifeline), *([Path(folder)] if folder else []))
+
+
+def run_as_child(function: str, parent: Channel, lifeline: int, *first_arguments: object) -> NoReturn:
+    """Calls the function with the arguments that the parent sends, and exits. A negative `lifeline` is none."""
+    global _current_function
+    _current_function = function
+    if lifeline >= 0:
+        _die_with_parent(lifeline)
     status = 0
     try:
-        pkgutil.resolve_name(_current_function)(parent, *([Path(folder)] if folder else []), *parent.receive())
+        pkgutil.resolve_name(function)(parent, *first_arguments, *parent.receive())
     except (EOFError, BrokenPipeError, ConnectionResetError):
         pass
     except Exception:
         traceback.print_exc()
         status = 1
-    if int(lifeline) >= 0:
+    if lifeline >= 0:
         # This waits for no thread that users' code may have started.
         os._exit(status)
     sys.exit(status)

@@ -158,3 +158,32 @@ def test_a_target_that_matches_nothing_is_an_error_and_nothing_ships(make_projec
     with pytest.raises(fm.NotFoundError, match=hint):
         project.release("clicks", target)
     assert not project.settings.data_dir.exists()
+
+
+def test_a_load_has_the_callers_present_environment_and_nothing_of_the_last_load(make_project, monkeypatch, capfd):
+    project = make_project("""
+        import os, time
+        import fulmen as fm
+
+        print(os.getppid(), os.environ.get("STAGE"), os.environ.get("LEFT"), hasattr(fm, "left"), time.timezone)
+        os.environ["LEFT"] = fm.left = "behind"
+    """)
+    monkeypatch.setenv("STAGE", "first")
+    monkeypatch.setenv("TZ", "UTC0")
+    project.check()
+    server, *first = capfd.readouterr().err.split()
+    monkeypatch.delenv("STAGE")
+    monkeypatch.setenv("TZ", "EST5")
+    project.check()
+    assert first == ["first", "None", "False", "0"]
+    assert capfd.readouterr().err.split() == [server, "None", "None", "False", "18000"]
+
+
+def test_a_load_follows_a_new_python_path_and_outlives_a_dead_fork_server(make_project, monkeypatch, tmp_path, capfd):
+    project = make_project("import os; print(os.getppid()); import in_house")
+    assert "in_house" in project.check().rejected["features/features.py"]
+    (tmp_path / "in_house.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert not project.check().rejected
+    psutil.Process(int(capfd.readouterr().err.split()[-1])).kill()
+    assert not project.check().rejected
