@@ -2,25 +2,18 @@
 
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fulmen.cli.options import (
     AsJson,
-    DecimalMark,
-    Encoding,
-    EpochUnit,
     Features,
     Model,
-    NullValues,
-    Quoting,
     Rejects,
-    TimeFormat,
-    Timezone,
     open_project,
+    reads_files,
     split_features,
-    split_words,
 )
 from fulmen.cli.output import say, say_json, say_table, status_line, working
 from fulmen.errors import InputError, counted
@@ -42,6 +35,7 @@ _Ray = Annotated[
 ]
 
 
+@reads_files
 def backfill(
     ctx: typer.Context,
     rows: Annotated[list[str], typer.Argument(metavar="ROWS", help="Files or a table with request fields and a time.")],
@@ -59,15 +53,9 @@ def backfill(
     ray: _Ray = None,
     submit: Annotated[bool, typer.Option("--submit", help="Run as a Ray job, which outlives the command.")] = False,
     wait: Annotated[bool, typer.Option(help="With --submit, follow the job to its end.")] = True,
-    time_format: TimeFormat = None,
-    timezone: Timezone = None,
-    epoch_unit: EpochUnit = None,
-    decimal_mark: DecimalMark = None,
-    encoding: Encoding = None,
-    null_values: NullValues = None,
-    quoting: Quoting = None,
     rejects: Rejects = None,
     as_json: AsJson = False,
+    **reading: Any,
 ) -> None:
     """Write training data: each row, with every feature as it stood at the row's time."""
     if time is None and repeat is None:
@@ -91,13 +79,7 @@ def backfill(
             ray=ray,
             progress=lambda progress: show(describe_progress(progress)),
             rejects=rejects,
-            time_format=time_format,
-            timezone=timezone,
-            epoch_unit=epoch_unit,
-            decimal_mark=decimal_mark,
-            encoding=encoding,
-            null_values=split_words(null_values),
-            quoting=quoting,
+            **reading,
         )
     shown = report.out if "://" in out else out
     if as_json:

@@ -9,26 +9,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fulmen.cli.options import (
     AsJson,
-    DecimalMark,
-    Encoding,
-    EpochUnit,
     Features,
     Model,
-    NullValues,
-    Quoting,
     Rejects,
-    TimeFormat,
-    Timezone,
+    SourceName,
     open_project,
-    sources,
+    reads_files,
     split_features,
-    split_words,
 )
 from fulmen.cli.output import say, say_json, say_table, some, status_line, working
 from fulmen.errors import InputError, counted
@@ -155,9 +148,10 @@ def _describe_errors(errors: Mapping[str, str]) -> None:
         say(f"  {cause}")
 
 
+@reads_files
 def ingest(
     ctx: typer.Context,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)],
+    source: SourceName,
     files: Annotated[
         list[str],
         typer.Argument(
@@ -175,15 +169,9 @@ def ingest(
     query: Annotated[
         str | None, typer.Option(metavar="SQL", help="Read a database, whose URL is given as FILE.")
     ] = None,
-    time_format: TimeFormat = None,
-    timezone: Timezone = None,
-    epoch_unit: EpochUnit = None,
-    decimal_mark: DecimalMark = None,
-    encoding: Encoding = None,
-    null_values: NullValues = None,
-    quoting: Quoting = None,
     rejects: Rejects = None,
     as_json: AsJson = False,
+    **reading: Any,
 ) -> None:
     """Load rows into a source, all or none. The same file twice counts once."""
     from fulmen.cli.kernels import compile_ahead
@@ -200,13 +188,7 @@ def ingest(
             query=query,
             rejects=rejects,
             progress=lambda rows, share: show(_describe_progress(rows, share)),
-            time_format=time_format,
-            timezone=timezone,
-            epoch_unit=epoch_unit,
-            decimal_mark=decimal_mark,
-            encoding=encoding,
-            null_values=split_words(null_values),
-            quoting=quoting,
+            **reading,
         )
     if as_json:
         say_json(report.to_dict())
@@ -254,7 +236,7 @@ def _say_report(report: "IngestReport", rejects: Path | None) -> None:
 
 def batches(
     ctx: typer.Context,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)],
+    source: SourceName,
     as_json: AsJson = False,
 ) -> None:
     """List a source's batches, with the numbers that `undo` takes."""

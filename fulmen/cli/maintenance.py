@@ -1,28 +1,19 @@
 """The commands that check the stores or take rows out of them: `doctor`, `compact`, `erase`, `undo` and `drop`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fulmen.cli.data import read_fields
 from fulmen.cli.options import (
     AsJson,
-    DecimalMark,
-    Encoding,
-    EpochUnit,
-    NullValues,
-    Quoting,
-    TimeFormat,
-    Timezone,
+    SourceName,
     open_project,
-    sources,
-    split_words,
+    reads_files,
 )
 from fulmen.cli.output import say, say_json, say_table, working
 from fulmen.errors import InputError, counted
-
-SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)]
 
 
 def doctor(
@@ -62,6 +53,7 @@ def compact(ctx: typer.Context, as_json: AsJson = False) -> None:
     say(f"The event log had {counted(report.files_before, 'file')}, and has {report.files_after:,}.", "bold")
 
 
+@reads_files
 def erase(
     ctx: typer.Context,
     source: SourceName,
@@ -72,26 +64,10 @@ def erase(
         Path | None,
         typer.Option("--file", metavar="FILE", help="Many entities: a row each, under their columns' names."),
     ] = None,
-    time_format: TimeFormat = None,
-    timezone: Timezone = None,
-    epoch_unit: EpochUnit = None,
-    decimal_mark: DecimalMark = None,
-    encoding: Encoding = None,
-    null_values: NullValues = None,
-    quoting: Quoting = None,
     as_json: AsJson = False,
+    **reading: Any,
 ) -> None:
     """Remove an entity's rows from the event log, the online store, caches and the request log, for good."""
-    options = {
-        "time_format": time_format,
-        "timezone": timezone,
-        "epoch_unit": epoch_unit,
-        "decimal_mark": decimal_mark,
-        "encoding": encoding,
-        "null_values": split_words(null_values),
-        "quoting": quoting,
-    }
-    reading = {name: value for name, value in options.items() if value is not None}
     if file is not None and entity:
         raise InputError("Give either KEY=VALUE or --file, not both.")
     if file is None and reading:

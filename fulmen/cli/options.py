@@ -4,8 +4,10 @@ Completed names come from the registry, so no definition runs and no plan is bui
 """
 
 from collections.abc import Callable, Iterable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -52,6 +54,7 @@ def _starting(ctx: typer.Context, start: str, names: Callable[["RegistryReader"]
         return []
 
 
+SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help="A source's name.", autocompletion=sources)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Features = Annotated[
     list[str] | None,
@@ -79,52 +82,41 @@ def split_features(features: list[str] | None) -> list[str] | None:
     return [glob.strip() for option in features for glob in option.split(",")] if features else None
 
 
-# The options of the commands that read users' files.
+_READING = "Reading files"
+#: The metavar and the help of each field of `ReadOptions`.
+_READ_OPTIONS = {
+    "time_format": ("FORMAT", "day-first, month-first, or a pattern such as '%d/%m/%Y %H:%M'."),
+    "timezone": ("ZONE", "Of times that name none: Europe/Paris or +02:00. Default: UTC."),
+    "epoch_unit": ("UNIT", "Of times that are numbers: s, ms, us, ns or excel."),
+    "decimal_mark": ("MARK", "'.' or ','. The other marks thousands."),
+    "encoding": ("NAME", "Of text, such as cp1252. Default: UTF-8."),
+    "null_values": ("WORDS", "The words that are null in text, as in NA,NULL. '' means none."),
+    "quoting": ("STYLE", "Of CSV: standard, backslash (as Spark writes) or none."),
+}
 
-_PANEL = "Reading files"
-
-TimeFormat = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FORMAT", help="day-first, month-first, or a pattern such as '%d/%m/%Y %H:%M'.", rich_help_panel=_PANEL
-    ),
-]
-Timezone = Annotated[
-    str | None,
-    typer.Option(
-        metavar="ZONE", help="Of times that name none: Europe/Paris or +02:00. Default: UTC.", rich_help_panel=_PANEL
-    ),
-]
-EpochUnit = Annotated[
-    str | None,
-    typer.Option(metavar="UNIT", help="Of times that are numbers: s, ms, us, ns or excel.", rich_help_panel=_PANEL),
-]
-DecimalMark = Annotated[
-    str | None, typer.Option(metavar="MARK", help="'.' or ','. The other marks thousands.", rich_help_panel=_PANEL)
-]
-Encoding = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of text, such as cp1252. Default: UTF-8.", rich_help_panel=_PANEL)
-]
-NullValues = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="WORDS", help="The words that are null in text, as in NA,NULL. '' means none.", rich_help_panel=_PANEL
-    ),
-]
-Quoting = Annotated[
-    str | None,
-    typer.Option(
-        metavar="STYLE", help="Of CSV: standard, backslash (as Spark writes) or none.", rich_help_panel=_PANEL
-    ),
-]
 Rejects = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", help="Set bad rows aside in this CSV or .jsonl file, and go on.", rich_help_panel=_PANEL
+        metavar="FILE", help="Set bad rows aside in this CSV or .jsonl file, and go on.", rich_help_panel=_READING
     ),
 ]
 
 
-def split_words(given: list[str] | None) -> list[str] | None:
-    """The words of --null-values, which may be repeated or joined by commas."""
-    return None if given is None else [word.strip() for words in given for word in words.split(",") if word.strip()]
+def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options for reading files, as its `**reading`. It gets only those that the user gave."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: value for name in _READ_OPTIONS if (value := arguments.pop(name)) is not None}
+        if lists := given.get("null_values"):
+            given["null_values"] = [word.strip() for words in lists for word in words.split(",") if word.strip()]
+        command(**arguments, **given)
+
+    # Typer has no groups of options. It reads them from the signature.
+    parameters = [*signature(command).parameters.values()][:-1]
+    for name, (metavar, help) in _READ_OPTIONS.items():
+        kind: Any = list[str] if name == "null_values" else str
+        option = Annotated[kind | None, typer.Option(metavar=metavar, help=help, rich_help_panel=_READING)]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return run
