@@ -14,7 +14,7 @@ from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings, on_this_node
 from fulmen.platform.stores import Stores
-from fulmen.serve.metrics import start_logging
+from fulmen.serve.logs import start_logging
 
 _RESTART_SECONDS = 1
 

@@ -47,7 +47,7 @@ from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.serve.encoding import BatchReport
-from fulmen.serve.metrics import start_logging
+from fulmen.serve.logs import start_logging
 from fulmen.serve.schemas import HTTPError, check_json_rows, check_row_count
 
 UNSURE = " The rows may be stored or not. Sent again with the same Idempotency-Key, they count once."

@@ -1,4 +1,4 @@
-"""A server's logs and metrics.
+"""A server's metrics.
 
 Each replica counts its requests in `Metrics`. `Scraper` answers /metrics with those of all replicas, and with the state
 of the release queue, the sources and the streams. No label takes its values from features or callers, so the series
@@ -7,7 +7,6 @@ stay few.
 
 import asyncio
 import collections
-import json
 import logging
 import sys
 import time
@@ -15,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from logging.handlers import RotatingFileHandler
 from statistics import fmean
 from typing import Any, Generic, TypeVar
 
@@ -23,12 +21,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fulmen.masking import masked
-from fulmen.operators.types import SECOND, epoch_text
+from fulmen.operators.types import SECOND
 from fulmen.platform.online.sync import lag_seconds
 from fulmen.platform.registry.records import OPEN_STATES, Change, ChangeState
 from fulmen.platform.registry.replicas import ReplicaState
-from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams.status import describe_streams
 
@@ -52,65 +48,9 @@ _STREAM_METRICS: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str,
     (GaugeMetricFamily, "error", "error", "Whether an error holds up the stream."),
 )
 
-_HANDLER = "fulmen.serve"
-_LOG_FILE_BYTES = 50 << 20
-_OLD_LOG_FILES = 3
-_LINE_BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r"})
-
 _Value = TypeVar("_Value")
 
 _logger = logging.getLogger("fulmen.metrics")
-
-
-class LogFormatter(logging.Formatter):
-    """Writes a record as one line of text or JSON, with secrets masked. It includes `extra={"fields": {...}}`."""
-
-    def __init__(self, replica: str, *, as_json: bool) -> None:
-        super().__init__()
-        self._replica, self._as_json = replica, as_json
-
-    def format(self, record: logging.LogRecord) -> str:
-        head = {
-            "time": epoch_text(record.created, "milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "replica": self._replica,
-            "message": masked(record.getMessage()),
-        }
-        given = getattr(record, "fields", {})
-        fields = {name: masked(value) if isinstance(value, str) else value for name, value in given.items()}
-        trace = masked(self.formatException(record.exc_info)) if record.exc_info else None
-        if self._as_json:
-            return json.dumps(head | fields | ({"exception": trace} if trace else {}), default=str)
-        # Line breaks are escaped, so that a caller's text cannot forge a line of the log.
-        words = [str(part).translate(_LINE_BREAKS) for part in head.values()]
-        line = " ".join([*words, *(f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())])
-        return f"{line}\n{trace}" if trace else line
-
-
-def start_logging(settings: Settings, replica: str, *, to_file: bool) -> None:
-    """Sends this process's "fulmen" loggers to stderr and, with `to_file`, to `data_dir` if this node has it."""
-    logger = logging.getLogger("fulmen")
-    for handler in [handler for handler in logger.handlers if handler.name == _HANDLER]:
-        logger.removeHandler(handler)
-        handler.close()
-    # Ray Serve replaces sys.stderr with a logger of its own, which would drop or rewrite these lines.
-    handlers: list[logging.Handler] = [logging.StreamHandler(sys.__stderr__)]
-    failure = None
-    if to_file and settings.data_dir.is_dir():
-        path = settings.data_dir / "logs" / f"fulmen-{replica}.log"
-        try:
-            path.parent.mkdir(exist_ok=True)
-            handlers.append(RotatingFileHandler(path, "a", _LOG_FILE_BYTES, _OLD_LOG_FILES, "utf-8"))
-        except OSError as error:
-            failure = error
-    for handler in handlers:
-        handler.name = _HANDLER
-        handler.setFormatter(LogFormatter(replica, as_json=settings.json_logs))
-        logger.addHandler(handler)
-    logging.getLogger("fulmen.http").setLevel(logging.INFO)
-    if failure is not None:
-        logger.warning("The log goes to stderr alone: %s", failure)
 
 
 class Metrics:

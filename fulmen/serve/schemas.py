@@ -62,7 +62,7 @@ _MAX_KEPT_BYTES = 8 << 20
 _BYTES_PER_PARSED_VALUE = 64
 #: What each object, and each field of one, takes in addition to the values.
 _BYTES_PER_OBJECT_OR_FIELD = 112
-#: In the units of `planner.budget`: compiling one character of a glob, and comparing a glob with one name.
+#: In the units of `Budget.work`: compiling one character of a glob, and comparing a glob with one name.
 _WORK_PER_GLOB_CHARACTER = 500
 _WORK_PER_MATCH = 100
 #: JSON takes up to 24 characters for the eight bytes of a number.
@@ -121,6 +121,8 @@ class Query(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra={"examples": [{"request": {}}]})
     wants_score: ClassVar[bool] = False
+    #: Whether it takes too much memory to be kept for the canary or the request log.
+    is_large: ClassVar[bool] = False
 
     request: dict[str, Any] = Field(description=f"The request's fields, by name. {_FIELD_FORMS}")
     candidates: list[dict[str, Any]] | None = Field(
@@ -141,7 +143,7 @@ class Query(BaseModel):
 
 
 class LargeQuery(Query):
-    """A query that takes too much memory to be kept for the canary or the request log."""
+    is_large = True
 
 
 class ScoreQuery(Query):
@@ -151,7 +153,7 @@ class ScoreQuery(Query):
 
 
 class LargeScoreQuery(ScoreQuery):
-    """As `LargeQuery`."""
+    is_large = True
 
 
 def _as_in_query(name: str) -> Any:
@@ -174,6 +176,7 @@ class BatchQuery(BaseModel):
     model_config = ConfigDict(
         strict=True, extra="forbid", json_schema_extra={"examples": [{"requests": [{"request": {}}]}]}
     )
+    is_large: ClassVar[bool] = False
 
     requests: list[BatchEntry] = Field(fail_fast=True)
     features: list[str] | None = _as_in_query("features")
@@ -200,7 +203,7 @@ class BatchQuery(BaseModel):
 
 
 class LargeBatchQuery(BatchQuery):
-    """As `LargeQuery`."""
+    is_large = True
 
 
 AnyQuery = Query | BatchQuery
@@ -349,10 +352,9 @@ def read_batch_query(body: bytes, weight: int, settings: Settings) -> BatchQuery
 
 
 def _parse_query(body: bytes, kind: type[_Query]) -> _Query:
-    is_large = kind is LargeQuery or kind is LargeBatchQuery or kind is LargeScoreQuery
     try:
         # model_validate_json builds a second tree of the values first, which would double a large query's memory.
-        return kind.model_validate(from_json(body)) if is_large else kind.model_validate_json(body)
+        return kind.model_validate(from_json(body)) if kind.is_large else kind.model_validate_json(body)
     except ValidationError as error:
         problems = error.errors()
     except ValueError as error:

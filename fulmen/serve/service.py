@@ -5,20 +5,20 @@ the plan of one release, ready to answer, and decides whether a query runs on th
 """
 
 import asyncio
-import logging
 import random
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import orjson
 from cachetools import FIFOCache
+from numpy.typing import NDArray
 from prometheus_client import Metric
 from starlette.responses import Response
 
@@ -31,23 +31,21 @@ from fulmen.planner.program import Program
 from fulmen.platform.engine import Engine, scorer_of
 from fulmen.platform.online.store import reading_until
 from fulmen.platform.registry.replicas import ReplicaState
-from fulmen.platform.request_log import RequestLog, Served, Session, carriers_in, to_rows
 from fulmen.platform.runtime.threads import Periodic, yielding_gil
+from fulmen.platform.scoring import Scorer
 from fulmen.platform.stores import Stores
 from fulmen.serve.encoding import ARROW_STREAM, encode_dense, encode_dense_batch, encode_scores
 from fulmen.serve.ingest import RowWriter
-from fulmen.serve.metrics import Metrics, peers_of_this_process, start_logging
+from fulmen.serve.logs import start_logging
+from fulmen.serve.metrics import Metrics, peers_of_this_process
 from fulmen.serve.middleware import Admission, TokenCache
+from fulmen.serve.sampler import RequestSampler
 from fulmen.serve.schemas import (
     AnyQuery,
     BatchEntry,
     BatchQuery,
-    LargeBatchQuery,
-    LargeQuery,
-    LargeScoreQuery,
     Query,
     QuerySelection,
-    ScoreQuery,
     budget_error,
     check_answer,
     check_batch_answer,
@@ -71,119 +69,12 @@ _MAX_BYTES_ENCODED_AT_ONCE = 2 << 20
 _JSON_PIECE_BYTES = 64 << 10
 _TOKEN_REFRESH_SECONDS = 0.5
 
-#: Beyond this, requests go unlogged until the next write, so that a slow disk cannot use up the memory.
-_MAX_UNWRITTEN_BYTES = 32 << 20
-_BYTES_PER_REQUEST = 2048
-_BYTES_PER_CANDIDATE = 256
-
 _RECENT_QUERIES = 32
 _RECENT_QUERY_SECONDS = 60
 _RECENT_SELECTIONS = 32
 _RECENT_SELECTION_SECONDS = 900
 
 _Value = TypeVar("_Value")
-
-_logger = logging.getLogger("fulmen.request_log")
-
-
-class _LogState(NamedTuple):
-    """How many erasures the event log has had, and the generation of each source."""
-
-    erasures: int
-    generations: dict[str, Any]
-
-
-class RequestSampler:
-    """Writes a share of the requests to the request log. A request only appends to a list, and a thread writes it."""
-
-    def __init__(self, stores: Stores, replica: str) -> None:
-        self._stores, self._replica = stores, replica
-        self._share = stores.settings.request_log_share
-        self._log = RequestLog(stores.settings)
-        self._waiting: list[tuple[Engine, Query, RunResult]] = []
-        self._waiting_bytes = 0
-        self._adding, self._writing = threading.Lock(), threading.Lock()
-        self._flusher: Periodic | None = None
-        #: The event log's state from before any waiting request was answered. None if it could not be read.
-        self._log_state: _LogState | None = None
-        if self._share:
-            with suppress(FulmenError):
-                self._log_state = self._read_log_state()
-            self._flusher = Periodic(self.flush, stores.settings.request_log_seconds)
-
-    def note(self, engine: Engine, query: Query, result: RunResult) -> None:
-        if random.random() < self._share:
-            self._keep(engine, query, result)
-
-    def note_batch(self, engine: Engine, batch: BatchQuery, results: RunResults) -> None:
-        """Each request has the same chance as one that came alone, and is logged as such a one."""
-        for number in range(len(results)):
-            if random.random() < self._share:
-                self._keep(engine, batch.query(number), results.result(number))
-
-    def _keep(self, engine: Engine, query: Query, result: RunResult) -> None:
-        if self._waiting_bytes < _MAX_UNWRITTEN_BYTES and query.selection.features != ():
-            size = result.nbytes + _BYTES_PER_REQUEST + _BYTES_PER_CANDIDATE * (result.candidate_count or 0)
-            with self._adding:
-                self._waiting.append((engine, query, result))
-                self._waiting_bytes += size
-
-    def close(self) -> None:
-        if self._flusher is not None:
-            self._flusher.stop()
-        if self._waiting:
-            self.flush()
-        # Wait for a write that is under way, since its thread would die with the process.
-        with self._writing:
-            pass
-
-    def flush(self) -> None:
-        """Writes what is waiting. A sample is not worth an outage, so what cannot be written is dropped."""
-        with self._writing:
-            try:
-                self._write()
-            except FulmenError as error:
-                _logger.warning("Some sampled requests were not logged: %s", error)
-
-    def _read_log_state(self) -> _LogState:
-        log = self._stores.log
-        return _LogState(log.erasures(), {name: contents.generation for name, contents in log.all_contents().items()})
-
-    def _write(self) -> None:
-        before, self._log_state = self._log_state, None
-        try:
-            now = self._log_state = self._read_log_state()
-        finally:
-            with self._adding:
-                waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        # After an erasure the waiting requests are dropped, since they may name the erased entity.
-        if before is None or before.erasures != now.erasures:
-            return
-        groups: dict[tuple[Engine, QuerySelection], list[Served]] = defaultdict(list)
-        for engine, query, result in waiting:
-            groups[engine, query.selection].append(Served(query.request, query.candidates, result))
-        written = []
-        for (engine, selection), served in groups.items():
-            program = engine.plan.select(*selection)
-            # An old version may read a field in another way than a live one, and a file has one column for it.
-            if len({field.name for field in program.fields}) < len(program.fields):
-                continue
-            session = self._session(engine, selection, program, now.generations | before.generations)
-            written.append(self._log.write(session, to_rows(program, served, self._replica)))
-        if written and self._stores.log.erasures() != now.erasures:
-            for file in written:
-                self._log.delete(file)
-        self._log.trim()
-
-    def _session(
-        self, engine: Engine, selection: QuerySelection, program: Program, generations: dict[str, Any]
-    ) -> Session:
-        features, model = selection
-        read = {index.source: generations.get(index.source) for index in program.reach}
-        only = self._stores.settings.models
-        return Session(
-            engine.release, engine.plan.id, program.layout, only, features, model, read, carriers_in(program)
-        )
 
 
 class RecentRequests:
@@ -200,9 +91,11 @@ class RecentRequests:
         now, selection = time.monotonic(), query.selection
         with self._lock:
             self._selections[hash(selection)] = now, selection
-            if type(query) is Query or type(query) is ScoreQuery:
+            if query.is_large:
+                return
+            if isinstance(query, Query):
                 self._queries.append((now, query))
-            elif type(query) is BatchQuery and query.requests:
+            elif query.requests:
                 self._queries.append((now, query.query(random.randrange(len(query.requests)))))
 
     def queries(self, since: float = float("-inf")) -> list[Query]:
@@ -340,9 +233,7 @@ class LoadedPlan:
         """None if the budget ran out, but the settings allow a larger one."""
         token = BUDGET.set(budget)
         try:
-            if isinstance(query, Query):
-                return self._answer_score(query, dense) if query.wants_score else self._answer(query, dense, describe)
-            return self._answer_batch(query, dense, describe)
+            return self._answer(query, dense, describe)
         except OverBudgetError as error:
             refusal = budget_error(error, self._service.settings, dense=dense)
         finally:
@@ -352,65 +243,53 @@ class LoadedPlan:
             raise refusal
         return None
 
-    def _answer(self, query: Query, dense: bool, describe: Program | None) -> Response:
-        start, metrics = time.perf_counter(), self._service.metrics
-        result = compute(self.engine, query)
-        computed = time.perf_counter()
-        if dense:
-            response = Response(encode_dense(result, describe), media_type=ARROW_STREAM)
-        else:
-            response = Response(_json_answer(result), media_type="application/json")
-        metrics.encode.observe(time.perf_counter() - computed)
-        metrics.compute.observe(computed - start)
-        if type(query) is not LargeQuery:
-            self._service.sampler.note(self.engine, query, result)
-        if result.errors:
-            metrics.count_not_ready(len(result.errors))
-        return response
-
-    def _answer_score(self, query: Query, dense: bool) -> Response:
-        service, metrics = self._service, self._service.metrics
-        scorer = scorer_of(self.engine.plan, query.model)
-        check_scores(scorer.width, len(query.candidates or ()), service.settings)
+    def _answer(self, query: AnyQuery, dense: bool, describe: Program | None) -> Response:
+        """Computes, scores and encodes, and times each of those stages."""
+        metrics = self._service.metrics
+        scorer = self._scorer_for(query) if isinstance(query, Query) and query.wants_score else None
         start = time.perf_counter()
-        result = compute(self.engine, query)
+        result = self._compute(query)
         computed = time.perf_counter()
         metrics.compute.observe(computed - start)
-        if type(query) is not LargeScoreQuery:
-            service.sampler.note(self.engine, query, result)
-        if result.errors:
-            metrics.count_not_ready(len(result.errors))
-        outputs = scorer.predict(result)
-        scored = time.perf_counter()
-        metrics.score.observe(scored - computed)
-        size = sum(values.nbytes for values in outputs.values())
-        if size > request_budget(service.settings, dense=dense).answer_bytes:
-            raise OverBudgetError(0, size)
-        if dense:
-            response = Response(encode_scores(outputs, result), media_type=ARROW_STREAM)
+        if not isinstance(result, RunResult):
+            body = encode_dense_batch(result, describe) if dense else _json_answers(result)
+        elif scorer is None:
+            body = encode_dense(result, describe) if dense else _json_answer(result)
         else:
-            lists = {name: values.tolist() for name, values in outputs.items()}
-            answer = {"plan": result.plan, "at": result.at, "model": query.model, "outputs": lists}
-            response = Response(_to_json(answer), media_type="application/json")
-        metrics.encode.observe(time.perf_counter() - scored)
-        return response
-
-    def _answer_batch(self, batch: BatchQuery, dense: bool, describe: Program | None) -> Response:
-        start, metrics = time.perf_counter(), self._service.metrics
-        results = _compute_batch(self.engine, batch)
-        computed = time.perf_counter()
-        if dense:
-            response = Response(encode_dense_batch(results, describe), media_type=ARROW_STREAM)
-        else:
-            response = Response(_json_answers(results), media_type="application/json")
+            outputs = self._score(scorer, result, dense)
+            start, computed = computed, time.perf_counter()
+            metrics.score.observe(computed - start)
+            body = encode_scores(outputs, result) if dense else _json_scores(outputs, result, query.model)
         metrics.encode.observe(time.perf_counter() - computed)
-        metrics.compute.observe(computed - start)
+        return Response(body, media_type=ARROW_STREAM if dense else "application/json")
+
+    def _compute(self, query: AnyQuery) -> RunResult | RunResults:
+        """Also samples the requests for the log, and counts those with features that are not ready."""
+        sampler, metrics = self._service.sampler, self._service.metrics
+        if isinstance(query, Query):
+            result = compute(self.engine, query)
+            sampler.note(self.engine, query, result)
+            if result.errors:
+                metrics.count_not_ready(len(result.errors))
+            return result
+        results = _compute_batch(self.engine, query)
+        sampler.note_batch(self.engine, query, results)
         metrics.batched.inc(len(results))
-        if type(batch) is not LargeBatchQuery:
-            self._service.sampler.note_batch(self.engine, batch, results)
         for errors in results.errors.values():
             metrics.count_not_ready(len(errors))
-        return response
+        return results
+
+    def _scorer_for(self, query: Query) -> Scorer:
+        scorer = scorer_of(self.engine.plan, query.model)
+        check_scores(scorer.width, len(query.candidates or ()), self._service.settings)
+        return scorer
+
+    def _score(self, scorer: Scorer, result: RunResult, dense: bool) -> dict[str, NDArray[Any]]:
+        outputs = scorer.predict(result)
+        size = sum(values.nbytes for values in outputs.values())
+        if size > request_budget(self._service.settings, dense=dense).answer_bytes:
+            raise OverBudgetError(0, size)
+        return outputs
 
     @cached_property
     def description(self) -> bytes:
@@ -459,6 +338,11 @@ def _json_answers(results: RunResults) -> bytes:
         for number, (at, values) in enumerate(zip(results.times, results.to_dicts(), strict=True))
     ]
     return _to_json({"results": answers})
+
+
+def _json_scores(outputs: dict[str, NDArray[Any]], result: RunResult, model: str | None) -> bytes:
+    lists = {name: values.tolist() for name, values in outputs.items()}
+    return _to_json({"plan": result.plan, "at": result.at, "model": model, "outputs": lists})
 
 
 def _json_values(result: RunResult) -> dict[str, Any]:

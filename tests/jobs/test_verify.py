@@ -14,8 +14,8 @@ import fulmen as fm
 from fulmen.cli.app import app
 from fulmen.platform.erase import erase_requests
 from fulmen.platform.request_log import RequestLog
+from fulmen.serve.sampler import RequestSampler
 from fulmen.serve.schemas import Query
-from fulmen.serve.service import RequestSampler
 from tests.support.harness import second
 
 DEFINITIONS = """

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fulmen as fm
 from fulmen.masking import masked, masked_url
 from fulmen.platform.settings import load_settings
-from fulmen.serve.metrics import LogFormatter
+from fulmen.serve.logs import LogFormatter
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from fulmen.operators.types import DAY, DType
 from fulmen.platform.eventlog import compaction, deletion
 from fulmen.platform.maintenance import compact_source
 from fulmen.platform.undo import drop, undo
+from fulmen.serve.sampler import RequestSampler
 from fulmen.serve.schemas import Query
-from fulmen.serve.service import RequestSampler
 from tests.stored.make import RECEIPT, START, order
 from tests.support.harness import second
 from tests.support.projects import Registered, killed_at_each_write
