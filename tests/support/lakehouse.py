@@ -29,6 +29,14 @@ def rows(*ids, shop="a", time=None, **more):
     return table
 
 
+def deletion_vector(positions):
+    """With its length before it and its checksum after it, as both formats store one."""
+    from pyroaring import BitMap64
+
+    data = struct.pack("<I", _DELETION_VECTOR_MAGIC) + BitMap64(positions).serialize()
+    return struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data))
+
+
 class Delta:
     def __init__(self, folder, *, partitioned=False, first=None, **configuration):
         self.library = pytest.importorskip("deltalake")
@@ -72,12 +80,9 @@ class Delta:
 
     def mark_deleted(self, *positions):
         """In the file that was added last."""
-        from pyroaring import BitMap64
-
-        data = struct.pack("<I", _DELETION_VECTOR_MAGIC) + BitMap64(positions).serialize()
-        path = self.folder / f"deletion_vector_{uuid.uuid4()}.bin"
-        path.write_bytes(b"\1" + struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data)))
-        vector = {"storageType": "p", "pathOrInlineDv": path.as_uri(), "offset": 1, "sizeInBytes": len(data)}
+        framed, path = deletion_vector(positions), self.folder / f"deletion_vector_{uuid.uuid4()}.bin"
+        path.write_bytes(b"\1" + framed)
+        vector = {"storageType": "p", "pathOrInlineDv": path.as_uri(), "offset": 1, "sizeInBytes": len(framed) - 8}
         old = self.actions("add")[-1]
         self.commit({"remove": old}, {"add": old | {"deletionVector": vector | {"cardinality": len(positions)}}})
 
@@ -124,11 +129,14 @@ class Iceberg:
                 update.delete_data_file(task.file)
             for file in _dataframe_to_data_files(table.metadata, self.read().sort_by("id"), table.io):
                 update.append_data_file(file)
-        path = Path(table.metadata_location.removeprefix("file://"))
+        self.edit_metadata(lambda metadata: metadata["snapshots"][-1]["summary"].update(operation="replace"))
+
+    def edit_metadata(self, change):
+        path = Path(self.table.metadata_location.removeprefix("file://"))
         metadata = json.loads(path.read_text())
-        metadata["snapshots"][-1]["summary"]["operation"] = "replace"
+        change(metadata)
         path.write_text(json.dumps(metadata))
-        table.refresh()
+        self.table.refresh()
 
     def expire(self):
         old = [snapshot.snapshot_id for snapshot in self.table.snapshots()[:-1]]
@@ -139,19 +147,35 @@ class Iceberg:
 
     def mark_deleted(self, *positions, content=1):
         """In the file that was added last. Content 2 stands for equality deletes."""
-        from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
-
         data = next(iter(self.table.scan().plan_files())).file
         path = self.folder / "data" / f"{uuid.uuid4()}-deletes.parquet"
         pq.write_table(pa.table({"file_path": [data.file_path] * len(positions), "pos": positions}), path)
+        self.add_file(path, data, len(positions), content)
+
+    def add_vectors(self, *positions):
+        """One Puffin file, with a deletion vector for each data file, the newest first."""
+        content, blobs = b"PFA1", []
+        files = [task.file for task in self.table.scan().plan_files()]
+        for data, deleted in zip(files, positions, strict=True):
+            framed, properties = deletion_vector(deleted), {"referenced-data-file": data.file_path}
+            blob = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1}
+            blobs.append(blob | {"offset": len(content), "length": len(framed), "properties": properties})
+            content += framed
+        footer, path = json.dumps({"blobs": blobs}).encode(), self.folder / "data" / f"{uuid.uuid4()}.puffin"
+        path.write_bytes(content + b"PFA1" + footer + struct.pack("<II", len(footer), 0) + b"PFA1")
+        self.add_file(path, files[0], sum(map(len, positions)), 1)
+
+    def add_file(self, path, beside, records, content):
+        from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
+
         file = DataFile.from_args(
             content=DataFileContent(content),
             file_path=f"file://{path}",
-            file_format=FileFormat.PARQUET,
-            partition=data.partition,
-            record_count=len(positions),
+            file_format=FileFormat(path.suffix[1:].upper()),
+            partition=beside.partition,
+            record_count=records,
             file_size_in_bytes=path.stat().st_size,
         )
-        file.spec_id = data.spec_id
+        file.spec_id = beside.spec_id
         with self.table.transaction() as transaction, transaction.update_snapshot().fast_append() as update:
             update.append_data_file(file)

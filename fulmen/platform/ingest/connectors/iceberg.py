@@ -1,6 +1,7 @@
 """Iceberg tables, through pyiceberg. A snapshot is "iceberg:TABLE_UUID:SNAPSHOT_ID:SCHEMA_ID"."""
 
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,12 +19,12 @@ from pyiceberg.manifest import DataFile, FileFormat
 from pyiceberg.schema import Schema
 from pyiceberg.serializers import FromInputFile
 from pyiceberg.table import DataScan, FileScanTask
-from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.table.snapshots import Operation, Snapshot, ancestors_of
 from pyiceberg.transforms import IdentityTransform
+from pyroaring import BitMap64
 
 from fulmen.errors import InputError, listed
 from fulmen.platform.ingest.connectors.connector import LakehouseConnector, Split
@@ -169,8 +170,16 @@ def _deleted(io: FileIO, file: DataFile, data_path: str) -> list[NDArray[np.int6
     with io.new_input(file.file_path).open() as stream:
         if file.file_format == FileFormat.PARQUET:
             return [pq.read_table(stream, columns=["pos"], filters=[("file_path", "=", data_path)])["pos"].to_numpy()]
-        vectors = deletion_vectors_from_puffin_file(PuffinFile(stream.read()))
-    return [vector.to_vector().to_numpy() for vector in vectors if vector.referenced_data_file == data_path]
+        puffin = PuffinFile(stream.read())
+    blobs = (blob for blob in puffin.footer.blobs if blob.properties.get("referenced-data-file") == data_path)
+    return [_positions(puffin.get_blob_payload(blob), file) for blob in blobs]
+
+
+def _positions(vector: bytes, file: DataFile) -> NDArray[np.int64]:
+    """A vector is its length, a magic number, a bitmap and a checksum. pyiceberg's reader ignores the checksum."""
+    if zlib.crc32(vector[4:-4]) != int.from_bytes(vector[-4:]):
+        raise InputError(f"A deletion vector in {file.file_path} is damaged: its checksum does not match.")
+    return np.array(BitMap64.deserialize(vector[8:-4]).to_array(), np.int64)
 
 
 class _FolderIO(PyArrowFileIO):
