@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from fulmen.errors import InputError, StorageError, suggestion
-from fulmen.masking import masked_url
+from fulmen.masking import HIDDEN, masked_url
 from fulmen.platform.stream_settings import StreamSettings, read_streams
 
 SETTINGS_FILE = "fulmen.toml"
@@ -219,7 +219,7 @@ _NAMES = [name for name in Settings.model_fields if name != "root"]
 def _shown(name: str | None, value: object) -> object:
     if name == "token_hashes" and value:
         # A token itself is easily put where its hash belongs.
-        return "***"
+        return HIDDEN
     return masked_url(value) if isinstance(value, str) and str(name).endswith(("_url", "_address")) else value
 
 

@@ -477,8 +477,7 @@ def _holds_flat_lists(kind: pa.DataType) -> bool:
     if not isinstance(kind, LIST_TYPES):
         return False
     item = kind.value_type
-    is_number = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_decimal(item)
-    return bool(is_number or item in (pa.null(), pa.bool_(), pa.string(), pa.large_string()))
+    return is_number(item) or is_text(item) or item in (pa.null(), pa.bool_())
 
 
 def _from_objects(values: list[Any]) -> pa.Array:
@@ -500,8 +499,7 @@ def _from_objects(values: list[Any]) -> pa.Array:
 def _as_lists(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.FixedShapeTensorArray) and len(array.type.shape) == 1:
         return array.storage
-    is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
-    if is_text and pc.all(pc.match_substring_regex(array, _JSON_NUMBERS), min_count=0).as_py():
+    if is_text(array.type) and pc.all(pc.match_substring_regex(array, _JSON_NUMBERS), min_count=0).as_py():
         pieces = pc.split_pattern(pc.replace_substring_regex(array, r"[\[\]\s]", ""), ",")
         return pieces.cast(pa.large_list(pa.float64()))
     return array

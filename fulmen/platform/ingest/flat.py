@@ -8,7 +8,6 @@ import hashlib
 import json
 import struct
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -18,15 +17,13 @@ import pyarrow as pa
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import ARROW_TYPES
 from fulmen.platform.eventlog.append import PlainRows
-from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.http import Body, is_json
 from fulmen.platform.ingest.rows import ColumnSelection
-from fulmen.platform.ingest.times import ParseError
+from fulmen.platform.ingest.times import EACH_ALONE, ParseError
 from fulmen.platform.ingest.values import convert
 
 MAX_FLAT_BYTES = 2**13
 
-_OPTIONS = replace(ReadOptions().parse_options, per_value=True)
 _PACKED_AS = {DType.INT: "q", DType.DATETIME: "q", DType.FLOAT: "d", DType.BOOL: "?"}
 #: An object becomes a tuple of pairs, in which a repeated field still shows.
 _decoder = json.JSONDecoder(object_pairs_hook=tuple)
@@ -67,7 +64,9 @@ def read_flat(body: Body, wanted: ColumnSelection, never_null: Collection[str]) 
         records = [dict(pairs) for pairs in objects if isinstance(pairs, tuple)]
         if not records or len(records) < len(objects) or sum(map(len, records)) < sum(map(len, objects)):
             return None
-        values = [tuple([convert(row.get(name), dtype, _OPTIONS) for name, dtype in types.items()]) for row in records]
+        values = [
+            tuple([convert(row.get(name), dtype, EACH_ALONE) for name, dtype in types.items()]) for row in records
+        ]
     except (ValueError, RecursionError, ParseError):
         return None
     fields = dict.fromkeys(chain.from_iterable(records))

@@ -99,8 +99,7 @@ class ParseOptions:
 
 #: For a value of a message, which has no column around it to infer a format from.
 EACH_ALONE = ParseOptions(in_rows=True, per_value=True)
-
-
+#: For a field of a request, which has to be spelled plainly.
 IN_REQUEST = ParseOptions()
 
 
