@@ -1,21 +1,76 @@
-"""The commands, in the order that `fulmen --help` lists them."""
+"""The commands. Each is imported and built only when it is asked for, since building all would delay every one."""
 
+import pkgutil
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_group
 
 from fulmen import __version__
-from fulmen.cli.backfill import backfill, verify
-from fulmen.cli.data import batches, get, ingest, init
-from fulmen.cli.listing import list_live
-from fulmen.cli.maintenance import compact, doctor, drop, erase, undo
-from fulmen.cli.migrate import migrate
-from fulmen.cli.release import check, explain, history, lock, release, retire, rollback, status
-from fulmen.cli.serve import demo, serve, token
-from fulmen.cli.streams import consume, stream
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+#: Where each command, or group of commands, is in this package. `fulmen --help` lists them in this order.
+_COMMANDS = {
+    "demo": "serve:demo",
+    "init": "data:init",
+    "ingest": "data:ingest",
+    "batches": "data:batches",
+    "consume": "streams:consume",
+    "check": "release:check",
+    "release": "release:release",
+    "lock": "release:lock",
+    "rollback": "release:rollback",
+    "retire": "release:retire",
+    "history": "release:history",
+    "status": "release:status",
+    "explain": "release:explain",
+    "get": "data:get",
+    "serve": "serve:serve",
+    "backfill": "backfill:backfill",
+    "verify": "backfill:verify",
+    "doctor": "maintenance:doctor",
+    "compact": "maintenance:compact",
+    "erase": "maintenance:erase",
+    "undo": "maintenance:undo",
+    "drop": "maintenance:drop",
+    "migrate": "migrate:migrate",
+    "list": "listing:list_live",
+    "stream": "streams:stream",
+    "token": "serve:token",
+}
+
+
+@cache
+def _build(name: str) -> Any:
+    defined, holder = pkgutil.resolve_name(f"fulmen.cli.{_COMMANDS[name]}"), typer.Typer()
+    if isinstance(defined, typer.Typer):
+        holder.add_typer(defined)
+    else:
+        holder.command(name)(defined)
+    return get_group(holder).commands[name]
+
+
+class _LazyCommands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return _build(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = _LazyCommands()  # type: ignore[assignment]
+
+
+app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _show_version(asked: bool) -> None:
@@ -34,34 +89,3 @@ def _choose_project(
 ) -> None:
     """Release each feature alone, run them all as one plan."""
     ctx.obj = project
-
-
-for command in (
-    demo,
-    init,
-    ingest,
-    batches,
-    consume,
-    check,
-    release,
-    lock,
-    rollback,
-    retire,
-    history,
-    status,
-    explain,
-    get,
-    serve,
-    backfill,
-    verify,
-    doctor,
-    compact,
-    erase,
-    undo,
-    drop,
-    migrate,
-):
-    app.command()(command)
-app.command("list")(list_live)
-app.add_typer(stream)
-app.add_typer(token)

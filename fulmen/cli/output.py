@@ -4,13 +4,12 @@ Users' text is never read as markup, and no line is wrapped, so that the output 
 """
 
 import json
+import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
-
-from rich.console import Console
-from rich.text import Text
+from typing import Any, TextIO
 
 from fulmen.errors import listed
 from fulmen.operators.types import utc_text
@@ -20,11 +19,18 @@ _MAX_NAMES_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 5
 
 
+def _may_be_terminal(stream: TextIO) -> bool:
+    """Rich is slow to import, and elsewhere it would print plain text. These variables make it take a file for one."""
+    return stream.isatty() or "FORCE_COLOR" in os.environ or "TTY_COMPATIBLE" in os.environ
+
+
 def say(text: str = "", style: str | None = None) -> None:
     # Rich takes a millisecond a line, which a report of 20,000 lines cannot afford.
-    if style is None:
+    if style is None or not _may_be_terminal(sys.stdout):
         print(text)
     else:
+        from rich.console import Console
+
         Console().out(text, style=style, highlight=False)
 
 
@@ -42,6 +48,11 @@ def say_table(rows: Iterable[Sequence[str]]) -> None:
 @contextmanager
 def working(activity: str) -> Iterator[None]:
     """A spinner on stderr, if that is a terminal."""
+    if not _may_be_terminal(sys.stderr):
+        yield
+        return
+    from rich.console import Console
+
     with Console(stderr=True).status(activity):
         yield
 
@@ -58,6 +69,9 @@ def some(names: Sequence[str]) -> str:
 @contextmanager
 def status_line(first: str) -> Iterator[Callable[[str], None]]:
     """On stderr: a line that changes on a terminal, and elsewhere a new one every few seconds."""
+    from rich.console import Console
+    from rich.text import Text
+
     console, last_said = Console(stderr=True), time.monotonic()
 
     def show(text: str) -> None:

@@ -30,7 +30,7 @@ _FIXED_OPTIONS = (
 
 
 class StreamSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
 
     url: str
     format: Literal["json", "avro", "debezium"] = "json"

@@ -21,7 +21,6 @@ from fulmen.planner.config import load_config
 from fulmen.planner.references import is_glob, matching, split_reference
 from fulmen.platform.registry.records import LOCK_FILE, ChangeNeeds, ItemKind, Version
 from fulmen.platform.registry.registry import RegistryReader
-from fulmen.platform.runtime.fs import atomic_write
 from fulmen.platform.source import ModelSpec
 
 _FORMAT = 1
@@ -73,7 +72,7 @@ def with_columns(
 
 
 class _LockedModel(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, defer_build=True)
 
     #: As declared when it was locked.
     features: list[str]
@@ -81,7 +80,7 @@ class _LockedModel(BaseModel):
 
 
 class _LockFile(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, defer_build=True)
 
     format: int = _FORMAT
     models: dict[str, _LockedModel]
@@ -173,6 +172,9 @@ def write_lock(root: Path, definitions: Definitions, registry: RegistryReader, e
         except ConfigError as error:
             raise DefinitionError(f"Nothing was locked: {model.reason(str(error))}") from None
     if new != old:
+        # This imports Arrow, which a release has no other use for.
+        from fulmen.platform.runtime.fs import atomic_write
+
         text = orjson.dumps(new.model_dump(), option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)
         try:
             with atomic_write(root / LOCK_FILE) as file:

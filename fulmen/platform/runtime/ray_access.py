@@ -17,15 +17,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-
-import psutil
+from typing import TYPE_CHECKING
 
 from fulmen.errors import StorageError
 from fulmen.platform.runtime.process import ProcessContext
 from fulmen.platform.settings import Settings
 
-_VITAL_PROCESSES = ("gcs_server", "raylet")
+if TYPE_CHECKING:
+    import psutil
 
+_VITAL_PROCESSES = ("gcs_server", "raylet")
 
 #: In `data_dir`. It holds a private file for each running server, which says how to join its Ray.
 _SERVERS_FOLDER = "servers"
@@ -108,11 +109,12 @@ class TaskOptions:
     context: ProcessContext | None = None
 
 
-def start_local_ray(folder: Path) -> list[psutil.Process]:
+def start_local_ray(folder: Path) -> "list[psutil.Process]":
     """Starts a head node with all its files in `folder`, connects, and returns the processes that it cannot lose."""
     real_home = str(Path.home())
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(local_environment(folder))
+    import psutil
     import ray
 
     # Not `ray start`: a head started that way posts to Ray's usage server even when usage reports are off.

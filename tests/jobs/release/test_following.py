@@ -195,9 +195,9 @@ def test_an_unknown_model_is_refused_before_ray_starts(root):
 
 
 def test_a_command_starts_without_any_heavy_library():
-    loaded = "import sys, fulmen.cli.app, fulmen.project; print(*sys.modules)"
+    loaded = "import sys, fulmen.cli.app, fulmen.cli.release, fulmen.project; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
-    assert {"ray", "sqlalchemy", "numpy", "pyarrow"}.isdisjoint(modules)
+    assert {"ray", "sqlalchemy", "numpy", "pyarrow", "rich"}.isdisjoint(modules)
 
 
 def test_a_copy_of_the_project_does_not_reach_the_server(project, root, client, tmp_path):
