@@ -102,7 +102,7 @@ Scalar = int | float | bool | str | bytes | None
 
 def to_micros(time: datetime) -> int:
     """UTC microseconds since 1970. A time with no zone is UTC, whatever the machine's zone."""
-    if time.utcoffset() is None:
+    if time.tzinfo is not UTC and time.utcoffset() is None:
         time = time.replace(tzinfo=UTC)
     # Dividing by a microsecond takes twice as long.
     elapsed = time - _EPOCH

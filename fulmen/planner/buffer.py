@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from operator import attrgetter
 from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -53,7 +52,6 @@ _NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
 #: The numbers of a run's frames.
 REQUESTS, CANDIDATES, FIRST_JOIN = range(3)
 
-_NBYTES = attrgetter("nbytes")
 _MAX_IDLE = 4
 # A buffer that a large batch or a long history has stretched past this is dropped after use.
 _MAX_POOLED_BYTES = 32 << 20
@@ -189,19 +187,28 @@ def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
     return Pool(offsets, np.empty(heap_bytes, np.uint8), np.full(2 * capacity, NO_CODE), counters)
 
 
+class MemoryUse:
+    """The bytes that some pools and arenas hold together. They add to it as they grow."""
+
+    nbytes = 0
+
+
 class Strings:
     """Distinct byte strings, numbered from zero in the order they were added.
 
     Kernels fill the pool but cannot allocate, so this class owns its memory and grows it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, use: MemoryUse | None = None) -> None:
+        self._memory_use, self.nbytes = use or MemoryUse(), 0
         #: Counts the pool's growth, for the length of a run that has a budget.
         self.meter: Meter | None = None
         self._use(_empty_pool(_FIRST_CAPACITY, _FIRST_HEAP_BYTES))
 
     def _use(self, pool: Pool) -> None:
-        self.pool, self.nbytes = pool, pool.offsets.nbytes + pool.heap.nbytes + pool.buckets.nbytes
+        nbytes = pool.offsets.nbytes + pool.heap.nbytes + pool.buckets.nbytes
+        self._memory_use.nbytes += nbytes - self.nbytes
+        self.pool, self.nbytes = pool, nbytes
         # Python reads single values from these several times as fast as from the arrays.
         self._offsets, self._heap, self._counters = pool.offsets.data, pool.heap.data, pool.counters.data
 
@@ -233,7 +240,8 @@ class Strings:
         return codes
 
     def forget_after(self, keep: int) -> None:
-        forget_after.run(self.pool, keep)
+        if self._counters[SIZE] != keep:
+            forget_after.run(self.pool, keep)
 
     def text_of(self, code: int) -> str:
         """A copy for an answer, which counts towards its size."""
@@ -278,11 +286,11 @@ class Strings:
 class Arena(Generic[T]):
     """An array that takes any shape and keeps its memory. Its contents are lost when the shape changes."""
 
-    __slots__ = ("_shape", "_view", "memory", "nbytes")
+    __slots__ = ("_memory_use", "_shape", "_view", "memory")
 
-    def __init__(self, dtype: type[T] | np.dtype[T]) -> None:
+    def __init__(self, dtype: type[T] | np.dtype[T], use: MemoryUse) -> None:
         self.memory: NDArray[T] = np.empty(0, dtype)
-        self._view, self.nbytes = self.memory, 0
+        self._view, self._memory_use = self.memory, use
         self._shape: tuple[int, ...] = (0,)
 
     def shaped(self, *shape: int) -> NDArray[T]:
@@ -293,8 +301,9 @@ class Arena(Generic[T]):
 
     def at_least(self, size: int) -> NDArray[T]:
         if size > len(self.memory):
-            self.memory = np.empty(size + size // 2, self.memory.dtype)
-            self._view, self._shape, self.nbytes = self.memory, self.memory.shape, self.memory.nbytes
+            memory = np.empty(size + size // 2, self.memory.dtype)
+            self._memory_use.nbytes += memory.nbytes - self.memory.nbytes
+            self.memory, self._view, self._shape = memory, memory, memory.shape
         return self.memory
 
 
@@ -303,8 +312,9 @@ class Frame:
 
     __slots__ = ("cell_arena", "cells", "status", "status_arena")
 
-    def __init__(self, slots: int = 0, rows: int = 0) -> None:
-        self.cell_arena, self.status_arena = Arena(_CELL), Arena(_STATUS)
+    def __init__(self, slots: int = 0, rows: int = 0, use: MemoryUse | None = None) -> None:
+        use = use or MemoryUse()
+        self.cell_arena, self.status_arena = Arena(_CELL, use), Arena(_STATUS, use)
         self.resize(slots, rows)
 
     def resize(self, slots: int, rows: int) -> None:
@@ -390,8 +400,9 @@ class Buffer:
     slides: bool
 
     def __init__(self) -> None:
+        self.memory_use = use = MemoryUse()
         #: A row for each request of the batch, for each candidate, and for each event of the scan in progress.
-        self.requests, self.candidates, self.events = Frame(), Frame(), Frame()
+        self.requests, self.candidates, self.events = Frame(use=use), Frame(use=use), Frame(use=use)
         #: By their numbers. Those of joins last for one run.
         self.frames = [self.requests, self.candidates]
         #: The request of each candidate. None if there is one request, or one candidate for each.
@@ -399,15 +410,12 @@ class Buffer:
         #: What the joins of a batch may still take, if it can be run again in smaller pieces.
         self.max_join_bytes: int | None = None
         #: The program's own texts come first, so that their codes are known when it is built.
-        self.strings = Strings()
+        self.strings = Strings(use)
         self.constants: Sequence[bytes] = ()
-        self.keys = Strings()
-        self.masks, self.scratch, self.matches = Arena(np.int64), Arena(np.int64), Arena(np.int64)
-        self.selected, self.ranks = Arena(np.uint32), Arena(np.uint32)
-        self.groups = Arena(GROUP)
-        frames = [arena for frame in (*self.frames, self.events) for arena in (frame.cell_arena, frame.status_arena)]
-        lists = self.masks, self.scratch, self.matches, self.selected, self.ranks, self.groups
-        self._memory_holders = *frames, *lists, self.strings, self.keys
+        self.keys = Strings(use)
+        self.masks, self.scratch, self.matches = Arena(_CELL, use), Arena(_CELL, use), Arena(_CELL, use)
+        self.selected, self.ranks = Arena(np.uint32, use), Arena(np.uint32, use)
+        self.groups = Arena(GROUP, use)
         self.histories = Histories()
         #: Why a value is not ready, by its status.
         self.causes = CAUSES
@@ -454,10 +462,6 @@ class Buffer:
             self.causes = (*self.causes, cause)
         return self.causes.index(cause)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(_NBYTES, self._memory_holders))
-
 
 # All programs share one pool, since callers can create any number of programs but only a few runs overlap.
 _idle: list[Buffer] = []
@@ -476,8 +480,8 @@ def take_buffer(constants: Sequence[bytes]) -> Buffer:
 
 
 def give_back(buffer: Buffer) -> None:
-    if len(_idle) < _MAX_IDLE and buffer.nbytes <= _MAX_POOLED_BYTES:
-        forget_after.run(buffer.strings.pool, len(buffer.constants))
+    if len(_idle) < _MAX_IDLE and buffer.memory_use.nbytes <= _MAX_POOLED_BYTES:
+        buffer.strings.forget_after(len(buffer.constants))
         buffer.histories.clear()
         buffer.histories.whole.clear()
         del buffer.reader, buffer.runner, buffer.frames[FIRST_JOIN:]

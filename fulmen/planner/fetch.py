@@ -12,14 +12,15 @@ import pyarrow as pa
 
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
+from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.machine import address_of
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
 from fulmen.operators.types import INT_MAX, INT_MIN, VALID, DType
 from fulmen.planner.buffer import FIRST_JOIN, REQUESTS, Buffer, Frame, JoinFrame, forget_after
 from fulmen.planner.chunks import KeyParts, encode_key_part, key_parts, number_keys
 from fulmen.planner.config import columns_read, index_of
-from fulmen.planner.layout import Located, locate
+from fulmen.planner.layout import locate
 from fulmen.planner.reader import (
     Fetch,
     FetchList,
@@ -91,6 +92,25 @@ def _take_codes(cells: Cells, status: Statuses, first_slot: int, codes: Ints) ->
         codes[number], cells[first_slot + number, 0] = cells[first_slot + number, 0], 0
         worst = max(worst, status[first_slot + number, 0])
     return worst
+
+
+@Kernel
+def zero_slots(cells: Cells, status: Statuses, slots: Slots) -> None:
+    """In a frame of one row."""
+    for slot in slots:
+        cells[slot, 0], status[slot, 0] = 0, VALID
+
+
+@Kernel
+def _write_histories(registers: Ints, first: int, chunks: Ints, spans: Cells, facts: Ints) -> None:
+    """As `Recorder.add_histories` lays them out. This takes a fraction of the time of three assignments in NumPy."""
+    count = len(spans)
+    for number in range(count):
+        registers[first + number] = address_of(chunks)
+        registers[first + count + 2 * number] = spans[number, 0]
+        registers[first + count + 2 * number + 1] = spans[number, 1]
+    for word in range(len(facts)):
+        registers[first + 3 * count + word] = facts[word]
 
 
 class FetchStep:
@@ -195,7 +215,7 @@ class FetchStep:
         return OpeningFetch(self, lookups, cast(list[tuple[Field, ...]], keys), tape)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        return [number_keys, _time_ranges, _take_codes]
+        return [number_keys, _time_ranges, _take_codes, zero_slots, _write_histories]
 
     def describe(self) -> Iterable[tuple[str, int]]:
         indexes = sorted({lookups[0].by for lookups in self._by_fetch})
@@ -219,7 +239,7 @@ class _RecordedFetch:
         self._listed = FetchList([_fetch(own, [], *times, False) for own, times in zip(lookups, ranges, strict=True)])
         #: A store gives the same facts until its rows change, so they are compared with the lookups only then.
         self._agreed: _AgreedFacts | None = None
-        self._registers = tape.add_histories(self._ids)
+        self._first_register = tape.add_histories(self._ids)
         self.codes, self._codes = tape.add_words(len(lookups))
 
     def run(self, buffer: Buffer, registers: Ints) -> None:
@@ -237,9 +257,8 @@ class _RecordedFetch:
             agreed = self._agreed
             if agreed := agreed if agreed and agreed.facts is answers.facts else self._agree_with(answers.facts):
                 buffer.histories.whole.append((agreed.watermarks, answers))
-                addresses, spans, facts = self._registers
-                registers[addresses], registers[spans] = _address_of(answers.chunks), answers.spans.ravel()
-                registers[facts] = agreed.words
+                chunks = answers.chunks.addresses
+                _write_histories.run(registers, self._first_register, chunks, answers.spans, agreed.words)
                 return
         buffer.histories.update(dict.fromkeys(self._ids, NO_HISTORY))
         self._step.keep(answers, [[lookup] for lookup in self._lookups], buffer)
@@ -256,10 +275,12 @@ class _RecordedFetch:
     def _write_each(self, buffer: Buffer, registers: Ints) -> None:
         addresses, spans, facts = [], list[int](), list[int]()
         for history in map(buffer.histories.__getitem__, self._ids):
-            addresses.append(_address_of(history.chunks))
+            # NumPy takes several times as long to tell an address.
+            addresses.append(pa.py_buffer(history.chunks.addresses).address)
             spans += history.spans[0].tolist() if len(history.spans) else (0, 0)
             facts += _fact_words(history, len(history.spans))
-        registers[self._registers.addresses.start : self._registers.facts.stop] = addresses + spans + facts
+        words = addresses + spans + facts
+        registers[self._first_register : self._first_register + len(words)] = words
 
 
 class OpeningFetch(_RecordedFetch):
@@ -274,29 +295,26 @@ class OpeningFetch(_RecordedFetch):
         # The fields are encoded first, and then the keys that have several parts, or none.
         joined = list(dict.fromkeys(key for key in keys if len(key) != 1))
         self._joined = [list(map(self.fields.index, key)) for key in joined]
-        self._places = list(map([*((field,) for field in self.fields), *joined].index, keys))
+        places = list(map([*((field,) for field in self.fields), *joined].index, keys))
+        #: The part that is each lookup's key. None if they are all the parts, in order.
+        self._places = None if places == list(range(len(self.fields) + len(joined))) else places
 
     def keys_of(self, values: Mapping[Field, Any]) -> list[bytes] | None:
         """None if a field is null or missing."""
-        given: list[Any] = list(map(values.get, self.fields))
-        if None in given:
-            return None
-        parts = list(map(encode_key_part, given))
+        parts = []
+        for field in self.fields:
+            if (value := values.get(field)) is None:
+                return None
+            parts.append(encode_key_part(value))
         for places in self._joined:
             parts.append(b"".join(map(parts.__getitem__, places)))
-        return list(map(parts.__getitem__, self._places))
+        return parts if self._places is None else list(map(parts.__getitem__, self._places))
 
 
 def _fact_words(history: History, key_count: int) -> tuple[int, ...]:
     """As `HistoryView` has them."""
     purged_before = INT_MIN if history.purged_before is None else history.purged_before
     return history.watermark, purged_before, key_count, len(history.outlines)
-
-
-def _address_of(chunks: Located) -> int:
-    # NumPy takes several times as long to tell.
-    address: int = pa.py_buffer(chunks.addresses).address
-    return address
 
 
 def _read(fetches: Sequence[Fetch], buffer: Buffer) -> Sequence[History | Unavailable]:

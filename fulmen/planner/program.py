@@ -39,7 +39,7 @@ from fulmen.planner.buffer import (
     work_of_row,
 )
 from fulmen.planner.config import Needs, index_of, needs_of
-from fulmen.planner.fetch import FetchStep, OpeningFetch
+from fulmen.planner.fetch import FetchStep, OpeningFetch, zero_slots
 from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult, RunResults
 from fulmen.planner.reader import Index, Reader
@@ -101,7 +101,7 @@ class _Recording(NamedTuple):
     opening: OpeningFetch | None
     #: Once the opening fetch has its keys: the fields that other steps read, and the slots that are just set to zero.
     fields: Sequence[Field]
-    zeroed: NDArray[np.intp]
+    zeroed: NDArray[np.uint32]
 
 
 class Program:
@@ -202,7 +202,7 @@ class Program:
                 step.record(tape.candidates if frame else tape.requests, tape)
             tape.end_step(partial(_run_step, step, frame))
         unread = self._only_read_by(opening) if opening else []
-        zeroed = np.array([*(opening.slots if opening else ()), *(field.slot for field in unread)], np.intp)
+        zeroed = np.array([*(opening.slots if opening else ()), *(field.slot for field in unread)], np.uint32)
         return _Recording(tape.finish(), opening, [field for field in self.fields if field not in unread], zeroed)
 
     def _only_read_by(self, fetch: OpeningFetch) -> list[Field]:
@@ -248,10 +248,9 @@ class Program:
             self.run_steps(buffer)
             return
         tape, opening, fields, zeroed = self._recording
-        registers = tape.initial_registers.copy()
+        registers = tape.take_registers()
         if opening and (keys := opening.keys_of(values)):
-            buffer.requests.cells.put(zeroed, 0)
-            buffer.requests.status.put(zeroed, VALID)
+            zero_slots.run(buffer.requests.cells, buffer.requests.status, zeroed)
             if fields:
                 self._load(buffer, fields, values, candidates, 0, 0)
             opening.read_keys(buffer, registers, keys)

@@ -93,6 +93,7 @@ def _play(
     operands: Operands,
     registers: Ints,
     start: int,
+    has_budget: int,
     work_left: int,
     strings: Pool,
     keys: Pool,
@@ -111,6 +112,7 @@ def _play(
 ) -> int:
     """Returns the instruction at which it stopped. `Recorder` has the arrays in the same order."""
     registers[_AT], registers[_WORK], registers[_WORK_LEFT] = request_cells[TIME_SLOT, 0], 0, work_left
+    registers[_HAS_BUDGET] = has_budget
     _bind_pool(registers, 0, strings)
     _bind_pool(registers, 4, keys)
     _bind(registers, 8, request_cells)
@@ -192,15 +194,6 @@ class HistoryView(NamedTuple):
     outline_count: Register
 
 
-class HistoryRegisters(NamedTuple):
-    """Where the answers to some lookups stand among the registers, one lookup after another in each range."""
-
-    addresses: slice
-    spans: slice
-    #: The other fields of a `HistoryView`, in their order.
-    facts: slice
-
-
 _FACT_WORDS = len(HistoryView._fields) - 2
 
 #: What Python does where the native run ends. It also gets the registers.
@@ -270,7 +263,8 @@ class Recorder:
         first = self._allocate(count)
         return View(_CELL, Register(_REGISTERS_ADDRESS), (count,), first * WORD_BYTES), slice(first, first + count)
 
-    def add_histories(self, lookup_ids: Sequence[str]) -> HistoryRegisters:
+    def add_histories(self, lookup_ids: Sequence[str]) -> int:
+        """Returns their first register. All their addresses come first, then their spans, and then their facts."""
         count = len(lookup_ids)
         addresses, spans, facts = (self._allocate(count * words) for words in (1, 2, _FACT_WORDS))
         for number, lookup_id in enumerate(lookup_ids):
@@ -280,7 +274,7 @@ class Recorder:
                 View(_CELL, Register(_REGISTERS_ADDRESS), (1, 2), span * WORD_BYTES),
                 *map(Register, range(first, first + _FACT_WORDS)),
             )
-        return HistoryRegisters(slice(addresses, spans), slice(spans, facts), slice(facts, len(self._initial)))
+        return addresses
 
     def end_step(self, instead: Exit, afterwards: Exit | None = None) -> None:
         """Python runs `instead` if the step has recorded nothing or cannot get to its end, and else `afterwards`."""
@@ -298,7 +292,7 @@ class Recorder:
         operands = np.array(self._operands, _OPERAND)
         never = _REQUIRE, self._register_of(1), self._register_of(0)
         always_ends = [instruction[: len(never)] == never for instruction in self._instructions]
-        return Tape(instructions, operands, np.array(self._initial, _CELL), self._exits, always_ends, self._tables)
+        return Tape(instructions, operands, np.array(self._initial, _CELL), self._exits, always_ends, self._tables, [])
 
     def _add(self, *instruction: int) -> None:
         self._instructions.append(instruction + (0,) * (_INSTRUCTION_WORDS - len(instruction)))
@@ -338,7 +332,7 @@ def _flattened(arguments: Sequence[object]) -> Iterator[object]:
 
 
 class Tape(NamedTuple):
-    """Immutable: each run has registers of its own."""
+    """Thread-safe: each run has registers of its own."""
 
     instructions: Cells
     operands: Operands
@@ -348,25 +342,35 @@ class Tape(NamedTuple):
     #: For each instruction: whether it does nothing but end the native run.
     always_ends: list[bool]
     tables: list[NDArray[Any]]
+    #: Those of earlier runs. A run writes each register but the constants before it reads it, so any of them will do.
+    idle_registers: list[Ints]
+
+    def take_registers(self) -> Ints:
+        try:
+            return self.idle_registers.pop()
+        except IndexError:
+            return self.initial_registers.copy()
 
     def play(self, buffer: Buffer, registers: Ints) -> None:
-        """For one request, whose fields are in the frames. `registers` start as a copy of the initial ones."""
-        instructions, operands, _, exits, always_ends, _ = self
-        meter, place, work_left = buffer.meter, 0, INT_MAX
-        while place < len(exits):
+        """For one request, whose fields are in the frames. It takes the registers back."""
+        instructions, operands, _, exits, always_ends, _, idle_registers = self
+        meter, place, end = buffer.meter, 0, len(exits)
+        while place < end:
             if not always_ends[place]:
-                if meter:
-                    registers[_HAS_BUDGET], work_left = 1, min(meter.work_left, INT_MAX)
-                place = _play.run(instructions, operands, registers, place, work_left, *buffer.memory())
+                work_left = min(meter.work_left, INT_MAX) if meter else INT_MAX
+                place = _play.run(
+                    instructions, operands, registers, place, meter is not None, work_left, *buffer.memory()
+                )
                 if meter:
                     meter.add_work(registers.item(_WORK))
-                if place == len(exits):
-                    return
+                if place == end:
+                    break
                 if not always_ends[place]:
                     buffer.strings.grow_if_full()
                     buffer.keys.grow_if_full()
             in_python, place = exits[place]
             in_python(buffer, registers)
+        idle_registers.append(registers)
 
 
 TAPE_KERNELS: tuple[Kernel[Any], ...] = (_play,)

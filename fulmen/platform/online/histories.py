@@ -4,17 +4,15 @@ One kernel reads all heads, so no Python runs for a key unless it has a long his
 all chunks that are not tails. `index.py` describes a head.
 """
 
-from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, inline
-from fulmen.operators.machine import address_of, words_at
+from fulmen.operators.jit import Cells, FrozenInts, Ints, Kernel, inline
+from fulmen.operators.machine import words_at
+from fulmen.operators.objects import BUFFER_TYPES, bytes_of_item
 from fulmen.operators.types import INT_MIN
 from fulmen.planner.chunks import tags_of
 from fulmen.planner.layout import (
@@ -58,10 +56,7 @@ _NO_OUTLINE = INT_MIN
 _ADDRESSES, _KEYS, _IDS, _PLACES, _OUTLINED_KEYS, _OUTLINED_FROM = range(6)
 _DAMAGED, _UNKNOWN_SCHEMA = -1, -2
 
-#: Copying a head of this size costs less than finding out where it lies.
-_SMALL_HEAD_BYTES = 4096
-_ADDRESS_OF = attrgetter("address")
-_WORD, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+_WORD = np.dtype(np.int64)
 
 
 @inline
@@ -117,22 +112,20 @@ def _wanted_entries(head: FrozenInts, wanted: Ints, at: int, long_history: int) 
 
 @Kernel
 def _choose_chunks(
-    packed: Blob, are_copied: int, wanted: Cells, at: int, long_history: int, schemas: int, spans: Cells, chosen: Cells
+    heads: int, types: Ints, wanted: Cells, at: int, long_history: int, schemas: int, spans: Cells, chosen: Cells
 ) -> tuple[int, int, int]:
     """Returns the numbers of chunks, of stored chunks and of outlines. `chosen` is filled only if all chunks fit.
 
-    `packed` has the size of each head, and then either the heads or their addresses.
+    `heads` is the `id` of a tuple of them.
     """
-    keys, count, stored, outlines = len(spans), 0, 0, 0
-    table = words_at(address_of(packed), len(packed) // WORD_BYTES)
-    following = address_of(packed) + keys * WORD_BYTES
-    for key in range(keys):
-        address = following if are_copied else table[keys + key]
-        head, following = words_at(address, table[key] // WORD_BYTES), following + table[key]
+    count, stored, outlines = 0, 0, 0
+    for key in range(len(spans)):
+        address, size = bytes_of_item(heads, key, types)
+        head = words_at(address, size // WORD_BYTES)
         spans[key, 0] = spans[key, 1] = count
-        if table[key] == WORD_BYTES and head[0] == _ABSENT:
+        if size == WORD_BYTES and head[0] == _ABSENT:
             continue
-        if table[key] % WORD_BYTES or not _is_whole(head):
+        if size % WORD_BYTES or not _is_whole(head):
             return _DAMAGED, 0, 0
         tail_at = 1 + head[0] * HEAD_ENTRY_WORDS
         if tail_at < len(head) and not len(tags_of(head[tail_at:], schemas)):
@@ -155,16 +148,16 @@ def _choose_chunks(
 
 
 @Kernel
-def _place_chunks(found: Ints, schemas: int, chosen: Cells) -> int:
-    """`found` has the addresses of the stored chunks, and then their sizes. Returns 0 if all are sound."""
-    count = len(found) // 2
+def _place_chunks(chunks: int, count: int, types: Ints, schemas: int, chosen: Cells) -> int:
+    """`chunks` is the `id` of a tuple of the stored chunks. Returns 0 if all are sound."""
     for number in range(count):
-        chunk = words_at(found[number], found[count + number] // WORD_BYTES)
-        if len(chunk) <= HEADER_WORDS or found[count + number] % WORD_BYTES or chunk[CHUNK_WORDS] != len(chunk):
+        address, size = bytes_of_item(chunks, number, types)
+        chunk = words_at(address, size // WORD_BYTES)
+        if len(chunk) <= HEADER_WORDS or size % WORD_BYTES or chunk[CHUNK_WORDS] != len(chunk):
             return _DAMAGED
         if not len(tags_of(chunk, schemas)):
             return _UNKNOWN_SCHEMA
-        chosen[_ADDRESSES, chosen[_PLACES, number]] = found[number]
+        chosen[_ADDRESSES, chosen[_PLACES, number]] = address
     return 0
 
 
@@ -181,26 +174,24 @@ def find_chunks(
     heads: Sequence[Head], wanted: Cells, at: int, read: ReadChunks, cache: TileCache
 ) -> tuple[Located, Cells, dict[int, Outline]]:
     """The chunks, spans and outlines of a `History`. The wanted times count from `at`. Raises StorageError."""
-    sizes, keys = array("q", map(len, heads)), len(heads)
-    are_copied = sum(sizes) <= _SMALL_HEAD_BYTES * keys
-    rest = heads if are_copied else [array("q", map(_ADDRESS_OF, map(pa.py_buffer, heads)))]
-    packed, spans = np.frombuffer(b"".join([sizes, *rest]), _BYTE), np.empty((keys, 2), _WORD)
-    limit = index.LONG_HISTORY_CHUNKS
-    room, count = 0, 2 * keys + limit
+    heads, keys, limit = tuple(heads), len(heads), index.LONG_HISTORY_CHUNKS
+    spans, room, count = np.empty((keys, 2), _WORD), 0, 2 * keys + limit
     while count > room:
         room, chosen = count, np.empty((_OUTLINED_FROM + 1, count), _WORD)
-        count, stored, long = _choose_chunks.run(packed, are_copied, wanted, at, limit, SCHEMAS_ADDRESS, spans, chosen)
-    chunks, outlines = [], {}
+        count, stored, long = _choose_chunks.run(
+            id(heads), BUFFER_TYPES, wanted, at, limit, SCHEMAS_ADDRESS, spans, chosen
+        )
+    chunks, outlines = None, {}
     if stored:
-        chunks = list(map(pa.py_buffer, read(*chosen[_KEYS:_PLACES, :stored].tolist())))
-        found = np.array([*map(_ADDRESS_OF, chunks), *map(len, chunks)], _WORD)
-        count = _place_chunks.run(found, SCHEMAS_ADDRESS, chosen) or count
+        chunks = tuple(read(*chosen[_KEYS:_PLACES, :stored].tolist()))
+        assert len(chunks) == stored
+        count = _place_chunks.run(id(chunks), stored, BUFFER_TYPES, SCHEMAS_ADDRESS, chosen) or count
     if count < 0:
         raise DamagedRecordError() if count == _DAMAGED else DamagedRecordError(NO_SCHEMA)
     for key, first in chosen[_OUTLINED_KEYS:, :long].T.tolist() if long else ():
         watermark = wanted.item(key, _WATERMARK)
         outlines[key] = _outline(heads[key], first, watermark, partial(_read_of_one, read, key), cache)
-    return Located(chosen[_ADDRESSES, :count], (heads, packed, chunks)), spans, outlines
+    return Located(chosen[_ADDRESSES, :count], (heads, chunks)), spans, outlines
 
 
 def _read_of_one(read: ReadChunks, key: int, ids: list[int]) -> list[bytes]:

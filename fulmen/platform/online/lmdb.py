@@ -345,7 +345,10 @@ def _request_keys(listed: FetchList, *records: bytes) -> tuple[RequestRead, list
 
 
 def _stored_keys(keys: list[bytes]) -> list[bytes]:
-    return keys if max(map(len, keys), default=0) <= MAX_PLAIN_KEY_BYTES else list(map(stored_key, keys))
+    for key in keys:
+        if len(key) > MAX_PLAIN_KEY_BYTES:
+            return list(map(stored_key, keys))
+    return keys
 
 
 def _answer(get: Callable[..., Any], fetch: Fetch, cache: TileCache) -> History | Unavailable:
