@@ -37,6 +37,8 @@ ARROW_TYPES = {
     DType.DATETIME: pa.timestamp("us", "UTC"),
 }
 
+TEXT_DICTIONARY = pa.dictionary(pa.int32(), pa.string())
+
 _DTYPES = {**{known: dtype for dtype, known in ARROW_TYPES.items()}, pa.large_string(): DType.STR}
 
 
@@ -55,6 +57,28 @@ def arrow_type(dtype: DType) -> pa.DataType:
 def is_valid(array: pa.Array) -> Mask:
     valid: Mask = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(len(array), np.bool_)
     return valid
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """As one array. `combine_chunks` would copy even a single chunk."""
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def decoded(table: pa.Table, max_values: int = -1) -> pa.Table:
+    """With plain values in each dictionary column, unless its dictionaries have at most `max_values` in all."""
+    for place, column in enumerate(table.columns):
+        if pa.types.is_dictionary(column.type) and sum(len(chunk.dictionary) for chunk in column.chunks) > max_values:
+            table = table.set_column(place, table.field(place).name, column.cast(column.type.value_type))
+    return table
+
+
+def concat_tables(tables: Sequence[pa.Table]) -> pa.Table:
+    """For tables whose text may be dictionary-encoded. It stays so only if they all agree."""
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables)
+    return pa.concat_tables(map(decoded, tables))
 
 
 def bits(mask: Mask) -> pa.Buffer:
@@ -122,6 +146,10 @@ def varies_in_size(dtype: DType) -> bool:
 
 def packed_sizes(dtype: DType, column: pa.ChunkedArray) -> Ints:
     """The most that each value of a column of text or lists takes in a pool. In Arrow it takes no more."""
+    if pa.types.is_dictionary(column.type):
+        array = whole(column)
+        column_lengths: Ints = pc.binary_length(array.dictionary).take(array.indices).fill_null(0).to_numpy()
+        return column_lengths
     measure = pc.binary_length if dtype is DType.STR else pc.list_value_length
     lengths: Ints = measure(column).fill_null(0).to_numpy()
     if dtype is DType.STR:
@@ -237,7 +265,7 @@ def unpack(dtype: DType, binary: pa.Array) -> pa.Array:
 
 
 def dtype_of(column: pa.Array | pa.ChunkedArray) -> DType:
-    """The reverse of `arrow_type`, for which large strings and large lists count too. Raises KeyError for any other."""
+    """The reverse of `arrow_type`, for which large types and dictionaries count too. Raises KeyError for any other."""
     return _dtype_for(column.type)
 
 
@@ -248,18 +276,21 @@ def _dtype_for(given: pa.DataType) -> DType:
         return map_of(_DTYPES[given.key_type])
     if pa.types.is_fixed_size_list(given) and given.value_type == pa.float64():
         return vector_of(given.list_size)
-    return _DTYPES[given]
+    return _DTYPES[given.value_type if given == TEXT_DICTIONARY else given]
 
 
 def load_column(column: pa.Array | pa.ChunkedArray, cells: Ints, status: Bytes, strings: Strings) -> None:
     """Copies a column of a type that `dtype_of` knows into a slot. NaN is null, and so is a vector with one in it."""
     if not len(cells):
         return
+    valid: Mask | None
     dtype = dtype_of(column)
-    if dtype is DType.STR:
-        column = column.cast(pa.large_string())
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    if dtype.is_pooled:
+    array = whole(column.cast(pa.large_string()) if column.type == pa.string() else column)
+    if array.type == TEXT_DICTIONARY:
+        codes = np.empty(len(array.dictionary), np.int64)
+        strings.add_all(*parts_of_binary(pack(dtype, array.dictionary)), codes)
+        cells[:], valid = words_of(pa.array(codes).take(array.indices))
+    elif dtype.is_pooled:
         array = pack(dtype, array)
         strings.add_all(*parts_of_binary(array), cells)
         valid = is_valid(array) if array.null_count else None

@@ -19,14 +19,15 @@ from numpy.typing import NDArray
 
 from fulmen.errors import InputError, suggestion
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
-from fulmen.planner.arrow import arrow_type
+from fulmen.planner.arrow import arrow_type, concat_tables
 from fulmen.planner.chunks import encode_chunks
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, Located
+from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
 from fulmen.platform.eventlog.files import progress_of
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import prepare
-from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key, time_order
+from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key
 from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.versions import (
     bounding_columns,
@@ -108,7 +109,7 @@ class ChunkedEvents:
         if not sum(map(len, tables)):
             none, zero = np.zeros(0, np.int64), np.zeros(1, np.int64)
             return ChunkedEvents(ChunkDirectory.of(pa.array([]), zero, none, none, zero), none.view(np.uint8), zero)
-        events = pa.concat_tables(tables).combine_chunks()
+        events = concat_tables(tables).combine_chunks()
         groups = group_by_key(events, key, time_order(events))
         events = events.drop_columns(list(unread)).take(groups.order)
         bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))

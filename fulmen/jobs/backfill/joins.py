@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fulmen.jobs.backfill.partitioning import Partitioner, ShuffleKeys, hash_encoded_keys
 from fulmen.jobs.backfill.scheduler import TaskContext, TaskResult
-from fulmen.jobs.backfill.shuffle import Partitioner, ShuffleKeys, ShufflePart, hash_encoded_keys
+from fulmen.jobs.backfill.shuffle import ShufflePart
 from fulmen.operators.jit import Ints
 from fulmen.operators.types import INT_MAX, DType
 from fulmen.planner.arrow import parts_of_binary

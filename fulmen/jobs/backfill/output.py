@@ -35,8 +35,8 @@ from fulmen.jobs.backfill.options import ProgressMeter
 from fulmen.jobs.backfill.records import RecordView
 from fulmen.jobs.backfill.scheduler import TaskContext, map_ahead
 from fulmen.jobs.backfill.shuffle import ShuffleStore
+from fulmen.jobs.backfill.stage_run import ComputedValues
 from fulmen.jobs.backfill.stages import digest_of
-from fulmen.jobs.backfill.tasks import ComputedValues
 from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.arrow import arrow_type, bits, unpack
 from fulmen.platform.ingest.connectors.tables import CATALOG_SCHEME

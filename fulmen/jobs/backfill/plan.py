@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -41,8 +40,8 @@ from fulmen.jobs.backfill.sources import (
     snapshot_for_repeat,
     snapshot_source,
 )
+from fulmen.jobs.backfill.stage_run import work_of
 from fulmen.jobs.backfill.stages import Stage, Stages, digest_of, split_into_stages
-from fulmen.jobs.backfill.tasks import work_of
 from fulmen.operators.node import Node, is_field
 from fulmen.operators.streams import AFTER, ALL_HISTORY, LOOKUP, parts_of
 from fulmen.operators.types import DType
@@ -68,8 +67,8 @@ class BackfillJob:
     #: The layout of the blocks' records of request fields.
     fields: RecordLayout
     stages: Stages
-    #: For each stage, its own events and then those of each index that it joins.
-    stage_inputs: Sequence[Sequence[StageInput]]
+    #: For each stage, the events of each index that it looks up or joins.
+    stage_inputs: Sequence[Mapping[Index, StageInput]]
     output: OutputPlan
     #: It does not yet have what only the run can tell.
     report: BackfillReport
@@ -102,7 +101,7 @@ def plan_backfill(
         reads = [
             _events_of(stage, index, settings, selection, given, snapshots)
             for stage in stages.in_order
-            for index in (stage.index, *stage.joined)
+            for index in stage.all_indexes
         ]
         files = [events.file_splits(snapshots[events.source.name], log) if events else [] for events in reads]
         values = given.count * len(output.computed)
@@ -112,7 +111,7 @@ def plan_backfill(
         store = _shared_store(stack, settings, checked.destination, on_ray, snapshots) or private
         context = stack.enter_context(closing(TaskContext(settings, budget, store, log)))
         inputs = (_stage_input(context, events, snapshots, found) for events, found in zip(reads, files, strict=True))
-        stage_inputs = [list(islice(inputs, 1 + len(stage.joined))) for stage in stages.in_order]
+        stage_inputs = [{index: next(inputs) for index in stage.all_indexes} for stage in stages.in_order]
         blocks = _blocks(given, budget.block_rows(given.count, _row_bytes(given, selection, stages)), private, context)
         report = BackfillReport(
             out=None if checked.destination is None else str(checked.destination.place),

@@ -12,13 +12,14 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fulmen.operators.aggregator import Aggregate
-from fulmen.operators.jit import Blob, Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.machine import words_at
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, LAST_STATUS, NULL, VALID, DType, Kind
@@ -29,7 +30,7 @@ from fulmen.planner.program import Field
 from fulmen.platform.online.index import bounds_of
 
 #: Work that an earlier run has left is reused only if it has the same.
-RECORD_FORMAT = 2
+RECORD_FORMAT = 3
 ROW, AT, HASH = range(3)
 HEADER_WORDS = 3
 WORD_BYTES = 8
@@ -42,6 +43,8 @@ _ENTRIES = 64
 #: Records are transposed this many rows at a time, so that both they and the slots are used a cache line at a time.
 _TRANSPOSED_ROWS = 64
 _CODE_BITS = 32
+
+FrozenCells = Annotated[NDArray[np.int64], np.int64, 2, False]
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class Headers(NamedTuple):
 
 
 @inline
-def _status_in(record: Ints, values: int, place: Any) -> int:
+def status_in(record: Ints, values: int, place: Any) -> int:
     return int(record[np.uint64(HEADER_WORDS + values + (place >> 3))] >> ((place & 7) << 3) & LAST_STATUS)
 
 
@@ -176,7 +179,7 @@ def _renumber(
         for row in own:
             record = words[np.uint64(row)]
             for place in pooled:
-                if _status_in(record, values, np.int64(place)) == VALID:
+                if status_in(record, values, np.int64(place)) == VALID:
                     old = np.uint64(record[np.uint64(HEADER_WORDS + place)])
                     if seen[old] < start:
                         seen[old], used[count] = count, old
@@ -205,6 +208,19 @@ def _join_statuses(words: Cells, seen: Ints) -> None:
             seen[word] |= words[row, np.uint64(words.shape[1] - len(seen) + word)]
 
 
+@Kernel
+def _project(source: FrozenCells, values: int, places: Slots, hashes: FrozenInts, rows: Ints, words: Cells) -> None:
+    for position in range(len(rows)):
+        row = np.uint64(rows[position])
+        given, record, statuses = source[row], words[position], 0
+        record[ROW], record[AT], record[HASH] = given[ROW], given[AT], hashes[row]
+        for number in range(len(places)):
+            status = status_in(given, values, np.int64(places[number]))
+            statuses = (statuses if number & 7 else 0) | status << ((number & 7) << 3)
+            record[np.uint64(HEADER_WORDS + number)] = given[np.uint64(HEADER_WORDS + places[number])]
+            record[np.uint64(HEADER_WORDS + len(places) + (number >> 3))] = statuses
+
+
 _read_causes = lru_cache(lambda text: tuple(json.loads(text)))
 
 
@@ -217,8 +233,12 @@ class Records:
     strings: Sequence[pa.Array]
     causes: tuple[str, ...]
 
-    def take(self, rows: Ints) -> "Records":
-        return replace(self, words=self.words.take(rows, 0, _empty_cells(len(rows), self.layout.words), "clip"))
+    def select(self, layout: RecordLayout, hashes: FrozenInts, rows: Ints) -> "Records":
+        """A copy of some rows, with only the values of `layout`. `hashes` has the key's hash for each present row."""
+        places = np.array([self.layout.places[id] for id in layout.ids], np.uint32)
+        words = _empty_cells(len(rows), layout.words)
+        _project.run(self.words, len(self.layout.ids), places, hashes, rows, words)
+        return replace(self, layout=layout, words=words)
 
     def failed_places(self) -> list[int]:
         """Those of the values that have failed in some row."""
@@ -291,6 +311,12 @@ def _read_headers(pointers: Ints, headers: Headers) -> None:
 
 
 @Kernel
+def _order_by_row(pointers: Ints, first_row: int, order: Ints) -> None:
+    for place in range(len(pointers)):
+        order[np.uint64(words_at(pointers[place], HEADER_WORDS)[ROW] - first_row)] = place
+
+
+@Kernel
 def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
     for first in range(0, len(pointers), _TRANSPOSED_ROWS):
         records = pointers[first : first + _TRANSPOSED_ROWS]
@@ -299,7 +325,7 @@ def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: C
             for row in range(len(records)):
                 record = words_at(records[row], HEADER_WORDS + 2 * values)
                 slot_cells[row] = record[np.uint64(HEADER_WORDS + place)]
-                slot_status[row] = _status_in(record, values, np.int64(place))
+                slot_status[row] = status_in(record, values, np.int64(place))
 
 
 @dataclass(frozen=True)
@@ -349,11 +375,8 @@ class RecordView:
 
     def by_row(self) -> "RecordView":
         """Sorts by row number. The numbers have to be consecutive."""
-        rows = self.headers.rows
-        if (rows[1:] > rows[:-1]).all():
-            return self
-        order = np.empty(len(rows), np.int64)
-        order[rows - rows.min()] = np.arange(len(rows))
+        order = np.empty(len(self), np.int64)
+        _order_by_row.run(self.pointers, min(int(words[:, ROW].min()) for words in self.owners), order)
         return self.take(order)
 
     def columns(self, ids: Sequence[str]) -> tuple[Cells, Statuses]:

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import partial
@@ -28,11 +28,12 @@ from fulmen.jobs.backfill.plan import BackfillJob, PlannedBackfill, plan_backfil
 from fulmen.jobs.backfill.scheduler import TaskContextSpec, TaskResult, TaskScheduler, task_workers
 from fulmen.jobs.backfill.shuffle import MemoryBudget
 from fulmen.jobs.backfill.sources import StageInput, check_not_deleted
+from fulmen.jobs.backfill.stage_run import ComputedValues, StageRun, compute_across_lookups, work_of
 from fulmen.jobs.backfill.stages import Stage
-from fulmen.jobs.backfill.tasks import ComputedValues, StageRun, compute_across_lookups, work_of
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Config
+from fulmen.planner.reader import Index
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.runtime.executor import follow_job, is_ray_connected, report_progress, submit_job
 from fulmen.platform.runtime.process import LostError
@@ -43,6 +44,8 @@ _REPLAY_TIME_COLUMN = "__at"
 _PROGRESS_SECONDS = 1
 #: Stages that run side by side shuffle at most one part in so many of the store's memory.
 _SIDE_BY_SIDE_DIVISOR = 2
+
+_StageWithInputs = tuple[Stage, Mapping[Index, StageInput]]
 
 _logger = logging.getLogger("fulmen.backfill")
 
@@ -73,16 +76,13 @@ def run_backfill(
             for together in _side_by_side(job, context.budget):
                 # 2. Shuffle: bring the rows and the events of each key together.
                 # 3. Compute: run the stage's program over each partition.
-                runs = [
-                    StageRun(scheduler, stage, own, dict(zip(stage.joined, joined, strict=True)), values)
-                    for stage, (own, *joined) in together
-                ]
+                runs = [StageRun(scheduler, stage, inputs, values) for stage, inputs in together]
                 scheduler.run(*((run.activity, run.flow()) for run in runs))
                 for run in runs:
                     run.add_values()
             if job.stages.last.outputs:
                 scheduler.run(("features across lookups", compute_across_lookups(job.stages.last, values)))
-        for read in chain.from_iterable(job.stage_inputs):
+        for read in chain.from_iterable(inputs.values() for inputs in job.stage_inputs):
             if read.events:
                 check_not_deleted(read.snapshot, read.events.source, context.log, read.events.since)
         ready = ready_matrix(job.output, values, context.store) if with_ready else None
@@ -92,15 +92,16 @@ def run_backfill(
     return BackfillResult(_final_report(job, values, scheduler), table, ready)
 
 
-def _side_by_side(job: BackfillJob, budget: MemoryBudget) -> list[list[tuple[Stage, Sequence[StageInput]]]]:
+def _side_by_side(job: BackfillJob, budget: MemoryBudget) -> list[list[_StageWithInputs]]:
     """Small stages have too few tasks to keep all cores busy, so those that fit in memory together run together.
 
     A stage runs after those that it reads, and alone if it has joins, whose indexes are shared by all tasks.
     """
-    sets: list[list[tuple[Stage, Sequence[StageInput]]]] = []
+    sets: list[list[_StageWithInputs]] = []
     free, computed = 0, set[str]()
     for stage, inputs in zip(job.stages.in_order, job.stage_inputs, strict=True):
-        nbytes = inputs[0].count * inputs[0].event_bytes + job.blocks.count * stage.before_shuffle.layout.nbytes
+        nbytes = sum(read.count * read.event_bytes for read in inputs.values())
+        nbytes += job.blocks.count * stage.before_shuffle.layout.nbytes
         if nbytes >= free or stage.joined or not computed.isdisjoint(stage.before_shuffle.inputs):
             sets.append([])
             free, computed = 0 if stage.joined else budget.store_bytes // _SIDE_BY_SIDE_DIVISOR, set()
@@ -112,7 +113,11 @@ def _side_by_side(job: BackfillJob, budget: MemoryBudget) -> list[list[tuple[Sta
 def _total_work(job: BackfillJob) -> float:
     rows, stages = job.blocks.count, job.stages
     values = len(stages.last.outputs) + sum(len(stage.after_shuffle.outputs) for stage in stages.in_order)
-    events = sum(stage_input.count for stage_input, *_ in job.stage_inputs)
+    events = sum(
+        inputs[index].count
+        for stage, inputs in zip(stages.in_order, job.stage_inputs, strict=True)
+        for index in stage.indexes
+    )
     return max(1, work_of(events, rows * values) + writing_work(job.output, rows))
 
 

@@ -1,11 +1,5 @@
-"""What a shuffle is made of: a memory budget, a store for the tables that pass between tasks, and a partitioner.
+"""The store for the tables that pass between a backfill's tasks, and the memory budget that sizes those tasks."""
 
-Rows and events are partitioned by the hash of their key. Two keys with one hash merely end up in one partition, where
-events are grouped by the key itself. A hot key, which has too many rows or events for one partition, is split into
-time ranges.
-"""
-
-import math
 import os
 import threading
 import uuid
@@ -17,18 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
-from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Statuses
-from fulmen.operators.machine import add_checked, float_from_cell, shift_right
-from fulmen.operators.scalar import count_below
-from fulmen.operators.types import VALID, DType
-from fulmen.operators.values import Pool, canonical_float, hash_bytes, mix, text_of
-from fulmen.planner.arrow import dtype_of, load_frame, parts_of_binary
-from fulmen.planner.buffer import Frame, Strings
-from fulmen.planner.chunks import KeyParts, key_parts
 from fulmen.platform.runtime.fs import Location, atomic_write
 from fulmen.platform.scratch import private_folder
 from fulmen.platform.settings import Settings
@@ -60,9 +45,6 @@ SLACK = 2
 _SPILL_FILE_BYTES = 1 << 20
 #: A private store is nearly empty while this share of its memory is free.
 _AMPLE_SHARE = 3 / 4
-#: A sample holds about this many rows or events of each partition.
-_SAMPLED_OF_A_PARTITION = 128
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
 T = TypeVar("T")
 
@@ -327,191 +309,3 @@ class ShuffleStore:
 def private_store(parent: Path, memory_bytes: int) -> AbstractContextManager[ShuffleStore]:
     """The store makes a folder in `parent` only if it has to spill."""
     return closing(ShuffleStore(Location(str(parent / uuid.uuid4().hex)), memory_bytes=memory_bytes))
-
-
-class ShuffleKeys(NamedTuple):
-    """What decides the partition of each row or event."""
-
-    hashes: FrozenInts
-    times: FrozenInts
-    #: The row's number or the event's sequence, which orders those that have the same time.
-    ties: FrozenInts
-
-    def sample(self, stride: int) -> pa.Table:
-        """Picks one in `stride`. The choice does not depend on how they are batched."""
-        scattered = (self.ties * _GOLDEN_RATIO).view(np.uint64)
-        chosen = np.flatnonzero(scattered <= np.uint64((2**64 - 1) // stride))
-        return pa.table({name: values[chosen] for name, values in self._asdict().items()})
-
-    @staticmethod
-    def of(samples: list[pa.Table]) -> "ShuffleKeys":
-        none = np.empty(0, np.int64)
-        return ShuffleKeys(
-            *(np.concatenate([none, *(sample[name].to_numpy() for sample in samples)]) for name in ShuffleKeys._fields)
-        )
-
-
-def stride_for(partition_size: int) -> int:
-    return max(1, partition_size // _SAMPLED_OF_A_PARTITION)
-
-
-@Kernel
-def _hash_keys(
-    pool: Pool, known: Ints, cells: Cells, status: Statuses, parts: KeyParts, ties: FrozenInts, hashes: Ints
-) -> None:
-    """`known` has the hash of each text of the pool, or 0 until it is needed."""
-    for row in range(len(hashes)):
-        state = 0
-        for part in parts:
-            cell = cells[part["slot"], row]
-            if status[part["slot"], row] != VALID:
-                # A null key matches nothing, so it may go anywhere, and many of them must not look like a hot key.
-                state = mix(~ties[row])
-                break
-            if part["is_text"]:
-                if not known[cell]:
-                    known[cell] = hash_bytes(text_of(pool, cell))
-                cell = known[cell]
-            elif part["is_float"]:
-                cell = canonical_float(float_from_cell(cell))
-            state = mix(add_checked(state ^ cell, _GOLDEN_RATIO)[0])
-        hashes[row] = state
-
-
-def hash_keys(frame: Frame, strings: Strings, parts: KeyParts, ties: Ints) -> Ints:
-    hashes = np.empty(len(ties), np.int64)
-    _hash_keys.run(strings.pool, np.zeros(len(strings), np.int64), frame.cells, frame.status, parts, ties, hashes)
-    return hashes
-
-
-@Kernel
-def _hash_texts(offsets: FrozenInts, data: Blob, hashes: Ints) -> None:
-    for row in range(len(hashes)):
-        hashes[row] = hash_bytes(data[offsets[row] : offsets[row + 1]])
-
-
-def _text_hashes(texts: pa.Array) -> pa.Array:
-    hashes = np.empty(len(texts), np.int64)
-    _hash_texts.run(*parts_of_binary(texts.cast(pa.large_binary())), hashes)
-    return pa.array(hashes, mask=texts.is_null().to_numpy(zero_copy_only=False) if texts.null_count else None)
-
-
-def hash_columns(columns: list[pa.ChunkedArray], ties: Ints) -> Ints:
-    # Text is hashed where it lies. Pooling it first would take ten times as long for values that are all distinct.
-    columns = [
-        pa.chunked_array(map(_text_hashes, column.chunks), pa.int64()) if dtype_of(column) is DType.STR else column
-        for column in columns
-    ]
-    strings, parts = Strings(), key_parts(range(len(columns)), [dtype_of(column) for column in columns])
-    return hash_keys(load_frame(columns, len(ties), strings), strings, parts, ties)
-
-
-@Kernel
-def _hash_encoded_keys(offsets: FrozenInts, data: Blob, is_text: Bytes, hashes: Ints) -> None:
-    for row in range(len(hashes)):
-        state, place = 0, offsets[row]
-        for part in range(len(is_text)):
-            # A text's length has four bytes, and a cell has eight.
-            cell = 0
-            for _ in range(4 if is_text[part] else 8):
-                cell, place = cell << 8 | int(np.int64(data[place])), place + 1
-            if is_text[part]:
-                cell, place = hash_bytes(data[place : place + cell]), place + cell
-            state = mix(add_checked(state ^ cell, _GOLDEN_RATIO)[0])
-        hashes[row] = state
-
-
-def hash_encoded_keys(keys: pa.Array, types: Sequence[DType]) -> Ints:
-    """What `hash_columns` gives for the columns that `encode_keys` made these keys from."""
-    hashes, is_text = np.empty(len(keys), np.int64), np.array([dtype is DType.STR for dtype in types], np.uint8)
-    _hash_encoded_keys.run(*parts_of_binary(keys), is_text, hashes)
-    return hashes
-
-
-@Kernel
-def _assign(
-    keys: ShuffleKeys, cold: int, hot: Ints, firsts: Ints, cut_times: Ints, cut_ties: Ints, numbers: Ints
-) -> None:
-    hashes, times, ties = keys
-    for row in range(len(numbers)):
-        key = count_below(hot, hashes[row]) if len(hot) else 0
-        if key == len(hot) or hot[key] != hashes[row]:
-            numbers[row] = shift_right(hashes[row], 32) * cold >> 32
-            continue
-        low, high = firsts[key], firsts[key + 1] - 1
-        while low < high:
-            middle = (low + high + 1) >> 1
-            if times[row] > cut_times[middle] or (times[row] == cut_times[middle] and ties[row] >= cut_ties[middle]):
-                low = middle
-            else:
-                high = middle - 1
-        numbers[row] = cold + low
-
-
-@dataclass(frozen=True)
-class Partitioner:
-    """The cold partitions come first, and then the time ranges of each hot key, in order."""
-
-    cold: int
-    #: The hashes of the hot keys, sorted. Hot key `k` has the time ranges from `firsts[k]` up to `firsts[k + 1]`.
-    hot: tuple[int, ...] = ()
-    firsts: tuple[int, ...] = (0,)
-    #: Where each time range begins. The start of a key's first range is ignored.
-    cut_times: tuple[int, ...] = ()
-    cut_ties: tuple[int, ...] = ()
-
-    @property
-    def count(self) -> int:
-        return self.cold + self.firsts[-1]
-
-    def time_ranges_of(self, key: int) -> range:
-        return range(self.cold + self.firsts[key], self.cold + self.firsts[key + 1])
-
-    def assign(self, keys: ShuffleKeys) -> Ints:
-        numbers = np.empty(len(keys.hashes), np.int64)
-        hot, firsts = np.array(self.hot, np.int64), np.array(self.firsts, np.int64)
-        times, ties = np.array(self.cut_times, np.int64), np.array(self.cut_ties, np.int64)
-        _assign.run(ShuffleKeys(*map(np.ascontiguousarray, keys)), self.cold, hot, firsts, times, ties, numbers)
-        return numbers
-
-
-@Kernel
-def _counting_sort(numbers: Ints, ends: Ints, order: Ints) -> None:
-    for row in range(len(numbers)):
-        number = np.uint64(numbers[row])
-        order[np.uint64(ends[number])] = row
-        ends[number] += 1
-
-
-def order_by(numbers: Ints, count: int) -> tuple[Ints, Ints]:
-    """The stable order of small numbers, and how many there are of each."""
-    order, sizes = np.empty(len(numbers), np.int64), np.bincount(numbers, minlength=count)
-    _counting_sort.run(numbers, sizes.cumsum() - sizes, order)
-    return order, sizes
-
-
-def choose_partitioners(
-    rows: ShuffleKeys, max_rows: int, events: ShuffleKeys, max_events: int
-) -> tuple[Partitioner, Partitioner]:
-    """The partitioners of rows and of events, from samples that were taken with `stride_for` these sizes."""
-    sides = [(rows, max_rows / stride_for(max_rows)), (events, max_events / stride_for(max_events))]
-    hot = np.empty(0, np.int64)
-    for sample, limit in sides:
-        hashes, counts = np.unique(sample.hashes, return_counts=True)
-        hot = np.union1d(hot, hashes[counts > limit])
-    cold = max(1, *(math.ceil(np.count_nonzero(~np.isin(sample.hashes, hot)) / limit) for sample, limit in sides))
-    by_rows, by_events = (_partitioner(sample, limit, cold, hot) for sample, limit in sides)
-    return by_rows, by_events
-
-
-def _partitioner(sample: ShuffleKeys, limit: float, cold: int, hot: Ints) -> Partitioner:
-    order = np.lexsort((sample.ties, sample.times, sample.hashes))
-    starts, stops = sample.hashes[order].searchsorted(hot), sample.hashes[order].searchsorted(hot, "right")
-    firsts, times, ties = [0], list[int](), list[int]()
-    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        count = max(1, math.ceil((stop - start) / limit))
-        cuts = order[start + np.arange(1, count) * (stop - start) // count]
-        times += [0, *sample.times[cuts].tolist()]
-        ties += [0, *sample.ties[cuts].tolist()]
-        firsts.append(len(times))
-    return Partitioner(cold, tuple(hot.tolist()), tuple(firsts), tuple(times), tuple(ties))

@@ -5,7 +5,7 @@ read a snapshot in splits, which are ranges of sequence numbers.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -213,19 +213,28 @@ class StageEvents:
         return bool(linking_columns(self.source) if self.source.path is None else self.source.id)
 
     def scan(self, log: EventLog, store: ShuffleStore, split: InputSplit) -> Iterator[pa.Table]:
-        """Tables of the stored rows with `columns`, TIME and SEQUENCE, none of them empty, in sequence order."""
+        """Tables of the stored rows with `columns`, TIME and SEQUENCE, none of them empty, in sequence order.
+
+        Text may be dictionary-encoded, unless it takes part in settling which rows hold.
+        """
+        texts = {name for name, dtype in self.columns.items() if dtype is DType.STR and self.source.kind == "events"}
+        encoded = texts - deciding_columns(self.source).keys()
         found = pa.concat_tables(map(store.get, split.resolved)).sort_by(SEQUENCE) if split.resolved else None
-        for table in self.as_logged(log, split, part_columns(self.source, self.columns)):
+        for table in self.as_logged(log, split, part_columns(self.source, self.columns), encoded):
             if found is not None and not linking_columns(self.source):
                 table = table.filter(~np.isin(table[SEQUENCE].to_numpy(), found[SEQUENCE].to_numpy()))
             if len(table := stored_part(self.source, table, self.columns, found)):
                 yield table
 
-    def as_logged(self, log: EventLog, split: InputSplit, columns: Mapping[str, DType]) -> Iterator[pa.Table]:
+    def as_logged(
+        self, log: EventLog, split: InputSplit, columns: Mapping[str, DType], encoded: Collection[str] = ()
+    ) -> Iterator[pa.Table]:
         """The split's rows as they came, with every version and delete."""
         source, since, until = self.source, self.since, self.until
         if self.files is None:
-            yield from log.scan(source, columns, position=split.position, after=split.after, since=since, until=until)
+            yield from log.scan(
+                source, columns, position=split.position, after=split.after, since=since, until=until, encoded=encoded
+            )
             return
         for first, file in split.files:
             rows = range(split.after + 1 - first, split.position + 1 - first)

@@ -1,9 +1,10 @@
 """Splits the features' graph into stages, and runs a stage's graphs over records.
 
-A stage computes the aggregates of one lookup, so that its rows and events can be partitioned by one key. An aggregate
-is placed in the stage of its lookup. Any other node is placed with the aggregates that it reads, if those are all in
-one stage. A node that is not placed is computed on blocks of rows in their input order: just before a stage that needs
-it, or after the last stage. A join belongs to the aggregates that read it, and runs in their stage (`joins.py`).
+A stage computes the aggregates of the lookups that have one key, so that its rows and events can be partitioned by that
+key, and the rows are shuffled once for all of them. An aggregate is placed in the stage of its lookup. Any other node
+is placed with the aggregates that it reads, if those are all in one stage. A node that is not placed is computed on
+blocks of rows in their input order: just before a stage that needs it, or after the last stage. A join belongs to the
+aggregates that read it, and runs in their stage (`joins.py`).
 """
 
 import hashlib
@@ -26,15 +27,13 @@ from fulmen.jobs.backfill.records import (
     RecordView,
     RecordWriter,
 )
-from fulmen.jobs.backfill.shuffle import hash_keys
-from fulmen.operators.aggregator import Aggregate
+from fulmen.operators.aggregator import Aggregate, aggregator_of
 from fulmen.operators.jit import Ints
 from fulmen.operators.joins import is_value, key_of
 from fulmen.operators.node import COLUMN, FIELD, LITERAL, NOW, Node, in_order, is_field
 from fulmen.operators.streams import LOOKUP, parts_of
 from fulmen.operators.types import DType
 from fulmen.planner.buffer import UdfExecutor
-from fulmen.planner.chunks import key_parts
 from fulmen.planner.config import OPERATORS, collector_paused, index_of
 from fulmen.planner.program import Program, run_what_fits
 from fulmen.planner.reader import Index, Reader
@@ -140,7 +139,7 @@ def _from_json(text: bytes) -> Graph:
 class _Placement(NamedTuple):
     #: A stage runs after all stages of a lower depth.
     depth: int
-    #: The ID of the stage's lookup. Empty for a node that is not placed.
+    #: The ID of the first of the stage's lookups. Empty for a node that is not placed.
     lookup: str
 
 
@@ -149,9 +148,8 @@ _NO_AGGREGATE = _Placement(0, "")
 
 @dataclass(frozen=True)
 class Stage:
-    index: Index
-    #: The IDs of the key's values, which are among the outputs of `before_shuffle`.
-    key: tuple[str, ...]
+    #: The ID and the type of each of the key's values, which are among the outputs of `before_shuffle`.
+    key: tuple[tuple[str, DType], ...]
     #: Computes each row's key, and the other values that the row needs in its partition.
     before_shuffle: Graph
     #: Computes the aggregates of a partition, and what depends on them alone.
@@ -160,6 +158,16 @@ class Stage:
     @property
     def id(self) -> str:
         return digest_of(self.before_shuffle.id, self.after_shuffle.id)
+
+    @property
+    def all_indexes(self) -> list[Index]:
+        return sorted({*self.indexes, *self.joined})
+
+    @property
+    def indexes(self) -> list[Index]:
+        """Those that it looks up by its key."""
+        lookups = (node for node in self.after_shuffle.nodes if node.op is LOOKUP)
+        return sorted({index_of(node) for node in lookups if not node.row_source})
 
     @property
     def joined(self) -> list[Index]:
@@ -193,12 +201,11 @@ def split_into_stages(outputs: Sequence[Node]) -> Stages:
     stages = []
     while wanted:
         placement = max(wanted)
-        lookup = by_id[placement.lookup]
+        key = key_of(by_id[placement.lookup]).values()
         after_shuffle = _graph_of_stage(wanted.pop(placement).values(), placement, placements)
-        before_shuffle = Graph.cut([*lookup.inputs, *map(by_id.__getitem__, after_shuffle.inputs)], is_placed)
+        before_shuffle = Graph.cut([*key, *map(by_id.__getitem__, after_shuffle.inputs)], is_placed)
         want(before_shuffle.inputs)
-        key = tuple(part.id for part in key_of(lookup).values())
-        stages.append(Stage(index_of(lookup), key, before_shuffle, after_shuffle))
+        stages.append(Stage(tuple((part.id, part.type) for part in key), before_shuffle, after_shuffle))
     return Stages(stages[::-1], last)
 
 
@@ -209,7 +216,25 @@ def _graph_of_stage(outputs: Iterable[Node], placement: _Placement, placements: 
     return Graph.cut(outputs, is_given)
 
 
+def merges_sketches(node: Node) -> bool:
+    """Whether it is an aggregate whose tiles are lists or sketches."""
+    return isinstance(node.op, Aggregate) and bool((own := aggregator_of(node)).merge and own.has_large_tiles)
+
+
+def _first_lookups(nodes: Sequence[Node]) -> dict[str, str]:
+    """For the ID of each lookup, that of the first lookup that may share a stage with it."""
+    # Sketches of a hot key are merged in tiny batches, and any other lookup would read its windows anew for each.
+    alone = {parts_of(node.inputs[0]).lookup.id for node in nodes if merges_sketches(node)}
+    by_key: dict[tuple[str, ...], str] = {}
+    return {
+        node.id: node.id if node.id in alone else by_key.setdefault(tuple(v.id for v in key_of(node).values()), node.id)
+        for node in nodes
+        if node.op is LOOKUP
+    }
+
+
 def _place_nodes(nodes: Sequence[Node]) -> dict[str, _Placement]:
+    first_lookups = _first_lookups(nodes)
     placements: dict[str, _Placement] = {}
     #: For a node that is not a value, the placements of the values that it reads.
     beneath: dict[str, frozenset[_Placement]] = {}
@@ -219,7 +244,7 @@ def _place_nodes(nodes: Sequence[Node]) -> dict[str, _Placement]:
         )
         read.discard(_NO_AGGREGATE)
         if isinstance(node.op, Aggregate) and is_value(node):
-            lookup = parts_of(node.inputs[0]).lookup.id
+            lookup = first_lookups[parts_of(node.inputs[0]).lookup.id]
             placements[node.id] = _Placement(
                 max([other.depth + (other.lookup != lookup) for other in read], default=1), lookup
             )
@@ -237,7 +262,6 @@ def run_graph(
     inputs: Sequence[RecordView],
     udfs: UdfExecutor,
     *,
-    key: Sequence[str] | None = None,
     reader: Reader = _NO_EVENTS,
     bounds: Sequence[int] | None = None,
     positions: Ints | None = None,
@@ -245,7 +269,7 @@ def run_graph(
 ) -> Records:
     """Computes the graph's outputs. `inputs` hold the same rows in the same order, and `bounds` cut them into batches.
 
-    Row `i` goes to the record at `positions[i]`, with the hash of the outputs that `key` names.
+    Row `i` goes to the record at `positions[i]`.
     """
     program, layout, (rows, times, hashes) = graph.program, graph.layout, inputs[0].headers
     positions = np.arange(len(rows)) if positions is None else positions
@@ -257,14 +281,12 @@ def run_graph(
             buffer.max_join_bytes = max_join_bytes
             for loader in loaders:
                 loader.load(batch, buffer)
-            slots, frame, own_hashes = program.run_steps(buffer), buffer.requests, hashes[batch]
+            slots, frame = program.run_steps(buffer), buffer.requests
             if (renumbered := causes.adopt(buffer.causes)) is not None:
                 frame.status[slots] = renumbered[frame.status[slots]]
-            if key is not None:
-                places = [layout.places[id] for id in key]
-                parts = key_parts(slots[places].tolist(), [graph.outputs[place].type for place in places])
-                own_hashes = hash_keys(frame, buffer.strings, parts, rows[batch])
-            writer.write(positions[batch], Headers(rows[batch], times[batch], own_hashes), frame, slots, buffer.strings)
+            writer.write(
+                positions[batch], Headers(rows[batch], times[batch], hashes[batch]), frame, slots, buffer.strings
+            )
 
     for _ in run_what_fits(run_batch, bounds or [*range(0, len(rows), program.batch_rows), len(rows)]):
         pass

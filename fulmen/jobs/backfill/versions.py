@@ -15,18 +15,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from fulmen.jobs.backfill.partitioning import Partitioner, ShuffleKeys, hash_columns
 from fulmen.jobs.backfill.scheduler import Flow, Round, TaskContext, TaskResult
-from fulmen.jobs.backfill.shuffle import (
-    MemoryBudget,
-    Partitioner,
-    ShuffleKeys,
-    ShufflePart,
-    by_section,
-    hash_columns,
-    order_by,
-)
+from fulmen.jobs.backfill.shuffle import MemoryBudget, ShufflePart, by_section
 from fulmen.jobs.backfill.sources import InputSplit, StageEvents, StageInput
 from fulmen.planner.layout import SEQUENCE, TIME
+from fulmen.planner.ordering import order_by
 from fulmen.platform.source import Source
 from fulmen.platform.versions import bounding_columns, find_bounds, linking_columns
 

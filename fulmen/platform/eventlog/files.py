@@ -15,6 +15,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from urllib.parse import quote
@@ -233,18 +234,20 @@ class LogFolder:
         with self.root.blamed("write to the event log at"):
             (self.root / path).write(_encode(rows, time))
 
-    def read_stored(self, path: str, columns: Collection[str] | None = None, *, threads: bool = False) -> pa.Table:
-        """Those of the columns that the file has."""
-        with self._opened(path) as parquet:
+    def read_stored(
+        self, path: str, columns: Collection[str] | None = None, *, threads: bool = False, encoded: Collection[str] = ()
+    ) -> pa.Table:
+        """Those of the columns that the file has. Those in `encoded` keep their dictionary, if it is small."""
+        with self._opened(path, encoded) as parquet:
             names = [name for name in parquet.schema_arrow.names if columns is None or name in columns]
             # Arrow takes a name with a point in it for a path, and may bring more columns than were asked for.
             return parquet.read(columns=names, use_threads=threads).select(names)
 
-    def stored(self, file: LogFile, columns: Collection[str] | None = None) -> pa.Table:
+    def stored(self, file: LogFile, columns: Collection[str] | None = None, encoded: Collection[str] = ()) -> pa.Table:
         """As `read_stored`, also of a write-ahead file."""
         if file.content is not None:
             return _decoded([file], columns)
-        return self.read_stored(file.path, columns, threads=file.memory_bytes > _THREADED_BYTES)
+        return self.read_stored(file.path, columns, threads=file.memory_bytes > _THREADED_BYTES, encoded=encoded)
 
     def read_if_intact(self, path: str) -> pa.Table | None:
         """None if the file is damaged or gone. A failure to reach it is an error, and is not taken for damage."""
@@ -255,10 +258,10 @@ class LogFolder:
                 return pq.ParquetFile(content, page_checksum_verification=True).read()
         return None
 
-    def read(self, file: LogFile, columns: Collection[str] | None = None) -> pa.Table:
+    def read(self, file: LogFile, columns: Collection[str] | None = None, encoded: Collection[str] = ()) -> pa.Table:
         """A listed file, whole: those of the columns that it has, INGESTED if that is among them, and SEQUENCE."""
         wanted = None if columns is None else {*columns, SEQUENCE}
-        rows = self.stored(file, wanted)
+        rows = self.stored(file, wanted, encoded)
         if file.ingested_at is not None:
             numbers = np.arange(file.first_sequence, file.last_sequence + 1, dtype=np.int64)
             if rows.num_columns and rows.num_rows != len(numbers):
@@ -385,12 +388,16 @@ class LogFolder:
         return f"{self.root.path}/{path}"
 
     @contextmanager
-    def _opened(self, path: str) -> Iterator[pq.ParquetFile]:
+    def _opened(self, path: str, encoded: Collection[str] = ()) -> Iterator[pq.ParquetFile]:
         with (
             self.root.blamed(f"read {path} of the event log at"),
             self._filesystem.open_input_file(self._absolute(path)) as stream,
         ):
-            yield pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=self.root.url is not None)
+            open_as = partial(pq.ParquetFile, stream, page_checksum_verification=True, pre_buffer=bool(self.root.url))
+            parquet = open_as()
+            if encoded and (small := _small_dictionaries(parquet.metadata, encoded)):
+                parquet = open_as(metadata=parquet.metadata, read_dictionary=small)
+            yield parquet
 
     @contextmanager
     def _unless_gone(self, path: str) -> Iterator[None]:
@@ -400,6 +407,20 @@ class LogFolder:
         except StorageError:
             if not self.absent([path]):
                 raise
+
+
+def _small_dictionaries(metadata: pq.FileMetaData, names: Collection[str]) -> list[int]:
+    """The numbers of the named columns whose dictionary takes at most a byte for each row, in the first row group."""
+    if not metadata.num_row_groups:
+        return []
+    group = metadata.row_group(0)
+    return [
+        number
+        for number, column in enumerate(map(group.column, range(group.num_columns)))
+        if column.path_in_schema in names
+        and column.has_dictionary_page
+        and column.data_page_offset - column.dictionary_page_offset <= group.num_rows
+    ]
 
 
 def _numbered(rows: pa.Table, sequences: Sequences, ingested_at: int | NDArray[np.int64] | None) -> pa.Table:

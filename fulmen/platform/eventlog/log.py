@@ -5,7 +5,7 @@ reading at a position gives the same rows however the files have been merged sin
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
-from fulmen.planner.arrow import arrow_type
+from fulmen.planner.arrow import TEXT_DICTIONARY, arrow_type
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.append import Appended, BatchPart, BatchRules, append_ahead, append_batch
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
@@ -136,15 +136,19 @@ class EventLog:
         after: int = 0,
         since: int | None = None,
         until: int | None = None,
+        encoded: Collection[str] = (),
     ) -> Iterator[pa.Table]:
-        """What `read` gives, at most a file at a time, of the rows whose time is from `since` to before `until`."""
+        """What `read` gives, at most a file at a time, of the rows whose time is from `since` to before `until`.
+
+        The text columns in `encoded` come as dictionary arrays from the files in which they have few distinct values.
+        """
         with self.manifest.transaction() as manifest:
             contents = manifest.contents(source.name)
             files = manifest.files(source.name, after, position)
         if contents is not None:
             contents.check(source)
             times = INT_MIN if since is None else since, INT_MAX if until is None else until
-            yield from self.tables(contents, files, columns, times)
+            yield from self.tables(contents, files, columns, times, encoded)
 
     def read(self, contents: Contents, files: Sequence[LogFile], columns: Mapping[str, DType]) -> pa.Table:
         """The files' rows in sequence order: `columns`, TIME and SEQUENCE. A column that a file lacks is null."""
@@ -157,6 +161,7 @@ class EventLog:
         files: Iterable[LogFile],
         columns: Mapping[str, DType],
         times: tuple[int, int] = (INT_MIN, INT_MAX),
+        encoded: Collection[str] = (),
     ) -> Iterator[pa.Table]:
         """The files' rows within `times`, in tables that are not empty.
 
@@ -170,7 +175,7 @@ class EventLog:
         since, until = times
         waiting = deque(files)
         # One merged file takes the place of many, and is not read again for each.
-        read = lru_cache(maxsize=1)(partial(self._read_files, columns=columns, time=contents.time))
+        read = lru_cache(maxsize=1)(partial(self._read_files, columns=columns, time=contents.time, encoded=encoded))
         while waiting:
             file, *others = run = _next_run(waiting)
             first, last = min(_times(one)[0] for one in run), max(_times(one)[1] for one in run)
@@ -240,16 +245,19 @@ class EventLog:
             raise StorageError(f"Rows of {contents.source} were purged or retimed while they were read. Try again.")
         return True
 
-    def _read_files(self, files: Sequence[LogFile], columns: Mapping[str, DType], time: str | None) -> pa.Table:
+    def _read_files(
+        self, files: Sequence[LogFile], columns: Mapping[str, DType], time: str | None, encoded: Collection[str]
+    ) -> pa.Table:
         """Those of the columns that the files have, TIME and SEQUENCE. A delete with no time has STATIC_TIME."""
-        stored = self.folder.read_many(files, {*columns} if time is None else {*columns, time})
+        wanted = {*columns} if time is None else {*columns, time}
+        stored = self.folder.read_many(files, wanted) if files[1:] else self.folder.read(files[0], wanted, encoded)
         names = set(stored.column_names)
         present = {name: dtype for name, dtype in columns.items() if name in names}
         times = pa.array(np.full(stored.num_rows, STATIC_TIME)) if time is None else stored[time].cast(pa.int64())
         if times.null_count:
             times = times.fill_null(STATIC_TIME)
         arrays = [*(stored[name] for name in present), times, stored[SEQUENCE]]
-        return pa.Table.from_arrays(arrays, schema=_schema(present))
+        return pa.Table.from_arrays(arrays, schema=_schema(present, stored))
 
 
 def _next_run(waiting: deque[LogFile]) -> list[LogFile]:
@@ -274,17 +282,18 @@ def _with_nulls(rows: pa.Table, columns: Mapping[str, DType]) -> Iterator[pa.Tab
         return
     absent = {name: dtype for name, dtype in columns.items() if name not in rows.column_names}
     step = min(rows.num_rows, max(1, FILE_BYTES // null_row_bytes(absent.values())))
-    nulls, schema = {name: pa.nulls(step, arrow_type(dtype)) for name, dtype in absent.items()}, _schema(columns)
+    nulls, schema = {name: pa.nulls(step, arrow_type(dtype)) for name, dtype in absent.items()}, _schema(columns, rows)
     for start in range(0, rows.num_rows, step):
         piece = rows.slice(start, step)
         arrays = [nulls[name][: piece.num_rows] if name in nulls else piece[name] for name in schema.names]
         yield pa.Table.from_arrays(arrays, schema=schema)
 
 
-def _schema(columns: Mapping[str, DType]) -> pa.Schema:
-    return pa.schema(
-        {name: arrow_type(dtype) for name, dtype in columns.items()} | {TIME: pa.int64(), SEQUENCE: pa.int64()}
-    )
+def _schema(columns: Mapping[str, DType], read: pa.Table | None = None) -> pa.Schema:
+    """A column that is dictionary-encoded in the rows that were `read` stays so."""
+    types = {name: arrow_type(dtype) for name, dtype in columns.items()} | {TIME: pa.int64(), SEQUENCE: pa.int64()}
+    encoded = [] if read is None else [field.name for field in read.schema if field.type == TEXT_DICTIONARY]
+    return pa.schema(types | dict.fromkeys(encoded, TEXT_DICTIONARY))
 
 
 def _times(file: LogFile) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.layout import SEQUENCE, TIME
+from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
 from fulmen.platform import versions
 from fulmen.platform.eventlog.dedup import hash_rows
@@ -30,7 +31,6 @@ from fulmen.platform.online.index import (
     entries,
     group_by_key,
     stored_key,
-    time_order,
 )
 from fulmen.platform.online.steps import LogPieces
 from fulmen.platform.online.store import NO_BATCH, OnlineStore, SourceState

@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 from fulmen.errors import StorageError
 from fulmen.operators.types import DType, Kind
 from fulmen.planner import layout
-from fulmen.planner.arrow import packed_sizes, varies_in_size
+from fulmen.planner.arrow import packed_sizes, varies_in_size, whole
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
 from fulmen.planner.layout import (
     CHUNK_WORDS,
@@ -41,6 +41,7 @@ from fulmen.planner.layout import (
     DamagedRecordError,
     Schema,
 )
+from fulmen.planner.ordering import order_by, time_order
 from fulmen.planner.reader import Index
 from fulmen.platform.online.store import Changes, IndexRecords, lost_chunk
 
@@ -71,9 +72,6 @@ _ONE_ENTRY = struct.Struct(f"={1 + HEAD_ENTRY_WORDS}q")
 Head = bytes | bytearray | memoryview
 
 CHUNK_ROWS = 1024
-
-_RANK_BITS = 32
-_FEW_ROWS = 4096
 
 #: Rows of up to 1 KB reach the limits on a chunk's and a tail's rows before these.
 CHUNK_BYTES = 2**20
@@ -168,29 +166,6 @@ class Groups:
     bounds: NDArray[np.int64]
 
 
-def time_order(rows: pa.Table) -> NDArray[np.int64]:
-    """The positions of rows by time. Rows of one time keep their order."""
-    times = rows[TIME].to_numpy()
-    if len(times) < _FEW_ROWS or (times[1:] >= times[:-1]).all():
-        return np.argsort(times, kind="stable")
-    # As in `regroup`, but only the leading bits of a time fit beside its rank. Rows that share those are put right.
-    rank_bits = len(times).bit_length()
-    packed = times - times.min()
-    dropped = max(0, int(packed.max()).bit_length() + rank_bits - 63)
-    packed >>= dropped
-    packed <<= rank_bits
-    packed |= np.arange(len(times))
-    packed.sort()
-    is_tied = np.zeros(len(times) + 1, np.bool_)
-    if dropped:
-        is_tied[1:-1] = (packed[1:] ^ packed[:-1]) < 1 << rank_bits
-    tied = np.flatnonzero(is_tied[1:] | is_tied[:-1])
-    packed &= (1 << rank_bits) - 1
-    packed[tied] = packed[tied][np.argsort(times[packed[tied]], kind="stable")]
-    order: NDArray[np.int64] = packed
-    return order
-
-
 def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64]) -> Groups:
     """`by_time` is `time_order(rows)`, which all keys of a source share."""
     if not key:
@@ -202,46 +177,49 @@ def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64])
     encoded = encode_keys(distinct).dictionary_encode()
     key_order = pc.sort_indices(encoded.dictionary).to_numpy()
     # Keys are numbered from 1 in sorted order, which a B-tree takes fastest. Null keys are 0, and so come first.
-    numbers = np.empty(len(key_order), np.int32)
+    numbers = np.empty(len(key_order), np.int64)
     numbers[key_order] = np.arange(1, len(key_order) + 1)
     codes = pa.array(numbers).take(encoded.indices).fill_null(0).to_numpy().take(values)
     del values
-    sizes = np.bincount(codes, minlength=len(numbers) + 1)
-    return Groups(encoded.dictionary.take(key_order), regroup(codes, by_time)[sizes[0] :], bounds_of(sizes[1:]))
+    order, sizes = order_by(codes, len(numbers) + 1, by_time)
+    return Groups(encoded.dictionary.take(key_order), order[sizes[0] :], bounds_of(sizes[1:]))
 
 
-def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.int32], list[pa.Array]]:
+def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.integer], list[pa.Array]]:
     """Each row's number among the distinct rows of some columns, and those rows. Only they are then spelled as keys."""
-    # Large strings, since the pieces of a column may add up to more than a plain string array holds.
-    whole = (
-        column.cast(pa.large_string()) if column.num_chunks > 1 and column.type == pa.string() else column
-        for column in columns
-    )
-    first, *others = (
-        (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()).dictionary_encode(
-            null_encoding="encode"
-        )
-        for column in whole
-    )
-    numbers, distinct = first.indices.to_numpy(), [first.dictionary]
-    for other in others:
-        width = max(1, len(other.dictionary))
-        pairs = pa.array(numbers.astype(np.int64) * width + other.indices.to_numpy()).dictionary_encode()
-        earlier, latest = np.divmod(pairs.dictionary.to_numpy(), width)
-        distinct = [*(column.take(earlier) for column in distinct), other.dictionary.take(latest)]
-        numbers = pairs.indices.to_numpy()
+    numbers, first = _distinct_values(columns[0])
+    distinct = [first]
+    for column in columns[1:]:
+        own, values = _distinct_values(column)
+        pairs = numbers.astype(np.int64)
+        pairs *= len(values)
+        pairs += own
+        numbers, present = _distinct_numbers(pairs, len(distinct[0]) * len(values))
+        earlier, latest = np.divmod(present, max(1, len(values)))
+        distinct = [*(known.take(earlier) for known in distinct), values.take(latest)]
     return numbers, distinct
 
 
-def regroup(codes: NDArray[np.integer], order: NDArray[np.int64]) -> NDArray[np.int64]:
-    """`order`, sorted stably by the code of each row."""
-    # Sorting (code, rank) as one integer uses NumPy's vectorised sort, several times as fast as a stable argsort.
-    packed = codes.take(order).astype(np.int64, copy=False)
-    packed <<= _RANK_BITS
-    packed |= np.arange(len(order))
-    packed.sort()
-    packed &= (1 << _RANK_BITS) - 1
-    return order.take(packed)
+def _distinct_values(column: pa.ChunkedArray) -> tuple[NDArray[np.integer], pa.Array]:
+    # Large strings, since the pieces of a column may add up to more than a plain string array holds.
+    array = whole(column.cast(pa.large_string()) if column.num_chunks > 1 and column.type == pa.string() else column)
+    if pa.types.is_dictionary(array.type):
+        values = array.dictionary
+        indices = array.indices.fill_null(len(values)) if array.null_count else array.indices
+        numbers, present = _distinct_numbers(indices.to_numpy(), len(values) + 1)
+        return numbers, values.take(pa.array(present, mask=present == len(values)))
+    encoded = array.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), encoded.dictionary
+
+
+def _distinct_numbers(numbers: NDArray[np.integer], limit: int) -> tuple[NDArray[np.integer], NDArray[np.int64]]:
+    """All are below `limit`. Where that is low, a table is quicker than hashing."""
+    if limit > len(numbers):
+        encoded = pa.array(numbers).dictionary_encode()
+        return encoded.indices.to_numpy(), encoded.dictionary.to_numpy()
+    numbers, is_present = numbers.astype(np.int64, copy=False), np.zeros(limit, np.bool_)
+    is_present[numbers] = True
+    return (is_present.cumsum() - 1).take(numbers), np.flatnonzero(is_present)
 
 
 def bounds_of(sizes: NDArray[np.int64 | np.bool_] | Sequence[int]) -> NDArray[np.int64]:
@@ -578,7 +556,7 @@ def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void]) -> pa.Tabl
     new_runs = np.repeat(numbers, runs["new_rows"])
     # Old rows stand first, so stable sorts keep equal times in sequence order.
     rows = pa.concat_tables([old.select(new.column_names), new])
-    return rows.take(regroup(np.concatenate([old_runs, new_runs]), time_order(rows)))
+    return rows.take(order_by(np.concatenate([old_runs, new_runs]), len(runs), time_order(rows))[0])
 
 
 def encode(

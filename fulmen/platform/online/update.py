@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, SUPERSEDED, TIME
+from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
 from fulmen.platform import versions
 from fulmen.platform.eventlog.deletion import REPLACE, Removal
@@ -32,7 +33,6 @@ from fulmen.platform.online.index import (
     entries,
     group_by_key,
     spans_within,
-    time_order,
 )
 from fulmen.platform.online.steps import LogPieces, for_each_step, is_small
 from fulmen.platform.online.store import NO_BATCH, SourceState, SourceWriter

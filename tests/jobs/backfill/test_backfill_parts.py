@@ -8,7 +8,8 @@ import pytest
 
 import fulmen as fm
 from fulmen.jobs.backfill.manifest import NOT_READY_KEY, ColumnDigests
-from fulmen.jobs.backfill.shuffle import ShuffleKeys, by_section, choose_partitioners, private_store, stride_for
+from fulmen.jobs.backfill.partitioning import ShuffleKeys, choose_partitioners, sampled, stride_for
+from fulmen.jobs.backfill.shuffle import by_section, private_store
 from fulmen.jobs.backfill.stages import split_into_stages
 from fulmen.operators.types import SECOND
 from tests.support.harness import Workbench, config_of, plan_of, run_batch
@@ -73,6 +74,8 @@ def features_of(shop):
         "owner_clicks": clicks.lookup(user=shop.ads.lookup(ad=own.last("ad")).owner).count(),
         "failed_key": shop.names.lookup(user=own.count() * request.factor).name.fill_null("none"),
         "failed_across": (own.count() * request.factor + of_ad.count()).fill_null(0),
+        "name": shop.names.lookup(user=request.user).name,
+        "name_if_seen": shop.names.lookup(user=request.user).name.is_null() | (own.count() > 50),
         "hour": fm.now().dt.hour(),
         "factor": request.factor,
     }
@@ -110,16 +113,53 @@ def test_a_window_that_cannot_use_tiles_says_that_it_took_more_memory(shop, capl
     assert "A key of clicks" in caplog.text
 
 
-def test_each_lookup_is_one_stage_after_those_that_it_needs(shop):
+def test_the_lookups_of_one_key_are_one_stage_after_those_that_it_needs(shop):
     features = features_of(shop)
 
     def stages(*names):
         cut = split_into_stages([config_of(features[name]).output for name in names])
-        return [(stage.index.source, *stage.index.key) for stage in cut.in_order], len(cut.last.outputs)
+        return [sum(((source, *key) for source, key in stage.indexes), ()) for stage in cut.in_order], len(
+            cut.last.outputs
+        )
 
     assert stages("spend", "same_ad", "last_ads") == ([("clicks", "user")], 0)
+    assert len(stages("last_ads", "name")[0]) == 2
+    assert stages("spend", "name_if_seen") == ([("clicks", "user", "names", "user")], 0)
     assert stages("owner_clicks") == ([("clicks", "user"), ("ads", "ad"), ("clicks", "user")], 0)
     assert stages("above_own_mean", "hour") == ([("clicks", "user"), ("clicks", "ad")], 1)
+
+
+@pytest.mark.parametrize("megabytes", [None, 1])
+def test_sources_that_share_a_stage_may_differ_in_their_hot_keys_and_dictionaries(tmp_path, megabytes):
+    random, bench, columns = np.random.default_rng(1), Workbench(tmp_path), {"page": str, "tag": str, "n": int}
+    views, likes = (bench.declare(fm.events, name, columns, time="ts", keys=["page"]) for name in ("views", "likes"))
+
+    def events(count, pages, hot):
+        page = np.where(random.random(count) < 0.5, hot, random.integers(0, pages, count)).astype(str)
+        tags, times = random.choice(["", "é", "b"], count), random.integers(0, 5000, count) * SECOND
+        texts = {"page": with_nulls(random, page), "tag": with_nulls(random, tags)}
+        return pa.table(texts | {"n": range(count), "ts": pa.array(times, TIMESTAMP)})
+
+    # Only a file with many rows for each value is read with its dictionary.
+    for count, pages in [(3000, 10), (3000, 20), (300, 1000)]:
+        bench.ingest("views", events(count, pages, 1))
+    bench.ingest("likes", events(3000, 5, 15))
+    page = fm.request({"page": str}).page
+    seen, liked = views.lookup(page=page), likes.lookup(page=page)
+    features = {
+        "rate": liked.where(tag="é").within("900s").count() / seen.count(),
+        "tag": seen.last("tag"),
+        "own_key": liked.last("page"),
+        "later": liked.where(likes.n > seen.last("n")).within("100s").count(),
+    }
+    program, rows = plan_of(features).select(), events(300, 25, 1).select(["page", "ts"]).rename_columns(["page", "at"])
+    requests = rows.to_pylist()
+    whole = run_batch(program, requests, rows["at"].to_pylist(), bench.log_reader(program)).to_arrow()
+    assert len(split_into_stages([config_of(feature).output for feature in features.values()]).in_order) == 1
+
+    table = bench.backfill(program, rows, megabytes)
+
+    assert table.select(whole.column_names).to_pydict() == whole.to_pydict()
 
 
 @pytest.mark.parametrize("distinct_times", [1, 10**6])
@@ -127,9 +167,9 @@ def test_a_hot_key_is_split_by_time_and_then_by_arrival(distinct_times):
     random, count, most = np.random.default_rng(0), 100_000, 5000
     hashes = np.where(random.random(count) < 0.5, 7, random.integers(-(2**63), 2**63 - 1, count))
     keys = ShuffleKeys(hashes, random.integers(0, distinct_times, count), np.arange(count))
-    sample = ShuffleKeys.of([keys.sample(stride_for(most))])
+    sample = keys.take(sampled(keys.ties, stride_for(most)))
 
-    _, partitioner = choose_partitioners(ShuffleKeys.of([]), most, sample, most)
+    (partitioner,) = choose_partitioners([(sample, most)])
 
     numbers = partitioner.assign(keys)
     assert partitioner.hot == (7,)

@@ -16,12 +16,13 @@ import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.layout import SEQUENCE, TIME
+from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online import lmdb, lmdb_files
-from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS, group_by_key, time_order
+from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS, group_by_key
 from fulmen.platform.online.lmdb import LmdbStore, index_keys, state_key
 from fulmen.platform.online.lmdb_files import FORMAT_KEY
 from tests.support.remote import history
