@@ -5,7 +5,7 @@ import { html } from "./dom.js";
 import { counted, exact, moment, number } from "./format.js";
 import { badge, card, fault, link, narrowed, note, pagedTable, table } from "./parts.js";
 
-const MOST_CHARACTERS = 2000;
+const MAX_CHARACTERS = 2000;
 
 /** Candidates' values stand side by side, so a fraction among them shows six digits, and all on hovering. */
 function shown(value, isFailed, isRounded = false) {
@@ -14,16 +14,16 @@ function shown(value, isFailed, isRounded = false) {
     return html("span", { title: value }, Number(value.toPrecision(6)));
   }
   const text = exact(value);
-  return text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text;
+  return text.length > MAX_CHARACTERS ? `${text.slice(0, MAX_CHARACTERS)}…` : text;
 }
 
 function cell({ value, cause, mayVary }, count) {
   // JSON does not tell a list of candidates' values from a value that is a list. The form does.
   if (!mayVary || !Array.isArray(value) || value.length !== count) return shown(value, cause !== undefined);
   // Nor does it tell for which candidates a feature failed, unless only one is null.
-  const isSure = value.filter((one) => one === null).length === 1;
-  const each = (one) => (one === null && cause !== undefined && !isSure ? badge("null or not ready", "bad") : shown(one, cause !== undefined, true));
-  return html("ol.each", null, value.map((one) => html("li", null, each(one))));
+  const isSure = value.filter((item) => item === null).length === 1;
+  const each = (item) => (item === null && cause !== undefined && !isSure ? badge("null or not ready", "bad") : shown(item, cause !== undefined, true));
+  return html("ol.each", null, value.map((item) => html("li", null, each(item))));
 }
 
 function command(path, body) {

@@ -34,10 +34,10 @@ function histogram({ bins }) {
 }
 
 function ranking({ categories, count, items = count }) {
-  const line = (one) => [
-    html("code", { title: exact(one.value) }, exact(one.value)),
-    html("div.track", null, html("div", { style: { width: `${(100 * one.count) / categories[0].count}%` } })),
-    html("span", null, percent(one.count, items)),
+  const line = (category) => [
+    html("code", { title: exact(category.value) }, exact(category.value)),
+    html("div.track", null, html("div", { style: { width: `${(100 * category.count) / categories[0].count}%` } })),
+    html("span", null, percent(category.count, items)),
   ];
   return html("div.ranking", null, categories.map(line));
 }

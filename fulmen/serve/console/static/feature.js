@@ -9,7 +9,7 @@ import { historyCards, notices, referenceOf, unreleasedPage, versionBadge } from
 import { address, badge, card, heading, link, note, typeOf, wrappable } from "./parts.js";
 import { facetLink } from "./search.js";
 
-const MOST_MODELS = 40;
+const MAX_MODELS = 40;
 
 function costCard(feature) {
   const line = (label, nanoseconds, look) => [
@@ -33,8 +33,8 @@ function modelsCard({ name, version, models }) {
   const entry = (model) => html("span", null, modelLink(model), model.pinned && [" ", badge("pinned", "warm")]);
   const other = (model) => note(modelLink(model), " reads ", link("feature", `${name}@${model.reads}`, `version ${model.reads}`), ".");
   const readers = models.filter((model) => model.reads === version).sort((one, next) => next.is_live - one.is_live);
-  const more = readers.length - MOST_MODELS;
-  const listed = html("div.sharers", null, readers.slice(0, MOST_MODELS).map(entry), more > 0 && `and ${number(more)} more`);
+  const more = readers.length - MAX_MODELS;
+  const listed = html("div.sharers", null, readers.slice(0, MAX_MODELS).map(entry), more > 0 && `and ${number(more)} more`);
   const others = models.filter((model) => model.is_live && model.reads !== version);
   return card("Models", null, readers.length ? listed : note("No model reads this version."), others.map(other));
 }

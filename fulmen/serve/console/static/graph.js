@@ -10,12 +10,12 @@ const PADDING = 11;
 // Of the monospace font, at the sizes of a node's two lines.
 const LETTER_WIDTH = 7.25;
 const SMALL_LETTER_WIDTH = 6.4;
-const MOST_LETTERS = 26;
+const MAX_LETTERS = 26;
 const MARGIN = 8;
-const LEAST_SCALE = 0.75;
-const MOST_SCALE = 1.15;
+const MIN_SCALE = 0.75;
+const MAX_SCALE = 1.15;
 
-const captionOf = ({ caption }) => (caption.length > MOST_LETTERS ? `${caption.slice(0, MOST_LETTERS - 1)}…` : caption);
+const captionOf = ({ caption }) => (caption.length > MAX_LETTERS ? `${caption.slice(0, MAX_LETTERS - 1)}…` : caption);
 const sharingOf = ({ shared }) => (shared ? `+${number(shared)}` : "");
 
 function sized(node) {
@@ -77,7 +77,7 @@ export function graphCard(feature) {
     }),
   );
   const whole = width + 2 * MARGIN;
-  const style = { maxWidth: `${whole * MOST_SCALE}px`, minWidth: `${whole * LEAST_SCALE}px` };
+  const style = { maxWidth: `${whole * MAX_SCALE}px`, minWidth: `${whole * MIN_SCALE}px` };
   const drawing = svg("svg", { viewBox: `${-MARGIN} ${-MARGIN} ${whole} ${height + 2 * MARGIN}`, style }, shapes, lines);
   const legend = html(
     "div.legend",

@@ -1,7 +1,7 @@
 // What the reader has typed and turned to on each page of the tab's history, so that Back brings it again.
 // It is held in memory, because the browser would write `history.state` to disk, and a form may name a person.
 
-const MOST_VISITS = 30;
+const MAX_VISITS = 30;
 
 const visits = new Map();
 let visit = new Map();
@@ -13,7 +13,7 @@ export function enterVisit() {
   visit = visits.get(id) ?? new Map();
   visits.delete(id);
   visits.set(id, visit);
-  if (visits.size > MOST_VISITS) visits.delete(visits.keys().next().value);
+  if (visits.size > MAX_VISITS) visits.delete(visits.keys().next().value);
 }
 
 export function forgetVisits() {

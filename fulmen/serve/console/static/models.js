@@ -7,19 +7,19 @@ import { historyCards, notices, referenceOf, unreleasedPage, versionBadge } from
 import { address, badge, card, empty, figures, heading, link, narrowed, note, pagedTable, properties, typeOf } from "./parts.js";
 import { getCatalog, listen } from "./state.js";
 
-const MOST_PATTERNS = 6;
+const MAX_PATTERNS = 6;
 const MODELS = [
-  ["Model", (one) => [link("model", one.name), one.has_score && badge("ONNX")], "wide"],
-  ["Columns", (one) => number(one.columns), "right"],
-  ["Per candidate", (one) => number(one.per_candidate), "right extra"],
-  ["Nodes", (one) => number(one.nodes), "right extra"],
-  ["Estimated cost", (one) => cost(one.cost), "right"],
+  ["Model", (model) => [link("model", model.name), model.has_score && badge("ONNX")], "wide"],
+  ["Columns", (model) => number(model.columns), "right"],
+  ["Per candidate", (model) => number(model.per_candidate), "right extra"],
+  ["Nodes", (model) => number(model.nodes), "right extra"],
+  ["Estimated cost", (model) => cost(model.cost), "right"],
 ];
 const COLUMNS = [
-  ["#", (one) => number(one.place), "right tight"],
-  ["Feature", (one) => link("feature", one.pinned ? `${one.name.split("@")[0]}@${one.version}` : one.name, one.name), "wide"],
-  ["Type", (one) => typeOf(one.type), "extra"],
-  ["Version", (one) => [one.pinned && badge("pinned", "warm"), " ", one.version], "right"],
+  ["#", (column) => number(column.place), "right tight"],
+  ["Feature", (column) => link("feature", column.pinned ? `${column.name.split("@")[0]}@${column.version}` : column.name, column.name), "wide"],
+  ["Type", (column) => typeOf(column.type), "extra"],
+  ["Version", (column) => [column.pinned && badge("pinned", "warm"), " ", column.version], "right"],
 ];
 
 export async function modelsPage({ signal }) {
@@ -40,14 +40,14 @@ function drawn(model) {
   if (!model.version) return unreleasedPage(model);
   const columns = model.columns.map((column, place) => ({ ...column, place }));
   const [filter, list] = narrowed("columns", columns, (rows) => pagedTable("columns", COLUMNS, rows, 25));
-  const more = model.declared.length - MOST_PATTERNS;
-  const declared = note("Declared as ", html("code", null, model.declared.slice(0, MOST_PATTERNS).join(", ")), more > 0 && ` and ${number(more)} more`);
+  const more = model.declared.length - MAX_PATTERNS;
+  const declared = note("Declared as ", html("code", null, model.declared.slice(0, MAX_PATTERNS).join(", ")), more > 0 && ` and ${number(more)} more`);
   const attempt = model.live && html("a.button.primary", { href: address("try", { model: referenceOf(model) }) }, "Try it");
   return [
     heading([html("span.code", null, model.name), versionBadge(model)], declared, attempt),
     notices(model),
     figures(
-      ["Columns", number(columns.length), `${number(columns.filter((one) => one.pinned).length)} pinned`],
+      ["Columns", number(columns.length), `${number(columns.filter((column) => column.pinned).length)} pinned`],
       ["Shift allowed", model.max_shift, "standard deviations"],
       ["Change in nulls allowed", percent(model.max_null_change, 1)],
       ["Check of its own", model.check ? "Yes" : model.onnx && model.holdout ? "Its score" : "No", model.holdout ? `holdout ${model.holdout}` : "no holdout"],

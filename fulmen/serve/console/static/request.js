@@ -115,7 +115,7 @@ export async function requestPage({ query, signal }) {
   async function choose() {
     visit.model = model.value;
     features.disabled = model.value !== "";
-    const pairs = Object.entries(selection()).flatMap(([name, given = []]) => [given].flat().map((one) => [name, one]));
+    const pairs = Object.entries(selection()).flatMap(([name, given = []]) => [given].flat().map((value) => [name, value]));
     const asked = (latest = call(`console/form?${new URLSearchParams(pairs)}`, { signal }).catch((error) => ({ error })));
     const { fields = form.fields, examples = [], error } = await asked;
     if (asked !== latest || signal.aborted) return;

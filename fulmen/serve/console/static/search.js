@@ -48,7 +48,7 @@ function search(features, text) {
   const terms = [...text.matchAll(TERM)].map((match) => termOf(match).toLowerCase());
   const tests = terms.map(testFor);
   const ranks = [[], [], []];
-  for (const feature of features.filter((one) => tests.every((test) => test(one)))) {
+  for (const feature of features.filter((feature) => tests.every((test) => test(feature)))) {
     const name = feature.lowerName;
     ranks[name === terms[0] ? 0 : terms.every((term) => name.includes(term)) ? 1 : 2].push(feature);
   }
@@ -63,15 +63,15 @@ export function facetLink(facet, value) {
 }
 
 const COLUMNS = [
-  ["Feature", (one) => [link("feature", one.name), one.is_label && badge("label", "busy"), html("div.summary", null, one.summary)], "wide"],
-  ["Type", (one) => [typeOf(one.type), one.per_candidate && html("div.summary", null, "per candidate")], "tight"],
-  ["Sources", (one) => one.sources.map((source) => facetLink("source", source)), "extra"],
-  ["Owner and tags", (one) => [one.owner && facetLink("owner", one.owner), one.tags.map((tag) => facetLink("tag", tag))], "extra"],
-  ["Version", (one) => one.version, "right extra"],
+  ["Feature", (feature) => [link("feature", feature.name), feature.is_label && badge("label", "busy"), html("div.summary", null, feature.summary)], "wide"],
+  ["Type", (feature) => [typeOf(feature.type), feature.per_candidate && html("div.summary", null, "per candidate")], "tight"],
+  ["Sources", (feature) => feature.sources.map((source) => facetLink("source", source)), "extra"],
+  ["Owner and tags", (feature) => [feature.owner && facetLink("owner", feature.owner), feature.tags.map((tag) => facetLink("tag", tag))], "extra"],
+  ["Version", (feature) => feature.version, "right extra"],
 ];
 
 function overview(catalog) {
-  const labels = catalog.features.filter((one) => one.is_label).length;
+  const labels = catalog.features.filter((feature) => feature.is_label).length;
   const before = catalog.nodes_before_merge;
   const skipped = Object.entries(catalog.skipped);
   return [
@@ -134,7 +134,7 @@ export async function searchPage({ query, signal }) {
   }
   async function showAll(catalog) {
     features = node ? await usersOf(node, catalog, scope, signal) : catalog.features;
-    columns = catalog.features.some((one) => one.owner || one.tags.length) ? COLUMNS : COLUMNS.toSpliced(3, 1);
+    columns = catalog.features.some((feature) => feature.owner || feature.tags.length) ? COLUMNS : COLUMNS.toSpliced(3, 1);
     const about = note(`Release ${catalog.release}, served as plan `, html("code", null, catalog.plan));
     fill(top, heading("Features", catalog.release > 0 && about), catalog.release > 0 && overview(catalog));
     show();
