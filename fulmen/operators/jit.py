@@ -149,7 +149,7 @@ def _describe(value: object, seen: set[object]) -> Iterator[str]:
         if value not in seen:
             seen.add(value)
             enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-            named = _named(value.__globals__, list(_names(value.__code__)), set())
+            named = _named(value.__globals__, list(names_in(value.__code__)), set())
             yield from _describe((value.__code__, value.__defaults__, *named, *enclosed), seen)
             yield from _describe(tuple(value.__annotations__.values()), seen)
     elif isinstance(value, CodeType):
@@ -173,11 +173,12 @@ def _describe(value: object, seen: set[object]) -> Iterator[str]:
         yield from _describe(getattr(value, "__metadata__", ()), seen)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that the code names, and those of the functions that it defines."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 def _named(namespace: dict[str, Any], names: list[str], modules: set[ModuleType]) -> Iterator[object]:

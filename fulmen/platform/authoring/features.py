@@ -16,12 +16,13 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Literal, NoReturn, Protocol, cast, overload
 
 from fulmen.errors import DefinitionError
 from fulmen.operators.aggregates import COUNT
 from fulmen.operators.collections import PAD
+from fulmen.operators.jit import names_in
 from fulmen.operators.joins import key_of
 from fulmen.operators.node import Node, in_order, make_node
 from fulmen.operators.streams import AFTER, LOOKUP, lookup_of
@@ -257,7 +258,7 @@ def _read_by(function: FunctionType) -> list[object]:
         source: object = inspect.getsource(function)
     except (OSError, SyntaxError):
         source = function.__code__.co_code
-    names = sorted(set(_names(function.__code__)))
+    names = sorted(set(names_in(function.__code__)))
     named = [function.__globals__[name] for name in names if name in function.__globals__]
     for module in [value for value in named if isinstance(value, ModuleType)]:
         file = vars(module).get("__file__")
@@ -270,13 +271,6 @@ def _read_by(function: FunctionType) -> list[object]:
         except ValueError:  # assigned further down
             enclosed.append(None)
     return [source, function.__defaults__, function.__kwdefaults__, *named, *enclosed]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 @dataclass(frozen=True)
