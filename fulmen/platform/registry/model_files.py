@@ -1,11 +1,16 @@
-"""Models' ONNX files, stored by their SHA-256. Versions with the same weights share one."""
+"""Models' ONNX files, stored by their SHA-256. Versions with the same weights share one.
+
+A file stays for as long as a version or a queued change names it.
+"""
 
 import hashlib
+from collections.abc import Iterable
 
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from fulmen.errors import StorageError
-from fulmen.platform.registry.schema import model_files
+from fulmen.platform.registry.records import ItemKind
+from fulmen.platform.registry.schema import model_files, queued_configs, versions
 
 _PIECE_BYTES = 256 << 10
 
@@ -35,3 +40,13 @@ class ModelFiles:
                 self._connection.execute(
                     insert(model_files), {"sha256": sha256, "position": position, "content": piece}
                 )
+
+    def delete_unnamed(self, candidates: Iterable[str]) -> None:
+        """Looks for each SHA-256 in the text of the configs, so that a damaged one keeps its file too."""
+        for sha256 in candidates:
+            stored = select(versions.c.name).where(
+                versions.c.kind == ItemKind.MODEL, versions.c.config.contains(sha256)
+            )
+            queued = select(queued_configs.c.change).where(queued_configs.c.config.contains(sha256))
+            is_unnamed = ~stored.exists(), ~queued.exists()
+            self._connection.execute(delete(model_files).where(model_files.c.sha256 == sha256, *is_unnamed))

@@ -17,11 +17,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, text, update
 
 from fulmen.operators.types import DType
+from fulmen.platform.registry.model_files import ModelFiles
 from fulmen.platform.registry.records import (
     OPEN_STATES,
     Action,
     Change,
     ChangeState,
+    ItemKind,
     Place,
     RequestField,
     Submission,
@@ -29,7 +31,7 @@ from fulmen.platform.registry.records import (
 )
 from fulmen.platform.registry.schema import changes, head, queued_configs, runners, submissions
 from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
-from fulmen.platform.source import Source
+from fulmen.platform.source import Source, weights_in
 
 _CHANGES = select(*(changes.c[name] for name in Change._fields))
 _IS_OPEN = changes.c.state.in_(OPEN_STATES)
@@ -143,9 +145,14 @@ class Queue:
         execute_for_each(self._connection, statement, ({"change": id, "value": value} for id, value in values.items()))
 
     def finish(self, ids: Iterable[int], state: ChangeState) -> None:
+        """For changes that end without a release. Their configs go, and the ONNX files that only those named."""
         for batch in batches(ids):
             self.update(batch, state=state, finished_at=time.time())
-            self._connection.execute(delete(queued_configs).where(queued_configs.c.change.in_(batch)))
+            is_ending = queued_configs.c.change.in_(batch)
+            models = select(queued_configs.c.config).join(changes).where(is_ending, changes.c.kind == ItemKind.MODEL)
+            files = set(filter(None, map(weights_in, self._connection.scalars(models))))
+            self._connection.execute(delete(queued_configs).where(is_ending))
+            ModelFiles(self._connection).delete_unnamed(files)
 
     def reject(self, among: Iterable[Change], causes: Mapping[int, str]) -> None:
         """Those changes that have a cause, by their ID."""

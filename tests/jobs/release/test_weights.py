@@ -17,7 +17,7 @@ from fulmen.platform.scoring import Scorer, Weights
 from fulmen.platform.source import ModelSpec
 from fulmen.platform.stores import Stores
 from tests.support.onnx_files import linear, onnx_model, save
-from tests.support.queues import ROWS, SPEND, features, model, ship, write
+from tests.support.queues import ROWS, SPEND, features, model, ship, submit, write
 
 HOLDOUT = [{"user": user, "ts": "2024-02-01"} for user in range(1, 41)]
 BODIES = {"spend": SPEND, "twice": f"{SPEND} * 2"}
@@ -211,6 +211,28 @@ def test_new_weights_do_not_ship_without_their_features_nor_those_without_them(p
     write(project, a=features(**BODIES | {"spend": f"{SPEND} * 100"}), b=features(fresh=f"{SPEND} + 1"))
     report = project.release()
     assert (report.released, list(report.rejected), score(project)) == (["fresh"], ["m", "spend"], [20])
+
+
+def test_a_file_is_deleted_once_no_version_or_queued_change_names_it(project, start_replica):
+    def is_stored(weights):
+        with Stores(project.settings).registry.read() as registry:
+            return registry.model_files.size(hashlib.sha256(weights.SerializeToString()).hexdigest()) is not None
+
+    start_replica(project, lambda _, changed: GateFailure("it is slow") if "slow" in changed else None)
+    first, second, refused = linear(10, 0), linear(1, 0), linear(2, 0)
+    slow = model("slow", ["spend", "twice"], onnx='"m.onnx"')
+    save(project, second)
+    assert project.release().released == ["m"]
+    for weights in (first, refused):
+        save(project, weights)
+        assert list(ship(project, n=slow).rejected) == ["slow"]
+    assert [is_stored(weights) for weights in (first, second, refused)] == [True, True, False]
+
+    # It stays for a change that is still queued.
+    submit(project, m=RANKER)
+    with Stores(project.settings).registry.write() as registry:
+        registry.model_files.delete_unnamed([hashlib.sha256(refused.SerializeToString()).hexdigest()])
+    assert (is_stored(refused), score(project, "m@1")) == (True, [20])
 
 
 def test_a_draft_has_the_columns_that_the_release_will_give_the_model(project):
