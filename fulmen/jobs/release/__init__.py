@@ -4,6 +4,7 @@ api         what a command runs, and the choice of the worker for its changes
 loader      runs the definition files, in child processes (importer)
 diff        compares the definitions with the registry (classify, changes, sources, weights)
 sync        what --sync retires or holds, and the fields that it frees
+groups      keeps together the changes that ship as one: a retraining, or a field's new type
 submit      queues what has changed
 reverts     queues a rollback or a retirement
 holds       tells a revert from an old checkout, by what git knows (checkout)

@@ -27,12 +27,12 @@ from fulmen.jobs.release.sources import (
     unread_sources,
 )
 from fulmen.jobs.release.sync import (
-    Outgoing,
-    find_outgoing,
+    find_removers,
     find_undeclared,
+    freed_fields,
     hold_frozen_models,
     sync_retirements,
-    with_freed_fields,
+    with_retyped_fields,
 )
 from fulmen.jobs.release.validate import live_number, live_version
 from fulmen.jobs.release.weights import with_weights
@@ -120,10 +120,11 @@ def _diff(
     retirements, staying = sync_retirements(registry, undeclared, selection, options, checkout)
     leaving = {change.name for change in retirements}
     declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
-    outgoing = Outgoing()
     if options.sync:
         hold_frozen_models(found, selected, registry, options.force)
-        outgoing = find_outgoing(registry, found.changed, leaving, declared, options.force)
+    may_retype = options.sync or options.force
+    removers = find_removers(registry, found.changed, leaving) if may_retype else {}
+    freed = freed_fields(registry, found.changed, removers, declared) if may_retype else {}
 
     registered = registry.sources()
     touched: dict[str, list[str]] = {}
@@ -137,10 +138,10 @@ def _diff(
         contents = stores.log.contents(name) if stores.has_rows() else None
         return contents is not None and contents.rows > 0
 
-    replaced = {*found.changed, *outgoing.references}
+    replaced = {*found.changed, *removers}
     obstacle = partial(obstacle_to_type, stores, registry, replaced, force=options.force)
     use = SourceUse(touch, replaced, has_rows, stores.is_purged, obstacle)
-    standing = standing_fields(registry, declared, {*outgoing.frees, *(found.changed if options.force else ())})
+    standing = {name: field for name, field in standing_fields(registry, declared).items() if name not in freed}
     validator = Validator(selection.definitions, registered, standing, options.force, use)
     held_sources = {} if options.force else hold_sources(validator.settlements, registered, registry, checkout)
     changes, nodes = feature_changes(found, validator, registry, settings)
@@ -151,7 +152,8 @@ def _diff(
 
     needs = {change.reads for change in changes}
     fields = {name: validator.fields[name] for reads in needs for name in reads.fields}
-    changes, retirements = (with_freed_fields(part, outgoing, set(fields)) for part in (changes, retirements))
+    freed = {name: names for name, names in freed.items() if name in fields}
+    changes, retirements = with_retyped_fields(changes, freed), with_retyped_fields(retirements, freed)
     sources, at_once, redefined = due_sources(
         validator.settlements,
         registered,

@@ -28,7 +28,7 @@ from fulmen.planner.config import ConfigLoader, collector_paused
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
 from fulmen.platform.registry.registry import Registry, RegistryWriter
 from fulmen.platform.registry.replicas import CanaryState, Gate, GateFailure, GateRules, Probe, ReplicaRecord
-from fulmen.platform.registry.views import OpenQueue, retrained_groups
+from fulmen.platform.registry.views import OpenQueue, change_groups
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.source import weights_in
 from fulmen.platform.stores import Stores
@@ -125,30 +125,29 @@ def next_batch(queue: OpenQueue, ordered: Sequence[Change]) -> list[Change]:
     }
     # A sync's retirements wait for its other changes, which may take a model off the feature.
     releasing = {change.submission for change in ordered if change.action == Action.RELEASE}
-    early = queue.early_retirements()
     ready = [
         change
         for change in ordered
         if change.state == ChangeState.ROLLING_OUT
         and (change.ready_at or 0) <= queue.now
         and change.submission not in validating
-        and (change.action == Action.RELEASE or change.submission not in releasing or change.id in early)
+        and (change.is_gated or change.submission not in releasing)
         and (change.trial is None or reserved.isdisjoint(queue.readers.get(change.name, ())))
     ]
-    for group in retrained_groups(ordered):
+    for group in change_groups(ordered):
         if not (ids := {change.id for change in group}) <= {change.id for change in ready}:
             ready = [change for change in ready if change.id not in ids]
     if not ready:
         return []
     first = ready[0]
     # A revert goes alone. So does a submission whose rollout broke off, so that it takes no other along again.
-    if first.action != Action.RELEASE or first.faults:
+    if not first.is_gated or first.faults:
         return [change for change in ready if change.submission == first.submission]
     leader = queue.submissions[first.submission]
     sharing = [
         change
         for change in ready
-        if change.action == Action.RELEASE
+        if change.is_gated
         and not change.faults
         and queue.priority(change) >= leader.priority
         and queue.submissions[change.submission].settings == leader.settings
@@ -194,8 +193,8 @@ class Coordinator:
                 continue
             guilty = [change for change in tried if change.name in failure.guilty]
             suspects = self._gated(tried) or tried
-            # New weights cannot be tried apart from the features that change with them.
-            together = retrained_groups(tried)
+            # The changes of a group cannot be tried apart.
+            together = change_groups(tried)
             grouped = {change.id for group in together for change in group}
             parts = together + [[change] for change in suspects if change.id not in grouped]
             if not guilty and (len(parts) == 1 or failed_halves >= _MAX_FAILED_HALVES):
@@ -220,7 +219,7 @@ class Coordinator:
             if not batch:
                 return [], None
             release = registry.releases.propose(batch)
-            if batch[0].action != Action.RELEASE or not _expects_replicas(registry.replicas.records()):
+            if not batch[0].is_gated or not _expects_replicas(registry.replicas.records()):
                 _commit(registry, batch, release)
                 return batch, None
         try:
@@ -248,11 +247,13 @@ class Coordinator:
         with self._stores.registry.read() as registry:
             (submission,) = registry.queue.submissions([batch[0].submission]).values()
         rules = GateRules.of(self._stores.settings.model_copy(update=submission.settings))
-        features = [change for change in batch if change.kind == ItemKind.FEATURE]
-        return Gate(rules, [change.name for change in self._gated(batch)], self._probes(features))
+        gated = self._gated(batch)
+        features = [change for change in gated if change.kind == ItemKind.FEATURE]
+        return Gate(rules, [change.name for change in gated], self._probes(features))
 
     def _gated(self, batch: Sequence[Change]) -> list[Change]:
         """The changes that bring something for a replica to run: features, and models with weights."""
+        batch = [change for change in batch if change.action == Action.RELEASE]
         with self._stores.registry.read() as registry:
             specs = registry.queue.configs(change.id for change in batch if change.kind == ItemKind.MODEL)
         return [change for change in batch if change.kind == ItemKind.FEATURE or weights_in(specs.get(change.id, ""))]

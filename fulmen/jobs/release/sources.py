@@ -273,7 +273,7 @@ def settle_again(
 
 def field_conflict(name: str, newcomer: RequestField, settled: RequestField) -> str | None:
     """Request and candidate fields merge by name, and a name has one type and one scope."""
-    to_change = "To change it, retire all that reads it first, or release all that together with --force."
+    to_change = "To change it, update or delete all that reads it, and release the project with --sync."
     if newcomer.scope != settled.scope:
         return (
             f'"{name}" is declared as a {newcomer.scope} field at {newcomer.place}, but it is already a '

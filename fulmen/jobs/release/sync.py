@@ -1,8 +1,6 @@
 """What `--sync` adds to a release, so that the registry ends up as the commit would leave an empty one."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.classify import Classification
@@ -10,9 +8,8 @@ from fulmen.jobs.release.holds import retirement_hold
 from fulmen.jobs.release.loader import DefinitionSelection, FeatureDefinition
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.jobs.release.reverts import revert_to
-from fulmen.jobs.release.sources import contested_fields, field_conflict, field_id
+from fulmen.jobs.release.sources import contested_fields, field_id
 from fulmen.jobs.release.validate import frozen_columns
-from fulmen.planner.references import matching
 from fulmen.platform.registry.records import Action, Change, ItemKind, RequestField, Version
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.source import ModelSpec
@@ -78,73 +75,46 @@ def hold_frozen_models(
             )
 
 
-class Outgoing(NamedTuple):
-    """What a sync takes out before it needs the types that they read."""
-
-    #: Live features, and as `name@3` the versions that live models pin.
-    references: Collection[str] = ()
-    #: By the name of a feature or model, the fields that are free for another type once its change is live.
-    frees: Mapping[str, set[str]] = {}
-
-
-def find_outgoing(
-    registry: RegistryReader,
-    changed: Mapping[str, FeatureDefinition],
-    leaving: Collection[str],
-    declared: Sequence[tuple[str, RequestField]],
-    force: bool,
-) -> Outgoing:
-    registered = registry.request_fields()
-    contested = contested_fields(registry, declared, changed if force else ())
-    new_ids = {
-        field_id(name, field)
-        for name, field in declared
-        if name in contested and field_conflict(name, field, registered[name])
-    }
-    waiting = {name for name, definition in changed.items() if any(id in definition.config for id in new_ids)}
-    removers = _removers(registry, changed, leaving, waiting)
-    frees: dict[str, set[str]] = defaultdict(set)
-    for name, readers in contested.items():
-        old_id = field_id(name, registered[name])
-        rewritten = {
-            reader: {reader}
-            for reader in readers
-            if reader in changed and reader not in waiting and old_id not in changed[reader].config
-        }
-        if all(reader in removers or reader in rewritten for reader in readers):
-            for reader in readers:
-                for remover in rewritten.get(reader) or removers[reader]:
-                    frees[remover].add(name)
-    return Outgoing(removers.keys(), frees)
-
-
-def _removers(
-    registry: RegistryReader, changed: Mapping[str, FeatureDefinition], leaving: Collection[str], waiting: set[str]
+def find_removers(
+    registry: RegistryReader, changed: Mapping[str, FeatureDefinition], leaving: Collection[str]
 ) -> dict[str, set[str]]:
-    """For each retired feature and each pin that no model keeps, the names whose changes take it out.
-
-    A model that lists a feature which is `waiting` for a field's new type keeps its columns until that is live.
-    """
+    """For each retired feature and each pin that no model keeps, the names whose changes take it out."""
     removers, kept = {name: {name} for name in leaving}, set()
     for model, version in registry.live_versions(ItemKind.MODEL).items():
+        is_replaced = model in leaving or model in changed
         listed = ModelSpec.from_json(changed[model].config).features if model in changed else []
-        goes_first = model in leaving or (
-            model in changed and not any(matching(pattern, waiting) for pattern in listed)
-        )
         for column, feature, pin in registry.model_columns(model, version):
             reference = feature if pin is None else f"{feature}@{pin}"
-            if not goes_first or column in listed:
+            if not is_replaced or column in listed:
                 kept.add(reference)
             elif pin is not None or feature in leaving:
                 removers.setdefault(reference, set()).add(model)
     return {reference: names for reference, names in removers.items() if reference not in kept}
 
 
-def with_freed_fields(changes: Sequence[Change], outgoing: Outgoing, wanted: set[str]) -> list[Change]:
-    """Marks the changes that free a `wanted` field, so that the queue takes them before the field's new readers."""
+def freed_fields(
+    registry: RegistryReader,
+    changed: Mapping[str, FeatureDefinition],
+    removers: Mapping[str, set[str]],
+    declared: Sequence[tuple[str, RequestField]],
+) -> dict[str, set[str]]:
+    """For each field that is declared anew and whose live readers all go: the names whose changes take them out."""
+    registered, freed = registry.request_fields(), {}
+    for name, readers in contested_fields(registry, declared).items():
+        old_id = field_id(name, registered[name])
+        rewritten = {
+            reader: {reader} for reader in readers if reader in changed and old_id not in changed[reader].config
+        }
+        if readers and all(reader in rewritten or reader in removers for reader in readers):
+            freed[name] = {remover for reader in readers for remover in rewritten.get(reader) or removers[reader]}
+    return freed
+
+
+def with_retyped_fields(changes: Sequence[Change], freed: Mapping[str, set[str]]) -> list[Change]:
+    """Marks the changes that give up a freed field or read it anew, which makes them one group."""
     return [
-        change._replace(needs=change.reads._replace(frees=tuple(sorted(freed))).to_json())
-        if (freed := wanted.intersection(outgoing.frees.get(change.name, ())))
+        change._replace(needs=change.reads._replace(retypes=tuple(sorted(fields))).to_json())
+        if (fields := [name for name, names in freed.items() if change.name in names or name in change.reads.fields])
         else change
         for change in changes
     ]

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fulmen.errors import ConfigError
+from fulmen.jobs.release.groups import judging_readers, whole_groups
 from fulmen.jobs.release.lock import with_columns
 from fulmen.jobs.release.report import HELD
 from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again, standing_fields
-from fulmen.jobs.release.weights import judging_readers, untrained_reverts, whole_groups
+from fulmen.jobs.release.weights import untrained_reverts
 from fulmen.planner.config import Config, ConfigLoader, load_config
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import (
@@ -32,11 +33,11 @@ from fulmen.platform.registry.records import (
 )
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
 from fulmen.platform.registry.views import (
+    change_groups,
     lookups_in,
     mistyped_column,
     passes_online_retention,
     reading_dropped,
-    retrained_groups,
     states_otherwise,
 )
 from fulmen.platform.source import ModelSpec, Source
@@ -95,11 +96,10 @@ def declaration_conflicts(
     changes: Sequence[Change],
     config_of: Callable[[Change], str],
     others: Sequence[Change] = (),
-    gone: Collection[str] = (),
 ) -> dict[int, str]:
     """The changes that read a column or field which is registered differently.
 
-    With `--force`, a field changes if these changes and `others` replace all that reads it. Those in `gone` read none.
+    A field changes if the group that retypes it, among these changes and `others`, replaces all that reads it.
     """
     causes = {}
     for name, settlement in settle_sources(submission, changes, registry.sources()).items():
@@ -108,15 +108,13 @@ def declaration_conflicts(
                 configs = change.reads.pinned or [config_of(change)] if name in change.reads.sources else []
                 if any(_reads(config, name, dispute.column) for config in configs):
                     causes[change.id] = dispute.cause
-    while True:
-        count, going = len(causes), {change.name for change in (*changes, *others) if change.id not in causes}
-        registered = standing_fields(registry, submission.fields.items(), {*going, *gone} if submission.force else gone)
-        for name, field in submission.fields.items():
-            if cause := field_conflict(name, field, registered.get(name, field)):
-                causes |= {change.id: cause for change in changes if name in change.reads.fields}
-        # A feature that is rejected for one field stays live, and so holds its other fields.
-        if len(causes) == count or not submission.force:
-            return causes
+    # One that is rejected counts too, since `whole_groups` rejects the rest with it and names the cause.
+    going = {c.name for c in (*changes, *others) if c.reads.retypes and (c.is_open or c.is_rejected)}
+    registered = standing_fields(registry, submission.fields.items(), going)
+    for name, field in submission.fields.items():
+        if cause := field_conflict(name, field, registered.get(name, field)):
+            causes |= {change.id: cause for change in changes if name in change.reads.fields}
+    return causes
 
 
 def _reads(config: str, source: str, column: str | None) -> bool:
@@ -338,15 +336,14 @@ def plan_validation(
     changes: Sequence[Change],
     configs: Mapping[int, str],
     readers: Mapping[str, Sequence[str]],
-    gone: Collection[str] = (),
+    unqueued: Sequence[Change] = (),
 ) -> ValidationPlan:
-    """`readers` has the models that follow each feature. In a dry run, `gone` has what would have freed its fields."""
+    """`readers` has the models that follow each feature. In a dry run, `unqueued` has the retirements."""
     plan = ValidationPlan()
     history = registry.versions(change.name for change in changes)
-    others = (
-        [change for change in registry.queue.changes_of(submission.id) if change.is_open] if submission.force else []
-    )
-    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id], others, gone)
+    needs_others = readers or any(change.reads.retypes for change in changes)
+    others = [*unqueued, *(registry.queue.changes_of(submission.id) if needs_others else ())]
+    plan.faults = declaration_conflicts(registry, submission, changes, lambda change: configs[change.id], others)
     for change in changes:
         versions = history.get(change.name, [])
         if change.kind == ItemKind.MODEL:
@@ -362,7 +359,7 @@ def plan_validation(
     decided = {*plan.faults, *plan.redundant}
     rest = [change for change in changes if change.id not in decided]
 
-    submitted = [*changes, *(registry.queue.changes_of(submission.id) if readers else ())]
+    submitted = [*changes, *others]
     readers = judging_readers(registry, readers, submitted)
     specs = specs_of_readers(registry, readers)
     live_configs = registry.configs(registry.live_versions(ItemKind.FEATURE, readers))
@@ -385,7 +382,7 @@ def plan_validation(
         if checking := tuple(spec.name for spec in models if spec.has_check):
             plan.checked_by[change.id] = checking
     # Changes that have to ship together go before the checks in one trial.
-    for group in retrained_groups(submitted):
+    for group in change_groups(submitted):
         ids = [change.id for change in group if change.id in plan.checked_by]
         plan.checked_by |= dict.fromkeys(ids, tuple(sorted({model for id in ids for model in plan.checked_by[id]})))
     return plan
@@ -445,7 +442,8 @@ def models_under_check(registry: RegistryReader, names: Sequence[str]) -> list[M
 def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
     """Returns the changes that can go live together, and registers their sources. Others end or are judged again."""
     offered, reverts = batch, [change for change in batch if change.action != Action.RELEASE]
-    batch = _current_reverts(registry, reverts) if reverts else _still_valid(registry, batch)
+    new = [change for change in batch if change.action == Action.RELEASE]
+    batch = (_still_valid(registry, new) if new else []) + (_current_reverts(registry, reverts) if reverts else [])
     sync = any(asked.sync for asked in registry.queue.submissions(change.submission for change in reverts).values())
     batch = _without(registry, batch, misfits(registry, batch, sync=sync))
 
@@ -458,8 +456,9 @@ def screen(registry: RegistryWriter, batch: Sequence[Change]) -> list[Change]:
         changes = by_submission[id]
         if any(field_conflict(name, field, fields.get(name, field)) for name, field in submission.fields.items()):
             continue  # the next rollout finds out whether the other's field was registered
+        others = registry.queue.changes_of(id) if any(change.reads.retypes for change in changes) else []
         conflicts = declaration_conflicts(
-            registry, submission, changes, lambda change: registry.queue.configs([change.id])[change.id]
+            registry, submission, changes, lambda change: registry.queue.configs([change.id])[change.id], others
         )
         changes = _without(registry, changes, conflicts)
         registered = registry.sources()
@@ -530,4 +529,7 @@ def _still_valid(registry: RegistryWriter, batch: Sequence[Change]) -> list[Chan
 
     # A model waits for the next rollout if one of its columns is in this one, unchecked by it.
     features = {change.name for change in valid if change.kind == ItemKind.FEATURE}
-    return [change for change in valid if features.isdisjoint({*change.reads.columns} - {*change.reads.trained_on})]
+    outside: dict[int, set[str]] = {}
+    for group in change_groups(valid):
+        outside |= dict.fromkeys((change.id for change in group), features - {change.name for change in group})
+    return [change for change in valid if outside.get(change.id, features).isdisjoint(change.reads.columns)]

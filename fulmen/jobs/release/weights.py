@@ -3,7 +3,7 @@
 1. `with_weights` reads the file, and makes its SHA-256 a part of the model's definition.
 2. `fit_weights` tries it on the types of the columns, in a child process, and notes which of those change with it.
 3. The registry stores the file as the change is queued.
-4. New weights and the features that change with them go live in one release or not at all (`whole_groups`). The live
+4. New weights and the features that change with them go live in one release or not at all (`groups.py`). The live
    weights do not judge such a change, since they never meet it.
 """
 
@@ -19,8 +19,7 @@ from fulmen.operators.types import DType
 from fulmen.planner.config import load_config
 from fulmen.planner.references import split_reference
 from fulmen.platform.registry.records import LABEL_SUFFIX, Action, Change, ItemKind
-from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import retrained_groups
+from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
 from fulmen.platform.settings import Settings, require_extra
 from fulmen.platform.source import ModelSpec
@@ -188,45 +187,6 @@ def _try_in_child(model: str, content: bytes, types: Mapping[str, DType], timeou
             cause = f"cannot be run: the process that tried it {ending}."
     if cause:
         raise DefinitionError(cause)
-
-
-def judging_readers(
-    registry: RegistryReader, readers: Mapping[str, Sequence[str]], submitted: Sequence[Change]
-) -> dict[str, Sequence[str]]:
-    """Leaves out each model whose weights are replaced along with the feature, unless it has a `check=`."""
-    retrained = {change.name: change.reads.trained_on for change in submitted if change.is_open}
-    specs = registry.live_specs([name for name, features in retrained.items() if features])
-    excused = {name: retrained[name] for name, spec in specs.items() if spec.onnx_sha256 and not spec.check}
-    left = {name: [model for model in models if name not in excused.get(model, ())] for name, models in readers.items()}
-    return {name: models for name, models in left.items() if models}
-
-
-def group_faults(submitted: Sequence[Change], rejected: Collection[int]) -> dict[int, str]:
-    """The other changes of each group in which one is rejected."""
-    causes: dict[int, str] = {}
-    for group in retrained_groups(submitted):
-        if failed := next((change for change in group if change.id in rejected), None):
-            models = " and ".join(change.name for change in group if change.kind == ItemKind.MODEL)
-            cause = f"the new weights of {models} ship with their changed features, and {failed.name} is rejected."
-            causes |= {change.id: cause for change in group if change.id not in rejected}
-    return causes
-
-
-def whole_groups(registry: RegistryWriter, offered: Sequence[Change], passed: Sequence[Change]) -> list[Change]:
-    """Those of the `passed` changes whose whole group has passed. The rest of a group ends, or is judged again."""
-    involved = {change.submission for change in offered if change.kind == ItemKind.MODEL or change.base is not None}
-    submitted = [change for submission in involved for change in registry.queue.changes_of(submission)]
-    # Only these may be touched, since a task may be at work on any other.
-    ready = {change.id for change in offered} & {change.id for change in submitted if change.is_open}
-    causes = group_faults(submitted, {change.id for change in submitted if change.is_rejected})
-    registry.queue.reject([change for change in offered if change.id in ready], causes)
-    left_out, going = set(causes), {change.id for change in passed}
-    for group in retrained_groups([change for change in submitted if change.is_open and change.id not in causes]):
-        if not going.issuperset(ids := {change.id for change in group}):
-            # Judged at one time, they go before the other models' checks together, and so can ship together.
-            registry.queue.judge_again(ids & ready, "judged again, along with the rest of its retraining")
-            left_out |= ids
-    return [change for change in passed if change.id not in left_out]
 
 
 def untrained_reverts(

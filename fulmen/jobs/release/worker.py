@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fulmen.jobs.release.diff import ReleaseDiff
+from fulmen.jobs.release.groups import group_faults
 from fulmen.jobs.release.report import NOT_SAMPLED, WARNED, ReleaseReport, completed
 from fulmen.jobs.release.rollout import Coordinator, WorkerLease, next_batch, poll_pause
 from fulmen.jobs.release.sources import with_meaning_of
@@ -32,7 +33,6 @@ from fulmen.jobs.release.validate import (
     plan_validation,
     sources_as_proposed,
 )
-from fulmen.jobs.release.weights import group_faults
 from fulmen.planner.config import collector_paused
 from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.records import Change, ChangeState
@@ -314,14 +314,14 @@ def _make_ready(registry: RegistryWriter, ids: Iterable[int]) -> None:
 def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseReport:
     """What would become of the changes, by the worker's own checks. Nothing is stored, and no gate is passed."""
     changes = [change._replace(id=number) for number, change in enumerate(diff.changes, 1)]
+    leaving = [change._replace(id=number) for number, change in enumerate(diff.retirements, len(changes) + 1)]
     configs = {change.id: diff.configs[change.name] for change in changes}
     # The stored rows keep their meaning in a dry run, so a forced source is tried as they have it.
     proposed = diff.submission.sources
     as_stored = {name: _as_registered(source, diff.redefined.get(name, source)) for name, source in proposed.items()}
     settings, submission = stores.settings, replace(diff.submission, sources=as_stored)
     with stores.registry.read() as registry:
-        gone = {change.name for change in (*changes, *diff.retirements) if change.reads.frees}
-        plan = plan_validation(registry, submission, changes, configs, _readers_left(registry, changes), gone)
+        plan = plan_validation(registry, submission, changes, configs, _readers_left(registry, changes), leaving)
         sources = sources_as_proposed(registry, submission, changes)
         # A source whose types change has no rows, so it can be tried with the new ones.
         for name, new in proposed.items():
@@ -349,11 +349,11 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
     with stores.registry.read() as registry:
         passed = [change for change in changes if change.id not in faults]
         faults |= mistyped_versions(registry, passed) | lacking_columns(registry, passed)
-        faults |= group_faults(changes, faults)
-        leaving = [change._replace(id=number) for number, change in enumerate(diff.retirements, len(changes) + 1)]
+        faults |= group_faults(changes + leaving, faults)
         if leaving:
-            going = [change for change in changes if change.id not in faults] + leaving
+            going = [change for change in changes + leaving if change.id not in faults]
             faults |= {id: cause for id, cause in misfits(registry, going, sync=True).items() if id > len(changes)}
+            faults |= group_faults(changes + leaving, faults)
     versions = {change.id: len(history.get(change.name, ())) + 1 for change in changes}
 
     ended = [

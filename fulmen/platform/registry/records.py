@@ -161,8 +161,8 @@ class ChangeNeeds(NamedTuple):
     trained_on: tuple[str, ...] = ()
     #: The config of each pinned column, in their order. If it is empty, a pin's number is that of this registry.
     pinned: tuple[str, ...] = ()
-    #: Of a change in a sync: the fields that it gives up, so that others in the sync can read them with another type.
-    frees: tuple[str, ...] = ()
+    #: The fields that get another type or scope with it. It takes out a reader of the old one, or reads the new one.
+    retypes: tuple[str, ...] = ()
 
     @property
     def pins(self) -> dict[str, str]:
@@ -218,6 +218,11 @@ class Change(NamedTuple):
     @property
     def is_rejected(self) -> bool:
         return self.state == ChangeState.REJECTED
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether replicas try its release first. A retirement is gated only along with a field's new readers."""
+        return self.action == Action.RELEASE or bool(self.reads.retypes)
 
     @property
     def reads(self) -> ChangeNeeds:

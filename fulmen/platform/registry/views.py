@@ -72,45 +72,13 @@ class OpenQueue:
         }
 
         awaited = self._awaited(by_name)
+        group_of = {change.id: number for number, group in enumerate(change_groups(self.changes)) for change in group}
         for model in self._models():
-            # New weights do not wait for the changes that they were trained on, but ship with them.
-            together = {(model.submission, name) for name in model.reads.trained_on}
-            if first := next((c for c in awaited[model.id] if (c.submission, c.name) not in together), None):
+            # It does not wait for the changes of its own group, but ships with them.
+            own = group_of.get(model.id, -1)
+            if first := next((change for change in awaited[model.id] if group_of.get(change.id) != own), None):
                 waits[model.id] = first.name
-        waits = {id: models[0] for id, models in self._going_first(awaited).items()} | waits
-        return self._waits_for_fields(waits) | waits
-
-    def _waits_for_fields(self, waits: Mapping[int, str]) -> dict[int, str]:
-        """A sync's change waits for those that free one of its fields, unless they in turn can only wait."""
-        freeing = [change for change in self.changes if change.reads.frees]
-        holders = {(change.submission, field): change.name for change in freeing for field in change.reads.frees}
-        if not holders:
-            return {}
-        waiting = {
-            change: holders[change.submission, field]
-            for change in self.changes
-            for field in change.reads.fields
-            if (change.submission, field) in holders
-        }
-        moving = self._releasing({*waits, *(change.id for change in waiting)})
-        moving |= {change.submission for change in freeing if change.action == Action.RETIRE}
-        return {change.id: name for change, name in waiting.items() if change.submission in moving}
-
-    def early_retirements(self) -> set[int]:
-        """Those that free a field, once the rest of their sync has gone as far as it can without that."""
-        freeing = [change for change in self.changes if change.action == Action.RETIRE and change.reads.frees]
-        releasing = self._releasing(self.waits().keys()) if freeing else set()
-        return {change.id for change in freeing if change.submission not in releasing}
-
-    def _releasing(self, waiting: Collection[int]) -> set[int]:
-        """The submissions with a new version that does not wait, either itself or with its retraining."""
-        stopped = set(waiting)
-        for group in retrained_groups(self.changes):
-            if not stopped.isdisjoint(ids := {change.id for change in group}):
-                stopped |= ids
-        return {
-            change.submission for change in self.changes if change.action == Action.RELEASE and change.id not in stopped
-        }
+        return {id: models[0] for id, models in self._going_first(awaited).items()} | waits
 
     def models_going_first(self) -> dict[int, list[str]]:
         """For each change, the models that drop or pin its feature before it is judged, and so do not check it."""
@@ -139,13 +107,14 @@ class OpenQueue:
 
     def _going_first(self, awaited: Mapping[int, Sequence[Change]]) -> dict[int, list[str]]:
         dropping: dict[int, list[Change]] = defaultdict(list)
-        # A model may be waiting for the group of such a change, so the change must not wait for a model.
-        grouped = {change.id for group in retrained_groups(self.changes) for change in group}
+        grouped = {change.id for group in change_groups(self.changes) for change in group}
         for model in self._models():
             followed = set(model.reads.columns)
+            # If the model waits for a group or is in one, no change in a group may wait for the model.
+            is_tied = not grouped.isdisjoint(change.id for change in (model, *awaited[model.id]))
             for change in self.changes:
                 is_dropped = model.name in self.readers.get(change.name, ()) and change.name not in followed
-                if is_dropped and change.submission == model.submission and change.id not in grouped:
+                if is_dropped and change.submission == model.submission and not (is_tied and change.id in grouped):
                     dropping[change.id].append(model)
         # Without this, two models that swap features would wait for each other.
         stuck = {id for id, changes in awaited.items() if any(change.id in dropping for change in changes)}
@@ -156,12 +125,18 @@ class OpenQueue:
         return [change for change in self.changes if change.kind == ItemKind.MODEL and change.action == Action.RELEASE]
 
 
-def retrained_groups(changes: Sequence[Change]) -> list[list[Change]]:
-    """The changes that have to go live together: new weights, and the changed features that they were trained on."""
-    groups: list[set[tuple[int, str]]] = []
+def change_groups(changes: Sequence[Change]) -> list[list[Change]]:
+    """The changes that go live together or not at all.
+
+    New weights form a group with the changed features that they were trained on. So do all changes that give a field
+    another type. Those take in the other groups of their submission, which might otherwise wait for each other.
+    """
+    retyping = {(change.submission, change.name) for change in changes if change.reads.retypes}
+    groups = [{member for member in retyping if member[0] == id} for id in sorted({id for id, _ in retyping})]
     for model in changes:
         if model.kind == ItemKind.MODEL and model.reads.trained_on:
             members = {(model.submission, name) for name in (model.name, *model.reads.trained_on)}
+            members |= {member for member in retyping if member[0] == model.submission}
             joined = members.union(*(group for group in groups if group & members))
             groups = [*(group for group in groups if not group & members), joined]
     return [[change for change in changes if (change.submission, change.name) in group] for group in groups]

@@ -4,6 +4,7 @@ import pytest
 
 import fulmen as fm
 from tests.support.api import served
+from tests.support.queues import ROWS, SPEND, features, model, write
 
 AT = "2024-02-01"
 SUM, MEAN = 'mine.sum("price")', 'mine.mean("price")'
@@ -72,12 +73,32 @@ def test_a_field_is_free_once_no_live_feature_or_pin_reads_it(project):
 def test_force_changes_a_field_and_a_key_with_all_that_read_them(project):
     define(project, spend=SUM, count="mine.count()", model=["count"]).release()
     define(project, user="str", spend=SUM, count="mine.count()", model=["count"])
-    assert "--force" in project.release().rejected["spend"]
+    assert "--sync" in project.release().rejected["spend"]
     assert "spend" in project.release("spend", force=True).rejected
     assert project.check(force=True).released == project.release(force=True).released == ["count", "spend"]
     project.ingest("events", rows(2, 3, user="a"))
     assert values(project, "a") == {"count": 2, "spend": 5}
     assert project.doctor().problems == []
+
+
+def test_a_sync_changes_a_field_under_a_models_checks_or_changes_nothing(project):
+    def declared(dtype, **bodies):
+        fields = f'import fulmen as fm\nrequest = fm.request({{"user": int, "price": {dtype}}})\n'
+        text = features(**bodies).replace('request = fm.request({"user": int})', "")
+        write(project, a=fields + text + model("ranker", ["more"]))
+
+    declared("int", more=f"{SPEND} + request.price", spare="request.price")
+    project.release()
+    project.ingest("events", ROWS)
+    declared("float", more=f"{SPEND} * 100 + request.price", half="request.price / 2")
+    for report in (project.check(sync=True), project.release(sync=True)):
+        assert "the model ranker allows" in report.rejected["more"]
+        assert all("and more is rejected" in report.rejected[name] for name in ("half", "spare"))
+    assert project.engine().get({"user": 2, "price": 1}).to_dict() == {"more": 3.0, "spare": 1}
+
+    report = project.release(sync=True, accept=True)
+    assert (report.released, report.retired) == (["half", "more"], ["spare"])
+    assert project.engine().get({"user": 2, "price": 0.5}).to_dict() == {"more": 200.5, "half": 0.25}
 
 
 def test_a_column_changes_with_its_readers_while_there_are_no_rows(project):

@@ -13,6 +13,7 @@ from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.loader import file_text, load_definitions
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.jobs.release.submit import submit_release
+from fulmen.platform.registry.replicas import GateFailure
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.scoring import Scorer, Weights
 from fulmen.platform.stores import Stores
@@ -432,21 +433,27 @@ def test_one_sync_retires_the_last_readers_of_a_type_and_brings_the_new_type(rep
     assert project.engine().get({"user": "a"}, model="late").to_dict() == {"zero": 0, "new": 2.0}
 
 
-def test_a_field_keeps_its_type_while_a_model_waits_for_the_new_one(repository, start_replica):
-    project = repository.open()
-    field = "import fulmen as fm\nrequest = fm.request({{'user': {}}})\nfm.feature(lambda: request.user, name={!r})"
-    repository.commit(a=field.format("int", "old"), m=model("ranker", ["old"]))
+def test_a_live_model_moves_to_a_fields_new_type_in_one_release_or_not_at_all(repository, start_replica):
+    def declared(dtype, name):
+        fields = f"import fulmen as fm\nrequest = fm.request({{'user': {dtype}}})\n"
+        return f"{fields}fm.feature(lambda: request.user, name={name!r})\n" + model("ranker", [name])
+
+    project, failures = repository.open(), [GateFailure("callers send ints")]
+    repository.commit(a=declared("int", "old"))
     project.release()
-    repository.commit(a=field.format("str", "new"), m=model("ranker", ["new"]))
-    for report in (project.check(sync=True), project.release(sync=True)):
-        assert (list(report.rejected), report.released, report.retired) == (["new", "old", "ranker"], [], [])
+    repository.commit(a=declared("str", "new"))
+    assert "release with --sync" in project.release().rejected["new"]
+
+    replica = start_replica(project, lambda engine, changed: failures.pop() if failures else None)
+    report = project.release(sync=True)
+    assert (list(report.rejected), report.released, report.retired) == (["new", "old", "ranker"], [], [])
     assert values(project, model="ranker") == {"old": 2}
 
-    # Without the model it changes, through a replica's gate, and one rollback undoes all of that.
-    start_replica(project, lambda engine, changed: None)
-    repository.commit(m="")
-    report = project.release(sync=True)
-    assert (report.released, report.retired) == (["new"], ["old", "ranker"])
+    for report in (project.check(sync=True), project.release(sync=True)):
+        assert (report.released, report.retired, report.rejected) == (["new", "ranker"], ["old"], {})
+    assert replica.rollouts == [["new"], ["new"]]
+    assert project.status()["releases"][0]["changes"] == 3
+    assert replica.engine.get({"user": "a"}, model="ranker").to_dict() == {"new": "a"}
     assert project.rollback(release=report.release).rejected == {}
     assert values(project) == values(project, model="ranker") == {"old": 2}
 
