@@ -13,7 +13,7 @@ from benchmarks.workload import request
 from fulmen.planner.plan import Plan
 from fulmen.platform.stores import Stores
 
-ROUNDS = 3
+ROUNDS = 5
 FEATURE = """
 import fulmen as fm
 
@@ -26,8 +26,14 @@ ANEW = "laying out all steps anew"
 #: The name and the key of the feature that each case releases.
 CASES = {
     "a changed feature in another scan": ("of_an_ad", "ad_id"),
+    "a changed feature in the scan of all others": ("of_a_user", "user_id"),
     "a new feature in the scan of all others": ("dearer_{}", "user_id"),
 }
+
+
+def _release(project, name, key, price):
+    (project.settings.root / "features" / f"{name}.py").write_text(FEATURE.format(name=name, key=key, price=price))
+    assert len(project.release(f"features/{name}.py").released) == 1
 
 
 def _check(workload, engine, name, key, price):
@@ -43,14 +49,14 @@ def run(workload):
     root = workload.folder / "rebuild"
     shutil.copytree(workload.project.settings.root, root)
     project = fm.Project(root)
+    _release(project, "of_a_user", "user_id", 0)
     stores, seconds = Stores(project.settings), {label: [] for label in (*CASES, ANEW)}
     engine = stores.engine()
     engine.warm()
     for label, (pattern, key) in CASES.items():
         for price in range(1, ROUNDS + 1):
             name = pattern.format(price)
-            (root / "features" / f"{name}.py").write_text(FEATURE.format(name=name, key=key, price=price))
-            assert len(project.release(f"features/{name}.py").released) == 1
+            _release(project, name, key, price)
             started = time.perf_counter()
             engine = stores.engine(previous=engine)
             engine.warm()

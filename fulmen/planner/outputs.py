@@ -113,16 +113,15 @@ class _Arrangement:
 class Outputs:
     """The features of a program that one frame holds."""
 
-    def __init__(
-        self, positions: Sequence[int], types: Sequence[DType], slots: Sequence[int], frame_slots: int
-    ) -> None:
+    def __init__(self, positions: OutputPlaces, types: NDArray[np.object_], slots: Slots, frame_slots: int) -> None:
         #: Where they stand among all the program's features.
-        self.positions = np.array(positions, np.intp)
-        kinds = np.array(types, object)
+        self.positions = positions
         #: Where those of each type stand among these.
         self.places = {
-            dtype: np.flatnonzero(kinds == dtype)
-            for dtype in sorted(set(types), key=lambda dtype: (_TYPE_ORDER.get(dtype, len(_TYPE_ORDER)), dtype))
+            dtype: np.flatnonzero(types == dtype)
+            for dtype in sorted(
+                set(types.tolist()), key=lambda dtype: (_TYPE_ORDER.get(dtype, len(_TYPE_ORDER)), dtype)
+            )
         }
         self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
         #: The size of one row's values, but for text, lists and maps, whose sizes are known only once computed.
@@ -132,10 +131,11 @@ class Outputs:
         )
         self._has_few_texts = self.pooled == [DType.STR] and len(self.places[DType.STR]) <= _FEW_VALUES
         #: The slot and the type of each, if they are few.
-        self.few = list(zip(slots, types, strict=True)) if len(slots) <= _FEW_VALUES else None
+        self.few = list(zip(slots.tolist(), types.tolist(), strict=True)) if len(slots) <= _FEW_VALUES else None
         self.times = self.places.get(DType.DATETIME)
-        is_float = kinds == DType.FLOAT
-        self.slots = np.array(slots, np.uint32)
+        is_float = np.zeros(len(slots), np.bool_)
+        is_float[self.places.get(DType.FLOAT, [])] = True
+        self.slots = slots
         self._in_frame = _Arrangement(self.slots, is_float, self.places, frame_slots)
         self.in_order = _Arrangement(np.arange(len(slots), dtype=np.uint32), is_float, self.places, len(slots))
 
@@ -319,8 +319,11 @@ class Columns:
     ) -> None:
         self.plan_id, self.names, self.types = plan_id, names, types
         self.layout = hashlib.sha256(orjson.dumps([names, types, per_candidate])).hexdigest()[:_LAYOUT_DIGITS]
-        self.name_array = np.array(names, object)
-        self.first_pooled = next((place for place, dtype in enumerate(types) if dtype.is_pooled), None)
+        self.first_pooled = min((types.index(dtype) for dtype in set(types) if dtype.is_pooled), default=None)
+
+    @cached_property
+    def name_array(self) -> NDArray[np.object_]:
+        return np.array(self.names, object)
 
 
 class RunResult(Result):

@@ -4,15 +4,15 @@ import hashlib
 import random
 import sys
 import threading
-from bisect import bisect_left
-from collections.abc import Container, Iterable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fulmen.errors import ConfigError, InputError, NotFoundError, suggestion
-from fulmen.operators.node import in_order
+from fulmen.operators.node import Node, in_order
 from fulmen.planner.config import Config, ConfigLoader, collector_paused
 from fulmen.planner.program import Program
 from fulmen.planner.references import is_glob, literal_prefix, matching, split_reference
@@ -94,6 +94,44 @@ class _ProgramCache:
         return program
 
 
+class _FeatureTable(NamedTuple):
+    """The served features in the order of their names, as columns, so that a release need not visit each of them."""
+
+    names: list[str]
+    configs: list[Config]
+    outputs: list[Node]
+    #: What each adds to the text that the plan's ID is a hash of.
+    lines: list[str]
+
+    @staticmethod
+    def of(by_name: Mapping[str, Config]) -> "_FeatureTable":
+        names = sorted(by_name)
+        configs = [by_name[name] for name in names]
+        outputs = [config.output for config in configs]
+        lines = [f"{name} {output.id}" for name, output in zip(names, outputs, strict=True)]
+        return _FeatureTable(names, configs, outputs, lines)
+
+    def edited(self, changes: Mapping[str, Config | None]) -> "_FeatureTable":
+        """A feature whose config is None is taken out."""
+        new = _FeatureTable.of({name: config for name, config in changes.items() if config is not None})
+        edited, copied, inserted = _FeatureTable([], [], [], []), 0, 0
+        for name in sorted(changes):
+            start, stop = bisect_left(self.names, name), bisect_right(self.names, name)
+            edited.extend(self, copied, start)
+            copied = stop
+            if changes[name] is not None:
+                edited.extend(new, inserted, inserted + 1)
+                inserted += 1
+        edited.extend(self, copied, len(self.names))
+        return edited
+
+    def extend(self, other: "_FeatureTable", start: int, stop: int) -> None:
+        self.names.extend(other.names[start:stop])
+        self.configs.extend(other.configs[start:stop])
+        self.outputs.extend(other.outputs[start:stop])
+        self.lines.extend(other.lines[start:stop])
+
+
 class Plan:
     """Immutable and thread-safe."""
 
@@ -106,12 +144,23 @@ class Plan:
         *,
         weights: Mapping[str, str | None] | None = None,
         previous: "Plan | None" = None,
+        changed: Collection[str] | None = None,
     ) -> None:
-        """It takes over the programs of a `previous` plan, and rebuilds of each only what has changed."""
-        self.configs = {name: configs[name] for name in sorted(configs)}
+        """It takes over the programs of a `previous` plan, and rebuilds of each only what has changed.
+
+        With `changed`, it also takes over the configs of all other features, which `configs` need not have.
+        """
+        served = {name: config for name, config in configs.items() if not config.is_label}
         #: Only a backfill computes labels, so they are no part of `configs`, `names` or the plan's ID.
-        self.labels = {name: self.configs.pop(name) for name, config in list(self.configs.items()) if config.is_label}
-        self.names = tuple(self.configs)
+        self.labels = {name: config for name, config in configs.items() if config.is_label}
+        if previous is None or changed is None:
+            self._features = _FeatureTable.of(served)
+        else:
+            self._features = previous._features.edited({name: served.get(name) for name in changed})
+            self.labels |= {name: config for name, config in previous.labels.items() if name not in changed}
+        self.labels = dict(sorted(self.labels.items()))
+        self.names = tuple(self._features.names)
+        self.configs = dict(zip(self.names, self._features.configs, strict=True))
         #: Why each feature or model that was left out could not be loaded.
         self.skipped = dict(skipped or {})
         #: Each model's columns, in order.
@@ -119,11 +168,11 @@ class Plan:
         self.archive = archive
         #: The SHA-256 of the ONNX file of each model that has one.
         self.weights = {model: sha256 for model, sha256 in sorted((weights or {}).items()) if sha256}
-        outputs = [f"{name} {config.output.id}" for name, config in self.configs.items()]
+        outputs = []
         for model, columns in self.models.items():
             outputs += [f"{model} {reference} {config.output.id}" for reference, config in columns.items()]
         outputs += [f"{model} {sha256}" for model, sha256 in self.weights.items()]
-        self.id = hashlib.sha256("\n".join(outputs).encode()).hexdigest()[:_ID_DIGITS]
+        self.id = hashlib.sha256("\n".join(self._features.lines + outputs).encode()).hexdigest()[:_ID_DIGITS]
         self._programs: _ProgramCache = (
             previous._programs.for_next_plan({None, *self.models}) if previous else _ProgramCache()
         )
@@ -144,9 +193,7 @@ class Plan:
             return program
         if key is None:
             with self._building_all:
-                return self._programs.current(key) or self._programs.put(
-                    key, self._build(key, self.configs), stays=True
-                )
+                return self._programs.current(key) or self._programs.put(key, self._build_all(), stays=True)
         if isinstance(key, str):
             return self._programs.put(key, self._build(key, self._columns_of(key)), stays=key in self.models)
         configs = self._expand(key, self.names)
@@ -203,10 +250,17 @@ class Plan:
         return self.archive.model(name, version)
 
     @collector_paused()
+    def _build_all(self) -> Program:
+        return self._program_for(None, dict(zip(self.names, self._features.outputs, strict=True)))
+
+    @collector_paused()
     def _build(self, key: _Selection, configs: Mapping[str, Config]) -> Program:
         if label := next((name for name, config in configs.items() if config.is_label), None):
             raise InputError(f'"{label}" is a label: it tells what happens next, so only a backfill computes it')
-        features, earlier = {reference: config.output for reference, config in configs.items()}, self._programs.any(key)
+        return self._program_for(key, {reference: config.output for reference, config in configs.items()})
+
+    def _program_for(self, key: _Selection, features: Mapping[str, Node]) -> Program:
+        earlier = self._programs.any(key)
         return earlier.updated(self.id, features) if earlier else Program(self.id, features)
 
     def _expand(self, patterns: Sequence[str], names: Sequence[str]) -> dict[str, Config]:

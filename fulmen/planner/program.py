@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.elementwise import UDF, UdfCode, code_of
+from fulmen.operators.elementwise import UdfCode, code_of
 from fulmen.operators.jit import Blob, Cells, Kernel, Statuses
 from fulmen.operators.joins import lags_of, time_of
 from fulmen.operators.machine import address_of, cell_from_float, words_at
@@ -123,23 +123,24 @@ class Program:
         self._slot_counts = [slots.size for slots in frame_slots]
         #: The lookup of each join, by the ID that it runs under.
         self._joined = {join.lookup.id: join.original for join in schedule.joins}
-        self.names, self.types = tuple(features), tuple([node.type for node in self.outputs])
-        varies = np.array([node.per_candidate for node in self.outputs], np.bool_)
+        types, varies, output_slots = schedule.outputs
+        self.names, self.types = tuple(features), tuple(types.tolist())
         #: The features that vary by candidate.
         self.per_candidate = tuple(compress(self.names, varies.tolist()))
-        self._outputs = []
-        for slots, in_frame in zip(frame_slots, (~varies, varies), strict=True):
-            mask = in_frame.tolist()
-            output_slots = [slots[node.id] for node in compress(self.outputs, mask)]
-            types = list(compress(self.types, mask))
-            self._outputs.append(Outputs(np.flatnonzero(in_frame).tolist(), types, output_slots, slots.size))
+        self._outputs = [
+            Outputs(np.flatnonzero(in_frame), types[in_frame], output_slots[in_frame], slots.size)
+            for slots, in_frame in zip(frame_slots, (~varies, varies), strict=True)
+        ]
         self._columns = Columns(plan_id, self.names, self.types, self.per_candidate)
         self.layout, self.node_count = self._columns.layout, len(self.nodes)
         self._runs = 0
 
     def updated(self, plan_id: str, features: Mapping[str, Node]) -> "Program":
         """The program for the same selection in a later plan. Only what differs is built."""
-        if tuple(features.values()) != self.outputs or tuple(features) != self.names:
+        if len(features) != len(self.names) or (tuple(features), tuple(features.values())) != (
+            self.names,
+            self.outputs,
+        ):
             return Program(plan_id, features, self)
         same = copy(self)
         same._columns = copy(self._columns)
@@ -173,7 +174,7 @@ class Program:
     @cached_property
     def udfs(self) -> tuple[UdfCode, ...]:
         """If there are any, a run waits on other processes and does not belong on an event loop."""
-        return tuple(dict.fromkeys(code_of(node) for node in self.nodes if node.op is UDF))
+        return tuple(dict.fromkeys(code_of(node) for node in self._schedule.udf_calls))
 
     @cached_property
     def batch_rows(self) -> int:
@@ -218,7 +219,7 @@ class Program:
         if self.udfs and runner:
             runner.warm(self.udfs)
         kernels: list[Kernel[Any]] = [_load_texts, *POOL_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
-        if any(dtype.kind in (Kind.LIST, Kind.MAP) for dtype in {node.type for node in self.nodes}):
+        if any(dtype.kind in (Kind.LIST, Kind.MAP) for dtype in self._schedule.types):
             kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
             kernel.load()

@@ -7,23 +7,33 @@ Every step runs on a frame. Frame 0 has the requests and frame 1 the candidates,
 of a node's frame. Each join adds a frame of its own.
 
 After a release, a schedule is made from the one before. It takes over each scan whose aggregates are the same. Where
-the release only adds a few nodes to a large graph, it takes over all steps, and those of the new nodes follow them.
+the release changes only a few nodes of a large graph, it extends the last schedule that was laid out whole: it takes
+over all its steps, and those of the new nodes follow them. A scan that is no longer used is taken out. Other unused
+nodes go on being computed while they are few and harmless, since taking one out would mean building its step anew.
 """
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
+from itertools import chain, compress, count, repeat
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
-from fulmen.operators.elementwise import Elementwise
+from fulmen.operators.elementwise import UDF, Elementwise
 from fulmen.operators.joins import is_value
-from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
-from fulmen.operators.streams import ALL_HISTORY, LOOKUP
+from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, Node, in_order
+from fulmen.operators.scalar import EQUAL
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP, WHERE, WITHIN
+from fulmen.operators.types import DType
 from fulmen.planner.buffer import CANDIDATES, FIRST_JOIN, REQUESTS
+from fulmen.planner.cost import cost_of
 from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.join_steps import FormRows, Join, ListKeys, SplitAtChanges, SpreadTimeStatus
 from fulmen.planner.joins import NOW_FIELD, REQUEST_TIME, JoinRewriter
@@ -41,6 +51,16 @@ _SPARE_TEXTS = 256
 MIN_EXTENDED_NODES = 5_000
 #: Added aggregates read their events a second time, so they may only be this share of a graph.
 MAX_ADDED_SHARE = 1 / 16
+#: Nodes that are no longer used may cost a request this much, in the nanoseconds of `cost_of`.
+MAX_UNUSED_COST = 10_000
+
+
+class OutputTable(NamedTuple):
+    """A row for each output, in their order."""
+
+    types: NDArray[np.object_]
+    per_candidate: NDArray[np.bool_]
+    slots: NDArray[np.uint32]
 
 
 @dataclass
@@ -75,7 +95,7 @@ class Schedule:
         if earlier and len(earlier.constants.texts) > 2 * earlier._fresh_texts + _SPARE_TEXTS:
             earlier = None
         #: All that the outputs need, each node after its inputs.
-        self.nodes, self._outputs = in_order(outputs), outputs
+        self.nodes, self._output_nodes = in_order(outputs), outputs
         #: By the number of their frame.
         self.slots = [SlotMap(), SlotMap()]
         # The tables of a scan hold the codes of texts, so those have to stay.
@@ -88,7 +108,11 @@ class Schedule:
         self.reach: dict[str, TimeRange] = defaultdict(TimeRange)
         #: The schedule that this one extends, if it does.
         self._base: Schedule | None = None
+        #: The types of the nodes that its steps compute.
+        self.types: frozenset[DType] = frozenset()
+        self.udf_calls: tuple[Node, ...] = ()
         self._lay_out(self.nodes, outputs, [], earlier.steps if earlier else [])
+        self.outputs = self._table_of(outputs)
         #: How many texts there were when none was last taken over.
         self._fresh_texts: int = earlier._fresh_texts if earlier else len(self.constants.texts)
 
@@ -97,30 +121,110 @@ class Schedule:
         return (self._base or self)._extended(outputs) or Schedule(outputs, self)
 
     def _extended(self, outputs: Sequence[Node]) -> "Schedule | None":
-        """None unless all its outputs are still wanted, and the others add few nodes and no lookup."""
-        if len(self.nodes) < MIN_EXTENDED_NODES or not (wanted := set(outputs)).issuperset(self._outputs):
+        """None unless the outputs add few nodes and no lookup, and those that they no longer use do no harm."""
+        if len(self.nodes) < MIN_EXTENDED_NODES:
             return None
-        wanted.difference_update(self._outputs)
-        added_outputs = list(filter(wanted.__contains__, outputs))
-        needed = in_order(added_outputs, lambda node: not self._has_slot(node))
+        positions = np.fromiter(map(self._positions.get, outputs, repeat(-1)), np.intp, len(outputs))
+        new_positions = np.flatnonzero(positions < 0)
+        new_outputs = [outputs[position] for position in new_positions.tolist()]
+        needed = in_order(new_outputs, lambda node: not self._has_slot(node))
         added = [node for node in needed if not self._has_slot(node)]
         if len(added) > len(self.nodes) * MAX_ADDED_SHARE or any(node.op is LOOKUP for node in added):
             return None
+        unused = self._unused_without(self._outputs_not_at(positions), {node.id for node in needed})
+        if cost_of(unused.values()) > MAX_UNUSED_COST or not all(map(_may_stay_unused, unused.values())):
+            return None
+
         extended = copy(self)
-        extended._base, extended.nodes = self, [*self.nodes, *(node for node in added if node.id not in self._node_ids)]
+        extended._base = self
+        is_used = np.ones(len(self.nodes), np.bool_)
+        is_used[[self._node_numbers[id] for id in unused]] = False
+        extended.nodes = list(compress(self.nodes, is_used.tolist()))
+        extended.nodes += [node for node in added if node.id not in self._node_numbers]
         extended.slots, extended.constants = list(map(copy, self.slots)), Constants(self.constants.texts)
         extended.reach = defaultdict(TimeRange, {id: copy(reach) for id, reach in self.reach.items()})
         extended.steps, extended.fields = [], list(self.fields)
-        extended._lay_out(added, added_outputs, list(filter(self._has_slot, needed)), [])
+        extended._lay_out(added, new_outputs, list(filter(self._has_slot, needed)), [])
         extended.steps[:0] = [
             (step.widened(extended.reach, extended.nodes) if isinstance(step, FetchStep) else step, frame)
             for step, frame in self.steps
         ]
+        if unused and not extended._shed(unused):
+            return None
+        extended.outputs = OutputTable(*(column[positions] for column in self.outputs))
+        for column, new_rows in zip(extended.outputs, extended._table_of(new_outputs), strict=True):
+            column[new_positions] = new_rows
         return extended
 
+    def _table_of(self, outputs: Sequence[Node]) -> OutputTable:
+        return OutputTable(
+            np.fromiter([node.type for node in outputs], object, len(outputs)),
+            np.array([node.per_candidate for node in outputs], np.bool_),
+            np.array([self.slots[node.per_candidate][node.id] for node in outputs], np.uint32),
+        )
+
+    def _outputs_not_at(self, positions: NDArray[np.intp]) -> list[Node]:
+        # The entry past the end takes the position -1 of new outputs.
+        is_kept = np.zeros(len(self._output_nodes) + 1, np.bool_)
+        is_kept[positions] = True
+        others = [self._output_nodes[position] for position in np.flatnonzero(~is_kept[:-1]).tolist()]
+        return [node for node in dict.fromkeys(others) if not is_kept[self._positions[node]]]
+
+    def _unused_without(self, outputs: Sequence[Node], needed: Container[str]) -> dict[str, Node]:
+        """By ID, the nodes that only these outputs use, unless they are `needed` in any case."""
+        unused, lost_uses, waiting = {}, Counter[str](), list(outputs)
+        while waiting:
+            node = waiting.pop()
+            lost_uses[node.id] += 1
+            if lost_uses[node.id] == self._uses[node.id] and node.id not in needed:
+                unused[node.id] = node
+                waiting += node.inputs
+        return unused
+
+    def _shed(self, unused: Mapping[str, Node]) -> bool:
+        """Takes out each scan that has only unused aggregates. Those in other scans go on being computed.
+
+        Returns False if that would cost a request much, or fetch rows that nothing else needs.
+        """
+        if self.joins and any(map(_is_join, in_order(unused.values()))):
+            return False
+        aggregates = {id: node for id, node in unused.items() if isinstance(node.op, Aggregate)}
+        scans = {number: step for number, (step, _) in enumerate(self.steps) if isinstance(step, ScanStep)}
+        reading, found = RequestInputs(), set[str]()
+        for number, step in scans.items():
+            own = aggregates.keys() & step.movable.output_ids
+            found |= own
+            # A join may compute a node with the same ID as an unused one, and then reads it from this scan.
+            if own and len(own) == len(step.movable.nodes) and not self.joins:
+                self.steps[number] = step.as_nulls(), self.steps[number][1]
+            elif not all(_stays_cheap(aggregates[id], reading) for id in own):
+                return False
+        if found != aggregates.keys():
+            return False
+        # The newest scans come first, since a changed feature is the likeliest to read as far as it did.
+        by_lookup = defaultdict(list)
+        for step in reversed(scans.values()):
+            by_lookup[reading.of(step.movable.nodes[0]).stream.lookup.id].append(step.movable.nodes)
+        for inputs in map(reading.of, aggregates.values()):
+            others = (node for node in chain.from_iterable(by_lookup[inputs.stream.lookup.id]) if node.id not in unused)
+            if not _reach_as_far(map(reading.of, others), inputs):
+                return False
+        return True
+
     @cached_property
-    def _node_ids(self) -> set[str]:
-        return {node.id for node in self.nodes}
+    def _positions(self) -> dict[Node, int]:
+        """Of each output. One that several features share has the last."""
+        return dict(zip(self._output_nodes, count()))
+
+    @cached_property
+    def _uses(self) -> Counter[str]:
+        """How often each node is an input or an output, by its ID."""
+        used = chain(self._positions, chain.from_iterable(map(attrgetter("inputs"), self.nodes)))
+        return Counter(map(attrgetter("id"), used))
+
+    @cached_property
+    def _node_numbers(self) -> dict[str, int]:
+        return {node.id: number for number, node in enumerate(self.nodes)}
 
     def _has_slot(self, node: Node) -> bool:
         return node.id in self.slots[node.per_candidate]
@@ -137,6 +241,8 @@ class Schedule:
             for node in nodes
             if node.op is FIELD or node.op is CANDIDATE
         ]
+        self.types |= {node.type for node in nodes}
+        self.udf_calls += tuple(node for node in nodes if node.op is UDF)
         _SchedulePlacer(self, computed=computed).place(nodes)
         for slots in self.slots:
             slots[REQUEST_TIME.id] = TIME_SLOT
@@ -187,6 +293,35 @@ class Schedule:
             self._add_constants(join.number)
 
 
+def _is_join(node: Node) -> bool:
+    return node.op is LOOKUP and (node.row_source is not None or "as_of" in node.params)
+
+
+def _may_stay_unused(node: Node) -> bool:
+    """A field, a lookup or a column could make a request fail, and a UDF or work on text has no bound on its cost."""
+    if isinstance(node.op, Elementwise) and node.op is not UDF:
+        return node.op is EQUAL or not any(part.type.is_pooled for part in (node, *node.inputs))
+    return isinstance(node.op, Aggregate) or node.op in (LITERAL, WHERE, WITHIN)
+
+
+def _stays_cheap(aggregate: Node, reading: RequestInputs) -> bool:
+    """Whether it takes little time and memory even on a long history."""
+    inputs = reading.of(aggregate)
+    return inputs.merges and not (inputs.any or inputs.is_positional or aggregate.type.is_pooled)
+
+
+def _reach_as_far(others: Iterable[Inputs], inputs: Inputs) -> bool:
+    """Whether what is fetched for the other aggregates of a lookup covers this one."""
+    without, together = TimeRange(), TimeRange()
+    inputs.cover(together)
+    for other in others:
+        other.cover(without)
+        other.cover(together)
+        if without == together:
+            return True
+    return False
+
+
 class _SchedulePlacer:
     """Finds the places of the nodes of a join's frame, or of those of the requests and the candidates."""
 
@@ -211,8 +346,7 @@ class _SchedulePlacer:
         for node in nodes:
             if node.id in places:
                 continue
-            is_join = node.op is LOOKUP and (node.row_source is not None or "as_of" in node.params)
-            if is_join or (holding_joins and any(source.id in holding_joins for source in node.inputs)):
+            if _is_join(node) or (holding_joins and any(source.id in holding_joins for source in node.inputs)):
                 if not is_value(node):
                     places[node.id] = start
                     holding_joins.add(node.id)

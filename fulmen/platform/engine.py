@@ -59,6 +59,7 @@ class _LoadedConfig(NamedTuple):
     version: int
     #: The config, or why it could not be loaded.
     config: Config | str
+    #: How many nodes it adds to `Plan.nodes_before_merge`.
     size: int = 0
 
 
@@ -73,9 +74,10 @@ class _SharedLoader:
     def load(self, version: int, text: str) -> _LoadedConfig:
         try:
             with self._lock:
-                return _LoadedConfig(version, *self._loader.load(text))
+                config, size = self._loader.load(text)
         except ConfigError as error:
             return _LoadedConfig(version, str(error))
+        return _LoadedConfig(version, config, 0 if config.is_label else size)
 
     def trim(self, configs: Iterable[Config]) -> None:
         with self._lock:
@@ -217,7 +219,7 @@ def load_plan(
         archive = ReleaseArchive(registry, release, min(release, committed), loader, only)
         columns = _model_columns(reading, archive, must_exist=earlier is None)
         followed = {column.feature for listed in columns.values() for column in listed if column.pin is None}
-        _load_live(reading, archive, earlier, followed if only else None)
+        reloaded = _load_live(reading, archive, earlier, followed if only else None)
 
         models, skipped = {}, {}
         pinned: dict[str, _LoadedConfig] = {}
@@ -230,16 +232,19 @@ def load_plan(
         live_models = reading.live_versions(ItemKind.MODEL, release=release)
         archive.weights = {reference: _stored_sha256(reading, reference, live_models) for reference in models}
 
-    configs, size = {}, 0
-    for name, loaded in (archive.live | pinned if only else archive.live).items():
-        if isinstance(loaded.config, str):
-            skipped[name] = loaded.config
-        else:
-            configs[name] = loaded.config
-            size += 0 if loaded.config.is_label else loaded.size
-    loader.trim(config for group in (configs, *models.values()) for config in group.values())
-    plan = Plan(configs, skipped, models, archive, weights=archive.weights, previous=previous)
-    plan.nodes_before_merge = size
+    loaded = archive.live | pinned if only else archive.live
+    changed, size = None, 0
+    if previous and earlier and reloaded is not None and not only:
+        changed = reloaded | previous.skipped.keys()
+        loaded = {name: loaded[name] for name in changed if name in loaded}
+        size = previous.nodes_before_merge - sum(earlier.live[name].size for name in changed if name in earlier.live)
+    configs = {name: entry.config for name, entry in loaded.items() if isinstance(entry.config, Config)}
+    skipped |= {
+        name: cause for name in sorted(loaded.keys() - configs) if isinstance(cause := loaded[name].config, str)
+    }
+    plan = Plan(configs, skipped, models, archive, weights=archive.weights, previous=previous, changed=changed)
+    plan.nodes_before_merge = size + sum(entry.size for entry in loaded.values())
+    loader.trim(config for group in (plan.configs, plan.labels, *models.values()) for config in group.values())
     return plan, release
 
 
@@ -259,19 +264,21 @@ def _model_columns(registry: RegistryReader, archive: ReleaseArchive, must_exist
 
 def _load_live(
     registry: RegistryReader, archive: ReleaseArchive, earlier: ReleaseArchive | None, names: set[str] | None
-) -> None:
+) -> set[str] | None:
+    """Returns the names that it looked up in the registry, or None if that is all of them."""
     stale = names
     if earlier is not None and earlier.only == archive.only:
         is_committed = registry.releases.state(earlier.release) == COMMITTED
         common = min(earlier.release if is_committed else earlier.base, archive.release)
         touched = registry.releases.touched(common, max(earlier.release, archive.release))
-        archive.live = dict(earlier.live)
+        archive.live = earlier.live.copy()
         for name in touched if names is None else touched | (earlier.live.keys() - names):
             archive.live.pop(name, None)
         archive.pinned = {key: pin for key, pin in earlier.pinned.items() if split_reference(key)[0] not in touched}
         stale = touched if names is None else names - archive.live.keys()
     versions = registry.live_versions(ItemKind.FEATURE, stale, archive.release)
     archive.live |= archive.load(registry, versions)
+    return stale
 
 
 class ReadableStore(Protocol):

@@ -43,6 +43,8 @@ class Releases:
             "of_item": events.lookup(item=candidate.item).within("1m").where(word="w4").count(),
             "price": item.price + own.within("1m").count(),
             "label": item.label,
+            "of_item_too": events.lookup(item=candidate.item).within("1m").where(word="w3").count() + 1,
+            "distinct": own.within("1m").n_unique("item"),
             "greeting": asked.word == "hello",
         }
         loader = ConfigLoader()
@@ -102,6 +104,43 @@ def test_a_release_that_only_adds_builds_only_what_it_adds(releases):
     assert (scans[0], scans[1].nodes) == (kept, [releases.configs["ever"].output])
     assert scans_of(releases.plan(["count", "of_w1"], later)) == [kept]
     assert len(scans_of(releases.plan(["count", "ever"], later))) == 1
+
+
+@pytest.mark.usefixtures("extending")
+@pytest.mark.parametrize("absent", [set(), {"spent", "of_item_too"}])
+def test_a_release_that_takes_features_away_reads_and_serves_what_a_new_plan_does(releases, absent):
+    def seen(plan):
+        program = plan.select()
+        return releases.served(plan), program.needs, program.reach, {field.name for field in program.fields}
+
+    rng, everything = random.Random(0), sorted(releases.configs)
+    first = releases.plan(live := set(everything) - absent)
+    first.select()
+    for changed in [*({name} for name in everything), *(set(rng.sample(everything, 3)) for _ in range(20))]:
+        assert seen(releases.plan(live ^ changed, first)) == seen(releases.plan(live ^ changed))
+
+
+@pytest.mark.usefixtures("extending")
+def test_a_changed_feature_builds_only_itself_and_leaves_nothing_costly_behind(releases):
+    def scanned_after(before, after):
+        kept = scans_of(first := releases.plan(before))
+        names = {config.output: name for name, config in releases.configs.items()}
+        scans = scans_of(releases.plan(after, first))
+        return [(scan in kept, {names.get(node) for node in scan.nodes}) for scan in scans]
+
+    assert scanned_after(["count", "of_w1"], ["count", "of_w2"]) == [(True, {"count", "of_w1"}), (False, {"of_w2"})]
+    assert scanned_after(["count", "of_item_too"], ["count", "of_item"]) == [(True, {"count"}), (False, {"of_item"})]
+    for costly in ("ever", "distinct"):
+        assert scanned_after(["count", "of_w1", costly], ["count", "of_w1"]) == [(False, {"count", "of_w1"})]
+
+
+def test_a_plan_that_is_given_only_the_changes_equals_one_that_is_given_all(releases):
+    rng, live, plan = random.Random(0), set(), Plan({})
+    for _ in range(50):
+        live ^= (changed := set(rng.sample(sorted(releases.configs), 4)))
+        plan = Plan({name: releases.configs[name] for name in changed & live}, previous=plan, changed=changed)
+        whole = releases.plan(live)
+        assert (plan.id, list(plan.configs.items())) == (whole.id, list(whole.configs.items()))
 
 
 def test_a_selection_that_a_release_leaves_alone_keeps_its_steps(releases):

@@ -9,8 +9,8 @@ import numpy as np
 
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, Statuses
-from fulmen.operators.node import LITERAL, Node
-from fulmen.operators.types import NULL, VALID
+from fulmen.operators.node import LITERAL, Node, make_node
+from fulmen.operators.types import NULL, VALID, DType
 from fulmen.planner.buffer import Buffer, Frame, Groups
 from fulmen.planner.layout import MAX_CHUNK_ROWS
 from fulmen.planner.reader import History
@@ -36,7 +36,7 @@ from fulmen.planner.scan.windows import (
     spread_event_failures,
     spread_request_failures,
 )
-from fulmen.planner.steps import Constants, SlotMap
+from fulmen.planner.steps import Constants, Fill, SlotMap
 from fulmen.planner.tape import FrameView, Recorder
 
 # Groups are worked through in slices whose events fit the processor's cache.
@@ -347,6 +347,12 @@ class ScanStep:
         self._copies = sources, movable.input_slots, slots.size
         slots.update(zip(movable.output_ids, (movable.output_slots + slots.size).tolist(), strict=True))
         slots.size += movable.size
+
+    def as_nulls(self) -> Fill:
+        """A step to stand in its place, which leaves none of its slots unwritten."""
+        slots = SlotMap()
+        slots.size = self._slots.start
+        return Fill([make_node(LITERAL, (), DType.INT, value=None)] * self.movable.size, slots, Constants())
 
     @property
     def bound_count(self) -> int:
