@@ -103,6 +103,7 @@ class Project:
         options = ReadOptions(**reading)
         loading = LoadOptions.checked(found.source, options, as_of, snapshot=snapshot, replace=replace, append=append)
         stores = self._stores
+        stores.require_fit_readers(found.source)
         stores.apply_schema_change([found.source])
         register = partial(found.register, stores)
         report = ingest(

@@ -309,7 +309,7 @@ class _Drafts:
         if spec.onnx is None:
             raise no_weights(model)
         try:
-            return read_onnx(self._stores.settings, spec)
+            return read_onnx(self._stores.settings, spec).content
         except DefinitionError as error:
             raise DefinitionError(f"The model {model} cannot be scored: {file_fault(spec, error)}") from None
 

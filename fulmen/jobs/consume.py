@@ -209,6 +209,7 @@ class StreamConsumer:
             return {}
         self._decoder = self._decoder or Decoder(self._stream)
         documents, reader = self._decoder.decode(messages), self._current_reader()
+        stores.require_fit_readers(reader.source)
         batch, causes = reader.read(documents, fetched.timestamp)
         bad = [self._rejected(fetched, place, documents[place], causes[place]) for place in sorted(causes)]
         moved = self._moved(fetched, offsets, bad)
@@ -415,6 +416,7 @@ def load_rejects(stores: Stores, name: str, path: Path, *, discard: bool) -> Loa
     mended = rejects.read_mended(path, Decoder(stream))
     timestamps = {message.id: message.timestamp for message in rejects.read_rejects(stores.log, name)}
     ids = [id for id in mended if id in timestamps]
+    stores.require_fit_readers(source)
     stores.apply_schema_change([source])
     reader = MessageReader(source, is_debezium=stream.format == "debezium")
     batch, causes = reader.read([mended[id][1] for id in ids], lambda place: timestamps[ids[place]])

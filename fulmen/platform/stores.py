@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fulmen.errors import InputError, StorageError
+from fulmen.errors import InputError, StorageError, listed
 from fulmen.platform.registry.registry import Registry
 from fulmen.platform.settings import SETTINGS_FILE, Settings, require_extra
 
@@ -93,6 +93,20 @@ class Stores:
         for source in sources:
             if lags_behind(self.log.contents(source.name), source):
                 rewrite_for_schema(self.log, source.name, self.registered_sources)
+
+    def require_fit_readers(self, source: "Source") -> None:
+        """Keeps the first rows out while a live feature reads a column's former type, which could not read them."""
+        if not source.retyped or ((contents := self.log.contents(source.name)) and contents.rows):
+            return
+        from fulmen.platform.registry.views import mistyped_readers
+
+        with self.registry.read() as registry:
+            for column in source.retyped:
+                if readers := mistyped_readers(registry, source, column):
+                    raise StorageError(
+                        f'{source.name} takes no rows yet: "{column}" is now {source.input_columns[column]}, and its '
+                        f"former type is still read by {listed(readers)}. Replace or retire that, or put the type back."
+                    )
 
     def catch_up(self, names: Collection[str]) -> None:
         """Syncs the online store for those of the sources that are registered."""

@@ -239,6 +239,10 @@ def _is_within_limits(text: bytes, settings: Settings) -> bool:
 
 def _commit(stores: Stores, source: Source, batches: Sequence[IngestBatch]) -> list[Outcome]:
     try:
+        stores.require_fit_readers(source)
+    except StorageError as error:
+        return [HTTPError(503, str(error))] * len(batches)
+    try:
         committed = commit(source, batches, stores.log, lambda: stores.online)
     except StorageError as error:
         return [HTTPError(503, f"{error}{UNSURE}")] * len(batches)

@@ -7,7 +7,7 @@ sync        what --sync retires or holds, and the fields that it frees
 groups      keeps together the changes that ship as one: a retraining, or a field's new type
 submit      queues what has changed
 reverts     queues a rollback or a retirement
-holds       tells a revert from an old checkout, by what git knows (checkout)
+holds       tells a revert from an old checkout, by what git knows (checkout) and the commits that were released
 lock        a model's columns, and the file that makes them the same in every registry
 worker      takes queued changes through validation and model checks (validate, sample, model_checks)
 rollout     takes the ready ones through each replica's gate, and commits them

@@ -51,7 +51,7 @@ def release(settings: Settings, targets: Sequence[Target], options: ReleaseOptio
     if settings.ray_dashboard_url is not None:
         require_shared(settings, "The cluster at ray_dashboard_url has to reach this project's stores")
     with _executor_for(settings, targets) as executor:
-        stores, diff = compile_changes(settings, executor, targets, options)
+        stores, diff = compile_changes(settings, executor, targets, options, records_commit=True)
         from fulmen.jobs.release.submit import submit_release
         from fulmen.jobs.release.worker import QueueWorker
 
@@ -99,7 +99,12 @@ def retire(stores: "Stores", name: str) -> ReleaseReport:
 
 
 def compile_changes(
-    settings: Settings, executor: Executor, targets: Sequence[Target], options: ReleaseOptions
+    settings: Settings,
+    executor: Executor,
+    targets: Sequence[Target],
+    options: ReleaseOptions,
+    *,
+    records_commit: bool = False,
 ) -> tuple["Stores", "ReleaseDiff"]:
     """Runs the definitions that the targets need, and compares them with the registry."""
     if options.sync:
@@ -108,11 +113,26 @@ def compile_changes(
         _with_definitions(settings.root, "Nothing can be synced")
     loading = DaemonThreads().submit(load_selection, settings, targets, executor)
     from fulmen.jobs.release.diff import diff_definitions
+    from fulmen.jobs.release.holds import record_commit
     from fulmen.platform.stores import Stores
 
     stores = Stores(settings)
     checkout = Checkout(settings.root)
-    return stores, diff_definitions(stores, loading.result(), options, checkout)
+    selection = loading.result()
+    if records_commit:
+        # An earlier commit's release that runs beside this one then either sees it, or is in the queue by the diff.
+        record_commit(stores.registry, selection, checkout)
+    diff, failing = diff_definitions(stores, selection, options, checkout, {}), dict[str, str]()
+    # A column gets its new type ahead of its readers, so it may do so only if all of them are going to pass.
+    while diff.retypes_a_read_column:
+        from fulmen.jobs.release.worker import dry_run
+
+        rejected = dry_run(stores, executor, diff).rejected
+        if rejected.keys() <= failing.keys():
+            break
+        failing |= rejected
+        diff = diff_definitions(stores, selection, options, checkout, failing)
+    return stores, diff
 
 
 def finish(stores: "Stores", executor: Executor, ticket: Ticket) -> ReleaseReport:

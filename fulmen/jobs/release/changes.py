@@ -318,7 +318,8 @@ def fitting_weights(
         spec = ModelSpec.from_json(found.changed[model.name].config)
         if (sha256 := spec.onnx_sha256) is None:
             continue
-        fitted = fit_weights(model, spec, files[sha256], coming, found.rejected, registry, settings)
+        left_out = dict.fromkeys(found.held, "held") | dict.fromkeys(found.rejected, "rejected")
+        fitted = fit_weights(model, spec, files[sha256], coming, left_out, registry, settings)
         if not (isinstance(fitted, str) or accept):
             fitted = moved_column(model, spec, files[sha256], registry) or fitted
         if isinstance(fitted, str):

@@ -4,18 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.holds import definition_hold, hold_source, superseded
-from fulmen.jobs.release.loader import (
-    FeatureDefinition,
-)
-from fulmen.jobs.release.sources import (
-    Settlement,
-)
+from fulmen.jobs.release.holds import LaterReleases, definition_hold, hold_source
+from fulmen.jobs.release.loader import FeatureDefinition, SourceDefinition
+from fulmen.jobs.release.sources import Settlement
 from fulmen.jobs.release.validate import equal_earlier, is_live, kind_conflict, live_version
-from fulmen.platform.registry.records import (
-    ChangeNeeds,
-    Version,
-)
+from fulmen.platform.registry.records import ChangeNeeds, Version
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.source import Source
 
@@ -42,6 +35,7 @@ def classify(
     locked: Mapping[str, ChangeNeeds | str],
     registry: RegistryReader,
     checkout: Checkout,
+    later: LaterReleases,
     force: bool,
     unloaded: set[str],
 ) -> Classification:
@@ -62,16 +56,16 @@ def classify(
             found.reject(definition, lock_fault)
         elif is_live(definition.digest, versions):
             found.unchanged[name] = definition
-        elif name in moves and (cause := definition_hold(earlier[name], live_version(versions), moves[name], checkout)):
+        elif name in moves and (
+            cause := definition_hold(name, earlier[name], live_version(versions), moves[name], checkout)
+        ):
             found.held[name] = cause
+        elif not force and (cause := later.hold(name, {definition.file, definition.place.file})):
+            found.held[name] = f"{cause}."
         elif not force and (cause := _unloaded_rival(live_version(versions), unloaded)):
             found.reject(definition, cause)
         else:
             found.changed[name] = definition
-    replaced = {name: live for name in found.changed if not force and (live := live_version(history.get(name, ())))}
-    for name, reason in superseded(replaced, registry, checkout).items():
-        del found.changed[name]
-        found.held[name] = reason
     return found
 
 
@@ -99,13 +93,25 @@ def _unloaded_rival(live: Version | None, unloaded: Collection[str]) -> str | No
 
 
 def hold_sources(
-    settlements: dict[str, Settlement], registered: Mapping[str, Source], registry: RegistryReader, checkout: Checkout
+    settlements: dict[str, Settlement],
+    declarations: Sequence[SourceDefinition],
+    found: Classification,
+    registry: RegistryReader,
+    checkout: Checkout,
+    later: LaterReleases,
 ) -> dict[str, str]:
-    """Puts the options that are held back into the settlements, and returns the reasons."""
-    held = {}
+    """Puts what is held back into the settlements, and returns the reasons."""
+    held, registered = {}, registry.sources()
+    needed = {source.name for definition in found.changed.values() for source in definition.sources}
     for name, settlement in settlements.items():
-        if settlement.source and name in registered and settlement.source != registered[name]:
-            source, cause = hold_source(settlement.source, registry.source_history(name), checkout)
+        if settlement.source and settlement.source != registered.get(name):
+            files = {declared.file for declared in declarations if declared.source.name == name}
+            outdated = later.hold_source(name, files)
+            source: Source | None
+            source, cause = hold_source(settlement.source, registry.source_history(name), checkout, outdated)
+            # An old checkout adds a column or a key only for a change that is not held.
+            if outdated and name not in needed and source != registered.get(name):
+                source, cause = registered.get(name), f"{outdated}."
             if cause:
                 settlements[name], held[name] = replace(settlement, source=source), cause
     return held

@@ -5,17 +5,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fulmen.jobs.release.changes import Validator, change_for, feature_changes, fitting_weights, model_changes
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.classify import classify, hold_sources
-from fulmen.jobs.release.loader import (
-    DefinitionSelection,
-    FeatureDefinition,
-    definition_files,
-)
+from fulmen.jobs.release.holds import LaterReleases
+from fulmen.jobs.release.loader import DefinitionSelection, FeatureDefinition, definition_files
 from fulmen.jobs.release.lock import locked_columns, with_columns
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
 from fulmen.jobs.release.sources import (
@@ -48,9 +45,7 @@ from fulmen.platform.registry.records import (
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader
-from fulmen.platform.registry.views import (
-    touched_by,
-)
+from fulmen.platform.registry.views import touched_by
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 
@@ -84,14 +79,38 @@ class ReleaseDiff:
     files: dict[str, bytes]
     #: The submissions in the queue that would undo what this one finds live. It has to be made anew after them.
     earlier: list[int]
+    checkout: Checkout
+    #: The later commits that had been released when it was made.
+    later: Collection[str]
+
+    @property
+    def retypes_a_read_column(self) -> bool:
+        new = {source.name: source.columns for source in self.sources_at_once}
+        return any(old.changed_types(new[name]) and self.report.touched[name] for name, old in self.redefined.items())
+
+    def overtaken(self, registry: RegistryReader) -> ReleaseReport | None:
+        """A report that holds all its changes, if a later commit has since decided on one of them."""
+        later, changes = LaterReleases(registry, self.checkout), self.changes + self.retirements
+        if self.submission.force or later.scopes.keys() <= set(self.later):
+            return None
+        causes = (later.hold(change.name, [change.file] if change.file else []) for change in changes)
+        if (cause := next(filter(None, causes), None)) is None:
+            return None
+        held = self.report.held_reasons | {change.name: f"{cause} meanwhile." for change in changes}
+        return replace(self.report, held=sorted(held), held_reasons=held)
 
 
 @collector_paused()
 def diff_definitions(
-    stores: Stores, selection: DefinitionSelection, options: ReleaseOptions, checkout: Checkout
+    stores: Stores,
+    selection: DefinitionSelection,
+    options: ReleaseOptions,
+    checkout: Checkout,
+    failing: Mapping[str, str],
 ) -> ReleaseDiff:
+    """`failing` has the reasons of the changes that a dry run has rejected."""
     with stores.registry.read() as registry:
-        return _diff(stores, registry, selection, options, checkout)
+        return _diff(stores, registry, selection, options, checkout, failing)
 
 
 def _diff(
@@ -100,6 +119,7 @@ def _diff(
     selection: DefinitionSelection,
     options: ReleaseOptions,
     checkout: Checkout,
+    failing: Mapping[str, str],
 ) -> ReleaseDiff:
     settings = stores.settings
     unloaded = set(definition_files(settings.root)) - selection.definitions.files
@@ -107,7 +127,7 @@ def _diff(
     for definition in selection.definitions.features:
         by_name[definition.name].append(definition)
     selected = {name: by_name[name] for name in sorted(selection.features)}
-    onnx_files = with_weights(selected, settings)
+    onnx_files = with_weights(selected, settings, checkout)
     # The name of a feature that did not compile may be no text that a database takes.
     history = registry.versions(name for name in selected if name.isprintable())
     models = [first for first, *_ in selected.values() if first.kind == ItemKind.MODEL and not first.fault]
@@ -115,9 +135,13 @@ def _diff(
     for model in models:
         if isinstance(columns := locked.get(model.name), ChangeNeeds) and model.name in history:
             history[model.name] = with_columns(registry, model.name, model.output_id, columns, history[model.name])
-    found = classify(selected, history, locked, registry, checkout, options.force, unloaded)
+    later = LaterReleases(registry, checkout)
+    found = classify(selected, history, locked, registry, checkout, later, options.force, unloaded)
     undeclared = find_undeclared(registry, selection)
-    retirements, staying = sync_retirements(registry, undeclared, selection, options, checkout)
+    retirements, staying = sync_retirements(registry, undeclared, selection, options, checkout, later)
+    failed = {name: reason for name, reason in failing.items() if found.changed.pop(name, None) or name in undeclared}
+    found.rejected |= {name: reason for name, reason in failed.items() if name in selected}
+    retirements = [change for change in retirements if change.name not in failed]
     leaving = {change.name for change in retirements}
     declared = [(definition.name, definition.field) for definition in selection.definitions.fields]
     if options.sync:
@@ -143,7 +167,11 @@ def _diff(
     use = SourceUse(touch, replaced, has_rows, stores.is_purged, obstacle)
     standing = {name: field for name, field in standing_fields(registry, declared).items() if name not in freed}
     validator = Validator(selection.definitions, registered, standing, options.force, use)
-    held_sources = {} if options.force else hold_sources(validator.settlements, registered, registry, checkout)
+    held_sources = (
+        {}
+        if options.force
+        else hold_sources(validator.settlements, selection.definitions.sources, found, registry, checkout, later)
+    )
     changes, nodes = feature_changes(found, validator, registry, settings)
     changes += model_changes(found, selected, changes, history, registry, settings.root, locked, leaving, validator)
     release = registry.live_release()
@@ -175,7 +203,7 @@ def _diff(
         held_reasons=held,
         undeclared=list(undeclared),
         diffs=_diffs(registry, compared, selected, history),
-        rejected=found.rejected | file_faults,
+        rejected=failed | found.rejected | file_faults,
         models=_features_by_model(registry, changes),
         nodes=nodes,
         sources=sorted(name for name, source in (sources | at_once).items() if source != registered.get(name)),
@@ -207,6 +235,8 @@ def _diff(
         retirements,
         onnx_files,
         earlier,
+        checkout,
+        later.scopes.keys(),
     )
 
 

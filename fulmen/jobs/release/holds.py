@@ -1,15 +1,18 @@
 """Keeps an old checkout from undoing what a newer one has released, and lets a revert through.
 
-Both bring back something that was replaced. Only the revert descends from the commit that replaced it.
+Both bring back something that was replaced. Only the revert descends from the commit that replaced it. An old checkout
+may also have something that this registry never got, which `LaterReleases` holds.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
 from fulmen.jobs.release.checkout import Checkout
+from fulmen.jobs.release.loader import DefinitionSelection
+from fulmen.platform.registry.commits import MAX_ANCESTORS
 from fulmen.platform.registry.records import Action, GitRevision, PastMove, Version
-from fulmen.platform.registry.registry import RegistryReader
+from fulmen.platform.registry.registry import Registry, RegistryReader
 from fulmen.platform.source import Source
 
 SourceHistory = Sequence[tuple[Source, GitRevision | None]]
@@ -19,7 +22,7 @@ _SOURCE_OPTIONS = ("retention", "online_retention", "path")
 
 
 def definition_hold(
-    equal: Collection[int], live: Version | None, moves: Sequence[PastMove], checkout: Checkout
+    name: str, equal: Collection[int], live: Version | None, moves: Sequence[PastMove], checkout: Checkout
 ) -> str | None:
     """Why a definition is held that equals these earlier versions, if it is."""
     # A version that came from the lock file may never have been live, and then nothing replaced it.
@@ -37,7 +40,7 @@ def definition_hold(
         said = f"it equals version {number}, and version {live.number} is live"
     if revision is None:
         return f"{said}. No commit is on record for that."
-    cause = checkout.is_behind(revision)
+    cause = checkout.is_behind(revision, name)
     return cause and f"{said}: {cause}."
 
 
@@ -52,35 +55,68 @@ def _revision_of(live: Version, moves: Sequence[PastMove]) -> GitRevision | None
     return next((move.revision for move in moves if move.release == live.release), None)
 
 
-def superseded(live: Mapping[str, Version], registry: RegistryReader, checkout: Checkout) -> dict[str, str]:
-    """The names whose live version came from a later commit, as when CI runs two jobs out of order, with the reason.
+def record_commit(registry: Registry, selection: DefinitionSelection, checkout: Checkout) -> None:
+    """Notes that the checkout has decided on what is selected, even if that turns out to change nothing."""
+    if checkout.revision is None:
+        return
+    scope, definitions = None, selection.definitions
+    if not selection.is_everything:
+        sources = [declared.source for declared in definitions.sources if declared.file in selection.files]
+        sources += [
+            read for feature in definitions.features if feature.name in selection.features for read in feature.sources
+        ]
+        scope = {*selection.features, *selection.files, *(_in_scope(source.name) for source in sources)}
+    ancestors = checkout.recent_ancestors(MAX_ANCESTORS)
+    with registry.write(is_news=False) as writing:
+        writing.commits.add(checkout.folder, checkout.revision.commit, ancestors, scope)
 
-    This registry may have skipped the checkout's definition, which then equals no version.
+
+def _in_scope(source: str) -> str:
+    """A source may have the name of a feature."""
+    return f"source {source}"
+
+
+class LaterReleases:
+    """The releases of commits that descend from the checkout, as when CI runs an old job again or two out of order.
+
+    They have decided on all that they were asked for, unless it is declared in a file that has been edited here.
     """
-    if not (live and checkout.later_commits):
-        return {}
-    revisions = registry.releases.revisions(version.release for version in live.values())
-    return {
-        name: f"version {version.number} is live, and its commit {revision.commit[:10]} is later than this checkout."
-        for name, version in live.items()
-        if (revision := revisions[version.release]) and revision.commit in checkout.later_commits
-    }
+
+    def __init__(self, registry: RegistryReader, checkout: Checkout) -> None:
+        self._edited, revision = checkout.edited_files, checkout.revision
+        self.scopes = registry.commits.after(checkout.folder, revision.commit, checkout.precedes) if revision else {}
+
+    def hold(self, name: str, files: Collection[str] = ()) -> str | None:
+        """Why a change to the feature or model is held, if it is. `files` declare it."""
+        if self._edited.isdisjoint(files):
+            for commit, scope in self.scopes.items():
+                if scope is None or not scope.isdisjoint([name, *files]):
+                    return f"commit {commit[:10]}, which is later than this checkout, has been released"
+        return None
+
+    def hold_source(self, name: str, files: Collection[str]) -> str | None:
+        return self.hold(_in_scope(name), files)
 
 
-def retirement_hold(live: Version, moves: Sequence[PastMove], checkout: Checkout) -> str | None:
+def retirement_hold(live: Version, moves: Sequence[PastMove], checkout: Checkout, later: str | None) -> str | None:
     """Why something that no file declares has to stay, if it does."""
     if moves[-1].action == Action.ROLLBACK and moves[-1].old_version is None:
         return "no file declares it, but a rollback brought it back."
     revision = _revision_of(live, moves)
-    cause = revision and checkout.lacks(revision.commit)
-    return f"no file declares it, but {cause}, which released it." if cause else None
+    if cause := revision and checkout.lacks(revision.commit):
+        return f"no file declares it, but {cause}, which released it."
+    return later and f"no file declares it, but {later}."
 
 
-def hold_source(settled: Source, history: SourceHistory, checkout: Checkout) -> tuple[Source, str | None]:
-    """The source with the registered options in place of those that are held, and why they are."""
+def hold_source(
+    settled: Source, history: SourceHistory, checkout: Checkout, later: str | None
+) -> tuple[Source, str | None]:
+    """The source with the registered options in place of those that are held, and why. `later` holds them all."""
     causes = []
     for option in _SOURCE_OPTIONS:
-        if cause := source_hold(settled, attrgetter(option), history, checkout):
+        if not history or getattr(settled, option) == getattr(history[-1][0], option):
+            continue
+        if cause := source_hold(settled, attrgetter(option), history, checkout) or later:
             settled = replace(settled, **{option: getattr(history[-1][0], option)})
             causes.append(f"the source keeps its {option}: {cause}.")
     return settled, " ".join(causes) or None

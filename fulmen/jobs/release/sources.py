@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from fulmen.errors import ConflictError, DefinitionError, NotFoundError, listed, suggestion
 from fulmen.jobs.release.checkout import Checkout
-from fulmen.jobs.release.holds import hold_source, source_hold
+from fulmen.jobs.release.holds import LaterReleases, hold_source, source_hold
 from fulmen.jobs.release.loader import (
     Definitions,
     DefinitionSelection,
@@ -549,7 +549,8 @@ class FoundSource:
             if settled.disputes:
                 raise DefinitionError(settled.disputes[0].cause)
             source = _keeping_options(settled.source, registered)
-            source = source and hold_source(source, writing.source_history(name), checkout)[0]
+            later = LaterReleases(writing, checkout).hold_source(name, {found.file for found in self.declarations})
+            source = source and hold_source(source, writing.source_history(name), checkout, later)[0]
             if source is not None and source != registered:
                 writing.add_sources([source], checkout.revision)
 

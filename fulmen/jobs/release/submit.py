@@ -32,6 +32,8 @@ def submit_release(stores: Stores, diff: ReleaseDiff) -> Ticket:
     if not (changes or refused):
         return Ticket(None, diff.report)
     with stores.registry.write() as registry:
+        if held := diff.overtaken(registry):
+            return Ticket(None, held)
         _require_room(registry, len(changes), stores.settings.max_queued_changes)
         for sha256, content in diff.files.items():
             registry.model_files.add(sha256, content)

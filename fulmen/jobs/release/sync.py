@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.classify import Classification
-from fulmen.jobs.release.holds import retirement_hold
+from fulmen.jobs.release.holds import LaterReleases, retirement_hold
 from fulmen.jobs.release.loader import DefinitionSelection, FeatureDefinition
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.jobs.release.reverts import revert_to
@@ -33,6 +33,7 @@ def sync_retirements(
     selection: DefinitionSelection,
     options: ReleaseOptions,
     checkout: Checkout,
+    later: LaterReleases,
 ) -> tuple[list[Change], dict[str, str]]:
     """What a sync retires, and why the rest is held."""
     if not options.sync:
@@ -46,7 +47,7 @@ def sync_retirements(
     held = {
         name: cause
         for name, version in live.items()
-        if not options.force and (cause := retirement_hold(version, moves[name], checkout))
+        if not options.force and (cause := retirement_hold(version, moves[name], checkout, later.hold(name)))
     }
     return [revert_to(Action.RETIRE, name, undeclared[name], None) for name in live if name not in held], held
 

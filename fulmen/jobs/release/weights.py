@@ -8,12 +8,13 @@
 """
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fulmen.errors import DefinitionError, FulmenError
+from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.loader import FeatureDefinition
 from fulmen.operators.types import DType
 from fulmen.planner.config import load_config
@@ -29,8 +30,15 @@ _SECONDS_TO_START = 120
 _DATA_SUFFIXES = (".data", ".bin", ".weights")
 
 
-def read_onnx(settings: Settings, spec: ModelSpec) -> bytes:
-    """The model's file, with its external data in it. The text of a DefinitionError follows the file's name."""
+class OnnxFile(NamedTuple):
+    #: With its external data in it.
+    content: bytes
+    #: The files that it was read from.
+    paths: list[Path]
+
+
+def read_onnx(settings: Settings, spec: ModelSpec) -> OnnxFile:
+    """The text of a DefinitionError follows the file's name."""
     assert spec.onnx is not None
     path = settings.root / spec.onnx
     try:
@@ -39,7 +47,9 @@ def read_onnx(settings: Settings, spec: ModelSpec) -> bytes:
         _require_size(path.stat().st_size, settings)
         content = path.read_bytes()
         # A tensor that is in another file has an entry of this name.
-        return _with_external_data(content, path, spec.name, settings) if b"location" in content else content
+        if b"location" in content:
+            return _with_external_data(content, path, spec.name, settings)
+        return OnnxFile(content, [path])
     except (OSError, ValueError) as error:
         raise DefinitionError(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -49,7 +59,7 @@ def _require_size(size: int, settings: Settings) -> None:
         raise DefinitionError(f"has {size / 2**20:,.1f} MB, and the max_model_megabytes setting allows {limit:,}.")
 
 
-def _with_external_data(content: bytes, path: Path, model: str, settings: Settings) -> bytes:
+def _with_external_data(content: bytes, path: Path, model: str, settings: Settings) -> OnnxFile:
     require_extra("onnx", "onnx", model, "The ONNX file of the model")
     from onnx import ModelProto, TensorProto, checker, external_data_helper
 
@@ -58,7 +68,7 @@ def _with_external_data(content: bytes, path: Path, model: str, settings: Settin
     with refusing_as_no_model():
         proto = ModelProto.FromString(content)
     external = [tensor for tensor in _tensors_in(proto) if tensor.data_location == TensorProto.EXTERNAL]
-    size = len(content)
+    size, paths = len(content), [path]
     for tensor in external:
         info = external_data_helper.ExternalDataInfo(tensor)
         name = info.location
@@ -72,11 +82,12 @@ def _with_external_data(content: bytes, path: Path, model: str, settings: Settin
             raise DefinitionError(f"keeps weights in {name!r:.200}, which does not exist.")
         size += info.length or (path.parent / name).stat().st_size - (info.offset or 0)
         _require_size(size, settings)
+        paths.append(path.parent / name)
         try:
             external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
         except checker.ValidationError as error:
             raise DefinitionError(f"keeps weights in {name!r:.200}, which cannot be read: {error}") from None
-    return proto.SerializeToString(deterministic=True) if external else content
+    return OnnxFile(proto.SerializeToString(deterministic=True) if external else content, list(dict.fromkeys(paths)))
 
 
 def _tensors_in(message: Any) -> Iterator[Any]:
@@ -90,21 +101,24 @@ def _tensors_in(message: Any) -> Iterator[Any]:
                 yield from _tensors_in(part)
 
 
-def with_weights(selected: dict[str, list[FeatureDefinition]], settings: Settings) -> dict[str, bytes]:
+def with_weights(
+    selected: dict[str, list[FeatureDefinition]], settings: Settings, checkout: Checkout
+) -> dict[str, bytes]:
     """Completes the definitions of the models that have an ONNX file, or gives them a fault. Returns the files."""
-    files = {}
+    files, paths = {}, {}
     for definitions in selected.values():
         for number, model in enumerate(definitions):
             if model.kind != ItemKind.MODEL or model.fault or (spec := ModelSpec.from_json(model.config)).onnx is None:
                 continue
             try:
-                content = read_onnx(settings, spec)
+                content, paths[model.name] = read_onnx(settings, spec)
             except FulmenError as error:
                 definitions[number] = model._replace(fault=model.reason(file_fault(spec, error)))
                 continue
             sha256 = hashlib.sha256(content).hexdigest()
             spec, files[sha256] = replace(spec, onnx_sha256=sha256), content
             definitions[number] = model._replace(config=spec.to_json(), output_id=spec.output_id, digest=spec.digest)
+    checkout.add_weights(paths)
     return files
 
 
@@ -117,11 +131,14 @@ def fit_weights(
     spec: ModelSpec,
     content: bytes,
     coming: Mapping[str, Change],
-    rejected: Collection[str],
+    left_out: Mapping[str, str],
     registry: RegistryReader,
     settings: Settings,
 ) -> Change | str:
-    """The model's change with its `trained_on`, or why it cannot ship. `coming` has the other changes by name."""
+    """The model's change with its `trained_on`, or why it cannot ship.
+
+    `coming` has the other changes by name, and `left_out` says of the rest whether they are rejected or held.
+    """
     live = registry.live_specs([model.name]).get(model.name)
     is_retrained = live is None or live.onnx_sha256 != spec.onnx_sha256
     queued = {change.name: change for change in registry.queue.open_changes() if change.action == Action.RELEASE}
@@ -133,8 +150,8 @@ def fit_weights(
             types[reference] = load_config(pins[reference]).output.type
             continue
         stored = next((v for v in history.get(name, ()) if (v.live if pin is None else v.number == pin)), None)
-        if is_retrained and pin is None and name in rejected:
-            return f"its new weights come with a change to {name}, which is rejected."
+        if is_retrained and pin is None and name in left_out:
+            return f"its new weights come with a change to {name}, which is {left_out[name]}."
         change = None if stored and pin else coming.get(name) or queued.get(name)
         if (known := change or stored) is None or known.kind != ItemKind.FEATURE:
             return f"it lists {reference}, and the feature {name} has no such version."

@@ -64,6 +64,12 @@ class GitRevision(NamedTuple):
     commit: str
     #: The object IDs of the files that differed from the commit.
     edits: tuple[str, ...] = ()
+    #: The same for ONNX files, each after the name of its model.
+    weights: tuple[tuple[str, str], ...] = ()
+
+    def edits_to(self, name: str | None) -> set[str]:
+        """Those that may have changed a feature, model or source. An ONNX file changes only its own model."""
+        return {*self.edits, *(content for model, content in self.weights if model == name)}
 
     def to_json(self) -> str:
         return json.dumps(self)
@@ -73,8 +79,8 @@ class GitRevision(NamedTuple):
 def read_revision(text: str | None) -> GitRevision | None:
     if text is None:
         return None
-    commit, edits = json.loads(text)
-    return GitRevision(commit, tuple(edits))
+    commit, edits, weights = json.loads(text)
+    return GitRevision(commit, tuple(edits), tuple(map(tuple, weights)))
 
 
 class Version(NamedTuple):

@@ -15,6 +15,7 @@ from sqlalchemy import Connection, NullPool, and_, create_engine, delete, func, 
 from fulmen.errors import NotFoundError, StorageError
 from fulmen.operators.types import DType
 from fulmen.platform.registry import schema
+from fulmen.platform.registry.commits import ReleasedCommits
 from fulmen.platform.registry.model_files import ModelFiles
 from fulmen.platform.registry.queue import Queue, Workers
 from fulmen.platform.registry.records import (
@@ -101,6 +102,7 @@ class RegistryReader:
         self.workers = Workers(connection)
         self.tokens = Tokens(connection)
         self.model_files = ModelFiles(connection)
+        self.commits = ReleasedCommits(connection)
 
     def live_release(self) -> int:
         """The number of the committed release; 0 before the first."""

@@ -231,6 +231,16 @@ source_versions = Table(
     Column("revision", Text),
 )
 
+#: The newest commits that were released, even if that changed nothing. commits.py explains the columns.
+released_commits = Table(
+    "released_commits",
+    metadata,
+    Column("folder", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("scope", Text),
+    Column("ancestors", Text, nullable=False),
+)
+
 #: `TokenRecord` explains the columns.
 tokens = Table(
     "tokens",

@@ -382,7 +382,7 @@ def _describe_version(version: Version, revisions: Mapping[int, GitRevision | No
 
 
 def _describe_revision(revision: GitRevision | None) -> dict[str, Any]:
-    return {"commit": revision and revision.commit, "dirty": bool(revision and revision.edits)}
+    return {"commit": revision and revision.commit, "dirty": bool(revision and (revision.edits or revision.weights))}
 
 
 def describe_feature(registry: Registry, reference: str) -> dict[str, Any]:

@@ -3,10 +3,14 @@
 import pytest
 
 import fulmen as fm
+from fulmen.platform.registry.replicas import GateFailure
+from fulmen.platform.stores import Stores
+from fulmen.serve.ingest import PostedBatch, store_batches
 from tests.support.api import served
 from tests.support.queues import ROWS, SPEND, features, model, write
 
 AT = "2024-02-01"
+POSTED = b'[{"user": 1, "price": 2.5, "ts": "2024-01-01"}]'
 SUM, MEAN = 'mine.sum("price")', 'mine.mean("price")'
 
 
@@ -147,14 +151,38 @@ def test_an_ingest_takes_a_new_type_that_nothing_reads(project, tmp_path):
     assert 'reads "price" of events as str, not float' in stale.get({"user": 1}, at=AT).errors["last"]
 
 
-def test_a_reader_that_is_rejected_after_all_is_not_ready_rather_than_wrong(project):
+def test_a_column_keeps_its_type_if_a_reader_cannot_follow(project):
     define(project, spend=SUM, mean=MEAN, model=["spend"]).release()
-    report = define(project, price="float", spend=SUM, mean=MEAN, model=["spend"]).release()
-    assert (report.released, list(report.rejected)) == (["mean"], ["spend"])
+    define(project, price="float", spend=SUM, mean=MEAN, model=["spend"])
+    for report in (project.check(), project.release()):
+        assert (report.released, report.redefined) == ([], {})
+        assert "its type would change from int to float" in report.rejected["spend"]
+        assert "brings all that read it up to date: spend" in report.rejected["mean"]
+    assert project.doctor().problems == []
+
+    define(project, price="float", total=SUM, mean=MEAN, model=["total"])
+    report = project.release(sync=True)
+    assert (report.released, report.retired) == (["mean", "ranker", "total"], ["spend"])
     project.ingest("events", rows(2.5))
-    assert "spend" in project.engine().get({"user": 1}, at=AT).errors
-    assert project.engine().get({"user": 1}, at=AT, features=["mean"]).to_dict() == {"mean": 2.5}
+    assert values(project) == {"mean": 2.5, "total": 2.5}
+
+
+def test_a_source_takes_no_rows_while_a_live_feature_reads_a_former_type(project, start_replica):
+    define(project, spend=SUM).release()
+    replica = start_replica(project, lambda engine, changed: GateFailure("it is slow"))
+    assert list(define(project, price="float", spend=SUM).release().rejected) == ["spend"]
+    cause = '"price" is now float, and its former type is still read by spend'
+    with pytest.raises(fm.StorageError, match=cause):
+        project.ingest("events", rows(2.5))
+    (outcome,) = store_batches(Stores(project.settings), [PostedBatch("events", POSTED, "application/json", None)])
+    assert (outcome.status, cause in str(outcome)) == (503, True)
+    assert values(project) == {"spend": 0}
     assert project.doctor().problems == ['Release or retire spend: defined when "price" of events had another type.']
+
+    replica.gate = lambda engine, changed: None
+    assert define(project, spend=SUM).release().sources == ["events"]
+    project.ingest("events", rows(2))
+    assert values(project) == {"spend": 2}
 
 
 def test_a_new_type_brings_back_no_erased_or_replaced_rows(project, tmp_path):

@@ -160,7 +160,7 @@ def test_a_checkout_is_read_in_a_hook_and_survives_a_broken_git(repository, monk
     (repository.root / "notes.txt").write_text("This is no definition.")
     monkeypatch.setenv("GIT_DIR", str(repository.top / ".git"))
     checkout = Checkout(repository.root)
-    assert checkout.revision == (commit, ())
+    assert checkout.revision == (commit, (), ())
     assert "does not descend" in checkout.lacks("--output=x")
     untracked = shutil.copytree(repository.root, repository.top / "untracked", symlinks=True)
     assert (Checkout(untracked).revision, caplog.text) == (None, "")
@@ -183,6 +183,42 @@ def test_a_revert_or_a_commit_that_is_overtaken_is_held(repository):
     assert "later than this checkout" in project.release().held_reasons["a"]
     assert finish(stores, DaemonThreads(), submit_release(stores, late)).held == ["a"]
     assert values(project) == {"a": 5, "b": 3}
+
+
+def test_an_old_job_that_is_run_again_undoes_no_commit_that_changed_nothing(repository):
+    project = repository.open()
+    repository.commit(a=features(a=plus(1), kept=plus(1), spend=SPEND))
+    project.release(sync=True)
+    bad = features(a=plus(2), new=plus(2), spend=SPEND).replace('"tag": str}', '"tag": str, "oops": int}, path="old"')
+    skipped = repository.commit(a=bad)
+    old = repository.clone("old")
+    stores, racing = compile_changes(old.settings, DaemonThreads(), ["a"], ReleaseOptions())
+    reverted = repository.revert()
+    assert project.release(sync=True).release is None
+    assert submit_release(stores, racing).report.held == ["a"]
+
+    # The first clone has never seen the later commit. An edit frees only what its own file declares.
+    write(old, b="import fulmen as fm\nfm.feature(lambda: fm.lit(7), name='edited')")
+    git(repository.top, "checkout", skipped)
+    for report in (old.check(sync=True), project.release(sync=True)):
+        assert (report.held, report.sources) == (["a", "events", "kept", "new"], [])
+        assert all(f"{reverted[:10]}, which is later" in reason for reason in report.held_reasons.values())
+    assert (old.release().released, list(values(project))) == (["edited"], ["a", "edited", "kept", "spend"])
+    assert project.release("new", force=True).released == ["new"]
+
+
+def test_a_release_by_name_or_file_holds_only_that_in_an_old_checkout(repository):
+    project = repository.open()
+    repository.commit(a=features(a=plus(1), gone=plus(1)), b=features(b=plus(1), other=plus(1)))
+    old = repository.clone("old")
+    repository.commit(a=features(a=plus(2)))
+    project.release("features/a.py")
+    repository.commit(b=features(b=plus(2), other=plus(2)))
+    project.release("a", "b")
+    # A clone that is too shallow to list its ancestors takes nothing from the record.
+    repository.clone("shallow", "--depth", "1").release("a")
+    report = old.release()
+    assert (report.held, report.released) == (["a", "b", "gone"], ["other"])
 
 
 def test_an_old_checkout_does_not_lift_a_retention(repository):
@@ -486,6 +522,46 @@ def test_weights_follow_a_lock_a_sync_and_a_revert(repository, monkeypatch):
     assert scores() == [[43], [43]]
 
 
+def test_uncommitted_weights_are_dirty_and_a_clean_checkout_does_not_undo_them(repository, monkeypatch):
+    monkeypatch.setattr("fulmen.jobs.release.weights._try_in_child", lambda *given: Scorer(Weights(*given[:3])))
+    project, external = repository.open(), {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+    save(project, linear(1), **external)
+    repository.commit(a=features(a=plus(1), b=plus(1)), m=model("m", ["a"], onnx='"m.onnx"'))
+    project.release()
+    repository.commit(a=features(a=plus(1), b=plus(2)))
+    other = repository.clone("other")
+    (repository.root / "m.data").unlink()
+    save(project, linear(2), **external)
+    assert git(repository.root, "status", "--short") == "M m.data"
+    project.release()
+    assert [version["dirty"] for version in project.history("m")["versions"]] == [False, True]
+
+    # The weights say nothing of a feature that was released beside them.
+    git(other.settings.root, "revert", "--no-edit", "HEAD")
+    report = other.check()
+    assert (report.released, "uncommitted edits" in report.held_reasons["m"]) == (["b"], True)
+    repository.commit()
+    repository.revert()
+    assert project.release().released == ["m"]
+    assert project.models()[0]["dirty"] is False
+
+
+def test_only_the_files_that_differ_from_the_commit_are_edits(repository):
+    root, outside = repository.root, repository.folder / "outside.onnx"
+    (repository.top / "shared.py").write_text(HEADER)
+    (root / "features" / "link.py").symlink_to("../../shared.py")
+    files = {"above": root / "../above.onnx", "odd": root / ":*.onnx", "new": root / "new.onnx", "outside": outside}
+    for name in ("above", "odd", "outside"):
+        files[name].write_text(name)
+    repository.commit()
+    files["new"].write_text("new")
+    checkout = Checkout(root)
+    checkout.add_weights({name: [path] for name, path in files.items()})
+    assert (checkout.revision.edits, [name for name, _ in checkout.revision.weights]) == ((), ["new", "outside"])
+    (repository.top / "shared.py").write_text("")
+    assert Checkout(root).edited_files == {"features/link.py"}
+
+
 @pytest.mark.parametrize("sync", [False, True])
 def test_a_revert_outlasts_what_a_cancelled_job_left_in_the_queue(repository, sync):
     project = repository.open()
@@ -522,6 +598,7 @@ def test_sync_retires_nothing_from_a_clone_that_lacks_a_part(repository):
     git(repository.root, "-c", "protocol.file.allow=always", "submodule", "add", shared, "features/shared")
     repository.commit(a=features(a=plus(1)), b=features(b=plus(1)))
     assert project.release(sync=True).released == ["a", "b", "s"]
+    assert Checkout(repository.root).edited_files == set()
     assert "features/shared" in repository.clone("plain").release(sync=True).held_reasons["s"]
 
     (repository.root / "features" / "b.py").unlink()

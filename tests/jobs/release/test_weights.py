@@ -179,6 +179,8 @@ def test_new_weights_and_their_changed_features_ship_and_roll_back_as_one(projec
     assert (score(project), score(project, "m@1")) == ([100], [20])
     project.rollback(release=report.release)
     assert (score(project), score(project, "m@2")) == ([20], [100])
+    save(project, linear(0.6, 0))
+    assert "come with a change to spend, which is held" in project.release().rejected["m"]
 
 
 def test_features_that_other_models_check_ship_with_the_weights_and_cannot_go_back_alone(project):

@@ -31,6 +31,13 @@ def upgrade() -> None:
         Column("position", Integer, primary_key=True),
         Column("content", LargeBinary, nullable=False),
     )
+    op.create_table(
+        "released_commits",
+        Column("folder", Text, primary_key=True),
+        Column("id", Text, primary_key=True),
+        Column("scope", Text),
+        Column("ancestors", Text, nullable=False),
+    )
     op.add_column("runners", Column("workspace", Text))
     op.add_column("submissions", Column("settings", Text))
     op.add_column("submissions", Column("revision", Text))
