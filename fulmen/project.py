@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fulmen.jobs.backfill_api import BackfillArguments
     from fulmen.jobs.consume import ConsumeReport, LoadRejectsReport, ResumeReport
     from fulmen.jobs.migrate import MigrateReport
-    from fulmen.jobs.release.sources import SourceFinder
+    from fulmen.jobs.release.source_finder import SourceFinder
     from fulmen.jobs.verify import VerifyReport
     from fulmen.platform.authoring.features import Feature
     from fulmen.platform.doctor import DoctorReport
@@ -58,7 +58,7 @@ class Project:
 
     @cached_property
     def _sources(self) -> "SourceFinder":
-        from fulmen.jobs.release.sources import SourceFinder
+        from fulmen.jobs.release.source_finder import SourceFinder
 
         return SourceFinder(self._stores)
 

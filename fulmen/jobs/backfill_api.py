@@ -24,7 +24,8 @@ from fulmen.jobs.backfill.options import BackfillOptions, BackfillReport, Featur
 from fulmen.jobs.backfill.run import backfill, submit_backfill, write_backfill
 from fulmen.jobs.release.loader import Definitions, SourceDefinition, definition_files, load_definitions, unloaded_note
 from fulmen.jobs.release.lock import columns_of, locked_columns
-from fulmen.jobs.release.sources import SourceFinder, obstacle_in_log, settle_source
+from fulmen.jobs.release.source_finder import SourceFinder
+from fulmen.jobs.release.sources import obstacle_in_log, settle_source
 from fulmen.jobs.release.weights import file_fault, read_onnx
 from fulmen.operators.node import in_order
 from fulmen.planner.config import Config, ConfigLoader, load_config, needs_of

@@ -36,7 +36,7 @@ from fulmen.platform.eventlog.deletion import DROP, Removal, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
-from fulmen.platform.registry.views import mistyped_column
+from fulmen.platform.registry.served import mistyped_column
 from fulmen.platform.request_log import WATERMARK, Logged, RequestLog, Session
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores

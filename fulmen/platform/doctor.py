@@ -19,7 +19,7 @@ from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.check import check
 from fulmen.platform.online.store import NO_BATCH
 from fulmen.platform.online.sync import is_synced
-from fulmen.platform.registry.views import mistyped_readers, served_lookups, states_otherwise
+from fulmen.platform.registry.served import mistyped_readers, served_lookups, states_otherwise
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams.status import check_streams

@@ -7,7 +7,7 @@ from fulmen.errors import StorageError
 from fulmen.masking import masked_url
 from fulmen.operators.types import from_micros, utc_text
 from fulmen.platform.registry.registry import Registry
-from fulmen.platform.registry.views import served_lookups
+from fulmen.platform.registry.served import served_lookups
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams.status import StreamStatus, describe_streams
 

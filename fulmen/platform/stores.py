@@ -98,7 +98,7 @@ class Stores:
         """Keeps the first rows out while a live feature reads a column's former type, which could not read them."""
         if not source.retyped or ((contents := self.log.contents(source.name)) and contents.rows):
             return
-        from fulmen.platform.registry.views import mistyped_readers
+        from fulmen.platform.registry.served import mistyped_readers
 
         with self.registry.read() as registry:
             for column in source.retyped:

@@ -10,7 +10,8 @@ from fulmen.platform.eventlog.pending import PendingFiles
 from fulmen.platform.eventlog.undoing import undo_batch
 from fulmen.platform.online.staleness import unacknowledged
 from fulmen.platform.registry.registry import RegistryReader
-from fulmen.platform.registry.views import registered_source, served_lookups
+from fulmen.platform.registry.served import served_lookups
+from fulmen.platform.registry.views import registered_source
 from fulmen.platform.stores import Stores
 from fulmen.platform.streams.offsets import forget_stream
 

@@ -2,8 +2,8 @@
 
 api         what a command runs, and the choice of the worker for its changes
 loader      runs the definition files, in child processes (importer)
-diff        compares the definitions with the registry (classify, changes, sources, weights)
-sync        what --sync retires or holds, and the fields that it frees
+diff        compares the definitions with the registry (classify, changes, sources, fields, weights)
+sync        what --sync retires or holds
 groups      keeps together the changes that ship as one: a retraining, or a field's new type
 submit      queues what has changed
 reverts     queues a rollback or a retirement
@@ -12,4 +12,6 @@ lock        a model's columns, and the file that makes them the same in every re
 worker      takes queued changes through validation and model checks (validate, sample, model_checks)
 rollout     takes the ready ones through each replica's gate, and commits them
 report      tells the command what came of each
+
+An ingest registers its source through source_finder.
 """

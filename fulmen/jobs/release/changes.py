@@ -15,19 +15,10 @@ from typing import NamedTuple
 
 from fulmen.errors import ConfigError
 from fulmen.jobs.release.classify import Classification
-from fulmen.jobs.release.loader import (
-    Definitions,
-    FeatureDefinition,
-    FieldDefinition,
-    SourceDefinition,
-)
+from fulmen.jobs.release.fields import field_conflict
+from fulmen.jobs.release.loader import Definitions, FeatureDefinition, FieldDefinition, SourceDefinition
 from fulmen.jobs.release.lock import columns_of
-from fulmen.jobs.release.sources import (
-    Settlement,
-    SourceUse,
-    field_conflict,
-    settle_source,
-)
+from fulmen.jobs.release.sources import Settlement, SourceUse, settle_source
 from fulmen.jobs.release.validate import kind_conflict, live_version
 from fulmen.jobs.release.weights import fit_weights, moved_column
 from fulmen.operators.node import Node, in_order
@@ -46,11 +37,7 @@ from fulmen.platform.registry.records import (
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader
-from fulmen.platform.registry.views import (
-    lookups_in,
-    passes_online_retention,
-    states_otherwise,
-)
+from fulmen.platform.registry.served import lookups_in, passes_online_retention, states_otherwise
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import ModelSpec, Source
 

@@ -11,41 +11,20 @@ from functools import partial
 from fulmen.jobs.release.changes import Validator, change_for, feature_changes, fitting_weights, model_changes
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.classify import classify, hold_sources
+from fulmen.jobs.release.fields import freed_fields, standing_fields, with_retyped_fields
 from fulmen.jobs.release.holds import LaterReleases
 from fulmen.jobs.release.loader import DefinitionSelection, FeatureDefinition, definition_files
 from fulmen.jobs.release.lock import locked_columns, with_columns
 from fulmen.jobs.release.report import ReleaseOptions, ReleaseReport
-from fulmen.jobs.release.sources import (
-    SourceUse,
-    describe,
-    due_sources,
-    obstacle_to_type,
-    standing_fields,
-    unread_sources,
-)
-from fulmen.jobs.release.sync import (
-    find_removers,
-    find_undeclared,
-    freed_fields,
-    hold_frozen_models,
-    sync_retirements,
-    with_retyped_fields,
-)
+from fulmen.jobs.release.sources import SourceUse, describe, due_sources, obstacle_to_type, unread_sources
+from fulmen.jobs.release.sync import find_removers, find_undeclared, hold_frozen_models, sync_retirements
 from fulmen.jobs.release.validate import live_number, live_version
 from fulmen.jobs.release.weights import with_weights
 from fulmen.planner.config import collector_paused
 from fulmen.platform.registry.diffs import diff_of, feature_outline, model_outline, stored_outline
-from fulmen.platform.registry.records import (
-    Action,
-    Change,
-    ChangeNeeds,
-    ChangeState,
-    ItemKind,
-    Submission,
-    Version,
-)
+from fulmen.platform.registry.records import Action, Change, ChangeNeeds, ChangeState, ItemKind, Submission, Version
 from fulmen.platform.registry.registry import RegistryReader
-from fulmen.platform.registry.views import touched_by
+from fulmen.platform.registry.served import touched_by
 from fulmen.platform.source import ModelSpec, Source
 from fulmen.platform.stores import Stores
 

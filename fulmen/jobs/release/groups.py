@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from fulmen.errors import listed
+from fulmen.platform.registry.order import change_groups
 from fulmen.platform.registry.records import Action, Change, ItemKind
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import change_groups
 
 
 def judging_readers(

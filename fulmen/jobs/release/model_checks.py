@@ -38,7 +38,7 @@ from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, History, Reader, Unavailable
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.registry.records import ItemKind
-from fulmen.platform.registry.views import passes_online_retention
+from fulmen.platform.registry.served import passes_online_retention
 from fulmen.platform.request_log import RequestLog
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess
 from fulmen.platform.scoring import Scorer, Weights

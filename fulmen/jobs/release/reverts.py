@@ -6,21 +6,10 @@ from collections.abc import Sequence
 from fulmen.errors import InputError, NotFoundError
 from fulmen.jobs.release.report import ReleaseReport, Ticket
 from fulmen.jobs.release.validate import live_number, live_version, misfits
-from fulmen.platform.registry.records import (
-    Action,
-    Change,
-    ChangeState,
-    Move,
-    PastMove,
-    Submission,
-    Version,
-)
+from fulmen.platform.registry.records import Action, Change, ChangeState, Move, PastMove, Submission, Version
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.releases import COMMITTED
-from fulmen.platform.registry.views import (
-    checked_name,
-    unknown_name,
-)
+from fulmen.platform.registry.views import checked_name, unknown_name
 from fulmen.platform.stores import Stores
 
 _MAX_NUMBER = 2**31

@@ -22,13 +22,13 @@ from uuid import uuid4
 import orjson
 
 from fulmen.errors import FulmenError, StorageError
-from fulmen.jobs.release.sources import field_conflict
+from fulmen.jobs.release.fields import field_conflict
 from fulmen.jobs.release.validate import fields_of, revived_versions, screen
 from fulmen.planner.config import ConfigLoader, collector_paused
+from fulmen.platform.registry.order import OpenQueue, change_groups
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
 from fulmen.platform.registry.registry import Registry, RegistryWriter
 from fulmen.platform.registry.replicas import CanaryState, Gate, GateFailure, GateRules, Probe, ReplicaRecord
-from fulmen.platform.registry.views import OpenQueue, change_groups
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.source import weights_in
 from fulmen.platform.stores import Stores

@@ -8,9 +8,8 @@ from fulmen.jobs.release.holds import LaterReleases, retirement_hold
 from fulmen.jobs.release.loader import DefinitionSelection, FeatureDefinition
 from fulmen.jobs.release.report import ReleaseOptions
 from fulmen.jobs.release.reverts import revert_to
-from fulmen.jobs.release.sources import contested_fields, field_id
 from fulmen.jobs.release.validate import frozen_columns
-from fulmen.platform.registry.records import Action, Change, ItemKind, RequestField, Version
+from fulmen.platform.registry.records import Action, Change, ItemKind, Version
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.source import ModelSpec
 
@@ -91,31 +90,3 @@ def find_removers(
             elif pin is not None or feature in leaving:
                 removers.setdefault(reference, set()).add(model)
     return {reference: names for reference, names in removers.items() if reference not in kept}
-
-
-def freed_fields(
-    registry: RegistryReader,
-    changed: Mapping[str, FeatureDefinition],
-    removers: Mapping[str, set[str]],
-    declared: Sequence[tuple[str, RequestField]],
-) -> dict[str, set[str]]:
-    """For each field that is declared anew and whose live readers all go: the names whose changes take them out."""
-    registered, freed = registry.request_fields(), {}
-    for name, readers in contested_fields(registry, declared).items():
-        old_id = field_id(name, registered[name])
-        rewritten = {
-            reader: {reader} for reader in readers if reader in changed and old_id not in changed[reader].config
-        }
-        if readers and all(reader in rewritten or reader in removers for reader in readers):
-            freed[name] = {remover for reader in readers for remover in rewritten.get(reader) or removers[reader]}
-    return freed
-
-
-def with_retyped_fields(changes: Sequence[Change], freed: Mapping[str, set[str]]) -> list[Change]:
-    """Marks the changes that give up a freed field or read it anew, which makes them one group."""
-    return [
-        change._replace(needs=change.reads._replace(retypes=tuple(sorted(fields))).to_json())
-        if (fields := [name for name, names in freed.items() if change.name in names or name in change.reads.fields])
-        else change
-        for change in changes
-    ]

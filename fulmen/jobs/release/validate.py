@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fulmen.errors import ConfigError
+from fulmen.jobs.release.fields import field_conflict, standing_fields
 from fulmen.jobs.release.groups import judging_readers, whole_groups
 from fulmen.jobs.release.lock import with_columns
 from fulmen.jobs.release.report import HELD
-from fulmen.jobs.release.sources import Settlement, field_conflict, settle_again, standing_fields
+from fulmen.jobs.release.sources import Settlement, settle_again
 from fulmen.jobs.release.weights import untrained_reverts
 from fulmen.planner.config import Config, ConfigLoader, load_config
 from fulmen.planner.references import split_reference
+from fulmen.platform.registry.order import change_groups
 from fulmen.platform.registry.records import (
     Action,
     Change,
@@ -32,8 +34,7 @@ from fulmen.platform.registry.records import (
     Version,
 )
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import (
-    change_groups,
+from fulmen.platform.registry.served import (
     lookups_in,
     mistyped_column,
     passes_online_retention,

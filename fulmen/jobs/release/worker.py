@@ -34,10 +34,10 @@ from fulmen.jobs.release.validate import (
     sources_as_proposed,
 )
 from fulmen.planner.config import collector_paused
+from fulmen.platform.registry.order import OpenQueue
 from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.records import Change, ChangeState
 from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
-from fulmen.platform.registry.views import OpenQueue
 from fulmen.platform.runtime.executor import DaemonThreads, is_ray_connected, job_folder, ray_tasks
 from fulmen.platform.runtime.process import ProcessContext
 from fulmen.platform.runtime.ray_access import TaskOptions, find_ray

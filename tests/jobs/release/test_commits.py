@@ -65,13 +65,14 @@ LOADED = {}
 def load_each_text_once(monkeypatch):
     """These tests release the same files over and over, and a child process for each would take most of their time."""
 
-    def load(settings, wanted):
-        key = tuple((file, file_text(settings.root, file)) for file in wanted)
+    def load(settings, wanted, with_features=True):
+        key = with_features, *((file, file_text(settings.root, file)) for file in wanted)
         if key not in LOADED:
-            LOADED[key] = load_definitions(settings, wanted)
+            LOADED[key] = load_definitions(settings, wanted, with_features=with_features)
         return LOADED[key]
 
-    monkeypatch.setattr("fulmen.jobs.release.loader.load_definitions", load)
+    for module in ("source_finder", "loader"):
+        monkeypatch.setattr(f"fulmen.jobs.release.{module}.load_definitions", load)
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import fulmen as fm
 from fulmen.jobs.release import api
 from fulmen.jobs.release.report import ReleaseOptions, report_of
 from fulmen.jobs.release.worker import QueueWorker
+from fulmen.platform.registry.order import AGEING_SECONDS, OpenQueue
 from fulmen.platform.registry.records import Action, Change, ChangeNeeds, ItemKind, Submission
 from fulmen.platform.registry.replicas import GateFailure, ReplicaState
-from fulmen.platform.registry.views import AGEING_SECONDS, OpenQueue
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.stores import Stores
 from tests.support.queues import (
