@@ -42,7 +42,7 @@ from fulmen.platform.registry.replicas import (
 )
 from fulmen.platform.runtime.executor import DaemonThreads
 from fulmen.platform.runtime.sql import is_server_process
-from fulmen.platform.runtime.threads import Periodic, yielding_gil
+from fulmen.platform.runtime.threads import MAX_POLL_SECONDS, Periodic, poll_pause, yielding_gil
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores
 from fulmen.serve.app import create_app
@@ -51,10 +51,6 @@ from fulmen.serve.consumers import consumer_count
 from fulmen.serve.schemas import AnyQuery, HTTPError, Query, request_budget
 from fulmen.serve.service import LoadedPlan, RecentRequests, Service
 
-#: One edit of the registry tends to follow another, so the poller looks often after each, and then ever less.
-_MIN_POLL_SECONDS = 0.025
-_MAX_POLL_SECONDS = 0.25
-_POLL_BACKOFF = 0.05
 _RETRY_SECONDS = 2
 _HEARTBEATS_IN_A_LEASE = 4
 _WATCHES_IN_A_LEASE = 10
@@ -265,12 +261,12 @@ class Replica:
 
     def _poll(self) -> None:
         started, before = time.monotonic(), (self.live, self._canary)
-        self._poller.seconds = _MAX_POLL_SECONDS
+        self._poller.seconds = MAX_POLL_SECONDS
         with self.stores.registry.read() as registry:
             if (edits := registry.edits()) != self._edits:
                 self._edits, self._edited_at = edits, started
             self._read_target(registry, started)
-        self._poller.seconds = min(_MAX_POLL_SECONDS, _MIN_POLL_SECONDS + (started - self._edited_at) * _POLL_BACKOFF)
+        self._poller.seconds = poll_pause(started - self._edited_at)
         if not self._is_current() and self._target.committed != self._followed:
             self._follower.wake()
         if self._target != self._attempted or self._canary == _RUNNING:

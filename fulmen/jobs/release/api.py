@@ -10,13 +10,13 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from fulmen.errors import FulmenError, InputError
+from fulmen.errors import FulmenError, InputError, StorageError
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.loader import FOLDER, Target, definition_files, load_selection, refuse_nesting, split_targets
 from fulmen.jobs.release.report import LockReport, ReleaseOptions, ReleaseReport, Ticket, current_user, report_of
@@ -51,7 +51,7 @@ def release(settings: Settings, targets: Sequence[Target], options: ReleaseOptio
     if settings.ray_dashboard_url is not None:
         require_shared(settings, "The cluster at ray_dashboard_url has to reach this project's stores")
     with _executor_for(settings, targets) as executor:
-        stores, diff = compile_changes(settings, executor, targets, options, records_commit=True)
+        stores, diff = compile_changes(settings, executor, targets, options, may_write=True)
         from fulmen.jobs.release.submit import submit_release
         from fulmen.jobs.release.worker import QueueWorker
 
@@ -104,7 +104,7 @@ def compile_changes(
     targets: Sequence[Target],
     options: ReleaseOptions,
     *,
-    records_commit: bool = False,
+    may_write: bool = False,
 ) -> tuple["Stores", "ReleaseDiff"]:
     """Runs the definitions that the targets need, and compares them with the registry."""
     if options.sync:
@@ -112,14 +112,19 @@ def compile_changes(
             raise InputError("--sync (sync=True) takes the whole project, so name no feature or file beside it.")
         _with_definitions(settings.root, "Nothing can be synced")
     loading = DaemonThreads().submit(load_selection, settings, targets, executor)
-    from fulmen.jobs.release.diff import diff_definitions
-    from fulmen.jobs.release.holds import record_commit
     from fulmen.platform.stores import Stores
 
     stores = Stores(settings)
+    if may_write and ray_of_server(settings) and stores.registry.exists():
+        # An idle server polls seldom. After this empty edit, it polls often by the time that the changes are queued.
+        with suppress(StorageError), stores.registry.write():
+            pass
+    from fulmen.jobs.release.diff import diff_definitions
+    from fulmen.jobs.release.holds import record_commit
+
     checkout = Checkout(settings.root)
     selection = loading.result()
-    if records_commit:
+    if may_write:
         # An earlier commit's release that runs beside this one then either sees it, or is in the queue by the diff.
         record_commit(stores.registry, selection, checkout)
     diff, failing = diff_definitions(stores, selection, options, checkout, {}), dict[str, str]()

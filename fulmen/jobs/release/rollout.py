@@ -29,7 +29,7 @@ from fulmen.platform.registry.order import OpenQueue, change_groups
 from fulmen.platform.registry.records import Action, Change, ChangeState, ItemKind
 from fulmen.platform.registry.registry import Registry, RegistryWriter
 from fulmen.platform.registry.replicas import CanaryState, Gate, GateFailure, GateRules, Probe, ReplicaRecord
-from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.runtime.threads import Periodic, poll_pause
 from fulmen.platform.source import weights_in
 from fulmen.platform.stores import Stores
 
@@ -47,14 +47,8 @@ _CANARY_TIMEOUT_SECONDS = 600
 _REPLACEMENT_TIMEOUT_SECONDS = 120
 #: On a busy machine a replica may miss its lease and yet live. A release is blamed only after this much more silence.
 _COMEBACK_SECONDS = 30
-_MIN_POLL_SECONDS = 0.015
-_MAX_POLL_SECONDS = 0.25
-_POLL_BACKOFF = 0.025
-
-
-def poll_pause(idle_seconds: float) -> float:
-    """Short just after something has happened, and longer the longer nothing has."""
-    return min(_MAX_POLL_SECONDS, _MIN_POLL_SECONDS + idle_seconds * _POLL_BACKOFF)
+#: A replica's death or silence shows in no edit of the registry.
+_FULL_POLL_SECONDS = 0.1
 
 
 class WorkerLease:
@@ -334,15 +328,19 @@ class Coordinator:
         return set()
 
     def _watch_replicas(self, timeout: float) -> Iterator[list[ReplicaRecord]]:
-        started = time.monotonic()
+        started, seen, full_poll_at = time.monotonic(), None, 0.0
         while (waited := time.monotonic() - started) < timeout:
+            records = None
             with self._stores.registry.read() as registry:
-                if registry.workers.coordinator() != self._lease.token:
-                    raise _ReplacedError
-                if registry.queue.has_rollback():
-                    raise _PreemptedError
-                records = registry.replicas.records()
-            yield records
+                if (edits := registry.edits()) != seen or waited > full_poll_at:
+                    seen, full_poll_at = edits, waited + _FULL_POLL_SECONDS
+                    if registry.workers.coordinator() != self._lease.token:
+                        raise _ReplacedError
+                    if registry.queue.has_rollback():
+                        raise _PreemptedError
+                    records = registry.replicas.records()
+            if records is not None:
+                yield records
             time.sleep(poll_pause(waited))
 
 

@@ -20,7 +20,7 @@ from functools import partial
 from fulmen.jobs.release.diff import ReleaseDiff
 from fulmen.jobs.release.groups import group_faults
 from fulmen.jobs.release.report import NOT_SAMPLED, WARNED, ReleaseReport, completed
-from fulmen.jobs.release.rollout import Coordinator, WorkerLease, next_batch, poll_pause
+from fulmen.jobs.release.rollout import Coordinator, WorkerLease, next_batch
 from fulmen.jobs.release.sources import with_meaning_of
 from fulmen.jobs.release.validate import (
     Case,
@@ -41,7 +41,7 @@ from fulmen.platform.registry.registry import RegistryReader, RegistryWriter
 from fulmen.platform.runtime.executor import DaemonThreads, is_ray_connected, job_folder, ray_tasks
 from fulmen.platform.runtime.process import ProcessContext
 from fulmen.platform.runtime.ray_access import TaskOptions, find_ray
-from fulmen.platform.runtime.threads import Periodic
+from fulmen.platform.runtime.threads import Periodic, poll_pause
 from fulmen.platform.settings import Settings, in_folder, on_this_node
 from fulmen.platform.source import Source
 from fulmen.platform.stores import Stores
@@ -50,8 +50,10 @@ from fulmen.platform.stores import Stores
 _GRACE_SECONDS = 5
 #: A process's death, a lapsed lease and a change's age show in no edit of the registry.
 _FULL_POLL_SECONDS = 1
-#: How often a server looks whether a command has handed it a submission.
+#: How often an idle server looks whether a command has handed it a submission.
 _HANDOVER_POLL_SECONDS = 0.1
+#: A command opens the registry anew for each poll, which takes processor time from the rollout that it waits for.
+_MIN_WAIT_SECONDS = 0.015
 _CHANGES_IN_A_TASK = 5_000
 _MAX_VALIDATIONS = 4
 _MAX_MODEL_CHECKS = 8
@@ -159,7 +161,7 @@ class QueueWorker:
                     # The end of a task wakes it.
                     self._woken.wait(_FULL_POLL_SECONDS)
                 else:
-                    self._woken.wait(poll_pause(time.monotonic() - active_at))
+                    self._woken.wait(max(_MIN_WAIT_SECONDS, poll_pause(time.monotonic() - active_at)))
 
     def _is_done(self, registry: RegistryReader, submission: int | None) -> bool:
         owners = registry.queue.open_submissions()
@@ -428,10 +430,11 @@ def hosting_workers(settings: Settings, executor: Executor, *, takes_commands: b
     stores = Stores(settings.model_copy(update={"models": ()}))
     failure = "The release queue cannot go on."
     with WorkerLease(stores.registry, settings.lease_seconds) as lease:
-        seen = None
+        seen, edited_at = None, 0.0
 
         def accept_handovers() -> None:
-            nonlocal seen
+            nonlocal seen, edited_at
+            handovers.seconds = _HANDOVER_POLL_SECONDS
             with stores.registry.read() as registry:
                 edits = registry.edits()
                 owners = {} if edits == seen else registry.queue.open_submissions()
@@ -439,11 +442,15 @@ def hosting_workers(settings: Settings, executor: Executor, *, takes_commands: b
                 worker = QueueWorker(stores, executor)
                 worker.adopt(submission, lease.token)
                 threading.Thread(target=worker.run, args=(submission,), daemon=True).start()
-            seen = edits
+            if edits != seen:
+                seen, edited_at = edits, time.monotonic()
+            handovers.seconds = poll_pause(time.monotonic() - edited_at, _HANDOVER_POLL_SECONDS)
 
         threads = [Periodic(partial(_resume, stores, executor), _FULL_POLL_SECONDS, failure, _logger)]
         if takes_commands:
-            threads.append(Periodic(accept_handovers, _HANDOVER_POLL_SECONDS, failure, _logger))
+            # It sets its own pause, so it has to be assigned before its first call.
+            threads.append(handovers := Periodic(accept_handovers, _FULL_POLL_SECONDS, failure, _logger))
+            handovers.wake()
             lease.offer(workspace_of(settings))
         try:
             yield

@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 _EXIT_WAIT_SECONDS = 5
 _GIL_SWITCH_SECONDS = 0.0002
+_MIN_POLL_SECONDS = 0.005
+_POLL_BACKOFF = 0.04
+MAX_POLL_SECONDS = 0.25
 
 _logger = logging.getLogger("fulmen.background")
 
@@ -88,6 +91,11 @@ def wait_until(condition: Callable[[], T], timeout: float = math.inf, interval: 
     while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(interval)
     return result
+
+
+def poll_pause(idle_seconds: float, longest: float = MAX_POLL_SECONDS) -> float:
+    """One event tends to follow another, so a poller looks often after each, and then ever less."""
+    return min(longest, _MIN_POLL_SECONDS + idle_seconds * _POLL_BACKOFF)
 
 
 class ForkLock:
