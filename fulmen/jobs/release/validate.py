@@ -258,8 +258,7 @@ def _readers(
         readers[name] = [model for model in live if model not in changing]
     for model, columns in models.items():
         for name in {column.feature for column in columns if pinned_too or column.pin is None}:
-            if pinned_too or name not in model.reads.trained_on:
-                readers[name].append(model.name)
+            readers[name].append(model.name)
     return {name: readers[name] for name in readers if readers[name] and name in names}
 
 
@@ -270,7 +269,9 @@ def _feature_misfits(
     leaving = {name for name, change in features.items() if _leaves(change)}
     for name, readers in _readers(registry, leaving, models, pinned_too=not sync).items():
         causes[features[name].id] = f"{_models(readers)} it. Release each without it, or retire each, first."
-    following = _readers(registry, features.keys() - leaving, models, pinned_too=False)
+    # A new version of a model is meant for the features as they come with it.
+    earlier = {model: [] if model.action == Action.RELEASE else columns for model, columns in models.items()}
+    following = _readers(registry, features.keys() - leaving, earlier, pinned_too=False)
     for name, versions in registry.versions(following).items():
         if cause := type_conflict(features[name], live_version(versions), following[name]):
             causes[features[name].id] = cause

@@ -214,14 +214,14 @@ def untrained_reverts(
     history = registry.versions({name for change in reverts for name in (change.name, *following[change.name])})
     causes = {}
     for change in reverts:
-        # A model shares a release with a feature that it follows only if that feature is in its `trained_on`.
+        # A model shares a release with a feature that it follows only if the two were in one group.
         undone = {v.release for v in history[change.name] if (change.version or 0) < v.number <= (change.base or 0)}
         for model in following[change.name]:
             versions = history.get(model, [])
             live = next((version.number for version in versions if version.live), 0)
             if joint := next((v for v in versions if v.release in undone and v.number <= live), None):
                 causes[change.id] = (
-                    f"it changed together with the weights of {model}@{joint.number}, in release {joint.release}. "
+                    f"it changed together with the model {model}@{joint.number}, in release {joint.release}. "
                     f"Roll that release back, or first roll {model} back to an earlier version."
                 )
     return causes

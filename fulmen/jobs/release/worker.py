@@ -26,9 +26,7 @@ from fulmen.jobs.release.validate import (
     Case,
     ModelUnderCheck,
     ValidationResult,
-    lacking_columns,
     misfits,
-    mistyped_versions,
     models_under_check,
     plan_validation,
     sources_as_proposed,
@@ -349,13 +347,12 @@ def dry_run(stores: Stores, executor: Executor, diff: ReleaseDiff) -> ReleaseRep
         faults |= future.result().faults
         accepted |= future.result().accepted
     with stores.registry.read() as registry:
-        passed = [change for change in changes if change.id not in faults]
-        faults |= mistyped_versions(registry, passed) | lacking_columns(registry, passed)
-        faults |= group_faults(changes + leaving, faults)
-        if leaving:
-            going = [change for change in changes + leaving if change.id not in faults]
-            faults |= {id: cause for id, cause in misfits(registry, going, sync=True).items() if id > len(changes)}
+        while True:
             faults |= group_faults(changes + leaving, faults)
+            going = [change for change in changes + leaving if change.id not in faults]
+            if not (unfit := misfits(registry, going, sync=True)):
+                break
+            faults |= unfit
     versions = {change.id: len(history.get(change.name, ())) + 1 for change in changes}
 
     ended = [

@@ -105,6 +105,24 @@ def test_a_sync_changes_a_field_under_a_models_checks_or_changes_nothing(project
     assert project.engine().get({"user": 2, "price": 0.5}).to_dict() == {"more": 200.5, "half": 0.25}
 
 
+def test_models_that_move_drop_unpin_and_arrive_follow_a_fields_new_scope(project):
+    def declared(field, models, **bodies):
+        text = f"import fulmen as fm\nad = fm.{field}\n" + features(spend=SPEND, echo="ad.price", **bodies)
+        write(project, a=text + "".join(model(name, listed) for name, listed in models.items()))
+
+    declared(
+        'request({"price": int})', {"moves": ["old"], "drops": ["echo", "spend"], "pins": ["echo@1"]}, old="ad.price"
+    )
+    project.release()
+    models = {"moves": ["new"], "drops": ["spend"], "pins": ["echo"], "fresh": ["new"]}
+    declared('candidate({"price": float})', models, new="ad.price")
+    for report in (project.check(sync=True), project.release(sync=True)):
+        assert (report.released, report.retired) == (sorted([*models, "echo", "new"]), ["old"])
+    assert project.engine().get({}, [{"price": 0.5}], model="pins").to_dict() == {"echo": [0.5]}
+    assert project.rollback(release=report.release).rejected == {}
+    assert project.engine().get({"price": 1}, model="moves").to_dict() == {"old": 1}
+
+
 def test_a_column_changes_with_its_readers_while_there_are_no_rows(project):
     define(project, spend=SUM, mean=MEAN, count="mine.count()", model=["mean"]).release()
     batch = project.ingest("events", rows(2, 3)).batch

@@ -190,7 +190,7 @@ def test_features_that_other_models_check_ship_with_the_weights_and_cannot_go_ba
     write(project, a=features(spend=f"{SPEND} * 100", twice=SPEND))
     save(project, linear(0.5, 0))
     assert project.release().released == ["m", "spend", "twice"]
-    with pytest.raises(fm.InputError, match="changed together with the weights of m@2"):
+    with pytest.raises(fm.InputError, match="changed together with the model m@2"):
         project.rollback("spend")
     project.rollback("m")
     assert score(project) == [20]
