@@ -76,6 +76,23 @@ def test_every_command_reports_pure_json(fulmen, root):
     assert pq.read_table(root / "out.parquet")["seen"].to_pylist() == [2, 0]
 
 
+def test_the_options_for_reading_reach_each_command_that_reads_files(fulmen, root):
+    (root / "saved.csv").write_bytes(
+        "user;note;ts\n1.000;é;01/02/2024 01:00\n1.000;-;02/02/2024 01:00\n".encode("cp1252")
+    )
+    options = ["--encoding", "cp1252", "--time-format", "day-first", "--timezone", "+01:00", "--decimal-mark", ","]
+    options += ["--null-values", "?, -", "--null-values", "x", "--quoting", "none", "--epoch-unit", "s", "--json"]
+    assert report(fulmen("ingest", "events", "saved.csv", *options))["rows"] == 2
+    fm.Project(root).release()
+    assert report(fulmen("get", "user=1000", "--json"))["features"] == {"note": None, "seen": 2}
+    assert report(fulmen("get", "user=1000", "--at", "2024-02-01T00:01", "--json"))["features"]["note"] == "é"
+    report(fulmen("backfill", "saved.csv", "--time", "ts", "--out", "out.parquet", "-f", "seen", *options))
+    assert pq.read_table(root / "out.parquet")["seen"].to_pylist() == [0, 1]
+    assert "--encoding says how to read a file" in fulmen("erase", "events", "user=1", *options[:2])[2]
+    (root / "gone.csv").write_text("user\n1.000\n")
+    assert report(fulmen("erase", "events", "--file", "gone.csv", *options))["rows"] == 2
+
+
 def test_reports_for_people_keep_users_text_as_it_is(fulmen, root):
     assert "extra" in fulmen("ingest", "events", "rows.csv")[1]
     assert "already loaded" in fulmen("ingest", "events", "rows.csv")[1]
