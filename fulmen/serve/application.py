@@ -21,7 +21,7 @@ class QueueHost:
     """Hosts the cluster's queue workers, in a process of its own so that they disturb no request."""
 
     def __init__(self, settings: Settings) -> None:
-        from fulmen.jobs.release.worker import hosting_workers
+        from fulmen.jobs.release.hosts import hosting_workers
 
         self._running = ExitStack()
         executor = self._running.enter_context(ray_tasks(None, TaskOptions("release", on_this_node=True)))

@@ -23,9 +23,10 @@ import psutil
 from fulmen.errors import FulmenError
 from fulmen.platform.runtime.executor import DaemonThreads, ray_tasks
 from fulmen.platform.runtime.network import LOOPBACK, free_address, listen, url_of
-from fulmen.platform.runtime.process import Channel, end_descendants, supervised
+from fulmen.platform.runtime.process import Channel
 from fulmen.platform.runtime.ray_access import RayAccess, TaskOptions, ray_of_server, sharing_ray, start_local_ray
 from fulmen.platform.runtime.sql import keep_connections_open
+from fulmen.platform.runtime.supervisor import end_descendants, supervised
 from fulmen.platform.runtime.threads import wait_until
 from fulmen.platform.settings import Settings
 
@@ -79,7 +80,7 @@ def serve_without_ray(settings: Settings, on_ready: Callable[[str], None]) -> No
     """Serves the same app in this process until SIGINT or SIGTERM. `on_ready` gets the URL."""
     import uvicorn
 
-    from fulmen.jobs.release.worker import hosting_workers
+    from fulmen.jobs.release.hosts import hosting_workers
     from fulmen.serve.consumers import consumer_processes
     from fulmen.serve.middleware import HeaderTimeoutProtocol
     from fulmen.serve.replica import Replica
@@ -206,7 +207,7 @@ def _starting_workers(settings: Settings, replica: str, on_stop: ExitStack) -> I
         return
     import ray
 
-    from fulmen.jobs.release.worker import hosting_workers, import_ahead
+    from fulmen.jobs.release.hosts import hosting_workers, import_ahead
 
     # Only this node is sure to have embedded stores and holdouts.
     executor = on_stop.enter_context(ray_tasks(None, TaskOptions("release", on_this_node=True)))
@@ -221,8 +222,8 @@ def _starting_workers(settings: Settings, replica: str, on_stop: ExitStack) -> I
 
 
 def _warm_ray_worker(settings: Settings) -> None:
+    from fulmen.jobs.release.hosts import import_ahead
     from fulmen.jobs.release.model_checks import warm_kernels
-    from fulmen.jobs.release.worker import import_ahead
     from fulmen.platform.stores import Stores
 
     import_ahead()

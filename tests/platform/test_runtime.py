@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 from fulmen.errors import InputError, StorageError
-from fulmen.platform.runtime.executor import follow_job, submit_job
-from fulmen.platform.runtime.process import ChildExitedError, ChildProcess, LostError, supervised
+from fulmen.platform.runtime.job import follow_job, submit_job
+from fulmen.platform.runtime.process import ChildExitedError, ChildProcess, LostError
+from fulmen.platform.runtime.supervisor import supervised
 from fulmen.platform.runtime.threads import Periodic, wait_until
 from fulmen.platform.settings import load_settings
 

@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 import fulmen as fm
-from fulmen.platform.runtime.process import supervised
 from fulmen.platform.runtime.ray_access import start_local_ray
+from fulmen.platform.runtime.supervisor import supervised
 from tests.manual.pages import ROOT, blocks
 from tests.manual.scenes import begin_quick_start
 from tests.support.servers import wait_until

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import fulmen as fm
 from fulmen.cli.app import app
-from fulmen.platform.runtime.process import supervised
+from fulmen.platform.runtime.supervisor import supervised
 from tests.support.rollouts import REPORTS_ITS_RAY_JOB, SOURCES, define
 from tests.support.rollouts import command as run_command
 from tests.support.servers import PATIENCE, fulmen_serve, wait_until

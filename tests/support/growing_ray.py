@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from fulmen.platform.runtime.network import LOOPBACK, free_address
-from fulmen.platform.runtime.process import supervised
 from fulmen.platform.runtime.ray_access import local_environment
+from fulmen.platform.runtime.supervisor import supervised
 from fulmen.serve.server import fast_http_environment
 
 HEAD = "f" * 51 + "00000"

@@ -9,8 +9,8 @@ import traceback
 from contextlib import contextmanager
 
 from fulmen.platform.runtime.network import LOOPBACK
-from fulmen.platform.runtime.process import supervised
 from fulmen.platform.runtime.ray_access import local_environment
+from fulmen.platform.runtime.supervisor import supervised
 
 _NODE = {"num_cpus": 1, "node_ip_address": LOOPBACK, "dashboard_agent_listen_port": 0, "include_log_monitor": False}
 

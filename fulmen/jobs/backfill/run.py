@@ -35,7 +35,8 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Config
 from fulmen.planner.reader import Index
 from fulmen.platform.eventlog.log import EventLog
-from fulmen.platform.runtime.executor import follow_job, is_ray_connected, report_progress, submit_job
+from fulmen.platform.runtime.executor import is_ray_connected
+from fulmen.platform.runtime.job import follow_job, report_progress, submit_job
 from fulmen.platform.runtime.process import LostError
 from fulmen.platform.settings import Settings
 from fulmen.platform.stores import Stores

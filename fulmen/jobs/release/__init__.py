@@ -10,6 +10,7 @@ reverts     queues a rollback or a retirement
 holds       tells a revert from an old checkout, by what git knows (checkout) and the commits that were released
 lock        a model's columns, and the file that makes them the same in every registry
 worker      takes queued changes through validation and model checks (validate, sample, model_checks)
+hosts       runs a worker in a job or a server
 rollout     takes the ready ones through each replica's gate, and commits them
 report      tells the command what came of each
 

@@ -20,7 +20,8 @@ from fulmen.errors import FulmenError, InputError, StorageError
 from fulmen.jobs.release.checkout import Checkout
 from fulmen.jobs.release.loader import FOLDER, Target, definition_files, load_selection, refuse_nesting, split_targets
 from fulmen.jobs.release.report import LockReport, ReleaseOptions, ReleaseReport, Ticket, current_user, report_of
-from fulmen.platform.runtime.executor import DaemonThreads, follow_job, ray_tasks, submit_job
+from fulmen.platform.runtime.executor import DaemonThreads, ray_tasks
+from fulmen.platform.runtime.job import follow_job, submit_job
 from fulmen.platform.runtime.process import ProcessContext
 from fulmen.platform.runtime.ray_access import TaskOptions, find_ray, ray_of_server
 from fulmen.platform.runtime.threads import wait_until
@@ -195,8 +196,8 @@ def _refuse_embedded(settings: Settings) -> None:
 
 def _choose_worker(stores: "Stores", submission: int, *, wait: bool) -> None:
     """Hands the submission to a server or a job, or else leaves it to this command."""
+    from fulmen.jobs.release.hosts import workspace_of
     from fulmen.jobs.release.validate import models_involved
-    from fulmen.jobs.release.worker import workspace_of
 
     settings = stores.settings
     with stores.registry.read() as registry:
@@ -219,7 +220,7 @@ def _choose_worker(stores: "Stores", submission: int, *, wait: bool) -> None:
 
 def _run_job(stores: "Stores", submission: int, files: dict[str, Path], *, wait: bool) -> None:
     """If the job fails, the submission is free for another worker."""
-    from fulmen.jobs.release.worker import finish_in_job
+    from fulmen.jobs.release.hosts import finish_in_job
 
     # It is held for the job, or a server would take it over while the job starts, and without its holdouts.
     holder = uuid4().hex
@@ -243,7 +244,7 @@ def _files_to_send(root: Path, holdouts: set[str]) -> dict[str, Path]:
 
 
 def _resume_in_background(settings: Settings) -> None:
-    from fulmen.jobs.release.worker import resume_in_job
+    from fulmen.jobs.release.hosts import resume_in_job
 
     on_this_machine = settings.model_copy(update={"ray_dashboard_url": None})
     submit_job(on_this_machine, "release", partial(resume_in_job, settings))

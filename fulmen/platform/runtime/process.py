@@ -1,7 +1,7 @@
 """Child processes. Each runs one function of Fulmen's, named as "module:function", in a new Python.
 
-A `ChildProcess` exchanges messages with its parent and dies with it. A supervised one gets time to stop in order, after
-which all that it started is ended. A detached one outlives its parent.
+A `ChildProcess` exchanges messages with its parent and dies with it. A detached one outlives its parent.
+`fork_server.py` starts children sooner, and `supervisor.py` has those that get time to stop in order.
 """
 
 import ctypes
@@ -12,44 +12,34 @@ import os
 import pickle
 import pkgutil
 import select
-import shutil
 import signal
 import site
 import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, chdir, nullcontext, suppress
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
+from typing import IO, Any, NoReturn, Protocol, Self, TypeVar
 
 from fulmen.errors import FulmenError
-
-if TYPE_CHECKING:
-    import psutil
 
 #: Stands before each message.
 MESSAGE_LENGTH = struct.Struct("<Q")
 STDERR = 2
-_POLL_SECONDS, _SUPERVISOR_POLL_SECONDS = 0.05, 0.25
+_POLL_SECONDS = 0.05
 #: A child that stops in the middle of a message for this long is taken for lost.
 _STALL_SECONDS = 60
 #: The socket of a child that dies closes a moment before its exit status can be had.
 EXIT_SECONDS = 5
-#: A supervised child has this long to stop in order.
-_GRACE_SECONDS = 20
-#: HAProxy's socket paths hold the temporary folder and a 56-character node ID, and may not pass 97 characters.
-_MAX_TEMP_ROOT = 16
-_PR_SET_CHILD_SUBREAPER = 36
 
 T = TypeVar("T")
 
@@ -319,31 +309,6 @@ def start_detached(function: str, *arguments: object, log: Path) -> "subprocess.
     return process
 
 
-@contextmanager
-def supervised(function: str, *arguments: object) -> Iterator[Channel]:
-    """Runs `function(parent, folder, *arguments)` for the length of the block, and yields the channel to it.
-
-    It is for Ray, whose processes leave their parent's group: command -> supervisor -> child -> Ray and HAProxy. The
-    child should return once the channel closes, which also happens if this process is killed. The supervisor then ends
-    everything below itself, and removes the temporary `folder`.
-    """
-    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    supervisor, channel = start_child(f"{__name__}:_supervise", {"PYTHONPATH": path})
-    try:
-        channel.send((function,))
-        channel.send(arguments)
-        yield channel
-    finally:
-        channel.close()
-        supervisor.wait()
-
-
-def temp_root() -> str:
-    """Where to make a temporary folder that is to hold Unix sockets, whose paths have to be short."""
-    usual = tempfile.gettempdir()
-    return usual if len(usual) <= _MAX_TEMP_ROOT else "/tmp"
-
-
 def current_function() -> str | None:
     """The function that this process was started for, if it is one of Fulmen's children."""
     return _current_function
@@ -352,7 +317,7 @@ def current_function() -> str | None:
 _current_function: str | None = None
 
 
-def _command(function: str, channel: int, lifeline: int = -1, folder: str = "") -> Sequence[str]:
+def command_for(function: str, channel: int, lifeline: int = -1, folder: str = "") -> Sequence[str]:
     # -P keeps the working folder off the path.
     program = f"from {__name__} import _main; _main()"
     return [sys.executable, "-P", "-u", "-c", program, function, str(channel), str(lifeline), folder]
@@ -368,7 +333,7 @@ def start_child(
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            _command(function, theirs.fileno(), lifeline),
+            command_for(function, theirs.fileno(), lifeline),
             stdin=subprocess.DEVNULL,
             # Never the parent's stdout, which may be carrying JSON.
             stdout=log or STDERR,
@@ -424,54 +389,3 @@ def _die_with_parent(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _supervise(parent: Channel, function: str) -> None:
-    """Hands the channel on to the child, and itself only watches for the other end to close."""
-    signals: list[int] = []
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: signals.append(received))
-    if sys.platform == "linux":
-        # Orphans are then handed to this process rather than to init, even those that left its session.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    folder = tempfile.mkdtemp(prefix="fulmen-", dir=temp_root())
-    try:
-        command = _command(function, parent.fileno(), folder=folder)
-        child = subprocess.Popen(command, pass_fds=[parent.fileno()], cwd=folder, process_group=0)
-        while child.poll() is None and not signals:
-            if parent.poll(_SUPERVISOR_POLL_SECONDS, select.POLLHUP):
-                with suppress(subprocess.TimeoutExpired):
-                    child.wait(_GRACE_SECONDS)
-                break
-    finally:
-        end_descendants(Path(folder))
-
-
-def end_descendants(folder: Path) -> None:
-    """Ends every process below this one, and removes the folder."""
-    import psutil
-
-    # This repeats, since a process may start another before it is reached.
-    while processes := _descendants():
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        time.sleep(_POLL_SECONDS)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _descendants() -> "set[psutil.Process]":
-    import psutil
-
-    root = psutil.Process()
-    found = set(root.children(recursive=True))
-    if sys.platform != "linux":
-        # Here orphans go to init, and only their session tells where they came from.
-        for pid in psutil.pids():
-            with suppress(OSError, psutil.Error):
-                if pid != root.pid and os.getsid(pid) == root.pid:
-                    found.add(psutil.Process(pid))
-    return found

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 import fulmen as fm
-from fulmen.jobs.release import worker
+from fulmen.jobs.release import hosts, worker
 from fulmen.planner.config import collector_paused
 from fulmen.platform.engine import Engine
 from fulmen.platform.runtime.executor import DaemonThreads
@@ -345,11 +345,13 @@ def test_a_server_resumes_the_queue_in_one_thread_through_a_lock_and_a_slow_chec
         return needs_worker(registry, grace=0)
 
     monkeypatch.setattr(worker, "_FULL_POLL_SECONDS", 0.02)
-    monkeypatch.setattr(worker, "needs_worker", look)
+    monkeypatch.setattr(hosts, "_RESUME_POLL_SECONDS", 0.02)
+    for module in (hosts, worker):
+        monkeypatch.setattr(module, "needs_worker", look)
     with ExitStack() as server:
         server.callback((root / "go").touch)
         with Stores(project.settings).registry.write():
-            server.enter_context(worker.hosting_workers(project.settings, DaemonThreads(), takes_commands=False))
+            server.enter_context(hosts.hosting_workers(project.settings, DaemonThreads(), takes_commands=False))
             queues.wait_until(lambda: looks)
             threading.Event().wait(0.3)
             assert len(set(looks)) == 1
