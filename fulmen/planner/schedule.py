@@ -8,13 +8,12 @@ of a node's frame. Each join adds a frame of its own.
 
 After a release, a schedule is made from the one before. It takes over each scan whose aggregates are the same. Where
 the release changes only a few nodes of a large graph, it extends the last schedule that was laid out whole: it takes
-over all its steps, and those of the new nodes follow them. A scan that is no longer used is taken out. Other unused
-nodes go on being computed while they are few and harmless, since taking one out would mean building its step anew.
+over all its steps, and those of the new nodes follow them. `unused.py` deals with the nodes that have lost their use.
 """
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,12 +27,10 @@ from numpy.typing import NDArray
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
 from fulmen.operators.elementwise import UDF, Elementwise
 from fulmen.operators.joins import is_value
-from fulmen.operators.node import CANDIDATE, FIELD, LITERAL, Node, in_order
-from fulmen.operators.scalar import EQUAL
-from fulmen.operators.streams import ALL_HISTORY, LOOKUP, WHERE, WITHIN
+from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
+from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import DType
 from fulmen.planner.buffer import CANDIDATES, FIRST_JOIN, REQUESTS
-from fulmen.planner.cost import cost_of
 from fulmen.planner.fetch import FetchStep, TimeRange
 from fulmen.planner.join_steps import FormRows, Join, ListKeys, SplitAtChanges, SpreadTimeStatus
 from fulmen.planner.joins import NOW_FIELD, REQUEST_TIME, JoinRewriter
@@ -41,6 +38,7 @@ from fulmen.planner.scan.inputs import Inputs, RequestInputs
 from fulmen.planner.scan.step import MovableScan, ScanStep
 from fulmen.planner.steps import Broadcast, Constants, Field, SlotMap, Step, constant_steps, elementwise_steps
 from fulmen.planner.tables import TableRead, is_table_column
+from fulmen.planner.unused import are_harmless, shed_scans
 
 Place = tuple[int, int]
 _Scans = dict[Hashable, list[tuple[Node, Inputs]]]
@@ -51,8 +49,6 @@ _SPARE_TEXTS = 256
 MIN_EXTENDED_NODES = 5_000
 #: Added aggregates read their events a second time, so they may only be this share of a graph.
 MAX_ADDED_SHARE = 1 / 16
-#: Nodes that are no longer used may cost a request this much, in the nanoseconds of `cost_of`.
-MAX_UNUSED_COST = 10_000
 
 
 class OutputTable(NamedTuple):
@@ -132,7 +128,7 @@ class Schedule:
         if len(added) > len(self.nodes) * MAX_ADDED_SHARE or any(node.op is LOOKUP for node in added):
             return None
         unused = self._unused_without(self._outputs_not_at(positions), {node.id for node in needed})
-        if cost_of(unused.values()) > MAX_UNUSED_COST or not all(map(_may_stay_unused, unused.values())):
+        if not are_harmless(unused.values()) or (self.joins and any(map(_is_join, in_order(unused.values())))):
             return None
 
         extended = copy(self)
@@ -149,9 +145,9 @@ class Schedule:
             (step.widened(extended.reach, extended.nodes) if isinstance(step, FetchStep) else step, frame)
             for step, frame in self.steps
         ]
-        if unused and not extended._shed(unused):
+        if unused and not shed_scans(extended.steps, unused, has_joins=bool(self.joins)):
             return None
-        extended.outputs = OutputTable(*(column[positions] for column in self.outputs))
+        extended.outputs = OutputTable._make(column[positions] for column in self.outputs)
         for column, new_rows in zip(extended.outputs, extended._table_of(new_outputs), strict=True):
             column[new_positions] = new_rows
         return extended
@@ -180,36 +176,6 @@ class Schedule:
                 unused[node.id] = node
                 waiting += node.inputs
         return unused
-
-    def _shed(self, unused: Mapping[str, Node]) -> bool:
-        """Takes out each scan that has only unused aggregates. Those in other scans go on being computed.
-
-        Returns False if that would cost a request much, or fetch rows that nothing else needs.
-        """
-        if self.joins and any(map(_is_join, in_order(unused.values()))):
-            return False
-        aggregates = {id: node for id, node in unused.items() if isinstance(node.op, Aggregate)}
-        scans = {number: step for number, (step, _) in enumerate(self.steps) if isinstance(step, ScanStep)}
-        reading, found = RequestInputs(), set[str]()
-        for number, step in scans.items():
-            own = aggregates.keys() & step.movable.output_ids
-            found |= own
-            # A join may compute a node with the same ID as an unused one, and then reads it from this scan.
-            if own and len(own) == len(step.movable.nodes) and not self.joins:
-                self.steps[number] = step.as_nulls(), self.steps[number][1]
-            elif not all(_stays_cheap(aggregates[id], reading) for id in own):
-                return False
-        if found != aggregates.keys():
-            return False
-        # The newest scans come first, since a changed feature is the likeliest to read as far as it did.
-        by_lookup = defaultdict(list)
-        for step in reversed(scans.values()):
-            by_lookup[reading.of(step.movable.nodes[0]).stream.lookup.id].append(step.movable.nodes)
-        for inputs in map(reading.of, aggregates.values()):
-            others = (node for node in chain.from_iterable(by_lookup[inputs.stream.lookup.id]) if node.id not in unused)
-            if not _reach_as_far(map(reading.of, others), inputs):
-                return False
-        return True
 
     @cached_property
     def _positions(self) -> dict[Node, int]:
@@ -295,31 +261,6 @@ class Schedule:
 
 def _is_join(node: Node) -> bool:
     return node.op is LOOKUP and (node.row_source is not None or "as_of" in node.params)
-
-
-def _may_stay_unused(node: Node) -> bool:
-    """A field, a lookup or a column could make a request fail, and a UDF or work on text has no bound on its cost."""
-    if isinstance(node.op, Elementwise) and node.op is not UDF:
-        return node.op is EQUAL or not any(part.type.is_pooled for part in (node, *node.inputs))
-    return isinstance(node.op, Aggregate) or node.op in (LITERAL, WHERE, WITHIN)
-
-
-def _stays_cheap(aggregate: Node, reading: RequestInputs) -> bool:
-    """Whether it takes little time and memory even on a long history."""
-    inputs = reading.of(aggregate)
-    return inputs.merges and not (inputs.any or inputs.is_positional or aggregate.type.is_pooled)
-
-
-def _reach_as_far(others: Iterable[Inputs], inputs: Inputs) -> bool:
-    """Whether what is fetched for the other aggregates of a lookup covers this one."""
-    without, together = TimeRange(), TimeRange()
-    inputs.cover(together)
-    for other in others:
-        other.cover(without)
-        other.cover(together)
-        if without == together:
-            return True
-    return False
 
 
 class _SchedulePlacer:
