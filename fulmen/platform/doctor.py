@@ -157,9 +157,7 @@ def _merely_lags(stores: Stores, source: Source, contents: Contents | None) -> b
     state = stores.online.state(source.name)
     if state is None or is_synced(state, contents, source):
         return False
-    return state.generation == (0 if contents is None else contents.generation) and (
-        state.begun == NO_BATCH or stores.log.has_batch(source.name, state.begun)
-    )
+    return state.begun == NO_BATCH or stores.log.has_batch(source.name, state.begun)
 
 
 def _registry_faults(stores: Stores, sources: Mapping[str, Source]) -> list[str]:

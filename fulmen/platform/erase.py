@@ -21,7 +21,6 @@ from fulmen.errors import InputError, suggestion
 from fulmen.masking import masked
 from fulmen.operators.types import DType, Kind
 from fulmen.planner.arrow import arrow_type
-from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.erasure import (
     Searched,
     count_erasure,
@@ -33,6 +32,7 @@ from fulmen.platform.eventlog.erasure import (
     remove_traces,
     targets_of,
 )
+from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
 from fulmen.platform.ingest.rows import ColumnSelection

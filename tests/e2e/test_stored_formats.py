@@ -45,6 +45,11 @@ def test_a_project_stored_in_each_format_opens_and_gives_the_same_values(tmp_pat
     report = project.ingest("orders", [order(999), order(1000, user=5), order(1001)])
     assert (report.rows, report.repeated_ids, report.differing_ids) == (1, 2, 1)
     assert len(project.check().unchanged) == len(EXPECTED) + 1
+    for batch in 2, 3:
+        project.undo("orders", batch)
+    counts = [engine.get({"user": user}, features=["orders"], at=AT).to_dict()["orders"] for user in (2, 4, 5)]
+    # Format 1 kept no repeats.
+    assert counts == ([0, 0, 1] if archive == ARCHIVES[0] else [1, 1, 0])
     assert project.doctor().problems == []
 
 

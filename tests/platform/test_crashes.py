@@ -41,5 +41,9 @@ def test_a_correction_killed_after_any_write_shows_every_event_once_in_one_versi
     assert outcome["faults"] == []
 
 
+def test_an_undo_that_is_killed_reaches_the_log_and_then_the_online_store_whole(outcomes):
+    assert outcomes["kill_an_undo_at_each_write"] == [["before", "before"], ["after", "before"], ["after", "after"]]
+
+
 def test_a_hundred_kills_among_three_writers_lose_double_and_tear_nothing(outcomes):
     assert outcomes["kill_writers"]["acknowledged"] > outcomes["kill_writers"]["kills"] == 100

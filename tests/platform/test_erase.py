@@ -19,6 +19,7 @@ from fulmen.platform.eventlog.erased import ErasedEntities
 from fulmen.platform.eventlog.erasure import erase_rows
 from fulmen.platform.eventlog.log import check_files
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.source import INGESTED, Source
@@ -80,7 +81,9 @@ def test_removals_and_merges_in_any_order_leave_the_other_rows_as_they_were(tmp_
         erase_rows(log, "events", [pa.table({"user": [user]})], {})
         with log.manifest.transaction(write=True) as manifest:
             with PendingFiles(log.manifest, log.folder, "events", manifest) as pending:
-                deletion.remove_spans(manifest, pending, manifest.contents("events"), [(first, last)], deletion.UNDO)
+                deletion.remove_spans(
+                    manifest, pending, manifest.contents("events"), Spans([first, last + 1]), deletion.UNDO
+                )
             removals = deletion.removals(manifest, "events", position)
         gone = {number: row for number, row in expected.items() if row["user"] == user or first <= number <= last}
         recorded = [rows for removal in removals for rows in deletion.removed_rows(log.folder, removal)]

@@ -356,7 +356,7 @@ def die(*_):
     ("owner", "step"),
     [
         (Stores, "apply_schema_change"),
-        (deletion._Deletion, "_record"),
+        (deletion, "record_removal"),
         (LmdbStore, "catch_up"),
         (LmdbStore, "scrub"),
         (erasure, "forget_traces"),

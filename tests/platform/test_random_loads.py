@@ -3,8 +3,6 @@
 import csv
 import itertools
 import random
-import shutil
-import textwrap
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
@@ -13,7 +11,8 @@ import pytest
 
 import fulmen as fm
 from fulmen.platform.eventlog import deletion
-from tests.support.projects import holding
+from fulmen.platform.ingest.pipeline import commit, prepare
+from tests.support.projects import holding, release_once
 
 DEFINITIONS = """
     import fulmen as fm
@@ -57,6 +56,8 @@ class Batch:
     #: The rows of its path's last load.
     followed: list = field(default_factory=list)
     is_undone: bool = False
+    #: The ids that it keeps from the load that it replaced, although rows of other batches were waiting for them.
+    keeps: set = field(default_factory=set)
 
 
 @dataclass
@@ -97,7 +98,12 @@ class Walk:
                 writer = csv.DictWriter(file, self.columns)
                 writer.writeheader()
                 writer.writerows(rows)
-        number = self.project.ingest(self.source, data, **options).batch
+        if path is None and not options and self.chance.random() < 0.5:
+            stores = self.project._stores
+            source = stores.registered_sources()[self.source]
+            number = commit(source, [prepare(source, rows)], stores.log, lambda: stores.online)[0].report.batch
+        else:
+            number = self.project.ingest(self.source, data, **options).batch
         self.story.append(f"batch {number}")
         if number is not None:
             at = options.get("as_of") or self.project.batches(self.source)[-1]["at"]
@@ -174,6 +180,12 @@ class EventWalk(Walk):
 
     def new_row(self, *, may_tie):
         chance, number = self.chance, next(self.numbers)
+        sent = [
+            row for batch in self.batches[-5:] for row in batch.rows if may_tie or batch.path or not self.has_versions
+        ]
+        if self.source != "plain" and sent and chance.random() < 0.5:
+            changes = {"card": chance.choice(self.cards), "amount": number}
+            return chance.choice(sent) | (changes if self.source == "with_id" and chance.random() < 0.5 else {})
         if not (self.has_versions and self.ids and chance.random() < 0.6):
             self.ids.append(f"event-{number}-of")
         id = chance.choice(self.ids[-4:]) if self.has_versions else self.ids[-1]
@@ -185,7 +197,7 @@ class EventWalk(Walk):
 
     def load(self):
         chance = self.chance
-        how = chance.choice(["memory", "grow", "grow", "again", "shuffle", "replace", "append"])
+        how = chance.choice(["memory", "memory", "grow", "grow", "again", "shuffle", "replace", "append"])
         new = [self.new_row(may_tie=how == "memory") for _ in range(0 if how == "again" else chance.randint(1, 3))]
         if how == "memory":
             return self.ingest(new, None, False)
@@ -193,7 +205,10 @@ class EventWalk(Walk):
         rows = self.files[path]
         if how in ("replace", "append"):
             rows = [row for row in rows if self.is_kept(row) and chance.random() < 0.6]
-        rows = self.files[path] = rows + new
+        for row in new:
+            if row not in rows and (self.has_versions or all(row["id"] != other["id"] for other in rows)):
+                rows = [*rows, row]
+        self.files[path] = rows
         if how == "shuffle":
             chance.shuffle(rows)
         last = self.last_load(path)
@@ -202,7 +217,12 @@ class EventWalk(Walk):
             with pytest.raises(fm.InputError, match=r"replace .* append"):
                 self.ingest(rows, path, False)
         elif how == "replace":
+            origins = {row["id"]: origin for origin, row in reversed(self.sent())}
+            waiting = {row["id"] for origin, row in self.sent() if origin != path}
+            count = len(self.batches)
             self.ingest(rows, path, True, replace=True)
+            for batch in self.batches[count:]:
+                batch.keeps = {id for id in waiting if origins[id] == path}
         elif rows:
             self.ingest(rows, path, False, append=how == "append")
 
@@ -210,17 +230,35 @@ class EventWalk(Walk):
         return super().is_kept(row) and row["id"] not in self.erased
 
     def forget(self, card):
-        ids = {row["id"] for row in self.stored() if row.get("card") == card and self.has_versions}
-        self.ids = [id for id in self.ids if id not in ids]
-        self.erased += [*sorted(ids), card]
+        ids = {row["id"] for row in self.stored() if row.get("card") == card}
+        if self.has_versions:
+            self.ids = [id for id in self.ids if id not in ids]
+            self.erased += sorted(ids)
+        self.erased.append(card)
+        for batch in self.batches:
+            batch.rows = [row for row in batch.rows if row["id"] not in ids]
+
+    def sent(self):
+        """Each row with its path, whether or not it is a repeat."""
+        sent = []
+        for batch in (batch for batch in self.batches if not batch.is_undone):
+            if batch.is_whole:
+                ids = [row["id"] for row in batch.rows if self.source == "with_id"]
+                sent = [
+                    (path, row)
+                    for path, row in sent
+                    if path != batch.path or not (row in batch.followed or row["id"] in ids)
+                ]
+            for row in batch.rows:
+                if batch.path is None or (batch.path, row) not in sent:
+                    sent.insert(
+                        0 if row["id"] in batch.keeps and not self.has_versions else len(sent), (batch.path, row)
+                    )
+        return sent
 
     def stored(self):
-        rows = []
-        for batch in self.batches:
-            if not batch.is_undone:
-                rows = [row for row in rows if not (batch.is_whole and row in batch.followed)]
-                rows += [row for row in batch.rows if row not in rows]
-        return rows
+        rows = [row for _, row in self.sent()]
+        return rows if self.has_versions else list({row["id"]: row for row in reversed(rows)}.values())
 
     def value(self, rows, card, at):
         if self.has_versions:
@@ -291,20 +329,14 @@ WALKS |= dict.fromkeys(["timed", "recent_timed", "dated", "undated"], TableWalk)
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    root = tmp_path_factory.mktemp("released")
-    (root / "features").mkdir()
-    (file := root / "features" / "features.py").write_text(textwrap.dedent(DEFINITIONS))
-    assert fm.Project(root).release().rejected == {}
-    # An ingest then takes the registered source, and starts no process to read the definitions.
-    file.unlink()
-    return root
+def copy_released(tmp_path_factory):
+    return release_once(tmp_path_factory, DEFINITIONS)
 
 
 @pytest.fixture
-def project(released, tmp_path, monkeypatch):
+def project(copy_released, tmp_path, monkeypatch):
     monkeypatch.setattr(deletion, "SMALL_FILE_BYTES", 0)
-    return fm.Project(shutil.copytree(released, tmp_path / "project", ignore=shutil.ignore_patterns("online")))
+    return copy_released(tmp_path)
 
 
 @pytest.mark.parametrize("source", WALKS)

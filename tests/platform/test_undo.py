@@ -12,17 +12,19 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import sqlalchemy as sa
 
 import fulmen as fm
 from fulmen.operators.types import DAY, DType
-from fulmen.platform.eventlog import compaction, deletion
+from fulmen.platform.eventlog import compaction, deletion, schema
 from fulmen.platform.maintenance import compact_source
+from fulmen.platform.source import INGESTED
 from fulmen.platform.undo import drop, undo
 from fulmen.serve.sampler import RequestSampler
 from fulmen.serve.schemas import Query
 from tests.stored.make import RECEIPT, START, order
 from tests.support.harness import second
-from tests.support.projects import Registered, killed_at_each_write
+from tests.support.projects import Registered, holding, killed_at_each_write, release_once
 from tests.support.remote import Deployment, batch
 from tests.support.storage import EVENTS, events
 
@@ -42,24 +44,19 @@ DEFINITIONS = """
     fm.feature(lambda: cards.lookup(card=request.card).tier, name="tier")
     fm.label(lambda: clicks.lookup(card=request.card).after("10s").count(), name="will_click")
 """
+WITH_ID = replace(EVENTS, id="value")
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    root = tmp_path_factory.mktemp("released")
-    (root / "features").mkdir()
-    (file := root / "features" / "features.py").write_text(textwrap.dedent(DEFINITIONS))
-    assert fm.Project(root).release().rejected == {}
-    # An ingest then takes the registered source, and starts no process to read the definitions.
-    file.unlink()
-    return root
+def copy_released(tmp_path_factory):
+    return release_once(tmp_path_factory, DEFINITIONS)
 
 
 @pytest.fixture
-def project(released, tmp_path, monkeypatch):
+def project(copy_released, tmp_path, monkeypatch):
     monkeypatch.setenv("FULMEN_REQUEST_LOG_SHARE", "1")
     monkeypatch.setenv("FULMEN_REQUEST_LOG_SECONDS", "3600")
-    return fm.Project(shutil.copytree(released, tmp_path / "project", ignore=shutil.ignore_patterns("online")))
+    return copy_released(tmp_path)
 
 
 def payment(id, changed, card=1, amount=0, gone=False):
@@ -121,7 +118,7 @@ def test_an_undo_opens_labels_again_and_lets_the_next_row_of_a_key_be_its_first(
 
 
 def test_the_file_the_ids_and_the_key_of_an_undone_batch_count_again(tmp_path):
-    stored = Registered(tmp_path, replace(EVENTS, id="value"))
+    stored = Registered(tmp_path, WITH_ID)
     pq.write_table(events(["a"], [1], [1]), file := tmp_path / "rows.parquet")
 
     def load():
@@ -132,12 +129,9 @@ def test_the_file_the_ids_and_the_key_of_an_undone_batch_count_again(tmp_path):
 
     assert [report.batch for report in load() + load()] == [1, 2, None, None]
     stored.project.compact()
-    done, note = stored.command("undo", "events", "1").stdout.splitlines()
-    assert done == "Undid batch 1 of events, which removed 1 row."
-    assert note.startswith("If rows with its ids came after batch 1, they were left out as repeats.")
+    assert stored.command("undo", "events", "1").stdout == "Undid batch 1 of events, which removed 1 row.\n"
     answer = json.loads(stored.command("undo", "events", "2", "--json").stdout)
-    notes = [note.replace("batch 1", "batch 2")]
-    assert (answer, stored.served("a")) == ({"source": "events", "batch": 2, "rows": 1, "notes": notes}, [])
+    assert (answer, stored.served("a")) == ({"source": "events", "batch": 2, "rows": 1, "notes": []}, [])
     assert ([report.batch for report in load()], stored.served("a")) == ([3, 4], [1, 2])
 
     for source, number, cause in [
@@ -151,6 +145,88 @@ def test_the_file_the_ids_and_the_key_of_an_undone_batch_count_again(tmp_path):
         with pytest.raises(fm.FulmenError, match=cause):
             stored.project.undo(source, number)
     assert (stored.served("a"), stored.project.doctor().problems) == ([1, 2], [])
+
+
+def test_repeats_count_in_their_own_order_once_the_rows_before_them_are_undone(tmp_path):
+    stored = Registered(tmp_path, WITH_ID)
+    stored.add(["a", "a", "b"], [0, 0, 0], [1, 2, 3])
+    stored.commit(events(["a"] * 4, [0] * 4, [4, 3, 2, 5]), WITH_ID)
+    assert stored.add(["b", "a"], [0, 0], [2, 3]).batch == 3
+    assert (stored.served("a"), stored.served("b")) == ([1, 2, 4, 5], [3])
+    report = stored.project.undo("events", 1)
+    assert (report.rows, report.notes[0].endswith("now count: 2.")) == (3, True)
+    assert (stored.served("a"), stored.served("b")) == ([4, 3, 2, 5], [])
+    stored.project.compact()
+    stored.project.undo("events", 2)
+    assert (stored.served("a"), stored.served("b"), stored.project.doctor().problems) == ([3], [2], [])
+
+
+def test_a_repeat_is_available_from_its_own_ingest(tmp_path):
+    source = replace(WITH_ID, columns=EVENTS.columns | {INGESTED: DType.DATETIME}, available_at=INGESTED)
+    stored = Registered(tmp_path, source)
+    for users in ["a", "a"], ["a", "b"]:
+        stored.add(users, [0, 0], [1, 2])
+    stored.project.undo("events", 1)
+    assert stored.logged(source)[INGESTED].to_pylist() == [stored.project.batches("events")[1]["at"]] * 2
+
+
+def test_sending_the_same_rows_again_and_again_takes_next_to_no_room(tmp_path):
+    stored, count = Registered(tmp_path, WITH_ID), 2000
+    stored.add(["a"] * count, range(count), range(count))
+
+    def room():
+        with stored.log.manifest.transaction() as manifest:
+            columns = schema.copies.c.copies, schema.ids.c.entries
+            blobs = sum(len(blob) for column in columns for blob in manifest.connection.scalars(sa.select(column)))
+        return blobs + sum(path.stat().st_size for path in stored.path.rglob("*.parquet"))
+
+    sizes = []
+    for _ in range(3):
+        assert stored.add(["a", "b"] * (count // 2), range(count), range(count)).differing_ids == count // 2
+        sizes.append(room())
+    assert sizes[2] - sizes[0] < 500
+    for number in (1, 3, 2):
+        stored.project.undo("events", number)
+    assert stored.served("b") == list(range(1, count, 2))
+
+
+@pytest.mark.parametrize("is_written_ahead", [False, True])
+def test_an_erase_reaches_repeats_and_leaves_none_of_an_erased_row(tmp_path, is_written_ahead):
+    stored = Registered(tmp_path, WITH_ID)
+    send = stored.commit if is_written_ahead else stored.ingest
+    send(events(["a", "the first secret", "a"], [0] * 3, [1, 2, 3]), WITH_ID)
+    send(events(["the second secret", "its repeat", "b"], [0] * 3, [1, 2, 3]), WITH_ID)
+    send(events(["the second secret", "the first secret"], [0] * 2, [1, 2]), WITH_ID)
+    assert [stored.project.erase("events", user=f"the {which} secret").rows for which in ("second", "first")] == [0, 1]
+    assert holding(stored.path, "secret") + holding(stored.path, "its repeat") == []
+    stored.project.undo("events", 1)
+    assert (stored.logged().select(["user", "value"]).to_pylist(), stored.project.doctor().problems) == (
+        [{"user": "b", "value": 3}],
+        [],
+    )
+
+
+def test_repeats_are_merged_checked_purged_and_dropped_with_their_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("FULMEN_LOG_GRACE_SECONDS", "0")
+    stored = Registered(tmp_path, replace(WITH_ID, retention=DAY))
+    stored.add(["a"] * 3, [0, 9 * DAY, 9 * DAY], [1, 2, 3])
+    for user, time, value in [("of an old row", 9, 1), ("old itself", 0, 2), ("stays", 9, 3), ("stays too", 9, 3)]:
+        stored.add([user], [time * DAY], [value])
+    report = stored.project.compact()
+    assert (report.files_before, report.files_after, report.purged_rows) == (5, 2, {"events": 1})
+    assert holding(stored.path, "old row") + holding(stored.path, "old itself") == []
+
+    (file,) = holding(stored.path, "stays")
+    content = file.read_bytes()
+    file.write_bytes(content[:-9])
+    assert file.name in stored.project.doctor().problems[0]
+    with pytest.raises(fm.StorageError, match=file.name):
+        stored.project.undo("events", 1)
+    file.write_bytes(content)
+    stored.project.undo("events", 1)
+    assert (stored.logged()["user"].to_pylist(), stored.project.doctor().problems) == (["stays"], [])
+    stored.project.drop("events")
+    assert stored.project.compact().files_after == 0
 
 
 def test_undoing_the_batch_that_brought_a_purge_about_calls_it_off(tmp_path):
@@ -194,9 +270,10 @@ def test_readers_see_a_batch_whole_or_not_at_all_while_it_is_undone(tmp_path, re
 
 def test_an_undo_or_a_drop_that_is_killed_at_any_write_is_done_whole_or_not_at_all(tmp_path):
     (tmp_path / "project").mkdir()
-    stored = Registered(tmp_path / "project")
+    stored = Registered(tmp_path / "project", WITH_ID)
     stored.add(["a", "b"], [1, 2], [1, 2])
     stored.add(["a", "b", "c"], [3, 4, 5], [3, 4, 5])
+    stored.add(["a", "c"], [3, 4], [3, 4])
     stored.project.compact()
     with killed_at_each_write(stored.project) as copies:
         stored.project.undo("events", 2)
@@ -209,7 +286,7 @@ def test_an_undo_or_a_drop_that_is_killed_at_any_write_is_done_whole_or_not_at_a
         if counts[-1] is not None:
             project.drop("events")
         assert (project._stores.online.state("events"), project.doctor().rows) == (None, {})
-    assert list(dict.fromkeys(counts)) == [5, 2, None]
+    assert list(dict.fromkeys(counts)) == [5, 4, None]
 
 
 def test_a_project_of_format_1_can_undo_erase_and_drop(tmp_path):
@@ -221,7 +298,9 @@ def test_a_project_of_format_1_can_undo_erase_and_drop(tmp_path):
         return engine.get({"user": 1}, at=at, features=["orders"]).to_dict()["orders"]
 
     before = orders()
-    assert (project.undo("orders", 3).rows, orders()) == (1, before - 1)
+    assert project.ingest("orders", [order(1002)]).repeated_ids == 1
+    assert (project.undo("orders", 3).rows, orders()) == (1, before)
+    assert (project.undo("orders", 4).rows, orders()) == (1, before - 1)
     assert (project.undo("orders", 1).rows > 0, orders()) == (True, 0)
     assert project.ingest("orders", [order(number) for number in range(1000)], idempotency_key=RECEIPT).rows == 1000
     assert (project.erase("orders", user=1).rows, orders()) == (1000, 0)

@@ -65,7 +65,7 @@ def order(number, user=1):
 
 
 def make(root):
-    """It has merged and fresh files, chunks and tails, ids, a receipt, a purge, an erasure and a replaced version."""
+    """It has merged and fresh files, tails, ids, repeats, a receipt, a purge, an erasure and a replaced version."""
     definitions = root / "features" / "features.py"
     definitions.parent.mkdir(parents=True)
     definitions.write_text(DEFINITIONS.replace('"7d"', '"3d"'))
@@ -80,6 +80,7 @@ def make(root):
     project.compact()
     project.erase("orders", user=3)
     project.ingest("orders", [order(1002)])
+    project.ingest("orders", [order(1000, user=2), order(1002, user=4)])
 
 
 def day(number):

@@ -13,6 +13,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,10 +24,13 @@ from fulmen.planner.chunks import decode_chunks
 from fulmen.planner.layout import SEQUENCE, SUPERSEDED
 from fulmen.platform.eventlog import append, compaction
 from fulmen.platform.eventlog.append import BatchPart
+from fulmen.platform.eventlog.files import LogFolder
 from fulmen.platform.eventlog.log import check_files
+from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.online import index, lmdb
 from fulmen.platform.online.check import check
 from fulmen.platform.online.lmdb_files import Environment
+from tests.support.projects import Registered
 from tests.support.remote import history
 from tests.support.storage import EVENTS, Storage, chunks_of, events, fetch, rows_of
 
@@ -166,6 +170,50 @@ def kill_a_correction_at_each_write(folder):
             return {"kills": version - 1, "faults": check(storage.store, storage.log, source)}
 
 
+def killed_at(count, work, *places):
+    """Runs `work` in a child that is killed at the `count`th call of any of the places. Returns whether it was."""
+
+    def run():
+        calls = itertools.count(1)
+
+        def counted(function):
+            def call(*arguments, **keywords):
+                if next(calls) == count:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return function(*arguments, **keywords)
+
+            return call
+
+        for owner, name in places:
+            setattr(owner, name, counted(getattr(owner, name)))
+        work()
+
+    code = exit_code(fork(run))
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def kill_an_undo_at_each_write(folder):
+    """Each undo removes rows and makes both kinds of repeat count. Returns where the log and the store were left."""
+    folder.mkdir()
+    stored, seen = Registered(folder, source := replace(EVENTS, id="value")), {}
+    places = (LogFolder, "put"), (ManifestTransaction, "put_contents"), (Environment, "write")
+
+    def state(values, first):
+        return {(0, 1, 2, 3): "before", (1, 3): "after"}[tuple(value - first for value in values if value >= first)]
+
+    for count in itertools.count(1):
+        first = 10 * count
+        batch = stored.add(["a", "a", "a"], [0] * 3, range(first, first + 3)).batch
+        stored.add(["a", "b", "a"], [0] * 3, range(first + 1, first + 4))
+        was_killed = killed_at(count, partial(stored.project.undo, "events", batch), *places)
+        in_log = [row["value"] for row in stored.logged(source).to_pylist() if row["user"] == "a"]
+        seen[state(in_log, first), state(stored.served("a"), first)] = None
+        assert (stored.project.doctor().problems, stored.served("a")) == ([], in_log)
+        if not was_killed:
+            return list(seen)
+
+
 def fill_disk(folder):
     """No file may grow past a limit, which rises until the batch fits: first the log fails, then the online store."""
     storage, rows, failures = Storage(folder), 12_000, Counter()
@@ -269,5 +317,5 @@ def grow_the_map(folder, size=3000):
 if __name__ == "__main__":
     # The last changes constants for good.
     scenes = ingest_in_a_child, outlive_the_parent, grow_the_map, kill_a_correction_at_each_write, fill_disk
-    for scene in (*scenes, kill_writers):
+    for scene in (*scenes, kill_an_undo_at_each_write, kill_writers):
         print(json.dumps({scene.__name__: scene(Path(sys.argv[1], scene.__name__))}), flush=True)

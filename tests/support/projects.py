@@ -1,7 +1,8 @@
 """Projects for the tests of what removes rows, and ways to look into their files."""
 
 import shutil
-from contextlib import contextmanager
+import textwrap
+from contextlib import contextmanager, suppress
 
 import pyarrow.parquet as pq
 import pytest
@@ -37,16 +38,30 @@ class Registered(Storage):
         return CliRunner().invoke(app, ["--project", str(self.project.settings.root), *words])
 
 
+def release_once(tmp_path_factory, definitions):
+    """Releases them, and returns a function that copies that project into a folder."""
+    root = tmp_path_factory.mktemp("released")
+    (root / "features").mkdir()
+    (file := root / "features" / "features.py").write_text(textwrap.dedent(definitions))
+    assert fm.Project(root).release().rejected == {}
+    # An ingest then takes the registered source, and starts no process to read the definitions.
+    file.unlink()
+    return lambda folder: fm.Project(shutil.copytree(root, folder / "project", ignore=shutil.ignore_patterns("online")))
+
+
 def holding(folder, text):
     """The files that have it, in their bytes or once they are unpacked."""
     # Closing LMDB's lock file here would drop this process's locks on it.
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != "lock.mdb"]
-    return [
-        path
-        for path in files
-        if text.encode() in path.read_bytes()
-        or (path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict()))
-    ]
+
+    def has_it(path):
+        # An engine's thread may open and close a database meanwhile, and its journal goes with that.
+        with suppress(FileNotFoundError):
+            return text.encode() in path.read_bytes() or (
+                path.suffix == ".parquet" and text in str(pq.read_table(path).to_pydict())
+            )
+
+    return list(filter(has_it, files))
 
 
 @contextmanager

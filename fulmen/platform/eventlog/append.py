@@ -4,8 +4,8 @@
    has already taken is not read. The caller's rules may then revise the batch by what the log holds.
 2. One transaction on the manifest decides what counts. It looks up the load keys again, has the rules revise the batch
    again if the source has changed, removes the rows that the batch replaces, and looks up the ids. A file that has
-   repeats is written again without them.
-3. The same transaction numbers the rows and lists the files. Its commit makes them part of the log.
+   repeats is written again without them, and they are kept as `repeats.py` says.
+3. The same transaction numbers all the rows and lists the files. Its commit makes them part of the log.
 
 With `append_ahead`, a small batch is a write-ahead file, and that transaction is all that is synced.
 """
@@ -21,29 +21,32 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from fulmen.errors import ConflictError
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, TOMBSTONE
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
-from fulmen.platform.eventlog.deletion import REPLACE, remove_spans
+from fulmen.platform.eventlog.deletion import REPLACE
 from fulmen.platform.eventlog.files import (
     FILE_BYTES,
     WRITE_AHEAD_BYTES,
     LogFile,
     LogFolder,
+    shadow_of,
     split_into_files,
     write_ahead_file,
 )
 from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogManifest, ManifestTransaction, hashed
 from fulmen.platform.eventlog.pending import PendingFiles, WriteAheadFiles
+from fulmen.platform.eventlog.promotion import RowChange
+from fulmen.platform.eventlog.repeats import CopyTable
 from fulmen.platform.eventlog.spans import Numbers, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
 
 MAX_EXAMPLES = 10
 
+_NO_SPANS = Spans()
 _OPTIONAL_FIELDS = pa.field(TOMBSTONE, pa.bool_()), pa.field(AS_OF, arrow_type(DType.DATETIME))
 
 
@@ -95,12 +98,14 @@ class PartOutcome:
     differing_examples: list[Any] = field(default_factory=list)
     #: What the part added when it first counted.
     first_rows: int = 0
-    first_sequence: int = field(default=0, compare=False)
+    #: The sequence numbers that it took, and those of the batch under which nothing is kept.
+    span: tuple[int, int] = field(default=(0, 0), compare=False)
+    unused: Spans = field(default=_NO_SPANS, compare=False)
 
     @property
     def sequences(self) -> Spans:
-        """Those of the rows that this call added."""
-        return Spans([self.first_sequence, self.first_sequence + self.rows])
+        """Those of the rows that this call added, and of its repeats that were kept."""
+        return Spans(self.span) - self.unused
 
 
 class Listing(NamedTuple):
@@ -124,6 +129,8 @@ class Appended:
     committed_at: int = 0
     #: The rows of the log that it took the place of.
     removed_rows: int = 0
+    #: The earlier repeats that count since then.
+    promoted_rows: int = 0
     #: Enough for an online store that has all earlier batches to apply this one.
     listing: Listing | None = field(default=None, repr=False, compare=False)
 
@@ -321,21 +328,22 @@ def _commit(
     staged: StagedBatch,
     revision: Revision | None,
 ) -> Appended:
-    position, removed_rows = manifest.head.position, 0
+    position, change = manifest.head.position, None
     if contents is not None and revision is not None and revision.removed:
-        before, contents = contents, remove_spans(manifest, pending, contents, revision.removed.pairs, REPLACE)
-        position, removed_rows = max(position, contents.latest.last_sequence), before.rows - contents.rows
-    spans = staged.spans
-    skipped_spans = [span for span, earlier in zip(spans, earlier_loads, strict=True) if earlier is not None]
-    skipped = np.array(skipped_spans, np.int64).ravel()
-    repeats = IdIndex(manifest.connection, source.name).add(staged.ids, skipped)
-    repeated = _repeated_in_parts(pending.folder, source, staged, repeats)
-    files = _drop_repeats(pending, source, staged.files, skipped, repeats)
+        change = RowChange(manifest, pending, contents)
+        change.remove(revision.removed, REPLACE)
+        contents, position = change.contents, max(position, change.contents.latest.last_sequence)
+    first, now = position + 1, _commit_time(source, contents)
+    spans = [(first + start, first + stop) for start, stop in staged.spans]
+    skipped = Spans([span for span, earlier in zip(spans, earlier_loads, strict=True) if earlier is not None])
+    repeats = IdIndex(manifest.connection, source.name).add(staged.ids, np.array([span[0] for span in spans]), skipped)
+    repeated = _repeated_in_parts(pending.folder, source, staged.files, spans, repeats)
+    files = _store_rows(manifest, pending, source, staged, first, now, skipped, repeats)
+    unused = Spans.of(repeats.sequences[repeats.originals == 0]) if len(repeats.sequences) else _NO_SPANS
 
-    now = _commit_time(source, contents)
-    is_batch = bool(files or removed_rows or (revision is not None and revision.is_batch))
+    is_batch = bool(files or len(repeats.sequences) or change or (revision is not None and revision.is_batch))
     number = (1 if contents is None else contents.batch_count + 1) if is_batch else None
-    outcomes, new_loads, sequence = [], dict[str, LoadRecord](), position + 1
+    outcomes, new_loads = [], dict[str, LoadRecord]()
     for part, earlier, span, (repeated_ids, differing_ids, shown) in zip(
         parts, earlier_loads, spans, repeated, strict=True
     ):
@@ -343,17 +351,20 @@ def _commit(
             outcomes.append(PartOutcome(False, first_rows=new_loads.get(part.load_key or "", earlier).rows))
             continue
         added = span[1] - span[0] - repeated_ids
-        outcomes.append(PartOutcome(True, added, repeated_ids, differing_ids, shown, added, sequence))
-        sequence += added
+        outcomes.append(PartOutcome(True, added, repeated_ids, differing_ids, shown, added, span, unused))
         if part.load_key is not None:
             expires_at = None if part.load_key_lifetime is None else now + part.load_key_lifetime
             new_loads[part.load_key] = LoadRecord(_digest(part), added, expires_at, number)
     manifest.add_loads(source.name, new_loads)
-    files = [
-        _numbered(pending, source, file, position + 1 + start, now, staged) for start, file in _with_offsets(files)
-    ]
-    listing = _list_files(manifest, pending.folder, source, contents, files, position, now) if is_batch else None
-    appended = Appended(outcomes, listing.contents.latest if listing else None, number, now, removed_rows, listing)
+    appended = Appended(outcomes, committed_at=now)
+    if is_batch:
+        listing = _list_files(manifest, pending.folder, source, contents, files, position, staged.count, now)
+        appended = Appended(outcomes, listing.contents.latest, number, now, listing=listing)
+        if change is not None:
+            change.contents = listing.contents
+            change.finish(replacing=Spans([first, first + staged.count]))
+            removed, promoted = change.removed_rows, len(change.added)
+            appended = replace(appended, removed_rows=removed, promoted_rows=promoted, listing=None)
     if revision is not None:
         revision.record(manifest, appended)
     pending.keep(manifest, files)
@@ -361,15 +372,15 @@ def _commit(
 
 
 def _repeated_in_parts(
-    folder: LogFolder, source: Source, staged: StagedBatch, repeats: Repeats
+    folder: LogFolder, source: Source, files: list[LogFile], spans: list[tuple[int, int]], repeats: Repeats
 ) -> list[tuple[int, int, list[Any]]]:
     """Of each part: how many rows repeat an id, how many of those differ, and the first few of their ids."""
-    if not len(repeats.rows):
-        return [(0, 0, []) for _ in staged.spans]
-    differing = repeats.rows[repeats.differs]
-    by_part = [differing[slice(*differing.searchsorted(span))] for span in staged.spans]
-    ids = _ids_at(folder, source, staged.files, [row for rows in by_part for row in rows[:MAX_EXAMPLES].tolist()])
-    counts = np.diff(repeats.rows.searchsorted(staged.spans)).ravel().tolist()
+    if not len(repeats.sequences):
+        return [(0, 0, []) for _ in spans]
+    differing, first = repeats.sequences[repeats.differs], spans[0][0]
+    by_part = [differing[slice(*differing.searchsorted(span))] - first for span in spans]
+    ids = _ids_at(folder, source, files, [row for rows in by_part for row in rows[:MAX_EXAMPLES].tolist()])
+    counts = np.diff(repeats.sequences.searchsorted(spans)).ravel().tolist()
     return [
         (count, len(rows), [ids[row] for row in rows[:MAX_EXAMPLES].tolist()])
         for count, rows in zip(counts, by_part, strict=True)
@@ -447,32 +458,49 @@ def _ids_at(folder: LogFolder, source: Source, files: list[LogFile], rows: list[
     return values
 
 
-def _drop_repeats(
-    pending: PendingFiles, source: Source, files: list[LogFile], skipped: NDArray[np.int64], repeats: Repeats
+def _store_rows(
+    manifest: ManifestTransaction,
+    pending: PendingFiles,
+    source: Source,
+    staged: StagedBatch,
+    first: int,
+    now: int,
+    skipped: Spans,
+    repeats: Repeats,
 ) -> list[LogFile]:
-    """The files without the repeated rows and the spans in `skipped`. A file that loses some is written again."""
-    if not (len(skipped) or len(repeats.rows)):
-        return files
-    kept_files = []
-    for start, file in _with_offsets(files):
-        kept = skipped.searchsorted(np.arange(start, start + file.rows), "right") % 2 == 0
-        kept[repeats.rows[slice(*repeats.rows.searchsorted([start, start + file.rows]))] - start] = False
-        if kept.all():
-            kept_files.append(file)
-        elif kept.any():
-            kept_files.append(pending.write(pending.folder.stored(file).filter(kept), source.time))
-    return kept_files
+    """Numbers the rows from `first`, and keeps the repeats. Returns files with the rows that count, to be listed.
+
+    The manifest has one run of numbers and one time of ingest for a batch's own file. So a file is written again if it
+    loses rows, or if they bring their own times.
+    """
+    files = []
+    for offset, file in _with_offsets(staged.files):
+        start, stop = first + offset, first + offset + file.rows
+        here = slice(*repeats.sequences.searchsorted([start, stop]))
+        if here.start == here.stop and not staged.is_stamped and not skipped.meets(start, stop - 1):
+            files.append(replace(file, first_sequence=start, last_sequence=stop - 1, ingested_at=now))
+            continue
+        sequences, originals = repeats.sequences[here], repeats.originals[here]
+        rows = _numbered(pending.folder.stored(file), start, now)
+        counts = ~skipped.contains(np.arange(start, stop))
+        counts[sequences - start] = False
+        if counts.any():
+            files.append(pending.write(rows.filter(counts), source.time))
+        if (is_shadowed := originals == sequences).any():
+            shadowed = [pending.write(rows.take(sequences[is_shadowed] - start), source.time)]
+            manifest.add_files(shadow_of(source.name), shadowed)
+            pending.keep(manifest, shadowed)
+        copies = np.column_stack([sequences, originals, rows[INGESTED].cast(pa.int64()).to_numpy()[sequences - start]])
+        CopyTable(manifest, source.name).add(copies[(originals > 0) & ~is_shadowed])
+    return files
 
 
-def _numbered(
-    pending: PendingFiles, source: Source, file: LogFile, first: int, now: int, staged: StagedBatch
-) -> LogFile:
-    """The manifest has one time of ingest for a file, so rows that bring their own are written again with it."""
-    if not staged.is_stamped or INGESTED not in (rows := pending.folder.read_stored(file.path)).column_names:
-        return replace(file, first_sequence=first, last_sequence=first + file.rows - 1, ingested_at=now)
-    ingested = rows[INGESTED].fill_null(pa.scalar(now, rows[INGESTED].type))
-    rows = rows.drop_columns(INGESTED).append_column(SEQUENCE, pa.array(np.arange(first, first + file.rows)))
-    return pending.write(rows.append_column(INGESTED, ingested), source.time)
+def _numbered(rows: pa.Table, first: int, now: int) -> pa.Table:
+    """With SEQUENCE, and with INGESTED for the rows that have none."""
+    moment = pa.scalar(now, arrow_type(DType.DATETIME))
+    ingested = rows[INGESTED].fill_null(moment) if INGESTED in rows.column_names else pa.repeat(moment, len(rows))
+    rows = rows.select([name for name in rows.column_names if name != INGESTED])
+    return rows.append_column(SEQUENCE, pa.array(np.arange(first, first + len(rows)))).append_column(INGESTED, ingested)
 
 
 def _list_files(
@@ -482,16 +510,17 @@ def _list_files(
     contents: Contents | None,
     files: list[LogFile],
     position: int,
+    count: int,
     now: int,
 ) -> Listing:
-    """Lists the files as one batch, which follows `position`. One with no rows takes a sequence number too."""
+    """Lists the files as one batch, which takes `count` sequence numbers after `position`, and at least one."""
     added = sum(file.rows for file in files)
-    batch = Batch(secrets.token_hex(16), position + max(1, added))
+    batch = Batch(secrets.token_hex(16), position + max(1, count))
     stored, previous = contents, None if contents is None else contents.latest
     contents = contents or Contents(source.name, source.time, source.columns, batch).with_shape_of(source)
     number = contents.batch_count + 1
     manifest.add_files(source.name, files)
-    manifest.add_batch(source.name, batch, now, number, added)
+    manifest.add_batch(source.name, batch, now, number, added, count - added)
     newest = None if source.time is None else folder.newest(files, source.time, contents.newest)
     contents = replace(
         contents.with_columns_of(source),

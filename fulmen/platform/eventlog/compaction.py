@@ -21,7 +21,14 @@ from fulmen.operators.types import HOUR, SECOND, TIME_MIN, DType, Kind
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import WORD_BYTES
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.files import FILE_BYTES, ORPHANS_FOLDER, LogFile, null_row_bytes, split_into_files
+from fulmen.platform.eventlog.files import (
+    FILE_BYTES,
+    ORPHANS_FOLDER,
+    LogFile,
+    null_row_bytes,
+    shadow_of,
+    split_into_files,
+)
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction, new_generation
 from fulmen.platform.eventlog.pending import PendingFiles
@@ -48,14 +55,19 @@ def compact(log: EventLog, source: str, *, fully: bool = False) -> int:
 
     Unless `fully`, it merges only where enough files have gathered.
     """
+    return sum(_compact(log, source, name, fully) for name in (source, shadow_of(source)))
+
+
+def _compact(log: EventLog, source: str, name: str, fully: bool) -> int:
+    """Merges the source's files that are listed under `name`."""
     saved = 0
     while True:
         with log.manifest.transaction() as begun:
-            contents, files = begun.contents(source), begun.files(source)
+            contents, files = begun.contents(source), begun.files(name)
         group = None if contents is None else next(_groups(contents, files, fully), None)
         if contents is None or group is None:
             return saved
-        merged = _merge(log, begun, contents, group)
+        merged = _merge(log, begun, replace(contents, source=name), group)
         release_free_memory()
         if merged is None:
             return saved
@@ -204,24 +216,29 @@ def rewrite_for_schema(log: EventLog, name: str, registered: Callable[[], Mappin
         if not contents.has_shape_of(source):
             contents.with_shape_of(source).check(source)
             pending = cleaning.enter_context(PendingFiles(log.manifest, log.folder, name, manifest))
-            contents = _rewrite(manifest, pending, contents, source, manifest.files(name))
+            contents = _rewrite(manifest, pending, contents, source)
         manifest.put_contents(contents.with_columns_of(source))
 
 
-def _rewrite(
-    manifest: ManifestTransaction, pending: PendingFiles, contents: Contents, source: Source, files: list[LogFile]
-) -> Contents:
+def _rewrite(manifest: ManifestTransaction, pending: PendingFiles, contents: Contents, source: Source) -> Contents:
     """Only a new time needs new files. The generation changes in any case, so that the online store is rebuilt."""
     is_retimed, written = source.time != contents.time, []
-    if is_retimed or (source.id, source.updated_at) != (contents.id, contents.updated_at):
+    shadow, has_other_ids = shadow_of(source.name), (source.id, source.updated_at) != (contents.id, contents.updated_at)
+    if has_other_ids and (shadowed := manifest.files(shadow)):
+        # They were repeats only by the old id. A reload has to find that the log lacks them.
+        manifest.replace_files(shadow, shadowed, [])
+    if is_retimed or has_other_ids:
         with BatchIds.of(source) as ids:
-            for file in files:
-                rows = _retimed(pending.folder.read(file), contents.time, source.time)
-                ids.add(rows)
-                if is_retimed:
-                    written.append(pending.write(rows, source.time))
-                    manifest.replace_files(source.name, [file], written[-1:])
-            IdIndex(manifest.connection, source.name).refill(ids)
+            for name in source.name, shadow:
+                for file in manifest.files(name):
+                    rows = _retimed(pending.folder.read(file), contents.time, source.time)
+                    ids.add(rows, is_shadowed=name == shadow)
+                    if is_retimed:
+                        written.append(pending.write(rows, source.time))
+                        manifest.replace_files(name, [file], written[-1:])
+            index = IdIndex(manifest.connection, source.name)
+            index.clear()
+            index.insert(ids)
     pending.keep(manifest, written)
     changed = replace(contents.with_shape_of(source), generation=new_generation())
     if not is_retimed:
@@ -229,7 +246,7 @@ def _rewrite(
     return replace(
         changed,
         columns=contents.columns | ({} if contents.time is None else {contents.time: DType.DATETIME}),
-        newest=None if source.time is None else pending.folder.newest(written, source.time),
+        newest=None if source.time is None else pending.folder.newest(manifest.files(source.name), source.time),
     )
 
 

@@ -6,6 +6,7 @@
 3. One transaction lists the successors, forgets the rows' ids, and records the removal. The record takes the next
    sequence number, as a batch with no rows, so an online store's watermark says whether it has applied it.
 
+An erase and a purge also remove the shadowed rows that they match, and those that a removed row had kept from counting.
 A purge has no record, since the online store drops the same rows by their time.
 """
 
@@ -15,6 +16,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +25,14 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
+from fulmen.operators.types import INT_MAX
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.files import LogFile, LogFolder, Sequences
+from fulmen.platform.eventlog.files import LogFile, LogFolder, Sequences, shadow_of
 from fulmen.platform.eventlog.manifest import Batch, Contents, LogManifest, ManifestTransaction
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.repeats import CopyTable, ShadowedRows, files_with
 from fulmen.platform.eventlog.spans import Spans
 
 UNDO, REPLACE, ERASE, DROP, PURGE = "undo", "replace", "erase", "drop", "purge"
@@ -91,40 +95,44 @@ def removed_rows(folder: LogFolder, removal: Removal, columns: Collection[str] |
         yield folder.read(file, columns)
 
 
+class Removed(NamedTuple):
+    #: Those of the source afterwards.
+    contents: Contents
+    #: They have exactly the rows that went. There are none in a purge.
+    files: list[LogFile]
+    #: The shadowed rows that have the id of any of those.
+    uncovered: Spans
+
+
 def remove_spans(
     manifest: ManifestTransaction,
     pending: PendingFiles,
     contents: Contents,
-    spans: Sequence[tuple[int, int]] | NDArray[np.int64],
+    going: Spans,
     cause: str,
-) -> Contents:
-    """Removes the rows from each first to each last sequence number, within the caller's transaction.
+) -> Removed:
+    """Removes rows that count, within the caller's transaction.
 
-    The spans are in order and apart. The source's progress goes back with their rows. If any row went, the removal is
+    The source's progress goes back with their rows. If any row went, the removal is
     the latest batch of the result.
     """
-    if not len(spans):
-        return contents
-    going = Spans(np.add(spans, [0, 1]))
+    if not going:
+        return Removed(contents, [], going)
 
     def select(file: LogFile) -> Sequences:
-        if not going.meets(*file.span):
-            return NO_ROWS
         numbers: Sequences = pending.folder.read(file, [])[SEQUENCE].to_numpy()
         return numbers[going.contains(numbers)]
 
-    between = manifest.files(contents.source, int(going.edges[0]) - 1, int(going.edges[-1]) - 1)
-    files = [replace(file, clip=None) for file in between]
     with BatchIds.of(contents) as ids:
         change = _Deletion(pending, contents, select, cause, ids)
-        contents, record = change.commit(manifest, contents, files)
+        contents, record, uncovered = change.commit(manifest, contents, files_with(manifest, contents.source, going))
     latest = max((file.max_time for file in record if file.max_time is not None), default=None)
     if contents.time is not None and contents.newest is not None and latest is not None and latest >= contents.newest:
         newest = pending.folder.newest(manifest.files(contents.source), contents.time)
         # A purge that those rows brought about is called off. The next compaction announces what is still due.
         contents = replace(contents, newest=newest, purged_before=contents.dropped_before)
     manifest.put_contents(contents)
-    return contents
+    return Removed(contents, record, uncovered)
 
 
 def remove_selected(
@@ -142,16 +150,25 @@ def remove_selected(
     source = seen.source
     with log_manifest.transaction() as begun:
         current_contents(begun, seen)
-        files = begun.files(source)
+        files, shadowed = begun.files(source), begun.files(shadow_of(source))
     with PendingFiles(log_manifest, folder, source, begun) as pending, BatchIds.of(seen) as ids:
-        change = _Deletion(pending, seen, select, cause, ids)
+        change, select_shadowed = _Deletion(pending, seen, select, cause, ids), cache(select)
         for file in files:
             # If it has been merged away, the merged file is met below. If it is damaged, that is raised there.
             with suppress(StorageError):
                 change.prepare(file)
+        for file in shadowed:
+            with suppress(StorageError):
+                select_shadowed(file)
         with log_manifest.transaction(write=True) as manifest:
             before = current_contents(manifest, seen)
-            after, _ = change.commit(manifest, before, manifest.files(source))
+            after, _, uncovered = change.commit(manifest, before, manifest.files(source))
+            repeats = ShadowedRows(manifest, pending, before)
+            old = repeats.remove(Spans.union([uncovered, *map(Spans.of, map(select_shadowed, repeats.files()))]))
+            if cause == ERASE and after.latest != before.latest:
+                _add_traces(manifest, after, [file.path for file in old if file.content is None])
+            firsts = [file.first_sequence for file in [*manifest.files(source)[:1], *repeats.files()[:1]]]
+            CopyTable(manifest, source).forget_before(min(firsts, default=INT_MAX))
             manifest.put_contents(finish(after))
     return before.rows - after.rows
 
@@ -209,10 +226,8 @@ class _Deletion:
         self._ids.add(going)
         return _FileChange(successor, pending.write(going, time_column) if is_recorded else None)
 
-    def commit(
-        self, manifest: ManifestTransaction, contents: Contents, files: Sequence[LogFile]
-    ) -> tuple[Contents, list[LogFile]]:
-        """Returns the source's new contents, for the caller to store, and the files of the record."""
+    def commit(self, manifest: ManifestTransaction, contents: Contents, files: Sequence[LogFile]) -> Removed:
+        """The caller stores the new contents."""
         source = contents.source
         changes = {file: change for file in files if (change := self.prepare(file))}
         successors = [change.successor for change in changes.values() if change.successor]
@@ -224,34 +239,55 @@ class _Deletion:
                 manifest.connection.execute(schema.files.update().where(*is_it), vector)
             else:
                 manifest.replace_files(source, [file], [successor] if successor else [])
-        IdIndex(manifest.connection, source).remove(self._ids)
+        uncovered = IdIndex(manifest.connection, source).remove(self._ids)
         removed = sum(file.rows for file in changes) - sum(file.rows for file in successors)
         contents = replace(contents, rows=contents.rows - removed)
         old_paths = {file.path for file in changes if file.content is None}
         if record:
-            contents = replace(contents, latest=self._record(manifest, record, old_paths))
+            contents = take_position(manifest, contents)
+            record_removal(manifest, source, contents.latest.last_sequence, self._cause, record, old_paths)
+            if self._cause == ERASE:
+                _add_traces(manifest, contents, old_paths | {file.path for file in record})
         self._pending.keep(manifest, [file for file in successors + record if file.path not in old_paths])
-        return contents, record
+        return Removed(contents, record, uncovered)
 
-    def _record(self, manifest: ManifestTransaction, record: list[LogFile], old_paths: set[str]) -> Batch:
-        source, now = self._seen.source, time.time_ns() // 1000
-        written = {file.path for file in record} - old_paths
-        if written:
-            manifest.connection.execute(
-                schema.replaced.insert(), [{"path": path, "replaced_at": now} for path in written]
-            )
-        batch = Batch(uuid.uuid4().hex, _next_sequence(manifest))
-        manifest.add_batch(source, batch, now)
-        row = {
-            "source": source,
-            "sequence": batch.last_sequence,
-            "cause": self._cause,
-            "first_removed": min(file.first_sequence for file in record),
-            "files": json.dumps([_to_json(file) for file in record]),
-            "traces": json.dumps(sorted(old_paths | written)) if self._cause == ERASE else None,
-        }
-        manifest.connection.execute(schema.removals.insert(), row)
-        return batch
+
+def take_position(manifest: ManifestTransaction, contents: Contents) -> Contents:
+    """Adds a batch with no number and no rows. The caller stores the contents, which have it as their latest."""
+    batch = Batch(uuid.uuid4().hex, _next_sequence(manifest))
+    manifest.add_batch(contents.source, batch, time.time_ns() // 1000)
+    return replace(contents, latest=batch)
+
+
+def record_removal(
+    manifest: ManifestTransaction,
+    name: str,
+    sequence: int,
+    cause: str,
+    files: Sequence[LogFile],
+    were_listed: Collection[str] = (),
+) -> None:
+    """Starts the grace period of the files that were written for the record."""
+    now = time.time_ns() // 1000
+    if written := [{"path": file.path, "replaced_at": now} for file in files if file.path not in were_listed]:
+        manifest.connection.execute(schema.replaced.insert(), written)
+    row = {
+        "source": name,
+        "sequence": sequence,
+        "cause": cause,
+        "first_removed": min(file.first_sequence for file in files),
+        "files": json.dumps([_to_json(file) for file in files]),
+    }
+    manifest.connection.execute(schema.removals.insert(), row)
+
+
+def _add_traces(manifest: ManifestTransaction, contents: Contents, paths: Collection[str]) -> None:
+    """Notes files that have rows of the erase which is the latest batch of `contents`."""
+    is_it = _removals.source == contents.source, _removals.sequence == contents.latest.last_sequence
+    known = json.loads(manifest.connection.scalar(sa.select(_removals.traces).where(*is_it)) or "[]")
+    manifest.connection.execute(
+        schema.removals.update().where(*is_it), {"traces": json.dumps(sorted({*known, *paths}))}
+    )
 
 
 def _next_sequence(manifest: ManifestTransaction) -> int:
@@ -290,8 +326,9 @@ def forget_traces(manifest: ManifestTransaction, erase: Traces, left: Collection
 
 def remove_source(manifest: ManifestTransaction, source: str) -> None:
     """Forgets all of a source. Only a record stays, which tells its past from that of a new source of its name."""
-    if files := manifest.files(source):
-        manifest.replace_files(source, files, [])
+    for name in source, shadow_of(source):
+        if files := manifest.files(name):
+            manifest.replace_files(name, files, [])
     # An erase that is under way still has files to delete.
     for table in set(schema.tables.sorted_tables) - {schema.removals, schema.erasures}:
         if "source" in table.c:

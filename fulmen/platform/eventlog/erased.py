@@ -12,7 +12,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from fulmen.platform.eventlog.dedup import Hashes, hash_rows
+from fulmen.platform.eventlog.hashing import Hashes, hash_rows
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.eventlog.schema import erased
 

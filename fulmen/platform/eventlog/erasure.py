@@ -16,15 +16,10 @@ import pyarrow.compute as pc
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MAX
 from fulmen.platform.eventlog.compaction import apply_deletion_vectors
-from fulmen.platform.eventlog.dedup import hash_rows
-from fulmen.platform.eventlog.deletion import (
-    ERASE,
-    forget_traces,
-    remove_selected,
-    traces,
-)
+from fulmen.platform.eventlog.deletion import ERASE, forget_traces, remove_selected, traces
 from fulmen.platform.eventlog.erased import ErasedEntities
 from fulmen.platform.eventlog.files import ORPHANS_FOLDER, LogFile, Sequences, folder_of
+from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.loads import redact_names
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Erasure

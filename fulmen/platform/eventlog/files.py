@@ -43,6 +43,8 @@ ROWS_FOLDER, ORPHANS_FOLDER = "rows", "orphans"
 WRITE_AHEAD_BYTES, WRITE_AHEAD_PREFIX = 2**18, "write-ahead/"
 
 _MAX_FOLDER_NAME = 100
+#: No source has a slash in its name.
+_SHADOW_SUFFIX = "/shadowed"
 _CHECKSUM_BYTES = 4
 _TIMESTAMP = pa.timestamp("us", "UTC")
 #: Below this, threads cost more than they save.
@@ -69,7 +71,7 @@ class LogFile:
     first_sequence: int = 0
     last_sequence: int = 0
     #: When a batch's own file was committed. Its row `i` has the sequence number `first_sequence + i`. None for a
-    #: merged or rewritten file, which has the times of ingest and the sequence numbers as columns.
+    #: file that was merged or has lost rows, which has the times of ingest and the sequence numbers as columns.
     ingested_at: int | None = None
     #: The first and last sequence numbers to read, where that is not the whole file.
     clip: tuple[int, int] | None = None
@@ -107,13 +109,11 @@ class LogFile:
 
 
 def write_ahead_file(rows: pa.Table, time: str | None) -> LogFile:
-    """A batch's own file. It is nowhere but in memory until it is listed."""
+    """It is nowhere but in memory until it is listed."""
     stream = b"".join([rows.schema.serialize(), *[batch.serialize() for batch in rows.to_batches()]])
     path = WRITE_AHEAD_PREFIX + secrets.token_hex(16)
-    size = rows.get_total_buffer_size()
-    return LogFile(
-        path, rows.num_rows, size, *_time_range(rows, time), content=stream + _checksum(stream), in_memory=rows
-    )
+    figures = rows.num_rows, rows.get_total_buffer_size(), *_time_range(rows, time), *_sequence_range(rows)
+    return LogFile(path, *figures, content=stream + _checksum(stream), in_memory=rows)
 
 
 def schema_bytes(content: bytes) -> bytes:
@@ -145,6 +145,10 @@ def _time_range(rows: pa.Table, time: str | None) -> tuple[int | None, int | Non
         return (rows[time][0].value,) * 2
     extremes = pc.min_max(rows[time])
     return extremes[0].value, extremes[1].value
+
+
+def _sequence_range(rows: pa.Table) -> tuple[int, int]:
+    return (rows[SEQUENCE][0].as_py(), rows[SEQUENCE][-1].as_py()) if SEQUENCE in rows.schema.names else (0, 0)
 
 
 def progress_of(times: pa.ChunkedArray, ingested: pa.ChunkedArray, known: int | None = None) -> int | None:
@@ -205,9 +209,14 @@ def log_location(url: str) -> Location:
         raise InputError(f"The setting log_url is wrong. {error}") from None
 
 
+def shadow_of(source: str) -> str:
+    """The name under which the manifest lists the files of a source's shadowed rows. They lie in its folder."""
+    return source + _SHADOW_SUFFIX
+
+
 def folder_of(source: str, parent: str = ROWS_FOLDER) -> str:
     """Where a source's files are. Two long names may share a folder, so only the manifest says whose a file is."""
-    name = f"source={quote(source, safe='')}"[:_MAX_FOLDER_NAME]
+    name = f"source={quote(source.removesuffix(_SHADOW_SUFFIX), safe='')}"[:_MAX_FOLDER_NAME]
     return f"{parent}/{name}/"
 
 
@@ -226,9 +235,7 @@ class LogFolder:
         except StorageError:
             self.discard([path])
             raise
-        numbers = rows[SEQUENCE] if SEQUENCE in rows.column_names else None
-        span = (0, 0) if numbers is None else (numbers[0].as_py(), numbers[-1].as_py())
-        return LogFile(path, rows.num_rows, rows.nbytes, *_time_range(rows, time), *span)
+        return LogFile(path, rows.num_rows, rows.nbytes, *_time_range(rows, time), *_sequence_range(rows))
 
     def put(self, path: str, rows: pa.Table, time: str | None = None) -> None:
         with self.root.blamed("write to the event log at"):
@@ -278,7 +285,7 @@ class LogFolder:
         tables = []
         for schema, alike in groupby(files, lambda file: file.content and schema_bytes(file.content)):
             run = list(alike)
-            if schema is None:
+            if schema is None or run[0].ingested_at is None:
                 tables += [self.read(file, columns) for file in run]
                 continue
             rows, counts = _decoded(run, None).combine_chunks(), np.array([file.rows for file in run])
@@ -305,7 +312,7 @@ class LogFolder:
             np.empty(0, np.int64) if mask is None else pc.indices_nonzero(mask).to_numpy().view(np.int64)
         )
         if file.ingested_at is None and len(places):
-            sequences: Sequences = self.read_stored(file.path, [SEQUENCE])[SEQUENCE].to_numpy()[places]
+            sequences: Sequences = self.stored(file, [SEQUENCE])[SEQUENCE].to_numpy()[places]
         else:
             sequences = places + file.first_sequence
         return sequences[file.keeps(sequences)]
@@ -313,7 +320,8 @@ class LogFolder:
     def read_some(self, file: LogFile, sequences: Sequences) -> pa.Table:
         """Some rows of a listed file, in order and with every column. Only their row groups are read."""
         if file.content is not None:
-            return self.read(file).take(sequences - file.first_sequence)
+            rows = self.read(file)
+            return rows.take(rows[SEQUENCE].to_numpy().searchsorted(sequences))
         if file.ingested_at is None:
             places = self.read_stored(file.path, [SEQUENCE])[SEQUENCE].to_numpy().searchsorted(sequences)
         else:

@@ -61,7 +61,7 @@ class Load:
     batch: int
     ingested_at: int
     reading: Reading
-    #: The input's rows in the log. Some may have been erased or purged since.
+    #: The input's rows in the log, with its repeats. Some may have been erased or purged since.
     rows: Spans
     #: What `batches` calls it.
     name: str | None = None
@@ -81,8 +81,6 @@ class Load:
     inherited: Spans = field(default_factory=Spans)
     #: What its batch took the place of. Only the batch's first load has it.
     replaced: Replaced | None = None
-    #: Whether rows of it that the log does not have were left out for their ids.
-    has_repeats: bool = False
     #: The batch that read its input's next content.
     followed_by: int | None = None
     #: False once it has been undone or replaced. It is then only remembered.

@@ -22,9 +22,10 @@ from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.append import Appended, BatchPart, BatchRules, append_ahead, append_batch
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
 from fulmen.platform.eventlog.deletion import removals
-from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes, schema_bytes
+from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, LogFolder, null_row_bytes, schema_bytes, shadow_of
 from fulmen.platform.eventlog.loads import list_batches
 from fulmen.platform.eventlog.manifest import MANIFEST_FILE, Batch, Contents, LogManifest, ManifestTransaction
+from fulmen.platform.eventlog.repeats import CopyTable
 from fulmen.platform.source import Source
 
 _RUN_BYTES = 2**20
@@ -306,6 +307,7 @@ def check_files(log: EventLog, source: str) -> list[str]:
     """Reads a source's files in full and compares them with the manifest. Returns what is wrong, as sentences."""
     with log.manifest.transaction() as manifest:
         contents, files, position = manifest.contents(source), manifest.files(source), manifest.head.position
+        listed_as = dict.fromkeys(files, source) | dict.fromkeys(manifest.files(shadow_of(source)), shadow_of(source))
     if contents is None:
         return []
     faults = []
@@ -317,14 +319,15 @@ def check_files(log: EventLog, source: str) -> list[str]:
     if (listed := sum(file.rows for file in files)) != contents.rows:
         faults.append(f"The manifest counts {contents.rows:,} rows of {source}, and lists files with {listed:,}.")
     with BatchIds.of(contents) as ids:
-        for file in files:
+        for file, name in listed_as.items():
             try:
                 rows = log.folder.read(file)
                 _compare(file, rows, contents)
-                ids.add(rows.select([name for name in rows.column_names if name in (contents.id, contents.updated_at)]))
+                if name == source:
+                    ids.add(rows.select(list({contents.id, contents.updated_at}.intersection(rows.column_names))))
             except StorageError as error:
                 # It is no fault if the file has been merged into another meanwhile.
-                if file in log.files(source, after=file.first_sequence - 1, position=file.last_sequence):
+                if file in log.files(name, after=file.first_sequence - 1, position=file.last_sequence):
                     faults.append(f"{str(error).rstrip('.')}. Restore that file of {source} from a backup.")
         missing = 0
         for entries in ids.partitions():
@@ -332,6 +335,8 @@ def check_files(log: EventLog, source: str) -> list[str]:
                 now = manifest.contents(source)
                 if now is not None and _has_lost_no_rows(manifest, contents, now):
                     missing += IdIndex(manifest.connection, source).count_missing(entries)
+    with log.manifest.transaction() as manifest:
+        CopyTable(manifest, source).check()
     if missing:
         faults.append(f"The manifest lacks {missing:,} of the ids of {source}, so their repeats would count again.")
     return faults

@@ -212,7 +212,7 @@ def new_generation() -> int:
 
 
 class ManifestTransaction:
-    """Every statement on the manifest's tables, apart from the index of ids."""
+    """The statements on the log's head, sources, batches, files and load keys. Other tables have their own modules."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
@@ -252,9 +252,11 @@ class ManifestTransaction:
         moment: int | None = self.connection.scalar(later.order_by(_batches.last_sequence).limit(1))
         return moment
 
-    def add_batch(self, source: str, batch: Batch, now: int, number: int | None = None, rows: int = 0) -> None:
+    def add_batch(
+        self, source: str, batch: Batch, now: int, number: int | None = None, rows: int = 0, left_out: int = 0
+    ) -> None:
         """Only an ingest has a `number`."""
-        values = {"source": source, "committed_at": now, "number": number, "rows": rows}
+        values = {"source": source, "committed_at": now, "number": number, "rows": rows, "left_out": left_out}
         _ADD_BATCH.run(self.connection, vars(batch) | values)
         self.set_head(position=batch.last_sequence)
 

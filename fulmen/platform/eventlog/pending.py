@@ -6,7 +6,7 @@ from typing import Self
 
 import pyarrow as pa
 
-from fulmen.errors import StorageError
+from fulmen.errors import FulmenError, StorageError
 from fulmen.platform.eventlog.files import LogFile, LogFolder, write_ahead_file
 from fulmen.platform.eventlog.manifest import LogManifest, ManifestTransaction
 
@@ -25,7 +25,7 @@ class PendingFiles:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, StorageError) and self._kept:
+        if isinstance(error, FulmenError) and self._kept:
             # A commit that reports a failure may have succeeded, and only the next writer can tell. Without this
             # check, each retry on a nearly full disk would leave more files on it.
             with suppress(StorageError), self._manifest.transaction(write=True) as manifest:
@@ -38,7 +38,7 @@ class PendingFiles:
         return file
 
     def keep(self, manifest: ManifestTransaction, files: Iterable[LogFile]) -> None:
-        """Call it last in the transaction that lists the files."""
+        """Call it in the transaction that lists the files."""
         paths = {file.path for file in files}
         # A sweep raises this count before it moves any file, and moves them under the lock that is held here.
         if manifest.head.sweeps != self._head.sweeps and self.folder.absent(paths):

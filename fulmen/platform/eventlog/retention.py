@@ -14,14 +14,8 @@ from fulmen.errors import StorageError
 from fulmen.operators.types import DAY, HOUR, INT_MAX, INT_MIN
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE
-from fulmen.platform.eventlog.deletion import (
-    NO_ROWS,
-    PURGE,
-    Selector,
-    current_contents,
-    remove_selected,
-)
-from fulmen.platform.eventlog.files import LogFile, Sequences
+from fulmen.platform.eventlog.deletion import NO_ROWS, PURGE, Selector, current_contents, remove_selected
+from fulmen.platform.eventlog.files import LogFile, Sequences, shadow_of
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.source import Source
@@ -40,6 +34,7 @@ def purge(
     now = time.time_ns() // 1000
     with log.manifest.transaction() as manifest:
         contents, files = manifest.contents(source.name), manifest.files(source.name)
+        shadowed = manifest.files(shadow_of(source.name))
     if contents is None or contents.time is None or not files or not contents.has_shape_of(source):
         return 0
     oldest = min((file.min_time for file in files if file.min_time is not None), default=INT_MAX)
@@ -52,6 +47,8 @@ def purge(
     if oldest < horizon and contents.whole_since < horizon:
         contents = _announce_purge(log, contents, horizon, now, is_retimed)
     before = contents.purged_before
+    # A shadowed row is purged like any other, but no purge is announced for it.
+    oldest = min([oldest, *(file.min_time for file in shadowed if file.min_time is not None)])
     if before is None or contents.purged_at is None or oldest >= before or now < contents.purged_at + delay:
         return 0
     # Old versions of events that are still in use stay, and are not worth reading again until the cut moves.

@@ -56,11 +56,14 @@ batches = sa.Table(
     sa.Column("last_sequence", sa.BigInteger, primary_key=True),
     sa.Column("id", sa.Text, nullable=False),
     sa.Column("committed_at", sa.BigInteger, nullable=False),
-    # Null for a commit that is no ingest, such as an undo. The `rows` sequence numbers up to the last are the batch's.
+    # Null for a commit that is no ingest, such as an undo.
     sa.Column("number", sa.BigInteger),
     sa.Column("rows", sa.BigInteger),
     sa.Column("undone_at", sa.BigInteger),
+    # The rows that did not count. The batch has a sequence number for each of these and of `rows`, up to its last.
+    sa.Column("left_out", sa.BigInteger, nullable=False, server_default="0"),
 )
+# The files of a source's shadowed rows are listed here too, under the name that `files.shadow_of` gives.
 files = sa.Table(
     "log_files",
     tables,
@@ -126,7 +129,6 @@ loads = sa.Table(
     sa.Column("rows", sa.LargeBinary, nullable=False),
     sa.Column("inherited", sa.LargeBinary, nullable=False),
     sa.Column("replaced", sa.JSON, nullable=False),
-    sa.Column("has_repeats", sa.Boolean, nullable=False),
     sa.Column("followed_by", sa.BigInteger),
     sa.Column("counts", sa.Boolean, nullable=False),
     *(sa.Index(f"log_loads_by_{name}", "source", name) for name in ("batch", "place", "folder", "digest", "head")),
@@ -154,7 +156,28 @@ ids = sa.Table(
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("bucket", sa.Integer, nullable=False),
     sa.Column("entries", sa.LargeBinary, nullable=False),
+    # A word for each entry, which tells its row. Null in format 1.
+    sa.Column("sequences", sa.LargeBinary),
     sa.Index("log_ids_by_bucket", "source", "bucket"),
+)
+# The repeats that equal a stored row, and the rows that have another turn than their own. repeats.py explains both.
+copies = sa.Table(
+    "log_copies",
+    tables,
+    sa.Column("source", sa.Text, primary_key=True),
+    sa.Column("last_sequence", sa.BigInteger, primary_key=True),
+    sa.Column("first_sequence", sa.BigInteger, nullable=False),
+    sa.Column("first_original", sa.BigInteger, nullable=False),
+    sa.Column("last_original", sa.BigInteger, nullable=False),
+    sa.Column("copies", sa.LargeBinary, nullable=False),
+)
+ranks = sa.Table(
+    "log_ranks",
+    tables,
+    sa.Column("piece", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("rank", sa.BigInteger, nullable=False),
+    sa.Column("rows", sa.LargeBinary, nullable=False),
 )
 # How far each partition of a source's topic has been read. It moves in the transaction that commits those rows.
 stream_offsets = sa.Table(

@@ -46,12 +46,6 @@ class Spans:
     def to_bytes(self) -> bytes:
         return zlib.compress(np.diff(self.edges, prepend=0).astype(_WORD).tobytes())
 
-    @property
-    def pairs(self) -> Numbers:
-        """A row for each run, with its first and its last number."""
-        pairs: Numbers = self.edges.reshape(-1, 2) - np.array([0, 1])
-        return pairs
-
     def __len__(self) -> int:
         return int((self.edges[1::2] - self.edges[::2]).sum())
 

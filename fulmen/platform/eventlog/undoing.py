@@ -4,13 +4,13 @@
    row. Those pass to the later load, which would have stored them itself, and get its times.
 2. If it took the place of other rows, they are put back under their own sequence numbers, from the files that their
    removal left. So that works only during those files' grace period.
+3. Later rows that its ids had kept out take their place: see `promotion.py`.
 
 Rows that get other times or come back give the source a new generation, and the online store is rebuilt.
 """
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -20,12 +20,13 @@ from fulmen.errors import InputError, NotFoundError
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog import schema
-from fulmen.platform.eventlog.dedup import BatchIds, IdIndex
-from fulmen.platform.eventlog.deletion import NO_ROWS, REPLACE, UNDO, removals, remove_spans, removed_rows
-from fulmen.platform.eventlog.files import FILE_BYTES, LogFile, split_into_files
+from fulmen.platform.eventlog.deletion import REPLACE, UNDO, removals, take_position
+from fulmen.platform.eventlog.files import shadow_of
 from fulmen.platform.eventlog.loads import Load, LoadTable, Replaced, uses_ingest_time, with_time
-from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction, new_generation
+from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.promotion import RowChange
+from fulmen.platform.eventlog.repeats import INGESTED_AT, OWN, Copies, CopyTable, files_with, rows_in
 from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
 
@@ -58,9 +59,6 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
     for load in table.counting():
         if load.batch == number or (load.batch < number and load.rows & removed):
             table.change(load, counts=False)
-        elif load.has_repeats and removed and (load.batch > number or load.ingested_at > batch.committed_at):
-            # Its input is read again the next time, since the ids that kept rows out may be free now.
-            table.change(load, digest=None, version=None)
         if load.followed_by == number:
             table.change(load, followed_by=None)
     is_it = _batches.source == name, _batches.last_sequence == batch.last_sequence
@@ -69,25 +67,27 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
     if batch.last_sequence <= manifest.head.upgraded_at:
         _forget_unrecorded(manifest, name, batch.rows)
 
-    left = _restamp(manifest, pending, source, remove_spans(manifest, pending, before, removed.pairs, UNDO), passed)
-    after = left if restoration is None else restoration.run(left)
-    manifest.put_contents(after)
+    change = RowChange(manifest, pending, before)
+    for load, rows in passed.items():
+        change.pass_on(rows, _first_sequence(manifest, name, load.batch))
+    change.is_rewritten = _restamp(manifest, pending, source, passed)
+    change.remove(removed, UNDO)
+    restored = Spans() if restoration is None else restoration.run(change)
+    after = change.finish()
+    if after.latest == before.latest:
+        # No row went, but whoever watches the log's position has to see that it has changed.
+        manifest.put_contents(after := take_position(manifest, after))
 
     notes = [
         f"Rows that batch {heir} has too were kept, and are now part of it: {len(Spans.union(parts)):,}."
         for heir in sorted({load.batch for load in passed})
         if (parts := [spans for load, spans in passed.items() if load.batch == heir])
     ]
-    if after.rows > left.rows:
-        notes.append(f"Rows that it had taken the place of are back: {after.rows - left.rows:,}.")
-    # A call that brings only repeats leaves no record, so nothing tells whether there was one.
-    if left.rows < before.rows and source.id is not None and source.updated_at != INGESTED:
-        repeats = "its ids" if source.updated_at is None else "the same values"
-        notes.append(
-            f"If rows with {repeats} came after batch {number}, they were left out as repeats. To have them, send them "
-            "or load their files again."
-        )
-    return Undone(after, before.rows - left.rows, notes)
+    if back := len(change.added & restored):
+        notes.append(f"Rows that it had taken the place of are back: {back:,}.")
+    if promoted := len(change.added - restored):
+        notes.append(f"Rows of other batches that had been left out as repeats of its own now count: {promoted:,}.")
+    return Undone(after, change.removed_rows, notes)
 
 
 def _batch_to_undo(manifest: ManifestTransaction, source: str, number: int) -> sa.Row[Any]:
@@ -106,7 +106,18 @@ def _batch_to_undo(manifest: ManifestTransaction, source: str, number: int) -> s
 
 
 def _rows_of(batch: sa.Row[Any]) -> Spans:
-    return Spans([batch.last_sequence - batch.rows + 1, batch.last_sequence + 1])
+    return Spans([batch.last_sequence - batch.rows - batch.left_out + 1, batch.last_sequence + 1])
+
+
+def _start_of(batch: sa.Row[Any]) -> int:
+    """Its first sequence number. A batch with no rows has one too."""
+    return int(batch.last_sequence - max(1, batch.rows + batch.left_out) + 1)
+
+
+def _first_sequence(manifest: ManifestTransaction, source: str, number: int) -> int:
+    query = sa.select(schema.batches).where(_batches.source == source, _batches.number == number)
+    batch = manifest.connection.execute(query).first()
+    return 0 if batch is None else _start_of(batch)
 
 
 def _forget_unrecorded(manifest: ManifestTransaction, source: str, rows: int) -> None:
@@ -117,23 +128,27 @@ def _forget_unrecorded(manifest: ManifestTransaction, source: str, rows: int) ->
 
 
 def _restamp(
-    manifest: ManifestTransaction,
-    pending: PendingFiles,
-    source: Source,
-    contents: Contents,
-    passed: Mapping[Load, Spans],
-) -> Contents:
-    """Gives the rows that pass to later loads the times that those would have given them."""
+    manifest: ManifestTransaction, pending: PendingFiles, source: Source, passed: Mapping[Load, Spans]
+) -> bool:
+    """Gives the rows that pass to later loads the times that those would have given them. Returns whether any did."""
     if not (uses_ingest_time(source) or any(load.snapshot_at is not None for load in passed)):
-        return contents
+        return False
+
+    def restamped(copies: Copies) -> Copies:
+        for load, spans in passed.items():
+            copies[spans.contains(copies[:, OWN]), INGESTED_AT] = load.ingested_at
+        return copies
+
     spans, written = Spans.union(passed.values()), []
-    for file in manifest.files(source.name):
-        if spans.meets(*file.span):
+    CopyTable(manifest, source.name).change(spans, OWN, restamped)
+    for name in source.name, shadow_of(source.name):
+        for file in files_with(manifest, name, spans):
             rows = pending.folder.read(file)
-            if (restamped := _restamped(source, rows, passed)) is not rows:
-                written.append(pending.write(restamped, contents.time))
-                manifest.replace_files(source.name, [file], written[-1:])
-    return _rewritten(manifest, pending, contents, written)
+            if (changed := _restamped(source, rows, passed)) is not rows:
+                written.append(pending.write(changed, source.time))
+                manifest.replace_files(name, [file], written[-1:])
+    pending.keep(manifest, written)
+    return bool(written)
 
 
 def _restamped(source: Source, rows: pa.Table, passed: Mapping[Load, Spans]) -> pa.Table:
@@ -147,17 +162,6 @@ def _restamped(source: Source, rows: pa.Table, passed: Mapping[Load, Spans]) -> 
             is_implied = _spans(load.reading["still_missing"]).contains(rows[SEQUENCE].to_numpy())
             rows = with_time(rows, source.time, is_passed & is_implied, load.snapshot_at)
     return rows
-
-
-def _rewritten(
-    manifest: ManifestTransaction, pending: PendingFiles, contents: Contents, written: Sequence[LogFile]
-) -> Contents:
-    """The contents once some files with other rows than before have been listed."""
-    if not written:
-        return contents
-    pending.keep(manifest, written)
-    newest = contents.time and pending.folder.newest(manifest.files(contents.source), contents.time)
-    return replace(contents, generation=new_generation(), newest=newest or None)
 
 
 class _Restoration:
@@ -184,19 +188,19 @@ class _Restoration:
         }
         self._of_undone = Spans.union(undone.values())
         self._rows = Spans.union([_spans(replaced["rows"]) - self._of_undone, *self._by_load.values()])
-        # The removal took the sequence number before the batch's own.
-        sequence = batch.last_sequence - max(1, batch.rows)
-        found = removals(manifest, source.name, sequence - 1)[:1] if self._rows else []
-        self._removal = next((one for one in found if (one.sequence, one.cause) == (sequence, REPLACE)), None)
-        if self._removal is None:
+        # The rows that counted and the repeats have a record each, at the sequence number before the batch's own.
+        sequence, names = _start_of(batch) - 1, (source.name, shadow_of(source.name)) if self._rows else ()
+        found = [removal for name in names for removal in removals(manifest, name, sequence - 1)[:1]]
+        self._removals = [removal for removal in found if (removal.sequence, removal.cause) == (sequence, REPLACE)]
+        if not self._removals:
             return
         if later := [load.batch for load in table.counting() if self._builds_on(load, own)]:
             raise self._refusal(f"batch {max(later)} has built on that", f"Undo batch {max(later)} first")
         if any(erasure.source == source.name for erasure in manifest.unfinished_erasures()):
             raise self._refusal("an erase has not finished", "Try again after it")
-        files = self._removal.files
-        if files is None or pending.folder.absent([file.path for file in files]):
-            raise self._refusal("those are gone, by an erase or because log_grace_seconds have passed")
+        for files in (removal.files for removal in self._removals):
+            if files is None or pending.folder.absent([file.path for file in files]):
+                raise self._refusal("those are gone, by an erase or because log_grace_seconds have passed")
         if replaced["time"] != source.time:
             raise self._refusal("the source's time has changed since")
 
@@ -219,57 +223,24 @@ class _Restoration:
             f"them back: {cause}. {remedy}.{both}"
         )
 
-    def run(self, contents: Contents) -> Contents:
+    def run(self, change: RowChange) -> Spans:
+        """Returns the rows that were to come back."""
         unowned = self._rows & self._of_undone
         for load, rows in self._by_load.items():
             # A row whose own batch has been undone meanwhile passes to the first load that has it.
             followed_by = None if load.followed_by == self._number else load.followed_by
             inherited, unowned = load.inherited | (rows & unowned), unowned - rows
             self._table.change(load, rows=load.rows | rows, inherited=inherited, followed_by=followed_by, counts=True)
-        if self._removal is None:
-            return contents
-        count, written = 0, []
-        with BatchIds.of(contents) as ids:
-            for rows in removed_rows(self._pending.folder, self._removal):
-                if len(rows := rows.filter(self._rows.contains(rows[SEQUENCE].to_numpy()))):
-                    self._refuse_other_types(rows)
-                    written += self._put_back(rows)
-                    count += len(rows)
-                    ids.add(rows)
-            self._index(ids)
-        return _rewritten(self._manifest, self._pending, replace(contents, rows=contents.rows + count), written)
+            change.pass_on(inherited - load.inherited, _first_sequence(self._manifest, self._source.name, load.batch))
+        files = [file for removal in self._removals for file in removal.files or ()]
+        change.put_back(map(self._checked, rows_in(self._pending.folder, files, self._rows)))
+        return self._rows
 
-    def _refuse_other_types(self, rows: pa.Table) -> None:
+    def _checked(self, rows: pa.Table) -> pa.Table:
         for name in self._source.retyped:
             if name in rows.column_names and rows[name].type != arrow_type(self._source.input_columns[name]):
                 raise self._refusal(f'the type of "{name}" has changed since')
-
-    def _put_back(self, rows: pa.Table) -> list[LogFile]:
-        """Merges rows with the files among whose sequence numbers they lie."""
-        manifest, name, numbers = self._manifest, self._source.name, rows[SEQUENCE]
-        around = [
-            replace(file, clip=None) for file in manifest.files(name, numbers[0].as_py() - 1, numbers[-1].as_py())
-        ]
-        merged = pa.concat_tables([rows, *map(self._pending.folder.read, around)], promote_options="default")
-        pieces = split_into_files([merged.sort_by(SEQUENCE)], FILE_BYTES)
-        written = [self._pending.write(piece, self._source.time) for piece in pieces]
-        if around:
-            manifest.replace_files(name, around, written)
-        else:
-            manifest.add_files(name, written)
-        return written
-
-    def _index(self, ids: BatchIds) -> None:
-        index = IdIndex(self._manifest.connection, self._source.name)
-        if ids.updated_at is None:
-            if len(index.add(ids, NO_ROWS).rows):
-                raise self._refusal("later batches have some of their ids")
-            return
-        # The entries of equal versions have to stand in the order of their rows.
-        with BatchIds.of(self._source) as every_id:
-            for file in self._manifest.files(self._source.name):
-                every_id.add(self._pending.folder.read(file))
-            index.refill(every_id)
+        return rows
 
 
 def _spans(text: str) -> Spans:

@@ -17,9 +17,7 @@ from fulmen.platform.eventlog.manifest import ManifestTransaction, hashed
 from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.ingest.connectors.tables import TableInput
 from fulmen.platform.ingest.folders import DUCKDB_NULL, HIVE_NULL, folder_columns
-from fulmen.platform.ingest.matching import (
-    StoredRows,
-)
+from fulmen.platform.ingest.matching import StoredRows
 from fulmen.platform.ingest.readers import InputFile
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.source import INGESTED, Source

@@ -7,8 +7,8 @@ sequence numbers for the log's rows, and places in the batch for the batch's.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.append import StagedBatch
-from fulmen.platform.eventlog.dedup import Entries, HashPartitions, hash_rows, hash_values
-from fulmen.platform.eventlog.files import LogFile
+from fulmen.platform.eventlog.files import LogFile, shadow_of
+from fulmen.platform.eventlog.hashing import Entries, HashPartitions, hash_rows, hash_values
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
+from fulmen.platform.eventlog.repeats import CopyTable, copied_rows
 from fulmen.platform.eventlog.spans import Numbers, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
 from fulmen.platform.versions import deciding_columns, is_delete
@@ -58,9 +59,24 @@ class StoredRows:
                 is_wanted = None if spans is None else spans.contains(rows[SEQUENCE].to_numpy())
                 yield rows if is_wanted is None or is_wanted.all() else rows.filter(is_wanted)
 
+    def with_repeats(self, columns: Mapping[str, DType], spans: Spans) -> Iterator[pa.Table]:
+        """As `tables`, followed by the rows in the spans that were left out for their ids."""
+        if self.contents is None:
+            return
+        name = self.contents.source
+        with self.log.manifest.transaction() as manifest:
+            files, copies = manifest.files(shadow_of(name)), list(CopyTable(manifest, name).among(spans))
+        shadowed = StoredRows(self.log, replace(self.contents, source=shadow_of(name)), files)
+
+        def read(wanted: Spans) -> Iterator[pa.Table]:
+            return chain(self.tables(columns, wanted), shadowed.tables(columns, wanted))
+
+        yield from chain(read(spans), copied_rows(copies, read))
+
     @property
     def end(self) -> int:
-        return 1 + max((file.last_sequence for file in self.files), default=0)
+        """No row or repeat has this sequence number, or a higher one."""
+        return 1 if self.contents is None else self.contents.latest.last_sequence + 1
 
 
 class _SpanSorter(HashPartitions):

@@ -25,9 +25,10 @@ import pyarrow.compute as pc
 from fulmen.errors import ConflictError, InputError
 from fulmen.operators.types import INT_MAX, INT_MIN, DType, from_micros, utc_text
 from fulmen.planner.arrow import arrow_type
-from fulmen.planner.layout import TOMBSTONE
+from fulmen.planner.layout import SEQUENCE, TOMBSTONE
 from fulmen.platform.eventlog.append import Appended, Revision, StagedBatch
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
+from fulmen.platform.eventlog.hashing import hash_values
 from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, Replaced, batch_spans, uses_ingest_time, with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
@@ -35,14 +36,7 @@ from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.ingest.connectors.tables import TableInput
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.identity import LoadHistory, NamedInput
-from fulmen.platform.ingest.matching import (
-    Mask,
-    Matches,
-    Stamp,
-    compare_snapshot,
-    match_rows,
-    stamped_columns,
-)
+from fulmen.platform.ingest.matching import Mask, Matches, Stamp, compare_snapshot, match_rows, stamped_columns
 from fulmen.platform.ingest.times import IN_REQUEST, ParseError
 from fulmen.platform.ingest.values import convert, show
 from fulmen.platform.source import AS_OF, INGESTED, Source
@@ -219,7 +213,6 @@ class _LoadPlan:
         self._known: dict[NamedInput | None, Spans] = defaultdict(Spans)
         self._stamp_of: dict[NamedInput, Stamp] = {}
         self._snapshot_at: int | None = None
-        self._repeated: Matches | None = None
 
     def take_snapshot(self) -> None:
         source, last = self._source, self._history.last_snapshot
@@ -329,7 +322,8 @@ class _LoadPlan:
         read_again = Spans.union(earlier[number].rows for number in again)
         matches = Matches()
         if not options.replace or (uses_ingest_time(source) and whole | same_ids):
-            rows = self._stored.tables(stamped_columns(source), Spans.union(load.rows for load in earlier.values()))
+            spans = Spans.union(load.rows for load in earlier.values())
+            rows = self._stored.with_repeats(stamped_columns(source), spans)
             matches = self._match(rows, inputs, shared, read_again)
         found = Spans.union(matches.found.values())
         removed = [found & read_again]
@@ -348,7 +342,7 @@ class _LoadPlan:
             elif lost and load.rows & found and not (options.append or source.id):
                 raise self._overlap_error(load, inputs, len(load.rows & found), len(lost))
         if options.replace and source.id is not None and source.updated_at is None:
-            removed.append(self._rows_with_ids(inputs, source.id))
+            removed.append(self._rows_with_ids(inputs, source.id, earlier))
         self.removed |= Spans.union(removed)
         for given in inputs:
             self._known[given] = matches.found[given.part] - self.removed
@@ -360,17 +354,22 @@ class _LoadPlan:
         self._stamps += matches.again.items() if is_same or not options.replace else ()
         self._skip(matches.known)
 
-    def _rows_with_ids(self, inputs: list[NamedInput], column: str) -> Spans:
-        """The rows of all loads of the inputs' paths that have one of their ids.
+    def _rows_with_ids(self, inputs: list[NamedInput], column: str, replaced: Collection[int]) -> Spans:
+        """The rows that have one of the inputs' ids, in the loads of their paths that are not `replaced` anyway.
 
-        The last load lacks a row that it corrected, since the correction was left out as a repeat.
+        The last load lacks a row that it corrected, and that row would keep the correction from counting.
         """
         with self._stored.log.manifest.transaction() as manifest:
             loads = LoadTable(manifest, self._source.name).among("place", (given.place for given in inputs))
-        spans = Spans.union(load.rows for load in loads if load.has_repeats or load.followed_by is not None)
-        rows = self._stored.tables(stamped_columns(self._source), spans)
-        with_id = (table.filter(table[column].is_valid()) for table in rows)
-        return Spans.union(self._match(with_id, inputs, {column}, Spans()).found.values())
+        spans = Spans.union(load.rows for load in loads if load.id not in replaced)
+        if not spans:
+            return spans
+        staged = (rows[column] for given in inputs for _, rows in self._staged.tables(given.part))
+        ids = np.concatenate([np.empty(0, np.uint64), *(hash_values(ids.drop_null(), "id") for ids in staged)])
+        return Spans.union(
+            Spans.of(rows[SEQUENCE].to_numpy()[np.isin(hash_values(rows[column], "id"), ids)])
+            for rows in self._stored.with_repeats(stamped_columns(self._source), spans)
+        )
 
     def _overlap_error(self, load: Load, inputs: list[NamedInput], found: int, lost: int) -> InputError:
         given = next((given for given in inputs if given.place == load.place), None)
@@ -418,11 +417,14 @@ class _LoadPlan:
             if options.replace or (source.input_columns.keys() & given.columns) - shared:
                 self.removed |= found
                 self._stamps += [(stamp, spans & places) for stamp, spans in matches.again.items()]
-            elif source.time is not None or found.meets(self._stored.end - 1, INT_MAX):
+            elif source.time is not None or self._has_last_row(found):
                 self._known[given] = found
                 self._skip(places & matched)
                 self.outcome.skipped_files += [given.name] if count is not None and not options.append else []
         return [given for given in inputs if matches.found[given.part]]
+
+    def _has_last_row(self, spans: Spans) -> bool:
+        return any(spans.meets(file.last_sequence, INT_MAX) for file in self._stored.files[-1:])
 
     def _are_whole_files(self, found: Spans) -> bool:
         """Whether some rows of format 1 are whole batches, or as many as one file of a batch of several had."""
@@ -508,6 +510,11 @@ class _LoadPlan:
         for load in earlier.values():
             table.change(load, followed_by=batch)
         replaced = self._take_rows_from(table, earlier.keys())
+        if appended.promoted_rows:
+            self.outcome.notes.append(
+                "Rows of other batches that had been left out as repeats of the replaced ones now count: "
+                f"{appended.promoted_rows:,}."
+            )
         if options.replace and self._history.erased:
             for part in range(len(self._staged.spans)):
                 for _, rows in self._staged.tables(part):
@@ -553,13 +560,12 @@ class _LoadPlan:
         part, declared = appended.parts[given.part], list(self._source.input_columns)
         absent = [name for name in declared if name not in given.columns]
         ingested_at, as_of = self._stamp_of.get(given, (common.ingested_at, None))
-        repeated = self._find_repeated(given) if part.repeated_ids > part.differing_ids else Spans()
         return replace(
             common,
             ingested_at=ingested_at,
             as_of=as_of if common.as_of is None else common.as_of,
             reading=Reading(columns=declared, absent=absent, options=self._rules.reading_digest),
-            rows=Spans.union([self._known[given], repeated, part.sequences]),
+            rows=self._known[given] | part.sequences,
             name=given.name.encode(errors="backslashreplace").decode() if appended.number else None,
             place=given.place,
             folder=given.folder,
@@ -567,16 +573,7 @@ class _LoadPlan:
             size=given.size,
             head=given.heads[-1] if given.heads else None,
             version=given.version,
-            has_repeats=part.repeated_ids > len(repeated) or bool(given.base and given.base.has_repeats),
         )
-
-    def _find_repeated(self, given: NamedInput) -> Spans:
-        """The rows of the log that equal those of an input, which were left out for their ids."""
-        if self._repeated is None:
-            others = Spans([1, self._stored.end]) - Spans.union([self.removed, *self._known.values()])
-            rows = self._stored.tables(stamped_columns(self._source), others, self._period())
-            self._repeated = self._match(rows, self._inputs, set(self._source.input_columns), Spans())
-        return self._repeated.found[given.part]
 
 
 def _now() -> int:

@@ -17,9 +17,9 @@ from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
 from fulmen.platform import versions
-from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.deletion import removals
 from fulmen.platform.eventlog.files import LogFile
+from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.editing import Mask
 from fulmen.platform.online.index import (

@@ -14,9 +14,9 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, WORD_BYTES
 from fulmen.planner.reader import Index
-from fulmen.platform.eventlog.dedup import hash_rows
 from fulmen.platform.eventlog.deletion import Removal, removed_rows
 from fulmen.platform.eventlog.files import LogFile
+from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.online.index import row_bytes, spans_within

@@ -23,7 +23,7 @@ from fulmen.planner.layout import SEQUENCE, SUPERSEDED, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
 from fulmen.platform import versions
-from fulmen.platform.eventlog.dedup import hash_values
+from fulmen.platform.eventlog.hashing import hash_values
 from fulmen.platform.online.editing import Mask, delete_rows
 from fulmen.platform.online.index import SlabReader, add_rows, group_by_key
 from fulmen.platform.online.store import SourceState, SourceWriter

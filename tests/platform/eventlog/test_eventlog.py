@@ -16,11 +16,11 @@ import fulmen as fm
 from fulmen.operators.types import HOUR, SECOND, DType
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.platform.eventlog import append as appending
-from fulmen.platform.eventlog import compaction, dedup
+from fulmen.platform.eventlog import compaction, dedup, hashing
 from fulmen.platform.eventlog import log as reading
 from fulmen.platform.eventlog.append import BatchPart, PartOutcome
-from fulmen.platform.eventlog.dedup import hash_values
 from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
+from fulmen.platform.eventlog.hashing import hash_values
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import LOG_FORMAT
 from fulmen.platform.source import INGESTED
@@ -168,7 +168,7 @@ def test_of_each_id_the_first_row_wins_as_in_a_dict(storage, monkeypatch):
     # Few buckets, so that they are merged; small files and partitions, so that a batch has several of each.
     for module, name, value in [
         (dedup, "_BUCKET_BITS", 8),
-        (dedup, "_IDS_AT_ONCE", 50),
+        (hashing.HashPartitions.partitions, "__defaults__", (50,)),
         (appending, "FILE_BYTES", 4000),
     ]:
         monkeypatch.setattr(module, name, value)

@@ -251,15 +251,39 @@ def test_replaced_rows_do_not_come_back_after_an_erase_has_deleted_their_file(lo
     assert (loader.undo(1).rows, loader.undo(2).rows, loader.column()) == (0, 1, [])
 
 
-def test_replaced_rows_do_not_come_back_beside_later_rows_with_their_ids(tmp_path):
+def test_replaced_rows_come_back_ahead_of_later_rows_with_their_ids(tmp_path):
     loader = Loader(tmp_path, replace(EVENTS, id="value"))
     loader.load("log.csv", lines(1))
     loader.load("log.csv", lines(2), replace=True)
     loader.load("other.csv", lines(1, user="b"))
-    with pytest.raises(fm.InputError, match="later batches have some of their ids"):
-        loader.undo(2)
-    assert loader.column() == [2, 1]
+    loader.undo(2)
+    assert loader.column("user") == ["a"]
+    loader.undo(1)
+    assert loader.column("user") == ["b"]
     loader.assert_sound()
+
+
+def test_a_replace_keeps_the_ids_that_it_has_again_and_leaves_the_others_to_later_rows(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("log.csv", lines(1, 2))
+    loader.load("other.csv", lines(1, 2, user="b"))
+    report = loader.load("log.csv", lines(1, user="c"), replace=True)
+    assert (loader.column("user"), report.notes[0].endswith("now count: 1.")) == (["b", "c"], True)
+    loader.load("log.csv", lines(3), replace=True)
+    assert loader.column("user") == ["b", "b", "a"]
+    loader.undo(4)
+    assert loader.column("user") == ["b", "c"]
+    loader.assert_sound()
+
+
+def test_replacing_one_of_two_files_leaves_the_rows_that_the_other_has_too(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("monday.csv", lines(1, 2, 3))
+    loader.load("tuesday.csv", lines(2, 3, 4))
+    loader.load("tuesday.csv", lines(3, 5), replace=True)
+    assert loader.column() == [1, 2, 3, 5]
+    loader.load("monday.csv", lines(6), replace=True)
+    assert loader.column() == [3, 5, 6]
 
 
 def test_replace_takes_a_correction_that_a_plain_load_has_left_out_for_its_id(tmp_path):
@@ -270,30 +294,24 @@ def test_replace_takes_a_correction_that_a_plain_load_has_left_out_for_its_id(tm
     assert loader.column("fee") == [7, 7, 7]
 
 
-def test_an_undo_says_that_rows_in_no_file_may_have_been_kept_out_by_its_ids(tmp_path):
-    loader = Loader(tmp_path, replace(EVENTS, id="value"))
-    for user in "ab":
-        loader.ingest([{"user": user, "ts": "2025-03-01", "value": 1}])
-    assert "left out as repeats" in loader.undo(1).notes[0]
-
-
 def test_an_undo_keeps_the_rows_that_a_later_file_repeated_by_their_ids(tmp_path):
     loader = Loader(tmp_path, replace(EVENTS, id="value"))
     loader.load("monday.csv", lines(1, 2))
     assert loader.load("tuesday.csv", lines(2, 3)).repeated_ids == 1
-    assert (loader.undo(1).rows, loader.column()) == (1, [2, 3])
+    assert (loader.undo(1).rows, loader.column()) == (2, [2, 3])
     assert (loader.undo(2).rows, loader.column()) == (2, [])
 
 
-def test_an_undo_lets_a_file_whose_ids_were_taken_be_loaded_again(tmp_path):
-    loader = Loader(tmp_path, replace(WITH_FEE, id="value"))
-    loader.load("wrong.csv", lines(1).replace(",7,", ",700,"))
-    loader.load("right.csv", lines(1, 2))
-    loader.load("all_repeats.csv", lines(1))
-    assert "load their files again" in loader.undo(1).notes[0]
-    assert loader.load("all_repeats.csv", lines(1)).rows == 1
-    assert loader.load("right.csv", lines(1, 2)).rows == 0
-    assert (loader.column(), loader.column("fee")) == ([2, 1], [7, 7])
+def test_a_row_that_passes_to_a_grown_file_gives_way_to_one_that_came_between(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("log.csv", lines(1))
+    loader.load("other.csv", lines(1, user="b"))
+    loader.load("log.csv", lines(1, 2))
+    loader.undo(1)
+    assert loader.column("user") == ["b", "a"]
+    loader.undo(2)
+    assert loader.column("user") == ["a", "a"]
+    loader.assert_sound()
 
 
 def test_batches_are_numbered_and_an_undo_frees_an_idempotency_key(loader):

@@ -7,6 +7,8 @@ from dataclasses import replace
 from datetime import timedelta
 from threading import Barrier
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import fulmen as fm
@@ -208,8 +210,22 @@ def test_only_a_repeat_of_the_latest_row_of_a_version_is_dropped(tmp_path):
     counts = [loader.ingest([version(tier) for tier in batch]).rows for batch in ["A", "A", "B", "AAB", "A", "A"]]
     assert (counts, loader.column("tier")) == ([1, 0, 1, 2, 1, 0], list("ABABA"))
     assert loader.ingest([version("A", at=3)]).rows == 1
-    loader.undo(4)
-    assert loader.ingest([version("A")]).rows == 1
+    for batch in (5, 1, 6):
+        loader.undo(batch)
+    assert loader.column("tier") == list("ABABA")
+    assert [loader.ingest([version(tier)]).rows for tier in "BA"] == [0, 1]
+    loader.assert_sound()
+
+
+def test_a_version_that_comes_back_stays_behind_a_later_repeat_of_an_earlier_one(tmp_path):
+    loader, file = Loader(tmp_path, VERSIONS), tmp_path / "versions.parquet"
+    loader.ingest([version("A")])
+    for row in version("B"), version("C", at=1):
+        pq.write_table(pa.Table.from_pylist([row]), file)
+        loader.ingest(file, replace=True)
+    assert loader.ingest([version("A")]).rows == 0
+    loader.undo(3)
+    assert loader.column("tier") == list("ABA")
     loader.assert_sound()
 
 

@@ -15,6 +15,7 @@ from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog import deletion
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.online import index, lmdb, redis_layout, sync
 from fulmen.platform.online.check import check
 from fulmen.platform.online.lmdb_files import Environment
@@ -82,7 +83,8 @@ def remove_from_log(log, spans):
         log.manifest.transaction(write=True) as manifest,
         PendingFiles(log.manifest, log.folder, "events", manifest) as pending,
     ):
-        deletion.remove_spans(manifest, pending, manifest.contents("events"), spans, deletion.UNDO)
+        going = Spans([(first, last + 1) for first, last in spans])
+        deletion.remove_spans(manifest, pending, manifest.contents("events"), going, deletion.UNDO)
 
 
 class Model:
