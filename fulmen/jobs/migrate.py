@@ -14,7 +14,6 @@ away from the targets until the copy is whole.
 import hashlib
 import json
 import sqlite3
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +30,7 @@ import sqlalchemy as sa
 from fulmen.errors import InputError, StorageError, listed
 from fulmen.platform.doctor import doctor
 from fulmen.platform.embedded import (
+    RECORD_FILE,
     CopiedFiles,
     EmbeddedStores,
     ProjectState,
@@ -47,7 +47,8 @@ from fulmen.platform.registry import schema as registry_schema
 from fulmen.platform.registry.migrations import upgrade
 from fulmen.platform.registry.queue import has_exited
 from fulmen.platform.registry.registry import Registry
-from fulmen.platform.runtime.fs import Location
+from fulmen.platform.runtime.fs import Location, drafted
+from fulmen.platform.scratch import private_folder, scratch_of
 from fulmen.platform.settings import ALL_STORES, Settings
 from fulmen.platform.stores import Stores
 
@@ -176,11 +177,17 @@ class _FileCopy:
         CopiedFiles(self._log_id, verified, [*self.missing, *self._obsolete]).write(root)
         with ThreadPoolExecutor(_FILES_COPIED_AT_ONCE) as threads:
             sizes = [size for size in threads.map(self._copy, self.missing) if size is not None]
-        for name in self._obsolete:
+        for name in [*self._obsolete, *self._drafts()]:
             with root.blamed("write to the event log at"), suppress(FileNotFoundError):
                 root.filesystem.delete_file((root / name).path)
         CopiedFiles(self._log_id, sorted({*verified, *self.missing})).write(root)
         report.files, report.bytes = len(sizes), sum(sizes)
+
+    def _drafts(self) -> list[str]:
+        """The half-written files of a run that was killed. They may have rows that were erased since."""
+        begun = {RECORD_FILE, *self._record.pending}
+        with self._root.blamed("list the event log at"):
+            return [name for name in self._root.files() if drafted(name) in begun]
 
     def _copy(self, name: str) -> int | None:
         """The file's size, or None if an earlier run has copied it."""
@@ -256,7 +263,8 @@ def _copy_tables(
 ) -> dict[str, int]:
     counts: dict[str, int] = {}
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fulmen-")))
+        # The snapshots have rows and tokens. If this run is killed, the next one or an erase deletes them.
+        scratch = stack.enter_context(private_folder(scratch_of(settings)))
         if registry_file := _snapshot(embedded, embedded.registry_file, scratch):
             with Registry(registry_file).read():
                 pass

@@ -26,7 +26,7 @@ from fulmen.platform.settings import Settings
 #: One row, with the `ProjectState` that was copied as JSON. It has none while the first copy is unfinished.
 migrations = sa.Table(MIGRATION_TABLE, sa.MetaData(), sa.Column("state", sa.Text, nullable=False))
 
-_RECORD_FILE = "migration.json"
+RECORD_FILE = "migration.json"
 _OPTIONS = DatabaseOptions(
     "The database", marker_table=MIGRATION_TABLE, writer_lock=int.from_bytes(b"fulmen:m"), idle_seconds=3600
 )
@@ -86,14 +86,14 @@ class CopiedFiles:
         with (
             root.blamed("read the event log at"),
             suppress(FileNotFoundError),
-            root.filesystem.open_input_file((root / _RECORD_FILE).path) as file,
+            root.filesystem.open_input_file((root / RECORD_FILE).path) as file,
         ):
             return cls(**json.loads(file.read()))
         return cls()
 
     def write(self, root: Location) -> None:
         with root.blamed("write to the event log at"):
-            (root / _RECORD_FILE).write(pa.py_buffer(json.dumps(asdict(self)).encode()))
+            (root / RECORD_FILE).write(pa.py_buffer(json.dumps(asdict(self)).encode()))
 
 
 class EmbeddedStores:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,19 +13,17 @@ import sqlalchemy as sa
 import fulmen as fm
 from fulmen.jobs import migrate
 from fulmen.platform.eventlog import schema as log_schema
+from fulmen.platform.online.redis_writer import RedisWriter
 from fulmen.platform.registry import schema as registry_schema
 from fulmen.platform.registry.queue import this_machine
 from fulmen.platform.registry.registry import TokenRecord
-from fulmen.platform.runtime.fs import Location
+from fulmen.platform.runtime.fs import DRAFT_SUFFIX, Location
 from fulmen.platform.stores import Stores
 from tests.stored.make import RECEIPT, START, order
+from tests.support.crashes import killed_at
 
 AT = START + timedelta(hours=1003)
 REQUEST = {"user": 1, "shop": "süd"}
-
-
-class Killed(BaseException):
-    pass
 
 
 def unpack(root):
@@ -121,34 +120,41 @@ def test_tokens_offsets_loads_and_logged_requests_move_one_store_at_a_time(root,
         assert registry._connection.scalar(query).replace(tzinfo=UTC) == created < datetime.now(UTC)
 
 
-def test_a_run_that_is_killed_at_any_step_is_not_used_and_can_be_run_again(root, tmp_path, postgres_url, monkeypatch):
+def test_a_run_that_is_killed_at_any_step_is_not_used_and_can_be_run_again(
+    root, tmp_path, postgres_url, redis_url, monkeypatch
+):
     expected, urls = served(fm.Project(root)), {"registry_url": postgres_url, "log_url": f"file://{tmp_path}/shared"}
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
 
-    def kill_at(owner, name, call):
-        real, calls = getattr(owner, name), iter(range(1, 10**6))
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
 
-        def counted(*arguments):
-            if next(calls) >= call:
-                raise Killed
-            return real(*arguments)
+    def run():
+        opened(root, **urls).migrate()
 
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, counted)
-            with pytest.raises(Killed):
-                opened(root, **urls).migrate()
-
-    for step in [(Location, "write", 1), (Location, "write", 3), (migrate, "_snapshot", 1), (migrate, "_checksum", 40)]:
-        kill_at(*step)
+    # The second step leaves a draft, the fourth a snapshot, and the last an open transaction.
+    for count, place in [
+        (1, (Location, "write")),
+        (2, (Path, "replace")),
+        (1, (migrate, "_snapshot")),
+        (1, (migrate, "upgrade")),
+        (40, (migrate, "_checksum")),
+    ]:
+        assert killed_at(count, run, place)
         for folder in (root, elsewhere):
             with pytest.raises(fm.StorageError, match="`fulmen migrate`"):
                 opened(folder, **urls).status()
     # What is erased between two runs is not left in the copy.
-    (visits,) = (tmp_path / "shared/rows/source=visits").iterdir()
+    (visits,) = (tmp_path / "shared/rows/source=visits").glob("*.parquet")
     opened(root).erase("visits", user=1)
     assert opened(root, **urls).migrate().tables
     assert not visits.exists()
+    assert [*temporary.iterdir(), *root.glob(".fulmen/scratch/*"), *tmp_path.rglob(f"*{DRAFT_SUFFIX}")] == []
+    urls["online_url"] = redis_url
+    monkeypatch.setenv("FULMEN_LEASE_SECONDS", "1")
+    assert killed_at(2, run, (RedisWriter, "put_state"))
+    run()
     assert served(opened(elsewhere, **urls)) == expected
     assert fm.Project(root).doctor().problems == []
 

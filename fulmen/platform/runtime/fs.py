@@ -58,6 +58,12 @@ def atomic_write(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     sync_folder(path.parent)
 
 
+def drafted(path: str) -> str | None:
+    """The path that a draft of `atomic_write` was to get. None for any other file."""
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + name[1:].rsplit(".", 2)[0] if name.startswith(".") and name.endswith(DRAFT_SUFFIX) else None
+
+
 def publish(draft: Path, path: Path) -> None:
     """Moves a finished file into place in one step, so that its content and its name survive a power cut."""
     with draft.open("rb") as file:
