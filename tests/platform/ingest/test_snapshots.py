@@ -221,7 +221,7 @@ def test_a_version_that_comes_back_stays_behind_a_later_repeat_of_an_earlier_one
     loader, file = Loader(tmp_path, VERSIONS), tmp_path / "versions.parquet"
     loader.ingest([version("A")])
     for row in version("B"), version("C", at=1):
-        pq.write_table(pa.Table.from_pylist([row]), file)
+        pq.write_table(pa.Table.from_pylist([row | {"op": ""}]), file)
         loader.ingest(file, replace=True)
     assert loader.ingest([version("A")]).rows == 0
     loader.undo(3)
