@@ -1,6 +1,6 @@
 """What every request passes on its way to a route.
 
-1. `TokenCache` checks its bearer token.
+1. `TokenCache` checks its bearer token. A server that has none checks that it was addressed as loopback.
 2. Its body is read, within a size limit and a time-out.
 3. `Admission` counts it as load, or refuses it at once, which is better than making every answer late.
 4. Its route runs under a deadline. An error becomes a JSON answer, and the outcome is counted and logged.
@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect
@@ -50,6 +50,7 @@ _SECONDS_BETWEEN_LOGGED_ERRORS = 1
 #: nginx's status for a caller that hung up. It is counted, but never sent.
 _CLIENT_CLOSED = 499
 _CLOSE = {"Connection": "close"}
+_PORT = re.compile(r":\d*$")
 _ROWS_PATH = re.compile("/v1/sources/([^/]+)/rows")
 _PREDICT_PATH = re.compile("/v1/models/([^/]+)/predict")
 
@@ -130,6 +131,17 @@ def refuse_open_host(settings: Settings) -> None:
         raise InputError(
             f"Other machines can reach {settings.host}, and the project has no token, so anyone could read features "
             "and send rows. Create one with `fulmen token create NAME`, or serve all the same with --insecure."
+        )
+
+
+@lru_cache(16)
+def _require_loopback_name(host: bytes) -> None:
+    """A web page whose own name has been pointed at loopback could otherwise read all that an open server has."""
+    if not is_loopback(_PORT.sub("", host.decode("latin-1"))):
+        raise HTTPError(
+            403,
+            "A server that has no tokens answers only to localhost and loopback addresses. To reach it by another "
+            "name or through a proxy, create a token with `fulmen token create NAME`, or serve with --insecure.",
         )
 
 
@@ -277,6 +289,8 @@ class Middleware:
         try:
             if policy.scope is not None and self._tokens.requires_token:
                 context.token_name = self._tokens.authorize(context.headers.get(b"authorization", b""), policy.scope)
+            elif policy.scope is not None and not self._settings.insecure:
+                _require_loopback_name(context.headers.get(b"host", b"localhost"))
             if policy.timeout_setting is None:
                 await self._routes(scope, receive, send)
             else:

@@ -95,6 +95,7 @@ def test_each_route_needs_its_scope_and_no_token_is_kept_or_logged(project, capf
 def test_a_running_server_follows_the_tokens_and_the_last_revocation_opens_nothing(project):
     with served(project, host=PUBLIC, insecure=True) as client:
         assert status(client) == 200
+        assert client.get("/v1/plan", headers={"Host": "shop.example"}).status_code == 200
         token = create(project, "ranker")
         wait_until(lambda: status(client) == 401)
         assert status(client, token) == 200
@@ -109,6 +110,20 @@ def test_a_running_server_follows_the_tokens_and_the_last_revocation_opens_nothi
     assert running.requires_token
     assert TokenCache(public, registry).requires_token
     assert not TokenCache(project.settings, registry).requires_token
+
+
+def test_an_open_server_answers_only_to_the_names_of_loopback(project):
+    def status_as(host, path="/v1/plan", **headers):
+        return client.get(path, headers={"Host": host, **headers}).status_code
+
+    with served(project) as client:
+        assert {status_as(host) for host in ("localhost", "LocalHost:80", "127.0.0.2:8000", "[::1]:80", "[::1]")} == {
+            200
+        }
+        assert {status_as(host) for host in ("shop.example:8000", "localhost.example", "127.0.0.1.example")} == {403}
+        assert status_as("shop.example", "/healthz") == 200
+        token = create(project, "ranker")
+        wait_until(lambda: status_as("shop.example", Authorization=f"Bearer {token}") == 200)
 
 
 def test_serve_refuses_a_public_host_without_a_live_token(project):

@@ -56,7 +56,9 @@ def client(project):
 def unfinished(client, length, sent=b"", path=b"/v1/features"):
     """A request whose body has not all been sent."""
     with socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE) as connection:
-        connection.sendall(b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (path, length, sent))
+        connection.sendall(
+            b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (path, length, sent)
+        )
         yield connection
 
 
@@ -185,9 +187,9 @@ def assert_stalls_time_out(port):
         silent, headers, body, later, trickling = (
             held.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE)) for _ in range(5)
         )
-        headers.sendall(b"POST /v1/features HTTP/1.1\r\nHost: x\r\n")
-        body.sendall(b"POST /v1/features HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
-        later.sendall(b"HEAD /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
+        headers.sendall(b"POST /v1/features HTTP/1.1\r\nHost: localhost\r\n")
+        body.sendall(b"POST /v1/features HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        later.sendall(b"HEAD /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert later.recv(4096).startswith(b"HTTP/1.1 200")
         later.sendall(b"GET /hea")
         trickling.sendall(b"GET /healthz HTTP/1.1\r\nX: ")
@@ -246,7 +248,7 @@ def test_requests_that_wait_in_the_event_loop_count_as_load(client, monkeypatch)
     wait_until(lambda: pending(client) == 0)
 
     async def burst():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(client.replica.app), base_url="http://x") as caller:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(client.replica.app), base_url=client.url) as caller:
             return await asyncio.gather(*(caller.post("/v1/features", json=QUERY) for _ in range(10)))
 
     assert [answer.status_code for answer in asyncio.run(burst())] == [200] * 4 + [503] * 6
