@@ -5,10 +5,10 @@ A field keeps its type and scope while something live reads it. A release that r
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from fulmen.jobs.release.loader import (
-    FeatureDefinition,
-)
-from fulmen.operators.node import CANDIDATE, FIELD, make_node
+from fulmen.errors import DefinitionError
+from fulmen.jobs.release.loader import FeatureDefinition
+from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order, is_field, make_node
+from fulmen.operators.scalar import CASTS
 from fulmen.platform.registry.records import Change, RequestField
 from fulmen.platform.registry.registry import RegistryReader
 from fulmen.platform.registry.served import served_configs
@@ -85,3 +85,22 @@ def with_retyped_fields(changes: Sequence[Change], freed: Mapping[str, set[str]]
         else change
         for change in changes
     ]
+
+
+def with_fields_of(old: Node, new: Node) -> Node | None:
+    """`old`, with each field that `new` reads as another type cast back from that, so that one request serves both.
+
+    None if there is no such cast.
+    """
+    fields = {node.params["name"]: node for node in in_order([new]) if is_field(node)}
+    rebuilt: dict[str, Node] = {}
+    try:
+        for node in in_order([old]):
+            inputs = tuple(rebuilt.get(source.id, source) for source in node.inputs)
+            if is_field(node) and (field := fields.get(node.params["name"], node)).type != node.type:
+                rebuilt[node.id] = make_node(CASTS[node.type], [field])
+            elif any(source.id in rebuilt for source in node.inputs):
+                rebuilt[node.id] = make_node(node.op, inputs, node.type, **node.params)
+    except (KeyError, DefinitionError):
+        return None
+    return rebuilt.get(old.id, old)

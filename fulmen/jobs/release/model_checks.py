@@ -24,6 +24,7 @@ from fulmen.jobs.backfill.inputs import stream_rows
 from fulmen.jobs.backfill.manifest import NOT_READY_KEY
 from fulmen.jobs.backfill.options import BackfillOptions, FeatureSelection
 from fulmen.jobs.backfill.run import backfill
+from fulmen.jobs.release.fields import with_fields_of
 from fulmen.jobs.release.loader import MODEL_CHECKER, definition_files
 from fulmen.jobs.release.report import WARNED
 from fulmen.jobs.release.sample import Comparison, Recipe, Requests, Sampler, varies
@@ -49,6 +50,7 @@ from fulmen.platform.udf import SWITCHED_OFF, UdfRunner
 
 _SECONDS_TO_START = 120
 _IF_INTENDED = "If that is intended, release it with --accept."
+_NOT_COMPARABLE = "a field's new type cannot be cast to its old one, so a shift may have gone unseen."
 
 _FEATURES_WARMED = 200
 #: Finding the feature that switched a UDF off costs a process or a timeout each time, and thousands may share a UDF.
@@ -431,14 +433,17 @@ def try_on_sample(
     for recipe, group in groups.items():
         runner.run(group, recipe)
 
-    comparisons = []
+    comparisons, remarks = [], []
     for case in cases:
         if case.live_config is not None and case.id not in runner.faults:
             try:
-                old = loader.load(case.live_config)[0].output
+                old = with_fields_of(loader.load(case.live_config)[0].output, outputs[case.id])
             except ConfigError:
                 continue  # The live version serves nothing, so nothing can shift.
-            comparisons += [Comparison(case.id, old, outputs[case.id], limits) for limits in case.limits]
+            if old is None:
+                remarks.append((case.id, _NOT_COMPARABLE))
+            else:
+                comparisons += [Comparison(case.id, old, outputs[case.id], limits) for limits in case.limits]
     compare_on_holdouts(stores, sources, comparisons)
     by_recipe: dict[Recipe, list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
@@ -448,8 +453,8 @@ def try_on_sample(
         runner.compare(alike, recipe)
 
     moved = _joined((comparison.change, shift) for comparison in comparisons for shift in comparison.shifts)
-    warnings = _joined((comparison.change, warning) for comparison in comparisons for warning in comparison.warnings())
-    warned = {id: WARNED + warning for id, warning in warnings.items() if id not in moved}
+    remarks += [(comparison.change, warning) for comparison in comparisons for warning in comparison.warnings()]
+    warned = {id: WARNED + warning for id, warning in _joined(remarks).items() if id not in moved}
     if accept:
         return ValidationResult(runner.faults, moved | warned)
     return ValidationResult(runner.faults | {id: f"{cause} {_IF_INTENDED}" for id, cause in moved.items()}, warned)

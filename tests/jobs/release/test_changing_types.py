@@ -94,15 +94,19 @@ def test_a_sync_changes_a_field_under_a_models_checks_or_changes_nothing(project
     declared("int", more=f"{SPEND} + request.price", spare="request.price")
     project.release()
     project.ingest("events", ROWS)
-    declared("float", more=f"{SPEND} * 100 + request.price", half="request.price / 2")
+    declared("float", more=f"{SPEND} + request.price * 100", half="request.price / 2")
     for report in (project.check(sync=True), project.release(sync=True)):
-        assert "the model ranker allows" in report.rejected["more"]
+        assert "its distribution shifts" in report.rejected["more"]
         assert all("and more is rejected" in report.rejected[name] for name in ("half", "spare"))
     assert project.engine().get({"user": 2, "price": 1}).to_dict() == {"more": 3.0, "spare": 1}
 
-    report = project.release(sync=True, accept=True)
+    declared("list[int]", more=f"{SPEND} + request.price.sum()")
+    assert "cannot be cast" in project.check(sync=True).warnings["more"]
+
+    declared("float", more=f"{SPEND} + request.price", half="request.price / 2")
+    report = project.release(sync=True)
     assert (report.released, report.retired) == (["half", "more"], ["spare"])
-    assert project.engine().get({"user": 2, "price": 0.5}).to_dict() == {"more": 200.5, "half": 0.25}
+    assert project.engine().get({"user": 2, "price": 0.5}).to_dict() == {"more": 2.5, "half": 0.25}
 
 
 def test_models_that_move_drop_unpin_and_arrive_follow_a_fields_new_scope(project):

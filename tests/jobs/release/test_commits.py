@@ -479,7 +479,7 @@ def test_a_live_model_moves_to_a_fields_new_type_in_one_release_or_not_at_all(re
     repository.commit(a=declared("int", "old"))
     project.release()
     repository.commit(a=declared("str", "new"))
-    assert "release with --sync" in project.release().rejected["new"]
+    assert "release the project with --sync" in project.release().rejected["new"]
 
     replica = start_replica(project, lambda engine, changed: failures.pop() if failures else None)
     report = project.release(sync=True)
