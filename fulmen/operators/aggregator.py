@@ -95,7 +95,8 @@ class Aggregator:
     These only make it quicker:
 
     - `reads`: the events that decide the value. Only those go to `update`, but `merge` and `finalize` get the count
-      of all. So no event may be skipped, and the value over no events may not depend on the context.
+      of all. So no event may be skipped, and the value over no events may not depend on the context. With
+      `Reads.NEWEST`, the count may matter only in whether it is zero.
     - `fused`: it shares one walk with the other fused aggregators of the same value, and one state with those that
       have the same `update`. It takes one value, has no parameter, and has no trait above but `codes`. Each
       fused state slows that walk for the others, unless it is `costly`: then it is updated only where it is wanted.

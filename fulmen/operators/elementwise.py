@@ -7,23 +7,18 @@ around the rule spreads nulls and failures, widens integers, and turns NaN and i
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fulmen.errors import DefinitionError
-from fulmen.operators.jit import Cells, Ints, Kernel, Statuses, inline
+from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses, inline
 from fulmen.operators.node import LITERAL, Node, Operator, Params
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.operators.values import Pool, reader_for, text_of, widens, writer_for
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-#: One node of a step: the slots of up to three inputs, and where its table stands among the step's tables.
-CALL = np.dtype([(name, np.uint32) for name in ("a", "b", "c", "table_start", "table_stop")])
-Calls = Annotated[NDArray[np.void], CALL, 1, True]
 
 #: Turns a constant of a type into its cell.
 ToCell = Callable[[Scalar, DType], int]
@@ -122,8 +117,8 @@ def _no_argument(first: object, second: object, third: object) -> tuple[()]:
 
 
 @inline
-def _table_argument(tables: Ints, start: int, stop: int) -> tuple[Ints]:
-    return (tables[start:stop],)
+def _table_argument(tables: Ints, number: int, third: object) -> tuple[Ints]:
+    return (tables[tables[2 * number] : tables[2 * number + 1]],)
 
 
 @inline
@@ -133,7 +128,11 @@ def _pool_argument(pool: Pool, second: object, third: object) -> tuple[Pool]:
 
 @cache
 def kernel_for(op: Elementwise, given: tuple[DType, ...]) -> Kernel[Callable[..., None]]:
-    """The kernel that computes any number of nodes of this operator, on consecutive slots, for all rows."""
+    """The kernel that computes any number of nodes of this operator, on consecutive slots, for all rows.
+
+    It takes the slots of their inputs, one node after another. If the operator has tables, `tables` starts with where
+    each node's starts and stops in it.
+    """
     overload = op.overload_for(given)
     assert isinstance(overload, Overload)
     arguments = tuple(
@@ -158,42 +157,44 @@ def _kernel(
     argument_table: _Argument = _table_argument if op.table else _no_argument
     argument_pool: _Argument = _pool_argument if writes_bytes else _no_argument
     arity, tolerated, chooses = len(arguments), NULL if op.sees_nulls else VALID, op.chooses
+    place_b, place_c = min(1, arity - 1), arity - 1
 
     @inline
-    def compute(pool: Pool, cells: Cells, status: Statuses, inputs: Any, table: Any, slot: Any, row: Any) -> None:
-        a, b, c = inputs
+    def compute(pool: Pool, cells: Any, status: Any, inputs: Any, table: Any, slot: int, rows: int, row: int) -> None:
+        """The cells and the statuses are flat."""
+        a, b, c, place = inputs[0] * rows + row, inputs[1] * rows + row, inputs[2] * rows + row, slot * rows + row
         if chooses:
             # A condition that is null or has failed holds zero.
-            worst = max(status[a, row], status[b, row] if cells[a, row] else status[c, row])
+            worst = max(status[a], status[b] if cells[a] else status[c])
         else:
-            worst = max(status[a, row], status[b, row], status[c, row])
+            worst = max(status[a], status[b], status[c])
         # A rule on numbers is safe to run on the zero that stands for a null, and then the loop vectorises.
         if is_pooled and worst > tolerated:
-            cells[slot, row], status[slot, row] = 0, worst
+            cells[place], status[place] = 0, worst
             return
-        values = argument_a(cells[a, row], status[a, row], pool)
-        more = argument_b(cells[b, row], status[b, row], pool) + argument_c(cells[c, row], status[c, row], pool)
+        values = argument_a(cells[a], status[a], pool)
+        more = argument_b(cells[b], status[b], pool) + argument_c(cells[c], status[c], pool)
         value, outcome = rule(*(values + more + table + argument_pool(pool, 0, 0)))
-        cells[slot, row], status[slot, row] = write(value, worst if worst > tolerated else outcome)
+        cell, state = write(value, worst if worst > tolerated else outcome)
+        cells[place], status[place] = np.int64(cell), np.uint8(state)
 
     @inline
-    def inputs_of(call: Any) -> Any:
-        return call["a"], call["b"] if arity > 1 else call["a"], call["c"] if arity > 2 else call["a"]
+    def inputs_of(inputs: Slots, number: int) -> Any:
+        slots, first = inputs.flat, number * arity
+        return np.int64(slots[first]), np.int64(slots[first + place_b]), np.int64(slots[first + place_c])
 
-    def apply(pool: Pool, cells: Cells, status: Statuses, first_slot: int, calls: Calls, tables: Ints) -> None:
-        if not is_pooled and cells.shape[1] == 1:
+    def apply(pool: Pool, cells: Cells, status: Statuses, first_slot: int, inputs: Slots, tables: Ints) -> None:
+        rows = cells.shape[1]
+        if not is_pooled and rows == 1:
             # Setting up a loop over the rows would cost more than computing the one row.
-            for number in range(len(calls)):
-                table = argument_table(tables, calls[number]["table_start"], calls[number]["table_stop"])
-                compute(
-                    pool, cells, status, inputs_of(calls[number]), table, np.uint32(first_slot + number), np.int64(0)
-                )
+            for number in range(len(inputs) // arity):
+                own, table = inputs_of(inputs, number), argument_table(tables, number, 0)
+                compute(pool, cells.flat, status.flat, own, table, first_slot + number, np.int64(1), np.int64(0))
             return
-        for number in range(len(calls)):
-            call = calls[number]
-            inputs, table = inputs_of(call), argument_table(tables, call["table_start"], call["table_stop"])
-            for row in range(cells.shape[1]):
-                compute(pool, cells, status, inputs, table, np.uint32(first_slot + number), row)
+        for number in range(len(inputs) // arity):
+            own, table = inputs_of(inputs, number), argument_table(tables, number, 0)
+            for row in range(rows):
+                compute(pool, cells.flat, status.flat, own, table, first_slot + number, rows, row)
 
     return Kernel(apply, f"{op.name}_{op.version}")
 

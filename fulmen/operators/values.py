@@ -13,9 +13,10 @@ A byte string contains no codes, so it means the same in any pool:
 - The empty string is an empty list or map. Kernels get it from a full pool, so it is also safe to read as a vector.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fulmen.operators.jit import Blob, Bytes, Ints, inline
 from fulmen.operators.machine import (
@@ -27,6 +28,9 @@ from fulmen.operators.machine import (
     store_word,
 )
 from fulmen.operators.types import NULL, VALID, DType, list_of
+
+_FRACTION_BITS, _EXPONENT_BITS = 52, 11
+_MAX_EXPONENT = (1 << _EXPONENT_BITS) - 1
 
 _WIDER = {DType.BOOL: (DType.INT, DType.FLOAT), DType.INT: (DType.FLOAT,)}
 
@@ -70,8 +74,14 @@ def _write_word(value: int, status: int) -> tuple[int, int]:
 
 @inline
 def _write_float(value: float, status: int) -> tuple[int, int]:
-    status = max(status, VALID if abs(value) < math.inf else NULL)
-    return (cell_from_float(value) if status == VALID else 0), status
+    """What is not finite becomes null. Each test is a carry, since a comparison would be compiled to a branch.
+
+    Such a branch is often mispredicted, and learns so only after the division or the root that gave the value.
+    """
+    cell = cell_from_float(value)
+    not_finite = ((cell >> _FRACTION_BITS & _MAX_EXPONENT) + 1) >> _EXPONENT_BITS
+    not_valid = (np.int64(status) + 0xFF) >> 8
+    return cell & ((not_finite | not_valid) - 1), np.int64(status) + NULL * (not_finite & ~not_valid)
 
 
 def writer_for(dtype: DType) -> Callable[[Any, int], tuple[int, int]]:

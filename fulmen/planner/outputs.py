@@ -6,14 +6,14 @@ from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fulmen.operators.jit import Bytes, Cells, Floats, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.jit import Bytes, Cells, Floats, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.machine import float_from_cell, load_word, multiply_checked, shift_right, store_word
 from fulmen.operators.types import NULL, SECOND, VALID, VALUE_TYPES, DType, Kind, from_micros
 from fulmen.planner.arrow import arrow_type, pool_to_arrow, to_array
@@ -22,10 +22,11 @@ from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, Results, no
 from fulmen.planner.tensors import to_tensor
 
 OutputPlaces = NDArray[np.intp]
+_ShortPlaces = Annotated[NDArray[np.uint16], np.uint16, 1, True]
 
 #: Multiplying by this gathers the lowest bit of each of a word's bytes in its highest byte.
 _BYTES_TO_BITS = 0x0102040810204080
-_CELL_BYTES = 8
+_CELL, _CELL_BYTES = np.dtype(np.int64), 8
 _TYPE_ORDER = {dtype: place for place, dtype in enumerate(VALUE_TYPES)}
 
 _STR, _FLOAT = DType.STR, DType.FLOAT
@@ -34,6 +35,8 @@ _FROM_CELL: dict[DType, Callable[[int], object]] = {DType.INT: int, DType.BOOL: 
 _LAYOUT_DIGITS = 16
 #: Up to so many values of one row are quicker to convert one by one than with NumPy or Arrow.
 _FEW_VALUES = 64
+#: The columns in a block of `_FloatBlocks`. Large ones are for an order that would cut small ones into short runs.
+_SMALL_BLOCK, _LARGE_BLOCK, _MIN_RUN_LENGTH = 1 << 11, 1 << 16, 16
 
 
 @Kernel
@@ -58,34 +61,64 @@ def _to_floats(cells: Cells, status: Statuses, slots: Slots, is_float: Bytes, ma
             matrix[row, column] = _as_float(cells[slot, row], status[slot, row], is_float[slot])
 
 
-@Kernel
-def _one_row_to_floats(
-    cells: Cells, status: Statuses, slots: Slots, runs: Slots, floats: Floats, matrix: Floats
-) -> None:
-    """Converts in the order of the slots, where no branch depends on a value, and only then puts them in order.
+class _FloatBlocks(NamedTuple):
+    """How the features of a frame with one row become floats, a block of columns at a time.
 
-    `runs` are the bounds of runs of slots that hold, in turn, words and floats.
+    The slots of a block are converted in their own order, where no branch depends on a value, and only then put in the
+    order of the columns. A small block stays in the processor's nearest cache between the two.
     """
-    words, states = cells.reshape(len(cells)), status.reshape(len(status))
-    for run in range(len(runs) - 1):
-        start, stop = runs[run], runs[run + 1]
-        source, source_states, target = words[start:stop], states[start:stop], floats[0][start:stop]
-        for slot in range(len(target)):
-            target[slot] = _as_float(source[slot], source_states[slot], run & 1)
-    converted, row = floats[0], matrix[0]
-    for column in range(len(slots)):
-        row[column] = converted[slots[column]]
+
+    #: Neighbouring slots of one block and one kind: the first, their number, and whether they hold floats.
+    runs: Ranks
+    #: The first run and the first column of each block, and of the one after the last.
+    starts: Ranks
+    #: For each column, its place among the converted slots of its block.
+    places: _ShortPlaces
+
+
+def _float_blocks(slots: Slots, is_float: Bytes, block_size: int) -> _FloatBlocks:
+    block_of = np.arange(len(slots)) // block_size
+    # With this stride, the slots of two blocks are never neighbours.
+    stride = len(is_float) + 1
+    distinct, place_of = np.unique(block_of * stride + slots, return_inverse=True)
+    own = distinct % stride
+    firsts = np.flatnonzero((np.diff(distinct, prepend=-2) != 1) | (np.diff(is_float[own], prepend=0) != 0))
+    if len(firsts) * _MIN_RUN_LENGTH > len(slots) > block_size < _LARGE_BLOCK:
+        return _float_blocks(slots, is_float, _LARGE_BLOCK)
+    runs = np.column_stack([own[firsts], np.diff(firsts, append=len(distinct)), is_float[own[firsts]]])
+    columns = np.append(np.arange(0, len(slots), block_size), len(slots))
+    block_places = distinct.searchsorted(np.arange(len(columns)) * stride)
+    starts = np.column_stack([firsts.searchsorted(block_places), columns])
+    places = place_of - block_places[block_of]
+    return _FloatBlocks(runs.astype(np.uint32), starts.astype(np.uint32), places.astype(np.uint16))
+
+
+@Kernel
+def _one_row_to_floats(cells: Cells, status: Statuses, blocks: _FloatBlocks, spare: Ints, matrix: Floats) -> None:
+    words, states, converted = cells.flat, status.flat, spare.view(np.float64)
+    for block in range(len(blocks.starts) - 1):
+        end = 0
+        for run in range(blocks.starts[block, 0], blocks.starts[block + 1, 0]):
+            first, length, is_float = blocks.runs[run, 0], np.int64(blocks.runs[run, 1]), blocks.runs[run, 2]
+            for offset in range(length):
+                slot = first + offset
+                converted[np.uint64(end + offset)] = _as_float(words[slot], states[slot], is_float)
+            end += length
+        start, stop = blocks.starts[block, 1], blocks.starts[block + 1, 1]
+        row, places = matrix[0][start:stop], blocks.places[start:stop]
+        for column in range(len(row)):
+            row[column] = converted[places[column]]
 
 
 @Kernel
 def _row_by_row(cells: Cells, status: Statuses, slots: Slots, values: Ints, validity: Bytes) -> None:
     """Lays some slots out as Arrow does a fixed-size list for each row. `validity` has a byte for each, and more."""
     rows = cells.shape[1]
-    words, states = cells.reshape(cells.size), status.reshape(status.size)
+    words, states = cells.flat, status.flat
     for row in range(rows):
         row_values, flags = values[row * len(slots) :], validity[row * len(slots) :]
         for place in range(len(slots)):
-            source = np.uint64(slots[place] * rows + row)
+            source = slots[place] * rows + row
             row_values[place], flags[place] = words[source], states[source] == VALID
     store_word(validity, len(values), 0)
     for byte in range((len(values) + 7) >> 3):
@@ -105,9 +138,12 @@ class _Arrangement:
         self.of_type = {dtype: slots[of_type] for dtype, of_type in places.items()}
         self.is_float = np.zeros(size, np.uint8)
         self.is_float[slots] = is_float
-        used = np.flatnonzero(np.bincount(slots))
-        changes = used[np.flatnonzero(np.diff(self.is_float[used], prepend=0))]
-        self.runs = np.array([0, *changes, size], np.uint32)
+
+    @cached_property
+    def float_blocks(self) -> tuple[_FloatBlocks, int]:
+        """With the words of spare memory that they need."""
+        blocks = _float_blocks(self.slots, self.is_float, _SMALL_BLOCK)
+        return blocks, int(blocks.places.max(initial=0)) + 1
 
 
 class Outputs:
@@ -225,9 +261,8 @@ class Values:
         cells, arrangement = self._cells, self._arrangement
         matrix = np.empty((self.rows, len(arrangement.slots)))
         if self.rows == 1:
-            _one_row_to_floats.run(
-                cells, self._status, arrangement.slots, arrangement.runs, np.empty((1, len(cells))), matrix
-            )
+            blocks, spare_words = arrangement.float_blocks
+            _one_row_to_floats.run(cells, self._status, blocks, np.empty(spare_words, _CELL), matrix)
         else:
             _to_floats.run(cells, self._status, arrangement.slots, arrangement.is_float, matrix)
         if self.outputs.times is not None:

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import pyarrow as pa
 
 from fulmen.operators.collections import CONTAINS, LIST_MAX, LIST_MEAN, LIST_MIN, LIST_SUM
-from fulmen.operators.elementwise import CALL, UDF, ArrowOverload, Elementwise, UdfCode, call_of, code_of, kernel_for
+from fulmen.operators.elementwise import UDF, ArrowOverload, Elementwise, UdfCode, call_of, code_of, kernel_for
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Slots, Statuses
 from fulmen.operators.machine import cell_from_float
 from fulmen.operators.node import CANDIDATE, COLUMN, FIELD, LITERAL, Node, in_order
@@ -153,16 +154,12 @@ class Apply:
         self._label = f"{op.name}({', '.join(given)})"
         self._kernel = kernel_for(op, given)
         self._may_fill_pool = nodes[0].type.is_pooled
-        calls, tables = [], list[int]()
-        starts: dict[tuple[int, ...], int] = {}
-        for node in nodes:
-            table = tuple(op.table(node, constants.to_cell)) if op.table else ()
-            if table not in starts:
-                starts[table] = len(tables)
-                tables += table
-            inputs = [slots[source.id] for source in node.inputs] + [0, 0]
-            calls.append((*inputs[:3], starts[table], starts[table] + len(table)))
-        self._calls, self._tables = np.array(calls, CALL), np.array(tables, np.int64)
+        self._count = len(nodes)
+        self._inputs = np.array([slots[source.id] for node in nodes for source in node.inputs], np.uint32)
+        tables = [tuple(op.table(node, constants.to_cell)) for node in nodes] if op.table else []
+        distinct = dict.fromkeys(tables)
+        spans = dict(zip(distinct, pairwise(accumulate(map(len, distinct), initial=2 * len(tables))), strict=True))
+        self._tables = np.fromiter(chain(*map(spans.__getitem__, tables), *distinct), np.int64)
         #: The lists that are read item by item, and whose length the caller or the data decides.
         self._long_lists = [slots[node.inputs[0].id] for node in nodes if _reads_given_list(node)]
         self._first_slot = slots.add(nodes)
@@ -173,20 +170,20 @@ class Apply:
             size = strings.bytes_of(frame.cells[self._long_lists], frame.status[self._long_lists])
             buffer.meter.add_work(size // _LIST_BYTES_PER_UNIT)
         if self._may_fill_pool:
-            strings.fill(kernel, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
+            strings.fill(kernel, frame.cells, frame.status, self._first_slot, self._inputs, self._tables)
         else:
-            kernel(strings.pool, frame.cells, frame.status, self._first_slot, self._calls, self._tables)
+            kernel(strings.pool, frame.cells, frame.status, self._first_slot, self._inputs, self._tables)
 
     def record(self, frame: FrameView, tape: Recorder) -> None:
         if self._long_lists:
             tape.require_at_most(tape.has_budget, 0)
-        tape.call(self._kernel, tape.strings, frame, self._first_slot, self._calls, self._tables)
+        tape.call(self._kernel, tape.strings, frame, self._first_slot, self._inputs, self._tables)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
         return [self._kernel]
 
     def describe(self) -> Iterable[tuple[str, int]]:
-        return [(self._label, len(self._calls))]
+        return [(self._label, self._count)]
 
 
 class Convert:

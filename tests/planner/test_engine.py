@@ -359,3 +359,17 @@ def test_a_result_owns_its_memory(bench):
     assert result.errors == {"g": 'the request has no int field "user"'}
     matrix[:] = 0
     assert numbers.to_numpy().tolist() == matrix_before
+
+
+@pytest.mark.parametrize("block_sizes", [(7, 7), (7, 40), (2048, 65536)])
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_one_row_of_floats_has_each_feature_in_its_place(bench, monkeypatch, block_sizes, is_shuffled):
+    for name, size in zip(("_SMALL_BLOCK", "_LARGE_BLOCK"), block_sizes, strict=True):
+        monkeypatch.setattr(f"fulmen.planner.outputs.{name}", size)
+    features, expected = {}, {}
+    for n in range(30):
+        features |= {f"int_{n}": request.n + n, f"float_{n}": request.x / n, f"same_{n}": request.n + 1}
+        expected |= {f"int_{n}": 5 + n, f"float_{n}": 1.5 / n if n else math.nan, f"same_{n}": 6}
+    names = random.Random(0).sample(sorted(features), len(features)) if is_shuffled else sorted(features)
+    matrix = bench.engine(features).get({"n": 5, "x": 1.5}, features=names).to_numpy()
+    np.testing.assert_array_equal(matrix, [[expected[name] for name in names]])

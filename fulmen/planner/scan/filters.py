@@ -66,12 +66,13 @@ def _mask_equal(values: Ints, states: Bytes, constant: int, mask: Ints) -> None:
 
 @inline
 def _mask_each(values: Ints, states: Bytes, wanted: Ints, dense: int, targets: Slots, masks: Cells) -> None:
-    low, high = wanted[0], wanted[-1]
+    low, last, words = wanted[0], np.uint64(len(wanted) - 1), masks.shape[1]
     for event in range(len(values)):
-        value = min(max(values[event], low), high)
-        entry = np.uint32(value - low if dense else count_below(wanted, value))
-        found = (wanted[entry] == values[event]) & (states[event] == VALID)
-        masks[targets[entry], event >> WORD_SHIFT] |= np.int64(found) << (event & (WORD_BITS - 1))
+        value = values[event]
+        place = np.uint64(subtract_checked(value, low)[0] if dense else count_below(wanted, value))
+        entry = min(place, last)
+        found = (place == entry if dense else wanted[entry] == value) & (states[event] == VALID)
+        masks.flat[targets[entry] * words + (event >> WORD_SHIFT)] |= np.int64(found) << (event & (WORD_BITS - 1))
 
 
 @Kernel
@@ -303,6 +304,7 @@ _BURST = 4
 _MASKS_AT_ONCE = 3
 # So many times are compared at once, which is quicker than a search among them.
 _NEARBY = 16
+_SCRATCH_PER_WORD = 4
 
 
 @inline
@@ -368,29 +370,30 @@ def select_events(
 ) -> bool:
     """Returns false if `selected` is too short."""
     events, words = cells.shape[1], masks.shape[1]
-    kept, before, filled = scratch[:words], scratch[words : 2 * words], scratch[2 * words : 3 * words]
-    edges, count = scratch[3 * words :], 0
+    # For each word of a filter, `counted` has its bits and then the rank of its first event.
+    counted, joined, filled = scratch.flat, scratch[2 * words : 3 * words], scratch[3 * words : 4 * words]
+    edges, count = scratch[_SCRATCH_PER_WORD * words :], 0
     _find_edges(cells[TIME_SLOT], at, rows, groups, matches, ages, edges)
     for filter_ in filters:
         if count + events + _BURST > len(selected):
             return False
-        first, second, third = _three_masks(masks, filter_masks[filter_["first_mask"] : filter_["stop_mask"]], kept)
+        first, second, third = _three_masks(masks, filter_masks[filter_["first_mask"] : filter_["stop_mask"]], joined)
         found = 0
         for word in range(words):
             bits = first[word] & second[word] & third[word]
-            kept[word], before[word], filled[np.uint64(found)] = bits, count, word
+            counted[2 * word], counted[2 * word + 1], filled[np.uint64(found)] = bits, count, word
             count += count_ones(bits)
             found += bits != 0
         for place in range(found):
             word = filled[place]
-            _list_events(kept[np.uint64(word)], word << WORD_SHIFT, selected, before[np.uint64(word)])
-        filter_edges = bound_edges[filter_["first_bound"] : filter_["stop_bound"]]
+            _list_events(counted[2 * word], word << WORD_SHIFT, selected, counted[2 * word + 1])
+        first_bound, stop_bound = np.int64(filter_["first_bound"]), np.int64(filter_["stop_bound"])
         for position in range(len(rows)):
-            for bound in range(len(filter_edges)):
-                event = edges[np.uint64(position * len(ages) + filter_edges[bound])]
-                holder = np.uint64(event >> WORD_SHIFT)
-                rank = before[holder] + count_ones(kept[holder] & bits_below(event))
-                ranks[position, np.uint64(filter_["first_bound"] + bound)] = rank
+            own_edges, own_ranks = edges[np.uint64(position * len(ages)) :], ranks[position]
+            for bound in range(first_bound, stop_bound):
+                event = own_edges[bound_edges[np.uint64(bound)]]
+                holder = 2 * (event >> WORD_SHIFT)
+                own_ranks[np.uint64(bound)] = counted[holder + 1] + count_ones(counted[holder] & bits_below(event))
     return True
 
 
@@ -427,7 +430,7 @@ class FilteredEvents:
     ) -> tuple[Slots, Ranks]:
         cells = buffer.events.cells
         ranks = buffer.ranks.shaped(len(rows), len(self.bounds))
-        scratch = buffer.scratch.at_least(3 * masks.shape[1] + len(rows) * len(self.ages))
+        scratch = buffer.scratch.at_least(_SCRATCH_PER_WORD * masks.shape[1] + len(rows) * len(self.ages))
         selected = buffer.selected.at_least(2 * cells.shape[1] + _BURST)
         while not select_events.run(
             cells, at, rows, groups, matches, self.ages, masks, *self._tables, selected, ranks, scratch
@@ -440,7 +443,7 @@ class FilteredEvents:
     def record(self, tape: Recorder, events: FrameView, positions: tuple[object, ...], masks: View) -> View:
         """For one row. `positions` are the `at`, `rows`, `groups` and `matches` of `run`. Returns the ranks."""
         ranks = tape.shaped(tape.ranks, 1, len(self.bounds))
-        scratch = tape.at_least(tape.scratch, tape.compute(masks.shape[1], 3, plus=len(self.ages)))
+        scratch = tape.at_least(tape.scratch, tape.compute(masks.shape[1], _SCRATCH_PER_WORD, plus=len(self.ages)))
         given = events.cells, positions, self.ages, masks, self._tables
         fits, *_ = tape.call(select_events, given, tape.selected, ranks, scratch)
         tape.require_at_most(1, fits)

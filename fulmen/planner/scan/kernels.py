@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from fulmen.operators.aggregator import SCRATCH_PER_EVENT, Aggregate, Aggregator, Context, Reads, State, find_aggregator
 from fulmen.operators.jit import Bytes, Cells, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.machine import cell_from_float, float_from_cell
-from fulmen.operators.types import NULL, VALID, DType
+from fulmen.operators.types import INT_MAX, NULL, VALID, DType
 from fulmen.operators.values import Pool, reader_for, writer_for
 from fulmen.planner.config import OPERATORS
 
@@ -275,16 +275,22 @@ class Partials(NamedTuple):
 
 
 @inline
+def _put(scan: Scanned, slot: int, row: Any, result: tuple[int, int]) -> None:
+    """Finds the place once, where two indexings would each multiply."""
+    place = slot * scan.results.shape[1] + np.int64(row)
+    scan.results.flat[place], scan.result_status.flat[place] = result[0], np.uint8(result[1])
+
+
+@inline
 def _fill_results(scan: Scanned, start: int, stop: int, result: tuple[int, int]) -> None:
     """Gives one cell and status to some slots, for all rows of the slice."""
     cells, status = scan.results[start:stop], scan.result_status[start:stop]
     # As one stretch of memory, it is written many cells at a time.
     if len(scan.rows) == cells.shape[1]:
-        flat_cells, flat_status = cells.reshape(cells.size), status.reshape(status.size)
-        for place in range(len(flat_cells)):
-            flat_cells[place] = result[0]
-        for place in range(len(flat_status)):
-            flat_status[place] = result[1]
+        for place in range(cells.size):
+            cells.flat[place] = result[0]
+        for place in range(status.size):
+            status.flat[place] = np.uint8(result[1])
         return
     for slot in range(len(cells)):
         for row in scan.rows:
@@ -298,6 +304,10 @@ def _fill_results(scan: Scanned, start: int, stop: int, result: tuple[int, int])
 def walk_kernel(signature: Signature) -> WindowKernel:
     """For an aggregator that is not fused."""
     aggregator = signature.aggregator
+    if aggregator.reads is Reads.NONE:
+        return Kernel(_counter(aggregator), signature.name)
+    if aggregator.reads is Reads.NEWEST:
+        return Kernel(_newest_reader(signature), signature.name)
     if aggregator.reads is not Reads.ALL:
         return Kernel(_edge_reader(signature), signature.name)
     return Kernel(_walker(aggregator.walk_with or aggregator, signature.given), signature.name)
@@ -319,14 +329,54 @@ def _walker(aggregator: Aggregator, given: tuple[DType, ...]) -> _Function:
                 context = Context(nest["param"], scan.at[row], scan.scratch, scan.pool)
                 near, count, worst = np.int64(ranks[nest["near_bound"]]), 0, VALID
                 state = prepare(state, near - ranks[far_bounds[nest["stop"] - 1]], context) if prepares else initial
-                for window in range(nest["start"], nest["stop"]):
-                    far = np.int64(ranks[far_bounds[np.uint32(window)]])
+                for window in range(np.int64(nest["start"]), np.int64(nest["stop"])):
+                    far = np.int64(ranks[far_bounds[np.uint64(window)]])
                     count, worst, state = add_events(scan, slots, far, near, (count, worst, state), context)
                     saved = (save(state, count, context) if count else 0,) if saves else state
-                    near, slot = far, np.uint32(first_slot + window)
-                    scan.results[slot, row], scan.result_status[slot, row] = result_of((count, worst, saved), context)
+                    _put(scan, first_slot + window, row, result_of((count, worst, saved), context))
+                    near = far
 
     return walk
+
+
+def _counter(aggregator: Aggregator) -> _Function:
+    initial, result_of = aggregator.initial, _finalizer(aggregator.finalize, _cell_writer(aggregator))
+
+    def count_events(scan: Scanned, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots) -> None:
+        """It takes empty windows like any other, since a branch on them would often be mispredicted."""
+        for position in range(len(scan.rows)):
+            row, ranks = np.uint64(scan.rows[position]), scan.ranks[position]
+            for nest in nests:
+                context = Context(nest["param"], scan.at[row], scan.scratch, scan.pool)
+                near = np.int64(ranks[nest["near_bound"]])
+                for window in range(np.int64(nest["start"]), np.int64(nest["stop"])):
+                    events = max(0, near - np.int64(ranks[far_bounds[np.uint64(window)]]))
+                    _put(scan, first_slot + window, row, result_of((events, VALID, initial), context))
+
+    return count_events
+
+
+def _newest_reader(signature: Signature) -> _Function:
+    aggregator, aggregate_stretch = signature.aggregator, _stretch_aggregator(signature)
+    empty, result_of = _empty_partial(aggregator), _finalizer(aggregator.finalize, _cell_writer(aggregator))
+
+    def read_newest(scan: Scanned, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots) -> None:
+        """All windows of a nest that hold events have the same value."""
+        blank_cell, blank_status = result_of(empty, Context(0, 0, scan.scratch, scan.pool))
+        for position in range(len(scan.rows)):
+            row, ranks = np.uint64(scan.rows[position]), scan.ranks[position]
+            for number in range(len(nests)):
+                nest = nests[number]
+                start, stop = np.int64(nest["start"]), np.int64(nest["stop"])
+                context = Context(nest["param"], scan.at[row], scan.scratch, scan.pool)
+                near, oldest = np.int64(ranks[nest["near_bound"]]), np.int64(ranks[far_bounds[np.uint64(stop - 1)]])
+                partial = aggregate_stretch(scan, inputs[number], min(oldest, near), near, context)
+                cell, status = result_of(partial, context)
+                for window in range(start, stop):
+                    holds_any = ranks[far_bounds[np.uint64(window)]] < near
+                    _put(scan, first_slot + window, row, (cell, status) if holds_any else (blank_cell, blank_status))
+
+    return read_newest
 
 
 def _edge_reader(signature: Signature) -> _Function:
@@ -334,23 +384,20 @@ def _edge_reader(signature: Signature) -> _Function:
     empty, result_of = _empty_partial(aggregator), _finalizer(aggregator.finalize, _cell_writer(aggregator))
 
     def read_edges(scan: Scanned, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots) -> None:
-        """Most windows are empty, so all get the value over no events first."""
         blank = result_of(empty, Context(0, 0, scan.scratch, scan.pool))
-        _fill_results(scan, first_slot, first_slot + len(far_bounds), blank)
         for position in range(len(scan.rows)):
-            row, ranks = np.uint32(scan.rows[position]), scan.ranks[position]
+            row, ranks = np.uint64(scan.rows[position]), scan.ranks[position]
             for number in range(len(nests)):
                 nest = nests[number]
                 context = Context(nest["param"], scan.at[row], scan.scratch, scan.pool)
-                near, window = np.int64(ranks[nest["near_bound"]]), np.int64(nest["stop"]) - 1
-                while window >= nest["start"]:
+                near, last_far, result = np.int64(ranks[nest["near_bound"]]), INT_MAX, blank
+                for window in range(np.int64(nest["start"]), np.int64(nest["stop"])):
                     far = np.int64(ranks[far_bounds[np.uint64(window)]])
-                    if far >= near:
-                        break
-                    partial = aggregate_stretch(scan, inputs[number], far, near, context)
-                    slot = np.uint64(first_slot + window)
-                    scan.results[slot, row], scan.result_status[slot, row] = result_of(partial, context)
-                    window -= 1
+                    # A window that holds no more events than the one before has the same value.
+                    if far < min(near, last_far):
+                        result = result_of(aggregate_stretch(scan, inputs[number], far, near, context), context)
+                    _put(scan, first_slot + window, row, result)
+                    last_far = far
 
     return read_edges
 
@@ -388,14 +435,14 @@ class _FusedStates(NamedTuple):
 class _FusedResults(NamedTuple):
     #: `(scan, spans, context)` writes what each aggregate gives over no events.
     blank: _Function
-    #: `(scan, row, slots, window, start, count, worst, context)` writes one window, from the checkpoint at `start`.
+    #: `(scan, row, slots, window, start, count, context)` writes one window, from the checkpoint at `start`.
     write: _Function
 
 
 _NO_STATES = _FusedStates(0, inline(lambda states, cell, count, wanted, context: 0), _store_nothing, 1)
 _NO_RESULTS = _FusedResults(
     inline(lambda scan, spans, context: None),
-    inline(lambda scan, row, slots, window, start, count, worst, context: None),
+    inline(lambda scan, row, slots, window, start, count, context: None),
 )
 
 
@@ -451,16 +498,21 @@ def _with_result(others: _FusedResults, aggregator: Aggregator, number: int, fir
         blank_others(scan, spans, context)
 
     @inline
-    def write(
-        scan: Scanned, row: Any, slots: Ranks, window: Any, start: int, count: int, worst: int, context: Context
-    ) -> None:
+    def write(scan: Scanned, row: Any, slots: Ranks, window: Any, start: int, count: int, context: Context) -> None:
         slot = slots[window, number]
         if slot != NO_SLOT:
             value, status = finalize(load_state(scan.scratch, start + first_word) + unread, count, context)
-            scan.results[slot, row], scan.result_status[slot, row] = as_cell(value, max(status, worst))
-        write_others(scan, row, slots, window, start, count, worst, context)
+            _put(scan, np.int64(slot), row, as_cell(value, status))
+        write_others(scan, row, slots, window, start, count, context)
 
     return _FusedResults(blank, write)
+
+
+@inline
+def _fail_slots(scan: Scanned, slots: Slots, row: Any, worst: int) -> None:
+    for slot in slots:
+        if slot != NO_SLOT:
+            scan.results[slot, row], scan.result_status[slot, row] = 0, max(scan.result_status[slot, row], worst)
 
 
 def _fused_walker(states: _FusedStates, results: _FusedResults) -> _Function:
@@ -515,8 +567,9 @@ def _fused_walker(states: _FusedStates, results: _FusedResults) -> _Function:
                     if not start:
                         break
                     head = scan.scratch[np.uint64(start)]
-                    count, worst = head >> _STATUS_BITS, head & _STATUS_MASK
-                    write(scan, row, slots, np.uint64(window), start, count, worst, context)
+                    write(scan, row, slots, np.uint64(window), start, head >> _STATUS_BITS, context)
+                    if head & _STATUS_MASK:
+                        _fail_slots(scan, slots[window], row, head & _STATUS_MASK)
                     window -= 1
 
     return walk_fused

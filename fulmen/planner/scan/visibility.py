@@ -63,10 +63,10 @@ def _keep_visible(cells: Cells, status: Statuses, slot: int, at: int, groups: Gr
         begins, ends = _interval(cells, status, slot, event)
         kept[count] = event
         count += (begins < at) & (ends >= at)
-    words, states = cells.reshape(cells.size), status.reshape(status.size)
+    words, states = cells.flat, status.flat
     for column in range(slot if count < events else 0):
         for event in range(count):
-            source, target = np.uint64(column * events + kept[event]), np.uint64(column * count + event)
+            source, target = column * events + kept[event], column * count + event
             words[target], states[target] = words[source], states[source]
     groups[1]["first_event"] = groups[0]["first_event"] + count
     return count
