@@ -17,7 +17,8 @@ BUFFER_TYPES = np.array([id(bytes), id(memoryview)], np.int64)
 
 def _place_of(word: int, holder: object) -> int:
     """The first word of the object's struct that has this value, leaving out its count of references."""
-    return words_at(id(holder), holder.__sizeof__() // WORD_BYTES).tolist().index(word, 1)
+    words: list[int] = words_at(id(holder), holder.__sizeof__() // WORD_BYTES).tolist()
+    return words.index(word, 1)
 
 
 _SAMPLE = np.zeros(1009, np.uint8)
