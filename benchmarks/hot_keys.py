@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from benchmarks.measure import duration, show, show_target, show_times, side_by_side
 from benchmarks.yardsticks.ads_limit import NOW, generate
-from fulmen.platform.engine import Engine, load_plan
+from fulmen.platform.engine import Engine
+from fulmen.platform.plans import load_plan
 from fulmen.platform.stores import Stores
 
 ORDINARY, HOT = 0, 1

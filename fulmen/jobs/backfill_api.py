@@ -34,8 +34,8 @@ from fulmen.planner.references import split_reference
 from fulmen.platform.authoring.expression import Expression
 from fulmen.platform.authoring.features import Feature
 from fulmen.platform.authoring.objects import config_of, features_by_name, merged_sources
-from fulmen.platform.engine import ReleaseArchive
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
+from fulmen.platform.plans import ReleaseArchive
 from fulmen.platform.registry.records import ChangeNeeds, ItemKind, Place, Version
 from fulmen.platform.runtime.executor import is_ray_connected
 from fulmen.platform.runtime.fs import Location

@@ -31,11 +31,11 @@ from fulmen.planner.plan import Plan
 from fulmen.planner.program import Program
 from fulmen.planner.reader import Fetch, Index
 from fulmen.platform.authoring.constants import read_duration
-from fulmen.platform.engine import load_plan
 from fulmen.platform.eventlog.deletion import DROP, Removal, removals
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.values import read_value
 from fulmen.platform.memory_store import ChunkedEvents, MemoryReader, SourceStats
+from fulmen.platform.plans import load_plan
 from fulmen.platform.registry.served import mistyped_column
 from fulmen.platform.request_log import WATERMARK, Logged, RequestLog, Session
 from fulmen.platform.source import Source

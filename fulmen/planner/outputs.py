@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fulmen.operators.jit import Bytes, Cells, Floats, Ints, Kernel, Ranks, Slots, Statuses, inline
 from fulmen.operators.machine import float_from_cell, load_word, multiply_checked, shift_right, store_word
 from fulmen.operators.types import NULL, SECOND, VALID, VALUE_TYPES, DType, Kind, from_micros
+from fulmen.operators.values import WORD_BYTES
 from fulmen.planner.arrow import arrow_type, pool_to_arrow, to_array
 from fulmen.planner.buffer import Frame, Strings
 from fulmen.planner.result import CANDIDATES_PREFIX, Places, Result, Results, not_a_number
@@ -26,7 +27,7 @@ _ShortPlaces = Annotated[NDArray[np.uint16], np.uint16, 1, True]
 
 #: Multiplying by this gathers the lowest bit of each of a word's bytes in its highest byte.
 _BYTES_TO_BITS = 0x0102040810204080
-_CELL, _CELL_BYTES = np.dtype(np.int64), 8
+_CELL = np.dtype(np.int64)
 _TYPE_ORDER = {dtype: place for place, dtype in enumerate(VALUE_TYPES)}
 
 _STR, _FLOAT = DType.STR, DType.FLOAT
@@ -161,7 +162,7 @@ class Outputs:
         }
         self.pooled = [dtype for dtype in self.places if dtype.is_pooled]
         #: The size of one row's values, but for text, lists and maps, whose sizes are known only once computed.
-        self.row_bytes = _CELL_BYTES * sum(
+        self.row_bytes = WORD_BYTES * sum(
             len(of_type) * (dtype.width if dtype.kind is Kind.VECTOR else dtype.length or 1)
             for dtype, of_type in self.places.items()
         )
@@ -303,7 +304,7 @@ class Values:
                     for start in range(0, self.rows, step):
                         yield place, values.slice(start, step).to_pylist(maps_as_pydicts="strict")
             else:
-                step = max(1, piece_bytes // (self.rows * _CELL_BYTES))
+                step = max(1, piece_bytes // (self.rows * WORD_BYTES))
                 for piece in np.split(places, range(step, len(places), step)):
                     objects = self._objects_of(dtype, self.cells[piece]).astype(object)
                     objects[self.status[piece] != VALID] = None

@@ -169,7 +169,7 @@ class Stores:
             _storage_logger.warning("Features that read the online store may not be ready. %s", cause)
 
     def load_plan(self, release: int | None, previous: "Plan | None", only: tuple[str, ...]) -> tuple["Plan", int]:
-        from fulmen.platform.engine import load_plan
+        from fulmen.platform.plans import load_plan
 
         plan, release = load_plan(self.registry, release, previous, only)
         if plan.skipped:

@@ -16,8 +16,9 @@ from fulmen.operators.node import in_order
 from fulmen.planner.config import Config
 from fulmen.planner.outputs import RunResult
 from fulmen.planner.references import split_reference
-from fulmen.platform.engine import Engine, scorer_of
+from fulmen.platform.engine import Engine
 from fulmen.platform.ingest.nested import has_field
+from fulmen.platform.plans import scorer_of
 from fulmen.platform.registry.replicas import GateFailure, GateRules
 from fulmen.platform.udf import SWITCHED_OFF
 from fulmen.serve.schemas import Query, QuerySelection

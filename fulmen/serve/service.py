@@ -28,8 +28,9 @@ from fulmen.planner.buffer import BUDGET, Budget, OverBudgetError
 from fulmen.planner.explain import explain_plan
 from fulmen.planner.outputs import RunResult, RunResults
 from fulmen.planner.program import Program
-from fulmen.platform.engine import Engine, scorer_of
+from fulmen.platform.engine import Engine
 from fulmen.platform.online.store import reading_until
+from fulmen.platform.plans import scorer_of
 from fulmen.platform.registry.replicas import ReplicaState
 from fulmen.platform.runtime.threads import Periodic, yielding_gil
 from fulmen.platform.scoring import Scorer

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import fulmen as fm
-from fulmen.platform.engine import read_candidates
+from fulmen.platform.fields import read_candidates
 from fulmen.serve.encoding import decode_dense, encode_dense
 from fulmen.serve.schemas import Query
 from fulmen.serve.service import compute

@@ -110,3 +110,11 @@ def test_a_forked_child_follows_too(project):
     release(project, 2)
     child.join(PATIENCE)
     assert child.exitcode == 0
+
+
+def test_warming_a_large_plan_leaves_the_first_requests_nothing_of_it_to_collect(project, monkeypatch):
+    monkeypatch.setattr("fulmen.platform.engine._MANY_CONFIGS", 2)
+    engine = project.engine()
+    engine.warm()
+    program = engine.plan.select()
+    assert not any(young is program for young in gc.get_objects(0) + gc.get_objects(1))

@@ -17,8 +17,9 @@ from fulmen.planner.explain import explain_feature, users_of
 from fulmen.planner.plan import Plan
 from fulmen.planner.references import split_reference
 from fulmen.planner.spelling import INFIXES, spell, spell_each, spell_method
-from fulmen.platform.engine import Engine, ReleaseArchive
+from fulmen.platform.engine import Engine
 from fulmen.platform.eventlog.loads import list_batches
+from fulmen.platform.plans import ReleaseArchive
 from fulmen.platform.registry.records import ItemKind
 from fulmen.platform.registry.registry import Registry
 from fulmen.platform.registry.views import (
