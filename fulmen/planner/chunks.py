@@ -1,8 +1,8 @@
 """Writes and reads chunks, which hold the rows of one key in time order, and encodes the keys that name them.
 
-`layout.py` describes a chunk. A key is its parts in turn: text as a 4-byte length and its UTF-8, and anything else as
-its cell, both big-endian. Requests and ingests encode keys with the same kernel. Only where a single request's
-fields are its keys does `encode_key_part` take its place.
+`layout.py` describes a chunk. A key is its parts in turn: text as its length and its UTF-8, and anything else as its
+cell. A length is one byte, or from 255 on that byte and four more. Numbers are big-endian. Requests and ingests encode
+keys with the same kernel. Only where a single request's fields are its keys does `encode_key_part` take its place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,6 @@ from fulmen.operators.machine import (
     shift_right,
     store_word,
     subtract_checked,
-    trailing_zeros,
     words_at,
 )
 from fulmen.operators.scalar import count_below
@@ -64,7 +63,10 @@ KEY_PART = np.dtype([("slot", np.uint32), ("is_text", np.bool_), ("is_float", np
 KeyParts = Annotated[NDArray[np.void], KEY_PART, 1, True]
 
 _CELL_BYTES = 8
-_LENGTH_BYTES = 4
+_LONG_TEXT, _LONG_LENGTH_BYTES = 255, 4
+
+# A chunk with more rows rounds its differences up to 1, 2, 4 or 8 bytes, which vector instructions can unpack.
+_FEW_ROWS = 16
 
 
 @inline
@@ -86,7 +88,7 @@ def _size_with_offsets(size: int, count: int, unit: int) -> int:
 @inline
 def _narrow(target: NDArray[np.integer], cells: Ints, status: Bytes, base: int) -> None:
     for row in range(len(cells)):
-        target[row] = cells[row] - base if status[row] == VALID else 0
+        target[row] = base - cells[row] if status[row] == VALID else 0
 
 
 @inline
@@ -110,9 +112,9 @@ def _write_dictionary(data: Bytes, start: int, end: int, pool: Pool, texts: Ints
     size = 0
     for code in texts:
         size += len(text_of(pool, code))
-    width = _offset_bytes(_size_with_offsets(end - start + size, len(texts), 1))
+    width = _offset_bytes(_size_with_offsets(end - start + size, len(texts) - 1, 1))
     size = 0
-    for code in texts:
+    for code in texts[:-1]:
         size += len(text_of(pool, code))
         store_word(data, end, size)
         end += width
@@ -124,7 +126,18 @@ def _write_dictionary(data: Bytes, start: int, end: int, pool: Pool, texts: Ints
 
 
 @inline
-def _write_values(data: Bytes, start: int, cells: Ints, status: Bytes, text_count: int) -> int:
+def _difference_bytes(low: int, high: int, rows: int) -> int:
+    spread, overflowed = subtract_checked(high, low)
+    if overflowed or spread >> 48:
+        return 8
+    width = 0
+    while spread >> (8 * width):
+        width += 1
+    return _offset_bytes(spread) if width and rows > _FEW_ROWS else width
+
+
+@inline
+def _write_values(data: Bytes, start: int, cells: Ints, status: Bytes, text_count: int, is_sequence: bool) -> int:
     """Returns where they end. A number is stored as a whole word, and whatever comes next overwrites the excess."""
     low, high, rows, nulls = INT_MAX, INT_MIN, len(cells), 0
     for row in range(rows):
@@ -134,36 +147,39 @@ def _write_values(data: Bytes, start: int, cells: Ints, status: Bytes, text_coun
             nulls += 1
     if nulls == rows:
         return start
-    spread, overflowed = subtract_checked(high, low)
-    width = 8 if overflowed else _offset_bytes(spread) if spread else 0
-    low = 0 if width == 8 else low
-    base, base_bytes = text_count or low, 1
-    while base_bytes < 8 and (base >> (8 * base_bytes - 1)) != (base >> 63):
+    width = 0 if text_count == rows else _difference_bytes(low, high, rows)
+    base, base_bytes = 0 if width == 8 and not is_sequence else high, 0
+    while base and base_bytes < 8 and (not base_bytes or (base >> (8 * base_bytes - 1)) != (base >> 63)):
         base_bytes += 1
     at = start + 1 + base_bytes
     end = at + rows * (width + (nulls > 0))
-    if not text_count and not nulls and end - start >= rows * WORD_BYTES:
-        width, low, at, end = 8, 0, start, start + rows * WORD_BYTES
-    else:
-        data[start] = trailing_zeros(2 * width or 1) | (HAS_NULLS if nulls else 0) | base_bytes << BASE_SHIFT
-        store_word(data, start + 1, base)
+    if not (text_count or nulls or is_sequence) and end - start >= rows * WORD_BYTES:
+        plain = data[start : start + rows * WORD_BYTES].view(np.int64)
+        for row in range(rows):
+            plain[row] = cells[row]
+        return start + rows * WORD_BYTES
+    data[start] = min(width, WIDTH_BITS) | (HAS_NULLS if nulls else 0) | base_bytes << BASE_SHIFT
+    store_word(data, start + 1, base)
     body = data[at : at + rows * width]
-    if width == 8:
-        _narrow(body.view(np.int64), cells, status, low)
+    if rows <= _FEW_ROWS:
+        for row in range(rows if width else 0):
+            store_word(data, at + row * width, base - cells[row] if status[row] == VALID else 0)
+    elif width == 8:
+        _narrow(body.view(np.int64), cells, status, base)
     elif width == 4:
-        _narrow(body.view(np.uint32), cells, status, low)
+        _narrow(body.view(np.uint32), cells, status, base)
     elif width == 2:
-        _narrow(body.view(np.uint16), cells, status, low)
+        _narrow(body.view(np.uint16), cells, status, base)
     elif width == 1:
-        _narrow(body, cells, status, low)
+        _narrow(body, cells, status, base)
     if nulls:
         flags = data[end - rows :]
         for row in range(rows):
             flags[row] = status[row] != VALID
-        if not text_count and end - start == rows * WORD_BYTES:
-            # A body of that length would be taken for plain cells.
-            data[end] = 0
-            end += 1
+    if not text_count and end - start == rows * WORD_BYTES:
+        # A body of that length would be taken for plain cells.
+        data[end] = 0
+        end += 1
     return end
 
 
@@ -184,10 +200,8 @@ def write_chunk(
 
     `columns` are as their schema has arranged them. If `schema_id` is 0, the chunk has their tags itself.
     """
-    chunk[layout.ROW_COUNT], chunk[layout.SCHEMA], last = stop - start, schema_id or len(columns), 0
     for row in range(start, stop):
         chunk[HEADER_WORDS + row - start] = cells[TIME_SLOT, row]
-        last = max(last, cells[columns[0]["slot"], row])
     end = HEADER_WORDS + stop - start
     for column in columns[: 0 if schema_id else len(columns)]:
         chunk[end] = column["tag"]
@@ -200,7 +214,7 @@ def write_chunk(
         if slot != TIME_SLOT:
             values, states = cells[slot][start:stop], status[slot][start:stop]
             count = _renumber(values, states, renumbered, texts) if columns[number]["tag"] & IS_POOLED else 0
-            end = _write_values(data, end, values, states, count)
+            end = _write_values(data, end, values, states, count, number == 0)
             end = _write_dictionary(data, offsets[number], end, pool, texts[:count]) if count else end
         offsets[number + 1] = end
     size = _size_with_offsets(end, len(offsets), WORD_BYTES)
@@ -208,7 +222,8 @@ def write_chunk(
     store_word(data, end, 0)
     for number in range(len(columns), -1, -1):
         store_word(data, size - (number + 1) * width, offsets[number])
-    chunk[layout.CHUNK_WORDS], chunk[layout.LAST_SEQUENCE] = size // WORD_BYTES, last
+    chunk[layout.SHAPE] = (stop - start) << layout.ROWS_SHIFT | size // WORD_BYTES
+    chunk[layout.SCHEMA] = schema_id or len(columns)
     return size // WORD_BYTES
 
 
@@ -285,13 +300,25 @@ def encode_chunks(
 
 
 @inline
+def word_count(chunk: FrozenInts) -> int:
+    words: int = chunk[layout.SHAPE] & ((1 << layout.ROWS_SHIFT) - 1)
+    return words
+
+
+@inline
+def row_count(chunk: FrozenInts) -> int:
+    rows: int = chunk[layout.SHAPE] >> layout.ROWS_SHIFT
+    return rows
+
+
+@inline
 def chunk_at(address: int) -> FrozenInts:
-    return words_at(address, words_at(address, HEADER_WORDS)[layout.CHUNK_WORDS])
+    return words_at(address, word_count(words_at(address, HEADER_WORDS)))
 
 
 @inline
 def times_of(chunk: FrozenInts) -> FrozenInts:
-    return chunk[HEADER_WORDS : HEADER_WORDS + chunk[layout.ROW_COUNT]]
+    return chunk[HEADER_WORDS : HEADER_WORDS + row_count(chunk)]
 
 
 @inline
@@ -299,7 +326,7 @@ def tags_of(chunk: FrozenInts, schemas: int) -> FrozenInts:
     """`schemas` is the address of the process's table of them. `check_lengths` refuses a chunk of any other."""
     schema = chunk[layout.SCHEMA]
     if schema < layout.MIN_SCHEMA_ID:
-        return chunk[HEADER_WORDS + chunk[layout.ROW_COUNT] :][:schema]
+        return chunk[HEADER_WORDS + row_count(chunk) :][:schema]
     address = words_at(schemas, SCHEMA_BUCKETS)[schema & (SCHEMA_BUCKETS - 1)]
     while address:
         entry = words_at(address, SCHEMA_WORDS)
@@ -326,9 +353,16 @@ def _body(data: Blob, position: int) -> tuple[int, int]:
 def _flags(data: Blob, start: int) -> tuple[int, int, int, bool]:
     """Of the body at `start`: its base, where its differences start, their width, and whether any row is null."""
     flags = int(data[start])
-    at = start + 1 + (flags >> BASE_SHIFT)
-    base = load_word(data, at - WORD_BYTES) >> (64 - 8 * (flags >> BASE_SHIFT))
-    return base, at, 1 << (flags & WIDTH_BITS) >> 1, bool(flags & HAS_NULLS)
+    base_bytes, width = flags >> BASE_SHIFT, flags & WIDTH_BITS
+    at = start + 1 + base_bytes
+    base = load_word(data, at - WORD_BYTES) >> (64 - 8 * base_bytes) if base_bytes else 0
+    return base, at, WORD_BYTES if width == WIDTH_BITS else width, bool(flags & HAS_NULLS)
+
+
+@inline
+def last_sequence_of(chunk: FrozenInts) -> int:
+    data = chunk.view(np.uint8)
+    return _flags(data, _body(data, 0)[0])[0]
 
 
 @Kernel
@@ -337,7 +371,7 @@ def _measure_text(words: FrozenInts, bounds: Ints, schemas: int, sizes: Ints) ->
         chunk = words[bounds[number] : bounds[number + 1]]
         if len(chunk) < HEADER_WORDS:
             continue
-        data, rows, tags = chunk.view(np.uint8), chunk[layout.ROW_COUNT], tags_of(chunk, schemas)
+        data, rows, tags = chunk.view(np.uint8), row_count(chunk), tags_of(chunk, schemas)
         # The limits here keep every read within a chunk that is damaged.
         for position in range(min(len(tags), (len(data) - WORD_BYTES) // _offset_bytes(len(data)) - 1)):
             start, stop = _body(data, position)
@@ -345,13 +379,14 @@ def _measure_text(words: FrozenInts, bounds: Ints, schemas: int, sizes: Ints) ->
                 continue
             if start + (data[start] >> BASE_SHIFT) >= stop:
                 continue
-            count, at, width, has_nulls = _flags(data, start)
+            last, at, width, has_nulls = _flags(data, start)
             at, width = min(stop, max(at, at + rows * (width + has_nulls))), _offset_bytes(stop - start)
-            total, longest = 0, 0
-            for text in range(min(count, (stop - at) // width)):
-                end = _number_before(data, at + (text + 1) * width, width)
-                total, longest = end, max(longest, end - total)
-            sizes[number] += max(0, total + (rows - count) * longest)
+            last = max(0, min(last, (stop - at) // width))
+            total, previous, longest = stop - at - last * width, 0, 0
+            for text in range(last + 1):
+                end = _number_before(data, at + (text + 1) * width, width) if text < last else total
+                previous, longest = end, max(longest, end - previous)
+            sizes[number] += max(0, total + (rows - last - 1) * longest)
 
 
 def text_bytes_of_chunks(chunks: Sequence[bytes]) -> NDArray[np.int64]:
@@ -363,9 +398,15 @@ def text_bytes_of_chunks(chunks: Sequence[bytes]) -> NDArray[np.int64]:
 
 
 @inline
+def _copy(source: FrozenInts, cells: Ints) -> None:
+    for row in range(len(cells)):
+        cells[row] = source[row]
+
+
+@inline
 def _widen(source: NDArray[np.integer], base: int, cells: Ints) -> None:
     for row in range(len(cells)):
-        cells[row] = base + np.int64(source[row])
+        cells[row] = base - np.int64(source[row])
 
 
 @inline
@@ -379,6 +420,9 @@ def _read_values(data: Blob, at: int, width: int, base: int, cells: Ints) -> Non
         _widen(body.view(np.uint16), base, cells)
     elif width == 1:
         _widen(body, base, cells)
+    elif width:
+        for row in range(len(cells)):
+            cells[row] = base - _number_before(data, at + (row + 1) * width, width)
     else:
         for row in range(len(cells)):
             cells[row] = base
@@ -387,11 +431,8 @@ def _read_values(data: Blob, at: int, width: int, base: int, cells: Ints) -> Non
 @inline
 def _sequence_of(chunk: FrozenInts, row: int) -> int:
     data = chunk.view(np.uint8)
-    start, stop = _body(data, 0)
-    if stop - start == chunk[layout.ROW_COUNT] * WORD_BYTES:
-        return load_word(data, start + row * WORD_BYTES)
-    base, at, width, _ = _flags(data, start)
-    return base + _number_before(data, at + (row + 1) * width, width) if width else base
+    base, at, width, _ = _flags(data, _body(data, 0)[0])
+    return base - _number_before(data, at + (row + 1) * width, width) if width else base
 
 
 @inline
@@ -404,7 +445,7 @@ def _rows_between(chunk: FrozenInts, since: int, until: int) -> tuple[int, int]:
 @inline
 def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int) -> tuple[int, int]:
     """The first unbroken run of rows, from `start` on, that the watermark has reached."""
-    if chunk[layout.LAST_SEQUENCE] <= watermark:
+    if last_sequence_of(chunk) <= watermark:
         return start, stop
     end = start
     while end < stop:
@@ -417,15 +458,14 @@ def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int) -> tu
 
 
 @inline
-def _translate(
-    pool: Pool, data: Blob, at: int, width: int, count: int, cells: Ints, status: Bytes, codes: Ints
-) -> None:
-    """Turns the codes of the dictionary that starts `at` into the pool's."""
-    heap, whole_dictionary = data[at + count * width :], count <= len(cells)
-    for place in range(count if whole_dictionary else len(cells)):
+def _translate(pool: Pool, data: Blob, at: int, width: int, last: int, cells: Ints, status: Bytes, codes: Ints) -> None:
+    """Turns the codes of the dictionary that fills `data` from `at` on into the pool's. `last` is its last code."""
+    heap, whole_dictionary = data[at + last * width :], last < len(cells)
+    for place in range(last + 1 if whole_dictionary else len(cells)):
         number = place if whole_dictionary else cells[place]
         start = _number_before(data, at + number * width, width) if number else 0
-        codes[number] = intern(pool, heap[start : _number_before(data, at + (number + 1) * width, width)])
+        end = _number_before(data, at + (number + 1) * width, width) if number < last else len(heap)
+        codes[number] = intern(pool, heap[start:end])
     for row in range(len(cells)):
         cells[row] = codes[np.uint32(cells[row])] if status[row] == VALID else 0
 
@@ -436,7 +476,7 @@ def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints
     tags, position = tags_of(chunk, pool.counters[SCHEMAS]), 0
     while position < len(tags) and tags[np.uint32(position)] != tag:
         position += 1
-    data, rows, is_pooled = chunk.view(np.uint8), chunk[layout.ROW_COUNT], tag & IS_POOLED
+    data, rows, is_pooled = chunk.view(np.uint8), row_count(chunk), tag & IS_POOLED
     start, stop = _body(data, position) if position < len(tags) else (0, 0)
     if start == stop:
         for row in range(len(cells)):
@@ -444,7 +484,13 @@ def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints
         return
     is_plain = not is_pooled and stop - start == rows * WORD_BYTES
     base, at, width, has_nulls = (0, start, WORD_BYTES, False) if is_plain else _flags(data, start)
-    _read_values(data, at + first * width, width, 0 if is_pooled else base, cells)
+    if is_plain:
+        _copy(data[start + first * WORD_BYTES : stop].view(np.int64), cells)
+    elif is_pooled and base and not width:
+        for row in range(len(cells)):
+            cells[row] = first + row
+    else:
+        _read_values(data, at + first * width, width, base, cells)
     at += rows * width
     if has_nulls:
         nulls = data[at + first :]
@@ -455,7 +501,7 @@ def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints
         for row in range(len(cells)):
             status[row] = VALID
     if is_pooled:
-        _translate(pool, data, at, _offset_bytes(stop - start), base, cells, status, scratch)
+        _translate(pool, data[:stop], at, _offset_bytes(stop - start), base, cells, status, scratch)
 
 
 @inline
@@ -501,7 +547,7 @@ def read_events(
             while start < stop:
                 first, start = next_visible(chunk, start, stop, watermark)
                 end = event + start - first
-                _widen(times_of(chunk)[first:], 0, cells[TIME_SLOT][event:end])
+                _copy(times_of(chunk)[first:], cells[TIME_SLOT][event:end])
                 time_status = status[TIME_SLOT][event:end]
                 for row in range(len(time_status)):
                     time_status[row] = VALID
@@ -533,7 +579,9 @@ def encode_key_part(value: str | int) -> bytes:
     """As `number_keys` has it, for any type but a float."""
     if isinstance(value, str):
         text = value.encode()
-        return len(text).to_bytes(_LENGTH_BYTES) + text
+        if len(text) < _LONG_TEXT:
+            return len(text).to_bytes() + text
+        return _LONG_TEXT.to_bytes() + len(text).to_bytes(_LONG_LENGTH_BYTES) + text
     return value.to_bytes(_CELL_BYTES, signed=True)
 
 
@@ -547,6 +595,18 @@ def _put(heap: Bytes, end: int, value: int, size: int) -> int:
     for place in range(size):
         heap[end + place] = (value >> (8 * (size - 1 - place))) & 0xFF
     return end + size
+
+
+@inline
+def read_key_number(data: Blob, at: int, is_text: bool) -> tuple[int, int]:
+    """The cell or the length of text that starts here in a key, and where it ends."""
+    size = _CELL_BYTES
+    if is_text:
+        at, size = (at, 1) if data[at] < _LONG_TEXT else (at + 1, _LONG_LENGTH_BYTES)
+    number = 0
+    for place in range(at, at + size):
+        number = number << 8 | int(np.int64(data[place]))
+    return number, at + size
 
 
 @inline
@@ -571,7 +631,7 @@ def number_keys(keys: Pool, strings: Pool, cells: Cells, status: Statuses, parts
             worst = max(worst, status[part["slot"], row])
             if worst == VALID:
                 cell = cells[part["slot"], row]
-                size += _LENGTH_BYTES + len(text_of(strings, cell)) if part["is_text"] else _CELL_BYTES
+                size += 1 + _LONG_LENGTH_BYTES + len(text_of(strings, cell)) if part["is_text"] else _CELL_BYTES
         cells[slot, row], status[slot, row] = 0, worst
         if worst != VALID:
             continue
@@ -584,7 +644,8 @@ def number_keys(keys: Pool, strings: Pool, cells: Cells, status: Statuses, parts
             cell = cells[part["slot"], row]
             if part["is_text"]:
                 text = text_of(strings, cell)
-                end = _put(keys.heap, end, len(text), _LENGTH_BYTES)
+                end = _put(keys.heap, end, min(len(text), _LONG_TEXT), 1)
+                end = _put(keys.heap, end, len(text), 0 if len(text) < _LONG_TEXT else _LONG_LENGTH_BYTES)
                 for place in range(len(text)):
                     keys.heap[end + place] = text[place]
                 end += len(text)

@@ -8,9 +8,12 @@ A chunk is a whole number of little-endian 64-bit words, so that chunks can be l
 4. From the chunk's end backwards, the byte offsets that divide the bodies.
 
 A body is empty if the column is null throughout. If it has 8 bytes a row and is not text, it is the cells themselves.
-Any other has a byte of flags, a base, each row's difference from the base, and a byte for each row if any is null.
-Text, lists and vectors are numbers in a dictionary, which follows: where each text ends, and then their bytes. The
-dictionary's length takes the place of the base. An offset has 1, 2, 4 or 8 bytes, by the size of its chunk or body.
+Any other has a byte of flags, a base, how far each row is below the base, and a byte for each row if any is null.
+The sequence numbers always have that form, so their base is the chunk's last sequence number.
+
+Text, lists and vectors are numbers in a dictionary, which follows: where each text but the last ends, and then their
+bytes. The base is the last number, and no differences are stored if every row has a text of its own. An offset has 1,
+2, 4 or 8 bytes, by the size of its chunk or body.
 """
 
 import hashlib
@@ -42,15 +45,17 @@ MAX_CHUNK_ROWS = 65_535
 
 WORD_BYTES = 8
 
-# The header. SCHEMA is the ID of a schema, or else the number of tags that follow the times.
-CHUNK_WORDS, ROW_COUNT, SCHEMA, LAST_SEQUENCE = range(4)
-HEADER_WORDS = 4
+# The header. SHAPE has the number of words in its low half, and that of rows in its high half. SCHEMA is the ID of a
+# schema, or else the number of tags that follow the times.
+SHAPE, SCHEMA = range(2)
+HEADER_WORDS = 2
+ROWS_SHIFT = 32
 MIN_SCHEMA_ID = 1 << 62
 
 #: The most that a column takes in a chunk beside its values: its tag, its offset, its flags and its base.
 COLUMN_BYTES = 32
 
-# The flags of a body: log2 of twice the bytes of a difference, whether any row is null, and the bytes of the base.
+# The flags of a body: the bytes of a difference (7 stands for 8), whether any row is null, and the bytes of the base.
 WIDTH_BITS, HAS_NULLS, BASE_SHIFT = 0b111, 0b1000, 4
 
 #: This bit of a tag is set if the column has a dictionary.
@@ -68,7 +73,8 @@ StoredColumns = Annotated[NDArray[np.void], STORED_COLUMN, 1, True]
 _DAMAGED = "the online store has a record of the wrong length. Run `fulmen doctor --rebuild`."
 NO_SCHEMA = "the online store has a chunk of unknown columns. Run `fulmen doctor --rebuild`."
 _ADDRESS_OF = attrgetter("address")
-_read_header = struct.Struct(f"={HEADER_WORDS}q").unpack_from
+_read_header = struct.Struct("=IIq").unpack_from
+_read_time = struct.Struct("=q").unpack_from
 
 
 @cache
@@ -143,7 +149,7 @@ def check_lengths(chunks: Sequence[bytes | memoryview | pa.Buffer]) -> None:
     """
     try:
         for chunk in chunks:
-            words, _, schema, _ = _read_header(chunk)
+            words, _, schema = _read_header(chunk)
             if words * WORD_BYTES != len(chunk):
                 raise DamagedRecordError
             if schema >= MIN_SCHEMA_ID and schema not in _registered:
@@ -152,13 +158,28 @@ def check_lengths(chunks: Sequence[bytes | memoryview | pa.Buffer]) -> None:
         raise DamagedRecordError from None
 
 
+def summary(chunk: bytes) -> tuple[int, int, int, int]:
+    """Its first and last time, its number of rows, and its last sequence number. Raises DamagedRecordError."""
+    try:
+        words, rows, schema = _read_header(chunk)
+        if words * WORD_BYTES != len(chunk) or not rows or schema < 0:
+            raise DamagedRecordError
+        end = (HEADER_WORDS + rows) * WORD_BYTES
+        flags_at = end if schema >= MIN_SCHEMA_ID else end + schema * WORD_BYTES
+        base = chunk[flags_at + 1 : flags_at + 1 + (chunk[flags_at] >> BASE_SHIFT)]
+        (first,), (last,) = _read_time(chunk, HEADER_WORDS * WORD_BYTES), _read_time(chunk, end - WORD_BYTES)
+    except (struct.error, IndexError):
+        raise DamagedRecordError from None
+    return first, last, rows, int.from_bytes(base[:WORD_BYTES], "little", signed=True)
+
+
 def split(data: bytes) -> list[memoryview]:
     """The chunks that lie end to end in `data`."""
     if len(data) % WORD_BYTES:
         raise DamagedRecordError
     words, chunks = memoryview(data).cast("q"), []
     while len(words):
-        size = words[CHUNK_WORDS]
+        size = words[SHAPE] % (1 << ROWS_SHIFT)
         if not HEADER_WORDS < size <= len(words):
             raise DamagedRecordError
         chunks.append(words[:size])

@@ -19,7 +19,7 @@ from fulmen.operators.jit import Ints, Kernel
 from fulmen.planner import layout
 
 def read(words: Ints) -> int:
-    return words[layout.ROW_COUNT]
+    return words[layout.SCHEMA]
 
 kernel = Kernel(read)
 print(kernel.run(np.arange(10) * 100), "compiled" if "numba" in sys.modules else "loaded")
@@ -50,7 +50,7 @@ def make_read_only(folder):
 def test_a_constant_in_another_module_gives_a_new_kernel(installed):
     assert run(installed) == "100 compiled\n"
     layout = installed / "fulmen/planner/layout.py"
-    layout.write_text(layout.read_text().replace("ROW_COUNT, SCHEMA,", "SCHEMA, ROW_COUNT,  "))
+    layout.write_text(layout.read_text().replace("SHAPE, SCHEMA = range(2)", "SHAPE, SCHEMA = 0, 2"))
     assert run(installed) == "200 compiled\n"
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import ARROW_TYPES
-from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys
-from fulmen.planner.layout import SEQUENCE, TIME, DamagedRecordError, register_schema, stored_columns
+from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_key_part, encode_keys, text_bytes_of_chunks
+from fulmen.planner.layout import SEQUENCE, TIME, DamagedRecordError, register_schema, stored_columns, summary
 
 COLUMNS = {dtype.value: dtype for dtype in ARROW_TYPES}
 SCHEMA = register_schema(
@@ -83,6 +83,28 @@ def test_values_and_nulls_that_take_as_much_as_plain_cells_are_told_apart():
         assert decode_chunks(data.tobytes(), {"int": DType.INT}).equals(table)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 16, 17])
+@pytest.mark.parametrize("schema", [None, SCHEMA])
+def test_numbers_of_every_spread_and_size_come_back_and_the_last_sequence_is_known(rows, schema):
+    steps = np.random.default_rng(0).permutation(rows) % 2
+    lows = [0, *(2**bits - 1 for bits in range(7, 62, 8))]
+    numbers = np.concatenate(
+        [low + steps * (2**bits - less) for low in lows for bits in range(0, 62, 8) for less in (0, 1)]
+    )
+    table = pa.table({"int": -numbers, TIME: np.arange(len(numbers)), SEQUENCE: numbers})
+    data, offsets = encode_chunks(table, np.arange(0, len(numbers) + 1, rows), schema)
+    assert decode_chunks(data.tobytes(), {"int": DType.INT}).equals(table)
+    for first, chunk in zip(range(0, len(numbers), rows), np.split(data, offsets[1:-1]), strict=True):
+        assert summary(chunk.tobytes()) == (first, first + rows - 1, rows, numbers[first : first + rows].max())
+
+
+def test_the_text_of_a_chunk_is_measured_as_if_its_longest_were_the_one_that_repeats():
+    texts = ["a", "bb", "cccc", *["ddd"] * 3, "ee", "f", "f", "g", "hh", "g"]
+    table = pa.table({"str": texts, TIME: range(12), SEQUENCE: range(12)})
+    data, offsets = encode_chunks(table, np.arange(0, 13, 3))
+    assert text_bytes_of_chunks([chunk.tobytes() for chunk in np.split(data, offsets[1:-1])]).tolist() == [7, 9, 5, 5]
+
+
 def test_a_chunk_whose_schema_is_unknown_is_refused_and_not_read_as_nulls():
     table = pa.table({"int": [1], TIME: [5], SEQUENCE: [1]})
     data, _ = encode_chunks(table, np.array([0, 1]), SCHEMA._replace(id=SCHEMA.id + 1))
@@ -105,7 +127,11 @@ def test_a_column_that_a_chunk_lacks_is_null():
 
 def test_the_stored_form_of_a_key_is_fixed():
     keys = encode_keys([pa.array([1, -1, None]), pa.array(["é", "", "x"])])
-    assert keys.to_pylist() == [b"\0\0\0\0\0\0\0\1\0\0\0\2\xc3\xa9", b"\xff" * 8 + b"\0" * 4, None]
+    assert keys.to_pylist() == [b"\0\0\0\0\0\0\0\1\2\xc3\xa9", b"\xff" * 8 + b"\0", None]
+    texts = ["x" * 254, "x" * 255, "x" * 256]
+    lengths = [b"\xfe", b"\xff\0\0\0\xff", b"\xff\0\0\1\0"]
+    expected = [length + text.encode() for length, text in zip(lengths, texts, strict=True)]
+    assert encode_keys([pa.array(texts)]).to_pylist() == list(map(encode_key_part, texts)) == expected
 
 
 def test_keys_tell_apart_what_differs_and_nothing_else():

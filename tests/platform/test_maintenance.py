@@ -30,13 +30,13 @@ from fulmen.platform.eventlog.files import MAX_CLOCK_SKEW
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import prepare
 from fulmen.platform.maintenance import compact_source
-from fulmen.platform.online.lmdb import LmdbStore, index_keys
+from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.request_log import RequestLog, Session
 from fulmen.platform.stores import Stores
 from fulmen.serve import metrics
 from tests.support.projects import Registered, holding
 from tests.support.servers import wait_until
-from tests.support.storage import EVENTS, Storage, events, rows_of
+from tests.support.storage import EVENTS, Storage, events, index_keys, rows_of
 
 SECRET = "forget-me-7f3a"
 BOTH_KEYS = replace(EVENTS, keys=((), ("user",), ("value",)), id="value")
@@ -543,7 +543,7 @@ def test_an_erase_names_what_is_wrong_and_what_it_leaves(tmp_path):
 
 
 def _edit_online(stored, kind, change):
-    prefix = getattr(index_keys(stored.store.state("events").space, EVENTS.indexes[0]), kind)
+    prefix = getattr(index_keys(stored.store), kind)
 
     def edit(transaction):
         cursor = transaction.cursor()

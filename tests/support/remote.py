@@ -3,7 +3,7 @@
 import numpy as np
 
 from fulmen.planner.chunks import decode_chunks
-from fulmen.planner.layout import ROW_COUNT, SEQUENCE
+from fulmen.planner.layout import SEQUENCE, summary
 from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.settings import Settings
@@ -21,7 +21,7 @@ def visible(answer):
     chunks = chunks_of(answer)
     rows = decode_chunks(b"".join(chunks), EVENTS.columns)
     values, is_visible = rows["value"].to_numpy(), rows[SEQUENCE].to_numpy() <= answer.watermark
-    bounds = np.cumsum([0, *(memoryview(chunk).cast("q")[ROW_COUNT] for chunk in chunks)])
+    bounds = np.cumsum([0, *(summary(bytes(chunk))[2] for chunk in chunks)])
     return [values[start:end][is_visible[start:end]].tolist() for start, end in bounds[answer.spans]]
 
 

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fulmen.operators.machine import words_at
 from fulmen.operators.types import TIME_MAX, TIME_MIN, DType
 from fulmen.planner.arrow import ARROW_TYPES
-from fulmen.planner.chunks import decode_chunks, encode_keys
+from fulmen.planner.chunks import chunk_at, decode_chunks, encode_keys
 from fulmen.planner.layout import locate
 from fulmen.planner.reader import Fetch, History, Index
 from fulmen.platform.eventlog.erasure import erase_rows, erase_unlisted
@@ -45,7 +44,13 @@ def fetch(*keys, column="user", since=TIME_MIN, until=TIME_MAX, with_previous=Fa
 
 def chunks_of(history):
     addresses = history.chunks.addresses.tolist()
-    return [words_at(address, words_at(address, 1)[0]).tobytes() for address in addresses]
+    return [chunk_at(address).tobytes() for address in addresses]
+
+
+def index_keys(store):
+    """What the LMDB records of EVENTS start with."""
+    with store.writing("events") as writer:
+        return writer.index_keys(writer.state().space, EVENTS.indexes[0])
 
 
 def rows_of(history, number=0, columns=EVENTS.columns):

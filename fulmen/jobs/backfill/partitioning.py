@@ -19,7 +19,7 @@ from fulmen.operators.scalar import count_below
 from fulmen.operators.types import VALID, DType
 from fulmen.operators.values import canonical_float, hash_bytes, mix
 from fulmen.planner.arrow import Mask, dtype_of, is_valid, parts_of_binary, words_of
-from fulmen.planner.chunks import KeyParts, key_parts
+from fulmen.planner.chunks import KeyParts, key_parts, read_key_number
 
 #: A sample holds about this many rows or events of each partition.
 _SAMPLED_OF_A_PARTITION = 128
@@ -137,10 +137,7 @@ def _hash_encoded_keys(offsets: FrozenInts, data: Blob, is_text: Bytes, hashes: 
     for row in range(len(hashes)):
         state, place = 0, offsets[row]
         for part in range(len(is_text)):
-            # A text's length has four bytes, and a cell has eight.
-            cell = 0
-            for _ in range(4 if is_text[part] else 8):
-                cell, place = cell << 8 | int(np.int64(data[place])), place + 1
+            cell, place = read_key_number(data, place, is_text[part] != 0)
             if is_text[part]:
                 cell, place = hash_bytes(data[place : place + cell]), place + cell
             state = _add_part(state, cell, False)

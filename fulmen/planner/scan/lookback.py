@@ -13,13 +13,12 @@ import numpy as np
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.jit import Bytes, Cells, FrozenInts, Ints, Kernel, Slots, Statuses, inline
-from fulmen.operators.machine import words_at
 from fulmen.operators.scalar import count_below
 from fulmen.operators.streams import SINCE, parts_of
 from fulmen.operators.types import VALID
 from fulmen.planner.buffer import Buffer, Frame, Groups
-from fulmen.planner.chunks import count_events
-from fulmen.planner.layout import HEADER_WORDS, ROW_COUNT, Located, locate
+from fulmen.planner.chunks import chunk_at, count_events, times_of
+from fulmen.planner.layout import Located, locate
 from fulmen.planner.reader import History
 from fulmen.planner.scan.events import group_rows
 from fulmen.planner.scan.inputs import Inputs
@@ -35,7 +34,7 @@ _ROWS_IN_A_CHUNK = 1024
 
 @inline
 def _times_at(address: int) -> FrozenInts:
-    return words_at(address, HEADER_WORDS + words_at(address, HEADER_WORDS)[ROW_COUNT])[HEADER_WORDS:]
+    return times_of(chunk_at(address))
 
 
 @inline

@@ -14,9 +14,8 @@ from fulmen.operators.jit import Cells, FrozenInts, Ints, Kernel, inline
 from fulmen.operators.machine import words_at
 from fulmen.operators.objects import BUFFER_TYPES, bytes_of_item
 from fulmen.operators.types import INT_MIN
-from fulmen.planner.chunks import tags_of
+from fulmen.planner.chunks import tags_of, word_count
 from fulmen.planner.layout import (
-    CHUNK_WORDS,
     HEADER_WORDS,
     NO_SCHEMA,
     SCHEMAS_ADDRESS,
@@ -36,6 +35,7 @@ from fulmen.platform.online.index import (
     TAIL_ID,
     WORD,
     Head,
+    checked_tail_at,
     entries,
     tail,
 )
@@ -72,17 +72,6 @@ def _entries_before(head: FrozenInts, word: int, time: int) -> int:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if _word(head, middle, word) < time else (low, middle)
     return low
-
-
-@inline
-def _is_whole(head: FrozenInts) -> bool:
-    """Whether it is as long as its entries and its tail say."""
-    if not len(head) or not 0 <= head[0] < len(head):
-        return False
-    rest = len(head) - 1 - head[0] * HEAD_ENTRY_WORDS
-    if rest < 0 or (head[0] and _word(head, head[0] - 1, ID) != TAIL_ID):
-        return bool(rest == 0)
-    return bool(rest > HEADER_WORDS and head[len(head) - rest + CHUNK_WORDS] == rest)
 
 
 @inline
@@ -125,13 +114,13 @@ def _choose_chunks(
         spans[key, 0] = spans[key, 1] = count
         if size == WORD_BYTES and head[0] == _ABSENT:
             continue
-        if size % WORD_BYTES or not _is_whole(head):
+        tail_at = checked_tail_at(head)
+        if size % WORD_BYTES or tail_at < 0:
             return _DAMAGED, 0, 0
-        tail_at = 1 + head[0] * HEAD_ENTRY_WORDS
         if tail_at < len(head) and not len(tags_of(head[tail_at:], schemas)):
             return _UNKNOWN_SCHEMA, 0, 0
         # A tail alone has no entry, and the kernel that reads it cuts it by time anyway.
-        start, stop, outlined = _wanted_entries(head, wanted[key], at, long_history) if head[0] else (0, 1, _NO_OUTLINE)
+        start, stop, outlined = _wanted_entries(head, wanted[key], at, long_history) if tail_at else (0, 1, _NO_OUTLINE)
         if outlined != _NO_OUTLINE:
             chosen[_OUTLINED_KEYS, outlines], chosen[_OUTLINED_FROM, outlines] = key, outlined
             outlines += 1
@@ -139,7 +128,7 @@ def _choose_chunks(
         spans[key, 1] = count
         for entry in range(start, stop if count <= chosen.shape[1] else start):
             chosen[_ADDRESSES, place] = address + tail_at * WORD_BYTES
-            if head[0] and _word(head, entry, ID) != TAIL_ID:
+            if tail_at and _word(head, entry, ID) != TAIL_ID:
                 chosen[_KEYS, stored], chosen[_IDS, stored] = key, _word(head, entry, ID)
                 chosen[_PLACES, stored] = place
                 stored += 1
@@ -153,7 +142,7 @@ def _place_chunks(chunks: int, count: int, types: Ints, schemas: int, chosen: Ce
     for number in range(count):
         address, size = bytes_of_item(chunks, number, types)
         chunk = words_at(address, size // WORD_BYTES)
-        if len(chunk) <= HEADER_WORDS or size % WORD_BYTES or chunk[CHUNK_WORDS] != len(chunk):
+        if len(chunk) <= HEADER_WORDS or size % WORD_BYTES or word_count(chunk) != len(chunk):
             return _DAMAGED
         if not len(tags_of(chunk, schemas)):
             return _UNKNOWN_SCHEMA

@@ -5,8 +5,9 @@ an entry for each chunk in time order, and then the tail, if the key has one. Th
 rows, and the last entry describes it. A table's wide rows have no tail: a key's newest row is a chunk of its own, so
 that neither a request nor the next refresh touches the earlier ones.
 
-Most keys have only a tail. Their head is stored with no entry, as a zero and the tail. Requests read it so, while
-`SlabReader` gives it its entry and takes that away again, so that a writer meets heads of one form.
+Most keys have only a tail, and that chunk is all that is stored as their head. Its first word tells it apart, since the
+high half has the number of its rows. Requests read it so, while `SlabReader` gives it its entry and takes that away
+again, so that a writer meets heads of one form.
 
 `histories.py` reads heads for a request. This module groups rows by key (backfill shares that), and merges new rows in.
 To bound their memory, syncing, trimming and checking work on one slab of rows at a time.
@@ -26,15 +27,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
+from fulmen.operators.jit import FrozenInts, inline
 from fulmen.operators.types import DType, Kind
 from fulmen.planner import layout
 from fulmen.planner.arrow import packed_sizes, varies_in_size, whole
-from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks
+from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_keys, text_bytes_of_chunks, word_count
 from fulmen.planner.layout import (
-    CHUNK_WORDS,
     COLUMN_BYTES,
-    HEADER_WORDS,
-    ROW_COUNT,
+    ROWS_SHIFT,
     SEQUENCE,
     TIME,
     WORD_BYTES,
@@ -59,8 +59,6 @@ HEAD_ENTRY_WORDS = 5
 ENTRY_BYTES = HEAD_ENTRY_WORDS * WORD.size
 TAIL_ID = 0
 TAIL_ROWS = 128
-#: How the stored head of a key with only a tail starts.
-NO_ENTRIES = WORD.pack(0)
 
 #: Up to this many chunks, reading them all costs no more than working from tiles.
 LONG_HISTORY_CHUNKS = 24
@@ -111,37 +109,41 @@ def lists_only_tail(head: Head) -> bool:
 
 def with_entries(head: bytes) -> bytes:
     """A stored head, with an entry even if it has only a tail. Raises DamagedRecordError if its length is wrong."""
-    if len(head) % WORD.size or len(head) < _ONE_ENTRY.size:
+    if len(head) % WORD.size or not head:
         raise DamagedRecordError
     words = memoryview(head).cast("q")
-    if words[0]:
-        _entries_end(words)
-        return head
-    chunk = words[1:]
-    if chunk[CHUNK_WORDS] != len(chunk) or not 0 < (rows := chunk[ROW_COUNT]) < len(chunk) - HEADER_WORDS:
-        raise DamagedRecordError
-    first, last = chunk[HEADER_WORDS], chunk[HEADER_WORDS + rows - 1]
-    return _ONE_ENTRY.pack(1, first, last, rows, TAIL_ID, chunk[layout.LAST_SEQUENCE]) + chunk
-
-
-def _as_stored(head: bytes | None) -> bytes | None:
-    return NO_ENTRIES + head[_ONE_ENTRY.size :] if head is not None and lists_only_tail(head) else head
-
-
-def _entries_end(words: memoryview) -> int:
-    """Also checks the head's length."""
+    if words[0] >> ROWS_SHIFT:
+        first, last, rows, last_sequence = layout.summary(head)
+        return _ONE_ENTRY.pack(1, first, last, rows, TAIL_ID, last_sequence) + head
     end, size = 1 + words[0] * HEAD_ENTRY_WORDS, len(words)
     if not HEAD_ENTRY_WORDS < end <= size:
         raise DamagedRecordError
     has_tail = words[end - HEAD_ENTRY_WORDS + ID] == TAIL_ID
-    if (end < size) != has_tail or (has_tail and words[end + CHUNK_WORDS] != size - end):
+    if (end < size) != has_tail or (has_tail and words[end] % (1 << ROWS_SHIFT) != size - end):
         raise DamagedRecordError
-    return end
+    return head
+
+
+def _as_stored(head: bytes | None) -> bytes | None:
+    return head[_ONE_ENTRY.size :] if head is not None and lists_only_tail(head) else head
+
+
+@inline
+def checked_tail_at(head: FrozenInts) -> int:
+    """The word of a stored head at which its entries end and any tail starts. Negative if its length is wrong."""
+    if not len(head) or not head[0]:
+        return -1
+    at = 0 if head[0] >> ROWS_SHIFT else 1 + head[0] * HEAD_ENTRY_WORDS
+    if at > len(head):
+        return -1
+    if at and head[at - HEAD_ENTRY_WORDS + ID] != TAIL_ID:
+        return at if at == len(head) else -1
+    return at if len(head) - at > layout.HEADER_WORDS and word_count(head[at:]) == len(head) - at else -1
 
 
 def tail_start(head: Head) -> int:
     count: int = WORD.unpack_from(head)[0]
-    return WORD.size + count * ENTRY_BYTES
+    return 0 if count >> ROWS_SHIFT else WORD.size + count * ENTRY_BYTES
 
 
 def tail(head: Head) -> memoryview:

@@ -1,13 +1,18 @@
 """The embedded online store, in LMDB. Its records are:
 
-format                                   the format version, as text
-moving                                   present once another file is about to take this one's place
-<source> a                               the source's state
-<source> r <space> 00000000              the next chunk ID
-<source> r <space> <index> c <chunk ID>  a chunk, which never changes
-<source> r <space> <index> h <key>       a key's head
-<source> u <space> <index> h <key>       in the journal: the head as it was at the watermark
-<source> u <space> <index> c <chunk ID>  in the journal, and empty: the chunk is deleted once the watermark moves
+format                      the format version, as text
+moving                      present once another file is about to take this one's place
+next <rows>                 an index's next chunk ID. It also shows that <rows> is taken
+<source> a                  the source's state
+<source> i <space> <index>  the index's <rows>
+<source> r ...              the rows in format 1, until they are rebuilt
+<source> u <rows> c <ID>    in the journal, and empty: the chunk is deleted once the watermark moves
+<source> u <rows> h <key>   in the journal: the head as it was at the watermark
+<rows> c <ID>               a chunk, which never changes
+<rows> h <key>              a key's head
+
+<source> and <index> are hashes of their names. <rows> is a short prefix that ends in a number, since every key carries
+it. A new one sorts after all other records, and LMDB fills its pages only for records that are added at the very end.
 """
 
 import hashlib
@@ -18,7 +23,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
-from itertools import islice, repeat, takewhile
+from itertools import chain, islice, repeat, takewhile
 from operator import add
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -26,6 +31,7 @@ from typing import Any, NamedTuple, Self
 import lmdb
 
 from fulmen.errors import StorageError
+from fulmen.planner.layout import DamagedRecordError
 from fulmen.planner.reader import (
     Fetch,
     FetchList,
@@ -64,9 +70,15 @@ MIN_KEYS = 24
 #: Big-endian, so that new chunks go to the end of their index's.
 CHUNK_ID = struct.Struct(">q")
 
+#: A transaction of this size is worth one more commit, which lets it use the pages that the last one has freed.
+_RECLAIM_BYTES = 2**18
+
 _NAME_BYTES = 7
-#: Where a record's key says whether it is a head or a chunk.
-_KIND_AT = 3 * WORD.size - 1
+_ROWS, _NUMBER_BYTES = b"\xff" * 3, 2
+_NUMBERS = range(1, 256**_NUMBER_BYTES)
+#: Stands for an index that has never been written. No record has it.
+_NO_ROWS = _ROWS + bytes(_NUMBER_BYTES)
+_NEXT_ID = b"next"
 
 
 class IndexKeys(NamedTuple):
@@ -80,25 +92,44 @@ def state_key(source: str) -> bytes:
     return _name_hash(source) + b"a"
 
 
-def space_prefix(source: str, space: str = "") -> bytes:
+@cache
+def _journal_prefix(source: str) -> bytes:
+    return _name_hash(source) + b"u"
+
+
+def _space_prefix(source: str, space: str = "") -> bytes:
     """With no space, what all of the source's spaces start with."""
-    return _name_hash(source) + b"r" + bytes.fromhex(space)
+    return _name_hash(source) + b"i" + bytes.fromhex(space)
 
 
 @lru_cache(maxsize=1024)
-def index_keys(space: str, index: Index) -> IndexKeys:
-    prefix = space_prefix(index.source, space)
-    start = prefix + _name_hash(*index.key)
-    return IndexKeys(prefix + bytes(8), start + b"h", start + b"c")
+def _index_key(space: str, index: Index) -> bytes:
+    return _space_prefix(index.source, space) + _name_hash(*index.key)
 
 
-def _twin(key: bytes, part: bytes) -> bytes:
-    """The key of the same record among the rows (r) or in the journal (u)."""
-    return key[:_NAME_BYTES] + part + key[_NAME_BYTES + 1 :]
+def _rows_prefix(get: Callable[..., Any], space: str, index: Index) -> bytes:
+    return bytes(get(_index_key(space, index), _NO_ROWS))
+
+
+@lru_cache(maxsize=1024)
+def _index_keys(rows: bytes) -> IndexKeys:
+    return IndexKeys(_NEXT_ID + rows, rows + b"h", rows + b"c")
+
+
+def _add_index(transaction: lmdb.Transaction, space: str, index: Index) -> None:
+    prefix = _NEXT_ID + _ROWS
+    taken = {int.from_bytes(key[len(prefix) :]) for key in _keys(transaction, prefix, prefix, len(_NUMBERS))}
+    free = (number for number in chain(_NUMBERS[max(taken, default=0) :], _NUMBERS) if number not in taken)
+    if (number := next(free, None)) is None:
+        raise StorageError(f"The embedded online store holds at most {len(_NUMBERS):,} indexes. Use Redis for more.")
+    rows = _ROWS + number.to_bytes(_NUMBER_BYTES)
+    transaction.put(_index_key(space, index), rows)
+    # A random start keeps a new index from giving an old ID to other rows.
+    transaction.put(_NEXT_ID + rows, WORD.pack(1 + secrets.randbits(62)))
 
 
 def _is_chunk(key: bytes) -> bool:
-    return key[_KIND_AT] == ord("c")
+    return key[len(_NO_ROWS)] == ord("c")
 
 
 def _name_hash(*names: str) -> bytes:
@@ -120,7 +151,7 @@ class LmdbWriter:
     """A SourceWriter."""
 
     def __init__(self, environment: Environment, source: str, sync_bytes: int) -> None:
-        self.environment, self._source = environment, source
+        self.environment, self._source, self._journal = environment, source, _journal_prefix(source)
         self.sync_bytes = sync_bytes
         #: None deletes a record.
         self.pending: dict[bytes, bytes | None] = {}
@@ -145,7 +176,16 @@ class LmdbWriter:
 
     def records(self, space: str, index: Index) -> "LmdbRecords":
         is_journaled = self._state is not None and self._state.is_changing and self._state.serves(space, index)
-        return LmdbRecords(self, index_keys(space, index), is_journaled)
+        return LmdbRecords(self, self.index_keys(space, index), is_journaled)
+
+    def index_keys(self, space: str, index: Index) -> IndexKeys:
+        """An index that is new gets its prefix at once, since the writers of all sources share the numbers."""
+        while True:
+            with self.environment.reading() as transaction:
+                rows = _rows_prefix(transaction.get, space, index)
+            if rows != _NO_ROWS:
+                return _index_keys(rows)
+            self.environment.write(partial(_add_index, space=space, index=index))
 
     def put(self, records: dict[bytes, bytes | None], is_journaled: bool) -> None:
         """They take effect together."""
@@ -172,6 +212,8 @@ class LmdbWriter:
         if self._state is not None and self._is_state_pending:
             self.pending[state_key(self._source)], self._is_state_pending = self._state.to_bytes(), False
         if self.pending:
+            if self._pending_bytes >= _RECLAIM_BYTES:
+                self.environment.reclaim_pages()
             self.environment.write(self._apply)
             self.pending, self._journaled, self._pending_bytes = {}, set(), 0
         if self._may_have_journal:
@@ -180,26 +222,31 @@ class LmdbWriter:
     def keep_only(self, space: str | None) -> None:
         self.flush()
         self._drop_journal()
-        self._delete_all(space_prefix(self._source), None if space is None else space_prefix(self._source, space))
+        self._delete_all(_name_hash(self._source) + b"r")
+        spaces = _space_prefix(self._source)
+        with self.environment.reading() as transaction:
+            indexes = {key: bytes(transaction.get(key)) for key in _keys(transaction, spaces, spaces, len(_NUMBERS))}
+        for key, rows in indexes.items():
+            if space is None or not key.startswith(_space_prefix(self._source, space)):
+                self._delete_all(rows)
+                self.environment.write(partial(_delete, keys=[key, _NEXT_ID + rows]))
 
     def _drop_journal(self) -> None:
         """Unless readers still need it. The chunks that it lists go with it."""
         state = stored_state(self.environment, self._source)
         if state is None or not state.is_changing:
-            self._delete_all(_twin(space_prefix(self._source), b"u"))
+            self._delete_all(self._journal)
             self._may_have_journal = False
 
-    def _delete_all(self, prefix: bytes, kept: bytes | None = None) -> None:
+    def _delete_all(self, prefix: bytes) -> None:
         at_once = min(_KEYS_AT_ONCE, 1 + transaction_bytes(self.sync_bytes) // self.environment.page_size)
         while True:
             with self.environment.reading() as transaction:
-                keys = _keys(transaction, prefix, prefix, at_once, end=kept)
-                if kept is not None and not keys:
-                    keys = _keys(transaction, prefix, kept + b"\xff" * 8, at_once)
+                keys = _keys(transaction, prefix, prefix, at_once)
             if not keys:
                 return
-            if prefix.endswith(b"u"):
-                keys += [_twin(key, b"r") for key in keys if _is_chunk(key)]
+            if prefix == self._journal:
+                keys += filter(_is_chunk, [key.removeprefix(prefix) for key in keys])
             self.environment.write(partial(_delete, keys=keys))
             self.environment.release_pages()
 
@@ -207,7 +254,7 @@ class LmdbWriter:
         deferred = set(filter(_is_chunk, self._journaled))
         for key in self._journaled:
             if (old := transaction.get(key)) is not None:
-                transaction.put(_twin(key, b"u"), b"" if key in deferred else old, overwrite=False)
+                transaction.put(self._journal + key, b"" if key in deferred else old, overwrite=False)
         _delete(transaction, [key for key, value in self.pending.items() if value is None and key not in deferred])
         transaction.cursor().putmulti([item for item in self.pending.items() if item[1] is not None])
 
@@ -245,8 +292,9 @@ class LmdbRecords:
     def new_ids(self, count: int) -> int:
         key = self._prefixes.next_id
         record = self._writer.pending.get(key) or self._writer.get([key])[0]
-        # A random start keeps a new space from giving an old ID to other rows.
-        first: int = 1 + secrets.randbits(62) if record is None else WORD.unpack(record)[0]
+        if record is None:
+            raise DamagedRecordError("the online store has lost a record. Run `fulmen doctor --rebuild`.")
+        first: int = WORD.unpack(record)[0]
         self._writer.pending[key] = WORD.pack(first + count)
         return first
 
@@ -261,15 +309,13 @@ class LmdbRecords:
         return self._prefixes.chunks + CHUNK_ID.pack(chunk_id)
 
 
-def _keys(
-    transaction: lmdb.Transaction, prefix: bytes, start: bytes, limit: int, end: bytes | None = None
-) -> list[bytes]:
-    """Those from `start` up to `end` that have the prefix. Passing a key maps pages of its value, so it stops early."""
+def _keys(transaction: lmdb.Transaction, prefix: bytes, start: bytes, limit: int) -> list[bytes]:
+    """Those from `start` on that have the prefix. Passing a key maps pages of its value, so it stops early."""
     cursor = transaction.cursor()
     if not cursor.set_range(start):
         return []
     keys = map(bytes, islice(cursor.iternext(values=False), limit))
-    return list(takewhile(lambda key: key.startswith(prefix) and (end is None or key < end), keys))
+    return list(takewhile(lambda key: key.startswith(prefix), keys))
 
 
 def _delete(transaction: lmdb.Transaction, keys: list[bytes]) -> None:
@@ -320,8 +366,7 @@ class LmdbSnapshot:
         """None if there is anything to explain, such as a missing index or a damaged record."""
         listed, get, version = fetches.listed, transaction.get, (self._environment.token, transaction.id())
         if (known := listed.last_read)[0] != version:
-            states = map(bytes, map(get, map(state_key, listed.sources), repeat(b"")))
-            known = listed.last_read = version, _request_keys(listed, *states)
+            known = listed.last_read = version, _request_keys(get, listed)
         if known[1] is None:
             return None
         (facts, wanted), head_prefixes, chunk_prefixes = known[1]
@@ -333,15 +378,23 @@ class LmdbSnapshot:
             return None
 
 
+def _request_keys(get: Callable[..., Any], listed: FetchList) -> tuple[RequestRead, list[bytes], list[bytes]] | None:
+    """Also gives what each fetch's keys of heads and of chunks start with."""
+    found = _request_read(listed, *map(bytes, map(get, map(state_key, listed.sources), repeat(b""))))
+    if found is None:
+        return None
+    prefixes = list(map(_index_keys, map(bytes, map(get, found[1], repeat(_NO_ROWS)))))
+    return found[0], [keys.heads for keys in prefixes], [keys.chunks for keys in prefixes]
+
+
 @lru_cache(maxsize=256)
-def _request_keys(listed: FetchList, *records: bytes) -> tuple[RequestRead, list[bytes], list[bytes]] | None:
-    """Given the state of each source. Also gives what each fetch's keys of heads and of chunks start with."""
+def _request_read(listed: FetchList, *records: bytes) -> tuple[RequestRead, list[bytes]] | None:
+    """Given the state of each source. Also gives the key under which each fetch's index has its prefix."""
     states = dict(zip(listed.sources, map(read_state, records), strict=True))
     spaces = {source: state.space for source, state in states.items() if state and not state.is_changing}
     if len(spaces) < len(states) or (shared := request_read(listed, states)) is None:
         return None
-    prefixes = [index_keys(spaces[fetch.lookup.source], fetch.lookup) for fetch in listed.fetches]
-    return shared, [own.heads for own in prefixes], [own.chunks for own in prefixes]
+    return shared, [_index_key(spaces[fetch.lookup.source], fetch.lookup) for fetch in listed.fetches]
 
 
 def _stored_keys(keys: list[bytes]) -> list[bytes]:
@@ -359,8 +412,10 @@ def _answer(get: Callable[..., Any], fetch: Fetch, cache: TileCache) -> History 
     if refused is not None:
         return refused
     assert state is not None
-    get, count = partial(_journal_first, get) if state.is_changing else get, len(fetch.keys)
-    prefixes, watermark = index_keys(state.space, index), state.applied.last_sequence
+    prefixes, watermark = _index_keys(_rows_prefix(get, state.space, index)), state.applied.last_sequence
+    if state.is_changing:
+        get = partial(_journal_first, get, _journal_prefix(index.source))
+    count = len(fetch.keys)
     heads = list(map(get, map(prefixes.heads.__add__, _stored_keys(fetch.keys)), repeat(NO_HEAD)))
     read = partial(_read_chunks, get, [fetch] * count, [prefixes.chunks] * count)
     try:
@@ -370,8 +425,8 @@ def _answer(get: Callable[..., Any], fetch: Fetch, cache: TileCache) -> History 
     return History(chunks, spans, watermark, outlines, state.whole_since, *state.traits)
 
 
-def _journal_first(get: Callable[..., Any], key: bytes, default: bytes | None = None) -> Any:
-    return get(_twin(key, b"u")) or get(key, default)
+def _journal_first(get: Callable[..., Any], journal: bytes, key: bytes, default: bytes | None = None) -> Any:
+    return get(journal + key) or get(key, default)
 
 
 def _read_chunks(

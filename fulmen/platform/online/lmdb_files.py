@@ -166,6 +166,13 @@ class Environment:
         if (self._commits_flush or not _defers_flushes) and self._marker.exists():
             self.flush()
 
+    def reclaim_pages(self) -> None:
+        """LMDB uses the pages that a commit has freed only after the next one, so this makes a very small one.
+
+        Without it, the file keeps room for the pages of two batches and not of one.
+        """
+        self.write(lambda writing: writing.put(FORMAT_KEY, writing.get(FORMAT_KEY, b"")))
+
     def flush(self) -> None:
         """Makes the commits of all processes durable."""
 

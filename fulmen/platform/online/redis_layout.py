@@ -38,7 +38,6 @@ from fulmen.platform.online.index import (
     ID,
     LAST_TIME,
     LONG_HISTORY_CHUNKS,
-    NO_ENTRIES,
     READABLE_FORMATS,
     ROWS,
     TAIL_ID,
@@ -158,7 +157,7 @@ local function stored_head(space, entry)
   return listed, not listed and is_list_lost
 end
 """
-_ONLY_TAIL = "local function has_only_tail(head) return string.sub(head, 1, 8) == '" + "\\0" * len(NO_ENTRIES) + "' end"
+_ONLY_TAIL = r"local function has_only_tail(head) return string.sub(head, 5, 8) ~= '\0\0\0\0' end"
 
 _IS_READABLE = "(" + " or ".join(f"format == '{stamp.decode()}'" for stamp in READABLE_FORMATS) + ")"
 

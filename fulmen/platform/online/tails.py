@@ -22,7 +22,17 @@ from fulmen.operators.values import FULL, NO_CODE, Pool, intern
 from fulmen.planner import layout
 from fulmen.planner.arrow import load_column
 from fulmen.planner.buffer import Strings
-from fulmen.planner.chunks import KeyParts, key_parts, max_words, number_keys, read_column, times_of, write_chunk
+from fulmen.planner.chunks import (
+    KeyParts,
+    key_parts,
+    last_sequence_of,
+    max_words,
+    number_keys,
+    read_column,
+    row_count,
+    times_of,
+    write_chunk,
+)
 from fulmen.planner.layout import SEQUENCE, TIME, WORD_BYTES, DamagedRecordError, Schema, StoredColumns
 from fulmen.platform.online import index
 from fulmen.platform.online.index import (
@@ -34,6 +44,7 @@ from fulmen.platform.online.index import (
     ROWS,
     TAIL_ID,
     SlabReader,
+    checked_tail_at,
     stored_key,
 )
 from fulmen.platform.online.store import Changes
@@ -90,18 +101,14 @@ def _group_rows(cells: Cells, status: Statuses, order: Ints, bounds: Ints) -> No
 @inline
 def _count_closed(head: FrozenInts, schema: int, cells: Cells, rows: Ints, tail_rows: int) -> int:
     """How many of a head's entries are no tail. Negative if it is damaged, or if a row does not go in its tail."""
-    count = head[0]
-    if not 0 <= count <= (len(head) - 1) // HEAD_ENTRY_WORDS:
+    tail_at = checked_tail_at(head)
+    if tail_at < 0:
         return -1
-    tail = head[1 + count * HEAD_ENTRY_WORDS :]
-    has_tail = count == 0 or head[1 + (count - 1) * HEAD_ENTRY_WORDS + ID] == TAIL_ID
-    closed, last_sequence, last_time = count - (count > 0 and has_tail), 0, INT_MIN
-    if has_tail != (len(tail) > layout.HEADER_WORDS):
-        return -1
-    if has_tail:
-        if tail[layout.CHUNK_WORDS] != len(tail) or tail[layout.SCHEMA] != schema:
+    tail, closed, last_sequence, last_time = head[tail_at:], head[0] if tail_at else 1, 0, INT_MIN
+    if len(tail):
+        if tail[layout.SCHEMA] != schema:
             return -1
-        tail_rows, last_sequence = tail_rows - tail[layout.ROW_COUNT], tail[layout.LAST_SEQUENCE]
+        closed, tail_rows, last_sequence = closed - 1, tail_rows - row_count(tail), last_sequence_of(tail)
     for number in range(closed):
         entry = head[1 + number * HEAD_ENTRY_WORDS :]
         last_sequence, last_time = max(last_sequence, entry[LAST_SEQUENCE]), entry[LAST_TIME]
@@ -168,9 +175,8 @@ def _extend_tails(
         closed = _count_closed(head, schema_id or len(columns), new_cells, rows, cells.shape[1]) if len(head) else 0
         if closed < 0 or len(rows) > cells.shape[1]:
             continue
-        count = 0
-        if len(head) and (closed < head[0] or not closed):
-            tail = head[1 + head[0] * HEAD_ENTRY_WORDS :]
+        count, tail = 0, head[max(0, checked_tail_at(head)) :]
+        if len(tail):
             for moment in times_of(tail):
                 cells[TIME_SLOT, count], status[TIME_SLOT, count] = moment, VALID
                 count += 1
@@ -184,7 +190,7 @@ def _extend_tails(
             _insert(cells, status, count, new_cells, new_status, row)
             count += 1
         text_bytes, new = _text_bytes(pool, columns, cells, status, count), words[new_bounds[key] :]
-        tail_at = 1 + (closed + 1) * HEAD_ENTRY_WORDS if closed else 1
+        tail_at = 1 + (closed + 1) * HEAD_ENTRY_WORDS if closed else 0
         if text_bytes > min(max_tail_bytes - count * row_bytes, count * max_row_bytes):
             continue
         if tail_at + max_words(1, count, len(columns), text_bytes) > len(new):
@@ -192,13 +198,13 @@ def _extend_tails(
         chunk = new[tail_at:]
         size = write_chunk(chunk, cells, status, 0, count, columns, schema_id, pool, renumbered, scratch)
         new_bounds[key + 1] += tail_at + size
-        new[0] = closed + 1 if closed else 0
         if closed:
+            new[0] = closed + 1
             for place in range(1, tail_at - HEAD_ENTRY_WORDS):
                 new[place] = head[place]
             entry = new[tail_at - HEAD_ENTRY_WORDS :]
             entry[FIRST_TIME], entry[LAST_TIME] = cells[TIME_SLOT, 0], cells[TIME_SLOT, count - 1]
-            entry[ROWS], entry[ID], entry[LAST_SEQUENCE] = count, TAIL_ID, chunk[layout.LAST_SEQUENCE]
+            entry[ROWS], entry[ID], entry[LAST_SEQUENCE] = count, TAIL_ID, last_sequence_of(chunk[:size])
     return len(new_bounds) - 1
 
 

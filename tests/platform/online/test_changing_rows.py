@@ -282,8 +282,8 @@ def test_the_journal_goes_with_its_sync_and_takes_the_old_chunks_along(online, m
         model.remove(batch)
         model.sync()
     with online.store.files.current()[0].reading() as transaction:
-        # The format, the state and the next chunk ID.
-        assert transaction.stat()["entries"] == 3
+        # The format, the state, and the index's prefix and next chunk ID.
+        assert transaction.stat()["entries"] == 4
 
 
 @stores("redis")

@@ -23,11 +23,11 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online import lmdb, lmdb_files
 from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS, group_by_key
-from fulmen.platform.online.lmdb import LmdbStore, index_keys, state_key
+from fulmen.platform.online.lmdb import LmdbStore, state_key
 from fulmen.platform.online.lmdb_files import FORMAT_KEY
 from tests.support.remote import history
 from tests.support.servers import wait_until
-from tests.support.storage import EVENTS, Storage, events, fetch, rows_of
+from tests.support.storage import EVENTS, Storage, events, fetch, index_keys, rows_of
 
 BY_VALUE_TOO = replace(EVENTS, keys=(("user",), ("value",)))
 
@@ -45,7 +45,7 @@ def chunks(storage):
     """{chunk ID: chunk}, tails aside."""
     records = {}
     edit(storage, lambda transaction: records.update(iter(transaction.cursor())))
-    prefix = index_keys(storage.store.state("events").space, EVENTS.indexes[0]).chunks
+    prefix = index_keys(storage.store).chunks
     return {key.removeprefix(prefix): value for key, value in records.items() if key.startswith(prefix)}
 
 
@@ -108,7 +108,7 @@ def test_a_stream_extends_tails_of_distinct_texts_through_a_new_column(storage):
 @pytest.mark.parametrize("rows", [3, CHUNK_ROWS + 3])
 def test_a_stream_does_not_extend_a_head_that_is_cut_short(storage, rows):
     storage.ingest(history(range(rows)))
-    key = index_keys(storage.store.state("events").space, EVENTS.indexes[0]).heads + fetch("a").keys[0]
+    key = index_keys(storage.store).heads + fetch("a").keys[0]
     with storage.store.files.current()[0].reading() as transaction:
         head = bytes(transaction.get(key))
     for length in (0, 1, 8, 40, -8, -1):
