@@ -216,6 +216,14 @@ def test_a_flattened_delete_is_one(bare, topic):
     assert by_day(project, "limit", [2, 3]) == [5, None]
 
 
+@pytest.mark.parametrize("added", [{}, {"__deleted": "false"}])
+def test_a_flattened_update_whose_large_value_was_left_out_is_set_aside(added):
+    row, placeholder = {"user": 1, "ts": "2025-03-01T00:00:00Z"} | added, "__debezium_unavailable_value"
+    whole, lacking = read([row | {"page": "a", "undeclared": placeholder}, row | {"Page": placeholder}], EVENTS)
+    assert whole["page"] == "a"
+    assert 'left out the value of "Page"' in lacking
+
+
 def test_changes_that_a_source_cannot_hold_are_set_aside():
     row, versions = {"user": 1, "page": "a"}, replace(EVENTS, id="page", updated_at="born")
     deletable = replace(versions, deleted=("ok", False))

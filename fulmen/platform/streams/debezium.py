@@ -6,11 +6,11 @@ are decimals. Functions raise ValueError with the cause for which a message is s
 """
 
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from fulmen.operators.types import DAY, TIME_MAX, DType, from_micros
@@ -36,14 +36,9 @@ _DECIMAL, _VARIABLE_DECIMAL = "org.apache.kafka.connect.data.Decimal", "io.debez
 _IMAGES = ("before", "after")
 #: PostgreSQL leaves a large value out of an update that does not change it.
 _UNAVAILABLE = "__debezium_unavailable_value"
-#: What Debezium puts in its place in a text, an array of texts, an array of integers, and an hstore's two forms.
-_PLACEHOLDERS = (
-    _UNAVAILABLE,
-    [_UNAVAILABLE],
-    list(_UNAVAILABLE.encode()),
-    {_UNAVAILABLE: _UNAVAILABLE},
-    f'{{"{_UNAVAILABLE}":"{_UNAVAILABLE}"}}',
-)
+#: What Debezium puts in its place in a text, an hstore's two forms, an array of texts, and an array of integers.
+_TEXT_PLACEHOLDERS = (_UNAVAILABLE, f'{{"{_UNAVAILABLE}":"{_UNAVAILABLE}"}}')
+_PLACEHOLDERS = (*_TEXT_PLACEHOLDERS, {_UNAVAILABLE: _UNAVAILABLE}, [_UNAVAILABLE], list(_UNAVAILABLE.encode()))
 #: The timestamps that stand for PostgreSQL's `infinity` and `-infinity`, which are null as they are in a file.
 _INFINITE_TIMES = (9223372036825200000, -9223372036832400000)
 #: With no schema, a number up to this in a datetime column is a DATE. As a timestamp it would be in the first hour.
@@ -126,6 +121,7 @@ class ChangeReader:
         columns = source.input_columns
         self._wanted = ColumnSelection(columns)
         self._declared = lru_cache(maxsize=1024)(self._wanted.meant_by)
+        self._placeholders = lru_cache(maxsize=1024)(self._placeholders_in)
         self._identity = source.keys[-1] if source.kind == "table" else (source.id,)
         #: The column that orders the rows of one key or id, unless the time of ingest does.
         order = source.time if source.kind == "table" else source.updated_at
@@ -147,14 +143,35 @@ class ChangeReader:
         row = self._declared_columns(envelope[image])
         if op == "d":
             return self._delete(row, envelope)
-        for title, value in envelope[image].items():
-            if value in _PLACEHOLDERS and (self._declared(title) or self._wanted.parent_named(title)):
-                raise ValueError(f'Debezium left out the value of "{title}". Give the table REPLICA IDENTITY FULL')
+        self.check_is_whole(envelope[image])
         if self._order is not None and row.get(self._order) is None:
             row.pop(self._order, None)
             if (changed_at := _changed_at(envelope)) is not None:
                 row[self._order] = _time_text(changed_at)
         return {"op": op} | row if self._source.columns.get("op") is DType.STR else row
+
+    def check_is_whole(self, row: dict[str, Any]) -> None:
+        """Raises if a declared column has Debezium's placeholder, which stays in an event that was flattened."""
+        for title, value in row.items():
+            if value in self._placeholders(title):
+                raise ValueError(f'Debezium left out the value of "{title}". Give the table REPLICA IDENTITY FULL')
+
+    def are_whole(self, rows: Sequence[dict[str, Any]], titles: Iterable[str]) -> bool:
+        """Whether all rows pass `check_is_whole`, with no Python for each. `titles` has those of all their fields."""
+        for title in filter(self._placeholders, titles):
+            values = list(map(dict.get, rows, repeat(title)))
+            if any(map(values.__contains__, self._placeholders(title))):
+                return False
+        return True
+
+    def _placeholders_in(self, title: str) -> tuple[object, ...]:
+        """Those that would be taken for a value of this field."""
+        if self._wanted.parent_named(title):
+            return _PLACEHOLDERS
+        if (name := self._declared(title)) is None:
+            return ()
+        dtype = self._wanted.types[name]
+        return _TEXT_PLACEHOLDERS if dtype is DType.STR else _PLACEHOLDERS if dtype.is_pooled else ()
 
     def _check_can_hold(self, op: object) -> None:
         source = self._source

@@ -92,10 +92,10 @@ class MessageReader:
         """Whether each is a row as it stands, so that no Python has to run for each."""
         if set(map(type, documents)) != {dict}:
             return False
-        return all(
-            _FLATTENED_DELETE not in fields and not any(self._check(fields)[:3])
-            for fields in set(map(self._titles if self._nested else tuple, documents))
-        )
+        layouts = set(map(self._titles if self._nested else tuple, documents))
+        if any(_FLATTENED_DELETE in titles or any(self._check(titles)[:3]) for titles in layouts):
+            return False
+        return self._changes.are_whole(documents, set().union(*layouts))
 
     def _runs(self, rows: Sequence[dict[str, Any]]) -> list[slice]:
         """Stretches of rows that give the same nested columns flat, which changes how their parents are read."""
@@ -149,6 +149,7 @@ class MessageReader:
             raise ValueError(f"it has to be one object with a row's fields, not {show(document)}")
         if document.get(_FLATTENED_DELETE) in (True, "true"):
             return self._changes.row({"op": "d", "before": document, "ts_ms": document.get("__source_ts_ms")})
+        self._changes.check_is_whole(document)
         return document
 
     def _check_fields(self, titles: tuple[str, ...]) -> _FieldCheck:
