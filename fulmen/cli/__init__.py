@@ -6,19 +6,22 @@ import io
 import logging
 import os
 import sys
+import threading
 
 from fulmen.errors import FulmenError
 from fulmen.masking import MaskingFormatter
 from fulmen.operators import before_first_compilation
 
-#: Imports make objects that all stay, which at Python's own threshold would be collected hundreds of times in vain.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+#: For this long a command mostly imports, which makes objects that all stay. Collections would only walk them in vain.
+_IMPORT_SECONDS = 2
 
 
 def main() -> None:
-    # A server keeps the short collections, since a request may have to wait for one.
-    if "serve" not in sys.argv:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if "fulmen.cli.app" not in sys.modules:
+        gc.disable()
+        resuming = threading.Timer(_IMPORT_SECONDS, gc.enable)
+        resuming.daemon = True
+        resuming.start()
     # NumPy's idle threads then spin for 2**20 cycles, and not for a tenth of a second as soon as it is imported.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     # Python would otherwise walk every imported object several times on its way out, while the user waits.
