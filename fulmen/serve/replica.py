@@ -400,7 +400,7 @@ class Replica:
         with self.stores.registry.read() as registry:
             stored = registry.releases.gate(pending.live.release)
         if stored is None:
-            # The release has just ended, as the next poll will show.
+            # The coordinator is still making the probes, or the release has just ended. The next poll tries again.
             return None
         gate = Gate.from_json(stored)
         probes = [Query(request=probe.request, at=probe.at.isoformat()) for probe in gate.probes]

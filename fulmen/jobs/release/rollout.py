@@ -217,7 +217,7 @@ class Coordinator:
                 _commit(registry, batch, release)
                 return batch, None
         try:
-            failure = self._roll_out(release, self._gate(batch))
+            failure = self._roll_out(release, batch)
         except FulmenError as error:
             self._put_off(batch, error)
             return [], None
@@ -237,13 +237,15 @@ class Coordinator:
             cause = f"its rollout broke off {_MAX_FAULTS + 1} times, which may be no fault of its own: {error}"
             registry.queue.reject(batch, {change.id: cause for change in batch if change.faults >= _MAX_FAULTS})
 
-    def _gate(self, batch: Sequence[Change]) -> Gate:
+    def _store_gate(self, release: int, submission_id: int, gated: Sequence[Change]) -> Gate:
         with self._stores.registry.read() as registry:
-            (submission,) = registry.queue.submissions([batch[0].submission]).values()
+            (submission,) = registry.queue.submissions([submission_id]).values()
         rules = GateRules.of(self._stores.settings.model_copy(update=submission.settings))
-        gated = self._gated(batch)
         features = [change for change in gated if change.kind == ItemKind.FEATURE]
-        return Gate(rules, [change.name for change in gated], self._probes(features))
+        gate = Gate(rules, [change.name for change in gated], self._probes(features))
+        with self._write() as registry:
+            registry.releases.set_gate(release, gate.to_json())
+        return gate
 
     def _gated(self, batch: Sequence[Change]) -> list[Change]:
         """The changes that bring something for a replica to run: features, and models with weights."""
@@ -265,17 +267,18 @@ class Coordinator:
         loader = ConfigLoader()
         return make_probes(stores.log, sources, [loader.load(text)[0].output for text in configs.values()])
 
-    def _roll_out(self, release: int, gate: Gate) -> GateFailure | None:
+    def _roll_out(self, release: int, batch: Sequence[Change]) -> GateFailure | None:
         """Gives each replica its turn. Raises FulmenError for a fault that is no feature's."""
         passed: set[str] = set()
         lost: set[str] = set()
         given_up: set[str] = set()
-        while name := self._next_replica(passed | given_up, is_one_needed=bool(gate.changed) and not passed):
+        gated, gate = self._gated(batch), None
+        while name := self._next_replica(passed | given_up, is_one_needed=bool(gated) and not passed):
             with self._write() as registry:
-                if not passed:
-                    registry.releases.set_gate(release, gate.to_json())
                 # The rest build it all at once, as soon as one has shown that building it kills no replica.
                 registry.replicas.set_target(release, swapping=name, build_everywhere=bool(passed))
+            # The probes are made while the first replica builds the plan.
+            gate = gate or self._store_gate(release, batch[0].submission, gated)
             record = self._await_canary(name, _CANARY_TIMEOUT_SECONDS + gate.rules.seconds)
             canary = record and record.canary
             if record is not None and record.is_alive and not _has_result(record):
