@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from fulmen.errors import InputError, StorageError
+from fulmen.platform.runtime.fork_server import ForkedProcess
 from fulmen.platform.runtime.job import follow_job, submit_job
 from fulmen.platform.runtime.process import ChildExitedError, ChildProcess, LostError
 from fulmen.platform.runtime.supervisor import supervised
@@ -41,9 +42,9 @@ def is_gone(pid):
         return True
 
 
-@pytest.fixture
-def child():
-    with ChildProcess(f"{__name__}:echo", "hello") as child:
+@pytest.fixture(params=[ChildProcess, ForkedProcess])
+def child(request):
+    with request.param(f"{__name__}:echo", "hello") as child:
         assert child.receive(PATIENCE)[0] == "hello"
         yield child
 
@@ -71,10 +72,16 @@ def test_a_child_that_dies_says_how(child, code, ending):
     assert not child.is_alive
 
 
-def test_a_child_dies_with_its_parent_though_a_fork_of_the_parent_lives_on():
+def test_a_fork_server_that_cannot_start_says_how_it_ended():
+    with pytest.raises(ChildExitedError, match="exited with status 1"):
+        ForkedProcess("no_such_module:main")
+
+
+@pytest.mark.parametrize("kind", [ChildProcess, ForkedProcess])
+def test_a_child_dies_with_its_parent_though_a_fork_of_the_parent_lives_on(kind):
     script = (
-        "import os, time; from fulmen.platform.runtime.process import ChildProcess\n"
-        f"child = ChildProcess('{__name__}:echo', 0); pid = child.receive()[1]; child.send('sum(range(10**15))')\n"
+        f"import os, time; from {kind.__module__} import {kind.__name__} as Child\n"
+        f"child = Child('{__name__}:echo', 0); pid = child.receive()[1]; child.send('sum(range(10**15))')\n"
         "(fork := os.fork()) and print(pid, fork, flush=True); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE) as parent:
