@@ -36,8 +36,7 @@ _COMPUTE = 1
 _REQUIRE = 2
 _INSTRUCTION_WORDS = 6
 
-#: An int has no dimensions, and stands in the register that would hold an array's address. The fields are unsigned,
-#: which spares each index a test for being negative.
+#: An int has no dimensions, and stands in the register that would hold an array's address.
 _OPERAND = np.dtype(
     [(name, np.uint32) for name in ("dimensions", "item_bytes", "address", "offset", "rows", "columns")]
 )
@@ -68,22 +67,17 @@ def _bind_pool(registers: Ints, number: int, pool: Pool) -> None:
 
 
 @inline
-def _pass_operand(registers: Ints, operand: Any, word: int) -> int:
-    """Writes it to the words of the call from this one on, and returns the next."""
+def _pass_operand(registers: Any, operand: Any, word: int) -> int:
+    """Writes it to the words of the call from this one on, and returns the next. The registers are flat."""
     dimensions, value = np.int64(operand["dimensions"]), registers[operand["address"]]
     if not dimensions:
-        registers[np.uint64(word)] = value
+        registers[word] = value
         return word + 1
     size, rows, columns = np.int64(operand["item_bytes"]), registers[operand["rows"]], registers[operand["columns"]]
     address, shape = value + np.int64(operand["offset"]), word + ARRAY_WORDS
-    registers[np.uint64(word)], registers[np.uint64(word + 1)] = 0, 0
-    registers[np.uint64(word + 2)], registers[np.uint64(word + 3)] = rows * columns, size
-    registers[np.uint64(word + 4)], registers[np.uint64(shape)], registers[np.uint64(shape + 1)] = (
-        address,
-        rows,
-        columns,
-    )
-    registers[np.uint64(shape + dimensions)], registers[np.uint64(shape + 2 * dimensions - 1)] = size * columns, size
+    registers[word], registers[word + 1], registers[word + 2], registers[word + 3] = 0, 0, rows * columns, size
+    registers[word + 4], registers[shape], registers[shape + 1] = address, rows, columns
+    registers[shape + dimensions], registers[shape + 2 * dimensions - 1] = size * columns, size
     return int(shape + 2 * dimensions)
 
 
@@ -128,19 +122,20 @@ def _play(
     _bind(registers, 18, ranks)
     _bind(registers, 19, groups)
     registers[_REGISTERS_ADDRESS], registers[_CANDIDATE_ROWS] = address_of(registers), candidate_cells.shape[1]
+    # A flat view spares each index a test for being negative.
+    values, words = registers.flat, instructions.flat
     for number in range(start, len(instructions)):
-        kind, first, second = instructions[number, 0], instructions[number, 1], instructions[number, 2]
-        third, fourth = instructions[number, 3], instructions[number, 4]
+        at = number * _INSTRUCTION_WORDS
+        kind, first, second, third, fourth = words[at], words[at + 1], words[at + 2], words[at + 3], words[at + 4]
         if kind == _COMPUTE:
-            product = registers[second] * registers[third]
-            registers[first] = (product >> registers[fourth]) + registers[instructions[number, 5]]
+            values[first] = (values[second] * values[third] >> values[fourth]) + values[words[at + 5]]
         elif kind == _REQUIRE:
-            if registers[first] > registers[second]:
+            if values[first] > values[second]:
                 return number
         else:
             word = 0
-            for operand in operands[third:fourth]:
-                word = _pass_operand(registers, operand, word)
+            for operand in range(third, fourth):
+                word = _pass_operand(values, operands[np.uint64(operand)], word)
             succeeded = call_kernel(second, address_of(registers) + WORD_BYTES * first, registers)
             if not succeeded or strings.counters[FULL] or keys.counters[FULL]:
                 return number
