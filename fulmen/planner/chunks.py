@@ -458,7 +458,7 @@ def next_visible(chunk: FrozenInts, start: int, stop: int, watermark: int) -> tu
 
 
 @inline
-def _translate(pool: Pool, data: Blob, at: int, width: int, last: int, cells: Ints, status: Bytes, codes: Ints) -> None:
+def _translate(pool: Pool, data: Blob, at: int, width: int, last: int, cells: Ints, codes: Ints) -> None:
     """Turns the codes of the dictionary that fills `data` from `at` on into the pool's. `last` is its last code."""
     heap, whole_dictionary = data[at + last * width :], last < len(cells)
     for place in range(last + 1 if whole_dictionary else len(cells)):
@@ -467,7 +467,7 @@ def _translate(pool: Pool, data: Blob, at: int, width: int, last: int, cells: In
         end = _number_before(data, at + (number + 1) * width, width) if number < last else len(heap)
         codes[number] = intern(pool, heap[start:end])
     for row in range(len(cells)):
-        cells[row] = codes[np.uint32(cells[row])] if status[row] == VALID else 0
+        cells[row] = codes[np.uint64(cells[row])]
 
 
 @inline
@@ -492,16 +492,16 @@ def read_column(pool: Pool, chunk: FrozenInts, tag: int, first: int, cells: Ints
     else:
         _read_values(data, at + first * width, width, base, cells)
     at += rows * width
+    if is_pooled:
+        # A null row has the last code until it is set to zero.
+        _translate(pool, data[:stop], at + rows * has_nulls, _offset_bytes(stop - start), base, cells, scratch)
     if has_nulls:
         nulls = data[at + first :]
         for row in range(len(cells)):
             cells[row], status[row] = (0, NULL) if nulls[row] else (cells[row], VALID)
-        at += rows
     else:
         for row in range(len(cells)):
             status[row] = VALID
-    if is_pooled:
-        _translate(pool, data[:stop], at, _offset_bytes(stop - start), base, cells, status, scratch)
 
 
 @inline

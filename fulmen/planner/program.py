@@ -207,12 +207,10 @@ class Program:
         return _Recording(tape.finish(), opening, [field for field in self.fields if field not in unread], zeroed)
 
     def _only_read_by(self, fetch: OpeningFetch) -> list[Field]:
-        """Those of its fields that are text, which takes long to load."""
-        if not (texts := [field for field in fetch.fields if field.type.is_pooled]):
-            return []
+        """Those of its fields that need no loading."""
         inputs = chain.from_iterable(node.inputs for node in self.nodes if node.id not in fetch.lookup_ids)
         read = {node.params["name"] for node in chain(inputs, self.outputs) if is_field(node)}
-        return [field for field in texts if field.name not in read]
+        return [field for field in fetch.fields if field.name not in read]
 
     def warm(self, runner: UdfExecutor | None = None) -> None:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
