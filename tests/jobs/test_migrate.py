@@ -96,6 +96,7 @@ def test_tokens_offsets_loads_and_logged_requests_move_one_store_at_a_time(root,
     assert served(project) == expected
     project.ingest("shops", [{"shop": "north", "city": "Kiel"}])
     project.erase("visits", user=1)
+    assert project.ingest("orders", [order(1002, user=4)]).differing_ids == 1
     (root / "visits.csv").write_text("user,ts\n2,2025-01-01\n")
     loaded, batches = project.ingest("visits", root / "visits.csv").batch, project.batches("visits")
     erased = set((tmp_path / "shared").rglob("*.parquet"))
@@ -109,6 +110,8 @@ def test_tokens_offsets_loads_and_logged_requests_move_one_store_at_a_time(root,
     assert project.batches("visits") == batches
     assert project.ingest("visits", root / "visits.csv").skipped_files
     project.undo("visits", loaded)
+    project.undo("orders", 3)
+    assert project.engine().get({"user": 4}, features=["orders"], at=AT).to_dict() == {"orders": 1}
     assert project.ingest("visits", root / "visits.csv").batch == loaded + 1
     stores = Stores(project.settings)
     with stores.registry.read() as registry, stores.log.manifest.transaction() as manifest:

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 
 import fulmen as fm
 from fulmen.operators.types import DAY, DType
+from fulmen.planner.layout import TIME
 from fulmen.platform.eventlog import compaction, deletion, schema
 from fulmen.platform.maintenance import compact_source
 from fulmen.platform.source import INGESTED
@@ -168,6 +169,18 @@ def test_a_repeat_is_available_from_its_own_ingest(tmp_path):
         stored.add(users, [0, 0], [1, 2])
     stored.project.undo("events", 1)
     assert stored.logged(source)[INGESTED].to_pylist() == [stored.project.batches("events")[1]["at"]] * 2
+
+
+def test_repeats_follow_a_new_time_column_and_only_equal_ones_outlast_a_new_id(tmp_path):
+    stored = Registered(tmp_path, WITH_ID)
+    for users in ["a", "b"], ["a", "c"], ["a", "d"]:
+        stored.add(users, [5, 6], [1, 2])
+    for number, source, left in [(1, replace(WITH_ID, time="at"), "ac"), (2, replace(EVENTS, time="at"), "a")]:
+        stored.register(source)
+        stored.project.undo("events", number)
+        rows = stored.logged(source)
+        assert (rows["user"].to_pylist(), rows[TIME].to_pylist()) == (list(left), [5, 6][: len(left)])
+        assert stored.project.doctor().problems == []
 
 
 def test_sending_the_same_rows_again_and_again_takes_next_to_no_room(tmp_path):

@@ -70,7 +70,8 @@ class RowChange:
     def remove(self, going: Spans, cause: str) -> None:
         """The repeats that a replaced load loses get a record of their own, from which an undo puts them back."""
         manifest, folder = self._manifest, self._pending.folder
-        read = partial(rows_in, folder, [*manifest.files(self._source), *self._shadowed.files()])
+        counting, shadowed = manifest.files(self._source), self._shadowed.files()
+        read = partial(rows_in, folder, [*counting, *shadowed])
         old_files, record = self._shadowed.remove(going), []
         if cause == REPLACE:
             repeats = chain(rows_in(folder, old_files, going), copied_rows(self._copies.among(going), read))
@@ -82,7 +83,14 @@ class RowChange:
             position = max(manifest.head.position, self.contents.latest.last_sequence)
             record_removal(manifest, shadow_of(self._source), position, cause, record)
             self._pending.keep(manifest, record)
-        self.put_back(copied_rows([self._detach_copies(going | self._passed)], read))
+        firsts = self._detach_copies(going | self._passed)
+        if cause == UNDO:
+            # The copy of an undone row that counted nearly always counts, so it is not shadowed first.
+            is_undone = going.contains(firsts[:, ORIGINAL])
+            self._bring_in(copied_rows([firsts[is_undone]], partial(rows_in, folder, counting)))
+            self.put_back(copied_rows([firsts[is_undone]], partial(rows_in, folder, shadowed)))
+            firsts = firsts[~is_undone]
+        self.put_back(copied_rows([firsts], read))
 
     def put_back(self, tables: Iterable[pa.Table]) -> None:
         """Takes rows that have their sequence numbers, each table in order."""
@@ -104,6 +112,8 @@ class RowChange:
             self._store_tied_copies()
         promoted, demoted = self._elect(replacing)
         self._shadowed.add(rows_in(folder, self._take_out(demoted, UNDO), demoted))
+        self.removed_rows -= len(self.added & demoted)
+        self.added -= demoted
         self._bring_in(rows_in(folder, self._shadowed.remove(promoted), promoted))
         if self.is_rewritten:
             time = self.contents.time
