@@ -216,15 +216,17 @@ def _sequences(entries: Entries) -> Numbers:
 def _with_ids_of(sought: Entries, entries: Entries) -> Entries:
     """Those of the entries whose id is sought."""
     if len(sought) == 1:
-        return entries[(entries[:, HIGH] == sought[0, HIGH]) & (entries[:, LOW] == sought[0, LOW])]
+        is_sought = (entries[:, HIGH] == sought[0, HIGH]) & (entries[:, LOW] == sought[0, LOW])
+        return entries.compress(is_sought, axis=0)
     # Most entries only share a bucket with one that is sought, and this filter drops them before any sort.
     rough = np.zeros(2**12 if len(sought) < _FEW_IDS else 2**20, np.bool_)
     rough[sought[:, LOW] & np.uint64(len(rough) - 1)] = True
-    entries = entries[rough[entries[:, LOW] & np.uint64(len(rough) - 1)]]
+    entries = entries.compress(rough[entries[:, LOW] & np.uint64(len(rough) - 1)], axis=0)
     for word in HIGH, LOW:
         if len(entries):
             known = np.sort(sought[:, word])
-            entries = entries[known.take(known.searchsorted(entries[:, word]), mode="clip") == entries[:, word]]
+            nearest = known.take(known.searchsorted(entries[:, word]), mode="clip")
+            entries = entries.compress(nearest == entries[:, word], axis=0)
     return entries
 
 

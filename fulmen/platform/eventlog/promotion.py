@@ -144,12 +144,12 @@ class RowChange:
         for piece in self._copies.among(originals, ORIGINAL):
             both = np.concatenate([firsts, piece])
             both = both[np.lexsort((self._ranks.of(both[:, OWN]), both[:, ORIGINAL]))]
-            firsts = both[np.diff(both[:, ORIGINAL], prepend=0) > 0]
+            firsts = both.compress(np.diff(both[:, ORIGINAL], prepend=0) > 0, axis=0)
 
         def detached(piece: Copies) -> Copies:
             moves = originals.contains(piece[:, ORIGINAL])
             piece[moves, ORIGINAL] = firsts[firsts[:, ORIGINAL].searchsorted(piece[moves, ORIGINAL]), OWN]
-            return piece[piece[:, ORIGINAL] != piece[:, OWN]]
+            return piece.compress(piece[:, ORIGINAL] != piece[:, OWN], axis=0)
 
         self._copies.change(originals, ORIGINAL, detached)
         return firsts
