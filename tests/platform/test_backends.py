@@ -246,7 +246,7 @@ def test_a_record_that_is_cut_short_is_not_read(online, rows):
         (head,) = records(writer).heads([key])
         chunk_id = int(entries(with_entries(head))[0, ID])
         (chunk,) = records(writer).chunks([(key, chunk_id)])
-    lengths = [1, 8, 40, 48, -64, -8, -1]
+    lengths = [1, 8, 24, 40, 48, -48, -8, -1]
     damages = [Changes([(key, head[:length])], [], []) for length in lengths]
     damages += [Changes([(key, head)], [(key, chunk_id, chunk[:length])], []) for length in lengths if chunk]
     for damage in damages:

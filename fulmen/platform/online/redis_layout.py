@@ -157,7 +157,7 @@ local function stored_head(space, entry)
   return listed, not listed and is_list_lost
 end
 """
-_ONLY_TAIL = r"local function has_only_tail(head) return string.sub(head, 5, 8) ~= '\0\0\0\0' end"
+_ONLY_TAIL = r"local function has_only_tail(head) return #head >= 8 and string.sub(head, 5, 8) ~= '\0\0\0\0' end"
 
 _IS_READABLE = "(" + " or ".join(f"format == '{stamp.decode()}'" for stamp in READABLE_FORMATS) + ")"
 
