@@ -22,6 +22,7 @@ from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online import lmdb, lmdb_files
+from fulmen.platform.online.check import check
 from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS, group_by_key
 from fulmen.platform.online.lmdb import LmdbStore, state_key
 from fulmen.platform.online.lmdb_files import FORMAT_KEY
@@ -126,6 +127,30 @@ def test_thousands_of_keys_survive_a_second_batch(storage):
     storage.ingest(events(users[::-1], [1] * len(users), range(len(users))))
     for number in (0, 4095, 4096, 9999):
         assert storage.served(str(number)) == [9999 - number, number]
+
+
+def test_the_file_keeps_room_for_the_pages_of_one_batch_only(storage):
+    users = [str(number) for number in range(5000)]
+    for number in range(5):
+        storage.ingest(events(users, [number] * len(users), range(len(users))))
+    environment = storage.store.files.current()[0]
+    with environment.reading() as transaction:
+        leaves = transaction.stat()["leaf_pages"]
+    # Each batch copies every leaf.
+    assert environment.used_bytes() < 2.2 * leaves * environment.page_size
+
+
+def test_the_prefixes_of_dropped_indexes_are_used_again_until_none_is_free(storage, monkeypatch):
+    monkeypatch.setattr(lmdb, "_NUMBERS", range(1, 3))
+    first, last = replace(EVENTS, name="first"), replace(EVENTS, name="last")
+    storage.ingest(events(["a", "b"], [1, 1], [1, 1]), first)
+    storage.ingest(events(["c"], [2], [2]), last)
+    with pytest.raises(fm.StorageError, match="at most 2 indexes"):
+        storage.ingest(events(["a"], [3], [3]))
+    storage.store.drop("first")
+    storage.store.catch_up(storage.log, [EVENTS])
+    assert [storage.served(user) for user in "abc"] == [[3], [], []]
+    assert check(storage.store, storage.log, last) == []
 
 
 def test_only_the_chunks_that_overlap_are_fetched(storage):
