@@ -28,7 +28,9 @@ def consume(
 ) -> None:
     """Feed sources from their Kafka topics, until SIGINT or SIGTERM. Each message counts once."""
     from fulmen.platform.online.lmdb_files import deferring_flushes
+    from fulmen.platform.runtime.process import avoid_huge_pages
 
+    avoid_huge_pages()
     report = None
     with suppress(KeyboardInterrupt), interruptible(), deferring_flushes():
         report = open_project(ctx).consume(*names or (), until_idle=until_idle)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from fulmen.platform.runtime.process import Channel, ChildProcess
-from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.runtime.threads import Periodic
 from fulmen.platform.settings import Settings, on_this_node
 from fulmen.platform.stores import Stores
@@ -30,18 +29,14 @@ class ConsumerHost:
 
     def __init__(self, settings: Settings, *, logs_to_file: bool = True) -> None:
         self._running = ExitStack()
-        import pyarrow as pa
-
         from fulmen.jobs.consume import hosting_consumers
         from fulmen.platform.online.lmdb_files import deferring_flushes
-        from fulmen.serve.ingest import warm_up_writing
+        from fulmen.serve.ingest import prepare_for_writing
 
         settings = on_this_node(settings)
-        keep_connections_open()
-        pa.set_cpu_count(1)
         start_logging(settings, f"consumer-{os.getpid()}", to_file=logs_to_file)
         self._running.enter_context(deferring_flushes())
-        warm_up_writing()
+        prepare_for_writing()
         self._running.enter_context(hosting_consumers(Stores(settings)))
 
     def __del__(self) -> None:

@@ -41,7 +41,14 @@ from fulmen.platform.online.index import TAIL_ROWS
 from fulmen.platform.online.lmdb import LmdbStore
 from fulmen.platform.online.lmdb_files import deferring_flushes
 from fulmen.platform.registry.views import registered_source
-from fulmen.platform.runtime.process import MESSAGE_LENGTH, Channel, ChildExitedError, ChildProcess, framed
+from fulmen.platform.runtime.process import (
+    MESSAGE_LENGTH,
+    Channel,
+    ChildExitedError,
+    ChildProcess,
+    avoid_huge_pages,
+    framed,
+)
 from fulmen.platform.runtime.sql import keep_connections_open
 from fulmen.platform.settings import Settings
 from fulmen.platform.source import Source
@@ -284,13 +291,11 @@ def _store_on_demand(replica: Channel, settings: Settings, name: str) -> None:
     """The child process. It is killed when the replica ends, which at no instant leaves a part of a batch stored."""
     # Serving comes first.
     os.nice(_NICENESS)
-    pa.set_cpu_count(1)
     start_logging(settings, name, to_file=False)
-    keep_connections_open()
     # A small batch would otherwise wait 5 ms at each of its steps while another thread compacts.
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    prepare_for_writing()
     stores = Stores(settings)
-    warm_up_writing()
     # A store that cannot be reached is for the first batch to report.
     with suppress(FulmenError):
         for source in islice(stores.registry.current_sources(), 1):
@@ -311,6 +316,14 @@ def _store_groups(channel: Channel, stores: Stores) -> None:
                 channel.send(store_batches(stores, batches))
             except Exception as error:
                 channel.send([_as_outcome(error)] * len(batches))
+
+
+def prepare_for_writing() -> None:
+    """Sets up a process of the server that does nothing but store rows."""
+    pa.set_cpu_count(1)
+    avoid_huge_pages()
+    keep_connections_open()
+    warm_up_writing()
 
 
 def warm_up_writing() -> None:

@@ -1,7 +1,10 @@
 """Streams under a server: its consumers, its metrics and its console."""
 
+import re
 import signal
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -38,6 +41,8 @@ def test_a_servers_consumers_are_restarted_and_end_with_it(bare, topic, options,
         topic.send(*({"user": 1, "n": n} for n in range(8)), partition=None)
         wait_until(lambda: served_count() == 8 and len(consumers_of(project, server)) == count)
         victim = consumers_of(project, server)[0]
+        if sys.platform == "linux":
+            assert not re.search(r"THP_enabled:\s+1", Path(f"/proc/{victim.pid}/status").read_text())
         victim.kill()
         topic.send(*({"user": 1, "n": n} for n in range(8, 16)), partition=None)
         wait_until(lambda: served_count() == 16 and len(consumers_of(project, server)) == count)

@@ -35,6 +35,7 @@ from fulmen.errors import FulmenError
 #: Stands before each message.
 MESSAGE_LENGTH = struct.Struct("<Q")
 STDERR = 2
+_PR_SET_THP_DISABLE = 41
 _POLL_SECONDS = 0.05
 #: A child that stops in the middle of a message for this long is taken for lost.
 _STALL_SECONDS = 60
@@ -107,6 +108,16 @@ def release_free_memory() -> None:
     # Only glibc has it.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def avoid_huge_pages() -> None:
+    """For a process of Fulmen's own that stores rows for days. It holds for the process's children too.
+
+    Arrow's allocator asks Linux for pages of 2 MB. Linux then fills in each such stretch of which any part is in use,
+    and so undoes `release_free_memory`.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def set_environment(environment: Mapping[str, str]) -> None:
