@@ -304,7 +304,8 @@ _BURST = 4
 _MASKS_AT_ONCE = 3
 # So many times are compared at once, which is quicker than a search among them.
 _NEARBY = 16
-_SCRATCH_PER_WORD = 4
+#: For each word of a filter: its bits, the rank of its first event, and a place in the list of words that have any.
+_SCRATCH_PER_WORD = 3
 
 
 @inline
@@ -370,30 +371,29 @@ def select_events(
 ) -> bool:
     """Returns false if `selected` is too short."""
     events, words = cells.shape[1], masks.shape[1]
-    # For each word of a filter, `counted` has its bits and then the rank of its first event.
-    counted, joined, filled = scratch.flat, scratch[2 * words : 3 * words], scratch[3 * words : 4 * words]
-    edges, count = scratch[_SCRATCH_PER_WORD * words :], 0
+    kept, before, filled = scratch[:words], scratch[words : 2 * words], scratch[2 * words : 3 * words]
+    edges, count = scratch[3 * words :], 0
     _find_edges(cells[TIME_SLOT], at, rows, groups, matches, ages, edges)
     for filter_ in filters:
         if count + events + _BURST > len(selected):
             return False
-        first, second, third = _three_masks(masks, filter_masks[filter_["first_mask"] : filter_["stop_mask"]], joined)
+        first, second, third = _three_masks(masks, filter_masks[filter_["first_mask"] : filter_["stop_mask"]], kept)
         found = 0
         for word in range(words):
             bits = first[word] & second[word] & third[word]
-            counted[2 * word], counted[2 * word + 1], filled[np.uint64(found)] = bits, count, word
+            kept[word], before[word], filled[np.uint64(found)] = bits, count, word
             count += count_ones(bits)
             found += bits != 0
         for place in range(found):
             word = filled[place]
-            _list_events(counted[2 * word], word << WORD_SHIFT, selected, counted[2 * word + 1])
-        first_bound, stop_bound = np.int64(filter_["first_bound"]), np.int64(filter_["stop_bound"])
+            _list_events(kept[np.uint64(word)], word << WORD_SHIFT, selected, before[np.uint64(word)])
+        filter_edges = bound_edges[filter_["first_bound"] : filter_["stop_bound"]]
         for position in range(len(rows)):
-            own_edges, own_ranks = edges[np.uint64(position * len(ages)) :], ranks[position]
-            for bound in range(first_bound, stop_bound):
-                event = own_edges[bound_edges[np.uint64(bound)]]
-                holder = 2 * (event >> WORD_SHIFT)
-                own_ranks[np.uint64(bound)] = counted[holder + 1] + count_ones(counted[holder] & bits_below(event))
+            for bound in range(len(filter_edges)):
+                event = edges[np.uint64(position * len(ages) + filter_edges[bound])]
+                holder = np.uint64(event >> WORD_SHIFT)
+                rank = before[holder] + count_ones(kept[holder] & bits_below(event))
+                ranks[position, np.uint64(filter_["first_bound"] + bound)] = rank
     return True
 
 
