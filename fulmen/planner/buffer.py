@@ -22,9 +22,10 @@ from fulmen.errors import InputError, UnavailableError
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.elementwise import UdfCode
 from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
+from fulmen.operators.machine import load_word
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
-from fulmen.operators.values import FULL, NO_CODE, SIZE, Pool, find_bucket, intern, text_of
+from fulmen.operators.values import FULL, NO_CODE, SIZE, WORD_BYTES, Pool, find_bucket, intern, mix, text_of
 from fulmen.planner.layout import SCHEMAS_ADDRESS
 from fulmen.planner.reader import History, Reader, RequestHistories
 
@@ -37,6 +38,7 @@ _Returned = TypeVar("_Returned")
 _FIRST_CAPACITY = 64
 _FIRST_HEAP_BYTES = 1024
 _GROWTH = 4
+_RECENT_TEXTS = 1024
 
 T = TypeVar("T", bound=np.generic)
 
@@ -159,9 +161,19 @@ class UdfExecutor(Protocol):
 
 
 @Kernel
-def _intern_many(pool: Pool, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
+def _intern_many(pool: Pool, offsets: FrozenInts, data: Blob, recent: Cells, codes: Ints) -> None:
+    """A text of under eight bytes fits in a word with its length, and `recent` caches the codes of such words."""
     for place in range(len(codes)):
-        codes[place] = intern(pool, data[offsets[place] : offsets[place + 1]])
+        start, size = offsets[place], offsets[place + 1] - offsets[place]
+        is_short = size < WORD_BYTES and start + WORD_BYTES <= len(data)
+        word = (load_word(data, start) & (1 << 8 * size) - 1) | (size + 1) << 56 if is_short else 0
+        entry = recent[np.uint64(mix(word) & len(recent) - 1)]
+        if not is_short or entry[0] != word:
+            code = intern(pool, data[start : start + size])
+            if pool.counters[FULL]:
+                return
+            entry[0], entry[1] = word, code
+        codes[place] = entry[1]
 
 
 @Kernel
@@ -232,7 +244,8 @@ class Strings:
 
     def add_all(self, offsets: FrozenInts, data: Blob, codes: Ints) -> None:
         """Writes to `codes` the code of each string of an Arrow large-binary array."""
-        self.fill(_intern_many.run, offsets, data, codes)
+        recent = np.zeros((min(_RECENT_TEXTS, 1 << len(codes).bit_length()), 2), np.int64)
+        self.fill(_intern_many.run, offsets, data, recent, codes)
 
     def add_list(self, texts: Sequence[bytes]) -> Ints:
         codes = np.empty(len(texts), np.int64)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from fulmen.operators.jit import FrozenInts, Ints, Kernel, Slots
 from fulmen.planner.layout import TIME
@@ -37,8 +36,12 @@ def time_order(rows: pa.Table) -> Ints:
 
 
 @Kernel
-def _counting_sort(numbers: FrozenInts, given: FrozenInts, ends: Ints, order: Ints) -> None:
+def _counting_sort(numbers: FrozenInts, given: FrozenInts, sizes: Ints, ends: Ints, order: Ints) -> None:
     """Sorts the rows as they stand if `given` is empty, and else in that order."""
+    for row in range(len(numbers)):
+        sizes[np.uint64(numbers[row])] += 1
+    for number in range(1, len(sizes)):
+        ends[number] = ends[number - 1] + sizes[number - 1]
     for place in range(len(order)):
         row = given[place] if len(given) else place
         number = np.uint64(numbers[np.uint64(row)])
@@ -46,16 +49,15 @@ def _counting_sort(numbers: FrozenInts, given: FrozenInts, ends: Ints, order: In
         ends[number] += 1
 
 
-def order_by(numbers: NDArray[np.integer], count: int, given: Ints | None = None) -> tuple[Ints, Ints]:
+def order_by(numbers: FrozenInts, count: int, given: Ints | None = None) -> tuple[Ints, Ints]:
     """The stable order of numbers below `count`, and how many there are of each. Equal ones keep a `given` order."""
-    wide = numbers.astype(np.int64, copy=False)
-    order, sizes = np.empty(len(wide), np.int64), np.bincount(wide, minlength=count)
-    _counting_sort.run(wide, order[:0] if given is None else given, sizes.cumsum() - sizes, order)
+    order, (sizes, ends) = np.empty(len(numbers), np.int64), np.zeros((2, count), np.int64)
+    _counting_sort.run(numbers, order[:0] if given is None else given, sizes, ends, order)
     return order, sizes
 
 
 @Kernel
-def _number_distinct(hashes: FrozenInts, buckets: Slots, numbers: Ints) -> None:
+def _number_distinct(hashes: FrozenInts, buckets: Slots, numbers: Ints) -> int:
     """A bucket holds one more than the first row of its hash, or 0."""
     count, last = 0, len(buckets) - 1
     for row in range(len(hashes)):
@@ -67,10 +69,10 @@ def _number_distinct(hashes: FrozenInts, buckets: Slots, numbers: Ints) -> None:
         else:
             buckets[bucket], numbers[row] = row + 1, count
             count += 1
+    return count
 
 
-def number_distinct(hashes: Ints) -> Ints:
-    """Gives equal hashes one number, counting from 0 as they first come."""
+def number_distinct(hashes: Ints) -> tuple[Ints, int]:
+    """Gives equal hashes one number, counting from 0 as they first come. Also returns how many numbers there are."""
     numbers = np.empty_like(hashes)
-    _number_distinct.run(hashes, np.zeros(2 << len(hashes).bit_length(), np.uint32), numbers)
-    return numbers
+    return numbers, _number_distinct.run(hashes, np.zeros(2 << len(hashes).bit_length(), np.uint32), numbers)

@@ -105,13 +105,18 @@ class ChunkedEvents:
 
     @staticmethod
     def of(tables: Sequence[pa.Table], key: Sequence[str], unread: Sequence[str] = ()) -> "ChunkedEvents":
-        """`tables` are in sequence order. The chunks lack the columns that are `unread`."""
+        """`tables` are in sequence order, and need SEQUENCE only if a watermark is to hide some rows.
+
+        The chunks lack the columns that are `unread`.
+        """
         if not sum(map(len, tables)):
             none, zero = np.zeros(0, np.int64), np.zeros(1, np.int64)
             return ChunkedEvents(ChunkDirectory.of(pa.array([]), zero, none, none, zero), none.view(np.uint8), zero)
         events = concat_tables(tables).combine_chunks()
         groups = group_by_key(events, key, time_order(events))
-        events = events.drop_columns(list(unread)).take(groups.order)
+        events = pc.take(events.drop_columns(list(unread)), groups.order, boundscheck=False)
+        if SEQUENCE not in events.column_names:
+            events = events.append_column(SEQUENCE, pa.array(np.zeros(len(events), np.int64)))
         bounds, key_bounds = cut(groups.bounds, np.full(len(groups.keys), CHUNK_ROWS))
         times = events[TIME].to_numpy()
         directory = ChunkDirectory.of(groups.keys, key_bounds, times[bounds[:-1]], times[bounds[1:] - 1], bounds)

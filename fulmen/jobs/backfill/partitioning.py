@@ -57,6 +57,13 @@ def sampled(ties: FrozenInts, stride: int) -> Ints:
     return np.flatnonzero((ties * _GOLDEN_RATIO).view(np.uint64) <= np.uint64((2**64 - 1) // stride))
 
 
+def sampled_range(first: int, count: int, stride: int) -> Ints:
+    """The same for `count` numbers from `first` on, without visiting each. It picks one from every `stride` of them."""
+    stretches = np.arange(first // stride, (first + count) // stride + 1)
+    places: Ints = stretches * stride + (stretches * _GOLDEN_RATIO >> 32) % stride - first
+    return places[(places >= 0) & (places < count)]
+
+
 # A key is hashed in three forms, which have to agree: as records, as Arrow's columns, and as `encode_keys` spells it.
 # A null key matches nothing, so it may go anywhere. It is hashed by its row, or many would look like a hot key.
 

@@ -202,13 +202,6 @@ def _number_strings(
 
 
 @Kernel
-def _join_statuses(words: Cells, seen: Ints) -> None:
-    for row in range(len(words)):
-        for word in range(len(seen)):
-            seen[word] |= words[row, np.uint64(words.shape[1] - len(seen) + word)]
-
-
-@Kernel
 def _project(source: FrozenCells, values: int, places: Slots, hashes: FrozenInts, rows: Ints, words: Cells) -> None:
     for position in range(len(rows)):
         row = np.uint64(rows[position])
@@ -232,6 +225,8 @@ class Records:
     #: Large binary, numbered through.
     strings: Sequence[pa.Array]
     causes: tuple[str, ...]
+    #: False if it is known that no value has failed.
+    may_have_failed: bool = True
 
     def select(self, layout: RecordLayout, hashes: FrozenInts, rows: Ints) -> "Records":
         """A copy of some rows, with only the values of `layout`. `hashes` has the key's hash for each present row."""
@@ -239,14 +234,6 @@ class Records:
         words = _empty_cells(len(rows), layout.words)
         _project.run(self.words, len(self.layout.ids), places, hashes, rows, words)
         return replace(self, layout=layout, words=words)
-
-    def failed_places(self) -> list[int]:
-        """Those of the values that have failed in some row."""
-        values = len(self.layout.ids)
-        seen = np.zeros(self.layout.words - HEADER_WORDS - values, np.int64)
-        # Only a failure has a bit that NULL lacks.
-        _join_statuses.run(self.words, seen)
-        return [*map(int, np.flatnonzero(seen.view(np.uint8)[:values] > NULL))]
 
     def to_table(self, sizes: Sequence[int] | None = None) -> pa.Table:
         """For a store, in sections of these sizes. It takes the words over, and changes the cells of their strings."""
@@ -270,16 +257,18 @@ class Records:
 
 
 @Kernel
-def _to_records(cells: Cells, status: Statuses, slots: Slots, headers: Headers, positions: Ints, words: Cells) -> None:
+def _to_records(cells: Cells, status: Statuses, slots: Slots, headers: Headers, positions: Ints, words: Cells) -> bool:
+    """Returns whether a value has failed."""
+    worst = VALID
     for row in range(len(positions)):
         record, statuses = words[np.uint64(positions[row])], 0
         record[ROW], record[AT], record[HASH] = headers.rows[row], headers.times[row], headers.hashes[row]
         for number in range(len(slots)):
-            statuses = (statuses if number & 7 else 0) | int(np.int64(status[slots[number], row])) << (
-                (number & 7) << 3
-            )
+            own = int(np.int64(status[slots[number], row]))
+            statuses, worst = (statuses if number & 7 else 0) | own << ((number & 7) << 3), max(worst, own)
             record[np.uint64(HEADER_WORDS + number)] = cells[slots[number], row]
             record[np.uint64(HEADER_WORDS + len(slots) + (number >> 3))] = statuses
+    return worst > NULL
 
 
 class RecordWriter:
@@ -288,10 +277,11 @@ class RecordWriter:
     def __init__(self, layout: RecordLayout, count: int) -> None:
         self._layout, self._words = layout, _empty_cells(count, layout.words)
         self._strings, self._string_count = list[pa.Array](), 0
+        self._has_failed = False
 
     def write(self, positions: Ints, headers: Headers, frame: Frame, slots: Slots, pool: Strings) -> None:
         """Row `i` of the frame goes to the record at `positions[i]`."""
-        _to_records.run(frame.cells, frame.status, slots, headers, positions, self._words)
+        self._has_failed |= _to_records.run(frame.cells, frame.status, slots, headers, positions, self._words)
         if self._layout.pooled:
             used, _ = _number_strings(
                 self._layout, self._words, positions, [len(positions)], len(pool), self._string_count
@@ -300,7 +290,7 @@ class RecordWriter:
             self._string_count += len(used)
 
     def records(self, causes: tuple[str, ...] = CAUSES) -> Records:
-        return Records(self._layout, self._words, self._strings, causes)
+        return Records(self._layout, self._words, self._strings, causes, self._has_failed)
 
 
 @Kernel
@@ -353,10 +343,8 @@ class RecordView:
                 statuses[:] = renumbered[statuses]
             owners.append(words)
             strings += records.strings
-        step, starts = layout.words * WORD_BYTES, [words.ctypes.data for words in owners]
-        sizes = list(map(len, owners))
-        pointers = np.arange(0, sum(sizes) * step, step)
-        pointers += (np.array(starts) - bounds_of(sizes)[:-1] * step).repeat(sizes)
+        step, sizes = layout.words * WORD_BYTES, list(map(len, owners))
+        pointers = np.concatenate([np.arange(at := words.ctypes.data, at + words.nbytes, step) for words in owners])
         firsts = bounds_of(list(map(len, strings)))[:-1].repeat(sizes) if layout.pooled else pointers[:0]
         return cls(layout, pointers, firsts, ByteStrings.of(strings), causes.known, owners)
 

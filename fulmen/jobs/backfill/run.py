@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ from fulmen.jobs.backfill.shuffle import MemoryBudget
 from fulmen.jobs.backfill.sources import StageInput, check_not_deleted
 from fulmen.jobs.backfill.stage_run import ComputedValues, StageRun, compute_across_lookups, work_of
 from fulmen.jobs.backfill.stages import Stage
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.config import Config
 from fulmen.planner.reader import Index
@@ -83,9 +82,7 @@ def run_backfill(
                     run.add_values()
             if job.stages.last.outputs:
                 scheduler.run(("features across lookups", compute_across_lookups(job.stages.last, values)))
-        for read in chain.from_iterable(inputs.values() for inputs in job.stage_inputs):
-            if read.events:
-                check_not_deleted(read.snapshot, read.events.source, context.log, read.events.since)
+        _check_sources(job, context.log)
         ready = ready_matrix(job.output, values, context.store) if with_ready else None
 
         # 4. Write: put the values of all stages beside the input's columns.
@@ -109,6 +106,16 @@ def _side_by_side(job: BackfillJob, budget: MemoryBudget) -> list[list[_StageWit
         sets[-1].append((stage, inputs))
         free, computed = free - nbytes, computed | {*stage.after_shuffle.layout.ids}
     return sets
+
+
+def _check_sources(job: BackfillJob, log: EventLog) -> None:
+    """Checks each source once, for the stage that has read furthest back."""
+    checked = set()
+    reads = [(read.events, read.snapshot) for inputs in job.stage_inputs for read in inputs.values() if read.events]
+    for events, snapshot in sorted(reads, key=lambda read: INT_MIN if read[0].since is None else read[0].since):
+        if events.source.name not in checked:
+            checked.add(events.source.name)
+            check_not_deleted(snapshot, events.source, log, events.since)
 
 
 def _total_work(job: BackfillJob) -> float:

@@ -229,11 +229,18 @@ class StageEvents:
     def as_logged(
         self, log: EventLog, split: InputSplit, columns: Mapping[str, DType], encoded: Collection[str] = ()
     ) -> Iterator[pa.Table]:
-        """The split's rows as they came, with every version and delete."""
+        """The split's rows as they came, with every version and delete. A few may be outside the time range."""
         source, since, until = self.source, self.since, self.until
         if self.files is None:
             yield from log.scan(
-                source, columns, position=split.position, after=split.after, since=since, until=until, encoded=encoded
+                source,
+                columns,
+                position=split.position,
+                after=split.after,
+                since=since,
+                until=until,
+                encoded=encoded,
+                exact=False,
             )
             return
         for first, file in split.files:

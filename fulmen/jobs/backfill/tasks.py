@@ -20,6 +20,7 @@ from fulmen.jobs.backfill.partitioning import (
     hash_columns,
     keys_of_records,
     sampled,
+    sampled_range,
 )
 from fulmen.jobs.backfill.records import ROW, RecordLayout, Records, RecordView, statuses_in
 from fulmen.jobs.backfill.scheduler import NotReadyRows, TaskContext, TaskResult
@@ -142,8 +143,7 @@ def list_keys(context: TaskContext, group: str, blocks: Sequence[BlockRecords], 
 
 def sample_rows(context: TaskContext, group: str, block: BlockRecords, key: _Key, stride: int) -> TaskResult:
     records = block.whole(context)
-    numbers = records.words[0, ROW] + np.arange(len(records.words))
-    sample = replace(records, words=records.words[sampled(numbers, stride)])
+    sample = replace(records, words=records.words[sampled_range(records.words[0, ROW], len(records.words), stride)])
     return TaskResult((context.store.put(group, keys_of_records(sample, key).to_table()),))
 
 
@@ -167,7 +167,9 @@ def partition_events(context: TaskContext, group: str, read: EventRead, partitio
     files = []
     for table, keys in read.tables(context, context.budget.task_bytes // _PARTITIONING_DIVISOR):
         order, sizes = order_by(partitioner.assign(keys), partitioner.count)
-        table = table.combine_chunks() if sizes.max() == len(table) else table.take(order)
+        # From here on, their order stands for their sequence numbers.
+        table = table.drop_columns([SEQUENCE])
+        table = table.combine_chunks() if sizes.max() == len(table) else pc.take(table, order, boundscheck=False)
         # Each section is read with the whole of its table's dictionaries.
         table = decoded(table, max_values=len(table) // partitioner.count // _MIN_EVENTS_FOR_A_VALUE)
         files.append(context.store.put(group, table, sizes.tolist()))
@@ -236,7 +238,7 @@ def _sorted_rows(context: TaskContext, spec: ComputeSpec, partition: Partition) 
     rows = RecordView.of(spec.row_layout, map(context.store.take, partition.rows))
     _, times, hashes = rows.headers
     order = time_order(pa.table({TIME: times}))
-    return rows.take(order if partition.time_ranges else order_by(number_distinct(hashes), 0, order)[0])
+    return rows.take(order if partition.time_ranges else order_by(*number_distinct(hashes), order)[0])
 
 
 def _compute_rows(
@@ -262,7 +264,7 @@ def _compute_rows(
 
 def _failures_in(records: Records) -> dict[str, NotReadyRows]:
     statuses, failures = statuses_in(records.words, records.layout), {}
-    for place in records.failed_places():
+    for place in np.flatnonzero(statuses.max(axis=0) > NULL).tolist() if records.may_have_failed else ():
         failed = np.flatnonzero(statuses[:, place] > NULL)
         first = failed[records.words[failed, ROW].argmin()]
         cause = records.causes[statuses[first, place]]

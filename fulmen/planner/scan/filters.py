@@ -315,20 +315,26 @@ def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, matches: Ints
     for number in range(len(groups) - 1):
         group, following = groups[number], groups[number + 1]
         start, stop = group["first_event"] - base["first_event"], following["first_event"] - base["first_event"]
-        for absolute in range(group["first_position"], following["first_position"]):
-            position = absolute - base["first_position"]
+        first = group["first_position"] - base["first_position"]
+        last = following["first_position"] - base["first_position"]
+        searched = last if len(matches) else min(first + 1, last)
+        for position in range(first, searched):
             if len(matches):
                 start, stop = matches[2 * position], matches[2 * position + 1]
             for edge in range(len(ages)):
-                place, time, low, high = position * len(ages) + edge, at[rows[position]] - ages[edge], start, stop
-                if absolute > group["first_position"] and not len(matches):
-                    # A group's positions are in time order, so the edge is mostly close to that of the one before.
-                    low = edges[np.uint64(place - len(ages))]
-                    if low + _NEARBY < stop and times[np.uint64(low + _NEARBY)] >= time:
-                        for event in range(low, low + _NEARBY):
-                            low += times[np.uint64(event)] < time
-                        high = low
-                edges[np.uint64(place)] = low + count_below(times[low:high], time)
+                time = at[rows[position]] - ages[edge]
+                edges[np.uint64(position * len(ages) + edge)] = start + count_below(times[start:stop], time)
+        # A group's positions are in time order, so each edge is mostly close to that of the position before.
+        for position in range(searched, last):
+            now, place = at[np.uint64(rows[np.uint64(position)])], position * len(ages)
+            for edge in range(len(ages)):
+                time, low, passed = now - ages[edge], edges[np.uint64(place + edge - len(ages))], 0
+                if low + _NEARBY < stop and times[np.uint64(low + _NEARBY)] >= time:
+                    for step in range(_NEARBY):
+                        passed += times[np.uint64(low + step)] < time
+                else:
+                    passed = count_below(times[low:stop], time)
+                edges[np.uint64(place + edge)] = low + passed
 
 
 @inline

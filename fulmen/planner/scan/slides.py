@@ -14,6 +14,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fulmen.operators.aggregator import Context, Reads
 from fulmen.operators.jit import Cells, Ints, Kernel, Ranks, Slots, inline
@@ -31,6 +32,8 @@ EVENTS_WORTH_SLIDING = 4096
 _EVENTS_WORTH_A_WINDOW = 12
 #: A window from the sweep costs about so many times as much.
 _SWEEP_COST = 16
+#: The length of the windows is judged from about so many positions.
+_POSITIONS_SAMPLED = 128
 
 #: A leaf of the sweep's tree covers 2 ** _LEAF_SHIFT events.
 _LEAF_SHIFT = 3
@@ -46,13 +49,6 @@ class VisibilityChanges(NamedTuple):
     marks: Cells
     positions: Ints
     events: Ints
-
-
-@Kernel
-def _add_up(ranks: Ranks, totals: Ints) -> None:
-    for position in range(len(ranks)):
-        for bound in range(len(totals)):
-            totals[bound] += ranks[position, bound]
 
 
 class Slides:
@@ -97,9 +93,10 @@ class Slides:
         return bool(aggregator.slide_with or (aggregator.merge and not aggregator.save and aggregator.reads in reads))
 
     @cached_property
-    def _rank_totals(self) -> Ints:
-        totals = np.zeros(self._ranks.shape[1], np.int64)
-        _add_up.run(self._ranks, totals)
+    def _rank_totals(self) -> NDArray[np.float64]:
+        """An estimate of each bound's sum over all positions."""
+        sample = self._ranks[:: len(self._ranks) // _POSITIONS_SAMPLED | 1]
+        totals: NDArray[np.float64] = sample.sum(axis=0) * (len(self._ranks) / len(sample))
         return totals
 
     def _gains(self, aggregation: Aggregation) -> bool:

@@ -29,6 +29,8 @@ from fulmen.platform.eventlog.repeats import CopyTable
 from fulmen.platform.source import Source
 
 _RUN_BYTES = 2**20
+#: A scan that need not be exact keeps all rows of a file if this share of them is within its times.
+_MIN_SHARE_WITHIN = 0.9
 
 
 class EventLog:
@@ -138,10 +140,12 @@ class EventLog:
         since: int | None = None,
         until: int | None = None,
         encoded: Collection[str] = (),
+        exact: bool = True,
     ) -> Iterator[pa.Table]:
         """What `read` gives, at most a file at a time, of the rows whose time is from `since` to before `until`.
 
         The text columns in `encoded` come as dictionary arrays from the files in which they have few distinct values.
+        Unless it is `exact`, it may give a few rows of other times too, which saves copying all the rest.
         """
         with self.manifest.transaction() as manifest:
             contents = manifest.contents(source.name)
@@ -149,7 +153,7 @@ class EventLog:
         if contents is not None:
             contents.check(source)
             times = INT_MIN if since is None else since, INT_MAX if until is None else until
-            yield from self.tables(contents, files, columns, times, encoded)
+            yield from self.tables(contents, files, columns, times, encoded, exact=exact)
 
     def read(self, contents: Contents, files: Sequence[LogFile], columns: Mapping[str, DType]) -> pa.Table:
         """The files' rows in sequence order: `columns`, TIME and SEQUENCE. A column that a file lacks is null."""
@@ -163,6 +167,8 @@ class EventLog:
         columns: Mapping[str, DType],
         times: tuple[int, int] = (INT_MIN, INT_MAX),
         encoded: Collection[str] = (),
+        *,
+        exact: bool = True,
     ) -> Iterator[pa.Table]:
         """The files' rows within `times`, in tables that are not empty.
 
@@ -190,7 +196,9 @@ class EventLog:
                 continue
             if first < since or last >= until or (contents.updated_at is not None and since > STATIC_TIME):
                 moments = rows[TIME].to_numpy()
-                rows = rows.filter((moments >= since) & (moments < until))
+                is_within = (moments >= since) & (moments < until)
+                if np.count_nonzero(is_within) < len(rows) * (1 if exact else _MIN_SHARE_WITHIN):
+                    rows = rows.filter(is_within)
             yield from _with_nulls(rows, columns)
 
     def unlisted_files(self) -> dict[str, float]:

@@ -169,7 +169,7 @@ class Groups:
 
 
 def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64]) -> Groups:
-    """`by_time` is `time_order(rows)`, which all keys of a source share."""
+    """`by_time` is `time_order(rows)`, which all keys of a source share. A dictionary column may give empty groups."""
     if not key:
         # `all()`: every row has the empty key.
         keys = pa.array([b""][: len(rows)], pa.large_binary())
@@ -203,13 +203,13 @@ def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.integer], list
 
 
 def _distinct_values(column: pa.ChunkedArray) -> tuple[NDArray[np.integer], pa.Array]:
+    """Of a dictionary column, the values may include some that no row has."""
     # Large strings, since the pieces of a column may add up to more than a plain string array holds.
     array = whole(column.cast(pa.large_string()) if column.num_chunks > 1 and column.type == pa.string() else column)
     if pa.types.is_dictionary(array.type):
         values = array.dictionary
         indices = array.indices.fill_null(len(values)) if array.null_count else array.indices
-        numbers, present = _distinct_numbers(indices.to_numpy(), len(values) + 1)
-        return numbers, values.take(pa.array(present, mask=present == len(values)))
+        return indices.to_numpy(), pa.concat_arrays([values, pa.nulls(1, values.type)])
     encoded = array.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary
 
@@ -219,7 +219,7 @@ def _distinct_numbers(numbers: NDArray[np.integer], limit: int) -> tuple[NDArray
     if limit > len(numbers):
         encoded = pa.array(numbers).dictionary_encode()
         return encoded.indices.to_numpy(), encoded.dictionary.to_numpy()
-    numbers, is_present = numbers.astype(np.int64, copy=False), np.zeros(limit, np.bool_)
+    is_present = np.zeros(limit, np.bool_)
     is_present[numbers] = True
     return (is_present.cumsum() - 1).take(numbers), np.flatnonzero(is_present)
 
