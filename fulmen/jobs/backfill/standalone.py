@@ -4,6 +4,7 @@ Each source's rows go into an event log in a temporary folder, read as an ingest
 backfill of any project.
 """
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -27,7 +28,7 @@ from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.formats import ReadArguments, ReadOptions
 from fulmen.platform.ingest.pipeline import IngestBatch
-from fulmen.platform.ingest.readers import files_in, from_memory
+from fulmen.platform.ingest.readers import files_in, from_memory, is_pandas
 from fulmen.platform.ingest.rows import ColumnSelection
 from fulmen.platform.memory_store import SourceWithArrival, as_read
 from fulmen.platform.settings import Settings, load_settings
@@ -50,7 +51,7 @@ def backfill(
 
     `sources` has each source that the features read, or its name, with its rows. Those and `rows` are anything that
     `Project.ingest` takes, with the same reading options. A value that is not ready is an error, or null with
-    `strict=False`.
+    `strict=False`. If `rows` is a pandas DataFrame, the result's `to_pandas()` has its index.
     """
     if unknown := sorted(reading.keys() - ReadArguments.__optional_keys__):
         hint = suggestion(unknown[0], [*ReadArguments.__optional_keys__, "time", "sources", "strict"])
@@ -62,6 +63,7 @@ def backfill(
     declared |= {name: replace(declared[name], path=None) for name in given}
     selection = FeatureSelection({name: output._node for name, output in outputs.items()}, declared)
     options = BackfillOptions(time, strict=strict, ray=False, reading=ReadOptions(**reading))
+    index = _PandasIndex(rows) if is_pandas(rows) else None
 
     with TemporaryDirectory(prefix="fulmen-", ignore_cleanup_errors=True) as folder:
         tuned = load_settings(Path(folder)).model_dump(include=_SETTINGS)
@@ -72,7 +74,50 @@ def backfill(
                 _append(log, declared[name], data, options.reading)
             except InputError as error:
                 raise InputError(f"The rows of {name} cannot be read. {error}") from None
-        return run.backfill(settings, log, selection, rows, options)
+        table = run.backfill(settings, log, selection, rows, options)
+    return index.added_to(table) if index else table
+
+
+class _PandasIndex:
+    """Keeps a DataFrame's index as Arrow does: in columns, which the schema's metadata names."""
+
+    def __init__(self, frame: Any) -> None:
+        """Raises before any work if Arrow cannot hold the index."""
+        self._names = [name if isinstance(name, str | int | None) else str(name) for name in frame.index.names]
+        #: Each level as a table, or None if the backfill reads it as one of the rows' columns.
+        self._levels = [
+            None if name is not None and name not in frame.columns else _level_as_table(frame, number)
+            for number, name in enumerate(frame.index.names)
+        ]
+
+    def added_to(self, table: pa.Table) -> pa.Table:
+        levels, described, columns = list[object](), [], iter(table.column_names)
+        for number, (name, level) in enumerate(zip(self._names, self._levels, strict=True)):
+            if level is None:
+                # Such levels are the result's first columns.
+                field, types = next(columns), {"pandas_type": "object", "numpy_type": "object", "metadata": None}
+            elif level.num_columns:
+                field, (types,) = f"__index_level_{number}__", level.schema.pandas_metadata["columns"]
+                while field in table.column_names:
+                    field = f"_{field}"
+                table = table.append_column(field, level[0])
+            else:
+                # A range needs no column.
+                levels += [level.schema.pandas_metadata["index_columns"][0] | {"name": name}]
+                continue
+            levels.append(field)
+            described.append(types | {"name": name, "field_name": field})
+        metadata = json.dumps({"index_columns": levels, "columns": described, "column_indexes": []})
+        return table.replace_schema_metadata(table.schema.metadata | {b"pandas": metadata})
+
+
+def _level_as_table(frame: Any, number: int) -> pa.Table:
+    try:
+        return pa.Table.from_pandas(frame.iloc[:, :0].set_axis(frame.index.get_level_values(number).rename(None)))
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The result cannot keep the index of the rows: {error.args[0]}. Drop it with reset_index(drop=True)."
+        ) from None
 
 
 def _append(log: EventLog, source: Source, data: object, options: ReadOptions) -> None:

@@ -513,7 +513,7 @@ def from_memory(data: object, wanted: ColumnSelection) -> Input:
 def _from_memory(data: object, wanted: ColumnSelection) -> Input:
     if isinstance(data, list | tuple):
         return _whole("the list", from_records("the list", data, wanted, range(1, len(data) + 1)))
-    if _is_pandas(data):
+    if is_pandas(data):
         return _whole("the DataFrame", _from_pandas(data, wanted))
     if isinstance(data, pa.RecordBatchReader):
         return _from_stream(data, wanted)
@@ -530,10 +530,10 @@ def _from_memory(data: object, wanted: ColumnSelection) -> Input:
 def whole_table(data: object) -> RawRows:
     """A table's or a DataFrame's columns, under their exact names."""
     every = ColumnSelection({}, keep_others=True)
-    return _from_pandas(data, every) if _is_pandas(data) else from_table(_TABLE, _as_table(data), every)
+    return _from_pandas(data, every) if is_pandas(data) else from_table(_TABLE, _as_table(data), every)
 
 
-def _is_pandas(data: object) -> bool:
+def is_pandas(data: object) -> bool:
     # Whoever holds a DataFrame has imported pandas. Others should not pay for that.
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(data, pandas.DataFrame)

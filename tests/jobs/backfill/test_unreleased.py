@@ -90,6 +90,37 @@ def test_it_gives_what_a_project_gives_and_leaves_nothing(form, project, tmp_pat
     assert computed(table) == computed(project.backfill(ROWS, features=list(EXPECTED))) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("shape", "added"),
+    [
+        (lambda rows: rows, 0),
+        (lambda rows: rows[::-2], 0),
+        (lambda rows: rows[:0].set_axis(pd.Index([], "int64")), 1),
+        (lambda rows: rows.set_axis(["c", "a", "a"]), 1),
+        (lambda rows: rows.set_index("ts"), 0),
+        (lambda rows: rows.set_index("user", drop=False), 1),
+        (lambda rows: rows.set_axis([5, 3, 9]).set_index(["ts", "user"], append=True), 1),
+    ],
+)
+def test_the_result_has_the_index_of_its_rows(shape, added):
+    visits = fm.events("visits", {"user": int}, time="ts", keys=["user"])
+    seen = visits.lookup(user=fm.request({"user": int}).user).count()
+    days = pd.date_range("2025-03-01", periods=3, tz="Europe/Oslo")
+    events = pd.DataFrame({"user": 7, "ts": days}).set_index(["user", "ts"])
+    rows = shape(pd.DataFrame({"user": 7, "ts": days, "expected": range(3)}))
+
+    table = fm.backfill({"seen": seen}, rows, sources={visits: events})
+
+    assert table.num_columns == 4 + added
+    pd.testing.assert_frame_equal(table.to_pandas(), rows.assign(seen=rows["expected"]))
+
+
+def test_an_index_that_arrow_cannot_hold_is_named():
+    rows = pd.DataFrame({"ts": "2025-03-01"}, [1, "a"])
+    with pytest.raises(fm.InputError, match="cannot keep the index of the rows"):
+        fm.backfill({"hour": fm.now().dt.hour()}, rows)
+
+
 def test_a_cell_may_be_run_twice():
     first, second, changed = cell(), cell(), cell(DEFINITIONS.replace('"amount": float', '"amount": int'))
     table = fm.backfill([first["spent"], second["spent"]], ROWS, sources={second["payments"]: PAYMENTS})
