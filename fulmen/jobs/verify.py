@@ -286,17 +286,11 @@ class _Replayer:
     def check(self, session: Session, rows: pa.Table, logged: Logged, configs: Mapping[str, Config]) -> None:
         """Adds what differs to the report. A value that was not ready when it was served has nothing to differ from."""
         removed = {source: self._removed(source, rows, logged) for source in session.generations}
-        # A source that has taken the name of a dropped one may have other columns, so those requests are not replayed.
-        for name, config in configs.items():
-            if mistyped_column(config, self._sources):
-                self._count_unverifiable(name, int(logged.ready[name].sum()), "a column was given another type")
-                configs = {other: kept for other, kept in configs.items() if other != name}
-                continue
-            for source in sorted({index.source for index in config.needs().lookups}):
-                if drop := next((gone for gone, hit in removed[source] if gone.cause == DROP and hit.all()), None):
-                    self._count_unverifiable(name, int(logged.ready[name].sum()), f"rows of {source} were {drop.fate}")
-                    configs = {other: kept for other, kept in configs.items() if other != name}
-                    break
+        reasons = {name: self._why_not_replayed(config, removed) for name, config in configs.items()}
+        for name, reason in reasons.items():
+            if reason:
+                self._count_unverifiable(name, int(logged.ready[name].sum()), reason)
+        configs = {name: config for name, config in configs.items() if not reasons[name]}
         if not configs:
             return
         values, ready = replay(self._stores, configs, pa.table(logged.fields), logged.times, self._position)
@@ -326,6 +320,15 @@ class _Replayer:
                     fields = {field: logged.fields[field][row].as_py() for field in read}
                     both = logged.values[name][row].as_py(), values[name][row].as_py()
                     examples.append(Example(fields, from_micros(int(logged.times[row])), session.release, *both))
+
+    def _why_not_replayed(self, config: Config, removed: Mapping[str, _Removed]) -> str | None:
+        if mistyped_column(config, self._sources):
+            return "a column was given another type"
+        # A source that has taken the name of a dropped one may have other columns.
+        for source in sorted({index.source for index in config.needs().lookups}):
+            if drop := next((gone for gone, hit in removed[source] if gone.cause == DROP and hit.all()), None):
+                return f"rows of {source} were {drop.fate}"
+        return None
 
     def _feature(self, name: str) -> FeatureReport:
         return self._report.features.setdefault(name, FeatureReport())

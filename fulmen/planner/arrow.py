@@ -66,7 +66,7 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def decoded(table: pa.Table, max_values: int = -1) -> pa.Table:
+def decode_dictionaries(table: pa.Table, max_values: int = -1) -> pa.Table:
     """With plain values in each dictionary column, unless its dictionaries have at most `max_values` in all."""
     for place, column in enumerate(table.columns):
         if pa.types.is_dictionary(column.type) and sum(len(chunk.dictionary) for chunk in column.chunks) > max_values:
@@ -78,7 +78,7 @@ def concat_tables(tables: Sequence[pa.Table]) -> pa.Table:
     """For tables whose text may be dictionary-encoded. It stays so only if they all agree."""
     if all(table.schema == tables[0].schema for table in tables):
         return pa.concat_tables(tables)
-    return pa.concat_tables(map(decoded, tables))
+    return pa.concat_tables(map(decode_dictionaries, tables))
 
 
 def bits(mask: Mask) -> pa.Buffer:

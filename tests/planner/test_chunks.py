@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fulmen.operators.types import DType
 from fulmen.planner.arrow import ARROW_TYPES
+from fulmen.planner.buffer import Strings
 from fulmen.planner.chunks import decode_chunks, encode_chunks, encode_key_part, encode_keys, text_bytes_of_chunks
 from fulmen.planner.layout import SEQUENCE, TIME, DamagedRecordError, register_schema, stored_columns, summary
 
@@ -139,3 +140,12 @@ def test_keys_tell_apart_what_differs_and_nothing_else():
     assert left != right
     zero, negative_zero = encode_keys([pa.array([0.0, -0.0])]).to_pylist()
     assert zero == negative_zero
+
+
+def test_short_texts_keep_their_own_codes_while_the_pool_grows():
+    random = np.random.default_rng(0)
+    texts = [bytes(random.choice([0, 1, 255], size).tolist()) for size in random.integers(0, 10, 5000)]
+    strings = Strings()
+    codes = strings.add_list(texts)
+    assert strings.take(codes.tolist()) == texts
+    assert len(strings) == len(set(texts))

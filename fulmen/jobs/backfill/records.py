@@ -30,7 +30,7 @@ from fulmen.planner.program import Field
 from fulmen.platform.online.index import bounds_of
 
 #: Work that an earlier run has left is reused only if it has the same.
-RECORD_FORMAT = 3
+RECORD_FORMAT = 2
 ROW, AT, HASH = range(3)
 HEADER_WORDS = 3
 WORD_BYTES = 8

@@ -29,7 +29,7 @@ from fulmen.jobs.backfill.sources import InputSplit, StageEvents
 from fulmen.jobs.backfill.stages import Graph, merges_sketches, run_graph
 from fulmen.operators.jit import Ints
 from fulmen.operators.types import NULL, DType
-from fulmen.planner.arrow import concat_tables, decoded
+from fulmen.planner.arrow import concat_tables, decode_dictionaries
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.ordering import number_distinct, order_by, time_order
 from fulmen.planner.reader import Fetch, History, Index, Reader, Unavailable
@@ -171,7 +171,7 @@ def partition_events(context: TaskContext, group: str, read: EventRead, partitio
         table = table.drop_columns([SEQUENCE])
         table = table.combine_chunks() if sizes.max() == len(table) else pc.take(table, order, boundscheck=False)
         # Each section is read with the whole of its table's dictionaries.
-        table = decoded(table, max_values=len(table) // partitioner.count // _MIN_EVENTS_FOR_A_VALUE)
+        table = decode_dictionaries(table, max_values=len(table) // partitioner.count // _MIN_EVENTS_FOR_A_VALUE)
         files.append(context.store.put(group, table, sizes.tolist()))
     return TaskResult(tuple(files))
 

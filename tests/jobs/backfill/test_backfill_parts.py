@@ -143,7 +143,10 @@ def test_sources_that_share_a_stage_may_differ_in_their_hot_keys_and_dictionarie
     # Only a file with many rows for each value is read with its dictionary.
     for count, pages in [(3000, 10), (3000, 20), (300, 1000)]:
         bench.ingest("views", events(count, pages, 1))
+    nulls = pa.nulls(100, pa.string())
     bench.ingest("likes", events(3000, 5, 15))
+    bench.ingest("likes", events(100, 5, 15).set_column(0, "page", nulls))
+    bench.ingest("likes", events(100, 5, 15).set_column(1, "tag", nulls))
     page = fm.request({"page": str}).page
     seen, liked = views.lookup(page=page), likes.lookup(page=page)
     features = {
