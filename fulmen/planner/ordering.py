@@ -17,7 +17,8 @@ def time_order(rows: pa.Table) -> Ints:
     if (times[1:] >= times[:-1]).all():
         return np.arange(len(times))
     # Sorting (time, rank) as one integer uses NumPy's vectorised sort, several times as fast as a stable argsort.
-    rank_bits, packed = len(times).bit_length(), times - times.min()
+    rank_bits = len(times).bit_length()
+    packed: Ints = times - times.min()
     dropped = max(0, int(packed.max()).bit_length() + rank_bits - 63)
     if dropped:
         packed >>= dropped
@@ -25,7 +26,8 @@ def time_order(rows: pa.Table) -> Ints:
     packed |= np.arange(len(times))
     packed.sort()
     if not dropped:
-        return np.bitwise_and(packed, (1 << rank_bits) - 1, out=packed)
+        packed &= (1 << rank_bits) - 1
+        return packed
     # Only the leading bits of a time fit beside its rank, so the rows that share those are put right.
     is_tied = np.zeros(len(times) + 1, np.bool_)
     is_tied[1:-1] = (packed[1:] ^ packed[:-1]) < 1 << rank_bits
@@ -44,9 +46,9 @@ def _counting_sort(numbers: FrozenInts, given: FrozenInts, sizes: Ints, ends: In
         ends[number] = ends[number - 1] + sizes[number - 1]
     for place in range(len(order)):
         row = given[place] if len(given) else place
-        number = np.uint64(numbers[np.uint64(row)])
-        order[np.uint64(ends[number])] = row
-        ends[number] += 1
+        own = np.uint64(numbers[np.uint64(row)])
+        order[np.uint64(ends[own])] = row
+        ends[own] += 1
 
 
 def order_by(numbers: FrozenInts, count: int, given: Ints | None = None) -> tuple[Ints, Ints]:
