@@ -92,7 +92,8 @@ class MessageReader:
         """Whether each is a row as it stands, so that no Python has to run for each."""
         if set(map(type, documents)) != {dict}:
             return False
-        layouts = set(map(self._titles if self._nested else tuple, documents))
+        titles_of: Callable[[Any], tuple[str, ...]] = self._titles if self._nested else tuple
+        layouts = set(map(titles_of, documents))
         if any(_FLATTENED_DELETE in titles or any(self._check(titles)[:3]) for titles in layouts):
             return False
         return self._changes.are_whole(documents, set().union(*layouts))

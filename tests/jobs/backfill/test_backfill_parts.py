@@ -8,10 +8,18 @@ import pytest
 
 import fulmen as fm
 from fulmen.jobs.backfill.manifest import NOT_READY_KEY, ColumnDigests
-from fulmen.jobs.backfill.partitioning import ShuffleKeys, choose_partitioners, sampled, stride_for
+from fulmen.jobs.backfill.partitioning import (
+    ShuffleKeys,
+    choose_partitioners,
+    hash_columns,
+    hash_encoded_keys,
+    sampled,
+    stride_for,
+)
 from fulmen.jobs.backfill.shuffle import by_section, private_store
 from fulmen.jobs.backfill.stages import split_into_stages
-from fulmen.operators.types import SECOND
+from fulmen.operators.types import SECOND, DType
+from fulmen.planner.chunks import encode_keys
 from tests.support.harness import Workbench, config_of, plan_of, run_batch
 
 EVENTS, ROWS, HOT = 20_000, 600, 0
@@ -243,3 +251,10 @@ def test_a_table_that_is_held_whole_gives_back_its_memory_with_its_last_section(
             store.put("large", pa.table({"n": np.arange(9 * rows)}))
             assert bool(list(tmp_path.glob("*/*"))) == spills
             store.clear("large")
+
+
+def test_a_key_has_the_same_hash_once_it_is_encoded():
+    texts = ["x" * length for length in (0, 1, 128, 254, 255, 256, 70_000)]
+    columns = [pa.chunked_array([values]) for values in (texts, list(range(-3, 4)), texts[::-1])]
+    encoded = hash_encoded_keys(encode_keys(columns), [DType.STR, DType.INT, DType.STR])
+    assert encoded.tolist() == hash_columns(columns, np.arange(len(texts))).tolist()
