@@ -189,7 +189,7 @@ def _kernel(
             # Setting up a loop over the rows would cost more than computing the one row.
             for number in range(len(inputs) // arity):
                 own, table = inputs_of(inputs, number), argument_table(tables, number, 0)
-                compute(pool, cells.flat, status.flat, own, table, first_slot + number, np.int64(1), np.int64(0))
+                compute(pool, cells.flat, status.flat, own, table, first_slot + number, np.int64(1), np.int64(0))  # type: ignore[arg-type]
             return
         for number in range(len(inputs) // arity):
             own, table = inputs_of(inputs, number), argument_table(tables, number, 0)

@@ -80,7 +80,7 @@ def _write_float(value: float, status: int) -> tuple[int, int]:
     """
     cell = cell_from_float(value)
     not_finite = ((cell >> _FRACTION_BITS & _MAX_EXPONENT) + 1) >> _EXPONENT_BITS
-    not_valid = (np.int64(status) + 0xFF) >> 8
+    not_valid: Any = (np.int64(status) + 0xFF) >> 8
     return cell & ((not_finite | not_valid) - 1), np.int64(status) + NULL * (not_finite & ~not_valid)
 
 

@@ -98,7 +98,7 @@ def _float_blocks(slots: Slots, is_float: Bytes, block_size: int) -> _FloatBlock
 def _one_row_to_floats(cells: Cells, status: Statuses, blocks: _FloatBlocks, spare: Ints, matrix: Floats) -> None:
     words, states, converted = cells.flat, status.flat, spare.view(np.float64)
     for block in range(len(blocks.starts) - 1):
-        end = 0
+        end: Any = 0
         for run in range(blocks.starts[block, 0], blocks.starts[block + 1, 0]):
             first, length, is_float = blocks.runs[run, 0], np.int64(blocks.runs[run, 1]), blocks.runs[run, 2]
             for offset in range(length):

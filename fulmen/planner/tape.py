@@ -123,6 +123,7 @@ def _play(
     _bind(registers, 19, groups)
     registers[_REGISTERS_ADDRESS], registers[_CANDIDATE_ROWS] = address_of(registers), candidate_cells.shape[1]
     # A flat view spares each index a test for being negative.
+    words: Any
     values, words = registers.flat, instructions.flat
     for number in range(start, len(instructions)):
         at = number * _INSTRUCTION_WORDS

@@ -390,6 +390,7 @@ def _edge_reader(signature: Signature) -> _Function:
             for number in range(len(nests)):
                 nest = nests[number]
                 context = Context(nest["param"], scan.at[row], scan.scratch, scan.pool)
+                last_far: Any
                 near, last_far, result = np.int64(ranks[nest["near_bound"]]), INT_MAX, blank
                 for window in range(np.int64(nest["start"]), np.int64(nest["stop"])):
                     far = np.int64(ranks[far_bounds[np.uint64(window)]])
@@ -502,7 +503,7 @@ def _with_result(others: _FusedResults, aggregator: Aggregator, number: int, fir
         slot = slots[window, number]
         if slot != NO_SLOT:
             value, status = finalize(load_state(scan.scratch, start + first_word) + unread, count, context)
-            _put(scan, np.int64(slot), row, as_cell(value, status))
+            _put(scan, np.int64(slot), row, as_cell(value, status))  # type: ignore[arg-type]
         write_others(scan, row, slots, window, start, count, context)
 
     return _FusedResults(blank, write)
