@@ -41,8 +41,8 @@ _PARTITIONING_DIVISOR = 8
 _MIN_EVENTS_FOR_A_VALUE = 8
 
 #: A batch of ordinary keys is smaller than `Program.batch_rows`, so that its frame stays in the processor's cache.
-_COLD_BATCH_ROWS = 8191
-_COLD_BATCH_DIVISOR = 8
+_COLD_BATCH_ROWS = 32767
+_COLD_BATCH_DIVISOR = 3
 #: The values of a busy key's batch take one part in so many of a task's memory. Their pool may take more.
 _BATCH_DIVISOR = 16
 #: Batches that merge lists or sketches are small, since each merge leaves a value in the pool until the batch ends.
