@@ -132,7 +132,7 @@ def _losing_a_node(cluster, root, rows):
         cluster.remove_node(node)
 
     def watch(progress):
-        if progress.total and progress.rows > progress.total / 3 and not killer.ident:
+        if progress.total and progress.rows > progress.total / 20 and not killer.ident:
             killer.start()
 
     killer = threading.Thread(target=kill_in_a_task)
