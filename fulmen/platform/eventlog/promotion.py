@@ -35,6 +35,7 @@ from fulmen.platform.eventlog.repeats import (
     Ranks,
     ShadowedRows,
     copied_rows,
+    files_with,
     insert_rows,
     rows_in,
 )
@@ -63,6 +64,7 @@ class RowChange:
     def pass_on(self, rows: Spans, sequence: int) -> None:
         """Gives rows the turn of a later batch, which starts at `sequence`."""
         if self.contents.id is not None and rows:
+            self._number_old_entries(rows)
             self._ranks.give(rows, sequence)
             self._passed |= rows
             self._candidates = Spans([1, INT_MAX])
@@ -121,6 +123,15 @@ class RowChange:
             self.contents = replace(self.contents, generation=new_generation(), newest=newest)
         self._manifest.put_contents(self.contents)
         return self.contents
+
+    def _number_old_entries(self, rows: Spans) -> None:
+        """An id's entry of format 1 does not say which row it is, so that row would keep the first turn."""
+        old = rows & Spans([1, self._manifest.head.upgraded_at + 1])
+        with BatchIds.of(self.contents) as ids:
+            for table in rows_in(self._pending.folder, files_with(self._manifest, self._source, old), old):
+                ids.add(table)
+            self._index.remove(ids)
+            self._index.insert(ids)
 
     def _take_out(self, spans: Spans, cause: str) -> list[LogFile]:
         """Removes rows that count, and returns files that have them."""

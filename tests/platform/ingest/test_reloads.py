@@ -386,10 +386,11 @@ def as_in_format_1(loader, *paths):
             ("log", "upgraded_at"),
             ("log_batches", "number"),
             ("log_batches", "rows"),
+            ("log_ids", "sequences"),
             ("log_sources", "batch_count"),
         ]:
             manifest.connection.exec_driver_sql(f"ALTER TABLE {table} DROP COLUMN {column}")
-    return Loader(loader.root)
+    return Loader(loader.root, loader.source)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
@@ -427,6 +428,22 @@ def test_a_file_of_format_1_counts_once_after_its_reload_was_undone(loader):
         assert loader.column() == [1, 2]
     loader.load("log.csv", lines(1, 2, 3))
     assert loader.column() == [1, 2, 3]
+    loader.assert_sound()
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_a_row_of_format_1_that_passes_to_a_later_load_gives_way_too(request, tmp_path, monkeypatch, database):
+    if database == "postgres":
+        monkeypatch.setenv("FULMEN_REGISTRY_URL", request.getfixturevalue("postgres_url"))
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("days/monday.csv", lines(1, 2))
+    loader = as_in_format_1(loader, loader.root / "days" / "monday.csv")
+    loader.load("other.csv", lines(1, user="b"))
+    loader.ingest(loader.write("days/tuesday.csv", lines(3, user="c")).parent)
+    loader.undo(1)
+    assert sorted(zip(loader.column(), loader.column("user"), strict=True)) == [(1, "b"), (2, "a"), (3, "c")]
+    loader.undo(2)
+    assert sorted(zip(loader.column(), loader.column("user"), strict=True)) == [(1, "a"), (2, "a"), (3, "c")]
     loader.assert_sound()
 
 
