@@ -26,7 +26,7 @@ from fulmen.platform.online.store import Changes
 from fulmen.platform.online.sync import lag_seconds
 from tests.support.harness import Workbench, plan_of, second
 from tests.support.remote import USERS, Deployment, batch, history, stored_bytes, visible
-from tests.support.storage import EVENTS, erase_in_log, events, fetch, rows_of
+from tests.support.storage import EVENTS, erase_in_log, events, fetch, has_load_key, rows_of
 
 #: The fixture that gives each setting.
 ONLINE_STORES = {"lmdb": {}, "redis": {"online_url": "redis_url"}, "cluster": {"online_url": "redis_cluster_url"}}
@@ -84,7 +84,7 @@ def test_a_log_forgets_expired_load_keys_and_ended_erasures_and_knows_its_lag(lo
         EVENTS, [BatchPart(history([1]), str(lifetime), load_key_lifetime=lifetime) for lifetime in (None, -DAY, DAY)]
     )
     forget_expired_load_keys(log)
-    assert [log.has_load_key("events", str(lifetime)) for lifetime in (None, -DAY, DAY)] == [True, False, True]
+    assert [has_load_key(log, str(lifetime)) for lifetime in (None, -DAY, DAY)] == [True, False, True]
     assert lag_seconds(logged.store, log, "events") > 0
 
     def unfinished():
@@ -106,7 +106,7 @@ def test_a_batch_that_fails_leaves_nothing_in_the_log(logged):
     logged.append(history([1]))
     with pytest.raises(fm.InputError):
         logged.log.append(EVENTS, [BatchPart(history([3])), BatchPart(tables(), load_key="file:b")])
-    assert (scanned(logged.log), logged.log.has_load_key("events", "file:b")) == ([(1, 1)], False)
+    assert (scanned(logged.log), has_load_key(logged.log, "file:b")) == ([(1, 1)], False)
 
 
 def test_concurrent_writers_of_a_log_count_each_id_once(logged):

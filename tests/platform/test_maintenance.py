@@ -36,7 +36,7 @@ from fulmen.platform.stores import Stores
 from fulmen.serve import metrics
 from tests.support.projects import Registered, holding
 from tests.support.servers import wait_until
-from tests.support.storage import EVENTS, Storage, events, index_keys, rows_of
+from tests.support.storage import EVENTS, Storage, events, has_load_key, index_keys, rows_of
 
 SECRET = "forget-me-7f3a"
 BOTH_KEYS = replace(EVENTS, keys=((), ("user",), ("value",)), id="value")
@@ -507,7 +507,7 @@ def test_keys_that_came_over_http_are_forgotten_after_a_week_and_no_others_are(t
     stored.project.compact()
     assert (load(), post("recent"), post("old"), post("older", 8)) == (0, 0, 1, 1)
     with BackgroundTasks(stored.stores):
-        wait_until(lambda: not stored.log.has_load_key("events", "key:older"))
+        wait_until(lambda: not has_load_key(stored.log, "key:older"))
     assert post("old") == 0
 
 

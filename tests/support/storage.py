@@ -29,6 +29,11 @@ def events(users, times, values):
     )
 
 
+def has_load_key(log, load_key):
+    with log.manifest.transaction() as manifest:
+        return manifest.load("events", load_key) is not None
+
+
 def erase_in_log(log, **values):
     """From every file of EVENTS, the record of the removed rows too, so that an online store has to rebuild."""
     targets = [pa.Table.from_pylist([values])]

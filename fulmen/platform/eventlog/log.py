@@ -80,10 +80,6 @@ class EventLog:
         with self.manifest.transaction() as manifest:
             return list_batches(manifest, source)
 
-    def has_load_key(self, source: str, load_key: str) -> bool:
-        with self.manifest.transaction() as manifest:
-            return manifest.load(source, load_key) is not None
-
     def files(self, source: str, *, after: int = 0, position: int) -> list[LogFile]:
         """The files with the rows committed between two log positions, in order, and clipped to those rows."""
         with self.manifest.transaction() as manifest:

@@ -24,7 +24,7 @@ from fulmen.platform.eventlog.hashing import hash_values
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import LOG_FORMAT
 from fulmen.platform.source import INGESTED
-from tests.support.storage import EVENTS, Storage, erase_in_log, events
+from tests.support.storage import EVENTS, Storage, erase_in_log, events, has_load_key
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_a_stream_that_fails_leaves_nothing(storage, monkeypatch):
 
     with pytest.raises(fm.InputError, match="a bad row"):
         storage.log.append(EVENTS, [BatchPart(tables(), "file")])
-    assert (storage.log.has_load_key("events", "file"), list(storage.log.path.glob("rows/*/*"))) == (False, [])
+    assert (has_load_key(storage.log, "file"), list(storage.log.path.glob("rows/*/*"))) == (False, [])
 
 
 def test_a_part_whose_load_key_another_writer_brings_meanwhile_is_left_out_with_its_ids(storage):
@@ -433,4 +433,4 @@ def test_a_writer_whose_file_was_swept_commits_nothing(storage):
             [BatchPart(events(["a"], [1], [1]), "key")],
             lambda: log.sweep(log.unlisted_files()),
         )
-    assert (log.position(), log.has_load_key("events", "key")) == (0, False)
+    assert (log.position(), has_load_key(log, "key")) == (0, False)
