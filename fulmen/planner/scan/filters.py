@@ -304,8 +304,8 @@ _BURST = 4
 _MASKS_AT_ONCE = 3
 # So many times are compared at once, which is quicker than a search among them.
 _NEARBY = 16
-#: For each word of a filter: its bits, the rank of its first event, and a place in the list of words that have any.
-_SCRATCH_PER_WORD = 3
+#: For each word of a filter: its bits, and the rank of its first event.
+_SCRATCH_PER_WORD = 2
 
 
 @inline
@@ -377,29 +377,35 @@ def select_events(
 ) -> bool:
     """Returns false if `selected` is too short."""
     events, words = cells.shape[1], masks.shape[1]
-    kept, before, filled = scratch[:words], scratch[words : 2 * words], scratch[2 * words : 3 * words]
-    edges, count = scratch[3 * words :], 0
+    kept, before, edges, count = scratch[:words], scratch[words : 2 * words], scratch[2 * words :], 0
     _find_edges(cells[TIME_SLOT], at, rows, groups, matches, ages, edges)
     for filter_ in filters:
         if count + events + _BURST > len(selected):
             return False
         first, second, third = _three_masks(masks, filter_masks[filter_["first_mask"] : filter_["stop_mask"]], kept)
-        found = 0
-        for word in range(words):
-            bits = first[word] & second[word] & third[word]
-            kept[word], before[word], filled[np.uint64(found)] = bits, count, word
-            count += count_ones(bits)
-            found += bits != 0
-        for place in range(found):
-            word = filled[place]
-            _list_events(kept[np.uint64(word)], word << WORD_SHIFT, selected, before[np.uint64(word)])
-        filter_edges = bound_edges[filter_["first_bound"] : filter_["stop_bound"]]
+        for start in range(0, words, WORD_BITS):
+            # A bit for each of these words that has events. A list of them would take a write to a computed place.
+            filled: Any = 0
+            for offset in range(min(WORD_BITS, words - start)):
+                word = np.uint64(start + offset)
+                bits = first[word] & second[word] & third[word]
+                kept[word] = bits
+                filled |= np.int64(bits != 0) << offset
+            for offset in range(min(WORD_BITS, words - start)):
+                before[np.uint64(start + offset)] = count
+                count += count_ones(kept[np.uint64(start + offset)])
+            while filled:
+                place = start + trailing_zeros(filled)
+                _list_events(kept[np.uint64(place)], place << WORD_SHIFT, selected, before[np.uint64(place)])
+                filled &= subtract_checked(filled, 1)[0]
+        first_bound = np.int64(filter_["first_bound"])
+        filter_edges = bound_edges[first_bound : filter_["stop_bound"]]
         for position in range(len(rows)):
             for bound in range(len(filter_edges)):
                 event = edges[np.uint64(position * len(ages) + filter_edges[bound])]
                 holder = np.uint64(event >> WORD_SHIFT)
                 rank = before[holder] + count_ones(kept[holder] & bits_below(event))
-                ranks[position, np.uint64(filter_["first_bound"] + bound)] = rank
+                ranks[position, np.uint64(first_bound + bound)] = rank
     return True
 
 
