@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from fulmen.errors import InputError, UnavailableError
 from fulmen.operators.aggregator import TIME_SLOT
 from fulmen.operators.elementwise import UdfCode
-from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Statuses
+from fulmen.operators.jit import Blob, Cells, FrozenInts, Ints, Kernel, Slots, Statuses
 from fulmen.operators.machine import load_word
 from fulmen.operators.node import Node
 from fulmen.operators.types import CAUSES, LAST_STATUS, VALID, DType, Kind
@@ -50,6 +50,7 @@ Groups = Annotated[NDArray[np.void], GROUP, 1, True]
 
 _CELL, _STATUS = np.dtype(np.int64), np.dtype(np.uint8)
 _NO_CELLS, _NO_STATUSES = np.empty((0, 0), _CELL), np.empty((0, 0), _STATUS)
+NO_SLOTS = np.empty(0, np.uint32)
 
 #: The numbers of a run's frames.
 REQUESTS, CANDIDATES, FIRST_JOIN = range(3)
@@ -190,7 +191,14 @@ def _fill_buckets(pool: Pool) -> None:
         pool.buckets[find_bucket(pool, text_of(pool, code))] = code
 
 
-POOL_KERNELS: tuple[Kernel[Any], ...] = (_intern_many, forget_after, _fill_buckets)
+@Kernel
+def _start_row(cells: Cells, status: Statuses, at: int, zeroed: Slots) -> None:
+    cells[TIME_SLOT, 0], status[TIME_SLOT, 0] = at, VALID
+    for slot in zeroed:
+        cells[slot, 0], status[slot, 0] = 0, VALID
+
+
+BUFFER_KERNELS: tuple[Kernel[Any], ...] = (_intern_many, forget_after, _fill_buckets, _start_row)
 
 
 def _empty_pool(capacity: int, heap_bytes: int) -> Pool:
@@ -334,12 +342,15 @@ class Frame:
         self.cells = self.cell_arena.shaped(slots, rows)
         self.status = self.status_arena.shaped(slots, rows)
 
-    def prepare(self, slots: int, rows: int, times: int | Ints) -> None:
-        """Readies the frame for a run. A single row gets new memory, which its result takes over instead of a copy."""
+    def prepare(self, slots: int, rows: int, times: int | Ints, zeroed: Slots = NO_SLOTS) -> None:
+        """Readies the frame for a run.
+
+        A single row gets new memory, which its result takes over instead of a copy, and zeros in the `zeroed` slots.
+        """
         if rows == 1:
-            self.cells, self.status = np.empty((slots, 1), _CELL), np.empty((slots, 1), _STATUS)
-            self.cells[TIME_SLOT, 0] = times if isinstance(times, int) else times[0]
-            self.status[TIME_SLOT, 0] = VALID
+            shape = slots, 1
+            self.cells, self.status = np.empty(shape, _CELL), np.empty(shape, _STATUS)
+            _start_row.run(self.cells, self.status, times if isinstance(times, int) else times.item(0), zeroed)
         else:
             self.resize(slots, rows)
             self.cells[TIME_SLOT], self.status[TIME_SLOT] = times, VALID

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from fulmen.errors import StorageError
 from fulmen.operators.aggregator import TIME_SLOT
-from fulmen.operators.jit import Cells, Ints, Kernel, Slots, Statuses
+from fulmen.operators.jit import Cells, Ints, Kernel, Statuses
 from fulmen.operators.machine import address_of
 from fulmen.operators.node import Node
 from fulmen.operators.streams import StreamParts
@@ -92,13 +92,6 @@ def _take_codes(cells: Cells, status: Statuses, first_slot: int, codes: Ints) ->
         codes[number], cells[first_slot + number, 0] = cells[first_slot + number, 0], 0
         worst = max(worst, status[first_slot + number, 0])
     return worst
-
-
-@Kernel
-def zero_slots(cells: Cells, status: Statuses, slots: Slots) -> None:
-    """In a frame of one row."""
-    for slot in slots:
-        cells[slot, 0], status[slot, 0] = 0, VALID
 
 
 @Kernel
@@ -215,7 +208,7 @@ class FetchStep:
         return OpeningFetch(self, lookups, cast(list[tuple[Field, ...]], keys), tape)
 
     def kernels(self) -> Iterable[Kernel[Any]]:
-        return [number_keys, _time_ranges, _take_codes, zero_slots, _write_histories]
+        return [number_keys, _time_ranges, _take_codes, _write_histories]
 
     def describe(self) -> Iterable[tuple[str, int]]:
         indexes = sorted({lookups[0].by for lookups in self._by_fetch})

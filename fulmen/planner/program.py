@@ -27,8 +27,9 @@ from fulmen.operators.values import WORD_BYTES, Pool, intern
 from fulmen.planner.arrow import dtype_of, load_column, read_entries
 from fulmen.planner.buffer import (
     BUDGET,
+    BUFFER_KERNELS,
     FIRST_JOIN,
-    POOL_KERNELS,
+    NO_SLOTS,
     REQUESTS,
     Buffer,
     JoinFrame,
@@ -39,7 +40,7 @@ from fulmen.planner.buffer import (
     work_of_row,
 )
 from fulmen.planner.config import Needs, index_of, needs_of
-from fulmen.planner.fetch import FetchStep, OpeningFetch, zero_slots
+from fulmen.planner.fetch import FetchStep, OpeningFetch
 from fulmen.planner.join_steps import BatchTooLargeError
 from fulmen.planner.outputs import OUTPUT_KERNELS, Columns, Outputs, RunResult, RunResults
 from fulmen.planner.reader import Index, Reader
@@ -216,7 +217,7 @@ class Program:
         """Compiles or loads every kernel that a run may call, and readies its UDFs."""
         if self.udfs and runner:
             runner.warm(self.udfs)
-        kernels: list[Kernel[Any]] = [_load_texts, *POOL_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
+        kernels: list[Kernel[Any]] = [_load_texts, *BUFFER_KERNELS, *OUTPUT_KERNELS, *TAPE_KERNELS]
         if any(dtype.kind in (Kind.LIST, Kind.MAP) for dtype in self._schedule.types):
             kernels.append(read_entries)
         for kernel in kernels + [kernel for step, _ in self.steps for kernel in step.kernels()]:
@@ -234,22 +235,29 @@ class Program:
 
         Without `candidates` it also holds the fields of the one candidate.
         """
-        buffer = self._take_buffer(1, candidates.size if candidates else 1, at, reader, runner)
-        self._compute_one(buffer, values, candidates)
+        buffer = self._compute_one(values, at, reader, candidates, runner, None)
         return self._result(buffer, at, candidates.size if candidates else None)
 
     def _compute_one(
-        self, buffer: Buffer, values: Mapping[Field, Scalar | bytes], candidates: Candidates | None
-    ) -> None:
+        self,
+        values: Mapping[Field, Scalar | bytes],
+        at: int,
+        reader: Reader,
+        candidates: Candidates | None,
+        runner: UdfExecutor | None,
+        owners: NDArray[np.int64] | None,
+    ) -> Buffer:
+        candidate_rows = candidates.size if candidates else 1
         if self._runs < RUNS_BEFORE_TAPE:
             self._runs += 1
+            buffer = self._take_buffer(1, candidate_rows, at, reader, runner, owners)
             self._load(buffer, self.fields, values, candidates, 0, 0)
             self.run_steps(buffer)
-            return
+            return buffer
         tape, opening, fields, zeroed = self._recording
+        buffer = self._take_buffer(1, candidate_rows, at, reader, runner, owners, zeroed)
         registers = tape.take_registers()
         if opening and (keys := opening.keys_of(values)):
-            zero_slots.run(buffer.requests.cells, buffer.requests.status, zeroed)
             if fields:
                 self._load(buffer, fields, values, candidates, 0, 0)
             opening.read_keys(buffer, registers, keys)
@@ -258,6 +266,7 @@ class Program:
             if opening:
                 opening.run(buffer, registers)
         tape.play(buffer, registers)
+        return buffer
 
     def run_many(self, requests: Sequence[ReadRequest], reader: Reader, runner: UdfExecutor | None) -> RunResults:
         """Runs the requests as one batch, in which each gets the values that `run_one` would give it."""
@@ -265,11 +274,11 @@ class Program:
         counts = [request.candidates.size if request.candidates else None for request in requests]
         offsets = row_offsets(counts)
         owners = np.arange(len(requests)).repeat(np.diff(offsets))
-        at = times[0] if len(set(times)) == 1 else np.array(times, np.int64)
-        buffer = self._take_buffer(len(requests), len(owners), at, reader, runner, owners)
         if len(requests) == 1:
-            self._compute_one(buffer, requests[0].values, requests[0].candidates)
+            buffer = self._compute_one(requests[0].values, times[0], reader, requests[0].candidates, runner, owners)
         else:
+            at = times[0] if len(set(times)) == 1 else np.array(times, np.int64)
+            buffer = self._take_buffer(len(requests), len(owners), at, reader, runner, owners)
             for row, (request, start) in enumerate(zip(requests, offsets.tolist(), strict=False)):
                 self._load(buffer, self.fields, request.values, request.candidates, row, start)
             self.run_steps(buffer)
@@ -359,6 +368,7 @@ class Program:
         reader: Reader,
         runner: UdfExecutor | None,
         owners: NDArray[np.int64] | None = None,
+        zeroed: NDArray[np.uint32] = NO_SLOTS,
     ) -> Buffer:
         meter = None
         if budget := BUDGET.get():
@@ -370,7 +380,7 @@ class Program:
         buffer.meter = buffer.strings.meter = buffer.keys.meter = meter
         buffer.reader, buffer.runner, buffer.at = reader, runner, times if isinstance(times, int) else None
         buffer.owners, buffer.slides = owners, rows > 1 and owners is None
-        buffer.requests.prepare(self._slot_counts[False], rows, times)
+        buffer.requests.prepare(self._slot_counts[False], rows, times, zeroed)
         if self.per_candidate:
             own_times = times if owners is None or isinstance(times, int) else times[owners]
             buffer.candidates.prepare(self._slot_counts[True], candidate_rows, own_times)

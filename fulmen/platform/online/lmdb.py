@@ -336,8 +336,12 @@ class LmdbSnapshot:
     def __enter__(self) -> Self:
         try:
             self._environment, self._cache = self._files.recent()
-            self._transaction = self._environment.begin_read(self)
-            if self._transaction.get(MOVING_KEY) is not None:
+            transaction = self._transaction = self._environment.begin_read(self)
+            if transaction.id() == self._environment.unmoved_snapshot:
+                return self
+            if transaction.get(MOVING_KEY) is None:
+                self._environment.unmoved_snapshot = transaction.id()
+            else:
                 self.__exit__()
                 self._environment, self._cache = self._files.current()
                 self._transaction = self._environment.begin_read(self)

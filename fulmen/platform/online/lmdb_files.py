@@ -83,6 +83,8 @@ class Environment:
         self.path = path
         #: Stands for this environment where a reference to it would keep its file open.
         self.token = object()
+        #: The ID of the last snapshot that was found not to have `MOVING_KEY`.
+        self.unmoved_snapshot: int | None = None
         self._marker, self._marked_at = path / _MARKER, 0
         # LMDB takes this choice only when it opens a file.
         self._commits_flush = not _defers_flushes
