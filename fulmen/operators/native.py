@@ -61,9 +61,7 @@ def compile_kernel(function: Callable[..., Any], name: str) -> bytes:
             result.library.add_ir_module(_no_reference_counts(context))
             result.library.finalize()
         module = result.library._final_module
-        kernel = module.get_function(result.fndesc.llvm_func_name)
-        kernel.name = name
-        kernel.add_function_attribute("noinline")
+        module.get_function(result.fndesc.llvm_func_name).name = name
         for value in (*module.functions, *module.global_variables):
             assert not value.name.startswith("numba.dynamic.globals"), f"{name} holds an address of this process"
             if not value.is_declaration and value.name not in (name, loader.entry_name(name)):
@@ -190,7 +188,10 @@ def _entry(result: Any, name: str) -> Any:
     arguments = list(map(unbox, objects, signature.args))
     require(cgutils.is_null(builder, python.err_occurred()))
     kernel, thread = context.declare_function(module, result.fndesc), python.save_thread()
-    status, value = context.call_conv.call_function(builder, kernel, signature.return_type, signature.args, arguments)
+    # Other kernels call this one too, so a copy of it in the entry would only double the time to compile.
+    status, value = context.call_conv.call_function(
+        builder, kernel, signature.return_type, signature.args, arguments, attrs=("noinline",)
+    )
     python.restore_thread(thread)
     with builder.if_then(status.is_error, likely=False):
         python.err_set_string("PyExc_RuntimeError", f"{name} raised an exception")
