@@ -402,10 +402,7 @@ def _request_read(listed: FetchList, *records: bytes) -> tuple[RequestRead, list
 
 
 def _stored_keys(keys: list[bytes]) -> list[bytes]:
-    for key in keys:
-        if len(key) > MAX_PLAIN_KEY_BYTES:
-            return list(map(stored_key, keys))
-    return keys
+    return list(map(stored_key, keys)) if keys and max(map(len, keys)) > MAX_PLAIN_KEY_BYTES else keys
 
 
 def _answer(get: Callable[..., Any], fetch: Fetch, cache: TileCache) -> History | Unavailable:
