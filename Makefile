@@ -1,18 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Three processes keep two cores busy, since many tests wait for servers and leases. Sorted by their numbers of tests, the
+# files with few and long ones would come last.
+PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-ray test-lowest lint bench install feast
 
 demo: $(INSTALLED)
 	$(BIN)/fulmen demo
 
-# Three processes keep two cores busy, since many tests wait for servers and leases.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 3 --dist loadfile -m 'not ray and not slow'
+	$(BIN)/python -m pytest $(PARALLEL) -m 'not ray and not slow'
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -n 3 --dist loadfile -m 'slow and not ray'
+	$(BIN)/python -m pytest $(PARALLEL) -m 'slow and not ray'
 
 # One at a time, since each Ray keeps two cores busy.
 test-ray: $(INSTALLED)
@@ -25,7 +27,7 @@ test-lowest:
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile --resolution lowest-direct \
 		--requirements pyproject.toml $(addprefix --extra ,delta demo iceberg kafka onnx postgres redis s3 sql)
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile -e '.[dev]'
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/python -m pytest -n 3 --dist loadfile -m 'not ray'
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/python -m pytest $(PARALLEL) -m 'not ray'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

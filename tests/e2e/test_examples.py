@@ -16,6 +16,8 @@ from fulmen.platform.examples import TRAINING_ROWS, create_project
 from tests.support.api import served
 from tests.support.servers import FULMEN, PATIENCE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ads_project(tmp_path_factory):

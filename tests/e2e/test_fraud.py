@@ -7,6 +7,8 @@ import pytest
 import fulmen as fm
 from fulmen.platform.examples import TRAINING_ROWS, create_project
 
+pytestmark = pytest.mark.slow
+
 HOUR, DAY = pd.Timedelta(hours=1), pd.Timedelta(days=1)
 
 

@@ -123,6 +123,7 @@ def test_tokens_offsets_loads_and_logged_requests_move_one_store_at_a_time(root,
         assert registry._connection.scalar(query).replace(tzinfo=UTC) == created < datetime.now(UTC)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_any_step_is_not_used_and_can_be_run_again(
     root, tmp_path, postgres_url, redis_url, monkeypatch
 ):

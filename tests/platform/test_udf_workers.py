@@ -15,6 +15,8 @@ from fulmen.operators.types import DType
 from fulmen.platform.udf import UdfRunner
 from tests.support.servers import PATIENCE, fulmen_serve, is_alive, wait_until
 
+pytestmark = pytest.mark.slow
+
 #: Runs its argument, a Python statement, and returns its process ID.
 OBEY = """
 def obey(orders):

@@ -281,6 +281,7 @@ def test_readers_see_a_batch_whole_or_not_at_all_while_it_is_undone(tmp_path, re
     assert (reader.batches(), deployed.stores.registered_sources(), deployed.log.all_contents()) == (None, {}, {})
 
 
+@pytest.mark.slow
 def test_an_undo_or_a_drop_that_is_killed_at_any_write_is_done_whole_or_not_at_all(tmp_path):
     (tmp_path / "project").mkdir()
     stored = Registered(tmp_path / "project", WITH_ID)

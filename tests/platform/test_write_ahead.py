@@ -266,6 +266,7 @@ def test_rows_that_are_not_flushed_move_with_a_migration(tmp_path_factory, postg
     assert moved.doctor().problems == []
 
 
+@pytest.mark.slow
 def test_no_kill_tears_loses_or_doubles_a_batch(tmp_path, urls):
     settings, kills = json.dumps(urls | {"lease_seconds": 1} if urls else {}), 8 if urls else 30
     command = [sys.executable, "-m", "tests.support.killed_writers", tmp_path, settings, str(kills)]

@@ -18,6 +18,8 @@ from schemathesis.specs.openapi.checks import (
 from fulmen.serve.console.routes import data_routes
 from tests.support.api import new_project, row, served
 
+pytestmark = pytest.mark.slow
+
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 # Without these, nearly every request would end at an unknown name.
 NAMES = ["events", "orders", "count", "count@1"]

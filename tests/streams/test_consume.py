@@ -57,6 +57,7 @@ def test_a_message_with_no_time_takes_kafkas(project, topic):
     ]
 
 
+@pytest.mark.slow
 def test_a_hundred_kills_lose_and_double_nothing(project, topic):
     count = 6000
     topic.send(*(b"{" if n % 25 == 0 else row for n, row in enumerate(clicks(range(count)))), partition=None)

@@ -16,6 +16,8 @@ from tests.support.browser import chromium
 from tests.support.kafka import consuming, logged, stream_of, with_streams
 from tests.support.servers import fulmen_serve, is_alive, wait_until
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="alert(1)">'
 
 

@@ -99,6 +99,7 @@ fm.Project(sys.argv[1]).write_backfill(sys.argv[2], sys.argv[3], features=["orde
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_nothing_that_looks_whole_and_resumes(project, out, tmp_path, monkeypatch):
     monkeypatch.setenv("FULMEN_BACKFILL_MEGABYTES", "0.1")
     project, rows = fm.Project(project.settings.root), tmp_path / "rows.parquet"

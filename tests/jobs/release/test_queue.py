@@ -177,6 +177,8 @@ from fulmen.jobs.release.worker import QueueWorker
 from fulmen.platform.stores import Stores
 from fulmen.platform.runtime.executor import DaemonThreads
 
+pytestmark = pytest.mark.slow
+
 def die_after(step, method):
     def dying(*arguments):
         result = method(*arguments)

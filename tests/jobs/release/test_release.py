@@ -246,6 +246,7 @@ def test_a_request_field_keeps_its_type(make_project):
     assert "str at features/a.py:3, but it is already int, from features/b.py:3" in report.rejected["newcomer"]
 
 
+@pytest.mark.slow
 def test_processes_that_release_at_once_lose_nothing(make_project):
     teams = range(4)
     files = {

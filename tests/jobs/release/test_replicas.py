@@ -28,6 +28,8 @@ from tests.support.canaries import ScriptedReplica
 from tests.support.queues import HEADER, features, in_background, ship, states, submit
 from tests.support.servers import PATIENCE, wait_until
 
+pytestmark = pytest.mark.slow
+
 only_sqlite = pytest.mark.parametrize("project", ["sqlite"], indirect=True)
 
 

@@ -218,6 +218,7 @@ def before_each_write(online, monkeypatch, hook):
     [("lmdb", "events"), ("lmdb", "static"), ("redis", "table"), ("redis_cluster", "versions")],
     indirect=["online"],
 )
+@pytest.mark.slow
 def test_a_writer_killed_at_any_write_shows_all_or_nothing_and_the_next_ends_its_work(online, kind, monkeypatch):
     model = Model(online, SOURCES[kind], seed=1)
     for _ in range(3):

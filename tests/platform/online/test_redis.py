@@ -406,6 +406,7 @@ def test_a_replica_that_takes_over_is_found_and_given_what_it_missed(tmp_path):
 
 
 @pytest.mark.parametrize("failure", ["stopped", "paused", "demoted"])
+@pytest.mark.slow
 def test_sentinel_leads_to_the_replica_that_takes_over_and_it_is_given_what_it_missed(tmp_path, failure):
     with ExitStack() as servers:
         primary = servers.enter_context(installed(lambda: Redis("--repl-diskless-sync-delay", "0")))

@@ -21,6 +21,8 @@ from tests.platform.online.test_changing_rows import remove_from_log
 from tests.support.remote import Deployment, history
 from tests.support.storage import EVENTS, Storage, chunks_of, events, fetch, rows_of
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 4 * 2**20
 #: Decoding takes this much whatever the budget.
 DECODING_SCRATCH = MAX_CHUNK_ROWS * 8
