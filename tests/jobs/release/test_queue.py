@@ -32,6 +32,8 @@ from tests.support.queues import (
 )
 from tests.support.servers import FULMEN
 
+pytestmark = pytest.mark.slow
+
 
 def resume(project):
     QueueWorker(Stores(project.settings), DaemonThreads()).run()
@@ -176,8 +178,6 @@ from fulmen.jobs.release.rollout import Coordinator
 from fulmen.jobs.release.worker import QueueWorker
 from fulmen.platform.stores import Stores
 from fulmen.platform.runtime.executor import DaemonThreads
-
-pytestmark = pytest.mark.slow
 
 def die_after(step, method):
     def dying(*arguments):
