@@ -27,7 +27,7 @@ DEFINITIONS = """
         "recent_versions": versioned | {"online_retention": "20d"},
     }.items():
         events = fm.events(name, columns, time="ts", keys=["card"], **options)
-        fm.feature(lambda events=events: events.lookup(card=request.card).within("10d").sum("amount"), name=name)
+        fm.feature(lambda events=events: events.lookup(card=request.card).within("10d").last_n("amount", 99), name=name)
     for name, options in {
         "timed": {"time": "ts"},
         "recent_timed": {"time": "ts", "online_retention": "20d"},
@@ -178,27 +178,27 @@ class EventWalk(Walk):
         self.files, self.ids = {"a.csv": [], "b.csv": []}, []
         self.has_versions = self.source.endswith("versions")
 
-    def new_row(self, *, may_tie):
+    def new_row(self):
+        """Many rows have equal times, and many versions an equal `updated_at`."""
         chance, number = self.chance, next(self.numbers)
-        sent = [
-            row for batch in self.batches[-5:] for row in batch.rows if may_tie or batch.path or not self.has_versions
-        ]
+        sent = [row for batch in self.batches[-5:] for row in batch.rows]
         if self.source != "plain" and sent and chance.random() < 0.5:
             changes = {"card": chance.choice(self.cards), "amount": number}
             return chance.choice(sent) | (changes if self.source == "with_id" and chance.random() < 0.5 else {})
         if not (self.has_versions and self.ids and chance.random() < 0.6):
             self.ids.append(f"event-{number}-of")
         id = chance.choice(self.ids[-4:]) if self.has_versions else self.ids[-1]
-        changed = day(self.today - chance.choice([0, 0, 1, 3, 30])) - timedelta(seconds=0 if may_tie else number)
+        today = self.today // 8 * 8
+        changed = day(today - chance.choice([0, 0, 0, 3, 30]))
         if self.has_versions and chance.random() < 0.2:
-            return {"id": id, "gone": True, "changed": changed - timedelta(seconds=number)}
-        ts = day(self.today - chance.choice([0, 1, 2, 6, 30]))
+            return {"id": id, "gone": True, "changed": changed}
+        ts = day(today - chance.choice([0, 0, 0, 6, 30]))
         return dict(zip(self.columns, (id, chance.choice(self.cards), number, False, ts, changed), strict=True))
 
     def load(self):
         chance = self.chance
         how = chance.choice(["memory", "memory", "grow", "grow", "again", "shuffle", "replace", "append"])
-        new = [self.new_row(may_tie=how == "memory") for _ in range(0 if how == "again" else chance.randint(1, 3))]
+        new = [self.new_row() for _ in range(0 if how == "again" else chance.randint(1, 3))]
         if how == "memory":
             return self.ingest(new, None, False)
         path = chance.choice(list(self.files))
@@ -258,13 +258,22 @@ class EventWalk(Walk):
 
     def stored(self):
         rows = [row for _, row in self.sent()]
-        return rows if self.has_versions else list({row["id"]: row for row in reversed(rows)}.values())
+        stored, last = [], {}
+        for row in rows:
+            mark = row["id"], self.has_versions and row["changed"]
+            if mark not in last or (self.has_versions and last[mark] != row):
+                last[mark] = row
+                stored.append(row)
+        return stored
 
     def value(self, rows, card, at):
+        """The amounts in the window, newest first. Of equal times the later ingested is the newer."""
         if self.has_versions:
-            rows = {row["id"]: row for row in sorted(rows, key=lambda row: row["changed"]) if row["changed"] < at}
-            rows = [row for row in rows.values() if not row["gone"]]
-        return sum(row["amount"] for row in rows if row["card"] == card and at - WINDOW <= row["ts"] < at)
+            by_change = sorted(enumerate(rows), key=lambda pair: pair[1]["changed"])
+            places = {row["id"]: place for place, row in by_change if row["changed"] < at}
+            rows = [rows[place] for place in sorted(places.values()) if not rows[place]["gone"]]
+        rows = [row for row in rows if row["card"] == card and at - WINDOW <= row["ts"] < at]
+        return [row["amount"] for row in sorted(rows, key=lambda row: row["ts"])[::-1]]
 
 
 class TableWalk(Walk):

@@ -103,6 +103,18 @@ def test_after_undos_in_any_order_the_values_are_those_of_the_other_batches(proj
     assert project.doctor().problems == []
 
 
+def test_a_version_that_passes_to_a_grown_file_wins_a_tie_with_one_that_came_between(project, tmp_path):
+    file, engine = tmp_path / "payments.csv", project.engine()
+    file.write_text(f"id,card,amount,gone,ts,changed\na,1,10,false,{second(1)},{second(2)}\n")
+    project.ingest("payments", file)
+    project.ingest("payments", [payment("a", 2, amount=500)])
+    file.write_text(file.read_text() + f"b,1,1,false,{second(1)},{second(2)}\n")
+    project.ingest("payments", file)
+    assert backfilled(project, "paid", 3) == [501]
+    assert project.undo("payments", 1).rows == 0
+    assert [engine.get({"card": 1}, at=second(3)).to_dict()["paid"]] == backfilled(project, "paid", 3) == [11]
+
+
 def test_an_undo_opens_labels_again_and_lets_the_next_row_of_a_key_be_its_first(project):
     project.ingest("clicks", clicks(5))
     later = project.ingest("clicks", clicks(8, 100))

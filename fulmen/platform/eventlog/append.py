@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 
 from fulmen.errors import ConflictError
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MAX, DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.layout import SEQUENCE, TOMBSTONE
 from fulmen.platform.eventlog.dedup import BatchIds, IdIndex, Repeats
@@ -41,12 +41,12 @@ from fulmen.platform.eventlog.manifest import Batch, Contents, LoadRecord, LogMa
 from fulmen.platform.eventlog.pending import PendingFiles, WriteAheadFiles
 from fulmen.platform.eventlog.promotion import RowChange
 from fulmen.platform.eventlog.repeats import CopyTable
-from fulmen.platform.eventlog.spans import Numbers, Spans
+from fulmen.platform.eventlog.spans import Numbers, Renumbering, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
 
 MAX_EXAMPLES = 10
 
-_NO_SPANS = Spans()
+_NO_SPANS, _NO_RENUMBERING = Spans(), Renumbering()
 _OPTIONAL_FIELDS = pa.field(TOMBSTONE, pa.bool_()), pa.field(AS_OF, arrow_type(DType.DATETIME))
 
 
@@ -131,6 +131,8 @@ class Appended:
     removed_rows: int = 0
     #: The earlier repeats that count since then.
     promoted_rows: int = 0
+    #: The first sequence number that it took. One that changed nothing may still have reserved some.
+    first_sequence: int = field(default=0, compare=False)
     #: Enough for an online store that has all earlier batches to apply this one.
     listing: Listing | None = field(default=None, repr=False, compare=False)
 
@@ -152,13 +154,17 @@ class Appended:
 
 
 class StagedBatch:
-    """A batch's rows in files that are not listed yet. A row's place is its number among them, from 0."""
+    """A batch's rows in files that are not listed yet. A row's place is its number among them, from 0.
 
-    def __init__(self, folder: LogFolder, ids: BatchIds) -> None:
+    Its offset is how far its sequence number will be from the batch's first. No row gets an offset in `gaps`.
+    """
+
+    def __init__(self, folder: LogFolder, ids: BatchIds, gaps: Spans = _NO_SPANS) -> None:
         self.files: list[LogFile] = []
         #: The first place of each part, and the one after its last.
         self.spans: list[tuple[int, int]] = []
-        self.ids, self.count = ids, 0
+        self.ids, self.count, self.gaps = ids, 0, gaps
+        self.offsets = Renumbering.packing(Spans([0, INT_MAX // 2]) - gaps).inverse() if gaps else _NO_RENUMBERING
         #: Whether some rows have a time of ingest already.
         self.is_stamped = False
         self._folder = folder
@@ -168,17 +174,26 @@ class StagedBatch:
         return lru_cache(maxsize=1)(self._folder.read_stored)
 
     def write(self, pending: PendingFiles, source: Source, parts: Iterable[Iterable[pa.Table]]) -> None:
+        start = 0
         for names, alike in groupby(self._counted(parts), lambda rows: rows.column_names):
             self.is_stamped |= INGESTED in names
             for rows in split_into_files(alike, FILE_BYTES):
                 self.files.append(pending.write(rows, source.time))
-                self.ids.add(rows)
+                self.ids.add(rows.append_column(SEQUENCE, [self.offsets(np.arange(start, start + len(rows)))]))
+                start += len(rows)
 
     def write_ahead(self, source: Source, rows: pa.Table, part_rows: Iterable[int]) -> None:
         self.spans, self.count = list(pairwise(accumulate(part_rows, initial=0))), rows.num_rows
         if rows.num_rows:
             self.files.append(write_ahead_file(rows, source.time))
             self.ids.add(rows)
+
+    def span(self, start: int, stop: int, first: int) -> tuple[int, int]:
+        """The sequence numbers that the rows between two places reach over, if the batch starts at `first`."""
+        if self.offsets is _NO_RENUMBERING:
+            return first + start, first + stop
+        low, high = (first + self.offsets(np.array([start, max(start, stop - 1)]))).tolist()
+        return low, high + (start < stop)
 
     def tables(self, part: int) -> Iterator[tuple[Numbers, pa.Table]]:
         """A part's rows, each table after its places."""
@@ -202,6 +217,8 @@ class Revision(NamedTuple):
 
     #: The rows to store for each part. None if they are those that were staged.
     parts: Sequence[Iterable[pa.Table]] | None
+    #: The offsets that those leave free, for rows that the log has already.
+    gaps: Spans
     #: The rows of the log that the batch takes the place of.
     removed: Spans
     #: Whether it is a batch even if it adds no row.
@@ -233,14 +250,16 @@ def append_batch(
         earlier_loads = _earlier_loads(begun, source.name, parts, rules)
     with PendingFiles(manifest, folder, source.name, begun) as pending, ExitStack() as stack:
 
-        def stage(tables: Iterable[Iterable[pa.Table]]) -> StagedBatch:
-            staged = StagedBatch(folder, stack.enter_context(BatchIds.of(source)))
+        def stage(tables: Iterable[Iterable[pa.Table]], gaps: Spans = _NO_SPANS) -> StagedBatch:
+            staged = StagedBatch(folder, stack.enter_context(BatchIds.of(source)), gaps)
             staged.write(pending, source, tables)
             return staged
 
         def revise() -> tuple[StagedBatch, Revision | None]:
             revision = None if rules is None or any(earlier_loads) else rules.revise(read)
-            return read if revision is None or revision.parts is None else stage(revision.parts), revision
+            if revision is None or revision.parts is None:
+                return read, revision
+            return stage(revision.parts, revision.gaps), revision
 
         schema = input_schema(source)
         read = stage(
@@ -330,41 +349,45 @@ def _commit(
 ) -> Appended:
     position, change = manifest.head.position, None
     if contents is not None and revision is not None and revision.removed:
-        change = RowChange(manifest, pending, contents)
-        change.remove(revision.removed, REPLACE)
+        change = RowChange(manifest, pending, contents, REPLACE)
+        change.remove(revision.removed)
         contents, position = change.contents, max(position, change.contents.latest.last_sequence)
     first, now = position + 1, _commit_time(source, contents)
-    spans = [(first + start, first + stop) for start, stop in staged.spans]
+    spans, count = [staged.span(*places, first) for places in staged.spans], staged.count + len(staged.gaps)
     skipped = Spans([span for span, earlier in zip(spans, earlier_loads, strict=True) if earlier is not None])
-    repeats = IdIndex(manifest.connection, source.name).add(staged.ids, np.array([span[0] for span in spans]), skipped)
-    repeated = _repeated_in_parts(pending.folder, source, staged.files, spans, repeats)
+    gaps = Spans(first + staged.gaps.edges) if count > staged.count else _NO_SPANS
+    starts = np.array([first, *(span[0] for span in spans[1:])])
+    repeats = IdIndex(manifest.connection, source.name).add(staged.ids, starts, skipped)
+    repeated = _repeated_in_parts(pending.folder, source, staged, first, spans, repeats)
     files = _store_rows(manifest, pending, source, staged, first, now, skipped, repeats)
-    unused = Spans.of(repeats.sequences[repeats.originals == 0]) if len(repeats.sequences) else _NO_SPANS
+    unused = Spans.of(repeats.sequences[repeats.originals == 0]) | gaps if len(repeats.sequences) else gaps
 
     is_batch = bool(files or len(repeats.sequences) or change or (revision is not None and revision.is_batch))
     number = (1 if contents is None else contents.batch_count + 1) if is_batch else None
     outcomes, new_loads = [], dict[str, LoadRecord]()
-    for part, earlier, span, (repeated_ids, differing_ids, shown) in zip(
-        parts, earlier_loads, spans, repeated, strict=True
+    for part, earlier, places, span, (repeated_ids, differing_ids, shown) in zip(
+        parts, earlier_loads, staged.spans, spans, repeated, strict=True
     ):
         if earlier is not None:
             outcomes.append(PartOutcome(False, first_rows=new_loads.get(part.load_key or "", earlier).rows))
             continue
-        added = span[1] - span[0] - repeated_ids
+        added = places[1] - places[0] - repeated_ids
         outcomes.append(PartOutcome(True, added, repeated_ids, differing_ids, shown, added, span, unused))
         if part.load_key is not None:
             expires_at = None if part.load_key_lifetime is None else now + part.load_key_lifetime
             new_loads[part.load_key] = LoadRecord(_digest(part), added, expires_at, number)
     manifest.add_loads(source.name, new_loads)
-    appended = Appended(outcomes, committed_at=now)
+    appended = Appended(outcomes, committed_at=now, first_sequence=first)
     if is_batch:
-        listing = _list_files(manifest, pending.folder, source, contents, files, position, staged.count, now)
-        appended = Appended(outcomes, listing.contents.latest, number, now, listing=listing)
+        listing = _list_files(manifest, pending.folder, source, contents, files, position, count, now)
+        appended = Appended(outcomes, listing.contents.latest, number, now, first_sequence=first, listing=listing)
         if change is not None:
             change.contents = listing.contents
-            change.finish(replacing=Spans([first, first + staged.count]))
+            change.finish(replacing=Spans([first, first + count]))
             removed, promoted = change.removed_rows, len(change.added)
             appended = replace(appended, removed_rows=removed, promoted_rows=promoted, listing=None)
+    elif gaps:
+        manifest.set_head(position=position + count)
     if revision is not None:
         revision.record(manifest, appended)
     pending.keep(manifest, files)
@@ -372,14 +395,14 @@ def _commit(
 
 
 def _repeated_in_parts(
-    folder: LogFolder, source: Source, files: list[LogFile], spans: list[tuple[int, int]], repeats: Repeats
+    folder: LogFolder, source: Source, staged: StagedBatch, first: int, spans: list[tuple[int, int]], repeats: Repeats
 ) -> list[tuple[int, int, list[Any]]]:
     """Of each part: how many rows repeat an id, how many of those differ, and the first few of their ids."""
     if not len(repeats.sequences):
         return [(0, 0, []) for _ in spans]
-    differing, first = repeats.sequences[repeats.differs], spans[0][0]
-    by_part = [differing[slice(*differing.searchsorted(span))] - first for span in spans]
-    ids = _ids_at(folder, source, files, [row for rows in by_part for row in rows[:MAX_EXAMPLES].tolist()])
+    differing, place_of = repeats.sequences[repeats.differs], staged.offsets.inverse()
+    by_part = [place_of(differing[slice(*differing.searchsorted(span))] - first) for span in spans]
+    ids = _ids_at(folder, source, staged.files, [row for rows in by_part for row in rows[:MAX_EXAMPLES].tolist()])
     counts = np.diff(repeats.sequences.searchsorted(spans)).ravel().tolist()
     return [
         (count, len(rows), [ids[row] for row in rows[:MAX_EXAMPLES].tolist()])
@@ -471,36 +494,38 @@ def _store_rows(
     """Numbers the rows from `first`, and keeps the repeats. Returns files with the rows that count, to be listed.
 
     The manifest has one run of numbers and one time of ingest for a batch's own file. So a file is written again if it
-    loses rows, or if they bring their own times.
+    loses rows, if numbers are reserved among them, or if they bring their own times.
     """
     files = []
-    for offset, file in _with_offsets(staged.files):
-        start, stop = first + offset, first + offset + file.rows
+    for place, file in _with_offsets(staged.files):
+        start, stop = staged.span(place, place + file.rows, first)
         here = slice(*repeats.sequences.searchsorted([start, stop]))
-        if here.start == here.stop and not staged.is_stamped and not skipped.meets(start, stop - 1):
+        is_one_run = here.start == here.stop and stop - start == file.rows and not skipped.meets(start, stop - 1)
+        if is_one_run and not staged.is_stamped:
             files.append(replace(file, first_sequence=start, last_sequence=stop - 1, ingested_at=now))
             continue
+        numbers = first + staged.offsets(np.arange(place, place + file.rows))
         sequences, originals = repeats.sequences[here], repeats.originals[here]
-        rows = _numbered(pending.folder.stored(file), start, now)
-        counts = ~skipped.contains(np.arange(start, stop))
-        counts[sequences - start] = False
+        rows, places = _numbered(pending.folder.stored(file), numbers, now), numbers.searchsorted(sequences)
+        counts = ~skipped.contains(numbers)
+        counts[places] = False
         if counts.any():
             files.append(pending.write(rows.filter(counts), source.time))
         if (is_shadowed := originals == sequences).any():
-            shadowed = [pending.write(rows.take(sequences[is_shadowed] - start), source.time)]
+            shadowed = [pending.write(rows.take(places[is_shadowed]), source.time)]
             manifest.add_files(shadow_of(source.name), shadowed)
             pending.keep(manifest, shadowed)
-        copies = np.column_stack([sequences, originals, rows[INGESTED].cast(pa.int64()).to_numpy()[sequences - start]])
+        copies = np.column_stack([sequences, originals, rows[INGESTED].cast(pa.int64()).to_numpy()[places]])
         CopyTable(manifest, source.name).add(copies[(originals > 0) & ~is_shadowed])
     return files
 
 
-def _numbered(rows: pa.Table, first: int, now: int) -> pa.Table:
+def _numbered(rows: pa.Table, numbers: Numbers, now: int) -> pa.Table:
     """With SEQUENCE, and with INGESTED for the rows that have none."""
     moment = pa.scalar(now, arrow_type(DType.DATETIME))
     ingested = rows[INGESTED].fill_null(moment) if INGESTED in rows.column_names else pa.repeat(moment, len(rows))
     rows = rows.select([name for name in rows.column_names if name != INGESTED])
-    return rows.append_column(SEQUENCE, pa.array(np.arange(first, first + len(rows)))).append_column(INGESTED, ingested)
+    return rows.append_column(SEQUENCE, pa.array(numbers)).append_column(INGESTED, ingested)
 
 
 def _list_files(

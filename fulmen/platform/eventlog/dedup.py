@@ -57,7 +57,7 @@ class Repeats(NamedTuple):
     #: For each of them, whether its values differ from those of the row that counts.
     differs: NDArray[np.bool_]
     #: The first stored row that it equals, or itself if there is none. It is 0 if an earlier row of its own part has
-    #: its id: those two only ever go together, so it can never count.
+    #: its id: those two only ever go together, so it can never count. That is never so of a version.
     originals: Numbers
 
 
@@ -65,12 +65,14 @@ _NO_REPEATS = Repeats(np.empty(0, np.int64), np.empty(0, np.bool_), np.empty(0, 
 
 
 class Rivals(NamedTuple):
-    """All the rows that have some ids."""
+    """All the rows that have some ids, by id and then in order."""
 
     #: A number from 0 up for each id.
     groups: Numbers
     sequences: Numbers
     is_shadowed: NDArray[np.bool_]
+    #: A hash of each row's values.
+    contents: NDArray[np.uint64]
 
 
 class BatchIds(HashPartitions):
@@ -153,8 +155,9 @@ class IdIndex:
         """The stored rows that have the ids of a batch, for some ids at a time."""
         for entries in batch.partitions():
             found = _with_ids_of(entries, self._read(entries)[0])
-            found = found[np.lexsort((found[:, LOW], found[:, HIGH]))]
-            yield Rivals(np.cumsum(_is_first_of_id(found)) - 1, _sequences(found), found[:, ROW] >= _SHADOWED)
+            found = found[np.lexsort((_sequences(found), found[:, LOW], found[:, HIGH]))]
+            groups = np.cumsum(_is_first_of_id(found)) - 1
+            yield Rivals(groups, _sequences(found), found[:, ROW] >= _SHADOWED, found[:, CONTENT])
 
     def count_missing(self, entries: Entries) -> int:
         """How many of the entries have an id that no row which counts has here."""
@@ -255,7 +258,8 @@ def _match(earlier: Entries, entries: Entries, part_starts: Numbers, *, are_vers
         is_first[1:] |= contents[1:] != contents[:-1]
     firsts = np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
     is_repeat, parts = is_new & ~is_first, part_starts.searchsorted(sequences, "right")
-    is_futile = is_repeat & (parts == np.roll(parts, 1))
+    # An undo may move another version between two equal ones, and the second then counts.
+    is_futile = is_repeat & (parts == np.roll(parts, 1)) & (not are_versions)
 
     originals = np.zeros(len(both), np.int64)
     kept = np.flatnonzero(~is_futile & (sequences > 0))

@@ -46,10 +46,11 @@ _LARGE_SHARE = 1 / 8
 #: Gives the sequence numbers of a file's rows that are to go, in order.
 Selector = Callable[[LogFile], Sequences]
 NO_ROWS = np.empty(0, np.int64)
+_NO_SPANS = Spans()
 
 _removals = schema.removals.c
 _AFTER = (
-    sa.select(_removals.sequence, _removals.cause, _removals.first_removed, _removals.files)
+    sa.select(_removals.sequence, _removals.cause, _removals.first_removed, _removals.files, _removals.added)
     .where(_removals.source == sa.bindparam("name"), _removals.sequence > sa.bindparam("after"))
     .order_by(_removals.sequence)
 )
@@ -57,15 +58,17 @@ _AFTER = (
 
 @dataclass(frozen=True)
 class Removal:
-    """The record of one commit that removed rows."""
+    """The record of one commit that removed rows, or made earlier ones count in their place."""
 
     #: Its own position in the log.
     sequence: int
     cause: str
-    #: The lowest sequence number among the rows.
+    #: The lowest sequence number among all those rows.
     first_removed: int
-    #: They have exactly those rows, and wait out a grace period like replaced files. None once an erase deleted them.
+    #: They have exactly the removed rows, and have a grace period like replaced files. None once an erase deleted them.
     files: tuple[LogFile, ...] | None
+    #: The rows that have come to count. They are in the source's own files.
+    added: Spans
 
     @property
     def fate(self) -> str:
@@ -80,10 +83,14 @@ class Removal:
 def removals(manifest: ManifestTransaction, source: str, after: int = 0) -> list[Removal]:
     """Those past a position, oldest first."""
     return [
-        Removal(sequence, cause, first_removed, None if files is None else tuple(map(_from_json, json.loads(files))))
-        for sequence, cause, first_removed, files in manifest.connection.execute(
-            _AFTER, {"name": source, "after": after}
+        Removal(
+            row.sequence,
+            row.cause,
+            row.first_removed,
+            None if row.files is None else tuple(map(_from_json, json.loads(row.files))),
+            _NO_SPANS if row.added is None else Spans.from_bytes(row.added),
         )
+        for row in manifest.connection.execute(_AFTER, {"name": source, "after": after})
     ]
 
 
@@ -266,6 +273,7 @@ def record_removal(
     cause: str,
     files: Sequence[LogFile],
     were_listed: Collection[str] = (),
+    added: Spans = _NO_SPANS,
 ) -> None:
     """Starts the grace period of the files that were written for the record."""
     now = time.time_ns() // 1000
@@ -275,8 +283,9 @@ def record_removal(
         "source": name,
         "sequence": sequence,
         "cause": cause,
-        "first_removed": min(file.first_sequence for file in files),
+        "first_removed": min([*(file.first_sequence for file in files), *added.edges[:1].tolist()]),
         "files": json.dumps([_to_json(file) for file in files]),
+        "added": added.to_bytes() if added else None,
     }
     manifest.connection.execute(schema.removals.insert(), row)
 

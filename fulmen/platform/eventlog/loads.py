@@ -1,12 +1,13 @@
 """What the log remembers of batches and of the files, tables and snapshots that they brought.
 
 A load lists the sequence numbers of its input's rows. Some of those may have been stored by an earlier batch, as when a
-file has grown or a snapshot repeats a row. No load keeps a value or a hash of any row.
+file has grown or a snapshot repeats a row. The load reserves a number for each such row, the one that it would have
+stored it under, and the row moves there if the earlier batch is undone. No load keeps a value or a hash of any row.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 from urllib.parse import unquote
 
@@ -20,7 +21,7 @@ from fulmen.operators.types import DType, from_micros
 from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.manifest import ManifestTransaction
-from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.eventlog.spans import Renumbering, Spans
 from fulmen.platform.runtime.sql import execute_for_each, rows_among
 from fulmen.platform.source import INGESTED, Source
 
@@ -39,7 +40,7 @@ class Reading(TypedDict):
     absent: list[str]
     #: A digest of the reading options.
     options: str
-    #: Of a snapshot, the earlier deletes of the keys that it lacked, as `Spans.to_bytes` in hex.
+    #: Of a snapshot, the numbers reserved for earlier deletes of the keys that it lacked, as `Spans.to_bytes` in hex.
     still_missing: NotRequired[str]
 
 
@@ -77,8 +78,8 @@ class Load:
     as_of: int | None = None
     #: For a snapshot, the time from which its deletes hold.
     snapshot_at: int | None = None
-    #: The rows that passed to it from batches that were undone.
-    inherited: Spans = field(default_factory=Spans)
+    #: For each row that the log had already, the sequence number that is reserved for it, as `Renumbering.to_bytes`.
+    reserved: bytes = Renumbering().to_bytes()
     #: What its batch took the place of. Only the batch's first load has it.
     replaced: Replaced | None = None
     #: The batch that read its input's next content.
@@ -86,6 +87,9 @@ class Load:
     #: False once it has been undone or replaced. It is then only remembered.
     counts: bool = True
     id: int = 0
+
+    def reservations(self) -> Renumbering:
+        return Renumbering.from_bytes(self.reserved)
 
 
 def uses_ingest_time(source: Source) -> bool:
@@ -163,7 +167,7 @@ class LoadTable:
 
 def _from_row(row: sa.Row[Any]) -> Load:
     values = row._asdict()
-    values.update((name, Spans.from_bytes(values[name])) for name in ("rows", "inherited"))
+    values["rows"] = Spans.from_bytes(values["rows"])
     del values["source"]
     return Load(**values)
 

@@ -39,7 +39,7 @@ _copies, _ranks = schema.copies.c, schema.ranks.c
 
 
 class CopyTable:
-    """The copies of one source, in pieces whose own sequence numbers do not overlap."""
+    """The copies of one source, in pieces."""
 
     def __init__(self, manifest: ManifestTransaction, source: str) -> None:
         self._connection, self._source = manifest.connection, source

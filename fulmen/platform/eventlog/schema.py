@@ -89,6 +89,7 @@ removals = sa.Table(
     sa.Column("cause", sa.Text, nullable=False),
     sa.Column("first_removed", sa.BigInteger, nullable=False),
     sa.Column("files", sa.Text),
+    sa.Column("added", sa.LargeBinary),
     sa.Column("traces", sa.Text),
 )
 # Digests of the entities that were erased, which erased.py reads and writes.
@@ -127,7 +128,7 @@ loads = sa.Table(
     sa.Column("as_of", sa.BigInteger),
     sa.Column("snapshot_at", sa.BigInteger),
     sa.Column("rows", sa.LargeBinary, nullable=False),
-    sa.Column("inherited", sa.LargeBinary, nullable=False),
+    sa.Column("reserved", sa.LargeBinary, nullable=False),
     sa.Column("replaced", sa.JSON, nullable=False),
     sa.Column("followed_by", sa.BigInteger),
     sa.Column("counts", sa.Boolean, nullable=False),

@@ -1,4 +1,4 @@
-"""Sets of sequence numbers, kept as runs."""
+"""Sets of sequence numbers, and maps from some of them to others. Both are kept as runs."""
 
 import zlib
 from collections.abc import Iterable
@@ -43,6 +43,10 @@ class Spans:
     def from_bytes(cls, data: bytes) -> Self:
         return cls(np.cumsum(np.frombuffer(zlib.decompress(data), _WORD)))
 
+    @classmethod
+    def from_hex(cls, text: str) -> Self:
+        return cls.from_bytes(bytes.fromhex(text))
+
     def to_bytes(self) -> bytes:
         return zlib.compress(np.diff(self.edges, prepend=0).astype(_WORD).tobytes())
 
@@ -71,3 +75,78 @@ class Spans:
     def meets(self, first: int, last: int) -> bool:
         before, after = self.edges.searchsorted([first, last], "right")
         return bool(before != after or before % 2)
+
+
+class Renumbering:
+    """Gives some numbers new ones, and leaves all others as they are. No two get the same."""
+
+    def __init__(self, runs: ArrayLike = ()) -> None:
+        """Each run is its first number, the one after its last, and what is added to them. They do not overlap."""
+        runs = np.asarray(runs, np.int64).reshape(-1, 3)
+        self._runs = runs[runs[:, 0].argsort(kind="stable")]
+        self._starts, self._stops, self._shifts = np.ascontiguousarray(self._runs.T)
+
+    @classmethod
+    def packing(cls, spans: Spans) -> Self:
+        """Numbers the spans from 0."""
+        starts, stops = spans.edges[::2], spans.edges[1::2]
+        return cls(np.column_stack([starts, stops, np.cumsum(stops - starts) - stops]))
+
+    @classmethod
+    def union(cls, parts: Iterable["Renumbering"]) -> Self:
+        return cls(np.concatenate([np.empty((0, 3), np.int64), *(part._runs for part in parts)]))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        steps, lengths, shift_steps = np.frombuffer(zlib.decompress(data), _WORD).reshape(3, -1)
+        stops = np.cumsum(steps + lengths)
+        return cls(np.column_stack([stops - lengths, stops, np.cumsum(shift_steps)]))
+
+    def to_bytes(self) -> bytes:
+        lengths = self._stops - self._starts
+        words = np.diff(self._stops, prepend=0) - lengths, lengths, np.diff(self._shifts, prepend=0)
+        return zlib.compress(np.concatenate(words).astype(_WORD).tobytes(), 1)
+
+    @property
+    def old(self) -> Spans:
+        return Spans(self._runs[:, :2])
+
+    @property
+    def new(self) -> Spans:
+        return Spans(self._runs[:, :2] + self._runs[:, 2:])
+
+    def __call__(self, numbers: Numbers) -> Numbers:
+        if not len(self._runs):
+            return numbers
+        runs = self._starts.searchsorted(numbers, "right") - 1
+        return numbers + np.where((runs >= 0) & (numbers < self._stops[runs]), self._shifts[runs], 0)
+
+    def of(self, spans: Spans) -> Spans:
+        moved = self.within(spans)
+        return (spans - moved.old) | moved.new
+
+    def within(self, spans: Spans) -> "Renumbering":
+        """Only for the numbers in the spans."""
+        runs = self._cut(spans.edges)
+        return Renumbering(runs[spans.contains(runs[:, 0])])
+
+    def plus(self, number: int) -> "Renumbering":
+        return Renumbering(self._runs + np.array([0, 0, number]))
+
+    def inverse(self) -> "Renumbering":
+        return Renumbering(np.column_stack([self._runs[:, :2] + self._runs[:, 2:], -self._shifts]))
+
+    def after(self, move: "Renumbering") -> "Renumbering":
+        """Gives the same new numbers, once the old ones have been moved."""
+        runs = self._cut(np.concatenate([[0], move._runs[:, :2].ravel(), self._stops[-1:]]))
+        return Renumbering(runs + np.outer(move(runs[:, 0]) - runs[:, 0], [1, 1, -1]))
+
+    def _cut(self, edges: Numbers) -> Numbers:
+        """The runs that reach between the least and the greatest of some edges, cut at each of them."""
+        if not len(edges):
+            return self._runs[:0]
+        near = self._runs[self._stops.searchsorted(edges.min(), "right") : self._starts.searchsorted(edges.max())]
+        points = np.union1d(near[:, :2], edges)
+        runs = near[:, 0].searchsorted(points[:-1], "right") - 1
+        (inside,) = np.nonzero(points[:-1] < np.append(near[:, 1], -1)[runs])
+        return np.column_stack([points[inside], points[inside + 1], near[runs[inside], 2]])

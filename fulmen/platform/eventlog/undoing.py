@@ -1,16 +1,15 @@
 """Undoes a batch, within one transaction on the manifest.
 
 1. Its rows are removed, except for those that a later load has too, as when a file has grown or a snapshot repeats a
-   row. Those pass to the later load, which would have stored them itself, and get its times.
+   row. Those pass to the later load, which would have stored them itself: see `handover.py`.
 2. If it took the place of other rows, they are put back under their own sequence numbers, from the files that their
    removal left. So that works only during those files' grace period.
 3. Later rows that its ids had kept out take their place: see `promotion.py`.
-
-Rows that get other times or come back give the source a new generation, and the online store is rebuilt.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -18,17 +17,17 @@ import sqlalchemy as sa
 
 from fulmen.errors import InputError, NotFoundError
 from fulmen.planner.arrow import arrow_type
-from fulmen.planner.layout import SEQUENCE
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.deletion import REPLACE, UNDO, removals, take_position
 from fulmen.platform.eventlog.files import shadow_of
-from fulmen.platform.eventlog.loads import Load, LoadTable, Replaced, uses_ingest_time, with_time
+from fulmen.platform.eventlog.handover import Handover
+from fulmen.platform.eventlog.loads import Load, LoadTable, Replaced
 from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction
 from fulmen.platform.eventlog.pending import PendingFiles
 from fulmen.platform.eventlog.promotion import RowChange
-from fulmen.platform.eventlog.repeats import INGESTED_AT, OWN, Copies, CopyTable, files_with, rows_in
+from fulmen.platform.eventlog.repeats import rows_in
 from fulmen.platform.eventlog.spans import Spans
-from fulmen.platform.source import AS_OF, INGESTED, Source
+from fulmen.platform.source import Source
 
 _batches, _receipts = schema.batches.c, schema.receipts.c
 
@@ -50,42 +49,39 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
     replaced = next((load.replaced for load in own if load.replaced), None)
     restoration = None if replaced is None else _Restoration(manifest, pending, source, batch, own, replaced)
 
-    removed = Spans.union([_rows_of(batch), *(load.inherited for load in own if load.counts)])
-    passed = {}
+    # A load that changed nothing has reserved its numbers outside the batch that it goes with.
+    going = Spans.union([_rows_of(batch), *(load.reservations().new for load in own)])
+    handover = Handover(source, going, (load for load in table.counting() if load.batch > number))
     for load in table.counting():
-        if load.batch > number and (kept := load.rows & removed):
-            removed, passed[load] = removed - kept, kept
-            table.change(load, inherited=load.inherited | kept)
-    for load in table.counting():
-        if load.batch == number or (load.batch < number and load.rows & removed):
+        if load.batch == number or (load.batch < number and load.rows & (going - handover.rows)):
             table.change(load, counts=False)
         if load.followed_by == number:
             table.change(load, followed_by=None)
+    handover.record(table)
     is_it = _batches.source == name, _batches.last_sequence == batch.last_sequence
     connection.execute(schema.batches.update().where(*is_it), {"undone_at": time.time_ns() // 1000})
     connection.execute(schema.receipts.delete().where(_receipts.source == name, _receipts.batch == number))
     if batch.last_sequence <= manifest.head.upgraded_at:
         _forget_unrecorded(manifest, name, batch.rows)
 
-    change = RowChange(manifest, pending, before)
-    for load, rows in passed.items():
-        change.pass_on(rows, _first_sequence(manifest, name, load.batch))
-    change.is_rewritten = _restamp(manifest, pending, source, passed)
-    change.remove(removed, UNDO)
+    change = RowChange(manifest, pending, before, UNDO)
+    change.remove(going, handover)
     restored = Spans() if restoration is None else restoration.run(change)
     after = change.finish()
     if after.latest == before.latest:
         # No row went, but whoever watches the log's position has to see that it has changed.
         manifest.put_contents(after := take_position(manifest, after))
 
+    heirs = Counter[int]()
+    for load, move in handover.by_load.items():
+        heirs[load.batch] += len(move.old)
     notes = [
-        f"Rows that batch {heir} has too were kept, and are now part of it: {len(Spans.union(parts)):,}."
-        for heir in sorted({load.batch for load in passed})
-        if (parts := [spans for load, spans in passed.items() if load.batch == heir])
+        f"Rows that batch {heir} has too were kept, and are now part of it: {count:,}."
+        for heir, count in sorted(heirs.items())
     ]
     if back := len(change.added & restored):
         notes.append(f"Rows that it had taken the place of are back: {back:,}.")
-    if promoted := len(change.added - restored):
+    if promoted := len(change.promoted - restored):
         notes.append(f"Rows of other batches that had been left out as repeats of its own now count: {promoted:,}.")
     return Undone(after, change.removed_rows, notes)
 
@@ -114,54 +110,11 @@ def _start_of(batch: sa.Row[Any]) -> int:
     return int(batch.last_sequence - max(1, batch.rows + batch.left_out) + 1)
 
 
-def _first_sequence(manifest: ManifestTransaction, source: str, number: int) -> int:
-    query = sa.select(schema.batches).where(_batches.source == source, _batches.number == number)
-    batch = manifest.connection.execute(query).first()
-    return 0 if batch is None else _start_of(batch)
-
-
 def _forget_unrecorded(manifest: ManifestTransaction, source: str, rows: int) -> None:
     """Format 1 did not say which batch a file or a key came with, but the count of their rows mostly tells."""
     alike = _receipts.source == source, _receipts.batch.is_(None), _receipts.rows == rows
     if manifest.connection.scalar(sa.select(sa.func.count()).where(*alike)) == 1:
         manifest.connection.execute(schema.receipts.delete().where(*alike))
-
-
-def _restamp(
-    manifest: ManifestTransaction, pending: PendingFiles, source: Source, passed: Mapping[Load, Spans]
-) -> bool:
-    """Gives the rows that pass to later loads the times that those would have given them. Returns whether any did."""
-    if not (uses_ingest_time(source) or any(load.snapshot_at is not None for load in passed)):
-        return False
-
-    def restamped(copies: Copies) -> Copies:
-        for load, spans in passed.items():
-            copies[spans.contains(copies[:, OWN]), INGESTED_AT] = load.ingested_at
-        return copies
-
-    spans, written = Spans.union(passed.values()), []
-    CopyTable(manifest, source.name).change(spans, OWN, restamped)
-    for name in source.name, shadow_of(source.name):
-        for file in files_with(manifest, name, spans):
-            rows = pending.folder.read(file)
-            if (changed := _restamped(source, rows, passed)) is not rows:
-                written.append(pending.write(changed, source.time))
-                manifest.replace_files(name, [file], written[-1:])
-    pending.keep(manifest, written)
-    return bool(written)
-
-
-def _restamped(source: Source, rows: pa.Table, passed: Mapping[Load, Spans]) -> pa.Table:
-    for load, spans in passed.items():
-        is_passed = spans.contains(rows[SEQUENCE].to_numpy())
-        if uses_ingest_time(source):
-            rows = with_time(rows, INGESTED, is_passed, load.ingested_at)
-        if source.time is None:
-            rows = with_time(rows, AS_OF, is_passed, load.as_of)
-        elif "still_missing" in load.reading:
-            is_implied = _spans(load.reading["still_missing"]).contains(rows[SEQUENCE].to_numpy())
-            rows = with_time(rows, source.time, is_passed & is_implied, load.snapshot_at)
-    return rows
 
 
 class _Restoration:
@@ -180,14 +133,14 @@ class _Restoration:
         self._table = table = LoadTable(manifest, source.name)
         query = sa.select(schema.batches).where(_batches.source == source.name, _batches.undone_at.is_not(None))
         undone = {row.number: _rows_of(row) for row in manifest.connection.execute(query)}
+        earlier = table.with_ids(map(int, replaced["by_load"]))
         #: The rows that each earlier load gets back.
         self._by_load = {
-            load: _spans(replaced["by_load"][str(load.id)])
-            for load in table.with_ids(map(int, replaced["by_load"]))
-            if load.batch not in undone
+            load: Spans.from_hex(replaced["by_load"][str(load.id)]) for load in earlier if load.batch not in undone
         }
-        self._of_undone = Spans.union(undone.values())
-        self._rows = Spans.union([_spans(replaced["rows"]) - self._of_undone, *self._by_load.values()])
+        reserved = (load.reservations().new for load in earlier if load.batch in undone)
+        self._of_undone = Spans.union([*undone.values(), *reserved])
+        self._rows = Spans.union([Spans.from_hex(replaced["rows"]) - self._of_undone, *self._by_load.values()])
         # The rows that counted and the repeats have a record each, at the sequence number before the batch's own.
         sequence, names = _start_of(batch) - 1, (source.name, shadow_of(source.name)) if self._rows else ()
         found = [removal for name in names for removal in removals(manifest, name, sequence - 1)[:1]]
@@ -225,23 +178,21 @@ class _Restoration:
 
     def run(self, change: RowChange) -> Spans:
         """Returns the rows that were to come back."""
-        unowned = self._rows & self._of_undone
+        table = self._table
         for load, rows in self._by_load.items():
-            # A row whose own batch has been undone meanwhile passes to the first load that has it.
             followed_by = None if load.followed_by == self._number else load.followed_by
-            inherited, unowned = load.inherited | (rows & unowned), unowned - rows
-            self._table.change(load, rows=load.rows | rows, inherited=inherited, followed_by=followed_by, counts=True)
-            change.pass_on(inherited - load.inherited, _first_sequence(self._manifest, self._source.name, load.batch))
+            table.change(load, rows=load.rows | rows, followed_by=followed_by, counts=True)
+        # A row whose own batch has been undone meanwhile passes to the first load that has it.
+        revived = table.with_ids(load.id for load in self._by_load)
+        handover = Handover(self._source, self._rows & self._of_undone, revived)
+        handover.record(table)
         files = [file for removal in self._removals for file in removal.files or ()]
-        change.put_back(map(self._checked, rows_in(self._pending.folder, files, self._rows)))
-        return self._rows
+        tables = rows_in(self._pending.folder, files, self._rows)
+        change.put_back(handover.moved(self._checked(rows)) for rows in tables)
+        return handover.numbers.of(self._rows)
 
     def _checked(self, rows: pa.Table) -> pa.Table:
         for name in self._source.retyped:
             if name in rows.column_names and rows[name].type != arrow_type(self._source.input_columns[name]):
                 raise self._refusal(f'the type of "{name}" has changed since')
         return rows
-
-
-def _spans(text: str) -> Spans:
-    return Spans.from_bytes(bytes.fromhex(text))

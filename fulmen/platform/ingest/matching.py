@@ -22,7 +22,7 @@ from fulmen.platform.eventlog.hashing import Entries, HashPartitions, hash_rows,
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.eventlog.repeats import CopyTable, copied_rows
-from fulmen.platform.eventlog.spans import Numbers, Spans
+from fulmen.platform.eventlog.spans import Numbers, Renumbering, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
 from fulmen.platform.versions import deciding_columns, is_delete
 
@@ -98,13 +98,23 @@ class _SpanSorter(HashPartitions):
                 edges[int(labels[order[start]])].append(Spans.of(numbers[order[start:stop]]).edges)
         return defaultdict(Spans, {label: Spans(np.concatenate(parts)) for label, parts in edges.items()})
 
+    def as_shifts(self) -> Renumbering:
+        """It adds to each number its label."""
+        parts = []
+        for entries in filter(len, self.partitions(_ENTRIES_AT_ONCE)):
+            _, numbers, labels = entries[entries[:, 1].argsort()].view(np.int64).T
+            is_first = _is_first(numbers - np.arange(len(numbers))) | _is_first(labels)
+            runs = numbers[is_first], numbers[np.roll(is_first, -1)] + 1, labels[is_first]
+            parts.append(Renumbering(np.column_stack(runs)))
+        return Renumbering.union(parts)
+
 
 @dataclass(frozen=True)
 class Matches:
     #: The log's rows that took part.
     compared: Spans = field(default_factory=Spans)
-    #: By the number of a part, those of them that equal its rows.
-    found: dict[int, Spans] = field(default_factory=lambda: defaultdict(Spans))
+    #: For each of the batch's rows that equals one of those, its sequence number.
+    found: Renumbering = field(default_factory=Renumbering)
     #: The batch's rows that equal one of the log which is to stay.
     known: Spans = field(default_factory=Spans)
     #: Those that equal one which is to be read again, by its stamp.
@@ -118,14 +128,13 @@ def match_rows(
     columns: Collection[str],
     exclude: Exclude,
     read_again: Spans,
-    end: int,
 ) -> Matches:
     """Pairs each row with at most one that has the same values in `columns`.
 
-    The stored rows have the columns that `exclude` reads, INGESTED and AS_OF. Their numbers are below `end`.
+    The stored rows have the columns that `exclude` reads, INGESTED and AS_OF.
     """
     compared, as_of = [], dict[int, int | None]()
-    with HashPartitions(4) as hashes, _SpanSorter(0, end) as found, _SpanSorter(0, staged.count) as places:
+    with HashPartitions(4) as hashes, _SpanSorter(0, staged.count) as found, _SpanSorter(0, staged.count) as places:
         for rows in stored:
             rows = rows.filter(~exclude(rows))
             numbers, ingested = rows[SEQUENCE].to_numpy(), _micros(rows[INGESTED])
@@ -140,18 +149,19 @@ def match_rows(
                 hashes.write(_entries(hash_rows(rows, columns), numbers, part, 0)[~exclude(rows)])
         for entries in hashes.partitions(_ENTRIES_AT_ONCE):
             values, numbers, origins, ingested = entries.view(np.int64).T
-            old, new = _pairs(values, origins == _STORED)
-            found.add(numbers[old], origins[new])
+            old, new = _pairs(values, numbers, origins == _STORED)
+            found.add(numbers[new], numbers[old] - numbers[new])
             places.add(numbers[new], np.where(read_again.contains(numbers[old]), ingested[old], INT_MIN))
         by_time = places.by_label()
         known = by_time.pop(INT_MIN, Spans())
         again = {(moment, as_of[moment]): spans for moment, spans in by_time.items()}
-        return Matches(Spans.union(compared), found.by_label(), known, again)
+        return Matches(Spans.union(compared), found.as_shifts(), known, again)
 
 
-def _pairs(values: Numbers, is_stored: Mask) -> tuple[Numbers, Numbers]:
-    """Pairs the first stored entry of each value with its first new one, and so on. The stored ones come first."""
-    order = np.argsort(values, kind="stable")
+def _pairs(values: Numbers, numbers: Numbers, is_stored: Mask) -> tuple[Numbers, Numbers]:
+    """Pairs the first stored entry of each value with its first new one, and so on, in the order of their numbers."""
+    order = np.argsort(np.where(is_stored, numbers + INT_MIN, numbers))
+    order = order[np.argsort(values[order], kind="stable")]
     is_first, is_stored = _is_first(values[order]), is_stored[order]
     groups, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
     counts = np.bincount(groups[is_stored], minlength=len(starts))[groups]

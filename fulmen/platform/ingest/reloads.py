@@ -32,7 +32,7 @@ from fulmen.platform.eventlog.hashing import hash_values
 from fulmen.platform.eventlog.loads import Load, LoadTable, Reading, Replaced, batch_spans, uses_ingest_time, with_time
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import ManifestTransaction
-from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.eventlog.spans import Renumbering, Spans
 from fulmen.platform.ingest.connectors.tables import TableInput
 from fulmen.platform.ingest.formats import ReadOptions
 from fulmen.platform.ingest.identity import LoadHistory, NamedInput
@@ -192,7 +192,7 @@ class LoadRules:
         else:
             plan.reload()
         self.outcome = plan.outcome
-        return Revision(plan.parts(), plan.removed, self.options.snapshot, plan.record)
+        return Revision(plan.parts(), plan.gaps(), plan.removed, self.options.snapshot, plan.record)
 
 
 class _LoadPlan:
@@ -208,9 +208,11 @@ class _LoadPlan:
         #: Rows of the batch: those that are not stored, and those that get the snapshot's time or an earlier stamp.
         self._dropped = self._retimed = Spans()
         self._stamps: list[tuple[Stamp, Spans]] = []
-        #: By input, the loads that it follows, and its rows that the log has already.
+        #: By input, the loads that it follows, and the offset in the batch of each row that the log has already.
         self._earlier: dict[NamedInput | None, list[Load]] = defaultdict(list)
-        self._known: dict[NamedInput | None, Spans] = defaultdict(Spans)
+        self._known: dict[NamedInput | None, Renumbering] = defaultdict(Renumbering)
+        #: How many offsets are reserved before the first staged row, for known rows that have no place among those.
+        self._ahead = 0
         self._stamp_of: dict[NamedInput, Stamp] = {}
         self._snapshot_at: int | None = None
 
@@ -233,7 +235,8 @@ class _LoadPlan:
                 "If the table really is empty, give replace too."
             )
         self._dropped, self._retimed = changes.unchanged | changes.excluded, changes.retimed
-        self._known[self._inputs[0] if self._inputs else None] = changes.relied_on
+        # No two rows of a snapshot have one key and one time, so their order does not matter.
+        self._reserve_ahead(self._inputs[0] if self._inputs else None, changes.relied_on)
         self.outcome.skipped_rows, self.outcome.erased_rows = len(changes.unchanged), len(changes.excluded)
         self.outcome.deleted_keys = len(self._missing)
 
@@ -286,7 +289,8 @@ class _LoadPlan:
             if given.base is not None:
                 if latest is None or (latest.id, latest.rows.to_bytes()) != (given.base.id, given.base.rows.to_bytes()):
                     raise ConflictError(f"Another process has just loaded {given.name} or undone its load. Try again.")
-                self._earlier[given], self._known[given] = [latest], latest.rows
+                self._earlier[given] = [latest]
+                self._reserve_ahead(given, latest.rows)
                 continue
             if same := history.with_content_of(given) or (history.with_start_of(given) if is_events else None):
                 same_bytes[given] = same
@@ -325,7 +329,7 @@ class _LoadPlan:
             spans = Spans.union(load.rows for load in earlier.values())
             rows = self._stored.with_repeats(stamped_columns(source), spans)
             matches = self._match(rows, inputs, shared, read_again)
-        found = Spans.union(matches.found.values())
+        found = matches.found.new
         removed = [found & read_again]
         for load in earlier.values():
             lost = (load.rows & matches.compared) - found
@@ -345,7 +349,7 @@ class _LoadPlan:
             removed.append(self._rows_with_ids(inputs, source.id, earlier))
         self.removed |= Spans.union(removed)
         for given in inputs:
-            self._known[given] = matches.found[given.part] - self.removed
+            self._reserve_in_place(given, matches)
             for load in self._earlier[given][:1] if uses_ingest_time(source) else ():
                 if options.replace or (load.id in whole and load.size == given.size):
                     self._stamp_of[given] = load.ingested_at, load.as_of
@@ -353,6 +357,19 @@ class _LoadPlan:
         is_same = all(given in same_bytes and same_bytes[given].size == given.size for given in inputs)
         self._stamps += matches.again.items() if is_same or not options.replace else ()
         self._skip(matches.known)
+
+    def _reserve_ahead(self, given: NamedInput | None, rows: Spans) -> None:
+        self._known[given] = Renumbering.packing(rows).plus(self._ahead)
+        self._ahead += len(rows)
+
+    def _reserve_in_place(self, given: NamedInput, matches: Matches) -> None:
+        places = matches.found.within(self._places(given)).inverse()
+        self._known[given] = places.within(places.old - self.removed).plus(self._ahead)
+
+    def gaps(self) -> Spans:
+        """The offsets that get no row. If rows have been matched, all keep their places."""
+        has_matches = sum(len(known.old) for known in self._known.values()) > self._ahead
+        return Spans([0, self._ahead]) | Spans(self._dropped.edges + self._ahead if has_matches else ())
 
     def _rows_with_ids(self, inputs: list[NamedInput], column: str, replaced: Collection[int]) -> Spans:
         """The rows that have one of the inputs' ids, in the loads of their paths that are not `replaced` anyway.
@@ -399,7 +416,8 @@ class _LoadPlan:
         matches = self._match(old_rows(), inputs, shared, Spans([0, INT_MAX]))
         matched = Spans.union(matches.again.values())
         for given in inputs:
-            found, places, count = matches.found[given.part], self._places(given), counts[given]
+            places, count = self._places(given), counts[given]
+            found = matches.found.within(places).new
             is_whole = self._are_whole_files(found) if count is None else len(found) == count
             is_lost = bool(count) and not found and self._has_included_row(given)
             if not options.append and (is_lost or (found and not is_whole and (count is None or options.replace))):
@@ -418,10 +436,10 @@ class _LoadPlan:
                 self.removed |= found
                 self._stamps += [(stamp, spans & places) for stamp, spans in matches.again.items()]
             elif source.time is not None or self._has_last_row(found):
-                self._known[given] = found
+                self._reserve_in_place(given, matches)
                 self._skip(places & matched)
                 self.outcome.skipped_files += [given.name] if count is not None and not options.append else []
-        return [given for given in inputs if matches.found[given.part]]
+        return [given for given in inputs if matches.found.within(self._places(given)).old]
 
     def _has_last_row(self, spans: Spans) -> bool:
         return any(spans.meets(file.last_sequence, INT_MAX) for file in self._stored.files[-1:])
@@ -443,7 +461,7 @@ class _LoadPlan:
 
     def _match(self, rows: Iterator[pa.Table], inputs: list[NamedInput], columns: set[str], again: Spans) -> Matches:
         parts = [given.part for given in inputs]
-        return match_rows(rows, self._staged, parts, columns, self._is_excluded, again, self._stored.end)
+        return match_rows(rows, self._staged, parts, columns, self._is_excluded, again)
 
     def _skip(self, places: Spans) -> None:
         self._dropped |= places
@@ -475,7 +493,7 @@ class _LoadPlan:
         """The batch's rows from here on, unless they stay as they are. A snapshot's deletes are its last part."""
         if not uses_ingest_time(self._source):
             self._stamps = []
-        if not (self._dropped or self._retimed or self._stamps or self._missing):
+        if not (self._dropped or self._retimed or self._stamps or self._missing or self._ahead):
             return None
         parts = [self._revised(part) for part in range(len(self._staged.spans))]
         return [*parts[:-1], self._tombstones()] if self._options.snapshot else parts
@@ -525,15 +543,14 @@ class _LoadPlan:
             common = replace(
                 common, snapshot_at=appended.committed_at if self._snapshot_at is None else self._snapshot_at
             )
-            self._known[self._inputs[0] if self._inputs else None] |= Spans.union(
-                part.sequences for part in appended.parts
-            )
         loads = [self._load_of(given, common, appended) for given in self._inputs]
         if loads and appended.number:
             loads[0] = replace(loads[0], replaced=replaced)
         if options.snapshot:
-            loads = loads or [replace(common, rows=self._known[None])]
-            loads[0].reading["still_missing"] = self._still_missing.to_bytes().hex()
+            reserved = self._reserved(self._inputs[0] if self._inputs else None, appended)
+            rows = Spans.union([reserved.old, *(part.sequences for part in appended.parts)])
+            loads = [replace(loads[0] if loads else common, rows=rows, reserved=reserved.to_bytes()), *loads[1:]]
+            loads[0].reading["still_missing"] = reserved.of(self._still_missing).to_bytes().hex()
         table.add(loads)
 
     def _take_rows_from(self, table: LoadTable, earlier: Collection[int]) -> Replaced | None:
@@ -556,6 +573,9 @@ class _LoadPlan:
             return None
         return Replaced(rows=self.removed.to_bytes().hex(), by_load=by_load, time=self._source.time)
 
+    def _reserved(self, given: NamedInput | None, appended: Appended) -> Renumbering:
+        return self._known[given].plus(appended.first_sequence)
+
     def _load_of(self, given: NamedInput, common: Load, appended: Appended) -> Load:
         part, declared = appended.parts[given.part], list(self._source.input_columns)
         absent = [name for name in declared if name not in given.columns]
@@ -565,7 +585,8 @@ class _LoadPlan:
             ingested_at=ingested_at,
             as_of=as_of if common.as_of is None else common.as_of,
             reading=Reading(columns=declared, absent=absent, options=self._rules.reading_digest),
-            rows=self._known[given] | part.sequences,
+            rows=self._known[given].old | part.sequences,
+            reserved=self._reserved(given, appended).to_bytes(),
             name=given.name.encode(errors="backslashreplace").decode() if appended.number else None,
             place=given.place,
             folder=given.folder,

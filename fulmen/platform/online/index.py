@@ -404,15 +404,15 @@ class Chunks:
 
 
 def add_rows(reader: SlabReader, rows: pa.Table, groups: Groups, *, is_table: bool = False) -> None:
-    """Merges a stretch of the log into the chunks of its keys. The store has all rows before that stretch.
+    """Merges rows of the log into the chunks of their keys, by time and then by sequence number.
 
     1. The new rows, by key and time, are taken a slab at a time. A key with more than a slab goes on in the next.
     2. A slab's rows are divided into runs. A run is some neighbouring entries of one key that are written again, with
        the new rows that belong among them. A key's last run, and no other, reaches the end of its history.
     3. As many runs as fill a slab, with the stored rows that they reopen, are merged and written with their heads.
 
-    A key may thus be written several times, and its head is whole each time. The rows of one time reach it in the order
-    of their sequence numbers, so a writer that takes over after a kill has only to leave out those that are there.
+    A key may thus be written several times, and its head is whole each time. Rows that it has already are left out, so
+    a writer that takes over after a kill can repeat the call.
     """
     sizes = row_bytes(rows, reader.columns)
     is_wide = is_table and _are_wide(reader, rows)
@@ -447,7 +447,10 @@ def _add_slab(
     is_wide: bool,
 ) -> None:
     directories = [b"" if head is None else head[WORD.size : tail_start(head)] for head in heads]
-    rows, bounds = _unseen(reader, keys, heads, directories, rows, bounds)
+    listed = np.frombuffer(b"".join(directories), np.int64).reshape(-1, HEAD_ENTRY_WORDS)
+    are_newest = not len(listed) or listed[:, LAST_SEQUENCE].max() < rows[SEQUENCE].to_numpy().min()
+    if not are_newest:
+        rows, bounds = _unseen(reader, keys, heads, rows, bounds)
     times, sizes = rows[TIME].to_numpy(), row_bytes(rows, reader.columns)
     limits = _row_limits(sizes)
     run_words, reopened_rows = array("q"), array("q")
@@ -464,7 +467,11 @@ def _add_slab(
             reopened.append(head[_ONE_ENTRY.size :])
             reopened_rows.append(words[ROWS])
             continue
-        for run in _find_runs(words, times[first_row:end_row], *limits, is_wide):
+        places: NDArray[np.int64] = times[first_row:end_row]
+        ends: Sequence[int] = words[LAST_TIME::HEAD_ENTRY_WORDS]
+        if not are_newest:
+            places, ends = np.arange(len(places)), _rows_before_ends(reader, key, head, rows[first_row:end_row])
+        for run in _find_runs(words, places, ends, *limits, is_wide):
             run_words.extend(run)
             reopened_rows.extend(words[ROWS::HEAD_ENTRY_WORDS][run[0] : run[1]])
             for chunk_id in words[ID::HEAD_ENTRY_WORDS][run[0] : run[1]]:
@@ -478,7 +485,7 @@ def _add_slab(
     for first, end, old in reader.decoded(reopened, np.array(reopened_rows, np.int64), chunk_bounds, new_bytes):
         merged, slab_runs = rows[row_bounds[first] : row_bounds[end]], runs[first:end]
         if old is not None:
-            merged = _interleave(old, merged, slab_runs)
+            merged = _interleave(old, merged, slab_runs, are_newest)
         counts = slab_runs["old_rows"] + slab_runs["new_rows"]
         chunks = encode(reader, merged, counts, slab_runs["is_last"] != 0, is_wide=is_wide)
         added = chunks.added([keys[owner] for owner in owners[first:end]])
@@ -487,19 +494,10 @@ def _add_slab(
 
 
 def _unseen(
-    reader: SlabReader,
-    keys: list[bytes],
-    heads: list[bytes | None],
-    directories: list[bytes],
-    rows: pa.Table,
-    bounds: NDArray[np.int64],
+    reader: SlabReader, keys: list[bytes], heads: list[bytes | None], rows: pa.Table, bounds: NDArray[np.int64]
 ) -> tuple[pa.Table, NDArray[np.int64]]:
     """Without the rows that a writer who was killed has already given to some keys."""
-    listed = np.frombuffer(b"".join(directories), np.int64).reshape(-1, HEAD_ENTRY_WORDS)
-    numbers = rows[SEQUENCE].to_numpy()
-    if not len(listed) or listed[:, LAST_SEQUENCE].max() < numbers.min():
-        return rows, bounds
-    times = rows[TIME].to_numpy()
+    numbers, times = rows[SEQUENCE].to_numpy(), rows[TIME].to_numpy()
     suspects: list[ChunkRef] = []
     row_counts = []
     for key, head, (start, stop) in zip(keys, heads, pairwise(bounds.tolist()), strict=True):
@@ -516,6 +514,21 @@ def _unseen(
     return rows.filter(is_new), bounds_of(is_new)[bounds]
 
 
+def _rows_before_ends(reader: SlabReader, key: bytes, head: bytes, rows: pa.Table) -> list[int]:
+    """For each of a key's entries, how many of its new rows belong before the last row of that chunk."""
+    listed, times, numbers = entries(head), rows[TIME].to_numpy(), rows[SEQUENCE].to_numpy()
+    counts, stops = times.searchsorted(listed[:, LAST_TIME]), times.searchsorted(listed[:, LAST_TIME], "right")
+    for entry in np.flatnonzero(counts < stops).tolist():
+        tied = numbers[counts[entry] : stops[entry]]
+        # The entry has only the chunk's greatest sequence number, which need not be that of its last row.
+        if tied[0] < listed[entry, LAST_SEQUENCE]:
+            for _, _, stored in reader.decoded([chunk_ref(key, head, int(listed[entry, ID]))], listed[[entry], ROWS]):
+                assert stored is not None
+                counts[entry] += tied.searchsorted(stored[SEQUENCE][-1].as_py())
+    ends: list[int] = counts.tolist()
+    return ends
+
+
 def _row_limits(sizes: NDArray[np.int64]) -> tuple[int, int]:
     """How many rows of the mean of these sizes a chunk holds, and how many a tail."""
     mean = max(1, int(sizes.sum()) // max(1, len(sizes)))
@@ -523,10 +536,17 @@ def _row_limits(sizes: NDArray[np.int64]) -> tuple[int, int]:
 
 
 def _find_runs(
-    words: memoryview, times: NDArray[np.int64], chunk_rows: int, tail_rows: int, is_wide: bool
+    words: memoryview,
+    times: NDArray[np.int64],
+    last_times: Sequence[int],
+    chunk_rows: int,
+    tail_rows: int,
+    is_wide: bool,
 ) -> list[_Run]:
-    """Which of a key's entries must be written again to take rows of these sorted times."""
-    last_times = words[LAST_TIME::HEAD_ENTRY_WORDS]
+    """Which of a key's entries must be written again to take rows of these sorted times.
+
+    `last_times` has that of each entry. Any other numbers that order the rows among the entries do as well as times.
+    """
     sizes = words[ROWS::HEAD_ENTRY_WORDS]
     count = len(sizes)
     closed = count - 1 if words[ID::HEAD_ENTRY_WORDS][-1] == TAIL_ID else count
@@ -552,13 +572,18 @@ def _find_runs(
     return runs
 
 
-def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void]) -> pa.Table:
+def _interleave(old: pa.Table, new: pa.Table, runs: NDArray[np.void], are_newest: bool) -> pa.Table:
     numbers = np.arange(len(runs))
     old_runs = np.repeat(numbers, runs["old_rows"])
     new_runs = np.repeat(numbers, runs["new_rows"])
-    # Old rows stand first, so stable sorts keep equal times in sequence order.
     rows = pa.concat_tables([old.select(new.column_names), new])
-    return rows.take(order_by(np.concatenate([old_runs, new_runs]), len(runs), time_order(rows))[0])
+    # Old rows stand first, so stable sorts keep equal times in sequence order if the new rows are the newest.
+    if are_newest:
+        by_time = time_order(rows)
+    else:
+        by_time = rows[SEQUENCE].to_numpy().argsort()
+        by_time = by_time[time_order(rows.select([TIME]).take(by_time))]
+    return rows.take(order_by(np.concatenate([old_runs, new_runs]), len(runs), by_time)[0])
 
 
 def encode(

@@ -19,6 +19,7 @@ from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
+from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.online.index import row_bytes, spans_within
 
 #: A step is a stretch of the log that is sorted at once. It has this share of the budget, and is that large because
@@ -85,6 +86,13 @@ class LogPieces:
         for file in files:
             if any(is_wanted(rows).true_count for rows in self.of([file], {name: columns[name] for name in key})):
                 yield from filter(len, (rows.filter(is_wanted(rows)) for rows in self.of([file], columns)))
+
+    def among(
+        self, files: Iterable[LogFile], columns: Mapping[str, DType], spans: Spans, since: int | None = None
+    ) -> Iterator[pa.Table]:
+        """The files' rows that have one of some sequence numbers."""
+        pieces = self.of([file for file in files if spans.meets(*file.span)], columns, since)
+        return filter(len, (rows.filter(spans.contains(rows[SEQUENCE].to_numpy())) for rows in pieces))
 
     def removed(self, removals: Iterable[Removal], columns: Mapping[str, DType]) -> Iterator[pa.Table]:
         time = self.contents.time

@@ -1,5 +1,7 @@
 """Brings the rows of a source from one state to the next: takes out what the log has removed, and adds what is new.
 
+An undo or a replaced load may also have made rows before the watermark count. Those are added among the others.
+
 Whatever it writes has its final value, or is invisible until the watermark moves. So a writer that takes over after a
 kill starts again from the same watermark, and skips what it finds done.
 """
@@ -21,6 +23,7 @@ from fulmen.planner.reader import Index
 from fulmen.platform import versions
 from fulmen.platform.eventlog.deletion import REPLACE, Removal
 from fulmen.platform.eventlog.files import LogFile
+from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.online.editing import Mask, delete_keys, delete_rows, find, update_rows
 from fulmen.platform.online.index import (
     FIRST_TIME,
@@ -100,6 +103,19 @@ class Update:
         else:
             self._update_events(removals, files)
 
+    def _added(
+        self,
+        removals: Sequence[Removal],
+        files: Sequence[LogFile],
+        columns: Mapping[str, DType],
+        since: int | None = None,
+    ) -> Iterable[pa.Table]:
+        """The rows that have come to count among those that may be stored. Later ones are new rows like any others."""
+        if not any(removal.added for removal in removals):
+            return ()
+        added = Spans.union(removal.added for removal in removals) & Spans([0, self._state.begun.last_sequence + 1])
+        return self._log.among([*self._old_files(), *files], columns, added, since)
+
     def _update_events(self, removals: Sequence[Removal], files: Sequence[LogFile]) -> None:
         log, columns, state = self._log, self._columns, self._state
         if removals:
@@ -109,6 +125,8 @@ class Update:
             self._each_step(log.of(self._old_files(), columns, self._since), self._add, missing)
         if state.horizon is not None and (self._since is None or self._since < state.horizon):
             self._each_step(log.of(self._old_files(), columns, self._since, state.horizon), self._add, built)
+        if removals:
+            self._each_step(self._added(removals, files, columns, self._since), self._add, built)
         if not (len(files) == 1 and self._add_from_memory(files[0])):
             self._add_new(log.of(files, columns, self._since))
 
@@ -131,7 +149,11 @@ class Update:
         removed = partial(log.removed, removals, by_id.log_columns)
         self._each_step((rows.filter(~versions.is_delete(source, rows)) for rows in removed()), delete_rows)
         for_each_step(map(by_id.narrowed, removed()), [by_id.index], sync_bytes, by_id.delete)
-        for_each_step(map(by_id.narrowed, log.of(files, by_id.log_columns)), [by_id.index], sync_bytes, by_id.add)
+        added = partial(self._added, removals, files)
+        for pieces in added(by_id.log_columns), log.of(files, by_id.log_columns):
+            for_each_step(map(by_id.narrowed, pieces), [by_id.index], sync_bytes, by_id.add)
+        if removals:
+            self._each_step(self._with_ends(added(self._log_columns, self._since), []), self._add)
 
         def from_log(ids: pa.Array) -> Iterator[pa.Table]:
             return log.with_keys([*self._old_files(), *files], by_id.log_columns, [str(source.id)], ids)
@@ -139,7 +161,9 @@ class Update:
         # A writer that was killed may have stored versions up to `begun`, with the ends that they had then.
         applied, begun = self._state.applied.last_sequence, self._state.begun.last_sequence
         set_ends = partial(update_rows, column=SUPERSEDED)
-        restored = (ends for rows in removed() for ends in by_id.ends_beside(rows, from_log))
+        restored = (
+            ends for rows in chain(removed(), added(by_id.log_columns)) for ends in by_id.ends_beside(rows, from_log)
+        )
         self._each_step((_between(ends, 0, begun) for ends in restored), set_ends)
 
         def changed_ends() -> Iterator[pa.Table]:
@@ -189,6 +213,10 @@ class Update:
             for rows in read(self._log_columns)
         )
         self._add_new(stored)
+        # A table with no time has had the keys of such rows reloaded.
+        if removals and source.time is not None:
+            added = self._added(removals, files, self._log_columns)
+            self._each_step((versions.stored_rows(source, rows, self._columns) for rows in added), self._add)
 
     def _places(self, removed: pa.Table) -> Iterator[pa.Table]:
         """A table's rows at each time at which they may be stored."""
@@ -220,6 +248,8 @@ class Update:
                     times = ((listed[0, FIRST_TIME], listed[-1, LAST_TIME]) for listed in map(entries, heads.values()))
                     is_due = [first != STATIC_TIME and last > ingested for first, last in times]
                     found.append(keys.take(np.array(places, np.int64)[np.array(is_due, np.bool_)]))
+        if source.time is None:
+            found += map(keys_of, self._added(removals, files, deciding))
         if source.time is None and any(removal.cause == REPLACE for removal in removals):
             # A file that is read again keeps its time of ingest, so its rows may come before those that are stored.
             found += map(keys_of, self._log.of(files, deciding))

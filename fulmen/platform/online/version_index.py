@@ -97,14 +97,14 @@ class VersionIndex:
         ends = versions.version_ends(self._source, rows)
         return self._with_ends(rows, ends, ends != versions.NEVER)
 
-    def ends_beside(self, removed: pa.Table, from_log: LogLookup) -> Iterator[pa.Table]:
-        """All versions that are left of the ids of some removed rows, with SUPERSEDED."""
-        ids = removed[self._id].combine_chunks()
+    def ends_beside(self, changed: pa.Table, from_log: LogLookup) -> Iterator[pa.Table]:
+        """All versions of the ids of some rows that were removed or added, with SUPERSEDED."""
+        ids = changed[self._id].combine_chunks()
 
         def is_affected(rows: pa.Table) -> Mask:
             return np.asarray(pc.is_in(rows[self._id], ids))
 
-        for rows in self._versions(np.unique(self._buckets(removed)), is_affected, from_log):
+        for rows in self._versions(np.unique(self._buckets(changed)), is_affected, from_log):
             yield self._with_ends(rows, versions.version_ends(self._source, rows), np.ones(len(rows), np.bool_))
 
     def _versions(

@@ -3,7 +3,6 @@
 import gzip
 import random
 import shutil
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.loads import list_batches
 from fulmen.platform.eventlog.manifest import LoadRecord
-from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.eventlog.spans import Renumbering, Spans
 from fulmen.platform.ingest.identity import NamedInput
 from fulmen.platform.ingest.readers import InputFile
 from fulmen.platform.ingest.rows import ColumnSelection
@@ -50,6 +49,28 @@ def test_spans_behave_as_sets():
             stored = Spans.from_bytes(spans.to_bytes())
             assert set(np.flatnonzero(stored.contains(np.arange(31)))) == numbers
             assert (len(stored), stored.meets(5, 8)) == (len(numbers), bool(numbers & {5, 6, 7, 8}))
+
+
+def test_renumberings_behave_as_dicts():
+    chance = random.Random(2)
+
+    def runs_to(first):
+        starts = chance.sample(range(0, 30, 3), chance.randrange(10))
+        return [(start, start + chance.randint(1, 3), first + 3 * place - start) for place, start in enumerate(starts)]
+
+    def as_dict(renumbering):
+        old = np.flatnonzero(renumbering.old.contains(np.arange(300)))
+        assert set(np.flatnonzero(renumbering.new.contains(np.arange(300)))) == set(renumbering(old))
+        return dict(zip(old, renumbering(old), strict=True))
+
+    for _ in range(100):
+        runs = runs_to(100), runs_to(200)
+        first, second = (Renumbering.from_bytes(Renumbering(given).to_bytes()) for given in runs)
+        one, other = ({old: old + shift for *span, shift in given for old in range(*span)} for given in runs)
+        assert as_dict(first.inverse()) == {new: old for old, new in one.items()}
+        assert as_dict(first.within(second.old)) == {old: new for old, new in one.items() if old in other}
+        assert as_dict(first.after(second)) == {other.get(old, old): new for old, new in one.items()}
+        assert as_dict(Renumbering.packing(first.old)) == {old: place for place, old in enumerate(sorted(one))}
 
 
 @pytest.mark.parametrize(
@@ -211,20 +232,53 @@ def test_rows_that_were_purged_are_neither_missed_nor_brought_back(tmp_path):
     assert loader.column() == [20, 21]
 
 
-def test_any_undo_leaves_what_the_other_loads_would_have_stored(tmp_path):
-    chance = random.Random(3)
-    for trial in range(4):
-        loader, contents = Loader(tmp_path / str(trial)), [[]]
-        for _ in range(4):
-            contents.append(contents[-1] + chance.choices(range(4), k=2))
-            if trial % 2:
-                chance.shuffle(contents[-1])
-            loader.load("log.csv", lines(*contents[-1]))
-        left = [1, 2, 3, 4]
-        while left:
-            loader.undo(left.pop(chance.randrange(len(left))))
-            assert Counter(loader.column()) == Counter(contents[max(left, default=0)])
-        assert loader.load("log.csv", lines(*contents[2])).rows == 4
+WITH_IDS = replace(WITH_FEE, id="value")
+TIED = {"plain": WITH_FEE, "with_id": WITH_IDS, "versions": replace(WITH_IDS, updated_at="ts")}
+
+
+def tied_lines(rows):
+    """All have one time. A row is its value and its fee."""
+    return "user,ts,value,fee\n" + "".join(f"a,2025-03-01,{value},{fee}\n" for value, fee in rows)
+
+
+@pytest.mark.parametrize("kind", TIED)
+def test_any_undo_leaves_the_rows_of_a_log_that_took_only_the_other_batches_and_in_their_order(tmp_path, kind):
+    chance, loader, content, batches = random.Random(19), Loader(tmp_path, TIED[kind]), [], {}
+
+    def send(to, rows, is_file):
+        if is_file:
+            return to.load("log.csv", tied_lines(rows)).batch
+        return to.ingest([{"user": "a", "ts": "2025-03-01", "value": value, "fee": fee} for value, fee in rows]).batch
+
+    for number in range(7):
+        rows = [(chance.randrange(3), chance.randrange(2)) for _ in range(2)]
+        if is_file := number % 2 == 0:
+            rows = content = [*content, *rows, (10 + number, 0)]
+            if chance.random() < 0.5:
+                chance.shuffle(content)
+        batches[send(loader, rows, is_file)] = rows, is_file
+    for number in [3, *chance.sample([1, 2, 4, 5, 6], 4)]:
+        loader.undo(number)
+        del batches[number]
+        other = Loader(tmp_path / f"without-{number}", TIED[kind])
+        for batch in batches.values():
+            send(other, *batch)
+        assert (loader.column(), loader.column("fee")) == (other.column(), other.column("fee"))
+    loader.assert_sound()
+
+
+def test_rows_that_pass_to_a_load_that_changed_nothing_go_with_its_batch(loader):
+    loader.write("folder/a.csv", lines(1))
+    loader.ingest(loader.root / "folder")
+    loader.load("other.csv", lines(2))
+    loader.write("folder/b.csv", lines(3))
+    loader.ingest(loader.root / "folder")
+    shutil.rmtree(loader.root / "folder")
+    loader.write("folder/both.csv", lines(3, 1))
+    assert loader.ingest(loader.root / "folder").batch is None
+    loader.load("last.csv", lines(4))
+    assert (loader.undo(1).rows, loader.column()) == (0, [2, 3, 1, 4])
+    assert (loader.undo(3).rows, loader.column()) == (2, [2, 4])
     loader.assert_sound()
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from fulmen.planner.reader import Unavailable
 from fulmen.platform.eventlog import deletion
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.pending import PendingFiles
+from fulmen.platform.eventlog.promotion import RowChange
 from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.online import index, lmdb, redis_layout, sync
 from fulmen.platform.online.check import check
@@ -78,13 +80,13 @@ def within(rows, horizon, is_table):
     return [row for place, row in enumerate(rows) if row[1] >= horizon or place in last.values()]
 
 
-def remove_from_log(log, spans):
+@contextmanager
+def changing(log):
     with (
         log.manifest.transaction(write=True) as manifest,
         PendingFiles(log.manifest, log.folder, "events", manifest) as pending,
     ):
-        going = Spans([(first, last + 1) for first, last in spans])
-        deletion.remove_spans(manifest, pending, manifest.contents("events"), going, deletion.UNDO)
+        yield manifest, pending, manifest.contents("events")
 
 
 class Model:
@@ -94,10 +96,12 @@ class Model:
         self.online, self.source, self.random = online, source, random.Random(seed)
         #: By sequence number.
         self.rows, self.batches, self.values = {}, [], itertools.count()
+        #: Of each removal, the files with its rows, and the rows.
+        self.removed = []
 
     def random_row(self):
         draw = self.random.randrange
-        row = {"user": self.random.choice(USERS), "ts": draw(30) * DAY, "gone": draw(6) == 0}
+        row = {"user": self.random.choice(USERS), "ts": self.random.choice([draw(30), 25]) * DAY, "gone": draw(6) == 0}
         return row | {"id": draw(12), "changed": draw(30) * DAY}
 
     def append(self, rows=None):
@@ -116,11 +120,23 @@ class Model:
             self.batches.append((before + 1, log.position()))
 
     def remove(self, *spans):
-        remove_from_log(self.online.log, spans)
-        self.rows = {at: row for at, row in self.rows.items() if not any(low <= at <= high for low, high in spans)}
+        with changing(self.online.log) as change:
+            files = deletion.remove_spans(*change, Spans([(low, high + 1) for low, high in spans]), deletion.UNDO).files
+        going = [at for at in self.rows if any(low <= at <= high for low, high in spans)]
+        self.removed.append((files, {at: self.rows.pop(at) for at in going}))
+
+    def bring_back(self):
+        files, rows = self.removed.pop(0)
+        with changing(self.online.log) as arguments:
+            change = RowChange(*arguments, deletion.UNDO)
+            change.put_back(map(self.online.log.folder.read, files))
+            change.finish()
+        self.rows |= rows
 
     def change(self):
         choice = self.random.random()
+        if self.removed and self.random.random() < 0.3:
+            self.bring_back()
         if choice < 0.6 or len(self.batches) < 2:
             self.append()
         elif choice < 0.8:
@@ -192,6 +208,14 @@ def test_changes_and_removals_rebuild_nothing(online, kind, monkeypatch):
         model.change()
         model.sync()
     model.assert_synced()
+    for _ in range(3):
+        model.append([model.random_row() | {"user": "a"} for _ in range(12)])
+    model.remove(*model.batches[-3:-1])
+    while model.removed:
+        model.sync()
+        model.bring_back()
+    model.sync()
+    model.assert_synced()
 
 
 def before_each_write(online, monkeypatch, hook):
@@ -227,6 +251,8 @@ def test_a_writer_killed_at_any_write_shows_all_or_nothing_and_the_next_ends_its
     for number in itertools.count():
         before, writes = model.expected(), itertools.count()
         model.append([model.random_row() for _ in range(8)])
+        if number % 3:
+            model.bring_back()
         model.remove(model.batches.pop(0))
 
         def die(send_half, number=number, writes=writes):
@@ -264,6 +290,8 @@ def test_a_request_that_spans_syncs_sees_the_rows_that_it_began_with(online, kin
         for _ in range(2):
             before = model.expected()
             model.append([model.random_row() for _ in range(12)])
+            if model.removed:
+                model.bring_back()
             model.remove(model.batches.pop(0))
             writer.catch_up(model.source)
             assert before in seen
