@@ -24,6 +24,7 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog.erasure import (
     Searched,
     count_erasure,
+    erase_replaced,
     erase_rows,
     erase_unlisted,
     erasing,
@@ -80,9 +81,13 @@ def erase(stores: Stores, name: str, given: object, keywords: Mapping[str, Any])
         stores.apply_schema_change([source])
         searched: Searched = {}
         targets = targets_of(log, source, entities, searched)
-        # The messages go first, since the ids of the entities' events cannot be found again once the rows are gone.
-        messages = erase_rejects(log, source, *targets)
-        rows = erase_rows(log, name, targets, searched)
+        # Without versions, a listed row with such an id is a repeat, which goes with its row, or an event of its own.
+        listed = targets if source.updated_at else targets[:1]
+        # These go first, since the ids of the entities' events cannot be found again once the rows are gone.
+        messages = erase_rejects(log, source, *listed)
+        if targets[1:]:
+            erase_replaced(log, source, targets[1:])
+        rows = erase_rows(log, name, listed, searched)
         stores.online.catch_up(log, [source])
         scrub_after_erase(stores)
         remove_traces(log, stores.catch_up, rewrite=False)

@@ -59,12 +59,12 @@ def erasing(log: EventLog, source: str, entities: pa.Table) -> Iterator[None]:
 
 
 def targets_of(log: EventLog, source: Source, entities: pa.Table, searched: Searched) -> Targets:
-    """The entities, and the ids of their events if those have versions: one may have other keys, or be a delete.
+    """The entities, and the ids of their events: a version or a repeat of one may have other values.
 
     It notes in `searched` what it finds of the entities, so that `erase_rows` need not read their columns again.
     """
     contents = log.contents(source.name)
-    if contents is None or source.updated_at is None or entities.column_names == [source.id]:
+    if contents is None or source.id is None or entities.column_names == [source.id]:
         return [entities]
     files, found = log.files(source.name, position=INT_MAX), []
     try:
@@ -167,6 +167,13 @@ def _any(mask: pa.ChunkedArray | None) -> bool:
 def erase_unlisted(log: EventLog, source: Source, targets: Targets) -> None:
     """Deletes the replaced files that may have a target, even in their grace period, and sets such orphans aside."""
     _rewrite_undone(log, source.name, targets)
+    orphans = erase_replaced(log, source, targets)
+    log.sweep(path for path, written in orphans.items() if _may_have(log, path, targets, written))
+    _erase_set_aside(log, source, targets)
+
+
+def erase_replaced(log: EventLog, source: Source, targets: Targets) -> dict[str, float]:
+    """Deletes the replaced files that may have a target. Returns the source's other unlisted files, its orphans."""
     folder = folder_of(source.name)
     unlisted = {path: written for path, written in log.unlisted_files().items() if path.startswith(folder)}
     with log.manifest.transaction() as manifest:
@@ -175,8 +182,7 @@ def erase_unlisted(log: EventLog, source: Source, targets: Targets) -> None:
     timeless = [_without_column(entities, source.time) for entities in targets]
     is_any_row = not all(entities.num_columns for entities in timeless)
     log.folder.delete(path for path in replaced if is_any_row or _may_have(log, path, timeless, 0))
-    log.sweep(path for path in unlisted.keys() - replaced if _may_have(log, path, targets, unlisted[path]))
-    _erase_set_aside(log, source, targets)
+    return {path: written for path, written in unlisted.items() if path not in replaced}
 
 
 def _rewrite_undone(log: EventLog, source: str, targets: Targets) -> None:

@@ -16,6 +16,7 @@ import pytest
 import fulmen as fm
 from fulmen.operators.types import DAY, HOUR, DType
 from fulmen.planner.layout import TIME
+from fulmen.platform import erase
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.append import BatchPart
 from fulmen.platform.eventlog.loads import list_batches
@@ -303,6 +304,24 @@ def test_replaced_rows_do_not_come_back_after_an_erase_has_deleted_their_file(lo
     with pytest.raises(fm.InputError, match=r"those are gone.*undo batch 1 first"):
         loader.undo(2)
     assert (loader.undo(1).rows, loader.undo(2).rows, loader.column()) == (0, 1, [])
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_an_erase_reaches_the_repeats_of_its_rows_in_a_replaced_load(tmp_path, monkeypatch, is_killed):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("log.csv", lines(1, user="the secret"))
+    loader.load("other.csv", lines(1, user="its repeat"))
+    loader.load("other.csv", lines(2), replace=True)
+    if is_killed:
+        monkeypatch.setattr(erase, "scrub_after_erase", None)
+        with pytest.raises(TypeError):
+            loader.project.erase("events", user="the secret")
+        monkeypatch.undo()
+    loader.project.erase("events", user="the secret")
+    assert holding(loader.project.settings.data_dir, "its repeat") == []
+    with pytest.raises(fm.InputError, match="those are gone"):
+        loader.undo(3)
+    assert loader.column("user") == ["a"]
 
 
 def test_replaced_rows_come_back_ahead_of_later_rows_with_their_ids(tmp_path):
