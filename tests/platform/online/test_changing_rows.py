@@ -89,6 +89,11 @@ def changing(log):
         yield manifest, pending, manifest.contents("events")
 
 
+def remove_from_log(log, spans):
+    with changing(log) as change:
+        return deletion.remove_spans(*change, Spans([(first, last + 1) for first, last in spans]), deletion.UNDO).files
+
+
 class Model:
     """Appends to the log and removes from it, and knows what the store should then hold."""
 
@@ -120,8 +125,7 @@ class Model:
             self.batches.append((before + 1, log.position()))
 
     def remove(self, *spans):
-        with changing(self.online.log) as change:
-            files = deletion.remove_spans(*change, Spans([(low, high + 1) for low, high in spans]), deletion.UNDO).files
+        files = remove_from_log(self.online.log, spans)
         going = [at for at in self.rows if any(low <= at <= high for low, high in spans)]
         self.removed.append((files, {at: self.rows.pop(at) for at in going}))
 
