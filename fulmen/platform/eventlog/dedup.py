@@ -38,6 +38,7 @@ _WORD = np.dtype("<u8")
 _BUCKET_BITS = 17
 _MAX_SEGMENTS = 8
 _FEW_IDS = 256
+_FULL_SHARE = 3 / 4
 _SHADOWED = np.uint64(2**63)
 
 _ids = ids.c
@@ -45,7 +46,8 @@ _IN_BUCKETS = _ids.source == sa.bindparam("name"), _ids.bucket.in_(sa.bindparam(
 _SELECT = sa.select(_ids.bucket, _ids.entries, _ids.sequences)
 _SEGMENTS = _SELECT.where(*_IN_BUCKETS)
 _DELETE = ids.delete().where(*_IN_BUCKETS)
-_SEGMENTS_OF_ONE = Prepared(_SELECT.where(_IN_BUCKETS[0], _ids.bucket == sa.bindparam("one")))
+_IN_RANGE = _IN_BUCKETS[0], _ids.bucket.between(sa.bindparam("first"), sa.bindparam("last"))
+_SEGMENTS_IN_RANGE, _DELETE_RANGE = Prepared(_SELECT.where(*_IN_RANGE)), Prepared(ids.delete().where(*_IN_RANGE))
 _INSERT = Prepared(ids.insert())
 
 
@@ -146,10 +148,10 @@ class IdIndex:
             # An entry of format 1 is known only by its hashes.
             old = np.flatnonzero(stored[:, ROW] == 0)
             goes[old] = np.isin(stored[old, LOW] ^ stored[old, CONTENT], counted[:, LOW] ^ counted[:, CONTENT])
-            self._delete(_distinct_buckets(entries))
+            self._delete(_buckets_to_read(entries))
             self._insert(left := stored[~goes])
             uncovered.append(_sequences(_with_ids_of(counted, left[left[:, ROW] >= _SHADOWED])))
-        return Spans.of(np.unique(np.concatenate(uncovered)))
+        return Spans.of(np.sort(np.concatenate(uncovered)))
 
     def rivals(self, batch: BatchIds) -> Iterator[Rivals]:
         """The stored rows that have the ids of a batch, for some ids at a time."""
@@ -166,21 +168,30 @@ class IdIndex:
 
     def _read(self, entries: Entries) -> tuple[Entries, NDArray[np.int64]]:
         """What the entries' buckets hold, and which of them are in too many segments."""
-        name, buckets = self._source, _distinct_buckets(entries).tolist()
-        if len(buckets) == 1:
-            segments = _SEGMENTS_OF_ONE.run(self._connection, {"name": name, "one": buckets[0]}).fetchall()
+        buckets = _buckets_to_read(entries)
+        if span := self._range_of(buckets):
+            segments = _SEGMENTS_IN_RANGE.run(self._connection, span).fetchall()
         else:
-            segments = self._connection.execute(_SEGMENTS, {"name": name, "buckets": buckets}).all()
+            segments = self._connection.execute(_SEGMENTS, {"name": self._source, "buckets": buckets.tolist()}).all()
         hashes = np.frombuffer(b"".join([segment[1] for segment in segments]), _WORD).reshape(-1, ROW)
         stored = np.empty((len(hashes), ROW + 1), np.uint64)
         stored[:, :ROW] = hashes
         numbers = [segment[2] or bytes(len(segment[1]) // ROW) for segment in segments]
         stored[:, ROW] = np.frombuffer(b"".join(numbers), _WORD)
         counts = Counter([segment[0] for segment in segments])
-        return stored, np.array([bucket for bucket, count in counts.items() if count >= _MAX_SEGMENTS], np.int64)
+        return stored, np.array(sorted(bucket for bucket, count in counts.items() if count >= _MAX_SEGMENTS), np.int64)
 
     def _delete(self, buckets: NDArray[np.int64]) -> None:
-        self._connection.execute(_DELETE, {"name": self._source, "buckets": buckets.tolist()})
+        if span := self._range_of(buckets):
+            _DELETE_RANGE.run(self._connection, span)
+        else:
+            self._connection.execute(_DELETE, {"name": self._source, "buckets": buckets.tolist()})
+
+    def _range_of(self, buckets: NDArray[np.int64]) -> dict[str, str | int] | None:
+        """None unless the buckets, which are in order, are neighbours."""
+        if not len(buckets) or buckets[-1] - buckets[0] >= len(buckets):
+            return None
+        return {"name": self._source, "first": int(buckets[0]), "last": int(buckets[-1])}
 
     def _insert(self, entries: Entries) -> None:
         if not len(entries):
@@ -207,9 +218,13 @@ def _buckets(entries: Entries) -> NDArray[np.int64]:
     return (entries[:, HIGH] >> np.uint64(64 - _BUCKET_BITS)).astype(np.int64)
 
 
-def _distinct_buckets(entries: Entries) -> NDArray[np.int64]:
+def _buckets_to_read(entries: Entries) -> NDArray[np.int64]:
+    """Theirs, in order. If those nearly fill a range, then all of it, since a range is far quicker to ask for."""
     buckets = _buckets(entries)
-    return np.unique(buckets) if len(buckets) < _FEW_IDS else np.flatnonzero(np.bincount(buckets))
+    if len(buckets) < _FEW_IDS:
+        return np.unique(buckets)
+    buckets = np.flatnonzero(np.bincount(buckets - (first := buckets.min()))) + first
+    return np.arange(first, buckets[-1] + 1) if len(buckets) > _FULL_SHARE * (buckets[-1] - first) else buckets
 
 
 def _sequences(entries: Entries) -> Numbers:

@@ -111,7 +111,7 @@ def copied_rows(pieces: Iterable[Copies], read: Callable[[Spans], Iterable[pa.Ta
     copies = np.concatenate([NO_COPIES, *pieces])
     copies = copies[copies[:, ORIGINAL].argsort(kind="stable")]
     originals = np.ascontiguousarray(copies[:, ORIGINAL])
-    for rows in read(Spans.of(np.unique(originals))):
+    for rows in read(Spans.of(originals)):
         if not len(numbers := rows[SEQUENCE].to_numpy()):
             continue
         near = copies[slice(*originals.searchsorted([numbers[0], numbers[-1] + 1]))]

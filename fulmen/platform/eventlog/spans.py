@@ -12,6 +12,12 @@ Numbers = NDArray[np.int64]
 _WORD = np.dtype("<i8")
 
 
+def _merged(*parts: Numbers) -> Numbers:
+    """The distinct numbers, in order. `np.unique` hashes them, which takes many times as long."""
+    numbers = np.sort(np.concatenate(parts))
+    return np.concatenate([numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]])
+
+
 class Spans:
     """It takes room by its runs, so the rows of one load are mostly two numbers."""
 
@@ -25,7 +31,7 @@ class Spans:
 
     @classmethod
     def of(cls, numbers: Numbers) -> Self:
-        """`numbers` are distinct, and in order."""
+        """`numbers` are in order."""
         breaks = np.flatnonzero(np.diff(numbers) > 1)
         return cls(np.concatenate([numbers[:1], numbers[breaks] + 1, numbers[breaks + 1], numbers[-1:] + 1]))
 
@@ -64,7 +70,7 @@ class Spans:
             return Spans()
         low, high = max(self.edges[0], other.edges[0]), min(self.edges[-1], other.edges[-1])
         near = (spans.edges[slice(*spans.edges.searchsorted([low, high + 1]))] for spans in (self, other))
-        edges = np.union1d(*near)
+        edges = _merged(*near)
         is_inside = self.contains(edges) & other.contains(edges)
         return Spans(edges[np.diff(is_inside, prepend=False)])
 
@@ -146,7 +152,7 @@ class Renumbering:
         if not len(edges):
             return self._runs[:0]
         near = self._runs[self._stops.searchsorted(edges.min(), "right") : self._starts.searchsorted(edges.max())]
-        points = np.union1d(near[:, :2], edges)
+        points = _merged(near[:, :2].ravel(), edges)
         runs = near[:, 0].searchsorted(points[:-1], "right") - 1
         (inside,) = np.nonzero(points[:-1] < np.append(near[:, 1], -1)[runs])
         return np.column_stack([points[inside], points[inside + 1], near[runs[inside], 2]])

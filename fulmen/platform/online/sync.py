@@ -30,6 +30,8 @@ from fulmen.platform.source import Source
 
 #: The horizon moves in steps of this share of the retention, or of a day at most, since each move visits every key.
 _STEPS_IN_A_RETENTION = 10
+#: If more rows than this have come to count, and they are most of the source, a rebuild is quicker than adding them.
+_MANY_ROWS = 100_000
 
 
 def is_synced(state: SourceState | None, contents: Contents | None, source: Source) -> bool:
@@ -74,6 +76,8 @@ def catch_up_source(writer: SourceWriter, log: EventLog, source: Source, listing
                 files = manifest.files(name, applied)
                 removed = [removal for removal in removals(manifest, name, applied) if removal.first_removed <= begun]
         if not _can_replay(state, target, source) or (removed and state.is_changing and reloads_keys(source, state)):
+            break
+        if contents and sum(len(removal.added) for removal in removed) > max(_MANY_ROWS, contents.rows // 2):
             break
         position = target.applied.last_sequence
         if removed or source.updated_at or state.is_changing:
