@@ -85,7 +85,10 @@ def describe(old: Source, new: Source) -> str:
         changes.append(("time", old.time, new.time, _WITHOUT_TIME if new.time is None else rows))
     if old.id != new.id:
         later = ", and a later row is left out if it repeats an id among them" if new.id else ""
-        changes.append(("id", old.id, new.id, "all stay" if new.updated_at else f"all stay and count{later}"))
+        rows = "all stay" if new.updated_at else f"all stay and count{later}"
+        if old.id:
+            rows += ". Rows that the old id left out stay out, and no undo brings back those that differed"
+        changes.append(("id", old.id, new.id, rows))
     if old.updated_at != new.updated_at:
         changes.append(("updated_at", old.updated_at, new.updated_at, _as_versions(old, new)))
     if old.deleted != new.deleted:
