@@ -147,16 +147,12 @@ class Walk:
         self.story.append("compact")
         self.project.compact()
 
-    def is_defined(self, card, at):
-        return True
-
     def compare(self):
         rows = self.stored()
         moments = [day(self.today + 0.5), *(day(self.chance.uniform(-1, self.today)) for _ in range(3))]
         if self.source == "undated":
             moments = [START, *(batch.at + timedelta(microseconds=1) for batch in self.batches[-4:])]
         asked = [{"card": card, "ts": at} for card in self.cards + self.erased[-1:] for at in moments]
-        asked = [request for request in asked if self.is_defined(request["card"], request["ts"])]
         expected = [self.value(rows, request["card"], request["ts"]) for request in asked]
         for request, value in zip(asked, expected, strict=True):
             served = self.engine.get(request, at=request["ts"], features=[self.source])
@@ -296,17 +292,6 @@ class TableWalk(Walk):
         options = {} if self.source == "undated" else {"as_of": day(self.today)}
         path = chance.choice([None, "export.csv"]) if is_snapshot else None
         self.ingest(rows, path, is_snapshot, snapshot=is_snapshot, **options)
-
-    def is_defined(self, card, at):
-        """A snapshot's delete outlives the undone rows of its key, so the key's next row is not its first."""
-        own = [batch for batch in self.batches if any(row["card"] == card for row in batch.rows)]
-        first = next((batch for batch in own if not batch.is_undone), None)
-        if self.source != "undated" or first is None or first.at < at:
-            return True
-        return not any(
-            batch.is_whole and not batch.is_undone and own[0].number < batch.number < first.number
-            for batch in self.batches
-        )
 
     def stored(self):
         rows = []

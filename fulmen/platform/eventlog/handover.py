@@ -1,17 +1,28 @@
 """Passes the rows of an undone batch to the later loads that have them too, as a file does that has grown since.
 
 Such a load would have stored the rows itself. So each row moves to the sequence number that the first of them reserved
-for it, and gets that load's times.
+for it, and gets that load's times. A snapshot also has a delete for each key that it lacks, but only if the table had
+that key, which may be so only by the undone batch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 
-from fulmen.planner.layout import SEQUENCE
+from fulmen.operators.types import INT_MAX
+from fulmen.planner.layout import SEQUENCE, TOMBSTONE
+from fulmen.platform.eventlog.files import LogFile, LogFolder
+from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.loads import Load, LoadTable, with_time
-from fulmen.platform.eventlog.spans import Renumbering, Spans
+from fulmen.platform.eventlog.manifest import ManifestTransaction
+from fulmen.platform.eventlog.spans import Numbers, Renumbering, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
+from fulmen.platform.versions import is_delete
+
+#: A row for each of a table's rows: the hash of its key, its number, whether it is a delete, and one that was implied.
+_KeyedRows = Numbers
+_KEY, _NUMBER, _IS_DELETE, _IS_IMPLIED = range(4)
 
 
 class Handover:
@@ -48,3 +59,53 @@ class Handover:
                 is_implied = Spans.from_hex(load.reading["still_missing"]).contains(numbers)
                 rows = with_time(rows, self._time, is_passed & is_implied, load.snapshot_at)
         return rows.take(numbers.argsort(kind="stable"))
+
+
+def release_needless_deletes(
+    manifest: ManifestTransaction, folder: LogFolder, source: Source, going: Spans, batch: int
+) -> Spans:
+    """Takes from the snapshots after a batch their deletes of keys that have no earlier row without that batch.
+
+    Returns those deletes that the snapshots had stored themselves, and that have to go with the batch's rows.
+    """
+    table, key = LoadTable(manifest, source.name), source.keys[-1]
+    if not going or (table.last_snapshot() or [0])[0] <= batch:
+        return Spans()
+    columns, files = [*key, TOMBSTONE, *(source.deleted or ())[:1]], manifest.files(source.name)
+
+    def read(chosen: Iterable[LogFile]) -> Iterator[_KeyedRows]:
+        for rows in (folder.read(file, columns) for file in chosen):
+            is_implied = rows[TOMBSTONE].fill_null(False) if TOMBSTONE in rows.column_names else np.zeros(len(rows))
+            hashes = hash_rows(rows, set(key) & set(rows.column_names)).view(np.int64)
+            yield np.column_stack([hashes, rows[SEQUENCE], is_delete(source, rows), np.asarray(is_implied, np.bool_)])
+
+    own = (rows[going.contains(rows[:, _NUMBER])] for rows in read(file for file in files if going.meets(*file.span)))
+    later = read(file for file in files if file.last_sequence >= going.edges[0])
+    deletes = _joined(rows[rows[:, _IS_DELETE] > 0] for rows in later)
+    deletes = deletes[np.isin(deletes[:, _KEY], _joined(own)[:, _KEY])]
+    if not len(deletes):
+        return Spans()
+
+    # For each of those deletes, the number that its key's first row will have.
+    handover = Handover(source, going, (load for load in table.counting() if load.batch > batch))
+    keys, places = np.unique(deletes[:, _KEY], return_inverse=True)
+    firsts, removed = np.full(len(keys), INT_MAX), going - handover.rows
+    for rows in read(files):
+        stays = rows[np.isin(rows[:, _KEY], keys) & (rows[:, _IS_DELETE] == 0) & ~removed.contains(rows[:, _NUMBER])]
+        np.minimum.at(firsts, keys.searchsorted(stays[:, _KEY]), handover.numbers(stays[:, _NUMBER]))
+
+    numbers, stored = deletes[:, _NUMBER], []
+    for load in table.counting():
+        if load.batch > batch and "still_missing" in load.reading:
+            reserved = load.reservations()
+            in_load, was_known = reserved(numbers), reserved.old.contains(numbers)
+            is_missing = Spans.from_hex(load.reading["still_missing"]).contains(in_load)
+            is_implied = np.where(was_known, is_missing, deletes[:, _IS_IMPLIED] > 0)
+            if (is_needless := is_implied & load.rows.contains(numbers) & (in_load < firsts[places])).any():
+                table.change(load, rows=load.rows - Spans.of(numbers[is_needless]))
+                stored.append(Spans.of(numbers[is_needless & (in_load == numbers)]))
+    return Spans.union(stored)
+
+
+def _joined(parts: Iterable[_KeyedRows]) -> _KeyedRows:
+    return np.concatenate([np.empty((0, 4), np.int64), *parts])

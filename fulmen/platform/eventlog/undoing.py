@@ -2,6 +2,7 @@
 
 1. Its rows are removed, except for those that a later load has too, as when a file has grown or a snapshot repeats a
    row. Those pass to the later load, which would have stored them itself: see `handover.py`.
+   A delete that a later snapshot implied goes too, if only this batch had given its key a row before that.
 2. If it took the place of other rows, they are put back under their own sequence numbers, from the files that their
    removal left. So that works only during those files' grace period.
 3. Later rows that its ids had kept out take their place: see `promotion.py`.
@@ -20,7 +21,7 @@ from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.deletion import REPLACE, UNDO, removals, take_position
 from fulmen.platform.eventlog.files import shadow_of
-from fulmen.platform.eventlog.handover import Handover
+from fulmen.platform.eventlog.handover import Handover, release_needless_deletes
 from fulmen.platform.eventlog.loads import Load, LoadTable, Replaced
 from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction
 from fulmen.platform.eventlog.pending import PendingFiles
@@ -51,6 +52,8 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
 
     # A load that changed nothing has reserved its numbers outside the batch that it goes with.
     going = Spans.union([_rows_of(batch), *(load.reservations().new for load in own)])
+    if source.kind == "table":
+        going |= release_needless_deletes(manifest, pending.folder, source, going, number)
     handover = Handover(source, going, (load for load in table.counting() if load.batch > number))
     for load in table.counting():
         if load.batch == number or (load.batch < number and load.rows & (going - handover.rows)):

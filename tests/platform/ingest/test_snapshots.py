@@ -109,6 +109,19 @@ def test_any_undo_leaves_what_the_other_snapshots_said(tmp_path, source):
     loader.assert_sound()
 
 
+def test_a_snapshot_deletes_a_key_only_if_a_batch_that_was_not_undone_had_given_it_a_row(tmp_path):
+    loader = Loader(tmp_path, TIMED_TIERS)
+    kept, late = {"user": "a", "tier": "gold", "ts": day(1)}, {"user": "b", "tier": "late", "ts": day(2)}
+    loader.ingest([{"user": user, "tier": "wrong", "ts": day(1)} for user in "bc"])
+    loader.ingest([kept], snapshot=True, as_of=day(3))
+    loader.ingest([late])
+    loader.ingest([kept], snapshot=True, as_of=day(5))
+    loader.ingest([late | {"user": "c"}])
+    loader.undo(1)
+    assert [sorted(loader.table(day(number))) for number in (4, 6)] == [["a", "b", "c"], ["a", "c"]]
+    loader.assert_sound()
+
+
 def test_an_empty_snapshot_or_one_with_bad_rows_deletes_nothing_by_accident(loader):
     loader.load("export.csv", tiers(a="gold", b="gold"), snapshot=True)
     for empty in ([], loader.write("export.csv", ""), loader.write("titles.csv", tiers())):
