@@ -183,10 +183,13 @@ class DeadlineConnection(Connection):
         return super()._connect()  # type: ignore[no-untyped-call]
 
     def limit_wait(self) -> None:
-        """Setting a socket's time-out is a system call, and one request's is nearly that of the one before."""
+        """Setting a socket's time-out is a system call, and one request's is nearly that of the one before.
+
+        The time-out never ends before the deadline, so a request that meets it has no time left for a second wait.
+        """
         seconds, current = self.seconds_left(), self._sock and self._sock.gettimeout()
-        if not current or abs(seconds - current) > seconds * _TIMEOUT_TOLERANCE:
-            self.update_current_socket_timeout(seconds)
+        if not current or not seconds <= current <= seconds * (1 + 2 * _TIMEOUT_TOLERANCE):
+            self.update_current_socket_timeout(seconds * (1 + _TIMEOUT_TOLERANCE))
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         self.limit_wait()
