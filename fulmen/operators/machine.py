@@ -73,6 +73,10 @@ def words_at(address: int, count: int) -> NDArray[np.int64]:
     return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))
 
 
+def prefetch(address: int) -> None:
+    """Starts to load the memory at an address into the processor's cache. Any address will do, valid or not."""
+
+
 def address_of(array: NDArray[Any]) -> int:
     return array.ctypes.data
 

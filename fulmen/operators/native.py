@@ -239,6 +239,18 @@ _instruction(machine.float_from_cell, types.float64(_WORD), lambda builder, a: b
 _instruction(machine.cell_from_float, _WORD(types.float64), lambda builder, a: builder.bitcast(a, ir.IntType(64)))
 
 
+def _prefetch(builder: Any, address: Any) -> Any:
+    pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+    # The flags ask for a read, into all levels of the cache, of data.
+    arguments = [builder.inttoptr(address, pointer), flag(0), flag(3), flag(1)]
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
+    return pointer(None)
+
+
+_instruction(machine.prefetch, types.none(_WORD), _prefetch)
+
+
 def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     place = context.cast(builder, arguments[1], signature.args[1], _WORD)

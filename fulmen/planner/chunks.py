@@ -622,17 +622,18 @@ def _repeats_key(cells: Cells, status: Statuses, parts: KeyParts, row: int) -> b
 @Kernel
 def number_keys(keys: Pool, strings: Pool, cells: Cells, status: Statuses, parts: KeyParts, slot: int) -> None:
     """Gives each row, in `slot`, the code of its key in `keys`. A key with a null or failed part takes that status."""
-    for row in range(cells.shape[1]):
+    codes, states, code, worst = cells[slot], status[slot], 0, VALID
+    for row in range(len(codes)):
         if row and _repeats_key(cells, status, parts, row):
-            cells[slot, row], status[slot, row] = cells[slot, row - 1], status[slot, row - 1]
+            codes[row], states[row] = code, worst
             continue
-        worst, size = VALID, 0
+        code, worst, size = 0, VALID, 0
         for part in parts:
             worst = max(worst, status[part["slot"], row])
             if worst == VALID:
                 cell = cells[part["slot"], row]
                 size += 1 + _LONG_LENGTH_BYTES + len(text_of(strings, cell)) if part["is_text"] else _CELL_BYTES
-        cells[slot, row], status[slot, row] = 0, worst
+        codes[row], states[row] = code, worst
         if worst != VALID:
             continue
         # The key is built in the pool's free space, where it stays if it is new.
@@ -652,7 +653,7 @@ def number_keys(keys: Pool, strings: Pool, cells: Cells, status: Statuses, parts
             else:
                 cell = canonical_float(float_from_cell(cell)) if part["is_float"] else cell
                 end = _put(keys.heap, end, cell, _CELL_BYTES)
-        cells[slot, row] = intern(keys, keys.heap[start:end])
+        codes[row] = code = intern(keys, keys.heap[start:end])
         if keys.counters[FULL]:
             return
 

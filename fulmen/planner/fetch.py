@@ -78,9 +78,10 @@ class _FetchedLookup(NamedTuple):
 @Kernel
 def _time_ranges(cells: Cells, status: Statuses, slot: int, back: int, ahead: int, since: Ints, until: Ints) -> None:
     """Widens each key's range to what its rows need."""
-    for row in range(cells.shape[1]):
-        if status[slot, row] == VALID:
-            key, time = cells[slot, row], cells[TIME_SLOT, row]
+    keys, states, times = cells[slot], status[slot], cells[TIME_SLOT]
+    for row in range(len(keys)):
+        if states[row] == VALID:
+            key, time = np.uint64(keys[row]), times[row]
             since[key], until[key] = min(since[key], time - back), max(until[key], time + ahead)
 
 

@@ -7,15 +7,21 @@ from fulmen.operators.jit import FrozenInts, Ints, Kernel, Slots
 from fulmen.planner.layout import TIME
 
 _FEW_ROWS = 4096
+_SAMPLE_STRIDE = 512
+_SAMPLED_FOR_A_DESCENT = 64
+
+
+def _is_nearly_sorted(times: Ints) -> bool:
+    """A log mostly is. A stable sort merges the runs that it finds, and so has little to do."""
+    sample = times[::_SAMPLE_STRIDE]
+    return np.count_nonzero(sample[1:] < sample[:-1]) <= len(sample) // _SAMPLED_FOR_A_DESCENT
 
 
 def time_order(rows: pa.Table) -> Ints:
     """The positions of rows by time. Rows of one time keep their order."""
     times: Ints = rows[TIME].to_numpy()
-    if len(times) < _FEW_ROWS:
+    if len(times) < _FEW_ROWS or _is_nearly_sorted(times):
         return np.argsort(times, kind="stable")
-    if (times[1:] >= times[:-1]).all():
-        return np.arange(len(times))
     # Sorting (time, rank) as one integer uses NumPy's vectorised sort, several times as fast as a stable argsort.
     rank_bits = len(times).bit_length()
     packed: Ints = times - times.min()
@@ -74,7 +80,7 @@ def _number_distinct(hashes: FrozenInts, buckets: Slots, numbers: Ints) -> int:
     return count
 
 
-def number_distinct(hashes: Ints) -> tuple[Ints, int]:
+def number_distinct(hashes: FrozenInts) -> tuple[Ints, int]:
     """Gives equal hashes one number, counting from 0 as they first come. Also returns how many numbers there are."""
-    numbers = np.empty_like(hashes)
+    numbers = np.empty(len(hashes), np.int64)
     return numbers, _number_distinct.run(hashes, np.zeros(2 << len(hashes).bit_length(), np.uint32), numbers)

@@ -223,7 +223,7 @@ def split_into_blocks(
 def _records_of(fields: pa.Table, layout: RecordLayout, first_row: int) -> Records:
     count, strings, writer = len(fields), Strings(), RecordWriter(layout, len(fields))
     frame, positions = load_frame(fields.columns, count, strings), np.arange(count)
-    headers = Headers(first_row + positions, frame.cells[0], np.zeros(count, np.int64))
+    headers = Headers(first_row + positions, frame.cells[0])
     writer.write(positions, headers, frame, np.arange(1, fields.num_columns, dtype=np.uint32), strings)
     return writer.records()
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fulmen.jobs.backfill.records import AT, HEADER_WORDS, ROW, FrozenCells, Records, status_in
-from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, inline
+from fulmen.jobs.backfill.records import AT, HEADER_WORDS, ROW, FrozenCells, Records, empty_cells, status_in
+from fulmen.operators.jit import Blob, Bytes, FrozenInts, Ints, Kernel, inline
 from fulmen.operators.machine import add_checked, float_from_cell, shift_right
 from fulmen.operators.scalar import count_below
 from fulmen.operators.types import VALID, DType
@@ -75,9 +75,15 @@ def _add_part(state: int, cell: int, is_float: bool) -> int:
     return mix(add_checked(state ^ word, _GOLDEN_RATIO)[0])
 
 
+class _NewKeys(NamedTuple):
+    hashes: Ints
+    times: Ints
+    rows: Ints
+
+
 @Kernel
 def _hash_records(
-    words: FrozenCells, values: int, parts: KeyParts, offsets: FrozenInts, data: Blob, known: Ints, keys: Cells
+    words: FrozenCells, values: int, parts: KeyParts, offsets: FrozenInts, data: Blob, known: Ints, keys: _NewKeys
 ) -> None:
     """`known` has the hash of each of the records' strings, or 0 until it is needed."""
     for row in range(len(words)):
@@ -92,16 +98,18 @@ def _hash_records(
                     known[cell] = hash_bytes(data[offsets[cell] : offsets[cell + 1]])
                 cell = known[np.uint64(cell)]
             state = _add_part(state, cell, part["is_float"])
-        keys[0, row], keys[1, row], keys[2, row] = state, record[AT], record[ROW]
+        keys.hashes[row], keys.times[row], keys.rows[row] = state, record[AT], record[ROW]
 
 
-def keys_of_records(records: Records, key: Sequence[tuple[str, DType]]) -> ShuffleKeys:
-    """Of one stored section. `key` has the ID and the type of each of its values."""
-    layout, keys = records.layout, np.empty((len(ShuffleKeys._fields), len(records.words)), np.int64)
+def keys_of_records(sections: Sequence[Records], key: Sequence[tuple[str, DType]]) -> ShuffleKeys:
+    """Of some stored sections in turn. `key` has the ID and the type of each of its values."""
+    layout, start = sections[0].layout, 0
+    keys = empty_cells(len(ShuffleKeys._fields), sum(len(records.words) for records in sections))
     parts = key_parts([layout.places[id] for id, _ in key], [dtype for _, dtype in key])
-    (strings,) = records.strings or [pa.array([], pa.large_binary())]
-    known = np.zeros(len(strings), np.int64)
-    _hash_records.run(records.words, len(layout.ids), parts, *parts_of_binary(strings), known, keys)
+    for records in sections:
+        (strings,) = records.strings or [pa.array([], pa.large_binary())]
+        known, own = np.zeros(len(strings), np.int64), _NewKeys(*keys[:, start : (start := start + len(records.words))])
+        _hash_records.run(records.words, len(layout.ids), parts, *parts_of_binary(strings), known, own)
     return ShuffleKeys(*keys)
 
 

@@ -1,7 +1,7 @@
 """The form in which values pass between a backfill's graphs: one record for each row.
 
-Moving a row is then one copy, however many values it has. A record is 64-bit words: the row's number, its time, the
-hash of its key, a cell for each value, and then their status bytes.
+Moving a row is then one copy, however many values it has. A record is 64-bit words: the row's number, its time, a
+cell for each value, and then their status bytes.
 
 Text, lists, maps and vectors travel beside the records as byte strings, and their cell is the string's number. Rows
 share a string that they repeat, so a key is copied and pooled once for many rows. Each section of a stored table has
@@ -12,6 +12,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
@@ -19,9 +20,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.operators.aggregator import Aggregate
-from fulmen.operators.jit import Blob, Bytes, Cells, FrozenInts, Ints, Kernel, Slots, Statuses, inline
-from fulmen.operators.machine import words_at
+from fulmen.operators.jit import Blob, Bytes, Cells, Ints, Kernel, Slots, Statuses, inline
+from fulmen.operators.machine import address_of, prefetch, words_at
 from fulmen.operators.node import Node
+from fulmen.operators.scalar import count_below
 from fulmen.operators.types import CAUSES, LAST_STATUS, NULL, VALID, DType, Kind
 from fulmen.operators.values import FULL, Pool, copy_bytes, intern
 from fulmen.planner.arrow import bits, parts_of_binary, pool_to_arrow
@@ -31,8 +33,8 @@ from fulmen.platform.online.index import bounds_of
 
 #: Work that an earlier run has left is reused only if it has the same.
 RECORD_FORMAT = 2
-ROW, AT, HASH = range(3)
-HEADER_WORDS = 3
+ROW, AT = range(2)
+HEADER_WORDS = 2
 WORD_BYTES = 8
 
 # Guesses, for sizing the work before any value is known.
@@ -43,6 +45,8 @@ _ENTRIES = 64
 #: Records are transposed this many rows at a time, so that both they and the slots are used a cache line at a time.
 _TRANSPOSED_ROWS = 64
 _CODE_BITS = 32
+#: Records that are visited out of order are prefetched so many rows ahead.
+_ROWS_AHEAD = 16
 
 FrozenCells = Annotated[NDArray[np.int64], np.int64, 2, False]
 
@@ -115,7 +119,7 @@ def statuses_in(words: Cells, layout: RecordLayout) -> Bytes:
     return words.view(np.uint8)[:, start : start + len(layout.ids)]
 
 
-def _empty_cells(rows: int, columns: int) -> Cells:
+def empty_cells(rows: int, columns: int) -> Cells:
     """From Arrow's pool, which reuses the pages that NumPy would give back to the system and fault in again."""
     return np.frombuffer(pa.allocate_buffer(rows * columns * WORD_BYTES), np.int64).reshape(rows, columns)
 
@@ -123,12 +127,18 @@ def _empty_cells(rows: int, columns: int) -> Cells:
 class Headers(NamedTuple):
     rows: Ints
     times: Ints
-    hashes: Ints
 
 
 @inline
 def status_in(record: Ints, values: int, place: Any) -> int:
     return int(record[np.uint64(HEADER_WORDS + values + (place >> 3))] >> ((place & 7) << 3) & LAST_STATUS)
+
+
+@inline
+def _prefetch_record(address: int, words: int) -> None:
+    """Its first and last word. The processor itself foresees the rest of a long record."""
+    prefetch(address)
+    prefetch(address + (words - 1) * WORD_BYTES)
 
 
 @inline
@@ -202,11 +212,10 @@ def _number_strings(
 
 
 @Kernel
-def _project(source: FrozenCells, values: int, places: Slots, hashes: FrozenInts, rows: Ints, words: Cells) -> None:
+def _project(source: FrozenCells, values: int, places: Slots, rows: Ints, words: Cells) -> None:
     for position in range(len(rows)):
-        row = np.uint64(rows[position])
-        given, record, statuses = source[row], words[position], 0
-        record[ROW], record[AT], record[HASH] = given[ROW], given[AT], hashes[row]
+        given, record, statuses = source[np.uint64(rows[position])], words[position], 0
+        record[ROW], record[AT] = given[ROW], given[AT]
         for number in range(len(places)):
             status = status_in(given, values, np.int64(places[number]))
             statuses = (statuses if number & 7 else 0) | status << ((number & 7) << 3)
@@ -228,11 +237,11 @@ class Records:
     #: False if it is known that no value has failed.
     may_have_failed: bool = True
 
-    def select(self, layout: RecordLayout, hashes: FrozenInts, rows: Ints) -> "Records":
-        """A copy of some rows, with only the values of `layout`. `hashes` has the key's hash for each present row."""
+    def select(self, layout: RecordLayout, rows: Ints) -> "Records":
+        """A copy of some rows, with only the values of `layout`."""
         places = np.array([self.layout.places[id] for id in layout.ids], np.uint32)
-        words = _empty_cells(len(rows), layout.words)
-        _project.run(self.words, len(self.layout.ids), places, hashes, rows, words)
+        words = empty_cells(len(rows), layout.words)
+        _project.run(self.words, len(self.layout.ids), places, rows, words)
         return replace(self, layout=layout, words=words)
 
     def to_table(self, sizes: Sequence[int] | None = None) -> pa.Table:
@@ -242,7 +251,13 @@ class Records:
         columns = {"words": pa.Array.from_buffers(kind, count, [None, pa.py_buffer(self.words)])}
         if layout.pooled:
             strings = ByteStrings.of(self.strings)
-            used, bounds = _number_strings(layout, self.words, np.arange(count), sizes, len(strings.lengths))
+            known = len(strings.lengths)
+            if (strings.lengths.sum() + known * WORD_BYTES) * len(sizes) < count:
+                # These are so few that every section may have them all.
+                filled = np.minimum(sizes, 1)
+                used, bounds = np.tile(np.arange(known), filled.sum()), bounds_of(filled * known)
+            else:
+                used, bounds = _number_strings(layout, self.words, np.arange(count), sizes, known)
             columns["strings"] = pa.LargeListArray.from_arrays(bounds.repeat([1, *sizes]), strings.take(used))
         return pa.table(columns, metadata={"causes": json.dumps(self.causes)})
 
@@ -261,8 +276,10 @@ def _to_records(cells: Cells, status: Statuses, slots: Slots, headers: Headers, 
     """Returns whether a value has failed."""
     worst = VALID
     for row in range(len(positions)):
+        if row + _ROWS_AHEAD < len(positions):
+            _prefetch_record(address_of(words[np.uint64(positions[row + _ROWS_AHEAD])]), words.shape[1])
         record, statuses = words[np.uint64(positions[row])], 0
-        record[ROW], record[AT], record[HASH] = headers.rows[row], headers.times[row], headers.hashes[row]
+        record[ROW], record[AT] = headers.rows[row], headers.times[row]
         for number in range(len(slots)):
             own = int(np.int64(status[slots[number], row]))
             statuses, worst = (statuses if number & 7 else 0) | own << ((number & 7) << 3), max(worst, own)
@@ -275,7 +292,7 @@ class RecordWriter:
     """Makes records of frames, a batch at a time."""
 
     def __init__(self, layout: RecordLayout, count: int) -> None:
-        self._layout, self._words = layout, _empty_cells(count, layout.words)
+        self._layout, self._words = layout, empty_cells(count, layout.words)
         self._strings, self._string_count = list[pa.Array](), 0
         self._has_failed = False
 
@@ -297,19 +314,34 @@ class RecordWriter:
 def _read_headers(pointers: Ints, headers: Headers) -> None:
     for row in range(len(pointers)):
         record = words_at(pointers[row], HEADER_WORDS)
-        headers.rows[row], headers.times[row], headers.hashes[row] = record[ROW], record[AT], record[HASH]
+        headers.rows[row], headers.times[row] = record[ROW], record[AT]
 
 
 @Kernel
-def _order_by_row(pointers: Ints, first_row: int, order: Ints) -> None:
-    for place in range(len(pointers)):
-        order[np.uint64(words_at(pointers[place], HEADER_WORDS)[ROW] - first_row)] = place
+def _point_by_row(words: FrozenCells, first_row: int, first_string: int, pointers: Ints, first_strings: Ints) -> None:
+    for record in words:
+        place = np.uint64(record[ROW] - first_row)
+        pointers[place] = address_of(record)
+        if len(first_strings):
+            first_strings[place] = first_string
+
+
+@Kernel
+def _point_in_order(order: Ints, sections: Cells, step: int, pointers: Ints, first_strings: Ints) -> None:
+    """`sections` has where each one ends among the rows, the address of that end, and where its strings begin."""
+    for row in range(len(order)):
+        section = np.uint64(count_below(sections[0], order[row] + 1))
+        pointers[row] = sections[1, section] - (sections[0, section] - order[row]) * step
+        if len(first_strings):
+            first_strings[row] = sections[2, section]
 
 
 @Kernel
 def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: Cells, status: Statuses) -> None:
     for first in range(0, len(pointers), _TRANSPOSED_ROWS):
         records = pointers[first : first + _TRANSPOSED_ROWS]
+        for address in pointers[first + _TRANSPOSED_ROWS : first + 2 * _TRANSPOSED_ROWS]:
+            _prefetch_record(address, HEADER_WORDS + values + (values + WORD_BYTES - 1) // WORD_BYTES)
         for number in range(len(places)):
             place, slot_cells, slot_status = places[number], cells[slots[number]][first:], status[slots[number]][first:]
             for row in range(len(records)):
@@ -318,9 +350,22 @@ def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: C
                 slot_status[row] = status_in(record, values, np.int64(place))
 
 
+def _share_causes(sections: Sequence[Records]) -> tuple[list[Cells], tuple[str, ...]]:
+    """The words of each, and the one list of causes that their statuses now refer to."""
+    causes, owners = CauseNumbering(), []
+    for records in sections:
+        words = records.words
+        if (renumbered := causes.adopt(records.causes)) is not None:
+            words = words.copy()
+            statuses = statuses_in(words, records.layout)
+            statuses[:] = renumbered[statuses]
+        owners.append(words)
+    return owners, causes.known
+
+
 @dataclass(frozen=True)
 class RecordView:
-    """Records of one layout in some order, which can be changed without copying them."""
+    """Records of one layout in some order, where they lie."""
 
     layout: RecordLayout
     #: For each row, a pointer to its record, and where the strings of its section begin among `strings`.
@@ -332,45 +377,34 @@ class RecordView:
     owners: Sequence[Cells]
 
     @classmethod
-    def of(cls, layout: RecordLayout, sections: Iterable[pa.Table]) -> Self:
-        causes, owners, strings = CauseNumbering(), [], list[pa.Array]()
-        for table in sections:
-            records = Records.from_table(layout, table)
-            words = records.words
-            if (renumbered := causes.adopt(records.causes)) is not None:
-                words = words.copy()
-                statuses = statuses_in(words, layout)
-                statuses[:] = renumbered[statuses]
-            owners.append(words)
-            strings += records.strings
-        step, sizes = layout.words * WORD_BYTES, list(map(len, owners))
-        pointers = np.concatenate([np.arange(at := words.ctypes.data, at + words.nbytes, step) for words in owners])
-        firsts = bounds_of(list(map(len, strings)))[:-1].repeat(sizes) if layout.pooled else pointers[:0]
-        return cls(layout, pointers, firsts, ByteStrings.of(strings), causes.known, owners)
+    def of(cls, sections: Sequence[Records], order: Ints | None = None) -> Self:
+        """Without an order, it goes by the rows' numbers. Those have to be consecutive, and rise in each section."""
+        layout, (owners, causes) = sections[0].layout, _share_causes(sections)
+        ends = list(accumulate(map(len, owners)))
+        firsts = list(accumulate((sum(map(len, records.strings)) for records in sections[:-1]), initial=0))
+        pointers, first_strings = np.empty(ends[-1], np.int64), np.empty(ends[-1] if layout.pooled else 0, np.int64)
+        if order is None:
+            first_row = min(int(words[0, ROW]) for words in owners)
+            for words, first_string in zip(owners, firsts, strict=True):
+                _point_by_row.run(words, first_row, first_string, pointers, first_strings)
+        else:
+            described = np.array([ends, [address_of(words) + words.nbytes for words in owners], firsts], np.int64)
+            _point_in_order.run(order, described, layout.words * WORD_BYTES, pointers, first_strings)
+        strings = ByteStrings.of([array for records in sections for array in records.strings])
+        return cls(layout, pointers, first_strings, strings, causes, owners)
 
     def __len__(self) -> int:
         return len(self.pointers)
 
-    @cached_property
     def headers(self) -> Headers:
-        headers = Headers(*np.empty((HEADER_WORDS, len(self)), np.int64))
+        headers = Headers(*np.empty((len(Headers._fields), len(self)), np.int64))
         _read_headers.run(self.pointers, headers)
         return headers
-
-    def take(self, rows: Ints) -> "RecordView":
-        firsts = self.first_strings.take(rows) if self.layout.pooled else self.first_strings
-        return replace(self, pointers=self.pointers.take(rows), first_strings=firsts)
-
-    def by_row(self) -> "RecordView":
-        """Sorts by row number. The numbers have to be consecutive."""
-        order = np.empty(len(self), np.int64)
-        _order_by_row.run(self.pointers, min(int(words[:, ROW].min()) for words in self.owners), order)
-        return self.take(order)
 
     def columns(self, ids: Sequence[str]) -> tuple[Cells, Statuses]:
         """Both are indexed [value, row]."""
         places = np.array([self.layout.places[id] for id in ids], np.uint32)
-        cells, status = _empty_cells(len(ids), len(self)), np.empty((len(ids), len(self)), np.uint8)
+        cells, status = empty_cells(len(ids), len(self)), np.empty((len(ids), len(self)), np.uint8)
         _to_slots.run(self.pointers, len(self.layout.ids), places, np.arange(len(ids), dtype=np.uint32), cells, status)
         return cells, status
 
@@ -383,23 +417,22 @@ class RecordView:
 @Kernel
 def _pool_strings(
     pool: Pool,
-    pointers: Ints,
+    numbers: Cells,
     first_strings: Ints,
     addresses: Ints,
     lengths: Ints,
     known: Ints,
     batch: int,
-    places: Slots,
     slots: Slots,
     cells: Cells,
     status: Statuses,
 ) -> None:
     """`known` has the code of each string, and above it the last batch that has pooled the string."""
-    for field in range(len(places)):
-        place, own_cells, own_status = HEADER_WORDS + places[field], cells[slots[field]], status[slots[field]]
-        for row in range(len(pointers)):
+    for field in range(len(slots)):
+        own_numbers, own_cells, own_status = numbers[field], cells[slots[field]], status[slots[field]]
+        for row in range(len(first_strings)):
             if own_status[row] == VALID:
-                number = np.uint64(first_strings[row] + words_at(pointers[row], place + 1)[place])
+                number = np.uint64(first_strings[row] + own_numbers[row])
                 if known[number] >> _CODE_BITS != batch:
                     code = intern(pool, _bytes_at(addresses[number], lengths[number]))
                     if pool.counters[FULL]:
@@ -416,8 +449,7 @@ class FieldLoader:
         self._rows, self._known, self._batches = rows, np.zeros(len(rows.strings.lengths), np.int64), 0
         self._places = np.array([rows.layout.places[field.name] for field in held], np.uint32)
         self._slots = np.array([field.slot for field in held], np.uint32)
-        is_pooled = np.array([field.type.is_pooled for field in held], np.bool_)
-        self._pooled = self._places[is_pooled], self._slots[is_pooled]
+        self._pooled = np.array([field.slot for field in held if field.type.is_pooled], np.uint32)
 
     def load(self, batch: slice, buffer: Buffer) -> None:
         rows, frame, slots, causes = self._rows, buffer.requests, self._slots, CauseNumbering(buffer.causes)
@@ -426,9 +458,14 @@ class FieldLoader:
         _to_slots.run(rows.pointers[batch], len(rows.layout.ids), self._places, slots, frame.cells, frame.status)
         if (renumbered := causes.adopt(rows.causes)) is not None:
             frame.status[slots], buffer.causes = renumbered[frame.status[slots]], causes.known
-        if len(self._pooled[0]):
+        if len(self._pooled):
             self._batches += 1
-            strings = rows.first_strings[batch], *rows.strings[:2], self._known, self._batches
-            buffer.strings.fill(
-                _pool_strings.run, rows.pointers[batch], *strings, *self._pooled, frame.cells, frame.status
+            # The numbers are copied, since the kernel starts over when the pool has had to grow.
+            strings = (
+                frame.cells[self._pooled],
+                rows.first_strings[batch],
+                *rows.strings[:2],
+                self._known,
+                self._batches,
             )
+            buffer.strings.fill(_pool_strings.run, *strings, self._pooled, frame.cells, frame.status)

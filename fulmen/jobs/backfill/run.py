@@ -44,6 +44,8 @@ _REPLAY_TIME_COLUMN = "__at"
 _PROGRESS_SECONDS = 1
 #: Stages that run side by side shuffle at most one part in so many of the store's memory.
 _SIDE_BY_SIDE_DIVISOR = 2
+#: A shuffle adds about a quarter to a stage's work, so one task may take that much more than a thread's even share.
+_UNEVEN_SHARE = 1.25
 
 _StageWithInputs = tuple[Stage, Mapping[Index, StageInput]]
 
@@ -77,7 +79,11 @@ def run_backfill(
                 # 2. Shuffle: bring the rows and the events of each key together.
                 # 3. Compute: run the stage's program over each partition.
                 runs = [StageRun(scheduler, stage, inputs, values) for stage, inputs in together]
-                scheduler.run(*((run.activity, run.flow()) for run in runs))
+                # How many tasks a cluster runs at once is not known.
+                share = (
+                    0 if job.report.on_ray else _UNEVEN_SHARE * sum(run.work for run in runs) / context.budget.threads
+                )
+                scheduler.run(*((run.activity, run.flow(share)) for run in sorted(runs, key=lambda run: -run.work)))
                 for run in runs:
                     run.add_values()
             if job.stages.last.outputs:

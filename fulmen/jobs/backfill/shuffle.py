@@ -72,8 +72,12 @@ class MemoryBudget:
         limit = self.task_bytes // (_COPIES_OF_A_ROW * row_bytes)
         return _size(rows, self._min_rows(rows), min(limit, _MAX_ROWS))
 
+    def max_rows(self, row_bytes: int) -> int:
+        """How many a task can hold at once."""
+        return self.task_bytes // (2 * row_bytes)
+
     def partition_rows(self, rows: int, row_bytes: int) -> int:
-        return _size(rows, self._min_rows(rows), self.task_bytes // (SLACK * 2 * row_bytes))
+        return _size(rows, self._min_rows(rows), self.max_rows(row_bytes) // SLACK)
 
     def _min_rows(self, rows: int) -> int:
         """Each block has a section for each partition, so fewer of both cost less, as long as all threads have work."""

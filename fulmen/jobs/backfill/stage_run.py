@@ -5,6 +5,8 @@
 3. `partition_rows` and `partition_events` write the partitions.
 4. `compute_partition` sorts a partition by key and time, and runs the stage's program over it. A hot key takes
    `sort_time_range` and `compute_hot_key` instead.
+
+A stage that one thread can do while the others are busy needs no partitions. `compute_unshuffled` is its steps 2 to 4.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +39,7 @@ from fulmen.jobs.backfill.tasks import (
     compute_block,
     compute_hot_key,
     compute_partition,
+    compute_unshuffled,
     list_keys,
     partition_events,
     partition_rows,
@@ -107,20 +110,28 @@ class StageRun:
         self._group = f"stage-{digest_of(stage.id, *inputs.values(), self._blocks, parts, self._budget)}"
         self._shuffle_group = f"{self._group}/shuffle"
         events = sum(read.count for read in self._own.values())
-        self._work = work_of(events, self._blocks.count * len(stage.after_shuffle.outputs))
+        self.work = work_of(events, self._blocks.count * len(stage.after_shuffle.outputs))
         self._shuffle_work = work_of(events, 0) * _SHUFFLE_FRACTION
         self._result = TaskResult()
         sources = listed(sorted({index.source for index in self._own}))
         self.activity = f"{sources} by {', '.join(stage.indexes[0].key) or 'all'}"
 
-    def flow(self) -> Flow[None]:
+    def flow(self, max_task_work: float) -> Flow[None]:
         """It takes the values of an earlier run that finished this stage, if there was one."""
         scheduler, name = self._scheduler, f"{self._group}/done"
         if result := scheduler.reuse(name):
-            scheduler.meter.advance(self._work, resumed=True)
+            scheduler.meter.advance(self.work, resumed=True)
         else:
-            partitions = yield from self._shuffle()
-            result = yield from self._compute(partitions)
+            blocks = yield from self._blocks_to_shuffle()
+            wanted = yield from self._wanted_keys(blocks)
+            reads = []
+            for index in self._own:
+                reads.append((yield from self._event_reads(index, wanted)))
+            if self.work <= max_task_work and self._fits_one_task():
+                call = TaskCall(compute_unshuffled, ((yield from self._spec()), blocks, reads))
+                (result,) = yield Round(f"{self._group}/values", [call], self.work)
+            else:
+                result = yield from self._compute((yield from self._shuffle(blocks, reads)))
             scheduler.checkpoint(name, replace(result, tasks=scheduler.tasks_in(self._group)))
             scheduler.context.mapped.keep_only(())
             self._store.clear(self._shuffle_group)
@@ -130,21 +141,29 @@ class StageRun:
         by_block = by_section(self._result.files, len(self._blocks.columns))
         self._values.add(self._stage.after_shuffle, by_block, self._result.failures)
 
-    def _shuffle(self) -> Flow[list[Partition]]:
+    @property
+    def _row_bytes(self) -> int:
+        return self._stage.before_shuffle.layout.nbytes + self._stage.after_shuffle.layout.nbytes
+
+    def _fits_one_task(self) -> bool:
+        return self._blocks.count <= self._budget.max_rows(self._row_bytes) // SLACK and all(
+            read.count <= self._shares[index].max_events(read.event_bytes) // SLACK for index, read in self._own.items()
+        )
+
+    def _wanted_keys(self, blocks: Sequence[BlockRecords]) -> Flow[ShuffleFile | None]:
+        if not self._stage.key or self._blocks.count > _MAX_ROWS_LISTED:
+            return None
+        return (yield self._round(list_keys, [(blocks, self._stage.key)]))[0].files[0]
+
+    def _shuffle(self, blocks: Sequence[BlockRecords], reads: Sequence[Sequence[EventRead]]) -> Flow[list[Partition]]:
         """Returns the partitions that have rows, those that take longest first."""
         stage, layout = self._stage, self._stage.before_shuffle.layout
-        max_rows = self._budget.partition_rows(self._blocks.count, layout.nbytes + stage.after_shuffle.layout.nbytes)
-        blocks = yield from self._blocks_to_shuffle()
-        wanted = None
-        if stage.key and self._blocks.count <= _MAX_ROWS_LISTED:
-            (wanted,) = (yield self._round(list_keys, [(blocks, stage.key)]))[0].files
-
+        max_rows = self._budget.partition_rows(self._blocks.count, self._row_bytes)
         results = yield self._round(sample_rows, [(block, stage.key, stride_for(max_rows)) for block in blocks])
-        samples, reads = [(self._read_sample(results), max_rows)], []
-        for index, given in self._own.items():
+        samples = [(self._read_sample(results), max_rows)]
+        for (index, given), of_index in zip(self._own.items(), reads, strict=True):
             max_events = self._shares[index].partition_events(given.count, given.event_bytes)
-            reads.append((yield from self._event_reads(index, wanted)))
-            sample = yield from self._sample_events(reads[-1] if given.count > SLACK * max_events else [], max_events)
+            sample = yield from self._sample_events(of_index if given.count > SLACK * max_events else [], max_events)
             samples.append((sample, max_events))
         by_rows, *by_events = choose_partitioners(samples)
 
@@ -176,7 +195,7 @@ class StageRun:
         results = yield self._round(compute_block, [(graph, inputs) for inputs in self._block_inputs])
         return [BlockRecords(graph.layout, parts) for parts in _by_file(TaskResult.merge(results).files)]
 
-    def _compute(self, partitions: Sequence[Partition]) -> Flow[TaskResult]:
+    def _spec(self) -> Flow[ComputeSpec]:
         stage, joined = self._stage, []
         for index in stage.joined:
             joined.append((yield from self._index_joined(index)))
@@ -189,19 +208,22 @@ class StageRun:
             )
             for index, read in self._own.items()
         ]
-        spec = ComputeSpec(
+        return ComputeSpec(
             graph=stage.after_shuffle,
+            key=stage.key,
             lookups=lookups,
             row_layout=stage.before_shuffle.layout,
             block_rows=self._blocks.size,
             blocks=len(self._blocks.columns),
             joined=joined,
         )
-        calls = []
+
+    def _compute(self, partitions: Sequence[Partition]) -> Flow[TaskResult]:
+        spec, calls = (yield from self._spec()), []
         for partition in partitions:
             task = compute_hot_key if any(partition.time_ranges) else compute_partition
             calls.append(TaskCall(task, (spec, partition), sum(part.rows for part in partition.rows)))
-        return TaskResult.merge((yield Round(f"{self._group}/values", calls, self._work - self._shuffle_work)))
+        return TaskResult.merge((yield Round(f"{self._group}/values", calls, self.work - self._shuffle_work)))
 
     def _round(self, task: Callable[..., TaskResult], calls: Iterable[tuple[object, ...]]) -> Round:
         return Round.of(self._shuffle_group, task, calls)

@@ -260,6 +260,7 @@ def _place_nodes(nodes: Sequence[Node]) -> dict[str, _Placement]:
 def run_graph(
     graph: Graph,
     inputs: Sequence[RecordView],
+    headers: Headers,
     udfs: UdfExecutor,
     *,
     reader: Reader = _NO_EVENTS,
@@ -271,7 +272,7 @@ def run_graph(
 
     Row `i` goes to the record at `positions[i]`.
     """
-    program, layout, (rows, times, hashes) = graph.program, graph.layout, inputs[0].headers
+    program, layout, (rows, times) = graph.program, graph.layout, headers
     positions = np.arange(len(rows)) if positions is None else positions
     loaders, causes = [FieldLoader(given, program.fields) for given in inputs], CauseNumbering()
     writer = RecordWriter(layout, len(rows))
@@ -284,9 +285,7 @@ def run_graph(
             slots, frame = program.run_steps(buffer), buffer.requests
             if (renumbered := causes.adopt(buffer.causes)) is not None:
                 frame.status[slots] = renumbered[frame.status[slots]]
-            writer.write(
-                positions[batch], Headers(rows[batch], times[batch], hashes[batch]), frame, slots, buffer.strings
-            )
+            writer.write(positions[batch], Headers(rows[batch], times[batch]), frame, slots, buffer.strings)
 
     for _ in run_what_fits(run_batch, bounds or [*range(0, len(rows), program.batch_rows), len(rows)]):
         pass

@@ -22,7 +22,7 @@ from fulmen.jobs.backfill.partitioning import (
     sampled,
     sampled_range,
 )
-from fulmen.jobs.backfill.records import ROW, RecordLayout, Records, RecordView, statuses_in
+from fulmen.jobs.backfill.records import ROW, Headers, RecordLayout, Records, RecordView, statuses_in
 from fulmen.jobs.backfill.scheduler import NotReadyRows, TaskContext, TaskResult
 from fulmen.jobs.backfill.shuffle import ShuffleFile, ShufflePart
 from fulmen.jobs.backfill.sources import InputSplit, StageEvents
@@ -59,7 +59,7 @@ class BlockRecords(NamedTuple):
     parts: Sequence[ShufflePart]
 
     def read(self, get: Callable[[ShufflePart], pa.Table]) -> RecordView:
-        return RecordView.of(self.layout, map(get, self.parts)).by_row()
+        return RecordView.of([Records.from_table(self.layout, get(part)) for part in self.parts])
 
     def whole(self, context: TaskContext) -> Records:
         """Of records that have not been shuffled, and so are one section."""
@@ -91,6 +91,7 @@ class ComputeSpec(NamedTuple):
     """What all compute tasks of a stage have in common."""
 
     graph: Graph
+    key: _Key
     lookups: Sequence[LookupSpec]
     row_layout: RecordLayout
     block_rows: int
@@ -119,6 +120,12 @@ class EventRead:
                     table, keys = table.take(kept), keys.take(kept)
             yield table, keys
 
+    def whole(self, context: TaskContext) -> list[pa.Table]:
+        """Their order stands for their sequence numbers."""
+        if self.wanted:
+            return [table.drop_columns([SEQUENCE]) for table, _ in self.tables(context, 0)]
+        return [table.drop_columns([SEQUENCE]) for table in self.events.scan(context.log, context.store, self.split)]
+
 
 def _concatenated(tables: Iterable[pa.Table], min_bytes: int) -> Iterator[pa.Table]:
     waiting, size = [], 0
@@ -132,19 +139,20 @@ def _concatenated(tables: Iterable[pa.Table], min_bytes: int) -> Iterator[pa.Tab
 
 
 def compute_block(context: TaskContext, group: str, graph: Graph, inputs: Sequence[BlockRecords]) -> TaskResult:
-    records = run_graph(graph, [given.read(context.store.get) for given in inputs], context.udfs)
+    views = [given.read(context.store.get) for given in inputs]
+    records = run_graph(graph, views, views[0].headers(), context.udfs)
     return TaskResult((context.store.put(group, records.to_table()),), _failures_in(records))
 
 
 def list_keys(context: TaskContext, group: str, blocks: Sequence[BlockRecords], key: _Key) -> TaskResult:
-    hashes = np.concatenate([keys_of_records(block.whole(context), key).hashes for block in blocks])
+    hashes = keys_of_records([block.whole(context) for block in blocks], key).hashes
     return TaskResult((context.store.put(group, pa.table({"hashes": pc.unique(hashes)})),))
 
 
 def sample_rows(context: TaskContext, group: str, block: BlockRecords, key: _Key, stride: int) -> TaskResult:
     records = block.whole(context)
     sample = replace(records, words=records.words[sampled_range(records.words[0, ROW], len(records.words), stride)])
-    return TaskResult((context.store.put(group, keys_of_records(sample, key).to_table()),))
+    return TaskResult((context.store.put(group, keys_of_records([sample], key).to_table()),))
 
 
 def sample_events(context: TaskContext, group: str, read: EventRead, stride: int) -> TaskResult:
@@ -157,9 +165,8 @@ def partition_rows(
     context: TaskContext, group: str, block: BlockRecords, layout: RecordLayout, key: _Key, partitioner: Partitioner
 ) -> TaskResult:
     records = block.whole(context)
-    keys = keys_of_records(records, key)
-    order, sizes = order_by(partitioner.assign(keys), partitioner.count)
-    table = records.select(layout, keys.hashes, order).to_table(sizes.tolist())
+    order, sizes = order_by(partitioner.assign(keys_of_records([records], key)), partitioner.count)
+    table = records.select(layout, order).to_table(sizes.tolist())
     return TaskResult((context.store.put(group, table, sizes.tolist()),))
 
 
@@ -183,19 +190,59 @@ class _StageReader(NamedTuple):
         return [self.by_index[fetch.lookup].read([fetch])[0] for fetch in fetches]
 
 
-def _reader_of(context: TaskContext, lookup: LookupSpec, events: Sequence[ShufflePart]) -> Reader:
-    chunked = ChunkedEvents.of([context.store.take(part) for part in events], lookup.lookup.key, lookup.unread)
-    return MemoryReader.of(chunked, lookup.stats)
+class _SortedRows(NamedTuple):
+    """The rows whose keys have one hash are together, and in time order."""
+
+    records: RecordView
+    headers: Headers
+    #: Where each row was before, and where the rows of each hash end.
+    places: Ints
+    key_ends: list[int]
+
+    @staticmethod
+    def of(sections: Sequence[Records], key: _Key) -> "_SortedRows":
+        hashes, times, rows = keys_of_records(sections, key)
+        order, sizes = order_by(*number_distinct(hashes), time_order(pa.table({TIME: times})))
+        headers = Headers(rows.take(order), times.take(order))
+        return _SortedRows(RecordView.of(sections, order), headers, order, sizes.cumsum().tolist())
+
+
+def _reader_of(lookup: LookupSpec, events: Sequence[pa.Table]) -> Reader:
+    return MemoryReader.of(ChunkedEvents.of(events, lookup.lookup.key, lookup.unread), lookup.stats)
+
+
+def _take_rows(context: TaskContext, spec: ComputeSpec, partition: Partition) -> _SortedRows:
+    sections = [Records.from_table(spec.row_layout, context.store.take(part)) for part in partition.rows]
+    return _SortedRows.of(sections, spec.key)
 
 
 def compute_partition(context: TaskContext, group: str, spec: ComputeSpec, partition: Partition) -> TaskResult:
-    readers = {
-        own.lookup: _reader_of(context, own, events) for own, events in zip(spec.lookups, partition.events, strict=True)
-    }
-    rows = _sorted_rows(context, spec, partition)
+    events = ([context.store.take(part) for part in parts] for parts in partition.events)
+    readers = list(map(_reader_of, spec.lookups, events))
+    return _compute_cold(context, group, spec, _take_rows(context, spec, partition), readers)
+
+
+def compute_unshuffled(
+    context: TaskContext,
+    group: str,
+    spec: ComputeSpec,
+    blocks: Sequence[BlockRecords],
+    reads: Sequence[Sequence[EventRead]],
+) -> TaskResult:
+    """A whole stage. `reads` has those of each of its indexes."""
+    events = ([table for read in of_index for table in read.whole(context)] for of_index in reads)
+    readers = list(map(_reader_of, spec.lookups, events))
+    rows = _SortedRows.of([block.whole(context) for block in blocks], spec.key)
+    return _compute_cold(context, group, spec, rows, readers)
+
+
+def _compute_cold(
+    context: TaskContext, group: str, spec: ComputeSpec, rows: _SortedRows, readers: Sequence[Reader]
+) -> TaskResult:
     size = min(_COLD_BATCH_ROWS, spec.graph.program.batch_rows // _COLD_BATCH_DIVISOR | 1)
-    bounds = _bounds_between_keys(rows.headers.hashes, size, _rows_of_one_key(context, spec))
-    return _compute_rows(context, group, spec, rows, _StageReader(readers), bounds)
+    bounds = _bounds_between_keys(rows.key_ends, size, _rows_of_one_key(context, spec))
+    by_index = {own.lookup: reader for own, reader in zip(spec.lookups, readers, strict=True)}
+    return _compute_rows(context, group, spec, rows, _StageReader(by_index), bounds)
 
 
 def _rows_of_one_key(context: TaskContext, spec: ComputeSpec) -> int:
@@ -204,10 +251,10 @@ def _rows_of_one_key(context: TaskContext, spec: ComputeSpec) -> int:
     return rows if spec.joined else max(rows, context.budget.task_bytes // _BATCH_DIVISOR // spec.graph.row_bytes | 1)
 
 
-def _bounds_between_keys(hashes: Ints, size: int, max_rows: int) -> list[int]:
+def _bounds_between_keys(ends: Sequence[int], size: int, max_rows: int) -> list[int]:
     """Cuts rows into batches of about `size`. A key is cut only to keep within `max_rows`."""
-    bounds, ends = [0], [*(np.flatnonzero(hashes[1:] != hashes[:-1]) + 1).tolist(), len(hashes)]
-    while (start := bounds[-1]) < len(hashes):
+    bounds = [0]
+    while (start := bounds[-1]) < ends[-1]:
         bounds.append(min(ends[min(bisect_left(ends, start + size), len(ends) - 1)], start + max_rows))
     return bounds
 
@@ -218,12 +265,12 @@ def compute_hot_key(context: TaskContext, group: str, spec: ComputeSpec, partiti
         for own, time_ranges in zip(spec.lookups, partition.time_ranges, strict=True)
         if time_ranges
     }
-    readers = {own.lookup: hot.get(own.lookup) or _reader_of(context, own, []) for own in spec.lookups}
-    rows, size = _sorted_rows(context, spec, partition), _rows_of_one_key(context, spec)
+    readers = {own.lookup: hot.get(own.lookup) or _reader_of(own, []) for own in spec.lookups}
+    rows, size = _take_rows(context, spec, partition), _rows_of_one_key(context, spec)
     if any(reader.is_too_long for reader in hot.values()) and any(map(merges_sketches, spec.graph.nodes)):
         size = min(size, _BATCH_ROWS_WITH_SKETCHES)
     cuts = [cut for reader in hot.values() for cut in reader.batch_cuts(rows.headers.times)]
-    bounds = sorted({*range(0, len(rows), size), *cuts, len(rows)})
+    bounds = sorted({*range(0, len(rows.records), size), *cuts, len(rows.records)})
     result = _compute_rows(context, group, spec, rows, _StageReader(readers), bounds)
     warnings = tuple(
         f"A key of {index.source} has windows that hold more events than backfill_megabytes leaves room for, "
@@ -234,32 +281,24 @@ def compute_hot_key(context: TaskContext, group: str, spec: ComputeSpec, partiti
     return replace(result, warnings=warnings)
 
 
-def _sorted_rows(context: TaskContext, spec: ComputeSpec, partition: Partition) -> RecordView:
-    rows = RecordView.of(spec.row_layout, map(context.store.take, partition.rows))
-    _, times, hashes = rows.headers
-    order = time_order(pa.table({TIME: times}))
-    return rows.take(order if partition.time_ranges else order_by(*number_distinct(hashes), order)[0])
-
-
 def _compute_rows(
-    context: TaskContext, group: str, spec: ComputeSpec, rows: RecordView, reader: Reader, bounds: Sequence[int]
+    context: TaskContext, group: str, spec: ComputeSpec, rows: _SortedRows, reader: Reader, bounds: Sequence[int]
 ) -> TaskResult:
-    """Stores the values with a section for each block."""
-    order, sizes = order_by(rows.headers.rows // spec.block_rows, spec.blocks)
-    positions = np.empty_like(order)
-    positions[order] = np.arange(len(order))
+    """Stores the values in the order in which the rows came, which has a section for each block."""
+    sizes = [0] * spec.blocks
+    for words in rows.records.owners:
+        sizes[words[0, ROW] // spec.block_rows] = len(words)
     records = run_graph(
         spec.graph,
-        [rows],
+        [rows.records],
+        rows.headers,
         context.udfs,
         reader=JoinedReader(context, spec.joined, reader) if spec.joined else reader,
         bounds=bounds,
-        positions=positions,
+        positions=rows.places,
         max_join_bytes=context.budget.task_bytes // JOIN_DIVISOR,
     )
-    return TaskResult(
-        (context.store.put(group, records.to_table(sizes.tolist()), sizes.tolist()),), _failures_in(records)
-    )
+    return TaskResult((context.store.put(group, records.to_table(sizes), sizes),), _failures_in(records))
 
 
 def _failures_in(records: Records) -> dict[str, NotReadyRows]:

@@ -40,20 +40,20 @@ def sort_rows(frame: Frame, shared: Slots, may_be_sorted: bool) -> Ints:
 
 
 @inline
-def _agree(cells: Cells, status: Statuses, shared: Slots, row: int, other: int) -> bool:
+def _agree(cells: Cells, status: Statuses, shared: Slots, row: Any, other: Any) -> bool:
     differences = 0
     for slot in shared:
-        differences += cells[slot, row] != cells[slot, other] or status[slot, row] != status[slot, other]
+        differences += (cells[slot, row] != cells[slot, other]) | (status[slot, row] != status[slot, other])
     return differences == 0
 
 
 @Kernel
 def _is_sorted(cells: Cells, status: Statuses, shared: Slots) -> bool:
     """A backfill's rows mostly are. Their keys are numbered as they come, and `shared` starts with that number."""
-    for row in range(1, cells.shape[1]):
-        if cells[shared[0], row] <= cells[shared[0], row - 1] and not (
-            _agree(cells, status, shared, row, row - 1) and cells[TIME_SLOT, row] >= cells[TIME_SLOT, row - 1]
-        ):
+    keys, times = cells[shared[0]], cells[TIME_SLOT]
+    for number in range(1, len(keys)):
+        row, last = np.uint64(number), np.uint64(number - 1)
+        if keys[row] <= keys[last] and not (_agree(cells, status, shared, row, last) and times[row] >= times[last]):
             return False
     return True
 
@@ -66,25 +66,25 @@ def group_rows(
 
     `shared` starts with the lookup's slot. `ages` are the edges of all windows, in ascending order.
     """
-    count, failed = 0, False
+    count, failed, last_time, newest, oldest = 0, False, 0, ages[0], ages[-1]
     for position in range(len(rows)):
-        row = rows[position]
-        since = cells[TIME_SLOT, row] - ages[-1]
+        row = np.uint64(rows[position])
+        time = cells[TIME_SLOT, row]
         # After a gap longer than every window there is nothing to share, and the events in it need not be read.
         if (
             not count
-            or since > groups[count - 1]["until"]
-            or not _agree(cells, status, shared, row, rows[position - 1])
+            or time - oldest > last_time - newest
+            or not _agree(cells, status, shared, row, np.uint64(rows[np.uint64(position - 1)]))
         ):
             group = groups[count]
             count += 1
-            group["since"], group["first_position"], group["start"], group["stop"] = since, position, 0, 0
+            group["since"], group["first_position"], group["start"], group["stop"] = time - oldest, position, 0, 0
             if status[shared[0], row] == VALID:
                 key = cells[shared[0], row]
                 group["start"], group["stop"] = spans[key, 0], spans[key, 1]
             for slot in shared:
                 failed |= status[slot, row] > NULL
-        groups[count - 1]["until"] = cells[TIME_SLOT, row] - ages[0]
+        groups[np.uint64(count - 1)]["until"], last_time = time - newest, time
     groups[count]["first_position"] = len(rows)
     return count, failed
 
@@ -263,8 +263,9 @@ class EventFrame:
             step.run(loaded)
 
     def _reserve_scratch(self, loaded: EventSlice, events: int) -> None:
+        """Its length must not depend on earlier runs, since it decides how a slide groups its sums."""
         size = self._fixed_scratch(len(loaded.rows)) + SCRATCH_PER_EVENT * events
-        loaded.scratch = loaded.buffer.scratch.at_least(size)
+        loaded.scratch = loaded.buffer.scratch.at_least(size)[:size]
 
     def _fixed_scratch(self, positions: int) -> int:
         return MAX_CHUNK_ROWS + (SCRATCH_PER_POSITION * positions if self._match else 0)

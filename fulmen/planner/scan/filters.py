@@ -302,8 +302,9 @@ _Filters = Annotated[NDArray[np.void], _FILTER, 1, True]
 _BURST = 4
 # One loop joins this many masks, so a filter with fewer is filled up with the one that keeps every event.
 _MASKS_AT_ONCE = 3
-# So many times are compared at once, which is quicker than a search among them.
-_NEARBY = 16
+# A binary search of so many steps has no branch, and finds an edge that is this near to the one before.
+_NEARBY_STEPS = 4
+_NEARBY = (1 << _NEARBY_STEPS) - 1
 #: For each word of a filter: its bits, and the rank of its first event.
 _SCRATCH_PER_WORD = 2
 
@@ -328,13 +329,13 @@ def _find_edges(times: Ints, at: Ints, rows: Ints, groups: Groups, matches: Ints
         for position in range(searched, last):
             now, place = at[np.uint64(rows[np.uint64(position)])], position * len(ages)
             for edge in range(len(ages)):
-                time, low, passed = now - ages[edge], edges[np.uint64(place + edge - len(ages))], 0
+                time, low = now - ages[edge], edges[np.uint64(place + edge - len(ages))]
                 if low + _NEARBY < stop and times[np.uint64(low + _NEARBY)] >= time:
-                    for step in range(_NEARBY):
-                        passed += times[np.uint64(low + step)] < time
+                    for step in range(_NEARBY_STEPS - 1, -1, -1):
+                        low += (times[np.uint64(low + (1 << step) - 1)] < time) << step
                 else:
-                    passed = count_below(times[low:stop], time)
-                edges[np.uint64(place + edge)] = low + passed
+                    low += count_below(times[low:stop], time)
+                edges[np.uint64(place + edge)] = low
 
 
 @inline

@@ -141,7 +141,12 @@ class Slides:
 # 2. The older halves nest, so one walk back from the pivot gives them all. They are kept in the scratch space.
 # 3. One walk forward from the pivot gives the newer halves, and each is merged with its older half.
 #
-# An event is visited at most twice for each window length, however many requests see it.
+# An event is visited at most twice for each window length, however many requests see it. Where requests are about as
+# dense as events, the halves are kept for every rank. That spares the mispredicted branch at the end of each stretch.
+
+#: The first position of a run and the one after its last, its far and its near bound, and the pivot.
+_Run = tuple[int, int, int, int, int]
+_RANKS_FOR_A_POSITION = 6
 
 
 @cache
@@ -169,32 +174,59 @@ def _slider(signature: Signature, between: Callable[..., Any]) -> Callable[..., 
     empty, words, store, load, join, result_of, _ = Partials.of(signature)
 
     @inline
+    def put(scan: Scanned, slot: int, position: int, newer: Partial, older: Partial, context: Context) -> None:
+        row = np.uint32(scan.rows[np.uint32(position)])
+        of_row = Context(context.param, scan.at[row], context.scratch, context.pool)
+        scan.results[slot, row], scan.result_status[slot, row] = result_of(join(newer, older, context), of_row)
+
+    @inline
+    def by_position(scan: Scanned, inputs: Ints, slot: int, run: _Run, context: Context) -> None:
+        ranks, halves, (start, stop, far_bound, near_bound, pivot) = scan.ranks, scan.scratch, run
+        older, edge = empty, pivot
+        for position in range(stop - 1, start - 1, -1):
+            far = np.int64(ranks[np.uint32(position), far_bound])
+            if far < edge:
+                older, edge = join(older, between(scan, inputs, far, edge, context), context), far
+            store(halves, (position - start) * words, older)
+        newer, edge = empty, pivot
+        for position in range(start, stop):
+            near = np.int64(ranks[np.uint32(position), near_bound])
+            if near > edge:
+                newer, edge = join(between(scan, inputs, edge, near, context), newer, context), near
+            put(scan, slot, position, newer, load(halves, (position - start) * words), context)
+
+    @inline
+    def by_rank(scan: Scanned, inputs: Ints, slot: int, run: _Run, context: Context) -> None:
+        """The half that ends at the pivot is empty on either side."""
+        ranks, halves, (start, stop, far_bound, near_bound, pivot) = scan.ranks, scan.scratch, run
+        low, older, newer = signed(ranks[start, far_bound]), empty, empty
+        store(halves, (pivot - low) * words, empty)
+        for rank in range(pivot - 1, low - 1, -1):
+            older = join(older, between(scan, inputs, rank, rank + 1, context), context)
+            store(halves, (rank - low) * words, older)
+        for rank in range(pivot, signed(ranks[stop - 1, near_bound])):
+            newer = join(between(scan, inputs, rank, rank + 1, context), newer, context)
+            store(halves, (rank + 1 - low) * words, newer)
+        for position in range(start, stop):
+            far, near = signed(ranks[np.uint32(position), far_bound]), signed(ranks[np.uint32(position), near_bound])
+            put(scan, slot, position, load(halves, (near - low) * words), load(halves, (far - low) * words), context)
+
+    @inline
     def slide_window(scan: Scanned, nest: np.void, inputs: Ints, far_bound: int, slot: int) -> None:
-        ranks, halves, near_bound = scan.ranks, scan.scratch, nest["near_bound"]
-        context = Context(nest["param"], 0, halves[:0], scan.pool)
-        cells, status, start = scan.results[slot], scan.result_status[slot], 0
+        ranks, room, near_bound = scan.ranks, len(scan.scratch) // words, nest["near_bound"]
+        context, start = Context(nest["param"], 0, scan.scratch[:0], scan.pool), 0
         while start < len(ranks):
-            pivot, stop = np.int64(ranks[start, near_bound]), start + 1
-            while (
-                stop < min(len(ranks), start + len(halves) // words)
-                and ranks[stop - 1, far_bound] <= ranks[stop, far_bound] <= pivot
-                and ranks[stop - 1, near_bound] <= ranks[stop, near_bound]
-            ):
-                stop += 1
-            older, edge = empty, pivot
-            for position in range(stop - 1, start - 1, -1):
-                far = np.int64(ranks[np.uint32(position), far_bound])
-                if far < edge:
-                    older, edge = join(older, between(scan, inputs, far, edge, context), context), far
-                store(halves, (position - start) * words, older)
-            newer, edge = empty, pivot
-            for position in range(start, stop):
-                near, row = np.int64(ranks[np.uint32(position), near_bound]), np.uint32(scan.rows[np.uint32(position)])
-                if near > edge:
-                    newer, edge = join(between(scan, inputs, edge, near, context), newer, context), near
-                whole = join(newer, load(halves, (position - start) * words), context)
-                of_row = Context(context.param, scan.at[row], context.scratch, context.pool)
-                cells[row], status[row] = result_of(whole, of_row)
+            low, pivot = signed(ranks[start, far_bound]), signed(ranks[start, near_bound])
+            far, near, stop = low, pivot, start + 1
+            while stop < min(len(ranks), start + room):
+                next_far, next_near = ranks[np.uint32(stop), far_bound], ranks[np.uint32(stop), near_bound]
+                if (next_far < far) | (next_far > pivot) | (next_near < near):
+                    break
+                far, near, stop = signed(next_far), signed(next_near), stop + 1
+            if low <= pivot and near - low < min(room, _RANKS_FOR_A_POSITION * (stop - start)):
+                by_rank(scan, inputs, slot, (start, stop, far_bound, near_bound, pivot), context)
+            else:
+                by_position(scan, inputs, slot, (start, stop, far_bound, near_bound, pivot), context)
             start = stop
 
     def slide(scan: Scanned, first_slot: int, nests: Nests, inputs: Cells, far_bounds: Slots) -> None:
