@@ -38,6 +38,8 @@ _LAYOUT_DIGITS = 16
 _FEW_VALUES = 64
 #: The columns in a block of `_FloatBlocks`. Large ones are for an order that would cut small ones into short runs.
 _SMALL_BLOCK, _LARGE_BLOCK, _MIN_RUN_LENGTH = 1 << 11, 1 << 16, 16
+#: Converting a few slots that are not wanted costs less than starting another run.
+_MAX_STEP_IN_A_RUN = 8
 
 
 @Kernel
@@ -77,20 +79,24 @@ class _FloatBlocks(NamedTuple):
     places: _ShortPlaces
 
 
-def _float_blocks(slots: Slots, is_float: Bytes, block_size: int) -> _FloatBlocks:
+def _float_blocks(slots: Slots, is_float: Bytes, block_size: int, max_step: int) -> _FloatBlocks:
+    """A run takes in the unwanted slots between two that are at most `max_step` apart."""
     block_of = np.arange(len(slots)) // block_size
-    # With this stride, the slots of two blocks are never neighbours.
-    stride = len(is_float) + 1
+    # With this stride, the slots of two blocks are never in one run.
+    stride = len(is_float) + max_step
     distinct, place_of = np.unique(block_of * stride + slots, return_inverse=True)
-    own = distinct % stride
-    firsts = np.flatnonzero((np.diff(distinct, prepend=-2) != 1) | (np.diff(is_float[own], prepend=0) != 0))
+    own, steps = distinct % stride, np.diff(distinct, prepend=-stride)
+    starts_run = (steps > max_step) | (np.diff(is_float[own], prepend=0) != 0)
+    firsts = np.flatnonzero(starts_run)
     if len(firsts) * _MIN_RUN_LENGTH > len(slots) > block_size < _LARGE_BLOCK:
-        return _float_blocks(slots, is_float, _LARGE_BLOCK)
-    runs = np.column_stack([own[firsts], np.diff(firsts, append=len(distinct)), is_float[own[firsts]]])
+        return _float_blocks(slots, is_float, _LARGE_BLOCK, 1)
+    # Each slot's place among those that all blocks convert, and then their number.
+    converted = np.append(np.where(starts_run, 1, steps), 1).cumsum() - 1
+    runs = np.column_stack([own[firsts], np.diff(converted[firsts], append=converted[-1]), is_float[own[firsts]]])
     columns = np.append(np.arange(0, len(slots), block_size), len(slots))
     block_places = distinct.searchsorted(np.arange(len(columns)) * stride)
     starts = np.column_stack([firsts.searchsorted(block_places), columns])
-    places = place_of - block_places[block_of]
+    places = converted[place_of] - converted[block_places[block_of]]
     return _FloatBlocks(runs.astype(np.uint32), starts.astype(np.uint32), places.astype(np.uint16))
 
 
@@ -143,7 +149,7 @@ class _Arrangement:
     @cached_property
     def float_blocks(self) -> tuple[_FloatBlocks, int]:
         """With the words of spare memory that they need."""
-        blocks = _float_blocks(self.slots, self.is_float, _SMALL_BLOCK)
+        blocks = _float_blocks(self.slots, self.is_float, _SMALL_BLOCK, _MAX_STEP_IN_A_RUN)
         return blocks, int(blocks.places.max(initial=0)) + 1
 
 
