@@ -24,6 +24,8 @@ def main() -> None:
         resuming.start()
     # NumPy's idle threads then spin for 2**20 cycles, and not for a tenth of a second as soon as it is imported.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # Pydantic would otherwise read the metadata of every installed package, in search of plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Python would otherwise walk every imported object several times on its way out, while the user waits.
     atexit.register(gc.freeze)
     from fulmen.cli.app import app

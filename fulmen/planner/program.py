@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property, partial
-from itertools import chain, compress, pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from fulmen.operators.elementwise import UdfCode, code_of
 from fulmen.operators.jit import Blob, Cells, Kernel, Statuses
 from fulmen.operators.joins import lags_of, time_of
 from fulmen.operators.machine import address_of, cell_from_float, words_at
-from fulmen.operators.node import Node, is_field
+from fulmen.operators.node import Node
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import NULL, VALID, DType, Kind, Scalar
 from fulmen.operators.values import WORD_BYTES, Pool, intern
@@ -209,8 +209,7 @@ class Program:
 
     def _only_read_by(self, fetch: OpeningFetch) -> list[Field]:
         """Those of its fields that need no loading."""
-        inputs = chain.from_iterable(node.inputs for node in self.nodes if node.id not in fetch.lookup_ids)
-        read = {node.params["name"] for node in chain(inputs, self.outputs) if is_field(node)}
+        read = {name for name, lookup_id in self._schedule.field_uses if lookup_id not in fetch.lookup_ids}
         return [field for field in fetch.fields if field.name not in read]
 
     def warm(self, runner: UdfExecutor | None = None) -> None:

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from fulmen.operators.aggregator import TIME_SLOT, Aggregate
 from fulmen.operators.elementwise import UDF, Elementwise
 from fulmen.operators.joins import is_value
-from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order
+from fulmen.operators.node import CANDIDATE, FIELD, Node, in_order, is_field
 from fulmen.operators.streams import ALL_HISTORY, LOOKUP
 from fulmen.operators.types import DType
 from fulmen.planner.buffer import CANDIDATES, FIRST_JOIN, REQUESTS
@@ -100,6 +100,8 @@ class Schedule:
         self.steps: list[tuple[Step, int]] = []
         self.joins: list[Join] = []
         self.fields: list[Field] = []
+        #: Each field's name with the ID of a lookup that has it in its key, or with None for any other use.
+        self.field_uses: frozenset[tuple[str, str | None]] = frozenset()
         #: How far the windows of each lookup go, by its ID.
         self.reach: dict[str, TimeRange] = defaultdict(TimeRange)
         #: The schedule that this one extends, if it does.
@@ -207,6 +209,12 @@ class Schedule:
             for node in nodes
             if node.op is FIELD or node.op is CANDIDATE
         ]
+        self.field_uses |= {(node.params["name"], None) for node in outputs if is_field(node)} | {
+            (source.params["name"], node.id if node.op is LOOKUP else None)
+            for node in nodes
+            for source in node.inputs
+            if source.op is FIELD or source.op is CANDIDATE
+        }
         self.types |= {node.type for node in nodes}
         self.udf_calls += tuple(node for node in nodes if node.op is UDF)
         _SchedulePlacer(self, computed=computed).place(nodes)

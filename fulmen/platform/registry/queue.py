@@ -30,13 +30,26 @@ from fulmen.platform.registry.records import (
     read_revision,
 )
 from fulmen.platform.registry.schema import changes, head, queued_configs, runners, submissions
-from fulmen.platform.runtime.sql import batches, execute_for_each, rows_among
+from fulmen.platform.runtime.sql import Prepared, batches, execute_for_each, rows_among
 from fulmen.platform.source import Source, weights_in
 
 _CHANGES = select(*(changes.c[name] for name in Change._fields))
 _IS_OPEN = changes.c.state.in_(OPEN_STATES)
 _OWNERS = select(submissions.c.id, submissions.c.owner).where(
     submissions.c.id.in_(select(changes.c.submission).where(_IS_OPEN))
+)
+# A rollout polls these, and building a statement takes longer than running it.
+_READY_ROLLBACK = (
+    select(changes.c.id)
+    .where(changes.c.state == ChangeState.ROLLING_OUT, changes.c.ready_at <= bindparam("now"))
+    .where(changes.c.action == Action.ROLLBACK)
+    .limit(1)
+)
+_COORDINATOR = Prepared(select(head.c.coordinator))
+_ALIVE = Prepared(
+    select(runners.c.token, runners.c.workspace, runners.c.machine, runners.c.pid).where(
+        runners.c.expires_at > bindparam("now")
+    )
 )
 
 
@@ -58,9 +71,7 @@ class Queue:
 
     def has_rollback(self) -> bool:
         """Whether a rollback is ready to go."""
-        is_ready = changes.c.state == ChangeState.ROLLING_OUT, changes.c.ready_at <= time.time()
-        query = select(changes.c.id).where(*is_ready, changes.c.action == Action.ROLLBACK).limit(1)
-        return self._connection.scalar(query) is not None
+        return self._connection.scalar(_READY_ROLLBACK, {"now": time.time()}) is not None
 
     def changes_of(self, submission: int) -> list[Change]:
         query = _CHANGES.where(changes.c.submission == submission).order_by(changes.c.id)
@@ -202,10 +213,8 @@ class Workers:
 
     def alive(self, workspace: str | None = None) -> set[str]:
         """The tokens of all that hold a lease, or of the servers' workers for one workspace."""
-        query = select(runners).where(runners.c.expires_at > database_time(self._connection))
-        if workspace is not None:
-            query = query.where(runners.c.workspace == workspace)
-        return {row.token for row in self._connection.execute(query).all() if not has_exited(row.machine, row.pid)}
+        rows = _ALIVE.run(self._connection, {"now": database_time(self._connection)}).fetchall()
+        return {token for token, own, *process in rows if workspace in (None, own) and not has_exited(*process)}
 
     def renew(self, token: str, seconds: float, workspace: str | None = None) -> None:
         """The lease also ends with this process."""
@@ -225,7 +234,7 @@ class Workers:
 
     def coordinator(self) -> str | None:
         """The worker that last took the role and has not given it back, alive or not."""
-        token: str | None = self._connection.scalar(select(head.c.coordinator))
+        token: str | None = _COORDINATOR.run(self._connection).fetchall()[0][0]
         return token
 
     def set_coordinator(self, token: str | None) -> None:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from pydantic_core import to_jsonable_python
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from fulmen.platform.registry.queue import database_time, has_exited, this_machine
 from fulmen.platform.registry.releases import ABANDONED
@@ -31,6 +31,8 @@ from fulmen.platform.settings import Settings
 #: For this long after its lease ran out, a replica is expected back, or another in its place.
 _EXPECTED_BACK_SECONDS = 60
 
+_IS_OURS = replicas.c.registry_file == bindparam("file")
+_RECORDS = select(replicas).where(_IS_OURS).order_by(replicas.c.name)
 _TARGET = Prepared(
     select(head.c.release, replicas.c.target, replicas.c.may_swap).select_from(
         head.outerjoin(replicas, replicas.c.name == bindparam("replica"))
@@ -137,7 +139,7 @@ class Replicas:
     def records(self) -> list[ReplicaRecord]:
         """Sorted by name. A replica on this machine is dead as soon as its process is gone."""
         now, records = database_time(self._connection), []
-        for row in self._connection.execute(select(replicas).where(self._is_ours()).order_by(replicas.c.name)):
+        for row in self._connection.execute(_RECORDS, {"file": self._registry_file()}):
             is_gone = has_exited(row.machine, row.pid)
             is_alive = row.expires_at > now and not is_gone
             is_expected = is_alive or (
@@ -156,9 +158,10 @@ class Replicas:
         query = (
             select(replicas.c.machine, replicas.c.pid)
             .outerjoin(releases, releases.c.number == replicas.c.release)
-            .where(self._is_ours(), is_outdated, replicas.c.answers_until > database_time(self._connection))
+            .where(_IS_OURS, is_outdated, replicas.c.answers_until > database_time(self._connection))
         )
-        return all(has_exited(machine, pid) for machine, pid in self._connection.execute(query).all())
+        rows = self._connection.execute(query, {"file": self._registry_file()}).all()
+        return all(has_exited(machine, pid) for machine, pid in rows)
 
     def target_of(self, name: str) -> ReplicaTarget:
         ((committed, proposed, may_swap),) = _TARGET.run(self._connection, {"replica": name}).fetchall()
@@ -202,9 +205,6 @@ class Replicas:
         started = database_time(self._connection) - seconds
         for column in (replicas.c.expires_at, replicas.c.answers_until):
             self._connection.execute(update(replicas).where(column > started).values({column: column + seconds}))
-
-    def _is_ours(self) -> ColumnElement[bool]:
-        return replicas.c.registry_file == self._registry_file()
 
     def _registry_file(self) -> str:
         """The inode of a SQLite file. A copy of a project has the rows of replicas that do not serve the copy."""
