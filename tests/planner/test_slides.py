@@ -89,6 +89,30 @@ def doubled(row):
     return None if row["n"] is None else FAILED if abs(row["n"]) >= FAILING else 2 * row["n"]
 
 
+@pytest.mark.parametrize("count", [15, 1500], ids=["sparse", "dense"])
+def test_halves_give_the_values_of_a_walk_however_dense_the_requests(tmp_path, monkeypatch, count):
+    chance, bench = random.Random(count), Workbench(tmp_path)
+    events = bench.declare(fm.events, "events", COLUMNS, "ts", ["user"])
+    table = pa.Table.from_pylist(random_rows(chance, {}))
+    bench.ingest("events", table.drop_columns("ts").append_column("ts", table["ts"].cast(pa.timestamp("us", "UTC"))))
+    features = {}
+    for length in (2, 40, 5000):
+        own = events.lookup(user=request.user).within(seconds(length), seconds(1))
+        features |= {
+            f"sum_{length}": own.sum("n"),
+            f"max_{length}": own.max("x"),
+            f"failing_{length}": own.sum(events.n * 2),
+        }
+    program = bench.engine(features).plan.select()
+    requests = [{"user": chance.choice([1, 1, 2, None])} for _ in range(count)]
+    times = [chance.randrange(SPAN + 90) * SECOND for _ in requests]
+
+    walked = outcomes(run_batch(program, requests, times, bench.log_reader(program)))
+    monkeypatch.setattr(step, "EVENTS_WORTH_SLIDING", 0)
+    monkeypatch.setattr(slides.Slides, "_gains", lambda *_: True)
+    assert outcomes(run_batch(program, requests, times, bench.log_reader(program))) == walked
+
+
 @pytest.mark.parametrize("options", [{}, {"available_at": "seen"}, {"id": "id", "updated_at": "changed"}], ids=str)
 def test_a_backfill_slides_to_the_values_that_are_served(tmp_path, monkeypatch, options):
     chance, bench, walked, compute = random.Random(len(options)), Workbench(tmp_path), [], slides.Slides.compute

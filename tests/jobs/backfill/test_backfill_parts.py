@@ -20,6 +20,8 @@ from fulmen.jobs.backfill.shuffle import by_section, private_store
 from fulmen.jobs.backfill.stages import split_into_stages
 from fulmen.operators.types import SECOND, DType
 from fulmen.planner.chunks import encode_keys
+from fulmen.planner.layout import TIME
+from fulmen.planner.ordering import time_order
 from tests.support.harness import Workbench, config_of, plan_of, run_batch
 
 EVENTS, ROWS, HOT = 20_000, 600, 0
@@ -89,8 +91,15 @@ def features_of(shop):
     }
 
 
-@pytest.mark.parametrize("megabytes", [None, 1])
-def test_any_partitioning_gives_the_values_and_failures_of_one_program(shop, megabytes, caplog):
+@pytest.mark.parametrize(("megabytes", "is_shuffled"), [(None, False), (None, True), (1, True)])
+def test_any_partitioning_gives_the_values_and_failures_of_one_program(
+    shop, megabytes, is_shuffled, caplog, monkeypatch
+):
+    monkeypatch.setattr("fulmen.jobs.backfill.run._UNEVEN_SHARE", 0 if is_shuffled else 1000)
+    monkeypatch.setattr("fulmen.jobs.backfill.shuffle._MIN_ROWS", ROWS // 5)
+    monkeypatch.setattr("fulmen.jobs.backfill.shuffle._AMPLE_ROWS", ROWS // 5)
+    if not is_shuffled:
+        monkeypatch.delattr("fulmen.jobs.backfill.stage_run.partition_rows")
     program = plan_of(features_of(shop)).select()
     requests = shop.rows.to_pylist()
     whole = run_batch(program, requests, [row["at"] for row in requests], shop.log_reader(program))
@@ -251,6 +260,13 @@ def test_a_table_that_is_held_whole_gives_back_its_memory_with_its_last_section(
             store.put("large", pa.table({"n": np.arange(9 * rows)}))
             assert bool(list(tmp_path.glob("*/*"))) == spills
             store.clear("large")
+
+
+@pytest.mark.parametrize("disorder", [0, 50, 10**9])
+def test_rows_are_put_in_time_order_stably_however_sorted_they_come(disorder):
+    random = np.random.default_rng(3)
+    times = np.roll(np.arange(50_000) // 3 + random.integers(0, disorder + 1, 50_000), 20_000)
+    assert time_order(pa.table({TIME: times})).tolist() == sorted(range(len(times)), key=times.tolist().__getitem__)
 
 
 def test_a_key_has_the_same_hash_once_it_is_encoded():
