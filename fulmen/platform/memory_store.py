@@ -21,13 +21,14 @@ from fulmen.errors import InputError, suggestion
 from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.arrow import arrow_type, concat_tables
 from fulmen.planner.chunks import encode_chunks
+from fulmen.planner.grouping import cut, group_by_key
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME, Located
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Fetch, History, Index, Outline, Reader, Unavailable
 from fulmen.platform.eventlog.files import progress_of
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.ingest.pipeline import prepare
-from fulmen.platform.online.index import CHUNK_ROWS, cut, group_by_key
+from fulmen.platform.online.index import CHUNK_ROWS
 from fulmen.platform.source import INGESTED, Source
 from fulmen.platform.versions import (
     bounding_columns,

@@ -105,7 +105,7 @@ def write_until_killed(storage, batches, pipe, seed):
 def kill_writers(folder, kills=100):
     storage = Storage(folder)
     # A batch takes several files, and several of the online store's transactions.
-    append.FILE_BYTES, lmdb.TRANSACTION_BYTES, index._SLAB_KEYS, compaction.FILES_TO_MERGE = 600, 1, 2, 4
+    append.FILE_BYTES, lmdb.TRANSACTION_BYTES, index.SLAB_KEYS, compaction.FILES_TO_MERGE = 600, 1, 2, 4
     acknowledged, running = {0, 1}, {}
     for batch in (0, 1, 0, 1):
         send(storage, batch)
@@ -155,7 +155,7 @@ def kill_a_correction_at_each_write(folder):
     def sync_until(last_write):
         write, writes = Environment.write, itertools.count(1)
         Environment.write = lambda *given: (write(*given), next(writes) < last_write or os._exit(9))
-        lmdb.TRANSACTION_BYTES, index._SLAB_KEYS = 1, 2
+        lmdb.TRANSACTION_BYTES, index.SLAB_KEYS = 1, 2
         storage.store.catch_up(storage.log, [source])
 
     correct(0)

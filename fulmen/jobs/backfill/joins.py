@@ -19,10 +19,10 @@ from fulmen.jobs.backfill.shuffle import ShufflePart
 from fulmen.operators.jit import Ints
 from fulmen.operators.types import INT_MAX, DType
 from fulmen.planner.arrow import parts_of_binary
+from fulmen.planner.grouping import bounds_of
 from fulmen.planner.layout import Located
 from fulmen.planner.reader import Fetch, History, Index, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkedEvents, SourceStats
-from fulmen.platform.online.index import bounds_of
 
 #: The joins of one batch get one part in so many of a task's memory.
 JOIN_DIVISOR = 4

@@ -28,8 +28,8 @@ from fulmen.operators.types import CAUSES, LAST_STATUS, NULL, VALID, DType, Kind
 from fulmen.operators.values import FULL, Pool, copy_bytes, intern
 from fulmen.planner.arrow import bits, parts_of_binary, pool_to_arrow
 from fulmen.planner.buffer import Buffer, Frame, Strings
+from fulmen.planner.grouping import bounds_of
 from fulmen.planner.program import Field
-from fulmen.platform.online.index import bounds_of
 
 #: Work that an earlier run has left is reused only if it has the same.
 RECORD_FORMAT = 2

@@ -13,6 +13,7 @@ import pyarrow as pa
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.chunks import encode_keys
+from fulmen.planner.grouping import bounds_of, group_by_key
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
@@ -22,16 +23,7 @@ from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.hashing import hash_rows
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.online.editing import Mask
-from fulmen.platform.online.index import (
-    FIRST_TIME,
-    LAST_TIME,
-    ROWS,
-    SlabReader,
-    bounds_of,
-    entries,
-    group_by_key,
-    stored_key,
-)
+from fulmen.platform.online.index import FIRST_TIME, LAST_TIME, ROWS, SlabReader, entries, stored_key
 from fulmen.platform.online.steps import LogPieces
 from fulmen.platform.online.store import NO_BATCH, OnlineStore, SourceState
 from fulmen.platform.online.sync import derivation_of, is_synced

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fulmen.planner.grouping import bounds_of, group_by_key
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.platform.online.index import (
     ENTRY_BYTES,
@@ -22,14 +23,12 @@ from fulmen.platform.online.index import (
     TAIL_ID,
     WORD,
     SlabReader,
-    bounds_of,
     chunk_ref,
-    encode,
     entries,
-    group_by_key,
     lists_only_tail,
     tail_start,
 )
+from fulmen.platform.online.merging import encode
 from fulmen.platform.online.store import Changes
 
 Mask = NDArray[np.bool_]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.chunks import encode_keys
+from fulmen.planner.grouping import KeyGroups, bounds_of, group_by_key
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, SUPERSEDED, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
@@ -25,18 +26,8 @@ from fulmen.platform.eventlog.deletion import REPLACE, Removal
 from fulmen.platform.eventlog.files import LogFile
 from fulmen.platform.eventlog.spans import Spans
 from fulmen.platform.online.editing import Mask, delete_keys, delete_rows, find, update_rows
-from fulmen.platform.online.index import (
-    FIRST_TIME,
-    LAST_TIME,
-    ROWS,
-    Groups,
-    SlabReader,
-    add_rows,
-    bounds_of,
-    entries,
-    group_by_key,
-    spans_within,
-)
+from fulmen.platform.online.index import FIRST_TIME, LAST_TIME, ROWS, SlabReader, entries, spans_within
+from fulmen.platform.online.merging import add_rows
 from fulmen.platform.online.steps import LogPieces, for_each_step, is_small
 from fulmen.platform.online.store import NO_BATCH, SourceState, SourceWriter
 from fulmen.platform.online.tails import SmallBatch, Values
@@ -341,7 +332,7 @@ def _between(rows: pa.Table, first: int, last: int) -> pa.Table:
     return rows.filter((numbers >= first) & (numbers <= last))
 
 
-def _from_horizon(groups: Groups, times: NDArray[np.int64], horizon: int) -> Groups:
+def _from_horizon(groups: KeyGroups, times: NDArray[np.int64], horizon: int) -> KeyGroups:
     """Without the rows that a later one has replaced before the horizon.
 
     Rows of one time stay or go together, so that they still reach their key in order if the sync is repeated.
@@ -351,4 +342,4 @@ def _from_horizon(groups: Groups, times: NDArray[np.int64], horizon: int) -> Gro
     times = times[groups.order]
     last_times = np.maximum.reduceat(np.where(times < horizon, times, INT_MIN), groups.bounds[:-1])
     stays = times >= np.repeat(last_times, np.diff(groups.bounds))
-    return Groups(groups.keys, groups.order[stays], bounds_of(stays)[groups.bounds])
+    return KeyGroups(groups.keys, groups.order[stays], bounds_of(stays)[groups.bounds])

@@ -19,13 +19,15 @@ from numpy.typing import NDArray
 from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.arrow import arrow_type
 from fulmen.planner.chunks import encode_keys
+from fulmen.planner.grouping import group_by_key
 from fulmen.planner.layout import SEQUENCE, SUPERSEDED, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
 from fulmen.platform import versions
 from fulmen.platform.eventlog.hashing import hash_values
 from fulmen.platform.online.editing import Mask, delete_rows
-from fulmen.platform.online.index import SlabReader, add_rows, group_by_key
+from fulmen.platform.online.index import SlabReader
+from fulmen.platform.online.merging import add_rows
 from fulmen.platform.online.store import SourceState, SourceWriter
 from fulmen.platform.source import Source
 from fulmen.platform.versions import times_in

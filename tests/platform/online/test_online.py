@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import fulmen as fm
 from fulmen.operators.types import DType
 from fulmen.planner.chunks import encode_keys
+from fulmen.planner.grouping import group_by_key
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Unavailable
@@ -23,7 +24,7 @@ from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.memory_store import LogReader
 from fulmen.platform.online import lmdb, lmdb_files
 from fulmen.platform.online.check import check
-from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS, group_by_key
+from fulmen.platform.online.index import CHUNK_ROWS, TAIL_ROWS
 from fulmen.platform.online.lmdb import LmdbStore, state_key
 from fulmen.platform.online.lmdb_files import FORMAT_KEY
 from tests.support.remote import history

@@ -52,9 +52,8 @@ _POOLS = []
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """They keep their proportion to a slab, at a budget that is so much smaller than the default."""
-    for module in (index, index):
-        monkeypatch.setattr(module, "CHUNK_BYTES", 2**15)
-        monkeypatch.setattr(module, "TAIL_BYTES", 2**14)
+    monkeypatch.setattr(index, "CHUNK_BYTES", 2**15)
+    monkeypatch.setattr(index, "TAIL_BYTES", 2**14)
 
 
 @pytest.fixture
