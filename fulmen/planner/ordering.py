@@ -14,7 +14,7 @@ _SAMPLED_FOR_A_DESCENT = 64
 def _is_nearly_sorted(times: Ints) -> bool:
     """A log mostly is. A stable sort merges the runs that it finds, and so has little to do."""
     sample = times[::_SAMPLE_STRIDE]
-    return np.count_nonzero(sample[1:] < sample[:-1]) <= len(sample) // _SAMPLED_FOR_A_DESCENT
+    return int(np.count_nonzero(sample[1:] < sample[:-1])) <= len(sample) // _SAMPLED_FOR_A_DESCENT
 
 
 def time_order(rows: pa.Table) -> Ints:

@@ -184,13 +184,13 @@ def _slider(signature: Signature, between: Callable[..., Any]) -> Callable[..., 
         ranks, halves, (start, stop, far_bound, near_bound, pivot) = scan.ranks, scan.scratch, run
         older, edge = empty, pivot
         for position in range(stop - 1, start - 1, -1):
-            far = np.int64(ranks[np.uint32(position), far_bound])
+            far = signed(ranks[np.uint32(position), far_bound])
             if far < edge:
                 older, edge = join(older, between(scan, inputs, far, edge, context), context), far
             store(halves, (position - start) * words, older)
         newer, edge = empty, pivot
         for position in range(start, stop):
-            near = np.int64(ranks[np.uint32(position), near_bound])
+            near = signed(ranks[np.uint32(position), near_bound])
             if near > edge:
                 newer, edge = join(between(scan, inputs, edge, near, context), newer, context), near
             put(scan, slot, position, newer, load(halves, (position - start) * words), context)
