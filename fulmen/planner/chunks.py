@@ -275,7 +275,7 @@ def _encode_part(rows: pa.Table, bounds: Ints, sizes: Ints, schema: Schema | Non
     words = np.empty(max_words(len(sizes), len(rows), len(columns), text_bytes), np.int64)
     scratch = np.full(len(strings), NO_CODE), np.empty(len(strings), np.int64)
     _write_chunks.run(words, sizes, frame.cells, frame.status, bounds, columns, schema_id, strings.pool, *scratch)
-    return words[: sizes.sum()].copy()
+    return words[: sizes.sum()]
 
 
 def encode_chunks(
@@ -290,13 +290,13 @@ def encode_chunks(
     if len(counts) and not (counts.min() > 0 and counts.max() <= layout.MAX_CHUNK_ROWS and bounds[-1] <= len(rows)):
         raise ValueError(f"a chunk holds from 1 to {layout.MAX_CHUNK_ROWS} of the rows given")
     sizes = np.zeros(len(counts) + 1, np.int64)
-    parts, first = [np.empty(0, np.int64)], 0
+    written, first = pa.BufferOutputStream(), 0
     while first < len(counts):
         last = int(np.searchsorted(bounds, bounds[first] + _ROWS_AT_ONCE, "right")) - 1
         part = rows.slice(bounds[first], bounds[last] - bounds[first])
-        parts.append(_encode_part(part, bounds[first : last + 1] - bounds[first], sizes[first + 1 : last + 1], schema))
+        written.write(_encode_part(part, bounds[first : last + 1] - bounds[first], sizes[first + 1 : last + 1], schema))
         first = last
-    return np.concatenate(parts).view(np.uint8), np.cumsum(sizes) * WORD_BYTES
+    return np.frombuffer(written.getvalue(), np.uint8), np.cumsum(sizes) * WORD_BYTES
 
 
 @inline

@@ -35,7 +35,7 @@ def group_by_key(rows: pa.Table, key: Sequence[str], by_time: NDArray[np.int64])
     # Keys are numbered from 1 in sorted order, which a B-tree takes fastest. Null keys are 0, and so come first.
     numbers = np.empty(len(key_order), np.int64)
     numbers[key_order] = np.arange(1, len(key_order) + 1)
-    codes = pa.array(numbers).take(encoded.indices).fill_null(0).to_numpy().take(values)
+    codes = pa.array(numbers).take(encoded.indices).fill_null(0).take(values).to_numpy()
     del values
     order, sizes = order_by(codes, len(numbers) + 1, by_time)
     return KeyGroups(encoded.dictionary.take(key_order), order[sizes[0] :], bounds_of(sizes[1:]))
@@ -47,10 +47,11 @@ def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.integer], list
     distinct = [first]
     for column in columns[1:]:
         own, values = _distinct_values(column)
-        pairs = numbers.astype(np.int64)
+        limit = len(distinct[0]) * len(values)
+        pairs = numbers.astype(np.int32 if limit < 2**31 else np.int64)
         pairs *= len(values)
         pairs += own
-        numbers, present = _distinct_numbers(pairs, len(distinct[0]) * len(values))
+        numbers, present = _distinct_numbers(pairs, limit)
         earlier, latest = np.divmod(present, max(1, len(values)))
         distinct = [*(known.take(earlier) for known in distinct), values.take(latest)]
     return numbers, distinct
@@ -75,7 +76,7 @@ def _distinct_numbers(numbers: NDArray[np.integer], limit: int) -> tuple[NDArray
         return encoded.indices.to_numpy(), encoded.dictionary.to_numpy()
     is_present = np.zeros(limit, np.bool_)
     is_present[numbers] = True
-    return (is_present.cumsum() - 1).take(numbers), np.flatnonzero(is_present)
+    return pa.array(is_present.cumsum(dtype=np.int32) - 1).take(numbers).to_numpy(), np.flatnonzero(is_present)
 
 
 def bounds_of(sizes: NDArray[np.int64 | np.bool_] | Sequence[int]) -> NDArray[np.int64]:

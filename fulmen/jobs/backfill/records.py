@@ -382,7 +382,7 @@ class RecordView:
         layout, (owners, causes) = sections[0].layout, _share_causes(sections)
         ends = list(accumulate(map(len, owners)))
         firsts = list(accumulate((sum(map(len, records.strings)) for records in sections[:-1]), initial=0))
-        pointers, first_strings = np.empty(ends[-1], np.int64), np.empty(ends[-1] if layout.pooled else 0, np.int64)
+        (pointers,), (first_strings,) = empty_cells(1, ends[-1]), empty_cells(1, ends[-1] if layout.pooled else 0)
         if order is None:
             first_row = min(int(words[0, ROW]) for words in owners)
             for words, first_string in zip(owners, firsts, strict=True):
