@@ -48,7 +48,7 @@ def _distinct(columns: list[pa.ChunkedArray]) -> tuple[NDArray[np.integer], list
     for column in columns[1:]:
         own, values = _distinct_values(column)
         limit = len(distinct[0]) * len(values)
-        pairs = numbers.astype(np.int32 if limit < 2**31 else np.int64)
+        pairs: NDArray[np.integer] = numbers.astype(np.int32 if limit < 2**31 else np.int64)
         pairs *= len(values)
         pairs += own
         numbers, present = _distinct_numbers(pairs, limit)
