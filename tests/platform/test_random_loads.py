@@ -56,8 +56,6 @@ class Batch:
     #: The rows of its path's last load.
     followed: list = field(default_factory=list)
     is_undone: bool = False
-    #: The ids that it keeps from the load that it replaced, although rows of other batches were waiting for them.
-    keeps: set = field(default_factory=set)
 
 
 @dataclass
@@ -122,10 +120,11 @@ class Walk:
             self.story.append(f"undo {batch.number}")
             try:
                 self.project.undo(self.source, batch.number)
-            except fm.InputError:
+            except fm.InputError as error:
                 # Rows that it replaced cannot come back after an erase, or from under a later load.
                 later = [other for other in batches if other.number > batch.number and other.path == batch.path]
-                if not (batch.is_whole and isinstance(self, EventWalk) and (self.erased or later)):
+                is_lost = batch.is_whole and isinstance(self, EventWalk) and (self.erased or later)
+                if not (is_lost or ("timed" in self.source and "left out rows" in str(error))):
                     raise
                 self.story.append("refused")
             else:
@@ -213,12 +212,7 @@ class EventWalk(Walk):
             with pytest.raises(fm.InputError, match=r"replace .* append"):
                 self.ingest(rows, path, False)
         elif how == "replace":
-            origins = {row["id"]: origin for origin, row in reversed(self.sent())}
-            waiting = {row["id"] for origin, row in self.sent() if origin != path}
-            count = len(self.batches)
             self.ingest(rows, path, True, replace=True)
-            for batch in self.batches[count:]:
-                batch.keeps = {id for id in waiting if origins[id] == path}
         elif rows:
             self.ingest(rows, path, False, append=how == "append")
 
@@ -238,6 +232,10 @@ class EventWalk(Walk):
         """Each row with its path, whether or not it is a repeat."""
         sent = []
         for batch in (batch for batch in self.batches if not batch.is_undone):
+            # A load keeps the ids of the one that it replaces, although rows of other batches are waiting for them.
+            origins = {row["id"]: path for path, row in reversed(sent) if batch.is_whole and self.source == "with_id"}
+            keeps = {id for id, path in origins.items() if path == batch.path}
+            keeps &= {row["id"] for path, row in sent if path != batch.path}
             if batch.is_whole:
                 ids = [row["id"] for row in batch.rows if self.source == "with_id"]
                 sent = [
@@ -247,9 +245,7 @@ class EventWalk(Walk):
                 ]
             for row in batch.rows:
                 if batch.path is None or (batch.path, row) not in sent:
-                    sent.insert(
-                        0 if row["id"] in batch.keeps and not self.has_versions else len(sent), (batch.path, row)
-                    )
+                    sent.insert(0 if row["id"] in keeps else len(sent), (batch.path, row))
         return sent
 
     def stored(self):
@@ -286,7 +282,7 @@ class TableWalk(Walk):
             rows = [
                 dict(current[row["card"]])
                 if is_snapshot and not current.get(row["card"], {"gone": True})["gone"] and chance.random() < 0.5
-                else row | {"ts": day(self.today)}
+                else row | {"ts": day(self.today - is_snapshot * chance.choice([0, 0, 3, 9]))}
                 for row in rows
             ]
         options = {} if self.source == "undated" else {"as_of": day(self.today)}

@@ -18,7 +18,7 @@ from fulmen.platform.eventlog.loads import Load, LoadTable, with_time
 from fulmen.platform.eventlog.manifest import ManifestTransaction
 from fulmen.platform.eventlog.spans import Numbers, Renumbering, Spans
 from fulmen.platform.source import AS_OF, INGESTED, Source
-from fulmen.platform.versions import is_delete
+from fulmen.platform.versions import is_delete, times_in
 
 #: A row for each of a table's rows: the hash of its key, its number, whether it is a delete, and one that was implied.
 _KeyedRows = Numbers
@@ -34,8 +34,25 @@ class Handover:
             if kept := load.rows & rows:
                 rows, self.by_load[load] = rows - kept, load.reservations().within(kept)
         self.numbers = Renumbering.union(self.by_load.values())
-        #: The rows that pass, under their old numbers.
+        #: The rows that pass or are stored again, under their old numbers.
         self.rows = self.numbers.old
+        self._times: list[tuple[str, Numbers, Numbers]] = []
+        self._stamps: list[tuple[Spans, list[int], int, int | None]] = []
+
+    def store_again(self, rows: Spans) -> None:
+        """Adds rows that need not pass. Like the two methods below, it takes their new numbers."""
+        self.rows |= self.numbers.inverse().of(rows)
+
+    def restamp(self, rows: Spans, old: list[int], ingested_at: int, as_of: int | None) -> None:
+        """Those of the rows that were ingested at an `old` time get another time of ingest, and this `as_of`."""
+        self._stamps.append((rows, old, ingested_at, as_of))
+        self.store_again(rows)
+
+    def set_times(self, column: str, numbers: Numbers, times: Numbers) -> None:
+        """Changes a column of some rows. `numbers` are in order."""
+        if len(numbers):
+            self._times.append((column, numbers, times))
+            self.store_again(Spans.of(numbers))
 
     def record(self, table: LoadTable) -> None:
         """Gives the rows their new numbers in every load that has them."""
@@ -58,6 +75,13 @@ class Handover:
             elif "still_missing" in load.reading:
                 is_implied = Spans.from_hex(load.reading["still_missing"]).contains(numbers)
                 rows = with_time(rows, self._time, is_passed & is_implied, load.snapshot_at)
+        for spans, old, ingested_at, as_of in self._stamps:
+            is_changed = spans.contains(numbers) & np.isin(times_in(rows, INGESTED), old)
+            rows = with_time(rows, INGESTED, is_changed, ingested_at)
+            rows = with_time(rows, AS_OF, is_changed & (self._time is None), as_of)
+        for column, changed, times in self._times:
+            nearest = changed.searchsorted(numbers).clip(max=len(changed) - 1)
+            rows = with_time(rows, column, changed[nearest] == numbers, times[nearest])
         return rows.take(numbers.argsort(kind="stable"))
 
 

@@ -17,9 +17,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fulmen.errors import StorageError
-from fulmen.operators.types import DType
+from fulmen.operators.types import INT_MIN, DType
 from fulmen.planner.arrow import ARROW_TYPES, dtype_of, is_valid, pack, parts_of_binary, words_of
 from fulmen.planner.layout import WORD_BYTES
+from fulmen.platform.eventlog.spans import Numbers
 
 Hashes = NDArray[np.uint64]
 #: A row of words for each of some things. The first word is a hash.
@@ -54,6 +55,24 @@ def hash_rows(rows: pa.Table, names: Iterable[str]) -> Hashes:
     for name in names:
         total += hash_values(rows[name], f"column {name}")
     return total
+
+
+def starts_run(values: Numbers) -> NDArray[np.bool_]:
+    """Which values differ from the one before them."""
+    is_first = np.ones(len(values), np.bool_)
+    is_first[1:] = values[1:] != values[:-1]
+    return is_first
+
+
+def pair_equal(values: Numbers, numbers: Numbers, is_stored: NDArray[np.bool_]) -> tuple[Numbers, Numbers]:
+    """Pairs the first stored entry of each value with its first new one, and so on, in the order of their numbers."""
+    order = np.argsort(np.where(is_stored, numbers + INT_MIN, numbers))
+    order = order[np.argsort(values[order], kind="stable")]
+    is_first, is_stored = starts_run(values[order]), is_stored[order]
+    groups, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
+    counts = np.bincount(groups[is_stored], minlength=len(starts))[groups]
+    new = np.flatnonzero(~is_stored & (np.arange(len(order)) - starts[groups] < 2 * counts))
+    return order[new - counts[new]], order[new]
 
 
 def _few_plain_values(column: pa.ChunkedArray) -> list[Any] | None:

@@ -21,7 +21,7 @@ from fulmen.operators.types import DType, from_micros
 from fulmen.planner.arrow import arrow_type
 from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.manifest import ManifestTransaction
-from fulmen.platform.eventlog.spans import Renumbering, Spans
+from fulmen.platform.eventlog.spans import Numbers, Renumbering, Spans
 from fulmen.platform.runtime.sql import execute_for_each, rows_among
 from fulmen.platform.source import INGESTED, Source
 
@@ -40,8 +40,13 @@ class Reading(TypedDict):
     absent: list[str]
     #: A digest of the reading options.
     options: str
+    #: Whether the call named an `as_of`. Otherwise the load may have that of the one which it replaced.
+    has_as_of: NotRequired[bool]
     #: Of a snapshot, the numbers reserved for earlier deletes of the keys that it lacked, as `Spans.to_bytes` in hex.
     still_missing: NotRequired[str]
+    #: Likewise for the rows that it left out although it gave them another time, and the source's time column then.
+    misdated: NotRequired[str]
+    time: NotRequired[str | None]
 
 
 class Replaced(TypedDict):
@@ -145,6 +150,11 @@ class LoadTable:
         for start in range(0, len(ids), _LOADS_AT_ONCE):
             yield from self.among("id", ids[start : start + _LOADS_AT_ONCE])
 
+    def replacements(self) -> list[tuple[int, Replaced]]:
+        """Each batch that took the place of rows, even if it has been undone or replaced itself, oldest first."""
+        query = self._all.with_only_columns(_loads.batch, _loads.replaced).order_by(_loads.id)
+        return [(batch, replaced) for batch, replaced in self._connection.execute(query) if replaced]
+
     def last_snapshot(self) -> tuple[int, int] | None:
         """Its batch and its time."""
         query = self._all.with_only_columns(_loads.batch, _loads.snapshot_at)
@@ -194,6 +204,22 @@ def batch_spans(manifest: ManifestTransaction, source: str, first: int, last: in
     return [Spans([stop - rows, stop]) for stop, rows in manifest.connection.execute(query)]
 
 
+def rows_of(batch: sa.Row[Any]) -> Spans:
+    """A batch's sequence numbers, with those of its repeats and those that it reserved."""
+    return Spans([batch.last_sequence - batch.rows - batch.left_out + 1, batch.last_sequence + 1])
+
+
+def start_of(batch: sa.Row[Any]) -> int:
+    """A batch's first sequence number. One with no rows has one too."""
+    return int(batch.last_sequence - max(1, batch.rows + batch.left_out) + 1)
+
+
+def live_batches(manifest: ManifestTransaction, source: str, numbers: Iterable[int]) -> dict[int, sa.Row[Any]]:
+    """Those of some batches that are remembered and have not been undone."""
+    query = sa.select(schema.batches).where(_batches.source == source, _batches.undone_at.is_(None))
+    return {row.number: row for row in rows_among(manifest.connection, query, _batches.number, set(numbers))}
+
+
 def list_batches(manifest: ManifestTransaction, source: str, after: int = 0) -> list[dict[str, Any]]:
     """The batches that are remembered, oldest first, from the one whose number follows `after`."""
     names: dict[int, list[str]] = {}
@@ -231,12 +257,14 @@ def redact_names(manifest: ManifestTransaction, source: str, entities: pa.Table)
             manifest.connection.execute(schema.loads.update().where(_loads.id == load), {"name": redacted})
 
 
-def with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int | None) -> pa.Table:
-    """The rows with a time in a column where a mask is true. If they lack the column, it is null in the others."""
+def with_time(rows: pa.Table, name: str, where: NDArray[np.bool_], moment: int | Numbers | None) -> pa.Table:
+    """The rows with a time in a column where a mask is true. If they lack the column, it is null in the others.
+
+    `moment` is one for all rows, or has one for each.
+    """
     if not where.any():
         return rows
     if name not in rows.column_names:
         rows = rows.append_column(name, pa.nulls(len(rows), _MOMENT))
-    return rows.set_column(
-        rows.column_names.index(name), name, pc.if_else(where, pa.scalar(moment, _MOMENT), rows[name])
-    )
+    moments = pa.array(moment, _MOMENT) if isinstance(moment, np.ndarray) else pa.scalar(moment, _MOMENT)
+    return rows.set_column(rows.column_names.index(name), name, pc.if_else(where, moments, rows[name]))

@@ -139,6 +139,9 @@ class Ranks:
             row = {"source": self._source, "rank": rank, "rows": rows.to_bytes()}
             self._connection.execute(schema.ranks.insert(), row)
 
+    def ranked(self) -> Spans:
+        return Spans.union(rows for _, rows in self._given)
+
     def of(self, sequences: Numbers) -> Numbers:
         ranks = sequences.copy()
         for rank, rows in self._given:

@@ -121,6 +121,11 @@ class Renumbering:
     def new(self) -> Spans:
         return Spans(self._runs[:, :2] + self._runs[:, 2:])
 
+    @property
+    def moved(self) -> Spans:
+        """The old numbers that differ from their new ones."""
+        return Spans(self._runs[self._shifts != 0, :2])
+
     def __call__(self, numbers: Numbers) -> Numbers:
         if not len(self._runs):
             return numbers

@@ -3,6 +3,8 @@
 1. Its rows are removed, except for those that a later load has too, as when a file has grown or a snapshot repeats a
    row. Those pass to the later load, which would have stored them itself: see `handover.py`.
    A delete that a later snapshot implied goes too, if only this batch had given its key a row before that.
+   Rows that a later snapshot had dated to follow its rows get their own times back: see `redating.py`.
+   Loads that went on from it or replaced it lose what they owe to it: see `successors.py`.
 2. If it took the place of other rows, they are put back under their own sequence numbers, from the files that their
    removal left. So that works only during those files' grace period.
 3. Later rows that its ids had kept out take their place: see `promotion.py`.
@@ -22,12 +24,14 @@ from fulmen.platform.eventlog import schema
 from fulmen.platform.eventlog.deletion import REPLACE, UNDO, removals, take_position
 from fulmen.platform.eventlog.files import shadow_of
 from fulmen.platform.eventlog.handover import Handover, release_needless_deletes
-from fulmen.platform.eventlog.loads import Load, LoadTable, Replaced
+from fulmen.platform.eventlog.loads import Load, LoadTable, Replaced, rows_of, start_of, uses_ingest_time
 from fulmen.platform.eventlog.manifest import BATCHES_KEPT, Contents, ManifestTransaction
 from fulmen.platform.eventlog.pending import PendingFiles
 from fulmen.platform.eventlog.promotion import RowChange
+from fulmen.platform.eventlog.redating import redate_snapshots
 from fulmen.platform.eventlog.repeats import rows_in
 from fulmen.platform.eventlog.spans import Spans
+from fulmen.platform.eventlog.successors import disinherit, release_duplicates
 from fulmen.platform.source import Source
 
 _batches, _receipts = schema.batches.c, schema.receipts.c
@@ -51,7 +55,9 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
     restoration = None if replaced is None else _Restoration(manifest, pending, source, batch, own, replaced)
 
     # A load that changed nothing has reserved its numbers outside the batch that it goes with.
-    going = Spans.union([_rows_of(batch), *(load.reservations().new for load in own)])
+    going = Spans.union([rows_of(batch), *(load.reservations().new for load in own)])
+    duplicates = release_duplicates(manifest, pending.folder, source, number, own)
+    going |= duplicates
     if source.kind == "table":
         going |= release_needless_deletes(manifest, pending.folder, source, going, number)
     handover = Handover(source, going, (load for load in table.counting() if load.batch > number))
@@ -61,6 +67,8 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
         if load.followed_by == number:
             table.change(load, followed_by=None)
     handover.record(table)
+    disinherit(manifest, source, handover, number)
+    redate_snapshots(manifest, pending.folder, source, going, handover, number)
     is_it = _batches.source == name, _batches.last_sequence == batch.last_sequence
     connection.execute(schema.batches.update().where(*is_it), {"undone_at": time.time_ns() // 1000})
     connection.execute(schema.receipts.delete().where(_receipts.source == name, _receipts.batch == number))
@@ -68,7 +76,7 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
         _forget_unrecorded(manifest, name, batch.rows)
 
     change = RowChange(manifest, pending, before, UNDO)
-    change.remove(going, handover)
+    change.remove(going | handover.rows, handover)
     restored = Spans() if restoration is None else restoration.run(change)
     after = change.finish()
     if after.latest == before.latest:
@@ -82,6 +90,10 @@ def undo_batch(manifest: ManifestTransaction, pending: PendingFiles, source: Sou
         f"Rows that batch {heir} has too were kept, and are now part of it: {count:,}."
         for heir, count in sorted(heirs.items())
     ]
+    if duplicates:
+        notes.append(
+            f"Rows that later loads had stored twice because it lacked them now count once: {len(duplicates):,}."
+        )
     if back := len(change.added & restored):
         notes.append(f"Rows that it had taken the place of are back: {back:,}.")
     if promoted := len(change.promoted - restored):
@@ -102,15 +114,6 @@ def _batch_to_undo(manifest: ManifestTransaction, source: str, number: int) -> s
     if batch.undone_at is not None:
         raise InputError(f"Batch {number} of {source} has already been undone.")
     return batch
-
-
-def _rows_of(batch: sa.Row[Any]) -> Spans:
-    return Spans([batch.last_sequence - batch.rows - batch.left_out + 1, batch.last_sequence + 1])
-
-
-def _start_of(batch: sa.Row[Any]) -> int:
-    """Its first sequence number. A batch with no rows has one too."""
-    return int(batch.last_sequence - max(1, batch.rows + batch.left_out) + 1)
 
 
 def _forget_unrecorded(manifest: ManifestTransaction, source: str, rows: int) -> None:
@@ -135,17 +138,18 @@ class _Restoration:
         self._manifest, self._pending, self._source, self._number = manifest, pending, source, batch.number
         self._table = table = LoadTable(manifest, source.name)
         query = sa.select(schema.batches).where(_batches.source == source.name, _batches.undone_at.is_not(None))
-        undone = {row.number: _rows_of(row) for row in manifest.connection.execute(query)}
+        undone = {row.number: row for row in manifest.connection.execute(query)}
+        self._undone_times = [row.committed_at for row in undone.values()]
         earlier = table.with_ids(map(int, replaced["by_load"]))
         #: The rows that each earlier load gets back.
         self._by_load = {
             load: Spans.from_hex(replaced["by_load"][str(load.id)]) for load in earlier if load.batch not in undone
         }
         reserved = (load.reservations().new for load in earlier if load.batch in undone)
-        self._of_undone = Spans.union([*undone.values(), *reserved])
+        self._of_undone = Spans.union([*map(rows_of, undone.values()), *reserved])
         self._rows = Spans.union([Spans.from_hex(replaced["rows"]) - self._of_undone, *self._by_load.values()])
         # The rows that counted and the repeats have a record each, at the sequence number before the batch's own.
-        sequence, names = _start_of(batch) - 1, (source.name, shadow_of(source.name)) if self._rows else ()
+        sequence, names = start_of(batch) - 1, (source.name, shadow_of(source.name)) if self._rows else ()
         found = [removal for name in names for removal in removals(manifest, name, sequence - 1)[:1]]
         self._removals = [removal for removal in found if (removal.sequence, removal.cause) == (sequence, REPLACE)]
         if not self._removals:
@@ -189,6 +193,9 @@ class _Restoration:
         revived = table.with_ids(load.id for load in self._by_load)
         handover = Handover(self._source, self._rows & self._of_undone, revived)
         handover.record(table)
+        # Rows that had replaced those of such a batch still have its time of ingest.
+        for load, rows in self._by_load.items() if self._undone_times and uses_ingest_time(self._source) else ():
+            handover.restamp(rows, self._undone_times, load.ingested_at, load.as_of)
         files = [file for removal in self._removals for file in removal.files or ()]
         tables = rows_in(self._pending.folder, files, self._rows)
         change.put_back(handover.moved(self._checked(rows)) for rows in tables)

@@ -18,7 +18,7 @@ from fulmen.operators.types import INT_MAX, INT_MIN, DType
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, TIME
 from fulmen.platform.eventlog.append import StagedBatch
 from fulmen.platform.eventlog.files import LogFile, shadow_of
-from fulmen.platform.eventlog.hashing import Entries, HashPartitions, hash_rows, hash_values
+from fulmen.platform.eventlog.hashing import Entries, HashPartitions, hash_rows, hash_values, pair_equal, starts_run
 from fulmen.platform.eventlog.log import EventLog
 from fulmen.platform.eventlog.manifest import Contents
 from fulmen.platform.eventlog.repeats import CopyTable, copied_rows
@@ -37,7 +37,7 @@ _STAMP_COLUMNS = {INGESTED: DType.DATETIME, AS_OF: DType.DATETIME}
 #: In place of the number of a batch's part, for a row of the log.
 _STORED = -1
 _DROPPED, _RETIMED, _EXCLUDED = range(3)
-_RELIED_ON, _MISSING, _CHANGED, _STILL_MISSING = range(4)
+_RELIED_ON, _MISSING, _CHANGED, _STILL_MISSING, _MISDATED = range(5)
 #: A table with this many times the rows of a snapshot is compared in two passes.
 _LONG_HISTORY = 2
 
@@ -94,7 +94,7 @@ class _SpanSorter(HashPartitions):
         for entries in self.partitions(_ENTRIES_AT_ONCE):
             _, numbers, labels = entries.view(np.int64).T
             order = np.lexsort((numbers, labels))
-            for start, stop in pairwise([*np.flatnonzero(_is_first(labels[order])), len(order)]):
+            for start, stop in pairwise([*np.flatnonzero(starts_run(labels[order])), len(order)]):
                 edges[int(labels[order[start]])].append(Spans.of(numbers[order[start:stop]]).edges)
         return defaultdict(Spans, {label: Spans(np.concatenate(parts)) for label, parts in edges.items()})
 
@@ -103,7 +103,7 @@ class _SpanSorter(HashPartitions):
         parts = []
         for entries in filter(len, self.partitions(_ENTRIES_AT_ONCE)):
             _, numbers, labels = entries[entries[:, 1].argsort()].view(np.int64).T
-            is_first = _is_first(numbers - np.arange(len(numbers))) | _is_first(labels)
+            is_first = starts_run(numbers - np.arange(len(numbers))) | starts_run(labels)
             runs = numbers[is_first], numbers[np.roll(is_first, -1)] + 1, labels[is_first]
             parts.append(Renumbering(np.column_stack(runs)))
         return Renumbering.union(parts)
@@ -140,7 +140,7 @@ def match_rows(
             numbers, ingested = rows[SEQUENCE].to_numpy(), _micros(rows[INGESTED])
             compared.append(Spans.of(numbers))
             hashes.write(_entries(hash_rows(rows, columns), numbers, _STORED, ingested))
-            firsts = np.flatnonzero(_is_first(ingested))
+            firsts = np.flatnonzero(starts_run(ingested))
             as_of |= zip(ingested[firsts].tolist(), rows[AS_OF].take(firsts).cast(pa.int64()).to_pylist(), strict=True)
         if not any(compared):
             return Matches()
@@ -149,24 +149,13 @@ def match_rows(
                 hashes.write(_entries(hash_rows(rows, columns), numbers, part, 0)[~exclude(rows)])
         for entries in hashes.partitions(_ENTRIES_AT_ONCE):
             values, numbers, origins, ingested = entries.view(np.int64).T
-            old, new = _pairs(values, numbers, origins == _STORED)
+            old, new = pair_equal(values, numbers, origins == _STORED)
             found.add(numbers[new], numbers[old] - numbers[new])
             places.add(numbers[new], np.where(read_again.contains(numbers[old]), ingested[old], INT_MIN))
         by_time = places.by_label()
         known = by_time.pop(INT_MIN, Spans())
         again = {(moment, as_of[moment]): spans for moment, spans in by_time.items()}
         return Matches(Spans.union(compared), found.as_shifts(), known, again)
-
-
-def _pairs(values: Numbers, numbers: Numbers, is_stored: Mask) -> tuple[Numbers, Numbers]:
-    """Pairs the first stored entry of each value with its first new one, and so on, in the order of their numbers."""
-    order = np.argsort(np.where(is_stored, numbers + INT_MIN, numbers))
-    order = order[np.argsort(values[order], kind="stable")]
-    is_first, is_stored = _is_first(values[order]), is_stored[order]
-    groups, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
-    counts = np.bincount(groups[is_stored], minlength=len(starts))[groups]
-    new = np.flatnonzero(~is_stored & (np.arange(len(order)) - starts[groups] < 2 * counts))
-    return order[new - counts[new]], order[new]
 
 
 def stamped_columns(source: Source) -> dict[str, DType]:
@@ -189,6 +178,8 @@ class SnapshotChanges:
     changed: Spans
     #: Those of `relied_on` that are deletes of keys which the snapshot lacks.
     still_missing: Spans
+    #: Those of `relied_on` that came with another time than the snapshot has for them.
+    misdated: Spans
 
 
 def compare_snapshot(
@@ -220,10 +211,10 @@ def _compare_table(
         return _entries(hash_rows(rows, source.keys[-1]), low, content, numbers, origin, *times)
 
     with HashPartitions(7) as hashes, _SpanSorter(0, stored.end) as old, _SpanSorter(0, staged.count) as new:
-        for rows in stored.tables(
-            {name: source.columns[name] for name in (*source.keys[-1], *values)} | deciding_columns(source), spans
-        ):
-            times = (rows[TIME].to_numpy(), 0) if source.time else (_micros(rows[AS_OF]), _micros(rows[INGESTED]))
+        columns = {name: source.columns[name] for name in (*source.keys[-1], *values)} | deciding_columns(source)
+        for rows in stored.tables(columns | {AS_OF: DType.DATETIME}, spans):
+            as_of = _micros(rows[AS_OF])
+            times = (rows[TIME].to_numpy(), as_of) if source.time else (as_of, _micros(rows[INGESTED]))
             hashes.write(entries_of(rows, rows[SEQUENCE].to_numpy(), _STORED, *times))
         for part in range(len(staged.spans)):
             for numbers, rows in staged.tables(part):
@@ -241,6 +232,7 @@ def _compare_table(
         sequences[_MISSING],
         sequences[_CHANGED],
         sequences[_STILL_MISSING],
+        sequences[_MISDATED],
     )
 
 
@@ -248,7 +240,7 @@ def _compare_keys(entries: Numbers, at: int, has_time: bool, old: _SpanSorter, n
     """Compares all the rows of some keys. The stored entries come first, and both kinds are in their order."""
     entries = entries[np.lexsort((entries[:, 1], entries[:, 0]))]
     high, low, contents, numbers, origins, times, ingested = entries.T
-    is_first = _is_first(high) | _is_first(low)
+    is_first = starts_run(high) | starts_run(low)
     keys, is_stored, is_new = np.cumsum(is_first) - 1, origins == _STORED, origins == 0
     if not has_time:
         # These are the times that `versions.stored_rows` gives.
@@ -256,12 +248,12 @@ def _compare_keys(entries: Numbers, at: int, has_time: bool, old: _SpanSorter, n
         times = np.where(times > INT_MIN, times, np.where(ingested == firsts[keys], STATIC_TIME, ingested))
     order = np.lexsort((times, keys))
     moments = np.empty_like(keys)
-    moments[order] = np.cumsum(_is_first(keys[order]) | _is_first(times[order])) - 1
+    moments[order] = np.cumsum(starts_run(keys[order]) | starts_run(times[order])) - 1
 
     def last(groups: Numbers, among: Mask) -> Numbers:
         """For each entry, the last of its group that is among those, or -1."""
         chosen, lasts = order[among[order]], np.full(len(groups), -1)
-        chosen = chosen[_is_first(groups[chosen][::-1])[::-1]]
+        chosen = chosen[starts_run(groups[chosen][::-1])[::-1]]
         lasts[groups[chosen]] = chosen
         return lasts[groups]
 
@@ -276,18 +268,15 @@ def _compare_keys(entries: Numbers, at: int, has_time: bool, old: _SpanSorter, n
     new.add(numbers[origins > 0], _EXCLUDED)
     is_missing = (current == itself) & (last(keys, ~is_stored) < 0)
     old.add(numbers[other[has_other]], np.where(is_same[has_other], _RELIED_ON, _CHANGED))
+    if has_time:
+        # Here the last word is AS_OF, the time that a redated row came with.
+        first_times = np.where(ingested > INT_MIN, ingested, times)
+        old.add(numbers[other[is_same & (times != first_times[other])]], _MISDATED)
     old.add(numbers[is_missing], np.where(contents[is_missing] == 0, _STILL_MISSING, _MISSING))
 
 
 def _entries(*words: NDArray[np.integer] | int) -> Entries:
     return np.column_stack([word.astype(np.uint64) for word in np.broadcast_arrays(*words)])
-
-
-def _is_first(values: Numbers) -> Mask:
-    """Which values differ from the one before them."""
-    is_first = np.ones(len(values), np.bool_)
-    is_first[1:] = values[1:] != values[:-1]
-    return is_first
 
 
 def _micros(times: pa.ChunkedArray) -> Numbers:

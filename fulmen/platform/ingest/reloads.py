@@ -40,6 +40,7 @@ from fulmen.platform.ingest.matching import Mask, Matches, Stamp, compare_snapsh
 from fulmen.platform.ingest.times import IN_REQUEST, ParseError
 from fulmen.platform.ingest.values import convert, show
 from fulmen.platform.source import AS_OF, INGESTED, Source
+from fulmen.platform.versions import times_in
 
 _MOMENT = arrow_type(DType.DATETIME)
 _SINCE_UPGRADE = "before this log was upgraded, when Fulmen did not record which rows a file had"
@@ -204,7 +205,7 @@ class _LoadPlan:
         self.outcome = LoadOutcome([*rules.unread.skipped_files], notes=[*rules.unread.notes])
         self._inputs = list(rules.chosen)
         #: Rows of the log.
-        self.removed = self._missing = self._still_missing = Spans()
+        self.removed = self._missing = self._still_missing = self._misdated = Spans()
         #: Rows of the batch: those that are not stored, and those that get the snapshot's time or an earlier stamp.
         self._dropped = self._retimed = Spans()
         self._stamps: list[tuple[Stamp, Spans]] = []
@@ -235,6 +236,7 @@ class _LoadPlan:
                 "If the table really is empty, give replace too."
             )
         self._dropped, self._retimed = changes.unchanged | changes.excluded, changes.retimed
+        self._misdated = changes.misdated
         # No two rows of a snapshot have one key and one time, so their order does not matter.
         self._reserve_ahead(self._inputs[0] if self._inputs else None, changes.relied_on)
         self.outcome.skipped_rows, self.outcome.erased_rows = len(changes.unchanged), len(changes.excluded)
@@ -502,7 +504,9 @@ class _LoadPlan:
         if not Spans(self._staged.spans[part]) - self._dropped:
             return
         for places, rows in self._staged.tables(part):
-            rows = with_time(rows, str(self._source.time), self._retimed.contains(places), self._snapshot_at)
+            if (column := self._source.time) and (is_retimed := self._retimed.contains(places)).any():
+                rows = with_time(rows, AS_OF, is_retimed, times_in(rows, column))
+                rows = with_time(rows, column, is_retimed, self._snapshot_at)
             for (ingested, as_of), spans in self._stamps:
                 if spans.meets(places[0], places[-1]):
                     rows = with_time(rows, INGESTED, spans.contains(places), ingested)
@@ -551,6 +555,8 @@ class _LoadPlan:
             rows = Spans.union([reserved.old, *(part.sequences for part in appended.parts)])
             loads = [replace(loads[0] if loads else common, rows=rows, reserved=reserved.to_bytes()), *loads[1:]]
             loads[0].reading["still_missing"] = reserved.of(self._still_missing).to_bytes().hex()
+            loads[0].reading["misdated"] = reserved.of(self._misdated).to_bytes().hex()
+            loads[0].reading["time"] = self._source.time
         table.add(loads)
 
     def _take_rows_from(self, table: LoadTable, earlier: Collection[int]) -> Replaced | None:
@@ -584,7 +590,9 @@ class _LoadPlan:
             common,
             ingested_at=ingested_at,
             as_of=as_of if common.as_of is None else common.as_of,
-            reading=Reading(columns=declared, absent=absent, options=self._rules.reading_digest),
+            reading=Reading(
+                columns=declared, absent=absent, options=self._rules.reading_digest, has_as_of=common.as_of is not None
+            ),
             rows=self._known[given].old | part.sequences,
             reserved=self._reserved(given, appended).to_bytes(),
             name=given.name.encode(errors="backslashreplace").decode() if appended.number else None,

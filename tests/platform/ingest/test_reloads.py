@@ -349,6 +349,68 @@ def test_a_replace_keeps_the_ids_that_it_has_again_and_leaves_the_others_to_late
     loader.assert_sound()
 
 
+def test_a_replace_gives_up_the_ids_that_it_had_from_a_load_which_is_undone(tmp_path):
+    loader = Loader(tmp_path, replace(EVENTS, id="value"))
+    loader.load("log.csv", lines(1))
+    loader.load("other.csv", lines(1, user="b"))
+    for user in "cd":
+        loader.load("log.csv", lines(1, user=user), replace=True)
+    loader.undo(1)
+    assert loader.column("user") == ["b"]
+    loader.undo(4)
+    assert loader.column("user") == ["b"]
+    loader.undo(2)
+    assert loader.column("user") == ["c"]
+    loader.assert_sound()
+
+
+def test_a_replace_gives_up_the_time_of_ingest_of_a_load_which_is_undone(tmp_path):
+    loader = Loader(
+        tmp_path, replace(EVENTS, available_at=INGESTED, columns=EVENTS.columns | {INGESTED: DType.DATETIME})
+    )
+    for value in (1, 2, 3):
+        loader.load("log.csv", lines(value), replace=True)
+    second = loader.log.batches("events")[1]["at"]
+    loader.undo(1)
+    assert (loader.column(), loader.column(INGESTED)) == ([3], [second])
+    loader.undo(3)
+    assert (loader.column(), loader.column(INGESTED)) == ([2], [second])
+    loader.assert_sound()
+
+
+def test_rows_that_were_stored_again_because_an_undone_load_lacked_them_count_once(loader):
+    for values in [(1, 2, 2), (4,), (5,), (2, 6, 1, 2, 2), (7, 2, 6, 1, 2, 2)]:
+        loader.load("log.csv", lines(*values))
+    loader.undo(3)
+    assert "count once: 3." in loader.undo(2).notes[0]
+    assert loader.column() == [1, 2, 2, 6, 2, 7]
+    loader.undo(1)
+    assert loader.column() == [2, 6, 1, 2, 2, 7]
+    loader.undo(4)
+    assert loader.column() == [7, 2, 6, 1, 2, 2]
+    loader.assert_sound()
+
+
+def test_so_they_do_in_a_folder(loader):
+    for files in [{"a": (1, 2), "b": (3,)}, {"c": (4,)}, {"d": (5, 3), "e": (2, 1)}]:
+        shutil.rmtree(loader.root / "folder", ignore_errors=True)
+        for name, values in files.items():
+            loader.write(f"folder/{name}.csv", lines(*values))
+        loader.ingest(loader.root / "folder")
+    assert (loader.undo(2).rows, loader.column()) == (4, [1, 2, 3, 5])
+    assert (loader.undo(1).rows, loader.column()) == (0, [5, 3, 2, 1])
+
+
+def test_such_an_undo_is_refused_if_the_rows_were_stored_again_with_more_columns(loader):
+    loader.load("log.csv", lines(1, 2))
+    loader.load("log.csv", lines(4))
+    loader.declare(WITH_FEE)
+    loader.load("log.csv", lines(2, 1))
+    with pytest.raises(fm.InputError, match=r"batch 3 would have taken the place of rows of batch 1.*Undo one"):
+        loader.undo(2)
+    assert (loader.undo(1).rows, loader.undo(2).rows, loader.column()) == (2, 1, [2, 1])
+
+
 def test_replacing_one_of_two_files_leaves_the_rows_that_the_other_has_too(tmp_path):
     loader = Loader(tmp_path, replace(EVENTS, id="value"))
     loader.load("monday.csv", lines(1, 2, 3))

@@ -13,8 +13,10 @@ import pytest
 
 import fulmen as fm
 from fulmen.operators.types import DType
+from fulmen.planner.layout import TIME
 from fulmen.platform.ingest.http import Body
 from fulmen.platform.ingest.pipeline import prepare
+from fulmen.platform.memory_store import scan_stored
 from fulmen.platform.source import INGESTED, Source
 from tests.support.loading import TIERS, TIMED_TIERS, Loader, day, tiers
 from tests.support.projects import killed_at_each_write
@@ -119,6 +121,68 @@ def test_a_snapshot_deletes_a_key_only_if_a_batch_that_was_not_undone_had_given_
     loader.ingest([late | {"user": "c"}])
     loader.undo(1)
     assert [sorted(loader.table(day(number))) for number in (4, 6)] == [["a", "b", "c"], ["a", "c"]]
+    loader.assert_sound()
+
+
+def dated(tier, number, user="a"):
+    return {"user": user, "tier": tier, "ts": day(number)}
+
+
+@pytest.mark.parametrize(
+    ("batches", "undone"),
+    [
+        ({9: [dated("wrong", 8)], 10: [dated("gold", 2)], 12: [dated("gold", 2)]}, 9),
+        ({4: [dated("new", 3)], 9: [dated("wrong", 8)], 10: [dated("gold", 2)]}, 9),
+        ({2: [dated("gold", 1)], 4: [], 6: [dated("gold", 1)], 8: [dated("gold", 1)]}, 4),
+        ({4: [dated("new", 3)], 6: [dated("gold", 1)], 8: [dated("gold", 1)]}, 6),
+        ({2: [dated("new", 1)], 3: [], 5: [], 7: [dated("gold", 4)]}, 3),
+    ],
+    ids=["own time", "still late", "export cut short", "passes on", "delete moves"],
+)
+def test_an_undo_dates_the_rows_of_later_snapshots_as_if_it_had_never_been_there(tmp_path, batches, undone):
+    def history(loader):
+        rows = pa.concat_tables(scan_stored(loader.log, loader.source, TIERS.columns, loader.log.position()))
+        return {(row["user"], row["tier"], row[TIME]) for row in rows.to_pylist()}
+
+    loader, other = (Loader(tmp_path / name, TIMED_TIERS) for name in ("undone", "never"))
+    for number, rows in batches.items():
+        for to in [loader] if number == undone else [loader, other]:
+            to.ingest([*rows, dated("gold", 1, "b")], snapshot=True, as_of=day(number))
+    loader.undo(list(batches).index(undone) + 1)
+    assert history(loader) == history(other)
+    loader.assert_sound()
+
+
+def test_an_undo_that_redates_a_row_is_whole_or_absent_after_a_kill(tmp_path):
+    loader = Loader(tmp_path / "project", TIMED_TIERS)
+    loader.ingest([dated("wrong", 8)])
+    loader.ingest([dated("gold", 2)], snapshot=True, as_of=day(10))
+    with killed_at_each_write(loader.project) as copies:
+        loader.undo(1)
+    survivors = [Loader(copy.settings.root, TIMED_TIERS) for copy in copies]
+    assert {survivor.table(day(9))["a"] for survivor in survivors} == {"wrong", "gold"}
+    for survivor in survivors:
+        survivor.assert_sound()
+
+
+def test_an_undo_is_refused_if_a_later_snapshot_has_not_kept_the_time_that_a_row_would_get(tmp_path):
+    loader = Loader(tmp_path, TIMED_TIERS)
+    loader.ingest([dated("gold", 8)])
+    assert loader.ingest([dated("gold", 2)], snapshot=True, as_of=day(10)).rows == 0
+    with pytest.raises(fm.InputError, match="Undo batch 2 first, and load that snapshot again"):
+        loader.undo(1)
+    assert (loader.table(day(3)), loader.table()) == ({}, {"a": "gold"})
+    assert (loader.undo(2).rows, loader.undo(1).rows) == (0, 1)
+
+
+@pytest.mark.parametrize("as_of", [None, day(5)])
+def test_an_export_loses_the_time_of_the_one_that_it_replaced_when_that_is_undone(loader, as_of):
+    loader.load("first.csv", tiers(a="new"), as_of=day(1))
+    loader.load("export.csv", tiers(a="wrong"), as_of=day(5))
+    loader.load("export.csv", tiers(a="gold"), replace=True, as_of=as_of)
+    assert loader.table(day(6)) == {"a": "gold"}
+    loader.undo(2)
+    assert (loader.table(day(6)), loader.table()) == ({"a": "gold" if as_of else "new"}, {"a": "gold"})
     loader.assert_sound()
 
 
