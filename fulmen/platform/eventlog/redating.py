@@ -111,6 +111,7 @@ class _KeyHistories:
         """For each row, the latest of its key that is among those, or -1."""
         order = np.flatnonzero(among)[np.lexsort((times[among], self._keys[among]))]
         order = order[np.diff(self._keys[order], append=-1) != 0]
-        lasts: Numbers = np.full(self._keys.max(initial=0) + 1, -1)
+        lasts = np.full(self._keys.max(initial=0) + 1, -1)
         lasts[self._keys[order]] = order
-        return lasts[self._keys]
+        found: Numbers = lasts[self._keys]
+        return found
