@@ -198,7 +198,7 @@ def backfill(flights):
         ours: lambda _: flights.project.backfill(flights.rows, features=names),
         polars: lambda _: flights_polars.backfill(flights.data, flights.rows),
     }
-    seconds = side_by_side(contenders, 3, 1)
+    seconds = side_by_side(contenders, 11, 1)
     show_times(seconds)
     show_target("as fast as Polars", seconds[polars] / seconds[ours], at_least=2.5)
 
