@@ -40,6 +40,9 @@ from tests.oracle.values import (
 )
 from tests.support.harness import Workbench, configs_of, exactly, outcomes, run_batch
 
+# These compile every kernel of every operator.
+pytestmark = pytest.mark.slow
+
 PYTHON_TYPES = {BOOL: bool, INT: int, FLOAT: float, STR: str, TIME: datetime, VECTOR: fm.vector(WIDTH)}
 ARROW_TYPES = {BOOL: pa.bool_(), INT: pa.int64(), FLOAT: pa.float64(), STR: pa.string(), TIME: pa.timestamp("us")}
 ARROW_TYPES[VECTOR] = pa.list_(pa.float64())

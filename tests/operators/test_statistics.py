@@ -198,6 +198,7 @@ def shop(tmp_path_factory):
     return Shop(tmp_path_factory.mktemp("shop"))
 
 
+@pytest.mark.slow
 def test_serving_from_events_and_from_tiles_agrees_with_polars(shop):
     engine = shop.engine(shop.events.lookup(user=request.user))
     assert not any(explain_feature(engine.plan, name)["must_scan"] for name in engine.plan.names)
@@ -218,6 +219,7 @@ def test_candidates_agree_with_polars(shop):
     assert ranked == [shop.by_polars(SHORT, 5000, pl.col("x") > floor) for floor in floors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user", [SHORT, LONG])
 def test_a_backfill_slides_and_agrees_with_polars(shop, user, monkeypatch):
     walked, compute = [], Slides.compute
@@ -234,6 +236,7 @@ def test_a_backfill_slides_and_agrees_with_polars(shop, user, monkeypatch):
     assert backfilled[::7] == [shop.by_polars(user, at) for at in times[::7]]
 
 
+@pytest.mark.slow
 def test_a_backfill_with_little_memory_slides_along_tiles_and_agrees_with_polars(shop, caplog):
     program, times = shop.engine(shop.events.lookup(user=request.user)).plan.select(), range(0, EVENTS[LONG], 149)
     before = tile_slide_kernel.cache_info()
