@@ -114,10 +114,10 @@ def _binary(offsets: Ints, data: NDArray[np.generic], valid: Mask | None = None)
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def _offsets(lengths: Ints) -> Ints:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
+def bounds_of(sizes: NDArray[np.int64 | np.bool_] | Sequence[int]) -> NDArray[np.int64]:
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
 
 
 def _word_at_each_byte(data: Bytes) -> Ints:
@@ -156,7 +156,7 @@ def packed_sizes(dtype: DType, column: pa.ChunkedArray) -> Ints:
         return lengths
     sizes: Ints = WORD_BYTES + lengths.astype(np.int64) * ENTRY_BYTES
     if dtype.element.is_pooled:
-        sizes += np.diff(_offsets(packed_sizes(dtype.element, pc.list_flatten(column)))[_offsets(lengths)])
+        sizes += np.diff(bounds_of(packed_sizes(dtype.element, pc.list_flatten(column)))[bounds_of(lengths)])
     return sizes
 
 
@@ -183,14 +183,14 @@ def _sorted_entries(dtype: DType, maps: pa.Array) -> tuple[Ints, pa.Array, Ints]
 
 
 def _pack_entries(element: DType, lengths: Ints, items: pa.Array, counts: Ints | None, valid: Mask) -> pa.Array:
-    firsts, heads = _offsets(lengths), np.where(lengths, WORD_BYTES + lengths * ENTRY_BYTES, 0)
+    firsts, heads = bounds_of(lengths), np.where(lengths, WORD_BYTES + lengths * ENTRY_BYTES, 0)
     if element.is_pooled:
         binary = pack(element, items)
         present, (bounds, source) = is_valid(binary), parts_of_binary(binary.fill_null(b""))
         tails = np.diff(bounds[firsts])
     else:
         (words, present), tails = words_of(items), np.zeros_like(heads)
-    offsets = _offsets(heads + tails)
+    offsets = bounds_of(heads + tails)
     data = np.empty(offsets[-1], np.uint8)
     owners = np.repeat(np.arange(len(lengths)), lengths)
     places = offsets[owners] + WORD_BYTES + (np.arange(len(owners)) - firsts[owners]) * ENTRY_BYTES

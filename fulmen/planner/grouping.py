@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.planner.arrow import whole
+from fulmen.planner.arrow import bounds_of, whole
 from fulmen.planner.chunks import encode_keys
 from fulmen.planner.ordering import order_by
 
@@ -77,12 +77,6 @@ def _distinct_numbers(numbers: NDArray[np.integer], limit: int) -> tuple[NDArray
     is_present = np.zeros(limit, np.bool_)
     is_present[numbers] = True
     return pa.array(is_present.cumsum(dtype=np.int32) - 1).take(numbers).to_numpy(), np.flatnonzero(is_present)
-
-
-def bounds_of(sizes: NDArray[np.int64 | np.bool_] | Sequence[int]) -> NDArray[np.int64]:
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
-    return bounds
 
 
 def cut(bounds: NDArray[np.int64], steps: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -14,7 +14,7 @@ from fulmen.jobs.backfill.scheduler import TaskContext, TaskResult
 from fulmen.jobs.backfill.shuffle import SLACK, ShuffleFile, ShufflePart
 from fulmen.jobs.backfill.stages import digest_of
 from fulmen.operators.jit import Ints
-from fulmen.planner.grouping import bounds_of
+from fulmen.planner.arrow import bounds_of
 from fulmen.planner.layout import locate
 from fulmen.planner.reader import Fetch, History, Outline, Unavailable
 from fulmen.platform.memory_store import ChunkDirectory, ChunkedEvents, SourceStats

@@ -18,8 +18,7 @@ from fulmen.jobs.backfill.scheduler import TaskContext, TaskResult
 from fulmen.jobs.backfill.shuffle import ShufflePart
 from fulmen.operators.jit import Ints
 from fulmen.operators.types import INT_MAX, DType
-from fulmen.planner.arrow import parts_of_binary
-from fulmen.planner.grouping import bounds_of
+from fulmen.planner.arrow import bounds_of, parts_of_binary
 from fulmen.planner.layout import Located
 from fulmen.planner.reader import Fetch, History, Index, Reader, Unavailable
 from fulmen.platform.memory_store import ChunkedEvents, SourceStats

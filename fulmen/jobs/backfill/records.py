@@ -26,9 +26,8 @@ from fulmen.operators.node import Node
 from fulmen.operators.scalar import count_below
 from fulmen.operators.types import CAUSES, LAST_STATUS, NULL, VALID, DType, Kind
 from fulmen.operators.values import FULL, Pool, copy_bytes, intern
-from fulmen.planner.arrow import bits, parts_of_binary, pool_to_arrow
+from fulmen.planner.arrow import bits, bounds_of, parts_of_binary, pool_to_arrow
 from fulmen.planner.buffer import Buffer, Frame, Strings
-from fulmen.planner.grouping import bounds_of
 from fulmen.planner.program import Field
 
 #: Work that an earlier run has left is reused only if it has the same.
@@ -76,6 +75,7 @@ class RecordLayout:
         return {id: place for place, id in enumerate(self.ids)}
 
 
+@inline
 def _words_for(values: int) -> int:
     return HEADER_WORDS + values + -(-values // WORD_BYTES)
 
@@ -341,7 +341,7 @@ def _to_slots(pointers: Ints, values: int, places: Slots, slots: Slots, cells: C
     for first in range(0, len(pointers), _TRANSPOSED_ROWS):
         records = pointers[first : first + _TRANSPOSED_ROWS]
         for address in pointers[first + _TRANSPOSED_ROWS : first + 2 * _TRANSPOSED_ROWS]:
-            _prefetch_record(address, HEADER_WORDS + values + (values + WORD_BYTES - 1) // WORD_BYTES)
+            _prefetch_record(address, _words_for(values))
         for number in range(len(places)):
             place, slot_cells, slot_status = places[number], cells[slots[number]][first:], status[slots[number]][first:]
             for row in range(len(records)):

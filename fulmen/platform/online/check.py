@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from fulmen.errors import StorageError
 from fulmen.operators.types import INT_MIN, DType
+from fulmen.planner.arrow import bounds_of
 from fulmen.planner.chunks import encode_keys
-from fulmen.planner.grouping import bounds_of, group_by_key
+from fulmen.planner.grouping import group_by_key
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index

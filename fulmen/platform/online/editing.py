@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fulmen.planner.grouping import bounds_of, group_by_key
+from fulmen.planner.arrow import bounds_of
+from fulmen.planner.grouping import group_by_key
 from fulmen.planner.layout import SEQUENCE, TIME
 from fulmen.platform.online.index import (
     ENTRY_BYTES,

@@ -25,9 +25,8 @@ from fulmen.errors import StorageError
 from fulmen.operators.jit import FrozenInts, inline
 from fulmen.operators.types import DType, Kind
 from fulmen.planner import layout
-from fulmen.planner.arrow import packed_sizes, varies_in_size
+from fulmen.planner.arrow import bounds_of, packed_sizes, varies_in_size
 from fulmen.planner.chunks import decode_chunks, text_bytes_of_chunks, word_count
-from fulmen.planner.grouping import bounds_of
 from fulmen.planner.layout import (
     COLUMN_BYTES,
     ROWS_SHIFT,

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fulmen.planner.arrow import bounds_of
 from fulmen.planner.chunks import encode_chunks
-from fulmen.planner.grouping import KeyGroups, bounds_of, cut
+from fulmen.planner.grouping import KeyGroups, cut
 from fulmen.planner.layout import (
     SEQUENCE,
     TIME,

@@ -16,8 +16,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fulmen.operators.types import INT_MIN, DType
+from fulmen.planner.arrow import bounds_of
 from fulmen.planner.chunks import encode_keys
-from fulmen.planner.grouping import KeyGroups, bounds_of, group_by_key
+from fulmen.planner.grouping import KeyGroups, group_by_key
 from fulmen.planner.layout import SEQUENCE, STATIC_TIME, SUPERSEDED, TIME
 from fulmen.planner.ordering import time_order
 from fulmen.planner.reader import Index
